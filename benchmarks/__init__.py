@@ -1,0 +1,1 @@
+"""Speed and start-up measurements against onnxruntime and OpenVINO."""

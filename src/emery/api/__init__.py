@@ -1,0 +1,1 @@
+"""The public interface: thin faces over the one engine. `emery` exports what is public."""

@@ -1,0 +1,110 @@
+"""The types of a model's inputs: what its file declares, and the facts that replace that."""
+
+import keyword
+import re
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.dim import Dim, Size
+from emery.base.dtypes import BY_NAME
+from emery.base.errors import LimitError, ModelError, unknown_name
+from emery.formats.source import Declaration, Source
+from emery.ir.builder import blame
+from emery.ir.graph import MAX_RANK, TensorType
+
+_UNKNOWN = "_"
+
+
+class InputTypes:
+    """Each input's type, in two readings of a name that the file gives to several axes.
+
+    In `shared` such axes are one symbol, which is nearly always true and makes the best plan. In
+    `separate` each is its own, for feeds that prove otherwise. The symbols of facts bind in both.
+    """
+
+    def __init__(self, source: Source, facts: Mapping[str, str]) -> None:
+        declarations = source.inputs | source.optional_inputs
+        given = {}
+        for name, fact in facts.items():
+            if name not in declarations:
+                raise unknown_name("input", name, declarations)
+            with blame(f"the fact {fact!r} for input {name!r}"):
+                given[name] = parse_fact(fact)
+        self.required = [name for name in declarations if name in source.inputs or name in facts]
+        self._taken = dim.symbols_of(s for _, axes in given.values() for s in axes or () if s)
+        self._symbols: dict[str, Dim] = {}
+        self.shared: dict[str, TensorType] = {}
+        self.separate: dict[str, TensorType] = {}
+        for name, declared in declarations.items():
+            dtype, axes = given.get(name, (None, None))
+            pairs = list(self._axes(name, declared, axes))
+            if len(pairs) > MAX_RANK:
+                raise LimitError(f"input {name!r} has {len(pairs)} axes; the limit is {MAX_RANK}")
+            dtype = declared.dtype if dtype is None else dtype
+            self.shared[name] = TensorType(dtype, tuple(size for size, _ in pairs))
+            self.separate[name] = TensorType(dtype, tuple(size for _, size in pairs))
+
+    def _axes(
+        self, name: str, declared: Declaration, stated: list[Size | None] | None
+    ) -> Iterator[tuple[Size, Size]]:
+        """Each axis in both readings."""
+        axes = declared.axes if stated is None else stated
+        if axes is None:
+            raise ModelError(
+                f"the file gives input {name!r} no shape; state it, as in "
+                f"inputs={{{name!r}: 'N,3,224,224'}}"
+            )
+        for position, axis in enumerate(axes):
+            if isinstance(axis, int | Dim):
+                yield axis, axis
+            elif axis in self._symbols:
+                yield self._symbols[axis], self._new_symbol(f"{name}_{position}")
+            elif axis and re.search(r"[^\W\d]", axis):
+                self._symbols[axis] = self._new_symbol(axis)
+                yield self._symbols[axis], self._symbols[axis]
+            else:
+                anonymous = self._new_symbol(f"{name}_{position}")
+                yield anonymous, anonymous
+
+    def _new_symbol(self, wanted: str) -> Dim:
+        """Symbols are identifiers. Those that start with `_` are kept for sizes found in data."""
+        name = re.sub(r"\W+", "_", wanted).strip("_")
+        if not name.isidentifier() or keyword.iskeyword(name):
+            name = "n_" + re.sub(r"\W", "", name, flags=re.ASCII)
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return dim.symbol(name)
+
+
+def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:
+    """`N,3,_,f32` as a dtype and axes. A dtype alone leaves the axes as the file has them."""
+    if not isinstance(fact, str):
+        raise ModelError("it must be text, such as 'N,3,224,224,f32'")
+    items = _split_outside_brackets(fact)
+    dtype = BY_NAME.get(items[-1].lower()) if items else None
+    if dtype is not None:
+        items.pop()
+        if not items:
+            return dtype, None
+    axes = [None if item in (_UNKNOWN, "?") else Dim.parse(item) for item in items]
+    for axis in axes:
+        if isinstance(axis, int) and axis < 0:
+            raise ModelError(f"a size cannot be {axis}; write {_UNKNOWN} for an unknown one")
+        for name in dim.symbols_of([axis or 0]):
+            if name.startswith("_") or name.lower() in BY_NAME:
+                raise ModelError(f"{name!r} cannot name a size")
+    return dtype, axes
+
+
+def _split_outside_brackets(text: str) -> list[str]:
+    items, depth = [""], 0
+    for character in text:
+        depth += {"(": 1, ")": -1}.get(character, 0)
+        if character == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items] if text.strip() else []

@@ -1,0 +1,112 @@
+"""Check what the caller feeds, and bind the symbols to its sizes."""
+
+import bisect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.dim import Dim
+from emery.base.dtypes import BOOL, FLOATS, short_name
+from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError
+from emery.ir.graph import TensorType
+from emery.ir.requirements import Requirement, RequirementCheck
+
+Shapes = tuple[tuple[int, ...], ...]
+
+_LARGEST_SYMBOL = 2**48
+
+
+def plain_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
+    """`feed` as dense, aligned memory of `dtype`. It is copied only if it is not that already."""
+    if type(feed) is np.ndarray and feed.dtype == dtype:
+        flags = feed.flags
+        if flags.c_contiguous and flags.aligned:
+            return feed
+    try:
+        array = np.asarray(feed)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DimensionMismatchError(f"input {name!r} is not an array: {error}") from None
+    if array.dtype.newbyteorder("=") != dtype and not _converts(feed, array, dtype):
+        came = short_name(array.dtype) if array.dtype != object else type(feed).__name__
+        raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but is {came}")
+    return np.require(array, dtype, ["C", "A", "E"])
+
+
+def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
+    """Python's own numbers have no dtype, so they take the input's if they are of its kind."""
+    if isinstance(feed, np.generic) or not isinstance(feed, list | tuple | int | float):
+        return False
+    if not array.size or dtype in FLOATS:
+        return array.dtype.kind in "biuf"
+    return (
+        dtype != BOOL and array.dtype.kind in "biu" and bool((array.astype(dtype) == array).all())
+    )
+
+
+class SymbolBinder:
+    """From the shapes of the feeds, in the order of `types`, to the symbols' values."""
+
+    def __init__(
+        self, types: Mapping[str, TensorType], requirements: Iterable[Requirement]
+    ) -> None:
+        self._types = types
+        axes = [
+            (size, number, axis)
+            for number, type_ in enumerate(types.values())
+            for axis, size in enumerate(type_.shape)
+            if isinstance(size, Dim)
+        ]
+        # Bare symbols come first, so that expressions are solved only when nothing else tells.
+        axes.sort(key=lambda item: (not dim.symbol_name(item[0]), len(item[0].symbols)))
+        self._definitions: dict[str, tuple[Dim, int, int]] = {}
+        for size, number, axis in axes:
+            match sorted(size.symbols - self._definitions.keys()):
+                case [name]:
+                    self._definitions[name] = size, number, axis
+        if loose := dim.symbols_of(size for size, _, _ in axes) - self._definitions.keys():
+            raise ModelError(f"the inputs' sizes cannot tell {', '.join(sorted(loose))} apart")
+        names = list(types)
+        self._sources = {
+            name: f"from axis {axis} of input {names[number]!r}"
+            for name, (_, number, axis) in self._definitions.items()
+        }
+        decided = (item for item in requirements if item.symbols <= self._sources.keys())
+        self.check = RequirementCheck(decided, self._sources)
+
+    def bind(self, shapes: Shapes) -> dict[str, int]:
+        for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
+            if len(shape) != len(type_.shape):
+                raise self._mismatch(name, shape, f"it has {len(shape)} axes")
+        sizes: dict[str, int] = {}
+        for name, (size, number, axis) in self._definitions.items():
+            actual = shapes[number][axis]
+            sizes[name] = actual if dim.symbol_name(size) else _solve(size, name, actual, sizes)
+        for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
+            for axis, (size, actual) in enumerate(zip(type_.shape, shape, strict=True)):
+                bare = dim.symbol_name(size)
+                if (sizes[bare] if bare else dim.evaluate(size, sizes)) != actual:
+                    raise self._mismatch(name, shape, self._reason(axis, size, sizes))
+        return sizes
+
+    def _reason(self, axis: int, size: dim.Size, sizes: Mapping[str, int]) -> str:
+        names = sorted(dim.symbols_of([size]))
+        known = "".join(f"; {name} = {sizes[name]} {self._sources[name]}" for name in names)
+        return f"axis {axis} must be {size}{known}"
+
+    def _mismatch(self, name: str, shape: tuple[int, ...], reason: str) -> DimensionMismatchError:
+        return DimensionMismatchError(
+            f"input {name!r} must have shape {dim.shape_text(self._types[name].shape)}, "
+            f"but has {dim.shape_text(shape)}: {reason}"
+        )
+
+
+def _solve(size: Dim, name: str, actual: int, sizes: Mapping[str, int]) -> int:
+    """The least value of `name` at which a rising or falling `size` reaches `actual`."""
+
+    def at(value: int) -> int:
+        return size.evaluate({**sizes, name: value})
+
+    sign = 1 if at(_LARGEST_SYMBOL) >= at(0) else -1
+    return bisect.bisect_left(range(_LARGEST_SYMBOL), sign * actual, key=lambda v: sign * at(v))

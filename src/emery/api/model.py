@@ -1,0 +1,172 @@
+"""A loaded model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emery.api.facts import InputTypes
+from emery.api.feeds import Shapes, plain_array
+from emery.api.variant import Settings, Variant
+from emery.base.dim import Dim
+from emery.base.errors import (
+    DimensionMismatchError,
+    VariableNotFoundError,
+    list_names,
+    unknown_name,
+)
+from emery.formats.source import Source
+from emery.plan.schedule import NativeStep
+from emery.runtime.program import Program
+
+_VARIANTS_KEPT = 8
+_BINDINGS_KEPT = 256
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | Dim, ...]
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    name: str
+    executor: str
+    nodes: tuple[str, ...]
+
+
+class _Request(NamedTuple):
+    """What tells variants apart, besides the reading of the axes' names."""
+
+    outputs: tuple[str, ...]
+    overridden: frozenset[str]
+
+
+class Model:
+    """A model ready to run. `emery.load` makes one.
+
+    Attributes:
+        inputs, outputs: items with `.name`, `.dtype` and `.shape`.
+        metadata: the file's own keys and values.
+        steps: the plan; items with `.name`, `.executor` and `.nodes`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        types: InputTypes,
+        outputs: Iterable[str] | None,
+        settings: Settings,
+    ) -> None:
+        self._source, self._types, self._settings = source, types, settings
+        self._usual = _Request(_names(source.outputs if outputs is None else outputs), frozenset())
+        self._variants: dict[tuple[_Request, bool], Variant] = {}
+        self._bindings: dict[tuple[_Request, Shapes], tuple[Program, dict[str, int]]] = {}
+        try:
+            self._main = self._variant(self._usual, shared=True)
+            self._names_hold = True
+        except DimensionMismatchError:
+            self._main = self._variant(self._usual, shared=False)
+            self._names_hold = False
+        declared = types.shared if self._names_hold else types.separate
+        listed = types.required if outputs is None else self._main.input_types
+        self.inputs = tuple(TensorInfo(name, *declared[name]) for name in listed)
+        self.outputs = tuple(TensorInfo(name, *t) for name, t in self._main.output_types.items())
+        self.metadata = dict(source.metadata)
+        self.steps = tuple(
+            StepInfo(step.name, "native" if isinstance(step, NativeStep) else "numpy", step.nodes)
+            for step in self._main.program.plan.steps
+        )
+        self._optional = frozenset(types.shared).difference(types.required)
+
+    def run(
+        self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Compute the model's outputs, or the tensors named. Many threads may call this at once."""
+        wanted = self._usual.outputs if outputs is None else _names(outputs)
+        # A subset of the usual outputs needs no new plan.
+        is_usual = outputs is None or self._main.output_types.keys() >= set(wanted)
+        if is_usual and outputs is not None and isinstance(feeds, Mapping):
+            is_usual = feeds.keys() >= self._main.input_types.keys()
+        program, arrays, sizes = self._prepare(feeds, self._usual.outputs if is_usual else wanted)
+        results = program.run(arrays, sizes)
+        return results if outputs is None else {name: results[name] for name in wanted}
+
+    def __call__(self, *arrays: Any) -> Any:
+        """Run on inputs given in order. Returns one array, or a tuple for several outputs."""
+        names = [item.name for item in self.inputs]
+        if len(arrays) != len(names):
+            raise VariableNotFoundError(
+                f"the model takes {len(names)} inputs ({list_names(names)}), but got {len(arrays)}"
+            )
+        results = tuple(self.run(dict(zip(names, arrays, strict=True))).values())
+        return results[0] if len(results) == 1 else results
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([item.name for item in items] for items in (self.inputs, self.outputs))
+        return f"<emery.Model from {list_names(inputs)} to {list_names(outputs)}>"
+
+    def _prepare(
+        self, feeds: Mapping[str, Any], outputs: tuple[str, ...]
+    ) -> tuple[Program, dict[str, np.ndarray], dict[str, int]]:
+        if not isinstance(feeds, Mapping):
+            raise VariableNotFoundError(
+                f"feeds must map input names to arrays, but came as {type(feeds).__name__}; "
+                "call the model itself to give them in order"
+            )
+        declared, arrays = self._types.shared, {}
+        for name, feed in feeds.items():
+            if name not in declared:
+                raise unknown_name("input", name, self._types.required)
+            arrays[name] = plain_array(name, feed, declared[name].dtype)
+        request = _Request(outputs, self._optional.intersection(arrays))
+        variant = self._variant(request, self._names_hold)
+        try:
+            shapes = tuple([arrays[name].shape for name in variant.input_types])
+        except KeyError:
+            missing = (f"{n!r} ({t})" for n, t in variant.input_types.items() if n not in arrays)
+            raise VariableNotFoundError(f"missing input: {', '.join(missing)}") from None
+        binding = self._bindings.get((request, shapes))
+        if binding is None:
+            if len(self._bindings) >= _BINDINGS_KEPT:
+                self._bindings.clear()
+            binding = self._bindings[request, shapes] = self._bind(request, variant, shapes)
+        return binding[0], arrays, dict(binding[1])
+
+    def _bind(
+        self, request: _Request, variant: Variant, shapes: Shapes
+    ) -> tuple[Program, dict[str, int]]:
+        try:
+            sizes = variant.binder.bind(shapes)
+        except DimensionMismatchError:
+            separate = self._types.separate
+            if all(separate[name] == type_ for name, type_ in variant.input_types.items()):
+                raise
+            variant = self._variant(request, shared=False)
+            sizes = variant.binder.bind(shapes)
+        variant.binder.check(sizes)
+        return variant.program, sizes
+
+    def _variant(self, request: _Request, shared: bool) -> Variant:
+        variant = self._variants.get((request, shared))
+        if variant is None:
+            types = self._types.shared if shared else self._types.separate
+            fed = request.overridden.union(self._types.required)
+            fed &= self._source.needed_inputs(request.outputs)
+            inputs = {name: type_ for name, type_ in types.items() if name in fed}
+            variant = Variant(self._source, inputs, request.outputs, self._settings)
+            if len(self._variants) >= _VARIANTS_KEPT:
+                self._variants = {(self._usual, self._names_hold): self._main}
+                self._bindings.clear()
+            self._variants[request, shared] = variant
+        return variant
+
+
+def _names(outputs: Iterable[str]) -> tuple[str, ...]:
+    names: Sequence[str] = [outputs] if isinstance(outputs, str) else list(outputs)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise VariableNotFoundError(f"outputs must be one or more names, not {names!r}")
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,76 @@
+"""One way of running a model: certain outputs, from inputs of certain types.
+
+Loading makes the usual variant. Others are made by the first call that needs them: one that asks
+for other outputs, overrides a stored value, or gives unequal sizes to axes that share a name.
+"""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from emery.api.feeds import SymbolBinder
+from emery.formats.source import Source
+from emery.ir.graph import Graph, TensorType
+from emery.jit.compiler import Progress
+from emery.jit.target import Target
+from emery.passes import optimise
+from emery.plan import plan_native, plan_reference
+from emery.runtime.program import Program
+
+# One variant is compiled at a time, and never during a fork, which would copy it half made.
+_compiling = threading.RLock()
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    native: bool
+    target: Target
+    threads: int
+    progress: Progress | None = None
+
+
+class Variant:
+    """Types are inferred at once, so that bad sizes are refused before anything is compiled."""
+
+    def __init__(
+        self,
+        source: Source,
+        inputs: Mapping[str, TensorType],
+        outputs: Sequence[str],
+        settings: Settings,
+    ) -> None:
+        self.input_types = dict(inputs)
+        self._source, self._settings = source, settings
+        self._graph: Graph | None = source.build(inputs, outputs)
+        self.output_types = {name: value.type for name, value in self._graph.outputs.items()}
+        self.binder = SymbolBinder(inputs, self._graph.requirements)
+        self._program: Program | None = None
+
+    def graph(self) -> Graph:
+        """A new copy of the graph that the plan is made from."""
+        return self._prepared(self._source.build(self.input_types, list(self.output_types)))
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            with _compiling:
+                self._program = self._program or self._compile()
+        return self._program
+
+    def _prepared(self, graph: Graph) -> Graph:
+        if self._settings.native:
+            optimise(graph)
+        return graph
+
+    def _compile(self) -> Program:
+        settings, inferred, self._graph = self._settings, self._graph, None
+        self._source.files.check_unchanged()
+        graph = self._prepared(inferred) if inferred else self.graph()
+        plan = plan_native(graph, settings.target) if settings.native else plan_reference(graph)
+        program = Program(plan, settings.target, settings.threads, settings.progress)
+        self._source.files.release_pages()
+        return program

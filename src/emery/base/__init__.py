@@ -1,0 +1,1 @@
+"""Errors, dtypes and symbolic sizes: what every other layer speaks in."""

@@ -1,0 +1,371 @@
+"""Symbolic sizes: integer polynomials in a canonical form, so that equal sizes compare equal.
+
+A symbol stands for any integer from zero up. Arithmetic returns a plain `int` whenever the result
+is constant, so `isinstance(size, int)` tells whether a size is known.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from emery.base.errors import DimensionMismatchError, LimitError, ModelError
+
+MAX_EXPRESSION_LENGTH = 50_000
+
+Bounds: TypeAlias = tuple[float, float]
+
+
+@dataclass(frozen=True, order=True)
+class Atom:
+    """A factor that polynomial arithmetic cannot open: a symbol, or a function of sizes."""
+
+    text: str
+    kind: str = field(compare=False)
+    operands: Shape = field(compare=False)
+    bounds: Bounds = field(compare=False)
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Dim:
+    """A size that depends on symbols, such as `batch` or `(height+1)/2`."""
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
+        self._text = _polynomial_text(self._terms)
+        if len(self._text) > MAX_EXPRESSION_LENGTH:
+            raise LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
+
+    @staticmethod
+    def parse(text: str) -> Size:
+        """Read `+ - * /` (floor division), `min`, `max` and `broadcast` over symbols."""
+        try:
+            return _from_syntax(ast.parse(text.strip(), mode="eval").body)
+        except (SyntaxError, ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
+            raise ModelError(f"{text!r} is not a size: {error}") from None
+
+    @cached_property
+    def symbols(self) -> frozenset[str]:
+        names: set[str] = set()
+        for atom in {atom for monomial in self._terms for atom in monomial}:
+            names |= {atom.text} if atom.kind == "symbol" else symbols_of(atom.operands)
+        return frozenset(names)
+
+    def substitute(self, sizes: Mapping[str, Size]) -> Size:
+        """This size with some or all of its symbols replaced."""
+
+        def replace(atom: Atom) -> Size:
+            if atom.kind == "symbol":
+                return sizes[atom.text] if atom.text in sizes else _from_atom(atom)
+            return FUNCTIONS[atom.kind](*(substitute(size, sizes) for size in atom.operands))
+
+        return sum(
+            factor * product(map(replace, monomial)) for monomial, factor in self._terms.items()
+        )
+
+    def evaluate(self, sizes: Mapping[str, int]) -> int:
+        value = self.substitute(sizes)
+        if isinstance(value, Dim):
+            raise DimensionMismatchError(f"{self} needs {', '.join(sorted(value.symbols))}")
+        return value
+
+    def __add__(self, other: Size) -> Size:
+        terms = dict(self._terms)
+        for monomial, factor in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return _from_terms(terms)
+
+    def __mul__(self, other: Size) -> Size:
+        terms: dict[Monomial, int] = {}
+        for left, left_factor in self._terms.items():
+            for right, right_factor in terms_of(other).items():
+                monomial = tuple(sorted(left + right))
+                terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
+        return _from_terms(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_divide(other, self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dim) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def symbol(name: str) -> Dim:
+    return _from_atom(Atom(name, "symbol", (), (0, math.inf)))
+
+
+def symbol_name(size: Size) -> str | None:
+    """The name of `size` if it is one bare symbol."""
+    atom = _as_atom(size)
+    return atom.text if atom and atom.kind == "symbol" else None
+
+
+def symbols_of(sizes: Iterable[Size]) -> set[str]:
+    return {name for size in sizes if isinstance(size, Dim) for name in size.symbols}
+
+
+def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
+    return size.substitute(sizes) if isinstance(size, Dim) else size
+
+
+def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
+    return size.evaluate(sizes) if isinstance(size, Dim) else size
+
+
+def terms_of(size: Size) -> Mapping[Monomial, int]:
+    return size._terms if isinstance(size, Dim) else {(): operator.index(size)}
+
+
+def shape_text(shape: Iterable[Size]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def bounds(size: Size) -> Bounds:
+    """The least and greatest values that `size` can take, or wider ones."""
+    low: float = 0
+    high: float = 0
+    for monomial, factor in terms_of(size).items():
+        term: Bounds = (factor, factor)
+        for atom in monomial:
+            corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
+            term = (min(corners), max(corners))
+        low, high = low + term[0], high + term[1]
+    return low, high
+
+
+def always_at_most(left: Size, right: Size) -> bool:
+    if bounds(right - left)[0] >= 0:
+        return True
+    smaller, larger = _as_atom(left), _as_atom(right)
+    return bool(
+        (smaller and smaller.kind == "min" and right in smaller.operands)
+        or (larger and larger.kind == "max" and left in larger.operands)
+    )
+
+
+def floor_divide(dividend: Size, divisor: Size) -> Size:
+    """Floor division. A divisor of zero gives zero, which suits the sizes of empty tensors."""
+    if divisor == 0 or dividend == 0:
+        return 0
+    if isinstance(divisor, Dim):
+        return _quotient_atom(dividend, divisor)
+    if isinstance(dividend, int):
+        return dividend // divisor
+    if divisor < 0:
+        return floor_divide(-dividend, -divisor)
+    whole = _from_terms({key: factor // divisor for key, factor in dividend._terms.items()})
+    rest = {key: factor % divisor for key, factor in dividend._terms.items()}
+    offset = rest.pop((), 0)
+    common = math.gcd(divisor, *rest.values())
+    varying = _from_terms({key: factor // common for key, factor in rest.items()})
+    offset, divisor = offset // common, divisor // common
+    if varying == 0:
+        return whole
+    inner = _as_atom(varying)
+    if inner and inner.kind == "divide" and isinstance(inner.operands[1], int):
+        nested, step = inner.operands
+        return whole + floor_divide(nested + offset * step, step * divisor)
+    return whole + _quotient_atom(varying + offset, divisor)
+
+
+def ceil_divide(dividend: Size, divisor: Size) -> Size:
+    """Division rounded up, for a positive divisor."""
+    return floor_divide(dividend + divisor - 1, divisor)
+
+
+def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    """The size that gives `dividend` when multiplied by `divisor`, if one is easily seen."""
+    if divisor == 0:
+        return None
+    if dividend == divisor:
+        return 1
+    (divisor_atoms, divisor_factor), *others = terms_of(divisor).items()
+    if others:
+        return None
+    terms = {}
+    for monomial, factor in terms_of(dividend).items():
+        atoms = list(monomial)
+        for atom in divisor_atoms:
+            if atom not in atoms:
+                return None
+            atoms.remove(atom)
+        if factor % divisor_factor:
+            return None
+        terms[tuple(atoms)] = factor // divisor_factor
+    return _from_terms(terms)
+
+
+def minimum(*sizes: Size) -> Size:
+    return _extreme("min", sizes, min, always_at_most)
+
+
+def maximum(*sizes: Size) -> Size:
+    return _extreme("max", sizes, max, lambda left, right: always_at_most(right, left))
+
+
+def broadcast(*sizes: Size) -> Size:
+    """The size of an axis on which `sizes` meet, given that each is that size or 1."""
+    distinct = [size for size in _flatten("broadcast", sizes) if size != 1]
+    for size in distinct:
+        if isinstance(size, int):
+            return size
+    # A position table cut to min(n, 512) can meet n only when the two are equal.
+    kept = [size for size in distinct if not any(_caps(size, other) for other in distinct)]
+    if len(kept) <= 1:
+        return kept[0] if kept else 1
+    return _function_atom("broadcast", kept, (0, max(1, *(bounds(size)[1] for size in kept))))
+
+
+FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "divide": floor_divide,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def _caps(size: Size, other: Size) -> bool:
+    atom = _as_atom(size)
+    if not atom or atom.kind != "min" or other not in atom.operands:
+        return False
+    return all(bounds(limit)[0] >= 2 for limit in atom.operands if limit != other)
+
+
+def _extreme(
+    kind: str, sizes: Shape, pick: Callable[..., Any], beats: Callable[[Size, Size], bool]
+) -> Size:
+    if all(isinstance(size, int) for size in sizes):
+        return pick(sizes)
+    kept: list[Size] = []
+    for size in _flatten(kind, sizes):
+        if not any(beats(other, size) for other in kept):
+            kept = [*(other for other in kept if not beats(size, other)), size]
+    if len(kept) == 1:
+        return kept[0]
+    lows, highs = zip(*map(bounds, kept), strict=True)
+    return _function_atom(kind, kept, (pick(lows), pick(highs)))
+
+
+def _flatten(kind: str, sizes: Shape) -> list[Size]:
+    flat: list[Size] = []
+    for size in sizes:
+        atom = _as_atom(size)
+        flat += atom.operands if atom and atom.kind == kind else [size]
+    return sorted(set(flat), key=str)
+
+
+def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Dim:
+    return _from_atom(Atom(f"{kind}({','.join(map(str, operands))})", kind, (*operands,), limits))
+
+
+def _quotient_atom(dividend: Size, divisor: Size) -> Size:
+    low, high = bounds(dividend)
+    if isinstance(divisor, int):
+        low, high = (end if math.isinf(end) else end // divisor for end in (low, high))
+        if low == high:
+            return int(low)
+    elif low >= 0 and bounds(divisor)[0] >= 0:
+        low = 0
+    else:
+        low, high = -math.inf, math.inf
+    text = f"{_operand_text(dividend)}/{_operand_text(divisor)}"
+    return _from_atom(Atom(text, "divide", (dividend, divisor), (low, high)))
+
+
+def _as_atom(size: Size) -> Atom | None:
+    if isinstance(size, Dim) and len(size._terms) == 1:
+        ((monomial, factor),) = size._terms.items()
+        if factor == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def _from_atom(atom: Atom) -> Dim:
+    return Dim({(atom,): 1})
+
+
+def _from_terms(terms: Mapping[Monomial, int]) -> Size:
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    return Dim(terms) if any(terms) else terms.get((), 0)
+
+
+def _operand_text(size: Size) -> str:
+    atom = _as_atom(size)
+    return str(size) if isinstance(size, int) or (atom and atom.kind != "divide") else f"({size})"
+
+
+def _polynomial_text(terms: Mapping[Monomial, int]) -> str:
+    text = ""
+    for monomial, factor in terms.items():
+        alone = factor == 1 and len(monomial) == 1
+        parts = [a.text if alone or a.kind != "divide" else f"({a.text})" for a in monomial]
+        if abs(factor) != 1 or not parts:
+            parts.insert(0, str(abs(factor)))
+        text += ("-" if factor < 0 else "+") + "*".join(parts)
+    return text.removeprefix("+")
+
+
+_SYNTAX_OPERATORS: dict[type, Callable[[Any, Any], Size]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.floordiv,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+def _from_syntax(node: ast.expr) -> Size:
+    match node:
+        case ast.Constant(value=int(value)) if not isinstance(value, bool):
+            return value
+        case ast.Name(id=name):
+            return symbol(name)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_from_syntax(operand)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYNTAX_OPERATORS:
+            dividend, divisor = _from_syntax(left), _from_syntax(right)
+            if divisor == 0 and isinstance(op, ast.Div | ast.FloorDiv):
+                raise ValueError("it divides by zero")
+            return _SYNTAX_OPERATORS[type(op)](dividend, divisor)
+        case ast.Call(func=ast.Name(id=name), args=[_, *_], keywords=[]) if name in FUNCTIONS:
+            return FUNCTIONS[name](*map(_from_syntax, node.args))
+    raise ValueError(f"{ast.unparse(node)!r} is not an integer, a symbol or arithmetic on them")

@@ -1,0 +1,57 @@
+"""The errors that Emery raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+_NAMES_LISTED = 8
+
+
+class Error(Exception):
+    """The base of every error that Emery raises on purpose."""
+
+
+class ModelError(Error):
+    """The model, or a fact given about it, cannot be read or makes no sense."""
+
+
+class UnsupportedOperatorError(Error):
+    """The model uses operators, or forms of them, that Emery lacks."""
+
+
+class VariableNotFoundError(Error):
+    """A name is not one of the model's, or a needed input was not fed."""
+
+
+class DtypeMismatchError(Error):
+    """A tensor has another element type than its reader needs."""
+
+
+class DimensionMismatchError(Error):
+    """Sizes disagree with the model or with each other."""
+
+
+class BackendError(Error):
+    """The backend, instruction set or setting asked for is not available."""
+
+
+class ExecutionError(Error):
+    """The values met while running are invalid, such as an index out of range."""
+
+
+class LimitError(Error):
+    """The model or a feed is beyond one of Emery's stated limits."""
+
+
+def list_names(names: Iterable[str]) -> str:
+    """Quote the first few names. `repr` keeps control characters away from terminals."""
+    names = list(names)
+    shown = ", ".join(map(repr, names[:_NAMES_LISTED])) or "none"
+    hidden = len(names) - _NAMES_LISTED
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> VariableNotFoundError:
+    known = list(known)
+    near = difflib.get_close_matches(str(name), known)
+    hint = f"did you mean {list_names(near)}?" if near else f"it has {list_names(known)}"
+    return VariableNotFoundError(f"the model has no {kind} named {name!r}; {hint}")

@@ -1,0 +1,34 @@
+"""The geometry of a sliding window, shared by convolution and pooling at every layer."""
+
+import math
+from dataclasses import dataclass
+
+from emery.base.dim import Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has one entry per spatial axis.
+
+    Output position `o` and tap `t` read input position `o*stride + t*dilation - pad_before`.
+    """
+
+    source: Shape
+    result: Shape
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads_before: Shape
+    pads_after: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.taps)
+
+    @property
+    def tap_count(self) -> int:
+        return math.prod(self.taps)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(pad != 0 for pad in self.pads_before + self.pads_after)

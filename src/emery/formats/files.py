@@ -1,0 +1,45 @@
+"""Map model files into memory, so that weights are read once, straight to where they are packed."""
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+from emery.base.errors import ModelError
+
+
+class MappedFiles:
+    def __init__(self) -> None:
+        self._maps: dict[Path, tuple[mmap.mmap, os.stat_result]] = {}
+
+    def read(self, path: Path) -> memoryview:
+        try:
+            path = Path(os.path.realpath(path, strict=True))
+            if path not in self._maps:
+                status = path.stat()
+                if not stat.S_ISREG(status.st_mode):
+                    raise ModelError(f"{str(path)!r} is not a file")
+                if status.st_size == 0:
+                    return memoryview(b"")
+                with path.open("rb") as file:
+                    self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), status
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise ModelError(f"cannot read {str(path)!r}: {reason}") from None
+        return memoryview(self._maps[path][0])
+
+    def check_unchanged(self) -> None:
+        """Refuse to read on from a file that was rewritten in place: its pages may be gone."""
+        for path, (_, then) in self._maps.items():
+            try:
+                now = path.stat()
+            except OSError:
+                continue  # A removed file stays readable through its mapping.
+            same_contents = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+            if os.path.samestat(now, then) and not same_contents:
+                raise ModelError(f"{str(path)!r} has changed since it was loaded; load it again")
+
+    def release_pages(self) -> None:
+        """Give back the memory of pages already read. They return from the file if needed."""
+        for mapping, _ in self._maps.values():
+            mapping.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,82 @@
+"""ONNX tensors as arrays, whether stored inline, in place or in an external file."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from emery.base.dtypes import SUPPORTED
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.files import MappedFiles
+from emery.ir.builder import blame
+
+_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
+
+# Called with an external file's location before it is opened, for models that live elsewhere.
+Fetch = Callable[[str], object]
+
+
+def element_type(code: int) -> np.dtype:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an ONNX element type")
+    name = onnx.TensorProto.DataType.Name(code)
+    raise UnsupportedOperatorError(f"tensors of type {name} are not supported")
+
+
+class TensorReader:
+    def __init__(self, files: MappedFiles, model_path: Path | None, fetch: Fetch | None) -> None:
+        self._files = files
+        self._fetch = fetch
+        # A hub's cache links each file of a model into one folder of blobs, so both count as home.
+        self._folders = (
+            [model_path.parent.resolve(), model_path.resolve().parent] if model_path else []
+        )
+
+    def read(self, tensor: onnx.TensorProto, payload: memoryview | None = None) -> np.ndarray:
+        with blame(f"tensor {tensor.name!r}"):
+            dtype = element_type(tensor.data_type)
+            if any(size < 0 for size in tensor.dims):
+                raise ModelError(f"it has the shape {list(tensor.dims)}")
+            needed = math.prod(tensor.dims) * dtype.itemsize
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                payload = self._external_bytes(tensor, needed)
+            if payload is None:
+                return numpy_helper.to_array(tensor)
+            if len(payload) != needed:
+                raise ModelError(f"it holds {len(payload)} bytes, but its shape needs {needed}")
+            return np.frombuffer(payload, dtype).reshape(tuple(tensor.dims))
+
+    def _external_bytes(self, tensor: onnx.TensorProto, needed: int) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
+        contents = self._files.read(self._locate(location))
+        if offset < 0 or length < 0 or offset + length > len(contents):
+            raise ModelError(
+                f"its external data is bytes {offset} to {offset + length} of {location!r}, "
+                f"which has only {len(contents)}"
+            )
+        return contents[offset : offset + length]
+
+    def _locate(self, location: str) -> Path:
+        if not self._folders:
+            raise ModelError(
+                f"its data is in the external file {location!r}, so load the model by its path"
+            )
+        beside, beside_target = (folder / location for folder in self._folders)
+        if self._fetch and not self._inside_home(beside, location).exists():
+            self._fetch(location)
+        use_target = os.path.exists(beside_target) and not os.path.exists(beside)
+        return self._inside_home(beside_target if use_target else beside, location)
+
+    def _inside_home(self, path: Path, location: str) -> Path:
+        real = Path(os.path.realpath(path))
+        if not any(real.is_relative_to(folder) for folder in self._folders):
+            raise ModelError(f"its external data {location!r} lies outside the model's folder")
+        return real

@@ -1,0 +1,30 @@
+"""What every front end offers: a model's interface, and graphs built from it on demand."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from emery.formats.files import MappedFiles
+from emery.ir.graph import Graph, TensorType
+
+
+class Declaration(NamedTuple):
+    """An input as its file states it. An axis is a size, a name or None; `axes` may be unknown."""
+
+    dtype: np.dtype
+    axes: tuple[int | str | None, ...] | None
+
+
+class Source(Protocol):
+    files: MappedFiles
+    inputs: dict[str, Declaration]
+    optional_inputs: dict[str, Declaration]  # They have a stored value, which a feed overrides.
+    outputs: list[str]
+    metadata: dict[str, str]
+
+    def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
+        """The inputs, optional ones included, that `outputs` depend on."""
+
+    def build(self, inputs: Mapping[str, TensorType], outputs: Sequence[str]) -> Graph:
+        """The part of the model that computes `outputs` from inputs of these types."""

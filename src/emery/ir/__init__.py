@@ -1,0 +1,1 @@
+"""The graph that every format is read into and every pass rewrites."""

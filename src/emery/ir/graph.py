@@ -1,0 +1,132 @@
+"""Values, nodes and graphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from emery.base.dim import Shape, Size, product, shape_text
+from emery.base.dtypes import short_name
+
+if TYPE_CHECKING:
+    from emery.ir.operator import Operator
+    from emery.ir.requirements import Requirement
+
+MAX_RANK = 32
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+
+    def __str__(self) -> str:
+        return short_name(self.dtype) + shape_text(self.shape)
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor: a graph input, a constant or a node's output.
+
+    `known` holds the elements when they do not depend on the inputs' contents. It is an array of
+    objects when some of them are symbolic sizes, as in the result of Shape.
+    """
+
+    name: str
+    dtype: np.dtype
+    shape: Shape
+    known: np.ndarray | None = None
+    producer: Node | None = None
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.producer is None and self.known is not None
+
+    @property
+    def array(self) -> np.ndarray | None:
+        """The elements, if they are known as plain numbers."""
+        return None if self.known is None or self.known.dtype == object else self.known
+
+    @property
+    def sizes(self) -> list[Size] | None:
+        """The elements of an integer tensor, flattened, if they are known."""
+        return None if self.known is None else self.known.ravel().tolist()
+
+    @property
+    def scalar(self) -> float | None:
+        """The only element, if there is exactly one and it is known."""
+        array = self.array
+        return array.item() if array is not None and array.size == 1 else None
+
+    def __repr__(self) -> str:
+        return f"{self.name!r}: {self.type}"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One application of an operator.
+
+    `origins` names the nodes of the source file whose work this one does. `defines` lists the
+    symbols of sizes that depend on data, which are bound when the node has run.
+    """
+
+    op: Operator
+    inputs: list[Value | None]
+    attributes: dict[str, Any]
+    origins: tuple[str, ...]
+    outputs: list[Value] = field(default_factory=list)
+    defines: tuple[str, ...] = ()
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs without the omitted ones."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def evaluate_constants(self) -> list[np.ndarray]:
+        """The results, given that every input's elements are known."""
+        arrays = [value and value.array for value in self.inputs]
+        return self.op.run(arrays, self.attributes, [value.dtype for value in self.outputs])
+
+    def optional_input(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def __repr__(self) -> str:
+        return f"{self.op.name} node {self.origins[-1]!r}" if self.origins else self.op.name
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order in which they can run, and what they require of the symbols."""
+
+    operators: Mapping[str, Operator]
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    requirements: dict[Requirement, None] = field(default_factory=dict)
+    serial_numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def users(self) -> dict[Value, list[Node]]:
+        users: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.operands):
+                users.setdefault(value, []).append(node)
+        return users

@@ -1,0 +1,66 @@
+"""The instruction sets that code is generated for."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+
+import llvmlite.binding as llvm
+
+from emery.base.errors import BackendError
+
+
+@dataclass(frozen=True)
+class Target:
+    """Generators read only `lanes` (of f32 in a vector) and `registers`; LLVM does the rest."""
+
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    lanes: int
+    registers: int
+
+    @property
+    def architecture(self) -> str:
+        machine = self.triple.partition("-")[0]
+        return "aarch64" if machine == "arm64" else machine
+
+
+AVX512 = Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", "", lanes=16, registers=32)
+AVX2 = Target("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", "", lanes=8, registers=16)
+NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32)
+PORTABLE = Target("portable", "", "", "", lanes=4, registers=16)
+
+_X86_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_NEEDED_FEATURES = {
+    AVX512: (*_X86_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    AVX2: _X86_V3,
+    NEON: (),
+}
+
+
+@functools.cache
+def host_targets() -> dict[str, Target]:
+    """The targets that this CPU can run, best first."""
+    portable = replace(PORTABLE, triple=llvm.get_process_triple())
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system.
+        features = llvm.FeatureMap()
+    usable = [
+        replace(target, triple=portable.triple)
+        for target, needed in _NEEDED_FEATURES.items()
+        if target.architecture == portable.architecture and all(map(features.get, needed))
+    ]
+    if usable and features:
+        usable[0] = replace(usable[0], cpu=llvm.get_host_cpu_name(), features=features.flatten())
+    return {target.name: target for target in (*usable, portable)}
+
+
+def current_target() -> Target:
+    """The host's best target, or the lesser one that `EMERY_TARGET` names."""
+    targets = host_targets()
+    name = os.environ.get("EMERY_TARGET", "").strip().lower() or next(iter(targets))
+    if name not in targets:
+        raise BackendError(f"EMERY_TARGET is {name!r}, but this CPU runs {', '.join(targets)}")
+    return targets[name]

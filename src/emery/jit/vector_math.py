@@ -1,0 +1,83 @@
+"""Transcendental functions on f32 vectors. LLVM would turn its own into one call per lane.
+
+The coefficients are minimax fits for relative error, lowest power first. tests/jit measures each
+function's error in ULPs.
+"""
+
+import math
+from collections.abc import Sequence
+
+from emery.base.dtypes import F32, I32
+from emery.jit.expr import Expr, at_least, at_most, multiply_add
+
+# (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
+_EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
+# ln(2) in two parts; the first has few bits, so that its multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds to an integer, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+_EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+
+# f(x)/x as a ratio of polynomials in x², up to the point where f(x) rounds to 1.
+_ERF_LIMIT = 3.93
+_ERF_TOP = (1.12837915, 0.189667559, 0.0526681836, 0.00373837861, 2.85063113e-4, 2.06647003e-6)
+_ERF_BOTTOM = (1.0, 0.501421279, 0.113819265, 0.014914342, 0.0011573844, 3.82700351e-5)
+_TANH_LIMIT = 9.0
+_TANH_TOP = (0.999999979, 0.133810268, 0.00349558945, 2.06091032e-5, 1.33546885e-8)
+_TANH_BOTTOM = (1.0, 0.467143424, 0.0258769873, 3.28563694e-4, 7.77656977e-7)
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = multiply_add(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
+    """exp(x) as a factor near 1, and a power of two in the low bits of an integer."""
+    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
+    power = rounded - _ROUNDER
+    rest = multiply_add(power, -_LN2_LOW, multiply_add(power, -_LN2_HIGH, x))
+    return polynomial(rest, (1.0, 1.0, *_EXP_TAIL)), rounded.bits_as(I32)
+
+
+def _two_to_the(power: Expr) -> Expr:
+    return ((power + _EXPONENT_BIAS) << _MANTISSA_BITS).bits_as(F32)
+
+
+def exp(x: Expr) -> Expr:
+    factor, bits = _reduced_exp(at_most(at_least(x, -104.0), 89.0))
+    # The power's range is wider than an exponent's, so it is applied in two halves.
+    power = (bits << 16) >> 16
+    half = power >> 1
+    return factor * _two_to_the(half) * _two_to_the(power - half)
+
+
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """Cheaper than `exp`. At the lower clamp the exponent field is zero, so the result is too."""
+    factor, bits = _reduced_exp(at_least(x, -88.0))
+    return factor * _two_to_the(bits)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def erf(x: Expr) -> Expr:
+    return _saturating_ratio(x, _ERF_LIMIT, _ERF_TOP, _ERF_BOTTOM)
+
+
+def tanh(x: Expr) -> Expr:
+    return _saturating_ratio(x, _TANH_LIMIT, _TANH_TOP, _TANH_BOTTOM)
+
+
+def _saturating_ratio(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
+    """An odd function that tends to ±1, and is exactly that far out, as GELU needs.
+
+    Only the square is clamped: past the limit the ratio grows with x, until it is clamped itself.
+    """
+    square = at_most(x * x, limit * limit)
+    ratio = x * polynomial(square, top) / polynomial(square, bottom)
+    return at_most(at_least(ratio, -1.0), 1.0)

@@ -1,0 +1,111 @@
+"""Windows that keep channels apart: pooling and depthwise convolution, with channels last."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import F32
+from emery.base.window import Window
+from emery.jit.expr import Index, at_least, at_most, multiply_add
+from emery.jit.target import Target
+from emery.kernels.convention import Kernel, KernelCode
+from emery.kernels.formula import Formula
+from emery.kernels.loops import UNROLL, Walk, along, offset, vector_blocks
+from emery.kernels.operations import larger
+
+
+class Combination(Enum):
+    MAXIMUM = auto()
+    AVERAGE = auto()
+    AVERAGE_WITH_PADDING = auto()
+    WEIGHTED_SUM = auto()
+
+
+@dataclass(frozen=True)
+class Channelwise:
+    """Operands: the source; for a weighted sum, weights as [taps][channels]; the epilogue's.
+
+    `source` holds the strides of the batch and spatial axes. Channels are contiguous.
+    """
+
+    combination: Combination
+    batch: Size
+    channels: Size
+    window: Window
+    source: Shape
+    epilogue: Formula
+
+    def generate(self, target: Target) -> Kernel:
+        weighted = self.combination is Combination.WEIGHTED_SUM
+        is_maximum = self.combination is Combination.MAXIMUM
+        code = KernelCode(target, [F32] * (1 + weighted) + self.epilogue.dtypes)
+        source, weights = code.operands[:2]
+        window, rank = self.window, 1 + self.window.rank
+        corners = [along(axis, rank, stride) for axis, stride in enumerate(window.strides, 1)]
+        strides = [along(0, rank, self.source[0]), *corners, *self.epilogue.row_strides]
+        pixels = Walk(code, (self.batch, *window.result), strides)
+        start = code.constant(-math.inf if is_maximum else 0, F32, target.lanes)
+        for image, *offsets in pixels.each(code.begin, code.end):
+            origins = [o - code.size(p) for o, p in zip(offsets, window.pads_before, strict=False)]
+            spans = [self._span(code, axis, origin) for axis, origin in enumerate(origins)]
+            counted = self._counted_taps(code, origins, spans)
+            corner = source + (image + offset(code, origins, self.source[1:]))
+            for block in vector_blocks(code, code.size(self.channels), unroll=UNROLL):
+                totals = [code.variable(start) for _ in block]
+                for tap, step in self._taps(code, spans):
+                    for total, lanes in zip(totals, block, strict=True):
+                        x = lanes.load(corner + step)
+                        if weighted:
+                            weight = lanes.load(weights + tap * code.size(self.channels))
+                            total.value = multiply_add(x, weight, total.value)
+                        else:
+                            total.value = larger(total.value, x) if is_maximum else total.value + x
+                for total, lanes in zip(totals, block, strict=True):
+                    result = total.value
+                    if counted is not None:
+                        result /= code.index(counted).to(F32)
+                    self.epilogue.store(lanes, offsets[window.rank :], result)
+        cycles = (self.channels // target.lanes + 2) * (window.tap_count + self.epilogue.cycles)
+        return code.kernel("channelwise", pixels.count, cycles)
+
+    def _span(
+        self, code: KernelCode, axis: int, origin: Index, limits: tuple[Size, Size] | None = None
+    ) -> tuple[Index, Index]:
+        """The first tap inside `limits` (the data, by default), and the first one past them."""
+        dilation = self.window.dilations[axis]
+
+        def taps_before(limit: Size) -> Index:
+            distance = at_least(code.size(limit) - origin, 0)
+            return at_most((distance + (dilation - 1)) // dilation, self.window.taps[axis])
+
+        low, high = limits or (0, self.window.source[axis])
+        return taps_before(low), taps_before(high)
+
+    def _counted_taps(
+        self, code: KernelCode, origins: list[Index], spans: list[tuple[Index, Index]]
+    ) -> Index | None:
+        window = self.window
+        if self.combination is Combination.AVERAGE_WITH_PADDING:
+            padded = zip(window.pads_before, window.source, window.pads_after, strict=True)
+            spans = [
+                self._span(code, axis, origins[axis], (-before, size + after))
+                for axis, (before, size, after) in enumerate(padded)
+            ]
+        elif self.combination is not Combination.AVERAGE:
+            return None
+        return math.prod(stop - first for first, stop in spans)  # type: ignore[misc, return-value]
+
+    def _taps(
+        self, code: KernelCode, spans: list[tuple[Index, Index]]
+    ) -> Iterator[tuple[Index, Index]]:
+        """Loop over the taps in `spans`: each one's number, and its offset from the corner."""
+        if not spans:
+            yield 0, 0
+            return
+        axis, (first, stop) = len(spans) - 1, spans[-1]
+        step = code.size(self.window.dilations[axis] * self.source[1 + axis])
+        for outer_tap, outer_offset in self._taps(code, spans[:-1]):
+            for tap in code.loop(stop, first):
+                yield outer_tap * self.window.taps[axis] + tap, outer_offset + tap * step

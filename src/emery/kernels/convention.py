@@ -1,0 +1,87 @@
+"""The one way in which every kernel is called.
+
+    kernel(arguments, buffers, begin, end, scratch)
+
+A kernel's work is a count of independent units; a call does those from `begin` up to `end`.
+`arguments` holds, for each operand, an index into `buffers` and a byte offset, and then the
+sizes that are symbolic. Constant sizes are written into the code.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from emery.base.dim import Dim, Shape, Size
+from emery.base.dtypes import F32, I64
+from emery.jit.code import Code, Routine
+from emery.jit.expr import Expr, Index
+from emery.jit.target import Target
+
+# buffers[0] points to three words: a `Fault`, the offending value and the limit it broke.
+FAULT_BUFFER = 0
+FAULT_WORDS = 3
+
+
+class Fault(IntEnum):
+    INDEX_OUT_OF_RANGE = 1
+    DIVISION_BY_ZERO = 2
+
+    def describe(self, value: int, limit: int) -> str:
+        if self is Fault.INDEX_OUT_OF_RANGE:
+            return f"index {value} is outside an axis of size {limit}"
+        return "integer division by zero"
+
+
+class Access(NamedTuple):
+    """How a kernel walks an operand: its stride, in elements, along each axis of the work."""
+
+    dtype: np.dtype
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Kernel:
+    routine: Routine
+    sizes: tuple[Dim, ...]
+    units: Size
+    unit_cycles: Size  # A rough cost, from which the executor decides how far to split the work.
+    scratch_bytes: Size  # For each thread.
+
+
+class Spec(Protocol):
+    def generate(self, target: Target) -> Kernel: ...
+
+
+class KernelCode(Code):
+    def __init__(self, target: Target, dtypes: Sequence[np.dtype]) -> None:
+        super().__init__(target)
+        self._arguments = self.pointer_parameter(I64)
+        self._buffers = self.pointer_parameter(I64)
+        self.begin, self.end = self.integer_parameter(), self.integer_parameter()
+        self.scratch = self.pointer_parameter(F32)
+        self._sizes: dict[Dim, Expr] = {}
+        self.operands = [
+            self.pointer(self._buffers[self._arguments[2 * i]] + self._arguments[2 * i + 1], dtype)
+            for i, dtype in enumerate(dtypes)
+        ]
+
+    def size(self, size: Size) -> Index:
+        if isinstance(size, int):
+            return size
+        if size not in self._sizes:
+            with self.at_entry():
+                self._sizes[size] = self._arguments[2 * len(self.operands) + len(self._sizes)]
+        return self._sizes[size]
+
+    def fail_if(self, condition: Expr, fault: Fault, value: Index = 0, limit: Index = 0) -> None:
+        """Report to Python and leave the kernel, since a native fault would end the process."""
+        with self.when(condition):
+            record = self.pointer(self._buffers[FAULT_BUFFER], I64)
+            record[0], record[1], record[2] = int(fault), value, limit
+            self.leave()
+
+    def kernel(self, name: str, units: Size, unit_cycles: Size, scratch_bytes: Size = 0) -> Kernel:
+        return Kernel(self.finish(name), tuple(self._sizes), units, unit_cycles, scratch_bytes)

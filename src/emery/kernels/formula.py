@@ -1,0 +1,110 @@
+"""Elementwise formulas: a kernel's whole work, or the epilogue that finishes another's results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import I64
+from emery.jit.expr import Expr, Index
+from emery.jit.target import Target
+from emery.kernels.convention import Access, Kernel, KernelCode
+from emery.kernels.loops import Lanes, Rows
+from emery.kernels.operations import COMPUTABLE, OPERATIONS
+
+
+class Leaf(Enum):
+    RESULT = auto()  # What the kernel computed before its epilogue.
+    OPERAND = auto()  # Holds the operand's number.
+    CONSTANT = auto()  # Holds the bytes, which keep NaN and -0.0 apart from other values.
+    SIZE = auto()  # Holds the size.
+    POSITION = auto()  # The index along the last axis.
+
+
+class Term(NamedTuple):
+    """A leaf, or an operation on earlier terms, which `holds` its attributes."""
+
+    kind: Leaf | str
+    dtype: np.dtype
+    inputs: tuple[int | None, ...] = ()
+    holds: Any = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The last term goes to the last access. Its operands are the last of their kernel's."""
+
+    terms: tuple[Term, ...]
+    accesses: tuple[Access, ...]
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        return [access.dtype for access in self.accesses]
+
+    @property
+    def strides(self) -> list[Shape]:
+        return [access.strides for access in self.accesses]
+
+    @property
+    def row_strides(self) -> list[Shape]:
+        return [access.strides[:-1] for access in self.accesses]
+
+    @property
+    def cycles(self) -> int:
+        """The rough cost of one vector."""
+        computed = (OPERATIONS[t.kind].cycles for t in self.terms if isinstance(t.kind, str))
+        return sum(computed) + 2 * len(self.accesses)
+
+    def store(
+        self,
+        lanes: Lanes,
+        offsets: Sequence[Index],
+        result: Expr | None = None,
+        steps: Sequence[Size] | None = None,
+    ) -> None:
+        """Evaluate at `lanes` of the row at `offsets`. `steps` default to the last strides."""
+        code = lanes.code
+        pointers = code.operands[-len(self.accesses) :]
+        rows = [pointer + offset for pointer, offset in zip(pointers, offsets, strict=True)]
+        steps = steps or [access.strides[-1] for access in self.accesses]
+        values: list[Any] = []
+        for term in self.terms:
+            match term.kind:
+                case Leaf.RESULT:
+                    value = result
+                case Leaf.OPERAND:
+                    value = lanes.load(rows[term.holds], steps[term.holds])
+                case Leaf.CONSTANT:
+                    as_number = term.dtype if term.dtype in COMPUTABLE else np.dtype(np.int16)
+                    number = np.frombuffer(term.holds, as_number).item()
+                    value = code.constant(number, term.dtype, lanes.width)
+                case Leaf.SIZE:
+                    value = code.index(code.size(term.holds)).to(term.dtype).splat(lanes.width)
+                case Leaf.POSITION:
+                    value = (code.lane_numbers(lanes.width, I64) + lanes.start).to(term.dtype)
+                case str(name):
+                    operation = OPERATIONS[name]
+                    inputs = [None if number is None else values[number] for number in term.inputs]
+                    context = [lanes] if operation.checks_lanes else []
+                    value = operation.emit(*context, *inputs, **dict(term.holds))
+            values.append(value)
+        lanes.store(rows[-1], values[-1], steps[-1])
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """A formula at every position of `shape`. With strides, it also copies, fills and joins."""
+
+    shape: Shape
+    formula: Formula
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelCode(target, self.formula.dtypes)
+        rows = Rows(code, self.shape, self.formula.strides)
+        for offsets, (lanes,) in rows.each():
+            self.formula.store(lanes, offsets, steps=rows.steps)
+        cycles = (rows.unit_length // target.lanes + 2) * self.formula.cycles
+        return code.kernel("elementwise", rows.units, cycles)

@@ -1,0 +1,151 @@
+"""The code of each elementwise operator. One that is absent here runs in NumPy."""
+
+import math
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emery.base.dtypes import BOOL, F32, F64, INTEGERS
+from emery.jit import vector_math
+from emery.jit.expr import Expr, at_least, at_most, intrinsic, multiply_add, select
+from emery.kernels.convention import Fault
+from emery.kernels.loops import Lanes, fold_lanes
+
+REALS = frozenset({F32, F64})
+ARITHMETIC = REALS | INTEGERS
+COMPUTABLE = ARITHMETIC | {BOOL}
+
+
+class Operation(NamedTuple):
+    emit: Callable[..., Expr]
+    dtypes: Collection[np.dtype]  # What every operand and the result must be among.
+    cycles: int = 1
+    checks_lanes: bool = False  # `emit` takes the `Lanes` first, to ignore those that are masked.
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    """The maximum, which is NaN if either is."""
+    return select(b.ne(b), b, at_least(a, b)) if a.is_float else at_least(a, b)
+
+
+def smaller(a: Expr, b: Expr) -> Expr:
+    return select(b.ne(b), b, at_most(a, b)) if a.is_float else at_most(a, b)
+
+
+def _clip(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+    x = x if low is None else larger(x, low)
+    return x if high is None else smaller(x, high)
+
+
+def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
+    if a.is_float:
+        return a / b
+    b = lanes.filled(b, 1)
+    lanes.code.fail_if(fold_lanes(b.eq(0), operator.or_), Fault.DIVISION_BY_ZERO)
+    if not a.is_signed:
+        return a // b
+    # The least integer divided by -1 would trap; negating it wraps instead.
+    negates = b.eq(-1)
+    return select(negates, -a, a.binary("sdiv", select(negates, 1, b)))
+
+
+def _absolute(x: Expr) -> Expr:
+    return intrinsic("fabs", x) if x.is_float else select(x < 0, -x, x)
+
+
+def _is_infinite(x: Expr, *, detect_negative: int, detect_positive: int) -> Expr:
+    return (x.eq(-math.inf) & bool(detect_negative)) | (x.eq(math.inf) & bool(detect_positive))
+
+
+def _elu(x: Expr, *, alpha: float) -> Expr:
+    # exp(x) - 1 cancels near zero; this equal form does not.
+    half = vector_math.tanh(x * 0.5)
+    return select(x < 0, half * (2 * alpha) / (1.0 - half), x)
+
+
+def _hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
+    return at_most(at_least(multiply_add(x, alpha, beta), 0), 1)
+
+
+def _softplus(x: Expr) -> Expr:
+    small = vector_math.exp_of_nonpositive(-_absolute(x))
+    rounded = small + 1.0
+    # log(1 + small), corrected for the rounding of that sum.
+    return at_least(x, 0) + (intrinsic("log", rounded) + (small - (rounded - 1.0)) / rounded)
+
+
+def _mish(x: Expr) -> Expr:
+    power = vector_math.exp(at_most(x, 20.0))
+    gate = power * (power + 2.0)
+    return x * (gate / (gate + 2.0))
+
+
+def _gelu(x: Expr, *, approximate: str) -> Expr:
+    if approximate == "tanh":
+        slope = math.sqrt(2 / math.pi)
+        curve = vector_math.tanh(x * multiply_add(x * x, 0.044715 * slope, slope))
+    else:
+        curve = vector_math.erf(x * math.sqrt(0.5))
+    half = x * 0.5
+    return multiply_add(half, curve, half)
+
+
+def _library(name: str, cycles: int = 1) -> Operation:
+    return Operation(lambda *operands: intrinsic(name, *operands), REALS, cycles)
+
+
+def _single(emit: Callable[..., Any], cycles: int = 12) -> Operation:
+    return Operation(emit, [F32], cycles)
+
+
+OPERATIONS: dict[str, Operation] = {
+    "Add": Operation(operator.add, ARITHMETIC),
+    "Sub": Operation(operator.sub, ARITHMETIC),
+    "Mul": Operation(operator.mul, ARITHMETIC),
+    "Div": Operation(_divide, ARITHMETIC, 4, checks_lanes=True),
+    "Neg": Operation(operator.neg, ARITHMETIC),
+    "Abs": Operation(_absolute, ARITHMETIC),
+    "Sign": Operation(lambda x: select(x > 0, 1, select(x < 0, -1, x)), ARITHMETIC),
+    "Min": Operation(smaller, ARITHMETIC),
+    "Max": Operation(larger, ARITHMETIC),
+    "Clip": Operation(_clip, ARITHMETIC),
+    "Reciprocal": Operation(lambda x: 1.0 / x, REALS, 4),
+    "Sqrt": _library("sqrt", 4),
+    "Floor": _library("floor"),
+    "Ceil": _library("ceil"),
+    "Round": _library("rint"),
+    "Log": _library("log", 100),
+    "Sin": _library("sin", 100),
+    "Cos": _library("cos", 100),
+    "Pow": _single(lambda base, exponent: intrinsic("pow", base, exponent), 200),
+    "Exp": _single(vector_math.exp),
+    "Erf": _single(vector_math.erf),
+    "Tanh": _single(vector_math.tanh),
+    "Sigmoid": _single(vector_math.sigmoid),
+    "Relu": Operation(lambda x: at_least(x, 0), ARITHMETIC),
+    "LeakyRelu": Operation(lambda x, *, alpha: select(x < 0, x * alpha, x), REALS),
+    "PRelu": Operation(lambda x, slope: select(x < 0, x * slope, x), ARITHMETIC),
+    "Elu": _single(_elu),
+    "Selu": _single(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
+    "HardSigmoid": Operation(_hard_sigmoid, REALS),
+    "HardSwish": Operation(lambda x: x * _hard_sigmoid(x), REALS),
+    "Swish": _single(lambda x, *, alpha: x / (vector_math.exp(x * -alpha) + 1.0)),
+    "Softplus": _single(_softplus, 100),
+    "Mish": _single(_mish),
+    "Gelu": _single(_gelu),
+    "Equal": Operation(Expr.eq, COMPUTABLE),
+    "Less": Operation(operator.lt, COMPUTABLE),
+    "LessOrEqual": Operation(operator.le, COMPUTABLE),
+    "Greater": Operation(operator.gt, COMPUTABLE),
+    "GreaterOrEqual": Operation(operator.ge, COMPUTABLE),
+    "And": Operation(operator.and_, COMPUTABLE),
+    "Or": Operation(operator.or_, COMPUTABLE),
+    "Xor": Operation(operator.xor, COMPUTABLE),
+    "Not": Operation(operator.invert, COMPUTABLE),
+    "IsNaN": Operation(lambda x: x.ne(x), COMPUTABLE),
+    "IsInf": Operation(_is_infinite, COMPUTABLE),
+    "Where": Operation(select, COMPUTABLE),
+    "Cast": Operation(lambda x, *, to: x.to(to), COMPUTABLE),
+}

@@ -1,0 +1,93 @@
+"""Elementwise activation functions."""
+
+import math
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import FLOATS, NUMBERS, SIGNED
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ops.checks import check_choice, common_dtype
+from emery.ops.special import erf, widened
+from emery.ops.table import elementwise, operator
+
+
+@elementwise("Relu", FLOATS | SIGNED)
+def relu(x: ndarray) -> ndarray:
+    return np.maximum(x, 0)
+
+
+@elementwise("LeakyRelu", FLOATS)
+def leaky_relu(x: ndarray, *, alpha: float = 0.01) -> ndarray:
+    return np.where(x < 0, x * alpha, x)
+
+
+@elementwise("PRelu", NUMBERS)
+def parametric_relu(x: ndarray, slope: ndarray) -> ndarray:
+    return np.where(x < 0, x * slope, x)
+
+
+@elementwise("Clip", NUMBERS)
+def clip(x: ndarray, low: ndarray | None = None, high: ndarray | None = None) -> ndarray:
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+@elementwise("Elu", FLOATS)
+def elu(x: ndarray, *, alpha: float = 1.0) -> ndarray:
+    return np.where(x < 0, alpha * np.expm1(x), x)
+
+
+@elementwise("Selu", FLOATS)
+def selu(x: ndarray, *, alpha: float = 1.6732631921, gamma: float = 1.0507010221) -> ndarray:
+    return gamma * elu(x, alpha=alpha)
+
+
+@elementwise("Tanh", FLOATS)
+def tanh(x: ndarray) -> ndarray:
+    return np.tanh(x)
+
+
+@elementwise("Sigmoid", FLOATS)
+def sigmoid(x: ndarray) -> ndarray:
+    return 1 / (1 + np.exp(-widened(x)))
+
+
+@elementwise("HardSigmoid", FLOATS)
+def hard_sigmoid(x: ndarray, *, alpha: float = 0.2, beta: float = 0.5) -> ndarray:
+    return np.clip(widened(x) * alpha + beta, 0, 1)
+
+
+@elementwise("Swish", FLOATS)
+def swish(x: ndarray, *, alpha: float = 1.0) -> ndarray:
+    return x * sigmoid(widened(x) * alpha)
+
+
+@elementwise("HardSwish", FLOATS)
+def hard_swish(x: ndarray) -> ndarray:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@elementwise("Softplus", FLOATS)
+def softplus(x: ndarray) -> ndarray:
+    return np.logaddexp(widened(x), 0)
+
+
+@elementwise("Mish", FLOATS)
+def mish(x: ndarray) -> ndarray:
+    return x * np.tanh(softplus(x))
+
+
+def _gelu_type(_: Constraints, x: Value, *, approximate: str) -> TensorType:
+    check_choice("approximate", approximate, ("none", "tanh"))
+    return TensorType(common_dtype([x], FLOATS), x.shape)
+
+
+@operator("Gelu", _gelu_type, Trait.ELEMENTWISE)
+def gelu(x: ndarray, *, approximate: str = "none") -> ndarray:
+    x = x.astype(np.float64)
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x / math.sqrt(2)))

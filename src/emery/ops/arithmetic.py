@@ -1,0 +1,134 @@
+"""Elementwise arithmetic and conversion."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base import dim
+from emery.base.dim import Size
+from emery.base.dtypes import FLOATS, I32, I64, INTEGERS, NUMBERS, SIGNED
+from emery.base.errors import ExecutionError
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ops import special
+from emery.ops.checks import common_dtype
+from emery.ops.table import elementwise, operator
+
+
+def _define_unary(name: str, function: Any, dtypes: frozenset[np.dtype] = FLOATS) -> None:
+    elementwise(name, dtypes)(lambda x: function(x))
+
+
+_define_unary("Abs", np.abs, NUMBERS)
+_define_unary("Sign", np.sign, NUMBERS)
+_define_unary("Sqrt", np.sqrt)
+_define_unary("Reciprocal", np.reciprocal)
+_define_unary("Exp", np.exp)
+_define_unary("Log", np.log)
+_define_unary("Erf", special.erf)
+_define_unary("Sin", np.sin)
+_define_unary("Cos", np.cos)
+_define_unary("Floor", np.floor)
+_define_unary("Ceil", np.ceil)
+_define_unary("Round", np.rint)
+
+
+@elementwise("Neg", FLOATS | SIGNED, on_sizes=lambda x: -x)
+def negate(x: ndarray) -> ndarray:
+    return -x
+
+
+@elementwise("Add", NUMBERS, on_sizes=lambda a, b: a + b)
+def add(a: ndarray, b: ndarray) -> ndarray:
+    return a + b
+
+
+@elementwise("Sub", NUMBERS, on_sizes=lambda a, b: a - b)
+def subtract(a: ndarray, b: ndarray) -> ndarray:
+    return a - b
+
+
+@elementwise("Mul", NUMBERS, on_sizes=lambda a, b: a * b)
+def multiply(a: ndarray, b: ndarray) -> ndarray:
+    return a * b
+
+
+def _divide_sizes(a: Size, b: Size) -> Size | None:
+    # Integer Div rounds towards zero, which is the floor only for these signs.
+    return a // b if dim.bounds(a)[0] >= 0 and dim.bounds(b)[0] > 0 else None
+
+
+def _check_divisor(a: ndarray, b: ndarray) -> None:
+    if np.broadcast(a, b).size and not b.all():
+        raise ExecutionError("integer division by zero")
+
+
+@elementwise("Div", NUMBERS, on_sizes=_divide_sizes)
+def divide(a: ndarray, b: ndarray) -> ndarray:
+    if a.dtype not in INTEGERS:
+        return a / b
+    _check_divisor(a, b)
+    return (a - np.fmod(a, b)) // b
+
+
+def _remainder_of_sizes(a: Size, b: Size) -> Size | None:
+    quotient = _divide_sizes(a, b)
+    return None if quotient is None else a - quotient * b
+
+
+@elementwise("Mod", NUMBERS, on_sizes=_remainder_of_sizes)
+def modulo(a: ndarray, b: ndarray, *, fmod: int = 0) -> ndarray:
+    if a.dtype in INTEGERS:
+        _check_divisor(a, b)
+    return np.fmod(a, b) if fmod else np.mod(a, b)
+
+
+def _power_type(constraints: Constraints, base: Value, exponent: Value) -> TensorType:
+    common_dtype([exponent], NUMBERS)
+    shape = constraints.broadcast(base.shape, exponent.shape)
+    return TensorType(common_dtype([base], NUMBERS), shape)
+
+
+@operator("Pow", _power_type, Trait.ELEMENTWISE)
+def power(base: ndarray, exponent: ndarray) -> ndarray:
+    if base.dtype in INTEGERS and exponent.dtype in INTEGERS and (exponent >= 0).all():
+        return np.power(base, exponent.astype(base.dtype))
+    return np.power(base.astype(np.float64), exponent.astype(np.float64))
+
+
+@elementwise("Min", NUMBERS, on_sizes=dim.minimum)
+def minimum(*xs: ndarray) -> ndarray:
+    return functools.reduce(np.minimum, xs)
+
+
+@elementwise("Max", NUMBERS, on_sizes=dim.maximum)
+def maximum(*xs: ndarray) -> ndarray:
+    return functools.reduce(np.maximum, xs)
+
+
+@elementwise("Sum", FLOATS)
+def total(*xs: ndarray) -> ndarray:
+    return functools.reduce(np.add, xs)
+
+
+@elementwise("Mean", FLOATS)
+def mean(*xs: ndarray) -> ndarray:
+    return total(*xs) / len(xs)
+
+
+def _cast_sizes(x: Value, *, to: np.dtype) -> ndarray | None:
+    return x.known if to in (I32, I64) else None
+
+
+@operator("Cast", lambda _, x, *, to: TensorType(to, x.shape), Trait.ELEMENTWISE, _cast_sizes)
+def cast(x: ndarray, *, to: np.dtype) -> ndarray:
+    if x.dtype not in FLOATS or to not in INTEGERS:
+        return x.astype(to)
+    # ONNX leaves floats out of range undefined; saturating gives one answer on every CPU.
+    limits, wide = np.iinfo(to), x.astype(np.float64)
+    too_large = wide >= float(limits.max)
+    fitting = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(to)
+    return np.where(too_large, to.type(limits.max), fitting)

@@ -1,0 +1,91 @@
+"""Comparisons, Boolean algebra and selection."""
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base import dim
+from emery.base.dim import Size
+from emery.base.dtypes import BOOL, FLOATS, NUMBERS, SUPPORTED
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ops.checks import common_dtype
+from emery.ops.table import each_size, elementwise, operator
+
+
+def _at_most(a: Size, b: Size) -> bool | None:
+    if dim.always_at_most(a, b):
+        return True
+    return False if dim.always_at_most(b + 1, a) else None
+
+
+def _sizes_equal(a: Size, b: Size) -> bool | None:
+    if a == b:
+        return True
+    return False if _at_most(a, b) is False or _at_most(b, a) is False else None
+
+
+@elementwise("Equal", SUPPORTED, BOOL, _sizes_equal)
+def equal(a: ndarray, b: ndarray) -> ndarray:
+    return a == b
+
+
+@elementwise("Less", NUMBERS, BOOL, lambda a, b: _at_most(a + 1, b))
+def less(a: ndarray, b: ndarray) -> ndarray:
+    return a < b
+
+
+@elementwise("LessOrEqual", NUMBERS, BOOL, _at_most)
+def less_or_equal(a: ndarray, b: ndarray) -> ndarray:
+    return a <= b
+
+
+@elementwise("Greater", NUMBERS, BOOL, lambda a, b: _at_most(b + 1, a))
+def greater(a: ndarray, b: ndarray) -> ndarray:
+    return a > b
+
+
+@elementwise("GreaterOrEqual", NUMBERS, BOOL, lambda a, b: _at_most(b, a))
+def greater_or_equal(a: ndarray, b: ndarray) -> ndarray:
+    return a >= b
+
+
+@elementwise("And", [BOOL])
+def logical_and(a: ndarray, b: ndarray) -> ndarray:
+    return a & b
+
+
+@elementwise("Or", [BOOL])
+def logical_or(a: ndarray, b: ndarray) -> ndarray:
+    return a | b
+
+
+@elementwise("Xor", [BOOL])
+def logical_xor(a: ndarray, b: ndarray) -> ndarray:
+    return a ^ b
+
+
+@elementwise("Not", [BOOL])
+def logical_not(x: ndarray) -> ndarray:
+    return ~x
+
+
+@elementwise("IsNaN", FLOATS, BOOL)
+def is_nan(x: ndarray) -> ndarray:
+    return np.isnan(x)
+
+
+@elementwise("IsInf", FLOATS, BOOL)
+def is_infinite(x: ndarray, *, detect_negative: int = 1, detect_positive: int = 1) -> ndarray:
+    return np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative))
+
+
+def _where_type(constraints: Constraints, condition: Value, a: Value, b: Value) -> TensorType:
+    common_dtype([condition], [BOOL])
+    shape = constraints.broadcast(condition.shape, a.shape, b.shape)
+    return TensorType(common_dtype([a, b], SUPPORTED), shape)
+
+
+@operator("Where", _where_type, Trait.ELEMENTWISE, each_size(lambda pick, a, b: a if pick else b))
+def where(condition: ndarray, a: ndarray, b: ndarray) -> ndarray:
+    return np.where(condition, a, b)

@@ -1,0 +1,251 @@
+"""Operators that rearrange, cut, join or extend tensors."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import SUPPORTED
+from emery.base.errors import ModelError
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ops.checks import (
+    INDEX_DTYPES,
+    check_choice,
+    check_rank,
+    common_dtype,
+    known_integers,
+    resolve_axes,
+    resolve_axis,
+    vector_length,
+)
+from emery.ops.table import moves_sizes, operator
+
+# Exporters write "to the end" as the largest 32- or 64-bit integer.
+_TO_THE_END = 2**31 - 1
+
+
+def permutation(perm: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    order = tuple(reversed(range(rank))) if perm is None else resolve_axes(perm, rank)
+    if len(order) != rank:
+        raise ModelError(f"perm has {len(order)} axes, but its input has {rank}")
+    return order
+
+
+def _transpose_type(_: Constraints, x: Value, *, perm: Sequence[int] | None) -> TensorType:
+    return TensorType(x.dtype, tuple(x.shape[axis] for axis in permutation(perm, x.rank)))
+
+
+@operator("Transpose", _transpose_type, Trait.VIEW, moves_sizes("Transpose"))
+def transpose(x: ndarray, *, perm: Sequence[int] | None = None) -> ndarray:
+    return x.transpose(perm)
+
+
+class Cut(NamedTuple):
+    """The part of one axis that a Slice keeps."""
+
+    start: Size
+    step: int
+    length: Size
+
+
+def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
+    def position(index: Size, low: int, high: Size) -> Size:
+        least, most = dim.bounds(index)
+        if least >= _TO_THE_END and isinstance(size, dim.Dim):
+            return high
+        if most <= -_TO_THE_END and isinstance(size, dim.Dim):
+            return dim.minimum(low, high)
+        if least < 0 <= most:
+            # An index of either sign: `negative` is 1 below zero and 0 from there up.
+            negative = dim.minimum(dim.maximum(-index, 0), 1)
+            index = index + negative * size
+        elif most < 0:
+            index = index + size
+        return dim.minimum(dim.maximum(index, low), high)
+
+    if step == 0:
+        raise ModelError("a step is zero")
+    last = size if step > 0 else size - 1
+    first, stop = position(start, 0, last), position(end, 0 if step > 0 else -1, last)
+    span = stop - first if step > 0 else first - stop
+    return Cut(first, step, dim.ceil_divide(dim.maximum(span, 0), abs(step)))
+
+
+def _cuts(
+    shape: Shape, starts: Sequence, ends: Sequence, axes: Sequence | None, steps: Sequence | None
+) -> list[Cut]:
+    listed = resolve_axes(range(len(starts)) if axes is None else axes, len(shape))
+    steps = [1] * len(starts) if steps is None else steps
+    cuts = [Cut(0, 1, size) for size in shape]
+    for axis, start, end, step in zip(listed, starts, ends, steps, strict=True):
+        cuts[axis] = _cut(shape[axis], start, end, step)
+    return cuts
+
+
+def slice_cuts(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> list[Cut] | None:
+    """What a Slice keeps of each axis, unless that depends on data."""
+    common_dtype([starts, ends], INDEX_DTYPES)
+    listed_axes, listed_steps = (value and known_integers(value) for value in (axes, steps))
+    if starts.sizes is None or ends.sizes is None:
+        return None
+    if (axes and listed_axes is None) or (steps and listed_steps is None):
+        return None
+    return _cuts(x.shape, starts.sizes, ends.sizes, listed_axes, listed_steps)
+
+
+def _slice_type(constraints: Constraints, x: Value, *limits: Any) -> TensorType:
+    cuts = slice_cuts(x, *limits)
+    if cuts is None:
+        return TensorType(x.dtype, constraints.unknown(x.rank))
+    return TensorType(x.dtype, tuple(cut.length for cut in cuts))
+
+
+@operator("Slice", _slice_type, Trait.VIEW, moves_sizes("Slice"))
+def take_slice(
+    x: ndarray,
+    starts: ndarray,
+    ends: ndarray,
+    axes: ndarray | None = None,
+    steps: ndarray | None = None,
+) -> ndarray:
+    limits: Any = (None if a is None else a.ravel().tolist() for a in (starts, ends, axes, steps))
+    index = []
+    for start, step, length in _cuts(x.shape, *limits):
+        stop: Any = start + step * length
+        index.append(slice(start, None if stop < 0 else stop, step) if length else slice(0))
+    return x[(*index, ...)]
+
+
+def _even_parts(size: Size, count: int) -> list[Any]:
+    part = dim.ceil_divide(size, count)
+    return [*[part] * (count - 1), size - part * (count - 1)]
+
+
+def _split_types(
+    constraints: Constraints, x: Value, split: Value | None = None, *, axis: int, num_outputs: int
+) -> list[TensorType]:
+    axis = resolve_axis(axis, x.rank)
+    parts: Sequence[Size] | None
+    if split is None:
+        parts = _even_parts(x.shape[axis], num_outputs)
+    else:
+        constraints.equal(vector_length(split), num_outputs, "the counts of parts and of outputs")
+        parts = split.sizes
+    if parts is None:
+        parts = constraints.unknown(num_outputs)
+    else:
+        constraints.equal(sum(parts), x.shape[axis], "the sum of the parts and the whole")
+        for part in parts:
+            constraints.at_least(part, 0, "a part's size and zero")
+    return [TensorType(x.dtype, (*x.shape[:axis], part, *x.shape[axis + 1 :])) for part in parts]
+
+
+@operator("Split", _split_types, Trait.VIEW)
+def split_up(
+    x: ndarray, split: ndarray | None = None, *, axis: int = 0, num_outputs: int
+) -> list[ndarray]:
+    parts = _even_parts(x.shape[axis], num_outputs) if split is None else split.tolist()
+    if min(parts) < 0 or sum(parts) != x.shape[axis]:
+        raise ValueError(f"the parts {parts} do not make up {x.shape[axis]}")
+    return np.split(x, np.cumsum(parts[:-1], dtype=np.int64), axis)
+
+
+def _concat_type(constraints: Constraints, *xs: Value, axis: int) -> TensorType:
+    shape = list(xs[0].shape)
+    axis = resolve_axis(axis, len(shape))
+    for x in xs[1:]:
+        check_rank(x, len(shape), len(shape))
+        for other, size in enumerate(x.shape):
+            if other == axis:
+                shape[other] += size
+            else:
+                what = f"the operands' sizes on axis {other}"
+                shape[other] = constraints.equal(shape[other], size, what)
+    return TensorType(common_dtype(xs, SUPPORTED), tuple(shape))
+
+
+@operator("Concat", _concat_type, propagate=moves_sizes("Concat", data_inputs=None))
+def concatenate(*xs: ndarray, axis: int) -> ndarray:
+    return np.concatenate(xs, axis)
+
+
+def _margins(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[Any, Any]]:
+    listed = resolve_axes(range(rank) if axes is None else axes, rank)
+    if len(pads) != 2 * len(listed):
+        raise ModelError(f"{len(listed)} axes need {2 * len(listed)} pads, not {len(pads)}")
+    margins = [(0, 0)] * rank
+    for position, axis in enumerate(listed):
+        margins[axis] = (pads[position], pads[position + len(listed)])
+    return margins
+
+
+def pad_margins(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, Size]] | None:
+    """What a Pad adds before and after each axis, unless that depends on data."""
+    vector_length(pads)
+    listed = axes and known_integers(axes)
+    if pads.sizes is None or (axes and listed is None):
+        return None
+    return _margins(x.rank, pads.sizes, listed)
+
+
+def _pad_type(
+    constraints: Constraints,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str,
+) -> TensorType:
+    check_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    common_dtype([x, fill], SUPPORTED)
+    if fill:
+        constraints.equal(fill.size, 1, "the element counts of the fill value and a scalar")
+    margins = pad_margins(x, pads, axes)
+    if margins is None:
+        return TensorType(x.dtype, constraints.unknown(x.rank))
+    for size, (before, after) in zip(x.shape, margins, strict=True):
+        cropped = dim.maximum(-before, 0) + dim.maximum(-after, 0)
+        constraints.at_least(size, cropped, "an axis and what negative pads take from it")
+    return TensorType(x.dtype, tuple(s + sum(m) for s, m in zip(x.shape, margins, strict=True)))
+
+
+@operator("Pad", _pad_type)
+def pad(
+    x: ndarray,
+    pads: ndarray,
+    fill: ndarray | None = None,
+    axes: ndarray | None = None,
+    *,
+    mode: Any = "constant",
+) -> ndarray:
+    margins = _margins(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
+    kept = zip(x.shape, margins, strict=True)
+    x = x[(*(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in kept), ...)]
+    widths = [(max(before, 0), max(after, 0)) for before, after in margins]
+    if not widths:
+        return x
+    if mode == "constant":
+        return np.pad(x, widths, constant_values=0 if fill is None else fill.reshape(()))
+    return np.pad(x, widths, mode)
+
+
+def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType:
+    constraints.equal(vector_length(repeats), x.rank, "the counts of repeats and of axes")
+    if repeats.sizes is None:
+        return TensorType(x.dtype, constraints.unknown(x.rank))
+    for count in repeats.sizes:
+        constraints.at_least(count, 0, "a repeat count and zero")
+    return TensorType(x.dtype, tuple(s * n for s, n in zip(x.shape, repeats.sizes, strict=True)))
+
+
+@operator("Tile", _tile_type)
+def tile(x: ndarray, repeats: ndarray) -> ndarray:
+    return np.tile(x, repeats.tolist())

@@ -1,0 +1,125 @@
+"""Softmax and the normalisations."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import FLOATS
+from emery.base.errors import ModelError
+from emery.ir.graph import TensorType, Value
+from emery.ir.requirements import Constraints
+from emery.ops.checks import check_rank, common_dtype, resolve_axis
+from emery.ops.table import operator
+
+
+def _softmax_type(_: Constraints, x: Value, *, axis: int) -> TensorType:
+    resolve_axis(axis, x.rank)
+    return TensorType(common_dtype([x], FLOATS), x.shape)
+
+
+def _below_maximum(x: ndarray, axis: int) -> ndarray:
+    x = x.astype(np.float64)
+    return x - x.max(axis, keepdims=True, initial=-np.inf)
+
+
+@operator("Softmax", _softmax_type)
+def softmax(x: ndarray, *, axis: int = -1) -> ndarray:
+    powers = np.exp(_below_maximum(x, axis))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+@operator("LogSoftmax", _softmax_type)
+def log_softmax(x: ndarray, *, axis: int = -1) -> ndarray:
+    shifted = _below_maximum(x, axis)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _standardised(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
+    x = x.astype(np.float64)
+    if not x.size:
+        return x
+    axes = tuple(range(first_axis, x.ndim))
+    centred = x - x.mean(axes, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
+
+
+def _layer_type(
+    constraints: Constraints,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+) -> TensorType:
+    resolve_axis(axis, x.rank)
+    for value in filter(None, (scale, bias)):
+        constraints.broadcast_to(value.shape, x.shape, repr(value.name))
+    return TensorType(common_dtype([x, scale, bias], FLOATS), x.shape)
+
+
+@operator("LayerNormalization", _layer_type)
+def layer_normalization(
+    x: ndarray,
+    scale: ndarray,
+    bias: ndarray | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> ndarray:
+    scaled = _standardised(x, axis % x.ndim, epsilon) * scale.astype(np.float64)
+    return scaled if bias is None else scaled + bias.astype(np.float64)
+
+
+def _per_channel_type(constraints: Constraints, x: Value, *vectors: Value, **_: Any) -> TensorType:
+    check_rank(x, 2)
+    for vector in vectors:
+        common_dtype([vector], FLOATS)
+        check_rank(vector, 1, 1)
+        constraints.equal(
+            vector.size, x.shape[1], f"the length of {vector.name!r} and the channels"
+        )
+    return TensorType(common_dtype([x], FLOATS), x.shape)
+
+
+def _along_channels(x: ndarray, *vectors: ndarray) -> list[ndarray]:
+    return [vector.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+
+
+@operator("BatchNormalization", _per_channel_type)
+def batch_normalization(
+    x: ndarray,
+    scale: ndarray,
+    bias: ndarray,
+    mean: ndarray,
+    variance: ndarray,
+    *,
+    epsilon: float = 1e-5,
+) -> ndarray:
+    scale, bias, mean, variance = _along_channels(x, scale, bias, mean, variance)
+    return (x.astype(np.float64) - mean) / np.sqrt(variance + epsilon) * scale + bias
+
+
+@operator("InstanceNormalization", _per_channel_type)
+def instance_normalization(
+    x: ndarray, scale: ndarray, bias: ndarray, *, epsilon: float = 1e-5
+) -> ndarray:
+    scale, bias = _along_channels(x, scale, bias)
+    return _standardised(x, 2, epsilon) * scale + bias
+
+
+def _local_response_type(constraints: Constraints, x: Value, *, size: int, **_: Any) -> TensorType:
+    if size < 1:
+        raise ModelError(f"size is {size}, but must be positive")
+    return _per_channel_type(constraints, x)
+
+
+@operator("LRN", _local_response_type)
+def local_response_normalization(
+    x: ndarray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> ndarray:
+    x = x.astype(np.float64)
+    squares = np.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
+    neighbours = sum(squares[:, first : first + x.shape[1]] for first in range(size))
+    return x / (bias + alpha / size * neighbours) ** beta

@@ -1,0 +1,119 @@
+"""Operators that combine the elements along some axes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import FLOATS, I64, NUMBERS, SUPPORTED, highest, lowest
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ops.checks import (
+    INDEX_DTYPES,
+    common_dtype,
+    known_integers,
+    resolve_axes,
+    resolve_axis,
+    vector_length,
+)
+from emery.ops.table import moves_sizes, operator
+
+Reducer = Callable[..., Any]
+
+
+def _axes_or_all(listed: Sequence[int], rank: int, noop_with_empty_axes: int) -> tuple[int, ...]:
+    return resolve_axes(listed if listed or noop_with_empty_axes else range(rank), rank)
+
+
+def reduced_axes(x: Value, axes: Value | None, noop_with_empty_axes: int) -> tuple[int, ...] | None:
+    """The axes that a reduction combines, unless they depend on data."""
+    listed = [] if axes is None or axes.size == 0 else known_integers(axes)
+    return None if listed is None else _axes_or_all(listed, x.rank, noop_with_empty_axes)
+
+
+def _reduced_type(x: Value, axes: Sequence[int], keepdims: int, dtype: np.dtype) -> TensorType:
+    kept = [(1 if axis in axes else size, axis) for axis, size in enumerate(x.shape)]
+    return TensorType(dtype, tuple(size for size, axis in kept if keepdims or axis not in axes))
+
+
+def _define_reduction(name: str, reducer: Reducer, dtypes: frozenset = NUMBERS) -> None:
+    def infer(
+        constraints: Constraints,
+        x: Value,
+        axes: Value | None = None,
+        *,
+        keepdims: int,
+        noop_with_empty_axes: int,
+    ) -> TensorType:
+        dtype = common_dtype([x], dtypes)
+        resolved = reduced_axes(x, axes, noop_with_empty_axes)
+        if resolved is not None:
+            return _reduced_type(x, resolved, keepdims, dtype)
+        removed = vector_length(axes) if axes and not keepdims else 0
+        return TensorType(dtype, constraints.unknown(x.rank - removed))
+
+    # Products of sizes, as in "flatten all but the batch", stay symbolic.
+    @operator(name, infer, Trait.REDUCTION, moves_sizes(name) if name == "ReduceProd" else None)
+    def evaluate(
+        x: ndarray, axes: ndarray | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> ndarray:
+        listed = [] if axes is None else axes.ravel().tolist()
+        wide = x.astype(np.float64) if x.dtype in FLOATS else x
+        resolved = _axes_or_all(listed, x.ndim, noop_with_empty_axes)
+        return reducer(wide, axis=resolved, keepdims=bool(keepdims))
+
+
+def _mean(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
+    return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[a] for a in axis], dtype=float)
+
+
+_define_reduction("ReduceSum", np.sum)
+_define_reduction("ReduceProd", np.prod)
+_define_reduction("ReduceMean", _mean)
+_define_reduction(
+    "ReduceMax", lambda x, **how: np.max(x, initial=lowest(x.dtype), **how), SUPPORTED
+)
+_define_reduction(
+    "ReduceMin", lambda x, **how: np.min(x, initial=highest(x.dtype), **how), SUPPORTED
+)
+_define_reduction("ReduceL1", lambda x, **how: np.sum(np.abs(x), **how))
+_define_reduction("ReduceL2", lambda x, **how: np.sqrt(np.sum(x * x, **how)))
+_define_reduction("ReduceSumSquare", lambda x, **how: np.sum(x * x, **how))
+
+
+def _define_search(name: str, search: Reducer) -> None:
+    def infer(
+        constraints: Constraints, x: Value, *, axis: int, keepdims: int, select_last_index: int
+    ) -> TensorType:
+        common_dtype([x], NUMBERS)
+        axis = resolve_axis(axis, x.rank)
+        constraints.at_least(x.shape[axis], 1, f"the size of axis {axis} and the least searchable")
+        return _reduced_type(x, [axis], keepdims, I64)
+
+    @operator(name, infer)
+    def evaluate(
+        x: ndarray, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> ndarray:
+        if select_last_index:
+            return x.shape[axis] - 1 - search(np.flip(x, axis), axis, keepdims=bool(keepdims))
+        return search(x, axis, keepdims=bool(keepdims))
+
+
+_define_search("ArgMax", np.argmax)
+_define_search("ArgMin", np.argmin)
+
+
+def _cumulative_type(_: Constraints, x: Value, axis: Value, **__: int) -> TensorType:
+    common_dtype([axis], INDEX_DTYPES)
+    return TensorType(common_dtype([x], NUMBERS), x.shape)
+
+
+@operator("CumSum", _cumulative_type)
+def cumulative_sum(x: ndarray, axis: ndarray, *, exclusive: int = 0, reverse: int = 0) -> ndarray:
+    along = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
+    sums = np.cumsum(along, 0, dtype=np.float64 if x.dtype in FLOATS else x.dtype)
+    if exclusive:
+        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+    return np.moveaxis(sums[:: -1 if reverse else 1], 0, axis.item())

@@ -1,0 +1,164 @@
+"""Convolution and pooling. Each has a twin, made by the layout pass, that keeps channels last."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import FLOATS, NUMBERS, lowest
+from emery.base.errors import ModelError
+from emery.base.window import Window
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ops.checks import check_rank, common_dtype
+from emery.ops.special import widened
+from emery.ops.table import Function, operator
+from emery.ops.windows import Integers, sliding_window, tap_counts, tap_views
+
+CHANNELS_LAST = "ChannelsLast"
+
+
+def _spatial(name: str, infer: Callable[..., TensorType]) -> Callable[[Function], Function]:
+    def infer_twin(constraints: Constraints, x: Value, *rest: Any, **attributes: Any) -> TensorType:
+        channels_first = replace(x, shape=(x.shape[0], x.shape[-1], *x.shape[1:-1]))
+        dtype, (batch, channels, *places) = infer(constraints, channels_first, *rest, **attributes)
+        return TensorType(dtype, (batch, *places, channels))
+
+    def define(evaluate: Function) -> Function:
+        @operator(name + CHANNELS_LAST, infer_twin, Trait.INTERNAL)
+        @functools.wraps(evaluate)
+        def evaluate_twin(x: ndarray, *rest: Any, **attributes: Any) -> ndarray:
+            return np.moveaxis(evaluate(np.moveaxis(x, -1, 1), *rest, **attributes), 1, -1)
+
+        return operator(name, infer, Trait.SPATIAL)(evaluate)
+
+    return define
+
+
+def _fitting_window(constraints: Constraints, x: Value, **attributes: Any) -> Window:
+    check_rank(x, 3)
+    window = sliding_window(x.shape[2:], **attributes)
+    for axis, count in enumerate(window.result):
+        what = f"the count of windows that fit spatial axis {axis} and the least allowed"
+        constraints.at_least(count, 1, what)
+    return window
+
+
+def _conv_type(
+    constraints: Constraints,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    kernel_shape: Integers,
+    **attributes: Any,
+) -> TensorType:
+    check_rank(x, 3)
+    check_rank(weights, x.rank, x.rank)
+    filters, depth, *taps = weights.shape
+    if group < 1:
+        raise ModelError(f"group is {group}, but must be positive")
+    for stated, actual in zip(kernel_shape or taps, taps, strict=True):
+        constraints.equal(stated, actual, "kernel_shape and the weights' size")
+    constraints.equal(x.shape[1], depth * group, "the channels of the input and of the weights")
+    constraints.equal(filters, filters // group * group, "the filters and a multiple of group")
+    if bias:
+        check_rank(bias, 1, 1)
+        constraints.equal(bias.size, filters, "the counts of biases and of filters")
+    window = _fitting_window(constraints, x, kernel_shape=kernel_shape or taps, **attributes)
+    dtype = common_dtype([x, weights, bias], FLOATS)
+    return TensorType(dtype, (x.shape[0], filters, *window.result))
+
+
+@_spatial("Conv", _conv_type)
+def conv(
+    x: ndarray,
+    weights: ndarray,
+    bias: ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    filters, depth, *taps = weights.shape
+    window: Any = sliding_window(
+        x.shape[2:],
+        kernel_shape=taps,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+    )
+    x, batch, places = widened(x), len(x), int(np.prod(window.result))
+    grouped = widened(weights).reshape(group, filters // group, depth, *taps)
+    sums = np.zeros((batch, group, filters // group, places), x.dtype)
+    for tap, view in tap_views(x, window, 0):
+        factors = np.ascontiguousarray(grouped[(..., *tap)])
+        sums += factors @ view.reshape(batch, group, depth, places)
+    result = sums.reshape(batch, filters, *window.result)
+    return result if bias is None else result + widened(bias).reshape(-1, *[1] * window.rank)
+
+
+def _pool_type(dtypes: frozenset[np.dtype]) -> Callable[..., TensorType]:
+    def infer(constraints: Constraints, x: Value, **attributes: Any) -> TensorType:
+        window = _fitting_window(constraints, x, **attributes)
+        return TensorType(common_dtype([x], dtypes), (*x.shape[:2], *window.result))
+
+    return infer
+
+
+@_spatial("MaxPool", _pool_type(NUMBERS))
+def max_pool(
+    x: ndarray,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    window = sliding_window(x.shape[2:], **locals())
+    views = tap_views(x, window, lowest(x.dtype))
+    return functools.reduce(np.maximum, (view for _, view in views))
+
+
+@_spatial("AveragePool", _pool_type(FLOATS))
+def average_pool(
+    x: ndarray,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    window = sliding_window(x.shape[2:], **locals())
+    sums = sum(view for _, view in tap_views(x.astype(np.float64), window, 0))
+    return sums / tap_counts(window, bool(count_include_pad))
+
+
+def _global_type(_: Constraints, x: Value) -> TensorType:
+    check_rank(x, 3)
+    return TensorType(common_dtype([x], FLOATS), (*x.shape[:2], *[1] * (x.rank - 2)))
+
+
+@operator("GlobalAveragePool", _global_type)
+def global_average_pool(x: ndarray) -> ndarray:
+    sums = x.astype(np.float64).sum(tuple(range(2, x.ndim)), keepdims=True)
+    return sums / np.prod(x.shape[2:])
+
+
+@operator("GlobalMaxPool", _global_type)
+def global_max_pool(x: ndarray) -> ndarray:
+    return x.max(tuple(range(2, x.ndim)), keepdims=True, initial=lowest(x.dtype))

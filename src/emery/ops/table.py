@@ -1,0 +1,76 @@
+"""The operator table, and the decorators that add to it."""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import numpy as np
+
+from emery.base.dtypes import BOOL, I32, I64
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Operator, ShapeRule, Trait
+from emery.ir.requirements import Constraints
+from emery.ops.checks import common_dtype
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Propagation = Callable[..., np.ndarray | None]
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    name: str, infer: ShapeRule, traits: Trait = Trait.NONE, propagate: Propagation | None = None
+) -> Callable[[Function], Function]:
+    """Define an operator by its NumPy evaluation."""
+
+    def define(evaluate: Function) -> Function:
+        OPERATORS[name] = Operator(name, evaluate, infer, traits, propagate)
+        return evaluate
+
+    return define
+
+
+def elementwise(
+    name: str,
+    dtypes: Collection[np.dtype],
+    result: np.dtype | None = None,
+    on_sizes: Callable[..., Any] | None = None,
+) -> Callable[[Function], Function]:
+    """Define an operator whose inputs share a dtype and broadcast together."""
+
+    def infer(constraints: Constraints, *inputs: Value | None, **_: Any) -> TensorType:
+        present = [value for value in inputs if value is not None]
+        dtype = common_dtype(present, dtypes)
+        shape = constraints.broadcast(*(value.shape for value in present))
+        return TensorType(dtype if result is None else result, shape)
+
+    return operator(name, infer, Trait.ELEMENTWISE, on_sizes and each_size(on_sizes))
+
+
+def each_size(function: Callable[..., Any]) -> Propagation:
+    """Propagate by applying `function` to each element. It returns None when it cannot tell."""
+
+    def propagate(*inputs: Value, **_: Any) -> np.ndarray | None:
+        known = [value.known for value in inputs if value.known is not None]
+        if len(known) < len(inputs) or any(v.dtype not in (I64, I32, BOOL) for v in inputs):
+            return None
+        each = np.frompyfunc(function, len(known), 1)
+        results = np.asarray(each(*(array.astype(object) for array in known)), dtype=object)
+        return None if any(result is None for result in results.flat) else results
+
+    return propagate
+
+
+def moves_sizes(name: str, data_inputs: int | None = 1) -> Propagation:
+    """Propagate by running the operator itself, which only moves its first `data_inputs`."""
+
+    def propagate(*inputs: Value | None, **attributes: Any) -> np.ndarray | None:
+        arrays = []
+        for position, value in enumerate(inputs):
+            is_data = data_inputs is None or position < data_inputs
+            array = value and (value.known if is_data else value.array)
+            if value and array is None:
+                return None
+            arrays.append(array.astype(object) if is_data and array is not None else array)
+        return OPERATORS[name].evaluate(*arrays, **attributes)
+
+    return propagate

@@ -1,0 +1,25 @@
+"""From the IR to a better IR, for any target. The graph stays runnable after every pass."""
+
+from collections.abc import Callable
+from functools import partial
+
+from emery.ir.graph import Graph
+from emery.ir.rewrite import rewrite
+from emery.passes import decompose, fold, layout, recognise, simplify, weights
+from emery.passes.duplicates import merge_duplicates
+
+_TIDY = (*fold.RULES, *simplify.RULES)
+
+PASSES: dict[str, Callable[[Graph], None]] = {
+    "simplify": partial(rewrite, rules=(*_TIDY, *decompose.RULES)),
+    "merge duplicates": merge_duplicates,
+    "recognise": partial(rewrite, rules=(*_TIDY, *recognise.RULES)),
+    "fold into weights": partial(rewrite, rules=(*_TIDY, *weights.RULES)),
+    "channels last": partial(rewrite, rules=(*_TIDY, *layout.RULES)),
+    "merge duplicates again": merge_duplicates,
+}
+
+
+def optimise(graph: Graph) -> None:
+    for run_pass in PASSES.values():
+        run_pass(graph)

@@ -1,0 +1,91 @@
+"""Spell compound operators in the few that have kernels, where fusion can put them together."""
+
+from collections.abc import Callable
+
+from emery.base.dim import product
+from emery.base.dtypes import F32, F64
+from emery.ir.graph import Node, Value
+from emery.ir.rewrite import Rewriter
+
+
+def _gemm(build: Rewriter, node: Node) -> Value:
+    a, b, *bias = node.operands
+    attributes = node.attributes
+    a = build.transpose(a, (1, 0)) if attributes["transA"] else a
+    b = build.transpose(b, (1, 0)) if attributes["transB"] else b
+    result = build.op("Mul", build.op("MatMul", a, b), build.constant(attributes["alpha"], F32))
+    if not bias or attributes["beta"] == 0:
+        return result
+    return build.op("Add", result, build.op("Mul", *bias, build.constant(attributes["beta"], F32)))
+
+
+def _scale_channels(build: Rewriter, x: Value, scale: Value, shift: Value) -> Value:
+    shape = (x.shape[1], *[1] * (x.rank - 2))
+    scale, shift = (build.reshape(build.op("Cast", v, to=F32), shape) for v in (scale, shift))
+    return build.op("Add", build.op("Mul", x, scale), shift)
+
+
+def _batch_normalization(build: Rewriter, node: Node) -> Value:
+    x, *statistics = node.operands
+    # Stored statistics fold away, so they can afford double precision.
+    dtype = F64 if all(value.is_constant for value in statistics) else F32
+    gain, bias, mean, variance = (build.op("Cast", value, to=dtype) for value in statistics)
+    epsilon = build.constant(node.attributes["epsilon"], dtype)
+    scale = build.op("Div", gain, build.op("Sqrt", build.op("Add", variance, epsilon)))
+    return _scale_channels(build, x, scale, build.op("Sub", bias, build.op("Mul", mean, scale)))
+
+
+def _instance_normalization(build: Rewriter, node: Node) -> Value:
+    x, scale, bias = node.operands
+    planes = build.reshape(x, (*x.shape[:2], product(x.shape[2:])))
+    normal = build.op("LayerNormalization", planes, build.constant(1, F32), **node.attributes)
+    return _scale_channels(build, build.reshape(normal, x.shape), scale, bias)
+
+
+def _local_response_normalization(build: Rewriter, node: Node) -> Value:
+    x, size = node.operands[0], node.attributes["size"]
+    # The channels become the one spatial axis of an average.
+    squares = build.reshape(build.op("Mul", x, x), (*x.shape[:2], product(x.shape[2:])))
+    pads = ((size - 1) // 2, size // 2)
+    mean = build.op(
+        "AveragePoolChannelsLast", squares, kernel_shape=(size,), pads=pads, count_include_pad=1
+    )
+    alpha, beta, bias = (build.constant(node.attributes[k], F32) for k in ("alpha", "beta", "bias"))
+    energy = build.op("Add", build.op("Mul", build.reshape(mean, x.shape), alpha), bias)
+    return build.op("Div", x, build.op("Pow", energy, beta))
+
+
+def _global_pool(build: Rewriter, node: Node) -> Value:
+    x = node.operands[0]
+    name = "ReduceMax" if node.op.name == "GlobalMaxPool" else "ReduceMean"
+    return build.op(name, x, build.sizes(range(2, x.rank)))
+
+
+def _norm(build: Rewriter, node: Node) -> Value:
+    x, *axes = node.operands
+    terms = build.op("Abs", x) if node.op.name == "ReduceL1" else build.op("Mul", x, x)
+    total = build.op("ReduceSum", terms, *axes, **node.attributes)
+    return build.op("Sqrt", total) if node.op.name == "ReduceL2" else total
+
+
+_DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
+    "Gemm": _gemm,
+    "BatchNormalization": _batch_normalization,
+    "InstanceNormalization": _instance_normalization,
+    "LRN": _local_response_normalization,
+    "GlobalAveragePool": _global_pool,
+    "GlobalMaxPool": _global_pool,
+    "ReduceL1": _norm,
+    "ReduceL2": _norm,
+    "ReduceSumSquare": _norm,
+}
+
+
+def decompose(rewriter: Rewriter, node: Node) -> Value | None:
+    # Other dtypes have no kernels to gain, and would round between the parts.
+    if node.op.name not in _DECOMPOSITIONS or node.output.dtype != F32:
+        return None
+    return _DECOMPOSITIONS[node.op.name](rewriter, node)
+
+
+RULES = (decompose,)

@@ -1,0 +1,31 @@
+"""Replace what does not depend on the inputs' contents by constants."""
+
+from emery.base.errors import ExecutionError
+from emery.ir.builder import blame
+from emery.ir.graph import Node, Value
+from emery.ir.rewrite import Rewriter
+
+# A constant that would grow past this is cheaper to compute on each run than to store.
+MAX_FOLDED_BYTES = 2**28
+
+
+def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
+    """Shape arithmetic, whose results inference has already worked out."""
+    if any(value.known is None for value in node.outputs):
+        return None
+    return [Value(value.name, value.dtype, value.shape, value.known) for value in node.outputs]
+
+
+def fold_constants(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    if any(value.array is None for value in node.operands):
+        return None
+    read = sum(value.array.nbytes for value in node.operands if value.array is not None)
+    written = sum(value.size * value.dtype.itemsize for value in node.outputs)
+    if not isinstance(written, int) or written > max(read, MAX_FOLDED_BYTES):
+        return None
+    with blame(node, ExecutionError):
+        results = node.evaluate_constants()
+    return [rewriter.constant(r, name=v.name) for r, v in zip(results, node.outputs, strict=True)]
+
+
+RULES = (fold_known, fold_constants)

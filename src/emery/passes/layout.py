@@ -1,0 +1,155 @@
+"""Put channels last.
+
+Each convolution and pooling is wrapped in Transposes. These then sink through the operators that
+follow until they meet their inverses and cancel. One that is left is a view, not a copy.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from emery.ir.graph import Node, Value
+from emery.ir.operator import Trait
+from emery.ir.rewrite import Rewriter
+from emery.ops.checks import resolve_axis
+from emery.ops.movement import pad_margins, permutation
+from emery.ops.reduction import reduced_axes
+from emery.ops.spatial import CHANNELS_LAST
+
+
+class _Transposed(NamedTuple):
+    """Axis `a` of a value is axis `order[a]` of `source`."""
+
+    source: Value
+    order: tuple[int, ...]
+
+
+def _transposed(value: Value) -> _Transposed | None:
+    node = value.producer
+    if not node or node.op.name != "Transpose":
+        return None
+    return _Transposed(node.operands[0], permutation(node.attributes["perm"], value.rank))
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return np.argsort(order).tolist()
+
+
+def _untranspose(rewriter: Rewriter, value: Value, order: Sequence[int]) -> Value:
+    if value.rank == 0:
+        return value
+    if value.rank < len(order):
+        value = rewriter.reshape(value, (1,) * (len(order) - value.rank) + value.shape)
+    return rewriter.transpose(value, _inverse(order))
+
+
+def _is_aligned(value: Value, order: Sequence[int]) -> bool:
+    found = _transposed(value)
+    return value.is_constant or (found is not None and found.order == order)
+
+
+def move_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
+    if Trait.SPATIAL not in node.op.traits:
+        return None
+    x, *rest = node.operands
+    order = (0, *range(2, x.rank), 1)
+    x = rewriter.transpose(x, order)
+    result = rewriter.op(node.op.name + CHANNELS_LAST, x, *rest, **node.attributes)
+    return rewriter.transpose(result, _inverse(order))
+
+
+def sink_through_elementwise(rewriter: Rewriter, node: Node) -> Value | None:
+    if Trait.ELEMENTWISE not in node.op.traits:
+        return None
+    full_sized = [value for value in node.operands if value.shape == node.output.shape]
+    found = next(filter(None, map(_transposed, full_sized)), None)
+    if not found or not all(_is_aligned(value, found.order) for value in full_sized):
+        return None
+    inputs = [value and _untranspose(rewriter, value, found.order) for value in node.inputs]
+    return rewriter.transpose(rewriter.op(node.op.name, *inputs, **node.attributes), found.order)
+
+
+def sink_through_concat(rewriter: Rewriter, node: Node) -> Value | None:
+    if node.op.name != "Concat":
+        return None
+    found = next(filter(None, map(_transposed, node.operands)), None)
+    if not found or not all(_is_aligned(value, found.order) for value in node.operands):
+        return None
+    inputs = [_untranspose(rewriter, value, found.order) for value in node.operands]
+    joined = rewriter.op("Concat", *inputs, axis=found.order[node.attributes["axis"]])
+    return rewriter.transpose(joined, found.order)
+
+
+def sink_through_cut(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    """Split and Slice."""
+    found = _transposed(node.operands[0]) if node.op.name in ("Split", "Slice") else None
+    if not found:
+        return None
+    inputs, attributes = [found.source, *node.inputs[1:]], dict(node.attributes)
+    if node.op.name == "Split":
+        attributes["axis"] = found.order[attributes["axis"]]
+    else:
+        given, starts = node.optional_input(3), node.operands[1].sizes
+        axes = given.sizes if given else starts and range(len(starts))
+        if axes is None:
+            return None
+        moved = [found.order[resolve_axis(axis, len(found.order))] for axis in axes]
+        inputs[3:4] = [rewriter.sizes(moved)]
+    parts = rewriter.node(node.op.name, inputs, attributes).outputs
+    return [rewriter.transpose(part, found.order) for part in parts]
+
+
+def sink_through_pad(rewriter: Rewriter, node: Node) -> Value | None:
+    found = _transposed(node.operands[0]) if node.op.name == "Pad" else None
+    margins = found and pad_margins(node.operands[0], node.operands[1], node.optional_input(3))
+    if not found or not margins:
+        return None
+    pads = rewriter.sizes(
+        [margins[axis][side] for side in (0, 1) for axis in _inverse(found.order)]
+    )
+    padded = rewriter.op("Pad", found.source, pads, node.optional_input(2), **node.attributes)
+    return rewriter.transpose(padded, found.order)
+
+
+def sink_through_reduction(rewriter: Rewriter, node: Node) -> Value | None:
+    x = node.operands[0]
+    found = _transposed(x) if Trait.REDUCTION in node.op.traits else None
+    skip_empty = node.attributes.get("noop_with_empty_axes", 0)
+    axes = found and reduced_axes(x, node.optional_input(1), skip_empty)
+    if not found or not axes:
+        return None
+    moved = rewriter.sizes([found.order[axis] for axis in axes])
+    reduced = rewriter.op(node.op.name, found.source, moved, **node.attributes)
+    keepdims = node.attributes["keepdims"]
+    left = [source for axis, source in enumerate(found.order) if keepdims or axis not in axes]
+    return rewriter.transpose(reduced, _inverse(_inverse(left)))
+
+
+def lift_reshape_over_scalars(rewriter: Rewriter, node: Node) -> Value | None:
+    """Apply `f(Reshape(x), scalars)` before the Reshape, where it can join the kernel of `x`."""
+    if Trait.ELEMENTWISE not in node.op.traits:
+        return None
+    varying = [value for value in node.operands if value.scalar is None]
+    if len(varying) != 1 or varying[0].shape != node.output.shape:
+        return None
+    reshape = varying[0].producer
+    if not reshape or reshape.op.name != "Reshape" or not rewriter.has_one_use(varying[0]):
+        return None
+    inputs = [
+        reshape.operands[0] if value is varying[0] else value and rewriter.reshape(value, ())
+        for value in node.inputs
+    ]
+    result = rewriter.op(node.op.name, *inputs, **node.attributes)
+    return rewriter.reshape(result, node.output.shape)
+
+
+RULES = (
+    move_channels_last,
+    sink_through_elementwise,
+    sink_through_concat,
+    sink_through_cut,
+    sink_through_pad,
+    sink_through_reduction,
+    lift_reshape_over_scalars,
+)

@@ -1,0 +1,102 @@
+"""Find LayerNorm, GELU and SiLU where an exporter has spelled them in small operators."""
+
+import math
+
+from emery.base.dtypes import F32
+from emery.ir.graph import Node, Value
+from emery.ir.pattern import Bindings, Pattern, call, match
+from emery.ir.rewrite import Rewriter
+from emery.ops.reduction import reduced_axes
+
+_MEAN = call("ReduceMean", "x", "mean_axes", name="mean")
+_CENTRED = call("Sub", "x", _MEAN)
+_VARIANCE = call("ReduceMean", call("Mul", _CENTRED, _CENTRED), "variance_axes", name="variance")
+_DEVIATION = call("Sqrt", call("Add", _VARIANCE, "epsilon"))
+_STANDARDISED = (
+    call("Div", _CENTRED, _DEVIATION),
+    call("Mul", _CENTRED, call("Reciprocal", _DEVIATION)),
+    call("Mul", _CENTRED, call("Div", 1.0, _DEVIATION)),
+)
+
+
+def _halved_products(curve: Pattern) -> tuple[Pattern, ...]:
+    """x * (1 + curve) / 2, in each order."""
+    gate = call("Add", curve, 1.0)
+    return (
+        call("Mul", call("Mul", "x", gate), 0.5),
+        call("Mul", call("Mul", "x", 0.5), gate),
+        call("Mul", call("Mul", gate, 0.5), "x"),
+    )
+
+
+_CUBIC = call("Add", "x", call("Mul", call("Mul", call("Mul", "x", "x"), "x"), 0.044715))
+_GELUS = {
+    "none": (
+        *_halved_products(call("Erf", call("Div", "x", math.sqrt(2)))),
+        *_halved_products(call("Erf", call("Mul", "x", math.sqrt(0.5)))),
+    ),
+    "tanh": _halved_products(call("Tanh", call("Mul", _CUBIC, math.sqrt(2 / math.pi)))),
+}
+_SILU = call("Mul", "x", call("Sigmoid", "x"))
+
+
+def _find(patterns: tuple[Pattern, ...], node: Node) -> Bindings | None:
+    """A match whose constants do not broadcast `x` to another shape."""
+    for pattern in patterns:
+        found = match(pattern, node.output)
+        if found and found["x"].type == node.output.type:
+            return found
+    return None
+
+
+def _trailing_axes(reduced: Value) -> int | None:
+    """The first axis of a reduction that keeps its axes and runs on to the last one."""
+    assert reduced.producer
+    x, listed = reduced.producer.operands
+    attributes = reduced.producer.attributes
+    axes = sorted(reduced_axes(x, listed, attributes["noop_with_empty_axes"]) or ())
+    is_trailing = axes and axes == list(range(axes[0], x.rank))
+    return axes[0] if is_trailing and attributes["keepdims"] else None
+
+
+def recognise_layer_normalization(rewriter: Rewriter, node: Node) -> Value | None:
+    found = _find(_STANDARDISED, node)
+    if not found or found["x"].dtype != F32 or found["epsilon"].scalar is None:
+        return None
+    axis = _trailing_axes(found["mean"])
+    if axis is None or axis != _trailing_axes(found["variance"]):
+        return None
+    one, epsilon = rewriter.constant(1, F32), found["epsilon"].scalar
+    return rewriter.op("LayerNormalization", found["x"], one, axis=axis, epsilon=epsilon)
+
+
+def absorb_scale_and_bias(rewriter: Rewriter, node: Node) -> Value | None:
+    if node.op.name not in ("Mul", "Add"):
+        return None
+    for normal, other in (node.operands, node.operands[::-1]):
+        norm = normal.producer
+        if not norm or norm.op.name != "LayerNormalization" or len(norm.inputs) > 2:
+            continue
+        if not other.is_constant or normal.type != node.output.type:
+            continue
+        x, scale = norm.operands
+        if rewriter.has_one_use(normal) and node.op.name == "Add":
+            return rewriter.op("LayerNormalization", x, scale, other, **norm.attributes)
+        if rewriter.has_one_use(normal) and scale.scalar == 1:
+            return rewriter.op("LayerNormalization", x, other, **norm.attributes)
+    return None
+
+
+def recognise_gelu(rewriter: Rewriter, node: Node) -> Value | None:
+    for approximate, patterns in _GELUS.items():
+        if found := _find(patterns, node):
+            return rewriter.op("Gelu", found["x"], approximate=approximate)
+    return None
+
+
+def recognise_silu(rewriter: Rewriter, node: Node) -> Value | None:
+    found = _find((_SILU,), node)
+    return rewriter.op("Swish", found["x"]) if found else None
+
+
+RULES = (recognise_layer_normalization, absorb_scale_and_bias, recognise_gelu, recognise_silu)

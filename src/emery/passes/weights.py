@@ -1,0 +1,65 @@
+"""Fold a convolution's neighbours into it: BatchNorm's scale and shift, and zero padding."""
+
+import numpy as np
+
+from emery.base.dtypes import F32
+from emery.ir.graph import Node, Value
+from emery.ir.rewrite import Rewriter
+from emery.ops.movement import pad_margins
+
+
+def _per_filter(constant: Value, result: Value) -> np.ndarray | None:
+    """`constant` as one number per filter, if that is how it broadcasts over `result`."""
+    array = constant.array
+    if array is None or array.ndim > result.rank or not np.isfinite(array).all():
+        return None
+    shape = (1,) * (result.rank - array.ndim) + array.shape
+    filters = result.shape[1]
+    if shape[1] != array.size or not isinstance(filters, int) or array.size not in (1, filters):
+        return None
+    return np.broadcast_to(array.ravel(), filters)
+
+
+def fold_scale_and_shift(rewriter: Rewriter, node: Node) -> Value | None:
+    if node.op.name not in ("Mul", "Add") or node.output.dtype != F32:
+        return None
+    for result, constant in (node.operands, node.operands[::-1]):
+        conv = result.producer
+        if not conv or conv.op.name != "Conv" or not rewriter.has_one_use(result):
+            continue
+        x, weights, *stored = conv.operands
+        vector = _per_filter(constant, result)
+        if vector is None or weights.array is None:
+            continue
+        bias = stored[0].array if stored else np.zeros_like(vector)
+        if bias is None:
+            continue
+        with np.errstate(all="ignore"):
+            if node.op.name == "Mul":
+                per_weight = vector.reshape(-1, *[1] * (weights.rank - 1))
+                weights = rewriter.constant(weights.array * per_weight, name=weights.name)
+            bias = bias * vector if node.op.name == "Mul" else bias + vector
+        return rewriter.op("Conv", x, weights, rewriter.constant(bias), **conv.attributes)
+    return None
+
+
+def fold_padding(rewriter: Rewriter, node: Node) -> Value | None:
+    if node.op.name != "Conv" or node.attributes["auto_pad"] not in ("NOTSET", "VALID"):
+        return None
+    padded, *rest = node.operands
+    pad = padded.producer
+    if not pad or pad.op.name != "Pad" or pad.attributes["mode"] != "constant":
+        return None
+    x, fill = pad.operands[0], pad.optional_input(2)
+    margins = pad_margins(x, pad.operands[1], pad.optional_input(3))
+    if margins is None or margins[:2] != [(0, 0), (0, 0)] or (fill and fill.scalar != 0):
+        return None
+    added = [margin[side] for side in (0, 1) for margin in margins[2:]]
+    if not all(isinstance(size, int) and size >= 0 for size in added):
+        return None
+    own = node.attributes["pads"] if node.attributes["auto_pad"] == "NOTSET" else None
+    pads = tuple(a + b for a, b in zip(added, own or [0] * len(added), strict=True))
+    return rewriter.op("Conv", x, *rest, **node.attributes | {"pads": pads, "auto_pad": "NOTSET"})
+
+
+RULES = (fold_scale_and_shift, fold_padding)

@@ -1,0 +1,80 @@
+"""Turn a group's elementwise nodes into a formula, and find the memory it reads and writes."""
+
+from collections.abc import Callable, Sequence
+
+from emery.ir.graph import Node, Value
+from emery.ir.operator import Trait
+from emery.kernels.formula import Formula, Leaf, Term
+from emery.kernels.operations import OPERATIONS
+from emery.passes.fusion import Group
+from emery.plan.steps import Steps
+from emery.plan.views import View
+
+
+def can_inline(node: Node) -> bool:
+    operation = OPERATIONS.get(node.op.name)
+    if not operation or Trait.ELEMENTWISE not in node.op.traits:
+        return False
+    return all(value.dtype in operation.dtypes for value in (*node.operands, node.output))
+
+
+def scalar_term(value: Value) -> Term | None:
+    """A one-element constant, as a term that needs no memory."""
+    if not value.is_constant or value.size != 1:
+        return None
+    if value.array is not None:
+        return Term(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
+    return Term(Leaf.SIZE, value.dtype, holds=(value.sizes or [0])[0])
+
+
+class Epilogue:
+    def __init__(self, steps: Steps, group: Group) -> None:
+        self._steps, self._group = steps, group
+        self.output = group.nodes[-1].output
+        self._terms: list[Term] = []
+        self._operands: list[View] = []
+        self._numbers: dict[Value, int] = {}
+        if group.anchor:
+            result = group.anchor.output
+            self._numbers[result] = self._add(Term(Leaf.RESULT, result.dtype))
+
+    def first(self, operation: str, operand: Value | None) -> None:
+        """Apply the anchor's own bias or scale, if it has one, before the group's nodes."""
+        assert self._group.anchor
+        if operand is not None:
+            result = self._group.anchor.output
+            inputs = (self._numbers[result], self._number(operand))
+            self._numbers[result] = self._add(Term(operation, result.dtype, inputs, ()))
+
+    def start_from_position(self) -> None:
+        """Let the anchor's result be the position along the output."""
+        self._terms[0] = self._terms[0]._replace(kind=Leaf.POSITION)
+
+    def finish(
+        self,
+        arrange: Callable[[View], View] = lambda view: view,
+        order: Sequence[int] | None = None,
+    ) -> tuple[Formula, list[View]]:
+        """The formula and its operands, which `arrange` takes from the output's axes to the
+        kernel's. `order` is the layout of the output."""
+        for node in self._group.nodes:
+            if node is not self._group.anchor:
+                inputs = tuple(value and self._number(value) for value in node.inputs)
+                term = Term(node.op.name, node.output.dtype, inputs, (*node.attributes.items(),))
+                self._numbers[node.output] = self._add(term)
+        views = [view.broadcast(self.output.shape) for view in self._operands]
+        views = list(map(arrange, [*views, self._steps.result(self.output, order)]))
+        return Formula(tuple(self._terms), tuple(view.access for view in views)), views
+
+    def _number(self, value: Value) -> int:
+        if value not in self._numbers:
+            term = scalar_term(value)
+            if term is None:
+                term = Term(Leaf.OPERAND, value.dtype, holds=len(self._operands))
+                self._operands.append(self._steps.view(value))
+            self._numbers[value] = self._add(term)
+        return self._numbers[value]
+
+    def _add(self, term: Term) -> int:
+        self._terms.append(term)
+        return len(self._terms) - 1

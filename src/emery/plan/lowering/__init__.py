@@ -1,0 +1,11 @@
+"""How each operator becomes views and kernels. One that is absent here runs in NumPy."""
+
+from emery.plan.lowering import (  # noqa: F401  (importing a family fills the table)
+    convolution,
+    matmul,
+    movement,
+    reduction,
+)
+from emery.plan.lowering.table import Lowering, lowering_of
+
+__all__ = ["Lowering", "lowering_of"]

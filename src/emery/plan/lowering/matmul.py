@@ -1,0 +1,60 @@
+"""MatMul, in all its shapes."""
+
+from dataclasses import replace
+
+from emery.base import dim
+from emery.ir.graph import Node, Value
+from emery.kernels.panels import panel_order
+from emery.kernels.product import Product
+from emery.kernels.tile import choose_tile
+from emery.ops.movement import permutation
+from emery.plan.epilogue import Epilogue
+from emery.plan.lowering.table import is_f32, lowers
+from emery.plan.steps import Steps
+
+
+def _preferred_order(steps: Steps, value: Value) -> tuple[int, ...] | None:
+    """Write rows where a following Transpose wants them, as when attention heads are joined."""
+    user, *others = steps.users.get(value) or [None]
+    if user is None or others or user.op.name != "Transpose":
+        return None
+    order = permutation(user.attributes["perm"], value.rank)
+    return order if order[-1:] == (value.rank - 1,) else None
+
+
+@lowers("MatMul", when=is_f32, epilogue=True)
+def _matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    a, b = node.operands
+    # A vector is a matrix of one row or column.
+    left_shape = a.shape if a.rank > 1 else (1, *a.shape)
+    right_shape = b.shape if b.rank > 1 else (*b.shape, 1)
+    (height, depth), columns = left_shape[-2:], right_shape[-1]
+    batch = node.output.shape[: max(len(left_shape), len(right_shape)) - 2]
+    left = steps.dense_rows(steps.view(a).regrouped(left_shape)).broadcast((*batch, height, depth))
+    tile = choose_tile(steps.target, columns)
+    if b.array is None:
+        right = steps.view(b).regrouped(right_shape)
+    else:
+        right = steps.constant(panel_order(b.array.reshape(right_shape), tile.columns))
+    matrix_rank = 2 if b.array is None else 3
+    own_batch = replace(
+        right, shape=right.shape[:-matrix_rank], strides=right.strides[:-matrix_rank]
+    )
+    batch_strides = own_batch.broadcast(batch).strides
+    # Trailing batch axes that share one right matrix are just more rows.
+    split = max((axis + 1 for axis, stride in enumerate(batch_strides) if stride != 0), default=0)
+    shape = (*batch, height, columns)
+    order = _preferred_order(steps, epilogue.output) if b.rank > 1 else None
+    formula, operands = epilogue.finish(lambda view: view.regrouped(shape), order)
+    spec = Product(
+        batch=batch[:split],
+        rows=shape[split:-1],
+        depth=right_shape[-2],
+        columns=columns,
+        left=left.strides[:-1],
+        right=batch_strides[:split] + (right.strides[-2:] if b.array is None else ()),
+        packed=b.array is not None,
+        tile=tile,
+        epilogue=formula,
+    )
+    steps.run(spec, [left, right, *operands], flops=2 * dim.product(shape) * depth)

@@ -1,0 +1,51 @@
+"""Reductions, softmax and layer normalisation."""
+
+from emery.base import dim
+from emery.ir.graph import Node
+from emery.kernels.normalize import Softmax, Standardise
+from emery.kernels.operations import ARITHMETIC, REALS
+from emery.kernels.reduce import REDUCERS, Reduce
+from emery.ops.reduction import reduced_axes
+from emery.plan.epilogue import Epilogue
+from emery.plan.lowering.table import is_f32, lowers
+from emery.plan.steps import Steps
+
+
+def _has_kernel(node: Node) -> bool:
+    return node.output.dtype in (REALS if node.op.name == "ReduceMean" else ARITHMETIC)
+
+
+@lowers(*REDUCERS, when=_has_kernel, epilogue=True)
+def _reduce(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    x = node.operands[0]
+    skip_empty = node.attributes["noop_with_empty_axes"]
+    axes = sorted(reduced_axes(x, node.optional_input(1), skip_empty) or ())
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    source = steps.view(x).transposed([*others, *axes])
+    kept, reduced = source.shape[: len(others)], source.shape[len(others) :]
+    formula, operands = epilogue.finish(lambda view: view.regrouped(kept))
+    spec = Reduce(node.op.name, kept, reduced, source.access, formula)
+    steps.run(spec, [source, *operands])
+
+
+@lowers("Softmax", "LogSoftmax", when=is_f32)
+def _softmax(steps: Steps, node: Node) -> None:
+    axis = node.attributes["axis"] % node.output.rank
+    order = [*(other for other in range(node.output.rank) if other != axis), axis]
+    source = steps.dense_rows(steps.view(node.operands[0]).transposed(order))
+    output = steps.result(node.output, order).transposed(order)
+    logarithmic = node.op.name == "LogSoftmax"
+    spec = Softmax(source.shape, source.strides[:-1], output.strides[:-1], logarithmic)
+    steps.run(spec, [source, output])
+
+
+@lowers("LayerNormalization", when=is_f32, epilogue=True)
+def _layer_normalization(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    x, axis = node.operands[0], node.attributes["axis"]
+    shape = (*x.shape[:axis], dim.product(x.shape[axis:]))
+    source = steps.dense_rows(steps.reshape(steps.view(x), shape))
+    epilogue.first("Mul", node.operands[1])
+    epilogue.first("Add", node.optional_input(2))
+    formula, operands = epilogue.finish(lambda view: steps.reshape(view, shape))
+    spec = Standardise(shape, source.strides[:-1], node.attributes["epsilon"], formula)
+    steps.run(spec, [source, *operands])

@@ -1,0 +1,40 @@
+"""The table of lowerings."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from emery.base.dtypes import F32
+from emery.ir.graph import Node
+
+Lower = TypeVar("Lower", bound=Callable[..., None])
+
+
+class Lowering(NamedTuple):
+    """`lower(steps, node)`, with the group's `Epilogue` as well if it `takes_epilogue`."""
+
+    lower: Callable[..., None]
+    applies: Callable[[Node], bool]
+    takes_epilogue: bool
+
+
+_LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(
+    *names: str, when: Callable[[Node], bool] = lambda _: True, epilogue: bool = False
+) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        _LOWERINGS.update(dict.fromkeys(names, Lowering(lower, when, epilogue)))
+        return lower
+
+    return register
+
+
+def is_f32(node: Node) -> bool:
+    return node.output.dtype == F32
+
+
+def lowering_of(node: Node) -> Lowering | None:
+    lowering = _LOWERINGS.get(node.op.name)
+    # Only NumPy can find sizes that depend on data.
+    return lowering if lowering and not node.defines and lowering.applies(node) else None

@@ -1,0 +1,91 @@
+"""A plan: stages that run in order, each one NumPy step or one native call of many steps."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emery.base.dim import Size
+from emery.ir.operator import Operator
+from emery.ir.requirements import Requirement
+from emery.kernels.convention import Kernel
+from emery.plan.views import Buffer, View
+
+
+class SizeTensor(NamedTuple):
+    """A tensor of symbolic sizes, worked out when the symbols are bound."""
+
+    dtype: np.dtype
+    sizes: np.ndarray
+
+
+Port = Buffer | SizeTensor
+
+
+@dataclass(eq=False)
+class NativeStep:
+    name: str
+    nodes: tuple[str, ...]
+    kernel: Kernel
+    operands: list[View]
+    flops: Size = 0
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in self.operands]
+
+
+@dataclass(eq=False)
+class NumpyStep:
+    """It holds no node, so that a plan does not keep its graph's weights alive."""
+
+    name: str
+    nodes: tuple[str, ...]
+    label: str
+    op: Operator
+    attributes: dict[str, Any]
+    inputs: list[Port | None]
+    outputs: list[Buffer]
+    defines: tuple[str, ...]
+    flops: Size = 0
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [port for port in (*self.inputs, *self.outputs) if isinstance(port, Buffer)]
+
+
+@dataclass(eq=False)
+class Segment:
+    """Native steps that run in one call. Buffers that share a slot are never alive together."""
+
+    steps: list[NativeStep]
+    slots: list[list[Buffer]] = field(default_factory=list)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for step in self.steps for buffer in step.buffers))
+
+
+Stage = Segment | NumpyStep
+
+
+@dataclass(eq=False)
+class Plan:
+    inputs: dict[str, Buffer]
+    stages: list[Stage]
+    outputs: dict[str, Port]
+    requirements: list[Requirement]
+
+    @property
+    def steps(self) -> list[NativeStep | NumpyStep]:
+        steps: list[NativeStep | NumpyStep] = []
+        for stage in self.stages:
+            steps += stage.steps if isinstance(stage, Segment) else [stage]
+        return steps
+
+    @property
+    def constants(self) -> list[Buffer]:
+        """In the order of first use."""
+        used = [buffer for stage in self.stages for buffer in stage.buffers]
+        used += [port for port in self.outputs.values() if isinstance(port, Buffer)]
+        return [buffer for buffer in dict.fromkeys(used) if buffer.is_constant]

@@ -1,0 +1,150 @@
+"""The state of planning: where each value lies, and the steps so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.ir.graph import Graph, Node, Value
+from emery.jit.target import Target
+from emery.kernels.convention import Kernel, Spec
+from emery.kernels.formula import Elementwise, Formula, Leaf, Term
+from emery.plan.schedule import NativeStep, NumpyStep, Port, SizeTensor
+from emery.plan.views import Buffer, View
+
+# Smaller constants are copied, so that a model outlives its file. Larger ones stay mapped.
+MAX_COPIED_BYTES = 2**28
+
+
+class Steps:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.target = target
+        self.users = graph.users()
+        self.steps: list[NativeStep | NumpyStep] = []
+        self.inputs = {v.name: Buffer(v.dtype, v.shape, exposed=True) for v in graph.inputs}
+        self._views = {value: self.inputs[value.name].view for value in graph.inputs}
+        self._dense: dict[View, View] = {}
+        self._kernels: dict[Spec, Kernel] = {}
+        # The source nodes of views, which are credited to the steps that read them.
+        self._view_origins: dict[Value, tuple[str, ...]] = {}
+        self._name = ""
+        self._origins: tuple[str, ...] = ()
+
+    def begin(self, name: str, nodes: Sequence[Node], reads: Sequence[Value]) -> None:
+        """Name the steps that follow."""
+        origins = [origin for value in reads for origin in self._view_origins.pop(value, ())]
+        origins += [origin for node in nodes for origin in node.origins]
+        self._name, self._origins = name, tuple(dict.fromkeys(origins))
+
+    # Values
+
+    def view(self, value: Value) -> View:
+        if value not in self._views:
+            stored = value.array is not None
+            self._views[value] = self._stored(value) if stored else self._computed_sizes(value)
+        return self._views[value]
+
+    def alias(self, value: Value, view: View) -> None:
+        self._views[value] = view
+        self._view_origins[value] = self._origins
+
+    def result(self, value: Value, order: Sequence[int] | None = None) -> View:
+        """New memory for `value`, dense when its axes are put in `order`."""
+        order = order or range(value.rank)
+        stored = Buffer(value.dtype, tuple(value.shape[axis] for axis in order)).view
+        self._views[value] = stored.transposed(np.argsort(order).tolist())
+        return self._views[value]
+
+    def constant(self, array: np.ndarray) -> View:
+        return self.made_at_load(array.dtype, array.shape, partial(np.copyto, src=array))
+
+    def made_at_load(
+        self, dtype: np.dtype, shape: Shape, fill: Callable[[np.ndarray], object]
+    ) -> View:
+        return Buffer(dtype, shape, fill, is_constant=True).view
+
+    def port(self, value: Value) -> Port:
+        """`value` as an array of its own shape, for NumPy or the caller."""
+        if value.is_constant and value.known is not None and value.array is None:
+            return SizeTensor(value.dtype, value.known)
+        view = self.view(value)
+        buffer = view.buffer
+        is_whole = view.is_dense and view.offset == 0
+        is_whole &= dim.product(view.shape) == dim.product(buffer.shape)
+        is_fixed = buffer.exposed or buffer.is_constant
+        if not is_whole or (is_fixed and buffer.shape != view.shape):
+            buffer = self.copied(view).buffer
+        buffer.shape, buffer.exposed = view.shape, not buffer.is_constant
+        return buffer
+
+    # Copies
+
+    def copied(self, view: View) -> View:
+        copy = Buffer(view.dtype, view.shape).view
+        self.copy(view, copy, part="copy")
+        return copy
+
+    def dense(self, view: View) -> View:
+        if not view.is_dense and view not in self._dense:
+            self._dense[view] = self.copied(view)
+        return self._dense.get(view, view)
+
+    def dense_rows(self, view: View) -> View:
+        return view if view.has_dense_rows else self.dense(view)
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        return view.reshaped(shape) or self.dense(view).regrouped(shape)
+
+    def copy(self, source: View, destination: View, part: str = "") -> None:
+        source = source.broadcast(destination.shape)
+        term = Term(Leaf.OPERAND, source.dtype, holds=0)
+        formula = Formula((term,), (source.access, destination.access))
+        self.run(Elementwise(destination.shape, formula), [source, destination], part)
+
+    def fill(self, term: Term, destination: View, part: str = "") -> None:
+        formula = Formula((term,), (destination.access,))
+        self.run(Elementwise(destination.shape, formula), [destination], part)
+
+    # Steps
+
+    def run(self, spec: Spec, operands: Sequence[View], part: str = "", flops: Size = 0) -> None:
+        if spec not in self._kernels:
+            self._kernels[spec] = spec.generate(self.target)
+        name = f"{self._name} ({part})" if part else self._name
+        self.steps.append(NativeStep(name, self._origins, self._kernels[spec], [*operands], flops))
+
+    def run_in_numpy(self, node: Node) -> None:
+        inputs = [value and self.port(value) for value in node.inputs]
+        outputs = [Buffer(value.dtype, value.shape, exposed=True) for value in node.outputs]
+        for value, buffer in zip(node.outputs, outputs, strict=True):
+            self._views[value] = buffer.view
+        self.steps.append(
+            NumpyStep(
+                self._name,
+                self._origins,
+                repr(node),
+                node.op,
+                node.attributes,
+                inputs,
+                outputs,
+                node.defines,
+            )
+        )
+
+    def _stored(self, value: Value) -> View:
+        array = value.array
+        assert array is not None
+        if array.nbytes > MAX_COPIED_BYTES and array.flags.c_contiguous and array.flags.aligned:
+            return Buffer(value.dtype, value.shape, mapped=array, is_constant=True).view
+        return self.constant(array)
+
+    def _computed_sizes(self, value: Value) -> View:
+        view = Buffer(value.dtype, value.shape).view
+        flat = view.regrouped((value.size,))
+        for position, size in enumerate(value.sizes or ()):
+            element = replace(flat, shape=(1,), offset=position)
+            self.fill(Term(Leaf.SIZE, value.dtype, holds=size), element, part="size")
+        return view

@@ -1,0 +1,118 @@
+"""Buffers, and strided views of them. Reshaping, cutting and broadcasting a view moves no data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.kernels.convention import Access
+from emery.kernels.loops import coalesce
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Contiguous memory: in the arena, unless it is a constant or `exposed`.
+
+    A constant has `fill`, which writes it into an array of its shape, or stays `mapped` in its
+    file. An exposed buffer is a NumPy array: an input, an output, or a value that passes from one
+    stage to another.
+    """
+
+    dtype: np.dtype
+    shape: Shape
+    fill: Callable[[np.ndarray], object] | None = None
+    mapped: np.ndarray | None = None
+    is_constant: bool = False
+    exposed: bool = False
+
+    @property
+    def nbytes(self) -> Size:
+        return dim.product(self.shape) * self.dtype.itemsize
+
+    @property
+    def view(self) -> View:
+        return View(self, self.shape, dense_strides(self.shape))
+
+
+def dense_strides(shape: Shape, innermost: Size = 1) -> Shape:
+    strides, step = [], innermost
+    for size in reversed(shape):
+        strides.append(step)
+        step = step * size
+    return tuple(reversed(strides))
+
+
+@dataclass(frozen=True)
+class View:
+    """Strides and offset count elements."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+    @property
+    def access(self) -> Access:
+        return Access(self.dtype, self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        shape, (strides,) = coalesce(self.shape, [self.strides])
+        return shape == (1,) or strides == (1,)
+
+    @property
+    def has_dense_rows(self) -> bool:
+        return self.shape[-1] == 1 or self.strides[-1] == 1
+
+    def transposed(self, order: Sequence[int]) -> View:
+        shape, strides = (tuple(items[a] for a in order) for items in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def moved(self, axis: int, destination: int) -> View:
+        order = list(range(len(self.shape)))
+        moving = order.pop(axis)
+        order.insert(destination % len(self.shape), moving)
+        return self.transposed(order)
+
+    def cut(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        # A step that is never taken may be huge.
+        shape[axis], strides[axis] = length, strides[axis] * (step if length != 1 else 1)
+        return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])
+
+    def broadcast(self, shape: Shape) -> View:
+        added = len(shape) - len(self.shape)
+        strides: list[Size] = [0] * added
+        for size, stride, target in zip(self.shape, self.strides, shape[added:], strict=True):
+            # A size not known to match is 1 or the target: its stride is decided with its value.
+            advances = 1 if size == target != 1 else dim.minimum(dim.maximum(size - 1, 0), 1)
+            strides.append(stride * advances)
+        return replace(self, shape=shape, strides=tuple(strides))
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """The same elements in another shape, if strides can reach them."""
+        run_sizes, (run_strides,) = coalesce(self.shape, [self.strides])
+        strides: list[Size] = []
+        for size, stride in zip(run_sizes[:-1], run_strides, strict=False):
+            rest = shape[len(strides) :]
+            counts = (n for n in range(1, len(rest) + 1) if dim.product(rest[:n]) == size)
+            count = next(counts, None)
+            if count is None:
+                return None
+            strides += dense_strides(rest[:count], stride)
+        strides += dense_strides(shape[len(strides) :], run_strides[-1])
+        return replace(self, shape=shape, strides=tuple(strides))
+
+    def regrouped(self, shape: Shape) -> View:
+        """A reshape that only splits axes, or adds or drops those of size 1: it cannot fail."""
+        view = self.reshaped(shape)
+        assert view, f"{self.shape} with strides {self.strides} cannot be seen as {shape}"
+        return view

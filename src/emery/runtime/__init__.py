@@ -1,0 +1,1 @@
+"""Runs plans: the native executor and its threads, memory, and the NumPy interpreter."""

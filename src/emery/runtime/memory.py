@@ -1,0 +1,92 @@
+"""Memory for weights and arenas."""
+
+import contextlib
+import ctypes
+import mmap
+
+import numpy as np
+
+from emery.base.errors import LimitError
+from emery.plan.views import Buffer
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2**21
+# An arena this small is kept for the next call whatever that needs.
+_ALWAYS_KEPT_BYTES = 2**24
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def allocate(size: int) -> np.ndarray:
+    """Zeroed, page-aligned bytes that go back to the system when dropped."""
+    slack = 2 * _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 1
+    try:
+        mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
+    memory = np.frombuffer(mapping, np.uint8)
+    if slack == 1:
+        return memory[:size]
+    # Huge pages spare the TLB, and are mapped with far fewer faults.
+    with contextlib.suppress(OSError, AttributeError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -memory.ctypes.data % _HUGE_PAGE
+    return memory[start : start + size]
+
+
+def store_constants(buffers: list[Buffer]) -> dict[Buffer, np.ndarray]:
+    """Write constants into one block, in order, so that a step can prefetch the next one's."""
+    sizes = [int(np.prod(b.shape, dtype=int)) * b.dtype.itemsize if b.fill else 0 for b in buffers]
+    block, start = allocate(sum(map(aligned, sizes))), 0
+    stored = {}
+    for buffer, size in zip(buffers, sizes, strict=True):
+        array = buffer.mapped
+        if array is None:
+            assert buffer.fill
+            array = block[start : start + size].view(buffer.dtype).reshape(buffer.shape)
+            buffer.fill(array)
+            array.flags.writeable = False
+        stored[buffer], buffer.fill = array, None  # This frees what it was made from.
+        start += aligned(size)
+    return stored
+
+
+class Arena:
+    """The temporary memory of one call in flight, kept for the next."""
+
+    def __init__(self) -> None:
+        self._release()
+
+    def reserve(self, size: int) -> int:
+        """The address of at least `size` bytes. Their contents are arbitrary."""
+        self._needed = max(self._needed, size)
+        if size > len(self._memory):
+            needed = self._needed
+            self._release()
+            self._memory, self._needed = allocate(size), needed
+            self._address = self._memory.ctypes.data
+        return self._address
+
+    def end_call(self) -> None:
+        """Do not let one large call hold memory for ever."""
+        if len(self._memory) > max(4 * self._needed, _ALWAYS_KEPT_BYTES):
+            self._release()
+        self._needed = 0
+
+    def _release(self) -> None:
+        self._memory: np.ndarray = np.empty(0, np.uint8)
+        self._address = self._needed = 0
+
+
+def guarded(size: int) -> np.ndarray:
+    """For the debug arena: bytes that read as NaN, and end at a page that may not be touched."""
+    page, usable = mmap.PAGESIZE, aligned(size, mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory[page : page + usable] = 0xFF
+    for guard in (0, page + usable):
+        address = ctypes.c_void_p(memory.ctypes.data + guard)
+        if ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0):
+            raise LimitError("the system allows no more guard pages")
+    return memory[page + usable - size : page + usable]

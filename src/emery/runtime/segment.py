@@ -1,0 +1,173 @@
+"""Run a segment: fill its table for the sizes at hand, and hand it to the executor."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.dim import Size
+from emery.base.dtypes import I64
+from emery.base.errors import ExecutionError, LimitError, list_names
+from emery.base.size_program import compile_sizes
+from emery.jit.compiler import Library
+from emery.kernels.convention import FAULT_BUFFER, FAULT_WORDS, Fault
+from emery.plan.schedule import Segment
+from emery.plan.views import Buffer
+from emery.runtime.call import Call
+from emery.runtime.executor import executor
+from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
+from emery.runtime.memory import aligned, guarded
+
+_BINDINGS_KEPT = 16
+MAX_TENSOR_BYTES = 2**46
+
+
+class Binding(NamedTuple):
+    """All that depends on the symbols' values. It is never changed, so threads can share it."""
+
+    table: np.ndarray
+    table_address: int
+    arena_bytes: int
+    slot_offsets: np.ndarray
+    shapes: list[tuple[int, ...]]  # Of the arrays that the segment creates.
+
+
+class SegmentLayout:
+    """A segment's table and memory as functions of the symbols.
+
+    Buffers are numbered: the fault record, the arena, exposed buffers, slots, constants.
+    """
+
+    def __init__(self, segment: Segment, created: list[Buffer], threads: int) -> None:
+        self.created, self._threads = created, threads
+        self.exposed = [buffer for buffer in segment.buffers if buffer.exposed]
+        self.constants = [buffer for buffer in segment.buffers if buffer.is_constant]
+        groups = [*([b] for b in self.exposed), *segment.slots, *([b] for b in self.constants)]
+        self.first_slot = ARENA_BUFFER + 1 + len(self.exposed)
+        self.first_constant = self.first_slot + len(segment.slots)
+        numbers = {b: n for n, group in enumerate(groups, ARENA_BUFFER + 1) for b in group}
+        self._sizes: dict[Size, int] = {}
+        self._table_words = np.array(self._enlist(_table(segment, numbers)))
+        self._scratch = self._enlist([step.kernel.scratch_bytes for step in segment.steps])
+        self._slots = [self._enlist([buffer.nbytes for buffer in slot]) for slot in segment.slots]
+        self._shapes = [self._enlist(buffer.shape) for buffer in created]
+        self._enlist([buffer.nbytes for buffer in created])
+        self.symbols = sorted(dim.symbols_of(self._sizes))
+        self._evaluate = compile_sizes(self._sizes)
+
+    def bind(self, sizes: Mapping[str, int]) -> Binding:
+        values = self._evaluate(sizes)
+        if max(values) > MAX_TENSOR_BYTES or min(values) < -MAX_TENSOR_BYTES:
+            raise LimitError(f"these sizes need a tensor of more than {MAX_TENSOR_BYTES:,} bytes")
+        table = np.array(values, I64)[self._table_words]
+        table[1] = scratch = aligned(max(values[index] for index in self._scratch), 128)
+        slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
+        *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
+        shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
+        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), shapes)
+
+    def _enlist(self, sizes: list[Size] | dim.Shape) -> list[int]:
+        """Where `sizes` will be among the evaluated values."""
+        return [self._sizes.setdefault(size, len(self._sizes)) for size in sizes]
+
+
+def _table(segment: Segment, numbers: Mapping[Buffer, int]) -> list[Size]:
+    """With zeros for the scratch size and the kernels' addresses."""
+    rows: list[Size] = [len(segment.steps), 0]
+    arguments: list[Size] = []
+    first_argument = len(TABLE_HEADER) + len(STEP_ROW) * len(segment.steps)
+    for step in segment.steps:
+        rows += [0, first_argument + len(arguments), step.kernel.units, step.kernel.unit_cycles]
+        for view in step.operands:
+            arguments += [numbers[view.buffer], view.offset * view.dtype.itemsize]
+        arguments += step.kernel.sizes
+    return rows + arguments
+
+
+class NativeSegment:
+    def __init__(
+        self,
+        segment: Segment,
+        created: list[Buffer],
+        constants: Mapping[Buffer, np.ndarray],
+        library: Library,
+        threads: int,
+    ) -> None:
+        self._segment, self._library, self._threads = segment, library, threads
+        self._layout = layout = SegmentLayout(segment, created, threads)
+        self._executor = executor()
+        # The addresses of the buffers, followed by the fault record itself.
+        self._addresses = np.zeros(layout.first_constant + len(layout.constants) + FAULT_WORDS, I64)
+        self._addresses[layout.first_constant : -FAULT_WORDS] = [
+            constants[buffer].ctypes.data for buffer in layout.constants
+        ]
+        kernels = np.array([library.addresses[step.kernel.routine] for step in segment.steps])
+
+        @functools.lru_cache(_BINDINGS_KEPT)
+        def bind(*values: int) -> Binding:
+            binding = layout.bind(dict(zip(layout.symbols, values, strict=True)))
+            binding.table[len(TABLE_HEADER) :: len(STEP_ROW)][: len(kernels)] = kernels
+            return binding
+
+        self._bind = bind
+
+    def __call__(self, call: Call) -> None:
+        layout, arrays = self._layout, call.arrays
+        binding = self._bind(*[call.sizes[name] for name in layout.symbols])
+        for buffer, shape in zip(layout.created, binding.shapes, strict=True):
+            arrays[buffer] = np.empty(shape, buffer.dtype)
+        addresses = self._addresses.copy()
+        addresses[ARENA_BUFFER] = arena = call.arena.reserve(binding.arena_bytes)
+        for number, buffer in enumerate(layout.exposed, ARENA_BUFFER + 1):
+            addresses[number] = arrays[buffer].ctypes.data
+        addresses[layout.first_slot : layout.first_constant] = binding.slot_offsets + arena
+        self._execute(binding, addresses, call)
+
+    def _execute(self, binding: Binding, addresses: np.ndarray, call: Call) -> None:
+        start = addresses.ctypes.data
+        addresses[FAULT_BUFFER] = start + addresses.nbytes - FAULT_WORDS * I64.itemsize
+        steps = self._segment.steps
+        clock = None if call.step_seconds is None else (ctypes.c_int64 * (len(steps) + 1))()
+        pool = self._executor.pool(self._threads)
+        failed = self._executor.execute(binding.table_address, start, pool, clock)
+        if failed >= 0:
+            fault, value, limit = addresses[-FAULT_WORDS:].tolist()
+            where = f"{steps[failed].name} at {list_names(steps[failed].nodes[::-1])}"
+            raise ExecutionError(f"{where}: {Fault(fault).describe(value, limit)}")
+        if clock and call.step_seconds is not None:
+            call.step_seconds += (np.diff(clock) / 1e9).tolist()
+
+
+class GuardedSegment(NativeSegment):
+    """The debug arena: every buffer stands alone, starts as NaN, and ends at a guard page."""
+
+    def __init__(
+        self,
+        segment: Segment,
+        created: list[Buffer],
+        constants: Mapping[Buffer, np.ndarray],
+        library: Library,
+        threads: int,
+    ) -> None:
+        self._temporaries = [buffer for slot in segment.slots for buffer in slot]
+        unshared = Segment(segment.steps, [[buffer] for buffer in self._temporaries])
+        super().__init__(unshared, created, constants, library, threads)
+
+    def __call__(self, call: Call) -> None:
+        layout = self._layout
+        binding = self._bind(*[call.sizes[name] for name in layout.symbols])
+        memory = {}
+        for buffer in (*layout.exposed, *self._temporaries, *layout.constants):
+            memory[buffer] = guarded(dim.evaluate(buffer.nbytes, call.sizes))
+            if buffer.is_constant or buffer in call.arrays:
+                memory[buffer][:] = call.read(buffer).reshape(-1).view(np.uint8)
+        scratch = guarded(int(binding.table[1]) * self._threads)
+        addresses = self._addresses.copy()
+        addresses[ARENA_BUFFER:-FAULT_WORDS] = [a.ctypes.data for a in (scratch, *memory.values())]
+        self._execute(binding, addresses, call)
+        for buffer, shape in zip(layout.created, binding.shapes, strict=True):
+            call.arrays[buffer] = memory[buffer].view(buffer.dtype).reshape(shape).copy()
