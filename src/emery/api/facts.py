@@ -8,7 +8,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Dim, Size
-from emery.base.dtypes import BY_NAME
+from emery.base.dtypes import SUPPORTED, named
 from emery.base.errors import LimitError, ModelError, unknown_name
 from emery.formats.source import Declaration, Source
 from emery.ir.builder import blame
@@ -84,17 +84,15 @@ def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:
     if not isinstance(fact, str):
         raise ModelError("it must be text, such as 'N,3,224,224,f32'")
     items = _split_outside_brackets(fact)
-    dtype = BY_NAME.get(items[-1].lower()) if items else None
-    if dtype is not None:
-        items.pop()
-        if not items:
-            return dtype, None
+    dtype = named(items.pop().lower()) if items and items[-1].lower() in SUPPORTED.names else None
+    if dtype is not None and not items:
+        return dtype, None
     axes = [None if item in (_UNKNOWN, "?") else Dim.parse(item) for item in items]
     for axis in axes:
         if isinstance(axis, int) and axis < 0:
             raise ModelError(f"a size cannot be {axis}; write {_UNKNOWN} for an unknown one")
         for name in dim.symbols_of([axis or 0]):
-            if name.startswith("_") or name.lower() in BY_NAME:
+            if name.startswith("_") or name.lower() in SUPPORTED.names:
                 raise ModelError(f"{name!r} cannot name a size")
     return dtype, axes
 

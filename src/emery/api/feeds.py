@@ -84,10 +84,9 @@ class SymbolBinder:
             actual = shapes[number][axis]
             sizes[name] = actual if dim.symbol_name(size) else _solve(size, name, actual, sizes)
         for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
-            for axis, (size, actual) in enumerate(zip(type_.shape, shape, strict=True)):
-                bare = dim.symbol_name(size)
-                if (sizes[bare] if bare else dim.evaluate(size, sizes)) != actual:
-                    raise self._mismatch(name, shape, self._reason(axis, size, sizes))
+            for axis, wanted in enumerate(type_.shape):
+                if dim.evaluate(wanted, sizes) != shape[axis]:
+                    raise self._mismatch(name, shape, self._reason(axis, wanted, sizes))
         return sizes
 
     def _reason(self, axis: int, size: dim.Size, sizes: Mapping[str, int]) -> str:

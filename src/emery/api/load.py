@@ -57,7 +57,7 @@ def load(
 
 
 @contextmanager
-def reporting_progress(progress: Progress) -> Iterator[None]:
+def reporting_progress(progress: Progress | None) -> Iterator[None]:
     """Let models loaded inside this block report their compilation."""
     token = _progress.set(progress)
     try:

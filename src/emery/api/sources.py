@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-import onnx
-
 from emery.base.errors import BackendError, ModelError
 from emery.formats.onnx import OnnxSource
+from emery.formats.onnx.schema import onnx
 from emery.formats.source import Source
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto

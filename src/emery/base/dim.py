@@ -71,7 +71,7 @@ class Dim:
         )
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
-        value = self.substitute(sizes)
+        value = sizes[self._text] if self._text in sizes else self.substitute(sizes)
         if isinstance(value, Dim):
             raise DimensionMismatchError(f"{self} needs {', '.join(sorted(value.symbols))}")
         return value
@@ -142,6 +142,11 @@ def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     return size.evaluate(sizes) if isinstance(size, Dim) else size
+
+
+def static_shape(shape: Iterable[Size]) -> tuple[int, ...]:
+    """A shape that is known to have no symbols, as plain integers."""
+    return tuple(evaluate(size, {}) for size in shape)
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class TensorType(NamedTuple):
         return short_name(self.dtype) + shape_text(self.shape)
 
 
+@final
 @dataclass(eq=False, repr=False)
 class Value:
     """A tensor: a graph input, a constant or a node's output.

@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from emery.base.dtypes import BOOL, F32, F64, I64, SUPPORTED
+from emery.base.dtypes import BOOL, F32, F64, I64
 
 if TYPE_CHECKING:
     from emery.jit.code import Code
 
-# The 16-bit floats are only ever moved, so they travel as integers.
-_ELEMENTS = {dtype: f"i{8 * dtype.itemsize}" for dtype in SUPPORTED}
-_ELEMENTS |= {F32: "float", F64: "double", BOOL: "i1"}
+_ELEMENTS = {F32: "float", F64: "double", BOOL: "i1"}
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
 def type_text(dtype: np.dtype, lanes: int = 1) -> str:
-    return _ELEMENTS[dtype] if lanes == 1 else f"<{lanes} x {_ELEMENTS[dtype]}>"
+    # The 16-bit floats are only ever moved, so they travel as integers.
+    element = _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def type_suffix(dtype: np.dtype, lanes: int) -> str:
     """The type as the name of an overloaded intrinsic spells it."""
-    element = {"float": "f32", "double": "f64"}.get(_ELEMENTS[dtype], _ELEMENTS[dtype])
+    element = type_text(dtype).replace("float", "f32").replace("double", "f64")
     return element if lanes == 1 else f"v{lanes}{element}"
 
 

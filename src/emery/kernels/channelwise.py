@@ -95,7 +95,7 @@ class Channelwise:
             ]
         elif self.combination is not Combination.AVERAGE:
             return None
-        return math.prod(stop - first for first, stop in spans)  # type: ignore[misc, return-value]
+        return math.prod(stop - first for first, stop in spans)
 
     def _taps(
         self, code: KernelCode, spans: list[tuple[Index, Index]]

@@ -2,25 +2,23 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from emery.base.dtypes import BOOL, F32, F64, INTEGERS
+from emery.base.dtypes import BOOLEANS, INTEGERS, Dtypes
 from emery.jit import vector_math
 from emery.jit.expr import Expr, at_least, at_most, intrinsic, multiply_add, select
 from emery.kernels.convention import Fault
 from emery.kernels.loops import Lanes, fold_lanes
 
-REALS = frozenset({F32, F64})
+REALS = Dtypes("f32", "f64")
 ARITHMETIC = REALS | INTEGERS
-COMPUTABLE = ARITHMETIC | {BOOL}
+COMPUTABLE = ARITHMETIC | BOOLEANS
 
 
 class Operation(NamedTuple):
     emit: Callable[..., Expr]
-    dtypes: Collection[np.dtype]  # What every operand and the result must be among.
+    dtypes: Dtypes  # What every operand and the result must be among.
     cycles: int = 1
     checks_lanes: bool = False  # `emit` takes the `Lanes` first, to ignore those that are masked.
 
@@ -97,7 +95,7 @@ def _library(name: str, cycles: int = 1) -> Operation:
 
 
 def _single(emit: Callable[..., Any], cycles: int = 12) -> Operation:
-    return Operation(emit, [F32], cycles)
+    return Operation(emit, Dtypes("f32"), cycles)
 
 
 OPERATIONS: dict[str, Operation] = {

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import FLOATS, I32, I64, INTEGERS, NUMBERS, SIGNED
+from emery.base.dtypes import FLOATS, I32, I64, INTEGERS, NUMBERS, SIGNED, Dtypes
 from emery.base.errors import ExecutionError
 from emery.ir.graph import TensorType, Value
 from emery.ir.operator import Trait
@@ -18,7 +18,7 @@ from emery.ops.checks import common_dtype
 from emery.ops.table import elementwise, operator
 
 
-def _define_unary(name: str, function: Any, dtypes: frozenset[np.dtype] = FLOATS) -> None:
+def _define_unary(name: str, function: Any, dtypes: Dtypes = FLOATS) -> None:
     elementwise(name, dtypes)(lambda x: function(x))
 
 

@@ -1,12 +1,12 @@
 """Checks that many shape rules share. The builder adds the node's name to their errors."""
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from emery.base.dim import shape_text
-from emery.base.dtypes import I32, I64, short_name
+from emery.base.dtypes import Dtypes, short_name
 from emery.base.errors import (
     DimensionMismatchError,
     DtypeMismatchError,
@@ -15,13 +15,13 @@ from emery.base.errors import (
 )
 from emery.ir.graph import Value
 
-INDEX_DTYPES = (I32, I64)
+INDEX_DTYPES = Dtypes("i32", "i64")
 
 
-def common_dtype(values: Iterable[Value | None], allowed: Collection[np.dtype]) -> np.dtype:
+def common_dtype(values: Iterable[Value | None], allowed: Dtypes) -> np.dtype:
     first, *others = (value for value in values if value is not None)
     if first.dtype not in allowed:
-        names = ", ".join(sorted(map(short_name, allowed)))
+        names = ", ".join(allowed.names)
         raise DtypeMismatchError(
             f"{first.name!r} is {short_name(first.dtype)}, but must be one of {names}"
         )

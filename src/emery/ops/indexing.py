@@ -43,7 +43,7 @@ def _gather_elements_type(
 
 @operator("GatherElements", _gather_elements_type)
 def gather_elements(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[ndarray] = list(np.indices(indices.shape, sparse=True))
     index[axis] = _checked(indices, x.shape[axis])
     return x[tuple(index)]
 

@@ -5,7 +5,7 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import BOOL, FLOATS, NUMBERS, SUPPORTED
+from emery.base.dtypes import BOOL, BOOLEANS, FLOATS, NUMBERS, SUPPORTED
 from emery.ir.graph import TensorType, Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
@@ -50,22 +50,22 @@ def greater_or_equal(a: ndarray, b: ndarray) -> ndarray:
     return a >= b
 
 
-@elementwise("And", [BOOL])
+@elementwise("And", BOOLEANS)
 def logical_and(a: ndarray, b: ndarray) -> ndarray:
     return a & b
 
 
-@elementwise("Or", [BOOL])
+@elementwise("Or", BOOLEANS)
 def logical_or(a: ndarray, b: ndarray) -> ndarray:
     return a | b
 
 
-@elementwise("Xor", [BOOL])
+@elementwise("Xor", BOOLEANS)
 def logical_xor(a: ndarray, b: ndarray) -> ndarray:
     return a ^ b
 
 
-@elementwise("Not", [BOOL])
+@elementwise("Not", BOOLEANS)
 def logical_not(x: ndarray) -> ndarray:
     return ~x
 
@@ -81,7 +81,7 @@ def is_infinite(x: ndarray, *, detect_negative: int = 1, detect_positive: int = 
 
 
 def _where_type(constraints: Constraints, condition: Value, a: Value, b: Value) -> TensorType:
-    common_dtype([condition], [BOOL])
+    common_dtype([condition], BOOLEANS)
     shape = constraints.broadcast(condition.shape, a.shape, b.shape)
     return TensorType(common_dtype([a, b], SUPPORTED), shape)
 

@@ -87,10 +87,10 @@ def _cuts(
     return cuts
 
 
-def slice_cuts(
-    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
-) -> list[Cut] | None:
-    """What a Slice keeps of each axis, unless that depends on data."""
+def slice_cuts(inputs: Sequence[Any]) -> list[Cut] | None:
+    """What a Slice with these inputs keeps of each axis, unless that depends on data."""
+    x, starts, ends, *optional = inputs
+    axes, steps = (*optional, None, None)[:2]
     common_dtype([starts, ends], INDEX_DTYPES)
     listed_axes, listed_steps = (value and known_integers(value) for value in (axes, steps))
     if starts.sizes is None or ends.sizes is None:
@@ -101,7 +101,7 @@ def slice_cuts(
 
 
 def _slice_type(constraints: Constraints, x: Value, *limits: Any) -> TensorType:
-    cuts = slice_cuts(x, *limits)
+    cuts = slice_cuts([x, *limits])
     if cuts is None:
         return TensorType(x.dtype, constraints.unknown(x.rank))
     return TensorType(x.dtype, tuple(cut.length for cut in cuts))
@@ -228,7 +228,8 @@ def pad(
 ) -> ndarray:
     margins = _margins(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
     kept = zip(x.shape, margins, strict=True)
-    x = x[(*(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in kept), ...)]
+    crop: Any = (*(slice(max(-first, 0), size + min(last, 0)) for size, (first, last) in kept), ...)
+    x = x[crop]
     widths = [(max(before, 0), max(after, 0)) for before, after in margins]
     if not widths:
         return x

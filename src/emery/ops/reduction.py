@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, I64, NUMBERS, SUPPORTED, highest, lowest
+from emery.base.dtypes import FLOATS, I64, NUMBERS, SUPPORTED, Dtypes, highest, lowest
 from emery.ir.graph import TensorType, Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
@@ -38,7 +38,7 @@ def _reduced_type(x: Value, axes: Sequence[int], keepdims: int, dtype: np.dtype)
     return TensorType(dtype, tuple(size for size, axis in kept if keepdims or axis not in axes))
 
 
-def _define_reduction(name: str, reducer: Reducer, dtypes: frozenset = NUMBERS) -> None:
+def _define_reduction(name: str, reducer: Reducer, dtypes: Dtypes = NUMBERS) -> None:
     def infer(
         constraints: Constraints,
         x: Value,

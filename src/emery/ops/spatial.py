@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, NUMBERS, lowest
+from emery.base.dtypes import FLOATS, NUMBERS, Dtypes, lowest
 from emery.base.errors import ModelError
 from emery.base.window import Window
 from emery.ir.graph import TensorType, Value
@@ -99,15 +99,16 @@ def conv(
     )
     x, batch, places = widened(x), len(x), int(np.prod(window.result))
     grouped = widened(weights).reshape(group, filters // group, depth, *taps)
+    by_tap = np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
     sums = np.zeros((batch, group, filters // group, places), x.dtype)
     for tap, view in tap_views(x, window, 0):
-        factors = np.ascontiguousarray(grouped[(..., *tap)])
+        factors = np.ascontiguousarray(by_tap[tap])
         sums += factors @ view.reshape(batch, group, depth, places)
     result = sums.reshape(batch, filters, *window.result)
     return result if bias is None else result + widened(bias).reshape(-1, *[1] * window.rank)
 
 
-def _pool_type(dtypes: frozenset[np.dtype]) -> Callable[..., TensorType]:
+def _pool_type(dtypes: Dtypes) -> Callable[..., TensorType]:
     def infer(constraints: Constraints, x: Value, **attributes: Any) -> TensorType:
         window = _fitting_window(constraints, x, **attributes)
         return TensorType(common_dtype([x], dtypes), (*x.shape[:2], *window.result))

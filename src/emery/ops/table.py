@@ -1,11 +1,11 @@
 """The operator table, and the decorators that add to it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from emery.base.dtypes import BOOL, I32, I64
+from emery.base.dtypes import BOOL, I32, I64, Dtypes
 from emery.ir.graph import TensorType, Value
 from emery.ir.operator import Operator, ShapeRule, Trait
 from emery.ir.requirements import Constraints
@@ -31,7 +31,7 @@ def operator(
 
 def elementwise(
     name: str,
-    dtypes: Collection[np.dtype],
+    dtypes: Dtypes,
     result: np.dtype | None = None,
     on_sizes: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:

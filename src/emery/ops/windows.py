@@ -82,7 +82,8 @@ def tap_views(x: ndarray, window: Window, fill: float) -> Iterator[tuple[tuple[i
     for tap in itertools.product(*map(range, window.taps)):
         starts = (index * dilation for index, dilation in zip(tap, window.dilations, strict=True))
         cuts = zip(starts, spans, window.strides, strict=True)
-        yield tap, padded[(..., *(slice(at, at + max(span, 0), step) for at, span, step in cuts))]
+        index: Any = (..., *(slice(at, at + max(span, 0), step) for at, span, step in cuts))
+        yield tap, padded[index]
 
 
 def tap_counts(window: Window, include_padding: bool) -> ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter
-from emery.ops.checks import resolve_axis
+from emery.ops.checks import known_integers, resolve_axis
 from emery.ops.movement import pad_margins, permutation
 from emery.ops.reduction import reduced_axes
 from emery.ops.spatial import CHANNELS_LAST
@@ -91,7 +91,7 @@ def sink_through_cut(rewriter: Rewriter, node: Node) -> list[Value] | None:
         attributes["axis"] = found.order[attributes["axis"]]
     else:
         given, starts = node.optional_input(3), node.operands[1].sizes
-        axes = given.sizes if given else starts and range(len(starts))
+        axes = known_integers(given) if given else range(len(starts or ()))
         if axes is None:
             return None
         moved = [found.order[resolve_axis(axis, len(found.order))] for axis in axes]

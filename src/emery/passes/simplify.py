@@ -33,7 +33,7 @@ def _changes_nothing(node: Node) -> bool:
         case "Transpose":
             return permutation(node.attributes["perm"], x.rank) == tuple(range(x.rank))
         case "Slice":
-            cuts = slice_cuts(x, *node.inputs[1:])
+            cuts = slice_cuts(node.inputs)
             return cuts is not None and all(cut.step == 1 for cut in cuts)
         case "Pad":
             margins = pad_margins(x, node.operands[1], node.optional_input(3))

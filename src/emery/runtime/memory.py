@@ -6,6 +6,7 @@ import mmap
 
 import numpy as np
 
+from emery.base import dim
 from emery.base.errors import LimitError
 from emery.plan.views import Buffer
 
@@ -38,14 +39,18 @@ def allocate(size: int) -> np.ndarray:
 
 def store_constants(buffers: list[Buffer]) -> dict[Buffer, np.ndarray]:
     """Write constants into one block, in order, so that a step can prefetch the next one's."""
-    sizes = [int(np.prod(b.shape, dtype=int)) * b.dtype.itemsize if b.fill else 0 for b in buffers]
+    sizes = [dim.evaluate(buffer.nbytes, {}) if buffer.fill else 0 for buffer in buffers]
     block, start = allocate(sum(map(aligned, sizes))), 0
     stored = {}
     for buffer, size in zip(buffers, sizes, strict=True):
         array = buffer.mapped
         if array is None:
             assert buffer.fill
-            array = block[start : start + size].view(buffer.dtype).reshape(buffer.shape)
+            array = (
+                block[start : start + size]
+                .view(buffer.dtype)
+                .reshape(dim.static_shape(buffer.shape))
+            )
             buffer.fill(array)
             array.flags.writeable = False
         stored[buffer], buffer.fill = array, None  # This frees what it was made from.
@@ -57,27 +62,26 @@ class Arena:
     """The temporary memory of one call in flight, kept for the next."""
 
     def __init__(self) -> None:
-        self._release()
+        self._memory: np.ndarray | None = None
+        self._address = self._size = self._needed = 0
 
     def reserve(self, size: int) -> int:
         """The address of at least `size` bytes. Their contents are arbitrary."""
         self._needed = max(self._needed, size)
-        if size > len(self._memory):
-            needed = self._needed
+        if size > self._size:
             self._release()
-            self._memory, self._needed = allocate(size), needed
-            self._address = self._memory.ctypes.data
+            self._memory = allocate(size)
+            self._address, self._size = self._memory.ctypes.data, size
         return self._address
 
     def end_call(self) -> None:
         """Do not let one large call hold memory for ever."""
-        if len(self._memory) > max(4 * self._needed, _ALWAYS_KEPT_BYTES):
+        if self._size > max(4 * self._needed, _ALWAYS_KEPT_BYTES):
             self._release()
         self._needed = 0
 
     def _release(self) -> None:
-        self._memory: np.ndarray = np.empty(0, np.uint8)
-        self._address = self._needed = 0
+        self._size, self._memory = 0, None
 
 
 def guarded(size: int) -> np.ndarray:

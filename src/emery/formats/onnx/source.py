@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from emery.base.errors import ModelError, UnsupportedOperatorError, list_names, unknown_name
 from emery.formats.diagnosis import what_is_wrong
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import versions
+from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import Fetch, TensorReader, element_type
 from emery.formats.onnx.wire import parse_model
 from emery.formats.source import Declaration

@@ -6,27 +6,50 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
-from emery.base.dtypes import SUPPORTED
+from emery.base import dtypes
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.files import MappedFiles
+from emery.formats.onnx.schema import onnx
 from emery.ir.builder import blame
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
+_DTYPES = {
+    "FLOAT": "f32",
+    "DOUBLE": "f64",
+    "FLOAT16": "f16",
+    "BFLOAT16": "bf16",
+    "BOOL": "bool",
+    **{f"INT{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+# Where elements that are not raw bytes are listed. The other types use `int32_data`.
+_LISTS = {
+    "f32": "float_data",
+    "f64": "double_data",
+    "i64": "int64_data",
+    "u32": "uint64_data",
+    "u64": "uint64_data",
+}
 
 # Called with an external file's location before it is opened, for models that live elsewhere.
 Fetch = Callable[[str], object]
 
 
 def element_type(code: int) -> np.dtype:
-    if code in _DTYPES:
-        return _DTYPES[code]
     if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
     name = onnx.TensorProto.DataType.Name(code)
-    raise UnsupportedOperatorError(f"tensors of type {name} are not supported")
+    if name not in _DTYPES:
+        raise UnsupportedOperatorError(f"tensors of type {name} are not supported")
+    return dtypes.named(_DTYPES[name])
+
+
+def _listed_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
+    field = _LISTS.get(dtypes.short_name(dtype))
+    if field:
+        return np.array(getattr(tensor, field), dtype).tobytes()
+    # The low bits hold the element, even for the 16-bit floats.
+    return np.array(tensor.int32_data, np.int32).astype(f"i{dtype.itemsize}").tobytes()
 
 
 class TensorReader:
@@ -47,7 +70,7 @@ class TensorReader:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 payload = self._external_bytes(tensor, needed)
             if payload is None:
-                return numpy_helper.to_array(tensor)
+                payload = memoryview(tensor.raw_data or _listed_bytes(tensor, dtype))
             if len(payload) != needed:
                 raise ModelError(f"it holds {len(payload)} bytes, but its shape needs {needed}")
             return np.frombuffer(payload, dtype).reshape(tuple(tensor.dims))

@@ -86,7 +86,7 @@ def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
 
 @_adapts("Constant")
 def _constant(node: OnnxNode) -> list[Value]:
-    dtypes = {"value": None, "value_float": F32, "value_floats": F32}
+    dtypes: dict[str, np.dtype | None] = {"value": None, "value_float": F32, "value_floats": F32}
     dtypes |= {"value_int": I64, "value_ints": I64}
     if len(node.attributes) != 1:
         raise ModelError("it must have exactly one attribute")

@@ -6,8 +6,9 @@ walks just the path to each initializer's bytes and hands protobuf the rest.
 
 from collections.abc import Iterator
 
-import onnx
 from google.protobuf.message import DecodeError
+
+from emery.formats.onnx.schema import onnx
 
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -25,10 +26,8 @@ def parse_model(contents: memoryview) -> tuple[onnx.ModelProto, list[memoryview 
         rest, tensors = _split(graph, _GRAPH_INITIALIZER)
         model.graph.MergeFromString(rest)
         for tensor in tensors:
-            if len(tensor) < _SMALLEST_LEFT_IN_PLACE:
-                rest, raw_data = bytes(tensor), []
-            else:
-                rest, raw_data = _split(tensor, _TENSOR_RAW_DATA)
+            is_large = len(tensor) >= _SMALLEST_LEFT_IN_PLACE
+            rest, raw_data = _split(tensor, _TENSOR_RAW_DATA) if is_large else (bytes(tensor), [])
             model.graph.initializer.add().MergeFromString(rest)
             payloads.append(raw_data[-1] if raw_data else None)
     return model, payloads

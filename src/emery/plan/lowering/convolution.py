@@ -1,11 +1,12 @@
 """Convolution and pooling, with channels last."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from emery.base import dim
-from emery.base.dim import Shape, Size
+from emery.base.dim import Size
 from emery.base.dtypes import F32
 from emery.base.window import Window
 from emery.ir.graph import Node, Value
@@ -48,11 +49,12 @@ def _has_kernel(node: Node) -> bool:
 @lowers("ConvChannelsLast", when=_has_kernel, epilogue=True)
 def _convolution(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     x, weights, *_ = node.operands
-    filters, depth, *taps = weights.shape
+    filters, depth, *taps = dim.static_shape(weights.shape)
     groups = node.attributes["group"]
     # The shape rule has required these channels, whatever symbol the input has for them.
     source = replace(steps.view(x), shape=(*x.shape[:-1], depth * groups))
-    window = sliding_window(x.shape[1:-1], **node.attributes | {"kernel_shape": taps})
+    attributes: dict[str, Any] = node.attributes | {"kernel_shape": taps}
+    window = sliding_window(x.shape[1:-1], **attributes)
     flops = 2 * node.output.size * depth * window.tap_count
     epilogue.first("Add", node.optional_input(2))
     if depth == 1 and filters == groups > 1:
@@ -86,11 +88,11 @@ def _direct(
     epilogue: Epilogue,
     flops: Size,
 ) -> None:
-    filters, group_channels, *taps = weights.shape
+    filters, group_channels, *taps = dim.static_shape(weights.shape)
     columns, depth = filters // groups, group_channels
     tile = choose_tile(steps.target, columns)
     # The weights as [group][taps...][channel][filter].
-    grouped: Shape = (groups, columns, group_channels, *taps)
+    grouped = (groups, columns, group_channels, *taps)
     order = (0, *range(3, len(grouped)), 2, 1)
     if weights.array is None:
         right = steps.view(weights).regrouped(grouped).transposed(order)
@@ -98,7 +100,7 @@ def _direct(
     else:
         matrices = weights.array.reshape(grouped).transpose(order)
         right = steps.constant(panel_order(matrices, tile.columns, depth_axes=1 + window.rank))
-    if groups == 1 and dim.always_at_most(depth, _FEW_CHANNELS - 1) and _last_taps_adjoin(window):
+    if groups == 1 and depth < _FEW_CHANNELS and _last_taps_adjoin(window):
         source, window = _without_padding(steps, source, window)
         depth, window = depth * window.taps[-1], replace(window, taps=(*window.taps[:-1], 1))
     source = steps.dense_rows(source)

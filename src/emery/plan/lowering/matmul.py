@@ -15,10 +15,10 @@ from emery.plan.steps import Steps
 
 def _preferred_order(steps: Steps, value: Value) -> tuple[int, ...] | None:
     """Write rows where a following Transpose wants them, as when attention heads are joined."""
-    user, *others = steps.users.get(value) or [None]
-    if user is None or others or user.op.name != "Transpose":
+    users = steps.users.get(value, [])
+    if [user.op.name for user in users] != ["Transpose"]:
         return None
-    order = permutation(user.attributes["perm"], value.rank)
+    order = permutation(users[0].attributes["perm"], value.rank)
     return order if order[-1:] == (value.rank - 1,) else None
 
 
@@ -35,7 +35,8 @@ def _matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     if b.array is None:
         right = steps.view(b).regrouped(right_shape)
     else:
-        right = steps.constant(panel_order(b.array.reshape(right_shape), tile.columns))
+        matrices = b.array if b.rank > 1 else b.array[:, None]
+        right = steps.constant(panel_order(matrices, tile.columns))
     matrix_rank = 2 if b.array is None else 3
     own_batch = replace(
         right, shape=right.shape[:-matrix_rank], strides=right.strides[:-matrix_rank]

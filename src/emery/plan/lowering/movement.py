@@ -34,7 +34,7 @@ def _expand(steps: Steps, node: Node) -> None:
 @lowers("Slice")
 def _slice(steps: Steps, node: Node) -> None:
     view = steps.view(node.operands[0])
-    for axis, cut in enumerate(slice_cuts(node.operands[0], *node.inputs[1:]) or ()):
+    for axis, cut in enumerate(slice_cuts(node.inputs) or ()):
         view = view.cut(axis, cut.start, cut.length, cut.step)
     steps.alias(node.output, view)
 

@@ -1,0 +1,64 @@
+"""What is measured: a model, and seeded inputs of a stated size."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+Feeds = dict[str, np.ndarray]
+
+
+class Case(NamedTuple):
+    model: str
+    feeds: Callable[[], Feeds]
+
+
+def noise(name: str, *shape: int) -> Feeds:
+    return {name: np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def images(batch: int = 1) -> Feeds:
+    return noise("pixel_values", batch, 3, 224, 224)
+
+
+def tokens(length: int, batch: int = 1) -> Feeds:
+    """Every sequence after the first ends in padding."""
+    random = np.random.default_rng(0)
+    kept = np.append(length, random.integers(1, length + 1, batch - 1))
+    return {
+        "input_ids": random.integers(1000, 30000, (batch, length)),
+        "attention_mask": (np.arange(length) < kept[:, None]).astype(np.int64),
+        "token_type_ids": np.zeros((batch, length), np.int64),
+    }
+
+
+def _file_bytes() -> Feeds:
+    return {"bytes": np.random.default_rng(0).integers(0, 256, (1, 2048), np.int32)}
+
+
+def _speech_chunk() -> Feeds:
+    state = {"state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+    return noise("input", 1, 576) | state
+
+
+def _phonemes() -> Feeds:
+    return {
+        "input": np.random.default_rng(0).integers(3, 100, (1, 63)),
+        "input_lengths": np.array([63]),
+        "scales": np.array([0, 1, 0], np.float32),  # No noise, so that outputs can be compared.
+    }
+
+
+CASES = {
+    "resnet50": Case("resnet50", images),
+    "mobilenetv2": Case("mobilenetv2", images),
+    "minilm-16": Case("minilm", lambda: tokens(16)),
+    "minilm-128": Case("minilm", lambda: tokens(128)),
+    "bert-128": Case("bert", lambda: tokens(128)),
+    "ocr-det": Case("ocr-det", lambda: noise("x", 1, 3, 320, 480)),
+    "ocr-rec": Case("ocr-rec", lambda: noise("x", 1, 3, 48, 320)),
+    "magika": Case("magika", _file_bytes),
+    "silero": Case("silero", _speech_chunk),
+    "basic-pitch": Case("basic-pitch", lambda: noise("serving_default_input_2:0", 1, 43844, 1)),
+    "piper": Case("piper", _phonemes),
+}

@@ -1,0 +1,50 @@
+"""Each engine behind one call: (path, feeds, threads) gives a function that runs the model.
+
+Imports are made here, inside the functions, since the start-up measurement includes them.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import Feeds
+
+Runner = Callable[[], list[np.ndarray]]
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def _emery(path: Path, feeds: Feeds, threads: int) -> Runner:
+    import emery
+
+    model = emery.load(path, threads=threads)
+    return lambda: list(model.run(feeds).values())
+
+
+def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)
+
+
+def _openvino(path: Path, feeds: Feeds, threads: int) -> Runner:
+    import openvino
+
+    core = openvino.Core()
+    network = core.read_model(path)
+    network.reshape({name: list(array.shape) for name, array in feeds.items()})
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # It would pick bf16 where the CPU has it.
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    return lambda: list(request.infer(feeds, share_inputs=True).values())
+
+
+ENGINES = {"emery": _emery, "onnxruntime": _onnxruntime, "openvino": _openvino}

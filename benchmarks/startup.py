@@ -1,0 +1,50 @@
+"""Time and peak memory from the first import to the first result, each in a new process."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.cases import CASES
+from benchmarks.catalog import model_path
+
+_CHILD = """
+import sys, time
+started = time.perf_counter()
+from benchmarks.cases import CASES
+from benchmarks.engines import ENGINES
+engine, case, path, threads = sys.argv[1:]
+ENGINES[engine](path, CASES[case].feeds(), int(threads))()
+seconds = time.perf_counter() - started
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print([seconds, int(peak.split()[1]) * 1024 / 1e6])
+"""
+
+
+class Startup(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def measure_startup(case: str, threads: int, rounds: int) -> dict[str, Startup]:
+    """Medians for onnxruntime, and for Emery with an empty and a warm code cache."""
+    arguments = [case, str(model_path(CASES[case].model)), str(threads)]
+    samples: dict[str, list[Startup]] = {"onnxruntime": [], "empty": [], "warm": []}
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, taken in samples.items():
+                engine = name if name == "onnxruntime" else "emery"
+                output = subprocess.check_output(
+                    [sys.executable, "-c", _CHILD, engine, *arguments],
+                    cwd=Path(__file__).parent.parent,
+                    env=os.environ | {"EMERY_CACHE_DIR": cache},
+                )
+                taken.append(Startup(*json.loads(output)))
+    return {
+        name: Startup(*map(statistics.median, zip(*taken, strict=True)))
+        for name, taken in samples.items()
+    }

@@ -1,0 +1,3 @@
+from emery.cli.main import main
+
+main()

@@ -1,0 +1,55 @@
+"""What the command line shows of a model's insides."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from emery.api.model import Model
+from emery.base import dim
+from emery.base.dim import Size
+from emery.ir.printer import node_text
+from emery.plan.schedule import Segment
+from emery.runtime.segment import SegmentLayout
+
+
+def graph_lines(model: Model) -> list[str]:
+    """The graph that the plan was made from, with its inferred types."""
+    return [node_text(node) for node in model._main.graph().nodes]
+
+
+def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
+    """For each step, the arithmetic of its product or convolution as the file states it."""
+    return [dim.substitute(step.flops, sizes) for step in model._main.program.plan.steps]
+
+
+def weight_bytes(model: Model) -> int:
+    return sum(dim.evaluate(buffer.nbytes, {}) for buffer in model._main.program.plan.constants)
+
+
+def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
+    """For one call, unless that depends on data."""
+    stages, threads = model._main.program.plan.stages, model._settings.threads
+    layouts = [SegmentLayout(stage, [], threads) for stage in stages if isinstance(stage, Segment)]
+    if any(name not in sizes for layout in layouts for name in layout.symbols):
+        return None
+    return max((layout.bind(sizes).arena_bytes for layout in layouts), default=0)
+
+
+def check_sizes(model: Model, sizes: Mapping[str, int]) -> None:
+    model._main.binder.check(sizes)
+
+
+def engine(model: Model) -> dict[str, Any]:
+    settings = model._settings
+    return {
+        "target": settings.target.name if settings.native else "numpy",
+        "threads": settings.threads,
+    }
+
+
+def time_steps(model: Model, feeds: Mapping[str, Any]) -> list[tuple[str, float, Size]]:
+    """Run once, and give each step's name, seconds and FLOPs."""
+    program, arrays, sizes = model._prepare(feeds, model._usual.outputs)
+    seconds: list[float] = []
+    program.run(arrays, sizes, seconds)
+    pairs = zip(program.plan.steps, seconds, strict=True)
+    return [(step.name, took, dim.substitute(step.flops, sizes)) for step, took in pairs]

@@ -1,0 +1,1 @@
+"""The `emery` command: one module for each subcommand."""

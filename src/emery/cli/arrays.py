@@ -1,0 +1,116 @@
+"""Feeds from files or at random, and results to a file."""
+
+import contextlib
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import typer
+
+import emery
+from emery.base import dim
+from emery.base.dtypes import FLOATS, short_name
+from emery.base.errors import Error, LimitError, VariableNotFoundError, unknown_name
+from emery.cli.options import assignments
+
+# What a symbol is taken to be when nothing says: 1 on a first axis, which is usually the batch.
+_DEFAULT_SIZE = 32
+
+
+def choose_sizes(model: emery.Model, given: list[str] | None) -> dict[str, int]:
+    shapes = [item.shape for item in model.inputs]
+    symbols = sorted(dim.symbols_of(size for shape in shapes for size in shape))
+    leading = dim.symbols_of(shape[0] for shape in shapes if shape)
+    sizes = {name: 1 if name in leading else _DEFAULT_SIZE for name in symbols}
+    for name, value in assignments(given, "SYMBOL=N").items():
+        if name not in sizes:
+            raise unknown_name("symbol", name, sizes)
+        if not value.isdecimal():
+            raise typer.BadParameter(f"the size of {name} must be a whole number, not {value!r}")
+        sizes[name] = int(value)
+    return sizes
+
+
+def gather_feeds(
+    model: emery.Model, files: list[str] | None, sizes: list[str] | None, seed: int
+) -> dict[str, np.ndarray]:
+    if not files:
+        return _random_feeds(model, choose_sizes(model, sizes), seed)
+    if sizes:
+        raise typer.BadParameter("--size is for random inputs; the feeds have their own sizes")
+    named: dict[str, np.ndarray] = {}
+    in_order = []
+    for item in files:
+        name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
+        contents = _read(path or item)
+        if isinstance(contents, np.ndarray) and not (name and path):
+            in_order.append(contents)
+            continue
+        if isinstance(contents, dict) and name:
+            raise Error(f"{path!r} holds its own names; give it without {name}=")
+        for key, array in (contents if isinstance(contents, dict) else {name: contents}).items():
+            if named.setdefault(key, array) is not array:
+                raise Error(f"input {key!r} is fed twice")
+    unfed = [item.name for item in model.inputs if item.name not in named]
+    if len(in_order) > len(unfed):
+        raise VariableNotFoundError(
+            f"{len(in_order)} unnamed arrays were given for {len(unfed)} inputs"
+        )
+    return named | dict(zip(unfed, in_order, strict=False))
+
+
+def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
+    try:
+        with open(path, "rb") as file:
+            contents = np.load(file, allow_pickle=False)
+            return contents if isinstance(contents, np.ndarray) else dict(contents)
+    except OSError as error:
+        raise Error(f"cannot read {path!r}: {error.strerror or error}") from None
+    except Exception as error:  # A damaged file fails in whichever parser it reaches.
+        raise Error(f"{path!r} is not a .npy or .npz file of numbers: {error}") from None
+
+
+def _random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
+    """Normal floats. Integers are 0 or 1, which suits masks and indices alike."""
+    random, feeds = np.random.default_rng(seed), {}
+    for item in model.inputs:
+        shape = [dim.evaluate(size, sizes) for size in item.shape]
+        try:
+            if item.dtype in FLOATS:
+                feeds[item.name] = random.standard_normal(shape, np.float32).astype(item.dtype)
+            else:
+                feeds[item.name] = random.integers(0, 2, shape, item.dtype)
+        except (MemoryError, ValueError):
+            raise LimitError(
+                f"input {item.name!r} of shape {shape} does not fit in memory"
+            ) from None
+    return feeds
+
+
+def save(results: Mapping[str, np.ndarray], path: Path) -> None:
+    """As one .npy, or a .npz. An earlier file stays as it was if this fails."""
+    if path.suffix == ".npy" and len(results) != 1:
+        raise Error(f"{str(path)!r} can hold one array, not {len(results)}; use .npz")
+    # NumPy's formats cannot name bf16, and f32 holds it exactly.
+    plain = {
+        k: v.astype(np.float32) if short_name(v.dtype) == "bf16" else v for k, v in results.items()
+    }
+    partial = path.parent / f".emery-{os.getpid()}.partial"
+    try:
+        with partial.open("wb") as file:
+            if path.suffix == ".npy":
+                np.save(file, *plain.values())
+            else:
+                # np.savez takes names as keywords, and an output may be called `file`.
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in plain.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, array)
+        partial.replace(path)
+    except OSError as error:
+        raise Error(f"cannot write {str(path)!r}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,95 @@
+"""`emery inspect`."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+import emery
+from emery.api import analysis
+from emery.api.model import TensorInfo
+from emery.base.dim import shape_text
+from emery.base.dtypes import short_name
+from emery.cli import arrays, options
+from emery.cli.terminal import amount, say, show_json, show_table
+
+
+def inspect(
+    source: options.ModelName,
+    brief: Annotated[bool, Option("--brief", help="Leave out the graph and the plan.")] = False,
+    facts: options.Facts = None,
+    outputs: options.Outputs = None,
+    sizes: options.Sizes = None,
+    threads: options.Threads = None,
+    precision: options.Precision = "f32",
+    backend: options.Backend = "native",
+    as_json: options.AsJson = False,
+) -> None:
+    """Show a model's inputs, outputs, optimised graph, plan, FLOPs and memory."""
+    model = options.load_model(source, facts, outputs, threads, precision, backend)
+    chosen = arrays.choose_sizes(model, sizes)
+    if sizes:
+        analysis.check_sizes(model, chosen)
+    plan = plan_report(model, chosen)
+    report = {
+        "inputs": list(map(_tensor, model.inputs)),
+        "outputs": list(map(_tensor, model.outputs)),
+        "metadata": model.metadata,
+        **({} if brief else {"graph": analysis.graph_lines(model), "plan": plan}),
+        "sizes": chosen,
+        "flops": sum(analysis.step_flops(model, chosen)),
+        "weight_bytes": analysis.weight_bytes(model),
+        "arena_bytes": analysis.arena_bytes(model, chosen),
+        **analysis.engine(model),
+    }
+    if as_json:
+        show_json(report)
+    else:
+        _show(model, report)
+
+
+def plan_report(model: emery.Model, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
+    pairs = zip(model.steps, analysis.step_flops(model, sizes), strict=True)
+    return [{**vars(step), "flops": flops} for step, flops in pairs]
+
+
+def show_plan(plan: list[dict[str, Any]], with_nodes: bool = True) -> None:
+    rows = (
+        (
+            number,
+            step["name"],
+            step["executor"],
+            amount(step["flops"], "FLOP") if step["flops"] != 0 else "",
+            ", ".join(step["nodes"]) if with_nodes else "",
+        )
+        for number, step in enumerate(plan, 1)
+    )
+    show_table("Plan", (">#", "step", "executor", ">work", "nodes" if with_nodes else ""), rows)
+
+
+def _tensor(item: TensorInfo) -> dict[str, Any]:
+    return {"name": item.name, "dtype": short_name(item.dtype), "shape": item.shape}
+
+
+def _show(model: emery.Model, report: dict[str, Any]) -> None:
+    if "graph" in report:
+        say("Graph", "bold")
+        for line in report["graph"]:
+            say(f"  {line}")
+        say()
+        show_plan(report["plan"])
+    for title in ("inputs", "outputs"):
+        rows = ((item["name"], item["dtype"] + shape_text(item["shape"])) for item in report[title])
+        show_table(title.capitalize(), ("name", "type"), rows)
+    if model.metadata:
+        entries = ((key, textwrap.shorten(str(text), 100)) for key, text in model.metadata.items())
+        show_table("Metadata", ("key", "value"), entries)
+    in_numpy = sum(step.executor == "numpy" for step in model.steps)
+    where = ", ".join(f"{name}={size}" for name, size in report["sizes"].items())
+    say(f"Totals at {where}" if where else "Totals", "bold")
+    say(f"  steps    {len(model.steps)}, of which {in_numpy} in NumPy")
+    say(f"  work     {amount(report['flops'], 'FLOP')} in products and convolutions")
+    say(f"  weights  {amount(report['weight_bytes'], 'B')}")
+    say(f"  arena    {amount(report['arena_bytes'], 'B')}")
+    say(f"  engine   {report['target']}, threads: {report['threads']}")

@@ -1,0 +1,39 @@
+"""The entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import emery
+from emery.cli.bench import bench
+from emery.cli.demo import demo
+from emery.cli.inspect import inspect
+from emery.cli.run import run
+from emery.cli.terminal import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, run, inspect, bench):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"emery {emery.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Compile neural networks to machine code for this CPU, and run them."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="emery")
+    except emery.Error as error:
+        sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))

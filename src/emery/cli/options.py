@@ -1,0 +1,69 @@
+"""The options that the commands share."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import emery
+from emery.cli.terminal import compile_progress
+
+ModelName = Annotated[
+    str,
+    Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.", show_default=False),
+]
+Feeds = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[FEEDS]...",
+        help="FILE.npz, NAME=FILE.npy, or FILE.npy in the inputs' order. Without any: random.",
+        show_default=False,
+    ),
+]
+Facts = Annotated[
+    list[str] | None,
+    Option(
+        "--input", "-i", metavar="NAME=FACT", help="Replace an input's type: x=N,3,224,224,f32."
+    ),
+]
+Outputs = Annotated[
+    list[str] | None,
+    Option("--output", metavar="NAME", help="A tensor to compute instead of the file's outputs."),
+]
+Sizes = Annotated[
+    list[str] | None,
+    Option("--size", "-s", metavar="SYMBOL=N", help="A symbol's value where no feed gives it."),
+]
+Threads = Annotated[int | None, Option("--threads", "-t", help="By default, all that are allowed.")]
+Precision = Annotated[str, Option(help="f32 computes as the file says.")]
+Backend = Annotated[str, Option(help="native, or reference for the NumPy interpreter.")]
+Seed = Annotated[int, Option(min=0, help="For random inputs.")]
+AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+def assignments(items: list[str] | None, form: str) -> dict[str, str]:
+    """Split each at its last `=`, since only the name can hold another."""
+    pairs = [item.rpartition("=") for item in items or ()]
+    for name, _, value in pairs:
+        if not name:
+            raise typer.BadParameter(f"{value!r} is not of the form {form}")
+    return {name: value for name, _, value in pairs}
+
+
+def load_model(
+    source: str,
+    facts: list[str] | None,
+    outputs: list[str] | None,
+    threads: int | None,
+    precision: str,
+    backend: str,
+) -> emery.Model:
+    with compile_progress():
+        return emery.load(
+            source,
+            inputs=assignments(facts, "NAME=FACT"),
+            outputs=outputs or None,
+            threads=threads,
+            precision=precision,
+            backend=backend,
+        )

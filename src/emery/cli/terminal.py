@@ -1,0 +1,83 @@
+"""Output for people and for programs. Names from a model are never read as markup or escapes."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from emery.api.load import reporting_progress
+
+# Off a terminal, lines are left whole for other programs to read.
+_PIPED_WIDTH = 10_000
+_PREFIXES = ("", "k", "M", "G", "T", "P")
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+
+
+def say(text: str = "", style: str = "") -> None:
+    _console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def show_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with `>` is right-aligned."""
+    columns = (
+        Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
+        for name in headers
+    )
+    table = Table(*columns, box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    say(title, "bold")
+    _console().print(table)
+    say()
+
+
+def show_json(report: dict[str, Any]) -> None:
+    print(json.dumps(report, indent=2, allow_nan=False, default=str))
+
+
+def amount(number: object, unit: str) -> str:
+    """Such as `8.18 GFLOP`. What depends on data is shown as that."""
+    if not isinstance(number, int | float):
+        return "depends on the data"
+    power = min((len(f"{number:.0f}") - 1) // 3, len(_PREFIXES) - 1)
+    return f"{number / 1000**power:.4g} {_PREFIXES[power]}{unit}"
+
+
+@contextmanager
+def compile_progress() -> Iterator[None]:
+    """On a terminal, show a bar while kernels that the cache lacks are compiled."""
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("Compiling"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+    )
+    bar = progress.Progress(*columns, console=console, transient=True, auto_refresh=False)
+    task = bar.add_task("")
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+        bar.refresh()
+        if done == total:
+            bar.stop()
+
+    try:
+        with reporting_progress(advance if console.is_terminal else None):
+            yield
+    finally:
+        if bar.live.is_started:
+            bar.stop()
