@@ -68,7 +68,9 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     cases = options.cases or list(CASES)
     # Everything is fetched first, so that nothing else runs while the clock does.
-    paths = [model_path(name) for name in (MODELS if options.fetch else (CASES[c].model for c in cases))]
+    paths = [
+        model_path(name) for name in (MODELS if options.fetch else (CASES[c].model for c in cases))
+    ]
     if options.fetch:
         print(*paths, sep="\n")
         return

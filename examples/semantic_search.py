@@ -6,7 +6,7 @@ Needs the extra `examples`. The first run downloads the model (90 MB).
 import sys
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import emery
 
@@ -20,13 +20,12 @@ DOCUMENTS = [
 ]
 
 model = emery.load(f"hf://{REPOSITORY}/onnx/model.onnx")
-tokenizer = Tokenizer.from_pretrained(REPOSITORY)
-tokenizer.enable_padding()
+tokenizer = Tokenizer.from_pretrained(REPOSITORY).compile()
 
 
 def embed(texts: list[str]) -> np.ndarray:
     """One unit vector for each text: the mean of its tokens' states."""
-    batch = tokenizer.encode_batch(texts)
+    batch = tokenizer.encode_batch(texts, padding=Padding())
     ids = np.array([item.ids for item in batch])
     mask = np.array([item.attention_mask for item in batch])
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

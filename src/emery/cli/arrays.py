@@ -101,7 +101,7 @@ def save(results: Mapping[str, np.ndarray], path: Path) -> None:
     try:
         with partial.open("wb") as file:
             if path.suffix == ".npy":
-                np.save(file, *plain.values())
+                np.save(file, plain.popitem()[1])
             else:
                 # np.savez takes names as keywords, and an output may be called `file`.
                 with zipfile.ZipFile(file, "w") as archive:

@@ -61,7 +61,7 @@ class Library:
     def __init__(
         self, routines: Iterable[Routine], target: Target, progress: Progress | None = None
     ) -> None:
-        routines = _with_callees(routines)
+        routines = with_callees(routines)
         objects = _object_files(routines, target, progress)
         with _llvm_lock:
             empty = llvm.parse_assembly("")
@@ -79,7 +79,7 @@ class Library:
         self._engine.detach()
 
 
-def _with_callees(routines: Iterable[Routine]) -> list[Routine]:
+def with_callees(routines: Iterable[Routine]) -> list[Routine]:
     found = dict.fromkeys(routines)
     waiting = list(found)
     while waiting:

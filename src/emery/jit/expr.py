@@ -34,7 +34,7 @@ def type_suffix(dtype: np.dtype, lanes: int) -> str:
 
 def literal_text(number: float, dtype: np.dtype) -> str:
     if dtype not in (F32, F64):
-        return str(int(number))
+        return str((int(number) + 2**63) % 2**64 - 2**63)
     with np.errstate(over="ignore"):
         rounded = float(dtype.type(number))
     return "0x" + struct.pack(">d", rounded).hex()

@@ -26,7 +26,8 @@ from emery.ops.checks import (
 from emery.ops.table import moves_sizes, operator
 
 # Exporters write "to the end" as the largest 32- or 64-bit integer.
-_TO_THE_END = 2**31 - 1
+_ENDS_32 = (2**31 - 1, -(2**31) + 1, -(2**31))
+_BEYOND_ANY_SIZE = 2**62
 
 
 def permutation(perm: Sequence[int] | None, rank: int) -> tuple[int, ...]:
@@ -56,10 +57,11 @@ class Cut(NamedTuple):
 def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
     def position(index: Size, low: int, high: Size) -> Size:
         least, most = dim.bounds(index)
-        if least >= _TO_THE_END and isinstance(size, dim.Dim):
-            return high
-        if most <= -_TO_THE_END and isinstance(size, dim.Dim):
-            return dim.minimum(low, high)
+        is_endless = isinstance(index, int) and (
+            index in _ENDS_32 or abs(index) >= _BEYOND_ANY_SIZE
+        )
+        if is_endless and isinstance(size, dim.Dim):
+            return high if least > 0 else dim.minimum(low, high)
         if least < 0 <= most:
             # An index of either sign: `negative` is 1 below zero and 0 from there up.
             negative = dim.minimum(dim.maximum(-index, 0), 1)

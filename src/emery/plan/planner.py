@@ -48,7 +48,7 @@ def _lower(steps: Steps, group: Group) -> None:
         steps.run_in_numpy(group.anchor)
     elif all(value.size == 0 for value in results):
         for value in results:
-            steps.result(value)
+            steps.clear(steps.result(value))
     elif lowering.takes_epilogue:
         lowering.lower(steps, group.anchor, Epilogue(steps, group))
     else:

@@ -108,6 +108,10 @@ class Steps:
         formula = Formula((term,), (destination.access,))
         self.run(Elementwise(destination.shape, formula), [destination], part)
 
+    def clear(self, destination: View, part: str = "") -> None:
+        dtype = destination.dtype
+        self.fill(Term(Leaf.CONSTANT, dtype, holds=bytes(dtype.itemsize)), destination, part)
+
     # Steps
 
     def run(self, spec: Spec, operands: Sequence[View], part: str = "", flops: Size = 0) -> None:

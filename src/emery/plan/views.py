@@ -84,8 +84,7 @@ class View:
 
     def cut(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        # A step that is never taken may be huge.
-        shape[axis], strides[axis] = length, strides[axis] * (step if length != 1 else 1)
+        shape[axis], strides[axis] = length, strides[axis] * step
         return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])
 
     def broadcast(self, shape: Shape) -> View:

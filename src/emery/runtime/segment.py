@@ -55,15 +55,18 @@ class SegmentLayout:
         self._scratch = self._enlist([step.kernel.scratch_bytes for step in segment.steps])
         self._slots = [self._enlist([buffer.nbytes for buffer in slot]) for slot in segment.slots]
         self._shapes = [self._enlist(buffer.shape) for buffer in created]
-        self._enlist([buffer.nbytes for buffer in created])
+        self._limited = self._enlist([buffer.nbytes for buffer in segment.buffers])
+        self._limited += self._enlist([step.kernel.units for step in segment.steps])
         self.symbols = sorted(dim.symbols_of(self._sizes))
         self._evaluate = compile_sizes(self._sizes)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
         values = self._evaluate(sizes)
-        if max(values) > MAX_TENSOR_BYTES or min(values) < -MAX_TENSOR_BYTES:
+        if max(values[index] for index in self._limited) > MAX_TENSOR_BYTES:
             raise LimitError(f"these sizes need a tensor of more than {MAX_TENSOR_BYTES:,} bytes")
-        table = np.array(values, I64)[self._table_words]
+        # A stride that is never taken may be of any size, so it is allowed to wrap.
+        words = np.array([value % 2**64 for value in values], np.uint64).view(I64)
+        table = words[self._table_words]
         table[1] = scratch = aligned(max(values[index] for index in self._scratch), 128)
         slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)

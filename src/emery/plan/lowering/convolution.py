@@ -17,7 +17,7 @@ from emery.kernels.tile import choose_tile
 from emery.ops.windows import sliding_window
 from emery.plan.epilogue import Epilogue
 from emery.plan.lowering import winograd
-from emery.plan.lowering.movement import pad_into, zero_of
+from emery.plan.lowering.movement import pad_into
 from emery.plan.lowering.table import is_f32, lowers
 from emery.plan.steps import Steps
 from emery.plan.views import Buffer, View
@@ -134,6 +134,6 @@ def _without_padding(steps: Steps, source: View, window: Window) -> tuple[View, 
     margins = [(0, 0), *zip(window.pads_before, window.pads_after, strict=True), (0, 0)]
     shape = tuple(size + sum(margin) for size, margin in zip(source.shape, margins, strict=True))
     padded = Buffer(F32, shape).view
-    pad_into(steps, source, margins, padded, zero_of(source))
+    pad_into(steps, source, margins, padded)
     none = (0,) * window.rank
     return padded, replace(window, source=shape[1:-1], pads_before=none, pads_after=none)

@@ -6,7 +6,7 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import INTEGERS
 from emery.ir.graph import Node, Value
-from emery.kernels.formula import Elementwise, Leaf, Term
+from emery.kernels.formula import Elementwise
 from emery.kernels.gather import Gather, IndexedAxis
 from emery.ops.movement import pad_margins, permutation, slice_cuts
 from emery.plan.epilogue import Epilogue, scalar_term
@@ -64,12 +64,18 @@ def _concat(steps: Steps, node: Node) -> None:
 
 
 def pad_into(
-    steps: Steps, source: View, margins: list[tuple[Size, Size]], padded: View, fill: Term | View
+    steps: Steps,
+    source: View,
+    margins: list[tuple[Size, Size]],
+    padded: View,
+    fill: Value | None = None,
 ) -> None:
-    if isinstance(fill, View):
-        steps.copy(fill.regrouped(()), padded, part="fill")
+    if fill is None:
+        steps.clear(padded, part="fill")
+    elif term := scalar_term(fill):
+        steps.fill(term, padded, part="fill")
     else:
-        steps.fill(fill, padded, part="fill")
+        steps.copy(steps.view(fill).regrouped(()), padded, part="fill")
     for axis, (before, after) in enumerate(margins):
         kept = source.shape[axis] + dim.minimum(before, 0) + dim.minimum(after, 0)
         source = source.cut(axis, dim.maximum(-before, 0), kept)
@@ -77,17 +83,11 @@ def pad_into(
     steps.copy(source, padded, part="pad")
 
 
-def zero_of(view: View) -> Term:
-    return Term(Leaf.CONSTANT, view.dtype, holds=bytes(view.dtype.itemsize))
-
-
 @lowers("Pad", when=lambda node: node.attributes["mode"] == "constant")
 def _pad(steps: Steps, node: Node) -> None:
-    (x, pads, *_), given = node.operands, node.optional_input(2)
-    source = steps.view(x)
-    fill = (scalar_term(given) or steps.view(given)) if given else zero_of(source)
+    x, pads, *_ = node.operands
     margins = pad_margins(x, pads, node.optional_input(3)) or []
-    pad_into(steps, source, margins, steps.result(node.output), fill)
+    pad_into(steps, steps.view(x), margins, steps.result(node.output), node.optional_input(2))
 
 
 @lowers("Tile")

@@ -1,0 +1,96 @@
+import operator
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import emery
+from emery import Dim
+from emery.base import dim
+from emery.base.size_program import compile_sizes
+
+_OPERATIONS = {
+    "+": (operator.add, operator.add),
+    "-": (operator.sub, operator.sub),
+    "*": (operator.mul, operator.mul),
+    "/": (dim.floor_divide, lambda a, b: a // b if b else 0),
+    "min": (dim.minimum, min),
+    "max": (dim.maximum, max),
+}
+trees = st.recursive(
+    st.sampled_from("abc") | st.integers(-9, 9),
+    lambda inner: st.tuples(st.sampled_from(list(_OPERATIONS)), inner, inner),
+    max_leaves=10,
+)
+values = st.fixed_dictionaries(dict.fromkeys("abc", st.integers(0, 3) | st.integers(0, 1000)))
+
+
+def compute(tree, sizes=None):
+    """Symbolically, or in plain integers if `sizes` is given."""
+    if isinstance(tree, tuple):
+        name, left, right = tree
+        return _OPERATIONS[name][sizes is not None](compute(left, sizes), compute(right, sizes))
+    if isinstance(tree, int):
+        return tree
+    return dim.symbol(tree) if sizes is None else sizes[tree]
+
+
+@given(st.lists(trees, min_size=10, max_size=10), values)
+def test_simplifying_never_changes_the_value(forest, sizes):
+    for tree in forest:
+        size, expected = compute(tree), compute(tree, sizes)
+        assert dim.evaluate(size, sizes) == expected
+        assert compile_sizes([size])(sizes) == [expected]
+        low, high = dim.bounds(size)
+        assert low <= expected <= high
+
+
+@given(trees)
+def test_text_parses_back(tree):
+    size = compute(tree)
+    assert Dim.parse(str(size)) == size
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ("(4*S+2)/2", "2*S+1"),
+        ("(a+b)*(a-b)", "a*a-b*b"),
+        ("((h-1)/2+1-1)/2+1", "(h+3)/4"),
+        ("min(n,n+1)", "n"),
+        ("max(n,0)", "n"),
+        ("min(min(n,5),n)", "min(5,n)"),
+        ("broadcast(n,1,n)", "n"),
+        ("broadcast(n,min(n,512))", "n"),
+        ("n-n+3", "3"),
+    ],
+)
+def test_equal_sizes_compare_equal(left, right):
+    assert Dim.parse(left) == Dim.parse(right)
+    assert hash(Dim.parse(left)) == hash(Dim.parse(right))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ("max(n,1)", "n"),
+        ("n/2*2", "n"),
+        ("broadcast(n,min(n,1))", "n"),
+        ("broadcast(a,b)", "max(a,b)"),
+    ],
+)
+def test_sizes_that_can_differ_stay_apart(left, right):
+    assert Dim.parse(left) != Dim.parse(right)
+
+
+@pytest.mark.parametrize("text", ["", "1.5", "n**2", "n/0", "f(n)", "n n", "a.b", "\0", "(" * 5000])
+def test_bad_text_is_refused(text):
+    with pytest.raises(emery.ModelError, match="is not a size"):
+        Dim.parse(text)
+
+
+def test_runaway_expressions_are_refused():
+    size = dim.symbol("n")
+    with pytest.raises(emery.LimitError):
+        for _ in range(100):
+            size = dim.maximum(size * size // 3, size + 7)

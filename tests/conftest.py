@@ -1,0 +1,49 @@
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from emery.jit.target import AVX512, NEON, host_targets
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# HYPOTHESIS_PROFILE=search looks for new failures, with fresh seeds and many more examples.
+settings.register_profile(
+    "ci", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "search", settings.get_profile("ci"), derandomize=False, max_examples=2000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+
+_TILINGS = {"avx512-tiles": AVX512, "neon-tiles": NEON}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_code_cache(tmp_path_factory):
+    os.environ["EMERY_CACHE_DIR"] = str(tmp_path_factory.mktemp("code-cache"))
+
+
+@pytest.fixture
+def debug_arena(monkeypatch):
+    monkeypatch.setenv("EMERY_DEBUG_ARENA", "1")
+
+
+@pytest.fixture(params=["avx512", "avx2", "neon", "portable", *_TILINGS])
+def target(request, monkeypatch):
+    """Force each instruction set. One that the host lacks still lends its lanes and tiles."""
+    usable = host_targets()
+    if request.param in _TILINGS:
+        model = _TILINGS[request.param]
+        if model.name in usable:
+            pytest.skip("the real instruction set is tested")
+        best = next(iter(usable.values()))
+        chosen = replace(best, lanes=model.lanes, registers=model.registers)
+        monkeypatch.setattr(sys.modules["emery.api.load"], "current_target", lambda: chosen)
+        return chosen
+    if request.param not in usable:
+        pytest.skip(f"this CPU lacks {request.param}")
+    monkeypatch.setenv("EMERY_TARGET", request.param)
+    return usable[request.param]

@@ -1,0 +1,106 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import emery
+from emery.jit import compiler
+from tests.support.families import every_family
+from tests.support.net import Net, floats
+from tests.support.process import run_python
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMERY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    symbols, compile_routine = [], compiler.compile_routine
+
+    def counting(routine, target):
+        symbols.append(routine.symbol)
+        return compile_routine(routine, target)
+
+    monkeypatch.setattr(compiler, "compile_routine", counting)
+    return symbols
+
+
+def load_and_check():
+    net = Net()
+    model = net.load(net.Relu(net.MatMul(net.input("x", ["n", 2]), np.eye(2, dtype=np.float32))))
+    assert model([[-1, 2]]).tolist() == [[0, 2]]
+
+
+def test_a_warm_cache_compiles_nothing(cache, compiled):
+    load_and_check()
+    assert compiled
+    compiled.clear()
+    load_and_check()
+    assert compiled == []
+
+
+def test_new_sizes_compile_nothing(cache, compiled):
+    model = emery.load(every_family()[0])
+    compiled.clear()
+    for batch, side, length in [(1, 9, 1), (5, 30, 40), (0, 12, 3)]:
+        model(floats(batch, 3, side, side + 1), np.ones((batch, length), np.int64))
+    assert compiled == []
+
+
+def test_identical_layers_share_a_kernel(cache, compiled):
+    net = Net()
+    x = net.input("x", ["n", 8])
+    for seed in range(10):
+        x = net.Relu(net.MatMul(x, floats(8, 8, seed=seed)))
+    assert len(net.load(x).steps) == 10
+    assert sum("product" in symbol for symbol in compiled) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:200] + bytes(64) + b"\1" + b[265:]],
+)
+def test_a_damaged_cache_is_rebuilt(cache, compiled, damage):
+    load_and_check()
+    for path in cache.iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    compiled.clear()
+    load_and_check()
+    assert compiled
+    compiled.clear()
+    load_and_check()
+    assert compiled == []
+
+
+def test_an_object_under_another_ones_name_is_not_loaded(cache):
+    load_and_check()
+    first, *others = cache.iterdir()
+    for path in others:
+        path.write_bytes(first.read_bytes())
+    load_and_check()
+
+
+def test_a_cache_that_cannot_be_made(cache):
+    cache.write_text("a file where the folder should be")
+    load_and_check()
+
+
+def test_a_full_disk_leaves_nothing_behind(cache, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    load_and_check()
+    assert list(cache.iterdir()) == []
+
+
+def test_processes_can_fill_one_cache_at_once(cache):
+    source = "from tests.jit.test_cache import load_and_check; load_and_check()"
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run_python, [source] * 3))
+    assert {path.suffix for path in cache.iterdir()} == {".code"}

@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import pytest
+
+import emery
+from emery.api.facts import InputTypes
+from emery.formats.onnx import OnnxSource
+from emery.jit.compiler import compile_routine, with_callees
+from emery.jit.target import AVX2, AVX512, NEON, PORTABLE, host_targets
+from emery.passes import optimise
+from emery.plan import plan_native
+from emery.runtime.executor_code import executor_routines
+from tests.support.families import every_family
+from tests.support.net import checker
+
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+FAMILIES = {
+    *("elementwise", "gather", "reduce_rows", "reduce_columns", "softmax", "standardise"),
+    *("channelwise", "product", "tile", "winograd_input", "winograd_output"),
+    *("execute", "drain", "worker"),
+}
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        AVX512,
+        AVX2,
+        NEON,
+        replace(PORTABLE, triple=AVX2.triple),
+        replace(PORTABLE, triple=NEON.triple),
+    ],
+    ids=lambda target: f"{target.name}-{target.architecture}",
+)
+def test_every_family_compiles_for_every_target(foreign):
+    source = OnnxSource(every_family()[0].SerializeToString())
+    graph = source.build(InputTypes(source, {}).shared, source.outputs)
+    optimise(graph)
+    kernels = [step.kernel.routine for step in plan_native(graph, foreign).steps]
+    routines = with_callees([*kernels, *executor_routines(foreign)])
+    assert {r.symbol.removeprefix("emery_").rpartition("_")[0] for r in routines} == FAMILIES
+    for routine in routines:
+        code = compile_routine(routine, foreign)
+        assert code[:4] == b"\x7fELF"
+        assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[foreign.architecture]
+
+
+def test_every_family_runs(target, debug_arena):
+    model, feeds = every_family()
+    checker(model, share=1e-4)(*feeds.values())
+
+
+@pytest.mark.parametrize("name", sorted({"pentium", "avx2", "neon"} - host_targets().keys()))
+def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
+    monkeypatch.setenv("EMERY_TARGET", name)
+    with pytest.raises(emery.BackendError, match=f"'{name}'.*portable"):
+        emery.load(every_family()[0])

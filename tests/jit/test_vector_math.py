@@ -1,0 +1,59 @@
+import math
+
+import numpy as np
+import pytest
+
+from emery.ops.special import erf
+from tests.support.net import Net, assert_native
+
+SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+
+def every_magnitude():
+    positive = np.arange(0x00800000, 0x7F800000, 9973, dtype=np.uint32).view(np.float32)
+    return np.concatenate([positive, -positive, np.linspace(-110, 110, 200_001, dtype=np.float32)])
+
+
+def run(op_type, x):
+    net = Net()
+    model = net.load(getattr(net, op_type)(net.input("x", ["n"])))
+    assert_native(model)
+    return model(np.asarray(x, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "exact", "ulps"),
+    [
+        ("Exp", np.exp, 1.5),
+        ("Erf", erf, 7),
+        ("Tanh", np.tanh, 7),
+        ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3),
+        ("Softplus", lambda x: np.logaddexp(x, 0), 3),
+        ("Elu", lambda x: np.where(x < 0, np.expm1(x), x), 7),
+    ],
+)
+def test_error_in_ulps(target, op_type, exact, ulps):
+    x = every_magnitude()
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64))
+        rounded = expected.astype(np.float32)
+    result = run(op_type, x)
+    # Denormal results are flushed to zero.
+    is_normal = np.isfinite(rounded) & (np.abs(rounded) >= 4 * SMALLEST_NORMAL)
+    error = np.abs(result[is_normal] - expected[is_normal]) / np.spacing(np.abs(rounded[is_normal]))
+    assert error.max() <= ulps
+    np.testing.assert_allclose(result[~is_normal], rounded[~is_normal], atol=4 * SMALLEST_NORMAL)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "low", "high"),
+    [("Exp", 0, np.inf), ("Erf", -1, 1), ("Tanh", -1, 1), ("Sigmoid", 0, 1)],
+)
+def test_limits_are_exact_and_nan_stays(target, op_type, low, high):
+    result = run(op_type, [-np.inf, -1e30, -200, np.nan, 200, 1e30, np.inf])
+    np.testing.assert_array_equal(result, [low] * 3 + [np.nan] + [high] * 3)
+
+
+def test_the_interpreters_erf_is_accurate_in_double_precision():
+    x = np.concatenate([np.linspace(-7, 7, 20_001), np.logspace(-300, 0, 301)])
+    np.testing.assert_allclose(erf(x), [math.erf(value) for value in x], rtol=1e-15)

@@ -1,0 +1,125 @@
+"""Convolution and pooling. Small integers make the direct kernels exact."""
+
+import numpy as np
+import pytest
+
+from emery.kernels.winograd import matrices
+from tests.support.net import (
+    Net,
+    assert_close,
+    checker,
+    floats,
+    onnxruntime_session,
+    small_integers,
+)
+
+CONVOLUTIONS = {
+    "pointwise": (17, (33, 17, 1, 1), {}),
+    "pointwise strided": (16, (8, 16, 1, 1), {"strides": [2, 3]}),
+    "pointwise padded": (16, (8, 16, 1, 1), {"pads": [1, 0, 2, 3]}),
+    "first layer": (3, (18, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}),
+    "one channel": (1, (1, 1, 2, 3), {"pads": [0, 1, 1, 1]}),
+    "few channels dilated": (2, (5, 2, 3, 3), {"dilations": [1, 2], "pads": [2] * 4}),
+    "lopsided": (19, (7, 19, 2, 3), {"dilations": [2, 1], "strides": [1, 2], "pads": [0, 4, 3, 1]}),
+    "groups": (12, (27, 4, 3, 3), {"group": 3, "pads": [1] * 4}),
+    "depthwise": (43, (43, 1, 3, 3), {"group": 43, "pads": [1] * 4}),
+    "depthwise wide": (
+        70,
+        (70, 1, 5, 2),
+        {"group": 70, "pads": [6, 0, 3, 4], "strides": [2, 1], "dilations": [2, 3]},
+    ),
+    "multiplier": (4, (8, 1, 3, 3), {"group": 4, "pads": [1] * 4}),
+    "same upper": (16, (5, 16, 4, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 3]}),
+    "same lower": (3, (5, 3, 4, 2), {"auto_pad": "SAME_LOWER", "strides": [3, 1]}),
+    "one dimension": (20, (9, 20, 5), {"pads": [2, 4], "strides": [2]}),
+    "three dimensions": (16, (6, 16, 2, 3, 2), {"pads": [1] * 6, "strides": [1, 2, 1]}),
+}
+PLACES = [(1, 1, 1), (5, 6, 2), (13, 7, 3)]
+
+
+def image_input(net, channels, rank):
+    return net.input("x", ["n", channels, *"hwd"[:rank]])
+
+
+@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_direct_convolution(case, stored):
+    channels, shape, attributes = CONVOLUTIONS[case]
+    net, rank, weights = Net(), len(shape) - 2, small_integers(*shape)
+    x = image_input(net, channels, rank)
+    factors = weights if stored else net.input("weights", shape)
+    proto = net.model(net.Relu(net.Conv(x, factors, small_integers(shape[0]), **attributes)))
+    check, peer = checker(proto, share=0), onnxruntime_session(proto)
+    for batch, places in zip((1, 3, 2), PLACES, strict=True):
+        feeds = {"x": small_integers(batch, channels, *places[:rank])}
+        feeds |= {} if stored else {"weights": weights}
+        np.testing.assert_array_equal(check(*feeds.values()), peer.run(None, feeds)[0])
+    assert len(check(feeds["x"][:0], *[weights][stored:])) == 0
+
+
+def test_same_padding_with_dilation():
+    net = Net()
+    x, ones = net.input("x", [1, 1, 5]), np.ones((1, 1, 3), np.float32)
+    check = checker(net.model(net.Conv(x, ones, auto_pad="SAME_UPPER", dilations=[2])))
+    assert check(np.ones((1, 1, 5), np.float32)).tolist() == [[[2, 2, 3, 2, 2]]]
+
+
+@pytest.mark.parametrize("outputs", [2, 4])
+def test_winograd_matrices_compute_a_correlation(outputs):
+    before, weights, after = matrices(outputs)
+    patch, taps = floats(outputs + 2).astype(float), floats(3).astype(float)
+    np.testing.assert_allclose(
+        after @ ((weights @ taps) * (before @ patch)), np.correlate(patch, taps)
+    )
+
+
+@pytest.mark.parametrize("outputs", [2, 4])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 3, 0]])
+def test_winograd(monkeypatch, outputs, pads):
+    monkeypatch.setattr("emery.plan.lowering.winograd.best_outputs", lambda *_: outputs)
+    net = Net()
+    x = image_input(net, 21, 2)
+    y = net.Conv(x, floats(21, 21, 3, 3), floats(21), pads=pads)
+    check = checker(net.model(net.Relu(net.Add(y, x) if pads == [1] * 4 else y)), share=2e-5)
+    assert sum("Winograd" in step.name for step in check.model.steps) == 3
+    for batch, height, width in [(1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 17, 30), (0, 4, 4)]:
+        check(floats(batch, 21, height, width))
+
+
+POOLS = [
+    {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4},
+    {"kernel_shape": [2, 3], "strides": [2, 3], "pads": [1, 1, 0, 2], "ceil_mode": 1},
+    {"kernel_shape": [2, 2], "dilations": [2, 1], "pads": [1] * 4},
+    {"kernel_shape": [3, 2], "strides": [2, 2], "auto_pad": "SAME_LOWER"},
+    {"kernel_shape": [4], "strides": [3], "pads": [2, 1]},
+    {"kernel_shape": [2, 2, 2], "pads": [1] * 6},
+]
+
+
+@pytest.mark.parametrize("attributes", POOLS)
+@pytest.mark.parametrize(
+    ("op_type", "counting"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+)
+def test_pooling(target, op_type, counting, attributes):
+    net, rank = Net(), len(attributes["kernel_shape"])
+    proto = net.model(getattr(net, op_type)(image_input(net, "c", rank), **attributes, **counting))
+    check, peer = checker(proto), onnxruntime_session(proto)
+    for channels, places in zip((1, target.lanes + 1, 70), [(2, 2, 2), *PLACES[1:]], strict=True):
+        x = floats(2, channels, *places[:rank]) - 5
+        assert_close(check(x), peer.run(None, {"x": x})[0])
+
+
+def test_a_window_may_not_start_in_the_padding():
+    net = Net()
+    y = net.MaxPool(
+        net.input("x", [1, 1, 5]), kernel_shape=[3], strides=[3], pads=[1, 1], ceil_mode=1
+    )
+    assert checker(net.model(y))(np.float32([[[1, 2, 3, 4, 5]]])).tolist() == [[[2, 5]]]
+
+
+def test_max_pooling_keeps_nan():
+    net = Net()
+    check = checker(net.model(net.MaxPool(net.input("x", [1, 1, 3]), kernel_shape=[3])))
+    for position in range(3):
+        assert np.isnan(check(np.where(np.arange(3) == position, np.nan, np.float32([[[2]]]))))

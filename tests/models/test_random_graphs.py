@@ -1,0 +1,240 @@
+"""Seeded random graphs: compiled against interpreted against onnxruntime.
+
+Every operator here is well conditioned, so that a difference means a fault and not rounding.
+"""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import emery
+from tests.support.net import Net, floats, onnxruntime_session
+
+LARGEST = 60_000
+
+
+class Tensor(NamedTuple):
+    """Axis 0 is the symbolic batch, which stays first; `shape` is the rest."""
+
+    name: str
+    shape: tuple
+
+    @property
+    def rank(self):
+        return len(self.shape) + 1
+
+
+class Grower:
+    """Each `add_` method builds on one tensor, or returns None if it does not suit."""
+
+    def __init__(self, seed):
+        self.random, self.net = random.Random(seed), Net()
+        shape = tuple(self.size() for _ in range(self.random.choice([1, 2, 2, 3, 3, 3])))
+        self.tensors = [Tensor(self.net.input("x", ["n", *shape]), shape)]
+        moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        for _ in range(self.random.randint(2, 24)):
+            x = self.tensors[-1] if self.random.random() < 0.7 else self.random.choice(self.tensors)
+            y = self.random.choice(moves)(x)
+            if y and np.prod(y[1]) < LARGEST:
+                self.tensors.append(Tensor(y[0], tuple(map(int, y[1]))))
+
+    def size(self):
+        return self.random.choice([1, 2, 3, 4, 6, 7, 8, 9, 16, 17, 24, 33])
+
+    def axis(self, x):
+        return self.random.randrange(1, x.rank)
+
+    def weights(self, *shape, scale=1):
+        return floats(*shape, seed=self.random.randrange(1000)) * np.float32(scale)
+
+    def partner(self, x):
+        """Something that broadcasts to `x`."""
+        fitting = [
+            t.name
+            for t in self.tensors
+            if t.rank == x.rank and all(a in (1, b) for a, b in zip(t.shape, x.shape, strict=True))
+        ]
+        tail = x.shape[self.random.randint(0, len(x.shape)) :]
+        constant = self.weights(*(self.random.choice([1, size]) for size in tail))
+        return self.random.choice([*fitting, constant])
+
+    def add_unary(self, x):
+        kinds = "Relu Neg Abs Tanh Sigmoid Erf Gelu HardSwish LeakyRelu Elu Softplus Mish Identity"
+        return getattr(self.net, self.random.choice(kinds.split()))(x.name), x.shape
+
+    def add_binary(self, x):
+        kind = self.random.choice(["Add", "Add", "Sub", "Mul", "Max", "Min"])
+        other = self.partner(x)
+        operands = [x.name, self.net.Tanh(other) if kind == "Mul" else other]
+        self.random.shuffle(operands)
+        return getattr(self.net, kind)(*operands), x.shape
+
+    def add_choice(self, x):
+        other = self.partner(x)
+        return self.net.Where(self.net.Less(x.name, other), x.name, other), x.shape
+
+    def add_silu(self, x):
+        return self.net.Mul(x.name, self.net.Sigmoid(x.name)), x.shape
+
+    def add_linear(self, x):
+        depth, columns = x.shape[-1], self.size()
+        y = self.net.MatMul(x.name, self.weights(depth, columns, scale=depth**-0.5))
+        return y, (*x.shape[:-1], columns)
+
+    def add_scores(self, x):
+        if x.rank < 3:
+            return None
+        keys = self.net.Transpose(
+            self.net.Tanh(x.name), perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]
+        )
+        y = self.net.Div(self.net.MatMul(x.name, keys), float(x.shape[-1]))
+        return y, (*x.shape[:-1], x.shape[-2])
+
+    def window(self, x):
+        places = x.shape[1:]
+        taps = [self.random.choice([1, 2, 3, 3]) for _ in places]
+        strides = [self.random.choice([1, 1, 2]) for _ in places]
+        pads = [self.random.randrange(size) for size in taps * 2]
+        counts = (np.add(places, np.reshape(pads, (2, -1)).sum(0)) - taps) // strides + 1
+        return {"kernel_shape": taps, "strides": strides, "pads": pads}, counts
+
+    def add_conv(self, x):
+        attributes, counts = self.window(x)
+        if x.rank < 3 or min(counts) < 1:
+            return None
+        channels = x.shape[0]
+        group = self.random.choice([1, 1, channels, 2 - channels % 2])
+        filters = group * (self.size() if group < 3 else self.random.choice([1, 1, 2]))
+        shape = (filters, channels // group, *attributes["kernel_shape"])
+        weights = self.weights(*shape, scale=np.prod(shape[1:]) ** -0.5)
+        bias = self.random.choice([None, self.weights(filters)])
+        return self.net.Conv(x.name, weights, bias, group=group, **attributes), (filters, *counts)
+
+    add_another_conv = add_conv
+
+    def add_pool(self, x):
+        attributes, counts = self.window(x)
+        if x.rank < 3 or min(counts) < 1:
+            return None
+        pool = self.random.choice([self.net.MaxPool, self.net.AveragePool])
+        return pool(x.name, **attributes), (x.shape[0], *counts)
+
+    def add_batch_norm(self, x):
+        vectors = [self.weights(x.shape[0]) for _ in range(3)]
+        return self.net.BatchNormalization(x.name, *vectors, np.abs(vectors[0]) + 1), x.shape
+
+    def add_layer_norm(self, x):
+        scale, bias = self.weights(x.shape[-1]), self.weights(x.shape[-1])
+        return self.net.LayerNormalization(x.name, scale, bias, epsilon=0.5), x.shape
+
+    def add_softmax(self, x):
+        kind = self.random.choice([self.net.Softmax, self.net.LogSoftmax])
+        return kind(x.name, axis=self.axis(x)), x.shape
+
+    def add_reduction(self, x):
+        axes = {self.axis(x), self.axis(x)}
+        keep = len(axes) == len(x.shape) or self.random.random() < 0.5
+        kind = self.random.choice([self.net.ReduceMean, self.net.ReduceMax, self.net.ReduceMin])
+        shape = [1 if a in axes else s for a, s in enumerate(x.shape, 1) if keep or a not in axes]
+        return kind(x.name, sorted(axes), keepdims=int(keep)), shape
+
+    def add_transpose(self, x):
+        order = self.random.sample(range(1, x.rank), len(x.shape))
+        return self.net.Transpose(x.name, perm=[0, *order]), [x.shape[a - 1] for a in order]
+
+    def add_reshape(self, x):
+        left, shape = int(np.prod(x.shape)), []
+        for _ in range(self.random.randint(0, 2)):
+            shape.append(self.random.choice([n for n in range(1, 40) if left % n == 0]))
+            left //= shape[-1]
+        batch = self.random.choice([[0], [-1], self.net.Shape(x.name, end=1)])
+        return self.net.Reshape(x.name, self.net.Concat(batch, [*shape, left], axis=0)), (
+            *shape,
+            left,
+        )
+
+    def resized(self, x, axis, size):
+        return (*x.shape[: axis - 1], size, *x.shape[axis:])
+
+    def add_slice(self, x):
+        axis, step = self.axis(x), self.random.choice([1, 1, 2, -1])
+        size = x.shape[axis - 1]
+        start, end = self.random.randrange(-size, size), 1000 * step
+        length = len(range(size)[start:end:step])
+        return self.net.Slice(x.name, [start], [end], [axis], [step]), self.resized(x, axis, length)
+
+    def add_split(self, x):
+        axis = self.axis(x)
+        first = x.shape[axis - 1] // 2
+        parts = [first, x.shape[axis - 1] - first]
+        return self.net.Split(x.name, parts, axis=axis, outputs=2)[1], self.resized(
+            x, axis, parts[1]
+        )
+
+    def add_concat(self, x):
+        axis = self.axis(x)
+        other = self.random.choice(
+            [
+                t
+                for t in self.tensors
+                if t.rank == x.rank and self.resized(t, axis, 0) == self.resized(x, axis, 0)
+            ]
+        )
+        size = x.shape[axis - 1] + other.shape[axis - 1]
+        return self.net.Concat(x.name, other.name, axis=axis), self.resized(x, axis, size)
+
+    def add_pad(self, x):
+        axis, before, after = self.axis(x), self.random.randint(0, 2), self.random.randint(0, 2)
+        mode = self.random.choice(["constant", "constant", "edge"])  # `edge` is a NumPy step.
+        y = self.net.Pad(
+            x.name, [before, after], self.random.choice([None, 0.5]), [axis], mode=mode
+        )
+        return y, self.resized(x, axis, x.shape[axis - 1] + before + after)
+
+    def add_gather(self, x):
+        axis = self.axis(x)
+        size = x.shape[axis - 1]
+        indices = [self.random.randrange(-size, size) for _ in range(self.size())]
+        return self.net.Gather(x.name, indices, axis=axis), self.resized(x, axis, len(indices))
+
+    def add_repeat(self, x):
+        axis = self.axis(x)
+        kind = self.net.Expand if x.shape[axis - 1] == 1 else self.net.Tile
+        counts = [2 if other == axis else 1 for other in range(x.rank)]
+        return kind(x.name, counts), self.resized(x, axis, 2 * x.shape[axis - 1])
+
+
+@given(seed=st.integers(0, 2**32), threads=st.integers(1, 4))
+def test_random_graph(target, debug_arena, seed, threads):
+    compare(seed, threads)
+
+
+@given(seed=st.integers(2**32, 2**33), threads=st.integers(1, 4))
+def test_random_graph_in_the_shared_arena(seed, threads):
+    compare(seed, threads)
+
+
+def compare(seed, threads):
+    grower = Grower(seed)
+    first, *others = grower.tensors
+    extra = grower.random.sample(others, min(len(others), grower.random.randint(0, 3)))
+    proto = grower.net.model(*dict.fromkeys(t.name for t in [grower.tensors[-1], *extra]))
+    compiled, interpreted = (
+        emery.load(proto, threads=threads),
+        emery.load(proto, backend="reference"),
+    )
+    peer = onnxruntime_session(proto)
+    for batch in (1, 3):
+        feeds = {"x": floats(batch, *first.shape)}
+        results = compiled.run(feeds).values(), interpreted.run(feeds).values()
+        for native, reference, expected in zip(*results, peer.run(None, feeds), strict=True):
+            allowed = 5e-5 * max(1, np.abs(expected).max())
+            np.testing.assert_allclose(reference, expected, rtol=0, atol=allowed, strict=True)
+            np.testing.assert_allclose(native, reference, rtol=0, atol=allowed, strict=True)
+    for result, item in zip(
+        compiled.run({"x": feeds["x"][:0]}).values(), compiled.outputs, strict=True
+    ):
+        assert result.shape == (0, *item.shape[1:])

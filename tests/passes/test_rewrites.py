@@ -1,0 +1,225 @@
+"""Each rewrite fires where it should, declines its near misses, and keeps the answer."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import emery
+from emery.api.facts import InputTypes
+from emery.formats.onnx import OnnxSource
+from emery.ir.verify import verify
+from emery.jit.target import PORTABLE
+from emery.passes import PASSES
+from emery.plan import plan_reference
+from emery.runtime.program import Program
+from tests.support.net import Net, assert_close, floats, onnxruntime_session
+
+
+def optimised(build, shape=(2, 4, 6, 6)):
+    """The operators left by the passes. The graph must give the right answer after each one."""
+    net = Net()
+    results = build(net, net.input("x", ["n", *shape[1:]]))
+    names = results if isinstance(results, list) else [results]
+    proto, feeds = net.model(*names), {"x": floats(*shape)}
+    expected = onnxruntime_session(proto).run(None, feeds)
+    source = OnnxSource(proto.SerializeToString())
+    graph = source.build(InputTypes(source, {}).shared, names)
+    answers = [emery.load(proto).run(feeds)]
+    for run_pass in PASSES.values():
+        run_pass(graph)
+        verify(graph)
+        answers.append(Program(plan_reference(graph), PORTABLE, 1).run(feeds, {"n": shape[0]}))
+    for answer in answers:
+        for result, wanted in zip(answer.values(), expected, strict=True):
+            assert_close(result, wanted)
+    return Counter(node.op.name.removesuffix("ChannelsLast") for node in graph.nodes)
+
+
+def conv(net, x, seed=0, **attributes):
+    return net.Conv(x, floats(4, 4, 3, 3, seed=seed), **{"pads": [1] * 4, **attributes})
+
+
+def batch_norm(net, x):
+    return net.BatchNormalization(x, *(np.abs(floats(4, seed=seed)) for seed in range(4)))
+
+
+def layer_norm(net, x, axes=(-1,), variance_axes=None, power=2.0, scale=None, keepdims=1):
+    centred = net.Sub(x, net.ReduceMean(x, axes, keepdims=keepdims))
+    variance = net.ReduceMean(net.Pow(centred, power), variance_axes or axes, keepdims=keepdims)
+    normal = net.Div(centred, net.Sqrt(net.Add(variance, 1e-3)))
+    return net.Add(net.Mul(normal, floats(6) if scale is None else scale), floats(6, seed=1))
+
+
+def erf_gate(net, x, root=math.sqrt(2), one=1.0):  # noqa: B008
+    return net.Add(net.Erf(net.Div(x, root)), one)
+
+
+def tanh_gelu(net, x, cubic=0.044715):
+    inner = net.Mul(net.Add(x, net.Mul(net.Pow(x, 3.0), cubic)), math.sqrt(2 / math.pi))
+    return net.Mul(net.Mul(0.5, x), net.Add(1.0, net.Tanh(inner)))
+
+
+def flatten_by_shape(net, x):
+    batch = net.Unsqueeze(net.Gather(net.Shape(x), 0), [0])
+    return net.Relu(net.Reshape(x, net.Concat(net.Mul(batch, [2]), [-1], axis=0)))
+
+
+def expand_as_torch_does(net, x):
+    shape = net.Concat(net.Shape(x, end=1), [-1], axis=0)
+    ones = net.Cast(net.Add(net.ConstantOfShape(net.Shape(shape)), 1.0), to=7)
+    return net.Expand(floats(1, 3), net.Where(net.Equal(shape, -1), ones, shape))
+
+
+def squeeze_and_excite(net, x):
+    y = conv(net, x)
+    gate = net.Sigmoid(net.Conv(net.GlobalAveragePool(y), floats(4, 4, 1, 1)))
+    return conv(net, net.Mul(y, gate), seed=1)
+
+
+def split_and_join(net, x):
+    left, right = net.Split(conv(net, x), axis=1, num_outputs=2, outputs=2)
+    cut = net.Slice(net.Pad(right, [0, 1, 0, 0, 0, 0, 0, 0]), [0], [2], [1])
+    return conv(net, net.Concat(cut, net.Relu(left), axis=1))
+
+
+TWO_TRANSPOSES = {"Transpose": 2}
+FIRES = {
+    "constants": (lambda n, x: n.Add(x, n.Sqrt(n.Abs(n.Neg(floats(4, 6, 6))))), {"Add": 1}),
+    "shapes": (flatten_by_shape, {"Reshape": 1, "Relu": 1}),
+    "shape comparisons": (expand_as_torch_does, {"Expand": 1}),
+    "dead code": (lambda n, x: (n.Exp(x), n.Neg(x))[1], {"Neg": 1}),
+    "duplicates": (lambda n, x: n.Sub(n.Add(x, 2.0), n.Add(x, 2.0)), {"Add": 1, "Sub": 1}),
+    "no-ops": (
+        lambda n, x: n.Neg(
+            n.Mul(1.0, n.Cast(n.Dropout(n.Slice(n.Identity(x), [0], [6], [3])), to=1))
+        ),
+        {"Neg": 1},
+    ),
+    "reshapes": (lambda n, x: n.Squeeze(n.Unsqueeze(n.Flatten(x), [1]), [1]), {"Reshape": 1}),
+    "transposes": (lambda n, x: n.Transpose(n.Relu(n.Transpose(x))), {"Relu": 1}),
+    "square": (lambda n, x: n.Pow(x, 2.0), {"Mul": 1}),
+    "exact reciprocal": (lambda n, x: n.Div(x, 8.0), {"Mul": 1}),
+    "variadic": (lambda n, x: n.Max(x, n.Mean(x, x, 1.0), 0.0), {"Max": 2, "Add": 2, "Div": 1}),
+    "batch norm": (lambda n, x: batch_norm(n, conv(n, x)), {"Conv": 1, **TWO_TRANSPOSES}),
+    "padding": (
+        lambda n, x: conv(n, n.Pad(x, [0, 0, 1, 0, 0, 0, 2, 3])),
+        {"Conv": 1, **TWO_TRANSPOSES},
+    ),
+    "layer norm": (layer_norm, {"LayerNormalization": 1}),
+    "layer norm, two axes": (lambda n, x: layer_norm(n, x, (3, 2)), {"LayerNormalization": 1}),
+    "gelu": (lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x)), 0.5), {"Gelu": 1}),
+    "gelu, halved first": (lambda n, x: n.Mul(erf_gate(n, x), n.Div(x, 2.0)), {"Gelu": 1}),
+    "gelu, gate halved": (lambda n, x: n.Mul(x, n.Mul(0.5, erf_gate(n, x))), {"Gelu": 1}),
+    "gelu by tanh": (tanh_gelu, {"Gelu": 1}),
+    "silu": (lambda n, x: n.Mul(n.Sigmoid(x), x), {"Swish": 1}),
+    "layout through a gate": (
+        squeeze_and_excite,
+        {"Conv": 3, "ReduceMean": 1, "Sigmoid": 1, "Mul": 1, **TWO_TRANSPOSES},
+    ),
+    "layout through cuts": (
+        split_and_join,
+        {"Conv": 2, "Split": 1, "Pad": 1, "Slice": 1, "Relu": 1, "Concat": 1, **TWO_TRANSPOSES},
+    ),
+    "layout through a reduction": (
+        lambda n, x: n.ReduceMax(conv(n, x), [2, 3], keepdims=0),
+        {"Conv": 1, "ReduceMax": 1, "Transpose": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FIRES)
+def test_fires(case):
+    build, left = FIRES[case]
+    assert optimised(build) == left
+
+
+def conv_read_twice(net, x):
+    y = conv(net, x)
+    return [batch_norm(net, y), y]
+
+
+def sigmoid_is_an_output(net, x):
+    gate = net.Sigmoid(x)
+    return [net.Mul(x, gate), gate]
+
+
+# Each leaves at least this operator.
+DECLINES = {
+    "scale by one that broadcasts": (lambda n, x: n.Mul(x, np.ones([1] * 5, np.float32)), "Mul"),
+    "inexact reciprocal": (lambda n, x: n.Div(x, 3.0), "Div"),
+    "reversal": (lambda n, x: n.Slice(x, [-1], [-99], [3], [-1]), "Slice"),
+    "shift by padding": (lambda n, x: n.Pad(x, [0, 0, 0, 1, 0, 0, 0, -1]), "Pad"),
+    "square transpose": (lambda n, x: n.Transpose(x, perm=[0, 1, 3, 2]), "Transpose"),
+    "different attributes": (lambda n, x: n.Sub(n.Softmax(x, axis=1), n.Softmax(x, axis=2)), "Sub"),
+    "conv read twice": (conv_read_twice, "Mul"),
+    "scale along the width": (lambda n, x: n.Mul(conv(n, x, pads=[0] * 4), floats(4)), "Mul"),
+    "scale along the batch": (lambda n, x: n.Mul(conv(n, x), floats(2, 1, 1, 1)), "Mul"),
+    "infinite scale": (lambda n, x: n.Mul(conv(n, x), math.inf), "Mul"),
+    "padding with ones": (lambda n, x: conv(n, n.Pad(x, [0, 0, 1, 1] * 2, 1.0)), "Pad"),
+    "reflected padding": (lambda n, x: conv(n, n.Pad(x, [0, 0, 1, 1] * 2, mode="reflect")), "Pad"),
+    "cropping": (lambda n, x: conv(n, n.Pad(x, [0, 0, -1, 0] * 2)), "Pad"),
+    "padded batch": (lambda n, x: conv(n, n.Pad(x, [1, 0, 0, 0] * 2)), "Pad"),
+    "norm over an inner axis": (lambda n, x: layer_norm(n, x, (2,)), "Sqrt"),
+    "norm over two sets of axes": (lambda n, x: layer_norm(n, x, variance_axes=(2, 3)), "Sqrt"),
+    "norm by fourth powers": (lambda n, x: layer_norm(n, x, power=4.0), "Sqrt"),
+    "norm that drops its axes": (
+        lambda n, x: layer_norm(n, n.ReduceSum(x, [0, 1], keepdims=0), keepdims=0),
+        "Sqrt",
+    ),
+    "norm scaled to a new shape": (
+        lambda n, x: layer_norm(n, x, scale=floats(3, 1, 1, 1, 6)),
+        "Mul",
+    ),
+    "gelu with another root": (
+        lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x, root=1.414)), 0.5),
+        "Erf",
+    ),
+    "gelu with another one": (
+        lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x, one=1.000001)), 0.5),
+        "Erf",
+    ),
+    "gelu of another value": (lambda n, x: n.Mul(n.Mul(n.Neg(x), erf_gate(n, x)), 0.5), "Erf"),
+    "gelu that adds an axis": (
+        lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x)), np.full([1] * 5, 0.5, np.float32)),
+        "Erf",
+    ),
+    "gelu with another cubic": (lambda n, x: tanh_gelu(n, x, cubic=0.0447), "Tanh"),
+    "gate of another value": (lambda n, x: n.Mul(n.Sigmoid(n.Neg(x)), x), "Sigmoid"),
+    "sigmoid is an output": (sigmoid_is_an_output, "Sigmoid"),
+}
+
+
+@pytest.mark.parametrize("case", DECLINES)
+def test_declines(case):
+    build, kept = DECLINES[case]
+    assert kept in optimised(build)
+
+
+def step_names(build):
+    net = Net()
+    results = build(net, net.input("x", ["n", 5, 8]))
+    return [step.name for step in net.load(*results).steps]
+
+
+def test_chains_and_residuals_join_their_producer():
+    def block(net, x):
+        return [net.Relu(net.Add(net.Mul(net.MatMul(x, floats(8, 8)), floats(8)), x))]
+
+    assert step_names(block) == ["MatMul+Mul+Add+Relu"]
+
+
+def test_a_value_that_others_read_ends_its_chain():
+    def tapped(net, x):
+        middle = net.Relu(net.MatMul(x, floats(8, 8)))
+        return [net.Exp(net.Neg(middle)), middle]
+
+    assert step_names(tapped) == ["MatMul+Relu", "Neg+Exp"]
+
+
+def test_a_broadcast_value_is_not_computed_again_for_each_reader():
+    def scaled(net, x):
+        return [net.Mul(x, net.Exp(net.ReduceMax(x, [2])))]
+
+    assert step_names(scaled) == ["ReduceMax+Exp", "Mul"]

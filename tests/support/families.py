@@ -1,0 +1,24 @@
+"""One model that uses every family of kernel."""
+
+import numpy as np
+
+from tests.support.net import Net, floats
+
+
+def every_family():
+    net = Net()
+    x, ids = net.input("x", ["n", 3, "h", "w"]), net.input("ids", ["n", "k"], np.int64)
+    y = net.Relu(net.Conv(x, floats(64, 3, 3, 3), floats(64), pads=[1] * 4))
+    y = net.Mish(net.Conv(y, floats(64, 64, 3, 3) / 24, pads=[1] * 4))
+    y = net.Conv(y, floats(64, 1, 3, 3), group=64, pads=[1] * 4)
+    y = net.Conv(y, floats(20, 32, 3, 3) / 17, group=2, pads=[1] * 4, strides=[2, 2])
+    y = net.AveragePool(net.MaxPool(y, kernel_shape=[2, 2]), kernel_shape=[2, 2], pads=[1] * 4)
+    pooled = net.GlobalAveragePool(y)
+    states = net.LayerNormalization(net.Gather(floats(9, 20), net.Div(ids, 2)), floats(20))
+    states = net.Gelu(net.MatMul(states, floats(20, 20)))
+    scores = net.Softmax(net.MatMul(states, net.Transpose(states, perm=[0, 2, 1])))
+    peaks = net.ReduceMax(net.MatMul(scores, states), [2])
+    library = net.Pow(net.Softplus(net.Add(net.Sin(peaks), net.Cos(peaks))), 0.3)
+    rounded = net.Cast(net.Sum(net.Floor(peaks), net.Ceil(peaks), net.Round(peaks)), to=6)
+    feeds = {"x": floats(2, 3, 20, 17), "ids": np.arange(14).reshape(2, 7)}
+    return net.model(pooled, library, rounded), feeds
