@@ -11,7 +11,8 @@ import emery
 from tests.support.net import assert_close, assert_native, floats, onnxruntime_session
 
 FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
-NETWORKS = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
+NETWORKS = ("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50")
+NETWORKS += ("shufflenet", "squeezenet", "vgg19", "zfnet512")
 
 
 def with_seeded_weights(model):
@@ -36,7 +37,7 @@ def with_seeded_weights(model):
     return model
 
 
-@pytest.mark.parametrize("name", NETWORKS.split())
+@pytest.mark.parametrize("name", NETWORKS)
 def test_matches_onnxruntime(name):
     proto = with_seeded_weights(onnx.load(FOLDER / f"light_{name}.onnx"))
     model = emery.load(proto)

@@ -1,6 +1,7 @@
 """Feeds from files or at random, and results to a file."""
 
 import contextlib
+import math
 import os
 import zipfile
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from emery.base import dim
 from emery.base.dtypes import FLOATS, short_name
 from emery.base.errors import Error, LimitError, VariableNotFoundError, unknown_name
 from emery.cli.options import assignments
+from emery.runtime.memory import check_fits
 
 # What a symbol is taken to be when nothing says: 1 on a first axis, which is usually the batch.
 _DEFAULT_SIZE = 32
@@ -77,6 +79,7 @@ def _random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> di
     random, feeds = np.random.default_rng(seed), {}
     for item in model.inputs:
         shape = [dim.evaluate(size, sizes) for size in item.shape]
+        check_fits(math.prod(shape) * item.dtype.itemsize)
         try:
             if item.dtype in FLOATS:
                 feeds[item.name] = random.standard_normal(shape, np.float32).astype(item.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 
 from emery.base.dim import Shape, Size, product, shape_text
 from emery.base.dtypes import short_name
+from emery.base.errors import ModelError
 
 if TYPE_CHECKING:
     from emery.ir.operator import Operator
@@ -105,7 +106,13 @@ class Node:
     def evaluate_constants(self) -> list[np.ndarray]:
         """The results, given that every input's elements are known."""
         arrays = [value and value.array for value in self.inputs]
-        return self.op.run(arrays, self.attributes, [value.dtype for value in self.outputs])
+        results = self.op.run(arrays, self.attributes, [value.dtype for value in self.outputs])
+        for result, value in zip(results, self.outputs, strict=True):
+            if result.shape != value.shape:
+                raise ModelError(
+                    f"its result has shape {shape_text(result.shape)}, not {value.type}"
+                )
+        return results
 
     def optional_input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from emery.base.errors import ModelError
+from emery.ir.attributes import checked_attribute
 from emery.ir.graph import TensorType, Value
 
 ShapeRule = Callable[..., TensorType | list[TensorType]]
@@ -54,7 +55,8 @@ class Operator:
             if parameter.kind is parameter.KEYWORD_ONLY:
                 if required and name not in given:
                     raise ModelError(f"the attribute {name!r} is missing")
-                attributes[name] = given.get(name, parameter.default)
+                value = given.get(name, parameter.default)
+                attributes[name] = checked_attribute(name, value, parameter.annotation)
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 if not inputs or None in inputs[position:]:
                     raise ModelError("an input is missing")

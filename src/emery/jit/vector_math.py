@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from emery.base.dtypes import F32, I32
-from emery.jit.expr import Expr, at_least, at_most, multiply_add
+from emery.jit.expr import Expr, at_least, at_most, intrinsic, multiply_add
 
 # (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
 _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
@@ -59,6 +59,12 @@ def exp_of_nonpositive(x: Expr) -> Expr:
     """Cheaper than `exp`. At the lower clamp the exponent field is zero, so the result is too."""
     factor, bits = _reduced_exp(at_least(x, -88.0))
     return factor * _two_to_the(bits)
+
+
+def log1p(x: Expr) -> Expr:
+    """The C library's logarithm, corrected for the rounding of 1 + x."""
+    rounded = x + 1.0
+    return intrinsic("log", rounded) + (x - (rounded - 1.0)) / rounded
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -185,8 +185,10 @@ class Fold:
         self._identity, self._combine = identity, combine
         self._parts = [code.variable(identity.splat(code.target.lanes)) for _ in range(UNROLL)]
 
-    def add_row(self, code: KernelCode, length: Index, term: Callable[[Lanes], Expr]) -> "Fold":
-        for block in vector_blocks(code, length, unroll=UNROLL):
+    def add_row(
+        self, code: KernelCode, length: Index, term: Callable[[Lanes], Expr], start: Index = 0
+    ) -> "Fold":
+        for block in vector_blocks(code, length, start, UNROLL):
             for part, lanes in zip(self._parts, block, strict=False):
                 value = term(lanes).to(self._identity.dtype)
                 if lanes.mask is not None:

@@ -2,21 +2,20 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from emery.base import dim
-from emery.base.dim import Shape
+from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, F64
-from emery.jit.expr import Expr, Index, at_least, intrinsic
+from emery.jit.expr import Expr, Index, at_least, at_most, intrinsic, select
 from emery.jit.memory import Pointer
 from emery.jit.target import Target
-from emery.jit.vector_math import exp_of_nonpositive
+from emery.jit.vector_math import exp_of_nonpositive, log1p
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Fold, Lanes, Walk, vectors
 
-# Rows that may be longer than this are summed in f64.
-_LONGEST_F32_SUM = 8192
+_LONGEST_F32_SUM = 4096
 
 
 @dataclass(frozen=True)
@@ -37,24 +36,30 @@ class Softmax:
 
     def _row(self, code: KernelCode, source: Pointer, output: Pointer) -> None:
         length = code.size(self.shape[-1])
-        # This maximum may miss a NaN, but the sum below cannot.
+        # This maximum may miss a NaN, but the sums below cannot.
         peaks = Fold(code.constant(-math.inf, F32), at_least)
         peak = peaks.add_row(code, length, lambda lanes: lanes.load(source)).result()
 
+        def shifted(lanes: Lanes) -> Expr:
+            return lanes.load(source) - peak
+
         def store_power(lanes: Lanes) -> Expr:
-            power = exp_of_nonpositive(lanes.load(source) - peak)
+            power = exp_of_nonpositive(shifted(lanes))
             lanes.store(output, power)
             return power
 
-        total = (
-            Fold(code.constant(0, F32), operator.add).add_row(code, length, store_power).result()
-        )
+        def power_below_peak(lanes: Lanes) -> Expr:
+            x = shifted(lanes)
+            return select(x.eq(0), 0, exp_of_nonpositive(x))
+
         if self.logarithmic:
-            shift = intrinsic("log", total)
+            # The peak's own 1 is kept out of the sum, where it would swamp small terms.
+            ties = _sum(code, self.shape[-1], lambda lanes: shifted(lanes).eq(0)) - 1
+            shift = log1p((_sum(code, self.shape[-1], power_below_peak) + ties).to(F32))
             for lanes in vectors(code, length):
-                lanes.store(output, lanes.load(source) - peak - shift)
+                lanes.store(output, shifted(lanes) - shift)
         else:
-            scale = 1.0 / total
+            scale = (1.0 / _sum(code, self.shape[-1], store_power)).to(F32)
             for lanes in vectors(code, length):
                 lanes.store(output, lanes.load(output) * scale)
 
@@ -78,16 +83,26 @@ class Standardise:
 
     def _row(self, code: KernelCode, source: Pointer, offsets: list[Index]) -> None:
         length = code.size(self.shape[-1])
-        dtype = F32 if dim.always_at_most(self.shape[-1], _LONGEST_F32_SUM) else F64
-        zero, count = code.constant(0, dtype), code.index(length).to(dtype)
-        total = Fold(zero, operator.add).add_row(code, length, lambda lanes: lanes.load(source))
-        mean = (total.result() / count).to(F32)
+
+        def average(term: Callable[[Lanes], Expr]) -> Expr:
+            total = _sum(code, self.shape[-1], term)
+            return total / code.index(length).to(total.dtype)
 
         def squared_distance(lanes: Lanes) -> Expr:
             centred = lanes.load(source) - mean
             return centred * centred
 
-        variance = Fold(zero, operator.add).add_row(code, length, squared_distance).result() / count
-        scale = (1.0 / intrinsic("sqrt", variance + self.epsilon)).to(F32)
+        mean = average(lambda lanes: lanes.load(source)).to(F32)
+        scale = (1.0 / intrinsic("sqrt", average(squared_distance) + self.epsilon)).to(F32)
         for lanes in vectors(code, length):
             self.epilogue.store(lanes, offsets, (lanes.load(source) - mean) * scale)
+
+
+def _sum(code: KernelCode, length: Size, term: Callable[[Lanes], Expr]) -> Expr:
+    """In f64, of runs that are short enough to be summed in f32 without drifting."""
+    total, count = code.variable(code.constant(0, F64)), code.size(length)
+    for start in code.loop(count, step=_LONGEST_F32_SUM):
+        run = Fold(code.constant(0, F32), operator.add)
+        run.add_row(code, at_most(count - start, _LONGEST_F32_SUM), term, start)
+        total.value += run.result().to(F64)
+    return total.value

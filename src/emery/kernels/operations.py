@@ -68,10 +68,7 @@ def _hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
 
 
 def _softplus(x: Expr) -> Expr:
-    small = vector_math.exp_of_nonpositive(-_absolute(x))
-    rounded = small + 1.0
-    # log(1 + small), corrected for the rounding of that sum.
-    return at_least(x, 0) + (intrinsic("log", rounded) + (small - (rounded - 1.0)) / rounded)
+    return at_least(x, 0) + vector_math.log1p(vector_math.exp_of_nonpositive(-_absolute(x)))
 
 
 def _mish(x: Expr) -> Expr:

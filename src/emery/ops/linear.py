@@ -37,14 +37,14 @@ def _gemm_type(
     transB: int,
     **_: float,
 ) -> TensorType:
-    check_rank(a, 2, 2)
+    check_rank(a, 1)
     check_rank(b, 2, 2)
-    rows, left_depth = a.shape[::-1] if transA else a.shape
+    *rows, left_depth = (*a.shape[:-2], *a.shape[-2:][::-1]) if transA else a.shape
     right_depth, columns = b.shape[::-1] if transB else b.shape
     constraints.equal(left_depth, right_depth, _INNER_SIZES)
     if c:
-        constraints.broadcast_to(c.shape, (rows, columns), "the bias")
-    return TensorType(common_dtype([a, b, c], NUMBERS), (rows, columns))
+        constraints.broadcast_to(c.shape, (*rows, columns), "the bias")
+    return TensorType(common_dtype([a, b, c], NUMBERS), (*rows, columns))
 
 
 @operator("Gemm", _gemm_type)
@@ -58,7 +58,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> ndarray:
-    result = matmul(a.T if transA else a, b.T if transB else b)
+    result = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     if alpha != 1:
         result = result * alpha
     if c is None or beta == 0:

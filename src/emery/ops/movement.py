@@ -1,7 +1,7 @@
 """Operators that rearrange, cut, join or extend tensors."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy import ndarray
@@ -213,10 +213,10 @@ def _pad_type(
     margins = pad_margins(x, pads, axes)
     if margins is None:
         return TensorType(x.dtype, constraints.unknown(x.rank))
-    for size, (before, after) in zip(x.shape, margins, strict=True):
-        cropped = dim.maximum(-before, 0) + dim.maximum(-after, 0)
-        constraints.at_least(size, cropped, "an axis and what negative pads take from it")
-    return TensorType(x.dtype, tuple(s + sum(m) for s, m in zip(x.shape, margins, strict=True)))
+    shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
+    for size in shape:
+        constraints.at_least(size, 0, "a padded size and zero")
+    return TensorType(x.dtype, shape)
 
 
 @operator("Pad", _pad_type)
@@ -226,18 +226,21 @@ def pad(
     fill: ndarray | None = None,
     axes: ndarray | None = None,
     *,
-    mode: Any = "constant",
+    mode: str = "constant",
 ) -> ndarray:
     margins = _margins(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
-    kept = zip(x.shape, margins, strict=True)
-    crop: Any = (*(slice(max(-first, 0), size + min(last, 0)) for size, (first, last) in kept), ...)
-    x = x[crop]
     widths = [(max(before, 0), max(after, 0)) for before, after in margins]
+
+    def cropped(x: ndarray) -> ndarray:
+        cuts = zip(x.shape, margins, strict=True)
+        index: Any = (slice(max(-b, 0), max(size + min(a, 0), 0)) for size, (b, a) in cuts)
+        return x[tuple(index)]
+
     if not widths:
         return x
     if mode == "constant":
-        return np.pad(x, widths, constant_values=0 if fill is None else fill.reshape(()))
-    return np.pad(x, widths, mode)
+        return cropped(np.pad(x, widths, constant_values=0 if fill is None else fill.reshape(())))
+    return np.pad(cropped(x), widths, cast(Any, mode))
 
 
 def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType:

@@ -32,7 +32,10 @@ def softmax(x: ndarray, *, axis: int = -1) -> ndarray:
 @operator("LogSoftmax", _softmax_type)
 def log_softmax(x: ndarray, *, axis: int = -1) -> ndarray:
     shifted = _below_maximum(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The peak's own 1 is kept out of the sum, where it would swamp small terms.
+    is_peak = shifted == 0
+    others = np.where(is_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + (is_peak.sum(axis, keepdims=True) - 1))
 
 
 def _standardised(x: ndarray, first_axis: int, epsilon: float) -> ndarray:

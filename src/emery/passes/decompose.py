@@ -11,7 +11,8 @@ from emery.ir.rewrite import Rewriter
 def _gemm(build: Rewriter, node: Node) -> Value:
     a, b, *bias = node.operands
     attributes = node.attributes
-    a = build.transpose(a, (1, 0)) if attributes["transA"] else a
+    if attributes["transA"] and a.rank > 1:
+        a = build.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
     b = build.transpose(b, (1, 0)) if attributes["transB"] else b
     result = build.op("Mul", build.op("MatMul", a, b), build.constant(attributes["alpha"], F32))
     if not bias or attributes["beta"] == 0:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from emery.plan.views import Buffer
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2**21
+_PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 # An arena this small is kept for the next call whatever that needs.
 _ALWAYS_KEPT_BYTES = 2**24
 
@@ -20,12 +22,21 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
 
 
+def check_fits(size: int) -> None:
+    """A system that overcommits would grant any size, and end the process when it is used."""
+    if size > _PHYSICAL_BYTES:
+        raise LimitError(
+            f"these sizes need {size:,} bytes of memory, but the machine has {_PHYSICAL_BYTES:,}"
+        )
+
+
 def allocate(size: int) -> np.ndarray:
     """Zeroed, page-aligned bytes that go back to the system when dropped."""
+    check_fits(size)
     slack = 2 * _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 1
     try:
         mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
+    except OSError:
         raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
     memory = np.frombuffer(mapping, np.uint8)
     if slack == 1:
@@ -86,6 +97,7 @@ class Arena:
 
 def guarded(size: int) -> np.ndarray:
     """For the debug arena: bytes that read as NaN, and end at a page that may not be touched."""
+    check_fits(size)
     page, usable = mmap.PAGESIZE, aligned(size, mmap.PAGESIZE)
     memory = np.frombuffer(mmap.mmap(-1, usable + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
     memory[page : page + usable] = 0xFF

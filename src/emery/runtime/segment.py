@@ -20,10 +20,10 @@ from emery.plan.views import Buffer
 from emery.runtime.call import Call
 from emery.runtime.executor import executor
 from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
-from emery.runtime.memory import aligned, guarded
+from emery.runtime.memory import aligned, check_fits, guarded
 
 _BINDINGS_KEPT = 16
-MAX_TENSOR_BYTES = 2**46
+MAX_UNITS = 2**40
 
 
 class Binding(NamedTuple):
@@ -55,21 +55,23 @@ class SegmentLayout:
         self._scratch = self._enlist([step.kernel.scratch_bytes for step in segment.steps])
         self._slots = [self._enlist([buffer.nbytes for buffer in slot]) for slot in segment.slots]
         self._shapes = [self._enlist(buffer.shape) for buffer in created]
-        self._limited = self._enlist([buffer.nbytes for buffer in segment.buffers])
-        self._limited += self._enlist([step.kernel.units for step in segment.steps])
+        self._created_bytes = self._enlist([buffer.nbytes for buffer in created])
+        self._units = self._enlist([step.kernel.units for step in segment.steps])
         self.symbols = sorted(dim.symbols_of(self._sizes))
         self._evaluate = compile_sizes(self._sizes)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
         values = self._evaluate(sizes)
-        if max(values[index] for index in self._limited) > MAX_TENSOR_BYTES:
-            raise LimitError(f"these sizes need a tensor of more than {MAX_TENSOR_BYTES:,} bytes")
+        if max(values[index] for index in self._units) > MAX_UNITS:
+            raise LimitError(f"these sizes give a step more than {MAX_UNITS:,} units of work")
         # A stride that is never taken may be of any size, so it is allowed to wrap.
         words = np.array([value % 2**64 for value in values], np.uint64).view(I64)
         table = words[self._table_words]
-        table[1] = scratch = aligned(max(values[index] for index in self._scratch), 128)
+        scratch = aligned(max(values[index] for index in self._scratch), 128)
         slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
+        check_fits(total + sum(values[index] for index in self._created_bytes))
+        table[1] = scratch
         shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
         return Binding(table, table.ctypes.data, total, np.array(offsets, I64), shapes)
 

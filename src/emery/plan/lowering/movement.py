@@ -77,7 +77,8 @@ def pad_into(
     else:
         steps.copy(steps.view(fill).regrouped(()), padded, part="fill")
     for axis, (before, after) in enumerate(margins):
-        kept = source.shape[axis] + dim.minimum(before, 0) + dim.minimum(after, 0)
+        cropped = dim.minimum(before, 0) + dim.minimum(after, 0)
+        kept = source.shape[axis] if cropped == 0 else dim.maximum(source.shape[axis] + cropped, 0)
         source = source.cut(axis, dim.maximum(-before, 0), kept)
         padded = padded.cut(axis, dim.maximum(before, 0), kept)
     steps.copy(source, padded, part="pad")

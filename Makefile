@@ -1,0 +1,47 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-models test-install lint bench clean
+
+demo: $(VENV)/.has-emery
+	$(BIN)/emery demo
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-models: $(VENV)/.has-test
+	$(BIN)/pytest -q -m real_models
+
+test-install: $(VENV)/.has-test
+	$(BIN)/pytest -q -m install
+
+lint: $(VENV)/.has-lint $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-test $(VENV)/.has-openvino
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-emery: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+# Its one dependency besides NumPy is a telemetry package.
+$(VENV)/.has-openvino: | $(BIN)/python
+	$(INSTALL) --no-deps 'openvino==2026.5.*'
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,38 @@
+"""Check an attribute against the annotation that its operator gives it."""
+
+import operator
+from collections.abc import Sequence
+from numbers import Real
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
+
+import numpy as np
+
+from emery.base.errors import ModelError
+
+
+def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
+    """`value` in plain, hashable Python types."""
+    try:
+        return _converted(value, annotation)
+    except TypeError:
+        wanted = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        wanted = wanted.removeprefix("collections.abc.")
+        raise ModelError(f"the attribute {name!r} must be {wanted}, not {value!r:.80}") from None
+
+
+def _converted(value: Any, annotation: Any) -> Any:
+    if isinstance(annotation, UnionType):
+        (present,) = set(get_args(annotation)) - {NoneType}
+        return None if value is None else _converted(value, present)
+    if get_origin(annotation) is Sequence:
+        return tuple(_converted(item, *get_args(annotation)) for item in value)
+    if annotation is int:
+        return operator.index(value)
+    if annotation is float and isinstance(value, Real):
+        return float(value)
+    if annotation is np.dtype:
+        return np.dtype(value)
+    if annotation is Any or isinstance(value, annotation):
+        return value
+    raise TypeError

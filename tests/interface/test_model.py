@@ -1,0 +1,229 @@
+"""Loading options, feeds and results."""
+
+import numpy as np
+import pytest
+
+import emery
+from emery import Dim
+from tests.support.net import Net, floats, small_integers
+
+WEIGHTS, X = small_integers(4, 3), small_integers(2, 4)
+
+
+def two_layers():
+    net = Net()
+    hidden = net.MatMul(net.input("x", ["batch", 4]), WEIGHTS, name="layer", out="hidden")
+    proto = net.model(net.Relu(hidden, name="act", out="y"), net.Neg("x", name="flip", out="z"))
+    proto.metadata_props.add(key="alphabet", value="äbc")
+    return proto
+
+
+@pytest.fixture(params=["native", "reference"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def model(backend):
+    return emery.load(two_layers(), backend=backend)
+
+
+def test_the_description():
+    model, batch = emery.load(two_layers()), Dim.parse("batch")
+    assert [(i.name, i.dtype, i.shape) for i in model.inputs] == [("x", np.float32, (batch, 4))]
+    assert [(o.name, o.shape) for o in model.outputs] == [("y", (batch, 3)), ("z", (batch, 4))]
+    assert model.metadata == {"alphabet": "äbc"}
+    steps = [(step.executor, step.nodes) for step in model.steps]
+    assert steps == [("native", ("layer", "act")), ("native", ("flip",))]
+    assert {s.executor for s in emery.load(two_layers(), backend="reference").steps} == {"numpy"}
+
+
+def test_named_and_positional_calls(model):
+    results = model.run({"x": X})
+    assert list(results) == ["y", "z"]
+    np.testing.assert_array_equal(results["y"], np.maximum(X @ WEIGHTS, 0), strict=True)
+    np.testing.assert_array_equal(model(X)[1], -X)
+
+
+def test_any_tensor_can_be_an_output(model, backend):
+    assert list(model.run({"x": X}, ["z"])) == ["z"]
+    results = model.run({"x": X}, ["hidden", "x", "y"])
+    assert list(results) == ["hidden", "x", "y"]
+    np.testing.assert_array_equal(results["hidden"], X @ WEIGHTS)
+    cut = emery.load(two_layers(), outputs=["hidden"], backend=backend)
+    np.testing.assert_array_equal(cut(X), X @ WEIGHTS)
+
+
+def unaligned(array):
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+        np.asfortranarray,
+        lambda x: x[::-1, ::-1],
+        lambda x: np.broadcast_to(x[0], x.shape),
+        lambda x: np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape),
+        unaligned,
+        lambda x: x.astype(x.dtype.newbyteorder()),
+        lambda x: x.tolist(),
+        lambda x: x.astype(int).tolist(),
+        np.ma.array,
+        memoryview,
+    ],
+)
+def test_any_layout_gives_the_result_of_a_plain_copy(model, disguise):
+    feed = disguise(X)
+    np.testing.assert_array_equal(model(feed)[0], model(np.array(feed, np.float32))[0])
+
+
+def test_results_belong_to_the_caller(backend):
+    net = Net()
+    x, stored = net.input("x", [2, 4]), net.constant(X)
+    y = net.Relu(x)
+    names = [x, stored, y, net.Identity(y), net.Reshape(y, [8]), net.Transpose(x), net.Neg(stored)]
+    model, feed = net.load(*names, backend=backend), X.copy()
+    first = model(feed)
+    expected = [result.copy() for result in first]
+    second = model(feed + 1)
+    arrays = [feed, *first, *second]
+    assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+    for result, wanted in zip(first, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+        result[...] = 99
+    for result, wanted in zip(model(feed), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda m: m.run({"x": X, "xx": X}), emery.VariableNotFoundError, "'xx'; did you mean 'x'"),
+        (lambda m: m.run({}), emery.VariableNotFoundError, r"missing input: 'x' \(f32\[batch, 4\]"),
+        (lambda m: m.run({"x": X}, ["hiden"]), emery.VariableNotFoundError, "mean 'hidden'"),
+        (lambda m: m.run(X), emery.VariableNotFoundError, "ndarray"),
+        (lambda m: m(X, X), emery.VariableNotFoundError, "takes 1 inputs.*got 2"),
+        (lambda m: m(X.astype(float)), emery.DtypeMismatchError, "'x' must be f32, but is f64"),
+        (lambda m: m(None), emery.DtypeMismatchError, "'x' must be f32, but is NoneType"),
+        (lambda m: m([["a"] * 4]), emery.DtypeMismatchError, "'x' must be f32"),
+        (lambda m: m([[1, 2], [3]]), emery.DimensionMismatchError, "'x' is not an array"),
+        (lambda m: m(X[0]), emery.DimensionMismatchError, r"'x'.*\[batch, 4\], but has \[4\]"),
+        (lambda m: m(X.T), emery.DimensionMismatchError, r"\[4, 2\]: axis 1 must be 4"),
+    ],
+)
+def test_a_bad_call_names_its_cause_and_spoils_nothing(model, call, error, message):
+    with pytest.raises(error, match=message):
+        call(model)
+    np.testing.assert_array_equal(model(X)[1], -X)
+
+
+def test_python_numbers_must_fit_an_integer_input():
+    net = Net()
+    model = net.load(net.Abs(net.input("x", ["n"], np.int8)))
+    assert model([-5, 127]).tolist() == [5, 127]
+    for bad in ([128], [1.5], [2**70]):
+        with pytest.raises(emery.DtypeMismatchError):
+            model(bad)
+
+
+@pytest.mark.parametrize("name", ["n", "?", -1, None])
+def test_axes_named_alike_need_not_be_equal(backend, name):
+    net = Net()
+    model = net.load(
+        net.Concat(net.input("a", [name]), net.input("b", [name]), axis=0), backend=backend
+    )
+    for a, b in [(2, 2), (3, 5), (0, 1), (4, 4)]:
+        np.testing.assert_array_equal(model(floats(a), floats(b)), [*floats(a), *floats(b)])
+
+
+def test_names_that_cannot_hold_do_not_stop_a_model():
+    net = Net()
+    shorter = net.Concat(net.input("a", ["n"]), [0.0], axis=0)
+    model = net.load(net.MatMul(shorter, net.input("b", ["n"])))
+    assert model([1, 2], [3, 4, 5]) == 11
+
+
+def test_sizes_that_an_operator_needs_equal(backend):
+    net = Net()
+    y = net.Add(net.input("a", ["n"]), net.input("b", ["n"]), name="sum")
+    model = net.load(y, backend=backend)
+    with pytest.raises(emery.DimensionMismatchError, match=r"'sum'.*3.*5.*input 'b'.*input 'a'"):
+        model(floats(3), floats(5))
+    assert model([1], [1, 2]).tolist() == [2, 3]
+
+
+def test_facts_replace_the_files_types():
+    net = Net()
+    y = net.Concat(net.input("a", [1, 1]), net.input("b", None), axis=1)
+    with pytest.raises(emery.ModelError, match="input 'b' no shape"):
+        net.load(y)
+    model = net.load(y, inputs={"a": "_, 2*S+1, i64", "b": "N,min(S,3),i64"})
+    assert model.outputs[0].shape[1] == Dim.parse("2*S+1+min(3,S)")
+    assert model([[1, 2, 3]], [[4]]).tolist() == [[1, 2, 3, 4]]
+    for a, b in ([[1, 2]], [[4]]), ([[1, 2, 3]], [[4, 5]]):
+        with pytest.raises(emery.DimensionMismatchError, match="must have shape"):
+            model(a, b)
+
+
+def test_a_symbol_repeated_in_facts_means_equal_sizes():
+    net = Net()
+    y = net.Concat(net.input("a", ["n"]), net.input("b", ["n"]), axis=0)
+    with pytest.raises(emery.DimensionMismatchError, match=r"'b'.*N = 3 from axis 0 of input 'a'"):
+        net.load(y, inputs={"a": "N", "b": "N"})(floats(3), floats(5))
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"inputs": {"y": "1,4"}}, emery.VariableNotFoundError),
+        ({"inputs": {"x": "1,,4"}}, emery.ModelError),
+        ({"inputs": {"x": "-1,4"}}, emery.ModelError),
+        ({"inputs": {"x": "f32,4"}}, emery.ModelError),
+        ({"inputs": {"x": "A*B,4"}}, emery.ModelError),
+        ({"inputs": {"x": (1, 4)}}, emery.ModelError),
+        ({"inputs": {"x": "1,5"}}, emery.DimensionMismatchError),
+        ({"inputs": {"x": "i64"}}, emery.DtypeMismatchError),
+        ({"outputs": []}, emery.VariableNotFoundError),
+        ({"threads": 0}, emery.BackendError),
+        ({"threads": 1.5}, emery.BackendError),
+        ({"backend": "gpu"}, emery.BackendError),
+        ({"precision": "f8"}, emery.BackendError),
+    ],
+)
+def test_bad_options(options, error):
+    with pytest.raises(error):
+        emery.load(two_layers(), **options)
+
+
+def test_a_stored_value_that_is_also_an_input_can_be_fed(backend):
+    net = Net()
+    net.constant([1.0, 2.0], net.input("w", [2]))
+    model = net.load(net.Add(net.input("x", [2]), net.Neg("w"), out="y"), backend=backend)
+    assert [item.name for item in model.inputs] == ["x"]
+    assert len(model.steps) == (1 if backend == "native" else 2)
+    assert model.run({"x": [0, 0], "w": [5, 6]})["y"].tolist() == [-5, -6]
+    assert model([0, 0]).tolist() == [-1, -2]
+
+
+def test_a_size_that_depends_on_data_splits_the_plan():
+    net = Net()
+    x = net.input("x", ["n"])
+    kept = net.Gather(net.Neg(x), net.Squeeze(net.NonZero(net.Relu(x)), [0]))
+    model = net.load(net.Add(kept, net.input("y", ["m"]), name="sum"))
+    assert [s.executor for s in model.steps].count("numpy") == 1
+    assert model([1, -2, 3], [10, 20]).tolist() == [9, 17]
+    assert model([-1], [10]).tolist() == []
+    with pytest.raises(emery.DimensionMismatchError, match=r"'sum'.*NonZero"):
+        model([1, 2, 3], [10, 20])
+
+
+def test_sizes_beyond_any_memory_are_refused(backend):
+    net = Net()
+    x = net.input("x", ["n", 0])
+    model = net.load(net.MatMul(x, net.Transpose(x)), backend=backend)
+    for rows in (2**21, 2**40):
+        with pytest.raises(emery.LimitError):
+            model(np.empty((rows, 0), np.float32))
+    assert model(np.empty((2, 0), np.float32)).tolist() == [[0, 0], [0, 0]]
