@@ -53,7 +53,8 @@ def host_targets() -> dict[str, Target]:
         if target.architecture == portable.architecture and all(map(features.get, needed))
     ]
     if usable and features:
-        usable[0] = replace(usable[0], cpu=llvm.get_host_cpu_name(), features=features.flatten())
+        tuned = f"{features.flatten()},{usable[0].features}".rstrip(",")
+        usable[0] = replace(usable[0], cpu=llvm.get_host_cpu_name(), features=tuned)
     return {target.name: target for target in (*usable, portable)}
 
 

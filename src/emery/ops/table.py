@@ -64,13 +64,11 @@ def moves_sizes(name: str, data_inputs: int | None = 1) -> Propagation:
     """Propagate by running the operator itself, which only moves its first `data_inputs`."""
 
     def propagate(*inputs: Value | None, **attributes: Any) -> np.ndarray | None:
-        arrays = []
-        for position, value in enumerate(inputs):
-            is_data = data_inputs is None or position < data_inputs
-            array = value and (value.known if is_data else value.array)
-            if value and array is None:
-                return None
-            arrays.append(array.astype(object) if is_data and array is not None else array)
+        data, controls = inputs[:data_inputs], inputs[data_inputs:] if data_inputs else ()
+        known = [value.known for value in data if value and value.known is not None]
+        if len(known) < len(data) or any(value and value.array is None for value in controls):
+            return None
+        arrays = [*(array.astype(object) for array in known), *(v and v.array for v in controls)]
         return OPERATORS[name].evaluate(*arrays, **attributes)
 
     return propagate
