@@ -12,7 +12,13 @@ from pathlib import Path
 
 import platformdirs
 
-_EXPORT_REQUIREMENTS = ("torch==2.13.0", "transformers<5", "onnx", "onnxscript")
+_EXPORT_REQUIREMENTS = (
+    "torch==2.13.0",
+    "transformers<5",
+    "onnxscript",
+    "optimum-onnx",
+    "onnxruntime",
+)
 
 
 def cache_folder() -> Path:
@@ -63,14 +69,36 @@ def _export_python() -> Path:
     return python
 
 
-def _from_pytorch(name: str) -> Path:
+def _made_by(script: str, argument: str | Path, name: str) -> Path:
     path = cache_folder() / f"{name}.onnx"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        script = Path(__file__).with_name("export_pytorch.py")
-        subprocess.run([_export_python(), script, name, partial], check=True)
+        command = [_export_python(), Path(__file__).with_name(script), argument, partial]
+        subprocess.run(command, check=True)
         partial.replace(path)
     return path
+
+
+def _from_pytorch(name: str) -> Path:
+    return _made_by("export_pytorch.py", name, name)
+
+
+def _from_optimum(repository: str) -> Callable[[str], Path]:
+    def export(name: str) -> Path:
+        folder = cache_folder() / name
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            command = [_export_python().with_name("optimum-cli"), "export", "onnx"]
+            task = ["--model", repository, "--task", "text-generation-with-past"]
+            subprocess.run([*command, *task, partial], check=True)
+            partial.replace(folder)
+        return folder / "model.onnx"
+
+    return export
+
+
+def _in_four_bits(original: str) -> Callable[[str], Path]:
+    return lambda name: _made_by("quantize_4bit.py", model_path(original), name)
 
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -83,6 +111,9 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "mobilenetv2": _from_pytorch,
     "bert": _from_pytorch,
     "bert-dynamo": _from_pytorch,
+    "smollm": _from_optimum("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "smollm-q4": _in_four_bits("smollm"),
+    "distilgpt2": _from_optimum("distilbert/distilgpt2"),
     "minilm": _from_hub(_MINILM, "onnx/model.onnx", "759c3cd2b7fe"),
     "minilm-int8": _from_hub(_MINILM, "onnx/model_quantized.onnx", "afdb6f1a0e45"),
     "piper": _from_hub("rhasspy/piper-voices", _PIPER, "6f52a751e234"),

@@ -65,13 +65,8 @@ class Model:
         self._usual = _Request(_names(source.outputs if outputs is None else outputs), frozenset())
         self._variants: dict[tuple[_Request, bool], Variant] = {}
         self._bindings: dict[tuple[_Request, Shapes], tuple[Program, dict[str, int]]] = {}
-        try:
-            self._main = self._variant(self._usual, shared=True)
-            self._names_hold = True
-        except DimensionMismatchError:
-            self._main = self._variant(self._usual, shared=False)
-            self._names_hold = False
-        declared = types.shared if self._names_hold else types.separate
+        self._main = self._variant(self._usual, shared=True)
+        declared = types.shared | self._main.input_types
         listed = types.required if outputs is None else self._main.input_types
         self.inputs = tuple(TensorInfo(name, *declared[name]) for name in listed)
         self.outputs = tuple(TensorInfo(name, *t) for name, t in self._main.output_types.items())
@@ -123,7 +118,7 @@ class Model:
                 raise unknown_name("input", name, self._types.required)
             arrays[name] = plain_array(name, feed, declared[name].dtype)
         request = _Request(outputs, self._optional.intersection(arrays))
-        variant = self._variant(request, self._names_hold)
+        variant = self._variant(request, shared=True)
         try:
             shapes = tuple([arrays[name].shape for name in variant.input_types])
         except KeyError:
@@ -157,9 +152,14 @@ class Model:
             fed = request.overridden.union(self._types.required)
             fed &= self._source.needed_inputs(request.outputs)
             inputs = {name: type_ for name, type_ in types.items() if name in fed}
-            variant = Variant(self._source, inputs, request.outputs, self._settings)
+            try:
+                variant = Variant(self._source, inputs, request.outputs, self._settings)
+            except DimensionMismatchError:
+                if not shared:
+                    raise
+                variant = self._variant(request, shared=False)
             if len(self._variants) >= _VARIANTS_KEPT:
-                self._variants = {(self._usual, self._names_hold): self._main}
+                self._variants = {(self._usual, True): self._main}
                 self._bindings.clear()
             self._variants[request, shared] = variant
         return variant

@@ -11,7 +11,7 @@ from emery.base.errors import BackendError
 
 @dataclass(frozen=True)
 class Target:
-    """Generators read only `lanes` (of f32 in a vector) and `registers`; LLVM does the rest."""
+    """Generators differ only by `lanes` (of f32), `registers` and `multiplies_by_lane`."""
 
     name: str
     triple: str
@@ -24,6 +24,11 @@ class Target:
     def architecture(self) -> str:
         machine = self.triple.partition("-")[0]
         return "aarch64" if machine == "arm64" else machine
+
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether one lane of a register can multiply a vector with no broadcast first."""
+        return self.architecture == "aarch64"
 
 
 AVX512 = Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", "", lanes=16, registers=32)

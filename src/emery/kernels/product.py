@@ -6,7 +6,6 @@ product whose rows are found, tap by tap, through a table of addresses.
 """
 
 import operator
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,8 +24,8 @@ from emery.kernels.panels import pack_panel
 from emery.kernels.tile import PREFETCH_SPACING, Tile, tile_routine
 
 # A block, a group and the next group fit the smallest common L2 cache, 512 KiB.
-_BLOCK_BYTES = int(os.environ.get("BB", 256)) * 1024
-_GROUP_BYTES = int(os.environ.get("GB", 32)) * 1024
+_BLOCK_BYTES = 256 * 1024
+_GROUP_BYTES = 32 * 1024
 _CACHE_LINE = 64
 
 

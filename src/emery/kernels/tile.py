@@ -5,6 +5,7 @@ small and leaves its register allocation the same in all of them.
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from emery.base.dim import Size
@@ -36,8 +37,10 @@ class Tile:
 
 def choose_tile(target: Target, columns: Size) -> Tile:
     def widest(vectors: int) -> Tile:
-        # Beside the sums, registers hold one row of the panel and a broadcast left element.
-        rows = (target.registers - vectors - 1) // vectors
+        # Beside the sums, registers hold one row of the panel, and one broadcast left element
+        # or a vector of them for each row.
+        free = target.registers - vectors
+        rows = free // (vectors + 1) if target.multiplies_by_lane else (free - 1) // vectors
         return Tile(min(rows, _MAX_ROWS), vectors, target.lanes)
 
     def cost(tile: Tile) -> float:
@@ -98,25 +101,28 @@ class _Sums:
         unrolled = depth & -_DEPTH_UNROLL
         for first in code.loop(unrolled, step=_DEPTH_UNROLL):
             starts = [row + first for row in rows]
+            by_lane = code.target.multiplies_by_lane
+            runs = [start.load(_DEPTH_UNROLL) for start in starts if by_lane]
             for k in range(_DEPTH_UNROLL):
                 passed = (k + 1) * row_bytes // PREFETCH_SPACING - k * row_bytes // PREFETCH_SPACING
                 for _ in range(passed):
                     code.pointer(self._prefetch.value, F32).prefetch()
                     self._prefetch.value += self._prefetch_step
-                self._add_outer_product(starts, k)
+                lefts = (run.pick_lanes([k]) for run in runs) if by_lane else (s[k] for s in starts)
+                self._add_outer_product(lefts)
         for last in code.loop(depth, unrolled):
-            self._add_outer_product(rows, last)
+            self._add_outer_product(row[last] for row in rows)
 
     def store(self, output: Pointer) -> None:
         for row, sums in enumerate(self._sums):
             for vector, total in enumerate(sums):
                 (output + (row * self._tile.columns + vector * self._tile.lanes)).store(total.value)
 
-    def _add_outer_product(self, rows: list[Pointer], k: Index) -> None:
+    def _add_outer_product(self, lefts: Iterable[Expr]) -> None:
         lanes, panel = self._tile.lanes, self._code.pointer(self._panel.value, F32)
         right = [(panel + vector * lanes).load(lanes) for vector in range(self._tile.vectors)]
-        for row, sums in zip(rows, self._sums, strict=True):
-            left = row[k].splat(lanes)
+        for element, sums in zip(lefts, self._sums, strict=True):
+            left = element.splat(lanes)
             for total, factor in zip(sums, right, strict=True):
                 total.value = multiply_add(left, factor, total.value)
         self._panel.value += self._panel_step * F32.itemsize

@@ -1,0 +1,13 @@
+"""Quantise a model's matrix products with onnxruntime's quantiser: `quantize_4bit.py IN OUT`."""
+
+import sys
+
+import onnx
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+source, destination = sys.argv[1:]
+quantizer = MatMulNBitsQuantizer(
+    onnx.load(source), block_size=32, is_symmetric=True, accuracy_level=4
+)
+quantizer.process()
+onnx.save(quantizer.model.model, destination)
