@@ -5,6 +5,7 @@ import pytest
 import emery
 from benchmarks.cases import CASES, images, tokens
 from benchmarks.catalog import model_path
+from tests.interface.test_docs import blocks
 from tests.support.net import assert_close, assert_native, onnxruntime_session
 from tests.support.process import ROOT, run_python
 
@@ -50,3 +51,7 @@ def test_the_semantic_search_example():
     source = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     output = run_python(source, ROOT / "examples/semantic_search.py", "How is bread made?")
     assert "dough" in output.splitlines()[1]
+
+
+def test_the_readme_example():
+    assert run_python(blocks(ROOT / "README.md", "python")[0]) == "(1, 4, 384)"

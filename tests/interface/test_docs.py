@@ -1,0 +1,41 @@
+"""The examples in docs/ run as written."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.process import ROOT
+
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_demo_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "src/emery/cli/demo_data/digits.onnx", tmp_path)
+    np.save("x.npy", np.zeros((2, 1, 8, 8), np.float32))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples(page):
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def test_command_line_examples():
+    for line in "".join(blocks(ROOT / "docs/cli.md", "sh")).splitlines():
+        command = [sys.executable, "-m", *line.partition("#")[0].split()]
+        assert subprocess.check_output(command)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
