@@ -1,5 +1,4 @@
 import os
-import sys
 from dataclasses import replace
 
 import pytest
@@ -41,7 +40,7 @@ def target(request, monkeypatch):
             pytest.skip("the real instruction set is tested")
         best = next(iter(usable.values()))
         chosen = replace(best, lanes=model.lanes, registers=model.registers)
-        monkeypatch.setattr(sys.modules["emery.api.load"], "current_target", lambda: chosen)
+        monkeypatch.setattr("emery.api.settings.current_target", lambda: chosen)
         return chosen
     if request.param not in usable:
         pytest.skip(f"this CPU lacks {request.param}")

@@ -1,11 +1,17 @@
 """Emery compiles a neural network to machine code for the CPU that it runs on.
 
-The names in `__all__` are the public interface. Every subpackage is private.
+The names in `__all__` are the public interface. Every other subpackage is private.
 """
 
+from emery import functional, onednn
+from emery.api.bound_model import BoundModel
+from emery.api.builders import Builder, ModelBuilder
+from emery.api.custom_ops import register_op
+from emery.api.dims import Dim
 from emery.api.load import load
 from emery.api.model import Model
-from emery.base.dim import Dim
+from emery.api.model_data import ModelData
+from emery.api.profile_table import VariableProfileTable, VariableProfileTableBuilder
 from emery.base.errors import (
     BackendError,
     DimensionMismatchError,
@@ -22,6 +28,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "BoundModel",
+    "Builder",
     "Dim",
     "DimensionMismatchError",
     "DtypeMismatchError",
@@ -29,8 +37,15 @@ __all__ = [
     "ExecutionError",
     "LimitError",
     "Model",
+    "ModelBuilder",
+    "ModelData",
     "ModelError",
     "UnsupportedOperatorError",
     "VariableNotFoundError",
+    "VariableProfileTable",
+    "VariableProfileTableBuilder",
+    "functional",
     "load",
+    "onednn",
+    "register_op",
 ]

@@ -8,6 +8,7 @@ import emery
 from emery import Dim
 from emery.base import dim
 from emery.base.size_program import compile_sizes
+from emery.base.size_syntax import parse_size
 
 _OPERATIONS = {
     "+": (operator.add, operator.add),
@@ -48,7 +49,7 @@ def test_simplifying_never_changes_the_value(forest, sizes):
 @given(trees)
 def test_text_parses_back(tree):
     size = compute(tree)
-    assert Dim.parse(str(size)) == size
+    assert parse_size(str(size)) == size
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.support.onednn import has_onednn
 from tests.support.process import ROOT
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -26,6 +27,8 @@ def _beside_the_demo_network(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples(page):
+    if "onednn" in page.name and not has_onednn():
+        pytest.skip("oneDNN is not installed")
     exec("\n".join(blocks(page, "python")), {})
 
 

@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import emery
-from emery.base.dtypes import SUPPORTED, named
+from emery.base.dtypes import PLAIN, named
 from tests.support.families import every_family
 from tests.support.net import Net, assert_native, floats, small_integers
 from tests.support.process import run_python
@@ -50,7 +50,7 @@ def test_every_kind_of_source(tmp_path):
         check_linear(source)
 
 
-@pytest.mark.parametrize("name", SUPPORTED.names)
+@pytest.mark.parametrize("name", PLAIN.names)
 def test_tensors_stored_as_lists_or_bytes(name):
     values = small_integers(2, 3, dtype=named(name))
     code = helper.np_dtype_to_tensor_dtype(values.dtype)

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 import emery
+from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
-from emery.formats.onnx import OnnxSource
+from emery.formats.onnx import read_onnx
 from emery.jit.compiler import compile_routine, with_callees
 from emery.jit.target import AVX2, AVX512, NEON, PORTABLE, host_targets
 from emery.passes import optimise
@@ -33,8 +34,8 @@ FAMILIES = {
     ids=lambda target: f"{target.name}-{target.architecture}",
 )
 def test_every_family_compiles_for_every_target(foreign):
-    source = OnnxSource(every_family()[0].SerializeToString())
-    graph = source.build(InputTypes(source, {}).shared, source.outputs)
+    source = read_onnx(every_family()[0].SerializeToString())
+    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
     optimise(graph)
     kernels = [step.kernel.routine for step in plan_native(graph, foreign).steps]
     routines = with_callees([*kernels, *executor_routines(foreign)])

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 import emery
 from tests.support.net import assert_close, assert_native, floats, onnxruntime_session
+from tests.support.onednn import assert_products_offloaded, needs_onednn
 
 FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
 NETWORKS = ("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50")
@@ -37,11 +38,21 @@ def with_seeded_weights(model):
     return model
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_matches_onnxruntime(name):
+def compare(name, **options):
     proto = with_seeded_weights(onnx.load(FOLDER / f"light_{name}.onnx"))
-    model = emery.load(proto)
-    assert_native(model)
+    model = emery.load(proto, **options)
     (item,) = model.inputs
     feeds = {item.name: floats(*item.shape)}
     assert_close(model(feeds[item.name]), onnxruntime_session(proto).run(None, feeds)[0], 1e-4)
+    return model
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_matches_onnxruntime(name):
+    assert_native(compare(name))
+
+
+@needs_onednn
+@pytest.mark.parametrize("name", ["resnet50", "shufflenet", "inception_v1"])
+def test_on_onednn(name):
+    assert_products_offloaded(compare(name, backend="onednn"))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import emery
 from tests.support.net import Net, floats, onnxruntime_session
+from tests.support.onednn import needs_onednn
 
 LARGEST = 60_000
 
@@ -217,13 +218,19 @@ def test_random_graph_in_the_shared_arena(seed, threads):
     compare(seed, threads)
 
 
-def compare(seed, threads):
+@needs_onednn
+@given(seed=st.integers(2**33, 2**34), threads=st.integers(1, 2))
+def test_random_graph_on_onednn(seed, threads):
+    compare(seed, threads, backend="onednn")
+
+
+def compare(seed, threads, backend="native"):
     grower = Grower(seed)
     first, *others = grower.tensors
     extra = grower.random.sample(others, min(len(others), grower.random.randint(0, 3)))
     proto = grower.net.model(*dict.fromkeys(t.name for t in [grower.tensors[-1], *extra]))
     compiled, interpreted = (
-        emery.load(proto, threads=threads),
+        emery.load(proto, threads=threads, backend=backend),
         emery.load(proto, backend="reference"),
     )
     peer = onnxruntime_session(proto)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import emery
+from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
-from emery.formats.onnx import OnnxSource
+from emery.formats.onnx import read_onnx
 from emery.ir.verify import verify
 from emery.jit.target import PORTABLE
 from emery.passes import PASSES
@@ -24,8 +25,8 @@ def optimised(build, shape=(2, 4, 6, 6)):
     names = results if isinstance(results, list) else [results]
     proto, feeds = net.model(*names), {"x": floats(*shape)}
     expected = onnxruntime_session(proto).run(None, feeds)
-    source = OnnxSource(proto.SerializeToString())
-    graph = source.build(InputTypes(source, {}).shared, names)
+    source = read_onnx(proto.SerializeToString())
+    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, names)
     answers = [emery.load(proto).run(feeds)]
     for run_pass in PASSES.values():
         run_pass(graph)

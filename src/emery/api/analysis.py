@@ -41,7 +41,7 @@ def check_sizes(model: Model, sizes: Mapping[str, int]) -> None:
 def engine(model: Model) -> dict[str, Any]:
     settings = model._settings
     return {
-        "target": settings.target.name if settings.native else "numpy",
+        "target": "numpy" if "numpy" in settings.executors else settings.target.name,
         "threads": settings.threads,
     }
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from emery.api.assumptions import Assumptions
 from emery.base import dim
-from emery.base.dim import Dim, Size
-from emery.base.dtypes import SUPPORTED, named
+from emery.base.dim import Size, Symbolic
+from emery.base.dtypes import F32, SUPPORTED, named
 from emery.base.errors import LimitError, ModelError, unknown_name
+from emery.base.size_syntax import parse_size
 from emery.formats.source import Declaration, Source
 from emery.ir.builder import blame
 from emery.ir.graph import MAX_RANK, TensorType
@@ -21,10 +23,11 @@ class InputTypes:
     """Each input's type, in two readings of a name that the file gives to several axes.
 
     In `shared` such axes are one symbol, which is nearly always true and makes the best plan. In
-    `separate` each is its own, for feeds that prove otherwise. The symbols of facts bind in both.
+    `separate` each is its own, for feeds that prove otherwise. The symbols of facts and of
+    assumptions bind in both.
     """
 
-    def __init__(self, source: Source, facts: Mapping[str, str]) -> None:
+    def __init__(self, source: Source, facts: Mapping[str, str], assumed: Assumptions) -> None:
         declarations = source.inputs | source.optional_inputs
         given = {}
         for name, fact in facts.items():
@@ -34,7 +37,8 @@ class InputTypes:
                 given[name] = parse_fact(fact)
         self.required = [name for name in declarations if name in source.inputs or name in facts]
         self._taken = dim.symbols_of(s for _, axes in given.values() for s in axes or () if s)
-        self._symbols: dict[str, Dim] = {}
+        self.assumed = assumed
+        self._symbols: dict[str, Symbolic] = {}
         self.shared: dict[str, TensorType] = {}
         self.separate: dict[str, TensorType] = {}
         for name, declared in declarations.items():
@@ -42,9 +46,11 @@ class InputTypes:
             pairs = list(self._axes(name, declared, axes))
             if len(pairs) > MAX_RANK:
                 raise LimitError(f"input {name!r} has {len(pairs)} axes; the limit is {MAX_RANK}")
-            dtype = declared.dtype if dtype is None else dtype
-            self.shared[name] = TensorType(dtype, tuple(size for size, _ in pairs))
-            self.separate[name] = TensorType(dtype, tuple(size for _, size in pairs))
+            dtype = next(item for item in (dtype, declared.dtype, F32) if item is not None)
+            self.shared[name] = TensorType(dtype, tuple(assumed.apply(size) for size, _ in pairs))
+            self.separate[name] = TensorType(dtype, tuple(assumed.apply(size) for _, size in pairs))
+        for name in sorted(assumed.symbols - self._taken):
+            raise unknown_name("symbol", name, sorted(self._taken))
 
     def _axes(
         self, name: str, declared: Declaration, stated: list[Size | None] | None
@@ -53,14 +59,16 @@ class InputTypes:
         axes = declared.axes if stated is None else stated
         if axes is None:
             raise ModelError(
-                f"the file gives input {name!r} no shape; state it, as in "
+                f"the model gives input {name!r} no shape; state it, as in "
                 f"inputs={{{name!r}: 'N,3,224,224'}}"
             )
         for position, axis in enumerate(axes):
-            if isinstance(axis, int | Dim):
+            if isinstance(axis, int | Symbolic):
                 yield axis, axis
             elif axis in self._symbols:
-                yield self._symbols[axis], self._new_symbol(f"{name}_{position}")
+                shared = self._symbols[axis]
+                binds = str(shared) in self.assumed.symbols
+                yield shared, shared if binds else self._new_symbol(f"{name}_{position}")
             elif axis and re.search(r"[^\W\d]", axis):
                 self._symbols[axis] = self._new_symbol(axis)
                 yield self._symbols[axis], self._symbols[axis]
@@ -68,7 +76,7 @@ class InputTypes:
                 anonymous = self._new_symbol(f"{name}_{position}")
                 yield anonymous, anonymous
 
-    def _new_symbol(self, wanted: str) -> Dim:
+    def _new_symbol(self, wanted: str) -> Symbolic:
         """Symbols are identifiers. Those that start with `_` are kept for sizes found in data."""
         name = re.sub(r"\W+", "_", wanted).strip("_")
         if not name.isidentifier() or keyword.iskeyword(name):
@@ -87,7 +95,7 @@ def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:
     dtype = named(items.pop().lower()) if items and items[-1].lower() in SUPPORTED.names else None
     if dtype is not None and not items:
         return dtype, None
-    axes = [None if item in (_UNKNOWN, "?") else Dim.parse(item) for item in items]
+    axes = [None if item in (_UNKNOWN, "?") else parse_size(item) for item in items]
     for axis in axes:
         if isinstance(axis, int) and axis < 0:
             raise ModelError(f"a size cannot be {axis}; write {_UNKNOWN} for an unknown one")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
-from emery.base.dim import Dim
+from emery.base.dim import Symbolic
 from emery.base.dtypes import BOOL, FLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError
 from emery.ir.graph import TensorType
@@ -20,6 +20,8 @@ _LARGEST_SYMBOL = 2**48
 
 def plain_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
     """`feed` as dense, aligned memory of `dtype`. It is copied only if it is not that already."""
+    if dtype.hasobject:
+        return _strings(name, feed)
     if type(feed) is np.ndarray and feed.dtype == dtype:
         flags = feed.flags
         if flags.c_contiguous and flags.aligned:
@@ -28,10 +30,18 @@ def plain_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
         array = np.asarray(feed)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DimensionMismatchError(f"input {name!r} is not an array: {error}") from None
-    if array.dtype.newbyteorder("=") != dtype and not _converts(feed, array, dtype):
+    if short_name(array.dtype) != short_name(dtype) and not _converts(feed, array, dtype):
         came = short_name(array.dtype) if array.dtype != object else type(feed).__name__
         raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but is {came}")
     return np.require(array, dtype, ["C", "A", "E"])
+
+
+def _strings(name: str, feed: Any) -> np.ndarray:
+    array = np.array(feed, object, order="C")
+    for item in array.flat:
+        if not isinstance(item, str | bytes):
+            raise DtypeMismatchError(f"input {name!r} must hold strings, not {type(item).__name__}")
+    return array
 
 
 def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
@@ -56,11 +66,11 @@ class SymbolBinder:
             (size, number, axis)
             for number, type_ in enumerate(types.values())
             for axis, size in enumerate(type_.shape)
-            if isinstance(size, Dim)
+            if isinstance(size, Symbolic)
         ]
         # Bare symbols come first, so that expressions are solved only when nothing else tells.
         axes.sort(key=lambda item: (not dim.symbol_name(item[0]), len(item[0].symbols)))
-        self._definitions: dict[str, tuple[Dim, int, int]] = {}
+        self._definitions: dict[str, tuple[Symbolic, int, int]] = {}
         for size, number, axis in axes:
             match sorted(size.symbols - self._definitions.keys()):
                 case [name]:
@@ -101,7 +111,7 @@ class SymbolBinder:
         )
 
 
-def _solve(size: Dim, name: str, actual: int, sizes: Mapping[str, int]) -> int:
+def _solve(size: Symbolic, name: str, actual: int, sizes: Mapping[str, int]) -> int:
     """The least value of `name` at which a rising or falling `size` reaches `actual`."""
 
     def at(value: int) -> int:

@@ -1,66 +1,42 @@
 """Load a model."""
 
-import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
 
+from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
 from emery.api.model import Model
+from emery.api.model_data import ModelData
+from emery.api.settings import check_choice, choose_settings
 from emery.api.sources import ModelSource, open_source
-from emery.api.variant import Settings
-from emery.base.errors import BackendError, ModelError, list_names
-from emery.jit.compiler import Progress
-from emery.jit.target import current_target
-from emery.runtime.cpus import MAX_THREADS, default_threads
+from emery.base.errors import ModelError
 
-BACKENDS = ("native", "reference")
-PRECISIONS = ("f32",)
-
-_progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
+_PRECISIONS = ("f32",)
 
 
 def load(
-    source: ModelSource,
+    source: ModelSource | ModelData,
     *,
     inputs: Mapping[str, str] | None = None,
     outputs: Iterable[str] | None = None,
     threads: int | None = None,
     precision: str = "f32",
     backend: str = "native",
+    assume: str | Iterable[str] = (),
 ) -> Model:
     """Read a model, and compile it for this CPU.
 
     Args:
-        source: a path, bytes, an `onnx.ModelProto`, or `hf://OWNER/REPO/FILE`.
+        source: a path, bytes, an `onnx.ModelProto`, a `ModelData`, or `hf://OWNER/REPO/FILE`.
         inputs: facts that replace the file's, by input name: `{"x": "N,3,224,224,f32"}`.
         outputs: the tensors to compute. Any intermediate can be named.
         threads: by default, as many as this process may use.
         precision: `"f32"` computes as the file says.
-        backend: `"native"`, or `"reference"` for the NumPy interpreter.
+        backend: `"native"`, `"onednn"`, or `"reference"` for the NumPy interpreter.
+        assume: assertions such as `"S >= 1"`, used to simplify and checked on every run.
     """
-    for kind, given, choices in (
-        ("backend", backend, BACKENDS),
-        ("precision", precision, PRECISIONS),
-    ):
-        if given not in choices:
-            raise BackendError(f"{given!r} is not an available {kind}: use {list_names(choices)}")
-    if threads is None:
-        threads = default_threads()
-    if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
-        raise BackendError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    check_choice("precision", precision, _PRECISIONS)
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ModelError(f"inputs must map names to facts, but came as {type(inputs).__name__}")
-    settings = Settings(backend == "native", current_target(), int(threads), _progress.get())
-    opened = open_source(source)
-    return Model(opened, InputTypes(opened, inputs or {}), outputs, settings)
-
-
-@contextmanager
-def reporting_progress(progress: Progress | None) -> Iterator[None]:
-    """Let models loaded inside this block report their compilation."""
-    token = _progress.set(progress)
-    try:
-        yield
-    finally:
-        _progress.reset(token)
+    settings = choose_settings(backend, {"threads": threads})
+    opened = source._snapshot() if isinstance(source, ModelData) else open_source(source)
+    return Model(opened, InputTypes(opened, inputs or {}, Assumptions(assume)), outputs, settings)

@@ -1,15 +1,18 @@
 """A loaded model."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from emery.api.bound_model import BoundModel
+from emery.api.checks import checked_dims
+from emery.api.dims import tensor_info
 from emery.api.facts import InputTypes
 from emery.api.feeds import Shapes, plain_array
-from emery.api.variant import Settings, Variant
-from emery.base.dim import Dim
+from emery.api.settings import Settings
+from emery.api.variant import Variant
+from emery.base import dim
 from emery.base.errors import (
     DimensionMismatchError,
     VariableNotFoundError,
@@ -17,25 +20,11 @@ from emery.base.errors import (
     unknown_name,
 )
 from emery.formats.source import Source
-from emery.plan.schedule import NativeStep
+from emery.ir.graph import TensorType
 from emery.runtime.program import Program
 
 _VARIANTS_KEPT = 8
 _BINDINGS_KEPT = 256
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    dtype: np.dtype
-    shape: tuple[int | Dim, ...]
-
-
-@dataclass(frozen=True)
-class StepInfo:
-    name: str
-    executor: str
-    nodes: tuple[str, ...]
 
 
 class _Request(NamedTuple):
@@ -68,13 +57,10 @@ class Model:
         self._main = self._variant(self._usual, shared=True)
         declared = types.shared | self._main.input_types
         listed = types.required if outputs is None else self._main.input_types
-        self.inputs = tuple(TensorInfo(name, *declared[name]) for name in listed)
-        self.outputs = tuple(TensorInfo(name, *t) for name, t in self._main.output_types.items())
+        self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
+        self.outputs = tuple(tensor_info(*item) for item in self._main.output_types.items())
         self.metadata = dict(source.metadata)
-        self.steps = tuple(
-            StepInfo(step.name, "native" if isinstance(step, NativeStep) else "numpy", step.nodes)
-            for step in self._main.program.plan.steps
-        )
+        self.steps = self._main.steps
         self._optional = frozenset(types.shared).difference(types.required)
 
     def run(
@@ -99,6 +85,27 @@ class Model:
             )
         results = tuple(self.run(dict(zip(names, arrays, strict=True))).values())
         return results[0] if len(results) == 1 else results
+
+    def bind(self, shapes: Mapping[str, Iterable[int]] | None = None) -> BoundModel:
+        """Compile for exactly these input shapes, with fixed buffers. Static ones are optional."""
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise VariableNotFoundError(f"shapes must be given by input name, not as {shapes!r}")
+        declared = self._types.shared
+        given = {name: declared[name].shape for name in (item.name for item in self.inputs)}
+        given = {name: shape for name, shape in given.items() if not dim.symbols_of(shape)}
+        for name, shape in (shapes or {}).items():
+            if name not in declared:
+                raise unknown_name("input", name, self._types.required)
+            given[name] = checked_dims(name, shape)
+        request = _Request(self._usual.outputs, self._optional.intersection(given))
+        variant = self._variant(request, shared=True)
+        if missing := [name for name in variant.input_types if name not in given]:
+            raise VariableNotFoundError(f"missing the shape of input {list_names(missing)}")
+        self._match(
+            request, variant, tuple(dim.static_shape(given[n]) for n in variant.input_types)
+        )
+        exact = {name: TensorType(declared[name].dtype, shape) for name, shape in given.items()}
+        return BoundModel(Variant(self._source, exact, request.outputs, self._settings), {})
 
     def __repr__(self) -> str:
         inputs, outputs = ([item.name for item in items] for items in (self.inputs, self.outputs))
@@ -128,12 +135,14 @@ class Model:
         if binding is None:
             if len(self._bindings) >= _BINDINGS_KEPT:
                 self._bindings.clear()
-            binding = self._bindings[request, shapes] = self._bind(request, variant, shapes)
+            variant, sizes = self._match(request, variant, shapes)
+            binding = self._bindings[request, shapes] = variant.program, sizes
         return binding[0], arrays, dict(binding[1])
 
-    def _bind(
+    def _match(
         self, request: _Request, variant: Variant, shapes: Shapes
-    ) -> tuple[Program, dict[str, int]]:
+    ) -> tuple[Variant, dict[str, int]]:
+        """The variant that takes inputs of these shapes, and its symbols' values."""
         try:
             sizes = variant.binder.bind(shapes)
         except DimensionMismatchError:
@@ -143,7 +152,7 @@ class Model:
             variant = self._variant(request, shared=False)
             sizes = variant.binder.bind(shapes)
         variant.binder.check(sizes)
-        return variant.program, sizes
+        return variant, sizes
 
     def _variant(self, request: _Request, shared: bool) -> Variant:
         variant = self._variants.get((request, shared))
@@ -153,7 +162,8 @@ class Model:
             fed &= self._source.needed_inputs(request.outputs)
             inputs = {name: type_ for name, type_ in types.items() if name in fed}
             try:
-                variant = Variant(self._source, inputs, request.outputs, self._settings)
+                assumed = self._types.assumed.requirements
+                variant = Variant(self._source, inputs, request.outputs, self._settings, assumed)
             except DimensionMismatchError:
                 if not shared:
                     raise

@@ -5,36 +5,35 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from emery.base.errors import BackendError, ModelError
-from emery.formats.onnx import OnnxSource
+from emery.formats.onnx import OnnxSource, read_onnx
 from emery.formats.onnx.schema import onnx
-from emery.formats.source import Source
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
 _HUB_SCHEME = "hf://"
 
 
-def open_source(source: ModelSource) -> Source:
+def open_source(source: ModelSource) -> OnnxSource:
     if isinstance(source, str) and source.startswith(_HUB_SCHEME):
         return _from_hub(source)
     if isinstance(source, str | os.PathLike):
-        return OnnxSource(Path(os.fsdecode(source)))
+        return read_onnx(Path(os.fsdecode(source)))
     if isinstance(source, bytes | bytearray | memoryview):
-        return OnnxSource(bytes(source))
+        return read_onnx(bytes(source))
     if isinstance(source, onnx.ModelProto):
-        return OnnxSource(source.SerializeToString())
+        return read_onnx(source.SerializeToString())
     raise ModelError(
         f"a model is a path, bytes, an onnx.ModelProto or {_HUB_SCHEME}OWNER/REPO/FILE, "
         f"not {type(source).__name__}"
     )
 
 
-def _from_hub(address: str) -> Source:
+def _from_hub(address: str) -> OnnxSource:
     parts = address.removeprefix(_HUB_SCHEME).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise ModelError(f"{address!r} is not of the form {_HUB_SCHEME}OWNER/REPO/FILE")
     download, file = _downloader(f"{parts[0]}/{parts[1]}"), PurePosixPath(parts[2])
-    return OnnxSource(download(file), fetch=lambda location: download(file.parent / location))
+    return read_onnx(download(file), fetch=lambda location: download(file.parent / location))
 
 
 def _downloader(repository: str) -> Callable[[PurePosixPath], Path]:

@@ -1,7 +1,8 @@
 """One way of running a model: certain outputs, from inputs of certain types.
 
-Loading makes the usual variant. Others are made by the first call that needs them: one that asks
-for other outputs, overrides a stored value, or gives unequal sizes to axes that share a name.
+Loading makes the usual variant, and binding makes one of exact sizes. Others are made by the first
+call that needs them: one that asks for other outputs, overrides a stored value, or gives unequal
+sizes to axes that share a name.
 """
 
 import os
@@ -10,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from emery.api.feeds import SymbolBinder
+from emery.api.settings import Settings
 from emery.formats.source import Source
 from emery.ir.graph import Graph, TensorType
-from emery.jit.compiler import Progress
-from emery.jit.target import Target
+from emery.ir.requirements import Requirement
 from emery.passes import optimise
 from emery.plan import plan_native, plan_reference
 from emery.runtime.program import Program
@@ -26,11 +27,10 @@ os.register_at_fork(
 
 
 @dataclass(frozen=True)
-class Settings:
-    native: bool
-    target: Target
-    threads: int
-    progress: Progress | None = None
+class StepInfo:
+    name: str
+    executor: str
+    nodes: tuple[str, ...]
 
 
 class Variant:
@@ -42,12 +42,13 @@ class Variant:
         inputs: Mapping[str, TensorType],
         outputs: Sequence[str],
         settings: Settings,
+        assumed: Sequence[Requirement] = (),
     ) -> None:
         self.input_types = dict(inputs)
         self._source, self._settings = source, settings
         self._graph: Graph | None = source.build(inputs, outputs)
         self.output_types = {name: value.type for name, value in self._graph.outputs.items()}
-        self.binder = SymbolBinder(inputs, self._graph.requirements)
+        self.binder = SymbolBinder(inputs, [*assumed, *self._graph.requirements])
         self._program: Program | None = None
 
     def graph(self) -> Graph:
@@ -61,16 +62,28 @@ class Variant:
                 self._program = self._program or self._compile()
         return self._program
 
+    @property
+    def steps(self) -> tuple[StepInfo, ...]:
+        return tuple(StepInfo(s.name, s.executor, s.nodes) for s in self.program.plan.steps)
+
     def _prepared(self, graph: Graph) -> Graph:
-        if self._settings.native:
+        first, *fallbacks = self._settings.executors
+        if first != "numpy":
             optimise(graph)
+        if first == "onednn":
+            from emery.offload import offload_to_onednn  # Most programs never need the bindings.
+
+            offload_to_onednn(graph, self._settings.threads, exclusively=not fallbacks)
         return graph
 
     def _compile(self) -> Program:
         settings, inferred, self._graph = self._settings, self._graph, None
         self._source.files.check_unchanged()
         graph = self._prepared(inferred) if inferred else self.graph()
-        plan = plan_native(graph, settings.target) if settings.native else plan_reference(graph)
+        is_reference = settings.executors == ("numpy",)
+        plan = plan_reference(graph) if is_reference else plan_native(graph, settings.target)
+        for step in plan.steps if settings.prints_plan else ():
+            print(f"{step.executor}: {step.name} {step.nodes}")
         program = Program(plan, settings.target, settings.threads, settings.progress)
         self._source.files.release_pages()
         return program

@@ -6,7 +6,6 @@ is constant, so `isinstance(size, int)` tells whether a size is known.
 
 from __future__ import annotations
 
-import ast
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from emery.base.errors import DimensionMismatchError, LimitError, ModelError
+from emery.base.errors import DimensionMismatchError, LimitError
 
 MAX_EXPRESSION_LENGTH = 50_000
 
@@ -34,7 +33,7 @@ class Atom:
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-class Dim:
+class Symbolic:
     """A size that depends on symbols, such as `batch` or `(height+1)/2`."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
@@ -42,14 +41,6 @@ class Dim:
         self._text = _polynomial_text(self._terms)
         if len(self._text) > MAX_EXPRESSION_LENGTH:
             raise LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
-
-    @staticmethod
-    def parse(text: str) -> Size:
-        """Read `+ - * /` (floor division), `min`, `max` and `broadcast` over symbols."""
-        try:
-            return _from_syntax(ast.parse(text.strip(), mode="eval").body)
-        except (SyntaxError, ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
-            raise ModelError(f"{text!r} is not a size: {error}") from None
 
     @cached_property
     def symbols(self) -> frozenset[str]:
@@ -72,7 +63,7 @@ class Dim:
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         value = sizes[self._text] if self._text in sizes else self.substitute(sizes)
-        if isinstance(value, Dim):
+        if isinstance(value, Symbolic):
             raise DimensionMismatchError(f"{self} needs {', '.join(sorted(value.symbols))}")
         return value
 
@@ -109,7 +100,7 @@ class Dim:
         return floor_divide(other, self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dim) and self._text == other._text
+        return isinstance(other, Symbolic) and self._text == other._text
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -118,12 +109,13 @@ class Dim:
         return self._text
 
 
-Size: TypeAlias = int | Dim
+Size: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Size, ...]
 
 
-def symbol(name: str) -> Dim:
-    return _from_atom(Atom(name, "symbol", (), (0, math.inf)))
+def symbol(name: str, limits: Bounds = (0, math.inf)) -> Symbolic:
+    """Narrower `limits` let more be simplified. Whoever gives them must enforce them."""
+    return _from_atom(Atom(name, "symbol", (), limits))
 
 
 def symbol_name(size: Size) -> str | None:
@@ -133,15 +125,15 @@ def symbol_name(size: Size) -> str | None:
 
 
 def symbols_of(sizes: Iterable[Size]) -> set[str]:
-    return {name for size in sizes if isinstance(size, Dim) for name in size.symbols}
+    return {name for size in sizes if isinstance(size, Symbolic) for name in size.symbols}
 
 
 def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
-    return size.substitute(sizes) if isinstance(size, Dim) else size
+    return size.substitute(sizes) if isinstance(size, Symbolic) else size
 
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
-    return size.evaluate(sizes) if isinstance(size, Dim) else size
+    return size.evaluate(sizes) if isinstance(size, Symbolic) else size
 
 
 def static_shape(shape: Iterable[Size]) -> tuple[int, ...]:
@@ -150,7 +142,7 @@ def static_shape(shape: Iterable[Size]) -> tuple[int, ...]:
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
-    return size._terms if isinstance(size, Dim) else {(): operator.index(size)}
+    return size._terms if isinstance(size, Symbolic) else {(): operator.index(size)}
 
 
 def shape_text(shape: Iterable[Size]) -> str:
@@ -191,7 +183,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     """Floor division. A divisor of zero gives zero, which suits the sizes of empty tensors."""
     if divisor == 0 or dividend == 0:
         return 0
-    if isinstance(divisor, Dim):
+    if isinstance(divisor, Symbolic):
         return _quotient_atom(dividend, divisor)
     if isinstance(dividend, int):
         return dividend // divisor
@@ -298,7 +290,7 @@ def _flatten(kind: str, sizes: Shape) -> list[Size]:
     return sorted(set(flat), key=str)
 
 
-def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Dim:
+def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
     return _from_atom(Atom(f"{kind}({','.join(map(str, operands))})", kind, (*operands,), limits))
 
 
@@ -317,20 +309,20 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
 
 
 def _as_atom(size: Size) -> Atom | None:
-    if isinstance(size, Dim) and len(size._terms) == 1:
+    if isinstance(size, Symbolic) and len(size._terms) == 1:
         ((monomial, factor),) = size._terms.items()
         if factor == 1 and len(monomial) == 1:
             return monomial[0]
     return None
 
 
-def _from_atom(atom: Atom) -> Dim:
-    return Dim({(atom,): 1})
+def _from_atom(atom: Atom) -> Symbolic:
+    return Symbolic({(atom,): 1})
 
 
 def _from_terms(terms: Mapping[Monomial, int]) -> Size:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Dim(terms) if any(terms) else terms.get((), 0)
+    return Symbolic(terms) if any(terms) else terms.get((), 0)
 
 
 def _operand_text(size: Size) -> str:
@@ -347,30 +339,3 @@ def _polynomial_text(terms: Mapping[Monomial, int]) -> str:
             parts.insert(0, str(abs(factor)))
         text += ("-" if factor < 0 else "+") + "*".join(parts)
     return text.removeprefix("+")
-
-
-_SYNTAX_OPERATORS: dict[type, Callable[[Any, Any], Size]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.floordiv,
-    ast.FloorDiv: operator.floordiv,
-}
-
-
-def _from_syntax(node: ast.expr) -> Size:
-    match node:
-        case ast.Constant(value=int(value)) if not isinstance(value, bool):
-            return value
-        case ast.Name(id=name):
-            return symbol(name)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_from_syntax(operand)
-        case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYNTAX_OPERATORS:
-            dividend, divisor = _from_syntax(left), _from_syntax(right)
-            if divisor == 0 and isinstance(op, ast.Div | ast.FloorDiv):
-                raise ValueError("it divides by zero")
-            return _SYNTAX_OPERATORS[type(op)](dividend, divisor)
-        case ast.Call(func=ast.Name(id=name), args=[_, *_], keywords=[]) if name in FUNCTIONS:
-            return FUNCTIONS[name](*map(_from_syntax, node.args))
-    raise ValueError(f"{ast.unparse(node)!r} is not an integer, a symbol or arithmetic on them")

@@ -13,6 +13,7 @@ I32: np.dtype = np.dtype(np.int32)
 I64: np.dtype = np.dtype(np.int64)
 F32: np.dtype = np.dtype(np.float32)
 F64: np.dtype = np.dtype(np.float64)
+OBJECT: np.dtype = np.dtype(object)  # Strings, byte blobs and symbolic dimensions.
 
 
 @functools.cache
@@ -28,7 +29,9 @@ def named(name: str) -> np.dtype:
         import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
-    return BOOL if name == "bool" else np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+    return (
+        np.dtype(name) if name in ("bool", "object") else np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+    )
 
 
 class Dtypes:
@@ -49,7 +52,8 @@ FLOATS = Dtypes("f16", "bf16", "f32", "f64")
 SIGNED = Dtypes("i8", "i16", "i32", "i64")
 INTEGERS = SIGNED | Dtypes("u8", "u16", "u32", "u64")
 NUMBERS = FLOATS | INTEGERS
-SUPPORTED = NUMBERS | BOOLEANS
+PLAIN = NUMBERS | BOOLEANS
+SUPPORTED = PLAIN | Dtypes("object")
 
 
 def lowest(dtype: np.dtype) -> float:

@@ -50,8 +50,15 @@ def list_names(names: Iterable[str]) -> str:
     return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
+def near_names(name: object, known: Iterable[str]) -> str:
+    """A suggestion, or nothing if no name is near."""
+    near = difflib.get_close_matches(str(name), list(known))
+    return f"did you mean {list_names(near)}?" if near else ""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> VariableNotFoundError:
+    if "\0" in str(name):
+        return VariableNotFoundError(f"the model has no {kind} named {name!r}, which holds a NUL")
     known = list(known)
-    near = difflib.get_close_matches(str(name), known)
-    hint = f"did you mean {list_names(near)}?" if near else f"it has {list_names(known)}"
+    hint = near_names(name, known) or f"it has {list_names(known)}"
     return VariableNotFoundError(f"the model has no {kind} named {name!r}; {hint}")

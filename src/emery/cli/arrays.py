@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 import emery
+from emery.api.dims import to_shape
 from emery.base import dim
 from emery.base.dtypes import FLOATS, short_name
 from emery.base.errors import Error, LimitError, VariableNotFoundError, unknown_name
@@ -22,7 +23,7 @@ _DEFAULT_SIZE = 32
 
 
 def choose_sizes(model: emery.Model, given: list[str] | None) -> dict[str, int]:
-    shapes = [item.shape for item in model.inputs]
+    shapes = [to_shape(item.shape) for item in model.inputs]
     symbols = sorted(dim.symbols_of(size for shape in shapes for size in shape))
     leading = dim.symbols_of(shape[0] for shape in shapes if shape)
     sizes = {name: 1 if name in leading else _DEFAULT_SIZE for name in symbols}
@@ -78,11 +79,13 @@ def _random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> di
     """Normal floats. Integers are 0 or 1, which suits masks and indices alike."""
     random, feeds = np.random.default_rng(seed), {}
     for item in model.inputs:
-        shape = [dim.evaluate(size, sizes) for size in item.shape]
+        shape = [dim.evaluate(size, sizes) for size in to_shape(item.shape)]
         check_fits(math.prod(shape) * item.dtype.itemsize)
         try:
             if item.dtype in FLOATS:
                 feeds[item.name] = random.standard_normal(shape, np.float32).astype(item.dtype)
+            elif item.dtype.hasobject:
+                feeds[item.name] = random.integers(0, 2, shape).astype(str)
             else:
                 feeds[item.name] = random.integers(0, 2, shape, item.dtype)
         except (MemoryError, ValueError):
@@ -96,10 +99,7 @@ def save(results: Mapping[str, np.ndarray], path: Path) -> None:
     """As one .npy, or a .npz. An earlier file stays as it was if this fails."""
     if path.suffix == ".npy" and len(results) != 1:
         raise Error(f"{str(path)!r} can hold one array, not {len(results)}; use .npz")
-    # NumPy's formats cannot name bf16, and f32 holds it exactly.
-    plain = {
-        k: v.astype(np.float32) if short_name(v.dtype) == "bf16" else v for k, v in results.items()
-    }
+    plain = {name: _storable(array) for name, array in results.items()}
     partial = path.parent / f".emery-{os.getpid()}.partial"
     try:
         with partial.open("wb") as file:
@@ -117,3 +117,8 @@ def save(results: Mapping[str, np.ndarray], path: Path) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """NumPy's formats cannot name bf16, and would pickle objects."""
+    return array.astype({"bf16": "f4", "object": "U"}.get(short_name(array.dtype), array.dtype))

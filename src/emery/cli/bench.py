@@ -25,6 +25,7 @@ def bench(
     steps: Annotated[bool, Option("--steps", help="Also time each step of the plan.")] = False,
     facts: options.Facts = None,
     outputs: options.Outputs = None,
+    assume: options.Assume = None,
     sizes: options.Sizes = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
@@ -34,7 +35,7 @@ def bench(
 ) -> None:
     """Time a model."""
     started = time.perf_counter()
-    model = options.load_model(source, facts, outputs, threads, precision, backend)
+    model = options.load_model(source, facts, outputs, threads, precision, backend, assume)
     load_ms = 1e3 * (time.perf_counter() - started)
     given = arrays.gather_feeds(model, feeds, sizes, seed)
     report = {

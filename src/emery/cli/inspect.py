@@ -8,7 +8,7 @@ from typer import Option
 
 import emery
 from emery.api import analysis
-from emery.api.model import TensorInfo
+from emery.api.dims import TensorInfo
 from emery.base.dim import shape_text
 from emery.base.dtypes import short_name
 from emery.cli import arrays, options
@@ -20,6 +20,7 @@ def inspect(
     brief: Annotated[bool, Option("--brief", help="Leave out the graph and the plan.")] = False,
     facts: options.Facts = None,
     outputs: options.Outputs = None,
+    assume: options.Assume = None,
     sizes: options.Sizes = None,
     threads: options.Threads = None,
     precision: options.Precision = "f32",
@@ -27,7 +28,7 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, optimised graph, plan, FLOPs and memory."""
-    model = options.load_model(source, facts, outputs, threads, precision, backend)
+    model = options.load_model(source, facts, outputs, threads, precision, backend, assume)
     chosen = arrays.choose_sizes(model, sizes)
     if sizes:
         analysis.check_sizes(model, chosen)

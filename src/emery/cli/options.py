@@ -34,9 +34,12 @@ Sizes = Annotated[
     list[str] | None,
     Option("--size", "-s", metavar="SYMBOL=N", help="A symbol's value where no feed gives it."),
 ]
+Assume = Annotated[
+    list[str] | None, Option(metavar="ASSERTION", help="Simplify by this, and check it: 'S >= 1'.")
+]
 Threads = Annotated[int | None, Option("--threads", "-t", help="By default, all that are allowed.")]
 Precision = Annotated[str, Option(help="f32 computes as the file says.")]
-Backend = Annotated[str, Option(help="native, or reference for the NumPy interpreter.")]
+Backend = Annotated[str, Option(help="native, onednn, or reference for the NumPy interpreter.")]
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
@@ -57,6 +60,7 @@ def load_model(
     threads: int | None,
     precision: str,
     backend: str,
+    assume: list[str] | None,
 ) -> emery.Model:
     with compile_progress():
         return emery.load(
@@ -66,4 +70,5 @@ def load_model(
             threads=threads,
             precision=precision,
             backend=backend,
+            assume=assume or (),
         )

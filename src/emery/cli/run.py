@@ -21,6 +21,7 @@ def run(
     ] = None,
     facts: options.Facts = None,
     outputs: options.Outputs = None,
+    assume: options.Assume = None,
     sizes: options.Sizes = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
@@ -29,7 +30,7 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    model = options.load_model(source, facts, outputs, threads, precision, backend)
+    model = options.load_model(source, facts, outputs, threads, precision, backend, assume)
     given = arrays.gather_feeds(model, feeds, sizes, seed)
     results = model.run(given)
     if save:
@@ -54,7 +55,8 @@ def run(
 def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
     """The statistics are of the finite elements."""
     numbers = array.astype(np.float64) if array.dtype in FLOATS else array
-    finite = numbers[np.isfinite(numbers)]
+    is_text = array.dtype.kind in "OUS"
+    finite = np.empty(0) if is_text else numbers[np.isfinite(numbers)]
     first = numbers.flat[:_ELEMENTS_SHOWN].tolist()
     return {
         "name": name,
@@ -63,8 +65,8 @@ def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
         "min": finite.min().item() if finite.size else None,
         "mean": (finite / finite.size).sum().item() if finite.size else None,
         "max": finite.max().item() if finite.size else None,
-        "not_finite": array.size - finite.size,
-        "first": [number if np.isfinite(number) else str(number) for number in first],
+        "not_finite": 0 if is_text else array.size - finite.size,
+        "first": [item if is_text or np.isfinite(item) else str(item) for item in first],
     }
 
 

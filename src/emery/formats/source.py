@@ -10,9 +10,9 @@ from emery.ir.graph import Graph, TensorType
 
 
 class Declaration(NamedTuple):
-    """An input as its file states it. An axis is a size, a name or None; `axes` may be unknown."""
+    """An input as its file states it. An axis is a size, a name or None. None is unknown."""
 
-    dtype: np.dtype
+    dtype: np.dtype | None
     axes: tuple[int | str | None, ...] | None
 
 

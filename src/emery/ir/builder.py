@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
-from emery.base.dim import Dim, Size
+from emery.base.dim import Size, Symbolic
 from emery.base.dtypes import I64
 from emery.base.errors import Error, LimitError, ModelError
 from emery.ir.graph import MAX_RANK, Graph, Node, Value
@@ -83,7 +83,9 @@ class Builder:
 def _check_shape(shape: Sequence[Size]) -> None:
     if len(shape) > MAX_RANK:
         raise LimitError(f"its result has {len(shape)} axes; the limit is {MAX_RANK}")
-    if not all(isinstance(size, Dim) or (isinstance(size, int) and size >= 0) for size in shape):
+    if not all(
+        isinstance(size, Symbolic) or (isinstance(size, int) and size >= 0) for size in shape
+    ):
         raise ModelError(f"its result would have the shape {dim.shape_text(shape)}")
 
 
@@ -102,6 +104,6 @@ def _track_elements(node: Node) -> None:
 
 def _settled(sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`sizes` as plain numbers, unless one of them is symbolic."""
-    if any(isinstance(size, Dim) for size in sizes.flat):
+    if any(isinstance(size, Symbolic) for size in sizes.flat):
         return sizes
     return sizes.astype(I64).astype(dtype)

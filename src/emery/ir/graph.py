@@ -61,8 +61,8 @@ class Value:
 
     @property
     def array(self) -> np.ndarray | None:
-        """The elements, if they are known as plain numbers."""
-        return None if self.known is None or self.known.dtype == object else self.known
+        """The elements, if they are known and none is a symbolic size."""
+        return None if self.known is None or self.known.dtype != self.dtype else self.known
 
     @property
     def sizes(self) -> list[Size] | None:
@@ -129,6 +129,7 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, Value] = field(default_factory=dict)
+    named: dict[str, Value] = field(default_factory=dict)  # The source's tensors, before passes.
     requirements: dict[Requirement, None] = field(default_factory=dict)
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
 

@@ -41,6 +41,7 @@ class Operator:
     infer: ShapeRule
     traits: Trait = Trait.NONE
     propagate: Callable[..., np.ndarray | None] | None = None
+    executor: str = "numpy"  # What `evaluate` runs on, as a plan shows it.
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -57,8 +58,10 @@ class Operator:
                     raise ModelError(f"the attribute {name!r} is missing")
                 value = given.get(name, parameter.default)
                 attributes[name] = checked_attribute(name, value, parameter.annotation)
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                attributes = {**given, **attributes}
             elif parameter.kind is parameter.VAR_POSITIONAL:
-                if not inputs or None in inputs[position:]:
+                if parameter.annotation is np.ndarray and (not inputs or None in inputs):
                     raise ModelError("an input is missing")
                 position = len(inputs)
             else:
@@ -82,4 +85,9 @@ class Operator:
         with np.errstate(all="ignore"):
             results = self.evaluate(*arrays, **attributes)
             pairs = zip(results if isinstance(results, list) else [results], dtypes, strict=True)
-            return [np.asarray(result).astype(dtype, copy=False) for result, dtype in pairs]
+            return [_as_array(result, dtype) for result, dtype in pairs]
+
+
+def _as_array(result: Any, dtype: np.dtype) -> np.ndarray:
+    # NumPy's own string types would drop trailing NULs.
+    return np.asarray(result, dtype if dtype.hasobject else None).astype(dtype, copy=False)

@@ -12,7 +12,7 @@ def node_text(node: Node) -> str:
     arguments += [
         f"{name}={value!r}"
         for name, value in node.attributes.items()
-        if repr(value) != repr(defaults[name].default)
+        if name not in defaults or repr(value) != repr(defaults[name].default)
     ]
     results = ", ".join(map(repr, node.outputs))
     return f"{results} = {node.op.name}({', '.join(arguments)})"

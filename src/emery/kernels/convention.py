@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from emery.base.dim import Dim, Shape, Size
+from emery.base.dim import Shape, Size, Symbolic
 from emery.base.dtypes import F32, I64
 from emery.jit.code import Code, Routine
 from emery.jit.expr import Expr, Index
@@ -45,7 +45,7 @@ class Access(NamedTuple):
 @dataclass(frozen=True)
 class Kernel:
     routine: Routine
-    sizes: tuple[Dim, ...]
+    sizes: tuple[Symbolic, ...]
     units: Size
     unit_cycles: Size  # A rough cost, from which the executor decides how far to split the work.
     scratch_bytes: Size  # For each thread.
@@ -62,7 +62,7 @@ class KernelCode(Code):
         self._buffers = self.pointer_parameter(I64)
         self.begin, self.end = self.integer_parameter(), self.integer_parameter()
         self.scratch = self.pointer_parameter(F32)
-        self._sizes: dict[Dim, Expr] = {}
+        self._sizes: dict[Symbolic, Expr] = {}
         self.operands = [
             self.pointer(self._buffers[self._arguments[2 * i]] + self._arguments[2 * i + 1], dtype)
             for i, dtype in enumerate(dtypes)

@@ -12,6 +12,6 @@ from emery.ops import (  # noqa: F401  (importing a family fills the table)
     shapes,
     spatial,
 )
-from emery.ops.table import OPERATORS
+from emery.ops.table import OPERATORS, custom_name
 
-__all__ = ["OPERATORS"]
+__all__ = ["OPERATORS", "custom_name"]

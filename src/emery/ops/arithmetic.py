@@ -8,8 +8,8 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import FLOATS, I32, I64, INTEGERS, NUMBERS, SIGNED, Dtypes
-from emery.base.errors import ExecutionError
+from emery.base.dtypes import FLOATS, I32, I64, INTEGERS, NUMBERS, PLAIN, SIGNED, Dtypes, short_name
+from emery.base.errors import ExecutionError, UnsupportedOperatorError
 from emery.ir.graph import TensorType, Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
@@ -123,7 +123,13 @@ def _cast_sizes(x: Value, *, to: np.dtype) -> ndarray | None:
     return x.known if to in (I32, I64) else None
 
 
-@operator("Cast", lambda _, x, *, to: TensorType(to, x.shape), Trait.ELEMENTWISE, _cast_sizes)
+def _cast_type(_: Constraints, x: Value, *, to: np.dtype) -> TensorType:
+    if x.dtype != to and (x.dtype not in PLAIN or to not in PLAIN):
+        raise UnsupportedOperatorError(f"{short_name(x.dtype)} cannot be cast to {short_name(to)}")
+    return TensorType(to, x.shape)
+
+
+@operator("Cast", _cast_type, Trait.ELEMENTWISE, _cast_sizes)
 def cast(x: ndarray, *, to: np.dtype) -> ndarray:
     if x.dtype not in FLOATS or to not in INTEGERS:
         return x.astype(to)

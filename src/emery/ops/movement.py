@@ -60,7 +60,7 @@ def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
         is_endless = isinstance(index, int) and (
             index in _ENDS_32 or abs(index) >= _BEYOND_ANY_SIZE
         )
-        if is_endless and isinstance(size, dim.Dim):
+        if is_endless and isinstance(size, dim.Symbolic):
             return high if least > 0 else dim.minimum(low, high)
         if least < 0 <= most:
             # An index of either sign: `negative` is 1 below zero and 0 from there up.
@@ -134,6 +134,9 @@ def _split_types(
     constraints: Constraints, x: Value, split: Value | None = None, *, axis: int, num_outputs: int
 ) -> list[TensorType]:
     axis = resolve_axis(axis, x.rank)
+    num_outputs = num_outputs or (vector_length(split) if split else 0)
+    if num_outputs < 1:
+        raise ModelError("it needs `split`, or a positive `num_outputs`")
     parts: Sequence[Size] | None
     if split is None:
         parts = _even_parts(x.shape[axis], num_outputs)
@@ -151,7 +154,7 @@ def _split_types(
 
 @operator("Split", _split_types, Trait.VIEW)
 def split_up(
-    x: ndarray, split: ndarray | None = None, *, axis: int = 0, num_outputs: int
+    x: ndarray, split: ndarray | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[ndarray]:
     parts = _even_parts(x.shape[axis], num_outputs) if split is None else split.tolist()
     if min(parts) < 0 or sum(parts) != x.shape[axis]:
@@ -239,8 +242,16 @@ def pad(
     if not widths:
         return x
     if mode == "constant":
-        return cropped(np.pad(x, widths, constant_values=0 if fill is None else fill.reshape(())))
+        return cropped(
+            np.pad(x, widths, constant_values=_zero(x) if fill is None else fill.reshape(()))
+        )
     return np.pad(cropped(x), widths, cast(Any, mode))
+
+
+def _zero(x: ndarray) -> ndarray:
+    """For strings and blobs, an empty one."""
+    kind = type(x.flat[0]) if x.size else str
+    return np.array(kind() if x.dtype.hasobject else 0, x.dtype)
 
 
 def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType:

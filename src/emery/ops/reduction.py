@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, I64, NUMBERS, SUPPORTED, Dtypes, highest, lowest
+from emery.base.dtypes import FLOATS, I64, NUMBERS, PLAIN, Dtypes, highest, lowest
 from emery.ir.graph import TensorType, Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
@@ -72,12 +72,8 @@ def _mean(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
 _define_reduction("ReduceSum", np.sum)
 _define_reduction("ReduceProd", np.prod)
 _define_reduction("ReduceMean", _mean)
-_define_reduction(
-    "ReduceMax", lambda x, **how: np.max(x, initial=lowest(x.dtype), **how), SUPPORTED
-)
-_define_reduction(
-    "ReduceMin", lambda x, **how: np.min(x, initial=highest(x.dtype), **how), SUPPORTED
-)
+_define_reduction("ReduceMax", lambda x, **how: np.max(x, initial=lowest(x.dtype), **how), PLAIN)
+_define_reduction("ReduceMin", lambda x, **how: np.min(x, initial=highest(x.dtype), **how), PLAIN)
 _define_reduction("ReduceL1", lambda x, **how: np.sum(np.abs(x), **how))
 _define_reduction("ReduceL2", lambda x, **how: np.sqrt(np.sum(x * x, **how)))
 _define_reduction("ReduceSumSquare", lambda x, **how: np.sum(x * x, **how))

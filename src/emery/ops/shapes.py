@@ -106,7 +106,7 @@ def _squeeze_type(constraints: Constraints, x: Value, axes: Value | None = None)
     if axes is None:
         # The rank must be fixed, so symbolic axes stay, and must turn out not to be 1.
         for size in x.shape:
-            if isinstance(size, dim.Dim):
+            if isinstance(size, dim.Symbolic):
                 what = f"without `axes`, {size} may not be 1: its distance from 1 and the least"
                 constraints.at_least(dim.maximum(size - 1, 1 - size), 1, what)
         return TensorType(x.dtype, tuple(size for size in x.shape if size != 1))

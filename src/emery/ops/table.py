@@ -17,6 +17,11 @@ Propagation = Callable[..., np.ndarray | None]
 OPERATORS: dict[str, Operator] = {}
 
 
+def custom_name(domain: str, op_type: str) -> str:
+    """The key of a user's operator. It has a dot, so no pass takes it for one of Emery's."""
+    return f"{domain or 'ai.onnx'}.{op_type}"
+
+
 def operator(
     name: str, infer: ShapeRule, traits: Trait = Trait.NONE, propagate: Propagation | None = None
 ) -> Callable[[Function], Function]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import Rewriter, rewrite
 
@@ -13,6 +15,8 @@ def merge_duplicates(graph: Graph) -> None:
     seen: dict[Hashable, Node] = {}
 
     def reuse_earlier(_: Rewriter, node: Node) -> list[Value] | None:
+        if any(isinstance(value, np.ndarray) for value in node.attributes.values()):
+            return None  # Its text may leave elements out.
         key = (node.op, tuple(map(_identity, node.inputs)), repr(node.attributes))
         first = seen.setdefault(key, node)
         return None if first is node else list(first.outputs)

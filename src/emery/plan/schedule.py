@@ -29,6 +29,7 @@ class NativeStep:
     kernel: Kernel
     operands: list[View]
     flops: Size = 0
+    executor = "native"
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -48,6 +49,10 @@ class NumpyStep:
     outputs: list[Buffer]
     defines: tuple[str, ...]
     flops: Size = 0
+
+    @property
+    def executor(self) -> str:
+        return self.op.executor
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -141,8 +141,10 @@ class Steps:
     def _stored(self, value: Value) -> View:
         array = value.array
         assert array is not None
+        if value.dtype.hasobject:
+            return Buffer(value.dtype, value.shape, held=array, is_constant=True).view
         if array.nbytes > MAX_COPIED_BYTES and array.flags.c_contiguous and array.flags.aligned:
-            return Buffer(value.dtype, value.shape, mapped=array, is_constant=True).view
+            return Buffer(value.dtype, value.shape, held=array, is_constant=True).view
         return self.constant(array)
 
     def _computed_sizes(self, value: Value) -> View:

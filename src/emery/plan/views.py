@@ -17,15 +17,15 @@ from emery.kernels.loops import coalesce
 class Buffer:
     """Contiguous memory: in the arena, unless it is a constant or `exposed`.
 
-    A constant has `fill`, which writes it into an array of its shape, or stays `mapped` in its
-    file. An exposed buffer is a NumPy array: an input, an output, or a value that passes from one
-    stage to another.
+    A constant has `fill`, which writes it into an array of its shape, or is `held` as it is: a
+    table mapped from its file, or strings. An exposed buffer is a NumPy array: an input, an output,
+    or a value that passes from one stage to another.
     """
 
     dtype: np.dtype
     shape: Shape
     fill: Callable[[np.ndarray], object] | None = None
-    mapped: np.ndarray | None = None
+    held: np.ndarray | None = None
     is_constant: bool = False
     exposed: bool = False
 

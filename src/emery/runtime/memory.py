@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 
@@ -48,13 +49,24 @@ def allocate(size: int) -> np.ndarray:
     return memory[start : start + size]
 
 
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Aligned to a cache line. Strings start empty."""
+    size = math.prod(shape) * dtype.itemsize
+    check_fits(size)
+    if dtype.hasobject:
+        return np.full(shape, "", dtype)
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
 def store_constants(buffers: list[Buffer]) -> dict[Buffer, np.ndarray]:
     """Write constants into one block, in order, so that a step can prefetch the next one's."""
     sizes = [dim.evaluate(buffer.nbytes, {}) if buffer.fill else 0 for buffer in buffers]
     block, start = allocate(sum(map(aligned, sizes))), 0
     stored = {}
     for buffer, size in zip(buffers, sizes, strict=True):
-        array = buffer.mapped
+        array = buffer.held
         if array is None:
             assert buffer.fill
             array = (

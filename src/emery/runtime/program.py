@@ -1,8 +1,10 @@
 """A plan made ready to run: its code linked, and its constants stored."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -86,6 +88,43 @@ class Program:
         finally:
             arena.end_call()
             self._idle_arenas.append(arena)
+
+    def fix(self, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
+        """A function that runs a plan of exact sizes from and into `buffers`. Calls take turns."""
+        first = self._actions[0] if self._actions else None
+        is_one_call = len(self.plan.stages) == 1 and type(first) is NativeSegment
+        compute = self._fix_segment(first, buffers) if is_one_call else None
+        turns = threading.Lock()
+
+        def run_and_copy() -> None:
+            for name, result in self.run(buffers, {}).items():
+                if name not in self.plan.inputs:
+                    np.copyto(buffers[name], result)
+
+        compute = compute or run_and_copy
+
+        def run() -> None:
+            with turns:
+                compute()
+
+        return run
+
+    def _fix_segment(self, segment: Any, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
+        arrays = {buffer: buffers[name] for name, buffer in self.plan.inputs.items()}
+        for name, port in self.plan.outputs.items():
+            if name not in self._copied and isinstance(port, Buffer):
+                arrays[port] = buffers[name]
+        call = Call({}, arrays, self._constants, Arena())
+        native = segment.fix(call)
+        copied = self._copied - self.plan.inputs.keys()
+        copies = [(buffers[name], call.read(self.plan.outputs[name])) for name in copied]
+
+        def run_and_copy() -> None:
+            native()
+            for destination, source in copies:
+                np.copyto(destination, source)
+
+        return run_and_copy if copies else native
 
     def _add_numpy_step(self, step: NumpyStep) -> None:
         self._actions.append(partial(run_numpy_step, step))

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,46 +121,66 @@ class NativeSegment:
         self._bind = bind
 
     def __call__(self, call: Call) -> None:
+        self._execute(*self._locate(call), call)
+
+    def fix(self, call: Call) -> Callable[[], None]:
+        """A function that runs on this call's arrays and arena, again and again, and only that."""
+        binding, addresses = self._locate(call)
+        table, start = (ctypes.c_void_p(a.ctypes.data) for a in (binding.table, addresses))
+        execute, pool, threads = self._executor.execute, self._executor.pool, self._threads
+        # The function keeps alive all that the addresses point to.
+        held = call, binding, addresses
+
+        def run() -> None:
+            failed = execute(table, start, pool(threads), None)
+            if failed >= 0:
+                raise self._failure(failed, held[2])
+
+        return run
+
+    def _locate(self, call: Call) -> tuple[Binding, np.ndarray]:
+        """Bind the sizes, make the arrays that are missing, and list every buffer's address."""
         layout, arrays = self._layout, call.arrays
         binding = self._bind(*[call.sizes[name] for name in layout.symbols])
         for buffer, shape in zip(layout.created, binding.shapes, strict=True):
-            arrays[buffer] = np.empty(shape, buffer.dtype)
-        addresses = self._addresses.copy()
+            if buffer not in arrays:
+                arrays[buffer] = np.empty(shape, buffer.dtype)
+        addresses = self._new_addresses()
         addresses[ARENA_BUFFER] = arena = call.arena.reserve(binding.arena_bytes)
         for number, buffer in enumerate(layout.exposed, ARENA_BUFFER + 1):
             addresses[number] = arrays[buffer].ctypes.data
         addresses[layout.first_slot : layout.first_constant] = binding.slot_offsets + arena
-        self._execute(binding, addresses, call)
+        return binding, addresses
+
+    def _new_addresses(self) -> np.ndarray:
+        addresses = self._addresses.copy()
+        addresses[FAULT_BUFFER] = addresses[-FAULT_WORDS:].ctypes.data
+        return addresses
 
     def _execute(self, binding: Binding, addresses: np.ndarray, call: Call) -> None:
-        start = addresses.ctypes.data
-        addresses[FAULT_BUFFER] = start + addresses.nbytes - FAULT_WORDS * I64.itemsize
-        steps = self._segment.steps
-        clock = None if call.step_seconds is None else (ctypes.c_int64 * (len(steps) + 1))()
+        moments = len(self._segment.steps) + 1
+        clock = None if call.step_seconds is None else (ctypes.c_int64 * moments)()
         pool = self._executor.pool(self._threads)
-        failed = self._executor.execute(binding.table_address, start, pool, clock)
+        failed = self._executor.execute(binding.table_address, addresses.ctypes.data, pool, clock)
         if failed >= 0:
-            fault, value, limit = addresses[-FAULT_WORDS:].tolist()
-            where = f"{steps[failed].name} at {list_names(steps[failed].nodes[::-1])}"
-            raise ExecutionError(f"{where}: {Fault(fault).describe(value, limit)}")
+            raise self._failure(failed, addresses)
         if clock and call.step_seconds is not None:
             call.step_seconds += (np.diff(clock) / 1e9).tolist()
+
+    def _failure(self, failed: int, addresses: np.ndarray) -> ExecutionError:
+        """Read the fault record, and clear it for the next run."""
+        step, (fault, value, limit) = self._segment.steps[failed], addresses[-FAULT_WORDS:].tolist()
+        addresses[-FAULT_WORDS:] = 0
+        where = f"{step.name} at {list_names(step.nodes[::-1])}"
+        return ExecutionError(f"{where}: {Fault(fault).describe(value, limit)}")
 
 
 class GuardedSegment(NativeSegment):
     """The debug arena: every buffer stands alone, starts as NaN, and ends at a guard page."""
 
-    def __init__(
-        self,
-        segment: Segment,
-        created: list[Buffer],
-        constants: Mapping[Buffer, np.ndarray],
-        library: Library,
-        threads: int,
-    ) -> None:
+    def __init__(self, segment: Segment, *rest: Any) -> None:
         self._temporaries = [buffer for slot in segment.slots for buffer in slot]
-        unshared = Segment(segment.steps, [[buffer] for buffer in self._temporaries])
-        super().__init__(unshared, created, constants, library, threads)
+        super().__init__(Segment(segment.steps, [[buffer] for buffer in self._temporaries]), *rest)
 
     def __call__(self, call: Call) -> None:
         layout = self._layout
@@ -171,7 +191,7 @@ class GuardedSegment(NativeSegment):
             if buffer.is_constant or buffer in call.arrays:
                 memory[buffer][:] = call.read(buffer).reshape(-1).view(np.uint8)
         scratch = guarded(int(binding.table[1]) * self._threads)
-        addresses = self._addresses.copy()
+        addresses = self._new_addresses()
         addresses[ARENA_BUFFER:-FAULT_WORDS] = [a.ctypes.data for a in (scratch, *memory.values())]
         self._execute(binding, addresses, call)
         for buffer, shape in zip(layout.created, binding.shapes, strict=True):

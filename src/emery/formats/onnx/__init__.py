@@ -1,5 +1,6 @@
 """The ONNX front end."""
 
-from emery.formats.onnx.source import OnnxSource
+from emery.formats.onnx.reader import read_onnx
+from emery.formats.onnx.source import OnnxSource, SourceNode
 
-__all__ = ["OnnxSource"]
+__all__ = ["OnnxSource", "SourceNode", "read_onnx"]

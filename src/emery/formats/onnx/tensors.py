@@ -19,6 +19,7 @@ _DTYPES = {
     "FLOAT16": "f16",
     "BFLOAT16": "bf16",
     "BOOL": "bool",
+    "STRING": "object",
     **{f"INT{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
 }
@@ -66,6 +67,9 @@ class TensorReader:
             dtype = element_type(tensor.data_type)
             if any(size < 0 for size in tensor.dims):
                 raise ModelError(f"it has the shape {list(tensor.dims)}")
+            if dtype.hasobject:
+                strings = [item.decode() for item in tensor.string_data]
+                return np.array(strings, dtype).reshape(tuple(tensor.dims))
             needed = math.prod(tensor.dims) * dtype.itemsize
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 payload = self._external_bytes(tensor, needed)

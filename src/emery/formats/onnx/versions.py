@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from emery.base.dim import product
-from emery.base.dtypes import BOOL, F32, I64
+from emery.base.dtypes import BOOL, F32, I64, OBJECT
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.onnx.tensors import element_type
 from emery.ir.builder import Builder, blame
@@ -41,9 +41,11 @@ class OnnxNode:
             self.attributes.pop(name, None)
 
     def to_input(self, name: str, position: int, dtype: np.dtype = I64) -> None:
-        """Move an attribute to the input that later opsets have in its place."""
+        """Move an attribute to the input that later opsets have in its place. Either works."""
         if name in self.attributes:
             self.inputs += [None] * (position + 1 - len(self.inputs))
+            if self.inputs[position] is not None:
+                raise ModelError(f"{name!r} is given both as an attribute and as an input")
             self.inputs[position] = self.builder.constant(self.attributes.pop(name), dtype)
 
     def operand(self, position: int) -> Value:
@@ -87,7 +89,7 @@ def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
 @_adapts("Constant")
 def _constant(node: OnnxNode) -> list[Value]:
     dtypes: dict[str, np.dtype | None] = {"value": None, "value_float": F32, "value_floats": F32}
-    dtypes |= {"value_int": I64, "value_ints": I64}
+    dtypes |= {"value_int": I64, "value_ints": I64, "value_string": OBJECT, "value_strings": OBJECT}
     if len(node.attributes) != 1:
         raise ModelError("it must have exactly one attribute")
     ((name, elements),) = node.attributes.items()
@@ -110,7 +112,7 @@ def _cast(node: OnnxNode) -> list[Value]:
     node.drop("saturate", "round_mode")  # They concern only the 8-bit floats.
     if node.op_type == "CastLike":
         node.inputs, node.attributes["to"] = [node.operand(0)], node.operand(1).dtype
-    elif "to" in node.attributes:
+    elif isinstance(node.attributes.get("to"), int):
         node.attributes["to"] = element_type(node.attributes["to"])
     return node.emit("Cast")
 
@@ -155,35 +157,30 @@ def _gemm(node: OnnxNode) -> None:
 
 @_adapts("Clip")
 def _clip(node: OnnxNode) -> None:
-    if node.opset < 11:
-        node.to_input("min", 1, node.operand(0).dtype)
-        node.to_input("max", 2, node.operand(0).dtype)
+    node.to_input("min", 1, node.operand(0).dtype)
+    node.to_input("max", 2, node.operand(0).dtype)
 
 
 @_adapts("Pad")
 def _pad(node: OnnxNode) -> None:
-    if node.opset < 11:
-        node.to_input("pads", 1)
-        node.to_input("value", 2, node.operand(0).dtype)
+    node.to_input("pads", 1)
+    node.to_input("value", 2, node.operand(0).dtype)
 
 
 @_adapts("Slice")
 def _slice(node: OnnxNode) -> None:
-    if node.opset < 10:
-        for position, name in enumerate(("starts", "ends", "axes"), 1):
-            node.to_input(name, position)
+    for position, name in enumerate(("starts", "ends", "axes"), 1):
+        node.to_input(name, position)
 
 
 @_adapts("Reshape")
 def _reshape(node: OnnxNode) -> None:
-    if node.opset < 5:
-        node.to_input("shape", 1)
+    node.to_input("shape", 1)
 
 
 @_adapts("Split")
 def _split(node: OnnxNode) -> None:
-    if node.opset < 13:
-        node.to_input("split", 1)
+    node.to_input("split", 1)
     count = len(node.outputs_used)
     if node.attributes.setdefault("num_outputs", count) != count:
         raise ModelError(f"num_outputs is {node.attributes['num_outputs']}, but it has {count}")
@@ -194,8 +191,7 @@ _REDUCTIONS = [name for name, operator in OPERATORS.items() if Trait.REDUCTION i
 
 @_adapts("Squeeze", "Unsqueeze", *_REDUCTIONS)
 def _axes_as_input(node: OnnxNode) -> None:
-    if node.opset < (13 if node.op_type in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
-        node.to_input("axes", 1)
+    node.to_input("axes", 1)
 
 
 @_adapts("Softmax", "LogSoftmax")

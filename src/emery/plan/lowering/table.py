@@ -36,5 +36,7 @@ def is_f32(node: Node) -> bool:
 
 def lowering_of(node: Node) -> Lowering | None:
     lowering = _LOWERINGS.get(node.op.name)
-    # Only NumPy can find sizes that depend on data.
-    return lowering if lowering and not node.defines and lowering.applies(node) else None
+    # Only NumPy can find sizes that depend on data, or hold Python's objects.
+    if node.defines or node.output.dtype.hasobject:
+        return None
+    return lowering if lowering and lowering.applies(node) else None

@@ -1,0 +1,105 @@
+"""Operators that users define in Python."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from emery.api.checks import checked_dtype, checked_name
+from emery.api.dims import tensor_info, to_size
+from emery.base.errors import DtypeMismatchError, Error, ExecutionError, ModelError
+from emery.ir.graph import TensorType, Value
+from emery.ir.operator import Operator
+from emery.ir.requirements import Constraints
+from emery.ops import OPERATORS, custom_name
+
+
+def register_op(
+    op_type: str,
+    function: Callable[..., Any] | None = None,
+    shape_rule: Callable[..., Any] | None = None,
+    *,
+    domain: str = "",
+) -> Any:
+    """Define an operator for the models loaded from now on. Without `function`, this decorates one.
+
+    Args:
+        function: takes read-only arrays by position and attributes by keyword, and returns an
+            array or a tuple of them. It must give the same results for the same inputs.
+        shape_rule: takes an item with `.dtype` and `.shape` for each input, and any attributes
+            that it names. It returns `(dtype, shape)`, or a list of those, with None for a size
+            that depends on the data. By default the result is like the first input.
+        domain: as in the model's file.
+    """
+    name = custom_name(checked_name(domain, may_be_empty=True), checked_name(op_type))
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        if not callable(function) or not (shape_rule is None or callable(shape_rule)):
+            raise ModelError(f"the function and the shape rule of {op_type!r} must be callable")
+        custom = _CustomOperator(function, shape_rule or _like_first_input)
+        OPERATORS[name] = Operator(name, custom.evaluate, custom.infer)
+        return function
+
+    return register if function is None else register(function)
+
+
+def _like_first_input(first: Any, *_: Any) -> tuple[np.dtype, tuple]:
+    return first.dtype, first.shape
+
+
+@contextmanager
+def _users_code(failure: type[Error]) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise failure(f"{type(error).__name__}: {error}") from error
+
+
+class _CustomOperator:
+    def __init__(self, function: Callable[..., Any], shape_rule: Callable[..., Any]) -> None:
+        self._function, self._shape_rule = function, shape_rule
+
+    def evaluate(self, *arrays: np.ndarray | None, **attributes: Any) -> list[np.ndarray]:
+        views = [None if array is None else np.broadcast_to(array, array.shape) for array in arrays]
+        with _users_code(ExecutionError):
+            results = self._function(*views, **attributes)
+            if results is None:
+                raise DtypeMismatchError("its function returned None")
+            # The function may keep what it returns, so the model gets copies.
+            return [np.array(r) for r in (results if isinstance(results, tuple) else [results])]
+
+    def infer(
+        self, constraints: Constraints, *inputs: Value | None, **given: Any
+    ) -> list[TensorType]:
+        described = [value and tensor_info(value.name, value.type) for value in inputs]
+        attributes = self._with_defaults(described, given)
+        parameters = inspect.signature(self._shape_rule).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            wanted = [name for name in attributes if name in parameters]
+            attributes = {name: attributes[name] for name in wanted}
+        with _users_code(ModelError):
+            types = self._shape_rule(*described, **attributes)
+            pairs = types if isinstance(types, list) else [types]
+            if not pairs:
+                raise ModelError("its shape rule gave no result")
+            return [
+                TensorType(
+                    checked_dtype("its result", dtype),
+                    tuple(constraints.unknown(1)[0] if n is None else to_size(n) for n in shape),
+                )
+                for dtype, shape in pairs
+            ]
+
+    def _with_defaults(self, inputs: list[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Check the call against the function's signature, which is the operator's schema."""
+        try:
+            signature = inspect.signature(self._function)
+        except ValueError:  # A function written in C may have none.
+            return dict(given)
+        bound = signature.bind(*inputs, **given)
+        unbound = (p for name, p in signature.parameters.items() if name not in bound.arguments)
+        return {p.name: p.default for p in unbound if p.default is not p.empty} | dict(given)

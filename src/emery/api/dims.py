@@ -1,0 +1,159 @@
+"""The public face of symbolic sizes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from emery.api.assumptions import Assumptions
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.base.errors import DimensionMismatchError, ModelError
+from emery.base.size_syntax import parse_size
+from emery.ir.graph import TensorType
+
+
+def _arithmetic(function: Callable[[Any, Any], Size]) -> tuple[Any, Any]:
+    """An operator's method, and its reflection."""
+
+    def apply(left: Any, right: Any) -> Dim:
+        if not isinstance(left, _Operand) or not isinstance(right, _Operand):
+            return NotImplemented
+        return from_size(function(to_size(left), to_size(right)))
+
+    return apply, lambda self, other: apply(other, self)
+
+
+def _divide(dividend: Size, divisor: Size) -> Size:
+    if divisor == 0:
+        raise DimensionMismatchError(f"{dividend} cannot be divided by zero")
+    return dim.floor_divide(dividend, divisor)
+
+
+class Dim:
+    """An integer that may depend on symbols, each of which is zero or more. It is immutable.
+
+    Dims are kept in a canonical form, and a constant one equals its `int`.
+    """
+
+    __slots__ = ("_size",)
+
+    def __init__(self, value: Dim | int | str = 0) -> None:
+        self._size = to_size(value)
+
+    @classmethod
+    def parse(cls, text: str) -> Dim:
+        """Read `+ - * / %`, `min` and `max` over integers and symbols. `/` is floor division."""
+        return from_size(parse_size(text))
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(_divide)
+    __mod__, __rmod__ = _arithmetic(lambda a, b: a - _divide(a, b) * b)
+
+    def __neg__(self) -> Dim:
+        return from_size(-self._size)
+
+    def ceil_div(self, divisor: Dim | int | str) -> Dim:
+        size, by = to_size(self), to_size(divisor)
+        is_positive = dim.bounds(by)[0] > 0
+        return from_size(dim.ceil_divide(size, by) if is_positive else -_divide(-size, by))
+
+    def min(self, *others: Dim | int | str) -> Dim:
+        return from_size(dim.minimum(*map(to_size, (self, *others))))
+
+    def max(self, *others: Dim | int | str) -> Dim:
+        return from_size(dim.maximum(*map(to_size, (self, *others))))
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return frozenset(dim.symbols_of([self._size]))
+
+    def substitute(self, values: Mapping[Any, Any] | None = None, /, **named: Any) -> Dim:
+        """Replace symbols, all at once, by integers or other Dims."""
+        sizes = {str(name): to_size(value) for name, value in {**(values or {}), **named}.items()}
+        for name in self.symbols & sizes.keys():
+            if dim.bounds(sizes[name])[1] < 0:
+                raise DimensionMismatchError(f"{name} cannot be {sizes[name]}, which is negative")
+        return from_size(dim.substitute(self._size, sizes))
+
+    def evaluate(self, values: Mapping[Any, Any] | None = None, /, **named: Any) -> int:
+        return int(self.substitute(values, **named))
+
+    def simplify(self, assume: str | Iterable[str] = ()) -> Dim:
+        """A Dim that equals this one wherever the assertions hold."""
+        return from_size(parse_size(str(Assumptions(assume).apply(self._size))))
+
+    def bounds(self, assume: str | Iterable[str] = ()) -> tuple[int | None, int | None]:
+        """Limits that the value never passes, though it may not reach them. None is no limit."""
+        low, high = dim.bounds(Assumptions(assume).apply(self._size))
+        return None if math.isinf(low) else int(low), None if math.isinf(high) else int(high)
+
+    def __index__(self) -> int:
+        if not isinstance(self._size, int):
+            raise _UnknownValueError(f"{self} needs values for {', '.join(sorted(self.symbols))}")
+        return self._size
+
+    def __eq__(self, other: object) -> bool:
+        return self._size == to_size(other) if isinstance(other, _Operand) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._size)
+
+    def __bool__(self) -> bool:
+        return self._size != 0
+
+    def __str__(self) -> str:
+        return str(self._size)
+
+    def __repr__(self) -> str:
+        return f"Dim({str(self)!r})"
+
+    def __reduce__(self) -> tuple[type[Dim], tuple[str]]:
+        return Dim, (str(self),)
+
+
+class _UnknownValueError(DimensionMismatchError, TypeError):
+    """Also a TypeError, which is how Python and NumPy learn that something is no integer."""
+
+
+_Operand = Dim | int | np.integer
+
+
+def to_size(value: Any) -> Size:
+    if isinstance(value, Dim):
+        return value._size
+    if isinstance(value, str):
+        return parse_size(value)
+    if not isinstance(value, int | np.integer):
+        raise ModelError(f"a size is an integer, a Dim or text, not {value!r}")
+    return int(value)
+
+
+def to_shape(sizes: Iterable[Any]) -> Shape:
+    return tuple(map(to_size, sizes))
+
+
+def from_size(size: Size) -> Dim:
+    result = Dim()
+    result._size = size
+    return result
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | Dim, ...]
+
+
+def tensor_info(name: str, type_: TensorType) -> TensorInfo:
+    # Reading the text again leaves behind what the model's assumptions say of the symbols.
+    shape = (size if isinstance(size, int) else Dim(str(size)) for size in type_.shape)
+    return TensorInfo(name, type_.dtype, tuple(shape))

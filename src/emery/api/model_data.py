@@ -1,0 +1,127 @@
+"""A graph and its parameters, read from ONNX or built in code."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from numpy.typing import ArrayLike
+
+from emery.api.checks import checked_array, checked_name
+from emery.api.sources import open_source
+from emery.base.errors import ModelError
+from emery.formats.onnx import OnnxSource, SourceNode
+from emery.formats.source import Declaration
+
+if TYPE_CHECKING:
+    from emery.api.profile_table import VariableProfileTable
+
+# Nodes added to an empty graph have this opset's meaning. It never changes.
+_OPSET = 21
+
+
+class ModelData:
+    """Models that were built from it keep the graph as it was then."""
+
+    def __init__(self) -> None:
+        self._start_from(OnnxSource(_OPSET))
+
+    @classmethod
+    def from_onnx(cls, path: str | os.PathLike[str]) -> Self:
+        if not isinstance(path, str | os.PathLike):
+            raise ModelError(f"a path is needed, not {type(path).__name__}")
+        return cls()._start_from(open_source(path))
+
+    @classmethod
+    def from_onnx_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise ModelError(f"bytes are needed, not {type(data).__name__}")
+        return cls()._start_from(open_source(data))
+
+    def add_parameter(self, name: str, array: ArrayLike) -> Self:
+        """Store a copy of `array`."""
+        self._check_new([checked_name(name)])
+        stored = checked_array(name, array).copy()
+        self._defined.add(name)
+        self._parameters[name] = lambda: stored
+        return self
+
+    def add_node(
+        self, op_type: str, inputs: Iterable[str], outputs: Iterable[str], **attributes: Any
+    ) -> Self:
+        """Add an ONNX operator, or `domain.Name` of a registered one. "" omits an input.
+
+        Nodes may come in any order. A name that nothing defines is an input of the graph.
+        """
+        domain, _, op_type = checked_name(op_type).rpartition(".")
+        reads, writes = (
+            tuple(checked_name(name, may_be_empty=True) for name in _as_names(names))
+            for names in (inputs, outputs)
+        )
+        results = [name for name in writes if name]
+        if not results:
+            raise ModelError(f"a {op_type!r} node needs an output")
+        self._check_new(results)
+        self._defined.update(results)
+        kept = copy.deepcopy(attributes)
+        self._nodes.append(SourceNode(op_type, domain, results[0], reads, writes, kept.copy))
+        return self
+
+    def optimize(self, table: VariableProfileTable) -> Self:
+        """Drop the nodes and parameters that the table's outputs do not need."""
+        source, outputs = self._snapshot(), list(table._outputs)
+        nodes = source.schedule(outputs)
+        kept = {name for node in nodes for name in node.inputs}.union(outputs, table._inputs)
+
+        def pruned(items: dict[str, Any]) -> dict[str, Any]:
+            return {name: item for name, item in items.items() if name in kept}
+
+        smaller = replace(
+            source,
+            nodes=nodes,
+            stored=pruned(source.stored),
+            inputs=pruned(source.inputs),
+            optional_inputs=pruned(source.optional_inputs),
+            outputs=outputs,
+        )
+        return self._start_from(smaller)
+
+    def _start_from(self, source: OnnxSource) -> Self:
+        self._base = source
+        self._nodes: list[SourceNode] = []
+        self._parameters: dict[str, Any] = {}
+        self._defined: set[str] = set()
+        return self
+
+    def _check_new(self, names: list[str]) -> None:
+        for position, name in enumerate(names):
+            if name in self._defined or self._base.defines(name) or name in names[:position]:
+                raise ModelError(f"the name {name!r} is defined twice")
+
+    def _snapshot(self) -> OnnxSource:
+        base = self._base
+        read = dict.fromkeys(name for node in self._nodes for name in node.inputs if name)
+        free = (name for name in read if name not in self._defined and not base.defines(name))
+        unread = [
+            name for node in self._nodes for name in node.outputs if name and name not in read
+        ]
+        return replace(
+            base,
+            nodes=base.nodes + self._nodes,
+            stored=base.stored | self._parameters,
+            inputs=base.inputs | dict.fromkeys(free, Declaration(None, None)),
+            outputs=base.outputs + unread,
+        )
+
+
+def _as_names(names: Any) -> Iterable[Any]:
+    return names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+def snapshot_of(model_data: Any) -> OnnxSource:
+    if not isinstance(model_data, ModelData):
+        raise ModelError(f"a ModelData is needed, not {type(model_data).__name__}")
+    return model_data._snapshot()
