@@ -8,7 +8,8 @@ import sys
 import emery
 from benchmarks.cases import CASES
 from benchmarks.catalog import MODELS, model_path
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, PEERS
+from benchmarks.overhead import measure_overhead
 from benchmarks.speed import TOLERANCE, measure_speed
 from benchmarks.startup import measure_startup
 from emery.jit.target import current_target
@@ -26,12 +27,21 @@ def _header(*names: str) -> None:
     print("|" + "---|" * len(names))
 
 
-def _report_speed(cases: list[str], threads: int, rounds: int) -> bool:
-    _header(f"threads: {threads}", *(f"{name}, ms" for name in ENGINES), "ratio", "error")
+def _available_engines() -> list[str]:
+    try:
+        print(f"oneDNN {'.'.join(map(str, emery.onednn.version()))}")
+    except emery.BackendError as error:
+        print(f"Its column is left out, since {error}")
+        return ["emery", *PEERS]
+    return list(ENGINES)
+
+
+def _report_speed(cases: list[str], engines: list[str], threads: int, rounds: int) -> bool:
+    _header(f"threads: {threads}", *(f"{name}, ms" for name in engines), "ratio", "error")
     ratios, refused, all_right = [], [], True
     for name in cases:
         try:
-            speed = measure_speed(CASES[name], threads, rounds)
+            speed = measure_speed(CASES[name], engines, threads, rounds)
         except emery.UnsupportedOperatorError:
             refused.append(name)
             continue
@@ -57,6 +67,13 @@ def _report_startup(cases: list[str], threads: int, rounds: int) -> None:
         _row(f"{name}, peak memory", f"{peer.megabytes:.0f} MB", *peaks)
 
 
+def _report_overhead(rounds: int) -> None:
+    _header("one call of Menoh's MLP", "µs", "share of onnxruntime's")
+    times = measure_overhead(rounds)
+    for name, microseconds in times.items():
+        _row(name, f"{microseconds:.2f}", f"{microseconds / next(iter(times.values())):.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
@@ -75,11 +92,16 @@ def main() -> None:
         print(*paths, sep="\n")
         return
     target = current_target()
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ENGINES)
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("emery", *PEERS))
     print(f"{versions}; {target.name} on {target.cpu}")
-    verdicts = [_report_speed(cases, threads, options.rounds) for threads in options.threads]
+    engines = _available_engines()
+    verdicts = [
+        _report_speed(cases, engines, threads, options.rounds) for threads in options.threads
+    ]
     if startup_cases := [name for name in _STARTUP_CASES if name in cases]:
         _report_startup(startup_cases, max(options.threads), options.rounds)
+    if not options.cases:
+        _report_overhead(options.rounds)
     if not all(verdicts):
         sys.exit(f"an output differs from onnxruntime's by more than {TOLERANCE}")
 

@@ -5,6 +5,7 @@ Imports are made here, inside the functions, since the start-up measurement incl
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,10 @@ Runner = Callable[[], list[np.ndarray]]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def _emery(path: Path, feeds: Feeds, threads: int) -> Runner:
+def _emery(path: Path, feeds: Feeds, threads: int, backend: str = "native") -> Runner:
     import emery
 
-    model = emery.load(path, threads=threads)
+    model = emery.load(path, threads=threads, backend=backend)
     return lambda: list(model.run(feeds).values())
 
 
@@ -47,4 +48,10 @@ def _openvino(path: Path, feeds: Feeds, threads: int) -> Runner:
     return lambda: list(request.infer(feeds, share_inputs=True).values())
 
 
-ENGINES = {"emery": _emery, "onnxruntime": _onnxruntime, "openvino": _openvino}
+PEERS = ("onnxruntime", "openvino")
+ENGINES: dict[str, Callable[[Path, Feeds, int], Runner]] = {
+    "emery": _emery,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "emery on oneDNN": partial(_emery, backend="onednn"),
+}

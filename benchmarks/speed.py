@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.cases import Case
 from benchmarks.catalog import model_path
-from benchmarks.engines import ENGINES, Runner
+from benchmarks.engines import ENGINES, PEERS, Runner
 
 TOLERANCE = 1e-4
 _BLOCK_SECONDS = 0.3
@@ -24,8 +24,7 @@ class Speed(NamedTuple):
     @property
     def ratio(self) -> float:
         """The faster peer's time over Emery's."""
-        peers = (ms for engine, ms in self.milliseconds.items() if engine != "emery")
-        return min(peers) / self.milliseconds["emery"]
+        return min(self.milliseconds[peer] for peer in PEERS) / self.milliseconds["emery"]
 
 
 def relative_error(results: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -37,10 +36,12 @@ def relative_error(results: list[np.ndarray], expected: list[np.ndarray]) -> flo
     return float(np.max(errors))
 
 
-def measure_speed(case: Case, threads: int, rounds: int) -> Speed:
+def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
     path, feeds = model_path(case.model), case.feeds()
-    runners = {name: start(path, feeds, threads) for name, start in ENGINES.items()}
-    error = relative_error(runners["emery"](), runners["onnxruntime"]())
+    runners = {name: ENGINES[name](path, feeds, threads) for name in engines}
+    expected = runners["onnxruntime"]()
+    own = [runner() for name, runner in runners.items() if name not in PEERS]
+    error = float(np.max([relative_error(results, expected) for results in own]))
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():

@@ -99,3 +99,13 @@ def test_without_the_library_there_is_an_error_and_no_substitute(library, messag
     """
     errors = run_python(source, EMERY_ONEDNN_LIBRARY=library).splitlines()
     assert [message in error for error in errors] == [True, True]
+
+
+@needs_onednn
+@pytest.mark.parametrize("pools", [True, False])
+def test_chains_that_the_library_would_fuse_wrongly(pools):
+    net, x = Net(), floats(2, 6, 4, 8)
+    y = net.input("x", x.shape)
+    y = net.AveragePool(y, kernel_shape=[2, 1]) if pools else net.MatMul(y, floats(8, 4))
+    proto = net.model(net.Add(net.Mul(y, floats(6, 1, 1)), floats(6, 1, 1, seed=1)))
+    assert_close(emery.load(proto, backend="onednn")(x), emery.load(proto, backend="reference")(x))

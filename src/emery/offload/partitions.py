@@ -10,7 +10,7 @@ from emery.base.order import dependencies_first
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 from emery.offload.runner import PartitionRunner, prepare_library
-from emery.offload.translate import Translation, translate
+from emery.offload.translate import translate_all
 from emery.ops.spatial import CHANNELS_LAST
 
 # The library's caches know tensors and ops by id, so no two models may share one.
@@ -60,10 +60,7 @@ def _offloaded(nodes: list[Node], leaving: set[Value], threads: int) -> list[Nod
 
 def _describe(nodes: list[Node], leaving: set[Value], ids: dict[Value | Node, int]) -> onednn.Graph:
     """Nodes without a translation are wildcards, which keep partitions from forming cycles."""
-    translations: dict[Node, Translation] = {}
-    for node in nodes:
-        if found := translate(node, translations):
-            translations[node] = found
+    translations = translate_all(nodes)
     touched = {v for node, found in translations.items() for v in (*found.inputs, node.output)}
 
     def described(value: Value) -> onednn.LogicalTensor:

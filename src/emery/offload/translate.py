@@ -1,12 +1,14 @@
 """The oneDNN op for a node of an optimised graph, where one has the same meaning."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from emery.base import dim
 from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
+from emery.ir.operator import Trait
 from emery.onednn._logical_tensor import MAX_NDIMS
 from emery.ops.windows import sliding_window
 
@@ -17,21 +19,44 @@ class Translation(NamedTuple):
     attributes: dict[str, Any]
 
 
-def translate(node: Node, offloaded: Collection[Node]) -> Translation | None:
-    """`offloaded` holds the earlier nodes that have a translation."""
-    rule = _RULES.get(node.op.name)
-    if not rule or node.output.dtype != F32 or not 1 <= node.output.rank <= MAX_NDIMS:
-        return None
-    found = rule(node)
-    if found and node.op.name in _BINARY and not _broadcasts_simply(node, offloaded):
-        return None
+def translate_all(nodes: Iterable[Node]) -> dict[Node, Translation]:
+    """oneDNN fuses elementwise ops onto whatever it runs before them, and not always rightly.
+
+    In 3.2 and 3.13 alike, an operand that broadcasts gives wrong results once the library has
+    permuted or merged axes, and some fusions onto other ops end the process. So it is offered an
+    elementwise op only alone or after a product, and only with operands of the plainest shapes.
+    """
+    found: dict[Node, Translation] = {}
+    after_product: set[Node] = set()
+    for node in nodes:
+        rule = _RULES.get(node.op.name)
+        if not rule or node.output.dtype != F32 or not 1 <= node.output.rank <= MAX_NDIMS:
+            continue
+        earlier = [value.producer for value in node.operands if value.producer in found]
+        is_elementwise = Trait.ELEMENTWISE in node.op.traits
+        if is_elementwise and not (after_product.issuperset(earlier) and _has_plain_operands(node)):
+            continue
+        if translation := rule(node):
+            found[node] = translation
+            if translation.kind in ("convolution", "matmul") or (is_elementwise and earlier):
+                after_product.add(node)
     return found
 
 
-def _broadcasts_simply(node: Node, offloaded: Collection[Node]) -> bool:
-    """oneDNN fuses a binary op onto its producer, whose result must not then have to grow."""
-    smaller = [value for value in node.operands if value.shape != node.output.shape]
-    return len(smaller) < 2 and not any(value.producer in offloaded for value in smaller)
+def _has_plain_operands(node: Node) -> bool:
+    """All have the result's shape, or are a stored number or bias."""
+    shape = node.output.shape
+
+    def is_plain(value: Value, position: int) -> bool:
+        is_bias = node.op.name == "Add" and value.shape == shape[-1:] and _reads_a_matmul(node)
+        is_number = value.size == 1 and (position > 0 or node.op.name in ("Add", "Mul"))
+        return value.shape == shape or (value.is_constant and (is_number or is_bias))
+
+    return all(map(is_plain, node.operands, itertools.count()))
+
+
+def _reads_a_matmul(node: Node) -> bool:
+    return any(value.producer and value.producer.op.name == "MatMul" for value in node.operands)
 
 
 def _plain(kind: str, *attribute_names: str) -> Callable[[Node], Translation]:
