@@ -65,7 +65,7 @@ class Tensor(Handle):
         self, logical_tensor: LogicalTensor, engine: Engine, array: np.ndarray | None = None
     ) -> None:
         (self._logical,) = checked_tensors([logical_tensor])
-        shape, dtype, strides = _array_form(logical_tensor)
+        shape, dtype, strides = logical_tensor._array_form
         if array is None:
             memory = np.zeros(max(logical_tensor.get_mem_size(), 1), np.uint8)
             array = np.ndarray(shape, dtype, memory, strides=strides)
@@ -86,15 +86,6 @@ class Tensor(Handle):
     @property
     def array(self) -> np.ndarray:
         return self._array.view()
-
-
-def _array_form(tensor: LogicalTensor) -> tuple[Any, Any, Any]:
-    """The shape, dtype and strides in bytes of an array that can hold `tensor`."""
-    size = tensor.get_mem_size()
-    if tensor.layout == "opaque":
-        return (size,), np.dtype(np.uint8), (1,)
-    dtype: Any = tensor.dtype
-    return tensor.get_dims(), dtype, tuple(dtype.itemsize * s for s in tensor.get_strides() or ())
 
 
 def _check_array(array: Any, tensor: LogicalTensor, shape: Any, dtype: Any, strides: Any) -> None:

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterable
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint8
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -185,6 +186,15 @@ class LogicalTensor:
         if dims is None or self.dtype is None or self.layout not in ("strided", "opaque"):
             return False
         return None not in (*dims, *(self.get_strides() or ()))
+
+    @cached_property
+    def _array_form(self) -> tuple[Any, Any, Any]:
+        """The shape, dtype and strides in bytes of an array that can hold this tensor."""
+        size = self.get_mem_size()
+        if self.layout == "opaque":
+            return (size,), np.dtype(np.uint8), (1,)
+        dtype: Any = self.dtype
+        return self.get_dims(), dtype, tuple(dtype.itemsize * s for s in self.get_strides() or ())
 
     @property
     def id(self) -> int:

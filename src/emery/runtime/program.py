@@ -16,7 +16,7 @@ from emery.jit.target import Target
 from emery.plan.schedule import NativeStep, NumpyStep, Plan, Segment
 from emery.plan.views import Buffer
 from emery.runtime.call import Call
-from emery.runtime.interpreter import run_numpy_step
+from emery.runtime.interpreter import InterpretedStep
 from emery.runtime.memory import Arena, store_constants
 from emery.runtime.segment import GuardedSegment, NativeSegment
 
@@ -127,7 +127,7 @@ class Program:
         return run_and_copy if copies else native
 
     def _add_numpy_step(self, step: NumpyStep) -> None:
-        self._actions.append(partial(run_numpy_step, step))
+        self._actions.append(InterpretedStep(step))
         if not step.defines:
             return
         sources = dict.fromkeys(step.defines, f"from the result of {step.label}")
