@@ -6,23 +6,24 @@ from typing import Any
 from emery.api.model import Model
 from emery.base import dim
 from emery.base.dim import Size
-from emery.ir.printer import node_text
+from emery.ir.printer import graph_text
 from emery.plan.schedule import Segment
 from emery.runtime.segment import SegmentLayout
 
 
 def graph_lines(model: Model) -> list[str]:
     """The graph that the plan was made from, with its inferred types."""
-    return [node_text(node) for node in model._main.graph().nodes]
+    return graph_text(model._main.graph())
 
 
 def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
     """For each step, the arithmetic of its product or convolution as the file states it."""
-    return [dim.substitute(step.flops, sizes) for step in model._main.program.plan.steps]
+    return [dim.substitute(step.flops, sizes) for step in model._main.program.all_steps()]
 
 
 def weight_bytes(model: Model) -> int:
-    return sum(dim.evaluate(buffer.nbytes, {}) for buffer in model._main.program.plan.constants)
+    programs = model._main.program.with_bodies()
+    return sum(array.nbytes for program in programs for array in program.constants.values())
 
 
 def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:

@@ -7,7 +7,8 @@ import numpy as np
 from emery.api.variant import Variant
 from emery.base import dim
 from emery.base.errors import DimensionMismatchError, ModelError, unknown_name
-from emery.ir.graph import TensorType
+from emery.ir.types import Boxed, Type
+from emery.runtime.fixed import fix
 from emery.runtime.memory import zeros
 
 
@@ -24,7 +25,7 @@ class BoundModel:
             for name, type_ in types.items()
         }
         self.steps = variant.steps
-        self._run = variant.program.fix(self._buffers)
+        self._run = fix(variant.program, self._buffers)
 
     def run(self) -> None:
         """Compute the outputs from what the input buffers hold now. Calls take turns."""
@@ -54,11 +55,13 @@ class BoundModel:
         return self._buffers[name]
 
 
-def _new_buffer(name: str, type_: TensorType) -> np.ndarray:
+def _new_buffer(name: str, type_: Type) -> np.ndarray:
     return zeros(fixed_dims(name, type_), type_.dtype)
 
 
-def fixed_dims(name: str, type_: TensorType) -> tuple[int, ...]:
+def fixed_dims(name: str, type_: Type) -> tuple[int, ...]:
+    if isinstance(type_, Boxed):
+        raise DimensionMismatchError(f"{name!r} is {type_}, so it can have no fixed buffer")
     if dim.symbols_of(type_.shape):
         raise DimensionMismatchError(f"the dims of {name!r} depend on the data, so are not fixed")
     return dim.static_shape(type_.shape)

@@ -16,7 +16,7 @@ from emery.api.variant import Variant
 from emery.base.dim import shape_text
 from emery.base.dtypes import short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError, unknown_name
-from emery.ir.graph import TensorType
+from emery.ir.types import TensorType
 
 
 class ModelBuilder:

@@ -10,9 +10,10 @@ import numpy as np
 from emery.api.checks import checked_dtype, checked_name
 from emery.api.dims import tensor_info, to_size
 from emery.base.errors import DtypeMismatchError, Error, ExecutionError, ModelError
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Operator
 from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
 from emery.ops import OPERATORS, custom_name
 
 

@@ -15,7 +15,7 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.errors import DimensionMismatchError, ModelError
 from emery.base.size_syntax import parse_size
-from emery.ir.graph import TensorType
+from emery.ir.types import MapOf, OptionalOf, Outline, SequenceOf, TensorType, Type
 
 
 def _arithmetic(function: Callable[[Any, Any], Size]) -> tuple[Any, Any]:
@@ -148,12 +148,27 @@ def from_size(size: Size) -> Dim:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """`kind` is "tensor", "sequence", "map" or "optional". The last three have their elements'
+    dtype, and None for a shape, as has a tensor of unknown rank."""
+
     name: str
     dtype: np.dtype
-    shape: tuple[int | Dim, ...]
+    shape: tuple[int | Dim, ...] | None
+    kind: str = "tensor"
 
 
-def tensor_info(name: str, type_: TensorType) -> TensorInfo:
-    # Reading the text again leaves behind what the model's assumptions say of the symbols.
-    shape = (size if isinstance(size, int) else Dim(str(size)) for size in type_.shape)
-    return TensorInfo(name, type_.dtype, tuple(shape))
+def tensor_info(name: str, type_: Type) -> TensorInfo:
+    match type_:
+        case TensorType(dtype, sizes):
+            # Reading the text again leaves behind what the model's assumptions say of the symbols.
+            shape = (size if isinstance(size, int) else Dim(str(size)) for size in sizes)
+            return TensorInfo(name, dtype, tuple(shape))
+        case Outline(dtype):
+            return TensorInfo(name, dtype, None)
+        case MapOf(_, dtype):
+            return TensorInfo(name, dtype, None, "map")
+        case SequenceOf(item):
+            return TensorInfo(name, tensor_info(name, item).dtype, None, "sequence")
+        case OptionalOf(content):
+            return TensorInfo(name, tensor_info(name, content).dtype, None, "optional")
+    return TensorInfo(name, type_.dtype, None)

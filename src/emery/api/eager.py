@@ -9,13 +9,13 @@ import numpy as np
 from emery.api.checks import checked_array
 from emery.api.dims import Dim, from_size, to_size
 from emery.base import dim
+from emery.base.capacity import check_fits
 from emery.base.dtypes import BOOL, FLOATS, I64, INTEGERS, OBJECT
 from emery.base.errors import DtypeMismatchError, ExecutionError
 from emery.ir.builder import Builder, blame
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 from emery.ops import OPERATORS
-from emery.runtime.memory import check_fits
 
 # These compare or move any objects, so they need no arithmetic on dimensions.
 _TAKE_OBJECTS = ("Equal", "Where")
@@ -25,7 +25,7 @@ def as_function(op: Operator, name: str) -> Callable[..., Any]:
     parameters = op.signature.parameters.values()
     input_names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     takes_a_list = any(
-        p.kind is p.VAR_POSITIONAL and p.annotation is np.ndarray for p in parameters
+        p.kind is p.VAR_POSITIONAL and p.annotation in (np.ndarray, Value) for p in parameters
     )
 
     def function(*inputs: Any, **attributes: Any) -> Any:
@@ -52,17 +52,23 @@ def _apply(op: Operator, given: dict[str, Any], attributes: dict[str, Any]) -> l
     computes_dims = holds == {"dimensions"} and Trait.ELEMENTWISE in op.traits
     computes_dims &= op.name not in _TAKE_OBJECTS
     values = {name: _value(name, array, computes_dims) for name, array in arrays.items()}
-    node = Builder(Graph(OPERATORS)).node(op.name, list(map(values.get, given)), attributes)
+    inputs = list(map(values.get, given))
     if computes_dims:
-        return [_compute_dims(node)]
-    if not node.defines:
-        check_fits(sum(dim.evaluate(v.size, {}) * v.dtype.itemsize for v in node.outputs))
-    operands = [value and value.array for value in node.inputs]
-    with blame(op.name, ExecutionError):
-        results = op.run(operands, node.attributes, [value.dtype for value in node.outputs])
-    for result in results:
-        check_fits(result.nbytes)
-    return [np.array(result, order="C") for result in results]
+        return [_compute_dims(Builder(Graph(OPERATORS)).node(op.name, inputs, attributes))]
+    results = _EagerBuilder(Graph(OPERATORS)).apply(op.name, inputs, attributes)
+    return [np.array(value.array, order="C") for value in results]
+
+
+class _EagerBuilder(Builder):
+    """Evaluates each node as it is added."""
+
+    def _find_elements(self, node: Node) -> None:
+        if not node.defines:
+            check_fits(sum(dim.evaluate(v.size, {}) * v.dtype.itemsize for v in node.outputs))
+        with blame(node, ExecutionError):
+            self._evaluate(node)
+        for value in node.outputs:
+            check_fits(dim.evaluate(value.size, {}) * value.dtype.itemsize)
 
 
 def _arrays(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -14,7 +14,8 @@ from emery.base.errors import LimitError, ModelError, unknown_name
 from emery.base.size_syntax import parse_size
 from emery.formats.source import Declaration, Source
 from emery.ir.builder import blame
-from emery.ir.graph import MAX_RANK, TensorType
+from emery.ir.graph import MAX_RANK
+from emery.ir.types import Anything, Outline, TensorType, Type, is_pending
 
 _UNKNOWN = "_"
 
@@ -39,10 +40,15 @@ class InputTypes:
         self._taken = dim.symbols_of(s for _, axes in given.values() for s in axes or () if s)
         self.assumed = assumed
         self._symbols: dict[str, Symbolic] = {}
-        self.shared: dict[str, TensorType] = {}
-        self.separate: dict[str, TensorType] = {}
+        self.shared: dict[str, Type] = {}
+        self.separate: dict[str, Type] = {}
         for name, declared in declarations.items():
             dtype, axes = given.get(name, (None, None))
+            if declared.boxed and name in given:
+                raise ModelError(f"input {name!r} is a {declared.boxed}, which takes no fact")
+            if axes is None and declared.axes is None and (boxed := _boxed(declared, dtype)):
+                self.shared[name] = self.separate[name] = boxed
+                continue
             pairs = list(self._axes(name, declared, axes))
             if len(pairs) > MAX_RANK:
                 raise LimitError(f"input {name!r} has {len(pairs)} axes; the limit is {MAX_RANK}")
@@ -51,6 +57,15 @@ class InputTypes:
             self.separate[name] = TensorType(dtype, tuple(assumed.apply(size) for _, size in pairs))
         for name in sorted(assumed.symbols - self._taken):
             raise unknown_name("symbol", name, sorted(self._taken))
+
+    def describe(self, name: str, inferred: Type, declared: Declaration | None) -> Type:
+        """An output's type. Where inference could not tell it, the file's word is taken."""
+        if not declared or not is_pending(inferred):
+            return inferred
+        dtype = inferred.element if isinstance(inferred, Outline) else declared.dtype
+        if dtype is None or declared.axes is None:
+            return _boxed(declared, dtype) or Anything()
+        return TensorType(dtype, tuple(size for size, _ in self._axes(name, declared, None)))
 
     def _axes(
         self, name: str, declared: Declaration, stated: list[Size | None] | None
@@ -85,6 +100,12 @@ class InputTypes:
             name += "_"
         self._taken.add(name)
         return dim.symbol(name)
+
+
+def _boxed(declared: Declaration, dtype: np.dtype | None) -> Type | None:
+    """The type of what has no axes to go by."""
+    dtype = declared.dtype if dtype is None else dtype
+    return declared.boxed if dtype is None else Outline(dtype)
 
 
 def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:

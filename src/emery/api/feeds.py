@@ -8,14 +8,32 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Symbolic
-from emery.base.dtypes import BOOL, FLOATS, short_name
+from emery.base.dtypes import BOOL, COMPLEX, FLOATS, NARROW_FLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError
-from emery.ir.graph import TensorType
 from emery.ir.requirements import Requirement, RequirementCheck
+from emery.ir.types import Boxed, MapOf, OptionalOf, Outline, SequenceOf, Type
 
 Shapes = tuple[tuple[int, ...], ...]
 
 _LARGEST_SYMBOL = 2**48
+
+
+def plain_feed(name: str, feed: Any, type_: Type) -> Any:
+    if not isinstance(type_, Boxed):
+        return plain_array(name, feed, type_.dtype)
+    match type_:
+        case Outline(dtype):
+            return plain_array(name, feed, dtype)
+        case OptionalOf(content):
+            return None if feed is None else plain_feed(name, feed, content)
+        case SequenceOf(item) if isinstance(feed, list | tuple):
+            return [plain_feed(f"{name}[{at}]", part, item) for at, part in enumerate(feed)]
+        case MapOf(key, value) if isinstance(feed, Mapping):
+            keys = plain_array(f"{name}.keys()", list(feed), key)
+            values = plain_array(f"{name}.values()", list(feed.values()), value)
+            if keys.ndim == values.ndim == 1:
+                return dict(zip(keys.tolist(), values.tolist(), strict=True))
+    raise DtypeMismatchError(f"input {name!r} must be a {type_}, but is {feed!r:.80}")
 
 
 def plain_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
@@ -48,8 +66,8 @@ def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
     """Python's own numbers have no dtype, so they take the input's if they are of its kind."""
     if isinstance(feed, np.generic) or not isinstance(feed, list | tuple | int | float):
         return False
-    if not array.size or dtype in FLOATS:
-        return array.dtype.kind in "biuf"
+    if not array.size or dtype in FLOATS | NARROW_FLOATS | COMPLEX:
+        return array.dtype.kind in ("biufc" if dtype in COMPLEX else "biuf")
     return (
         dtype != BOOL and array.dtype.kind in "biu" and bool((array.astype(dtype) == array).all())
     )
@@ -58,9 +76,7 @@ def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
 class SymbolBinder:
     """From the shapes of the feeds, in the order of `types`, to the symbols' values."""
 
-    def __init__(
-        self, types: Mapping[str, TensorType], requirements: Iterable[Requirement]
-    ) -> None:
+    def __init__(self, types: Mapping[str, Type], requirements: Iterable[Requirement]) -> None:
         self._types = types
         axes = [
             (size, number, axis)

@@ -1,6 +1,8 @@
 """Load a model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
 
 from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
@@ -8,7 +10,7 @@ from emery.api.model import Model
 from emery.api.model_data import ModelData
 from emery.api.settings import check_choice, choose_settings
 from emery.api.sources import ModelSource, open_source
-from emery.base.errors import ModelError
+from emery.base.errors import BackendError, ModelError
 
 _PRECISIONS = ("f32",)
 
@@ -22,6 +24,7 @@ def load(
     precision: str = "f32",
     backend: str = "native",
     assume: str | Iterable[str] = (),
+    seed: int | None = None,
 ) -> Model:
     """Read a model, and compile it for this CPU.
 
@@ -33,10 +36,13 @@ def load(
         precision: `"f32"` computes as the file says.
         backend: `"native"`, `"onednn"`, or `"reference"` for the NumPy interpreter.
         assume: assertions such as `"S >= 1"`, used to simplify and checked on every run.
+        seed: makes random operators repeatable from one load to the next.
     """
     check_choice("precision", precision, _PRECISIONS)
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ModelError(f"inputs must map names to facts, but came as {type(inputs).__name__}")
-    settings = choose_settings(backend, {"threads": threads})
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise BackendError(f"seed must be a whole number from 0 up, not {seed!r}")
+    settings = replace(choose_settings(backend, {"threads": threads}), seed=seed)
     opened = source._snapshot() if isinstance(source, ModelData) else open_source(source)
     return Model(opened, InputTypes(opened, inputs or {}, Assumptions(assume)), outputs, settings)

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from emery.api.bound_model import BoundModel
 from emery.api.checks import checked_dims
 from emery.api.dims import tensor_info
 from emery.api.facts import InputTypes
-from emery.api.feeds import Shapes, plain_array
+from emery.api.feeds import Shapes, plain_feed
 from emery.api.settings import Settings
 from emery.api.variant import Variant
 from emery.base import dim
@@ -20,7 +18,7 @@ from emery.base.errors import (
     unknown_name,
 )
 from emery.formats.source import Source
-from emery.ir.graph import TensorType
+from emery.ir.types import Boxed, OptionalOf, Outline, TensorType, Type
 from emery.runtime.program import Program
 
 _VARIANTS_KEPT = 8
@@ -58,14 +56,19 @@ class Model:
         declared = types.shared | self._main.input_types
         listed = types.required if outputs is None else self._main.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
-        self.outputs = tuple(tensor_info(*item) for item in self._main.output_types.items())
+        self.outputs = tuple(
+            tensor_info(name, types.describe(name, type_, source.declared_outputs.get(name)))
+            for name, type_ in self._main.output_types.items()
+        )
+        self._boxed = {name: type_ for name, type_ in declared.items() if isinstance(type_, Boxed)}
+        self._absent = {
+            n: None for n, type_ in self._boxed.items() if isinstance(type_, OptionalOf)
+        }
         self.metadata = dict(source.metadata)
         self.steps = self._main.steps
         self._optional = frozenset(types.shared).difference(types.required)
 
-    def run(
-        self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None
-    ) -> dict[str, np.ndarray]:
+    def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Compute the model's outputs, or the tensors named. Many threads may call this at once."""
         wanted = self._usual.outputs if outputs is None else _names(outputs)
         # A subset of the usual outputs needs no new plan.
@@ -91,7 +94,7 @@ class Model:
         if shapes is not None and not isinstance(shapes, Mapping):
             raise VariableNotFoundError(f"shapes must be given by input name, not as {shapes!r}")
         declared = self._types.shared
-        given = {name: declared[name].shape for name in (item.name for item in self.inputs)}
+        given = {i.name: declared[i.name].shape for i in self.inputs if i.name not in self._boxed}
         given = {name: shape for name, shape in given.items() if not dim.symbols_of(shape)}
         for name, shape in (shapes or {}).items():
             if name not in declared:
@@ -101,10 +104,9 @@ class Model:
         variant = self._variant(request, shared=True)
         if missing := [name for name in variant.input_types if name not in given]:
             raise VariableNotFoundError(f"missing the shape of input {list_names(missing)}")
-        self._match(
-            request, variant, tuple(dim.static_shape(given[n]) for n in variant.input_types)
-        )
-        exact = {name: TensorType(declared[name].dtype, shape) for name, shape in given.items()}
+        checked = (() if n in self._boxed else given[n] for n in variant.input_types)
+        self._match(request, variant, tuple(map(dim.static_shape, checked)))
+        exact = {name: _exact(declared[name], shape) for name, shape in given.items()}
         return BoundModel(Variant(self._source, exact, request.outputs, self._settings), {})
 
     def __repr__(self) -> str:
@@ -113,21 +115,22 @@ class Model:
 
     def _prepare(
         self, feeds: Mapping[str, Any], outputs: tuple[str, ...]
-    ) -> tuple[Program, dict[str, np.ndarray], dict[str, int]]:
+    ) -> tuple[Program, dict[str, Any], dict[str, int]]:
         if not isinstance(feeds, Mapping):
             raise VariableNotFoundError(
                 f"feeds must map input names to arrays, but came as {type(feeds).__name__}; "
                 "call the model itself to give them in order"
             )
-        declared, arrays = self._types.shared, {}
+        declared, boxed = self._types.shared, self._boxed
+        arrays: dict[str, Any] = dict(self._absent)
         for name, feed in feeds.items():
             if name not in declared:
                 raise unknown_name("input", name, self._types.required)
-            arrays[name] = plain_array(name, feed, declared[name].dtype)
+            arrays[name] = plain_feed(name, feed, declared[name])
         request = _Request(outputs, self._optional.intersection(arrays))
         variant = self._variant(request, shared=True)
         try:
-            shapes = tuple([arrays[name].shape for name in variant.input_types])
+            shapes = tuple([_shape(arrays[name], name in boxed) for name in variant.input_types])
         except KeyError:
             missing = (f"{n!r} ({t})" for n, t in variant.input_types.items() if n not in arrays)
             raise VariableNotFoundError(f"missing input: {', '.join(missing)}") from None
@@ -173,6 +176,16 @@ class Model:
                 self._bindings.clear()
             self._variants[request, shared] = variant
         return variant
+
+
+def _shape(feed: Any, is_boxed: bool) -> tuple[int, ...]:
+    return () if is_boxed else feed.shape
+
+
+def _exact(declared: Type, shape: dim.Shape) -> Type:
+    if isinstance(declared, Outline):
+        return TensorType(declared.element, shape)
+    return declared if isinstance(declared, Boxed) else TensorType(declared.dtype, shape)
 
 
 def _names(outputs: Iterable[str]) -> tuple[str, ...]:

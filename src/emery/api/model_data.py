@@ -19,15 +19,15 @@ from emery.formats.source import Declaration
 if TYPE_CHECKING:
     from emery.api.profile_table import VariableProfileTable
 
-# Nodes added to an empty graph have this opset's meaning. It never changes.
-_OPSET = 21
+# Nodes added to an empty graph have these opsets' meanings. They never change.
+_OPSETS = {"": 21, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
 class ModelData:
     """Models that were built from it keep the graph as it was then."""
 
     def __init__(self) -> None:
-        self._start_from(OnnxSource(_OPSET))
+        self._start_from(OnnxSource(opsets=_OPSETS))
 
     @classmethod
     def from_onnx(cls, path: str | os.PathLike[str]) -> Self:
@@ -74,7 +74,7 @@ class ModelData:
         """Drop the nodes and parameters that the table's outputs do not need."""
         source, outputs = self._snapshot(), list(table._outputs)
         nodes = source.schedule(outputs)
-        kept = {name for node in nodes for name in node.inputs}.union(outputs, table._inputs)
+        kept = {name for node in nodes for name in node.reads}.union(outputs, table._inputs)
 
         def pruned(items: dict[str, Any]) -> dict[str, Any]:
             return {name: item for name, item in items.items() if name in kept}

@@ -18,7 +18,8 @@ from emery.base.errors import (
     unknown_name,
 )
 from emery.formats.source import Source
-from emery.ir.graph import Graph, TensorType
+from emery.ir.graph import Graph
+from emery.ir.types import TensorType, Type
 
 
 class VariableProfileTable:
@@ -28,7 +29,7 @@ class VariableProfileTable:
         self, source: Source, inputs: Mapping[str, TensorType], outputs: list[str]
     ) -> None:
         self._source, self._inputs = source, dict(inputs)
-        self._types: dict[str, TensorType] = {}
+        self._types: dict[str, Type] = {}
         graph = self._infer(outputs)
         self._outputs = {
             name: TensorType(value.dtype, self.get_variable_dims(name))
@@ -42,7 +43,7 @@ class VariableProfileTable:
     def get_variable_dtype(self, name: str) -> np.dtype:
         return self._type(name).dtype
 
-    def _type(self, name: str) -> TensorType:
+    def _type(self, name: str) -> Type:
         if checked_name(name) not in self._types:
             self._infer([name])
         return self._types[name]
@@ -87,6 +88,8 @@ def check_inputs(source: Source, inputs: Mapping[str, TensorType], outputs: list
     for name, (dtype, _) in inputs.items():
         if name not in declarations:
             raise unknown_name("input", name, declarations)
+        if boxed := declarations[name].boxed:
+            raise DtypeMismatchError(f"input {name!r} is a {boxed}, so it can have no fixed buffer")
         if (declared := declarations[name].dtype) is not None and declared != dtype:
             raise DtypeMismatchError(
                 f"input {name!r} must be {short_name(declared)}, but came as {short_name(dtype)}"

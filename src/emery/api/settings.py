@@ -36,6 +36,7 @@ class Settings:
     threads: int
     progress: Progress | None
     prints_plan: bool
+    seed: int | None = None
 
 
 def choose_settings(backend: str, config: Config) -> Settings:

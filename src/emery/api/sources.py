@@ -21,7 +21,7 @@ def open_source(source: ModelSource) -> OnnxSource:
     if isinstance(source, bytes | bytearray | memoryview):
         return read_onnx(bytes(source))
     if isinstance(source, onnx.ModelProto):
-        return read_onnx(source.SerializeToString())
+        return read_onnx(source)
     raise ModelError(
         f"a model is a path, bytes, an onnx.ModelProto or {_HUB_SCHEME}OWNER/REPO/FILE, "
         f"not {type(source).__name__}"

@@ -5,6 +5,7 @@ call that needs them: one that asks for other outputs, overrides a stored value,
 sizes to axes that share a name.
 """
 
+import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,12 @@ from dataclasses import dataclass
 from emery.api.feeds import SymbolBinder
 from emery.api.settings import Settings
 from emery.formats.source import Source
-from emery.ir.graph import Graph, TensorType
+from emery.ir.graph import Graph
 from emery.ir.requirements import Requirement
+from emery.ir.types import Type
 from emery.passes import optimise
 from emery.plan import plan_native, plan_reference
-from emery.runtime.program import Program
+from emery.runtime.program import Host, Program
 
 # One variant is compiled at a time, and never during a fork, which would copy it half made.
 _compiling = threading.RLock()
@@ -39,7 +41,7 @@ class Variant:
     def __init__(
         self,
         source: Source,
-        inputs: Mapping[str, TensorType],
+        inputs: Mapping[str, Type],
         outputs: Sequence[str],
         settings: Settings,
         assumed: Sequence[Requirement] = (),
@@ -50,6 +52,7 @@ class Variant:
         self.output_types = {name: value.type for name, value in self._graph.outputs.items()}
         self.binder = SymbolBinder(inputs, [*assumed, *self._graph.requirements])
         self._program: Program | None = None
+        self._random_steps = itertools.count()
 
     def graph(self) -> Graph:
         """A new copy of the graph that the plan is made from."""
@@ -64,7 +67,7 @@ class Variant:
 
     @property
     def steps(self) -> tuple[StepInfo, ...]:
-        return tuple(StepInfo(s.name, s.executor, s.nodes) for s in self.program.plan.steps)
+        return tuple(StepInfo(s.name, s.executor, s.nodes) for s in self.program.all_steps())
 
     def _prepared(self, graph: Graph) -> Graph:
         first, *fallbacks = self._settings.executors
@@ -77,13 +80,28 @@ class Variant:
         return graph
 
     def _compile(self) -> Program:
-        settings, inferred, self._graph = self._settings, self._graph, None
-        self._source.files.check_unchanged()
-        graph = self._prepared(inferred) if inferred else self.graph()
-        is_reference = settings.executors == ("numpy",)
-        plan = plan_reference(graph) if is_reference else plan_native(graph, settings.target)
-        for step in plan.steps if settings.prints_plan else ():
+        inferred, self._graph = self._graph, None
+        outputs = list(self.output_types)
+        program = self._link(inferred or self._source.build(self.input_types, outputs))
+        for step in program.all_steps() if self._settings.prints_plan else ():
             print(f"{step.executor}: {step.name} {step.nodes}")
-        program = Program(plan, settings.target, settings.threads, settings.progress)
-        self._source.files.release_pages()
         return program
+
+    def _link(self, graph: Graph) -> Program:
+        """For the model's graph, and for each body in it."""
+        settings = self._settings
+        with _compiling:
+            self._source.files.check_unchanged()
+            graph = self._prepared(graph)
+            is_reference = settings.executors == ("numpy",)
+            plan = plan_reference(graph) if is_reference else plan_native(graph, settings.target)
+            host = Host(
+                settings.target, settings.threads, settings.progress, self._link, self._new_seed
+            )
+            program = Program(plan, host)
+            self._source.files.release_pages()
+        return program
+
+    def _new_seed(self) -> tuple[int, int] | None:
+        seed = self._settings.seed
+        return None if seed is None else (seed, next(self._random_steps))

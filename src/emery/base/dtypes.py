@@ -1,7 +1,7 @@
 """Element types. They are NumPy's dtypes, with short names for facts and reports.
 
-ml_dtypes takes longer to import than most models take to load, so bf16 is known here by its name
-and imported only when a tensor has it.
+ml_dtypes takes longer to import than most models take to load, so its types are known here by name
+and it is imported only when a tensor has one of them.
 """
 
 import functools
@@ -9,26 +9,46 @@ import functools
 import numpy as np
 
 BOOL: np.dtype = np.dtype(np.bool_)
+I8: np.dtype = np.dtype(np.int8)
+U8: np.dtype = np.dtype(np.uint8)
 I32: np.dtype = np.dtype(np.int32)
 I64: np.dtype = np.dtype(np.int64)
+F16: np.dtype = np.dtype(np.float16)
 F32: np.dtype = np.dtype(np.float32)
 F64: np.dtype = np.dtype(np.float64)
 OBJECT: np.dtype = np.dtype(object)  # Strings, byte blobs and symbolic dimensions.
 
+_ML_DTYPES = {
+    "bf16": "bfloat16",
+    "f8e4m3fn": "float8_e4m3fn",
+    "f8e4m3fnuz": "float8_e4m3fnuz",
+    "f8e5m2": "float8_e5m2",
+    "f8e5m2fnuz": "float8_e5m2fnuz",
+    "f8e8m0": "float8_e8m0fnu",
+    "f6e2m3": "float6_e2m3fn",
+    "f6e3m2": "float6_e3m2fn",
+    "f4e2m1": "float4_e2m1fn",
+    "i4": "int4",
+    "u4": "uint4",
+    "i2": "int2",
+    "u2": "uint2",
+}
+_SHORT_NAMES = {long: short for short, long in _ML_DTYPES.items()}
+
 
 @functools.cache
 def short_name(dtype: np.dtype) -> str:
-    if dtype.kind in "fiu":
-        return f"{dtype.kind}{8 * dtype.itemsize}"
-    return "bf16" if dtype.name == "bfloat16" else dtype.name
+    if dtype.name in _SHORT_NAMES:
+        return _SHORT_NAMES[dtype.name]
+    return f"{dtype.kind}{8 * dtype.itemsize}" if dtype.kind in "fiuc" else dtype.name
 
 
 def named(name: str) -> np.dtype:
     """The dtype for one of `SUPPORTED.names`."""
-    if name == "bf16":
+    if name in _ML_DTYPES:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, _ML_DTYPES[name]))
     return (
         np.dtype(name) if name in ("bool", "object") else np.dtype(f"{name[0]}{int(name[1:]) // 8}")
     )
@@ -48,12 +68,29 @@ class Dtypes:
 
 
 BOOLEANS = Dtypes("bool")
-FLOATS = Dtypes("f16", "bf16", "f32", "f64")
+HALVES = Dtypes("f16", "bf16")
+FLOATS = HALVES | Dtypes("f32", "f64")
 SIGNED = Dtypes("i8", "i16", "i32", "i64")
 INTEGERS = SIGNED | Dtypes("u8", "u16", "u32", "u64")
 NUMBERS = FLOATS | INTEGERS
 PLAIN = NUMBERS | BOOLEANS
-SUPPORTED = PLAIN | Dtypes("object")
+STRINGS = Dtypes("object")
+# These are stored, moved and converted, but nothing computes in them. Each element takes a byte.
+NARROW_FLOATS = Dtypes(*(name for name in _ML_DTYPES if name[0] == "f"))
+NARROW_INTEGERS = Dtypes("i4", "u4", "i2", "u2")
+NARROW = NARROW_FLOATS | NARROW_INTEGERS
+COMPLEX = Dtypes("c64", "c128")
+SUPPORTED = PLAIN | STRINGS | NARROW | COMPLEX
+
+
+def bit_width(dtype: np.dtype) -> int:
+    return int(short_name(dtype)[1]) if dtype in NARROW else 8 * dtype.itemsize
+
+
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    """The least and the greatest value."""
+    count = 2 ** bit_width(dtype)
+    return (-count // 2, count // 2 - 1) if short_name(dtype)[0] == "i" else (0, count - 1)
 
 
 def lowest(dtype: np.dtype) -> float:

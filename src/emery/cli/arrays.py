@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import typer
@@ -13,17 +14,17 @@ import typer
 import emery
 from emery.api.dims import to_shape
 from emery.base import dim
-from emery.base.dtypes import FLOATS, short_name
+from emery.base.capacity import check_fits
+from emery.base.dtypes import COMPLEX, FLOATS, NARROW, NARROW_FLOATS, U8, short_name
 from emery.base.errors import Error, LimitError, VariableNotFoundError, unknown_name
 from emery.cli.options import assignments
-from emery.runtime.memory import check_fits
 
 # What a symbol is taken to be when nothing says: 1 on a first axis, which is usually the batch.
 _DEFAULT_SIZE = 32
 
 
 def choose_sizes(model: emery.Model, given: list[str] | None) -> dict[str, int]:
-    shapes = [to_shape(item.shape) for item in model.inputs]
+    shapes = [to_shape(item.shape or ()) for item in model.inputs]
     symbols = sorted(dim.symbols_of(size for shape in shapes for size in shape))
     leading = dim.symbols_of(shape[0] for shape in shapes if shape)
     sizes = {name: 1 if name in leading else _DEFAULT_SIZE for name in symbols}
@@ -79,15 +80,24 @@ def _random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> di
     """Normal floats. Integers are 0 or 1, which suits masks and indices alike."""
     random, feeds = np.random.default_rng(seed), {}
     for item in model.inputs:
+        if item.kind == "optional":
+            continue
+        if item.shape is None:
+            hint = (
+                "its shape with --input"
+                if item.kind == "tensor"
+                else f"such a {item.kind} from Python"
+            )
+            raise Error(f"input {item.name!r} cannot be made at random; give {hint}")
         shape = [dim.evaluate(size, sizes) for size in to_shape(item.shape)]
         check_fits(math.prod(shape) * item.dtype.itemsize)
         try:
-            if item.dtype in FLOATS:
+            if item.dtype in FLOATS | NARROW_FLOATS | COMPLEX:
                 feeds[item.name] = random.standard_normal(shape, np.float32).astype(item.dtype)
             elif item.dtype.hasobject:
                 feeds[item.name] = random.integers(0, 2, shape).astype(str)
             else:
-                feeds[item.name] = random.integers(0, 2, shape, item.dtype)
+                feeds[item.name] = random.integers(0, 2, shape, U8).astype(item.dtype)
         except (MemoryError, ValueError):
             raise LimitError(
                 f"input {item.name!r} of shape {shape} does not fit in memory"
@@ -120,5 +130,23 @@ def save(results: Mapping[str, np.ndarray], path: Path) -> None:
 
 
 def _storable(array: np.ndarray) -> np.ndarray:
-    """NumPy's formats cannot name bf16, and would pickle objects."""
+    """NumPy's formats cannot name bf16 or the narrow types, and would pickle objects."""
+    if array.dtype in NARROW:
+        return array.astype("f4" if array.dtype in NARROW_FLOATS else "i1")
     return array.astype({"bf16": "f4", "object": "U"}.get(short_name(array.dtype), array.dtype))
+
+
+def as_arrays(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A sequence's tensors are `NAME[0]` and so on. Maps give `NAME.keys` and `NAME.values`."""
+    arrays: dict[str, np.ndarray] = {}
+    for name, result in results.items():
+        if isinstance(result, list) and result and isinstance(result[0], dict):
+            rows = [list(row.values()) for row in result]
+            arrays |= {f"{name}.keys": np.array(list(result[0])), f"{name}.values": np.array(rows)}
+        elif isinstance(result, dict):
+            arrays |= as_arrays({name: [result]})
+        elif isinstance(result, list):
+            arrays |= as_arrays({f"{name}[{at}]": item for at, item in enumerate(result)})
+        elif result is not None:
+            arrays[name] = result
+    return arrays

@@ -70,7 +70,12 @@ def show_plan(plan: list[dict[str, Any]], with_nodes: bool = True) -> None:
 
 
 def _tensor(item: TensorInfo) -> dict[str, Any]:
-    return {"name": item.name, "dtype": short_name(item.dtype), "shape": item.shape}
+    return {"name": item.name, "dtype": short_name(item.dtype), "shape": item.shape, "kind": item.kind}
+
+
+def _type_text(item: dict[str, Any]) -> str:
+    elements = item["dtype"] + ("[...]" if item["shape"] is None else shape_text(item["shape"]))
+    return elements if item["kind"] == "tensor" else f"{item['kind']} of {item['dtype']}"
 
 
 def _show(model: emery.Model, report: dict[str, Any]) -> None:
@@ -81,7 +86,7 @@ def _show(model: emery.Model, report: dict[str, Any]) -> None:
         say()
         show_plan(report["plan"])
     for title in ("inputs", "outputs"):
-        rows = ((item["name"], item["dtype"] + shape_text(item["shape"])) for item in report[title])
+        rows = ((item["name"], _type_text(item)) for item in report[title])
         show_table(title.capitalize(), ("name", "type"), rows)
     if model.metadata:
         entries = ((key, textwrap.shorten(str(text), 100)) for key, text in model.metadata.items())

@@ -40,7 +40,7 @@ Assume = Annotated[
 Threads = Annotated[int | None, Option("--threads", "-t", help="By default, all that are allowed.")]
 Precision = Annotated[str, Option(help="f32 computes as the file says.")]
 Backend = Annotated[str, Option(help="native, onednn, or reference for the NumPy interpreter.")]
-Seed = Annotated[int, Option(min=0, help="For random inputs.")]
+Seed = Annotated[int, Option(min=0, help="For random inputs and random operators.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
@@ -61,6 +61,7 @@ def load_model(
     precision: str,
     backend: str,
     assume: list[str] | None,
+    seed: int | None = None,
 ) -> emery.Model:
     with compile_progress():
         return emery.load(
@@ -71,4 +72,5 @@ def load_model(
             precision=precision,
             backend=backend,
             assume=assume or (),
+            seed=seed,
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from emery.base.dtypes import FLOATS, short_name
+from emery.base.dtypes import COMPLEX, FLOATS, NARROW, short_name
 from emery.cli import arrays, options
 from emery.cli.terminal import say, show_json, show_table
 
@@ -30,9 +30,9 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    model = options.load_model(source, facts, outputs, threads, precision, backend, assume)
+    model = options.load_model(source, facts, outputs, threads, precision, backend, assume, seed)
     given = arrays.gather_feeds(model, feeds, sizes, seed)
-    results = model.run(given)
+    results = arrays.as_arrays(model.run(given))
     if save:
         arrays.save(results, save)
     report = {
@@ -53,8 +53,9 @@ def run(
 
 
 def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
-    """The statistics are of the finite elements."""
-    numbers = array.astype(np.float64) if array.dtype in FLOATS else array
+    """The statistics are of the finite elements, and of complex numbers' magnitudes."""
+    numbers = np.abs(array) if array.dtype in COMPLEX else array
+    numbers = numbers.astype(np.float64) if numbers.dtype in FLOATS | NARROW else numbers
     is_text = array.dtype.kind in "OUS"
     finite = np.empty(0) if is_text else numbers[np.isfinite(numbers)]
     first = numbers.flat[:_ELEMENTS_SHOWN].tolist()

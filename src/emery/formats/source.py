@@ -6,14 +6,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from emery.formats.files import MappedFiles
-from emery.ir.graph import Graph, TensorType
+from emery.ir.graph import Graph
+from emery.ir.types import Boxed, Type
 
 
 class Declaration(NamedTuple):
-    """An input as its file states it. An axis is a size, a name or None. None is unknown."""
+    """A value as its file states it. An axis is a size, a name or None. None is unknown."""
 
     dtype: np.dtype | None
     axes: tuple[int | str | None, ...] | None
+    boxed: Boxed | None = None  # For what is not a tensor.
 
 
 class Source(Protocol):
@@ -21,10 +23,11 @@ class Source(Protocol):
     inputs: dict[str, Declaration]
     optional_inputs: dict[str, Declaration]  # They have a stored value, which a feed overrides.
     outputs: list[str]
+    declared_outputs: dict[str, Declaration]  # To describe those whose types cannot be inferred.
     metadata: dict[str, str]
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         """The inputs, optional ones included, that `outputs` depend on."""
 
-    def build(self, inputs: Mapping[str, TensorType], outputs: Sequence[str]) -> Graph:
+    def build(self, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Graph:
         """The part of the model that computes `outputs` from inputs of these types."""

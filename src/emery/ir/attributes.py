@@ -21,17 +21,26 @@ def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
         raise ModelError(f"the attribute {name!r} must be {wanted}, not {value!r:.80}") from None
 
 
+def takes_dtype(annotation: Any) -> bool:
+    return annotation is np.dtype or np.dtype in get_args(annotation)
+
+
 def _converted(value: Any, annotation: Any) -> Any:
     if isinstance(annotation, UnionType):
         (present,) = set(get_args(annotation)) - {NoneType}
         return None if value is None else _converted(value, present)
     if get_origin(annotation) is Sequence:
-        return tuple(_converted(item, *get_args(annotation)) for item in value)
+        (kind,) = get_args(annotation)
+        if isinstance(value, str):
+            raise TypeError
+        return tuple(item if type(item) is kind else _converted(item, kind) for item in value)
+    if annotation is np.ndarray and isinstance(value, tuple | list):
+        return np.array(value, object if value and isinstance(value[0], str) else None)
     if annotation is int:
         return operator.index(value)
     if annotation is float and isinstance(value, Real):
         return float(value)
-    if annotation is np.dtype:
+    if annotation is np.dtype and value is not None:
         return np.dtype(value)
     if annotation is Any or isinstance(value, annotation):
         return value

@@ -16,6 +16,9 @@ from emery.ir.requirements import Constraints
 # Shapes, axes and pads are this small; larger constants are left to the folding pass.
 _MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
 
+# A list is a vector of sizes. A number is a constant with the dtype of the last `Value` beside it.
+Operand = Value | list[Any] | float | None
+
 
 @contextmanager
 def blame(node: object, malformed: type[Error] = ModelError) -> Iterator[None]:
@@ -30,6 +33,10 @@ def blame(node: object, malformed: type[Error] = ModelError) -> Iterator[None]:
         raise malformed(f"{node}: {error}") from error
 
 
+class _MadeName(str):
+    """A name that no file gave. Its text cannot tell, since a file may use any."""
+
+
 class Builder:
     """Appends to `nodes`; each new node is marked as coming from `origins`."""
 
@@ -40,15 +47,15 @@ class Builder:
 
     def constant(self, elements: Any, dtype: np.dtype | None = None, name: str = "") -> Value:
         array = np.asarray(elements, dtype)
-        return Value(name or self._new_name(), array.dtype, array.shape, array)
+        return Value(name or self.new_name(), array.dtype, array.shape, array)
 
     def sizes(self, sizes: Sequence[Size]) -> Value:
         """A constant vector of integers, any of which may be symbolic."""
         known = _settled(np.array(sizes, dtype=object), I64)
-        return Value(self._new_name(), I64, known.shape, known)
+        return Value(self.new_name(), I64, known.shape, known)
 
-    def op(self, name: str, /, *inputs: Value | None, **attributes: Any) -> Value:
-        return self.node(name, inputs, attributes).output
+    def op(self, name: str, /, *inputs: Operand, **attributes: Any) -> Value:
+        return self.apply(name, inputs, attributes)[0]
 
     def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
         return self.op("Reshape", value, self.sizes(shape), allowzero=1)
@@ -56,28 +63,95 @@ class Builder:
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         return self.op("Transpose", value, perm=tuple(order))
 
-    def node(
-        self, name: str, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
-    ) -> Node:
-        inputs = list(inputs)
-        while inputs and inputs[-1] is None:
-            inputs.pop()
+    def cast(self, value: Value, dtype: np.dtype) -> Value:
+        return value if value.dtype == dtype else self.op("Cast", value, to=dtype)
+
+    def cut(self, value: Value, axis: int, start: Size, end: Size) -> Value:
+        return self.op("Slice", value, [start], [end], [axis])
+
+    def size(self, size: Size) -> Value:
+        """A constant integer, which may be symbolic."""
+        return Value(self.new_name(), I64, (), _settled(np.array(size, dtype=object), I64))
+
+    def filled(self, number: float, dtype: np.dtype, shape: Sequence[Size]) -> Value:
+        return self.op("Expand", self.constant(number, dtype), list(shape))
+
+    def apply(
+        self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]
+    ) -> list[Value]:
+        """The results of an operator: of one new node, or of those that it expands to."""
+        op, inputs = self.graph.operators[name], self._values(operands)
+        if op.expand:
+            with blame(Node(op, inputs, {}, self.origins)):
+                results = op.expand(self, *inputs, **op.bind(inputs, attributes))
+            if results is not None:
+                return [results] if isinstance(results, Value) else list(results)
+        return self.node(name, inputs, attributes).outputs
+
+    def node(self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Node:
+        inputs = self._values(operands)
         node = Node(self.graph.operators[name], inputs, {}, self.origins)
-        constraints = Constraints(repr(node), lambda: f"_size{next(self.graph.serial_numbers)}")
+        constraints = self.constraints(repr(node))
         with blame(node):
             node.attributes = node.op.bind(inputs, attributes)
-            types = node.op.infer(constraints, *inputs, **node.attributes)
-            for dtype, shape in types if isinstance(types, list) else [types]:
-                _check_shape(shape)
-                node.outputs.append(Value(self._new_name(), dtype, tuple(shape), producer=node))
+            types: Any = node.op.infer(constraints, *inputs, **node.attributes)
+            for type_ in types if isinstance(types, list) else [types]:
+                value = Value.of(self.new_name(), constraints.settle(type_))
+                _check_shape(value.shape)
+                value.producer = node
+                node.outputs.append(value)
             node.defines = tuple(constraints.new_symbols)
-            _track_elements(node)
-        self.graph.requirements.update(dict.fromkeys(constraints.requirements))
+            self._find_elements(node)
+        settled = set(constraints.new_symbols).difference(node.defines)
+        open_requirements = (r for r in constraints.requirements if not r.symbols & settled)
+        self.graph.requirements.update(dict.fromkeys(open_requirements))
         self.nodes.append(node)
         return node
 
-    def _new_name(self) -> str:
-        return f"%{next(self.graph.serial_numbers)}"
+    @contextmanager
+    def requiring(self, name: str) -> Iterator[Constraints]:
+        """For a composite to state what it needs of sizes, beyond what its parts do."""
+        constraints = self.constraints(repr(Node(self.graph.operators[name], [], {}, self.origins)))
+        yield constraints
+        self.graph.requirements.update(dict.fromkeys(constraints.requirements))
+
+    def constraints(self, subject: str) -> Constraints:
+        return Constraints(subject, lambda: f"_size{next(self.graph.serial_numbers)}")
+
+    def new_name(self) -> str:
+        return _MadeName(f"%{next(self.graph.serial_numbers)}")
+
+    def is_unnamed(self, value: Value) -> bool:
+        return isinstance(value.name, _MadeName)
+
+    def _values(self, operands: Sequence[Operand]) -> list[Value | None]:
+        tensors = [item for item in operands if isinstance(item, Value)]
+        values = [
+            self.sizes(item)
+            if isinstance(item, list)
+            else self.constant(item, tensors[-1].dtype)
+            if isinstance(item, int | float)
+            else item
+            for item in operands
+        ]
+        while values and values[-1] is None:
+            values.pop()
+        return values
+
+    def _find_elements(self, node: Node) -> None:
+        counts = [value.size for value in node.outputs]
+        is_small = all(isinstance(n, int) and n <= _MAX_TRACKED_ELEMENTS for n in counts)
+        if node.is_foldable and (is_small or node.defines):
+            self._evaluate(node)
+        elif is_small and node.op.propagate and not node.output.boxed:
+            sizes = node.op.propagate(*node.inputs, **node.attributes)
+            if sizes is not None:
+                node.output.known = _settled(np.asarray(sizes, dtype=object), node.output.dtype)
+
+    def _evaluate(self, node: Node) -> None:
+        for value, result in zip(node.outputs, node.evaluate_constants(), strict=True):
+            value.known, value.shape = result, result.shape
+        node.defines = ()
 
 
 def _check_shape(shape: Sequence[Size]) -> None:
@@ -87,19 +161,6 @@ def _check_shape(shape: Sequence[Size]) -> None:
         isinstance(size, Symbolic) or (isinstance(size, int) and size >= 0) for size in shape
     ):
         raise ModelError(f"its result would have the shape {dim.shape_text(shape)}")
-
-
-def _track_elements(node: Node) -> None:
-    counts = [value.size for value in node.outputs]
-    if not all(isinstance(count, int) and count <= _MAX_TRACKED_ELEMENTS for count in counts):
-        return
-    if all(value.array is not None for value in node.operands):
-        for value, result in zip(node.outputs, node.evaluate_constants(), strict=True):
-            value.known = result
-    elif node.op.propagate:
-        sizes = node.op.propagate(*node.inputs, **node.attributes)
-        if sizes is not None:
-            node.output.known = _settled(np.asarray(sizes, dtype=object), node.output.dtype)
 
 
 def _settled(sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:

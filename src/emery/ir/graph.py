@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
 from emery.base.dim import Shape, Size, product, shape_text
-from emery.base.dtypes import short_name
 from emery.base.errors import ModelError
+from emery.ir.types import Boxed, TensorType, Type
 
 if TYPE_CHECKING:
     from emery.ir.operator import Operator
@@ -20,18 +20,10 @@ if TYPE_CHECKING:
 MAX_RANK = 32
 
 
-class TensorType(NamedTuple):
-    dtype: np.dtype
-    shape: Shape
-
-    def __str__(self) -> str:
-        return short_name(self.dtype) + shape_text(self.shape)
-
-
 @final
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor: a graph input, a constant or a node's output.
+    """A graph input, a constant or a node's output. It is a tensor, unless it is `boxed`.
 
     `known` holds the elements when they do not depend on the inputs' contents. It is an array of
     objects when some of them are symbolic sizes, as in the result of Shape.
@@ -42,10 +34,16 @@ class Value:
     shape: Shape
     known: np.ndarray | None = None
     producer: Node | None = None
+    boxed: Boxed | None = None
+
+    @classmethod
+    def of(cls, name: str, type_: Type, known: np.ndarray | None = None) -> Value:
+        boxed = type_ if isinstance(type_, Boxed) else None
+        return cls(name, type_.dtype, tuple(type_.shape), known, boxed=boxed)
 
     @property
-    def type(self) -> TensorType:
-        return TensorType(self.dtype, self.shape)
+    def type(self) -> Type:
+        return self.boxed or TensorType(self.dtype, self.shape)
 
     @property
     def rank(self) -> int:
@@ -103,12 +101,22 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    @property
+    def bodies(self) -> dict[str, Graph]:
+        return {name: item for name, item in self.attributes.items() if isinstance(item, Graph)}
+
+    @property
+    def is_foldable(self) -> bool:
+        """Whether its results are tensors that follow from elements already known."""
+        is_known = all(value.array is not None for value in self.operands)
+        return is_known and self.op.is_pure and not any(value.boxed for value in self.outputs)
+
     def evaluate_constants(self) -> list[np.ndarray]:
         """The results, given that every input's elements are known."""
         arrays = [value and value.array for value in self.inputs]
         results = self.op.run(arrays, self.attributes, [value.dtype for value in self.outputs])
         for result, value in zip(results, self.outputs, strict=True):
-            if result.shape != value.shape:
+            if result.shape != value.shape and not self.defines:
                 raise ModelError(
                     f"its result has shape {shape_text(result.shape)}, not {value.type}"
                 )
@@ -121,9 +129,13 @@ class Node:
         return f"{self.op.name} node {self.origins[-1]!r}" if self.origins else self.op.name
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Graph:
-    """Nodes in an order in which they can run, and what they require of the symbols."""
+    """Nodes in an order in which they can run, and what they require of the symbols.
+
+    The body of a control-flow node is one too. It shares the symbols and the constants of the
+    graph around it, and takes whatever else it reads as its last inputs.
+    """
 
     operators: Mapping[str, Operator]
     inputs: list[Value] = field(default_factory=list)
@@ -139,3 +151,6 @@ class Graph:
             for value in dict.fromkeys(node.operands):
                 users.setdefault(value, []).append(node)
         return users
+
+    def __repr__(self) -> str:
+        return f"<{len(self.nodes)} nodes>"

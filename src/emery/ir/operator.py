@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.errors import ModelError
+from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
 from emery.ir.attributes import checked_attribute
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
+from emery.ir.types import Type, is_pending
 
-ShapeRule = Callable[..., TensorType | list[TensorType]]
+ShapeRule = Callable[..., Type | Sequence[Type]]
+Expansion = Callable[..., Value | Sequence[Value] | None]
 
 
 class Trait(Flag):
@@ -25,7 +27,11 @@ class Trait(Flag):
     VIEW = auto()  # The first input's elements, reachable by strides.
     REDUCTION = auto()  # Takes `axes` as its second input, and `keepdims`.
     SPATIAL = auto()  # Slides a window; has a twin that keeps channels last.
-    INTERNAL = auto()  # Made by passes; no file may name it.
+    INTERNAL = auto()  # Made by passes or by other operators; no file may name it.
+    BOXES = auto()  # Takes or gives sequences, maps or optionals.
+    RANDOM = auto()  # Draws from the generator that its attribute `seed` becomes.
+    CONTROL = auto()  # Runs other graphs, or stops this one.
+    COMPOSITE = auto()  # Always expands, so it is never a node.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +39,8 @@ class Operator:
     """`evaluate` takes inputs by position and attributes by keyword.
 
     `infer` takes a `Constraints`, then the same with `Value`s for arrays. `propagate` takes
-    `Value`s too, and returns the result's elements as sizes when it can tell them.
+    `Value`s too, and returns the result's elements as sizes when it can tell them. `expand` takes
+    a `Builder` and `Value`s, and adds other operators in this one's place, or returns None.
     """
 
     name: str
@@ -42,9 +49,17 @@ class Operator:
     traits: Trait = Trait.NONE
     propagate: Callable[..., np.ndarray | None] | None = None
     executor: str = "numpy"  # What `evaluate` runs on, as a plan shows it.
+    expand: Expansion | None = None
+
+    @property
+    def is_pure(self) -> bool:
+        return not self.traits & (Trait.RANDOM | Trait.CONTROL)
 
     @cached_property
     def signature(self) -> inspect.Signature:
+        if self.expand and Trait.COMPOSITE in self.traits:
+            with_builder = inspect.signature(self.expand)
+            return with_builder.replace(parameters=list(with_builder.parameters.values())[1:])
         return inspect.signature(self.evaluate)
 
     def bind(self, inputs: Sequence[Value | None], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +76,10 @@ class Operator:
             elif parameter.kind is parameter.VAR_KEYWORD:
                 attributes = {**given, **attributes}
             elif parameter.kind is parameter.VAR_POSITIONAL:
-                if parameter.annotation is np.ndarray and (not inputs or None in inputs):
+                if (
+                    parameter.annotation in (np.ndarray, Value)
+                    and None in (inputs or [None])[position:]
+                ):
                     raise ModelError("an input is missing")
                 position = len(inputs)
             else:
@@ -72,20 +90,34 @@ class Operator:
             raise ModelError(f"it has {len(inputs)} inputs, but takes at most {position}")
         for name in given.keys() - attributes.keys():
             raise ModelError(f"it has no attribute {name!r}")
+        if not self.traits & (Trait.BOXES | Trait.CONTROL):
+            _require_tensors(inputs)
         return attributes
 
     def run(
         self,
-        arrays: Sequence[np.ndarray | None],
+        arrays: Sequence[Any],
         attributes: Mapping[str, Any],
-        dtypes: Sequence[np.dtype],
-    ) -> list[np.ndarray]:
-        """Evaluate, with the results in the dtypes that the shape rule gave them."""
+        dtypes: Sequence[np.dtype | None],
+    ) -> list[Any]:
+        """Evaluate, with the results in the dtypes that the shape rule gave them.
+
+        A result that is boxed has None for its dtype. Several results come as a list, and so must
+        a sequence, even if it is the only one.
+        """
         # Overflow and NaN are results here, not mistakes to warn about.
         with np.errstate(all="ignore"):
             results = self.evaluate(*arrays, **attributes)
             pairs = zip(results if isinstance(results, list) else [results], dtypes, strict=True)
-            return [_as_array(result, dtype) for result, dtype in pairs]
+            return [item if dtype is None else _as_array(item, dtype) for item, dtype in pairs]
+
+
+def _require_tensors(inputs: Sequence[Value | None]) -> None:
+    for value in inputs:
+        if value and is_pending(value.boxed):
+            raise UnsupportedOperatorError(f"it needs to know the rank of {value.name!r}")
+        if value and value.boxed:
+            raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
 
 
 def _as_array(result: Any, dtype: np.dtype) -> np.ndarray:

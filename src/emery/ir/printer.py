@@ -1,8 +1,20 @@
 """A graph's nodes as text."""
 
-from emery.ir.graph import Node, Value
+from emery.ir.graph import Graph, Node, Value
 
 _MAX_ELEMENTS_SHOWN = 8
+_MAX_ATTRIBUTE_LENGTH = 200
+
+
+def graph_text(graph: Graph) -> list[str]:
+    """A line for each node, with the bodies of control flow indented under theirs."""
+    lines = []
+    for node in graph.nodes:
+        lines.append(node_text(node))
+        for name, body in node.bodies.items():
+            lines.append(f"  {name}({', '.join(map(repr, body.inputs))}):")
+            lines += (f"    {line}" for line in graph_text(body))
+    return lines
 
 
 def node_text(node: Node) -> str:
@@ -10,7 +22,7 @@ def node_text(node: Node) -> str:
     defaults = node.op.signature.parameters
     arguments = [_operand_text(value) for value in node.inputs]
     arguments += [
-        f"{name}={value!r}"
+        f"{name}={value!r:.{_MAX_ATTRIBUTE_LENGTH}}"
         for name, value in node.attributes.items()
         if name not in defaults or repr(value) != repr(defaults[name].default)
     ]

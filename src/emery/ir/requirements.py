@@ -8,6 +8,7 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.errors import DimensionMismatchError
 from emery.base.size_program import compile_sizes
+from emery.ir.types import Outline, TensorType, Type
 
 
 class Relation(Enum):
@@ -121,6 +122,16 @@ class Constraints:
         names = [self._new_symbol() for _ in range(rank)]
         self.new_symbols += names
         return tuple(map(dim.symbol, names))
+
+    def sizes(self, sizes: Iterable[Size | None]) -> Shape:
+        """With a new symbol for each that depends on data."""
+        return tuple(self.unknown(1)[0] if size is None else size for size in sizes)
+
+    def settle(self, type_: Type) -> Type:
+        """An outline of known rank as a tensor's type."""
+        if isinstance(type_, Outline) and type_.axes is not None:
+            return TensorType(type_.element, self.sizes(type_.axes))
+        return type_
 
     def _require(self, relation: Relation, left: Size, right: Size, what: str) -> None:
         verdict = Requirement(relation, left, right, what).verdict()

@@ -30,8 +30,7 @@ class Rewriter(Builder):
         while waiting:
             node = waiting.pop()
             node.inputs = [value and self._current(value) for value in node.inputs]
-            # A node that binds symbols stays: sizes downstream are written in them.
-            if node in self._dead or node.defines or not self._rewrite(node, rules):
+            if node in self._dead or _stays(node) or not self._rewrite(node, rules):
                 kept.append(node)
             else:
                 waiting += reversed(self.nodes)
@@ -81,6 +80,11 @@ class Rewriter(Builder):
         while value in self._replacements:
             value = self._replacements[value]
         return value
+
+
+def _stays(node: Node) -> bool:
+    """Rules are for tensors made from tensors. Sizes downstream use the symbols that one binds."""
+    return bool(node.defines) or not node.operands or any(value.boxed for value in node.outputs)
 
 
 Rule = Callable[[Rewriter, Node], Value | list[Value] | None]

@@ -17,5 +17,7 @@ def verify(graph: Graph) -> None:
             if value in available or value.producer is not node:
                 raise AssertionError(f"{value!r} has more than one producer")
             available.add(value)
+        for body in node.bodies.values():
+            verify(body)
     for name, value in graph.outputs.items():
         check_available(value, f"output {name!r}")

@@ -21,7 +21,7 @@ _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": 
 
 
 def type_text(dtype: np.dtype, lanes: int = 1) -> str:
-    # The 16-bit floats are only ever moved, so they travel as integers.
+    # The narrow types are only moved and converted, so they travel as integers.
     element = _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
 

@@ -78,7 +78,9 @@ class Formula:
                 case Leaf.OPERAND:
                     value = lanes.load(rows[term.holds], steps[term.holds])
                 case Leaf.CONSTANT:
-                    as_number = term.dtype if term.dtype in COMPUTABLE else np.dtype(np.int16)
+                    as_number = (
+                        term.dtype if term.dtype in COMPUTABLE else f"i{term.dtype.itemsize}"
+                    )
                     number = np.frombuffer(term.holds, as_number).item()
                     value = code.constant(number, term.dtype, lanes.width)
                 case Leaf.SIZE:

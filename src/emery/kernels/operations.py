@@ -5,8 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from emery.base.dtypes import BOOLEANS, INTEGERS, Dtypes
-from emery.jit import vector_math
+import numpy as np
+
+from emery.base.dtypes import BOOLEANS, F32, HALVES, INTEGERS, Dtypes
+from emery.jit import halves, vector_math
 from emery.jit.expr import Expr, at_least, at_most, intrinsic, multiply_add, select
 from emery.kernels.convention import Fault
 from emery.kernels.loops import Lanes, fold_lanes
@@ -49,6 +51,29 @@ def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
     return select(negates, -a, a.binary("sdiv", select(negates, 1, b)))
 
 
+def _modulo(lanes: Lanes, a: Expr, b: Expr, *, fmod: int) -> Expr:
+    rest = a - _divide(lanes, a, b) * b
+    if fmod or not a.is_signed:
+        return rest
+    return select(rest.ne(0) & ((rest ^ b) < 0), rest + b, rest)
+
+
+def _shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
+    """LLVM leaves a shift by the whole width, or more, undefined."""
+    width = 8 * x.dtype.itemsize
+    fits = amount.is_index_below(width)
+    if direction == "RIGHT" and x.is_signed:
+        return x >> select(fits, amount, width - 1)
+    return select(fits, x << amount if direction == "LEFT" else x >> amount, 0)
+
+
+def _cast(x: Expr, *, to: np.dtype, **_: Any) -> Expr:
+    if x.dtype == to:
+        return x
+    x = halves.widened(x) if x.dtype in HALVES else x
+    return halves.narrowed(x.to(F32), to) if to in HALVES else x.to(to)
+
+
 def _absolute(x: Expr) -> Expr:
     return intrinsic("fabs", x) if x.is_float else select(x < 0, -x, x)
 
@@ -57,10 +82,19 @@ def _is_infinite(x: Expr, *, detect_negative: int, detect_positive: int) -> Expr
     return (x.eq(-math.inf) & bool(detect_negative)) | (x.eq(math.inf) & bool(detect_positive))
 
 
+def _exp_minus_one(x: Expr) -> Expr:
+    # The plain form cancels near zero; this equal one does not.
+    half = vector_math.tanh(x * 0.5)
+    return select(x > 1, vector_math.exp(x) - 1.0, half * 2.0 / (1.0 - half))
+
+
 def _elu(x: Expr, *, alpha: float) -> Expr:
-    # exp(x) - 1 cancels near zero; this equal form does not.
     half = vector_math.tanh(x * 0.5)
     return select(x < 0, half * (2 * alpha) / (1.0 - half), x)
+
+
+def _shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
+    return select(x < -lambd, x + bias, select(x > lambd, x - bias, 0))
 
 
 def _hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
@@ -100,6 +134,7 @@ OPERATIONS: dict[str, Operation] = {
     "Sub": Operation(operator.sub, ARITHMETIC),
     "Mul": Operation(operator.mul, ARITHMETIC),
     "Div": Operation(_divide, ARITHMETIC, 4, checks_lanes=True),
+    "Mod": Operation(_modulo, INTEGERS, 20, checks_lanes=True),
     "Neg": Operation(operator.neg, ARITHMETIC),
     "Abs": Operation(_absolute, ARITHMETIC),
     "Sign": Operation(lambda x: select(x > 0, 1, select(x < 0, -1, x)), ARITHMETIC),
@@ -114,8 +149,15 @@ OPERATIONS: dict[str, Operation] = {
     "Log": _library("log", 100),
     "Sin": _library("sin", 100),
     "Cos": _library("cos", 100),
+    "Tan": _library("tan", 100),
+    "Asin": _library("asin", 100),
+    "Acos": _library("acos", 100),
+    "Atan": _library("atan", 100),
+    "Sinh": _library("sinh", 100),
+    "Cosh": _library("cosh", 100),
     "Pow": _single(lambda base, exponent: intrinsic("pow", base, exponent), 200),
     "Exp": _single(vector_math.exp),
+    "Expm1": _single(_exp_minus_one, 30),
     "Erf": _single(vector_math.erf),
     "Tanh": _single(vector_math.tanh),
     "Sigmoid": _single(vector_math.sigmoid),
@@ -124,6 +166,12 @@ OPERATIONS: dict[str, Operation] = {
     "PRelu": Operation(lambda x, slope: select(x < 0, x * slope, x), ARITHMETIC),
     "Elu": _single(_elu),
     "Selu": _single(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
+    "Celu": _single(lambda x, *, alpha: select(x < 0, _exp_minus_one(x / alpha) * alpha, x)),
+    "ThresholdedRelu": Operation(lambda x, *, alpha: select(x > alpha, x, 0), REALS),
+    "Shrink": Operation(_shrink, REALS),
+    "Softsign": Operation(lambda x: x / (_absolute(x) + 1.0), REALS, 4),
+    "Affine": Operation(lambda x, *, alpha, beta: x * alpha + beta, REALS),
+    "ScaledTanh": _single(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
     "HardSigmoid": Operation(_hard_sigmoid, REALS),
     "HardSwish": Operation(lambda x: x * _hard_sigmoid(x), REALS),
     "Swish": _single(lambda x, *, alpha: x / (vector_math.exp(x * -alpha) + 1.0)),
@@ -142,5 +190,11 @@ OPERATIONS: dict[str, Operation] = {
     "IsNaN": Operation(lambda x: x.ne(x), COMPUTABLE),
     "IsInf": Operation(_is_infinite, COMPUTABLE),
     "Where": Operation(select, COMPUTABLE),
-    "Cast": Operation(lambda x, *, to: x.to(to), COMPUTABLE),
+    "Cast": Operation(_cast, COMPUTABLE | HALVES),
+    "BitCast": Operation(lambda x, *, to: x.bits_as(to), ARITHMETIC | HALVES),
+    "BitwiseAnd": Operation(operator.and_, INTEGERS),
+    "BitwiseOr": Operation(operator.or_, INTEGERS),
+    "BitwiseXor": Operation(operator.xor, INTEGERS),
+    "BitwiseNot": Operation(operator.invert, INTEGERS),
+    "BitShift": Operation(_shift, INTEGERS),
 }

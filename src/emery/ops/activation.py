@@ -6,12 +6,14 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dtypes import FLOATS, NUMBERS, SIGNED
-from emery.ir.graph import TensorType, Value
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
-from emery.ops.checks import check_choice, common_dtype
+from emery.ir.types import TensorType
+from emery.ops.checks import check_choice, check_shape, common_dtype
 from emery.ops.special import erf, widened
-from emery.ops.table import elementwise, operator
+from emery.ops.table import composite, elementwise, operator
 
 
 @elementwise("Relu", FLOATS | SIGNED)
@@ -43,6 +45,36 @@ def elu(x: ndarray, *, alpha: float = 1.0) -> ndarray:
 @elementwise("Selu", FLOATS)
 def selu(x: ndarray, *, alpha: float = 1.6732631921, gamma: float = 1.0507010221) -> ndarray:
     return gamma * elu(x, alpha=alpha)
+
+
+@elementwise("Celu", FLOATS)
+def celu(x: ndarray, *, alpha: float = 1.0) -> ndarray:
+    return np.where(x < 0, alpha * np.expm1(widened(x) / alpha), x)
+
+
+@elementwise("ThresholdedRelu", FLOATS)
+def thresholded_relu(x: ndarray, *, alpha: float = 1.0) -> ndarray:
+    return np.where(x > alpha, x, 0)
+
+
+@elementwise("Shrink", NUMBERS)
+def shrink(x: ndarray, *, bias: float = 0.0, lambd: float = 0.5) -> ndarray:
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
+
+
+@elementwise("Softsign", FLOATS)
+def softsign(x: ndarray) -> ndarray:
+    return x / (1 + np.abs(widened(x)))
+
+
+@elementwise("Affine", FLOATS)
+def affine(x: ndarray, *, alpha: float = 1.0, beta: float = 0.0) -> ndarray:
+    return widened(x) * alpha + beta
+
+
+@elementwise("ScaledTanh", FLOATS)
+def scaled_tanh(x: ndarray, *, alpha: float = 1.0, beta: float = 1.0) -> ndarray:
+    return alpha * np.tanh(widened(x) * beta)
 
 
 @elementwise("Tanh", FLOATS)
@@ -91,3 +123,19 @@ def gelu(x: ndarray, *, approximate: str = "none") -> ndarray:
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + erf(x / math.sqrt(2)))
+
+
+def _gated(build: Builder, name: str, gate: Value, x: Value) -> Value:
+    with build.requiring(name) as constraints:
+        check_shape(constraints, x, *gate.shape)
+    return build.op("Mul", gate, x)
+
+
+@composite("SwiGLU")
+def swiglu(build: Builder, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return _gated(build, "SwiGLU", build.op("Swish", gate, alpha=alpha), x)
+
+
+@composite("GeGLU")
+def geglu(build: Builder, gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    return _gated(build, "GeGLU", build.op("Gelu", gate, approximate=approximate), x)

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic and conversion."""
+"""Elementwise arithmetic."""
 
 import functools
 from typing import Any
@@ -8,11 +8,12 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import FLOATS, I32, I64, INTEGERS, NUMBERS, PLAIN, SIGNED, Dtypes, short_name
-from emery.base.errors import ExecutionError, UnsupportedOperatorError
-from emery.ir.graph import TensorType, Value
+from emery.base.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, Dtypes
+from emery.base.errors import ExecutionError
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
 from emery.ops import special
 from emery.ops.checks import common_dtype
 from emery.ops.table import elementwise, operator
@@ -28,9 +29,20 @@ _define_unary("Sqrt", np.sqrt)
 _define_unary("Reciprocal", np.reciprocal)
 _define_unary("Exp", np.exp)
 _define_unary("Log", np.log)
-_define_unary("Erf", special.erf)
+_define_unary("Erf", special.erf, NUMBERS)
 _define_unary("Sin", np.sin)
 _define_unary("Cos", np.cos)
+_define_unary("Tan", np.tan)
+_define_unary("Asin", np.arcsin)
+_define_unary("Acos", np.arccos)
+_define_unary("Atan", np.arctan)
+_define_unary("Sinh", np.sinh)
+_define_unary("Cosh", np.cosh)
+_define_unary("Asinh", np.arcsinh)
+_define_unary("Acosh", np.arccosh)
+_define_unary("Atanh", np.arctanh)
+_define_unary("Expm1", np.expm1)
+_define_unary("Log1p", np.log1p)
 _define_unary("Floor", np.floor)
 _define_unary("Ceil", np.ceil)
 _define_unary("Round", np.rint)
@@ -109,7 +121,7 @@ def maximum(*xs: ndarray) -> ndarray:
     return functools.reduce(np.maximum, xs)
 
 
-@elementwise("Sum", FLOATS)
+@elementwise("Sum", NUMBERS)
 def total(*xs: ndarray) -> ndarray:
     return functools.reduce(np.add, xs)
 
@@ -117,24 +129,3 @@ def total(*xs: ndarray) -> ndarray:
 @elementwise("Mean", FLOATS)
 def mean(*xs: ndarray) -> ndarray:
     return total(*xs) / len(xs)
-
-
-def _cast_sizes(x: Value, *, to: np.dtype) -> ndarray | None:
-    return x.known if to in (I32, I64) else None
-
-
-def _cast_type(_: Constraints, x: Value, *, to: np.dtype) -> TensorType:
-    if x.dtype != to and (x.dtype not in PLAIN or to not in PLAIN):
-        raise UnsupportedOperatorError(f"{short_name(x.dtype)} cannot be cast to {short_name(to)}")
-    return TensorType(to, x.shape)
-
-
-@operator("Cast", _cast_type, Trait.ELEMENTWISE, _cast_sizes)
-def cast(x: ndarray, *, to: np.dtype) -> ndarray:
-    if x.dtype not in FLOATS or to not in INTEGERS:
-        return x.astype(to)
-    # ONNX leaves floats out of range undefined; saturating gives one answer on every CPU.
-    limits, wide = np.iinfo(to), x.astype(np.float64)
-    too_large = wide >= float(limits.max)
-    fitting = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(to)
-    return np.where(too_large, to.type(limits.max), fitting)

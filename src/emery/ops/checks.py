@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from emery.base.dim import shape_text
+from emery.base.dim import Shape, Size, shape_text
 from emery.base.dtypes import Dtypes, short_name
 from emery.base.errors import (
     DimensionMismatchError,
@@ -14,6 +14,7 @@ from emery.base.errors import (
     UnsupportedOperatorError,
 )
 from emery.ir.graph import Value
+from emery.ir.requirements import Constraints
 
 INDEX_DTYPES = Dtypes("i32", "i64")
 
@@ -63,14 +64,64 @@ def known_integers(value: Value) -> list[int] | None:
     return None if value.array is None else value.array.ravel().tolist()
 
 
-def vector_length(value: Value) -> int:
-    """The length of a vector that decides a result's rank."""
+def vector_length(value: Value) -> int | None:
+    """The length of a vector of sizes or axes, unless it is symbolic."""
     common_dtype([value], INDEX_DTYPES)
     check_rank(value, 0, 1)
-    length = value.size
-    if not isinstance(length, int):
-        raise UnsupportedOperatorError(f"its rank depends on the length of {value.name!r}")
-    return length
+    return value.size if isinstance(value.size, int) else None
+
+
+def partly_known(value: Value) -> list[Size | None] | None:
+    """A vector's elements, with None for each that depends on data. None if its length does."""
+    length, node = vector_length(value), value.producer
+    if length is None:
+        return None
+    if value.sizes is not None:
+        return [*value.sizes]
+    if node and node.op.name == "Cast" and node.operands[0].dtype in INDEX_DTYPES:
+        return partly_known(node.operands[0])
+    if node and node.op.name == "Concat":
+        return [size for part in node.operands for size in _elements(part)]
+    return [None] * length
+
+
+def _elements(vector: Value) -> Sequence[Size | None]:
+    return [None] * static(vector.size) if vector.sizes is None else vector.sizes
+
+
+def known_size(constraints: Constraints, value: Value) -> Size | None:
+    """The one element of an integer tensor, unless it depends on data."""
+    check_scalar(constraints, value)
+    common_dtype([value], INDEX_DTYPES)
+    return value.sizes[0] if value.sizes else None
+
+
+def with_size(value: Value, axis: int, size: Size) -> Shape:
+    return (*value.shape[:axis], size, *value.shape[axis + 1 :])
+
+
+def check_scalar(constraints: Constraints, value: Value | None) -> None:
+    if value:
+        constraints.equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
+
+
+def static(size: Size, what: str = "a size") -> int:
+    if not isinstance(size, int):
+        raise UnsupportedOperatorError(f"{what} is {size}, but must be known when the model loads")
+    return size
+
+
+def check_positive(**attributes: int | None) -> None:
+    for name, value in attributes.items():
+        if value is not None and value < 1:
+            raise ModelError(f"{name} is {value}, but must be positive")
+
+
+def check_shape(constraints: Constraints, value: Value | None, *shape: Size) -> None:
+    if value:
+        check_rank(value, len(shape), len(shape))
+        for axis, (size, wanted) in enumerate(zip(value.shape, shape, strict=True)):
+            constraints.equal(size, wanted, f"axis {axis} of {value.name!r} and the size it needs")
 
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:

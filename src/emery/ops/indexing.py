@@ -3,15 +3,23 @@
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import I64
-from emery.base.errors import ExecutionError, ModelError, UnsupportedOperatorError
-from emery.ir.graph import TensorType, Value
+from emery.base.dtypes import BOOLEANS, I64
+from emery.base.errors import ExecutionError, ModelError
+from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
-from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, resolve_axis
+from emery.ir.types import Outline, TensorType, Type
+from emery.ops.checks import (
+    INDEX_DTYPES,
+    check_rank,
+    check_shape,
+    common_dtype,
+    resolve_axis,
+    with_size,
+)
 from emery.ops.table import moves_sizes, operator
 
 
-def _checked(indices: ndarray, size: int) -> ndarray:
+def checked_indices(indices: ndarray, size: int) -> ndarray:
     outside = (indices < -size) | (indices >= size)
     if outside.any():
         raise ExecutionError(f"index {indices[outside].flat[0]} is outside an axis of size {size}")
@@ -27,12 +35,10 @@ def _gather_type(_: Constraints, x: Value, indices: Value, *, axis: int) -> Tens
 @operator("Gather", _gather_type, propagate=moves_sizes("Gather"))
 def gather(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     # Indexing, unlike np.take, does not first copy a table that is unaligned in its file.
-    return x[(slice(None),) * (axis % x.ndim) + (_checked(indices, x.shape[axis]),)]
+    return x[(slice(None),) * (axis % x.ndim) + (checked_indices(indices, x.shape[axis]),)]
 
 
-def _gather_elements_type(
-    constraints: Constraints, x: Value, indices: Value, *, axis: int
-) -> TensorType:
+def elements_type(constraints: Constraints, x: Value, indices: Value, *, axis: int) -> TensorType:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, x.rank, x.rank)
     for other in set(range(x.rank)) - {resolve_axis(axis, x.rank)}:
@@ -41,21 +47,19 @@ def _gather_elements_type(
     return TensorType(x.dtype, indices.shape)
 
 
-@operator("GatherElements", _gather_elements_type)
+@operator("GatherElements", elements_type)
 def gather_elements(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     index: list[ndarray] = list(np.indices(indices.shape, sparse=True))
-    index[axis] = _checked(indices, x.shape[axis])
+    index[axis] = checked_indices(indices, x.shape[axis])
     return x[tuple(index)]
 
 
-def _gather_nd_type(
-    constraints: Constraints, x: Value, indices: Value, *, batch_dims: int
-) -> TensorType:
+def _gather_nd_type(constraints: Constraints, x: Value, indices: Value, *, batch_dims: int) -> Type:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, batch_dims + 1)
     depth = indices.shape[-1]
     if not isinstance(depth, int):
-        raise UnsupportedOperatorError(f"its rank depends on the last size of {indices.name!r}")
+        return Outline(x.dtype)
     if batch_dims < 0 or not 1 <= depth <= x.rank - batch_dims:
         raise ModelError(f"{depth} indices after {batch_dims} batch axes do not fit {x!r}")
     for axis in range(batch_dims):
@@ -68,9 +72,47 @@ def gather_nd(x: ndarray, indices: ndarray, *, batch_dims: int = 0) -> ndarray:
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     columns = np.moveaxis(indices, -1, 0)
     sizes = x.shape[batch_dims:]
-    return x[(*batch, *map(_checked, columns, sizes))]
+    return x[(*batch, *map(checked_indices, columns, sizes))]
 
 
 @operator("NonZero", lambda constraints, x: TensorType(I64, (x.rank, *constraints.unknown(1))))
 def nonzero(x: ndarray) -> ndarray:
     return np.argwhere(x).T
+
+
+def _compress_type(
+    constraints: Constraints, x: Value, condition: Value, *, axis: int | None
+) -> TensorType:
+    common_dtype([condition], BOOLEANS)
+    check_rank(condition, 1, 1)
+    kept = constraints.unknown(1)
+    return TensorType(
+        x.dtype, kept if axis is None else with_size(x, resolve_axis(axis, x.rank), *kept)
+    )
+
+
+@operator("Compress", _compress_type)
+def compress(x: ndarray, condition: ndarray, *, axis: int | None = None) -> ndarray:
+    return np.compress(condition[: x.size if axis is None else x.shape[axis]], x, axis)
+
+
+def _reverse_type(
+    constraints: Constraints, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
+) -> Type:
+    check_rank(x, 2)
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ModelError("batch_axis and time_axis must be the first two axes")
+    common_dtype([lengths], INDEX_DTYPES)
+    check_shape(constraints, lengths, x.shape[batch_axis])
+    return x.type
+
+
+@operator("ReverseSequence", _reverse_type)
+def reverse_sequence(
+    x: ndarray, sequence_lens: ndarray, *, batch_axis: int = 1, time_axis: int = 0
+) -> ndarray:
+    rows, lengths = x.swapaxes(0, batch_axis), sequence_lens[:, None]
+    if ((lengths < 0) | (lengths > rows.shape[1])).any():
+        raise ExecutionError(f"a sequence's length is outside 0 to {rows.shape[1]}")
+    batch, time = np.arange(len(rows))[:, None], np.arange(rows.shape[1])
+    return rows[batch, np.where(time < lengths, lengths - 1 - time, time)].swapaxes(0, batch_axis)

@@ -1,25 +1,33 @@
-"""Matrix products."""
+"""Matrix products, and the determinant."""
 
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import NUMBERS
-from emery.ir.graph import TensorType, Value
+from emery.base.dim import Shape
+from emery.base.dtypes import FLOATS, NUMBERS
+from emery.base.errors import ExecutionError
+from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
-from emery.ops.checks import check_rank, common_dtype
+from emery.ir.types import TensorType
+from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype
 from emery.ops.special import widened
 from emery.ops.table import operator
 
 _INNER_SIZES = "the inner sizes of the two matrices"
 
 
-def _matmul_type(constraints: Constraints, a: Value, b: Value) -> TensorType:
+def matmul_shape(constraints: Constraints, a: Value, b: Value) -> Shape:
     check_rank(a, 1)
     check_rank(b, 1)
     constraints.equal(a.shape[-1], b.shape[-min(b.rank, 2)], _INNER_SIZES)
     batch = constraints.broadcast(a.shape[:-2], b.shape[:-2])
     columns = b.shape[-1:] if b.rank > 1 else ()
-    return TensorType(common_dtype([a, b], NUMBERS), (*batch, *a.shape[-2:-1], *columns))
+    return (*batch, *a.shape[-2:-1], *columns)
+
+
+def _matmul_type(constraints: Constraints, a: Value, b: Value) -> TensorType:
+    shape = matmul_shape(constraints, a, b)
+    return TensorType(common_dtype([a, b], NUMBERS), shape)
 
 
 @operator("MatMul", _matmul_type)
@@ -64,3 +72,51 @@ def gemm(
     if c is None or beta == 0:
         return result
     return result + (c if beta == 1 else widened(c) * beta)
+
+
+def _grouped_type(
+    constraints: Constraints,
+    x: Value,
+    weights: Value,
+    groups: Value,
+    bias: Value | None = None,
+    *,
+    transB: int,
+) -> TensorType:
+    check_rank(weights, 3, 3)
+    check_rank(groups, 2, 2)
+    common_dtype([groups], INDEX_DTYPES)
+    depth, columns = weights.shape[:0:-1] if transB else weights.shape[1:]
+    check_shape(constraints, x, groups.shape[0], depth)
+    check_shape(constraints, bias, weights.shape[0], columns)
+    return TensorType(common_dtype([x, weights, bias], NUMBERS), (*groups.shape, columns))
+
+
+@operator("GroupedMatMul", _grouped_type)
+def grouped_matmul(
+    x: ndarray,
+    weights: ndarray,
+    group_indices: ndarray,
+    bias: ndarray | None = None,
+    *,
+    transB: int = 0,
+) -> ndarray:
+    weights = weights.mT if transB else weights
+    result = np.empty((*group_indices.shape, weights.shape[2]), x.dtype)
+    for group in np.unique(group_indices):
+        if not 0 <= group < len(weights):
+            raise ExecutionError(f"index {group} is outside an axis of size {len(weights)}")
+        chosen = np.nonzero(group_indices == group)
+        result[chosen] = matmul(x[chosen[0]], weights[group]) + (0 if bias is None else bias[group])
+    return result
+
+
+def _determinant_type(constraints: Constraints, x: Value) -> TensorType:
+    check_rank(x, 2)
+    constraints.equal(x.shape[-2], x.shape[-1], "the counts of rows and of columns")
+    return TensorType(common_dtype([x], FLOATS), x.shape[:-2])
+
+
+@operator("Det", _determinant_type)
+def determinant(x: ndarray) -> ndarray:
+    return np.linalg.det(x.astype(np.float64))

@@ -6,9 +6,10 @@ from numpy import ndarray
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, BOOLEANS, FLOATS, NUMBERS, SUPPORTED
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype
 from emery.ops.table import each_size, elementwise, operator
 

@@ -10,15 +10,17 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import SUPPORTED
 from emery.base.errors import ModelError
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,
     check_rank,
     common_dtype,
     known_integers,
+    partly_known,
     resolve_axes,
     resolve_axis,
     vector_length,
@@ -105,7 +107,13 @@ def slice_cuts(inputs: Sequence[Any]) -> list[Cut] | None:
 def _slice_type(constraints: Constraints, x: Value, *limits: Any) -> TensorType:
     cuts = slice_cuts([x, *limits])
     if cuts is None:
-        return TensorType(x.dtype, constraints.unknown(x.rank))
+        starts, _, axes, *_ = (*limits, None)
+        count = vector_length(starts)
+        listed = known_integers(axes) if axes else None if count is None else range(count)
+        changed = range(x.rank) if listed is None else resolve_axes(listed, x.rank)
+        return TensorType(
+            x.dtype, constraints.sizes(None if a in changed else n for a, n in enumerate(x.shape))
+        )
     return TensorType(x.dtype, tuple(cut.length for cut in cuts))
 
 
@@ -134,14 +142,14 @@ def _split_types(
     constraints: Constraints, x: Value, split: Value | None = None, *, axis: int, num_outputs: int
 ) -> list[TensorType]:
     axis = resolve_axis(axis, x.rank)
-    num_outputs = num_outputs or (vector_length(split) if split else 0)
+    num_outputs = num_outputs or (split and vector_length(split)) or 0
     if num_outputs < 1:
         raise ModelError("it needs `split`, or a positive `num_outputs`")
     parts: Sequence[Size] | None
     if split is None:
         parts = _even_parts(x.shape[axis], num_outputs)
     else:
-        constraints.equal(vector_length(split), num_outputs, "the counts of parts and of outputs")
+        constraints.equal(split.size, num_outputs, "the counts of parts and of outputs")
         parts = split.sizes
     if parts is None:
         parts = constraints.unknown(num_outputs)
@@ -215,7 +223,13 @@ def _pad_type(
         constraints.equal(fill.size, 1, "the element counts of the fill value and a scalar")
     margins = pad_margins(x, pads, axes)
     if margins is None:
-        return TensorType(x.dtype, constraints.unknown(x.rank))
+        listed, some = axes and known_integers(axes), partly_known(pads)
+        if some is None or (axes and listed is None):
+            return TensorType(x.dtype, constraints.unknown(x.rank))
+        pairs = zip(x.shape, _margins(x.rank, some, listed), strict=True)
+        return TensorType(
+            x.dtype, constraints.sizes(None if None in m else n + sum(m) for n, m in pairs)
+        )
     shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
     for size in shape:
         constraints.at_least(size, 0, "a padded size and zero")
@@ -255,9 +269,13 @@ def _zero(x: ndarray) -> ndarray:
 
 
 def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType:
-    constraints.equal(vector_length(repeats), x.rank, "the counts of repeats and of axes")
+    constraints.equal(repeats.size, x.rank, "the counts of repeats and of axes")
+    counts = partly_known(repeats) or [None] * x.rank
     if repeats.sizes is None:
-        return TensorType(x.dtype, constraints.unknown(x.rank))
+        pairs = zip(x.shape, counts, strict=True)
+        return TensorType(
+            x.dtype, constraints.sizes(None if n is None else s * n for s, n in pairs)
+        )
     for count in repeats.sizes:
         constraints.at_least(count, 0, "a repeat count and zero")
     return TensorType(x.dtype, tuple(s * n for s, n in zip(x.shape, repeats.sizes, strict=True)))

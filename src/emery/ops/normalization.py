@@ -1,19 +1,24 @@
 """Softmax and the normalisations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS
+from emery.base.dim import product
+from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
-from emery.ir.graph import TensorType, Value
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
-from emery.ops.checks import check_rank, common_dtype, resolve_axis
-from emery.ops.table import operator
+from emery.ir.types import TensorType
+from emery.ops.checks import check_positive, check_rank, common_dtype, resolve_axis
+from emery.ops.table import composite, operator
+from emery.ops.terms import Term
 
 
-def _softmax_type(_: Constraints, x: Value, *, axis: int) -> TensorType:
+def along_axis_type(_: Constraints, x: Value, *, axis: int) -> TensorType:
     resolve_axis(axis, x.rank)
     return TensorType(common_dtype([x], FLOATS), x.shape)
 
@@ -23,19 +28,27 @@ def _below_maximum(x: ndarray, axis: int) -> ndarray:
     return x - x.max(axis, keepdims=True, initial=-np.inf)
 
 
-@operator("Softmax", _softmax_type)
+@operator("Softmax", along_axis_type)
 def softmax(x: ndarray, *, axis: int = -1) -> ndarray:
     powers = np.exp(_below_maximum(x, axis))
     return powers / powers.sum(axis, keepdims=True)
 
 
-@operator("LogSoftmax", _softmax_type)
+@operator("LogSoftmax", along_axis_type)
 def log_softmax(x: ndarray, *, axis: int = -1) -> ndarray:
     shifted = _below_maximum(x, axis)
     # The peak's own 1 is kept out of the sum, where it would swamp small terms.
     is_peak = shifted == 0
     others = np.where(is_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
     return shifted - np.log1p(others + (is_peak.sum(axis, keepdims=True) - 1))
+
+
+@operator("Hardmax", along_axis_type)
+def hardmax(x: ndarray, *, axis: int = -1) -> ndarray:
+    result = np.zeros_like(x)
+    if x.size:
+        np.put_along_axis(result, np.argmax(x, axis, keepdims=True), 1, axis)
+    return result
 
 
 def _standardised(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
@@ -126,3 +139,86 @@ def local_response_normalization(
     squares = np.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
     neighbours = sum(squares[:, first : first + x.shape[1]] for first in range(size))
     return x / (bias + alpha / size * neighbours) ** beta
+
+
+def stashed(build: Builder, x: Value, stash_type: np.dtype = F32) -> Term:
+    """`x` in f32, or in f64 if it or `stash_type` is."""
+    return Term(build, x).to(F64 if F64 in (common_dtype([x], FLOATS), stash_type) else F32)
+
+
+def inverse_root_mean_square(x: Term, axis: int, epsilon: float) -> Term:
+    axes = [*range(resolve_axis(axis, x.value.rank), x.value.rank)]
+    return ((x * x).then("ReduceMean", axes) + epsilon).then("Sqrt").then("Reciprocal")
+
+
+def layer_statistics(x: Term, axis: int, epsilon: float) -> list[Value]:
+    """The mean, and the inverse of the standard deviation."""
+    mean = x.then("ReduceMean", [*range(resolve_axis(axis, x.value.rank), x.value.rank)])
+    return [mean.value, inverse_root_mean_square(x - mean, axis, epsilon).value]
+
+
+@composite("RMSNormalization")
+def rms_normalization(
+    build: Builder,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype = F32,
+) -> Value:
+    wide = stashed(build, x, stash_type)
+    with build.requiring("RMSNormalization") as constraints:
+        constraints.broadcast_to(scale.shape, x.shape, repr(scale.name))
+    normal = wide * inverse_root_mean_square(wide, axis, epsilon)
+    return (normal * build.cast(scale, wide.value.dtype)).to(scale.dtype).value
+
+
+@composite("GroupNormalization")
+def group_normalization(
+    build: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype = F32,
+) -> Value:
+    check_rank(x, 2)
+    check_positive(num_groups=num_groups)
+    (batch, channels, *places), wide = x.shape, stashed(build, x, stash_type)
+    groups = wide.shaped(batch, num_groups, channels // num_groups * product(places))
+    normal = groups.then("LayerNormalization", 1, epsilon=epsilon).shaped(*x.shape)
+    gain, shift = (
+        Term(build, v).to(wide.value.dtype).shaped(channels, *[1] * len(places))
+        for v in (scale, bias)
+    )
+    return (normal * gain + shift).to(x.dtype).value
+
+
+@composite("LpNormalization")
+def lp_normalization(build: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p not in (1, 2):
+        raise ModelError(f"p is {p}, but must be 1 or 2")
+    wide = stashed(build, x)
+    norm = wide.then(f"ReduceL{p}", [axis])
+    return (wide / norm.equals(0).picks(1, norm)).to(x.dtype).value
+
+
+@composite("MeanVarianceNormalization")
+def mean_variance_normalization(
+    build: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    wide = stashed(build, x)
+    centred = wide - wide.then("ReduceMean", [*axes])
+    deviation = (centred * centred).then("ReduceMean", [*axes]).then("Sqrt")
+    return (centred / (deviation + epsilon)).to(x.dtype).value
+
+
+@composite("ImageScaler")
+def image_scaler(
+    build: Builder, x: Value, *, bias: Sequence[float] = (0.0,), scale: float = 1.0
+) -> Value:
+    check_rank(x, 4, 4)
+    return (Term(build, x) * scale + build.constant(np.reshape(bias, (-1, 1, 1)), x.dtype)).value

@@ -7,9 +7,10 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dtypes import FLOATS, I64, NUMBERS, PLAIN, Dtypes, highest, lowest
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
+from emery.ir.types import Outline, TensorType, Type
 from emery.ops.checks import (
     INDEX_DTYPES,
     common_dtype,
@@ -18,6 +19,7 @@ from emery.ops.checks import (
     resolve_axis,
     vector_length,
 )
+from emery.ops.normalization import along_axis_type
 from emery.ops.table import moves_sizes, operator
 
 Reducer = Callable[..., Any]
@@ -46,13 +48,13 @@ def _define_reduction(name: str, reducer: Reducer, dtypes: Dtypes = NUMBERS) -> 
         *,
         keepdims: int,
         noop_with_empty_axes: int,
-    ) -> TensorType:
+    ) -> Type:
         dtype = common_dtype([x], dtypes)
         resolved = reduced_axes(x, axes, noop_with_empty_axes)
         if resolved is not None:
             return _reduced_type(x, resolved, keepdims, dtype)
         removed = vector_length(axes) if axes and not keepdims else 0
-        return TensorType(dtype, constraints.unknown(x.rank - removed))
+        return Outline(dtype, None if removed is None else (None,) * (x.rank - removed))
 
     # Products of sizes, as in "flatten all but the batch", stay symbolic.
     @operator(name, infer, Trait.REDUCTION, moves_sizes(name) if name == "ReduceProd" else None)
@@ -69,6 +71,15 @@ def _mean(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
     return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[a] for a in axis], dtype=float)
 
 
+def _log_sum_exp(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
+    peak = np.max(x.astype(np.float64), axis, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    result = np.log(np.sum(np.exp(x - peak), axis, keepdims=True)) + peak
+    return result if keepdims else np.squeeze(result, axis)
+
+
+_define_reduction("ReduceLogSum", lambda x, **how: np.log(np.sum(x, **how)))
+_define_reduction("ReduceLogSumExp", _log_sum_exp)
 _define_reduction("ReduceSum", np.sum)
 _define_reduction("ReduceProd", np.prod)
 _define_reduction("ReduceMean", _mean)
@@ -106,10 +117,20 @@ def _cumulative_type(_: Constraints, x: Value, axis: Value, **__: int) -> Tensor
     return TensorType(common_dtype([x], NUMBERS), x.shape)
 
 
-@operator("CumSum", _cumulative_type)
-def cumulative_sum(x: ndarray, axis: ndarray, *, exclusive: int = 0, reverse: int = 0) -> ndarray:
-    along = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
-    sums = np.cumsum(along, 0, dtype=np.float64 if x.dtype in FLOATS else x.dtype)
-    if exclusive:
-        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
-    return np.moveaxis(sums[:: -1 if reverse else 1], 0, axis.item())
+def _define_running(name: str, combine: np.ufunc) -> None:
+    @operator(name, _cumulative_type)
+    def evaluate(x: ndarray, axis: ndarray, *, exclusive: int = 0, reverse: int = 0) -> ndarray:
+        along = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
+        totals = combine.accumulate(along, 0, dtype=np.float64 if x.dtype in FLOATS else x.dtype)
+        if exclusive:
+            totals = np.concatenate([np.full_like(totals[:1], combine.identity), totals[:-1]])
+        return np.moveaxis(totals[:: -1 if reverse else 1], 0, axis.item())
+
+
+_define_running("CumSum", np.add)
+_define_running("CumProd", np.multiply)
+
+
+@operator("LogCumSumExp", along_axis_type)
+def log_cumulative_sum_exp(x: ndarray, *, axis: int = 0) -> ndarray:
+    return np.logaddexp.accumulate(x.astype(np.float64), axis)

@@ -7,15 +7,18 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base import dim
+from emery.base.capacity import check_fits
 from emery.base.dim import Shape, Size, product
-from emery.base.dtypes import I64, INTEGERS, NUMBERS
+from emery.base.dtypes import F32, I64, INTEGERS, NUMBERS
 from emery.base.errors import ModelError
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
+from emery.ir.types import Outline, TensorType, Type
 from emery.ops.checks import (
     common_dtype,
     known_integers,
+    partly_known,
     resolve_axes,
     resolve_axis,
     vector_length,
@@ -41,9 +44,9 @@ def size_of(x: ndarray) -> ndarray:
     return np.array(x.size, I64)
 
 
-@operator("Identity", lambda _, x: x.type, _RESHAPE, moves_sizes("Identity"))
-def identity(x: ndarray) -> ndarray:
-    return x
+@operator("Identity", lambda _, x: x.type, _RESHAPE | Trait.BOXES, lambda x: x.known)
+def identity(x: ndarray) -> list[ndarray]:
+    return [x]
 
 
 def _left_over(source: Shape, taken: Sequence[Size]) -> Size:
@@ -76,10 +79,17 @@ def _require_sizes(constraints: Constraints, shape: Sequence[Size]) -> Shape:
     return tuple(shape)
 
 
-def _reshape_type(constraints: Constraints, x: Value, shape: Value, allowzero: int) -> TensorType:
-    rank, requested = vector_length(shape), shape.sizes
+def _is_positive(size: Size | None) -> bool:
+    """Or else zero, for a symbolic size, which is taken at its word."""
+    return size is not None and size != 0 and dim.bounds(size)[0] >= 0
+
+
+def _reshape_type(constraints: Constraints, x: Value, shape: Value, allowzero: int) -> Type:
+    some, requested = partly_known(shape), shape.sizes
+    if some is None:
+        return Outline(x.dtype)
     if requested is None:
-        return TensorType(x.dtype, constraints.unknown(rank))
+        return TensorType(x.dtype, constraints.sizes(n if _is_positive(n) else None for n in some))
     result = _require_sizes(constraints, _reshaped(x.shape, requested, allowzero))
     what = f"the element counts of {dim.shape_text(x.shape)} and {dim.shape_text(result)}"
     constraints.equal(x.size, product(result), what)
@@ -102,17 +112,14 @@ def flatten(x: ndarray, *, axis: int = 1) -> ndarray:
     return x.reshape(_flattened(x.shape, axis))
 
 
-def _squeeze_type(constraints: Constraints, x: Value, axes: Value | None = None) -> TensorType:
+def _squeeze_type(constraints: Constraints, x: Value, axes: Value | None = None) -> Type:
     if axes is None:
-        # The rank must be fixed, so symbolic axes stay, and must turn out not to be 1.
-        for size in x.shape:
-            if isinstance(size, dim.Symbolic):
-                what = f"without `axes`, {size} may not be 1: its distance from 1 and the least"
-                constraints.at_least(dim.maximum(size - 1, 1 - size), 1, what)
+        if any(dim.bounds(n)[0] <= 1 <= dim.bounds(n)[1] for n in x.shape if n != 1):
+            return Outline(x.dtype)
         return TensorType(x.dtype, tuple(size for size in x.shape if size != 1))
-    listed = known_integers(axes)
+    listed, count = known_integers(axes), vector_length(axes)
     if listed is None:
-        return TensorType(x.dtype, constraints.unknown(x.rank - vector_length(axes)))
+        return Outline(x.dtype, None if count is None else (None,) * (x.rank - count))
     removed = resolve_axes(listed, x.rank)
     for axis in removed:
         constraints.equal(x.shape[axis], 1, f"the size of axis {axis} and a removable size")
@@ -124,10 +131,11 @@ def squeeze(x: ndarray, axes: ndarray | None = None) -> ndarray:
     return np.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()))
 
 
-def _unsqueeze_type(constraints: Constraints, x: Value, axes: Value) -> TensorType:
-    rank, listed = x.rank + vector_length(axes), known_integers(axes)
+def _unsqueeze_type(_: Constraints, x: Value, axes: Value) -> Type:
+    listed, count = known_integers(axes), vector_length(axes)
     if listed is None:
-        return TensorType(x.dtype, constraints.unknown(rank))
+        return Outline(x.dtype, None if count is None else (None,) * (x.rank + count))
+    rank = x.rank + len(listed)
     added, sizes = resolve_axes(listed, rank), iter(x.shape)
     return TensorType(x.dtype, tuple(1 if axis in added else next(sizes) for axis in range(rank)))
 
@@ -137,10 +145,15 @@ def unsqueeze(x: ndarray, axes: ndarray) -> ndarray:
     return np.expand_dims(x, tuple(axes.ravel().tolist()))
 
 
-def _expand_type(constraints: Constraints, x: Value, shape: Value) -> TensorType:
-    rank, requested = vector_length(shape), shape.sizes
+def _expand_type(constraints: Constraints, x: Value, shape: Value) -> Type:
+    some, requested = partly_known(shape), shape.sizes
+    if some is None:
+        return Outline(x.dtype)
     if requested is None:
-        return TensorType(x.dtype, constraints.unknown(max(rank, x.rank)))
+        rank = max(len(some), x.rank)
+        pairs = zip(*([*[1] * (rank - len(s)), *s] for s in (x.shape, some)), strict=True)
+        sizes = (None if new is None else dim.broadcast(old or 0, new) for old, new in pairs)
+        return Outline(x.dtype, tuple(sizes))
     target = _require_sizes(constraints, requested)
     return TensorType(x.dtype, constraints.broadcast(x.shape, target))
 
@@ -150,7 +163,9 @@ def expand(x: ndarray, shape: ndarray) -> ndarray:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.ravel().tolist())))
 
 
-def _range_type(constraints: Constraints, start: Value, limit: Value, delta: Value) -> TensorType:
+def _range_type(
+    constraints: Constraints, start: Value, limit: Value, delta: Value, **_: np.dtype
+) -> TensorType:
     operands = (start, limit, delta)
     dtype = common_dtype(operands, NUMBERS)
     for value in operands:
@@ -173,5 +188,10 @@ def _range_length(start: ndarray, limit: ndarray, delta: ndarray) -> int:
 
 
 @operator("Range", _range_type)
-def arithmetic_range(start: ndarray, limit: ndarray, delta: ndarray) -> ndarray:
-    return start.item() + np.arange(_range_length(start, limit, delta)) * delta.item()
+def arithmetic_range(
+    start: ndarray, limit: ndarray, delta: ndarray, *, stash_type: np.dtype = F32
+) -> ndarray:
+    """Each element is worked out in 64 bits, whatever `stash_type` asks for."""
+    length = _range_length(start, limit, delta)
+    check_fits(8 * length)
+    return start.item() + np.arange(length) * delta.item()

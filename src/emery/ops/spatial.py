@@ -1,6 +1,7 @@
 """Convolution and pooling. Each has a twin, made by the layout pass, that keeps channels last."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,16 +9,19 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, NUMBERS, Dtypes, lowest
+from emery.base.dim import Shape
+from emery.base.dtypes import FLOATS, I64, NUMBERS, Dtypes, lowest
 from emery.base.errors import ModelError
 from emery.base.window import Window
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
-from emery.ops.checks import check_rank, common_dtype
+from emery.ir.types import TensorType
+from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype, partly_known
+from emery.ops.indexing import checked_indices
 from emery.ops.special import widened
 from emery.ops.table import Function, operator
-from emery.ops.windows import Integers, sliding_window, tap_counts, tap_views
+from emery.ops.windows import Integers, per_axis, sliding_window, tap_counts, tap_views
 
 CHANNELS_LAST = "ChannelsLast"
 
@@ -48,7 +52,7 @@ def _fitting_window(constraints: Constraints, x: Value, **attributes: Any) -> Wi
     return window
 
 
-def _conv_type(
+def conv_type(
     constraints: Constraints,
     x: Value,
     weights: Value,
@@ -75,7 +79,7 @@ def _conv_type(
     return TensorType(dtype, (x.shape[0], filters, *window.result))
 
 
-@_spatial("Conv", _conv_type)
+@_spatial("Conv", conv_type)
 def conv(
     x: ndarray,
     weights: ndarray,
@@ -149,7 +153,97 @@ def average_pool(
     return sums / tap_counts(window, bool(count_include_pad))
 
 
-def _global_type(_: Constraints, x: Value) -> TensorType:
+def _norm(magnitudes: Sequence[ndarray] | ndarray, p: float) -> ndarray:
+    """Along the first axis. Powers are taken of shares of the largest, which cannot overflow."""
+    if not p > 0:
+        raise ModelError(f"p is {p}, but must be positive")
+    peak = np.max(magnitudes, 0, initial=0)
+    unit = np.where(np.isfinite(peak) & (peak > 0), peak, 1)
+    return ((magnitudes / unit) ** p).sum(0) ** (1 / p) * unit
+
+
+@operator("LpPool", _pool_type(FLOATS))
+def lp_pool(
+    x: ndarray,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = None,
+    p: float = 2,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    window = sliding_window(x.shape[2:], **locals())
+    return _norm([view for _, view in tap_views(np.abs(x.astype(np.float64)), window, 0)], p)
+
+
+def _peak_places_type(constraints: Constraints, x: Value, **attributes: Any) -> TensorType:
+    return TensorType(I64, _pool_type(NUMBERS)(constraints, x, **attributes).shape)
+
+
+@operator("MaxPoolIndices", _peak_places_type, Trait.INTERNAL)
+def _max_pool_indices(x: ndarray, *, storage_order: int, **attributes: Any) -> ndarray:
+    """Where in the flattened input each window's first maximum lies."""
+    window, count = sliding_window(x.shape[2:], **attributes), math.prod(x.shape[2:])
+    places = np.arange(count).reshape(x.shape[2:], order="F" if storage_order else "C")
+    peaks, found = max_pool(x, **attributes), np.array(-1)
+    for (_, view), (_, at) in zip(
+        tap_views(x, window, 0), tap_views(places, window, -1), strict=True
+    ):
+        found = np.where((found < 0) & ((view == peaks) | (view != view)), at, found)
+    return found + count * np.arange(math.prod(x.shape[:2])).reshape(
+        *x.shape[:2], *[1] * window.rank
+    )
+
+
+def _unpooled_shape(
+    shape: Shape, *, kernel_shape: Sequence[int], pads: Integers, strides: Integers
+) -> Any:
+    rank = len(shape) - 2
+    taps, steps = (
+        per_axis("kernel_shape", kernel_shape, rank, 1),
+        per_axis("strides", strides, rank, 1),
+    )
+    pads = per_axis("pads", pads, 2 * rank, 0)
+    places = (
+        (shape[2 + a] - 1) * steps[a] + taps[a] - pads[a] - pads[rank + a] for a in range(rank)
+    )
+    return (*shape[:2], *places)
+
+
+def _unpool_type(
+    constraints: Constraints,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    **window: Any,
+) -> TensorType:
+    check_rank(x, 3)
+    common_dtype([indices], INDEX_DTYPES)
+    check_shape(constraints, indices, *x.shape)
+    check_shape(constraints, output_shape, x.rank)
+    given = output_shape and (partly_known(output_shape) or [None] * x.rank)
+    return TensorType(x.dtype, constraints.sizes(given or _unpooled_shape(x.shape, **window)))
+
+
+@operator("MaxUnpool", _unpool_type)
+def max_unpool(
+    x: ndarray,
+    indices: ndarray,
+    output_shape: ndarray | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    usual = _unpooled_shape(x.shape, kernel_shape=kernel_shape, pads=pads, strides=strides)
+    result = np.zeros(usual if output_shape is None else output_shape, x.dtype)
+    result.reshape(-1)[checked_indices(indices, result.size)] = x
+    return result
+
+
+def _global_type(_: Constraints, x: Value, **__: float) -> TensorType:
     check_rank(x, 3)
     return TensorType(common_dtype([x], FLOATS), (*x.shape[:2], *[1] * (x.rank - 2)))
 
@@ -163,3 +257,9 @@ def global_average_pool(x: ndarray) -> ndarray:
 @operator("GlobalMaxPool", _global_type)
 def global_max_pool(x: ndarray) -> ndarray:
     return x.max(tuple(range(2, x.ndim)), keepdims=True, initial=lowest(x.dtype))
+
+
+@operator("GlobalLpPool", _global_type)
+def global_lp_pool(x: ndarray, *, p: float = 2) -> ndarray:
+    planes = np.abs(x.astype(np.float64)).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return _norm(np.moveaxis(planes, 2, 0), p).reshape(*x.shape[:2], *[1] * (x.ndim - 2))

@@ -1,14 +1,16 @@
 """The operator table, and the decorators that add to it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from emery.base.dtypes import BOOL, I32, I64, Dtypes
-from emery.ir.graph import TensorType, Value
+from emery.ir.graph import Value
 from emery.ir.operator import Operator, ShapeRule, Trait
 from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,6 +24,10 @@ def custom_name(domain: str, op_type: str) -> str:
     return f"{domain or 'ai.onnx'}.{op_type}"
 
 
+def is_custom(name: str) -> bool:
+    return "." in name
+
+
 def operator(
     name: str, infer: ShapeRule, traits: Trait = Trait.NONE, propagate: Propagation | None = None
 ) -> Callable[[Function], Function]:
@@ -30,6 +36,29 @@ def operator(
     def define(evaluate: Function) -> Function:
         OPERATORS[name] = Operator(name, evaluate, infer, traits, propagate)
         return evaluate
+
+    return define
+
+
+def composite(name: str, traits: Trait = Trait.NONE) -> Callable[[Function], Function]:
+    """Define an operator by the others that it is made of. It takes a `Builder` first."""
+
+    def never(*_: Any) -> NoReturn:
+        raise AssertionError(f"{name} has no node of its own")
+
+    def define(expand: Function) -> Function:
+        OPERATORS[name] = Operator(name, never, never, traits | Trait.COMPOSITE, expand=expand)
+        return expand
+
+    return define
+
+
+def shortcut(name: str) -> Callable[[Function], Function]:
+    """Give a defined operator a way to be made of others. It returns None where there is none."""
+
+    def define(expand: Function) -> Function:
+        OPERATORS[name] = replace(OPERATORS[name], expand=expand)
+        return expand
 
     return define
 

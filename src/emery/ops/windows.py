@@ -17,10 +17,11 @@ from emery.ops.checks import check_choice
 # Keeps every position that a window computes far inside 64 bits.
 MAX_WINDOW_ATTRIBUTE = 2**24
 
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 Integers = Sequence[int] | None
 
 
-def _per_axis(name: str, given: Sequence | None, count: int, least: int) -> tuple[int, ...]:
+def per_axis(name: str, given: Sequence | None, count: int, least: int) -> tuple[int, ...]:
     values = (least,) * count if given is None else tuple(given)
     if len(values) != count or not all(isinstance(v, int) and v >= least for v in values):
         raise ModelError(f"{name} is {list(values)}, but must be {count} integers from {least} up")
@@ -41,12 +42,12 @@ def sliding_window(
     **_: Any,
 ) -> Window:
     """The window over spatial sizes `source`, from a node's attributes."""
-    check_choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    check_choice("auto_pad", auto_pad, AUTO_PADS)
     rank = len(source)
-    taps = _per_axis("kernel_shape", kernel_shape, rank, 1)
-    strides = _per_axis("strides", strides, rank, 1)
-    dilations = _per_axis("dilations", dilations, rank, 1)
-    pads = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
+    taps = per_axis("kernel_shape", kernel_shape, rank, 1)
+    strides = per_axis("strides", strides, rank, 1)
+    dilations = per_axis("dilations", dilations, rank, 1)
+    pads = per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
     before: list[Size] = list(pads[:rank])
     after: list[Size] = list(pads[rank:])
     result = []

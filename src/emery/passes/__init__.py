@@ -5,18 +5,20 @@ from functools import partial
 
 from emery.ir.graph import Graph
 from emery.ir.rewrite import rewrite
-from emery.passes import decompose, fold, layout, recognise, simplify, weights
+from emery.passes import bodies, decompose, fold, halves, layout, recognise, simplify, weights
 from emery.passes.duplicates import merge_duplicates
 
 _TIDY = (*fold.RULES, *simplify.RULES)
 
 PASSES: dict[str, Callable[[Graph], None]] = {
+    "widen 16-bit floats": halves.widen,
     "simplify": partial(rewrite, rules=(*_TIDY, *decompose.RULES)),
     "merge duplicates": merge_duplicates,
     "recognise": partial(rewrite, rules=(*_TIDY, *recognise.RULES)),
     "fold into weights": partial(rewrite, rules=(*_TIDY, *weights.RULES)),
     "channels last": partial(rewrite, rules=(*_TIDY, *layout.RULES)),
     "merge duplicates again": merge_duplicates,
+    "hand constants to bodies": bodies.inline_constants,
 }
 
 

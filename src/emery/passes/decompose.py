@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from emery.base.dim import product
-from emery.base.dtypes import F32, F64
+from emery.base.dtypes import F32, F64, INTEGERS
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter
+from emery.ops.terms import Term
 
 
 def _gemm(build: Rewriter, node: Node) -> Value:
@@ -69,6 +70,48 @@ def _norm(build: Rewriter, node: Node) -> Value:
     return build.op("Sqrt", total) if node.op.name == "ReduceL2" else total
 
 
+def _log_sum(build: Rewriter, node: Node) -> Value:
+    return build.op("Log", build.op("ReduceSum", *node.operands, **node.attributes))
+
+
+def _log_sum_exp(build: Rewriter, node: Node) -> Value:
+    (x, *axes), attributes = node.operands, node.attributes | {"keepdims": 1}
+    peak = Term(build, x).then("ReduceMax", *axes, **attributes)
+    peak = peak.then("IsInf").picks(0, peak)
+    total = (Term(build, x) - peak).then("Exp").then("ReduceSum", *axes, **attributes)
+    return (total.then("Log") + peak).shaped(*node.output.shape).value
+
+
+def _quantisation_parameters(build: Rewriter, node: Node) -> list[Term]:
+    """The scale, and the zero point if there is one, in f32 and along their axis."""
+    x, *parameters = node.operands
+    is_one = parameters[0].size == 1
+    shape = (
+        ()
+        if is_one
+        else (parameters[0].size, *[1] * (x.rank - 1 - node.attributes["axis"] % x.rank))
+    )
+    return [Term(build, value).to(F32).shaped(*shape) for value in parameters]
+
+
+def _dequantize(build: Rewriter, node: Node) -> Value:
+    scale, *zero = _quantisation_parameters(build, node)
+    levels = Term(build, node.operands[0]).to(F32)
+    return ((levels - zero[0] if zero else levels) * scale).value
+
+
+def _quantize(build: Rewriter, node: Node) -> Value:
+    scale, *zero = _quantisation_parameters(build, node)
+    # The Cast saturates.
+    return (
+        (Term(build, node.operands[0]) / scale)
+        .then("Round")
+        .plus(next(iter(zero), None))
+        .to(node.output.dtype)
+        .value
+    )
+
+
 _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
     "Gemm": _gemm,
     "BatchNormalization": _batch_normalization,
@@ -79,6 +122,8 @@ _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
     "ReduceL1": _norm,
     "ReduceL2": _norm,
     "ReduceSumSquare": _norm,
+    "ReduceLogSum": _log_sum,
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 
@@ -89,4 +134,16 @@ def decompose(rewriter: Rewriter, node: Node) -> Value | None:
     return _DECOMPOSITIONS[node.op.name](rewriter, node)
 
 
-RULES = (decompose,)
+def decompose_quantisation(rewriter: Rewriter, node: Node) -> Value | None:
+    if node.op.name not in ("QuantizeLinear", "DequantizeLinear") or node.attributes["block_size"]:
+        return None
+    quantises, ends = node.op.name == "QuantizeLinear", (node.operands[0], node.output)
+    real, levels = ends if quantises else ends[::-1]
+    if not real.dtype == node.operands[1].dtype == F32 or levels.dtype not in INTEGERS:
+        return None
+    if quantises and (levels.dtype.itemsize > 2 or node.attributes["precision"] is not None):
+        return None
+    return (_quantize if quantises else _dequantize)(rewriter, node)
+
+
+RULES = (decompose, decompose_quantisation)

@@ -15,8 +15,9 @@ def merge_duplicates(graph: Graph) -> None:
     seen: dict[Hashable, Node] = {}
 
     def reuse_earlier(_: Rewriter, node: Node) -> list[Value] | None:
-        if any(isinstance(value, np.ndarray) for value in node.attributes.values()):
-            return None  # Its text may leave elements out.
+        # An array's text may leave elements out.
+        if not node.op.is_pure or any(isinstance(a, np.ndarray) for a in node.attributes.values()):
+            return None
         key = (node.op, tuple(map(_identity, node.inputs)), repr(node.attributes))
         first = seen.setdefault(key, node)
         return None if first is node else list(first.outputs)

@@ -7,6 +7,7 @@ from emery.ir.rewrite import Rewriter
 
 # A constant that would grow past this is cheaper to compute on each run than to store.
 MAX_FOLDED_BYTES = 2**28
+_MOST_FIELDS_IN_A_BYTE = 8
 
 
 def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
@@ -17,15 +18,22 @@ def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
 
 
 def fold_constants(rewriter: Rewriter, node: Node) -> list[Value] | None:
-    if any(value.array is None for value in node.operands):
-        return None
-    read = sum(value.array.nbytes for value in node.operands if value.array is not None)
-    written = sum(value.size * value.dtype.itemsize for value in node.outputs)
-    if not isinstance(written, int) or written > max(read, MAX_FOLDED_BYTES):
+    if not node.is_foldable or _grows_too_far(node):
         return None
     with blame(node, ExecutionError):
         results = node.evaluate_constants()
     return [rewriter.constant(r, name=v.name) for r, v in zip(results, node.outputs, strict=True)]
+
+
+def _grows_too_far(node: Node) -> bool:
+    """Weights that are only unpacked or widened always fold."""
+    read = sum(value.array.size for value in node.operands if value.array is not None)
+    written = sum(value.size for value in node.outputs)
+    if not isinstance(written, int):
+        return True
+    return written > _MOST_FIELDS_IN_A_BYTE * read and (
+        written * node.output.dtype.itemsize > MAX_FOLDED_BYTES
+    )
 
 
 RULES = (fold_known, fold_constants)

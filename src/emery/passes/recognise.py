@@ -1,4 +1,4 @@
-"""Find LayerNorm, GELU and SiLU where an exporter has spelled them in small operators."""
+"""Find LayerNorm, Softmax, GELU and SiLU where an exporter has spelled them in small operators."""
 
 import math
 
@@ -37,6 +37,13 @@ _GELUS = {
     ),
     "tanh": _halved_products(call("Tanh", call("Mul", _CUBIC, math.sqrt(2 / math.pi)))),
 }
+_SHIFTED = call("Sub", "x", call("ReduceMax", "x", "peak_axes", name="peak"))
+_POWERS = call("Exp", _SHIFTED)
+_TOTAL = call("ReduceSum", _POWERS, "total_axes", name="total")
+_SOFTMAXES = {
+    "Softmax": call("Div", _POWERS, _TOTAL),
+    "LogSoftmax": call("Sub", _SHIFTED, call("Log", _TOTAL)),
+}
 _SILU = call("Mul", "x", call("Sigmoid", "x"))
 
 
@@ -49,14 +56,28 @@ def _find(patterns: tuple[Pattern, ...], node: Node) -> Bindings | None:
     return None
 
 
-def _trailing_axes(reduced: Value) -> int | None:
-    """The first axis of a reduction that keeps its axes and runs on to the last one."""
+def _kept_axes(reduced: Value) -> list[int]:
+    """The axes of a reduction that keeps them, and otherwise none."""
     assert reduced.producer
     x, listed = reduced.producer.operands
     attributes = reduced.producer.attributes
     axes = sorted(reduced_axes(x, listed, attributes["noop_with_empty_axes"]) or ())
-    is_trailing = axes and axes == list(range(axes[0], x.rank))
-    return axes[0] if is_trailing and attributes["keepdims"] else None
+    return axes if attributes["keepdims"] else []
+
+
+def _trailing_axes(reduced: Value) -> int | None:
+    """The first axis of a reduction that keeps its axes and runs on to the last one."""
+    axes = _kept_axes(reduced)
+    return axes[0] if axes and axes == list(range(axes[0], reduced.rank)) else None
+
+
+def recognise_softmax(rewriter: Rewriter, node: Node) -> Value | None:
+    for name, pattern in _SOFTMAXES.items():
+        found = _find((pattern,), node)
+        axes = _kept_axes(found["peak"]) if found else []
+        if found and len(axes) == 1 and axes == _kept_axes(found["total"]):
+            return rewriter.op(name, found["x"], axis=axes[0])
+    return None
 
 
 def recognise_layer_normalization(rewriter: Rewriter, node: Node) -> Value | None:
@@ -99,4 +120,10 @@ def recognise_silu(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.op("Swish", found["x"]) if found else None
 
 
-RULES = (recognise_layer_normalization, absorb_scale_and_bias, recognise_gelu, recognise_silu)
+RULES = (
+    recognise_layer_normalization,
+    absorb_scale_and_bias,
+    recognise_gelu,
+    recognise_silu,
+    recognise_softmax,
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from emery.base.dtypes import F32, HALVES
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.kernels.formula import Formula, Leaf, Term
@@ -15,7 +16,13 @@ def can_inline(node: Node) -> bool:
     operation = OPERATIONS.get(node.op.name)
     if not operation or Trait.ELEMENTWISE not in node.op.traits:
         return False
+    if node.output.dtype in HALVES and node.op.name == "Cast" and _rounds_to_f32(node.operands[0]):
+        return False  # The kernel goes through f32, and would round twice.
     return all(value.dtype in operation.dtypes for value in (*node.operands, node.output))
+
+
+def _rounds_to_f32(value: Value) -> bool:
+    return value.dtype != F32 and value.dtype.itemsize >= F32.itemsize
 
 
 def scalar_term(value: Value) -> Term | None:

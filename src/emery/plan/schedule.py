@@ -94,3 +94,10 @@ class Plan:
         used = [buffer for stage in self.stages for buffer in stage.buffers]
         used += [port for port in self.outputs.values() if isinstance(port, Buffer)]
         return [buffer for buffer in dict.fromkeys(used) if buffer.is_constant]
+
+    @property
+    def defined_symbols(self) -> set[str]:
+        """Those that its own steps find in data."""
+        return {
+            name for step in self.stages if isinstance(step, NumpyStep) for name in step.defines
+        }

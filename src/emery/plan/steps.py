@@ -19,12 +19,16 @@ from emery.plan.views import Buffer, View
 MAX_COPIED_BYTES = 2**28
 
 
+def _exposed(value: Value) -> Buffer:
+    return Buffer(value.dtype, value.shape, exposed=True, is_boxed=value.boxed is not None)
+
+
 class Steps:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.target = target
         self.users = graph.users()
         self.steps: list[NativeStep | NumpyStep] = []
-        self.inputs = {v.name: Buffer(v.dtype, v.shape, exposed=True) for v in graph.inputs}
+        self.inputs = {value.name: _exposed(value) for value in graph.inputs}
         self._views = {value: self.inputs[value.name].view for value in graph.inputs}
         self._dense: dict[View, View] = {}
         self._kernels: dict[Spec, Kernel] = {}
@@ -122,7 +126,7 @@ class Steps:
 
     def run_in_numpy(self, node: Node) -> None:
         inputs = [value and self.port(value) for value in node.inputs]
-        outputs = [Buffer(value.dtype, value.shape, exposed=True) for value in node.outputs]
+        outputs = list(map(_exposed, node.outputs))
         for value, buffer in zip(node.outputs, outputs, strict=True):
             self._views[value] = buffer.view
         self.steps.append(
@@ -131,7 +135,7 @@ class Steps:
                 self._origins,
                 repr(node),
                 node.op,
-                node.attributes,
+                dict(node.attributes),
                 inputs,
                 outputs,
                 node.defines,

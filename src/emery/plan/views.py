@@ -19,7 +19,7 @@ class Buffer:
 
     A constant has `fill`, which writes it into an array of its shape, or is `held` as it is: a
     table mapped from its file, or strings. An exposed buffer is a NumPy array: an input, an output,
-    or a value that passes from one stage to another.
+    or a value that passes from one stage to another. A boxed one is any Python object instead.
     """
 
     dtype: np.dtype
@@ -28,6 +28,7 @@ class Buffer:
     held: np.ndarray | None = None
     is_constant: bool = False
     exposed: bool = False
+    is_boxed: bool = False
 
     @property
     def nbytes(self) -> Size:

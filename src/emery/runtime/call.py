@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from emery.runtime.memory import Arena
 @dataclass(slots=True)
 class Call:
     sizes: dict[str, int]
-    arrays: dict[Buffer, np.ndarray]
+    arrays: dict[Buffer, Any]  # Whatever Python holds, for a buffer that is boxed.
     constants: Mapping[Buffer, np.ndarray]
     arena: Arena
     step_seconds: list[float] | None = None  # Filled if the caller wants each step timed.

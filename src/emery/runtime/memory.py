@@ -4,31 +4,22 @@ import contextlib
 import ctypes
 import math
 import mmap
-import os
 
 import numpy as np
 
 from emery.base import dim
+from emery.base.capacity import check_fits
 from emery.base.errors import LimitError
 from emery.plan.views import Buffer
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2**21
-_PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 # An arena this small is kept for the next call whatever that needs.
 _ALWAYS_KEPT_BYTES = 2**24
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
-
-
-def check_fits(size: int) -> None:
-    """A system that overcommits would grant any size, and end the process when it is used."""
-    if size > _PHYSICAL_BYTES:
-        raise LimitError(
-            f"these sizes need {size:,} bytes of memory, but the machine has {_PHYSICAL_BYTES:,}"
-        )
 
 
 def allocate(size: int) -> np.ndarray:

@@ -1,20 +1,22 @@
 """A plan made ready to run: its code linked, and its constants stored."""
 
 import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from emery.base import dim
 from emery.base.errors import LimitError
+from emery.ir.operator import Trait
 from emery.ir.requirements import RequirementCheck
 from emery.jit.compiler import Library, Progress
 from emery.jit.target import Target
+from emery.ops.random import generator
 from emery.plan.schedule import NativeStep, NumpyStep, Plan, Segment
 from emery.plan.views import Buffer
+from emery.runtime.bodies import Compile, CompiledBody, take_bodies
 from emery.runtime.call import Call
 from emery.runtime.interpreter import InterpretedStep
 from emery.runtime.memory import Arena, store_constants
@@ -23,123 +25,130 @@ from emery.runtime.segment import GuardedSegment, NativeSegment
 Action = Callable[[Call], None]
 
 
+@dataclass(frozen=True)
+class Host:
+    """What a program needs from whoever makes it. `new_seed` gives None for unrepeatable draws."""
+
+    target: Target
+    threads: int
+    progress: Progress | None
+    compile_body: Compile
+    new_seed: Callable[[], Any]
+
+
 class Program:
     """Safe to run from many threads. The caller has checked what the inputs' sizes decide."""
 
-    def __init__(
-        self, plan: Plan, target: Target, threads: int, progress: Progress | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, host: Host) -> None:
         self.plan = plan
         routines = [step.kernel.routine for step in plan.steps if isinstance(step, NativeStep)]
-        library = Library(routines, target, progress) if routines else None
-        self._constants = store_constants(plan.constants)
+        library = Library(routines, host.target, host.progress) if routines else None
+        self.constants = store_constants(plan.constants)
+        self.actions: list[Action] = []
         self._idle_arenas: list[Arena] = []
-        self._actions: list[Action] = []
+        self._bodies: dict[NumpyStep, list[Program]] = {}
+        self._unbound = plan.defined_symbols
         debugging = os.environ.get("EMERY_DEBUG_ARENA") == "1"
         segment_type = GuardedSegment if debugging else NativeSegment
         last_use = {buffer: stage for stage in plan.stages for buffer in stage.buffers}
         kept = {port for port in plan.outputs.values() if isinstance(port, Buffer)}
-        self._bound = dim.symbols_of(size for b in plan.inputs.values() for size in b.shape)
-        existing = set(plan.inputs.values())
+        existing, fresh = set(plan.inputs.values()), set()
         for stage in plan.stages:
             exposed = [buffer for buffer in dict.fromkeys(stage.buffers) if buffer.exposed]
             if isinstance(stage, Segment):
                 assert library
                 created = [buffer for buffer in exposed if buffer not in existing]
-                self._actions.append(
-                    segment_type(stage, created, self._constants, library, threads)
+                fresh.update(created)
+                self.actions.append(
+                    segment_type(stage, created, self.constants, library, host.threads)
                 )
             else:
-                self._add_numpy_step(stage)
+                self._add_numpy_step(stage, host)
             existing.update(exposed)
             if finished := [b for b in exposed if last_use[b] is stage and b not in kept]:
-                self._actions.append(partial(_drop, finished))
-        # An output that is also an input, a constant or another output must be copied.
-        fresh = existing - set(plan.inputs.values())
-        self._copied = set()
+                self.actions.append(partial(_drop, finished))
+        # Only what a kernel wrote is sure to share no memory with an input, a weight or a result.
+        self.shared_outputs = set()
         for name, port in plan.outputs.items():
             if isinstance(port, Buffer) and port in fresh:
                 fresh.remove(port)
             else:
-                self._copied.add(name)
+                self.shared_outputs.add(name)
+
+    def all_steps(self) -> Iterator[NativeStep | NumpyStep]:
+        """Each control-flow step is followed by those of its bodies."""
+        for step in self.plan.steps:
+            yield step
+            for body in self._bodies.get(step, ()) if isinstance(step, NumpyStep) else ():
+                yield from body.all_steps()
+
+    def with_bodies(self) -> Iterator["Program"]:
+        yield self
+        for bodies in self._bodies.values():
+            for body in bodies:
+                yield from body.with_bodies()
 
     def run(
         self,
-        feeds: Mapping[str, np.ndarray],
+        feeds: Mapping[str, Any],
         sizes: dict[str, int],
         step_seconds: list[float] | None = None,
-    ) -> dict[str, np.ndarray]:
-        """`feeds` are dense, aligned and of the planned types."""
+    ) -> dict[str, Any]:
+        """`feeds` are dense, aligned and of the planned types. The results are the caller's."""
+        try:
+            pairs = zip(self.plan.outputs, self.compute(feeds, sizes, step_seconds), strict=True)
+            return {name: _copied(r) if name in self.shared_outputs else r for name, r in pairs}
+        except MemoryError as error:
+            raise LimitError(f"there is not enough memory for these sizes: {error}") from None
+        except RecursionError:
+            raise LimitError("too many ranks in a row are known only at run time") from None
+
+    def compute(
+        self,
+        feeds: Mapping[str, Any],
+        sizes: dict[str, int],
+        step_seconds: list[float] | None = None,
+    ) -> list[Any]:
         try:
             arena = self._idle_arenas.pop()
         except IndexError:
             arena = Arena()
         arrays = {buffer: feeds[name] for name, buffer in self.plan.inputs.items()}
-        call = Call(sizes, arrays, self._constants, arena, step_seconds)
+        call = Call(sizes, arrays, self.constants, arena, step_seconds)
         try:
-            for action in self._actions:
+            for action in self.actions:
                 action(call)
-            return {
-                name: call.read(port).copy() if name in self._copied else call.read(port)
-                for name, port in self.plan.outputs.items()
-            }
-        except MemoryError as error:
-            raise LimitError(f"there is not enough memory for these sizes: {error}") from None
+            return list(map(call.read, self.plan.outputs.values()))
         finally:
             arena.end_call()
             self._idle_arenas.append(arena)
 
-    def fix(self, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
-        """A function that runs a plan of exact sizes from and into `buffers`. Calls take turns."""
-        first = self._actions[0] if self._actions else None
-        is_one_call = len(self.plan.stages) == 1 and type(first) is NativeSegment
-        compute = self._fix_segment(first, buffers) if is_one_call else None
-        turns = threading.Lock()
-
-        def run_and_copy() -> None:
-            for name, result in self.run(buffers, {}).items():
-                if name not in self.plan.inputs:
-                    np.copyto(buffers[name], result)
-
-        compute = compute or run_and_copy
-
-        def run() -> None:
-            with turns:
-                compute()
-
-        return run
-
-    def _fix_segment(self, segment: Any, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
-        arrays = {buffer: buffers[name] for name, buffer in self.plan.inputs.items()}
-        for name, port in self.plan.outputs.items():
-            if name not in self._copied and isinstance(port, Buffer):
-                arrays[port] = buffers[name]
-        call = Call({}, arrays, self._constants, Arena())
-        native = segment.fix(call)
-        copied = self._copied - self.plan.inputs.keys()
-        copies = [(buffers[name], call.read(self.plan.outputs[name])) for name in copied]
-
-        def run_and_copy() -> None:
-            native()
-            for destination, source in copies:
-                np.copyto(destination, source)
-
-        return run_and_copy if copies else native
-
-    def _add_numpy_step(self, step: NumpyStep) -> None:
-        self._actions.append(InterpretedStep(step))
+    def _add_numpy_step(self, step: NumpyStep, host: Host) -> None:
+        bodies = take_bodies(step.attributes, host.compile_body)
+        self._bodies[step] = [b.program for b in bodies.values() if isinstance(b, CompiledBody)]
+        if Trait.RANDOM in step.op.traits:
+            # Without any seed each call draws afresh, so that forked processes differ.
+            seed = host.new_seed() if step.attributes["seed"] is None else step.attributes["seed"]
+            step.attributes["seed"] = None if seed is None else generator(seed)
+        self.actions.append(InterpretedStep(step, bodies))
         if not step.defines:
             return
         sources = dict.fromkeys(step.defines, f"from the result of {step.label}")
         # Each requirement is checked as soon as the last of its symbols is bound.
-        self._bound |= sources.keys()
+        self._unbound -= sources.keys()
         involved = (item for item in self.plan.requirements if item.symbols & sources.keys())
-        check = RequirementCheck(
-            (item for item in involved if item.symbols <= self._bound), sources
-        )
-        self._actions.append(lambda call: check(call.sizes))
+        decided = [item for item in involved if item.symbols.isdisjoint(self._unbound)]
+        if decided:
+            check = RequirementCheck(decided, sources)
+            self.actions.append(lambda call: check(call.sizes))
 
 
 def _drop(buffers: list[Buffer], call: Call) -> None:
     for buffer in buffers:
         del call.arrays[buffer]
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray | dict) else value

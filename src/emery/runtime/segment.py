@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emery.base import dim
+from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.base.errors import ExecutionError, LimitError, list_names
@@ -20,7 +21,7 @@ from emery.plan.views import Buffer
 from emery.runtime.call import Call
 from emery.runtime.executor import executor
 from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
-from emery.runtime.memory import aligned, check_fits, guarded
+from emery.runtime.memory import aligned, guarded
 
 _BINDINGS_KEPT = 16
 MAX_UNITS = 2**40

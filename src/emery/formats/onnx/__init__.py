@@ -1,6 +1,7 @@
 """The ONNX front end."""
 
+from emery.formats.onnx.graphs import SourceNode
 from emery.formats.onnx.reader import read_onnx
-from emery.formats.onnx.source import OnnxSource, SourceNode
+from emery.formats.onnx.source import OnnxSource
 
 __all__ = ["OnnxSource", "SourceNode", "read_onnx"]

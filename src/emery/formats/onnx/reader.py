@@ -1,49 +1,67 @@
-"""Read an ONNX file. The shapes that it declares for outputs and intermediates are never used."""
+"""Read an ONNX file. Nothing relies on the shapes that it declares, but for its inputs'."""
 
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import Error, ModelError, UnsupportedOperatorError
 from emery.formats.diagnosis import what_is_wrong
 from emery.formats.files import MappedFiles
+from emery.formats.onnx.graphs import Reference, SourceFunction, SourceGraph, SourceNode
 from emery.formats.onnx.schema import onnx
-from emery.formats.onnx.source import DEFAULT_DOMAINS, OnnxSource, SourceNode
+from emery.formats.onnx.source import OnnxSource
+from emery.formats.onnx.support import plain_domain
 from emery.formats.onnx.tensors import Fetch, TensorReader, element_type
 from emery.formats.onnx.wire import parse_model
 from emery.formats.source import Declaration
 from emery.ir.builder import blame
+from emery.ir.types import Anything, Boxed, MapOf, OptionalOf, Outline, SequenceOf
+
+Payloads = Sequence[memoryview | None]
 
 
-def read_onnx(stored: Path | bytes, fetch: Fetch | None = None) -> OnnxSource:
+def read_onnx(stored: Path | bytes | onnx.ModelProto, fetch: Fetch | None = None) -> OnnxSource:
     files = MappedFiles()
     path = stored if isinstance(stored, Path) else None
-    contents = files.read(stored) if isinstance(stored, Path) else memoryview(stored)
-    model, payloads = _parse(contents, repr(str(path)) if path else "the data")
-    graph, tensors = model.graph, TensorReader(files, path, fetch)
-    pairs = zip(graph.initializer, payloads, strict=True)
-    initializers: dict[str, Any] = {t.name: partial(tensors.read, t, raw) for t, raw in pairs}
-    for sparse in graph.sparse_initializer:
-        initializers[sparse.values.name] = partial(_refuse_sparse, sparse.values.name)
+    model, payloads = _parse(stored, files)
+    graph, reader = model.graph, _Reader(TensorReader(files, path, fetch))
     inputs, optional_inputs = _inputs(model)
     outputs = list(dict.fromkeys(item.name for item in graph.output))
     if not all(isinstance(name, str) for name in (*inputs, *outputs)):
         raise ModelError("the name of an input or output is not UTF-8 text")
     return OnnxSource(
-        opset=next((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), 0),
-        nodes=[_node(node, tensors) for node in graph.node],
-        stored=initializers,
+        nodes=list(map(reader.node, graph.node)),
+        stored=reader.initializers(graph, payloads),
         inputs=inputs,
-        optional_inputs=optional_inputs,
         outputs=outputs,
+        opsets=_opsets(model.opset_import),
+        functions={
+            (plain_domain(item.domain), item.name, item.overload): reader.function(item)
+            for item in model.functions
+        },
+        optional_inputs=optional_inputs,
+        declared_outputs=_hints(graph.output),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         files=files,
     )
 
 
-def _parse(contents: memoryview, label: str) -> tuple[onnx.ModelProto, list[memoryview | None]]:
+def _parse(
+    stored: Path | bytes | onnx.ModelProto, files: MappedFiles
+) -> tuple[onnx.ModelProto, Payloads]:
+    if isinstance(stored, onnx.ModelProto):
+        # The caller may change theirs, and one of over 2 GB cannot be made into bytes.
+        model = onnx.ModelProto()
+        model.CopyFrom(stored)
+        if not model.graph.output:
+            raise ModelError("the data is not an ONNX model: its graph has no outputs")
+        return model, ()
+    contents = files.read(stored) if isinstance(stored, Path) else memoryview(stored)
     try:
         model, payloads = parse_model(contents)
         if model.graph.output:
@@ -51,16 +69,22 @@ def _parse(contents: memoryview, label: str) -> tuple[onnx.ModelProto, list[memo
         reason = "its graph has no outputs" if model.HasField("graph") else what_is_wrong(contents)
     except DecodeError:
         reason = what_is_wrong(contents)
+    label = repr(str(stored)) if isinstance(stored, Path) else "the data"
     raise ModelError(f"{label} is not an ONNX model: {reason}")
 
 
-def _refuse_sparse(name: str) -> NoReturn:
-    raise UnsupportedOperatorError(f"{name!r} is a sparse tensor, which is not supported")
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    opsets: dict[str, int] = {}
+    for item in imports:
+        domain = plain_domain(item.domain)
+        opsets[domain] = max(item.version, opsets.get(domain, 0))
+    return opsets
 
 
 def _inputs(model: onnx.ModelProto) -> tuple[dict[str, Declaration], dict[str, Declaration]]:
     """Those that must be fed, and those that have a stored value."""
     stored = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+    stored |= {sparse.values.name: tuple(sparse.dims) for sparse in model.graph.sparse_initializer}
     required, optional = {}, {}
     for item in model.graph.input:
         with blame(f"input {item.name!r}"):
@@ -75,13 +99,22 @@ def _inputs(model: onnx.ModelProto) -> tuple[dict[str, Declaration], dict[str, D
     return required, optional
 
 
+def _hints(items: Iterable[onnx.ValueInfoProto]) -> dict[str, Declaration]:
+    hints = {}
+    for item in items:
+        hints[item.name] = Declaration(None, None)
+        with contextlib.suppress(Error):
+            hints[item.name] = _declaration(item.type)
+    return hints
+
+
 def _declaration(declared: onnx.TypeProto) -> Declaration:
     kind = declared.WhichOneof("value")
-    if kind is None:
-        raise ModelError("it has no type")
-    if kind != "tensor_type":
-        raise UnsupportedOperatorError(f"only tensors are supported, not a {kind}")
-    tensor = declared.tensor_type
+    if kind not in ("tensor_type", "sparse_tensor_type"):
+        if kind is None:
+            raise ModelError("it has no type")
+        return Declaration(None, None, _boxed(declared))
+    tensor = getattr(declared, kind)
     axes = tuple(
         axis.dim_value
         if axis.HasField("dim_value") and axis.dim_value >= 0
@@ -91,30 +124,91 @@ def _declaration(declared: onnx.TypeProto) -> Declaration:
     return Declaration(element_type(tensor.elem_type), axes if tensor.HasField("shape") else None)
 
 
-def _node(node: onnx.NodeProto, tensors: TensorReader) -> SourceNode:
-    def read_attributes() -> dict[str, Any]:
-        return {item.name: _attribute(item, tensors) for item in node.attribute}
+def _boxed(declared: onnx.TypeProto) -> Boxed:
+    """The shapes that files declare for items are too often those of just one of them."""
+    match kind := declared.WhichOneof("value"):
+        case "tensor_type":
+            return Outline(element_type(declared.tensor_type.elem_type))
+        case "sequence_type":
+            return SequenceOf(_boxed(declared.sequence_type.elem_type))
+        case "optional_type":
+            return OptionalOf(_boxed(declared.optional_type.elem_type))
+        case "map_type" if declared.map_type.value_type.HasField("tensor_type"):
+            codes = declared.map_type.key_type, declared.map_type.value_type.tensor_type.elem_type
+            return MapOf(*map(element_type, codes))
+        case None:
+            return Anything()
+    raise UnsupportedOperatorError(f"this {kind} is not supported")
 
-    name = str(node.name or next(filter(None, node.output), ""))
-    return SourceNode(
-        node.op_type, node.domain, name, tuple(node.input), tuple(node.output), read_attributes
-    )
 
+class _Reader:
+    def __init__(self, tensors: TensorReader) -> None:
+        self._tensors = tensors
 
-def _attribute(attribute: onnx.AttributeProto, tensors: TensorReader) -> Any:
-    match attribute.type:
-        case attribute.INT:
-            return attribute.i
-        case attribute.FLOAT:
-            return attribute.f
-        case attribute.STRING:
-            return attribute.s.decode()
-        case attribute.INTS:
-            return tuple(attribute.ints)
-        case attribute.FLOATS:
-            return tuple(attribute.floats)
-        case attribute.STRINGS:
-            return tuple(item.decode() for item in attribute.strings)
-        case attribute.TENSOR:
-            return tensors.read(attribute.t)
-    raise UnsupportedOperatorError(f"the type of the attribute {attribute.name!r} is unsupported")
+    def initializers(
+        self, graph: onnx.GraphProto, payloads: Payloads = ()
+    ) -> dict[str, Callable[[], np.ndarray]]:
+        pairs = zip(graph.initializer, payloads or [None] * len(graph.initializer), strict=True)
+        stored: dict[str, Callable[[], np.ndarray]] = {
+            tensor.name: partial(self._tensors.read, tensor, raw) for tensor, raw in pairs
+        }
+        for sparse in graph.sparse_initializer:
+            stored[sparse.values.name] = partial(self._tensors.read_sparse, sparse)
+        return stored
+
+    def node(self, node: onnx.NodeProto) -> SourceNode:
+        nested = [a for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name]
+        return SourceNode(
+            node.op_type,
+            node.domain,
+            str(node.name or next(filter(None, node.output), "")),
+            tuple(node.input),
+            tuple(node.output),
+            partial(self._attributes, node.attribute),
+            {item.name: self._subgraph(item.g) for item in nested},
+            node.overload,
+        )
+
+    def function(self, function: onnx.FunctionProto) -> SourceFunction:
+        inputs = dict.fromkeys(function.input, Declaration(None, None))
+        body = SourceGraph(list(map(self.node, function.node)), {}, inputs, list(function.output))
+        names = frozenset([*function.attribute, *(item.name for item in function.attribute_proto)])
+        defaults = partial(self._attributes, function.attribute_proto)
+        return SourceFunction(function.name, body, _opsets(function.opset_import), names, defaults)
+
+    def _subgraph(self, graph: onnx.GraphProto) -> SourceGraph:
+        nodes, outputs = list(map(self.node, graph.node)), [item.name for item in graph.output]
+        return SourceGraph(nodes, self.initializers(graph), _hints(graph.input), outputs)
+
+    def _attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+        return {
+            item.name: Reference(item.ref_attr_name) if item.ref_attr_name else self._value(item)
+            for item in attributes
+            if item.ref_attr_name or item.type != item.GRAPH
+        }
+
+    def _value(self, attribute: onnx.AttributeProto) -> Any:
+        match attribute.type:
+            case attribute.INT:
+                return attribute.i
+            case attribute.FLOAT:
+                return attribute.f
+            case attribute.STRING:
+                return attribute.s.decode()
+            case attribute.INTS:
+                return tuple(attribute.ints)
+            case attribute.FLOATS:
+                return tuple(attribute.floats)
+            case attribute.STRINGS:
+                return tuple(item.decode() for item in attribute.strings)
+            case attribute.TENSOR:
+                return self._tensors.read(attribute.t)
+            case attribute.TENSORS:
+                return tuple(map(self._tensors.read, attribute.tensors))
+            case attribute.SPARSE_TENSOR:
+                return self._tensors.read_sparse(attribute.sparse_tensor)
+            case attribute.TYPE_PROTO:
+                return _boxed(attribute.tp)
+        raise UnsupportedOperatorError(
+            f"the type of the attribute {attribute.name!r} is unsupported"
+        )

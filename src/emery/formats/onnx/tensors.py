@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from emery.base import dtypes
+from emery.base.bits import pack_fields, unpack_fields
+from emery.base.capacity import check_fits
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.schema import onnx
@@ -20,16 +22,21 @@ _DTYPES = {
     "BFLOAT16": "bf16",
     "BOOL": "bool",
     "STRING": "object",
-    **{f"INT{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    "COMPLEX64": "c64",
+    "COMPLEX128": "c128",
+    **{f"INT{bits}": f"i{bits}" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"UINT{bits}": f"u{bits}" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"FLOAT{name[1:].upper()}": name for name in dtypes.NARROW_FLOATS.names},
 }
-# Where elements that are not raw bytes are listed. The other types use `int32_data`.
+# Where elements that are not raw bytes are listed, and as what. The other types use `int32_data`.
 _LISTS = {
-    "f32": "float_data",
-    "f64": "double_data",
-    "i64": "int64_data",
-    "u32": "uint64_data",
-    "u64": "uint64_data",
+    "f32": ("float_data", "f4"),
+    "c64": ("float_data", "f4"),
+    "f64": ("double_data", "f8"),
+    "c128": ("double_data", "f8"),
+    "i64": ("int64_data", "i8"),
+    "u32": ("uint64_data", "u4"),
+    "u64": ("uint64_data", "u8"),
 }
 
 # Called with an external file's location before it is opened, for models that live elsewhere.
@@ -46,11 +53,11 @@ def element_type(code: int) -> np.dtype:
 
 
 def _listed_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
-    field = _LISTS.get(dtypes.short_name(dtype))
-    if field:
-        return np.array(getattr(tensor, field), dtype).tobytes()
-    # The low bits hold the element, even for the 16-bit floats.
-    return np.array(tensor.int32_data, np.int32).astype(f"i{dtype.itemsize}").tobytes()
+    if listed := _LISTS.get(dtypes.short_name(dtype)):
+        return np.array(getattr(tensor, listed[0]), listed[1]).tobytes()
+    # The low bits hold the element, even a float's, or a byte of 2- or 4-bit ones.
+    low = np.array(tensor.int32_data, np.int32).astype(f"u{dtype.itemsize}")
+    return (pack_fields(low, 6) if dtypes.bit_width(dtype) == 6 else low).tobytes()
 
 
 class TensorReader:
@@ -70,14 +77,38 @@ class TensorReader:
             if dtype.hasobject:
                 strings = [item.decode() for item in tensor.string_data]
                 return np.array(strings, dtype).reshape(tuple(tensor.dims))
-            needed = math.prod(tensor.dims) * dtype.itemsize
+            count, width = math.prod(tensor.dims), dtypes.bit_width(dtype)
+            needed = -(-count * width // 8)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 payload = self._external_bytes(tensor, needed)
             if payload is None:
                 payload = memoryview(tensor.raw_data or _listed_bytes(tensor, dtype))
             if len(payload) != needed:
                 raise ModelError(f"it holds {len(payload)} bytes, but its shape needs {needed}")
-            return np.frombuffer(payload, dtype).reshape(tuple(tensor.dims))
+            if width < 8:
+                elements = unpack_fields(np.frombuffer(payload, np.uint8), width, count).view(dtype)
+            else:
+                elements = np.frombuffer(payload, dtype)
+            return elements.reshape(tuple(tensor.dims))
+
+    def read_sparse(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
+        """With its zeros written out."""
+        values, indices, shape = self.read(sparse.values), self.read(sparse.indices), sparse.dims
+        with blame(f"sparse tensor {sparse.values.name!r}"):
+            check_fits(math.prod(shape) * values.itemsize)
+            if values.ndim != 1 or indices.shape not in (values.shape, (len(values), len(shape))):
+                raise ModelError(f"its {values.size} values have indices of shape {indices.shape}")
+            dense = (
+                np.full(shape, "", object)
+                if values.dtype.hasobject
+                else np.zeros(shape, values.dtype)
+            )
+            places = (indices.T, shape) if indices.ndim == 2 else ([indices], [dense.size])
+            try:
+                dense.reshape(-1)[np.ravel_multi_index(*places)] = values
+            except ValueError:
+                raise ModelError(f"an index lies outside its shape {list(shape)}") from None
+            return dense
 
     def _external_bytes(self, tensor: onnx.TensorProto, needed: int) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}

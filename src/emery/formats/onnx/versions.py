@@ -1,20 +1,25 @@
 """Opset history: turn each version of an ONNX operator into the IR's one form of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from emery.base.dim import product
-from emery.base.dtypes import BOOL, F32, I64, OBJECT
+from emery.base.dtypes import F32, I64, OBJECT
 from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import element_type
-from emery.ir.builder import Builder, blame
+from emery.ir.attributes import takes_dtype
+from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import resolve_axis
+from emery.ops.control import scan_batches
+from emery.ops.normalization import inverse_root_mean_square, layer_statistics, stashed
+from emery.ops.terms import Term
 
 
 @dataclass
@@ -23,17 +28,19 @@ class OnnxNode:
 
     builder: Builder
     op_type: str
-    name: str
     opset: int
     inputs: list[Any]
     attributes: dict[str, Any]
     outputs_used: list[bool]
 
-    def __str__(self) -> str:
-        return f"{self.op_type} node {self.name!r}"
-
     def emit(self, op_type: str | None = None) -> list[Value]:
-        return self.builder.node(op_type or self.op_type, self.inputs, self.attributes).outputs
+        op = OPERATORS[op_type or self.op_type]
+        for name, parameter in op.signature.parameters.items():
+            if takes_dtype(parameter.annotation) and type(code := self.attributes.get(name)) is int:
+                self.attributes[name] = element_type(code) if code else parameter.default
+            elif name == "result_count":  # Its last results cost too much to make unasked.
+                self.attributes[name] = max(np.flatnonzero(self.outputs_used), default=0) + 1
+        return self.builder.apply(op.name, self.inputs, self.attributes)
 
     def drop(self, *names: str) -> None:
         """Discard attributes that have no effect on inference."""
@@ -53,6 +60,11 @@ class OnnxNode:
             raise ModelError(f"input {position} is missing")
         return self.inputs[position]
 
+    def graph(self, name: str) -> Any:
+        if not callable(self.attributes.get(name)):
+            raise ModelError(f"the attribute {name!r} must be a graph")
+        return self.attributes[name]
+
     def uses_output(self, position: int) -> bool:
         return any(self.outputs_used[position : position + 1])
 
@@ -70,12 +82,8 @@ def is_supported(op_type: str) -> bool:
 def convert(node: OnnxNode) -> list[Value]:
     if node.opset < 6:
         node.drop("consumed_inputs")
-    with blame(node):
-        results = _ADAPTERS[node.op_type](node) if node.op_type in _ADAPTERS else None
-        results = results or node.emit()
-        if any(node.outputs_used[len(results) :]):
-            raise UnsupportedOperatorError(f"only its first {len(results)} outputs are supported")
-    return results
+    results = _ADAPTERS[node.op_type](node) if node.op_type in _ADAPTERS else None
+    return results or node.emit()
 
 
 def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
@@ -90,12 +98,13 @@ def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
 def _constant(node: OnnxNode) -> list[Value]:
     dtypes: dict[str, np.dtype | None] = {"value": None, "value_float": F32, "value_floats": F32}
     dtypes |= {"value_int": I64, "value_ints": I64, "value_string": OBJECT, "value_strings": OBJECT}
+    dtypes["sparse_value"] = None
     if len(node.attributes) != 1:
         raise ModelError("it must have exactly one attribute")
     ((name, elements),) = node.attributes.items()
     if name not in dtypes:
         raise UnsupportedOperatorError(f"the attribute {name!r} is not supported")
-    if name == "value" and not isinstance(elements, np.ndarray):
+    if dtypes[name] is None and not isinstance(elements, np.ndarray):
         raise ModelError("its value is not a tensor")
     return [node.builder.constant(elements, dtypes[name])]
 
@@ -107,28 +116,17 @@ def _constant_of_shape(node: OnnxNode) -> list[Value]:
     return node.emit("Expand")
 
 
-@_adapts("Cast", "CastLike")
-def _cast(node: OnnxNode) -> list[Value]:
-    node.drop("saturate", "round_mode")  # They concern only the 8-bit floats.
-    if node.op_type == "CastLike":
-        node.inputs, node.attributes["to"] = [node.operand(0)], node.operand(1).dtype
-    elif isinstance(node.attributes.get("to"), int):
-        node.attributes["to"] = element_type(node.attributes["to"])
-    return node.emit("Cast")
+@_adapts("Cast")
+def _cast(node: OnnxNode) -> None:
+    if node.opset < 6 and isinstance(name := node.attributes.get("to"), str):
+        node.attributes["to"] = onnx.TensorProto.DataType.Value(name.upper())
 
 
 @_adapts("Dropout")
 def _dropout(node: OnnxNode) -> list[Value]:
-    node.drop("ratio", "seed", "is_test")
-    x, training = node.operand(0), node.inputs[2] if len(node.inputs) > 2 else None
-    if training and training.scalar != 0:
-        raise UnsupportedOperatorError("training mode is not supported")
-    node.inputs = [x]
-    results = node.emit("Identity")
-    if node.uses_output(1):
-        kept = node.builder.constant(1, BOOL if node.opset >= 10 else x.dtype)
-        return [*results, node.builder.op("Expand", kept, node.builder.sizes(x.shape))]
-    return results
+    node.drop("ratio", "is_test")
+    result, kept = node.emit()
+    return [result, kept if node.opset >= 10 else node.builder.cast(kept, result.dtype)]
 
 
 @_adapts("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Less", "Greater", "And", "Or", "Xor")
@@ -164,6 +162,7 @@ def _clip(node: OnnxNode) -> None:
 @_adapts("Pad")
 def _pad(node: OnnxNode) -> None:
     node.to_input("pads", 1)
+    node.to_input("paddings", 1)
     node.to_input("value", 2, node.operand(0).dtype)
 
 
@@ -176,6 +175,12 @@ def _slice(node: OnnxNode) -> None:
 @_adapts("Reshape")
 def _reshape(node: OnnxNode) -> None:
     node.to_input("shape", 1)
+
+
+@_adapts("Concat")
+def _concat(node: OnnxNode) -> None:
+    if node.opset < 4:
+        node.attributes.setdefault("axis", 1)
 
 
 @_adapts("Split")
@@ -194,7 +199,7 @@ def _axes_as_input(node: OnnxNode) -> None:
     node.to_input("axes", 1)
 
 
-@_adapts("Softmax", "LogSoftmax")
+@_adapts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: OnnxNode) -> list[Value] | None:
     if node.opset >= 13:
         return None
@@ -208,29 +213,143 @@ def _softmax(node: OnnxNode) -> list[Value] | None:
 
 
 @_adapts("MaxPool")
-def _max_pool(node: OnnxNode) -> None:
-    node.drop("storage_order")  # It concerns only the indices output.
+def _max_pool(node: OnnxNode) -> list[Value]:
+    storage_order = node.attributes.pop("storage_order", 0)
+    results = node.emit()
+    if node.uses_output(1):
+        node.attributes = OPERATORS["MaxPool"].bind(node.inputs, node.attributes)
+        node.attributes["storage_order"] = storage_order
+        return [*results, *node.emit("MaxPoolIndices")]
+    return results
 
 
 @_adapts("BatchNormalization")
-def _batch_normalization(node: OnnxNode) -> None:
-    node.drop("momentum", "is_test")
-    if node.attributes.pop("training_mode", 0) or not node.attributes.pop("spatial", 1):
-        raise UnsupportedOperatorError("training mode and spatial=0 are not supported")
+def _batch_normalization(node: OnnxNode) -> list[Value] | None:
+    node.drop("is_test")
+    build, x, momentum = node.builder, node.operand(0), node.attributes.pop("momentum", 0.9)
+    # Until opset 14, a node that asks for the statistics is training.
+    is_training = node.attributes.pop(
+        "training_mode", node.opset < 14 and any(node.outputs_used[1:])
+    )
+    if not node.attributes.pop("spatial", 1) or x.rank == 1:
+        # Each place has statistics of its own, so each is a channel.
+        node.inputs = [
+            build.op("Flatten", x),
+            *(build.op("Reshape", v, [-1]) for v in node.inputs[1:]),
+        ]
+    statistics = []
+    if is_training:
+        batch = stashed(build, node.operand(0))
+        axes = [0, *range(2, batch.value.rank)]
+        mean = batch.then("ReduceMean", axes)
+        variance = ((batch - mean) * (batch - mean)).then("ReduceMean", axes)
+        for position, found in ((3, mean), (4, variance)):
+            running = Term(build, node.operand(position))
+            found = found.shaped(*running.shape).to(running.value.dtype)
+            statistics.append((running * momentum + found * (1 - momentum)).value)
+            node.inputs[position] = found.value
+    (result,) = node.emit()
+    result = result if result.shape == x.shape else build.reshape(result, x.shape)
+    return [result, *statistics, *node.inputs[3:]] if is_training else [result]
 
 
 @_adapts("LayerNormalization")
 def _layer_normalization(node: OnnxNode) -> list[Value]:
-    statistics_dtype = element_type(node.attributes.pop("stash_type", 1))
-    results = node.emit()
+    dtype = element_type(node.attributes.pop("stash_type", 1))
+    results, x = node.emit(), Term(node.builder, node.operand(0))
     if not any(node.outputs_used[1:]):
         return results
-    build, x = node.builder, node.operand(0)
-    axes = build.sizes(range(resolve_axis(node.attributes.get("axis", -1), x.rank), x.rank))
-    x = build.op("Cast", x, to=statistics_dtype)
-    mean = build.op("ReduceMean", x, axes)
-    centred = build.op("Sub", x, mean)
-    variance = build.op("ReduceMean", build.op("Mul", centred, centred), axes)
-    epsilon = build.constant(node.attributes.get("epsilon", 1e-5), statistics_dtype)
-    deviation = build.op("Sqrt", build.op("Add", variance, epsilon))
-    return [*results, mean, build.op("Reciprocal", deviation)]
+    axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
+    return [*results, *layer_statistics(x.to(dtype), axis, epsilon)]
+
+
+@_adapts("SimplifiedLayerNormalization")
+def _simplified_layer_normalization(node: OnnxNode) -> list[Value]:
+    """onnxruntime's own name, which it puts in the default domain."""
+    results, x = node.emit("RMSNormalization"), stashed(node.builder, node.operand(0))
+    axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
+    return [*results, inverse_root_mean_square(x, axis, epsilon).value]
+
+
+@_adapts("GroupNormalization")
+def _group_normalization(node: OnnxNode) -> None:
+    if node.opset < 21 and node.operand(0).rank > 1:  # Its scale and bias were one for each group.
+        channels = node.operand(0).shape[1]
+        for position in (1, 2):
+            column = Term(node.builder, node.operand(position)).then("Unsqueeze", [1])
+            spread = column.then("Expand", [channels // column.shape[0]])
+            node.inputs[position] = spread.shaped(channels).value
+
+
+@_adapts("Upsample", "Resize")
+def _resize(node: OnnxNode) -> list[Value] | None:
+    if node.op_type == "Resize" and node.opset > 10:
+        return None
+    if "height_scale" in node.attributes:
+        sides = (node.attributes.pop(f"{side}_scale") for side in ("height", "width"))
+        node.attributes["scales"] = (1, 1, *sides)
+    node.to_input("scales", 1, F32)
+    node.inputs.insert(1, None)
+    mode = str(node.attributes.get("mode", "nearest")).removeprefix("bi")
+    node.attributes |= {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    scales = node.operand(2).array
+    shrinks = scales is not None and (scales < 1).any() and not (scales > 1).any()
+    node.attributes["nearest_mode"] = "ceil" if shrinks else "floor"
+    return node.emit("Resize")
+
+
+@_adapts("Scatter")
+def _scatter(node: OnnxNode) -> list[Value]:
+    return node.emit("ScatterElements")
+
+
+@_adapts("TopK")
+def _top_k(node: OnnxNode) -> None:
+    node.to_input("k", 1)
+
+
+@_adapts("RoiAlign")
+def _roi_align(node: OnnxNode) -> None:
+    if node.opset < 16:
+        node.attributes.setdefault("coordinate_transformation_mode", "output_half_pixel")
+
+
+@_adapts("DFT")
+def _dft(node: OnnxNode) -> None:
+    if node.opset < 20:
+        node.attributes.setdefault("axis", 1)
+        node.to_input("axis", 2)
+
+
+@_adapts("HammingWindow")
+def _hamming_window(node: OnnxNode) -> None:
+    if node.opset < 29:
+        node.attributes |= {"alpha": 25 / 46, "beta": 21 / 46}
+
+
+@_adapts("RNN", "GRU", "LSTM")
+def _recurrent(node: OnnxNode) -> None:
+    if node.opset < 7:
+        node.drop("output_sequence")
+
+
+@_adapts("Loop")
+def _loop(node: OnnxNode) -> None:
+    """A body may declare its count and its condition as vectors of one element."""
+    body = node.graph("body")
+
+    def as_declared(build: Builder, arguments: Sequence[Value]) -> list[Value]:
+        pairs = zip(arguments[:2], body.declarations, strict=False)
+        first = [build.reshape(x, [1]) if len(item.axes or ()) == 1 else x for x, item in pairs]
+        return body(build, [*first, *arguments[len(first) :]])
+
+    node.attributes["body"] = as_declared
+
+
+@_adapts("Scan")
+def _scan(node: OnnxNode) -> list[Value] | None:
+    if node.opset >= 9:
+        return None
+    node.attributes["scan_input_directions"] = node.attributes.pop("directions", None)
+    lengths, *inputs = node.inputs
+    return scan_batches(node.builder, lengths, inputs, **node.attributes)

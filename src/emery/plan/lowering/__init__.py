@@ -2,6 +2,7 @@
 
 from emery.plan.lowering import (  # noqa: F401  (importing a family fills the table)
     convolution,
+    forest,
     matmul,
     movement,
     reduction,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from emery.base.dtypes import F32
+from emery.base.dtypes import COMPLEX, F32, STRINGS
 from emery.ir.graph import Node
 
 Lower = TypeVar("Lower", bound=Callable[..., None])
@@ -36,7 +36,7 @@ def is_f32(node: Node) -> bool:
 
 def lowering_of(node: Node) -> Lowering | None:
     lowering = _LOWERINGS.get(node.op.name)
-    # Only NumPy can find sizes that depend on data, or hold Python's objects.
-    if node.defines or node.output.dtype.hasobject:
+    # Only NumPy can find sizes that depend on data, or hold Python's objects or complex numbers.
+    if not lowering or node.defines or node.output.boxed or node.output.dtype in STRINGS | COMPLEX:
         return None
-    return lowering if lowering and lowering.applies(node) else None
+    return lowering if lowering.applies(node) else None

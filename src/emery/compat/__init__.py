@@ -1,0 +1,1 @@
+"""Other projects' interfaces, over the one engine."""

@@ -1,0 +1,177 @@
+"""Convert the nodes of one graph, subgraph or function body into the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from emery.base.errors import LimitError, ModelError
+from emery.formats.files import MappedFiles
+from emery.formats.onnx import versions
+from emery.formats.onnx.graphs import Functions, Reference, SourceFunction, SourceGraph, SourceNode
+from emery.formats.onnx.support import meaning_of, plain_domain
+from emery.formats.source import Declaration
+from emery.ir.builder import Builder, blame
+from emery.ir.graph import Value
+from emery.ir.types import is_pending
+from emery.ops.control import defer
+
+MAX_NESTING = 32
+
+Lookup = Callable[[str], Value | None]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What nodes mean where they stand. Inside a function, `attributes` are its caller's."""
+
+    opsets: Mapping[str, int]
+    functions: Functions
+    files: MappedFiles
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    callers: tuple[str, ...] = ()
+    depth: int = 0
+
+    def nested(self, **changes: Any) -> Context:
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"subgraphs and functions are nested over {MAX_NESTING} deep")
+        return replace(self, depth=self.depth + 1, **changes)
+
+
+class NestedGraph:
+    """A graph as the function of a builder and arguments that control flow takes."""
+
+    def __init__(self, graph: SourceGraph, context: Context, outer: Lookup | None = None) -> None:
+        self._graph, self._context, self._outer = graph, context, outer
+        self.declarations = list(graph.inputs.values())
+        self.result_count = len(graph.outputs)
+
+    def __call__(self, builder: Builder, arguments: Sequence[Value | None]) -> list[Value]:
+        graph = self._graph
+        self._context.files.check_unchanged()
+        names = list(graph.inputs)
+        if len(arguments) != len(names):
+            names = [name for name in names if name not in graph.stored]
+        if len(arguments) != len(names):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
+        values = dict(zip(names, arguments, strict=True))
+        scope = Scope(graph, self._context, builder, values, self._outer)
+        return scope.convert(graph.schedule(graph.outputs), graph.outputs)
+
+
+class Scope:
+    """`values` holds the graph's inputs at first, and gains each value as it is made."""
+
+    def __init__(
+        self,
+        graph: SourceGraph,
+        context: Context,
+        builder: Builder,
+        values: dict[str, Any],
+        outer: Lookup | None = None,
+    ) -> None:
+        self._graph, self._context, self._builder = graph, context, builder
+        self._values, self._outer = values, outer
+
+    def convert(self, nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[Value]:
+        """A node that reads a value of unknown rank waits, with all after it, for run time."""
+        used = {name for node in nodes for name in node.reads}.union(outputs)
+        waiting: list[SourceNode] = []
+        unmade: set[str] = set()
+        origins = self._builder.origins
+        for node in nodes:
+            self._builder.origins = (*self._context.callers, node.name)
+            if any(name in unmade or self._is_pending(name, node) for name in node.reads):
+                waiting.append(node)
+                unmade.update(filter(None, node.outputs))
+            else:
+                self._name(node.outputs, self._convert(node, [n in used for n in node.outputs]))
+        if waiting:
+            self._defer(waiting, [name for name in dict.fromkeys(outputs) if name in unmade])
+        self._builder.origins = origins
+        results = list(map(self.value, outputs))
+        for name, value in zip(outputs, results, strict=True):
+            if value is None:
+                raise ModelError(f"nothing produces the output {name!r}")
+        return list(filter(None, results))
+
+    def value(self, name: str) -> Value | None:
+        """None for an input that the function's caller omitted."""
+        if name not in self._values and name in self._graph.stored:
+            self._values[name] = self._builder.constant(self._graph.stored[name](), name=name)
+        if name in self._values:
+            return self._values[name]
+        if self._outer is None:
+            raise ModelError(f"{name!r} is read, but nothing produces it")
+        return self._outer(name)
+
+    def _is_pending(self, name: str, reader: SourceNode) -> bool:
+        if not self._outer and not self._graph.defines(name):
+            raise ModelError(f"the node {reader.name!r} reads {name!r}, which nothing produces")
+        value = self.value(name)
+        return value is not None and is_pending(value.boxed)
+
+    def _name(self, names: Sequence[str], results: Sequence[Value]) -> None:
+        for name, value in zip(names, results, strict=False):
+            if name:
+                self._values[name] = value
+                # An operator may give back what it was given, which keeps its own name.
+                if self._builder.is_unnamed(value):
+                    value.name = name
+
+    def _convert(self, node: SourceNode, outputs_used: list[bool]) -> list[Value]:
+        context = self._context
+        operands = [self.value(name) if name else None for name in node.inputs]
+        with blame(node):
+            attributes = self._attributes(node)
+            meaning = meaning_of(node, context.functions)
+            if isinstance(meaning, SourceFunction):
+                results = self._inline(meaning, operands, attributes)
+            else:
+                opset = context.opsets.get(plain_domain(node.domain), 0)
+                results = versions.convert(
+                    versions.OnnxNode(
+                        self._builder, meaning, opset, operands, attributes, outputs_used
+                    )
+                )
+            if any(outputs_used[len(results) :]):
+                raise ModelError(f"it has {len(outputs_used)} outputs, but gives {len(results)}")
+        return results
+
+    def _attributes(self, node: SourceNode) -> dict[str, Any]:
+        attributes, given = {}, self._context.attributes
+        for name, item in node.read_attributes().items():
+            if not isinstance(item, Reference):
+                attributes[name] = item
+            elif item.name in given:
+                attributes[name] = given[item.name]
+        for name, graph in node.subgraphs.items():
+            attributes[name] = NestedGraph(graph, self._context.nested(), self.value)
+        return attributes
+
+    def _inline(
+        self, function: SourceFunction, operands: list[Value | None], attributes: dict[str, Any]
+    ) -> list[Value]:
+        for name in attributes.keys() - function.attribute_names:
+            raise ModelError(f"it has no attribute {name!r}")
+        context = self._context.nested(
+            opsets={**self._context.opsets, **function.opsets},
+            attributes=function.read_defaults() | attributes,
+            callers=self._builder.origins,
+        )
+        omitted = [None] * (len(function.body.inputs) - len(operands))
+        return NestedGraph(function.body, context)(self._builder, [*operands, *omitted])
+
+    def _defer(self, nodes: list[SourceNode], outputs: list[str]) -> None:
+        read = {name: self.value(name) for name in SourceGraph(nodes).captures}
+        given = {name: value for name, value in read.items() if value}
+        omitted = [name for name in read if name not in given]
+        inputs = dict.fromkeys([*given, *omitted], Declaration(None, None))
+        rest = NestedGraph(SourceGraph(nodes, {}, inputs, outputs), self._context)
+
+        def convert_rest(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
+            return rest(builder, [*arguments, *[None] * len(omitted)])
+
+        self._builder.origins = (*self._context.callers, *(node.name for node in reversed(nodes)))
+        self._name(outputs, defer(self._builder, convert_rest, list(given.values()), len(outputs)))

@@ -1,0 +1,81 @@
+"""Which operator a node means, and whether all that a model needs is there."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError, list_names
+from emery.base.order import dependencies_first
+from emery.formats.onnx import versions
+from emery.formats.onnx.graphs import Functions, SourceFunction, SourceNode
+from emery.ops import OPERATORS, custom_name
+
+# Functions that call each other twice over can stand for any number of nodes.
+MAX_INLINED_NODES = 2_000_000
+
+# How the operator table spells each domain.
+PREFIXES = {
+    "": "",
+    "ai.onnx.ml": "ml:",
+    "ai.onnx.preview": "preview:",
+    "ai.onnx.preview.training": "training:",
+    "com.microsoft": "microsoft:",
+}
+
+
+def plain_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def meaning_of(node: SourceNode, functions: Functions) -> SourceFunction | str:
+    """A user's operator comes first, so that no later addition to Emery can displace it."""
+    domain, custom = plain_domain(node.domain), custom_name(node.domain, node.op_type)
+    if custom in OPERATORS:
+        return custom
+    if function := functions.get((domain, node.op_type, node.overload)):
+        return function
+    is_plain = domain in PREFIXES and node.op_type.isidentifier()
+    own = PREFIXES[domain] + node.op_type if is_plain else custom
+    return own if not domain or versions.is_supported(own) else custom
+
+
+def check_supported(
+    nodes: Iterable[SourceNode], opsets: Mapping[str, int], functions: Functions
+) -> None:
+    """List all missing operators at once, in subgraphs and in functions too."""
+    missing: dict[str, list[str]] = {}
+
+    def survey(nodes: Iterable[SourceNode]) -> tuple[int, list[SourceFunction]]:
+        count, called = 0, []
+        for node in _with_nested(nodes):
+            count, meaning = count + 1, meaning_of(node, functions)
+            if isinstance(meaning, SourceFunction):
+                called.append(meaning)
+            elif not versions.is_supported(meaning):
+                missing.setdefault(meaning, []).append(node.name)
+            elif meaning == node.op_type and opsets.get("", 0) < 1 and not functions:
+                raise ModelError("the model imports no version of the default operator set")
+        return count, called
+
+    surveys = {}
+
+    def callees(function: SourceFunction) -> list[SourceFunction]:
+        if function not in surveys:
+            surveys[function] = survey(function.body.schedule(function.body.outputs))
+        return surveys[function][1]
+
+    sizes: dict[SourceFunction, int] = {}
+    _, roots = survey(nodes)
+    for function in dependencies_first(dict.fromkeys(roots), callees):
+        count, called = surveys[function]
+        sizes[function] = count + sum(sizes[callee] for callee in called)
+    if missing:
+        lines = (f"\n  {kind!r} in {list_names(names)}" for kind, names in missing.items())
+        raise UnsupportedOperatorError(f"these operators are not supported:{''.join(lines)}")
+    if sum(sizes[function] for function in roots) > MAX_INLINED_NODES:
+        raise LimitError(f"the model's functions stand for over {MAX_INLINED_NODES:,} nodes")
+
+
+def _with_nested(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:
+    for node in nodes:
+        yield node
+        for graph in node.subgraphs.values():
+            yield from _with_nested(graph.schedule(graph.outputs))

@@ -1,0 +1,143 @@
+"""What a value can be: a tensor of known rank, or something that only Python can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from emery.base.dim import Shape, Size, shape_text, symbols_of
+from emery.base.dtypes import F32, I64, OBJECT, short_name
+from emery.base.errors import DtypeMismatchError
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+
+    def __str__(self) -> str:
+        return short_name(self.dtype) + shape_text(self.shape)
+
+
+class Boxed:
+    """To a plan such a value is one Python object, which no kernel touches."""
+
+    dtype = OBJECT
+    shape: Shape = ()
+
+
+@dataclass(frozen=True)
+class Anything(Boxed):
+    """The type will be known only when the value exists."""
+
+    def __str__(self) -> str:
+        return "any type"
+
+
+@dataclass(frozen=True)
+class Outline(Boxed):
+    """A tensor whose rank, or some of whose sizes, may be unknown. None is unknown."""
+
+    element: np.dtype
+    axes: tuple[Size | None, ...] | None = None
+
+    def __str__(self) -> str:
+        axes = ["..."] if self.axes is None else ["?" if n is None else n for n in self.axes]
+        return f"{short_name(self.element)}[{', '.join(map(str, axes))}]"
+
+
+@dataclass(frozen=True)
+class SequenceOf(Boxed):
+    """A list. One that `is_empty` puts no bounds on the shapes of those that it is joined with."""
+
+    item: Boxed
+    is_empty: bool = False
+
+    def __str__(self) -> str:
+        return f"sequence of {self.item}"
+
+
+@dataclass(frozen=True)
+class MapOf(Boxed):
+    """A dict of Python's numbers or strings."""
+
+    key: np.dtype
+    value: np.dtype
+
+    def __str__(self) -> str:
+        return f"map from {short_name(self.key)} to {short_name(self.value)}"
+
+
+@dataclass(frozen=True)
+class OptionalOf(Boxed):
+    """The content itself, or None."""
+
+    content: Boxed
+
+    def __str__(self) -> str:
+        return f"optional {self.content}"
+
+
+Type: TypeAlias = TensorType | Boxed
+
+
+def is_pending(type_: Type | None) -> bool:
+    """Whether the nodes that read such a value can be compiled only once it exists."""
+    return isinstance(type_, Anything | Outline)
+
+
+def outline(type_: Type, hidden: Container[str] = ()) -> Boxed:
+    """`type_` without the sizes that are written in `hidden` symbols."""
+    match type_:
+        case TensorType(dtype, axes) | Outline(dtype, tuple(axes)):
+            shown = (
+                None if n is None or any(name in hidden for name in symbols_of([n])) else n
+                for n in axes
+            )
+            return Outline(dtype, tuple(shown))
+        case SequenceOf(item):
+            return replace(type_, item=outline(item, hidden))
+        case OptionalOf(content):
+            return OptionalOf(outline(content, hidden))
+    return type_
+
+
+def join(first: Type, second: Type) -> Boxed:
+    """The most that is true of a value that may have either type."""
+    a, b = outline(first), outline(second)
+    match a, b:
+        case (Anything(), _) | (_, Anything()):
+            return Anything()
+        case (OptionalOf(one), OptionalOf(other)) | (OptionalOf(one), other):
+            return OptionalOf(join(one, other))
+        case _, OptionalOf():
+            return join(b, a)
+        case SequenceOf(), SequenceOf():
+            if a.is_empty or b.is_empty:
+                return b if a.is_empty and not b.is_empty else a
+            return SequenceOf(join(a.item, b.item))
+        case Outline(), Outline() if a.element == b.element:
+            if a.axes is None or b.axes is None or len(a.axes) != len(b.axes):
+                return Outline(a.element)
+            pairs = zip(a.axes, b.axes, strict=True)
+            return Outline(a.element, tuple(n if n == m else None for n, m in pairs))
+        case MapOf(), MapOf() if a == b:
+            return a
+    raise DtypeMismatchError(f"one value would have to be both {a} and {b}")
+
+
+def kind_of(value: Any) -> Boxed:
+    """The type of a value that exists, as far as it tells compiled graphs apart."""
+    if isinstance(value, np.ndarray):
+        return Outline(value.dtype, (None,) * value.ndim)
+    if value is None:
+        return OptionalOf(Anything())
+    if isinstance(value, dict):
+        key, item = next(iter(value.items()), (0, 0.0))
+        return MapOf(*({str: OBJECT, int: I64}.get(type(part), F32) for part in (key, item)))
+    if not value:
+        return SequenceOf(Anything(), is_empty=True)
+    first = kind_of(value[0])
+    return SequenceOf(Outline(first.element) if isinstance(first, Outline) else first)

@@ -1,0 +1,144 @@
+"""Operators on the bits of integers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base import dim
+from emery.base.bits import pack_fields, unpack_fields
+from emery.base.dim import Size
+from emery.base.dtypes import INTEGERS, U8, Dtypes
+from emery.base.errors import DtypeMismatchError, ModelError
+from emery.ir.graph import Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
+from emery.ops.checks import check_choice, common_dtype, known_size, resolve_axis, with_size
+from emery.ops.table import elementwise, operator
+
+_WORDS = Dtypes("u8", "u32")
+
+
+@elementwise("BitwiseAnd", INTEGERS)
+def bitwise_and(a: ndarray, b: ndarray) -> ndarray:
+    return a & b
+
+
+@elementwise("BitwiseOr", INTEGERS)
+def bitwise_or(a: ndarray, b: ndarray) -> ndarray:
+    return a | b
+
+
+@elementwise("BitwiseXor", INTEGERS)
+def bitwise_xor(a: ndarray, b: ndarray) -> ndarray:
+    return a ^ b
+
+
+@elementwise("BitwiseNot", INTEGERS)
+def bitwise_not(x: ndarray) -> ndarray:
+    return ~x
+
+
+def _shift_type(constraints: Constraints, x: Value, amount: Value, *, direction: str) -> TensorType:
+    check_choice("direction", direction, ("LEFT", "RIGHT"))
+    return TensorType(
+        common_dtype([x, amount], INTEGERS), constraints.broadcast(x.shape, amount.shape)
+    )
+
+
+@operator("BitShift", _shift_type, Trait.ELEMENTWISE)
+def bit_shift(x: ndarray, amount: ndarray, *, direction: str) -> ndarray:
+    return x << amount if direction == "LEFT" else x >> amount
+
+
+class _Code(NamedTuple):
+    """`group` digits below `radix` make one field of `width` bits."""
+
+    radix: int
+    group: int
+    width: int
+
+    def words(self, count: Size, dtype: np.dtype) -> Any:
+        return dim.ceil_divide(dim.ceil_divide(count, self.group) * self.width, 8 * dtype.itemsize)
+
+    @property
+    def places(self) -> ndarray:
+        return np.uint64(self.radix) ** np.arange(self.group, dtype=np.uint64)
+
+
+def _code(bits: int | None, radix: int | None, group_size: int | None) -> _Code:
+    if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
+        return _Code(2**bits, 1, bits)
+    if bits is None and radix and group_size and 2 <= radix <= 256 and 0 < group_size < 63:
+        if radix**group_size < 2**63:
+            return _Code(radix, group_size, (radix**group_size - 1).bit_length())
+        raise ModelError(f"{group_size} digits below {radix} do not fit 63 bits")
+    raise ModelError("it needs bits from 1 to 8, or else a radix from 2 to 256 and a group_size")
+
+
+def _pack_type(
+    _: Constraints, x: Value, *, axis: int, output_type: np.dtype, **code: Any
+) -> TensorType:
+    common_dtype([x], Dtypes("u8"))
+    if output_type not in _WORDS:
+        raise DtypeMismatchError("output_type must be u8 or u32")
+    axis = resolve_axis(axis, x.rank)
+    return TensorType(
+        output_type, with_size(x, axis, _code(**code).words(x.shape[axis], output_type))
+    )
+
+
+def _padded(rows: ndarray, multiple: int) -> ndarray:
+    return np.pad(rows, [*[(0, 0)] * (rows.ndim - 1), (0, -rows.shape[-1] % multiple)])
+
+
+@operator("Pack", _pack_type)
+def pack(
+    x: ndarray,
+    *,
+    axis: int = -1,
+    bits: int | None = None,
+    radix: int | None = None,
+    group_size: int | None = None,
+    output_type: np.dtype = U8,
+) -> ndarray:
+    code = _code(bits, radix, group_size)
+    digits = _padded(np.moveaxis(x, axis, -1), code.group)
+    fields = (
+        digits.reshape(*digits.shape[:-1], digits.shape[-1] // code.group, code.group) @ code.places
+    )
+    packed = _padded(pack_fields(fields, code.width), output_type.itemsize)
+    return np.moveaxis(np.ascontiguousarray(packed).view(output_type), -1, axis)
+
+
+def _unpack_type(
+    constraints: Constraints, x: Value, count: Value, *, axis: int, **code: Any
+) -> TensorType:
+    axis, dtype = resolve_axis(axis, x.rank), common_dtype([x], _WORDS)
+    (length,) = constraints.sizes([known_size(constraints, count)])
+    needed = _code(**code).words(length, dtype)
+    constraints.equal(x.shape[axis], needed, "the counts of words given and needed")
+    return TensorType(U8, with_size(x, axis, length))
+
+
+@operator("Unpack", _unpack_type)
+def unpack(
+    x: ndarray,
+    count: ndarray,
+    *,
+    axis: int = -1,
+    bits: int | None = None,
+    radix: int | None = None,
+    group_size: int | None = None,
+) -> ndarray:
+    code, length = _code(bits, radix, group_size), count.item()
+    if length < 0 or code.words(length, x.dtype) != x.shape[axis]:
+        raise ValueError(f"{x.shape[axis]} words do not hold {length} codes")
+    packed = np.ascontiguousarray(np.moveaxis(x, axis, -1)).view(U8)
+    fields = unpack_fields(packed, code.width, -(-length // code.group))
+    if code.radix == 2**code.width:
+        return np.moveaxis(fields, -1, axis)
+    digits = fields[..., None] // code.places % np.uint64(code.radix)
+    codes = digits.reshape(*fields.shape[:-1], fields.shape[-1] * code.group)[..., :length]
+    return np.moveaxis(codes, -1, axis)

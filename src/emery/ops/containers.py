@@ -1,0 +1,283 @@
+"""Sequences and optionals. A sequence whose items are known when it is built costs nothing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dim import Size
+from emery.base.dtypes import BOOL, F32, I64
+from emery.base.errors import DtypeMismatchError, ExecutionError, ModelError
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ir.types import (
+    Anything,
+    Boxed,
+    OptionalOf,
+    Outline,
+    SequenceOf,
+    TensorType,
+    Type,
+    is_pending,
+    join,
+    outline,
+)
+from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, known_size, resolve_axis
+from emery.ops.control import repeat
+from emery.ops.table import composite, operator, shortcut
+
+# A longer split stays one step, instead of a view for each part.
+_MAX_UNROLLED_PARTS = 256
+
+
+def _sequence(value: Value) -> SequenceOf:
+    if not isinstance(value.boxed, SequenceOf):
+        raise DtypeMismatchError(f"{value.name!r} is {value.type}, but must be a sequence")
+    return value.boxed
+
+
+def _tensor(value: Value) -> Value:
+    if value.boxed and not is_pending(value.boxed):
+        raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
+    return value
+
+
+def _items(sequence: Value) -> list[Value] | None:
+    node = sequence.producer
+    is_literal = node and node.op.name in ("SequenceConstruct", "SequenceEmpty")
+    return node.operands if node and is_literal else None
+
+
+def _position(position: int, last: int, count: int) -> int:
+    if not -count <= position <= last:
+        raise ExecutionError(f"position {position} is outside a sequence of {count} items")
+    return position + count if position < 0 else position
+
+
+def _known_position(position: Value | None, default: int) -> int | None:
+    if position is None:
+        return default
+    common_dtype([position], INDEX_DTYPES)
+    return None if position.scalar is None else int(position.scalar)
+
+
+@operator("SequenceEmpty", lambda _, *, dtype: SequenceOf(Outline(dtype), True), Trait.BOXES)
+def sequence_empty(*, dtype: np.dtype = F32) -> list[Any]:
+    return [[]]
+
+
+def _construct_type(_: Constraints, *xs: Value) -> Type:
+    types = [_tensor(x).type for x in xs]
+    return SequenceOf(functools.reduce(join, types, outline(types[0])))
+
+
+@operator("SequenceConstruct", _construct_type, Trait.BOXES)
+def sequence_construct(*xs: ndarray) -> list[Any]:
+    return [list(xs)]
+
+
+def _insert_type(
+    constraints: Constraints, sequence: Value, x: Value, position: Value | None = None
+) -> Type:
+    if position:
+        known_size(constraints, position)
+    before, added = _sequence(sequence), outline(_tensor(x).type)
+    joined = join(before.item, added)
+    return SequenceOf(added if before.is_empty else joined)
+
+
+@operator("SequenceInsert", _insert_type, Trait.BOXES)
+def sequence_insert(sequence: Any, x: ndarray, position: ndarray | None = None) -> list[Any]:
+    count = len(sequence)
+    at = count if position is None else _position(position.item(), count, count)
+    return [[*sequence[:at], x, *sequence[at:]]]
+
+
+@shortcut("SequenceInsert")
+def _insert_now(
+    build: Builder, sequence: Value, x: Value, position: Value | None = None
+) -> Value | None:
+    items = _items(sequence)
+    if items is None or len(items) >= _MAX_UNROLLED_PARTS:
+        return None
+    join(_sequence(sequence).item, x.type)
+    if (at := _known_position(position, len(items))) is None:
+        return None
+    items.insert(_position(at, len(items), len(items)), x)
+    return build.op("SequenceConstruct", *items)
+
+
+def _erase_type(constraints: Constraints, sequence: Value, position: Value | None = None) -> Type:
+    if position:
+        known_size(constraints, position)
+    return _sequence(sequence)
+
+
+@operator("SequenceErase", _erase_type, Trait.BOXES)
+def sequence_erase(sequence: Any, position: ndarray | None = None) -> list[Any]:
+    count = len(sequence)
+    at = _position(-1 if position is None else position.item(), count - 1, count)
+    return [[*sequence[:at], *sequence[at + 1 :]]]
+
+
+def _at_type(constraints: Constraints, sequence: Value, position: Value) -> Type:
+    known_size(constraints, position)
+    return _sequence(sequence).item
+
+
+@operator("SequenceAt", _at_type, Trait.BOXES)
+def sequence_at(sequence: Any, position: ndarray) -> list[Any]:
+    return [sequence[_position(position.item(), len(sequence) - 1, len(sequence))]]
+
+
+@shortcut("SequenceAt")
+def _item_now(_: Builder, sequence: Value, position: Value) -> Value | None:
+    items, at = _items(sequence), _known_position(position, 0)
+    if not items or at is None:
+        return None
+    return items[_position(at, len(items) - 1, len(items))]
+
+
+def _length_type(_: Constraints, sequence: Value) -> Type:
+    _sequence(sequence)
+    return TensorType(I64, ())
+
+
+@operator("SequenceLength", _length_type, Trait.BOXES)
+def sequence_length(sequence: Any) -> int:
+    return len(sequence)
+
+
+@shortcut("SequenceLength")
+def _length_now(build: Builder, sequence: Value) -> Value | None:
+    items = _items(sequence)
+    return None if items is None else build.size(len(items))
+
+
+def _split_type(
+    _: Constraints, x: Value, split: Value | None = None, *, axis: int, keepdims: int
+) -> Type:
+    axes: list[Size | None] = list(x.shape)
+    axis = resolve_axis(axis, _tensor(x).rank)
+    if split:
+        common_dtype([split], INDEX_DTYPES)
+        check_rank(split, 0, 1)
+    axes[axis : axis + 1] = [None] if split else [1] if keepdims else []
+    return SequenceOf(Outline(x.dtype, tuple(axes)))
+
+
+def _parts(length: int, split: ndarray | None) -> list[int]:
+    if split is not None and split.ndim:
+        parts = split.tolist()
+        if min(parts, default=0) < 0 or sum(parts) != length:
+            raise ValueError(f"the parts {parts} do not make up {length}")
+        return parts
+    step = 1 if split is None else split.item()
+    if step < 1:
+        raise ValueError(f"parts cannot have the length {step}")
+    return [min(step, length - start) for start in range(0, length, step)]
+
+
+@operator("SplitToSequence", _split_type, Trait.BOXES)
+def split_to_sequence(
+    x: ndarray, split: ndarray | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Any]:
+    ends = np.cumsum(_parts(x.shape[axis], split), dtype=I64)
+    parts = np.split(x, ends, axis)[:-1]
+    return [parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]]
+
+
+@shortcut("SplitToSequence")
+def _split_now(
+    build: Builder, x: Value, split: Value | None = None, *, axis: int, keepdims: int
+) -> Value | None:
+    axis = resolve_axis(axis, _tensor(x).rank)
+    length, sizes = x.shape[axis], split and split.rank == 1 and split.sizes
+    if not sizes and isinstance(length, int) and (split is None or split.array is not None):
+        is_short = split is not None or length <= _MAX_UNROLLED_PARTS
+        sizes = [*_parts(length, split and split.array)] if is_short else None
+    if not sizes or len(sizes) > _MAX_UNROLLED_PARTS:
+        return None
+    parts = build.apply("Split", [x, sizes], {"axis": axis})
+    if split is None and not keepdims:
+        parts = [build.op("Squeeze", part, [axis]) for part in parts]
+    return build.op("SequenceConstruct", *parts)
+
+
+def _joined_type(_: Constraints, sequence: Value, *, axis: int, new_axis: int) -> Type:
+    item = _sequence(sequence).item
+    if not isinstance(item, Outline | Anything):
+        raise DtypeMismatchError(f"it cannot join a {sequence.type}")
+    if isinstance(item, Anything) or item.axes is None:
+        return item
+    axes, axis = list(item.axes), resolve_axis(axis, len(item.axes) + bool(new_axis))
+    axes[axis : axis + (not new_axis)] = [None]
+    return Outline(item.element, tuple(axes))
+
+
+@operator("ConcatFromSequence", _joined_type, Trait.BOXES)
+def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> ndarray:
+    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+
+
+@shortcut("ConcatFromSequence")
+def _join_now(build: Builder, sequence: Value, *, axis: int, new_axis: int) -> Value | None:
+    items = _items(sequence)
+    if not items or any(item.boxed for item in items):
+        return None
+    parts = [build.op("Unsqueeze", item, [axis]) if new_axis else item for item in items]
+    return build.op("Concat", *parts, axis=axis)
+
+
+@composite("SequenceMap", Trait.CONTROL)
+def sequence_map(build: Builder, *inputs: Value, body: Any) -> list[Value]:
+    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+        iteration, *collected = parameters
+        items = [inner.op("SequenceAt", x, iteration) if x.boxed else x for x in inputs]
+        pairs = zip(collected, body(inner, items), strict=True)
+        return [inner.op("SequenceInsert", *pair) for pair in pairs]
+
+    empty = build.op("NoItems")
+    return repeat(build, build.op("SequenceLength", inputs[0]), [empty] * body.result_count, step)
+
+
+@operator("NoItems", lambda _: SequenceOf(Anything(), True), Trait.BOXES | Trait.INTERNAL)
+def _no_items() -> list[Any]:
+    return [[]]
+
+
+def _optional_type(_: Constraints, x: Value | None = None, *, type: Boxed | None) -> Type:
+    if x is None and type is None:
+        raise ModelError("it needs an input or a type")
+    return OptionalOf(outline(x.type if x else type or Anything()))
+
+
+@operator("Optional", _optional_type, Trait.BOXES)
+def optional(x: Any = None, *, type: Boxed | None = None) -> list[Any]:
+    return [x]
+
+
+@operator("OptionalHasElement", lambda *_: TensorType(BOOL, ()), Trait.BOXES)
+def optional_has_element(x: Any = None) -> bool:
+    return x is not None
+
+
+@shortcut("OptionalHasElement")
+def _has_element_now(build: Builder, x: Value | None = None) -> Value | None:
+    return None if x and isinstance(x.boxed, OptionalOf) else build.constant(x is not None)
+
+
+@operator("OptionalGetElement", lambda _, x: x.boxed.content, Trait.BOXES)
+def optional_get_element(x: Any) -> list[Any]:
+    if x is None:
+        raise ExecutionError("the optional is empty")
+    return [x]
+
+
+@shortcut("OptionalGetElement")
+def _element_now(_: Builder, x: Value) -> Value | None:
+    return None if isinstance(x.boxed, OptionalOf) else x

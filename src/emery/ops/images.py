@@ -1,0 +1,40 @@
+"""Decode an image file that is held as bytes."""
+
+import io
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import U8, Dtypes
+from emery.base.errors import LimitError
+from emery.ir.graph import Value
+from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
+from emery.ops.checks import check_choice, check_rank, common_dtype
+from emery.ops.table import operator
+
+_CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
+# Those that ONNX names. Some of Pillow's others start outside programs.
+_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+
+
+def _image_type(constraints: Constraints, encoded: Value, *, pixel_format: str) -> TensorType:
+    check_choice("pixel_format", pixel_format, list(_CHANNELS))
+    check_rank(encoded, 1, 1)
+    common_dtype([encoded], Dtypes("u8"))
+    return TensorType(U8, (*constraints.unknown(2), _CHANNELS[pixel_format]))
+
+
+@operator("ImageDecoder", _image_type)
+def image_decoder(encoded: ndarray, *, pixel_format: str = "RGB") -> ndarray:
+    """What cannot be decoded gives an image without pixels, as ONNX specifies."""
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:
+            pixels = np.asarray(image.convert("L" if pixel_format == "Grayscale" else "RGB"))
+    except Image.DecompressionBombError as error:
+        raise LimitError(str(error)) from None
+    except (OSError, ValueError, SyntaxError):
+        return np.empty((0, 0, _CHANNELS[pixel_format]), U8)
+    return pixels[..., ::-1] if pixel_format == "BGR" else np.atleast_3d(pixels)

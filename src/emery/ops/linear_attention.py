@@ -1,0 +1,132 @@
+"""The layers of state-space and linear-attention models, whose state has a fixed size."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import F32, FLOATS
+from emery.base.errors import ModelError
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
+from emery.ops.checks import (
+    check_choice,
+    check_positive,
+    check_rank,
+    check_shape,
+    common_dtype,
+    static,
+)
+from emery.ops.table import composite, operator
+from emery.ops.terms import Term
+
+
+@composite("CausalConvWithState")
+def causal_conv_with_state(
+    build: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    past_state: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Value]:
+    check_choice("activation", activation, ("none", "silu", "swish"))
+    check_rank(x, 3, 3)
+    check_rank(weights, 3, 3)
+    (batch, _, length), channels = x.shape, static(weights.shape[0], "the count of channels")
+    history = (weights.shape[2] - 1) * dilation
+    with build.requiring("CausalConvWithState") as constraints:
+        check_shape(constraints, past_state, batch, channels, history)
+    past = past_state or build.filled(0, x.dtype, (batch, channels, history))
+    whole = Term(build, past).then("Concat", x, axis=2)
+    # One more position gives even an empty input a window.
+    attributes = {"group": channels, "dilations": [dilation], "pads": [0, 1]}
+    result = whole.then("Conv", weights, bias, **attributes).cut(2, 0, length)
+    result = result if activation == "none" else result.then("Swish")
+    return [result.value, whole.cut(2, length, length + history).value]
+
+
+def _linear_attention_types(
+    constraints: Constraints,
+    query: Value,
+    key: Value,
+    value: Value,
+    past_state: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    v_num_heads: int,
+    update_rule: str,
+    result_count: int,
+    **_: Any,
+) -> list[TensorType]:
+    check_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
+    if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
+        raise ModelError(
+            f"decay and beta must be given just where the rule {update_rule!r} uses them"
+        )
+    heads = v_num_heads or kv_num_heads
+    check_positive(q_num_heads=q_num_heads, kv_num_heads=kv_num_heads, v_num_heads=heads)
+    if heads % kv_num_heads or max(q_num_heads, heads) % min(q_num_heads, heads):
+        raise ModelError("its counts of heads do not divide each other")
+    dtype = common_dtype([query, key, value, decay, beta], FLOATS)
+    for x in filter(None, (query, key, value, decay, beta)):
+        check_rank(x, 3, 3)
+        check_shape(constraints, x, *query.shape[:2], x.shape[2])
+    batch, length, features = query.shape
+    state = (heads, features // q_num_heads, value.shape[2] // heads)
+    check_shape(constraints, past_state, batch, *state)
+    kept_as = common_dtype([past_state or query], FLOATS)
+    return [
+        TensorType(dtype, (batch, length, max(q_num_heads, heads) * state[2])),
+        TensorType(kept_as, (batch, *state)),
+        TensorType(kept_as, (batch, length, *state)),
+    ][: max(result_count, 2)]
+
+
+@operator("LinearAttention", _linear_attention_types)
+def linear_attention(
+    query: ndarray,
+    key: ndarray,
+    value: ndarray,
+    past_state: ndarray | None = None,
+    decay: ndarray | None = None,
+    beta: ndarray | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+    result_count: int = 2,
+) -> list[ndarray]:
+    (batch, length, _), heads = query.shape, v_num_heads or kv_num_heads
+
+    def rows(x: ndarray, own_heads: int) -> ndarray:
+        """[batch][time][state's head][rows for that head][size]"""
+        x = x.astype(F32).reshape(batch, length, own_heads, x.shape[2] // own_heads)
+        x = np.repeat(x, max(heads // own_heads, 1), 2)
+        return x.reshape(batch, length, heads, x.shape[2] // heads, x.shape[3])
+
+    q, k, v = rows(query, q_num_heads), rows(key, kv_num_heads), rows(value, heads)
+    shape = (batch, heads, k.shape[4], v.shape[4])
+    state = np.zeros(shape, F32) if past_state is None else past_state.astype(F32)
+    kept = None if decay is None else np.exp(rows(decay, heads)).mT
+    rates = None if beta is None else rows(beta, beta.shape[2])
+    result = np.empty((*q.shape[:4], v.shape[4]), F32)
+    states = np.empty((batch, length if result_count > 2 else 0, *shape[1:]), F32)
+    for time in range(length):
+        state = state if kept is None else kept[:, time] * state
+        update = v[:, time] if rates is None else rates[:, time] * (v[:, time] - k[:, time] @ state)
+        state = state + k[:, time].mT * update
+        result[:, time] = q[:, time] @ state * (scale or k.shape[4] ** -0.5)
+        states[:, time : time + 1] = state[:, None]
+    joined = result.reshape(batch, length, max(q_num_heads, heads) * v.shape[4])
+    return [joined, state, states][: max(result_count, 2)]

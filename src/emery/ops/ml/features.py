@@ -1,0 +1,182 @@
+"""Operators that scale, fill in, pick and encode features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dim import product
+from emery.base.dtypes import F32, FLOATS, I64, NUMBERS, OBJECT, STRINGS
+from emery.base.errors import DtypeMismatchError, ModelError
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ops.checks import check_choice, check_rank, common_dtype
+from emery.ops.table import composite
+from emery.ops.terms import Term
+from emery.ops.text import Vocabulary
+
+Floats = Sequence[float]
+Ints = Sequence[int]
+Strings = Sequence[str]
+
+
+def as_rows(build: Builder, x: Value, dtype: np.dtype = F32) -> Term:
+    """A vector is one sample."""
+    common_dtype([x], NUMBERS)
+    check_rank(x, 1, 2)
+    return Term(build, x).to(dtype).shaped(product(x.shape[:-1]), x.shape[-1])
+
+
+def one_listed(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarray:
+    """The one of several attributes, each for a dtype of its own, that is given."""
+    given = [
+        np.array(items, dtype).ravel()
+        for items, dtype in choices
+        if items is not None and len(items)
+    ]
+    if len(given) != 1:
+        raise ModelError(f"its {what} must be given in exactly one attribute")
+    return given[0]
+
+
+def _per_feature(build: Builder, x: Value, numbers: Any, dtype: np.dtype) -> Value:
+    vector = build.constant(numbers[0] if len(numbers) == 1 else numbers, dtype)
+    with build.requiring("ml:Scaler") as constraints:
+        constraints.broadcast_to(vector.shape, x.shape, "the list of numbers")
+    return vector
+
+
+@composite("ml:Scaler")
+def scaler(build: Builder, x: Value, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Value:
+    real = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
+    shift, gain = (_per_feature(build, x, numbers, real) for numbers in (offset, scale))
+    return ((Term(build, x).to(real) - shift) * gain).to(F32).value
+
+
+@composite("ml:Binarizer")
+def binarizer(build: Builder, x: Value, *, threshold: float = 0.0) -> Value:
+    real = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
+    return (Term(build, x).to(real) > threshold).to(x.dtype).value
+
+
+@composite("ml:Imputer")
+def imputer(
+    build: Builder,
+    x: Value,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Value:
+    fills = one_listed("values", (imputed_value_floats, F32), (imputed_value_int64s, I64))
+    marker = replaced_value_float if imputed_value_floats else replaced_value_int64
+    is_missing = Term(build, x).equals(marker) if marker == marker else Term(build, x).then("IsNaN")
+    return is_missing.picks(_per_feature(build, x, fills, x.dtype), x).value
+
+
+@composite("ml:Normalizer")
+def normalizer(build: Builder, x: Value, *, norm: str = "MAX") -> Value:
+    check_choice("norm", norm, ("MAX", "L1", "L2"))
+    check_rank(x, 1, 2)
+    rows = Term(build, x).to(F32)
+    size = rows.then("ReduceMax" if norm == "MAX" else f"Reduce{norm}", [-1])
+    return (rows / size.equals(0).picks(1, size)).value
+
+
+@composite("ml:ArrayFeatureExtractor")
+def array_feature_extractor(build: Builder, x: Value, indices: Value) -> Value:
+    check_rank(x, 1)
+    rows = Term(build, x).shaped(1, *x.shape) if x.rank == 1 else Term(build, x)
+    return rows.then("Gather", build.reshape(indices, [indices.size]), axis=-1).value
+
+
+@composite("ml:FeatureVectorizer")
+def feature_vectorizer(build: Builder, *xs: Value, inputdimensions: Ints) -> Value:
+    parts = []
+    for x, width in zip(xs, inputdimensions, strict=True):
+        rows = as_rows(build, build.op("Flatten", x) if x.rank > 2 else x)
+        parts.append(rows.then("Pad", [0, 0, 0, width - rows.shape[1]]).value)
+    return build.op("Concat", *parts, axis=1)
+
+
+@composite("ml:OneHotEncoder")
+def one_hot_encoder(
+    build: Builder, x: Value, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1
+) -> Value:
+    categories = one_listed("categories", (cats_int64s, I64), (cats_strings, OBJECT))
+    common_dtype([x], STRINGS if cats_strings else NUMBERS)
+    vocabulary = Vocabulary(categories.tolist())
+    found = (
+        Term(build, x)
+        .to(categories.dtype)
+        .then("Lookup", vocabulary=vocabulary, must_find=not zeros)
+    )
+    return (
+        found.then("Unsqueeze", [-1])
+        .equals(build.constant(np.arange(len(categories))))
+        .to(F32)
+        .value
+    )
+
+
+def _translated(build: Builder, x: Value, keys: ndarray, values: ndarray, default: Any) -> Value:
+    if len(keys) != len(values):
+        raise ModelError(f"it has {len(keys)} keys, but {len(values)} values")
+    if x.dtype.hasobject != keys.dtype.hasobject:
+        raise DtypeMismatchError(f"{x!r} is not of its keys' type")
+    # What is not found is at -1, where the default stands.
+    table = build.constant(np.append(values, np.array(default, values.dtype)))
+    return build.op("Gather", table, build.op("Lookup", x, vocabulary=Vocabulary(keys.tolist())))
+
+
+@composite("ml:CategoryMapper")
+def category_mapper(
+    build: Builder,
+    x: Value,
+    *,
+    cats_int64s: Ints,
+    cats_strings: Strings,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Value:
+    numbers, strings = np.array(cats_int64s, I64), np.array(cats_strings, OBJECT)
+    if x.dtype.hasobject:
+        return _translated(build, x, strings, numbers, default_int64)
+    return _translated(build, x, numbers, strings, default_string)
+
+
+@composite("ml:LabelEncoder")
+def label_encoder(
+    build: Builder,
+    x: Value,
+    *,
+    classes_strings: Strings = (),
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    default_tensor: ndarray | None = None,
+    keys_floats: Floats = (),
+    keys_int64s: Ints = (),
+    keys_strings: Strings = (),
+    keys_tensor: ndarray | None = None,
+    values_floats: Floats = (),
+    values_int64s: Ints = (),
+    values_strings: Strings = (),
+    values_tensor: ndarray | None = None,
+) -> Value:
+    if classes_strings:
+        defaults: Any = {"default_int64": default_int64, "default_string": default_string}
+        numbers = range(len(classes_strings))
+        return category_mapper(
+            build, x, cats_int64s=numbers, cats_strings=classes_strings, **defaults
+        )
+    dtypes = (F32, I64, OBJECT, None)
+    keys = one_listed(
+        "keys", *zip((keys_floats, keys_int64s, keys_strings, keys_tensor), dtypes, strict=True)
+    )
+    given = (values_floats, values_int64s, values_strings, values_tensor)
+    values = one_listed("values", *zip(given, dtypes, strict=True))
+    usual = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
+    return _translated(build, x, keys, values, usual if default_tensor is None else default_tensor)

@@ -1,0 +1,147 @@
+"""Tree ensembles in one checked form, and the operator that walks it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import F64, I32
+from emery.base.errors import ModelError
+from emery.base.forest import NODE, NODE_WORDS
+from emery.ir.graph import Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
+from emery.ops.table import operator
+from emery.ops.terms import Term
+
+# In the order of their codes in TreeEnsemble.
+MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ")
+_COMBINE = {"SUM": (np.add, 0), "MIN": (np.minimum, np.inf), "MAX": (np.maximum, -np.inf)}
+
+
+class Branches(NamedTuple):
+    """A child is a branch's number, or the count of branches plus a leaf's number."""
+
+    modes: ndarray
+    features: ndarray
+    thresholds: ndarray
+    if_true: ndarray
+    if_false: ndarray
+    nan_is_true: ndarray
+
+
+class Votes(NamedTuple):
+    """Each adds a weight to a target, when its leaf is reached."""
+
+    leaves: ndarray
+    targets: ndarray
+    weights: ndarray
+
+
+def forest_scores(
+    rows: Term,
+    roots: ndarray,
+    branches: Branches,
+    votes: Votes,
+    leaves: int,
+    targets: int,
+    how: str,
+) -> Term:
+    """[sample][target], in f64. `how` is SUM, AVERAGE, MIN or MAX."""
+    build, count = rows.build, len(branches.modes)
+    if len({len(column) for column in branches}) > 1 or len({len(column) for column in votes}) > 1:
+        raise ModelError("its lists of nodes, or of leaves, differ in length")
+    _check_range(
+        "a node", np.concatenate([roots, branches.if_true, branches.if_false]), count + leaves
+    )
+    _check_range("a mode", branches.modes, len(MODES))
+    _check_range("a feature", branches.features, 2**31)
+    _check_range("a target", votes.targets, targets)
+    _check_acyclic(branches)
+    with build.requiring("Forest") as constraints:
+        needed = int(branches.features.max(initial=0)) + 1
+        constraints.at_least(rows.shape[1], needed, "the counts of features given and used")
+    order = np.argsort(votes.leaves, stable=True)
+    starts = np.searchsorted(votes.leaves[order], np.arange(leaves + 1))
+    tables = (
+        build.constant(_records(branches, leaves).view(I32).reshape(-1, NODE_WORDS)),
+        *(build.constant(table, I32) for table in (roots, starts, votes.targets[order])),
+        build.constant(votes.weights[order], F64),
+    )
+    scores = rows.then(
+        "Forest", *tables, targets=targets, combination=how.replace("AVERAGE", "SUM")
+    )
+    if how in ("MIN", "MAX"):
+        return scores.equals(_COMBINE[how][1]).picks(0, scores)
+    return scores / max(len(roots), 1) if how == "AVERAGE" else scores
+
+
+def _check_range(what: str, numbers: ndarray, count: int) -> None:
+    if (outside := numbers[(numbers < 0) | (numbers >= count)]).size:
+        raise ModelError(f"{what} is given as {outside[0]}, which does not exist")
+
+
+def _check_acyclic(branches: Branches) -> None:
+    """Peel off the branches that nothing leads to. Those of a cycle are never free."""
+    count, children = len(branches.modes), np.stack([branches.if_true, branches.if_false], 1)
+    parents = np.bincount(children[children < count], minlength=count)
+    free = np.flatnonzero(parents == 0)
+    while free.size:
+        reached = children[free][children[free] < count]
+        np.subtract.at(parents, reached, 1)
+        free = np.unique(reached[parents[reached] == 0])
+    if parents.any():
+        raise ModelError("a tree has a cycle")
+
+
+def _records(branches: Branches, leaves: int) -> ndarray:
+    count, limit = len(branches.modes), branches.thresholds.astype(F64)
+    modes = np.array(MODES)[branches.modes]
+    records = np.zeros(count + leaves, NODE)
+    for field in ("inside", "outside", "missing"):
+        records[field] = np.arange(len(records))
+    # A strict or negated test is the opposite one with its children swapped.
+    swaps = np.isin(modes, ("BRANCH_LT", "BRANCH_GT", "BRANCH_NEQ"))
+    tests = records[:count]
+    tests["low"] = np.where(np.isin(modes, ("BRANCH_LEQ", "BRANCH_GT")), -np.inf, limit)
+    tests["high"] = np.where(np.isin(modes, ("BRANCH_GTE", "BRANCH_LT")), np.inf, limit)
+    swaps &= ~np.isnan(limit) | (modes == "BRANCH_NEQ")
+    tests["feature"] = branches.features
+    tests["inside"] = np.where(swaps, branches.if_false, branches.if_true)
+    tests["outside"] = np.where(swaps, branches.if_true, branches.if_false)
+    nan_is_true = (branches.nan_is_true != 0) | (modes == "BRANCH_NEQ")
+    tests["missing"] = np.where(nan_is_true, branches.if_true, branches.if_false)
+    return records
+
+
+def _forest_type(_: Constraints, rows: Value, *__: Value, targets: int, **___: Any) -> TensorType:
+    return TensorType(F64, (rows.shape[0], targets))
+
+
+@operator("Forest", _forest_type, Trait.INTERNAL)
+def _forest(
+    rows: ndarray,
+    nodes: ndarray,
+    roots: ndarray,
+    vote_starts: ndarray,
+    vote_targets: ndarray,
+    vote_weights: ndarray,
+    *,
+    targets: int,
+    combination: str,
+) -> ndarray:
+    records, branches = nodes.view(NODE)[:, 0], len(nodes) - len(vote_starts) + 1
+    samples = np.repeat(np.arange(len(rows)), len(roots))
+    at = np.tile(roots, len(rows))
+    while (walking := np.flatnonzero(at < branches)).size:
+        node = records[at[walking]]
+        x = rows[samples[walking], node["feature"]]
+        chosen = np.where((x >= node["low"]) & (x <= node["high"]), node["inside"], node["outside"])
+        at[walking] = np.where(np.isnan(x), node["missing"], chosen)
+    first, counts = vote_starts[at - branches], np.diff(vote_starts)[at - branches]
+    votes = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+    combine, start = _COMBINE[combination]
+    scores = np.full((len(rows), targets), start, F64)
+    combine.at(scores, (np.repeat(samples, counts), vote_targets[votes]), vote_weights[votes])
+    return scores

@@ -1,0 +1,274 @@
+"""Quantised tensors, and exact products of them."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base import dim
+from emery.base.dtypes import (
+    F32,
+    F64,
+    FLOATS,
+    I32,
+    NARROW,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+    U8,
+    Dtypes,
+    integer_range,
+    short_name,
+)
+from emery.base.errors import DtypeMismatchError, ModelError
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
+from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, with_size
+from emery.ops.conversion import cast
+from emery.ops.linear import matmul_shape
+from emery.ops.spatial import conv, conv_type
+from emery.ops.table import composite, operator
+from emery.ops.terms import Term
+from emery.ops.windows import Integers
+
+BYTES = Dtypes("i8", "u8")
+_QUANTISED = BYTES | Dtypes("i16", "u16", "i32") | NARROW
+_SCALES = FLOATS | Dtypes("i32", "f8e8m0")
+
+
+def _check_parameters(
+    constraints: Constraints, x: Value, scale: Value, zero: Value | None, axis: int, block_size: int
+) -> None:
+    common_dtype([scale], _SCALES)
+    if block_size < 0:
+        raise ModelError(f"block_size is {block_size}, but must not be negative")
+    if zero:
+        constraints.equal(zero.size, scale.size, "the counts of zero points and of scales")
+    if block_size:
+        axis = resolve_axis(axis, x.rank)
+        check_shape(
+            constraints, scale, *with_size(x, axis, dim.ceil_divide(x.shape[axis], block_size))
+        )
+    elif scale.size != 1:
+        check_rank(scale, 1, 1)
+        constraints.broadcast_to(scale.shape, (x.shape[resolve_axis(axis, x.rank)],), "the scales")
+
+
+def _spread(parameter: ndarray, scale: ndarray, x: ndarray, axis: int, block_size: int) -> ndarray:
+    """A scale or zero point, for broadcasting over `x`."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    if not block_size:
+        return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return np.take(parameter.reshape(scale.shape), np.arange(x.shape[axis]) // block_size, axis)
+
+
+def _quantised_dtype(zero: Value | ndarray | None, output_dtype: np.dtype | None) -> np.dtype:
+    stated = [
+        dtype for dtype in (None if zero is None else zero.dtype, output_dtype) if dtype is not None
+    ]
+    if len(set(stated)) > 1 or (stated and stated[0] not in _QUANTISED):
+        raise DtypeMismatchError(f"it cannot quantise to {' and '.join(map(short_name, stated))}")
+    return stated[0] if stated else U8
+
+
+def _quantize_type(
+    constraints: Constraints,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int,
+    block_size: int,
+    output_dtype: np.dtype | None,
+    **_: Any,
+) -> TensorType:
+    common_dtype([x], FLOATS | Dtypes("i32"))
+    _check_parameters(constraints, x, scale, zero_point, axis, block_size)
+    return TensorType(_quantised_dtype(zero_point, output_dtype), x.shape)
+
+
+@operator("QuantizeLinear", _quantize_type)
+def quantize_linear(
+    x: ndarray,
+    scale: ndarray,
+    zero_point: ndarray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: np.dtype | None = None,
+    precision: np.dtype | None = None,
+    saturate: int = 1,
+) -> ndarray:
+    to, layout = _quantised_dtype(zero_point, output_dtype), (scale, x, axis, block_size)
+    real = precision if precision is not None else F64 if scale.dtype in (F64, I32) else F32
+    ratio = (x.astype(real) / _spread(scale.astype(real), *layout)).astype(
+        F64 if to == I32 else F32
+    )
+    zero: Any = 0 if zero_point is None else _spread(zero_point.astype(ratio.dtype), *layout)
+    if to in NARROW_FLOATS:
+        return cast(np.asarray(ratio + zero), to=to, saturate=saturate)
+    levels = np.nan_to_num(np.clip(np.rint(ratio) + zero, *integer_range(to)))
+    return levels.astype(I32) if to in NARROW_INTEGERS else levels
+
+
+def _dequantize_type(
+    constraints: Constraints,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int,
+    block_size: int,
+    output_dtype: np.dtype | None,
+) -> TensorType:
+    common_dtype([x, zero_point], _QUANTISED)
+    _check_parameters(constraints, x, scale, zero_point, axis, block_size)
+    usual = scale.dtype if scale.dtype in FLOATS else F32
+    return TensorType(usual if output_dtype is None else output_dtype, x.shape)
+
+
+@operator("DequantizeLinear", _dequantize_type)
+def dequantize_linear(
+    x: ndarray,
+    scale: ndarray,
+    zero_point: ndarray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: np.dtype | None = None,
+) -> ndarray:
+    real, layout = F64 if scale.dtype == F64 else F32, (scale, x, axis, block_size)
+    levels = x.astype(real)
+    if zero_point is not None:
+        levels = levels - _spread(zero_point.astype(real), *layout)
+    return levels * _spread(scale.astype(real), *layout)
+
+
+@composite("DynamicQuantizeLinear")
+def dynamic_quantize_linear(build: Builder, x: Value) -> list[Value]:
+    common_dtype([x], FLOATS)
+    real = Term(build, x).to(F32)
+    low = real.then("ReduceMin", keepdims=0).then("Min", 0)
+    span = real.then("ReduceMax", keepdims=0).then("Max", 0) - low
+    scale = span.equals(0).picks(1, span / 255)
+    zero_point = (-low / scale).then("Round").then("Clip", 0, 255).to(U8)
+    return [real.then("QuantizeLinear", scale, zero_point).value, scale.value, zero_point.value]
+
+
+def _centred(x: ndarray, zero_point: ndarray | None) -> ndarray:
+    """In f64, which holds every sum exactly, and has fast products."""
+    return x.astype(F64) - (0 if zero_point is None else zero_point)
+
+
+def _integer_product_type(
+    constraints: Constraints,
+    a: Value,
+    b: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+) -> TensorType:
+    common_dtype([a, a_zero], BYTES)
+    common_dtype([b, b_zero], BYTES)
+    return TensorType(I32, matmul_shape(constraints, a, b))
+
+
+@operator("MatMulInteger", _integer_product_type)
+def matmul_integer(
+    a: ndarray, b: ndarray, a_zero_point: ndarray | None = None, b_zero_point: ndarray | None = None
+) -> ndarray:
+    if a_zero_point is not None and a_zero_point.ndim == 1 < a.ndim:
+        a_zero_point = a_zero_point[:, None]
+    return np.asarray(_centred(a, a_zero_point) @ _centred(b, b_zero_point)).astype(np.int64)
+
+
+def _integer_conv_type(
+    constraints: Constraints,
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    **attributes: Any,
+) -> TensorType:
+    common_dtype([x, x_zero], BYTES)
+    common_dtype([weights, weights_zero], BYTES)
+    as_floats = (Value(value.name, F64, value.shape) for value in (x, weights))
+    return TensorType(I32, conv_type(constraints, *as_floats, **attributes).shape)
+
+
+@operator("ConvInteger", _integer_conv_type)
+def conv_integer(
+    x: ndarray,
+    weights: ndarray,
+    x_zero_point: ndarray | None = None,
+    w_zero_point: ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    if w_zero_point is not None:
+        w_zero_point = w_zero_point.reshape(-1, *[1] * (weights.ndim - 1))
+    x = _centred(x, None if x_zero_point is None else x_zero_point.reshape(()))
+    window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    return conv(x, _centred(weights, w_zero_point), group=group, **window).astype(np.int64)
+
+
+def requantized(sums: Term, scale: Term, zero_point: Value) -> Value:
+    """`scale` takes the sums to the result's own steps."""
+    return (
+        (sums.to(F32) * scale).then("QuantizeLinear", sums.build.constant(1, F32), zero_point).value
+    )
+
+
+def per_row(scale: Term, matrix: Value) -> Term:
+    is_vector = scale.value.rank == 1 < matrix.rank
+    return (scale.shaped(*scale.shape, 1) if is_vector else scale).to(F32)
+
+
+@composite("QLinearMatMul")
+def qlinear_matmul(
+    build: Builder,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+) -> Value:
+    if a.dtype in BYTES:
+        sums = Term(build, a).then("MatMulInteger", b, a_zero_point, b_zero_point)
+    else:
+        left = Term(build, a).to(F32) - per_row(Term(build, a_zero_point), a)
+        sums = left @ (Term(build, b).to(F32) - build.cast(b_zero_point, F32))
+    scale = per_row(Term(build, a_scale), a) * build.cast(b_scale, F32) / build.cast(y_scale, F32)
+    return requantized(sums, scale, y_zero_point)
+
+
+@composite("QLinearConv")
+def qlinear_conv(
+    build: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value,
+    weights: Value,
+    w_scale: Value,
+    w_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+    bias: Value | None = None,
+    **window: Any,
+) -> Value:
+    sums = Term(build, x).then("ConvInteger", weights, x_zero_point, w_zero_point, **window)
+
+    def per_filter(vector: Value) -> Term:
+        return Term(build, vector).shaped(vector.size, *[1] * (x.rank - 2))
+
+    scale = per_filter(w_scale) * build.reshape(x_scale, []) / build.reshape(y_scale, [])
+    return requantized(sums.plus(bias and per_filter(bias)), scale, y_zero_point)

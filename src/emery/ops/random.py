@@ -1,0 +1,140 @@
+"""Operators that draw random numbers. In a model, each `seed` becomes a generator that lasts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import BOOL, F32, FLOATS, I32, PLAIN, short_name
+from emery.base.errors import DtypeMismatchError, ExecutionError
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ir.operator import Trait
+from emery.ir.requirements import Constraints
+from emery.ir.types import TensorType
+from emery.ops.checks import (
+    INDEX_DTYPES,
+    Dtypes,
+    check_positive,
+    check_rank,
+    check_scalar,
+    common_dtype,
+)
+from emery.ops.normalization import softmax
+from emery.ops.table import composite, operator, shortcut
+
+Seed = float | None
+
+
+def generator(seed: Any) -> Any:
+    """A node's own seed draws as ONNX's test cases expect."""
+    if isinstance(seed, float):
+        bits = int(seed) if seed.is_integer() else int(np.float32(seed).view(np.uint32))
+        return np.random.RandomState(bits % 2**32)
+    return seed if isinstance(seed, np.random.RandomState) else np.random.default_rng(seed)
+
+
+def _drawn_dtype(dtype: np.dtype, allowed: Dtypes) -> np.dtype:
+    if dtype not in allowed:
+        raise DtypeMismatchError(f"it cannot draw {short_name(dtype)}")
+    return dtype
+
+
+def _like(allowed: Dtypes) -> Any:
+    def infer(_: Constraints, x: Value, *, dtype: np.dtype | None, **__: Any) -> TensorType:
+        return TensorType(_drawn_dtype(x.dtype if dtype is None else dtype, allowed), x.shape)
+
+    return infer
+
+
+@operator("RandomNormalLike", _like(FLOATS), Trait.RANDOM)
+def random_normal_like(
+    x: ndarray,
+    *,
+    dtype: np.dtype | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: Seed = None,
+) -> ndarray:
+    return generator(seed).standard_normal(x.shape) * scale + mean
+
+
+@operator("RandomUniformLike", _like(FLOATS), Trait.RANDOM)
+def random_uniform_like(
+    x: ndarray,
+    *,
+    dtype: np.dtype | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: Seed = None,
+) -> ndarray:
+    return generator(seed).random(x.shape) * (high - low) + low
+
+
+def _define_shaped(name: str) -> None:
+    @composite(name)
+    def draw(build: Builder, *, shape: Sequence[int], dtype: np.dtype = F32, **rest: Any) -> Value:
+        return build.op(f"{name}Like", build.filled(0, BOOL, shape), dtype=dtype, **rest)
+
+
+_define_shaped("RandomNormal")
+_define_shaped("RandomUniform")
+
+
+@operator("Bernoulli", _like(PLAIN), Trait.RANDOM)
+def bernoulli(x: ndarray, *, dtype: np.dtype | None = None, seed: Seed = None) -> ndarray:
+    return generator(seed).random(x.shape) < x
+
+
+def _multinomial_type(
+    constraints: Constraints, x: Value, *, dtype: np.dtype, sample_size: int, seed: Seed
+) -> TensorType:
+    common_dtype([x], FLOATS)
+    check_rank(x, 2, 2)
+    check_positive(sample_size=sample_size)
+    constraints.at_least(x.shape[1], 1, "the count of classes and the least to draw from")
+    return TensorType(_drawn_dtype(dtype, INDEX_DTYPES), (x.shape[0], sample_size))
+
+
+@operator("Multinomial", _multinomial_type, Trait.RANDOM)
+def multinomial(
+    x: ndarray, *, dtype: np.dtype = I32, sample_size: int = 1, seed: Seed = None
+) -> ndarray:
+    """`x` holds logarithms of probabilities. Row r is moved up by r, so one search serves all."""
+    rows, classes = np.arange(len(x))[:, None], x.shape[1]
+    edges = np.minimum(softmax(x).cumsum(1), 1) + rows
+    draws = generator(seed).random((len(x), sample_size)) + rows
+    return np.clip(np.searchsorted(edges.ravel(), draws, "right") - rows * classes, 0, classes - 1)
+
+
+def _dropout_types(constraints: Constraints, x: Value, *settings: Value | None, seed: Seed) -> list:
+    for setting in settings:
+        check_scalar(constraints, setting)
+    return [TensorType(common_dtype([x], FLOATS), x.shape), TensorType(BOOL, x.shape)]
+
+
+@operator("Dropout", _dropout_types, Trait.RANDOM)
+def dropout(
+    x: ndarray,
+    ratio: ndarray | None = None,
+    training_mode: ndarray | None = None,
+    *,
+    seed: Seed = None,
+) -> list[ndarray]:
+    share = 0.5 if ratio is None else float(ratio.item())
+    if training_mode is None or not training_mode.item():
+        return [x, np.ones(x.shape, BOOL)]
+    if not 0 <= share < 1:
+        raise ExecutionError(f"its ratio is {share}, but must be from 0 up to 1")
+    kept = generator(seed).random(x.shape) >= share
+    return [x * kept / (1 - share), kept]
+
+
+@shortcut("Dropout")
+def _at_inference(
+    build: Builder, x: Value, _: Value | None = None, training: Value | None = None, *, seed: Seed
+) -> list[Value] | None:
+    if training and training.scalar != 0:
+        return None
+    return [build.op("Identity", x), build.filled(1, BOOL, x.shape)]

@@ -1,0 +1,78 @@
+"""Python's operators on values, so that a composite's arithmetic reads as its formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from emery.base.dim import Size
+from emery.ir.builder import Builder, Operand
+from emery.ir.graph import Value
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
+    def method(self: Term, other: Any) -> Term:
+        return self.with_(name, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Term:
+    """Each operation adds a node. A number takes the dtype of the value that it meets."""
+
+    def __init__(self, build: Builder, value: Value) -> None:
+        self.build, self.value = build, value
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __and__, __or__ = _binary("And"), _binary("Or")
+    __matmul__, equals = _binary("MatMul"), _binary("Equal")
+
+    def __neg__(self) -> Term:
+        return self.then("Neg")
+
+    def then(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
+        """The operator, with this as its first input."""
+        return self.with_(name, self, *operands, **attributes)
+
+    def with_(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
+        values = (item.value if isinstance(item, Term) else item for item in operands)
+        return Term(self.build, self.build.op(name, *values, **attributes))
+
+    def picks(self, chosen: Term | Operand, otherwise: Term | Operand) -> Term:
+        return self.then("Where", chosen, otherwise)
+
+    def plus(self, optional: Term | Value | None) -> Term:
+        return self if optional is None else self + optional
+
+    def to(self, dtype: np.dtype) -> Term:
+        return Term(self.build, self.build.cast(self.value, dtype))
+
+    def shaped(self, *shape: Size) -> Term:
+        return Term(self.build, self.build.reshape(self.value, shape))
+
+    def transposed(self, *order: int) -> Term:
+        return Term(self.build, self.build.transpose(self.value, order))
+
+    def cut(self, axis: int, start: Size, end: Size) -> Term:
+        return Term(self.build, self.build.cut(self.value, axis, start, end))
+
+    def at(self, index: int, axis: int = 0) -> Term:
+        """One position of an axis, as a view without that axis."""
+        return self.cut(axis, index, index + 1).then("Squeeze", [axis])
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.value.shape
+
+
+def positions(build: Builder, count: Size | Value) -> Term:
+    """0, 1, 2 and so on, as i64."""
+    limit = count if isinstance(count, Value) else build.size(count)
+    return Term(build, build.op("Range", 0, limit, 1))
