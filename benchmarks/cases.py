@@ -32,19 +32,27 @@ def tokens(length: int, batch: int = 1) -> Feeds:
     }
 
 
-def _file_bytes() -> Feeds:
-    return {"bytes": np.random.default_rng(0).integers(0, 256, (1, 2048), np.int32)}
+def file_bytes(batch: int = 1) -> Feeds:
+    return {"bytes": np.random.default_rng(0).integers(0, 256, (batch, 2048), np.int32)}
 
 
-def _speech_chunk() -> Feeds:
-    state = {"state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
-    return noise("input", 1, 576) | state
+def speech_chunk(batch: int = 1, rate: int = 16000) -> Feeds:
+    state = {"state": np.zeros((2, batch, 128), np.float32), "sr": np.array(rate)}
+    return noise("input", batch, 576 * rate // 16000) | state
 
 
-def _phonemes() -> Feeds:
+# "The quick brown fox jumps", in the voice's own numbering of phonemes.
+_SENTENCE = (41, 59, 3, 23, 35, 120, 74, 23, 3, 15, 88, 120, 14, 100, 26, 3)
+_SENTENCE += (19, 120, 51, 122, 23, 31, 3, 17, 108, 120, 102, 25, 28, 31)
+
+
+def phonemes(count: int = 30) -> Feeds:
+    """As the voice was trained: a start, a pause after each, and an end."""
+    spoken = np.stack([np.resize(_SENTENCE, count), np.zeros(count, int)], 1)
+    ids = np.array([[1, 0, *spoken.flat, 2]])
     return {
-        "input": np.random.default_rng(0).integers(3, 100, (1, 63)),
-        "input_lengths": np.array([63]),
+        "input": ids,
+        "input_lengths": np.array([ids.size]),
         "scales": np.array([0, 1, 0], np.float32),  # No noise, so that outputs can be compared.
     }
 
@@ -57,8 +65,8 @@ CASES = {
     "bert-128": Case("bert", lambda: tokens(128)),
     "ocr-det": Case("ocr-det", lambda: noise("x", 1, 3, 320, 480)),
     "ocr-rec": Case("ocr-rec", lambda: noise("x", 1, 3, 48, 320)),
-    "magika": Case("magika", _file_bytes),
-    "silero": Case("silero", _speech_chunk),
+    "magika": Case("magika", file_bytes),
+    "silero": Case("silero", speech_chunk),
     "basic-pitch": Case("basic-pitch", lambda: noise("serving_default_input_2:0", 1, 43844, 1)),
-    "piper": Case("piper", _phonemes),
+    "piper": Case("piper", phonemes),
 }

@@ -69,18 +69,19 @@ def _export_python() -> Path:
     return python
 
 
-def _made_by(script: str, argument: str | Path, name: str) -> Path:
-    path = cache_folder() / f"{name}.onnx"
+def made_by(script: str | Path, argument: str | Path, name: str) -> Path:
+    """The file or folder that `script ARGUMENT PATH` writes, in the environment for exports."""
+    path = cache_folder() / name
     if not path.exists():
         partial = path.with_suffix(".partial")
-        command = [_export_python(), Path(__file__).with_name(script), argument, partial]
+        command = [_export_python(), Path(__file__).parent / script, argument, partial]
         subprocess.run(command, check=True)
         partial.replace(path)
     return path
 
 
 def _from_pytorch(name: str) -> Path:
-    return _made_by("export_pytorch.py", name, name)
+    return made_by("export_pytorch.py", name, f"{name}.onnx")
 
 
 def _from_optimum(repository: str) -> Callable[[str], Path]:
@@ -98,7 +99,7 @@ def _from_optimum(repository: str) -> Callable[[str], Path]:
 
 
 def _in_four_bits(original: str) -> Callable[[str], Path]:
-    return lambda name: _made_by("quantize_4bit.py", model_path(original), name)
+    return lambda name: made_by("quantize_4bit.py", model_path(original), f"{name}.onnx")
 
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"

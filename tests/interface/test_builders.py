@@ -295,7 +295,7 @@ NOT_FOUND, BAD_DIMS, BAD_DTYPE = (
             "twice",
         ),
         (lambda: ModelData().add_node("Neg", ["x\0"], ["y"]), emery.ModelError, "NUL"),
-        (lambda: ModelData().add_parameter("w", [1j]), BAD_DTYPE, "complex"),
+        (lambda: ModelData().add_parameter("w", np.datetime64(0, "s")), BAD_DTYPE, "datetime"),
         (lambda: attach("fc1", floats(2, 4)), NOT_FOUND, "'fc1'"),
         (lambda: attach("input", floats(3, 2)), BAD_DIMS, r"\[2, 3\], but has \[3, 2\]"),
         (lambda: attach("input", np.zeros((2, 3))), BAD_DTYPE, "f32, not of float64"),

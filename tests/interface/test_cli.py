@@ -64,7 +64,9 @@ def test_run_on_random_inputs(emery):
 
 def test_inspect(emery):
     report = emery("inspect model.onnx -i x=2*N,4 -s N=5 -t 1 --json")
-    assert report["outputs"] == [{"name": "file", "dtype": "f32", "shape": ["2*N", 3]}]
+    assert report["outputs"] == [
+        {"name": "file", "dtype": "f32", "shape": ["2*N", 3], "kind": "tensor"}
+    ]
     assert report["graph"][0] == "'hidden': f32[2*N, 3] = MatMul('x', constant f32[4, 3])"
     assert [(step["name"], step["executor"]) for step in report["plan"]] == [
         ("MatMul+Add", "native")

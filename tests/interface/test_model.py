@@ -157,8 +157,6 @@ def test_sizes_that_an_operator_needs_equal(backend):
 def test_facts_replace_the_files_types():
     net = Net()
     y = net.Concat(net.input("a", [1, 1]), net.input("b", None), axis=1)
-    with pytest.raises(emery.ModelError, match="input 'b' no shape"):
-        net.load(y)
     model = net.load(y, inputs={"a": "_, 2*S+1, i64", "b": "N,min(S,3),i64"})
     assert model.outputs[0].shape[1] == Dim.parse("2*S+1+min(3,S)")
     assert model([[1, 2, 3]], [[4]]).tolist() == [[1, 2, 3, 4]]

@@ -17,8 +17,10 @@ S = Dim.parse("S")
 
 
 def test_every_operator_has_a_function():
-    public = [op for op in OPERATORS.values() if Trait.INTERNAL not in op.traits]
-    assert len(dir(F)) == len(public)
+    others = Trait.INTERNAL | Trait.CONTROL | Trait.BOXES
+    on_arrays = [op for op in OPERATORS.values() if not op.traits & others or op.name == "Identity"]
+    assert len(dir(F)) == len(on_arrays)
+    assert {"rms_normalization", "ml_svm_classifier", "microsoft_gelu", "swiglu"} <= set(dir(F))
     assert {"neg", "matmul", "reduce_l2", "gather_nd", "not_", "is_nan", "prelu"} <= set(dir(F))
     assert F.mat_mul is F.matmul and F.argmax is F.arg_max
     assert "strides" in inspect.signature(F.conv).parameters

@@ -23,7 +23,18 @@ def edge_values(dtype):
     return np.array([limits.min, limits.max, *np.array([0, 1, -1, 2, -7]).astype(dtype)], dtype)
 
 
-@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - {"Cast", "Where"}))
+@pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "u8"])
+def test_shifts_by_any_amount(dtype, direction):
+    net, values = Net(28), edge_values(np.dtype(dtype))
+    shifted = net.BitShift(*(net.input(name, ["n"], dtype) for name in "xy"), direction=direction)
+    amounts = [*values, 7, 8, 31, 32, 63, 64]
+    checker(net.model(shifted))(*np.array(list(itertools.product(values, amounts)), dtype).T)
+
+
+@pytest.mark.parametrize(
+    "name", sorted(OPERATIONS.keys() - {"Cast", "BitCast", "BitShift", "Where"})
+)
 def test_each_operation_on_every_combination_of_edge_values(name):
     parameters = inspect.signature(OPERATORS[name].evaluate).parameters.values()
     arity = sum({"KEYWORD_ONLY": 0, "VAR_POSITIONAL": 2}.get(p.kind.name, 1) for p in parameters)
@@ -40,7 +51,7 @@ def test_each_operation_on_every_combination_of_edge_values(name):
         except emery.DtypeMismatchError:
             continue
         columns = np.array(list(itertools.product(edge_values(dtype), repeat=arity))).T
-        if name == "Div" and dtype.kind != "f":
+        if name in ("Div", "Mod") and dtype.kind != "f":
             columns = columns[:, columns[1] != 0]
         model = emery.load(proto)
         assert_native(model)

@@ -11,10 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import emery
+from emery.kernels.operations import OPERATIONS
+from emery.plan.lowering.table import LOWERINGS
 from tests.support.net import Net, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
+from tests.support.trees import random_trees
 
 LARGEST = 60_000
+# A graph with one of these is compared with the interpreter alone.
+NOT_IN_ONNXRUNTIME = ("Affine", "ScaledTanh", "Swish", "Expm1")
 
 
 class Tensor(NamedTuple):
@@ -32,7 +37,7 @@ class Grower:
     """Each `add_` method builds on one tensor, or returns None if it does not suit."""
 
     def __init__(self, seed):
-        self.random, self.net = random.Random(seed), Net()
+        self.random, self.net = random.Random(seed), Net(26)
         shape = tuple(self.size() for _ in range(self.random.choice([1, 2, 2, 3, 3, 3])))
         self.tensors = [Tensor(self.net.input("x", ["n", *shape]), shape)]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
@@ -64,7 +69,105 @@ class Grower:
 
     def add_unary(self, x):
         kinds = "Relu Neg Abs Tanh Sigmoid Erf Gelu HardSwish LeakyRelu Elu Softplus Mish Identity"
-        return getattr(self.net, self.random.choice(kinds.split()))(x.name), x.shape
+        kinds += " Sin Cos Atan Selu Celu Softsign HardSigmoid " + " ".join(NOT_IN_ONNXRUNTIME)
+        kind = self.random.choice(kinds.split())
+        attributes = {"alpha": 0.7, "beta": 1.2} if kind == "ScaledTanh" else {}
+        operand = self.positive(x.name) if kind == "Expm1" else x.name
+        return getattr(self.net, kind)(operand, **attributes), x.shape
+
+    def positive(self, x):
+        """From 0.2 to 0.8, where every function is gentle."""
+        return self.net.Add(self.net.Mul(self.net.Tanh(x), 0.3), 0.5)
+
+    def add_bounded_unary(self, x):
+        kinds = "Exp Log Sqrt Reciprocal Tan Asin Acos Sinh Cosh"
+        return getattr(self.net, self.random.choice(kinds.split()))(self.positive(x.name)), x.shape
+
+    def add_bounded_binary(self, x):
+        net, other = self.net, self.positive(self.partner(x))
+        if self.random.random() < 0.3:
+            return net.Clip(net.PRelu(x.name, self.weights(x.shape[-1])), -1.0, 2.0), x.shape
+        return self.random.choice([net.Pow, net.Div])(self.positive(x.name), other), x.shape
+
+    def add_step(self, _):
+        """What jumps is applied to the input, which every engine has to the last bit."""
+        net, x = self.net, self.tensors[0]
+        if self.random.random() < 0.5:
+            kind = self.random.choice(
+                ["Floor", "Ceil", "Round", "Sign", "Shrink", "ThresholdedRelu"]
+            )
+            return getattr(net, kind)(x.name), x.shape
+        kind = self.random.choice(["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
+        compared = getattr(net, kind)(net.Round(x.name), 1.0)
+        odd = self.random.choice([net.IsNaN, net.IsInf])(net.Log(net.Round(x.name)))
+        return net.Cast(
+            self.random.choice([net.And, net.Or, net.Xor])(compared, net.Not(odd)), to=1
+        ), x.shape
+
+    def add_integers(self, _):
+        net, x = self.net, self.tensors[0]
+        bits = net.BitwiseNot(net.BitCast(x.name, to=12))
+        whole = net.Cast(net.BitShift(bits, np.uint32(9), direction="RIGHT"), to=7)
+        kind = self.random.choice([net.BitwiseAnd, net.BitwiseOr, net.BitwiseXor, net.Div])
+        numbers = net.Range(1, net.Add(net.Gather(net.Shape(x.name), 0), 1), 1)
+        mixed = kind(whole, net.Reshape(numbers, [-1, *[1] * len(x.shape)]))
+        return net.Cast(net.Mod(mixed, -5), to=1), x.shape
+
+    def add_recurrence(self, x):
+        if x.rank != 3:
+            return None
+        (kind, gates), width = (
+            self.random.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)]),
+            self.size(),
+        )
+        weights = (
+            self.weights(2, gates * width, n, scale=0.5 / n**0.5) for n in (x.shape[1], width)
+        )
+        by_time = self.net.Transpose(x.name, perm=[1, 0, 2])
+        states = getattr(self.net, kind)(
+            by_time, *weights, hidden_size=width, direction="bidirectional"
+        )
+        return self.net.Transpose(states, perm=[2, 1, 0, 3]), (2, x.shape[0], width)
+
+    def add_resize(self, x):
+        if x.rank != 4:
+            return None
+        scales = [self.random.choice([0.5, 1, 2, 3] if n > 1 else [1, 2]) for n in x.shape[1:]]
+        mode = self.random.choice(["nearest", "linear", "cubic"])
+        y = self.net.Resize(x.name, None, np.float32([1, 1, *scales]), mode=mode)
+        return y, (x.shape[0], *np.multiply(x.shape[1:], scales).astype(int))
+
+    def add_conv_transpose(self, x):
+        if x.rank < 3:
+            return None
+        strides, filters = [self.random.randint(1, 3) for _ in x.shape[1:]], self.size()
+        taps = [self.random.randint(1, 4) for _ in strides]
+        weights = self.weights(x.shape[0], filters, *taps, scale=x.shape[0] ** -0.5)
+        y = self.net.ConvTranspose(x.name, weights, self.weights(filters), strides=strides)
+        return y, (filters, *(np.subtract(x.shape[1:], 1) * strides + taps))
+
+    def add_trees(self, _):
+        x = self.tensors[0]
+        if np.prod(x.shape) < 4:
+            return None
+        trees = random_trees(self.random.randint(1, 12))
+        return self.net.ml_TreeEnsembleRegressor(self.net.Flatten(x.name), **trees), (3,)
+
+    def add_gather_by_element(self, x):
+        axis = self.axis(x)
+        size, batch = (
+            x.shape[axis - 1],
+            self.net.Concat(self.net.Shape(x.name, end=1), [1] * len(x.shape), axis=0),
+        )
+        places = np.random.default_rng(size).integers(-size, size, x.shape)
+        if self.random.random() < 0.5:
+            return self.net.GatherElements(
+                x.name, self.net.Expand(places, batch), axis=axis
+            ), x.shape
+        rows = self.net.Expand(
+            np.int64([[-1], [0]]), self.net.Slice(self.net.Concat(batch, [1], axis=0), [0], [3])
+        )
+        return self.net.GatherND(x.name, rows, batch_dims=1), (2, *x.shape[1:])
 
     def add_binary(self, x):
         kind = self.random.choice(["Add", "Add", "Sub", "Mul", "Max", "Min"])
@@ -138,9 +241,11 @@ class Grower:
     def add_reduction(self, x):
         axes = {self.axis(x), self.axis(x)}
         keep = len(axes) == len(x.shape) or self.random.random() < 0.5
-        kind = self.random.choice([self.net.ReduceMean, self.net.ReduceMax, self.net.ReduceMin])
+        kind = self.random.choice(["Mean", "Max", "Min", "Sum", "Prod", "LogSumExp"])
+        terms = self.positive(x.name) if kind in ("Sum", "Prod") else x.name
         shape = [1 if a in axes else s for a, s in enumerate(x.shape, 1) if keep or a not in axes]
-        return kind(x.name, sorted(axes), keepdims=int(keep)), shape
+        y = getattr(self.net, f"Reduce{kind}")(terms, sorted(axes), keepdims=int(keep))
+        return (self.net.Log(y) if kind == "Sum" else y), shape
 
     def add_transpose(self, x):
         order = self.random.sample(range(1, x.rank), len(x.shape))
@@ -224,6 +329,12 @@ def test_random_graph_on_onednn(seed, threads):
     compare(seed, threads, backend="onednn")
 
 
+def test_the_graphs_cover_every_operator_that_has_a_kernel():
+    used = {node.op_type for seed in range(300) for node in Grower(seed).net.nodes}
+    made = {"Forest"}  # By the composites that the graphs do use.
+    assert {name.removesuffix("ChannelsLast") for name in {*OPERATIONS, *LOWERINGS}} - made <= used
+
+
 def compare(seed, threads, backend="native"):
     grower = Grower(seed)
     first, *others = grower.tensors
@@ -233,11 +344,13 @@ def compare(seed, threads, backend="native"):
         emery.load(proto, threads=threads, backend=backend),
         emery.load(proto, backend="reference"),
     )
-    peer = onnxruntime_session(proto)
+    has_peer = not any(node.op_type in NOT_IN_ONNXRUNTIME for node in proto.graph.node)
+    peer = onnxruntime_session(proto) if has_peer else None
     for batch in (1, 3):
         feeds = {"x": floats(batch, *first.shape)}
         results = compiled.run(feeds).values(), interpreted.run(feeds).values()
-        for native, reference, expected in zip(*results, peer.run(None, feeds), strict=True):
+        truth = peer.run(None, feeds) if peer else results[1]
+        for native, reference, expected in zip(*results, truth, strict=True):
             allowed = 5e-5 * max(1, np.abs(expected).max())
             np.testing.assert_allclose(reference, expected, rtol=0, atol=allowed, strict=True)
             np.testing.assert_allclose(native, reference, rtol=0, atol=allowed, strict=True)

@@ -1,12 +1,15 @@
 """The benchmark's models against onnxruntime. `make test-models` runs these."""
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import emery
-from benchmarks.cases import CASES, images, tokens
+from benchmarks.cases import file_bytes, images, noise, phonemes, speech_chunk, tokens
 from benchmarks.catalog import model_path
 from tests.interface.test_docs import blocks
-from tests.support.net import assert_close, assert_native, onnxruntime_session
+from tests.support.net import Net, assert_close, assert_native, floats, onnxruntime_session
 from tests.support.onednn import assert_products_offloaded, needs_onednn
 from tests.support.process import ROOT, run_python
 
@@ -38,9 +41,97 @@ def test_encoders(name):
         model.run(tokens(513))
 
 
-@pytest.mark.parametrize("name", ["ocr-rec", "magika", "basic-pitch"])
+OTHERS = {
+    "ocr-det": [noise("x", *shape) for shape in [(1, 3, 320, 480), (2, 3, 96, 64)]],
+    "ocr-rec": [noise("x", *shape) for shape in [(1, 3, 48, 320), (3, 3, 48, 77)]],
+    "magika": [file_bytes(1), file_bytes(3)],
+    "basic-pitch": [noise("serving_default_input_2:0", batch, 43844, 1) for batch in (1, 2)],
+    "silero": [speech_chunk(), speech_chunk(3), speech_chunk(2, 8000)],
+    "piper": [phonemes(30), phonemes(8)],
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
 def test_other_models(name):
-    compare(name, [CASES[name].feeds()])
+    compare(name, OTHERS[name])
+
+
+def decode(path, peer_source=None):
+    """A prompt, and then two tokens and one more after the cache that onnxruntime gave."""
+    model, peer = emery.load(path), onnxruntime_session(peer_source or path)
+    assert_native(model)
+    pasts = [item for item in model.inputs if item.name.startswith("past")]
+    cache = [np.zeros((2, item.shape[1], 0, item.shape[3]), np.float32) for item in pasts]
+    for start, end in [(0, 7), (7, 9), (9, 10)]:
+        feeds = {item.name: past for item, past in zip(pasts, cache, strict=True)} | {
+            "input_ids": tokens(10, 2)["input_ids"][:, start:end],
+            "attention_mask": np.ones((2, end), np.int64),
+            "position_ids": np.tile(np.arange(start, end), (2, 1)),
+        }
+        logits, *cache = peer.run(None, feeds)
+        assert_close(list(model.run(feeds).values()), [logits, *cache], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["smollm", "distilgpt2"])
+def test_decoders(name):
+    decode(model_path(name))
+
+
+def test_four_bit_weights_match_onnxruntime_when_it_too_multiplies_in_f32():
+    exact = onnx.load(model_path("smollm-q4"))
+    for attribute in (attribute for node in exact.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 1
+    decode(model_path("smollm-q4"), exact)
+
+
+def test_int8_is_as_near_the_f32_model_as_onnxruntimes_is():
+    """One activation that rounds the other way changes all after it, so no two engines agree."""
+    model, peer = (
+        emery.load(model_path("minilm-int8")),
+        onnxruntime_session(model_path("minilm-int8")),
+    )
+    original = onnxruntime_session(model_path("minilm"))
+    for feeds in TOKENS[1:5]:
+        (truth,), (theirs,) = original.run(None, feeds), peer.run(None, feeds)
+        ours = model.run(feeds)["last_hidden_state"]
+        assert np.linalg.norm(ours - truth) < 1.1 * np.linalg.norm(theirs - truth)
+        assert np.vdot(ours, theirs) > 0.99 * np.linalg.norm(ours) * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("level", ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED"])
+@pytest.mark.parametrize(("name", "feeds"), [("minilm", TOKENS[2]), ("mobilenetv2", IMAGES[1])])
+def test_as_onnxruntimes_optimiser_saves_them(tmp_path, name, feeds, level):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    expected = onnxruntime.InferenceSession(model_path(name), options).run(None, feeds)
+    model = emery.load(tmp_path / "optimised.onnx")
+    assert_native(model)
+    assert_close(list(model.run(feeds).values()), expected, 1e-4)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_weights_of_more_than_two_gigabytes(tmp_path, in_memory):
+    net, side = Net(), 2**13
+    x = net.input("x", ["n", side])
+    with (tmp_path / "weights").open("wb") as file:
+        for layer in range(9):
+            net.initializers.append(
+                onnx.TensorProto(name=f"w{layer}", data_type=1, dims=[side, side], data_location=1)
+            )
+            for key, value in {
+                "location": "weights",
+                "offset": file.tell(),
+                "length": 4 * side**2,
+            }.items():
+                net.initializers[-1].external_data.add(key=key, value=str(value))
+            np.roll(np.eye(side, dtype=np.float32), layer, 1).tofile(file)
+            x = net.MatMul(x, f"w{layer}")
+    path = tmp_path / "model.onnx"
+    path.write_bytes(net.model(x).SerializeToString())
+    result = emery.load(onnx.load(path) if in_memory else path)(floats(2, side))
+    np.testing.assert_array_equal(result, np.roll(floats(2, side), sum(range(9)), 1))
 
 
 @pytest.mark.parametrize(("name", "feeds"), [("resnet50", IMAGES[1]), ("minilm", TOKENS[4])])

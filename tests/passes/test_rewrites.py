@@ -14,7 +14,7 @@ from emery.ir.verify import verify
 from emery.jit.target import PORTABLE
 from emery.passes import PASSES
 from emery.plan import plan_reference
-from emery.runtime.program import Program
+from emery.runtime.program import Host, Program
 from tests.support.net import Net, assert_close, floats, onnxruntime_session
 
 
@@ -31,7 +31,11 @@ def optimised(build, shape=(2, 4, 6, 6)):
     for run_pass in PASSES.values():
         run_pass(graph)
         verify(graph)
-        answers.append(Program(plan_reference(graph), PORTABLE, 1).run(feeds, {"n": shape[0]}))
+        answers.append(
+            Program(plan_reference(graph), Host(PORTABLE, 1, None, None, None)).run(
+                feeds, {"n": shape[0]}
+            )
+        )
     for answer in answers:
         for result, wanted in zip(answer.values(), expected, strict=True):
             assert_close(result, wanted)
@@ -40,6 +44,11 @@ def optimised(build, shape=(2, 4, 6, 6)):
 
 def conv(net, x, seed=0, **attributes):
     return net.Conv(x, floats(4, 4, 3, 3, seed=seed), **{"pads": [1] * 4, **attributes})
+
+
+def softmax(net, x, peak_axes, total_axes):
+    powers = net.Exp(net.Sub(x, net.ReduceMax(x, peak_axes)))
+    return net.Div(powers, net.ReduceSum(powers, total_axes))
 
 
 def batch_norm(net, x):
@@ -87,6 +96,7 @@ def split_and_join(net, x):
 
 TWO_TRANSPOSES = {"Transpose": 2}
 FIRES = {
+    "softmax": (lambda n, x: softmax(n, x, [-1], [3]), {"Softmax": 1}),
     "constants": (lambda n, x: n.Add(x, n.Sqrt(n.Abs(n.Neg(floats(4, 6, 6))))), {"Add": 1}),
     "shapes": (flatten_by_shape, {"Reshape": 1, "Relu": 1}),
     "shape comparisons": (expand_as_torch_does, {"Expand": 1}),
@@ -188,6 +198,8 @@ DECLINES = {
     ),
     "gelu with another cubic": (lambda n, x: tanh_gelu(n, x, cubic=0.0447), "Tanh"),
     "gate of another value": (lambda n, x: n.Mul(n.Sigmoid(n.Neg(x)), x), "Sigmoid"),
+    "softmax over two sets of axes": (lambda n, x: softmax(n, x, [1], [2]), "Exp"),
+    "softmax over two axes": (lambda n, x: softmax(n, x, [2, 3], [2, 3]), "Exp"),
     "sigmoid is an output": (sigmoid_is_an_output, "Sigmoid"),
 }
 

@@ -23,7 +23,7 @@ def mutate(model, chance):
     node, tensor = chance.choice(graph.node), chance.choice(graph.initializer)
     match chance.randrange(7):
         case 0:
-            node.op_type = chance.choice(list(OPERATORS))
+            node.op_type = chance.choice([name for name in OPERATORS if name.isidentifier()])
         case 1:
             names = [name for other in graph.node for name in other.input]
             node.input[chance.randrange(len(node.input))] = chance.choice([*names, ""])

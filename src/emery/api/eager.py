@@ -23,7 +23,7 @@ _TAKE_OBJECTS = ("Equal", "Where")
 
 def as_function(op: Operator, name: str) -> Callable[..., Any]:
     parameters = op.signature.parameters.values()
-    input_names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    input_names = op.input_names
     takes_a_list = any(
         p.kind is p.VAR_POSITIONAL and p.annotation in (np.ndarray, Value) for p in parameters
     )

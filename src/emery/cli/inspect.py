@@ -70,7 +70,12 @@ def show_plan(plan: list[dict[str, Any]], with_nodes: bool = True) -> None:
 
 
 def _tensor(item: TensorInfo) -> dict[str, Any]:
-    return {"name": item.name, "dtype": short_name(item.dtype), "shape": item.shape, "kind": item.kind}
+    return {
+        "name": item.name,
+        "dtype": short_name(item.dtype),
+        "shape": item.shape,
+        "kind": item.kind,
+    }
 
 
 def _type_text(item: dict[str, Any]) -> str:

@@ -62,6 +62,12 @@ class Operator:
             return with_builder.replace(parameters=list(with_builder.parameters.values())[1:])
         return inspect.signature(self.evaluate)
 
+    @cached_property
+    def input_names(self) -> list[str]:
+        return [
+            p.name for p in self.signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
+
     def bind(self, inputs: Sequence[Value | None], given: Mapping[str, Any]) -> dict[str, Any]:
         """Check a call against the schema, and return its attributes with their defaults."""
         attributes: dict[str, Any] = {}
@@ -88,7 +94,7 @@ class Operator:
                 position += 1
         if len(inputs) > position:
             raise ModelError(f"it has {len(inputs)} inputs, but takes at most {position}")
-        for name in given.keys() - attributes.keys():
+        for name in (given.keys() - attributes.keys()) | (given.keys() & self.input_names):
             raise ModelError(f"it has no attribute {name!r}")
         if not self.traits & (Trait.BOXES | Trait.CONTROL):
             _require_tensors(inputs)

@@ -15,6 +15,7 @@ from emery.ops import (  # noqa: F401  (importing a family fills the table)
     detection,
     einsum,
     gguf,
+    gradient,
     images,
     indexing,
     linear,

@@ -26,7 +26,8 @@ _COORDINATES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# The last is the rule of opsets before 11: up when shrinking, and otherwise down.
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple")
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 _SIMPLEST_DENOMINATOR = 1000
 
@@ -173,7 +174,9 @@ class _Sampling:
         spread = start * (size - 1) + at * (end - start) * (size - 1) / gaps
         return (length > 1).picks(spread, (start + end) * 0.5 * (size - 1))
 
-    def nearest(self, places: Term) -> Term:
+    def nearest(self, places: Term, axis: _Axis) -> Term:
+        if self.rounding == "simple":
+            return (axis.scale < 1).picks(places.then("Ceil"), places.then("Floor"))
         if self.rounding == "round_prefer_floor":
             return (places - 0.5).then("Ceil")
         if self.rounding == "round_prefer_ceil":
@@ -218,7 +221,7 @@ def _resample(x: Term, axes: list[_Axis], how: _Sampling, fill: float, real: np.
         if how.radius:
             x = _weighted_sum(x, axis, *how.taps(places, axis), trailing)
         else:
-            x = _gathered(x, axis, how.nearest(places))
+            x = _gathered(x, axis, how.nearest(places, axis))
         if axis.region:
             outside.append(
                 ((places < 0) | (places > axis.size - 1)).shaped(*places.shape, *trailing)

@@ -4,6 +4,7 @@ With stride s, the outputs at q*s + r, for each r, are a convolution of the inpu
 tap. One convolution finds all of these phases as channels, which are then dealt out in space.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -116,6 +117,8 @@ def _by_phases(x: Term, weights: Term, bias: Value | None, group: int, axes: lis
     )
     for at, (axis, skip) in enumerate(zip(axes, skipped, strict=True), 1):
         margins = [skip - axis.start, axis.length + axis.start - skip - result.shape[at]]
+        with x.build.requiring("ConvTranspose") as constraints:
+            constraints.at_least(-margins[1], 0, "the room beyond output_shape and zero")
         # Cropping by Pad gives the length as it is written here, which Slice might not simplify to.
         result = result if margins == [0, 0] else result.then("Pad", margins, None, [at])
     return result.transposed(0, rank + 1, *range(1, rank + 1))
@@ -127,7 +130,11 @@ def _phase_padding(axis: _Axis) -> tuple[int, int, int]:
     unused = min(axis.start // axis.stride, whole) if isinstance(axis.start, int) else 0
     after = dim.ceil_divide(axis.start + axis.length, axis.stride) - axis.size
     most = dim.bounds(after)[1]
-    return whole - unused, int(max(most, 0)), unused * axis.stride
+    return (
+        whole - unused,
+        whole + 1 if math.isinf(most) else max(int(most), 0),
+        unused * axis.stride,
+    )
 
 
 def _phase_weights(weights: Term, group: int, axes: list[_Axis]) -> Term:

@@ -146,4 +146,5 @@ def decompose_quantisation(rewriter: Rewriter, node: Node) -> Value | None:
     return (_quantize if quantises else _dequantize)(rewriter, node)
 
 
+DECOMPOSED = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")
 RULES = (decompose, decompose_quantisation)

@@ -159,8 +159,8 @@ class _Reader:
     def node(self, node: onnx.NodeProto) -> SourceNode:
         nested = [a for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name]
         return SourceNode(
-            node.op_type,
-            node.domain,
+            str(node.op_type),
+            str(node.domain),
             str(node.name or next(filter(None, node.output), "")),
             tuple(node.input),
             tuple(node.output),

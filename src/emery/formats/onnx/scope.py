@@ -10,7 +10,7 @@ from emery.base.errors import LimitError, ModelError
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import versions
 from emery.formats.onnx.graphs import Functions, Reference, SourceFunction, SourceGraph, SourceNode
-from emery.formats.onnx.support import meaning_of, plain_domain
+from emery.formats.onnx.support import check_supported, meaning_of, plain_domain
 from emery.formats.source import Declaration
 from emery.ir.builder import Builder, blame
 from emery.ir.graph import Value
@@ -129,6 +129,8 @@ class Scope:
             if isinstance(meaning, SourceFunction):
                 results = self._inline(meaning, operands, attributes)
             else:
+                if meaning == "training:Gradient":
+                    attributes["function"] = self._differentiated(attributes)
                 opset = context.opsets.get(plain_domain(node.domain), 0)
                 results = versions.convert(
                     versions.OnnxNode(
@@ -149,6 +151,15 @@ class Scope:
         for name, graph in node.subgraphs.items():
             attributes[name] = NestedGraph(graph, self._context.nested(), self.value)
         return attributes
+
+    def _differentiated(self, attributes: dict[str, Any]) -> NestedGraph:
+        """This graph again, but starting from the tensors that a Gradient node names."""
+        names = (*attributes["xs"], *attributes.get("zs", ()))
+        nodes = [node for node in self._graph.nodes if set(names).isdisjoint(node.outputs)]
+        inputs = dict.fromkeys(names, Declaration(None, None))
+        part = SourceGraph(nodes, self._graph.stored, inputs, [attributes["y"]])
+        check_supported(part.schedule(part.outputs), self._context.opsets, self._context.functions)
+        return NestedGraph(part, self._context.nested())
 
     def _inline(
         self, function: SourceFunction, operands: list[Value | None], attributes: dict[str, Any]

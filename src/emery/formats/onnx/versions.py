@@ -71,24 +71,24 @@ class OnnxNode:
 
 # An adapter either edits the node and returns None, or builds the results itself.
 Adapter = Callable[[OnnxNode], list[Value] | None]
-_ADAPTERS: dict[str, Adapter] = {}
+ADAPTERS: dict[str, Adapter] = {}
 
 
 def is_supported(op_type: str) -> bool:
     operator = OPERATORS.get(op_type)
-    return op_type in _ADAPTERS or bool(operator and Trait.INTERNAL not in operator.traits)
+    return op_type in ADAPTERS or bool(operator and Trait.INTERNAL not in operator.traits)
 
 
 def convert(node: OnnxNode) -> list[Value]:
     if node.opset < 6:
         node.drop("consumed_inputs")
-    results = _ADAPTERS[node.op_type](node) if node.op_type in _ADAPTERS else None
+    results = ADAPTERS[node.op_type](node) if node.op_type in ADAPTERS else None
     return results or node.emit()
 
 
 def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
     def register(adapter: Adapter) -> Adapter:
-        _ADAPTERS.update(dict.fromkeys(op_types, adapter))
+        ADAPTERS.update(dict.fromkeys(op_types, adapter))
         return adapter
 
     return register
@@ -292,9 +292,7 @@ def _resize(node: OnnxNode) -> list[Value] | None:
     node.inputs.insert(1, None)
     mode = str(node.attributes.get("mode", "nearest")).removeprefix("bi")
     node.attributes |= {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    scales = node.operand(2).array
-    shrinks = scales is not None and (scales < 1).any() and not (scales > 1).any()
-    node.attributes["nearest_mode"] = "ceil" if shrinks else "floor"
+    node.attributes["nearest_mode"] = "simple"
     return node.emit("Resize")
 
 

@@ -17,14 +17,14 @@ class Lowering(NamedTuple):
     takes_epilogue: bool
 
 
-_LOWERINGS: dict[str, Lowering] = {}
+LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(
     *names: str, when: Callable[[Node], bool] = lambda _: True, epilogue: bool = False
 ) -> Callable[[Lower], Lower]:
     def register(lower: Lower) -> Lower:
-        _LOWERINGS.update(dict.fromkeys(names, Lowering(lower, when, epilogue)))
+        LOWERINGS.update(dict.fromkeys(names, Lowering(lower, when, epilogue)))
         return lower
 
     return register
@@ -35,7 +35,7 @@ def is_f32(node: Node) -> bool:
 
 
 def lowering_of(node: Node) -> Lowering | None:
-    lowering = _LOWERINGS.get(node.op.name)
+    lowering = LOWERINGS.get(node.op.name)
     # Only NumPy can find sizes that depend on data, or hold Python's objects or complex numbers.
     if not lowering or node.defines or node.output.boxed or node.output.dtype in STRINGS | COMPLEX:
         return None

@@ -1,0 +1,26 @@
+"""Random decision trees, as the attributes of a TreeEnsembleRegressor of four features."""
+
+import numpy as np
+
+MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
+
+
+def random_trees(count, depth=3):
+    random, size, inner = np.random.default_rng(count), 2 ** (depth + 1) - 1, 2**depth - 1
+    trees, nodes = np.divmod(np.arange(count * size), size)
+    is_leaf = nodes >= inner
+    lists = {
+        "nodes_treeids": trees,
+        "nodes_nodeids": nodes,
+        "nodes_featureids": random.integers(0, 4, len(nodes)),
+        "nodes_values": random.integers(-1, 2, len(nodes)).astype(float),
+        "nodes_modes": np.where(is_leaf, "LEAF", random.choice(MODES, len(nodes))),
+        "nodes_truenodeids": np.where(is_leaf, 0, 2 * nodes + 1),
+        "nodes_falsenodeids": np.where(is_leaf, 0, 2 * nodes + 2),
+        "nodes_missing_value_tracks_true": random.integers(0, 2, len(nodes)),
+        "target_treeids": trees[is_leaf],
+        "target_nodeids": nodes[is_leaf],
+        "target_ids": random.integers(0, 3, is_leaf.sum()),
+        "target_weights": random.standard_normal(is_leaf.sum()),
+    }
+    return {name: items.tolist() for name, items in lists.items()} | {"n_targets": 3}
