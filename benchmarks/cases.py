@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 Feeds = dict[str, np.ndarray]
 
@@ -30,6 +31,16 @@ def tokens(length: int, batch: int = 1) -> Feeds:
         "attention_mask": (np.arange(length) < kept[:, None]).astype(np.int64),
         "token_type_ids": np.zeros((batch, length), np.int64),
     }
+
+
+def page(height: int = 320, width: int = 480, batch: int = 1) -> Feeds:
+    """Lines of text. In noise a detector finds nothing, so its outputs would be all but zero."""
+    image = Image.new("RGB", (width, height), "white")
+    ImageDraw.Draw(image).text(
+        (8, 8), "Pack my box with five dozen jugs\n" * 9, "black", font_size=24
+    )
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1) / 127.5 - 1
+    return {"x": np.stack([pixels] * batch)}
 
 
 def file_bytes(batch: int = 1) -> Feeds:
@@ -63,7 +74,7 @@ CASES = {
     "minilm-16": Case("minilm", lambda: tokens(16)),
     "minilm-128": Case("minilm", lambda: tokens(128)),
     "bert-128": Case("bert", lambda: tokens(128)),
-    "ocr-det": Case("ocr-det", lambda: noise("x", 1, 3, 320, 480)),
+    "ocr-det": Case("ocr-det", page),
     "ocr-rec": Case("ocr-rec", lambda: noise("x", 1, 3, 48, 320)),
     "magika": Case("magika", file_bytes),
     "silero": Case("silero", speech_chunk),

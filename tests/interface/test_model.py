@@ -5,7 +5,7 @@ import pytest
 
 import emery
 from emery import Dim
-from tests.support.net import Net, floats, small_integers
+from tests.support.net import Net, assert_matches_onnxruntime, floats, small_integers
 
 WEIGHTS, X = small_integers(4, 3), small_integers(2, 4)
 
@@ -225,3 +225,35 @@ def test_sizes_beyond_any_memory_are_refused(backend):
         with pytest.raises(emery.LimitError):
             model(np.empty((rows, 0), np.float32))
     assert model(np.empty((2, 0), np.float32)).tolist() == [[0, 0], [0, 0]]
+
+
+def test_axes_that_meet_are_taken_as_equal_until_a_feed_says_otherwise():
+    net = Net()
+    a, b = net.input("a", ["n", 4]), net.input("b", ["m", 4])
+    model = net.load(net.Add(net.MatMul(a, np.eye(4, dtype=np.float32)), net.Relu(b)))
+    assert [step.name for step in model.steps] == ["MatMul+Relu+Add"]
+    assert [item.shape[0] for item in model.inputs] == [Dim("n"), Dim("m")]
+    for n, m in [(3, 3), (1, 3), (3, 1)]:
+        assert model(np.ones((n, 4), "f"), np.ones((m, 4), "f")).tolist() == [[2] * 4] * 3
+    with pytest.raises(emery.DimensionMismatchError, match="Add"):
+        model(floats(2, 4), floats(3, 4))
+
+
+def test_sizes_that_are_hoped_to_be_positive_need_not_be():
+    net = Net()
+    x, y = net.input("x", ["n"]), net.input("y", ["m"])
+    tail = net.Slice(x, net.Neg(net.Shape(y)), [2**62])
+    shorter = net.Sub(net.Shape(y), [3])
+    model = net.load(tail, net.Div(shorter, [2]), net.Mod(shorter, [2], fmod=1))
+    for m, kept, quotient, rest in [(4, 4, 0, 1), (9, 6, 3, 0), (0, 6, -1, -1), (2, 2, 0, -1)]:
+        results = model(floats(6), floats(m))
+        assert (len(results[0]), results[1].item(), results[2].item()) == (kept, quotient, rest)
+
+
+def test_sizes_whose_text_would_double_with_each_layer():
+    net = Net()
+    x, other = net.input("x", ["n"]), net.input("y", ["m"])
+    for _ in range(25):
+        x = net.Slice(net.Concat(x, other, axis=0), net.Div(net.Shape(x), [3]), net.Shape(x))
+        x = net.Concat(x, other, axis=0)
+    assert_matches_onnxruntime(net.model(x), {"x": floats(50), "y": floats(3)})

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import emery
-from benchmarks.cases import file_bytes, images, noise, phonemes, speech_chunk, tokens
+from benchmarks.cases import file_bytes, images, noise, page, phonemes, speech_chunk, tokens
 from benchmarks.catalog import model_path
 from tests.interface.test_docs import blocks
 from tests.support.net import Net, assert_close, assert_native, floats, onnxruntime_session
@@ -42,7 +42,7 @@ def test_encoders(name):
 
 
 OTHERS = {
-    "ocr-det": [noise("x", *shape) for shape in [(1, 3, 320, 480), (2, 3, 96, 64)]],
+    "ocr-det": [page(), page(96, 64, 2)],
     "ocr-rec": [noise("x", *shape) for shape in [(1, 3, 48, 320), (3, 3, 48, 77)]],
     "magika": [file_bytes(1), file_bytes(3)],
     "basic-pitch": [noise("serving_default_input_2:0", batch, 43844, 1) for batch in (1, 2)],

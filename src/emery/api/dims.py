@@ -88,7 +88,7 @@ class Dim:
 
     def simplify(self, assume: str | Iterable[str] = ()) -> Dim:
         """A Dim that equals this one wherever the assertions hold."""
-        return from_size(parse_size(str(Assumptions(assume).apply(self._size))))
+        return from_size(parse_size(dim.full_text(Assumptions(assume).apply(self._size))))
 
     def bounds(self, assume: str | Iterable[str] = ()) -> tuple[int | None, int | None]:
         """Limits that the value never passes, though it may not reach them. None is no limit."""
@@ -110,7 +110,7 @@ class Dim:
         return self._size != 0
 
     def __str__(self) -> str:
-        return str(self._size)
+        return dim.full_text(self._size)
 
     def __repr__(self) -> str:
         return f"Dim({str(self)!r})"

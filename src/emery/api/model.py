@@ -7,7 +7,7 @@ from emery.api.bound_model import BoundModel
 from emery.api.checks import checked_dims
 from emery.api.dims import tensor_info
 from emery.api.facts import InputTypes
-from emery.api.feeds import Shapes, plain_feed
+from emery.api.feeds import Shapes, SymbolBinder, plain_feed
 from emery.api.settings import Settings
 from emery.api.variant import Variant
 from emery.base import dim
@@ -53,12 +53,12 @@ class Model:
         self._variants: dict[tuple[_Request, bool], Variant] = {}
         self._bindings: dict[tuple[_Request, Shapes], tuple[Program, dict[str, int]]] = {}
         self._main = self._variant(self._usual, shared=True)
-        declared = types.shared | self._main.input_types
+        declared = types.shared | self._main.stated_inputs
         listed = types.required if outputs is None else self._main.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
         self.outputs = tuple(
             tensor_info(name, types.describe(name, type_, source.declared_outputs.get(name)))
-            for name, type_ in self._main.output_types.items()
+            for name, type_ in self._main.stated_outputs.items()
         )
         self._boxed = {name: type_ for name, type_ in declared.items() if isinstance(type_, Boxed)}
         self._absent = {
@@ -148,10 +148,10 @@ class Model:
         """The variant that takes inputs of these shapes, and its symbols' values."""
         try:
             sizes = variant.binder.bind(shapes)
+            variant.check_hopes(sizes)
         except DimensionMismatchError:
-            separate = self._types.separate
-            if all(separate[name] == type_ for name, type_ in variant.input_types.items()):
-                raise
+            separate = {name: self._types.separate[name] for name in variant.input_types}
+            SymbolBinder(separate, ()).bind(shapes)  # What no variant can take is refused at once.
             variant = self._variant(request, shared=False)
             sizes = variant.binder.bind(shapes)
         variant.binder.check(sizes)
@@ -166,7 +166,9 @@ class Model:
             inputs = {name: type_ for name, type_ in types.items() if name in fed}
             try:
                 assumed = self._types.assumed.requirements
-                variant = Variant(self._source, inputs, request.outputs, self._settings, assumed)
+                variant = Variant(
+                    self._source, inputs, request.outputs, self._settings, assumed, shared
+                )
             except DimensionMismatchError:
                 if not shared:
                     raise

@@ -1,8 +1,8 @@
 """One way of running a model: certain outputs, from inputs of certain types.
 
 Loading makes the usual variant, and binding makes one of exact sizes. Others are made by the first
-call that needs them: one that asks for other outputs, overrides a stored value, or gives unequal
-sizes to axes that share a name.
+call that needs them: one that asks for other outputs, overrides a stored value, or has sizes
+that the usual one did not expect.
 """
 
 import itertools
@@ -12,10 +12,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from emery.api.feeds import SymbolBinder
+from emery.api.merging import merge_symbols
 from emery.api.settings import Settings
+from emery.base import dim
 from emery.formats.source import Source
 from emery.ir.graph import Graph
-from emery.ir.requirements import Requirement
+from emery.ir.requirements import Hopes, Requirement, RequirementCheck
 from emery.ir.types import Type
 from emery.passes import optimise
 from emery.plan import plan_native, plan_reference
@@ -36,7 +38,11 @@ class StepInfo:
 
 
 class Variant:
-    """Types are inferred at once, so that bad sizes are refused before anything is compiled."""
+    """Types are inferred at once, so that bad sizes are refused before anything is compiled.
+
+    One that `is_hopeful` serves only the usual sizes: those that its `binder` can bind, and that
+    pass `check_hopes`. Its `stated_inputs` and `stated_outputs` hold for others too.
+    """
 
     def __init__(
         self,
@@ -45,18 +51,40 @@ class Variant:
         outputs: Sequence[str],
         settings: Settings,
         assumed: Sequence[Requirement] = (),
+        is_hopeful: bool = False,
     ) -> None:
-        self.input_types = dict(inputs)
-        self._source, self._settings = source, settings
-        self._graph: Graph | None = source.build(inputs, outputs)
-        self.output_types = {name: value.type for name, value in self._graph.outputs.items()}
-        self.binder = SymbolBinder(inputs, [*assumed, *self._graph.requirements])
+        self.input_types = self.stated_inputs = dict(inputs)
+        self._source, self._settings, self._outputs = source, settings, outputs
+        self.is_hopeful = is_hopeful
+        graph = self._build()
+        self.stated_outputs = {name: value.type for name, value in graph.outputs.items()}
+        kept = {name for item in assumed for name in item.symbols}
+        if is_hopeful and (merged := merge_symbols(inputs, graph, kept)) != inputs:
+            self.input_types = merged
+            graph = self._build()
+        self.output_types = {name: value.type for name, value in graph.outputs.items()}
+        self.binder = SymbolBinder(self.input_types, [*assumed, *graph.requirements])
+        self.check_hopes = RequirementCheck(graph.hopes.taken if graph.hopes else (), {})
+        self._graph: Graph | None = graph
         self._program: Program | None = None
         self._random_steps = itertools.count()
 
     def graph(self) -> Graph:
         """A new copy of the graph that the plan is made from."""
-        return self._prepared(self._source.build(self.input_types, list(self.output_types)))
+
+        def with_bodies(graph: Graph) -> Graph:
+            for node in self._prepared(graph).nodes:
+                node.attributes |= {name: with_bodies(body) for name, body in node.bodies.items()}
+            return graph
+
+        return with_bodies(self._build())
+
+    def _build(self) -> Graph:
+        symbols = dim.symbols_of(
+            size for type_ in self.input_types.values() for size in type_.shape
+        )
+        hopes = Hopes(symbols) if self.is_hopeful else None
+        return self._source.build(self.input_types, self._outputs, hopes)
 
     @property
     def program(self) -> Program:
@@ -81,8 +109,7 @@ class Variant:
 
     def _compile(self) -> Program:
         inferred, self._graph = self._graph, None
-        outputs = list(self.output_types)
-        program = self._link(inferred or self._source.build(self.input_types, outputs))
+        program = self._link(inferred or self._build())
         for step in program.all_steps() if self._settings.prints_plan else ():
             print(f"{step.executor}: {step.name} {step.nodes}")
         return program

@@ -6,6 +6,7 @@ is constant, so `isinstance(size, int)` tells whether a size is known.
 
 from __future__ import annotations
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +17,10 @@ from typing import Any, TypeAlias
 from emery.base.errors import DimensionMismatchError, LimitError
 
 MAX_EXPRESSION_LENGTH = 50_000
+MAX_DEPTH = 150
+# Sizes share their parts, whose text would double with each layer, so long ones go by a digest.
+_LONGEST_SPELLED_ATOM = 300
+_VAST = 2**128  # Bounds beyond this are dropped, or their products would outgrow a float.
 
 Bounds: TypeAlias = tuple[float, float]
 
@@ -28,6 +33,7 @@ class Atom:
     kind: str = field(compare=False)
     operands: Shape = field(compare=False)
     bounds: Bounds = field(compare=False)
+    depth: int = field(default=0, compare=False)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -39,8 +45,6 @@ class Symbolic:
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         self._text = _polynomial_text(self._terms)
-        if len(self._text) > MAX_EXPRESSION_LENGTH:
-            raise LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
 
     @cached_property
     def symbols(self) -> frozenset[str]:
@@ -49,13 +53,19 @@ class Symbolic:
             names |= {atom.text} if atom.kind == "symbol" else symbols_of(atom.operands)
         return frozenset(names)
 
-    def substitute(self, sizes: Mapping[str, Size]) -> Size:
-        """This size with some or all of its symbols replaced."""
+    def substitute(self, sizes: Mapping[str, Size], done: dict[Atom, Size] | None = None) -> Size:
+        """This size with some or all of its symbols replaced. `done` keeps shared parts."""
+        done = {} if done is None else done
 
         def replace(atom: Atom) -> Size:
             if atom.kind == "symbol":
                 return sizes[atom.text] if atom.text in sizes else _from_atom(atom)
-            return FUNCTIONS[atom.kind](*(substitute(size, sizes) for size in atom.operands))
+            if atom not in done:
+                parts = (
+                    n if isinstance(n, int) else n.substitute(sizes, done) for n in atom.operands
+                )
+                done[atom] = FUNCTIONS[atom.kind](*parts)
+            return done[atom]
 
         return sum(
             factor * product(map(replace, monomial)) for monomial, factor in self._terms.items()
@@ -291,7 +301,32 @@ def _flatten(kind: str, sizes: Shape) -> list[Size]:
 
 
 def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
-    return _from_atom(Atom(f"{kind}({','.join(map(str, operands))})", kind, (*operands,), limits))
+    text = _atom_text(kind, (*operands,), str)
+    if len(text) > _LONGEST_SPELLED_ATOM:
+        text = f"_size_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+    depth = 1 + max(a.depth for size in operands for atoms in terms_of(size) for a in atoms)
+    if depth > MAX_DEPTH:
+        raise LimitError(f"a size expression is nested over {MAX_DEPTH} deep")
+    low, high = limits
+    limits = (low if abs(low) < _VAST else -math.inf, high if abs(high) < _VAST else math.inf)
+    return _from_atom(Atom(text, kind, (*operands,), limits, depth))
+
+
+def _atom_text(kind: str, operands: Shape, spell: Callable[[Size], str]) -> str:
+    if kind != "divide":
+        return f"{kind}({','.join(map(spell, operands))})"
+    return "/".join(spell(n) if _binds_tightly(n) else f"({spell(n)})" for n in operands)
+
+
+def full_text(size: Size) -> str:
+    """Without digests, so that it can be read again."""
+
+    def spell(atom: Atom) -> str:
+        return (
+            atom.text if atom.kind == "symbol" else _atom_text(atom.kind, atom.operands, full_text)
+        )
+
+    return str(size) if isinstance(size, int) else _polynomial_text(size._terms, spell)
 
 
 def _quotient_atom(dividend: Size, divisor: Size) -> Size:
@@ -304,8 +339,7 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
         low = 0
     else:
         low, high = -math.inf, math.inf
-    text = f"{_operand_text(dividend)}/{_operand_text(divisor)}"
-    return _from_atom(Atom(text, "divide", (dividend, divisor), (low, high)))
+    return _function_atom("divide", [dividend, divisor], (low, high))
 
 
 def _as_atom(size: Size) -> Atom | None:
@@ -325,17 +359,21 @@ def _from_terms(terms: Mapping[Monomial, int]) -> Size:
     return Symbolic(terms) if any(terms) else terms.get((), 0)
 
 
-def _operand_text(size: Size) -> str:
+def _binds_tightly(size: Size) -> bool:
     atom = _as_atom(size)
-    return str(size) if isinstance(size, int) or (atom and atom.kind != "divide") else f"({size})"
+    return isinstance(size, int) or bool(atom and atom.kind != "divide")
 
 
-def _polynomial_text(terms: Mapping[Monomial, int]) -> str:
+def _polynomial_text(
+    terms: Mapping[Monomial, int], spell: Callable[[Atom], str] = lambda atom: atom.text
+) -> str:
     text = ""
     for monomial, factor in terms.items():
         alone = factor == 1 and len(monomial) == 1
-        parts = [a.text if alone or a.kind != "divide" else f"({a.text})" for a in monomial]
+        parts = [spell(a) if alone or a.kind != "divide" else f"({spell(a)})" for a in monomial]
         if abs(factor) != 1 or not parts:
             parts.insert(0, str(abs(factor)))
         text += ("-" if factor < 0 else "+") + "*".join(parts)
+    if len(text) > MAX_EXPRESSION_LENGTH:
+        raise LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
     return text.removeprefix("+")

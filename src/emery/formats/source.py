@@ -7,6 +7,7 @@ import numpy as np
 
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
+from emery.ir.requirements import Hopes
 from emery.ir.types import Boxed, Type
 
 
@@ -29,5 +30,7 @@ class Source(Protocol):
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         """The inputs, optional ones included, that `outputs` depend on."""
 
-    def build(self, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Graph:
+    def build(
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+    ) -> Graph:
         """The part of the model that computes `outputs` from inputs of these types."""

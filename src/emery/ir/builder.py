@@ -115,6 +115,11 @@ class Builder:
         yield constraints
         self.graph.requirements.update(dict.fromkeys(constraints.requirements))
 
+    def may_take_as_at_least(self, size: Size, least: int) -> bool:
+        """For what is true in all but freak cases. See `Hopes`."""
+        hopes = self.graph.hopes
+        return dim.bounds(size)[0] >= least or bool(hopes and hopes.at_least(size, least))
+
     def constraints(self, subject: str) -> Constraints:
         return Constraints(subject, lambda: f"_size{next(self.graph.serial_numbers)}")
 

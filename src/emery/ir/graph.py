@@ -15,7 +15,7 @@ from emery.ir.types import Boxed, TensorType, Type
 
 if TYPE_CHECKING:
     from emery.ir.operator import Operator
-    from emery.ir.requirements import Requirement
+    from emery.ir.requirements import Hopes, Requirement
 
 MAX_RANK = 32
 
@@ -143,6 +143,8 @@ class Graph:
     outputs: dict[str, Value] = field(default_factory=dict)
     named: dict[str, Value] = field(default_factory=dict)  # The source's tensors, before passes.
     requirements: dict[Requirement, None] = field(default_factory=dict)
+    # What inference took for granted of the inputs' sizes, unless it may take nothing so.
+    hopes: Hopes | None = None
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def users(self) -> dict[Value, list[Node]]:

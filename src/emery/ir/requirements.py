@@ -61,6 +61,24 @@ class Requirement:
         return DimensionMismatchError(message)
 
 
+class Hopes:
+    """What is nearly always true of `symbols`, and lets sizes be simpler.
+
+    Whoever runs the graph checks these, and where one fails, makes another graph without any.
+    """
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self._symbols = frozenset(symbols)
+        self.taken: dict[Requirement, None] = {}
+
+    def at_least(self, size: Size, least: int) -> bool:
+        """Take it for granted, if it can be checked before the graph runs."""
+        hope = Requirement(Relation.AT_LEAST, size, least, "")
+        if hope.symbols and hope.symbols <= self._symbols and dim.bounds(size)[1] >= least:
+            self.taken[hope] = None
+        return hope in self.taken
+
+
 class RequirementCheck:
     """Checks a list of requirements against the symbols' values."""
 

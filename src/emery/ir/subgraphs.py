@@ -30,7 +30,9 @@ class Draft(NamedTuple):
 
 def draft(outer: Builder, parameters: Sequence[Type], subgraph: Subgraph) -> Draft:
     """Each size that `parameters` leave unknown gets a symbol, bound when the body is entered."""
-    graph = Graph(outer.graph.operators, serial_numbers=outer.graph.serial_numbers)
+    graph = Graph(
+        outer.graph.operators, hopes=outer.graph.hopes, serial_numbers=outer.graph.serial_numbers
+    )
     builder, constraints = Builder(graph), outer.constraints("")
     builder.origins = outer.origins
     graph.inputs = [Value.of(builder.new_name(), constraints.settle(t)) for t in parameters]

@@ -8,15 +8,16 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, Dtypes
+from emery.base.dtypes import FLOATS, I64, INTEGERS, NUMBERS, SIGNED, Dtypes
 from emery.base.errors import ExecutionError
+from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import special
 from emery.ops.checks import common_dtype
-from emery.ops.table import elementwise, operator
+from emery.ops.table import elementwise, operator, shortcut
 
 
 def _define_unary(name: str, function: Any, dtypes: Dtypes = FLOATS) -> None:
@@ -86,6 +87,32 @@ def divide(a: ndarray, b: ndarray) -> ndarray:
     return (a - np.fmod(a, b)) // b
 
 
+def _hoped_quotient(build: Builder, a: Value, b: Value) -> Size | None:
+    """Exporters write a window's count as (size - taps) / stride, with no promise of its sign."""
+    if (
+        a.dtype != I64
+        or a.array is not None
+        or a.size != 1
+        or b.size != 1
+        or not a.sizes
+        or not b.sizes
+    ):
+        return None
+    (dividend,), (divisor,) = a.sizes, b.sizes
+    is_plain = build.may_take_as_at_least(divisor, 1) and build.may_take_as_at_least(dividend, 0)
+    return dividend // divisor if is_plain and b.dtype == I64 else None
+
+
+@shortcut("Div")
+def _divide_now(build: Builder, a: Value, b: Value) -> Value | None:
+    quotient = _hoped_quotient(build, a, b)
+    return (
+        None
+        if quotient is None
+        else build.reshape(build.size(quotient), max(a.shape, b.shape, key=len))
+    )
+
+
 def _remainder_of_sizes(a: Size, b: Size) -> Size | None:
     quotient = _divide_sizes(a, b)
     return None if quotient is None else a - quotient * b
@@ -96,6 +123,12 @@ def modulo(a: ndarray, b: ndarray, *, fmod: int = 0) -> ndarray:
     if a.dtype in INTEGERS:
         _check_divisor(a, b)
     return np.fmod(a, b) if fmod else np.mod(a, b)
+
+
+@shortcut("Mod")
+def _remainder_now(build: Builder, a: Value, b: Value, *, fmod: int) -> Value | None:
+    quotient = _divide_now(build, a, b)
+    return quotient and build.op("Sub", a, build.op("Mul", quotient, b))
 
 
 def _power_type(constraints: Constraints, base: Value, exponent: Value) -> TensorType:

@@ -8,8 +8,9 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import SUPPORTED
+from emery.base.dtypes import I64, SUPPORTED
 from emery.base.errors import ModelError
+from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
@@ -25,7 +26,7 @@ from emery.ops.checks import (
     resolve_axis,
     vector_length,
 )
-from emery.ops.table import moves_sizes, operator
+from emery.ops.table import moves_sizes, operator, shortcut
 
 # Exporters write "to the end" as the largest 32- or 64-bit integer.
 _ENDS_32 = (2**31 - 1, -(2**31) + 1, -(2**31))
@@ -131,6 +132,31 @@ def take_slice(
         stop: Any = start + step * length
         index.append(slice(start, None if stop < 0 else stop, step) if length else slice(0))
     return x[(*index, ...)]
+
+
+@shortcut("Slice")
+def _count_from_the_front(
+    build: Builder,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value | None:
+    """In `x[-n:]`, a symbolic n of zero would mean the whole axis, which keeps sizes apart."""
+    listed = known_integers(axes) if axes else range(len(starts.sizes or ()))
+    if starts.array is not None or not starts.sizes or listed is None or starts.dtype != I64:
+        return None
+    if len(listed) != len(starts.sizes) or (steps and set(known_integers(steps) or [0]) != {1}):
+        return None
+    moved = [
+        dim.maximum(x.shape[axis] + start, 0)
+        if dim.bounds(start)[0] < 0 == dim.bounds(start)[1]
+        and build.may_take_as_at_least(-start, 1)
+        else start
+        for axis, start in zip(resolve_axes(listed, x.rank), starts.sizes, strict=True)
+    ]
+    return None if moved == starts.sizes else build.op("Slice", x, moved, ends, axes, steps)
 
 
 def _even_parts(size: Size, count: int) -> list[Any]:

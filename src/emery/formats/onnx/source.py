@@ -11,6 +11,7 @@ from emery.formats.onnx.support import check_supported
 from emery.formats.source import Declaration
 from emery.ir.builder import Builder
 from emery.ir.graph import Graph, Value
+from emery.ir.requirements import Hopes
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
@@ -29,11 +30,15 @@ class OnnxSource(SourceGraph):
         read = {name for node in self.schedule(outputs) for name in node.reads}
         return read.union(outputs) & (self.inputs.keys() | self.optional_inputs.keys())
 
-    def build(self, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Graph:
+    def build(
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+    ) -> Graph:
         self.files.check_unchanged()
         nodes = self.schedule(outputs)
         check_supported(nodes, self.opsets, self.functions)
-        graph = Graph(OPERATORS, [Value.of(name, type_) for name, type_ in inputs.items()])
+        graph = Graph(
+            OPERATORS, [Value.of(name, type_) for name, type_ in inputs.items()], hopes=hopes
+        )
         graph.named = {value.name: value for value in graph.inputs}
         context = Context(self.opsets, self.functions, self.files)
         results = Scope(self, context, Builder(graph), graph.named).convert(nodes, outputs)
