@@ -18,6 +18,7 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 FAMILIES = {
     *("elementwise", "gather", "reduce_rows", "reduce_columns", "softmax", "standardise"),
     *("channelwise", "product", "tile", "winograd_input", "winograd_output"),
+    *("sliding", "dots", "strips", "recurrence", "running", "scatter", "iterate", "row"),
     *("execute", "drain", "worker"),
 }
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from emery.kernels.winograd import matrices
+from emery.kernels.winograd import Tiling
 from tests.support.net import (
     Net,
     assert_close,
@@ -28,6 +28,10 @@ CONVOLUTIONS = {
         (70, 1, 5, 2),
         {"group": 70, "pads": [6, 0, 3, 4], "strides": [2, 1], "dilations": [2, 3]},
     ),
+    "depthwise strided": (19, (19, 1, 3, 3), {"group": 19, "pads": [1] * 4, "strides": [2, 2]}),
+    "depthwise long": (5, (5, 1, 33), {"group": 5, "pads": [20, 20]}),
+    "one filter": (20, (1, 20, 3, 5), {"pads": [1, 2, 1, 2]}),
+    "one filter dilated": (35, (1, 35, 3), {"pads": [2, 4], "dilations": [3], "strides": [2]}),
     "multiplier": (4, (8, 1, 3, 3), {"group": 4, "pads": [1] * 4}),
     "same upper": (16, (5, 16, 4, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 3]}),
     "same lower": (3, (5, 3, 4, 2), {"auto_pad": "SAME_LOWER", "strides": [3, 1]}),
@@ -43,7 +47,8 @@ def image_input(net, channels, rank):
 
 @pytest.mark.parametrize("stored", [True, False])
 @pytest.mark.parametrize("case", CONVOLUTIONS)
-def test_direct_convolution(case, stored):
+def test_direct_convolution(monkeypatch, case, stored):
+    monkeypatch.setattr("emery.plan.lowering.winograd.best_tilings", lambda *_: None)
     channels, shape, attributes = CONVOLUTIONS[case]
     net, rank, weights = Net(), len(shape) - 2, small_integers(*shape)
     x = image_input(net, channels, rank)
@@ -64,26 +69,41 @@ def test_same_padding_with_dilation():
     assert check(np.ones((1, 1, 5), np.float32)).tolist() == [[[2, 2, 3, 2, 2]]]
 
 
-@pytest.mark.parametrize("outputs", [2, 4])
-def test_winograd_matrices_compute_a_correlation(outputs):
-    before, weights, after = matrices(outputs)
-    patch, taps = floats(outputs + 2).astype(float), floats(3).astype(float)
+@pytest.mark.parametrize("form", [(1, 1), (3, 2), (4, 2), (2, 3), (4, 3), (4, 4), (2, 5), (4, 5)])
+def test_winograd_matrices_compute_a_correlation(form):
+    tiling = Tiling(*form)
+    before, weights, after = tiling.matrices
+    patch, taps = floats(tiling.side).astype(float), floats(tiling.taps).astype(float)
     np.testing.assert_allclose(
         after @ ((weights @ taps) * (before @ patch)), np.correlate(patch, taps)
     )
 
 
-@pytest.mark.parametrize("outputs", [2, 4])
-@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 3, 0]])
-def test_winograd(monkeypatch, outputs, pads):
-    monkeypatch.setattr("emery.plan.lowering.winograd.best_outputs", lambda *_: outputs)
+# The filter, F(outputs, taps) for each of its axes, and the attributes.
+WINOGRAD = {
+    "small patches": ((3, 3), [(2, 3), (2, 3)], {"pads": [0, 2, 3, 0]}),
+    "large patches": ((3, 3), [(4, 3), (4, 3)], {"pads": [1] * 4}),
+    "one axis of two": ((3, 5), [(1, 1), (4, 5)], {"pads": [1, 2, 1, 2]}),
+    "dilated": ((2, 3), [(3, 2), (2, 3)], {"pads": [3] * 4, "dilations": [3, 2]}),
+    "long filter": ((11,), [(4, 4)], {"pads": [5, 5]}),
+    "long dilated filter": ((7,), [(4, 4)], {"pads": [9, 10], "dilations": [3]}),
+}
+
+
+@pytest.mark.parametrize("in_strips", [False, True])
+@pytest.mark.parametrize("case", WINOGRAD)
+def test_winograd(monkeypatch, case, in_strips):
+    taps, forms, attributes = WINOGRAD[case]
+    tilings = tuple(Tiling(*form) for form in forms)
+    monkeypatch.setattr("emery.plan.lowering.winograd.best_tilings", lambda *_: tilings)
+    monkeypatch.setattr("emery.plan.lowering.winograd._STRIP_BYTES", 1 if in_strips else 2**40)
     net = Net()
-    x = image_input(net, 21, 2)
-    y = net.Conv(x, floats(21, 21, 3, 3), floats(21), pads=pads)
-    check = checker(net.model(net.Relu(net.Add(y, x) if pads == [1] * 4 else y)), share=2e-5)
-    assert sum("Winograd" in step.name for step in check.model.steps) == 3
-    for batch, height, width in [(1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 17, 30), (0, 4, 4)]:
-        check(floats(batch, 21, height, width))
+    x = image_input(net, 21, len(taps))
+    y = net.Conv(x, floats(21, 21, *taps), floats(21), **attributes)
+    check = checker(net.model(net.Relu(net.Add(y, x) if case == "large patches" else y)), 2e-5)
+    assert sum("Winograd" in step.name for step in check.model.steps) == (1 if in_strips else 3)
+    for batch, *places in [(1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 137, 30), (0, 4, 4)]:
+        check(floats(batch, 21, *places[: len(taps)]))
 
 
 POOLS = [

@@ -19,7 +19,7 @@ from tests.support.trees import random_trees
 
 LARGEST = 60_000
 # A graph with one of these is compared with the interpreter alone.
-NOT_IN_ONNXRUNTIME = ("Affine", "ScaledTanh", "Swish", "Expm1")
+NOT_IN_ONNXRUNTIME = ("Affine", "ScaledTanh", "Swish", "Expm1", "CumProd")
 
 
 class Tensor(NamedTuple):
@@ -69,7 +69,7 @@ class Grower:
 
     def add_unary(self, x):
         kinds = "Relu Neg Abs Tanh Sigmoid Erf Gelu HardSwish LeakyRelu Elu Softplus Mish Identity"
-        kinds += " Sin Cos Atan Selu Celu Softsign HardSigmoid " + " ".join(NOT_IN_ONNXRUNTIME)
+        kinds += " Sin Cos Atan Selu Celu Softsign HardSigmoid Affine ScaledTanh Swish Expm1"
         kind = self.random.choice(kinds.split())
         attributes = {"alpha": 0.7, "beta": 1.2} if kind == "ScaledTanh" else {}
         operand = self.positive(x.name) if kind == "Expm1" else x.name
@@ -168,6 +168,25 @@ class Grower:
             np.int64([[-1], [0]]), self.net.Slice(self.net.Concat(batch, [1], axis=0), [0], [3])
         )
         return self.net.GatherND(x.name, rows, batch_dims=1), (2, *x.shape[1:])
+
+    def add_scatter(self, x):
+        """The first row is negated, or an axis's last place is copied to its first."""
+        net, axis = self.net, self.axis(x)
+        if self.random.random() < 0.5:
+            first = net.Slice(x.name, [0], [1], [0])
+            places = net.Unsqueeze(net.Range(0, net.Gather(net.Shape(first), 0), 1), [1])
+            return net.ScatterND(x.name, places, net.Neg(first)), x.shape
+        last = net.Slice(x.name, [-1], [1000], [axis])
+        return net.ScatterElements(x.name, net.Expand(0, net.Shape(last)), last, axis=axis), x.shape
+
+    def add_running(self, x):
+        kind = self.random.choice([self.net.CumSum, self.net.CumProd])
+        options = {name: self.random.randint(0, 1) for name in ("exclusive", "reverse")}
+        return self.net.Tanh(kind(self.positive(x.name), self.axis(x), **options)), x.shape
+
+    def add_attention(self, x):
+        scores = self.add_scores(x)
+        return scores and (self.net.MatMul(self.net.Softmax(scores[0]), x.name), x.shape)
 
     def add_binary(self, x):
         kind = self.random.choice(["Add", "Add", "Sub", "Mul", "Max", "Min"])
@@ -294,7 +313,7 @@ class Grower:
 
     def add_pad(self, x):
         axis, before, after = self.axis(x), self.random.randint(0, 2), self.random.randint(0, 2)
-        mode = self.random.choice(["constant", "constant", "edge"])  # `edge` is a NumPy step.
+        mode = self.random.choice(["constant", "constant", "edge"])
         y = self.net.Pad(
             x.name, [before, after], self.random.choice([None, 0.5]), [axis], mode=mode
         )
@@ -331,7 +350,7 @@ def test_random_graph_on_onednn(seed, threads):
 
 def test_the_graphs_cover_every_operator_that_has_a_kernel():
     used = {node.op_type for seed in range(300) for node in Grower(seed).net.nodes}
-    made = {"Forest"}  # By the composites that the graphs do use.
+    made = {"Forest", "Recurrence"}  # By the composites that the graphs do use.
     assert {name.removesuffix("ChannelsLast") for name in {*OPERATIONS, *LOWERINGS}} - made <= used
 
 

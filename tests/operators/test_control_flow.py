@@ -1,12 +1,15 @@
 """If, Loop and Scan, functions, sequences, and ranks that only a run can tell."""
 
+import signal
+import threading
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 import emery
-from tests.support.net import Net, assert_close, assert_matches_onnxruntime, floats
+from tests.support.net import Net, assert_close, assert_matches_onnxruntime, assert_native, floats
 
 backends = pytest.mark.parametrize("backend", ["native", "reference"])
 
@@ -42,6 +45,39 @@ def test_branches_are_compiled_with_the_weights_that_they_capture():
     model = assert_matches_onnxruntime(proto, *flags(x=floats(3, 8)), *flags(x=floats(0, 8)))
     assert [step.name for step in model.steps if step.executor != "native"] == ["Branch"]
     assert any(step.name == "MatMul+Relu" and "product" in step.nodes for step in model.steps)
+
+
+def test_branches_of_one_shape_never_leave_native_code():
+    net = Net()
+    x, flag = net.input("x", ["n", 8]), net.input("flag", [], bool)
+    product = branch("a", lambda b: b.Relu(b.MatMul(x, floats(8, 8))))
+    chosen = net.If(flag, then_branch=product, else_branch=branch("b", lambda b: b.Neg(x)))
+    assert_native(assert_matches_onnxruntime(net.model(net.Exp(chosen)), *flags(x=floats(3, 8))))
+
+
+def test_a_native_loop_that_swaps_its_states():
+    net = Net()
+    x, most = net.input("x", ["n", 4]), net.input("most", [], np.int64)
+    outer = net.Sigmoid(x)
+
+    def step(body, iteration, first, second):
+        mixed = body.Tanh(body.MatMul(body.Add(first, outer), floats(4, 4)))
+        return body.Less(iteration, 5), second, body.Softmax(mixed)
+
+    results = net.Loop(most, np.array(True), x, net.Neg(x), body=loop_body("a", 2, step), outputs=2)
+    feeds = ({"x": floats(3, 4), "most": np.array(most)} for most in (0, 1, 2, 99))
+    assert_native(assert_matches_onnxruntime(net.model(*results), *feeds))
+
+
+def test_a_signal_stops_an_endless_native_loop():
+    net = Net()
+    body = loop_body("a", 1, lambda b, _, state: (None, b.Neg(state)))
+    model = net.load(net.Loop(net.input("most", [], np.int64), None, floats(2), body=body))
+    assert_native(model)
+    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        model(2**62)
+    assert_close(model(3), -floats(2))
 
 
 def test_a_known_condition_leaves_no_branch():

@@ -32,9 +32,7 @@ def optimised(build, shape=(2, 4, 6, 6)):
         run_pass(graph)
         verify(graph)
         answers.append(
-            Program(plan_reference(graph), Host(PORTABLE, 1, None, None, None)).run(
-                feeds, {"n": shape[0]}
-            )
+            Program(plan_reference(graph), Host(PORTABLE, 1)).run(feeds, {"n": shape[0]})
         )
     for answer in answers:
         for result, wanted in zip(answer.values(), expected, strict=True):
@@ -94,6 +92,20 @@ def split_and_join(net, x):
     return conv(net, net.Concat(cut, net.Relu(left), axis=1))
 
 
+def digits(net, x):
+    """Some are outside 0 to 4."""
+    return net.Cast(net.Mul(x, 3.0), to=7)
+
+
+def one_hot_product(net, x, classes=range(5), table=None):
+    chosen = net.Equal(net.Unsqueeze(digits(net, x), [-1]), np.array(classes))
+    return net.MatMul(net.Cast(chosen, to=1), floats(5, 3) if table is None else table)
+
+
+def rows_of_table(net, x):
+    return net.Gather(floats(20, 6), digits(net, net.Tanh(x)))
+
+
 TWO_TRANSPOSES = {"Transpose": 2}
 FIRES = {
     "softmax": (lambda n, x: softmax(n, x, [-1], [3]), {"Softmax": 1}),
@@ -125,6 +137,10 @@ FIRES = {
     "gelu, gate halved": (lambda n, x: n.Mul(x, n.Mul(0.5, erf_gate(n, x))), {"Gelu": 1}),
     "gelu by tanh": (tanh_gelu, {"Gelu": 1}),
     "silu": (lambda n, x: n.Mul(n.Sigmoid(x), x), {"Swish": 1}),
+    "work on a table": (
+        lambda n, x: n.Exp(n.Add(rows_of_table(n, x), floats(6))),
+        {"Tanh": 1, "Mul": 1, "Cast": 1, "Gather": 1},
+    ),
     "layout through a gate": (
         squeeze_and_excite,
         {"Conv": 3, "ReduceMean": 1, "Sigmoid": 1, "Mul": 1, **TWO_TRANSPOSES},
@@ -144,6 +160,15 @@ FIRES = {
 def test_fires(case):
     build, left = FIRES[case]
     assert optimised(build) == left
+
+
+def test_a_product_with_one_hot_rows_is_a_gather():
+    assert "MatMul" not in optimised(one_hot_product)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_margins_that_repeat_the_data_are_gathered(mode):
+    assert "Pad" not in optimised(lambda n, x: n.Pad(x, [0, 1, 0, 3, 0, 2, 4, 0], mode=mode))
 
 
 def conv_read_twice(net, x):
@@ -169,7 +194,10 @@ DECLINES = {
     "scale along the batch": (lambda n, x: n.Mul(conv(n, x), floats(2, 1, 1, 1)), "Mul"),
     "infinite scale": (lambda n, x: n.Mul(conv(n, x), math.inf), "Mul"),
     "padding with ones": (lambda n, x: conv(n, n.Pad(x, [0, 0, 1, 1] * 2, 1.0)), "Pad"),
-    "reflected padding": (lambda n, x: conv(n, n.Pad(x, [0, 0, 1, 1] * 2, mode="reflect")), "Pad"),
+    "reflected padding": (
+        lambda n, x: conv(n, n.Pad(x, [0, 0, 1, 1] * 2, mode="reflect")),
+        "Gather",
+    ),
     "cropping": (lambda n, x: conv(n, n.Pad(x, [0, 0, -1, 0] * 2)), "Pad"),
     "padded batch": (lambda n, x: conv(n, n.Pad(x, [1, 0, 0, 0] * 2)), "Pad"),
     "norm over an inner axis": (lambda n, x: layer_norm(n, x, (2,)), "Sqrt"),
@@ -200,6 +228,12 @@ DECLINES = {
     "gate of another value": (lambda n, x: n.Mul(n.Sigmoid(n.Neg(x)), x), "Sigmoid"),
     "softmax over two sets of axes": (lambda n, x: softmax(n, x, [1], [2]), "Exp"),
     "softmax over two axes": (lambda n, x: softmax(n, x, [2, 3], [2, 3]), "Exp"),
+    "classes out of order": (lambda n, x: one_hot_product(n, x, [1, 0, 2, 3, 4]), "MatMul"),
+    "classes with an infinite weight": (
+        lambda n, x: one_hot_product(n, x, table=np.float32(np.diag([1, np.inf, 1, 1, 1]))),
+        "MatMul",
+    ),
+    "work that differs by position": (lambda n, x: n.Add(rows_of_table(n, x), floats(6, 1)), "Add"),
     "sigmoid is an output": (sigmoid_is_an_output, "Sigmoid"),
 }
 
@@ -221,6 +255,21 @@ def test_chains_and_residuals_join_their_producer():
         return [net.Relu(net.Add(net.Mul(net.MatMul(x, floats(8, 8)), floats(8)), x))]
 
     assert step_names(block) == ["MatMul+Mul+Add+Relu"]
+
+
+def test_work_after_a_reshape_joins_the_producer():
+    def reshaped(net, x):
+        rows = net.Reshape(net.MatMul(x, floats(8, 8)), [0, 5, 2, 4])
+        return [net.Relu(net.Add(rows, floats(2, 4)))]
+
+    assert step_names(reshaped) == ["MatMul+Add+Relu"]
+
+
+def test_parts_are_written_where_they_are_joined():
+    def joined(net, x):
+        return [net.Concat(net.MatMul(x, floats(8, 32)), net.MatMul(x, floats(8, 48)), axis=2)]
+
+    assert step_names(joined) == ["MatMul", "MatMul"]
 
 
 def test_a_value_that_others_read_ends_its_chain():

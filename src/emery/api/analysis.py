@@ -45,12 +45,3 @@ def engine(model: Model) -> dict[str, Any]:
         "target": "numpy" if "numpy" in settings.executors else settings.target.name,
         "threads": settings.threads,
     }
-
-
-def time_steps(model: Model, feeds: Mapping[str, Any]) -> list[tuple[str, float, Size]]:
-    """Run once, and give each step's name, seconds and FLOPs."""
-    program, arrays, sizes = model._prepare(feeds, model._usual.outputs)
-    seconds: list[float] = []
-    program.run(arrays, sizes, seconds)
-    pairs = zip(program.plan.steps, seconds, strict=True)
-    return [(step.name, took, dim.substitute(step.flops, sizes)) for step, took in pairs]

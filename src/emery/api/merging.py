@@ -8,6 +8,8 @@ from emery.ir.graph import Graph
 from emery.ir.requirements import Relation, Requirement
 from emery.ir.types import TensorType, Type
 
+_FACTORS = (2, 4, 8, 16, 32, 64, 128)
+
 
 def merge_symbols(
     inputs: Mapping[str, Type], graph: Graph, kept: Collection[str]
@@ -27,12 +29,36 @@ def merge_symbols(
                 }
                 replaced[name] = other
                 break
+        else:
+            replaced = _with_multiple(replaced, left, right, kept)
     return {
         name: TensorType(type_.dtype, tuple(dim.substitute(size, replaced) for size in type_.shape))
         if isinstance(type_, TensorType)
         else type_
         for name, type_ in inputs.items()
     }
+
+
+def _with_multiple(
+    replaced: dict[str, Size], left: Size, right: Size, kept: Collection[str]
+) -> dict[str, Size]:
+    """Sizes that were halved and doubled again meet if the input's has a power of 2 in it."""
+    names = dim.symbols_of([left, right])
+    if (
+        left == right
+        or len(names) != 1
+        or not names.isdisjoint(kept)
+        or dim.symbols_of([left]) != dim.symbols_of([right])
+    ):
+        return replaced
+    (name,) = names
+    for factor in _FACTORS:
+        multiple = {name: dim.symbol(name) // factor * factor}
+        if dim.substitute(left, multiple) == dim.substitute(right, multiple):
+            return {
+                key: dim.substitute(size, multiple) for key, size in replaced.items()
+            } | multiple
+    return replaced
 
 
 def _is_likely(item: Requirement, size: Size) -> bool:

@@ -71,13 +71,7 @@ class Variant:
 
     def graph(self) -> Graph:
         """A new copy of the graph that the plan is made from."""
-
-        def with_bodies(graph: Graph) -> Graph:
-            for node in self._prepared(graph).nodes:
-                node.attributes |= {name: with_bodies(body) for name, body in node.bodies.items()}
-            return graph
-
-        return with_bodies(self._build())
+        return self._prepared(self._build())
 
     def _build(self) -> Graph:
         symbols = dim.symbols_of(
@@ -105,21 +99,24 @@ class Variant:
             from emery.offload import offload_to_onednn  # Most programs never need the bindings.
 
             offload_to_onednn(graph, self._settings.threads, exclusively=not fallbacks)
+        for node in graph.nodes:
+            for body in node.bodies.values():
+                self._prepared(body)
         return graph
 
     def _compile(self) -> Program:
         inferred, self._graph = self._graph, None
-        program = self._link(inferred or self._build())
+        program = self._link(inferred or self._build(), False)
         for step in program.all_steps() if self._settings.prints_plan else ():
             print(f"{step.executor}: {step.name} {step.nodes}")
         return program
 
-    def _link(self, graph: Graph) -> Program:
+    def _link(self, graph: Graph, is_prepared: bool) -> Program:
         """For the model's graph, and for each body in it."""
         settings = self._settings
         with _compiling:
             self._source.files.check_unchanged()
-            graph = self._prepared(graph)
+            graph = graph if is_prepared else self._prepared(graph)
             is_reference = settings.executors == ("numpy",)
             plan = plan_reference(graph) if is_reference else plan_native(graph, settings.target)
             host = Host(

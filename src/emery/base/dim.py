@@ -59,7 +59,7 @@ class Symbolic:
 
         def replace(atom: Atom) -> Size:
             if atom.kind == "symbol":
-                return sizes[atom.text] if atom.text in sizes else _from_atom(atom)
+                return sizes[atom.text] if atom.text in sizes else from_atom(atom)
             if atom not in done:
                 parts = (
                     n if isinstance(n, int) else n.substitute(sizes, done) for n in atom.operands
@@ -125,7 +125,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 def symbol(name: str, limits: Bounds = (0, math.inf)) -> Symbolic:
     """Narrower `limits` let more be simplified. Whoever gives them must enforce them."""
-    return _from_atom(Atom(name, "symbol", (), limits))
+    return from_atom(Atom(name, "symbol", (), limits))
 
 
 def symbol_name(size: Size) -> str | None:
@@ -309,7 +309,7 @@ def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
         raise LimitError(f"a size expression is nested over {MAX_DEPTH} deep")
     low, high = limits
     limits = (low if abs(low) < _VAST else -math.inf, high if abs(high) < _VAST else math.inf)
-    return _from_atom(Atom(text, kind, (*operands,), limits, depth))
+    return from_atom(Atom(text, kind, (*operands,), limits, depth))
 
 
 def _atom_text(kind: str, operands: Shape, spell: Callable[[Size], str]) -> str:
@@ -350,7 +350,7 @@ def _as_atom(size: Size) -> Atom | None:
     return None
 
 
-def _from_atom(atom: Atom) -> Symbolic:
+def from_atom(atom: Atom) -> Symbolic:
     return Symbolic({(atom,): 1})
 
 

@@ -1,21 +1,19 @@
 """`emery bench`."""
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
 import emery
-from emery.api import analysis
+from emery.api import analysis, profiling
 from emery.cli import arrays, options
 from emery.cli.terminal import amount, say, show_json, show_table
 
 _LEAST_RUNS = 5
 _MOST_RUNS = 1_000_000
-
-Result = TypeVar("Result")
 
 
 def bench(
@@ -45,12 +43,12 @@ def bench(
         **time_runs(model, given, seconds),
     }
     if steps:
-        report["steps"] = _time_steps(model, given, seconds)
+        report |= _profile(model, given, seconds)
     if as_json:
         show_json(report)
         return
     if steps:
-        _show_steps(report["steps"])
+        _show_steps(report["steps"], report["peak"])
     shapes = ", ".join(f"{name} {list(shape)}" for name, shape in report["inputs"].items())
     say(f"inputs  {shapes}")
     say(f"engine  {report['target']}, threads: {report['threads']}")
@@ -60,36 +58,44 @@ def bench(
 
 
 def time_runs(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    def milliseconds() -> float:
+    model.run(feeds)  # The first run maps memory and warms the caches.
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < (_MOST_RUNS if time.perf_counter() < deadline else _LEAST_RUNS):
         started = time.perf_counter()
         model.run(feeds)
-        return 1e3 * (time.perf_counter() - started)
-
-    times = _repeat(milliseconds, seconds)
+        times.append(1e3 * (time.perf_counter() - started))
     fastest, median, p90 = np.percentile(times, (0, 50, 90)).tolist()
     return {"runs": len(times), "median_ms": median, "fastest_ms": fastest, "p90_ms": p90}
 
 
-def _repeat(measure: Callable[[], Result], seconds: float) -> list[Result]:
-    measure()  # The first run maps memory and warms the caches.
-    results: list[Result] = []
-    deadline = time.perf_counter() + seconds
-    while len(results) < (_MOST_RUNS if time.perf_counter() < deadline else _LEAST_RUNS):
-        results.append(measure())
-    return results
+def _profile(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+    peak = profiling.model_peak(model)
+    steps = [
+        {
+            "name": step.name,
+            "ms": 1e3 * step.seconds,
+            "flops": step.flops,
+            "bytes": step.bytes,
+            "share_of_peak": step.share_of(peak),
+        }
+        for step in profiling.profile_steps(model, feeds, seconds)
+    ]
+    return {"steps": steps, "peak": peak._asdict()}
 
 
-def _time_steps(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> list[dict]:
-    times = _repeat(lambda: [took for _, took, _ in analysis.time_steps(model, feeds)], seconds)
-    pairs = zip(analysis.time_steps(model, feeds), np.median(times, axis=0).tolist(), strict=True)
-    return [{"name": name, "ms": 1e3 * took, "flops": flops} for (name, _, flops), took in pairs]
+def _show_steps(steps: list[dict], peak: dict[str, float]) -> None:
+    def rates(step: dict) -> list[str]:
+        units = {"flops": "FLOP/s", "bytes": "B/s"}
+        return [
+            amount(1e3 * step[key] / step["ms"], unit) if step[key] * step["ms"] else ""
+            for key, unit in units.items()
+        ]
 
-
-def _show_steps(steps: list[dict]) -> None:
-    def rate(step: dict) -> str:
-        return (
-            amount(1e3 * step["flops"] / step["ms"], "FLOP/s") if step["flops"] * step["ms"] else ""
-        )
-
-    rows = ((n, step["name"], f"{step['ms']:.3f}", rate(step)) for n, step in enumerate(steps, 1))
-    show_table("Steps", (">#", "step", ">ms", ">rate"), rows)
+    rows = (
+        (number, step["name"], f"{step['ms']:.3f}", *rates(step), f"{step['share_of_peak']:.0%}")
+        for number, step in enumerate(steps, 1)
+    )
+    show_table("Steps", (">#", "step", ">ms", ">arithmetic", ">memory", ">of peak"), rows)
+    limits = amount(peak["flops_per_second"], "FLOP/s"), amount(peak["bytes_per_second"], "B/s")
+    say(f"peak    {limits[0]}, and {limits[1]} to main memory")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -73,8 +73,13 @@ class Code:
         return value if isinstance(value, Expr) else self.constant(value, I64)
 
     def lane_numbers(self, lanes: int, dtype: np.dtype = I64) -> Expr:
-        numbers = ", ".join(f"{type_text(dtype)} {lane}" for lane in range(lanes))
-        return Expr(self, dtype, lanes, f"<{numbers}>" if lanes > 1 else "0")
+        return self.vector(range(lanes), dtype)
+
+    def vector(self, integers: Sequence[int], dtype: np.dtype) -> Expr:
+        items = ", ".join(f"{type_text(dtype)} {number}" for number in integers)
+        return Expr(
+            self, dtype, len(integers), f"<{items}>" if len(integers) > 1 else str(integers[0])
+        )
 
     def variable(self, initial: Index) -> Variable:
         return Variable(self.index(initial))

@@ -18,6 +18,7 @@ from emery.base.dim import Shape, Size, Symbolic
 from emery.base.dtypes import F32, I64
 from emery.jit.code import Code, Routine
 from emery.jit.expr import Expr, Index
+from emery.jit.memory import Pointer
 from emery.jit.target import Target
 
 # buffers[0] points to three words: a `Fault`, the offending value and the limit it broke.
@@ -28,10 +29,15 @@ FAULT_WORDS = 3
 class Fault(IntEnum):
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
+    LENGTH = 3
+    UNSUITABLE_SIZES = 4  # The runtime knows which.
+    JUMP = 5  # No fault: the value is how many steps the executor skips, or goes back.
 
     def describe(self, value: int, limit: int) -> str:
         if self is Fault.INDEX_OUT_OF_RANGE:
             return f"index {value} is outside an axis of size {limit}"
+        if self is Fault.LENGTH:
+            return f"a sequence's length is outside 0 to {limit}: it is {value}"
         return "integer division by zero"
 
 
@@ -76,10 +82,14 @@ class KernelCode(Code):
                 self._sizes[size] = self._arguments[2 * len(self.operands) + len(self._sizes)]
         return self._sizes[size]
 
+    @property
+    def fault_record(self) -> Pointer:
+        return self.pointer(self._buffers[FAULT_BUFFER], I64)
+
     def fail_if(self, condition: Expr, fault: Fault, value: Index = 0, limit: Index = 0) -> None:
         """Report to Python and leave the kernel, since a native fault would end the process."""
         with self.when(condition):
-            record = self.pointer(self._buffers[FAULT_BUFFER], I64)
+            record = self.fault_record
             record[0], record[1], record[2] = int(fault), value, limit
             self.leave()
 

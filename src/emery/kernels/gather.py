@@ -1,15 +1,18 @@
-"""Copy elements chosen by indices, each checked against its axis."""
+"""Read or write elements chosen by indices, each checked against its axis."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
-from emery.jit.expr import select
+from emery.jit.expr import Index, select
+from emery.jit.memory import Pointer
 from emery.jit.target import Target
 from emery.kernels.convention import Access, Fault, Kernel, KernelCode
-from emery.kernels.loops import Rows
+from emery.kernels.formula import Formula
+from emery.kernels.loops import Lanes, Rows
 
 
 class IndexedAxis(NamedTuple):
@@ -18,28 +21,72 @@ class IndexedAxis(NamedTuple):
     stride: Size
 
 
+def _indexed(
+    lanes: Lanes, axes: Sequence[IndexedAxis], rows: Sequence[Pointer], steps: Sequence[Size]
+) -> Index:
+    """The offset into the table that the indices at `lanes` stand for."""
+    code = lanes.code
+    offset: Index = 0
+    for axis, row, step in zip(axes, rows, steps, strict=True):
+        given, size = row[lanes.start * code.size(step)].to(I64), code.size(axis.size)
+        index = select(given < 0, given + size, given)
+        code.fail_if(~index.is_index_below(size), Fault.INDEX_OUT_OF_RANGE, given, size)
+        offset += index * code.size(axis.stride)
+    return offset
+
+
+def _width(target: Target, index_steps: Sequence[Size]) -> int:
+    """A vector can be moved at once only if one index serves its whole row."""
+    return target.lanes if all(step == 0 for step in index_steps) else 1
+
+
 @dataclass(frozen=True)
 class Gather:
-    """Operands: the table, the output, and the indices for each of `axes`."""
+    """Operands: the table, the indices for each of `axes`, and the epilogue's."""
 
     shape: Shape
     table: Access
-    output: Access
     axes: tuple[IndexedAxis, ...]
+    epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        accesses = [self.table, self.output, *(axis.indices for axis in self.axes)]
+        accesses, own = [self.table, *(axis.indices for axis in self.axes)], 1 + len(self.axes)
+        code = KernelCode(target, [*(access.dtype for access in accesses), *self.epilogue.dtypes])
+        rows = Rows(
+            code, self.shape, [*(access.strides for access in accesses), *self.epilogue.strides]
+        )
+        width = _width(target, rows.steps[1:own])
+        for offsets, (lanes,) in rows.each(width=width):
+            table, *indices = map(operator.add, code.operands[:own], offsets)
+            found = lanes.load(
+                table + _indexed(lanes, self.axes, indices, rows.steps[1:own]), rows.steps[0]
+            )
+            self.epilogue.store(lanes, offsets[own:], found, rows.steps[own:])
+        return code.kernel(
+            "gather", rows.units, (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
+        )
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Operands: the table, the indices for each of `axes`, and the updates.
+
+    It is one unit of work, so that of several updates of one place the last always wins.
+    """
+
+    shape: Shape
+    table: Access
+    axes: tuple[IndexedAxis, ...]
+    updates: Access
+
+    def generate(self, target: Target) -> Kernel:
+        accesses = [self.table, *(axis.indices for axis in self.axes), self.updates]
         code = KernelCode(target, [access.dtype for access in accesses])
         rows = Rows(code, self.shape, [access.strides for access in accesses])
-        table_step, output_step, *index_steps = rows.steps
-        # A vector can be copied at once only if one index serves its whole row.
-        width = target.lanes if all(step == 0 for step in index_steps) else 1
-        for offsets, (lanes,) in rows.each(width=width):
-            source, output, *indices = map(operator.add, code.operands, offsets)
-            for axis, row, step in zip(self.axes, indices, index_steps, strict=True):
-                given, size = row[lanes.start * code.size(step)].to(I64), code.size(axis.size)
-                index = select(given < 0, given + size, given)
-                code.fail_if(~index.is_index_below(size), Fault.INDEX_OUT_OF_RANGE, given, size)
-                source += index * code.size(axis.stride)
-            lanes.store(output, lanes.load(source, table_step), output_step)
-        return code.kernel("gather", rows.units, (rows.unit_length // width + 4) * 4)
+        table_step, *index_steps, update_step = rows.steps
+        code.end = code.index(code.size(rows.units))
+        for offsets, (lanes,) in rows.each(width=_width(target, index_steps)):
+            table, *indices, updates = map(operator.add, code.operands, offsets)
+            place = table + _indexed(lanes, self.axes, indices, index_steps)
+            lanes.store(place, lanes.load(updates, update_step), table_step)
+        return code.kernel("scatter", 1, 1)

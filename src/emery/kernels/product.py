@@ -21,7 +21,7 @@ from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, vector_blocks
 from emery.kernels.panels import pack_panel
-from emery.kernels.tile import PREFETCH_SPACING, Tile, tile_routine
+from emery.kernels.tile import PART_DEPTH, PREFETCH_SPACING, Tile, tile_routine
 
 # A block, a group and the next group fit the smallest common L2 cache, 512 KiB.
 _BLOCK_BYTES = 256 * 1024
@@ -68,6 +68,15 @@ def _even_split(count: Size, most: Size) -> tuple[Size, Size]:
     return parts, dim.ceil_divide(count, dim.maximum(parts, 1))
 
 
+def _numbered(
+    code: KernelCode, walk: Walk, first: Index, count: Index
+) -> Iterator[tuple[Index, list[Index]]]:
+    number = code.variable(0)
+    for offsets in walk.each(first, first + count):
+        yield number.value, offsets
+        number.value += 1
+
+
 class _ProductCode:
     def __init__(self, spec: Product, target: Target) -> None:
         self.spec, self.tile = spec, spec.tile
@@ -91,6 +100,7 @@ class _ProductCode:
         self.batch_rank = len(spec.batch)
         row_strides = [strides[self.batch_rank :] for strides in spec.epilogue.row_strides]
         self.output_rows = Walk(self.code, spec.rows, row_strides)
+        self.output_tables = [self.code.stack_array(I64, self.tile.rows) for _ in row_strides]
 
     def generate(self) -> Kernel:
         spec, code, size = self.spec, self.code, self.code.size
@@ -111,12 +121,11 @@ class _ProductCode:
             for tile in code.loop(code.index(stop), first_tile):
                 first_row, rows = self._rows_of(tile)
                 self._fill_row_table(code.operands[0] + left, first_row, rows)
+                self._fill_output_table(outputs, first_row, rows)
                 for index in code.loop(panels):
                     share = (part * size(self.group_panels) + index) * size(self._prefetch_share)
                     self._multiply(rows, weights, index, upcoming + share)
-                    self._finish(
-                        outputs, first_row, rows, (first_panel + index) * self.tile.columns
-                    )
+                    self._finish(rows, (first_panel + index) * self.tile.columns)
         vectors = unit_tiles * self.group_panels * self.tile.rows * self.tile.vectors
         cycles = vectors * (self.taps * spec.depth // 2 + spec.epilogue.cycles)
         packing = 0 if spec.packed else self.group_panels * self.panel_size * F32.itemsize
@@ -186,8 +195,7 @@ class _ProductCode:
         if window and self.is_padded:
             corners = [along(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)]
         walk = Walk(code, spec.rows, [strides, *corners])
-        for row in code.loop(rows):
-            start, *corner = walk.offsets(first_row + row)
+        for row, (start, *corner) in _numbered(code, walk, first_row, rows):
             for tap, step, inside in self._taps(corner, window.rank if window else 0):
                 address = (left + (start + step)).address
                 if inside is not None:
@@ -213,9 +221,10 @@ class _ProductCode:
 
     def _multiply(self, rows: Index, group: _Group, panel: Index, prefetch: Expr) -> None:
         code = self.code
+        is_long = not dim.always_at_most(self.taps * self.spec.depth, PART_DEPTH)
         step = dim.ceil_divide(PREFETCH_SPACING, self.block_tiles) if self.spec.packed else 0
         code.call_void(
-            tile_routine(code.target, self.tile, dense_panel=self.spec.packed),
+            tile_routine(code.target, self.tile, self.spec.packed, is_long),
             rows,
             self.row_table,
             self.taps,
@@ -227,12 +236,17 @@ class _ProductCode:
             code.size(step),
         )
 
-    def _finish(self, batch: list[Index], first_row: Index, rows: Index, column: Index) -> None:
+    def _fill_output_table(self, batch: list[Index], first_row: Index, rows: Index) -> None:
+        for row, within in _numbered(self.code, self.output_rows, first_row, rows):
+            for table, outer, inner in zip(self.output_tables, batch, within, strict=True):
+                table[row] = outer + inner
+
+    def _finish(self, rows: Index, column: Index) -> None:
         code, columns = self.code, self._columns_from(column)
         unroll = self.tile.vectors if isinstance(columns, int) else 1
         for row in code.loop(rows):
-            within = self.output_rows.offsets(first_row + row)
-            offsets = [outer + inner for outer, inner in zip(batch, within, strict=True)]
+            pairs = zip(self.output_tables, self.spec.epilogue.row_strides, strict=True)
+            offsets = [table[row] if any(strides) else 0 for table, strides in pairs]
             sums = self.sums + (row * self.tile.columns - column)
             for block in vector_blocks(code, columns, column, unroll):
                 for lanes in block:

@@ -1,11 +1,14 @@
-"""Winograd's 3×3 convolution, F(m×m, 3×3): (m+2)² products for m² outputs, instead of 9·m².
+"""Winograd's convolution, F(m, r): m outputs of r taps from m+r-1 products, instead of m·r.
 
-Three steps: transform each (m+2)² patch of the input into planes of [patch][channel]; multiply
-each plane by its own transformed weights; transform the products back.
+Three steps: transform each patch of the input into planes of [patch][channel]; multiply each plane
+by its own transformed weights; transform the products back. One or two axes are transformed. A
+filter longer than r is a sum of parts, each m further on, so the products convolve the patches.
+Along an axis with dilation d, d patches interleave.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,49 +18,80 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
 from emery.base.window import Window
-from emery.jit.expr import Expr, Index, at_most, multiply_add, select
+from emery.jit.expr import Expr, Index, multiply_add, select
 from emery.jit.memory import Pointer
 from emery.jit.target import Target
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, offset, vectors
 
-# Where the polynomials are sampled, beside infinity. Points of like magnitude round better than
-# the textbook's 1 and 2, and these are exact in binary.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# By the side of a patch: where the polynomials are sampled, beside infinity. Of the points that are
+# exact in binary, these were found to magnify rounding errors least.
+_POINTS = {
+    1: (),
+    4: (0, 1, -1),
+    5: (0.375, -0.375, 1.25, -1.25),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    7: (0.375, -0.375, 0.875, -0.875, 1.75, -1.75),
+    8: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
 
 
 class Matrices(NamedTuple):
-    """outputs = output @ ((weights @ taps) * (input @ patch)), along each axis in turn."""
+    """outputs = output @ ((weights @ taps) * (input @ patch))"""
 
     input: np.ndarray
     weights: np.ndarray
     output: np.ndarray
 
 
-@functools.cache
-def matrices(outputs: int) -> Matrices:
-    """The Toom-Cook construction."""
-    points = np.array(_POINTS[outputs], float)
-    others = [np.delete(points, index) for index in range(len(points))]
+@dataclass(frozen=True)
+class Tiling:
+    """F(outputs, taps) along one axis. F(1, 1) leaves the axis as it is."""
 
-    def sampling(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+    outputs: int
+    taps: int
 
-    scales = [np.prod(point - rest) for point, rest in zip(points, others, strict=True)]
-    interpolation = [*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]]
-    weights = sampling(3) / np.array([*scales, 1])[:, None]
-    return Matrices(np.array(interpolation), weights, sampling(outputs).T)
+    @property
+    def side(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @functools.cached_property
+    def matrices(self) -> Matrices:
+        """The Toom-Cook construction."""
+        points = np.array(_POINTS[self.side], float)
+        others = [np.delete(points, index) for index in range(len(points))]
+
+        def sampling(terms: int) -> np.ndarray:
+            return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+        scales = [np.prod(point - rest) for point, rest in zip(points, others, strict=True)]
+        rows = [
+            *(np.append(np.poly(rest)[::-1], 0) for rest in others),
+            np.atleast_1d(np.poly(points))[::-1],
+        ]
+        weights = sampling(self.taps) / np.array([*scales, 1])[:, None]
+        return Matrices(np.array(rows), weights, sampling(self.outputs).T)
+
+    @property
+    def error_growth(self) -> float:
+        """The typical rounding error, as a multiple of a direct sum's with as many terms."""
+        patch, weights, output = (matrix**2 for matrix in self.matrices)
+        return math.sqrt((output @ (patch.sum(1) * weights.sum(1))).mean() / self.taps)
 
 
-def transform_weights(taps: np.ndarray, outputs: int, into: np.ndarray) -> None:
-    """From [9][anything] to [(outputs+2)²][anything]."""
-    along_one_axis = matrices(outputs).weights
-    np.matmul(np.kron(along_one_axis, along_one_axis).astype(F32), taps, out=into)
-
-
-def patch_grid(batch: Size, window: Window, outputs: int) -> Shape:
-    return (batch, *(dim.ceil_divide(size, outputs) for size in window.result))
+def over_patches(window: Window, tilings: Sequence[Tiling]) -> Window:
+    """The convolution that each plane undergoes."""
+    parts = tuple(
+        -(-taps // tiling.taps) for taps, tiling in zip(window.taps, tilings, strict=True)
+    )
+    axes = list(zip(window.result, window.dilations, tilings, strict=True))
+    result = tuple(dim.ceil_divide(size, tiling.outputs * d) * d for size, d, tiling in axes)
+    source = tuple(
+        n + (count - 1) * d for n, count, d in zip(result, parts, window.dilations, strict=True)
+    )
+    none = (0,) * window.rank
+    return Window(source, result, parts, window.strides, window.dilations, none, none)
 
 
 def _apply(matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
@@ -79,22 +113,55 @@ def _apply(matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
 
 def _transform(
     code: KernelCode,
-    matrix: np.ndarray,
+    matrices: Sequence[np.ndarray],
     load: Callable[[Index], Expr],
     store: Callable[[Index, Expr], None],
 ) -> None:
-    """matrix @ square @ matrix.T, on a square of vectors numbered row by row."""
-    results, side = matrix.shape
-    lanes = code.target.lanes
-    half = code.stack_array(F32, results * side * lanes)
-    for column in code.loop(side):
-        values = [load(column + row * side) for row in range(side)]
-        for row, value in enumerate(_apply(matrix, values)):
-            (half + column * lanes + row * side * lanes).store(value)
-    for line in code.loop(results):
-        values = [(half + line * (side * lanes) + i * lanes).load(lanes) for i in range(side)]
-        for i, value in enumerate(_apply(matrix, values)):
-            store(line * results + i, value)
+    """Apply each matrix along its axis of a block of vectors, numbered row by row."""
+    *first, last = (matrix for matrix in matrices if matrix.size > 1)
+    (results, width), lanes, lines = last.shape, code.target.lanes, len(first[0]) if first else 1
+    if first:
+        half = code.stack_array(F32, lines * width * lanes)
+        for column in code.loop(width):
+            values = [load(column + row * width) for row in range(first[0].shape[1])]
+            for row, value in enumerate(_apply(first[0], values)):
+                (half + column * lanes + row * width * lanes).store(value)
+    for line in code.loop(lines):
+        numbers = (line * width + column for column in range(width))
+        values = [(half + n * lanes).load(lanes) if first else load(n) for n in numbers]
+        for column, value in enumerate(_apply(last, values)):
+            store(line * results + column, value)
+
+
+def _patches(
+    code: KernelCode, grid: Shape, tilings: Sequence[Tiling], window: Window
+) -> Iterator[tuple[Index, Index, list[Index]]]:
+    """Loop over this call's patches: each one's number, its image, and its first position."""
+    rank = len(grid)
+    numbers = tuple(dim.product(grid[axis + 1 :]) for axis in range(rank))
+    walk = Walk(code, grid, [numbers, *(along(axis, rank) for axis in range(rank))])
+    for number, image, *places in walk.each(code.begin, code.end):
+        axes = zip(places, tilings, window.dilations, strict=True)
+        yield number, image, [at + at // d * ((tiling.outputs - 1) * d) for at, tiling, d in axes]
+
+
+def _places(
+    code: KernelCode, corner: Sequence[Index], sides: Sequence[int], window: Window, limits: Shape
+) -> Iterator[tuple[Index, list[Index], Expr | None]]:
+    """Loop over a patch's places: each one's number, its position, and whether it exists."""
+    if not sides:
+        yield 0, [], None
+        return
+    axis = len(sides) - 1
+    for number, position, exists in _places(code, corner, sides[:-1], window, limits):
+        for step in code.loop(sides[axis]):
+            at = code.index(corner[axis] + step * window.dilations[axis])
+            fits = at.is_index_below(code.size(limits[axis]))
+            yield (
+                number * sides[axis] + step,
+                [*position, at],
+                fits if exists is None else exists & fits,
+            )
 
 
 @dataclass(frozen=True)
@@ -104,7 +171,7 @@ class WinogradInput:
     `source` holds the strides of the batch and spatial axes. Channels are contiguous.
     """
 
-    outputs: int
+    tilings: tuple[Tiling, ...]
     batch: Size
     channels: int
     window: Window
@@ -112,30 +179,30 @@ class WinogradInput:
     plane_stride: Size
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelCode(target, [F32] * 3)
+        code, window = KernelCode(target, [F32] * 3), self.window
         source, zeros, planes = code.operands
-        side, window = self.outputs + 2, self.window
-        grid = patch_grid(self.batch, window, self.outputs)
-        pixels = code.stack_array(I64, side * side)
-        patches = Walk(code, grid, _patch_strides(grid, self.outputs, self.channels))
-        for start, image, top, left in patches.each(code.begin, code.end):
-            for row in code.loop(side):
-                y = code.index(top + row - code.size(window.pads_before[0]))
-                for column in range(side):
-                    x = code.index(left + column - code.size(window.pads_before[1]))
-                    height, width = map(code.size, window.source)
-                    inside = y.is_index_below(height) & x.is_index_below(width)
-                    pixel = source + offset(code, (image, y, x), self.source)
-                    pixels[row * side + column] = select(inside, pixel.address, zeros.address)
+        sides = [tiling.side for tiling in self.tilings]
+        grid = (self.batch, *over_patches(window, self.tilings).source)
+        pixels = code.stack_array(I64, math.prod(sides))
+        for number, image, first in _patches(code, grid, self.tilings, window):
+            corner = [
+                at - code.size(pad) for at, pad in zip(first, window.pads_before, strict=True)
+            ]
+            for place, position, exists in _places(code, corner, sides, window, window.source):
+                assert exists is not None
+                pixel = source + offset(code, (image, *position), self.source)
+                pixels[place] = select(exists, pixel.address, zeros.address)
             for lanes in vectors(code, self.channels):
-                self._transform(code, lanes, pixels, planes + start)
-        return code.kernel("winograd_input", patches.count, _cycles(side, self.channels, target))
+                self._transform(code, lanes, pixels, planes + number * self.channels)
+        return code.kernel(
+            "winograd_input", dim.product(grid), _cycles(self.tilings, self.channels, target)
+        )
 
     def _transform(self, code: KernelCode, lanes: Lanes, pixels: Pointer, planes: Pointer) -> None:
         stride = code.size(self.plane_stride)
         _transform(
             code,
-            matrices(self.outputs).input,
+            [tiling.matrices.input for tiling in self.tilings],
             load=lambda number: lanes.load(code.pointer(pixels[number], F32)),
             store=lambda number, value: lanes.store(planes + number * stride, value),
         )
@@ -145,7 +212,7 @@ class WinogradInput:
 class WinogradOutput:
     """Operands: the planes of products, `plane_stride` apart; the epilogue's."""
 
-    outputs: int
+    tilings: tuple[Tiling, ...]
     batch: Size
     filters: int
     window: Window
@@ -153,40 +220,36 @@ class WinogradOutput:
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelCode(target, [F32, *self.epilogue.dtypes])
-        outputs, filters = self.outputs, self.filters
-        grid = patch_grid(self.batch, self.window, outputs)
-        height, width = map(code.size, self.window.result)
-        patches = Walk(code, grid, _patch_strides(grid, outputs, filters))
-        for start, image, top, left in patches.each(code.begin, code.end):
+        code, window = KernelCode(target, [F32, *self.epilogue.dtypes]), self.window
+        sides, filters = [tiling.outputs for tiling in self.tilings], self.filters
+        grid = (self.batch, *over_patches(window, self.tilings).result)
+        for number, image, corner in _patches(code, grid, self.tilings, window):
             for lanes in vectors(code, filters):
-                self._transform(code, lanes, code.operands[0] + start)
-            for row in code.loop(at_most(height - top, outputs)):
-                for column in code.loop(at_most(width - left, outputs)):
-                    pixel = (image, top + row, left + column)
-                    offsets = [offset(code, pixel, s) for s in self.epilogue.row_strides]
-                    results = code.scratch + (row * outputs + column) * filters
+                self._transform(code, lanes, code.operands[0] + number * filters)
+            for place, position, exists in _places(code, corner, sides, window, window.result):
+                assert exists is not None
+                with code.when(exists):
+                    offsets = [
+                        offset(code, (image, *position), s) for s in self.epilogue.row_strides
+                    ]
                     for lanes in vectors(code, filters):
-                        self.epilogue.store(lanes, offsets, lanes.load(results))
-        scratch = outputs * outputs * filters * F32.itemsize
-        cycles = _cycles(outputs + 2, filters, target)
-        return code.kernel("winograd_output", patches.count, cycles, scratch)
+                        self.epilogue.store(
+                            lanes, offsets, lanes.load(code.scratch + place * filters)
+                        )
+        scratch = math.prod(sides) * filters * F32.itemsize
+        return code.kernel(
+            "winograd_output", dim.product(grid), _cycles(self.tilings, filters, target), scratch
+        )
 
     def _transform(self, code: KernelCode, lanes: Lanes, planes: Pointer) -> None:
         stride = code.size(self.plane_stride)
         _transform(
             code,
-            matrices(self.outputs).output,
+            [tiling.matrices.output for tiling in self.tilings],
             load=lambda number: lanes.load(planes + number * stride),
             store=lambda number, value: lanes.store(code.scratch + number * self.filters, value),
         )
 
 
-def _patch_strides(grid: Shape, outputs: int, channels: int) -> list[Shape]:
-    """For a patch's offset within a plane, its image, and its first output row and column."""
-    in_plane = (grid[1] * grid[2] * channels, grid[2] * channels, channels)
-    return [in_plane, along(0, 3), along(1, 3, outputs), along(2, 3, outputs)]
-
-
-def _cycles(side: int, channels: int, target: Target) -> int:
-    return 5 * side * side * (channels // target.lanes + 1)
+def _cycles(tilings: Sequence[Tiling], channels: int, target: Target) -> int:
+    return 5 * math.prod(tiling.side for tiling in tilings) * (channels // target.lanes + 1)

@@ -54,34 +54,44 @@ def attend(
     scale: float | None = None,
     softcap: float = 0.0,
     bias: Term | None = None,
-    normalise: Callable[[Term], Term] = lambda scores: scores.then("Softmax"),
+    normalise: Callable[[Term], Term] | None = None,
 ) -> Attended:
     """All are [batch][heads][length][size]. Neighbouring query heads may share a key and value."""
     for x in (query, key, value):
         check_rank(x.value, 4, 4)
     (batch, heads, length, size), (shared, span) = query.shape, key.shape[1:3]
-
-    def times(left: Term, right: Term) -> Term:
-        """Heads that share their right matrix are just more rows of the left one."""
-        if heads == shared:
-            return left @ right
-        rows = left.shaped(batch, shared, heads // shared * length, left.shape[3]) @ right
-        return rows.shaped(batch, heads, length, right.shape[3])
-
-    product = times(query, key.transposed(0, 1, 3, 2))
-    if scale is None:
-        scaled = product / Term(query.build, query.build.size(size)).to(product.value.dtype).then(
-            "Sqrt"
-        )
-    else:
-        scaled = product * scale
-    capped = (scaled / softcap).then("Tanh") * softcap if softcap > 0 else scaled
-    masked = capped.plus(bias)
     if bias is not None:
         with query.build.requiring("Attention") as constraints:
             constraints.broadcast_to(bias.shape, (batch, heads, length, span), "the mask")
-    shares = normalise(masked)
-    return Attended(times(shares, value), [scaled, capped, masked, shares])
+
+    def grouped(x: Term) -> Term:
+        """Heads that share a key and value get an axis of their own."""
+        if heads == shared or len(x.shape) < 3:
+            return x
+        *outer, count, rows, columns = x.shape
+        if count == 1:
+            return x.shaped(*outer, count, 1, rows, columns)
+        return x.then("Expand", [heads, 1, 1]).shaped(
+            *outer, shared, heads // shared, rows, columns
+        )
+
+    def by_head(x: Term) -> Term:
+        return x if heads == shared else x.shaped(batch, heads, length, x.shape[-1])
+
+    def repeating(x: Term) -> Term:
+        return x if heads == shared else x.then("Unsqueeze", [2])
+
+    product = grouped(query) @ repeating(key.transposed(0, 1, 3, 2))
+    if scale is None:
+        features = Term(query.build, query.build.size(size)).to(product.value.dtype)
+        scaled = product / features.then("Sqrt")
+    else:
+        scaled = product * scale
+    capped = (scaled / softcap).then("Tanh") * softcap if softcap > 0 else scaled
+    masked = capped if bias is None else capped + grouped(bias)
+    shares = grouped(normalise(by_head(masked))) if normalise else masked.then("Softmax")
+    stages = [by_head(stage) for stage in (scaled, capped, masked, shares)]
+    return Attended(by_head(shares @ repeating(value)), stages)
 
 
 def as_bias(allowed: Term, dtype: np.dtype, forbidden: float = -math.inf) -> Term:

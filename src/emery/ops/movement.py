@@ -31,6 +31,7 @@ from emery.ops.table import moves_sizes, operator, shortcut
 # Exporters write "to the end" as the largest 32- or 64-bit integer.
 _ENDS_32 = (2**31 - 1, -(2**31) + 1, -(2**31))
 _BEYOND_ANY_SIZE = 2**62
+_VAST_END = 10**7
 
 
 def permutation(perm: Sequence[int] | None, rank: int) -> tuple[int, ...]:
@@ -135,7 +136,7 @@ def take_slice(
 
 
 @shortcut("Slice")
-def _count_from_the_front(
+def _with_plainer_limits(
     build: Builder,
     x: Value,
     starts: Value,
@@ -143,20 +144,32 @@ def _count_from_the_front(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value | None:
-    """In `x[-n:]`, a symbolic n of zero would mean the whole axis, which keeps sizes apart."""
+    """Freak cases would keep sizes apart: `x[-n:]` with no `n`, or an axis beyond a vast end."""
     listed = known_integers(axes) if axes else range(len(starts.sizes or ()))
-    if starts.array is not None or not starts.sizes or listed is None or starts.dtype != I64:
+    if not starts.sizes or not ends.sizes or listed is None or starts.dtype != I64:
         return None
     if len(listed) != len(starts.sizes) or (steps and set(known_integers(steps) or [0]) != {1}):
         return None
-    moved = [
-        dim.maximum(x.shape[axis] + start, 0)
-        if dim.bounds(start)[0] < 0 == dim.bounds(start)[1]
-        and build.may_take_as_at_least(-start, 1)
-        else start
-        for axis, start in zip(resolve_axes(listed, x.rank), starts.sizes, strict=True)
-    ]
-    return None if moved == starts.sizes else build.op("Slice", x, moved, ends, axes, steps)
+
+    def from_the_front(start: Size, size: Size) -> Size:
+        counts_back = dim.bounds(start)[0] < 0 == dim.bounds(start)[1]
+        return (
+            dim.maximum(size + start, 0)
+            if counts_back and build.may_take_as_at_least(-start, 1)
+            else start
+        )
+
+    def endless(end: Size, size: Size) -> Size:
+        is_vast = (
+            isinstance(end, int) and _VAST_END <= end < _BEYOND_ANY_SIZE and end not in _ENDS_32
+        )
+        return _BEYOND_ANY_SIZE if is_vast and build.may_take_as_at_least(end - size, 0) else end
+
+    sizes = [x.shape[axis] for axis in resolve_axes(listed, x.rank)]
+    limits = [*map(from_the_front, starts.sizes, sizes)], [*map(endless, ends.sizes, sizes)]
+    if limits == (starts.sizes, ends.sizes) or ends.dtype != I64 or len(ends.sizes) != len(sizes):
+        return None
+    return build.op("Slice", x, *limits, axes, steps)
 
 
 def _even_parts(size: Size, count: int) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import BOOL, F32, FLOATS, I32, PLAIN, short_name
+from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, PLAIN, short_name
 from emery.base.errors import DtypeMismatchError, ExecutionError
 from emery.ir.builder import Builder
 from emery.ir.graph import Value
@@ -57,7 +57,11 @@ def random_normal_like(
     scale: float = 1.0,
     seed: Seed = None,
 ) -> ndarray:
-    return generator(seed).standard_normal(x.shape) * scale + mean
+    source = generator(seed)
+    is_short = (
+        isinstance(source, np.random.Generator) and (x.dtype if dtype is None else dtype) != F64
+    )
+    return source.standard_normal(x.shape, *[F32] * is_short) * scale + mean
 
 
 @operator("RandomUniformLike", _like(FLOATS), Trait.RANDOM)

@@ -1,12 +1,12 @@
 """RNN, GRU and LSTM: one product for all the inputs, and then a `Recurrence` in each direction."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from emery.base.cells import GATES, Activation, Cell
 from emery.base.dim import Size
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ExecutionError, ModelError
@@ -37,24 +37,7 @@ _ACTIVATIONS = {
     "ScaledTanh": ("alpha", "beta"),
     "HardSigmoid": ("alpha", "beta"),
 }
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
-
-
-class Activation(NamedTuple):
-    name: str
-    attributes: tuple[tuple[str, Any], ...]
-
-
-@dataclass(frozen=True)
-class Cell:
-    """`variant` is `linear_before_reset` for a GRU, and `input_forget` for an LSTM."""
-
-    kind: str
-    activations: tuple[Activation, ...]
-    clip: float | None
-    variant: bool
-    backwards: bool
 
 
 def _recurrence_types(
@@ -205,7 +188,7 @@ def _layer(
 
 def _check(build: Builder, kind: str, given: _Inputs, ways: int, width: Size) -> None:
     common_dtype([value for value in given if value is not given.lengths], FLOATS)
-    (_, batch, features), gates = given.x.shape, _GATES[kind] * width
+    (_, batch, features), gates = given.x.shape, GATES[kind] * width
     with build.requiring(kind) as constraints:
         check_shape(constraints, given.weights, ways, gates, features)
         check_shape(constraints, given.recurrence, ways, gates, width)

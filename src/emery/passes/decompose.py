@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from emery.base.dim import product
+from emery.base import dim
+from emery.base.dim import Size, product
 from emery.base.dtypes import F32, F64, INTEGERS
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter
-from emery.ops.terms import Term
+from emery.ops.movement import pad_margins
+from emery.ops.terms import Term, positions
 
 
 def _gemm(build: Rewriter, node: Node) -> Value:
@@ -134,6 +136,42 @@ def decompose(rewriter: Rewriter, node: Node) -> Value | None:
     return _DECOMPOSITIONS[node.op.name](rewriter, node)
 
 
+def decompose_padding(rewriter: Rewriter, node: Node) -> Value | None:
+    """Margins that repeat the data are gathered from it."""
+    mode = node.attributes["mode"] if node.op.name == "Pad" else "constant"
+    margins = mode != "constant" and pad_margins(
+        node.operands[0], node.operands[1], node.optional_input(3)
+    )
+    if not margins or any(dim.bounds(side)[0] < 0 for margin in margins for side in margin):
+        return None
+    x = Term(rewriter, node.operands[0])
+    for axis, (before, after) in enumerate(margins):
+        size = x.shape[axis]
+        sides = [
+            [
+                x.then(
+                    "Gather",
+                    _repeated(positions(rewriter, n) + rewriter.size(first), size, mode),
+                    axis=axis,
+                )
+            ]
+            * (n != 0)
+            for first, n in ((-before, before), (size, after))
+        ]
+        x = x.with_("Concat", *sides[0], x, *sides[1], axis=axis)
+    return x.value
+
+
+def _repeated(places: Term, size: Size, mode: str) -> Term:
+    """For places beyond either end of an axis, those that they repeat."""
+    last = places.build.size(size - 1)
+    if mode == "edge":
+        return places.then("Min", last).then("Max", 0)
+    period = places.build.size(dim.maximum(size if mode == "wrap" else 2 * size - 2, 1))
+    within = places.then("Mod", period)
+    return within if mode == "wrap" else within.then("Min", within.with_("Sub", period, within))
+
+
 def decompose_quantisation(rewriter: Rewriter, node: Node) -> Value | None:
     if node.op.name not in ("QuantizeLinear", "DequantizeLinear") or node.attributes["block_size"]:
         return None
@@ -147,4 +185,4 @@ def decompose_quantisation(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 DECOMPOSED = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")
-RULES = (decompose, decompose_quantisation)
+RULES = (decompose, decompose_padding, decompose_quantisation)

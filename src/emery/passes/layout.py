@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emery.base import dim
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter
@@ -70,11 +71,20 @@ def sink_through_elementwise(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(rewriter.op(node.op.name, *inputs, **node.attributes), found.order)
 
 
+def _mostly_aligned(node: Node, order: Sequence[int]) -> bool:
+    """A part in another layout is rearranged by the copy that joins it, at no further cost."""
+    lengths = [
+        (value.shape[node.attributes["axis"]], _is_aligned(value, order)) for value in node.operands
+    ]
+    balance = sum(length if is_aligned else -length for length, is_aligned in lengths)
+    return dim.always_at_most(0, balance)
+
+
 def sink_through_concat(rewriter: Rewriter, node: Node) -> Value | None:
     if node.op.name != "Concat":
         return None
     found = next(filter(None, map(_transposed, node.operands)), None)
-    if not found or not all(_is_aligned(value, found.order) for value in node.operands):
+    if not found or not _mostly_aligned(node, found.order):
         return None
     inputs = [_untranspose(rewriter, value, found.order) for value in node.operands]
     joined = rewriter.op("Concat", *inputs, axis=found.order[node.attributes["axis"]])
@@ -126,22 +136,32 @@ def sink_through_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(reduced, _inverse(_inverse(left)))
 
 
-def lift_reshape_over_scalars(rewriter: Rewriter, node: Node) -> Value | None:
-    """Apply `f(Reshape(x), scalars)` before the Reshape, where it can join the kernel of `x`."""
-    if Trait.ELEMENTWISE not in node.op.traits:
+def sink_through_gather(rewriter: Rewriter, node: Node) -> Value | None:
+    found = _transposed(node.operands[0]) if node.op.name == "Gather" else None
+    if not found or node.operands[1].rank != 1:
         return None
-    varying = [value for value in node.operands if value.scalar is None]
-    if len(varying) != 1 or varying[0].shape != node.output.shape:
+    axis = found.order[node.attributes["axis"]]
+    return rewriter.transpose(
+        rewriter.op("Gather", found.source, node.operands[1], axis=axis), found.order
+    )
+
+
+def sink_through_reshape(rewriter: Rewriter, node: Node) -> Value | None:
+    """One that only adds or drops axes of size 1, as around a convolution of one dimension."""
+    found = _transposed(node.operands[0]) if node.op.name == "Reshape" else None
+    shape = node.output.shape
+    long_axes = [axis for axis in found.order if found.source.shape[axis] != 1] if found else []
+    if not found or [found.source.shape[axis] for axis in long_axes] != [
+        n for n in shape if n != 1
+    ]:
         return None
-    reshape = varying[0].producer
-    if not reshape or reshape.op.name != "Reshape" or not rewriter.has_one_use(varying[0]):
-        return None
-    inputs = [
-        reshape.operands[0] if value is varying[0] else value and rewriter.reshape(value, ())
-        for value in node.inputs
-    ]
-    result = rewriter.op(node.op.name, *inputs, **node.attributes)
-    return rewriter.reshape(result, node.output.shape)
+    # The long axes keep their order in memory, and take the places that they have in the result.
+    places = [axis for axis, size in enumerate(shape) if size != 1]
+    order = [*range(len(shape))]
+    for place, rank in zip(places, _inverse(_inverse(long_axes)), strict=True):
+        order[place] = places[rank]
+    stored = rewriter.reshape(found.source, [shape[axis] for axis in _inverse(order)])
+    return rewriter.transpose(stored, order)
 
 
 RULES = (
@@ -151,5 +171,6 @@ RULES = (
     sink_through_cut,
     sink_through_pad,
     sink_through_reduction,
-    lift_reshape_over_scalars,
+    sink_through_gather,
+    sink_through_reshape,
 )

@@ -29,13 +29,19 @@ def _halved_products(curve: Pattern) -> tuple[Pattern, ...]:
     )
 
 
-_CUBIC = call("Add", "x", call("Mul", call("Mul", call("Mul", "x", "x"), "x"), 0.044715))
+_CUBES = (
+    call("Mul", call("Mul", call("Mul", "x", "x"), "x"), 0.044715),
+    call("Mul", call("Mul", call("Mul", "x", 0.044715), "x"), "x"),
+)
+_TANH_CURVES = [
+    call("Tanh", call("Mul", call("Add", "x", c), math.sqrt(2 / math.pi))) for c in _CUBES
+]
 _GELUS = {
     "none": (
         *_halved_products(call("Erf", call("Div", "x", math.sqrt(2)))),
         *_halved_products(call("Erf", call("Mul", "x", math.sqrt(0.5)))),
     ),
-    "tanh": _halved_products(call("Tanh", call("Mul", _CUBIC, math.sqrt(2 / math.pi)))),
+    "tanh": tuple(pattern for curve in _TANH_CURVES for pattern in _halved_products(curve)),
 }
 _SHIFTED = call("Sub", "x", call("ReduceMax", "x", "peak_axes", name="peak"))
 _POWERS = call("Exp", _SHIFTED)

@@ -53,6 +53,15 @@ class Epilogue:
             inputs = (self._numbers[result], self._number(operand))
             self._numbers[result] = self._add(Term(operation, result.dtype, inputs, ()))
 
+    def with_views(self) -> "Epilogue":
+        """Find the operands now, since those that are sizes take steps to write."""
+        made = {node.output for node in self._group.nodes}
+        for node in self._group.nodes:
+            for value in node.operands if node is not self._group.anchor else ():
+                if value not in made:
+                    self._number(value)
+        return self
+
     def start_from_position(self) -> None:
         """Let the anchor's result be the position along the output."""
         self._terms[0] = self._terms[0]._replace(kind=Leaf.POSITION)
@@ -63,14 +72,18 @@ class Epilogue:
         order: Sequence[int] | None = None,
     ) -> tuple[Formula, list[View]]:
         """The formula and its operands, which `arrange` takes from the output's axes to the
-        kernel's. `order` is the layout of the output."""
+        kernel's. With an `order` the output is dense, in that layout."""
         for node in self._group.nodes:
             if node is not self._group.anchor:
                 inputs = tuple(value and self._number(value) for value in node.inputs)
                 term = Term(node.op.name, node.output.dtype, inputs, (*node.attributes.items(),))
                 self._numbers[node.output] = self._add(term)
         views = [view.broadcast(self.output.shape) for view in self._operands]
-        views = list(map(arrange, [*views, self._steps.result(self.output, order)]))
+        steps = self._steps
+        result = (
+            steps.placed_result(self.output) if order is None else steps.result(self.output, order)
+        )
+        views = list(map(arrange, [*views, result]))
         return Formula(tuple(self._terms), tuple(view.access for view in views)), views
 
     def _number(self, value: Value) -> int:

@@ -8,6 +8,7 @@ from emery.jit.target import PORTABLE, Target
 from emery.kernels.formula import Elementwise
 from emery.ops.spatial import CHANNELS_LAST
 from emery.passes.fusion import Group, fuse
+from emery.plan import attention, control
 from emery.plan.arena import assign_slots
 from emery.plan.epilogue import Epilogue, can_inline
 from emery.plan.lowering import lowering_of
@@ -16,10 +17,9 @@ from emery.plan.steps import Steps
 
 
 def plan_native(graph: Graph, target: Target) -> Plan:
-    """Kernels wherever there are any. The graph must have been optimised."""
+    """Kernels wherever there are any. The graph and its bodies must have been optimised."""
     steps = Steps(graph, target)
-    for group in fuse(graph, can_inline, _takes_epilogue):
-        _lower(steps, group)
+    _lower_graph(steps, graph)
     return _finish(graph, steps)
 
 
@@ -37,13 +37,24 @@ def _takes_epilogue(node: Node) -> bool:
     return bool(lowering and lowering.takes_epilogue)
 
 
+def _lower_graph(steps: Steps, graph: Graph) -> None:
+    for chain in attention.chained(graph, fuse(graph, can_inline, _takes_epilogue)):
+        nodes = [node for group in chain for node in group.nodes]
+        name = "+".join(node.op.name.removesuffix(CHANNELS_LAST) for node in nodes)
+        steps.begin(name, nodes, [value for node in nodes for value in node.operands])
+        if len(chain) > 1:
+            attention.lower(steps, chain)
+        else:
+            _lower(steps, *chain)
+
+
 def _lower(steps: Steps, group: Group) -> None:
-    name = "+".join(node.op.name.removesuffix(CHANNELS_LAST) for node in group.nodes)
-    steps.begin(name, group.nodes, [value for node in group.nodes for value in node.operands])
     results = group.nodes[-1].outputs
     if group.anchor is None:
         formula, operands = Epilogue(steps, group).finish()
         steps.run(Elementwise(results[0].shape, formula), operands)
+    elif control.is_native(group.anchor):
+        control.lower(steps, group.anchor, _lower_graph)
     elif (lowering := lowering_of(group.anchor)) is None:
         steps.run_in_numpy(group.anchor)
     elif all(value.size == 0 for value in results):

@@ -1,5 +1,6 @@
 """A plan: stages that run in order, each one NumPy step or one native call of many steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,11 +30,17 @@ class NativeStep:
     kernel: Kernel
     operands: list[View]
     flops: Size = 0
+    requirements: Sequence[Requirement] = ()  # The step runs, and fails, only if one is broken.
     executor = "native"
 
     @property
     def buffers(self) -> list[Buffer]:
         return [view.buffer for view in self.operands]
+
+    @property
+    def traffic(self) -> list[Size]:
+        """The bytes of each operand."""
+        return [view.reached_bytes for view in dict.fromkeys(self.operands)]
 
 
 @dataclass(eq=False)
@@ -57,6 +64,10 @@ class NumpyStep:
     @property
     def buffers(self) -> list[Buffer]:
         return [port for port in (*self.inputs, *self.outputs) if isinstance(port, Buffer)]
+
+    @property
+    def traffic(self) -> list[Size]:
+        return [buffer.nbytes for buffer in self.buffers if not buffer.is_boxed]
 
 
 @dataclass(eq=False)

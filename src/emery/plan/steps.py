@@ -1,6 +1,8 @@
 """The state of planning: where each value lies, and the steps so far."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +11,7 @@ import numpy as np
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.ir.graph import Graph, Node, Value
+from emery.ir.requirements import Requirement
 from emery.jit.target import Target
 from emery.kernels.convention import Kernel, Spec
 from emery.kernels.formula import Elementwise, Formula, Leaf, Term
@@ -23,14 +26,27 @@ def _exposed(value: Value) -> Buffer:
     return Buffer(value.dtype, value.shape, exposed=True, is_boxed=value.boxed is not None)
 
 
+def _convolutions_after(graph: Graph) -> dict[Node, int]:
+    """For each node, the most convolutions that its result passes through."""
+    counts = dict.fromkeys(graph.nodes, 0)
+    for node in reversed(graph.nodes):
+        through = counts[node] + node.op.name.startswith("Conv")
+        for producer in filter(None, (value.producer for value in node.operands)):
+            counts[producer] = max(counts.get(producer, 0), through)
+    return counts
+
+
 class Steps:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.target = target
         self.users = graph.users()
+        self.convolutions_after = _convolutions_after(graph)
         self.steps: list[NativeStep | NumpyStep] = []
         self.inputs = {value.name: _exposed(value) for value in graph.inputs}
         self._views = {value: self.inputs[value.name].view for value in graph.inputs}
         self._dense: dict[View, View] = {}
+        self._places: dict[Value, View] = {}
+        self._bound = dim.symbols_of(size for value in graph.inputs for size in value.shape)
         self._kernels: dict[Spec, Kernel] = {}
         # The source nodes of views, which are credited to the steps that read them.
         self._view_origins: dict[Value, tuple[str, ...]] = {}
@@ -43,7 +59,22 @@ class Steps:
         origins += [origin for node in nodes for origin in node.origins]
         self._name, self._origins = name, tuple(dict.fromkeys(origins))
 
+    @contextmanager
+    def inside(self, body: Graph, arguments: Sequence[View]) -> Iterator[None]:
+        """Plan a body here. It may never run, so no copy that it makes is used after it."""
+        outer = self._name, self._origins, self._dense
+        self._dense = {}
+        self.users |= body.users()
+        self.convolutions_after |= _convolutions_after(body)
+        for value, view in zip(body.inputs, arguments, strict=True):
+            self._views[value] = view.regrouped(value.shape) if view.shape != value.shape else view
+        yield
+        self._name, self._origins, self._dense = outer
+
     # Values
+
+    def lies_in(self, value: Value, buffer: Buffer) -> bool:
+        return value in self._views and self._views[value].buffer is buffer
 
     def view(self, value: Value) -> View:
         if value not in self._views:
@@ -61,6 +92,37 @@ class Steps:
         stored = Buffer(value.dtype, tuple(value.shape[axis] for axis in order)).view
         self._views[value] = stored.transposed(np.argsort(order).tolist())
         return self._views[value]
+
+    def placed_result(self, value: Value) -> View:
+        """Like `result`, but inside the Concat that joins `value`, if there is one."""
+        chain = [value]  # Each is a part of the next.
+        while chain[-1] not in self._places and (join := self._join_of(chain[-1])):
+            chain.append(join.output)
+        if chain[-1] not in self._places:
+            self._places[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
+        for whole, part in itertools.pairwise(reversed(chain)):
+            join = whole.producer
+            assert join
+            parts = self._places[whole].parts(join.attributes["axis"], join.operands)
+            self._places[part] = parts[join.operands.index(part)]
+        self._views[value] = self._places[value]
+        return self._views[value]
+
+    def _join_of(self, value: Value) -> Node | None:
+        join = next((user for user in self.users.get(value, ()) if user.op.name == "Concat"), None)
+        if not join or not dim.symbols_of(join.output.shape) <= self._bound | dim.symbols_of(
+            value.shape
+        ):
+            return None
+        axis, whole = join.attributes["axis"] % value.rank, join.output.shape
+        fits = all(
+            a == b for at, (a, b) in enumerate(zip(value.shape, whole, strict=True)) if at != axis
+        )
+        # Rows shorter than a vector are written faster where they follow each other.
+        is_narrow = axis == value.rank - 1 and dim.always_at_most(
+            value.shape[-1], self.target.lanes - 1
+        )
+        return join if fits and not is_narrow else None
 
     def constant(self, array: np.ndarray) -> View:
         return self.made_at_load(array.dtype, array.shape, partial(np.copyto, src=array))
@@ -118,11 +180,23 @@ class Steps:
 
     # Steps
 
-    def run(self, spec: Spec, operands: Sequence[View], part: str = "", flops: Size = 0) -> None:
+    def run(
+        self,
+        spec: Spec,
+        operands: Sequence[View],
+        part: str = "",
+        flops: Size = 0,
+        *,
+        requirements: Sequence[Requirement] = (),
+        position: int | None = None,
+    ) -> None:
         if spec not in self._kernels:
             self._kernels[spec] = spec.generate(self.target)
         name = f"{self._name} ({part})" if part else self._name
-        self.steps.append(NativeStep(name, self._origins, self._kernels[spec], [*operands], flops))
+        step = NativeStep(
+            name, self._origins, self._kernels[spec], [*operands], flops, requirements
+        )
+        self.steps.insert(len(self.steps) if position is None else position, step)
 
     def run_in_numpy(self, node: Node) -> None:
         inputs = [value and self.port(value) for value in node.inputs]

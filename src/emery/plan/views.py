@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
+from emery.ir.graph import Value
 from emery.kernels.convention import Access
 from emery.kernels.loops import coalesce
 
@@ -65,6 +67,13 @@ class View:
         return Access(self.dtype, self.strides)
 
     @property
+    def reached_bytes(self) -> Size:
+        """At most. A view that a kernel walks in its own way has strides for other axes."""
+        pairs = itertools.zip_longest(self.shape, self.strides[: len(self.shape)])
+        elements = dim.product(size for size, stride in pairs if stride != 0)
+        return dim.minimum(elements * self.dtype.itemsize, self.buffer.nbytes)
+
+    @property
     def is_dense(self) -> bool:
         shape, (strides,) = coalesce(self.shape, [self.strides])
         return shape == (1,) or strides == (1,)
@@ -87,6 +96,14 @@ class View:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step
         return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])
+
+    def parts(self, axis: int, values: Sequence[Value]) -> list[View]:
+        """Cut into neighbours, each as long on `axis` as one of `values`."""
+        lengths = [value.shape[axis] for value in values]
+        starts = itertools.accumulate(lengths, initial=0)
+        return [
+            self.cut(axis, start, length) for start, length in zip(starts, lengths, strict=False)
+        ]
 
     def broadcast(self, shape: Shape) -> View:
         added = len(shape) - len(self.shape)

@@ -18,7 +18,7 @@ from emery.runtime.interpreter import dense
 if TYPE_CHECKING:
     from emery.runtime.program import Program
 
-Compile = Callable[[Graph], "Program"]
+Compile = Callable[[Graph, bool], "Program"]  # The flag says that the passes have run already.
 
 _LATE_GRAPHS_KEPT = 8
 
@@ -82,7 +82,7 @@ class LateBody:
     def _body(self, key: tuple) -> CompiledBody:
         body = self._compiled.get(key)
         if body is None:
-            body = CompiledBody(self._compile(self._graph.make(key)))
+            body = CompiledBody(self._compile(self._graph.make(key), False))
             if len(self._compiled) >= _LATE_GRAPHS_KEPT:
                 self._compiled.clear()
             self._compiled[key] = body
@@ -96,7 +96,7 @@ def take_bodies(
     bodies: dict[str, CompiledBody | LateBody] = {}
     for name, item in list(attributes.items()):
         if isinstance(item, Graph):
-            bodies[name] = CompiledBody(compile_graph(attributes.pop(name)))
+            bodies[name] = CompiledBody(compile_graph(attributes.pop(name), True))
         elif isinstance(item, LateGraph):
             bodies[name] = LateBody(attributes.pop(name), compile_graph)
     return bodies

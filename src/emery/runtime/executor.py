@@ -18,7 +18,7 @@ from emery.runtime.memory import allocate
 _SPIN_BUDGET_NANOSECONDS = 3_000_000
 _LONGEST_SPIN_NANOSECONDS = 500_000
 
-_Execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
+_Execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 
 
 class Executor:

@@ -17,7 +17,7 @@ from emery.jit.code import Code, LoopExit, Routine
 from emery.jit.expr import Expr, at_most, select
 from emery.jit.memory import Pointer
 from emery.jit.target import Target
-from emery.kernels.convention import FAULT_BUFFER
+from emery.kernels.convention import FAULT_BUFFER, Fault
 
 # A table is a header and then a row for each step. Arguments are found by index into the table.
 TABLE_HEADER = ("step count", "scratch bytes for each thread")
@@ -27,6 +27,7 @@ ARENA_BUFFER = 1  # It starts with the threads' scratch memory.
 _LINE = 16  # Words that threads write apart are this far apart, beyond any cache line.
 _LEAST_TASK_CYCLES = 3000
 _TASKS_PER_THREAD = 24
+_LONGEST_RUN = 50_000_000  # Nanoseconds of a loop.
 _SPINS_BETWEEN_YIELDS = 512
 # Round to nearest, trap on nothing, and treat denormal numbers as zero.
 _X86_FLOAT_MODE = 0x1F80 | 1 << 15 | 1 << 6
@@ -59,9 +60,11 @@ def pool_words(threads: int) -> int:
 
 
 class ExecutorRoutines(NamedTuple):
-    """execute(table, buffers, pool or 0, clock or 0) gives the step that failed, or -1.
+    """execute(table, buffers, pool or 0, clock or 0, first step) gives -1 when all is done.
 
-    With `clock`, it writes there the nanoseconds at the start and after each step.
+    Otherwise it gives the step that failed or, with no fault recorded, the one to go on from: a
+    long loop comes back now and then, so that Python can see to signals.
+    With `clock`, it adds there each step's nanoseconds.
     worker(pool) is the body of a thread, and never returns.
     """
 
@@ -77,17 +80,18 @@ def executor_routines(target: Target) -> ExecutorRoutines:
 def _execute(target: Target, drain: Routine) -> Routine:
     code = Code(target)
     table, buffers, pool, clock = (code.pointer_parameter(I64) for _ in range(4))
+    step = code.variable(code.integer_parameter())
     # A pool serves one call at a time. Other callers work alone, which keeps the cores as busy.
     threads = code.variable(1)
     with code.when(pool.address.ne(0)), code.when((pool + Word.BUSY).swap_if(0, 1)):
         threads.value = pool[Word.THREADS]
     failed, fault = code.variable(-1), code.pointer(buffers[FAULT_BUFFER], I64)
     with _denormals_flushed(code):
-        step = code.variable(0)
+        began, pause_at = code.variable(0), code.variable(0)
         with code.repeat() as steps:
-            with code.when(clock.address.ne(0)):
-                clock[step.value] = _now(code)
             steps.leave_if((step.value >= table[0]) | (failed.value >= 0))
+            with code.when(clock.address.ne(0)):
+                began.value = _now(code)
             row = table + (step.value * len(STEP_ROW) + len(TABLE_HEADER))
             kernel, arguments, units = row[0], table + row[1], row[2]
             tasks = at_most(units * row[3] // _LEAST_TASK_CYCLES, units)
@@ -103,7 +107,16 @@ def _execute(target: Target, drain: Routine) -> Routine:
                 code.call_void(drain, pool, 0)
                 with _spinning(code) as spins:
                     spins.leave_if((pool + Word.DONE).load_atomic().eq(tasks))
+            with code.when(clock.address.ne(0)):
+                clock[step.value] += _now(code) - began.value
             failed.value = select(fault[0].ne(0), step.value, -1)
+            with code.when(fault[0].eq(int(Fault.JUMP))):
+                fault[0], failed.value = 0, code.index(-1)
+                step.value += fault[1]
+                with code.when(fault[1] < 0):
+                    now = _now(code)
+                    pause_at.value = select(pause_at.value > 0, pause_at.value, now + _LONGEST_RUN)
+                    failed.value = select(now > pause_at.value, step.value + 1, -1)
             step.value += 1
     with code.when(threads.value > 1):
         (pool + Word.BUSY).store_release(0)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+from typing import Any
 
 import numpy as np
 
@@ -78,6 +79,7 @@ class Arena:
     def __init__(self) -> None:
         self._memory: np.ndarray | None = None
         self._address = self._size = self._needed = 0
+        self.placements: dict[object, Any] = {}  # What its users worked out from its address.
 
     def reserve(self, size: int) -> int:
         """The address of at least `size` bytes. Their contents are arbitrary."""
@@ -96,6 +98,7 @@ class Arena:
 
     def _release(self) -> None:
         self._size, self._memory = 0, None
+        self.placements.clear()
 
 
 def guarded(size: int) -> np.ndarray:

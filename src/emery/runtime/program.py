@@ -31,9 +31,9 @@ class Host:
 
     target: Target
     threads: int
-    progress: Progress | None
-    compile_body: Compile
-    new_seed: Callable[[], Any]
+    progress: Progress | None = None
+    compile_body: Compile | None = None
+    new_seed: Callable[[], Any] = type(None)
 
 
 class Program:
@@ -119,12 +119,15 @@ class Program:
             for action in self.actions:
                 action(call)
             return list(map(call.read, self.plan.outputs.values()))
+        except KeyboardInterrupt:
+            arena.placements.clear()  # One may hold a fault that nobody has read.
+            raise
         finally:
             arena.end_call()
             self._idle_arenas.append(arena)
 
     def _add_numpy_step(self, step: NumpyStep, host: Host) -> None:
-        bodies = take_bodies(step.attributes, host.compile_body)
+        bodies = take_bodies(step.attributes, host.compile_body) if host.compile_body else {}
         self._bodies[step] = [b.program for b in bodies.values() if isinstance(b, CompiledBody)]
         if Trait.RANDOM in step.op.traits:
             # Without any seed each call draws afresh, so that forked processes differ.

@@ -1,5 +1,6 @@
 """Run a segment: fill its table for the sizes at hand, and hand it to the executor."""
 
+import copy
 import ctypes
 import functools
 import itertools
@@ -12,8 +13,9 @@ from emery.base import dim
 from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import I64
-from emery.base.errors import ExecutionError, LimitError, list_names
+from emery.base.errors import Error, ExecutionError, LimitError, list_names
 from emery.base.size_program import compile_sizes
+from emery.ir.requirements import RequirementCheck
 from emery.jit.compiler import Library
 from emery.kernels.convention import FAULT_BUFFER, FAULT_WORDS, Fault
 from emery.plan.schedule import Segment
@@ -35,6 +37,15 @@ class Binding(NamedTuple):
     arena_bytes: int
     slot_offsets: np.ndarray
     shapes: list[tuple[int, ...]]  # Of the arrays that the segment creates.
+    refusals: dict[int, Error]  # By step, for the bodies that these sizes do not suit.
+
+
+class _Placement(NamedTuple):
+    """The buffers' addresses for one binding in one arena, and where that list itself lies."""
+
+    binding: Binding
+    addresses: np.ndarray
+    start: int
 
 
 class SegmentLayout:
@@ -58,7 +69,10 @@ class SegmentLayout:
         self._shapes = [self._enlist(buffer.shape) for buffer in created]
         self._created_bytes = self._enlist([buffer.nbytes for buffer in created])
         self._units = self._enlist([step.kernel.units for step in segment.steps])
-        self.symbols = sorted(dim.symbols_of(self._sizes))
+        guards = {n: s.requirements for n, s in enumerate(segment.steps) if s.requirements}
+        self._checks = {number: RequirementCheck(items, {}) for number, items in guards.items()}
+        checked = (item.symbols for items in guards.values() for item in items)
+        self.symbols = sorted(dim.symbols_of(self._sizes).union(*checked))
         self._evaluate = compile_sizes(self._sizes)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
@@ -67,14 +81,22 @@ class SegmentLayout:
             raise LimitError(f"these sizes give a step more than {MAX_UNITS:,} units of work")
         # A stride that is never taken may be of any size, so it is allowed to wrap.
         words = np.array([value % 2**64 for value in values], np.uint64).view(I64)
-        table = words[self._table_words]
+        table, refusals = words[self._table_words], {}
+        for number, check in self._checks.items():
+            try:
+                check(sizes)
+            except Error as error:
+                refusals[number] = error.with_traceback(None)
+                table[len(TABLE_HEADER) + number * len(STEP_ROW) + STEP_ROW.index("units")] = 1
+        if refusals:
+            values = [max(value, 0) for value in values]  # Such a body's sizes mean nothing.
         scratch = aligned(max(values[index] for index in self._scratch), 128)
         slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
         check_fits(total + sum(values[index] for index in self._created_bytes))
         table[1] = scratch
         shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
-        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), shapes)
+        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), shapes, refusals)
 
     def _enlist(self, sizes: list[Size] | dim.Shape) -> list[int]:
         """Where `sizes` will be among the evaluated values."""
@@ -122,58 +144,66 @@ class NativeSegment:
         self._bind = bind
 
     def __call__(self, call: Call) -> None:
-        self._execute(*self._locate(call), call)
+        self._execute(self._locate(call), call)
 
     def fix(self, call: Call) -> Callable[[], None]:
         """A function that runs on this call's arrays and arena, again and again, and only that."""
-        binding, addresses = self._locate(call)
-        table, start = (ctypes.c_void_p(a.ctypes.data) for a in (binding.table, addresses))
+        placement = self._locate(call)
+        table, start = map(ctypes.c_void_p, (placement.binding.table_address, placement.start))
         execute, pool, threads = self._executor.execute, self._executor.pool, self._threads
         # The function keeps alive all that the addresses point to.
-        held = call, binding, addresses
+        held = call, placement
 
         def run() -> None:
-            failed = execute(table, start, pool(threads), None)
-            if failed >= 0:
-                raise self._failure(failed, held[2])
+            stopped = execute(table, start, pool(threads), None, 0)
+            while stopped >= 0:
+                self._raise_any_fault(stopped, held[1])
+                stopped = execute(table, start, pool(threads), None, stopped)
 
         return run
 
-    def _locate(self, call: Call) -> tuple[Binding, np.ndarray]:
+    def _locate(self, call: Call) -> _Placement:
         """Bind the sizes, make the arrays that are missing, and list every buffer's address."""
-        layout, arrays = self._layout, call.arrays
-        binding = self._bind(*[call.sizes[name] for name in layout.symbols])
+        layout, arrays, sizes = self._layout, call.arrays, call.sizes
+        binding = self._bind(*[sizes[name] for name in layout.symbols])
         for buffer, shape in zip(layout.created, binding.shapes, strict=True):
             if buffer not in arrays:
                 arrays[buffer] = np.empty(shape, buffer.dtype)
-        addresses = self._new_addresses()
-        addresses[ARENA_BUFFER] = arena = call.arena.reserve(binding.arena_bytes)
+        arena = call.arena.reserve(binding.arena_bytes)
+        placement = call.arena.placements.get(self)
+        if placement is None or placement.binding is not binding:
+            placement = call.arena.placements[self] = self._new_placement(binding)
+            placement.addresses[ARENA_BUFFER] = arena
+            slots = slice(layout.first_slot, layout.first_constant)
+            placement.addresses[slots] = binding.slot_offsets + arena
         for number, buffer in enumerate(layout.exposed, ARENA_BUFFER + 1):
-            addresses[number] = arrays[buffer].ctypes.data
-        addresses[layout.first_slot : layout.first_constant] = binding.slot_offsets + arena
-        return binding, addresses
+            placement.addresses[number] = arrays[buffer].ctypes.data
+        return placement
 
-    def _new_addresses(self) -> np.ndarray:
+    def _new_placement(self, binding: Binding) -> _Placement:
         addresses = self._addresses.copy()
         addresses[FAULT_BUFFER] = addresses[-FAULT_WORDS:].ctypes.data
-        return addresses
+        return _Placement(binding, addresses, addresses.ctypes.data)
 
-    def _execute(self, binding: Binding, addresses: np.ndarray, call: Call) -> None:
-        moments = len(self._segment.steps) + 1
-        clock = None if call.step_seconds is None else (ctypes.c_int64 * moments)()
-        pool = self._executor.pool(self._threads)
-        failed = self._executor.execute(binding.table_address, addresses.ctypes.data, pool, clock)
-        if failed >= 0:
-            raise self._failure(failed, addresses)
+    def _execute(self, placement: _Placement, call: Call) -> None:
+        clock = None if call.step_seconds is None else (ctypes.c_int64 * len(self._segment.steps))()
+        table, pool = placement.binding.table_address, self._executor.pool(self._threads)
+        step = 0
+        while (step := self._executor.execute(table, placement.start, pool, clock, step)) >= 0:
+            self._raise_any_fault(step, placement)
         if clock and call.step_seconds is not None:
-            call.step_seconds += (np.diff(clock) / 1e9).tolist()
+            call.step_seconds += (nanoseconds / 1e9 for nanoseconds in clock)
 
-    def _failure(self, failed: int, addresses: np.ndarray) -> ExecutionError:
+    def _raise_any_fault(self, number: int, placement: _Placement) -> None:
         """Read the fault record, and clear it for the next run."""
-        step, (fault, value, limit) = self._segment.steps[failed], addresses[-FAULT_WORDS:].tolist()
-        addresses[-FAULT_WORDS:] = 0
-        where = f"{step.name} at {list_names(step.nodes[::-1])}"
-        return ExecutionError(f"{where}: {Fault(fault).describe(value, limit)}")
+        step, record = self._segment.steps[number], placement.addresses[-FAULT_WORDS:]
+        fault, value, limit = record.tolist()
+        record[:] = 0
+        if fault == Fault.UNSUITABLE_SIZES:
+            raise copy.copy(placement.binding.refusals[number])
+        if fault:
+            where = f"{step.name} at {list_names(step.nodes[::-1])}"
+            raise ExecutionError(f"{where}: {Fault(fault).describe(value, limit)}")
 
 
 class GuardedSegment(NativeSegment):
@@ -188,12 +218,12 @@ class GuardedSegment(NativeSegment):
         binding = self._bind(*[call.sizes[name] for name in layout.symbols])
         memory = {}
         for buffer in (*layout.exposed, *self._temporaries, *layout.constants):
-            memory[buffer] = guarded(dim.evaluate(buffer.nbytes, call.sizes))
+            memory[buffer] = guarded(max(dim.evaluate(buffer.nbytes, call.sizes), 0))
             if buffer.is_constant or buffer in call.arrays:
                 memory[buffer][:] = call.read(buffer).reshape(-1).view(np.uint8)
         scratch = guarded(int(binding.table[1]) * self._threads)
-        addresses = self._new_addresses()
-        addresses[ARENA_BUFFER:-FAULT_WORDS] = [a.ctypes.data for a in (scratch, *memory.values())]
-        self._execute(binding, addresses, call)
+        placement, arrays = self._new_placement(binding), (scratch, *memory.values())
+        placement.addresses[ARENA_BUFFER:-FAULT_WORDS] = [array.ctypes.data for array in arrays]
+        self._execute(placement, call)
         for buffer, shape in zip(layout.created, binding.shapes, strict=True):
             call.arrays[buffer] = memory[buffer].view(buffer.dtype).reshape(shape).copy()

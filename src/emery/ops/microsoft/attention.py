@@ -292,10 +292,8 @@ def group_query_attention(
             .then("Pad", [0, span - attention_bias.shape[-1]], None, [-1])
         )
 
-    def normalise(scores: Term) -> Term:
+    def with_sink(scores: Term) -> Term:
         """A sink is one more score, whose share goes to no value."""
-        if not head_sink and smooth_softmax != 1:
-            return scores.then("Softmax")
         sink = (
             Term(build, head_sink or build.constant([0], real)).to(real).then("Unsqueeze", [1, 2])
         )
@@ -309,7 +307,7 @@ def group_query_attention(
         scale=scale or None,
         softcap=softcap,
         bias=bias,
-        normalise=normalise,
+        normalise=with_sink if head_sink or smooth_softmax == 1 else None,
     )
     scores = [stages[qk_output + 1].to(query.dtype).value] if qk_output in (1, 2) else []
     return [join_heads(result).to(query.dtype).value, k.value, v.value, *scores]

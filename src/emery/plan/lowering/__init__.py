@@ -3,8 +3,10 @@
 from emery.plan.lowering import (  # noqa: F401  (importing a family fills the table)
     convolution,
     forest,
+    indexing,
     matmul,
     movement,
+    recurrence,
     reduction,
 )
 from emery.plan.lowering.table import Lowering, lowering_of

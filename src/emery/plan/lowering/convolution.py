@@ -11,8 +11,10 @@ from emery.base.dtypes import F32
 from emery.base.window import Window
 from emery.ir.graph import Node, Value
 from emery.kernels.channelwise import Channelwise, Combination
+from emery.kernels.dots import Dots
 from emery.kernels.panels import panel_order
 from emery.kernels.product import Product
+from emery.kernels.sliding import MOST_ROW_TAPS, Sliding
 from emery.kernels.tile import choose_tile
 from emery.ops.windows import sliding_window
 from emery.plan.epilogue import Epilogue
@@ -31,6 +33,9 @@ def _pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     source = steps.dense_rows(steps.view(node.operands[0]))
     batch, *places, channels = source.shape
     window = sliding_window((*places,), **node.attributes)
+    if node.op.name.startswith("Max") and _slides(source, window):
+        _slide(steps, source, window, [], epilogue)
+        return
     if node.op.name.startswith("Max"):
         combination = Combination.MAXIMUM
     elif node.attributes["count_include_pad"]:
@@ -59,8 +64,13 @@ def _convolution(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     epilogue.first("Add", node.optional_input(2))
     if depth == 1 and filters == groups > 1:
         _depthwise(steps, source, weights, window, epilogue, flops)
-    elif groups == 1 and (outputs := winograd.best_outputs(steps.target, weights, window)):
-        winograd.lower(steps, source, weights, window, epilogue, outputs, flops)
+    elif (
+        groups == 1 and weights.array is not None and _has_few_filters(steps, weights.array, window)
+    ):
+        _dots(steps, source, weights.array, window, epilogue, flops)
+    elif groups == 1 and (tilings := winograd.best_tilings(steps, node, window)):
+        assert weights.array is not None
+        winograd.lower(steps, source, weights.array, window, epilogue, tilings, flops)
     else:
         _direct(steps, source, weights, window, groups, epilogue, flops)
 
@@ -73,10 +83,50 @@ def _depthwise(
         taps = steps.dense(steps.view(weights).moved(0, -1))
     else:
         taps = steps.constant(np.moveaxis(weights.array, 0, -1))
+    if _slides(source, window):
+        _slide(steps, source, window, [taps], epilogue, flops)
+        return
     formula, operands = epilogue.finish()
     batch, channels, strides = source.shape[0], source.shape[-1], source.strides[:-1]
     spec = Channelwise(Combination.WEIGHTED_SUM, batch, channels, window, strides, formula)
     steps.run(spec, [source, taps, *operands], flops=flops)
+
+
+def _slides(source: View, window: Window) -> bool:
+    is_row = window.taps[-1] <= MOST_ROW_TAPS and window.result[-1] not in (0, 1)
+    return is_row and isinstance(source.shape[-1], int) and window.tap_count <= MOST_ROW_TAPS**2
+
+
+def _slide(
+    steps: Steps,
+    source: View,
+    window: Window,
+    weights: list[View],
+    epilogue: Epilogue,
+    flops: Size = 0,
+) -> None:
+    (channels,) = dim.static_shape(source.shape[-1:])
+    padding = steps.constant(np.full(channels, 0 if weights else -np.inf, F32))
+    formula, operands = epilogue.finish()
+    spec = Sliding(bool(weights), source.shape[0], channels, window, source.strides[:-1], formula)
+    steps.run(spec, [source, padding, *weights, *operands], flops=flops)
+
+
+def _has_few_filters(steps: Steps, weights: np.ndarray, window: Window) -> bool:
+    (filters, channels), lanes = weights.shape[:2], steps.target.lanes
+    run = channels * (window.taps[-1] if _last_taps_adjoin(window) else 1)
+    return filters <= max(lanes // 4, 1) and run >= lanes and window.result[-1] != 1
+
+
+def _dots(
+    steps: Steps, source: View, weights: np.ndarray, window: Window, epilogue: Epilogue, flops: Size
+) -> None:
+    source, window = _without_padding(steps, source, window)
+    depth, window = _with_merged_taps(weights.shape[1], window)
+    stored = steps.constant(np.moveaxis(weights, 1, -1))
+    formula, operands = epilogue.finish()
+    spec = Dots(source.shape[0], depth, len(weights), window, source.strides[:-1], formula)
+    steps.run(spec, [source, stored, *operands], flops=flops)
 
 
 def _direct(
@@ -100,9 +150,10 @@ def _direct(
     else:
         matrices = weights.array.reshape(grouped).transpose(order)
         right = steps.constant(panel_order(matrices, tile.columns, depth_axes=1 + window.rank))
-    if groups == 1 and depth < _FEW_CHANNELS and _last_taps_adjoin(window):
+    is_ready = source.is_dense and not window.is_padded
+    if groups == 1 and (depth < _FEW_CHANNELS or is_ready) and _last_taps_adjoin(window):
         source, window = _without_padding(steps, source, window)
-        depth, window = depth * window.taps[-1], replace(window, taps=(*window.taps[:-1], 1))
+        depth, window = _with_merged_taps(depth, window)
     source = steps.dense_rows(source)
     zeros = [steps.constant(np.zeros(depth, F32))] if window.is_padded else []
     formula, operands = epilogue.finish(
@@ -125,6 +176,13 @@ def _direct(
 
 def _last_taps_adjoin(window: Window) -> bool:
     return window.taps[-1] > 1 and window.dilations[-1] == 1
+
+
+def _with_merged_taps(channels: int, window: Window) -> tuple[int, Window]:
+    """In a dense source without padding, a row of taps is one longer tap."""
+    if not _last_taps_adjoin(window):
+        return channels, window
+    return channels * window.taps[-1], replace(window, taps=(*window.taps[:-1], 1))
 
 
 def _without_padding(steps: Steps, source: View, window: Window) -> tuple[View, Window]:

@@ -7,7 +7,6 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import INTEGERS
 from emery.ir.graph import Node, Value
 from emery.kernels.formula import Elementwise
-from emery.kernels.gather import Gather, IndexedAxis
 from emery.ops.movement import pad_margins, permutation, slice_cuts
 from emery.plan.epilogue import Epilogue, scalar_term
 from emery.plan.lowering.table import lowers
@@ -39,28 +38,22 @@ def _slice(steps: Steps, node: Node) -> None:
     steps.alias(node.output, view)
 
 
-def _parts(whole: View, axis: int, values: list[Value]) -> list[View]:
-    parts: list[View] = []
-    start: Size = 0
-    for value in values:
-        parts.append(whole.cut(axis, start, value.shape[axis]))
-        start += value.shape[axis]
-    return parts
-
-
 @lowers("Split")
 def _split(steps: Steps, node: Node) -> None:
-    parts = _parts(steps.view(node.operands[0]), node.attributes["axis"], node.outputs)
+    parts = steps.view(node.operands[0]).parts(node.attributes["axis"], node.outputs)
     for value, part in zip(node.outputs, parts, strict=True):
         steps.alias(value, part)
 
 
 @lowers("Concat")
 def _concat(steps: Steps, node: Node) -> None:
-    parts = _parts(steps.result(node.output), node.attributes["axis"], node.operands)
-    for value, part in zip(node.operands, parts, strict=True):
+    whole = steps.placed_result(node.output)
+    for value, part in zip(
+        node.operands, whole.parts(node.attributes["axis"], node.operands), strict=True
+    ):
         # Concat requires the other sizes to be equal, however they are spelled.
-        steps.copy(replace(steps.view(value), shape=part.shape), part)
+        if (source := replace(steps.view(value), shape=part.shape)) != part:
+            steps.copy(source, part)
 
 
 def pad_into(
@@ -70,25 +63,45 @@ def pad_into(
     padded: View,
     fill: Value | None = None,
 ) -> None:
-    if fill is None:
-        steps.clear(padded, part="fill")
-    elif term := scalar_term(fill):
-        steps.fill(term, padded, part="fill")
-    else:
-        steps.copy(steps.view(fill).regrouped(()), padded, part="fill")
     for axis, (before, after) in enumerate(margins):
-        cropped = dim.minimum(before, 0) + dim.minimum(after, 0)
-        kept = source.shape[axis] if cropped == 0 else dim.maximum(source.shape[axis] + cropped, 0)
-        source = source.cut(axis, dim.maximum(-before, 0), kept)
-        padded = padded.cut(axis, dim.maximum(before, 0), kept)
+        source = _cropped(source, axis, before, after)
+        start, kept = dim.minimum(dim.maximum(before, 0), padded.shape[axis]), source.shape[axis]
+        if before != 0 or after != 0:
+            for first, count in ((0, start), (start + kept, padded.shape[axis] - start - kept)):
+                if count != 0:
+                    _fill(steps, padded.cut(axis, first, count), fill)
+        padded = padded.cut(axis, start, kept)
     steps.copy(source, padded, part="pad")
+
+
+def _cropped(source: View, axis: int, before: Size, after: Size) -> View:
+    lost = dim.minimum(before, 0) + dim.minimum(after, 0)
+    return (
+        source
+        if lost == 0
+        else source.cut(axis, dim.maximum(-before, 0), dim.maximum(source.shape[axis] + lost, 0))
+    )
+
+
+def _fill(steps: Steps, margin: View, fill: Value | None) -> None:
+    if fill is None:
+        steps.clear(margin, part="fill")
+    elif term := scalar_term(fill):
+        steps.fill(term, margin, part="fill")
+    else:
+        steps.copy(steps.view(fill).regrouped(()), margin, part="fill")
 
 
 @lowers("Pad", when=lambda node: node.attributes["mode"] == "constant")
 def _pad(steps: Steps, node: Node) -> None:
     x, pads, *_ = node.operands
-    margins = pad_margins(x, pads, node.optional_input(3)) or []
-    pad_into(steps, steps.view(x), margins, steps.result(node.output), node.optional_input(2))
+    view, margins = steps.view(x), pad_margins(x, pads, node.optional_input(3)) or []
+    if any(dim.bounds(side)[1] > 0 for margin in margins for side in margin):
+        pad_into(steps, view, margins, steps.result(node.output), node.optional_input(2))
+        return
+    for axis, (before, _) in enumerate(margins):
+        view = view.cut(axis, -before, node.output.shape[axis])
+    steps.alias(node.output, view)
 
 
 @lowers("Tile")
@@ -112,52 +125,3 @@ def _range(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     epilogue.first("Add", replace(start, shape=()))
     formula, operands = epilogue.finish()
     steps.run(Elementwise(node.output.shape, formula), operands)
-
-
-def _run_gather(
-    steps: Steps, node: Node, table: View, strides: Shape, indices: dict[int, View]
-) -> None:
-    """`strides` walk the table along the output's axes; `indices` choose on the table's own."""
-    output = steps.result(node.output)
-    axes = tuple(
-        IndexedAxis(view.access, table.shape[axis], table.strides[axis])
-        for axis, view in indices.items()
-    )
-    spec = Gather(output.shape, table.access._replace(strides=strides), output.access, axes)
-    steps.run(spec, [table, output, *indices.values()])
-
-
-def _surrounded(view: View, before: int, after: int) -> View:
-    """`view`, with axes before and after it along which it stays put."""
-    return replace(view, strides=(*[0] * before, *view.strides, *[0] * after))
-
-
-@lowers("Gather")
-def _gather(steps: Steps, node: Node) -> None:
-    table, indices = map(steps.view, node.operands)
-    axis = node.attributes["axis"] % len(table.shape)
-    before, after = table.strides[:axis], table.strides[axis + 1 :]
-    strides = (*before, *[0] * len(indices.shape), *after)
-    _run_gather(steps, node, table, strides, {axis: _surrounded(indices, axis, len(after))})
-
-
-@lowers("GatherElements")
-def _gather_elements(steps: Steps, node: Node) -> None:
-    table, indices = map(steps.view, node.operands)
-    axis = node.attributes["axis"] % len(table.shape)
-    strides = (*table.strides[:axis], 0, *table.strides[axis + 1 :])
-    _run_gather(steps, node, table, strides, {axis: indices})
-
-
-@lowers("GatherND")
-def _gather_nd(steps: Steps, node: Node) -> None:
-    table, indices = map(steps.view, node.operands)
-    batch, (*places, depth) = node.attributes["batch_dims"], indices.shape
-    assert isinstance(depth, int)
-    after = table.strides[batch + depth :]
-    strides = (*table.strides[:batch], *[0] * (len(places) - batch), *after)
-    columns = {
-        batch + i: _surrounded(indices.cut(-1, i, 1).regrouped((*places,)), 0, len(after))
-        for i in range(depth)
-    }
-    _run_gather(steps, node, table, strides, columns)

@@ -5,6 +5,8 @@ from emery.ir.graph import Node
 from emery.kernels.normalize import Softmax, Standardise
 from emery.kernels.operations import ARITHMETIC, REALS
 from emery.kernels.reduce import REDUCERS, Reduce
+from emery.kernels.running import Running
+from emery.ops.checks import resolve_axis
 from emery.ops.reduction import reduced_axes
 from emery.plan.epilogue import Epilogue
 from emery.plan.lowering.table import is_f32, lowers
@@ -46,6 +48,27 @@ def _layer_normalization(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     source = steps.dense_rows(steps.reshape(steps.view(x), shape))
     epilogue.first("Mul", node.operands[1])
     epilogue.first("Add", node.optional_input(2))
-    formula, operands = epilogue.finish(lambda view: steps.reshape(view, shape))
+    formula, operands = epilogue.finish(lambda view: steps.reshape(view, shape), range(x.rank))
     spec = Standardise(shape, source.strides[:-1], node.attributes["epsilon"], formula)
     steps.run(spec, [source, *operands])
+
+
+def _has_known_axis(node: Node) -> bool:
+    axis, rank = node.operands[1].scalar, node.output.rank
+    return node.output.dtype in ARITHMETIC and axis is not None and -rank <= axis < rank
+
+
+@lowers("CumSum", "CumProd", when=_has_known_axis)
+def _running(steps: Steps, node: Node) -> None:
+    axis = resolve_axis(int(node.operands[1].scalar or 0), node.output.rank)
+    views = [
+        view.moved(axis, -1) for view in (steps.view(node.operands[0]), steps.result(node.output))
+    ]
+    length = node.output.shape[axis]
+    source, output = (
+        v.cut(-1, length - 1, length, -1) if node.attributes["reverse"] else v for v in views
+    )
+    multiplies, exclusive = node.op.name == "CumProd", bool(node.attributes["exclusive"])
+    steps.run(
+        Running(source.shape, source.access, output.access, multiplies, exclusive), [source, output]
+    )

@@ -1,103 +1,191 @@
 """When Winograd's convolution pays, and its three steps."""
 
+import functools
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from emery.base import dim
-from emery.base.dim import Size
+from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32
 from emery.base.window import Window
-from emery.ir.graph import Value
-from emery.jit.target import Target
+from emery.ir.graph import Node
 from emery.kernels.formula import Formula, Leaf, Term
 from emery.kernels.panels import panel_order
 from emery.kernels.product import Product
 from emery.kernels.tile import choose_tile
-from emery.kernels.winograd import WinogradInput, WinogradOutput, patch_grid, transform_weights
+from emery.kernels.winograd import Tiling, WinogradInput, WinogradOutput, over_patches
 from emery.plan.epilogue import Epilogue
 from emery.plan.steps import Steps
-from emery.plan.views import Buffer, View
+from emery.plan.strips import even_length, in_strips
+from emery.plan.views import Buffer, View, dense_strides
+
+Tilings = tuple[Tiling, ...]
+
+_UNTOUCHED = Tiling(1, 1)
+_BY_TAPS = {
+    1: [],
+    2: [Tiling(3, 2), Tiling(4, 2)],
+    3: [Tiling(2, 3), Tiling(4, 3)],
+    5: [Tiling(2, 5), Tiling(4, 5)],
+}
+_IN_PARTS = [Tiling(4, 4)]
+_MOST_ERROR_GROWTH = 5.5
+# A deep stack that makes a waveform magnifies early rounding errors a hundredfold and more.
+_MOST_LATER_CONVOLUTIONS = 11
 
 # The cost model, in cycles of one core. Weights are taken to come from main memory.
 _WEIGHT_BYTES_PER_CYCLE = 5
-_TRANSFORM_CYCLES_PER_ELEMENT = 0.7
+_TRANSFORM_CYCLES_PER_VECTOR = 2.8  # For each axis transformed.
+_TILE_OVERHEAD_DEPTH = 12
 _LEAST_GAIN = 1.1
-_TYPICAL_SIDE = 32  # Of an image whose size is symbolic.
+_TYPICAL_SYMBOL = 512
+
 # Planes start this many elements off a power of two apart, or they would share cache sets.
 _PLANE_SKEW = 16
+# Strips keep the planes in the L2 cache, but each reads all the weights again.
+_STRIP_BYTES = 192 * 1024
+_LEAST_STRIP_PATCHES = 12
+_LEAST_STRIPS = 8
+_MOST_REREAD_BYTES = 2**20
 
 
-def best_outputs(target: Target, weights: Value, window: Window) -> int | None:
-    """The m of the fastest F(m×m, 3×3) for one image, or None if direct convolution is."""
-    if weights.array is None or window.taps != (3, 3):
-        return None
-    if window.strides != (1, 1) or window.dilations != (1, 1):
+def _typical(size: Size) -> int:
+    return max(dim.evaluate(size, dict.fromkeys(dim.symbols_of([size]), _TYPICAL_SYMBOL)), 1)
+
+
+def best_tilings(steps: Steps, node: Node, window: Window) -> Tilings | None:
+    """The fastest tiling of each axis for one image, or None if direct convolution is."""
+    target, weights = steps.target, node.operands[1]
+    is_early = window.rank == 1 and steps.convolutions_after[node] > _MOST_LATER_CONVOLUTIONS
+    if weights.array is None or set(window.strides) != {1} or is_early:
         return None
     filters, channels = weights.array.shape[:2]
-    sides = [size if isinstance(size, int) else _TYPICAL_SIDE for size in window.result]
+    typical = replace(window, result=tuple(map(_typical, window.result)))
+    vectors = sum(-(-count // target.lanes) + 1 for count in (channels, filters))
+    columns = -(-filters // target.lanes) * target.lanes
 
-    def product_cycles(matrices: int, rows: int) -> float:
-        elements = matrices * channels * filters
-        multiplying = elements * rows / (2 * target.lanes)
-        return max(multiplying, elements * F32.itemsize / _WEIGHT_BYTES_PER_CYCLE)
+    def cycles(tilings: Tilings) -> float:
+        patches, planes = over_patches(typical, tilings), math.prod(t.side for t in tilings)
+        rows, depth = _typical(dim.product(patches.result)), patches.tap_count * channels
+        multiplying = rows * (depth + _TILE_OVERHEAD_DEPTH) / (2 * target.lanes)
+        product = columns * max(multiplying, depth * F32.itemsize / _WEIGHT_BYTES_PER_CYCLE)
+        axes = sum(tiling != _UNTOUCHED for tiling in tilings)
+        return planes * (product + rows * vectors * axes * _TRANSFORM_CYCLES_PER_VECTOR)
 
-    def winograd_cycles(outputs: int) -> float:
-        planes, patches = (outputs + 2) ** 2, math.prod(-(-side // outputs) for side in sides)
-        transforming = planes * patches * (channels + filters) * _TRANSFORM_CYCLES_PER_ELEMENT
-        return product_cycles(planes, patches) + transforming
+    direct = (_UNTOUCHED,) * window.rank
+    choices = ([_UNTOUCHED, *_BY_TAPS.get(taps, _IN_PARTS)] for taps in window.taps)
+    best = min(filter(_is_usable, itertools.product(*choices)), key=cycles)
+    return best if cycles(best) * _LEAST_GAIN < cycles(direct) else None
 
-    best = min((2, 4), key=winograd_cycles)
-    pays = winograd_cycles(best) * _LEAST_GAIN < product_cycles(9, math.prod(sides))
-    return best if pays else None
+
+@functools.cache
+def _is_usable(tilings: Tilings) -> bool:
+    transformed = [tiling for tiling in tilings if tiling != _UNTOUCHED]
+    return (
+        len(transformed) <= 2
+        and math.prod(t.error_growth for t in transformed) <= _MOST_ERROR_GROWTH
+    )
 
 
 def lower(
     steps: Steps,
     source: View,
-    weights: Value,
+    weights: np.ndarray,
     window: Window,
     epilogue: Epilogue,
-    outputs: int,
+    tilings: Tilings,
     flops: Size,
 ) -> None:
-    assert weights.array is not None
-    filters, channels = weights.array.shape[:2]
-    source, batch, count = steps.dense_rows(source), source.shape[0], (outputs + 2) ** 2
-    patches = dim.product(patch_grid(batch, window, outputs))
-
-    def planes(width: int) -> View:
-        whole = Buffer(F32, (count, patches * width + _PLANE_SKEW)).view
-        return replace(whole, shape=(count, patches, width), strides=(whole.strides[0], width, 1))
-
-    inputs, products = planes(channels), planes(filters)
+    (filters, channels), source = weights.shape[:2], steps.dense_rows(source)
+    tile, patches = choose_tile(steps.target, filters), over_patches(window, tilings)
+    planes = math.prod(tiling.side for tiling in tilings)
+    shape = (planes, -(-filters // tile.columns), patches.tap_count * channels, tile.columns)
+    right = steps.made_at_load(F32, shape, functools.partial(_store_weights, weights, tilings))
     zeros = steps.constant(np.zeros(channels, F32))
-    before = WinogradInput(outputs, batch, channels, window, source.strides[:-1], inputs.strides[0])
-    steps.run(before, [source, zeros, inputs], "Winograd input")
-
-    tile = choose_tile(steps.target, filters)
-    shape = (count, -(-filters // tile.columns), channels, tile.columns)
-    right = steps.made_at_load(F32, shape, partial(_store_weights, weights.array, outputs))
-    product = Product(
-        batch=(count,),
-        rows=(patches,),
-        depth=channels,
-        columns=filters,
-        left=inputs.strides[:-1],
-        right=right.strides[:1],
-        packed=True,
-        tile=tile,
-        epilogue=Formula((Term(Leaf.RESULT, F32),), (products.access,)),
-    )
-    steps.run(product, [inputs, right, products], "Winograd product", flops)
-
     formula, operands = epilogue.finish()
-    after = WinogradOutput(outputs, batch, filters, window, products.strides[0], formula)
-    steps.run(after, [products, *operands], "Winograd output")
+
+    def run(source: View, window: Window, operands: list[View], new: Callable[..., View]) -> None:
+        batch, patches = source.shape[0], over_patches(window, tilings)
+
+        def new_planes(grid: Shape, width: int) -> View:
+            whole = new(F32, (planes, batch * dim.product(grid) * width + _PLANE_SKEW))
+            inner = (batch, *grid, width)
+            return replace(
+                whole, shape=(planes, *inner), strides=(whole.strides[0], *dense_strides(inner))
+            )
+
+        inputs, products = new_planes(patches.source, channels), new_planes(patches.result, filters)
+        before = WinogradInput(
+            tilings, batch, channels, window, source.strides[:-1], inputs.strides[0]
+        )
+        steps.run(before, [source, zeros, inputs], "Winograd input")
+        run_length = patches.taps[-1] if patches.dilations[-1] == 1 else 1
+        product = Product(
+            batch=(planes,),
+            rows=products.shape[1:-1],
+            depth=channels * run_length,
+            columns=filters,
+            left=inputs.strides[:-1],
+            right=right.strides[:1],
+            packed=True,
+            tile=tile,
+            epilogue=Formula((Term(Leaf.RESULT, F32),), (products.access,)),
+            window=replace(patches, taps=(*patches.taps[:-1], patches.taps[-1] // run_length)),
+        )
+        steps.run(product, [inputs, right, products], "Winograd product", flops)
+        after = WinogradOutput(tilings, batch, filters, window, products.strides[0], formula)
+        steps.run(after, [products, *operands], "Winograd output")
+
+    patch_bytes = planes * (channels + filters) * F32.itemsize
+    is_large = _typical(dim.product(patches.result)) * patch_bytes > 4 * _STRIP_BYTES
+    if not is_large or math.prod(shape) * F32.itemsize > _MOST_REREAD_BYTES:
+        run(source, window, operands, lambda *type_: Buffer(*type_).view)
+        return
+    lengths = _strip_lengths(
+        window, tilings, max(_STRIP_BYTES // patch_bytes, 2 * _LEAST_STRIP_PATCHES)
+    )
+    with in_strips(
+        steps, (source.shape[0], *window.result), (1, *lengths), flops, "Winograd"
+    ) as strip:
+        image, *spans = strip.spans
+        pads = tuple(pad - span.start for pad, span in zip(window.pads_before, spans, strict=True))
+        part = replace(window, result=tuple(span.length for span in spans), pads_before=pads)
+        run(source.cut(0, *image), part, list(map(strip.of, operands)), strip.temporary)
 
 
-def _store_weights(weights: np.ndarray, outputs: int, stored: np.ndarray) -> None:
-    taps = panel_order(weights.transpose(2, 3, 1, 0), stored.shape[-1])
-    transform_weights(taps.reshape(9, -1), outputs, stored.reshape(len(stored), -1))
+def _strip_lengths(window: Window, tilings: Tilings, most: int) -> Shape:
+    """Whole patches on each axis, at most `most` in all, and few enough to give threads a share."""
+    patches = over_patches(window, tilings)
+    share = dim.maximum(dim.product(patches.result) // _LEAST_STRIPS, _LEAST_STRIP_PATCHES)
+    room, lengths = dim.minimum(share, most), []
+    for axis in reversed(range(window.rank)):
+        step = window.dilations[axis]
+        # Where the axes before this one overlap from strip to strip, they need room too.
+        wanted = room // (4 if max(patches.taps[:axis], default=1) > 1 else 1)
+        count = even_length(patches.result[axis] // step, dim.maximum(wanted // step, 1)) * step
+        lengths.append(count * tilings[axis].outputs)
+        room = dim.maximum(room // count, 1)
+    return tuple(reversed(lengths))
+
+
+def _store_weights(weights: np.ndarray, tilings: Tilings, stored: np.ndarray) -> None:
+    """From [filter][channel][taps] to [plane][panel][parts][channel][filter]."""
+    taps, rank = weights.shape[2:], len(tilings)
+    missing = [(0, -count % tiling.taps) for count, tiling in zip(taps, tilings, strict=True)]
+    padded = np.pad(weights, [(0, 0), (0, 0), *missing]) if np.any(missing) else weights
+    split = padded.reshape(
+        *weights.shape[:2],
+        *(
+            n
+            for t, size in zip(tilings, padded.shape[2:], strict=True)
+            for n in (size // t.taps, t.taps)
+        ),
+    )
+    ordered = split.transpose(*range(3, 2 * rank + 2, 2), *range(2, 2 * rank + 2, 2), 1, 0)
+    matrix = functools.reduce(np.kron, (tiling.matrices.weights for tiling in tilings)).astype(F32)
+    panels = panel_order(ordered, stored.shape[-1], depth_axes=rank + 1)
+    np.matmul(matrix, panels.reshape(matrix.shape[1], -1), out=stored.reshape(len(stored), -1))

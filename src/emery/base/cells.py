@@ -1,0 +1,26 @@
+"""What a recurrent layer does at each time, as its operator and its kernel both need it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+class Activation(NamedTuple):
+    name: str
+    attributes: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`variant` is `linear_before_reset` for a GRU, and `input_forget` for an LSTM."""
+
+    kind: str
+    activations: tuple[Activation, ...]
+    clip: float | None
+    variant: bool
+    backwards: bool
+
+    @property
+    def gate_count(self) -> int:
+        return GATES[self.kind]

@@ -1,0 +1,85 @@
+"""Convolution with very few filters. Vectors run along each window, not across the filters."""
+
+from dataclasses import dataclass
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import F32, I32
+from emery.base.window import Window
+from emery.jit.expr import Expr, at_most, multiply_add
+from emery.jit.target import Target
+from emery.kernels.convention import Kernel, KernelCode
+from emery.kernels.formula import Formula
+from emery.kernels.loops import Lanes, Walk, along, vectors
+
+
+@dataclass(frozen=True)
+class Dots:
+    """Operands: the source, weights as [filter][taps][depth], and the epilogue's.
+
+    `source` holds the strides of the batch and spatial axes. Each tap reads `depth` contiguous
+    elements. The window has no padding. A unit is one vector of neighbouring pixels.
+    """
+
+    batch: Size
+    depth: int
+    filters: int
+    window: Window
+    source: Shape
+    epilogue: Formula
+
+    def generate(self, target: Target) -> Kernel:
+        code, window, run = (
+            KernelCode(target, [F32, F32, *self.epilogue.dtypes]),
+            self.window,
+            target.lanes,
+        )
+        (*outer, width), (source, weights, *_) = window.result, code.operands
+        space = (self.batch, *outer, dim.ceil_divide(width, run))
+        *corners, pitch = (
+            self.source[0],
+            *(a * b for a, b in zip(self.source[1:], window.strides, strict=True)),
+        )
+        rows = [corners, *(strides[:-2] for strides in self.epilogue.strides)]
+        runs = Walk(code, space, [along(window.rank, len(space), run), *((*s, 0) for s in rows)])
+        reach = tuple(a * b for a, b in zip(self.source[1:], window.dilations, strict=True))
+        numbers = tuple(
+            dim.product(window.taps[axis + 1 :]) * self.depth for axis in range(window.rank)
+        )
+        for first, corner, *offsets in runs.each(code.begin, code.end):
+            left = code.index(code.size(width) - first)
+            # Pixels past the end repeat the last one, and are never stored.
+            pixels = [
+                source + (corner + (at_most(left - 1, at) + first) * code.size(pitch))
+                for at in range(run)
+            ]
+            stored = Lanes(
+                code, first, run, code.lane_numbers(run, I32) < at_most(left, run).to(I32)
+            )
+            for number in code.loop(self.filters):
+                totals = [code.variable(code.constant(0, F32, run)) for _ in pixels]
+                own = weights + number * (window.tap_count * self.depth)
+                for step, tap in Walk(code, window.taps, [reach, numbers]).each():
+                    for lanes in vectors(code, self.depth):
+                        factor = lanes.load(own + tap)
+                        for total, pixel in zip(totals, pixels, strict=True):
+                            total.value = multiply_add(
+                                lanes.load(pixel + step), factor, total.value
+                            )
+                pairs = list(zip(offsets, self.epilogue.strides, strict=True))
+                places = [start + number * code.size(strides[-1]) for start, strides in pairs]
+                sums = _sum_of_each([total.value for total in totals])
+                self.epilogue.store(stored, places, sums, [strides[-2] for _, strides in pairs])
+        return code.kernel("dots", runs.count, self.filters * (window.tap_count * self.depth + 40))
+
+
+def _sum_of_each(square: list[Expr]) -> Expr:
+    """Lane i of the result is the sum of vector i. Each round halves the vectors' count."""
+    width = len(square)
+    while len(square) > 1:
+        block = len(square) // 2
+        low = [lane - block + width if lane & block else lane for lane in range(width)]
+        high = [lane + width if lane & block else lane + block for lane in range(width)]
+        pairs = zip(square[:block], square[block:], strict=True)
+        square = [a.pick_lanes(low, b) + a.pick_lanes(high, b) for a, b in pairs]
+    return square[0]

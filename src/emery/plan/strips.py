@@ -1,0 +1,82 @@
+"""Turn steps into one that runs them strip by strip."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.kernels.strips import Place, Stage, Strips
+from emery.plan.schedule import NativeStep
+from emery.plan.steps import Steps
+from emery.plan.views import Buffer, View
+
+_ALIGNMENT = 64
+
+
+class Span(NamedTuple):
+    """The part of an axis that the current strip covers."""
+
+    start: Size
+    length: Size
+
+
+class Strip:
+    def __init__(self, spans: list[Span]) -> None:
+        self.spans = spans
+        self.temporaries: list[Buffer] = []
+
+    def temporary(self, dtype: np.dtype, shape: Shape) -> View:
+        self.temporaries.append(Buffer(dtype, shape))
+        return self.temporaries[-1].view
+
+    def of(self, view: View, axes: int | None = None) -> View:
+        """This strip's part of a view whose first axes, or `axes` of them, are those cut."""
+        for axis, (start, length) in enumerate(self.spans[:axes]):
+            view = view.cut(axis, start, length)
+        return view
+
+
+def even_length(size: Size, most: Size) -> Size:
+    """The length of the fewest nearly equal parts of at most `most`."""
+    return dim.maximum(dim.ceil_divide(size, dim.maximum(dim.ceil_divide(size, most), 1)), 1)
+
+
+@contextmanager
+def in_strips(
+    steps: Steps, shape: Shape, lengths: Shape, flops: Size, part: str
+) -> Iterator[Strip]:
+    """The steps added in this block run once for each block of `lengths` in `shape`."""
+    symbols = tuple(f"_strip{axis}" for axis in range(len(shape)))
+    spans = []
+    for name, size, length in zip(symbols, shape, lengths, strict=True):
+        start = 0 if length == size else dim.symbol(name) * length
+        spans.append(
+            Span(start, length if length in (1, size) else dim.minimum(length, size - start))
+        )
+    strip, first = Strip(spans), len(steps.steps)
+    yield strip
+    inner = [step for step in steps.steps[first:] if isinstance(step, NativeStep)]
+    del steps.steps[first:]
+    largest = (dim.substitute(b.nbytes, dict.fromkeys(symbols, 0)) for b in strip.temporaries)
+    rounded = (dim.ceil_divide(size, _ALIGNMENT) * _ALIGNMENT for size in largest)
+    *starts, total = itertools.accumulate(rounded, initial=0)
+    own = dict(zip(strip.temporaries, starts, strict=True))
+    shared = [*dict.fromkeys(b for step in inner for b in step.buffers if b not in own)]
+
+    def place(view: View) -> Place:
+        offset = view.offset * view.dtype.itemsize
+        if view.buffer in own:
+            return Place(None, own[view.buffer] + offset)
+        return Place(shared.index(view.buffer), offset)
+
+    stages = tuple(Stage(step.kernel, tuple(map(place, step.operands))) for step in inner)
+    counts = tuple(
+        1 if n == size else dim.ceil_divide(size, n) for size, n in zip(shape, lengths, strict=True)
+    )
+    steps.run(
+        Strips(symbols, counts, len(shared), total, stages), [b.view for b in shared], part, flops
+    )
