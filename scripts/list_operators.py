@@ -18,7 +18,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 NATIVE, MIXED, NUMPY, CONTROL = "Native", "Partly native", "NumPy", "Control flow"
 # Composites are native, unless one of their parts is among these.
 _WITH_NUMPY_PARTS = {
-    "QLinearConv QLinearMatMul TfIdfVectorizer BlackmanWindow HammingWindow HannWindow": "",
+    "QLinearConv QLinearMatMul TfIdfVectorizer BlackmanWindow HammingWindow HannWindow Range": "",
     "CategoryMapper LabelEncoder OneHotEncoder SVMClassifier SVMRegressor": "ml:",
     "CDist DynamicQuantizeMatMul MatMulIntegerToFloat NhwcMaxPool QAttention": "microsoft:",
     "QGemm QLinearConv GatherBlockQuantized GridSample": "microsoft:",

@@ -48,7 +48,7 @@ def test_new_sizes_compile_nothing(cache, compiled):
     model = emery.load(every_family()[0])
     compiled.clear()
     for batch, side, length in [(1, 9, 1), (5, 30, 40), (0, 12, 3)]:
-        model(floats(batch, 3, side, side + 1), np.ones((batch, length), np.int64))
+        model(floats(batch, 3, side, side + 1), np.zeros((batch, length), np.int64))
     assert compiled == []
 
 

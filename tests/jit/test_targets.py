@@ -38,6 +38,8 @@ def test_every_family_compiles_for_every_target(foreign):
     source = read_onnx(every_family()[0].SerializeToString())
     graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
     optimise(graph)
+    for body in (body for node in graph.nodes for body in node.bodies.values()):
+        optimise(body)
     kernels = [step.kernel.routine for step in plan_native(graph, foreign).steps]
     routines = with_callees([*kernels, *executor_routines(foreign)])
     assert {r.symbol.removeprefix("emery_").rpartition("_")[0] for r in routines} == FAMILIES

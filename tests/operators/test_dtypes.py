@@ -74,7 +74,7 @@ def test_a_model_stored_in_f16_runs_on_the_f32_kernels():
         floats(2, 3, 6, 6).astype(np.float16),
     )
     assert_native(half)
-    assert {"Conv+Relu", "LayerNormalization", "MatMul"} <= {step.name for step in half.steps}
+    assert [step.name for step in half.steps] == ["Cast", *(s.name for s in full.steps), "Cast"]
     assert_close(half(x), full(x.astype(np.float32)).astype(np.float16), 1e-3)
 
 

@@ -10,6 +10,7 @@ import emery
 from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
 from emery.formats.onnx import read_onnx
+from emery.ir.rewrite import rewrite
 from emery.ir.verify import verify
 from emery.jit.target import PORTABLE
 from emery.passes import PASSES
@@ -285,3 +286,25 @@ def test_a_broadcast_value_is_not_computed_again_for_each_reader():
         return [net.Mul(x, net.Exp(net.ReduceMax(x, [2])))]
 
     assert step_names(scaled) == ["ReduceMax+Exp", "Mul"]
+
+
+@pytest.mark.parametrize("with_constant", [False, True])
+def test_equal_parts_in_two_layouts_are_joined_as_they_are(with_constant):
+    def joined(net, x):
+        x = net.Slice(x, [0], [1])
+        parts = [net.Transpose(x, perm=[0, 1, 3, 2]), net.Neg(x)]
+        return net.Concat(*parts, *[floats(1, 4, 6, 6)] * with_constant, axis=1)
+
+    assert optimised(joined)["Transpose"] == 1
+
+
+def test_rules_that_undo_each_other_come_to_an_end():
+    def swap(rewriter, node):
+        return rewriter.op(node.op.name, *reversed(node.operands))
+
+    net = Net()
+    source = read_onnx(net.model(net.Add(net.input("x", [2]), 1.0)).SerializeToString())
+    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
+    rewrite(graph, [swap])
+    verify(graph)
+    assert [node.op.name for node in graph.nodes] == ["Add"]

@@ -17,4 +17,5 @@ def assert_products_offloaded(model):
     products = [step for step in model.steps if "Conv" in step.name or "MatMul" in step.name]
     heavy = [step for step in products if not step.name.endswith("(copy)")]
     assert {step.executor for step in heavy} == {"onednn"}
-    assert "numpy" not in {step.executor for step in model.steps}
+    # Python drives a loop whose body has a oneDNN step.
+    assert {step.name for step in model.steps if step.executor == "numpy"} <= {"Repeat"}

@@ -11,6 +11,9 @@ from collections.abc import Callable, Sequence
 from emery.ir.builder import Builder
 from emery.ir.graph import Graph, Node, Value
 
+# Far more than any node needs. Rules that undo each other stop here, with a graph that still runs.
+_REWRITES_PER_VALUE = 200
+
 
 class Rewriter(Builder):
     """The builder that a rule adds its replacement with."""
@@ -26,14 +29,18 @@ class Rewriter(Builder):
         return self._uses[value] == 1
 
     def sweep(self, rules: Sequence["Rule"]) -> None:
-        waiting, kept = self.graph.nodes[::-1], []
-        while waiting:
-            node = waiting.pop()
-            node.inputs = [value and self._current(value) for value in node.inputs]
-            if node in self._dead or _stays(node) or not self._rewrite(node, rules):
-                kept.append(node)
-            else:
-                waiting += reversed(self.nodes)
+        kept = []
+        for original in self.graph.nodes:
+            waiting = [original]
+            allowed = _REWRITES_PER_VALUE * (len(original.inputs) + len(original.outputs))
+            while waiting:
+                node = waiting.pop()
+                node.inputs = [value and self._current(value) for value in node.inputs]
+                if allowed and not (node in self._dead or _stays(node)) and self._rewrite(node, rules):
+                    waiting += reversed(self.nodes)
+                    allowed -= 1
+                else:
+                    kept.append(node)
         self.graph.nodes = [node for node in kept if node not in self._dead]
         self.graph.outputs = {name: self._current(v) for name, v in self.graph.outputs.items()}
 

@@ -4,6 +4,7 @@ Each convolution and pooling is wrapped in Transposes. These then sink through t
 follow until they meet their inverses and cancel. One that is left is a view, not a copy.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,11 +74,11 @@ def sink_through_elementwise(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _mostly_aligned(node: Node, order: Sequence[int]) -> bool:
     """A part in another layout is rearranged by the copy that joins it, at no further cost."""
-    lengths = [
-        (value.shape[node.attributes["axis"]], _is_aligned(value, order)) for value in node.operands
-    ]
-    balance = sum(length if is_aligned else -length for length, is_aligned in lengths)
-    return dim.always_at_most(0, balance)
+    parts = [value for value in node.operands if not value.is_constant]
+    signs = [1 if _is_aligned(value, order) else -1 for value in parts]
+    lengths = (value.shape[node.attributes["axis"]] for value in parts)
+    # At a tie the other part would ask for its own layout back.
+    return -1 not in signs or dim.always_at_most(1, sum(map(operator.mul, signs, lengths)))
 
 
 def sink_through_concat(rewriter: Rewriter, node: Node) -> Value | None:
