@@ -36,7 +36,11 @@ class Rewriter(Builder):
             while waiting:
                 node = waiting.pop()
                 node.inputs = [value and self._current(value) for value in node.inputs]
-                if allowed and not (node in self._dead or _stays(node)) and self._rewrite(node, rules):
+                if (
+                    allowed
+                    and not (node in self._dead or _stays(node))
+                    and self._rewrite(node, rules)
+                ):
                     waiting += reversed(self.nodes)
                     allowed -= 1
                 else:

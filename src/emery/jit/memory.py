@@ -12,6 +12,8 @@ from emery.jit.expr import Expr, Index, Operand, type_suffix, type_text
 if TYPE_CHECKING:
     from emery.jit.code import Code
 
+CACHE_LINE = 64
+
 _BYTE = np.dtype(np.uint8)
 
 

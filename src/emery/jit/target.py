@@ -11,7 +11,7 @@ from emery.base.errors import BackendError
 
 @dataclass(frozen=True)
 class Target:
-    """Generators differ only by `lanes` (of f32), `registers` and `multiplies_by_lane`."""
+    """Generators differ only by `lanes` (of f32), `registers` and the properties below."""
 
     name: str
     triple: str
@@ -29,6 +29,11 @@ class Target:
     def multiplies_by_lane(self) -> bool:
         """Whether one lane of a register can multiply a vector with no broadcast first."""
         return self.architecture == "aarch64"
+
+    @property
+    def splits_vectors(self) -> bool:
+        """Whether a vector goes through the multipliers in two halves, so a half costs half."""
+        return self.lanes == 16 and self.cpu == "znver4"
 
 
 AVX512 = Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", "", lanes=16, registers=32)

@@ -67,8 +67,14 @@ def log1p(x: Expr) -> Expr:
     return intrinsic("log", rounded) + (x - (rounded - 1.0)) / rounded
 
 
+def one_plus_exp(x: Expr) -> Expr:
+    """As a divisor. At the upper clamp the exponent field is full, so the result is infinite."""
+    factor, bits = _reduced_exp(at_most(at_least(x, -88.0), 89.0))
+    return multiply_add(factor, _two_to_the(bits), 1.0)
+
+
 def sigmoid(x: Expr) -> Expr:
-    return 1.0 / (exp(-x) + 1.0)
+    return 1.0 / one_plus_exp(-x)
 
 
 def erf(x: Expr) -> Expr:

@@ -95,6 +95,15 @@ class Formula:
             values.append(value)
         lanes.store(rows[-1], values[-1], steps[-1])
 
+    def prefetch(self, lanes: Lanes, offsets: Sequence[Index], rows_ahead: int) -> None:
+        """Ask for the same lanes of a later row, in each operand that has dense rows."""
+        pointers = lanes.code.operands[-len(self.accesses) :]
+        for pointer, offset, (*_, down, across) in zip(
+            pointers, offsets, self.strides, strict=True
+        ):
+            if across == 1 and down != 0:
+                (pointer + offset + lanes.start + lanes.code.size(down * rows_ahead)).prefetch()
+
 
 @dataclass(frozen=True)
 class Elementwise:

@@ -174,7 +174,7 @@ OPERATIONS: dict[str, Operation] = {
     "ScaledTanh": _single(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
     "HardSigmoid": Operation(_hard_sigmoid, REALS),
     "HardSwish": Operation(lambda x: x * _hard_sigmoid(x), REALS),
-    "Swish": _single(lambda x, *, alpha: x / (vector_math.exp(x * -alpha) + 1.0)),
+    "Swish": _single(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
     "Softplus": _single(_softplus, 100),
     "Mish": _single(_mish),
     "Gelu": _single(_gelu),

@@ -5,28 +5,30 @@ while a block of left rows passes over it. The left matrix is never packed: a co
 product whose rows are found, tap by tap, through a table of addresses.
 """
 
-import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, I64
+from emery.base.dtypes import BOOL, F32, I64
 from emery.base.window import Window
 from emery.jit.expr import Expr, Index, at_most, select
-from emery.jit.memory import Pointer
+from emery.jit.memory import CACHE_LINE, Pointer
 from emery.jit.target import Target
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, vector_blocks
 from emery.kernels.panels import pack_panel
-from emery.kernels.tile import PART_DEPTH, PREFETCH_SPACING, Tile, tile_routine
+from emery.kernels.tile import PART_DEPTH, PREFETCH_SPACING, Sums, Tile, tile_routine
+from emery.kernels.tile_rows import LeftRows, OutputRows
 
 # A block, a group and the next group fit the smallest common L2 cache, 512 KiB.
 _BLOCK_BYTES = 256 * 1024
 _GROUP_BYTES = 32 * 1024
-_CACHE_LINE = 64
+# Sums this short, with an epilogue this cheap, go straight from registers to the output.
+_MOST_INLINE_DEPTH = 256
+_MOST_INLINE_CYCLES = 30
+_INLINE_UNROLL = 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Product:
     `left` holds the strides of the batch and row axes; its depth is contiguous. With a window,
     the row axes are (image, *window.result), the strides are those of the source, and each tap
     adds another `depth`. `right` holds the strides of the batch axes, and then those of depth and
-    columns, unless it is `packed` already.
+    columns, unless it is `packed` already. If `is_grouped`, each panel multiplies its own `depth`
+    of the left rows, one after another.
     """
 
     batch: Shape
@@ -51,6 +54,7 @@ class Product:
     tile: Tile
     epilogue: Formula
     window: Window | None = None
+    is_grouped: bool = False
 
     def generate(self, target: Target) -> Kernel:
         return _ProductCode(self, target).generate()
@@ -62,26 +66,23 @@ class _Group(NamedTuple):
     depth_stride: Index
 
 
+class _Panel(NamedTuple):
+    number: Index
+    start: Pointer
+    depth_stride: Index
+
+
 def _even_split(count: Size, most: Size) -> tuple[Size, Size]:
     """Cut `count` into parts of nearly one size, at most `most`: their number, and that size."""
     parts = dim.ceil_divide(count, dim.maximum(most, 1))
     return parts, dim.ceil_divide(count, dim.maximum(parts, 1))
 
 
-def _numbered(
-    code: KernelCode, walk: Walk, first: Index, count: Index
-) -> Iterator[tuple[Index, list[Index]]]:
-    number = code.variable(0)
-    for offsets in walk.each(first, first + count):
-        yield number.value, offsets
-        number.value += 1
-
-
 class _ProductCode:
     def __init__(self, spec: Product, target: Target) -> None:
         self.spec, self.tile = spec, spec.tile
-        self.is_padded = bool(spec.window and spec.window.is_padded)
-        self.code = KernelCode(target, [F32] * (2 + self.is_padded) + spec.epilogue.dtypes)
+        is_padded = bool(spec.window and spec.window.is_padded)
+        self.code = code = KernelCode(target, [F32] * (2 + is_padded) + spec.epilogue.dtypes)
         self.taps = spec.window.tap_count if spec.window else 1
         self.panel_size = self.taps * spec.depth * self.tile.columns
         self.panels = dim.ceil_divide(spec.columns, self.tile.columns)
@@ -90,17 +91,16 @@ class _ProductCode:
         )
         self.row_count = dim.product(spec.rows)
         self.tiles = dim.ceil_divide(self.row_count, self.tile.rows)
-        tile_bytes = self.tile.rows * dim.maximum(spec.depth, 16) * F32.itemsize
+        row_length = spec.depth * (self.group_panels if spec.is_grouped else 1)
+        tile_bytes = self.tile.rows * dim.maximum(row_length, 16) * F32.itemsize
         self.blocks, self.block_tiles = _even_split(self.tiles, _BLOCK_BYTES // tile_bytes)
-        self.sums = self.code.stack_array(F32, self.tile.rows * self.tile.columns)
-        # Scratch memory holds the table of row addresses, then any panels packed here.
-        self.row_table = self.code.scratch.to(I64)
-        table_bytes = self.taps * self.tile.rows * I64.itemsize
-        self.table_bytes = -(-table_bytes // _CACHE_LINE) * _CACHE_LINE
+        self.sums = code.stack_array(F32, self.tile.rows * self.tile.columns)
         self.batch_rank = len(spec.batch)
-        row_strides = [strides[self.batch_rank :] for strides in spec.epilogue.row_strides]
-        self.output_rows = Walk(self.code, spec.rows, row_strides)
-        self.output_tables = [self.code.stack_array(I64, self.tile.rows) for _ in row_strides]
+        # Scratch memory holds their table, then any panels packed here.
+        self.left_rows = LeftRows(
+            code, self.tile.rows, spec.rows, spec.left[self.batch_rank :], spec.window
+        )
+        self.output_rows = OutputRows(code, self.tile.rows, spec.rows, spec.epilogue)
 
     def generate(self) -> Kernel:
         spec, code, size = self.spec, self.code, self.code.size
@@ -120,16 +120,17 @@ class _ProductCode:
             stop = at_most(first_tile + size(unit_tiles), size(self.tiles))
             for tile in code.loop(code.index(stop), first_tile):
                 first_row, rows = self._rows_of(tile)
-                self._fill_row_table(code.operands[0] + left, first_row, rows)
-                self._fill_output_table(outputs, first_row, rows)
+                self.left_rows.find(code.operands[0] + left, first_row, rows)
+                self.output_rows.find(outputs, first_row, rows)
                 for index in code.loop(panels):
                     share = (part * size(self.group_panels) + index) * size(self._prefetch_share)
-                    self._multiply(rows, weights, index, upcoming + share)
-                    self._finish(rows, (first_panel + index) * self.tile.columns)
+                    start = weights.start + index * weights.panel_stride
+                    panel = _Panel(first_panel + index, start, weights.depth_stride)
+                    self._compute(rows, panel, upcoming + share)
         vectors = unit_tiles * self.group_panels * self.tile.rows * self.tile.vectors
         cycles = vectors * (self.taps * spec.depth // 2 + spec.epilogue.cycles)
         packing = 0 if spec.packed else self.group_panels * self.panel_size * F32.itemsize
-        return code.kernel("product", units.count, cycles, self.table_bytes + packing)
+        return code.kernel("product", units.count, cycles, self.left_rows.table_bytes + packing)
 
     def _locate_group(self, right: Pointer, first_panel: Index, panels: Index) -> _Group:
         spec, code, width = self.spec, self.code, self.tile.columns
@@ -138,7 +139,7 @@ class _ProductCode:
             return _Group(right + first_panel * panel_size, panel_size, width)
         depth_stride, column_stride = map(code.size, spec.right[-2:])
         source = right + first_panel * width * column_stride
-        packed = code.scratch + self.table_bytes // F32.itemsize
+        packed = code.scratch + self.left_rows.table_bytes // F32.itemsize
         # Few rows do not repay packing, so they read whole panels where they lie.
         in_place = code.index(column_stride).eq(1) & (code.index(code.size(self.tiles)) <= 2)
         in_place &= code.index((first_panel + panels) * width) <= code.size(spec.columns)
@@ -187,68 +188,58 @@ class _ProductCode:
             return self.tile.columns
         return at_most(self.code.size(columns) - column, self.tile.columns)
 
-    def _fill_row_table(self, left: Pointer, first_row: Index, rows: Index) -> None:
-        spec, code, window = self.spec, self.code, self.spec.window
-        strides, corners = spec.left[self.batch_rank :], []
-        if window:
-            strides = (strides[0], *map(operator.mul, strides[1:], window.strides))
-        if window and self.is_padded:
-            corners = [along(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)]
-        walk = Walk(code, spec.rows, [strides, *corners])
-        for row, (start, *corner) in _numbered(code, walk, first_row, rows):
-            for tap, step, inside in self._taps(corner, window.rank if window else 0):
-                address = (left + (start + step)).address
-                if inside is not None:
-                    address = select(inside, address, code.operands[2].address)
-                self.row_table[tap * self.tile.rows + row] = address
+    def _compute(self, rows: Index, panel: _Panel, prefetch: Expr) -> None:
+        spec, code, column = self.spec, self.code, panel.number * self.tile.columns
+        shift = panel.number * code.size(spec.depth) if spec.is_grouped else 0
+        is_short = dim.always_at_most(self.taps * spec.depth, _MOST_INLINE_DEPTH)
+        is_inline = code.constant(0, BOOL)
+        if is_short and spec.epilogue.cycles <= _MOST_INLINE_CYCLES:
+            is_inline = code.index(rows).eq(self.tile.rows)
+            is_inline &= code.index(self._columns_from(column)).eq(self.tile.columns)
+            with code.when(is_inline):
+                share = code.size(self._prefetch_share) if spec.packed else 0
+                for line in code.loop(share, step=CACHE_LINE):
+                    code.pointer(prefetch + line, F32).prefetch()
+                self._compute_inline(panel, shift, column)
+        with code.when(~is_inline):
+            self._multiply(rows, panel, shift, prefetch)
+            self._finish(rows, column)
 
-    def _taps(self, corner: list[Index], axes: int) -> Iterator[tuple[Index, Index, Expr | None]]:
-        """Loop over taps: each one's number, its offset, and whether it misses the padding."""
-        code, window, axis = self.code, self.spec.window, axes - 1
-        if not window or not axes:
-            yield 0, 0, None
-            return
-        stride = code.size(self.spec.left[self.batch_rank + axes])
-        for number, offset, inside in self._taps(corner, axis):
-            for tap in code.loop(window.taps[axis]):
-                shift = tap * window.dilations[axis] - code.size(window.pads_before[axis])
-                if corner:
-                    fits = code.index(corner[axis] + shift).is_index_below(
-                        code.size(window.source[axis])
-                    )
-                    inside = fits if inside is None else inside & fits
-                yield number * window.taps[axis] + tap, offset + shift * stride, inside
+    def _compute_inline(self, panel: _Panel, shift: Index, column: Index) -> None:
+        code, tile = self.code, self.tile
+        sums = Sums(code, tile, tile.rows, panel.start, panel.depth_stride)
+        for tap in code.loop(self.taps):
+            lefts = sums.rows_at(self.left_rows.table + tap * tile.rows, shift)
+            sums.add_block(lefts, 0, code.size(self.spec.depth), _INLINE_UNROLL)
+        for row, first, total in sums.totals():
+            if first == 0:
+                offsets = self.output_rows.offsets(row)
+            self.output_rows.store(offsets, Lanes(code, column + first, tile.lanes), total)
 
-    def _multiply(self, rows: Index, group: _Group, panel: Index, prefetch: Expr) -> None:
+    def _multiply(self, rows: Index, panel: _Panel, shift: Index, prefetch: Expr) -> None:
         code = self.code
         is_long = not dim.always_at_most(self.taps * self.spec.depth, PART_DEPTH)
         step = dim.ceil_divide(PREFETCH_SPACING, self.block_tiles) if self.spec.packed else 0
         code.call_void(
             tile_routine(code.target, self.tile, self.spec.packed, is_long),
             rows,
-            self.row_table,
+            self.left_rows.table,
+            shift,
             self.taps,
             code.size(self.spec.depth),
-            group.start + panel * group.panel_stride,
-            group.depth_stride,
+            panel.start,
+            panel.depth_stride,
             self.sums,
             prefetch,
             code.size(step),
         )
 
-    def _fill_output_table(self, batch: list[Index], first_row: Index, rows: Index) -> None:
-        for row, within in _numbered(self.code, self.output_rows, first_row, rows):
-            for table, outer, inner in zip(self.output_tables, batch, within, strict=True):
-                table[row] = outer + inner
-
     def _finish(self, rows: Index, column: Index) -> None:
-        code, columns = self.code, self._columns_from(column)
-        unroll = self.tile.vectors if isinstance(columns, int) else 1
+        code, tile, columns = self.code, self.tile, self._columns_from(column)
+        unroll = tile.vectors if isinstance(columns, int) else 1
         for row in code.loop(rows):
-            pairs = zip(self.output_tables, self.spec.epilogue.row_strides, strict=True)
-            offsets = [table[row] if any(strides) else 0 for table, strides in pairs]
-            sums = self.sums + (row * self.tile.columns - column)
-            for block in vector_blocks(code, columns, column, unroll):
+            offsets, sums = self.output_rows.offsets(row), self.sums + (row * tile.columns - column)
+            for block in vector_blocks(code, columns, column, unroll, tile.lanes):
                 for lanes in block:
                     result = Lanes(code, lanes.start, lanes.width).load(sums)
-                    self.spec.epilogue.store(lanes, offsets, result)
+                    self.output_rows.store(offsets, lanes, result)

@@ -101,7 +101,7 @@ class _RecurrenceCode:
         for number in code.loop(end_gate * self.panels, first_gate * self.panels):
             panel = self.weights + number * width * tile.columns
             sums = code.scratch + number * tile.rows * tile.columns
-            arguments = (self.rows, self.row_table, 1, width, panel, tile.columns, sums)
+            arguments = (self.rows, self.row_table, 0, 1, width, panel, tile.columns, sums)
             code.call_void(routine, *arguments, panel.address, 0)
 
     def _places(self) -> Iterator[_Place]:

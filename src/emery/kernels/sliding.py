@@ -23,6 +23,7 @@ from emery.kernels.operations import larger
 
 MOST_ROW_TAPS = 31  # They are unrolled.
 _RUN = 8
+_MOST_PREFETCHES = 32
 _TABLE_LANES = 4
 
 
@@ -69,6 +70,7 @@ class _SlidingCode:
             (image, *position, run), offsets = found[:rank], found[rank:]
             self._fill_table(image, position, run * self.run)
             for lanes in vectors(code, spec.channels):
+                self._prefetch(lanes)
                 self._store(lanes, self._totals(lanes), offsets, run * self.run)
         each_vector = self.run * (window.tap_count // 2 + spec.epilogue.cycles)
         cycles = (spec.channels // code.target.lanes + 1) * each_vector
@@ -132,12 +134,23 @@ class _SlidingCode:
                     totals[pixel].value = multiply_add(x, factors[tap], totals[pixel].value)
         return [total.value for total in totals]
 
+    def _prefetch(self, lanes: Lanes) -> None:
+        """The pixels that the run after the next is the first to read."""
+        code, advance = self.code, self.run * self.window.strides[-1]
+        new_rows = min(self.tap_rows, math.prod(self.window.strides[:-1]))
+        if new_rows * advance > _MOST_PREFETCHES:
+            return
+        for row in range(self.tap_rows - new_rows, self.tap_rows):
+            last = code.pointer(self.table[row * self.table_row + len(self.columns) - 1], F32)
+            for pixel in range(advance + 1, 2 * advance + 1):
+                (last + lanes.start + code.size(self.spec.source[-1] * pixel)).prefetch()
+
     def _store(self, lanes: Lanes, totals: list[Expr], offsets: list[Index], first: Index) -> None:
         code, epilogue = self.code, self.spec.epilogue
         left = code.index(code.size(self.window.result[-1]) - first)
         steps = [code.size(strides[-1]) for strides in epilogue.row_strides]
         for pixel, total in enumerate(totals):
             with code.when(left > pixel):
-                epilogue.store(
-                    lanes, [o + s * pixel for o, s in zip(offsets, steps, strict=True)], total
-                )
+                places = [o + s * pixel for o, s in zip(offsets, steps, strict=True)]
+                epilogue.store(lanes, places, total)
+                epilogue.prefetch(lanes, places, 2 * self.run)

@@ -1,10 +1,12 @@
 """The register tile: the inner loop of every matrix product and convolution.
 
 It is compiled once for each tile shape and called by the kernels around it, which keeps them
-small and leaves its register allocation the same in all of them.
+small and leaves its register allocation the same in all of them. Only where sums are so short that
+the call would show does a kernel hold `Sums` of its own.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ _DEPTH_UNROLL = 4
 _MAX_ROWS = 8
 PART_DEPTH = 128
 _MOST_LONE_SUMS = 8
+_HALF_VECTOR_COST = 0.55  # Twice the instructions take a little longer.
 # One prefetch per this many bytes of the panel is enough for two tiles to fetch the next.
 PREFETCH_SPACING = 128
 
@@ -38,49 +41,57 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, columns: Size) -> Tile:
-    def widest(vectors: int) -> Tile:
+def choose_tile(target: Target, columns: Size, may_narrow: bool = False) -> Tile:
+    """Only panels that are packed at load time may be of vectors narrower than the target's."""
+
+    def tallest(vectors: int, lanes: int) -> Tile:
         # Beside the sums, registers hold one row of the panel, and one broadcast left element
         # or a vector of them for each row.
         free = target.registers - vectors
         rows = free // (vectors + 1) if target.multiplies_by_lane else (free - 1) // vectors
-        return Tile(min(rows, _MAX_ROWS), vectors, target.lanes)
+        return Tile(min(rows, _MAX_ROWS), vectors, lanes)
 
     def cost(tile: Tile) -> float:
         """Time for all columns, where the scarcer of multipliers and load ports sets the pace."""
         sums = tile.rows * tile.vectors
-        panels = -(-columns // tile.columns) if isinstance(columns, int) else 1 / tile.vectors
-        return panels * max(sums, 1.25 * (tile.rows + tile.vectors)) / tile.rows
+        panels = -(-columns // tile.columns) if isinstance(columns, int) else 1 / tile.columns
+        pace = _HALF_VECTOR_COST if target.splits_vectors and tile.lanes < target.lanes else 1
+        return panels * pace * max(sums, 1.25 * (tile.rows + tile.vectors)) / tile.rows
 
-    widths = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
-    return min(map(widest, widths), key=lambda tile: round(cost(tile), 6))
+    counts = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
+    tiles = [tallest(count, target.lanes) for count in counts]
+    if may_narrow:
+        exact = [tallest(1, n) for n in (4, 8) if n == columns and n < target.lanes]
+        halved = [tallest(count, target.lanes // 2) for count in (3, 5, 1) if target.splits_vectors]
+        tiles = [*exact, *tiles, *halved]
+    return min(tiles, key=lambda tile: round(cost(tile), 9))
 
 
 @functools.cache
 def tile_routine(target: Target, tile: Tile, dense_panel: bool, is_long: bool) -> Routine:
-    """multiply(rows, row_table, blocks, depth, panel, panel_step, sums, prefetch, prefetch_step)
+    """multiply(rows, row_table, shift, blocks, depth, panel, panel_step, sums, prefetch, step)
 
     Sums `blocks` products, each `depth` long. `row_table` holds the address of every row of every
-    block, `tile.rows` to a block. The panel runs on through all blocks, `panel_step` elements to
-    a row (its width, if `dense_panel`). Meanwhile the routine prefetches from `prefetch` on.
+    block, `tile.rows` to a block, less `shift` elements. The panel runs on through all blocks,
+    `panel_step` elements to a row (its width, if `dense_panel`). Meanwhile the routine prefetches
+    from `prefetch` on, every `step` bytes.
     A sum that `is_long` is made in parts, which keeps its rounding error from growing with it.
     """
     code = Code(target)
     rows, row_table = code.integer_parameter(), code.pointer_parameter(I64)
-    blocks, depth = code.integer_parameter(), code.integer_parameter()
+    shift, blocks, depth = (code.integer_parameter() for _ in range(3))
     panel, given_step = code.pointer_parameter(F32), code.integer_parameter()
     output = code.pointer_parameter(F32)
     prefetch, prefetch_step = code.integer_parameter(), code.integer_parameter()
     panel_step = tile.columns if dense_panel else given_step
     for count in range(tile.rows, 0, -1):
         with code.when(rows.eq(count)):
-            sums = _Sums(code, tile, count, panel, panel_step, prefetch, prefetch_step)
+            sums = Sums(code, tile, count, panel, panel_step, (prefetch, prefetch_step))
             if is_long:
                 sums.store(output)
             summed = code.variable(0)
             for block in code.loop(blocks):
-                addresses = row_table + block * tile.rows
-                lefts = [code.pointer(addresses[row], F32) for row in range(count)]
+                lefts = sums.rows_at(row_table + block * tile.rows, shift)
                 if is_long:
                     sums.add_in_parts(lefts, depth, summed, output)
                 else:
@@ -90,7 +101,9 @@ def tile_routine(target: Target, tile: Tile, dense_panel: bool, is_long: bool) -
     return code.finish("tile")
 
 
-class _Sums:
+class Sums:
+    """One tile in registers. `prefetch` is an address, and the step by which it moves on."""
+
     def __init__(
         self,
         code: Code,
@@ -98,18 +111,19 @@ class _Sums:
         rows: int,
         panel: Pointer,
         panel_step: Index,
-        prefetch: Expr,
-        prefetch_step: Expr,
+        prefetch: tuple[Expr, Expr] | None = None,
     ) -> None:
         self._code, self._tile = code, tile
-        zero = code.constant(0, F32, tile.lanes)
+        zeros = [code.constant(0, F32, tile.lanes)] * tile.vectors
         # One row has too few sums to hide an addition's latency, so it has several sets of them.
         sets = range(min(_MOST_LONE_SUMS // tile.vectors, _DEPTH_UNROLL) if rows == 1 else 1)
-        self._sets = [
-            [[code.variable(zero) for _ in range(tile.vectors)] for _ in range(rows)] for _ in sets
-        ]
+        self._sets = [[list(map(code.variable, zeros)) for _ in range(rows)] for _ in sets]
         self._panel, self._panel_step = code.variable(panel.address), panel_step
-        self._prefetch, self._prefetch_step = code.variable(prefetch), prefetch_step
+        self._prefetch = prefetch and (code.variable(prefetch[0]), prefetch[1])
+
+    def rows_at(self, addresses: Pointer, shift: Index) -> list[Pointer]:
+        rows = range(len(self._sets[0]))
+        return [self._code.pointer(addresses[row], F32) + shift for row in rows]
 
     def add_in_parts(
         self, rows: list[Pointer], depth: Expr, summed: Variable, output: Pointer
@@ -123,39 +137,49 @@ class _Sums:
                 self.move_into(output)
                 summed.value = self._code.index(0)
 
-    def add_block(self, rows: list[Pointer], start: Index, depth: Expr) -> None:
-        code, row_bytes = self._code, self._tile.columns * F32.itemsize
-        unrolled = depth & -_DEPTH_UNROLL
-        for first in code.loop(unrolled, start, _DEPTH_UNROLL):
+    def add_block(
+        self, rows: list[Pointer], start: Index, depth: Index, unroll: int = _DEPTH_UNROLL
+    ) -> None:
+        code, unrolled = self._code, depth & -unroll
+        for first in code.loop(unrolled, start, unroll):
             starts = [row + first for row in rows]
             by_lane = code.target.multiplies_by_lane
-            runs = [start.load(_DEPTH_UNROLL) for start in starts if by_lane]
-            for k in range(_DEPTH_UNROLL):
-                passed = (k + 1) * row_bytes // PREFETCH_SPACING - k * row_bytes // PREFETCH_SPACING
-                for _ in range(passed):
-                    code.pointer(self._prefetch.value, F32).prefetch()
-                    self._prefetch.value += self._prefetch_step
+            runs = [start.load(unroll) for start in starts if by_lane]
+            for k in range(unroll):
+                self._prefetch_for_row(k)
                 lefts = (run.pick_lanes([k]) for run in runs) if by_lane else (s[k] for s in starts)
                 self._add_outer_product(lefts, k)
         for last in code.loop(depth, unrolled):
             self._add_outer_product((row[last] for row in rows), 0)
 
+    def totals(self) -> Iterator[tuple[int, int, Expr]]:
+        """Each vector, after its row and its first column."""
+        for row, sets in enumerate(zip(*self._sets, strict=True)):
+            for vector, parts in enumerate(zip(*sets, strict=True)):
+                total = functools.reduce(operator.add, (part.value for part in parts))
+                yield row, vector * self._tile.lanes, total
+
     def store(self, output: Pointer) -> None:
-        for place, parts in self._places(output):
-            place.store(functools.reduce(operator.add, (part.value for part in parts)))
+        for row, column, total in self.totals():
+            (output + (row * self._tile.columns + column)).store(total)
 
     def move_into(self, output: Pointer) -> None:
         """Add the sums to those in memory, and start them afresh."""
-        for place, parts in self._places(output):
-            total = functools.reduce(operator.add, (part.value for part in parts))
-            place.store(place.load(self._tile.lanes) + total)
-            for part in parts:
+        for row, column, total in self.totals():
+            place = output + (row * self._tile.columns + column)
+            place.store(place.load(total.lanes) + total)
+        for row_of_sums in itertools.chain(*self._sets):
+            for part in row_of_sums:
                 part.value = self._code.constant(0, F32, self._tile.lanes)
 
-    def _places(self, output: Pointer) -> Iterator[tuple[Pointer, tuple[Variable, ...]]]:
-        for row, sets in enumerate(zip(*self._sets, strict=True)):
-            for vector, parts in enumerate(zip(*sets, strict=True)):
-                yield output + (row * self._tile.columns + vector * self._tile.lanes), parts
+    def _prefetch_for_row(self, k: int) -> None:
+        if self._prefetch:
+            (address, step), row_bytes = self._prefetch, self._tile.columns * F32.itemsize
+            for _ in range(
+                k * row_bytes // PREFETCH_SPACING, (k + 1) * row_bytes // PREFETCH_SPACING
+            ):
+                self._code.pointer(address.value, F32).prefetch()
+                address.value += step
 
     def _add_outer_product(self, lefts: Iterable[Expr], turn: int) -> None:
         lanes, panel = self._tile.lanes, self._code.pointer(self._panel.value, F32)

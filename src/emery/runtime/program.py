@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Host:
     threads: int
     progress: Progress | None = None
     compile_body: Compile | None = None
-    new_seed: Callable[[], Any] = type(None)
+    new_seed: Callable[[], Any] = NoneType
 
 
 class Program:

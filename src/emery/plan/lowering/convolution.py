@@ -140,7 +140,7 @@ def _direct(
 ) -> None:
     filters, group_channels, *taps = dim.static_shape(weights.shape)
     columns, depth = filters // groups, group_channels
-    tile = choose_tile(steps.target, columns)
+    tile = choose_tile(steps.target, columns, may_narrow=weights.array is not None)
     # The weights as [group][taps...][channel][filter].
     grouped = (groups, columns, group_channels, *taps)
     order = (0, *range(3, len(grouped)), 2, 1)
@@ -155,21 +155,25 @@ def _direct(
         source, window = _without_padding(steps, source, window)
         depth, window = _with_merged_taps(depth, window)
     source = steps.dense_rows(source)
-    zeros = [steps.constant(np.zeros(depth, F32))] if window.is_padded else []
+    # Groups that are each one panel wide make one product, and share its tables of rows.
+    is_grouped = groups > 1 and columns == tile.columns and weights.array is not None
+    apart = 1 if is_grouped else groups
+    zeros = [steps.constant(np.zeros(depth * groups // apart, F32))] if window.is_padded else []
     formula, operands = epilogue.finish(
-        lambda view: view.regrouped((*view.shape[:-1], groups, columns)).moved(-2, 0)
+        lambda view: view.regrouped((*view.shape[:-1], apart, filters // apart)).moved(-2, 0)
     )
     spec = Product(
-        batch=(groups,),
+        batch=(apart,),
         rows=(source.shape[0], *window.result),
         depth=depth,
-        columns=columns,
+        columns=filters // apart,
         left=(group_channels, *source.strides[:-1]),
         right=right.strides if weights.array is None else right.strides[:1],
         packed=weights.array is not None,
         tile=tile,
         epilogue=formula,
         window=window,
+        is_grouped=is_grouped,
     )
     steps.run(spec, [source, right, *zeros, *operands], flops=flops)
 

@@ -101,7 +101,10 @@ def lower(
     flops: Size,
 ) -> None:
     (filters, channels), source = weights.shape[:2], steps.dense_rows(source)
-    tile, patches = choose_tile(steps.target, filters), over_patches(window, tilings)
+    tile, patches = (
+        choose_tile(steps.target, filters, may_narrow=True),
+        over_patches(window, tilings),
+    )
     planes = math.prod(tiling.side for tiling in tilings)
     shape = (planes, -(-filters // tile.columns), patches.tap_count * channels, tile.columns)
     right = steps.made_at_load(F32, shape, functools.partial(_store_weights, weights, tilings))
