@@ -13,7 +13,8 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F32
 from emery.jit.target import Target
-from emery.kernels.formula import Elementwise, Formula, Leaf, Term
+from emery.kernels.elementwise import Elementwise
+from emery.kernels.formula import Formula, Leaf, Term
 from emery.kernels.peak import Multiplying
 from emery.plan.arena import assign_slots
 from emery.plan.schedule import NativeStep, Plan, Segment

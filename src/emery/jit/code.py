@@ -124,6 +124,14 @@ class Code:
         yield
         self._jump_into(after)
 
+    def branch(self, condition: Expr | bool) -> Iterator[None]:
+        """Like `when`, as a `for`: a condition that is known to be false makes no code."""
+        if isinstance(condition, Expr):
+            with self.when(condition):
+                yield
+        elif condition:
+            yield
+
     def jump(self, label: str) -> None:
         self.statement(f"br label %{label}")
         self.statement(f"{self._label()}:")

@@ -10,9 +10,8 @@ import numpy as np
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
 from emery.jit.expr import Expr, Index
-from emery.jit.target import Target
-from emery.kernels.convention import Access, Kernel, KernelCode
-from emery.kernels.loops import Lanes, Rows
+from emery.kernels.convention import Access
+from emery.kernels.loops import Lanes
 from emery.kernels.operations import COMPUTABLE, OPERATIONS
 
 
@@ -103,19 +102,3 @@ class Formula:
         ):
             if across == 1 and down != 0:
                 (pointer + offset + lanes.start + lanes.code.size(down * rows_ahead)).prefetch()
-
-
-@dataclass(frozen=True)
-class Elementwise:
-    """A formula at every position of `shape`. With strides, it also copies, fills and joins."""
-
-    shape: Shape
-    formula: Formula
-
-    def generate(self, target: Target) -> Kernel:
-        code = KernelCode(target, self.formula.dtypes)
-        rows = Rows(code, self.shape, self.formula.strides)
-        for offsets, (lanes,) in rows.each():
-            self.formula.store(lanes, offsets, steps=rows.steps)
-        cycles = (rows.unit_length // target.lanes + 2) * self.formula.cycles
-        return code.kernel("elementwise", rows.units, cycles)

@@ -1,13 +1,19 @@
 """The right matrix of a product as panels: [panel][depth][tile width], padded with zeros."""
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 
+from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import I32
-from emery.jit.expr import Expr, Index, at_most
+from emery.base.dtypes import F32, I32
+from emery.jit.expr import Index, at_most
 from emery.jit.memory import Pointer
-from emery.kernels.convention import KernelCode
-from emery.kernels.loops import Lanes, vectors
+from emery.jit.target import Target
+from emery.kernels.convention import Kernel, KernelCode
+from emery.kernels.loops import Lanes, vector_blocks
+from emery.kernels.shuffles import transposed
 
 
 def panel_order(matrices: np.ndarray, width: int, depth_axes: int = 1) -> np.ndarray:
@@ -30,7 +36,7 @@ def pack_panel(
 ) -> None:
     """Generate the copy of one panel of a matrix that is known only at run time."""
     depth_stride, column_stride = strides
-    lanes = code.target.lanes
+    lanes = math.gcd(code.target.lanes, width)
     if depth_stride == 1 and column_stride != 1:
         for first in code.loop(width, step=lanes):
             # Columns past the end repeat the last one; their sums are never stored.
@@ -52,8 +58,8 @@ def pack_panel(
 def _pack_transposed(
     code: KernelCode, columns: list[Pointer], depth: Index, panel: Pointer, width: int
 ) -> None:
-    for lanes in vectors(code, depth):
-        square = _transposed([lanes.load(column) for column in columns])
+    for (lanes,) in vector_blocks(code, depth, width=len(columns)):
+        square = transposed([lanes.load(column) for column in columns])
         for k, row in enumerate(square):
             if lanes.mask is None:
                 (panel + (lanes.start + k) * width).store(row)
@@ -62,16 +68,35 @@ def _pack_transposed(
                     (panel + (lanes.start + k) * width).store(row)
 
 
-def _transposed(rows: list[Expr]) -> list[Expr]:
-    """Transpose a square of vectors by swapping ever smaller off-diagonal blocks."""
-    count, rows = len(rows), list(rows)
-    block = count // 2
-    while block:
-        low = [lane - block + count if lane & block else lane for lane in range(count)]
-        high = [lane + count if lane & block else lane + block for lane in range(count)]
-        for upper in (row for row in range(count) if not row & block):
-            pair = rows[upper], rows[upper + block]
-            rows[upper] = pair[0].pick_lanes(low, pair[1])
-            rows[upper + block] = pair[0].pick_lanes(high, pair[1])
-        block //= 2
-    return rows
+@dataclass(frozen=True)
+class Packing:
+    """Operands: a matrix with these strides, and its panels. A unit is a panel."""
+
+    depth: Size
+    columns: Size
+    strides: Shape
+    width: int
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelCode(target, [F32, F32])
+        source, panels = code.operands
+        for number in code.loop(code.end, code.begin):
+            first = number * self.width
+            pack_panel(
+                code,
+                source=source + first * code.size(self.strides[1]),
+                strides=self.strides,
+                depth=self.depth,
+                columns=columns_from(code, self.columns, first, self.width),
+                panel=panels + first * code.size(self.depth),
+                width=self.width,
+            )
+        units = dim.ceil_divide(self.columns, self.width)
+        return code.kernel("packing", units, self.depth * self.width // 2)
+
+
+def columns_from(code: KernelCode, columns: Size, first: Index, width: int) -> Index:
+    """How many of `columns` lie in the panel that starts at `first`."""
+    if isinstance(columns, int) and columns % width == 0:
+        return width
+    return at_most(code.size(columns) - first, width)

@@ -5,7 +5,7 @@ while a block of left rows passes over it. The left matrix is never packed: a co
 product whose rows are found, tap by tap, through a table of addresses.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from emery.base import dim
@@ -18,7 +18,7 @@ from emery.jit.target import Target
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, vector_blocks
-from emery.kernels.panels import pack_panel
+from emery.kernels.panels import columns_from, pack_panel
 from emery.kernels.tile import PART_DEPTH, PREFETCH_SPACING, Sums, Tile, tile_routine
 from emery.kernels.tile_rows import LeftRows, OutputRows
 
@@ -67,7 +67,8 @@ class _Group(NamedTuple):
 
 
 class _Panel(NamedTuple):
-    number: Index
+    column: Index
+    left_shift: Index
     start: Pointer
     depth_stride: Index
 
@@ -125,7 +126,9 @@ class _ProductCode:
                 for index in code.loop(panels):
                     share = (part * size(self.group_panels) + index) * size(self._prefetch_share)
                     start = weights.start + index * weights.panel_stride
-                    panel = _Panel(first_panel + index, start, weights.depth_stride)
+                    number = first_panel + index
+                    shift = number * size(spec.depth) if spec.is_grouped else 0
+                    panel = _Panel(number * self.tile.columns, shift, start, weights.depth_stride)
                     self._compute(rows, panel, upcoming + share)
         vectors = unit_tiles * self.group_panels * self.tile.rows * self.tile.vectors
         cycles = vectors * (self.taps * spec.depth // 2 + spec.epilogue.cycles)
@@ -150,7 +153,7 @@ class _ProductCode:
                     source=source + index * width * column_stride,
                     strides=spec.right[-2:],
                     depth=self.taps * spec.depth,
-                    columns=self._columns_from((first_panel + index) * width),
+                    columns=columns_from(code, spec.columns, (first_panel + index) * width, width),
                     panel=packed + index * panel_size,
                     width=width,
                 )
@@ -182,61 +185,71 @@ class _ProductCode:
         first = tile * self.code.size(least) + at_most(tile, fuller_tiles)
         return first, (self.code.index(tile) < fuller_tiles).to(I64) + self.code.size(least)
 
-    def _columns_from(self, column: Index) -> Index:
-        columns = self.spec.columns
-        if isinstance(columns, int) and columns % self.tile.columns == 0:
-            return self.tile.columns
-        return at_most(self.code.size(columns) - column, self.tile.columns)
-
     def _compute(self, rows: Index, panel: _Panel, prefetch: Expr) -> None:
-        spec, code, column = self.spec, self.code, panel.number * self.tile.columns
-        shift = panel.number * code.size(spec.depth) if spec.is_grouped else 0
+        code, width, columns = self.code, self.tile.columns, self.spec.columns
+        whole = columns // width * width
+        for _ in code.branch(whole != 0 and panel.column < code.index(code.size(whole))):
+            self._compute_whole_panel(rows, panel, prefetch)
+        for _ in code.branch(whole != columns and panel.column >= code.index(code.size(whole))):
+            self._compute_last_panel(rows, panel, prefetch, code.size(columns - whole))
+
+    def _compute_last_panel(self, rows: Index, panel: _Panel, prefetch: Expr, rest: Index) -> None:
+        """If it lacks whole vectors, it is done a vector at a time."""
+        code, tile = self.code, self.tile
+        for _ in code.branch(rest > tile.columns - tile.lanes):
+            self._multiply(tile, rows, panel, prefetch)
+            self._finish(tile, rows, panel.column, rest)
+        for _ in code.branch(tile.vectors > 1 and rest <= tile.columns - tile.lanes):
+            narrow = replace(tile, vectors=1)
+            for first in code.loop(rest, step=tile.lanes):
+                self._multiply(narrow, rows, panel._replace(start=panel.start + first), prefetch)
+                self._finish(narrow, rows, panel.column + first, at_most(rest - first, tile.lanes))
+
+    def _compute_whole_panel(self, rows: Index, panel: _Panel, prefetch: Expr) -> None:
+        spec, code, tile = self.spec, self.code, self.tile
         is_short = dim.always_at_most(self.taps * spec.depth, _MOST_INLINE_DEPTH)
         is_inline = code.constant(0, BOOL)
         if is_short and spec.epilogue.cycles <= _MOST_INLINE_CYCLES:
-            is_inline = code.index(rows).eq(self.tile.rows)
-            is_inline &= code.index(self._columns_from(column)).eq(self.tile.columns)
+            is_inline = code.index(rows).eq(tile.rows)
             with code.when(is_inline):
                 share = code.size(self._prefetch_share) if spec.packed else 0
                 for line in code.loop(share, step=CACHE_LINE):
                     code.pointer(prefetch + line, F32).prefetch()
-                self._compute_inline(panel, shift, column)
+                self._compute_inline(panel)
         with code.when(~is_inline):
-            self._multiply(rows, panel, shift, prefetch)
-            self._finish(rows, column)
+            self._multiply(tile, rows, panel, prefetch)
+            self._finish(tile, rows, panel.column, tile.columns)
 
-    def _compute_inline(self, panel: _Panel, shift: Index, column: Index) -> None:
+    def _compute_inline(self, panel: _Panel) -> None:
         code, tile = self.code, self.tile
         sums = Sums(code, tile, tile.rows, panel.start, panel.depth_stride)
         for tap in code.loop(self.taps):
-            lefts = sums.rows_at(self.left_rows.table + tap * tile.rows, shift)
+            lefts = sums.rows_at(self.left_rows.table + tap * tile.rows, panel.left_shift)
             sums.add_block(lefts, 0, code.size(self.spec.depth), _INLINE_UNROLL)
         for row, first, total in sums.totals():
             if first == 0:
                 offsets = self.output_rows.offsets(row)
-            self.output_rows.store(offsets, Lanes(code, column + first, tile.lanes), total)
+            self.output_rows.store(offsets, Lanes(code, panel.column + first, tile.lanes), total)
 
-    def _multiply(self, rows: Index, panel: _Panel, shift: Index, prefetch: Expr) -> None:
-        code = self.code
+    def _multiply(self, tile: Tile, rows: Index, panel: _Panel, prefetch: Expr) -> None:
+        code, packed = self.code, self.spec.packed
         is_long = not dim.always_at_most(self.taps * self.spec.depth, PART_DEPTH)
-        step = dim.ceil_divide(PREFETCH_SPACING, self.block_tiles) if self.spec.packed else 0
         code.call_void(
-            tile_routine(code.target, self.tile, self.spec.packed, is_long),
+            tile_routine(code.target, tile, packed and tile == self.tile, is_long),
             rows,
             self.left_rows.table,
-            shift,
+            panel.left_shift,
             self.taps,
             code.size(self.spec.depth),
             panel.start,
             panel.depth_stride,
             self.sums,
             prefetch,
-            code.size(step),
+            code.size(dim.ceil_divide(PREFETCH_SPACING, self.block_tiles) if packed else 0),
         )
 
-    def _finish(self, rows: Index, column: Index) -> None:
-        code, tile, columns = self.code, self.tile, self._columns_from(column)
-        unroll = tile.vectors if isinstance(columns, int) else 1
+    def _finish(self, tile: Tile, rows: Index, column: Index, columns: Index) -> None:
+        code, unroll = self.code, tile.vectors if isinstance(columns, int) else 1
         for row in code.loop(rows):
             offsets, sums = self.output_rows.offsets(row), self.sums + (row * tile.columns - column)
             for block in vector_blocks(code, columns, column, unroll, tile.lanes):

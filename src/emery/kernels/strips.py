@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from emery.base import dim
 from emery.base.dim import Atom, Shape, Size
-from emery.base.dtypes import F32, I64, U8
+from emery.base.dtypes import BOOL, F32, I64, U8
 from emery.jit.expr import Expr, Index, at_least, at_most, select
 from emery.jit.target import Target
 from emery.kernels.convention import FAULT_BUFFER, Kernel, KernelCode
@@ -35,13 +35,17 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Strips:
-    """`symbols[i]` counts up to `counts[i]`. No strip is larger than the first."""
+    """`symbols[i]` counts up to `counts[i]`. No strip is larger than the first.
+
+    The first `preparing` stages do not depend on the last axis, so strips along it share them.
+    """
 
     symbols: tuple[str, ...]
     counts: Shape
     operands: int
     temporary_bytes: Size
     stages: tuple[Stage, ...]
+    preparing: int
 
     def generate(self, target: Target) -> Kernel:
         code, rank = KernelCode(target, [U8] * self.operands), len(self.counts)
@@ -50,9 +54,12 @@ class Strips:
         temporaries = code.scratch.to(U8)
         scratch = (temporaries + code.size(self.temporary_bytes)).to(F32)
         strips = Walk(code, self.counts, [along(axis, rank) for axis in range(rank)])
+        is_first = code.variable(code.constant(1, BOOL))
         for numbers in strips.each(code.begin, code.end):
+            is_unprepared = is_first.value | code.index(numbers[-1]).eq(0)
+            is_first.value = code.constant(0, BOOL)
             sizes = _Sizes(code, dict(zip(self.symbols, numbers, strict=True)))
-            for kernel, places in self.stages:
+            for number, (kernel, places) in enumerate(self.stages):
                 words: list[Index] = []
                 for operand, offset in places:
                     start = temporaries if operand is None else code.operands[operand]
@@ -64,7 +71,7 @@ class Strips:
                 )
                 for at, word in enumerate(words):
                     arguments[at] = word
-                with code.when(units > 0):
+                with code.when((units > 0) & (is_unprepared if number < self.preparing else 1)):
                     code.call_void(kernel.routine, arguments, buffers, 0, units, scratch)
         first = dict.fromkeys(self.symbols, 0)
         kernels = [stage.kernel for stage in self.stages]

@@ -41,9 +41,7 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, columns: Size, may_narrow: bool = False) -> Tile:
-    """Only panels that are packed at load time may be of vectors narrower than the target's."""
-
+def choose_tile(target: Target, columns: Size, may_narrow: bool = True) -> Tile:
     def tallest(vectors: int, lanes: int) -> Tile:
         # Beside the sums, registers hold one row of the panel, and one broadcast left element
         # or a vector of them for each row.
@@ -59,12 +57,13 @@ def choose_tile(target: Target, columns: Size, may_narrow: bool = False) -> Tile
         return panels * pace * max(sums, 1.25 * (tile.rows + tile.vectors)) / tile.rows
 
     counts = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
-    tiles = [tallest(count, target.lanes) for count in counts]
-    if may_narrow:
-        exact = [tallest(1, n) for n in (4, 8) if n == columns and n < target.lanes]
-        halved = [tallest(count, target.lanes // 2) for count in (3, 5, 1) if target.splits_vectors]
-        tiles = [*exact, *tiles, *halved]
-    return min(tiles, key=lambda tile: round(cost(tile), 9))
+    tiles = [
+        *(tallest(1, lanes) for lanes in (4, 8) if lanes == columns and lanes < target.lanes),
+        *(tallest(count, target.lanes) for count in counts),
+        *(tallest(count, target.lanes // 2) for count in (3, 5, 1) if target.splits_vectors),
+    ]
+    allowed = (tile for tile in tiles if may_narrow or tile.lanes == target.lanes)
+    return min(allowed, key=lambda tile: round(cost(tile), 9))
 
 
 @functools.cache

@@ -43,7 +43,10 @@ def _instance_normalization(build: Rewriter, node: Node) -> Value:
     x, scale, bias = node.operands
     planes = build.reshape(x, (*x.shape[:2], product(x.shape[2:])))
     normal = build.op("LayerNormalization", planes, build.constant(1, F32), **node.attributes)
-    return _scale_channels(build, build.reshape(normal, x.shape), scale, bias)
+    normal = build.reshape(normal, x.shape)
+    # PyTorch exports GroupNorm through an InstanceNormalization that neither scales nor shifts.
+    is_plain = all(v.array is not None and (v.array == n).all() for v, n in ((scale, 1), (bias, 0)))
+    return normal if is_plain else _scale_channels(build, normal, scale, bias)
 
 
 def _local_response_normalization(build: Rewriter, node: Node) -> Value:

@@ -4,6 +4,7 @@ Each convolution and pooling is wrapped in Transposes. These then sink through t
 follow until they meet their inverses and cancel. One that is left is a view, not a copy.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from emery.base import dim
+from emery.base.dim import Shape
+from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter
@@ -18,6 +21,7 @@ from emery.ops.checks import known_integers, resolve_axis
 from emery.ops.movement import pad_margins, permutation
 from emery.ops.reduction import reduced_axes
 from emery.ops.spatial import CHANNELS_LAST
+from emery.ops.terms import Term
 
 
 class _Transposed(NamedTuple):
@@ -147,22 +151,101 @@ def sink_through_gather(rewriter: Rewriter, node: Node) -> Value | None:
     )
 
 
+def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """The axes longer than 1 on either side of a Reshape, in the least runs of equal size."""
+    ends = [
+        {dim.product(shape[: axis + 1]): axis for axis, size in enumerate(shape) if size != 1}
+        for shape in (old, new)
+    ]
+    if 0 in old or dim.product(old) != dim.product(new):
+        return None
+    common = [
+        (-1, -1),
+        *((axis, ends[1][size]) for size, axis in ends[0].items() if size in ends[1]),
+    ]
+    return [
+        (
+            [axis for axis in range(before[0] + 1, last[0] + 1) if old[axis] != 1],
+            [axis for axis in range(before[1] + 1, last[1] + 1) if new[axis] != 1],
+        )
+        for before, last in itertools.pairwise(common)
+    ]
+
+
+def _in_memory_order(runs: list[list[int]], order: Sequence[int]) -> list[int] | None:
+    """The runs' numbers as they follow each other in `order`, if that leaves each one whole."""
+    ranked = sorted(range(len(runs)), key=lambda number: order[runs[number][0]])
+    places = [order[axis] for number in ranked for axis in runs[number]]
+    return ranked if places == sorted(places) else None
+
+
 def sink_through_reshape(rewriter: Rewriter, node: Node) -> Value | None:
-    """One that only adds or drops axes of size 1, as around a convolution of one dimension."""
-    found = _transposed(node.operands[0]) if node.op.name == "Reshape" else None
-    shape = node.output.shape
-    long_axes = [axis for axis in found.order if found.source.shape[axis] != 1] if found else []
-    if not found or [found.source.shape[axis] for axis in long_axes] != [
-        n for n in shape if n != 1
-    ]:
+    """One that splits axes, or merges those that are neighbours in memory too."""
+    x, shape = node.operands[0], node.output.shape
+    found = _transposed(x) if node.op.name == "Reshape" else None
+    runs = found and _matching_axes(x.shape, shape)
+    ranked = found and runs and _in_memory_order([old for old, _ in runs], found.order)
+    if not found or not runs or not ranked:
         return None
     # The long axes keep their order in memory, and take the places that they have in the result.
-    places = [axis for axis, size in enumerate(shape) if size != 1]
+    stored = [axis for number in ranked for axis in runs[number][1]]
     order = [*range(len(shape))]
-    for place, rank in zip(places, _inverse(_inverse(long_axes)), strict=True):
-        order[place] = places[rank]
-    stored = rewriter.reshape(found.source, [shape[axis] for axis in _inverse(order)])
-    return rewriter.transpose(stored, order)
+    for axis, place in zip(stored, sorted(stored), strict=True):
+        order[axis] = place
+    reshaped = rewriter.reshape(found.source, [shape[axis] for axis in _inverse(order)])
+    return rewriter.transpose(reshaped, order)
+
+
+def copy_once_between_transposes(rewriter: Rewriter, node: Node) -> Value | None:
+    """A Reshape that must copy, as in a channel shuffle, writes the layout that is wanted next."""
+    outer = _transposed(node.output) if node.op.name == "Transpose" else None
+    reshape = outer and rewriter.has_one_use(outer.source) and outer.source.producer
+    if not outer or not reshape or reshape.op.name != "Reshape":
+        return None
+    x = reshape.operands[0]
+    runs = _transposed(x) and _matching_axes(x.shape, outer.source.shape)
+    ranked = runs and _in_memory_order([new for _, new in runs], _inverse(outer.order))
+    if not runs or not ranked:
+        return None
+    order = [axis for axis in range(x.rank) if x.shape[axis] == 1]
+    order += [axis for number in ranked for axis in runs[number][0]]
+    return rewriter.reshape(rewriter.transpose(x, order), node.output.shape)
+
+
+def standardise_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
+    """Instance and group normalisation arrive as that of [batch, group, all the rest]."""
+    if node.op.name != "LayerNormalization" or node.output.rank != 3 or node.output.dtype != F32:
+        return None
+    grouped, scale, *bias = node.operands
+    is_reshaped = grouped.producer and grouped.producer.op.name == "Reshape"
+    x = grouped.producer.operands[0] if grouped.producer and is_reshaped else grouped
+    found, (batch, groups, _) = _transposed(x), grouped.shape
+    if not found or found.order != (0, x.rank - 1, *range(1, x.rank - 1)) or x.shape[0] != batch:
+        return None
+    channels = x.shape[1]
+    if not (isinstance(channels, int) and isinstance(groups, int) and x.size != 0):
+        return None
+    if node.attributes["axis"] % 3 != 2 or channels % groups:
+        return None
+
+    def group_means(term: Term) -> Term:
+        # An axis at a time, so that the first and largest sum has rows for threads to share.
+        for axis in reversed(range(1, x.rank - 1)):
+            term = term.then("ReduceMean", [axis])
+        members = term.shaped(batch, groups, channels // groups)
+        return members.then("ReduceMean", [2]).then("Expand", [*members.shape]).shaped(*term.shape)
+
+    source = Term(rewriter, found.source)
+    mean = group_means(source)
+    centred = source - mean
+    gain = (
+        (group_means(centred * centred) + node.attributes["epsilon"])
+        .then("Sqrt")
+        .then("Reciprocal")
+    )
+    # Spelled without `centred`, which then need not be stored.
+    normal = (source * gain - mean * gain).transposed(*found.order).shaped(*grouped.shape)
+    return (normal * scale).plus(next(iter(bias), None)).value
 
 
 RULES = (
@@ -174,4 +257,6 @@ RULES = (
     sink_through_reduction,
     sink_through_gather,
     sink_through_reshape,
+    copy_once_between_transposes,
+    standardise_channels_last,
 )

@@ -2,7 +2,7 @@
 
 import functools
 
-from emery.base.dtypes import FLOATS
+from emery.base.dtypes import F32, FLOATS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter
@@ -86,11 +86,16 @@ def multiply_small_powers(rewriter: Rewriter, node: Node) -> Value | None:
     return square if exponent.scalar == 2 else rewriter.op("Mul", square, x)
 
 
-def multiply_by_exact_reciprocal(rewriter: Rewriter, node: Node) -> Value | None:
+def multiply_by_reciprocal(rewriter: Rewriter, node: Node) -> Value | None:
+    """Where that is exact, or the dividend is a sum of products and so already less exact."""
     if node.op.name != "Div":
         return None
     x, divisor = node.operands
-    if x.dtype not in FLOATS or divisor.array is None or divisor.scalar not in _POWERS_OF_TWO:
+    if x.dtype not in FLOATS or divisor.array is None or divisor.scalar is None:
+        return None
+    is_product = x.dtype == F32 and x.producer and x.producer.op.name == "MatMul"
+    is_ordinary = min(_POWERS_OF_TWO) < abs(divisor.scalar) < max(_POWERS_OF_TWO)
+    if divisor.scalar not in _POWERS_OF_TWO and not (is_product and is_ordinary):
         return None
     return rewriter.op("Mul", x, rewriter.constant(1 / divisor.array, x.dtype))
 
@@ -104,5 +109,5 @@ RULES = (
     merge_transposes,
     pair_up_variadic,
     multiply_small_powers,
-    multiply_by_exact_reciprocal,
+    multiply_by_reciprocal,
 )

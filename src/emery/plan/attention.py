@@ -8,18 +8,20 @@ from collections.abc import Iterator, Sequence
 from emery.base import dim
 from emery.base.dtypes import F32
 from emery.ir.graph import Graph, Node, Value
-from emery.kernels.formula import Elementwise
+from emery.kernels.elementwise import Elementwise
 from emery.kernels.normalize import Softmax
+from emery.kernels.panels import Packing
+from emery.kernels.tile import choose_tile
 from emery.passes.fusion import Group
 from emery.plan.epilogue import Epilogue
 from emery.plan.lowering.matmul import multiply, preferred_order
 from emery.plan.steps import Steps
-from emery.plan.strips import even_length, in_strips
+from emery.plan.strips import Strip, even_length, in_strips
 from emery.plan.views import View
 
 _STRIP_SCORES = 48 * 1024
-# Each strip packs the keys and values again, which takes this many rows to repay.
-_LONG_STRIP_ROWS = 96
+# Each strip reads all the keys and values again, which takes this many rows to repay.
+_LONG_STRIP_ROWS = 48
 _LEAST_STRIP_ROWS = 24
 _LEAST_STRIPS = 8
 
@@ -99,12 +101,21 @@ def lower(steps: Steps, chain: Sequence[Group]) -> None:
             is_inner = any(steps.lies_in(value, view.buffer) for value in inner)
             return scores if is_inner else strip.of(view)
 
-        head = len(batch)
-        multiply(steps, strip.of(query), strip.of(key, head), *epilogues[0].finish(own))
+        keys, values = (_packed(steps, strip, strip.of(view, len(batch))) for view in (key, value))
+        multiply(steps, strip.of(query), keys, *epilogues[0].finish(own), packed=True)
         rows = scores.strides[:-1]
         steps.run(Softmax(scores.shape, rows, rows, logarithmic=False), [scores, scores])
         for cleanup in cleanups:
             formula, operands = cleanup.finish(own)
             steps.run(Elementwise(scores.shape, formula), operands)
         order = preferred_order(steps, epilogues[1].output)
-        multiply(steps, scores, strip.of(value, head), *epilogues[1].finish(strip.of, order))
+        multiply(steps, scores, values, *epilogues[1].finish(strip.of, order), packed=True)
+
+
+def _packed(steps: Steps, strip: Strip, matrix: View) -> View:
+    depth, columns = matrix.shape[-2:]
+    width = choose_tile(steps.target, columns).columns
+    panels = strip.temporary(F32, (dim.ceil_divide(columns, width), depth, width))
+    steps.run(Packing(depth, columns, matrix.strides[-2:], width), [matrix, panels])
+    strip.preparing += 1
+    return panels

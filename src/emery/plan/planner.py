@@ -5,7 +5,7 @@ from collections import Counter
 
 from emery.ir.graph import Graph, Node
 from emery.jit.target import PORTABLE, Target
-from emery.kernels.formula import Elementwise
+from emery.kernels.elementwise import Elementwise
 from emery.ops.spatial import CHANNELS_LAST
 from emery.passes.fusion import Group, fuse
 from emery.plan import attention, control

@@ -14,7 +14,8 @@ from emery.ir.graph import Graph, Node, Value
 from emery.ir.requirements import Requirement
 from emery.jit.target import Target
 from emery.kernels.convention import Kernel, Spec
-from emery.kernels.formula import Elementwise, Formula, Leaf, Term
+from emery.kernels.elementwise import Elementwise
+from emery.kernels.formula import Formula, Leaf, Term
 from emery.plan.schedule import NativeStep, NumpyStep, Port, SizeTensor
 from emery.plan.views import Buffer, View
 

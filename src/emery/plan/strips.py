@@ -28,6 +28,7 @@ class Strip:
     def __init__(self, spans: list[Span]) -> None:
         self.spans = spans
         self.temporaries: list[Buffer] = []
+        self.preparing = 0  # How many of the first steps serve all strips along the last axis.
 
     def temporary(self, dtype: np.dtype, shape: Shape) -> View:
         self.temporaries.append(Buffer(dtype, shape))
@@ -77,6 +78,5 @@ def in_strips(
     counts = tuple(
         1 if n == size else dim.ceil_divide(size, n) for size, n in zip(shape, lengths, strict=True)
     )
-    steps.run(
-        Strips(symbols, counts, len(shared), total, stages), [b.view for b in shared], part, flops
-    )
+    spec = Strips(symbols, counts, len(shared), total, stages, strip.preparing)
+    steps.run(spec, [buffer.view for buffer in shared], part, flops)

@@ -140,7 +140,7 @@ def _direct(
 ) -> None:
     filters, group_channels, *taps = dim.static_shape(weights.shape)
     columns, depth = filters // groups, group_channels
-    tile = choose_tile(steps.target, columns, may_narrow=weights.array is not None)
+    tile = choose_tile(steps.target, columns)
     # The weights as [group][taps...][channel][filter].
     grouped = (groups, columns, group_channels, *taps)
     order = (0, *range(3, len(grouped)), 2, 1)

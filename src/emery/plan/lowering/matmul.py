@@ -39,7 +39,7 @@ def _matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
         right = steps.view(b).regrouped(right_shape)
     else:
         matrices = b.array if b.rank > 1 else b.array[:, None]
-        tile = choose_tile(steps.target, columns, may_narrow=True)
+        tile = choose_tile(steps.target, columns)
         right = steps.constant(panel_order(matrices, tile.columns))
     order = preferred_order(steps, epilogue.output) if b.rank > 1 else None
     finished = epilogue.finish(lambda view: view.regrouped((*batch, height, columns)), order)
@@ -70,7 +70,7 @@ def multiply(
         left=left.strides[:-1],
         right=batch_strides[:split] + (() if packed else right.strides[-2:]),
         packed=packed,
-        tile=choose_tile(steps.target, shape[-1], may_narrow=packed),
+        tile=choose_tile(steps.target, shape[-1]),
         epilogue=epilogue,
     )
     steps.run(spec, [left, right, *operands], flops=2 * dim.product(shape) * depth)

@@ -6,7 +6,7 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import INTEGERS
 from emery.ir.graph import Node, Value
-from emery.kernels.formula import Elementwise
+from emery.kernels.elementwise import Elementwise
 from emery.ops.movement import pad_margins, permutation, slice_cuts
 from emery.plan.epilogue import Epilogue, scalar_term
 from emery.plan.lowering.table import lowers

@@ -25,7 +25,7 @@ def _recurrence(steps: Steps, node: Node) -> None:
     )
     assert weights is not None
     gates, width = steps.dense_rows(gates), len(weights)
-    (times, batch), tile = gates.shape[:2], choose_tile(steps.target, width)
+    (times, batch), tile = gates.shape[:2], choose_tile(steps.target, width, may_narrow=False)
     by_gate = weights.reshape(width, -1, width).swapaxes(0, 1)
     packed = steps.constant(panel_order(by_gate, tile.columns))
     history, *state = map(steps.result, node.outputs)

@@ -102,7 +102,7 @@ def lower(
 ) -> None:
     (filters, channels), source = weights.shape[:2], steps.dense_rows(source)
     tile, patches = (
-        choose_tile(steps.target, filters, may_narrow=True),
+        choose_tile(steps.target, filters),
         over_patches(window, tilings),
     )
     planes = math.prod(tiling.side for tiling in tilings)
