@@ -14,9 +14,9 @@ def every_magnitude():
     return np.concatenate([positive, -positive, np.linspace(-110, 110, 200_001, dtype=np.float32)])
 
 
-def run(op_type, x):
+def run(op_type, x, *constants):
     net = Net()
-    model = net.load(getattr(net, op_type)(net.input("x", ["n"])))
+    model = net.load(getattr(net, op_type)(net.input("x", ["n"]), *constants))
     assert_native(model)
     return model(np.asarray(x, np.float32))
 
@@ -25,6 +25,9 @@ def run(op_type, x):
     ("op_type", "exact", "ulps"),
     [
         ("Exp", np.exp, 1.5),
+        ("Log", np.log, 1.5),
+        ("Sin", np.sin, 1),
+        ("Cos", np.cos, 1),
         ("Erf", erf, 7),
         ("Tanh", np.tanh, 7),
         ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3),
@@ -33,15 +36,33 @@ def run(op_type, x):
     ],
 )
 def test_error_in_ulps(target, op_type, exact, ulps):
+    check_error(op_type, exact, ulps)
+
+
+@pytest.mark.parametrize("exponent", [0.3, -0.75, 5.0, -40.5, 0.0, np.inf])
+def test_error_of_powers(target, exponent):
+    exponent = np.float32(exponent)
+    check_error("Pow", lambda x: x ** float(exponent), 3, exponent)
+
+
+def test_special_values_of_logarithms_and_waves(target):
+    x = np.float32([-np.inf, -1, -0.0, 0, 1, np.inf, np.nan])
+    np.testing.assert_array_equal(run("Log", x), [np.nan] * 2 + [-np.inf] * 2 + [0, *x[-2:]])
+    x = np.float32([-0.0, 0, np.inf, np.nan])
+    np.testing.assert_array_equal(run("Cos", x), [1, 1, np.nan, np.nan])
+    assert np.signbit(run("Sin", x)[:2]).tolist() == [True, False]
+
+
+def check_error(op_type, exact, ulps, *constants):
     x = every_magnitude()
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.float64))
         rounded = expected.astype(np.float32)
-    result = run(op_type, x)
+    result = run(op_type, x, *constants)
     # Denormal results are flushed to zero.
     is_normal = np.isfinite(rounded) & (np.abs(rounded) >= 4 * SMALLEST_NORMAL)
     error = np.abs(result[is_normal] - expected[is_normal]) / np.spacing(np.abs(rounded[is_normal]))
-    assert error.max() <= ulps
+    assert error.max(initial=0) <= ulps
     np.testing.assert_allclose(result[~is_normal], rounded[~is_normal], atol=4 * SMALLEST_NORMAL)
 
 

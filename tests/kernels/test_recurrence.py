@@ -27,8 +27,10 @@ def layer(kind, width, attributes):
     return net.model(*getattr(net, kind)(x, *weights, lengths, start, *more, **options)), ways
 
 
+@pytest.mark.parametrize("least_shared", [0, 2**40], ids=["stepwise", "whole"])
 @pytest.mark.parametrize(("kind", "width", "attributes"), LAYERS)
-def test_sequences_of_different_lengths(kind, width, attributes):
+def test_sequences_of_different_lengths(monkeypatch, kind, width, attributes, least_shared):
+    monkeypatch.setattr("emery.plan.lowering.recurrence._LEAST_SHARED_BYTES", least_shared)
     proto, ways = layer(kind, width, attributes)
     check, peer = checker(proto), onnxruntime_session(proto)
     for time, batch in [(1, 1), (7, 3), (4, 11)]:

@@ -24,3 +24,8 @@ class Cell:
     @property
     def gate_count(self) -> int:
         return GATES[self.kind]
+
+    @property
+    def resets_first(self) -> bool:
+        """Whether it is a GRU that resets its state before multiplying it."""
+        return self.kind == "GRU" and not self.variant

@@ -1,14 +1,16 @@
 """Transcendental functions on f32 vectors. LLVM would turn its own into one call per lane.
 
-The coefficients are minimax fits for relative error, lowest power first. tests/jit measures each
-function's error in ULPs.
+Coefficients come lowest power first; those given as digits are minimax fits for relative error.
+tests/jit measures each function's error in ULPs.
 """
 
 import math
 from collections.abc import Sequence
 
-from emery.base.dtypes import F32, I32
-from emery.jit.expr import Expr, at_least, at_most, intrinsic, multiply_add
+import numpy as np
+
+from emery.base.dtypes import BOOL, F32, F64, I32, I64
+from emery.jit.expr import Expr, align, at_least, at_most, intrinsic, multiply_add, select
 
 # (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
 _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
@@ -18,6 +20,14 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+_ROOT_HALF_BITS = int(np.sqrt(np.float32(0.5)).view(I32))
+
+_WIDE_ROUNDER = 1.5 * 2**52
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+# π in two parts. Multiples of the first are exact up to the largest angle.
+_PI_HIGH = math.floor(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_LARGEST_ANGLE = 2**22
 
 # f(x)/x as a ratio of polynomials in x², up to the point where f(x) rounds to 1.
 _ERF_LIMIT = 3.93
@@ -61,10 +71,70 @@ def exp_of_nonpositive(x: Expr) -> Expr:
     return factor * _two_to_the(bits)
 
 
+def log(x: Expr, precision: np.dtype = F32) -> Expr:
+    """With x as m·2^power, and s = (m-1)/(m+1), log m is twice the inverse tanh of s."""
+    bits = x.bits_as(I32)
+    power = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
+    excess = (bits - (power << _MANTISSA_BITS)).bits_as(F32).to(precision) - 1.0
+    s, power = excess / (excess + 2.0), power.to(precision)
+    square, terms = s * s, 4 if precision == F32 else 7
+    tail = square * polynomial(square, [2 / (2 * n + 3) for n in range(terms)])
+    near_one = multiply_add(s, tail - excess, excess)
+    result = multiply_add(power, _LN2_HIGH, multiply_add(power, _LN2_LOW, near_one))
+    special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special.to(precision))
+
+
 def log1p(x: Expr) -> Expr:
-    """The C library's logarithm, corrected for the rounding of 1 + x."""
+    """The logarithm, corrected for the rounding of 1 + x."""
     rounded = x + 1.0
-    return intrinsic("log", rounded) + (x - (rounded - 1.0)) / rounded
+    return log(rounded) + (x - (rounded - 1.0)) / rounded
+
+
+def power(base: Expr, exponent: Expr) -> Expr:
+    base, exponent = align(base, exponent)
+    wide = log(base, F64) * exponent.to(F64)
+    rounded = wide.to(F32)
+    rest = select(intrinsic("fabs", rounded) < 128, (wide - rounded.to(F64)).to(F32), 0)
+    is_odd = (base.bits_as(I32) < 0) | rounded.ne(rounded)
+    return _unless(is_odd, exp(rounded) * (rest + 1.0), "pow", base, exponent)
+
+
+def sin(x: Expr) -> Expr:
+    return _wave(x, 0, "sin")
+
+
+def cos(x: Expr) -> Expr:
+    return _wave(x, 0.5, "cos")
+
+
+def _wave(x: Expr, half_turns: float, name: str) -> Expr:
+    """sin(x + half_turns·π), in f64, which keeps it accurate where it crosses zero."""
+    wide = x.to(F64)
+    rounded = multiply_add(wide, 1 / math.pi, half_turns) + _WIDE_ROUNDER
+    multiple = rounded - _WIDE_ROUNDER - half_turns
+    rest = multiply_add(multiple, -_PI_LOW, multiply_add(multiple, -_PI_HIGH, wide))
+    sign = rounded.bits_as(I64) << 63
+    result = ((rest * polynomial(rest * rest, _SINE)).bits_as(I64) ^ sign).bits_as(F64).to(F32)
+    return _unless(intrinsic("fabs", x) > _LARGEST_ANGLE, result, name, x)
+
+
+def _unless(is_odd: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
+    """`usual`, with the C library's function in the lanes that are odd."""
+    code, lanes = usual.code, usual.lanes
+    if lanes == 1:
+        is_any = is_odd
+    else:
+        is_any = code.call(f"llvm.vector.reduce.or.v{lanes}i1", is_odd, returns=BOOL)
+    result = code.variable(usual)
+    with code.when(is_any):
+        arrays = [code.stack_array(F32, lanes) for _ in operands]
+        for array, operand in zip(arrays, operands, strict=True):
+            array.store(operand)
+        for lane in code.loop(lanes):
+            arrays[0][lane] = intrinsic(name, *(array[lane] for array in arrays))
+        result.value = select(is_odd, arrays[0].load(lanes), usual)
+    return result.value
 
 
 def one_plus_exp(x: Expr) -> Expr:

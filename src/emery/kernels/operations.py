@@ -125,6 +125,11 @@ def _library(name: str, cycles: int = 1) -> Operation:
     return Operation(lambda *operands: intrinsic(name, *operands), REALS, cycles)
 
 
+def _vectorised(name: str, emit: Callable[[Expr], Expr]) -> Operation:
+    """For f32, that is. The C library has f64."""
+    return Operation(lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), REALS, 30)
+
+
 def _single(emit: Callable[..., Any], cycles: int = 12) -> Operation:
     return Operation(emit, Dtypes("f32"), cycles)
 
@@ -146,16 +151,16 @@ OPERATIONS: dict[str, Operation] = {
     "Floor": _library("floor"),
     "Ceil": _library("ceil"),
     "Round": _library("rint"),
-    "Log": _library("log", 100),
-    "Sin": _library("sin", 100),
-    "Cos": _library("cos", 100),
+    "Log": _vectorised("log", vector_math.log),
+    "Sin": _vectorised("sin", vector_math.sin),
+    "Cos": _vectorised("cos", vector_math.cos),
     "Tan": _library("tan", 100),
     "Asin": _library("asin", 100),
     "Acos": _library("acos", 100),
     "Atan": _library("atan", 100),
     "Sinh": _library("sinh", 100),
     "Cosh": _library("cosh", 100),
-    "Pow": _single(lambda base, exponent: intrinsic("pow", base, exponent), 200),
+    "Pow": _single(vector_math.power, 70),
     "Exp": _single(vector_math.exp),
     "Expm1": _single(_exp_minus_one, 30),
     "Erf": _single(vector_math.erf),
@@ -175,7 +180,7 @@ OPERATIONS: dict[str, Operation] = {
     "HardSigmoid": Operation(_hard_sigmoid, REALS),
     "HardSwish": Operation(lambda x: x * _hard_sigmoid(x), REALS),
     "Swish": _single(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
-    "Softplus": _single(_softplus, 100),
+    "Softplus": _single(_softplus, 40),
     "Mish": _single(_mish),
     "Gelu": _single(_gelu),
     "Equal": Operation(Expr.eq, COMPUTABLE),

@@ -1,4 +1,8 @@
-"""The time loop of an RNN, GRU or LSTM. A unit is the whole of it, for a tile of sequences."""
+"""The time steps of an RNN, GRU or LSTM, for a tile of sequences and a panel of the state at once.
+
+A unit is the whole time loop of a tile. If the layer is `stepwise`, the plan has the loop instead,
+and a unit is one panel in one turn of it, so that each thread keeps its own weights cached.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,16 +16,18 @@ from emery.jit.expr import Expr, Index, at_most, select
 from emery.jit.memory import Pointer
 from emery.jit.target import Target
 from emery.kernels.convention import Fault, Kernel, KernelCode
-from emery.kernels.loops import Lanes, vectors
+from emery.kernels.loops import Lanes, Walk, vector_blocks
 from emery.kernels.operations import OPERATIONS
+from emery.kernels.panels import columns_from
 from emery.kernels.tile import PART_DEPTH, Tile, tile_routine
 
 
 @dataclass(frozen=True)
 class Recurrence:
     """Operands: the gates' inputs, with strides over time and batch; the weights as
-    [gate][panel][width][column]; peepholes or a GRU's inner bias; the sequences' lengths; all
-    hidden states; and the current hidden state and memory, which hold their initial values.
+    [panel][gate][width][column]; peepholes or a GRU's inner bias; the sequences' lengths; all
+    hidden states; two hidden states that take turns, and the memory, which hold their initial
+    values; and if `stepwise`, the number of the turn.
     """
 
     cell: Cell
@@ -31,6 +37,7 @@ class Recurrence:
     gates: Shape
     has_extra: bool
     tile: Tile
+    stepwise: bool
 
     def generate(self, target: Target) -> Kernel:
         return _RecurrenceCode(self, target).generate()
@@ -44,73 +51,103 @@ class _Place(NamedTuple):
     products: Pointer
 
 
+def _zigzag(turn: Expr, number: Index, begin: Index, end: Index) -> Expr:
+    """Odd turns go backwards, and so start with the weights that are still cached."""
+    return select((turn & 1).eq(0), number, begin + end - 1 - number)
+
+
 class _RecurrenceCode:
     def __init__(self, spec: Recurrence, target: Target) -> None:
         self.spec, self.cell, self.tile = spec, spec.cell, spec.tile
-        self.code = code = KernelCode(target, [F32, F32, F32, I64, F32, F32, F32])
-        self.inputs, self.weights, self.extra, self.lengths, *states = code.operands
-        self.history, self.hidden, self.memory = states
+        dtypes = [F32, F32, F32, I64, F32, F32, F32, *[I64] * spec.stepwise]
+        self.code = code = KernelCode(target, dtypes)
+        self.inputs, self.weights, self.extra, self.lengths = code.operands[:4]
+        self.history, self.both_hidden, self.memory = code.operands[4:7]
         self.panels = -(-spec.width // self.tile.columns)
-        self.gate_size = self.panels * self.tile.rows * self.tile.columns
-        # Scratch memory holds each gate's products, tile by tile, and then a GRU's reset state.
-        self.reset = code.scratch + self.cell.gate_count * self.gate_size
+        self.gate_size = self.tile.rows * self.tile.columns
+        self.products = code.stack_array(F32, self.cell.gate_count * self.gate_size)
         self.row_table = code.stack_array(I64, self.tile.rows)
 
     def generate(self) -> Kernel:
-        spec, code, gates = self.spec, self.code, self.cell.gate_count
-        times, batch = code.size(spec.times), code.size(spec.batch)
-        for unit in code.loop(code.end, code.begin):
-            self.first = unit * self.tile.rows
-            self.rows = at_most(batch - self.first, self.tile.rows)
-            for row in code.loop(self.rows):
-                length = self.lengths[self.first + row]
-                code.fail_if(~length.is_index_below(times + 1), Fault.LENGTH, length, times)
-            for turn in code.loop(times):
-                self.time = times - 1 - turn if self.cell.backwards else turn
-                self._step()
-        cycles = spec.times * gates * self.gate_size * (spec.width + 40) // 16
-        scratch = (gates + 1) * self.gate_size * F32.itemsize
+        spec, code, tile = self.spec, self.code, self.tile
+        tiles = dim.ceil_divide(spec.batch, tile.rows)
+        vectors = self.cell.gate_count * tile.vectors * (dim.minimum(spec.batch, tile.rows) + 1)
+        panel_cycles = vectors * (spec.width + 40)
+        if spec.stepwise:
+            turn, units = code.operands[7][0], Walk(code, (self.panels, tiles), [(1, 0), (0, 1)])
+            for number in code.loop(code.end, code.begin):
+                panel, sequences = units.offsets(_zigzag(turn, number, code.begin, code.end))
+                self._take_sequences(sequences)
+                self._take_turn(turn)
+                self._update(panel)
+            return code.kernel("recurrence", units.count, panel_cycles)
+        for sequences in code.loop(code.end, code.begin):
+            self._take_sequences(sequences)
+            for count in code.loop(code.size(spec.times)):
+                self._take_turn(count)
+                for panel in code.loop(self.panels if self.cell.resets_first else 0):
+                    self._reset(panel)
+                for panel in code.loop(self.panels):
+                    self._update(_zigzag(code.index(count), panel, 0, self.panels))
+        reset_bytes = tile.rows * spec.width * F32.itemsize
         return code.kernel(
-            "recurrence", dim.ceil_divide(spec.batch, self.tile.rows), cycles, scratch
+            "recurrence", tiles, spec.times * self.panels * panel_cycles, reset_bytes
         )
 
-    def _step(self) -> None:
+    def _take_sequences(self, number: Index) -> None:
+        code, times = self.code, self.code.size(self.spec.times)
+        self.first = number * self.tile.rows
+        self.rows = at_most(code.size(self.spec.batch) - self.first, self.tile.rows)
+        for row in code.loop(self.rows):
+            length = self.lengths[self.first + row]
+            code.fail_if(~length.is_index_below(times + 1), Fault.LENGTH, length, times)
+
+    def _take_turn(self, turn: Index) -> None:
+        size = self.code.size(self.spec.batch * self.spec.width)
+        self.time = self.code.size(self.spec.times) - 1 - turn if self.cell.backwards else turn
+        self.hidden, self.next_hidden = (self.both_hidden + (turn + n & 1) * size for n in (0, 1))
+
+    def _reset(self, panel: Index) -> None:
+        """Scratch memory gets the hidden state, times a GRU's reset gate."""
+        self._multiply(self.hidden + self.first * self.spec.width, panel, 1, 2)
+        for at in self._places(panel):
+            reset = self._activated(0, self._gate(at, 1)) * self._load(at, self.hidden)
+            at.lanes.store(self.code.scratch + at.row * self.spec.width, reset)
+
+    def _update(self, panel: Index) -> None:
         code, cell, width = self.code, self.cell, self.spec.width
-        resets_first = cell.kind == "GRU" and not cell.variant
-        self._multiply(self.hidden + self.first * width, 0, cell.gate_count - resets_first)
-        if resets_first:
-            for at in self._places():
-                reset = self._activated(0, self._gate(at, 1)) * self._load(at, self.hidden)
-                at.lanes.store(self.reset + at.row * width, reset)
-            self._multiply(self.reset, 2, 3)
+        hidden_gates = 1 if cell.resets_first else cell.gate_count
+        self._multiply(self.hidden + self.first * width, panel, 0, hidden_gates)
+        if cell.resets_first:
+            self._multiply(code.scratch, panel, 2, 3)
         new_state = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}[cell.kind]
-        for at in self._places():
+        states = (self.hidden, self.next_hidden), (self.memory, self.memory)
+        for at in self._places(panel):
             sequence = self.first + at.row
             runs = code.index(self.time) < self.lengths[sequence]
             new = new_state(at)
-            for state, value in zip((self.hidden, self.memory), new, strict=False):
-                at.lanes.store(state + sequence * width, select(runs, value, self._load(at, state)))
+            for (old, place), value in zip(states, new, strict=False):
+                at.lanes.store(place + sequence * width, select(runs, value, self._load(at, old)))
             row = self.time * code.size(self.spec.batch) + sequence
             at.lanes.store(self.history + row * width, select(runs, new[0], 0))
 
-    def _multiply(self, left: Pointer, first_gate: int, end_gate: int) -> None:
+    def _multiply(self, left: Pointer, panel: Index, first_gate: int, end_gate: int) -> None:
         code, tile, width = self.code, self.tile, self.spec.width
         for row in code.loop(self.rows):
             self.row_table[row] = (left + row * width).address
         routine = tile_routine(code.target, tile, True, width > PART_DEPTH)
-        for number in code.loop(end_gate * self.panels, first_gate * self.panels):
-            panel = self.weights + number * width * tile.columns
-            sums = code.scratch + number * tile.rows * tile.columns
-            arguments = (self.rows, self.row_table, 0, 1, width, panel, tile.columns, sums)
-            code.call_void(routine, *arguments, panel.address, 0)
+        for gate in code.loop(end_gate, first_gate):
+            weights = self.weights + (panel * self.cell.gate_count + gate) * width * tile.columns
+            sums = self.products + gate * self.gate_size
+            arguments = (self.rows, self.row_table, 0, 1, width, weights, tile.columns, sums)
+            code.call_void(routine, *arguments, weights.address, 0)
 
-    def _places(self) -> Iterator[_Place]:
-        code, tile = self.code, self.tile
+    def _places(self, panel: Index) -> Iterator[_Place]:
+        code, tile, first = self.code, self.tile, panel * self.tile.columns
+        columns = columns_from(code, self.spec.width, first, tile.columns)
         for row in code.loop(self.rows):
-            for lanes in vectors(code, self.spec.width):
-                panel = lanes.start // tile.columns
-                skipped = (panel * (tile.rows - 1) + row) * tile.columns
-                yield _Place(row, lanes, code.scratch + skipped)
+            for (lanes,) in vector_blocks(code, columns, first, width=tile.lanes):
+                yield _Place(row, lanes, self.products + (row * tile.columns - first))
 
     def _load(self, at: _Place, state: Pointer) -> Expr:
         return at.lanes.load(state + (self.first + at.row) * self.spec.width)

@@ -41,7 +41,7 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, columns: Size, may_narrow: bool = True) -> Tile:
+def choose_tile(target: Target, columns: Size) -> Tile:
     def tallest(vectors: int, lanes: int) -> Tile:
         # Beside the sums, registers hold one row of the panel, and one broadcast left element
         # or a vector of them for each row.
@@ -62,8 +62,7 @@ def choose_tile(target: Target, columns: Size, may_narrow: bool = True) -> Tile:
         *(tallest(count, target.lanes) for count in counts),
         *(tallest(count, target.lanes // 2) for count in (3, 5, 1) if target.splits_vectors),
     ]
-    allowed = (tile for tile in tiles if may_narrow or tile.lanes == target.lanes)
-    return min(allowed, key=lambda tile: round(cost(tile), 9))
+    return min(tiles, key=lambda tile: round(cost(tile), 9))
 
 
 @functools.cache

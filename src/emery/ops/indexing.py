@@ -77,7 +77,7 @@ def gather_nd(x: ndarray, indices: ndarray, *, batch_dims: int = 0) -> ndarray:
 
 @operator("NonZero", lambda constraints, x: TensorType(I64, (x.rank, *constraints.unknown(1))))
 def nonzero(x: ndarray) -> ndarray:
-    return np.argwhere(x).T
+    return np.array(x.nonzero()) if x.ndim else np.argwhere(x).T
 
 
 def _compress_type(

@@ -1,5 +1,7 @@
 """Operators that draw random numbers. In a model, each `seed` becomes a generator that lasts."""
 
+import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +34,17 @@ def generator(seed: Any) -> Any:
     if isinstance(seed, float):
         bits = int(seed) if seed.is_integer() else int(np.float32(seed).view(np.uint32))
         return np.random.RandomState(bits % 2**32)
+    if seed is None:
+        return _unseeded()
     return seed if isinstance(seed, np.random.RandomState) else np.random.default_rng(seed)
+
+
+@functools.cache
+def _unseeded() -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64())
+
+
+os.register_at_fork(after_in_child=_unseeded.cache_clear)  # Or both would draw the same numbers.
 
 
 def _drawn_dtype(dtype: np.dtype, allowed: Dtypes) -> np.dtype:
@@ -61,7 +73,8 @@ def random_normal_like(
     is_short = (
         isinstance(source, np.random.Generator) and (x.dtype if dtype is None else dtype) != F64
     )
-    return source.standard_normal(x.shape, *[F32] * is_short) * scale + mean
+    drawn = source.standard_normal(x.shape, *[F32] * is_short)
+    return drawn if (mean, scale) == (0, 1) else drawn * scale + mean
 
 
 @operator("RandomUniformLike", _like(FLOATS), Trait.RANDOM)

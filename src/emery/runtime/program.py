@@ -131,7 +131,6 @@ class Program:
         bodies = take_bodies(step.attributes, host.compile_body) if host.compile_body else {}
         self._bodies[step] = [b.program for b in bodies.values() if isinstance(b, CompiledBody)]
         if Trait.RANDOM in step.op.traits:
-            # Without any seed each call draws afresh, so that forked processes differ.
             seed = host.new_seed() if step.attributes["seed"] is None else step.attributes["seed"]
             step.attributes["seed"] = None if seed is None else generator(seed)
         self.actions.append(InterpretedStep(step, bodies))
