@@ -2,19 +2,29 @@
 
 import argparse
 import importlib.metadata
+import itertools
+import os
 import statistics
 import sys
+from collections.abc import Container
+from pathlib import Path
+from unittest import mock
 
-import emery
+from benchmarks import efficiency
 from benchmarks.cases import CASES
 from benchmarks.catalog import MODELS, model_path
+from benchmarks.chart import draw_ratios
 from benchmarks.engines import ENGINES, PEERS
 from benchmarks.overhead import measure_overhead
 from benchmarks.speed import TOLERANCE, measure_speed
 from benchmarks.startup import measure_startup
-from emery.jit.target import current_target
+from emery.jit.target import current_target, host_targets
 
-_STARTUP_CASES = ("resnet50", "minilm-128")
+_STARTUP_CASES = ("resnet50", "minilm-128", "piper")
+_PEAK_CASES = ("resnet50", "bert-128")
+_TEXT_CASES = ("minilm-128", "bert-128")
+_LENGTHS = (128, 256, 512)
+_TABLES = ("speed", "peak", "growth", "startup", "call")
 
 
 def _row(*cells: object) -> None:
@@ -27,34 +37,53 @@ def _header(*names: str) -> None:
     print("|" + "---|" * len(names))
 
 
-def _available_engines() -> list[str]:
-    try:
-        print(f"oneDNN {'.'.join(map(str, emery.onednn.version()))}")
-    except emery.BackendError as error:
-        print(f"Its column is left out, since {error}")
-        return ["emery", *PEERS]
-    return list(ENGINES)
-
-
-def _report_speed(cases: list[str], engines: list[str], threads: int, rounds: int) -> bool:
-    _header(f"threads: {threads}", *(f"{name}, ms" for name in engines), "ratio", "error")
-    ratios, refused, all_right = [], [], True
+def _report_speed(
+    cases: list[str], engines: list[str], threads: int, rounds: int
+) -> dict[str, float]:
+    """The ratio of each case whose outputs are right."""
+    times = (f"{name}, ms" for name in engines)
+    _header(f"threads: {threads}", *times, "ratio", "error", "in NumPy")
+    speeds = {}
     for name in cases:
-        try:
-            speed = measure_speed(CASES[name], engines, threads, rounds)
-        except emery.UnsupportedOperatorError:
-            refused.append(name)
-            continue
-        is_right = speed.error <= TOLERANCE
-        all_right &= is_right
-        ratios += [speed.ratio] if is_right else []
-        times = (f"{ms:.3g}" for ms in speed.milliseconds.values())
-        _row(name, *times, f"{speed.ratio:.2f}" if is_right else "WRONG", f"{speed.error:.0e}")
+        speeds[name] = speed = measure_speed(CASES[name], engines, threads, rounds)
+        _row(
+            name,
+            *(f"{ms:.3g}" for ms in speed.milliseconds.values()),
+            f"{speed.ratio:.2f}" if speed.is_right else "WRONG",
+            f"{speed.errors['emery']:.1e}",
+            f"{efficiency.numpy_share(name, threads):.1%}",
+        )
+    ratios = {name: speed.ratio for name, speed in speeds.items() if speed.is_right}
     if ratios:
-        print(f"\nGeometric mean of these {len(ratios)}: {statistics.geometric_mean(ratios):.2f}.")
-    if refused:
-        print(f"Not measured, for operators that Emery lacks: {', '.join(refused)}.")
-    return all_right
+        print(
+            f"\nGeometric mean of {len(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}."
+        )
+    for name, speed in speeds.items():
+        if errors := [f"{engine} {error:.1e}" for engine, error in speed.exact_errors.items()]:
+            print(f"Errors of {name} from the same model in f64: {', '.join(errors)}.")
+    return ratios
+
+
+def _report_peak(cases: list[str], thread_counts: list[int], rounds: int) -> None:
+    _header("AVX2 forced", "threads", "GFLOP/s", "peak", "share")
+    with mock.patch.dict(os.environ, EMERY_TARGET="avx2"):
+        for name, threads in itertools.product(cases, thread_counts):
+            rate, peak = efficiency.peak_share(name, threads, rounds)
+            _row(name, threads, f"{rate:.0f}", f"{peak:.0f}", f"{rate / peak:.0%}")
+
+
+def _report_growth(cases: list[str], thread_counts: list[int], rounds: int) -> None:
+    _header("ten times the input", *(f"time, threads: {threads}" for threads in thread_counts))
+    for name in cases:
+        growths = (efficiency.time_growth(name, threads, rounds) for threads in thread_counts)
+        _row(f"{name}, {efficiency.TEN_TIMES[name][0]}", *(f"{growth:.1f}×" for growth in growths))
+
+
+def _report_arena(cases: list[str], threads: int) -> None:
+    _header("working memory", *(f"{length} tokens" for length in _LENGTHS))
+    for name in cases:
+        sizes = efficiency.arena_megabytes(name, threads, _LENGTHS)
+        _row(CASES[name].model, *(f"{megabytes:.1f} MB" for megabytes in sizes))
 
 
 def _report_startup(cases: list[str], threads: int, rounds: int) -> None:
@@ -74,36 +103,53 @@ def _report_overhead(rounds: int) -> None:
         _row(name, f"{microseconds:.2f}", f"{microseconds / next(iter(times.values())):.2f}")
 
 
-def main() -> None:
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9, help="blocks timed for each engine")
+    parser.add_argument("--tables", nargs="+", choices=_TABLES, default=_TABLES)
+    parser.add_argument("--onednn", action="store_true", help="also time the backend `onednn`")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the speed ratios there")
     parser.add_argument("--fetch", action="store_true", help="only fetch or export every model")
     options = parser.parse_args()
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    cases = options.cases or list(CASES)
-    # Everything is fetched first, so that nothing else runs while the clock does.
-    paths = [
-        model_path(name) for name in (MODELS if options.fetch else (CASES[c].model for c in cases))
-    ]
+    return options
+
+
+def main() -> None:
+    options = _parse_options()
+    cases, counts, rounds = options.cases or list(CASES), options.threads, options.rounds
     if options.fetch:
-        print(*paths, sep="\n")
+        print(*map(model_path, MODELS), sep="\n")
         return
+    for name in cases:  # Everything is fetched first, so that nothing else runs with the clock.
+        model_path(CASES[name].model)
     target = current_target()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("emery", *PEERS))
     print(f"{versions}; {target.name} on {target.cpu}")
-    engines = _available_engines()
-    verdicts = [
-        _report_speed(cases, engines, threads, options.rounds) for threads in options.threads
-    ]
-    if startup_cases := [name for name in _STARTUP_CASES if name in cases]:
-        _report_startup(startup_cases, max(options.threads), options.rounds)
-    if not options.cases:
-        _report_overhead(options.rounds)
-    if not all(verdicts):
-        sys.exit(f"an output differs from onnxruntime's by more than {TOLERANCE}")
+
+    def chosen(table: str, among: Container[str]) -> list[str]:
+        return [name for name in cases if name in among and table in options.tables]
+
+    engines = list(ENGINES) if options.onednn else ["emery", *PEERS]
+    timed = chosen("speed", CASES)
+    ratios = {n: _report_speed(timed, engines, n, rounds) for n in counts if timed}
+    if options.chart and ratios:
+        draw_ratios(ratios, options.chart)
+    if (names := chosen("peak", _PEAK_CASES)) and "avx2" in host_targets():
+        _report_peak(names, counts, rounds)
+    if names := chosen("growth", efficiency.TEN_TIMES):
+        _report_growth(names, counts, rounds)
+    if names := chosen("growth", _TEXT_CASES):
+        _report_arena(names, max(counts))
+    if names := chosen("startup", _STARTUP_CASES):
+        _report_startup(names, max(counts), rounds)
+    if "call" in options.tables and not options.cases:
+        _report_overhead(rounds)
+    if any(len(by_case) < len(timed) for by_case in ratios.values()):
+        sys.exit(f"an output is wrong by more than {TOLERANCE} of its largest value")
 
 
 main()

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from benchmarks.cases import Case
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES, PEERS, Runner
+from benchmarks.exact import outputs_in_f64
 
 TOLERANCE = 1e-4
 _BLOCK_SECONDS = 0.3
@@ -19,7 +21,12 @@ _PAUSE_SECONDS = 0.15
 
 class Speed(NamedTuple):
     milliseconds: dict[str, float]
-    error: float
+    errors: dict[str, float]  # From onnxruntime's outputs.
+    exact_errors: dict[str, float]  # From those in f64, if Emery's and onnxruntime's differ.
+
+    @property
+    def is_right(self) -> bool:
+        return (self.exact_errors or self.errors)["emery"] <= TOLERANCE
 
     @property
     def ratio(self) -> float:
@@ -39,15 +46,24 @@ def relative_error(results: list[np.ndarray], expected: list[np.ndarray]) -> flo
 def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
     path, feeds = model_path(case.model), case.feeds()
     runners = {name: ENGINES[name](path, feeds, threads) for name in engines}
-    expected = runners["onnxruntime"]()
-    own = [runner() for name, runner in runners.items() if name not in PEERS]
-    error = float(np.max([relative_error(results, expected) for results in own]))
+    results = {name: runner() for name, runner in runners.items()}
+
+    def errors_from(expected: list[np.ndarray]) -> dict[str, float]:
+        return {name: relative_error(outputs, expected) for name, outputs in results.items()}
+
+    errors = errors_from(results["onnxruntime"])
+    exact = {} if errors["emery"] <= TOLERANCE else errors_from(outputs_in_f64(path, feeds))
+    return Speed(median_milliseconds(runners, rounds), errors, exact)
+
+
+def median_milliseconds(runners: Mapping[str, Runner], rounds: int) -> dict[str, float]:
+    """In alternating blocks, so that a change in the machine's pace falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
             time.sleep(_PAUSE_SECONDS)
             times[name] += _time_block(runner)
-    return Speed({name: 1e3 * statistics.median(each) for name, each in times.items()}, error)
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
 
 
 def _time_block(runner: Runner) -> list[float]:

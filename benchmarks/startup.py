@@ -1,5 +1,6 @@
 """Time and peak memory from the first import to the first result, each in a new process."""
 
+import compileall
 import json
 import os
 import statistics
@@ -9,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import emery
 from benchmarks.cases import CASES
 from benchmarks.catalog import model_path
 
@@ -32,6 +34,8 @@ class Startup(NamedTuple):
 
 def measure_startup(case: str, threads: int, rounds: int) -> dict[str, Startup]:
     """Medians for onnxruntime, and for Emery with an empty and a warm code cache."""
+    # An installer writes the bytecode, but not for an editable install.
+    compileall.compile_dir(Path(emery.__file__).parent, quiet=1)
     arguments = [case, str(model_path(CASES[case].model)), str(threads)]
     samples: dict[str, list[Startup]] = {"onnxruntime": [], "empty": [], "warm": []}
     for _ in range(rounds):

@@ -8,6 +8,7 @@ import pytest
 import emery
 from benchmarks.cases import file_bytes, images, noise, page, phonemes, speech_chunk, tokens
 from benchmarks.catalog import model_path
+from benchmarks.exact import outputs_in_f64
 from tests.interface.test_docs import blocks
 from tests.support.net import Net, assert_close, assert_native, floats, onnxruntime_session
 from tests.support.onednn import assert_products_offloaded, needs_onednn
@@ -47,13 +48,20 @@ OTHERS = {
     "magika": [file_bytes(1), file_bytes(3)],
     "basic-pitch": [noise("serving_default_input_2:0", batch, 43844, 1) for batch in (1, 2)],
     "silero": [speech_chunk(), speech_chunk(3), speech_chunk(2, 8000)],
-    "piper": [phonemes(30), phonemes(8)],
 }
 
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_models(name):
     compare(name, OTHERS[name])
+
+
+@pytest.mark.parametrize("count", [30, 8])
+def test_speech_synthesis(count):
+    """It magnifies rounding so much that onnxruntime can be more than 1e-4 off."""
+    path, feeds = model_path("piper"), phonemes(count)
+    (result,), (exact,) = emery.load(path).run(feeds).values(), outputs_in_f64(path, feeds)
+    assert_close(result, exact.astype(np.float32), 1e-4)
 
 
 def decode(path, peer_source=None):

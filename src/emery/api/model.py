@@ -51,7 +51,7 @@ class Model:
         self._source, self._types, self._settings = source, types, settings
         self._usual = _Request(_names(source.outputs if outputs is None else outputs), frozenset())
         self._variants: dict[tuple[_Request, bool], Variant] = {}
-        self._bindings: dict[tuple[_Request, Shapes], tuple[Program, dict[str, int]]] = {}
+        self._bindings: dict[tuple, tuple[Program, dict[str, int]]] = {}
         self._main = self._variant(self._usual, shared=True)
         declared = types.shared | self._main.stated_inputs
         listed = types.required if outputs is None else self._main.input_types
@@ -70,14 +70,17 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Compute the model's outputs, or the tensors named. Many threads may call this at once."""
-        wanted = self._usual.outputs if outputs is None else _names(outputs)
+        if outputs is None:
+            program, arrays, sizes = self._prepare(feeds, self._usual.outputs)
+            return program.run(arrays, sizes)
+        wanted = _names(outputs)
         # A subset of the usual outputs needs no new plan.
-        is_usual = outputs is None or self._main.output_types.keys() >= set(wanted)
-        if is_usual and outputs is not None and isinstance(feeds, Mapping):
+        is_usual = self._main.output_types.keys() >= set(wanted)
+        if is_usual and isinstance(feeds, Mapping):
             is_usual = feeds.keys() >= self._main.input_types.keys()
         program, arrays, sizes = self._prepare(feeds, self._usual.outputs if is_usual else wanted)
         results = program.run(arrays, sizes)
-        return results if outputs is None else {name: results[name] for name in wanted}
+        return {name: results[name] for name in wanted}
 
     def __call__(self, *arrays: Any) -> Any:
         """Run on inputs given in order. Returns one array, or a tuple for several outputs."""
@@ -116,31 +119,38 @@ class Model:
     def _prepare(
         self, feeds: Mapping[str, Any], outputs: tuple[str, ...]
     ) -> tuple[Program, dict[str, Any], dict[str, int]]:
-        if not isinstance(feeds, Mapping):
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise VariableNotFoundError(
                 f"feeds must map input names to arrays, but came as {type(feeds).__name__}; "
                 "call the model itself to give them in order"
             )
         declared, boxed = self._types.shared, self._boxed
         arrays: dict[str, Any] = dict(self._absent)
+        signature: list[Any] = [outputs]
         for name, feed in feeds.items():
             if name not in declared:
                 raise unknown_name("input", name, self._types.required)
-            arrays[name] = plain_feed(name, feed, declared[name])
-        request = _Request(outputs, self._optional.intersection(arrays))
-        variant = self._variant(request, shared=True)
-        try:
-            shapes = tuple([_shape(arrays[name], name in boxed) for name in variant.input_types])
-        except KeyError:
-            missing = (f"{n!r} ({t})" for n, t in variant.input_types.items() if n not in arrays)
-            raise VariableNotFoundError(f"missing input: {', '.join(missing)}") from None
-        binding = self._bindings.get((request, shapes))
+            arrays[name] = plain = plain_feed(name, feed, declared[name])
+            signature += name, () if name in boxed else plain.shape
+        binding = self._bindings.get(key := tuple(signature))
         if binding is None:
             if len(self._bindings) >= _BINDINGS_KEPT:
                 self._bindings.clear()
-            variant, sizes = self._match(request, variant, shapes)
-            binding = self._bindings[request, shapes] = variant.program, sizes
-        return binding[0], arrays, dict(binding[1])
+            binding = self._bindings[key] = self._new_binding(arrays, outputs)
+        return binding[0], arrays, binding[1].copy()
+
+    def _new_binding(
+        self, arrays: Mapping[str, Any], outputs: tuple[str, ...]
+    ) -> tuple[Program, dict[str, int]]:
+        request = _Request(outputs, self._optional.intersection(arrays))
+        variant = self._variant(request, shared=True)
+        try:
+            shapes = tuple(_shape(arrays[n], n in self._boxed) for n in variant.input_types)
+        except KeyError:
+            missing = (f"{n!r} ({t})" for n, t in variant.input_types.items() if n not in arrays)
+            raise VariableNotFoundError(f"missing input: {', '.join(missing)}") from None
+        variant, sizes = self._match(request, variant, shapes)
+        return variant.program, sizes
 
     def _match(
         self, request: _Request, variant: Variant, shapes: Shapes

@@ -66,7 +66,8 @@ class Program:
             else:
                 self._add_numpy_step(stage, host)
             existing.update(exposed)
-            if finished := [b for b in exposed if last_use[b] is stage and b not in kept]:
+            finished = [b for b in exposed if last_use[b] is stage and b not in kept]
+            if finished and stage is not plan.stages[-1]:
                 self.actions.append(partial(_drop, finished))
         # Only what a kernel wrote is sure to share no memory with an input, a weight or a result.
         self.shared_outputs = set()
@@ -97,8 +98,11 @@ class Program:
     ) -> dict[str, Any]:
         """`feeds` are dense, aligned and of the planned types. The results are the caller's."""
         try:
-            pairs = zip(self.plan.outputs, self.compute(feeds, sizes, step_seconds), strict=True)
-            return {name: _copied(r) if name in self.shared_outputs else r for name, r in pairs}
+            results = self.compute(feeds, sizes, step_seconds)
+            named = dict(zip(self.plan.outputs, results))  # noqa: B905, since `strict` is slow.
+            for name in self.shared_outputs:
+                named[name] = _copied(named[name])
+            return named
         except MemoryError as error:
             raise LimitError(f"there is not enough memory for these sizes: {error}") from None
         except RecursionError:

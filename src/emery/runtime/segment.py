@@ -23,7 +23,7 @@ from emery.plan.views import Buffer
 from emery.runtime.call import Call
 from emery.runtime.executor import executor
 from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
-from emery.runtime.memory import aligned, guarded
+from emery.runtime.memory import address_of, aligned, guarded
 
 _BINDINGS_KEPT = 16
 MAX_UNITS = 2**40
@@ -36,7 +36,7 @@ class Binding(NamedTuple):
     table_address: int
     arena_bytes: int
     slot_offsets: np.ndarray
-    shapes: list[tuple[int, ...]]  # Of the arrays that the segment creates.
+    created: list[tuple[Buffer, tuple[int, ...]]]  # The arrays that it makes, and their shapes.
     refusals: dict[int, Error]  # By step, for the bodies that these sizes do not suit.
 
 
@@ -55,7 +55,7 @@ class SegmentLayout:
     """
 
     def __init__(self, segment: Segment, created: list[Buffer], threads: int) -> None:
-        self.created, self._threads = created, threads
+        self._created, self._threads = created, threads
         self.exposed = [buffer for buffer in segment.buffers if buffer.exposed]
         self.constants = [buffer for buffer in segment.buffers if buffer.is_constant]
         groups = [*([b] for b in self.exposed), *segment.slots, *([b] for b in self.constants)]
@@ -96,7 +96,8 @@ class SegmentLayout:
         check_fits(total + sum(values[index] for index in self._created_bytes))
         table[1] = scratch
         shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
-        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), shapes, refusals)
+        created = list(zip(self._created, shapes, strict=True))
+        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), created, refusals)
 
     def _enlist(self, sizes: list[Size] | dim.Shape) -> list[int]:
         """Where `sizes` will be among the evaluated values."""
@@ -164,20 +165,21 @@ class NativeSegment:
 
     def _locate(self, call: Call) -> _Placement:
         """Bind the sizes, make the arrays that are missing, and list every buffer's address."""
-        layout, arrays, sizes = self._layout, call.arrays, call.sizes
-        binding = self._bind(*[sizes[name] for name in layout.symbols])
-        for buffer, shape in zip(layout.created, binding.shapes, strict=True):
+        layout, arrays, arena = self._layout, call.arrays, call.arena
+        binding = self._bind(*map(call.sizes.__getitem__, layout.symbols))
+        for buffer, shape in binding.created:
             if buffer not in arrays:
                 arrays[buffer] = np.empty(shape, buffer.dtype)
-        arena = call.arena.reserve(binding.arena_bytes)
-        placement = call.arena.placements.get(self)
+        start = arena.reserve(binding.arena_bytes)
+        placement = arena.placements.get(self)
         if placement is None or placement.binding is not binding:
-            placement = call.arena.placements[self] = self._new_placement(binding)
-            placement.addresses[ARENA_BUFFER] = arena
+            placement = arena.placements[self] = self._new_placement(binding)
+            placement.addresses[ARENA_BUFFER] = start
             slots = slice(layout.first_slot, layout.first_constant)
-            placement.addresses[slots] = binding.slot_offsets + arena
+            placement.addresses[slots] = binding.slot_offsets + start
+        addresses = placement.addresses
         for number, buffer in enumerate(layout.exposed, ARENA_BUFFER + 1):
-            placement.addresses[number] = arrays[buffer].ctypes.data
+            addresses[number] = address_of(arrays[buffer])
         return placement
 
     def _new_placement(self, binding: Binding) -> _Placement:
@@ -225,5 +227,5 @@ class GuardedSegment(NativeSegment):
         placement, arrays = self._new_placement(binding), (scratch, *memory.values())
         placement.addresses[ARENA_BUFFER:-FAULT_WORDS] = [array.ctypes.data for array in arrays]
         self._execute(placement, call)
-        for buffer, shape in zip(layout.created, binding.shapes, strict=True):
+        for buffer, shape in binding.created:
             call.arrays[buffer] = memory[buffer].view(buffer.dtype).reshape(shape).copy()
