@@ -19,7 +19,7 @@ from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, vector_blocks
 from emery.kernels.panels import columns_from, pack_panel
-from emery.kernels.tile import PART_DEPTH, PREFETCH_SPACING, Sums, Tile, tile_routine
+from emery.kernels.tile import PART_DEPTH, PREFETCH_SPACING, Ahead, Sums, Tile, tile_routine
 from emery.kernels.tile_rows import LeftRows, OutputRows
 
 # A block, a group and the next group fit the smallest common L2 cache, 512 KiB.
@@ -101,6 +101,9 @@ class _ProductCode:
         self.left_rows = LeftRows(
             code, self.tile.rows, spec.rows, spec.left[self.batch_rank :], spec.window
         )
+        stride = self.left_rows.tile_stride
+        pace = dim.minimum(dim.ceil_divide(stride, dim.maximum(spec.depth, 1)), 2 * self.tile.rows)
+        self.ahead = Ahead(code.size(stride), code.size(pace))
         self.output_rows = OutputRows(code, self.tile.rows, spec.rows, spec.epilogue)
 
     def generate(self) -> Kernel:
@@ -222,7 +225,7 @@ class _ProductCode:
 
     def _compute_inline(self, panel: _Panel) -> None:
         code, tile = self.code, self.tile
-        sums = Sums(code, tile, tile.rows, panel.start, panel.depth_stride)
+        sums = Sums(code, tile, tile.rows, panel.start, panel.depth_stride, self.ahead)
         for tap in code.loop(self.taps):
             lefts = sums.rows_at(self.left_rows.table + tap * tile.rows, panel.left_shift)
             sums.add_block(lefts, 0, code.size(self.spec.depth), _INLINE_UNROLL)
@@ -246,6 +249,7 @@ class _ProductCode:
             self.sums,
             prefetch,
             code.size(dim.ceil_divide(PREFETCH_SPACING, self.block_tiles) if packed else 0),
+            *self.ahead,
         )
 
     def _finish(self, tile: Tile, rows: Index, column: Index, columns: Index) -> None:

@@ -140,7 +140,7 @@ class _RecurrenceCode:
             weights = self.weights + (panel * self.cell.gate_count + gate) * width * tile.columns
             sums = self.products + gate * self.gate_size
             arguments = (self.rows, self.row_table, 0, 1, width, weights, tile.columns, sums)
-            code.call_void(routine, *arguments, weights.address, 0)
+            code.call_void(routine, *arguments, weights.address, 0, 0, 0)
 
     def _places(self, panel: Index) -> Iterator[_Place]:
         code, tile, first = self.code, self.tile, panel * self.tile.columns

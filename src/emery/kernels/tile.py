@@ -10,6 +10,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
@@ -67,7 +68,8 @@ def choose_tile(target: Target, columns: Size) -> Tile:
 
 @functools.cache
 def tile_routine(target: Target, tile: Tile, dense_panel: bool, is_long: bool) -> Routine:
-    """multiply(rows, row_table, shift, blocks, depth, panel, panel_step, sums, prefetch, step)
+    """multiply(rows, row_table, shift, blocks, depth, panel, panel_step, sums, prefetch, step,
+    *ahead)
 
     Sums `blocks` products, each `depth` long. `row_table` holds the address of every row of every
     block, `tile.rows` to a block, less `shift` elements. The panel runs on through all blocks,
@@ -81,10 +83,11 @@ def tile_routine(target: Target, tile: Tile, dense_panel: bool, is_long: bool) -
     panel, given_step = code.pointer_parameter(F32), code.integer_parameter()
     output = code.pointer_parameter(F32)
     prefetch, prefetch_step = code.integer_parameter(), code.integer_parameter()
+    ahead = Ahead(code.integer_parameter(), code.integer_parameter())
     panel_step = tile.columns if dense_panel else given_step
     for count in range(tile.rows, 0, -1):
         with code.when(rows.eq(count)):
-            sums = Sums(code, tile, count, panel, panel_step, (prefetch, prefetch_step))
+            sums = Sums(code, tile, count, panel, panel_step, ahead, (prefetch, prefetch_step))
             if is_long:
                 sums.store(output)
             summed = code.variable(0)
@@ -99,6 +102,13 @@ def tile_routine(target: Target, tile: Tile, dense_panel: bool, is_long: bool) -
     return code.finish("tile")
 
 
+class Ahead(NamedTuple):
+    """The next tile's rows lie `distance` elements on, and are prefetched `pace` for each term."""
+
+    distance: Index
+    pace: Index
+
+
 class Sums:
     """One tile in registers. `prefetch` is an address, and the step by which it moves on."""
 
@@ -109,9 +119,10 @@ class Sums:
         rows: int,
         panel: Pointer,
         panel_step: Index,
+        ahead: Ahead,
         prefetch: tuple[Expr, Expr] | None = None,
     ) -> None:
-        self._code, self._tile = code, tile
+        self._code, self._tile, self._ahead = code, tile, ahead
         zeros = [code.constant(0, F32, tile.lanes)] * tile.vectors
         # One row has too few sums to hide an addition's latency, so it has several sets of them.
         sets = range(min(_MOST_LONE_SUMS // tile.vectors, _DEPTH_UNROLL) if rows == 1 else 1)
@@ -139,12 +150,17 @@ class Sums:
         self, rows: list[Pointer], start: Index, depth: Index, unroll: int = _DEPTH_UNROLL
     ) -> None:
         code, unrolled = self._code, depth & -unroll
+        distance, pace = self._ahead
+        upcoming = code.variable((rows[0] + (distance + start * pace)).address)
         for first in code.loop(unrolled, start, unroll):
             starts = [row + first for row in rows]
             by_lane = code.target.multiplies_by_lane
             runs = [start.load(unroll) for start in starts if by_lane]
             for k in range(unroll):
                 self._prefetch_for_row(k)
+                if k % 2 == 0:
+                    code.pointer(upcoming.value, F32).prefetch()
+                    upcoming.value += pace * (2 * F32.itemsize)
                 lefts = (run.pick_lanes([k]) for run in runs) if by_lane else (s[k] for s in starts)
                 self._add_outer_product(lefts, k)
         for last in code.loop(depth, unrolled):

@@ -10,7 +10,7 @@ from emery.jit.expr import Expr, Index, select
 from emery.jit.memory import CACHE_LINE, Pointer
 from emery.kernels.convention import KernelCode
 from emery.kernels.formula import Formula
-from emery.kernels.loops import Lanes, Walk, along
+from emery.kernels.loops import Lanes, Walk, along, coalesce
 
 _TABLE_LANES = 8  # No tile has more rows.
 
@@ -43,6 +43,7 @@ class LeftRows:
         if window and window.is_padded:
             corners = [along(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)]
         self._walk = Walk(code, shape, [strides, *corners])
+        self.tile_stride = coalesce(shape, [strides])[1][0][-1] * height
         self._corners = [code.stack_array(I64, _TABLE_LANES) for _ in corners]
 
     def find(self, left: Pointer, first: Index, count: Index) -> None:

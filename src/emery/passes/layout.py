@@ -60,7 +60,7 @@ def move_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
         return None
     x, *rest = node.operands
     order = (0, *range(2, x.rank), 1)
-    x = rewriter.transpose(x, order)
+    x = _shuffled_in_order(rewriter, x, order) or rewriter.transpose(x, order)
     result = rewriter.op(node.op.name + CHANNELS_LAST, x, *rest, **node.attributes)
     return rewriter.transpose(result, _inverse(order))
 
@@ -196,20 +196,19 @@ def sink_through_reshape(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(reshaped, order)
 
 
-def copy_once_between_transposes(rewriter: Rewriter, node: Node) -> Value | None:
-    """A Reshape that must copy, as in a channel shuffle, writes the layout that is wanted next."""
-    outer = _transposed(node.output) if node.op.name == "Transpose" else None
-    reshape = outer and rewriter.has_one_use(outer.source) and outer.source.producer
-    if not outer or not reshape or reshape.op.name != "Reshape":
+def _shuffled_in_order(rewriter: Rewriter, value: Value, order: Sequence[int]) -> Value | None:
+    """`value` transposed, if a Reshape that copies anyway, as in a channel shuffle, can do it."""
+    reshape = value.producer if rewriter.has_one_use(value) else None
+    if not reshape or reshape.op.name != "Reshape":
         return None
     x = reshape.operands[0]
-    runs = _transposed(x) and _matching_axes(x.shape, outer.source.shape)
-    ranked = runs and _in_memory_order([new for _, new in runs], _inverse(outer.order))
+    runs = _transposed(x) and _matching_axes(x.shape, value.shape)
+    ranked = runs and _in_memory_order([new for _, new in runs], _inverse(order))
     if not runs or not ranked:
         return None
-    order = [axis for axis in range(x.rank) if x.shape[axis] == 1]
-    order += [axis for number in ranked for axis in runs[number][0]]
-    return rewriter.reshape(rewriter.transpose(x, order), node.output.shape)
+    inner = [axis for axis in range(x.rank) if x.shape[axis] == 1]
+    inner += [axis for number in ranked for axis in runs[number][0]]
+    return rewriter.reshape(rewriter.transpose(x, inner), [value.shape[axis] for axis in order])
 
 
 def standardise_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
@@ -257,6 +256,5 @@ RULES = (
     sink_through_reduction,
     sink_through_gather,
     sink_through_reshape,
-    copy_once_between_transposes,
     standardise_channels_last,
 )
