@@ -36,6 +36,8 @@ _POINTS = {
     8: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
 
+_PATCHES_AHEAD = 2  # Of those that are prefetched.
+
 
 class Matrices(NamedTuple):
     """outputs = output @ ((weights @ taps) * (input @ patch))"""
@@ -200,10 +202,17 @@ class WinogradInput:
 
     def _transform(self, code: KernelCode, lanes: Lanes, pixels: Pointer, planes: Pointer) -> None:
         stride = code.size(self.plane_stride)
+        ahead = code.size(self.source[-1] * self.tilings[-1].outputs * _PATCHES_AHEAD)
+
+        def load(number: Index) -> Expr:
+            pixel = code.pointer(pixels[number], F32)
+            (pixel + ahead + lanes.start).prefetch()
+            return lanes.load(pixel)
+
         _transform(
             code,
             [tiling.matrices.input for tiling in self.tilings],
-            load=lambda number: lanes.load(code.pointer(pixels[number], F32)),
+            load=load,
             store=lambda number, value: lanes.store(planes + number * stride, value),
         )
 
@@ -233,9 +242,9 @@ class WinogradOutput:
                         offset(code, (image, *position), s) for s in self.epilogue.row_strides
                     ]
                     for lanes in vectors(code, filters):
-                        self.epilogue.store(
-                            lanes, offsets, lanes.load(code.scratch + place * filters)
-                        )
+                        result = lanes.load(code.scratch + place * filters)
+                        self.epilogue.store(lanes, offsets, result)
+                        self.epilogue.prefetch(lanes, offsets, sides[-1] * _PATCHES_AHEAD)
         scratch = math.prod(sides) * filters * F32.itemsize
         return code.kernel(
             "winograd_output", dim.product(grid), _cycles(self.tilings, filters, target), scratch
