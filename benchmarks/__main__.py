@@ -73,9 +73,10 @@ def _report_peak(cases: list[str], thread_counts: list[int], rounds: int) -> Non
 
 
 def _report_growth(cases: list[str], thread_counts: list[int], rounds: int) -> None:
-    _header("ten times the input", *(f"time, threads: {threads}" for threads in thread_counts))
+    columns = list(itertools.product(("emery", "onnxruntime"), thread_counts))
+    _header("ten times the input", *(f"{engine}, threads: {n}" for engine, n in columns))
     for name in cases:
-        growths = (efficiency.time_growth(name, threads, rounds) for threads in thread_counts)
+        growths = (efficiency.time_growth(engine, name, n, rounds) for engine, n in columns)
         _row(f"{name}, {efficiency.TEN_TIMES[name][0]}", *(f"{growth:.1f}×" for growth in growths))
 
 

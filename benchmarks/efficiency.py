@@ -7,6 +7,7 @@ from typing import NamedTuple
 import emery
 from benchmarks.cases import CASES, Feeds, images, page, tokens
 from benchmarks.catalog import model_path
+from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds
 from emery.api.analysis import arena_bytes
 from emery.api.profiling import measure_peak, profile_steps
@@ -51,18 +52,12 @@ def peak_share(case: str, threads: int, rounds: int) -> PeakShare:
     return PeakShare(statistics.median(rates), statistics.median(peaks))
 
 
-def time_growth(case: str, threads: int, rounds: int) -> float:
+def time_growth(engine: str, case: str, threads: int, rounds: int) -> float:
     """The time for ten times the input, over the case's own."""
-    sized = {
-        "one": _loaded(case, threads),
-        "ten": (_loaded(case, threads)[0], TEN_TIMES[case][1]()),
-    }
-    runners = {
-        name: lambda model=model, feeds=feeds: list(model.run(feeds).values())
-        for name, (model, feeds) in sized.items()
-    }
+    path, sized = model_path(CASES[case].model), {"1": CASES[case].feeds, "10": TEN_TIMES[case][1]}
+    runners = {size: ENGINES[engine](path, feeds(), threads) for size, feeds in sized.items()}
     times = median_milliseconds(runners, rounds)
-    return times["ten"] / times["one"]
+    return times["10"] / times["1"]
 
 
 def arena_megabytes(case: str, threads: int, lengths: tuple[int, ...]) -> list[float]:

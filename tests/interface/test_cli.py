@@ -82,6 +82,8 @@ def test_bench(emery):
     assert report["runs"] == 5
     assert 0 < report["fastest_ms"] <= report["median_ms"] <= report["p90_ms"]
     assert [(step["name"], step["flops"]) for step in report["steps"]] == [("MatMul+Add", 48)]
+    assert report["steps"][0]["bytes"] >= X.nbytes + WEIGHTS.nbytes + EXPECTED.nbytes
+    assert 0 < report["steps"][0]["share_of_peak"] < 1
     assert "median of 5" in emery("bench model.onnx --seconds 0 --steps")
 
 

@@ -19,7 +19,7 @@ FAMILIES = {
     *("elementwise", "gather", "reduce_rows", "reduce_columns", "softmax", "standardise"),
     *("channelwise", "product", "tile", "winograd_input", "winograd_output"),
     *("sliding", "dots", "strips", "recurrence", "running", "scatter", "iterate", "row"),
-    *("execute", "drain", "worker"),
+    *("crosswise", "packing", "execute", "drain", "worker"),
 }
 
 

@@ -66,3 +66,17 @@ def test_an_index_out_of_range_is_an_error(backend, bad):
     with pytest.raises(emery.ExecutionError, match=f"'lookup'.*index {bad} .* size 5"):
         model([0] * 999 + [bad])
     np.testing.assert_array_equal(model([-1, 4]), table[[4, 4]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
+@pytest.mark.parametrize("width", ["w", 2, 3, 4, 5, 16, 70])
+def test_transposes_in_registers(width, dtype):
+    net = Net()
+    x, y = net.input("x", ["n", width, "h"], dtype), net.input("y", ["n", "h", width], dtype)
+    turned = net.Transpose(x, perm=[0, 2, 1])
+    shifts = net.ReduceMax(y, [0, 1], keepdims=0)
+    check = checker(net.model(turned, net.Sub(turned, y), net.Add(net.Add(turned, y), shifts)), 0)
+    for height, columns in [(1, 1), (16, 33), (67, 64), (1030, 3)]:
+        columns = columns if width == "w" else width
+        x = np.arange(2 * columns * height).reshape(2, columns, height).astype(dtype)
+        np.testing.assert_array_equal(check(x, x.reshape(2, height, columns)), x.swapaxes(1, 2))

@@ -22,6 +22,10 @@ CONVOLUTIONS = {
     "few channels dilated": (2, (5, 2, 3, 3), {"dilations": [1, 2], "pads": [2] * 4}),
     "lopsided": (19, (7, 19, 2, 3), {"dilations": [2, 1], "strides": [1, 2], "pads": [0, 4, 3, 1]}),
     "groups": (12, (27, 4, 3, 3), {"group": 3, "pads": [1] * 4}),
+    "groups of one panel": (15, (24, 5, 3, 3), {"group": 3, "pads": [1] * 4, "strides": [1, 2]}),
+    "groups of four": (8, (8, 4, 1, 1), {"group": 2}),
+    "long groups of one panel": (64, (32, 32, 3, 3), {"group": 2, "pads": [1] * 4}),
+    "a vector and a half": (30, (24, 30, 3, 3), {"pads": [1] * 4}),
     "depthwise": (43, (43, 1, 3, 3), {"group": 43, "pads": [1] * 4}),
     "depthwise wide": (
         70,

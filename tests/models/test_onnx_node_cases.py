@@ -96,7 +96,9 @@ def operator_of(case):
 
 
 def test_the_list_of_operators_is_current():
-    assert list_operators.PAGE.read_text() == list_operators.page()
+    # In a process where no other test has registered an operator of its own.
+    page = run_python("from scripts.list_operators import page; print(page())")
+    assert list_operators.PAGE.read_text().strip() == page.strip()
 
 
 def test_every_operator_that_onnx_defines_is_there():

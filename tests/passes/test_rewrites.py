@@ -16,7 +16,13 @@ from emery.jit.target import PORTABLE
 from emery.passes import PASSES
 from emery.plan import plan_reference
 from emery.runtime.program import Host, Program
-from tests.support.net import Net, assert_close, floats, onnxruntime_session
+from tests.support.net import (
+    Net,
+    assert_close,
+    assert_matches_onnxruntime,
+    floats,
+    onnxruntime_session,
+)
 
 
 def optimised(build, shape=(2, 4, 6, 6)):
@@ -308,3 +314,52 @@ def test_rules_that_undo_each_other_come_to_an_end():
     rewrite(graph, [swap])
     verify(graph)
     assert [node.op.name for node in graph.nodes] == ["Add"]
+
+
+def between_convolutions(middle):
+    """The copies that convolutions make of their inputs. The first one always does."""
+    net = Net()
+    x = net.Conv(net.input("x", ["n", 24, "h", "w"]), floats(24, 24, 1, 1) / 5, floats(24) * 9)
+    y = middle(net, x)
+    proto = net.model(net.Conv(y, floats(24, 24, 1, 1)))
+    feeds = ({"x": floats(*shape)} for shape in [(2, 24, 5, 7), (1, 24, 19, 2)])
+    model = assert_matches_onnxruntime(proto, *feeds)
+    return [step.name for step in model.steps if "(copy)" in step.name and "Conv" in step.name]
+
+
+def exported_group_normalization(net, x):
+    ones = np.ones(4, np.float32)
+    normal = net.InstanceNormalization(net.Reshape(x, [0, 4, -1]), ones, ones * 0)
+    return net.Mul(net.Reshape(normal, net.Shape(x)), floats(24, 1, 1))
+
+
+def channel_shuffle(net, x):
+    split = net.Reshape(x, net.Concat([0, 3, 8], net.Shape(x, start=2), axis=0))
+    return net.Reshape(net.Transpose(split, perm=[0, 2, 1, 3, 4]), net.Shape(x))
+
+
+def through_tokens(net, x):
+    tokens = net.Transpose(net.Reshape(x, [0, 24, -1]), perm=[0, 2, 1])
+    mixed = net.Transpose(net.MatMul(tokens, floats(24, 24)), perm=[0, 2, 1])
+    return net.Add(net.Reshape(mixed, net.Shape(x)), x)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda net, x: net.InstanceNormalization(x, floats(24), floats(24, seed=1)),
+        lambda net, x: net.GroupNormalization(x, floats(24), floats(24, seed=1), num_groups=3),
+        exported_group_normalization,
+        channel_shuffle,
+        through_tokens,
+    ],
+)
+def test_channels_stay_last(middle):
+    assert len(between_convolutions(middle)) == 1
+
+
+def test_only_a_product_is_divided_by_multiplying():
+    def divided(net, x):
+        return [net.Div(net.MatMul(x, floats(8, 8)), 3.0), net.Div(x, 3.0)]
+
+    assert step_names(divided) == ["MatMul+Mul", "Div"]

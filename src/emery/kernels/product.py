@@ -25,8 +25,7 @@ from emery.kernels.tile_rows import LeftRows, OutputRows
 # A block, a group and the next group fit the smallest common L2 cache, 512 KiB.
 _BLOCK_BYTES = 256 * 1024
 _GROUP_BYTES = 32 * 1024
-# Sums this short, with an epilogue this cheap, go straight from registers to the output.
-_MOST_INLINE_DEPTH = 256
+# Sums of one part, with an epilogue this cheap, go straight from registers to the output.
 _MOST_INLINE_CYCLES = 30
 _INLINE_UNROLL = 2
 
@@ -85,6 +84,7 @@ class _ProductCode:
         is_padded = bool(spec.window and spec.window.is_padded)
         self.code = code = KernelCode(target, [F32] * (2 + is_padded) + spec.epilogue.dtypes)
         self.taps = spec.window.tap_count if spec.window else 1
+        self.is_long = not dim.always_at_most(self.taps * spec.depth, PART_DEPTH)
         self.panel_size = self.taps * spec.depth * self.tile.columns
         self.panels = dim.ceil_divide(spec.columns, self.tile.columns)
         self.groups, self.group_panels = _even_split(
@@ -210,9 +210,8 @@ class _ProductCode:
 
     def _compute_whole_panel(self, rows: Index, panel: _Panel, prefetch: Expr) -> None:
         spec, code, tile = self.spec, self.code, self.tile
-        is_short = dim.always_at_most(self.taps * spec.depth, _MOST_INLINE_DEPTH)
         is_inline = code.constant(0, BOOL)
-        if is_short and spec.epilogue.cycles <= _MOST_INLINE_CYCLES:
+        if not self.is_long and spec.epilogue.cycles <= _MOST_INLINE_CYCLES:
             is_inline = code.index(rows).eq(tile.rows)
             with code.when(is_inline):
                 share = code.size(self._prefetch_share) if spec.packed else 0
@@ -236,9 +235,8 @@ class _ProductCode:
 
     def _multiply(self, tile: Tile, rows: Index, panel: _Panel, prefetch: Expr) -> None:
         code, packed = self.code, self.spec.packed
-        is_long = not dim.always_at_most(self.taps * self.spec.depth, PART_DEPTH)
         code.call_void(
-            tile_routine(code.target, tile, packed and tile == self.tile, is_long),
+            tile_routine(code.target, tile, packed and tile == self.tile, self.is_long),
             rows,
             self.left_rows.table,
             panel.left_shift,

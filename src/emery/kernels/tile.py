@@ -22,7 +22,7 @@ from emery.jit.target import Target
 _DEPTH_UNROLL = 4
 # Each row takes a general-purpose register for its address.
 _MAX_ROWS = 8
-PART_DEPTH = 128
+PART_DEPTH = 256
 _MOST_LONE_SUMS = 8
 _HALF_VECTOR_COST = 0.55  # Twice the instructions take a little longer.
 # One prefetch per this many bytes of the panel is enough for two tiles to fetch the next.
