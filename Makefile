@@ -24,7 +24,7 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-openvino
+bench: $(VENV)/.has-test $(VENV)/.has-openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

@@ -18,13 +18,15 @@ from benchmarks.engines import ENGINES, PEERS
 from benchmarks.overhead import measure_overhead
 from benchmarks.speed import TOLERANCE, measure_speed
 from benchmarks.startup import measure_startup
+from benchmarks.tflite_models import FLOAT_MODELS, WAKE_WORDS, tflite_path
+from benchmarks.tflite_speed import allowed_error, measure_tflite
 from emery.jit.target import current_target, host_targets
 
 _STARTUP_CASES = ("resnet50", "minilm-128", "piper")
 _PEAK_CASES = ("resnet50", "bert-128")
 _TEXT_CASES = ("minilm-128", "bert-128")
 _LENGTHS = (128, 256, 512)
-_TABLES = ("speed", "peak", "growth", "startup", "call")
+_TABLES = ("speed", "peak", "growth", "startup", "call", "tflite")
 
 
 def _row(*cells: object) -> None:
@@ -62,6 +64,21 @@ def _report_speed(
         if errors := [f"{engine} {error:.1e}" for engine, error in speed.exact_errors.items()]:
             print(f"Errors of {name} from the same model in f64: {', '.join(errors)}.")
     return ratios
+
+
+def _report_tflite(threads: int, rounds: int) -> bool:
+    """Whether all outputs are right."""
+    _header(f"threads: {threads}", "emery, ms", "LiteRT, ms", "ratio", "error", "XNNPACK's error")
+    ratios, all_right = [], True
+    for name in FLOAT_MODELS:
+        own, peer, error, spread = measure_tflite(name, threads, rounds)
+        ratios.append(peer / own)
+        all_right &= error <= allowed_error(spread)
+        _row(
+            name, f"{own:.3g}", f"{peer:.3g}", f"{peer / own:.2f}", f"{error:.1e}", f"{spread:.1e}"
+        )
+    print(f"\nGeometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.2f}.")
+    return all_right
 
 
 def _report_peak(cases: list[str], thread_counts: list[int], rounds: int) -> None:
@@ -123,10 +140,8 @@ def main() -> None:
     options = _parse_options()
     cases, counts, rounds = options.cases or list(CASES), options.threads, options.rounds
     if options.fetch:
-        print(*map(model_path, MODELS), sep="\n")
+        print(*map(model_path, MODELS), *map(tflite_path, FLOAT_MODELS | WAKE_WORDS), sep="\n")
         return
-    for name in cases:  # Everything is fetched first, so that nothing else runs with the clock.
-        model_path(CASES[name].model)
     target = current_target()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("emery", *PEERS))
     print(f"{versions}; {target.name} on {target.cpu}")
@@ -149,7 +164,10 @@ def main() -> None:
         _report_startup(names, max(counts), rounds)
     if "call" in options.tables and not options.cases:
         _report_overhead(rounds)
-    if any(len(by_case) < len(timed) for by_case in ratios.values()):
+    verdicts = [len(by_case) == len(timed) for by_case in ratios.values()]
+    if "tflite" in options.tables and not options.cases:
+        verdicts += [_report_tflite(threads, rounds) for threads in counts]
+    if not all(verdicts):
         sys.exit(f"an output is wrong by more than {TOLERANCE} of its largest value")
 
 

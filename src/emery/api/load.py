@@ -10,7 +10,7 @@ from emery.api.model import Model
 from emery.api.model_data import ModelData
 from emery.api.settings import check_choice, choose_settings
 from emery.api.sources import ModelSource, open_source
-from emery.base.errors import BackendError, ModelError
+from emery.base.errors import BackendError, ModelError, unknown_name
 
 _PRECISIONS = ("f32",)
 
@@ -25,6 +25,7 @@ def load(
     backend: str = "native",
     assume: str | Iterable[str] = (),
     seed: int | None = None,
+    signature: str | None = None,
 ) -> Model:
     """Read a model, and compile it for this CPU.
 
@@ -37,6 +38,7 @@ def load(
         backend: `"native"`, `"onednn"`, or `"reference"` for the NumPy interpreter.
         assume: assertions such as `"S >= 1"`, used to simplify and checked on every run.
         seed: makes random operators repeatable from one load to the next.
+        signature: which of a TFLite model's signatures to run, if not the usual or the first.
     """
     check_choice("precision", precision, _PRECISIONS)
     if inputs is not None and not isinstance(inputs, Mapping):
@@ -44,5 +46,10 @@ def load(
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise BackendError(f"seed must be a whole number from 0 up, not {seed!r}")
     settings = replace(choose_settings(backend, {"threads": threads}), seed=seed)
-    opened = source._snapshot() if isinstance(source, ModelData) else open_source(source)
+    if not isinstance(source, ModelData):
+        opened = open_source(source, signature)
+    elif signature is None:
+        opened = source._snapshot()
+    else:
+        raise unknown_name("signature", signature, ())
     return Model(opened, InputTypes(opened, inputs or {}, Assumptions(assume)), outputs, settings)

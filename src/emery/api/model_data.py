@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from numpy.typing import ArrayLike
 
 from emery.api.checks import checked_array, checked_name
-from emery.api.sources import open_source
+from emery.api.sources import open_onnx
 from emery.base.errors import ModelError
 from emery.formats.onnx import OnnxSource, SourceNode
 from emery.formats.source import Declaration
@@ -33,13 +33,13 @@ class ModelData:
     def from_onnx(cls, path: str | os.PathLike[str]) -> Self:
         if not isinstance(path, str | os.PathLike):
             raise ModelError(f"a path is needed, not {type(path).__name__}")
-        return cls()._start_from(open_source(path))
+        return cls()._start_from(open_onnx(path))
 
     @classmethod
     def from_onnx_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ModelError(f"bytes are needed, not {type(data).__name__}")
-        return cls()._start_from(open_source(data))
+        return cls()._start_from(open_onnx(data))
 
     def add_parameter(self, name: str, array: ArrayLike) -> Self:
         """Store a copy of `array`."""

@@ -10,7 +10,9 @@ from emery.cli.terminal import compile_progress
 
 ModelName = Annotated[
     str,
-    Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.", show_default=False),
+    Argument(
+        metavar="MODEL", help="An ONNX or TFLite file, or hf://OWNER/REPO/FILE.", show_default=False
+    ),
 ]
 Feeds = Annotated[
     list[str] | None,

@@ -17,7 +17,7 @@ _LOOKALIKES: tuple[tuple[tuple[bytes, ...], str], ...] = (
         (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
         "it is a pickle, such as a PyTorch checkpoint; export it with `torch.onnx.export`",
     ),
-    ((b"\x89hdf",), "it is an HDF5 file, such as a Keras model; export it to ONNX"),
+    ((b"\x89hdf",), "it is an HDF5 file, such as a Keras model; export it to ONNX or TFLite"),
     ((b"\x1f\x8b",), "it is compressed with gzip; unpack it first"),
 )
 
@@ -25,6 +25,8 @@ _LOOKALIKES: tuple[tuple[tuple[bytes, ...], str], ...] = (
 def what_is_wrong(contents: memoryview) -> str:
     if not contents:
         return "it is empty"
+    if contents[4:8] == b"TFL3":
+        return "it is a TFLite model, which `emery.load` reads"
     head = bytes(contents[:256]).lstrip().lower()
     for prefixes, explanation in _LOOKALIKES:
         if head.startswith(prefixes):

@@ -30,6 +30,7 @@ class Trait(Flag):
     INTERNAL = auto()  # Made by passes or by other operators; no file may name it.
     BOXES = auto()  # Takes or gives sequences, maps or optionals.
     RANDOM = auto()  # Draws from the generator that its attribute `seed` becomes.
+    STATEFUL = auto()  # Reads or writes what the model keeps between runs.
     CONTROL = auto()  # Runs other graphs, or stops this one.
     COMPOSITE = auto()  # Always expands, so it is never a node.
 
@@ -53,7 +54,7 @@ class Operator:
 
     @property
     def is_pure(self) -> bool:
-        return not self.traits & (Trait.RANDOM | Trait.CONTROL)
+        return not self.traits & (Trait.RANDOM | Trait.STATEFUL | Trait.CONTROL)
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -37,6 +37,7 @@ from emery.ops import (  # noqa: F401  (importing a family fills the table)
     shapes,
     signal,
     spatial,
+    state,
     text,
     training,
     transposed,

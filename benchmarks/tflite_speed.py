@@ -1,0 +1,64 @@
+"""Time Emery beside LiteRT with XNNPACK, after checking it against LiteRT's reference kernels."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+import emery
+from benchmarks.cases import Feeds
+from benchmarks.speed import TOLERANCE, median_milliseconds, relative_error
+from benchmarks.tflite_models import feeds_for, tflite_path
+
+
+class TfliteSpeed(NamedTuple):
+    emery_ms: float
+    litert_ms: float
+    error: float
+    spread: float
+
+
+class _LiteRt:
+    def __init__(self, path: Path, feeds: Feeds, threads: int, kernels: OpResolverType) -> None:
+        self._peer = Interpreter(
+            str(path), num_threads=threads, experimental_op_resolver_type=kernels
+        )
+        self._peer.allocate_tensors()
+        inputs = (item["index"] for item in self._peer.get_input_details())
+        self._feeds = list(zip(inputs, feeds.values(), strict=True))
+        self.outputs = {item["name"]: item["index"] for item in self._peer.get_output_details()}
+
+    def __call__(self) -> list[np.ndarray]:
+        for index, array in self._feeds:
+            self._peer.set_tensor(index, array)
+        self._peer.invoke()
+        return list(map(self._peer.get_tensor, self.outputs.values()))
+
+
+def tflite_errors(model: emery.Model, path: Path) -> tuple[float, float]:
+    """Emery's distance from the reference kernels, and XNNPACK's."""
+    feeds = feeds_for(model)
+    usual = _LiteRt(path, feeds, 1, OpResolverType.AUTO)
+    try:
+        reference = _LiteRt(path, feeds, 1, OpResolverType.BUILTIN_REF)
+    except RuntimeError:  # Only XNNPACK has MediaPipe's transposed convolution.
+        reference = usual
+    expected, results = reference(), list(model.run(feeds, reference.outputs).values())
+    return relative_error(results, expected), relative_error(usual(), expected)
+
+
+def allowed_error(spread: float) -> float:
+    """If LiteRT's own kernels differ by more than the tolerance, they cannot judge so finely."""
+    return TOLERANCE if spread <= TOLERANCE else 2 * spread
+
+
+def measure_tflite(name: str, threads: int, rounds: int) -> TfliteSpeed:
+    path = tflite_path(name)
+    model = emery.load(path, threads=threads)
+    feeds, errors = feeds_for(model), tflite_errors(model, path)
+    runners = {
+        "emery": lambda: list(model.run(feeds).values()),
+        "litert": _LiteRt(path, feeds, threads, OpResolverType.AUTO),
+    }
+    return TfliteSpeed(*median_milliseconds(runners, rounds).values(), *errors)

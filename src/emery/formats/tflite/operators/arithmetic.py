@@ -1,0 +1,137 @@
+"""Elementwise operators, reductions and normalisations."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from emery.base.dtypes import BOOL, F32, FLOATS, I32, I64
+from emery.formats.tflite.graphs import Operation
+from emery.formats.tflite.operators.table import converts, integers
+from emery.ops.checks import resolve_axis
+from emery.ops.terms import Term
+
+_SAME = {
+    **{name.upper(): name for name in ("Abs", "Ceil", "Cos", "Elu", "Exp", "Floor", "Log", "Neg")},
+    **{name.upper(): name for name in ("Relu", "Round", "Sign", "Sin", "Sqrt", "Tanh", "PRelu")},
+    **{name.upper(): name for name in ("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Less")},
+    "GREATER": "Greater",
+    "GREATER_EQUAL": "GreaterOrEqual",
+    "LESS_EQUAL": "LessOrEqual",
+    "LOGISTIC": "Sigmoid",
+    "HARD_SWISH": "HardSwish",
+    "MAXIMUM": "Max",
+    "MINIMUM": "Min",
+    "LOGICAL_AND": "And",
+    "LOGICAL_OR": "Or",
+    "LOGICAL_NOT": "Not",
+    "BITWISE_XOR": "BitwiseXor",
+    "SELECT_V2": "Where",
+    "LOG_SOFTMAX": "LogSoftmax",
+}
+_REDUCTIONS = {
+    "MEAN": "ReduceMean",
+    "SUM": "ReduceSum",
+    "REDUCE_PROD": "ReduceProd",
+    "REDUCE_MAX": "ReduceMax",
+    "REDUCE_MIN": "ReduceMin",
+    "REDUCE_ANY": "ReduceMax",
+    "REDUCE_ALL": "ReduceMin",
+}
+_LEAST_NORM = 1e-6
+
+
+def _floor_remainder(a: Term, b: Term) -> Term:
+    if a.value.dtype not in FLOATS:
+        return a.then("Mod", b)
+    rest = a.then("Mod", b, fmod=1)
+    return (rest.equals(0) | (rest < 0).equals(b < 0)).picks(rest, rest + b)
+
+
+def _floor_quotient(a: Term, b: Term) -> Term:
+    return (a / b).then("Floor") if a.value.dtype in FLOATS else (a - a.then("Mod", b)) / b
+
+
+def _select_rows(condition: Term, a: Term, b: Term) -> Term:
+    missing = a.value.rank - condition.value.rank
+    return condition.shaped(*condition.shape, *[1] * missing).picks(a, b)
+
+
+_FORMULAS: dict[str, Callable[..., Term]] = {
+    # What these do is done to every operator's inputs and results.
+    **dict.fromkeys(("CAST", "DENSIFY", "DEQUANTIZE", "QUANTIZE"), lambda x: x),
+    "RELU6": lambda x: x.then("Clip", 0, 6),
+    "RELU_N1_TO_1": lambda x: x.then("Clip", -1, 1),
+    "RELU_0_TO_1": lambda x: x.then("Clip", 0, 1),
+    "RSQRT": lambda x: x.then("Sqrt").then("Reciprocal"),
+    "SQUARE": lambda x: x * x,
+    "SQUARED_DIFFERENCE": lambda a, b: (a - b) * (a - b),
+    "NOT_EQUAL": lambda a, b: a.equals(b).then("Not"),
+    "ADD_N": lambda *terms: functools.reduce(operator.add, terms),
+    "FLOOR_DIV": _floor_quotient,
+    "FLOOR_MOD": _floor_remainder,
+    "SELECT": _select_rows,
+    "L2_NORMALIZATION": lambda x: x / x.then("ReduceL2", [-1]).then("Max", _LEAST_NORM),
+}
+
+
+@converts(*_SAME)
+def _same(operation: Operation, x: Term, *others: Term) -> Term:
+    return x.then(_SAME[operation.kind], *others)
+
+
+@converts(*_FORMULAS)
+def _formula(operation: Operation, *operands: Term) -> Term:
+    return _FORMULAS[operation.kind](*operands)
+
+
+@converts("LEAKY_RELU")
+def _leaky_relu(operation: Operation, x: Term) -> Term:
+    return x.then("LeakyRelu", alpha=float(operation.options["alpha"]))
+
+
+@converts("GELU")
+def _gelu(operation: Operation, x: Term) -> Term:
+    return x.then("Gelu", approximate="tanh" if operation.options["approximate"] else "none")
+
+
+@converts("SOFTMAX")
+def _softmax(operation: Operation, x: Term) -> Term:
+    return (x * operation.options["beta"]).then("Softmax")
+
+
+@converts("LOCAL_RESPONSE_NORMALIZATION")
+def _local_response(operation: Operation, x: Term) -> Term:
+    size = 2 * operation.options["radius"] + 1
+    alpha, beta, bias = (float(operation.options[key]) for key in ("alpha", "beta", "bias"))
+    planes = x.transposed(0, 3, 1, 2)
+    normal = planes.then("LRN", size=size, alpha=alpha * size, beta=beta, bias=bias)
+    return normal.transposed(0, 2, 3, 1)
+
+
+@converts(*_REDUCTIONS)
+def _reduce(operation: Operation, x: Term, axes: Term) -> Term:
+    listed: list[Any] = sorted({resolve_axis(axis, x.value.rank) for axis in integers(axes)})
+    keeps = int(operation.options["keep_dims"])
+    numbers = x.to(F32) if x.value.dtype == BOOL else x
+    name = _REDUCTIONS[operation.kind]
+    result = numbers.then(name, listed, keepdims=keeps, noop_with_empty_axes=1)
+    return result > 0 if x.value.dtype == BOOL else result
+
+
+@converts("ARG_MAX", "ARG_MIN")
+def _position_of_extreme(operation: Operation, x: Term, axis: Term) -> Term:
+    name = "ArgMax" if operation.kind == "ARG_MAX" else "ArgMin"
+    return x.then(name, axis=integers(axis)[0], keepdims=0)
+
+
+@converts("CUMSUM")
+def _running_sum(operation: Operation, x: Term, axis: Term) -> Term:
+    flags = {key: int(operation.options[key]) for key in ("exclusive", "reverse")}
+    return x.then("CumSum", axis.shaped(), **flags)
+
+
+@converts("TOPK_V2")
+def _largest(_: Operation, x: Term, count: Term) -> list[Term]:
+    values, places = x.build.apply("TopK", [x.value, count.to(I64).shaped(1).value], {})
+    return [Term(x.build, values), Term(x.build, places).to(I32)]

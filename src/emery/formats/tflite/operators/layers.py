@@ -1,0 +1,217 @@
+"""Products, convolutions, pooling, resizing and the LSTM. Images have channels last."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from emery.base import dim
+from emery.base.dim import Size
+from emery.base.dtypes import F32, I64
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.tflite.graphs import Operation
+from emery.formats.tflite.operators import levels
+from emery.formats.tflite.operators.table import activation_bounds, converts, sizes
+from emery.ops.checks import check_positive, check_rank, static
+from emery.ops.control import repeat
+from emery.ops.movement import pad_margins
+from emery.ops.terms import Term, positions
+
+_PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
+_CUSTOM_SAME_PADDING = 1
+_CELL_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
+
+
+def _channels_first(x: Term) -> Term:
+    """Any padding comes after the Transpose, where a convolution can take it in."""
+    check_rank(x.value, 4, 4)
+    pad = x.value.producer
+    if (
+        pad
+        and pad.op.name == "Pad"
+        and len(pad.inputs) == 2
+        and pad.attributes["mode"] == "constant"
+    ):
+        source, pads = pad.operands
+        if margins := pad_margins(source, pads, None):
+            moved = [margins[axis][side] for side in (0, 1) for axis in (0, 3, 1, 2)]
+            return Term(x.build, source).transposed(0, 3, 1, 2).then("Pad", moved)
+    return x.transposed(0, 3, 1, 2)
+
+
+def _window(operation: Operation) -> dict[str, Any]:
+    options = operation.options
+    if options["padding"] not in _PADDINGS:
+        raise ModelError(f"it has the padding number {options['padding']}")
+    strides = options["stride_h"], options["stride_w"]
+    return {"auto_pad": _PADDINGS[options["padding"]], "strides": strides}
+
+
+def _is_in_bytes(operation: Operation) -> bool:
+    tensors = (*operation.inputs[:2], *operation.outputs)
+    return all(x and x.quantisation and x.dtype.itemsize == 1 for x in tensors)
+
+
+def _affine(
+    operation: Operation,
+    multiply: Callable[[Term, Term], Term],
+    x: Term,
+    weights: Term,
+    bias: Term | None,
+) -> Term:
+    if not _is_in_bytes(operation):
+        return multiply(x, weights).plus(bias)
+    (result,) = operation.outputs
+    given, stored, wanted = (t.quantisation for t in (*operation.inputs[:2], result) if t)
+    assert given and stored and wanted
+    # f32 holds these sums exactly up to 2²⁴, and beyond that closer than a level can tell.
+    products = multiply(levels.centred(x, given), levels.centred(weights, stored))
+    sums = products.then("Round").to(I64).plus(bias and bias.to(I64))
+    is_flat = operation.kind == "FULLY_CONNECTED"
+    scaled = levels.scaled_in_floating_point if is_flat else levels.scaled_in_fixed_point
+    steps = scaled(sums, levels.multiplier_of(given, stored, wanted))
+    return levels.as_levels(steps, wanted, result.dtype, activation_bounds(operation))
+
+
+@converts("CONV_2D", "DEPTHWISE_CONV_2D", takes_levels=_is_in_bytes)
+def _convolution(operation: Operation, x: Term, weights: Term, bias: Term | None = None) -> Term:
+    dilations = operation.options["dilation_h_factor"], operation.options["dilation_w_factor"]
+    order = (0, 3, 1, 2) if operation.kind == "CONV_2D" else (3, 0, 1, 2)
+
+    def multiply(x: Term, weights: Term) -> Term:
+        planes, filters = _channels_first(x), weights.transposed(*order)
+        channels = x.shape[3]
+        if not isinstance(channels, int):
+            channels = static(filters.shape[1 if operation.kind == "CONV_2D" else 0])
+        group = channels // static(filters.shape[1])
+        result = planes.then(
+            "Conv", filters, group=group, dilations=dilations, **_window(operation)
+        )
+        return result.transposed(0, 2, 3, 1)
+
+    return _affine(operation, multiply, x, weights, bias)
+
+
+@converts("FULLY_CONNECTED", takes_levels=_is_in_bytes)
+def _fully_connected(
+    operation: Operation, x: Term, weights: Term, bias: Term | None = None
+) -> Term:
+    if operation.options["weights_format"]:
+        raise UnsupportedOperatorError("its weights are shuffled")
+    rows = x if operation.options["keep_num_dims"] else x.shaped(-1, weights.shape[1])
+    return _affine(operation, lambda a, b: a @ b.transposed(1, 0), rows, weights, bias)
+
+
+@converts("BATCH_MATMUL")
+def _batch_product(operation: Operation, a: Term, b: Term) -> Term:
+    def turned(x: Term, option: str) -> Term:
+        *batch, rows, columns = range(x.value.rank)
+        return x.transposed(*batch, columns, rows) if operation.options[option] else x
+
+    return turned(a, "adj_x") @ turned(b, "adj_y")
+
+
+def _spread(
+    x: Term, weights: Term, strides: tuple[int, int], spans: list[tuple[Size, Size]]
+) -> Term:
+    """A transposed convolution, of which each axis keeps a span: a start and a length."""
+    whole = x.transposed(0, 3, 1, 2).then(
+        "ConvTranspose", weights.transposed(3, 0, 1, 2), strides=strides
+    )
+    ends = (start + n - size for (start, n), size in zip(spans, whole.shape[2:], strict=True))
+    pads = [*(-start for start, _ in spans), *ends]
+    return whole.then("Pad", pads, None, [2, 3]).transposed(0, 2, 3, 1)
+
+
+@converts("TRANSPOSE_CONV")
+def _transposed_convolution(
+    operation: Operation, shape: Term, weights: Term, x: Term, bias: Term | None = None
+) -> Term:
+    window, spans = _window(operation), []
+    check_positive(strides=min(window["strides"]))
+    axes = zip(sizes(shape, 4)[1:3], weights.shape[1:3], window["strides"], strict=True)
+    for length, taps, stride in axes:
+        surplus = (dim.ceil_divide(length, stride) - 1) * stride + taps - length
+        spans.append((0 if window["auto_pad"] == "VALID" else dim.maximum(surplus, 0) // 2, length))
+    return _spread(x, weights, window["strides"], spans).plus(bias)
+
+
+@converts("custom 'Convolution2DTransposeBias'")
+def _mediapipe_transposed_convolution(
+    operation: Operation, x: Term, weights: Term, bias: Term
+) -> Term:
+    stored = operation.options["custom"]
+    if len(stored) < struct.calcsize("<3i"):
+        raise ModelError("it lacks its padding and strides")
+    padding, across, down = struct.unpack_from("<3i", stored)
+    check_positive(strides=min(down, across))
+    spans = []
+    for size, taps, stride in zip(x.shape[1:3], weights.shape[1:3], (down, across), strict=True):
+        remainder = size - 1 - (size - 1) // stride * stride
+        cut = dim.maximum(taps - remainder - 1, 0) if padding == _CUSTOM_SAME_PADDING else 0
+        spans.append((cut // 2, stride * (size - 1) + taps - cut))
+    return _spread(x, weights, (down, across), spans) + bias
+
+
+@converts("AVERAGE_POOL_2D", "MAX_POOL_2D")
+def _pool(operation: Operation, x: Term) -> Term:
+    name = "MaxPool" if operation.kind == "MAX_POOL_2D" else "AveragePool"
+    taps = operation.options["filter_height"], operation.options["filter_width"]
+    pooled = x.transposed(0, 3, 1, 2).then(name, kernel_shape=taps, **_window(operation))
+    return pooled.transposed(0, 2, 3, 1)
+
+
+@converts("RESIZE_BILINEAR")
+def _bilinear(operation: Operation, x: Term, size: Term) -> Term:
+    mode = "align_corners" if operation.options["align_corners"] else "asymmetric"
+    mode = "half_pixel" if operation.options["half_pixel_centers"] else mode
+    how = {"axes": (1, 2), "mode": "linear", "coordinate_transformation_mode": mode}
+    return x.then("Resize", None, None, size.to(I64), **how)
+
+
+@converts("RESIZE_NEAREST_NEIGHBOR")
+def _nearest(operation: Operation, x: Term, size: Term) -> Term:
+    """Resize would divide by the scale, and so settle some ties the other way."""
+    build, aligns = x.build, int(operation.options["align_corners"])
+    offset = 0.5 if operation.options["half_pixel_centers"] else 0.0
+    for axis, length in zip((2, 1), sizes(size, 2)[::-1], strict=True):
+        old, new = (Term(build, build.size(n - aligns)).to(F32) for n in (x.shape[axis], length))
+        places = (positions(build, length).to(F32) + offset) * (old / new.then("Max", 1))
+        chosen = (places + aligns / 2).to(I64).then("Min", build.size(x.shape[axis] - 1))
+        x = x.then("Gather", chosen, axis=axis)
+    return x
+
+
+@converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _lstm(operation: Operation, x: Term, *given: Any) -> list[Term]:
+    weights, recurrent, peepholes, biases = given[:4], given[4:8], given[8:11], given[11:15]
+    hidden, memory = given[17:19]
+    options, is_quantised = operation.options, any(t.quantisation for t in operation.outputs)
+    if any((*peepholes, *given[15:17], *given[19:], is_quantised)) or not all(weights):
+        raise UnsupportedOperatorError(
+            "it has peepholes, a projection, normalisation, coupled gates or quantised states"
+        )
+    if (activation := _CELL_ACTIVATIONS.get(options["fused_activation_function"])) is None:
+        raise UnsupportedOperatorError("its activation is neither tanh nor ReLU")
+    build, limit = x.build, options["cell_clip"]
+    inputs, matrix, bias = (
+        x.with_("Concat", *parts, axis=0) for parts in (weights, recurrent, biases)
+    )
+    gates = (x if options["time_major"] else x.transposed(1, 0, 2)) @ inputs.transposed(1, 0) + bias
+    width, matrix = hidden.shape[-1], matrix.transposed(1, 0)
+
+    def step(inner: Any, parameters: Any) -> list[Any]:
+        time, last, kept = (Term(inner, value) for value in parameters)
+        sums = Term(inner, gates.value).then("Gather", time) + last @ matrix
+        enter, keep, new, show = (sums.cut(1, at * width, (at + 1) * width) for at in range(4))
+        kept = keep.then("Sigmoid") * kept + enter.then("Sigmoid") * new.then(activation)
+        kept = kept.then("Clip", -limit, limit) if limit > 0 else kept
+        last = show.then("Sigmoid") * kept.then(activation)
+        return [last.value, kept.value, last.value]
+
+    # The IR's LSTM clips the gates' inputs, and has no way to clip its memory.
+    states = [state.shaped(gates.shape[1], width).value for state in (hidden, memory)]
+    last, kept, history = (
+        Term(build, value) for value in repeat(build, build.size(gates.shape[0]), states, step)
+    )
+    history = history if options["time_major"] else history.transposed(1, 0, 2)
+    return [history, last.shaped(*hidden.shape), kept.shaped(*memory.shape)]

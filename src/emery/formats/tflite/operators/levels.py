@@ -1,0 +1,70 @@
+"""Between quantised levels and real numbers, rounded as TFLite's reference kernels round."""
+
+import numpy as np
+
+from emery.base.dtypes import F32, F64, I32, I64
+from emery.base.errors import ModelError
+from emery.formats.tflite.graphs import Quantisation
+from emery.ops.terms import Term
+
+_FRACTION_BITS = 31
+
+
+def _constant(like: Term, array: np.ndarray, dtype: np.dtype) -> Term:
+    return Term(like.build, like.build.constant(array, dtype))
+
+
+def centred(levels: Term, quantisation: Quantisation) -> Term:
+    wide = levels.to(F32)
+    return wide - _constant(wide, quantisation.zero, F32) if quantisation.zero.any() else wide
+
+
+def dequantised(levels: Term, quantisation: Quantisation) -> Term:
+    return centred(levels, quantisation) * _constant(levels, quantisation.scale, F32)
+
+
+def _rounded(x: Term) -> Term:
+    """Halves go away from zero. Adding a half would also round up the number just below one."""
+    nearly_half = float(np.nextafter(x.value.dtype.type(0.5), 0))
+    size = (x.then("Abs") + nearly_half).then("Floor")
+    return (x < 0).picks(-size, size)
+
+
+def quantised(real: Term, quantisation: Quantisation, dtype: np.dtype) -> Term:
+    steps = _rounded(real / _constant(real, quantisation.scale, F32))
+    limits, levels = np.iinfo(dtype), steps + _constant(real, quantisation.zero, F32)
+    return levels.then("Clip", float(limits.min), float(limits.max)).to(dtype)
+
+
+def scaled_in_floating_point(sums: Term, multiplier: np.ndarray) -> Term:
+    return _rounded(sums.to(F64) * _constant(sums, multiplier, F64)).to(I64)
+
+
+def scaled_in_fixed_point(sums: Term, multiplier: np.ndarray) -> Term:
+    """It rounds twice: after multiplying by the fraction, and after shifting by the exponent."""
+    fraction, exponent = np.frexp(multiplier)
+    factor = np.floor(fraction * 2**_FRACTION_BITS + 0.5) * 2.0 ** np.maximum(exponent, 0)
+    shift = np.clip(-exponent, 0, 2 * _FRACTION_BITS).astype(I64)
+    product = sums * _constant(sums, factor, I64) + 2 ** (_FRACTION_BITS - 1)
+    high, half = product.then("BitShift", _FRACTION_BITS, direction="RIGHT"), (1 << shift) >> 1
+    nudge = (high < 0).picks(*(_constant(sums, n, I64) for n in (np.maximum(half - 1, 0), half)))
+    return (high + nudge).then("BitShift", _constant(sums, shift, I64), direction="RIGHT")
+
+
+def multiplier_of(x: Quantisation, weights: Quantisation, result: Quantisation) -> np.ndarray:
+    """For each filter, from sums of products of levels to the result's levels."""
+    with np.errstate(all="ignore"):
+        multiplier = x.scale.astype(F64) * weights.scale.ravel() / result.scale.astype(F64)
+    if not (np.isfinite(multiplier) & (multiplier >= 0) & (multiplier < 2**16)).all():
+        raise ModelError("its scales are not positive, or lie too far apart")
+    return multiplier
+
+
+def as_levels(
+    steps: Term, result: Quantisation, dtype: np.dtype, bounds: tuple[float, float]
+) -> Term:
+    """`steps` count from the zero point, and are kept within the real `bounds`."""
+    ends, zero = np.array(bounds) / result.scale.item(), int(result.zero.item())
+    limits = np.iinfo(dtype)
+    low, high = np.clip(np.trunc(ends + np.sign(ends) / 2) + zero, limits.min, limits.max)
+    return (steps + zero).then("Clip", int(low), int(high)).to(I32).to(dtype)

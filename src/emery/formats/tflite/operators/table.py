@@ -1,0 +1,93 @@
+"""The table of converters, and what they all share: quantisation and fused activations."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from emery.base.dim import Size
+from emery.base.dtypes import I64
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.tflite.graphs import Operation, Tensor
+from emery.formats.tflite.operators.levels import dequantised, quantised
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ops.checks import known_integers
+from emery.ops.terms import Term
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ACTIVATION_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
+_TANH = 4
+
+
+class Converter(NamedTuple):
+    """`function(operation, *inputs)` gets and gives real numbers, unless it `takes_levels`."""
+
+    function: Callable[..., Term | Sequence[Term]]
+    takes_levels: Callable[[Operation], bool]
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(
+    *kinds: str, takes_levels: Callable[[Operation], bool] = lambda _: False
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        CONVERTERS.update(dict.fromkeys(kinds, Converter(function, takes_levels)))
+        return function
+
+    return register
+
+
+def convert(build: Builder, operation: Operation, operands: Sequence[Value | None]) -> list[Value]:
+    function, takes_levels = CONVERTERS[operation.kind]
+    as_stored = takes_levels(operation)
+
+    def given(tensor: Tensor | None, value: Value | None) -> Term | None:
+        term = value and Term(build, value)
+        if term and tensor and tensor.quantisation and not as_stored:
+            return dequantised(term, tensor.quantisation)
+        return term
+
+    made = function(operation, *map(given, operation.inputs, operands))
+    results = [made] if isinstance(made, Term) else list(made)
+    for at, tensor in enumerate(operation.outputs[: len(results)]):
+        if not as_stored:
+            results[at] = activated(operation, results[at])
+        if tensor.quantisation and not as_stored:
+            results[at] = quantised(results[at], tensor.quantisation, tensor.dtype)
+        results[at] = results[at].to(tensor.dtype)
+    return [result.value for result in results]
+
+
+def activation_bounds(operation: Operation) -> tuple[float, float]:
+    number = operation.options["fused_activation_function"]
+    if number not in _ACTIVATION_BOUNDS:
+        raise UnsupportedOperatorError(f"it has the fused activation number {number}")
+    return _ACTIVATION_BOUNDS[number]
+
+
+def activated(operation: Operation, x: Term) -> Term:
+    if "LSTM" in operation.kind:  # There it is the cell's own.
+        return x
+    if operation.options["fused_activation_function"] == _TANH:
+        return x.then("Tanh")
+    low, high = activation_bounds(operation)
+    return x.then("Clip", low, high) if high < math.inf else x.then("Relu") if low == 0 else x
+
+
+def integers(term: Term) -> list[int]:
+    listed = known_integers(term.value)
+    if listed is None:
+        raise UnsupportedOperatorError(f"{term.value.name!r} must be known when the model loads")
+    return listed
+
+
+def sizes(term: Term, count: int | None = None) -> list[Size]:
+    listed = term.to(I64).value.sizes
+    if listed is None:
+        raise UnsupportedOperatorError(f"{term.value.name!r} must not depend on the inputs' data")
+    if count is not None and len(listed) != count:
+        raise ModelError(f"{term.value.name!r} has {len(listed)} elements, not {count}")
+    return listed

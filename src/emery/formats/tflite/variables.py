@@ -1,0 +1,53 @@
+"""Variables, whose values last from one run to the next."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.ir.builder import Builder
+from emery.ir.graph import Value
+from emery.ops.state import Store
+
+
+class Variables:
+    """Within a run a variable is an ordinary value, which is loaded first and saved last."""
+
+    def __init__(self, builder: Builder, store: Store) -> None:
+        self._builder, self._store = builder, store
+        self._current: dict[Hashable, Value] = {}
+        self._assigned: dict[Hashable, Value] = {}
+
+    def start(self, key: Hashable, initial: np.ndarray) -> None:
+        if key not in self._store:
+            self._store[key] = initial.copy()
+
+    def load_all(self) -> None:
+        """In one step, so that the native steps after it stay together."""
+        if keys := tuple(key for key in self._store if key not in self._current):
+            loaded = self._builder.apply("Load", [], {"store": self._store, "keys": keys})
+            self._current |= zip(keys, loaded, strict=True)
+
+    def read(self, key: Hashable) -> Value:
+        self.load_all()
+        if key not in self._current:
+            raise ModelError("it reads a variable that has no value yet")
+        return self._current[key]
+
+    def assign(self, key: Hashable, value: Value) -> None:
+        if key in self._store:
+            held = self._store[key]
+            if (value.dtype, value.shape) != (held.dtype, held.shape):
+                raise UnsupportedOperatorError(
+                    f"a variable keeps its dtype and its shape {dim.shape_text(held.shape)}, "
+                    f"but is given {value!r}"
+                )
+            self._assigned[key] = value
+        self._current[key] = value
+
+    def saved_before(self, results: list[Value]) -> list[Value]:
+        if not self._assigned:
+            return results
+        attributes = {"store": self._store, "keys": tuple(self._assigned)}
+        return self._builder.apply("Save", [*self._assigned.values(), *results], attributes)

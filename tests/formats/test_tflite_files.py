@@ -1,0 +1,199 @@
+"""TFLite's signatures, sparse weights, control flow and variables, and files that are bad."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import emery
+from emery.formats.tflite.operators import CONVERTERS
+from emery.formats.tflite.scope import CONTROL
+from tests.support.lite import Lite, litert, options, table
+from tests.support.net import assert_close, assert_native, floats
+from tests.support.process import ROOT, run_python
+
+
+def assert_runs_like_litert(contents, *calls):
+    for backend in ("native", "reference"):
+        model, peer = emery.load(contents, backend=backend), litert(contents)
+        for arrays in calls:
+            feeds = {item.name: array for item, array in zip(model.inputs, arrays, strict=True)}
+            assert_close(list(model.run(feeds).values()), list(peer(*arrays).values()))
+
+
+def small_network():
+    lite = Lite()
+    padded = lite.op("PAD", lite.input("x", [-1, -1, -1, 8]), [[0, 0], [1, 1], [0, 2], [0, 0]])
+    weights = lite.op("DEQUANTIZE", floats(16, 2, 3, 8).astype(np.float16))
+    window = options("Conv2D", padding=1, strideH=2, strideW=1, fusedActivationFunction=3)
+    features = lite.op("CONV_2D", padded, weights, floats(16), options=window)
+    batch = lite.op(
+        "STRIDED_SLICE",
+        *(lite.op("SHAPE", features, options=options("Shape", outType=2), dtypes=[np.int32]),),
+        *([0], [1], [1]),
+        options=options("StridedSlice", shrinkAxisMask=1),
+        dtypes=[np.int32],
+    )
+    shape = lite.op(
+        "PACK", batch, -1, 16, options=options("Pack", valuesCount=3), dtypes=[np.int32]
+    )
+    return lite.gives(lite.op("RESHAPE", features, shape))
+
+
+def test_a_network_of_any_size_is_one_step(tmp_path):
+    path = tmp_path / "named like another.onnx"
+    path.write_bytes(small_network().file())
+    model = emery.load(path)
+    assert_native(model)
+    assert [step.name for step in model.steps if "(" not in step.name] == ["Conv+Add+Clip"]
+    assert model.outputs[0].shape[::2] == (model.inputs[0].shape[0], 16)
+    assert_runs_like_litert(path.read_bytes(), [floats(1, 5, 4, 8)], [floats(3, 2, 9, 8)])
+
+
+def test_signatures_name_the_inputs_and_outputs():
+    lite = Lite()
+    for graph, key, kind in [(lite, "other", "NEG"), (lite.subgraph(), "serving_default", "ABS")]:
+        x = graph.input("inner", [2])
+        y = graph.op(kind, x)
+        graph.gives(y).sign(key, {"given": x}, {kind.lower(): y})
+    feeds = {"given": np.float32([1, -2])}
+    assert emery.load(lite.file()).run(feeds)["abs"].tolist() == [1, 2]
+    other = emery.load(lite.file(), signature="other")
+    assert other.run(feeds)["neg"].tolist() == other.run(feeds, ["t1"])["t1"].tolist() == [-1, 2]
+    with pytest.raises(emery.VariableNotFoundError, match=r"signature.*'other'"):
+        emery.load(lite.file(), signature="others")
+
+
+def test_weights_in_sparse_blocks():
+    lite, values = Lite(), floats(3, 1, 2)
+    rows = table("DimensionMetadata", format=0, denseSize=3)
+    blocks = table("DimensionMetadata", format=1, arraySegmentsType=1, arrayIndicesType=3)
+    blocks.arraySegments = table("Int32Vector", values=[0, 2, 2, 3])
+    blocks.arrayIndices = table("Uint8Vector", values=[0, 2, 1])
+    within = [table("DimensionMetadata", format=0, denseSize=size) for size in (1, 2)]
+    sparsity = table("SparsityParameters", traversalOrder=[0, 1, 2, 3], blockMap=[0, 1])
+    sparsity.dimMetadata = [rows, blocks, *within]
+    dense = lite.op("DENSIFY", lite.tensor(shape=(3, 6), data=values, sparsity=sparsity))
+    y = lite.op("ADD", lite.input("x", [3, 6]), dense, options=options("Add"))
+    assert_runs_like_litert(lite.gives(y).file(), [floats(3, 6)])
+
+
+def branching():
+    lite = Lite()
+    x, count = lite.input("x", [3]), lite.input("count", [], np.int32)
+    test, body, then, otherwise = (lite.subgraph() for _ in range(4))
+    for graph, kind in [(then, "TANH"), (otherwise, "NEG")]:
+        graph.gives(graph.op(kind, graph.input("x", [3])))
+    test.input("x", [3])
+    test.gives(test.op("GREATER", test.input("left", [], np.int32), 0, dtypes=[bool]))
+    state, left = body.input("x", [3]), body.input("left", [], np.int32)
+    branches = options("If", thenSubgraphIndex=then.number, elseSubgraphIndex=otherwise.number)
+    state = body.op("IF", body.op("LESS", left, 3, dtypes=[bool]), state, options=branches)
+    body.gives(state, body.op("SUB", left, 1, options=options("Sub"), dtypes=[np.int32]))
+    loop = options("While", condSubgraphIndex=test.number, bodySubgraphIndex=body.number)
+    return lite.gives(lite.op("WHILE", x, count, options=loop, dtypes=[np.float32, np.int32])[0])
+
+
+def test_a_branch_in_a_loop():
+    calls = ([floats(3), np.array(count, np.int32)] for count in (0, 1, 5))
+    assert_runs_like_litert(branching().file(), *calls)
+    assert_native(emery.load(branching().file()))
+
+
+def running_total():
+    def handle(graph):
+        named = options("VarHandle", container="", sharedName="total")
+        return graph.op("VAR_HANDLE", options=named, dtypes=["RESOURCE"])
+
+    lite = Lite()
+    start = lite.subgraph()
+    start.op("ASSIGN_VARIABLE", handle(start), [10.0, 20.0], dtypes=[])
+    lite.op("CALL_ONCE", options=options("CallOnce", initSubgraphIndex=start.number), dtypes=[])
+    total = handle(lite)
+    before = lite.op("READ_VARIABLE", total)
+    after = lite.op("ADD", before, lite.input("x", [2]), options=options("Add"))
+    lite.op("ASSIGN_VARIABLE", total, after, dtypes=[])
+    return lite.gives(before)
+
+
+def test_variables_last_between_runs_of_one_model():
+    contents, ones = running_total().file(), np.ones(2, np.float32)
+    model = emery.load(contents)
+    model(ones)[:] = 0  # The result is the caller's own.
+    assert model(ones).tolist() == [11, 21]
+    bound = model.bind()
+    bound.get_variable_mut("x")[:] = 5
+    bound.run()
+    assert model(ones).tolist() == [17, 27]
+    assert emery.load(contents)(ones).tolist() == [10, 20]
+
+
+@pytest.mark.parametrize(("time_major", "clip"), [(False, 0.0), (True, 0.4)])
+def test_an_lstm_keeps_its_state(time_major, clip):
+    lite, shape = Lite(), (5, 2, 3) if time_major else (2, 5, 3)
+    weights = [floats(4, size, seed=seed) for size in (3, 4) for seed in range(4)]
+    biases = [floats(4, seed=seed) for seed in range(4)]
+    states = [lite.tensor(shape=(2, 4), isVariable=True) for _ in range(2)]
+    inputs = [lite.input("x", shape), *weights, *[None] * 3, *biases, None, None, *states]
+    cell = options(
+        "UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip, timeMajor=time_major
+    )
+    y = lite.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, *[None] * 4, options=cell)
+    assert_runs_like_litert(lite.gives(y).file(), *([floats(*shape, seed=n)] for n in range(3)))
+
+
+def test_all_missing_operators_are_listed():
+    lite = Lite()
+    spectrum = lite.op("RFFT2D", lite.input("x", [4, 4]), [4, 4])
+    lite.gives(lite.op("Mine\x1b", spectrum, custom=b"?"))
+    with pytest.raises(emery.UnsupportedOperatorError) as caught:
+        emery.load(lite.file())
+    assert "RFFT2D in 't2'" in str(caught.value)
+    assert r"custom 'Mine\x1b' in 't3'" in str(caught.value)
+
+
+def test_a_subgraph_that_calls_itself_is_refused():
+    lite = branching()
+    lite.model.subgraphs[2].operators[1].builtinOptions.thenSubgraphIndex = 2
+    with pytest.raises(emery.ModelError, match="cycle"):
+        emery.load(lite.file())
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "emery.formats.tflite.reader", raising=False)
+    monkeypatch.setitem(sys.modules, "tflite", None)
+    with pytest.raises(emery.BackendError, match="pip install tflite"):
+        emery.load(running_total().file())
+
+
+def test_a_file_that_is_cut_short():
+    contents = small_network().file()
+    for length in (8, 20, len(contents) // 2):
+        with pytest.raises(emery.ModelError, match="cut short or damaged"):
+            emery.load(contents[:length])
+
+
+def load_damaged_files(count):
+    random, refused = np.random.default_rng(0), 0
+    files = [make().file() for make in (small_network, branching, running_total)]
+    for number in range(count):
+        damaged = np.frombuffer(files[number % len(files)], np.uint8).copy()
+        damaged[random.integers(8, len(damaged), 2)] = random.choice([0, 1, 2, 5, 127, 255], 2)
+        try:
+            emery.load(damaged.tobytes(), backend="native" if number % 8 == 0 else "reference")
+        except emery.Error:
+            refused += 1
+    print(refused)
+
+
+def test_damaged_files_load_or_are_refused():
+    source = "from tests.formats.test_tflite_files import *; load_damaged_files(900)"
+    assert 100 < int(run_python(source)) < 900
+
+
+def test_the_manual_lists_every_operator():
+    listed = re.findall(
+        r"\b[A-Z][A-Z\d_]+\b", (ROOT / "docs/formats.md").read_text().split("###")[1]
+    )
+    assert listed == sorted(kind for kind in (*CONVERTERS, *CONTROL) if kind.isupper())
