@@ -219,6 +219,13 @@ def test_other_quantised_operators_are_within_a_level(kind, inputs, table, resul
     assert differences(lite, y, levels(4, 5, 3, 8)).max() <= 1
 
 
+def test_a_cast_ignores_the_scale():
+    lite = Lite()
+    contents = lite.gives(lite.op("CAST", lite.input("x", [9], np.uint8, (0.5, 3)))).file()
+    x = levels(9, dtype=np.uint8)
+    assert_close([emery.load(contents)(x)], list(litert(contents)(x).values()), 0)
+
+
 def test_quantising_rounds_halves_away_from_zero():
     lite = Lite()
     y = lite.op("QUANTIZE", lite.input("x", [7]), dtypes=[np.int8], levels=(1.0, 0))

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from emery.cli.main import main
+from tests.support.lite import Lite
 from tests.support.net import Net, small_integers
 
 WEIGHTS, X, SHIFT = small_integers(4, 3), small_integers(2, 4), small_integers(3)
@@ -85,6 +86,18 @@ def test_bench(emery):
     assert report["steps"][0]["bytes"] >= X.nbytes + WEIGHTS.nbytes + EXPECTED.nbytes
     assert 0 < report["steps"][0]["share_of_peak"] < 1
     assert "median of 5" in emery("bench model.onnx --seconds 0 --steps")
+
+
+def test_a_tflite_signature(emery, tmp_path):
+    lite = Lite()
+    for graph, kind in [(lite, "ABS"), (lite.subgraph(), "NEG")]:
+        x = graph.input("x", X.shape)
+        y = graph.op(kind, x)
+        graph.gives(y).sign(kind.lower(), {"x": x}, {"y": y})
+    (tmp_path / "model.tflite").write_bytes(lite.file())
+    emery("run model.tflite x.npy --signature neg --save y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), -X)
+    assert "Abs" in emery("inspect model.tflite")
 
 
 def test_demo(emery):

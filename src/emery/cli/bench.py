@@ -24,6 +24,7 @@ def bench(
     facts: options.Facts = None,
     outputs: options.Outputs = None,
     assume: options.Assume = None,
+    signature: options.Signature = None,
     sizes: options.Sizes = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
@@ -33,7 +34,9 @@ def bench(
 ) -> None:
     """Time a model."""
     started = time.perf_counter()
-    model = options.load_model(source, facts, outputs, threads, precision, backend, assume)
+    model = options.load_model(
+        source, facts, outputs, threads, precision, backend, assume, signature
+    )
     load_ms = 1e3 * (time.perf_counter() - started)
     given = arrays.gather_feeds(model, feeds, sizes, seed)
     report = {

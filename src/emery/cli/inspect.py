@@ -21,6 +21,7 @@ def inspect(
     facts: options.Facts = None,
     outputs: options.Outputs = None,
     assume: options.Assume = None,
+    signature: options.Signature = None,
     sizes: options.Sizes = None,
     threads: options.Threads = None,
     precision: options.Precision = "f32",
@@ -28,7 +29,9 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, optimised graph, plan, FLOPs and memory."""
-    model = options.load_model(source, facts, outputs, threads, precision, backend, assume)
+    model = options.load_model(
+        source, facts, outputs, threads, precision, backend, assume, signature
+    )
     chosen = arrays.choose_sizes(model, sizes)
     if sizes:
         analysis.check_sizes(model, chosen)

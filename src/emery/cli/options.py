@@ -39,6 +39,9 @@ Sizes = Annotated[
 Assume = Annotated[
     list[str] | None, Option(metavar="ASSERTION", help="Simplify by this, and check it: 'S >= 1'.")
 ]
+Signature = Annotated[
+    str | None, Option(metavar="KEY", help="The signature of a TFLite model to run.")
+]
 Threads = Annotated[int | None, Option("--threads", "-t", help="By default, all that are allowed.")]
 Precision = Annotated[str, Option(help="f32 computes as the file says.")]
 Backend = Annotated[str, Option(help="native, onednn, or reference for the NumPy interpreter.")]
@@ -63,6 +66,7 @@ def load_model(
     precision: str,
     backend: str,
     assume: list[str] | None,
+    signature: str | None,
     seed: int | None = None,
 ) -> emery.Model:
     with compile_progress():
@@ -74,5 +78,6 @@ def load_model(
             precision=precision,
             backend=backend,
             assume=assume or (),
+            signature=signature,
             seed=seed,
         )

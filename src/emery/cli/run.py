@@ -22,6 +22,7 @@ def run(
     facts: options.Facts = None,
     outputs: options.Outputs = None,
     assume: options.Assume = None,
+    signature: options.Signature = None,
     sizes: options.Sizes = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
@@ -30,7 +31,9 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    model = options.load_model(source, facts, outputs, threads, precision, backend, assume, seed)
+    model = options.load_model(
+        source, facts, outputs, threads, precision, backend, assume, signature, seed
+    )
     given = arrays.gather_feeds(model, feeds, sizes, seed)
     results = arrays.as_arrays(model.run(given))
     if save:

@@ -59,7 +59,7 @@ def _select_rows(condition: Term, a: Term, b: Term) -> Term:
 
 _FORMULAS: dict[str, Callable[..., Term]] = {
     # What these do is done to every operator's inputs and results.
-    **dict.fromkeys(("CAST", "DENSIFY", "DEQUANTIZE", "QUANTIZE"), lambda x: x),
+    **dict.fromkeys(("DENSIFY", "DEQUANTIZE", "QUANTIZE"), lambda x: x),
     "RELU6": lambda x: x.then("Clip", 0, 6),
     "RELU_N1_TO_1": lambda x: x.then("Clip", -1, 1),
     "RELU_0_TO_1": lambda x: x.then("Clip", 0, 1),
@@ -83,6 +83,11 @@ def _same(operation: Operation, x: Term, *others: Term) -> Term:
 @converts(*_FORMULAS)
 def _formula(operation: Operation, *operands: Term) -> Term:
     return _FORMULAS[operation.kind](*operands)
+
+
+@converts("CAST", takes_levels=lambda _: True)
+def _cast(operation: Operation, x: Term) -> Term:
+    return x.to(operation.outputs[0].dtype)
 
 
 @converts("LEAKY_RELU")
