@@ -26,12 +26,17 @@ class Speed(NamedTuple):
 
     @property
     def is_right(self) -> bool:
-        return (self.exact_errors or self.errors)["emery"] <= TOLERANCE
+        return _are_within_tolerance(self.exact_errors or self.errors)
 
     @property
     def ratio(self) -> float:
         """The faster peer's time over Emery's."""
         return min(self.milliseconds[peer] for peer in PEERS) / self.milliseconds["emery"]
+
+
+def _are_within_tolerance(errors: Mapping[str, float]) -> bool:
+    """Those of every backend of Emery's that was run."""
+    return all(error <= TOLERANCE for name, error in errors.items() if name not in PEERS)
 
 
 def relative_error(results: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -52,7 +57,7 @@ def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> 
         return {name: relative_error(outputs, expected) for name, outputs in results.items()}
 
     errors = errors_from(results["onnxruntime"])
-    exact = {} if errors["emery"] <= TOLERANCE else errors_from(outputs_in_f64(path, feeds))
+    exact = {} if _are_within_tolerance(errors) else errors_from(outputs_in_f64(path, feeds))
     return Speed(median_milliseconds(runners, rounds), errors, exact)
 
 
