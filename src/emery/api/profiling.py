@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,13 +50,21 @@ class StepProfile:
         return least / self.seconds if self.seconds else 0.0
 
 
+def rounds_within(seconds: float, most: int) -> Iterator[int]:
+    """A few rounds however long they take, and then as many as there is time for."""
+    deadline = time.perf_counter() + seconds
+    for number in range(most):
+        if number >= _LEAST_RUNS and time.perf_counter() >= deadline:
+            return
+        yield number
+
+
 def profile_steps(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[StepProfile]:
     """Each step's median over the runs that fit in `seconds`. One that never ran has no time."""
     program, arrays, sizes = model._prepare(feeds, model._usual.outputs)
     runs: list[list[float]] = []
     program.run(arrays, dict(sizes))  # The first run maps memory and warms the caches.
-    deadline = time.perf_counter() + seconds
-    while len(runs) < (_MOST_RUNS if time.perf_counter() < deadline else _LEAST_RUNS):
+    for _ in rounds_within(seconds, _MOST_RUNS):
         runs.append([])
         found = dict(sizes)  # The run adds the sizes that depend on data.
         program.run(arrays, found, runs[-1])

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from emery.base.errors import BackendError, ModelError, unknown_name
+from emery.formats.diagnosis import is_tflite
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import OnnxSource, read_onnx
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import Fetch
 from emery.formats.source import Source
-from emery.formats.tflite import is_tflite, read_tflite
+from emery.formats.tflite import read_tflite
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 

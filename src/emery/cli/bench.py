@@ -12,7 +12,6 @@ from emery.api import analysis, profiling
 from emery.cli import arrays, options
 from emery.cli.terminal import amount, say, show_json, show_table
 
-_LEAST_RUNS = 5
 _MOST_RUNS = 1_000_000
 
 
@@ -63,8 +62,7 @@ def bench(
 def time_runs(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     model.run(feeds)  # The first run maps memory and warms the caches.
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < (_MOST_RUNS if time.perf_counter() < deadline else _LEAST_RUNS):
+    for _ in profiling.rounds_within(seconds, _MOST_RUNS):
         started = time.perf_counter()
         model.run(feeds)
         times.append(1e3 * (time.perf_counter() - started))

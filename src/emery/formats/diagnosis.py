@@ -1,4 +1,4 @@
-"""Say what a file is when it is not a model."""
+"""Tell from its first bytes what a file is, when it is not an ONNX model."""
 
 _LOOKALIKES: tuple[tuple[tuple[bytes, ...], str], ...] = (
     (
@@ -22,10 +22,14 @@ _LOOKALIKES: tuple[tuple[tuple[bytes, ...], str], ...] = (
 )
 
 
+def is_tflite(contents: memoryview) -> bool:
+    return contents[4:8] == b"TFL3"
+
+
 def what_is_wrong(contents: memoryview) -> str:
     if not contents:
         return "it is empty"
-    if contents[4:8] == b"TFL3":
+    if is_tflite(contents):
         return "it is a TFLite model, which `emery.load` reads"
     head = bytes(contents[:256]).lstrip().lower()
     for prefixes, explanation in _LOOKALIKES:

@@ -1,5 +1,6 @@
 """Convolution with very few filters. Vectors run along each window, not across the filters."""
 
+import operator
 from dataclasses import dataclass
 
 from emery.base import dim
@@ -11,6 +12,7 @@ from emery.jit.target import Target
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, vectors
+from emery.kernels.shuffles import swap_blocks
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,8 @@ class Dots:
 
 def _sum_of_each(square: list[Expr]) -> Expr:
     """Lane i of the result is the sum of vector i. Each round halves the vectors' count."""
-    width = len(square)
     while len(square) > 1:
         block = len(square) // 2
-        low = [lane - block + width if lane & block else lane for lane in range(width)]
-        high = [lane + width if lane & block else lane + block for lane in range(width)]
         pairs = zip(square[:block], square[block:], strict=True)
-        square = [a.pick_lanes(low, b) + a.pick_lanes(high, b) for a, b in pairs]
+        square = [operator.add(*swap_blocks(a, b, block)) for a, b in pairs]
     return square[0]

@@ -3,17 +3,21 @@
 from emery.jit.expr import Expr
 
 
+def swap_blocks(upper: Expr, lower: Expr, block: int) -> tuple[Expr, Expr]:
+    """Trade the odd blocks of `upper`, each `block` lanes long, for the even ones of `lower`."""
+    count = upper.lanes
+    low = [lane - block + count if lane & block else lane for lane in range(count)]
+    high = [lane + count if lane & block else lane + block for lane in range(count)]
+    return upper.pick_lanes(low, lower), upper.pick_lanes(high, lower)
+
+
 def transposed(rows: list[Expr]) -> list[Expr]:
     """Transpose a square of vectors by swapping ever smaller off-diagonal blocks."""
     count, rows = len(rows), list(rows)
     block = count // 2
     while block:
-        low = [lane - block + count if lane & block else lane for lane in range(count)]
-        high = [lane + count if lane & block else lane + block for lane in range(count)]
         for upper in (row for row in range(count) if not row & block):
-            pair = rows[upper], rows[upper + block]
-            rows[upper] = pair[0].pick_lanes(low, pair[1])
-            rows[upper + block] = pair[0].pick_lanes(high, pair[1])
+            rows[upper], rows[upper + block] = swap_blocks(rows[upper], rows[upper + block], block)
         block //= 2
     return rows
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
+from emery.jit.memory import CACHE_LINE
 from emery.kernels.strips import Place, Stage, Strips
 from emery.plan.schedule import NativeStep
 from emery.plan.steps import Steps
 from emery.plan.views import Buffer, View
-
-_ALIGNMENT = 64
 
 
 class Span(NamedTuple):
@@ -63,7 +62,7 @@ def in_strips(
     inner = [step for step in steps.steps[first:] if isinstance(step, NativeStep)]
     del steps.steps[first:]
     largest = (dim.substitute(b.nbytes, dict.fromkeys(symbols, 0)) for b in strip.temporaries)
-    rounded = (dim.ceil_divide(size, _ALIGNMENT) * _ALIGNMENT for size in largest)
+    rounded = (dim.ceil_divide(size, CACHE_LINE) * CACHE_LINE for size in largest)
     *starts, total = itertools.accumulate(rounded, initial=0)
     own = dict(zip(strip.temporaries, starts, strict=True))
     shared = [*dict.fromkeys(b for step in inner for b in step.buffers if b not in own)]

@@ -11,13 +11,12 @@ from emery.formats.files import MappedFiles
 from emery.formats.onnx import versions
 from emery.formats.onnx.graphs import Functions, Reference, SourceFunction, SourceGraph, SourceNode
 from emery.formats.onnx.support import check_supported, meaning_of, plain_domain
+from emery.formats.refusals import MAX_NESTING
 from emery.formats.source import Declaration
 from emery.ir.builder import Builder, blame
 from emery.ir.graph import Value
 from emery.ir.types import is_pending
 from emery.ops.control import defer
-
-MAX_NESTING = 32
 
 Lookup = Callable[[str], Value | None]
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError, list_names
+from emery.base.errors import LimitError, ModelError
 from emery.base.order import dependencies_first
 from emery.formats.onnx import versions
 from emery.formats.onnx.graphs import Functions, SourceFunction, SourceNode
+from emery.formats.refusals import MAX_INLINED_NODES, missing_operators
 from emery.ops import OPERATORS, custom_name
-
-# Functions that call each other twice over can stand for any number of nodes.
-MAX_INLINED_NODES = 2_000_000
 
 # How the operator table spells each domain.
 PREFIXES = {
@@ -50,7 +48,7 @@ def check_supported(
             if isinstance(meaning, SourceFunction):
                 called.append(meaning)
             elif not versions.is_supported(meaning):
-                missing.setdefault(meaning, []).append(node.name)
+                missing.setdefault(repr(meaning), []).append(node.name)
             elif meaning == node.op_type and opsets.get("", 0) < 1 and not functions:
                 raise ModelError("the model imports no version of the default operator set")
         return count, called
@@ -68,8 +66,7 @@ def check_supported(
         count, called = surveys[function]
         sizes[function] = count + sum(sizes[callee] for callee in called)
     if missing:
-        lines = (f"\n  {kind!r} in {list_names(names)}" for kind, names in missing.items())
-        raise UnsupportedOperatorError(f"these operators are not supported:{''.join(lines)}")
+        raise missing_operators(missing)
     if sum(sizes[function] for function in roots) > MAX_INLINED_NODES:
         raise LimitError(f"the model's functions stand for over {MAX_INLINED_NODES:,} nodes")
 

@@ -1,5 +1,5 @@
 """The TFLite front end."""
 
-from emery.formats.tflite.source import is_tflite, read_tflite
+from emery.formats.tflite.source import read_tflite
 
-__all__ = ["is_tflite", "read_tflite"]
+__all__ = ["read_tflite"]

@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 
 from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
+from emery.formats.refusals import MAX_INLINED_NODES, MAX_NESTING
 from emery.formats.tflite.graphs import Operation, Subgraph, Tensor
 from emery.formats.tflite.operators import convert
 from emery.formats.tflite.variables import Variables
 from emery.ir.builder import Builder, blame
 from emery.ir.graph import Value
-
-MAX_NESTING = 32
-# Subgraphs that call each other twice over can stand for any number of nodes.
-MAX_NODES = 2_000_000
 
 
 class Scope:
@@ -84,8 +81,8 @@ class Scope:
 
     def _call(self, number: int, builder: Builder, arguments: Sequence[Value]) -> list[Value]:
         subgraph = self._subgraphs[number]
-        if next(builder.graph.serial_numbers) > MAX_NODES:
-            raise LimitError(f"the model's subgraphs stand for over {MAX_NODES:,} nodes")
+        if next(builder.graph.serial_numbers) > MAX_INLINED_NODES:
+            raise LimitError(f"the model's subgraphs stand for over {MAX_INLINED_NODES:,} nodes")
         given = dict(zip(subgraph.inputs, arguments, strict=True))
         scope = Scope(self._subgraphs, builder, given, None, self._depth + 1)
         return scope.convert(subgraph, subgraph.outputs)

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from emery.base.errors import (
     BackendError,
     ModelError,
-    UnsupportedOperatorError,
-    list_names,
     unknown_name,
 )
 from emery.base.order import dependencies_first
 from emery.formats.files import MappedFiles
+from emery.formats.refusals import missing_operators
 from emery.formats.source import Declaration
 from emery.formats.tflite.graphs import Operation, Subgraph, Tensor, TfliteFile
 from emery.formats.tflite.operators import CONVERTERS
@@ -25,10 +24,6 @@ from emery.ops import OPERATORS
 from emery.ops.state import Store
 
 _USUAL_SIGNATURE = "serving_default"
-
-
-def is_tflite(contents: memoryview) -> bool:
-    return contents[4:8] == b"TFL3"
 
 
 def read_tflite(contents: memoryview, files: MappedFiles, signature: str | None) -> "TfliteSource":
@@ -96,5 +91,4 @@ class TfliteSource:
             if operation.kind not in CONVERTERS and operation.kind not in CONTROL:
                 missing.setdefault(operation.kind, []).append(operation.name)
         if missing:
-            lines = (f"\n  {kind} in {list_names(names)}" for kind, names in missing.items())
-            raise UnsupportedOperatorError(f"these operators are not supported:{''.join(lines)}")
+            raise missing_operators(missing)
