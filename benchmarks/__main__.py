@@ -10,7 +10,7 @@ from collections.abc import Container
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import efficiency, precision
+from benchmarks import decoding, efficiency, precision, streaming
 from benchmarks.cases import CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
@@ -28,7 +28,19 @@ _PEAK_CASES = ("resnet50", "bert-128")
 _TEXT_CASES = ("minilm-128", "bert-128")
 _FILE_COLUMNS = ("threads", "emery", *PEERS, *(f"against {name}" for name in ("f32", *PEERS)))
 _LENGTHS = (128, 256, 512)
-_TABLES = ("speed", "peak", "growth", "startup", "call", "tflite", "files", "precision", "quantize")
+_TABLES = (
+    "speed",
+    "peak",
+    "growth",
+    "startup",
+    "call",
+    "tflite",
+    "files",
+    "precision",
+    "quantize",
+    "streams",
+    "decoding",
+)
 
 
 def _row(*cells: object) -> None:
@@ -174,6 +186,35 @@ def _report_overhead(rounds: int) -> None:
         _row(name, f"{microseconds:.2f}", f"{microseconds / next(iter(times.values())):.2f}")
 
 
+def _report_streams(thread_counts: list[int], rounds: int) -> bool:
+    """Whether all outputs are right."""
+    _header(
+        "a push of 10 ms", "threads", "emery, ms", "tract, ms", "ratio", "error", "tract's error"
+    )
+    all_right = True
+    for name, threads in itertools.product(streaming.STACKS, thread_counts):
+        times, errors = streaming.measure_pushes(name, threads, rounds)
+        all_right &= errors["emery"] <= TOLERANCE
+        cells = [f"{ms:.3g}" for ms in times.values()] + [f"{times['tract'] / times['emery']:.2f}"]
+        _row(name, threads, *cells, *(f"{error:.1e}" for error in errors.values()))
+    return all_right
+
+
+def _report_decoding(thread_counts: list[int], rounds: int) -> None:
+    engines = ("emery", "onnxruntime", "ratio")
+    columns = (f"{name}, {part}" for part in ("prompt", "tokens/s") for name in engines)
+    _header("decoder", "threads", *columns, "same tokens", "GB/s", "share of bandwidth")
+    for name, threads in itertools.product(decoding.MODELS, thread_counts):
+        reading, writing, same, size = decoding.measure_decoding(name, threads, rounds // 3 + 1)
+        rate, peak = size / writing[0], decoding.reading_rate(threads, rounds)
+        _row(
+            *(name, threads, *(f"{s:.2f} s" for s in reading), f"{reading[1] / reading[0]:.2f}"),
+            *(*(f"{1 / s:.1f}" for s in writing), f"{writing[1] / writing[0]:.2f}"),
+            f"{same} of {decoding.DECODED_TOKENS}",
+            *(f"{rate / 1e9:.1f} of {peak / 1e9:.1f}", f"{rate / peak:.0%}"),
+        )
+
+
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
@@ -227,6 +268,10 @@ def main() -> None:
     verdicts = [len(by_case) == len(timed) for by_case in ratios.values()]
     if "tflite" in options.tables and not options.cases:
         verdicts += [_report_tflite(threads, rounds) for threads in counts]
+    if "streams" in options.tables and not options.cases:
+        verdicts.append(_report_streams(counts, rounds))
+    if "decoding" in options.tables and not options.cases:
+        _report_decoding(counts, rounds)
     if not all(verdicts):
         sys.exit(f"an output is wrong by more than {TOLERANCE} of its largest value")
 

@@ -16,7 +16,7 @@ TOLERANCE = 1e-4
 _BLOCK_SECONDS = 0.3
 _LEAST_RUNS_IN_BLOCK = 3
 # Long enough for the last engine's workers to stop spinning.
-_PAUSE_SECONDS = 0.15
+PAUSE_SECONDS = 0.15
 
 
 class Speed(NamedTuple):
@@ -66,7 +66,7 @@ def median_milliseconds(runners: Mapping[str, Runner], rounds: int) -> dict[str,
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS)
             times[name] += _time_block(runner)
     return {name: 1e3 * statistics.median(each) for name, each in times.items()}
 

@@ -2,18 +2,27 @@ import os
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from emery.jit.target import AVX512, NEON, host_targets
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # HYPOTHESIS_PROFILE=search looks for new failures, with fresh seeds and many more examples.
+# Only that one shrinks them, which takes minutes where each example is compiled.
 settings.register_profile(
-    "ci", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "search",
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    max_examples=2000,
 )
 settings.register_profile(
-    "search", settings.get_profile("ci"), derandomize=False, max_examples=2000
+    "ci",
+    settings.get_profile("search"),
+    derandomize=True,
+    max_examples=100,
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 

@@ -12,6 +12,8 @@ from emery.api.load import load
 from emery.api.model import Model
 from emery.api.model_data import ModelData
 from emery.api.profile_table import VariableProfileTable, VariableProfileTableBuilder
+from emery.api.state import State
+from emery.api.stream import Stream
 from emery.base.errors import (
     BackendError,
     DimensionMismatchError,
@@ -42,6 +44,8 @@ __all__ = [
     "ModelData",
     "ModelError",
     "QuantizationReport",
+    "State",
+    "Stream",
     "UnsupportedOperatorError",
     "VariableNotFoundError",
     "VariableProfileTable",

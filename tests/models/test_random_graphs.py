@@ -253,6 +253,11 @@ class Grower:
         scale, bias = self.weights(x.shape[-1]), self.weights(x.shape[-1])
         return self.net.LayerNormalization(x.name, scale, bias, epsilon=0.5), x.shape
 
+    def add_rms_norm(self, x):
+        net = self.net
+        mean = net.ReduceMean(net.Pow(x.name, 2.0), [-1])
+        return net.Div(x.name, net.Sqrt(net.Add(mean, 0.5))), x.shape
+
     def add_softmax(self, x):
         kind = self.random.choice([self.net.Softmax, self.net.LogSoftmax])
         return kind(x.name, axis=self.axis(x)), x.shape
@@ -350,7 +355,8 @@ def test_random_graph_on_onednn(seed, threads):
 
 def test_the_graphs_cover_every_operator_that_has_a_kernel():
     used = {node.op_type for seed in range(300) for node in Grower(seed).net.nodes}
-    made = {"Forest", "Recurrence"}  # By the composites that the graphs do use.
+    made = {"Forest", "Recurrence", "DivideByRms"}  # From what the graphs do use.
+    made |= {"Append", "Frames"}  # The random streams have these.
     # One level that rounds the other way would part two right answers, so these have exact tests.
     made |= {
         "MixedMatMul",

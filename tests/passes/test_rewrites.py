@@ -16,6 +16,7 @@ from emery.jit.target import PORTABLE
 from emery.passes import PASSES
 from emery.plan import plan_reference
 from emery.runtime.program import Host, Program
+from tests.support.decoder import repeated, rms_normalised, rotated
 from tests.support.net import (
     Net,
     assert_close,
@@ -208,7 +209,7 @@ DECLINES = {
     "cropping": (lambda n, x: conv(n, n.Pad(x, [0, 0, -1, 0] * 2)), "Pad"),
     "padded batch": (lambda n, x: conv(n, n.Pad(x, [1, 0, 0, 0] * 2)), "Pad"),
     "norm over an inner axis": (lambda n, x: layer_norm(n, x, (2,)), "Sqrt"),
-    "norm over two sets of axes": (lambda n, x: layer_norm(n, x, variance_axes=(2, 3)), "Sqrt"),
+    "norm over two sets of axes": (lambda n, x: layer_norm(n, x, variance_axes=(2, 3)), "Sub"),
     "norm by fourth powers": (lambda n, x: layer_norm(n, x, power=4.0), "Sqrt"),
     "norm that drops its axes": (
         lambda n, x: layer_norm(n, n.ReduceSum(x, [0, 1], keepdims=0), keepdims=0),
@@ -363,3 +364,41 @@ def test_only_a_product_is_divided_by_multiplying():
         return [net.Div(net.MatMul(x, floats(8, 8)), 3.0), net.Div(x, 3.0)]
 
     assert step_names(divided) == ["MatMul+Mul", "Div"]
+
+
+@pytest.mark.parametrize(
+    ("how", "fires"), [({}, 1), ({"axes": [2, 3]}, 1), ({"axes": [2]}, 0), ({"power": 4.0}, 0)]
+)
+def test_rms_normalization(how, fires):
+    assert optimised(lambda net, x: rms_normalised(net, x, **how))["DivideByRms"] == fires
+
+
+@pytest.mark.parametrize(
+    ("build", "fires"),
+    [
+        (lambda net, x, angles: rotated(net, x, *angles), True),
+        (lambda net, x, angles: rotated(net, x, *angles, split=3), False),
+        (lambda net, x, angles: rotated(net, x, angles[0], floats(6, 1)), False),
+    ],
+)
+def test_rotary_embedding(build, fires):
+    counts = optimised(
+        lambda net, x: build(net, x, (floats(6, 8), floats(6, 8, seed=1))), (2, 4, 6, 8)
+    )
+    assert ("Concat" not in counts) == fires
+
+
+def repeated_in_turn(net, x, times):
+    return net.Tile(x, [1, times, 1, 1])
+
+
+@pytest.mark.parametrize(("repeat", "fires"), [(repeated, True), (repeated_in_turn, False)])
+def test_heads_share_their_keys(repeat, fires):
+    def attention(net, x):
+        cache = net.Concat(*[net.Slice(x, [at], [at + 2], [1]) for at in (0, 3)], axis=2)
+        keys = net.Mul(net.Transpose(repeat(net, cache, 3), perm=[0, 1, 3, 2]), 0.3)
+        shares = net.Softmax(net.Add(net.MatMul(x, keys), floats(6, 1, 10)))
+        return net.Transpose(net.MatMul(shares, repeat(net, cache, 3)), perm=[0, 2, 1, 3])
+
+    counts = optimised(attention, (2, 6, 5, 4))
+    assert (counts["Expand"] + counts["Tile"] == 0) == fires

@@ -27,6 +27,13 @@ def weight_bytes(model: Model) -> int:
     return sum(array.nbytes for program in programs for array in program.constants.values())
 
 
+def product_weight_bytes(model: Model) -> int:
+    """Those that products and convolutions read, which is all but the tables of look-ups."""
+    steps = (step for step in model._main.program.all_steps() if step.flops != 0)
+    stored = {buffer for step in steps for buffer in step.buffers if buffer.is_constant}
+    return sum(dim.evaluate(buffer.nbytes, {}) for buffer in stored)
+
+
 def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
     """For one call, unless that depends on data."""
     stages, threads = model._main.program.plan.stages, model._settings.threads

@@ -1,7 +1,8 @@
 """Check what the caller feeds, and bind the symbols to its sizes."""
 
 import bisect
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from emery.base import dim
 from emery.base.dim import Symbolic
 from emery.base.dtypes import BOOL, COMPLEX, FLOATS, NARROW_FLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError
+from emery.base.size_program import compile_sizes
 from emery.ir.requirements import Requirement, RequirementCheck
 from emery.ir.types import Boxed, MapOf, OptionalOf, Outline, SequenceOf, Type
 
@@ -100,6 +102,7 @@ class SymbolBinder:
         }
         decided = (item for item in requirements if item.symbols <= self._sources.keys())
         self.check = RequirementCheck(decided, self._sources)
+        self._all_sizes = compile_sizes(size for type_ in types.values() for size in type_.shape)
 
     def bind(self, shapes: Shapes) -> dict[str, int]:
         for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
@@ -109,11 +112,15 @@ class SymbolBinder:
         for name, (size, number, axis) in self._definitions.items():
             actual = shapes[number][axis]
             sizes[name] = actual if dim.symbol_name(size) else _solve(size, name, actual, sizes)
+        if self._all_sizes(sizes) != [*itertools.chain.from_iterable(shapes)]:
+            raise next(self._mismatches(shapes, sizes))
+        return sizes
+
+    def _mismatches(self, shapes: Shapes, sizes: Mapping[str, int]) -> Iterator[Exception]:
         for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
             for axis, wanted in enumerate(type_.shape):
                 if dim.evaluate(wanted, sizes) != shape[axis]:
-                    raise self._mismatch(name, shape, self._reason(axis, wanted, sizes))
-        return sizes
+                    yield self._mismatch(name, shape, self._reason(axis, wanted, sizes))
 
     def _reason(self, axis: int, size: dim.Size, sizes: Mapping[str, int]) -> str:
         names = sorted(dim.symbols_of([size]))

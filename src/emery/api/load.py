@@ -38,6 +38,25 @@ def load(
         seed: makes random operators repeatable from one load to the next.
         signature: which to run of a SavedModel's or TFLite model's, if not the usual or the first.
     """
+    model = open_model(
+        source, inputs, outputs, threads, precision, backend, assume, seed, signature
+    )
+    _ = model.steps  # Listing them compiles them.
+    return model
+
+
+def open_model(
+    source: ModelSource | ModelData,
+    inputs: Mapping[str, str] | None = None,
+    outputs: Iterable[str] | None = None,
+    threads: int | None = None,
+    precision: str = "f32",
+    backend: str = "native",
+    assume: str | Iterable[str] = (),
+    seed: int | None = None,
+    signature: str | None = None,
+) -> Model:
+    """As `load`, but nothing is compiled until it is needed."""
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ModelError(f"inputs must map names to facts, but came as {type(inputs).__name__}")
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):

@@ -61,7 +61,9 @@ def rounds_within(seconds: float, most: int) -> Iterator[int]:
 
 def profile_steps(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[StepProfile]:
     """Each step's median over the runs that fit in `seconds`. One that never ran has no time."""
-    program, arrays, sizes = model._prepare(feeds, model._usual.outputs)
+    arrays = model._variants.plain_feeds(feeds)
+    variant, sizes = model._variants.for_feeds(arrays, model._outputs)
+    program = variant.program
     runs: list[list[float]] = []
     program.run(arrays, dict(sizes))  # The first run maps memory and warms the caches.
     for _ in rounds_within(seconds, _MOST_RUNS):

@@ -1,16 +1,15 @@
 """One way of running a model: certain outputs, from inputs of certain types.
 
 Loading makes the usual variant, and binding makes one of exact sizes. Others are made by the first
-call that needs them: one that asks for other outputs, overrides a stored value, or has sizes
-that the usual one did not expect.
+call that needs them: one that asks for other outputs, overrides a stored value, carries a state, or
+has sizes that the usual one did not expect.
 """
 
-import itertools
-import os
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from emery.api.compiling import Compiler, compiling
 from emery.api.feeds import SymbolBinder
 from emery.api.merging import merge_symbols
 from emery.api.settings import Settings
@@ -19,15 +18,10 @@ from emery.formats.source import Source
 from emery.ir.graph import Graph
 from emery.ir.requirements import Hopes, Requirement, RequirementCheck
 from emery.ir.types import Type
-from emery.passes import lower_precision, optimise
-from emery.plan import faster_in_f32, plan_native, plan_reference
-from emery.runtime.program import Host, Program
-
-# One variant is compiled at a time, and never during a fork, which would copy it half made.
-_compiling = threading.RLock()
-os.register_at_fork(
-    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-)
+from emery.passes.caches import Cache, keep_in_place
+from emery.passes.last_position import keep_last_position
+from emery.runtime.constants import ConstantPool
+from emery.runtime.program import Program
 
 
 @dataclass(frozen=True)
@@ -37,11 +31,26 @@ class StepInfo:
     nodes: tuple[str, ...]
 
 
+class Carrying(NamedTuple):
+    """Outputs with the inputs that they feed, and outputs of which the last position will do."""
+
+    pairs: tuple[tuple[str, str], ...]
+    last_only: tuple[str, ...] = ()
+
+
+def inferred_graph(
+    source: Source, inputs: Mapping[str, Type], outputs: Sequence[str], is_hopeful: bool
+) -> Graph:
+    symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape)
+    return source.build(inputs, outputs, Hopes(symbols) if is_hopeful else None)
+
+
 class Variant:
     """Types are inferred at once, so that bad sizes are refused before anything is compiled.
 
     One that `is_hopeful` serves only the usual sizes: those that its `binder` can bind, and that
     pass `check_hopes`. Its `stated_inputs` and `stated_outputs` hold for others too.
+    Of the inputs that it is `carrying`, the program takes the `caches` as tapes.
     """
 
     def __init__(
@@ -52,10 +61,14 @@ class Variant:
         settings: Settings,
         assumed: Sequence[Requirement] = (),
         is_hopeful: bool = False,
+        *,
+        pool: ConstantPool | None = None,
+        carrying: Carrying | None = None,
     ) -> None:
         self.input_types = self.stated_inputs = dict(inputs)
-        self._source, self._settings, self._outputs = source, settings, outputs
-        self.is_hopeful = is_hopeful
+        self._source, self._outputs = source, outputs
+        self._compiler = Compiler(source.files, settings, pool)
+        self.is_hopeful, self._carrying = is_hopeful, carrying
         graph = self._build()
         self.stated_outputs = {name: value.type for name, value in graph.outputs.items()}
         kept = {name for item in assumed for name in item.symbols}
@@ -63,27 +76,22 @@ class Variant:
             self.input_types = merged
             graph = self._build()
         self.output_types = {name: value.type for name, value in graph.outputs.items()}
+        self.caches = self._carry(graph)
         self.binder = SymbolBinder(self.input_types, [*assumed, *graph.requirements])
         self.check_hopes = RequirementCheck(graph.hopes.taken if graph.hopes else (), {})
         self._graph: Graph | None = graph
         self._program: Program | None = None
-        self._random_steps = itertools.count()
 
     def graph(self) -> Graph:
         """A new copy of the graph that the plan is made from."""
-        return self._prepared(self._build())
-
-    def _build(self) -> Graph:
-        symbols = dim.symbols_of(
-            size for type_ in self.input_types.values() for size in type_.shape
-        )
-        hopes = Hopes(symbols) if self.is_hopeful else None
-        return self._source.build(self.input_types, self._outputs, hopes)
+        graph = self._build()
+        self._carry(graph)
+        return self._compiler.prepared(graph)
 
     @property
     def program(self) -> Program:
         if self._program is None:
-            with _compiling:
+            with compiling:
                 self._program = self._program or self._compile()
         return self._program
 
@@ -91,47 +99,18 @@ class Variant:
     def steps(self) -> tuple[StepInfo, ...]:
         return tuple(StepInfo(s.name, s.executor, s.nodes) for s in self.program.all_steps())
 
-    def _prepared(self, graph: Graph) -> Graph:
-        first, *fallbacks = self._settings.executors
-        if first != "numpy":
-            optimise(graph)
-        if (precision := self._settings.precision) != "f32":
-            lower_precision(graph, precision, faster_in_f32(graph, self._settings.target))
-        if first == "onednn":
-            from emery.offload import offload_to_onednn  # Most programs never need the bindings.
+    def _build(self) -> Graph:
+        return inferred_graph(self._source, self.input_types, self._outputs, self.is_hopeful)
 
-            offload_to_onednn(graph, self._settings.threads, exclusively=not fallbacks)
-        for node in graph.nodes:
-            for body in node.bodies.values():
-                self._prepared(body)
-        return graph
+    def _carry(self, graph: Graph) -> dict[str, Cache]:
+        if not self._carrying:
+            return {}
+        for name in self._carrying.last_only:
+            keep_last_position(graph, name)
+        return keep_in_place(graph, self._carrying.pairs)
 
     def _compile(self) -> Program:
-        inferred, self._graph = self._graph, None
-        program = self._link(inferred or self._build(), False)
-        for step in program.all_steps() if self._settings.prints_plan else ():
-            print(f"{step.executor}: {step.name} {step.nodes}")
-        return program
-
-    def _link(self, graph: Graph, is_prepared: bool) -> Program:
-        """For the model's graph, and for each body in it."""
-        settings = self._settings
-        with _compiling:
-            self._source.files.check_unchanged()
-            graph = graph if is_prepared else self._prepared(graph)
-            is_reference = settings.executors == ("numpy",)
-            plan = (
-                plan_reference(graph)
-                if is_reference
-                else plan_native(graph, settings.target, settings.precision)
-            )
-            host = Host(
-                settings.target, settings.threads, settings.progress, self._link, self._new_seed
-            )
-            program = Program(plan, host)
-            self._source.files.release_pages()
-        return program
-
-    def _new_seed(self) -> tuple[int, int] | None:
-        seed = self._settings.seed
-        return None if seed is None else (seed, next(self._random_steps))
+        graph, self._graph = self._graph, None
+        if graph is None:  # An earlier attempt was interrupted.
+            self._carry(graph := self._build())
+        return self._compiler.compile(graph)

@@ -9,13 +9,14 @@ import emery
 from emery.cli.bench import bench
 from emery.cli.convert import convert
 from emery.cli.demo import demo
+from emery.cli.generate import generate
 from emery.cli.inspect import inspect
 from emery.cli.quantize import quantize
 from emery.cli.run import run
 from emery.cli.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, run, inspect, bench, convert, quantize):
+for command in (demo, run, inspect, bench, convert, quantize, generate):
     app.command()(command)
 
 

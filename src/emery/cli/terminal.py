@@ -2,6 +2,7 @@
 
 import json
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -28,6 +29,15 @@ def _console() -> Console:
 
 def say(text: str = "", style: str = "") -> None:
     _console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def write_prose(text: str) -> None:
+    """At once, with its lines and tabs, but nothing that a terminal would obey."""
+    shown = (
+        printable(c) if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
+    )
+    encoding = sys.stdout.encoding
+    print("".join(shown).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def show_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -145,6 +145,7 @@ class Graph:
     requirements: dict[Requirement, None] = field(default_factory=dict)
     # What inference took for granted of the inputs' sizes, unless it may take nothing so.
     hopes: Hopes | None = None
+    typical_sizes: dict[str, int] = field(default_factory=dict)  # A hint for the choice of kernels.
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def users(self) -> dict[Value, list[Node]]:

@@ -1,5 +1,6 @@
 """What operators require of symbolic sizes. It is checked once the symbols have values."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -74,7 +75,9 @@ class Hopes:
     def at_least(self, size: Size, least: int) -> bool:
         """Take it for granted, if it can be checked before the graph runs."""
         hope = Requirement(Relation.AT_LEAST, size, least, "")
-        if hope.symbols and hope.symbols <= self._symbols and dim.bounds(size)[1] >= least:
+        lowest, highest = dim.bounds(size)
+        holds_when_large = highest >= least and (highest == math.inf or lowest > -math.inf)
+        if hope.symbols and hope.symbols <= self._symbols and holds_when_large:
             self.taken[hope] = None
         return hope in self.taken
 

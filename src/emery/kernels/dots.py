@@ -1,18 +1,17 @@
 """Convolution with very few filters. Vectors run along each window, not across the filters."""
 
-import operator
 from dataclasses import dataclass
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32
 from emery.base.window import Window
-from emery.jit.expr import Expr, at_most, multiply_add
+from emery.jit.expr import at_most, multiply_add
 from emery.jit.target import Target
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
 from emery.kernels.loops import Lanes, Walk, along, vectors
-from emery.kernels.shuffles import swap_blocks
+from emery.kernels.shuffles import sum_of_each
 
 
 @dataclass(frozen=True)
@@ -70,15 +69,6 @@ class Dots:
                             )
                 pairs = list(zip(offsets, self.epilogue.strides, strict=True))
                 places = [start + number * code.size(strides[-1]) for start, strides in pairs]
-                sums = _sum_of_each([total.value for total in totals])
+                sums = sum_of_each([total.value for total in totals])
                 self.epilogue.store(stored, places, sums, [strides[-2] for _, strides in pairs])
         return code.kernel("dots", runs.count, self.filters * (window.tap_count * self.depth + 40))
-
-
-def _sum_of_each(square: list[Expr]) -> Expr:
-    """Lane i of the result is the sum of vector i. Each round halves the vectors' count."""
-    while len(square) > 1:
-        block = len(square) // 2
-        pairs = zip(square[:block], square[block:], strict=True)
-        square = [operator.add(*swap_blocks(a, b, block)) for a, b in pairs]
-    return square[0]

@@ -66,12 +66,16 @@ class Softmax:
 
 @dataclass(frozen=True)
 class Standardise:
-    """Zero mean and unit variance along the last axis. Operands: the source; the epilogue's."""
+    """Zero mean and unit variance along the last axis. Operands: the source; the epilogue's.
+
+    Unless it `is_centred`, the mean is taken to be zero already, as in RMS normalisation.
+    """
 
     shape: Shape
     source: Shape
     epsilon: float
     epilogue: Formula
+    is_centred: bool = True
 
     def generate(self, target: Target) -> Kernel:
         code = KernelCode(target, [F32, *self.epilogue.dtypes])
@@ -88,14 +92,17 @@ class Standardise:
             total = _sum(code, self.shape[-1], term)
             return total / code.index(length).to(total.dtype)
 
-        def squared_distance(lanes: Lanes) -> Expr:
-            centred = lanes.load(source) - mean
-            return centred * centred
+        def centred(lanes: Lanes) -> Expr:
+            return lanes.load(source) if mean is None else lanes.load(source) - mean
 
-        mean = average(lambda lanes: lanes.load(source)).to(F32)
+        def squared_distance(lanes: Lanes) -> Expr:
+            distance = centred(lanes)
+            return distance * distance
+
+        mean = average(lambda lanes: lanes.load(source)).to(F32) if self.is_centred else None
         scale = (1.0 / intrinsic("sqrt", average(squared_distance) + self.epsilon)).to(F32)
         for lanes in vectors(code, length):
-            self.epilogue.store(lanes, offsets, (lanes.load(source) - mean) * scale)
+            self.epilogue.store(lanes, offsets, centred(lanes) * scale)
 
 
 def _sum(code: KernelCode, length: Size, term: Callable[[Lanes], Expr]) -> Expr:

@@ -1,5 +1,7 @@
 """Rearrange the lanes of several vectors."""
 
+import operator
+
 from emery.jit.expr import Expr
 
 
@@ -20,6 +22,15 @@ def transposed(rows: list[Expr]) -> list[Expr]:
             rows[upper], rows[upper + block] = swap_blocks(rows[upper], rows[upper + block], block)
         block //= 2
     return rows
+
+
+def sum_of_each(square: list[Expr]) -> Expr:
+    """Lane i of the result is the sum of vector i. Each round halves the vectors' count."""
+    while len(square) > 1:
+        block = len(square) // 2
+        pairs = zip(square[:block], square[block:], strict=True)
+        square = [operator.add(*swap_blocks(a, b, block)) for a, b in pairs]
+    return square[0]
 
 
 def interleaved(parts: list[Expr]) -> list[Expr]:

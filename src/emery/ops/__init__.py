@@ -39,6 +39,7 @@ from emery.ops import (  # noqa: F401  (importing a family fills the table)
     signal,
     spatial,
     state,
+    tapes,
     text,
     training,
     transposed,

@@ -87,7 +87,7 @@ def divide(a: ndarray, b: ndarray) -> ndarray:
     return (a - np.fmod(a, b)) // b
 
 
-def _hoped_quotient(build: Builder, a: Value, b: Value) -> Size | None:
+def _hoped_quotient(build: Builder, a: Value, b: Value, is_floored: bool) -> Size | None:
     """Exporters write a window's count as (size - taps) / stride, with no promise of its sign."""
     if (
         a.dtype != I64
@@ -99,13 +99,19 @@ def _hoped_quotient(build: Builder, a: Value, b: Value) -> Size | None:
     ):
         return None
     (dividend,), (divisor,) = a.sizes, b.sizes
-    is_plain = build.may_take_as_at_least(divisor, 1) and build.may_take_as_at_least(dividend, 0)
+    is_plain = build.may_take_as_at_least(divisor, 1) and (
+        is_floored or build.may_take_as_at_least(dividend, 0)
+    )
     return dividend // divisor if is_plain and b.dtype == I64 else None
 
 
 @shortcut("Div")
 def _divide_now(build: Builder, a: Value, b: Value) -> Value | None:
-    quotient = _hoped_quotient(build, a, b)
+    return _quotient_now(build, a, b, is_floored=False)
+
+
+def _quotient_now(build: Builder, a: Value, b: Value, is_floored: bool) -> Value | None:
+    quotient = _hoped_quotient(build, a, b, is_floored)
     return (
         None
         if quotient is None
@@ -127,7 +133,7 @@ def modulo(a: ndarray, b: ndarray, *, fmod: int = 0) -> ndarray:
 
 @shortcut("Mod")
 def _remainder_now(build: Builder, a: Value, b: Value, *, fmod: int) -> Value | None:
-    quotient = _divide_now(build, a, b)
+    quotient = _quotient_now(build, a, b, is_floored=not fmod)
     return quotient and build.op("Sub", a, build.op("Mul", quotient, b))
 
 

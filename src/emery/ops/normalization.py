@@ -11,6 +11,7 @@ from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
 from emery.ir.builder import Builder
 from emery.ir.graph import Value
+from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops.checks import check_positive, check_rank, common_dtype, resolve_axis
@@ -86,6 +87,14 @@ def layer_normalization(
 ) -> ndarray:
     scaled = _standardised(x, axis % x.ndim, epsilon) * scale.astype(np.float64)
     return scaled if bias is None else scaled + bias.astype(np.float64)
+
+
+@operator("DivideByRms", lambda _, x, **__: x.type, Trait.INTERNAL)
+def _divide_by_rms(x: ndarray, *, axis: int, epsilon: float) -> ndarray:
+    """By the root mean square over `axis` and the axes after it."""
+    wide, axes = x.astype(np.float64), tuple(range(axis, x.ndim))
+    squares = (wide * wide).sum(axes, keepdims=True) / np.prod(x.shape[axis:])
+    return wide / np.sqrt(squares + epsilon)
 
 
 def _per_channel_type(constraints: Constraints, x: Value, *vectors: Value, **_: Any) -> TensorType:

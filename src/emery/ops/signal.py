@@ -137,7 +137,9 @@ def stft(
     if frame_step.item() < 1:
         raise ValueError(f"frame_step is {frame_step.item()}, but must be positive")
     samples = _as_complex(signal if signal.ndim == 3 else signal[..., None])
-    frames = np.lib.stride_tricks.sliding_window_view(samples, length, 1)[:, :: frame_step.item()]
+    starts = np.arange(0, samples.shape[1] - length + 1, frame_step.item())
+    check_fits(16 * len(samples) * len(starts) * length)
+    frames = samples[:, starts[:, None] + np.arange(length)]
     return _forward(frames if window is None else frames * widened(window), length, -1, onesided)
 
 

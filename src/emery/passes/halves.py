@@ -27,6 +27,9 @@ def widen(graph: Graph) -> None:
         if moves and not any(value in unrounded for value in halves):
             return None
         stays_half = any(value.dtype in HALVES for value in node.outputs)
+        if node.op.name == "Append":
+            # A tape holds rounded values in f32, or all of it would be widened in each call.
+            node.operands[0].dtype, stays_half = F32, False
         wide = {v: (stays_half and unrounded.get(v)) or build.cast(v, F32) for v in halves}
         inputs = [value and wide.get(value, value) for value in node.inputs]
         results = build.node(node.op.name, inputs, node.attributes).outputs

@@ -97,12 +97,13 @@ def sink_through_concat(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 def sink_through_cut(rewriter: Rewriter, node: Node) -> list[Value] | None:
-    """Split and Slice."""
-    found = _transposed(node.operands[0]) if node.op.name in ("Split", "Slice") else None
+    """Split, Frames and Slice."""
+    is_cut = node.op.name in ("Split", "Frames", "Slice")
+    found = _transposed(node.operands[0]) if is_cut else None
     if not found:
         return None
     inputs, attributes = [found.source, *node.inputs[1:]], dict(node.attributes)
-    if node.op.name == "Split":
+    if "axis" in attributes:
         attributes["axis"] = found.order[attributes["axis"]]
     else:
         given, starts = node.optional_input(3), node.operands[1].sizes

@@ -1,4 +1,4 @@
-"""Find LayerNorm, Softmax, GELU and SiLU where an exporter has spelled them in small operators."""
+"""Find normalisations, Softmax, GELU and SiLU where they are spelled in small operators."""
 
 import math
 
@@ -8,15 +8,19 @@ from emery.ir.pattern import Bindings, Pattern, call, match
 from emery.ir.rewrite import Rewriter
 from emery.ops.reduction import reduced_axes
 
-_MEAN = call("ReduceMean", "x", "mean_axes", name="mean")
-_CENTRED = call("Sub", "x", _MEAN)
-_VARIANCE = call("ReduceMean", call("Mul", _CENTRED, _CENTRED), "variance_axes", name="variance")
-_DEVIATION = call("Sqrt", call("Add", _VARIANCE, "epsilon"))
-_STANDARDISED = (
-    call("Div", _CENTRED, _DEVIATION),
-    call("Mul", _CENTRED, call("Reciprocal", _DEVIATION)),
-    call("Mul", _CENTRED, call("Div", 1.0, _DEVIATION)),
-)
+
+def _divided_by_rms(x: Pattern) -> tuple[Pattern, ...]:
+    variance = call("ReduceMean", call("Mul", x, x), "variance_axes", name="variance")
+    deviation = call("Sqrt", call("Add", variance, "epsilon"))
+    return (
+        call("Div", x, deviation),
+        call("Mul", x, call("Reciprocal", deviation)),
+        call("Mul", x, call("Div", 1.0, deviation)),
+    )
+
+
+_STANDARDISED = _divided_by_rms(call("Sub", "x", call("ReduceMean", "x", "mean_axes", name="mean")))
+_DIVIDED_BY_RMS = _divided_by_rms("x")
 
 
 def _halved_products(curve: Pattern) -> tuple[Pattern, ...]:
@@ -97,6 +101,15 @@ def recognise_layer_normalization(rewriter: Rewriter, node: Node) -> Value | Non
     return rewriter.op("LayerNormalization", found["x"], one, axis=axis, epsilon=epsilon)
 
 
+def recognise_rms_normalization(rewriter: Rewriter, node: Node) -> Value | None:
+    found = _find(_DIVIDED_BY_RMS, node)
+    if not found or found["x"].dtype != F32 or found["epsilon"].scalar is None:
+        return None
+    if (axis := _trailing_axes(found["variance"])) is None:
+        return None
+    return rewriter.op("DivideByRms", found["x"], axis=axis, epsilon=found["epsilon"].scalar)
+
+
 def absorb_scale_and_bias(rewriter: Rewriter, node: Node) -> Value | None:
     if node.op.name not in ("Mul", "Add"):
         return None
@@ -128,6 +141,7 @@ def recognise_silu(rewriter: Rewriter, node: Node) -> Value | None:
 
 RULES = (
     recognise_layer_normalization,
+    recognise_rms_normalization,
     absorb_scale_and_bias,
     recognise_gelu,
     recognise_silu,

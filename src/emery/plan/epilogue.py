@@ -53,15 +53,6 @@ class Epilogue:
             inputs = (self._numbers[result], self._number(operand))
             self._numbers[result] = self._add(Term(operation, result.dtype, inputs, ()))
 
-    def with_views(self) -> "Epilogue":
-        """Find the operands now, since those that are sizes take steps to write."""
-        made = {node.output for node in self._group.nodes}
-        for node in self._group.nodes:
-            for value in node.operands if node is not self._group.anchor else ():
-                if value not in made:
-                    self._number(value)
-        return self
-
     def start_from_position(self) -> None:
         """Let the anchor's result be the position along the output."""
         self._terms[0] = self._terms[0]._replace(kind=Leaf.POSITION)

@@ -40,7 +40,7 @@ def _convolutions_after(graph: Graph) -> dict[Node, int]:
 class Steps:
     def __init__(self, graph: Graph, target: Target, precision: str = "f32") -> None:
         self.target, self.precision = target, precision
-        self.users = graph.users()
+        self.users, self.typical_sizes = graph.users(), graph.typical_sizes
         self.convolutions_after = _convolutions_after(graph)
         self.steps: list[NativeStep | NumpyStep] = []
         self.inputs = {value.name: _exposed(value) for value in graph.inputs}
@@ -73,9 +73,6 @@ class Steps:
         self._name, self._origins, self._dense = outer
 
     # Values
-
-    def lies_in(self, value: Value, buffer: Buffer) -> bool:
-        return value in self._views and self._views[value].buffer is buffer
 
     def view(self, value: Value) -> View:
         if value not in self._views:

@@ -31,6 +31,7 @@ class Buffer:
     is_constant: bool = False
     exposed: bool = False
     is_boxed: bool = False
+    is_written: bool = False  # For an input that is a tape.
 
     @property
     def nbytes(self) -> Size:

@@ -26,6 +26,7 @@ ARENA_BUFFER = 1  # It starts with the threads' scratch memory.
 
 _LINE = 16  # Words that threads write apart are this far apart, beyond any cache line.
 _LEAST_TASK_CYCLES = 3000
+_LEAST_SHARED_CYCLES = 14_000  # Below this, moving the data between distant cores costs more.
 _TASKS_PER_THREAD = 24
 _LONGEST_RUN = 50_000_000  # Nanoseconds of a loop.
 _SPINS_BETWEEN_YIELDS = 512
@@ -95,7 +96,8 @@ def _execute(target: Target, drain: Routine) -> Routine:
             row = table + (step.value * len(STEP_ROW) + len(TABLE_HEADER))
             kernel, arguments, units = row[0], table + row[1], row[2]
             tasks = at_most(units * row[3] // _LEAST_TASK_CYCLES, units)
-            tasks = at_most(tasks, select(threads.value > 1, threads.value * _TASKS_PER_THREAD, 1))
+            is_shared = (threads.value > 1) & (units * row[3] >= _LEAST_SHARED_CYCLES)
+            tasks = at_most(tasks, select(is_shared, threads.value * _TASKS_PER_THREAD, 1))
             with code.when((tasks <= 1) & (units > 0)):
                 scratch = code.pointer(buffers[ARENA_BUFFER], F32)
                 code.call_void(code.pointer(kernel, I64), arguments, buffers, 0, units, scratch)

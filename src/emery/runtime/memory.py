@@ -1,4 +1,4 @@
-"""Memory for weights and arenas."""
+"""Memory for weights, arenas and tapes."""
 
 import contextlib
 import ctypes
@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from emery.base import dim
 from emery.base.capacity import check_fits
 from emery.base.errors import LimitError
-from emery.plan.views import Buffer
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2**21
@@ -59,27 +57,6 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def store_constants(buffers: list[Buffer]) -> dict[Buffer, np.ndarray]:
-    """Write constants into one block, in order, so that a step can prefetch the next one's."""
-    sizes = [dim.evaluate(buffer.nbytes, {}) if buffer.fill else 0 for buffer in buffers]
-    block, start = allocate(sum(map(aligned, sizes))), 0
-    stored = {}
-    for buffer, size in zip(buffers, sizes, strict=True):
-        array = buffer.held
-        if array is None:
-            assert buffer.fill
-            array = (
-                block[start : start + size]
-                .view(buffer.dtype)
-                .reshape(dim.static_shape(buffer.shape))
-            )
-            buffer.fill(array)
-            array.flags.writeable = False
-        stored[buffer], buffer.fill = array, None  # This frees what it was made from.
-        start += aligned(size)
-    return stored
 
 
 class Arena:

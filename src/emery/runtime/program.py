@@ -19,8 +19,9 @@ from emery.plan.schedule import NativeStep, NumpyStep, Plan, Segment
 from emery.plan.views import Buffer
 from emery.runtime.bodies import Compile, CompiledBody, take_bodies
 from emery.runtime.call import Call
+from emery.runtime.constants import ConstantPool, store_constants
 from emery.runtime.interpreter import InterpretedStep
-from emery.runtime.memory import Arena, store_constants
+from emery.runtime.memory import Arena
 from emery.runtime.segment import GuardedSegment, NativeSegment
 
 Action = Callable[[Call], None]
@@ -35,6 +36,7 @@ class Host:
     progress: Progress | None = None
     compile_body: Compile | None = None
     new_seed: Callable[[], Any] = NoneType
+    pool: ConstantPool | None = None
 
 
 class Program:
@@ -44,7 +46,7 @@ class Program:
         self.plan = plan
         routines = [step.kernel.routine for step in plan.steps if isinstance(step, NativeStep)]
         library = Library(routines, host.target, host.progress) if routines else None
-        self.constants = store_constants(plan.constants)
+        self.constants = store_constants(plan.constants, host.pool or ConstantPool())
         self.actions: list[Action] = []
         self._idle_arenas: list[Arena] = []
         self._bodies: dict[NumpyStep, list[Program]] = {}

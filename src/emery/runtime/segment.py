@@ -229,3 +229,5 @@ class GuardedSegment(NativeSegment):
         self._execute(placement, call)
         for buffer, shape in binding.created:
             call.arrays[buffer] = memory[buffer].view(buffer.dtype).reshape(shape).copy()
+        for buffer in (buffer for buffer in layout.exposed if buffer.is_written):
+            call.arrays[buffer].reshape(-1)[:] = memory[buffer].view(buffer.dtype)

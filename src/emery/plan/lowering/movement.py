@@ -56,6 +56,26 @@ def _concat(steps: Steps, node: Node) -> None:
             steps.copy(source, part)
 
 
+@lowers("Append")
+def _append(steps: Steps, node: Node) -> None:
+    (tape, span, *parts), axis = node.operands, node.attributes["axis"]
+    assert span.sizes
+    whole, (start, length) = steps.view(tape).moved(node.attributes["tape_axis"], axis), span.sizes
+    whole.buffer.is_written = True
+    places = whole.cut(axis, start, 0).parts(axis, parts)
+    for value, place in zip(parts, places, strict=True):
+        steps.copy(replace(steps.view(value), shape=place.shape), place)
+    steps.alias(node.output, whole.cut(axis, 0, length))
+
+
+@lowers("Frames")
+def _frames(steps: Steps, node: Node) -> None:
+    (x, span), axis = node.operands, node.attributes["axis"]
+    assert span.sizes
+    start, count = span.sizes
+    steps.alias(node.output, steps.view(x).cut(axis, start, count, node.attributes["step"]))
+
+
 def pad_into(
     steps: Steps,
     source: View,

@@ -41,15 +41,16 @@ def _softmax(steps: Steps, node: Node) -> None:
     steps.run(spec, [source, output])
 
 
-@lowers("LayerNormalization", when=is_f32, epilogue=True)
+@lowers("LayerNormalization", "DivideByRms", when=is_f32, epilogue=True)
 def _layer_normalization(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     x, axis = node.operands[0], node.attributes["axis"]
     shape = (*x.shape[:axis], dim.product(x.shape[axis:]))
     source = steps.dense_rows(steps.reshape(steps.view(x), shape))
-    epilogue.first("Mul", node.operands[1])
+    epilogue.first("Mul", node.optional_input(1))
     epilogue.first("Add", node.optional_input(2))
     formula, operands = epilogue.finish(lambda view: steps.reshape(view, shape), range(x.rank))
-    spec = Standardise(shape, source.strides[:-1], node.attributes["epsilon"], formula)
+    is_centred = node.op.name == "LayerNormalization"
+    spec = Standardise(shape, source.strides[:-1], node.attributes["epsilon"], formula, is_centred)
     steps.run(spec, [source, *operands])
 
 

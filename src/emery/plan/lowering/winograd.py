@@ -53,8 +53,9 @@ _LEAST_STRIPS = 8
 _MOST_REREAD_BYTES = 2**20
 
 
-def _typical(size: Size) -> int:
-    return max(dim.evaluate(size, dict.fromkeys(dim.symbols_of([size]), _TYPICAL_SYMBOL)), 1)
+def _typical(steps: Steps, size: Size) -> int:
+    sizes = {n: steps.typical_sizes.get(n, _TYPICAL_SYMBOL) for n in dim.symbols_of([size])}
+    return max(dim.evaluate(size, sizes), 1)
 
 
 def best_tilings(
@@ -66,13 +67,13 @@ def best_tilings(
     if weights.array is None or set(window.strides) != {1} or is_early:
         return None
     filters, channels = weights.array.shape[:2]
-    typical = replace(window, result=tuple(map(_typical, window.result)))
+    typical = replace(window, result=tuple(_typical(steps, size) for size in window.result))
     vectors = sum(-(-count // target.lanes) + 1 for count in (channels, filters))
     columns = -(-filters // target.lanes) * target.lanes
 
     def cycles(tilings: Tilings) -> float:
         patches, planes = over_patches(typical, tilings), math.prod(t.side for t in tilings)
-        rows, depth = _typical(dim.product(patches.result)), patches.tap_count * channels
+        rows, depth = _typical(steps, dim.product(patches.result)), patches.tap_count * channels
         multiplying = rows * (depth + _TILE_OVERHEAD_DEPTH) / (2 * target.lanes)
         product = columns * max(multiplying, depth * F32.itemsize / _WEIGHT_BYTES_PER_CYCLE)
         axes = sum(tiling != _UNTOUCHED for tiling in tilings)
@@ -146,7 +147,7 @@ def lower(
         steps.run(after, [products, *operands], "Winograd output")
 
     patch_bytes = planes * (channels + filters) * F32.itemsize
-    is_large = _typical(dim.product(patches.result)) * patch_bytes > 4 * _STRIP_BYTES
+    is_large = _typical(steps, dim.product(patches.result)) * patch_bytes > 4 * _STRIP_BYTES
     if not is_large or math.prod(shape) * F32.itemsize > _MOST_REREAD_BYTES:
         run(source, window, operands, lambda *type_: Buffer(*type_).view)
         return

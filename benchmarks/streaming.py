@@ -1,0 +1,56 @@
+"""One push of 10 ms of audio, against tract's pulsed model."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import tract
+
+import emery
+from benchmarks.engines import ENGINES
+from benchmarks.speed import median_milliseconds, relative_error
+from benchmarks.wavenet import wavenet
+
+CHUNK = 160
+_CHECKED_CHUNKS = 50
+# Channels, stacks, and layers in a stack.
+STACKS = {"small": (16, 1, 8), "medium": (32, 2, 10), "large": (128, 3, 10)}
+
+Push = Callable[[np.ndarray], np.ndarray]
+
+
+class Pushes(NamedTuple):
+    milliseconds: dict[str, float]
+    errors: dict[str, float]  # From onnxruntime's run on the whole signal.
+
+
+def _emery(path: Path, threads: int) -> Push:
+    stream = emery.load(path, threads=threads).stream("T")
+    return lambda chunk: next(iter(stream.push({"audio": chunk}).values()))
+
+
+def _tract(path: Path) -> tuple[Push, int]:
+    """With its delay, in frames that are to be discarded."""
+    model = tract.onnx().load(str(path)).into_model()
+    model.transform(tract.Pulse(CHUNK, symbol="T"))
+    delay = model.property("pulse.delay").to_numpy().item()
+    state = model.into_runnable().spawn_state()
+    return (lambda chunk: state.run([chunk])[0].to_numpy()), delay
+
+
+def measure_pushes(name: str, threads: int, rounds: int) -> Pushes:
+    audio = np.random.default_rng(0).standard_normal((1, 1, CHUNK * _CHECKED_CHUNKS), np.float32)
+    chunks = [np.ascontiguousarray(chunk) for chunk in np.split(audio, _CHECKED_CHUNKS, 2)]
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(wavenet(*STACKS[name]), path := Path(folder, "wavenet.onnx"))
+        (whole,) = ENGINES["onnxruntime"](path, {"audio": audio}, 1)()
+        engines = {"emery": (_emery(path, threads), 0), "tract": _tract(path)}
+    errors = {}
+    for engine, (push, delay) in engines.items():
+        joined = np.concatenate([push(chunk).copy() for chunk in chunks], 2)[..., delay:]
+        errors[engine] = relative_error([joined], [whole[..., : joined.shape[2]]])
+    runners = {name: (lambda push=push: [push(chunks[0])]) for name, (push, _) in engines.items()}
+    return Pushes(median_milliseconds(runners, rounds), errors)

@@ -1,0 +1,77 @@
+"""What all the streams of a model along one symbol share: the program, and its arithmetic."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import replace
+
+from emery.api.compiling import Compiler
+from emery.api.feeds import SymbolBinder
+from emery.api.merging import merge_symbols
+from emery.api.variant import inferred_graph
+from emery.api.variants import Variants
+from emery.base import dim
+from emery.base.errors import DimensionMismatchError, ModelError, unknown_name
+from emery.base.size_program import compile_sizes
+from emery.streaming import for_chunks
+from emery.streaming.clock import AFTER, BEFORE, FINAL, STARTED
+
+_LONGEST_DELAY = 2**40
+_HOPED = "two sizes that the stream's plan relies on"
+
+
+class StreamPlan:
+    """`signals` are the inputs that have an axis of time, and `flowing` are such outputs."""
+
+    def __init__(self, variants: Variants, symbol: str) -> None:
+        self.variants, self.symbol = variants, symbol
+        source, outputs, fed = variants.source, variants.usual.outputs, variants.main.input_types
+        types = {name: type_ for name, type_ in variants.types.shared.items() if name in fed}
+        symbols = dim.symbols_of(size for type_ in types.values() for size in type_.shape)
+        if symbol not in symbols:
+            raise unknown_name("symbol", symbol, sorted(symbols))
+        assumed = variants.types.assumed
+        graph = inferred_graph(source, types, outputs, True)
+        self.input_types = merge_symbols(types, graph, {symbol, *assumed.symbols})
+        if self.input_types != types:
+            graph = inferred_graph(source, self.input_types, outputs, True)
+        self.output_types = {name: value.type for name, value in graph.outputs.items()}
+        self.signals = [n for n, t in self.input_types.items() if symbol in dim.symbols_of(t.shape)]
+        hoped = [
+            replace(hope, subject=_HOPED) for hope in (graph.hopes.taken if graph.hopes else ())
+        ]
+        required = [*assumed.requirements, *graph.requirements, *hoped]
+        chunked = for_chunks(graph, symbol)
+        required += chunked.at_flush
+        untimed = (item for item in required if symbol not in item.symbols)
+        self.binder = SymbolBinder(self.input_types, untimed)
+        self.check_whole = SymbolBinder(self.input_types, required).check
+        self.tapes, self.carried, self.flowing = chunked.tapes, chunked.carried, chunked.flowing
+        if (
+            unbound := dim.symbols_of(chunked.sizes.values())
+            - symbols
+            - {AFTER, BEFORE, FINAL, STARTED}
+        ):
+            raise ModelError(
+                f"a stream's lengths may not depend on the data, as {min(unbound)} does"
+            )
+        self._names, self._evaluate = list(chunked.sizes), compile_sizes(chunked.sizes.values())
+        self.program = Compiler(source.files, variants.settings, variants.pool).compile(
+            chunked.graph
+        )
+
+    def sizes(
+        self, others: Mapping[str, int], before: int | None, after: int, is_final: bool
+    ) -> dict[str, int]:
+        """For a call that takes the signal from `before`, if it has begun, to `after`."""
+        counters = {BEFORE: before or 0, AFTER: after, STARTED: before is not None, FINAL: is_final}
+        values = self._evaluate({**others, **counters})
+        if min(values) < 0:
+            raise DimensionMismatchError(f"the model cannot be streamed to {self.symbol} = {after}")
+        return {**others, **dict(zip(self._names, values))}  # noqa: B905, since `strict` is slow.
+
+    def delay(self) -> int:
+        def has_begun(arrived: int) -> bool:
+            leads = (dim.substitute(p.lead, {self.symbol: arrived}) for p in self.flowing.values())
+            return all(dim.bounds(lead)[1] > 0 for lead in leads)
+
+        return bisect.bisect_left(range(1, _LONGEST_DELAY), True, key=has_begun)

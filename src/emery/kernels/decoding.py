@@ -1,0 +1,134 @@
+"""The two products of attention for a token or a few, which read keys and values where they lie.
+
+Both take a block of positions at a time, for all the `rows` that share it, so each key and value
+comes from memory once. Threads share the blocks, however few heads there are.
+"""
+
+from dataclasses import dataclass
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import F32, I32
+from emery.jit.expr import Index, at_most, multiply_add
+from emery.jit.memory import CACHE_LINE, Pointer
+from emery.jit.target import Target
+from emery.kernels.convention import Kernel, KernelCode
+from emery.kernels.formula import Formula
+from emery.kernels.loops import Lanes, Walk, along, vector_blocks, vectors
+from emery.kernels.shuffles import sum_of_each
+
+BLOCK_POSITIONS = 64
+_MOST_SUMS = 8
+_PREFETCH_BYTES = 8192
+
+
+class _Prefetcher:
+    """Runs ahead of a block's reading, spread over the passes that its rows make."""
+
+    def __init__(self, code: KernelCode, block: Pointer, block_bytes: Index, passes: Size) -> None:
+        self._code, self._passes = code, max(int(dim.bounds(passes)[0]), 1)
+        self._address = code.variable(block.address + _PREFETCH_BYTES)
+        self._end = block.address + (block_bytes + _PREFETCH_BYTES)
+
+    def after_reading(self, size: int) -> None:
+        for _ in range(0, size, self._passes * CACHE_LINE):
+            self._code.pointer(at_most(self._address.value, self._end), F32).prefetch()
+            self._address.value += CACHE_LINE
+
+
+@dataclass(frozen=True)
+class _ByBlocks:
+    """Operands: the left, with strides along `batch` and `rows`; the cache, with strides along
+    `batch` and its `span` positions, each of `size` dense elements; and then the results'."""
+
+    batch: Shape
+    rows: Shape
+    span: Size
+    size: int
+    left: Shape
+    cache: Shape
+
+    def _blocks(self, code: KernelCode, results: list[Shape]) -> Walk:
+        """Each block's first position, and the offsets of all operands along the batch."""
+        rank, count = len(self.batch), dim.ceil_divide(self.span, BLOCK_POSITIONS)
+        space = (*self.batch, count * dim.minimum(dim.product(self.rows), 1))
+        strides = [(*each[:rank], 0) for each in (self.left, self.cache, *results)]
+        return Walk(code, space, [along(rank, rank + 1, BLOCK_POSITIONS), *strides])
+
+    def _rows(self, code: KernelCode, results: list[Shape]) -> Walk:
+        axes = slice(len(self.batch), len(self.batch) + len(self.rows))
+        return Walk(code, self.rows, [each[axes] for each in (self.left, *results)])
+
+    def _prefetcher(self, code: KernelCode, block: Pointer, positions: int) -> _Prefetcher:
+        block_bytes = code.size(self.cache[-1] * positions * F32.itemsize)
+        return _Prefetcher(code, block, block_bytes, dim.product(self.rows[:-1]))
+
+    def _cycles(self, target: Target) -> Size:
+        """Waiting for memory takes about as long as two more rows."""
+        return (dim.product(self.rows) + 2) * BLOCK_POSITIONS * (self.size // target.lanes + 2)
+
+
+@dataclass(frozen=True)
+class Scores(_ByBlocks):
+    """Each row of queries times each key. The results go through the epilogue."""
+
+    epilogue: Formula
+
+    def generate(self, target: Target) -> Kernel:
+        code, run = KernelCode(target, [F32, F32, *self.epilogue.dtypes]), target.lanes
+        (queries, keys, *_), pitch = code.operands, code.size(self.cache[-1])
+        blocks, span = self._blocks(code, self.epilogue.strides), code.size(self.span)
+        for start, query, key, *outer in blocks.each(code.begin, code.end):
+            for first in code.loop(code.index(at_most(start + BLOCK_POSITIONS, span)), start, run):
+                left = code.index(span - first)
+                # Keys past the end repeat the last one, and their scores are never stored.
+                places = [
+                    keys + (key + (at_most(left - 1, at) + first) * pitch) for at in range(run)
+                ]
+                stored = Lanes(
+                    code, first, run, code.lane_numbers(run, I32) < at_most(left, run).to(I32)
+                )
+                ahead = self._prefetcher(code, places[0], run)
+                for row, *inner in self._rows(code, self.epilogue.strides).each():
+                    totals = [code.variable(code.constant(0, F32, run)) for _ in places]
+                    for lanes in vectors(code, self.size):
+                        factor = lanes.load(queries + (query + row))
+                        for total, place in zip(totals, places, strict=True):
+                            total.value = multiply_add(lanes.load(place), factor, total.value)
+                        ahead.after_reading(run * run * F32.itemsize)
+                    offsets = [a + b for a, b in zip(outer, inner, strict=True)]
+                    self.epilogue.store(stored, offsets, sum_of_each([t.value for t in totals]))
+        return code.kernel("scores", blocks.count, self._cycles(target))
+
+
+@dataclass(frozen=True)
+class WeightedValues(_ByBlocks):
+    """Each row of shares times the values, a sum for each block.
+
+    `sums` holds the result's strides along `batch`, `rows` and the blocks.
+    """
+
+    sums: Shape
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelCode(target, [F32, F32, F32])
+        (shares, values, sums), pitch = code.operands, code.size(self.cache[-1])
+        blocks = self._blocks(code, [self.sums])
+        unroll = max(min(self.size // target.lanes, _MOST_SUMS), 1)
+        for first, share, value, outer in blocks.each(code.begin, code.end):
+            count = code.index(at_most(code.size(self.span) - first, BLOCK_POSITIONS))
+            block = values + (value + first * pitch)
+            results = sums + (outer + first // BLOCK_POSITIONS * code.size(self.sums[-1]))
+            ahead = self._prefetcher(code, block, BLOCK_POSITIONS)
+            for row, inner in self._rows(code, [self.sums]).each():
+                for columns in vector_blocks(code, self.size, unroll=unroll):
+                    totals = [code.variable(code.constant(0, F32, c.width)) for c in columns]
+                    for at in code.loop(count):
+                        weight = shares[share + row + first + at]
+                        for total, lanes in zip(totals, columns, strict=True):
+                            term = lanes.load(block + at * pitch)
+                            total.value = multiply_add(term, weight, total.value)
+                        ahead.after_reading(len(columns) * target.lanes * F32.itemsize)
+                    for total, lanes in zip(totals, columns, strict=True):
+                        lanes.store(results + inner, total.value)
+        return code.kernel("weighted_values", blocks.count, self._cycles(target))

@@ -1,0 +1,24 @@
+"""The symbolic sizes that a node or a graph depends on."""
+
+from collections.abc import Iterator
+
+from emery.base.dim import Size
+from emery.ir.graph import Graph, Node, Value
+
+
+def sizes_in(item: Graph | Node | Value) -> Iterator[Size]:
+    """In shapes, in constants and in requirements, those of bodies included."""
+    if isinstance(item, Value):
+        yield from item.shape
+        yield from (item.sizes or ()) if item.array is None else ()
+    elif isinstance(item, Node):
+        yield from _sizes_in_all(*item.operands, *item.outputs, *item.bodies.values())
+    else:
+        yield from _sizes_in_all(*item.nodes, *item.outputs.values())
+        for requirement in item.requirements:
+            yield from (requirement.left, requirement.right)
+
+
+def _sizes_in_all(*items: Graph | Node | Value) -> Iterator[Size]:
+    for item in items:
+        yield from sizes_in(item)

@@ -1,0 +1,94 @@
+"""A small language model, spelled as PyTorch's exporter spells Llama."""
+
+import numpy as np
+
+from tests.support.net import Net, floats
+
+WORDS, HEADS, SIZE, END = 50, 6, 8, 2**63 - 1
+WIDTH = HEADS * SIZE
+
+
+def rms_normalised(net, x, axes=(-1,), power=2.0):
+    mean = net.ReduceMean(net.Pow(x, power), axes)
+    return net.Mul(x, net.Div(1.0, net.Sqrt(net.Add(mean, 1e-5))))
+
+
+def rotated(net, x, cosines, sines, split=SIZE // 2):
+    first, second = net.Slice(x, [0], [split], [3]), net.Slice(x, [split], [END], [3])
+    turned = net.Concat(net.Neg(second), first, axis=-1)
+    return net.Add(net.Mul(x, cosines), net.Mul(turned, sines))
+
+
+def repeated(net, x, times):
+    """Each head so many times in a row."""
+    wide = net.Expand(net.Unsqueeze(x, [2]), [1, 1, times, 1, 1])
+    return net.Reshape(
+        wide, net.Concat(net.Shape(x, end=1), [HEADS], net.Shape(x, start=2), axis=0)
+    )
+
+
+def _attention(net, x, layer, shared, angles, mask, cache_dtype):
+    def heads(count, seed):
+        projected = net.MatMul(x, floats(WIDTH, count * SIZE, seed=seed + 9 * layer) / 5)
+        return net.Transpose(net.Reshape(projected, [0, 0, count, SIZE]), perm=[0, 2, 1, 3])
+
+    def cached(kind, new):
+        past = net.input(
+            f"past_key_values.{layer}.{kind}", ["n", shared, "past", SIZE], cache_dtype
+        )
+        stored = net.Cast(new, to=10 if cache_dtype == np.float16 else 1)
+        present = net.Concat(past, stored, axis=-2, out=f"present.{layer}.{kind}")
+        return repeated(net, net.Cast(present, to=1), HEADS // shared)
+
+    query, key = (rotated(net, heads(n, seed), *angles) for seed, n in enumerate((HEADS, shared)))
+    keys, values = cached("key", key), cached("value", heads(shared, 2))
+    turned = net.Mul(net.Transpose(keys, perm=[0, 1, 3, 2]), SIZE**-0.25)
+    shares = net.Softmax(net.Add(net.MatMul(net.Mul(query, SIZE**-0.25), turned), mask))
+    mixed = net.MatMul(net.Where(net.IsNaN(shares), 0.0, shares), values)
+    return net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+
+
+def decoder(shared=2, layers=2, cache_dtype=np.float32):
+    net = Net()
+    ids, places = (
+        net.input(name, ["n", "new"], np.int64) for name in ("input_ids", "position_ids")
+    )
+    allowed = net.Cast(net.input("attention_mask", ["n", "past + new"], np.int64), to=9)
+    rates = np.tile(0.3 ** np.arange(SIZE // 2, dtype=np.float32), 2)
+    turns = net.Mul(net.Unsqueeze(net.Cast(places, to=1), [1, 3]), rates)
+    angles = net.Cos(turns), net.Sin(turns)
+    keys = net.Range(0, net.Squeeze(net.Shape(allowed, start=1)), 1)
+    is_earlier = net.LessOrEqual(keys, net.Unsqueeze(places, [1, 3]))
+    mask = net.Where(net.And(is_earlier, net.Unsqueeze(allowed, [1, 2])), 0.0, -np.inf)
+    x = net.Gather(floats(WORDS, WIDTH), ids, name="embedding")
+    for layer in range(layers):
+        normal = net.Mul(rms_normalised(net, x), floats(WIDTH, seed=layer))
+        mixed = _attention(net, normal, layer, shared, angles, mask, cache_dtype)
+        x = net.Add(x, net.MatMul(mixed, floats(WIDTH, WIDTH, seed=layer) / 5))
+    logits = net.MatMul(rms_normalised(net, x), floats(WIDTH, WORDS) / 3, out="logits")
+    presents = (f"present.{layer}.{kind}" for layer in range(layers) for kind in ("key", "value"))
+    return net.model(logits, *presents)
+
+
+def token_feeds(start, end, batch=1):
+    places = np.tile(np.arange(start, end), (batch, 1))
+    return {
+        "input_ids": (7 * places + np.arange(batch)[:, None]) % WORDS,
+        "position_ids": places,
+        "attention_mask": np.ones((batch, end), np.int64),
+    }
+
+
+class ByHand:
+    """Passes an onnxruntime session its caches."""
+
+    def __init__(self, session):
+        self.session, self.cache = session, None
+        self.pasts = [item for item in session.get_inputs() if item.name.startswith("past")]
+
+    def run(self, feeds):
+        batch, dtype = len(feeds["input_ids"]), "f2" if "16" in self.pasts[0].type else "f4"
+        empty = [np.zeros((batch, p.shape[1], 0, p.shape[3]), dtype) for p in self.pasts]
+        pasts = dict(zip((item.name for item in self.pasts), self.cache or empty, strict=True))
+        logits, *self.cache = self.session.run(None, feeds | pasts)
+        return logits

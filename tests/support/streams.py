@@ -1,0 +1,51 @@
+"""Push a signal through a stream, and join what comes out."""
+
+import itertools
+
+import numpy as np
+
+from tests.support.net import assert_close
+
+
+def time_axes(items, symbol="T"):
+    return {
+        item.name: axis
+        for item in items
+        for axis, size in enumerate(item.shape)
+        if not isinstance(size, int) and symbol in size.symbols
+    }
+
+
+def chunks_of(model, feeds, lengths):
+    """Feeds for each push: `lengths` over and over, until the signal ends."""
+    axes, start = time_axes(model.inputs), 0
+    total = min(feeds[name].shape[axis] for name, axis in axes.items())
+    for length in itertools.cycle(lengths):
+        places = np.arange(start, min(start + length, total))
+        yield feeds | {name: feeds[name].take(places, axis) for name, axis in axes.items()}
+        if (start := start + length) >= total:
+            return
+
+
+def streamed(model, feeds, lengths, stream=None):
+    stream = stream or model.stream("T")
+    ports = stream._plan.program.plan.outputs
+    axes = {
+        name: axis
+        for name in stream._plan.flowing
+        for axis, size in enumerate(ports[name].shape)
+        if "_frames" in str(size)
+    }
+    parts = [*map(stream.push, chunks_of(model, feeds, lengths)), stream.flush()]
+    return {
+        name: np.concatenate([part[name] for part in parts], axes[name]) if name in axes else last
+        for name, last in parts[-1].items()
+    }
+
+
+def assert_streams(model, feeds, *chunkings, share=1e-5, expected=None):
+    expected = expected or model.run(feeds)
+    for lengths in chunkings or ([1], [0, 3, 1, 0, 7], [10**6]):
+        results = streamed(model, feeds, lengths)
+        assert list(results) == list(expected)
+        assert_close(list(results.values()), list(expected.values()), share)
