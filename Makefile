@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-models test-tensorflow test-install lint bench clean
+.PHONY: demo test test-models test-clients test-tensorflow test-install lint bench clean
 
 demo: $(VENV)/.has-emery
 	$(BIN)/emery demo
@@ -14,6 +14,9 @@ test: $(VENV)/.has-test
 
 test-models: $(VENV)/.has-test
 	$(BIN)/pytest -q -m real_models
+
+test-clients: $(VENV)/.has-test
+	$(BIN)/pytest -q -m real_models tests/models/test_clients.py
 
 test-tensorflow: $(VENV)/.has-test $(VENV)/.has-test-tensorflow
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -o addopts= tests/tensorflow $(ARGS)

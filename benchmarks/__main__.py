@@ -10,7 +10,7 @@ from collections.abc import Container
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import decoding, efficiency, precision, streaming
+from benchmarks import clients, decoding, efficiency, precision, streaming
 from benchmarks.cases import CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
@@ -40,6 +40,7 @@ _TABLES = (
     "quantize",
     "streams",
     "decoding",
+    "clients",
 )
 
 
@@ -215,6 +216,17 @@ def _report_decoding(thread_counts: list[int], rounds: int) -> None:
         )
 
 
+def _report_clients(rounds: int) -> None:
+    parts = ("first result, s", "each later one, ms")
+    _header("library", *(cell for part in parts for cell in (part, "onnxruntime", "ratio")))
+    for name in clients.CLIENTS:
+        (first, later), (peer_first, peer_later) = clients.measure_client(name, rounds // 3 + 1)
+        _row(
+            *(name, f"{first:.2f}", f"{peer_first:.2f}", f"{peer_first / first:.2f}"),
+            *(f"{1e3 * later:.0f}", f"{1e3 * peer_later:.0f}", f"{peer_later / later:.2f}"),
+        )
+
+
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
@@ -272,6 +284,8 @@ def main() -> None:
         verdicts.append(_report_streams(counts, rounds))
     if "decoding" in options.tables and not options.cases:
         _report_decoding(counts, rounds)
+    if "clients" in options.tables and not options.cases:
+        _report_clients(rounds)
     if not all(verdicts):
         sys.exit(f"an output is wrong by more than {TOLERANCE} of its largest value")
 

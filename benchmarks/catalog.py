@@ -88,15 +88,19 @@ def unpacked(wheel: Wheel) -> Path:
     return folder
 
 
-def _export_python() -> Path:
-    """PyTorch is large and only exports, so it lives in an environment of its own."""
-    folder = cache_folder() / "export-env"
+def environment(name: str, *requirements: str) -> Path:
+    """The Python of a virtual environment in the cache, for what is large or would conflict."""
+    folder = cache_folder() / f"{name}-env"
     python, ready = folder / "bin" / "python", folder / "ready"
     if not ready.exists():
         venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *_EXPORT_REQUIREMENTS], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
         ready.touch()
     return python
+
+
+def _export_python() -> Path:
+    return environment("export", *_EXPORT_REQUIREMENTS)
 
 
 def made_by(script: str | Path, argument: str | Path, name: str) -> Path:
@@ -153,8 +157,8 @@ def _calibrated_by_onnxruntime(original: str) -> Callable[[str], Path]:
     return quantise
 
 
-_MINILM = "Xenova/all-MiniLM-L6-v2"
-_PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _RAPIDOCR = "rapidocr==3.10.0"
 
 MODELS: dict[str, Callable[[str], Path]] = {
@@ -168,9 +172,9 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "smollm": _from_optimum("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "smollm-q4": _in_four_bits("smollm"),
     "distilgpt2": _from_optimum("distilbert/distilgpt2"),
-    "minilm": _from_hub(_MINILM, "onnx/model.onnx", "759c3cd2b7fe"),
-    "minilm-int8": _from_hub(_MINILM, "onnx/model_quantized.onnx", "afdb6f1a0e45"),
-    "piper": _from_hub("rhasspy/piper-voices", _PIPER, "6f52a751e234"),
+    "minilm": _from_hub(MINILM, "onnx/model.onnx", "759c3cd2b7fe"),
+    "minilm-int8": _from_hub(MINILM, "onnx/model_quantized.onnx", "afdb6f1a0e45"),
+    "piper": _from_hub("rhasspy/piper-voices", PIPER, "6f52a751e234"),
     "magika": _from_wheel(
         "magika==1.0.3", "magika/models/standard_v3_3/model.onnx", "fe2d2eb49c5f"
     ),

@@ -10,7 +10,7 @@ from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds
 from emery.api.analysis import arena_bytes
-from emery.api.profiling import measure_peak, profile_steps
+from emery.api.peaks import measure_peak
 from emery.jit.target import current_target
 
 TEN_TIMES = {
@@ -35,7 +35,8 @@ def _loaded(case: str, threads: int) -> tuple[emery.Model, Feeds]:
 
 
 def numpy_share(case: str, threads: int) -> float:
-    steps = profile_steps(*_loaded(case, threads), _PROFILE_SECONDS)
+    model, feeds = _loaded(case, threads)
+    steps = model.profile(feeds, _PROFILE_SECONDS).steps
     in_numpy = sum(step.seconds for step in steps if step.executor == "numpy")
     return in_numpy / sum(step.seconds for step in steps)
 
@@ -43,7 +44,7 @@ def numpy_share(case: str, threads: int) -> float:
 def peak_share(case: str, threads: int, rounds: int) -> PeakShare:
     """On the target that the environment names. The peak is measured afresh in each round."""
     model, feeds = _loaded(case, threads)
-    flops = sum(step.flops for step in profile_steps(model, feeds, 0))
+    flops = sum(step.flops for step in model.profile(feeds, 0).steps)
     runner = {case: lambda: list(model.run(feeds).values())}
     rates, peaks = [], []
     for _ in range(rounds):

@@ -1,6 +1,6 @@
 """Find the speech in a recording as it plays: python examples/detect_speech.py MODEL FILE.wav
 
-MODEL is silero_vad.onnx, from the package silero-vad. Needs the extra `examples`.
+MODEL is silero_vad.onnx, from the package silero-vad.
 """
 
 import sys

@@ -26,6 +26,7 @@ from emery.base.errors import (
     VariableNotFoundError,
 )
 from emery.quantising import QuantizationReport, quantize
+from emery.reports.profile import Profile
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "ModelBuilder",
     "ModelData",
     "ModelError",
+    "Profile",
     "QuantizationReport",
     "State",
     "Stream",

@@ -159,7 +159,8 @@ def test_bind_gives_what_run_gives(backend):
 def test_bind_writes_the_sizes_into_the_kernels(monkeypatch):
     plans, plan_native = [], emery.api.compiling.plan_native
     monkeypatch.setattr(
-        "emery.api.compiling.plan_native", lambda *args: plans.append(plan_native(*args)) or plans[-1]
+        "emery.api.compiling.plan_native",
+        lambda *args: plans.append(plan_native(*args)) or plans[-1],
     )
     proto, feeds = every_family()
     emery.load(proto).bind({name: array.shape for name, array in feeds.items()})

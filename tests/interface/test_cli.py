@@ -1,5 +1,4 @@
 import contextlib
-import json
 import os
 import pty
 import subprocess
@@ -10,36 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from emery.cli.main import main
+from tests.support.cli import EXPECTED, WEIGHTS, X
 from tests.support.lite import Lite
-from tests.support.net import Net, small_integers
-
-WEIGHTS, X, SHIFT = small_integers(4, 3), small_integers(2, 4), small_integers(3)
-EXPECTED = X @ WEIGHTS + SHIFT
-
-
-@pytest.fixture
-def emery(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder with a model and feeds. A failure is a SystemExit."""
-    monkeypatch.chdir(tmp_path)
-    net = Net()
-    product = net.MatMul(net.input("x", ["batch", 4]), WEIGHTS, name="layer", out="hidden")
-    onnx.save(net.model(net.Add(product, net.input("shift", [3]), out="file")), "model.onnx")
-    np.save("x.npy", X)
-    np.save("shift.npy", SHIFT)
-    np.savez("both.npz", x=X, shift=SHIFT)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["emery", *line.split()])
-        try:
-            main()
-        except SystemExit as exit_:
-            if exit_.code:
-                raise
-        output = capsys.readouterr().out
-        return json.loads(output) if "--json" in line else output
-
-    return run
+from tests.support.net import Net
 
 
 @pytest.mark.parametrize("feeds", ["both.npz", "x.npy shift.npy", "shift=shift.npy x.npy"])

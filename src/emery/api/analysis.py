@@ -1,20 +1,49 @@
 """What the command line shows of a model's insides."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from emery.api.facts import by_own_names
 from emery.api.model import Model
+from emery.api.variant import inferred_graph
 from emery.base import dim
 from emery.base.dim import Size
-from emery.ir.printer import graph_text
-from emery.plan.schedule import Segment
+from emery.base.errors import BackendError, VariableNotFoundError
+from emery.ir.graph import Graph, Node
+from emery.jit.compiler import assembly_of, with_callees
+from emery.plan.planner import fused_groups
+from emery.plan.schedule import NativeStep, Segment
 from emery.runtime.segment import SegmentLayout
 
 
-def graph_lines(model: Model) -> list[str]:
-    """The graph that the plan was made from, with its inferred types."""
-    return graph_text(model._main.graph())
+def loaded_graph(model: Model) -> Graph:
+    """As it was read, with its inferred types, before any pass."""
+    main = model._main
+    return inferred_graph(model._variants.source, main.input_types, model._outputs, main.is_hopeful)
+
+
+def optimised_graph(model: Model) -> Graph:
+    return model._main.graph()
+
+
+def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """The nodes whose results go through memory to an elementwise reader, and why."""
+    for group in fused_groups(graph):
+        if group.declined:
+            yield group.nodes[-1], group.declined
+        for body in group.nodes[-1].bodies.values():
+            yield from declined_fusions(body)
+
+
+def step_code(model: Model, number: int, as_assembly: bool) -> str:
+    """Of the step's kernel, and of the routines that it calls. Steps count from 1."""
+    steps = list(model._main.program.all_steps())
+    if not 1 <= number <= len(steps):
+        raise VariableNotFoundError(f"there is no step {number}; the plan has {len(steps)}")
+    if not isinstance(step := steps[number - 1], NativeStep):
+        raise BackendError(f"step {number} runs in {step.executor}, so Emery has no code for it")
+    routines, target = with_callees([step.kernel.routine]), model._settings.target
+    return "\n\n".join(assembly_of(r, target) if as_assembly else r.text for r in routines)
 
 
 def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
@@ -52,8 +81,4 @@ def check_sizes(model: Model, sizes: Mapping[str, int]) -> None:
 
 
 def engine(model: Model) -> dict[str, Any]:
-    settings = model._settings
-    return {
-        "target": "numpy" if "numpy" in settings.executors else settings.target.name,
-        "threads": settings.threads,
-    }
+    return {"target": model._settings.engine, "threads": model._settings.threads}

@@ -1,15 +1,18 @@
 """Load a model."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
+from typing import Any
 
 from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
 from emery.api.model import Model
 from emery.api.model_data import ModelData
 from emery.api.settings import available_precision, choose_settings
-from emery.api.sources import ModelSource, open_source
+from emery.api.sources import ModelSource, lasting, open_source
 from emery.base.errors import BackendError, ModelError, unknown_name
 
 
@@ -63,10 +66,24 @@ def open_model(
         raise BackendError(f"seed must be a whole number from 0 up, not {seed!r}")
     settings = choose_settings(backend, {"threads": threads})
     settings = replace(settings, seed=seed, precision=available_precision(precision, settings))
+    assume, outputs = _kept(assume), _kept(outputs)
+    again: Callable[[], object]
     if not isinstance(source, ModelData):
         opened = open_source(source, signature, list(inputs or ()))
+        again = lasting(source, opened)
     elif signature is None:
-        opened = source._snapshot()
+        opened, again = source._snapshot(), partial(copy.copy, copy.copy(source))
     else:
         raise unknown_name("signature", signature, ())
-    return Model(opened, InputTypes(opened, inputs or {}, Assumptions(assume)), outputs, settings)
+    options: dict[str, Any] = {"inputs": dict(inputs or {}), "outputs": outputs, "threads": threads}
+    options |= {"precision": precision, "backend": backend, "assume": assume}
+    options |= {"seed": seed, "signature": signature}
+    types = InputTypes(opened, inputs or {}, Assumptions(assume))
+    return Model(opened, types, outputs, settings, lambda: (partial(load, **options), (again(),)))
+
+
+def _kept(items: Any) -> Any:
+    return tuple(items) if isinstance(items, Iterable) and not isinstance(items, str) else items
+
+
+load.__module__ = "emery"  # Pickles name it, so they must use the name that is promised.

@@ -1,6 +1,6 @@
 """A loaded model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ from emery.api.bound_model import BoundModel
 from emery.api.checks import checked_dims
 from emery.api.dims import Dim, tensor_info
 from emery.api.facts import InputTypes, by_own_names
+from emery.api.profiling import profile
 from emery.api.settings import Settings
 from emery.api.state import State, carried_pairs
 from emery.api.stream import Stream
@@ -18,6 +19,7 @@ from emery.base import dim
 from emery.base.errors import VariableNotFoundError, list_names, unknown_name
 from emery.formats.source import Source
 from emery.ir.types import Boxed, Outline, TensorType, Type
+from emery.reports.profile import Profile
 
 
 class Model:
@@ -35,8 +37,9 @@ class Model:
         types: InputTypes,
         outputs: Iterable[str] | None,
         settings: Settings,
+        recipe: Callable[[], tuple] | None = None,
     ) -> None:
-        self._settings, self._aliases = settings, source.aliases
+        self._settings, self._aliases, self._recipe = settings, source.aliases, recipe
         self._outputs = _names(source.outputs if outputs is None else outputs)
         self._variants = Variants(source, types, self._outputs, settings)
         self._main = self._variants.main
@@ -118,6 +121,21 @@ class Model:
         if name not in self._stream_plans:
             self._stream_plans[name] = StreamPlan(self._variants, name)
         return Stream(self._stream_plans[name])
+
+    def profile(self, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:
+        """Time each step: the median of the runs that fit in `seconds`, and of at least five."""
+        return profile(self._variants, feeds, seconds)
+
+    def __reduce__(self) -> tuple:
+        """As its source and options, so that it is compiled anew for the CPU that unpickles it."""
+        if self._recipe is None:
+            raise TypeError("only a model that `emery.load` made can be pickled")
+        return self._recipe()
+
+    def __copy__(self) -> "Model":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         inputs, outputs = ([item.name for item in items] for items in (self.inputs, self.outputs))

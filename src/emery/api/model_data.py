@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from types import NoneType
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
 from emery.api.checks import checked_array, checked_name
-from emery.api.sources import open_onnx
+from emery.api.sources import ModelSource, lasting, open_onnx
 from emery.base.errors import ModelError
 from emery.formats.onnx import OnnxSource, SourceNode
 from emery.formats.source import Declaration
@@ -28,18 +29,20 @@ class ModelData:
 
     def __init__(self) -> None:
         self._start_from(OnnxSource(opsets=_OPSETS))
+        self._origin: Callable[[], Any] = NoneType
+        self._edits: list[tuple[str, tuple, dict[str, Any]]] = []  # What a pickle does again.
 
     @classmethod
     def from_onnx(cls, path: str | os.PathLike[str]) -> Self:
         if not isinstance(path, str | os.PathLike):
             raise ModelError(f"a path is needed, not {type(path).__name__}")
-        return cls()._start_from(open_onnx(path))
+        return cls()._read(path)
 
     @classmethod
     def from_onnx_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ModelError(f"bytes are needed, not {type(data).__name__}")
-        return cls()._start_from(open_onnx(data))
+        return cls()._read(bytes(data))
 
     def add_parameter(self, name: str, array: ArrayLike) -> Self:
         """Store a copy of `array`."""
@@ -47,6 +50,7 @@ class ModelData:
         stored = checked_array(name, array).copy()
         self._defined.add(name)
         self._parameters[name] = lambda: stored
+        self._edits.append(("add_parameter", (name, stored), {}))
         return self
 
     def add_node(
@@ -68,13 +72,40 @@ class ModelData:
         self._defined.update(results)
         kept = copy.deepcopy(attributes)
         self._nodes.append(SourceNode(op_type, domain, results[0], reads, writes, kept.copy))
+        self._edits.append(("add_node", (f"{domain}.{op_type}".lstrip("."), reads, writes), kept))
         return self
 
     def optimize(self, table: VariableProfileTable) -> Self:
         """Drop the nodes and parameters that the table's outputs do not need."""
-        source, outputs = self._snapshot(), list(table._outputs)
+        return self._keep(list(table._inputs), list(table._outputs))
+
+    def __getstate__(self) -> tuple[Any, list]:
+        return self._origin(), self._edits
+
+    def __setstate__(self, state: tuple[Any, list]) -> None:
+        origin, edits = state
+        ModelData.__init__(self)
+        if origin is not None:
+            self._read(origin)
+        for method, arguments, attributes in edits:
+            getattr(self, method)(*arguments, **attributes)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(
+            (name, item.copy() if isinstance(item, list | dict | set) else item)
+            for name, item in vars(self).items()
+        )
+        return twin
+
+    def _read(self, source: ModelSource) -> Self:
+        self._origin = lasting(source, opened := open_onnx(source))
+        return self._start_from(opened)
+
+    def _keep(self, inputs: list[str], outputs: list[str]) -> Self:
+        source = self._snapshot()
         nodes = source.schedule(outputs)
-        kept = {name for node in nodes for name in node.reads}.union(outputs, table._inputs)
+        kept = {name for node in nodes for name in node.reads}.union(outputs, inputs)
 
         def pruned(items: dict[str, Any]) -> dict[str, Any]:
             return {name: item for name, item in items.items() if name in kept}
@@ -87,6 +118,7 @@ class ModelData:
             optional_inputs=pruned(source.optional_inputs),
             outputs=outputs,
         )
+        self._edits.append(("_keep", (inputs, outputs), {}))
         return self._start_from(smaller)
 
     def _start_from(self, source: OnnxSource) -> Self:
@@ -119,6 +151,9 @@ class ModelData:
 
 def _as_names(names: Any) -> Iterable[Any]:
     return names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+ModelData.__module__ = "emery"  # Pickles name it, so they must use the name that is promised.
 
 
 def snapshot_of(model_data: Any) -> OnnxSource:

@@ -1,53 +1,24 @@
-"""Where a model's time goes, step by step, beside what this machine can do."""
+"""Where a model's time and memory go, step by step."""
 
-import functools
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from emery.api.model import Model
+from emery.api.peaks import measure_peak
+from emery.api.variants import Variants
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import F32
-from emery.jit.target import Target
-from emery.kernels.elementwise import Elementwise
-from emery.kernels.formula import Formula, Leaf, Term
-from emery.kernels.peak import Multiplying
-from emery.plan.arena import assign_slots
-from emery.plan.schedule import NativeStep, Plan, Segment
-from emery.plan.views import Buffer
-from emery.runtime.program import Host, Program
+from emery.base.dtypes import short_name
+from emery.plan.schedule import NativeStep, NumpyStep, Plan, Segment
+from emery.reports.profile import Profile
+from emery.reports.timings import Block, Peak, StepProfile
+from emery.reports.trace import Trace
+from emery.runtime.segment import SegmentLayout
 
 _LEAST_RUNS = 5
 _MOST_RUNS = 10_000
-_PEAK_RUNS = 7
-_PEAK_UNITS_PER_THREAD = 960
-_COPIED_ELEMENTS = 2**24  # More than caches hold.
-
-
-class Peak(NamedTuple):
-    flops_per_second: float
-    bytes_per_second: float  # Read and written, in main memory.
-
-
-@dataclass(frozen=True)
-class StepProfile:
-    """`flops` are those of the direct method, and `bytes` count each operand once."""
-
-    name: str
-    executor: str
-    nodes: tuple[str, ...]
-    seconds: float
-    flops: int
-    bytes: int
-
-    def share_of(self, peak: Peak) -> float:
-        """Of the nearer limit. Winograd's convolution and cached data can take it past 1."""
-        least = max(self.flops / peak.flops_per_second, self.bytes / peak.bytes_per_second)
-        return least / self.seconds if self.seconds else 0.0
 
 
 def rounds_within(seconds: float, most: int) -> Iterator[int]:
@@ -59,51 +30,63 @@ def rounds_within(seconds: float, most: int) -> Iterator[int]:
         yield number
 
 
-def profile_steps(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[StepProfile]:
-    """Each step's median over the runs that fit in `seconds`. One that never ran has no time."""
-    arrays = model._variants.plain_feeds(feeds)
-    variant, sizes = model._variants.for_feeds(arrays, model._outputs)
+def profile(variants: Variants, feeds: Mapping[str, Any], seconds: float) -> Profile:
+    arrays, settings = variants.plain_feeds(feeds), variants.settings
+    variant, sizes = variants.for_feeds(arrays, variants.usual.outputs)
     program = variant.program
-    runs: list[list[float]] = []
+    runs: list[np.ndarray] = []
     program.run(arrays, dict(sizes))  # The first run maps memory and warms the caches.
     for _ in rounds_within(seconds, _MOST_RUNS):
-        runs.append([])
         found = dict(sizes)  # The run adds the sizes that depend on data.
-        program.run(arrays, found, runs[-1])
+        program.run(arrays, found, took := list[float]())
+        runs.append(np.array(took))
+    peak, medians = measure_peak(settings.target, settings.threads), np.median(runs, 0).tolist()
+    steps = zip(program.plan.steps, medians, strict=True)
+    shapes = (
+        f"{name} {short_name(x.dtype)}{list(x.shape)}" if isinstance(x, np.ndarray) else name
+        for name, x in arrays.items()
+    )
+    conditions = {
+        "engine": f"{settings.engine}, {settings.precision}, threads: {settings.threads}",
+        "inputs": ", ".join(shapes),
+    }
+    return Profile(
+        tuple(_step_profile(step, median, found, peak) for step, median in steps),
+        peak,
+        tuple(_blocks(program.plan, found, settings.threads)),
+        conditions,
+    )
+
+
+def traced_run(variants: Variants, feeds: Mapping[str, Any], trace: Trace) -> dict[str, Any]:
+    arrays = variants.plain_feeds(feeds)
+    variant, sizes = variants.for_feeds(arrays, variants.usual.outputs)
+    program, began = variant.program, time.perf_counter()
+    results = program.run(arrays, sizes, took := list[float]())
+    trace.add_run(began, program.plan.steps, took)
+    return results
+
+
+def _step_profile(
+    step: NativeStep | NumpyStep, seconds: float, sizes: Mapping[str, int], peak: Peak
+) -> StepProfile:
+    """One in a branch that was not taken has no time."""
 
     def count(size: Size) -> int:
-        return max(dim.evaluate(size, found), 0)
+        return max(dim.evaluate(size, sizes), 0) if seconds else 0
 
-    return [
-        StepProfile(s.name, s.executor, s.nodes, took, count(s.flops), sum(map(count, s.traffic)))
-        for s, took in zip(program.plan.steps, np.median(runs, axis=0).tolist(), strict=True)
-    ]
-
-
-def model_peak(model: Model) -> Peak:
-    return measure_peak(model._settings.target, model._settings.threads)
+    flops, moved = count(step.flops), sum(map(count, step.traffic))
+    least = max(flops / peak.flops_per_second, moved / peak.bytes_per_second)
+    share = least / seconds if seconds else 0.0
+    return StepProfile(step.name, step.executor, step.nodes, seconds, flops, moved, share)
 
 
-@functools.cache
-def measure_peak(target: Target, threads: int) -> Peak:
-    """The best of a few runs."""
-    multiplying = Multiplying(_PEAK_UNITS_PER_THREAD * threads)
-    views = [Buffer(F32, (_COPIED_ELEMENTS,)).view for _ in range(2)]
-    formula = Formula((Term(Leaf.OPERAND, F32, holds=0),), tuple(view.access for view in views))
-    copy = Elementwise(views[0].shape, formula).generate(target)
-    segment = Segment(
-        [
-            NativeStep("multiply", (), multiplying.generate(target), []),
-            NativeStep("write the source", (), copy, views[::-1]),
-            NativeStep("copy", (), copy, views),
-        ]
-    )
-    assign_slots(segment)
-    program = Program(Plan({}, [segment], {}, []), Host(target, threads))
-    runs: list[list[float]] = [[] for _ in range(_PEAK_RUNS)]
-    for run in runs:
-        program.run({}, {}, run)
-    multiplied, _, copied = np.min(runs, axis=0).tolist()
-    return Peak(
-        multiplying.flops(target) / multiplied, 2 * _COPIED_ELEMENTS * F32.itemsize / copied
-    )
+def _blocks(plan: Plan, sizes: Mapping[str, int], threads: int) -> Iterator[Block]:
+    uses = [(buffer, number) for number, step in enumerate(plan.steps) for buffer in step.buffers]
+    first, last = dict(reversed(uses)), dict(uses)
+    for segment in (stage for stage in plan.stages if isinstance(stage, Segment)):
+        offsets = SegmentLayout(segment, [], threads).bind(sizes).slot_offsets.tolist()
+        for offset, slot in zip(offsets, segment.slots, strict=True):
+            for buffer in slot:
+                if (size := dim.evaluate(buffer.nbytes, sizes)) > 0:
+                    yield Block(offset, size, first[buffer], last[buffer])

@@ -42,6 +42,10 @@ class Settings:
     seed: int | None = None
     precision: str = "f32"
 
+    @property
+    def engine(self) -> str:
+        return "numpy" if "numpy" in self.executors else self.target.name
+
 
 def choose_settings(backend: str, config: Config) -> Settings:
     check_choice("backend", backend, _BACKENDS)

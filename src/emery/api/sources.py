@@ -1,14 +1,13 @@
 """From whatever names a model to its front end."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
-
-from emery.base.errors import BackendError, ModelError, list_names, unknown_name
+from emery.base.errors import BackendError, LimitError, ModelError, list_names, unknown_name
 from emery.formats.diagnosis import Format, format_of
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Archive, DiskFolder, Fetch, Folder
@@ -19,6 +18,7 @@ from emery.formats.source import Source
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
 _HUB_SCHEME = "hf://"
+_LARGEST_MESSAGE = 2**31 - 2**24
 _MAIN_FILES: dict[str, Format] = {
     "saved_model.pb": "SavedModel",
     "saved_model.pbtxt": "SavedModel",
@@ -62,15 +62,35 @@ def open_onnx(source: ModelSource) -> OnnxSource:
     return read_onnx(stored, MappedFiles(), fetch)
 
 
-def onnx_message(source: ModelSource) -> tuple[Any, Mapping[str, Callable[[], np.ndarray]]]:
-    """A copy of its protobuf message, and readers of its initializers, wherever they are stored."""
+def whole_onnx(source: ModelSource, purpose: str) -> Any:
+    """A copy of its protobuf message, with all its weights inside it."""
+    from onnx import numpy_helper
+
     (stored, fetch), files = _located(source), MappedFiles()
     readers, message = read_onnx(stored, files, fetch).stored, onnx.ModelProto()
     if isinstance(stored, onnx.ModelProto):
         message.CopyFrom(stored)
     else:
         message.ParseFromString(files.read(stored) if isinstance(stored, Path) else stored)
-    return message, readers
+    outside = [t for t in message.graph.initializer if t.data_location == t.EXTERNAL]
+    arrays = [readers[tensor.name]() for tensor in outside]
+    if sum(array.nbytes for array in arrays) + message.ByteSize() > _LARGEST_MESSAGE:
+        raise LimitError(f"the model's weights take over 2 GB, which is the limit for {purpose}")
+    for tensor, array in zip(outside, arrays, strict=True):
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return message
+
+
+def lasting(source: ModelSource, opened: Source) -> Callable[[], ModelSource]:
+    """What gives the same model to another process, whatever the caller does to `source` later."""
+    if isinstance(source, onnx.ModelProto):
+        assert isinstance(opened, OnnxSource)
+        return lambda: opened.message
+    if isinstance(source, str) and source.startswith(_HUB_SCHEME):
+        return lambda: source
+    if isinstance(source, str | os.PathLike):
+        return partial(opened.files.path_or_contents, os.path.abspath(source))
+    return partial(bytes, bytes(source))
 
 
 def _recognised(

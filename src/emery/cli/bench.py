@@ -9,48 +9,40 @@ from typer import Option
 
 import emery
 from emery.api import analysis, profiling
-from emery.cli import arrays, options
-from emery.cli.terminal import amount, say, show_json, show_table
+from emery.cli import options
+from emery.cli.feeds import Feeding
+from emery.cli.profile import show_steps, steps_report
+from emery.cli.results import as_arrays
+from emery.cli.terminal import say, show_json
 
 _MOST_RUNS = 1_000_000
 
 
 def bench(
-    source: options.ModelName,
-    feeds: options.Feeds = None,
-    seconds: Annotated[float, Option(min=0, help="How long to measure.")] = 2.0,
+    loading: options.Loading,
+    feeding: Feeding,
+    seconds: options.Seconds = 2.0,
     steps: Annotated[bool, Option("--steps", help="Also time each step of the plan.")] = False,
-    facts: options.Facts = None,
-    outputs: options.Outputs = None,
-    assume: options.Assume = None,
-    signature: options.Signature = None,
-    sizes: options.Sizes = None,
-    seed: options.Seed = 0,
-    threads: options.Threads = None,
-    precision: options.Precision = "f32",
-    backend: options.Backend = "native",
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model."""
     started = time.perf_counter()
-    model = options.load_model(
-        source, facts, outputs, threads, precision, backend, assume, signature
-    )
+    model = loading.load()
     load_ms = 1e3 * (time.perf_counter() - started)
-    given = arrays.gather_feeds(model, feeds, sizes, seed)
+    given = feeding.feeds(model)
     report = {
-        "inputs": {name: array.shape for name, array in given.items()},
+        "inputs": {name: array.shape for name, array in as_arrays(given).items()},
         **analysis.engine(model),
         "load_ms": load_ms,
         **time_runs(model, given, seconds),
     }
-    if steps:
-        report |= _profile(model, given, seconds)
+    if measured := model.profile(given, seconds) if steps else None:
+        report |= steps_report(measured)
     if as_json:
         show_json(report)
         return
-    if steps:
-        _show_steps(report["steps"], report["peak"])
+    if measured:
+        show_steps(measured)
     shapes = ", ".join(f"{name} {list(shape)}" for name, shape in report["inputs"].items())
     say(f"inputs  {shapes}")
     say(f"engine  {report['target']}, threads: {report['threads']}")
@@ -68,35 +60,3 @@ def time_runs(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> d
         times.append(1e3 * (time.perf_counter() - started))
     fastest, median, p90 = np.percentile(times, (0, 50, 90)).tolist()
     return {"runs": len(times), "median_ms": median, "fastest_ms": fastest, "p90_ms": p90}
-
-
-def _profile(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    peak = profiling.model_peak(model)
-    steps = [
-        {
-            "name": step.name,
-            "ms": 1e3 * step.seconds,
-            "flops": step.flops,
-            "bytes": step.bytes,
-            "share_of_peak": step.share_of(peak),
-        }
-        for step in profiling.profile_steps(model, feeds, seconds)
-    ]
-    return {"steps": steps, "peak": peak._asdict()}
-
-
-def _show_steps(steps: list[dict], peak: dict[str, float]) -> None:
-    def rates(step: dict) -> list[str]:
-        units = {"flops": "FLOP/s", "bytes": "B/s"}
-        return [
-            amount(1e3 * step[key] / step["ms"], unit) if step[key] * step["ms"] else ""
-            for key, unit in units.items()
-        ]
-
-    rows = (
-        (number, step["name"], f"{step['ms']:.3f}", *rates(step), f"{step['share_of_peak']:.0%}")
-        for number, step in enumerate(steps, 1)
-    )
-    show_table("Steps", (">#", "step", ">ms", ">arithmetic", ">memory", ">of peak"), rows)
-    limits = amount(peak["flops_per_second"], "FLOP/s"), amount(peak["bytes_per_second"], "B/s")
-    say(f"peak    {limits[0]}, and {limits[1]} to main memory")

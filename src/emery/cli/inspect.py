@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -11,28 +12,48 @@ from emery.api import analysis
 from emery.api.dims import TensorInfo
 from emery.base.dim import shape_text
 from emery.base.dtypes import short_name
-from emery.cli import arrays, options
-from emery.cli.terminal import amount, say, show_json, show_table
+from emery.base.text import amount
+from emery.cli import options
+from emery.cli.random_feeds import choose_sizes
+from emery.cli.terminal import say, show_json, show_table
+from emery.ir.printer import graph_text
+from emery.ops.spatial import CHANNELS_LAST
+from emery.reports.drawing import check_drawing_path, save_drawing
 
 
 def inspect(
-    source: options.ModelName,
-    brief: Annotated[bool, Option("--brief", help="Leave out the graph and the plan.")] = False,
-    facts: options.Facts = None,
-    outputs: options.Outputs = None,
-    assume: options.Assume = None,
-    signature: options.Signature = None,
+    loading: options.Loading,
     sizes: options.Sizes = None,
-    threads: options.Threads = None,
-    precision: options.Precision = "f32",
-    backend: options.Backend = "native",
+    brief: Annotated[bool, Option("--brief", help="Leave out the graph and the plan.")] = False,
+    why: Annotated[bool, Option("--why", help="Say why fusions were declined.")] = False,
+    draw: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the optimised graph: .svg or .dot.")
+    ] = None,
+    draw_original: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the graph as it was read.")
+    ] = None,
+    llvm: Annotated[
+        int | None, Option(metavar="STEP", help="Show only this step's LLVM IR.")
+    ] = None,
+    asm: Annotated[int | None, Option(metavar="STEP", help="Show only its assembly.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, optimised graph, plan, FLOPs and memory."""
-    model = options.load_model(
-        source, facts, outputs, threads, precision, backend, assume, signature
-    )
-    chosen = arrays.choose_sizes(model, sizes)
+    for path in filter(None, (draw, draw_original)):
+        check_drawing_path(path)
+    model = loading.load()
+    if draw_original:
+        save_drawing(analysis.loaded_graph(model), draw_original)
+    if draw:
+        save_drawing(analysis.optimised_graph(model), draw)
+    if asked := {kind: n for kind, n in (("llvm", llvm), ("asm", asm)) if n is not None}:
+        code = {kind: analysis.step_code(model, n, kind == "asm") for kind, n in asked.items()}
+        if as_json:
+            show_json(code)
+        else:
+            print(*code.values(), sep="\n")
+        return
+    chosen = choose_sizes(model, sizes)
     if sizes:
         analysis.check_sizes(model, chosen)
     plan = plan_report(model, chosen)
@@ -40,7 +61,8 @@ def inspect(
         "inputs": list(map(_tensor, model.inputs)),
         "outputs": list(map(_tensor, model.outputs)),
         "metadata": model.metadata,
-        **({} if brief else {"graph": analysis.graph_lines(model), "plan": plan}),
+        **({} if brief else {"graph": graph_text(analysis.optimised_graph(model)), "plan": plan}),
+        **({"declined_fusions": _declined(model)} if why else {}),
         "sizes": chosen,
         "flops": sum(analysis.step_flops(model, chosen)),
         "weight_bytes": analysis.weight_bytes(model),
@@ -72,6 +94,14 @@ def show_plan(plan: list[dict[str, Any]], with_nodes: bool = True) -> None:
     show_table("Plan", (">#", "step", "executor", ">work", "nodes" if with_nodes else ""), rows)
 
 
+def _declined(model: emery.Model) -> list[dict[str, Any]]:
+    declined = analysis.declined_fusions(analysis.optimised_graph(model))
+    return [
+        {"operator": node.op.name.removesuffix(CHANNELS_LAST), "nodes": node.origins, "reason": why}
+        for node, why in declined
+    ]
+
+
 def _tensor(item: TensorInfo) -> dict[str, Any]:
     return {
         "name": item.name,
@@ -93,6 +123,12 @@ def _show(model: emery.Model, report: dict[str, Any]) -> None:
             say(f"  {line}")
         say()
         show_plan(report["plan"])
+    if "declined_fusions" in report:
+        declined = (
+            (item["operator"], ", ".join(item["nodes"]), item["reason"])
+            for item in report["declined_fusions"]
+        )
+        show_table("Not fused with the next operator", ("operator", "nodes", "why"), declined)
     for title in ("inputs", "outputs"):
         rows = ((item["name"], _type_text(item)) for item in report[title])
         show_table(title.capitalize(), ("name", "type"), rows)

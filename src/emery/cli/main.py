@@ -6,18 +6,22 @@ from typing import Annotated
 import typer
 
 import emery
+from emery.base.text import printable
+from emery.cli.batch import batch
 from emery.cli.bench import bench
+from emery.cli.compare import compare
 from emery.cli.convert import convert
 from emery.cli.demo import demo
 from emery.cli.generate import generate
+from emery.cli.groups import with_groups
 from emery.cli.inspect import inspect
+from emery.cli.profile import profile
 from emery.cli.quantize import quantize
 from emery.cli.run import run
-from emery.cli.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, run, inspect, bench, convert, quantize, generate):
-    app.command()(command)
+for command in (demo, run, inspect, bench, profile, compare, batch, convert, quantize, generate):
+    app.command()(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,7 @@
 """The options that the commands share."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,14 +14,6 @@ ModelName = Annotated[
     Argument(
         metavar="MODEL",
         help="An ONNX, TensorFlow, TFLite or NNEF model, or hf://OWNER/REPO/FILE.",
-        show_default=False,
-    ),
-]
-Feeds = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="[FEEDS]...",
-        help="FILE.npz, NAME=FILE.npy, or FILE.npy in the inputs' order. Without any: random.",
         show_default=False,
     ),
 ]
@@ -48,6 +41,7 @@ Threads = Annotated[int | None, Option("--threads", "-t", help="By default, all 
 Precision = Annotated[str, Option(help="f32 computes as the file says; bf16 and int8 are faster.")]
 Backend = Annotated[str, Option(help="native, onednn, or reference for the NumPy interpreter.")]
 Seed = Annotated[int, Option(min=0, help="For random inputs and random operators.")]
+Seconds = Annotated[float, Option(min=0, help="How long to measure.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
@@ -68,26 +62,30 @@ def given_sizes(items: list[str] | None) -> dict[str, int]:
     return {name: int(value) for name, value in given.items()}
 
 
-def load_model(
-    source: str,
-    facts: list[str] | None,
-    outputs: list[str] | None,
-    threads: int | None,
-    precision: str,
-    backend: str,
-    assume: list[str] | None,
-    signature: str | None,
-    seed: int | None = None,
-) -> emery.Model:
-    with compile_progress():
-        return emery.load(
-            source,
-            inputs=assignments(facts, "NAME=FACT"),
-            outputs=outputs or None,
-            threads=threads,
-            precision=precision,
-            backend=backend,
-            assume=assume or (),
-            signature=signature,
-            seed=seed,
-        )
+@dataclass(frozen=True)
+class Loading:
+    source: ModelName
+    facts: Facts = None
+    outputs: Outputs = None
+    assume: Assume = None
+    signature: Signature = None
+    threads: Threads = None
+    precision: Precision = "f32"
+    backend: Backend = "native"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `emery.load`."""
+        return {
+            "inputs": assignments(self.facts, "NAME=FACT"),
+            "outputs": self.outputs or None,
+            "threads": self.threads,
+            "precision": self.precision,
+            "backend": self.backend,
+            "assume": self.assume or (),
+            "signature": self.signature,
+        }
+
+    def load(self, seed: int | None = None) -> emery.Model:
+        with compile_progress():
+            return emery.load(self.source, seed=seed, **self.options)

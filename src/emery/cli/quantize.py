@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Option
 
 import emery
-from emery.cli import arrays, options
+from emery.cli import options
 from emery.cli.terminal import say, show_json, show_table, waiting
+from emery.data.arrays import read_numpy
 
 
 def quantize(
@@ -27,7 +28,7 @@ def quantize(
     as_json: options.AsJson = False,
 ) -> None:
     """Write an ONNX model in int8, but for the layers that the error budget keeps in float."""
-    stacks = arrays.read(samples)
+    stacks = read_numpy(samples)
     if not isinstance(stacks, dict):
         raise emery.Error(f"{samples!r} must be a .npz file, with an array for each input's name")
     with waiting("Calibrating, and trying each layer"):

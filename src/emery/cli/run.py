@@ -7,47 +7,49 @@ import numpy as np
 from typer import Option
 
 from emery.base.dtypes import COMPLEX, FLOATS, NARROW, short_name
-from emery.cli import arrays, options
+from emery.cli import options, results
+from emery.cli.feeds import Feeding
 from emery.cli.terminal import say, show_json, show_table
+from emery.data.labels import read_labels, top_classes
 
 _ELEMENTS_SHOWN = 5
 
 
 def run(
-    source: options.ModelName,
-    feeds: options.Feeds = None,
+    loading: options.Loading,
+    feeding: Feeding,
     save: Annotated[
         Path | None, Option("--save", "-o", metavar="FILE", help="Write the outputs: .npz or .npy.")
     ] = None,
-    facts: options.Facts = None,
-    outputs: options.Outputs = None,
-    assume: options.Assume = None,
-    signature: options.Signature = None,
-    sizes: options.Sizes = None,
-    seed: options.Seed = 0,
-    threads: options.Threads = None,
-    precision: options.Precision = "f32",
-    backend: options.Backend = "native",
+    labels: Annotated[
+        str | None, Option(metavar="FILE", help="Class names, one on each line or as JSON.")
+    ] = None,
+    top: Annotated[int, Option(min=1, help="How many classes to show, given --labels.")] = 5,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    model = options.load_model(
-        source, facts, outputs, threads, precision, backend, assume, signature, seed
-    )
-    given = arrays.gather_feeds(model, feeds, sizes, seed)
-    results = arrays.as_arrays(model.run(given))
-    if save:
-        arrays.save(results, save)
-    report = {
-        "inputs": [_summary(*item) for item in given.items()],
-        "outputs": [_summary(*item) for item in results.items()],
+    names = read_labels(labels) if labels else None
+    model = loading.load(feeding.seed)
+    given = feeding.feeds(model)
+    computed = results.as_arrays(model.run(given))
+    report: dict[str, Any] = {
+        "inputs": [_summary(*item) for item in results.as_arrays(given).items()],
+        "outputs": [_summary(*item) for item in computed.items()],
     }
+    if names is not None:
+        scores, report["top"] = top_classes(computed, names, top)
+    if save:
+        results.save(computed, save)
     if as_json:
         show_json(report)
         return
     headers = ("name", "type", ">min", ">mean", ">max", "first elements")
-    show_table("Inputs" if feeds else "Random inputs", headers, map(_row, report["inputs"]))
+    show_table("Inputs" if feeding.files else "Random inputs", headers, map(_row, report["inputs"]))
     show_table("Outputs", headers, map(_row, report["outputs"]))
+    for number, best in enumerate(report.get("top", ())):
+        title = f"Top classes of {scores!r}" + f", row {number}" * (len(report["top"]) > 1)
+        rows = ((_text(item["score"]), item["class"], item["label"]) for item in best)
+        show_table(title, (">score", ">class", "label"), rows)
     for item in report["outputs"]:
         if item["not_finite"]:
             say(f"{item['name']!r} has {item['not_finite']} NaN or infinite elements", "yellow")
@@ -74,12 +76,11 @@ def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _row(item: dict[str, Any]) -> list[str]:
-    def text(number: object) -> str:
-        return (
-            f"{number:.5g}" if isinstance(number, float) else "" if number is None else str(number)
-        )
+def _text(number: object) -> str:
+    return f"{number:.5g}" if isinstance(number, float) else "" if number is None else str(number)
 
-    statistics = (text(item[key]) for key in ("min", "mean", "max"))
+
+def _row(item: dict[str, Any]) -> list[str]:
+    statistics = (_text(item[key]) for key in ("min", "mean", "max"))
     type_text = f"{item['dtype']}{list(item['shape'])}"
-    return [item["name"], type_text, *statistics, " ".join(map(text, item["first"]))]
+    return [item["name"], type_text, *statistics, " ".join(map(_text, item["first"]))]

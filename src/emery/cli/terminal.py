@@ -2,8 +2,9 @@
 
 import json
 import sys
+import time
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,14 +14,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from emery.api.settings import reporting_progress
+from emery.base.text import printable
 
 # Off a terminal, lines are left whole for other programs to read.
 _PIPED_WIDTH = 10_000
-_PREFIXES = ("", "k", "M", "G", "T", "P")
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+_SECONDS_BETWEEN_LINES = 10  # Of progress, off a terminal.
 
 
 def _console() -> Console:
@@ -58,17 +56,32 @@ def show_json(report: dict[str, Any]) -> None:
     print(json.dumps(report, indent=2, allow_nan=False, default=str))
 
 
-def amount(number: object, unit: str) -> str:
-    """Such as `8.18 GFLOP`. What depends on data is shown as that."""
-    if not isinstance(number, int | float):
-        return "depends on the data"
-    power = min((len(f"{number:.0f}") - 1) // 3, len(_PREFIXES) - 1)
-    return f"{number / 1000**power:.4g} {_PREFIXES[power]}{unit}"
-
-
 def waiting(text: str) -> AbstractContextManager[object]:
     """On a terminal, a spinner."""
     return Console(stderr=True).status(text, refresh_per_second=4)
+
+
+@contextmanager
+def row_progress(total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
+    """Gives a function of the rows just done, and of remarks. All goes to standard error."""
+    console, done, shown_at = Console(stderr=True), 0, time.monotonic()
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    bar = progress.Progress(
+        *columns, console=console, disable=not console.is_terminal, transient=True
+    )
+    task = bar.add_task("", total=total)
+
+    def advance(count: int, remarks: Iterable[str]) -> None:
+        nonlocal done, shown_at
+        bar.update(task, completed=(done := done + count))
+        for remark in remarks:
+            console.print(Text(printable(remark)), soft_wrap=True)
+        if not console.is_terminal and time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
+            console.print(Text(f"{done} of {total} rows"))
+            shown_at = time.monotonic()
+
+    with bar:
+        yield advance
 
 
 @contextmanager

@@ -39,6 +39,19 @@ class MappedFiles:
             if os.path.samestat(now, then) and not same_contents:
                 raise ModelError(f"{str(path)!r} has changed since it was loaded; load it again")
 
+    def path_or_contents(self, path: str) -> str | bytes:
+        """`path`, while it still leads to what was read. One file that has gone is still mapped."""
+        self.check_unchanged()
+        leads_there = os.path.isdir(path) or Path(os.path.realpath(path)) in self._maps
+        if leads_there and all(
+            file.exists() and os.path.samestat(file.stat(), then)
+            for file, (_, then) in self._maps.items()
+        ):
+            return path
+        if len(self._maps) != 1:
+            raise ModelError(f"{path!r} has been moved or replaced since it was loaded")
+        return bytes(next(iter(self._maps.values()))[0])
+
     def release_pages(self) -> None:
         """Give back the memory of pages already read. They return from the file if needed."""
         for mapping, _ in self._maps.values():

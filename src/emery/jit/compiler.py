@@ -3,7 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -41,6 +42,17 @@ def _machine(target: Target) -> Any:
 
 def compile_routine(routine: Routine, target: Target) -> bytes:
     """An object file for `target`, which need not be the host."""
+    with _optimised(routine, target) as (machine, module):
+        return machine.emit_object(module)
+
+
+def assembly_of(routine: Routine, target: Target) -> str:
+    with _optimised(routine, target) as (machine, module):
+        return machine.emit_assembly(module)
+
+
+@contextmanager
+def _optimised(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
     with _llvm_lock, _machine(target) as machine, llvm.parse_assembly(routine.text) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
@@ -52,7 +64,7 @@ def compile_routine(routine: Routine, target: Target) -> bytes:
         passes.add_aggressive_dce_pass()
         with options, llvm.create_pass_builder(machine, options) as builder, passes:
             passes.run(module, builder)
-        return machine.emit_object(module)
+        yield machine, module
 
 
 class Library:

@@ -9,17 +9,20 @@ from emery.ir.operator import Trait
 
 # Beyond this a kernel runs out of registers, and compiles slowly.
 _MAX_FUSED_NODES = 24
+_VIEWS = Trait.VIEW | Trait.RESHAPE
 
 
 @dataclass(eq=False)
 class Group:
     """Nodes in running order, of which only the last has results that others read.
 
-    `anchor` is the one node that is not elementwise, if there is one.
+    `anchor` is the one node that is not elementwise, if there is one. If an elementwise node reads
+    the result, `declined` says why that is not in this group.
     """
 
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
+    declined: str = ""
 
 
 def _is_widened_again(node: Node, users: list[Node]) -> bool:
@@ -36,22 +39,33 @@ def fuse(
     open_groups: dict[Node, Group] = {}
     groups: list[Group] = []
 
-    def group_of_users(node: Node) -> Group | None:
-        """The group that alone reads `node`'s result, element for element."""
-        found = {open_groups.get(user) for user in users.get(node.output, ())}
-        group = found.pop() if len(found) == 1 else None
-        if not group or node.output in outputs or len(group.nodes) >= _MAX_FUSED_NODES:
-            return None
-        if _is_widened_again(node, users[node.output]):
-            return None
-        return group if node.output.shape == group.nodes[0].output.shape else None
+    def group_to_join(node: Node, inlines: bool) -> Group | str:
+        """The one that alone reads `node`'s result, element for element, or else why not."""
+        readers = users.get(node.output, [])
+        if not any(Trait.ELEMENTWISE in reader.op.traits for reader in readers):
+            return ""
+        if not inlines and not takes_epilogue(node):
+            return "" if node.op.traits & _VIEWS else "its kernel takes in no further work"
+        if node.output in outputs:
+            return "its result is also an output"
+        if len(found := {open_groups.get(reader, reader) for reader in readers}) > 1:
+            return f"its result is read by {len(found)} steps"
+        if not isinstance(group := found.pop(), Group):
+            return f"{group.op.name} has no kernel for these types"
+        if len(group.nodes) >= _MAX_FUSED_NODES:
+            return f"the next step already has {_MAX_FUSED_NODES} nodes"
+        if _is_widened_again(node, readers):
+            return "its bytes are the cheapest thing to pass on"
+        if node.output.shape != group.nodes[0].output.shape:
+            return "its result is broadcast, and would be computed many times"
+        if group.anchor and not inlines:
+            return f"its reader is already fused with {group.anchor!r}"
+        return group
 
     for node in reversed(graph.nodes):
         inlines = Trait.ELEMENTWISE in node.op.traits and can_inline(node)
-        group = group_of_users(node) if inlines or takes_epilogue(node) else None
-        if group is None or (group.anchor and not inlines):
-            group = Group()
-            groups.append(group)
+        if isinstance(group := group_to_join(node, inlines), str):
+            groups.append(group := Group(declined=group))
         group.nodes.append(node)
         if inlines:
             open_groups[node] = group

@@ -37,8 +37,12 @@ def _takes_epilogue(node: Node) -> bool:
     return bool(lowering and lowering.takes_epilogue)
 
 
+def fused_groups(graph: Graph) -> list[Group]:
+    return fuse(graph, can_inline, _takes_epilogue)
+
+
 def _lower_graph(steps: Steps, graph: Graph) -> None:
-    for chain in attention.chained(graph, fuse(graph, can_inline, _takes_epilogue)):
+    for chain in attention.chained(graph, fused_groups(graph)):
         nodes = [node for group in chain for node in group.nodes]
         name = "+".join(node.op.name.removesuffix(CHANNELS_LAST) for node in nodes)
         steps.begin(name, nodes, [value for node in nodes for value in node.operands])

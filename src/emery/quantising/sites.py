@@ -8,12 +8,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, version_converter
 
-from emery.api.sources import ModelSource, onnx_message
+from emery.api.sources import ModelSource, whole_onnx
 from emery.base.dtypes import F32
-from emery.base.errors import LimitError, ModelError
+from emery.base.errors import ModelError
 
 _FIRST_WITH_AXES, _ITS_IR_VERSION = 13, 7  # The opset whose DequantizeLinear has an axis.
-_LARGEST_MESSAGE = 2**31 - 2**24
 _LEAST_WEIGHTS = 256
 
 
@@ -38,14 +37,8 @@ class Site:
 
 def whole_model(source: ModelSource) -> onnx.ModelProto:
     """With all its weights inside it, and in an opset that has a scale for each filter."""
-    model, stored = onnx_message(source)
+    model = whole_onnx(source, "quantising")
     lists_weights = model.ir_version < 4  # As inputs, since it had to.
-    outside = [t for t in model.graph.initializer if t.data_location == onnx.TensorProto.EXTERNAL]
-    arrays = [stored[tensor.name]() for tensor in outside]
-    if sum(array.nbytes for array in arrays) + model.ByteSize() > _LARGEST_MESSAGE:
-        raise LimitError("the model's weights take over 2 GB, which is the limit for quantising")
-    for tensor, array in zip(outside, arrays, strict=True):
-        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     opset = max(
         (item.version for item in model.opset_import if item.domain in ("", "ai.onnx")),
         default=_FIRST_WITH_AXES,

@@ -50,6 +50,7 @@ def read_onnx(
         declared_outputs=_hints(graph.output),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         files=files,
+        message=model,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from emery.base.errors import ModelError, unknown_name
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
+from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.scope import Context, Scope
 from emery.formats.onnx.support import check_supported
 from emery.formats.source import Declaration
@@ -26,6 +27,8 @@ class OnnxSource(SourceGraph):
     metadata: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     files: MappedFiles = field(default_factory=MappedFiles)
+    # As it was parsed. The large tensors of a file or of bytes are left out.
+    message: onnx.ModelProto = field(default_factory=onnx.ModelProto, repr=False)
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         read = {name for node in self.schedule(outputs) for name in node.reads}

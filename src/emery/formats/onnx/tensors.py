@@ -49,6 +49,11 @@ def element_type(code: int) -> np.dtype:
     return dtypes.named(_DTYPES[name])
 
 
+def element_code(dtype: np.dtype) -> int:
+    names = {short: name for name, short in _DTYPES.items()}
+    return onnx.TensorProto.DataType.Value(names.get(dtypes.short_name(dtype), "STRING"))
+
+
 def _listed_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
     if listed := _LISTS.get(dtypes.short_name(dtype)):
         return np.array(getattr(tensor, listed[0]), listed[1]).tobytes()

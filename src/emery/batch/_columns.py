@@ -1,0 +1,53 @@
+"""From the rows' results to columns. A row that failed has None for its result."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from emery.base.dtypes import F32, HALVES, I8, NARROW_FLOATS, NARROW_INTEGERS
+from emery.ir.types import MapOf, TensorType
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    return F32 if dtype in HALVES | NARROW_FLOATS else I8 if dtype in NARROW_INTEGERS else dtype
+
+
+def _element(dtype: np.dtype) -> pa.DataType:
+    return pa.string() if dtype.hasobject else pa.from_numpy_dtype(_stored(dtype))
+
+
+def arrow_column(results: Sequence[Any], type_: TensorType | MapOf) -> pa.Array:
+    """Tensors are nested lists, and a failure is null."""
+    if isinstance(type_, MapOf):
+        return pa.array(results, pa.map_(_element(type_.key), _element(type_.value)))
+    dtype = _stored(type_.dtype)
+    arrays = [np.asarray(result, dtype) for result in results if result is not None]
+    column = pa.array(np.concatenate([np.empty(0, dtype), *arrays], None), _element(dtype))
+    for axis in reversed(range(len(type_.shape))):
+        lengths = np.array([array.shape[axis] for array in arrays], int)
+        counts = np.array([math.prod(array.shape[:axis]) for array in arrays], int)
+        ends = pa.array(np.append(0, lengths.repeat(counts).cumsum()), pa.int32())
+        column = pa.ListArray.from_arrays(ends, column)
+    numbers = itertools.count()
+    places = [None if result is None else next(numbers) for result in results]
+    return column.take(pa.array(places, pa.int64()))
+
+
+def numpy_column(results: Sequence[Any], type_: TensorType | MapOf) -> np.ndarray:
+    """Dense where the shape is fixed, and else of objects. A failure is NaN, zeros or empty."""
+    column = np.empty(len(results), object)
+    if isinstance(type_, MapOf):
+        column[:] = [result or {} for result in results]
+        return column
+    dtype = _stored(type_.dtype)
+    shape = tuple(size if isinstance(size, int) else 0 for size in type_.shape)
+    blank = np.full(shape, {"f": np.nan, "O": ""}.get(dtype.kind, 0), dtype)
+    if shape == type_.shape:
+        column = np.empty((len(results), *shape), dtype)
+    for at, result in enumerate(results):
+        column[at] = np.asarray(blank if result is None else result, dtype)[()]
+    return column

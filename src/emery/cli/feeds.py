@@ -1,0 +1,114 @@
+"""Feeds from files, or at random."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument
+
+import emery
+from emery.api.analysis import with_own_names
+from emery.api.dims import TensorInfo
+from emery.base.errors import Error, VariableNotFoundError, unknown_name
+from emery.cli import options
+from emery.cli.image_flags import ImageFlags
+from emery.cli.random_feeds import choose_sizes, random_feeds
+from emery.data import arrays, images
+
+_SOUND_SUFFIXES = {".flac", ".ogg", ".wav"}
+
+Files = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[FEEDS]...",
+        help="NAME=FILE, or FILE in the inputs' order: .npy, .npz, .json, .pb, an image or a "
+        "recording. Without any: random.",
+        show_default=False,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class _Media:
+    """It can be read once its input is known."""
+
+    path: str
+    read: Callable[[TensorInfo], Any]
+
+
+@dataclass(frozen=True)
+class Feeding:
+    image: ImageFlags
+    files: Files = None
+    sizes: options.Sizes = None
+    seed: options.Seed = 0
+
+    def feeds(self, model: emery.Model) -> dict[str, Any]:
+        if not self.files:
+            return random_feeds(model, choose_sizes(model, self.sizes), self.seed)
+        if self.sizes:
+            raise typer.BadParameter("--size is for random inputs; the feeds have their own sizes")
+        inputs = {item.name: item for item in model.inputs}
+        named, in_order = self._contents(model)
+        unfed = [name for name in inputs if name not in named]
+        if len(in_order) > len(unfed):
+            raise VariableNotFoundError(
+                f"{len(in_order)} unnamed arrays were given for {len(unfed)} inputs"
+            )
+        named |= dict(zip(unfed, in_order, strict=False))
+        for name, media in named.items():
+            if isinstance(media, _Media):
+                if name not in inputs:
+                    raise unknown_name("input", name, inputs)
+                try:
+                    named[name] = media.read(inputs[name])
+                except Error as error:
+                    raise type(error)(f"{media.path!r}: {error}") from None
+        return model._variants.plain_feeds(named)
+
+    def _contents(self, model: emery.Model) -> tuple[dict[str, Any], list[Any]]:
+        named: dict[str, Any] = {}
+        in_order = []
+        for item in self.files or ():
+            name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
+            name, path = (name, path) if path else ("", item)
+            stated, contents = self._read(path)
+            name = name or (stated if stated in model._variants.types.shared else "")
+            if not name and not isinstance(contents, dict):
+                in_order.append(contents)
+                continue
+            if name and isinstance(contents, dict):
+                raise Error(f"{path!r} holds its own names; give it without {name}=")
+            for key, feed in ({name: contents} if name else contents).items():
+                if key in named:
+                    raise Error(f"input {key!r} is fed twice")
+                named[key] = feed
+        return with_own_names(model, named), in_order
+
+    def _read(self, path: str) -> tuple[str, Any]:
+        """The name that the file states, if any, and its contents."""
+        suffix = Path(path).suffix.lower()
+        if suffix == ".pb":
+            return arrays.read_tensor(path)
+        if suffix in images.SUFFIXES | _SOUND_SUFFIXES:
+            read = _sound if suffix in _SOUND_SUFFIXES else partial(_image, self.image.options())
+            return "", _Media(path, partial(read, arrays.read_bytes(path)))
+        return "", arrays.read_json(path) if suffix == ".json" else arrays.read_numpy(path)
+
+
+def _axes(item: TensorInfo) -> list[int | None] | None:
+    return None if item.shape is None else [n if isinstance(n, int) else None for n in item.shape]
+
+
+def _image(chosen: images.ImageOptions, stored: bytes, item: TensorInfo) -> Any:
+    return images.ImageReader(item.name, item.dtype, _axes(item), chosen).read(stored)
+
+
+def _sound(stored: bytes, item: TensorInfo) -> Any:
+    from emery.data.sound import read_sound  # It loads a library that most runs never need.
+
+    return read_sound(stored, item.name, item.dtype, _axes(item))

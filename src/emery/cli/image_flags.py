@@ -1,0 +1,46 @@
+"""The flags that say how an image becomes an input."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from emery.data.images import ImageOptions
+
+
+def _flag(metavar: str | None, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text, rich_help_panel="Images")
+
+
+@dataclass(frozen=True)
+class ImageFlags:
+    resize: Annotated[
+        str | None, _flag("HxW|N", "Stretch to HxW; or fit the shorter side to N, and crop.")
+    ] = None
+    layout: Annotated[str | None, _flag("nchw|nhwc", "By default as the input suggests.")] = None
+    scale: Annotated[
+        float | None, _flag(None, "Multiplies levels of 0 to 255: 1/255 for floats, or 1.")
+    ] = None
+    mean: Annotated[str, _flag("R,G,B", "Then subtracted; or one number.")] = "0"
+    std: Annotated[str, _flag("R,G,B", "Then divided by; or one number.")] = "1"
+    bgr: Annotated[bool, _flag(None, "Blue comes first.", "--bgr")] = False
+
+    def options(self) -> ImageOptions:
+        resize: int | tuple[int, int] | None = None
+        if self.resize is not None:
+            if not (sides := re.fullmatch(r"(\d{1,9})(?:[x,](\d{1,9}))?", self.resize.lower())):
+                raise typer.BadParameter(f"--resize takes HxW or N, not {self.resize!r}")
+            resize = (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])
+        layout = self.layout and self.layout.lower()
+        return ImageOptions(
+            resize, layout, self.scale, _numbers(self.mean), _numbers(self.std), self.bgr
+        )
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return list(map(float, text.split(",")))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not numbers with commas between them") from None

@@ -1,0 +1,80 @@
+"""`emery profile`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import emery
+from emery.api import analysis
+from emery.base.text import amount
+from emery.cli import options
+from emery.cli.feeds import Feeding
+from emery.cli.terminal import say, show_json, show_table
+
+_NODES_SHOWN = 4
+
+
+def profile(
+    loading: options.Loading,
+    feeding: Feeding,
+    seconds: options.Seconds = 1.0,
+    top: Annotated[
+        int | None, Option(min=1, metavar="N", help="List only the N slowest steps.")
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a page, with a roofline and memory plan.")
+    ] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show where a model's time goes, step by step."""
+    model = loading.load()
+    measured = model.profile(feeding.feeds(model), seconds)
+    if html:
+        measured.save_html(html, Path(loading.source).name)
+    if trace:
+        measured.save_trace(trace)
+    if as_json:
+        show_json(
+            {"ms": 1e3 * measured.seconds, **steps_report(measured), **analysis.engine(model)}
+        )
+        return
+    show_steps(measured, top)
+    say(f"run     {1e3 * measured.seconds:.4g} ms in {len(measured.steps)} steps", "bold")
+    for path in filter(None, (html, trace)):
+        say(f"Saved to {path}")
+
+
+def steps_report(measured: emery.Profile) -> dict[str, Any]:
+    keys = "executor", "nodes", "flops", "bytes", "flops_per_second", "bytes_per_second"
+    steps = [
+        {"name": step.name, "ms": 1e3 * step.seconds, "share_of_peak": step.share_of_peak}
+        | {key: getattr(step, key) for key in keys}
+        for step in measured.steps
+    ]
+    return {"steps": steps, "peak": measured.peak._asdict()}
+
+
+def show_steps(measured: emery.Profile, top: int | None = None) -> None:
+    numbered, total = list(enumerate(measured.steps, 1)), measured.seconds or 1
+    if top:
+        numbered = sorted(numbered, key=lambda item: -item[1].seconds)[:top]
+    rows = (
+        (
+            *(number, step.name, f"{1e3 * step.seconds:.3f}", f"{step.seconds / total:.1%}"),
+            f"{step.flops_per_second / 1e9:.1f}" if step.flops else "",
+            *(f"{step.bytes_per_second / 1e9:.1f}", f"{step.share_of_peak:.0%}"),
+            _listed(step.nodes),
+        )
+        for number, step in numbered
+    )
+    headers = ">#", "step", ">ms", ">of run", ">GFLOP/s", ">GB/s", ">of peak", "nodes"
+    show_table("Steps", headers, rows)
+    flops, moved = measured.peak
+    say(f"peak    {amount(flops, 'FLOP/s')}, and {amount(moved, 'B/s')} to main memory")
+
+
+def _listed(nodes: tuple[str, ...]) -> str:
+    hidden = len(nodes) - _NODES_SHOWN
+    return ", ".join(nodes[-_NODES_SHOWN:]) + f" and {hidden} more" * (hidden > 0)

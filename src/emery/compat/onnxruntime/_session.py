@@ -1,0 +1,208 @@
+"""InferenceSession."""
+
+import copy
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emery.api.model import Model
+from emery.api.profiling import traced_run
+from emery.base.errors import Error, list_names, unknown_name
+from emery.compat.onnxruntime import _errors, _loading
+from emery.compat.onnxruntime._descriptions import (
+    ModelMetadata,
+    NodeArg,
+    input_arg,
+    metadata_of,
+    output_arg,
+)
+from emery.compat.onnxruntime._environment import CPU, warn_of_other_providers
+from emery.compat.onnxruntime._options import RunOptions, SessionOptions
+from emery.compat.onnxruntime._values import IOBinding, OrtValue
+from emery.reports.trace import Trace
+
+Names = Sequence[str] | None
+
+
+class _Loaded:
+    """A session's own state, kept apart from whatever a subclass calls its attributes."""
+
+    def __init__(self, stored: str | bytes, options: SessionOptions) -> None:
+        self.source, self.options = _loading.read(stored, options), options
+        model = _loading.compiled(self.source, options, {})
+        self.models: dict[tuple[tuple[str, int], ...], Model] = {(): model}
+        graph, source = self.source.message.graph, self.source
+        self.inputs, self.overridable = (
+            [input_arg(item, kind[item.name].axes) for item in graph.input if item.name in kind]
+            for kind in (source.inputs, source.optional_inputs)
+        )
+        if source.message.ir_version < 4:  # It had to list every weight.
+            self.overridable = []
+        names = {
+            size: axis
+            for item in model.inputs
+            for size, axis in zip(
+                item.shape or (), source.inputs[item.name].axes or (), strict=False
+            )
+        }
+        inferred = {item.name: item for item in model.outputs}
+        self.outputs = [output_arg(item, inferred[item.name], names) for item in graph.output]
+        self.output_names = [item.name for item in self.outputs]
+        self.required = {item.name for item in model.inputs if item.kind != "optional"}
+        self.scalars = [item.name for item in model.inputs if item.shape == ()]
+        self.trace = Trace() if options.enable_profiling else None
+        self.began = time.time_ns() if options.enable_profiling else 0
+
+    def model_for(self, feeds: Mapping[str, Any]) -> Model:
+        """onnxruntime lets an input declared as a scalar have any rank, and files rely on it."""
+        ranks = tuple((name, rank) for name in self.scalars if (rank := np.ndim(feeds[name])))
+        if ranks not in self.models:
+            facts = {name: ",".join("_" * rank) for name, rank in ranks}
+            self.models[ranks] = _loading.compiled(self.source, self.options, facts)
+        return self.models[ranks]
+
+
+class InferenceSession:
+    """An ONNX model, compiled for this CPU. Many threads may run it at once."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        warn_of_other_providers(providers)
+        stored = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._model_path = stored if isinstance(stored, str) else None
+        self._model_bytes = stored if isinstance(stored, bytes) else None
+        self._sess_options = copy.copy(sess_options or SessionOptions())
+        self._providers = [CPU]
+        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
+        self.__loaded = _Loaded(stored, self._sess_options)
+
+    def run(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        return self.__run(output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Names,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.__run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """`callback` gets the results, `user_data`, and the text of any error."""
+
+        def work() -> None:
+            try:
+                results, failure = self.__run(output_names, input_feed, run_options), ""
+            except (Error, ValueError) as error:
+                results, failure = [], str(error)
+            callback(results, user_data, failure)
+
+        threading.Thread(target=work).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not iobinding._buffers:
+            raise RuntimeError("no output is bound")
+        try:
+            results = self.__run(list(iobinding._buffers), iobinding._inputs, run_options)
+        except (Error, ValueError) as error:
+            raise RuntimeError(f"Error in execution: {error}") from None
+        iobinding._receive(results)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self.__loaded.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self.__loaded.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self.__loaded.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return metadata_of(self.__loaded.source.message)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return self._providers
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return self._provider_options
+
+    def set_providers(
+        self,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> None:
+        warn_of_other_providers(providers)
+
+    def disable_fallback(self) -> None:
+        """There is only one provider."""
+
+    def enable_fallback(self) -> None:
+        """There is only one provider."""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self.__loaded.began
+
+    def end_profiling(self) -> str:
+        """Write the runs so far as a Chrome trace, and return its path, or "" if there is none."""
+        loaded = self.__loaded
+        trace, loaded.trace = loaded.trace, None
+        if trace is None:
+            return ""
+        began = datetime.fromtimestamp(loaded.began / 1e9)
+        path = f"{loaded.options.profile_file_prefix}_{began:%Y-%m-%d_%H-%M-%S_%f}.json"
+        trace.save(Path(path))
+        return path
+
+    def __run(
+        self, wanted: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None
+    ) -> list[Any]:
+        loaded = self.__loaded
+        if not input_feed.keys() >= loaded.required:
+            missing = sorted(loaded.required.difference(input_feed))
+            raise ValueError(f"Required inputs ({list_names(missing)}) are missing from input feed")
+        if run_options and run_options.terminate:
+            raise _errors.status(_errors.Fail, "the run's terminate flag is set")
+        feeds = {n: x._value if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
+        model, trace = loaded.model_for(feeds), loaded.trace
+        try:
+            results = traced_run(model._variants, feeds, trace) if trace else model.run(feeds)
+            for name in wanted or ():
+                if name not in results:
+                    raise unknown_name("output", name, results)
+        except Error as error:
+            raise _errors.when_running(error) from None
+        return [results[name] for name in wanted or loaded.output_names]

@@ -1,0 +1,5 @@
+"""Importing this puts Emery's package in its place."""
+
+from emery.compat.onnxruntime import install
+
+install()

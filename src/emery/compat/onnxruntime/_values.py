@@ -1,0 +1,183 @@
+"""OrtValue and IOBinding, over NumPy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from emery.compat.onnxruntime._descriptions import tensor_text
+from emery.formats.onnx.tensors import element_code, element_type
+
+
+def _check_device(device_type: str) -> None:
+    if device_type != "cpu":
+        raise RuntimeError(f"Emery has no memory on the device {device_type!r}, only on 'cpu'")
+
+
+def _dtype(element: Any) -> np.dtype:
+    return element_type(element) if isinstance(element, int) else np.dtype(element)
+
+
+def _at_address(device_type: str, element: Any, shape: Sequence[int], address: int) -> OrtValue:
+    _check_device(device_type)
+    size = math.prod(shape) * (dtype := _dtype(element)).itemsize
+    if size and not address:
+        raise RuntimeError("the buffer's address is null")
+    memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
+
+
+class OrtValue:
+    """An array, which it shares with whoever gave it, or another kind of result."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        _check_device(device_type)
+        return cls(np.require(numpy_obj, requirements="C"))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(
+        cls, data: np.ndarray, onnx_element_type: int
+    ) -> OrtValue:
+        return cls(data.view(element_type(onnx_element_type)))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        _check_device(device_type)
+        return cls(np.zeros(shape, _dtype(element_type)))
+
+    def numpy(self) -> np.ndarray:
+        if not self.is_tensor():
+            raise RuntimeError("this OrtValue holds no tensor")
+        return self._value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def data_type(self) -> str:
+        if self.is_tensor_sequence() and self._value:
+            return f"seq({OrtValue(self._value[0]).data_type()})"
+        return tensor_text(self.numpy().dtype)
+
+    def element_type(self) -> int:
+        return element_code(self.numpy().dtype)
+
+    def data_ptr(self) -> int:
+        return self.numpy().ctypes.data
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list)
+
+    def update_inplace(self, data: np.ndarray | OrtValue) -> None:
+        own, new = self.numpy(), np.asarray(data)
+        if (own.dtype, own.size) != (new.dtype, new.size):
+            raise RuntimeError(
+                f"{new.dtype}{list(new.shape)} cannot replace {own.dtype}{list(own.shape)}"
+            )
+        own[...] = new.reshape(own.shape)
+
+
+class IOBinding:
+    """Inputs are read when the session runs. Outputs are copied to the buffers that are bound."""
+
+    def __init__(self, session: Any) -> None:
+        self._inputs: dict[str, Any] = {}
+        self._buffers: dict[str, OrtValue | None] = {}
+        self._results: dict[str, OrtValue] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self._inputs[name] = ortvalue
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        self._inputs[name] = _at_address(device_type, element_type, shape, buffer_ptr)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        _check_device(device_type)
+        if buffer_ptr is None:
+            self._buffers[name] = None
+        elif element_type is None or shape is None:
+            raise ValueError("a buffer needs its `element_type` and `shape`")
+        else:
+            self._buffers[name] = _at_address(device_type, element_type, shape, buffer_ptr)
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._buffers[name] = ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        pairs = self._buffers.items()
+        return [self._results.get(name) or buffer or OrtValue(None) for name, buffer in pairs]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [value._value.copy() for value in self.get_outputs()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        self._buffers, self._results = {}, {}
+
+    def synchronize_inputs(self) -> None:
+        """On a CPU, nothing is ever pending."""
+
+    def synchronize_outputs(self) -> None:
+        """On a CPU, nothing is ever pending."""
+
+    def _receive(self, results: list[Any]) -> None:
+        self._results = {}
+        for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
+            if buffer is None:
+                self._results[name] = OrtValue(result)
+            elif buffer.shape() != list(result.shape):
+                raise RuntimeError(
+                    f"output {name!r} has shape {list(result.shape)}, its buffer {buffer.shape()}"
+                )
+            else:
+                buffer.update_inplace(result)

@@ -1,0 +1,1 @@
+"""Users' data as a model's inputs: images, sound, arrays and labels."""

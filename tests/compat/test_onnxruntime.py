@@ -1,0 +1,304 @@
+"""Each behaviour is checked on the real package, and on Emery's."""
+
+import json
+import queue
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper
+
+import emery
+import emery.compat.onnxruntime
+from tests.support.net import Net, floats
+from tests.support.process import run_python
+
+CPU = "CPUExecutionProvider"
+X = floats(2, 1, 3)
+FEEDS = {"x": X, "i": np.array(1)}
+EXPECTED = [X + np.float32([1, 2, 3]), np.array(2, np.float32)]
+
+
+def proto():
+    net = Net()
+    net.input("x", ["batch size", None, 3])
+    net.input("i", [], np.int64)
+    net.input(net.constant([1.0, 2, 3], "w"), [3])
+    model = net.model(net.Add("x", "w", out="y"), net.Gather("w", "i", out="picked"))
+    model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    model.producer_name, model.doc_string, model.model_version = "maker", "words", 3
+    helper.set_model_props(model, {"character": "a\nб"})
+    return model
+
+
+MODEL = proto().SerializeToString()
+
+
+@pytest.fixture(params=[onnxruntime, emery.compat.onnxruntime], ids=["real", "emery"])
+def ort(request):
+    return request.param
+
+
+def described(items):
+    return [(item.name, item.type, item.shape) for item in items]
+
+
+def test_sessions_from_paths_and_bytes(ort, tmp_path):
+    class Subclass(ort.InferenceSession):
+        def run(self, feeds):
+            return super().run(None, feeds)
+
+    (path := tmp_path / "модель.onnx").write_bytes(MODEL)
+    for source, kept in [(path, str(path)), (str(path), str(path)), (MODEL, None)]:
+        session = Subclass(source, ort.SessionOptions(), [(CPU, {})], None)
+        np.testing.assert_equal(session.run(FEEDS), EXPECTED)
+        assert (session._model_path, session._providers) == (kept, [CPU])
+        assert session._provider_options == session.get_provider_options() == {CPU: {}}
+    session.disable_fallback()
+    assert session.end_profiling() == ""
+
+
+def test_what_a_session_says_of_its_model(ort):
+    session, free = ort.InferenceSession(MODEL), ["batch size", None, 3]
+    assert described(session.get_inputs()) == [
+        ("x", "tensor(float)", free),
+        ("i", "tensor(int64)", []),
+    ]
+    assert described(session.get_outputs()) == [
+        ("y", "tensor(float)", free),
+        ("picked", "tensor(float)", []),
+    ]
+    assert described(session.get_overridable_initializers()) == [("w", "tensor(float)", [3])]
+    meta = session.get_modelmeta()
+    assert (meta.producer_name, meta.graph_name, meta.description) == ("maker", "test", "words")
+    assert (meta.version, meta.custom_metadata_map) == (3, {"character": "a\nб"})
+
+
+def test_sequences_maps_and_text(ort):
+    net = Net()
+    net.ml_ZipMap(net.input("x", ["n", 2]), classlabels_strings=["a", "b"], out="scores")
+    net.Identity(net.input("words", ["n"], object), out="same")
+    model, scores = (
+        net.model("scores", "same"),
+        helper.make_tensor_type_proto(TensorProto.FLOAT, []),
+    )
+    maps = helper.make_map_type_proto(TensorProto.STRING, scores)
+    model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(maps))
+    session = ort.InferenceSession(model.SerializeToString())
+    assert described(session.get_outputs()) == [
+        ("scores", "seq(map(string,tensor(float)))", []),
+        ("same", "tensor(string)", ["n"]),
+    ]
+    rows, words = session.run(None, {"x": [[1, 2]], "words": np.array(["ü"])})
+    assert (rows, words.dtype, words.tolist()) == ([{"a": 1, "b": 2}], object, ["ü"])
+
+
+def test_feeds_and_choices_of_outputs(ort):
+    session = ort.InferenceSession(MODEL)
+    for names in (None, [], ["y", "picked"]):
+        np.testing.assert_equal(session.run(names, FEEDS | {"x": X.tolist()}), EXPECTED)
+    assert (
+        session.run(output_names=["picked"] * 2, input_feed=FEEDS | {"w": X[0, 0]})
+        == [X[0, 0, 1]] * 2
+    )
+    assert session.run(["picked"], FEEDS | {"i": np.array([2, 0])})[0].tolist() == [3, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "changes"),
+    [
+        (None, {"z": X}),
+        (None, {"x": X[0]}),
+        (None, {"x": X[..., :2]}),
+        (None, {"x": X.astype(float)}),
+        (None, {"i": np.array(7)}),
+        (["x"], {}),
+    ],
+)
+def test_bad_calls(ort, names, changes):
+    session = ort.InferenceSession(MODEL)
+    errors = ort.capi.onnxruntime_pybind11_state
+    with pytest.raises(errors.InvalidArgument, match=r"^\[ONNXRuntimeError\] : 2 : INVALID_ARG"):
+        session.run(names, FEEDS | changes)
+    with pytest.raises(ValueError, match=r"Required inputs .*'i'"):
+        session.run(names, {"x": X})
+
+
+def test_bad_models(ort, tmp_path):
+    errors, net = ort.capi._pybind_state, Net()
+    unknown = net.model(net.Unknown(net.input("x", [1]))).SerializeToString()
+    for source, error in [
+        (tmp_path / "absent.onnx", errors.NoSuchFile),
+        (b"junk", errors.InvalidProtobuf),
+        (unknown, errors.InvalidGraph),
+        (3, TypeError),
+    ]:
+        with pytest.raises(error):
+            ort.InferenceSession(source)
+
+
+def test_a_gpu_provider_warns_and_runs_on_the_cpu(ort):
+    with pytest.warns(UserWarning, match="'CUDAExecutionProvider' is not in available"):
+        session = ort.InferenceSession(MODEL, providers=["CUDAExecutionProvider", CPU])
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        session.set_providers([("CUDAExecutionProvider", {"device_id": 0})])
+    assert session.get_providers() == [CPU]
+    np.testing.assert_equal(session.run(None, FEEDS), EXPECTED)
+    assert (ort.get_device(), ort.get_available_providers()[-1]) == ("CPU", CPU)
+
+
+@pytest.mark.parametrize("kind", ["SessionOptions", "RunOptions"])
+def test_options_have_the_real_fields_and_defaults(kind):
+    real, own = getattr(onnxruntime, kind)(), getattr(emery.compat.onnxruntime, kind)()
+    for name in (name for name in dir(real) if name[0] != "_"):
+        if members := getattr(value := getattr(real, name), "__members__", None):
+            numbers = {key: int(member) for key, member in members.items()}
+            assert (getattr(own, name), getattr(own, name).__class__.__members__) == (
+                int(value),
+                numbers,
+            )
+        elif not callable(value):
+            assert getattr(own, name) == value
+    with pytest.raises(AttributeError):
+        own.misspelt = 1
+
+
+@pytest.mark.parametrize(("way", "key"), [("name", "batch size"), ("denotation", "data_batch")])
+def test_options_that_have_an_effect(ort, way, key):
+    options = ort.SessionOptions()
+    getattr(options, f"add_free_dimension_override_by_{way}")(key, 2)
+    options.add_session_config_entry("session.use_env_allocators", "0")
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(MODEL, options)
+    assert session.get_inputs()[0].shape == session.get_outputs()[0].shape == [2, None, 3]
+    assert session.get_session_options().intra_op_num_threads == 1
+    assert options.get_session_config_entry("session.use_env_allocators") == "0"
+    with pytest.raises(ort.capi._pybind_state.InvalidArgument):
+        session.run(None, FEEDS | {"x": X[:1]})
+    stopped = ort.RunOptions()
+    stopped.terminate = True
+    with pytest.raises(ort.capi._pybind_state.Fail, match="terminate"):
+        session.run(None, FEEDS, stopped)
+
+
+def test_an_initializer_from_the_options_replaces_the_files(ort):
+    net, options = Net(), ort.SessionOptions()
+    model = net.model(net.Add(net.input("x", [3]), net.constant([1.0, 2, 3], "w")))
+    value = ort.OrtValue.ortvalue_from_numpy(X[0, 0])
+    options.add_initializer("w", value)
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    np.testing.assert_equal(session.run(None, {"x": X[1, 0]}), [X.sum((0, 1))])
+
+
+def test_profiling(ort, tmp_path):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = ort.InferenceSession(MODEL, options)
+    for _ in range(2):
+        np.testing.assert_equal(session.run(None, FEEDS), EXPECTED)
+    events = json.loads(Path(session.end_profiling()).read_text())
+    assert [event["name"] for event in events].count("model_run") == 2
+    assert {e["args"]["op_name"] for e in events if e["cat"] == "Node"} == {"Add", "Gather"}
+    assert session.end_profiling() == ""
+
+
+def test_values_and_bindings(ort):
+    session, x, y = ort.InferenceSession(MODEL), X.copy(), np.zeros_like(X)
+    value = ort.OrtValue.ortvalue_from_numpy(x)
+    assert (value.shape(), value.data_type(), value.element_type()) == (
+        [2, 1, 3],
+        "tensor(float)",
+        1,
+    )
+    assert (value.data_ptr(), value.device_name(), value.is_tensor()) == (
+        x.ctypes.data,
+        "cpu",
+        True,
+    )
+    values = {"x": value, "i": ort.OrtValue.ortvalue_from_numpy(FEEDS["i"])}
+    np.testing.assert_equal(
+        [v.numpy() for v in session.run_with_ort_values(None, values)], EXPECTED
+    )
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_cpu_input("i", FEEDS["i"])
+    with pytest.raises(RuntimeError):
+        session.run_with_iobinding(binding)
+    binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+    binding.bind_output("picked")
+    session.run_with_iobinding(binding)
+    np.testing.assert_equal([y, binding.get_outputs()[1].numpy()], EXPECTED)
+    value.update_inplace(np.zeros_like(X))
+    session.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu()[0].tolist() == [[[1, 2, 3]]] * 2
+    binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_shape_and_type([6], np.float32))
+    with pytest.raises(RuntimeError):
+        session.run_with_iobinding(binding)
+    with pytest.raises(RuntimeError):
+        ort.OrtValue.ortvalue_from_numpy(x, "cuda")
+
+
+def test_running_asynchronously(ort):
+    options, answers = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(MODEL, options)
+    session.run_async(None, FEEDS, lambda *given: answers.put(given), "mine")
+    np.testing.assert_equal(answers.get(timeout=60), (EXPECTED, "mine", ""))
+
+
+PROGRAM = """
+import importlib.metadata, importlib.util, multiprocessing, subprocess, sys
+
+def engine():
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+    import onnxruntime.capi._pybind_state as state
+    assert state.InvalidArgument is InvalidArgument and importlib.util.find_spec("onnxruntime")
+    assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
+    assert "site-packages/onnxruntime/capi" not in open("/proc/self/maps").read()
+    return onnxruntime.__name__
+
+if __name__ == "__main__":
+    if sys.argv[1] == "install":
+        import emery.compat.onnxruntime
+        emery.compat.onnxruntime.install()
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(engine(), pool.apply(engine), *sys.argv[2:])
+    sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "program.py install --flag",
+        "-m emery.compat.onnxruntime program.py as-it-is --flag",
+        "-m emery.compat.onnxruntime -m program as-it-is --flag",
+    ],
+)
+def test_a_program_and_its_children_get_emery(tmp_path, line):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, *line.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["emery.compat.onnxruntime"] * 2 + ["--flag"], done.stderr
+    assert done.returncode == 7
+
+
+def test_installing_needs_no_onnxruntime_and_warns_if_it_comes_late():
+    source = """
+        import warnings
+        from emery.compat.onnxruntime import install
+        if sys.argv[1] == "absent":
+            sys.modules["onnxruntime"] = None
+        else:
+            import onnxruntime
+        with warnings.catch_warnings(record=True) as seen:
+            install()
+            install()
+        from onnxruntime import InferenceSession
+        print(len(seen), InferenceSession.__module__.split(".")[0])
+    """
+    assert [run_python(source, case) for case in ("absent", "late")] == ["0 emery", "1 emery"]
