@@ -34,8 +34,9 @@ def test_python_examples(page):
     exec("\n".join(blocks(page, "python")), {})
 
 
-def test_command_line_examples():
-    for line in "".join(blocks(ROOT / "docs/cli.md", "sh")).splitlines():
+@pytest.mark.parametrize("page", ["cli.md", "tools.md"])
+def test_command_line_examples(page):
+    for line in "".join(blocks(ROOT / "docs" / page, "sh")).splitlines():
         command = [sys.executable, "-m", *line.partition("#")[0].split()]
         assert subprocess.check_output(command)
 
