@@ -20,7 +20,7 @@ FAMILIES = {
     *("elementwise", "gather", "reduce_rows", "reduce_columns", "softmax", "standardise"),
     *("channelwise", "product", "tile", "winograd_input", "winograd_output"),
     *("sliding", "dots", "strips", "recurrence", "running", "scatter", "iterate", "row"),
-    *("crosswise", "packing", "scores", "weighted_values", "execute", "drain", "worker"),
+    *("crosswise", "packing", "scores", "weighted_values", "execute", "drain", "worker", "start"),
 }
 
 

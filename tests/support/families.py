@@ -1,8 +1,12 @@
-"""One model that uses every family of kernel."""
+"""Models that use every family of kernel, and the demo network."""
 
 import numpy as np
 
 from tests.support.net import Net, floats
+from tests.support.process import ROOT
+from tests.support.trees import random_trees
+
+DIGITS = ROOT / "src/emery/cli/demo_data/digits.onnx"
 
 
 def every_family():
@@ -49,3 +53,40 @@ def low_precision():
         how = {"K": 256, "N": 24, "block_size": 32, "bits": bits, "accuracy_level": level}
         results.append(net.ms_MatMulNBits(x, *weights, **how))
     return net.model(*results)
+
+
+def digits(count):
+    with np.load(DIGITS.with_name("held_out.npz")) as held_out:
+        return {"pixels": held_out["pixels"][:count].astype(np.float32)}
+
+
+def other_families():
+    """Forests, branches and files in low precision, on data that rounds alike everywhere."""
+    net, random = Net(), np.random.default_rng(0)
+    x, image = net.input("x", ["n", 64]), net.input("image", ["n", 8, 9, 9], np.uint8)
+    levels, _, zero = net.DynamicQuantizeLinear(x, outputs=3)
+    results = [net.MatMulInteger(levels, random.integers(-128, 128, (64, 70), np.int8), zero)]
+    for shape, group in [((20, 8, 3, 3), 1), ((8, 1, 3, 3), 8)]:
+        filters = random.integers(-128, 128, shape, np.int8)
+        results.append(net.ConvInteger(image, filters, np.uint8(3), group=group, pads=[1] * 4))
+    results.append(net.MatMul(x, net.Cast(floats(64, 256).astype(np.float16), to=1)))
+    for bits, level in [(4, 1), (4, 4), (8, 4)]:
+        weights = random.integers(0, 256, (24, 2, 4 * bits), np.uint8), floats(24 * 2)
+        how = {"K": 64, "N": 24, "block_size": 32, "bits": bits, "accuracy_level": level}
+        results.append(net.ms_MatMulNBits(x, *weights, **how))
+    results.append(net.ml_TreeEnsembleRegressor(x, **random_trees(9)))
+    then, otherwise = Net(label="then"), Net(label="else")
+    branches = (
+        then.graph(then.ReduceSum(then.MatMul(floats(2, 7), x), [0])),
+        otherwise.graph(otherwise.ReduceMax(x, [0])),
+    )
+    results.append(
+        net.If(net.input("flag", [], bool), then_branch=branches[0], else_branch=branches[1])
+    )
+    values = random.integers(-127, 128, (7, 64)).astype(np.float32)
+    values[:, ::32] = 127
+    return net.model(*results), {
+        "x": values,
+        "flag": np.array(True),
+        "image": random.integers(0, 256, (7, 8, 9, 9), np.uint8),
+    }

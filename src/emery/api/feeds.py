@@ -17,7 +17,7 @@ from emery.ir.types import Boxed, MapOf, OptionalOf, Outline, SequenceOf, Type
 
 Shapes = tuple[tuple[int, ...], ...]
 
-_LARGEST_SYMBOL = 2**48
+LARGEST_SYMBOL = 2**48
 
 
 def plain_feed(name: str, feed: Any, type_: Type) -> Any:
@@ -76,10 +76,13 @@ def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
 
 
 class SymbolBinder:
-    """From the shapes of the feeds, in the order of `types`, to the symbols' values."""
+    """From the shapes of the feeds, in the order of `types`, to the symbols' values.
+
+    `definitions` has, for each symbol, the size that tells it and the input and axis of that size.
+    """
 
     def __init__(self, types: Mapping[str, Type], requirements: Iterable[Requirement]) -> None:
-        self._types = types
+        self.types = types
         axes = [
             (size, number, axis)
             for number, type_ in enumerate(types.values())
@@ -88,28 +91,28 @@ class SymbolBinder:
         ]
         # Bare symbols come first, so that expressions are solved only when nothing else tells.
         axes.sort(key=lambda item: (not dim.symbol_name(item[0]), len(item[0].symbols)))
-        self._definitions: dict[str, tuple[Symbolic, int, int]] = {}
+        self.definitions: dict[str, tuple[Symbolic, int, int]] = {}
         for size, number, axis in axes:
-            match sorted(size.symbols - self._definitions.keys()):
+            match sorted(size.symbols - self.definitions.keys()):
                 case [name]:
-                    self._definitions[name] = size, number, axis
-        if loose := dim.symbols_of(size for size, _, _ in axes) - self._definitions.keys():
+                    self.definitions[name] = size, number, axis
+        if loose := dim.symbols_of(size for size, _, _ in axes) - self.definitions.keys():
             raise ModelError(f"the inputs' sizes cannot tell {', '.join(sorted(loose))} apart")
         names = list(types)
-        self._sources = {
+        self.sources = {
             name: f"from axis {axis} of input {names[number]!r}"
-            for name, (_, number, axis) in self._definitions.items()
+            for name, (_, number, axis) in self.definitions.items()
         }
-        decided = (item for item in requirements if item.symbols <= self._sources.keys())
-        self.check = RequirementCheck(decided, self._sources)
+        decided = (item for item in requirements if item.symbols <= self.sources.keys())
+        self.check = RequirementCheck(decided, self.sources)
         self._all_sizes = compile_sizes(size for type_ in types.values() for size in type_.shape)
 
     def bind(self, shapes: Shapes) -> dict[str, int]:
-        for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
+        for (name, type_), shape in zip(self.types.items(), shapes, strict=True):
             if len(shape) != len(type_.shape):
                 raise self._mismatch(name, shape, f"it has {len(shape)} axes")
         sizes: dict[str, int] = {}
-        for name, (size, number, axis) in self._definitions.items():
+        for name, (size, number, axis) in self.definitions.items():
             actual = shapes[number][axis]
             sizes[name] = actual if dim.symbol_name(size) else _solve(size, name, actual, sizes)
         if self._all_sizes(sizes) != [*itertools.chain.from_iterable(shapes)]:
@@ -117,19 +120,19 @@ class SymbolBinder:
         return sizes
 
     def _mismatches(self, shapes: Shapes, sizes: Mapping[str, int]) -> Iterator[Exception]:
-        for (name, type_), shape in zip(self._types.items(), shapes, strict=True):
+        for (name, type_), shape in zip(self.types.items(), shapes, strict=True):
             for axis, wanted in enumerate(type_.shape):
                 if dim.evaluate(wanted, sizes) != shape[axis]:
                     yield self._mismatch(name, shape, self._reason(axis, wanted, sizes))
 
     def _reason(self, axis: int, size: dim.Size, sizes: Mapping[str, int]) -> str:
         names = sorted(dim.symbols_of([size]))
-        known = "".join(f"; {name} = {sizes[name]} {self._sources[name]}" for name in names)
+        known = "".join(f"; {name} = {sizes[name]} {self.sources[name]}" for name in names)
         return f"axis {axis} must be {size}{known}"
 
     def _mismatch(self, name: str, shape: tuple[int, ...], reason: str) -> DimensionMismatchError:
         return DimensionMismatchError(
-            f"input {name!r} must have shape {dim.shape_text(self._types[name].shape)}, "
+            f"input {name!r} must have shape {dim.shape_text(self.types[name].shape)}, "
             f"but has {dim.shape_text(shape)}: {reason}"
         )
 
@@ -140,5 +143,5 @@ def _solve(size: Symbolic, name: str, actual: int, sizes: Mapping[str, int]) -> 
     def at(value: int) -> int:
         return size.evaluate({**sizes, name: value})
 
-    sign = 1 if at(_LARGEST_SYMBOL) >= at(0) else -1
-    return bisect.bisect_left(range(_LARGEST_SYMBOL), sign * actual, key=lambda v: sign * at(v))
+    sign = 1 if at(LARGEST_SYMBOL) >= at(0) else -1
+    return bisect.bisect_left(range(LARGEST_SYMBOL), sign * actual, key=lambda v: sign * at(v))

@@ -14,6 +14,7 @@ from emery.api.model_data import ModelData
 from emery.api.settings import available_precision, choose_settings
 from emery.api.sources import ModelSource, lasting, open_source
 from emery.base.errors import BackendError, ModelError, unknown_name
+from emery.jit.target import Target
 
 
 def load(
@@ -58,13 +59,15 @@ def open_model(
     assume: str | Iterable[str] = (),
     seed: int | None = None,
     signature: str | None = None,
+    target: Target | None = None,
 ) -> Model:
-    """As `load`, but nothing is compiled until it is needed."""
+    """As `load`, but nothing is compiled until it is needed. A `target` is for export."""
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ModelError(f"inputs must map names to facts, but came as {type(inputs).__name__}")
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise BackendError(f"seed must be a whole number from 0 up, not {seed!r}")
     settings = choose_settings(backend, {"threads": threads})
+    settings = replace(settings, target=target or settings.target)
     settings = replace(settings, seed=seed, precision=available_precision(precision, settings))
     assume, outputs = _kept(assume), _kept(outputs)
     again: Callable[[], object]

@@ -20,6 +20,7 @@ from emery.base.errors import VariableNotFoundError, list_names, unknown_name
 from emery.formats.source import Source
 from emery.ir.types import Boxed, Outline, TensorType, Type
 from emery.reports.profile import Profile
+from emery.runtime.program import Program
 
 
 class Model:
@@ -43,7 +44,7 @@ class Model:
         self._outputs = _names(source.outputs if outputs is None else outputs)
         self._variants = Variants(source, types, self._outputs, settings)
         self._main = self._variants.main
-        self._stream_plans: dict[str, StreamPlan] = {}
+        self._stream_plans: dict[str, StreamPlan[Program]] = {}
         declared = types.shared | self._main.stated_inputs
         listed = types.required if outputs is None else self._main.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
@@ -119,7 +120,9 @@ class Model:
         """Run on a signal that arrives in chunks, along the inputs' axes of the size `symbol`."""
         name = str(symbol)
         if name not in self._stream_plans:
-            self._stream_plans[name] = StreamPlan(self._variants, name)
+            self._stream_plans[name] = StreamPlan(
+                self._variants, name, self._variants.compiler().compile
+            )
         return Stream(self._stream_plans[name])
 
     def profile(self, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:

@@ -11,7 +11,7 @@ import numpy as np
 from emery.api.variant import Carrying, Variant
 from emery.api.variants import Request, Variants
 from emery.base import dim
-from emery.base.dim import Size
+from emery.base.dim import Shape, Size
 from emery.base.errors import (
     DimensionMismatchError,
     DtypeMismatchError,
@@ -54,6 +54,17 @@ def carried_pairs(
     return tuple(pairs.items())
 
 
+def carrying_request(variants: Variants, carrying: Carrying) -> Request:
+    """For the calls in which every carried input is fed. Pairs that do not match are refused."""
+    fed_by = {name: output for output, name in carrying.pairs}
+    outputs = tuple(dict.fromkeys([*variants.usual.outputs, *fed_by.values()]))
+    request = Request(outputs, variants.optional.intersection(fed_by), carrying)
+    results = variants.get(request).output_types
+    for name, output in fed_by.items():
+        _check_pair(output, results[output], name, variants.types.shared[name])
+    return request
+
+
 class State:
     """A model with some of its outputs fed back to it. `Model.state` makes one.
 
@@ -63,11 +74,8 @@ class State:
     def __init__(self, variants: Variants, carrying: Carrying) -> None:
         self._variants, self._carrying = variants, carrying
         self._fed_by = {name: output for output, name in carrying.pairs}
-        self._outputs = tuple(dict.fromkeys([*variants.usual.outputs, *self._fed_by.values()]))
-        overridden = variants.optional.intersection(self._fed_by)
-        self._usual = variants.get(Request(self._outputs, overridden, carrying))
-        for name, output in self._fed_by.items():
-            _check_pair(output, self._usual.output_types[output], name, variants.types.shared[name])
+        request = carrying_request(variants, carrying)
+        self._outputs, self._usual = request.outputs, variants.get(request)
         _ = self._usual.program  # So that the first call is as quick as the others.
         self._turns = threading.Lock()
         # One assignment changes both, so an interrupt cannot part them.
@@ -126,7 +134,12 @@ class State:
             if isinstance(type_, SequenceOf):
                 started[name] = []
             elif type_ is not None:
-                started[name] = zeros(_first_shape(name, type_, result, sizes), type_.dtype)
+                if (shape := first_shape(type_, result, set(sizes))) is None:
+                    raise DimensionMismatchError(
+                        f"the feeds do not tell the shape of {name!r}, which is {type_}; "
+                        "give its first value to `reset`"
+                    )
+                started[name] = zeros(tuple(dim.evaluate(n, sizes) for n in shape), type_.dtype)
         return started
 
 
@@ -160,21 +173,18 @@ def _bare_symbols(
     }
 
 
-def _first_shape(name: str, type_: Type, result: Type, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    def first(size: Size, following: Size | None) -> int | None:
+def first_shape(type_: Type, result: Type, told: set[str]) -> Shape | None:
+    """That of a carried input before any call, if the symbols `told` by the feeds give it."""
+
+    def first(size: Size, following: Size | None) -> Size | None:
         grows = following is not None and following != size and dim.always_at_most(size, following)
         if grows and not isinstance(size, int):
             return 0
         for candidate in (size, following):
-            if candidate is not None and dim.symbols_of([candidate]) <= sizes.keys():
-                return dim.evaluate(candidate, sizes)
+            if candidate is not None and dim.symbols_of([candidate]) <= told:
+                return candidate
         return None if following == size else 0
 
     following = [None] * len(type_.shape) if isinstance(result, Boxed) else result.shape
     shape = list(map(first, type_.shape, following))
-    if isinstance(type_, Boxed) or None in shape:
-        raise DimensionMismatchError(
-            f"the feeds do not tell the shape of {name!r}, which is {type_}; "
-            "give its first value to `reset`"
-        )
-    return tuple(size or 0 for size in shape)
+    return None if isinstance(type_, Boxed) or None in shape else tuple(n or 0 for n in shape)

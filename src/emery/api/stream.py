@@ -18,6 +18,7 @@ from emery.base.errors import (
 )
 from emery.runtime.history import Place, blank_places, feed_tapes
 from emery.runtime.memory import zeros
+from emery.runtime.program import Program
 
 
 class _Progress(NamedTuple):
@@ -33,7 +34,7 @@ class _Progress(NamedTuple):
 class Stream:
     """One signal on its way through a model. `Model.stream` makes one. Calls take turns."""
 
-    def __init__(self, plan: StreamPlan) -> None:
+    def __init__(self, plan: StreamPlan[Program]) -> None:
         self._plan, self._turns = plan, threading.Lock()
         self._progress: _Progress | None = None
         self._has_ended = False
@@ -128,7 +129,7 @@ def _zeros(type_: Any, sizes: Mapping[str, int]) -> np.ndarray:
     return zeros(tuple(dim.evaluate(size, sizes) for size in type_.shape), type_.dtype)
 
 
-def _no_frames(plan: StreamPlan, name: str) -> np.ndarray:
+def _no_frames(plan: StreamPlan[Program], name: str) -> np.ndarray:
     """With nothing pushed, no size that is symbolic is known."""
     type_ = plan.output_types[name]
     return zeros(tuple(size if isinstance(size, int) else 0 for size in type_.shape), type_.dtype)

@@ -1,10 +1,10 @@
 """What all the streams of a model along one symbol share: the program, and its arithmetic."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Generic, TypeVar
 
-from emery.api.compiling import Compiler
 from emery.api.feeds import SymbolBinder
 from emery.api.merging import merge_symbols
 from emery.api.variant import inferred_graph
@@ -12,6 +12,7 @@ from emery.api.variants import Variants
 from emery.base import dim
 from emery.base.errors import DimensionMismatchError, ModelError, unknown_name
 from emery.base.size_program import compile_sizes
+from emery.ir.graph import Graph
 from emery.streaming import for_chunks
 from emery.streaming.clock import AFTER, BEFORE, FINAL, STARTED
 
@@ -19,10 +20,16 @@ _LONGEST_DELAY = 2**40
 _HOPED = "two sizes that the stream's plan relies on"
 
 
-class StreamPlan:
-    """`signals` are the inputs that have an axis of time, and `flowing` are such outputs."""
+Made = TypeVar("Made")
 
-    def __init__(self, variants: Variants, symbol: str) -> None:
+
+class StreamPlan(Generic[Made]):
+    """`signals` are the inputs that have an axis of time, and `flowing` are such outputs.
+
+    Its `program` is what `make` gives for the graph of one call, whose symbols are the `counts`.
+    """
+
+    def __init__(self, variants: Variants, symbol: str, make: Callable[[Graph], Made]) -> None:
         self.variants, self.symbol = variants, symbol
         source, outputs, fed = variants.source, variants.usual.outputs, variants.main.input_types
         types = {name: type_ for name, type_ in variants.types.shared.items() if name in fed}
@@ -46,6 +53,7 @@ class StreamPlan:
         self.binder = SymbolBinder(self.input_types, untimed)
         self.check_whole = SymbolBinder(self.input_types, required).check
         self.tapes, self.carried, self.flowing = chunked.tapes, chunked.carried, chunked.flowing
+        self.counts = chunked.sizes
         if (
             unbound := dim.symbols_of(chunked.sizes.values())
             - symbols
@@ -55,9 +63,7 @@ class StreamPlan:
                 f"a stream's lengths may not depend on the data, as {min(unbound)} does"
             )
         self._names, self._evaluate = list(chunked.sizes), compile_sizes(chunked.sizes.values())
-        self.program = Compiler(source.files, variants.settings, variants.pool).compile(
-            chunked.graph
-        )
+        self.program = make(chunked.graph)
 
     def sizes(
         self, others: Mapping[str, int], before: int | None, after: int, is_final: bool

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from emery.api.compiling import Compiler
 from emery.api.facts import InputTypes, by_own_names
 from emery.api.feeds import Shapes, SymbolBinder, plain_feed
 from emery.api.settings import Settings
@@ -36,6 +37,10 @@ class Variants:
         self.main = self.get(self.usual)
         self.boxed = {name for name, type_ in types.shared.items() if isinstance(type_, Boxed)}
         self.absent = {n: None for n in self.boxed if isinstance(types.shared[n], OptionalOf)}
+
+    def compiler(self) -> Compiler:
+        """For a graph that is no variant's."""
+        return Compiler(self.source.files, self.settings, self.pool)
 
     def plain_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """By the inputs' own names, and in the form that programs take."""

@@ -1,8 +1,9 @@
 """Write a file or a folder so that it appears whole, or not at all."""
 
+import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from emery.base.errors import Error
@@ -17,3 +18,27 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(path)
     except OSError as error:
         raise Error(f"cannot write {str(path)!r}: {error.strerror}") from None
+
+
+@contextmanager
+def replacing_files(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
+    """Gives paths to write, which then take the places of `names` in `folder`: all, or none.
+
+    An older file is removed even if nothing is written in its place. Other files are left alone.
+    """
+    if blocked := [name for name in names if (folder / name).is_dir()]:
+        raise Error(f"cannot write {str(folder / blocked[0])!r}: it is a folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".emery-", dir=folder) as scratch:
+            yield [Path(scratch, name) for name in names]
+            moves = [(folder / name, Path(scratch, f"{name}.old")) for name in names]
+            moves += [(Path(scratch, name), folder / name) for name in names]
+            with ExitStack() as undo:
+                for source, destination in moves:
+                    if os.path.lexists(source):
+                        source.replace(destination)
+                        undo.callback(destination.replace, source)
+                undo.pop_all()
+    except OSError as error:
+        raise Error(f"cannot write to {str(folder)!r}: {error.strerror}") from None

@@ -12,6 +12,7 @@ from emery.cli.bench import bench
 from emery.cli.compare import compare
 from emery.cli.convert import convert
 from emery.cli.demo import demo
+from emery.cli.export import export
 from emery.cli.generate import generate
 from emery.cli.groups import with_groups
 from emery.cli.inspect import inspect
@@ -20,7 +21,10 @@ from emery.cli.quantize import quantize
 from emery.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, run, inspect, bench, profile, compare, batch, convert, quantize, generate):
+for command in (
+    *(demo, run, inspect, bench, profile, compare),
+    *(batch, convert, quantize, generate, export),
+):
     app.command()(with_groups(command))
 
 

@@ -86,18 +86,18 @@ class RequirementCheck:
     """Checks a list of requirements against the symbols' values."""
 
     def __init__(self, requirements: Iterable[Requirement], sources: Mapping[str, str]) -> None:
-        self._requirements = list(requirements)
+        self.requirements = list(requirements)
         self._sources = sources
-        self._tests = [_TESTS[item.relation] for item in self._requirements]
+        self._tests = [_TESTS[item.relation] for item in self.requirements]
         self._sides = compile_sizes(
-            side for item in self._requirements for side in (item.left, item.right)
+            side for item in self.requirements for side in (item.left, item.right)
         )
 
     def __call__(self, sizes: Mapping[str, int]) -> None:
         sides = self._sides(sizes)
         for index, test in enumerate(self._tests):
             if not test(sides[2 * index], sides[2 * index + 1]):
-                raise self._requirements[index].violation(sizes, self._sources)
+                raise self.requirements[index].violation(sizes, self._sources)
 
 
 class Constraints:

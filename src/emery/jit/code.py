@@ -24,11 +24,28 @@ _ARGUMENT_TYPE = re.compile(r"<[^>]*>|\S+")
 
 @dataclass(frozen=True)
 class Routine:
-    """A function to compile. Its symbol ends in a digest of its text, so equal code is shared."""
+    """A function, or constant data. Its symbol ends in a digest of its text, so equals are shared.
+
+    `calls` are all the others that it refers to.
+    """
 
     symbol: str
     text: str = field(compare=False, repr=False)
     calls: tuple[Routine, ...] = field(compare=False, repr=False)
+
+    @property
+    def is_function(self) -> bool:
+        return self.text.startswith("define")
+
+    @property
+    def declaration(self) -> str:
+        """Enough to take its address."""
+        name = f"@{self.symbol}"
+        return f"declare void {name}()" if self.is_function else f"{name} = external constant i8"
+
+
+def symbol_for(name: str, text: str) -> str:
+    return f"emery_{name}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
 Argument = Expr | Pointer | int | str
@@ -53,7 +70,7 @@ class Code:
         attributes = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         lines = ["{", *self._entry, *self._body, "unreachable", "}", *self._declarations.values()]
         text = "\n".join([f"{signature} {attributes}", *lines])
-        symbol = f"emery_{name}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        symbol = symbol_for(name, text)
         return Routine(symbol, f"define {self._returns} @{symbol}{text}", tuple(self._calls))
 
     # Values
@@ -86,6 +103,11 @@ class Code:
 
     def pointer(self, address: Index, dtype: np.dtype) -> Pointer:
         return Pointer(self, dtype, self.assign(f"inttoptr {self.index(address)} to ptr"))
+
+    def refer(self, routine: Routine, dtype: np.dtype = I64) -> Pointer:
+        self._calls[routine] = None
+        self._declarations.setdefault(routine.symbol, routine.declaration)
+        return Pointer(self, dtype, f"@{routine.symbol}")
 
     def stack_array(self, dtype: np.dtype, count: int) -> Pointer:
         instruction = f"alloca [{count} x {type_text(dtype)}], align 64"
@@ -137,7 +159,7 @@ class Code:
         self.statement(f"{self._label()}:")
 
     def leave(self, result: Index | None = None) -> None:
-        self._returns = "void" if result is None else "i64"
+        self._returns = "void" if result is None else self.index(result).type
         self.statement("ret void" if result is None else f"ret {self.index(result)}")
         self.statement(f"{self._label()}:")
 
@@ -155,6 +177,12 @@ class Code:
 
     def call_void(self, callee: str | Routine | Pointer, *arguments: Argument) -> None:
         self.statement(self._call_text("void", callee, arguments))
+
+    def call_variadic(self, callee: str, fixed: Sequence[Argument], *rest: Argument) -> None:
+        """For a function of C that returns an int, which is dropped."""
+        types = ", ".join([*map(_type_of, map(_argument_text, fixed)), "..."])
+        self._declarations[callee] = f"declare i32 @{callee}({types})"
+        self.assign(self._call_text(f"i32 ({types})", callee, (*fixed, *rest)))
 
     # Raw text
 
@@ -191,16 +219,24 @@ class Code:
     def _call_text(
         self, returns: str, callee: str | Routine | Pointer, arguments: tuple[Argument, ...]
     ) -> str:
-        texts = [f"i64 {int(item)}" if isinstance(item, int) else str(item) for item in arguments]
+        texts = list(map(_argument_text, arguments))
         if isinstance(callee, Pointer):
             return f"call {returns} {callee.name}({', '.join(texts)})"
         if isinstance(callee, Routine):
             self._calls[callee] = None
             callee = callee.symbol
         if callee not in self._declarations:
-            types = ", ".join(_ARGUMENT_TYPE.findall(text)[0] for text in texts)
+            types = ", ".join(map(_type_of, texts))
             self._declarations[callee] = f"declare {returns} @{callee}({types})"
         return f"call {returns} @{callee}({', '.join(texts)})"
+
+
+def _argument_text(argument: Argument) -> str:
+    return f"i64 {int(argument)}" if isinstance(argument, int) else str(argument)
+
+
+def _type_of(argument: str) -> str:
+    return _ARGUMENT_TYPE.findall(argument)[0]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""Compile routines with LLVM, and link them into this process."""
+"""Compile routines with LLVM, and link them into this process or into one object file."""
 
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,11 +32,12 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Target, is_relocatable: bool = False) -> Any:
     _initialise()
     # MCJIT may put code and constants any distance apart, which only the large model allows.
+    reloc, model = ("pic", "small") if is_relocatable else ("static", "large")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="static", codemodel="large"
+        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
     )
 
 
@@ -51,20 +52,48 @@ def assembly_of(routine: Routine, target: Target) -> str:
         return machine.emit_assembly(module)
 
 
+def standalone_object(
+    public: Mapping[str, Routine], kernels: Iterable[Routine], target: Target
+) -> bytes:
+    """One object file for a linker, which shows only the names in `public`.
+
+    The kernels alone use the features of `target`, so the rest can run to see if the CPU has them.
+    """
+    base, specialised = target.baseline, set(with_callees(kernels))
+    features = ",".join(f"+{feature}" for feature in target.relied_on)
+    attributes = f' "tune-cpu"="{target.cpu or base.cpu}" "target-features"="{features}"\n{{'
+    names = {routine.symbol: name for name, routine in public.items()}
+    with _llvm_lock, _machine(base, True) as machine, llvm.parse_assembly("") as module:
+        for routine in with_callees(public.values()):
+            text = routine.text.replace("\n{", attributes, routine in specialised)
+            module.link_in(llvm.parse_assembly(text))
+        for item in (*module.functions, *module.global_variables):
+            if item.name in names:
+                item.name = names[item.name]
+            elif not item.is_declaration:
+                item.linkage = "internal"
+        _optimise(module, machine, base)
+        return machine.emit_object(module)
+
+
 @contextmanager
 def _optimised(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
     with _llvm_lock, _machine(target) as machine, llvm.parse_assembly(routine.text) as module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        # Generators write the loops they want, so this only turns variables into registers.
-        options = llvm.create_pipeline_tuning_options()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_aggressive_dce_pass()
-        with options, llvm.create_pass_builder(machine, options) as builder, passes:
-            passes.run(module, builder)
+        _optimise(module, machine, target)
         yield machine, module
+
+
+def _optimise(module: Any, machine: Any, target: Target) -> None:
+    """Generators write the loops they want, so this only turns variables into registers."""
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_aggressive_dce_pass()
+    with options, llvm.create_pass_builder(machine, options) as builder, passes:
+        passes.run(module, builder)
 
 
 class Library:

@@ -29,6 +29,18 @@ class Target:
         return f"+{feature}," in f"{self.features},"
 
     @property
+    def baseline(self) -> "Target":
+        """What every CPU of this architecture runs."""
+        cpu = "x86-64" if self.architecture == "x86_64" else "generic"
+        return replace(PORTABLE, triple=self.triple, cpu=cpu)
+
+    @property
+    def relied_on(self) -> list[str]:
+        """The features that generators use. A host has many more, which change no result."""
+        needed = next((n for t, n in _NEEDED_FEATURES.items() if t.name == self.name), ())
+        return [*needed, *filter(self.has, _DOT_PRODUCT_FEATURES)]
+
+    @property
     def multiplies_by_lane(self) -> bool:
         """Whether one lane of a register can multiply a vector with no broadcast first."""
         return self.architecture == "aarch64"
@@ -51,6 +63,7 @@ _NEEDED_FEATURES = {
     AVX2: _X86_V3,
     NEON: (),
 }
+_DOT_PRODUCT_FEATURES = ("avx512vnni", "avx512bf16", "avxvnni", "dotprod", "bf16")
 
 
 @functools.cache

@@ -33,11 +33,13 @@ class Fault(IntEnum):
     UNSUITABLE_SIZES = 4  # The runtime knows which.
     JUMP = 5  # No fault: the value is how many steps the executor skips, or goes back.
 
-    def describe(self, value: int, limit: int) -> str:
+    @property
+    def template(self) -> str:
+        """What went wrong, for a fault in the data."""
         if self is Fault.INDEX_OUT_OF_RANGE:
-            return f"index {value} is outside an axis of size {limit}"
+            return "index {value} is outside an axis of size {limit}"
         if self is Fault.LENGTH:
-            return f"a sequence's length is outside 0 to {limit}: it is {value}"
+            return "a sequence's length is outside 0 to {limit}: it is {value}"
         return "integer division by zero"
 
 

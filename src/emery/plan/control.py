@@ -27,7 +27,11 @@ def is_native(node: Node) -> bool:
     if node.op.name == "Repeat" and (node.operands[0].dtype, node.operands[0].size) != (I64, 1):
         return False
     inner = (node for body in bodies for node in body.nodes)
-    return all(can_inline(node) or lowering_of(node) or is_native(node) for node in inner)
+    return all(map(has_kernel, inner))
+
+
+def has_kernel(node: Node) -> bool:
+    return bool(can_inline(node) or lowering_of(node) or is_native(node))
 
 
 def lower(steps: Steps, node: Node, lower_graph: LowerGraph) -> None:

@@ -16,11 +16,16 @@ from emery.plan.schedule import NativeStep, NumpyStep, Plan, Port, Segment, Stag
 from emery.plan.steps import Steps
 
 
-def plan_native(graph: Graph, target: Target, precision: str = "f32") -> Plan:
-    """Kernels wherever there are any. The graph and its bodies must have been optimised."""
+def plan_native(
+    graph: Graph, target: Target, precision: str = "f32", writes_outputs: bool = False
+) -> Plan:
+    """Kernels wherever there are any. The graph and its bodies must have been optimised.
+
+    If it `writes_outputs`, each has a buffer of its own, even one that repeats an input or weight.
+    """
     steps = Steps(graph, target, precision)
     _lower_graph(steps, graph)
-    return _finish(graph, steps)
+    return _finish(graph, steps, writes_outputs)
 
 
 def plan_reference(graph: Graph) -> Plan:
@@ -70,11 +75,11 @@ def _lower(steps: Steps, group: Group) -> None:
         lowering.lower(steps, group.anchor)
 
 
-def _finish(graph: Graph, steps: Steps) -> Plan:
+def _finish(graph: Graph, steps: Steps, writes_outputs: bool = False) -> Plan:
     outputs: dict[str, Port] = {}
     for name, value in graph.outputs.items():
         steps.begin("Output", [], [value])
-        outputs[name] = steps.port(value)
+        outputs[name] = steps.own_port(value) if writes_outputs else steps.port(value)
     stages: list[Stage] = []
     for _, run in itertools.groupby(steps.steps, type):
         alike = list(run)

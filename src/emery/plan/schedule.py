@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emery.base.dim import Size
+from emery.base.errors import list_names
 from emery.ir.operator import Operator
 from emery.ir.requirements import Requirement
 from emery.kernels.convention import Kernel
@@ -32,6 +33,10 @@ class NativeStep:
     flops: Size = 0
     requirements: Sequence[Requirement] = ()  # The step runs, and fails, only if one is broken.
     executor = "native"
+
+    @property
+    def place(self) -> str:
+        return f"{self.name} at {list_names(self.nodes[::-1])}"
 
     @property
     def buffers(self) -> list[Buffer]:

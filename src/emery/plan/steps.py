@@ -134,7 +134,16 @@ class Steps:
         """`value` as an array of its own shape, for NumPy or the caller."""
         if value.is_constant and value.known is not None and value.array is None:
             return SizeTensor(value.dtype, value.known)
+        return self._whole_buffer(self.view(value))
+
+    def own_port(self, value: Value) -> Port:
+        """As `port`, but a buffer that a kernel writes, and that is no other port."""
         view = self.view(value)
+        if view.buffer.exposed or view.buffer.is_constant:
+            view = self.copied(view)
+        return self._whole_buffer(view)
+
+    def _whole_buffer(self, view: View) -> Buffer:
         buffer = view.buffer
         is_whole = view.is_dense and view.offset == 0
         is_whole &= dim.product(view.shape) == dim.product(buffer.shape)

@@ -10,7 +10,7 @@ from emery.passes.caches import Cache
 from emery.runtime.memory import zeros
 from emery.runtime.program import Program
 
-_LEAST_CAPACITY = 64
+LEAST_CAPACITY = 64
 
 
 class Caches(NamedTuple):
@@ -41,7 +41,7 @@ class Caches(NamedTuple):
         for name, (axis, length, capacity) in caches.items():
             if capacity not in lengths:
                 lengths[capacity] = count = dim.evaluate(length, sizes)
-                sizes[capacity] = max(1 << count.bit_length(), _LEAST_CAPACITY)
+                sizes[capacity] = max(1 << count.bit_length(), LEAST_CAPACITY)
             tape, outer = self.tapes.get(name), (slice(None),) * axis
             if tape is None or tape.shape[axis] != sizes[capacity]:
                 past = arrays[name]

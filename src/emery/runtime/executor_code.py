@@ -6,11 +6,12 @@ takes from the back of the others'. A step ends when its tasks are done, not whe
 arrived, so a worker that the system has put aside costs little.
 """
 
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from emery.base.dtypes import F32, I32, I64
 from emery.jit.code import Code, LoopExit, Routine
@@ -30,6 +31,10 @@ _LEAST_SHARED_CYCLES = 14_000  # Below this, moving the data between distant cor
 _TASKS_PER_THREAD = 24
 _LONGEST_RUN = 50_000_000  # Nanoseconds of a loop.
 _SPINS_BETWEEN_YIELDS = 512
+# After a step, idle workers spin for this long in all before they sleep.
+_SPIN_BUDGET_NANOSECONDS = 3_000_000
+_LONGEST_SPIN_NANOSECONDS = 500_000
+_SIGNAL_SET_WORDS = 16
 # Round to nearest, trap on nothing, and treat denormal numbers as zero.
 _X86_FLOAT_MODE = 0x1F80 | 1 << 15 | 1 << 6
 _ARM_FLOAT_MODE = 1 << 24
@@ -51,13 +56,15 @@ class Word(IntEnum):
     BUSY = 2 * _LINE
     SLEEPERS = 2 * _LINE + 1
     WORKERS_STARTED = 2 * _LINE + 2
+    IS_STOPPED = 2 * _LINE + 3
     MUTEX = 3 * _LINE
     CONDITION = 4 * _LINE
     RUNS = 5 * _LINE  # For each thread: its next task in the low half, and its end in the high.
+    HANDLES = RUNS + 1  # For each worker that could be started.
 
 
-def pool_words(threads: int) -> int:
-    return Word.RUNS + threads * _LINE
+def pool_words(threads: Any) -> Any:
+    return threads * _LINE + Word.RUNS
 
 
 class ExecutorRoutines(NamedTuple):
@@ -66,16 +73,51 @@ class ExecutorRoutines(NamedTuple):
     Otherwise it gives the step that failed or, with no fault recorded, the one to go on from: a
     long loop comes back now and then, so that Python can see to signals.
     With `clock`, it adds there each step's nanoseconds.
-    worker(pool) is the body of a thread, and never returns.
+    start(pool, threads) makes a pool of two threads or more, in zeroed words.
     """
 
     execute: Routine
-    worker: Routine
+    start: Routine
 
 
 def executor_routines(target: Target) -> ExecutorRoutines:
     drain = _drain(target)
-    return ExecutorRoutines(_execute(target, drain), _worker(target, drain))
+    return ExecutorRoutines(_execute(target, drain), _start(target, _worker(target, drain)))
+
+
+def _start(target: Target, worker: Routine) -> Routine:
+    code = Code(target)
+    pool, threads = code.pointer_parameter(I64), code.integer_parameter()
+    pool[Word.THREADS] = threads
+    spin = _SPIN_BUDGET_NANOSECONDS // (threads - 1)
+    pool[Word.SPIN_NANOSECONDS] = at_most(spin, _LONGEST_SPIN_NANOSECONDS)
+    code.call("pthread_mutex_init", pool + Word.MUTEX, 0, returns=I32)
+    code.call("pthread_cond_init", pool + Word.CONDITION, 0, returns=I32)
+    # Workers inherit this mask, which leaves signals to the program's own threads.
+    blocked, usual = (code.stack_array(I64, _SIGNAL_SET_WORDS) for _ in range(2))
+    replace = code.constant(signal.SIG_SETMASK, I32)
+    code.call("sigfillset", blocked, returns=I32)
+    code.call("pthread_sigmask", replace, blocked, usual, returns=I32)
+    for thread in code.loop(threads, 1):
+        handle = pool + (thread * _LINE + Word.HANDLES)
+        failure = code.call("pthread_create", handle, 0, code.refer(worker), pool, returns=I32)
+        with code.when(failure.ne(0)):
+            handle[0] = 0  # The others take its tasks.
+    code.call("pthread_sigmask", replace, usual, blocked, returns=I32)
+    return code.finish("start")
+
+
+def stop_routine(target: Target) -> Routine:
+    """stop(pool) ends the workers of a pool that is idle, and waits for them."""
+    code = Code(target)
+    pool = code.pointer_parameter(I64)
+    (pool + Word.IS_STOPPED).store_release(1)
+    _wake(code, pool)
+    for thread in code.loop(pool[Word.THREADS], 1):
+        handle = pool[thread * _LINE + Word.HANDLES]
+        with code.when(handle.ne(0)):
+            code.call("pthread_join", handle, 0, returns=I32)
+    return code.finish("stop")
 
 
 def _execute(target: Target, drain: Routine) -> Routine:
@@ -130,6 +172,10 @@ def _publish(code: Code, pool: Pointer, tasks: Expr, threads: Expr) -> None:
     for thread in code.loop(threads):
         first, end = tasks * thread // threads, tasks * (thread + 1) // threads
         (pool + (thread * _LINE + Word.RUNS)).store_release(end << 32 | first)
+    _wake(code, pool)
+
+
+def _wake(code: Code, pool: Pointer) -> None:
     (pool + Word.EPOCH).add_atomic(1)
     with code.when((pool + Word.SLEEPERS).load_atomic() > 0), _locked(code, pool):
         code.call("pthread_cond_broadcast", pool + Word.CONDITION, returns=I32)
@@ -173,8 +219,9 @@ def _worker(target: Target, drain: Routine) -> Routine:
     code = Code(target)
     pool = code.pointer_parameter(I64)
     thread, epoch = (pool + Word.WORKERS_STARTED).add_atomic(1) + 1, pool + Word.EPOCH
-    with _denormals_flushed(code), code.repeat():
+    with _denormals_flushed(code), code.repeat() as life:
         seen = epoch.load_atomic()
+        life.leave_if((pool + Word.IS_STOPPED).load_atomic().ne(0))
         code.call_void(drain, pool, thread)
         deadline = _now(code) + pool[Word.SPIN_NANOSECONDS]
         with _spinning(code, deadline) as spins:

@@ -13,8 +13,8 @@ from emery.streaming.flows import Tape
 # A tape's memory, and where in it the frames that are held begin.
 Place = tuple[np.ndarray, int]
 
-_ROOM = 4  # Times what one call needs, so the history is moved to the front only now and then.
-_MOST_ROOM, _ALWAYS_KEPT_FRAMES = 16, 4096
+ROOM = 4  # Times what one call needs, so the history is moved to the front only now and then.
+MOST_ROOM, ALWAYS_KEPT_FRAMES = 16, 4096
 
 
 def blank_places(program: Program, tapes: Iterable[Tape], sizes: Mapping[str, int]) -> list[Place]:
@@ -34,10 +34,10 @@ def feed_tapes(
     following = []
     for (name, held, needed, dropped), (memory, start) in zip(tapes, places, strict=True):
         length = sizes[needed]
-        if not start + length <= len(memory) <= _MOST_ROOM * length + _ALWAYS_KEPT_FRAMES:
+        if not start + length <= len(memory) <= MOST_ROOM * length + ALWAYS_KEPT_FRAMES:
             history = memory[start : start + sizes[held]]
-            if not length <= start <= len(memory) <= _MOST_ROOM * length + _ALWAYS_KEPT_FRAMES:
-                memory = zeros((_ROOM * length, *memory.shape[1:]), memory.dtype)
+            if not length <= start <= len(memory) <= MOST_ROOM * length + ALWAYS_KEPT_FRAMES:
+                memory = zeros((ROOM * length, *memory.shape[1:]), memory.dtype)
             memory[: len(history)], start = history, 0
         arrays[name] = memory[start : start + length]
         following.append((memory, start + sizes[dropped]))

@@ -12,9 +12,10 @@ from emery.base.capacity import check_fits
 from emery.base.errors import LimitError
 
 ALIGNMENT = 64
-_HUGE_PAGE = 2**21
-# An arena this small is kept for the next call whatever that needs.
-_ALWAYS_KEPT_BYTES = 2**24
+HUGE_PAGE = 2**21
+# An arena this small is kept for the next call whatever that needs; a larger one, if it is at most
+# so many times as large as that call's.
+ALWAYS_KEPT_BYTES, MOST_SPARE = 2**24, 4
 
 _word_at = ctypes.c_ssize_t.from_address
 
@@ -33,7 +34,7 @@ def address_of(array: np.ndarray) -> int:
 def allocate(size: int) -> np.ndarray:
     """Zeroed, page-aligned bytes that go back to the system when dropped."""
     check_fits(size)
-    slack = 2 * _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 1
+    slack = 2 * HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
     try:
         mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -44,7 +45,7 @@ def allocate(size: int) -> np.ndarray:
     # Huge pages spare the TLB, and are mapped with far fewer faults.
     with contextlib.suppress(OSError, AttributeError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    start = -memory.ctypes.data % _HUGE_PAGE
+    start = -memory.ctypes.data % HUGE_PAGE
     return memory[start : start + size]
 
 
@@ -79,7 +80,7 @@ class Arena:
 
     def end_call(self) -> None:
         """Do not let one large call hold memory for ever."""
-        if self._size > _ALWAYS_KEPT_BYTES and self._size > 4 * self._needed:
+        if self._size > ALWAYS_KEPT_BYTES and self._size > MOST_SPARE * self._needed:
             self._release()
         self._needed = 0
 

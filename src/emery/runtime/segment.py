@@ -13,7 +13,7 @@ from emery.base import dim
 from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import I64
-from emery.base.errors import Error, ExecutionError, LimitError, list_names
+from emery.base.errors import Error, ExecutionError, LimitError
 from emery.base.size_program import compile_sizes
 from emery.ir.requirements import RequirementCheck
 from emery.jit.compiler import Library
@@ -24,9 +24,15 @@ from emery.runtime.call import Call
 from emery.runtime.executor import executor
 from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
 from emery.runtime.memory import address_of, aligned, guarded
+from emery.runtime.segment_table import (
+    MAX_UNITS,
+    SCRATCH_ALIGNMENT,
+    SCRATCH_WORD,
+    SegmentTable,
+    row_word,
+)
 
 _BINDINGS_KEPT = 16
-MAX_UNITS = 2**40
 
 
 class Binding(NamedTuple):
@@ -48,22 +54,14 @@ class _Placement(NamedTuple):
     start: int
 
 
-class SegmentLayout:
-    """A segment's table and memory as functions of the symbols.
-
-    Buffers are numbered: the fault record, the arena, exposed buffers, slots, constants.
-    """
+class SegmentLayout(SegmentTable):
+    """Works out the table, and the places in the arena, for the sizes at hand."""
 
     def __init__(self, segment: Segment, created: list[Buffer], threads: int) -> None:
+        super().__init__(segment)
         self._created, self._threads = created, threads
-        self.exposed = [buffer for buffer in segment.buffers if buffer.exposed]
-        self.constants = [buffer for buffer in segment.buffers if buffer.is_constant]
-        groups = [*([b] for b in self.exposed), *segment.slots, *([b] for b in self.constants)]
-        self.first_slot = ARENA_BUFFER + 1 + len(self.exposed)
-        self.first_constant = self.first_slot + len(segment.slots)
-        numbers = {b: n for n, group in enumerate(groups, ARENA_BUFFER + 1) for b in group}
         self._sizes: dict[Size, int] = {}
-        self._table_words = np.array(self._enlist(_table(segment, numbers)))
+        self._table_words = np.array(self._enlist(self.words))
         self._scratch = self._enlist([step.kernel.scratch_bytes for step in segment.steps])
         self._slots = [self._enlist([buffer.nbytes for buffer in slot]) for slot in segment.slots]
         self._shapes = [self._enlist(buffer.shape) for buffer in created]
@@ -87,14 +85,14 @@ class SegmentLayout:
                 check(sizes)
             except Error as error:
                 refusals[number] = error.with_traceback(None)
-                table[len(TABLE_HEADER) + number * len(STEP_ROW) + STEP_ROW.index("units")] = 1
+                table[row_word(number, "units")] = 1
         if refusals:
             values = [max(value, 0) for value in values]  # Such a body's sizes mean nothing.
-        scratch = aligned(max(values[index] for index in self._scratch), 128)
+        scratch = aligned(max(values[index] for index in self._scratch), SCRATCH_ALIGNMENT)
         slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
         check_fits(total + sum(values[index] for index in self._created_bytes))
-        table[1] = scratch
+        table[SCRATCH_WORD] = scratch
         shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
         created = list(zip(self._created, shapes, strict=True))
         return Binding(table, table.ctypes.data, total, np.array(offsets, I64), created, refusals)
@@ -102,19 +100,6 @@ class SegmentLayout:
     def _enlist(self, sizes: list[Size] | dim.Shape) -> list[int]:
         """Where `sizes` will be among the evaluated values."""
         return [self._sizes.setdefault(size, len(self._sizes)) for size in sizes]
-
-
-def _table(segment: Segment, numbers: Mapping[Buffer, int]) -> list[Size]:
-    """With zeros for the scratch size and the kernels' addresses."""
-    rows: list[Size] = [len(segment.steps), 0]
-    arguments: list[Size] = []
-    first_argument = len(TABLE_HEADER) + len(STEP_ROW) * len(segment.steps)
-    for step in segment.steps:
-        rows += [0, first_argument + len(arguments), step.kernel.units, step.kernel.unit_cycles]
-        for view in step.operands:
-            arguments += [numbers[view.buffer], view.offset * view.dtype.itemsize]
-        arguments += step.kernel.sizes
-    return rows + arguments
 
 
 class NativeSegment:
@@ -204,8 +189,8 @@ class NativeSegment:
         if fault == Fault.UNSUITABLE_SIZES:
             raise copy.copy(placement.binding.refusals[number])
         if fault:
-            where = f"{step.name} at {list_names(step.nodes[::-1])}"
-            raise ExecutionError(f"{where}: {Fault(fault).describe(value, limit)}")
+            cause = Fault(fault).template.format(value=value, limit=limit)
+            raise ExecutionError(f"{step.place}: {cause}")
 
 
 class GuardedSegment(NativeSegment):
@@ -223,7 +208,7 @@ class GuardedSegment(NativeSegment):
             memory[buffer] = guarded(max(dim.evaluate(buffer.nbytes, call.sizes), 0))
             if buffer.is_constant or buffer in call.arrays:
                 memory[buffer][:] = call.read(buffer).reshape(-1).view(np.uint8)
-        scratch = guarded(int(binding.table[1]) * self._threads)
+        scratch = guarded(int(binding.table[SCRATCH_WORD]) * self._threads)
         placement, arrays = self._new_placement(binding), (scratch, *memory.values())
         placement.addresses[ARENA_BUFFER:-FAULT_WORDS] = [array.ctypes.data for array in arrays]
         self._execute(placement, call)

@@ -1,0 +1,73 @@
+"""`emery export`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from emery.api.load import open_model
+from emery.base.text import amount
+from emery.cli import options
+from emery.cli.random_feeds import choose_sizes
+from emery.cli.terminal import say, show_json, show_table, waiting
+
+
+def export(
+    source: options.ModelName,
+    name: Annotated[str, Option(help="Begins the name of each file, and each name in C.")],
+    save: Annotated[Path, Option("--save", "-o", metavar="DIR", help="The folder to write to.")],
+    target: Annotated[
+        str, Option(help="host, x86-64-avx2, x86-64-avx512, aarch64 or aarch64-dotprod.")
+    ] = "host",
+    stream: Annotated[
+        str | None, Option(metavar="SYMBOL", help="Take the signal in chunks along this size.")
+    ] = None,
+    state: Annotated[
+        bool, Option("--state", help="Feed `present...` back to `past...` in the next call.")
+    ] = False,
+    carry: Annotated[
+        list[str] | None,
+        Option(metavar="OUTPUT=INPUT", help="Feed this back too; implies --state."),
+    ] = None,
+    any_sizes: Annotated[
+        bool, Option("--any-sizes", help="Do not take axes as equal for being named alike.")
+    ] = False,
+    facts: options.Facts = None,
+    outputs: options.Outputs = None,
+    assume: options.Assume = None,
+    signature: options.Signature = None,
+    precision: options.Precision = "f32",
+    sizes: Annotated[
+        list[str] | None,
+        Option("--size", "-s", metavar="SYMBOL=N", help="A symbol's value in the example program."),
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a model as a native library for C, which needs no Python."""
+    from emery import exporting  # Its template engine is slow to import.
+
+    if stream is not None and (state or carry or any_sizes):
+        raise typer.BadParameter("--stream goes with none of --state, --carry and --any-sizes")
+    pairs = options.assignments(carry, "OUTPUT=INPUT") if state or carry else None
+    loading = options.Loading(source, facts, outputs, assume, signature, precision=precision)
+    with waiting("Compiling"):
+        model = open_model(source, **loading.options, target=exporting.named_target(target))
+        form = exporting.Form(stream, pairs, any_sizes)
+        done = exporting.export(model, name, save, form, choose_sizes(model, sizes))
+    sides = {
+        side: [{"name": key, "type": str(type_)} for key, type_ in types.items()]
+        for side, types in done.signature._asdict().items()
+    }
+    files = {str(path): path.stat().st_size for path in done.files}
+    if as_json:
+        show_json({**sides, "files": files, "link_command": done.link_command})
+        return
+    for side, items in sides.items():
+        rows = ((number, *item.values()) for number, item in enumerate(items))
+        show_table(side.title(), (">#", "name", "type"), rows)
+    show_table("Files", ("path", ">size"), ((path, amount(n, "B")) for path, n in files.items()))
+    if done.link_command:
+        say(f"There is no linker here. For a shared library, run this in {save}:")
+        print(shlex.join(done.link_command))

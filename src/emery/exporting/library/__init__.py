@@ -1,0 +1,1 @@
+"""Generators of the code that stands between a C caller and the executor."""

@@ -1,0 +1,50 @@
+"""A segment's table and memory as functions of the symbols."""
+
+from collections.abc import Mapping
+
+from emery.base import dim
+from emery.base.dim import Size
+from emery.plan.schedule import Segment
+from emery.plan.views import Buffer
+from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
+
+MAX_UNITS = 2**40
+SCRATCH_ALIGNMENT = 128
+SCRATCH_WORD = TABLE_HEADER.index("scratch bytes for each thread")
+
+
+def row_word(step: int, column: str) -> int:
+    return len(TABLE_HEADER) + step * len(STEP_ROW) + STEP_ROW.index(column)
+
+
+class SegmentTable:
+    """Buffers are numbered: the fault record, the arena, exposed buffers, slots, constants.
+
+    Its `words` have zeros for the scratch size and the kernels' addresses.
+    """
+
+    def __init__(self, segment: Segment) -> None:
+        self.exposed = [buffer for buffer in segment.buffers if buffer.exposed]
+        self.constants = [buffer for buffer in segment.buffers if buffer.is_constant]
+        groups = [*([b] for b in self.exposed), *segment.slots, *([b] for b in self.constants)]
+        self.first_slot = ARENA_BUFFER + 1 + len(self.exposed)
+        self.first_constant = self.first_slot + len(segment.slots)
+        numbers = {b: n for n, group in enumerate(groups, ARENA_BUFFER + 1) for b in group}
+        self.words = _words(segment, numbers)
+        sizes = [*self.words, *(buffer.nbytes for buffer in segment.buffers)]
+        for step in segment.steps:
+            sizes.append(step.kernel.scratch_bytes)
+            sizes += (side for item in step.requirements for side in (item.left, item.right))
+        self.symbols = sorted(dim.symbols_of(sizes))
+
+
+def _words(segment: Segment, numbers: Mapping[Buffer, int]) -> list[Size]:
+    rows: list[Size] = [len(segment.steps), 0]
+    arguments: list[Size] = []
+    first_argument = len(TABLE_HEADER) + len(STEP_ROW) * len(segment.steps)
+    for step in segment.steps:
+        rows += [0, first_argument + len(arguments), step.kernel.units, step.kernel.unit_cycles]
+        for view in step.operands:
+            arguments += [numbers[view.buffer], view.offset * view.dtype.itemsize]
+        arguments += step.kernel.sizes
+    return rows + arguments

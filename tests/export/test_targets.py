@@ -1,0 +1,74 @@
+"""Exports for other CPUs, under emulation."""
+
+import pytest
+
+import emery
+from emery import exporting
+from tests.support.exports import Export, Failure, assert_same_bits, emulator, export, needs_host
+from tests.support.families import DIGITS, digits, every_family, other_families
+from tests.support.net import Net, assert_close
+
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+ARM_CPUS = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
+
+
+def assert_matches_the_interpreter(source, feeds, folder, target, share):
+    launcher, expected = (
+        emulator("aarch64", ARM_CPUS[target]),
+        emery.load(source, backend="reference").run(feeds),
+    )
+    with Export(source, folder, target).start(2, launcher) as program:
+        assert_close(list(program.run(feeds).values()), list(expected.values()), share)
+
+
+def test_the_demo_network_on_arm(tmp_path):
+    assert_matches_the_interpreter(DIGITS, digits(50), tmp_path, "aarch64", 1e-5)
+
+
+def test_every_family_of_kernels_on_arm(tmp_path):
+    assert_matches_the_interpreter(*every_family(), tmp_path, "aarch64", 1e-4)
+
+
+@pytest.mark.parametrize("target", ARM_CPUS)
+def test_the_other_families_on_arm(tmp_path, target):
+    assert_matches_the_interpreter(*other_families(), tmp_path, target, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name):
+    needs_host(name)
+    monkeypatch.setattr(
+        "emery.api.settings.current_target", lambda: exporting.named_target(f"x86-64-{name}")
+    )
+    with Export(DIGITS, tmp_path, f"x86-64-{name}").start() as program:
+        assert_same_bits(program.run(digits(40)), emery.load(DIGITS).run(digits(40)))
+
+
+@pytest.mark.parametrize(
+    ("target", "cpu", "lacking"),
+    [
+        ("aarch64-dotprod", "cortex-a53", "dotprod"),
+        ("x86-64-avx2", "core2duo", "avx2 fma f16c bmi bmi2 lzcnt movbe"),
+        ("x86-64-avx2", "max,-xsave", "avx2"),
+        ("x86-64-avx512", "max,-avx512f", "avx512f avx512bw avx512dq avx512vl"),
+    ],
+)
+def test_a_cpu_that_lacks_the_targets_features(tmp_path, target, cpu, lacking):
+    launcher = emulator(exporting.named_target(target).architecture, cpu)
+    exported = Export(doubling(), tmp_path, target)
+    with pytest.raises(Failure, match=f"UNSUPPORTED_CPU.*: {lacking}"), exported.start(2, launcher):
+        pass
+
+
+@pytest.mark.parametrize("target", ["x86-64-avx2", "x86-64-avx512", *ARM_CPUS])
+def test_every_target_is_written_with_no_tools_at_all(tmp_path, monkeypatch, target):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    assert export(doubling(), tmp_path, target=target).link_command
+    machine = int.from_bytes((tmp_path / "net.o").read_bytes()[18:20], "little")
+    assert machine == ELF_MACHINES[exporting.named_target(target).architecture]
+
+
+def doubling():
+    net = Net()
+    return net.model(net.Mul(net.input("x", ["n"]), 2.0))

@@ -1,0 +1,107 @@
+// Runs the export named `net` as standard input says, and answers on standard output.
+// Arguments: the weights, the thread count, and optionally an offset to load them from memory at.
+#define _POSIX_C_SOURCE 200809L
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "net.h"
+
+enum { RUN, FLUSH, RESET, FORK, SWITCH };
+
+static net_context *context, *other;
+static net_input inputs[NET_INPUT_COUNT + 1];
+static net_output outputs[NET_OUTPUT_COUNT + 1];
+static net_error error;
+
+static void take(void *place, size_t bytes) {
+    if (fread(place, 1, bytes, stdin) != bytes) exit(2);
+}
+
+static void give(const void *data, int64_t bytes) {
+    fwrite(&bytes, sizeof bytes, 1, stdout);
+    fwrite(data, 1, (size_t)bytes, stdout);
+}
+
+static int report(int code) {
+    if (code != error.code) exit(3);
+    give(&code, sizeof code);
+    give(error.message, (int64_t)strlen(error.message));
+    return code;
+}
+
+static int call(int is_flush, int only_sizes) {
+#ifdef NET_DELAY
+    if (is_flush) return (only_sizes ? net_flush_sizes : net_flush)(context, outputs, &error);
+    return (only_sizes ? net_output_sizes : net_push)(context, inputs, outputs, &error);
+#else
+    (void)is_flush;
+    return (only_sizes ? net_output_sizes : net_run)(context, inputs, outputs, &error);
+#endif
+}
+
+static void run(int is_flush) {
+    int64_t count = is_flush ? 0 : net_input_count();
+    for (net_input *input = inputs; input < inputs + count; input++) {
+        take(&input->rank, sizeof input->rank);
+        take(input->shape, (size_t)input->rank * sizeof *input->shape);
+        take(&input->bytes, sizeof input->bytes);
+        void *data = input->bytes ? malloc(input->bytes) : NULL;
+        take(data, input->bytes);
+        input->data = data;
+    }
+    int code = call(is_flush, 1);
+    for (net_output *output = outputs; output < outputs + net_output_count(); output++) {
+        output->capacity = code ? 0 : output->bytes;
+        output->data = output->capacity ? malloc(output->capacity) : NULL;
+    }
+    code = report(code ? code : call(is_flush, 0));
+    for (net_output *output = outputs; output < outputs + net_output_count(); output++) {
+        if (!code) give(output->shape, output->rank * (int64_t)sizeof *output->shape);
+        if (!code) give(output->data, (int64_t)output->bytes);
+        free(output->data);
+    }
+    while (count--) free((void *)inputs[count].data);
+}
+
+static void list(const net_info *(*info_at)(int64_t)) {
+    const net_info *info;
+    for (int64_t index = 0; (info = info_at(index)); index++) {
+        give(&info->type, (3 + info->rank) * (int64_t)sizeof(int64_t));
+        give(info->name, (int64_t)strlen(info->name));
+    }
+    give("", 0);
+}
+
+static int create_from_memory(const char *path, int threads, size_t offset, void **memory) {
+    FILE *file = fopen(path, "rb");
+    if (!file || fseek(file, 0, SEEK_END)) exit(2);
+    size_t bytes = (size_t)ftell(file);
+    rewind(file);
+    if (posix_memalign(memory, 64, offset + bytes + 1)) exit(2);
+    char *weights = (char *)*memory + offset;
+    if (fread(weights, 1, bytes, file) != bytes || fclose(file)) exit(2);
+    return net_create_from_memory(&context, weights, bytes, threads, &error);
+}
+
+int main(int argc, char **argv) {
+    void *memory = NULL;
+    int threads = atoi(argv[2]);
+    list(net_input_info);
+    list(net_output_info);
+    report(argc > 3 ? create_from_memory(argv[1], threads, (size_t)atoi(argv[3]), &memory)
+                    : net_create(&context, argv[1], threads, &error));
+    for (int command; !fflush(stdout) && (command = getchar()) != EOF;) {
+        net_context *last = context;
+        if (command == RUN || command == FLUSH) run(command == FLUSH);
+#ifdef HAS_STATE
+        if (command == RESET) report(net_reset(context, &error));
+#endif
+        if (command == FORK) net_destroy(other), report(net_fork(context, &other, &error));
+        if (command == SWITCH) context = other, other = last;
+    }
+    net_destroy(context);
+    net_destroy(other);
+    free(memory);
+    return 0;
+}
