@@ -10,7 +10,7 @@ from collections.abc import Container
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import clients, decoding, efficiency, precision, streaming
+from benchmarks import clients, decoding, efficiency, exported, precision, streaming
 from benchmarks.cases import CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
@@ -23,6 +23,7 @@ from benchmarks.tflite_speed import allowed_error, measure_tflite
 from emery.jit.dot_products import has_bf16
 from emery.jit.target import current_target, host_targets
 
+_EXPORT_CASES = ("resnet50", "minilm-128")
 _STARTUP_CASES = ("resnet50", "minilm-128", "piper")
 _PEAK_CASES = ("resnet50", "bert-128")
 _TEXT_CASES = ("minilm-128", "bert-128")
@@ -41,6 +42,7 @@ _TABLES = (
     "streams",
     "decoding",
     "clients",
+    "export",
 )
 
 
@@ -227,6 +229,14 @@ def _report_clients(rounds: int) -> None:
         )
 
 
+def _report_export(cases: list[str], rounds: int) -> None:
+    _header("exported", "library", "weights", "start to result", "onnxruntime", "share")
+    for name in cases:
+        library, weights, own, peer = exported.measure_export(name, rounds)
+        sizes = f"{library / 1e3:.0f} kB", f"{weights / 1e6:.0f} MB"
+        _row(name, *sizes, f"{1e3 * own:.0f} ms", f"{1e3 * peer:.0f} ms", f"{own / peer:.2f}")
+
+
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
@@ -268,6 +278,8 @@ def main() -> None:
         _report_arena(names, max(counts))
     if names := chosen("startup", _STARTUP_CASES):
         _report_startup(names, max(counts), rounds)
+    if names := chosen("export", _EXPORT_CASES):
+        _report_export(names, rounds)
     if "call" in options.tables and not options.cases:
         _report_overhead(rounds)
     if "files" in options.tables and not options.cases:

@@ -4,18 +4,21 @@ import itertools
 
 import numpy as np
 import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 import emery
 from benchmarks.wavenet import wavenet
+from tests.models.test_random_graphs import Grower
 from tests.support.decoder import WORDS, decoder, token_feeds
 from tests.support.exports import Export, Failure, assert_same_bits
 from tests.support.families import DIGITS, digits, every_family, other_families
 from tests.support.net import Net, floats
 
 
-def assert_runs_alike(source, folder, *all_feeds, **options):
+def assert_runs_alike(source, folder, *all_feeds, any_sizes=False, **options):
     model = emery.load(source, **options)
-    with Export(source, folder, **options).start() as program:
+    with Export(source, folder, any_sizes=any_sizes, **options).start() as program:
         for feeds in all_feeds:
             assert_same_bits(program.run(feeds), model.run(feeds))
 
@@ -39,6 +42,16 @@ def test_every_family_of_kernels(tmp_path):
 def test_the_other_families_in_int8(tmp_path):
     proto, feeds = other_families()
     assert_runs_alike(proto, tmp_path, feeds, precision="int8")
+
+
+@settings(max_examples=settings.default.max_examples // 20)
+@given(seed=st.integers(0, 2**32))
+def test_random_graphs(tmp_path_factory, seed):
+    grower = Grower(seed)
+    proto = grower.net.model(*dict.fromkeys(tensor.name for tensor in grower.tensors[-2:]))
+    assume(all(step.executor == "native" for step in emery.load(proto).steps))
+    feeds = ({"x": floats(batch, *grower.tensors[0].shape)} for batch in (3, 1, 0))
+    assert_runs_alike(proto, tmp_path_factory.mktemp("export"), *feeds, any_sizes=True)
 
 
 def test_outputs_that_no_kernel_computes(tmp_path):

@@ -1,13 +1,16 @@
 """The examples in docs/ run as written."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support.exports import emulator, installed
 from tests.support.onednn import has_onednn
 from tests.support.process import ROOT
 
@@ -39,6 +42,23 @@ def test_command_line_examples(page):
     for line in "".join(blocks(ROOT / "docs" / page, "sh")).splitlines():
         command = [sys.executable, "-m", *line.partition("#")[0].split()]
         assert subprocess.check_output(command)
+
+
+def test_the_way_from_a_model_to_a_c_program():
+    page = ROOT / "docs/export.md"
+    exporting, running, for_arm = blocks(page, "sh")
+    Path("classify.c").write_text(*blocks(page, "c"))
+    installed("cc")
+    assert in_a_shell(exporting + running).endswith(running.partition("# ")[2])
+    installed("aarch64-linux-gnu-gcc")
+    in_a_shell(for_arm)
+    launched = [*emulator("aarch64", "cortex-a53"), "classify"]
+    assert subprocess.check_output(launched, text=True) == running.partition("# ")[2]
+
+
+def in_a_shell(script):
+    command = f'emery() {{ {shlex.quote(sys.executable)} -m emery "$@"; }}\n'
+    return subprocess.check_output(["sh", "-ec", command + script], text=True)
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda p: p.name)
