@@ -1,3 +1,4 @@
+import functools
 import operator
 
 import pytest
@@ -84,10 +85,40 @@ def test_sizes_that_can_differ_stay_apart(left, right):
     assert Dim.parse(left) != Dim.parse(right)
 
 
-@pytest.mark.parametrize("text", ["", "1.5", "n**2", "n/0", "f(n)", "n n", "a.b", "\0", "(" * 5000])
+@pytest.mark.parametrize("text", ["", "1.5", "n**2", "n/0", "f(n)", "n n", "a.b", "\0"])
 def test_bad_text_is_refused(text):
     with pytest.raises(emery.ModelError, match="is not a size"):
         Dim.parse(text)
+
+
+def test_text_that_nests_too_deep_is_refused():
+    with pytest.raises(emery.LimitError):
+        Dim.parse("(" * 5000)
+
+
+def test_a_number_goes_into_a_maximum_that_is_compared_again():
+    n = dim.symbol("n")
+    assert dim.maximum(dim.maximum(n - 1, 0) - 2, 0) == dim.maximum(n - 3, 0)
+
+
+def test_a_minimum_of_many():
+    sizes = {f"n{at}": 100 + at * 7 % 40 for at in range(1, 40)}
+    least = functools.reduce(dim.minimum, map(dim.symbol, sizes))
+    assert least.evaluate(sizes) == compile_sizes([least])(sizes)[0] == 101
+
+
+def test_a_sum_of_thousands_is_compiled():
+    sizes = {f"n{at}": at for at in range(5000)}
+    assert compile_sizes([dim.total(map(dim.symbol, sizes))])(sizes) == [sum(range(5000))]
+
+
+def test_shared_parts_are_not_spelled_out_without_end():
+    size = dim.symbol("n")
+    for at in range(30):
+        size = size // 2 + dim.minimum(size, dim.symbol(f"m{at}")) // 3
+        size = dim.floor_divide(size, dim.symbol("k"))
+    with pytest.raises(emery.LimitError, match="50000 characters"):
+        dim.full_text(size)
 
 
 def test_runaway_expressions_are_refused():

@@ -1,1 +1,1 @@
-"""Errors, dtypes and symbolic sizes: what every other layer speaks in."""
+"""Errors, dtypes, symbolic sizes and window geometry: what every other layer speaks in."""

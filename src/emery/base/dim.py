@@ -10,7 +10,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -18,22 +18,39 @@ from emery.base.errors import DimensionMismatchError, LimitError
 
 MAX_EXPRESSION_LENGTH = 50_000
 MAX_DEPTH = 150
+MAX_FACTOR_BITS = 256
+# A minimum of minima is spelled as one, but not beyond this, since its operands are all compared.
+_MOST_COMPARED = 8
 # Sizes share their parts, whose text would double with each layer, so long ones go by a digest.
 _LONGEST_SPELLED_ATOM = 300
 _VAST = 2**128  # Bounds beyond this are dropped, or their products would outgrow a float.
+_TEXT = operator.attrgetter("text")
 
 Bounds: TypeAlias = tuple[float, float]
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, eq=False)
 class Atom:
-    """A factor that polynomial arithmetic cannot open: a symbol, or a function of sizes."""
+    """A factor that polynomial arithmetic cannot open: a symbol, or a function of sizes.
+
+    Its text alone tells it from others.
+    """
 
     text: str
-    kind: str = field(compare=False)
-    operands: Shape = field(compare=False)
-    bounds: Bounds = field(compare=False)
-    depth: int = field(default=0, compare=False)
+    kind: str
+    operands: Shape
+    bounds: Bounds
+    depth: int = 0
+    symbols: frozenset[str] = frozenset()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.text == other.text
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.text < other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -43,15 +60,14 @@ class Symbolic:
     """A size that depends on symbols, such as `batch` or `(height+1)/2`."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
-        self._text = _polynomial_text(self._terms)
+        if len(terms) > 1:
+            terms = dict(sorted(terms.items(), key=_term_order))
+        self._terms = terms
+        self._text = _polynomial_text(terms)
 
     @cached_property
     def symbols(self) -> frozenset[str]:
-        names: set[str] = set()
-        for atom in {atom for monomial in self._terms for atom in monomial}:
-            names |= {atom.text} if atom.kind == "symbol" else symbols_of(atom.operands)
-        return frozenset(names)
+        return frozenset().union(*{atom.symbols for monomial in self._terms for atom in monomial})
 
     def substitute(self, sizes: Mapping[str, Size], done: dict[Atom, Size] | None = None) -> Size:
         """This size with some or all of its symbols replaced. `done` keeps shared parts."""
@@ -61,15 +77,17 @@ class Symbolic:
             if atom.kind == "symbol":
                 return sizes[atom.text] if atom.text in sizes else from_atom(atom)
             if atom not in done:
-                parts = (
-                    n if isinstance(n, int) else n.substitute(sizes, done) for n in atom.operands
-                )
+                parts = []
+                for size in atom.operands:
+                    parts.append(size if isinstance(size, int) else size.substitute(sizes, done))
                 done[atom] = FUNCTIONS[atom.kind](*parts)
             return done[atom]
 
-        return sum(
-            factor * product(map(replace, monomial)) for monomial, factor in self._terms.items()
-        )
+        # Plain loops take the fewest frames for each level of nesting.
+        terms: list[Size] = []
+        for monomial, factor in self._terms.items():
+            terms.append(product([factor, *map(replace, monomial)]))
+        return total(terms)
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         value = sizes[self._text] if self._text in sizes else self.substitute(sizes)
@@ -78,16 +96,17 @@ class Symbolic:
         return value
 
     def __add__(self, other: Size) -> Size:
-        terms = dict(self._terms)
-        for monomial, factor in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return _from_terms(terms)
+        return self if isinstance(other, int) and not other else total((self, other))
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other == 1:
+            return self
+        if len(self._terms) * len(terms_of(other)) > MAX_EXPRESSION_LENGTH:
+            raise _too_long()
         terms: dict[Monomial, int] = {}
         for left, left_factor in self._terms.items():
             for right, right_factor in terms_of(other).items():
-                monomial = tuple(sorted(left + right))
+                monomial = tuple(sorted(left + right, key=_TEXT)) if right else left
                 terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
         return _from_terms(terms)
 
@@ -125,7 +144,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 def symbol(name: str, limits: Bounds = (0, math.inf)) -> Symbolic:
     """Narrower `limits` let more be simplified. Whoever gives them must enforce them."""
-    return from_atom(Atom(name, "symbol", (), limits))
+    return from_atom(Atom(name, "symbol", (), limits, 0, frozenset([name])))
 
 
 def symbol_name(size: Size) -> str | None:
@@ -159,28 +178,52 @@ def shape_text(shape: Iterable[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
+def total(sizes: Iterable[Size]) -> Size:
+    """Unlike `sum`, it does not spell out each partial sum."""
+    terms: dict[Monomial, int] = {}
     for size in sizes:
-        result = result * size
-    return result
+        for monomial, factor in terms_of(size).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return _from_terms(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    number = 1
+    symbolic: Size = 1
+    for size in sizes:
+        if isinstance(size, Symbolic):
+            symbolic = size * symbolic
+        else:
+            number *= size
+    return symbolic * number
 
 
 def bounds(size: Size) -> Bounds:
     """The least and greatest values that `size` can take, or wider ones."""
+    if isinstance(size, int):
+        return size, size
     low: float = 0
     high: float = 0
     for monomial, factor in terms_of(size).items():
         term: Bounds = (factor, factor)
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
-            term = (min(corners), max(corners))
+            term = _within_reach(min(corners), max(corners))
         low, high = low + term[0], high + term[1]
     return low, high
 
 
+def _within_reach(low: float, high: float) -> Bounds:
+    return -math.inf if low < -_VAST else min(low, _VAST), (
+        math.inf if high > _VAST else max(high, -_VAST)
+    )
+
+
 def always_at_most(left: Size, right: Size) -> bool:
-    if bounds(right - left)[0] >= 0:
+    if isinstance(left, int) or isinstance(right, int):
+        if bounds(left)[1] <= bounds(right)[0]:
+            return True
+    elif bounds(right - left)[0] >= 0:
         return True
     smaller, larger = _as_atom(left), _as_atom(right)
     return bool(
@@ -197,6 +240,8 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         return _quotient_atom(dividend, divisor)
     if isinstance(dividend, int):
         return dividend // divisor
+    if divisor == 1:
+        return dividend
     if divisor < 0:
         return floor_divide(-dividend, -divisor)
     whole = _from_terms({key: factor // divisor for key, factor in dividend._terms.items()})
@@ -256,7 +301,8 @@ def broadcast(*sizes: Size) -> Size:
         if isinstance(size, int):
             return size
     # A position table cut to min(n, 512) can meet n only when the two are equal.
-    kept = [size for size in distinct if not any(_caps(size, other) for other in distinct)]
+    present = set(distinct)
+    kept = [size for size in distinct if not _caps_any(size, present)]
     if len(kept) <= 1:
         return kept[0] if kept else 1
     return _function_atom("broadcast", kept, (0, max(1, *(bounds(size)[1] for size in kept))))
@@ -270,11 +316,14 @@ FUNCTIONS: dict[str, Callable[..., Size]] = {
 }
 
 
-def _caps(size: Size, other: Size) -> bool:
+def _caps_any(size: Size, others: set[Size]) -> bool:
     atom = _as_atom(size)
-    if not atom or atom.kind != "min" or other not in atom.operands:
+    if not atom or atom.kind != "min":
         return False
-    return all(bounds(limit)[0] >= 2 for limit in atom.operands if limit != other)
+    return any(
+        all(bounds(limit)[0] >= 2 for limit in atom.operands if limit != other)
+        for other in others.intersection(atom.operands)
+    )
 
 
 def _extreme(
@@ -283,7 +332,8 @@ def _extreme(
     if all(isinstance(size, int) for size in sizes):
         return pick(sizes)
     kept: list[Size] = []
-    for size in _flatten(kind, sizes):
+    flat = _flatten(kind, sizes)
+    for size in flat if len(flat) <= _MOST_COMPARED else sorted(set(sizes), key=str):
         if not any(beats(other, size) for other in kept):
             kept = [*(other for other in kept if not beats(size, other)), size]
     if len(kept) == 1:
@@ -295,21 +345,25 @@ def _extreme(
 def _flatten(kind: str, sizes: Shape) -> list[Size]:
     flat: list[Size] = []
     for size in sizes:
-        atom = _as_atom(size)
-        flat += atom.operands if atom and atom.kind == kind else [size]
+        # A number that is added to a minimum or a maximum is as well added to each operand.
+        terms = dict(terms_of(size))
+        offset = 0 if kind == "broadcast" else terms.pop((), 0)
+        atom = _lone_atom(terms)
+        flat += [part + offset for part in atom.operands] if atom and atom.kind == kind else [size]
     return sorted(set(flat), key=str)
 
 
 def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
     text = _atom_text(kind, (*operands,), str)
+    if len(text) > MAX_EXPRESSION_LENGTH:
+        raise _too_long()
     if len(text) > _LONGEST_SPELLED_ATOM:
         text = f"_size_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
     depth = 1 + max(a.depth for size in operands for atoms in terms_of(size) for a in atoms)
     if depth > MAX_DEPTH:
         raise LimitError(f"a size expression is nested over {MAX_DEPTH} deep")
-    low, high = limits
-    limits = (low if abs(low) < _VAST else -math.inf, high if abs(high) < _VAST else math.inf)
-    return from_atom(Atom(text, kind, (*operands,), limits, depth))
+    names = frozenset().union(*(size.symbols for size in operands if isinstance(size, Symbolic)))
+    return from_atom(Atom(text, kind, (*operands,), _within_reach(*limits), depth, names))
 
 
 def _atom_text(kind: str, operands: Shape, spell: Callable[[Size], str]) -> str:
@@ -321,12 +375,32 @@ def _atom_text(kind: str, operands: Shape, spell: Callable[[Size], str]) -> str:
 def full_text(size: Size) -> str:
     """Without digests, so that it can be read again."""
 
-    def spell(atom: Atom) -> str:
+    spelled: dict[Atom, str] = {}
+
+    def spell(part: Size) -> str:
         return (
-            atom.text if atom.kind == "symbol" else _atom_text(atom.kind, atom.operands, full_text)
+            str(part)
+            if isinstance(part, int)
+            else _polynomial_text(part._terms, spelled.__getitem__)
         )
 
-    return str(size) if isinstance(size, int) else _polynomial_text(size._terms, spell)
+    for atom in atoms_in_order([size]):
+        is_symbol = atom.kind == "symbol"
+        spelled[atom] = atom.text if is_symbol else _atom_text(atom.kind, atom.operands, spell)
+    return spell(size)
+
+
+def atoms_in_order(sizes: Iterable[Size]) -> list[Atom]:
+    """All that the sizes are made of, each once and after its own parts."""
+    found: dict[Atom, None] = {}
+    waiting = list(sizes)
+    while waiting:
+        for monomial in terms_of(waiting.pop()):
+            for atom in monomial:
+                if atom not in found:
+                    found[atom] = None
+                    waiting += atom.operands
+    return sorted(found, key=lambda atom: atom.depth)
 
 
 def _quotient_atom(dividend: Size, divisor: Size) -> Size:
@@ -343,8 +417,12 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
 
 
 def _as_atom(size: Size) -> Atom | None:
-    if isinstance(size, Symbolic) and len(size._terms) == 1:
-        ((monomial, factor),) = size._terms.items()
+    return _lone_atom(size._terms) if isinstance(size, Symbolic) else None
+
+
+def _lone_atom(terms: Mapping[Monomial, int]) -> Atom | None:
+    if len(terms) == 1:
+        ((monomial, factor),) = terms.items()
         if factor == 1 and len(monomial) == 1:
             return monomial[0]
     return None
@@ -364,16 +442,24 @@ def _binds_tightly(size: Size) -> bool:
     return isinstance(size, int) or bool(atom and atom.kind != "divide")
 
 
-def _polynomial_text(
-    terms: Mapping[Monomial, int], spell: Callable[[Atom], str] = lambda atom: atom.text
-) -> str:
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return -len(term[0]), list(map(_TEXT, term[0]))
+
+
+def _too_long() -> LimitError:
+    return LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
+
+
+def _polynomial_text(terms: Mapping[Monomial, int], spell: Callable[[Atom], str] = _TEXT) -> str:
     text = ""
     for monomial, factor in terms.items():
+        if factor.bit_length() > MAX_FACTOR_BITS:
+            raise LimitError(f"a size expression has a number of over {MAX_FACTOR_BITS} bits")
         alone = factor == 1 and len(monomial) == 1
         parts = [spell(a) if alone or a.kind != "divide" else f"({spell(a)})" for a in monomial]
         if abs(factor) != 1 or not parts:
             parts.insert(0, str(abs(factor)))
         text += ("-" if factor < 0 else "+") + "*".join(parts)
-    if len(text) > MAX_EXPRESSION_LENGTH:
-        raise LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
+        if len(text) > MAX_EXPRESSION_LENGTH:
+            raise _too_long()
     return text.removeprefix("+")

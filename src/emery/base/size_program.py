@@ -1,11 +1,14 @@
 """Evaluate many sizes at once, quickly enough to do it for every new shape."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
-from emery.base.dim import Atom, Size, terms_of
+from emery.base.dim import Atom, Size, atoms_in_order, terms_of
 
 SizeProgram = Callable[[Mapping[str, int]], list[int]]
 
+# Python's compiler recurses along a chain of additions or multiplications.
+_LONGEST_CHAIN = 32
 _FUNCTIONS = {
     "divide": lambda dividend, divisor: dividend // divisor if divisor else 0,
     "min": min,
@@ -24,25 +27,29 @@ def compile_sizes(sizes: Iterable[Size]) -> SizeProgram:
     lines: list[str] = []
     variables: dict[Atom, str] = {}
 
-    def atom_source(atom: Atom) -> str:
-        if atom not in variables:
-            if atom.kind == "symbol":
-                source = f"symbols[names[{len(names)}]]"
-                names.append(atom.text)
-            else:
-                source = f"{atom.kind}({', '.join(map(size_source, atom.operands))})"
-            variables[atom] = f"atom{len(variables)}"
-            lines.append(f"{variables[atom]} = {source}")
-        return variables[atom]
-
     def size_source(size: Size) -> str:
-        return " + ".join(
-            "*".join([str(factor), *map(atom_source, monomial)])
+        terms = [
+            _chained("*", "prod", [str(factor), *map(variables.__getitem__, monomial)])
             for monomial, factor in terms_of(size).items()
-        )
+        ]
+        return _chained("+", "sum", terms)
 
-    results = ", ".join(map(size_source, sizes))
+    distinct = dict.fromkeys(sizes := list(sizes))
+    for atom in atoms_in_order(distinct):
+        if atom.kind == "symbol":
+            source = f"symbols[names[{len(names)}]]"
+            names.append(atom.text)
+        else:
+            source = f"{atom.kind}({', '.join(map(size_source, atom.operands))})"
+        variables[atom] = f"atom{len(variables)}"
+        lines.append(f"{variables[atom]} = {source}")
+    sources = {size: size_source(size) for size in distinct}
+    results = ", ".join(map(sources.__getitem__, sizes))
     body = "\n    ".join([*lines, f"return [{results}]"])
-    scope: dict = {**_FUNCTIONS, "names": names}
+    scope: dict = {**_FUNCTIONS, "prod": math.prod, "names": names}
     exec(f"def evaluate(symbols):\n    {body}", scope)
     return scope["evaluate"]
+
+
+def _chained(sign: str, function: str, parts: list[str]) -> str:
+    return sign.join(parts) if len(parts) <= _LONGEST_CHAIN else f"{function}([{','.join(parts)}])"

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
-from emery.base.dim import Size, Symbolic
+from emery.base.dim import Shape, Size, Symbolic
 from emery.base.dtypes import I64
 from emery.base.errors import Error, LimitError, ModelError
-from emery.ir.graph import MAX_RANK, Graph, Node, Value
+from emery.ir.allowance import bytes_of
+from emery.ir.graph import MAX_AXIS_SIZE, MAX_RANK, Graph, Node, Value
 from emery.ir.requirements import Constraints
 
 # Shapes, axes and pads are this small; larger constants are left to the folding pass.
-_MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
+MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
 
 # A list is a vector of sizes. A number is a constant with the dtype of the last `Value` beside it.
 Operand = Value | list[Any] | float | None
@@ -92,6 +93,7 @@ class Builder:
         inputs = self._values(operands)
         node = Node(self.graph.operators[name], inputs, {}, self.origins)
         constraints = self.constraints(repr(node))
+        self._note_stored(inputs)
         with blame(node):
             node.attributes = node.op.bind(inputs, attributes)
             types: Any = node.op.infer(constraints, *inputs, **node.attributes)
@@ -103,8 +105,9 @@ class Builder:
             node.defines = tuple(constraints.new_symbols)
             self._find_elements(node)
         settled = set(constraints.new_symbols).difference(node.defines)
-        open_requirements = (r for r in constraints.requirements if not r.symbols & settled)
-        self.graph.requirements.update(dict.fromkeys(open_requirements))
+        for requirement in constraints.requirements:
+            if not (settled and requirement.symbols & settled):
+                self.graph.requirements[requirement] = None
         self.nodes.append(node)
         return node
 
@@ -143,10 +146,14 @@ class Builder:
             values.pop()
         return values
 
+    def _note_stored(self, inputs: Sequence[Value | None]) -> None:
+        for value in inputs:
+            if value and value.is_constant and not _is_small(value.shape):
+                self.graph.allowance.earn(value)
+
     def _find_elements(self, node: Node) -> None:
-        counts = [value.size for value in node.outputs]
-        is_small = all(isinstance(n, int) and n <= _MAX_TRACKED_ELEMENTS for n in counts)
-        if node.is_foldable and (is_small or node.defines):
+        is_small = all(_is_small(value.shape) for value in node.outputs)
+        if (is_small or node.defines) and node.is_foldable and self.graph.allowance.spend_on(node):
             self._evaluate(node)
         elif is_small and node.op.propagate and not node.output.boxed:
             sizes = node.op.propagate(*node.inputs, **node.attributes)
@@ -156,16 +163,25 @@ class Builder:
     def _evaluate(self, node: Node) -> None:
         for value, result in zip(node.outputs, node.evaluate_constants(), strict=True):
             value.known, value.shape = result, result.shape
+        if node.defines:
+            self.graph.allowance.owe(bytes_of(node.outputs))
         node.defines = ()
+
+
+def _is_small(shape: Shape) -> bool:
+    if all(isinstance(size, int) for size in shape):
+        return dim.evaluate(dim.product(shape), {}) <= MAX_TRACKED_ELEMENTS
+    return 0 in shape
 
 
 def _check_shape(shape: Sequence[Size]) -> None:
     if len(shape) > MAX_RANK:
         raise LimitError(f"its result has {len(shape)} axes; the limit is {MAX_RANK}")
-    if not all(
-        isinstance(size, Symbolic) or (isinstance(size, int) and size >= 0) for size in shape
-    ):
-        raise ModelError(f"its result would have the shape {dim.shape_text(shape)}")
+    for size in shape:
+        if not isinstance(size, Symbolic) and not (isinstance(size, int) and size >= 0):
+            raise ModelError(f"its result would have the shape {dim.shape_text(shape)}")
+        if isinstance(size, int) and size > MAX_AXIS_SIZE:
+            raise LimitError(f"its result has an axis of {size:,}; the limit is {MAX_AXIS_SIZE:,}")
 
 
 def _settled(sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:

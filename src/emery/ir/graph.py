@@ -11,6 +11,7 @@ import numpy as np
 
 from emery.base.dim import Shape, Size, product, shape_text
 from emery.base.errors import ModelError
+from emery.ir.allowance import Allowance
 from emery.ir.types import Boxed, TensorType, Type
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from emery.ir.requirements import Hopes, Requirement
 
 MAX_RANK = 32
+MAX_AXIS_SIZE = 2**63 - 1
 
 
 @final
@@ -108,8 +110,10 @@ class Node:
     @property
     def is_foldable(self) -> bool:
         """Whether its results are tensors that follow from elements already known."""
-        is_known = all(value.array is not None for value in self.operands)
-        return is_known and self.op.is_pure and not any(value.boxed for value in self.outputs)
+        for value in self.inputs:
+            if value and value.array is None:
+                return False
+        return self.op.is_pure and not any(value.boxed for value in self.outputs)
 
     def evaluate_constants(self) -> list[np.ndarray]:
         """The results, given that every input's elements are known."""
@@ -147,6 +151,8 @@ class Graph:
     hopes: Hopes | None = None
     typical_sizes: dict[str, int] = field(default_factory=dict)  # A hint for the choice of kernels.
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
+    allowance: Allowance = field(default_factory=Allowance)
+    drafts: int = 1  # For a body: how often the loops around it have had it built.
 
     def users(self) -> dict[Value, list[Node]]:
         users: dict[Value, list[Node]] = {}

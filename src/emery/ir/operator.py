@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
+from emery.ir.allowance import reading
 from emery.ir.attributes import checked_attribute
-from emery.ir.graph import Value
+from emery.ir.graph import Node, Value
 from emery.ir.types import Type, is_pending
 
 ShapeRule = Callable[..., Type | Sequence[Type]]
 Expansion = Callable[..., Value | Sequence[Value] | None]
+Cost = Callable[[Node], float]
 
 
 class Trait(Flag):
@@ -42,6 +44,7 @@ class Operator:
     `infer` takes a `Constraints`, then the same with `Value`s for arrays. `propagate` takes
     `Value`s too, and returns the result's elements as sizes when it can tell them. `expand` takes
     a `Builder` and `Value`s, and adds other operators in this one's place, or returns None.
+    `cost` tells the work of evaluating a node on constants. See `Allowance`.
     """
 
     name: str
@@ -51,8 +54,9 @@ class Operator:
     propagate: Callable[..., np.ndarray | None] | None = None
     executor: str = "numpy"  # What `evaluate` runs on, as a plan shows it.
     expand: Expansion | None = None
+    cost: Cost = reading
 
-    @property
+    @cached_property
     def is_pure(self) -> bool:
         return not self.traits & (Trait.RANDOM | Trait.STATEFUL | Trait.CONTROL)
 
@@ -69,17 +73,35 @@ class Operator:
             p.name for p in self.signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
         ]
 
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(self.signature.parameters.values())
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {
+            p.name: checked_attribute(p.name, p.default, p.annotation)
+            for p in self._parameters
+            if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
+        }
+
+    @cached_property
+    def _takes_boxes(self) -> bool:
+        return bool(self.traits & (Trait.BOXES | Trait.CONTROL))
+
     def bind(self, inputs: Sequence[Value | None], given: Mapping[str, Any]) -> dict[str, Any]:
         """Check a call against the schema, and return its attributes with their defaults."""
         attributes: dict[str, Any] = {}
         position = 0
-        for name, parameter in self.signature.parameters.items():
-            required = parameter.default is parameter.empty
+        for parameter in self._parameters:
+            name, required = parameter.name, parameter.default is parameter.empty
             if parameter.kind is parameter.KEYWORD_ONLY:
-                if required and name not in given:
+                if name in given:
+                    attributes[name] = checked_attribute(name, given[name], parameter.annotation)
+                elif required:
                     raise ModelError(f"the attribute {name!r} is missing")
-                value = given.get(name, parameter.default)
-                attributes[name] = checked_attribute(name, value, parameter.annotation)
+                else:
+                    attributes[name] = self._defaults[name]
             elif parameter.kind is parameter.VAR_KEYWORD:
                 attributes = {**given, **attributes}
             elif parameter.kind is parameter.VAR_POSITIONAL:
@@ -97,7 +119,7 @@ class Operator:
             raise ModelError(f"it has {len(inputs)} inputs, but takes at most {position}")
         for name in (given.keys() - attributes.keys()) | (given.keys() & self.input_names):
             raise ModelError(f"it has no attribute {name!r}")
-        if not self.traits & (Trait.BOXES | Trait.CONTROL):
+        if not self._takes_boxes:
             _require_tensors(inputs)
         return attributes
 

@@ -1,15 +1,17 @@
 """Patterns over expressions, for rules that recognise a formula spelled in small operators."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from emery.ir.graph import Value
+from emery.ir.graph import Node, Value
 
 # Exporters round constants such as 1/sqrt(2) to f32 or to six digits.
 _CONSTANT_TOLERANCE = 2e-6
 _COMMUTATIVE = frozenset({"Add", "Mul"})
+# Many nodes may look back along one chain, so each may look only so far.
+_FARTHEST_LOOK_BACK = 32
 
 Pattern: TypeAlias = "Call | str | float"
 Bindings: TypeAlias = dict[str, Value]
@@ -34,6 +36,16 @@ def call(op: str, *operands: Pattern, name: str | None = None) -> Call:
 
 def match(pattern: Pattern, value: Value) -> Bindings | None:
     return next(_matches(pattern, value, {}), None)
+
+
+def maker_behind(value: Value, is_skipped: Callable[[Node], bool]) -> Node | None:
+    """The first node back along first operands that is not skipped, unless that is far away."""
+    node = value.producer
+    for _ in range(_FARTHEST_LOOK_BACK):
+        if not node or not is_skipped(node):
+            return node
+        node = node.operands[0].producer
+    return None
 
 
 def is_close(value: Value, number: float) -> bool:

@@ -7,12 +7,16 @@ output can never be fused away.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from emery.ir.builder import Builder
 from emery.ir.graph import Graph, Node, Value
+from emery.ir.operator import Operator, Trait
 
 # Far more than any node needs. Rules that undo each other stop here, with a graph that still runs.
 _REWRITES_PER_VALUE = 200
+# A Transpose that sinks through a chain would otherwise hand each link the names of all before it.
+_MOST_ORIGINS = 100
 
 
 class Rewriter(Builder):
@@ -22,33 +26,41 @@ class Rewriter(Builder):
         super().__init__(graph)
         self._uses = Counter(value for node in graph.nodes for value in node.operands)
         self._uses.update(graph.outputs.values())
+        # Of nodes with several results, so that a wide Split need not be searched for a used one.
+        self._uses_of_parts = Counter(
+            {n: sum(self._uses[v] for v in n.outputs) for n in graph.nodes if len(n.outputs) > 1}
+        )
         self._replacements: dict[Value, Value] = {}
         self._dead: set[Node] = set()
 
     def has_one_use(self, value: Value) -> bool:
         return self._uses[value] == 1
 
-    def sweep(self, rules: Sequence["Rule"]) -> None:
-        kept = []
+    def _note_stored(self, inputs: Sequence[Value | None]) -> None:
+        """What rules make of the weights must not earn more."""
+
+    def sweep(self, rules: Sequence["Rule"]) -> bool:
+        """Whether anything was rewritten."""
+        kept, by_operator = [], _RulesByOperator(rules)
         for original in self.graph.nodes:
             waiting = [original]
             allowed = _REWRITES_PER_VALUE * (len(original.inputs) + len(original.outputs))
             while waiting:
                 node = waiting.pop()
-                node.inputs = [value and self._current(value) for value in node.inputs]
-                if (
-                    allowed
-                    and not (node in self._dead or _stays(node))
-                    and self._rewrite(node, rules)
-                ):
+                if not self._replacements.keys().isdisjoint(node.inputs):
+                    node.inputs = [value and self._current(value) for value in node.inputs]
+                if allowed and self._rewrite(node, by_operator[node.op]):
                     waiting += reversed(self.nodes)
                     allowed -= 1
                 else:
                     kept.append(node)
         self.graph.nodes = [node for node in kept if node not in self._dead]
         self.graph.outputs = {name: self._current(v) for name, v in self.graph.outputs.items()}
+        return bool(self._dead)
 
     def _rewrite(self, node: Node, rules: Sequence["Rule"]) -> bool:
+        if not rules or node in self._dead or _stays(node):
+            return False
         for rule in rules:
             self.nodes, self.origins = [], node.origins
             result = rule(self, node)
@@ -58,16 +70,20 @@ class Rewriter(Builder):
         return False
 
     def _replace(self, node: Node, values: list[Value]) -> None:
-        for added in self.nodes:
-            self._uses.update(added.operands)
+        added = set(self.nodes)
+        for new_node in self.nodes:
+            for value in new_node.operands:
+                self._count(value, 1)
         for old, new in zip(node.outputs, values, strict=True):
             self._replacements[old] = new
-            self._uses[new] += self._uses.pop(old, 0)
-            if new.producer in self.nodes:
+            self._count(new, moved := self._uses[old])
+            self._count(old, -moved)
+            if new.producer in added:
                 new.name = old.name
         absorbed = [name for dead in reversed(self._release(node)) for name in dead.origins]
-        for added in self.nodes:
-            added.origins = tuple(dict.fromkeys(absorbed))
+        origins = tuple(dict.fromkeys(absorbed))[-_MOST_ORIGINS:]
+        for new_node in added:
+            new_node.origins = origins
 
     def _release(self, node: Node) -> list[Node]:
         """Mark `node` dead, with every node that only it kept alive, and return them."""
@@ -75,7 +91,7 @@ class Rewriter(Builder):
         self._dead.add(node)
         for dead in released:
             for value in dead.operands:
-                self._uses[value] -= 1
+                self._count(value, -1)
                 producer = value.producer
                 if producer and self._is_unused(producer):
                     self._dead.add(producer)
@@ -85,7 +101,12 @@ class Rewriter(Builder):
     def _is_unused(self, node: Node) -> bool:
         if node in self._dead or node.defines:
             return False
-        return not any(self._uses[value] for value in node.outputs)
+        return not (self._uses_of_parts[node] if len(node.outputs) > 1 else self._uses[node.output])
+
+    def _count(self, value: Value, uses: int) -> None:
+        self._uses[value] += uses
+        if value.producer and len(value.producer.outputs) > 1:
+            self._uses_of_parts[value.producer] += uses
 
     def _current(self, value: Value) -> Value:
         while value in self._replacements:
@@ -101,10 +122,51 @@ def _stays(node: Node) -> bool:
 Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
 
 
+@dataclass(frozen=True)
+class _RuleOn:
+    subjects: tuple[str | Trait, ...]
+    rule: Rule
+
+    def concerns(self, op: Operator) -> bool:
+        return any(s == op.name if isinstance(s, str) else s in op.traits for s in self.subjects)
+
+    def __call__(self, rewriter: Rewriter, node: Node) -> Value | list[Value] | None:
+        return self.rule(rewriter, node) if self.concerns(node.op) else None
+
+
+def on(*subjects: str | Trait) -> Callable[[Rule], Rule]:
+    """Show a rule only the nodes whose operators have one of these names or traits."""
+    return lambda rule: _RuleOn(subjects, rule)
+
+
+class Rules(list[Rule]):
+    """The rules of one module. They are tried in the order of their definitions."""
+
+    def on(self, *subjects: str | Trait) -> Callable[[Rule], Rule]:
+        def add(rule: Rule) -> Rule:
+            self.append(on(*subjects)(rule))
+            return self[-1]
+
+        return add
+
+
+class _RulesByOperator(dict[Operator, list[Rule]]):
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+
+    def __missing__(self, op: Operator) -> list[Rule]:
+        self[op] = [
+            rule.rule if isinstance(rule, _RuleOn) else rule
+            for rule in self._rules
+            if not isinstance(rule, _RuleOn) or rule.concerns(op)
+        ]
+        return self[op]
+
+
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
     remove_dead_code(graph)
-    Rewriter(graph).sweep(rules)
-    remove_dead_code(graph)
+    if Rewriter(graph).sweep(rules):
+        remove_dead_code(graph)
 
 
 def remove_dead_code(graph: Graph) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from emery.base.errors import LimitError
 from emery.ir.builder import Builder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Boxed, Type, outline
+
+MAX_DRAFTS = 256
 
 # Adds nodes that compute results from arguments. It may read any value of the graphs around it.
 Subgraph = Callable[[Builder, Sequence[Value]], list[Value]]
@@ -28,10 +31,20 @@ class Draft(NamedTuple):
         return [outline(value.type, self.own_symbols) for value in self.results]
 
 
-def draft(outer: Builder, parameters: Sequence[Type], subgraph: Subgraph) -> Draft:
-    """Each size that `parameters` leave unknown gets a symbol, bound when the body is entered."""
+def draft(outer: Builder, parameters: Sequence[Type], subgraph: Subgraph, number: int = 1) -> Draft:
+    """Each size that `parameters` leave unknown gets a symbol, bound when the body is entered.
+
+    `number` counts the drafts of one body, which multiply with those of the bodies around it.
+    """
+    around = outer.graph
+    if around.drafts * number > MAX_DRAFTS:
+        raise LimitError(f"the types that its loops carry do not settle in {MAX_DRAFTS} passes")
     graph = Graph(
-        outer.graph.operators, hopes=outer.graph.hopes, serial_numbers=outer.graph.serial_numbers
+        around.operators,
+        hopes=around.hopes,
+        serial_numbers=around.serial_numbers,
+        allowance=around.allowance,
+        drafts=around.drafts * number,
     )
     builder, constraints = Builder(graph), outer.constraints("")
     builder.origins = outer.origins

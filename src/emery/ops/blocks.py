@@ -1,6 +1,5 @@
 """Operators that trade channels for space, or cut to a given shape."""
 
-import itertools
 import math
 from typing import Any
 
@@ -13,6 +12,7 @@ from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import Outline, TensorType, Type
+from emery.ops import costs
 from emery.ops.checks import (
     check_choice,
     check_positive,
@@ -24,7 +24,7 @@ from emery.ops.checks import (
 )
 from emery.ops.table import composite, operator
 from emery.ops.terms import Term
-from emery.ops.windows import Integers, sliding_window
+from emery.ops.windows import Integers, sliding_window, tap_places
 
 
 def _image(build: Builder, x: Value, blocksize: int, mode: str) -> Term:
@@ -87,7 +87,7 @@ def _image_type(
     return TensorType(common_dtype([x], PLAIN), constraints.sizes([x.shape[0], channels, *image]))
 
 
-@operator("Col2Im", _image_type)
+@operator("Col2Im", _image_type, cost=costs.unforeseeable)
 def columns_to_image(
     x: ndarray,
     image_shape: ndarray,
@@ -101,10 +101,8 @@ def columns_to_image(
     window = _columns_window(image, block, dilations=dilations, pads=pads, strides=strides)
     columns = x.reshape(len(x), x.shape[1] // math.prod(block), *block, *window.result)
     by_tap = np.moveaxis(columns, (0, 1), (window.rank, window.rank + 1))
-    sides = np.add(image, window.pads_before) + window.pads_after
-    padded = np.zeros((*columns.shape[:2], *sides), x.dtype)
-    for tap in itertools.product(*map(range, block)):
-        places = zip(np.multiply(tap, window.dilations), window.result, window.strides, strict=True)
-        index = (slice(at, at + (count - 1) * step + 1, step) for at, count, step in places)
-        padded[:, :, *index] += by_tap[tap]
-    return padded[:, :, *map(slice, window.pads_before, np.add(window.pads_before, image))]
+    result = np.zeros((*columns.shape[:2], *image), x.dtype)
+    for tap, places in tap_places(window):
+        if places:
+            result[:, :, *places[1]] += by_tap[tap][:, :, *places[0]]
+    return result

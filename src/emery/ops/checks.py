@@ -10,13 +10,16 @@ from emery.base.dtypes import Dtypes, short_name
 from emery.base.errors import (
     DimensionMismatchError,
     DtypeMismatchError,
+    LimitError,
     ModelError,
     UnsupportedOperatorError,
 )
-from emery.ir.graph import Value
+from emery.ir.graph import Node, Value
+from emery.ir.pattern import maker_behind
 from emery.ir.requirements import Constraints
 
 INDEX_DTYPES = Dtypes("i32", "i64")
+MAX_LISTED = 2**17
 
 
 def common_dtype(values: Iterable[Value | None], allowed: Dtypes) -> np.dtype:
@@ -68,21 +71,31 @@ def vector_length(value: Value) -> int | None:
     """The length of a vector of sizes or axes, unless it is symbolic."""
     common_dtype([value], INDEX_DTYPES)
     check_rank(value, 0, 1)
-    return value.size if isinstance(value.size, int) else None
+    length = value.size
+    return check_length(length, repr(value.name)) if isinstance(length, int) else None
+
+
+def check_length(length: int, what: str) -> int:
+    """For a list that loading has to spell out, and whose length a file need only state."""
+    if length > MAX_LISTED:
+        raise LimitError(f"{what} has {length:,} elements; the limit is {MAX_LISTED:,}")
+    return length
 
 
 def partly_known(value: Value) -> list[Size | None] | None:
     """A vector's elements, with None for each that depends on data. None if its length does."""
-    length, node = vector_length(value), value.producer
-    if length is None:
+    if (length := vector_length(value)) is None:
         return None
     if value.sizes is not None:
         return [*value.sizes]
-    if node and node.op.name == "Cast" and node.operands[0].dtype in INDEX_DTYPES:
-        return partly_known(node.operands[0])
+    node = maker_behind(value, _casts_indices)
     if node and node.op.name == "Concat":
         return [size for part in node.operands for size in _elements(part)]
     return [None] * length
+
+
+def _casts_indices(node: Node) -> bool:
+    return node.op.name == "Cast" and node.operands[0].dtype in INDEX_DTYPES
 
 
 def _elements(vector: Value) -> Sequence[Size | None]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, F32, I64
 from emery.base.errors import DtypeMismatchError, ExecutionError, ModelError
@@ -32,6 +33,7 @@ from emery.ops.table import composite, operator, shortcut
 
 # A longer split stays one step, instead of a view for each part.
 _MAX_UNROLLED_PARTS = 256
+_BYTES_OF_A_VIEW = 200
 
 
 def _sequence(value: Value) -> SequenceOf:
@@ -179,6 +181,7 @@ def _parts(length: int, split: ndarray | None) -> list[int]:
     step = 1 if split is None else split.item()
     if step < 1:
         raise ValueError(f"parts cannot have the length {step}")
+    check_fits(_BYTES_OF_A_VIEW * (length // step))
     return [min(step, length - start) for start in range(0, length, step)]
 
 
@@ -198,7 +201,8 @@ def _split_now(
     axis = resolve_axis(axis, _tensor(x).rank)
     length, sizes = x.shape[axis], split and split.rank == 1 and split.sizes
     if not sizes and isinstance(length, int) and (split is None or split.array is not None):
-        is_short = split is not None or length <= _MAX_UNROLLED_PARTS
+        step = int(split.scalar or 1) if split and split.rank == 0 else 1
+        is_short = length <= _MAX_UNROLLED_PARTS * step or step < 0
         sizes = [*_parts(length, split and split.array)] if is_short else None
     if not sizes or len(sizes) > _MAX_UNROLLED_PARTS:
         return None

@@ -1,5 +1,6 @@
 """Control flow. If, Loop and Scan become the nodes Branch and Repeat, whose bodies are graphs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -184,8 +185,8 @@ def loop(
 
     # A size that one pass changes becomes unknown, until the body gives back what it is given.
     carried = [outline(value.type) for value in initial]
-    while True:
-        attempt = draft(build, [TensorType(I64, ()), *carried], step)
+    for number in itertools.count(1):
+        attempt = draft(build, [TensorType(I64, ()), *carried], step, number)
         widened = list(map(join, carried, attempt.result_types[1:]))
         if widened == carried:
             break

@@ -13,6 +13,7 @@ from emery.base.errors import ExecutionError
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,
@@ -39,7 +40,7 @@ def _suppression_type(
     return TensorType(I64, (*constraints.unknown(1), 3))
 
 
-@operator("NonMaxSuppression", _suppression_type)
+@operator("NonMaxSuppression", _suppression_type, cost=costs.unforeseeable)
 def non_max_suppression(
     boxes: ndarray,
     scores: ndarray,
@@ -124,7 +125,7 @@ def _bin_weights(
     return pixels, np.concatenate([(low + 1 - places) * counts, (places - low) * counts], 1)
 
 
-@operator("RoiAlign", _align_type)
+@operator("RoiAlign", _align_type, cost=costs.unforeseeable)
 def roi_align(
     x: ndarray,
     rois: ndarray,
@@ -165,6 +166,7 @@ def _average_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
 def _maximum_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
     """ONNX takes the largest of the weighted corners, not of the interpolated samples."""
     (rows, row_weights), (columns, column_weights) = axes
+    check_fits(16 * len(image) * rows.size * columns.size)
     weights = row_weights[:, :, None, None] * column_weights
     return (image[:, rows[:, :, None, None], columns] * weights).max((2, 4))
 
@@ -179,7 +181,7 @@ def _roi_pool_type(
     return TensorType(common_dtype([x, rois], FLOATS), shape)
 
 
-@operator("MaxRoiPool", _roi_pool_type)
+@operator("MaxRoiPool", _roi_pool_type, cost=costs.unforeseeable)
 def max_roi_pool(
     x: ndarray, rois: ndarray, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> ndarray:

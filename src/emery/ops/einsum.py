@@ -105,9 +105,10 @@ def einsum(build: Builder, *xs: Value, equation: str) -> Value:
     if len(set(result)) != len(result) or not counts.keys() >= set(result):
         raise ModelError(f"the result of {equation!r} repeats a letter, or has a new one")
     operands = list(map(_without_repeats, operands))
+    last_uses = {label: at for at, operand in enumerate(operands) for label in operand.labels}
 
     def take_next(total: _Labelled, position: int) -> _Labelled:
-        later = (label for operand in operands[position + 1 :] for label in operand.labels)
+        later = (label for label, last in last_uses.items() if last > position)
         return _product(total, operands[position], [*result, *later])
 
     total = functools.reduce(take_next, range(1, len(xs)), operands[0])

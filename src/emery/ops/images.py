@@ -10,6 +10,7 @@ from emery.base.errors import LimitError
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import check_choice, check_rank, common_dtype
 from emery.ops.table import operator
 
@@ -25,7 +26,7 @@ def _image_type(constraints: Constraints, encoded: Value, *, pixel_format: str) 
     return TensorType(U8, (*constraints.unknown(2), _CHANNELS[pixel_format]))
 
 
-@operator("ImageDecoder", _image_type)
+@operator("ImageDecoder", _image_type, cost=costs.unforeseeable)
 def image_decoder(encoded: ndarray, *, pixel_format: str = "RGB") -> ndarray:
     """What cannot be decoded gives an image without pixels, as ONNX specifies."""
     from PIL import Image

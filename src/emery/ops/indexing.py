@@ -8,6 +8,7 @@ from emery.base.errors import ExecutionError, ModelError
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import Outline, TensorType, Type
+from emery.ops import costs
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_rank,
@@ -32,7 +33,7 @@ def _gather_type(_: Constraints, x: Value, indices: Value, *, axis: int) -> Tens
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@operator("Gather", _gather_type, propagate=moves_sizes("Gather"))
+@operator("Gather", _gather_type, propagate=moves_sizes("Gather"), cost=costs.nothing)
 def gather(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     # Indexing, unlike np.take, does not first copy a table that is unaligned in its file.
     return x[(slice(None),) * (axis % x.ndim) + (checked_indices(indices, x.shape[axis]),)]

@@ -9,6 +9,7 @@ from emery.base.errors import ExecutionError
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype
 from emery.ops.special import widened
 from emery.ops.table import operator
@@ -30,7 +31,7 @@ def _matmul_type(constraints: Constraints, a: Value, b: Value) -> TensorType:
     return TensorType(common_dtype([a, b], NUMBERS), shape)
 
 
-@operator("MatMul", _matmul_type)
+@operator("MatMul", _matmul_type, cost=costs.product)
 def matmul(a: ndarray, b: ndarray) -> ndarray:
     return np.matmul(widened(a), widened(b))
 
@@ -55,7 +56,7 @@ def _gemm_type(
     return TensorType(common_dtype([a, b, c], NUMBERS), (*rows, columns))
 
 
-@operator("Gemm", _gemm_type)
+@operator("Gemm", _gemm_type, cost=costs.product)
 def gemm(
     a: ndarray,
     b: ndarray,
@@ -92,7 +93,7 @@ def _grouped_type(
     return TensorType(common_dtype([x, weights, bias], NUMBERS), (*groups.shape, columns))
 
 
-@operator("GroupedMatMul", _grouped_type)
+@operator("GroupedMatMul", _grouped_type, cost=costs.unforeseeable)
 def grouped_matmul(
     x: ndarray,
     weights: ndarray,
@@ -117,6 +118,6 @@ def _determinant_type(constraints: Constraints, x: Value) -> TensorType:
     return TensorType(common_dtype([x], FLOATS), x.shape[:-2])
 
 
-@operator("Det", _determinant_type)
+@operator("Det", _determinant_type, cost=costs.unforeseeable)
 def determinant(x: ndarray) -> ndarray:
     return np.linalg.det(x.astype(np.float64))

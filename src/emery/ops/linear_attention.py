@@ -11,6 +11,7 @@ from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import (
     check_choice,
     check_positive,
@@ -90,7 +91,7 @@ def _linear_attention_types(
     ][: max(result_count, 2)]
 
 
-@operator("LinearAttention", _linear_attention_types)
+@operator("LinearAttention", _linear_attention_types, cost=costs.unforeseeable)
 def linear_attention(
     query: ndarray,
     key: ndarray,

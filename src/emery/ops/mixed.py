@@ -10,6 +10,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.linear import matmul_shape
 from emery.ops.spatial import conv, conv_type, spatial
 from emery.ops.table import operator
@@ -32,14 +33,22 @@ def _sums(wide: ndarray) -> ndarray:
 
 
 @operator(
-    "MixedMatMul", lambda c, a, b: TensorType(_sum_dtype(a), matmul_shape(c, a, b)), Trait.INTERNAL
+    "MixedMatMul",
+    lambda c, a, b: TensorType(_sum_dtype(a), matmul_shape(c, a, b)),
+    Trait.INTERNAL,
+    cost=costs.product,
 )
 def _mixed_matmul(a: ndarray, weights: ndarray) -> ndarray:
     """The weights are stored. The dtypes are those of `kernels.factors.Factors`."""
     return _sums(np.asarray(_wide(a) @ _wide(weights)))
 
 
-@operator("ByteMatMul", lambda c, a, b, _: TensorType(I32, matmul_shape(c, a, b)), Trait.INTERNAL)
+@operator(
+    "ByteMatMul",
+    lambda c, a, b, _: TensorType(I32, matmul_shape(c, a, b)),
+    Trait.INTERNAL,
+    cost=costs.product,
+)
 def _byte_matmul(a: ndarray, b: ndarray, a_zero: ndarray) -> ndarray:
     """Matrices of u8 less one zero point, times matrices of i8 that are not stored."""
     return _sums((_wide(a) - a_zero) @ _wide(b))
@@ -52,7 +61,7 @@ def _conv_type(
     return TensorType(_sum_dtype(x), conv_type(constraints, *as_floats, **window).shape)
 
 
-@spatial("MixedConv", _conv_type, Trait.INTERNAL)
+@spatial("MixedConv", _conv_type, Trait.INTERNAL, cost=costs.convolution)
 def _mixed_conv(
     x: ndarray,
     weights: ndarray,
@@ -91,7 +100,7 @@ def block_weights(
     return (centred * scales[..., None]).reshape(len(levels), -1)[:, :depth].T
 
 
-@operator("BlockMatMul", _block_type, Trait.INTERNAL)
+@operator("BlockMatMul", _block_type, Trait.INTERNAL, cost=costs.product)
 def _block_matmul(
     a: ndarray,
     levels: ndarray,

@@ -1,5 +1,6 @@
 """Operators that rearrange, cut, join or extend tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base import dim
+from emery.base.capacity import check_fits
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64, SUPPORTED
 from emery.base.errors import ModelError
@@ -18,6 +20,7 @@ from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,
+    check_length,
     check_rank,
     common_dtype,
     known_integers,
@@ -58,6 +61,10 @@ class Cut(NamedTuple):
     length: Size
 
 
+def _clamped(index: Size, low: int, high: Size) -> Size:
+    return dim.minimum(dim.maximum(index, low), high)
+
+
 def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
     def position(index: Size, low: int, high: Size) -> Size:
         least, most = dim.bounds(index)
@@ -71,14 +78,17 @@ def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
             negative = dim.minimum(dim.maximum(-index, 0), 1)
             index = index + negative * size
         elif most < 0:
-            index = index + size
-        return dim.minimum(dim.maximum(index, low), high)
+            return dim.maximum(index + size, 0) if step > 0 else _clamped(index + size, low, high)
+        return _clamped(index, low, high)
 
     if step == 0:
         raise ModelError("a step is zero")
     last = size if step > 0 else size - 1
     first, stop = position(start, 0, last), position(end, 0 if step > 0 else -1, last)
     span = stop - first if step > 0 else first - stop
+    if step > 0 and isinstance(start, int) and 0 <= start < _VAST_END:
+        # A start beyond the end leaves nothing anyway. Unclamped, cuts in a row do not nest.
+        span = stop - start
     return Cut(first, step, dim.ceil_divide(dim.maximum(span, 0), abs(step)))
 
 
@@ -184,6 +194,7 @@ def _split_types(
     num_outputs = num_outputs or (split and vector_length(split)) or 0
     if num_outputs < 1:
         raise ModelError("it needs `split`, or a positive `num_outputs`")
+    check_length(num_outputs, "its list of parts")
     parts: Sequence[Size] | None
     if split is None:
         parts = _even_parts(x.shape[axis], num_outputs)
@@ -193,7 +204,7 @@ def _split_types(
     if parts is None:
         parts = constraints.unknown(num_outputs)
     else:
-        constraints.equal(sum(parts), x.shape[axis], "the sum of the parts and the whole")
+        constraints.equal(dim.total(parts), x.shape[axis], "the sum of the parts and the whole")
         for part in parts:
             constraints.at_least(part, 0, "a part's size and zero")
     return [TensorType(x.dtype, (*x.shape[:axis], part, *x.shape[axis + 1 :])) for part in parts]
@@ -215,11 +226,10 @@ def _concat_type(constraints: Constraints, *xs: Value, axis: int) -> TensorType:
     for x in xs[1:]:
         check_rank(x, len(shape), len(shape))
         for other, size in enumerate(x.shape):
-            if other == axis:
-                shape[other] += size
-            else:
+            if other != axis:
                 what = f"the operands' sizes on axis {other}"
                 shape[other] = constraints.equal(shape[other], size, what)
+    shape[axis] = dim.total(x.shape[axis] for x in xs)
     return TensorType(common_dtype(xs, SUPPORTED), tuple(shape))
 
 
@@ -285,20 +295,18 @@ def pad(
     mode: str = "constant",
 ) -> ndarray:
     margins = _margins(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
-    widths = [(max(before, 0), max(after, 0)) for before, after in margins]
-
-    def cropped(x: ndarray) -> ndarray:
-        cuts = zip(x.shape, margins, strict=True)
-        index: Any = (slice(max(-b, 0), max(size + min(a, 0), 0)) for size, (b, a) in cuts)
-        return x[tuple(index)]
-
-    if not widths:
+    if not margins:
         return x
-    if mode == "constant":
-        return cropped(
-            np.pad(x, widths, constant_values=_zero(x) if fill is None else fill.reshape(()))
-        )
-    return np.pad(cropped(x), widths, cast(Any, mode))
+    shape = [max(size + sum(margin), 0) for size, margin in zip(x.shape, margins, strict=True)]
+    check_fits(math.prod(shape) * x.itemsize)
+    cuts = zip(x.shape, margins, strict=True)
+    kept = x[*(slice(max(-before, 0), max(n + min(after, 0), 0)) for n, (before, after) in cuts)]
+    widths = [(max(before, 0), max(after, 0)) for before, after in margins]
+    if mode != "constant":
+        return np.pad(kept, widths, cast(Any, mode))
+    result = np.full(shape, _zero(x) if fill is None else fill.reshape(()), x.dtype)
+    result[*(slice(at, at + n) for (at, _), n in zip(widths, kept.shape, strict=True))] = kept
+    return result
 
 
 def _zero(x: ndarray) -> ndarray:
@@ -322,4 +330,8 @@ def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType
 
 @operator("Tile", _tile_type)
 def tile(x: ndarray, repeats: ndarray) -> ndarray:
-    return np.tile(x, repeats.tolist())
+    counts = repeats.tolist()
+    shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
+    check_fits(math.prod(shape) * x.itemsize)
+    # NumPy repeats one axis at a time, and would find only at the last that nothing is left.
+    return np.empty(shape, x.dtype) if 0 in counts else np.tile(x, counts)

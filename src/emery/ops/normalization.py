@@ -9,14 +9,17 @@ from numpy import ndarray
 from emery.base.dim import product
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
+from emery.base.window import Window
 from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import check_positive, check_rank, common_dtype, resolve_axis
 from emery.ops.table import composite, operator
 from emery.ops.terms import Term
+from emery.ops.windows import AxisPool
 
 
 def along_axis_type(_: Constraints, x: Value, *, axis: int) -> TensorType:
@@ -140,13 +143,14 @@ def _local_response_type(constraints: Constraints, x: Value, *, size: int, **_: 
     return _per_channel_type(constraints, x)
 
 
-@operator("LRN", _local_response_type)
+@operator("LRN", _local_response_type, cost=costs.unforeseeable)
 def local_response_normalization(
     x: ndarray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> ndarray:
     x = x.astype(np.float64)
-    squares = np.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
-    neighbours = sum(squares[:, first : first + x.shape[1]] for first in range(size))
+    channels = x.shape[1:2]
+    window = Window(channels, channels, (size,), (1,), (1,), ((size - 1) // 2,), (size // 2,))
+    neighbours = np.moveaxis(AxisPool(window, 0).sums(np.moveaxis(x * x, 1, -1)), -1, 1)
     return x / (bias + alpha / size * neighbours) ** beta
 
 

@@ -24,6 +24,7 @@ from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, with_size
 from emery.ops.conversion import cast
 from emery.ops.linear import matmul_shape
@@ -174,7 +175,7 @@ def _integer_product_type(
     return TensorType(I32, matmul_shape(constraints, a, b))
 
 
-@operator("MatMulInteger", _integer_product_type)
+@operator("MatMulInteger", _integer_product_type, cost=costs.product)
 def matmul_integer(
     a: ndarray, b: ndarray, a_zero_point: ndarray | None = None, b_zero_point: ndarray | None = None
 ) -> ndarray:
@@ -197,7 +198,7 @@ def _integer_conv_type(
     return TensorType(I32, conv_type(constraints, *as_floats, **attributes).shape)
 
 
-@operator("ConvInteger", _integer_conv_type)
+@operator("ConvInteger", _integer_conv_type, cost=costs.convolution)
 def conv_integer(
     x: ndarray,
     weights: ndarray,

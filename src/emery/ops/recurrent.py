@@ -15,6 +15,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_rank, check_shape, common_dtype
 from emery.ops.special import widened
 from emery.ops.table import OPERATORS, composite, operator
@@ -46,7 +47,7 @@ def _recurrence_types(
     return [TensorType(gates.dtype, (gates.shape[0], *hidden.shape)), hidden.type, hidden.type]
 
 
-@operator("Recurrence", _recurrence_types, Trait.INTERNAL)
+@operator("Recurrence", _recurrence_types, Trait.INTERNAL, cost=costs.unforeseeable)
 def _recurrence(
     gates: ndarray,
     weights: ndarray,

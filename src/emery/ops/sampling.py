@@ -14,6 +14,7 @@ from emery.ir.builder import Builder
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, check_shape, common_dtype
 from emery.ops.spatial import conv_type
 from emery.ops.special import widened
@@ -77,7 +78,7 @@ def _grid_sample_type(
     return TensorType(common_dtype([x], NUMBERS), (*x.shape[:2], *grid.shape[1:-1]))
 
 
-@operator("GridSample", _grid_sample_type)
+@operator("GridSample", _grid_sample_type, cost=costs.unforeseeable)
 def grid_sample(
     x: ndarray,
     grid: ndarray,
@@ -144,7 +145,7 @@ def _deform_type(
     return result
 
 
-@operator("DeformConv", _deform_type)
+@operator("DeformConv", _deform_type, cost=costs.unforeseeable)
 def deform_conv(
     x: ndarray,
     weights: ndarray,

@@ -15,6 +15,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import Outline, TensorType, Type
+from emery.ops import costs
 from emery.ops.checks import (
     common_dtype,
     known_integers,
@@ -32,13 +33,17 @@ _RESHAPE = Trait.RESHAPE | Trait.VIEW
     "Shape",
     lambda _, x, *, start, end: TensorType(I64, (len(x.shape[start:end]),)),
     propagate=lambda x, *, start, end: np.array(x.shape[start:end], dtype=object),
+    cost=costs.nothing,
 )
 def shape_of(x: ndarray, *, start: int = 0, end: int | None = None) -> ndarray:
     return np.array(x.shape[start:end], I64)
 
 
 @operator(
-    "Size", lambda _, x: TensorType(I64, ()), propagate=lambda x: np.array(x.size, dtype=object)
+    "Size",
+    lambda _, x: TensorType(I64, ()),
+    propagate=lambda x: np.array(x.size, dtype=object),
+    cost=costs.nothing,
 )
 def size_of(x: ndarray) -> ndarray:
     return np.array(x.size, I64)

@@ -14,20 +14,21 @@ from emery.base.dtypes import FLOATS, I64, NUMBERS, Dtypes, lowest
 from emery.base.errors import ModelError
 from emery.base.window import Window
 from emery.ir.graph import Value
-from emery.ir.operator import Trait
+from emery.ir.operator import Cost, Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype, partly_known
 from emery.ops.indexing import checked_indices
 from emery.ops.special import widened
 from emery.ops.table import Function, operator
-from emery.ops.windows import Integers, per_axis, sliding_window, tap_counts, tap_views
+from emery.ops.windows import Integers, axis_pools, per_axis, sliding_window, tap_views
 
 CHANNELS_LAST = "ChannelsLast"
 
 
 def spatial(
-    name: str, infer: Callable[..., TensorType], traits: Trait = Trait.NONE
+    name: str, infer: Callable[..., TensorType], traits: Trait = Trait.NONE, *, cost: Cost
 ) -> Callable[[Function], Function]:
     def infer_twin(constraints: Constraints, x: Value, *rest: Any, **attributes: Any) -> TensorType:
         channels_first = replace(x, shape=(x.shape[0], x.shape[-1], *x.shape[1:-1]))
@@ -35,12 +36,12 @@ def spatial(
         return TensorType(dtype, (batch, *places, channels))
 
     def define(evaluate: Function) -> Function:
-        @operator(name + CHANNELS_LAST, infer_twin, Trait.INTERNAL)
+        @operator(name + CHANNELS_LAST, infer_twin, Trait.INTERNAL, cost=cost)
         @functools.wraps(evaluate)
         def evaluate_twin(x: ndarray, *rest: Any, **attributes: Any) -> ndarray:
             return np.moveaxis(evaluate(np.moveaxis(x, -1, 1), *rest, **attributes), 1, -1)
 
-        return operator(name, infer, traits | Trait.SPATIAL)(evaluate)
+        return operator(name, infer, traits | Trait.SPATIAL, cost=cost)(evaluate)
 
     return define
 
@@ -81,7 +82,7 @@ def conv_type(
     return TensorType(dtype, (x.shape[0], filters, *window.result))
 
 
-@spatial("Conv", conv_type)
+@spatial("Conv", conv_type, cost=costs.convolution)
 def conv(
     x: ndarray,
     weights: ndarray,
@@ -107,7 +108,7 @@ def conv(
     grouped = widened(weights).reshape(group, filters // group, depth, *taps)
     by_tap = np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
     sums = np.zeros((batch, group, filters // group, places), x.dtype)
-    for tap, view in tap_views(x, window, 0):
+    for tap, view in tap_views(x, window):
         factors = np.ascontiguousarray(by_tap[tap])
         sums += factors @ view.reshape(batch, group, depth, places)
     result = sums.reshape(batch, filters, *window.result)
@@ -122,7 +123,7 @@ def _pool_type(dtypes: Dtypes) -> Callable[..., TensorType]:
     return infer
 
 
-@spatial("MaxPool", _pool_type(NUMBERS))
+@spatial("MaxPool", _pool_type(NUMBERS), cost=costs.pooling)
 def max_pool(
     x: ndarray,
     *,
@@ -133,12 +134,12 @@ def max_pool(
     pads: Integers = None,
     strides: Integers = None,
 ) -> ndarray:
-    window = sliding_window(x.shape[2:], **locals())
-    views = tap_views(x, window, lowest(x.dtype))
-    return functools.reduce(np.maximum, (view for _, view in views))
+    for pool in axis_pools(sliding_window(x.shape[2:], **locals())):
+        x = pool.peaks(x)
+    return x
 
 
-@spatial("AveragePool", _pool_type(FLOATS))
+@spatial("AveragePool", _pool_type(FLOATS), cost=costs.pooling)
 def average_pool(
     x: ndarray,
     *,
@@ -150,21 +151,21 @@ def average_pool(
     pads: Integers = None,
     strides: Integers = None,
 ) -> ndarray:
-    window = sliding_window(x.shape[2:], **locals())
-    sums = sum(view for _, view in tap_views(x.astype(np.float64), window, 0))
-    return sums / tap_counts(window, bool(count_include_pad))
+    pools = axis_pools(sliding_window(x.shape[2:], **locals()))
+    sums, counts = x.astype(np.float64), np.ones(())
+    for pool in pools:
+        sums, counts = pool.sums(sums), counts * pool.counts(bool(count_include_pad))
+    return sums / counts
 
 
-def _norm(magnitudes: Sequence[ndarray] | ndarray, p: float) -> ndarray:
-    """Along the first axis. Powers are taken of shares of the largest, which cannot overflow."""
+def _unit(peaks: ndarray, p: float) -> ndarray:
+    """Powers are taken of shares of the largest magnitude, which cannot overflow."""
     if not p > 0:
         raise ModelError(f"p is {p}, but must be positive")
-    peak = np.max(magnitudes, 0, initial=0)
-    unit = np.where(np.isfinite(peak) & (peak > 0), peak, 1)
-    return ((magnitudes / unit) ** p).sum(0) ** (1 / p) * unit
+    return np.where(np.isfinite(peaks) & (peaks > 0), peaks, 1)
 
 
-@operator("LpPool", _pool_type(FLOATS))
+@operator("LpPool", _pool_type(FLOATS), cost=costs.pooling)
 def lp_pool(
     x: ndarray,
     *,
@@ -176,24 +177,33 @@ def lp_pool(
     pads: Integers = None,
     strides: Integers = None,
 ) -> ndarray:
-    window = sliding_window(x.shape[2:], **locals())
-    return _norm([view for _, view in tap_views(np.abs(x.astype(np.float64)), window, 0)], p)
+    pools = axis_pools(sliding_window(x.shape[2:], **locals()))
+    norms = np.abs(x.astype(np.float64))
+    for pool in pools:
+        units = _unit(pool.peaks(norms), p)
+        powers = pool.reduce(np.add, 0, lambda size, unit: (size / unit) ** p, [norms], [units])
+        norms = powers ** (1 / p) * units
+    return norms
 
 
 def _peak_places_type(constraints: Constraints, x: Value, **attributes: Any) -> TensorType:
     return TensorType(I64, _pool_type(NUMBERS)(constraints, x, **attributes).shape)
 
 
-@operator("MaxPoolIndices", _peak_places_type, Trait.INTERNAL)
+@operator("MaxPoolIndices", _peak_places_type, Trait.INTERNAL, cost=costs.pooling)
 def _max_pool_indices(x: ndarray, *, storage_order: int, **attributes: Any) -> ndarray:
     """Where in the flattened input each window's first maximum lies."""
     window, count = sliding_window(x.shape[2:], **attributes), math.prod(x.shape[2:])
-    places = np.arange(count).reshape(x.shape[2:], order="F" if storage_order else "C")
-    peaks, found = max_pool(x, **attributes), np.array(-1)
-    for (_, view), (_, at) in zip(
-        tap_views(x, window, 0), tap_views(places, window, -1), strict=True
-    ):
-        found = np.where((found < 0) & ((view == peaks) | (view != view)), at, found)
+
+    def where_peak(place: ndarray, value: ndarray, peak: ndarray) -> ndarray:
+        return np.where((value == peak) | (value != value), place, count)
+
+    places = np.broadcast_to(np.arange(count).reshape(x.shape[2:]), x.shape)
+    numbers = np.arange(count).reshape(x.shape[2:], order="F" if storage_order else "C")
+    for pool in axis_pools(window):
+        peaks = pool.peaks(x)
+        places, x = pool.reduce(np.minimum, count, where_peak, [places, x], [peaks]), peaks
+    found = np.append(numbers, -1)[places]
     return found + count * np.arange(math.prod(x.shape[:2])).reshape(
         *x.shape[:2], *[1] * window.rank
     )
@@ -263,5 +273,6 @@ def global_max_pool(x: ndarray) -> ndarray:
 
 @operator("GlobalLpPool", _global_type)
 def global_lp_pool(x: ndarray, *, p: float = 2) -> ndarray:
-    planes = np.abs(x.astype(np.float64)).reshape(*x.shape[:2], math.prod(x.shape[2:]))
-    return _norm(np.moveaxis(planes, 2, 0), p).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+    magnitudes, axes = np.abs(x.astype(np.float64)), tuple(range(2, x.ndim))
+    units = _unit(magnitudes.max(axes, keepdims=True, initial=0), p)
+    return ((magnitudes / units) ** p).sum(axes, keepdims=True) ** (1 / p) * units

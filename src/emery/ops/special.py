@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+_ERF_BLOCK = 2**13
 _ERF_GRID = 64
 _ERF_SATURATION = 6
 _ERF_TERMS = 7
@@ -11,6 +12,15 @@ _ERF_TABLE = np.array([math.erf(i / _ERF_GRID) for i in range(_ERF_SATURATION * 
 
 
 def erf(x: np.ndarray) -> np.ndarray:
+    """In blocks, because the series has a dozen temporaries."""
+    flat = np.ravel(x)
+    result = np.empty(flat.shape, np.float64)
+    for start in range(0, flat.size, _ERF_BLOCK):
+        result[start : start + _ERF_BLOCK] = _erf_series(flat[start : start + _ERF_BLOCK])
+    return result.reshape(np.shape(x))
+
+
+def _erf_series(x: np.ndarray) -> np.ndarray:
     """A Taylor series about the nearest tabulated point; its terms are Hermite polynomials."""
     x = np.asarray(x, np.float64)
     magnitude = np.minimum(np.abs(x), _ERF_SATURATION)

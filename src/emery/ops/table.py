@@ -1,22 +1,26 @@
 """The operator table, and the decorators that add to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from emery.base.dtypes import BOOL, I32, I64, Dtypes
+from emery.ir.allowance import reading
+from emery.ir.builder import MAX_TRACKED_ELEMENTS
 from emery.ir.graph import Value
-from emery.ir.operator import Operator, ShapeRule, Trait
+from emery.ir.operator import Cost, Operator, ShapeRule, Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import common_dtype
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Propagation = Callable[..., np.ndarray | None]
 
 OPERATORS: dict[str, Operator] = {}
+_MOST_SIZES_READ = 8 * MAX_TRACKED_ELEMENTS
 
 
 def custom_name(domain: str, op_type: str) -> str:
@@ -29,12 +33,20 @@ def is_custom(name: str) -> bool:
 
 
 def operator(
-    name: str, infer: ShapeRule, traits: Trait = Trait.NONE, propagate: Propagation | None = None
+    name: str,
+    infer: ShapeRule,
+    traits: Trait = Trait.NONE,
+    propagate: Propagation | None = None,
+    cost: Cost | None = None,
 ) -> Callable[[Function], Function]:
-    """Define an operator by its NumPy evaluation."""
+    """Define an operator by its NumPy evaluation.
+
+    One that can take far longer than to read its inputs and write its results needs a `cost`.
+    """
+    usual = costs.nothing if Trait.VIEW in traits else reading
 
     def define(evaluate: Function) -> Function:
-        OPERATORS[name] = Operator(name, evaluate, infer, traits, propagate)
+        OPERATORS[name] = Operator(name, evaluate, infer, traits, propagate, cost=cost or usual)
         return evaluate
 
     return define
@@ -68,6 +80,7 @@ def elementwise(
     dtypes: Dtypes,
     result: np.dtype | None = None,
     on_sizes: Callable[..., Any] | None = None,
+    cost: Cost | None = None,
 ) -> Callable[[Function], Function]:
     """Define an operator whose inputs share a dtype and broadcast together."""
 
@@ -77,14 +90,20 @@ def elementwise(
         shape = constraints.broadcast(*(value.shape for value in present))
         return TensorType(dtype if result is None else result, shape)
 
-    return operator(name, infer, Trait.ELEMENTWISE, on_sizes and each_size(on_sizes))
+    return operator(name, infer, Trait.ELEMENTWISE, on_sizes and each_size(on_sizes), cost)
+
+
+def _tracked(values: Iterable[Value | None]) -> list[np.ndarray]:
+    """The elements of those that have few enough to be held as Python's objects."""
+    arrays = (value.known for value in values if value and value.known is not None)
+    return [array for array in arrays if array.size <= _MOST_SIZES_READ]
 
 
 def each_size(function: Callable[..., Any]) -> Propagation:
     """Propagate by applying `function` to each element. It returns None when it cannot tell."""
 
     def propagate(*inputs: Value, **_: Any) -> np.ndarray | None:
-        known = [value.known for value in inputs if value.known is not None]
+        known = _tracked(inputs)
         if len(known) < len(inputs) or any(v.dtype not in (I64, I32, BOOL) for v in inputs):
             return None
         each = np.frompyfunc(function, len(known), 1)
@@ -99,7 +118,7 @@ def moves_sizes(name: str, data_inputs: int | None = 1) -> Propagation:
 
     def propagate(*inputs: Value | None, **attributes: Any) -> np.ndarray | None:
         data, controls = inputs[:data_inputs], inputs[data_inputs:] if data_inputs else ()
-        known = [value.known for value in data if value and value.known is not None]
+        known = _tracked(data)
         if len(known) < len(data) or any(value and value.array is None for value in controls):
             return None
         arrays = [*(array.astype(object) for array in known), *(v and v.array for v in controls)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from emery.base.capacity import check_fits
 from emery.base.dtypes import BOOL, F32, I64, OBJECT, STRINGS
 from emery.base.errors import ExecutionError, ModelError
 from emery.ir.builder import Builder
@@ -14,6 +15,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_positive, check_rank, common_dtype
 from emery.ops.table import composite, elementwise, operator
 from emery.ops.terms import Term
@@ -42,13 +44,14 @@ def regular_expression(pattern: str, longest: bool = False) -> Any:
 
 def padded_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str) -> ndarray:
     counts = np.fromiter(map(len, rows), I64, len(rows))
+    check_fits(OBJECT.itemsize * len(rows) * int(counts.max(initial=0)))
     table = np.full((len(rows), counts.max(initial=0)), filler, OBJECT)
     items = np.fromiter(itertools.chain.from_iterable(rows), OBJECT, counts.sum())
     table[np.arange(table.shape[1]) < counts[:, None]] = items
     return table.reshape(*shape, table.shape[1])
 
 
-@elementwise("StringConcat", STRINGS)
+@elementwise("StringConcat", STRINGS, cost=costs.on_text)
 def string_concat(a: ndarray, b: ndarray) -> ndarray:
     return a + b
 
@@ -59,7 +62,7 @@ def _match_type(_: Constraints, x: Value, *, pattern: str) -> TensorType:
     return TensorType(BOOL, x.shape)
 
 
-@operator("RegexFullMatch", _match_type, Trait.ELEMENTWISE)
+@operator("RegexFullMatch", _match_type, Trait.ELEMENTWISE, cost=costs.on_text)
 def regex_full_match(x: ndarray, *, pattern: str = "") -> ndarray:
     return each(regular_expression(pattern).fullmatch, each(as_text, x)).astype(BOOL)
 
@@ -69,7 +72,7 @@ def _split_types(constraints: Constraints, x: Value, **_: Any) -> list[TensorTyp
     return [parts, TensorType(I64, x.shape)]
 
 
-@operator("StringSplit", _split_types)
+@operator("StringSplit", _split_types, cost=costs.on_text)
 def string_split(x: ndarray, *, delimiter: str = "", maxsplit: int = -1) -> list[ndarray]:
     rows = [as_text(item).split(delimiter or None, maxsplit) for item in x.flat]
     return [padded_rows(rows, x.shape, ""), np.reshape(list(map(len, rows)), x.shape)]
@@ -91,7 +94,7 @@ def _normalizer_type(
     return TensorType(common_dtype([x], STRINGS), shape)
 
 
-@operator("StringNormalizer", _normalizer_type)
+@operator("StringNormalizer", _normalizer_type, cost=costs.on_text)
 def string_normalizer(
     x: ndarray,
     *,
@@ -133,7 +136,7 @@ def _counts_type(_: Constraints, tokens: Value, *, width: int, **__: Any) -> Ten
     return TensorType(F32, (*tokens.shape[:-1], width))
 
 
-@operator("CountGrams", _counts_type, Trait.INTERNAL)
+@operator("CountGrams", _counts_type, Trait.INTERNAL, cost=costs.unforeseeable)
 def _count_grams(tokens: ndarray, *, levels: Any, skips: int, shortest: int, width: int) -> ndarray:
     """Walk a trie from every start at once. Each level lists its edges, and their columns."""
     rows = np.atleast_2d(tokens)

@@ -1,8 +1,7 @@
 """From the attributes of a convolution or pooling to its window, and NumPy's walk over one."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
+from emery.base.dtypes import lowest
 from emery.base.errors import LimitError, ModelError
 from emery.base.window import Window
 from emery.ops.checks import check_choice
@@ -69,28 +69,98 @@ def sliding_window(
     return Window(source, tuple(result), taps, strides, dilations, tuple(before), tuple(after))
 
 
-def tap_views(x: ndarray, window: Window, fill: float) -> Iterator[tuple[tuple[int, ...], ndarray]]:
+def _on_data(first: int, step: int, count: int, size: int) -> tuple[slice, slice] | None:
+    """Of `count` positions from `first`: those that lie on an axis of `size`, and where they do."""
+    low, high = max(-(first // step), 0), min((size - 1 - first) // step + 1, count)
+    if low >= high:
+        return None
+    return slice(low, high), slice(first + low * step, first + (high - 1) * step + 1, step)
+
+
+def _along(window: Window, axis: int) -> tuple[int, ...]:
+    sizes = window.source[axis], window.result[axis], window.pads_before[axis]
+    return *dim.static_shape(sizes), window.taps[axis], window.strides[axis], window.dilations[axis]
+
+
+def tap_places(window: Window) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each tap, with the results for which it lies on data and where it does so, or with None."""
+    axes = []
+    for axis in range(window.rank):
+        size, count, before, taps, stride, dilation = _along(window, axis)
+        axes.append([_on_data(t * dilation - before, stride, count, size) for t in range(taps)])
+    all_taps = itertools.product(*map(range, window.taps))
+    for tap, places in zip(all_taps, itertools.product(*axes), strict=True):
+        yield tap, None if None in places else tuple(zip(*places, strict=True))
+
+
+def tap_views(x: ndarray, window: Window) -> Iterator[tuple[tuple[int, ...], ndarray]]:
     """For each tap, what it reads at every output position. The spatial axes of `x` are last."""
-    geometry: Any = window
-    spans = [
-        (n - 1) * stride + 1 for n, stride in zip(geometry.result, window.strides, strict=True)
-    ]
-    widths = [(0, 0)] * (x.ndim - window.rank)
-    for axis, before in enumerate(geometry.pads_before):
-        reach = spans[axis] + (window.taps[axis] - 1) * window.dilations[axis]
-        widths.append((before, max(reach - before - geometry.source[axis], 0)))
-    padded = np.pad(x, widths, constant_values=fill)
-    for tap in itertools.product(*map(range, window.taps)):
-        starts = (index * dilation for index, dilation in zip(tap, window.dilations, strict=True))
-        cuts = zip(starts, spans, window.strides, strict=True)
-        index: Any = (..., *(slice(at, at + max(span, 0), step) for at, span, step in cuts))
-        yield tap, padded[index]
+    shape = (*x.shape[: -window.rank], *dim.static_shape(window.result))
+    for tap, places in tap_places(window):
+        read = x[..., *places[1]] if places else None
+        if read is None or read.shape != shape:
+            padded = np.zeros(shape, x.dtype)
+            if places:
+                padded[..., *places[0]] = read
+            read = padded
+        yield tap, read
 
 
-def tap_counts(window: Window, include_padding: bool) -> ndarray:
-    """How many taps count towards the average at each output position."""
-    if include_padding:
-        parts = zip(window.source, window.pads_before, window.pads_after, strict=True)
-        window = replace(window, source=tuple(map(sum, parts)), pads_before=(0,) * window.rank)
-    source: Any = window.source
-    return np.sum([view for _, view in tap_views(np.ones(source), window, 0)], axis=0)
+class AxisPool:
+    """Pools one axis. That takes steps for the sum of a window's sides, not for their product."""
+
+    def __init__(self, window: Window, axis: int) -> None:
+        self._window, self._number, self._axis = window, axis, axis - window.rank
+
+    def reduce(
+        self,
+        combine: np.ufunc,
+        initial: float,
+        terms: Callable[..., ndarray],
+        sources: Sequence[ndarray],
+        results: Sequence[ndarray] = (),
+    ) -> ndarray:
+        """Combine `terms` of what each tap reads of `sources`, and of the window's `results`."""
+        size, count, before, taps, stride, dilation = _along(self._window, self._number)
+        rows, known = ([np.moveaxis(x, self._axis, -1) for x in xs] for xs in (sources, results))
+        shape = list(sources[0].shape)
+        shape[self._axis] = count
+        whole = np.full(shape, initial, sources[0].dtype)
+        totals = np.moveaxis(whole, self._axis, -1)
+        for at in range(min(taps, count)):
+            if taps <= count:
+                if found := _on_data(at * dilation - before, stride, count, size):
+                    part, read = totals[..., found[0]], (x[..., found[1]] for x in rows)
+                    combine(part, terms(*read, *(x[..., found[0]] for x in known)), out=part)
+            elif found := _on_data(at * stride - before, dilation, taps, size):
+                read = (x[..., found[1]] for x in rows)
+                totals[..., at] = combine.reduce(
+                    terms(*read, *(x[..., at, None] for x in known)), -1
+                )
+        return whole
+
+    def sums(self, x: ndarray) -> ndarray:
+        return self.reduce(np.add, 0, np.asarray, [x])
+
+    def peaks(self, x: ndarray) -> ndarray:
+        return self.reduce(np.maximum, lowest(x.dtype), np.asarray, [x])
+
+    def counts(self, with_padding: bool) -> ndarray:
+        """How many taps count towards each average, shaped to broadcast along the axis."""
+        size, count, before, taps, stride, dilation = _along(self._window, self._number)
+        if with_padding:
+            size, before = (
+                size + before + dim.evaluate(self._window.pads_after[self._number], {}),
+                0,
+            )
+        firsts = np.arange(count) * stride - before
+        ends = np.minimum((size - 1 - firsts) // dilation + 1, taps)
+        counts = np.maximum(ends - np.maximum(-(firsts // dilation), 0), 0)
+        return counts.reshape(-1, *[1] * (-1 - self._axis))
+
+
+def axis_pools(window: Window) -> list[AxisPool]:
+    """Those that shrink come first, so that no tensor on the way is larger than both ends."""
+    sizes, counts = dim.static_shape(window.source), dim.static_shape(window.result)
+    order = sorted(range(window.rank), key=lambda axis: counts[axis] > sizes[axis])
+    return [AxisPool(window, axis) for axis in order]

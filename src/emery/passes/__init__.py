@@ -1,4 +1,8 @@
-"""From the IR to a better IR, for any target. The graph stays runnable after every pass."""
+"""From the IR to a better IR, for any target. The graph stays runnable after every pass.
+
+A rewrite is one function under `@RULES.on(...)`, in the module whose subject it shares. `PASSES`
+says which modules' rules run together, and in what order.
+"""
 
 from collections.abc import Callable, Container
 from functools import partial
@@ -47,6 +51,11 @@ def _keep_low_precision(graph: Graph) -> None:
         requantise.requantise(graph, (*_TIDY, *integers.RULES))
 
 
+def _apply_masks_in_place(graph: Graph) -> None:
+    if any(node.op.name == "MatMul" and node.operands[1].array is None for node in graph.nodes):
+        rewrite(graph, masks.RULES)
+
+
 PASSES: dict[str, Callable[[Graph], None]] = {
     "widen 16-bit floats": halves.widen,
     "keep low precision": _keep_low_precision,
@@ -57,7 +66,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "channels last": partial(rewrite, rules=(*_TIDY, *layout.RULES, *lifting.RULES)),
     "decoders": partial(rewrite, rules=(*_TIDY, *rotary.RULES, *heads.RULES, *lifting.RULES)),
     "merge duplicates again": merge_duplicates,
-    "apply masks in place": partial(rewrite, rules=masks.RULES),
+    "apply masks in place": _apply_masks_in_place,
     "hand constants to bodies": bodies.inline_constants,
 }
 

@@ -1,5 +1,6 @@
 """Turn an input that an output only lengthens into a tape, which is appended to in place."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -26,12 +27,13 @@ def keep_in_place(graph: Graph, carried: Iterable[tuple[str, str]]) -> dict[str,
     capacities: dict[Size, str] = {}
     caches: dict[str, Cache] = {}
     joins: dict[Node, Cache] = {}
-    results = list(graph.outputs.values())
+    results = Counter(graph.outputs.values())
+    given = dim.symbols_of(size for value in graph.inputs for size in value.shape)
     for output, name in carried:
         present, past = graph.outputs[output], inputs.get(name)
-        if past and past not in results and results.count(present) == 1:
+        if past and past not in results and results[present] == 1:
             join = present.producer
-            if join and users.get(past) == [join] and _lengthens(join, past, graph):
+            if join and users.get(past) == [join] and _lengthens(join, past, given):
                 axis = join.attributes["axis"] % past.rank
                 length = present.shape[axis]
                 capacity = capacities.setdefault(length, f"_capacity{len(capacities)}")
@@ -51,9 +53,9 @@ def keep_in_place(graph: Graph, carried: Iterable[tuple[str, str]]) -> dict[str,
     return caches
 
 
-def _lengthens(join: Node, past: Value, graph: Graph) -> bool:
+def _lengthens(join: Node, past: Value, given: set[str]) -> bool:
     if join.op.name != "Concat" or past in join.operands[1:]:
         return False
-    axis, given = join.attributes["axis"] % past.rank, (n for v in graph.inputs for n in v.shape)
-    is_foreseen = dim.symbols_of(join.output.shape) <= dim.symbols_of(given)
+    axis = join.attributes["axis"] % past.rank
+    is_foreseen = dim.symbols_of(join.output.shape) <= given
     return is_foreseen and join.operands[0] is past and not isinstance(past.shape[axis], int)

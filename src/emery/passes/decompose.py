@@ -6,9 +6,11 @@ from emery.base import dim
 from emery.base.dim import Size, product
 from emery.base.dtypes import F32, F64
 from emery.ir.graph import Node, Value
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.movement import pad_margins
 from emery.ops.terms import Term, positions
+
+RULES = Rules()
 
 
 def _gemm(build: Rewriter, node: Node) -> Value:
@@ -102,16 +104,18 @@ _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
 }
 
 
+@RULES.on(*_DECOMPOSITIONS)
 def decompose(rewriter: Rewriter, node: Node) -> Value | None:
     # Other dtypes have no kernels to gain, and would round between the parts.
-    if node.op.name not in _DECOMPOSITIONS or node.output.dtype != F32:
+    if node.output.dtype != F32:
         return None
     return _DECOMPOSITIONS[node.op.name](rewriter, node)
 
 
+@RULES.on("Pad")
 def decompose_padding(rewriter: Rewriter, node: Node) -> Value | None:
     """Margins that repeat the data are gathered from it."""
-    mode = node.attributes["mode"] if node.op.name == "Pad" else "constant"
+    mode = node.attributes["mode"]
     margins = mode != "constant" and pad_margins(
         node.operands[0], node.operands[1], node.optional_input(3)
     )
@@ -145,9 +149,6 @@ def _repeated(places: Term, size: Size, mode: str) -> Term:
     return within if mode == "wrap" else within.then("Min", within.with_("Sub", period, within))
 
 
-def decompose_gemm(rewriter: Rewriter, node: Node) -> Value | None:
-    return decompose(rewriter, node) if node.op.name == "Gemm" else None
-
+decompose_gemm = on("Gemm")(decompose)
 
 DECOMPOSED = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")
-RULES = (decompose, decompose_padding)

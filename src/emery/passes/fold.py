@@ -20,13 +20,15 @@ def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
 def fold_constants(rewriter: Rewriter, node: Node) -> list[Value] | None:
     if not node.is_foldable or _grows_too_far(node):
         return None
+    if not rewriter.graph.allowance.spend_on(node):
+        return None
     with blame(node, ExecutionError):
         results = node.evaluate_constants()
     return [rewriter.constant(r, name=v.name) for r, v in zip(results, node.outputs, strict=True)]
 
 
 def _grows_too_far(node: Node) -> bool:
-    """Weights that are only unpacked or widened always fold."""
+    """Weights that are only unpacked or widened never do."""
     read = sum(value.array.size for value in node.operands if value.array is not None)
     written = sum(value.size for value in node.outputs)
     if not isinstance(written, int):

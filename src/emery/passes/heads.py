@@ -6,8 +6,10 @@ from emery.base import dim
 from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import permutation
+
+RULES = Rules()
 
 _VIEWS = ("Transpose", "Reshape", "Expand", "Tile")
 _MOST_VIEWS = 8
@@ -23,9 +25,10 @@ def _behind_views(value: Value) -> tuple[Node | None, list[Node]]:
     return node, views
 
 
+@RULES.on("MatMul")
 def scale_queries(rewriter: Rewriter, node: Node) -> Value | None:
     """Exporters scale both queries and keys, but there are far more keys in a cache."""
-    if node.op.name != "MatMul" or node.output.dtype != F32:
+    if node.output.dtype != F32:
         return None
     scaling, views = _behind_views(node.operands[1])
     if not scaling or scaling.op.name != "Mul":
@@ -62,10 +65,11 @@ def _unrepeated(value: Value) -> tuple[Value, bool] | None:
     return (source, is_turned) if is_merged and isinstance(heads, int) and heads else None
 
 
+@RULES.on("MatMul")
 def share_heads(rewriter: Rewriter, node: Node) -> Value | None:
     """Query heads that share a key and a value get an axis of their own, along which those stay."""
-    is_product = node.op.name == "MatMul" and {value.rank for value in node.operands} == {4}
-    if not is_product or not (values := _unrepeated(node.operands[1])):
+    has_heads = {value.rank for value in node.operands} == {4}
+    if not has_heads or not (values := _unrepeated(node.operands[1])):
         return None
     shares, runs, heads = node.operands[0], values[0].shape[1], node.operands[1].shape[1]
     scoring = _scoring_nodes(shares)
@@ -113,9 +117,10 @@ def _scoring_nodes(shares: Value) -> list[Node]:
     return found
 
 
+@RULES.on("Transpose")
 def join_groups(rewriter: Rewriter, node: Node) -> Value | None:
     """Put positions before heads while these are still grouped, so that the product can do it."""
-    merge = node.operands[0].producer if node.op.name == "Transpose" else None
+    merge = node.operands[0].producer
     if not merge or merge.op.name != "Reshape" or node.attributes["perm"] is None:
         return None
     x, merged = merge.operands[0], merge.output.shape
@@ -125,6 +130,3 @@ def join_groups(rewriter: Rewriter, node: Node) -> Value | None:
     if not is_product or merged != (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]):
         return None
     return rewriter.reshape(rewriter.transpose(x, (0, 3, 1, 2, 4)), node.output.shape)
-
-
-RULES = (scale_queries, share_heads, join_groups)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from emery.base.dtypes import I8, I32, U8
+from emery.base.dtypes import I8, I16, I32, U8
 from emery.ir.graph import Node, Value
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.terms import Term
 
-_I16 = np.dtype(np.int16)
+RULES = Rules()
+
 # A depthwise kernel sums in f32, which must stay exact.
 _MOST_DEPTHWISE_TAPS = 2**24 // 255**2
 
@@ -25,23 +26,26 @@ def _zero_point(build: Rewriter, x: Value, given: Value | None) -> Term:
     return unsigned(Term(build, given or build.constant(0, x.dtype)))
 
 
-def _exact_product(
-    multiply: Callable[[np.ndarray], Term],
-    centred: np.ndarray,
-    depth_axes: tuple[int, ...],
-    is_wide: bool,
-) -> tuple[Term, np.ndarray]:
-    """Weights less their zero points span 256 values. Any shift that they need is returned too."""
+def _as_bytes(centred: np.ndarray, depth_axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Weights less their zero points span 256 values. The shift that fits them is returned too."""
     shift = np.maximum(centred.max(depth_axes, keepdims=True, initial=-128) - 127, 0)
     shift += np.minimum(centred.min(depth_axes, keepdims=True, initial=127) + 128, 0)
-    if is_wide or not shift.any():
-        return multiply(centred if is_wide else centred.astype(I8)), np.zeros(())
-    return multiply((centred - shift).astype(I8)), shift.astype(I32)
+    return (centred - shift).astype(I8), shift.astype(I32)
 
 
+def less_zero_point(
+    sums: Term,
+    zero: Term,
+    weights: np.ndarray,
+    depth_axes: tuple[int, ...],
+    spread: Callable[[np.ndarray], Value],
+) -> Term:
+    """From sums of levels times weights. `spread` lays a number for each column along them."""
+    return sums + zero.to(I32) * spread(-weights.sum(depth_axes, I32, keepdims=True))
+
+
+@RULES.on("MatMulInteger")
 def integer_matmul(build: Rewriter, node: Node) -> Value | None:
-    if node.op.name != "MatMulInteger":
-        return None
     a, b, a_zero, b_zero = (node.optional_input(at) for at in range(4))
     assert a and b
     zeros = b_zero.array if b_zero else np.zeros((), U8)
@@ -56,7 +60,7 @@ def integer_matmul(build: Rewriter, node: Node) -> Value | None:
         zero = zero.shaped()
     elif zero.value.rank == 1:  # One for each row.
         zero = zero.shaped(-1, 1)
-    centred = b.array.astype(_I16) - zeros
+    centred = b.array.astype(I16) - zeros
 
     def multiply(weights: np.ndarray) -> Term:
         return left.then("MixedMatMul", build.constant(weights))
@@ -64,10 +68,11 @@ def integer_matmul(build: Rewriter, node: Node) -> Value | None:
     def per_column(numbers: np.ndarray) -> Value:
         return build.constant(numbers if a.rank > 1 else numbers.squeeze(-2), I32)
 
-    sums, shift = _exact_product(multiply, centred, (-2,), False)
+    stored, shift = _as_bytes(centred, (-2,))
+    sums = multiply(stored)
     if shift.any():
         sums += multiply(np.ones((b.array.shape[-2], 1), I8)) * per_column(shift)
-    return (sums + zero * per_column(-centred.sum(-2, I32, keepdims=True))).value
+    return less_zero_point(sums, zero, centred, (-2,), per_column).value
 
 
 def _of_two_inputs(
@@ -85,9 +90,8 @@ def _of_two_inputs(
     return (sums - (left.to(I32) - zero.to(I32)).then("ReduceSum", [-1]) * shift.to(I32)).value
 
 
+@RULES.on("ConvInteger")
 def integer_conv(build: Rewriter, node: Node) -> Value | None:
-    if node.op.name != "ConvInteger":
-        return None
     x, weights, x_zero, weights_zero = (node.optional_input(at) for at in range(4))
     assert x and weights
     if weights.array is None or not weights.size or (x_zero and x_zero.size != 1):
@@ -95,7 +99,7 @@ def integer_conv(build: Rewriter, node: Node) -> Value | None:
     zeros = weights_zero.array if weights_zero else np.zeros((), U8)
     if zeros is None:
         return None
-    centred = weights.array.astype(_I16) - zeros.reshape(-1, *[1] * (x.rank - 1))
+    centred = weights.array.astype(I16) - zeros.reshape(-1, *[1] * (x.rank - 1))
     source, zero = unsigned(Term(build, x)), _zero_point(build, x, x_zero).shaped()
     (filters, depth, *taps), groups = centred.shape, node.attributes["group"]
     is_depthwise = depth == 1 and filters == groups > 1 and centred[0].size <= _MOST_DEPTHWISE_TAPS
@@ -107,23 +111,25 @@ def integer_conv(build: Rewriter, node: Node) -> Value | None:
         return build.constant(numbers.reshape(-1, *[1] * len(taps)), I32)
 
     axes = tuple(range(1, x.rank))
-    sums, shift = _exact_product(multiply, centred, axes, is_depthwise)
+    stored, shift = (centred, np.zeros(())) if is_depthwise else _as_bytes(centred, axes)
+    sums = multiply(stored)
     if shift.any():
         totals = multiply(np.ones((groups, depth, *taps), I8))
         if groups > 1:
             totals = totals.then("Gather", [n * groups // filters for n in range(filters)], axis=1)
         sums += totals * per_filter(shift)
-    return (sums + zero.to(I32) * per_filter(-centred.sum(axes, I32))).value
+    return less_zero_point(sums, zero, centred, axes, per_filter).value
 
 
+@RULES.on("FlipSign")
 def cancel_flips(_: Rewriter, node: Node) -> Value | None:
     inner = node.operands[0].producer
-    is_double = node.op.name == "FlipSign" and inner and inner.op.name == "FlipSign"
-    return inner.operands[0] if inner and is_double else None
+    return inner.operands[0] if inner and inner.op.name == "FlipSign" else None
 
 
+@RULES.on("Add")
 def merge_offsets(build: Rewriter, node: Node) -> Value | None:
-    if node.op.name != "Add" or node.output.dtype != I32:
+    if node.output.dtype != I32:
         return None
     x, second = node.operands
     if second.array is None:
@@ -135,6 +141,3 @@ def merge_offsets(build: Rewriter, node: Node) -> Value | None:
         return None
     source, first = inner.operands
     return None if first.array is None else build.op("Add", source, build.op("Add", first, second))
-
-
-RULES = (integer_matmul, integer_conv, cancel_flips, merge_offsets)

@@ -9,19 +9,19 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from emery.base import dim
 from emery.base.dim import Shape
 from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.checks import known_integers, resolve_axis
 from emery.ops.movement import pad_margins, permutation
 from emery.ops.reduction import reduced_axes
 from emery.ops.spatial import CHANNELS_LAST
 from emery.ops.terms import Term
+
+RULES = Rules()
 
 
 class _Transposed(NamedTuple):
@@ -39,7 +39,7 @@ def _transposed(value: Value) -> _Transposed | None:
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
-    return np.argsort(order).tolist()
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _untranspose(rewriter: Rewriter, value: Value, order: Sequence[int]) -> Value:
@@ -55,9 +55,8 @@ def _is_aligned(value: Value, order: Sequence[int]) -> bool:
     return value.is_constant or (found is not None and found.order == order)
 
 
+@RULES.on(Trait.SPATIAL)
 def move_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
-    if Trait.SPATIAL not in node.op.traits:
-        return None
     x, *rest = node.operands
     order = (0, *range(2, x.rank), 1)
     x = _shuffled_in_order(rewriter, x, order) or rewriter.transpose(x, order)
@@ -65,9 +64,8 @@ def move_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(result, _inverse(order))
 
 
+@RULES.on(Trait.ELEMENTWISE)
 def sink_through_elementwise(rewriter: Rewriter, node: Node) -> Value | None:
-    if Trait.ELEMENTWISE not in node.op.traits:
-        return None
     full_sized = [value for value in node.operands if value.shape == node.output.shape]
     found = next(filter(None, map(_transposed, full_sized)), None)
     if not found or not all(_is_aligned(value, found.order) for value in full_sized):
@@ -82,12 +80,11 @@ def _mostly_aligned(node: Node, order: Sequence[int]) -> bool:
     signs = [1 if _is_aligned(value, order) else -1 for value in parts]
     lengths = (value.shape[node.attributes["axis"]] for value in parts)
     # At a tie the other part would ask for its own layout back.
-    return -1 not in signs or dim.always_at_most(1, sum(map(operator.mul, signs, lengths)))
+    return -1 not in signs or dim.always_at_most(1, dim.total(map(operator.mul, signs, lengths)))
 
 
+@RULES.on("Concat")
 def sink_through_concat(rewriter: Rewriter, node: Node) -> Value | None:
-    if node.op.name != "Concat":
-        return None
     found = next(filter(None, map(_transposed, node.operands)), None)
     if not found or not _mostly_aligned(node, found.order):
         return None
@@ -96,10 +93,9 @@ def sink_through_concat(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(joined, found.order)
 
 
+@RULES.on("Split", "Frames", "Slice")
 def sink_through_cut(rewriter: Rewriter, node: Node) -> list[Value] | None:
-    """Split, Frames and Slice."""
-    is_cut = node.op.name in ("Split", "Frames", "Slice")
-    found = _transposed(node.operands[0]) if is_cut else None
+    found = _transposed(node.operands[0])
     if not found:
         return None
     inputs, attributes = [found.source, *node.inputs[1:]], dict(node.attributes)
@@ -116,8 +112,9 @@ def sink_through_cut(rewriter: Rewriter, node: Node) -> list[Value] | None:
     return [rewriter.transpose(part, found.order) for part in parts]
 
 
+@RULES.on("Pad")
 def sink_through_pad(rewriter: Rewriter, node: Node) -> Value | None:
-    found = _transposed(node.operands[0]) if node.op.name == "Pad" else None
+    found = _transposed(node.operands[0])
     margins = found and pad_margins(node.operands[0], node.operands[1], node.optional_input(3))
     if not found or not margins:
         return None
@@ -128,9 +125,10 @@ def sink_through_pad(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(padded, found.order)
 
 
+@RULES.on(Trait.REDUCTION)
 def sink_through_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     x = node.operands[0]
-    found = _transposed(x) if Trait.REDUCTION in node.op.traits else None
+    found = _transposed(x)
     skip_empty = node.attributes.get("noop_with_empty_axes", 0)
     axes = found and reduced_axes(x, node.optional_input(1), skip_empty)
     if not found or not axes:
@@ -142,8 +140,9 @@ def sink_through_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(reduced, _inverse(_inverse(left)))
 
 
+@RULES.on("Gather")
 def sink_through_gather(rewriter: Rewriter, node: Node) -> Value | None:
-    found = _transposed(node.operands[0]) if node.op.name == "Gather" else None
+    found = _transposed(node.operands[0])
     if not found or node.operands[1].rank != 1:
         return None
     axis = found.order[node.attributes["axis"]]
@@ -180,10 +179,11 @@ def _in_memory_order(runs: list[list[int]], order: Sequence[int]) -> list[int] |
     return ranked if places == sorted(places) else None
 
 
+@RULES.on("Reshape")
 def sink_through_reshape(rewriter: Rewriter, node: Node) -> Value | None:
     """One that splits axes, or merges those that are neighbours in memory too."""
     x, shape = node.operands[0], node.output.shape
-    found = _transposed(x) if node.op.name == "Reshape" else None
+    found = _transposed(x)
     runs = found and _matching_axes(x.shape, shape)
     ranked = found and runs and _in_memory_order([old for old, _ in runs], found.order)
     if not found or not runs or not ranked:
@@ -212,9 +212,10 @@ def _shuffled_in_order(rewriter: Rewriter, value: Value, order: Sequence[int]) -
     return rewriter.reshape(rewriter.transpose(x, inner), [value.shape[axis] for axis in order])
 
 
+@RULES.on("LayerNormalization")
 def standardise_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
     """Instance and group normalisation arrive as that of [batch, group, all the rest]."""
-    if node.op.name != "LayerNormalization" or node.output.rank != 3 or node.output.dtype != F32:
+    if node.output.rank != 3 or node.output.dtype != F32:
         return None
     grouped, scale, *bias = node.operands
     is_reshaped = grouped.producer and grouped.producer.op.name == "Reshape"
@@ -246,16 +247,3 @@ def standardise_channels_last(rewriter: Rewriter, node: Node) -> Value | None:
     # Spelled without `centred`, which then need not be stored.
     normal = (source * gain - mean * gain).transposed(*found.order).shaped(*grouped.shape)
     return (normal * scale).plus(next(iter(bias), None)).value
-
-
-RULES = (
-    move_channels_last,
-    sink_through_elementwise,
-    sink_through_concat,
-    sink_through_cut,
-    sink_through_pad,
-    sink_through_reduction,
-    sink_through_gather,
-    sink_through_reshape,
-    standardise_channels_last,
-)

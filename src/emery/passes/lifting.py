@@ -7,7 +7,9 @@ import numpy as np
 from emery.base.dim import Shape
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
+
+RULES = Rules()
 
 _MAX_SPREAD_ELEMENTS = 2**16
 
@@ -42,10 +44,11 @@ def _before_reshape(constant: np.ndarray, source: Shape, result: Shape) -> np.nd
     return np.resize(np.broadcast_to(constant.reshape(constant.shape[first:]), sizes), tail)
 
 
+@RULES.on(Trait.ELEMENTWISE)
 def lift_over_reshape(rewriter: Rewriter, node: Node) -> Value | None:
     """Apply `f(Reshape(x), constants)` before the Reshape, where it can join the kernel of `x`."""
     varying = [value for value in node.operands if value.array is None]
-    if Trait.ELEMENTWISE not in node.op.traits or len(varying) != 1:
+    if len(varying) != 1:
         return None
     reshaped, reshape = varying[0], varying[0].producer
     if reshaped.shape != node.output.shape or not rewriter.has_one_use(reshaped):
@@ -65,10 +68,9 @@ def lift_over_reshape(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.reshape(result, node.output.shape)
 
 
+@RULES.on(Trait.ELEMENTWISE)
 def lift_over_expand(rewriter: Rewriter, node: Node) -> Value | None:
     """Work on a mask before it is repeated for every query, and not after."""
-    if Trait.ELEMENTWISE not in node.op.traits:
-        return None
     sources = {
         value: value.producer.operands[0]
         if value.producer and value.producer.op.name == "Expand"
@@ -89,9 +91,10 @@ def lift_over_expand(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.op("Expand", result, [*shape])
 
 
+@RULES.on("Softmax")
 def lift_softmax(rewriter: Rewriter, node: Node) -> Value | None:
     """A converter from old opsets flattens its input, which would hide an attention."""
-    reshape = node.operands[0].producer if node.op.name == "Softmax" else None
+    reshape = node.operands[0].producer
     if (
         not reshape
         or reshape.op.name != "Reshape"
@@ -102,6 +105,3 @@ def lift_softmax(rewriter: Rewriter, node: Node) -> Value | None:
     if source.shape[-1:] != node.output.shape[-1:] or not rewriter.has_one_use(reshape.output):
         return None
     return rewriter.reshape(rewriter.op("Softmax", source), node.output.shape)
-
-
-RULES = (lift_softmax, lift_over_reshape, lift_over_expand)

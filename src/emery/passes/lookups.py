@@ -6,8 +6,11 @@ from emery.base.dtypes import FLOATS, I64, INTEGERS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.pattern import call, match
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.terms import Term
+
+RULES = Rules()
+LATE_RULES = Rules()
 
 _IS_CLASS = call("Equal", "ids", "classes")
 _ONE_HOT_PRODUCTS = (
@@ -18,6 +21,7 @@ _ONE_HOT_PRODUCTS = (
 _MAX_REWORKED_ELEMENTS = 2**16
 
 
+@RULES.on("MatMul")
 def gather_instead_of_one_hot(rewriter: Rewriter, node: Node) -> Value | None:
     found = next(filter(None, (match(p, node.output) for p in _ONE_HOT_PRODUCTS)), None)
     if not found:
@@ -43,10 +47,11 @@ def gather_instead_of_one_hot(rewriter: Rewriter, node: Node) -> Value | None:
     )
 
 
+@LATE_RULES.on(Trait.ELEMENTWISE)
 def work_on_the_table(rewriter: Rewriter, node: Node) -> Value | None:
     """`f(Gather(table, ids), constants)` is a Gather from `f(table, constants)`."""
     varying = {value for value in node.operands if value.array is None}
-    if Trait.ELEMENTWISE not in node.op.traits or len(varying) != 1:
+    if len(varying) != 1:
         return None
     (rows,) = varying
     gather = rows.producer
@@ -66,7 +71,3 @@ def work_on_the_table(rewriter: Rewriter, node: Node) -> Value | None:
         return None
     inputs = [table if v is rows else v and rewriter.reshape(v, [v.size]) for v in node.inputs]
     return rewriter.op("Gather", rewriter.op(node.op.name, *inputs, **node.attributes), ids)
-
-
-RULES = (gather_instead_of_one_hot,)
-LATE_RULES = (work_on_the_table,)

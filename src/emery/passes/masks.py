@@ -7,10 +7,13 @@ from collections.abc import Callable
 
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
+
+RULES = Rules()
 
 # Each head of each layer repeats the work, so there must be little of it.
 _MOST_MASK_NODES = 10
+_MOST_MASK_VIEWS = 40
 _MOST_SCORE_NODES = 6
 
 
@@ -29,15 +32,18 @@ def _keeps_rows(node: Node) -> bool:
 
 def _work_to_make(mask: Value) -> int | None:
     """How many elementwise nodes make it from rows and columns, if a few do."""
-    waiting, work = [mask], 0
+    waiting, work, views = [mask], 0, 0
     while waiting:
         value = waiting.pop()
         node = value.producer
         if not _is_grid(value):
             continue
-        if not node or not (_keeps_rows(node) or _is_elementwise(node)) or work > _MOST_MASK_NODES:
+        if not node or not (_keeps_rows(node) or _is_elementwise(node)):
+            return None
+        if work > _MOST_MASK_NODES or views > _MOST_MASK_VIEWS:
             return None
         work += _is_elementwise(node)
+        views += not _is_elementwise(node)
         waiting += node.operands if _is_elementwise(node) else node.operands[:1]
     return work
 
@@ -60,17 +66,21 @@ def _remade(rewriter: Rewriter, value: Value, spread: Callable[[Value], Value]) 
     return rewriter.op(node.op.name, *inputs, **node.attributes)
 
 
-def _is_scores(value: Value, hops: int = _MOST_SCORE_NODES) -> bool:
-    node = value.producer
-    if not node or not hops:
-        return False
-    if not _is_elementwise(node):
-        return node.op.name == "MatMul" and node.operands[1].array is None
-    return any(v.shape == value.shape and _is_scores(v, hops - 1) for v in node.operands)
+def _is_scores(value: Value) -> bool:
+    """Whether a few elementwise nodes lead back to a product of two computed tensors."""
+    values = {value}
+    for _ in range(_MOST_SCORE_NODES):
+        nodes = [v.producer for v in values if v.producer]
+        if any(node.op.name == "MatMul" and node.operands[1].array is None for node in nodes):
+            return True
+        operands = (v for node in nodes if _is_elementwise(node) for v in node.operands)
+        values = {v for v in operands if v.shape == value.shape}
+    return False
 
 
+@RULES.on(Trait.ELEMENTWISE)
 def mask_in_place(rewriter: Rewriter, node: Node) -> Value | None:
-    if not _is_elementwise(node) or not _is_grid(node.output) or not _is_scores(node.output):
+    if not _is_grid(node.output) or not _is_scores(node.output):
         return None
     shape = node.output.shape
     masks = [
@@ -91,6 +101,3 @@ def mask_in_place(rewriter: Rewriter, node: Node) -> Value | None:
 def _is_in_place(rewriter: Rewriter, mask: Value, user: Node) -> bool:
     is_own = mask.shape == user.output.shape and rewriter.has_one_use(mask)
     return is_own and mask.producer is not None and _is_elementwise(mask.producer)
-
-
-RULES = (mask_in_place,)

@@ -1,14 +1,17 @@
 """Trade accuracy for speed, as `precision` asks. The graph has its channels last by now."""
 
+import functools
 import math
 from collections.abc import Container
 
 import numpy as np
 
-from emery.base.dtypes import F32, I8, I32, U8, named
+from emery.base.dtypes import F32, I8, U8, named
 from emery.ir.graph import Graph, Node, Value
+from emery.ir.pattern import maker_behind
 from emery.ir.rewrite import Rewriter, rewrite
 from emery.ops.terms import Term
+from emery.passes.integers import less_zero_point
 from emery.passes.requantise import as_levels
 
 # A shorter sum, or one for fewer columns, does not repay the conversion of its input.
@@ -18,6 +21,7 @@ _LEAST_SPAN = 1e-30
 _LEAST_WEIGHTS_FOR_A_PIXEL = 2**14
 
 _CONV, _MIXED_CONV = "ConvChannelsLast", "MixedConvChannelsLast"
+_KEEPING_SIGNS = ("MaxPoolChannelsLast", "Transpose", "Reshape")
 
 
 def _stored_weights(node: Node) -> np.ndarray | None:
@@ -39,10 +43,8 @@ def _multiplied(node: Node, x: Term, weights: np.ndarray, fill: Value | None = N
     return x.then("MixedMatMul", x.build.constant(weights))
 
 
-def _takes_bf16(node: Node) -> bool:
+def _takes_bf16(node: Node, weights: np.ndarray) -> bool:
     """Factors come in pairs. An image's odd channel gets a partner of zeros."""
-    if (weights := _stored_weights(node)) is None:
-        return False
     if node.op.name != _CONV:
         return weights.shape[-2] % 2 == 0
     return weights.shape[1] % 2 == 0 or (node.attributes["group"] == 1 and weights.shape[1] > 1)
@@ -50,8 +52,15 @@ def _takes_bf16(node: Node) -> bool:
 
 def in_bf16(graph: Graph, kept_in_f32: Container[Node]) -> None:
     users, outputs = graph.users(), set(graph.outputs.values())
-    chosen = {node for node in graph.nodes if _takes_bf16(node) and node not in kept_in_f32}
+    chosen = {
+        node: weights
+        for node in graph.nodes
+        if (weights := _stored_weights(node)) is not None
+        and _takes_bf16(node, weights)
+        and node not in kept_in_f32
+    }
 
+    @functools.cache
     def is_stored_once(x: Value) -> bool:
         """An image that only feeds convolutions and residuals needs no copy in f32."""
         readers = [user for user in users[x] if user.op.name != "Add"]
@@ -66,7 +75,7 @@ def in_bf16(graph: Graph, kept_in_f32: Container[Node]) -> None:
         x = node.operands[0]
         if node.op.name == "Add" and not residuals.keys().isdisjoint(node.operands):
             return build.op("Add", *(build.cast(residuals.get(v, v), F32) for v in node.operands))
-        if node not in chosen or (weights := _stored_weights(node)) is None:
+        if (weights := chosen.get(node)) is None:
             return None
         if x not in rounded:
             rounded[x] = build.op("ToBf16", x)
@@ -107,7 +116,7 @@ def in_int8(graph: Graph) -> None:
             )
 
         sums = _multiplied(node, left, levels, zero.to(U8).value if spans_rows else None)
-        sums += zero.to(I32) * per_column(-levels.sum(axes, I32, keepdims=True))
+        sums = less_zero_point(sums, zero, levels, axes, per_column)
         return (sums.to(F32) * per_column(steps) * scale).plus(node.optional_input(2)).value
 
     rewrite(graph, [convert])
@@ -142,9 +151,7 @@ def _by_image(x: Term) -> tuple[Term, Term, Term]:
 
 
 def _is_never_negative(x: Value) -> bool:
-    node = x.producer
-    while node and node.op.name in ("MaxPoolChannelsLast", "Transpose", "Reshape"):
-        node = node.operands[0].producer
+    node = maker_behind(x, lambda node: node.op.name in _KEEPING_SIGNS)
     if node and node.op.name == "Clip" and node.optional_input(1):
         bounds = [bound.scalar for bound in node.operands[1:]]
         return all(bound is not None and bound >= 0 for bound in bounds)

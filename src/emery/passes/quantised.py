@@ -4,18 +4,22 @@ import numpy as np
 
 from emery.base.dtypes import F32, F64, I8, I32, U8
 from emery.ir.graph import Node, Value
-from emery.ir.rewrite import Rewriter
+from emery.ir.pattern import maker_behind
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.mixed import flip_sign
 from emery.ops.quantization import BYTES
 from emery.ops.terms import Term
 from emery.passes.levels import levels_of, steps_of, stored_levels
 
+RULES = Rules()
+
 _LARGEST_BIAS = 2**30
 _LONGEST_SUM = 2**30 // 255**2  # With a bias, a longer one could overflow.
 
 
+@RULES.on("Conv", "MatMul")
 def quantised_product(build: Rewriter, node: Node) -> Value | None:
-    if node.op.name not in ("Conv", "MatMul") or node.operands[1].rank < 2:
+    if node.operands[1].rank < 2:
         return None
     is_conv, stored = node.op.name == "Conv", stored_levels(node.operands[1])
     each = stored and stored.levels.dtype in BYTES and stored.along(0 if is_conv else -1)
@@ -32,9 +36,10 @@ def quantised_product(build: Rewriter, node: Node) -> Value | None:
     return real.plus(bias and build.reshape(bias, shape)).value
 
 
+@RULES.on("Add")
 def bias_as_integers(build: Rewriter, node: Node) -> Value | None:
     """One that was quantised with the products' own scale is added to their exact sum."""
-    if node.op.name != "Add" or node.output.dtype != F32:
+    if node.output.dtype != F32:
         return None
     for scaled, bias in (node.operands, node.operands[::-1]):
         product = scaled.producer
@@ -59,24 +64,14 @@ def bias_as_integers(build: Rewriter, node: Node) -> Value | None:
 
 
 def _is_product(sums: Value) -> bool:
-    node = sums.producer
-    while node and node.op.name == "Add":
-        node = node.operands[0].producer
+    node = maker_behind(sums, lambda node: node.op.name == "Add")
     return node is not None and node.op.name in ("MixedConv", "MixedMatMul")
 
 
-def keep_levels(build: Rewriter, node: Node) -> Value | None:
-    """Levels that were only moved, and are quantised as they were, need no floats."""
-    wanted = node.op.name == "QuantizeLinear" and steps_of(node, node.output)
-    found = wanted and levels_of(build, node.operands[0])
-    return found.value if wanted and found and found.same_steps(wanted) else None
-
-
+@RULES.on("QuantizeLinear", "DequantizeLinear")
 def unsigned_levels(build: Rewriter, node: Node) -> Value | None:
     """Products take unsigned levels. The changes of sign that this leaves mostly cancel."""
     quantises = node.op.name == "QuantizeLinear"
-    if not quantises and node.op.name != "DequantizeLinear":
-        return None
     x, scale = node.operands[:2]
     found = steps_of(node, node.output if quantises else x)
     if not found or found.value.dtype != I8 or x.array is not None:
@@ -88,4 +83,9 @@ def unsigned_levels(build: Rewriter, node: Node) -> Value | None:
     return build.op(node.op.name, build.op("FlipSign", x), scale, zero, **node.attributes)
 
 
-RULES = (unsigned_levels, keep_levels, quantised_product, bias_as_integers)
+@RULES.on("QuantizeLinear")
+def keep_levels(build: Rewriter, node: Node) -> Value | None:
+    """Levels that were only moved, and are quantised as they were, need no floats."""
+    wanted = steps_of(node, node.output)
+    found = wanted and levels_of(build, node.operands[0])
+    return found.value if wanted and found and found.same_steps(wanted) else None

@@ -5,8 +5,10 @@ import math
 from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.pattern import Bindings, Pattern, call, match
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.reduction import reduced_axes
+
+RULES = Rules()
 
 
 def _divided_by_rms(x: Pattern) -> tuple[Pattern, ...]:
@@ -81,6 +83,7 @@ def _trailing_axes(reduced: Value) -> int | None:
     return axes[0] if axes and axes == list(range(axes[0], reduced.rank)) else None
 
 
+@RULES.on("Div", "Sub")
 def recognise_softmax(rewriter: Rewriter, node: Node) -> Value | None:
     for name, pattern in _SOFTMAXES.items():
         found = _find((pattern,), node)
@@ -90,6 +93,7 @@ def recognise_softmax(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
+@RULES.on("Div", "Mul")
 def recognise_layer_normalization(rewriter: Rewriter, node: Node) -> Value | None:
     found = _find(_STANDARDISED, node)
     if not found or found["x"].dtype != F32 or found["epsilon"].scalar is None:
@@ -101,6 +105,7 @@ def recognise_layer_normalization(rewriter: Rewriter, node: Node) -> Value | Non
     return rewriter.op("LayerNormalization", found["x"], one, axis=axis, epsilon=epsilon)
 
 
+@RULES.on("Div", "Mul")
 def recognise_rms_normalization(rewriter: Rewriter, node: Node) -> Value | None:
     found = _find(_DIVIDED_BY_RMS, node)
     if not found or found["x"].dtype != F32 or found["epsilon"].scalar is None:
@@ -110,9 +115,8 @@ def recognise_rms_normalization(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.op("DivideByRms", found["x"], axis=axis, epsilon=found["epsilon"].scalar)
 
 
+@RULES.on("Mul", "Add")
 def absorb_scale_and_bias(rewriter: Rewriter, node: Node) -> Value | None:
-    if node.op.name not in ("Mul", "Add"):
-        return None
     for normal, other in (node.operands, node.operands[::-1]):
         norm = normal.producer
         if not norm or norm.op.name != "LayerNormalization" or len(norm.inputs) > 2:
@@ -127,6 +131,7 @@ def absorb_scale_and_bias(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
+@RULES.on("Mul")
 def recognise_gelu(rewriter: Rewriter, node: Node) -> Value | None:
     for approximate, patterns in _GELUS.items():
         if found := _find(patterns, node):
@@ -134,16 +139,7 @@ def recognise_gelu(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
+@RULES.on("Mul")
 def recognise_silu(rewriter: Rewriter, node: Node) -> Value | None:
     found = _find((_SILU,), node)
     return rewriter.op("Swish", found["x"]) if found else None
-
-
-RULES = (
-    recognise_layer_normalization,
-    recognise_rms_normalization,
-    absorb_scale_and_bias,
-    recognise_gelu,
-    recognise_silu,
-    recognise_softmax,
-)

@@ -7,7 +7,8 @@ import numpy as np
 from emery.base.dtypes import F32, I32, INTEGERS, ROUNDING_SHIFT, integer_range
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Trait
-from emery.ir.rewrite import Rewriter, Rule, rewrite
+from emery.ir.pattern import maker_behind
+from emery.ir.rewrite import Rewriter, Rule, on, rewrite
 from emery.ops.terms import Term
 
 _SHIFT_BITS = int(np.float32(ROUNDING_SHIFT).view(I32))
@@ -43,11 +44,8 @@ def _parameters(build: Rewriter, node: Node) -> tuple[Term, Term]:
 
 def _in_steps(build: Rewriter, x: Value, scale: Term) -> Term:
     """What was computed is already less exact than a multiplication by the reciprocal."""
-    source = x
-    while source.producer and Trait.VIEW in source.producer.op.traits:
-        source = source.producer.operands[0]
     known = scale.value.array
-    if not source.producer:
+    if not maker_behind(x, lambda node: Trait.VIEW in node.op.traits):
         return Term(build, x) / scale
     if known is None:
         return Term(build, x) * (1 / scale).then("Clip", -_LARGEST_GAIN, _LARGEST_GAIN)
@@ -99,6 +97,7 @@ def as_levels(steps: Term, zero: Term, dtype: np.dtype) -> Term:
     return (shifted.then("BitCast", to=I32) + odd).to(dtype)
 
 
+@on("QuantizeLinear")
 def quantise(build: Rewriter, node: Node) -> Value | None:
     if not _is_quantisation(node):
         return None
@@ -109,7 +108,7 @@ def quantise(build: Rewriter, node: Node) -> Value | None:
 def round_in_floats(build: Rewriter, node: Node) -> Value | None:
     """Levels that are dequantised at once, and by nothing else, are never made."""
     levels, maker = node.operands[0], node.operands[0].producer
-    if node.op.name != "DequantizeLinear" or not maker or not _is_quantisation(maker):
+    if not maker or not _is_quantisation(maker):
         return None
     (before, zero), (after, same_zero) = _parameters(build, maker), _parameters(build, node)
     known = zero.value.scalar
@@ -121,8 +120,9 @@ def round_in_floats(build: Rewriter, node: Node) -> Value | None:
     return (steps.then("Round") * after).value
 
 
+@on("DequantizeLinear")
 def dequantise(build: Rewriter, node: Node) -> Value | None:
-    if node.op.name != "DequantizeLinear" or not _has_kernel(node, node.output, node.operands[0]):
+    if not _has_kernel(node, node.output, node.operands[0]):
         return None
     (scale, zero), levels = _parameters(build, node), Term(build, node.operands[0]).to(F32)
     return ((levels if zero.value.scalar == 0 else levels - zero) * scale).value
@@ -146,6 +146,7 @@ def requantise(graph: Graph, tidy: Sequence[Rule]) -> None:
         if node.op.name == "Add" and all(map(is_fresh, node.operands))
     }
 
+    @on("DequantizeLinear")
     def unless_stored(build: Rewriter, node: Node) -> Value | None:
         return None if node.output in stored else round_in_floats(build, node)
 

@@ -2,9 +2,11 @@
 
 from emery.ir.graph import Node, Value
 from emery.ir.pattern import call, match
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import Cut, slice_cuts
 from emery.ops.terms import Term
+
+RULES = Rules()
 
 _TURNED = call("Concat", call("Neg", "second"), "first", name="turned")
 _ROTATED = call("Add", call("Mul", "x", "cosines"), call("Mul", _TURNED, "sines"))
@@ -22,6 +24,7 @@ def _is_half(part: Value, x: Value, start: int, half: int) -> bool:
     return node.op.name == "Slice" and slice_cuts(node.inputs) == wanted
 
 
+@RULES.on("Add")
 def fuse_rotation(rewriter: Rewriter, node: Node) -> Value | None:
     found = match(_ROTATED, node.output)
     if not found or not (source := found["first"].producer):
@@ -48,6 +51,3 @@ def fuse_rotation(rewriter: Rewriter, node: Node) -> Value | None:
     halves = Term(rewriter, x).shaped(*x.shape[:-1], 2, half)
     swapped = halves.then("Slice", [1], [-3], [-2], [-1])
     return (halves * straight + swapped * across).shaped(*x.shape).value
-
-
-RULES = (fuse_rotation,)

@@ -1,50 +1,64 @@
 """Remove what does nothing, and give what remains one spelling."""
 
 import functools
+from collections.abc import Callable
 
 from emery.base.dtypes import F32, FLOATS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import pad_margins, permutation, slice_cuts
 
+RULES = Rules()
 
+# Their reciprocals are exact in every float type.
+_POWERS_OF_TWO = frozenset(2.0**exponent for exponent in range(-12, 13))
+
+
+def _steps_by_one(node: Node) -> bool:
+    cuts = slice_cuts(node.inputs)
+    return cuts is not None and all(cut.step == 1 for cut in cuts)
+
+
+def _has_no_margins(node: Node) -> bool:
+    margins = pad_margins(node.operands[0], node.operands[1], node.optional_input(3))
+    return margins is not None and all(margin == (0, 0) for margin in margins)
+
+
+def _keeps_order(node: Node) -> bool:
+    rank = node.output.rank
+    return permutation(node.attributes["perm"], rank) == tuple(range(rank))
+
+
+# Whether a node changes nothing, given that its result has the type of its input.
+_IS_IDLE: dict[str, Callable[[Node], bool]] = {
+    name: test
+    for names, test in {
+        "Cast Expand Tile Split": lambda _: True,
+        "Concat Sum Mean Min Max Clip": lambda node: len(node.inputs) == 1,
+        "Mul": lambda node: any(value.scalar == 1 for value in node.operands),
+        "Div Pow": lambda node: node.operands[1].scalar == 1,
+        "Transpose": _keeps_order,
+        "Slice": _steps_by_one,
+        "Pad": _has_no_margins,
+    }.items()
+    for name in names.split()
+}
+
+
+@RULES.on(Trait.RESHAPE, *_IS_IDLE)
 def drop_no_op(_: Rewriter, node: Node) -> Value | None:
     x = node.operands[0]
     if node.op.name == "Mul" and x.scalar == 1:
         x = node.operands[1]
     if len(node.outputs) != 1 or x.type != node.output.type:
         return None
-    return x if _changes_nothing(node) else None
+    return x if Trait.RESHAPE in node.op.traits or _IS_IDLE[node.op.name](node) else None
 
 
-def _changes_nothing(node: Node) -> bool:
-    """Given that the result has the type of the input."""
-    x = node.operands[0]
-    match node.op.name:
-        case "Cast" | "Expand" | "Tile" | "Split":
-            return True
-        case "Concat" | "Sum" | "Mean" | "Min" | "Max" | "Clip":
-            return len(node.inputs) == 1
-        case "Mul":
-            return x.scalar == 1 or node.operands[1].scalar == 1
-        case "Div" | "Pow":
-            return node.operands[1].scalar == 1
-        case "Transpose":
-            return permutation(node.attributes["perm"], x.rank) == tuple(range(x.rank))
-        case "Slice":
-            cuts = slice_cuts(node.inputs)
-            return cuts is not None and all(cut.step == 1 for cut in cuts)
-        case "Pad":
-            margins = pad_margins(x, node.operands[1], node.optional_input(3))
-            return margins is not None and all(margin == (0, 0) for margin in margins)
-    return Trait.RESHAPE in node.op.traits
-
-
+@RULES.on(Trait.RESHAPE)
 def merge_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
     """Flatten, Squeeze, Unsqueeze and chains of them become one Reshape to explicit sizes."""
-    if Trait.RESHAPE not in node.op.traits:
-        return None
     x = node.operands[0]
     if x.producer and Trait.RESHAPE in x.producer.op.traits:
         x = x.producer.operands[0]
@@ -53,17 +67,19 @@ def merge_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.reshape(x, node.output.shape)
 
 
+@RULES.on("Transpose")
 def merge_transposes(rewriter: Rewriter, node: Node) -> Value | None:
     inner = node.operands[0].producer
-    if node.op.name != "Transpose" or not inner or inner.op.name != "Transpose":
+    if not inner or inner.op.name != "Transpose":
         return None
     first, second = (permutation(n.attributes["perm"], node.output.rank) for n in (inner, node))
     return rewriter.transpose(inner.operands[0], [first[axis] for axis in second])
 
 
+@RULES.on("Sum", "Mean", "Min", "Max")
 def pair_up_variadic(rewriter: Rewriter, node: Node) -> Value | None:
     name, count = node.op.name, len(node.inputs)
-    if name not in ("Sum", "Mean") and (name not in ("Min", "Max") or count <= 2):
+    if name in ("Min", "Max") and count <= 2:
         return None
     binary = name if name in ("Min", "Max") else "Add"
     result = functools.reduce(lambda a, b: rewriter.op(binary, a, b), node.operands)
@@ -72,9 +88,8 @@ def pair_up_variadic(rewriter: Rewriter, node: Node) -> Value | None:
     return result
 
 
+@RULES.on("Pow")
 def multiply_small_powers(rewriter: Rewriter, node: Node) -> Value | None:
-    if node.op.name != "Pow":
-        return None
     x, exponent = node.operands
     if x.dtype not in FLOATS or x.shape != node.output.shape:
         return None
@@ -86,10 +101,9 @@ def multiply_small_powers(rewriter: Rewriter, node: Node) -> Value | None:
     return square if exponent.scalar == 2 else rewriter.op("Mul", square, x)
 
 
+@RULES.on("Div")
 def multiply_by_reciprocal(rewriter: Rewriter, node: Node) -> Value | None:
     """Where that is exact, or the dividend is a sum of products and so already less exact."""
-    if node.op.name != "Div":
-        return None
     x, divisor = node.operands
     if x.dtype not in FLOATS or divisor.array is None or divisor.scalar is None:
         return None
@@ -98,16 +112,3 @@ def multiply_by_reciprocal(rewriter: Rewriter, node: Node) -> Value | None:
     if divisor.scalar not in _POWERS_OF_TWO and not (is_product and is_ordinary):
         return None
     return rewriter.op("Mul", x, rewriter.constant(1 / divisor.array, x.dtype))
-
-
-# Their reciprocals are exact in every float type.
-_POWERS_OF_TWO = frozenset(2.0**exponent for exponent in range(-12, 13))
-
-RULES = (
-    drop_no_op,
-    merge_reshapes,
-    merge_transposes,
-    pair_up_variadic,
-    multiply_small_powers,
-    multiply_by_reciprocal,
-)

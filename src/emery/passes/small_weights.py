@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from emery.base.dtypes import F32, HALVES, NARROW_INTEGERS, U8, bit_width, integer_range
+from emery.base.dtypes import F32, HALVES, I16, NARROW_INTEGERS, U8, bit_width, integer_range
 from emery.ir.graph import Node, Value
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.mixed import block_weights
 from emery.ops.quantization import BYTES
 from emery.passes import fold
 from emery.passes.levels import StoredLevels, stored_levels
+
+RULES = Rules()
 
 # Below this, what is saved does not repay the widening.
 LEAST_SMALL_WEIGHTS = 2**14
@@ -30,27 +32,25 @@ def fold_all_but_weights(build: Rewriter, node: Node) -> list[Value] | None:
     return fold.fold_known(build, node) or fold.fold_constants(build, node)
 
 
+@RULES.on("Transpose")
 def turn_before_widening(build: Rewriter, node: Node) -> Value | None:
     cast = node.operands[0].producer
-    if (
-        node.op.name != "Transpose"
-        or not cast
-        or cast.op.name != "Cast"
-        or not _widens_weights(cast)
-    ):
+    if not cast or cast.op.name != "Cast" or not _widens_weights(cast):
         return None
     return build.cast(build.op("Transpose", cast.operands[0], **node.attributes), node.output.dtype)
 
 
+@RULES.on("MatMul")
 def half_weights(build: Rewriter, node: Node) -> Value | None:
-    cast = node.operands[-1].producer if node.op.name == "MatMul" else None
+    cast = node.operands[-1].producer
     if not cast or cast.op.name != "Cast" or not _widens_weights(cast) or node.output.dtype != F32:
         return None
     return build.op("MixedMatMul", node.operands[0], cast.operands[0])
 
 
+@RULES.on("MatMul")
 def quantised_weights(build: Rewriter, node: Node) -> Value | None:
-    stored = stored_levels(node.operands[1]) if node.op.name == "MatMul" else None
+    stored = stored_levels(node.operands[1])
     if not stored or stored.levels.ndim != 2 or stored.levels.size < LEAST_SMALL_WEIGHTS:
         return None
     if stored.levels.dtype not in BYTES | NARROW_INTEGERS or not (size := _block_size(stored)):
@@ -58,7 +58,7 @@ def quantised_weights(build: Rewriter, node: Node) -> Value | None:
     (depth, columns), bits = stored.levels.shape, max(bit_width(stored.levels.dtype), 4)
     offset = 2 ** (bits - 1) if integer_range(stored.levels.dtype)[0] else 0
     owners = np.arange(0, depth, size) // (stored.block_size or depth)
-    levels, zeros = ((x.astype(np.int16) + offset).astype(U8) for x in (stored.levels, stored.zero))
+    levels, zeros = ((x.astype(I16) + offset).astype(U8) for x in (stored.levels, stored.zero))
     levels = np.pad(levels.T, [(0, 0), (0, -depth % size)]).reshape(columns, -1, size)
     packed = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
     per_block = (np.broadcast_to(x[owners].T, levels.shape[:2]) for x in (stored.scale, zeros))
@@ -77,9 +77,10 @@ def _block_size(stored: StoredLevels) -> int | None:
     )
 
 
+@RULES.on("Gather")
 def gather_before_widening(build: Rewriter, node: Node) -> Value | None:
     """Of a table, only the rows that are asked for are widened."""
-    wide = node.operands[0].producer if node.op.name == "Gather" else None
+    wide = node.operands[0].producer
     if not wide or not _widens_weights(wide) or node.operands[1].array is not None:
         return None
     (table, *rest), axis = wide.operands, node.attributes["axis"] % wide.output.rank
@@ -99,16 +100,12 @@ def gather_before_widening(build: Rewriter, node: Node) -> Value | None:
     return build.op("Mul", build.op("Sub", build.cast(rows(table), F32), zero), scale)
 
 
+@on("BlockMatMul")
 def widen_blocks(build: Rewriter, node: Node) -> Value | None:
     """For a format that has only floats."""
-    if node.op.name != "BlockMatMul":
-        return None
     levels, scales, zeros = (value and value.array for value in map(node.optional_input, (1, 2, 3)))
     assert levels is not None and scales is not None
     weights = block_weights(
         levels, scales, zeros, node.attributes["bits"], node.attributes["depth"]
     )
     return build.op("MatMul", node.operands[0], build.constant(weights))
-
-
-RULES = (turn_before_widening, half_weights, quantised_weights, gather_before_widening)

@@ -4,8 +4,10 @@ import numpy as np
 
 from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
-from emery.ir.rewrite import Rewriter
+from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import pad_margins, permutation
+
+RULES = Rules()
 
 
 def _per_filter(constant: Value, result: Value) -> np.ndarray | None:
@@ -20,8 +22,9 @@ def _per_filter(constant: Value, result: Value) -> np.ndarray | None:
     return np.broadcast_to(array.ravel(), filters)
 
 
+@RULES.on("Mul", "Add")
 def fold_scale_and_shift(rewriter: Rewriter, node: Node) -> Value | None:
-    if node.op.name not in ("Mul", "Add") or node.output.dtype != F32:
+    if node.output.dtype != F32:
         return None
     for result, constant in (node.operands, node.operands[::-1]):
         conv = result.producer
@@ -32,7 +35,8 @@ def fold_scale_and_shift(rewriter: Rewriter, node: Node) -> Value | None:
         if vector is None or weights.array is None:
             continue
         bias = stored[0].array if stored else np.zeros_like(vector)
-        if bias is None:
+        cost = 2 * weights.array.nbytes if node.op.name == "Mul" else 0
+        if bias is None or not rewriter.graph.allowance.spend(cost + 3 * bias.nbytes):
             continue
         with np.errstate(all="ignore"):
             if node.op.name == "Mul":
@@ -43,11 +47,9 @@ def fold_scale_and_shift(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
+@RULES.on("Conv", "MixedConv")
 def fold_padding(rewriter: Rewriter, node: Node) -> Value | None:
-    if node.op.name not in ("Conv", "MixedConv") or node.attributes["auto_pad"] not in (
-        "NOTSET",
-        "VALID",
-    ):
+    if node.attributes["auto_pad"] not in ("NOTSET", "VALID"):
         return None
     padded, *rest = node.operands
     pad, order = padded.producer, None
@@ -73,6 +75,3 @@ def fold_padding(rewriter: Rewriter, node: Node) -> Value | None:
     pads = tuple(a + b for a, b in zip(added, own or [0] * len(added), strict=True))
     attributes = node.attributes | {"pads": pads, "auto_pad": "NOTSET"}
     return rewriter.op(node.op.name, x, *rest, **attributes)
-
-
-RULES = (fold_scale_and_shift, fold_padding)

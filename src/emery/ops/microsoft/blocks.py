@@ -13,7 +13,7 @@ from emery.ir.graph import Value
 from emery.ops.checks import check_positive, common_dtype, resolve_axis
 from emery.ops.microsoft.attention import refuse
 from emery.ops.table import composite
-from emery.ops.terms import Term
+from emery.ops.terms import Term, positions
 
 _BYTES_SUFFICE = 4
 # The sixteen levels of bitsandbytes' FP4, and of its NF4, which are quantiles of a normal curve.
@@ -79,7 +79,7 @@ def matmul_n_bits(
     else:
         zeros = _unpacked(Term(build, zero_points).shaped(N, -1), bits, blocks)
     if g_idx or zeros.value.dtype in FLOATS:
-        owners = g_idx or build.sizes([column // block_size for column in range(K)])
+        owners = g_idx or positions(build, K) / block_size
         steps, zeros = (x.then("Gather", owners, axis=1) for x in (steps, zeros))
         reals = (levels.to(scales.dtype) - zeros.to(scales.dtype)) * steps
     else:

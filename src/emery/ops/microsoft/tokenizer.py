@@ -10,6 +10,7 @@ from emery.base.errors import ModelError
 from emery.ir.graph import Value
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import check_rank, common_dtype
 from emery.ops.table import operator
 from emery.ops.text import as_text, padded_rows, regular_expression
@@ -33,7 +34,7 @@ def _between(pattern: Any, text: str) -> list[str]:
     return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
-@operator("microsoft:Tokenizer", _tokens_type)
+@operator("microsoft:Tokenizer", _tokens_type, cost=costs.unforeseeable)
 def tokenizer(
     x: ndarray,
     *,

@@ -12,6 +12,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.table import operator
 from emery.ops.terms import Term
 
@@ -119,7 +120,7 @@ def _forest_type(_: Constraints, rows: Value, *__: Value, targets: int, **___: A
     return TensorType(F64, (rows.shape[0], targets))
 
 
-@operator("Forest", _forest_type, Trait.INTERNAL)
+@operator("Forest", _forest_type, Trait.INTERNAL, cost=costs.unforeseeable)
 def _forest(
     rows: ndarray,
     nodes: ndarray,

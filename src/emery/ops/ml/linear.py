@@ -12,6 +12,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
+from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, common_dtype
 from emery.ops.ml.features import Floats, Ints, Strings, as_rows
 from emery.ops.ml.scores import against, class_labels, transformed, verdict
@@ -155,7 +156,7 @@ def _coupled_type(_: Constraints, x: Value, *, classes: int) -> TensorType:
     return TensorType(x.dtype, (x.shape[0], classes))
 
 
-@operator("CoupleProbabilities", _coupled_type, Trait.INTERNAL)
+@operator("CoupleProbabilities", _coupled_type, Trait.INTERNAL, cost=costs.unforeseeable)
 def _couple_probabilities(duels: ndarray, *, classes: int) -> ndarray:
     """Wu, Lin and Weng's second method, stopped where LIBSVM stops, so as to agree with it."""
     beats, (first, second) = np.zeros((len(duels), classes, classes)), np.triu_indices(classes, 1)

@@ -1,0 +1,57 @@
+"""Building, optimising and fusing a graph take work in step with its size, and do not recurse."""
+
+import cProfile
+import inspect
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from emery.api.assumptions import Assumptions
+from emery.api.facts import InputTypes
+from emery.api.sources import open_onnx
+from emery.passes import optimise
+from emery.plan.planner import fused_groups
+from tests.support.long_graphs import SHAPES, long_graph
+
+
+@contextmanager
+def few_frames(count):
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + count)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(usual)
+
+
+def prepare(graph):
+    optimise(graph)
+    fused_groups(graph)
+    for node in graph.nodes:
+        for body in node.bodies.values():
+            prepare(body)
+    return graph
+
+
+def prepared(name, count):
+    """The graph, and how many calls it took."""
+    proto = long_graph(name, count)
+    source = open_onnx(proto.SerializeToString())
+    inputs = InputTypes(source, {}, Assumptions(())).shared
+    with few_frames(90), cProfile.Profile() as profile:
+        graph = prepare(source.build(inputs, [output.name for output in proto.graph.output]))
+    return graph, sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_four_times_the_nodes_take_four_times_the_calls(name):
+    prepared(name, 12)  # What is done once in a process is not counted.
+    (_, few), (_, many) = prepared(name, 48), prepared(name, 192)
+    assert many < 4.25 * few
+
+
+@pytest.mark.parametrize("name", ["sinking_transpose", "scaled_convolution"])
+def test_the_names_of_absorbed_nodes_do_not_pile_up(name):
+    graph, _ = prepared(name, 151)
+    assert max(len(node.origins) for node in graph.nodes) == 100
