@@ -158,29 +158,6 @@ def test_all_missing_operators_are_listed(tmp_path):
         emery.load(save(tmp_path, text))
 
 
-def test_damaged_text_loads_or_is_refused(tmp_path):
-    random, words, refused = np.random.default_rng(0), re.split(r"(\w+)", TRACTS), 0
-    choices = [
-        *words[1::2],
-        *CONVERTERS,
-        "[]",
-        "[n, -1]",
-        "1.5",
-        "'text'",
-        "true",
-        "(1, w)",
-        "[[1], 2]",
-    ]
-    for _ in range(1500):
-        damaged = list(words)
-        damaged[2 * random.integers(8, len(words) // 2) + 1] = random.choice(choices)
-        try:
-            emery.load(save(tmp_path, "".join(damaged)), backend="reference")
-        except emery.Error:
-            refused += 1
-    assert 500 < refused < 1500
-
-
 def test_a_folder_that_holds_no_model(tmp_path):
     with pytest.raises(emery.ModelError, match=r"holds none of .*graph\.nnef"):
         emery.load(tmp_path)

@@ -12,7 +12,7 @@ from emery.formats.tensorflow.operators import CONVERTERS
 from emery.formats.tensorflow.schema import GraphDef
 from emery.formats.tensorflow.scope import CONTROL
 from tests.support.net import assert_close, assert_native, floats
-from tests.support.process import ROOT, run_python
+from tests.support.process import ROOT
 
 X = np.float32([1, -2, 3])
 LIBRARY = "library {", "}"
@@ -142,6 +142,11 @@ def test_an_input_of_unknown_rank():
     assert model(X[None, None]).shape == (1, 1, 3)
 
 
+def test_a_shape_that_is_no_shape_is_unknown():
+    x = node("x", "Placeholder", dtype="type: DT_FLOAT", shape="tensor {}")
+    assert load(x, node("y", "Neg", "x"))(X).tolist() == [-1, 2, -3]
+
+
 def test_the_batch_normalisation_of_the_oldest_graphs():
     numbers = {"mean": 1.0, "variance": 3.0, "beta": 5.0, "gamma": 7.0}
     parts = [placeholder("x", 1, 1, 3, 1), *(constant(k, [v], 1) for k, v in numbers.items())]
@@ -243,37 +248,6 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
     with pytest.raises(emery.BackendError, match="pip install tensorboard"):
         load(AFFINE)
-
-
-def load_damaged_graphs(count, texts=(AFFINE, COUNTING)):
-    """Bytes are changed, and so are the links between nodes, which bytes seldom hit."""
-    random, refused = np.random.default_rng(0), 0
-    kinds = sorted([*CONVERTERS, *CONTROL, "Merge", "Exit", "NextIteration"])
-    for number in range(count):
-        graph = GraphDef.FromString(binary(texts[number % len(texts)]))
-        victim, other = (graph.node[at] for at in random.integers(len(graph.node), size=2))
-        match number // len(texts) % 4:
-            case 0:
-                victim.op = random.choice(kinds)
-            case 1:
-                victim.input[:1] = [
-                    random.choice([other.name, f"{other.name}:1", f"^{other.name}"])
-                ]
-            case 2:
-                victim.input[-1:] = [other.name] * random.integers(3)
-        damaged = bytearray(graph.SerializeToString())
-        if number // len(texts) % 4 == 3:
-            damaged[random.integers(len(damaged))] = random.choice([0, 1, 2, 127, 255])
-        try:
-            emery.load(damaged, backend="reference")
-        except emery.Error:
-            refused += 1
-    print(refused)
-
-
-def test_damaged_graphs_load_or_are_refused():
-    source = "from tests.formats.test_tensorflow_files import *; load_damaged_graphs(2000)"
-    assert 500 < int(run_python(source)) < 2000
 
 
 def test_the_manual_lists_every_operator():

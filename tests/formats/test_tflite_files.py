@@ -11,7 +11,7 @@ from emery.formats.tflite.operators import CONVERTERS
 from emery.formats.tflite.scope import CONTROL
 from tests.support.lite import Lite, litert, options, table
 from tests.support.net import assert_close, assert_native, floats
-from tests.support.process import ROOT, run_python
+from tests.support.process import ROOT
 
 
 def assert_runs_like_litert(contents, *calls):
@@ -65,7 +65,7 @@ def test_signatures_name_the_inputs_and_outputs():
         emery.load(lite.file(), signature="others")
 
 
-def test_weights_in_sparse_blocks():
+def sparse_blocks():
     lite, values = Lite(), floats(3, 1, 2)
     rows = table("DimensionMetadata", format=0, denseSize=3)
     blocks = table("DimensionMetadata", format=1, arraySegmentsType=1, arrayIndicesType=3)
@@ -76,7 +76,24 @@ def test_weights_in_sparse_blocks():
     sparsity.dimMetadata = [rows, blocks, *within]
     dense = lite.op("DENSIFY", lite.tensor(shape=(3, 6), data=values, sparsity=sparsity))
     y = lite.op("ADD", lite.input("x", [3, 6]), dense, options=options("Add"))
-    assert_runs_like_litert(lite.gives(y).file(), [floats(3, 6)])
+    return lite.gives(y)
+
+
+def test_weights_in_sparse_blocks():
+    assert_runs_like_litert(sparse_blocks().file(), [floats(3, 6)])
+
+
+def quantised_layer():
+    lite = Lite()
+    x = lite.input("x", [1, 3], np.int8, levels=(0.5, 1))
+    weights = lite.constant(np.int8([[1, 2, 3], [-4, 5, 6]]), levels=([0.5, 0.25], 0, 0))
+    bias = lite.constant(np.int32([7, 8]), levels=([0.25, 0.125], 0, 0))
+    how = {"options": options("FullyConnected"), "dtypes": [np.int8], "levels": (1.0, -2)}
+    return lite.gives(lite.op("FULLY_CONNECTED", x, weights, bias, **how))
+
+
+def test_a_scale_for_each_channel():
+    assert_runs_like_litert(quantised_layer().file(), [np.int8([[9, -3, 20]])])
 
 
 def branching():
@@ -129,8 +146,7 @@ def test_variables_last_between_runs_of_one_model():
     assert emery.load(contents)(ones).tolist() == [10, 20]
 
 
-@pytest.mark.parametrize(("time_major", "clip"), [(False, 0.0), (True, 0.4)])
-def test_an_lstm_keeps_its_state(time_major, clip):
+def lstm(time_major=False, clip=0.0):
     lite, shape = Lite(), (5, 2, 3) if time_major else (2, 5, 3)
     weights = [floats(4, size, seed=seed) for size in (3, 4) for seed in range(4)]
     biases = [floats(4, seed=seed) for seed in range(4)]
@@ -140,7 +156,14 @@ def test_an_lstm_keeps_its_state(time_major, clip):
         "UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip, timeMajor=time_major
     )
     y = lite.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, *[None] * 4, options=cell)
-    assert_runs_like_litert(lite.gives(y).file(), *([floats(*shape, seed=n)] for n in range(3)))
+    return lite.gives(y)
+
+
+@pytest.mark.parametrize(("time_major", "clip"), [(False, 0.0), (True, 0.4)])
+def test_an_lstm_keeps_its_state(time_major, clip):
+    lite = lstm(time_major, clip)
+    shape = lite.graph.tensors[lite.graph.inputs[0]].shape
+    assert_runs_like_litert(lite.file(), *([floats(*shape, seed=n)] for n in range(3)))
 
 
 def test_all_missing_operators_are_listed():
@@ -153,10 +176,25 @@ def test_all_missing_operators_are_listed():
     assert r"custom 'Mine\x1b' in 't3'" in str(caught.value)
 
 
+@pytest.mark.parametrize("build", [small_network, quantised_layer, lstm])
+def test_each_input_that_is_left_out_is_optional_or_refused(build):
+    refused = 0
+    for at, operator in enumerate(build().graph.operators):
+        for position in range(len(operator.inputs)):
+            lite = build()
+            lite.graph.operators[at].inputs[position] = -1
+            try:
+                emery.load(lite.file(), backend="reference")
+            except emery.Error as error:
+                assert re.search("is missing|lacks a state|coupled gates", str(error))
+                refused += 1
+    assert refused >= 2
+
+
 def test_a_subgraph_that_calls_itself_is_refused():
     lite = branching()
     lite.model.subgraphs[2].operators[1].builtinOptions.thenSubgraphIndex = 2
-    with pytest.raises(emery.ModelError, match="cycle"):
+    with pytest.raises(emery.ModelError, match=r"cycle through subgraph 2$"):
         emery.load(lite.file())
 
 
@@ -173,24 +211,6 @@ def test_a_file_that_is_cut_short():
     for length in (8, 20, len(contents) // 2):
         with pytest.raises(emery.ModelError, match="cut short or damaged"):
             emery.load(contents[:length])
-
-
-def load_damaged_files(count):
-    random, refused = np.random.default_rng(0), 0
-    files = [make().file() for make in (small_network, branching, running_total)]
-    for number in range(count):
-        damaged = np.frombuffer(files[number % len(files)], np.uint8).copy()
-        damaged[random.integers(8, len(damaged), 2)] = random.choice([0, 1, 2, 5, 127, 255], 2)
-        try:
-            emery.load(damaged.tobytes(), backend="native" if number % 8 == 0 else "reference")
-        except emery.Error:
-            refused += 1
-    print(refused)
-
-
-def test_damaged_files_load_or_are_refused():
-    source = "from tests.formats.test_tflite_files import *; load_damaged_files(900)"
-    assert 100 < int(run_python(source)) < 900
 
 
 def test_the_manual_lists_every_operator():

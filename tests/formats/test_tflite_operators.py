@@ -140,16 +140,21 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "inputs", "table", "dtypes"), CASES)
-def test_matches_litert(kind, inputs, table, dtypes):
+def one_operator(kind, inputs, table, dtypes, has_any_batch=True):
+    """The model, and what it is fed."""
     arrays = [at for at, x in enumerate(inputs) if isinstance(x, np.ndarray)]
     at = arrays[-1 if kind == "TRANSPOSE_CONV" else 0]
-    fed, files = np.ascontiguousarray(inputs[at]).reshape(inputs[at].shape), []
-    for shape in (fed.shape, (-1, *fed.shape[1:]) if fed.ndim > 1 else fed.shape):
-        lite = Lite()
-        operands = [*inputs[:at], lite.input("x", shape, fed.dtype), *inputs[at + 1 :]]
-        results = lite.op(kind, *operands, options=table, dtypes=dtypes)
-        files.append(lite.gives(*([results] if len(dtypes) == 1 else results)).file())
+    lite, fed = Lite(), np.ascontiguousarray(inputs[at]).reshape(inputs[at].shape)
+    shape = (-1, *fed.shape[1:]) if has_any_batch and fed.ndim > 1 else fed.shape
+    operands = [*inputs[:at], lite.input("x", shape, fed.dtype), *inputs[at + 1 :]]
+    results = lite.op(kind, *operands, options=table, dtypes=dtypes)
+    return lite.gives(*([results] if len(dtypes) == 1 else results)), fed
+
+
+@pytest.mark.parametrize(("kind", "inputs", "table", "dtypes"), CASES)
+def test_matches_litert(kind, inputs, table, dtypes):
+    (fixed, fed), (free, _) = (one_operator(kind, inputs, table, dtypes, n) for n in (False, True))
+    files = fixed.file(), free.file()
     # The reference kernel for this one leaves out the last channel of each window.
     peer = litert(files[0], reference=kind != "LOCAL_RESPONSE_NORMALIZATION")
     expected = list(peer(fed).values())

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.errors import ModelError
+from emery.base.errors import LimitError, ModelError
 from emery.base.size_syntax import parse_comparisons
 from emery.ir.requirements import Relation, Requirement
+
+MAX_COMPARISONS = 1000
 
 
 class Assumptions:
@@ -17,6 +19,8 @@ class Assumptions:
         if not isinstance(texts, Iterable):
             raise ModelError(f"assertions are given as text, not as {type(texts).__name__}")
         stated = [r for text in ([texts] if isinstance(texts, str) else texts) for r in _read(text)]
+        if len(stated) > MAX_COMPARISONS:
+            raise LimitError(f"the assumptions make over {MAX_COMPARISONS:,} comparisons")
         self.symbols = {name for item in stated for name in item.symbols}
         self._equal_to: dict[str, Size] = {}
         for item in stated:

@@ -12,7 +12,7 @@ from emery.base import dim
 from emery.base.dim import Size, Symbolic
 from emery.base.dtypes import F32, SUPPORTED, named
 from emery.base.errors import LimitError, ModelError, VariableNotFoundError, unknown_name
-from emery.base.size_syntax import parse_size
+from emery.base.size_syntax import check_length, parse_size
 from emery.formats.source import Declaration, Source
 from emery.ir.builder import blame
 from emery.ir.graph import MAX_RANK
@@ -46,7 +46,7 @@ class InputTypes:
         for name, fact in facts.items():
             if name not in declarations:
                 raise unknown_name("input", name, declarations)
-            with blame(f"the fact {fact!r} for input {name!r}"):
+            with blame(f"the fact {fact!r:.200} for input {name!r}"):
                 given[name] = parse_fact(fact)
         self.required = [name for name in declarations if name in source.inputs or name in facts]
         self._taken = dim.symbols_of(s for _, axes in given.values() for s in axes or () if s)
@@ -124,10 +124,13 @@ def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:
     """`N,3,_,f32` as a dtype and axes. A dtype alone leaves the axes as the file has them."""
     if not isinstance(fact, str):
         raise ModelError("it must be text, such as 'N,3,224,224,f32'")
+    check_length(fact, "it")
     items = _split_outside_brackets(fact)
     dtype = named(items.pop().lower()) if items and items[-1].lower() in SUPPORTED.names else None
     if dtype is not None and not items:
         return dtype, None
+    if len(items) > MAX_RANK:
+        raise LimitError(f"it has {len(items)} axes; the limit is {MAX_RANK}")
     axes = [None if item in (_UNKNOWN, "?") else parse_size(item) for item in items]
     for axis in axes:
         if isinstance(axis, int) and axis < 0:

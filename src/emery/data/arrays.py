@@ -1,27 +1,61 @@
 """Arrays from NumPy's files, JSON and ONNX's tensors."""
 
 import json
+import math
+import os
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from emery.base.errors import Error
+from emery.base.errors import Error, LimitError
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import TensorReader
+from emery.formats.unpacking import Unpacking, check_members
+
+_ZIP_MAGIC = b"PK"
 
 
 def read_numpy(path: str) -> np.ndarray | dict[str, np.ndarray]:
     try:
         with open(path, "rb") as file:
-            contents = np.load(file, allow_pickle=False)
-            return contents if isinstance(contents, np.ndarray) else dict(contents)
+            size, is_archive = os.fstat(file.fileno()).st_size, file.peek().startswith(_ZIP_MAGIC)
+            return _arrays_in(file, size) if is_archive else _array_in(file, size)
+    except (LimitError, MemoryError) as error:
+        raise LimitError(f"{path!r}: {error}") from None
     except OSError as error:
         raise Error(f"cannot read {path!r}: {error.strerror or error}") from None
     except Exception as error:  # A damaged file fails in whichever parser it reaches.
         raise Error(f"{path!r} is not a .npy or .npz file of numbers: {error}") from None
+
+
+def _arrays_in(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(file) as archive:
+        members, arrays = archive.infolist(), {}
+        check_members(len(members))
+        Unpacking("its arrays", size).add(sum(member.file_size for member in members))
+        for member in members:
+            # The other methods unpack a block whole, whatever size its member states.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is compressed in a way that NumPy does not write")
+            with archive.open(member) as stored:
+                arrays[member.filename.removesuffix(".npy")] = _array_in(stored, member.file_size)
+        return arrays
+
+
+def _array_in(file: IO[bytes], size: int) -> np.ndarray:
+    """NumPy would take memory for the stated shape before it found the file too short."""
+    npy = np.lib.format
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if not dtype.hasobject and (needed := math.prod(shape) * dtype.itemsize) > size:
+        raise ValueError(f"it holds under {size:,} bytes, but its shape needs {needed:,}")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
 
 
 def read_json(path: str) -> Any:

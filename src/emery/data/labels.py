@@ -1,6 +1,5 @@
 """The names of a classifier's classes, and the likeliest of them."""
 
-import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from emery.base.dtypes import NUMBERS
 from emery.base.errors import DimensionMismatchError, Error
 from emery.data.arrays import read_bytes, read_json
+from emery.formats.files import text_of
 
 
 def read_labels(path: str) -> list[str]:
@@ -16,10 +16,10 @@ def read_labels(path: str) -> list[str]:
     if path.lower().endswith(".json"):
         return _from_json(path, read_json(path))
     try:
-        text = read_bytes(path).decode("utf-8-sig")
+        text = text_of(read_bytes(path))
     except UnicodeError as error:
         raise Error(f"{path!r} is not UTF-8 text: {error}") from None
-    return [line.strip() for line in io.StringIO(text.rstrip(), newline=None)]
+    return [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
 
 
 def _from_json(path: str, labels: Any) -> list[str]:

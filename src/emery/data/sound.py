@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import soundfile
 
-from emery.base.dtypes import FLOATS, short_name
+from emery.base.dtypes import F32, FLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error
+from emery.formats.unpacking import Unpacking
 
 _MOST_CHANNELS = 8
 
@@ -22,7 +23,9 @@ def read_sound(
     if dtype not in FLOATS and short_name(dtype) != "i16":
         raise DtypeMismatchError(f"input {name!r} is {short_name(dtype)}, and takes no sound")
     try:
-        samples, _ = soundfile.read(io.BytesIO(stored), dtype="float32", always_2d=True)
+        with soundfile.SoundFile(io.BytesIO(stored)) as file:
+            Unpacking("the recording", len(stored)).add(file.frames * file.channels * F32.itemsize)
+            samples = file.read(file.frames, "float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise Error(f"it is not a recording: {error.error_string}") from None
     axes = [None, None] if axes is None else axes

@@ -16,7 +16,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 _HEAD_LENGTH = 1 << 16
 _TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
-_COMMENTS = rb"(?:\s|#[^\n]*+)*+"
+_COMMENTS = rb"(?:\s|#[^\r\n]*+)*+"
 _TEXTS: dict[Format, re.Pattern[bytes]] = {
     "TensorFlow": re.compile(_COMMENTS + rb"(node|versions|library)\s*[:{<]"),
     "SavedModel": re.compile(_COMMENTS + rb"(saved_model_schema_version|meta_graphs)\s*[:{<]"),
@@ -43,6 +43,10 @@ _LOOKALIKES = {
     rb"\x80[\x02-\x05]": f"it is a pickle, such as a PyTorch checkpoint; {_EXPORT_PYTORCH}",
     rb'.{4}\x00{4}\{"': f"it holds only weights, as safetensors; from PyTorch, {_EXPORT_PYTORCH}",
     rb"\x89HDF": f"it is an HDF5 file, such as a Keras model; {_EXPORT_KERAS}",
+    rb"\xff\xfe.\x00|\xfe\xff\x00": "it is UTF-16 text; save it as UTF-8",
+    rb"(\xef\xbb\xbf)?[\s<{]*\"?ir_?[vV]ersion\"?\s*:": (
+        "it is ONNX as text; write the binary form with `onnx.save(onnx.load(FILE), OUT.onnx)`"
+    ),
     GZIP_MAGIC: "it is compressed with gzip; unpack it first",
 }
 

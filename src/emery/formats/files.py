@@ -1,11 +1,17 @@
 """Map model files into memory, so that weights are read once, straight to where they are packed."""
 
+import io
 import mmap
 import os
 import stat
 from pathlib import Path
 
 from emery.base.errors import ModelError
+
+
+def text_of(contents: bytes | memoryview) -> str:
+    """UTF-8, with or without a byte-order mark, and with any system's line ends."""
+    return io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig").read()
 
 
 class MappedFiles:

@@ -4,8 +4,15 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
+MAX_MESSAGE_DEPTH = 100  # The library's own limit.
+
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+def is_too_deep(error: Exception) -> bool:
+    """The library has one class for all its errors."""
+    return isinstance(error, DecodeError) and "MaxDepth" in str(error)
 
 
 def split_off(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:

@@ -7,12 +7,13 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dtypes import I64
-from emery.base.errors import ModelError
+from emery.base.errors import LimitError, ModelError
 from emery.formats.meanings.operands import integers, sizes
 from emery.ops.checks import check_positive, resolve_axis
 from emery.ops.terms import Term, positions
 
 _FIRST, _LAST = np.iinfo(I64).min, np.iinfo(I64).max
+_MOST_PARTS = 100_000
 
 
 class Masks(NamedTuple):
@@ -30,7 +31,14 @@ def stacked(items: Sequence[Term], axis: int) -> Term:
     return first.then("Concat", *rest, axis=axis)
 
 
+def _check_parts(count: int) -> None:
+    check_positive(outputs=count)
+    if count > _MOST_PARTS:
+        raise LimitError(f"it has {count:,} outputs; the limit is {_MOST_PARTS:,}")
+
+
 def unstacked(x: Term, axis: int, count: int) -> list[Term]:
+    _check_parts(count)
     if x.value.sizes is not None and x.shape[resolve_axis(axis, x.value.rank)] == count:
         return [x.at(index, axis) for index in range(count)]  # These stay known.
     return [part.then("Squeeze", [axis]) for part in split(x, axis, [1] * count)]
@@ -44,6 +52,7 @@ def split(x: Term, axis: int, lengths: Sequence[dim.Size]) -> list[Term]:
 
 
 def split_evenly(x: Term, axis: int, count: int) -> list[Term]:
+    _check_parts(count)
     return split(x, axis, [x.shape[resolve_axis(axis, x.value.rank)] // count] * count)
 
 

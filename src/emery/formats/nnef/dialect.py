@@ -10,14 +10,13 @@ from typing import Any
 
 import lark
 
-from emery.base.errors import LimitError, ModelError
-from emery.formats.nnef.syntax import Assignment, Call, Document, Fragment, Name, inner_parts
+from emery.base.errors import ModelError
+from emery.formats.nnef.syntax import Assignment, Call, Document, Fragment, Name, check_extent
 
-_MARK = re.compile(r"^\s*(extension|fragment)\s+tract_", re.MULTILINE)
+_MARK = re.compile(r"^[ \t]*(extension|fragment)\s+tract_", re.MULTILINE)
 _CONSTANTS = {"true": True, "false": False, "inf": math.inf, "NaN": math.nan}
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "^": "pow"}
 _OWN_MEANINGS = {"deconv": "tract_deconv", "round": "tract_round"}  # Unlike the standard's.
-_MAX_DEPTH = 100
 
 _GRAMMAR = r"""
 document: "version" NUMBER ";" _EXTENSION* fragment* graph
@@ -74,6 +73,7 @@ class _Builder(lark.Transformer):
         return dict(pairs)
 
     def parameter(self, name: str, default: Any = None) -> tuple[str, Any]:
+        check_extent(default)
         return name, default
 
     def array(self, *items: Any) -> list[Any]:
@@ -82,7 +82,7 @@ class _Builder(lark.Transformer):
     body = array
 
     def assignment(self, *parts: Any) -> Assignment:
-        _check_depth(list(parts))
+        check_extent(parts)
         return Assignment(self.group(*parts[:-1]), parts[-1])
 
     def binary(self, left: Any, sign: str, right: Any) -> Call:
@@ -113,14 +113,6 @@ class _Builder(lark.Transformer):
 
     def name(self, text: str) -> str:
         return text[2:-1] if text.endswith('"') else str(text)
-
-
-def _check_depth(level: list[Any]) -> None:
-    for _ in range(_MAX_DEPTH):
-        level = [part for item in level for part in inner_parts(item)]
-        if not level:
-            return
-    raise LimitError(f"an expression is nested over {_MAX_DEPTH} deep")
 
 
 @functools.cache

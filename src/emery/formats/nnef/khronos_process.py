@@ -22,7 +22,12 @@ def main() -> None:
     def plain(items: dict[str, Any]) -> dict[str, Any]:
         return {key: _plain(item, nnef.Identifier) for key, item in items.items()}
 
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, request["seconds"])):
+    limits = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_CPU: request["seconds"],
+        resource.RLIMIT_DATA: request["bytes"],
+    }
+    for limit, most in limits.items():
         ceiling = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (most if ceiling < 0 else min(most, ceiling), ceiling))
     try:

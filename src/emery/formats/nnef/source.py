@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from emery.base.errors import ModelError, UnsupportedOperatorError, unknown_name
-from emery.base.order import dependencies_first
-from emery.formats.files import MappedFiles
+from emery.formats.files import MappedFiles, text_of
 from emery.formats.folders import Folder
 from emery.formats.nnef.dialect import is_tracts, parse_tracts
 from emery.formats.nnef.khronos import parse_standard
@@ -15,7 +14,7 @@ from emery.formats.nnef.operators import CONVERTERS, as_tensor, element_type
 from emery.formats.nnef.scope import SIZE_FUNCTIONS, Scope
 from emery.formats.nnef.syntax import Assignment, Call, Document, Name, names_in, parts_of
 from emery.formats.nnef.tensors import dequantised, read_tensor
-from emery.formats.refusals import check_inlined, missing_operators
+from emery.formats.refusals import all_called, missing_operators
 from emery.formats.source import Declaration
 from emery.ir.builder import Builder, blame
 from emery.ir.graph import Graph, Value
@@ -31,12 +30,8 @@ _EXTERNALS = ("external", "tract_core_external")
 
 def _parse(contents: memoryview, folder: Folder) -> Document:
     try:
-        text = str(contents, "utf-8-sig")
-        quant = (
-            str(folder.read(_QUANTISATION_FILE), "utf-8-sig")
-            if folder.has(_QUANTISATION_FILE)
-            else None
-        )
+        text, has_quant = text_of(contents), folder.has(_QUANTISATION_FILE)
+        quant = text_of(folder.read(_QUANTISATION_FILE)) if has_quant else None
     except UnicodeError as error:
         raise ModelError(f"the NNEF model's text is not UTF-8: {error}") from None
     if not is_tracts(text):
@@ -66,10 +61,8 @@ class NnefSource:
             raise ModelError("the graph must have outputs, and an `external` for each input")
         self.inputs = {name: externals[name] for name in graph.parameters}
         self.outputs = graph.results
-        self.optional_inputs, self.declared_outputs = (
-            dict[str, Declaration](),
-            dict[str, Declaration](),
-        )
+        self.optional_inputs: dict[str, Declaration] = {}
+        self.declared_outputs: dict[str, Declaration] = {}
         self.metadata, self.aliases = dict[str, str](), dict[str, str]()
         axes = [
             (name, *axis)
@@ -143,23 +136,18 @@ class NnefSource:
                 )
 
     def _called(self, assignments: Sequence[Assignment]) -> list[str]:
-        fragments = self._document.fragments
-        return dependencies_first(
-            self._callees(assignments), lambda name: self._callees(fragments[name].assignments)
-        )
+        def survey(name: str) -> tuple[int, list[str]]:
+            body = self._document.fragments[name].assignments
+            return len(body), list(self._callees(body))
+
+        return all_called(list(self._callees(assignments)), survey)
 
     def _check_supported(self, assignments: list[Assignment]) -> None:
-        fragments, sizes = self._document.fragments, dict[str, int]()
-        for name in self._called(assignments):
-            body = fragments[name].assignments
-            sizes[name] = len(body) + sum(sizes[callee] for callee in self._callees(body))
-            check_inlined(sizes[name])
+        fragments = self._document.fragments
+        inner = [a for name in self._called(assignments) for a in fragments[name].assignments]
         missing: dict[str, list[str]] = {}
         known = CONVERTERS.keys() | fragments.keys() | SIZE_FUNCTIONS
-        for targets, value in [
-            *assignments,
-            *(a for name in sizes for a in fragments[name].assignments),
-        ]:
+        for targets, value in [*assignments, *inner]:
             for part in parts_of(value):
                 if isinstance(part, Call) and part.operator not in known:
                     missing.setdefault(repr(part.operator), []).extend(names_in(targets)[:1])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from emery.base.errors import Error, ModelError, UnsupportedOperatorError
+from emery.base.errors import Error, LimitError, ModelError, UnsupportedOperatorError
 from emery.formats.diagnosis import what_is_wrong
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
@@ -19,7 +19,9 @@ from emery.formats.onnx.source import OnnxSource
 from emery.formats.onnx.support import plain_domain
 from emery.formats.onnx.tensors import TensorReader, element_type
 from emery.formats.onnx.wire import parse_model
+from emery.formats.refusals import check_nesting
 from emery.formats.source import Declaration
+from emery.formats.wire import MAX_MESSAGE_DEPTH, is_too_deep
 from emery.ir.builder import blame
 from emery.ir.types import Anything, Boxed, MapOf, OptionalOf, Outline, SequenceOf
 
@@ -70,7 +72,11 @@ def _parse(
         if model.graph.output:
             return model, payloads
         reason = "its graph has no outputs" if model.HasField("graph") else what_is_wrong(contents)
-    except DecodeError:
+    except DecodeError as error:
+        if is_too_deep(error):
+            raise LimitError(
+                f"the model's subgraphs or types are nested over {MAX_MESSAGE_DEPTH} messages deep"
+            ) from None
         reason = what_is_wrong(contents)
     label = repr(str(stored)) if isinstance(stored, Path) else "the data"
     raise ModelError(f"{label} is not an ONNX model: {reason}")
@@ -127,15 +133,16 @@ def _declaration(declared: onnx.TypeProto) -> Declaration:
     return Declaration(element_type(tensor.elem_type), axes if tensor.HasField("shape") else None)
 
 
-def _boxed(declared: onnx.TypeProto) -> Boxed:
+def _boxed(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
     """The shapes that files declare for items are too often those of just one of them."""
+    check_nesting(depth, "types")
     match kind := declared.WhichOneof("value"):
         case "tensor_type":
             return Outline(element_type(declared.tensor_type.elem_type))
         case "sequence_type":
-            return SequenceOf(_boxed(declared.sequence_type.elem_type))
+            return SequenceOf(_boxed(declared.sequence_type.elem_type, depth + 1))
         case "optional_type":
-            return OptionalOf(_boxed(declared.optional_type.elem_type))
+            return OptionalOf(_boxed(declared.optional_type.elem_type, depth + 1))
         case "map_type" if declared.map_type.value_type.HasField("tensor_type"):
             codes = declared.map_type.key_type, declared.map_type.value_type.tensor_type.elem_type
             return MapOf(*map(element_type, codes))
@@ -156,11 +163,15 @@ class _Reader:
             tensor.name: partial(self._tensors.read, tensor, raw) for tensor, raw in pairs
         }
         for sparse in graph.sparse_initializer:
+            self._tensors.count_dense(sparse)
             stored[sparse.values.name] = partial(self._tensors.read_sparse, sparse)
         return stored
 
-    def node(self, node: onnx.NodeProto) -> SourceNode:
+    def node(self, node: onnx.NodeProto, depth: int = 0) -> SourceNode:
         nested = [a for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name]
+        for item in node.attribute:
+            if item.type == item.SPARSE_TENSOR:
+                self._tensors.count_dense(item.sparse_tensor)
         return SourceNode(
             str(node.op_type),
             str(node.domain),
@@ -168,7 +179,7 @@ class _Reader:
             tuple(node.input),
             tuple(node.output),
             partial(self._attributes, node.attribute),
-            {item.name: self._subgraph(item.g) for item in nested},
+            {item.name: self._subgraph(item.g, depth + 1) for item in nested},
             node.overload,
         )
 
@@ -179,8 +190,10 @@ class _Reader:
         defaults = partial(self._attributes, function.attribute_proto)
         return SourceFunction(function.name, body, _opsets(function.opset_import), names, defaults)
 
-    def _subgraph(self, graph: onnx.GraphProto) -> SourceGraph:
-        nodes, outputs = list(map(self.node, graph.node)), [item.name for item in graph.output]
+    def _subgraph(self, graph: onnx.GraphProto, depth: int) -> SourceGraph:
+        check_nesting(depth, "subgraphs")
+        nodes = [self.node(node, depth) for node in graph.node]
+        outputs = [item.name for item in graph.output]
         return SourceGraph(nodes, self.initializers(graph), _hints(graph.input), outputs)
 
     def _attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:

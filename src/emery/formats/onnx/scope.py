@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from emery.base.errors import LimitError, ModelError
+from emery.base.errors import ModelError
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import versions
 from emery.formats.onnx.graphs import Functions, Reference, SourceFunction, SourceGraph, SourceNode
 from emery.formats.onnx.support import check_supported, meaning_of, plain_domain
-from emery.formats.refusals import MAX_NESTING
+from emery.formats.refusals import check_inlined, check_nesting
 from emery.formats.source import Declaration
 from emery.ir.builder import Builder, blame
 from emery.ir.graph import Value
@@ -33,8 +33,7 @@ class Context:
     depth: int = 0
 
     def nested(self, **changes: Any) -> Context:
-        if self.depth >= MAX_NESTING:
-            raise LimitError(f"subgraphs and functions are nested over {MAX_NESTING} deep")
+        check_nesting(self.depth + 1, "subgraphs and functions")
         return replace(self, depth=self.depth + 1, **changes)
 
 
@@ -80,6 +79,7 @@ class Scope:
         unmade: set[str] = set()
         origins = self._builder.origins
         for node in nodes:
+            check_inlined(next(self._builder.graph.serial_numbers))
             self._builder.origins = (*self._context.callers, node.name)
             if any(name in unmade or self._is_pending(name, node) for name in node.reads):
                 waiting.append(node)

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from emery.base.errors import ModelError
-from emery.base.order import dependencies_first
 from emery.formats.onnx import versions
 from emery.formats.onnx.graphs import Functions, SourceFunction, SourceNode
-from emery.formats.refusals import check_inlined, missing_operators
+from emery.formats.refusals import all_called, missing_operators
 from emery.ops import OPERATORS, custom_name
 
 # How the operator table spells each domain.
@@ -53,21 +52,9 @@ def check_supported(
                 raise ModelError("the model imports no version of the default operator set")
         return count, called
 
-    surveys = {}
-
-    def callees(function: SourceFunction) -> list[SourceFunction]:
-        if function not in surveys:
-            surveys[function] = survey(function.body.schedule(function.body.outputs))
-        return surveys[function][1]
-
-    sizes: dict[SourceFunction, int] = {}
-    _, roots = survey(nodes)
-    for function in dependencies_first(dict.fromkeys(roots), callees):
-        count, called = surveys[function]
-        sizes[function] = count + sum(sizes[callee] for callee in called)
+    all_called(survey(nodes)[1], lambda called: survey(called.body.schedule(called.body.outputs)))
     if missing:
         raise missing_operators(missing)
-    check_inlined(sum(sizes[function] for function in roots))
 
 
 def _with_nested(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:

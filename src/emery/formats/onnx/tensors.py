@@ -8,11 +8,11 @@ import numpy as np
 
 from emery.base import dtypes
 from emery.base.bits import pack_fields, unpack_fields
-from emery.base.capacity import check_fits
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
 from emery.formats.onnx.schema import onnx
+from emery.formats.unpacking import Unpacking
 from emery.ir.builder import blame
 
 _DTYPES = {
@@ -66,6 +66,7 @@ class TensorReader:
     def __init__(self, files: MappedFiles, model_path: Path | None, fetch: Fetch | None) -> None:
         self._files = files
         self._fetch = fetch
+        self._dense = Unpacking("the model's sparse tensors")
         # A hub's cache links each file of a model into one folder of blobs, so both count as home.
         self._folders = (
             [model_path.parent.resolve(), model_path.resolve().parent] if model_path else []
@@ -93,11 +94,16 @@ class TensorReader:
                 elements = np.frombuffer(payload, dtype)
             return elements.reshape(tuple(tensor.dims))
 
+    def count_dense(self, sparse: onnx.SparseTensorProto) -> None:
+        """Once for each, before any is read."""
+        with blame(f"sparse tensor {sparse.values.name!r}"):
+            size = element_type(sparse.values.data_type).itemsize
+            self._dense.add(math.prod(sparse.dims) * size, sparse.ByteSize())
+
     def read_sparse(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
         """With its zeros written out."""
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), sparse.dims
         with blame(f"sparse tensor {sparse.values.name!r}"):
-            check_fits(math.prod(shape) * values.itemsize)
             if values.ndim != 1 or indices.shape not in (values.shape, (len(values), len(shape))):
                 raise ModelError(f"its {values.size} values have indices of shape {indices.shape}")
             dense = (

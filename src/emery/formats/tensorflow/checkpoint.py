@@ -8,10 +8,11 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
 from emery.formats.folders import Folder
 from emery.formats.tensorflow.schema import BundleEntry, BundleHeader
 from emery.formats.tensorflow.tensors import from_bytes
+from emery.formats.unpacking import MAX_GROWTH
 from emery.formats.wire import varint
 from emery.ir.builder import blame
 
@@ -20,7 +21,6 @@ _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_LENGTH = 48
 _CHECKSUM_OFFSET = 0xA282EAD8
 _CHECKED_AT_ONCE = 1 << 20
-_LONGEST_KEY = 1 << 16
 
 
 class Checkpoint:
@@ -54,10 +54,7 @@ class Checkpoint:
         table = self._folder.read(f"{_PREFIX}.index")
         if table[-len(_TABLE_MAGIC) :] != _TABLE_MAGIC:
             raise DecodeError
-        footer = table[-_FOOTER_LENGTH:]
-        _, after_first_handle = _numbers(footer, 0, 2)
-        handles = {bytes(handle): None for _, handle in _block(table, footer[after_first_handle:])}
-        return dict(pair for handle in handles for pair in _block(table, memoryview(handle)))
+        return dict(_Table(table).entries())
 
 
 def _checksum(contents: memoryview) -> int:
@@ -75,18 +72,34 @@ def _numbers(contents: memoryview, at: int, count: int) -> tuple[list[int], int]
     return numbers, at
 
 
-def _block(table: memoryview, handle: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    """Its keys and values. Each key is written as how it differs from the one before."""
-    (start, length), _ = _numbers(handle, 0, 2)
-    block = table[start:][: length + 5]
-    restarts, is_compressed, checksum = struct.unpack("<IBI", block[-9:])
-    if is_compressed or checksum != _checksum(block[:-4]):
-        raise DecodeError
-    key, at = b"", 0
-    while at < len(block) - 9 - 4 * restarts:
-        (shared, own, size), at = _numbers(block, at, 3)
-        key = key[:shared] + block[at : at + own]
-        if len(key) > _LONGEST_KEY:
+class _Table:
+    def __init__(self, contents: memoryview) -> None:
+        self._contents, self._unspent = contents, MAX_GROWTH * len(contents)
+
+    def entries(self) -> Iterator[tuple[bytes, memoryview]]:
+        footer, end = self._contents[-_FOOTER_LENGTH:], 0
+        (_, _, *index), _ = _numbers(footer, 0, 4)
+        for _, handle in self._block(*index):
+            (start, length), _ = _numbers(handle, 0, 2)
+            if start < end:  # Blocks that overlap could be read any number of times.
+                raise DecodeError
+            yield from self._block(start, length)
+            end = start + length
+
+    def _block(self, start: int, length: int) -> Iterator[tuple[bytes, memoryview]]:
+        """Its keys and values. Each key is written as how it differs from the one before."""
+        block = self._contents[start:][: length + 5]
+        restarts, is_compressed, checksum = struct.unpack("<IBI", block[-9:])
+        if is_compressed or checksum != _checksum(block[:-4]):
             raise DecodeError
-        yield key, block[at + own :][:size]
-        at += own + size
+        key, at = b"", 0
+        while at < len(block) - 9 - 4 * restarts:
+            (shared, own, size), at = _numbers(block, at, 3)
+            key = key[:shared] + block[at : at + own]
+            self._unspent -= len(key)
+            if self._unspent < 0:
+                raise LimitError(
+                    f"the keys in {_PREFIX}.index unpack to over {MAX_GROWTH} times its size"
+                )
+            yield key, block[at + own :][:size]
+            at += own + size

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from emery.base.dtypes import I32
-from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
-from emery.formats.refusals import MAX_NESTING
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.refusals import check_nesting
 from emery.formats.tensorflow.graphs import Body, Definition, Function, Node, Port, in_order
 from emery.formats.tensorflow.writes import Writes
 from emery.ir.builder import blame
@@ -45,8 +45,11 @@ class _Choice:
     after: dict[str, None] = field(default_factory=dict)
     inner: set[str] = field(default_factory=set)
 
+    @property
+    def size(self) -> int:
+        return len(self.merges) + len(self.arguments) + len(self.after) + len(self.inner)
+
     def absorb(self, other: "_Choice") -> None:
-        self.predicate = other.predicate
         self.merges |= other.merges
         self.arguments |= other.arguments
         self.after |= other.after
@@ -56,9 +59,8 @@ class _Choice:
 class _Graph:
     def __init__(self, nodes: dict[str, Node], effects: set[str], given: Sequence[Port]) -> None:
         self.nodes, self._effects, self._given = nodes, effects, set(given)
-        self._conditions: dict[str, frozenset[Condition]] = defaultdict(
-            frozenset
-        )  # For each to run.
+        # Those under which each node runs.
+        self._conditions: dict[str, frozenset[Condition]] = defaultdict(frozenset)
         self._predicates: dict[str, Port] = {}  # Of each Switch that is not a loop's.
 
     def body(self, definition: Definition, condition: Condition | None) -> Body:
@@ -167,8 +169,7 @@ class _Graph:
                 plain[Port(node.name)] = plain.get(node.inputs[0], node.inputs[0])
             ways += (self._conditions[name] for name in node.after)
             self._conditions[node.name] = frozenset().union(*ways)
-            if len(self._conditions[node.name]) > MAX_NESTING:
-                raise LimitError(f"branches and loops are nested over {MAX_NESTING} deep")
+            check_nesting(len(self._conditions[node.name]), "branches and loops")
         return merges
 
     def _ways(self, merge: Node) -> tuple[Port | str, tuple[Port, Port]]:
@@ -188,7 +189,7 @@ class _Graph:
                 self.nodes[merge.name] = replace(merge, kind="Identity")
                 continue
             predicate, ways = self._ways(merge)
-            choice = _Choice(merges={merge: ways})
+            choices.append(choice := _Choice(merges={merge: ways}))
             waiting: list[Port | str] = [*ways, *merge.after]
             while waiting:
                 item = waiting.pop()
@@ -197,8 +198,11 @@ class _Graph:
                     while owner in absorbed:
                         owner = absorbed[owner]
                     if owner is not choice:
-                        choice.absorb(owner)
-                        absorbed[owner] = choice
+                        choice.predicate = owner.predicate
+                        # The larger takes in the smaller, or a long branch is copied many times.
+                        smaller, choice = sorted((owner, choice), key=lambda each: each.size)
+                        choice.absorb(smaller)
+                        absorbed[smaller] = choice
                 elif self._predicates.get(name) == predicate and item not in self._given:
                     switch = self.nodes[name]
                     choice.predicate, choice.arguments[switch.inputs[0]] = switch.inputs[1], None
@@ -211,7 +215,6 @@ class _Graph:
                     choice.arguments[item] = None
                 else:
                     choice.after[item] = None
-            choices.append(choice)
         return [choice for choice in choices if choice not in absorbed]
 
     def _make_if(self, choice: _Choice, read: set[Port]) -> None:

@@ -24,7 +24,7 @@ def read_frozen_graph(
 ) -> TensorflowSource:
     """Any tensor that is `fed` becomes an input, in place of what it is computed from."""
     graph = parse(GraphDef, contents, "TensorFlow graph")
-    file = GraphFile(graph)
+    file = GraphFile(graph, len(contents))
     nodes, has_scalars = file.nodes, not 0 < graph.versions.producer < _FIRST_WITH_SCALAR_SHAPES
     cuts = [port for port in map(Port.parse, map(str, fed)) if port.node in nodes]
     feedable = [

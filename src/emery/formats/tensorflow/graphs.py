@@ -16,7 +16,8 @@ from emery.base.order import dependencies_first
 PASSING = ("Identity", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch", "LoopCond")
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """An attribute that holds a tensor."""
 
     read: Callable[[], np.ndarray]

@@ -8,21 +8,23 @@ from emery.base.errors import ModelError
 from emery.formats.tensorflow.dataflow import schedule
 from emery.formats.tensorflow.graphs import Body, Definition, Function, Node, Port, Stored
 from emery.formats.tensorflow.operators import OUTPUT_NAMES
-from emery.formats.tensorflow.tensors import axes_of, element_type, read_tensor
+from emery.formats.tensorflow.tensors import axes_of, element_type, filled_bytes, read_tensor
 from emery.formats.tensorflow.writes import Writes
+from emery.formats.unpacking import Unpacking
 from emery.ir.builder import blame
 
 
 class GraphFile:
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, file_bytes: int) -> None:
         self.writes = Writes()
+        self._constants = Unpacking("the model's constants", file_bytes)
         self._library = {item.signature.name: item for item in graph.library.function}
         self._functions: dict[str, Function] = {}
         self._readers: dict[str, Callable[[Any], Any]] = {
             "s": lambda text: text.decode(errors="surrogateescape"),
             "type": element_type,
             "shape": axes_of,
-            "tensor": lambda tensor: Stored(partial(read_tensor, tensor)),
+            "tensor": self._stored,
             "func": lambda named: self._function(named.name),
         }
         self.nodes = self._nodes(graph.node, Port.parse)
@@ -53,6 +55,10 @@ class GraphFile:
 
     def _plain(self, kind: str, item: Any) -> Any:
         return self._readers[kind](item) if kind in self._readers else item
+
+    def _stored(self, tensor: Any) -> Stored:
+        self._constants.add(filled_bytes(tensor))
+        return Stored(partial(read_tensor, tensor))
 
     def _function(self, name: str) -> Function:
         if name not in self._functions:

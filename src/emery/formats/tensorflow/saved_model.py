@@ -37,7 +37,8 @@ def read_saved_model(
             "the SavedModel has no signature; give one to `tf.saved_model.save`, "
             "or use Keras's `model.export`"
         )
-    chosen, file = meta.signature_def[chosen_signature(signature, keys)], GraphFile(meta.graph_def)
+    chosen = meta.signature_def[chosen_signature(signature, keys)]
+    file = GraphFile(meta.graph_def, len(contents))
     interface = Interface(_ends(chosen.inputs), {}, _ends(chosen.outputs))
     inputs, _, outputs = ([port for port, _ in ends.values()] for ends in interface)
     writers = Definition(file.nodes, inputs, outputs).reach()

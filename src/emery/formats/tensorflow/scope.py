@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from emery.base.dtypes import BOOL
-from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
-from emery.formats.refusals import MAX_NESTING, check_inlined, missing_operators
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.refusals import check_inlined, check_nesting, missing_operators
 from emery.formats.tensorflow.graphs import PASSING, Body, Function, Node, Port
 from emery.formats.tensorflow.items import Call, Handle, Item, TensorList
 from emery.formats.tensorflow.loops import Loop, Roles, as_tensor
@@ -38,8 +38,7 @@ class Scope:
     depth: int = 0
 
     def run(self, body: Body, arguments: Sequence[Item]) -> list[Item]:
-        if self.depth > MAX_NESTING:
-            raise LimitError(f"functions call themselves, or are nested over {MAX_NESTING} deep")
+        check_nesting(self.depth, "functions call themselves, or")
         if len(arguments) != len(body.parameters):
             raise ModelError(
                 f"its function takes {len(body.parameters)} inputs, not {len(arguments)}"

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from emery.base import dtypes
-from emery.base.capacity import check_fits
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.tensorflow.schema import DataType
 
@@ -68,6 +67,14 @@ def from_bytes(stored: bytes | memoryview, code: int, shape: Any) -> np.ndarray:
     return np.require(np.frombuffer(stored, dtype).reshape(sizes), requirements="A")
 
 
+def filled_bytes(tensor: Any) -> int:
+    """What it takes once it is read, however few elements it lists."""
+    dtype = element_type(tensor.dtype)
+    if isinstance(dtype, ForeignType):
+        return 0
+    return math.prod(axis.size for axis in tensor.tensor_shape.dim) * dtype.itemsize
+
+
 def read_tensor(tensor: Any) -> np.ndarray:
     """A list of elements may stop early, and its last then stands for the rest."""
     if stored := tensor.tensor_content:
@@ -76,7 +83,6 @@ def read_tensor(tensor: Any) -> np.ndarray:
     listed, count = getattr(tensor, _TYPES[_type_name(tensor.dtype)][1]), math.prod(sizes)
     if len(listed) > count:
         raise ModelError(f"it holds {len(listed)} elements, but its shape needs {count}")
-    check_fits(count * dtype.itemsize)
     if dtype.hasobject:
         given = np.array([item.decode(errors="surrogateescape") for item in listed] or [""], dtype)
     elif dtype in dtypes.HALVES:

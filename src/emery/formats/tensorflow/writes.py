@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from emery.base.errors import LimitError
-from emery.formats.refusals import MAX_NESTING, check_inlined
+from emery.base.errors import ModelError
+from emery.formats.refusals import check_inlined, check_nesting
 from emery.formats.tensorflow.graphs import PASSING, Function, Node, Nodes, Port, Stored
 from emery.ir.builder import blame
 
@@ -36,12 +36,13 @@ def variable_name(node: Node) -> str:
 
 def origin(nodes: Nodes, port: Port) -> Port:
     """Before any nodes that only pass it on. A write passes on the variable."""
-    seen = set()
-    while port not in seen and (node := nodes.get(port.node)) and node.inputs:
-        seen.add(port)
+    passed: dict[Node, None] = {}
+    while (node := nodes.get(port.node)) and node.inputs and node not in passed:
         if node.kind not in PASSING and not _writes_directly(node):
             break
-        port = node.inputs[0]
+        passed[node], port = None, node.kept.get("origin", node.inputs[0])
+    for node in passed:  # Or each write of a chain would walk all those before it.
+        node.kept["origin"] = port
     return port
 
 
@@ -68,14 +69,16 @@ class Writes:
                     )
 
     def _parameters(self, function: Function, depth: int) -> dict[int, str | None]:
-        if depth > MAX_NESTING:
-            raise LimitError(f"functions call themselves, or are nested over {MAX_NESTING} deep")
+        check_nesting(depth, "functions call themselves, or")
         if function not in self._written:
             nodes, parameters, *_ = function.definition
             keys = dict(self.by(nodes, nodes.values(), depth + 1))
             self._written[function] = {n: keys[p] for n, p in enumerate(parameters) if p in keys}
-            called = (self._sizes[f] for node in nodes.values() for f in node.functions)
-            self._sizes[function] = len(nodes) + sum(called)
+            called = [f for node in nodes.values() for f in node.functions]
+            # A loop's condition is converted twice: before the loop, and after each step.
+            tests = (node.attributes.get("cond") for node in nodes.values())
+            called += (test for test in tests if isinstance(test, Function))
+            self._sizes[function] = len(nodes) + sum(self._sizes[f] for f in called)
             check_inlined(self._sizes[function])
         return self._written[function]
 
@@ -90,5 +93,7 @@ def _checkpoint_key(nodes: Nodes, write: Node) -> str | None:
     with blame(reader):
         if "keys" not in reader.kept:
             names = nodes[origin(nodes, reader.inputs[1]).node].attributes["value"]
-            reader.kept["keys"] = Stored(*names).read().ravel()
+            if not isinstance(names, Stored):
+                raise ModelError("its keys are not a constant")
+            reader.kept["keys"] = names.read().ravel()
         return str(reader.kept["keys"][value.number])

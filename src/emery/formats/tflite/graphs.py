@@ -56,10 +56,14 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
+    number: int
     tensors: list[Tensor]
     inputs: list[Tensor]
     outputs: list[Tensor]
     operations: list[Operation]  # In running order.
+
+    def __repr__(self) -> str:
+        return f"subgraph {self.number}"
 
     def schedule(self, outputs: Iterable[Tensor]) -> list[Operation]:
         needed, kept = set(outputs), []

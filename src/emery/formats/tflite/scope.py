@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
-from emery.formats.refusals import MAX_NESTING, check_inlined
+from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.formats.refusals import check_inlined, check_nesting
 from emery.formats.tflite.graphs import Operation, Subgraph, Tensor
 from emery.formats.tflite.operators import convert
 from emery.formats.variables import Variables
@@ -26,8 +26,7 @@ class Scope:
         variables: Variables | None,
         depth: int = 0,
     ) -> None:
-        if depth > MAX_NESTING:
-            raise LimitError(f"subgraphs are nested over {MAX_NESTING} deep")
+        check_nesting(depth, "subgraphs")
         self._subgraphs, self._builder, self._values = subgraphs, builder, values
         self._variables, self._depth = variables, depth
         self._handles: dict[Tensor | None, Hashable] = {}
@@ -63,7 +62,7 @@ class Scope:
                 raise UnsupportedOperatorError(f"the size of {tensor.name!r} is not fixed")
             zero = tensor.quantisation.zero if tensor.quantisation else 0
             shape = [1 if size is None else size for size in tensor.axes]
-            self.variables.start(tensor, np.full(shape, zero, dtype))
+            self.variables.start(tensor, np.broadcast_to(np.asarray(zero).astype(dtype), shape))
             return self.variables.read(tensor)
         if tensor not in self._values:
             if not tensor.read:

@@ -2,13 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from emery.base.errors import (
-    ModelError,
-    unknown_name,
-)
-from emery.base.order import dependencies_first
+from emery.base.errors import ModelError, unknown_name
 from emery.formats.files import MappedFiles
-from emery.formats.refusals import missing_operators
+from emery.formats.refusals import all_called, missing_operators
 from emery.formats.source import Declaration, chosen_signature
 from emery.formats.tflite.graphs import Operation, Subgraph, Tensor
 from emery.formats.tflite.operators import CONVERTERS
@@ -67,16 +63,17 @@ class TfliteSource:
         return [self._tensors[name] for name in names]
 
     def _check_supported(self, operations: list[Operation]) -> None:
-        def called_by(operations: list[Operation]) -> list[Subgraph]:
-            return [self._subgraphs[n] for item in operations for n in item.subgraph_numbers]
-
-        for subgraph in dependencies_first(
-            called_by(operations), lambda s: called_by(s.operations)
-        ):
-            operations = operations + subgraph.schedule(subgraph.outputs)
         missing: dict[str, list[str]] = {}
-        for operation in operations:
-            if operation.kind not in CONVERTERS and operation.kind not in CONTROL:
-                missing.setdefault(operation.kind, []).append(operation.name)
+
+        def survey(operations: list[Operation]) -> tuple[int, list[Subgraph]]:
+            for operation in operations:
+                if operation.kind not in CONVERTERS and operation.kind not in CONTROL:
+                    missing.setdefault(operation.kind, []).append(operation.name)
+            numbers = [number for item in operations for number in item.subgraph_numbers]
+            # A loop's condition is converted twice: before the loop, and after each step.
+            numbers += (x.options["cond_subgraph_index"] for x in operations if x.kind == "WHILE")
+            return len(operations), [self._subgraphs[number] for number in numbers]
+
+        all_called(survey(operations)[1], lambda called: survey(called.schedule(called.outputs)))
         if missing:
             raise missing_operators(missing)

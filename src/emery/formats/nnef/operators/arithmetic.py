@@ -6,6 +6,7 @@ from emery.base import dim
 from emery.base.dtypes import F32, I64
 from emery.base.errors import UnsupportedOperatorError
 from emery.formats.meanings import arithmetic
+from emery.formats.nnef.names import BINARY, UNARY
 from emery.formats.nnef.operators.table import (
     Terms,
     aligned,
@@ -18,11 +19,8 @@ from emery.formats.nnef.syntax import Call
 from emery.ops.checks import resolve_axes
 from emery.ops.terms import Term
 
-_TITLED = (
-    "exp log sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh abs sign neg not floor "
-    "ceil sqrt relu sigmoid softplus"
-)
-_UNARY = {name: name.title() for name in _TITLED.split()} | {
+_UNARY = UNARY | {
+    "softplus": "Softplus",
     "copy": "Identity",
     "rcp": "Reciprocal",
     "recip": "Reciprocal",
@@ -41,17 +39,7 @@ _UNARY_FORMULAS: dict[str, Callable[[Term], Term]] = {
     "round": lambda x: (x + 0.5).then("Floor"),
     "tract_round": lambda x: (x.then("Abs") + 0.5).then("Floor") * x.then("Sign"),
 }
-_BINARY = {
-    name: name.title() for name in ("add", "sub", "mul", "div", "pow", "min", "max", "and", "or")
-} | {
-    "lt": "Less",
-    "gt": "Greater",
-    "le": "LessOrEqual",
-    "ge": "GreaterOrEqual",
-    "eq": "Equal",
-    "ne": "Equal",
-    "tract_core_xor": "Xor",
-}
+_BINARY = BINARY | {"ne": "Equal", "tract_core_xor": "Xor"}
 _REDUCTIONS = {
     "sum_reduce": "ReduceSum",
     "mean_reduce": "ReduceMean",

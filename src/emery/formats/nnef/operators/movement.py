@@ -11,7 +11,6 @@ from emery.base.errors import ModelError
 from emery.formats.meanings import movement
 from emery.formats.nnef.operators.table import Sizes, Terms, alike, converts, element_type, of_rank
 from emery.formats.nnef.syntax import Call
-from emery.formats.refusals import check_inlined
 from emery.ir.builder import Builder
 from emery.ops.checks import check_choice, resolve_axis, static
 from emery.ops.terms import Term
@@ -72,8 +71,7 @@ def _stack(values: Terms, axis: int) -> Term:
 
 @converts("unstack")
 def _unstack(value: Term, axis: int) -> list[Term]:
-    check_inlined(count := static(value.shape[axis]))
-    return movement.unstacked(value, axis, count)
+    return movement.unstacked(value, axis, static(value.shape[axis]))
 
 
 @converts("split")

@@ -7,6 +7,7 @@ import numpy as np
 
 from emery.base.dtypes import BOOL, F32, INTEGERS, integer_range, short_name
 from emery.base.errors import UnsupportedOperatorError
+from emery.formats.nnef.names import BINARY, UNARY
 from emery.formats.nnef.writing.text import Text, element_name
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
@@ -15,18 +16,7 @@ from emery.ops.movement import pad_margins, permutation, slice_cuts
 from emery.ops.reduction import reduced_axes
 from emery.ops.windows import sliding_window
 
-_LOWER_CASE = (
-    "Add Sub Mul Div Pow Min Max Exp Log Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh "
-    "Atanh Abs Sign Neg Floor Ceil Sqrt Relu Sigmoid And Or Not"
-)
-_ELEMENTWISE = {name: name.lower() for name in _LOWER_CASE.split()} | {
-    "Less": "lt",
-    "Greater": "gt",
-    "LessOrEqual": "le",
-    "GreaterOrEqual": "ge",
-    "Equal": "eq",
-    "Where": "select",
-}
+_ELEMENTWISE = {own: name for name, own in (UNARY | BINARY).items()} | {"Where": "select"}
 _REDUCTIONS = {
     "ReduceSum": "sum",
     "ReduceMean": "mean",

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from emery.base.dtypes import I32, I64
-from emery.base.errors import LimitError
 from emery.formats.meanings import images, movement
 from emery.formats.meanings.operands import integers, sizes
-from emery.formats.refusals import MAX_INLINED_NODES
 from emery.formats.tensorflow.graphs import Node, Stored
 from emery.formats.tensorflow.operators.table import converts
 from emery.ir.builder import Builder
-from emery.ops.checks import check_choice, check_positive
+from emery.ops.checks import check_choice
 from emery.ops.terms import Term
 
 _SCATTERS = {"Update": "none", "Add": "add", "Max": "max", "Min": "min"}
@@ -99,19 +97,12 @@ def _pack(*items: Term, axis: int = 0) -> Term:
 
 @converts("Unpack")
 def _unpack(x: Term, *, num: int, axis: int = 0) -> list[Term]:
-    return movement.unstacked(x, axis, _count_of_parts(num))
+    return movement.unstacked(x, axis, num)
 
 
 @converts("Split")
 def _split(axis: Term, x: Term, *, num_split: int) -> list[Term]:
-    return movement.split_evenly(x, integers(axis)[0], _count_of_parts(num_split))
-
-
-def _count_of_parts(count: int) -> int:
-    check_positive(outputs=count)
-    if count > MAX_INLINED_NODES:
-        raise LimitError(f"it has {count:,} outputs; the limit is {MAX_INLINED_NODES:,}")
-    return count
+    return movement.split_evenly(x, integers(axis)[0], num_split)
 
 
 @converts("SplitV")

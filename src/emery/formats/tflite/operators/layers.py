@@ -158,6 +158,8 @@ def _lstm(operation: Operation, x: Term, *given: Any) -> list[Term]:
         raise UnsupportedOperatorError(
             "it has peepholes, a projection, normalisation, coupled gates or quantised states"
         )
+    if not all((*recurrent, *biases, hidden, memory)):
+        raise ModelError("it lacks a state, a bias or its recurrent weights")
     if (activation := _CELL_ACTIVATIONS.get(options["fused_activation_function"])) is None:
         raise UnsupportedOperatorError("its activation is neither tanh nor ReLU")
     build, limit = x.build, options["cell_clip"]

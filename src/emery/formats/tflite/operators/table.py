@@ -1,10 +1,12 @@
 """The table of converters, and what they all share: quantisation and fused activations."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from emery.base.errors import UnsupportedOperatorError
+from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.tflite.graphs import Operation, Tensor
 from emery.formats.tflite.operators.levels import dequantised, quantised
 from emery.ir.builder import Builder
@@ -15,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ACTIVATION_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
 _TANH = 4
+_signature = functools.cache(inspect.signature)
 
 
 class Converter(NamedTuple):
@@ -39,6 +42,7 @@ def converts(
 
 def convert(build: Builder, operation: Operation, operands: Sequence[Value | None]) -> list[Value]:
     function, takes_levels = CONVERTERS[operation.kind]
+    _check_inputs(_signature(function), operation)
     as_stored = takes_levels(operation)
 
     def given(tensor: Tensor | None, value: Value | None) -> Term | None:
@@ -56,6 +60,14 @@ def convert(build: Builder, operation: Operation, operands: Sequence[Value | Non
             results[at] = quantised(results[at], tensor.quantisation, tensor.dtype)
         results[at] = results[at].to(tensor.dtype)
     return [result.value for result in results]
+
+
+def _check_inputs(signature: inspect.Signature, operation: Operation) -> None:
+    """Only those may be left out whose type in the converter allows it."""
+    for name, given in signature.bind(operation, *operation.inputs).arguments.items():
+        listed = given if isinstance(given, tuple) else [given]
+        if signature.parameters[name].annotation is Term and None in listed:
+            raise ModelError(f"its input {name!r} is missing")
 
 
 def activation_bounds(operation: Operation) -> tuple[float, float]:

@@ -1,0 +1,262 @@
+"""Each target takes a folder, and gives a function that loads and runs one damaged model."""
+
+import contextlib
+import copy
+import functools
+import math
+import signal
+import struct
+
+import numpy as np
+from google.protobuf import text_format
+from onnx import TensorProto, helper, numpy_helper
+
+import emery
+from emery.formats.nnef.operators import CONVERTERS as NNEF_OPERATORS
+from emery.formats.tensorflow.operators import CONVERTERS as TENSORFLOW_OPERATORS
+from emery.formats.tensorflow.schema import GraphDef, SavedModel
+from emery.formats.tensorflow.scope import CONTROL
+from emery.ops import OPERATORS
+from tests.formats import saved_models, test_nnef_files, test_tensorflow_files
+from tests.formats.fuzzing import damage
+from tests.support.net import Net, floats
+
+_MOST_ELEMENTS = 100_000
+_TENSORFLOW_WORDS = {"op": sorted([*TENSORFLOW_OPERATORS, *CONTROL, "Merge", "Exit"])}
+
+
+class Overdue(BaseException):
+    """It is raised by a timer, and must pass through whatever is running."""
+
+
+def _feed(item):
+    shape = [size if isinstance(size, int) else 2 for size in item.shape or ()]
+    is_small = item.dtype is not None and math.prod(filter(None, shape)) <= _MOST_ELEMENTS
+    return np.ones(shape, item.dtype) if is_small else None
+
+
+def _load_and_run(source, chance, has_loops=False, **options):
+    """A damaged loop may rightly never end, and a damaged size may rightly take long."""
+    is_native = chance.random() < 0.1 and not has_loops
+    model = emery.load(source, backend="native" if is_native else "reference", threads=1, **options)
+    feeds = {item.name: _feed(item) for item in model.inputs}
+    if any(feed is None for feed in feeds.values()):
+        return "too large to feed"
+    if not has_loops:
+        model.run(feeds)
+        return None
+    signal.setitimer(signal.ITIMER_PROF, 0.3)
+    with contextlib.suppress(Overdue):
+        model.run(feeds)
+        return None
+    return "still looping"
+
+
+def _damaged(message, chance, vocabulary):
+    if chance.random() < 0.25:
+        return damage.in_bytes(message.SerializeToString(deterministic=True), chance)
+    message = copy.deepcopy(message)
+    for _ in range(chance.choice([1, 1, 2, 3])):
+        damage.in_message(message, chance, vocabulary)
+    return message.SerializeToString(deterministic=True)
+
+
+def _write(folder, files):
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink(missing_ok=True)  # An earlier model may still map it.
+        (folder / name).write_bytes(contents)
+    return folder
+
+
+def _stored_in_every_way():
+    net = Net()
+    outside = TensorProto(name="outside", data_type=TensorProto.FLOAT, dims=[3, 2])
+    outside.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": "weights.bin", "offset": "4", "length": "24"}.items():
+        outside.external_data.add(key=key, value=value)
+    listed = helper.make_tensor("listed", TensorProto.INT4, [2], [1, -2])
+    net.initializers += [outside, listed]
+    values, places = numpy_helper.from_array(floats(1), "sparse"), np.array([[0, 1]])
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(places), [1, 2])
+    y = net.Add(net.MatMul(net.input("x", ["n", 3]), "outside"), net.Cast("listed", to=1))
+    y = net.Sum(y, "sparse", net.Constant(sparse_value=sparse))
+    model = net.model(y, net.Identity(np.array(["a", "б"], object)))
+    model.graph.sparse_initializer.append(sparse)
+    model.metadata_props.add(key="author", value="someone")
+    return model
+
+
+def _with_bodies():
+    net, inner, then, otherwise = Net(), Net(label="f"), Net(label="then"), Net(label="else")
+    inner.LeakyRelu("a", out="b")
+    inner.nodes[0].attribute.add(name="alpha", ref_attr_name="slope", type=1)
+    opsets = [helper.make_opsetid("", 21)]
+    net.functions.append(
+        helper.make_function("local", "F", "a", "b", inner.nodes, opsets, ["slope"])
+    )
+    x = net.input("x", [2, "n"])
+    chosen = net.If(
+        net.input("flag", [], bool),
+        then_branch=then.graph(then.local_F(x, slope=0.5)),
+        else_branch=otherwise.graph(otherwise.Add(x, 1.0)),
+    )
+    body = Net(label="body")
+    total = body.Add(body.input("total", []), body.ReduceSum(body.input("row", None), keepdims=0))
+    scanned = net.Scan(0.0, chosen, body=body.graph(total), num_scan_inputs=1)
+    return net.model(scanned, net.SequenceAt(net.SplitToSequence(chosen), 0))
+
+
+def _of_an_old_opset():
+    net = Net(opset=9)
+    y = net.Conv(net.input("x", ["n", 2, 4, 4]), floats(2, 2, 3, 3), pads=[1] * 4)
+    y = net.Upsample(net.MaxPool(y, kernel_shape=[2, 2]), [1.0, 1.0, 2.0, 2.0], mode="nearest")
+    y = net.Pad(net.Slice(y, starts=[1], ends=[3], axes=[2]), pads=[0] * 7 + [1])
+    return net.model(net.Softmax(net.Reshape(net.Clip(y, max=1.0), [0, -1])))
+
+
+def onnx(folder):
+    originals = [_stored_in_every_way(), _with_bodies(), _of_an_old_opset()]
+    words = {
+        "op_type": sorted(name for name in OPERATORS if name.isidentifier() and name != "Loop"),
+        "data_type": list(range(28)),
+        "elem_type": list(range(28)),
+        "value": ["../weights.bin", ".", "model.onnx", "-4", "9" * 30],
+    }
+    _write(folder, {"weights.bin": floats(7).tobytes()})
+
+    def attempt(chance):
+        _write(folder, {"model.onnx": _damaged(chance.choice(originals), chance, words)})
+        return _load_and_run(folder / "model.onnx", chance)
+
+    return attempt
+
+
+def _graph_texts():
+    return test_tensorflow_files.AFFINE, test_tensorflow_files.COUNTING
+
+
+def _try_graph(graph, chance):
+    contents = _damaged(graph, chance, _TENSORFLOW_WORDS)
+    return _load_and_run(contents, chance, b"While" in contents or b"LoopCond" in contents)
+
+
+def graph_def(_):
+    originals = [text_format.Parse(text, GraphDef()) for text in _graph_texts()]
+    return lambda chance: _try_graph(chance.choice(originals), chance)
+
+
+def graph_def_text(_):
+    def attempt(chance):
+        text = damage.in_text(chance.choice(_graph_texts()), chance, _TENSORFLOW_WORDS["op"])
+        return _load_and_run(text.encode(), chance, "LoopCond" in text)
+
+    return attempt
+
+
+def _try_saved_model(message, folder, chance):
+    contents = _damaged(message, chance, _TENSORFLOW_WORDS)
+    return _load_and_run(_write(folder, {"saved_model.pb": contents}), chance, b"While" in contents)
+
+
+def saved_model(folder):
+    _write(folder, saved_models.checkpoint_files(saved_models.VARIABLES))
+    message = text_format.Parse(saved_models.TEXT, SavedModel())
+    return functools.partial(_try_saved_model, message, folder)
+
+
+def written_by_tensorflow(folder):
+    """The folder holds GraphDefs, and SavedModels whose main files are named `original`."""
+    graphs = [GraphDef.FromString(path.read_bytes()) for path in sorted(folder.glob("*.pb"))]
+    saved = [
+        (SavedModel.FromString(path.read_bytes()), path.parent)
+        for path in sorted(folder.glob("*/original"))
+    ]
+
+    def attempt(chance):
+        if chance.random() < 0.15:
+            return _try_saved_model(*chance.choice(saved), chance)
+        return _try_graph(chance.choice(graphs), chance)
+
+    return attempt
+
+
+def tflite(_):
+    from tests.formats import test_tflite_files as files
+    from tests.formats import test_tflite_operators as operators
+    from tests.support.lite import packed
+
+    cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES]
+    larger = [files.small_network(), files.running_total(), files.sparse_blocks(), files.lstm()]
+    larger += [files.quantised_layer(), looping := files.branching()]
+
+    def attempt(chance):
+        lite = chance.choice(chance.choice([cases, larger]))
+        contents = None
+        while contents is None and chance.random() < 0.75:
+            damage.in_tables(model := copy.deepcopy(lite.model), chance)
+            with contextlib.suppress(TypeError, AttributeError, OverflowError, struct.error):
+                contents = packed(model)  # Unless the field cannot hold it.
+        contents = contents or damage.in_bytes(lite.file(), chance)
+        return _load_and_run(contents, chance, lite is looping)
+
+    return attempt
+
+
+_NNEF_WORDS = ["[]", "[n, -1]", "1.5", "'text'", "true", "(1, x)", "[[1], 2]", "x", "[x]", "-9"]
+
+
+def _try_nnef(folder, text, chance):
+    words = chance.choice([_NNEF_WORDS, sorted(NNEF_OPERATORS)])
+    # Most damage goes to the last lines, where the operators are.
+    after = chance.choice([0, text.index("\ngraph"), text.rfind("\n", 0, text.rfind(";"))])
+    contents = damage.in_text(text, chance, words, after).encode()
+    return _load_and_run(_write(folder, {"graph.nnef": contents}), chance)
+
+
+def _standard_texts(folder):
+    from tests.formats import test_nnef_operators as operators
+
+    models = (operators.standard_model(folder, expression) for expression in operators.STANDARD)
+    return [(path / "graph.nnef").read_text() for path in models]
+
+
+def nnef_standard(folder):
+    texts = _standard_texts(test_nnef_files.save(folder))
+    texts += [test_nnef_files.STANDARD] * len(texts)
+    return lambda chance: _try_nnef(folder, chance.choice(texts), chance)
+
+
+def nnef_tract(folder):
+    """The standard operators too, since this way they are not checked by Khronos's parser."""
+    from tests.formats import test_nnef_operators as operators
+    from tests.support.nnef import written_by_tract
+
+    texts = [test_nnef_files.TRACTS, *_standard_texts(test_nnef_files.save(folder))]
+    originals = [(folder, text.replace(";", "; \nextension tract_core;", 1)) for text in texts]
+
+    @functools.cache
+    def written(name):
+        source = operators.onnx_model(functions[name], folder / "model.onnx")
+        path = written_by_tract(source, folder / f"{written.cache_info().currsize}.nnef")
+        return path, (path / "graph.nnef").read_text()
+
+    functions = operators.BOTH_WAYS | operators.ONLY_READ
+
+    def attempt(chance):
+        is_written = chance.random() < 0.5
+        original = (
+            written(chance.choice(list(functions))) if is_written else chance.choice(originals)
+        )
+        return _try_nnef(*original, chance)
+
+    return attempt
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        *(onnx, graph_def, graph_def_text, saved_model, written_by_tensorflow),
+        *(tflite, nnef_standard, nnef_tract),
+    )
+}

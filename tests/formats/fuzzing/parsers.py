@@ -1,0 +1,284 @@
+"""Each target takes a folder, and gives a function that tries one damaged input."""
+
+import contextlib
+import gzip
+import io
+import re
+import tarfile
+
+import numpy as np
+import soundfile
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+from PIL import Image
+
+from emery.api.settings import choose_settings
+from emery.base import dim
+from emery.base.size_syntax import parse_size
+from emery.data import arrays, images, labels, sound
+from emery.formats import wire
+from emery.formats.folders import Archive
+from emery.formats.nnef.dialect import parse_tracts
+from emery.formats.nnef.tensors import read_tensor, tensor_bytes
+from emery.formats.onnx.schema import onnx
+from emery.formats.onnx.wire import parse_model
+from emery.formats.tensorflow.checkpoint import Checkpoint
+from tests.formats.fuzzing import damage
+from tests.formats.saved_models import MemoryFolder, checkpoint_files
+from tests.formats.test_nnef_files import TRACTS
+from tests.support.net import Net, floats
+
+_WORDS = ["n", "m", "min(n, m)", "max", "(n - 9)", "n*n", "-m", "1.5", "True", "lambda", "9" * 90]
+
+
+def _size_text(chance, depth=3):
+    if not depth or chance.random() < 0.2:
+        return chance.choice(["n", "m", "n", str(chance.randrange(9))])
+    form = chance.choice([*(f"({{}} {sign} {{}})" for sign in "+-*/%"), "min({},{})", "max({},{})"])
+    return form.format(*(_size_text(chance, depth - 1) for _ in range(2)))
+
+
+def _perhaps_damaged(text, chance, words=_WORDS):
+    return damage.in_text(text, chance, words) if chance.random() < 0.7 else text
+
+
+def dimensions(_):
+    """What is read must have the value that Python gives it, and must print as itself."""
+
+    def attempt(chance):
+        text = _perhaps_damaged(_size_text(chance), chance)
+        size = parse_size(text)
+        assert parse_size(dim.full_text(size)) == size, text
+        sizes = {"n": chance.randrange(20), "m": chance.randrange(20)}
+        python = re.sub("/+", "//", " ".join(text.split()))
+        with contextlib.suppress(ZeroDivisionError, NameError, TypeError):
+            expected = eval(python, {"__builtins__": {"min": min, "max": max}}, sizes)
+            if dim.symbols_of([size]) <= sizes.keys():
+                assert dim.evaluate(size, sizes) == expected, (text, sizes)
+
+    return attempt
+
+
+def _run_small_model(chance, **options):
+    net = Net()
+    model = net.load(net.Neg(net.input("x", ["n", "m"])), backend="reference", **options)
+    axes = model.inputs[0].shape
+    shape = [n if isinstance(n, int) and 0 <= n < 9 else chance.randrange(4) for n in axes]
+    x = np.ones(shape[:6], model.inputs[0].dtype)
+    assert model(x).shape == x.shape
+
+
+def facts(_):
+    def attempt(chance):
+        fact = f"{_size_text(chance, 2)},{chance.choice(['_', 'm', '3'])},f32"
+        words = [*_WORDS, "i64", "bool", "bf16", "object", "_x"]
+        _run_small_model(chance, inputs={"x": _perhaps_damaged(fact, chance, words)})
+
+    return attempt
+
+
+def assumptions(_):
+    def comparison(chance):
+        sign = chance.choice(["<", "<=", "==", ">=", ">"])
+        text = sign.join(
+            _size_text(chance, chance.randrange(3)) for _ in range(chance.randint(2, 3))
+        )
+        return _perhaps_damaged(text, chance) if chance.random() < 0.5 else text
+
+    return lambda chance: _run_small_model(
+        chance, assume=[comparison(chance) for _ in range(chance.randint(1, 2))]
+    )
+
+
+def configurations(_):
+    text = '{"backends": [{"type": "generic"}], "threads": 2, "cpu_id": 0}'
+    words = ["null", "true", "[]", "{}", "1e999", "NaN", "log_output", "native", "9" * 5000]
+
+    def attempt(chance):
+        assert choose_settings("composite_backend", _perhaps_damaged(text, chance, words)).threads
+
+    return attempt
+
+
+def checkpoints(_):
+    """The index is damaged before its checksums are made, or after."""
+    variables = {"a/bias": floats(3), "a/weights": floats(2, 3), "step": np.array(7, np.int64)}
+
+    def attempt(chance):
+        def sometimes(contents):
+            return damage.in_bytes(contents, chance) if chance.random() < 0.3 else contents
+
+        is_sealed, key = chance.random() < 0.7, chance.choice(list(variables))
+        files = checkpoint_files(variables, sometimes if is_sealed else bytes)
+        if not is_sealed:
+            name = chance.choice(list(files))
+            files[name] = damage.in_bytes(files[name], chance)
+        array = Checkpoint(MemoryFolder(files)).read(key)
+        assert is_sealed or np.array_equal(array, variables[key])
+
+    return attempt
+
+
+def wire_reader(_):
+    """What it reads in pieces must be what protobuf reads whole."""
+    net = Net()
+    whole = net.model(
+        net.Add(net.Add(net.input("x", [1]), floats(1)), floats(1030))
+    ).SerializeToString()
+
+    def attempt(chance):
+        contents = damage.in_bytes(whole, chance, chance.choice([250, 250, None]))
+        try:
+            model, payloads = parse_model(memoryview(contents))
+        except DecodeError:
+            return "refused"
+        assert [end for *_, end in wire.fields(memoryview(contents))][-1:] in ([], [len(contents)])
+        for tensor, payload in zip(model.graph.initializer, payloads, strict=True):
+            if payload is not None:
+                tensor.raw_data = bytes(payload)
+        assert model.graph == onnx.ModelProto.FromString(contents).graph
+        return None
+
+    return attempt
+
+
+def nnef_dialect(_):
+    words = ["fragment", "graph", "[]", "(1, w)", "'a'", 'i"', "1e999", "9" * 500, "<?>", "-"]
+
+    def attempt(chance):
+        assert parse_tracts(damage.in_text(TRACTS, chance, words)).graph
+
+    return attempt
+
+
+def nnef_tensors(_):
+    originals = [
+        tensor_bytes(floats(2, 3).astype(dtype)) for dtype in ("f4", "f2", "i8", "u1", "?")
+    ]
+
+    def attempt(chance):
+        contents = damage.in_bytes(chance.choice(originals), chance, 56)
+        assert read_tensor(memoryview(contents), "w.dat").size <= 8 * len(contents)
+
+    return attempt
+
+
+def _with_checksums(contents):
+    blocks = [bytearray(contents[at : at + 512]) for at in range(0, len(contents), 512)]
+    for block in (block for block in blocks if block[257:262] == b"ustar"):
+        block[148:156] = b" " * 8
+        block[148:155] = b"%06o\0" % sum(block)
+    return b"".join(blocks)
+
+
+def archives(_):
+    sparse = {"GNU.sparse.map": "0,4,900,4", "GNU.sparse.size": "1000"}
+    later = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": "99"}
+    originals = []
+    for form, extras in [("GNU", {}), ("PAX", {"size": "8"}), ("PAX", sparse), ("PAX", later)]:
+        stream, kind = io.BytesIO(), getattr(tarfile, f"{form}_FORMAT")
+        with tarfile.open(fileobj=stream, mode="w", format=kind) as archive:
+            member = tarfile.TarInfo(f"{'é' * 60}/graph.nnef")
+            member.size, member.pax_headers = 8, extras
+            archive.addfile(member, io.BytesIO(b"1\n0\n4\n\0\0"))
+        originals.append(stream.getvalue()[:3072])
+    numbers = [b"77777777777", b"-0000002000", b"\xff" * 11, b"\x80" + b"\x7f" * 10, b"0" * 11]
+
+    def attempt(chance):
+        contents = bytearray(chance.choice(originals))
+        for _ in range(chance.randint(1, 2)):
+            header = chance.choice([0, 1024])
+            match chance.randrange(4):
+                case 0:
+                    contents[header + 124 : header + 135] = chance.choice(numbers)
+                case 1:
+                    contents[header + 156] = chance.choice(b"0125LKSxg")
+                case 2:
+                    records = damage.in_text(contents[512:800].decode("latin-1"), chance)
+                    contents[512:1024] = records.encode("latin-1", "ignore")[:512].ljust(512, b"\0")
+                case 3:
+                    contents = bytearray(damage.in_bytes(contents, chance, 1600).ljust(1600, b"\0"))
+        contents = _with_checksums(contents)
+        packed = gzip.compress(contents, 1, mtime=0)
+        contents = chance.choice([contents, contents, packed, damage.in_bytes(packed, chance)])
+        Archive(memoryview(contents), ["graph.nnef"]).read("graph.nnef")
+
+    return attempt
+
+
+def _written(write):
+    write(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def label_files(folder):
+    originals = [
+        ("labels.txt", "ant\nкот 1\r\ndog, big\n"),
+        ("labels.json", '["ant", "кот", 3]'),
+        ("labels.json", '{"id2label": {"1": "dog", "0": "ant"}}'),
+    ]
+
+    def attempt(chance):
+        name, text = chance.choice(originals)
+        contents = damage.in_text(
+            text, chance, ["null", "[]", "{}", "\\ud800", "9" * 5000]
+        ).encode()
+        (folder / name).write_bytes(chance.choice([contents, damage.in_bytes(contents, chance)]))
+        read = labels.read_labels(str(folder / name))
+        _, (best,) = labels.top_classes({"y": np.arange(len(read))}, read, 1)
+        assert best[0]["label"] == read[-1]
+
+    return attempt
+
+
+def feed_files(folder):
+    x, path = floats(2, 3), folder / "feed"
+    originals = [
+        (arrays.read_numpy, _written(lambda file: np.save(file, x))),
+        (arrays.read_numpy, _written(lambda file: np.savez(file, x=x))),
+        (arrays.read_numpy, _written(lambda file: np.savez_compressed(file, x=x, y=x))),
+        (arrays.read_tensor, numpy_helper.from_array(x, "x").SerializeToString()),
+        (arrays.read_json, b'{"x": [[1, 2.5], [3, -4e2]], "y": true}'),
+    ]
+
+    def attempt(chance):
+        read, contents = chance.choice(originals)
+        path.write_bytes(damage.in_bytes(contents, chance))
+        read(str(path))
+
+    return attempt
+
+
+def media(_):
+    picture = Image.fromarray(np.arange(72, dtype=np.uint8).reshape(4, 6, 3))
+    pictures = [
+        _written(lambda file, kind=kind: picture.save(file, kind))
+        for kind in ("PNG", "JPEG", "GIF", "BMP", "TIFF", "PPM", "WEBP")
+    ]
+    recordings = [
+        _written(
+            lambda file, kind=kind: soundfile.write(file, floats(50, 2) / 9, 8000, format=kind)
+        )
+        for kind in ("WAV", "FLAC", "OGG")
+    ]
+    f32 = np.dtype(np.float32)
+    reader = images.ImageReader("x", f32, [1, 3, 4, 4], images.ImageOptions())
+
+    def attempt(chance):
+        original = chance.choice([*pictures, *recordings, *recordings])
+        contents = damage.in_bytes(original, chance, chance.choice([60, None]))
+        if original in pictures:
+            assert reader.read(contents).shape == (1, 3, 4, 4)
+        else:
+            assert sound.read_sound(contents, "x", f32, [1, None]).ndim == 2
+
+    return attempt
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        *(dimensions, facts, assumptions, configurations, checkpoints, wire_reader),
+        *(nnef_dialect, nnef_tensors, archives, label_files, feed_files, media),
+    )
+}

@@ -1,0 +1,25 @@
+"""Damaged input works, or is refused with an `emery.Error`."""
+
+from tests.formats.fuzzing.launch import assert_survives
+
+
+def test_parsers():
+    slower = dict.fromkeys(("facts", "assumptions", "media"), 150)
+    others = "dimensions configurations checkpoints wire_reader nnef_dialect nnef_tensors archives"
+    assert_survives(slower | dict.fromkeys([*others.split(), "label_files", "feed_files"], 300))
+
+
+def test_onnx():
+    assert_survives({"onnx": 400})
+
+
+def test_tensorflow():
+    assert_survives({"graph_def": 400, "graph_def_text": 150, "saved_model": 200})
+
+
+def test_tflite():
+    assert_survives({"tflite": 400})
+
+
+def test_nnef():
+    assert_survives({"nnef_tract": 400, "nnef_standard": 12})
