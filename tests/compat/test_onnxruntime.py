@@ -81,10 +81,8 @@ def test_sequences_maps_and_text(ort):
     net = Net()
     net.ml_ZipMap(net.input("x", ["n", 2]), classlabels_strings=["a", "b"], out="scores")
     net.Identity(net.input("words", ["n"], object), out="same")
-    model, scores = (
-        net.model("scores", "same"),
-        helper.make_tensor_type_proto(TensorProto.FLOAT, []),
-    )
+    model = net.model("scores", "same")
+    scores = helper.make_tensor_type_proto(TensorProto.FLOAT, [])
     maps = helper.make_map_type_proto(TensorProto.STRING, scores)
     model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(maps))
     session = ort.InferenceSession(model.SerializeToString())

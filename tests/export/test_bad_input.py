@@ -98,10 +98,8 @@ def test_sizes_and_values_are_refused_in_pythons_words(tmp_path):
     chosen = net.If(net.input("flag", [], bool), **branches)
     picked = net.Gather(net.Conv(x, floats(1, 1, 3)), net.Div(12, ids), axis=2, name="%s%n")
     proto, assume = net.model(chosen, picked), "n <= 4"
-    model, good = (
-        emery.load(proto, assume=assume),
-        {"x": floats(2, 1, 9), "ids": np.array([6]), "flag": np.array(False)},
-    )
+    model = emery.load(proto, assume=assume)
+    good = {"x": floats(2, 1, 9), "ids": np.array([6]), "flag": np.array(False)}
     with Export(proto, tmp_path, assume=assume).start() as program:
         for status, change in [
             ("BAD_SIZES", {"x": floats(5, 1, 9)}),

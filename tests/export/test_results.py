@@ -166,10 +166,8 @@ def test_a_recurrent_state_that_starts_as_zeros_or_as_stored(tmp_path):
     x, total, scale = net.input("x", ["n"]), net.input("sum", ["n"]), net.input("scale", [1])
     net.constant([3.0], "scale")
     following = net.Add(x, total, out="new_sum"), net.Mul(scale, 2.0, out="new_scale")
-    proto, carry = (
-        net.model(net.Mul(*following, out="y"), *following),
-        {"new_sum": "sum", "new_scale": "scale"},
-    )
+    proto = net.model(net.Mul(*following, out="y"), *following)
+    carry = {"new_sum": "sum", "new_scale": "scale"}
     with Export(proto, tmp_path, carry=carry).start() as program:
         for x in (np.float32([1, 2]), np.float32([4, 5, 6])):
             for factor in (6, 24, 72):

@@ -13,10 +13,8 @@ ARM_CPUS = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
 
 
 def assert_matches_the_interpreter(source, feeds, folder, target, share):
-    launcher, expected = (
-        emulator("aarch64", ARM_CPUS[target]),
-        emery.load(source, backend="reference").run(feeds),
-    )
+    launcher = emulator("aarch64", ARM_CPUS[target])
+    expected = emery.load(source, backend="reference").run(feeds)
     with Export(source, folder, target).start(2, launcher) as program:
         assert_close(list(program.run(feeds).values()), list(expected.values()), share)
 

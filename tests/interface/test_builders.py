@@ -258,11 +258,9 @@ def attach(name, array, first=None):
 
 
 SHARED = np.zeros(10, np.float32)
-NOT_FOUND, BAD_DIMS, BAD_DTYPE = (
-    emery.VariableNotFoundError,
-    emery.DimensionMismatchError,
-    emery.DtypeMismatchError,
-)
+NOT_FOUND = emery.VariableNotFoundError
+BAD_DIMS = emery.DimensionMismatchError
+BAD_DTYPE = emery.DtypeMismatchError
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,19 @@ def test_bad_external_data(tmp_path, entries, message):
         emery.load(path)
 
 
+def test_more_external_files_than_a_process_may_hold_open(tmp_path):
+    net = Net()
+    y = net.Sum(net.input("x", [300]), *(np.full(300, n, np.float32) for n in range(200)))
+    options = {"save_as_external_data": True, "all_tensors_to_one_file": False}
+    onnx.save(net.model(y), tmp_path / "model.onnx", **options)
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        print(set(emery.load(sys.argv[1])(np.zeros(300, np.float32)).tolist()))
+    """
+    assert run_python(source, tmp_path / "model.onnx") == "{19900.0}"
+
+
 def test_external_data_needs_a_path(tmp_path):
     with pytest.raises(emery.ModelError, match="by its path"):
         emery.load(save_external(tmp_path).read_bytes())

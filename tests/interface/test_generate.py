@@ -19,10 +19,8 @@ VOCABULARY = [f"w{number}" for number in range(WORDS)]
 
 def write_tokenizer(folder, words):
     tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.WhitespaceSplit(),
-        decoders.WordPiece(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.decoder = decoders.WordPiece()
     tokenizer.save(folder / "tokenizer.json")
 
 

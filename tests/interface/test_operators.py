@@ -166,10 +166,8 @@ def test_a_users_operator_between_native_steps(register, backend):
 
     net = Net()
     x = net.Neg(net.input("x", ["S"]))
-    twice, thrice = (
-        net.Stutter(x, domain="my.ops"),
-        net.Stutter(x, domain="my.ops", times=3, gain=2.0),
-    )
+    twice = net.Stutter(x, domain="my.ops")
+    thrice = net.Stutter(x, domain="my.ops", times=3, gain=2.0)
     model = net.load(net.Abs(twice), thrice, backend=backend)
     assert [item.shape for item in model.outputs] == [(2 * S,), (3 * S,)]
     assert [result.tolist() for result in model([1])] == [[1, 1], [-2, -2, -2]]

@@ -1,11 +1,13 @@
 import errno
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import emery
+from emery.jit import cache as code_cache
 from emery.jit import compiler
 from tests.support.families import every_family
 from tests.support.net import Net, floats
@@ -104,3 +106,30 @@ def test_processes_can_fill_one_cache_at_once(cache):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run_python, [source] * 3))
     assert {path.suffix for path in cache.iterdir()} == {".code"}
+
+
+def test_a_read_only_cache_is_used_and_left_as_it_is(cache, compiled, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EROFS, "Read-only file system")
+
+    load_and_check()
+    min(cache.iterdir()).unlink()
+    before = sorted(cache.iterdir())
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    compiled.clear()
+    load_and_check()
+    assert len(compiled) <= 1
+    assert sorted(cache.iterdir()) == before
+
+
+def test_past_its_limit_the_cache_drops_what_has_gone_longest_unused(cache, monkeypatch):
+    monkeypatch.setattr(code_cache, "MAX_CACHE_BYTES", 2**18)
+    cache.mkdir()
+    (cache / "notes.code").write_bytes(bytes(2**19))
+    for number in range(200):
+        code_cache.write(str(number), bytes([number]) * 4000)
+        assert code_cache.read("0") == bytes(4000)
+        assert sum(path.stat().st_size for path in cache.iterdir()) <= 2**19 + 2**18
+    assert (code_cache.read("1"), code_cache.read("199")) == (None, bytes([199]) * 4000)
+    assert (cache / "notes.code").exists()

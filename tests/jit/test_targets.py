@@ -11,7 +11,8 @@ from emery.jit.dot_products import has_bf16
 from emery.jit.target import AVX2, AVX512, NEON, PORTABLE, host_targets
 from emery.passes import lower_precision, optimise
 from emery.plan import plan_native
-from emery.runtime.executor_code import executor_routines
+from emery.runtime.executor_code import execute_routine
+from emery.runtime.pool_code import start_routine
 from tests.support.families import every_family, low_precision
 from tests.support.net import checker
 
@@ -42,7 +43,7 @@ def test_every_family_compiles_for_every_target(foreign):
     for body in (body for node in graph.nodes for body in node.bodies.values()):
         optimise(body)
     kernels = [step.kernel.routine for step in plan_native(graph, foreign).steps]
-    routines = with_callees([*kernels, *executor_routines(foreign)])
+    routines = with_callees([*kernels, execute_routine(foreign), start_routine(foreign)])
     assert {r.symbol.removeprefix("emery_").rpartition("_")[0] for r in routines} == FAMILIES
     for routine in routines:
         code = compile_routine(routine, foreign)
@@ -75,10 +76,8 @@ def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
     ],
 )
 def test_low_precision_compiles_for_every_target(foreign, added, instructions):
-    foreign, source = (
-        replace(foreign, features=foreign.features + added),
-        open_onnx(low_precision()),
-    )
+    foreign = replace(foreign, features=foreign.features + added)
+    source = open_onnx(low_precision())
     graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
     optimise(graph)
     lower_precision(graph, precision := "bf16" if has_bf16(foreign) else "int8")

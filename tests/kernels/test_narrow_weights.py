@@ -86,11 +86,9 @@ def test_a_quantised_table_stays_small(axis):
 
 
 def test_halves_stay_small(target):
-    net, matrix, filters = (
-        Net(),
-        floats(130, 256).astype(np.float16),
-        floats(128, 256, 1, 1).astype(np.float16),
-    )
+    net = Net()
+    matrix = floats(130, 256).astype(np.float16)
+    filters = floats(128, 256, 1, 1).astype(np.float16)
     x = net.input("x", [1, 256, 3, 3])
     rows = net.Gemm(net.Reshape(x, [9, 256]), net.Cast(matrix, to=1), transB=1)
     check = checker(net.model(rows, net.Conv(x, net.Cast(filters, to=1))))

@@ -19,10 +19,8 @@ NAMES = ["detr", "whisper", "wav2vec2", "t5", "tagger", "vit", "swin", "segforme
 def test_matches_onnxruntime_at_two_sizes(name, exporter):
     script = Path(__file__).with_name("export_architectures.py")
     folder = made_by(script, name, f"architecture-{name}")
-    model, peer = (
-        emery.load(folder / f"{exporter}.onnx"),
-        onnxruntime_session(folder / f"{exporter}.onnx"),
-    )
+    model = emery.load(folder / f"{exporter}.onnx")
+    peer = onnxruntime_session(folder / f"{exporter}.onnx")
     for file in ("feeds0.npz", "feeds1.npz"):
         feeds = dict(np.load(folder / file))
         assert_close(list(model.run(feeds).values()), peer.run(None, feeds), 1e-4)

@@ -58,9 +58,7 @@ def test_quantize_meets_its_budget_and_onnxruntime_agrees(name, tmp_path):
     report = emery.quantize(model_path(name), samples, BUDGETS[name], path)
     assert report.error <= BUDGETS[name]
     onnx.checker.check_model(path)
-    ours, theirs = (
-        first_output(emery.load(path), fresh),
-        onnxruntime_session(path).run(None, fresh)[0],
-    )
+    ours = first_output(emery.load(path), fresh)
+    theirs = onnxruntime_session(path).run(None, fresh)[0]
     error = distance(ours, first_output(emery.load(model_path(name)), fresh))
     assert distance(ours, theirs) < error < 1.25 * BUDGETS[name]

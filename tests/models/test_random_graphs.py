@@ -5,6 +5,7 @@ Every operator here is well conditioned, so that a difference means a fault and 
 
 import random
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import emery
 from emery.kernels.operations import OPERATIONS
+from emery.plan import repertoire
 from emery.plan.lowering.table import LOWERINGS
 from tests.support.net import Net, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
@@ -116,10 +118,8 @@ class Grower:
     def add_recurrence(self, x):
         if x.rank != 3:
             return None
-        (kind, gates), width = (
-            self.random.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)]),
-            self.size(),
-        )
+        (kind, gates) = self.random.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+        width = self.size()
         weights = (
             self.weights(2, gates * width, n, scale=0.5 / n**0.5) for n in (x.shape[1], width)
         )
@@ -155,10 +155,8 @@ class Grower:
 
     def add_gather_by_element(self, x):
         axis = self.axis(x)
-        size, batch = (
-            x.shape[axis - 1],
-            self.net.Concat(self.net.Shape(x.name, end=1), [1] * len(x.shape), axis=0),
-        )
+        size = x.shape[axis - 1]
+        batch = self.net.Concat(self.net.Shape(x.name, end=1), [1] * len(x.shape), axis=0)
         places = np.random.default_rng(size).integers(-size, size, x.shape)
         if self.random.random() < 0.5:
             return self.net.GatherElements(
@@ -347,6 +345,13 @@ def test_random_graph_in_the_shared_arena(seed, threads):
     compare(seed, threads)
 
 
+@given(seed=st.integers(2**34, 2**35), threads=st.integers(1, 4))
+def test_random_graph_on_the_shared_code_of_very_large_models(debug_arena, seed, threads):
+    counts = {"MOST_ROUTINES_WITH_SCALARS": 0, "MOST_ROUTINES_WITH_SIZES": 0}
+    with mock.patch.multiple(repertoire, **counts, MOST_FUSIONS=seed % 4):
+        compare(seed, threads)
+
+
 @needs_onednn
 @given(seed=st.integers(2**33, 2**34), threads=st.integers(1, 2))
 def test_random_graph_on_onednn(seed, threads):
@@ -375,10 +380,8 @@ def compare(seed, threads, backend="native"):
     first, *others = grower.tensors
     extra = grower.random.sample(others, min(len(others), grower.random.randint(0, 3)))
     proto = grower.net.model(*dict.fromkeys(t.name for t in [grower.tensors[-1], *extra]))
-    compiled, interpreted = (
-        emery.load(proto, threads=threads, backend=backend),
-        emery.load(proto, backend="reference"),
-    )
+    compiled = emery.load(proto, threads=threads, backend=backend)
+    interpreted = emery.load(proto, backend="reference")
     has_peer = not any(node.op_type in NOT_IN_ONNXRUNTIME for node in proto.graph.node)
     peer = onnxruntime_session(proto) if has_peer else None
     for batch in (1, 3):

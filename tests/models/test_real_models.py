@@ -95,10 +95,8 @@ def test_four_bit_weights_match_onnxruntime_when_both_multiply_in_f32():
 
 def test_int8_is_as_near_the_f32_model_as_onnxruntimes_is():
     """One activation that rounds the other way changes all after it, so no two engines agree."""
-    model, peer = (
-        emery.load(model_path("minilm-int8")),
-        onnxruntime_session(model_path("minilm-int8")),
-    )
+    model = emery.load(model_path("minilm-int8"))
+    peer = onnxruntime_session(model_path("minilm-int8"))
     original = onnxruntime_session(model_path("minilm"))
     for feeds in TOKENS[1:5]:
         (truth,), (theirs,) = original.run(None, feeds), peer.run(None, feeds)

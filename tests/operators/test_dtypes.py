@@ -68,11 +68,9 @@ def small_network(dtype):
 
 
 def test_a_model_stored_in_f16_runs_on_the_f32_kernels():
-    half, full, x = (
-        small_network(np.float16),
-        small_network(np.float32),
-        floats(2, 3, 6, 6).astype(np.float16),
-    )
+    half = small_network(np.float16)
+    full = small_network(np.float32)
+    x = floats(2, 3, 6, 6).astype(np.float16)
     assert_native(half)
     assert [step.name for step in half.steps] == ["Cast", *(s.name for s in full.steps), "Cast"]
     assert_close(half(x), full(x.astype(np.float32)).astype(np.float16), 1e-3)

@@ -51,7 +51,6 @@ def test_four_times_the_nodes_take_four_times_the_calls(name):
     assert many < 4.25 * few
 
 
-@pytest.mark.parametrize("name", ["sinking_transpose", "scaled_convolution"])
-def test_the_names_of_absorbed_nodes_do_not_pile_up(name):
-    graph, _ = prepared(name, 151)
+def test_the_names_of_absorbed_nodes_do_not_pile_up():
+    graph, _ = prepared("scaled_convolution", 151)
     assert max(len(node.origins) for node in graph.nodes) == 100

@@ -176,10 +176,8 @@ def accumulator(memory_shape=("rows", 3), stored=None):
 @pytest.mark.parametrize("stored", [None, np.full((2, 3), 8, np.float32)])
 def test_a_recurrent_state_starts_from_zeros_or_the_stored_value(stored):
     model = accumulator(stored=stored)
-    state, memory = (
-        model.state({"total": "memory"}),
-        np.zeros((2, 3), "f") if stored is None else stored,
-    )
+    state = model.state({"total": "memory"})
+    memory = np.zeros((2, 3), "f") if stored is None else stored
     for seed in range(4):
         y, memory = model.run({"x": (x := floats(2, 3, seed=seed)), "memory": memory}).values()
         np.testing.assert_equal(state.run({"x": x}), {"y": y})

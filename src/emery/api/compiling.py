@@ -5,6 +5,7 @@ import os
 import threading
 
 from emery.api.settings import Settings
+from emery.base.capacity import needing_memory
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
 from emery.passes import lower_precision, optimise
@@ -49,7 +50,7 @@ class Compiler:
 
     def _link(self, graph: Graph, is_prepared: bool) -> Program:
         settings = self._settings
-        with compiling:
+        with compiling, needing_memory("to compile the model"):
             self._files.check_unchanged()
             graph = graph if is_prepared else self.prepared(graph)
             is_reference = settings.executors == ("numpy",)

@@ -37,10 +37,8 @@ def convert_to_nnef(
     with needing("nnef"):
         from emery.formats.nnef import write_nnef
     source = open_source(model, signature, list(facts))
-    types, wanted = (
-        InputTypes(source, facts, Assumptions(())),
-        list(dict.fromkeys(outputs or source.outputs)),
-    )
+    types = InputTypes(source, facts, Assumptions(()))
+    wanted = list(dict.fromkeys(outputs or source.outputs))
     needed = source.needed_inputs(wanted) if outputs else types.required
     inputs = {name: types.shared[name] for name in types.required if name in needed}
     if boxed := [name for name, type_ in inputs.items() if isinstance(type_, Boxed)]:

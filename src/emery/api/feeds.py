@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
+from emery.base.capacity import check_fits, needing_memory
 from emery.base.dim import Symbolic
 from emery.base.dtypes import BOOL, COMPLEX, FLOATS, NARROW_FLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError
@@ -53,7 +54,9 @@ def plain_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
     if short_name(array.dtype) != short_name(dtype) and not _converts(feed, array, dtype):
         came = short_name(array.dtype) if array.dtype != object else type(feed).__name__
         raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but is {came}")
-    return np.require(array, dtype, ["C", "A", "E"])
+    check_fits(array.size * dtype.itemsize)  # A broadcast array takes no room until it is copied.
+    with needing_memory(f"to copy input {name!r}"):
+        return np.require(array, dtype, ["C", "A", "E"])
 
 
 def _strings(name: str, feed: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from emery.api.model import Model
 from emery.api.model_data import ModelData
 from emery.api.settings import available_precision, choose_settings
 from emery.api.sources import ModelSource, lasting, open_source
+from emery.base.capacity import needing_memory
 from emery.base.errors import BackendError, ModelError, unknown_name
 from emery.jit.target import Target
 
@@ -72,7 +73,8 @@ def open_model(
     assume, outputs = _kept(assume), _kept(outputs)
     again: Callable[[], object]
     if not isinstance(source, ModelData):
-        opened = open_source(source, signature, list(inputs or ()))
+        with needing_memory("to read the model"):
+            opened = open_source(source, signature, list(inputs or ()))
         again = lasting(source, opened)
     elif signature is None:
         opened, again = source._snapshot(), partial(copy.copy, copy.copy(source))

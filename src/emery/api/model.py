@@ -1,7 +1,6 @@
 """A loaded model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from emery.api.bound_model import BoundModel
@@ -17,6 +16,7 @@ from emery.api.variant import Carrying, StepInfo, Variant
 from emery.api.variants import Request, Variants
 from emery.base import dim
 from emery.base.errors import VariableNotFoundError, list_names, unknown_name
+from emery.base.locks import cached_property
 from emery.formats.source import Source
 from emery.ir.types import Boxed, Outline, TensorType, Type
 from emery.reports.profile import Profile

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import threading
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from emery.base.errors import (
     list_names,
     unknown_name,
 )
+from emery.base.locks import turns_lock
 from emery.ir.types import Boxed, SequenceOf, TensorType, Type
 from emery.runtime.caches import Caches
 from emery.runtime.memory import zeros
@@ -77,7 +77,7 @@ class State:
         request = carrying_request(variants, carrying)
         self._outputs, self._usual = request.outputs, variants.get(request)
         _ = self._usual.program  # So that the first call is as quick as the others.
-        self._turns = threading.Lock()
+        self._turns = turns_lock()
         # One assignment changes both, so an interrupt cannot part them.
         self._held: tuple[dict[str, Any], Caches] = {}, Caches()
 
@@ -116,7 +116,7 @@ class State:
     def fork(self) -> "State":
         """A state that goes on from here on its own. It copies the caches when it first runs."""
         twin = copy.copy(self)
-        twin._turns, twin._held = threading.Lock(), (self._held[0], self._held[1].shared())
+        twin._turns, twin._held = turns_lock(), (self._held[0], self._held[1].shared())
         return twin
 
     def __repr__(self) -> str:

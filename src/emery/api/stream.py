@@ -1,7 +1,6 @@
 """A model run on a signal that arrives in chunks."""
 
 import copy
-import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from emery.base.errors import (
     VariableNotFoundError,
     list_names,
 )
+from emery.base.locks import turns_lock
 from emery.runtime.history import Place, blank_places, feed_tapes
 from emery.runtime.memory import zeros
 from emery.runtime.program import Program
@@ -35,7 +35,7 @@ class Stream:
     """One signal on its way through a model. `Model.stream` makes one. Calls take turns."""
 
     def __init__(self, plan: StreamPlan[Program]) -> None:
-        self._plan, self._turns = plan, threading.Lock()
+        self._plan, self._turns = plan, turns_lock()
         self._progress: _Progress | None = None
         self._has_ended = False
 

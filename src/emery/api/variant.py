@@ -14,6 +14,7 @@ from emery.api.feeds import SymbolBinder
 from emery.api.merging import merge_symbols
 from emery.api.settings import Settings
 from emery.base import dim
+from emery.base.capacity import needing_memory
 from emery.formats.source import Source
 from emery.ir.graph import Graph
 from emery.ir.requirements import Hopes, Requirement, RequirementCheck
@@ -42,7 +43,8 @@ def inferred_graph(
     source: Source, inputs: Mapping[str, Type], outputs: Sequence[str], is_hopeful: bool
 ) -> Graph:
     symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape)
-    return source.build(inputs, outputs, Hopes(symbols) if is_hopeful else None)
+    with needing_memory("to read the model"):
+        return source.build(inputs, outputs, Hopes(symbols) if is_hopeful else None)
 
 
 class Variant:

@@ -11,10 +11,10 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from emery.base.errors import DimensionMismatchError, LimitError
+from emery.base.locks import cached_property
 
 MAX_EXPRESSION_LENGTH = 50_000
 MAX_DEPTH = 150
@@ -214,9 +214,9 @@ def bounds(size: Size) -> Bounds:
 
 
 def _within_reach(low: float, high: float) -> Bounds:
-    return -math.inf if low < -_VAST else min(low, _VAST), (
-        math.inf if high > _VAST else max(high, -_VAST)
-    )
+    low = -math.inf if low < -_VAST else min(low, _VAST)
+    high = math.inf if high > _VAST else max(high, -_VAST)
+    return low, high
 
 
 def always_at_most(left: Size, right: Size) -> bool:

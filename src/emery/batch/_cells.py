@@ -1,6 +1,5 @@
 """From a column's cells to one input's arrays."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import pyarrow.compute as pc
 from emery.api.dims import TensorInfo
 from emery.base.dtypes import BOOLEANS, INTEGERS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error
+from emery.base.locks import cached_property
 from emery.data.images import ImageOptions, ImageReader
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -78,7 +78,7 @@ class InputCells:
         self._item, self._image, self._has_rows = item, image, has_rows
         self._axes = [size if isinstance(size, int) else None for size in item.shape or ()]
 
-    @functools.cached_property
+    @cached_property
     def images(self) -> ImageReader:
         axes = [None, *self._axes[1:]] if self._has_rows else self._axes
         return ImageReader(self._item.name, self._item.dtype, axes or None, self._image)

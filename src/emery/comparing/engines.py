@@ -23,10 +23,8 @@ def of_onnxruntime(source: ModelSource, feeds: Mapping[str, Any], threads: int) 
         raise BackendError(
             "Emery stands in for onnxruntime here, and would be compared with itself"
         )
-    message, options = (
-        whole_onnx(source, "comparing with onnxruntime"),
-        onnxruntime.SessionOptions(),
-    )
+    message = whole_onnx(source, "comparing with onnxruntime")
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     onnxruntime.disable_telemetry_events()
 

@@ -1,17 +1,40 @@
 """Map model files into memory, so that weights are read once, straight to where they are packed."""
 
+import ctypes
+import errno
 import io
 import mmap
 import os
 import stat
 from pathlib import Path
 
-from emery.base.errors import ModelError
+import numpy as np
+
+from emery.base.errors import LimitError, ModelError
+
+_MAP_FIXED = 0x10
+_map_at = ctypes.CFUNCTYPE(
+    *[ctypes.c_size_t] * 3, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
+)(("mmap", ctypes.CDLL(None)))
 
 
 def text_of(contents: bytes | memoryview) -> str:
     """UTF-8, with or without a byte-order mark, and with any system's line ends."""
     return io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig").read()
+
+
+def _mapped(path: Path, size: int) -> mmap.mmap:
+    """Python's own map of a file holds a descriptor, and a model may have thousands of files.
+
+    So the file is laid over an anonymous map, which then owns its pages.
+    """
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    with path.open("rb") as file:
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _map_at(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapping
 
 
 class MappedFiles:
@@ -27,11 +50,11 @@ class MappedFiles:
                     raise ModelError(f"{str(path)!r} is not a file")
                 if status.st_size == 0:
                     return memoryview(b"")
-                with path.open("rb") as file:
-                    self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), status
+                self._maps[path] = _mapped(path, status.st_size), status
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            raise ModelError(f"cannot read {str(path)!r}: {reason}") from None
+            kind = LimitError if getattr(error, "errno", 0) == errno.ENOMEM else ModelError
+            raise kind(f"cannot read {str(path)!r}: {reason}") from None
         return memoryview(self._maps[path][0])
 
     def check_unchanged(self) -> None:

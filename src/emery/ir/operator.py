@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
+from emery.base.locks import cached_property
 from emery.ir.allowance import reading
 from emery.ir.attributes import checked_attribute
 from emery.ir.graph import Node, Value

@@ -15,7 +15,7 @@ from emery.ir.operator import Operator, Trait
 
 # Far more than any node needs. Rules that undo each other stop here, with a graph that still runs.
 _REWRITES_PER_VALUE = 200
-# A Transpose that sinks through a chain would otherwise hand each link the names of all before it.
+# A node that absorbs a chain, link by link, would otherwise copy ever more names.
 _MOST_ORIGINS = 100
 
 

@@ -1,16 +1,16 @@
 """Compile routines with LLVM, and link them into this process or into one object file."""
 
 import functools
-import os
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from emery.jit.cache import CodeCache
+from emery.jit import cache
 from emery.jit.code import Routine
+from emery.jit.shelter import check_room, sheltered
 from emery.jit.target import Target
 
 # Told how many of how many routines are compiled.
@@ -19,11 +19,11 @@ Progress = Callable[[int, int], None]
 # Part of the cache key: raise it when the same text would be compiled differently.
 _PIPELINE_VERSION = 1
 
-# llvmlite has one lock of its own, which a fork in mid-call would leave held in the child.
-_llvm_lock = threading.RLock()
-os.register_at_fork(
-    before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
-)
+# Generous estimates of LLVM's memory, to compile text and to link.
+_BYTES_PER_CHARACTER, _BYTES_PER_OBJECT = 200, 2**15
+
+# The engines of libraries that have gone. The collector is no safe place to free them.
+_retired: list[Any] = []
 
 
 @functools.cache
@@ -41,17 +41,20 @@ def _machine(target: Target, is_relocatable: bool = False) -> Any:
     )
 
 
+@sheltered
 def compile_routine(routine: Routine, target: Target) -> bytes:
     """An object file for `target`, which need not be the host."""
     with _optimised(routine, target) as (machine, module):
         return machine.emit_object(module)
 
 
+@sheltered
 def assembly_of(routine: Routine, target: Target) -> str:
     with _optimised(routine, target) as (machine, module):
         return machine.emit_assembly(module)
 
 
+@sheltered
 def standalone_object(
     public: Mapping[str, Routine], kernels: Iterable[Routine], target: Target
 ) -> bytes:
@@ -63,8 +66,10 @@ def standalone_object(
     features = ",".join(f"+{feature}" for feature in target.relied_on)
     attributes = f' "tune-cpu"="{target.cpu or base.cpu}" "target-features"="{features}"\n{{'
     names = {routine.symbol: name for name, routine in public.items()}
-    with _llvm_lock, _machine(base, True) as machine, llvm.parse_assembly("") as module:
-        for routine in with_callees(public.values()):
+    routines = with_callees(public.values())
+    check_room(_BYTES_PER_CHARACTER * sum(len(routine.text) for routine in routines))
+    with _machine(base, True) as machine, llvm.parse_assembly("") as module:
+        for routine in routines:
             text = routine.text.replace("\n{", attributes, routine in specialised)
             module.link_in(llvm.parse_assembly(text))
         for item in (*module.functions, *module.global_variables):
@@ -78,7 +83,8 @@ def standalone_object(
 
 @contextmanager
 def _optimised(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
-    with _llvm_lock, _machine(target) as machine, llvm.parse_assembly(routine.text) as module:
+    check_room(_BYTES_PER_CHARACTER * len(routine.text))
+    with _machine(target) as machine, llvm.parse_assembly(routine.text) as module:
         _optimise(module, machine, target)
         yield machine, module
 
@@ -97,27 +103,28 @@ def _optimise(module: Any, machine: Any, target: Target) -> None:
 
 
 class Library:
-    """Routines ready to call. Their code is freed with this object."""
+    """Routines ready to call. Their code is freed by the first link after this object has gone."""
 
     def __init__(
         self, routines: Iterable[Routine], target: Target, progress: Progress | None = None
     ) -> None:
         routines = with_callees(routines)
-        objects = _object_files(routines, target, progress)
-        with _llvm_lock:
-            empty = llvm.parse_assembly("")
-            self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
-            for code in objects:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-            self.addresses: dict[Routine, int] = {
-                routine: self._engine.get_function_address(routine.symbol) for routine in routines
-            }
-        self._objects = objects  # LLVM reads them in place.
+        self._link(routines, _object_files(routines, target, progress), target)
 
-    def keep_forever(self) -> None:
-        """For code that other threads may still be running when the interpreter exits."""
-        self._engine.detach()
+    @sheltered
+    def _link(self, routines: list[Routine], objects: list[bytes], target: Target) -> None:
+        while _retired:
+            _retired.pop()[0].close()
+        check_room(sum(_BYTES_PER_OBJECT + 2 * len(code) for code in objects))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        # LLVM reads the objects in place. At exit, other threads may still be running the code.
+        weakref.finalize(self, _retired.append, (engine, objects)).atexit = False
+        for code in objects:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        self.addresses: dict[Routine, int] = {
+            routine: engine.get_function_address(routine.symbol) for routine in routines
+        }
 
 
 def with_callees(routines: Iterable[Routine]) -> list[Routine]:
@@ -133,7 +140,6 @@ def with_callees(routines: Iterable[Routine]) -> list[Routine]:
 def _object_files(
     routines: list[Routine], target: Target, progress: Progress | None
 ) -> list[bytes]:
-    cache = CodeCache()
     toolchain = (_PIPELINE_VERSION, llvm.llvm_version_info, target.triple, target.cpu)
     keys = {routine: f"{toolchain} {target.features} {routine.symbol}" for routine in routines}
     objects = {routine: code for routine in routines if (code := cache.read(keys[routine]))}

@@ -8,14 +8,13 @@ import operator
 
 import numpy as np
 
-from emery.base.dtypes import F32, I32
+from emery.base.dtypes import F32, I8, I16, I32, U16
 from emery.jit import halves
 from emery.jit.expr import Expr
 from emery.jit.target import Target
 
 Parts = list[Expr]
 
-_I16, _U16 = np.dtype(np.int16), np.dtype(np.uint16)
 _SIGN_BITS = 0x80808080 - 2**32
 # By the count of lanes.
 _PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -60,7 +59,7 @@ def prepared_bytes(words: Expr, is_signed: bool, is_small: bool = False) -> Part
         return [
             (words << 24 - at) >> 24 if is_signed else words >> at & 255 for at in (0, 8, 16, 24)
         ]
-    pairs = words.regrouped(_I16 if is_signed else _U16)
+    pairs = words.regrouped(I16 if is_signed else U16)
     return [(pairs << 8) >> 8 if is_signed else pairs & 255, pairs >> 8]
 
 
@@ -78,14 +77,14 @@ def add_byte_products(total: Expr, unsigned: Parts, signed: Parts) -> Expr:
             call(f"x86.{_PAIR_SUMS[lanes]}", *p) for p in zip(unsigned, signed, strict=True)
         )
         return total + (even + odd)
-    factors = [words.regrouped(np.dtype(np.int8)) for words in (*unsigned, *signed)]
+    factors = [words.regrouped(I8) for words in (*unsigned, *signed)]
     if _has_neon_dot(code.target):
         return call("aarch64.neon.sdot.v4i32.v16i8", total, *factors)
     if _has_vnni(code.target):
         return call(f"x86.avx512.vpdpbusd.{32 * lanes}", total, *factors)
     name = f"llvm.x86.{_SATURATING_PAIR_SUMS[lanes]}"
-    pairs = code.call(name, *factors, returns=_I16, lanes=2 * lanes)
-    return total + call(f"x86.{_PAIR_SUMS[lanes]}", pairs, code.constant(1, _I16, 2 * lanes))
+    pairs = code.call(name, *factors, returns=I16, lanes=2 * lanes)
+    return total + call(f"x86.{_PAIR_SUMS[lanes]}", pairs, code.constant(1, I16, 2 * lanes))
 
 
 def add_bf16_products(total: Expr, left: Expr, right: Expr) -> Expr:

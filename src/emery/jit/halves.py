@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from emery.base.dtypes import F16, F32
+from emery.base.dtypes import F16, F32, I32, U16, U32
 from emery.jit.expr import Expr, select, type_text
 from emery.jit.target import Target
 
-_U16, _U32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _DROPPED_BITS = 13  # Of the mantissa, on the way to f16.
 _BIAS_GAP = (127 - 15) << 23
 _INFINITY, _F16_INFINITY, _F16_NAN, _BF16_NAN = 0x7F800000, 0x7C00, 0x7E00, 0x7FC0
@@ -18,7 +17,7 @@ def has_f16_conversion(target: Target) -> bool:
 
 
 def widened(x: Expr) -> Expr:
-    bits = x.bits_as(_U16).to(_U32)
+    bits = x.bits_as(U16).to(U32)
     if x.dtype != F16:
         return (bits << 16).bits_as(F32)
     if has_f16_conversion(x.code.target):
@@ -27,24 +26,24 @@ def widened(x: Expr) -> Expr:
         return x.code.emit(f"fpext {kind} {half} to {type_text(F32, x.lanes)}", F32, x.lanes)
     magnitude = bits & 0x7FFF
     normal = (magnitude << _DROPPED_BITS) + _BIAS_GAP
-    subnormal = (magnitude.bits_as(np.dtype(np.int32)).to(F32) * 2.0**-24).bits_as(_U32)
+    subnormal = (magnitude.bits_as(I32).to(F32) * 2.0**-24).bits_as(U32)
     unsigned = select(magnitude >= _F16_INFINITY, normal | _INFINITY, normal)
     return (select(magnitude < 0x400, subnormal, unsigned) | (bits & 0x8000) << 16).bits_as(F32)
 
 
 def narrowed(x: Expr, dtype: np.dtype) -> Expr:
     """Rounded to the nearest, and to even in a tie."""
-    bits = x.bits_as(_U32)
+    bits = x.bits_as(U32)
     if dtype != F16:
-        return select(x.ne(x), _BF16_NAN, _rounded(bits, 16)).to(_U16).bits_as(dtype)
+        return select(x.ne(x), _BF16_NAN, _rounded(bits, 16)).to(U16).bits_as(dtype)
     magnitude = bits & 0x7FFFFFFF
     # Beside one half, f32's last place is f16's least number, so the addition does the rounding.
-    subnormal = (magnitude.bits_as(F32) + 0.5).bits_as(_U32) & 0x7FF
+    subnormal = (magnitude.bits_as(F32) + 0.5).bits_as(U32) & 0x7FF
     finite = select(
         magnitude < _F16_LEAST_NORMAL, subnormal, _rounded(magnitude - _BIAS_GAP, _DROPPED_BITS)
     )
     unsigned = select(x.ne(x), _F16_NAN, select(magnitude >= _F16_OVERFLOW, _F16_INFINITY, finite))
-    return (unsigned | (bits >> 16) & 0x8000).to(_U16).bits_as(dtype)
+    return (unsigned | (bits >> 16) & 0x8000).to(U16).bits_as(dtype)
 
 
 def _rounded(bits: Expr, dropped: int) -> Expr:

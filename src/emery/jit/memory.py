@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from emery.base.dtypes import BOOL, F32, F64, I64
+from emery.base.dtypes import BOOL, F32, F64, I64, U8
 from emery.jit.expr import Expr, Index, Operand, type_suffix, type_text
 
 if TYPE_CHECKING:
     from emery.jit.code import Code
 
 CACHE_LINE = 64
-
-_BYTE = np.dtype(np.uint8)
 
 
 class Pointer:
@@ -91,7 +89,7 @@ class Pointer:
 
     @property
     def _stored(self) -> np.dtype:
-        return _BYTE if self.dtype == BOOL else self.dtype
+        return U8 if self.dtype == BOOL else self.dtype
 
     @property
     def _alignment(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import llvmlite.binding as llvm
 
 from emery.base.errors import BackendError
+from emery.jit.shelter import sheltered
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Target:
     features: str
     lanes: int
     registers: int
+    embeds_sizes: bool = True  # If not, constant sizes too are arguments, and more code is shared.
 
     @property
     def architecture(self) -> str:
@@ -67,6 +69,7 @@ _DOT_PRODUCT_FEATURES = ("avx512vnni", "avx512bf16", "avxvnni", "dotprod", "bf16
 
 
 @functools.cache
+@sheltered
 def host_targets() -> dict[str, Target]:
     """The targets that this CPU can run, best first."""
     portable = replace(PORTABLE, triple=llvm.get_process_triple())

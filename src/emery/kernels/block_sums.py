@@ -9,6 +9,7 @@ from emery.kernels.factors import WORD_BYTES, BlockFactors
 
 _LOW_NIBBLES = 0x0F0F0F0F
 _MOST_UNROLLED_STEPS = 8
+_MOST_UNROLLED_PREFETCHES = 512
 _PREFETCH_BYTES = 4096  # For a lone row, which is as fast as its weights arrive.
 
 
@@ -38,7 +39,9 @@ class BlockSums:
         for first in code.loop(steps, step=factors.block_steps):
             start = code.pointer(block.value, I32)
             if len(self._rows) == 1:
-                for line in range(0, block_bytes, CACHE_LINE):
+                lines = range(0, block_bytes, CACHE_LINE)
+                is_short = len(lines) <= _MOST_UNROLLED_PREFETCHES
+                for line in lines if is_short else code.loop(block_bytes, step=CACHE_LINE):
                     code.pointer(block.value + (_PREFETCH_BYTES + line), I32).prefetch()
             else:
                 for _ in code.loop(block_bytes, step=2 * CACHE_LINE):
@@ -77,10 +80,8 @@ class BlockSums:
         """A sum of integers starts from what the zero points take away."""
         if not self._is_quantised:
             return [self._code.constant(0, F32, self._lanes)] * self._vectors
-        offset, left_sum = (
-            dot_products.unsigned_offset(self._code.target),
-            tail[1].splat(self._lanes),
-        )
+        offset = dot_products.unsigned_offset(self._code.target)
+        left_sum = tail[1].splat(self._lanes)
         if self._factors.has_zeros:
             return [(offset - zero) * left_sum for zero in self._row_of(zeros)]
         return [left_sum * (offset - 2 ** (self._factors.bits - 1))] * self._vectors

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32
+from emery.base.dtypes import F32, F64
 from emery.base.window import Window
 from emery.jit.expr import Index, at_least, at_most, multiply_add
 from emery.jit.target import Target
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
-from emery.kernels.loops import UNROLL, Walk, along, offset, vector_blocks
+from emery.kernels.loops import LONGEST_F32_SUM, UNROLL, Walk, along, offset, vector_blocks
 from emery.kernels.operations import larger
+
+_MOST_COSTED_TAPS = 2**24  # A larger window is mostly padding, which takes no time.
 
 
 class Combination(Enum):
@@ -46,7 +48,8 @@ class Channelwise:
         corners = [along(axis, rank, stride) for axis, stride in enumerate(window.strides, 1)]
         strides = [along(0, rank, self.source[0]), *corners, *self.epilogue.row_strides]
         pixels = Walk(code, (self.batch, *window.result), strides)
-        start = code.constant(-math.inf if is_maximum else 0, F32, target.lanes)
+        dtype = F64 if window.tap_count > LONGEST_F32_SUM and not is_maximum else F32
+        start = code.constant(-math.inf if is_maximum else 0, dtype, target.lanes)
         for image, *offsets in pixels.each(code.begin, code.end):
             origins = [o - code.size(p) for o, p in zip(offsets, window.pads_before, strict=False)]
             spans = [self._span(code, axis, origin) for axis, origin in enumerate(origins)]
@@ -56,18 +59,19 @@ class Channelwise:
                 totals = [code.variable(start) for _ in block]
                 for tap, step in self._taps(code, spans):
                     for total, lanes in zip(totals, block, strict=True):
-                        x = lanes.load(corner + step)
+                        x = lanes.load(corner + step).to(dtype)
                         if weighted:
                             weight = lanes.load(weights + tap * code.size(self.channels))
-                            total.value = multiply_add(x, weight, total.value)
+                            total.value = multiply_add(x, weight.to(dtype), total.value)
                         else:
                             total.value = larger(total.value, x) if is_maximum else total.value + x
                 for total, lanes in zip(totals, block, strict=True):
                     result = total.value
-                    if counted is not None:
-                        result /= code.index(counted).to(F32)
-                    self.epilogue.store(lanes, offsets[window.rank :], result)
-        cycles = (self.channels // target.lanes + 2) * (window.tap_count + self.epilogue.cycles)
+                    for count in counted:
+                        result /= code.index(count).to(dtype)
+                    self.epilogue.store(lanes, offsets[window.rank :], result.to(F32))
+        taps = min(window.tap_count, _MOST_COSTED_TAPS)
+        cycles = (self.channels // target.lanes + 2) * (taps + self.epilogue.cycles)
         return code.kernel("channelwise", pixels.count, cycles)
 
     def _span(
@@ -85,7 +89,8 @@ class Channelwise:
 
     def _counted_taps(
         self, code: KernelCode, origins: list[Index], spans: list[tuple[Index, Index]]
-    ) -> Index | None:
+    ) -> list[Index]:
+        """What a sum is divided by: one count, or one for each axis if that could overflow."""
         window = self.window
         if self.combination is Combination.AVERAGE_WITH_PADDING:
             padded = zip(window.pads_before, window.source, window.pads_after, strict=True)
@@ -94,8 +99,9 @@ class Channelwise:
                 for axis, (before, size, after) in enumerate(padded)
             ]
         elif self.combination is not Combination.AVERAGE:
-            return None
-        return math.prod(stop - first for first, stop in spans)
+            return []
+        counts = (stop - first for first, stop in spans)
+        return [math.prod(counts)] if window.tap_count < 2**63 else list(counts)
 
     def _taps(
         self, code: KernelCode, spans: list[tuple[Index, Index]]

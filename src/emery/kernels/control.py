@@ -17,7 +17,7 @@ class JumpUnless:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelCode(target, [BOOL])
-        code.fail_if(~code.operands[0][0], Fault.JUMP, self.distance)
+        code.fail_if(~code.operands[0][0], Fault.JUMP, code.size(self.distance))
         return code.kernel("jump", 1, 1)
 
 
@@ -35,7 +35,7 @@ class Iterate:
         iteration, most, condition = code.operands
         iteration[0] = 0 if is_entry else iteration[0] + 1
         runs = (iteration[0] < most[0]) & condition[0]
-        code.fail_if(~runs if is_entry else runs, Fault.JUMP, self.distance)
+        code.fail_if(~runs if is_entry else runs, Fault.JUMP, code.size(self.distance))
         return code.kernel("iterate", 1, 1)
 
 

@@ -4,7 +4,7 @@
 
 A kernel's work is a count of independent units; a call does those from `begin` up to `end`.
 `arguments` holds, for each operand, an index into `buffers` and a byte offset, and then the
-sizes that are symbolic. Constant sizes are written into the code.
+sizes that are symbolic. Constant sizes are written into the code, if the target `embeds_sizes`.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from emery.base.dim import Shape, Size, Symbolic
+from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
 from emery.jit.code import Code, Routine
 from emery.jit.expr import Expr, Index
@@ -53,7 +53,7 @@ class Access(NamedTuple):
 @dataclass(frozen=True)
 class Kernel:
     routine: Routine
-    sizes: tuple[Symbolic, ...]
+    sizes: tuple[Size, ...]
     units: Size
     unit_cycles: Size  # A rough cost, from which the executor decides how far to split the work.
     scratch_bytes: Size  # For each thread.
@@ -70,14 +70,14 @@ class KernelCode(Code):
         self._buffers = self.pointer_parameter(I64)
         self.begin, self.end = self.integer_parameter(), self.integer_parameter()
         self.scratch = self.pointer_parameter(F32)
-        self._sizes: dict[Symbolic, Expr] = {}
+        self._sizes: dict[Size, Expr] = {}
         self.operands = [
             self.pointer(self._buffers[self._arguments[2 * i]] + self._arguments[2 * i + 1], dtype)
             for i, dtype in enumerate(dtypes)
         ]
 
     def size(self, size: Size) -> Index:
-        if isinstance(size, int):
+        if isinstance(size, int) and (self.target.embeds_sizes or size in (0, 1)):
             return size
         if size not in self._sizes:
             with self.at_entry():

@@ -30,11 +30,9 @@ class Dots:
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code, window, run = (
-            KernelCode(target, [F32, F32, *self.epilogue.dtypes]),
-            self.window,
-            target.lanes,
-        )
+        code = KernelCode(target, [F32, F32, *self.epilogue.dtypes])
+        window = self.window
+        run = target.lanes
         (*outer, width), (source, weights, *_) = window.result, code.operands
         space = (self.batch, *outer, dim.ceil_divide(width, run))
         *corners, pitch = (

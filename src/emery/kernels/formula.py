@@ -33,6 +33,13 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """Stands for an attribute whose value is that of an earlier term."""
+
+    term: int
+
+
+@dataclass(frozen=True)
 class Formula:
     """The last term goes to the last access. Its operands are the last of their kernel's."""
 
@@ -90,7 +97,11 @@ class Formula:
                     operation = OPERATIONS[name]
                     inputs = [None if number is None else values[number] for number in term.inputs]
                     context = [lanes] if operation.checks_lanes else []
-                    value = operation.emit(*context, *inputs, **dict(term.holds))
+                    attributes = {
+                        key: values[item.term] if isinstance(item, Loaded) else item
+                        for key, item in term.holds
+                    }
+                    value = operation.emit(*context, *inputs, **attributes)
             values.append(value)
         lanes.store(rows[-1], values[-1], steps[-1])
 

@@ -14,6 +14,7 @@ from emery.kernels.convention import KernelCode
 _CHUNK = 1024
 # Independent accumulators, enough to hide the latency of a vector addition.
 UNROLL = 4
+LONGEST_F32_SUM = 4096  # One of more terms drifts.
 
 
 def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:

@@ -13,9 +13,7 @@ from emery.jit.target import Target
 from emery.jit.vector_math import exp_of_nonpositive, log1p
 from emery.kernels.convention import Kernel, KernelCode
 from emery.kernels.formula import Formula
-from emery.kernels.loops import Fold, Lanes, Walk, vectors
-
-_LONGEST_F32_SUM = 4096
+from emery.kernels.loops import LONGEST_F32_SUM, Fold, Lanes, Walk, vectors
 
 
 @dataclass(frozen=True)
@@ -108,8 +106,8 @@ class Standardise:
 def _sum(code: KernelCode, length: Size, term: Callable[[Lanes], Expr]) -> Expr:
     """In f64, of runs that are short enough to be summed in f32 without drifting."""
     total, count = code.variable(code.constant(0, F64)), code.size(length)
-    for start in code.loop(count, step=_LONGEST_F32_SUM):
+    for start in code.loop(count, step=LONGEST_F32_SUM):
         run = Fold(code.constant(0, F32), operator.add)
-        run.add_row(code, at_most(count - start, _LONGEST_F32_SUM), term, start)
+        run.add_row(code, at_most(count - start, LONGEST_F32_SUM), term, start)
         total.value += run.result().to(F64)
     return total.value

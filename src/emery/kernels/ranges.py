@@ -29,10 +29,8 @@ class Extremes:
     chunk: Size
 
     def generate(self, target: Target) -> Kernel:
-        code, count = (
-            KernelCode(target, [F32, F32]),
-            dim.maximum(dim.ceil_divide(self.length, self.chunk), 1),
-        )
+        code = KernelCode(target, [F32, F32])
+        count = dim.maximum(dim.ceil_divide(self.length, self.chunk), 1)
         source, output = code.operands
         strides = [(self.length, 0), along(1, 2, self.chunk), (2 * count, 2)]
         chunks, zero = Walk(code, (self.rows, count), strides), code.constant(0, F32, target.lanes)
@@ -83,8 +81,6 @@ class QuantiseBlocks:
                     (levels.pick_lanes(order) if self.in_nibbles else levels).to(I8)
                 )
             tail = output + self.size
-            tail.to(F32)[0], tail.to(I32)[1] = (
-                peak / _LARGEST_LEVEL,
-                fold_lanes(sums.value, operator.add),
-            )
+            tail.to(F32)[0] = peak / _LARGEST_LEVEL
+            tail.to(I32)[1] = fold_lanes(sums.value, operator.add)
         return code.kernel("quantise_blocks", self.count, 6 * self.size // lanes + 30)

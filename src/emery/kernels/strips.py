@@ -65,10 +65,8 @@ class Strips:
                     start = temporaries if operand is None else code.operands[operand]
                     words += [_ABSOLUTE, (start + sizes.of(offset)).address]
                 words += map(sizes.of, kernel.sizes)
-                arguments, units = (
-                    code.stack_array(I64, len(words)),
-                    code.index(sizes.of(kernel.units)),
-                )
+                arguments = code.stack_array(I64, len(words))
+                units = code.index(sizes.of(kernel.units))
                 for at, word in enumerate(words):
                     arguments[at] = word
                 with code.when((units > 0) & (is_unprepared if number < self.preparing else 1)):

@@ -205,10 +205,8 @@ class Sums:
 
     def _prefetch_for_row(self, k: int) -> None:
         if self._prefetch:
-            (address, step), row_bytes = (
-                self._prefetch,
-                self._tile.columns * self._tile.factors.stored.itemsize,
-            )
+            (address, step) = self._prefetch
+            row_bytes = self._tile.columns * self._tile.factors.stored.itemsize
             for _ in range(
                 k * row_bytes // PREFETCH_SPACING, (k + 1) * row_bytes // PREFETCH_SPACING
             ):

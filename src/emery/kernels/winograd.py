@@ -6,7 +6,6 @@ filter longer than r is a sum of parts, each m further on, so the products convo
 Along an axis with dilation d, d patches interleave.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import numpy as np
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
+from emery.base.locks import cached_property
 from emery.base.window import Window
 from emery.jit.expr import Expr, Index, multiply_add, select
 from emery.jit.memory import Pointer
@@ -58,7 +58,7 @@ class Tiling:
     def side(self) -> int:
         return self.outputs + self.taps - 1
 
-    @functools.cached_property
+    @cached_property
     def matrices(self) -> Matrices:
         """The Toom-Cook construction."""
         points = np.array(_POINTS[self.side], float)

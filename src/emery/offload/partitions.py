@@ -20,11 +20,11 @@ _ids = itertools.count()
 def offload_to_onednn(graph: Graph, threads: int, exclusively: bool) -> None:
     """With `exclusively`, a node that oneDNN does not take, unless it is a view, is an error."""
     prepare_library()
-    users, nodes = graph.users(), []
+    users, outputs, nodes = graph.users(), set(graph.outputs.values()), []
     for run in _between_new_symbols(graph.nodes):
-        inside = set(run)
-        leaving = {v for v, readers in users.items() if not inside.issuperset(readers)}
-        nodes += _offloaded(run, leaving.union(graph.outputs.values()), threads)
+        inside, made = set(run), (value for node in run for value in node.outputs)
+        leaving = {v for v in made if v in outputs or not inside.issuperset(users.get(v, ()))}
+        nodes += _offloaded(run, leaving, threads)
     graph.nodes = nodes
     left = [n for n in nodes if n.op.executor != "onednn" and Trait.VIEW not in n.op.traits]
     if exclusively and left:

@@ -12,6 +12,7 @@ import numpy as np
 
 import emery.onednn as onednn
 from emery.base.dtypes import F32
+from emery.base.locks import turns_lock
 from emery.ir.graph import Node, Value
 from emery.onednn._library import call, library
 
@@ -54,7 +55,7 @@ class PartitionRunner:
             if v.array is not None and v.size == 1
         }
         self._compiled: dict[Any, onednn.CompiledPartition] = {}
-        self._lock = threading.Lock()
+        self._lock = turns_lock()
 
     def run(self, *arrays: Any) -> list[np.ndarray]:
         if not all(array.size for array in arrays):

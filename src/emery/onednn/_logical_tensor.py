@@ -5,13 +5,13 @@ import math
 import operator
 from collections.abc import Iterable
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint8
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, LimitError, ModelError
+from emery.base.locks import cached_property
 from emery.onednn._enums import DATA_TYPES, Layout, Property
 from emery.onednn._library import ask, call, check_available
 

@@ -149,11 +149,9 @@ def attention(
     if query.rank == 3:
         if not q_num_heads or not kv_num_heads:
             raise ModelError("inputs of three axes need q_num_heads and kv_num_heads")
-        q, k, v = (
-            split_heads(q, q_num_heads),
-            split_heads(k, kv_num_heads),
-            split_heads(v, kv_num_heads),
-        )
+        q = split_heads(q, q_num_heads)
+        k = split_heads(k, kv_num_heads)
+        v = split_heads(v, kv_num_heads)
     for x in (q, k, v):
         check_rank(x.value, 4, 4)
     k, v = after_past(past_key, k), after_past(past_value, v)

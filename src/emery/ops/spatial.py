@@ -213,10 +213,8 @@ def _unpooled_shape(
     shape: Shape, *, kernel_shape: Sequence[int], pads: Integers, strides: Integers
 ) -> Any:
     rank = len(shape) - 2
-    taps, steps = (
-        per_axis("kernel_shape", kernel_shape, rank, 1),
-        per_axis("strides", strides, rank, 1),
-    )
+    taps = per_axis("kernel_shape", kernel_shape, rank, 1)
+    steps = per_axis("strides", strides, rank, 1)
     pads = per_axis("pads", pads, 2 * rank, 0)
     places = (
         (shape[2 + a] - 1) * steps[a] + taps[a] - pads[a] - pads[rank + a] for a in range(rank)

@@ -149,10 +149,8 @@ class AxisPool:
         """How many taps count towards each average, shaped to broadcast along the axis."""
         size, count, before, taps, stride, dilation = _along(self._window, self._number)
         if with_padding:
-            size, before = (
-                size + before + dim.evaluate(self._window.pads_after[self._number], {}),
-                0,
-            )
+            size = size + before + dim.evaluate(self._window.pads_after[self._number], {})
+            before = 0
         firsts = np.arange(count) * stride - before
         ends = np.minimum((size - 1 - firsts) // dilation + 1, taps)
         counts = np.maximum(ends - np.maximum(-(firsts // dilation), 0), 0)

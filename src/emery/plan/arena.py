@@ -4,41 +4,59 @@ Sizes are symbolic, so buffers get slots, not offsets. When the symbols are boun
 large as its largest buffer.
 """
 
+import bisect
+import functools
+import math
+import operator
+
 from emery.base import dim
+from emery.base.dim import Size
 from emery.plan.schedule import Segment
 from emery.plan.views import Buffer
 
 # Stands in for every symbol when sizes are compared. It affects only how well slots fit.
 _TYPICAL_SIZE = 64
+_CAPACITY = operator.itemgetter(0)
+
+
+class _FreeSlots:
+    """In order of capacity, and among equals in the order in which they were freed."""
+
+    def __init__(self) -> None:
+        self._slots: list[tuple[int, int]] = []
+
+    def add(self, capacity: int, slot: int) -> None:
+        bisect.insort(self._slots, (capacity, slot), key=_CAPACITY)
+
+    def take(self, needed: int) -> int | None:
+        """The closest fit; among equals the latest freed, which is likeliest to be cached."""
+        if not self._slots:
+            return None
+        fitting = bisect.bisect_left(self._slots, needed, key=_CAPACITY)
+        capacity, _ = self._slots[min(fitting, len(self._slots) - 1)]
+        return self._slots.pop(bisect.bisect(self._slots, capacity, key=_CAPACITY) - 1)[1]
 
 
 def assign_slots(segment: Segment) -> None:
     last_use = {buffer: step for step in segment.steps for buffer in step.buffers}
     slot_of: dict[Buffer, int] = {}
     capacities: list[int] = []
-    free: list[int] = []
+    free, typical = _FreeSlots(), functools.cache(_typical)
     for step in segment.steps:
         temporaries = [b for b in dict.fromkeys(step.buffers) if not (b.exposed or b.is_constant)]
         for buffer in temporaries:
             if buffer in slot_of:
                 continue
-            needed = _typical_bytes(buffer)
-            if not free:
-                free.append(len(capacities))
+            needed = math.prod(map(typical, buffer.shape)) * buffer.dtype.itemsize
+            if (slot := free.take(needed)) is None:
+                slot = len(capacities)
                 capacities.append(0)
                 segment.slots.append([])
-            # The closest fit; among equals the latest freed, which is likeliest to be cached.
-            slot = min(reversed(free), key=lambda s: _misfit(capacities[s], needed))
-            free.remove(slot)
             slot_of[buffer], capacities[slot] = slot, max(capacities[slot], needed)
             segment.slots[slot].append(buffer)
-        free += [slot_of[buffer] for buffer in temporaries if last_use[buffer] is step]
+        for slot in (slot_of[buffer] for buffer in temporaries if last_use[buffer] is step):
+            free.add(capacities[slot], slot)
 
 
-def _misfit(capacity: int, needed: int) -> tuple[bool, int]:
-    return capacity < needed, abs(capacity - needed)
-
-
-def _typical_bytes(buffer: Buffer) -> int:
-    typical = dict.fromkeys(dim.symbols_of([buffer.nbytes]), _TYPICAL_SIZE)
-    return dim.evaluate(buffer.nbytes, typical)
+def _typical(size: Size) -> int:
+    return dim.evaluate(size, dict.fromkeys(dim.symbols_of([size]), _TYPICAL_SIZE))

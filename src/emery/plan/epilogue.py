@@ -1,11 +1,14 @@
 """Turn a group's elementwise nodes into a formula, and find the memory it reads and writes."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from emery.base.dtypes import F32, HALVES
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.kernels.formula import Formula, Leaf, Term
+from emery.kernels.formula import Formula, Leaf, Loaded, Term
 from emery.kernels.operations import OPERATIONS
 from emery.passes.fusion import Group
 from emery.plan.steps import Steps
@@ -25,12 +28,13 @@ def _rounds_to_f32(value: Value) -> bool:
     return value.dtype != F32 and value.dtype.itemsize >= F32.itemsize
 
 
-def scalar_term(value: Value) -> Term | None:
+def scalar_term(steps: Steps, value: Value) -> Term | None:
     """A one-element constant, as a term that needs no memory."""
     if not value.is_constant or value.size != 1:
         return None
     if value.array is not None:
-        return Term(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
+        term = Term(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
+        return term if steps.repertoire.embeds_scalars else None
     return Term(Leaf.SIZE, value.dtype, holds=(value.sizes or [0])[0])
 
 
@@ -67,7 +71,7 @@ class Epilogue:
         for node in self._group.nodes:
             if node is not self._group.anchor:
                 inputs = tuple(value and self._number(value) for value in node.inputs)
-                term = Term(node.op.name, node.output.dtype, inputs, (*node.attributes.items(),))
+                term = Term(node.op.name, node.output.dtype, inputs, self._attributes(node))
                 self._numbers[node.output] = self._add(term)
         views = [view.broadcast(self.output.shape) for view in self._operands]
         steps = self._steps
@@ -77,9 +81,19 @@ class Epilogue:
         views = list(map(arrange, [*views, result]))
         return Formula(tuple(self._terms), tuple(view.access for view in views)), views
 
+    def _attributes(self, node: Node) -> tuple[tuple[str, Any], ...]:
+        def given(name: str, item: Any) -> Any:
+            if not isinstance(item, float) or self._steps.repertoire.embeds_scalars:
+                return item
+            with np.errstate(over="ignore"):
+                array = np.array(item, node.output.dtype)
+            return Loaded(self._number(Value(name, array.dtype, (), array)))
+
+        return tuple((name, given(name, item)) for name, item in node.attributes.items())
+
     def _number(self, value: Value) -> int:
         if value not in self._numbers:
-            term = scalar_term(value)
+            term = scalar_term(self._steps, value)
             if term is None:
                 term = Term(Leaf.OPERAND, value.dtype, holds=len(self._operands))
                 self._operands.append(self._steps.view(value))

@@ -47,7 +47,8 @@ def fused_groups(graph: Graph) -> list[Group]:
 
 
 def _lower_graph(steps: Steps, graph: Graph) -> None:
-    for chain in attention.chained(graph, fused_groups(graph)):
+    groups = list(steps.repertoire.admitted(fused_groups(graph)))
+    for chain in attention.chained(graph, groups):
         nodes = [node for group in chain for node in group.nodes]
         name = "+".join(node.op.name.removesuffix(CHANNELS_LAST) for node in nodes)
         steps.begin(name, nodes, [value for node in nodes for value in node.operands])

@@ -1,26 +1,34 @@
 """The state of planning: where each value lies, and the steps so far."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
+from emery.base.locks import cached_property
+from emery.base.order import dependencies_first
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.requirements import Requirement
 from emery.jit.target import Target
-from emery.kernels.convention import Kernel, Spec
+from emery.kernels.convention import Spec
 from emery.kernels.elementwise import Elementwise
 from emery.kernels.formula import Formula, Leaf, Term
+from emery.plan.repertoire import Repertoire
 from emery.plan.schedule import NativeStep, NumpyStep, Port, SizeTensor
 from emery.plan.views import Buffer, View
 
 # Smaller constants are copied, so that a model outlives its file. Larger ones stay mapped.
 MAX_COPIED_BYTES = 2**28
+# A longer row of padding is filled at each run, since a file can declare any count of channels.
+_MOST_STORED_PADDING = 2**16
+
+Result = TypeVar("Result")
 
 
 def _exposed(value: Value) -> Buffer:
@@ -37,9 +45,22 @@ def _convolutions_after(graph: Graph) -> dict[Node, int]:
     return counts
 
 
+@dataclass(eq=False)
+class _Credit:
+    """The source nodes whose work a step does: its own, after those of the views that it reads."""
+
+    views: list["_Credit"]
+    own: list[str]
+
+    @cached_property
+    def origins(self) -> tuple[str, ...]:
+        credits = dependencies_first([self], lambda credit: credit.views) if self.views else [self]
+        return tuple(dict.fromkeys(origin for credit in credits for origin in credit.own))
+
+
 class Steps:
     def __init__(self, graph: Graph, target: Target, precision: str = "f32") -> None:
-        self.target, self.precision = target, precision
+        self.target, self.precision, self.repertoire = target, precision, Repertoire(target)
         self.users, self.typical_sizes = graph.users(), graph.typical_sizes
         self.convolutions_after = _convolutions_after(graph)
         self.steps: list[NativeStep | NumpyStep] = []
@@ -48,29 +69,34 @@ class Steps:
         self._dense: dict[View, View] = {}
         self._places: dict[Value, View] = {}
         self._bound = dim.symbols_of(size for value in graph.inputs for size in value.shape)
-        self._kernels: dict[Spec, Kernel] = {}
-        # The source nodes of views, which are credited to the steps that read them.
-        self._view_origins: dict[Value, tuple[str, ...]] = {}
-        self._name = ""
-        self._origins: tuple[str, ...] = ()
+        self._parts: dict[Node, dict[Value, View]] = {}
+        self._view_credits: dict[Value, _Credit] = {}
+        self._name, self._credit = "", _Credit([], [])
+        self._remembered: dict[Hashable, Any] = {}
+
+    def once(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+        """For arithmetic on symbolic sizes, which is slow, and which like layers would repeat."""
+        if (key := (function, *arguments)) not in self._remembered:
+            self._remembered[key] = function(*arguments)
+        return self._remembered[key]
 
     def begin(self, name: str, nodes: Sequence[Node], reads: Sequence[Value]) -> None:
         """Name the steps that follow."""
-        origins = [origin for value in reads for origin in self._view_origins.pop(value, ())]
-        origins += [origin for node in nodes for origin in node.origins]
-        self._name, self._origins = name, tuple(dict.fromkeys(origins))
+        views = [self._view_credits.pop(value) for value in reads if value in self._view_credits]
+        own = [origin for node in nodes for origin in node.origins]
+        self._name, self._credit = name, _Credit(views, own)
 
     @contextmanager
     def inside(self, body: Graph, arguments: Sequence[View]) -> Iterator[None]:
         """Plan a body here. It may never run, so no copy that it makes is used after it."""
-        outer = self._name, self._origins, self._dense
+        outer = self._name, self._credit, self._dense
         self._dense = {}
         self.users |= body.users()
         self.convolutions_after |= _convolutions_after(body)
         for value, view in zip(body.inputs, arguments, strict=True):
             self._views[value] = view.regrouped(value.shape) if view.shape != value.shape else view
         yield
-        self._name, self._origins, self._dense = outer
+        self._name, self._credit, self._dense = outer
 
     # Values
 
@@ -82,7 +108,7 @@ class Steps:
 
     def alias(self, value: Value, view: View) -> None:
         self._views[value] = view
-        self._view_origins[value] = self._origins
+        self._view_credits[value] = self._credit
 
     def result(self, value: Value, order: Sequence[int] | None = None) -> View:
         """New memory for `value`, dense when its axes are put in `order`."""
@@ -99,17 +125,24 @@ class Steps:
         if chain[-1] not in self._places:
             self._places[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
         for whole, part in itertools.pairwise(reversed(chain)):
-            join = whole.producer
-            assert join
-            parts = self._places[whole].parts(join.attributes["axis"], join.operands)
-            self._places[part] = parts[join.operands.index(part)]
+            self._places[part] = self._parts_of(whole)[part]
         self._views[value] = self._places[value]
         return self._views[value]
 
+    def _parts_of(self, whole: Value) -> dict[Value, View]:
+        """Where each operand of a Concat first lies in its result."""
+        join = whole.producer
+        assert join
+        if join not in self._parts:
+            parts = self._places[whole].parts(join.attributes["axis"], join.operands)
+            self._parts[join] = dict(zip(join.operands[::-1], parts[::-1], strict=True))
+        return self._parts[join]
+
     def _join_of(self, value: Value) -> Node | None:
         join = next((user for user in self.users.get(value, ()) if user.op.name == "Concat"), None)
-        if not join or not dim.symbols_of(join.output.shape) <= self._bound | dim.symbols_of(
-            value.shape
+        if (
+            not join
+            or dim.symbols_of(join.output.shape) - dim.symbols_of(value.shape) - self._bound
         ):
             return None
         axis, whole = join.attributes["axis"] % value.rank, join.output.shape
@@ -124,6 +157,11 @@ class Steps:
 
     def constant(self, array: np.ndarray) -> View:
         return self.made_at_load(array.dtype, array.shape, partial(np.copyto, src=array))
+
+    def padding_row(self, level: np.ndarray, length: int) -> View:
+        if length <= _MOST_STORED_PADDING:
+            return self.constant(np.full(length, level))
+        return self.copied(self.constant(level).broadcast((length,)))
 
     def made_at_load(
         self, dtype: np.dtype, shape: Shape, fill: Callable[[np.ndarray], object]
@@ -197,12 +235,9 @@ class Steps:
         requirements: Sequence[Requirement] = (),
         position: int | None = None,
     ) -> None:
-        if spec not in self._kernels:
-            self._kernels[spec] = spec.generate(self.target)
+        kernel = self.repertoire.kernel(spec)
         name = f"{self._name} ({part})" if part else self._name
-        step = NativeStep(
-            name, self._origins, self._kernels[spec], [*operands], flops, requirements
-        )
+        step = NativeStep(name, self._credit.origins, kernel, [*operands], flops, requirements)
         self.steps.insert(len(self.steps) if position is None else position, step)
 
     def run_in_numpy(self, node: Node) -> None:
@@ -213,7 +248,7 @@ class Steps:
         self.steps.append(
             NumpyStep(
                 self._name,
-                self._origins,
+                self._credit.origins,
                 repr(node),
                 node.op,
                 dict(node.attributes),

@@ -45,25 +45,35 @@ def even_length(size: Size, most: Size) -> Size:
     return dim.maximum(dim.ceil_divide(size, dim.maximum(dim.ceil_divide(size, most), 1)), 1)
 
 
+def _span(symbol: str, size: Size, length: Size) -> Span:
+    start = 0 if length == size else dim.symbol(symbol) * length
+    return Span(start, length if length in (1, size) else dim.minimum(length, size - start))
+
+
+def _count(size: Size, length: Size) -> Size:
+    return 1 if length == size else dim.ceil_divide(size, length)
+
+
+def _starts(symbols: tuple[str, ...], *temporaries: tuple[np.dtype, Shape]) -> Shape:
+    """Where each starts in the scratch memory, and where the last ends."""
+    first = dict.fromkeys(symbols, 0)
+    largest = (dim.substitute(Buffer(*type_).nbytes, first) for type_ in temporaries)
+    rounded = (dim.ceil_divide(size, CACHE_LINE) * CACHE_LINE for size in largest)
+    return tuple(itertools.accumulate(rounded, initial=0))
+
+
 @contextmanager
 def in_strips(
     steps: Steps, shape: Shape, lengths: Shape, flops: Size, part: str
 ) -> Iterator[Strip]:
     """The steps added in this block run once for each block of `lengths` in `shape`."""
     symbols = tuple(f"_strip{axis}" for axis in range(len(shape)))
-    spans = []
-    for name, size, length in zip(symbols, shape, lengths, strict=True):
-        start = 0 if length == size else dim.symbol(name) * length
-        spans.append(
-            Span(start, length if length in (1, size) else dim.minimum(length, size - start))
-        )
+    spans = [steps.once(_span, *axis) for axis in zip(symbols, shape, lengths, strict=True)]
     strip, first = Strip(spans), len(steps.steps)
     yield strip
     inner = [step for step in steps.steps[first:] if isinstance(step, NativeStep)]
     del steps.steps[first:]
-    largest = (dim.substitute(b.nbytes, dict.fromkeys(symbols, 0)) for b in strip.temporaries)
-    rounded = (dim.ceil_divide(size, CACHE_LINE) * CACHE_LINE for size in largest)
-    *starts, total = itertools.accumulate(rounded, initial=0)
+    *starts, total = steps.once(_starts, symbols, *((b.dtype, b.shape) for b in strip.temporaries))
     own = dict(zip(strip.temporaries, starts, strict=True))
     shared = [*dict.fromkeys(b for step in inner for b in step.buffers if b not in own)]
 
@@ -74,8 +84,6 @@ def in_strips(
         return Place(shared.index(view.buffer), offset)
 
     stages = tuple(Stage(step.kernel, tuple(map(place, step.operands))) for step in inner)
-    counts = tuple(
-        1 if n == size else dim.ceil_divide(size, n) for size, n in zip(shape, lengths, strict=True)
-    )
+    counts = tuple(steps.once(_count, *axis) for axis in zip(shape, lengths, strict=True))
     spec = Strips(symbols, counts, len(shared), total, stages, strip.preparing)
     steps.run(spec, [buffer.view for buffer in shared], part, flops)

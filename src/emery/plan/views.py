@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -43,11 +44,8 @@ class Buffer:
 
 
 def dense_strides(shape: Shape, innermost: Size = 1) -> Shape:
-    strides, step = [], innermost
-    for size in reversed(shape):
-        strides.append(step)
-        step = step * size
-    return tuple(reversed(strides))
+    strides = itertools.accumulate(reversed(shape[1:]), operator.mul, initial=innermost)
+    return tuple(strides)[::-1] if shape else ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +92,8 @@ class View:
         return self.transposed(order)
 
     def cut(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
+        if (start, length, step) == (0, self.shape[axis], 1):
+            return self
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step
         return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])

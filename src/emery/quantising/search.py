@@ -4,13 +4,13 @@ import bisect
 import statistics
 import time
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
-from emery.api.load import load
+from emery.api.load import load, open_model
 from emery.api.model import Model
 from emery.api.sources import ModelSource
 from emery.base.errors import LimitError, UnsupportedOperatorError
+from emery.base.locks import cached_property
 from emery.quantising.calibration import calibrate
 from emery.quantising.qdq import quantised_model
 from emery.quantising.samples import (
@@ -46,7 +46,9 @@ class Search:
         self._expected = tensor_results(self._original, [*self.calibration, *self.held_out])
         check_comparable(self._expected)
         self.sites = find_sites(self._proto.graph)
-        self._steps = calibrate(load(self._proto, threads=threads), self.sites, self.calibration)
+        self._steps = calibrate(
+            open_model(self._proto, threads=threads), self.sites, self.calibration
+        )
         if not self._steps:
             raise UnsupportedOperatorError(
                 "the model has no Conv, Gemm or MatMul with stored f32 weights to quantise"
@@ -73,11 +75,8 @@ class Search:
 
     def speedup(self, quantised: Model) -> float:
         """The two take turns, so that a change in the machine's pace falls on both."""
-        ratios, deadline, feeds = (
-            list[float](),
-            time.perf_counter() + _TIMED_SECONDS,
-            self.held_out[0],
-        )
+        ratios: list[float] = []
+        deadline, feeds = time.perf_counter() + _TIMED_SECONDS, self.held_out[0]
         while len(ratios) < _LEAST_TIMED_RUNS or time.perf_counter() < deadline:
             ratios.append(_seconds(self._original, feeds) / _seconds(quantised, feeds))
         return statistics.median(ratios)
@@ -86,11 +85,8 @@ class Search:
         if self._error(every := list(self._steps), len(self.calibration)) <= budget:
             return every
         order, count = self._hardiest_first, len(self.calibration)
-        return order[
-            : bisect.bisect(
-                range(1, len(order)), budget, key=lambda n: self._error(order[:n], count)
-            )
-        ]
+        lengths = range(1, len(order))
+        return order[: bisect.bisect(lengths, budget, key=lambda n: self._error(order[:n], count))]
 
     @cached_property
     def _hardiest_first(self) -> list[Site]:

@@ -10,8 +10,9 @@ import numpy as np
 from emery.base.dtypes import I64
 from emery.jit.compiler import Library
 from emery.jit.target import host_targets
-from emery.runtime.executor_code import executor_routines, pool_words
+from emery.runtime.executor_code import execute_routine
 from emery.runtime.memory import allocate
+from emery.runtime.pool_code import pool_words, start_routine
 
 _Execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -20,12 +21,11 @@ _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 class Executor:
     def __init__(self) -> None:
         target = host_targets()["portable"]
-        routines = executor_routines(target)
-        self._library = Library(routines, target)
-        self._library.keep_forever()
+        execute, start = execute_routine(target), start_routine(target)
+        self._library = Library([execute, start], target)
         # ctypes releases the GIL for the length of the call.
-        self.execute = _Execute(self._library.addresses[routines.execute])
-        self._start = _Start(self._library.addresses[routines.start])
+        self.execute = _Execute(self._library.addresses[execute])
+        self._start = _Start(self._library.addresses[start])
         self._forget_pools()
         os.register_at_fork(after_in_child=self._forget_pools)
 

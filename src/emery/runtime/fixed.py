@@ -1,10 +1,10 @@
 """Run a program of exact sizes from and into the same buffers, again and again."""
 
-import threading
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from emery.base.locks import turns_lock
 from emery.plan.views import Buffer
 from emery.runtime.call import Call
 from emery.runtime.memory import Arena
@@ -15,7 +15,7 @@ from emery.runtime.segment import NativeSegment
 def fix(program: Program, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
     """Calls of the function take turns."""
     first = program.actions[0] if len(program.plan.stages) == 1 else None
-    turns = threading.Lock()
+    turns = turns_lock()
 
     def run_and_copy() -> None:
         for name, result in program.run(buffers, {}).items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.capacity import check_fits
+from emery.base.capacity import check_fits, needing_memory, reserve
 from emery.base.errors import LimitError
 
 ALIGNMENT = 64
@@ -35,10 +35,7 @@ def allocate(size: int) -> np.ndarray:
     """Zeroed, page-aligned bytes that go back to the system when dropped."""
     check_fits(size)
     slack = 2 * HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
-    try:
-        mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
-    except OSError:
-        raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
+    mapping = reserve(size + slack)
     memory = np.frombuffer(mapping, np.uint8)
     if slack == 1:
         return memory[:size]
@@ -55,7 +52,8 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     check_fits(size)
     if dtype.hasobject:
         return np.full(shape, "", dtype)
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    with needing_memory("for these sizes"):
+        memory = np.zeros(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
@@ -93,7 +91,7 @@ def guarded(size: int) -> np.ndarray:
     """For the debug arena: bytes that read as NaN, and end at a page that may not be touched."""
     check_fits(size)
     page, usable = mmap.PAGESIZE, aligned(size, mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory = np.frombuffer(reserve(usable + 2 * page), np.uint8)
     memory[page : page + usable] = 0xFF
     for guard in (0, page + usable):
         address = ctypes.c_void_p(memory.ctypes.data + guard)

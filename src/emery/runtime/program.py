@@ -126,9 +126,6 @@ class Program:
             for action in self.actions:
                 action(call)
             return list(map(call.read, self.plan.outputs.values()))
-        except KeyboardInterrupt:
-            arena.placements.clear()  # One may hold a fault that nobody has read.
-            raise
         finally:
             arena.end_call()
             self._idle_arenas.append(arena)

@@ -22,8 +22,9 @@ from emery.plan.schedule import Segment
 from emery.plan.views import Buffer
 from emery.runtime.call import Call
 from emery.runtime.executor import executor
-from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
+from emery.runtime.executor_code import STEP_ROW, TABLE_HEADER
 from emery.runtime.memory import address_of, aligned, guarded
+from emery.runtime.pool_code import ARENA_BUFFER
 from emery.runtime.segment_table import (
     MAX_UNITS,
     SCRATCH_ALIGNMENT,
@@ -182,15 +183,12 @@ class NativeSegment:
             call.step_seconds += (nanoseconds / 1e9 for nanoseconds in clock)
 
     def _raise_any_fault(self, number: int, placement: _Placement) -> None:
-        """Read the fault record, and clear it for the next run."""
-        step, record = self._segment.steps[number], placement.addresses[-FAULT_WORDS:]
-        fault, value, limit = record.tolist()
-        record[:] = 0
+        fault, value, limit = placement.addresses[-FAULT_WORDS:].tolist()
         if fault == Fault.UNSUITABLE_SIZES:
             raise copy.copy(placement.binding.refusals[number])
         if fault:
             cause = Fault(fault).template.format(value=value, limit=limit)
-            raise ExecutionError(f"{step.place}: {cause}")
+            raise ExecutionError(f"{self._segment.steps[number].place}: {cause}")
 
 
 class GuardedSegment(NativeSegment):

@@ -6,7 +6,8 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.plan.schedule import Segment
 from emery.plan.views import Buffer
-from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, TABLE_HEADER
+from emery.runtime.executor_code import STEP_ROW, TABLE_HEADER
+from emery.runtime.pool_code import ARENA_BUFFER
 
 MAX_UNITS = 2**40
 SCRATCH_ALIGNMENT = 128

@@ -33,16 +33,15 @@ class Clock:
         self.started, self.final = dim.symbol(STARTED, (0, 1)), dim.symbol(FINAL, (0, 1))
         self.sizes: dict[str, Size] = {}
         self._names: dict[Size, str] = {}
+        self._leads: dict[tuple[Size, str], Size] = {}
 
     def done(self, pace: Pace) -> Size:
         """The count of frames that earlier calls computed."""
-        return self.started * dim.maximum(self._at(pace.lead, BEFORE), 0)
+        return self.started * self._lead(pace, BEFORE)
 
     def reached(self, pace: Pace) -> Size:
         """The same, with this call's."""
-        return self.at_end(pace.whole) + (1 - self.final) * dim.maximum(
-            self._at(pace.lead, AFTER), 0
-        )
+        return self.at_end(pace.whole) + (1 - self.final) * self._lead(pace, AFTER)
 
     def count(self, pace: Pace) -> Size:
         return self.named(self.reached(pace) - self.done(pace))
@@ -73,6 +72,11 @@ class Clock:
     def eventually(self, size: Size) -> Size:
         """`size` without the limits that matter only while the signal is short."""
         return dim.substitute(dim.substitute(size, {self.symbol: _LONG}), {str(_LONG): self.time})
+
+    def _lead(self, pace: Pace, counter: str) -> Size:
+        if (key := (pace.lead, counter)) not in self._leads:
+            self._leads[key] = dim.maximum(self._at(*key), 0)
+        return self._leads[key]
 
     def _at(self, size: Size, counter: str) -> Size:
         return dim.substitute(size, {self.symbol: dim.symbol(counter)})

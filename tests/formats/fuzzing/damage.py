@@ -20,10 +20,8 @@ def in_bytes(contents, chance, within=None):
     """`within` keeps the damage to so many of the first bytes."""
     damaged = bytearray(contents)
     for _ in range(chance.choice([1, 1, 2, 4])):
-        at, length = (
-            chance.randrange(min(within or 1 << 30, len(damaged)) or 1),
-            chance.randint(1, 9),
-        )
+        at = chance.randrange(min(within or 1 << 30, len(damaged)) or 1)
+        length = chance.randint(1, 9)
         match chance.randrange(12):
             case 0:
                 del damaged[at:]

@@ -12,7 +12,7 @@ from emery.jit.data import stored_words
 from emery.jit.expr import Expr, at_least, at_most, intrinsic
 from emery.jit.memory import Pointer
 from emery.runtime.cpus import MAX_THREADS
-from emery.runtime.executor_code import executor_routines, pool_words, stop_routine
+from emery.runtime.pool_code import pool_words, start_routine, stop_routine
 
 _CPU_SET_WORDS = 128
 
@@ -101,7 +101,7 @@ def _set_up(layout: Layout, load: Routine) -> Routine:
     shared[Shared.THREADS] = threads.value
     with code.when(threads.value > 1):
         pool = blocks.zeroed(code, shared + Shared.POOL, pool_words(threads.value) * I64.itemsize)
-        code.call_void(executor_routines(code.target).start, pool, threads.value)
+        code.call_void(start_routine(code.target), pool, threads.value)
         shared[Shared.PROCESS] = code.call("getpid", returns=I32).to(I64)
     return code.succeed("set_up")
 

@@ -18,8 +18,9 @@ from emery.jit.memory import Pointer
 from emery.kernels.convention import FAULT_BUFFER, FAULT_WORDS, Fault
 from emery.plan.schedule import Plan, Segment
 from emery.plan.views import Buffer
-from emery.runtime.executor_code import ARENA_BUFFER, STEP_ROW, executor_routines
+from emery.runtime.executor_code import STEP_ROW, execute_routine
 from emery.runtime.memory import ALIGNMENT
+from emery.runtime.pool_code import ARENA_BUFFER
 from emery.runtime.segment_table import (
     MAX_UNITS,
     SCRATCH_ALIGNMENT,
@@ -104,9 +105,9 @@ class Runner:
         self, code: ContextCode, symbols: Symbols, table: Pointer, addresses: Pointer
     ) -> None:
         fault, shared = code.stack_array(I64, FAULT_WORDS), code.shared
-        fault[0], addresses[FAULT_BUFFER] = 0, fault.address
+        addresses[FAULT_BUFFER] = fault.address
         pool = code.pointer(select(has_workers(shared), shared[Shared.POOL], 0), I64)
-        execute, step = executor_routines(code.target).execute, code.variable(0)
+        execute, step = execute_routine(code.target), code.variable(0)
         with code.repeat() as turns:
             step.value = code.call(
                 execute, table, addresses, pool, "ptr null", step.value, returns=I64

@@ -97,10 +97,8 @@ class Instructions:
 
     def evaluate(self, code: ContextCode) -> Values:
         program, count = stored_words(itertools.chain(*self._numbers)), len(self._numbers)
-        given, values = (
-            code.stack_array(I64, len(self._given)),
-            code.words(program, WIDE_WORDS * count),
-        )
+        given = code.stack_array(I64, len(self._given))
+        values = code.words(program, WIDE_WORDS * count)
         for position, value in enumerate(self._given):
             given[position] = value
         code.attempt(_evaluate(code.target), code.refer(program), count, given, values)

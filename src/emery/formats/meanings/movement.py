@@ -174,10 +174,8 @@ def space_to_batch(x: Term, blocks: Term, pairs: Term) -> Term:
     sides = _block_sides(blocks)
     x, rank = _with_margins(x, sizes(pairs, 2 * len(sides))), len(sides)
     counts = [size // side for size, side in zip(x.shape[1:], sides, strict=False)]
-    rest, in_turn = (
-        x.shape[1 + rank :],
-        (n for pair in zip(counts, sides, strict=True) for n in pair),
-    )
+    rest = x.shape[1 + rank :]
+    in_turn = (n for pair in zip(counts, sides, strict=True) for n in pair)
     parted = x.shaped(x.shape[0], *in_turn, dim.product(rest))
     moved = parted.transposed(*range(2, 2 * rank + 1, 2), 0, *range(1, 2 * rank + 2, 2))
     return moved.shaped(x.shape[0] * dim.product(sides), *counts, *rest)

@@ -2,13 +2,13 @@
 
 import struct
 from collections.abc import Iterator
-from functools import cached_property
 
 import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
+from emery.base.locks import cached_property
 from emery.formats.folders import Folder
 from emery.formats.tensorflow.schema import BundleEntry, BundleHeader
 from emery.formats.tensorflow.tensors import from_bytes

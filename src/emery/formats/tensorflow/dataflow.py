@@ -220,10 +220,8 @@ class _Graph:
     def _make_if(self, choice: _Choice, read: set[Port]) -> None:
         first = next(iter(choice.merges))
         predicate, _ = self._ways(first)
-        arguments, last = (
-            list(choice.arguments),
-            [n for merge in choice.merges for n in merge.after],
-        )
+        arguments = list(choice.arguments)
+        last = [n for merge in choice.merges for n in merge.after]
 
         def branch(way: int) -> Function:
             effects = [name for name in last if (predicate, way) in self._conditions[name]]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from emery.base.errors import ModelError
+from emery.base.locks import cached_property
 from emery.base.order import dependencies_first
 
 # Each gives back its first input, be that a tensor, a list or the handle of a variable.

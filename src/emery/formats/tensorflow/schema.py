@@ -46,11 +46,9 @@ SavedModel, BundleHeader, BundleEntry = (
     message_factory.GetMessageClass(_file.message_types_by_name[name])
     for name in ("SavedModel", "BundleHeader", "BundleEntry")
 )
-GraphDef, MetaGraphDef, DataType = (
-    graph_pb2.GraphDef,
-    meta_graph_pb2.MetaGraphDef,
-    types_pb2.DataType,
-)
+GraphDef = graph_pb2.GraphDef
+MetaGraphDef = meta_graph_pb2.MetaGraphDef
+DataType = types_pb2.DataType
 
 
 def parse(message: Any, contents: memoryview, what: str) -> Any:

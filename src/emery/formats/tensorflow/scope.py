@@ -214,10 +214,8 @@ class Scope:
 
     def _assign(self, node: Node, operands: Sequence[Item]) -> list[Item]:
         handle, given = operands
-        value, change = (
-            self.tensor(given),
-            node.kind.removeprefix("Assign").removesuffix("VariableOp"),
-        )
+        value = self.tensor(given)
+        change = node.kind.removeprefix("Assign").removesuffix("VariableOp")
         name = _variable(handle)
         if name not in self.state and self.stored(name) is not None:
             raise UnsupportedOperatorError(f"it writes {name!r}, which the signature leaves alone")

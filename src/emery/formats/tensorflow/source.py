@@ -108,10 +108,8 @@ class TensorflowSource:
         for node in nodes.values():
             if node.kind in PLAIN_WRITES and len(node.inputs) == 2:
                 target = origin(nodes, node.inputs[0])
-                name, is_named = (
-                    variable_at(self._file, target),
-                    node.name == f"{target.node}/Assign",
-                )
+                name = variable_at(self._file, target)
+                is_named = node.name == f"{target.node}/Assign"
                 if name and (is_named or name not in found):
                     found[name] = node
         return found

@@ -143,10 +143,8 @@ def _duel_weights(coefficients: Floats, counts: Ints, first: ndarray, second: nd
     """For each pair of classes, a weight for every vector: zero, unless it is of one of the two."""
     if len(counts) < 2 or len(counts) != second.max(initial=0) + 1:
         raise ModelError("it needs a count of vectors for each of two or more classes")
-    stored, owners = (
-        np.reshape(coefficients, (len(counts) - 1, -1)),
-        np.repeat(range(len(counts)), counts),
-    )
+    stored = np.reshape(coefficients, (len(counts) - 1, -1))
+    owners = np.repeat(range(len(counts)), counts)
     return stored[second - 1] * (owners == first[:, None]) + stored[first] * (
         owners == second[:, None]
     )

@@ -146,16 +146,12 @@ def tree_ensemble(
     branches = _with_members(
         Branches(modes, features, splits, if_true, if_false, nan_is_true), sets
     )
-    votes, roots = (
-        Votes(np.arange(len(weights)), lists.take("leaf_targetids"), weights),
-        lists.take("tree_roots"),
-    )
+    votes = Votes(np.arange(len(weights)), lists.take("leaf_targetids"), weights)
+    roots = lists.take("tree_roots")
     lists.take("nodes_hitrates", F64, ())
     lists.check_all_taken()
-    targets, how = (
-        n_targets or int(votes.targets.max(initial=0)) + 1,
-        _AGGREGATES[aggregate_function],
-    )
+    targets = n_targets or int(votes.targets.max(initial=0)) + 1
+    how = _AGGREGATES[aggregate_function]
     scores = forest_scores(_rows(build, x), roots, branches, votes, len(weights), targets, how)
     return transformed(scores.to(x.dtype), TRANSFORMS[post_transform]).value
 

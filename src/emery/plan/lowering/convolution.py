@@ -1,5 +1,6 @@
 """Convolution and pooling, with channels last."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F16, F32, I32, U8, lowest
+from emery.base.dtypes import F16, F32, I16, I32, U8, lowest
 from emery.base.window import Window
 from emery.ir.graph import Graph, Node, Value
 from emery.jit.target import Target
 from emery.kernels.channelwise import Channelwise, Combination
 from emery.kernels.dots import Dots
+from emery.kernels.loops import LONGEST_F32_SUM
 from emery.kernels.product import Product
 from emery.kernels.sliding import MOST_ROW_TAPS, Sliding
 from emery.kernels.tile import choose_tile
@@ -36,6 +38,7 @@ from emery.plan.views import View
 
 # With fewer channels than this, one tap is too short a run for the register tile.
 _FEW_CHANNELS = 16
+_MOST_WRITTEN_PADDING = 2**17  # Pixels, around an image of one.
 _GAIN_OF_BF16 = 2.6  # It doubles the rate, and its weights take an eighth of the memory.
 
 
@@ -53,7 +56,7 @@ def _pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     batch, *places, channels = source.shape
     window = sliding_window((*places,), **node.attributes)
     if node.op.name.startswith("Max") and _slides(source.shape, window):
-        padding = steps.constant(np.full(static(channels), lowest(source.dtype), source.dtype))
+        padding = steps.padding_row(np.array(lowest(source.dtype), source.dtype), static(channels))
         _slide(steps, source, window, [padding], epilogue)
         return
     if node.op.name.startswith("Max"):
@@ -85,9 +88,8 @@ class _Convolution(NamedTuple):
         depth, window = weights.shape[1], _window_of(node)
         # The shape rule has required these channels, whatever symbol the input has for them.
         source = replace(steps.view(x), shape=(*x.shape[:-1], depth * groups))
-        return cls(
-            source, window, weights, groups, 2 * node.output.size * depth * window.tap_count, fill
-        )
+        flops = dim.product((2, depth, window.tap_count, *node.output.shape))
+        return cls(source, window, weights, groups, flops, fill)
 
     @property
     def is_depthwise(self) -> bool:
@@ -96,7 +98,7 @@ class _Convolution(NamedTuple):
     def padding(self, steps: Steps, length: int) -> View:
         level = self.fill.array if self.fill else np.zeros((), self.source.dtype)
         if level is not None:
-            return steps.constant(np.full(length, level))
+            return steps.padding_row(level.reshape(()), length)
         assert self.fill
         return steps.copied(steps.view(self.fill).broadcast((length,)))
 
@@ -149,7 +151,7 @@ def _mixed_convolution(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     conv = _Convolution.of(steps, node, node.optional_input(2))
     weights = conv.weights.array
     assert weights is not None
-    if weights.dtype == np.int16:
+    if weights.dtype == I16:
         taps = steps.constant(np.moveaxis(weights, 0, -1).astype(F32))
         operands = [conv.padding(steps, conv.groups), taps]
         _slide(steps, steps.dense_rows(conv.source), conv.window, operands, epilogue, conv.flops)
@@ -199,7 +201,18 @@ def _slide(
 def _has_few_filters(steps: Steps, weights: np.ndarray, window: Window) -> bool:
     (filters, channels), lanes = weights.shape[:2], steps.target.lanes
     run = channels * (window.taps[-1] if _last_taps_adjoin(window) else 1)
-    return filters <= max(lanes // 4, 1) and run >= lanes and window.result[-1] != 1
+    is_few = filters <= max(lanes // 4, 1) and run >= lanes and window.result[-1] != 1
+    return is_few and weights[0].size <= lanes * LONGEST_F32_SUM and _has_thin_padding(window)
+
+
+def _has_thin_padding(window: Window) -> bool:
+    """Whether it is worth writing out. Strides and dilations can skip over any amount of it."""
+    pads = zip(window.pads_before, window.pads_after, window.taps, window.dilations, strict=True)
+    totals = (
+        total if isinstance(total := before + after, int) else (taps - 1) * dilation
+        for before, after, taps, dilation in pads
+    )
+    return math.prod(total + 1 for total in totals) <= _MOST_WRITTEN_PADDING
 
 
 def _dots(
@@ -221,7 +234,12 @@ def _direct(steps: Steps, conv: _Convolution, stored: np.dtype, epilogue: Epilog
     tile = choose_tile(steps.target, columns, factors)
     is_ready = source.is_dense and not window.is_padded
     is_few = depth < _FEW_CHANNELS * factors.per_word
-    if groups == 1 and (is_few or is_ready) and _last_taps_adjoin(window):
+    if (
+        groups == 1
+        and (is_few or is_ready)
+        and _last_taps_adjoin(window)
+        and _has_thin_padding(window)
+    ):
         source, window = _without_padding(steps, source, window, fill)
         depth, window = _with_merged_taps(depth, window)
     # The weights as [group][taps...][channel][filter].

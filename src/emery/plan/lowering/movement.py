@@ -106,7 +106,7 @@ def _cropped(source: View, axis: int, before: Size, after: Size) -> View:
 def _fill(steps: Steps, margin: View, fill: Value | None) -> None:
     if fill is None:
         steps.clear(margin, part="fill")
-    elif term := scalar_term(fill):
+    elif term := scalar_term(steps, fill):
         steps.fill(term, margin, part="fill")
     else:
         steps.copy(steps.view(fill).regrouped(()), margin, part="fill")

@@ -44,11 +44,9 @@ def with_slack(steps: Steps, view: View) -> View:
 def packed_bytes(steps: Steps, matrices: View, width: int) -> View:
     """Panels of matrices that exist only at run time. The view's strides count words."""
     *batch, depth, columns = matrices.shape
-    rows, panels, rank = (
-        dim.ceil_divide(depth, WORD_BYTES),
-        dim.ceil_divide(columns, width),
-        len(batch),
-    )
+    rows = dim.ceil_divide(depth, WORD_BYTES)
+    panels = dim.ceil_divide(columns, width)
+    rank = len(batch)
     whole = Buffer(matrices.dtype, (*batch, rows * WORD_BYTES, panels * width)).view
     steps.clear(whole, "fill")
     steps.copy(matrices, whole.cut(-2, 0, depth).cut(-1, 0, columns), "pad")

@@ -25,11 +25,9 @@ def _has_kernel(node: Node) -> bool:
 
 @lowers("Recurrence", when=_has_kernel)
 def _recurrence(steps: Steps, node: Node) -> None:
-    gates, weights, cell = (
-        steps.view(node.operands[0]),
-        node.operands[1].array,
-        node.attributes["cell"],
-    )
+    gates = steps.view(node.operands[0])
+    weights = node.operands[1].array
+    cell = node.attributes["cell"]
     assert weights is not None
     gates, width = steps.dense_rows(gates), len(weights)
     (times, batch), tile = gates.shape[:2], choose_tile(steps.target, width)

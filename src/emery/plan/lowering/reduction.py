@@ -12,6 +12,8 @@ from emery.plan.epilogue import Epilogue
 from emery.plan.lowering.table import is_f32, lowers
 from emery.plan.steps import Steps
 
+_MOST_REPEATS = 2**32
+
 
 def _has_kernel(node: Node) -> bool:
     return node.output.dtype in (REALS if node.op.name == "ReduceMean" else ARITHMETIC)
@@ -25,6 +27,10 @@ def _reduce(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     others = [axis for axis in range(x.rank) if axis not in axes]
     source = steps.view(x).transposed([*others, *axes])
     kept, reduced = source.shape[: len(others)], source.shape[len(others) :]
+    repeats = (n for n, step in zip(reduced, source.strides[len(kept) :], strict=True) if step == 0)
+    if not dim.always_at_most(dim.product(repeats), _MOST_REPEATS):
+        # What memory can hold can also be counted, and summed in time.
+        source = steps.dense(source)
     formula, operands = epilogue.finish(lambda view: view.regrouped(kept))
     spec = Reduce(node.op.name, kept, reduced, source.access, formula)
     steps.run(spec, [source, *operands])

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32
 from emery.base.window import Window
 from emery.ir.graph import Node
+from emery.jit.target import Target
 from emery.kernels.formula import Formula, Leaf, Term
 from emery.kernels.panels import panel_order
 from emery.kernels.product import Product
@@ -34,6 +36,7 @@ _BY_TAPS = {
 }
 _IN_PARTS = [Tiling(4, 4)]
 _MOST_ERROR_GROWTH = 5.5
+_MOST_AXES = 3  # Every combination of their tilings is tried.
 # A deep stack that makes a waveform magnifies early rounding errors a hundredfold and more.
 _MOST_LATER_CONVOLUTIONS = 11
 
@@ -62,18 +65,26 @@ def best_tilings(
     steps: Steps, node: Node, window: Window, least_gain: float = _LEAST_GAIN
 ) -> Tilings | None:
     """The fastest tiling of each axis for one image, if it beats direct convolution."""
-    target, weights = steps.target, node.operands[1]
+    weights = node.operands[1].array
     is_early = window.rank == 1 and steps.convolutions_after[node] > _MOST_LATER_CONVOLUTIONS
-    if weights.array is None or set(window.strides) != {1} or is_early:
+    if weights is None or set(window.strides) != {1} or is_early or window.rank > _MOST_AXES:
         return None
-    filters, channels = weights.array.shape[:2]
     typical = replace(window, result=tuple(_typical(steps, size) for size in window.result))
+    # The planes are at least as long as the dilation, however short the result is.
+    if any(map(operator.gt, window.dilations, dim.static_shape(typical.result))):
+        return None
+    return steps.once(_fastest, steps.target, typical, *weights.shape[:2], least_gain)
+
+
+def _fastest(
+    target: Target, window: Window, filters: int, channels: int, least_gain: float
+) -> Tilings | None:
     vectors = sum(-(-count // target.lanes) + 1 for count in (channels, filters))
     columns = -(-filters // target.lanes) * target.lanes
 
     def cycles(tilings: Tilings) -> float:
-        patches, planes = over_patches(typical, tilings), math.prod(t.side for t in tilings)
-        rows, depth = _typical(steps, dim.product(patches.result)), patches.tap_count * channels
+        patches, planes = over_patches(window, tilings), math.prod(t.side for t in tilings)
+        rows, depth = math.prod(dim.static_shape(patches.result)), patches.tap_count * channels
         multiplying = rows * (depth + _TILE_OVERHEAD_DEPTH) / (2 * target.lanes)
         product = columns * max(multiplying, depth * F32.itemsize / _WEIGHT_BYTES_PER_CYCLE)
         axes = sum(tiling != _UNTOUCHED for tiling in tilings)
@@ -104,10 +115,7 @@ def lower(
     flops: Size,
 ) -> None:
     (filters, channels), source = weights.shape[:2], steps.dense_rows(source)
-    tile, patches = (
-        choose_tile(steps.target, filters),
-        over_patches(window, tilings),
-    )
+    tile, patches = choose_tile(steps.target, filters), steps.once(over_patches, window, tilings)
     planes = math.prod(tiling.side for tiling in tilings)
     shape = (planes, -(-filters // tile.columns), patches.tap_count * channels, tile.columns)
     right = steps.made_at_load(F32, shape, functools.partial(_store_weights, weights, tilings))
@@ -115,14 +123,11 @@ def lower(
     formula, operands = epilogue.finish()
 
     def run(source: View, window: Window, operands: list[View], new: Callable[..., View]) -> None:
-        batch, patches = source.shape[0], over_patches(window, tilings)
+        batch, patches = source.shape[0], steps.once(over_patches, window, tilings)
 
         def new_planes(grid: Shape, width: int) -> View:
-            whole = new(F32, (planes, batch * dim.product(grid) * width + _PLANE_SKEW))
-            inner = (batch, *grid, width)
-            return replace(
-                whole, shape=(planes, *inner), strides=(whole.strides[0], *dense_strides(inner))
-            )
+            strides = steps.once(_plane_strides, inner := (batch, *grid, width))
+            return View(new(F32, (planes, strides[0])).buffer, (planes, *inner), strides)
 
         inputs, products = new_planes(patches.source, channels), new_planes(patches.result, filters)
         before = WinogradInput(
@@ -147,13 +152,13 @@ def lower(
         steps.run(after, [products, *operands], "Winograd output")
 
     patch_bytes = planes * (channels + filters) * F32.itemsize
-    is_large = _typical(steps, dim.product(patches.result)) * patch_bytes > 4 * _STRIP_BYTES
+    count = math.prod(_typical(steps, size) for size in patches.result)
+    is_large = count * patch_bytes > 4 * _STRIP_BYTES
     if not is_large or math.prod(shape) * F32.itemsize > _MOST_REREAD_BYTES:
         run(source, window, operands, lambda *type_: Buffer(*type_).view)
         return
-    lengths = _strip_lengths(
-        window, tilings, max(_STRIP_BYTES // patch_bytes, 2 * _LEAST_STRIP_PATCHES)
-    )
+    most = max(_STRIP_BYTES // patch_bytes, 2 * _LEAST_STRIP_PATCHES)
+    lengths = steps.once(_strip_lengths, window, tilings, most)
     with in_strips(
         steps, (source.shape[0], *window.result), (1, *lengths), flops, "Winograd"
     ) as strip:
@@ -161,6 +166,10 @@ def lower(
         pads = tuple(pad - span.start for pad, span in zip(window.pads_before, spans, strict=True))
         part = replace(window, result=tuple(span.length for span in spans), pads_before=pads)
         run(source.cut(0, *image), part, list(map(strip.of, operands)), strip.temporary)
+
+
+def _plane_strides(plane: Shape) -> Shape:
+    return (dim.product(plane) + _PLANE_SKEW, *dense_strides(plane))
 
 
 def _strip_lengths(window: Window, tilings: Tilings, most: int) -> Shape:

@@ -41,10 +41,8 @@ def _window(build: Flows, call: Call) -> list[Flow] | None:
         attributes["kernel_shape"] = tuple(map(static, node.operands[1].shape[2:]))
     window = sliding_window(node.operands[0].shape[2:], **attributes)
     extent, stride = (window.taps[along] - 1) * window.dilations[along] + 1, window.strides[along]
-    before, after = (
-        build.fixed(window.pads_before[along], "its first padding"),
-        window.pads_after[along],
-    )
+    before = build.fixed(window.pads_before[along], "its first padding")
+    after = window.pads_after[along]
     build.require(
         window.pads_before[along], before, "the first paddings of a short and a long signal"
     )

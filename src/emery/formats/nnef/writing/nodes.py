@@ -162,10 +162,8 @@ def _slice(text: Text, node: Node, x: Value) -> str:
 
 
 def _pad(text: Text, node: Node, x: Value) -> str:
-    margins, fill = (
-        _fixed(pad_margins(x, node.operands[1], node.optional_input(3))),
-        node.optional_input(2),
-    )
+    margins = _fixed(pad_margins(x, node.operands[1], node.optional_input(3)))
+    fill = node.optional_input(2)
     value, result = float(_fixed(fill.scalar)) if fill else 0.0, text.tensor(x)
     if (
         node.attributes["mode"] != "constant"

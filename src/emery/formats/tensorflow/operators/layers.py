@@ -230,11 +230,9 @@ def _lstm(
         def gate(total: Term, peephole: Term) -> Term:
             return (total + kept * peephole if use_peephole else total).then("Sigmoid")
 
-        enter, keep, new = (
-            gate(enter, enter_peephole),
-            gate(keep + lean, keep_peephole),
-            new.then("Tanh"),
-        )
+        enter = gate(enter, enter_peephole)
+        keep = gate(keep + lean, keep_peephole)
+        new = new.then("Tanh")
         kept = keep * kept + enter * new
         kept = kept.then("Clip", -limit, limit) if limit > 0 else kept
         show, squashed = gate(show, show_peephole), kept.then("Tanh")

@@ -1,7 +1,6 @@
 """Random numbers. A node with a seed draws the very numbers that TensorFlow does."""
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from emery.base import dim
 from emery.base.dtypes import F32, F64, I32, I64
 from emery.base.errors import UnsupportedOperatorError
+from emery.base.locks import turns_lock
 from emery.formats.tensorflow.graphs import Node
 from emery.formats.tensorflow.operators.table import converts
 from emery.ops.terms import Term
@@ -25,7 +25,7 @@ class _Philox:
 
     def __init__(self, seed: int, second_seed: int) -> None:
         self._key, self._stream = (divmod(n % _WORD**2, _WORD)[::-1] for n in (seed, second_seed))
-        self._drawn, self._lock = 0, threading.Lock()
+        self._drawn, self._lock = 0, turns_lock()
 
     def __call__(self, count: int, words: int) -> np.ndarray:
         with self._lock:
@@ -38,12 +38,10 @@ class _Philox:
                 (k + number * step) % _WORD for k, step in zip(self._key, _KEY_STEPS, strict=True)
             )
             left, right = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
-            a, b, c, d = (
-                right // _WORD ^ b ^ low,
-                right % _WORD,
-                left // _WORD ^ d ^ high,
-                left % _WORD,
-            )
+            a = right // _WORD ^ b ^ low
+            b = right % _WORD
+            c = left // _WORD ^ d ^ high
+            d = left % _WORD
         return np.stack([a, b, c, d], 1).ravel()[: count * words]
 
 

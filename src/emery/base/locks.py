@@ -1,0 +1,38 @@
+"""Locks that a forked child cannot find held by a thread that it does not have."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+Result = TypeVar("Result")
+
+_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
+
+
+def turns_lock() -> threading.Lock:
+    """For what stays usable if its holder stops at any moment."""
+    _locks.add(lock := threading.Lock())
+    return lock
+
+
+def _release_all() -> None:
+    for lock in _locks:
+        # `release` would miss one whose new holder was still waiting for the GIL.
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_release_all)
+
+
+class cached_property(Generic[Result]):
+    """As `functools` has it from Python 3.12. Before that, all instances share one lock."""
+
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, _: type | None = None) -> Result:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
