@@ -1,4 +1,4 @@
-"""Building, optimising and fusing a graph take work in step with its size, and do not recurse."""
+"""Loading a graph takes work in step with its size, and does not recurse."""
 
 import cProfile
 import inspect
@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 import pytest
 
+import emery
 from emery.api.assumptions import Assumptions
 from emery.api.facts import InputTypes
 from emery.api.sources import open_onnx
 from emery.passes import optimise
 from emery.plan.planner import fused_groups
 from tests.support.long_graphs import SHAPES, long_graph
+from tests.support.net import checker, floats
 
 
 @contextmanager
@@ -54,3 +56,24 @@ def test_four_times_the_nodes_take_four_times_the_calls(name):
 def test_the_names_of_absorbed_nodes_do_not_pile_up():
     graph, _ = prepared("scaled_convolution", 151)
     assert max(len(node.origins) for node in graph.nodes) == 100
+
+
+def calls_to_load(name, count):
+    contents = long_graph(name, count).SerializeToString()
+    with few_frames(120), cProfile.Profile() as profile:
+        emery.load(contents, threads=1)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_same_holds_for_a_whole_load(name, monkeypatch):
+    monkeypatch.setattr("emery.plan.repertoire.MOST_ROUTINES_WITH_SCALARS", 0)
+    monkeypatch.setattr("emery.plan.repertoire.MOST_ROUTINES_WITH_SIZES", 0)
+    calls_to_load(name, 100)
+    assert calls_to_load(name, 400) < 4.4 * calls_to_load(name, 100)
+
+
+@pytest.mark.parametrize("name", ["slices", "reshapes_between_transposes", "elementwise", "pads"])
+def test_a_long_chain_gives_the_interpreters_answer(name):
+    check = checker(long_graph(name, 1000 if name == "elementwise" else 100), thread_counts=[1])
+    check(floats(*(n if isinstance(n, int) else 120 for n in check.model.inputs[0].shape)))

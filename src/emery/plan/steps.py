@@ -51,6 +51,7 @@ class _Credit:
 
     views: list["_Credit"]
     own: list[str]
+    is_paid: bool = False  # Whether a step names them already.
 
     @cached_property
     def origins(self) -> tuple[str, ...]:
@@ -108,7 +109,8 @@ class Steps:
 
     def alias(self, value: Value, view: View) -> None:
         self._views[value] = view
-        self._view_credits[value] = self._credit
+        if not self._credit.is_paid:
+            self._view_credits[value] = self._credit
 
     def result(self, value: Value, order: Sequence[int] | None = None) -> View:
         """New memory for `value`, dense when its axes are put in `order`."""
@@ -238,6 +240,7 @@ class Steps:
         kernel = self.repertoire.kernel(spec)
         name = f"{self._name} ({part})" if part else self._name
         step = NativeStep(name, self._credit.origins, kernel, [*operands], flops, requirements)
+        self._credit.is_paid = True
         self.steps.insert(len(self.steps) if position is None else position, step)
 
     def run_in_numpy(self, node: Node) -> None:

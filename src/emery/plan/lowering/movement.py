@@ -13,6 +13,8 @@ from emery.plan.lowering.table import lowers
 from emery.plan.steps import Steps
 from emery.plan.views import View
 
+_MOST_OFFSET_TERMS = 32
+
 
 @lowers("Reshape")
 def _reshape(steps: Steps, node: Node) -> None:
@@ -35,7 +37,9 @@ def _slice(steps: Steps, node: Node) -> None:
     view = steps.view(node.operands[0])
     for axis, cut in enumerate(slice_cuts(node.inputs) or ()):
         view = view.cut(axis, cut.start, cut.length, cut.step)
-    steps.alias(node.output, view)
+    # Each symbolic cut in a row adds a term to the offset, and a copy starts again from none.
+    is_deep = len(dim.terms_of(view.offset)) > _MOST_OFFSET_TERMS
+    steps.alias(node.output, steps.copied(view) if is_deep else view)
 
 
 @lowers("Split")
