@@ -119,6 +119,12 @@ def test_a_bad_call_names_its_cause_and_spoils_nothing(model, call, error, messa
     np.testing.assert_array_equal(model(X)[1], -X)
 
 
+@pytest.mark.parametrize("odd", [None, "n/a", "1.5"])
+def test_what_is_no_number_is_named(model, odd):
+    with pytest.raises(emery.DtypeMismatchError, match=f"must be f32, but holds {odd!r}"):
+        model([[0.5, 1, odd, 3]])
+
+
 def test_python_numbers_must_fit_an_integer_input():
     net = Net()
     model = net.load(net.Abs(net.input("x", ["n"], np.int8)))

@@ -49,3 +49,10 @@ def test_a_sum_over_more_repeats_than_memory_holds_is_refused():
     model = net.load(net.ReduceSum(net.Expand(net.input("x", [1]), [2**30, 2**30])))
     with pytest.raises(emery.LimitError):
         model([1.0])
+
+
+@pytest.mark.parametrize("shape", [(1, 0, 5, 5), (0, 3, 5, 5), (1, 3, 0, 5), (1, 3, 5, 0)])
+def test_a_convolution_with_an_axis_that_is_always_empty(shape):
+    net = Net()
+    y = net.Conv(net.input("x", shape), floats(4, shape[1], 3, 3), floats(4), pads=[2] * 4)
+    checker(net.model(y))(floats(*shape))

@@ -1,6 +1,8 @@
 """ONNX's own cases: those of single nodes, and its small models."""
 
+import os
 import pickle
+import random
 import re
 import warnings
 from pathlib import Path
@@ -122,8 +124,10 @@ def test_damaged_cases_are_refused_or_run_alike(cases, tmp_path):
     del by_operator["Loop"]  # It may rightly run for ever.
     (tmp_path / "cases").write_bytes(pickle.dumps(by_operator))
     source = "from tests.support.mutate_cases import main; main(*sys.argv[1:])"
-    ran, refused = map(int, run_python(source, tmp_path / "cases", 0, 800).split())
-    assert min(ran, refused) > 200
+    is_search = os.environ.get("HYPOTHESIS_PROFILE") == "search"
+    for first in random.sample(range(2**32), 20) if is_search else [0]:
+        ran, refused = map(int, run_python(source, tmp_path / "cases", first, 800).split())
+        assert min(ran, refused) > 200
 
 
 def read(path, declared):

@@ -389,7 +389,7 @@ def compare(seed, threads, backend="native"):
         results = compiled.run(feeds).values(), interpreted.run(feeds).values()
         truth = peer.run(None, feeds) if peer else results[1]
         for native, reference, expected in zip(*results, truth, strict=True):
-            allowed = 5e-5 * max(1, np.abs(expected).max())
+            allowed = 5e-5 * np.abs(expected).max(initial=1)
             np.testing.assert_allclose(reference, expected, rtol=0, atol=allowed, strict=True)
             np.testing.assert_allclose(native, reference, rtol=0, atol=allowed, strict=True)
     for result, item in zip(

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -52,11 +53,19 @@ def plain_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
     except (ValueError, TypeError, RuntimeError) as error:
         raise DimensionMismatchError(f"input {name!r} is not an array: {error}") from None
     if short_name(array.dtype) != short_name(dtype) and not _converts(feed, array, dtype):
-        came = short_name(array.dtype) if array.dtype != object else type(feed).__name__
-        raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but is {came}")
+        came = _described(feed, array)
+        raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but {came}")
     check_fits(array.size * dtype.itemsize)  # A broadcast array takes no room until it is copied.
     with needing_memory(f"to copy input {name!r}"):
         return np.require(array, dtype, ["C", "A", "E"])
+
+
+def _described(feed: Any, array: np.ndarray) -> str:
+    if array.dtype.kind not in "OSU":
+        return f"is {short_name(array.dtype)}"
+    items = np.asarray(feed, object).flat if array.ndim else ()
+    odd = (f"holds {item!r:.80}" for item in items if not isinstance(item, Number | np.bool_))
+    return next(odd, f"is {type(feed).__name__}")
 
 
 def _strings(name: str, feed: Any) -> np.ndarray:

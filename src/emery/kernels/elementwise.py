@@ -62,7 +62,7 @@ class _Crosswise:
         self.steps = [each[-1] for each in strides]
         width, others = shape[-1], strides[:turned] + strides[turned + 1 :]
         # A few planes, such as an image's colours, that become one dense run.
-        self.interleaves = isinstance(width, int) and width <= _MOST_INTERLEAVED
+        self.interleaves = isinstance(width, int) and 0 < width <= _MOST_INTERLEAVED
         self.interleaves &= all(each[-2] == width * each[-1] for each in others)
         is_thin = any(dim.always_at_most(size, code.target.lanes // 4) for size in shape[-2:])
         self.pays = self.interleaves or not is_thin
