@@ -6,22 +6,14 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import emery
 from emery.api.generation import Decoder, Sampler
 from emery.cli.main import main
-from tests.support.decoder import WIDTH, WORDS, ByHand, decoder, token_feeds
+from tests.support.decoder import WIDTH, WORDS, ByHand, decoder, token_feeds, write_tokenizer
 from tests.support.net import Net, assert_close, onnxruntime_session
 
 VOCABULARY = [f"w{number}" for number in range(WORDS)]
-
-
-def write_tokenizer(folder, words):
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.decoder = decoders.WordPiece()
-    tokenizer.save(folder / "tokenizer.json")
 
 
 @pytest.fixture

@@ -109,6 +109,33 @@ def test_dynamic_quantisation(length):
         check(x)
 
 
+@pytest.mark.parametrize("place", [0, 17, 40])
+def test_nan_that_is_quantised_dynamically_comes_back_as_nan(place):
+    net, x = Net(), floats(41)
+    x[place] = np.nan
+    parts = net.DynamicQuantizeLinear(net.input("x", ["n"]), outputs=3)
+    assert np.isnan(net.load(net.DequantizeLinear(*parts))(x)).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "left", "right"),
+    [
+        ("ConvInteger", (2, 2, 2, 2), (2,), ()),
+        ("ConvInteger", (2, 2, 2, 2), (), (0,)),
+        ("ConvInteger", (2, 2, 2, 2), (), (3,)),
+        ("MatMulInteger", (4, 4), (3,), ()),
+        ("MatMulInteger", (4, 4), (1, 4), ()),
+        ("MatMulInteger", (4, 4), (), (3,)),
+        ("MatMulInteger", (4, 4), (), (4, 1)),
+    ],
+)
+def test_zero_points_that_fit_no_axis_are_refused(kind, shape, left, right):
+    net = Net()
+    stored = (np.ones(sizes, np.uint8) for sizes in (shape, left, right))
+    with pytest.raises(emery.DimensionMismatchError, match="zero point"):
+        net.load(getattr(net, kind)(net.input("x", shape, np.uint8), *stored))
+
+
 def through_levels(net, x, scale, zero):
     return net.DequantizeLinear(net.QuantizeLinear(x, scale, zero), scale, zero)
 

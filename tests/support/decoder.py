@@ -1,6 +1,7 @@
 """A small language model, spelled as PyTorch's exporter spells Llama."""
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.net import Net, floats
 
@@ -92,3 +93,10 @@ class ByHand:
         pasts = dict(zip((item.name for item in self.pasts), self.cache or empty, strict=True))
         logits, *self.cache = self.session.run(None, feeds | pasts)
         return logits
+
+
+def write_tokenizer(folder, words):
+    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.save(folder / "tokenizer.json")

@@ -130,7 +130,9 @@ class Constraints:
 
     def broadcast_to(self, shape: Shape, target: Shape, what: str) -> None:
         """Require `shape` to stretch to `target` without changing it."""
-        if len(shape) > len(target):
+        pairs = zip(reversed(shape), reversed(target), strict=False)
+        clashes = (isinstance(a, int) and isinstance(b, int) and a not in (1, b) for a, b in pairs)
+        if len(shape) > len(target) or any(clashes):
             raise DimensionMismatchError(
                 f"{what} has shape {dim.shape_text(shape)}, "
                 f"which does not broadcast to {dim.shape_text(target)}"

@@ -172,7 +172,14 @@ def _integer_product_type(
 ) -> TensorType:
     common_dtype([a, a_zero], BYTES)
     common_dtype([b, b_zero], BYTES)
-    return TensorType(I32, matmul_shape(constraints, a, b))
+    shape = matmul_shape(constraints, a, b)
+    if a_zero and a_zero.size != 1:
+        given = (*a_zero.shape, 1) if a_zero.rank == 1 < a.rank else a_zero.shape
+        constraints.broadcast_to(given, with_size(a, a.rank - 1, 1), "the left zero point")
+    if b_zero and b_zero.size != 1:
+        columns = with_size(b, max(b.rank - 2, 0), 1)
+        constraints.broadcast_to(b_zero.shape, columns, "the right zero point")
+    return TensorType(I32, shape)
 
 
 @operator("MatMulInteger", _integer_product_type, cost=costs.product)
@@ -195,7 +202,12 @@ def _integer_conv_type(
     common_dtype([x, x_zero], BYTES)
     common_dtype([weights, weights_zero], BYTES)
     as_floats = (Value(value.name, F64, value.shape) for value in (x, weights))
-    return TensorType(I32, conv_type(constraints, *as_floats, **attributes).shape)
+    shape = conv_type(constraints, *as_floats, **attributes).shape
+    if x_zero:
+        constraints.equal(x_zero.size, 1, "the count of the input's zero points")
+    if weights_zero:
+        constraints.broadcast_to((weights_zero.size,), (shape[1],), "the weights' zero point")
+    return TensorType(I32, shape)
 
 
 @operator("ConvInteger", _integer_conv_type, cost=costs.convolution)

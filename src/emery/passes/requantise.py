@@ -86,7 +86,7 @@ def _clipped(steps: Term, zero: float, dtype: np.dtype) -> Term:
 
 
 def as_levels(steps: Term, zero: Term, dtype: np.dtype) -> Term:
-    """Rounded to even, moved by `zero`, and saturated. NaN becomes the zero point."""
+    """Rounded to even, moved by `zero`, and saturated. NaN gets an arbitrary level."""
     if (known := zero.value.scalar) is None:
         near = steps.then("Clip", -_BEYOND_ANY_LEVEL, _BEYOND_ANY_LEVEL) + ROUNDING_SHIFT
         levels = near.then("BitCast", to=I32) + (zero.to(I32) - _SHIFT_BITS)
