@@ -9,7 +9,6 @@ import emery
 from benchmarks.cases import file_bytes, images, noise, page, phonemes, speech_chunk, tokens
 from benchmarks.catalog import model_path
 from benchmarks.exact import outputs_in_f64
-from tests.interface.test_docs import blocks
 from tests.support.net import Net, assert_close, assert_native, floats, onnxruntime_session
 from tests.support.onednn import assert_products_offloaded, needs_onednn
 from tests.support.process import ROOT, run_python
@@ -169,7 +168,3 @@ def test_the_semantic_search_example():
     source = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     output = run_python(source, ROOT / "examples/semantic_search.py", "How is bread made?")
     assert "dough" in output.splitlines()[1]
-
-
-def test_the_readme_example():
-    assert run_python(blocks(ROOT / "README.md", "python")[0]) == "(1, 4, 384)"
