@@ -231,6 +231,13 @@ def doubling_calls(depth):
             "freeze the graph",
         ),
         (node("y", "Merge", "x", "x"), emery.UnsupportedOperatorError, "two ways"),
+        (
+            node("up", "Less", "x", "x")
+            + node("fork", "Switch", "x", "up")
+            + node("y", "Merge", "fork", "fork:2"),
+            emery.ModelError,
+            "'fork' has no output 2",
+        ),
         (doubling_calls(3).replace('op: "f3"', 'op: "f0"'), emery.LimitError, "call themselves"),
         (doubling_calls(30), emery.LimitError, "2,000,000 nodes"),
         ("node { name: ", emery.ModelError, "cut short or damaged"),

@@ -150,6 +150,8 @@ class _Graph:
         if port in self._given:
             return frozenset()
         predicate, own = self._predicates.get(port.node), self._conditions[port.node]
+        if predicate and port.number not in (0, 1):
+            raise ModelError(f"the node {port.node!r} has no output {port.number}")
         return own | {(predicate, port.number)} if predicate else own
 
     def _find_conditions(self) -> list[Node]:
