@@ -101,6 +101,8 @@ class Symbolic:
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int) and other == 1:
             return self
+        if isinstance(other, int):
+            return _from_terms({atoms: factor * other for atoms, factor in self._terms.items()})
         if len(self._terms) * len(terms_of(other)) > MAX_EXPRESSION_LENGTH:
             raise _too_long()
         terms: dict[Monomial, int] = {}

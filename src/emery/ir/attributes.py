@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
@@ -25,12 +26,20 @@ def takes_dtype(annotation: Any) -> bool:
     return annotation is np.dtype or np.dtype in get_args(annotation)
 
 
+@cache
+def _inner(annotation: Any) -> Any:
+    """What an optional or a sequence holds."""
+    (kind,) = set(get_args(annotation)) - {NoneType}
+    return kind
+
+
 def _converted(value: Any, annotation: Any) -> Any:
+    if type(value) is annotation:
+        return value
     if isinstance(annotation, UnionType):
-        (present,) = set(get_args(annotation)) - {NoneType}
-        return None if value is None else _converted(value, present)
+        return None if value is None else _converted(value, _inner(annotation))
     if get_origin(annotation) is Sequence:
-        (kind,) = get_args(annotation)
+        kind = _inner(annotation)
         if isinstance(value, str):
             raise TypeError
         return tuple(item if type(item) is kind else _converted(item, kind) for item in value)

@@ -122,7 +122,9 @@ class Constraints:
         result: list[Size] = [1] * rank
         for shape in shapes:
             for axis, size in enumerate(shape, rank - len(shape)):
-                if size != 1 and size != result[axis]:
+                if result[axis] == 1:
+                    result[axis] = size
+                elif size != 1 and size != result[axis]:
                     what = f"the operands' sizes on axis {axis}"
                     self._require(Relation.BROADCAST, result[axis], size, what)
                     result[axis] = dim.broadcast(result[axis], size)

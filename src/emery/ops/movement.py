@@ -38,6 +38,8 @@ _VAST_END = 10**7
 
 
 def permutation(perm: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    if perm is not None and sorted(perm) == [*range(rank)]:
+        return tuple(perm)
     order = tuple(reversed(range(rank))) if perm is None else resolve_axes(perm, rank)
     if len(order) != rank:
         raise ModelError(f"perm has {len(order)} axes, but its input has {rank}")

@@ -88,12 +88,13 @@ def pad_into(
     fill: Value | None = None,
 ) -> None:
     for axis, (before, after) in enumerate(margins):
+        if before == 0 and after == 0:
+            continue
         source = _cropped(source, axis, before, after)
         start, kept = dim.minimum(dim.maximum(before, 0), padded.shape[axis]), source.shape[axis]
-        if before != 0 or after != 0:
-            for first, count in ((0, start), (start + kept, padded.shape[axis] - start - kept)):
-                if count != 0:
-                    _fill(steps, padded.cut(axis, first, count), fill)
+        for first, count in ((0, start), (start + kept, padded.shape[axis] - start - kept)):
+            if count != 0:
+                _fill(steps, padded.cut(axis, first, count), fill)
         padded = padded.cut(axis, start, kept)
     steps.copy(source, padded, part="pad")
 
