@@ -226,8 +226,7 @@ def test_handles_are_freed_after_what_depends_on_them(monkeypatch):
     assert array.tolist() == [[2]]
     order = [name.removeprefix("graph_").removesuffix("_destroy") for name in freed[2:]]
     assert order[:5] == ["stream", "tensor", "tensor", "tensor", "compiled_partition"]
-    assert [name for name in order[5:] if name != "engine"] == ["partition", "graph"]
-    assert order[5:].count("engine") == 1
+    assert order[5:] == ["partition", "graph"]
 
 
 def compile_linear(*inputs):
@@ -349,3 +348,62 @@ def test_a_mistake_is_an_exception(mistake, error, message):
 def test_the_interpreter_exits_with_handles_alive():
     source = "from tests.onednn.test_bindings import *; kept = compile_linear(), Stream(Engine())"
     assert run_python(source) == ""
+
+
+def test_engines_are_interchangeable():
+    source = """
+        from tests.onednn.test_bindings import *
+
+        inputs = [described(0, 2, 3), described(1, 4, 3)]
+        tensors = [Tensor(t, Engine(), np.ones(t.get_dims(), F32)) for t in inputs]
+        result = Tensor(described(3, 2, 4), Engine())
+        compile_linear().execute(Stream(Engine()), tensors, [result])
+        print(result.array.sum())
+    """
+    assert run_python(source) == "24.0"
+
+
+def test_partitions_are_freed_while_the_threads_that_ran_them_end():
+    source = """
+        import threading
+        from tests.onednn.test_bindings import *
+
+        onednn._library.call("graph_set_compiled_partition_cache_capacity", 0)
+        engine, partition = Engine(), linear_relu()[0]
+        inputs = [described(0, 2, 3), described(1, 4, 3)]
+        tensors = [Tensor(t, engine, np.ones(t.get_dims(), F32)) for t in inputs]
+        together, sums = threading.Barrier(4), []
+
+        def work():
+            stream, result = Stream(engine), Tensor(described(3, 2, 4), engine)
+            for each in compiled:
+                each.execute(stream, tensors, [result])
+            sums.append(float(result.array.sum()))
+            together.wait()
+
+        for _ in range(40):
+            compiled = [partition.compile(inputs, [unknown(3)], engine) for _ in range(50)]
+            threads = [threading.Thread(target=work) for _ in range(4)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            compiled.clear()
+        print(len(sums), set(sums), threading.active_count() <= 5)
+    """
+    assert run_python(source) == "160 {24.0} True"
+
+
+def test_a_thread_executes_after_the_main_thread_has_ended():
+    source = """
+        import threading
+        from tests.onednn.test_bindings import *
+
+        def work():
+            threading.main_thread().join()
+            execute(described(0, 2, 3), described(1, 4, 3), described(3, 2, 4))
+            print("executed")
+
+        threading.Thread(target=work).start()
+    """
+    assert run_python(source) == "executed"

@@ -1,11 +1,9 @@
 """Run one partition, compiling it for each new set of sizes."""
 
-import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,8 @@ import emery.onednn as onednn
 from emery.base.dtypes import F32
 from emery.base.locks import turns_lock
 from emery.ir.graph import Node, Value
-from emery.onednn._library import call, library
+from emery.onednn._library import call
+from emery.onednn._threads import openmp_limited_to
 
 # Each compiled partition holds its own reordered copy of the weights.
 _SIZES_KEPT = 4
@@ -63,7 +62,8 @@ class PartitionRunner:
         engine, arrays = prepare_library(), np.atleast_1d(*arrays, 0)[:-1]
         if not hasattr(_per_thread, "stream"):
             _per_thread.stream = onednn.Stream(engine)
-        with _limited_to(self._threads) as threads:
+        threads = _usable(self._threads)
+        with openmp_limited_to(threads):
             compiled = self._compile(tuple(array.shape for array in arrays), threads)
 
             def tensor(number: int, array: np.ndarray) -> onednn.Tensor:
@@ -111,19 +111,8 @@ class PartitionRunner:
         return [values[number] for number, _ in self._outputs]
 
 
-@contextmanager
-def _limited_to(threads: int) -> Iterator[int]:
-    """Set this thread's OpenMP count. Its pool does not survive a fork, so a child gets 1."""
-    openmp: ctypes.CDLL = library()
+def _usable(threads: int) -> int:
+    """OpenMP's pool does not survive a fork, so a child gets one thread."""
     if not _used_by:
         _used_by.append(os.getpid())
-    threads = threads if _used_by[0] == os.getpid() else 1
-    if not hasattr(openmp, "omp_set_num_threads"):  # It was built with another threading library.
-        yield threads
-        return
-    before = openmp.omp_get_max_threads()
-    openmp.omp_set_num_threads(threads)
-    try:
-        yield threads
-    finally:
-        openmp.omp_set_num_threads(before)
+    return threads if _used_by[0] == os.getpid() else 1

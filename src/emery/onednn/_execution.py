@@ -8,7 +8,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterable, Sequence
 from ctypes import POINTER, byref, c_size_t, c_void_p
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from emery.base.errors import (
 from emery.onednn._enums import CPU_ENGINE, IN_ORDER_STREAM
 from emery.onednn._library import Handle, call
 from emery.onednn._logical_tensor import LogicalTensor, Struct, checked_id, checked_tensors
+from emery.onednn._threads import run_on_lasting_thread
 
 if TYPE_CHECKING:
     from emery.onednn._graph import Partition
@@ -40,16 +42,25 @@ def _handle_of(item: Any, kind: type[Handle]) -> c_void_p:
 
 
 class Engine(Handle):
+    """All share one engine of the library, which aborts if a stream meets another's partition."""
+
+    _shared: ClassVar[dict[int, c_void_p]] = {}
+
     def __init__(self, kind: str = "cpu", index: int = 0) -> None:
         if kind != "cpu":
             raise BackendError(f"only the engine 'cpu' is available, not {kind!r}")
-        self._create("engine", "engine_create", CPU_ENGINE, checked_id(index))
+        number = checked_id(index)
+        if number.value not in self._shared:
+            handle = c_void_p()
+            call("engine_create", byref(handle), CPU_ENGINE, number)
+            self._shared.setdefault(number.value, handle)
+        self._handle = self._shared[number.value]
 
 
 class Stream(Handle):
     def __init__(self, engine: Engine) -> None:
         handle = _handle_of(engine, Engine)
-        self._create("stream", "stream_create", handle, IN_ORDER_STREAM, parents=(engine,))
+        self._create("stream", "stream_create", handle, IN_ORDER_STREAM)
 
     def wait(self) -> None:
         call("stream_wait", self._handle)
@@ -73,7 +84,7 @@ class Tensor(Handle):
         self._array = array.view()  # Nobody can resize an array while a view of it lives.
         arguments = byref(logical_tensor._struct), _handle_of(engine, Engine)
         data = c_void_p(array.ctypes.data)
-        self._create("graph_tensor", "graph_tensor_create", *arguments, data, parents=(engine,))
+        self._create("graph_tensor", "graph_tensor_create", *arguments, data)
 
     @property
     def id(self) -> int:
@@ -137,7 +148,7 @@ class CompiledPartition(Handle):
                 continue
             tensor.get_mem_size()  # It refuses an input that is not fully described.
         kind = "graph_compiled_partition"
-        self._create(kind, f"{kind}_create", partition._handle, parents=(partition, engine))
+        self._create(kind, f"{kind}_create", partition._handle, parents=(partition,))
         # The library writes what it infers into these, so it gets copies.
         copies = [[Struct.from_buffer_copy(t._struct) for t in side] for side in (inputs, outputs)]
         call(
@@ -177,14 +188,13 @@ class CompiledPartition(Handle):
         for tensor in outputs:
             if not tensor._array.flags.writeable:
                 raise ModelError(f"the array of the output {tensor.logical_tensor} is read-only")
-        call(
-            "graph_compiled_partition_execute",
-            self._handle,
+        arguments = (
             _handle_of(stream, Stream),
             *_counted([tensor._handle for tensor in inputs]),
             *_counted([tensor._handle for tensor in outputs]),
-            doing="execute the partition",
         )
+        name, doing = "graph_compiled_partition_execute", "execute the partition"
+        run_on_lasting_thread(partial(call, name, self._handle, *arguments, doing=doing))
         stream.wait()  # The arrays need not outlive this call.
 
     def _query(self, number: int) -> LogicalTensor:
