@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import emery
 from emery.kernels.winograd import Tiling
 from tests.support.net import (
     Net,
@@ -108,6 +109,21 @@ def test_winograd(monkeypatch, case, in_strips):
     assert sum("Winograd" in step.name for step in check.model.steps) == (1 if in_strips else 3)
     for batch, *places in [(1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 137, 30), (0, 4, 4)]:
         check(floats(batch, 21, *places[: len(taps)]))
+
+
+def test_the_first_layers_of_a_deep_network_round_least():
+    def first_error(later):
+        net = Net()
+        y = first = net.Conv(net.input("x", [1, 64, 48, 48]), weights, pads=[1] * 4)
+        for _ in range(later):
+            y = net.Relu(net.Conv(y, floats(64, 64, 1, 1) / 8))
+        result = emery.load(net.model(first, y))(x)[0]
+        return np.std(result[0, :, 1:-1, 1:-1] - exact)
+
+    x, weights = floats(1, 64, 48, 48), floats(64, 64, 3, 3, seed=1)
+    windows = np.lib.stride_tricks.sliding_window_view(x[0].astype(float), (3, 3), (1, 2))
+    exact = np.tensordot(weights, windows, ([1, 2, 3], [0, 3, 4]))
+    assert first_error(40) < 0.6 * first_error(4)
 
 
 POOLS = [

@@ -64,6 +64,7 @@ class Steps:
         self.target, self.precision, self.repertoire = target, precision, Repertoire(target)
         self.users, self.typical_sizes = graph.users(), graph.typical_sizes
         self.convolutions_after = _convolutions_after(graph)
+        self.most_convolutions_after = max(self.convolutions_after.values(), default=0)
         self.steps: list[NativeStep | NumpyStep] = []
         self.inputs = {value.name: _exposed(value) for value in graph.inputs}
         self._views = {value: self.inputs[value.name].view for value in graph.inputs}

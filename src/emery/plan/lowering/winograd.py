@@ -39,6 +39,8 @@ _MOST_ERROR_GROWTH = 5.5
 _MOST_AXES = 3  # Every combination of their tilings is tried.
 # A deep stack that makes a waveform magnifies early rounding errors a hundredfold and more.
 _MOST_LATER_CONVOLUTIONS = 11
+# Each later layer may magnify an error, so a deep network's first layers can cause most of it.
+_DEEP_NETWORK, _FIRST_LAYERS, _MOST_FIRST_ERROR_GROWTH = 32, 6, 2.0
 
 # The cost model, in cycles of one core. Weights are taken to come from main memory.
 _WEIGHT_BYTES_PER_CYCLE = 5
@@ -66,18 +68,21 @@ def best_tilings(
 ) -> Tilings | None:
     """The fastest tiling of each axis for one image, if it beats direct convolution."""
     weights = node.operands[1].array
-    is_early = window.rank == 1 and steps.convolutions_after[node] > _MOST_LATER_CONVOLUTIONS
+    later = steps.convolutions_after[node]
+    is_early = window.rank == 1 and later > _MOST_LATER_CONVOLUTIONS
     if weights is None or set(window.strides) != {1} or is_early or window.rank > _MOST_AXES:
         return None
     typical = replace(window, result=tuple(_typical(steps, size) for size in window.result))
     # The planes are at least as long as the dilation, however short the result is.
     if any(map(operator.gt, window.dilations, dim.static_shape(typical.result))):
         return None
-    return steps.once(_fastest, steps.target, typical, *weights.shape[:2], least_gain)
+    is_first = later > max(_DEEP_NETWORK, steps.most_convolutions_after - _FIRST_LAYERS)
+    growth = _MOST_FIRST_ERROR_GROWTH if is_first else _MOST_ERROR_GROWTH
+    return steps.once(_fastest, steps.target, typical, *weights.shape[:2], least_gain, growth)
 
 
 def _fastest(
-    target: Target, window: Window, filters: int, channels: int, least_gain: float
+    target: Target, window: Window, filters: int, channels: int, least_gain: float, growth: float
 ) -> Tilings | None:
     vectors = sum(-(-count // target.lanes) + 1 for count in (channels, filters))
     columns = -(-filters // target.lanes) * target.lanes
@@ -92,17 +97,14 @@ def _fastest(
 
     direct = (_UNTOUCHED,) * window.rank
     choices = ([_UNTOUCHED, *_BY_TAPS.get(taps, _IN_PARTS)] for taps in window.taps)
-    best = min(filter(_is_usable, itertools.product(*choices)), key=cycles)
+    best = min((c for c in itertools.product(*choices) if _is_usable(c, growth)), key=cycles)
     return best if cycles(best) * least_gain < cycles(direct) else None
 
 
 @functools.cache
-def _is_usable(tilings: Tilings) -> bool:
+def _is_usable(tilings: Tilings, most_growth: float) -> bool:
     transformed = [tiling for tiling in tilings if tiling != _UNTOUCHED]
-    return (
-        len(transformed) <= 2
-        and math.prod(t.error_growth for t in transformed) <= _MOST_ERROR_GROWTH
-    )
+    return len(transformed) <= 2 and math.prod(t.error_growth for t in transformed) <= most_growth
 
 
 def lower(
