@@ -34,6 +34,9 @@ from emery.kernels.tile_rows import LeftRows, OutputRows
 # A block, a group and the next group fit the smallest common L2 cache, 512 KiB.
 _BLOCK_BYTES = 256 * 1024
 _GROUP_BYTES = 32 * 1024
+# Each block reads all the weights again. Where rows are so long that few fit, that costs more than
+# a block that outgrows the cache, so it has at least this many rows for each column of a panel.
+_LEAST_BLOCK_ASPECT = 2
 # Sums of one part, with an epilogue this cheap, go straight from registers to the output.
 _MOST_INLINE_CYCLES = 30
 _INLINE_UNROLL = 2
@@ -110,7 +113,10 @@ class _ProductCode:
         self.tiles = dim.ceil_divide(self.row_count, self.tile.rows)
         row_length = self.steps * (self.group_panels if spec.is_grouped else 1)
         tile_bytes = self.tile.rows * dim.maximum(row_length, 16) * WORD_BYTES
-        self.blocks, self.block_tiles = _even_split(self.tiles, _BLOCK_BYTES // tile_bytes)
+        least_tiles = -(-_LEAST_BLOCK_ASPECT * self.tile.columns // self.tile.rows)
+        self.blocks, self.block_tiles = _even_split(
+            self.tiles, dim.maximum(_BLOCK_BYTES // tile_bytes, least_tiles)
+        )
         self.sums = code.stack_array(factors.total, self.tile.rows * self.tile.columns)
         self.batch_rank = len(spec.batch)
         # Scratch memory holds their table, then any panels packed here.
