@@ -113,7 +113,7 @@ class _ProductCode:
         self.tiles = dim.ceil_divide(self.row_count, self.tile.rows)
         row_length = self.steps * (self.group_panels if spec.is_grouped else 1)
         tile_bytes = self.tile.rows * dim.maximum(row_length, 16) * WORD_BYTES
-        least_tiles = -(-_LEAST_BLOCK_ASPECT * self.tile.columns // self.tile.rows)
+        least_tiles = dim.ceil_divide(_LEAST_BLOCK_ASPECT * self.tile.columns, self.tile.rows)
         self.blocks, self.block_tiles = _even_split(
             self.tiles, dim.maximum(_BLOCK_BYTES // tile_bytes, least_tiles)
         )

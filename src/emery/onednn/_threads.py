@@ -58,7 +58,7 @@ def _openmp_count() -> int | None:
 
 def _serve(inbox: SimpleQueue) -> None:
     while True:
-        _perform(*inbox.get())  # No name here keeps the last work's tensors alive.
+        _perform(*inbox.get())
 
 
 def _perform(work: Callable[[], None], threads: int | None, done: Future[None]) -> None:
