@@ -19,7 +19,7 @@ test-clients: $(VENV)/.has-test
 	$(BIN)/pytest -q -m real_models tests/models/test_clients.py
 
 test-tensorflow: $(VENV)/.has-test $(VENV)/.has-test-tensorflow
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -o addopts= tests/tensorflow $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -o addopts= tests/formats/tensorflow $(ARGS)
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest -q -m install

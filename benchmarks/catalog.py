@@ -137,9 +137,9 @@ def _in_four_bits(original: str) -> Callable[[str], Path]:
 
 
 def _calibrated_by_onnxruntime(original: str) -> Callable[[str], Path]:
-    """With its quantiser's defaults, but for a scale for each filter."""
+    """With its quantizer's defaults, but for a scale for each filter."""
 
-    def quantise(name: str) -> Path:
+    def quantize(name: str) -> Path:
         from onnxruntime import quantization
 
         from benchmarks.samples import photographs
@@ -154,7 +154,7 @@ def _calibrated_by_onnxruntime(original: str) -> Callable[[str], Path]:
             partial.replace(path)
         return path
 
-    return quantise
+    return quantize
 
 
 MINILM = "Xenova/all-MiniLM-L6-v2"

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 import emery
 from benchmarks.catalog import model_path
 from benchmarks.speed import PAUSE_SECONDS
-from emery.api import analysis
+from emery.tools import inspection
 
 MODELS = ("smollm", "smollm-q4", "distilgpt2")
 PROMPT_TOKENS, DECODED_TOKENS = 512, 32
@@ -122,7 +122,7 @@ def _bytes_per_token(model: emery.Model) -> int:
     cached = sum(4 * heads * size for _, heads, _, size in pasts) * (
         PROMPT_TOKENS + DECODED_TOKENS // 2
     )
-    return cached + analysis.product_weight_bytes(model)
+    return cached + inspection.product_weight_bytes(model)
 
 
 def reading_rate(threads: int, rounds: int) -> float:

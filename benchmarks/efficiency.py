@@ -9,9 +9,9 @@ from benchmarks.cases import CASES, Feeds, images, page, tokens
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds
-from emery.api.analysis import arena_bytes
-from emery.api.peaks import measure_peak
-from emery.jit.target import current_target
+from emery.codegen.target import current_target
+from emery.profiling.peak import measure_peak
+from emery.tools.inspection import arena_bytes
 
 TEN_TIMES = {
     "resnet50": ("batch 10", partial(images, 10)),

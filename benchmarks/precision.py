@@ -1,4 +1,4 @@
-"""Speed and error side by side, for quantised files, `precision` and `emery.quantize`."""
+"""Speed and error side by side, for quantized files, `precision` and `emery.quantize`."""
 
 import functools
 import tempfile
@@ -50,10 +50,10 @@ def _continuation(new_tokens: int, count: int) -> Feeds:
 class Case(NamedTuple):
     original: str
     feeds: Callable[[int], Feeds]  # For a count of samples.
-    quantised: str = ""
+    quantized: str = ""
 
 
-QUANTISED_FILES = {
+QUANTIZED_FILES = {
     "minilm-int8": Case("minilm", _text, "minilm-int8"),
     "resnet50-qdq": Case("resnet50", photographs, "resnet50-qdq"),
     "mobilenetv2-qdq": Case("mobilenetv2", photographs, "mobilenetv2-qdq"),
@@ -103,7 +103,7 @@ def _all_on(path: Path) -> dict[str, Engine]:
 
 
 def measure_file(case: Case, threads: int, rounds: int) -> Measured:
-    return _measure(case, _all_on(model_path(case.quantised)), threads, rounds)
+    return _measure(case, _all_on(model_path(case.quantized)), threads, rounds)
 
 
 def measure_precisions(case: Case, threads: int, rounds: int) -> Measured:
@@ -123,6 +123,6 @@ def measure_quantize(
 ) -> tuple[emery.QuantizationReport, list[Measured]]:
     case = FLOAT_FILES[name]
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "quantised.onnx")
+        path = Path(folder, "quantized.onnx")
         report = emery.quantize(model_path(name), case.feeds(_SAMPLES), BUDGETS[name], path)
         return report, [_measure(case, _all_on(path), threads, rounds) for threads in thread_counts]

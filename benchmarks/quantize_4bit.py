@@ -1,4 +1,4 @@
-"""Quantise a model's matrix products with onnxruntime's quantiser: `quantize_4bit.py IN OUT`."""
+"""Quantize a model's matrix products with onnxruntime's quantizer: `quantize_4bit.py IN OUT`."""
 
 import sys
 

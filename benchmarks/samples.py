@@ -1,4 +1,4 @@
-"""Real photographs and sentences, for calibrating and judging quantised models."""
+"""Real photographs and sentences, for calibrating and judging quantized models."""
 
 import re
 from pathlib import Path

@@ -86,9 +86,9 @@ def _report_file(name: str, threads: int, measured: precision.Measured) -> None:
 
 
 def report_files(thread_counts: list[int], rounds: int) -> None:
-    _header("quantised file", *_FILE_COLUMNS)
+    _header("quantized file", *_FILE_COLUMNS)
     for (name, case), threads in itertools.product(
-        precision.QUANTISED_FILES.items(), thread_counts
+        precision.QUANTIZED_FILES.items(), thread_counts
     ):
         _report_file(name, threads, precision.measure_file(case, threads, rounds))
 

@@ -4,14 +4,14 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
+from emery.backends.cpu.lowering.registry import LOWERINGS
 from emery.formats.onnx.support import PREFIXES
 from emery.formats.onnx.versions import ADAPTERS
 from emery.ir.operator import Trait
-from emery.kernels.operations import OPERATIONS
 from emery.ops import OPERATORS
-from emery.ops.spatial import CHANNELS_LAST
-from emery.passes.decompose import DECOMPOSED
-from emery.plan.lowering.table import LOWERINGS
+from emery.ops.spatial import NHWC_SUFFIX
+from emery.passes.simplification.decomposition import DECOMPOSED
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
@@ -35,8 +35,8 @@ where their meaning is clear. [onnx.md](onnx.md) has the types, the limits and t
 - **Native**: generated machine code, for f32, f16 and bf16, provided that the result's sizes do not
   depend on data. Moving data is native for every type but strings and complex numbers. So is most
   elementwise arithmetic and reduction of integers and f64; their products and windows are not,
-  but for [those of quantised bytes](precision.md).
-- **NumPy**: a vectorised step between native ones. Any node of constants is worked out at load.
+  but for [those of quantized bytes](precision.md).
+- **NumPy**: a vectorized step between native ones. Any node of constants is worked out at load.
 - **Control flow**: the bodies are compiled like any graph.
 
 `model.steps` and `emery inspect` show what runs where in a given model.
@@ -53,8 +53,8 @@ def how_it_runs(name: str) -> str:
         return NUMPY
     if op is None or Trait.COMPOSITE in op.traits or Trait.RESHAPE in op.traits:
         return NATIVE
-    tables = (OPERATIONS, LOWERINGS, DECOMPOSED, _REWRITTEN)
-    return NATIVE if any(n in t for t in tables for n in (name, name + CHANNELS_LAST)) else NUMPY
+    tables = (ELEMENTWISE_OPS, LOWERINGS, DECOMPOSED, _REWRITTEN)
+    return NATIVE if any(n in t for t in tables for n in (name, name + NHWC_SUFFIX)) else NUMPY
 
 
 def page() -> str:

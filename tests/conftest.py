@@ -1,10 +1,14 @@
+import json
 import os
+import sys
 from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from emery.jit.target import AVX512, NEON, host_targets
+from emery.cli.main import main
+from emery.codegen.target import AVX512, NEON, host_targets
+from tests.support.cli import write_files
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -49,9 +53,27 @@ def target(request, monkeypatch):
             pytest.skip("the real instruction set is tested")
         best = next(iter(usable.values()))
         chosen = replace(best, lanes=model.lanes, registers=model.registers)
-        monkeypatch.setattr("emery.api.settings.current_target", lambda: chosen)
+        monkeypatch.setattr("emery.compiler.options.current_target", lambda: chosen)
         return chosen
     if request.param not in usable:
         pytest.skip(f"this CPU lacks {request.param}")
     monkeypatch.setenv("EMERY_TARGET", request.param)
     return usable[request.param]
+
+
+@pytest.fixture(name="emery")
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with a model and feeds. Any other status is a SystemExit."""
+    monkeypatch.chdir(tmp_path)
+    write_files()
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["emery", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        if (ending.value.code or 0) != status:
+            raise ending.value
+        output, run.errors = capsys.readouterr()
+        return json.loads(output) if "--json" in line else output
+
+    return run

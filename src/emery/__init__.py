@@ -3,15 +3,15 @@
 The names in `__all__` are the public interface. Every other subpackage is private.
 """
 
-from emery import functional, onednn
-from emery.api.bound_model import BoundModel
-from emery.api.builders import Builder, ModelBuilder
+from emery import _moved, functional, onednn
 from emery.api.custom_ops import register_op
 from emery.api.dims import Dim
 from emery.api.load import load
+from emery.api.menoh.bound_model import BoundModel
+from emery.api.menoh.builders import Builder, ModelBuilder, VariableProfileTableBuilder
+from emery.api.menoh.model_data import ModelData
+from emery.api.menoh.profile_table import VariableProfileTable
 from emery.api.model import Model
-from emery.api.model_data import ModelData
-from emery.api.profile_table import VariableProfileTable, VariableProfileTableBuilder
 from emery.api.state import State
 from emery.api.stream import Stream
 from emery.base.errors import (
@@ -25,8 +25,10 @@ from emery.base.errors import (
     UnsupportedOperatorError,
     VariableNotFoundError,
 )
-from emery.quantising import QuantizationReport, quantize
-from emery.reports.profile import Profile
+from emery.profiling.profile import Profile
+from emery.tools.quantization import QuantizationReport, quantize
+
+_moved.register_moved_modules()
 
 __version__ = "0.1.0"
 

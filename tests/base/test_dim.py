@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import emery
 from emery import Dim
 from emery.base import dim
-from emery.base.size_program import compile_sizes
-from emery.base.size_syntax import parse_size
+from emery.base.size_evaluator import compile_sizes
+from emery.base.size_parser import parse_size
 
 _OPERATIONS = {
     "+": (operator.add, operator.add),

@@ -1,4 +1,4 @@
-"""Each behaviour is checked on the real package, and on Emery's."""
+"""Each behavior is checked on the real package, and on Emery's."""
 
 import json
 import queue

@@ -3,7 +3,7 @@
 import pytest
 
 import emery
-from emery import exporting
+from emery.export import named_target
 from tests.support.exports import Export, Failure, assert_same_bits, emulator, export, needs_host
 from tests.support.families import DIGITS, digits, every_family, other_families
 from tests.support.net import Net, assert_close
@@ -36,7 +36,7 @@ def test_the_other_families_on_arm(tmp_path, target):
 def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name):
     needs_host(name)
     monkeypatch.setattr(
-        "emery.api.settings.current_target", lambda: exporting.named_target(f"x86-64-{name}")
+        "emery.compiler.options.current_target", lambda: named_target(f"x86-64-{name}")
     )
     with Export(DIGITS, tmp_path, f"x86-64-{name}").start() as program:
         assert_same_bits(program.run(digits(40)), emery.load(DIGITS).run(digits(40)))
@@ -52,7 +52,7 @@ def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name)
     ],
 )
 def test_a_cpu_that_lacks_the_targets_features(tmp_path, target, cpu, lacking):
-    launcher = emulator(exporting.named_target(target).architecture, cpu)
+    launcher = emulator(named_target(target).architecture, cpu)
     exported = Export(doubling(), tmp_path, target)
     with pytest.raises(Failure, match=f"UNSUPPORTED_CPU.*: {lacking}"), exported.start(2, launcher):
         pass
@@ -64,7 +64,7 @@ def test_every_target_is_written_with_no_tools_at_all(tmp_path, monkeypatch, tar
     monkeypatch.delenv("CC", raising=False)
     assert export(doubling(), tmp_path, target=target).link_command
     machine = int.from_bytes((tmp_path / "net.o").read_bytes()[18:20], "little")
-    assert machine == ELF_MACHINES[exporting.named_target(target).architecture]
+    assert machine == ELF_MACHINES[named_target(target).architecture]
 
 
 def doubling():

@@ -15,10 +15,10 @@ import soundfile
 from onnx import helper, numpy_helper
 
 import emery
-from emery.data.arrays import read_numpy
-from emery.data.sound import read_sound
 from emery.formats.tensorflow.schema import GraphDef
 from emery.formats.unpacking import MAX_MEMBERS
+from emery.tools.data.arrays import read_numpy
+from emery.tools.data.sound import read_sound
 from tests.formats import saved_models
 from tests.formats.test_tensorflow_files import LIBRARY, constant, function, load, node, placeholder
 from tests.support.lite import Lite, options, table

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import emery
-from emery.data.arrays import read_numpy
 from emery.formats import unpacking
 from emery.formats.tar import tar_files
+from emery.tools.data.arrays import read_numpy
 from tests.formats.bombs import CASES
 from tests.formats.test_nnef_files import TRACTS, check, save
 from tests.formats.test_tensorflow_files import constant, load, node, placeholder

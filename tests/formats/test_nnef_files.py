@@ -110,7 +110,7 @@ def test_an_archive_that_is_cut_short(form, tmp_path):
         ),
     ],
 )
-def test_quantised_weights(how, real, tmp_path):
+def test_quantized_weights(how, real, tmp_path):
     levels = (WEIGHTS * 20).astype(np.int8)
     (save(tmp_path, weights=levels, quantized=True) / "graph.quant").write_text(f'"w": {how};')
     assert_close(emery.load(tmp_path)(X), (X @ real(levels).T * 8).astype(np.float32))

@@ -147,7 +147,7 @@ def test_a_shape_that_is_no_shape_is_unknown():
     assert load(x, node("y", "Neg", "x"))(X).tolist() == [-1, 2, -3]
 
 
-def test_the_batch_normalisation_of_the_oldest_graphs():
+def test_the_batch_normalization_of_the_oldest_graphs():
     numbers = {"mean": 1.0, "variance": 3.0, "beta": 5.0, "gamma": 7.0}
     parts = [placeholder("x", 1, 1, 3, 1), *(constant(k, [v], 1) for k, v in numbers.items())]
     for scales, gain in (("true", 7), ("false", 1)):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import emery
-from emery.api.settings import choose_settings
 from emery.cli.decoder_folder import DecoderFolder
-from emery.data.arrays import read_json
-from emery.data.labels import read_labels
+from emery.compiler.options import choose_options
+from emery.tools.data.arrays import read_json
+from emery.tools.data.labels import read_labels
 from tests.formats import saved_models
 from tests.formats import test_nnef_files as nnef_files
 from tests.formats.test_tensorflow_files import AFFINE, X
@@ -29,7 +29,7 @@ def test_labels_feeds_and_the_configuration(saved):
     assert read_labels(str(saved("labels.txt", "ant\n\nкот\n"))) == ["ant", "", "кот"]
     assert read_json(str(saved("x.json", '{\n"höhe": [1]\n}\n'))) == {"höhe": [1]}
     stored = saved("config.json", '{\n"threads": 3\n}\n').read_bytes()
-    assert [choose_settings("native", c).threads for c in (stored, stored.decode())] == [3, 3]
+    assert [choose_options("native", c).threads for c in (stored, stored.decode())] == [3, 3]
 
 
 def test_a_decoders_folder(saved):

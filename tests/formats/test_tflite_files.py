@@ -83,7 +83,7 @@ def test_weights_in_sparse_blocks():
     assert_runs_like_litert(sparse_blocks().file(), [floats(3, 6)])
 
 
-def quantised_layer():
+def quantized_layer():
     lite = Lite()
     x = lite.input("x", [1, 3], np.int8, levels=(0.5, 1))
     weights = lite.constant(np.int8([[1, 2, 3], [-4, 5, 6]]), levels=([0.5, 0.25], 0, 0))
@@ -93,7 +93,7 @@ def quantised_layer():
 
 
 def test_a_scale_for_each_channel():
-    assert_runs_like_litert(quantised_layer().file(), [np.int8([[9, -3, 20]])])
+    assert_runs_like_litert(quantized_layer().file(), [np.int8([[9, -3, 20]])])
 
 
 def branching():
@@ -176,7 +176,7 @@ def test_all_missing_operators_are_listed():
     assert r"custom 'Mine\x1b' in 't3'" in str(caught.value)
 
 
-@pytest.mark.parametrize("build", [small_network, quantised_layer, lstm])
+@pytest.mark.parametrize("build", [small_network, quantized_layer, lstm])
 def test_each_input_that_is_left_out_is_optional_or_refused(build):
     refused = 0
     for at, operator in enumerate(build().graph.operators):

@@ -185,7 +185,7 @@ def differences(lite, result, x):
 @pytest.mark.parametrize("activation", [0, 1, 3])
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @pytest.mark.parametrize("kind", ["Conv2D", "DepthwiseConv2D", "FullyConnected"])
-def test_quantised_products_are_exact(kind, dtype, activation):
+def test_quantized_products_are_exact(kind, dtype, activation):
     lite, zero = Lite(), 0 if dtype == np.int8 else 128
     name, shape, axis = {
         "Conv2D": ("CONV_2D", (24, 3, 3, 24), 0),
@@ -215,7 +215,7 @@ def test_quantised_products_are_exact(kind, dtype, activation):
         ("TRANSPOSE", ["x", [3, 1, 2, 0]], None, (0.03, 11)),
     ],
 )
-def test_other_quantised_operators_are_within_a_level(kind, inputs, table, result):
+def test_other_quantized_operators_are_within_a_level(kind, inputs, table, result):
     lite = Lite()
     named = {"x": lite.input("x", (4, 5, 3, 8), np.int8, (0.03, 11))}
     named["other"] = lite.constant(levels(8, seed=2), (0.01, -4))
@@ -231,7 +231,7 @@ def test_a_cast_ignores_the_scale():
     assert_close([emery.load(contents)(x)], list(litert(contents)(x).values()), 0)
 
 
-def test_quantising_rounds_halves_away_from_zero():
+def test_quantizing_rounds_halves_away_from_zero():
     lite = Lite()
     y = lite.op("QUANTIZE", lite.input("x", [7]), dtypes=[np.int8], levels=(1.0, 0))
     x = np.float32([0.5, -0.5, 2.5, -2.5, 0.49999997, 1e9, -np.inf])

@@ -1,4 +1,4 @@
-"""Quantised real models, on photographs and sentences. `make test-models` runs these."""
+"""Quantized real models, on photographs and sentences. `make test-models` runs these."""
 
 import numpy as np
 import onnx
@@ -6,12 +6,12 @@ import pytest
 
 import emery
 from benchmarks.catalog import model_path
-from benchmarks.precision import BUDGETS, FLOAT_FILES, QUANTISED_FILES
-from emery.api.analysis import weight_bytes
-from emery.jit.dot_products import has_bf16
-from emery.jit.target import current_target, host_targets
+from benchmarks.precision import BUDGETS, FLOAT_FILES, QUANTIZED_FILES
+from emery.codegen.dot_products import has_bf16
+from emery.codegen.target import current_target, host_targets
+from emery.tools.inspection import weight_bytes
 from tests.support.net import assert_native, onnxruntime_session
-from tests.support.quantised import distance
+from tests.support.quantized import distance
 
 pytestmark = pytest.mark.real_models
 
@@ -20,10 +20,10 @@ def first_output(model, feeds):
     return next(iter(model.run(feeds).values()))
 
 
-@pytest.mark.parametrize("name", QUANTISED_FILES)
-def test_quantised_files_are_as_near_their_originals_as_in_onnxruntime(name):
-    case = QUANTISED_FILES[name]
-    path, feeds = model_path(case.quantised), case.feeds(8)
+@pytest.mark.parametrize("name", QUANTIZED_FILES)
+def test_quantized_files_are_as_near_their_originals_as_in_onnxruntime(name):
+    case = QUANTIZED_FILES[name]
+    path, feeds = model_path(case.quantized), case.feeds(8)
     model, truth = emery.load(path), first_output(emery.load(model_path(case.original)), feeds)
     assert_native(model)
     assert weight_bytes(model) < 1.15 * path.stat().st_size
@@ -33,7 +33,7 @@ def test_quantised_files_are_as_near_their_originals_as_in_onnxruntime(name):
 
 @pytest.mark.parametrize("name", ["resnet50-qdq", "mobilenetv2-qdq"])
 def test_every_instruction_set_gives_the_same_levels(name, monkeypatch):
-    feeds, results = QUANTISED_FILES[name].feeds(2), []
+    feeds, results = QUANTIZED_FILES[name].feeds(2), []
     for target in host_targets():
         monkeypatch.setenv("EMERY_TARGET", target)
         results.append(first_output(emery.load(model_path(name)), feeds))

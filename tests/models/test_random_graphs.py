@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import emery
-from emery.kernels.operations import OPERATIONS
-from emery.plan import repertoire
-from emery.plan.lowering.table import LOWERINGS
+from emery.backends.cpu import kernel_cache
+from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
+from emery.backends.cpu.lowering.registry import LOWERINGS
 from tests.support.net import Net, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
 from tests.support.trees import random_trees
@@ -348,7 +348,7 @@ def test_random_graph_in_the_shared_arena(seed, threads):
 @given(seed=st.integers(2**34, 2**35), threads=st.integers(1, 4))
 def test_random_graph_on_the_shared_code_of_very_large_models(debug_arena, seed, threads):
     counts = {"MOST_ROUTINES_WITH_SCALARS": 0, "MOST_ROUTINES_WITH_SIZES": 0}
-    with mock.patch.multiple(repertoire, **counts, MOST_FUSIONS=seed % 4):
+    with mock.patch.multiple(kernel_cache, **counts, MOST_FUSIONS=seed % 4):
         compare(seed, threads)
 
 
@@ -360,19 +360,19 @@ def test_random_graph_on_onednn(seed, threads):
 
 def test_the_graphs_cover_every_operator_that_has_a_kernel():
     used = {node.op_type for seed in range(300) for node in Grower(seed).net.nodes}
-    made = {"Forest", "Recurrence", "DivideByRms"}  # From what the graphs do use.
-    made |= {"Append", "Frames"}  # The random streams have these.
+    made = {"Forest", "Recurrence", "RMSNorm"}  # From what the graphs do use.
+    made |= {"AppendInPlace", "UncheckedSlice"}  # The random streams have these.
     # One level that rounds the other way would part two right answers, so these have exact tests.
     made |= {
-        "MixedMatMul",
-        "MixedConv",
-        "ByteMatMul",
-        "BlockMatMul",
-        "Extremes",
-        "FlipSign",
+        "LowPrecisionMatMul",
+        "LowPrecisionConv",
+        "Int8MatMul",
+        "BlockQuantizedMatMul",
+        "MinMax",
+        "FlipSignBit",
         "ToBf16",
     }
-    assert {name.removesuffix("ChannelsLast") for name in {*OPERATIONS, *LOWERINGS}} - made <= used
+    assert {name.removesuffix("NHWC") for name in {*ELEMENTWISE_OPS, *LOWERINGS}} - made <= used
 
 
 def compare(seed, threads, backend="native"):

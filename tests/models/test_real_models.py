@@ -106,12 +106,12 @@ def test_int8_is_as_near_the_f32_model_as_onnxruntimes_is():
 
 @pytest.mark.parametrize("level", ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED"])
 @pytest.mark.parametrize(("name", "feeds"), [("minilm", TOKENS[2]), ("mobilenetv2", IMAGES[1])])
-def test_as_onnxruntimes_optimiser_saves_them(tmp_path, name, feeds, level):
+def test_as_onnxruntimes_optimizer_saves_them(tmp_path, name, feeds, level):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     expected = onnxruntime.InferenceSession(model_path(name), options).run(None, feeds)
-    model = emery.load(tmp_path / "optimised.onnx")
+    model = emery.load(tmp_path / "optimized.onnx")
     assert_native(model)
     assert_close(list(model.run(feeds).values()), expected, 1e-4)
 

@@ -14,9 +14,9 @@ import pytest
 import emery
 from emery import onednn
 from emery.onednn import Engine, Graph, LogicalTensor, Op, OpKind, Stream, Tensor, _enums
-from emery.onednn._execution import InplacePair
 from emery.onednn._library import library_path
 from emery.onednn._logical_tensor import MAX_NDIMS, UNKNOWN_DIM, UNKNOWN_NDIMS, Struct
+from emery.onednn._partition import InplacePair
 from tests.support.net import floats, small_integers
 from tests.support.onednn import needs_onednn
 from tests.support.process import run_python

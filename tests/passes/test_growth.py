@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import pytest
 
 import emery
-from emery.api.assumptions import Assumptions
-from emery.api.facts import InputTypes
-from emery.api.sources import open_onnx
-from emery.passes import optimise
-from emery.plan.planner import fused_groups
+from emery.backends.cpu.planner import fused_groups
+from emery.compiler.assumptions import Assumptions
+from emery.compiler.input_types import InputTypes
+from emery.formats.opening import open_onnx
+from emery.passes import optimize
 from tests.support.long_graphs import SHAPES, long_graph
 from tests.support.net import checker, floats
 
@@ -28,7 +28,7 @@ def few_frames(count):
 
 
 def prepare(graph):
-    optimise(graph)
+    optimize(graph)
     fused_groups(graph)
     for node in graph.nodes:
         for body in node.bodies.values():
@@ -67,8 +67,8 @@ def calls_to_load(name, count):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_same_holds_for_a_whole_load(name, monkeypatch):
-    monkeypatch.setattr("emery.plan.repertoire.MOST_ROUTINES_WITH_SCALARS", 0)
-    monkeypatch.setattr("emery.plan.repertoire.MOST_ROUTINES_WITH_SIZES", 0)
+    monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SCALARS", 0)
+    monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SIZES", 0)
     calls_to_load(name, 100)
     assert calls_to_load(name, 400) < 4.4 * calls_to_load(name, 100)
 

@@ -215,7 +215,7 @@ def test_a_vast_count_of_parts_is_refused():
 
 
 def test_what_is_not_folded_is_computed_when_the_model_runs(monkeypatch):
-    monkeypatch.setattr("emery.ir.allowance.BASE_BYTES", 2**17)
+    monkeypatch.setattr("emery.ir.folding_budget.BASE_BYTES", 2**17)
     net = Net()
     constant = again(10, lambda x, _: net.Add(x, 1.0), ones(net, 2**12))
     model = net.load(net.Mul(net.input("x", [1]), constant, out="y"))
@@ -224,7 +224,7 @@ def test_what_is_not_folded_is_computed_when_the_model_runs(monkeypatch):
 
 
 def test_stored_weights_pay_for_their_own_folding(monkeypatch):
-    monkeypatch.setattr("emery.ir.allowance.BASE_BYTES", 0)
+    monkeypatch.setattr("emery.ir.folding_budget.BASE_BYTES", 0)
     net = Net()
     constant = again(10, lambda x, _: net.Add(x, 1.0), floats(2**12))
     assert [step.name for step in net.load(net.Mul(net.input("x", [1]), constant)).steps] == ["Mul"]

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import emery
-from emery.api.assumptions import Assumptions
-from emery.api.facts import InputTypes
-from emery.api.sources import open_onnx
+from emery.backends.cpu.planner import plan_reference
+from emery.codegen.target import PORTABLE
+from emery.compiler.assumptions import Assumptions
+from emery.compiler.input_types import InputTypes
+from emery.formats.opening import open_onnx
 from emery.ir.rewrite import rewrite
 from emery.ir.verify import verify
-from emery.jit.target import PORTABLE
 from emery.passes import PASSES
-from emery.plan import plan_reference
-from emery.runtime.program import Host, Program
-from tests.support.decoder import repeated, rms_normalised, rotated
+from emery.runtime.program import LinkContext, Program
+from tests.support.decoder import repeated, rms_normalized, rotated
 from tests.support.net import (
     Net,
     assert_close,
@@ -26,7 +26,7 @@ from tests.support.net import (
 )
 
 
-def optimised(build, shape=(2, 4, 6, 6)):
+def optimized(build, shape=(2, 4, 6, 6)):
     """The operators left by the passes. The graph must give the right answer after each one."""
     net = Net()
     results = build(net, net.input("x", ["n", *shape[1:]]))
@@ -40,12 +40,12 @@ def optimised(build, shape=(2, 4, 6, 6)):
         run_pass(graph)
         verify(graph)
         answers.append(
-            Program(plan_reference(graph), Host(PORTABLE, 1)).run(feeds, {"n": shape[0]})
+            Program(plan_reference(graph), LinkContext(PORTABLE, 1)).run(feeds, {"n": shape[0]})
         )
     for answer in answers:
         for result, wanted in zip(answer.values(), expected, strict=True):
             assert_close(result, wanted)
-    return Counter(node.op.name.removesuffix("ChannelsLast") for node in graph.nodes)
+    return Counter(node.op.name.removesuffix("NHWC") for node in graph.nodes)
 
 
 def conv(net, x, seed=0, **attributes):
@@ -62,9 +62,9 @@ def batch_norm(net, x):
 
 
 def layer_norm(net, x, axes=(-1,), variance_axes=None, power=2.0, scale=None, keepdims=1):
-    centred = net.Sub(x, net.ReduceMean(x, axes, keepdims=keepdims))
-    variance = net.ReduceMean(net.Pow(centred, power), variance_axes or axes, keepdims=keepdims)
-    normal = net.Div(centred, net.Sqrt(net.Add(variance, 1e-3)))
+    centered = net.Sub(x, net.ReduceMean(x, axes, keepdims=keepdims))
+    variance = net.ReduceMean(net.Pow(centered, power), variance_axes or axes, keepdims=keepdims)
+    normal = net.Div(centered, net.Sqrt(net.Add(variance, 1e-3)))
     return net.Add(net.Mul(normal, floats(6) if scale is None else scale), floats(6, seed=1))
 
 
@@ -167,16 +167,16 @@ FIRES = {
 @pytest.mark.parametrize("case", FIRES)
 def test_fires(case):
     build, left = FIRES[case]
-    assert optimised(build) == left
+    assert optimized(build) == left
 
 
 def test_a_product_with_one_hot_rows_is_a_gather():
-    assert "MatMul" not in optimised(one_hot_product)
+    assert "MatMul" not in optimized(one_hot_product)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
 def test_margins_that_repeat_the_data_are_gathered(mode):
-    assert "Pad" not in optimised(lambda n, x: n.Pad(x, [0, 1, 0, 3, 0, 2, 4, 0], mode=mode))
+    assert "Pad" not in optimized(lambda n, x: n.Pad(x, [0, 1, 0, 3, 0, 2, 4, 0], mode=mode))
 
 
 def conv_read_twice(net, x):
@@ -249,7 +249,7 @@ DECLINES = {
 @pytest.mark.parametrize("case", DECLINES)
 def test_declines(case):
     build, kept = DECLINES[case]
-    assert kept in optimised(build)
+    assert kept in optimized(build)
 
 
 def step_names(build):
@@ -302,7 +302,7 @@ def test_equal_parts_in_two_layouts_are_joined_as_they_are(with_constant):
         parts = [net.Transpose(x, perm=[0, 1, 3, 2]), net.Neg(x)]
         return net.Concat(*parts, *[floats(1, 4, 6, 6)] * with_constant, axis=1)
 
-    assert optimised(joined)["Transpose"] == 1
+    assert optimized(joined)["Transpose"] == 1
 
 
 def test_rules_that_undo_each_other_come_to_an_end():
@@ -370,7 +370,7 @@ def test_only_a_product_is_divided_by_multiplying():
     ("how", "fires"), [({}, 1), ({"axes": [2, 3]}, 1), ({"axes": [2]}, 0), ({"power": 4.0}, 0)]
 )
 def test_rms_normalization(how, fires):
-    assert optimised(lambda net, x: rms_normalised(net, x, **how))["DivideByRms"] == fires
+    assert optimized(lambda net, x: rms_normalized(net, x, **how))["RMSNorm"] == fires
 
 
 @pytest.mark.parametrize(
@@ -382,7 +382,7 @@ def test_rms_normalization(how, fires):
     ],
 )
 def test_rotary_embedding(build, fires):
-    counts = optimised(
+    counts = optimized(
         lambda net, x: build(net, x, (floats(6, 8), floats(6, 8, seed=1))), (2, 4, 6, 8)
     )
     assert ("Concat" not in counts) == fires
@@ -400,5 +400,5 @@ def test_heads_share_their_keys(repeat, fires):
         shares = net.Softmax(net.Add(net.MatMul(x, keys), floats(6, 1, 10)))
         return net.Transpose(net.MatMul(shares, repeat(net, cache, 3)), perm=[0, 2, 1, 3])
 
-    counts = optimised(attention, (2, 6, 5, 4))
+    counts = optimized(attention, (2, 6, 5, 4))
     assert (counts["Expand"] + counts["Tile"] == 0) == fires

@@ -9,7 +9,7 @@ WORDS, HEADS, SIZE, END = 50, 6, 8, 2**63 - 1
 WIDTH = HEADS * SIZE
 
 
-def rms_normalised(net, x, axes=(-1,), power=2.0):
+def rms_normalized(net, x, axes=(-1,), power=2.0):
     mean = net.ReduceMean(net.Pow(x, power), axes)
     return net.Mul(x, net.Div(1.0, net.Sqrt(net.Add(mean, 1e-5))))
 
@@ -63,10 +63,10 @@ def decoder(shared=2, layers=2, cache_dtype=np.float32):
     mask = net.Where(net.And(is_earlier, net.Unsqueeze(allowed, [1, 2])), 0.0, -np.inf)
     x = net.Gather(floats(WORDS, WIDTH), ids, name="embedding")
     for layer in range(layers):
-        normal = net.Mul(rms_normalised(net, x), floats(WIDTH, seed=layer))
+        normal = net.Mul(rms_normalized(net, x), floats(WIDTH, seed=layer))
         mixed = _attention(net, normal, layer, shared, angles, mask, cache_dtype)
         x = net.Add(x, net.MatMul(mixed, floats(WIDTH, WIDTH, seed=layer) / 5))
-    logits = net.MatMul(rms_normalised(net, x), floats(WIDTH, WORDS) / 3, out="logits")
+    logits = net.MatMul(rms_normalized(net, x), floats(WIDTH, WORDS) / 3, out="logits")
     presents = (f"present.{layer}.{kind}" for layer in range(layers) for kind in ("key", "value"))
     return net.model(logits, *presents)
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from emery import exporting
 from emery.api.load import open_model
 from emery.base import dim
-from emery.exporting.library.records import Status
-from emery.jit.target import host_targets
+from emery.codegen.target import host_targets
+from emery.export import Form, export_model, named_target
+from emery.export.library.records import Status
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
 VALGRIND = (
@@ -43,7 +43,7 @@ def emulator(architecture, cpu):
 
 
 def compiler(target="host"):
-    architecture = exporting.named_target(target).architecture
+    architecture = named_target(target).architecture
     return installed(
         "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
     )
@@ -52,10 +52,10 @@ def compiler(target="host"):
 def export(
     source, folder, name="net", target="host", stream=None, carry=None, any_sizes=False, **options
 ):
-    model = open_model(source, **options, target=exporting.named_target(target))
-    shapes = (type_.shape for type_ in model._variants.types.shared.values())
+    model = open_model(source, **options, target=named_target(target))
+    shapes = (type_.shape for type_ in model._driver.types.shared.values())
     sizes = dict.fromkeys(dim.symbols_of(size for shape in shapes for size in shape), 8)
-    return exporting.export(model, name, folder, exporting.Form(stream, carry, any_sizes), sizes)
+    return export_model(model, name, folder, Form(stream, carry, any_sizes), sizes)
 
 
 def build(folder, source, *rest, target="host"):

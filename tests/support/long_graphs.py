@@ -120,7 +120,7 @@ def residuals(net, x, at):
 
 
 @chain("n", 8, nodes=2)
-def quantised(net, x, at):
+def quantized(net, x, at):
     steps = np.float32(0.1 + at % 7), np.uint8(128)
     return net.DequantizeLinear(net.QuantizeLinear(x, *steps), *steps)
 

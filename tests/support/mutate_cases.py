@@ -13,7 +13,7 @@ from emery.ops import OPERATORS
 from tests.support.mutate import NUMBERS, odd_value
 
 _MEMORY_CAP = 6 * 2**30
-_QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
+_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
 
 
 def odd_array(array, chance):
@@ -74,9 +74,9 @@ def outcome(model, feeds, backend):
         return None
 
 
-def quantises_nan(model, feeds):
+def quantizes_nan(model, feeds):
     arrays = [*feeds.values(), *map(numpy_helper.to_array, model.graph.initializer)]
-    return model.graph.node[0].op_type in _QUANTISING and any(
+    return model.graph.node[0].op_type in _QUANTIZING and any(
         array.dtype.kind == "f" and np.isnan(array).any() for array in arrays
     )
 
@@ -86,7 +86,7 @@ def try_seed(cases, seed):
     model, arrays = pickle.loads(chance.choice(cases[chance.choice(sorted(cases))]))
     feeds = mutate(model, arrays, chance)
     native, reference = (outcome(model, feeds, backend) for backend in ("native", "reference"))
-    levels_are_open = quantises_nan(model, feeds)
+    levels_are_open = quantizes_nan(model, feeds)
     for a, b in zip(native or (), reference or (), strict=bool(native and reference)):
         if isinstance(a, np.ndarray) and a.dtype.kind in ("f" if levels_are_open else "fiub"):
             np.testing.assert_allclose(a.astype(float), b.astype(float), 2e-2, 1e-3, strict=True)

@@ -3,7 +3,7 @@
 import nnef
 import tract
 
-from emery.api.conversion import convert_to_nnef
+from emery.tools.conversion import convert_to_nnef
 
 
 def _tracts():

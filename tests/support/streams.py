@@ -32,7 +32,7 @@ def streamed(model, feeds, lengths, stream=None):
     ports = stream._plan.program.plan.outputs
     axes = {
         name: axis
-        for name in stream._plan.flowing
+        for name in stream._plan.streamed_outputs
         for axis, size in enumerate(ports[name].shape)
         if "_frames" in str(size)
     }

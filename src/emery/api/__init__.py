@@ -1,1 +1,1 @@
-"""The public interface: thin faces over the one engine. `emery` exports what is public."""
+"""The public classes, as thin wrappers of the compiler's driver. `emery` exports them."""

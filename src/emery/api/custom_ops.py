@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.checks import checked_dtype, checked_name
+from emery.api.arguments import checked_dtype, checked_name
 from emery.api.dims import tensor_info, to_size
 from emery.base.errors import DtypeMismatchError, Error, ExecutionError, ModelError
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Operator
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import OPERATORS, custom_name
 
@@ -74,7 +74,7 @@ class _CustomOperator:
             return [np.array(r) for r in (results if isinstance(results, tuple) else [results])]
 
     def infer(
-        self, constraints: Constraints, *inputs: Value | None, **given: Any
+        self, context: InferenceContext, *inputs: Value | None, **given: Any
     ) -> list[TensorType]:
         described = [value and tensor_info(value.name, value.type) for value in inputs]
         attributes = self._with_defaults(described, given)
@@ -90,7 +90,10 @@ class _CustomOperator:
             return [
                 TensorType(
                     checked_dtype("its result", dtype),
-                    tuple(constraints.unknown(1)[0] if n is None else to_size(n) for n in shape),
+                    tuple(
+                        context.data_dependent_shape(1)[0] if n is None else to_size(n)
+                        for n in shape
+                    ),
                 )
                 for dtype, shape in pairs
             ]

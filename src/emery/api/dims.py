@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.assumptions import Assumptions
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.errors import DimensionMismatchError, ModelError
-from emery.base.size_syntax import parse_size
-from emery.ir.types import MapOf, OptionalOf, Outline, SequenceOf, TensorType, Type
+from emery.base.size_parser import parse_size
+from emery.compiler import Assumptions
+from emery.ir.types import MapOf, OptionalOf, PartialTensorType, SequenceOf, TensorType, Type
 
 
 def _arithmetic(function: Callable[[Any, Any], Size]) -> tuple[Any, Any]:
@@ -163,7 +163,7 @@ def tensor_info(name: str, type_: Type) -> TensorInfo:
             # Reading the text again leaves behind what the model's assumptions say of the symbols.
             shape = (size if isinstance(size, int) else Dim(str(size)) for size in sizes)
             return TensorInfo(name, dtype, tuple(shape))
-        case Outline(dtype):
+        case PartialTensorType(dtype):
             return TensorInfo(name, dtype, None)
         case MapOf(_, dtype):
             return TensorInfo(name, dtype, None, "map")

@@ -7,15 +7,13 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from emery.api.assumptions import Assumptions
-from emery.api.facts import InputTypes
+from emery.api.menoh.model_data import ModelData
 from emery.api.model import Model
-from emery.api.model_data import ModelData
-from emery.api.settings import available_precision, choose_settings
-from emery.api.sources import ModelSource, lasting, open_source
-from emery.base.capacity import needing_memory
 from emery.base.errors import BackendError, ModelError, unknown_name
-from emery.jit.target import Target
+from emery.base.memory import reporting_out_of_memory
+from emery.codegen.target import Target
+from emery.compiler import Assumptions, InputTypes, available_precision, choose_options
+from emery.formats.opening import ModelSource, open_source, pickle_source
 
 
 def load(
@@ -67,15 +65,15 @@ def open_model(
         raise ModelError(f"inputs must map names to facts, but came as {type(inputs).__name__}")
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise BackendError(f"seed must be a whole number from 0 up, not {seed!r}")
-    settings = choose_settings(backend, {"threads": threads})
+    settings = choose_options(backend, {"threads": threads})
     settings = replace(settings, target=target or settings.target)
     settings = replace(settings, seed=seed, precision=available_precision(precision, settings))
     assume, outputs = _kept(assume), _kept(outputs)
     again: Callable[[], object]
     if not isinstance(source, ModelData):
-        with needing_memory("to read the model"):
+        with reporting_out_of_memory("to read the model"):
             opened = open_source(source, signature, list(inputs or ()))
-        again = lasting(source, opened)
+        again = pickle_source(source, opened)
     elif signature is None:
         opened, again = source._snapshot(), partial(copy.copy, copy.copy(source))
     else:

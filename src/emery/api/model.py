@@ -3,23 +3,26 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from emery.api.bound_model import BoundModel
-from emery.api.checks import checked_dims
+from emery.api.arguments import checked_dims
 from emery.api.dims import Dim, tensor_info
-from emery.api.facts import InputTypes, by_own_names
-from emery.api.profiling import profile
-from emery.api.settings import Settings
-from emery.api.state import State, carried_pairs
+from emery.api.menoh.bound_model import BoundModel
+from emery.api.state import State
 from emery.api.stream import Stream
-from emery.api.stream_plan import StreamPlan
-from emery.api.variant import Carrying, StepInfo, Variant
-from emery.api.variants import Request, Variants
 from emery.base import dim
 from emery.base.errors import VariableNotFoundError, list_names, unknown_name
 from emery.base.locks import cached_property
+from emery.compiler import (
+    Driver,
+    InputTypes,
+    Options,
+    StateSpec,
+    StepInfo,
+    StreamSpecialization,
+    resolve_aliases,
+)
 from emery.formats.source import Source
-from emery.ir.types import Boxed, Outline, TensorType, Type
-from emery.reports.profile import Profile
+from emery.profiling.measure import profile
+from emery.profiling.profile import Profile
 from emery.runtime.program import Program
 
 
@@ -37,14 +40,14 @@ class Model:
         source: Source,
         types: InputTypes,
         outputs: Iterable[str] | None,
-        settings: Settings,
+        settings: Options,
         recipe: Callable[[], tuple] | None = None,
     ) -> None:
         self._settings, self._aliases, self._recipe = settings, source.aliases, recipe
         self._outputs = _names(source.outputs if outputs is None else outputs)
-        self._variants = Variants(source, types, self._outputs, settings)
-        self._main = self._variants.main
-        self._stream_plans: dict[str, StreamPlan[Program]] = {}
+        self._driver = Driver(source, types, self._outputs, settings)
+        self._main = self._driver.default
+        self._stream_plans: dict[str, StreamSpecialization[Program]] = {}
         declared = types.shared | self._main.stated_inputs
         listed = types.required if outputs is None else self._main.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
@@ -60,18 +63,16 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Compute the model's outputs, or the tensors named. Many threads may call this at once."""
-        arrays = self._variants.plain_feeds(feeds)
+        arrays = self._driver.convert_feeds(feeds)
         if outputs is None:
-            variant, sizes = self._variants.for_feeds(arrays, self._outputs)
+            variant, sizes = self._driver.for_feeds(arrays, self._outputs)
             return variant.program.run(arrays, sizes)
         wanted = _names(outputs)
         own = [self._aliases.get(name, name) for name in wanted]
         # A subset of the usual outputs needs no new plan.
         is_usual = self._main.output_types.keys() >= set(own)
         is_usual &= arrays.keys() >= self._main.input_types.keys()
-        variant, sizes = self._variants.for_feeds(
-            arrays, self._outputs if is_usual else _names(own)
-        )
+        variant, sizes = self._driver.for_feeds(arrays, self._outputs if is_usual else _names(own))
         results = variant.program.run(arrays, sizes)
         return {name: results[key] for name, key in zip(wanted, own, strict=True)}
 
@@ -89,24 +90,14 @@ class Model:
         """Compile for exactly these input shapes, with fixed buffers. Static ones are optional."""
         if shapes is not None and not isinstance(shapes, Mapping):
             raise VariableNotFoundError(f"shapes must be given by input name, not as {shapes!r}")
-        variants = self._variants
-        declared, boxed = variants.types.shared, variants.boxed
-        given = {i.name: declared[i.name].shape for i in self.inputs if i.name not in boxed}
-        given = {name: shape for name, shape in given.items() if not dim.symbols_of(shape)}
-        for name, shape in by_own_names(shapes or {}, self._aliases).items():
+        declared, boxed = self._driver.types.shared, self._driver.boxed
+        stated = {i.name: declared[i.name].shape for i in self.inputs if i.name not in boxed}
+        given = {n: dim.static_shape(s) for n, s in stated.items() if not dim.symbols_of(s)}
+        for name, shape in resolve_aliases(shapes or {}, self._aliases).items():
             if name not in declared:
-                raise unknown_name("input", name, variants.types.required)
+                raise unknown_name("input", name, self._driver.types.required)
             given[name] = checked_dims(name, shape)
-        request = Request(self._outputs, variants.optional.intersection(given))
-        fed = variants.get(request).input_types
-        if missing := [name for name in fed if name not in given]:
-            raise VariableNotFoundError(f"missing the shape of input {list_names(missing)}")
-        variants.match(
-            request, tuple(dim.static_shape(() if n in boxed else given[n]) for n in fed)
-        )
-        exact = {name: _exact(declared[name], shape) for name, shape in given.items()}
-        variant = Variant(variants.source, exact, self._outputs, self._settings, pool=variants.pool)
-        return BoundModel(variant, {})
+        return BoundModel(self._driver.specialize_exactly(given), {})
 
     def state(self, carry: Mapping[str, str] | None = None) -> State:
         """Run with some outputs fed back as inputs of the next call.
@@ -114,20 +105,20 @@ class Model:
         `carry` maps each such output to its input. Those named `present...` find their
         `past_key_values...` or `past...` by themselves.
         """
-        return State(self._variants, Carrying(carried_pairs(self._variants, carry)))
+        return State(self._driver, StateSpec(self._driver.carried_pairs(carry)))
 
     def stream(self, symbol: str | Dim) -> Stream:
         """Run on a signal that arrives in chunks, along the inputs' axes of the size `symbol`."""
         name = str(symbol)
         if name not in self._stream_plans:
-            self._stream_plans[name] = StreamPlan(
-                self._variants, name, self._variants.compiler().compile
+            self._stream_plans[name] = StreamSpecialization(
+                self._driver, name, self._driver.graph_compiler().compile
             )
         return Stream(self._stream_plans[name])
 
     def profile(self, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:
         """Time each step: the median of the runs that fit in `seconds`, and of at least five."""
-        return profile(self._variants, feeds, seconds)
+        return profile(self._driver, feeds, seconds)
 
     def __reduce__(self) -> tuple:
         """As its source and options, so that it is compiled anew for the CPU that unpickles it."""
@@ -145,10 +136,9 @@ class Model:
         return f"<emery.Model from {list_names(inputs)} to {list_names(outputs)}>"
 
 
-def _exact(declared: Type, shape: dim.Shape) -> Type:
-    if isinstance(declared, Outline):
-        return TensorType(declared.element, shape)
-    return declared if isinstance(declared, Boxed) else TensorType(declared.dtype, shape)
+def driver_of(model: Model) -> Driver:
+    """The driver behind a model, for Emery's own tools. It is not public."""
+    return model._driver
 
 
 def _names(outputs: Iterable[str]) -> tuple[str, ...]:

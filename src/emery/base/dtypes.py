@@ -15,6 +15,7 @@ I16: np.dtype = np.dtype(np.int16)
 U16: np.dtype = np.dtype(np.uint16)
 U32: np.dtype = np.dtype(np.uint32)
 I32: np.dtype = np.dtype(np.int32)
+U64: np.dtype = np.dtype(np.uint64)
 I64: np.dtype = np.dtype(np.int64)
 F16: np.dtype = np.dtype(np.float16)
 F32: np.dtype = np.dtype(np.float32)
@@ -22,7 +23,7 @@ F64: np.dtype = np.dtype(np.float64)
 OBJECT: np.dtype = np.dtype(object)  # Strings, byte blobs and symbolic dimensions.
 
 # Added to an f32 of less than 2²², it leaves the nearest integer in the low bits.
-ROUNDING_SHIFT = 1.5 * 2**23
+ROUNDING_MAGIC = 1.5 * 2**23
 
 _ML_DTYPES = {
     "bf16": "bfloat16",
@@ -49,7 +50,7 @@ def short_name(dtype: np.dtype) -> str:
     return f"{dtype.kind}{8 * dtype.itemsize}" if dtype.kind in "fiuc" else dtype.name
 
 
-def named(name: str) -> np.dtype:
+def dtype_named(name: str) -> np.dtype:
     """The dtype for one of `SUPPORTED.names`."""
     if name in _ML_DTYPES:
         import ml_dtypes
@@ -60,7 +61,7 @@ def named(name: str) -> np.dtype:
     )
 
 
-class Dtypes:
+class DtypeSet:
     """A set of dtypes, given by their short names."""
 
     def __init__(self, *names: str) -> None:
@@ -69,28 +70,29 @@ class Dtypes:
     def __contains__(self, dtype: np.dtype) -> bool:
         return short_name(dtype) in self.names
 
-    def __or__(self, other: "Dtypes") -> "Dtypes":
-        return Dtypes(*self.names, *other.names)
+    def __or__(self, other: "DtypeSet") -> "DtypeSet":
+        return DtypeSet(*self.names, *other.names)
 
 
-BOOLEANS = Dtypes("bool")
-HALVES = Dtypes("f16", "bf16")
-FLOATS = HALVES | Dtypes("f32", "f64")
-SIGNED = Dtypes("i8", "i16", "i32", "i64")
-INTEGERS = SIGNED | Dtypes("u8", "u16", "u32", "u64")
+BOOLEANS = DtypeSet("bool")
+HALF_FLOATS = DtypeSet("f16", "bf16")
+FLOATS = HALF_FLOATS | DtypeSet("f32", "f64")
+SIGNED = DtypeSet("i8", "i16", "i32", "i64")
+INTEGERS = SIGNED | DtypeSet("u8", "u16", "u32", "u64")
+INT8_TYPES = DtypeSet("i8", "u8")
 NUMBERS = FLOATS | INTEGERS
-PLAIN = NUMBERS | BOOLEANS
-STRINGS = Dtypes("object")
+PRIMITIVE = NUMBERS | BOOLEANS
+STRINGS = DtypeSet("object")
 # These are stored, moved and converted, but nothing computes in them. Each element takes a byte.
-NARROW_FLOATS = Dtypes(*(name for name in _ML_DTYPES if name[0] == "f"))
-NARROW_INTEGERS = Dtypes("i4", "u4", "i2", "u2")
-NARROW = NARROW_FLOATS | NARROW_INTEGERS
-COMPLEX = Dtypes("c64", "c128")
-SUPPORTED = PLAIN | STRINGS | NARROW | COMPLEX
+MINIFLOATS = DtypeSet(*(name for name in _ML_DTYPES if name[0] == "f"))
+SUB_BYTE_INTEGERS = DtypeSet("i4", "u4", "i2", "u2")
+STORAGE_ONLY = MINIFLOATS | SUB_BYTE_INTEGERS
+COMPLEX = DtypeSet("c64", "c128")
+SUPPORTED = PRIMITIVE | STRINGS | STORAGE_ONLY | COMPLEX
 
 
 def bit_width(dtype: np.dtype) -> int:
-    return int(short_name(dtype)[1]) if dtype in NARROW else 8 * dtype.itemsize
+    return int(short_name(dtype)[1]) if dtype in STORAGE_ONLY else 8 * dtype.itemsize
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:

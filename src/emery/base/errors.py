@@ -1,7 +1,8 @@
 """The errors that Emery raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 _NAMES_LISTED = 8
 
@@ -62,3 +63,22 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> VariableNotFo
     known = list(known)
     hint = near_names(name, known) or f"it has {list_names(known)}"
     return VariableNotFoundError(f"the model has no {kind} named {name!r}; {hint}")
+
+
+def check_choice(kind: str, given: object, choices: Collection[str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        hint = near_names(given, choices) or f"use {list_names(choices)}"
+        raise BackendError(f"unknown {kind}: {given!r}; {hint}")
+
+
+@contextmanager
+def error_context(node: object, malformed: type[Error] = ModelError) -> Iterator[None]:
+    """Name `node` in any error. NumPy's and Python's own complaints become `malformed`."""
+    try:
+        yield
+    except Error as error:
+        if str(error).startswith(f"{node}: "):
+            raise
+        raise type(error)(f"{node}: {error}") from None
+    except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
+        raise malformed(f"{node}: {error}") from error

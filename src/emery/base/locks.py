@@ -1,19 +1,27 @@
 """Locks that a forked child cannot find held by a thread that it does not have."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
+
+from emery.base import host
 
 Result = TypeVar("Result")
 
 _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 
 
-def turns_lock() -> threading.Lock:
+def fork_safe_lock() -> threading.Lock:
     """For what stays usable if its holder stops at any moment."""
     _locks.add(lock := threading.Lock())
+    return lock
+
+
+def fork_blocking_lock() -> threading.RLock:
+    """A reentrant lock that a fork waits for, so that the child never sees half-done work."""
+    lock = threading.RLock()
+    host.around_fork(lock.acquire, lock.release)
     return lock
 
 
@@ -23,7 +31,7 @@ def _release_all() -> None:
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-os.register_at_fork(after_in_child=_release_all)
+host.after_fork(_release_all)
 
 
 class cached_property(Generic[Result]):

@@ -13,9 +13,9 @@ class Window:
     Output position `o` and tap `t` read input position `o*stride + t*dilation - pad_before`.
     """
 
-    source: Shape
-    result: Shape
-    taps: tuple[int, ...]
+    input_shape: Shape
+    output_shape: Shape
+    kernel_shape: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads_before: Shape
@@ -23,11 +23,11 @@ class Window:
 
     @property
     def rank(self) -> int:
-        return len(self.taps)
+        return len(self.kernel_shape)
 
     @property
     def tap_count(self) -> int:
-        return math.prod(self.taps)
+        return math.prod(self.kernel_shape)
 
     @property
     def is_padded(self) -> bool:

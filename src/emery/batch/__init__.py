@@ -8,6 +8,6 @@ if not find_spec("pyarrow"):
     raise BackendError("batches need the extra `batch`: pip install pyarrow")
 
 from emery.batch._predictor import Predictor
-from emery.data.images import ImageOptions
+from emery.tools.data.images import ImageOptions
 
 __all__ = ["ImageOptions", "Predictor"]

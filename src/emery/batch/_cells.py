@@ -12,7 +12,7 @@ from emery.api.dims import TensorInfo
 from emery.base.dtypes import BOOLEANS, INTEGERS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error
 from emery.base.locks import cached_property
-from emery.data.images import ImageOptions, ImageReader
+from emery.tools.data.images import ImageOptions, ImageReader
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _RAGGED = "its lists differ in length"

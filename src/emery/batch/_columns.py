@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emery.base.dtypes import F32, HALVES, I8, NARROW_FLOATS, NARROW_INTEGERS
+from emery.base.dtypes import F32, HALF_FLOATS, I8, MINIFLOATS, SUB_BYTE_INTEGERS
 from emery.ir.types import MapOf, TensorType
 
 
 def _stored(dtype: np.dtype) -> np.dtype:
-    return F32 if dtype in HALVES | NARROW_FLOATS else I8 if dtype in NARROW_INTEGERS else dtype
+    return F32 if dtype in HALF_FLOATS | MINIFLOATS else I8 if dtype in SUB_BYTE_INTEGERS else dtype
 
 
 def _element(dtype: np.dtype) -> pa.DataType:

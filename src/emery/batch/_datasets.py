@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from emery.base.errors import Error, list_names
 from emery.batch._predictor import Predictor, unused_name
-from emery.data import images
+from emery.tools.data import images
 
 _READ_BYTES = 2**20
 _PATH = "path"

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from emery.base.atomic import replacing
+from emery.base.atomic_files import replacing
 from emery.batch._datasets import Rows
 
 _ROW_GROUP_BYTES, _MOST_TABLES_HELD = 2**24, 512

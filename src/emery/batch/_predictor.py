@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from emery.api.load import open_model
-from emery.api.model import Model
+from emery.api.model import Model, driver_of
 from emery.base.errors import BackendError, Error, VariableNotFoundError, list_names, unknown_name
 from emery.batch._cells import InputCells, cells_of
 from emery.batch._columns import arrow_column, numpy_column
 from emery.batch._rows import Row, RowRunner
-from emery.data.images import ImageOptions
+from emery.tools.data.images import ImageOptions
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:
@@ -58,7 +58,7 @@ class Predictor:
         }
         self._columns = {name: [name] for name in self._inputs}
         for name, given in (columns or {}).items():
-            if (own := model._aliases.get(name, name)) not in self._inputs:
+            if (own := driver_of(model).source.aliases.get(name, name)) not in self._inputs:
                 raise unknown_name("input", name, self._inputs)
             self._columns[own] = [given] if isinstance(given, str) else list(given)
 

@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from emery.base.errors import BackendError, Error
+from emery.base.host import default_threads
 from emery.batch._datasets import Rows
 from emery.batch._job import Job
-from emery.runtime.cpus import default_threads
 
 _MOST_TASKS, _LEAST_BATCHES_IN_A_TASK = 1024, 4
 _BLOCK_BYTES, _LOCAL_STORE_BYTES = 2**23, 2**28

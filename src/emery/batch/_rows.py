@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.model import Model
+from emery.api.model import Model, driver_of
 from emery.base import dim
 from emery.base.errors import DimensionMismatchError, Error, ModelError
 from emery.ir.types import MapOf, SequenceOf, TensorType, Type
@@ -21,7 +21,10 @@ class RowRunner:
 
     def __init__(self, model: Model, batch_size: int) -> None:
         self._model = model
-        inputs, outputs = model._main.input_types, model._main.output_types
+        inputs, outputs = (
+            driver_of(model).default.input_types,
+            driver_of(model).default.output_types,
+        )
         types = [*inputs.values(), *(t for t in outputs.values() if not _is_maps(t))]
         firsts = {t.shape[0] if t.shape else None for t in types}
         lead = next((t.shape[0] for t in inputs.values() if len(t.shape) > 1), 1)

@@ -8,12 +8,13 @@ import numpy as np
 from typer import Option
 
 import emery
-from emery.api import analysis, profiling
 from emery.cli import options
 from emery.cli.feeds import Feeding
 from emery.cli.profile import show_steps, steps_report
 from emery.cli.results import as_arrays
 from emery.cli.terminal import say, show_json
+from emery.profiling import measure
+from emery.tools import inspection
 
 _MOST_RUNS = 1_000_000
 
@@ -32,7 +33,7 @@ def bench(
     given = feeding.feeds(model)
     report = {
         "inputs": {name: array.shape for name, array in as_arrays(given).items()},
-        **analysis.engine(model),
+        **inspection.engine(model),
         "load_ms": load_ms,
         **time_runs(model, given, seconds),
     }
@@ -54,7 +55,7 @@ def bench(
 def time_runs(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     model.run(feeds)  # The first run maps memory and warms the caches.
     times: list[float] = []
-    for _ in profiling.rounds_within(seconds, _MOST_RUNS):
+    for _ in measure.rounds_within(seconds, _MOST_RUNS):
         started = time.perf_counter()
         model.run(feeds)
         times.append(1e3 * (time.perf_counter() - started))

@@ -8,14 +8,14 @@ import typer
 from typer import Option
 
 import emery
-from emery.api import analysis
-from emery.api.settings import check_choice
+from emery.base.errors import check_choice
 from emery.cli import options
 from emery.cli.feeds import Feeding
 from emery.cli.terminal import compile_progress, say, show_json, show_table
-from emery.comparing import engines
-from emery.comparing.distance import Distance
-from emery.comparing.divergence import Comparison
+from emery.tools import inspection
+from emery.tools.comparison import engines
+from emery.tools.comparison.distance import Distance
+from emery.tools.comparison.divergence import Comparison
 
 _BACKENDS, _PRECISIONS = ("reference", "native", "onednn"), ("f32", "bf16", "int8")
 _FINE, _COARSE = 1e-4, 5e-2
@@ -44,7 +44,7 @@ def compare(
     feeds = feeding.feeds(model)
     pair = engines.of_model(model, feeds), _other(loading, against, model, feeds, feeding.seed)
     with compile_progress():
-        comparison = Comparison(analysis.loaded_graph(model), pair, tolerance)
+        comparison = Comparison(inspection.loaded_graph(model), pair, tolerance)
         first = comparison.first_divergence()
     report = {
         "against": against,
@@ -75,7 +75,7 @@ def _other(
     loading: options.Loading, against: str, model: emery.Model, feeds: dict[str, Any], seed: int
 ) -> engines.Engine:
     if against == "onnxruntime":
-        return engines.of_onnxruntime(loading.source, feeds, analysis.engine(model)["threads"])
+        return engines.of_onnxruntime(loading.source, feeds, inspection.engine(model)["threads"])
     backend, precision = ("native", against) if against in _PRECISIONS else (against, "f32")
     return engines.of_model(
         replace(loading, backend=backend, precision=precision).load(seed), feeds

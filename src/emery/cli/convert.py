@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from emery.api.conversion import convert_to_nnef
 from emery.cli import options
 from emery.cli.terminal import say, show_json, show_table
+from emery.tools.conversion import convert_to_nnef
 
 
 def convert(

@@ -6,11 +6,11 @@ from importlib import resources
 import numpy as np
 
 import emery
-from emery.api import analysis
 from emery.cli import options
 from emery.cli.bench import time_runs
 from emery.cli.inspect import plan_report, show_plan
 from emery.cli.terminal import compile_progress, say, show_json
+from emery.tools import inspection
 
 _DATA = resources.files("emery.cli") / "demo_data"
 _SHADES = np.array(list(" .:+#"))
@@ -39,7 +39,7 @@ def demo(
         time_runs(model, {"pixels": batch}, _SECONDS_TIMED)["median_ms"]
         for batch in (pixels[:1], pixels)
     )
-    engine = analysis.engine(model)
+    engine = inspection.engine(model)
     if as_json:
         scores = {"samples": len(labels), "correct": correct, "accuracy": correct / len(labels)}
         times = {"load_ms": load_ms, "one_sample_ms": one_ms, "all_samples_ms": all_ms}

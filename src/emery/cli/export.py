@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from emery.api.load import open_model
-from emery.base.text import amount
+from emery.base.display import with_si_prefix
 from emery.cli import options
 from emery.cli.random_feeds import choose_sizes
 from emery.cli.terminal import say, show_json, show_table, waiting
@@ -46,16 +46,20 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model as a native library for C, which needs no Python."""
-    from emery import exporting  # Its template engine is slow to import.
+    from emery.export import (  # Its template engine is slow to import.
+        Form,
+        export_model,
+        named_target,
+    )
 
     if stream is not None and (state or carry or any_sizes):
         raise typer.BadParameter("--stream goes with none of --state, --carry and --any-sizes")
     pairs = options.assignments(carry, "OUTPUT=INPUT") if state or carry else None
     loading = options.Loading(source, facts, outputs, assume, signature, precision=precision)
     with waiting("Compiling"):
-        model = open_model(source, **loading.options, target=exporting.named_target(target))
-        form = exporting.Form(stream, pairs, any_sizes)
-        done = exporting.export(model, name, save, form, choose_sizes(model, sizes))
+        model = open_model(source, **loading.options, target=named_target(target))
+        form = Form(stream, pairs, any_sizes)
+        done = export_model(model, name, save, form, choose_sizes(model, sizes))
     sides = {
         side: [{"name": key, "type": str(type_)} for key, type_ in types.items()]
         for side, types in done.signature._asdict().items()
@@ -67,7 +71,9 @@ def export(
     for side, items in sides.items():
         rows = ((number, *item.values()) for number, item in enumerate(items))
         show_table(side.title(), (">#", "name", "type"), rows)
-    show_table("Files", ("path", ">size"), ((path, amount(n, "B")) for path, n in files.items()))
+    show_table(
+        "Files", ("path", ">size"), ((path, with_si_prefix(n, "B")) for path, n in files.items())
+    )
     if done.link_command:
         say(f"There is no linker here. For a shared library, run this in {save}:")
         print(shlex.join(done.link_command))

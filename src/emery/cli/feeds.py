@@ -11,13 +11,14 @@ import typer
 from typer import Argument
 
 import emery
-from emery.api.analysis import with_own_names
 from emery.api.dims import TensorInfo
+from emery.api.model import driver_of
 from emery.base.errors import Error, VariableNotFoundError, unknown_name
 from emery.cli import options
 from emery.cli.image_flags import ImageFlags
 from emery.cli.random_feeds import choose_sizes, random_feeds
-from emery.data import arrays, images
+from emery.tools.data import arrays, images
+from emery.tools.inspection import with_own_names
 
 _SOUND_SUFFIXES = {".flac", ".ogg", ".wav"}
 
@@ -68,7 +69,7 @@ class Feeding:
                     named[name] = media.read(inputs[name])
                 except Error as error:
                     raise type(error)(f"{media.path!r}: {error}") from None
-        return model._variants.plain_feeds(named)
+        return driver_of(model).convert_feeds(named)
 
     def _contents(self, model: emery.Model) -> tuple[dict[str, Any], list[Any]]:
         named: dict[str, Any] = {}
@@ -77,7 +78,7 @@ class Feeding:
             name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
             name, path = (name, path) if path else ("", item)
             stated, contents = self._read(path)
-            name = name or (stated if stated in model._variants.types.shared else "")
+            name = name or (stated if stated in driver_of(model).types.shared else "")
             if not name and not isinstance(contents, dict):
                 in_order.append(contents)
                 continue
@@ -109,6 +110,6 @@ def _image(chosen: images.ImageOptions, stored: bytes, item: TensorInfo) -> Any:
 
 
 def _sound(stored: bytes, item: TensorInfo) -> Any:
-    from emery.data.sound import read_sound  # It loads a library that most runs never need.
+    from emery.tools.data.sound import read_sound  # It loads a library that most runs never need.
 
     return read_sound(stored, item.name, item.dtype, _axes(item))

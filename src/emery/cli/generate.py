@@ -11,11 +11,12 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
-from emery.api.generation import Decoder, Sampler
 from emery.api.load import open_model
 from emery.cli import options
 from emery.cli.decoder_folder import DecoderFolder
 from emery.cli.terminal import compile_progress, show_json, write_prose
+from emery.text.decoder import Decoder
+from emery.text.sampling import Sampler
 
 
 def generate(

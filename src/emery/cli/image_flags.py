@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from emery.data.images import ImageOptions
+from emery.tools.data.images import ImageOptions
 
 
 def _flag(metavar: str | None, text: str, *names: str) -> Any:

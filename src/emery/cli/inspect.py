@@ -8,17 +8,17 @@ from typing import Annotated, Any
 from typer import Option
 
 import emery
-from emery.api import analysis
 from emery.api.dims import TensorInfo
 from emery.base.dim import shape_text
+from emery.base.display import with_si_prefix
 from emery.base.dtypes import short_name
-from emery.base.text import amount
 from emery.cli import options
 from emery.cli.random_feeds import choose_sizes
 from emery.cli.terminal import say, show_json, show_table
 from emery.ir.printer import graph_text
-from emery.ops.spatial import CHANNELS_LAST
-from emery.reports.drawing import check_drawing_path, save_drawing
+from emery.ops.spatial import NHWC_SUFFIX
+from emery.tools import inspection
+from emery.tools.drawing import check_drawing_path, save_drawing
 
 
 def inspect(
@@ -27,7 +27,7 @@ def inspect(
     brief: Annotated[bool, Option("--brief", help="Leave out the graph and the plan.")] = False,
     why: Annotated[bool, Option("--why", help="Say why fusions were declined.")] = False,
     draw: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw the optimised graph: .svg or .dot.")
+        Path | None, Option(metavar="FILE", help="Draw the optimized graph: .svg or .dot.")
     ] = None,
     draw_original: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the graph as it was read.")
@@ -38,16 +38,16 @@ def inspect(
     asm: Annotated[int | None, Option(metavar="STEP", help="Show only its assembly.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show a model's inputs, outputs, optimised graph, plan, FLOPs and memory."""
+    """Show a model's inputs, outputs, optimized graph, plan, FLOPs and memory."""
     for path in filter(None, (draw, draw_original)):
         check_drawing_path(path)
     model = loading.load()
     if draw_original:
-        save_drawing(analysis.loaded_graph(model), draw_original)
+        save_drawing(inspection.loaded_graph(model), draw_original)
     if draw:
-        save_drawing(analysis.optimised_graph(model), draw)
+        save_drawing(inspection.optimized_graph(model), draw)
     if asked := {kind: n for kind, n in (("llvm", llvm), ("asm", asm)) if n is not None}:
-        code = {kind: analysis.step_code(model, n, kind == "asm") for kind, n in asked.items()}
+        code = {kind: inspection.step_code(model, n, kind == "asm") for kind, n in asked.items()}
         if as_json:
             show_json(code)
         else:
@@ -55,19 +55,19 @@ def inspect(
         return
     chosen = choose_sizes(model, sizes)
     if sizes:
-        analysis.check_sizes(model, chosen)
+        inspection.check_sizes(model, chosen)
     plan = plan_report(model, chosen)
     report = {
         "inputs": list(map(_tensor, model.inputs)),
         "outputs": list(map(_tensor, model.outputs)),
         "metadata": model.metadata,
-        **({} if brief else {"graph": graph_text(analysis.optimised_graph(model)), "plan": plan}),
+        **({} if brief else {"graph": graph_text(inspection.optimized_graph(model)), "plan": plan}),
         **({"declined_fusions": _declined(model)} if why else {}),
         "sizes": chosen,
-        "flops": sum(analysis.step_flops(model, chosen)),
-        "weight_bytes": analysis.weight_bytes(model),
-        "arena_bytes": analysis.arena_bytes(model, chosen),
-        **analysis.engine(model),
+        "flops": sum(inspection.step_flops(model, chosen)),
+        "weight_bytes": inspection.weight_bytes(model),
+        "arena_bytes": inspection.arena_bytes(model, chosen),
+        **inspection.engine(model),
     }
     if as_json:
         show_json(report)
@@ -76,7 +76,7 @@ def inspect(
 
 
 def plan_report(model: emery.Model, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
-    pairs = zip(model.steps, analysis.step_flops(model, sizes), strict=True)
+    pairs = zip(model.steps, inspection.step_flops(model, sizes), strict=True)
     return [{**vars(step), "flops": flops} for step, flops in pairs]
 
 
@@ -86,7 +86,7 @@ def show_plan(plan: list[dict[str, Any]], with_nodes: bool = True) -> None:
             number,
             step["name"],
             step["executor"],
-            amount(step["flops"], "FLOP") if step["flops"] != 0 else "",
+            with_si_prefix(step["flops"], "FLOP") if step["flops"] != 0 else "",
             ", ".join(step["nodes"]) if with_nodes else "",
         )
         for number, step in enumerate(plan, 1)
@@ -95,9 +95,9 @@ def show_plan(plan: list[dict[str, Any]], with_nodes: bool = True) -> None:
 
 
 def _declined(model: emery.Model) -> list[dict[str, Any]]:
-    declined = analysis.declined_fusions(analysis.optimised_graph(model))
+    declined = inspection.declined_fusions(inspection.optimized_graph(model))
     return [
-        {"operator": node.op.name.removesuffix(CHANNELS_LAST), "nodes": node.origins, "reason": why}
+        {"operator": node.op.name.removesuffix(NHWC_SUFFIX), "nodes": node.origins, "reason": why}
         for node, why in declined
     ]
 
@@ -139,7 +139,7 @@ def _show(model: emery.Model, report: dict[str, Any]) -> None:
     where = ", ".join(f"{name}={size}" for name, size in report["sizes"].items())
     say(f"Totals at {where}" if where else "Totals", "bold")
     say(f"  steps    {len(model.steps)}, of which {in_numpy} in NumPy")
-    say(f"  work     {amount(report['flops'], 'FLOP')} in products and convolutions")
-    say(f"  weights  {amount(report['weight_bytes'], 'B')}")
-    say(f"  arena    {amount(report['arena_bytes'], 'B')}")
+    say(f"  work     {with_si_prefix(report['flops'], 'FLOP')} in products and convolutions")
+    say(f"  weights  {with_si_prefix(report['weight_bytes'], 'B')}")
+    say(f"  arena    {with_si_prefix(report['arena_bytes'], 'B')}")
     say(f"  engine   {report['target']}, threads: {report['threads']}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import emery
-from emery.base.text import printable
+from emery.base.display import printable
 from emery.cli.batch import batch
 from emery.cli.bench import bench
 from emery.cli.compare import compare

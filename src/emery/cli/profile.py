@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from typer import Option
 
 import emery
-from emery.api import analysis
-from emery.base.text import amount
+from emery.base.display import with_si_prefix
 from emery.cli import options
 from emery.cli.feeds import Feeding
 from emery.cli.terminal import say, show_json, show_table
+from emery.tools import inspection
 
 _NODES_SHOWN = 4
 
@@ -37,7 +37,7 @@ def profile(
         measured.save_trace(trace)
     if as_json:
         show_json(
-            {"ms": 1e3 * measured.seconds, **steps_report(measured), **analysis.engine(model)}
+            {"ms": 1e3 * measured.seconds, **steps_report(measured), **inspection.engine(model)}
         )
         return
     show_steps(measured, top)
@@ -72,7 +72,10 @@ def show_steps(measured: emery.Profile, top: int | None = None) -> None:
     headers = ">#", "step", ">ms", ">of run", ">GFLOP/s", ">GB/s", ">of peak", "nodes"
     show_table("Steps", headers, rows)
     flops, moved = measured.peak
-    say(f"peak    {amount(flops, 'FLOP/s')}, and {amount(moved, 'B/s')} to main memory")
+    say(
+        f"peak    {with_si_prefix(flops, 'FLOP/s')}, and "
+        f"{with_si_prefix(moved, 'B/s')} to main memory"
+    )
 
 
 def _listed(nodes: tuple[str, ...]) -> str:

@@ -9,7 +9,7 @@ from typer import Option
 import emery
 from emery.cli import options
 from emery.cli.terminal import say, show_json, show_table, waiting
-from emery.data.arrays import read_numpy
+from emery.tools.data.arrays import read_numpy
 
 
 def quantize(
@@ -39,7 +39,7 @@ def quantize(
     if report.float_layers:
         show_table("Kept in float", ["layer"], ([name] for name in report.float_layers))
     count, kept = len(report.quantized_layers), len(report.float_layers)
-    say(f"Quantised {count} of {count + kept} layers, on {report.calibration_samples} samples.")
+    say(f"Quantized {count} of {count + kept} layers, on {report.calibration_samples} samples.")
     say(f"On {report.held_out_samples} others the error is {report.error:.3g}, of {max_error:g}.")
     say(f"It runs {report.speedup:.2f} times as fast as the original.")
     say(f"Saved to {save}")

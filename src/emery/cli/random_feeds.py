@@ -8,9 +8,9 @@ import numpy as np
 import emery
 from emery.api.dims import to_shape
 from emery.base import dim
-from emery.base.capacity import check_fits
-from emery.base.dtypes import COMPLEX, FLOATS, NARROW_FLOATS, U8
+from emery.base.dtypes import COMPLEX, FLOATS, MINIFLOATS, U8
 from emery.base.errors import Error, LimitError, unknown_name
+from emery.base.memory import check_memory_fits
 from emery.cli.options import given_sizes
 
 # What a symbol is taken to be when nothing says: 1 on a first axis, which is usually the batch.
@@ -43,9 +43,9 @@ def random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> dic
             )
             raise Error(f"input {item.name!r} cannot be made at random; give {hint}")
         shape = [dim.evaluate(size, sizes) for size in to_shape(item.shape)]
-        check_fits(math.prod(shape) * item.dtype.itemsize)
+        check_memory_fits(math.prod(shape) * item.dtype.itemsize)
         try:
-            if item.dtype in FLOATS | NARROW_FLOATS | COMPLEX:
+            if item.dtype in FLOATS | MINIFLOATS | COMPLEX:
                 feeds[item.name] = random.standard_normal(shape, np.float32).astype(item.dtype)
             elif item.dtype.hasobject:
                 feeds[item.name] = random.integers(0, 2, shape).astype(str)

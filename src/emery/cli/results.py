@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.atomic import replacing
-from emery.base.dtypes import NARROW, NARROW_FLOATS, short_name
+from emery.base.atomic_files import replacing
+from emery.base.dtypes import MINIFLOATS, STORAGE_ONLY, short_name
 from emery.base.errors import Error
 
 
@@ -30,8 +30,8 @@ def save(results: Mapping[str, np.ndarray], path: Path) -> None:
 
 def _storable(array: np.ndarray) -> np.ndarray:
     """NumPy's formats cannot name bf16 or the narrow types, and would pickle objects."""
-    if array.dtype in NARROW:
-        return array.astype("f4" if array.dtype in NARROW_FLOATS else "i1")
+    if array.dtype in STORAGE_ONLY:
+        return array.astype("f4" if array.dtype in MINIFLOATS else "i1")
     return array.astype({"bf16": "f4", "object": "U"}.get(short_name(array.dtype), array.dtype))
 
 

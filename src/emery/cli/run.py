@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from emery.base.dtypes import COMPLEX, FLOATS, NARROW, short_name
+from emery.base.dtypes import COMPLEX, FLOATS, STORAGE_ONLY, short_name
 from emery.cli import options, results
 from emery.cli.feeds import Feeding
 from emery.cli.terminal import say, show_json, show_table
-from emery.data.labels import read_labels, top_classes
+from emery.tools.data.labels import read_labels, top_classes
 
 _ELEMENTS_SHOWN = 5
 
@@ -27,7 +27,7 @@ def run(
     top: Annotated[int, Option(min=1, help="How many classes to show, given --labels.")] = 5,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a model once, and summarise or save its outputs."""
+    """Run a model once, and summarize or save its outputs."""
     names = read_labels(labels) if labels else None
     model = loading.load(feeding.seed)
     given = feeding.feeds(model)
@@ -60,7 +60,7 @@ def run(
 def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
     """The statistics are of the finite elements, and of complex numbers' magnitudes."""
     numbers = np.abs(array) if array.dtype in COMPLEX else array
-    numbers = numbers.astype(np.float64) if numbers.dtype in FLOATS | NARROW else numbers
+    numbers = numbers.astype(np.float64) if numbers.dtype in FLOATS | STORAGE_ONLY else numbers
     is_text = array.dtype.kind in "OUS"
     finite = np.empty(0) if is_text else numbers[np.isfinite(numbers)]
     first = numbers.flat[:_ELEMENTS_SHOWN].tolist()

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from emery.api.settings import reporting_progress
-from emery.base.text import printable
+from emery.base.display import printable
+from emery.compiler import reporting_progress
 
 # Off a terminal, lines are left whole for other programs to read.
 _PIPED_WIDTH = 10_000

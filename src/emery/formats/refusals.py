@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from emery.base.errors import LimitError, UnsupportedOperatorError, list_names
-from emery.base.order import dependencies_first
+from emery.base.toposort import topological_order
 
 Function = TypeVar("Function", bound=Hashable)
 
@@ -38,7 +38,7 @@ def all_called(
     `survey` gives a function's own count of nodes, and the calls that it makes.
     """
     surveyed, sizes = functools.cache(survey), dict[Function, int]()
-    for function in dependencies_first(dict.fromkeys(calls), lambda item: surveyed(item)[1]):
+    for function in topological_order(dict.fromkeys(calls), lambda item: surveyed(item)[1]):
         count, callees = surveyed(function)
         sizes[function] = count + sum(sizes[callee] for callee in callees)
         check_inlined(sizes[function])

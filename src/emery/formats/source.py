@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from emery.base.errors import unknown_name
+from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
-from emery.ir.requirements import Hopes
 from emery.ir.types import Boxed, Type
 
 _USUAL_SIGNATURE = "serving_default"
@@ -35,7 +35,7 @@ class Source(Protocol):
         """The inputs, optional ones included, that `outputs` depend on."""
 
     def build(
-        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
         """The part of the model that computes `outputs` from inputs of these types."""
 

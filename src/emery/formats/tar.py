@@ -9,7 +9,7 @@ import zlib
 from typing import Any
 
 from emery.base.errors import LimitError, ModelError
-from emery.formats.diagnosis import GZIP_MAGIC
+from emery.formats.detection import GZIP_MAGIC
 from emery.formats.unpacking import MAX_MEMBERS, Unpacking, check_members
 
 _LONGEST_HEADER = 1 << 14  # With its extensions. A path has at most 4,096 bytes.

@@ -1,7 +1,7 @@
 """Limits on what a small file can stand for: compressed, sparse or repeated data."""
 
-from emery.base.capacity import check_fits
 from emery.base.errors import LimitError
+from emery.base.memory import check_memory_fits
 
 MAX_MEMBERS = 100_000
 MAX_UNPACKED_BYTES = 4 << 30
@@ -19,7 +19,7 @@ class Unpacking:
         self.total += max(size, 0)
         if self.total > (limit := max(MAX_UNPACKED_BYTES, MAX_GROWTH * self._packed_bytes)):
             raise LimitError(f"{self._what} would take over {limit:,} bytes of memory, unpacked")
-        check_fits(self.total)
+        check_memory_fits(self.total)
 
 
 def check_members(count: int) -> None:

@@ -6,15 +6,15 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.errors import ModelError, UnsupportedOperatorError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.state import Store
+from emery.ops.variables import Store
 
 
 class Variables:
     """Within a run a variable is an ordinary value, which is loaded first and saved last."""
 
-    def __init__(self, builder: Builder, store: Store) -> None:
+    def __init__(self, builder: GraphBuilder, store: Store) -> None:
         self._builder, self._store = builder, store
         self._current: dict[Hashable, Value] = {}
         self._assigned: dict[Hashable, Value] = {}

@@ -9,10 +9,9 @@ import numpy as np
 from emery.base import dim
 from emery.base.dim import Shape, Size, Symbolic
 from emery.base.dtypes import I64
-from emery.base.errors import Error, LimitError, ModelError
-from emery.ir.allowance import bytes_of
-from emery.ir.graph import MAX_AXIS_SIZE, MAX_RANK, Graph, Node, Value
-from emery.ir.requirements import Constraints
+from emery.base.errors import LimitError, ModelError, error_context
+from emery.ir.graph import MAX_AXIS_SIZE, MAX_RANK, Graph, Node, Value, bytes_of
+from emery.ir.inference import InferenceContext
 
 # Shapes, axes and pads are this small; larger constants are left to the folding pass.
 MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
@@ -21,24 +20,11 @@ MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
 Operand = Value | list[Any] | float | None
 
 
-@contextmanager
-def blame(node: object, malformed: type[Error] = ModelError) -> Iterator[None]:
-    """Name `node` in any error. NumPy's and Python's own complaints become `malformed`."""
-    try:
-        yield
-    except Error as error:
-        if str(error).startswith(f"{node}: "):
-            raise
-        raise type(error)(f"{node}: {error}") from None
-    except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
-        raise malformed(f"{node}: {error}") from error
-
-
 class _MadeName(str):
     """A name that no file gave. Its text cannot tell, since a file may use any."""
 
 
-class Builder:
+class GraphBuilder:
     """Appends to `nodes`; each new node is marked as coming from `origins`."""
 
     def __init__(self, graph: Graph) -> None:
@@ -67,14 +53,14 @@ class Builder:
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         return value if value.dtype == dtype else self.op("Cast", value, to=dtype)
 
-    def cut(self, value: Value, axis: int, start: Size, end: Size) -> Value:
+    def slice(self, value: Value, axis: int, start: Size, end: Size) -> Value:
         return self.op("Slice", value, [start], [end], [axis])
 
     def size(self, size: Size) -> Value:
         """A constant integer, which may be symbolic."""
         return Value(self.new_name(), I64, (), _settled(np.array(size, dtype=object), I64))
 
-    def filled(self, number: float, dtype: np.dtype, shape: Sequence[Size]) -> Value:
+    def full(self, number: float, dtype: np.dtype, shape: Sequence[Size]) -> Value:
         return self.op("Expand", self.constant(number, dtype), list(shape))
 
     def apply(
@@ -83,7 +69,7 @@ class Builder:
         """The results of an operator: of one new node, or of those that it expands to."""
         op, inputs = self.graph.operators[name], self._values(operands)
         if op.expand:
-            with blame(Node(op, inputs, {}, self.origins)):
+            with error_context(Node(op, inputs, {}, self.origins)):
                 results = op.expand(self, *inputs, **op.bind(inputs, attributes))
             if results is not None:
                 return [results] if isinstance(results, Value) else list(results)
@@ -92,39 +78,43 @@ class Builder:
     def node(self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Node:
         inputs = self._values(operands)
         node = Node(self.graph.operators[name], inputs, {}, self.origins)
-        constraints = self.constraints(repr(node))
+        context = self.inference_context(repr(node))
         self._note_stored(inputs)
-        with blame(node):
+        with error_context(node):
             node.attributes = node.op.bind(inputs, attributes)
-            types: Any = node.op.infer(constraints, *inputs, **node.attributes)
+            types: Any = node.op.infer(context, *inputs, **node.attributes)
             for type_ in types if isinstance(types, list) else [types]:
-                value = Value.of(self.new_name(), constraints.settle(type_))
+                value = Value.of(self.new_name(), context.resolve(type_))
                 _check_shape(value.shape)
                 value.producer = node
                 node.outputs.append(value)
-            node.defines = tuple(constraints.new_symbols)
+            node.new_symbols = tuple(context.new_symbols)
             self._find_elements(node)
-        settled = set(constraints.new_symbols).difference(node.defines)
-        for requirement in constraints.requirements:
+        settled = set(context.new_symbols).difference(node.new_symbols)
+        for requirement in context.requirements:
             if not (settled and requirement.symbols & settled):
                 self.graph.requirements[requirement] = None
         self.nodes.append(node)
         return node
 
     @contextmanager
-    def requiring(self, name: str) -> Iterator[Constraints]:
+    def requiring(self, name: str) -> Iterator[InferenceContext]:
         """For a composite to state what it needs of sizes, beyond what its parts do."""
-        constraints = self.constraints(repr(Node(self.graph.operators[name], [], {}, self.origins)))
-        yield constraints
-        self.graph.requirements.update(dict.fromkeys(constraints.requirements))
+        context = self.inference_context(
+            repr(Node(self.graph.operators[name], [], {}, self.origins))
+        )
+        yield context
+        self.graph.requirements.update(dict.fromkeys(context.requirements))
 
-    def may_take_as_at_least(self, size: Size, least: int) -> bool:
+    def speculate_at_least(self, size: Size, least: int) -> bool:
         """For what is true in all but freak cases. See `Hopes`."""
-        hopes = self.graph.hopes
-        return dim.bounds(size)[0] >= least or bool(hopes and hopes.at_least(size, least))
+        guards = self.graph.guards
+        return dim.bounds(size)[0] >= least or bool(
+            guards and guards.speculate_at_least(size, least)
+        )
 
-    def constraints(self, subject: str) -> Constraints:
-        return Constraints(subject, lambda: f"_size{next(self.graph.serial_numbers)}")
+    def inference_context(self, subject: str) -> InferenceContext:
+        return InferenceContext(subject, lambda: f"_size{next(self.graph.serial_numbers)}")
 
     def new_name(self) -> str:
         return _MadeName(f"%{next(self.graph.serial_numbers)}")
@@ -149,11 +139,16 @@ class Builder:
     def _note_stored(self, inputs: Sequence[Value | None]) -> None:
         for value in inputs:
             if value and value.is_constant and not _is_small(value.shape):
-                self.graph.allowance.earn(value)
+                assert value.known is not None
+                self.graph.folding_budget.add_for(value, value.known)
 
     def _find_elements(self, node: Node) -> None:
         is_small = all(_is_small(value.shape) for value in node.outputs)
-        if (is_small or node.defines) and node.is_foldable and self.graph.allowance.spend_on(node):
+        if (
+            (is_small or node.new_symbols)
+            and node.is_foldable
+            and self.graph.folding_budget.try_spend(node.folding_cost)
+        ):
             self._evaluate(node)
         elif is_small and node.op.propagate and not node.output.boxed:
             sizes = node.op.propagate(*node.inputs, **node.attributes)
@@ -163,9 +158,9 @@ class Builder:
     def _evaluate(self, node: Node) -> None:
         for value, result in zip(node.outputs, node.evaluate_constants(), strict=True):
             value.known, value.shape = result, result.shape
-        if node.defines:
-            self.graph.allowance.owe(bytes_of(node.outputs))
-        node.defines = ()
+        if node.new_symbols:
+            self.graph.folding_budget.charge(bytes_of(node.outputs))
+        node.new_symbols = ()
 
 
 def _is_small(shape: Shape) -> bool:

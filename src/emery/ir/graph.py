@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, final
 
@@ -11,12 +12,12 @@ import numpy as np
 
 from emery.base.dim import Shape, Size, product, shape_text
 from emery.base.errors import ModelError
-from emery.ir.allowance import Allowance
+from emery.base.guards import Requirement, ShapeGuards
+from emery.ir.folding_budget import FoldingBudget
 from emery.ir.types import Boxed, TensorType, Type
 
 if TYPE_CHECKING:
     from emery.ir.operator import Operator
-    from emery.ir.requirements import Hopes, Requirement
 
 MAX_RANK = 32
 MAX_AXIS_SIZE = 2**63 - 1
@@ -92,7 +93,7 @@ class Node:
     attributes: dict[str, Any]
     origins: tuple[str, ...]
     outputs: list[Value] = field(default_factory=list)
-    defines: tuple[str, ...] = ()
+    new_symbols: tuple[str, ...] = ()
 
     @property
     def operands(self) -> list[Value]:
@@ -115,12 +116,17 @@ class Node:
                 return False
         return self.op.is_pure and not any(value.boxed for value in self.outputs)
 
+    @property
+    def folding_cost(self) -> float:
+        """The cost of evaluating it on constants, in the units of `FoldingBudget`."""
+        return self.op.cost(self) + bytes_of(self.outputs)
+
     def evaluate_constants(self) -> list[np.ndarray]:
         """The results, given that every input's elements are known."""
         arrays = [value and value.array for value in self.inputs]
         results = self.op.run(arrays, self.attributes, [value.dtype for value in self.outputs])
         for result, value in zip(results, self.outputs, strict=True):
-            if result.shape != value.shape and not self.defines:
+            if result.shape != value.shape and not self.new_symbols:
                 raise ModelError(
                     f"its result has shape {shape_text(result.shape)}, not {value.type}"
                 )
@@ -148,11 +154,11 @@ class Graph:
     named: dict[str, Value] = field(default_factory=dict)  # The source's tensors, before passes.
     requirements: dict[Requirement, None] = field(default_factory=dict)
     # What inference took for granted of the inputs' sizes, unless it may take nothing so.
-    hopes: Hopes | None = None
+    guards: ShapeGuards | None = None
     typical_sizes: dict[str, int] = field(default_factory=dict)  # A hint for the choice of kernels.
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
-    allowance: Allowance = field(default_factory=Allowance)
-    drafts: int = 1  # For a body: how often the loops around it have had it built.
+    folding_budget: FoldingBudget = field(default_factory=FoldingBudget)
+    trace_count: int = 1  # For a body: how often the loops around it have had it built.
 
     def users(self) -> dict[Value, list[Node]]:
         users: dict[Value, list[Node]] = {}
@@ -163,3 +169,11 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<{len(self.nodes)} nodes>"
+
+
+def bytes_of(values: Iterable[Value]) -> int:
+    """An empty axis counts as one position, since NumPy may still walk along the others."""
+    return sum(
+        value.dtype.itemsize * math.prod(n for n in value.shape if isinstance(n, int) and n)
+        for value in values
+    )

@@ -10,14 +10,18 @@ import numpy as np
 
 from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
 from emery.base.locks import cached_property
-from emery.ir.allowance import reading
 from emery.ir.attributes import checked_attribute
-from emery.ir.graph import Node, Value
-from emery.ir.types import Type, is_pending
+from emery.ir.graph import Node, Value, bytes_of
+from emery.ir.types import Type, is_deferred
 
 ShapeRule = Callable[..., Type | Sequence[Type]]
 Expansion = Callable[..., Value | Sequence[Value] | None]
 Cost = Callable[[Node], float]
+
+
+def input_bytes(node: Node) -> float:
+    """The cost of most operators, beside that of writing their results."""
+    return bytes_of(node.operands)
 
 
 class Trait(Flag):
@@ -54,7 +58,7 @@ class Operator:
     propagate: Callable[..., np.ndarray | None] | None = None
     executor: str = "numpy"  # What `evaluate` runs on, as a plan shows it.
     expand: Expansion | None = None
-    cost: Cost = reading
+    cost: Cost = input_bytes
 
     @cached_property
     def is_pure(self) -> bool:
@@ -143,7 +147,7 @@ class Operator:
 
 def _require_tensors(inputs: Sequence[Value | None]) -> None:
     for value in inputs:
-        if value and is_pending(value.boxed):
+        if value and is_deferred(value.boxed):
             raise UnsupportedOperatorError(f"it needs to know the rank of {value.name!r}")
         if value and value.boxed:
             raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")

@@ -1,4 +1,4 @@
-"""Patterns over expressions, for rules that recognise a formula spelled in small operators."""
+"""Patterns over expressions, for rules that recognize a formula spelled in small operators."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,12 +13,12 @@ _COMMUTATIVE = frozenset({"Add", "Mul"})
 # Many nodes may look back along one chain, so each may look only so far.
 _FARTHEST_LOOK_BACK = 32
 
-Pattern: TypeAlias = "Call | str | float"
+Pattern: TypeAlias = "CallPattern | str | float"
 Bindings: TypeAlias = dict[str, Value]
 
 
 @dataclass(frozen=True)
-class Call:
+class CallPattern:
     """Matches the result of an operator.
 
     Among `operands`, a string captures a value (the same one wherever it is repeated) and a
@@ -30,15 +30,15 @@ class Call:
     name: str | None = None
 
 
-def call(op: str, *operands: Pattern, name: str | None = None) -> Call:
-    return Call(op, operands, name)
+def call(op: str, *operands: Pattern, name: str | None = None) -> CallPattern:
+    return CallPattern(op, operands, name)
 
 
 def match(pattern: Pattern, value: Value) -> Bindings | None:
     return next(_matches(pattern, value, {}), None)
 
 
-def maker_behind(value: Value, is_skipped: Callable[[Node], bool]) -> Node | None:
+def producer_skipping(value: Value, is_skipped: Callable[[Node], bool]) -> Node | None:
     """The first node back along first operands that is not skipped, unless that is far away."""
     node = value.producer
     for _ in range(_FARTHEST_LOOK_BACK):
@@ -59,7 +59,7 @@ def _matches(pattern: Pattern, value: Value, bound: Bindings) -> Iterator[Bindin
     if isinstance(pattern, str):
         if bound.get(pattern, value) is value:
             yield {**bound, pattern: value}
-    elif not isinstance(pattern, Call):
+    elif not isinstance(pattern, CallPattern):
         if is_close(value, pattern):
             yield bound
     elif (node := value.producer) and node.op.name == pattern.op:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 
@@ -19,7 +19,7 @@ _REWRITES_PER_VALUE = 200
 _MOST_ORIGINS = 100
 
 
-class Rewriter(Builder):
+class Rewriter(GraphBuilder):
     """The builder that a rule adds its replacement with."""
 
     def __init__(self, graph: Graph) -> None:
@@ -99,7 +99,7 @@ class Rewriter(Builder):
         return released
 
     def _is_unused(self, node: Node) -> bool:
-        if node in self._dead or node.defines:
+        if node in self._dead or node.new_symbols:
             return False
         return not (self._uses_of_parts[node] if len(node.outputs) > 1 else self._uses[node.output])
 
@@ -116,7 +116,7 @@ class Rewriter(Builder):
 
 def _stays(node: Node) -> bool:
     """Rules are for tensors made from tensors. Sizes downstream use the symbols that one binds."""
-    return bool(node.defines) or not node.operands or any(value.boxed for value in node.outputs)
+    return bool(node.new_symbols) or not node.operands or any(value.boxed for value in node.outputs)
 
 
 Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
@@ -172,7 +172,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
 def remove_dead_code(graph: Graph) -> None:
     needed, kept = set(graph.outputs.values()), []
     for node in reversed(graph.nodes):
-        if node.defines or not needed.isdisjoint(node.outputs):
+        if node.new_symbols or not needed.isdisjoint(node.outputs):
             needed.update(node.operands)
             kept.append(node)
     graph.nodes = kept[::-1]

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from emery.base.errors import LimitError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ir.types import Boxed, Type, outline
+from emery.ir.types import Boxed, Type, to_partial
 
-MAX_DRAFTS = 256
+MAX_TRACES = 256
 
 # Adds nodes that compute results from arguments. It may read any value of the graphs around it.
-Subgraph = Callable[[Builder, Sequence[Value]], list[Value]]
+Subgraph = Callable[[GraphBuilder, Sequence[Value]], list[Value]]
 
 
-class Draft(NamedTuple):
+class OpenBody(NamedTuple):
     """A body that still reads outside values directly."""
 
     graph: Graph
@@ -28,35 +28,37 @@ class Draft(NamedTuple):
     @property
     def result_types(self) -> list[Boxed]:
         """As they are seen from outside."""
-        return [outline(value.type, self.own_symbols) for value in self.results]
+        return [to_partial(value.type, self.own_symbols) for value in self.results]
 
 
-def draft(outer: Builder, parameters: Sequence[Type], subgraph: Subgraph, number: int = 1) -> Draft:
+def trace_body(
+    outer: GraphBuilder, parameters: Sequence[Type], subgraph: Subgraph, number: int = 1
+) -> OpenBody:
     """Each size that `parameters` leave unknown gets a symbol, bound when the body is entered.
 
     `number` counts the drafts of one body, which multiply with those of the bodies around it.
     """
     around = outer.graph
-    if around.drafts * number > MAX_DRAFTS:
-        raise LimitError(f"the types that its loops carry do not settle in {MAX_DRAFTS} passes")
+    if around.trace_count * number > MAX_TRACES:
+        raise LimitError(f"the types that its loops carry do not settle in {MAX_TRACES} passes")
     graph = Graph(
         around.operators,
-        hopes=around.hopes,
+        guards=around.guards,
         serial_numbers=around.serial_numbers,
-        allowance=around.allowance,
-        drafts=around.drafts * number,
+        folding_budget=around.folding_budget,
+        trace_count=around.trace_count * number,
     )
-    builder, constraints = Builder(graph), outer.constraints("")
+    builder, context = GraphBuilder(graph), outer.inference_context("")
     builder.origins = outer.origins
-    graph.inputs = [Value.of(builder.new_name(), constraints.settle(t)) for t in parameters]
+    graph.inputs = [Value.of(builder.new_name(), context.resolve(t)) for t in parameters]
     results = subgraph(builder, list(graph.inputs))
     graph.outputs = {str(position): value for position, value in enumerate(results)}
     remove_dead_code(graph)
-    defined = {name for node in graph.nodes for name in node.defines}
-    return Draft(graph, defined.union(constraints.new_symbols))
+    defined = {name for node in graph.nodes for name in node.new_symbols}
+    return OpenBody(graph, defined.union(context.new_symbols))
 
 
-def close(*graphs: Graph) -> list[Value]:
+def close_over_captures(*graphs: Graph) -> list[Value]:
     """Make what the graphs read from outside the last inputs of each, and return those values."""
     outside = dict.fromkeys(value for graph in graphs for value in _outside_values(graph))
     captures = [value for value in outside if value.known is None]

@@ -29,7 +29,7 @@ class Boxed:
 
 
 @dataclass(frozen=True)
-class Anything(Boxed):
+class UnknownType(Boxed):
     """The type will be known only when the value exists."""
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class Anything(Boxed):
 
 
 @dataclass(frozen=True)
-class Outline(Boxed):
+class PartialTensorType(Boxed):
     """A tensor whose rank, or some of whose sizes, may be unknown. None is unknown."""
 
     element: np.dtype
@@ -83,33 +83,33 @@ class OptionalOf(Boxed):
 Type: TypeAlias = TensorType | Boxed
 
 
-def is_pending(type_: Type | None) -> bool:
+def is_deferred(type_: Type | None) -> bool:
     """Whether the nodes that read such a value can be compiled only once it exists."""
-    return isinstance(type_, Anything | Outline)
+    return isinstance(type_, UnknownType | PartialTensorType)
 
 
-def outline(type_: Type, hidden: Container[str] = ()) -> Boxed:
+def to_partial(type_: Type, hidden: Container[str] = ()) -> Boxed:
     """`type_` without the sizes that are written in `hidden` symbols."""
     match type_:
-        case TensorType(dtype, axes) | Outline(dtype, tuple(axes)):
+        case TensorType(dtype, axes) | PartialTensorType(dtype, tuple(axes)):
             shown = (
                 None if n is None or any(name in hidden for name in symbols_of([n])) else n
                 for n in axes
             )
-            return Outline(dtype, tuple(shown))
+            return PartialTensorType(dtype, tuple(shown))
         case SequenceOf(item):
-            return replace(type_, item=outline(item, hidden))
+            return replace(type_, item=to_partial(item, hidden))
         case OptionalOf(content):
-            return OptionalOf(outline(content, hidden))
+            return OptionalOf(to_partial(content, hidden))
     return type_
 
 
 def join(first: Type, second: Type) -> Boxed:
     """The most that is true of a value that may have either type."""
-    a, b = outline(first), outline(second)
+    a, b = to_partial(first), to_partial(second)
     match a, b:
-        case (Anything(), _) | (_, Anything()):
-            return Anything()
+        case (UnknownType(), _) | (_, UnknownType()):
+            return UnknownType()
         case (OptionalOf(one), OptionalOf(other)) | (OptionalOf(one), other):
             return OptionalOf(join(one, other))
         case _, OptionalOf():
@@ -118,26 +118,28 @@ def join(first: Type, second: Type) -> Boxed:
             if a.is_empty or b.is_empty:
                 return b if a.is_empty and not b.is_empty else a
             return SequenceOf(join(a.item, b.item))
-        case Outline(), Outline() if a.element == b.element:
+        case PartialTensorType(), PartialTensorType() if a.element == b.element:
             if a.axes is None or b.axes is None or len(a.axes) != len(b.axes):
-                return Outline(a.element)
+                return PartialTensorType(a.element)
             pairs = zip(a.axes, b.axes, strict=True)
-            return Outline(a.element, tuple(n if n == m else None for n, m in pairs))
+            return PartialTensorType(a.element, tuple(n if n == m else None for n, m in pairs))
         case MapOf(), MapOf() if a == b:
             return a
     raise DtypeMismatchError(f"one value would have to be both {a} and {b}")
 
 
-def kind_of(value: Any) -> Boxed:
+def runtime_type(value: Any) -> Boxed:
     """The type of a value that exists, as far as it tells compiled graphs apart."""
     if isinstance(value, np.ndarray):
-        return Outline(value.dtype, (None,) * value.ndim)
+        return PartialTensorType(value.dtype, (None,) * value.ndim)
     if value is None:
-        return OptionalOf(Anything())
+        return OptionalOf(UnknownType())
     if isinstance(value, dict):
         key, item = next(iter(value.items()), (0, 0.0))
         return MapOf(*({str: OBJECT, int: I64}.get(type(part), F32) for part in (key, item)))
     if not value:
-        return SequenceOf(Anything(), is_empty=True)
-    first = kind_of(value[0])
-    return SequenceOf(Outline(first.element) if isinstance(first, Outline) else first)
+        return SequenceOf(UnknownType(), is_empty=True)
+    first = runtime_type(value[0])
+    return SequenceOf(
+        PartialTensorType(first.element) if isinstance(first, PartialTensorType) else first
+    )

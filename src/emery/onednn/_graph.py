@@ -1,16 +1,15 @@
 """A graph of operations, and the partitions that oneDNN cuts it into."""
 
 from collections.abc import Iterable
-from ctypes import c_size_t, c_uint8, c_void_p
+from ctypes import c_uint8, c_void_p
 from typing import Self
 
 from emery.base.errors import ModelError
-from emery.base.order import dependencies_first
+from emery.base.toposort import topological_order
 from emery.onednn._enums import CPU_ENGINE, MathMode, Policy
-from emery.onednn._execution import CompiledPartition, Engine
 from emery.onednn._library import Handle, ask, ask_list, call
-from emery.onednn._logical_tensor import LogicalTensor, Struct
 from emery.onednn._op import Op
+from emery.onednn._partition import Partition
 
 
 class Graph(Handle):
@@ -42,7 +41,7 @@ class Graph(Handle):
         return self
 
     def finalize(self) -> Self:
-        dependencies_first(self._reads, self._producers_for)  # The library never ends on a cycle.
+        topological_order(self._reads, self._producers_for)  # The library never ends on a cycle.
         call("graph_graph_finalize", self._handle, doing="finalize the graph")
         return self
 
@@ -63,38 +62,3 @@ class Graph(Handle):
 
     def _producers_for(self, op_id: int) -> list[int]:
         return [self._producers[read] for read in self._reads[op_id] if read in self._producers]
-
-
-class Partition(Handle):
-    """Ops that run as one. `Graph.get_partitions` makes these."""
-
-    def __init__(self, handle: int, graph: Graph) -> None:
-        self._own("graph_partition", c_void_p(handle), graph)
-        self.id: int = ask("graph_partition_get_id", c_size_t, self._handle)
-
-    def is_supported(self) -> bool:
-        return bool(ask("graph_partition_is_supported", c_uint8, self._handle))
-
-    def get_ops(self) -> list[int]:
-        """The ids of its ops."""
-        names = "graph_partition_get_op_num", "graph_partition_get_ops"
-        return list(ask_list(*names, c_size_t, self._handle))
-
-    def get_input_ports(self) -> list[LogicalTensor]:
-        return self._ports("input")
-
-    def get_output_ports(self) -> list[LogicalTensor]:
-        return self._ports("output")
-
-    def compile(
-        self, inputs: Iterable[LogicalTensor], outputs: Iterable[LogicalTensor], engine: Engine
-    ) -> CompiledPartition:
-        """Tensors are matched to ports by id. Outputs may leave sizes and layouts to oneDNN."""
-        return CompiledPartition(self, inputs, outputs, engine)
-
-    def __repr__(self) -> str:
-        return f"Partition({self.id}, ops {self.get_ops()})"
-
-    def _ports(self, side: str) -> list[LogicalTensor]:
-        name = f"graph_partition_get_{side}_ports"
-        return list(map(LogicalTensor, ask_list(f"{name}_num", name, Struct, self._handle)))

@@ -6,14 +6,14 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dtypes import FLOATS, NUMBERS, SIGNED
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops.checks import check_choice, check_shape, common_dtype
+from emery.ops.registry import composite, elementwise, operator
 from emery.ops.special import erf, widened
-from emery.ops.table import composite, elementwise, operator
 
 
 @elementwise("Relu", FLOATS | SIGNED)
@@ -112,7 +112,7 @@ def mish(x: ndarray) -> ndarray:
     return x * np.tanh(softplus(x))
 
 
-def _gelu_type(_: Constraints, x: Value, *, approximate: str) -> TensorType:
+def _gelu_type(_: InferenceContext, x: Value, *, approximate: str) -> TensorType:
     check_choice("approximate", approximate, ("none", "tanh"))
     return TensorType(common_dtype([x], FLOATS), x.shape)
 
@@ -125,17 +125,17 @@ def gelu(x: ndarray, *, approximate: str = "none") -> ndarray:
     return 0.5 * x * (1 + erf(x / math.sqrt(2)))
 
 
-def _gated(build: Builder, name: str, gate: Value, x: Value) -> Value:
-    with build.requiring(name) as constraints:
-        check_shape(constraints, x, *gate.shape)
+def _gated(build: GraphBuilder, name: str, gate: Value, x: Value) -> Value:
+    with build.requiring(name) as context:
+        check_shape(context, x, *gate.shape)
     return build.op("Mul", gate, x)
 
 
 @composite("SwiGLU")
-def swiglu(build: Builder, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+def swiglu(build: GraphBuilder, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return _gated(build, "SwiGLU", build.op("Swish", gate, alpha=alpha), x)
 
 
 @composite("GeGLU")
-def geglu(build: Builder, gate: Value, x: Value, *, approximate: str = "none") -> Value:
+def geglu(build: GraphBuilder, gate: Value, x: Value, *, approximate: str = "none") -> Value:
     return _gated(build, "GeGLU", build.op("Gelu", gate, approximate=approximate), x)

@@ -8,19 +8,19 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import FLOATS, I64, INTEGERS, NUMBERS, SIGNED, Dtypes
+from emery.base.dtypes import FLOATS, I64, INTEGERS, NUMBERS, SIGNED, DtypeSet
 from emery.base.errors import ExecutionError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import special
 from emery.ops.checks import common_dtype
-from emery.ops.table import elementwise, operator, shortcut
+from emery.ops.registry import elementwise, expansion, operator
 
 
-def _define_unary(name: str, function: Any, dtypes: Dtypes = FLOATS) -> None:
+def _define_unary(name: str, function: Any, dtypes: DtypeSet = FLOATS) -> None:
     elementwise(name, dtypes)(lambda x: function(x))
 
 
@@ -87,7 +87,7 @@ def divide(a: ndarray, b: ndarray) -> ndarray:
     return (a - np.fmod(a, b)) // b
 
 
-def _hoped_quotient(build: Builder, a: Value, b: Value, is_floored: bool) -> Size | None:
+def _hoped_quotient(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Size | None:
     """Exporters write a window's count as (size - taps) / stride, with no promise of its sign."""
     if (
         a.dtype != I64
@@ -99,18 +99,18 @@ def _hoped_quotient(build: Builder, a: Value, b: Value, is_floored: bool) -> Siz
     ):
         return None
     (dividend,), (divisor,) = a.sizes, b.sizes
-    is_plain = build.may_take_as_at_least(divisor, 1) and (
-        is_floored or build.may_take_as_at_least(dividend, 0)
+    is_plain = build.speculate_at_least(divisor, 1) and (
+        is_floored or build.speculate_at_least(dividend, 0)
     )
     return dividend // divisor if is_plain and b.dtype == I64 else None
 
 
-@shortcut("Div")
-def _divide_now(build: Builder, a: Value, b: Value) -> Value | None:
+@expansion("Div")
+def _divide_now(build: GraphBuilder, a: Value, b: Value) -> Value | None:
     return _quotient_now(build, a, b, is_floored=False)
 
 
-def _quotient_now(build: Builder, a: Value, b: Value, is_floored: bool) -> Value | None:
+def _quotient_now(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Value | None:
     quotient = _hoped_quotient(build, a, b, is_floored)
     return (
         None
@@ -131,15 +131,15 @@ def modulo(a: ndarray, b: ndarray, *, fmod: int = 0) -> ndarray:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
-@shortcut("Mod")
-def _remainder_now(build: Builder, a: Value, b: Value, *, fmod: int) -> Value | None:
+@expansion("Mod")
+def _remainder_now(build: GraphBuilder, a: Value, b: Value, *, fmod: int) -> Value | None:
     quotient = _quotient_now(build, a, b, is_floored=not fmod)
     return quotient and build.op("Sub", a, build.op("Mul", quotient, b))
 
 
-def _power_type(constraints: Constraints, base: Value, exponent: Value) -> TensorType:
+def _power_type(context: InferenceContext, base: Value, exponent: Value) -> TensorType:
     common_dtype([exponent], NUMBERS)
-    shape = constraints.broadcast(base.shape, exponent.shape)
+    shape = context.broadcast(base.shape, exponent.shape)
     return TensorType(common_dtype([base], NUMBERS), shape)
 
 

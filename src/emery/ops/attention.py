@@ -11,12 +11,12 @@ import numpy as np
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, F32, F64, FLOATS, I64
 from emery.base.errors import DimensionMismatchError, ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops.checks import check_positive, check_rank, common_dtype, static
-from emery.ops.table import composite
-from emery.ops.terms import Term, positions
+from emery.ops.registry import composite
+from emery.ops.terms import Term, arange
 
 
 class Attended(NamedTuple):
@@ -34,16 +34,16 @@ def split_heads(x: Term, heads: Size) -> Term:
     """From [batch][length][features] to [batch][heads][length][head size]."""
     check_rank(x.value, 3, 3)
     batch, length, features = x.shape
-    return x.shaped(batch, length, heads, features // heads).transposed(0, 2, 1, 3)
+    return x.reshape(batch, length, heads, features // heads).transpose(0, 2, 1, 3)
 
 
 def join_heads(x: Term) -> Term:
     batch, heads, length, size = x.shape
-    return x.transposed(0, 2, 1, 3).shaped(batch, length, heads * size)
+    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
 def after_past(past: Value | None, new: Term) -> Term:
-    return new.with_("Concat", past, new, axis=2) if past else new
+    return new.op_on("Concat", past, new, axis=2) if past else new
 
 
 def attend(
@@ -54,15 +54,15 @@ def attend(
     scale: float | None = None,
     softcap: float = 0.0,
     bias: Term | None = None,
-    normalise: Callable[[Term], Term] | None = None,
+    normalize: Callable[[Term], Term] | None = None,
 ) -> Attended:
-    """All are [batch][heads][length][size]. Neighbouring query heads may share a key and value."""
+    """All are [batch][heads][length][size]. Neighboring query heads may share a key and value."""
     for x in (query, key, value):
         check_rank(x.value, 4, 4)
     (batch, heads, length, size), (shared, span) = query.shape, key.shape[1:3]
     if bias is not None:
-        with query.build.requiring("Attention") as constraints:
-            constraints.broadcast_to(bias.shape, (batch, heads, length, span), "the mask")
+        with query.build.requiring("Attention") as context:
+            context.broadcast_to(bias.shape, (batch, heads, length, span), "the mask")
 
     def grouped(x: Term) -> Term:
         """Heads that share a key and value get an axis of their own."""
@@ -70,57 +70,57 @@ def attend(
             return x
         *outer, count, rows, columns = x.shape
         if count == 1:
-            return x.shaped(*outer, count, 1, rows, columns)
-        return x.then("Expand", [heads, 1, 1]).shaped(
-            *outer, shared, heads // shared, rows, columns
-        )
+            return x.reshape(*outer, count, 1, rows, columns)
+        return x.op("Expand", [heads, 1, 1]).reshape(*outer, shared, heads // shared, rows, columns)
 
     def by_head(x: Term) -> Term:
-        return x if heads == shared else x.shaped(batch, heads, length, x.shape[-1])
+        return x if heads == shared else x.reshape(batch, heads, length, x.shape[-1])
 
     def repeating(x: Term) -> Term:
-        return x if heads == shared else x.then("Unsqueeze", [2])
+        return x if heads == shared else x.op("Unsqueeze", [2])
 
-    product = grouped(query) @ repeating(key.transposed(0, 1, 3, 2))
+    product = grouped(query) @ repeating(key.transpose(0, 1, 3, 2))
     if scale is None:
-        features = Term(query.build, query.build.size(size)).to(product.value.dtype)
-        scaled = product / features.then("Sqrt")
+        features = Term(query.build, query.build.size(size)).cast(product.value.dtype)
+        scaled = product / features.op("Sqrt")
     else:
         scaled = product * scale
-    capped = (scaled / softcap).then("Tanh") * softcap if softcap > 0 else scaled
+    capped = (scaled / softcap).op("Tanh") * softcap if softcap > 0 else scaled
     masked = capped if bias is None else capped + grouped(bias)
-    shares = grouped(normalise(by_head(masked))) if normalise else masked.then("Softmax")
+    shares = grouped(normalize(by_head(masked))) if normalize else masked.op("Softmax")
     stages = [by_head(stage) for stage in (scaled, capped, masked, shares)]
     return Attended(by_head(shares @ repeating(value)), stages)
 
 
 def as_bias(allowed: Term, dtype: np.dtype, forbidden: float = -math.inf) -> Term:
-    return allowed.picks(allowed.build.constant(0, dtype), forbidden)
+    return allowed.where(allowed.build.constant(0, dtype), forbidden)
 
 
 def combined(biases: Sequence[Term]) -> Term | None:
     return functools.reduce(operator.add, biases) if biases else None
 
 
-def distances(build: Builder, length: Size, span: Size, offset: Term | Size) -> Term:
+def distances(build: GraphBuilder, length: Size, span: Size, offset: Term | Size) -> Term:
     """How far each key lies after each query. The first query stands at `offset`."""
     start = offset if isinstance(offset, Term) else build.size(offset)
-    return positions(build, span) - (positions(build, length).shaped(length, 1) + start)
+    return arange(build, span) - (arange(build, length).reshape(length, 1) + start)
 
 
 def _mask_bias(mask: Term, span: Size, dtype: np.dtype) -> Term:
     """A mask that is too short leaves out the keys beyond it."""
-    bias = as_bias(mask, dtype) if mask.value.dtype == BOOL else mask.to(dtype)
+    bias = as_bias(mask, dtype) if mask.value.dtype == BOOL else mask.cast(dtype)
     if not bias.shape or bias.shape[-1] == span:
         return bias
-    with mask.build.requiring("Attention") as constraints:
-        constraints.at_least(span, bias.shape[-1], "the counts of keys and of the mask's columns")
-    return bias.then("Pad", [0, span - bias.shape[-1]], -math.inf, [-1])
+    with mask.build.requiring("Attention") as context:
+        context.require_at_least(
+            span, bias.shape[-1], "the counts of keys and of the mask's columns"
+        )
+    return bias.op("Pad", [0, span - bias.shape[-1]], -math.inf, [-1])
 
 
 @composite("Attention")
 def attention(
-    build: Builder,
+    build: GraphBuilder,
     query: Value,
     key: Value,
     value: Value,
@@ -159,8 +159,8 @@ def attention(
     biases = [_mask_bias(Term(build, attn_mask), span, real)] if attn_mask else []
     offset: Term | Size = past_key.shape[2] if past_key else 0
     if nonpad_kv_seqlen:
-        valid = Term(build, nonpad_kv_seqlen).to(I64).shaped(q.shape[0], 1, 1, 1)
-        biases.append(as_bias(positions(build, span) < valid, real))
+        valid = Term(build, nonpad_kv_seqlen).cast(I64).reshape(q.shape[0], 1, 1, 1)
+        biases.append(as_bias(arange(build, span) < valid, real))
         offset = offset if past_key else valid - build.size(length)
     ahead = distances(build, length, span, offset)
     if is_causal or right_window_size >= 0:
@@ -169,20 +169,20 @@ def attention(
         biases.append(as_bias(ahead >= -left_window_size, real))
     bias = combined(biases)
     result, stages = attend(
-        q.to(real), k.to(real), v.to(real), scale=scale, softcap=softcap, bias=bias
+        q.cast(real), k.cast(real), v.cast(real), scale=scale, softcap=softcap, bias=bias
     )
     if bias is not None and (attn_mask or nonpad_kv_seqlen or left_window_size >= 0):
         # A query that may see no key gives zeros, where Softmax alone gives NaN.
-        is_blind = (bias.then("ReduceMax", [-1]) if bias.shape else bias).equals(-math.inf)
-        result, stages[3] = is_blind.picks(0, result), is_blind.picks(0, stages[3])
+        is_blind = (bias.op("ReduceMax", [-1]) if bias.shape else bias).equals(-math.inf)
+        result, stages[3] = is_blind.where(0, result), is_blind.where(0, stages[3])
     result = join_heads(result) if query.rank == 3 else result
     scores = stages[qk_matmul_output_mode]
-    return [result.to(query.dtype).value, k.value, v.value, scores.to(query.dtype).value]
+    return [result.cast(query.dtype).value, k.value, v.value, scores.cast(query.dtype).value]
 
 
 @composite("preview:FlexAttention", Trait.CONTROL)
 def flex_attention(
-    build: Builder,
+    build: GraphBuilder,
     query: Value,
     key: Value,
     value: Value,
@@ -196,33 +196,33 @@ def flex_attention(
     seen_as = real if softmax_precision is None else softmax_precision
 
     def modified(x: Term, subgraph: Any) -> Term:
-        return Term(build, *subgraph(build, [x.to(seen_as).value])).to(real) if subgraph else x
+        return Term(build, *subgraph(build, [x.cast(seen_as).value])).cast(real) if subgraph else x
 
-    def normalise(scores: Term) -> Term:
-        return modified(modified(scores, score_mod).then("Softmax"), prob_mod)
+    def normalize(scores: Term) -> Term:
+        return modified(modified(scores, score_mod).op("Softmax"), prob_mod)
 
-    q, k, v = (Term(build, x).to(real) for x in (query, key, value))
-    return attend(q, k, v, scale=scale, normalise=normalise).result.to(query.dtype).value
+    q, k, v = (Term(build, x).cast(real) for x in (query, key, value))
+    return attend(q, k, v, scale=scale, normalize=normalize).result.cast(query.dtype).value
 
 
 def rotated(x: Term, cosines: Term, sines: Term, interleaved: int) -> Term:
     """`x` is [batch][heads][length][size]. The others are [batch][length][pairs turned]."""
     (batch, heads, length, size), pairs = x.shape, static(cosines.shape[-1], "the count of angles")
-    cosines, sines = (table.then("Unsqueeze", [1]).to(x.value.dtype) for table in (cosines, sines))
+    cosines, sines = (table.op("Unsqueeze", [1]).cast(x.value.dtype) for table in (cosines, sines))
     axis, split = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
-    halves = x.cut(3, 0, 2 * pairs).shaped(batch, heads, length, *split)
-    swapped = halves.then("Slice", [1], [-3], [axis], [-1])
+    halves = x.slice(3, 0, 2 * pairs).reshape(batch, heads, length, *split)
+    swapped = halves.op("Slice", [1], [-3], [axis], [-1])
     signs = x.build.constant([-1, 1] if interleaved else [[-1], [1]], x.value.dtype)
-    turned = halves * cosines.then("Unsqueeze", [axis]) + swapped * (
-        sines.then("Unsqueeze", [axis]) * signs
+    turned = halves * cosines.op("Unsqueeze", [axis]) + swapped * (
+        sines.op("Unsqueeze", [axis]) * signs
     )
-    turned = turned.shaped(batch, heads, length, 2 * pairs)
-    return turned if size == 2 * pairs else turned.then("Concat", x.cut(3, 2 * pairs, size), axis=3)
+    turned = turned.reshape(batch, heads, length, 2 * pairs)
+    return turned if size == 2 * pairs else turned.op("Concat", x.slice(3, 2 * pairs, size), axis=3)
 
 
 @composite("RotaryEmbedding")
 def rotary_embedding(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     cos_cache: Value,
     sin_cache: Value,
@@ -237,17 +237,19 @@ def rotary_embedding(
     if x.rank == 3 and num_heads < 1:
         raise ModelError("an input of three axes needs num_heads")
     heads = (
-        Term(build, x).to(real) if x.rank == 4 else split_heads(Term(build, x).to(real), num_heads)
+        Term(build, x).cast(real)
+        if x.rank == 4
+        else split_heads(Term(build, x).cast(real), num_heads)
     )
     pairs, tables = (rotary_embedding_dim or heads.shape[3]) // 2, []
     for cache in (cos_cache, sin_cache):
         table = (
-            Term(build, cache).then("Gather", position_ids) if position_ids else Term(build, cache)
+            Term(build, cache).op("Gather", position_ids) if position_ids else Term(build, cache)
         )
         if table.value.rank != 3:
             raise DimensionMismatchError(
                 f"{cache!r} does not give a row of angles for each position"
             )
-        tables.append(table.shaped(*table.shape[:2], pairs))
+        tables.append(table.reshape(*table.shape[:2], pairs))
     result = rotated(heads, tables[0], tables[1], interleaved)
-    return (result if x.rank == 4 else join_heads(result)).to(x.dtype).value
+    return (result if x.rank == 4 else join_heads(result)).cast(x.dtype).value

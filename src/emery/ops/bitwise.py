@@ -6,18 +6,18 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base import dim
-from emery.base.bits import pack_fields, unpack_fields
+from emery.base.bit_packing import pack_fields, unpack_fields
 from emery.base.dim import Size
-from emery.base.dtypes import INTEGERS, U8, Dtypes
+from emery.base.dtypes import INTEGERS, U8, DtypeSet
 from emery.base.errors import DtypeMismatchError, ModelError
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops.checks import check_choice, common_dtype, known_size, resolve_axis, with_size
-from emery.ops.table import elementwise, operator
+from emery.ops.registry import elementwise, operator
 
-_WORDS = Dtypes("u8", "u32")
+_WORDS = DtypeSet("u8", "u32")
 
 
 @elementwise("BitwiseAnd", INTEGERS)
@@ -40,11 +40,11 @@ def bitwise_not(x: ndarray) -> ndarray:
     return ~x
 
 
-def _shift_type(constraints: Constraints, x: Value, amount: Value, *, direction: str) -> TensorType:
+def _shift_type(
+    context: InferenceContext, x: Value, amount: Value, *, direction: str
+) -> TensorType:
     check_choice("direction", direction, ("LEFT", "RIGHT"))
-    return TensorType(
-        common_dtype([x, amount], INTEGERS), constraints.broadcast(x.shape, amount.shape)
-    )
+    return TensorType(common_dtype([x, amount], INTEGERS), context.broadcast(x.shape, amount.shape))
 
 
 @operator("BitShift", _shift_type, Trait.ELEMENTWISE)
@@ -78,9 +78,9 @@ def _code(bits: int | None, radix: int | None, group_size: int | None) -> _Code:
 
 
 def _pack_type(
-    _: Constraints, x: Value, *, axis: int, output_type: np.dtype, **code: Any
+    _: InferenceContext, x: Value, *, axis: int, output_type: np.dtype, **code: Any
 ) -> TensorType:
-    common_dtype([x], Dtypes("u8"))
+    common_dtype([x], DtypeSet("u8"))
     if output_type not in _WORDS:
         raise DtypeMismatchError("output_type must be u8 or u32")
     axis = resolve_axis(axis, x.rank)
@@ -113,12 +113,12 @@ def pack(
 
 
 def _unpack_type(
-    constraints: Constraints, x: Value, count: Value, *, axis: int, **code: Any
+    context: InferenceContext, x: Value, count: Value, *, axis: int, **code: Any
 ) -> TensorType:
     axis, dtype = resolve_axis(axis, x.rank), common_dtype([x], _WORDS)
-    (length,) = constraints.sizes([known_size(constraints, count)])
+    (length,) = context.fill_unknown([known_size(context, count)])
     needed = _code(**code).words(length, dtype)
-    constraints.equal(x.shape[axis], needed, "the counts of words given and needed")
+    context.require_equal(x.shape[axis], needed, "the counts of words given and needed")
     return TensorType(U8, with_size(x, axis, length))
 
 

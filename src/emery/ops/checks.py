@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from emery.base.dim import Shape, Size, shape_text
-from emery.base.dtypes import Dtypes, short_name
+from emery.base.dtypes import DtypeSet, short_name
 from emery.base.errors import (
     DimensionMismatchError,
     DtypeMismatchError,
@@ -15,14 +15,14 @@ from emery.base.errors import (
     UnsupportedOperatorError,
 )
 from emery.ir.graph import Node, Value
-from emery.ir.pattern import maker_behind
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
+from emery.ir.pattern import producer_skipping
 
-INDEX_DTYPES = Dtypes("i32", "i64")
+INDEX_DTYPES = DtypeSet("i32", "i64")
 MAX_LISTED = 2**17
 
 
-def common_dtype(values: Iterable[Value | None], allowed: Dtypes) -> np.dtype:
+def common_dtype(values: Iterable[Value | None], allowed: DtypeSet) -> np.dtype:
     first, *others = (value for value in values if value is not None)
     if first.dtype not in allowed:
         names = ", ".join(allowed.names)
@@ -88,7 +88,7 @@ def partly_known(value: Value) -> list[Size | None] | None:
         return None
     if value.sizes is not None:
         return [*value.sizes]
-    node = maker_behind(value, _casts_indices)
+    node = producer_skipping(value, _casts_indices)
     if node and node.op.name == "Concat":
         return [size for part in node.operands for size in _elements(part)]
     return [None] * length
@@ -102,9 +102,9 @@ def _elements(vector: Value) -> Sequence[Size | None]:
     return [None] * static(vector.size) if vector.sizes is None else vector.sizes
 
 
-def known_size(constraints: Constraints, value: Value) -> Size | None:
+def known_size(context: InferenceContext, value: Value) -> Size | None:
     """The one element of an integer tensor, unless it depends on data."""
-    check_scalar(constraints, value)
+    check_scalar(context, value)
     common_dtype([value], INDEX_DTYPES)
     return value.sizes[0] if value.sizes else None
 
@@ -113,9 +113,9 @@ def with_size(value: Value, axis: int, size: Size) -> Shape:
     return (*value.shape[:axis], size, *value.shape[axis + 1 :])
 
 
-def check_scalar(constraints: Constraints, value: Value | None) -> None:
+def check_scalar(context: InferenceContext, value: Value | None) -> None:
     if value:
-        constraints.equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
+        context.require_equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
 
 
 def static(size: Size, what: str = "a size") -> int:
@@ -130,11 +130,13 @@ def check_positive(**attributes: int | None) -> None:
             raise ModelError(f"{name} is {value}, but must be positive")
 
 
-def check_shape(constraints: Constraints, value: Value | None, *shape: Size) -> None:
+def check_shape(context: InferenceContext, value: Value | None, *shape: Size) -> None:
     if value:
         check_rank(value, len(shape), len(shape))
         for axis, (size, wanted) in enumerate(zip(value.shape, shape, strict=True)):
-            constraints.equal(size, wanted, f"axis {axis} of {value.name!r} and the size it needs")
+            context.require_equal(
+                size, wanted, f"axis {axis} of {value.name!r} and the size it needs"
+            )
 
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:

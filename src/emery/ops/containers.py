@@ -7,29 +7,29 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, F32, I64
 from emery.base.errors import DtypeMismatchError, ExecutionError, ModelError
-from emery.ir.builder import Builder
+from emery.base.memory import check_memory_fits
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import (
-    Anything,
     Boxed,
     OptionalOf,
-    Outline,
+    PartialTensorType,
     SequenceOf,
     TensorType,
     Type,
-    is_pending,
+    UnknownType,
+    is_deferred,
     join,
-    outline,
+    to_partial,
 )
 from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, known_size, resolve_axis
 from emery.ops.control import repeat
-from emery.ops.table import composite, operator, shortcut
+from emery.ops.registry import composite, expansion, operator
 
 # A longer split stays one step, instead of a view for each part.
 _MAX_UNROLLED_PARTS = 256
@@ -43,7 +43,7 @@ def _sequence(value: Value) -> SequenceOf:
 
 
 def _tensor(value: Value) -> Value:
-    if value.boxed and not is_pending(value.boxed):
+    if value.boxed and not is_deferred(value.boxed):
         raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
     return value
 
@@ -67,14 +67,16 @@ def _known_position(position: Value | None, default: int) -> int | None:
     return None if position.scalar is None else int(position.scalar)
 
 
-@operator("SequenceEmpty", lambda _, *, dtype: SequenceOf(Outline(dtype), True), Trait.BOXES)
+@operator(
+    "SequenceEmpty", lambda _, *, dtype: SequenceOf(PartialTensorType(dtype), True), Trait.BOXES
+)
 def sequence_empty(*, dtype: np.dtype = F32) -> list[Any]:
     return [[]]
 
 
-def _construct_type(_: Constraints, *xs: Value) -> Type:
+def _construct_type(_: InferenceContext, *xs: Value) -> Type:
     types = [_tensor(x).type for x in xs]
-    return SequenceOf(functools.reduce(join, types, outline(types[0])))
+    return SequenceOf(functools.reduce(join, types, to_partial(types[0])))
 
 
 @operator("SequenceConstruct", _construct_type, Trait.BOXES)
@@ -83,11 +85,11 @@ def sequence_construct(*xs: ndarray) -> list[Any]:
 
 
 def _insert_type(
-    constraints: Constraints, sequence: Value, x: Value, position: Value | None = None
+    context: InferenceContext, sequence: Value, x: Value, position: Value | None = None
 ) -> Type:
     if position:
-        known_size(constraints, position)
-    before, added = _sequence(sequence), outline(_tensor(x).type)
+        known_size(context, position)
+    before, added = _sequence(sequence), to_partial(_tensor(x).type)
     joined = join(before.item, added)
     return SequenceOf(added if before.is_empty else joined)
 
@@ -99,9 +101,9 @@ def sequence_insert(sequence: Any, x: ndarray, position: ndarray | None = None) 
     return [[*sequence[:at], x, *sequence[at:]]]
 
 
-@shortcut("SequenceInsert")
+@expansion("SequenceInsert")
 def _insert_now(
-    build: Builder, sequence: Value, x: Value, position: Value | None = None
+    build: GraphBuilder, sequence: Value, x: Value, position: Value | None = None
 ) -> Value | None:
     items = _items(sequence)
     if items is None or len(items) >= _MAX_UNROLLED_PARTS:
@@ -113,9 +115,9 @@ def _insert_now(
     return build.op("SequenceConstruct", *items)
 
 
-def _erase_type(constraints: Constraints, sequence: Value, position: Value | None = None) -> Type:
+def _erase_type(context: InferenceContext, sequence: Value, position: Value | None = None) -> Type:
     if position:
-        known_size(constraints, position)
+        known_size(context, position)
     return _sequence(sequence)
 
 
@@ -126,8 +128,8 @@ def sequence_erase(sequence: Any, position: ndarray | None = None) -> list[Any]:
     return [[*sequence[:at], *sequence[at + 1 :]]]
 
 
-def _at_type(constraints: Constraints, sequence: Value, position: Value) -> Type:
-    known_size(constraints, position)
+def _at_type(context: InferenceContext, sequence: Value, position: Value) -> Type:
+    known_size(context, position)
     return _sequence(sequence).item
 
 
@@ -136,15 +138,15 @@ def sequence_at(sequence: Any, position: ndarray) -> list[Any]:
     return [sequence[_position(position.item(), len(sequence) - 1, len(sequence))]]
 
 
-@shortcut("SequenceAt")
-def _item_now(_: Builder, sequence: Value, position: Value) -> Value | None:
+@expansion("SequenceAt")
+def _item_now(_: GraphBuilder, sequence: Value, position: Value) -> Value | None:
     items, at = _items(sequence), _known_position(position, 0)
     if not items or at is None:
         return None
     return items[_position(at, len(items) - 1, len(items))]
 
 
-def _length_type(_: Constraints, sequence: Value) -> Type:
+def _length_type(_: InferenceContext, sequence: Value) -> Type:
     _sequence(sequence)
     return TensorType(I64, ())
 
@@ -154,14 +156,14 @@ def sequence_length(sequence: Any) -> int:
     return len(sequence)
 
 
-@shortcut("SequenceLength")
-def _length_now(build: Builder, sequence: Value) -> Value | None:
+@expansion("SequenceLength")
+def _length_now(build: GraphBuilder, sequence: Value) -> Value | None:
     items = _items(sequence)
     return None if items is None else build.size(len(items))
 
 
 def _split_type(
-    _: Constraints, x: Value, split: Value | None = None, *, axis: int, keepdims: int
+    _: InferenceContext, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> Type:
     axes: list[Size | None] = list(x.shape)
     axis = resolve_axis(axis, _tensor(x).rank)
@@ -169,7 +171,7 @@ def _split_type(
         common_dtype([split], INDEX_DTYPES)
         check_rank(split, 0, 1)
     axes[axis : axis + 1] = [None] if split else [1] if keepdims else []
-    return SequenceOf(Outline(x.dtype, tuple(axes)))
+    return SequenceOf(PartialTensorType(x.dtype, tuple(axes)))
 
 
 def _parts(length: int, split: ndarray | None) -> list[int]:
@@ -181,7 +183,7 @@ def _parts(length: int, split: ndarray | None) -> list[int]:
     step = 1 if split is None else split.item()
     if step < 1:
         raise ValueError(f"parts cannot have the length {step}")
-    check_fits(_BYTES_OF_A_VIEW * (length // step))
+    check_memory_fits(_BYTES_OF_A_VIEW * (length // step))
     return [min(step, length - start) for start in range(0, length, step)]
 
 
@@ -194,9 +196,9 @@ def split_to_sequence(
     return [parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]]
 
 
-@shortcut("SplitToSequence")
+@expansion("SplitToSequence")
 def _split_now(
-    build: Builder, x: Value, split: Value | None = None, *, axis: int, keepdims: int
+    build: GraphBuilder, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> Value | None:
     axis = resolve_axis(axis, _tensor(x).rank)
     length, sizes = x.shape[axis], split and split.rank == 1 and split.sizes
@@ -212,15 +214,15 @@ def _split_now(
     return build.op("SequenceConstruct", *parts)
 
 
-def _joined_type(_: Constraints, sequence: Value, *, axis: int, new_axis: int) -> Type:
+def _joined_type(_: InferenceContext, sequence: Value, *, axis: int, new_axis: int) -> Type:
     item = _sequence(sequence).item
-    if not isinstance(item, Outline | Anything):
+    if not isinstance(item, PartialTensorType | UnknownType):
         raise DtypeMismatchError(f"it cannot join a {sequence.type}")
-    if isinstance(item, Anything) or item.axes is None:
+    if isinstance(item, UnknownType) or item.axes is None:
         return item
     axes, axis = list(item.axes), resolve_axis(axis, len(item.axes) + bool(new_axis))
     axes[axis : axis + (not new_axis)] = [None]
-    return Outline(item.element, tuple(axes))
+    return PartialTensorType(item.element, tuple(axes))
 
 
 @operator("ConcatFromSequence", _joined_type, Trait.BOXES)
@@ -228,8 +230,8 @@ def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> ndar
     return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
 
 
-@shortcut("ConcatFromSequence")
-def _join_now(build: Builder, sequence: Value, *, axis: int, new_axis: int) -> Value | None:
+@expansion("ConcatFromSequence")
+def _join_now(build: GraphBuilder, sequence: Value, *, axis: int, new_axis: int) -> Value | None:
     items = _items(sequence)
     if not items or any(item.boxed for item in items):
         return None
@@ -238,8 +240,8 @@ def _join_now(build: Builder, sequence: Value, *, axis: int, new_axis: int) -> V
 
 
 @composite("SequenceMap", Trait.CONTROL)
-def sequence_map(build: Builder, *inputs: Value, body: Any) -> list[Value]:
-    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+def sequence_map(build: GraphBuilder, *inputs: Value, body: Any) -> list[Value]:
+    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *collected = parameters
         items = [inner.op("SequenceAt", x, iteration) if x.boxed else x for x in inputs]
         pairs = zip(collected, body(inner, items), strict=True)
@@ -249,15 +251,15 @@ def sequence_map(build: Builder, *inputs: Value, body: Any) -> list[Value]:
     return repeat(build, build.op("SequenceLength", inputs[0]), [empty] * body.result_count, step)
 
 
-@operator("NoItems", lambda _: SequenceOf(Anything(), True), Trait.BOXES | Trait.INTERNAL)
+@operator("NoItems", lambda _: SequenceOf(UnknownType(), True), Trait.BOXES | Trait.INTERNAL)
 def _no_items() -> list[Any]:
     return [[]]
 
 
-def _optional_type(_: Constraints, x: Value | None = None, *, type: Boxed | None) -> Type:
+def _optional_type(_: InferenceContext, x: Value | None = None, *, type: Boxed | None) -> Type:
     if x is None and type is None:
         raise ModelError("it needs an input or a type")
-    return OptionalOf(outline(x.type if x else type or Anything()))
+    return OptionalOf(to_partial(x.type if x else type or UnknownType()))
 
 
 @operator("Optional", _optional_type, Trait.BOXES)
@@ -270,8 +272,8 @@ def optional_has_element(x: Any = None) -> bool:
     return x is not None
 
 
-@shortcut("OptionalHasElement")
-def _has_element_now(build: Builder, x: Value | None = None) -> Value | None:
+@expansion("OptionalHasElement")
+def _has_element_now(build: GraphBuilder, x: Value | None = None) -> Value | None:
     return None if x and isinstance(x.boxed, OptionalOf) else build.constant(x is not None)
 
 
@@ -282,6 +284,6 @@ def optional_get_element(x: Any) -> list[Any]:
     return [x]
 
 
-@shortcut("OptionalGetElement")
-def _element_now(_: Builder, x: Value) -> Value | None:
+@expansion("OptionalGetElement")
+def _element_now(_: GraphBuilder, x: Value) -> Value | None:
     return None if isinstance(x.boxed, OptionalOf) else x

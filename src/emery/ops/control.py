@@ -17,13 +17,22 @@ from emery.base.errors import (
     ModelError,
     UnsupportedOperatorError,
 )
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.operator import Trait
-from emery.ir.subgraphs import Draft, Subgraph, close, draft
-from emery.ir.types import Anything, Boxed, Outline, TensorType, Type, join, kind_of, outline
+from emery.ir.subgraphs import OpenBody, Subgraph, close_over_captures, trace_body
+from emery.ir.types import (
+    Boxed,
+    PartialTensorType,
+    TensorType,
+    Type,
+    UnknownType,
+    join,
+    runtime_type,
+    to_partial,
+)
 from emery.ops.checks import check_rank, check_scalar, common_dtype, known_size, resolve_axis
-from emery.ops.table import Function, composite, operator
+from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers
 
 
@@ -36,14 +45,14 @@ class Body(Protocol):
         """A stack of none of the results at `position`."""
 
 
-class LateGraph:
+class DeferredGraph:
     """An attribute for a graph that can be made only when its arguments' types are known."""
 
     def __init__(self, make: Callable[[Sequence[Any]], Graph], pending: Sequence[int]) -> None:
         self.make, self._pending = make, pending
 
     def key(self, arguments: Sequence[Any]) -> tuple[Boxed, ...]:
-        return tuple(kind_of(arguments[position]) for position in self._pending)
+        return tuple(runtime_type(arguments[position]) for position in self._pending)
 
     def __repr__(self) -> str:
         return "<graph made when run>"
@@ -90,17 +99,21 @@ def _repeat(
 
 
 def defer(
-    build: Builder, subgraph: Subgraph, arguments: Sequence[Value], count: int
+    build: GraphBuilder, subgraph: Subgraph, arguments: Sequence[Value], count: int
 ) -> list[Value]:
     """The `count` results of `subgraph`, which is added to no graph until its arguments exist."""
     fed = [value for value in arguments if value.known is None]
     # The copies have no producers, so that they keep nothing of this graph alive.
     held = [Value.of(value.name, value.type, value.known) for value in arguments]
-    empty = Builder(Graph(build.graph.operators, serial_numbers=build.graph.serial_numbers))
+    empty = GraphBuilder(Graph(build.graph.operators, serial_numbers=build.graph.serial_numbers))
     empty.origins = build.origins
-    pending = [at for at, value in enumerate(fed) if isinstance(value.boxed, Anything | Outline)]
+    pending = [
+        at
+        for at, value in enumerate(fed)
+        if isinstance(value.boxed, UnknownType | PartialTensorType)
+    ]
 
-    def with_constants(builder: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def with_constants(builder: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         rest = iter(parameters)
         return subgraph(builder, [next(rest) if v.known is None else v for v in held])
 
@@ -108,34 +121,36 @@ def defer(
         types = [value.type for value in held if value.known is None]
         for position, type_ in zip(pending, key, strict=True):
             types[position] = type_
-        return draft(empty, types, with_constants).graph
+        return trace_body(empty, types, with_constants).graph
 
-    attributes = {"body": LateGraph(make, pending), "types": [Anything()] * count}
+    attributes = {"body": DeferredGraph(make, pending), "types": [UnknownType()] * count}
     return build.apply("Deferred", fed, attributes)
 
 
 def _with_bodies(
-    build: Builder, name: str, inputs: list[Value], types: Sequence[Type], **bodies: Graph
+    build: GraphBuilder, name: str, inputs: list[Value], types: Sequence[Type], **bodies: Graph
 ) -> list[Value]:
-    captures = close(*bodies.values())
+    captures = close_over_captures(*bodies.values())
     attributes = {**bodies, "captures": len(captures), "types": types}
     return build.apply(name, [*inputs, *captures], attributes)
 
 
-def _checked_condition(build: Builder, condition: Value) -> Value:
+def _checked_condition(build: GraphBuilder, condition: Value) -> Value:
     if not condition.boxed:
         common_dtype([condition], BOOLEANS)
-        with build.requiring("If") as constraints:
-            check_scalar(constraints, condition)
+        with build.requiring("If") as context:
+            check_scalar(context, condition)
     return condition
 
 
 @composite("If", Trait.CONTROL)
-def choose(build: Builder, condition: Value, *, then_branch: Any, else_branch: Any) -> list[Value]:
+def choose(
+    build: GraphBuilder, condition: Value, *, then_branch: Any, else_branch: Any
+) -> list[Value]:
     if _checked_condition(build, condition).scalar is not None:
         return (then_branch if condition.scalar else else_branch)(build, [])
     outcomes = [_attempt(build, branch) for branch in (then_branch, else_branch)]
-    sound = [outcome for outcome in outcomes if isinstance(outcome, Draft)]
+    sound = [outcome for outcome in outcomes if isinstance(outcome, OpenBody)]
     if not sound:
         raise next(outcome for outcome in outcomes if isinstance(outcome, Error))
     first, last = sound[0].result_types, sound[-1].result_types
@@ -143,20 +158,20 @@ def choose(build: Builder, condition: Value, *, then_branch: Any, else_branch: A
         raise ModelError(f"its branches have {len(first)} and {len(last)} outputs")
     types = list(map(join, first, last))
 
-    def failing(error: Error) -> Draft:
+    def failing(error: Error) -> OpenBody:
         attributes = {"error": error.with_traceback(None), "types": types}
-        return draft(build, [], lambda inner, _: inner.apply("Fail", [], attributes))
+        return trace_body(build, [], lambda inner, _: inner.apply("Fail", [], attributes))
 
-    graphs = [(item if isinstance(item, Draft) else failing(item)).graph for item in outcomes]
+    graphs = [(item if isinstance(item, OpenBody) else failing(item)).graph for item in outcomes]
     return _with_bodies(
         build, "Branch", [condition], types, then_branch=graphs[0], else_branch=graphs[1]
     )
 
 
-def _attempt(build: Builder, branch: Subgraph) -> Draft | Error:
+def _attempt(build: GraphBuilder, branch: Subgraph) -> OpenBody | Error:
     """A branch may be meant for other sizes than these. That is an error only if it is taken."""
     try:
-        return draft(build, [], branch)
+        return trace_body(build, [], branch)
     except (UnsupportedOperatorError, LimitError):
         raise
     except Error as error:
@@ -165,7 +180,7 @@ def _attempt(build: Builder, branch: Subgraph) -> Draft | Error:
 
 @composite("Loop", Trait.CONTROL)
 def loop(
-    build: Builder,
+    build: GraphBuilder,
     most: Value | None = None,
     condition: Value | None = None,
     *initial: Any,
@@ -174,7 +189,7 @@ def loop(
     if None in initial:
         raise ModelError("an initial value is missing")
 
-    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *state = parameters
         # The body runs only while the condition holds.
         results = body(inner, [iteration, inner.constant(True), *state])
@@ -184,16 +199,16 @@ def loop(
         return results
 
     # A size that one pass changes becomes unknown, until the body gives back what it is given.
-    carried = [outline(value.type) for value in initial]
+    carried = [to_partial(value.type) for value in initial]
     for number in itertools.count(1):
-        attempt = draft(build, [TensorType(I64, ()), *carried], step, number)
+        attempt = trace_body(build, [TensorType(I64, ()), *carried], step, number)
         widened = list(map(join, carried, attempt.result_types[1:]))
         if widened == carried:
             break
         carried = widened
     condition = _checked_condition(build, condition or build.constant(True))
-    with build.requiring("Loop") as constraints:
-        limit = most and known_size(constraints, most)
+    with build.requiring("Loop") as context:
+        limit = most and known_size(context, most)
     runs_out = limit is not None and condition.scalar and attempt.results[0].scalar
     count = dim.maximum(limit, 0) if runs_out and limit is not None else None
     types = [*carried, *(_stacked(row, count) for row in attempt.result_types[1 + len(carried) :])]
@@ -202,17 +217,19 @@ def loop(
 
 
 def _stacked(row: Boxed, count: Size | None) -> Type:
-    if isinstance(row, Outline):
-        return row if row.axes is None else Outline(row.element, (count, *row.axes))
-    if isinstance(row, Anything):
+    if isinstance(row, PartialTensorType):
+        return row if row.axes is None else PartialTensorType(row.element, (count, *row.axes))
+    if isinstance(row, UnknownType):
         return row
     raise DtypeMismatchError(f"a scan output is a {row}, but must be a tensor")
 
 
-def repeat(build: Builder, count: Value, initial: Sequence[Value], step: Subgraph) -> list[Value]:
+def repeat(
+    build: GraphBuilder, count: Value, initial: Sequence[Value], step: Subgraph
+) -> list[Value]:
     """A Loop without a condition. `step` takes the iteration's number and the carried values."""
 
-    def body(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def body(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, holds, *state = parameters
         return [holds, *step(inner, [iteration, *state])]
 
@@ -220,22 +237,22 @@ def repeat(build: Builder, count: Value, initial: Sequence[Value], step: Subgrap
 
 
 def repeat_while(
-    build: Builder, test: Subgraph, initial: Sequence[Value], step: Subgraph
+    build: GraphBuilder, test: Subgraph, initial: Sequence[Value], step: Subgraph
 ) -> list[Value]:
     """A Loop without a count. `test` and `step` take the carried values."""
 
-    def body(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def body(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         results = step(inner, parameters[2:])
         return [test(inner, results[: len(initial)])[0], *results]
 
     return loop(build, None, test(build, initial)[0], *initial, body=body)
 
 
-def _reversed(build: Builder, x: Value) -> Value:
+def _reversed(build: GraphBuilder, x: Value) -> Value:
     return build.op("Slice", x, [-1], [np.iinfo(I64).min], [0], [-1])
 
 
-def _moved(build: Builder, x: Value, source: int, destination: int) -> Value:
+def _moved(build: GraphBuilder, x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     moving = order.pop(resolve_axis(source, x.rank))
     order.insert(resolve_axis(destination, x.rank), moving)
@@ -244,7 +261,7 @@ def _moved(build: Builder, x: Value, source: int, destination: int) -> Value:
 
 @composite("Scan", Trait.CONTROL)
 def scan(
-    build: Builder,
+    build: GraphBuilder,
     *inputs: Value,
     body: Any,
     num_scan_inputs: int,
@@ -259,10 +276,10 @@ def scan(
     for at, (axis, backwards) in _each(scanned, scan_input_axes, scan_input_directions):
         rows = _moved(build, scanned[at], axis, 0)
         scanned[at] = _reversed(build, rows) if backwards else rows
-        with build.requiring("Scan") as constraints:
-            constraints.equal(rows.shape[0], scanned[0].shape[0], "the scanned lengths")
+        with build.requiring("Scan") as context:
+            context.require_equal(rows.shape[0], scanned[0].shape[0], "the scanned lengths")
 
-    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *state = parameters
         return body(inner, [*state, *(inner.op("Gather", x, iteration) for x in scanned)])
 
@@ -274,8 +291,8 @@ def scan(
     return [*final, *stacks]
 
 
-def _when_ranked(build: Builder, stack: Value, axis: int, backwards: int) -> Value:
-    def arrange(inner: Builder, rows: Sequence[Value]) -> list[Value]:
+def _when_ranked(build: GraphBuilder, stack: Value, axis: int, backwards: int) -> Value:
+    def arrange(inner: GraphBuilder, rows: Sequence[Value]) -> list[Value]:
         return [_moved(inner, _reversed(inner, *rows) if backwards else rows[0], 0, axis)]
 
     return (defer(build, arrange, [stack], 1) if stack.boxed else arrange(build, [stack]))[0]
@@ -289,14 +306,14 @@ def _each(values: Sequence[Value], *settings: Integers) -> list[tuple[int, tuple
 
 
 def scan_batches(
-    build: Builder, lengths: Value | None, inputs: Sequence[Value], **attributes: Any
+    build: GraphBuilder, lengths: Value | None, inputs: Sequence[Value], **attributes: Any
 ) -> list[Value]:
     """Scan as opset 8 had it: over a batch of sequences, each of which may end early."""
     states = len(inputs) - attributes["num_scan_inputs"]
     check_rank(inputs[-1], 2)
     batch, longest = inputs[-1].shape[:2]
 
-    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         items = [inner.op("Gather", x, parameters[0]) for x in inputs]
         if lengths is None:
             return inner.apply("Scan", items, attributes)

@@ -3,8 +3,8 @@
 import math
 
 from emery.base.dim import static_shape
-from emery.ir.allowance import bytes_of, reading
-from emery.ir.graph import Node, Value
+from emery.ir.graph import Node, Value, bytes_of
+from emery.ir.operator import input_bytes
 
 _MULTIPLICATIONS_FOR_A_BYTE = 4
 _BYTES_FOR_A_PYTHON_STEP = 2**12
@@ -22,17 +22,17 @@ def unforeseeable(_: Node) -> float:
 
 def product(node: Node) -> float:
     depth = static_shape(node.operands[0].shape[-2:])[0 if node.attributes.get("transA") else -1]
-    return reading(node) + _count(node.output) * depth / _MULTIPLICATIONS_FOR_A_BYTE
+    return input_bytes(node) + _count(node.output) * depth / _MULTIPLICATIONS_FOR_A_BYTE
 
 
 def convolution(node: Node) -> float:
     _, depth, *taps = static_shape(node.operands[1].shape)
     for_a_tap = _count(node.output) * depth / _MULTIPLICATIONS_FOR_A_BYTE + bytes_of(node.outputs)
-    return reading(node) + math.prod(taps) * (for_a_tap + _BYTES_FOR_A_PYTHON_STEP)
+    return input_bytes(node) + math.prod(taps) * (for_a_tap + _BYTES_FOR_A_PYTHON_STEP)
 
 
 def pooling(node: Node) -> float:
-    larger = max(reading(node), bytes_of(node.outputs))
+    larger = max(input_bytes(node), bytes_of(node.outputs))
     return sum(node.attributes["kernel_shape"]) * (larger + _BYTES_FOR_A_PYTHON_STEP)
 
 
@@ -40,7 +40,7 @@ def on_text(node: Node) -> float:
     """As if every string, of the inputs and of the results, were the longest."""
     arrays = (value.array for value in node.operands if value.array is not None)
     longest = sum(max(map(len, array.flat), default=0) for array in arrays)
-    return reading(node) + longest * max(map(_count, (*node.operands, *node.outputs)))
+    return input_bytes(node) + longest * max(map(_count, (*node.operands, *node.outputs)))
 
 
 def _count(value: Value) -> int:

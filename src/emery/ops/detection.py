@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.capacity import check_fits
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ExecutionError
+from emery.base.memory import check_memory_fits
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import (
@@ -24,20 +24,20 @@ from emery.ops.checks import (
     common_dtype,
 )
 from emery.ops.indexing import checked_indices
+from emery.ops.registry import operator
 from emery.ops.special import widened
-from emery.ops.table import operator
 from emery.ops.windows import per_axis
 
 
 def _suppression_type(
-    constraints: Constraints, boxes: Value, scores: Value, *limits: Value | None, **_: int
+    context: InferenceContext, boxes: Value, scores: Value, *limits: Value | None, **_: int
 ) -> TensorType:
     common_dtype([boxes, scores], FLOATS)
     check_rank(scores, 3, 3)
-    check_shape(constraints, boxes, scores.shape[0], scores.shape[2], 4)
+    check_shape(context, boxes, scores.shape[0], scores.shape[2], 4)
     for limit in limits:
-        check_scalar(constraints, limit if limit and limit.size != 0 else None)
-    return TensorType(I64, (*constraints.unknown(1), 3))
+        check_scalar(context, limit if limit and limit.size != 0 else None)
+    return TensorType(I64, (*context.data_dependent_shape(1), 3))
 
 
 @operator("NonMaxSuppression", _suppression_type, cost=costs.unforeseeable)
@@ -83,7 +83,7 @@ def _survivors(corners: ndarray, most: int, overlap: float) -> list[int]:
 
 
 def _align_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     rois: Value,
     batch_indices: Value,
@@ -104,7 +104,7 @@ def _align_type(
     check_rank(x, 4, 4)
     common_dtype([batch_indices], INDEX_DTYPES)
     check_rank(batch_indices, 1, 1)
-    check_shape(constraints, rois, batch_indices.size, 4)
+    check_shape(context, rois, batch_indices.size, 4)
     shape = (rois.shape[0], x.shape[1], output_height, output_width)
     return TensorType(common_dtype([x, rois], FLOATS), shape)
 
@@ -116,7 +116,7 @@ def _bin_weights(
     if not np.isfinite(span):
         raise ExecutionError(f"a region's size is {span}")
     count = max(samples if samples > 0 else math.ceil(span / bins), 1)
-    check_fits(64 * bins * count)
+    check_memory_fits(64 * bins * count)
     places = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count) * (span / bins)
     counts = (places >= -1) & (places <= side) & (samples > 0 or span > 0)
     places = np.clip(np.nan_to_num(places), 0, side - 1)
@@ -138,9 +138,9 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> ndarray:
-    x, is_centred = widened(x), coordinate_transformation_mode == "half_pixel"
-    corners = widened(rois) * spatial_scale - 0.5 * is_centred
-    spans = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_centred else 1)
+    x, is_centered = widened(x), coordinate_transformation_mode == "half_pixel"
+    corners = widened(rois) * spatial_scale - 0.5 * is_centered
+    spans = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_centered else 1)
     result = np.empty((len(rois), x.shape[1], output_height, output_width), x.dtype)
     pool = _average_of_bins if mode == "avg" else _maximum_of_bins
     for at, image in enumerate(checked_indices(batch_indices, len(x))):
@@ -166,17 +166,17 @@ def _average_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
 def _maximum_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
     """ONNX takes the largest of the weighted corners, not of the interpolated samples."""
     (rows, row_weights), (columns, column_weights) = axes
-    check_fits(16 * len(image) * rows.size * columns.size)
+    check_memory_fits(16 * len(image) * rows.size * columns.size)
     weights = row_weights[:, :, None, None] * column_weights
     return (image[:, rows[:, :, None, None], columns] * weights).max((2, 4))
 
 
 def _roi_pool_type(
-    constraints: Constraints, x: Value, rois: Value, *, pooled_shape: Sequence[int], **_: float
+    context: InferenceContext, x: Value, rois: Value, *, pooled_shape: Sequence[int], **_: float
 ) -> TensorType:
     check_rank(x, 4, 4)
     check_rank(rois, 2, 2)
-    check_shape(constraints, rois, rois.shape[0], 5)
+    check_shape(context, rois, rois.shape[0], 5)
     shape = (rois.shape[0], x.shape[1], *per_axis("pooled_shape", pooled_shape, 2, 1))
     return TensorType(common_dtype([x, rois], FLOATS), shape)
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from emery.base.dim import Size, product
 from emery.base.dtypes import NUMBERS
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import common_dtype
-from emery.ops.table import composite
-from emery.ops.terms import Term, positions
+from emery.ops.registry import composite
+from emery.ops.terms import Term, arange
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
@@ -31,11 +31,11 @@ class _Labelled(NamedTuple):
     def ordered(self, labels: Sequence[Label]) -> Term:
         """With an axis of size 1 for each label that it lacks."""
         order = (self.labels.index(label) for label in labels if label in self.labels)
-        return self.tensor.transposed(*order).shaped(*map(self.size, labels))
+        return self.tensor.transpose(*order).reshape(*map(self.size, labels))
 
     def summed_to(self, kept: Sequence[Label]) -> "_Labelled":
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        tensor = self.tensor.then("ReduceSum", axes, keepdims=0) if axes else self.tensor
+        tensor = self.tensor.op("ReduceSum", axes, keepdims=0) if axes else self.tensor
         return _Labelled(tensor, [label for label in self.labels if label in kept])
 
 
@@ -57,12 +57,12 @@ def _without_repeats(operand: _Labelled) -> _Labelled:
             same = [axis for axis, other in enumerate(labels) if other == label]
             rest = [axis for axis in range(len(labels)) if axis not in same]
             side, outer = tensor.shape[same[0]], [tensor.shape[axis] for axis in rest]
-            with tensor.build.requiring("Einsum") as constraints:
+            with tensor.build.requiring("Einsum") as context:
                 for axis in same:
-                    constraints.equal(tensor.shape[axis], side, f"the sizes labelled {label}")
-            flat = tensor.transposed(*rest, *same).shaped(*outer, product([side] * count))
+                    context.require_equal(tensor.shape[axis], side, f"the sizes labelled {label}")
+            flat = tensor.transpose(*rest, *same).reshape(*outer, product([side] * count))
             step = tensor.build.size(sum(product([side] * power) for power in range(count)))
-            tensor = flat.then("Gather", positions(tensor.build, side) * step, axis=-1)
+            tensor = flat.op("Gather", arange(tensor.build, side) * step, axis=-1)
             labels = [*(labels[axis] for axis in rest), label]
     return _Labelled(tensor, labels)
 
@@ -81,16 +81,16 @@ def _product(a: _Labelled, b: _Labelled, kept: Sequence[Label]) -> _Labelled:
 
     def matrices(x: _Labelled, *groups: list[Label]) -> Term:
         ordered = x.ordered([*batch, *groups[0], *groups[1]])
-        return ordered.shaped(*map(x.size, batch), *(product(map(x.size, g)) for g in groups))
+        return ordered.reshape(*map(x.size, batch), *(product(map(x.size, g)) for g in groups))
 
     result = matrices(a, rows, inner) @ matrices(b, inner, columns)
     return _Labelled(
-        result.shaped(*result.shape[:-2], *map(a.size, rows), *map(b.size, columns)), labels
+        result.reshape(*result.shape[:-2], *map(a.size, rows), *map(b.size, columns)), labels
     )
 
 
 @composite("Einsum")
-def einsum(build: Builder, *xs: Value, equation: str) -> Value:
+def einsum(build: GraphBuilder, *xs: Value, equation: str) -> Value:
     common_dtype(xs, NUMBERS)
     left, arrow, right = "".join(equation.split()).partition("->")
     if len(terms := left.split(",")) != len(xs):

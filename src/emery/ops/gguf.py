@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import F16, F32, FLOATS, I8, Dtypes, named
+from emery.base.dtypes import F16, F32, FLOATS, I8, DtypeSet, dtype_named
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops.checks import check_shape, common_dtype
-from emery.ops.table import operator
+from emery.ops.registry import operator
 
 _NONLINEAR_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], F32
@@ -95,7 +95,7 @@ def _mxfp4(exponent: ndarray, codes: ndarray) -> ndarray:
 
 def _nvfp4(scales: ndarray, codes: ndarray) -> ndarray:
     # The scales have no sign, and so no NaN of negative sign: that pattern is their largest value.
-    decoded = np.nan_to_num((scales & 127).view(named("f8e4m3fn")).astype(F32))
+    decoded = np.nan_to_num((scales & 127).view(dtype_named("f8e4m3fn")).astype(F32))
     return _times(np.where(scales == 255, 480, decoded) / 2, _DOUBLED_FP4[_planes(codes, 4, 8)])
 
 
@@ -133,15 +133,20 @@ FORMATS = {f"gguf:{name}": layout for name, layout in _FORMATS.items()}
 
 
 def _packed_type(
-    constraints: Constraints, x: Value, *, format: str, shape: Sequence[int], output_dtype: np.dtype
+    context: InferenceContext,
+    x: Value,
+    *,
+    format: str,
+    shape: Sequence[int],
+    output_dtype: np.dtype,
 ) -> TensorType:
     if format not in FORMATS:
         raise UnsupportedOperatorError(f"the format {format!r} is not one of {', '.join(FORMATS)}")
     layout = FORMATS[format]
     if not shape or shape[-1] % layout.elements or output_dtype not in FLOATS:
         raise ModelError(f"it must give floats in rows of whole blocks of {layout.elements}")
-    common_dtype([x], Dtypes("u8"))
-    check_shape(constraints, x, math.prod(shape) // layout.elements * sum(layout.parts))
+    common_dtype([x], DtypeSet("u8"))
+    check_shape(context, x, math.prod(shape) // layout.elements * sum(layout.parts))
     return TensorType(output_dtype, tuple(shape))
 
 

@@ -5,25 +5,25 @@ import io
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import U8, Dtypes
+from emery.base.dtypes import U8, DtypeSet
 from emery.base.errors import LimitError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_rank, common_dtype
-from emery.ops.table import operator
+from emery.ops.registry import operator
 
 _CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
 # Those that ONNX names. Some of Pillow's others start outside programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 
 
-def _image_type(constraints: Constraints, encoded: Value, *, pixel_format: str) -> TensorType:
+def _image_type(context: InferenceContext, encoded: Value, *, pixel_format: str) -> TensorType:
     check_choice("pixel_format", pixel_format, list(_CHANNELS))
     check_rank(encoded, 1, 1)
-    common_dtype([encoded], Dtypes("u8"))
-    return TensorType(U8, (*constraints.unknown(2), _CHANNELS[pixel_format]))
+    common_dtype([encoded], DtypeSet("u8"))
+    return TensorType(U8, (*context.data_dependent_shape(2), _CHANNELS[pixel_format]))
 
 
 @operator("ImageDecoder", _image_type, cost=costs.unforeseeable)

@@ -74,7 +74,7 @@ _TABLE: dict[str, Mixed] = {
         "CumSum CumProd": _first_only(_given_axis(1)),
         "DFT": _first_only(_fourier),
         "MatMul MatMulInteger": _factors,
-        "MixedMatMul BlockMatMul": _first_only(lambda *_: [-1]),
+        "LowPrecisionMatMul BlockQuantizedMatMul": _first_only(lambda *_: [-1]),
         "Gemm": _gemm,
         "QuantizeLinear DequantizeLinear": _first_only(_levels),
         "Gather": _looked_up,

@@ -6,8 +6,8 @@ from numpy import ndarray
 from emery.base.dtypes import BOOLEANS, I64
 from emery.base.errors import ExecutionError, ModelError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
-from emery.ir.types import Outline, TensorType, Type
+from emery.ir.inference import InferenceContext
+from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops import costs
 from emery.ops.checks import (
     INDEX_DTYPES,
@@ -17,7 +17,7 @@ from emery.ops.checks import (
     resolve_axis,
     with_size,
 )
-from emery.ops.table import moves_sizes, operator
+from emery.ops.registry import moves_sizes, operator
 
 
 def checked_indices(indices: ndarray, size: int) -> ndarray:
@@ -27,7 +27,7 @@ def checked_indices(indices: ndarray, size: int) -> ndarray:
     return indices
 
 
-def _gather_type(_: Constraints, x: Value, indices: Value, *, axis: int) -> TensorType:
+def _gather_type(_: InferenceContext, x: Value, indices: Value, *, axis: int) -> TensorType:
     common_dtype([indices], INDEX_DTYPES)
     axis = resolve_axis(axis, x.rank)
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
@@ -39,12 +39,12 @@ def gather(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     return x[(slice(None),) * (axis % x.ndim) + (checked_indices(indices, x.shape[axis]),)]
 
 
-def elements_type(constraints: Constraints, x: Value, indices: Value, *, axis: int) -> TensorType:
+def elements_type(context: InferenceContext, x: Value, indices: Value, *, axis: int) -> TensorType:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, x.rank, x.rank)
     for other in set(range(x.rank)) - {resolve_axis(axis, x.rank)}:
         what = f"the sizes of the data and of the indices on axis {other}"
-        constraints.at_least(x.shape[other], indices.shape[other], what)
+        context.require_at_least(x.shape[other], indices.shape[other], what)
     return TensorType(x.dtype, indices.shape)
 
 
@@ -55,16 +55,18 @@ def gather_elements(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     return x[tuple(index)]
 
 
-def _gather_nd_type(constraints: Constraints, x: Value, indices: Value, *, batch_dims: int) -> Type:
+def _gather_nd_type(
+    context: InferenceContext, x: Value, indices: Value, *, batch_dims: int
+) -> Type:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, batch_dims + 1)
     depth = indices.shape[-1]
     if not isinstance(depth, int):
-        return Outline(x.dtype)
+        return PartialTensorType(x.dtype)
     if batch_dims < 0 or not 1 <= depth <= x.rank - batch_dims:
         raise ModelError(f"{depth} indices after {batch_dims} batch axes do not fit {x!r}")
     for axis in range(batch_dims):
-        constraints.equal(x.shape[axis], indices.shape[axis], f"the batch sizes on axis {axis}")
+        context.require_equal(x.shape[axis], indices.shape[axis], f"the batch sizes on axis {axis}")
     return TensorType(x.dtype, (*indices.shape[:-1], *x.shape[batch_dims + depth :]))
 
 
@@ -76,17 +78,20 @@ def gather_nd(x: ndarray, indices: ndarray, *, batch_dims: int = 0) -> ndarray:
     return x[(*batch, *map(checked_indices, columns, sizes))]
 
 
-@operator("NonZero", lambda constraints, x: TensorType(I64, (x.rank, *constraints.unknown(1))))
+@operator(
+    "NonZero",
+    lambda context, x: TensorType(I64, (x.rank, *context.data_dependent_shape(1))),
+)
 def nonzero(x: ndarray) -> ndarray:
     return np.array(x.nonzero()) if x.ndim else np.argwhere(x).T
 
 
 def _compress_type(
-    constraints: Constraints, x: Value, condition: Value, *, axis: int | None
+    context: InferenceContext, x: Value, condition: Value, *, axis: int | None
 ) -> TensorType:
     common_dtype([condition], BOOLEANS)
     check_rank(condition, 1, 1)
-    kept = constraints.unknown(1)
+    kept = context.data_dependent_shape(1)
     return TensorType(
         x.dtype, kept if axis is None else with_size(x, resolve_axis(axis, x.rank), *kept)
     )
@@ -98,13 +103,13 @@ def compress(x: ndarray, condition: ndarray, *, axis: int | None = None) -> ndar
 
 
 def _reverse_type(
-    constraints: Constraints, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
+    context: InferenceContext, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
 ) -> Type:
     check_rank(x, 2)
     if {batch_axis, time_axis} != {0, 1}:
         raise ModelError("batch_axis and time_axis must be the first two axes")
     common_dtype([lengths], INDEX_DTYPES)
-    check_shape(constraints, lengths, x.shape[batch_axis])
+    check_shape(context, lengths, x.shape[batch_axis])
     return x.type
 
 

@@ -7,27 +7,27 @@ from emery.base.dim import Shape
 from emery.base.dtypes import FLOATS, NUMBERS
 from emery.base.errors import ExecutionError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype
+from emery.ops.registry import operator
 from emery.ops.special import widened
-from emery.ops.table import operator
 
 _INNER_SIZES = "the inner sizes of the two matrices"
 
 
-def matmul_shape(constraints: Constraints, a: Value, b: Value) -> Shape:
+def matmul_shape(context: InferenceContext, a: Value, b: Value) -> Shape:
     check_rank(a, 1)
     check_rank(b, 1)
-    constraints.equal(a.shape[-1], b.shape[-min(b.rank, 2)], _INNER_SIZES)
-    batch = constraints.broadcast(a.shape[:-2], b.shape[:-2])
+    context.require_equal(a.shape[-1], b.shape[-min(b.rank, 2)], _INNER_SIZES)
+    batch = context.broadcast(a.shape[:-2], b.shape[:-2])
     columns = b.shape[-1:] if b.rank > 1 else ()
     return (*batch, *a.shape[-2:-1], *columns)
 
 
-def _matmul_type(constraints: Constraints, a: Value, b: Value) -> TensorType:
-    shape = matmul_shape(constraints, a, b)
+def _matmul_type(context: InferenceContext, a: Value, b: Value) -> TensorType:
+    shape = matmul_shape(context, a, b)
     return TensorType(common_dtype([a, b], NUMBERS), shape)
 
 
@@ -37,7 +37,7 @@ def matmul(a: ndarray, b: ndarray) -> ndarray:
 
 
 def _gemm_type(
-    constraints: Constraints,
+    context: InferenceContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -50,9 +50,9 @@ def _gemm_type(
     check_rank(b, 2, 2)
     *rows, left_depth = (*a.shape[:-2], *a.shape[-2:][::-1]) if transA else a.shape
     right_depth, columns = b.shape[::-1] if transB else b.shape
-    constraints.equal(left_depth, right_depth, _INNER_SIZES)
+    context.require_equal(left_depth, right_depth, _INNER_SIZES)
     if c:
-        constraints.broadcast_to(c.shape, (*rows, columns), "the bias")
+        context.broadcast_to(c.shape, (*rows, columns), "the bias")
     return TensorType(common_dtype([a, b, c], NUMBERS), (*rows, columns))
 
 
@@ -76,7 +76,7 @@ def gemm(
 
 
 def _grouped_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     weights: Value,
     groups: Value,
@@ -88,8 +88,8 @@ def _grouped_type(
     check_rank(groups, 2, 2)
     common_dtype([groups], INDEX_DTYPES)
     depth, columns = weights.shape[:0:-1] if transB else weights.shape[1:]
-    check_shape(constraints, x, groups.shape[0], depth)
-    check_shape(constraints, bias, weights.shape[0], columns)
+    check_shape(context, x, groups.shape[0], depth)
+    check_shape(context, bias, weights.shape[0], columns)
     return TensorType(common_dtype([x, weights, bias], NUMBERS), (*groups.shape, columns))
 
 
@@ -112,9 +112,9 @@ def grouped_matmul(
     return result
 
 
-def _determinant_type(constraints: Constraints, x: Value) -> TensorType:
+def _determinant_type(context: InferenceContext, x: Value) -> TensorType:
     check_rank(x, 2)
-    constraints.equal(x.shape[-2], x.shape[-1], "the counts of rows and of columns")
+    context.require_equal(x.shape[-2], x.shape[-1], "the counts of rows and of columns")
     return TensorType(common_dtype([x], FLOATS), x.shape[:-2])
 
 

@@ -7,9 +7,9 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, FLOATS
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import (
@@ -20,13 +20,13 @@ from emery.ops.checks import (
     common_dtype,
     static,
 )
-from emery.ops.table import composite, operator
+from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
 
 
 @composite("CausalConvWithState")
 def causal_conv_with_state(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -40,19 +40,19 @@ def causal_conv_with_state(
     check_rank(weights, 3, 3)
     (batch, _, length), channels = x.shape, static(weights.shape[0], "the count of channels")
     history = (weights.shape[2] - 1) * dilation
-    with build.requiring("CausalConvWithState") as constraints:
-        check_shape(constraints, past_state, batch, channels, history)
-    past = past_state or build.filled(0, x.dtype, (batch, channels, history))
-    whole = Term(build, past).then("Concat", x, axis=2)
+    with build.requiring("CausalConvWithState") as context:
+        check_shape(context, past_state, batch, channels, history)
+    past = past_state or build.full(0, x.dtype, (batch, channels, history))
+    whole = Term(build, past).op("Concat", x, axis=2)
     # One more position gives even an empty input a window.
     attributes = {"group": channels, "dilations": [dilation], "pads": [0, 1]}
-    result = whole.then("Conv", weights, bias, **attributes).cut(2, 0, length)
-    result = result if activation == "none" else result.then("Swish")
-    return [result.value, whole.cut(2, length, length + history).value]
+    result = whole.op("Conv", weights, bias, **attributes).slice(2, 0, length)
+    result = result if activation == "none" else result.op("Swish")
+    return [result.value, whole.slice(2, length, length + history).value]
 
 
 def _linear_attention_types(
-    constraints: Constraints,
+    context: InferenceContext,
     query: Value,
     key: Value,
     value: Value,
@@ -79,10 +79,10 @@ def _linear_attention_types(
     dtype = common_dtype([query, key, value, decay, beta], FLOATS)
     for x in filter(None, (query, key, value, decay, beta)):
         check_rank(x, 3, 3)
-        check_shape(constraints, x, *query.shape[:2], x.shape[2])
+        check_shape(context, x, *query.shape[:2], x.shape[2])
     batch, length, features = query.shape
     state = (heads, features // q_num_heads, value.shape[2] // heads)
-    check_shape(constraints, past_state, batch, *state)
+    check_shape(context, past_state, batch, *state)
     kept_as = common_dtype([past_state or query], FLOATS)
     return [
         TensorType(dtype, (batch, length, max(q_num_heads, heads) * state[2])),

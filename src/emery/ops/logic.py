@@ -7,11 +7,11 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, BOOLEANS, FLOATS, NUMBERS, SUPPORTED
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype
-from emery.ops.table import each_size, elementwise, operator
+from emery.ops.registry import each_size, elementwise, operator
 
 
 def _at_most(a: Size, b: Size) -> bool | None:
@@ -81,9 +81,9 @@ def is_infinite(x: ndarray, *, detect_negative: int = 1, detect_positive: int = 
     return np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative))
 
 
-def _where_type(constraints: Constraints, condition: Value, a: Value, b: Value) -> TensorType:
+def _where_type(context: InferenceContext, condition: Value, a: Value, b: Value) -> TensorType:
     common_dtype([condition], BOOLEANS)
-    shape = constraints.broadcast(condition.shape, a.shape, b.shape)
+    shape = context.broadcast(condition.shape, a.shape, b.shape)
     return TensorType(common_dtype([a, b], SUPPORTED), shape)
 
 

@@ -3,46 +3,46 @@
 import numpy as np
 
 from emery.base.dtypes import I64, NUMBERS
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis
-from emery.ops.table import composite
-from emery.ops.terms import Term, positions
+from emery.ops.registry import composite
+from emery.ops.terms import Term, arange
 
 
-def _diagonals(build: Builder, x: Value) -> Term:
+def _diagonals(build: GraphBuilder, x: Value) -> Term:
     """How far right of the main diagonal each place of a matrix lies."""
     rows, columns = x.shape[-2:]
-    return positions(build, columns) - positions(build, rows).shaped(rows, 1)
+    return arange(build, columns) - arange(build, rows).reshape(rows, 1)
 
 
 @composite("Trilu")
-def triangle(build: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def triangle(build: GraphBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     check_rank(x, 2)
     diagonals, edge = _diagonals(build, x), build.reshape(build.cast(k, I64), []) if k else 0
     nothing = build.constant("" if x.dtype.hasobject else 0, x.dtype)
-    return (diagonals >= edge if upper else diagonals <= edge).picks(x, nothing).value
+    return (diagonals >= edge if upper else diagonals <= edge).where(x, nothing).value
 
 
 @composite("EyeLike")
-def eye_like(build: Builder, x: Value, *, dtype: np.dtype | None = None, k: int = 0) -> Value:
+def eye_like(build: GraphBuilder, x: Value, *, dtype: np.dtype | None = None, k: int = 0) -> Value:
     check_rank(x, 2, 2)
-    return _diagonals(build, x).equals(k).to(x.dtype if dtype is None else dtype).value
+    return _diagonals(build, x).equals(k).cast(x.dtype if dtype is None else dtype).value
 
 
 @composite("OneHot")
 def one_hot(
-    build: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1
+    build: GraphBuilder, indices: Value, depth: Value, values: Value, *, axis: int = -1
 ) -> Value:
     common_dtype([indices], NUMBERS)
-    with build.requiring("OneHot") as constraints:
-        check_shape(constraints, values, 2)
-    axis, count = resolve_axis(axis, indices.rank + 1), Term(build, depth).to(I64).shaped()
-    index = Term(build, indices).to(I64).then("Unsqueeze", [axis])
-    classes = positions(build, count.value)
+    with build.requiring("OneHot") as context:
+        check_shape(context, values, 2)
+    axis, count = resolve_axis(axis, indices.rank + 1), Term(build, depth).cast(I64).reshape()
+    index = Term(build, indices).cast(I64).op("Unsqueeze", [axis])
+    classes = arange(build, count.value)
     is_hot = (
         (index < 0)
-        .picks(index + count, index)
-        .equals(classes.shaped(*classes.shape, *[1] * (indices.rank - axis)))
+        .where(index + count, index)
+        .equals(classes.reshape(*classes.shape, *[1] * (indices.rank - axis)))
     )
-    return is_hot.picks(Term(build, values).at(1), Term(build, values).at(0)).value
+    return is_hot.where(Term(build, values).select(1), Term(build, values).select(0)).value

@@ -8,14 +8,14 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base import dim
-from emery.base.capacity import check_fits
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64, SUPPORTED
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.base.memory import check_memory_fits
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
@@ -29,7 +29,7 @@ from emery.ops.checks import (
     resolve_axis,
     vector_length,
 )
-from emery.ops.table import moves_sizes, operator, shortcut
+from emery.ops.registry import expansion, moves_sizes, operator
 
 # Exporters write "to the end" as the largest 32- or 64-bit integer.
 _ENDS_32 = (2**31 - 1, -(2**31) + 1, -(2**31))
@@ -46,7 +46,7 @@ def permutation(perm: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     return order
 
 
-def _transpose_type(_: Constraints, x: Value, *, perm: Sequence[int] | None) -> TensorType:
+def _transpose_type(_: InferenceContext, x: Value, *, perm: Sequence[int] | None) -> TensorType:
     return TensorType(x.dtype, tuple(x.shape[axis] for axis in permutation(perm, x.rank)))
 
 
@@ -55,7 +55,7 @@ def transpose(x: ndarray, *, perm: Sequence[int] | None = None) -> ndarray:
     return x.transpose(perm)
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     """The part of one axis that a Slice keeps."""
 
     start: Size
@@ -67,7 +67,7 @@ def _clamped(index: Size, low: int, high: Size) -> Size:
     return dim.minimum(dim.maximum(index, low), high)
 
 
-def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
+def _cut(size: Size, start: Size, end: Size, step: int) -> AxisSlice:
     def position(index: Size, low: int, high: Size) -> Size:
         least, most = dim.bounds(index)
         is_endless = isinstance(index, int) and (
@@ -91,21 +91,21 @@ def _cut(size: Size, start: Size, end: Size, step: int) -> Cut:
     if step > 0 and isinstance(start, int) and 0 <= start < _VAST_END:
         # A start beyond the end leaves nothing anyway. Unclamped, cuts in a row do not nest.
         span = stop - start
-    return Cut(first, step, dim.ceil_divide(dim.maximum(span, 0), abs(step)))
+    return AxisSlice(first, step, dim.ceil_divide(dim.maximum(span, 0), abs(step)))
 
 
 def _cuts(
     shape: Shape, starts: Sequence, ends: Sequence, axes: Sequence | None, steps: Sequence | None
-) -> list[Cut]:
+) -> list[AxisSlice]:
     listed = resolve_axes(range(len(starts)) if axes is None else axes, len(shape))
     steps = [1] * len(starts) if steps is None else steps
-    cuts = [Cut(0, 1, size) for size in shape]
+    cuts = [AxisSlice(0, 1, size) for size in shape]
     for axis, start, end, step in zip(listed, starts, ends, steps, strict=True):
         cuts[axis] = _cut(shape[axis], start, end, step)
     return cuts
 
 
-def slice_cuts(inputs: Sequence[Any]) -> list[Cut] | None:
+def axis_slices(inputs: Sequence[Any]) -> list[AxisSlice] | None:
     """What a Slice with these inputs keeps of each axis, unless that depends on data."""
     x, starts, ends, *optional = inputs
     axes, steps = (*optional, None, None)[:2]
@@ -118,15 +118,16 @@ def slice_cuts(inputs: Sequence[Any]) -> list[Cut] | None:
     return _cuts(x.shape, starts.sizes, ends.sizes, listed_axes, listed_steps)
 
 
-def _slice_type(constraints: Constraints, x: Value, *limits: Any) -> TensorType:
-    cuts = slice_cuts([x, *limits])
+def _slice_type(context: InferenceContext, x: Value, *limits: Any) -> TensorType:
+    cuts = axis_slices([x, *limits])
     if cuts is None:
         starts, _, axes, *_ = (*limits, None)
         count = vector_length(starts)
         listed = known_integers(axes) if axes else None if count is None else range(count)
         changed = range(x.rank) if listed is None else resolve_axes(listed, x.rank)
         return TensorType(
-            x.dtype, constraints.sizes(None if a in changed else n for a, n in enumerate(x.shape))
+            x.dtype,
+            context.fill_unknown(None if a in changed else n for a, n in enumerate(x.shape)),
         )
     return TensorType(x.dtype, tuple(cut.length for cut in cuts))
 
@@ -147,9 +148,9 @@ def take_slice(
     return x[(*index, ...)]
 
 
-@shortcut("Slice")
+@expansion("Slice")
 def _with_plainer_limits(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     starts: Value,
     ends: Value,
@@ -167,7 +168,7 @@ def _with_plainer_limits(
         counts_back = dim.bounds(start)[0] < 0 == dim.bounds(start)[1]
         return (
             dim.maximum(size + start, 0)
-            if counts_back and build.may_take_as_at_least(-start, 1)
+            if counts_back and build.speculate_at_least(-start, 1)
             else start
         )
 
@@ -175,7 +176,7 @@ def _with_plainer_limits(
         is_vast = (
             isinstance(end, int) and _VAST_END <= end < _BEYOND_ANY_SIZE and end not in _ENDS_32
         )
-        return _BEYOND_ANY_SIZE if is_vast and build.may_take_as_at_least(end - size, 0) else end
+        return _BEYOND_ANY_SIZE if is_vast and build.speculate_at_least(end - size, 0) else end
 
     sizes = [x.shape[axis] for axis in resolve_axes(listed, x.rank)]
     limits = [*map(from_the_front, starts.sizes, sizes)], [*map(endless, ends.sizes, sizes)]
@@ -190,7 +191,12 @@ def _even_parts(size: Size, count: int) -> list[Any]:
 
 
 def _split_types(
-    constraints: Constraints, x: Value, split: Value | None = None, *, axis: int, num_outputs: int
+    context: InferenceContext,
+    x: Value,
+    split: Value | None = None,
+    *,
+    axis: int,
+    num_outputs: int,
 ) -> list[TensorType]:
     axis = resolve_axis(axis, x.rank)
     num_outputs = num_outputs or (split and vector_length(split)) or 0
@@ -201,14 +207,14 @@ def _split_types(
     if split is None:
         parts = _even_parts(x.shape[axis], num_outputs)
     else:
-        constraints.equal(split.size, num_outputs, "the counts of parts and of outputs")
+        context.require_equal(split.size, num_outputs, "the counts of parts and of outputs")
         parts = split.sizes
     if parts is None:
-        parts = constraints.unknown(num_outputs)
+        parts = context.data_dependent_shape(num_outputs)
     else:
-        constraints.equal(dim.total(parts), x.shape[axis], "the sum of the parts and the whole")
+        context.require_equal(dim.total(parts), x.shape[axis], "the sum of the parts and the whole")
         for part in parts:
-            constraints.at_least(part, 0, "a part's size and zero")
+            context.require_at_least(part, 0, "a part's size and zero")
     return [TensorType(x.dtype, (*x.shape[:axis], part, *x.shape[axis + 1 :])) for part in parts]
 
 
@@ -222,7 +228,7 @@ def split_up(
     return np.split(x, np.cumsum(parts[:-1], dtype=np.int64), axis)
 
 
-def _concat_type(constraints: Constraints, *xs: Value, axis: int) -> TensorType:
+def _concat_type(context: InferenceContext, *xs: Value, axis: int) -> TensorType:
     shape = list(xs[0].shape)
     axis = resolve_axis(axis, len(shape))
     for x in xs[1:]:
@@ -230,7 +236,7 @@ def _concat_type(constraints: Constraints, *xs: Value, axis: int) -> TensorType:
         for other, size in enumerate(x.shape):
             if other != axis:
                 what = f"the operands' sizes on axis {other}"
-                shape[other] = constraints.equal(shape[other], size, what)
+                shape[other] = context.require_equal(shape[other], size, what)
     shape[axis] = dim.total(x.shape[axis] for x in xs)
     return TensorType(common_dtype(xs, SUPPORTED), tuple(shape))
 
@@ -250,7 +256,7 @@ def _margins(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[Any
     return margins
 
 
-def pad_margins(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, Size]] | None:
+def pad_amounts(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, Size]] | None:
     """What a Pad adds before and after each axis, unless that depends on data."""
     vector_length(pads)
     listed = axes and known_integers(axes)
@@ -260,7 +266,7 @@ def pad_margins(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, S
 
 
 def _pad_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     pads: Value,
     fill: Value | None = None,
@@ -271,19 +277,19 @@ def _pad_type(
     check_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
     common_dtype([x, fill], SUPPORTED)
     if fill:
-        constraints.equal(fill.size, 1, "the element counts of the fill value and a scalar")
-    margins = pad_margins(x, pads, axes)
+        context.require_equal(fill.size, 1, "the element counts of the fill value and a scalar")
+    margins = pad_amounts(x, pads, axes)
     if margins is None:
         listed, some = axes and known_integers(axes), partly_known(pads)
         if some is None or (axes and listed is None):
-            return TensorType(x.dtype, constraints.unknown(x.rank))
+            return TensorType(x.dtype, context.data_dependent_shape(x.rank))
         pairs = zip(x.shape, _margins(x.rank, some, listed), strict=True)
         return TensorType(
-            x.dtype, constraints.sizes(None if None in m else n + sum(m) for n, m in pairs)
+            x.dtype, context.fill_unknown(None if None in m else n + sum(m) for n, m in pairs)
         )
     shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
     for size in shape:
-        constraints.at_least(size, 0, "a padded size and zero")
+        context.require_at_least(size, 0, "a padded size and zero")
     return TensorType(x.dtype, shape)
 
 
@@ -300,7 +306,7 @@ def pad(
     if not margins:
         return x
     shape = [max(size + sum(margin), 0) for size, margin in zip(x.shape, margins, strict=True)]
-    check_fits(math.prod(shape) * x.itemsize)
+    check_memory_fits(math.prod(shape) * x.itemsize)
     cuts = zip(x.shape, margins, strict=True)
     kept = x[*(slice(max(-before, 0), max(n + min(after, 0), 0)) for n, (before, after) in cuts)]
     widths = [(max(before, 0), max(after, 0)) for before, after in margins]
@@ -317,16 +323,16 @@ def _zero(x: ndarray) -> ndarray:
     return np.array(kind() if x.dtype.hasobject else 0, x.dtype)
 
 
-def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType:
-    constraints.equal(repeats.size, x.rank, "the counts of repeats and of axes")
+def _tile_type(context: InferenceContext, x: Value, repeats: Value) -> TensorType:
+    context.require_equal(repeats.size, x.rank, "the counts of repeats and of axes")
     counts = partly_known(repeats) or [None] * x.rank
     if repeats.sizes is None:
         pairs = zip(x.shape, counts, strict=True)
         return TensorType(
-            x.dtype, constraints.sizes(None if n is None else s * n for s, n in pairs)
+            x.dtype, context.fill_unknown(None if n is None else s * n for s, n in pairs)
         )
     for count in repeats.sizes:
-        constraints.at_least(count, 0, "a repeat count and zero")
+        context.require_at_least(count, 0, "a repeat count and zero")
     return TensorType(x.dtype, tuple(s * n for s, n in zip(x.shape, repeats.sizes, strict=True)))
 
 
@@ -334,6 +340,6 @@ def _tile_type(constraints: Constraints, x: Value, repeats: Value) -> TensorType
 def tile(x: ndarray, repeats: ndarray) -> ndarray:
     counts = repeats.tolist()
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
-    check_fits(math.prod(shape) * x.itemsize)
+    check_memory_fits(math.prod(shape) * x.itemsize)
     # NumPy repeats one axis at a time, and would find only at the last that nothing is left.
     return np.empty(shape, x.dtype) if 0 in counts else np.tile(x, counts)

@@ -1,4 +1,4 @@
-"""Softmax and the normalisations."""
+"""Softmax and the normalizations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +10,19 @@ from emery.base.dim import product
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
 from emery.base.window import Window
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_positive, check_rank, common_dtype, resolve_axis
-from emery.ops.table import composite, operator
+from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
 from emery.ops.windows import AxisPool
 
 
-def along_axis_type(_: Constraints, x: Value, *, axis: int) -> TensorType:
+def along_axis_type(_: InferenceContext, x: Value, *, axis: int) -> TensorType:
     resolve_axis(axis, x.rank)
     return TensorType(common_dtype([x], FLOATS), x.shape)
 
@@ -55,17 +55,17 @@ def hardmax(x: ndarray, *, axis: int = -1) -> ndarray:
     return result
 
 
-def _standardised(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
+def _standardized(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
     x = x.astype(np.float64)
     if not x.size:
         return x
     axes = tuple(range(first_axis, x.ndim))
-    centred = x - x.mean(axes, keepdims=True)
-    return centred / np.sqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
+    centered = x - x.mean(axes, keepdims=True)
+    return centered / np.sqrt((centered * centered).mean(axes, keepdims=True) + epsilon)
 
 
 def _layer_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -75,7 +75,7 @@ def _layer_type(
 ) -> TensorType:
     resolve_axis(axis, x.rank)
     for value in filter(None, (scale, bias)):
-        constraints.broadcast_to(value.shape, x.shape, repr(value.name))
+        context.broadcast_to(value.shape, x.shape, repr(value.name))
     return TensorType(common_dtype([x, scale, bias], FLOATS), x.shape)
 
 
@@ -88,11 +88,11 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
 ) -> ndarray:
-    scaled = _standardised(x, axis % x.ndim, epsilon) * scale.astype(np.float64)
+    scaled = _standardized(x, axis % x.ndim, epsilon) * scale.astype(np.float64)
     return scaled if bias is None else scaled + bias.astype(np.float64)
 
 
-@operator("DivideByRms", lambda _, x, **__: x.type, Trait.INTERNAL)
+@operator("RMSNorm", lambda _, x, **__: x.type, Trait.INTERNAL)
 def _divide_by_rms(x: ndarray, *, axis: int, epsilon: float) -> ndarray:
     """By the root mean square over `axis` and the axes after it."""
     wide, axes = x.astype(np.float64), tuple(range(axis, x.ndim))
@@ -100,12 +100,12 @@ def _divide_by_rms(x: ndarray, *, axis: int, epsilon: float) -> ndarray:
     return wide / np.sqrt(squares + epsilon)
 
 
-def _per_channel_type(constraints: Constraints, x: Value, *vectors: Value, **_: Any) -> TensorType:
+def _per_channel_type(context: InferenceContext, x: Value, *vectors: Value, **_: Any) -> TensorType:
     check_rank(x, 2)
     for vector in vectors:
         common_dtype([vector], FLOATS)
         check_rank(vector, 1, 1)
-        constraints.equal(
+        context.require_equal(
             vector.size, x.shape[1], f"the length of {vector.name!r} and the channels"
         )
     return TensorType(common_dtype([x], FLOATS), x.shape)
@@ -134,13 +134,13 @@ def instance_normalization(
     x: ndarray, scale: ndarray, bias: ndarray, *, epsilon: float = 1e-5
 ) -> ndarray:
     scale, bias = _along_channels(x, scale, bias)
-    return _standardised(x, 2, epsilon) * scale + bias
+    return _standardized(x, 2, epsilon) * scale + bias
 
 
-def _local_response_type(constraints: Constraints, x: Value, *, size: int, **_: Any) -> TensorType:
+def _local_response_type(context: InferenceContext, x: Value, *, size: int, **_: Any) -> TensorType:
     if size < 1:
         raise ModelError(f"size is {size}, but must be positive")
-    return _per_channel_type(constraints, x)
+    return _per_channel_type(context, x)
 
 
 @operator("LRN", _local_response_type, cost=costs.unforeseeable)
@@ -150,29 +150,29 @@ def local_response_normalization(
     x = x.astype(np.float64)
     channels = x.shape[1:2]
     window = Window(channels, channels, (size,), (1,), (1,), ((size - 1) // 2,), (size // 2,))
-    neighbours = np.moveaxis(AxisPool(window, 0).sums(np.moveaxis(x * x, 1, -1)), -1, 1)
-    return x / (bias + alpha / size * neighbours) ** beta
+    neighbors = np.moveaxis(AxisPool(window, 0).sums(np.moveaxis(x * x, 1, -1)), -1, 1)
+    return x / (bias + alpha / size * neighbors) ** beta
 
 
-def stashed(build: Builder, x: Value, stash_type: np.dtype = F32) -> Term:
+def stashed(build: GraphBuilder, x: Value, stash_type: np.dtype = F32) -> Term:
     """`x` in f32, or in f64 if it or `stash_type` is."""
-    return Term(build, x).to(F64 if F64 in (common_dtype([x], FLOATS), stash_type) else F32)
+    return Term(build, x).cast(F64 if F64 in (common_dtype([x], FLOATS), stash_type) else F32)
 
 
 def inverse_root_mean_square(x: Term, axis: int, epsilon: float) -> Term:
     axes = [*range(resolve_axis(axis, x.value.rank), x.value.rank)]
-    return ((x * x).then("ReduceMean", axes) + epsilon).then("Sqrt").then("Reciprocal")
+    return ((x * x).op("ReduceMean", axes) + epsilon).op("Sqrt").op("Reciprocal")
 
 
 def layer_statistics(x: Term, axis: int, epsilon: float) -> list[Value]:
     """The mean, and the inverse of the standard deviation."""
-    mean = x.then("ReduceMean", [*range(resolve_axis(axis, x.value.rank), x.value.rank)])
+    mean = x.op("ReduceMean", [*range(resolve_axis(axis, x.value.rank), x.value.rank)])
     return [mean.value, inverse_root_mean_square(x - mean, axis, epsilon).value]
 
 
 @composite("RMSNormalization")
 def rms_normalization(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     scale: Value,
     *,
@@ -181,15 +181,15 @@ def rms_normalization(
     stash_type: np.dtype = F32,
 ) -> Value:
     wide = stashed(build, x, stash_type)
-    with build.requiring("RMSNormalization") as constraints:
-        constraints.broadcast_to(scale.shape, x.shape, repr(scale.name))
+    with build.requiring("RMSNormalization") as context:
+        context.broadcast_to(scale.shape, x.shape, repr(scale.name))
     normal = wide * inverse_root_mean_square(wide, axis, epsilon)
-    return (normal * build.cast(scale, wide.value.dtype)).to(scale.dtype).value
+    return (normal * build.cast(scale, wide.value.dtype)).cast(scale.dtype).value
 
 
 @composite("GroupNormalization")
 def group_normalization(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     scale: Value,
     bias: Value,
@@ -201,37 +201,37 @@ def group_normalization(
     check_rank(x, 2)
     check_positive(num_groups=num_groups)
     (batch, channels, *places), wide = x.shape, stashed(build, x, stash_type)
-    groups = wide.shaped(batch, num_groups, channels // num_groups * product(places))
-    normal = groups.then("LayerNormalization", 1, epsilon=epsilon).shaped(*x.shape)
+    groups = wide.reshape(batch, num_groups, channels // num_groups * product(places))
+    normal = groups.op("LayerNormalization", 1, epsilon=epsilon).reshape(*x.shape)
     gain, shift = (
-        Term(build, v).to(wide.value.dtype).shaped(channels, *[1] * len(places))
+        Term(build, v).cast(wide.value.dtype).reshape(channels, *[1] * len(places))
         for v in (scale, bias)
     )
-    return (normal * gain + shift).to(x.dtype).value
+    return (normal * gain + shift).cast(x.dtype).value
 
 
 @composite("LpNormalization")
-def lp_normalization(build: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_normalization(build: GraphBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise ModelError(f"p is {p}, but must be 1 or 2")
     wide = stashed(build, x)
-    norm = wide.then(f"ReduceL{p}", [axis])
-    return (wide / norm.equals(0).picks(1, norm)).to(x.dtype).value
+    norm = wide.op(f"ReduceL{p}", [axis])
+    return (wide / norm.equals(0).where(1, norm)).cast(x.dtype).value
 
 
 @composite("MeanVarianceNormalization")
 def mean_variance_normalization(
-    build: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+    build: GraphBuilder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
     wide = stashed(build, x)
-    centred = wide - wide.then("ReduceMean", [*axes])
-    deviation = (centred * centred).then("ReduceMean", [*axes]).then("Sqrt")
-    return (centred / (deviation + epsilon)).to(x.dtype).value
+    centered = wide - wide.op("ReduceMean", [*axes])
+    deviation = (centered * centered).op("ReduceMean", [*axes]).op("Sqrt")
+    return (centered / (deviation + epsilon)).cast(x.dtype).value
 
 
 @composite("ImageScaler")
 def image_scaler(
-    build: Builder, x: Value, *, bias: Sequence[float] = (0.0,), scale: float = 1.0
+    build: GraphBuilder, x: Value, *, bias: Sequence[float] = (0.0,), scale: float = 1.0
 ) -> Value:
     check_rank(x, 4, 4)
     return (Term(build, x) * scale + build.constant(np.reshape(bias, (-1, 1, 1)), x.dtype)).value

@@ -5,22 +5,25 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, I64, NUMBERS, PLAIN, STRINGS
+from emery.base.dtypes import FLOATS, I64, NUMBERS, PRIMITIVE, STRINGS
 from emery.base.errors import ExecutionError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype, known_size, resolve_axis, with_size
+from emery.ops.registry import operator
 from emery.ops.special import widened
-from emery.ops.table import operator
 
 # Below this share of a row, it pays to find the k best before sorting them.
 _SELECTED_SHARE = 0.25
 
 
-def _top_k_types(constraints: Constraints, x: Value, k: Value, *, axis: int, **_: int) -> list:
-    axis, (count,) = resolve_axis(axis, x.rank), constraints.sizes([known_size(constraints, k)])
-    constraints.at_least(x.shape[axis], count, f"the size of axis {axis} and k")
+def _top_k_types(context: InferenceContext, x: Value, k: Value, *, axis: int, **_: int) -> list:
+    axis, (count,) = (
+        resolve_axis(axis, x.rank),
+        context.fill_unknown([known_size(context, k)]),
+    )
+    context.require_at_least(x.shape[axis], count, f"the size of axis {axis} and k")
     shape = with_size(x, axis, count)
     return [TensorType(common_dtype([x], NUMBERS), shape), TensorType(I64, shape)]
 
@@ -54,8 +57,8 @@ def _least(keys: ndarray, count: int) -> ndarray:
     return np.take_along_axis(chosen, order, -1)
 
 
-def _unique_types(constraints: Constraints, x: Value, *, axis: int | None, sorted: int) -> list:
-    dtype, counted = common_dtype([x], PLAIN | STRINGS), constraints.unknown(1)
+def _unique_types(context: InferenceContext, x: Value, *, axis: int | None, sorted: int) -> list:
+    dtype, counted = common_dtype([x], PRIMITIVE | STRINGS), context.data_dependent_shape(1)
     axis = None if axis is None else resolve_axis(axis, x.rank)
     shape = counted if axis is None else with_size(x, axis, *counted)
     each = (x.size if axis is None else x.shape[axis],)

@@ -1,4 +1,4 @@
-"""Quantised tensors, and exact products of them."""
+"""Quantized tensors, and exact products of them."""
 
 from typing import Any
 
@@ -11,49 +11,52 @@ from emery.base.dtypes import (
     F64,
     FLOATS,
     I32,
-    NARROW,
-    NARROW_FLOATS,
-    NARROW_INTEGERS,
+    INT8_TYPES,
+    MINIFLOATS,
+    STORAGE_ONLY,
+    SUB_BYTE_INTEGERS,
     U8,
-    Dtypes,
+    DtypeSet,
     integer_range,
     short_name,
 )
 from emery.base.errors import DtypeMismatchError, ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
+from emery.ops.cast import cast
 from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, with_size
-from emery.ops.conversion import cast
 from emery.ops.linear import matmul_shape
+from emery.ops.registry import composite, operator
 from emery.ops.spatial import conv, conv_type
-from emery.ops.table import composite, operator
 from emery.ops.terms import Term
 from emery.ops.windows import Integers
 
-BYTES = Dtypes("i8", "u8")
-_QUANTISED = BYTES | Dtypes("i16", "u16", "i32") | NARROW
-_SCALES = FLOATS | Dtypes("i32", "f8e8m0")
+_QUANTIZED = INT8_TYPES | DtypeSet("i16", "u16", "i32") | STORAGE_ONLY
+_SCALES = FLOATS | DtypeSet("i32", "f8e8m0")
 
 
 def _check_parameters(
-    constraints: Constraints, x: Value, scale: Value, zero: Value | None, axis: int, block_size: int
+    context: InferenceContext,
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    axis: int,
+    block_size: int,
 ) -> None:
     common_dtype([scale], _SCALES)
     if block_size < 0:
         raise ModelError(f"block_size is {block_size}, but must not be negative")
     if zero:
-        constraints.equal(zero.size, scale.size, "the counts of zero points and of scales")
+        context.require_equal(zero.size, scale.size, "the counts of zero points and of scales")
     if block_size:
         axis = resolve_axis(axis, x.rank)
-        check_shape(
-            constraints, scale, *with_size(x, axis, dim.ceil_divide(x.shape[axis], block_size))
-        )
+        check_shape(context, scale, *with_size(x, axis, dim.ceil_divide(x.shape[axis], block_size)))
     elif scale.size != 1:
         check_rank(scale, 1, 1)
-        constraints.broadcast_to(scale.shape, (x.shape[resolve_axis(axis, x.rank)],), "the scales")
+        context.broadcast_to(scale.shape, (x.shape[resolve_axis(axis, x.rank)],), "the scales")
 
 
 def _spread(parameter: ndarray, scale: ndarray, x: ndarray, axis: int, block_size: int) -> ndarray:
@@ -65,17 +68,17 @@ def _spread(parameter: ndarray, scale: ndarray, x: ndarray, axis: int, block_siz
     return np.take(parameter.reshape(scale.shape), np.arange(x.shape[axis]) // block_size, axis)
 
 
-def _quantised_dtype(zero: Value | ndarray | None, output_dtype: np.dtype | None) -> np.dtype:
+def _quantized_dtype(zero: Value | ndarray | None, output_dtype: np.dtype | None) -> np.dtype:
     stated = [
         dtype for dtype in (None if zero is None else zero.dtype, output_dtype) if dtype is not None
     ]
-    if len(set(stated)) > 1 or (stated and stated[0] not in _QUANTISED):
-        raise DtypeMismatchError(f"it cannot quantise to {' and '.join(map(short_name, stated))}")
+    if len(set(stated)) > 1 or (stated and stated[0] not in _QUANTIZED):
+        raise DtypeMismatchError(f"it cannot quantize to {' and '.join(map(short_name, stated))}")
     return stated[0] if stated else U8
 
 
 def _quantize_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     scale: Value,
     zero_point: Value | None = None,
@@ -85,9 +88,9 @@ def _quantize_type(
     output_dtype: np.dtype | None,
     **_: Any,
 ) -> TensorType:
-    common_dtype([x], FLOATS | Dtypes("i32"))
-    _check_parameters(constraints, x, scale, zero_point, axis, block_size)
-    return TensorType(_quantised_dtype(zero_point, output_dtype), x.shape)
+    common_dtype([x], FLOATS | DtypeSet("i32"))
+    _check_parameters(context, x, scale, zero_point, axis, block_size)
+    return TensorType(_quantized_dtype(zero_point, output_dtype), x.shape)
 
 
 @operator("QuantizeLinear", _quantize_type)
@@ -102,20 +105,20 @@ def quantize_linear(
     precision: np.dtype | None = None,
     saturate: int = 1,
 ) -> ndarray:
-    to, layout = _quantised_dtype(zero_point, output_dtype), (scale, x, axis, block_size)
+    to, layout = _quantized_dtype(zero_point, output_dtype), (scale, x, axis, block_size)
     real = precision if precision is not None else F64 if scale.dtype in (F64, I32) else F32
     ratio = (x.astype(real) / _spread(scale.astype(real), *layout)).astype(
         F64 if to == I32 else F32
     )
     zero: Any = 0 if zero_point is None else _spread(zero_point.astype(ratio.dtype), *layout)
-    if to in NARROW_FLOATS:
+    if to in MINIFLOATS:
         return cast(np.asarray(ratio + zero), to=to, saturate=saturate)
     levels = np.nan_to_num(np.clip(np.rint(ratio) + zero, *integer_range(to)))
-    return levels.astype(I32) if to in NARROW_INTEGERS else levels
+    return levels.astype(I32) if to in SUB_BYTE_INTEGERS else levels
 
 
 def _dequantize_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     scale: Value,
     zero_point: Value | None = None,
@@ -124,8 +127,8 @@ def _dequantize_type(
     block_size: int,
     output_dtype: np.dtype | None,
 ) -> TensorType:
-    common_dtype([x, zero_point], _QUANTISED)
-    _check_parameters(constraints, x, scale, zero_point, axis, block_size)
+    common_dtype([x, zero_point], _QUANTIZED)
+    _check_parameters(context, x, scale, zero_point, axis, block_size)
     usual = scale.dtype if scale.dtype in FLOATS else F32
     return TensorType(usual if output_dtype is None else output_dtype, x.shape)
 
@@ -148,37 +151,37 @@ def dequantize_linear(
 
 
 @composite("DynamicQuantizeLinear")
-def dynamic_quantize_linear(build: Builder, x: Value) -> list[Value]:
+def dynamic_quantize_linear(build: GraphBuilder, x: Value) -> list[Value]:
     common_dtype([x], FLOATS)
-    real = Term(build, x).to(F32)
-    ends = real.then("Extremes", kept=0)
-    low, span = ends.at(0), ends.at(1) - ends.at(0)
-    scale = span.equals(0).picks(1, span / 255)
-    zero_point = (-low / scale).then("Round").then("Clip", 0, 255).to(U8)
-    return [real.then("QuantizeLinear", scale, zero_point).value, scale.value, zero_point.value]
+    real = Term(build, x).cast(F32)
+    ends = real.op("MinMax", kept=0)
+    low, span = ends.select(0), ends.select(1) - ends.select(0)
+    scale = span.equals(0).where(1, span / 255)
+    zero_point = (-low / scale).op("Round").op("Clip", 0, 255).cast(U8)
+    return [real.op("QuantizeLinear", scale, zero_point).value, scale.value, zero_point.value]
 
 
-def _centred(x: ndarray, zero_point: ndarray | None) -> ndarray:
+def _centered(x: ndarray, zero_point: ndarray | None) -> ndarray:
     """In f64, which holds every sum exactly, and has fast products."""
     return x.astype(F64) - (0 if zero_point is None else zero_point)
 
 
 def _integer_product_type(
-    constraints: Constraints,
+    context: InferenceContext,
     a: Value,
     b: Value,
     a_zero: Value | None = None,
     b_zero: Value | None = None,
 ) -> TensorType:
-    common_dtype([a, a_zero], BYTES)
-    common_dtype([b, b_zero], BYTES)
-    shape = matmul_shape(constraints, a, b)
+    common_dtype([a, a_zero], INT8_TYPES)
+    common_dtype([b, b_zero], INT8_TYPES)
+    shape = matmul_shape(context, a, b)
     if a_zero and a_zero.size != 1:
         given = (*a_zero.shape, 1) if a_zero.rank == 1 < a.rank else a_zero.shape
-        constraints.broadcast_to(given, with_size(a, a.rank - 1, 1), "the left zero point")
+        context.broadcast_to(given, with_size(a, a.rank - 1, 1), "the left zero point")
     if b_zero and b_zero.size != 1:
         columns = with_size(b, max(b.rank - 2, 0), 1)
-        constraints.broadcast_to(b_zero.shape, columns, "the right zero point")
+        context.broadcast_to(b_zero.shape, columns, "the right zero point")
     return TensorType(I32, shape)
 
 
@@ -188,25 +191,25 @@ def matmul_integer(
 ) -> ndarray:
     if a_zero_point is not None and a_zero_point.ndim == 1 < a.ndim:
         a_zero_point = a_zero_point[:, None]
-    return np.asarray(_centred(a, a_zero_point) @ _centred(b, b_zero_point)).astype(np.int64)
+    return np.asarray(_centered(a, a_zero_point) @ _centered(b, b_zero_point)).astype(np.int64)
 
 
 def _integer_conv_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
     weights_zero: Value | None = None,
     **attributes: Any,
 ) -> TensorType:
-    common_dtype([x, x_zero], BYTES)
-    common_dtype([weights, weights_zero], BYTES)
+    common_dtype([x, x_zero], INT8_TYPES)
+    common_dtype([weights, weights_zero], INT8_TYPES)
     as_floats = (Value(value.name, F64, value.shape) for value in (x, weights))
-    shape = conv_type(constraints, *as_floats, **attributes).shape
+    shape = conv_type(context, *as_floats, **attributes).shape
     if x_zero:
-        constraints.equal(x_zero.size, 1, "the count of the input's zero points")
+        context.require_equal(x_zero.size, 1, "the count of the input's zero points")
     if weights_zero:
-        constraints.broadcast_to((weights_zero.size,), (shape[1],), "the weights' zero point")
+        context.broadcast_to((weights_zero.size,), (shape[1],), "the weights' zero point")
     return TensorType(I32, shape)
 
 
@@ -226,26 +229,26 @@ def conv_integer(
 ) -> ndarray:
     if w_zero_point is not None:
         w_zero_point = w_zero_point.reshape(-1, *[1] * (weights.ndim - 1))
-    x = _centred(x, None if x_zero_point is None else x_zero_point.reshape(()))
+    x = _centered(x, None if x_zero_point is None else x_zero_point.reshape(()))
     window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    return conv(x, _centred(weights, w_zero_point), group=group, **window).astype(np.int64)
+    return conv(x, _centered(weights, w_zero_point), group=group, **window).astype(np.int64)
 
 
 def requantized(sums: Term, scale: Term, zero_point: Value) -> Value:
     """`scale` takes the sums to the result's own steps."""
     return (
-        (sums.to(F32) * scale).then("QuantizeLinear", sums.build.constant(1, F32), zero_point).value
+        (sums.cast(F32) * scale).op("QuantizeLinear", sums.build.constant(1, F32), zero_point).value
     )
 
 
 def per_row(scale: Term, matrix: Value) -> Term:
     is_vector = scale.value.rank == 1 < matrix.rank
-    return (scale.shaped(*scale.shape, 1) if is_vector else scale).to(F32)
+    return (scale.reshape(*scale.shape, 1) if is_vector else scale).cast(F32)
 
 
 @composite("QLinearMatMul")
 def qlinear_matmul(
-    build: Builder,
+    build: GraphBuilder,
     a: Value,
     a_scale: Value,
     a_zero_point: Value,
@@ -255,18 +258,18 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero_point: Value,
 ) -> Value:
-    if a.dtype in BYTES:
-        sums = Term(build, a).then("MatMulInteger", b, a_zero_point, b_zero_point)
+    if a.dtype in INT8_TYPES:
+        sums = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point)
     else:
-        left = Term(build, a).to(F32) - per_row(Term(build, a_zero_point), a)
-        sums = left @ (Term(build, b).to(F32) - build.cast(b_zero_point, F32))
+        left = Term(build, a).cast(F32) - per_row(Term(build, a_zero_point), a)
+        sums = left @ (Term(build, b).cast(F32) - build.cast(b_zero_point, F32))
     scale = per_row(Term(build, a_scale), a) * build.cast(b_scale, F32) / build.cast(y_scale, F32)
     return requantized(sums, scale, y_zero_point)
 
 
 @composite("QLinearConv")
 def qlinear_conv(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     x_scale: Value,
     x_zero_point: Value,
@@ -278,10 +281,10 @@ def qlinear_conv(
     bias: Value | None = None,
     **window: Any,
 ) -> Value:
-    sums = Term(build, x).then("ConvInteger", weights, x_zero_point, w_zero_point, **window)
+    sums = Term(build, x).op("ConvInteger", weights, x_zero_point, w_zero_point, **window)
 
     def per_filter(vector: Value) -> Term:
-        return Term(build, vector).shaped(vector.size, *[1] * (x.rank - 2))
+        return Term(build, vector).reshape(vector.size, *[1] * (x.rank - 2))
 
     scale = per_filter(w_scale) * build.reshape(x_scale, []) / build.reshape(y_scale, [])
-    return requantized(sums.plus(bias and per_filter(bias)), scale, y_zero_point)
+    return requantized(sums.add_optional(bias and per_filter(bias)), scale, y_zero_point)

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PLAIN, short_name
+from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PRIMITIVE, short_name
 from emery.base.errors import DtypeMismatchError, ExecutionError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
-    Dtypes,
+    DtypeSet,
     check_positive,
     check_rank,
     check_scalar,
     common_dtype,
 )
 from emery.ops.normalization import softmax
-from emery.ops.table import composite, operator, shortcut
+from emery.ops.registry import composite, expansion, operator
 
 Seed = float | None
 
@@ -47,14 +47,14 @@ def _unseeded() -> np.random.Generator:
 os.register_at_fork(after_in_child=_unseeded.cache_clear)  # Or both would draw the same numbers.
 
 
-def _drawn_dtype(dtype: np.dtype, allowed: Dtypes) -> np.dtype:
+def _drawn_dtype(dtype: np.dtype, allowed: DtypeSet) -> np.dtype:
     if dtype not in allowed:
         raise DtypeMismatchError(f"it cannot draw {short_name(dtype)}")
     return dtype
 
 
-def _like(allowed: Dtypes) -> Any:
-    def infer(_: Constraints, x: Value, *, dtype: np.dtype | None, **__: Any) -> TensorType:
+def _like(allowed: DtypeSet) -> Any:
+    def infer(_: InferenceContext, x: Value, *, dtype: np.dtype | None, **__: Any) -> TensorType:
         return TensorType(_drawn_dtype(x.dtype if dtype is None else dtype, allowed), x.shape)
 
     return infer
@@ -91,26 +91,28 @@ def random_uniform_like(
 
 def _define_shaped(name: str) -> None:
     @composite(name)
-    def draw(build: Builder, *, shape: Sequence[int], dtype: np.dtype = F32, **rest: Any) -> Value:
-        return build.op(f"{name}Like", build.filled(0, BOOL, shape), dtype=dtype, **rest)
+    def draw(
+        build: GraphBuilder, *, shape: Sequence[int], dtype: np.dtype = F32, **rest: Any
+    ) -> Value:
+        return build.op(f"{name}Like", build.full(0, BOOL, shape), dtype=dtype, **rest)
 
 
 _define_shaped("RandomNormal")
 _define_shaped("RandomUniform")
 
 
-@operator("Bernoulli", _like(PLAIN), Trait.RANDOM)
+@operator("Bernoulli", _like(PRIMITIVE), Trait.RANDOM)
 def bernoulli(x: ndarray, *, dtype: np.dtype | None = None, seed: Seed = None) -> ndarray:
     return generator(seed).random(x.shape) < x
 
 
 def _multinomial_type(
-    constraints: Constraints, x: Value, *, dtype: np.dtype, sample_size: int, seed: Seed
+    context: InferenceContext, x: Value, *, dtype: np.dtype, sample_size: int, seed: Seed
 ) -> TensorType:
     common_dtype([x], FLOATS)
     check_rank(x, 2, 2)
     check_positive(sample_size=sample_size)
-    constraints.at_least(x.shape[1], 1, "the count of classes and the least to draw from")
+    context.require_at_least(x.shape[1], 1, "the count of classes and the least to draw from")
     return TensorType(_drawn_dtype(dtype, INDEX_DTYPES), (x.shape[0], sample_size))
 
 
@@ -125,7 +127,7 @@ def multinomial(
     return np.clip(np.searchsorted(edges.ravel(), draws, "right") - rows * classes, 0, classes - 1)
 
 
-def _words_type(_: Constraints, x: Value, *, words: int, **__: Any) -> TensorType:
+def _words_type(_: InferenceContext, x: Value, *, words: int, **__: Any) -> TensorType:
     return TensorType(I64, (*x.shape, words))
 
 
@@ -137,9 +139,11 @@ def _random_words(x: ndarray, *, words: int, stream: Any, seed: Seed = None) -> 
     return generator(seed).integers(0, 2**32, (*x.shape, words))
 
 
-def _dropout_types(constraints: Constraints, x: Value, *settings: Value | None, seed: Seed) -> list:
+def _dropout_types(
+    context: InferenceContext, x: Value, *settings: Value | None, seed: Seed
+) -> list:
     for setting in settings:
-        check_scalar(constraints, setting)
+        check_scalar(context, setting)
     return [TensorType(common_dtype([x], FLOATS), x.shape), TensorType(BOOL, x.shape)]
 
 
@@ -160,10 +164,15 @@ def dropout(
     return [x * kept / (1 - share), kept]
 
 
-@shortcut("Dropout")
+@expansion("Dropout")
 def _at_inference(
-    build: Builder, x: Value, _: Value | None = None, training: Value | None = None, *, seed: Seed
+    build: GraphBuilder,
+    x: Value,
+    _: Value | None = None,
+    training: Value | None = None,
+    *,
+    seed: Seed,
 ) -> list[Value] | None:
     if training and training.scalar != 0:
         return None
-    return [build.op("Identity", x), build.filled(1, BOOL, x.shape)]
+    return [build.op("Identity", x), build.full(1, BOOL, x.shape)]

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from emery.base.cells import GATES, Activation, Cell
 from emery.base.dim import Size
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ExecutionError, ModelError
-from emery.ir.builder import Builder
+from emery.base.rnn_cell import GATES, Activation, RnnCell
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_rank, check_shape, common_dtype
+from emery.ops.registry import OPERATORS, composite, operator
 from emery.ops.special import widened
-from emery.ops.table import OPERATORS, composite, operator
 from emery.ops.terms import Term
 
 Floats = Sequence[float] | None
@@ -42,7 +42,7 @@ _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh
 
 
 def _recurrence_types(
-    _: Constraints, gates: Value, __: Value, hidden: Value, *___: Any, **____: Any
+    _: InferenceContext, gates: Value, __: Value, hidden: Value, *___: Any, **____: Any
 ) -> list:
     return [TensorType(gates.dtype, (gates.shape[0], *hidden.shape)), hidden.type, hidden.type]
 
@@ -56,7 +56,7 @@ def _recurrence(
     extra: ndarray | None = None,
     lengths: ndarray | None = None,
     *,
-    cell: Cell,
+    cell: RnnCell,
 ) -> list[ndarray]:
     """`gates` is [time][batch][gates], with biases added. `weights` is [hidden][gates].
 
@@ -70,7 +70,7 @@ def _recurrence(
     if cell.kind == "LSTM":
         functions[2] = _function(cell.activations[2], None)
     states = np.zeros((len(gates), *hidden.shape), hidden.dtype)
-    for time in range(len(gates))[:: -1 if cell.backwards else 1]:
+    for time in range(len(gates))[:: -1 if cell.is_reverse else 1]:
         new = step(gates[time], weights, hidden, memory, extra, cell.variant, *functions)
         runs = True if lengths is None else (time < lengths)[:, None]
         hidden, memory = np.where(runs, new, (hidden, memory))
@@ -137,7 +137,7 @@ def _cells(
     clip: float | None,
     direction: str,
     **_: Any,
-) -> list[Cell]:
+) -> list[RnnCell]:
     check_choice("direction", direction, ("forward", "reverse", "bidirectional"))
     ways = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     each = len(_USUAL[kind])
@@ -146,7 +146,7 @@ def _cells(
         raise ModelError(f"it needs {each * len(ways)} activations, not {len(names)}")
     chosen = tuple(_activations(names, activation_alpha, activation_beta))
     return [
-        Cell(kind, chosen[at * each : (at + 1) * each], clip, bool(variant), backwards)
+        RnnCell(kind, chosen[at * each : (at + 1) * each], clip, bool(variant), backwards)
         for at, backwards in enumerate(ways)
     ]
 
@@ -163,7 +163,7 @@ class _Inputs(NamedTuple):
 
 
 def _layer(
-    build: Builder, kind: str, given: _Inputs, variant: int, **attributes: Any
+    build: GraphBuilder, kind: str, given: _Inputs, variant: int, **attributes: Any
 ) -> list[Value]:
     cells, batch_first = _cells(kind, variant, **attributes), attributes["layout"]
     check_rank(given.x, 3, 3)
@@ -187,39 +187,42 @@ def _layer(
     return [states, *last]
 
 
-def _check(build: Builder, kind: str, given: _Inputs, ways: int, width: Size) -> None:
+def _check(build: GraphBuilder, kind: str, given: _Inputs, ways: int, width: Size) -> None:
     common_dtype([value for value in given if value is not given.lengths], FLOATS)
     (_, batch, features), gates = given.x.shape, GATES[kind] * width
-    with build.requiring(kind) as constraints:
-        check_shape(constraints, given.weights, ways, gates, features)
-        check_shape(constraints, given.recurrence, ways, gates, width)
-        check_shape(constraints, given.bias, ways, 2 * gates)
-        check_shape(constraints, given.peepholes, ways, 3 * width)
-        check_shape(constraints, given.lengths, batch)
+    with build.requiring(kind) as context:
+        check_shape(context, given.weights, ways, gates, features)
+        check_shape(context, given.recurrence, ways, gates, width)
+        check_shape(context, given.bias, ways, 2 * gates)
+        check_shape(context, given.peepholes, ways, 3 * width)
+        check_shape(context, given.lengths, batch)
         for state in (given.hidden, given.memory):
-            check_shape(constraints, state, ways, batch, width)
+            check_shape(context, state, ways, batch, width)
     if given.lengths:
         common_dtype([given.lengths], INDEX_DTYPES)
 
 
-def _one_way(build: Builder, given: _Inputs, way: int, cell: Cell) -> list[Value]:
+def _one_way(build: GraphBuilder, given: _Inputs, way: int, cell: RnnCell) -> list[Value]:
     def own(value: Value) -> Term:
-        return Term(build, value).at(way)
+        return Term(build, value).select(way)
 
     batch, (count, width) = given.x.shape[1], given.recurrence.shape[1:]
-    gates = Term(build, given.x) @ own(given.weights).transposed(1, 0)
+    gates = Term(build, given.x) @ own(given.weights).transpose(1, 0)
     extra = own(given.peepholes) if given.peepholes else None
     if given.bias:
-        first, second = own(given.bias).cut(0, 0, count), own(given.bias).cut(0, count, 2 * count)
+        first, second = (
+            own(given.bias).slice(0, 0, count),
+            own(given.bias).slice(0, count, 2 * count),
+        )
         if cell.kind == "GRU" and cell.variant:
-            extra, second = second.cut(0, 2 * width, count), second.cut(0, 0, 2 * width)
-            second = second.then("Pad", [0, width])
+            extra, second = second.slice(0, 2 * width, count), second.slice(0, 0, 2 * width)
+            second = second.op("Pad", [0, width])
         gates += first + second
-    zeros = build.filled(0, given.x.dtype, (batch, width))
+    zeros = build.full(0, given.x.dtype, (batch, width))
     states = (
-        own(v).shaped(batch, width).value if v else zeros for v in (given.hidden, given.memory)
+        own(v).reshape(batch, width).value if v else zeros for v in (given.hidden, given.memory)
     )
-    inputs = [gates.value, own(given.recurrence).transposed(1, 0).value, *states]
+    inputs = [gates.value, own(given.recurrence).transpose(1, 0).value, *states]
     lengths = given.lengths and build.cast(given.lengths, I64)
     return build.apply(
         "Recurrence", [*inputs, extra.value if extra else None, lengths], {"cell": cell}
@@ -231,7 +234,7 @@ def _define(kind: str) -> None:
 
     @composite(kind)
     def layer(
-        build: Builder,
+        build: GraphBuilder,
         x: Value,
         weights: Value,
         recurrence: Value,
@@ -263,7 +266,7 @@ _define("GRU")
 
 @composite("LSTM")
 def lstm(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     weights: Value,
     recurrence: Value,

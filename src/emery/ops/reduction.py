@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, I64, NUMBERS, PLAIN, Dtypes, highest, lowest
+from emery.base.dtypes import FLOATS, I64, NUMBERS, PRIMITIVE, DtypeSet, highest, lowest
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
-from emery.ir.types import Outline, TensorType, Type
+from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops.checks import (
     INDEX_DTYPES,
     common_dtype,
@@ -20,7 +20,7 @@ from emery.ops.checks import (
     vector_length,
 )
 from emery.ops.normalization import along_axis_type
-from emery.ops.table import moves_sizes, operator
+from emery.ops.registry import moves_sizes, operator
 
 Reducer = Callable[..., Any]
 
@@ -40,9 +40,9 @@ def _reduced_type(x: Value, axes: Sequence[int], keepdims: int, dtype: np.dtype)
     return TensorType(dtype, tuple(size for size, axis in kept if keepdims or axis not in axes))
 
 
-def _define_reduction(name: str, reducer: Reducer, dtypes: Dtypes = NUMBERS) -> None:
+def _define_reduction(name: str, reducer: Reducer, dtypes: DtypeSet = NUMBERS) -> None:
     def infer(
-        constraints: Constraints,
+        context: InferenceContext,
         x: Value,
         axes: Value | None = None,
         *,
@@ -54,7 +54,7 @@ def _define_reduction(name: str, reducer: Reducer, dtypes: Dtypes = NUMBERS) -> 
         if resolved is not None:
             return _reduced_type(x, resolved, keepdims, dtype)
         removed = vector_length(axes) if axes and not keepdims else 0
-        return Outline(dtype, None if removed is None else (None,) * (x.rank - removed))
+        return PartialTensorType(dtype, None if removed is None else (None,) * (x.rank - removed))
 
     # Products of sizes, as in "flatten all but the batch", stay symbolic.
     @operator(name, infer, Trait.REDUCTION, moves_sizes(name) if name == "ReduceProd" else None)
@@ -83,8 +83,12 @@ _define_reduction("ReduceLogSumExp", _log_sum_exp)
 _define_reduction("ReduceSum", np.sum)
 _define_reduction("ReduceProd", np.prod)
 _define_reduction("ReduceMean", _mean)
-_define_reduction("ReduceMax", lambda x, **how: np.max(x, initial=lowest(x.dtype), **how), PLAIN)
-_define_reduction("ReduceMin", lambda x, **how: np.min(x, initial=highest(x.dtype), **how), PLAIN)
+_define_reduction(
+    "ReduceMax", lambda x, **how: np.max(x, initial=lowest(x.dtype), **how), PRIMITIVE
+)
+_define_reduction(
+    "ReduceMin", lambda x, **how: np.min(x, initial=highest(x.dtype), **how), PRIMITIVE
+)
 _define_reduction("ReduceL1", lambda x, **how: np.sum(np.abs(x), **how))
 _define_reduction("ReduceL2", lambda x, **how: np.sqrt(np.sum(x * x, **how)))
 _define_reduction("ReduceSumSquare", lambda x, **how: np.sum(x * x, **how))
@@ -92,11 +96,13 @@ _define_reduction("ReduceSumSquare", lambda x, **how: np.sum(x * x, **how))
 
 def _define_search(name: str, search: Reducer) -> None:
     def infer(
-        constraints: Constraints, x: Value, *, axis: int, keepdims: int, select_last_index: int
+        context: InferenceContext, x: Value, *, axis: int, keepdims: int, select_last_index: int
     ) -> TensorType:
         common_dtype([x], NUMBERS)
         axis = resolve_axis(axis, x.rank)
-        constraints.at_least(x.shape[axis], 1, f"the size of axis {axis} and the least searchable")
+        context.require_at_least(
+            x.shape[axis], 1, f"the size of axis {axis} and the least searchable"
+        )
         return _reduced_type(x, [axis], keepdims, I64)
 
     @operator(name, infer)
@@ -112,7 +118,7 @@ _define_search("ArgMax", np.argmax)
 _define_search("ArgMin", np.argmin)
 
 
-def _cumulative_type(_: Constraints, x: Value, axis: Value, **__: int) -> TensorType:
+def _cumulative_type(_: InferenceContext, x: Value, axis: Value, **__: int) -> TensorType:
     common_dtype([axis], INDEX_DTYPES)
     return TensorType(common_dtype([x], NUMBERS), x.shape)
 

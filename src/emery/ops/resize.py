@@ -10,11 +10,11 @@ import numpy as np
 
 from emery.base.dtypes import F32, F64, FLOATS, I64, NUMBERS
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_shape, common_dtype, partly_known, resolve_axes
-from emery.ops.table import composite
-from emery.ops.terms import Term, positions
+from emery.ops.registry import composite
+from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers
 
 _COORDINATES = (
@@ -44,7 +44,7 @@ class _Axis(NamedTuple):
 
 @composite("Resize")
 def resize(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -66,14 +66,14 @@ def resize(
     listed = resolve_axes(range(x.rank) if axes is None else axes, x.rank)
     roi, scales, sizes = (v if v and v.size != 0 else None for v in (roi, scales, sizes))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    with build.requiring("Resize") as constraints:
-        check_shape(constraints, scales or sizes, len(listed))
-        check_shape(constraints, roi if crops else None, 2 * len(listed))
+    with build.requiring("Resize") as context:
+        check_shape(context, scales or sizes, len(listed))
+        check_shape(context, roi if crops else None, 2 * len(listed))
     # Positions are worked out in f32, as the engines that such models were tried on do.
     real = F64 if x.dtype == F64 else F32
     if scales and not sizes:
         plans = [
-            _scaled(build, x, axis, Term(build, scales).at(at), real)
+            _scaled(build, x, axis, Term(build, scales).select(at), real)
             for at, axis in enumerate(listed)
         ]
     elif sizes and not scales:
@@ -81,9 +81,9 @@ def resize(
     else:
         raise ModelError("it needs either scales or sizes")
     if crops and roi:
-        corners = Term(build, roi).to(real)
+        corners = Term(build, roi).cast(real)
         plans = [
-            p._replace(region=(corners.at(at), corners.at(len(plans) + at)))
+            p._replace(region=(corners.select(at), corners.select(len(plans) + at)))
             for at, p in enumerate(plans)
         ]
     how = _Sampling(
@@ -98,22 +98,22 @@ def resize(
     return _resample(Term(build, x), changing, how, extrapolation_value, real).value
 
 
-def _scaled(build: Builder, x: Value, axis: int, scale: Term, real: np.dtype) -> _Axis:
+def _scaled(build: GraphBuilder, x: Value, axis: int, scale: Term, real: np.dtype) -> _Axis:
     common_dtype([scale.value], FLOATS)
-    size, factor = Term(build, build.size(x.shape[axis])).to(real), scale.value.scalar
+    size, factor = Term(build, build.size(x.shape[axis])).cast(real), scale.value.scalar
     if factor is None:
-        return _Axis(axis, size, (size * scale.to(real)).to(I64), scale.to(real))
+        return _Axis(axis, size, (size * scale.cast(real)).cast(I64), scale.cast(real))
     if not 0 < factor < np.inf:
         raise ModelError(f"a scale is {factor}, but must be positive")
     # 0.7 is stored as a little less, but ten times it is meant to be seven.
     simple = Fraction(factor).limit_denominator(_SIMPLEST_DENOMINATOR)
     ratio = simple if np.float32(simple) == np.float32(factor) else Fraction(factor)
     length = build.size(x.shape[axis] * ratio.numerator // ratio.denominator)
-    return _Axis(axis, size, Term(build, length), scale.to(real))
+    return _Axis(axis, size, Term(build, length), scale.cast(real))
 
 
 def _sized(
-    build: Builder, x: Value, axes: tuple[int, ...], sizes: Value, policy: str, real: np.dtype
+    build: GraphBuilder, x: Value, axes: tuple[int, ...], sizes: Value, policy: str, real: np.dtype
 ) -> list[_Axis]:
     check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     plans = []
@@ -121,21 +121,23 @@ def _sized(
         zip(axes, partly_known(sizes) or [None] * len(axes), strict=True)
     ):
         length = (
-            Term(build, sizes).at(at).to(I64) if known is None else Term(build, build.size(known))
+            Term(build, sizes).select(at).cast(I64)
+            if known is None
+            else Term(build, build.size(known))
         )
-        size = Term(build, build.size(x.shape[axis])).to(real)
+        size = Term(build, build.size(x.shape[axis])).cast(real)
         scale = (
             Term(build, build.constant(1, real))
             if known == x.shape[axis]
-            else length.to(real) / size
+            else length.cast(real) / size
         )
         plans.append(_Axis(axis, size, length, scale))
     if policy == "stretch":
         return plans
-    scale = plans[0].scale.with_(
+    scale = plans[0].scale.op_on(
         "Min" if policy == "not_larger" else "Max", *(p.scale for p in plans)
     )
-    return [p._replace(scale=scale, length=(p.size * scale + 0.5).to(I64)) for p in plans]
+    return [p._replace(scale=scale, length=(p.size * scale + 0.5).cast(I64)) for p in plans]
 
 
 def _is_kept(x: Value, axis: _Axis) -> bool:
@@ -155,66 +157,66 @@ class _Sampling:
     def places(self, axis: _Axis) -> Term:
         """Where in the source each result lies."""
         size, scale, real = axis.size, axis.scale, axis.size.value.dtype
-        at, length = positions(size.build, axis.length.value).to(real), axis.length.to(real)
-        centred, gaps = (at + 0.5) / scale, (length - 1).then("Max", 1)
+        at, length = arange(size.build, axis.length.value).cast(real), axis.length.cast(real)
+        centered, gaps = (at + 0.5) / scale, (length - 1).op("Max", 1)
         match self.coordinates:
             case "half_pixel":
-                return centred - 0.5
+                return centered - 0.5
             case "half_pixel_symmetric":
-                return size / 2 * (1 - length / (scale * size)) + centred - 0.5
+                return size / 2 * (1 - length / (scale * size)) + centered - 0.5
             case "pytorch_half_pixel":
-                return (length > 1).picks(centred - 0.5, 0)
+                return (length > 1).where(centered - 0.5, 0)
             case "tf_half_pixel_for_nn":
-                return centred
+                return centered
             case "asymmetric":
                 return at / scale
         if not axis.region:
             return at * (size - 1) / gaps
         start, end = axis.region
         spread = start * (size - 1) + at * (end - start) * (size - 1) / gaps
-        return (length > 1).picks(spread, (start + end) * 0.5 * (size - 1))
+        return (length > 1).where(spread, (start + end) * 0.5 * (size - 1))
 
     def nearest(self, places: Term, axis: _Axis) -> Term:
         if self.rounding == "simple":
-            return (axis.scale < 1).picks(places.then("Ceil"), places.then("Floor"))
+            return (axis.scale < 1).where(places.op("Ceil"), places.op("Floor"))
         if self.rounding == "round_prefer_floor":
-            return (places - 0.5).then("Ceil")
+            return (places - 0.5).op("Ceil")
         if self.rounding == "round_prefer_ceil":
-            return (places + 0.5).then("Floor")
-        return places.then(self.rounding.title())
+            return (places + 0.5).op("Floor")
+        return places.op(self.rounding.title())
 
     def taps(self, places: Term, axis: _Axis) -> tuple[Term, Term]:
         """For each result, a row of positions in the source and a row of their weights."""
         build, real = places.build, places.value.dtype
         narrowing = (
-            axis.scale.then("Min", 1) if self.antialias else Term(build, build.constant(1, real))
+            axis.scale.op("Min", 1) if self.antialias else Term(build, build.constant(1, real))
         )
-        radius = (self.radius / narrowing).then("Ceil")
-        offsets = positions(build, (radius * 2).to(I64).value).to(real) + (1 - radius)
-        places = places.then("Unsqueeze", [1])
-        taps = places.then("Floor") + offsets
-        weights = self._filter(((taps - places) * narrowing).then("Abs"))
+        radius = (self.radius / narrowing).op("Ceil")
+        offsets = arange(build, (radius * 2).cast(I64).value).cast(real) + (1 - radius)
+        places = places.op("Unsqueeze", [1])
+        taps = places.op("Floor") + offsets
+        weights = self._filter(((taps - places) * narrowing).op("Abs"))
         if self.exclude_outside:
-            weights = ((taps >= 0) & (taps < axis.size)).picks(weights, 0)
+            weights = ((taps >= 0) & (taps < axis.size)).where(weights, 0)
         if self.exclude_outside or self.antialias:
-            total = weights.then("ReduceSum", [1])
-            weights = weights / total.equals(0).picks(1, total)
+            total = weights.op("ReduceSum", [1])
+            weights = weights / total.equals(0).where(1, total)
         return taps, weights
 
     def _filter(self, distance: Term) -> Term:
         if self.radius == 1:
-            return (1 - distance).then("Relu")
+            return (1 - distance).op("Relu")
         a = self.cubic
         near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
         far = ((distance - 5) * distance + 8) * distance * a - 4 * a
-        return (distance <= 1).picks(near, (distance < 2).picks(far, 0))
+        return (distance <= 1).where(near, (distance < 2).where(far, 0))
 
 
 def _resample(x: Term, axes: list[_Axis], how: _Sampling, fill: float, real: np.dtype) -> Term:
     dtype, rank, outside = x.value.dtype, x.value.rank, []
     if how.radius and axes:
         common_dtype([x.value], NUMBERS)
-        x = x.to(real)
+        x = x.cast(real)
     # Inner axes go first, so that the last and largest copies move the longest rows.
     for axis in sorted(axes, key=lambda axis: -axis.number):
         places, trailing = how.places(axis), [1] * (rank - axis.number - 1)
@@ -224,25 +226,25 @@ def _resample(x: Term, axes: list[_Axis], how: _Sampling, fill: float, real: np.
             x = _gathered(x, axis, how.nearest(places, axis))
         if axis.region:
             outside.append(
-                ((places < 0) | (places > axis.size - 1)).shaped(*places.shape, *trailing)
+                ((places < 0) | (places > axis.size - 1)).reshape(*places.shape, *trailing)
             )
     if outside:
-        x = functools.reduce(operator.or_, outside).picks(fill, x)
-    return (x if dtype in FLOATS or x.value.dtype == dtype else x.then("Round")).to(dtype)
+        x = functools.reduce(operator.or_, outside).where(fill, x)
+    return (x if dtype in FLOATS or x.value.dtype == dtype else x.op("Round")).cast(dtype)
 
 
 def _gathered(x: Term, axis: _Axis, places: Term) -> Term:
     last = x.build.size(x.shape[axis.number] - 1)
-    return x.then("Gather", places.to(I64).then("Max", 0).then("Min", last), axis=axis.number)
+    return x.op("Gather", places.cast(I64).op("Max", 0).op("Min", last), axis=axis.number)
 
 
 def _weighted_sum(x: Term, axis: _Axis, taps: Term, weights: Term, trailing: list[int]) -> Term:
     length, count = taps.shape
     if not isinstance(count, int) or count > 2 * _RADII["cubic"]:
-        products = _gathered(x, axis, taps) * weights.shaped(length, count, *trailing)
-        return products.then("ReduceSum", [axis.number + 1], keepdims=0)
+        products = _gathered(x, axis, taps) * weights.reshape(length, count, *trailing)
+        return products.op("ReduceSum", [axis.number + 1], keepdims=0)
     parts = (
-        _gathered(x, axis, taps.at(tap, 1)) * weights.at(tap, 1).shaped(length, *trailing)
+        _gathered(x, axis, taps.select(tap, 1)) * weights.select(tap, 1).reshape(length, *trailing)
         for tap in range(count)
     )
     return functools.reduce(operator.add, parts)

@@ -10,16 +10,16 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, F64, FLOATS, NUMBERS
 from emery.base.errors import DimensionMismatchError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, check_shape, common_dtype
+from emery.ops.registry import composite, operator
 from emery.ops.spatial import conv_type
 from emery.ops.special import widened
-from emery.ops.table import composite, operator
-from emery.ops.terms import Term, positions
+from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers, sliding_window
 
 _CUBIC = -0.75
@@ -67,14 +67,14 @@ def _confined(places: ndarray, side: int, padding_mode: str, align_corners: int)
 
 
 def _grid_sample_type(
-    constraints: Constraints, x: Value, grid: Value, *, mode: str, padding_mode: str, **_: int
+    context: InferenceContext, x: Value, grid: Value, *, mode: str, padding_mode: str, **_: int
 ) -> TensorType:
     check_choice("mode", mode, ("linear", "nearest", "cubic", "bilinear", "bicubic"))
     check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     check_rank(x, 3)
     check_rank(grid, x.rank, x.rank)
     common_dtype([grid], FLOATS)
-    check_shape(constraints, grid, x.shape[0], *grid.shape[1:-1], x.rank - 2)
+    check_shape(context, grid, x.shape[0], *grid.shape[1:-1], x.rank - 2)
     return TensorType(common_dtype([x], NUMBERS), (*x.shape[:2], *grid.shape[1:-1]))
 
 
@@ -101,32 +101,30 @@ def grid_sample(
 
 
 @composite("AffineGrid")
-def affine_grid(build: Builder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+def affine_grid(build: GraphBuilder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     check_rank(theta, 3, 3)
     common_dtype([theta], FLOATS)
     rank = size.size - 2 if isinstance(size.size, int) else theta.shape[1]
     if not isinstance(rank, int) or rank not in (2, 3):
         raise DimensionMismatchError(f"{size!r} must have 4 or 5 elements")
-    with build.requiring("AffineGrid") as constraints:
-        check_shape(constraints, theta, theta.shape[0], rank, rank + 1)
-        check_shape(constraints, size, rank + 2)
+    with build.requiring("AffineGrid") as context:
+        check_shape(context, theta, theta.shape[0], rank, rank + 1)
+        check_shape(context, size, rank + 2)
     real = F64 if theta.dtype == F64 else F32
-    columns = Term(build, theta).to(real).shaped(theta.shape[0], *[1] * rank, rank, rank + 1)
-    grid = columns.at(rank, rank + 2)
+    columns = Term(build, theta).cast(real).reshape(theta.shape[0], *[1] * rank, rank, rank + 1)
+    grid = columns.select(rank, rank + 2)
     for axis in range(rank):
-        side = Term(build, size).at(2 + axis)
-        at, count = positions(build, side.value).to(real), side.to(real)
-        unit = (
-            at * 2 / (count - 1).then("Max", 1) - 1 if align_corners else (at * 2 + 1) / count - 1
-        )
-        grid += unit.shaped(*unit.shape, *[1] * (rank - axis)) * columns.at(
+        side = Term(build, size).select(2 + axis)
+        at, count = arange(build, side.value).cast(real), side.cast(real)
+        unit = at * 2 / (count - 1).op("Max", 1) - 1 if align_corners else (at * 2 + 1) / count - 1
+        grid += unit.reshape(*unit.shape, *[1] * (rank - axis)) * columns.select(
             rank - 1 - axis, rank + 2
         )
-    return grid.to(theta.dtype).value
+    return grid.cast(theta.dtype).value
 
 
 def _deform_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     weights: Value,
     offset: Value,
@@ -138,10 +136,10 @@ def _deform_type(
 ) -> TensorType:
     check_positive(offset_group=offset_group)
     common_dtype([x, offset, mask], FLOATS)
-    result = conv_type(constraints, x, weights, bias, auto_pad="NOTSET", **attributes)
+    result = conv_type(context, x, weights, bias, auto_pad="NOTSET", **attributes)
     (batch, _, *places), taps = result.shape, offset_group * math.prod(weights.shape[2:])
-    check_shape(constraints, offset, batch, taps * len(places), *places)
-    check_shape(constraints, mask, batch, taps, *places)
+    check_shape(context, offset, batch, taps * len(places), *places)
+    check_shape(context, mask, batch, taps, *places)
     return result
 
 
@@ -169,9 +167,11 @@ def deform_conv(
         pads=pads,
         auto_pad="NOTSET",
     )
-    images, taps, points = batch * offset_group, window.tap_count, math.prod(window.result)
+    images, taps, points = batch * offset_group, window.tap_count, math.prod(window.output_shape)
     shifts = widened(offset).reshape(images, taps, window.rank, points)
-    tap_at, result_at = (np.indices(s).reshape(window.rank, -1) for s in (kernel, window.result))
+    tap_at, result_at = (
+        np.indices(s).reshape(window.rank, -1) for s in (kernel, window.output_shape)
+    )
     places = (
         (
             tap_at[axis, :, None] * window.dilations[axis]
@@ -190,5 +190,5 @@ def deform_conv(
         batch, filters, points
     )
     return (result if bias is None else result + widened(bias)[:, None]).reshape(
-        batch, filters, *window.result
+        batch, filters, *window.output_shape
     )

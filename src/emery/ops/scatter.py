@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, NUMBERS, PLAIN, SUPPORTED
+from emery.base.dtypes import FLOATS, NUMBERS, PRIMITIVE, SUPPORTED
 from emery.base.errors import ExecutionError, ModelError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
@@ -20,14 +20,14 @@ from emery.ops.checks import (
     with_size,
 )
 from emery.ops.indexing import checked_indices, elements_type
-from emery.ops.table import operator
+from emery.ops.registry import operator
 
 _COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _updated_type(x: Value, updates: Value, reduction: str) -> TensorType:
     check_choice("reduction", reduction, ("none", "mean", *_COMBINATIONS))
-    allowed = {"none": SUPPORTED, "mean": NUMBERS}.get(reduction, PLAIN)
+    allowed = {"none": SUPPORTED, "mean": NUMBERS}.get(reduction, PRIMITIVE)
     return TensorType(common_dtype([x, updates], allowed), x.shape)
 
 
@@ -47,9 +47,15 @@ def _scattered(x: ndarray, index: tuple[ndarray, ...], updates: ndarray, reducti
 
 
 def _elements_type(
-    constraints: Constraints, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str
+    context: InferenceContext,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int,
+    reduction: str,
 ) -> TensorType:
-    check_shape(constraints, updates, *elements_type(constraints, x, indices, axis=axis).shape)
+    check_shape(context, updates, *elements_type(context, x, indices, axis=axis).shape)
     return _updated_type(x, updates, reduction)
 
 
@@ -63,15 +69,15 @@ def scatter_elements(
 
 
 def _nd_type(
-    constraints: Constraints, x: Value, indices: Value, updates: Value, *, reduction: str
+    context: InferenceContext, x: Value, indices: Value, updates: Value, *, reduction: str
 ) -> TensorType:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, 1)
     depth = x.rank + indices.rank - 1 - updates.rank
     if not 0 <= depth <= x.rank:
         raise ModelError(f"the updates {updates!r} do not fit {x!r} and {indices!r}")
-    constraints.equal(indices.shape[-1], depth, "the count of indices and that which fits")
-    check_shape(constraints, updates, *indices.shape[:-1], *x.shape[depth:])
+    context.require_equal(indices.shape[-1], depth, "the count of indices and that which fits")
+    check_shape(context, updates, *indices.shape[:-1], *x.shape[depth:])
     return _updated_type(x, updates, reduction)
 
 
@@ -85,7 +91,7 @@ def scatter_nd(
 
 
 def _cache_type(
-    constraints: Constraints,
+    context: InferenceContext,
     cache: Value,
     update: Value,
     starts: Value | None = None,
@@ -97,11 +103,13 @@ def _cache_type(
     check_rank(update, cache.rank, cache.rank)
     if (axis := resolve_axis(axis, cache.rank)) == 0:
         raise ModelError("its axis may not be the batch's")
-    check_shape(constraints, update, *with_size(cache, axis, update.shape[axis]))
-    constraints.at_least(cache.shape[axis], update.shape[axis], "the cache's and update's lengths")
+    check_shape(context, update, *with_size(cache, axis, update.shape[axis]))
+    context.require_at_least(
+        cache.shape[axis], update.shape[axis], "the cache's and update's lengths"
+    )
     if starts:
         common_dtype([starts], INDEX_DTYPES)
-        check_shape(constraints, starts, cache.shape[0])
+        check_shape(context, starts, cache.shape[0])
     return _updated_type(cache, update, "none")
 
 

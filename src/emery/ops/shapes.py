@@ -7,14 +7,14 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base import dim
-from emery.base.capacity import check_fits
 from emery.base.dim import Shape, Size, product
 from emery.base.dtypes import F32, I64, INTEGERS, NUMBERS
 from emery.base.errors import ModelError
+from emery.base.memory import check_memory_fits
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
-from emery.ir.types import Outline, TensorType, Type
+from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops import costs
 from emery.ops.checks import (
     common_dtype,
@@ -24,7 +24,7 @@ from emery.ops.checks import (
     resolve_axis,
     vector_length,
 )
-from emery.ops.table import moves_sizes, operator
+from emery.ops.registry import moves_sizes, operator
 
 _RESHAPE = Trait.RESHAPE | Trait.VIEW
 
@@ -78,9 +78,9 @@ def _reshaped(source: Shape, requested: Sequence[Size], allowzero: int) -> Shape
     return tuple(shape)
 
 
-def _require_sizes(constraints: Constraints, shape: Sequence[Size]) -> Shape:
+def _require_sizes(context: InferenceContext, shape: Sequence[Size]) -> Shape:
     for size in shape:
-        constraints.at_least(size, 0, "a requested size and zero")
+        context.require_at_least(size, 0, "a requested size and zero")
     return tuple(shape)
 
 
@@ -89,15 +89,17 @@ def _is_positive(size: Size | None) -> bool:
     return size is not None and size != 0 and dim.bounds(size)[0] >= 0
 
 
-def _reshape_type(constraints: Constraints, x: Value, shape: Value, allowzero: int) -> Type:
+def _reshape_type(context: InferenceContext, x: Value, shape: Value, allowzero: int) -> Type:
     some, requested = partly_known(shape), shape.sizes
     if some is None:
-        return Outline(x.dtype)
+        return PartialTensorType(x.dtype)
     if requested is None:
-        return TensorType(x.dtype, constraints.sizes(n if _is_positive(n) else None for n in some))
-    result = _require_sizes(constraints, _reshaped(x.shape, requested, allowzero))
+        return TensorType(
+            x.dtype, context.fill_unknown(n if _is_positive(n) else None for n in some)
+        )
+    result = _require_sizes(context, _reshaped(x.shape, requested, allowzero))
     what = f"the element counts of {dim.shape_text(x.shape)} and {dim.shape_text(result)}"
-    constraints.equal(x.size, product(result), what)
+    context.require_equal(x.size, product(result), what)
     return TensorType(x.dtype, result)
 
 
@@ -117,17 +119,17 @@ def flatten(x: ndarray, *, axis: int = 1) -> ndarray:
     return x.reshape(_flattened(x.shape, axis))
 
 
-def _squeeze_type(constraints: Constraints, x: Value, axes: Value | None = None) -> Type:
+def _squeeze_type(context: InferenceContext, x: Value, axes: Value | None = None) -> Type:
     if axes is None:
         if any(dim.bounds(n)[0] <= 1 <= dim.bounds(n)[1] for n in x.shape if n != 1):
-            return Outline(x.dtype)
+            return PartialTensorType(x.dtype)
         return TensorType(x.dtype, tuple(size for size in x.shape if size != 1))
     listed, count = known_integers(axes), vector_length(axes)
     if listed is None:
-        return Outline(x.dtype, None if count is None else (None,) * (x.rank - count))
+        return PartialTensorType(x.dtype, None if count is None else (None,) * (x.rank - count))
     removed = resolve_axes(listed, x.rank)
     for axis in removed:
-        constraints.equal(x.shape[axis], 1, f"the size of axis {axis} and a removable size")
+        context.require_equal(x.shape[axis], 1, f"the size of axis {axis} and a removable size")
     return TensorType(x.dtype, tuple(s for axis, s in enumerate(x.shape) if axis not in removed))
 
 
@@ -136,10 +138,10 @@ def squeeze(x: ndarray, axes: ndarray | None = None) -> ndarray:
     return np.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()))
 
 
-def _unsqueeze_type(_: Constraints, x: Value, axes: Value) -> Type:
+def _unsqueeze_type(_: InferenceContext, x: Value, axes: Value) -> Type:
     listed, count = known_integers(axes), vector_length(axes)
     if listed is None:
-        return Outline(x.dtype, None if count is None else (None,) * (x.rank + count))
+        return PartialTensorType(x.dtype, None if count is None else (None,) * (x.rank + count))
     rank = x.rank + len(listed)
     added, sizes = resolve_axes(listed, rank), iter(x.shape)
     return TensorType(x.dtype, tuple(1 if axis in added else next(sizes) for axis in range(rank)))
@@ -150,17 +152,17 @@ def unsqueeze(x: ndarray, axes: ndarray) -> ndarray:
     return np.expand_dims(x, tuple(axes.ravel().tolist()))
 
 
-def _expand_type(constraints: Constraints, x: Value, shape: Value) -> Type:
+def _expand_type(context: InferenceContext, x: Value, shape: Value) -> Type:
     some, requested = partly_known(shape), shape.sizes
     if some is None:
-        return Outline(x.dtype)
+        return PartialTensorType(x.dtype)
     if requested is None:
         rank = max(len(some), x.rank)
         pairs = zip(*([*[1] * (rank - len(s)), *s] for s in (x.shape, some)), strict=True)
         sizes = (None if new is None else dim.broadcast(old or 0, new) for old, new in pairs)
-        return Outline(x.dtype, tuple(sizes))
-    target = _require_sizes(constraints, requested)
-    return TensorType(x.dtype, constraints.broadcast(x.shape, target))
+        return PartialTensorType(x.dtype, tuple(sizes))
+    target = _require_sizes(context, requested)
+    return TensorType(x.dtype, context.broadcast(x.shape, target))
 
 
 @operator("Expand", _expand_type, Trait.VIEW, moves_sizes("Expand"))
@@ -169,16 +171,16 @@ def expand(x: ndarray, shape: ndarray) -> ndarray:
 
 
 def _range_type(
-    constraints: Constraints, start: Value, limit: Value, delta: Value, **_: np.dtype
+    context: InferenceContext, start: Value, limit: Value, delta: Value, **_: np.dtype
 ) -> TensorType:
     operands = (start, limit, delta)
     dtype = common_dtype(operands, NUMBERS)
     for value in operands:
-        constraints.equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
+        context.require_equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
     if start.array is not None and limit.array is not None and delta.array is not None:
         return TensorType(dtype, (_range_length(start.array, limit.array, delta.array),))
     if dtype not in INTEGERS or not start.sizes or not limit.sizes or not delta.scalar:
-        return TensorType(dtype, constraints.unknown(1))
+        return TensorType(dtype, context.data_dependent_shape(1))
     step = int(delta.scalar)
     span = (limit.sizes[0] - start.sizes[0]) * (1 if step > 0 else -1)
     return TensorType(dtype, (dim.maximum(dim.ceil_divide(span, abs(step)), 0),))
@@ -198,5 +200,5 @@ def arithmetic_range(
 ) -> ndarray:
     """Each element is worked out in 64 bits, whatever `stash_type` asks for."""
     length = _range_length(start, limit, delta)
-    check_fits(8 * length)
+    check_memory_fits(8 * length)
     return start.item() + np.arange(length) * delta.item()

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy import ndarray
 
-from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.base.memory import check_memory_fits
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops.checks import (
     check_rank,
@@ -22,9 +22,9 @@ from emery.ops.checks import (
     known_size,
     resolve_axis,
 )
+from emery.ops.registry import composite, operator
 from emery.ops.special import widened
-from emery.ops.table import composite, operator
-from emery.ops.terms import Term, positions
+from emery.ops.terms import Term, arange
 
 
 def _as_complex(x: ndarray) -> ndarray:
@@ -40,7 +40,7 @@ def _as_parts(x: ndarray) -> ndarray:
 
 
 def _forward(signal: ndarray, length: int, axis: int, onesided: int) -> ndarray:
-    check_fits(16 * length * (signal.size // max(signal.shape[axis], 1)))
+    check_memory_fits(16 * length * (signal.size // max(signal.shape[axis], 1)))
     if onesided and signal.dtype.kind != "c":
         return _as_parts(np.fft.rfft(signal, length, axis))
     bins = np.arange(length // 2 + 1 if onesided else length)
@@ -54,7 +54,7 @@ def _signal_axis(axis: int, rank: int) -> int:
 
 
 def _dft_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     dft_length: Value | None = None,
     axis: Value | None = None,
@@ -64,17 +64,17 @@ def _dft_type(
 ) -> TensorType:
     check_rank(x, 2)
     sizes: list[Size | None] = [*x.shape[:-1], 1 if inverse and onesided else 2]
-    along = known_size(constraints, axis) if axis else -2
+    along = known_size(context, axis) if axis else -2
     if isinstance(along, int):
         along = _signal_axis(along, x.rank)
         usual = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
-        length = known_size(constraints, dft_length) if dft_length else usual
+        length = known_size(context, dft_length) if dft_length else usual
         sizes[along] = (
             length // 2 + 1 if length is not None and onesided and not inverse else length
         )
     else:
         sizes[:-1] = [None] * (x.rank - 1)
-    return TensorType(common_dtype([x], FLOATS), constraints.sizes(sizes))
+    return TensorType(common_dtype([x], FLOATS), context.fill_unknown(sizes))
 
 
 @operator("DFT", _dft_type)
@@ -96,7 +96,7 @@ def dft(
 
 
 def _stft_type(
-    constraints: Constraints,
+    context: InferenceContext,
     signal: Value,
     frame_step: Value,
     window: Value | None = None,
@@ -105,21 +105,17 @@ def _stft_type(
     onesided: int,
 ) -> TensorType:
     check_rank(signal, 2, 3)
-    step, samples = known_size(constraints, frame_step), signal.shape[1]
+    step, samples = known_size(context, frame_step), signal.shape[1]
     length = (
-        window.size
-        if window
-        else known_size(constraints, frame_length)
-        if frame_length
-        else samples
+        window.size if window else known_size(context, frame_length) if frame_length else samples
     )
     frames = bins = None
     if length is not None:
-        check_shape(constraints, window, length)
-        constraints.at_least(samples, length, "the lengths of the signal and of a frame")
+        check_shape(context, window, length)
+        context.require_at_least(samples, length, "the lengths of the signal and of a frame")
         bins = length // 2 + 1 if onesided else length
         frames = None if step is None else (samples - length) // step + 1
-    shape = constraints.sizes([signal.shape[0], frames, bins, 2])
+    shape = context.fill_unknown([signal.shape[0], frames, bins, 2])
     return TensorType(common_dtype([signal, window], FLOATS), shape)
 
 
@@ -138,30 +134,30 @@ def stft(
         raise ValueError(f"frame_step is {frame_step.item()}, but must be positive")
     samples = _as_complex(signal if signal.ndim == 3 else signal[..., None])
     starts = np.arange(0, samples.shape[1] - length + 1, frame_step.item())
-    check_fits(16 * len(samples) * len(starts) * length)
+    check_memory_fits(16 * len(samples) * len(starts) * length)
     frames = samples[:, starts[:, None] + np.arange(length)]
     return _forward(frames if window is None else frames * widened(window), length, -1, onesided)
 
 
 def _cosine_sum(
-    build: Builder, size: Value, factors: Sequence[float], periodic: int, dtype: np.dtype
+    build: GraphBuilder, size: Value, factors: Sequence[float], periodic: int, dtype: np.dtype
 ) -> Value:
-    count = Term(build, size).shaped()
-    angles = positions(build, count.value).to(F64) * (2 * np.pi) / (count.to(F64) - (not periodic))
-    terms = ((angles * multiple).then("Cos") * f for multiple, f in enumerate(factors[1:], 1))
-    return (functools.reduce(Term.plus, terms) + factors[0]).to(dtype).value
+    count = Term(build, size).reshape()
+    angles = arange(build, count.value).cast(F64) * (2 * np.pi) / (count.cast(F64) - (not periodic))
+    terms = ((angles * multiple).op("Cos") * f for multiple, f in enumerate(factors[1:], 1))
+    return (functools.reduce(Term.add_optional, terms) + factors[0]).cast(dtype).value
 
 
 @composite("HannWindow")
 def hann_window(
-    build: Builder, size: Value, *, output_datatype: np.dtype = F32, periodic: int = 1
+    build: GraphBuilder, size: Value, *, output_datatype: np.dtype = F32, periodic: int = 1
 ) -> Value:
     return _cosine_sum(build, size, (0.5, -0.5), periodic, output_datatype)
 
 
 @composite("HammingWindow")
 def hamming_window(
-    build: Builder,
+    build: GraphBuilder,
     size: Value,
     *,
     alpha: float = 0.54,
@@ -174,23 +170,23 @@ def hamming_window(
 
 @composite("BlackmanWindow")
 def blackman_window(
-    build: Builder, size: Value, *, output_datatype: np.dtype = F32, periodic: int = 1
+    build: GraphBuilder, size: Value, *, output_datatype: np.dtype = F32, periodic: int = 1
 ) -> Value:
     return _cosine_sum(build, size, (0.42, -0.5, 0.08), periodic, output_datatype)
 
 
 def _mel_type(
-    constraints: Constraints,
+    context: InferenceContext,
     bands: Value,
     dft_length: Value,
     *rest: Value,
     output_datatype: np.dtype,
 ) -> TensorType:
     for value in rest:
-        check_scalar(constraints, value)
-    length = known_size(constraints, dft_length)
-    sizes = [None if length is None else length // 2 + 1, known_size(constraints, bands)]
-    return TensorType(output_datatype, constraints.sizes(sizes))
+        check_scalar(context, value)
+    length = known_size(context, dft_length)
+    sizes = [None if length is None else length // 2 + 1, known_size(context, bands)]
+    return TensorType(output_datatype, context.fill_unknown(sizes))
 
 
 @operator("MelWeightMatrix", _mel_type)
@@ -205,7 +201,7 @@ def mel_weight_matrix(
 ) -> ndarray:
     """Triangles whose corners are whole bins, evenly spaced on the mel scale."""
     bands, length = num_mel_bins.item(), dft_length.item()
-    check_fits(32 * abs(bands * length))
+    check_memory_fits(32 * abs(bands * length))
     low, high = (np.log1p(edge.item() / 700) for edge in (lower_edge_hertz, upper_edge_hertz))
     hertz = 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False))
     corners = (length + 1) * hertz // sample_rate.item()

@@ -10,33 +10,35 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dim import Shape
-from emery.base.dtypes import FLOATS, I64, NUMBERS, Dtypes, lowest
+from emery.base.dtypes import FLOATS, I64, NUMBERS, DtypeSet, lowest
 from emery.base.errors import ModelError
 from emery.base.window import Window
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Cost, Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype, partly_known
 from emery.ops.indexing import checked_indices
+from emery.ops.registry import Function, operator
 from emery.ops.special import widened
-from emery.ops.table import Function, operator
 from emery.ops.windows import Integers, axis_pools, per_axis, sliding_window, tap_views
 
-CHANNELS_LAST = "ChannelsLast"
+NHWC_SUFFIX = "NHWC"
 
 
 def spatial(
     name: str, infer: Callable[..., TensorType], traits: Trait = Trait.NONE, *, cost: Cost
 ) -> Callable[[Function], Function]:
-    def infer_twin(constraints: Constraints, x: Value, *rest: Any, **attributes: Any) -> TensorType:
+    def infer_twin(
+        context: InferenceContext, x: Value, *rest: Any, **attributes: Any
+    ) -> TensorType:
         channels_first = replace(x, shape=(x.shape[0], x.shape[-1], *x.shape[1:-1]))
-        dtype, (batch, channels, *places) = infer(constraints, channels_first, *rest, **attributes)
+        dtype, (batch, channels, *places) = infer(context, channels_first, *rest, **attributes)
         return TensorType(dtype, (batch, *places, channels))
 
     def define(evaluate: Function) -> Function:
-        @operator(name + CHANNELS_LAST, infer_twin, Trait.INTERNAL, cost=cost)
+        @operator(name + NHWC_SUFFIX, infer_twin, Trait.INTERNAL, cost=cost)
         @functools.wraps(evaluate)
         def evaluate_twin(x: ndarray, *rest: Any, **attributes: Any) -> ndarray:
             return np.moveaxis(evaluate(np.moveaxis(x, -1, 1), *rest, **attributes), 1, -1)
@@ -46,17 +48,17 @@ def spatial(
     return define
 
 
-def _fitting_window(constraints: Constraints, x: Value, **attributes: Any) -> Window:
+def _fitting_window(context: InferenceContext, x: Value, **attributes: Any) -> Window:
     check_rank(x, 3)
     window = sliding_window(x.shape[2:], **attributes)
-    for axis, count in enumerate(window.result):
+    for axis, count in enumerate(window.output_shape):
         what = f"the count of windows that fit spatial axis {axis} and the least allowed"
-        constraints.at_least(count, 1, what)
+        context.require_at_least(count, 1, what)
     return window
 
 
 def conv_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -71,15 +73,15 @@ def conv_type(
     if group < 1:
         raise ModelError(f"group is {group}, but must be positive")
     for stated, actual in zip(kernel_shape or taps, taps, strict=True):
-        constraints.equal(stated, actual, "kernel_shape and the weights' size")
-    constraints.equal(x.shape[1], depth * group, "the channels of the input and of the weights")
-    constraints.equal(filters, filters // group * group, "the filters and a multiple of group")
+        context.require_equal(stated, actual, "kernel_shape and the weights' size")
+    context.require_equal(x.shape[1], depth * group, "the channels of the input and of the weights")
+    context.require_equal(filters, filters // group * group, "the filters and a multiple of group")
     if bias:
         check_rank(bias, 1, 1)
-        constraints.equal(bias.size, filters, "the counts of biases and of filters")
-    window = _fitting_window(constraints, x, kernel_shape=kernel_shape or taps, **attributes)
+        context.require_equal(bias.size, filters, "the counts of biases and of filters")
+    window = _fitting_window(context, x, kernel_shape=kernel_shape or taps, **attributes)
     dtype = common_dtype([x, weights, bias], FLOATS)
-    return TensorType(dtype, (x.shape[0], filters, *window.result))
+    return TensorType(dtype, (x.shape[0], filters, *window.output_shape))
 
 
 @spatial("Conv", conv_type, cost=costs.convolution)
@@ -104,21 +106,21 @@ def conv(
         pads=pads,
         auto_pad=auto_pad,
     )
-    x, batch, places = widened(x), len(x), int(np.prod(window.result))
+    x, batch, places = widened(x), len(x), int(np.prod(window.output_shape))
     grouped = widened(weights).reshape(group, filters // group, depth, *taps)
     by_tap = np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
     sums = np.zeros((batch, group, filters // group, places), x.dtype)
     for tap, view in tap_views(x, window):
         factors = np.ascontiguousarray(by_tap[tap])
         sums += factors @ view.reshape(batch, group, depth, places)
-    result = sums.reshape(batch, filters, *window.result)
+    result = sums.reshape(batch, filters, *window.output_shape)
     return result if bias is None else result + widened(bias).reshape(-1, *[1] * window.rank)
 
 
-def _pool_type(dtypes: Dtypes) -> Callable[..., TensorType]:
-    def infer(constraints: Constraints, x: Value, **attributes: Any) -> TensorType:
-        window = _fitting_window(constraints, x, **attributes)
-        return TensorType(common_dtype([x], dtypes), (*x.shape[:2], *window.result))
+def _pool_type(dtypes: DtypeSet) -> Callable[..., TensorType]:
+    def infer(context: InferenceContext, x: Value, **attributes: Any) -> TensorType:
+        window = _fitting_window(context, x, **attributes)
+        return TensorType(common_dtype([x], dtypes), (*x.shape[:2], *window.output_shape))
 
     return infer
 
@@ -186,8 +188,8 @@ def lp_pool(
     return norms
 
 
-def _peak_places_type(constraints: Constraints, x: Value, **attributes: Any) -> TensorType:
-    return TensorType(I64, _pool_type(NUMBERS)(constraints, x, **attributes).shape)
+def _peak_places_type(context: InferenceContext, x: Value, **attributes: Any) -> TensorType:
+    return TensorType(I64, _pool_type(NUMBERS)(context, x, **attributes).shape)
 
 
 @operator("MaxPoolIndices", _peak_places_type, Trait.INTERNAL, cost=costs.pooling)
@@ -223,7 +225,7 @@ def _unpooled_shape(
 
 
 def _unpool_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     indices: Value,
     output_shape: Value | None = None,
@@ -231,10 +233,10 @@ def _unpool_type(
 ) -> TensorType:
     check_rank(x, 3)
     common_dtype([indices], INDEX_DTYPES)
-    check_shape(constraints, indices, *x.shape)
-    check_shape(constraints, output_shape, x.rank)
+    check_shape(context, indices, *x.shape)
+    check_shape(context, output_shape, x.rank)
     given = output_shape and (partly_known(output_shape) or [None] * x.rank)
-    return TensorType(x.dtype, constraints.sizes(given or _unpooled_shape(x.shape, **window)))
+    return TensorType(x.dtype, context.fill_unknown(given or _unpooled_shape(x.shape, **window)))
 
 
 @operator("MaxUnpool", _unpool_type)
@@ -253,7 +255,7 @@ def max_unpool(
     return result
 
 
-def _global_type(_: Constraints, x: Value, **__: float) -> TensorType:
+def _global_type(_: InferenceContext, x: Value, **__: float) -> TensorType:
     check_rank(x, 3)
     return TensorType(common_dtype([x], FLOATS), (*x.shape[:2], *[1] * (x.rank - 2)))
 

@@ -25,15 +25,15 @@ def _erf_series(x: np.ndarray) -> np.ndarray:
     x = np.asarray(x, np.float64)
     magnitude = np.minimum(np.abs(x), _ERF_SATURATION)
     index = np.rint(np.nan_to_num(magnitude) * _ERF_GRID).astype(np.intp)
-    centre = index / _ERF_GRID
-    step = magnitude - centre
+    center = index / _ERF_GRID
+    step = magnitude - center
     series, power = np.zeros_like(step), step
     previous, hermite = np.zeros_like(step), np.ones_like(step)
     for order in range(_ERF_TERMS):
         series = series + hermite * power
-        previous, hermite = hermite, 2 * centre * hermite - 2 * order * previous
+        previous, hermite = hermite, 2 * center * hermite - 2 * order * previous
         power = power * -step / (order + 2)
-    slope = 2 / math.sqrt(math.pi) * np.exp(-centre * centre)
+    slope = 2 / math.sqrt(math.pi) * np.exp(-center * center)
     return np.copysign(_ERF_TABLE[index] + slope * series, x)
 
 

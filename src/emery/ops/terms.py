@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from emery.base.dim import Size
-from emery.ir.builder import Builder, Operand
+from emery.ir.builder import GraphBuilder, Operand
 from emery.ir.graph import Value
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
     def method(self: Term, other: Any) -> Term:
-        return self.with_(name, *((other, self) if reflected else (self, other)))
+        return self.op_on(name, *((other, self) if reflected else (self, other)))
 
     return method
 
@@ -22,7 +22,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
 class Term:
     """Each operation adds a node. A number takes the dtype of the value that it meets."""
 
-    def __init__(self, build: Builder, value: Value) -> None:
+    def __init__(self, build: GraphBuilder, value: Value) -> None:
         self.build, self.value = build, value
 
     __add__, __radd__ = _binary("Add"), _binary("Add", True)
@@ -35,49 +35,49 @@ class Term:
     __matmul__, equals = _binary("MatMul"), _binary("Equal")
 
     def __neg__(self) -> Term:
-        return self.then("Neg")
+        return self.op("Neg")
 
-    def then(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
+    def op(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
         """The operator, with this as its first input."""
-        return self.with_(name, self, *operands, **attributes)
+        return self.op_on(name, self, *operands, **attributes)
 
-    def with_(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
+    def op_on(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
         values = (item.value if isinstance(item, Term) else item for item in operands)
         return Term(self.build, self.build.op(name, *values, **attributes))
 
-    def results(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> list[Term]:
+    def op_outputs(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> list[Term]:
         """As `then`, for an operator that has several."""
         values = [item.value if isinstance(item, Term) else item for item in (self, *operands)]
         return [Term(self.build, value) for value in self.build.apply(name, values, attributes)]
 
-    def picks(self, chosen: Term | Operand, otherwise: Term | Operand) -> Term:
-        return self.then("Where", chosen, otherwise)
+    def where(self, chosen: Term | Operand, otherwise: Term | Operand) -> Term:
+        return self.op("Where", chosen, otherwise)
 
-    def plus(self, optional: Term | Value | None) -> Term:
+    def add_optional(self, optional: Term | Value | None) -> Term:
         return self if optional is None else self + optional
 
-    def to(self, dtype: np.dtype) -> Term:
+    def cast(self, dtype: np.dtype) -> Term:
         return Term(self.build, self.build.cast(self.value, dtype))
 
-    def shaped(self, *shape: Size) -> Term:
+    def reshape(self, *shape: Size) -> Term:
         return Term(self.build, self.build.reshape(self.value, shape))
 
-    def transposed(self, *order: int) -> Term:
+    def transpose(self, *order: int) -> Term:
         return Term(self.build, self.build.transpose(self.value, order))
 
-    def cut(self, axis: int, start: Size, end: Size) -> Term:
-        return Term(self.build, self.build.cut(self.value, axis, start, end))
+    def slice(self, axis: int, start: Size, end: Size) -> Term:
+        return Term(self.build, self.build.slice(self.value, axis, start, end))
 
-    def at(self, index: int, axis: int = 0) -> Term:
+    def select(self, index: int, axis: int = 0) -> Term:
         """One position of an axis, as a view without that axis."""
-        return self.cut(axis, index, index + 1).then("Squeeze", [axis])
+        return self.slice(axis, index, index + 1).op("Squeeze", [axis])
 
     @property
     def shape(self) -> tuple[Size, ...]:
         return self.value.shape
 
 
-def positions(build: Builder, count: Size | Value) -> Term:
+def arange(build: GraphBuilder, count: Size | Value) -> Term:
     """0, 1, 2 and so on, as i64."""
     limit = count if isinstance(count, Value) else build.size(count)
     return Term(build, build.op("Range", 0, limit, 1))

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.capacity import check_fits
 from emery.base.dtypes import BOOL, F32, I64, OBJECT, STRINGS
 from emery.base.errors import ExecutionError, ModelError
-from emery.ir.builder import Builder
+from emery.base.memory import check_memory_fits
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_positive, check_rank, common_dtype
-from emery.ops.table import composite, elementwise, operator
+from emery.ops.registry import composite, elementwise, operator
 from emery.ops.terms import Term
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
@@ -44,7 +44,7 @@ def regular_expression(pattern: str, longest: bool = False) -> Any:
 
 def padded_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str) -> ndarray:
     counts = np.fromiter(map(len, rows), I64, len(rows))
-    check_fits(OBJECT.itemsize * len(rows) * int(counts.max(initial=0)))
+    check_memory_fits(OBJECT.itemsize * len(rows) * int(counts.max(initial=0)))
     table = np.full((len(rows), counts.max(initial=0)), filler, OBJECT)
     items = np.fromiter(itertools.chain.from_iterable(rows), OBJECT, counts.sum())
     table[np.arange(table.shape[1]) < counts[:, None]] = items
@@ -56,7 +56,7 @@ def string_concat(a: ndarray, b: ndarray) -> ndarray:
     return a + b
 
 
-def _match_type(_: Constraints, x: Value, *, pattern: str) -> TensorType:
+def _match_type(_: InferenceContext, x: Value, *, pattern: str) -> TensorType:
     common_dtype([x], STRINGS)
     regular_expression(pattern)
     return TensorType(BOOL, x.shape)
@@ -67,8 +67,8 @@ def regex_full_match(x: ndarray, *, pattern: str = "") -> ndarray:
     return each(regular_expression(pattern).fullmatch, each(as_text, x)).astype(BOOL)
 
 
-def _split_types(constraints: Constraints, x: Value, **_: Any) -> list[TensorType]:
-    parts = TensorType(common_dtype([x], STRINGS), (*x.shape, *constraints.unknown(1)))
+def _split_types(context: InferenceContext, x: Value, **_: Any) -> list[TensorType]:
+    parts = TensorType(common_dtype([x], STRINGS), (*x.shape, *context.data_dependent_shape(1)))
     return [parts, TensorType(I64, x.shape)]
 
 
@@ -79,7 +79,7 @@ def string_split(x: ndarray, *, delimiter: str = "", maxsplit: int = -1) -> list
 
 
 def _normalizer_type(
-    constraints: Constraints,
+    context: InferenceContext,
     x: Value,
     *,
     case_change_action: str,
@@ -89,8 +89,8 @@ def _normalizer_type(
     check_choice("case_change_action", case_change_action, list(_CASES))
     check_rank(x, 1, 2)
     if x.rank == 2 and stopwords:
-        constraints.equal(x.shape[0], 1, "the count of rows and the one allowed")
-    shape = (*x.shape[:-1], *constraints.unknown(1)) if stopwords else x.shape
+        context.require_equal(x.shape[0], 1, "the count of rows and the one allowed")
+    shape = (*x.shape[:-1], *context.data_dependent_shape(1)) if stopwords else x.shape
     return TensorType(common_dtype([x], STRINGS), shape)
 
 
@@ -132,7 +132,7 @@ def _lookup(x: ndarray, *, vocabulary: Vocabulary, must_find: int = 0) -> ndarra
     return found
 
 
-def _counts_type(_: Constraints, tokens: Value, *, width: int, **__: Any) -> TensorType:
+def _counts_type(_: InferenceContext, tokens: Value, *, width: int, **__: Any) -> TensorType:
     return TensorType(F32, (*tokens.shape[:-1], width))
 
 
@@ -183,7 +183,7 @@ def _trie(tokens: ndarray, starts: Sequence[int], columns: ndarray, longest: int
 
 @composite("TfIdfVectorizer")
 def tf_idf_vectorizer(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     max_gram_length: int,
@@ -207,10 +207,10 @@ def tf_idf_vectorizer(
     levels = _trie(vocabulary.find(pool), ngram_counts, columns, max_gram_length)
     counts = (
         Term(build, x)
-        .then("Lookup", vocabulary=vocabulary)
-        .then(
+        .op("Lookup", vocabulary=vocabulary)
+        .op(
             "CountGrams", levels=levels, skips=max_skip_count, shortest=min_gram_length, width=width
         )
     )
-    counts = counts.then("Min", 1) if mode == "IDF" else counts
+    counts = counts.op("Min", 1) if mode == "IDF" else counts
     return (counts * build.constant(weights, F32) if weights and mode != "TF" else counts).value

@@ -1,20 +1,20 @@
-"""Losses, and one step of each optimiser."""
+"""Losses, and one step of each optimizer."""
 
 from collections.abc import Callable, Sequence
 
 from emery.base.dtypes import BOOL, FLOATS, I64
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.attention import working_dtype
 from emery.ops.checks import check_choice, check_rank, check_shape, common_dtype
-from emery.ops.table import composite
+from emery.ops.registry import composite
 from emery.ops.terms import Term
 
 
 @composite("NegativeLogLikelihoodLoss")
 def negative_log_likelihood_loss(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     target: Value,
     weight: Value | None = None,
@@ -25,28 +25,28 @@ def negative_log_likelihood_loss(
     check_choice("reduction", reduction, ("none", "sum", "mean"))
     check_rank(x, 2)
     real, classes = working_dtype(common_dtype([x, weight], FLOATS)), Term(build, target)
-    with build.requiring("NegativeLogLikelihoodLoss") as constraints:
-        check_shape(constraints, target, x.shape[0], *x.shape[2:])
-    ignored = Term(build, build.filled(0, BOOL, target.shape))
+    with build.requiring("NegativeLogLikelihoodLoss") as context:
+        check_shape(context, target, x.shape[0], *x.shape[2:])
+    ignored = Term(build, build.full(0, BOOL, target.shape))
     if ignore_index is not None:
-        ignored = classes.to(I64).equals(ignore_index)
-        classes = ignored.picks(0, classes)
+        ignored = classes.cast(I64).equals(ignore_index)
+        classes = ignored.where(0, classes)
     weights = (
-        Term(build, weight).then("Gather", classes).to(real) if weight else build.constant(1, real)
+        Term(build, weight).op("Gather", classes).cast(real) if weight else build.constant(1, real)
     )
-    weights = ignored.picks(0, weights)
-    chosen = Term(build, x).then("GatherElements", classes.then("Unsqueeze", [1]), axis=1)
-    loss = ignored.picks(0, -chosen.at(0, 1).to(real) * weights)
+    weights = ignored.where(0, weights)
+    chosen = Term(build, x).op("GatherElements", classes.op("Unsqueeze", [1]), axis=1)
+    loss = ignored.where(0, -chosen.select(0, 1).cast(real) * weights)
     if reduction != "none":
-        loss = loss.then("ReduceSum", keepdims=0)
+        loss = loss.op("ReduceSum", keepdims=0)
     if reduction == "mean":
-        loss /= weights.then("ReduceSum", keepdims=0)
-    return loss.to(x.dtype).value
+        loss /= weights.op("ReduceSum", keepdims=0)
+    return loss.cast(x.dtype).value
 
 
 @composite("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy_loss(
-    build: Builder,
+    build: GraphBuilder,
     scores: Value,
     labels: Value,
     weight: Value | None = None,
@@ -63,7 +63,7 @@ def softmax_cross_entropy_loss(
 
 
 def _for_each_tensor(
-    build: Builder, inputs: Sequence[Value], kinds: int, step: Callable[..., Sequence[Term]]
+    build: GraphBuilder, inputs: Sequence[Value], kinds: int, step: Callable[..., Sequence[Term]]
 ) -> list[Value]:
     """Inputs and results are listed by kind: all the tensors, all their gradients, and so on."""
     rate, count, *rest = (Term(build, value) for value in inputs)
@@ -73,13 +73,13 @@ def _for_each_tensor(
     results = []
     for own in (rest[at::tensors] for at in range(tensors)):
         dtype = common_dtype([term.value for term in own], FLOATS)
-        results.append(step(rate.to(dtype), count.to(dtype), *own))
+        results.append(step(rate.cast(dtype), count.cast(dtype), *own))
     return [term.value for kind in zip(*results, strict=True) for term in kind]
 
 
 @composite("training:Adagrad")
 def adagrad(
-    build: Builder,
+    build: GraphBuilder,
     *inputs: Value,
     decay_factor: float = 0.0,
     epsilon: float = 1e-6,
@@ -89,14 +89,14 @@ def adagrad(
         gradient += x * norm_coefficient
         squares += gradient * gradient
         rate /= count * decay_factor + 1
-        return [x - rate * gradient / (squares.then("Sqrt") + epsilon), squares]
+        return [x - rate * gradient / (squares.op("Sqrt") + epsilon), squares]
 
     return _for_each_tensor(build, inputs, 3, step)
 
 
 @composite("training:Adam")
 def adam(
-    build: Builder,
+    build: GraphBuilder,
     *inputs: Value,
     alpha: float = 0.9,
     beta: float = 0.999,
@@ -110,9 +110,9 @@ def adam(
         gradient += x * norm_coefficient
         mean = mean * alpha + gradient * (1 - alpha)
         squares = squares * beta + gradient * gradient * (1 - beta)
-        of_mean, of_squares = (1 - count.with_("Pow", decay, count) for decay in (alpha, beta))
-        rate = (count > 0).picks(rate * of_squares.then("Sqrt") / of_mean, rate)
-        x -= rate * mean / (squares.then("Sqrt") + epsilon)
+        of_mean, of_squares = (1 - count.op_on("Pow", decay, count) for decay in (alpha, beta))
+        rate = (count > 0).where(rate * of_squares.op("Sqrt") / of_mean, rate)
+        x -= rate * mean / (squares.op("Sqrt") + epsilon)
         return [x * (1 - norm_coefficient_post), mean, squares]
 
     return _for_each_tensor(build, inputs, 4, step)
@@ -120,13 +120,18 @@ def adam(
 
 @composite("training:Momentum")
 def momentum(
-    build: Builder, *inputs: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
+    build: GraphBuilder,
+    *inputs: Value,
+    alpha: float,
+    beta: float,
+    mode: str,
+    norm_coefficient: float,
 ) -> list[Value]:
     check_choice("mode", mode, ("standard", "nesterov"))
 
     def step(rate: Term, count: Term, x: Term, gradient: Term, velocity: Term) -> list[Term]:
         gradient += x * norm_coefficient
-        velocity = velocity * alpha + (count > 0).picks(gradient * beta, gradient)
+        velocity = velocity * alpha + (count > 0).where(gradient * beta, gradient)
         return [
             x - rate * (gradient + velocity * alpha if mode == "nesterov" else velocity),
             velocity,

@@ -78,8 +78,13 @@ def _on_data(first: int, step: int, count: int, size: int) -> tuple[slice, slice
 
 
 def _along(window: Window, axis: int) -> tuple[int, ...]:
-    sizes = window.source[axis], window.result[axis], window.pads_before[axis]
-    return *dim.static_shape(sizes), window.taps[axis], window.strides[axis], window.dilations[axis]
+    sizes = window.input_shape[axis], window.output_shape[axis], window.pads_before[axis]
+    return (
+        *dim.static_shape(sizes),
+        window.kernel_shape[axis],
+        window.strides[axis],
+        window.dilations[axis],
+    )
 
 
 def tap_places(window: Window) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -88,14 +93,14 @@ def tap_places(window: Window) -> Iterator[tuple[tuple[int, ...], Any]]:
     for axis in range(window.rank):
         size, count, before, taps, stride, dilation = _along(window, axis)
         axes.append([_on_data(t * dilation - before, stride, count, size) for t in range(taps)])
-    all_taps = itertools.product(*map(range, window.taps))
+    all_taps = itertools.product(*map(range, window.kernel_shape))
     for tap, places in zip(all_taps, itertools.product(*axes), strict=True):
         yield tap, None if None in places else tuple(zip(*places, strict=True))
 
 
 def tap_views(x: ndarray, window: Window) -> Iterator[tuple[tuple[int, ...], ndarray]]:
     """For each tap, what it reads at every output position. The spatial axes of `x` are last."""
-    shape = (*x.shape[: -window.rank], *dim.static_shape(window.result))
+    shape = (*x.shape[: -window.rank], *dim.static_shape(window.output_shape))
     for tap, places in tap_places(window):
         read = x[..., *places[1]] if places else None
         if read is None or read.shape != shape:
@@ -159,6 +164,6 @@ class AxisPool:
 
 def axis_pools(window: Window) -> list[AxisPool]:
     """Those that shrink come first, so that no tensor on the way is larger than both ends."""
-    sizes, counts = dim.static_shape(window.source), dim.static_shape(window.result)
+    sizes, counts = dim.static_shape(window.input_shape), dim.static_shape(window.output_shape)
     order = sorted(range(window.rank), key=lambda axis: counts[axis] > sizes[axis])
     return [AxisPool(window, axis) for axis in order]

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from emery.base import tuning
 from emery.base.dtypes import U8
 from emery.ir.graph import Graph, Node
 from emery.ir.operator import Trait
 
-# Beyond this a kernel runs out of registers, and compiles slowly.
-_MAX_FUSED_NODES = 24
 _VIEWS = Trait.VIEW | Trait.RESHAPE
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """Nodes in running order, of which only the last has results that others read.
 
     `anchor` is the one node that is not elementwise, if there is one. If an elementwise node reads
@@ -33,13 +32,13 @@ def _is_widened_again(node: Node, users: list[Node]) -> bool:
 
 def fuse(
     graph: Graph, can_inline: Callable[[Node], bool], takes_epilogue: Callable[[Node], bool]
-) -> list[Group]:
+) -> list[FusionGroup]:
     """The graph's nodes in groups, in an order in which the groups can run."""
     users, outputs = graph.users(), set(graph.outputs.values())
-    open_groups: dict[Node, Group] = {}
-    groups: list[Group] = []
+    open_groups: dict[Node, FusionGroup] = {}
+    groups: list[FusionGroup] = []
 
-    def group_to_join(node: Node, inlines: bool) -> Group | str:
+    def group_to_join(node: Node, inlines: bool) -> FusionGroup | str:
         """The one that alone reads `node`'s result, element for element, or else why not."""
         readers = users.get(node.output, [])
         if not any(Trait.ELEMENTWISE in reader.op.traits for reader in readers):
@@ -50,10 +49,10 @@ def fuse(
             return "its result is also an output"
         if len(found := {open_groups.get(reader, reader) for reader in readers}) > 1:
             return f"its result is read by {len(found)} steps"
-        if not isinstance(group := found.pop(), Group):
+        if not isinstance(group := found.pop(), FusionGroup):
             return f"{group.op.name} has no kernel for these types"
-        if len(group.nodes) >= _MAX_FUSED_NODES:
-            return f"the next step already has {_MAX_FUSED_NODES} nodes"
+        if len(group.nodes) >= tuning.MAX_FUSED_NODES:
+            return f"the next step already has {tuning.MAX_FUSED_NODES} nodes"
         if _is_widened_again(node, readers):
             return "its bytes are the cheapest thing to pass on"
         if node.output.shape != group.nodes[0].output.shape:
@@ -65,7 +64,7 @@ def fuse(
     for node in reversed(graph.nodes):
         inlines = Trait.ELEMENTWISE in node.op.traits and can_inline(node)
         if isinstance(group := group_to_join(node, inlines), str):
-            groups.append(group := Group(declined=group))
+            groups.append(group := FusionGroup(declined=group))
         group.nodes.append(node)
         if inlines:
             open_groups[node] = group

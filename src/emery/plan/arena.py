@@ -11,7 +11,7 @@ import operator
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.plan.schedule import Segment
+from emery.plan.steps import Segment
 from emery.plan.views import Buffer
 
 # Stands in for every symbol when sizes are compared. It affects only how well slots fit.
@@ -43,7 +43,9 @@ def assign_slots(segment: Segment) -> None:
     capacities: list[int] = []
     free, typical = _FreeSlots(), functools.cache(_typical)
     for step in segment.steps:
-        temporaries = [b for b in dict.fromkeys(step.buffers) if not (b.exposed or b.is_constant)]
+        temporaries = [
+            b for b in dict.fromkeys(step.buffers) if not (b.is_external or b.is_constant)
+        ]
         for buffer in temporaries:
             if buffer in slot_of:
                 continue

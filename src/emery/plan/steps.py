@@ -1,280 +1,119 @@
-"""The state of planning: where each value lies, and the steps so far."""
+"""A plan: stages that run in order, each one NumPy step or one native call of many steps."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from emery.base import dim
-from emery.base.dim import Shape, Size
-from emery.base.locks import cached_property
-from emery.base.order import dependencies_first
-from emery.ir.graph import Graph, Node, Value
-from emery.ir.requirements import Requirement
-from emery.jit.target import Target
-from emery.kernels.convention import Spec
-from emery.kernels.elementwise import Elementwise
-from emery.kernels.formula import Formula, Leaf, Term
-from emery.plan.repertoire import Repertoire
-from emery.plan.schedule import NativeStep, NumpyStep, Port, SizeTensor
+from emery.base.dim import Size
+from emery.base.errors import list_names
+from emery.base.guards import Requirement
+from emery.ir.operator import Operator
+from emery.plan.kernel import Kernel
 from emery.plan.views import Buffer, View
 
-# Smaller constants are copied, so that a model outlives its file. Larger ones stay mapped.
-MAX_COPIED_BYTES = 2**28
-# A longer row of padding is filled at each run, since a file can declare any count of channels.
-_MOST_STORED_PADDING = 2**16
 
-Result = TypeVar("Result")
+class SizeTensor(NamedTuple):
+    """A tensor of symbolic sizes, worked out when the symbols are bound."""
 
-
-def _exposed(value: Value) -> Buffer:
-    return Buffer(value.dtype, value.shape, exposed=True, is_boxed=value.boxed is not None)
+    dtype: np.dtype
+    sizes: np.ndarray
 
 
-def _convolutions_after(graph: Graph) -> dict[Node, int]:
-    """For each node, the most convolutions that its result passes through."""
-    counts = dict.fromkeys(graph.nodes, 0)
-    for node in reversed(graph.nodes):
-        through = counts[node] + node.op.name.startswith("Conv")
-        for producer in filter(None, (value.producer for value in node.operands)):
-            counts[producer] = max(counts.get(producer, 0), through)
-    return counts
+Port = Buffer | SizeTensor
 
 
 @dataclass(eq=False)
-class _Credit:
-    """The source nodes whose work a step does: its own, after those of the views that it reads."""
+class NativeStep:
+    name: str
+    nodes: tuple[str, ...]
+    kernel: Kernel
+    operands: list[View]
+    flops: Size = 0
+    requirements: Sequence[Requirement] = ()  # The step runs, and fails, only if one is broken.
+    executor = "native"
 
-    views: list["_Credit"]
-    own: list[str]
-    is_paid: bool = False  # Whether a step names them already.
+    @property
+    def location(self) -> str:
+        return f"{self.name} at {list_names(self.nodes[::-1])}"
 
-    @cached_property
-    def origins(self) -> tuple[str, ...]:
-        credits = dependencies_first([self], lambda credit: credit.views) if self.views else [self]
-        return tuple(dict.fromkeys(origin for credit in credits for origin in credit.own))
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in self.operands]
+
+    @property
+    def traffic(self) -> list[Size]:
+        """The bytes of each operand."""
+        return [view.touched_bytes for view in dict.fromkeys(self.operands)]
 
 
-class Steps:
-    def __init__(self, graph: Graph, target: Target, precision: str = "f32") -> None:
-        self.target, self.precision, self.repertoire = target, precision, Repertoire(target)
-        self.users, self.typical_sizes = graph.users(), graph.typical_sizes
-        self.convolutions_after = _convolutions_after(graph)
-        self.most_convolutions_after = max(self.convolutions_after.values(), default=0)
-        self.steps: list[NativeStep | NumpyStep] = []
-        self.inputs = {value.name: _exposed(value) for value in graph.inputs}
-        self._views = {value: self.inputs[value.name].view for value in graph.inputs}
-        self._dense: dict[View, View] = {}
-        self._places: dict[Value, View] = {}
-        self._bound = dim.symbols_of(size for value in graph.inputs for size in value.shape)
-        self._parts: dict[Node, dict[Value, View]] = {}
-        self._view_credits: dict[Value, _Credit] = {}
-        self._name, self._credit = "", _Credit([], [])
-        self._remembered: dict[Hashable, Any] = {}
+@dataclass(eq=False)
+class NumpyStep:
+    """It holds no node, so that a plan does not keep its graph's weights alive."""
 
-    def once(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
-        """For arithmetic on symbolic sizes, which is slow, and which like layers would repeat."""
-        if (key := (function, *arguments)) not in self._remembered:
-            self._remembered[key] = function(*arguments)
-        return self._remembered[key]
+    name: str
+    nodes: tuple[str, ...]
+    label: str
+    op: Operator
+    attributes: dict[str, Any]
+    inputs: list[Port | None]
+    outputs: list[Buffer]
+    new_symbols: tuple[str, ...]
+    flops: Size = 0
 
-    def begin(self, name: str, nodes: Sequence[Node], reads: Sequence[Value]) -> None:
-        """Name the steps that follow."""
-        views = [self._view_credits.pop(value) for value in reads if value in self._view_credits]
-        own = [origin for node in nodes for origin in node.origins]
-        self._name, self._credit = name, _Credit(views, own)
+    @property
+    def executor(self) -> str:
+        return self.op.executor
 
-    @contextmanager
-    def inside(self, body: Graph, arguments: Sequence[View]) -> Iterator[None]:
-        """Plan a body here. It may never run, so no copy that it makes is used after it."""
-        outer = self._name, self._credit, self._dense
-        self._dense = {}
-        self.users |= body.users()
-        self.convolutions_after |= _convolutions_after(body)
-        for value, view in zip(body.inputs, arguments, strict=True):
-            self._views[value] = view.regrouped(value.shape) if view.shape != value.shape else view
-        yield
-        self._name, self._credit, self._dense = outer
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [port for port in (*self.inputs, *self.outputs) if isinstance(port, Buffer)]
 
-    # Values
+    @property
+    def traffic(self) -> list[Size]:
+        return [buffer.nbytes for buffer in self.buffers if not buffer.is_boxed]
 
-    def view(self, value: Value) -> View:
-        if value not in self._views:
-            stored = value.array is not None
-            self._views[value] = self._stored(value) if stored else self._computed_sizes(value)
-        return self._views[value]
 
-    def alias(self, value: Value, view: View) -> None:
-        self._views[value] = view
-        if not self._credit.is_paid:
-            self._view_credits[value] = self._credit
+@dataclass(eq=False)
+class Segment:
+    """Native steps that run in one call. Buffers that share a slot are never alive together."""
 
-    def result(self, value: Value, order: Sequence[int] | None = None) -> View:
-        """New memory for `value`, dense when its axes are put in `order`."""
-        order = order or range(value.rank)
-        stored = Buffer(value.dtype, tuple(value.shape[axis] for axis in order)).view
-        self._views[value] = stored.transposed(np.argsort(order).tolist())
-        return self._views[value]
+    steps: list[NativeStep]
+    slots: list[list[Buffer]] = field(default_factory=list)
 
-    def placed_result(self, value: Value) -> View:
-        """Like `result`, but inside the Concat that joins `value`, if there is one."""
-        chain = [value]  # Each is a part of the next.
-        while chain[-1] not in self._places and (join := self._join_of(chain[-1])):
-            chain.append(join.output)
-        if chain[-1] not in self._places:
-            self._places[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
-        for whole, part in itertools.pairwise(reversed(chain)):
-            self._places[part] = self._parts_of(whole)[part]
-        self._views[value] = self._places[value]
-        return self._views[value]
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for step in self.steps for buffer in step.buffers))
 
-    def _parts_of(self, whole: Value) -> dict[Value, View]:
-        """Where each operand of a Concat first lies in its result."""
-        join = whole.producer
-        assert join
-        if join not in self._parts:
-            parts = self._places[whole].parts(join.attributes["axis"], join.operands)
-            self._parts[join] = dict(zip(join.operands[::-1], parts[::-1], strict=True))
-        return self._parts[join]
 
-    def _join_of(self, value: Value) -> Node | None:
-        join = next((user for user in self.users.get(value, ()) if user.op.name == "Concat"), None)
-        if (
-            not join
-            or dim.symbols_of(join.output.shape) - dim.symbols_of(value.shape) - self._bound
-        ):
-            return None
-        axis, whole = join.attributes["axis"] % value.rank, join.output.shape
-        fits = all(
-            a == b for at, (a, b) in enumerate(zip(value.shape, whole, strict=True)) if at != axis
-        )
-        # Rows shorter than a vector are written faster where they follow each other.
-        is_narrow = axis == value.rank - 1 and dim.always_at_most(
-            value.shape[-1], self.target.lanes - 1
-        )
-        return join if fits and not is_narrow else None
+Stage = Segment | NumpyStep
 
-    def constant(self, array: np.ndarray) -> View:
-        return self.made_at_load(array.dtype, array.shape, partial(np.copyto, src=array))
 
-    def padding_row(self, level: np.ndarray, length: int) -> View:
-        if length <= _MOST_STORED_PADDING:
-            return self.constant(np.full(length, level))
-        return self.copied(self.constant(level).broadcast((length,)))
+@dataclass(eq=False)
+class Plan:
+    inputs: dict[str, Buffer]
+    stages: list[Stage]
+    outputs: dict[str, Port]
+    requirements: list[Requirement]
 
-    def made_at_load(
-        self, dtype: np.dtype, shape: Shape, fill: Callable[[np.ndarray], object]
-    ) -> View:
-        return Buffer(dtype, shape, fill, is_constant=True).view
+    @property
+    def steps(self) -> list[NativeStep | NumpyStep]:
+        steps: list[NativeStep | NumpyStep] = []
+        for stage in self.stages:
+            steps += stage.steps if isinstance(stage, Segment) else [stage]
+        return steps
 
-    def port(self, value: Value) -> Port:
-        """`value` as an array of its own shape, for NumPy or the caller."""
-        if value.is_constant and value.known is not None and value.array is None:
-            return SizeTensor(value.dtype, value.known)
-        return self._whole_buffer(self.view(value))
+    @property
+    def constants(self) -> list[Buffer]:
+        """In the order of first use."""
+        used = [buffer for stage in self.stages for buffer in stage.buffers]
+        used += [port for port in self.outputs.values() if isinstance(port, Buffer)]
+        return [buffer for buffer in dict.fromkeys(used) if buffer.is_constant]
 
-    def own_port(self, value: Value) -> Port:
-        """As `port`, but a buffer that a kernel writes, and that is no other port."""
-        view = self.view(value)
-        if view.buffer.exposed or view.buffer.is_constant:
-            view = self.copied(view)
-        return self._whole_buffer(view)
-
-    def _whole_buffer(self, view: View) -> Buffer:
-        buffer = view.buffer
-        is_whole = view.is_dense and view.offset == 0
-        is_whole &= dim.product(view.shape) == dim.product(buffer.shape)
-        is_fixed = buffer.exposed or buffer.is_constant
-        if not is_whole or (is_fixed and buffer.shape != view.shape):
-            buffer = self.copied(view).buffer
-        buffer.shape, buffer.exposed = view.shape, not buffer.is_constant
-        return buffer
-
-    # Copies
-
-    def copied(self, view: View) -> View:
-        copy = Buffer(view.dtype, view.shape).view
-        self.copy(view, copy, part="copy")
-        return copy
-
-    def dense(self, view: View) -> View:
-        if not view.is_dense and view not in self._dense:
-            self._dense[view] = self.copied(view)
-        return self._dense.get(view, view)
-
-    def dense_rows(self, view: View) -> View:
-        return view if view.has_dense_rows else self.dense(view)
-
-    def reshape(self, view: View, shape: Shape) -> View:
-        return view.reshaped(shape) or self.dense(view).regrouped(shape)
-
-    def copy(self, source: View, destination: View, part: str = "") -> None:
-        source = source.broadcast(destination.shape)
-        term = Term(Leaf.OPERAND, source.dtype, holds=0)
-        formula = Formula((term,), (source.access, destination.access))
-        self.run(Elementwise(destination.shape, formula), [source, destination], part)
-
-    def fill(self, term: Term, destination: View, part: str = "") -> None:
-        formula = Formula((term,), (destination.access,))
-        self.run(Elementwise(destination.shape, formula), [destination], part)
-
-    def clear(self, destination: View, part: str = "") -> None:
-        dtype = destination.dtype
-        self.fill(Term(Leaf.CONSTANT, dtype, holds=bytes(dtype.itemsize)), destination, part)
-
-    # Steps
-
-    def run(
-        self,
-        spec: Spec,
-        operands: Sequence[View],
-        part: str = "",
-        flops: Size = 0,
-        *,
-        requirements: Sequence[Requirement] = (),
-        position: int | None = None,
-    ) -> None:
-        kernel = self.repertoire.kernel(spec)
-        name = f"{self._name} ({part})" if part else self._name
-        step = NativeStep(name, self._credit.origins, kernel, [*operands], flops, requirements)
-        self._credit.is_paid = True
-        self.steps.insert(len(self.steps) if position is None else position, step)
-
-    def run_in_numpy(self, node: Node) -> None:
-        inputs = [value and self.port(value) for value in node.inputs]
-        outputs = list(map(_exposed, node.outputs))
-        for value, buffer in zip(node.outputs, outputs, strict=True):
-            self._views[value] = buffer.view
-        self.steps.append(
-            NumpyStep(
-                self._name,
-                self._credit.origins,
-                repr(node),
-                node.op,
-                dict(node.attributes),
-                inputs,
-                outputs,
-                node.defines,
-            )
-        )
-
-    def _stored(self, value: Value) -> View:
-        array = value.array
-        assert array is not None
-        if value.dtype.hasobject:
-            return Buffer(value.dtype, value.shape, held=array, is_constant=True).view
-        if array.nbytes > MAX_COPIED_BYTES and array.flags.c_contiguous and array.flags.aligned:
-            return Buffer(value.dtype, value.shape, held=array, is_constant=True).view
-        return self.constant(array)
-
-    def _computed_sizes(self, value: Value) -> View:
-        view = Buffer(value.dtype, value.shape).view
-        flat = view.regrouped((value.size,))
-        for position, size in enumerate(value.sizes or ()):
-            element = replace(flat, shape=(1,), offset=position)
-            self.fill(Term(Leaf.SIZE, value.dtype, holds=size), element, part="size")
-        return view
+    @property
+    def defined_symbols(self) -> set[str]:
+        """Those that its own steps find in data."""
+        return {
+            name for step in self.stages if isinstance(step, NumpyStep) for name in step.new_symbols
+        }

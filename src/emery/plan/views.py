@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,8 +11,7 @@ import numpy as np
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.ir.graph import Value
-from emery.kernels.convention import Access
-from emery.kernels.loops import coalesce
+from emery.plan.strides import Access, coalesce, contiguous_strides
 
 
 @dataclass(eq=False)
@@ -28,11 +26,11 @@ class Buffer:
     dtype: np.dtype
     shape: Shape
     fill: Callable[[np.ndarray], object] | None = None
-    held: np.ndarray | None = None
+    array: np.ndarray | None = None
     is_constant: bool = False
-    exposed: bool = False
+    is_external: bool = False
     is_boxed: bool = False
-    is_written: bool = False  # For an input that is a tape.
+    is_updated_in_place: bool = False  # For an input that is a tape.
 
     @property
     def nbytes(self) -> Size:
@@ -40,12 +38,7 @@ class Buffer:
 
     @property
     def view(self) -> View:
-        return View(self, self.shape, dense_strides(self.shape))
-
-
-def dense_strides(shape: Shape, innermost: Size = 1) -> Shape:
-    strides = itertools.accumulate(reversed(shape[1:]), operator.mul, initial=innermost)
-    return tuple(strides)[::-1] if shape else ()
+        return View(self, self.shape, contiguous_strides(self.shape))
 
 
 @dataclass(frozen=True)
@@ -66,44 +59,44 @@ class View:
         return Access(self.dtype, self.strides)
 
     @property
-    def reached_bytes(self) -> Size:
+    def touched_bytes(self) -> Size:
         """At most. A view that a kernel walks in its own way has strides for other axes."""
         pairs = itertools.zip_longest(self.shape, self.strides[: len(self.shape)])
         elements = dim.product(size for size, stride in pairs if stride != 0)
         return dim.minimum(elements * self.dtype.itemsize, self.buffer.nbytes)
 
     @property
-    def is_dense(self) -> bool:
+    def is_contiguous(self) -> bool:
         shape, (strides,) = coalesce(self.shape, [self.strides])
         return shape == (1,) or strides == (1,)
 
     @property
-    def has_dense_rows(self) -> bool:
+    def has_contiguous_rows(self) -> bool:
         return self.shape[-1] == 1 or self.strides[-1] == 1
 
-    def transposed(self, order: Sequence[int]) -> View:
+    def transpose(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(items[a] for a in order) for items in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
-    def moved(self, axis: int, destination: int) -> View:
+    def moveaxis(self, axis: int, destination: int) -> View:
         order = list(range(len(self.shape)))
         moving = order.pop(axis)
         order.insert(destination % len(self.shape), moving)
-        return self.transposed(order)
+        return self.transpose(order)
 
-    def cut(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
+    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
         if (start, length, step) == (0, self.shape[axis], 1):
             return self
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step
         return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])
 
-    def parts(self, axis: int, values: Sequence[Value]) -> list[View]:
-        """Cut into neighbours, each as long on `axis` as one of `values`."""
+    def split(self, axis: int, values: Sequence[Value]) -> list[View]:
+        """Cut into neighbors, each as long on `axis` as one of `values`."""
         lengths = [value.shape[axis] for value in values]
         starts = itertools.accumulate(lengths, initial=0)
         return [
-            self.cut(axis, start, length) for start, length in zip(starts, lengths, strict=False)
+            self.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False)
         ]
 
     def broadcast(self, shape: Shape) -> View:
@@ -115,7 +108,7 @@ class View:
             strides.append(stride * advances)
         return replace(self, shape=shape, strides=tuple(strides))
 
-    def reshaped(self, shape: Shape) -> View | None:
+    def try_reshape(self, shape: Shape) -> View | None:
         """The same elements in another shape, if strides can reach them."""
         run_sizes, (run_strides,) = coalesce(self.shape, [self.strides])
         strides: list[Size] = []
@@ -125,12 +118,12 @@ class View:
             count = next(counts, None)
             if count is None:
                 return None
-            strides += dense_strides(rest[:count], stride)
-        strides += dense_strides(shape[len(strides) :], run_strides[-1])
+            strides += contiguous_strides(rest[:count], stride)
+        strides += contiguous_strides(shape[len(strides) :], run_strides[-1])
         return replace(self, shape=shape, strides=tuple(strides))
 
-    def regrouped(self, shape: Shape) -> View:
+    def reshape(self, shape: Shape) -> View:
         """A reshape that only splits axes, or adds or drops those of size 1: it cannot fail."""
-        view = self.reshaped(shape)
+        view = self.try_reshape(shape)
         assert view, f"{self.shape} with strides {self.strides} cannot be seen as {shape}"
         return view

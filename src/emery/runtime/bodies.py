@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from emery.base import dim
+from emery.base.guards import RequirementCheck
 from emery.ir.graph import Graph
-from emery.ir.requirements import RequirementCheck
-from emery.ops.control import LateGraph
+from emery.ops.control import DeferredGraph
 from emery.plan.views import Buffer
-from emery.runtime.interpreter import dense
+from emery.runtime.interpreter import as_contiguous
+from emery.runtime.program import Body, Program
 
-if TYPE_CHECKING:
-    from emery.runtime.program import Program
-
-Compile = Callable[[Graph, bool], "Program"]  # The flag says that the passes have run already.
+Compile = Callable[[Graph, bool], Program]  # The flag says that the passes have run already.
 
 _LATE_GRAPHS_KEPT = 8
 
@@ -26,6 +24,7 @@ _LATE_GRAPHS_KEPT = 8
 class CompiledBody:
     def __init__(self, program: Program) -> None:
         self.program, plan = program, program.plan
+        self.programs: Sequence[Program] = [program]
         self._names = list(plan.inputs)
         self._tensors = [at for at, b in enumerate(plan.inputs.values()) if not b.is_boxed]
         self._symbols = [
@@ -44,7 +43,7 @@ class CompiledBody:
     def run(self, arguments: Sequence[Any], outer_sizes: Mapping[str, int]) -> list[Any]:
         arguments, sizes = list(arguments), dict(outer_sizes)
         for position in self._tensors:
-            arguments[position] = dense(arguments[position])
+            arguments[position] = as_contiguous(arguments[position])
         for name, position, axis in self._symbols:
             sizes[name] = arguments[position].shape[axis]
         self._check(sizes)
@@ -69,11 +68,12 @@ class _Entry(NamedTuple):
         return np.empty([0, *(max(dim.evaluate(size, known), 0) for size in shape)], port.dtype)
 
 
-class LateBody:
+class DeferredBody:
     """Compiled when first run, once for each combination of its arguments' ranks and dtypes."""
 
-    def __init__(self, graph: LateGraph, compile_graph: Compile) -> None:
+    def __init__(self, graph: DeferredGraph, compile_graph: Compile) -> None:
         self._graph, self._compile = graph, compile_graph
+        self.programs: Sequence[Program] = []
         self._compiled: dict[tuple, CompiledBody] = {}
 
     def __call__(self, sizes: Mapping[str, int]) -> Callable[..., list[Any]]:
@@ -89,14 +89,12 @@ class LateBody:
         return body
 
 
-def take_bodies(
-    attributes: dict[str, Any], compile_graph: Compile
-) -> dict[str, CompiledBody | LateBody]:
+def compile_bodies(attributes: dict[str, Any], compile_graph: Compile) -> dict[str, Body]:
     """Remove the graphs from `attributes`, so that the weights they were made from can go."""
-    bodies: dict[str, CompiledBody | LateBody] = {}
+    bodies: dict[str, Body] = {}
     for name, item in list(attributes.items()):
         if isinstance(item, Graph):
             bodies[name] = CompiledBody(compile_graph(attributes.pop(name), True))
-        elif isinstance(item, LateGraph):
-            bodies[name] = LateBody(attributes.pop(name), compile_graph)
+        elif isinstance(item, DeferredGraph):
+            bodies[name] = DeferredBody(attributes.pop(name), compile_graph)
     return bodies

@@ -48,7 +48,7 @@ def store_constants(buffers: list[Buffer], pool: ConstantPool) -> dict[Buffer, n
     block, start = allocate(sum(map(aligned, sizes))), 0
     stored, new = {}, []
     for buffer, size in zip(buffers, sizes, strict=True):
-        array = buffer.held
+        array = buffer.array
         if array is None:
             assert buffer.fill
             shape = dim.static_shape(buffer.shape)

@@ -2,17 +2,17 @@
 
 import ctypes
 import functools
-import os
 import threading
 
 import numpy as np
 
+from emery.base import host
 from emery.base.dtypes import I64
-from emery.jit.compiler import Library
-from emery.jit.target import host_targets
+from emery.codegen.llvm import JitLibrary
+from emery.codegen.target import host_targets
 from emery.runtime.executor_code import execute_routine
 from emery.runtime.memory import allocate
-from emery.runtime.pool_code import pool_words, start_routine
+from emery.runtime.thread_pool_code import pool_words, start_routine
 
 _Execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -22,12 +22,12 @@ class Executor:
     def __init__(self) -> None:
         target = host_targets()["portable"]
         execute, start = execute_routine(target), start_routine(target)
-        self._library = Library([execute, start], target)
+        self._library = JitLibrary([execute, start], target)
         # ctypes releases the GIL for the length of the call.
         self.execute = _Execute(self._library.addresses[execute])
         self._start = _Start(self._library.addresses[start])
         self._forget_pools()
-        os.register_at_fork(after_in_child=self._forget_pools)
+        host.after_fork(self._forget_pools)
 
     def pool(self, threads: int) -> int:
         """The address of the pool of that size, which all models share, or 0 for one thread."""

@@ -1,12 +1,13 @@
 """The executor, as generated code that walks a table of steps."""
 
+from emery.base import tuning
 from emery.base.dtypes import I64
-from emery.jit.code import Code, Routine
-from emery.jit.expr import Expr, at_least, at_most, select
-from emery.jit.target import Target
-from emery.kernels.convention import FAULT_BUFFER, Fault
-from emery.runtime.pool_code import TASKS_PER_THREAD, Word, Work, share
+from emery.codegen.expr import Expr, maximum, minimum, select
+from emery.codegen.routine import Routine, RoutineBuilder
+from emery.codegen.target import Target
+from emery.plan.kernel import FAULT_BUFFER, JUMP
 from emery.runtime.system_code import denormals_flushed, now
+from emery.runtime.thread_pool_code import Word, Work, share
 
 # A table is a header and then a row for each step. Arguments are found by index into the table.
 TABLE_HEADER = ("step count", "scratch bytes for each thread")
@@ -24,52 +25,52 @@ def execute_routine(target: Target) -> Routine:
     it comes back now and then, so that Python can see to signals. The first position is 0.
     With `clock`, it adds there each step's nanoseconds.
     """
-    code = Code(target)
+    code = RoutineBuilder(target)
     table, buffers, pool, clock = (code.pointer_parameter(I64) for _ in range(4))
     position, step_count = code.integer_parameter(), table[0]
     step, done = code.variable(position), code.variable(0)  # `done` counts that step's units.
-    with code.when(position > step_count):
+    with code.if_(position > step_count):
         step.value, done.value = position % (step_count + 1), position // (step_count + 1)
     # A pool serves one call at a time. Other callers work alone, which keeps the cores as busy.
     threads = code.variable(1)
-    with code.when(pool.address.ne(0)), code.when((pool + Word.BUSY).swap_if(0, 1)):
+    with code.if_(pool.address.ne(0)), code.if_((pool + Word.BUSY).compare_exchange(0, 1)):
         threads.value = pool[Word.THREADS]
     stopped, fault = code.variable(-1), code.pointer(buffers[FAULT_BUFFER], I64)
     fault[0] = 0  # A call that was interrupted may have left one.
     with denormals_flushed(code):
         began, pause_at, untimed = code.variable(0), code.variable(0), code.variable(0)
-        with code.repeat() as steps:
-            steps.leave_if((step.value >= step_count) | (stopped.value >= 0))
-            with code.when(clock.address.ne(0)):
+        with code.while_true() as steps:
+            steps.break_if((step.value >= step_count) | (stopped.value >= 0))
+            with code.if_(clock.address.ne(0)):
                 began.value = now(code)
             row = table + (step.value * len(STEP_ROW) + len(TABLE_HEADER))
             units = _slice(code, row[2] - done.value, row[3], threads.value)
             work = Work(row[0], table + row[1], buffers, done.value, units, units * row[3])
             share(code, work, table[1], pool, threads.value)
-            with code.when(clock.address.ne(0)):
+            with code.if_(clock.address.ne(0)):
                 clock[step.value] += now(code) - began.value
             untimed.value += work.cycles
             done.value += units
-            with code.when(fault[0].eq(int(Fault.JUMP))):
+            with code.if_(fault[0].eq(JUMP)):
                 fault[0] = 0
                 step.value += fault[1]
                 untimed.value += select(fault[1] < 0, _UNTIMED_CYCLES, 0)
             stopped.value = select(fault[0].ne(0), step.value, -1)
-            with code.when(done.value >= row[2]):
+            with code.if_(done.value >= row[2]):
                 step.value, done.value = step.value + 1, code.index(0)
-            with code.when((untimed.value >= _UNTIMED_CYCLES) & (stopped.value < 0)):
+            with code.if_((untimed.value >= _UNTIMED_CYCLES) & (stopped.value < 0)):
                 moment, untimed.value = now(code), code.index(0)
                 pause_at.value = select(pause_at.value > 0, pause_at.value, moment + _LONGEST_RUN)
                 following = done.value * (step_count + 1) + step.value
                 stopped.value = select(moment > pause_at.value, following, -1)
-    with code.when(threads.value > 1):
+    with code.if_(threads.value > 1):
         (pool + Word.BUSY).store_release(0)
     return code.finish("execute", stopped.value)
 
 
-def _slice(code: Code, units_left: Expr, unit_cycles: Expr, threads: Expr) -> Expr:
+def _slice(code: RoutineBuilder, units_left: Expr, unit_cycles: Expr, threads: Expr) -> Expr:
     units = code.variable(units_left)
-    with code.when(units_left * unit_cycles > _SLICE_CYCLES * threads):
-        each = at_least(_SLICE_CYCLES // at_least(unit_cycles, 1), TASKS_PER_THREAD)
-        units.value = at_most(units_left, each * threads)
+    with code.if_(units_left * unit_cycles > _SLICE_CYCLES * threads):
+        each = maximum(_SLICE_CYCLES // maximum(unit_cycles, 1), tuning.TASKS_PER_THREAD)
+        units.value = minimum(units_left, each * threads)
     return units.value

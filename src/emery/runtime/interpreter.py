@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
-from emery.base.capacity import check_fits
-from emery.base.errors import DimensionMismatchError, ExecutionError
-from emery.base.size_program import compile_sizes
-from emery.ir.builder import blame
-from emery.plan.schedule import NumpyStep
-from emery.runtime.call import Call
+from emery.base.errors import DimensionMismatchError, ExecutionError, error_context
+from emery.base.memory import check_memory_fits
+from emery.base.size_evaluator import compile_sizes
+from emery.plan.steps import NumpyStep
+from emery.runtime.frame import Frame
 
 # From the symbols' values to what the operator calls.
 BodyAt = Callable[[Mapping[str, int]], Any]
@@ -25,42 +24,42 @@ class InterpretedStep:
         self._step, self._bodies = step, bodies
         self._dtypes = [None if buffer.is_boxed else buffer.dtype for buffer in step.outputs]
         self._shapes = [compile_sizes(buffer.shape) for buffer in step.outputs]
-        self._bytes = None if step.defines else compile_sizes(b.nbytes for b in step.outputs)
+        self._bytes = None if step.new_symbols else compile_sizes(b.nbytes for b in step.outputs)
 
-    def __call__(self, call: Call) -> None:
+    def __call__(self, call: Frame) -> None:
         step, started = self._step, time.perf_counter()
         arrays = [None if port is None else call.read(port) for port in step.inputs]
         bodies = {name: body(call.sizes) for name, body in self._bodies.items()}
-        with blame(step.label, ExecutionError):
+        with error_context(step.label, ExecutionError):
             if self._bytes:
-                check_fits(sum(self._bytes(call.sizes)))
+                check_memory_fits(sum(self._bytes(call.sizes)))
             results = step.op.run(arrays, step.attributes | bodies, self._dtypes)
             for buffer, planned, result in zip(step.outputs, self._shapes, results, strict=True):
                 if not buffer.is_boxed:
-                    if step.defines:
+                    if step.new_symbols:
                         self._bind_symbols(buffer.shape, result, call)
                     # Later kernels trust the planned shape, so a result that differs stops here.
                     if (shape := planned(call.sizes)) != list(result.shape):
                         raise DimensionMismatchError(
                             f"its result has shape {list(result.shape)}, not {shape}"
                         )
-                    result = dense(result)
+                    result = as_contiguous(result)
                 call.arrays[buffer] = result
         if call.step_seconds is not None:
             call.step_seconds.append(time.perf_counter() - started)
 
-    def _bind_symbols(self, planned: dim.Shape, result: np.ndarray, call: Call) -> None:
+    def _bind_symbols(self, planned: dim.Shape, result: np.ndarray, call: Frame) -> None:
         if result.ndim != len(planned):
             raise DimensionMismatchError(f"its result has {result.ndim} axes, not {len(planned)}")
         for size, value in zip(planned, result.shape, strict=True):
-            if (name := dim.symbol_name(size)) and name in self._step.defines:
+            if (name := dim.symbol_name(size)) and name in self._step.new_symbols:
                 call.sizes[name] = value
 
 
-def dense(array: np.ndarray) -> np.ndarray:
+def as_contiguous(array: np.ndarray) -> np.ndarray:
     """As kernels need it."""
     flags = array.flags
     if flags.c_contiguous and flags.aligned:
         return array
-    check_fits(array.nbytes)
+    check_memory_fits(array.nbytes)
     return array.copy()

@@ -1,21 +1,17 @@
 """Memory for weights, arenas and tapes."""
 
-import contextlib
 import ctypes
 import math
-import mmap
 from typing import Any
 
 import numpy as np
 
-from emery.base.capacity import check_fits, needing_memory, reserve
-from emery.base.errors import LimitError
+from emery.base import tuning
+from emery.base.host import PAGE_BYTES, advise_huge_pages, map_anonymous, protect_page
+from emery.base.memory import check_memory_fits, reporting_out_of_memory
 
 ALIGNMENT = 64
 HUGE_PAGE = 2**21
-# An arena this small is kept for the next call whatever that needs; a larger one, if it is at most
-# so many times as large as that call's.
-ALWAYS_KEPT_BYTES, MOST_SPARE = 2**24, 4
 
 _word_at = ctypes.c_ssize_t.from_address
 
@@ -33,15 +29,14 @@ def address_of(array: np.ndarray) -> int:
 
 def allocate(size: int) -> np.ndarray:
     """Zeroed, page-aligned bytes that go back to the system when dropped."""
-    check_fits(size)
+    check_memory_fits(size)
     slack = 2 * HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
-    mapping = reserve(size + slack)
+    mapping = map_anonymous(size + slack)
     memory = np.frombuffer(mapping, np.uint8)
     if slack == 1:
         return memory[:size]
     # Huge pages spare the TLB, and are mapped with far fewer faults.
-    with contextlib.suppress(OSError, AttributeError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    advise_huge_pages(mapping)
     start = -memory.ctypes.data % HUGE_PAGE
     return memory[start : start + size]
 
@@ -49,10 +44,10 @@ def allocate(size: int) -> np.ndarray:
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Aligned to a cache line. Strings start empty."""
     size = math.prod(shape) * dtype.itemsize
-    check_fits(size)
+    check_memory_fits(size)
     if dtype.hasobject:
         return np.full(shape, "", dtype)
-    with needing_memory("for these sizes"):
+    with reporting_out_of_memory("for these sizes"):
         memory = np.zeros(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -78,7 +73,10 @@ class Arena:
 
     def end_call(self) -> None:
         """Do not let one large call hold memory for ever."""
-        if self._size > ALWAYS_KEPT_BYTES and self._size > MOST_SPARE * self._needed:
+        if (
+            self._size > tuning.ALWAYS_KEPT_BYTES
+            and self._size > tuning.MAX_SPARE_FACTOR * self._needed
+        ):
             self._release()
         self._needed = 0
 
@@ -89,12 +87,10 @@ class Arena:
 
 def guarded(size: int) -> np.ndarray:
     """For the debug arena: bytes that read as NaN, and end at a page that may not be touched."""
-    check_fits(size)
-    page, usable = mmap.PAGESIZE, aligned(size, mmap.PAGESIZE)
-    memory = np.frombuffer(reserve(usable + 2 * page), np.uint8)
+    check_memory_fits(size)
+    page, usable = PAGE_BYTES, aligned(size, PAGE_BYTES)
+    memory = np.frombuffer(map_anonymous(usable + 2 * page), np.uint8)
     memory[page : page + usable] = 0xFF
     for guard in (0, page + usable):
-        address = ctypes.c_void_p(memory.ctypes.data + guard)
-        if ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0):
-            raise LimitError("the system allows no more guard pages")
+        protect_page(memory.ctypes.data + guard)
     return memory[page + usable - size : page + usable]

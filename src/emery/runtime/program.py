@@ -1,40 +1,48 @@
 """A plan made ready to run: its code linked, and its constants stored."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import NoneType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from emery.base.errors import LimitError
+from emery.base.guards import RequirementCheck
+from emery.codegen.llvm import JitLibrary, Progress
+from emery.codegen.target import Target
 from emery.ir.operator import Trait
-from emery.ir.requirements import RequirementCheck
-from emery.jit.compiler import Library, Progress
-from emery.jit.target import Target
 from emery.ops.random import generator
-from emery.plan.schedule import NativeStep, NumpyStep, Plan, Segment
+from emery.plan.steps import NativeStep, NumpyStep, Plan, Segment
 from emery.plan.views import Buffer
-from emery.runtime.bodies import Compile, CompiledBody, take_bodies
-from emery.runtime.call import Call
 from emery.runtime.constants import ConstantPool, store_constants
+from emery.runtime.frame import Frame
 from emery.runtime.interpreter import InterpretedStep
 from emery.runtime.memory import Arena
-from emery.runtime.segment import GuardedSegment, NativeSegment
+from emery.runtime.segment import DebugSegment, NativeSegment
 
-Action = Callable[[Call], None]
+Action = Callable[[Frame], None]
+
+
+class Body(Protocol):
+    """The body of a control-flow step. `programs` are those that exist before it first runs."""
+
+    programs: Sequence["Program"]
+
+    def __call__(self, sizes: Mapping[str, int]) -> Any:
+        """The function that the step's operator calls, for these values of the symbols."""
 
 
 @dataclass(frozen=True)
-class Host:
+class LinkContext:
     """What a program needs from whoever makes it. `new_seed` gives None for unrepeatable draws."""
 
     target: Target
     threads: int
     progress: Progress | None = None
-    compile_body: Compile | None = None
+    compile_bodies: Callable[[dict[str, Any]], Mapping[str, Body]] | None = None
     new_seed: Callable[[], Any] = NoneType
     pool: ConstantPool | None = None
 
@@ -42,31 +50,31 @@ class Host:
 class Program:
     """Safe to run from many threads. The caller has checked what the inputs' sizes decide."""
 
-    def __init__(self, plan: Plan, host: Host) -> None:
+    def __init__(self, plan: Plan, context: LinkContext) -> None:
         self.plan = plan
         routines = [step.kernel.routine for step in plan.steps if isinstance(step, NativeStep)]
-        library = Library(routines, host.target, host.progress) if routines else None
-        self.constants = store_constants(plan.constants, host.pool or ConstantPool())
+        library = JitLibrary(routines, context.target, context.progress) if routines else None
+        self.constants = store_constants(plan.constants, context.pool or ConstantPool())
         self.actions: list[Action] = []
         self._idle_arenas: list[Arena] = []
         self._bodies: dict[NumpyStep, list[Program]] = {}
         self._unbound = plan.defined_symbols
         debugging = os.environ.get("EMERY_DEBUG_ARENA") == "1"
-        segment_type = GuardedSegment if debugging else NativeSegment
+        segment_type = DebugSegment if debugging else NativeSegment
         last_use = {buffer: stage for stage in plan.stages for buffer in stage.buffers}
         kept = {port for port in plan.outputs.values() if isinstance(port, Buffer)}
         existing, fresh = set(plan.inputs.values()), set()
         for stage in plan.stages:
-            exposed = [buffer for buffer in dict.fromkeys(stage.buffers) if buffer.exposed]
+            exposed = [buffer for buffer in dict.fromkeys(stage.buffers) if buffer.is_external]
             if isinstance(stage, Segment):
                 assert library
                 created = [buffer for buffer in exposed if buffer not in existing]
                 fresh.update(created)
                 self.actions.append(
-                    segment_type(stage, created, self.constants, library, host.threads)
+                    segment_type(stage, created, self.constants, library, context.threads)
                 )
             else:
-                self._add_numpy_step(stage, host)
+                self._add_numpy_step(stage, context)
             existing.update(exposed)
             finished = [b for b in exposed if last_use[b] is stage and b not in kept]
             if finished and stage is not plan.stages[-1]:
@@ -121,7 +129,7 @@ class Program:
         except IndexError:
             arena = Arena()
         arrays = {buffer: feeds[name] for name, buffer in self.plan.inputs.items()}
-        call = Call(sizes, arrays, self.constants, arena, step_seconds)
+        call = Frame(sizes, arrays, self.constants, arena, step_seconds)
         try:
             for action in self.actions:
                 action(call)
@@ -130,16 +138,18 @@ class Program:
             arena.end_call()
             self._idle_arenas.append(arena)
 
-    def _add_numpy_step(self, step: NumpyStep, host: Host) -> None:
-        bodies = take_bodies(step.attributes, host.compile_body) if host.compile_body else {}
-        self._bodies[step] = [b.program for b in bodies.values() if isinstance(b, CompiledBody)]
+    def _add_numpy_step(self, step: NumpyStep, context: LinkContext) -> None:
+        bodies = context.compile_bodies(step.attributes) if context.compile_bodies else {}
+        self._bodies[step] = [program for body in bodies.values() for program in body.programs]
         if Trait.RANDOM in step.op.traits:
-            seed = host.new_seed() if step.attributes["seed"] is None else step.attributes["seed"]
+            seed = (
+                context.new_seed() if step.attributes["seed"] is None else step.attributes["seed"]
+            )
             step.attributes["seed"] = None if seed is None else generator(seed)
         self.actions.append(InterpretedStep(step, bodies))
-        if not step.defines:
+        if not step.new_symbols:
             return
-        sources = dict.fromkeys(step.defines, f"from the result of {step.label}")
+        sources = dict.fromkeys(step.new_symbols, f"from the result of {step.label}")
         # Each requirement is checked as soon as the last of its symbols is bound.
         self._unbound -= sources.keys()
         involved = (item for item in self.plan.requirements if item.symbols & sources.keys())
@@ -149,7 +159,7 @@ class Program:
             self.actions.append(lambda call: check(call.sizes))
 
 
-def _drop(buffers: list[Buffer], call: Call) -> None:
+def _drop(buffers: list[Buffer], call: Frame) -> None:
     for buffer in buffers:
         del call.arrays[buffer]
 

@@ -10,21 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emery.base import dim
-from emery.base.capacity import check_fits
 from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.base.errors import Error, ExecutionError, LimitError
-from emery.base.size_program import compile_sizes
-from emery.ir.requirements import RequirementCheck
-from emery.jit.compiler import Library
-from emery.kernels.convention import FAULT_BUFFER, FAULT_WORDS, Fault
-from emery.plan.schedule import Segment
+from emery.base.guards import RequirementCheck
+from emery.base.memory import check_memory_fits
+from emery.base.size_evaluator import compile_sizes
+from emery.codegen.llvm import JitLibrary
+from emery.plan.kernel import FAULT_BUFFER, FAULT_WORDS, Fault
+from emery.plan.steps import Segment
 from emery.plan.views import Buffer
-from emery.runtime.call import Call
 from emery.runtime.executor import executor
 from emery.runtime.executor_code import STEP_ROW, TABLE_HEADER
+from emery.runtime.frame import Frame
 from emery.runtime.memory import address_of, aligned, guarded
-from emery.runtime.pool_code import ARENA_BUFFER
 from emery.runtime.segment_table import (
     MAX_UNITS,
     SCRATCH_ALIGNMENT,
@@ -32,6 +31,7 @@ from emery.runtime.segment_table import (
     SegmentTable,
     row_word,
 )
+from emery.runtime.thread_pool_code import ARENA_BUFFER
 
 _BINDINGS_KEPT = 16
 
@@ -92,7 +92,7 @@ class SegmentLayout(SegmentTable):
         scratch = aligned(max(values[index] for index in self._scratch), SCRATCH_ALIGNMENT)
         slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
-        check_fits(total + sum(values[index] for index in self._created_bytes))
+        check_memory_fits(total + sum(values[index] for index in self._created_bytes))
         table[SCRATCH_WORD] = scratch
         shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
         created = list(zip(self._created, shapes, strict=True))
@@ -109,7 +109,7 @@ class NativeSegment:
         segment: Segment,
         created: list[Buffer],
         constants: Mapping[Buffer, np.ndarray],
-        library: Library,
+        library: JitLibrary,
         threads: int,
     ) -> None:
         self._segment, self._library, self._threads = segment, library, threads
@@ -130,10 +130,10 @@ class NativeSegment:
 
         self._bind = bind
 
-    def __call__(self, call: Call) -> None:
+    def __call__(self, call: Frame) -> None:
         self._execute(self._locate(call), call)
 
-    def fix(self, call: Call) -> Callable[[], None]:
+    def fix(self, call: Frame) -> Callable[[], None]:
         """A function that runs on this call's arrays and arena, again and again, and only that."""
         placement = self._locate(call)
         table, start = map(ctypes.c_void_p, (placement.binding.table_address, placement.start))
@@ -149,7 +149,7 @@ class NativeSegment:
 
         return run
 
-    def _locate(self, call: Call) -> _Placement:
+    def _locate(self, call: Frame) -> _Placement:
         """Bind the sizes, make the arrays that are missing, and list every buffer's address."""
         layout, arrays, arena = self._layout, call.arrays, call.arena
         binding = self._bind(*map(call.sizes.__getitem__, layout.symbols))
@@ -164,7 +164,7 @@ class NativeSegment:
             slots = slice(layout.first_slot, layout.first_constant)
             placement.addresses[slots] = binding.slot_offsets + start
         addresses = placement.addresses
-        for number, buffer in enumerate(layout.exposed, ARENA_BUFFER + 1):
+        for number, buffer in enumerate(layout.external, ARENA_BUFFER + 1):
             addresses[number] = address_of(arrays[buffer])
         return placement
 
@@ -173,7 +173,7 @@ class NativeSegment:
         addresses[FAULT_BUFFER] = addresses[-FAULT_WORDS:].ctypes.data
         return _Placement(binding, addresses, addresses.ctypes.data)
 
-    def _execute(self, placement: _Placement, call: Call) -> None:
+    def _execute(self, placement: _Placement, call: Frame) -> None:
         clock = None if call.step_seconds is None else (ctypes.c_int64 * len(self._segment.steps))()
         table, pool = placement.binding.table_address, self._executor.pool(self._threads)
         step = 0
@@ -188,21 +188,21 @@ class NativeSegment:
             raise copy.copy(placement.binding.refusals[number])
         if fault:
             cause = Fault(fault).template.format(value=value, limit=limit)
-            raise ExecutionError(f"{self._segment.steps[number].place}: {cause}")
+            raise ExecutionError(f"{self._segment.steps[number].location}: {cause}")
 
 
-class GuardedSegment(NativeSegment):
+class DebugSegment(NativeSegment):
     """The debug arena: every buffer stands alone, starts as NaN, and ends at a guard page."""
 
     def __init__(self, segment: Segment, *rest: Any) -> None:
         self._temporaries = [buffer for slot in segment.slots for buffer in slot]
         super().__init__(Segment(segment.steps, [[buffer] for buffer in self._temporaries]), *rest)
 
-    def __call__(self, call: Call) -> None:
+    def __call__(self, call: Frame) -> None:
         layout = self._layout
         binding = self._bind(*[call.sizes[name] for name in layout.symbols])
         memory = {}
-        for buffer in (*layout.exposed, *self._temporaries, *layout.constants):
+        for buffer in (*layout.external, *self._temporaries, *layout.constants):
             memory[buffer] = guarded(max(dim.evaluate(buffer.nbytes, call.sizes), 0))
             if buffer.is_constant or buffer in call.arrays:
                 memory[buffer][:] = call.read(buffer).reshape(-1).view(np.uint8)
@@ -212,5 +212,5 @@ class GuardedSegment(NativeSegment):
         self._execute(placement, call)
         for buffer, shape in binding.created:
             call.arrays[buffer] = memory[buffer].view(buffer.dtype).reshape(shape).copy()
-        for buffer in (buffer for buffer in layout.exposed if buffer.is_written):
+        for buffer in (buffer for buffer in layout.external if buffer.is_updated_in_place):
             call.arrays[buffer].reshape(-1)[:] = memory[buffer].view(buffer.dtype)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.plan.schedule import Segment
+from emery.plan.steps import Segment
 from emery.plan.views import Buffer
 from emery.runtime.executor_code import STEP_ROW, TABLE_HEADER
-from emery.runtime.pool_code import ARENA_BUFFER
+from emery.runtime.thread_pool_code import ARENA_BUFFER
 
 MAX_UNITS = 2**40
 SCRATCH_ALIGNMENT = 128
@@ -25,10 +25,10 @@ class SegmentTable:
     """
 
     def __init__(self, segment: Segment) -> None:
-        self.exposed = [buffer for buffer in segment.buffers if buffer.exposed]
+        self.external = [buffer for buffer in segment.buffers if buffer.is_external]
         self.constants = [buffer for buffer in segment.buffers if buffer.is_constant]
-        groups = [*([b] for b in self.exposed), *segment.slots, *([b] for b in self.constants)]
-        self.first_slot = ARENA_BUFFER + 1 + len(self.exposed)
+        groups = [*([b] for b in self.external), *segment.slots, *([b] for b in self.constants)]
+        self.first_slot = ARENA_BUFFER + 1 + len(self.external)
         self.first_constant = self.first_slot + len(segment.slots)
         numbers = {b: n for n, group in enumerate(groups, ARENA_BUFFER + 1) for b in group}
         self.words = _words(segment, numbers)

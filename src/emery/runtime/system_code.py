@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from emery.base.dtypes import I32, I64
-from emery.jit.code import Code
-from emery.jit.expr import Expr
+from emery.codegen.expr import Expr
+from emery.codegen.routine import RoutineBuilder
 
 # Round to nearest, trap on nothing, and treat denormal numbers as zero.
 _X86_FLOAT_MODE = 0x1F80 | 1 << 15 | 1 << 6
 _ARM_FLOAT_MODE = 1 << 24
 
 
-def now(code: Code) -> Expr:
+def now(code: RoutineBuilder) -> Expr:
     """In nanoseconds."""
     moment = code.stack_array(I64, 2)
     code.call("clock_gettime", code.constant(time.CLOCK_MONOTONIC, I32), moment, returns=I32)
@@ -21,7 +21,7 @@ def now(code: Code) -> Expr:
 
 
 @contextmanager
-def denormals_flushed(code: Code) -> Iterator[None]:
+def denormals_flushed(code: RoutineBuilder) -> Iterator[None]:
     """Denormal numbers can slow arithmetic thirtyfold. The caller's own mode is put back."""
     architecture = code.target.architecture
     if architecture == "x86_64":

@@ -188,7 +188,7 @@ def tflite(_):
 
     cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES]
     larger = [files.small_network(), files.running_total(), files.sparse_blocks(), files.lstm()]
-    larger += [files.quantised_layer(), looping := files.branching()]
+    larger += [files.quantized_layer(), looping := files.branching()]
 
     def attempt(chance):
         lite = chance.choice(chance.choice([cases, larger]))

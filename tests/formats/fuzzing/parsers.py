@@ -12,10 +12,9 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 from PIL import Image
 
-from emery.api.settings import choose_settings
 from emery.base import dim
-from emery.base.size_syntax import parse_size
-from emery.data import arrays, images, labels, sound
+from emery.base.size_parser import parse_size
+from emery.compiler.options import choose_options
 from emery.formats import wire
 from emery.formats.folders import Archive
 from emery.formats.nnef.dialect import parse_tracts
@@ -23,6 +22,7 @@ from emery.formats.nnef.tensors import read_tensor, tensor_bytes
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.wire import parse_model
 from emery.formats.tensorflow.checkpoint import Checkpoint
+from emery.tools.data import arrays, images, labels, sound
 from tests.formats.fuzzing import damage
 from tests.formats.saved_models import MemoryFolder, checkpoint_files
 from tests.formats.test_nnef_files import TRACTS
@@ -95,7 +95,7 @@ def configurations(_):
     words = ["null", "true", "[]", "{}", "1e999", "NaN", "log_output", "native", "9" * 5000]
 
     def attempt(chance):
-        assert choose_settings("composite_backend", _perhaps_damaged(text, chance, words)).threads
+        assert choose_options("composite_backend", _perhaps_damaged(text, chance, words)).threads
 
     return attempt
 

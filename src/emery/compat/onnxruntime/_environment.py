@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-VERSION = "1.32.0"  # The release whose behaviour is tested against. The stand-in states it too.
+VERSION = "1.32.0"  # The release whose behavior is tested against. The stand-in states it too.
 CPU = "CPUExecutionProvider"
 
 seed: int | None = None

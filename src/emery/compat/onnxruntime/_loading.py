@@ -4,16 +4,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from emery.api.assumptions import Assumptions
-from emery.api.facts import InputTypes
 from emery.api.model import Model
-from emery.api.settings import choose_settings
-from emery.api.sources import open_onnx
 from emery.base.errors import Error
+from emery.base.host import MAX_THREADS
 from emery.compat.onnxruntime import _environment, _errors
 from emery.compat.onnxruntime._options import SessionOptions
+from emery.compiler import Assumptions, InputTypes, choose_options
 from emery.formats.onnx import OnnxSource
-from emery.runtime.cpus import MAX_THREADS
+from emery.formats.opening import open_onnx
 
 
 def read(stored: str | bytes, options: SessionOptions) -> OnnxSource:
@@ -42,7 +40,7 @@ def read(stored: str | bytes, options: SessionOptions) -> OnnxSource:
 def compiled(source: OnnxSource, options: SessionOptions, facts: Mapping[str, str]) -> Model:
     threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS) or None
     try:
-        settings = replace(choose_settings("native", {"threads": threads}), seed=_environment.seed)
+        settings = replace(choose_options("native", {"threads": threads}), seed=_environment.seed)
         model = Model(source, InputTypes(source, facts, Assumptions(())), None, settings)
         _ = model.steps  # Listing them compiles them.
     except Error as error:

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.model import Model
-from emery.api.profiling import traced_run
+from emery.api.model import Model, driver_of
 from emery.base.errors import Error, list_names, unknown_name
 from emery.compat.onnxruntime import _errors, _loading
 from emery.compat.onnxruntime._descriptions import (
@@ -25,7 +24,8 @@ from emery.compat.onnxruntime._descriptions import (
 from emery.compat.onnxruntime._environment import CPU, warn_of_other_providers
 from emery.compat.onnxruntime._options import RunOptions, SessionOptions
 from emery.compat.onnxruntime._values import IOBinding, OrtValue
-from emery.reports.trace import Trace
+from emery.profiling.measure import traced_run
+from emery.profiling.trace import Trace
 
 Names = Sequence[str] | None
 
@@ -199,7 +199,7 @@ class InferenceSession:
         feeds = {n: x._value if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
         model, trace = loaded.model_for(feeds), loaded.trace
         try:
-            results = traced_run(model._variants, feeds, trace) if trace else model.run(feeds)
+            results = traced_run(driver_of(model), feeds, trace) if trace else model.run(feeds)
             for name in wanted or ():
                 if name not in results:
                     raise unknown_name("output", name, results)

@@ -73,7 +73,7 @@ def parse_standard(graph: str, quant: str | None, kept_whole: Container[str]) ->
         for targets, call in assignments
         if (call.operator, call.element) == ("variable", "scalar")
     }
-    return Document(main, {}, floats | reply["quantisations"])
+    return Document(main, {}, floats | reply["quantizations"])
 
 
 def _without_comments(text: str, name: str) -> str:

@@ -42,7 +42,7 @@ def main() -> None:
             [op.name, plain(op.inputs | op.attribs), list(plain(op.outputs).values()), op.dtype]
             for op in graph.operations
         ],
-        "quantisations": {
+        "quantizations": {
             n: plain(t.quantization) for n, t in graph.tensors.items() if t.quantization
         },
     }

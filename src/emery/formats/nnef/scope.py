@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
-from emery.base.errors import ModelError
-from emery.base.size_syntax import bounded
+from emery.base.errors import ModelError, error_context
+from emery.base.size_parser import bounded
 from emery.formats.nnef.operators import convert
 from emery.formats.nnef.syntax import (
     Assignment,
@@ -25,7 +25,7 @@ from emery.formats.nnef.syntax import (
     names_in,
 )
 from emery.formats.refusals import check_inlined, check_nesting
-from emery.ir.builder import Builder, blame
+from emery.ir.builder import GraphBuilder
 from emery.ops.terms import Term
 
 _ON_SIZES: dict[str, Callable[..., dim.Size]] = {
@@ -46,7 +46,7 @@ _MOST_ITEMS = 1_000_000  # Each assignment can double a list.
 class Scope:
     """A name stands for a `Term`, a size, a literal, or a list or tuple of these."""
 
-    builder: Builder
+    builder: GraphBuilder
     fragments: Mapping[str, Fragment]
     symbols: Mapping[str, dim.Size]
     read_variable: Callable[[str, str], np.ndarray]  # By its label, and the name that it gets.
@@ -60,7 +60,7 @@ class Scope:
             name = next(iter(names_in(targets)), "")
             self.builder.origins = (*self.callers, name)
             kind = f"{expression.operator} node " if isinstance(expression, Call) else ""
-            with blame(f"{kind}{name!r}"):
+            with error_context(f"{kind}{name!r}"):
                 self._assign(targets, self.evaluate(expression, values), given)
         self.builder.origins = origins
         return values
@@ -96,7 +96,7 @@ class Scope:
         return bounded(_ON_SIZES[name](*positional))
 
     def call(
-        self, name: str, builder: Builder, positional: Sequence[Any], named: Mapping[str, Any]
+        self, name: str, builder: GraphBuilder, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> dict[str, Any]:
         """A fragment's results, by name."""
         check_nesting(len(self.callers) + 1, "fragments")

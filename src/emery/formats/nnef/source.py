@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.errors import ModelError, UnsupportedOperatorError, unknown_name
+from emery.base.errors import ModelError, UnsupportedOperatorError, error_context, unknown_name
+from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles, text_of
 from emery.formats.folders import Folder
 from emery.formats.nnef.dialect import is_tracts, parse_tracts
@@ -13,31 +14,30 @@ from emery.formats.nnef.khronos import parse_standard
 from emery.formats.nnef.operators import CONVERTERS, as_tensor, element_type
 from emery.formats.nnef.scope import SIZE_FUNCTIONS, Scope
 from emery.formats.nnef.syntax import Assignment, Call, Document, Name, names_in, parts_of
-from emery.formats.nnef.tensors import dequantised, read_tensor
+from emery.formats.nnef.tensors import dequantized, read_tensor
 from emery.formats.refusals import all_called, missing_operators
 from emery.formats.source import Declaration
-from emery.ir.builder import Builder, blame
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
-from emery.ir.requirements import Hopes
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
 from emery.ops.terms import Term
 
-_QUANTISATION_FILE = "graph.quant"
+_QUANTIZATION_FILE = "graph.quant"
 _EXTERNALS = ("external", "tract_core_external")
 
 
 def _parse(contents: memoryview, folder: Folder) -> Document:
     try:
-        text, has_quant = text_of(contents), folder.has(_QUANTISATION_FILE)
-        quant = text_of(folder.read(_QUANTISATION_FILE)) if has_quant else None
+        text, has_quant = text_of(contents), folder.has(_QUANTIZATION_FILE)
+        quant = text_of(folder.read(_QUANTIZATION_FILE)) if has_quant else None
     except UnicodeError as error:
         raise ModelError(f"the NNEF model's text is not UTF-8: {error}") from None
     if not is_tracts(text):
         return parse_standard(text, quant, CONVERTERS)
     if quant:
-        raise UnsupportedOperatorError("tract's quantised tensors are not supported")
+        raise UnsupportedOperatorError("tract's quantized tensors are not supported")
     return parse_tracts(text)
 
 
@@ -53,7 +53,7 @@ class NnefSource:
                 and isinstance(value, Call)
                 and value.operator in _EXTERNALS
             ):
-                with blame(f"input {targets.text!r}"):
+                with error_context(f"input {targets.text!r}"):
                     externals[targets.text] = _declaration(value)
             else:
                 self._assignments.append(assignment)
@@ -83,13 +83,13 @@ class NnefSource:
         )
 
     def build(
-        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
         self.files.check_unchanged()
         assignments, _ = self._schedule(outputs)
         self._check_supported(assignments)
-        graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], hopes=hopes)
-        builder = Builder(graph)
+        graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], guards=guards)
+        builder = GraphBuilder(graph)
         symbols = {
             symbol: inputs[name].shape[axis]
             for symbol, (name, axis) in self._symbols.items()
@@ -100,7 +100,7 @@ class NnefSource:
             assignments, {value.name: Term(builder, value) for value in graph.inputs}
         )
         for name in outputs:
-            with blame(f"the output {name!r}"):
+            with error_context(f"the output {name!r}"):
                 graph.outputs[name] = as_tensor(builder, values[name]).value
         remove_dead_code(graph)
         return graph
@@ -156,8 +156,8 @@ class NnefSource:
 
     def _read_variable(self, label: str, name: str) -> np.ndarray:
         array = read_tensor(self._folder.read(f"{label}.dat"), f"{label}.dat")
-        how = self._document.quantisations.get(name)
-        return dequantised(array, how) if how is not None and array.dtype.kind in "iu" else array
+        how = self._document.quantizations.get(name)
+        return dequantized(array, how) if how is not None and array.dtype.kind in "iu" else array
 
 
 def _declaration(call: Call) -> Declaration:

@@ -38,7 +38,7 @@ class Fragment(NamedTuple):
 class Document(NamedTuple):
     graph: Fragment
     fragments: dict[str, Fragment]
-    quantisations: dict[str, dict[str, Any]]  # Empty for a variable of floats that has none.
+    quantizations: dict[str, dict[str, Any]]  # Empty for a variable of floats that has none.
 
 
 def inner_parts(expression: Any) -> Sequence[Any]:

@@ -50,7 +50,7 @@ def tensor_bytes(array: np.ndarray) -> bytes:
     return b"".join(stream.written)
 
 
-def dequantised(levels: np.ndarray, how: Mapping[str, Any]) -> np.ndarray:
+def dequantized(levels: np.ndarray, how: Mapping[str, Any]) -> np.ndarray:
     """A parameter may be per channel, and broadcasts from the first axis."""
 
     def parameter(name: str) -> np.ndarray:
@@ -62,7 +62,7 @@ def dequantised(levels: np.ndarray, how: Mapping[str, Any]) -> np.ndarray:
     if how["op-name"] == "zero_point_linear_quantize":
         return ((levels - parameter("zero_point")) * parameter("scale")).astype(F32)
     if how["op-name"] not in ("linear_quantize", "min_max_linear_quantize"):
-        raise UnsupportedOperatorError(f"it is quantised by {how['op-name']!r}")
+        raise UnsupportedOperatorError(f"it is quantized by {how['op-name']!r}")
     is_signed, bits = how.get("signed", False), min(how["bits"], 64)
     unused = int(is_signed and how.get("symmetric", False))
     shares = (levels + (2.0 ** (bits - 1) - unused) * is_signed) / (2.0**bits - 1 - unused)

@@ -10,7 +10,7 @@ import numpy as np
 
 from emery.base.errors import ModelError
 from emery.base.locks import cached_property
-from emery.base.order import dependencies_first
+from emery.base.toposort import topological_order
 from emery.formats.source import Declaration
 
 ReadAttributes = Callable[[], dict[str, Any]]
@@ -74,8 +74,8 @@ class SourceGraph:
     def schedule(self, outputs: Sequence[str]) -> list[SourceNode]:
         """The nodes that `outputs` need: in their given order, but each after its producers."""
         last = (self.producers[name] for name in outputs if name in self.producers)
-        needed = set(dependencies_first(last, self._dependencies))
-        return dependencies_first((n for n in self.nodes if n in needed), self._dependencies)
+        needed = set(topological_order(last, self._dependencies))
+        return topological_order((n for n in self.nodes if n in needed), self._dependencies)
 
     def _dependencies(self, node: SourceNode) -> Iterator[SourceNode]:
         return (self.producers[name] for name in node.reads if name in self.producers)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from emery.base.errors import Error, LimitError, ModelError, UnsupportedOperatorError
-from emery.formats.diagnosis import what_is_wrong
+from emery.base.errors import Error, LimitError, ModelError, UnsupportedOperatorError, error_context
+from emery.formats.detection import what_is_wrong
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
 from emery.formats.onnx.graphs import Reference, SourceFunction, SourceGraph, SourceNode
@@ -22,8 +22,7 @@ from emery.formats.onnx.wire import parse_model
 from emery.formats.refusals import check_nesting
 from emery.formats.source import Declaration
 from emery.formats.wire import MAX_MESSAGE_DEPTH, is_too_deep
-from emery.ir.builder import blame
-from emery.ir.types import Anything, Boxed, MapOf, OptionalOf, Outline, SequenceOf
+from emery.ir.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, UnknownType
 
 Payloads = Sequence[memoryview | None]
 
@@ -96,7 +95,7 @@ def _inputs(model: onnx.ModelProto) -> tuple[dict[str, Declaration], dict[str, D
     stored |= {sparse.values.name: tuple(sparse.dims) for sparse in model.graph.sparse_initializer}
     required, optional = {}, {}
     for item in model.graph.input:
-        with blame(f"input {item.name!r}"):
+        with error_context(f"input {item.name!r}"):
             declared = _declaration(item.type)
         if item.name not in stored:
             required[item.name] = declared
@@ -138,7 +137,7 @@ def _boxed(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
     check_nesting(depth, "types")
     match kind := declared.WhichOneof("value"):
         case "tensor_type":
-            return Outline(element_type(declared.tensor_type.elem_type))
+            return PartialTensorType(element_type(declared.tensor_type.elem_type))
         case "sequence_type":
             return SequenceOf(_boxed(declared.sequence_type.elem_type, depth + 1))
         case "optional_type":
@@ -147,7 +146,7 @@ def _boxed(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
             codes = declared.map_type.key_type, declared.map_type.value_type.tensor_type.elem_type
             return MapOf(*map(element_type, codes))
         case None:
-            return Anything()
+            return UnknownType()
     raise UnsupportedOperatorError(f"this {kind} is not supported")
 
 

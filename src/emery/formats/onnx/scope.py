@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from emery.base.errors import ModelError
+from emery.base.errors import ModelError, error_context
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import versions
 from emery.formats.onnx.graphs import Functions, Reference, SourceFunction, SourceGraph, SourceNode
 from emery.formats.onnx.support import check_supported, meaning_of, plain_domain
 from emery.formats.refusals import check_inlined, check_nesting
 from emery.formats.source import Declaration
-from emery.ir.builder import Builder, blame
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.types import is_pending
+from emery.ir.types import is_deferred
 from emery.ops.control import defer
 
 Lookup = Callable[[str], Value | None]
@@ -45,7 +45,7 @@ class NestedGraph:
         self.declarations = list(graph.inputs.values())
         self.result_count = len(graph.outputs)
 
-    def __call__(self, builder: Builder, arguments: Sequence[Value | None]) -> list[Value]:
+    def __call__(self, builder: GraphBuilder, arguments: Sequence[Value | None]) -> list[Value]:
         graph = self._graph
         self._context.files.check_unchanged()
         names = list(graph.inputs)
@@ -65,7 +65,7 @@ class Scope:
         self,
         graph: SourceGraph,
         context: Context,
-        builder: Builder,
+        builder: GraphBuilder,
         values: dict[str, Any],
         outer: Lookup | None = None,
     ) -> None:
@@ -109,7 +109,7 @@ class Scope:
         if not self._outer and not self._graph.defines(name):
             raise ModelError(f"the node {reader.name!r} reads {name!r}, which nothing produces")
         value = self.value(name)
-        return value is not None and is_pending(value.boxed)
+        return value is not None and is_deferred(value.boxed)
 
     def _name(self, names: Sequence[str], results: Sequence[Value]) -> None:
         for name, value in zip(names, results, strict=False):
@@ -122,7 +122,7 @@ class Scope:
     def _convert(self, node: SourceNode, outputs_used: list[bool]) -> list[Value]:
         context = self._context
         operands = [self.value(name) if name else None for name in node.inputs]
-        with blame(node):
+        with error_context(node):
             attributes = self._attributes(node)
             meaning = meaning_of(node, context.functions)
             if isinstance(meaning, SourceFunction):
@@ -180,7 +180,7 @@ class Scope:
         inputs = dict.fromkeys([*given, *omitted], Declaration(None, None))
         rest = NestedGraph(SourceGraph(nodes, {}, inputs, outputs), self._context)
 
-        def convert_rest(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
+        def convert_rest(builder: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
             return rest(builder, [*arguments, *[None] * len(omitted)])
 
         self._builder.origins = (*self._context.callers, *(node.name for node in reversed(nodes)))

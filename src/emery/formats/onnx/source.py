@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from emery.base.errors import ModelError, unknown_name
+from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.scope import Context, Scope
 from emery.formats.onnx.support import check_supported
 from emery.formats.source import Declaration
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
-from emery.ir.requirements import Hopes
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
@@ -35,17 +35,17 @@ class OnnxSource(SourceGraph):
         return read.union(outputs) & (self.inputs.keys() | self.optional_inputs.keys())
 
     def build(
-        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
         self.files.check_unchanged()
         nodes = self.schedule(outputs)
         check_supported(nodes, self.opsets, self.functions)
         graph = Graph(
-            OPERATORS, [Value.of(name, type_) for name, type_ in inputs.items()], hopes=hopes
+            OPERATORS, [Value.of(name, type_) for name, type_ in inputs.items()], guards=guards
         )
         graph.named = {value.name: value for value in graph.inputs}
         context = Context(self.opsets, self.functions, self.files)
-        results = Scope(self, context, Builder(graph), graph.named).convert(nodes, outputs)
+        results = Scope(self, context, GraphBuilder(graph), graph.named).convert(nodes, outputs)
         graph.outputs = dict(zip(outputs, results, strict=True))
         remove_dead_code(graph)
         return graph

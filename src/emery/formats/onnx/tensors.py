@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from emery.base import dtypes
-from emery.base.bits import pack_fields, unpack_fields
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.bit_packing import pack_fields, unpack_fields
+from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
 from emery.formats.onnx.schema import onnx
 from emery.formats.unpacking import Unpacking
-from emery.ir.builder import blame
 
 _DTYPES = {
     "FLOAT": "f32",
@@ -26,7 +25,7 @@ _DTYPES = {
     "COMPLEX128": "c128",
     **{f"INT{bits}": f"i{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"UINT{bits}": f"u{bits}" for bits in (2, 4, 8, 16, 32, 64)},
-    **{f"FLOAT{name[1:].upper()}": name for name in dtypes.NARROW_FLOATS.names},
+    **{f"FLOAT{name[1:].upper()}": name for name in dtypes.MINIFLOATS.names},
 }
 # Where elements that are not raw bytes are listed, and as what. The other types use `int32_data`.
 _LISTS = {
@@ -46,7 +45,7 @@ def element_type(code: int) -> np.dtype:
     name = onnx.TensorProto.DataType.Name(code)
     if name not in _DTYPES:
         raise UnsupportedOperatorError(f"tensors of type {name} are not supported")
-    return dtypes.named(_DTYPES[name])
+    return dtypes.dtype_named(_DTYPES[name])
 
 
 def element_code(dtype: np.dtype) -> int:
@@ -73,7 +72,7 @@ class TensorReader:
         )
 
     def read(self, tensor: onnx.TensorProto, payload: memoryview | None = None) -> np.ndarray:
-        with blame(f"tensor {tensor.name!r}"):
+        with error_context(f"tensor {tensor.name!r}"):
             dtype = element_type(tensor.data_type)
             if any(size < 0 for size in tensor.dims):
                 raise ModelError(f"it has the shape {list(tensor.dims)}")
@@ -96,14 +95,14 @@ class TensorReader:
 
     def count_dense(self, sparse: onnx.SparseTensorProto) -> None:
         """Once for each, before any is read."""
-        with blame(f"sparse tensor {sparse.values.name!r}"):
+        with error_context(f"sparse tensor {sparse.values.name!r}"):
             size = element_type(sparse.values.data_type).itemsize
             self._dense.add(math.prod(sparse.dims) * size, sparse.ByteSize())
 
     def read_sparse(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
         """With its zeros written out."""
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), sparse.dims
-        with blame(f"sparse tensor {sparse.values.name!r}"):
+        with error_context(f"sparse tensor {sparse.values.name!r}"):
             if values.ndim != 1 or indices.shape not in (values.shape, (len(values), len(shape))):
                 raise ModelError(f"its {values.size} values have indices of shape {indices.shape}")
             dense = (

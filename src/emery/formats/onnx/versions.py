@@ -12,7 +12,7 @@ from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import element_type
 from emery.ir.attributes import takes_dtype
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
@@ -26,7 +26,7 @@ from emery.ops.terms import Term
 class OnnxNode:
     """A node as its file has it. Whatever an adapter leaves in `attributes` goes to the IR."""
 
-    builder: Builder
+    builder: GraphBuilder
     op_type: str
     opset: int
     inputs: list[Any]
@@ -241,11 +241,11 @@ def _batch_normalization(node: OnnxNode) -> list[Value] | None:
     if is_training:
         batch = stashed(build, node.operand(0))
         axes = [0, *range(2, batch.value.rank)]
-        mean = batch.then("ReduceMean", axes)
-        variance = ((batch - mean) * (batch - mean)).then("ReduceMean", axes)
+        mean = batch.op("ReduceMean", axes)
+        variance = ((batch - mean) * (batch - mean)).op("ReduceMean", axes)
         for position, found in ((3, mean), (4, variance)):
             running = Term(build, node.operand(position))
-            found = found.shaped(*running.shape).to(running.value.dtype)
+            found = found.reshape(*running.shape).cast(running.value.dtype)
             statistics.append((running * momentum + found * (1 - momentum)).value)
             node.inputs[position] = found.value
     (result,) = node.emit()
@@ -260,7 +260,7 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
     if not any(node.outputs_used[1:]):
         return results
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
-    return [*results, *layer_statistics(x.to(dtype), axis, epsilon)]
+    return [*results, *layer_statistics(x.cast(dtype), axis, epsilon)]
 
 
 @_adapts("SimplifiedLayerNormalization")
@@ -276,9 +276,9 @@ def _group_normalization(node: OnnxNode) -> None:
     if node.opset < 21 and node.operand(0).rank > 1:  # Its scale and bias were one for each group.
         channels = node.operand(0).shape[1]
         for position in (1, 2):
-            column = Term(node.builder, node.operand(position)).then("Unsqueeze", [1])
-            spread = column.then("Expand", [channels // column.shape[0]])
-            node.inputs[position] = spread.shaped(channels).value
+            column = Term(node.builder, node.operand(position)).op("Unsqueeze", [1])
+            spread = column.op("Expand", [channels // column.shape[0]])
+            node.inputs[position] = spread.reshape(channels).value
 
 
 @_adapts("Upsample", "Resize")
@@ -336,7 +336,7 @@ def _loop(node: OnnxNode) -> None:
     """A body may declare its count and its condition as vectors of one element."""
     body = node.graph("body")
 
-    def as_declared(build: Builder, arguments: Sequence[Value]) -> list[Value]:
+    def as_declared(build: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
         pairs = zip(arguments[:2], body.declarations, strict=False)
         first = [build.reshape(x, [1]) if len(item.axes or ()) == 1 else x for x, item in pairs]
         return body(build, [*first, *arguments[len(first) :]])

@@ -7,14 +7,13 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError
+from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError, error_context
 from emery.base.locks import cached_property
 from emery.formats.folders import Folder
 from emery.formats.tensorflow.schema import BundleEntry, BundleHeader
 from emery.formats.tensorflow.tensors import from_bytes
 from emery.formats.unpacking import MAX_GROWTH
 from emery.formats.wire import varint
-from emery.ir.builder import blame
 
 _PREFIX = "variables/variables"
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
@@ -28,7 +27,7 @@ class Checkpoint:
         self._folder = folder
 
     def read(self, key: str) -> np.ndarray:
-        with blame(f"the variable {key!r}"):
+        with error_context(f"the variable {key!r}"):
             try:
                 header = BundleHeader.FromString(self._entries[b""])
                 if (stored := self._entries.get(key.encode(errors="surrogateescape"))) is None:

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from emery.base.dtypes import I32
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
 from emery.formats.refusals import check_nesting
 from emery.formats.tensorflow.graphs import Body, Definition, Function, Node, Port, in_order
 from emery.formats.tensorflow.writes import Writes
-from emery.ir.builder import blame
 
 DATAFLOW = ("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch")
 
@@ -113,7 +112,7 @@ class _Graph:
                 frames[str(node.attributes.get("frame_name"))].append(node)
         loops: dict[Port | str, str] = {}
         for frame, enters in frames.items():
-            with blame(f"the loop {frame!r}"):
+            with error_context(f"the loop {frame!r}"):
                 loops[frame] = self._make_loop(frame, enters, readers)
         return loops
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from emery.base.errors import ModelError
 from emery.base.locks import cached_property
-from emery.base.order import dependencies_first
+from emery.base.toposort import topological_order
 
 # Each gives back its first input, be that a tensor, a list or the handle of a variable.
 PASSING = ("Identity", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch", "LoopCond")
@@ -97,7 +97,7 @@ def _earlier(node: Node, given: Container[Port], follows: Callable[[str], bool])
 
 def in_order(nodes: Iterable[Node], given: Container[Port] = ()) -> list[Node]:
     named = {node.name: node for node in nodes}
-    return dependencies_first(
+    return topological_order(
         named.values(),
         lambda node: (named[name] for name in _earlier(node, given, bool) if name in named),
     )

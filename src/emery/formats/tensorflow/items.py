@@ -11,7 +11,7 @@ import numpy as np
 from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.base.errors import UnsupportedOperatorError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.terms import Term
 
@@ -45,29 +45,29 @@ class TensorList:
     grows: bool = False
 
     @classmethod
-    def of(cls, build: Builder, rows: Value, grows: bool = False) -> TensorList:
+    def of(cls, build: GraphBuilder, rows: Value, grows: bool = False) -> TensorList:
         return cls(build.size(rows.shape[0]), rows.dtype, rows.shape[1:], rows, grows=grows)
 
     def written(self, positions: Value, items: Value) -> TensorList:
         return replace(self, writes=(*self.writes, (positions, items)))
 
-    def stacked(self, build: Builder) -> Term:
+    def stacked(self, build: GraphBuilder) -> Term:
         shape = self.writes[0][1].shape[1:] if self.writes else self.item_shape
         if shape is None:
             raise UnsupportedOperatorError("a list is read before its items' shape is known")
-        length = Term(build, self.length).to(I64).shaped(1)
-        whole = length.then("Concat", list(shape), axis=0).value
+        length = Term(build, self.length).cast(I64).reshape(1)
+        whole = length.op("Concat", list(shape), axis=0).value
         rows = Term(build, self.rows or build.op("Expand", build.constant(0, self.dtype), whole))
         for positions, items in self.writes:
-            places = Term(build, positions).to(I64)
+            places = Term(build, positions).cast(I64)
             if self.grows:
-                needed = (places + 1).then("Concat", [0], axis=0).then("ReduceMax")
-                margin = (needed - build.size(rows.shape[0])).then("Max", 0)
-                rows = rows.then("Pad", rows.with_("Concat", [0], margin, axis=0), None, [0])
-            rows = rows.then("ScatterND", places.then("Unsqueeze", [1]), items)
+                needed = (places + 1).op("Concat", [0], axis=0).op("ReduceMax")
+                margin = (needed - build.size(rows.shape[0])).op("Max", 0)
+                rows = rows.op("Pad", rows.op_on("Concat", [0], margin, axis=0), None, [0])
+            rows = rows.op("ScatterND", places.op("Unsqueeze", [1]), items)
         return rows
 
 
 Item = Value | Handle | Spectrum | TensorList
 # Adds a function's nodes to a builder.
-Call = Callable[[Builder, Sequence[Item]], list[Item]]
+Call = Callable[[GraphBuilder, Sequence[Item]], list[Item]]

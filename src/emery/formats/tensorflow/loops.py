@@ -11,10 +11,10 @@ from emery.base.dim import Size
 from emery.base.errors import Error, ModelError, UnsupportedOperatorError
 from emery.formats.tensorflow.graphs import PASSING, Body, Node, Port, Stored
 from emery.formats.tensorflow.items import Call, Handle, Item, TensorList
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.subgraphs import draft
-from emery.ir.types import Outline
+from emery.ir.subgraphs import trace_body
+from emery.ir.types import PartialTensorType
 from emery.ops.control import repeat, repeat_while
 
 # Which input of each is the list.
@@ -81,7 +81,7 @@ class Loop:
         self._grows: dict[int, bool] = {}
         self._write_counts: dict[int, int] = {}
 
-    def run(self, build: Builder) -> list[Item]:
+    def run(self, build: GraphBuilder) -> list[Item]:
         first = self._tensors(build, self._initial)
         if (count := self._count(build, first)) is None:
             results = repeat_while(build, self._holds, first, self._once)
@@ -96,10 +96,10 @@ class Loop:
             last[at] = replace(filled.written(*flat), grows=self._grows[at])
         return last
 
-    def _tensors(self, build: Builder, items: Sequence[Item]) -> list[Value]:
+    def _tensors(self, build: GraphBuilder, items: Sequence[Item]) -> list[Value]:
         return [as_tensor(build, items[at]) for at in self._carried]
 
-    def _items(self, build: Builder, tensors: Sequence[Value]) -> list[Item]:
+    def _items(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Item]:
         items = list(self._initial)
         for at, value in zip(self._carried, tensors, strict=False):
             was = items[at]
@@ -110,10 +110,10 @@ class Loop:
             items[at] = replace(filled, writes=())
         return items
 
-    def _holds(self, build: Builder, tensors: Sequence[Value]) -> list[Value]:
+    def _holds(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
         return [as_tensor(build, self._test(build, self._items(build, tensors))[0])]
 
-    def _once(self, build: Builder, tensors: Sequence[Value]) -> list[Value]:
+    def _once(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
         items = self._step(build, self._items(build, tensors))
         results = self._tensors(build, items)
         for at in self._filled:
@@ -123,13 +123,13 @@ class Loop:
             results += (value for write in filled.writes for value in write)
         return results
 
-    def _count(self, build: Builder, first: Sequence[Value]) -> Size | None:
+    def _count(self, build: GraphBuilder, first: Sequence[Value]) -> Size | None:
         """If the condition only holds counters below limits that follow from the inputs' sizes."""
         if any(value.boxed for value in first):
             return None
         with contextlib.suppress(Error):
-            types = [Outline(value.dtype, (None,) * value.rank) for value in first]
-            graph, own_symbols = draft(build, types, self._holds)
+            types = [PartialTensorType(value.dtype, (None,) * value.rank) for value in first]
+            graph, own_symbols = trace_body(build, types, self._holds)
             counters = zip(self._carried, graph.inputs, first, strict=True)
             starts = {
                 value: start.sizes for at, value, start in counters if at in self._roles.counting
@@ -150,7 +150,7 @@ class Loop:
         return None
 
 
-def as_tensor(build: Builder, item: Item) -> Value:
+def as_tensor(build: GraphBuilder, item: Item) -> Value:
     if isinstance(item, TensorList):
         return item.stacked(build).value
     if not isinstance(item, Value):

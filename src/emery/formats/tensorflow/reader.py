@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from emery.base.errors import ModelError
+from emery.base.errors import ModelError, error_context
 from emery.formats.tensorflow.dataflow import schedule
 from emery.formats.tensorflow.graphs import Body, Definition, Function, Node, Port, Stored
 from emery.formats.tensorflow.operators import OUTPUT_NAMES
 from emery.formats.tensorflow.tensors import axes_of, element_type, filled_bytes, read_tensor
 from emery.formats.tensorflow.writes import Writes
 from emery.formats.unpacking import Unpacking
-from emery.ir.builder import blame
 
 
 class GraphFile:
@@ -72,7 +71,7 @@ class GraphFile:
         port = partial(
             _named_port, {node.name: node.op for node in function.node_def}, self._library
         )
-        with blame(f"the function {name!r}"):
+        with error_context(f"the function {name!r}"):
             return Definition(
                 self._nodes(function.node_def, port),
                 [Port(argument.name) for argument in function.signature.input_arg],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Folder
 from emery.formats.source import Declaration, chosen_signature
@@ -16,7 +16,6 @@ from emery.formats.tensorflow.reader import GraphFile
 from emery.formats.tensorflow.schema import SavedModel, parse
 from emery.formats.tensorflow.source import Ends, Interface, TensorflowSource, variable_at
 from emery.formats.tensorflow.tensors import axes_of, element_type, supported
-from emery.ir.builder import blame
 
 _SERVING_TAGS = ["serve"]
 _OWN_SIGNATURES = "__saved_model_"  # These only set the model up.
@@ -49,7 +48,7 @@ def read_saved_model(
 def _ends(tensors: Mapping[str, Any]) -> Ends:
     ends = {}
     for name, tensor in sorted(tensors.items()):
-        with blame(f"the signature's {name!r}"):
+        with error_context(f"the signature's {name!r}"):
             if not tensor.name:
                 raise UnsupportedOperatorError("it is sparse or ragged")
             declared = Declaration(

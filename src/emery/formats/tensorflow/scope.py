@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from emery.base.dtypes import BOOL
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
 from emery.formats.refusals import check_inlined, check_nesting, missing_operators
 from emery.formats.tensorflow.graphs import PASSING, Body, Function, Node, Port
 from emery.formats.tensorflow.items import Call, Handle, Item, TensorList
 from emery.formats.tensorflow.loops import Loop, Roles, as_tensor
 from emery.formats.tensorflow.operators import CONVERTERS, convert
 from emery.formats.tensorflow.writes import VARIABLES, variable_name
-from emery.ir.builder import Builder, blame
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.types import is_pending
+from emery.ir.types import is_deferred
 from emery.ops.control import defer
 from emery.ops.terms import Term
 
@@ -31,7 +31,7 @@ class MissingOperator(Exception):
 class Scope:
     """`state` holds the variables that change. `stored` gives the others, or None."""
 
-    builder: Builder
+    builder: GraphBuilder
     stored: Callable[[str], np.ndarray | None]
     state: dict[str, Value] = field(default_factory=dict)
     callers: tuple[str, ...] = ()
@@ -51,7 +51,7 @@ class Scope:
             if node.kind not in PASSING and any(map(_has_unknown_rank, operands)):
                 items |= self._deferred(body._replace(nodes=body.nodes[position:]), items)
                 break
-            with blame(node):
+            with error_context(node):
                 results = CONTROL.get(node.kind, Scope._plain)(self, node, operands)
             for number, item in enumerate(results):
                 items.setdefault(port := Port(node.name, number), item)
@@ -69,7 +69,7 @@ class Scope:
     def _dereferenced(self, item: Item) -> Item:
         return self._value_of(item) if isinstance(item, Handle) and item.is_reference else item
 
-    def _inner(self, builder: Builder, state: dict[str, Value]) -> Scope:
+    def _inner(self, builder: GraphBuilder, state: dict[str, Value]) -> Scope:
         return Scope(builder, self.stored, state, self.builder.origins, self.depth + 1)
 
     def _deferred(self, rest: Body, items: dict[Port, Item]) -> dict[Port, Item]:
@@ -86,7 +86,7 @@ class Scope:
         body, names = Body(rest.nodes, [*handles, *tensors], wanted, False), list(self.state)
         later = replace(self, state={})
 
-        def convert_rest(builder: Builder, values: Sequence[Value]) -> list[Value]:
+        def convert_rest(builder: GraphBuilder, values: Sequence[Value]) -> list[Value]:
             state = dict(zip(names, values[len(tensors) :], strict=True))
             scope = replace(later, builder=builder, state=state)
             arguments: list[Item] = [*handles.values(), *values[: len(tensors)]]
@@ -121,7 +121,7 @@ class Scope:
         """The values of the variables `names` follow the arguments, and the results."""
         outer = self._inner(self.builder, self.state)
 
-        def call(builder: Builder, items: Sequence[Any]) -> list[Item]:
+        def call(builder: GraphBuilder, items: Sequence[Any]) -> list[Item]:
             count = len(items) - len(names)
             state = outer.state | dict(zip(names, items[count:], strict=True))
             results = replace(outer, builder=builder, state=state).run(body, items[:count])
@@ -149,7 +149,7 @@ class Scope:
         changing, lists = self._changing(*bodies), {}
         calls = [self._threading(body, list(changing)) for body in bodies]
 
-        def among(builder: Builder, first: int, last: int) -> list[Value]:
+        def among(builder: GraphBuilder, first: int, last: int) -> list[Value]:
             if first == last:
                 items = list(
                     map(self._dereferenced, calls[first](builder, [*arguments, *changing.values()]))
@@ -182,7 +182,7 @@ class Scope:
         changing = self._changing(step)
         tested, once = (self._threading(body, list(changing)) for body in (test, step))
 
-        def holds(builder: Builder, items: Sequence[Item]) -> list[Item]:
+        def holds(builder: GraphBuilder, items: Sequence[Item]) -> list[Item]:
             return [_truth(Term(builder, self.tensor(tested(builder, items)[0]))).value]
 
         roles = Roles(test, step)
@@ -232,7 +232,7 @@ def _item(items: dict[Port, Item], port: Port) -> Item:
 
 
 def _has_unknown_rank(item: Item) -> bool:
-    return isinstance(item, Value) and is_pending(item.boxed)
+    return isinstance(item, Value) and is_deferred(item.boxed)
 
 
 def _body(node: Node, attribute: str) -> Body:
@@ -249,7 +249,7 @@ def _variable(handle: Item) -> str:
 
 def _truth(x: Term) -> Term:
     """A scalar holds unless it is zero, and any other tensor unless it is empty."""
-    return x.then("Size") > 0 if x.value.rank else x.to(BOOL)
+    return x.op("Size") > 0 if x.value.rank else x.cast(BOOL)
 
 
 def _is_supported(node: Node) -> bool:

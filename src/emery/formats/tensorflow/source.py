@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emery.base.errors import Error, unknown_name
+from emery.base.errors import Error, error_context, unknown_name
+from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.formats.source import Declaration
 from emery.formats.tensorflow.graphs import Body, Definition, Node, Port
@@ -15,13 +16,12 @@ from emery.formats.tensorflow.reader import GraphFile
 from emery.formats.tensorflow.scope import MissingOperator, Scope, unsupported
 from emery.formats.tensorflow.writes import PLAIN_WRITES, VARIABLES, origin, variable_name
 from emery.formats.variables import Variables
-from emery.ir.builder import Builder, blame
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
-from emery.ir.requirements import Hopes
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
-from emery.ops.state import Store
+from emery.ops.variables import Store
 
 Ends = dict[str, tuple[Port, Declaration]]
 
@@ -58,8 +58,8 @@ class TensorflowSource:
             for spelling in (str(port), f"{port.node}:{port.number}")
             if spelling not in self._ports
         }
-        self._initialisers = self._find_initialisers()
-        first = set(self._initialisers.values())
+        self._initializers = self._find_initializers()
+        first = set(self._initializers.values())
         written = file.writes.by(file.nodes, (node for node in writers if node not in first))
         self._changing = dict.fromkeys(filter(None, (variable_at(file, w.target) for w in written)))
         self._store, self._first_value = Store(), cache(self._read_first_value)
@@ -72,11 +72,11 @@ class TensorflowSource:
         return {name for name, port in self._inputs.items() if port in read}
 
     def build(
-        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
         self.files.check_unchanged()
-        graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], hopes=hopes)
-        builder = Builder(graph)
+        graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], guards=guards)
+        builder = GraphBuilder(graph)
         variables = Variables(builder, self._store)
         for name in self._changing:
             if (first := self._first_value(name)) is not None:
@@ -86,7 +86,7 @@ class TensorflowSource:
         results = _converted(scope, self._body(inputs, outputs), graph.inputs)
         for name, value in scope.state.items():
             if value is not before.get(name):
-                with blame(f"the variable {name!r}"):
+                with error_context(f"the variable {name!r}"):
                     variables.assign(name, value)
         graph.outputs = dict(zip(outputs, variables.saved_before(results), strict=True))
         remove_dead_code(graph)
@@ -102,8 +102,8 @@ class TensorflowSource:
             raise unknown_name("tensor", name, [*self.outputs, *self._file.nodes])
         return port
 
-    def _find_initialisers(self) -> dict[str, Node]:
-        """TensorFlow names a variable's initialiser after it, and makes it before other writes."""
+    def _find_initializers(self) -> dict[str, Node]:
+        """TensorFlow names a variable's initializer after it, and makes it before other writes."""
         nodes, found = self._file.nodes, dict[str, Node]()
         for node in nodes.values():
             if node.kind in PLAIN_WRITES and len(node.inputs) == 2:
@@ -115,15 +115,15 @@ class TensorflowSource:
         return found
 
     def _read_first_value(self, name: str) -> np.ndarray | None:
-        """Without a checkpoint it is the initialiser's, unless that is random or fed."""
+        """Without a checkpoint it is the initializer's, unless that is random or fed."""
         if name in self._saved:
             return self._saved[name]()
-        if name not in self._initialisers:
+        if name not in self._initializers:
             return None
-        graph, value = Graph(OPERATORS), self._initialisers[name].inputs[1]
+        graph, value = Graph(OPERATORS), self._initializers[name].inputs[1]
         with contextlib.suppress(Error):
             body = self._file.body(Definition(self._file.nodes, [], [value]))
-            (result,) = _converted(Scope(Builder(graph), lambda _: None), body, [])
+            (result,) = _converted(Scope(GraphBuilder(graph), lambda _: None), body, [])
             for node in filter(lambda node: node.is_foldable, graph.nodes):
                 for made, array in zip(node.outputs, node.evaluate_constants(), strict=True):
                     made.known = array
@@ -143,6 +143,6 @@ def _converted(scope: Scope, body: Body, arguments: Sequence[Value]) -> list[Val
         raise unsupported(body) from None
     results = []
     for port, item in zip(body.results, items, strict=True):
-        with blame(f"the output {str(port)!r}"):
+        with error_context(f"the output {str(port)!r}"):
             results.append(scope.tensor(item))
     return results

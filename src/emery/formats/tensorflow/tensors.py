@@ -37,7 +37,7 @@ def _type_name(code: int) -> str:
 
 def element_type(code: int) -> np.dtype | ForeignType:
     name = _type_name(code)
-    return dtypes.named(_TYPES[name][0]) if name in _TYPES else ForeignType(name)
+    return dtypes.dtype_named(_TYPES[name][0]) if name in _TYPES else ForeignType(name)
 
 
 def supported(dtype: np.dtype | ForeignType) -> np.dtype:
@@ -85,7 +85,7 @@ def read_tensor(tensor: Any) -> np.ndarray:
         raise ModelError(f"it holds {len(listed)} elements, but its shape needs {count}")
     if dtype.hasobject:
         given = np.array([item.decode(errors="surrogateescape") for item in listed] or [""], dtype)
-    elif dtype in dtypes.HALVES:
+    elif dtype in dtypes.HALF_FLOATS:
         given = np.array(listed or [0], np.uint16).view(dtype)
     else:
         given = np.array(listed or [0], dtype)

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from emery.base.errors import ModelError
+from emery.base.errors import ModelError, error_context
 from emery.formats.refusals import check_inlined, check_nesting
 from emery.formats.tensorflow.graphs import PASSING, Function, Node, Nodes, Port, Stored
-from emery.ir.builder import blame
 
 PLAIN_WRITES = ("Assign", "AssignVariableOp")
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
@@ -90,7 +89,7 @@ def _checkpoint_key(nodes: Nodes, write: Node) -> str | None:
     reader = nodes.get(value.node)
     if not reader or reader.kind != "RestoreV2":
         return None
-    with blame(reader):
+    with error_context(reader):
         if "keys" not in reader.kept:
             names = nodes[origin(nodes, reader.inputs[1]).node].attributes["value"]
             if not isinstance(names, Stored):

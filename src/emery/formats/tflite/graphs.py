@@ -12,13 +12,13 @@ from emery.base.errors import UnsupportedOperatorError
 _WITH_EFFECTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
 
 
-class Quantisation(NamedTuple):
+class Quantization(NamedTuple):
     """real = (level - zero) · scale. Both broadcast over the tensor."""
 
     scale: np.ndarray
     zero: np.ndarray
 
-    def same_as(self, other: "Quantisation") -> bool:
+    def same_as(self, other: "Quantization") -> bool:
         return all(map(np.array_equal, self, other))
 
 
@@ -27,7 +27,7 @@ class Tensor:
     name: str
     element: np.dtype | str  # The format's own name, for a type that no array has.
     axes: tuple[int | None, ...]
-    quantisation: Quantisation | None
+    quantization: Quantization | None
     read: Callable[[], np.ndarray] | None
     is_variable: bool
 

@@ -15,7 +15,7 @@ import tflite
 from emery.base.errors import LimitError, ModelError
 from emery.formats.tflite.graphs import (
     Operation,
-    Quantisation,
+    Quantization,
     Signature,
     Subgraph,
     Tensor,
@@ -82,14 +82,14 @@ def _kind(walk: Walk, code: Any) -> str:
     return f"custom {walk.text(code.CustomCode())!r}" if name == "CUSTOM" else name
 
 
-def _quantisation(walk: Walk, stored: Any, rank: int) -> Quantisation | None:
+def _quantization(walk: Walk, stored: Any, rank: int) -> Quantization | None:
     if not stored or not (scale := walk.numbers(stored, "Scale")).any():
         return None
     zero = walk.numbers(stored, "ZeroPoint")
     # Converters have written the filters' axis for a bias too.
     axis = _at(range(rank), stored.QuantizedDimension()) if scale.size > 1 < rank else rank - 1
     shape = (-1, *[1] * (rank - 1 - axis)) if scale.size > 1 else ()
-    return Quantisation(scale.reshape(shape), np.resize(zero, scale.size).reshape(shape))
+    return Quantization(scale.reshape(shape), np.resize(zero, scale.size).reshape(shape))
 
 
 class _Reader:
@@ -173,12 +173,12 @@ class _Reader:
             read = functools.partial(densified, values.reshape(places.shape), places, shape)
         elif values.size or 0 in shape:
             read = values.reshape(shape).view
-        quantisation = (
-            _quantisation(self._walk, stored.Quantization(), len(shape))
+        quantization = (
+            _quantization(self._walk, stored.Quantization(), len(shape))
             if dtype.kind in "iu"
             else None
         )
-        return Tensor(name, dtype, axes, quantisation, read, stored.IsVariable())
+        return Tensor(name, dtype, axes, quantization, read, stored.IsVariable())
 
     def _bytes(self, number: int) -> Any:
         if number == 0:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
 from emery.formats.refusals import check_inlined, check_nesting
 from emery.formats.tflite.graphs import Operation, Subgraph, Tensor
 from emery.formats.tflite.operators import convert
 from emery.formats.variables import Variables
-from emery.ir.builder import Builder, blame
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.control import repeat_while
 
@@ -21,7 +21,7 @@ class Scope:
     def __init__(
         self,
         subgraphs: Sequence[Subgraph],
-        builder: Builder,
+        builder: GraphBuilder,
         values: dict[Tensor, Value],
         variables: Variables | None,
         depth: int = 0,
@@ -36,7 +36,7 @@ class Scope:
         origins = self._builder.origins
         for operation in subgraph.schedule(outputs):
             self._builder.origins = (operation.name,)
-            with blame(operation):
+            with error_context(operation):
                 results = CONTROL.get(operation.kind, Scope._plain)(self, operation)
                 if len(results) != len(operation.outputs) and operation.kind != "VAR_HANDLE":
                     raise ModelError(f"it has {len(operation.outputs)} outputs, not {len(results)}")
@@ -60,7 +60,7 @@ class Scope:
         if tensor.is_variable:
             if None in tensor.axes[1:]:
                 raise UnsupportedOperatorError(f"the size of {tensor.name!r} is not fixed")
-            zero = tensor.quantisation.zero if tensor.quantisation else 0
+            zero = tensor.quantization.zero if tensor.quantization else 0
             shape = [1 if size is None else size for size in tensor.axes]
             self.variables.start(tensor, np.broadcast_to(np.asarray(zero).astype(dtype), shape))
             return self.variables.read(tensor)
@@ -79,7 +79,7 @@ class Scope:
             self.variables.assign(tensor, value)
         return results[: len(operation.outputs)] if written else results
 
-    def _call(self, number: int, builder: Builder, arguments: Sequence[Value]) -> list[Value]:
+    def _call(self, number: int, builder: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
         subgraph = self._subgraphs[number]
         check_inlined(next(builder.graph.serial_numbers))
         given = dict(zip(subgraph.inputs, arguments, strict=True))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from emery.base.errors import ModelError, unknown_name
+from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.formats.refusals import all_called, missing_operators
 from emery.formats.source import Declaration, chosen_signature
@@ -11,13 +12,12 @@ from emery.formats.tflite.operators import CONVERTERS
 from emery.formats.tflite.reader import parse
 from emery.formats.tflite.scope import CONTROL, Scope
 from emery.formats.variables import Variables
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
-from emery.ir.requirements import Hopes
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
-from emery.ops.state import Store
+from emery.ops.variables import Store
 
 
 class TfliteSource:
@@ -42,13 +42,13 @@ class TfliteSource:
         return {name for name, x in self._inputs.items() if x in read or x in wanted}
 
     def build(
-        self, inputs: Mapping[str, Type], outputs: Sequence[str], hopes: Hopes | None = None
+        self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
         self.files.check_unchanged()
         wanted = self._find(outputs)
         self._check_supported(self._main.schedule(wanted))
-        graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], hopes=hopes)
-        builder = Builder(graph)
+        graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], guards=guards)
+        builder = GraphBuilder(graph)
         variables = Variables(builder, self._store)
         given = {self._inputs[value.name]: value for value in graph.inputs}
         results = Scope(self._subgraphs, builder, given, variables).convert(self._main, wanted)

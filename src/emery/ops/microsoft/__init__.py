@@ -1,9 +1,3 @@
-"""The domain `com.microsoft`: what onnxruntime's optimiser and quantiser write into models."""
+"""The domain `com.microsoft`: what onnxruntime's optimizer and quantizer write into models."""
 
-from emery.ops.microsoft import (  # noqa: F401  (importing fills the table)
-    attention,
-    blocks,
-    fused,
-    quantized,
-    tokenizer,
-)
+from emery.ops.microsoft import attention, block_quantized, fused, quantized, tokenizer  # noqa: F401  (importing fills the table)

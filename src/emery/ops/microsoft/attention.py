@@ -8,7 +8,7 @@ import numpy as np
 from emery.base.dim import Size
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ModelError, UnsupportedOperatorError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.attention import (
     after_past,
@@ -22,8 +22,8 @@ from emery.ops.attention import (
     working_dtype,
 )
 from emery.ops.checks import check_positive, check_rank, common_dtype
-from emery.ops.table import composite
-from emery.ops.terms import Term, positions
+from emery.ops.registry import composite
+from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers
 
 _USUAL_FILTER = -10000.0
@@ -39,13 +39,13 @@ def _allowed_keys(mask: Term, batch: Size, span: Size) -> Term:
     """A mask holds flags, or each sequence's end, or all the ends and then all the starts."""
     check_rank(mask.value, 1, 3)
     if mask.value.rank > 1:
-        return (mask > 0).then("Unsqueeze", [*range(1, 5 - mask.value.rank)])
-    keys, limits = positions(mask.build, span), mask.to(I64)
+        return (mask > 0).op("Unsqueeze", [*range(1, 5 - mask.value.rank)])
+    keys, limits = arange(mask.build, span), mask.cast(I64)
     if mask.shape[0] == batch:
-        return keys < limits.shaped(batch, 1, 1, 1)
+        return keys < limits.reshape(batch, 1, 1, 1)
     # Where there are no starts, zeros stand in.
-    both = limits.then("Pad", [0, 2 * batch - mask.shape[0]]).shaped(2, batch, 1, 1, 1)
-    return (keys < both.at(0)) & (keys >= both.at(1))
+    both = limits.op("Pad", [0, 2 * batch - mask.shape[0]]).reshape(2, batch, 1, 1, 1)
+    return (keys < both.select(0)) & (keys >= both.select(1))
 
 
 def _masked_attention(
@@ -62,7 +62,7 @@ def _masked_attention(
     """The result and the scores."""
     build, dtype = query.build, common_dtype([query.value, extra], FLOATS)
     real, (batch, _, length, _), span = working_dtype(dtype), query.shape, key.shape[2]
-    biases = [Term(build, extra).to(real)] if extra else []
+    biases = [Term(build, extra).cast(real)] if extra else []
     if mask:
         biases.append(
             as_bias(_allowed_keys(Term(build, mask), batch, span), real, mask_filter_value)
@@ -70,9 +70,9 @@ def _masked_attention(
     if unidirectional:
         is_earlier = distances(build, length, span, span - length) <= 0
         biases.append(as_bias(is_earlier, real, float(np.finfo(real).min)))
-    q, k, v = (x.to(real) for x in (query, key, value))
+    q, k, v = (x.cast(real) for x in (query, key, value))
     result, stages = attend(q, k, v, scale=scale or None, bias=combined(biases))
-    return join_heads(result).to(dtype).value, stages[2].to(dtype).value
+    return join_heads(result).cast(dtype).value, stages[2].cast(dtype).value
 
 
 def packed_attention(
@@ -95,20 +95,20 @@ def packed_attention(
     query, key, value = (split_heads(Term(build, part), num_heads) for part in thirds)
     if past:
         key, value = (
-            after_past(Term(build, past).at(at).value, x) for at, x in enumerate((key, value))
+            after_past(Term(build, past).select(at).value, x) for at, x in enumerate((key, value))
         )
     result, _ = _masked_attention(query, key, value, mask, extra, **masking)
     if key.shape != value.shape:
         return [result]
     return [
         result,
-        key.then("Unsqueeze", [0]).then("Concat", value.then("Unsqueeze", [0]), axis=0).value,
+        key.op("Unsqueeze", [0]).op("Concat", value.op("Unsqueeze", [0]), axis=0).value,
     ]
 
 
 @composite("microsoft:Attention")
 def attention(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -118,13 +118,13 @@ def attention(
     past_sequence_length: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    projected = (Term(build, x) @ weights).plus(bias)
+    projected = (Term(build, x) @ weights).add_optional(bias)
     return packed_attention(projected, mask_index, past, attention_bias, **attributes)
 
 
 @composite("microsoft:MultiHeadAttention")
 def multi_head_attention(
-    build: Builder,
+    build: GraphBuilder,
     query: Value,
     key: Value | None = None,
     value: Value | None = None,
@@ -146,7 +146,7 @@ def multi_head_attention(
         packed = given.pop()  # [batch][length][heads][which][size]
         check_rank(packed.value, 5, 5)
         given += (
-            join_heads(packed.at(at, 3).transposed(0, 2, 1, 3)) for at in range(3 - len(given))
+            join_heads(packed.select(at, 3).transpose(0, 2, 1, 3)) for at in range(3 - len(given))
         )
     heads: list[Term] = []
     start: Size = 0
@@ -154,7 +154,10 @@ def multi_head_attention(
         # Keys and values that come as heads have had their bias already.
         if x.value.rank == 3:
             end = start + x.shape[2]
-            x, start = split_heads(x.plus(bias and build.cut(bias, 0, start, end)), num_heads), end
+            x, start = (
+                split_heads(x.add_optional(bias and build.slice(bias, 0, start, end)), num_heads),
+                end,
+            )
         check_rank(x.value, 4, 4)
         heads.append(x)
     keys, values = after_past(past_key, heads[1]), after_past(past_value, heads[2])
@@ -165,19 +168,19 @@ def multi_head_attention(
 
 
 def _angles(position_ids: Term, *caches: Value | None) -> list[Term]:
-    return [position_ids.with_("Gather", cache, position_ids) for cache in caches]
+    return [position_ids.op_on("Gather", cache, position_ids) for cache in caches]
 
 
 def _consecutive(position_ids: Term, length: Size) -> Term:
     """A single number is the first position of every sequence."""
     if position_ids.value.rank == 2:
-        return position_ids.to(I64)
-    return position_ids.to(I64).shaped(1, 1) + positions(position_ids.build, length)
+        return position_ids.cast(I64)
+    return position_ids.cast(I64).reshape(1, 1) + arange(position_ids.build, length)
 
 
 @composite("microsoft:RotaryEmbedding")
 def rotary_embedding(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     position_ids: Value,
     cos_cache: Value,
@@ -191,13 +194,15 @@ def rotary_embedding(
 ) -> Value:
     check_rank(x, 3, 4)
     check_rank(cos_cache, 2, 2)
-    heads = Term(build, x).to(working_dtype(x.dtype))
+    heads = Term(build, x).cast(working_dtype(x.dtype))
     if x.rank == 3:
         heads = split_heads(heads, num_heads or x.shape[2] // (2 * cos_cache.shape[1]))
     tables = _angles(_consecutive(Term(build, position_ids), heads.shape[2]), cos_cache, sin_cache)
-    cosines, sines = (t.cut(2, 0, rotary_embedding_dim // 2 or cos_cache.shape[1]) for t in tables)
+    cosines, sines = (
+        t.slice(2, 0, rotary_embedding_dim // 2 or cos_cache.shape[1]) for t in tables
+    )
     result = rotated(heads, cosines, sines, interleaved)
-    return (result if x.rank == 4 else join_heads(result)).to(x.dtype).value
+    return (result if x.rank == 4 else join_heads(result)).cast(x.dtype).value
 
 
 def _written_into_cache(past: Value | None, new: Term, starts: Term, slots: Term) -> Term:
@@ -206,15 +211,15 @@ def _written_into_cache(past: Value | None, new: Term, starts: Term, slots: Term
     held = past.shape[2] if past else 0
     ahead = slots - starts
     is_filled = ahead < build.size(length)
-    sources = (ahead < 0).picks(slots, is_filled.picks(ahead + build.size(held), 0))
-    rows = sources.shaped(batch, 1, *slots.shape, 1).then("Expand", [batch, heads, *slots.shape, 1])
-    cache = after_past(past, new).then("GatherND", rows, batch_dims=2)
-    return is_filled.shaped(batch, 1, *slots.shape, 1).picks(cache, 0)
+    sources = (ahead < 0).where(slots, is_filled.where(ahead + build.size(held), 0))
+    rows = sources.reshape(batch, 1, *slots.shape, 1).op("Expand", [batch, heads, *slots.shape, 1])
+    cache = after_past(past, new).op("GatherND", rows, batch_dims=2)
+    return is_filled.reshape(batch, 1, *slots.shape, 1).where(cache, 0)
 
 
 @composite("microsoft:GroupQueryAttention")
 def group_query_attention(
-    build: Builder,
+    build: GraphBuilder,
     query: Value,
     key: Value | None = None,
     value: Value | None = None,
@@ -258,63 +263,66 @@ def group_query_attention(
         raise ModelError("it needs seqlens_k and total_sequence_length")
     q, k, v = _grouped_heads(build, query, key, value, num_heads, kv_num_heads)
     q, k = (
-        x.then("RMSNormalization", gain, epsilon=qk_norm_epsilon) if gain else x
+        x.op("RMSNormalization", gain, epsilon=qk_norm_epsilon) if gain else x
         for x, gain in ((q, q_norm_weight), (k, k_norm_weight))
     )
     (batch, length), real = query.shape[:2], working_dtype(common_dtype([query, past_key], FLOATS))
-    ends = Term(build, seqlens_k).to(I64).shaped(batch, 1) + 1
-    starts = (ends - build.size(length)).then("Max", 0)
+    ends = Term(build, seqlens_k).cast(I64).reshape(batch, 1) + 1
+    starts = (ends - build.size(length)).op("Max", 0)
     if do_rotary:
         places = (
             _consecutive(Term(build, position_ids), length)
             if position_ids
-            else starts + positions(build, length)
+            else starts + arange(build, length)
         )
         cosines, sines = _angles(places, cos_cache, sin_cache)
         q, k = (rotated(x, cosines, sines, rotary_interleaved) for x in (q, k))
-    total = Term(build, total_sequence_length).to(I64).shaped()
-    slots = positions(
-        build, total.then("Max", build.size(past_key.shape[2] if past_key else 0)).value
-    )
+    total = Term(build, total_sequence_length).cast(I64).reshape()
+    slots = arange(build, total.op("Max", build.size(past_key.shape[2] if past_key else 0)).value)
     k, v = (
         _written_into_cache(past, x, starts, slots) for past, x in ((past_key, k), (past_value, v))
     )
     span = k.shape[2]
-    ahead = distances(build, length, span, starts.shaped(batch, 1, 1, 1))
-    allowed = slots < ends.shaped(batch, 1, 1, 1)
+    ahead = distances(build, length, span, starts.reshape(batch, 1, 1, 1))
+    allowed = slots < ends.reshape(batch, 1, 1, 1)
     allowed = allowed & (ahead <= 0) if causal else allowed
     allowed = allowed & (ahead > -local_window_size) if local_window_size >= 0 else allowed
     bias = as_bias(allowed, real, float(np.finfo(real).min))
     if attention_bias:
         bias += (
             Term(build, attention_bias)
-            .to(real)
-            .then("Pad", [0, span - attention_bias.shape[-1]], None, [-1])
+            .cast(real)
+            .op("Pad", [0, span - attention_bias.shape[-1]], None, [-1])
         )
 
     def with_sink(scores: Term) -> Term:
         """A sink is one more score, whose share goes to no value."""
         sink = (
-            Term(build, head_sink or build.constant([0], real)).to(real).then("Unsqueeze", [1, 2])
+            Term(build, head_sink or build.constant([0], real)).cast(real).op("Unsqueeze", [1, 2])
         )
-        column = sink.then("Expand", [*scores.shape[:3], 1])
-        return scores.then("Concat", column, axis=3).then("Softmax").cut(3, 0, span)
+        column = sink.op("Expand", [*scores.shape[:3], 1])
+        return scores.op("Concat", column, axis=3).op("Softmax").slice(3, 0, span)
 
     result, stages = attend(
-        q.to(real),
-        k.to(real),
-        v.to(real),
+        q.cast(real),
+        k.cast(real),
+        v.cast(real),
         scale=scale or None,
         softcap=softcap,
         bias=bias,
-        normalise=with_sink if head_sink or smooth_softmax == 1 else None,
+        normalize=with_sink if head_sink or smooth_softmax == 1 else None,
     )
-    scores = [stages[qk_output + 1].to(query.dtype).value] if qk_output in (1, 2) else []
-    return [join_heads(result).to(query.dtype).value, k.value, v.value, *scores]
+    scores = [stages[qk_output + 1].cast(query.dtype).value] if qk_output in (1, 2) else []
+    return [join_heads(result).cast(query.dtype).value, k.value, v.value, *scores]
 
 
 def _grouped_heads(
-    build: Builder, query: Value, key: Value | None, value: Value | None, heads: int, shared: int
+    build: GraphBuilder,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    heads: int,
+    shared: int,
 ) -> list[Term]:
     check_positive(num_heads=heads, kv_num_heads=shared)
     if key and value:
@@ -324,4 +332,4 @@ def _grouped_heads(
         ]
     packed = split_heads(Term(build, query), heads + 2 * shared)
     ends = [0, heads, heads + shared, heads + 2 * shared]
-    return [packed.cut(1, start, end) for start, end in itertools.pairwise(ends)]
+    return [packed.slice(1, start, end) for start, end in itertools.pairwise(ends)]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from emery.base.dtypes import I32
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_rank
 from emery.ops.normalization import inverse_root_mean_square, layer_statistics, stashed
-from emery.ops.table import composite
-from emery.ops.terms import Term, positions
+from emery.ops.registry import composite
+from emery.ops.terms import Term, arange
 
 # Each activation, and the attributes that its parameters stand for.
 _ACTIVATIONS = {
@@ -33,15 +33,13 @@ _ACTIVATIONS = {
 def _activated(x: Term, name: str, parameters: Sequence[float]) -> Value:
     check_choice("activation", name, list(_ACTIVATIONS))
     if name == "Clip":
-        return x.then(name, *parameters).value
-    return x.then(
-        name or "Identity", **dict(zip(_ACTIVATIONS[name], parameters, strict=False))
-    ).value
+        return x.op(name, *parameters).value
+    return x.op(name or "Identity", **dict(zip(_ACTIVATIONS[name], parameters, strict=False))).value
 
 
 @composite("microsoft:FusedConv")
 def fused_conv(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -51,26 +49,30 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **window: Any,
 ) -> Value:
-    result = Term(build, x).then("Conv", weights, bias, **window).plus(residual)
+    result = Term(build, x).op("Conv", weights, bias, **window).add_optional(residual)
     return _activated(result, activation, activation_params)
 
 
 @composite("microsoft:FusedGemm")
 def fused_gemm(
-    build: Builder, a: Value, b: Value, c: Value | None = None, *, activation: str = "", **rest: Any
+    build: GraphBuilder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    **rest: Any,
 ) -> Value:
     given = {key: rest.pop(f"activation_{key}", None) for key in ("alpha", "beta", "gamma")}
     check_choice("activation", activation, list(_ACTIVATIONS))
     attributes = {key: given[key] for key in _ACTIVATIONS[activation] if given[key] is not None}
-    return (
-        Term(build, a).then("Gemm", b, c, **rest).then(activation or "Identity", **attributes).value
-    )
+    return Term(build, a).op("Gemm", b, c, **rest).op(activation or "Identity", **attributes).value
 
 
 @composite("microsoft:TransposeMatMul")
 @composite("microsoft:FusedMatMul")
 def fused_matmul(
-    build: Builder,
+    build: GraphBuilder,
     a: Value,
     b: Value,
     *,
@@ -84,50 +86,52 @@ def fused_matmul(
         order = [*range(x.rank)]
         if rows_come_first and x.rank > 2:
             order = [*order[1:-1], 0, order[-1]]
-        return Term(build, x).transposed(*order[:-2], *order[-2:][:: -1 if transposes else 1])
+        return Term(build, x).transpose(*order[:-2], *order[-2:][:: -1 if transposes else 1])
 
     return (arranged(a, transA, transBatchA) @ arranged(b, transB, transBatchB) * alpha).value
 
 
 @composite("microsoft:Gelu")
-def gelu(build: Builder, x: Value) -> Value:
+def gelu(build: GraphBuilder, x: Value) -> Value:
     return build.op("Gelu", x)
 
 
 @composite("microsoft:BiasGelu")
-def bias_gelu(build: Builder, x: Value, bias: Value) -> Value:
-    return (Term(build, x) + bias).then("Gelu").value
+def bias_gelu(build: GraphBuilder, x: Value, bias: Value) -> Value:
+    return (Term(build, x) + bias).op("Gelu").value
 
 
 @composite("microsoft:FastGelu")
-def fast_gelu(build: Builder, x: Value, bias: Value | None = None) -> Value:
-    return Term(build, x).plus(bias).then("Gelu", approximate="tanh").value
+def fast_gelu(build: GraphBuilder, x: Value, bias: Value | None = None) -> Value:
+    return Term(build, x).add_optional(bias).op("Gelu", approximate="tanh").value
 
 
 @composite("microsoft:GemmFastGelu")
-def gemm_fast_gelu(build: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
+def gemm_fast_gelu(
+    build: GraphBuilder, x: Value, weights: Value, bias: Value | None = None
+) -> Value:
     return fast_gelu(build, build.op("MatMul", x, weights), bias)
 
 
 @composite("microsoft:QuickGelu")
-def quick_gelu(build: Builder, x: Value, *, alpha: float = 1.702) -> Value:
+def quick_gelu(build: GraphBuilder, x: Value, *, alpha: float = 1.702) -> Value:
     return build.op("Swish", x, alpha=alpha)
 
 
 @composite("microsoft:BiasSplitGelu")
-def bias_split_gelu(build: Builder, x: Value, bias: Value) -> Value:
+def bias_split_gelu(build: GraphBuilder, x: Value, bias: Value) -> Value:
     linear, gate = build.apply("Split", [build.op("Add", x, bias)], {"axis": -1, "num_outputs": 2})
     return build.op("GeGLU", gate, linear)
 
 
 @composite("microsoft:BiasAdd")
-def bias_add(build: Builder, x: Value, bias: Value, skip: Value) -> Value:
+def bias_add(build: GraphBuilder, x: Value, bias: Value, skip: Value) -> Value:
     return build.op("Sum", x, bias, skip)
 
 
 @composite("microsoft:SkipLayerNormalization")
 def skip_layer_normalization(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     skip: Value,
     gamma: Value,
@@ -136,14 +140,14 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[Value]:
-    total = Term(build, x).plus(bias) + skip
-    result = total.then("LayerNormalization", gamma, beta, epsilon=epsilon)
+    total = Term(build, x).add_optional(bias) + skip
+    result = total.op("LayerNormalization", gamma, beta, epsilon=epsilon)
     return [result.value, *layer_statistics(stashed(build, total.value), -1, epsilon), total.value]
 
 
 @composite("microsoft:SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     skip: Value,
     gamma: Value,
@@ -151,15 +155,15 @@ def skip_simplified_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[Value]:
-    total = Term(build, x).plus(bias) + skip
+    total = Term(build, x).add_optional(bias) + skip
     inverse = inverse_root_mean_square(stashed(build, total.value), -1, epsilon).value
-    result = total.then("RMSNormalization", gamma, epsilon=epsilon)
-    return [result.value, build.filled(0, inverse.dtype, inverse.shape), inverse, total.value]
+    result = total.op("RMSNormalization", gamma, epsilon=epsilon)
+    return [result.value, build.full(0, inverse.dtype, inverse.shape), inverse, total.value]
 
 
 @composite("microsoft:EmbedLayerNormalization")
 def embed_layer_normalization(
-    build: Builder,
+    build: GraphBuilder,
     input_ids: Value,
     segment_ids: Value | None = None,
     word_embedding: Value | None = None,
@@ -176,14 +180,14 @@ def embed_layer_normalization(
     check_rank(input_ids, 2, 2)
     batch, length = input_ids.shape
     total = Term(build, build.op("Gather", word_embedding, input_ids))
-    total += build.op("Gather", position_embedding, position_ids or positions(build, length).value)
-    total = total.plus(segment_ids and build.op("Gather", segment_embedding, segment_ids))
+    total += build.op("Gather", position_embedding, position_ids or arange(build, length).value)
+    total = total.add_optional(segment_ids and build.op("Gather", segment_embedding, segment_ids))
     if mask:
-        lengths = Term(build, mask).equals(1).to(I32).then("ReduceSum", [1], keepdims=0).value
+        lengths = Term(build, mask).equals(1).cast(I32).op("ReduceSum", [1], keepdims=0).value
     else:
-        lengths = build.filled(0, I32, [batch])
+        lengths = build.full(0, I32, [batch])
     return [
-        total.then("LayerNormalization", gamma, beta, epsilon=epsilon).value,
+        total.op("LayerNormalization", gamma, beta, epsilon=epsilon).value,
         lengths,
         total.value,
     ]
@@ -193,7 +197,7 @@ def _define_alias(name: str) -> None:
     """These were onnxruntime's own before ONNX had them, or had them for as many types."""
 
     @composite(f"microsoft:{name}")
-    def alias(build: Builder, *inputs: Any, **attributes: Any) -> list[Value]:
+    def alias(build: GraphBuilder, *inputs: Any, **attributes: Any) -> list[Value]:
         return build.apply(name, inputs, attributes)
 
 

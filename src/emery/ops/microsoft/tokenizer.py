@@ -8,25 +8,25 @@ from numpy import ndarray
 from emery.base.dtypes import STRINGS
 from emery.base.errors import ModelError
 from emery.ir.graph import Value
-from emery.ir.requirements import Constraints
+from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_rank, common_dtype
-from emery.ops.table import operator
+from emery.ops.registry import operator
 from emery.ops.text import as_text, padded_rows, regular_expression
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 
 def _tokens_type(
-    constraints: Constraints, x: Value, *, separators: Sequence[str], tokenexp: str, **_: Any
+    context: InferenceContext, x: Value, *, separators: Sequence[str], tokenexp: str, **_: Any
 ) -> TensorType:
     check_rank(x, 1, 2)
     if bool(separators) == bool(tokenexp):
         raise ModelError("it needs either separators or tokenexp")
     for pattern in separators or [tokenexp]:
         regular_expression(pattern)
-    return TensorType(common_dtype([x], STRINGS), (*x.shape, *constraints.unknown(1)))
+    return TensorType(common_dtype([x], STRINGS), (*x.shape, *context.data_dependent_shape(1)))
 
 
 def _between(pattern: Any, text: str) -> list[str]:

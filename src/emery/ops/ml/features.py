@@ -9,10 +9,10 @@ from numpy import ndarray
 from emery.base.dim import product
 from emery.base.dtypes import F32, FLOATS, I64, NUMBERS, OBJECT, STRINGS
 from emery.base.errors import DtypeMismatchError, ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_rank, common_dtype
-from emery.ops.table import composite
+from emery.ops.registry import composite
 from emery.ops.terms import Term
 from emery.ops.text import Vocabulary
 
@@ -21,11 +21,11 @@ Ints = Sequence[int]
 Strings = Sequence[str]
 
 
-def as_rows(build: Builder, x: Value, dtype: np.dtype = F32) -> Term:
+def as_rows(build: GraphBuilder, x: Value, dtype: np.dtype = F32) -> Term:
     """A vector is one sample."""
     common_dtype([x], NUMBERS)
     check_rank(x, 1, 2)
-    return Term(build, x).to(dtype).shaped(product(x.shape[:-1]), x.shape[-1])
+    return Term(build, x).cast(dtype).reshape(product(x.shape[:-1]), x.shape[-1])
 
 
 def one_listed(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarray:
@@ -40,29 +40,31 @@ def one_listed(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarray:
     return given[0]
 
 
-def _per_feature(build: Builder, x: Value, numbers: Any, dtype: np.dtype) -> Value:
+def _per_feature(build: GraphBuilder, x: Value, numbers: Any, dtype: np.dtype) -> Value:
     vector = build.constant(numbers[0] if len(numbers) == 1 else numbers, dtype)
-    with build.requiring("ml:Scaler") as constraints:
-        constraints.broadcast_to(vector.shape, x.shape, "the list of numbers")
+    with build.requiring("ml:Scaler") as context:
+        context.broadcast_to(vector.shape, x.shape, "the list of numbers")
     return vector
 
 
 @composite("ml:Scaler")
-def scaler(build: Builder, x: Value, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Value:
+def scaler(
+    build: GraphBuilder, x: Value, *, offset: Floats = (0.0,), scale: Floats = (1.0,)
+) -> Value:
     real = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
     shift, gain = (_per_feature(build, x, numbers, real) for numbers in (offset, scale))
-    return ((Term(build, x).to(real) - shift) * gain).to(F32).value
+    return ((Term(build, x).cast(real) - shift) * gain).cast(F32).value
 
 
 @composite("ml:Binarizer")
-def binarizer(build: Builder, x: Value, *, threshold: float = 0.0) -> Value:
+def binarizer(build: GraphBuilder, x: Value, *, threshold: float = 0.0) -> Value:
     real = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
-    return (Term(build, x).to(real) > threshold).to(x.dtype).value
+    return (Term(build, x).cast(real) > threshold).cast(x.dtype).value
 
 
 @composite("ml:Imputer")
 def imputer(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     imputed_value_floats: Floats = (),
@@ -72,56 +74,63 @@ def imputer(
 ) -> Value:
     fills = one_listed("values", (imputed_value_floats, F32), (imputed_value_int64s, I64))
     marker = replaced_value_float if imputed_value_floats else replaced_value_int64
-    is_missing = Term(build, x).equals(marker) if marker == marker else Term(build, x).then("IsNaN")
-    return is_missing.picks(_per_feature(build, x, fills, x.dtype), x).value
+    is_missing = Term(build, x).equals(marker) if marker == marker else Term(build, x).op("IsNaN")
+    return is_missing.where(_per_feature(build, x, fills, x.dtype), x).value
 
 
 @composite("ml:Normalizer")
-def normalizer(build: Builder, x: Value, *, norm: str = "MAX") -> Value:
+def normalizer(build: GraphBuilder, x: Value, *, norm: str = "MAX") -> Value:
     check_choice("norm", norm, ("MAX", "L1", "L2"))
     check_rank(x, 1, 2)
-    rows = Term(build, x).to(F32)
-    size = rows.then("ReduceMax" if norm == "MAX" else f"Reduce{norm}", [-1])
-    return (rows / size.equals(0).picks(1, size)).value
+    rows = Term(build, x).cast(F32)
+    size = rows.op("ReduceMax" if norm == "MAX" else f"Reduce{norm}", [-1])
+    return (rows / size.equals(0).where(1, size)).value
 
 
 @composite("ml:ArrayFeatureExtractor")
-def array_feature_extractor(build: Builder, x: Value, indices: Value) -> Value:
+def array_feature_extractor(build: GraphBuilder, x: Value, indices: Value) -> Value:
     check_rank(x, 1)
-    rows = Term(build, x).shaped(1, *x.shape) if x.rank == 1 else Term(build, x)
-    return rows.then("Gather", build.reshape(indices, [indices.size]), axis=-1).value
+    rows = Term(build, x).reshape(1, *x.shape) if x.rank == 1 else Term(build, x)
+    return rows.op("Gather", build.reshape(indices, [indices.size]), axis=-1).value
 
 
 @composite("ml:FeatureVectorizer")
-def feature_vectorizer(build: Builder, *xs: Value, inputdimensions: Ints) -> Value:
+def feature_vectorizer(build: GraphBuilder, *xs: Value, inputdimensions: Ints) -> Value:
     parts = []
     for x, width in zip(xs, inputdimensions, strict=True):
         rows = as_rows(build, build.op("Flatten", x) if x.rank > 2 else x)
-        parts.append(rows.then("Pad", [0, 0, 0, width - rows.shape[1]]).value)
+        parts.append(rows.op("Pad", [0, 0, 0, width - rows.shape[1]]).value)
     return build.op("Concat", *parts, axis=1)
 
 
 @composite("ml:OneHotEncoder")
 def one_hot_encoder(
-    build: Builder, x: Value, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1
+    build: GraphBuilder,
+    x: Value,
+    *,
+    cats_int64s: Ints = (),
+    cats_strings: Strings = (),
+    zeros: int = 1,
 ) -> Value:
     categories = one_listed("categories", (cats_int64s, I64), (cats_strings, OBJECT))
     common_dtype([x], STRINGS if cats_strings else NUMBERS)
     vocabulary = Vocabulary(categories.tolist())
     found = (
         Term(build, x)
-        .to(categories.dtype)
-        .then("Lookup", vocabulary=vocabulary, must_find=not zeros)
+        .cast(categories.dtype)
+        .op("Lookup", vocabulary=vocabulary, must_find=not zeros)
     )
     return (
-        found.then("Unsqueeze", [-1])
+        found.op("Unsqueeze", [-1])
         .equals(build.constant(np.arange(len(categories))))
-        .to(F32)
+        .cast(F32)
         .value
     )
 
 
-def _translated(build: Builder, x: Value, keys: ndarray, values: ndarray, default: Any) -> Value:
+def _translated(
+    build: GraphBuilder, x: Value, keys: ndarray, values: ndarray, default: Any
+) -> Value:
     if len(keys) != len(values):
         raise ModelError(f"it has {len(keys)} keys, but {len(values)} values")
     if x.dtype.hasobject != keys.dtype.hasobject:
@@ -133,7 +142,7 @@ def _translated(build: Builder, x: Value, keys: ndarray, values: ndarray, defaul
 
 @composite("ml:CategoryMapper")
 def category_mapper(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     cats_int64s: Ints,
@@ -149,7 +158,7 @@ def category_mapper(
 
 @composite("ml:LabelEncoder")
 def label_encoder(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     classes_strings: Strings = (),

@@ -7,13 +7,13 @@ from numpy import ndarray
 
 from emery.base.dtypes import F64, I32
 from emery.base.errors import ModelError
-from emery.base.forest import NODE, NODE_WORDS
+from emery.base.tree_ensemble import NODE, NODE_WORDS
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import costs
-from emery.ops.table import operator
+from emery.ops.registry import operator
 from emery.ops.terms import Term
 
 # In the order of their codes in TreeEnsemble.
@@ -60,9 +60,9 @@ def forest_scores(
     _check_range("a feature", branches.features, 2**31)
     _check_range("a target", votes.targets, targets)
     _check_acyclic(branches)
-    with build.requiring("Forest") as constraints:
+    with build.requiring("Forest") as context:
         needed = int(branches.features.max(initial=0)) + 1
-        constraints.at_least(rows.shape[1], needed, "the counts of features given and used")
+        context.require_at_least(rows.shape[1], needed, "the counts of features given and used")
     order = np.argsort(votes.leaves, stable=True)
     starts = np.searchsorted(votes.leaves[order], np.arange(leaves + 1))
     tables = (
@@ -70,11 +70,9 @@ def forest_scores(
         *(build.constant(table, I32) for table in (roots, starts, votes.targets[order])),
         build.constant(votes.weights[order], F64),
     )
-    scores = rows.then(
-        "Forest", *tables, targets=targets, combination=how.replace("AVERAGE", "SUM")
-    )
+    scores = rows.op("Forest", *tables, targets=targets, combination=how.replace("AVERAGE", "SUM"))
     if how in ("MIN", "MAX"):
-        return scores.equals(_COMBINE[how][1]).picks(0, scores)
+        return scores.equals(_COMBINE[how][1]).where(0, scores)
     return scores / max(len(roots), 1) if how == "AVERAGE" else scores
 
 
@@ -116,7 +114,9 @@ def _records(branches: Branches, leaves: int) -> ndarray:
     return records
 
 
-def _forest_type(_: Constraints, rows: Value, *__: Value, targets: int, **___: Any) -> TensorType:
+def _forest_type(
+    _: InferenceContext, rows: Value, *__: Value, targets: int, **___: Any
+) -> TensorType:
     return TensorType(F64, (rows.shape[0], targets))
 
 

@@ -7,16 +7,16 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, common_dtype
 from emery.ops.ml.features import Floats, Ints, Strings, as_rows
 from emery.ops.ml.scores import against, class_labels, transformed, verdict
-from emery.ops.table import composite, operator
+from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
 
 _LEAST_PROBABILITY = 1e-7
@@ -32,7 +32,7 @@ def _affine(rows: Term, coefficients: Floats, intercepts: Floats, count: int) ->
 
 @composite("ml:LinearRegressor")
 def linear_regressor(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     coefficients: Floats,
@@ -47,7 +47,7 @@ def linear_regressor(
 
 @composite("ml:LinearClassifier")
 def linear_classifier(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     coefficients: Floats,
@@ -70,17 +70,17 @@ def _similarities(rows: Term, vectors: ndarray, kernel_type: str, kernel_params:
     (gamma, offset, degree), build = kernel_params, rows.build
     products = rows @ build.constant(vectors.T, F64)
     if kernel_type == "RBF":
-        squares = rows.then("ReduceSumSquare", [1]) + build.constant((vectors**2).sum(1), F64)
-        return ((squares - products * 2) * -gamma).then("Exp")
+        squares = rows.op("ReduceSumSquare", [1]) + build.constant((vectors**2).sum(1), F64)
+        return ((squares - products * 2) * -gamma).op("Exp")
     if kernel_type == "LINEAR":
         return products
     shifted = products * gamma + offset
-    return shifted.then("Pow", degree) if kernel_type == "POLY" else shifted.then("Tanh")
+    return shifted.op("Pow", degree) if kernel_type == "POLY" else shifted.op("Tanh")
 
 
 @composite("ml:SVMRegressor")
 def svm_regressor(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     coefficients: Floats,
@@ -97,14 +97,14 @@ def svm_regressor(
         rows = _similarities(
             rows, np.reshape(support_vectors, (n_supports, -1)), kernel_type, kernel_params
         )
-    scores = _affine(rows, coefficients, rho[:1], 1).to(F32)
-    scores = (scores > 0).to(F32) * 2 - 1 if one_class else scores
+    scores = _affine(rows, coefficients, rho[:1], 1).cast(F32)
+    scores = (scores > 0).cast(F32) * 2 - 1 if one_class else scores
     return transformed(scores, post_transform).value
 
 
 @composite("ml:SVMClassifier")
 def svm_classifier(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     coefficients: Floats,
@@ -130,10 +130,10 @@ def svm_classifier(
         _similarities(rows, vectors, kernel_type, kernel_params), duels, rho, len(first)
     )
     wins, losses = np.eye(len(labels))[first], np.eye(len(labels))[second]
-    votes = (margins > 0).to(F64) @ build.constant(wins - losses) + build.constant(losses.sum(0))
+    votes = (margins > 0).cast(F64) @ build.constant(wins - losses) + build.constant(losses.sum(0))
     if prob_a:
         odds = margins * build.constant(prob_a, F64) + build.constant(prob_b, F64)
-        scores = (-odds).then("Sigmoid").then("CoupleProbabilities", classes=len(labels))
+        scores = (-odds).op("Sigmoid").op("CoupleProbabilities", classes=len(labels))
     else:
         scores = against(margins) if len(labels) == 2 else margins
     return verdict(labels, votes, transformed(scores, post_transform))
@@ -150,7 +150,7 @@ def _duel_weights(coefficients: Floats, counts: Ints, first: ndarray, second: nd
     )
 
 
-def _coupled_type(_: Constraints, x: Value, *, classes: int) -> TensorType:
+def _coupled_type(_: InferenceContext, x: Value, *, classes: int) -> TensorType:
     return TensorType(x.dtype, (x.shape[0], classes))
 
 
@@ -178,15 +178,17 @@ def _couple_probabilities(duels: ndarray, *, classes: int) -> ndarray:
 
 
 @composite("microsoft:CDist")
-def pairwise_distances(build: Builder, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+def pairwise_distances(
+    build: GraphBuilder, a: Value, b: Value, *, metric: str = "sqeuclidean"
+) -> Value:
     check_choice("metric", metric, ("sqeuclidean", "euclidean"))
     check_rank(a, 2, 2)
     check_rank(b, 2, 2)
-    left, right = Term(build, a).to(F64), Term(build, b).to(F64).transposed(1, 0)
-    squares = left.then("ReduceSumSquare", [1]) + right.then("ReduceSumSquare", [0])
-    squared = (squares - left @ right * 2).then("Relu")
+    left, right = Term(build, a).cast(F64), Term(build, b).cast(F64).transpose(1, 0)
+    squares = left.op("ReduceSumSquare", [1]) + right.op("ReduceSumSquare", [0])
+    squared = (squares - left @ right * 2).op("Relu")
     return (
-        (squared.then("Sqrt") if metric == "euclidean" else squared)
-        .to(common_dtype([a, b], FLOATS))
+        (squared.op("Sqrt") if metric == "euclidean" else squared)
+        .cast(common_dtype([a, b], FLOATS))
         .value
     )

@@ -10,13 +10,13 @@ from numpy import ndarray
 from emery.base.dtypes import F32, FLOATS, I64, OBJECT
 from emery.base.errors import DtypeMismatchError, ExecutionError
 from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.requirements import Constraints
 from emery.ir.types import MapOf, SequenceOf, TensorType, Type
+from emery.ops.cast import cast
 from emery.ops.checks import check_choice, check_rank, common_dtype
-from emery.ops.conversion import cast
 from emery.ops.ml.features import one_listed
-from emery.ops.table import operator
+from emery.ops.registry import operator
 
 _CAST_TARGETS = {"TO_FLOAT": F32, "TO_INT64": I64, "TO_STRING": OBJECT}
 
@@ -28,11 +28,11 @@ def _map(value: Value) -> MapOf:
 
 
 def _zip_type(
-    constraints: Constraints, x: Value, *, classlabels_int64s: Any, classlabels_strings: Any
+    context: InferenceContext, x: Value, *, classlabels_int64s: Any, classlabels_strings: Any
 ) -> Type:
     labels = one_listed("labels", (classlabels_int64s, I64), (classlabels_strings, OBJECT))
     check_rank(x, 1, 2)
-    constraints.equal(x.shape[-1], len(labels), "the counts of columns and of labels")
+    context.require_equal(x.shape[-1], len(labels), "the counts of columns and of labels")
     return SequenceOf(MapOf(labels.dtype, common_dtype([x], FLOATS)))
 
 
@@ -45,7 +45,7 @@ def zip_map(
 
 
 def _vector_type(
-    _: Constraints, x: Value, *, int64_vocabulary: Any, string_vocabulary: Any
+    _: InferenceContext, x: Value, *, int64_vocabulary: Any, string_vocabulary: Any
 ) -> Type:
     keys = one_listed("vocabulary", (int64_vocabulary, I64), (string_vocabulary, OBJECT))
     return TensorType(_map(x).value, (1, len(keys)))
@@ -60,14 +60,15 @@ def dict_vectorizer(
 
 
 def _cast_map_type(
-    constraints: Constraints, x: Value, *, cast_to: str, map_form: str, max_map: int
+    context: InferenceContext, x: Value, *, cast_to: str, map_form: str, max_map: int
 ) -> Type:
     check_choice("cast_to", cast_to, list(_CAST_TARGETS))
     check_choice("map_form", map_form, ("DENSE", "SPARSE"))
     if _map(x).key.hasobject:
         raise DtypeMismatchError(f"the keys of {x.name!r} must be integers")
     return TensorType(
-        _CAST_TARGETS[cast_to], constraints.sizes([1, max_map if map_form == "SPARSE" else None])
+        _CAST_TARGETS[cast_to],
+        context.fill_unknown([1, max_map if map_form == "SPARSE" else None]),
     )
 
 

@@ -12,7 +12,7 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops.checks import check_choice
 from emery.ops.ml.features import one_listed
-from emery.ops.table import operator
+from emery.ops.registry import operator
 from emery.ops.terms import Term
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -31,10 +31,10 @@ def _probit(x: ndarray) -> ndarray:
 def transformed(scores: Term, post_transform: str) -> Term:
     check_choice("post_transform", post_transform, TRANSFORMS)
     if post_transform == "SOFTMAX_ZERO":
-        counts = scores.then("Abs") > _NEGLIGIBLE
-        return counts.picks(counts.picks(scores, -math.inf).then("Softmax"), 0)
+        counts = scores.op("Abs") > _NEGLIGIBLE
+        return counts.where(counts.where(scores, -math.inf).op("Softmax"), 0)
     names = {"SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid", "PROBIT": "Probit"}
-    return scores.then(names.get(post_transform, "Identity"))
+    return scores.op(names.get(post_transform, "Identity"))
 
 
 def class_labels(numbers: Sequence[int], strings: Sequence[str]) -> ndarray:
@@ -43,10 +43,10 @@ def class_labels(numbers: Sequence[int], strings: Sequence[str]) -> ndarray:
 
 def against(score: Term) -> Term:
     """Two classes' columns from the second's."""
-    return (-score).then("Concat", score, axis=1)
+    return (-score).op("Concat", score, axis=1)
 
 
 def verdict(labels: ndarray, ranks: Term, scores: Term) -> list[Value]:
     """The label of the first greatest of `ranks`, and the scores."""
-    best = ranks.then("ArgMax", axis=1, keepdims=0)
-    return [best.with_("Gather", best.build.constant(labels), best).value, scores.to(F32).value]
+    best = ranks.op("ArgMax", axis=1, keepdims=0)
+    return [best.op_on("Gather", best.build.constant(labels), best).value, scores.cast(F32).value]

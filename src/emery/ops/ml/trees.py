@@ -7,13 +7,13 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, F64, I64
 from emery.base.errors import ModelError
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_positive
 from emery.ops.ml.features import Ints, Strings, as_rows
 from emery.ops.ml.forest import MODES, Branches, Votes, forest_scores
 from emery.ops.ml.scores import TRANSFORMS, against, class_labels, transformed, verdict
-from emery.ops.table import composite
+from emery.ops.registry import composite
 from emery.ops.terms import Term
 from emery.ops.text import Vocabulary
 
@@ -22,7 +22,7 @@ _EQUAL, _MEMBER = MODES.index("BRANCH_EQ"), len(MODES)
 _NODE_LISTS = ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")
 
 
-def _rows(build: Builder, x: Value) -> Term:
+def _rows(build: GraphBuilder, x: Value) -> Term:
     return as_rows(build, x, F32 if x.dtype.kind != "i" and x.dtype.itemsize <= 4 else F64)
 
 
@@ -81,7 +81,7 @@ def _listed_scores(
 
 @composite("ml:TreeEnsembleRegressor")
 def tree_ensemble_regressor(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     n_targets: int = 1,
@@ -94,12 +94,12 @@ def tree_ensemble_regressor(
     lists = _Lists(given)
     base = np.broadcast_to(lists.take("base_values", F64, ()).tolist() or 0.0, n_targets)
     scores, _ = _listed_scores(_rows(build, x), lists, "target", n_targets, aggregate_function)
-    return transformed((scores + build.constant(base)).to(F32), post_transform).value
+    return transformed((scores + build.constant(base)).cast(F32), post_transform).value
 
 
 @composite("ml:TreeEnsembleClassifier")
 def tree_ensemble_classifier(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     classlabels_int64s: Ints = (),
@@ -112,17 +112,17 @@ def tree_ensemble_classifier(
     scores, votes = _listed_scores(_rows(build, x), lists, "class", len(labels), "SUM")
     if len(labels) == 2 and len(np.unique(votes.targets)) == 1:
         # One score stands for both classes: the second's probability, or its margin.
-        score = (scores.then("ReduceSum", [1]) + base[-1]).to(F32)
+        score = (scores.op("ReduceSum", [1]) + base[-1]).cast(F32)
         is_probability = (votes.weights >= 0).all() and post_transform in ("NONE", "PROBIT")
-        scores = (1 - score).then("Concat", score, axis=1) if is_probability else against(score)
+        scores = (1 - score).op("Concat", score, axis=1) if is_probability else against(score)
     else:
-        scores = (scores + build.constant(np.broadcast_to(base, len(labels)))).to(F32)
+        scores = (scores + build.constant(np.broadcast_to(base, len(labels)))).cast(F32)
     return verdict(labels, scores, transformed(scores, post_transform))
 
 
 @composite("ml:TreeEnsemble")
 def tree_ensemble(
-    build: Builder,
+    build: GraphBuilder,
     x: Value,
     *,
     aggregate_function: int = 1,
@@ -153,7 +153,7 @@ def tree_ensemble(
     targets = n_targets or int(votes.targets.max(initial=0)) + 1
     how = _AGGREGATES[aggregate_function]
     scores = forest_scores(_rows(build, x), roots, branches, votes, len(weights), targets, how)
-    return transformed(scores.to(x.dtype), TRANSFORMS[post_transform]).value
+    return transformed(scores.cast(x.dtype), TRANSFORMS[post_transform]).value
 
 
 def _sets(values: ndarray | None, count: int) -> list[ndarray]:

@@ -6,6 +6,6 @@ from emery.formats.nnef.operators import (  # noqa: F401  (importing a family fi
     recurrent,
     windows,
 )
-from emery.formats.nnef.operators.table import CONVERTERS, as_tensor, convert, element_type
+from emery.formats.nnef.operators.registry import CONVERTERS, as_tensor, convert, element_type
 
 __all__ = ["CONVERTERS", "as_tensor", "convert", "element_type"]

@@ -1,13 +1,13 @@
-"""Elementwise operators, reductions, normalisations and products."""
+"""Elementwise operators, reductions, normalizations and products."""
 
 from collections.abc import Callable, Sequence
 
 from emery.base import dim
 from emery.base.dtypes import F32, I64
 from emery.base.errors import UnsupportedOperatorError
-from emery.formats.meanings import arithmetic
+from emery.formats.common import arithmetic
 from emery.formats.nnef.names import BINARY, UNARY
-from emery.formats.nnef.operators.table import (
+from emery.formats.nnef.operators.registry import (
     Terms,
     aligned,
     alike,
@@ -35,9 +35,9 @@ _UNARY = UNARY | {
 _UNARY_FORMULAS: dict[str, Callable[[Term], Term]] = {
     "sqr": lambda x: x * x,
     "square": lambda x: x * x,
-    "rsqrt": lambda x: x.then("Sqrt").then("Reciprocal"),
-    "round": lambda x: (x + 0.5).then("Floor"),
-    "tract_round": lambda x: (x.then("Abs") + 0.5).then("Floor") * x.then("Sign"),
+    "rsqrt": lambda x: x.op("Sqrt").op("Reciprocal"),
+    "round": lambda x: (x + 0.5).op("Floor"),
+    "tract_round": lambda x: (x.op("Abs") + 0.5).op("Floor") * x.op("Sign"),
 }
 _BINARY = BINARY | {"ne": "Equal", "tract_core_xor": "Xor"}
 _REDUCTIONS = {
@@ -54,57 +54,57 @@ _REDUCTIONS = {
 @converts(*_UNARY, *_UNARY_FORMULAS)
 def _unary(x: Term, *, call: Call) -> Term:
     name = call.operator
-    return x.then(_UNARY[name]) if name in _UNARY else _UNARY_FORMULAS[name](x)
+    return x.op(_UNARY[name]) if name in _UNARY else _UNARY_FORMULAS[name](x)
 
 
 @converts(*_BINARY)
 def _binary(x: Term, y: Term, *, call: Call) -> Term:
-    result = x.with_(_BINARY[call.operator], *aligned(*alike(x, y)))
-    return result.then("Not") if call.operator == "ne" else result
+    result = x.op_on(_BINARY[call.operator], *aligned(*alike(x, y)))
+    return result.op("Not") if call.operator == "ne" else result
 
 
 @converts("select")
 def _select(condition: Term, true_value: Term, false_value: Term) -> Term:
-    return condition.with_("Where", *aligned(condition, *alike(true_value, false_value)))
+    return condition.op_on("Where", *aligned(condition, *alike(true_value, false_value)))
 
 
 @converts("clamp")
 def _clamp(x: Term, a: Term, b: Term) -> Term:
     x, low, high = aligned(*alike(x, a, b))
-    return x.then("Min", high).then("Max", low)
+    return x.op("Min", high).op("Max", low)
 
 
 @converts("prelu", "leaky_relu")
 def _leaky(x: Term, alpha: Term) -> Term:
     x, slope = aligned(*alike(x, alpha))
-    return (x < 0).picks(x * slope, x)
+    return (x < 0).where(x * slope, x)
 
 
 @converts("elu")
 def _elu(x: Term, alpha: float = 1.0) -> Term:
-    return x.then("Elu", alpha=alpha)
+    return x.op("Elu", alpha=alpha)
 
 
 @converts("tract_core_pow_const")
 def _power(input: Term, exponent: float) -> Term:
-    return input.then("Pow", exponent)
+    return input.op("Pow", exponent)
 
 
 @converts("tract_core_gelu_approx", "tract_transformers_gelu_approx")
 def _gelu(input: Term, fast_impl: bool = False) -> Term:
     if fast_impl:
         raise UnsupportedOperatorError("its fast form is not supported")
-    return input.then("Gelu", approximate="tanh")
+    return input.op("Gelu", approximate="tanh")
 
 
 @converts("tract_core_is_inf")
 def _is_infinite(input: Term, detect_positive: int = 1, detect_negative: int = 1) -> Term:
-    return input.then("IsInf", detect_positive=detect_positive, detect_negative=detect_negative)
+    return input.op("IsInf", detect_positive=detect_positive, detect_negative=detect_negative)
 
 
 @converts("cast", "tract_core_cast")
 def _cast(input: Term, to: str = "", *, call: Call) -> Term:
-    return input.to(element_type(to or call.element or "scalar"))
+    return input.cast(element_type(to or call.element or "scalar"))
 
 
 @converts(*_REDUCTIONS)
@@ -117,8 +117,8 @@ def _along_one_axis(x: Term, axes: Sequence[int]) -> tuple[Term, list[int]]:
     """With `axes` moved to the end and merged, and the order that the axes then had."""
     listed = sorted(resolve_axes(axes, x.value.rank))
     order = [axis for axis in range(x.value.rank) if axis not in listed] + listed
-    moved, kept = x.transposed(*order), x.value.rank - len(listed)
-    return moved.shaped(*moved.shape[:kept], dim.product(moved.shape[kept:])), order
+    moved, kept = x.transpose(*order), x.value.rank - len(listed)
+    return moved.reshape(*moved.shape[:kept], dim.product(moved.shape[kept:])), order
 
 
 @converts(
@@ -129,48 +129,48 @@ def _along_one_axis(x: Term, axes: Sequence[int]) -> tuple[Term, list[int]]:
 )
 def _position_of_extreme(input: Term, axes: Sequence[int], *, call: Call) -> Term:
     name, is_last = "ArgMax" if "max" in call.operator else "ArgMin", call.operator.endswith("last")
-    found = _along_one_axis(input, axes)[0].then(name, axis=-1, select_last_index=int(is_last))
-    return found.shaped(*(1 if axis in axes else size for axis, size in enumerate(input.shape)))
+    found = _along_one_axis(input, axes)[0].op(name, axis=-1, select_last_index=int(is_last))
+    return found.reshape(*(1 if axis in axes else size for axis, size in enumerate(input.shape)))
 
 
 @converts("softmax", "tract_core_softmax", "tract_core_log_softmax")
 def _softmax(x: Term, axes: Sequence[int] = (1,), *, call: Call) -> Term:
     name = "LogSoftmax" if "log" in call.operator else "Softmax"
     if len(axes) == 1:
-        return x.then(name, axis=axes[0])
+        return x.op(name, axis=axes[0])
     rows, order = _along_one_axis(x, axes)
-    shares = rows.then(name).shaped(*(x.shape[axis] for axis in order))
-    return shares.transposed(*map(order.index, range(len(order))))
+    shares = rows.op(name).reshape(*(x.shape[axis] for axis in order))
+    return shares.transpose(*map(order.index, range(len(order))))
 
 
 @converts("batch_normalization")
-def _batch_normalisation(
+def _batch_normalization(
     input: Term, mean: Term, variance: Term, offset: Term, scale: Term, epsilon: float
 ) -> Term:
     x, mean, variance, offset, scale = aligned(*alike(input, mean, variance, offset, scale))
-    gain = scale / (variance + epsilon).then("Sqrt")
+    gain = scale / (variance + epsilon).op("Sqrt")
     return x * gain + (offset - mean * gain)
 
 
 @converts("tract_core_rms_norm", "tract_transformers_rms_norm")
 def _root_mean_square(input: Term, axis: int, eps: float = 1e-6) -> Term:
-    x = input.to(F32)
-    return (x / ((x * x).then("ReduceMean", [axis]) + eps).then("Sqrt")).to(input.value.dtype)
+    x = input.cast(F32)
+    return (x / ((x * x).op("ReduceMean", [axis]) + eps).op("Sqrt")).cast(input.value.dtype)
 
 
 @converts("tract_onnx_lrn")
 def _local_response(input: Term, alpha: float, beta: float, bias: float, size: int) -> Term:
-    return input.then("LRN", size=size, alpha=alpha, beta=beta, bias=bias)
+    return input.op("LRN", size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 @converts("tract_core_cumsum")
 def _running_sum(input: Term, axis: int, exclusive: int = 0, reverse: int = 0) -> Term:
-    return input.then("CumSum", input.build.size(axis), exclusive=exclusive, reverse=reverse)
+    return input.op("CumSum", input.build.size(axis), exclusive=exclusive, reverse=reverse)
 
 
 @converts("tract_core_topk")
 def _largest(input: Term, k: Term, axis: int, largest: int) -> list[Term]:
-    return input.results("TopK", k.to(I64).shaped(1), axis=axis, largest=largest)
+    return input.op_outputs("TopK", k.cast(I64).reshape(1), axis=axis, largest=largest)
 
 
 @converts("matmul")
@@ -190,8 +190,8 @@ def _einsum(inputs: Terms, expr: str, acc: str, output: str = "") -> Term:
     """A letter that only the result has is an axis of size 1."""
     given, _, wanted = expr.partition("->")
     equation = f"{given}->{''.join(letter for letter in wanted if letter in given)}"
-    result = inputs[0].with_(
-        "Einsum", *(x.to(element_type(acc)) for x in inputs), equation=equation
+    result = inputs[0].op_on(
+        "Einsum", *(x.cast(element_type(acc)) for x in inputs), equation=equation
     )
     added = [axis for axis, letter in enumerate(wanted) if letter not in given]
-    return result.then("Unsqueeze", [*added]).to(element_type(output or acc))
+    return result.op("Unsqueeze", [*added]).cast(element_type(output or acc))

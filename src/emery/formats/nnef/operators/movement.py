@@ -8,10 +8,17 @@ import numpy as np
 from emery.base import dim
 from emery.base.dtypes import I64
 from emery.base.errors import ModelError
-from emery.formats.meanings import movement
-from emery.formats.nnef.operators.table import Sizes, Terms, alike, converts, element_type, of_rank
+from emery.formats.common import movement
+from emery.formats.nnef.operators.registry import (
+    Sizes,
+    Terms,
+    alike,
+    converts,
+    element_type,
+    of_rank,
+)
 from emery.formats.nnef.syntax import Call
-from emery.ir.builder import Builder
+from emery.ir.builder import GraphBuilder
 from emery.ops.checks import check_choice, resolve_axis, static
 from emery.ops.terms import Term
 
@@ -21,7 +28,7 @@ _BORDERS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "
 
 
 @converts("variable")
-def _variable(shape: Sizes, label: str, *, call: Call, build: Builder, scope: Any) -> Term:
+def _variable(shape: Sizes, label: str, *, call: Call, build: GraphBuilder, scope: Any) -> Term:
     array = scope.read_variable(label, build.origins[-1])
     if (
         array.size != dim.product(shape)
@@ -35,9 +42,9 @@ def _variable(shape: Sizes, label: str, *, call: Call, build: Builder, scope: An
 
 @converts("constant")
 def _constant(shape: Sizes, value: Term, *, call: Call) -> Term:
-    value = value.to(element_type(call.element)) if call.element else value
+    value = value.cast(element_type(call.element)) if call.element else value
     return (
-        value.shaped().then("Expand", [*shape]) if value.value.size == 1 else value.shaped(*shape)
+        value.reshape().op("Expand", [*shape]) if value.value.size == 1 else value.reshape(*shape)
     )
 
 
@@ -46,22 +53,22 @@ def _reshape(input: Term, shape: Sizes, axis_start: int = 0, axis_count: int = -
     end = input.value.rank if axis_count < 0 else axis_start + axis_count
     old = (*input.shape, *[1] * len(shape))[axis_start:]
     new = (was if size == 0 else size for size, was in zip(shape, old, strict=False))
-    return input.shaped(*input.shape[:axis_start], *new, *input.shape[end:])
+    return input.reshape(*input.shape[:axis_start], *new, *input.shape[end:])
 
 
 @converts("transpose")
 def _transpose(input: Term, axes: Sequence[int]) -> Term:
-    return of_rank(input, len(axes)).transposed(*axes, *range(len(axes), input.value.rank))
+    return of_rank(input, len(axes)).transpose(*axes, *range(len(axes), input.value.rank))
 
 
 @converts("squeeze", "unsqueeze")
 def _change_rank(input: Term, axes: Sequence[int], *, call: Call) -> Term:
-    return input.then(call.operator.title(), [*axes]) if axes else input
+    return input.op(call.operator.title(), [*axes]) if axes else input
 
 
 @converts("concat")
 def _concatenate(values: Terms, axis: int) -> Term:
-    return values[0].with_("Concat", *alike(*values), axis=axis)
+    return values[0].op_on("Concat", *alike(*values), axis=axis)
 
 
 @converts("stack")
@@ -77,7 +84,7 @@ def _unstack(value: Term, axis: int) -> list[Term]:
 @converts("split")
 def _split(value: Term, axis: int, ratios: Sequence[int]) -> list[Term]:
     unit = value.shape[resolve_axis(axis, value.value.rank)] // sum(ratios)
-    return value.results("Split", [unit * ratio for ratio in ratios], axis=axis)
+    return value.op_outputs("Split", [unit * ratio for ratio in ratios], axis=axis)
 
 
 @converts("slice")
@@ -86,28 +93,28 @@ def _slice(
 ) -> Term:
     """Without strides, an end of zero is the end of the axis."""
     ends = [_END if size == 0 and set(stride) <= {1} else size for size in end]
-    return input.then("Slice", [*begin], ends, [*axes], [*stride] or None)
+    return input.op("Slice", [*begin], ends, [*axes], [*stride] or None)
 
 
 @converts("tract_core_downsample")
 def _downsample(input: Term, axis: int, stride: int, modulo: int = 0) -> Term:
     start, end = (modulo, _END) if stride > 0 else (-1 - modulo, -_END)
-    return input.then("Slice", [start], [end], [axis], [stride])
+    return input.op("Slice", [start], [end], [axis], [stride])
 
 
 @converts("tract_core_dyn_slice")
 def _slice_by_tensors(input: Term, start: Term, end: Term, axis: int, len: Any = None) -> Term:
-    return input.then("Slice", start.to(I64).shaped(1), end.to(I64).shaped(1), [axis])
+    return input.op("Slice", start.cast(I64).reshape(1), end.cast(I64).reshape(1), [axis])
 
 
 @converts("tile")
 def _tile(input: Term, repeats: Sizes) -> Term:
-    return of_rank(input, len(repeats)).then("Tile", [*repeats])
+    return of_rank(input, len(repeats)).op("Tile", [*repeats])
 
 
 @converts("tract_core_broadcast")
 def _broadcast(input: Term, shape: Sizes) -> Term:
-    return input.then("Expand", [*shape])
+    return input.op("Expand", [*shape])
 
 
 def extended(x: Term, margins: Sequence[dim.Size], border: str, value: float = 0) -> Term:
@@ -116,7 +123,7 @@ def extended(x: Term, margins: Sequence[dim.Size], border: str, value: float = 0
     if border == "reflect-even":
         return movement.mirrored(x, margins)
     fill = x.build.constant(value, x.value.dtype) if value else None
-    return x.then("Pad", [*margins[::2], *margins[1::2]], fill, mode=_BORDERS[border])
+    return x.op("Pad", [*margins[::2], *margins[1::2]], fill, mode=_BORDERS[border])
 
 
 @converts("pad")
@@ -126,47 +133,47 @@ def _pad(input: Term, padding: Sizes, border: str = "constant", value: float = 0
 
 @converts("gather", "tract_core_gather")
 def _gather(input: Term, indices: Term, axis: int = 0, datum_type: str = "") -> Term:
-    rows = input.then("Gather", indices, axis=axis)
-    return rows.to(element_type(datum_type)) if datum_type else rows
+    rows = input.op("Gather", indices, axis=axis)
+    return rows.cast(element_type(datum_type)) if datum_type else rows
 
 
 @converts("tract_core_gather_elements")
 def _gather_elements(input: Term, indices: Term, axis: int) -> Term:
-    return input.then("GatherElements", indices, axis=axis)
+    return input.op("GatherElements", indices, axis=axis)
 
 
 @converts("tract_core_gather_nd")
 def _gather_nd(input: Term, indices: Term, batch_dims: int = 0) -> Term:
-    return input.then("GatherND", indices, batch_dims=batch_dims)
+    return input.op("GatherND", indices, batch_dims=batch_dims)
 
 
 @converts("tract_core_scatter_nd")
 def _scatter_nd(input: Term, indices: Term, updates: Term, reduction: str = "none") -> Term:
-    return input.then("ScatterND", indices, updates, reduction=reduction)
+    return input.op("ScatterND", indices, updates, reduction=reduction)
 
 
 @converts("tract_core_scatter_elements")
 def _scatter_elements(
     input: Term, indices: Term, updates: Term, axis: int, reduction: str = "none"
 ) -> Term:
-    return input.then("ScatterElements", indices, updates, axis=axis, reduction=reduction)
+    return input.op("ScatterElements", indices, updates, axis=axis, reduction=reduction)
 
 
 @converts("tract_core_one_hot")
 def _one_hot(input: Term, axis: int, dim: Term, value_off: Term, value_on: Term) -> Term:
-    return input.then("OneHot", dim, movement.stacked(alike(value_off, value_on), 0), axis=axis)
+    return input.op("OneHot", dim, movement.stacked(alike(value_off, value_on), 0), axis=axis)
 
 
 @converts("tract_core_trilu")
 def _triangle(input: Term, k: Term, upper: int) -> Term:
-    return input.then("Trilu", k.to(I64), upper=upper)
+    return input.op("Trilu", k.cast(I64), upper=upper)
 
 
 @converts("tract_core_range")
 def _range(start: Term, end: Term, step: Term) -> Term:
-    return start.with_("Range", *alike(start, end, step))
+    return start.op_on("Range", *alike(start, end, step))
 
 
 @converts("tract_core_shape_of")
 def _shape(input: Term) -> Term:
-    return input.then("Shape")
+    return input.op("Shape")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from emery.base.errors import ModelError, UnsupportedOperatorError
-from emery.formats.meanings.movement import reversed_along, split_evenly
-from emery.formats.nnef.operators.table import as_tensor, converts
-from emery.ir.builder import Builder
+from emery.formats.common.movement import reversed_along, split_evenly
+from emery.formats.nnef.operators.registry import as_tensor, converts
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.control import repeat
 from emery.ops.terms import Term
@@ -39,7 +39,7 @@ def _scan(
     reset_every_turn: bool = False,
     external_state: bool = False,
     *,
-    build: Builder,
+    build: GraphBuilder,
     scope: Any,
 ) -> Any:
     """Each run starts from the initial state."""
@@ -50,12 +50,12 @@ def _scan(
     carried = [_identifier(result, fragment.results) for _, _, result in state]
     shown = [_identifier(name, fragment.results) for name, *_ in output]
 
-    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         time, *values = (Term(inner, value) for value in parameters)
         given = [(name, x) for name, x in full]
         given += ((name, x) for (name, *_), x in zip(state, values, strict=True))
         given += (
-            (name, time.with_("Gather", x, time.shaped(1), axis=axis)) for name, x, axis in scanned
+            (name, time.op_on("Gather", x, time.reshape(1), axis=axis)) for name, x, axis in scanned
         )
         named = {_identifier(name, fragment.parameters): x for name, x in given}
         results = scope.call(body, inner, [], named)
@@ -73,27 +73,27 @@ def _scan(
 
 def _collected(stack: Term, kind: str, axis: int = 0, chunk: int = 1) -> Term:
     if kind == "last":
-        return stack.then("Gather", stack.build.size(-1))
+        return stack.op("Gather", stack.build.size(-1))
     rows = _in_order(stack, 0, chunk)
-    moved = rows.transposed(*range(1, axis + 1), 0, *range(axis + 1, rows.value.rank))
-    return moved.then("Squeeze", [axis + 1])
+    moved = rows.transpose(*range(1, axis + 1), 0, *range(axis + 1, rows.value.rank))
+    return moved.op("Squeeze", [axis + 1])
 
 
 @converts("tract_core_lstm_epilogue")
 def _lstm_cell(preact: Term, c_prev: Term, hidden: int) -> list[Term]:
     enter, show, keep, new = split_evenly(preact, -1, 4)
-    memory = keep.then("Sigmoid") * c_prev + enter.then("Sigmoid") * new.then("Tanh")
+    memory = keep.op("Sigmoid") * c_prev + enter.op("Sigmoid") * new.op("Tanh")
     return [
-        term.shaped(*c_prev.shape) for term in (show.then("Sigmoid") * memory.then("Tanh"), memory)
+        term.reshape(*c_prev.shape) for term in (show.op("Sigmoid") * memory.op("Tanh"), memory)
     ]
 
 
 @converts("tract_core_gru_epilogue")
 def _gru_cell(xh: Term, rh: Term, h_prev: Term, hidden: int) -> Term:
     given, recalled = split_evenly(xh, -1, 3), split_evenly(rh, -1, 3)
-    update, reset = ((given[at] + recalled[at]).then("Sigmoid") for at in (0, 1))
-    new = (given[2] + reset * recalled[2]).then("Tanh")
-    return ((1 - update) * new + update * h_prev).shaped(*h_prev.shape)
+    update, reset = ((given[at] + recalled[at]).op("Sigmoid") for at in (0, 1))
+    new = (given[2] + reset * recalled[2]).op("Tanh")
+    return ((1 - update) * new + update * h_prev).reshape(*h_prev.shape)
 
 
 @converts("tract_core_gru_seq")
@@ -112,12 +112,14 @@ def _gru(
 ) -> list[Term]:
     if projected:
         raise UnsupportedOperatorError("its input is already projected")
-    weights = (m.then("Unsqueeze", [0]) for m in (w, r))
-    bias = b.shaped(1, -1) if b and has_bias else None
+    weights = (m.op("Unsqueeze", [0]) for m in (w, r))
+    bias = b.reshape(1, -1) if b and has_bias else None
     how = {
         "layout": 1,
         "linear_before_reset": 1,
         "direction": "forward" if chunk > 0 else "reverse",
     }
-    states, last = x.results("GRU", *weights, bias, None, initial_h.shaped(-1, 1, hidden), **how)
-    return [states.then("Squeeze", [2]), last]
+    states, last = x.op_outputs(
+        "GRU", *weights, bias, None, initial_h.reshape(-1, 1, hidden), **how
+    )
+    return [states.op("Squeeze", [2]), last]

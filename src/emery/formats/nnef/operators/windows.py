@@ -7,9 +7,9 @@ from typing import Any
 from emery.base import dim
 from emery.base.dtypes import F32, I64
 from emery.base.errors import UnsupportedOperatorError
-from emery.formats.meanings import images
+from emery.formats.common import images
 from emery.formats.nnef.operators.movement import extended
-from emery.formats.nnef.operators.table import Sizes, converts
+from emery.formats.nnef.operators.registry import Sizes, converts
 from emery.formats.nnef.syntax import Call
 from emery.ops.checks import check_choice, check_rank, static
 from emery.ops.terms import Term
@@ -39,7 +39,7 @@ def _windowed(
 def _with_bias(x: Term, bias: Term | None) -> Term:
     if bias is None or bias.value.scalar == 0:
         return x
-    return x + bias.to(x.value.dtype).shaped(bias.value.size, *[1] * (x.value.rank - 2))
+    return x + bias.cast(x.value.dtype).reshape(bias.value.size, *[1] * (x.value.rank - 2))
 
 
 @converts("conv")
@@ -56,7 +56,7 @@ def _convolution(
     check_rank(input.value, 3)
     unusual = None if border in ("constant", "ignore") else border
     x, window = _windowed(input, filter.shape[2:], padding, stride, dilation, unusual)
-    result = x.then("Conv", filter.to(x.value.dtype), group=groups or static(x.shape[1]), **window)
+    result = x.op("Conv", filter.cast(x.value.dtype), group=groups or static(x.shape[1]), **window)
     return _with_bias(result, bias)
 
 
@@ -86,10 +86,10 @@ def _transposed_convolution(
     groups = groups or static(output_shape[1] if len(output_shape) > rank else input.shape[1])
     if call and call.operator == "tract_deconv":  # Its filter has the result's channels first.
         outputs, inputs, *taps = filter.shape
-        grouped = filter.shaped(groups, outputs // groups, inputs, dim.product(taps))
-        filter = grouped.transposed(0, 2, 1, 3).shaped(groups * inputs, outputs // groups, *taps)
+        grouped = filter.reshape(groups, outputs // groups, inputs, dim.product(taps))
+        filter = grouped.transpose(0, 2, 1, 3).reshape(groups * inputs, outputs // groups, *taps)
     how = {"strides": steps, "dilations": gaps, "group": groups}
-    return _with_bias(images.spread(input, filter.to(input.value.dtype), spans, **how), bias)
+    return _with_bias(images.spread(input, filter.cast(input.value.dtype), spans, **how), bias)
 
 
 @converts("max_pool", "avg_pool", "box")
@@ -106,23 +106,23 @@ def _pool(
 ) -> Term:
     """The window may span any axis, and the batch and the channels then become spatial too."""
     is_flat = len(size) > 2 and {*size[:2], *stride[:2]} == {1} and not any(padding[:4])
-    x, skipped = (input, 2) if is_flat else (input.then("Unsqueeze", [0, 1]), 0)
+    x, skipped = (input, 2) if is_flat else (input.op("Unsqueeze", [0, 1]), 0)
     taps, geometry = size[skipped:], (padding[2 * skipped :], stride[skipped:], dilation[skipped:])
     if call.operator == "max_pool":
         unpadded = border == "ignore" or (padding and not any(padding))
         x, window = _windowed(x, taps, *geometry, None if unpadded else border)
-        x = x.then("MaxPool", kernel_shape=taps, **window)
+        x = x.op("MaxPool", kernel_shape=taps, **window)
     else:
         averages = normalize or call.operator == "avg_pool"
         x, window = _windowed(
             x, taps, *geometry, None if border in ("constant", "ignore") else border
         )
         counts_all = not averages or border != "ignore"
-        x = x.then("AveragePool", kernel_shape=taps, count_include_pad=int(counts_all), **window)
+        x = x.op("AveragePool", kernel_shape=taps, count_include_pad=int(counts_all), **window)
         x = x if averages else x * math.prod(taps)
     if border == "ignore" and dim.symbols_of(padding):
         raise UnsupportedOperatorError("its padding depends on the inputs' sizes")
-    return x if is_flat else x.then("Squeeze", [0, 1])
+    return x if is_flat else x.op("Squeeze", [0, 1])
 
 
 @converts("debox")
@@ -137,16 +137,16 @@ def _spread_evenly(
     normalize: bool = False,
 ) -> Term:
     weight = 1 / math.prod(size) if normalize else 1
-    even = Term(input.build, input.build.filled(weight, input.value.dtype, (1, 1, *size)))
-    x = input.then("Unsqueeze", [0, 1])
+    even = Term(input.build, input.build.full(weight, input.value.dtype, (1, 1, *size)))
+    x = input.op("Unsqueeze", [0, 1])
     return _transposed_convolution(
         x, even, None, border, padding, stride, dilation, output_shape
-    ).then("Squeeze", [0, 1])
+    ).op("Squeeze", [0, 1])
 
 
 def _upsampled(x: Term, factor: Steps, **how: str) -> Term:
     lengths = [size * times for size, times in zip(x.shape[2:], factor, strict=True)]
-    return x.then("Resize", None, None, lengths, axes=range(2, x.value.rank), **how)
+    return x.op("Resize", None, None, lengths, axes=range(2, x.value.rank), **how)
 
 
 @converts("nearest_upsample")
@@ -163,7 +163,7 @@ def _interpolate(
     if border == "replicate" or method == "aligned":
         return _upsampled(input, factor, **how)
     wider = _upsampled(extended(input, [0] * 4 + [1, 1] * len(factor), border), factor, **how)
-    return wider.then("Pad", [-n for n in factor] * 2, None, [*range(2, input.value.rank)])
+    return wider.op("Pad", [-n for n in factor] * 2, None, [*range(2, input.value.rank)])
 
 
 @converts("tract_core_resize", "tract_onnx_resize")
@@ -180,4 +180,4 @@ def _resize(
         "mode": interpolator,
         "nearest_mode": nearest_mode,
     }
-    return input.then("Resize", None, scales and scales.to(F32), sizes and sizes.to(I64), **how)
+    return input.op("Resize", None, scales and scales.cast(F32), sizes and sizes.cast(I64), **how)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from emery.base.atomic import replacing
+from emery.base.atomic_files import replacing
 from emery.base.errors import Error, UnsupportedOperatorError, list_names
 from emery.formats.nnef.tensors import tensor_bytes
 from emery.formats.nnef.writing.nodes import write_node

@@ -12,7 +12,7 @@ from emery.formats.nnef.writing.text import Text, element_name
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ops.checks import resolve_axis, static
-from emery.ops.movement import pad_margins, permutation, slice_cuts
+from emery.ops.movement import axis_slices, pad_amounts, permutation
 from emery.ops.reduction import reduced_axes
 from emery.ops.windows import sliding_window
 
@@ -31,8 +31,12 @@ _LARGEST_PADDING_VALUE = 1e15
 def write_node(text: Text, node: Node) -> str:
     """The name of its result. What cannot be written is refused, with words to follow its kind."""
     name, x = node.op.name, next(iter(node.operands), None)
-    if x is None or node.defines or any(value.boxed for value in (*node.operands, *node.outputs)):
-        raise UnsupportedOperatorError("with sizes that depend on data" if node.defines else "")
+    if (
+        x is None
+        or node.new_symbols
+        or any(value.boxed for value in (*node.operands, *node.outputs))
+    ):
+        raise UnsupportedOperatorError("with sizes that depend on data" if node.new_symbols else "")
     if node.output.size == 0:
         raise UnsupportedOperatorError("with an empty result")
     element_name(node.output.dtype)
@@ -113,12 +117,12 @@ def _pool(text: Text, node: Node, x: Value) -> str:
     stated, padding = [(0, 0), (0, 0), *zip(window.pads_before, window.pads_after, strict=True)], []
     for axis, (before, after) in enumerate(stated[2:]):
         reach = (
-            (window.result[axis] - 1) * window.strides[axis]
-            + (window.taps[axis] - 1) * window.dilations[axis]
+            (window.output_shape[axis] - 1) * window.strides[axis]
+            + (window.kernel_shape[axis] - 1) * window.dilations[axis]
             + 1
         )
         # Rounding the count of windows up needs more padding, which never counts in an average.
-        extra = max(static(reach - before - window.source[axis] - after), 0)
+        extra = max(static(reach - before - window.input_shape[axis] - after), 0)
         padding.append(
             (0, extra) if node.attributes.get("count_include_pad") else (before, after + extra)
         )
@@ -127,7 +131,7 @@ def _pool(text: Text, node: Node, x: Value) -> str:
     return text.call(
         "max_pool" if node.op.name == "MaxPool" else "avg_pool",
         source,
-        size=[1, 1, *window.taps],
+        size=[1, 1, *window.kernel_shape],
         border="ignore",
         padding=[(0, 0), (0, 0), *padding],
         stride=[1, 1, *window.strides],
@@ -148,7 +152,7 @@ def _concatenate(text: Text, node: Node, x: Value) -> str:
 
 def _slice(text: Text, node: Node, x: Value) -> str:
     result = text.tensor(x)
-    for axis, (start, step, length) in enumerate(_fixed(slice_cuts(node.inputs))):
+    for axis, (start, step, length) in enumerate(_fixed(axis_slices(node.inputs))):
         last = start + step * (length - 1)
         if step == 1 and length != x.shape[axis]:
             result = text.call("slice", result, axes=[axis], begin=[start], end=[last + 1])
@@ -162,7 +166,7 @@ def _slice(text: Text, node: Node, x: Value) -> str:
 
 
 def _pad(text: Text, node: Node, x: Value) -> str:
-    margins = _fixed(pad_margins(x, node.operands[1], node.optional_input(3)))
+    margins = _fixed(pad_amounts(x, node.operands[1], node.optional_input(3)))
     fill = node.optional_input(2)
     value, result = float(_fixed(fill.scalar)) if fill else 0.0, text.tensor(x)
     if (

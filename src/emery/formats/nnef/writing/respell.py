@@ -8,12 +8,12 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dtypes import BOOL, F32
-from emery.formats.meanings.images import channels_first, channels_last
+from emery.formats.common.images import channels_first, channels_last
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter
 from emery.ops.checks import resolve_axis, static, with_size
-from emery.ops.movement import slice_cuts
-from emery.ops.spatial import CHANNELS_LAST
+from emery.ops.movement import axis_slices
+from emery.ops.spatial import NHWC_SUFFIX
 from emery.ops.terms import Term
 
 # Abramowitz and Stegun's 7.1.26, whose error is below 1.5e-7.
@@ -23,51 +23,51 @@ _MOST_SLICES = 256  # For a Gather. Not every reader knows NNEF's own.
 
 
 def _erf(x: Term) -> Term:
-    t = 1 / (x.then("Abs") * _ERF_SCALE + 1)
+    t = 1 / (x.op("Abs") * _ERF_SCALE + 1)
     tail = t * _ERF_COEFFICIENTS[0]
     for coefficient in _ERF_COEFFICIENTS[1:]:
         tail = (tail + coefficient) * t
-    return (1 - tail * (-(x * x)).then("Exp")) * x.then("Sign")
+    return (1 - tail * (-(x * x)).op("Exp")) * x.op("Sign")
 
 
 def _gelu(x: Term, approximate: str) -> Term:
     if approximate == "tanh":
-        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).then("Tanh") + 1)
+        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).op("Tanh") + 1)
     return x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1)
 
 
 def _clip(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    x = x.then("Max", low) if low else x
-    return x.then("Min", high) if high else x
+    x = x.op("Max", low) if low else x
+    return x.op("Min", high) if high else x
 
 
 def _round_to_even(x: Term) -> Term:
-    below = x.then("Floor")
-    is_odd = below > (below * 0.5).then("Floor") * 2
-    return ((x - below > 0.5) | ((x - below).equals(0.5) & is_odd)).picks(below + 1, below)
+    below = x.op("Floor")
+    is_odd = below > (below * 0.5).op("Floor") * 2
+    return ((x - below > 0.5) | ((x - below).equals(0.5) & is_odd)).where(below + 1, below)
 
 
-def _normalise_layer(
+def _normalize_layer(
     x: Term, scale: Term, bias: Term | None = None, *, axis: int, epsilon: float
 ) -> Term:
     axes: list = [*range(resolve_axis(axis, x.value.rank), x.value.rank)]
-    centred = x - x.then("ReduceMean", axes)
+    centered = x - x.op("ReduceMean", axes)
     return (
-        centred / ((centred * centred).then("ReduceMean", axes) + epsilon).then("Sqrt") * scale
-    ).plus(bias)
+        centered / ((centered * centered).op("ReduceMean", axes) + epsilon).op("Sqrt") * scale
+    ).add_optional(bias)
 
 
 def _log_softmax(x: Term, axis: int) -> Term:
-    shifted = x - x.then("ReduceMax", [axis])
-    return shifted - shifted.then("Exp").then("ReduceSum", [axis]).then("Log")
+    shifted = x - x.op("ReduceMax", [axis])
+    return shifted - shifted.op("Exp").op("ReduceSum", [axis]).op("Log")
 
 
 def _softplus(x: Term) -> Term:
-    return x.then("Relu") + ((-x.then("Abs")).then("Exp") + 1).then("Log")
+    return x.op("Relu") + ((-x.op("Abs")).op("Exp") + 1).op("Log")
 
 
 def _elu(x: Term, alpha: float) -> Term:
-    return (x < 0).picks((x.then("Exp") - 1) * alpha, x)
+    return (x < 0).where((x.op("Exp") - 1) * alpha, x)
 
 
 _FORMULAS: dict[str, Callable[..., Term]] = {
@@ -75,24 +75,24 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "Gelu": _gelu,
     "Clip": _clip,
     "Round": _round_to_even,
-    "LayerNormalization": _normalise_layer,
+    "LayerNormalization": _normalize_layer,
     "LogSoftmax": _log_softmax,
     "Softplus": _softplus,
     "Elu": _elu,
     "Selu": lambda x, alpha, gamma: _elu(x, alpha) * gamma,
-    "Celu": lambda x, alpha: (x < 0).picks(((x / alpha).then("Exp") - 1) * alpha, x),
+    "Celu": lambda x, alpha: (x < 0).where(((x / alpha).op("Exp") - 1) * alpha, x),
     "Reciprocal": lambda x: 1 / x,
-    "Expm1": lambda x: x.then("Exp") - 1,
-    "Log1p": lambda x: (x + 1).then("Log"),
-    "LeakyRelu": lambda x, alpha: (x < 0).picks(x * alpha, x),
-    "PRelu": lambda x, slope: (x < 0).picks(x * slope, x),
-    "ThresholdedRelu": lambda x, alpha: (x > alpha).picks(x, 0),
-    "Softsign": lambda x: x / (x.then("Abs") + 1),
-    "Swish": lambda x, alpha: x * (x * alpha).then("Sigmoid"),
-    "Mish": lambda x: x * _softplus(x).then("Tanh"),
-    "HardSigmoid": lambda x, alpha, beta: (x * alpha + beta).then("Clip", 0, 1),
-    "HardSwish": lambda x: x * (x / 6 + 0.5).then("Clip", 0, 1),
-    "IsNaN": lambda x: x.equals(x).then("Not"),
+    "Expm1": lambda x: x.op("Exp") - 1,
+    "Log1p": lambda x: (x + 1).op("Log"),
+    "LeakyRelu": lambda x, alpha: (x < 0).where(x * alpha, x),
+    "PRelu": lambda x, slope: (x < 0).where(x * slope, x),
+    "ThresholdedRelu": lambda x, alpha: (x > alpha).where(x, 0),
+    "Softsign": lambda x: x / (x.op("Abs") + 1),
+    "Swish": lambda x, alpha: x * (x * alpha).op("Sigmoid"),
+    "Mish": lambda x: x * _softplus(x).op("Tanh"),
+    "HardSigmoid": lambda x, alpha, beta: (x * alpha + beta).op("Clip", 0, 1),
+    "HardSwish": lambda x: x * (x / 6 + 0.5).op("Clip", 0, 1),
+    "IsNaN": lambda x: x.equals(x).op("Not"),
 }
 
 
@@ -108,10 +108,10 @@ def _logic(build: Rewriter, node: Node) -> Value | None:
     if a.value.dtype != BOOL:
         return None
     if node.op.name == "Cast" and node.output.dtype == F32:
-        return a.picks(build.constant(1, F32), 0).value
+        return a.where(build.constant(1, F32), 0).value
     if node.op.name in ("Xor", "Equal"):
-        differs = (a | b) & (a & b).then("Not")
-        return (differs if node.op.name == "Xor" else differs.then("Not")).value
+        differs = (a | b) & (a & b).op("Not")
+        return (differs if node.op.name == "Xor" else differs.op("Not")).value
     return None
 
 
@@ -119,7 +119,7 @@ def _truth(build: Rewriter, node: Node) -> Value | None:
     x = Term(build, node.operands[0])
     if node.op.name != "Cast" or node.output.dtype != BOOL or x.value.dtype == BOOL:
         return None
-    return x.to(F32).equals(0).then("Not").value
+    return x.cast(F32).equals(0).op("Not").value
 
 
 def _split(build: Rewriter, node: Node) -> list[Value] | None:
@@ -127,12 +127,12 @@ def _split(build: Rewriter, node: Node) -> list[Value] | None:
         return None
     axis = node.attributes["axis"]
     ends = [0, *itertools.accumulate(static(part.shape[axis]) for part in node.outputs)]
-    return [build.cut(node.operands[0], axis, *span) for span in itertools.pairwise(ends)]
+    return [build.slice(node.operands[0], axis, *span) for span in itertools.pairwise(ends)]
 
 
 def _reversal(build: Rewriter, node: Node) -> Value | None:
     """tract cannot read a slice that goes backwards."""
-    cuts = slice_cuts(node.inputs) if node.op.name == "Slice" else None
+    cuts = axis_slices(node.inputs) if node.op.name == "Slice" else None
     if not cuts or not any(cut.step < 0 for cut in cuts):
         return None
     if any(cut.step < 0 and not 0 < static(cut.length) <= _MOST_SLICES for cut in cuts):
@@ -170,10 +170,10 @@ def _gather(build: Rewriter, node: Node) -> Value | None:
         if runs := _runs(flat, size, times):
             repeats: list = [times if at == axis + 1 else 1 for at in range(x.value.rank + 1)]
             if times > 1:
-                tiled = x.then("Unsqueeze", [axis + 1]).then("Tile", repeats)
-                x = tiled.shaped(*with_size(x.value, axis, size * times))
-            parts = (x.cut(axis, *run) for run in runs)
-            return x.with_("Concat", *parts, axis=axis).shaped(*node.output.shape).value
+                tiled = x.op("Unsqueeze", [axis + 1]).op("Tile", repeats)
+                x = tiled.reshape(*with_size(x.value, axis, size * times))
+            parts = (x.slice(axis, *run) for run in runs)
+            return x.op_on("Concat", *parts, axis=axis).reshape(*node.output.shape).value
     return None
 
 
@@ -191,11 +191,11 @@ def _runs(wanted: np.ndarray, size: int, times: int) -> list[tuple[int, int]] | 
 
 
 def _channels_first(build: Rewriter, node: Node) -> Value | None:
-    if not node.op.name.endswith(CHANNELS_LAST):
+    if not node.op.name.endswith(NHWC_SUFFIX):
         return None
     x, *rest = (Term(build, value) for value in node.operands)
-    name = node.op.name.removesuffix(CHANNELS_LAST)
-    return channels_last(channels_first(x).then(name, *rest, **node.attributes)).value
+    name = node.op.name.removesuffix(NHWC_SUFFIX)
+    return channels_last(channels_first(x).op(name, *rest, **node.attributes)).value
 
 
 def has_fixed_sizes(values: Iterable[Value]) -> bool:

@@ -8,7 +8,7 @@ import nnef
 import numpy as np
 
 from emery.base.dim import Size
-from emery.base.dtypes import BOOL, F32, HALVES, I64, INTEGERS, short_name
+from emery.base.dtypes import BOOL, F32, HALF_FLOATS, I64, INTEGERS, short_name
 from emery.base.errors import UnsupportedOperatorError
 from emery.ir.graph import Value
 from emery.ops.checks import static
@@ -24,7 +24,7 @@ _MAX_RANK, _MAX_BYTES = 8, 2**32 - 1
 def element_name(dtype: np.dtype) -> str:
     if dtype == BOOL or dtype in INTEGERS:
         return "logical" if dtype == BOOL else "integer"
-    if dtype == F32 or dtype in HALVES:
+    if dtype == F32 or dtype in HALF_FLOATS:
         return "scalar"
     raise UnsupportedOperatorError(f"on {short_name(dtype)}")
 

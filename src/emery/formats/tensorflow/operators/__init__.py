@@ -8,6 +8,6 @@ from emery.formats.tensorflow.operators import (  # noqa: F401  (importing a fam
     random,
     vision,
 )
-from emery.formats.tensorflow.operators.table import CONVERTERS, OUTPUT_NAMES, convert
+from emery.formats.tensorflow.operators.registry import CONVERTERS, OUTPUT_NAMES, convert
 
 __all__ = ["CONVERTERS", "OUTPUT_NAMES", "convert"]

@@ -1,4 +1,4 @@
-"""Convolutions, pooling, normalisation and the LSTM."""
+"""Convolutions, pooling, normalization and the LSTM."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from typing import Any
 from emery.base import dim
 from emery.base.dtypes import I64
 from emery.base.errors import UnsupportedOperatorError
-from emery.formats.meanings import images
-from emery.formats.meanings.operands import integers, sizes
+from emery.formats.common import images
+from emery.formats.common.operands import integers, sizes
 from emery.formats.tensorflow.graphs import Node
-from emery.formats.tensorflow.operators.table import converts
-from emery.ir.builder import Builder
+from emery.formats.tensorflow.operators.registry import converts
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_positive, check_rank, static
 from emery.ops.control import repeat
@@ -56,7 +56,7 @@ class _Layout:
 
 def _filters_first(weights: Term) -> Term:
     *taps, inputs, outputs = range(weights.value.rank)
-    return weights.transposed(outputs, inputs, *taps)
+    return weights.transpose(outputs, inputs, *taps)
 
 
 @converts("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -74,12 +74,12 @@ def _convolution(
     layout = _Layout(data_format)
     planes, (*taps, inputs, outputs) = layout.planes(x), weights.shape
     if node.kind == "DepthwiseConv2dNative":
-        group, weights = static(inputs), weights.shaped(*taps, 1, inputs * outputs)
+        group, weights = static(inputs), weights.reshape(*taps, 1, inputs * outputs)
     else:
         group = planes.shape[1] // static(inputs) if isinstance(planes.shape[1], int) else 1
     window = layout.window(strides, padding, explicit_paddings)
     window["dilations"] = layout.steps("dilations", dilations) or None
-    return layout.restored(planes.then("Conv", _filters_first(weights), group=group, **window))
+    return layout.restored(planes.op("Conv", _filters_first(weights), group=group, **window))
 
 
 @converts("Conv2DBackpropInput", "Conv3DBackpropInputV2")
@@ -125,7 +125,7 @@ def _pool(
     ksize, strides = map(integers, geometry) if geometry else (ksize, strides)
     window = layout.window(strides, padding, explicit_paddings)
     taps = layout.steps("window's sides", ksize)
-    return layout.restored(layout.planes(x).then(name, kernel_shape=taps, **window))
+    return layout.restored(layout.planes(x).op(name, kernel_shape=taps, **window))
 
 
 @converts(
@@ -134,7 +134,7 @@ def _pool(
     "FusedBatchNormV3",
     outputs="y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3",
 )
-def _batch_normalisation(
+def _batch_normalization(
     x: Term,
     scale: Term,
     offset: Term,
@@ -148,17 +148,17 @@ def _batch_normalisation(
 ) -> list[Term]:
     """Keras's LayerNormalization is one in training."""
     layout = _Layout(data_format)
-    planes, statistics = layout.planes(x).to(scale.value.dtype), [mean, variance]
+    planes, statistics = layout.planes(x).cast(scale.value.dtype), [mean, variance]
     if is_training:
         axes, count = [0, *range(2, x.value.rank)], planes.shape[0] * dim.product(planes.shape[2:])
-        centred = planes - (kept := planes.then("ReduceMean", axes))
-        spread = (centred * centred).then("ReduceMean", axes)
+        centered = planes - (kept := planes.op("ReduceMean", axes))
+        spread = (centered * centered).op("ReduceMean", axes)
         shape = kept.shape[1:]
-        normal = centred / (spread + epsilon).then("Sqrt") * scale.shaped(*shape) + offset.shaped(
+        normal = centered / (spread + epsilon).op("Sqrt") * scale.reshape(*shape) + offset.reshape(
             *shape
         )
-        total = Term(x.build, x.build.size(count)).to(scale.value.dtype)
-        found = [kept.shaped(-1), spread.shaped(-1) * total / (total - 1).then("Max", 1)]
+        total = Term(x.build, x.build.size(count)).cast(scale.value.dtype)
+        found = [kept.reshape(-1), spread.reshape(-1) * total / (total - 1).op("Max", 1)]
         share = exponential_avg_factor
         statistics = (
             found
@@ -168,12 +168,12 @@ def _batch_normalisation(
             ]
         )
     else:
-        normal = planes.then("BatchNormalization", scale, offset, mean, variance, epsilon=epsilon)
-    return [layout.restored(normal.to(x.value.dtype)), *statistics]
+        normal = planes.op("BatchNormalization", scale, offset, mean, variance, epsilon=epsilon)
+    return [layout.restored(normal.cast(x.value.dtype)), *statistics]
 
 
 @converts("BatchNormWithGlobalNormalization")
-def _old_batch_normalisation(
+def _old_batch_normalization(
     x: Term,
     mean: Term,
     variance: Term,
@@ -184,7 +184,7 @@ def _old_batch_normalisation(
     scale_after_normalization: bool,
 ) -> Term:
     scale = scale if scale_after_normalization else scale * 0 + 1
-    return _batch_normalisation(
+    return _batch_normalization(
         x, scale, offset, mean, variance, epsilon=variance_epsilon, is_training=False
     )[0]
 
@@ -218,29 +218,29 @@ def _lstm(
     is_first, features, width = node.kind == "BlockLSTM", x.shape[2], weights.shape[1] // 4
     lean = float(is_first) if forget_bias is None else forget_bias
     limit = 3 * is_first if cell_clip is None else cell_clip
-    gates = x @ weights.cut(0, 0, features) + bias
-    matrix = weights.cut(0, features, weights.shape[0])
+    gates = x @ weights.slice(0, 0, features) + bias
+    matrix = weights.slice(0, features, weights.shape[0])
 
-    def step(inner: Builder, parameters: Sequence[Value]) -> list[Value]:
+    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         time, kept, last = (Term(inner, value) for value in parameters)
-        sums = Term(inner, gates.value).then("Gather", time) + last @ matrix
-        enter, second, third, show = (sums.cut(1, n * width, (n + 1) * width) for n in range(4))
+        sums = Term(inner, gates.value).op("Gather", time) + last @ matrix
+        enter, second, third, show = (sums.slice(1, n * width, (n + 1) * width) for n in range(4))
         new, keep = (second, third) if is_first else (third, second)
 
         def gate(total: Term, peephole: Term) -> Term:
-            return (total + kept * peephole if use_peephole else total).then("Sigmoid")
+            return (total + kept * peephole if use_peephole else total).op("Sigmoid")
 
         enter = gate(enter, enter_peephole)
         keep = gate(keep + lean, keep_peephole)
-        new = new.then("Tanh")
+        new = new.op("Tanh")
         kept = keep * kept + enter * new
-        kept = kept.then("Clip", -limit, limit) if limit > 0 else kept
-        show, squashed = gate(show, show_peephole), kept.then("Tanh")
+        kept = kept.op("Clip", -limit, limit) if limit > 0 else kept
+        show, squashed = gate(show, show_peephole), kept.op("Tanh")
         last, runs = show * squashed, time < count.value
-        rows = [enter, runs.picks(kept, 0), keep, show, new, squashed, runs.picks(last, 0)]
+        rows = [enter, runs.where(kept, 0), keep, show, new, squashed, runs.where(last, 0)]
         return [term.value for term in (kept, last, *rows)]
 
-    count = longest.to(I64)
-    states = [state.shaped(x.shape[1], width).value for state in (memory, hidden)]
+    count = longest.cast(I64)
+    states = [state.reshape(x.shape[1], width).value for state in (memory, hidden)]
     stacks = repeat(x.build, x.build.size(x.shape[0]), states, step)[len(states) :]
     return [Term(x.build, stack) for stack in stacks]

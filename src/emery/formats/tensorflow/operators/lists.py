@@ -9,8 +9,8 @@ from emery.base import dim
 from emery.base.dtypes import I32
 from emery.formats.tensorflow.graphs import Node
 from emery.formats.tensorflow.items import Handle, TensorList
-from emery.formats.tensorflow.operators.table import converts
-from emery.ir.builder import Builder
+from emery.formats.tensorflow.operators.registry import converts
+from emery.ir.builder import GraphBuilder
 from emery.ops.terms import Term
 
 
@@ -25,7 +25,7 @@ def _stacked(items: TensorList, shape: Term) -> Term:
 
 
 def _with_item(items: TensorList, index: Term, item: Term) -> TensorList:
-    return items.written(index.shaped(1).value, item.then("Unsqueeze", [0]).value)
+    return items.written(index.reshape(1).value, item.op("Unsqueeze", [0]).value)
 
 
 @converts("TensorListReserve")
@@ -45,7 +45,7 @@ def _stack(items: TensorList, shape: Term) -> Term:
 
 @converts("TensorListGetItem", "TensorListGather")
 def _get(items: TensorList, index: Term, shape: Term) -> Term:
-    return _stacked(items, shape).then("Gather", index)
+    return _stacked(items, shape).op("Gather", index)
 
 
 @converts("TensorListSetItem")
@@ -58,11 +58,11 @@ def _set(
 
 
 @converts("TensorListLength")
-def _length(items: TensorList, *, build: Builder) -> Term:
+def _length(items: TensorList, *, build: GraphBuilder) -> Term:
     length = (
         build.size(items.stacked(build).shape[0]) if items.grows and items.writes else items.length
     )
-    return Term(build, length).to(I32)
+    return Term(build, length).cast(I32)
 
 
 @converts("TensorArrayV3", outputs="handle flow")
@@ -92,9 +92,9 @@ def _scatter(_: Handle, indices: Term, rows: Term, items: TensorList) -> TensorL
 
 @converts("TensorArrayReadV3", "TensorArrayGatherV3")
 def _read(_: Handle, index: Term, items: TensorList) -> Term:
-    return items.stacked(index.build).then("Gather", index)
+    return items.stacked(index.build).op("Gather", index)
 
 
 @converts("TensorArraySizeV3")
-def _size(_: Handle, items: TensorList, *, build: Builder) -> Term:
+def _size(_: Handle, items: TensorList, *, build: GraphBuilder) -> Term:
     return _length(items, build=build)

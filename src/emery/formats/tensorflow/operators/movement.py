@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from emery.base.dtypes import I32, I64
-from emery.formats.meanings import images, movement
-from emery.formats.meanings.operands import integers, sizes
+from emery.formats.common import images, movement
+from emery.formats.common.operands import integers, sizes
 from emery.formats.tensorflow.graphs import Node, Stored
-from emery.formats.tensorflow.operators.table import converts
-from emery.ir.builder import Builder
+from emery.formats.tensorflow.operators.registry import converts
+from emery.ir.builder import GraphBuilder
 from emery.ops.checks import check_choice
 from emery.ops.terms import Term
 
@@ -17,7 +17,7 @@ _SCATTERS = {"Update": "none", "Add": "add", "Max": "max", "Min": "min"}
 
 
 def _filled_like(x: Term, number: int) -> Term:
-    return Term(x.build, x.build.filled(number, x.value.dtype, x.shape))
+    return Term(x.build, x.build.full(number, x.value.dtype, x.shape))
 
 
 def _reversed(x: Term, axes: Term) -> Term:
@@ -26,27 +26,27 @@ def _reversed(x: Term, axes: Term) -> Term:
 
 def _broadcast_shape(a: Term, b: Term) -> Term:
     zero = Term(a.build, a.build.constant(False))
-    return zero.then("Expand", a.to(I64)).then("Expand", b.to(I64)).then("Shape").to(a.value.dtype)
+    return zero.op("Expand", a.cast(I64)).op("Expand", b.cast(I64)).op("Shape").cast(a.value.dtype)
 
 
 _FORMULAS: dict[str, Callable[..., Term]] = {
-    "Reshape": lambda x, shape: x.then("Reshape", shape.to(I64), allowzero=1),
-    "ExpandDims": lambda x, axis: x.then("Unsqueeze", axis.to(I64).shaped(1)),
-    "Transpose": lambda x, order: x.transposed(*integers(order)),
+    "Reshape": lambda x, shape: x.op("Reshape", shape.cast(I64), allowzero=1),
+    "ExpandDims": lambda x, axis: x.op("Unsqueeze", axis.cast(I64).reshape(1)),
+    "Transpose": lambda x, order: x.transpose(*integers(order)),
     "Slice": movement.sliced,
     "ReverseV2": _reversed,
     "Pad": lambda x, pairs: movement.padded(x, pairs),
     "PadV2": lambda x, pairs, fill: movement.padded(x, pairs, fill),
-    "Tile": lambda x, repeats: x.then("Tile", repeats.to(I64)),
-    "BroadcastTo": lambda x, shape: x.then("Expand", shape.to(I64)),
+    "Tile": lambda x, repeats: x.op("Tile", repeats.cast(I64)),
+    "BroadcastTo": lambda x, shape: x.op("Expand", shape.cast(I64)),
     "BroadcastArgs": _broadcast_shape,
-    "Fill": lambda shape, value: value.shaped().then("Expand", shape.to(I64)),
+    "Fill": lambda shape, value: value.reshape().op("Expand", shape.cast(I64)),
     "ZerosLike": lambda x: _filled_like(x, 0),
     "OnesLike": lambda x: _filled_like(x, 1),
-    "GatherNd": lambda x, indices: x.then("GatherND", indices),
-    "Rank": lambda x: x.then("Shape").then("Size").to(I32),
-    "Range": lambda start, limit, step: start.then("Range", limit, step),
-    "Where": lambda x: x.then("NonZero").transposed(1, 0),
+    "GatherNd": lambda x, indices: x.op("GatherND", indices),
+    "Rank": lambda x: x.op("Shape").op("Size").cast(I32),
+    "Range": lambda start, limit, step: start.op("Range", limit, step),
+    "Where": lambda x: x.op("NonZero").transpose(1, 0),
     "SpaceToBatchND": movement.space_to_batch,
     "BatchToSpaceND": movement.batch_to_space,
 }
@@ -63,7 +63,7 @@ def _unchanged(x: Term) -> Term:
 
 
 @converts("Const")
-def _constant(*, value: Stored, node: Node, build: Builder) -> Term:
+def _constant(*, value: Stored, node: Node, build: GraphBuilder) -> Term:
     return Term(build, build.constant(value.read(), name=node.name))
 
 
@@ -74,7 +74,7 @@ def _nothing() -> list[Term]:
 
 @converts("Shape", "ShapeN", "Size")
 def _shape(*xs: Term, node: Node, out_type: np.dtype = I32) -> list[Term]:
-    return [x.then(node.kind.removesuffix("N")).to(out_type) for x in xs]
+    return [x.op(node.kind.removesuffix("N")).cast(out_type) for x in xs]
 
 
 @converts("Squeeze")
@@ -87,7 +87,7 @@ def _concatenate(*operands: Term, node: Node) -> Term:
     axis, parts = (
         (operands[0], operands[1:]) if node.kind == "Concat" else (operands[-1], operands[:-1])
     )
-    return axis.with_("Concat", *parts, axis=integers(axis)[0])
+    return axis.op_on("Concat", *parts, axis=integers(axis)[0])
 
 
 @converts("Pack")
@@ -143,13 +143,13 @@ def _gather(x: Term, indices: Term, axis: Term | None = None, *, batch_dims: int
 @converts(*(f"TensorScatter{how}" for how in _SCATTERS))
 def _scatter(x: Term, indices: Term, updates: Term, *, node: Node) -> Term:
     how = _SCATTERS[node.kind.removeprefix("TensorScatter")]
-    return x.then("ScatterND", indices, updates, reduction=how)
+    return x.op("ScatterND", indices, updates, reduction=how)
 
 
 @converts("ScatterNd")
 def _scatter_into_zeros(indices: Term, updates: Term, shape: Term) -> Term:
-    zeros = updates.with_("Expand", updates.build.constant(0, updates.value.dtype), shape.to(I64))
-    return zeros.then("ScatterND", indices, updates, reduction="add")
+    zeros = updates.op_on("Expand", updates.build.constant(0, updates.value.dtype), shape.cast(I64))
+    return zeros.op("ScatterND", indices, updates, reduction="add")
 
 
 @converts("OneHot")
@@ -159,15 +159,15 @@ def _one_hot(indices: Term, depth: Term, on: Term, off: Term, *, axis: int = -1)
 
 @converts("Unique", outputs="y idx")
 def _unique(x: Term, *, out_idx: np.dtype = I32) -> list[Term]:
-    values, _, places, _ = x.results("Unique", sorted=0)
-    return [values, places.to(out_idx)]
+    values, _, places, _ = x.op_outputs("Unique", sorted=0)
+    return [values, places.cast(out_idx)]
 
 
 @converts("ReverseSequence")
 def _reverse_sequences(x: Term, lengths: Term, *, seq_dim: int, batch_dim: int = 0) -> Term:
     order = [seq_dim, batch_dim, *(a for a in range(x.value.rank) if a not in (seq_dim, batch_dim))]
-    turned = x.transposed(*order).then("ReverseSequence", lengths.to(I64))
-    return turned.transposed(*np.argsort(order).tolist())
+    turned = x.transpose(*order).op("ReverseSequence", lengths.cast(I64))
+    return turned.transpose(*np.argsort(order).tolist())
 
 
 @converts("DepthToSpace", "SpaceToDepth")

@@ -8,9 +8,9 @@ import numpy as np
 from emery.base import dim
 from emery.base.dtypes import F32, F64, I32, I64
 from emery.base.errors import UnsupportedOperatorError
-from emery.base.locks import turns_lock
+from emery.base.locks import fork_safe_lock
 from emery.formats.tensorflow.graphs import Node
-from emery.formats.tensorflow.operators.table import converts
+from emery.formats.tensorflow.operators.registry import converts
 from emery.ops.terms import Term
 
 _WORD = 2**32
@@ -25,7 +25,7 @@ class _Philox:
 
     def __init__(self, seed: int, second_seed: int) -> None:
         self._key, self._stream = (divmod(n % _WORD**2, _WORD)[::-1] for n in (seed, second_seed))
-        self._drawn, self._lock = 0, turns_lock()
+        self._drawn, self._lock = 0, fork_safe_lock()
 
     def __call__(self, count: int, words: int) -> np.ndarray:
         with self._lock:
@@ -47,12 +47,12 @@ class _Philox:
 
 def _words(shape: Term, node: Node, seeds: tuple[int, int], count: int) -> Term:
     stream = node.kept.setdefault("stream", _Philox(*seeds)) if any(seeds) else None
-    like = shape.with_("Expand", shape.build.constant(False), shape.to(I64))
-    return like.then("RandomWords", words=count, stream=stream)
+    like = shape.op_on("Expand", shape.build.constant(False), shape.cast(I64))
+    return like.op("RandomWords", words=count, stream=stream)
 
 
 def _fraction(words: Term) -> Term:
-    return words.then("Mod", 2**_FRACTION_BITS).to(F32) / 2**_FRACTION_BITS
+    return words.op("Mod", 2**_FRACTION_BITS).cast(F32) / 2**_FRACTION_BITS
 
 
 def _require(dtype: np.dtype, *allowed: np.dtype) -> None:
@@ -65,8 +65,8 @@ def _uniform(shape: Term, *, node: Node, dtype: np.dtype, seed: int = 0, seed2: 
     _require(dtype, F32, F64)
     words = _words(shape, node, (seed, seed2), dtype.itemsize // 4)
     if dtype == F32:
-        return _fraction(words.at(0, -1))
-    return (words.at(0, -1).then("Mod", 2**20) * _WORD + words.at(1, -1)).to(F64) / 2**52
+        return _fraction(words.select(0, -1))
+    return (words.select(0, -1).op("Mod", 2**20) * _WORD + words.select(1, -1)).cast(F64) / 2**52
 
 
 @converts("RandomUniformInt")
@@ -75,9 +75,11 @@ def _integers(
 ) -> Term:
     dtype, unsigned = low.value.dtype, np.dtype(np.uint64)
     _require(dtype, I32, I64)
-    words = _words(shape, node, (seed, seed2), dtype.itemsize // 4).to(unsigned)
-    bits = words.at(0, -1) if dtype == I32 else words.at(0, -1) + words.at(1, -1) * _WORD
-    return bits.then("Mod", (high.to(I64) - low.to(I64)).to(unsigned)).to(dtype) + low
+    words = _words(shape, node, (seed, seed2), dtype.itemsize // 4).cast(unsigned)
+    bits = (
+        words.select(0, -1) if dtype == I32 else words.select(0, -1) + words.select(1, -1) * _WORD
+    )
+    return bits.op("Mod", (high.cast(I64) - low.cast(I64)).cast(unsigned)).cast(dtype) + low
 
 
 @converts("RandomStandardNormal")
@@ -87,8 +89,8 @@ def _normal(shape: Term, *, node: Node, dtype: np.dtype, seed: int = 0, seed2: i
     # A second word for each element leaves an odd last one its partner.
     words = _words(shape, node, (seed, seed2), 2)
     count = dim.product(words.shape[:-1])
-    pairs = _fraction(words.shaped(count, 2).cut(0, 0, dim.ceil_divide(count, 2)))
-    radius = (pairs.cut(1, 0, 1).then("Max", _LEAST_RADIUS_DRAW).then("Log") * -2).then("Sqrt")
-    angle = pairs.cut(1, 1, 2) * (2 * math.pi)
-    both = angle.then("Sin").then("Concat", angle.then("Cos"), axis=1) * radius
-    return both.shaped(dim.product(both.shape)).cut(0, 0, count).shaped(*words.shape[:-1])
+    pairs = _fraction(words.reshape(count, 2).slice(0, 0, dim.ceil_divide(count, 2)))
+    radius = (pairs.slice(1, 0, 1).op("Max", _LEAST_RADIUS_DRAW).op("Log") * -2).op("Sqrt")
+    angle = pairs.slice(1, 1, 2) * (2 * math.pi)
+    both = angle.op("Sin").op("Concat", angle.op("Cos"), axis=1) * radius
+    return both.reshape(dim.product(both.shape)).slice(0, 0, count).reshape(*words.shape[:-1])

@@ -1,6 +1,6 @@
 """TFLite's operators, each in terms of the IR's."""
 
 from emery.formats.tflite.operators import arithmetic, layers, movement
-from emery.formats.tflite.operators.table import CONVERTERS, convert
+from emery.formats.tflite.operators.registry import CONVERTERS, convert
 
 __all__ = ["CONVERTERS", "arithmetic", "convert", "layers", "movement"]

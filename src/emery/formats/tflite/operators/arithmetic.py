@@ -1,11 +1,11 @@
-"""Elementwise operators, reductions and normalisations."""
+"""Elementwise operators, reductions and normalizations."""
 
 from collections.abc import Callable
 
-from emery.formats.meanings import arithmetic, images
-from emery.formats.meanings.operands import integers
+from emery.formats.common import arithmetic, images
+from emery.formats.common.operands import integers
 from emery.formats.tflite.graphs import Operation
-from emery.formats.tflite.operators.table import converts
+from emery.formats.tflite.operators.registry import converts
 from emery.ops.terms import Term
 
 _SAME = {
@@ -41,24 +41,24 @@ _LEAST_NORM = 1e-6
 _FORMULAS: dict[str, Callable[..., Term]] = {
     # What these do is done to every operator's inputs and results.
     **dict.fromkeys(("DENSIFY", "DEQUANTIZE", "QUANTIZE"), lambda x: x),
-    "RELU6": lambda x: x.then("Clip", 0, 6),
-    "RELU_N1_TO_1": lambda x: x.then("Clip", -1, 1),
-    "RELU_0_TO_1": lambda x: x.then("Clip", 0, 1),
-    "RSQRT": lambda x: x.then("Sqrt").then("Reciprocal"),
+    "RELU6": lambda x: x.op("Clip", 0, 6),
+    "RELU_N1_TO_1": lambda x: x.op("Clip", -1, 1),
+    "RELU_0_TO_1": lambda x: x.op("Clip", 0, 1),
+    "RSQRT": lambda x: x.op("Sqrt").op("Reciprocal"),
     "SQUARE": lambda x: x * x,
     "SQUARED_DIFFERENCE": lambda a, b: (a - b) * (a - b),
-    "NOT_EQUAL": lambda a, b: a.equals(b).then("Not"),
+    "NOT_EQUAL": lambda a, b: a.equals(b).op("Not"),
     "ADD_N": arithmetic.total,
     "FLOOR_DIV": arithmetic.floor_quotient,
     "FLOOR_MOD": arithmetic.floor_remainder,
     "SELECT": arithmetic.select_rows,
-    "L2_NORMALIZATION": lambda x: x / x.then("ReduceL2", [-1]).then("Max", _LEAST_NORM),
+    "L2_NORMALIZATION": lambda x: x / x.op("ReduceL2", [-1]).op("Max", _LEAST_NORM),
 }
 
 
 @converts(*_SAME)
 def _same(operation: Operation, x: Term, *others: Term) -> Term:
-    return x.then(_SAME[operation.kind], *others)
+    return x.op(_SAME[operation.kind], *others)
 
 
 @converts(*_FORMULAS)
@@ -68,22 +68,22 @@ def _formula(operation: Operation, *operands: Term) -> Term:
 
 @converts("CAST", takes_levels=lambda _: True)
 def _cast(operation: Operation, x: Term) -> Term:
-    return x.to(operation.outputs[0].dtype)
+    return x.cast(operation.outputs[0].dtype)
 
 
 @converts("LEAKY_RELU")
 def _leaky_relu(operation: Operation, x: Term) -> Term:
-    return x.then("LeakyRelu", alpha=float(operation.options["alpha"]))
+    return x.op("LeakyRelu", alpha=float(operation.options["alpha"]))
 
 
 @converts("GELU")
 def _gelu(operation: Operation, x: Term) -> Term:
-    return x.then("Gelu", approximate="tanh" if operation.options["approximate"] else "none")
+    return x.op("Gelu", approximate="tanh" if operation.options["approximate"] else "none")
 
 
 @converts("SOFTMAX")
 def _softmax(operation: Operation, x: Term) -> Term:
-    return (x * operation.options["beta"]).then("Softmax")
+    return (x * operation.options["beta"]).op("Softmax")
 
 
 @converts("LOCAL_RESPONSE_NORMALIZATION")
@@ -101,13 +101,13 @@ def _reduce(operation: Operation, x: Term, axes: Term) -> Term:
 @converts("ARG_MAX", "ARG_MIN")
 def _position_of_extreme(operation: Operation, x: Term, axis: Term) -> Term:
     name = "ArgMax" if operation.kind == "ARG_MAX" else "ArgMin"
-    return x.then(name, axis=integers(axis)[0], keepdims=0)
+    return x.op(name, axis=integers(axis)[0], keepdims=0)
 
 
 @converts("CUMSUM")
 def _running_sum(operation: Operation, x: Term, axis: Term) -> Term:
     flags = {key: int(operation.options[key]) for key in ("exclusive", "reverse")}
-    return x.then("CumSum", axis.shaped(), **flags)
+    return x.op("CumSum", axis.reshape(), **flags)
 
 
 @converts("TOPK_V2")

@@ -8,11 +8,11 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import I32, I64
 from emery.base.errors import ModelError, UnsupportedOperatorError
-from emery.formats.meanings import arithmetic, images
-from emery.formats.meanings.operands import sizes
+from emery.formats.common import arithmetic, images
+from emery.formats.common.operands import sizes
 from emery.formats.tflite.graphs import Operation
 from emery.formats.tflite.operators import levels
-from emery.formats.tflite.operators.table import activation_bounds, converts
+from emery.formats.tflite.operators.registry import activation_bounds, converts
 from emery.ir.graph import Value
 from emery.ops.checks import check_positive, static
 from emery.ops.control import repeat
@@ -33,7 +33,7 @@ def _window(operation: Operation) -> dict[str, Any]:
 
 def _is_in_bytes(operation: Operation) -> bool:
     tensors = (*operation.inputs[:2], *operation.outputs)
-    return all(x and x.quantisation and x.dtype.itemsize == 1 for x in tensors)
+    return all(x and x.quantization and x.dtype.itemsize == 1 for x in tensors)
 
 
 def _affine(
@@ -45,14 +45,14 @@ def _affine(
 ) -> Term:
     """`multiply` takes the end of its operator's name, the factors, and any zero points."""
     if not _is_in_bytes(operation):
-        return multiply("", x, weights).plus(bias)
+        return multiply("", x, weights).add_optional(bias)
     (result,) = operation.outputs
-    given, stored, wanted = (t.quantisation for t in (*operation.inputs[:2], result) if t)
+    given, stored, wanted = (t.quantization for t in (*operation.inputs[:2], result) if t)
     assert given and stored and wanted
     zeros = (
         x.build.constant(q.zero.ravel(), t.value.dtype) for t, q in ((x, given), (weights, stored))
     )
-    sums = multiply("Integer", x, weights, *zeros).plus(bias and bias.to(I32)).to(I64)
+    sums = multiply("Integer", x, weights, *zeros).add_optional(bias and bias.cast(I32)).cast(I64)
     is_flat = operation.kind == "FULLY_CONNECTED"
     scaled = levels.scaled_in_floating_point if is_flat else levels.scaled_in_fixed_point
     steps = scaled(sums, levels.multiplier_of(given, stored, wanted))
@@ -65,15 +65,15 @@ def _convolution(operation: Operation, x: Term, weights: Term, bias: Term | None
     order = (0, 3, 1, 2) if operation.kind == "CONV_2D" else (3, 0, 1, 2)
 
     def multiply(suffix: str, x: Term, weights: Term, *zeros: Value) -> Term:
-        planes, filters = images.channels_first(x), weights.transposed(*order)
+        planes, filters = images.channels_first(x), weights.transpose(*order)
         channels = x.shape[3]
         if not isinstance(channels, int):
             channels = static(filters.shape[1 if operation.kind == "CONV_2D" else 0])
         group = channels // static(filters.shape[1])
-        result = planes.then(
+        result = planes.op(
             f"Conv{suffix}", filters, *zeros, group=group, dilations=dilations, **_window(operation)
         )
-        return result.transposed(0, 2, 3, 1)
+        return result.transpose(0, 2, 3, 1)
 
     return _affine(operation, multiply, x, weights, bias)
 
@@ -84,10 +84,10 @@ def _fully_connected(
 ) -> Term:
     if operation.options["weights_format"]:
         raise UnsupportedOperatorError("its weights are shuffled")
-    rows = x if operation.options["keep_num_dims"] else x.shaped(-1, weights.shape[1])
+    rows = x if operation.options["keep_num_dims"] else x.reshape(-1, weights.shape[1])
 
     def multiply(suffix: str, x: Term, weights: Term, *zeros: Value) -> Term:
-        return x.then(f"MatMul{suffix}", weights.transposed(1, 0), *zeros)
+        return x.op(f"MatMul{suffix}", weights.transpose(1, 0), *zeros)
 
     return _affine(operation, multiply, rows, weights, bias)
 
@@ -100,7 +100,7 @@ def _batch_product(operation: Operation, a: Term, b: Term) -> Term:
 def _spread(
     x: Term, weights: Term, strides: tuple[int, int], spans: list[tuple[Size, Size]]
 ) -> Term:
-    planes, filters = images.channels_first(x), weights.transposed(3, 0, 1, 2)
+    planes, filters = images.channels_first(x), weights.transpose(3, 0, 1, 2)
     return images.channels_last(images.spread(planes, filters, spans, strides=strides))
 
 
@@ -114,7 +114,7 @@ def _transposed_convolution(
     for length, taps, stride in axes:
         start = 0 if window["auto_pad"] == "VALID" else images.same_margin(length, taps, stride)
         spans.append((start, length))
-    return _spread(x, weights, window["strides"], spans).plus(bias)
+    return _spread(x, weights, window["strides"], spans).add_optional(bias)
 
 
 @converts("custom 'Convolution2DTransposeBias'")
@@ -138,8 +138,8 @@ def _mediapipe_transposed_convolution(
 def _pool(operation: Operation, x: Term) -> Term:
     name = "MaxPool" if operation.kind == "MAX_POOL_2D" else "AveragePool"
     taps = operation.options["filter_height"], operation.options["filter_width"]
-    pooled = x.transposed(0, 3, 1, 2).then(name, kernel_shape=taps, **_window(operation))
-    return pooled.transposed(0, 2, 3, 1)
+    pooled = x.transpose(0, 3, 1, 2).op(name, kernel_shape=taps, **_window(operation))
+    return pooled.transpose(0, 2, 3, 1)
 
 
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
@@ -153,10 +153,10 @@ def _resize(operation: Operation, x: Term, size: Term) -> Term:
 def _lstm(operation: Operation, x: Term, *given: Any) -> list[Term]:
     weights, recurrent, peepholes, biases = given[:4], given[4:8], given[8:11], given[11:15]
     hidden, memory = given[17:19]
-    options, is_quantised = operation.options, any(t.quantisation for t in operation.outputs)
-    if any((*peepholes, *given[15:17], *given[19:], is_quantised)) or not all(weights):
+    options, is_quantized = operation.options, any(t.quantization for t in operation.outputs)
+    if any((*peepholes, *given[15:17], *given[19:], is_quantized)) or not all(weights):
         raise UnsupportedOperatorError(
-            "it has peepholes, a projection, normalisation, coupled gates or quantised states"
+            "it has peepholes, a projection, normalization, coupled gates or quantized states"
         )
     if not all((*recurrent, *biases, hidden, memory)):
         raise ModelError("it lacks a state, a bias or its recurrent weights")
@@ -164,24 +164,24 @@ def _lstm(operation: Operation, x: Term, *given: Any) -> list[Term]:
         raise UnsupportedOperatorError("its activation is neither tanh nor ReLU")
     build, limit = x.build, options["cell_clip"]
     inputs, matrix, bias = (
-        x.with_("Concat", *parts, axis=0) for parts in (weights, recurrent, biases)
+        x.op_on("Concat", *parts, axis=0) for parts in (weights, recurrent, biases)
     )
-    gates = (x if options["time_major"] else x.transposed(1, 0, 2)) @ inputs.transposed(1, 0) + bias
-    width, matrix = hidden.shape[-1], matrix.transposed(1, 0)
+    gates = (x if options["time_major"] else x.transpose(1, 0, 2)) @ inputs.transpose(1, 0) + bias
+    width, matrix = hidden.shape[-1], matrix.transpose(1, 0)
 
     def step(inner: Any, parameters: Any) -> list[Any]:
         time, last, kept = (Term(inner, value) for value in parameters)
-        sums = Term(inner, gates.value).then("Gather", time) + last @ matrix
-        enter, keep, new, show = (sums.cut(1, at * width, (at + 1) * width) for at in range(4))
-        kept = keep.then("Sigmoid") * kept + enter.then("Sigmoid") * new.then(activation)
-        kept = kept.then("Clip", -limit, limit) if limit > 0 else kept
-        last = show.then("Sigmoid") * kept.then(activation)
+        sums = Term(inner, gates.value).op("Gather", time) + last @ matrix
+        enter, keep, new, show = (sums.slice(1, at * width, (at + 1) * width) for at in range(4))
+        kept = keep.op("Sigmoid") * kept + enter.op("Sigmoid") * new.op(activation)
+        kept = kept.op("Clip", -limit, limit) if limit > 0 else kept
+        last = show.op("Sigmoid") * kept.op(activation)
         return [last.value, kept.value, last.value]
 
     # The IR's LSTM clips the gates' inputs, and has no way to clip its memory.
-    states = [state.shaped(gates.shape[1], width).value for state in (hidden, memory)]
+    states = [state.reshape(gates.shape[1], width).value for state in (hidden, memory)]
     last, kept, history = (
         Term(build, value) for value in repeat(build, build.size(gates.shape[0]), states, step)
     )
-    history = history if options["time_major"] else history.transposed(1, 0, 2)
-    return [history, last.shaped(*hidden.shape), kept.shaped(*memory.shape)]
+    history = history if options["time_major"] else history.transpose(1, 0, 2)
+    return [history, last.reshape(*hidden.shape), kept.reshape(*memory.shape)]

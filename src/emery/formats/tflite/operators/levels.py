@@ -1,10 +1,10 @@
-"""Between quantised levels and real numbers, rounded as TFLite's reference kernels round."""
+"""Between quantized levels and real numbers, rounded as TFLite's reference kernels round."""
 
 import numpy as np
 
 from emery.base.dtypes import F32, F64, I32, I64
 from emery.base.errors import ModelError
-from emery.formats.tflite.graphs import Quantisation
+from emery.formats.tflite.graphs import Quantization
 from emery.ops.terms import Term
 
 _FRACTION_BITS = 31
@@ -14,32 +14,32 @@ def _constant(like: Term, array: np.ndarray, dtype: np.dtype) -> Term:
     return Term(like.build, like.build.constant(array, dtype))
 
 
-def dequantised(levels: Term, quantisation: Quantisation) -> Term:
-    (scale, zero), dtype = quantisation, levels.value.dtype
+def dequantized(levels: Term, quantization: Quantization) -> Term:
+    (scale, zero), dtype = quantization, levels.value.dtype
     if levels.value.array is not None and dtype.itemsize == 1:  # In this form weights stay small.
         steps = _constant(levels, scale.ravel(), F32), _constant(levels, zero.ravel(), dtype)
-        return levels.then(
+        return levels.op(
             "DequantizeLinear", *steps, axis=int(np.argmax(scale.shape or [1])) - scale.ndim
         )
-    wide = levels.to(F32)
+    wide = levels.cast(F32)
     return (wide - _constant(wide, zero, F32) if zero.any() else wide) * _constant(wide, scale, F32)
 
 
 def _rounded(x: Term) -> Term:
     """Halves go away from zero. Adding a half would also round up the number just below one."""
     nearly_half = float(np.nextafter(x.value.dtype.type(0.5), 0))
-    size = (x.then("Abs") + nearly_half).then("Floor")
-    return (x < 0).picks(-size, size)
+    size = (x.op("Abs") + nearly_half).op("Floor")
+    return (x < 0).where(-size, size)
 
 
-def quantised(real: Term, quantisation: Quantisation, dtype: np.dtype) -> Term:
-    steps = _rounded(real / _constant(real, quantisation.scale, F32))
-    limits, levels = np.iinfo(dtype), steps + _constant(real, quantisation.zero, F32)
-    return levels.then("Clip", float(limits.min), float(limits.max)).to(dtype)
+def quantized(real: Term, quantization: Quantization, dtype: np.dtype) -> Term:
+    steps = _rounded(real / _constant(real, quantization.scale, F32))
+    limits, levels = np.iinfo(dtype), steps + _constant(real, quantization.zero, F32)
+    return levels.op("Clip", float(limits.min), float(limits.max)).cast(dtype)
 
 
 def scaled_in_floating_point(sums: Term, multiplier: np.ndarray) -> Term:
-    return _rounded(sums.to(F64) * _constant(sums, multiplier, F64)).to(I64)
+    return _rounded(sums.cast(F64) * _constant(sums, multiplier, F64)).cast(I64)
 
 
 def scaled_in_fixed_point(sums: Term, multiplier: np.ndarray) -> Term:
@@ -48,12 +48,12 @@ def scaled_in_fixed_point(sums: Term, multiplier: np.ndarray) -> Term:
     factor = np.floor(fraction * 2**_FRACTION_BITS + 0.5) * 2.0 ** np.maximum(exponent, 0)
     shift = np.clip(-exponent, 0, 2 * _FRACTION_BITS).astype(I64)
     product = sums * _constant(sums, factor, I64) + 2 ** (_FRACTION_BITS - 1)
-    high, half = product.then("BitShift", _FRACTION_BITS, direction="RIGHT"), (1 << shift) >> 1
-    nudge = (high < 0).picks(*(_constant(sums, n, I64) for n in (np.maximum(half - 1, 0), half)))
-    return (high + nudge).then("BitShift", _constant(sums, shift, I64), direction="RIGHT")
+    high, half = product.op("BitShift", _FRACTION_BITS, direction="RIGHT"), (1 << shift) >> 1
+    nudge = (high < 0).where(*(_constant(sums, n, I64) for n in (np.maximum(half - 1, 0), half)))
+    return (high + nudge).op("BitShift", _constant(sums, shift, I64), direction="RIGHT")
 
 
-def multiplier_of(x: Quantisation, weights: Quantisation, result: Quantisation) -> np.ndarray:
+def multiplier_of(x: Quantization, weights: Quantization, result: Quantization) -> np.ndarray:
     """For each filter, from sums of products of levels to the result's levels."""
     with np.errstate(all="ignore"):
         multiplier = x.scale.astype(F64) * weights.scale.ravel() / result.scale.astype(F64)
@@ -63,10 +63,10 @@ def multiplier_of(x: Quantisation, weights: Quantisation, result: Quantisation) 
 
 
 def as_levels(
-    steps: Term, result: Quantisation, dtype: np.dtype, bounds: tuple[float, float]
+    steps: Term, result: Quantization, dtype: np.dtype, bounds: tuple[float, float]
 ) -> Term:
     """`steps` count from the zero point, and are kept within the real `bounds`."""
     ends, zero = np.array(bounds) / result.scale.item(), int(result.zero.item())
     limits = np.iinfo(dtype)
     low, high = np.clip(np.trunc(ends + np.sign(ends) / 2) + zero, limits.min, limits.max)
-    return (steps + zero).then("Clip", int(low), int(high)).to(I32).to(dtype)
+    return (steps + zero).op("Clip", int(low), int(high)).cast(I32).cast(dtype)

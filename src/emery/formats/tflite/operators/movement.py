@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 from emery.base.dtypes import I64
-from emery.formats.meanings import movement
-from emery.formats.meanings.operands import integers, sizes
+from emery.formats.common import movement
+from emery.formats.common.operands import integers, sizes
 from emery.formats.tflite.graphs import Operation
-from emery.formats.tflite.operators.table import Function, converts
+from emery.formats.tflite.operators.registry import Function, converts
 from emery.ops.terms import Term
 
 
 def _keeps_levels(operation: Operation) -> bool:
     tensors = filter(None, (*operation.inputs, *operation.outputs))
-    scales = [tensor.quantisation for tensor in tensors if tensor.quantisation]
+    scales = [tensor.quantization for tensor in tensors if tensor.quantization]
     is_plain = not operation.options["fused_activation_function"]
     return is_plain and all(each.scale.ndim == 0 and each.same_as(scales[0]) for each in scales)
 
@@ -24,9 +24,9 @@ def _moves(*kinds: str) -> Callable[[Function], Function]:
 @_moves("RESHAPE")
 def _reshape(operation: Operation, x: Term, shape: Term | None = None) -> Term:
     if shape and shape.value.rank == 1:
-        return x.then("Reshape", shape, allowzero=1)
+        return x.op("Reshape", shape, allowzero=1)
     stated = operation.options["new_shape"] or []
-    return x.shaped(*([] if stated == [0] else stated))  # Old files spell a scalar so.
+    return x.reshape(*([] if stated == [0] else stated))  # Old files spell a scalar so.
 
 
 @_moves("SQUEEZE")
@@ -36,17 +36,17 @@ def _squeeze(operation: Operation, x: Term) -> Term:
 
 @_moves("EXPAND_DIMS")
 def _expand_dims(_: Operation, x: Term, axis: Term) -> Term:
-    return x.then("Unsqueeze", integers(axis))
+    return x.op("Unsqueeze", integers(axis))
 
 
 @_moves("TRANSPOSE")
 def _transpose(_: Operation, x: Term, order: Term) -> Term:
-    return x.transposed(*integers(order))
+    return x.transpose(*integers(order))
 
 
 @_moves("CONCATENATION")
 def _concatenate(operation: Operation, first: Term, *rest: Term) -> Term:
-    return first.then("Concat", *rest, axis=operation.options["axis"])
+    return first.op("Concat", *rest, axis=operation.options["axis"])
 
 
 @_moves("PACK")
@@ -101,22 +101,22 @@ def _mirror(operation: Operation, x: Term, pairs: Term) -> Term:
 
 @_moves("TILE")
 def _tile(_: Operation, x: Term, repeats: Term) -> Term:
-    return x.then("Tile", repeats.to(I64))
+    return x.op("Tile", repeats.cast(I64))
 
 
 @_moves("BROADCAST_TO")
 def _broadcast(_: Operation, x: Term, shape: Term) -> Term:
-    return x.then("Expand", shape.to(I64))
+    return x.op("Expand", shape.cast(I64))
 
 
 @_moves("FILL")
 def _fill(_: Operation, shape: Term, value: Term) -> Term:
-    return value.shaped().then("Expand", shape.to(I64))
+    return value.reshape().op("Expand", shape.cast(I64))
 
 
 @converts("ZEROS_LIKE")
 def _zeros_like(_: Operation, x: Term) -> Term:
-    return Term(x.build, x.build.filled(0, x.value.dtype, x.shape))
+    return Term(x.build, x.build.full(0, x.value.dtype, x.shape))
 
 
 @_moves("GATHER")
@@ -126,27 +126,27 @@ def _gather(operation: Operation, x: Term, indices: Term) -> Term:
 
 @_moves("GATHER_ND")
 def _gather_nd(_: Operation, x: Term, indices: Term) -> Term:
-    return x.then("GatherND", indices)
+    return x.op("GatherND", indices)
 
 
 @converts("EMBEDDING_LOOKUP")
 def _look_up(_: Operation, indices: Term, table: Term) -> Term:
-    return table.then("Gather", indices)
+    return table.op("Gather", indices)
 
 
 @converts("SHAPE", "RANK", takes_levels=lambda _: True)
 def _shape(operation: Operation, x: Term) -> Term:
-    return x.then("Shape") if operation.kind == "SHAPE" else x.then("Shape").then("Size")
+    return x.op("Shape") if operation.kind == "SHAPE" else x.op("Shape").op("Size")
 
 
 @converts("RANGE")
 def _range(_: Operation, start: Term, limit: Term, step: Term) -> Term:
-    return start.then("Range", limit, step)
+    return start.op("Range", limit, step)
 
 
 @converts("WHERE")
 def _where(_: Operation, x: Term) -> Term:
-    return x.then("NonZero").transposed(1, 0)
+    return x.op("NonZero").transpose(1, 0)
 
 
 @converts("ONE_HOT")

@@ -1,0 +1,111 @@
+"""Turn a group's elementwise nodes into a formula, and find the memory it reads and writes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf, Loaded
+from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base.dtypes import F32, HALF_FLOATS
+from emery.ir.graph import Node, Value
+from emery.ir.operator import Trait
+from emery.passes.fusion import FusionGroup
+from emery.plan.views import View
+
+
+def can_inline(node: Node) -> bool:
+    operation = ELEMENTWISE_OPS.get(node.op.name)
+    if not operation or Trait.ELEMENTWISE not in node.op.traits:
+        return False
+    if (
+        node.output.dtype in HALF_FLOATS
+        and node.op.name == "Cast"
+        and _rounds_to_f32(node.operands[0])
+    ):
+        return False  # The kernel goes through f32, and would round twice.
+    return all(value.dtype in operation.dtypes for value in (*node.operands, node.output))
+
+
+def _rounds_to_f32(value: Value) -> bool:
+    return value.dtype != F32 and value.dtype.itemsize >= F32.itemsize
+
+
+def scalar_term(builder: PlanBuilder, value: Value) -> Instruction | None:
+    """A one-element constant, as a term that needs no memory."""
+    if not value.is_constant or value.size != 1:
+        return None
+    if value.array is not None:
+        term = Instruction(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
+        return term if builder.kernels.embeds_scalars else None
+    return Instruction(Leaf.SIZE, value.dtype, holds=(value.sizes or [0])[0])
+
+
+class Epilogue:
+    def __init__(self, builder: PlanBuilder, group: FusionGroup) -> None:
+        self._builder, self._group = builder, group
+        self.output = group.nodes[-1].output
+        self._terms: list[Instruction] = []
+        self._operands: list[View] = []
+        self._numbers: dict[Value, int] = {}
+        if group.anchor:
+            result = group.anchor.output
+            self._numbers[result] = self._add(Instruction(Leaf.RESULT, result.dtype))
+
+    def first(self, operation: str, operand: Value | None) -> None:
+        """Apply the anchor's own bias or scale, if it has one, before the group's nodes."""
+        assert self._group.anchor
+        if operand is not None:
+            result = self._group.anchor.output
+            inputs = (self._numbers[result], self._number(operand))
+            self._numbers[result] = self._add(Instruction(operation, result.dtype, inputs, ()))
+
+    def start_from_position(self) -> None:
+        """Let the anchor's result be the position along the output."""
+        self._terms[0] = self._terms[0]._replace(kind=Leaf.POSITION)
+
+    def finish(
+        self,
+        arrange: Callable[[View], View] = lambda view: view,
+        order: Sequence[int] | None = None,
+    ) -> tuple[Formula, list[View]]:
+        """The formula and its operands, which `arrange` takes from the output's axes to the
+        kernel's. With an `order` the output is dense, in that layout."""
+        for node in self._group.nodes:
+            if node is not self._group.anchor:
+                inputs = tuple(value and self._number(value) for value in node.inputs)
+                term = Instruction(node.op.name, node.output.dtype, inputs, self._attributes(node))
+                self._numbers[node.output] = self._add(term)
+        views = [view.broadcast(self.output.shape) for view in self._operands]
+        builder = self._builder
+        result = (
+            builder.placed_result(self.output)
+            if order is None
+            else builder.result(self.output, order)
+        )
+        views = list(map(arrange, [*views, result]))
+        return Formula(tuple(self._terms), tuple(view.access for view in views)), views
+
+    def _attributes(self, node: Node) -> tuple[tuple[str, Any], ...]:
+        def given(name: str, item: Any) -> Any:
+            if not isinstance(item, float) or self._builder.kernels.embeds_scalars:
+                return item
+            with np.errstate(over="ignore"):
+                array = np.array(item, node.output.dtype)
+            return Loaded(self._number(Value(name, array.dtype, (), array)))
+
+        return tuple((name, given(name, item)) for name, item in node.attributes.items())
+
+    def _number(self, value: Value) -> int:
+        if value not in self._numbers:
+            term = scalar_term(self._builder, value)
+            if term is None:
+                term = Instruction(Leaf.OPERAND, value.dtype, holds=len(self._operands))
+                self._operands.append(self._builder.view(value))
+            self._numbers[value] = self._add(term)
+        return self._numbers[value]
+
+    def _add(self, term: Instruction) -> int:
+        self._terms.append(term)
+        return len(self._terms) - 1

@@ -1,0 +1,61 @@
+"""The builder that kernel generators write with. `emery.plan.kernel` has the calling convention."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from emery.base.dim import Size
+from emery.base.dtypes import F32, I64
+from emery.codegen.expr import Expr, Index
+from emery.codegen.pointer import Pointer
+from emery.codegen.routine import RoutineBuilder
+from emery.codegen.target import Target
+from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, Kernel
+
+
+class KernelSpec(Protocol):
+    def generate(self, target: Target) -> Kernel: ...
+
+
+class KernelBuilder(RoutineBuilder):
+    def __init__(self, target: Target, dtypes: Sequence[np.dtype]) -> None:
+        super().__init__(target)
+        self._arguments = self.pointer_parameter(I64)
+        self._buffers = self.pointer_parameter(I64)
+        self.begin, self.end = self.integer_parameter(), self.integer_parameter()
+        self.scratch = self.pointer_parameter(F32)
+        self._sizes: dict[Size, Expr] = {}
+        self.operands = [
+            self.pointer(self._buffers[self._arguments[2 * i]] + self._arguments[2 * i + 1], dtype)
+            for i, dtype in enumerate(dtypes)
+        ]
+
+    def size(self, size: Size) -> Index:
+        if isinstance(size, int) and (self.target.embeds_sizes or size in (0, 1)):
+            return size
+        if size not in self._sizes:
+            with self.at_entry():
+                self._sizes[size] = self._arguments[2 * len(self.operands) + len(self._sizes)]
+        return self._sizes[size]
+
+    @property
+    def fault_record(self) -> Pointer:
+        return self.pointer(self._buffers[FAULT_BUFFER], I64)
+
+    def fail_if(self, condition: Expr, fault: Fault, value: Index = 0, limit: Index = 0) -> None:
+        """Report to Python and leave the kernel, since a native fault would end the process."""
+        self._report_if(condition, int(fault), value, limit)
+
+    def jump_if(self, condition: Expr, distance: Index) -> None:
+        """Leave the kernel, and have the executor go on `distance` steps after the next."""
+        self._report_if(condition, JUMP, distance, 0)
+
+    def _report_if(self, condition: Expr, code: int, value: Index, limit: Index) -> None:
+        with self.if_(condition):
+            record = self.fault_record
+            record[0], record[1], record[2] = code, value, limit
+            self.ret()
+
+    def kernel(self, name: str, units: Size, unit_cycles: Size, scratch_bytes: Size = 0) -> Kernel:
+        return Kernel(self.finish(name), tuple(self._sizes), units, unit_cycles, scratch_bytes)

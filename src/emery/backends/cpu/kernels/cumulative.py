@@ -1,0 +1,49 @@
+"""Running sums and products along one axis."""
+
+import operator
+from dataclasses import dataclass
+
+from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.backends.cpu.kernels.loops import Rows
+from emery.base.dim import Shape
+from emery.base.dtypes import F32, F64
+from emery.codegen.target import Target
+from emery.plan.kernel import Kernel
+from emery.plan.strides import Access
+
+
+@dataclass(frozen=True)
+class Running:
+    """Operands: the source and the output. The last axis of `shape` is the one run along."""
+
+    shape: Shape
+    source: Access
+    output: Access
+    multiplies: bool
+    exclusive: bool
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelBuilder(target, [self.source.dtype] * 2)
+        dtype = F64 if self.source.dtype == F32 else self.source.dtype
+        combine = operator.mul if self.multiplies else operator.add
+        accesses = (self.source, self.output)
+        rows = Rows(
+            code, self.shape[:-1], [access.strides[:-1] for access in accesses], target.lanes
+        )
+        for offsets, (lanes,) in rows.each():
+            total = code.variable(code.constant(self.multiplies, dtype, lanes.width))
+            for position in code.loop(code.size(self.shape[-1])):
+                source, output = (
+                    pointer + (start + position * code.size(access.strides[-1]))
+                    for pointer, start, access in zip(code.operands, offsets, accesses, strict=True)
+                )
+                before = total.value
+                total.value = after = combine(
+                    before, lanes.load(source, rows.inner_strides[0]).to(dtype)
+                )
+                lanes.store(
+                    output,
+                    (before if self.exclusive else after).to(output.dtype),
+                    rows.inner_strides[1],
+                )
+        return code.kernel("running", rows.units, self.shape[-1] * 8 + 10)

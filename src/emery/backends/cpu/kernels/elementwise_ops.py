@@ -1,0 +1,210 @@
+"""The code of each elementwise operator. One that is absent here runs in NumPy."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emery.backends.cpu.kernels.loops import Lanes, fold_lanes
+from emery.base.dtypes import BOOLEANS, F32, HALF_FLOATS, I8, INTEGERS, U8, DtypeSet, dtype_named
+from emery.codegen import half_floats, vector_math
+from emery.codegen.dot_products import to_bf16_flushing
+from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
+from emery.plan.kernel import Fault
+
+REALS = DtypeSet("f32", "f64")
+ARITHMETIC = REALS | INTEGERS
+COMPUTABLE = ARITHMETIC | BOOLEANS
+
+
+class ElementwiseOp(NamedTuple):
+    emit: Callable[..., Expr]
+    dtypes: DtypeSet  # What every operand and the result must be among.
+    cycles: int = 1
+    checks_lanes: bool = False  # `emit` takes the `Lanes` first, to ignore those that are masked.
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    """The maximum, which is NaN if either is."""
+    return select(b.ne(b), b, maximum(a, b)) if a.is_float else maximum(a, b)
+
+
+def smaller(a: Expr, b: Expr) -> Expr:
+    return select(b.ne(b), b, minimum(a, b)) if a.is_float else minimum(a, b)
+
+
+def _clip(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+    x = x if low is None else larger(x, low)
+    return x if high is None else smaller(x, high)
+
+
+def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
+    if a.is_float:
+        return a / b
+    b = lanes.filled(b, 1)
+    lanes.code.fail_if(fold_lanes(b.eq(0), operator.or_), Fault.DIVISION_BY_ZERO)
+    if not a.is_signed:
+        return a // b
+    # The least integer divided by -1 would trap; negating it wraps instead.
+    negates = b.eq(-1)
+    return select(negates, -a, a.binary("sdiv", select(negates, 1, b)))
+
+
+def _modulo(lanes: Lanes, a: Expr, b: Expr, *, fmod: int) -> Expr:
+    rest = a - _divide(lanes, a, b) * b
+    if fmod or not a.is_signed:
+        return rest
+    return select(rest.ne(0) & ((rest ^ b) < 0), rest + b, rest)
+
+
+def _shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
+    """LLVM leaves a shift by the whole width, or more, undefined."""
+    width = 8 * x.dtype.itemsize
+    fits = amount.in_range(width)
+    if direction == "RIGHT" and x.is_signed:
+        return x >> select(fits, amount, width - 1)
+    return select(fits, x << amount if direction == "LEFT" else x >> amount, 0)
+
+
+def _cast(x: Expr, *, to: np.dtype, **_: Any) -> Expr:
+    if x.dtype == to:
+        return x
+    x = half_floats.to_f32(x) if x.dtype in HALF_FLOATS else x
+    return half_floats.from_f32(x.to(F32), to) if to in HALF_FLOATS else x.to(to)
+
+
+def _absolute(x: Expr) -> Expr:
+    return intrinsic("fabs", x) if x.is_float else select(x < 0, -x, x)
+
+
+def _is_infinite(x: Expr, *, detect_negative: int, detect_positive: int) -> Expr:
+    return (x.eq(-math.inf) & bool(detect_negative)) | (x.eq(math.inf) & bool(detect_positive))
+
+
+def _exp_minus_one(x: Expr) -> Expr:
+    # The plain form cancels near zero; this equal one does not.
+    half = vector_math.tanh(x * 0.5)
+    return select(x > 1, vector_math.exp(x) - 1.0, half * 2.0 / (1.0 - half))
+
+
+def _elu(x: Expr, *, alpha: float) -> Expr:
+    half = vector_math.tanh(x * 0.5)
+    return select(x < 0, half * (2 * alpha) / (1.0 - half), x)
+
+
+def _shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
+    return select(x < -lambd, x + bias, select(x > lambd, x - bias, 0))
+
+
+def _hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
+    return minimum(maximum(fma(x, alpha, beta), 0), 1)
+
+
+def _softplus(x: Expr) -> Expr:
+    return maximum(x, 0) + vector_math.log1p(vector_math.exp_of_nonpositive(-_absolute(x)))
+
+
+def _mish(x: Expr) -> Expr:
+    power = vector_math.exp(minimum(x, 20.0))
+    gate = power * (power + 2.0)
+    return x * (gate / (gate + 2.0))
+
+
+def _gelu(x: Expr, *, approximate: str) -> Expr:
+    if approximate == "tanh":
+        slope = math.sqrt(2 / math.pi)
+        curve = vector_math.tanh(x * fma(x * x, 0.044715 * slope, slope))
+    else:
+        curve = vector_math.erf(x * math.sqrt(0.5))
+    half = x * 0.5
+    return fma(half, curve, half)
+
+
+def _library(name: str, cycles: int = 1) -> ElementwiseOp:
+    return ElementwiseOp(lambda *operands: intrinsic(name, *operands), REALS, cycles)
+
+
+def _vectorized(name: str, emit: Callable[[Expr], Expr]) -> ElementwiseOp:
+    """For f32, that is. The C library has f64."""
+    return ElementwiseOp(lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), REALS, 30)
+
+
+def _single(emit: Callable[..., Any], cycles: int = 12) -> ElementwiseOp:
+    return ElementwiseOp(emit, DtypeSet("f32"), cycles)
+
+
+ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
+    "Add": ElementwiseOp(operator.add, ARITHMETIC),
+    "Sub": ElementwiseOp(operator.sub, ARITHMETIC),
+    "Mul": ElementwiseOp(operator.mul, ARITHMETIC),
+    "Div": ElementwiseOp(_divide, ARITHMETIC, 4, checks_lanes=True),
+    "Mod": ElementwiseOp(_modulo, INTEGERS, 20, checks_lanes=True),
+    "Neg": ElementwiseOp(operator.neg, ARITHMETIC),
+    "Abs": ElementwiseOp(_absolute, ARITHMETIC),
+    "Sign": ElementwiseOp(lambda x: select(x > 0, 1, select(x < 0, -1, x)), ARITHMETIC),
+    "Min": ElementwiseOp(smaller, ARITHMETIC),
+    "Max": ElementwiseOp(larger, ARITHMETIC),
+    "Clip": ElementwiseOp(_clip, ARITHMETIC),
+    "Reciprocal": ElementwiseOp(lambda x: 1.0 / x, REALS, 4),
+    "Sqrt": _library("sqrt", 4),
+    "Floor": _library("floor"),
+    "Ceil": _library("ceil"),
+    "Round": _library("rint"),
+    "Log": _vectorized("log", vector_math.log),
+    "Sin": _vectorized("sin", vector_math.sin),
+    "Cos": _vectorized("cos", vector_math.cos),
+    "Tan": _library("tan", 100),
+    "Asin": _library("asin", 100),
+    "Acos": _library("acos", 100),
+    "Atan": _library("atan", 100),
+    "Sinh": _library("sinh", 100),
+    "Cosh": _library("cosh", 100),
+    "Pow": _single(vector_math.power, 70),
+    "Exp": _single(vector_math.exp),
+    "Expm1": _single(_exp_minus_one, 30),
+    "Erf": _single(vector_math.erf),
+    "Tanh": _single(vector_math.tanh),
+    "Sigmoid": _single(vector_math.sigmoid),
+    "Relu": ElementwiseOp(lambda x: maximum(x, 0), ARITHMETIC),
+    "LeakyRelu": ElementwiseOp(lambda x, *, alpha: select(x < 0, x * alpha, x), REALS),
+    "PRelu": ElementwiseOp(lambda x, slope: select(x < 0, x * slope, x), ARITHMETIC),
+    "Elu": _single(_elu),
+    "Selu": _single(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
+    "Celu": _single(lambda x, *, alpha: select(x < 0, _exp_minus_one(x / alpha) * alpha, x)),
+    "ThresholdedRelu": ElementwiseOp(lambda x, *, alpha: select(x > alpha, x, 0), REALS),
+    "Shrink": ElementwiseOp(_shrink, REALS),
+    "Softsign": ElementwiseOp(lambda x: x / (_absolute(x) + 1.0), REALS, 4),
+    "Affine": ElementwiseOp(lambda x, *, alpha, beta: x * alpha + beta, REALS),
+    "ScaledTanh": _single(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
+    "HardSigmoid": ElementwiseOp(_hard_sigmoid, REALS),
+    "HardSwish": ElementwiseOp(lambda x: x * _hard_sigmoid(x), REALS),
+    "Swish": _single(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
+    "Softplus": _single(_softplus, 40),
+    "Mish": _single(_mish),
+    "Gelu": _single(_gelu),
+    "Equal": ElementwiseOp(Expr.eq, COMPUTABLE),
+    "Less": ElementwiseOp(operator.lt, COMPUTABLE),
+    "LessOrEqual": ElementwiseOp(operator.le, COMPUTABLE),
+    "Greater": ElementwiseOp(operator.gt, COMPUTABLE),
+    "GreaterOrEqual": ElementwiseOp(operator.ge, COMPUTABLE),
+    "And": ElementwiseOp(operator.and_, COMPUTABLE),
+    "Or": ElementwiseOp(operator.or_, COMPUTABLE),
+    "Xor": ElementwiseOp(operator.xor, COMPUTABLE),
+    "Not": ElementwiseOp(operator.invert, COMPUTABLE),
+    "IsNaN": ElementwiseOp(lambda x: x.ne(x), COMPUTABLE),
+    "IsInf": ElementwiseOp(_is_infinite, COMPUTABLE),
+    "Where": ElementwiseOp(select, COMPUTABLE),
+    "Cast": ElementwiseOp(_cast, COMPUTABLE | HALF_FLOATS),
+    "BitCast": ElementwiseOp(lambda x, *, to: x.bitcast(to), ARITHMETIC | HALF_FLOATS),
+    "FlipSignBit": ElementwiseOp(lambda x: (x ^ -128).bitcast(U8 if x.is_signed else I8), INTEGERS),
+    "ToBf16": ElementwiseOp(
+        lambda x: to_bf16_flushing(x, dtype_named("bf16")), REALS | HALF_FLOATS
+    ),
+    "BitwiseAnd": ElementwiseOp(operator.and_, INTEGERS),
+    "BitwiseOr": ElementwiseOp(operator.or_, INTEGERS),
+    "BitwiseXor": ElementwiseOp(operator.xor, INTEGERS),
+    "BitwiseNot": ElementwiseOp(operator.invert, INTEGERS),
+    "BitShift": ElementwiseOp(_shift, INTEGERS),
+}

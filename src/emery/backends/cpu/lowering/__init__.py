@@ -1,0 +1,15 @@
+"""How each operator becomes views and kernels. One that is absent here runs in NumPy."""
+
+from emery.backends.cpu.lowering import (  # noqa: F401  (importing a family fills the table)
+    block_quantized,
+    convolution,
+    indexing,
+    matmul,
+    movement,
+    recurrence,
+    reduction,
+    tree_ensemble,
+)
+from emery.backends.cpu.lowering.registry import Lowering, lowering_of
+
+__all__ = ["Lowering", "lowering_of"]

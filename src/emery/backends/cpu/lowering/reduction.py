@@ -1,0 +1,82 @@
+"""Reductions, softmax and layer normalization."""
+
+from emery.backends.cpu.epilogue import Epilogue
+from emery.backends.cpu.kernels.cumulative import Running
+from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC, REALS
+from emery.backends.cpu.kernels.normalize import Softmax, Standardize
+from emery.backends.cpu.kernels.reduce import REDUCERS, Reduce
+from emery.backends.cpu.lowering.registry import is_f32, lowers
+from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim
+from emery.ir.graph import Node
+from emery.ops.checks import resolve_axis
+from emery.ops.reduction import reduced_axes
+
+_MOST_REPEATS = 2**32
+
+
+def _has_kernel(node: Node) -> bool:
+    return node.output.dtype in (REALS if node.op.name == "ReduceMean" else ARITHMETIC)
+
+
+@lowers(*REDUCERS, when=_has_kernel, epilogue=True)
+def _reduce(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+    x = node.operands[0]
+    skip_empty = node.attributes["noop_with_empty_axes"]
+    axes = sorted(reduced_axes(x, node.optional_input(1), skip_empty) or ())
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    source = builder.view(x).transpose([*others, *axes])
+    kept, reduced = source.shape[: len(others)], source.shape[len(others) :]
+    repeats = (n for n, step in zip(reduced, source.strides[len(kept) :], strict=True) if step == 0)
+    if not dim.always_at_most(dim.product(repeats), _MOST_REPEATS):
+        # What memory can hold can also be counted, and summed in time.
+        source = builder.contiguous(source)
+    formula, operands = epilogue.finish(lambda view: view.reshape(kept))
+    spec = Reduce(node.op.name, kept, reduced, source.access, formula)
+    builder.add_kernel(spec, [source, *operands])
+
+
+@lowers("Softmax", "LogSoftmax", when=is_f32)
+def _softmax(builder: PlanBuilder, node: Node) -> None:
+    axis = node.attributes["axis"] % node.output.rank
+    order = [*(other for other in range(node.output.rank) if other != axis), axis]
+    source = builder.contiguous_rows(builder.view(node.operands[0]).transpose(order))
+    output = builder.result(node.output, order).transpose(order)
+    logarithmic = node.op.name == "LogSoftmax"
+    spec = Softmax(source.shape, source.strides[:-1], output.strides[:-1], logarithmic)
+    builder.add_kernel(spec, [source, output])
+
+
+@lowers("LayerNormalization", "RMSNorm", when=is_f32, epilogue=True)
+def _layer_normalization(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+    x, axis = node.operands[0], node.attributes["axis"]
+    shape = (*x.shape[:axis], dim.product(x.shape[axis:]))
+    source = builder.contiguous_rows(builder.reshape(builder.view(x), shape))
+    epilogue.first("Mul", node.optional_input(1))
+    epilogue.first("Add", node.optional_input(2))
+    formula, operands = epilogue.finish(lambda view: builder.reshape(view, shape), range(x.rank))
+    is_centered = node.op.name == "LayerNormalization"
+    spec = Standardize(shape, source.strides[:-1], node.attributes["epsilon"], formula, is_centered)
+    builder.add_kernel(spec, [source, *operands])
+
+
+def _has_known_axis(node: Node) -> bool:
+    axis, rank = node.operands[1].scalar, node.output.rank
+    return node.output.dtype in ARITHMETIC and axis is not None and -rank <= axis < rank
+
+
+@lowers("CumSum", "CumProd", when=_has_known_axis)
+def _running(builder: PlanBuilder, node: Node) -> None:
+    axis = resolve_axis(int(node.operands[1].scalar or 0), node.output.rank)
+    views = [
+        view.moveaxis(axis, -1)
+        for view in (builder.view(node.operands[0]), builder.result(node.output))
+    ]
+    length = node.output.shape[axis]
+    source, output = (
+        v.slice(-1, length - 1, length, -1) if node.attributes["reverse"] else v for v in views
+    )
+    multiplies, exclusive = node.op.name == "CumProd", bool(node.attributes["exclusive"])
+    builder.add_kernel(
+        Running(source.shape, source.access, output.access, multiplies, exclusive), [source, output]
+    )

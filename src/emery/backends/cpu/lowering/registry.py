@@ -1,0 +1,47 @@
+"""The table of lowerings."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from emery.base.dtypes import COMPLEX, F32, STRINGS
+from emery.ir.graph import Node
+
+Lower = TypeVar("Lower", bound=Callable[..., None])
+
+
+class Lowering(NamedTuple):
+    """`lower(steps, node)`, with the group's `Epilogue` as well if it `takes_epilogue`."""
+
+    lower: Callable[..., None]
+    applies: Callable[[Node], bool]
+    takes_epilogue: bool
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(
+    *names: str, when: Callable[[Node], bool] = lambda _: True, epilogue: bool = False
+) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        LOWERINGS.update(dict.fromkeys(names, Lowering(lower, when, epilogue)))
+        return lower
+
+    return register
+
+
+def is_f32(node: Node) -> bool:
+    return node.output.dtype == F32
+
+
+def lowering_of(node: Node) -> Lowering | None:
+    lowering = LOWERINGS.get(node.op.name)
+    # Only NumPy can find sizes that depend on data, or hold Python's objects or complex numbers.
+    if (
+        not lowering
+        or node.new_symbols
+        or node.output.boxed
+        or node.output.dtype in STRINGS | COMPLEX
+    ):
+        return None
+    return lowering if lowering.applies(node) else None

@@ -1,0 +1,1 @@
+"""The GEMM microkernels: the register-tiled inner loops that the kernels call."""

@@ -1,0 +1,95 @@
+"""Make a plan from a graph."""
+
+import itertools
+from collections import Counter
+
+from emery.backends.cpu import attention, control_flow
+from emery.backends.cpu.epilogue import Epilogue, can_inline
+from emery.backends.cpu.kernels.elementwise import Elementwise
+from emery.backends.cpu.lowering import lowering_of
+from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.codegen.target import PORTABLE, Target
+from emery.ir.graph import Graph, Node
+from emery.ops.spatial import NHWC_SUFFIX
+from emery.passes.fusion import FusionGroup, fuse
+from emery.plan.arena import assign_slots
+from emery.plan.steps import NativeStep, NumpyStep, Plan, Port, Segment, Stage
+
+
+def plan_native(
+    graph: Graph, target: Target, precision: str = "f32", writes_outputs: bool = False
+) -> Plan:
+    """Kernels wherever there are any. The graph and its bodies must have been optimized.
+
+    If it `writes_outputs`, each has a buffer of its own, even one that repeats an input or weight.
+    """
+    builder = PlanBuilder(graph, target, precision)
+    _lower_graph(builder, graph)
+    return _finish(graph, builder, writes_outputs)
+
+
+def plan_reference(graph: Graph) -> Plan:
+    """Every node as it stands, in NumPy."""
+    builder = PlanBuilder(graph, PORTABLE)
+    for node in graph.nodes:
+        builder.begin(node.op.name, [node], [])
+        builder.add_numpy_step(node)
+    return _finish(graph, builder)
+
+
+def _takes_epilogue(node: Node) -> bool:
+    lowering = lowering_of(node)
+    return bool(lowering and lowering.takes_epilogue)
+
+
+def fused_groups(graph: Graph) -> list[FusionGroup]:
+    return fuse(graph, can_inline, _takes_epilogue)
+
+
+def _lower_graph(builder: PlanBuilder, graph: Graph) -> None:
+    groups = list(builder.kernels.limit_fusions(fused_groups(graph)))
+    for chain in attention.chained(graph, groups):
+        nodes = [node for group in chain for node in group.nodes]
+        name = "+".join(node.op.name.removesuffix(NHWC_SUFFIX) for node in nodes)
+        builder.begin(name, nodes, [value for node in nodes for value in node.operands])
+        if len(chain) > 1:
+            attention.lower(builder, chain)
+        else:
+            _lower(builder, *chain)
+
+
+def _lower(builder: PlanBuilder, group: FusionGroup) -> None:
+    results = group.nodes[-1].outputs
+    if group.anchor is None:
+        formula, operands = Epilogue(builder, group).finish()
+        builder.add_kernel(Elementwise(results[0].shape, formula), operands)
+    elif control_flow.is_native(group.anchor):
+        control_flow.lower(builder, group.anchor, _lower_graph)
+    elif (lowering := lowering_of(group.anchor)) is None:
+        builder.add_numpy_step(group.anchor)
+    elif all(value.size == 0 for value in results):
+        for value in results:
+            builder.clear(builder.result(value))
+    elif lowering.takes_epilogue:
+        lowering.lower(builder, group.anchor, Epilogue(builder, group))
+    else:
+        lowering.lower(builder, group.anchor)
+
+
+def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) -> Plan:
+    outputs: dict[str, Port] = {}
+    for name, value in graph.outputs.items():
+        builder.begin("Output", [], [value])
+        outputs[name] = builder.own_port(value) if writes_outputs else builder.port(value)
+    stages: list[Stage] = []
+    for _, run in itertools.groupby(builder.steps, type):
+        alike = list(run)
+        native = [step for step in alike if isinstance(step, NativeStep)]
+        stages += [Segment(native)] if native else [s for s in alike if isinstance(s, NumpyStep)]
+    stages_using = Counter(buffer for stage in stages for buffer in set(stage.buffers))
+    for buffer, count in stages_using.items():
+        buffer.is_external |= count > 1 and not buffer.is_constant
+    for stage in stages:
+        if isinstance(stage, Segment):
+            assign_slots(stage)
+    return Plan(builder.inputs, stages, outputs, list(graph.requirements))

@@ -1,0 +1,118 @@
+"""Run one partition, compiling it for each new set of sizes."""
+
+import functools
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import emery.onednn as onednn
+from emery.base.dtypes import F32
+from emery.base.locks import fork_safe_lock
+from emery.ir.graph import Node, Value
+from emery.onednn._library import call
+from emery.onednn._threads import openmp_limited_to
+
+# Each compiled partition holds its own reordered copy of the weights.
+_SIZES_KEPT = 4
+
+_used_by: list[int] = []  # The process that first ran a partition.
+_per_thread = threading.local()
+
+
+@functools.cache
+def prepare_library() -> onednn.Engine:
+    # Reordered weights are kept from run to run, and freed with their model.
+    call("graph_set_constant_tensor_cache", 1)
+    call("graph_set_compiled_partition_cache_capacity", 0)
+    return onednn.Engine()
+
+
+class PartitionRunner:
+    def __init__(
+        self,
+        partition: onednn.Partition,
+        members: list[Node],
+        inputs: list[Value],
+        outputs: list[Value],
+        ids: Mapping[Value | Node, int],
+        threads: int,
+    ) -> None:
+        self._partition, self._threads = partition, threads
+        self._inputs = [(ids[value], value.array is not None) for value in inputs]
+        self._outputs = [(ids[value], value.rank) for value in outputs]
+        # The members again, without the graph that nodes would keep alive.
+        self._members = [
+            (n.op, n.attributes, [v and ids[v] for v in n.inputs], ids[n.output]) for n in members
+        ]
+        self._scalars = {
+            ids[v]: v.array.copy()
+            for n in members
+            for v in n.operands
+            if v.array is not None and v.size == 1
+        }
+        self._compiled: dict[Any, onednn.CompiledPartition] = {}
+        self._lock = fork_safe_lock()
+
+    def run(self, *arrays: Any) -> list[np.ndarray]:
+        if not all(array.size for array in arrays):
+            return self._run_empty(arrays)
+        engine, arrays = prepare_library(), np.atleast_1d(*arrays, 0)[:-1]
+        if not hasattr(_per_thread, "stream"):
+            _per_thread.stream = onednn.Stream(engine)
+        threads = _usable(self._threads)
+        with openmp_limited_to(threads):
+            compiled = self._compile(tuple(array.shape for array in arrays), threads)
+
+            def tensor(number: int, array: np.ndarray) -> onednn.Tensor:
+                return onednn.Tensor(compiled.query_logical_tensor(number), engine, array)
+
+            shapes: list[Any] = [
+                compiled.query_logical_tensor(n).get_dims() for n, _ in self._outputs
+            ]
+            results = [np.empty(shape, F32) for shape in shapes]
+            compiled.execute(
+                _per_thread.stream,
+                map(tensor, (number for number, _ in self._inputs), arrays),
+                map(tensor, (number for number, _ in self._outputs), results),
+            )
+        return results
+
+    def _compile(
+        self, shapes: tuple[tuple[int, ...], ...], threads: int
+    ) -> onednn.CompiledPartition:
+        with self._lock:
+            if (shapes, threads) not in self._compiled:
+                inputs = [
+                    onednn.LogicalTensor.new_with_dims(
+                        number, F32, shape, "strided", "constant" if is_stored else "variable"
+                    )
+                    for (number, is_stored), shape in zip(self._inputs, shapes, strict=True)
+                ]
+                outputs = [
+                    onednn.LogicalTensor.create(n, F32, r, "strided") for n, r in self._outputs
+                ]
+                if len(self._compiled) >= _SIZES_KEPT:
+                    del self._compiled[next(iter(self._compiled))]
+                compiled = self._partition.compile(inputs, outputs, prepare_library())
+                self._compiled[shapes, threads] = compiled
+            return self._compiled[shapes, threads]
+
+    def _run_empty(self, arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+        """oneDNN refuses most empty tensors, and there is next to nothing to compute."""
+        values = self._scalars | {
+            number: a for (number, _), a in zip(self._inputs, arrays, strict=True)
+        }
+        for op, attributes, inputs, output in self._members:
+            operands = [None if number is None else values[number] for number in inputs]
+            (values[output],) = op.run(operands, attributes, [F32])
+        return [values[number] for number, _ in self._outputs]
+
+
+def _usable(threads: int) -> int:
+    """OpenMP's pool does not survive a fork, so a child gets one thread."""
+    if not _used_by:
+        _used_by.append(os.getpid())
+    return threads if _used_by[0] == os.getpid() else 1

@@ -1,0 +1,85 @@
+"""What the operating system provides: CPU and memory limits, and mappings of memory."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from emery.base.errors import LimitError
+
+MAX_THREADS = 1024
+PAGE_BYTES = mmap.PAGESIZE
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """The least of the CPUs allowed, the cgroup's quota and `OMP_NUM_THREADS`."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = _cgroup_limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",), root)
+    limits = [allowed or 1, MAX_THREADS, *(math.ceil(quota / period) for quota, period in quotas)]
+    with contextlib.suppress(ValueError):
+        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
+    return min(limit for limit in limits if limit > 0)
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or a container's share of it."""
+    groups = _cgroup_limits("memory", ("memory.limit_in_bytes",), ("memory.max",), root)
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in groups)])
+
+
+def has_address_space_limit() -> bool:
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
+def map_anonymous(size: int) -> mmap.mmap:
+    """Zeroed pages, which take no memory until they are touched."""
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
+
+
+def advise_huge_pages(mapping: mmap.mmap) -> None:
+    """Ask for transparent huge pages, where the system has them."""
+    with contextlib.suppress(OSError, AttributeError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def protect_page(address: int) -> None:
+    """Make a page a guard page, so that any access to it faults."""
+    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(PAGE_BYTES), 0):
+        raise LimitError("the system allows no more guard pages")
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    os.register_at_fork(after_in_child=in_child)
+
+
+def around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
+    """Call `before` ahead of each fork, and `after` in both the parent and the child."""
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+
+
+def _cgroup_limits(
+    controller: str, files_v1: Sequence[str], files_v2: Sequence[str], root: Path
+) -> Iterator[list[int]]:
+    """The numbers in those files, for each group from this process's up that sets a limit."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text(errors="surrogateescape")
+    except OSError:
+        return
+    for line in memberships.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        inner = Path(group.lstrip("/"))
+        for folder in (inner, *inner.parents):
+            with contextlib.suppress(OSError, ValueError):
+                path = root / "sys/fs/cgroup" / controllers / folder
+                texts = [(path / n).read_text() for n in (files_v1 if controllers else files_v2)]
+                if min(numbers := list(map(int, " ".join(texts).split()))) > 0:
+                    yield numbers

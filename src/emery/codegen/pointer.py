@@ -1,0 +1,153 @@
+"""Memory in generated code."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from emery.base.dtypes import BOOL, F32, F64, I64, U8
+from emery.codegen.expr import Expr, Index, Operand, type_suffix, type_text
+
+if TYPE_CHECKING:
+    from emery.codegen.routine import RoutineBuilder
+
+
+class Pointer:
+    """The address of elements of `dtype`. Offsets count elements, in 64 bits."""
+
+    __slots__ = ("code", "dtype", "name")
+
+    def __init__(self, code: RoutineBuilder, dtype: np.dtype, name: str) -> None:
+        self.code, self.dtype, self.name = code, dtype, name
+
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
+    def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        element = type_text(self._stored)
+        name = self.code.assign(f"getelementptr {element}, {self}, {self.code.index(offset)}")
+        return Pointer(self.code, self.dtype, name)
+
+    def __getitem__(self, offset: Index) -> Expr:
+        return (self + offset).load()
+
+    def __setitem__(self, offset: Index, value: Operand) -> None:
+        if not isinstance(value, Expr):
+            value = self.code.constant(value, self.dtype)
+        (self + offset).store(value)
+
+    @property
+    def address(self) -> Expr:
+        return self.code.emit(f"ptrtoint {self} to i64", I64)
+
+    def to(self, dtype: np.dtype) -> Pointer:
+        return Pointer(self.code, dtype, self.name)
+
+    def load(self, lanes: int = 1, mask: Expr | None = None) -> Expr:
+        """Lanes that `mask` leaves out are not read, and come back as zero."""
+        if mask is None:
+            instruction = f"load {type_text(self._stored, lanes)}, {self}, align {self._alignment}"
+            return self.code.emit(instruction, self._stored, lanes).to(self.dtype)
+        return self._masked_read("load", "ptr", "p0", self.name, mask)
+
+    def store(self, value: Expr, mask: Expr | None = None) -> None:
+        if mask is None:
+            self.code.statement(f"store {self._storable(value)}, {self}, align {self._alignment}")
+        else:
+            self._masked_write("store", "ptr", "p0", self.name, value, self._store_mask(mask))
+
+    def gather(self, offsets: Expr, mask: Expr) -> Expr:
+        return self._masked_read("gather", *self._lane_pointers(offsets), mask)
+
+    def scatter(self, offsets: Expr, value: Expr, mask: Expr) -> None:
+        self._masked_write("scatter", *self._lane_pointers(offsets), value, mask)
+
+    def prefetch(self) -> None:
+        """Ask for this address to be cached. Any address is allowed."""
+        self.code.call_void("llvm.prefetch.p0", self, "i32 0", "i32 2", "i32 1")
+
+    def load_atomic(self) -> Expr:
+        return self.code.emit(f"load atomic i64, {self} seq_cst, align 8", I64)
+
+    def store_release(self, value: Index) -> None:
+        self.code.statement(f"store atomic {self.code.index(value)}, {self} release, align 8")
+
+    def fetch_add(self, amount: Index) -> Expr:
+        """Add, and return the value from before."""
+        return self.code.emit(f"atomicrmw add {self}, {self.code.index(amount)} seq_cst", I64)
+
+    def compare_exchange(self, expected: Index, new: Index) -> Expr:
+        """Atomically store `new` if `expected` is here, and return whether it was."""
+        values = f"{self.code.index(expected)}, {self.code.index(new)}"
+        outcome = self.code.assign(f"cmpxchg {self}, {values} seq_cst seq_cst")
+        return self.code.emit(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
+
+    @property
+    def _stored(self) -> np.dtype:
+        return U8 if self.dtype == BOOL else self.dtype
+
+    @property
+    def _alignment(self) -> int:
+        return self.dtype.itemsize
+
+    def _storable(self, value: Expr) -> Expr:
+        assert value.dtype == self.dtype, f"storing {value.dtype} where {self.dtype} belongs"
+        return value.to(self._stored)
+
+    def _store_mask(self, mask: Expr) -> Expr:
+        """`mask`, hidden from LLVM where AVX-512 could narrow integers as it stores them.
+
+        LLVM turns such a store of one known lane into a scalar store of the wide element.
+        """
+        code = self.code
+        if not code.target.has("avx512bw") or self._stored in (F32, F64, I64):
+            return mask
+        one = code.emit('call i64 asm "", "=r,0"(i64 1) nounwind memory(none)', I64)
+        return mask & one.ne(0).splat(mask.lanes)
+
+    def _lane_pointers(self, offsets: Expr) -> tuple[str, str, str]:
+        name = self.code.assign(f"getelementptr {type_text(self._stored)}, {self}, {offsets}")
+        return f"<{offsets.lanes} x ptr>", f"v{offsets.lanes}p0", name
+
+    def _masked_read(self, verb: str, kind: str, suffix: str, name: str, mask: Expr) -> Expr:
+        stored, lanes = self._stored, mask.lanes
+        return self.code.call(
+            f"llvm.masked.{verb}.{type_suffix(stored, lanes)}.{suffix}",
+            f"{kind} align {self._alignment} {name}",
+            mask,
+            self.code.constant(0, stored, lanes),
+            returns=stored,
+            lanes=lanes,
+        ).to(self.dtype)
+
+    def _masked_write(
+        self, verb: str, kind: str, suffix: str, name: str, value: Expr, mask: Expr
+    ) -> None:
+        self.code.call_void(
+            f"llvm.masked.{verb}.{type_suffix(self._stored, value.lanes)}.{suffix}",
+            self._storable(value),
+            f"{kind} align {self._alignment} {name}",
+            mask,
+        )
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Expr) -> None:
+        self._initial = initial
+        self._slot = initial.code.assign(f"alloca {initial.type}", at_entry=True)
+        self.value = initial
+
+    @property
+    def value(self) -> Expr:
+        like = self._initial
+        return like.code.emit(f"load {like.type}, ptr {self._slot}", like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, new: Expr) -> None:
+        assert new.type == self._initial.type, f"{new.type} assigned to {self._initial.type}"
+        new.code.statement(f"store {new}, ptr {self._slot}")

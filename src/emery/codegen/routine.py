@@ -1,0 +1,249 @@
+"""Build one function as LLVM text, so that a generator reads like the loop nest it makes.
+
+Every name in the text is made here. Nothing that a user wrote can reach it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from emery.base.dtypes import I64
+from emery.codegen.expr import Expr, Index, literal_text, type_text
+from emery.codegen.pointer import Pointer, Variable
+from emery.codegen.target import Target
+
+_ARGUMENT_TYPE = re.compile(r"<[^>]*>|\S+")
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A function, or constant data. Its symbol ends in a digest of its text, so equals are shared.
+
+    `calls` are all the others that it refers to.
+    """
+
+    symbol: str
+    text: str = field(compare=False, repr=False)
+    references: tuple[Routine, ...] = field(compare=False, repr=False)
+
+    @property
+    def is_function(self) -> bool:
+        return self.text.startswith("define")
+
+    @property
+    def declaration(self) -> str:
+        """Enough to take its address."""
+        name = f"@{self.symbol}"
+        return f"declare void {name}()" if self.is_function else f"{name} = external constant i8"
+
+
+def symbol_for(name: str, text: str) -> str:
+    return f"emery_{name}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+Argument = Expr | Pointer | int | str
+
+
+class RoutineBuilder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._parameters: list[str] = []
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._current = self._body
+        self._declarations: dict[str, str] = {}
+        self._calls: dict[Routine, None] = {}
+        self._numbers = itertools.count()
+        self._returns = "void"
+
+    def finish(self, name: str, result: Index | None = None) -> Routine:
+        self.ret(result)
+        signature = f"({', '.join(self._parameters)}) nounwind"
+        width = 32 * self.target.lanes
+        attributes = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        lines = ["{", *self._entry, *self._body, "unreachable", "}", *self._declarations.values()]
+        text = "\n".join([f"{signature} {attributes}", *lines])
+        symbol = symbol_for(name, text)
+        return Routine(symbol, f"define {self._returns} @{symbol}{text}", tuple(self._calls))
+
+    # Values
+
+    def integer_parameter(self) -> Expr:
+        return Expr(self, I64, 1, self._parameter("i64"))
+
+    def pointer_parameter(self, dtype: np.dtype) -> Pointer:
+        return Pointer(self, dtype, self._parameter("ptr"))
+
+    def constant(self, number: float, dtype: np.dtype, lanes: int = 1) -> Expr:
+        literal = literal_text(number, dtype)
+        name = literal if lanes == 1 else f"splat ({type_text(dtype)} {literal})"
+        return Expr(self, dtype, lanes, name)
+
+    def index(self, value: Index) -> Expr:
+        return value if isinstance(value, Expr) else self.constant(value, I64)
+
+    def iota(self, lanes: int, dtype: np.dtype = I64) -> Expr:
+        return self.vector(range(lanes), dtype)
+
+    def vector(self, integers: Sequence[int], dtype: np.dtype) -> Expr:
+        items = ", ".join(f"{type_text(dtype)} {number}" for number in integers)
+        return Expr(
+            self, dtype, len(integers), f"<{items}>" if len(integers) > 1 else str(integers[0])
+        )
+
+    def variable(self, initial: Index) -> Variable:
+        return Variable(self.index(initial))
+
+    def pointer(self, address: Index, dtype: np.dtype) -> Pointer:
+        return Pointer(self, dtype, self.assign(f"inttoptr {self.index(address)} to ptr"))
+
+    def address_of(self, routine: Routine, dtype: np.dtype = I64) -> Pointer:
+        self._calls[routine] = None
+        self._declarations.setdefault(routine.symbol, routine.declaration)
+        return Pointer(self, dtype, f"@{routine.symbol}")
+
+    def stack_array(self, dtype: np.dtype, count: int) -> Pointer:
+        instruction = f"alloca [{count} x {type_text(dtype)}], align 64"
+        return Pointer(self, dtype, self.assign(instruction, at_entry=True))
+
+    # Control
+
+    def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Index]:
+        """Iterate over this once: the `for` body becomes the body of a loop in the code."""
+        if isinstance(stop, int) and isinstance(start, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        with self.if_(self.index(start) < stop):
+            counter, again, done = self.variable(start), self._label(), self._label()
+            self._jump_into(again)
+            position = counter.value
+            yield position
+            counter.value = following = position + step
+            self.statement(f"br {following < stop}, label %{again}, label %{done}")
+            self.statement(f"{done}:")
+
+    @contextmanager
+    def while_true(self) -> Iterator[LoopExit]:
+        """Repeat the block until it leaves through the exit that this yields."""
+        again, done = self._label(), self._label()
+        self._jump_into(again)
+        yield LoopExit(self, done)
+        self.statement(f"br label %{again}")
+        self.statement(f"{done}:")
+
+    @contextmanager
+    def if_(self, condition: Expr) -> Iterator[None]:
+        inside, after = self._label(), self._label()
+        self.statement(f"br {condition}, label %{inside}, label %{after}")
+        self.statement(f"{inside}:")
+        yield
+        self._jump_into(after)
+
+    def if_possible(self, condition: Expr | bool) -> Iterator[None]:
+        """Like `when`, as a `for`: a condition that is known to be false makes no code."""
+        if isinstance(condition, Expr):
+            with self.if_(condition):
+                yield
+        elif condition:
+            yield
+
+    def jump(self, label: str) -> None:
+        self.statement(f"br label %{label}")
+        self.statement(f"{self._label()}:")
+
+    def ret(self, result: Index | None = None) -> None:
+        self._returns = "void" if result is None else self.index(result).type
+        self.statement("ret void" if result is None else f"ret {self.index(result)}")
+        self.statement(f"{self._label()}:")
+
+    # Calls
+
+    def call(
+        self, callee: str | Routine, *arguments: Argument, returns: np.dtype, lanes: int = 1
+    ) -> Expr:
+        instruction = self._call_text(type_text(returns, lanes), callee, arguments)
+        return self.emit(instruction, returns, lanes)
+
+    def call_as(self, kind: str, callee: str, *arguments: Argument) -> str:
+        """For a result whose type no dtype stands for. Returns it with that type."""
+        return f"{kind} {self.assign(self._call_text(kind, callee, arguments))}"
+
+    def call_void(self, callee: str | Routine | Pointer, *arguments: Argument) -> None:
+        self.statement(self._call_text("void", callee, arguments))
+
+    def call_variadic(self, callee: str, fixed: Sequence[Argument], *rest: Argument) -> None:
+        """For a function of C that returns an int, which is dropped."""
+        types = ", ".join([*map(_type_of, map(_argument_text, fixed)), "..."])
+        self._declarations[callee] = f"declare i32 @{callee}({types})"
+        self.assign(self._call_text(f"i32 ({types})", callee, (*fixed, *rest)))
+
+    # Raw text
+
+    def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Expr:
+        return Expr(self, dtype, lanes, self.assign(instruction))
+
+    def assign(self, instruction: str, at_entry: bool = False) -> str:
+        name = f"%v{next(self._numbers)}"
+        (self._entry if at_entry else self._current).append(f"{name} = {instruction}")
+        return name
+
+    def statement(self, instruction: str) -> None:
+        self._current.append(instruction)
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit straight-line code at the top of the function, where every block can use it."""
+        previous, self._current = self._current, self._entry
+        yield
+        self._current = previous
+
+    def _parameter(self, kind: str) -> str:
+        name = f"%p{len(self._parameters)}"
+        self._parameters.append(f"{kind} {name}")
+        return name
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _jump_into(self, label: str) -> None:
+        self.statement(f"br label %{label}")
+        self.statement(f"{label}:")
+
+    def _call_text(
+        self, returns: str, callee: str | Routine | Pointer, arguments: tuple[Argument, ...]
+    ) -> str:
+        texts = list(map(_argument_text, arguments))
+        if isinstance(callee, Pointer):
+            return f"call {returns} {callee.name}({', '.join(texts)})"
+        if isinstance(callee, Routine):
+            self._calls[callee] = None
+            callee = callee.symbol
+        if callee not in self._declarations:
+            types = ", ".join(map(_type_of, texts))
+            self._declarations[callee] = f"declare {returns} @{callee}({types})"
+        return f"call {returns} @{callee}({', '.join(texts)})"
+
+
+def _argument_text(argument: Argument) -> str:
+    return f"i64 {int(argument)}" if isinstance(argument, int) else str(argument)
+
+
+def _type_of(argument: str) -> str:
+    return _ARGUMENT_TYPE.findall(argument)[0]
+
+
+@dataclass(frozen=True)
+class LoopExit:
+    code: RoutineBuilder
+    label: str
+
+    def break_if(self, condition: Expr) -> None:
+        with self.code.if_(condition):
+            self.code.jump(self.label)

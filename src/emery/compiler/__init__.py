@@ -1,0 +1,35 @@
+"""The compiler's driver: from a model's source and options to programs that can run.
+
+`Driver` is the entry point. Other packages import only the names below, never the modules.
+"""
+
+from emery.compiler.assumptions import Assumptions
+from emery.compiler.driver import Driver
+from emery.compiler.input_types import InputTypes, resolve_aliases
+from emery.compiler.options import (
+    Config,
+    Options,
+    available_precision,
+    choose_options,
+    reporting_progress,
+)
+from emery.compiler.specialization import Specialization, StepInfo
+from emery.compiler.state import StateSpec, initial_shape
+from emery.compiler.stream import StreamSpecialization
+
+__all__ = [
+    "Assumptions",
+    "Config",
+    "Driver",
+    "InputTypes",
+    "Options",
+    "Specialization",
+    "StateSpec",
+    "StepInfo",
+    "StreamSpecialization",
+    "available_precision",
+    "choose_options",
+    "initial_shape",
+    "reporting_progress",
+    "resolve_aliases",
+]

@@ -1,0 +1,118 @@
+"""Backends and their configuration."""
+
+import functools
+import json
+import numbers
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from emery.base.errors import BackendError, check_choice
+from emery.base.host import MAX_THREADS, default_threads
+from emery.codegen.dot_products import has_bf16
+from emery.codegen.llvm import Progress
+from emery.codegen.target import Target, current_target
+
+Config = str | bytes | Mapping[str, Any] | None
+
+# Each backend's executors, in the order in which they are offered a node.
+_BACKENDS = {
+    "native": ("native",),
+    "reference": ("numpy",),
+    "onednn": ("onednn", "native"),
+    "mkldnn": ("onednn", "native"),
+    "mkldnn_with_generic_fallback": ("onednn", "native"),
+    "composite_backend": (),
+}
+_COMPOSITE_TYPES = {"mkldnn": "onednn", "onednn": "onednn", "generic": "native", "native": "native"}
+
+_progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
+
+
+@dataclass(frozen=True)
+class Options:
+    executors: tuple[str, ...]
+    target: Target
+    threads: int
+    progress: Progress | None
+    prints_plan: bool
+    seed: int | None = None
+    precision: str = "f32"
+
+    @property
+    def engine(self) -> str:
+        return "numpy" if "numpy" in self.executors else self.target.name
+
+
+def choose_options(backend: str, config: Config) -> Options:
+    check_choice("backend", backend, _BACKENDS)
+    options = _parsed(config)
+    allowed = ["threads", "cpu_id", "log_output"] + ["backends"] * (not _BACKENDS[backend])
+    for key in options:
+        check_choice(f"setting of the backend {backend!r}", key, allowed)
+    if options.get("cpu_id", 0) != 0:
+        raise BackendError(f"cpu_id must be 0, the only CPU engine, not {options['cpu_id']!r}")
+    check_choice("log_output", options.get("log_output", "stdout"), ["stdout"])
+    threads = default_threads() if options.get("threads") is None else options["threads"]
+    is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
+    if not is_count or not 1 <= threads <= MAX_THREADS:
+        raise BackendError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    executors = _BACKENDS[backend] or _composite(options.get("backends"))
+    prints_plan = "log_output" in options
+    return Options(executors, current_target(), int(threads), _progress.get(), prints_plan)
+
+
+def available_precision(precision: str, settings: Options) -> str:
+    check_choice("precision", precision, ("f32", "bf16", "int8"))
+    if precision != "f32" and settings.executors != ("native",):
+        raise BackendError(f"precision {precision!r} needs the backend 'native'")
+    if precision == "bf16" and not has_bf16(settings.target):
+        _say_once(f"this CPU has no bf16 for the target {settings.target.name!r}; running in f32")
+        return "f32"
+    return precision
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def _parsed(config: Config) -> Mapping[str, Any]:
+    parsed: Any = {} if config is None else config
+    if isinstance(config, str | bytes):
+        try:
+            parsed = json.loads(
+                (config.encode() if isinstance(config, str) else config).strip() or "{}"
+            )
+        except (ValueError, RecursionError) as error:
+            raise BackendError(f"the backend configuration is not JSON: {error}") from None
+    if not isinstance(parsed, Mapping):
+        raise BackendError(f"the backend configuration must be an object, not {parsed!r:.80}")
+    return parsed
+
+
+def _composite(entries: Any) -> tuple[str, ...]:
+    def is_entry(entry: Any) -> bool:
+        return isinstance(entry, Mapping) and entry.keys() == {"type"}
+
+    if not isinstance(entries, list | tuple) or not entries or not all(map(is_entry, entries)):
+        raise BackendError(
+            'composite_backend needs the configuration {"backends": [{"type": ...}, ...]}, '
+            f"but its backends are {entries!r:.200}"
+        )
+    for entry in entries:
+        check_choice("backend type", entry["type"], _COMPOSITE_TYPES)
+    return tuple(dict.fromkeys(_COMPOSITE_TYPES[entry["type"]] for entry in entries))
+
+
+@contextmanager
+def reporting_progress(progress: Progress | None) -> Iterator[None]:
+    """Let models loaded inside this block report their compilation."""
+    token = _progress.set(progress)
+    try:
+        yield
+    finally:
+        _progress.reset(token)

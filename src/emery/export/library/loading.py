@@ -1,0 +1,126 @@
+"""Take the weights from a file or from memory, if they are this export's, and whole."""
+
+from typing import NamedTuple
+
+from emery.base.dtypes import I32, I64, U8
+from emery.codegen.constants import constant_bytes
+from emery.codegen.expr import Expr, Index, minimum, select
+from emery.codegen.pointer import Pointer
+from emery.codegen.routine import Routine
+from emery.codegen.target import Target
+from emery.export.library import allocation
+from emery.export.library.errors import FallibleBuilder
+from emery.export.library.layout import Shared
+from emery.export.library.records import Status
+from emery.export.weights import HEADER_BYTES, MAGIC, ROW_WORDS
+from emery.runtime.memory import ALIGNMENT
+
+_READ_BYTES = 2**18  # Each is summed while it is still in the cache.
+
+
+class Expected(NamedTuple):
+    header: bytes
+    size: int
+    checksum: bytes
+
+
+def load_from_memory(target: Target, expected: Expected) -> Routine:
+    """load(error, shared, memory, its size)"""
+    code = FallibleBuilder(target)
+    shared, memory = code.pointer_parameter(I64), code.pointer_parameter(U8)
+    size, weights = code.integer_parameter(), memory + HEADER_BYTES
+    _check_header(code, expected, memory, size)
+    _check_size(code, expected, size)
+    shared[Shared.WEIGHTS] = weights.address
+    with code.if_((memory.address % ALIGNMENT).ne(0)):
+        own = allocation.reserve(code, shared + Shared.OWN_WEIGHTS, expected.size)
+        allocation.move(own, weights, expected.size)
+        shared[Shared.WEIGHTS] = own.address
+    checksum = _Checksum(code)
+    checksum.add(code.pointer(shared[Shared.WEIGHTS], U8), expected.size)
+    checksum.check(expected)
+    return code.succeed("load_from_memory")
+
+
+def load_from_file(target: Target, expected: Expected) -> Routine:
+    """load(error, shared, path, 0). It copies, so the file may be replaced afterwards."""
+    code = FallibleBuilder(target)
+    shared, path = code.pointer_parameter(I64), code.pointer_parameter(U8)
+    code.integer_parameter()
+    file = code.call("fopen", path, code.text("rbe"), returns=I64)
+    _check_readable(code, file.eq(0))
+    status = code.status_of(_read(target, expected), shared, file)
+    code.call("fclose", file, returns=I32)
+    return code.finish("load_from_file", status)
+
+
+def _read(target: Target, expected: Expected) -> Routine:
+    code = FallibleBuilder(target)
+    shared, file = code.pointer_parameter(I64), code.integer_parameter()
+
+    def read(memory: Pointer, size: Index) -> Expr:
+        count = code.call("fread", memory, 1, size, file, returns=I64)
+        _check_readable(code, code.call("ferror", file, returns=I32).ne(0))
+        return count
+
+    header, checksum = code.stack_array(U8, HEADER_BYTES), _Checksum(code)
+    total = code.variable(read(header, HEADER_BYTES))
+    _check_header(code, expected, header, total.value)
+    weights = allocation.reserve(code, shared + Shared.OWN_WEIGHTS, expected.size)
+    shared[Shared.WEIGHTS] = weights.address
+    for start in code.loop(expected.size, 0, _READ_BYTES):
+        count = read(weights + start, minimum(expected.size - start, _READ_BYTES))
+        checksum.add(weights + start, count)
+        total.value += count
+    _check_size(code, expected, total.value + read(header, 1))
+    checksum.check(expected)
+    return code.succeed("read")
+
+
+def _check_readable(code: FallibleBuilder, has_failed: Expr) -> None:
+    with code.failing(has_failed, Status.BAD_WEIGHTS):
+        number = code.pointer(code.call("__errno_location", returns=I64), I32)[0]
+        reason = code.pointer(code.call("strerror", number, returns=I64), U8)
+        code.say("cannot read the weights: ", reason)
+
+
+def _check_header(code: FallibleBuilder, expected: Expected, memory: Pointer, size: Expr) -> None:
+    for length, problem in (
+        (len(MAGIC), "these are not the weights of an exported model"),
+        (HEADER_BYTES, "these weights belong to another export"),
+    ):
+        compared = select(size.in_range(length), size, length)
+        code.fail_if(_differs(memory, expected.header, compared), Status.BAD_WEIGHTS, problem)
+
+
+def _check_size(code: FallibleBuilder, expected: Expected, size: Expr) -> None:
+    whole, bad = HEADER_BYTES + expected.size, Status.BAD_WEIGHTS
+    cut = "the weights are cut short: they have ", size, f" of {whole} bytes"
+    code.fail_if(size.in_range(whole), bad, *cut)
+    code.fail_if(size.ne(whole), bad, f"the weights go on past their {whole} bytes")
+
+
+def _differs(memory: Pointer, contents: bytes, size: Index) -> Expr:
+    code = memory.code
+    return code.call(
+        "memcmp", memory, code.address_of(constant_bytes(contents)), size, returns=I32
+    ).ne(0)
+
+
+class _Checksum:
+    def __init__(self, code: FallibleBuilder) -> None:
+        self._code = code
+        self._sums = [code.variable(code.constant(0, I64, ROW_WORDS)) for _ in range(2)]
+
+    def add(self, memory: Pointer, size: Index) -> None:
+        first, second = self._sums
+        for row in self._code.loop(size // ALIGNMENT):
+            first.value += (memory.to(I64) + row * ROW_WORDS).load(ROW_WORDS)
+            second.value += first.value
+
+    def check(self, expected: Expected) -> None:
+        stored = self._code.stack_array(I64, 2 * ROW_WORDS)
+        for number, total in enumerate(self._sums):
+            stored[number * ROW_WORDS] = total.value
+        is_damaged = _differs(stored, expected.checksum, len(expected.checksum))
+        self._code.fail_if(is_damaged, Status.BAD_WEIGHTS, "the weights are damaged")

@@ -1,0 +1,34 @@
+"""Download a model that is named as `hf://OWNER/REPO/FILE` from the Hugging Face hub."""
+
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from emery.base.errors import BackendError, ModelError
+from emery.formats.folders import Fetch
+
+HUB_SCHEME = "hf://"
+
+
+def download_model(address: str) -> tuple[Path, Fetch]:
+    parts = address.removeprefix(HUB_SCHEME).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise ModelError(f"{address!r} is not of the form {HUB_SCHEME}OWNER/REPO/FILE")
+    download, file = _downloader(f"{parts[0]}/{parts[1]}"), PurePosixPath(parts[2])
+    return download(file), lambda location: download(file.parent / location)
+
+
+def _downloader(repository: str) -> Callable[[PurePosixPath], Path]:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise BackendError(
+            f"{HUB_SCHEME} needs the extra `hub`: pip install huggingface_hub"
+        ) from None
+
+    def download(file: PurePosixPath) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, str(file)))
+        except Exception as error:  # The client raises its transport's errors as well as its own.
+            raise ModelError(f"cannot download {str(file)!r} of {repository!r}: {error}") from error
+
+    return download

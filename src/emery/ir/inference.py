@@ -1,0 +1,75 @@
+"""What a shape rule is given, to state requirements and to name data-dependent sizes."""
+
+from collections.abc import Callable, Iterable
+
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.base.errors import DimensionMismatchError
+from emery.base.guards import Relation, Requirement
+from emery.ir.types import PartialTensorType, TensorType, Type
+
+
+class InferenceContext:
+    """What a shape rule uses to state its requirements and to name sizes it cannot know."""
+
+    def __init__(self, node: str, new_symbol: Callable[[], str]) -> None:
+        self._node = node
+        self._new_symbol = new_symbol
+        self.requirements: list[Requirement] = []
+        self.new_symbols: list[str] = []
+
+    def require_equal(self, left: Size, right: Size, what: str) -> Size:
+        """Require two sizes to be equal, and return the one that says more."""
+        self._require(Relation.EQUAL, left, right, what)
+        return right if isinstance(right, int) else left
+
+    def require_at_least(self, size: Size, least: Size, what: str) -> None:
+        self._require(Relation.AT_LEAST, size, least, what)
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        rank = max(map(len, shapes))
+        result: list[Size] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, rank - len(shape)):
+                if result[axis] == 1:
+                    result[axis] = size
+                elif size != 1 and size != result[axis]:
+                    what = f"the operands' sizes on axis {axis}"
+                    self._require(Relation.BROADCAST, result[axis], size, what)
+                    result[axis] = dim.broadcast(result[axis], size)
+        return tuple(result)
+
+    def broadcast_to(self, shape: Shape, target: Shape, what: str) -> None:
+        """Require `shape` to stretch to `target` without changing it."""
+        pairs = zip(reversed(shape), reversed(target), strict=False)
+        clashes = (isinstance(a, int) and isinstance(b, int) and a not in (1, b) for a, b in pairs)
+        if len(shape) > len(target) or any(clashes):
+            raise DimensionMismatchError(
+                f"{what} has shape {dim.shape_text(shape)}, "
+                f"which does not broadcast to {dim.shape_text(target)}"
+            )
+        for size, wanted in zip(self.broadcast(target, shape), target, strict=True):
+            self.require_equal(size, wanted, f"the sizes of {what} and of the data")
+
+    def data_dependent_shape(self, rank: int) -> Shape:
+        """Sizes that depend on data."""
+        names = [self._new_symbol() for _ in range(rank)]
+        self.new_symbols += names
+        return tuple(map(dim.symbol, names))
+
+    def fill_unknown(self, sizes: Iterable[Size | None]) -> Shape:
+        """With a new symbol for each that depends on data."""
+        return tuple(self.data_dependent_shape(1)[0] if size is None else size for size in sizes)
+
+    def resolve(self, type_: Type) -> Type:
+        """An outline of known rank as a tensor's type."""
+        if isinstance(type_, PartialTensorType) and type_.axes is not None:
+            return TensorType(type_.element, self.fill_unknown(type_.axes))
+        return type_
+
+    def _require(self, relation: Relation, left: Size, right: Size, what: str) -> None:
+        verdict = Requirement(relation, left, right, what).static_truth()
+        if verdict is None:
+            self.requirements.append(Requirement(relation, left, right, f"{self._node}: {what}"))
+        elif not verdict:
+            raise Requirement(relation, left, right, what).violation({}, {})

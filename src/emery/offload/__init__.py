@@ -1,5 +1,0 @@
-"""The oneDNN backend: a pass that turns each partition that oneDNN supports into one node."""
-
-from emery.offload.partitions import offload_to_onednn
-
-__all__ = ["offload_to_onednn"]

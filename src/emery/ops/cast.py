@@ -1,0 +1,123 @@
+"""From one dtype to another, by value or by bits."""
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import (
+    BOOL,
+    COMPLEX,
+    F32,
+    F64,
+    FLOATS,
+    I32,
+    I64,
+    INTEGERS,
+    MINIFLOATS,
+    OBJECT,
+    STORAGE_ONLY,
+    bit_width,
+    short_name,
+)
+from emery.base.errors import DtypeMismatchError, ExecutionError
+from emery.ir.builder import GraphBuilder
+from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
+from emery.ir.operator import Trait
+from emery.ir.types import TensorType
+from emery.ops.checks import check_choice
+from emery.ops.registry import composite, operator
+
+_E8M0_BIAS, _E8M0_NAN = 127, 255
+
+
+def _cast_sizes(x: Value, *, to: np.dtype, **_: object) -> ndarray | None:
+    return x.known if to in (I32, I64) else None
+
+
+def _cast_type(
+    _: InferenceContext, x: Value, *, to: np.dtype, round_mode: str, **__: int
+) -> TensorType:
+    check_choice("round_mode", round_mode, ("up", "down", "nearest"))
+    if x.dtype in COMPLEX and to not in COMPLEX:
+        raise DtypeMismatchError(f"{short_name(x.dtype)} cannot be cast to {short_name(to)}")
+    return TensorType(to, x.shape)
+
+
+@operator("Cast", _cast_type, Trait.ELEMENTWISE, _cast_sizes)
+def cast(x: ndarray, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> ndarray:
+    if x.dtype == to:
+        return x
+    if x.dtype in STORAGE_ONLY:
+        x = x.astype(F32 if x.dtype in MINIFLOATS else I32)
+    if to == OBJECT:
+        return _as_text(x)
+    if x.dtype == OBJECT:
+        x = _as_numbers(x, exactly=to in INTEGERS)
+    if short_name(to) == "f8e8m0":
+        return _powers_of_two(x.astype(F64), saturate, round_mode).view(to)
+    if to in MINIFLOATS:
+        return _narrow_floats(x.astype(F64), to, saturate)
+    if x.dtype not in FLOATS or to not in INTEGERS:
+        return x.astype(to)
+    # ONNX leaves floats out of range undefined; saturating gives one answer on every CPU.
+    limits, wide = np.iinfo(to), x.astype(F64)
+    too_large = wide >= float(limits.max)
+    fitting = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(to)
+    return np.where(too_large, to.type(limits.max), fitting)
+
+
+def _narrow_floats(x: ndarray, to: np.dtype, saturate: int) -> ndarray:
+    import ml_dtypes
+
+    largest = float(ml_dtypes.finfo(to).max)
+    return np.asarray(np.clip(x, -largest, largest) if saturate else x).astype(to)
+
+
+def _powers_of_two(x: ndarray, saturate: int, round_mode: str) -> ndarray:
+    fraction, exponent = np.frexp(np.abs(x))
+    rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
+    code = np.where(np.isinf(x), _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS)
+    code = np.where(x == 0, -1, code)
+    fitting = np.clip(code, 0, _E8M0_NAN - 1)
+    is_number = ~np.isnan(x) & (bool(saturate) | (code == fitting))
+    return np.where(is_number, fitting, _E8M0_NAN).astype(np.uint8)
+
+
+def _as_text(x: ndarray) -> ndarray:
+    if x.dtype not in FLOATS:
+        return (x.astype(np.uint8) if x.dtype == BOOL else x).astype(str).astype(OBJECT)
+    shortest = x.astype(F64 if x.dtype == F64 else F32).astype(str).astype(OBJECT)
+    text = np.asarray(np.frompyfunc(lambda item: item.removesuffix(".0"), 1, 1)(shortest), OBJECT)
+    for is_special, name in ((np.isnan(x), "NaN"), (x == np.inf, "INF"), (x == -np.inf, "-INF")):
+        text[is_special] = name
+    return text
+
+
+def _as_numbers(x: ndarray, exactly: bool) -> ndarray:
+    """Integers of 64 bits would lose digits on the way through a float."""
+    text = x.astype(str)
+    try:
+        if exactly and np.char.isdecimal(np.char.lstrip(text, "+- ")).all():
+            return text.astype(I64 if np.char.count(text, "-").any() else np.uint64)
+        return text.astype(F64)
+    except (ValueError, OverflowError) as error:
+        raise ExecutionError(f"a string is not a number: {error}") from None
+
+
+@composite("CastLike")
+def cast_like(
+    build: GraphBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    return build.op("Cast", x, to=like.dtype, saturate=saturate, round_mode=round_mode)
+
+
+def _bit_cast_type(_: InferenceContext, x: Value, *, to: np.dtype) -> TensorType:
+    if OBJECT in (x.dtype, to) or bit_width(x.dtype) != bit_width(to):
+        raise DtypeMismatchError(f"{short_name(x.dtype)} has not the bits of {short_name(to)}")
+    return TensorType(to, x.shape)
+
+
+@operator("BitCast", _bit_cast_type, Trait.ELEMENTWISE)
+def bit_cast(x: ndarray, *, to: np.dtype) -> ndarray:
+    # Any byte but 0 and 1 would be no Boolean at all to a kernel.
+    return x.view(np.uint8) != 0 if to == BOOL else x.view(to)

@@ -1,0 +1,114 @@
+"""Operators that trade channels for space, or cut to a given shape."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base import dim
+from emery.base.dtypes import PRIMITIVE
+from emery.ir.builder import GraphBuilder
+from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
+from emery.ir.types import PartialTensorType, TensorType, Type
+from emery.ops import costs
+from emery.ops.checks import (
+    check_choice,
+    check_positive,
+    check_rank,
+    check_shape,
+    common_dtype,
+    partly_known,
+    resolve_axes,
+)
+from emery.ops.registry import composite, operator
+from emery.ops.terms import Term
+from emery.ops.windows import Integers, sliding_window, tap_places
+
+
+def _image(build: GraphBuilder, x: Value, blocksize: int, mode: str) -> Term:
+    """With channels last, which is where the kernels around these operators have them."""
+    check_rank(x, 4, 4)
+    check_positive(blocksize=blocksize)
+    check_choice("mode", mode, ("DCR", "CRD"))
+    return Term(build, x).transpose(0, 2, 3, 1)
+
+
+@composite("DepthToSpace")
+def depth_to_space(build: GraphBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    pixels, side = _image(build, x, blocksize, mode), blocksize
+    batch, height, width, depth = pixels.shape
+    channels = depth // side**2
+    if mode == "DCR":
+        blocks = pixels.reshape(batch, height, width, side, side, channels).transpose(
+            0, 1, 3, 2, 4, 5
+        )
+    else:
+        blocks = pixels.reshape(batch, height, width, channels, side, side).transpose(
+            0, 1, 4, 2, 5, 3
+        )
+    return blocks.reshape(batch, height * side, width * side, channels).transpose(0, 3, 1, 2).value
+
+
+@composite("SpaceToDepth")
+def space_to_depth(build: GraphBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    pixels, side = _image(build, x, blocksize, mode), blocksize
+    batch, height, width, channels = pixels.shape
+    blocks = pixels.reshape(batch, height // side, side, width // side, side, channels)
+    blocks = blocks.transpose(0, 1, 3, *((2, 4, 5) if mode == "DCR" else (5, 2, 4)))
+    return blocks.reshape(*blocks.shape[:3], channels * side**2).transpose(0, 3, 1, 2).value
+
+
+@composite("CenterCropPad")
+def center_crop_pad(build: GraphBuilder, x: Value, shape: Value, *, axes: Integers = None) -> Value:
+    listed = list(resolve_axes(range(x.rank) if axes is None else axes, x.rank))
+    with build.requiring("CenterCropPad") as context:
+        check_shape(context, shape, len(listed))
+    current = build.cast(build.sizes([x.shape[axis] for axis in listed]), shape.dtype)
+    growth = Term(build, shape) - current
+    # Whether it is added or taken away, the smaller half comes first.
+    before = growth.op("Max", 0) / 2 - (-growth).op("Max", 0) / 2
+    return build.op("Pad", x, before.op("Concat", growth - before, axis=0).value, None, listed)
+
+
+def _columns_window(image: Any, block: Any, **attributes: Any) -> Any:
+    return sliding_window(tuple(image), kernel_shape=block, auto_pad="NOTSET", **attributes)
+
+
+def _image_type(
+    context: InferenceContext,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    **attributes: Any,
+) -> Type:
+    check_rank(x, 3, 3)
+    image, block = partly_known(image_shape), partly_known(block_shape)
+    if image is None or block is None:
+        return PartialTensorType(x.dtype)
+    channels = None if None in block else x.shape[1] // dim.product(filter(None, block))
+    return TensorType(
+        common_dtype([x], PRIMITIVE), context.fill_unknown([x.shape[0], channels, *image])
+    )
+
+
+@operator("Col2Im", _image_type, cost=costs.unforeseeable)
+def columns_to_image(
+    x: ndarray,
+    image_shape: ndarray,
+    block_shape: ndarray,
+    *,
+    dilations: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> ndarray:
+    image, block = image_shape.tolist(), block_shape.tolist()
+    window = _columns_window(image, block, dilations=dilations, pads=pads, strides=strides)
+    columns = x.reshape(len(x), x.shape[1] // math.prod(block), *block, *window.output_shape)
+    by_tap = np.moveaxis(columns, (0, 1), (window.rank, window.rank + 1))
+    result = np.zeros((*columns.shape[:2], *image), x.dtype)
+    for tap, places in tap_places(window):
+        if places:
+            result[:, :, *places[1]] += by_tap[tap][:, :, *places[0]]
+    return result

@@ -1,0 +1,1 @@
+"""Passes that run quantized graphs in int8, keep weights narrow, and apply `precision`."""

@@ -1,0 +1,1 @@
+"""Passes that fold constants, decompose and recognize operators, and remove redundant work."""

@@ -1,0 +1,73 @@
+"""Make work on small integers a look into a table."""
+
+import numpy as np
+
+from emery.base.dtypes import FLOATS, I64, INTEGERS
+from emery.ir.graph import Node, Value
+from emery.ir.operator import Trait
+from emery.ir.pattern import call, match
+from emery.ir.rewrite import Rewriter, Rules
+from emery.ops.terms import Term
+
+RULES = Rules()
+LATE_RULES = Rules()
+
+_IS_CLASS = call("Equal", "ids", "classes")
+_ONE_HOT_PRODUCTS = (
+    call("MatMul", call("Cast", _IS_CLASS), "table"),
+    call("MatMul", call("Where", _IS_CLASS, 1.0, 0.0), "table"),
+)
+# A larger table is not worth a second copy, nor the time to work through it at load.
+_MAX_REWORKED_ELEMENTS = 2**16
+
+
+@RULES.on("MatMul")
+def gather_instead_of_one_hot(rewriter: Rewriter, node: Node) -> Value | None:
+    found = next(filter(None, (match(p, node.output) for p in _ONE_HOT_PRODUCTS)), None)
+    if not found:
+        return None
+    ids, classes = sorted((found["ids"], found["classes"]), key=lambda value: value.is_constant)
+    table = found["table"].array
+    if table is None or classes.array is None or table.ndim != 2 or table.dtype not in FLOATS:
+        return None
+    count = len(table)
+    if ids.dtype not in INTEGERS or ids.shape != (*node.output.shape[:-1], 1):
+        return None
+    # In the product, a weight that is not finite would spoil every row.
+    if (
+        classes.sizes != [*range(count)]
+        or classes.shape[-1:] != (count,)
+        or not np.isfinite(table).all()
+    ):
+        return None
+    rows = Term(rewriter, ids).cast(I64).reshape(*ids.shape[:-1])
+    with_zeros = rewriter.constant(np.pad(table, [(0, 1), (0, 0)]))
+    return rewriter.op(
+        "Gather", with_zeros, ((rows >= 0) & (rows < count)).where(rows, count).value
+    )
+
+
+@LATE_RULES.on(Trait.ELEMENTWISE)
+def work_on_the_table(rewriter: Rewriter, node: Node) -> Value | None:
+    """`f(Gather(table, ids), constants)` is a Gather from `f(table, constants)`."""
+    varying = {value for value in node.operands if value.array is None}
+    if len(varying) != 1:
+        return None
+    (rows,) = varying
+    gather = rows.producer
+    if not gather or gather.op.name != "Gather" or gather.attributes["axis"] != 0:
+        return None
+    table, ids = gather.operands
+    if table.array is None or table.rank != 2 or table.array.size > _MAX_REWORKED_ELEMENTS:
+        return None
+    constants = [value for value in node.operands if value is not rows]
+    if (
+        rows.shape != node.output.shape
+        or rows.dtype not in FLOATS
+        or not rewriter.has_one_use(rows)
+    ):
+        return None
+    if any(size != 1 for value in constants for size in value.shape[:-1]):
+        return None
+    inputs = [table if v is rows else v and rewriter.reshape(v, [v.size]) for v in node.inputs]
+    return rewriter.op("Gather", rewriter.op(node.op.name, *inputs, **node.attributes), ids)

@@ -1,0 +1,58 @@
+"""A profile as one HTML page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+from emery.base.atomic_files import replacing
+from emery.base.display import printable, with_si_prefix
+from emery.profiling.scales import LinearScale, LogScale
+from emery.profiling.timings import Block, Peak, StepProfile
+
+_WIDTH, _HEIGHT = 560, 320
+_LEFT, _RIGHT, _TOP, _BOTTOM = 84, _WIDTH - 16, 12, _HEIGHT - 42
+
+
+def save_page(
+    path: Path,
+    title: str,
+    conditions: Mapping[str, str],
+    steps: Sequence[StepProfile],
+    peak: Peak,
+    blocks: Sequence[Block],
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("emery.profiling", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"amount": with_si_prefix, "printable": printable}
+    plotted = {n: s for n, s in enumerate(steps, 1) if s.flops and s.bytes and s.seconds}
+    ridge = peak.flops_per_second / peak.bytes_per_second
+    intensities = [ridge / 2, ridge * 2, *(s.flops / s.bytes for s in plotted.values())]
+    across = LogScale(intensities, _LEFT, _RIGHT)
+    rates = [peak.flops_per_second, peak.bytes_per_second * across.ticks[0]]
+    rates += (step.flops_per_second for step in plotted.values())
+    arena = max((block.offset + block.size for block in blocks), default=0)
+    page = environment.get_template("page.html").render(
+        title=title,
+        conditions=conditions,
+        steps=steps,
+        total=sum(step.seconds for step in steps) or 1e-9,
+        peak=peak,
+        frame={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
+        size=(_WIDTH, _HEIGHT),
+        plotted=plotted,
+        ridge=ridge,
+        intensity=across,
+        rate=LogScale(rates, _BOTTOM, _TOP),
+        blocks=blocks,
+        arena=arena,
+        position=LinearScale(len(steps), _LEFT, _RIGHT),
+        offset=LinearScale(arena, _BOTTOM, _TOP),
+    )
+    with replacing(path) as partial:
+        partial.write_text(page, "utf-8")

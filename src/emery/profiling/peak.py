@@ -1,0 +1,47 @@
+"""What this machine can do: the rates of multiplying, and of copying in main memory."""
+
+import functools
+
+import numpy as np
+
+from emery.backends.cpu.kernels.elementwise import Elementwise
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
+from emery.backends.cpu.kernels.peak import Multiplying
+from emery.base.dtypes import F32
+from emery.codegen.target import Target
+from emery.plan.arena import assign_slots
+from emery.plan.steps import NativeStep, Plan, Segment
+from emery.plan.views import Buffer
+from emery.profiling.timings import Peak
+from emery.runtime.program import LinkContext, Program
+
+_PEAK_RUNS = 7
+_PEAK_UNITS_PER_THREAD = 960
+_COPIED_ELEMENTS = 2**24  # More than caches hold.
+
+
+@functools.cache
+def measure_peak(target: Target, threads: int) -> Peak:
+    """The best of a few runs."""
+    multiplying = Multiplying(_PEAK_UNITS_PER_THREAD * threads)
+    views = [Buffer(F32, (_COPIED_ELEMENTS,)).view for _ in range(2)]
+    formula = Formula(
+        (Instruction(Leaf.OPERAND, F32, holds=0),), tuple(view.access for view in views)
+    )
+    copy = Elementwise(views[0].shape, formula).generate(target)
+    segment = Segment(
+        [
+            NativeStep("multiply", (), multiplying.generate(target), []),
+            NativeStep("write the source", (), copy, views[::-1]),
+            NativeStep("copy", (), copy, views),
+        ]
+    )
+    assign_slots(segment)
+    program = Program(Plan({}, [segment], {}, []), LinkContext(target, threads))
+    runs: list[list[float]] = [[] for _ in range(_PEAK_RUNS)]
+    for run in runs:
+        program.run({}, {}, run)
+    multiplied, _, copied = np.min(runs, axis=0).tolist()
+    return Peak(
+        multiplying.flops(target) / multiplied, 2 * _COPIED_ELEMENTS * F32.itemsize / copied
+    )

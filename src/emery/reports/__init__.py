@@ -1,1 +1,0 @@
-"""Profiles and graphs as files for people: a page, a trace and a drawing."""

@@ -1,0 +1,52 @@
+"""Run a program of exact sizes from and into the same buffers, again and again."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from emery.base.locks import fork_safe_lock
+from emery.plan.views import Buffer
+from emery.runtime.frame import Frame
+from emery.runtime.memory import Arena
+from emery.runtime.program import Program
+from emery.runtime.segment import NativeSegment
+
+
+def bind_buffers(program: Program, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
+    """Calls of the function take turns."""
+    first = program.actions[0] if len(program.plan.stages) == 1 else None
+    turns = fork_safe_lock()
+
+    def run_and_copy() -> None:
+        for name, result in program.run(buffers, {}).items():
+            if name not in program.plan.inputs:
+                np.copyto(buffers[name], result)
+
+    compute = _in_place(program, first, buffers) if type(first) is NativeSegment else run_and_copy
+
+    def run() -> None:
+        with turns:
+            compute()
+
+    return run
+
+
+def _in_place(
+    program: Program, segment: NativeSegment, buffers: Mapping[str, np.ndarray]
+) -> Callable[[], None]:
+    plan = program.plan
+    arrays = {buffer: buffers[name] for name, buffer in plan.inputs.items()}
+    for name, port in plan.outputs.items():
+        if name not in program.shared_outputs and isinstance(port, Buffer):
+            arrays[port] = buffers[name]
+    call = Frame({}, arrays, program.constants, Arena())
+    native = segment.fix(call)
+    copied = program.shared_outputs - plan.inputs.keys()
+    copies = [(buffers[name], call.read(plan.outputs[name])) for name in copied]
+
+    def run_and_copy() -> None:
+        native()
+        for destination, source in copies:
+            np.copyto(destination, source)
+
+    return run_and_copy if copies else native

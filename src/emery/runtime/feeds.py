@@ -1,0 +1,79 @@
+"""Check the caller's feeds, and convert them to the arrays that programs take."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from emery.base.dtypes import BOOL, COMPLEX, FLOATS, MINIFLOATS, short_name
+from emery.base.errors import DimensionMismatchError, DtypeMismatchError
+from emery.base.memory import check_memory_fits, reporting_out_of_memory
+from emery.ir.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, Type
+
+
+def convert_feed(name: str, feed: Any, type_: Type) -> Any:
+    if not isinstance(type_, Boxed):
+        return convert_array(name, feed, type_.dtype)
+    match type_:
+        case PartialTensorType(dtype):
+            return convert_array(name, feed, dtype)
+        case OptionalOf(content):
+            return None if feed is None else convert_feed(name, feed, content)
+        case SequenceOf(item) if isinstance(feed, list | tuple):
+            return [convert_feed(f"{name}[{at}]", part, item) for at, part in enumerate(feed)]
+        case MapOf(key, value) if isinstance(feed, Mapping):
+            keys = convert_array(f"{name}.keys()", list(feed), key)
+            values = convert_array(f"{name}.values()", list(feed.values()), value)
+            if keys.ndim == values.ndim == 1:
+                return dict(zip(keys.tolist(), values.tolist(), strict=True))
+    raise DtypeMismatchError(f"input {name!r} must be a {type_}, but is {feed!r:.80}")
+
+
+def convert_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
+    """`feed` as dense, aligned memory of `dtype`. It is copied only if it is not that already."""
+    if dtype.hasobject:
+        return _strings(name, feed)
+    if type(feed) is np.ndarray and feed.dtype == dtype:
+        flags = feed.flags
+        if flags.c_contiguous and flags.aligned:
+            return feed
+    try:
+        array = np.asarray(feed)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DimensionMismatchError(f"input {name!r} is not an array: {error}") from None
+    if short_name(array.dtype) != short_name(dtype) and not _converts(feed, array, dtype):
+        came = _described(feed, array)
+        raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but {came}")
+    check_memory_fits(
+        array.size * dtype.itemsize
+    )  # A broadcast array takes no room until it is copied.
+    with reporting_out_of_memory(f"to copy input {name!r}"):
+        return np.require(array, dtype, ["C", "A", "E"])
+
+
+def _described(feed: Any, array: np.ndarray) -> str:
+    if array.dtype.kind not in "OSU":
+        return f"is {short_name(array.dtype)}"
+    items = np.asarray(feed, object).flat if array.ndim else ()
+    odd = (f"holds {item!r:.80}" for item in items if not isinstance(item, Number | np.bool_))
+    return next(odd, f"is {type(feed).__name__}")
+
+
+def _strings(name: str, feed: Any) -> np.ndarray:
+    array = np.array(feed, object, order="C")
+    for item in array.flat:
+        if not isinstance(item, str | bytes):
+            raise DtypeMismatchError(f"input {name!r} must hold strings, not {type(item).__name__}")
+    return array
+
+
+def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
+    """Python's own numbers have no dtype, so they take the input's if they are of its kind."""
+    if isinstance(feed, np.generic) or not isinstance(feed, list | tuple | int | float):
+        return False
+    if not array.size or dtype in FLOATS | MINIFLOATS | COMPLEX:
+        return array.dtype.kind in ("biufc" if dtype in COMPLEX else "biuf")
+    return (
+        dtype != BOOL and array.dtype.kind in "biu" and bool((array.astype(dtype) == array).all())
+    )

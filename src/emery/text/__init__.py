@@ -1,0 +1,1 @@
+"""Text generation with decoder models, for `emery generate`. Nothing here is public yet."""

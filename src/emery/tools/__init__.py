@@ -1,0 +1,1 @@
+"""Tools around a model: inspection, drawing, comparison, conversion, quantization, data files."""

@@ -1,0 +1,43 @@
+"""The engines that can be compared. Each computes whichever tensors it is asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from emery.api.model import Model
+from emery.base.errors import BackendError
+from emery.formats.opening import ModelSource, onnx_with_weights
+
+Engine = Callable[[Sequence[str]], dict[str, Any]]
+
+
+def of_model(model: Model, feeds: Mapping[str, Any]) -> Engine:
+    return lambda names: model.run(feeds, names)
+
+
+def of_onnxruntime(source: ModelSource, feeds: Mapping[str, Any], threads: int) -> Engine:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise BackendError("this comparison needs onnxruntime: pip install onnxruntime") from None
+    if onnxruntime.__name__ != "onnxruntime":
+        raise BackendError(
+            "Emery stands in for onnxruntime here, and would be compared with itself"
+        )
+    message = onnx_with_weights(source, "comparing with onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    onnxruntime.disable_telemetry_events()
+
+    def run(names: Sequence[str]) -> dict[str, Any]:
+        message.graph.ClearField("output")
+        for name in names:
+            message.graph.output.add(name=name)
+        try:
+            session = onnxruntime.InferenceSession(
+                message.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+            return dict(zip(names, session.run(names, dict(feeds)), strict=True))
+        except Exception as error:  # Its errors have no base of their own.
+            raise BackendError(f"onnxruntime failed: {error}") from None
+
+    return run

@@ -1,0 +1,65 @@
+"""Write a model in another format."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from emery.base import dim
+from emery.base.errors import ModelError, list_names, unknown_name
+from emery.compiler import Assumptions, InputTypes
+from emery.formats.opening import ModelSource, open_source, requiring_extra
+from emery.ir.types import Boxed, TensorType
+from emery.passes import simplify_portably
+
+
+class Written(NamedTuple):
+    name: str
+    written_as: str
+    type: str
+
+
+class Conversion(NamedTuple):
+    inputs: list[Written]
+    outputs: list[Written]
+    sizes: dict[str, int]
+
+
+def convert_to_nnef(
+    model: ModelSource,
+    path: Path,
+    facts: Mapping[str, str],
+    outputs: Iterable[str] | None,
+    sizes: Mapping[str, int],
+    signature: str | None,
+) -> Conversion:
+    """Standard NNEF has fixed sizes. A symbol on a first axis is 1, unless `sizes` gives it."""
+    with requiring_extra("nnef"):
+        from emery.formats.nnef import write_nnef
+    source = open_source(model, signature, list(facts))
+    types = InputTypes(source, facts, Assumptions(()))
+    wanted = list(dict.fromkeys(outputs or source.outputs))
+    needed = source.needed_inputs(wanted) if outputs else types.required
+    inputs = {name: types.shared[name] for name in types.required if name in needed}
+    if boxed := [name for name, type_ in inputs.items() if isinstance(type_, Boxed)]:
+        raise ModelError(f"NNEF needs a tensor of known shape for input {list_names(boxed)}")
+    symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape)
+    for name in sizes.keys() - symbols:
+        raise unknown_name("symbol", name, sorted(symbols))
+    batches = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape[:1])
+    chosen = dict.fromkeys(sorted(batches), 1) | dict(sizes)
+    if missing := sorted(symbols - chosen.keys()):
+        raise ModelError(f"NNEF has fixed sizes; give {list_names(missing)} with --size SYMBOL=N")
+    fixed = {
+        name: TensorType(type_.dtype, tuple(dim.evaluate(size, chosen) for size in type_.shape))
+        for name, type_ in inputs.items()
+    }
+    if empty := [name for name, type_ in fixed.items() if 0 in type_.shape]:
+        raise ModelError(f"NNEF has no empty tensors, but input {list_names(empty)} would be one")
+    graph = source.build(fixed, wanted)
+    simplify_portably(graph)
+    given, results = write_nnef(graph, path)
+    return Conversion(
+        [Written(name, given[name], str(type_)) for name, type_ in fixed.items()],
+        [Written(name, results[name], str(value.type)) for name, value in graph.outputs.items()],
+        chosen,
+    )

@@ -1,0 +1,84 @@
+"""What the command line shows of a model's insides."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from emery.api.model import Model, driver_of
+from emery.backends.cpu import fused_groups
+from emery.base import dim
+from emery.base.dim import Size
+from emery.base.errors import BackendError, VariableNotFoundError
+from emery.codegen.llvm import assembly_of, with_callees
+from emery.compiler import resolve_aliases
+from emery.ir.graph import Graph, Node
+from emery.plan.steps import NativeStep, Segment
+from emery.runtime.segment import SegmentLayout
+
+
+def loaded_graph(model: Model) -> Graph:
+    """As it was read, with its inferred types, before any pass."""
+    return driver_of(model).default.loaded_graph()
+
+
+def optimized_graph(model: Model) -> Graph:
+    return driver_of(model).default.optimized_graph()
+
+
+def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """The nodes whose results go through memory to an elementwise reader, and why."""
+    for group in fused_groups(graph):
+        if group.declined:
+            yield group.nodes[-1], group.declined
+        for body in group.nodes[-1].bodies.values():
+            yield from declined_fusions(body)
+
+
+def step_code(model: Model, number: int, as_assembly: bool) -> str:
+    """Of the step's kernel, and of the routines that it calls. Steps count from 1."""
+    steps = list(driver_of(model).default.program.all_steps())
+    if not 1 <= number <= len(steps):
+        raise VariableNotFoundError(f"there is no step {number}; the plan has {len(steps)}")
+    if not isinstance(step := steps[number - 1], NativeStep):
+        raise BackendError(f"step {number} runs in {step.executor}, so Emery has no code for it")
+    routines, target = with_callees([step.kernel.routine]), driver_of(model).options.target
+    return "\n\n".join(assembly_of(r, target) if as_assembly else r.text for r in routines)
+
+
+def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
+    """For each step, the arithmetic of its product or convolution as the file states it."""
+    return [
+        dim.substitute(step.flops, sizes) for step in driver_of(model).default.program.all_steps()
+    ]
+
+
+def weight_bytes(model: Model) -> int:
+    programs = driver_of(model).default.program.with_bodies()
+    return sum(array.nbytes for program in programs for array in program.constants.values())
+
+
+def product_weight_bytes(model: Model) -> int:
+    """Those that products and convolutions read, which is all but the tables of look-ups."""
+    steps = (step for step in driver_of(model).default.program.all_steps() if step.flops != 0)
+    stored = {buffer for step in steps for buffer in step.buffers if buffer.is_constant}
+    return sum(dim.evaluate(buffer.nbytes, {}) for buffer in stored)
+
+
+def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
+    """For one call, unless that depends on data."""
+    stages, threads = driver_of(model).default.program.plan.stages, driver_of(model).options.threads
+    layouts = [SegmentLayout(stage, [], threads) for stage in stages if isinstance(stage, Segment)]
+    if any(name not in sizes for layout in layouts for name in layout.symbols):
+        return None
+    return max((layout.bind(sizes).arena_bytes for layout in layouts), default=0)
+
+
+def with_own_names(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    return resolve_aliases(feeds, driver_of(model).source.aliases)
+
+
+def check_sizes(model: Model, sizes: Mapping[str, int]) -> None:
+    driver_of(model).default.binder.check(sizes)
+
+
+def engine(model: Model) -> dict[str, Any]:
+    return {"target": driver_of(model).options.engine, "threads": driver_of(model).options.threads}

@@ -1,0 +1,65 @@
+"""Quantize an ONNX model under an error budget."""
+
+import math
+import os
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+
+from emery.base.atomic_files import replacing
+from emery.base.errors import Error
+from emery.formats.opening import ModelSource
+from emery.tools.quantization.samples import Samples
+
+__all__ = ["QuantizationReport", "quantize"]
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    """`error` is on the samples held out. `speedup` is over the original, in Emery, on this CPU."""
+
+    error: float
+    speedup: float
+    quantized_layers: tuple[str, ...]
+    float_layers: tuple[str, ...]
+    calibration_samples: int
+    held_out_samples: int
+
+
+def quantize(
+    source: ModelSource,
+    samples: Samples,
+    max_error: float,
+    output: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+) -> QuantizationReport:
+    """Write an ONNX model in QDQ form, with as much of it in int8 as `max_error` allows.
+
+    Args:
+        source: an ONNX model in f32.
+        samples: an array for each input, whose first axis counts the samples; or a list of feeds.
+        max_error: the root mean square of an output's differences, over that of its values.
+        output: the file to write. If the budget cannot be met, `LimitError` is raised instead.
+        threads: for running the samples, and for measuring the speed-up.
+    """
+    # It imports all of `onnx`, which takes longer than loading most models.
+    from emery.tools.quantization.search import Search
+
+    if not isinstance(max_error, Real) or not 0 < float(max_error) < math.inf:
+        raise Error(f"max_error must be a positive number, not {max_error!r}")
+    with replacing(Path(output)) as partial:
+        search = Search(source, samples, threads)
+        found = search.within(float(max_error))
+        partial.write_bytes(found.contents)
+    quantized, kept = (
+        tuple(
+            layer.name
+            for site in search.sites
+            if (site in found.sites) == side
+            for layer in site.layers
+        )
+        for side in (True, False)
+    )
+    counts = len(search.calibration), len(search.held_out)
+    return QuantizationReport(found.error, search.speedup(found.model), quantized, kept, *counts)

@@ -1,0 +1,96 @@
+"""The user's samples, and the error on them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from emery.api.arguments import checked_array
+from emery.api.model import Model
+from emery.base.errors import (
+    DimensionMismatchError,
+    DtypeMismatchError,
+    ExecutionError,
+    unknown_name,
+)
+
+Feeds = Mapping[str, Any]
+Samples = Feeds | Sequence[Feeds]
+Results = list[dict[str, Any]]
+
+LEAST_SAMPLES = 4
+
+
+def split_samples(model: Model, samples: Samples) -> tuple[list[Feeds], list[Feeds]]:
+    """Those to calibrate on, and a quarter, chosen at random, to hold out."""
+    if isinstance(samples, Mapping):
+        samples = _unstacked(model, samples)
+    elif not isinstance(samples, Sequence) or not all(
+        isinstance(item, Mapping) for item in samples
+    ):
+        raise DtypeMismatchError(
+            "samples must map input names to arrays, or be a list of such feeds"
+        )
+    if len(samples) < LEAST_SAMPLES:
+        raise DimensionMismatchError(
+            f"there are {len(samples)} samples, but at least {LEAST_SAMPLES} are needed"
+        )
+    shuffled = [samples[at] for at in np.random.default_rng(0).permutation(len(samples))]
+    return shuffled[len(samples) // 4 :], shuffled[: len(samples) // 4]
+
+
+def _unstacked(model: Model, stacks: Feeds) -> list[Feeds]:
+    """The first axis counts the samples. It is the input's own batch, or one more."""
+    shapes, columns = {item.name: item.shape for item in model.inputs}, {}
+    for name, stack in stacks.items():
+        if name not in shapes:
+            raise unknown_name("input", name, shapes)
+        array, shape = np.atleast_1d(checked_array(name, stack)), shapes[name]
+        if shape and len(shape) == array.ndim:
+            batch = shape[0] if isinstance(shape[0], int) and shape[0] else 1
+            count = len(array) // batch
+            array = array[: count * batch].reshape(count, batch, *array.shape[1:])
+        columns[name] = array
+    if len({len(array) for array in columns.values()}) > 1:
+        counts = ", ".join(f"{name!r} has {len(array)}" for name, array in columns.items())
+        raise DimensionMismatchError(f"the inputs must have equally many samples, but {counts}")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def tensor_results(model: Model, samples: Sequence[Feeds]) -> Results:
+    runs = (model.run(feeds).items() for feeds in samples)
+    return [{name: x for name, x in run if isinstance(x, np.ndarray)} for run in runs]
+
+
+def check_comparable(results: Results) -> None:
+    if not results[0]:
+        raise DtypeMismatchError(
+            "no output of the model is a tensor, so its error cannot be measured"
+        )
+    for name, x in (item for run in results for item in run.items()):
+        if x.dtype.kind == "f" and not np.isfinite(x).all():
+            raise ExecutionError(f"on these samples the model's own output {name!r} is not finite")
+
+
+def error_between(results: Results, expected: Results) -> float:
+    """Of the worst output. For floats it is the root mean square of the differences, over that of
+    the expected values. For others it is the share of elements that differ."""
+    errors: list[Any] = []
+    for name in expected[0]:
+        pairs = [(run[name], wanted[name]) for run, wanted in zip(results, expected, strict=True)]
+        if any(a.shape != b.shape for a, b in pairs):
+            return math.inf
+        got, wanted = (
+            np.concatenate([x.ravel() for x in side]) for side in zip(*pairs, strict=True)
+        )
+        if wanted.dtype.kind != "f":
+            errors.append(np.count_nonzero(got != wanted) / max(wanted.size, 1))
+            continue
+        distance, size = (
+            float(np.linalg.norm(x)) for x in (got.astype(float) - wanted, wanted.astype(float))
+        )
+        errors.append(
+            distance / size if size and math.isfinite(distance) else math.inf if distance else 0.0
+        )
+    return max(errors)

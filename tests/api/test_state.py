@@ -1,0 +1,238 @@
+"""Recurrent state and key-value caches inside the engine."""
+
+import itertools
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import emery
+from tests.support.decoder import WORDS, ByHand, decoder, token_feeds
+from tests.support.net import Net, assert_close, floats, onnxruntime_session
+from tests.support.onednn import needs_onednn
+
+ENDS = (0, 5, 6, 7, 7, 10, 63, 64, 65, 140, 141)
+
+
+def assert_decodes(proto, batch=1, share=1e-5, **options):
+    state, peer = emery.load(proto, **options).state(), ByHand(onnxruntime_session(proto))
+    for start, end in itertools.pairwise(ENDS):
+        results = state.run(feeds := token_feeds(start, end, batch))
+        assert list(results) == ["logits"]
+        if start < end:
+            assert_close(results["logits"], peer.run(feeds), share)
+
+
+@pytest.mark.parametrize("shared", [1, 2, 6])
+def test_a_cache_gives_what_passing_the_past_does(debug_arena, shared):
+    assert_decodes(decoder(shared), batch=2)
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("onednn", marks=needs_onednn)])
+def test_other_backends(backend):
+    assert_decodes(decoder(), backend=backend)
+
+
+def test_a_cache_of_halves():
+    assert_decodes(decoder(cache_dtype=np.float16), share=2e-3)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return emery.load(decoder())
+
+
+def after(model, *ends):
+    state = model.state()
+    for start, end in itertools.pairwise((0, *ends)):
+        state.run(token_feeds(start, end))
+    return state
+
+
+def assert_alike(state, other, start):
+    for at in range(start, start + 3):
+        first, second = (each.run(token_feeds(at, at + 1))["logits"] for each in (state, other))
+        np.testing.assert_array_equal(first, second)
+
+
+def test_no_past_is_copied_for_a_token(model):
+    state, feeds = after(model, 3000), token_feeds(3000, 3001)
+    program = state._usual.program
+    for step in program.plan.steps:
+        written = step.operands[-1]
+        is_cache_sized = any("past" in str(size) for size in written.shape[:-1])
+        assert not is_cache_sized or "MatMul" in step.name, step.name
+    tracemalloc.start()
+    state.run(feeds)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3000 * 2 * 8 * 4 / 2  # Half of one cache.
+
+
+def test_the_cache_grows_geometrically(model):
+    state, tapes = model.state(), []
+    for at in range(600):
+        state.run(token_feeds(at, at + 1))
+        tapes.append(state._held[1].buffers["past_key_values.0.key"])
+    assert len(set(map(id, tapes))) == 5
+
+
+def test_plain_runs_keep_their_values(model):
+    state = after(model, 5)
+    pasts = {i.name: floats(1, 2, 4, 8) for i in model.inputs if i.name.startswith("past")}
+    given = {name: past.copy() for name, past in pasts.items()}
+    first = model.run(token_feeds(4, 5) | given)
+    kept = {name: result.copy() for name, result in first.items()}
+    state.run(token_feeds(5, 6))
+    model.run(token_feeds(4, 6) | given)
+    np.testing.assert_equal((given, first), (pasts, kept))
+
+
+@pytest.mark.parametrize("length", [1, 100])
+@pytest.mark.parametrize(
+    ("name", "spoil", "error"),
+    [
+        ("input_ids", lambda x: x + WORDS, emery.ExecutionError),
+        ("input_ids", lambda x: x.astype(np.float32), emery.DtypeMismatchError),
+        ("position_ids", lambda x: np.tile(x, (1, 1, 1)), emery.DimensionMismatchError),
+        ("attention_mask", lambda x: x[:, :3], emery.DimensionMismatchError),
+    ],
+)
+def test_a_failed_call_changes_nothing(model, name, spoil, error, length):
+    state, feeds = after(model, 9), token_feeds(9, 9 + length)
+    with pytest.raises(error):
+        state.run(feeds | {name: spoil(feeds[name])})
+    assert_alike(state, after(model, 9), 9)
+
+
+def test_a_call_that_fails_after_appending_changes_nothing():
+    net = Net()
+    present = net.Concat(net.input("past", ["p"]), net.input("x", ["t"]), axis=0, out="present")
+    picked = net.Gather(present, net.input("index", [], np.int64), out="picked")
+    state = net.load(picked, present).state()
+    state.run({"x": [1.0, 2.0], "index": 0})
+    with pytest.raises(emery.ExecutionError, match="index 3 "):
+        state.run({"x": [9.0], "index": 3})
+    assert state.run({"x": [3.0], "index": -1}) == {"picked": 3}
+    assert state.run({"x": [], "index": -3}) == {"picked": 1}
+
+
+def test_forks_go_their_own_ways(model):
+    state = after(model, 9, 10)
+    early = state.fork()
+    state.run(token_feeds(10, 20) | {"input_ids": np.zeros((1, 10), np.int64)})
+    late = early.fork()
+    assert_alike(early, after(model, 9, 10), 10)
+    early.reset()
+    early.run(token_feeds(0, 30) | {"input_ids": np.ones((1, 30), np.int64)})
+    assert_alike(late, after(model, 9, 10), 10)
+
+
+def test_reset_allows_another_batch(model):
+    state = after(model, 9)
+    with pytest.raises(emery.DimensionMismatchError):
+        state.run(token_feeds(9, 10, batch=3))
+    state.reset()
+    np.testing.assert_equal(
+        state.run(token_feeds(0, 4, 3)), model.state().run(token_feeds(0, 4, 3))
+    )
+
+
+def test_reset_starts_from_a_copy_of_what_it_is_given(model):
+    peer, state = ByHand(onnxruntime_session(decoder())), model.state()
+    peer.run(token_feeds(0, 6))
+    initial = {item.name: x.copy() for item, x in zip(peer.pasts, peer.cache, strict=True)}
+    state.reset(initial)
+    for array in initial.values():
+        array[:] = 0
+    assert_close(state.run(token_feeds(6, 7))["logits"], peer.run(token_feeds(6, 7)))
+
+
+def test_states_of_one_model_in_many_threads(model):
+    def decode(length):
+        return after(model, *range(1, length)).run(token_feeds(length - 1, length))
+
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_equal([*pool.map(decode, range(60, 70))], [*map(decode, range(60, 70))])
+
+
+def test_the_models_weights_are_shared(model):
+    def large(program):
+        return {array.ctypes.data for array in program.constants.values() if array.nbytes > 4096}
+
+    assert set() < large(model.state()._usual.program) <= large(model._driver.default.program)
+
+
+def accumulator(memory_shape=("rows", 3), stored=None):
+    net = Net()
+    x, memory = net.input("x", ["n", 3]), net.input("memory", memory_shape)
+    if stored is not None:
+        net.constant(stored, "memory")
+    total = net.Add(net.Mul(memory, 0.5), x, out="total")
+    return net.load(net.Neg(total, out="y"), total)
+
+
+@pytest.mark.parametrize("stored", [None, np.full((2, 3), 8, np.float32)])
+def test_a_recurrent_state_starts_from_zeros_or_the_stored_value(stored):
+    model = accumulator(stored=stored)
+    state = model.state({"total": "memory"})
+    memory = np.zeros((2, 3), "f") if stored is None else stored
+    for seed in range(4):
+        y, memory = model.run({"x": (x := floats(2, 3, seed=seed)), "memory": memory}).values()
+        np.testing.assert_equal(state.run({"x": x}), {"y": y})
+
+
+def test_a_past_that_others_read_or_that_is_cut_short():
+    net = Net()
+    past, x = net.input("past", ["p"]), net.input("x", ["t"])
+    window = net.Slice(net.Concat(past, x, axis=0), [-3], [2**63 - 1], out="present")
+    state = net.load(net.ReduceSum(past, keepdims=0, out="sum"), window).state()
+    assert [state.run({"x": [x, x]})["sum"] for x in (1.0, 10.0, 100.0)] == [0, 2, 21]
+
+
+def test_a_state_whose_shape_nothing_tells():
+    net = Net()
+    kept = net.Neg(net.input("memory", ["rows"]), out="kept")
+    state = net.load(net.ReduceSum(kept, keepdims=0, out="sum"), kept).state({"kept": "memory"})
+    with pytest.raises(emery.DimensionMismatchError, match=r"'memory'.*`reset`"):
+        state.run({})
+    state.reset({"memory": [1.0, 2.0]})
+    assert [state.run({})["sum"] for _ in range(2)] == [-3, 3]
+
+
+@pytest.mark.parametrize(
+    ("carry", "error", "words"),
+    [
+        (None, emery.VariableNotFoundError, "carry=.*'total'.*'memory'"),
+        (["total"], emery.VariableNotFoundError, "must map"),
+        ({"total": "memry"}, emery.VariableNotFoundError, "did you mean 'memory'"),
+        ({"totl": "memory"}, emery.VariableNotFoundError, "did you mean 'total'"),
+        ({"total": "memory", "y": "memory"}, emery.ModelError, "both 'total' and 'y'"),
+    ],
+)
+def test_bad_pairs(carry, error, words):
+    with pytest.raises(error, match=words):
+        accumulator().state(carry)
+
+
+def test_an_output_that_cannot_feed_its_input():
+    with pytest.raises(emery.DimensionMismatchError, match=r"'total'.*cannot feed 'memory'"):
+        accumulator([3]).state({"total": "memory"})
+
+
+@pytest.mark.parametrize(
+    ("feeds", "error", "words"),
+    [
+        ({}, emery.VariableNotFoundError, "missing input: 'x'"),
+        ({"x": floats(3)}, emery.DimensionMismatchError, "'x'"),
+        (
+            {"x": floats(1, 3), "memory": floats(1, 3)},
+            emery.VariableNotFoundError,
+            "holds 'memory'",
+        ),
+    ],
+)
+def test_bad_feeds(feeds, error, words):
+    with pytest.raises(error, match=words):
+        accumulator().state({"total": "memory"}).run(feeds)

@@ -1,0 +1,97 @@
+"""Product, Softmax and product, for many queries and for few."""
+
+import numpy as np
+import pytest
+
+from emery.tools.inspection import arena_bytes
+from tests.support.net import Net, checker, floats
+
+HEADS, SIZE = 3, 20
+
+
+def inputs(net, shared=HEADS):
+    keys = ["n", shared, "span", SIZE]
+    return net.input("q", ["n", HEADS, "length", SIZE]), net.input("k", keys), net.input("v", keys)
+
+
+def scores(net, q, k):
+    return net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
+
+
+def plain(net, q, k, v):
+    return net.MatMul(net.Softmax(scores(net, q, k)), v)
+
+
+def masked_and_joined(net, q, k, v):
+    mask = net.Unsqueeze(net.ReduceMax(k, [1, 3], keepdims=0), [1, 2])
+    shares = net.Softmax(net.Add(net.Div(scores(net, q, k), 3.0), mask))
+    return net.Transpose(net.MatMul(shares, v), perm=[0, 2, 1, 3])
+
+
+def masked_rows_cleared(net, q, k, v):
+    hidden = net.Greater(net.ReduceMean(q, [3]), 0.2)
+    shares = net.Softmax(net.Where(hidden, -np.inf, scores(net, q, k)))
+    return net.MatMul(net.Where(net.IsNaN(shares), 0.0, shares), v)
+
+
+def repeated_heads(net, q, k, v):
+    k, v = (
+        net.Reshape(
+            net.Tile(net.Unsqueeze(x, [2]), [1, 1, HEADS, 1, 1]),
+            net.Concat(net.Shape(x, end=1), [HEADS], net.Shape(x, start=2), axis=0),
+        )
+        for x in (k, v)
+    )
+    return net.MatMul(net.Softmax(net.Add(scores(net, q, k), floats(HEADS, 1, 1))), v)
+
+
+def causal_operator(net, q, k, v):
+    return net.Attention(q, k, v, is_causal=1)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "shared"),
+    [
+        (plain, HEADS),
+        (plain, 1),
+        (masked_and_joined, HEADS),
+        (masked_rows_cleared, HEADS),
+        (causal_operator, HEADS),
+        (causal_operator, 1),
+        (repeated_heads, 1),
+    ],
+)
+def test_is_fused_with_linear_memory(spelling, shared):
+    net = Net(23)
+    check = checker(net.model(spelling(net, *inputs(net, shared))))
+    assert all("Softmax" in step.name for step in check.model.steps if "MatMul" in step.name)
+    few = [(1, 1, 1), (2, 1, 63), (1, 2, 64), (1, 4, 65), (2, 1, 700), (0, 3, 3), (1, 0, 5)]
+    for batch, length, span in [*few, (1, 5, 9), (2, 7, 33), (1, 130, 17)]:
+        keys = (floats(batch, shared, span, SIZE, seed=seed) for seed in (1, 2))
+        check(floats(batch, HEADS, length, SIZE), *keys)
+    short, long = (
+        arena_bytes(check.model, {"n": 1, "length": n, "span": n}) for n in (2000, 20000)
+    )
+    assert long <= 11 * short
+
+
+def test_probabilities_that_others_read_are_kept():
+    net = Net()
+    q, k, v = inputs(net)
+    shares = net.Softmax(scores(net, q, k))
+    check = checker(net.model(net.MatMul(shares, v), shares))
+    check(*(floats(2, HEADS, 9, SIZE, seed=seed) for seed in range(3)))
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(2, 2), (15, 17), (64, 64), (33, 150)])
+def test_one_query_of_any_head_size(depth, columns):
+    net = Net()
+    shapes = {"q": ["n", 1, depth], "k": ["n", "span", depth], "v": ["n", "span", columns]}
+    q, k, v = (net.input(*item) for item in shapes.items())
+    shares = net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])))
+    check = checker(net.model(net.Relu(net.MatMul(shares, v))))
+    assert [step.name.partition(" ")[2] for step in check.model.steps] == [
+        *("(few scores)", "(shares)", "(values)", "(sum)")
+    ]
+    for span in (0, 1, 17, 129):
+        check(floats(2, 1, depth), floats(2, span, depth), floats(2, span, columns, seed=1))

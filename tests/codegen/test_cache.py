@@ -1,0 +1,135 @@
+import errno
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import emery
+from emery.codegen import llvm
+from emery.codegen import object_cache as code_cache
+from tests.support.families import every_family
+from tests.support.net import Net, floats
+from tests.support.process import run_python
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMERY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    symbols, compile_routine = [], llvm.compile_routine
+
+    def counting(routine, target):
+        symbols.append(routine.symbol)
+        return compile_routine(routine, target)
+
+    monkeypatch.setattr(llvm, "compile_routine", counting)
+    return symbols
+
+
+def load_and_check():
+    net = Net()
+    model = net.load(net.Relu(net.MatMul(net.input("x", ["n", 2]), np.eye(2, dtype=np.float32))))
+    assert model([[-1, 2]]).tolist() == [[0, 2]]
+
+
+def test_a_warm_cache_compiles_nothing(cache, compiled):
+    load_and_check()
+    assert compiled
+    compiled.clear()
+    load_and_check()
+    assert compiled == []
+
+
+def test_new_sizes_compile_nothing(cache, compiled):
+    model = emery.load(every_family()[0])
+    compiled.clear()
+    for batch, side, length in [(1, 9, 1), (5, 30, 40), (0, 12, 3)]:
+        model(floats(batch, 3, side, side + 1), np.zeros((batch, length), np.int64))
+    assert compiled == []
+
+
+def test_identical_layers_share_a_kernel(cache, compiled):
+    net = Net()
+    x = net.input("x", ["n", 8])
+    for seed in range(10):
+        x = net.Relu(net.MatMul(x, floats(8, 8, seed=seed)))
+    assert len(net.load(x).steps) == 10
+    assert sum("product" in symbol for symbol in compiled) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:200] + bytes(64) + b"\1" + b[265:]],
+)
+def test_a_damaged_cache_is_rebuilt(cache, compiled, damage):
+    load_and_check()
+    for path in cache.iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    compiled.clear()
+    load_and_check()
+    assert compiled
+    compiled.clear()
+    load_and_check()
+    assert compiled == []
+
+
+def test_an_object_under_another_ones_name_is_not_loaded(cache):
+    load_and_check()
+    first, *others = cache.iterdir()
+    for path in others:
+        path.write_bytes(first.read_bytes())
+    load_and_check()
+
+
+def test_a_cache_that_cannot_be_made(cache):
+    cache.write_text("a file where the folder should be")
+    load_and_check()
+
+
+def test_a_full_disk_leaves_nothing_behind(cache, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    load_and_check()
+    assert list(cache.iterdir()) == []
+
+
+def test_processes_can_fill_one_cache_at_once(cache):
+    source = "from tests.codegen.test_cache import load_and_check; load_and_check()"
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run_python, [source] * 3))
+    assert {path.suffix for path in cache.iterdir()} == {".code"}
+
+
+def test_a_read_only_cache_is_used_and_left_as_it_is(cache, compiled, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EROFS, "Read-only file system")
+
+    load_and_check()
+    min(cache.iterdir()).unlink()
+    before = sorted(cache.iterdir())
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    compiled.clear()
+    load_and_check()
+    assert len(compiled) <= 1
+    assert sorted(cache.iterdir()) == before
+
+
+def test_past_its_limit_the_cache_drops_what_has_gone_longest_unused(cache, monkeypatch):
+    monkeypatch.setattr(code_cache, "MAX_CACHE_BYTES", 2**18)
+    cache.mkdir()
+    (cache / "notes.code").write_bytes(bytes(2**19))
+    for number in range(200):
+        code_cache.write(str(number), bytes([number]) * 4000)
+        assert code_cache.read("0") == bytes(4000)
+        assert sum(path.stat().st_size for path in cache.iterdir()) <= 2**19 + 2**18
+    assert (code_cache.read("1"), code_cache.read("199")) == (None, bytes([199]) * 4000)
+    assert (cache / "notes.code").exists()

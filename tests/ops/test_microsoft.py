@@ -1,0 +1,271 @@
+"""The domain com.microsoft, against onnxruntime, which defines it."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.support.net import Net, assert_native, compare_node, floats, onnxruntime_session
+
+f32, i32, u8 = np.float32, np.int32, np.uint8
+
+
+def levels(*shape, dtype=u8, most=255, seed=0):
+    low = -most // 2 if np.dtype(dtype).kind == "i" else 0
+    return np.random.default_rng([seed, *shape]).integers(low, low + most + 1, shape).astype(dtype)
+
+
+def scales(*shape):
+    return np.abs(floats(*shape)) / 50 + f32(0.01)
+
+
+X, VECTOR = floats(2, 5, 16), floats(16)
+FLAGS = i32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
+PROJECTION = [X, floats(16, 48) / 4, floats(48)]
+ANGLES = [np.cos(floats(20, 4)), np.sin(floats(20, 4))]
+EMBEDDINGS = [floats(9, 16), floats(7, 16), floats(2, 16), VECTOR, floats(16, seed=1)]
+IDS = levels(2, 5, most=8).astype(i32)
+
+FLOAT_CASES = {
+    "gelu": ("Gelu", [X], {}),
+    "bias gelu": ("BiasGelu", [X, VECTOR], {}),
+    "fast gelu": ("FastGelu", [X, VECTOR], {}),
+    "quick gelu": ("QuickGelu", [X], {"alpha": 1.3}),
+    "matmul": (
+        "FusedMatMul",
+        [floats(2, 4, 3), floats(2, 5, 4)],
+        {"transA": 1, "transB": 1, "alpha": 0.3},
+    ),
+    "matmul batches": (
+        "FusedMatMul",
+        [floats(3, 2, 4), floats(4, 2, 5)],
+        {"transBatchA": 1, "transBatchB": 1},
+    ),
+    "gemm": (
+        "FusedGemm",
+        [X[0], floats(3, 16), floats(3)],
+        {"transB": 1, "activation": "LeakyRelu", "activation_alpha": 0.2},
+    ),
+    "conv": (
+        "FusedConv",
+        [floats(1, 2, 5, 5), floats(3, 2, 3, 3), floats(3), floats(1, 3, 3, 3)],
+        {"activation": "Clip", "activation_params": [-1.0, 2.0]},
+    ),
+    "skip norm": ("SkipLayerNormalization", [X, X[0], VECTOR, -VECTOR, VECTOR], {"fed": 2}),
+    "skip rms norm": ("SkipSimplifiedLayerNormalization", [X, -X / 3, VECTOR], {"fed": 2}),
+    "embed": (
+        "EmbedLayerNormalization",
+        [IDS, FLAGS, *EMBEDDINGS, FLAGS],
+        {"outputs": 3, "fed": 2},
+    ),
+    "attention": ("Attention", PROJECTION, {"num_heads": 4}),
+    **{
+        f"attention with {kind}": ("Attention", [*PROJECTION, mask], {"num_heads": 2, "scale": 0.4})
+        for kind, mask in {
+            "flags": FLAGS,
+            "ends": i32([3, 5]),
+            "ends and starts": i32([4, 5, 1, 2]),
+            "a matrix": np.tril(np.ones((2, 5, 5), i32)),
+        }.items()
+    },
+    "attention with a past": (
+        "Attention",
+        [*PROJECTION, None, floats(2, 2, 4, 3, 4)],
+        {"num_heads": 4, "unidirectional": 1, "outputs": 2},
+    ),
+    "attention with a bias": (
+        "Attention",
+        [*PROJECTION, None, None, floats(1, 4, 5, 5)],
+        {"num_heads": 4, "qkv_hidden_sizes": [12, 12, 24]},
+    ),
+    "heads": (
+        "MultiHeadAttention",
+        [X, -X, floats(2, 5, 8), floats(40), FLAGS],
+        {"num_heads": 2, "fed": 3},
+    ),
+    "heads across": (
+        "MultiHeadAttention",
+        [X, floats(2, 2, 7, 8), floats(2, 2, 7, 8, seed=1)],
+        {"num_heads": 2},
+    ),
+    "heads with a past": (
+        "MultiHeadAttention",
+        [
+            X,
+            -X,
+            X / 2,
+            None,
+            None,
+            floats(2, 2, 5, 8),
+            floats(2, 2, 3, 8),
+            floats(2, 2, 3, 8, seed=1),
+        ],
+        {"num_heads": 2, "unidirectional": 1, "outputs": 3, "fed": 3},
+    ),
+    "rotary": ("RotaryEmbedding", [X, IDS.astype(np.int64), *ANGLES], {}),
+    "rotary in part": (
+        "RotaryEmbedding",
+        [floats(2, 3, 5, 12), np.int64([4]), *ANGLES],
+        {"interleaved": 1, "rotary_embedding_dim": 8, "num_heads": 3},
+    ),
+    **{
+        f"{bits} bits {kind}": (
+            "MatMulNBits",
+            [floats(3, 72), levels(6, 3, 4 * bits), scales(18), zeros, None, floats(6)],
+            {"K": 72, "N": 6, "bits": bits, "block_size": 32},
+        )
+        for bits, kind, zeros in [
+            (4, "symmetric", None),
+            (4, "with zeros", levels(12)),
+            (4, "with real zeros", floats(18) + 8),
+            (8, "with zeros", levels(18)),
+            (2, "symmetric", None),
+        ]
+    },
+    **{
+        f"bnb4 {kind}": (
+            "MatMulBnb4",
+            [X, levels(40), scales(3)],
+            {"K": 16, "N": 5, "block_size": 32, "quant_type": kind},
+        )
+        for kind in (0, 1)
+    },
+}
+
+
+@pytest.mark.parametrize("case", FLOAT_CASES)
+def test_in_floats(case):
+    op_type, inputs, options = FLOAT_CASES[case]
+    assert_native(compare_node(f"ms_{op_type}", *inputs, **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_rotary": 1},
+        {"do_rotary": 1, "rotary_interleaved": 1, "scale": 0.2, "softcap": 1.5},
+        {"local_window_size": 3},
+        {"smooth_softmax": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("length", "held", "totals"),
+    [(5, 0, [5, 5]), (1, 6, [7, 4]), (3, 4, [7])],
+    ids=["prompt", "token", "more"],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_grouped_queries(options, length, held, totals, packed):
+    batch = len(totals)
+    parts = [floats(batch, length, 16 * heads, seed=seed) for seed, heads in enumerate((6, 2, 2))]
+    inputs = [np.concatenate(parts, 2), None, None] if packed else parts
+    inputs += [floats(batch, 2, held, 16, seed=seed) for seed in (0, 1)]
+    inputs += [i32(totals) - 1, i32(max(totals))]
+    inputs += [np.cos(floats(20, 8)), np.sin(floats(20, 8))] if "do_rotary" in options else []
+    heads = {"num_heads": 6, "kv_num_heads": 2}
+    assert_native(
+        compare_node("ms_GroupQueryAttention", *inputs, outputs=3, fed=3, **heads, **options)
+    )
+
+
+A, IMAGE = levels(3, 16), levels(2, 4, 6, 6)
+# Without VNNI, onnxruntime's products of full-range bytes saturate.
+B = levels(16, 48, dtype=np.int8, most=120)
+IN, OUT = [f32(0.04), u8(120)], [f32(0.07), u8(100)]
+UNIT = [f32(1 / 256), u8(0)]
+
+QUANTIZED_CASES = {
+    "add": ("QLinearAdd", [A, *IN, A[0], f32(0.031), u8(9), *OUT], {}),
+    "mul": ("QLinearMul", [A, *IN, A[::-1], f32(0.031), u8(99), *OUT], {}),
+    "sigmoid": ("QLinearSigmoid", [A, *IN, *UNIT], {}),
+    "leaky relu": ("QLinearLeakyRelu", [A, *IN, *OUT], {"alpha": 0.3}),
+    "concat": ("QLinearConcat", [*OUT, A, *IN, A, f32(0.031), u8(9)], {"axis": 1}),
+    "where": ("QLinearWhere", [A > 99, A, *IN, A[::-1], *OUT, f32(0.09), u8(7)], {}),
+    "pool": (
+        "QLinearAveragePool",
+        [IMAGE, *IN, *OUT],
+        {"kernel_shape": [3, 2], "channels_last": 1},
+    ),
+    "global pool": (
+        "QLinearGlobalAveragePool",
+        [IMAGE, *IN, f32(0.011), u8(99)],
+        {"channels_last": 0},
+    ),
+    "max pool": ("NhwcMaxPool", [IMAGE], {"kernel_shape": [2, 2]}),
+    "conv": (
+        "QLinearConv",
+        [
+            IMAGE,
+            *IN,
+            B[:5, :24].reshape(5, 6, 2, 2),
+            scales(5),
+            np.zeros(5, np.int8),
+            *OUT,
+            i32([1, -99, 3, 400, 5]),
+        ],
+        {"channels_last": 1, "pads": [1] * 4},
+    ),
+    "gemm": (
+        "QGemm",
+        [A, *IN, B.T, scales(48), np.zeros(48, np.int8), np.arange(48, dtype=i32), *OUT],
+        {"transB": 1},
+    ),
+    "gemm to floats": ("QGemm", [A, *IN, B, f32(0.1), np.int8(0)], {"alpha": 0.5}),
+    "to floats": (
+        "MatMulIntegerToFloat",
+        [A, B, f32(0.1), scales(48), u8(7), None, floats(48)],
+        {},
+    ),
+    "dynamic": ("DynamicQuantizeMatMul", [X, B, scales(48), np.ones(48, np.int8), floats(48)], {}),
+    "attention": (
+        "QAttention",
+        [levels(2, 5, 16), B, floats(48), f32(0.01), f32(0.004), FLAGS, u8(120), np.int8(0)],
+        {"num_heads": 2},
+    ),
+    "embed": (
+        "QEmbedLayerNormalization",
+        [IDS, FLAGS, *(levels(*x.shape) for x in EMBEDDINGS), FLAGS, *scales(5), *levels(5)],
+        {"outputs": 2},
+    ),
+    "quantize": ("QuantizeLinear", [X, f32(0.001), np.int16(3)], {}),
+    "gather bytes": (
+        "GatherBlockQuantized",
+        [levels(9, 32), IDS, scales(9, 4)],
+        {"block_size": 16, "fed": 0},
+    ),
+    "gather nibbles": (
+        "GatherBlockQuantized",
+        [levels(9, 32, dtype=np.int8, most=15).astype(ml_dtypes.int4), IDS, scales(9, 2)],
+        {"block_size": 16, "fed": 0},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", QUANTIZED_CASES)
+def test_quantized(case):
+    op_type, inputs, options = QUANTIZED_CASES[case]
+    compare_node(f"ms_{op_type}", *inputs, **options)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_quantized_softmax_is_within_a_step_of_onnxruntimes_table(opset):
+    net = Net()
+    result = net.ms_QLinearSoftmax(net.input("x", IMAGE.shape, u8), *IN, *UNIT, axis=2, opset=opset)
+    (expected,) = onnxruntime_session(net.model(result)).run(None, {"x": IMAGE})
+    assert np.abs(net.load(result)(IMAGE).astype(int) - expected).max() <= 1
+
+
+def test_a_dynamically_quantized_lstm_differs_only_by_the_rounding_of_activations():
+    weights = [levels(1, size, 16, dtype=np.int8, most=120) for size in (16, 4)]
+    steps = [scales(1, 16) / 5, np.zeros((1, 16), np.int8)] * 2
+    inputs = [X, *weights, floats(1, 32), None, None, None, None, *steps]
+    compare_node("ms_DynamicQuantizeLSTM", *inputs, hidden_size=4, outputs=3, share=0.02)
+
+
+@pytest.mark.parametrize(
+    "how", [{"tokenexp": "[a-zé]+|[0-9]"}, {"separators": [" ", ",+"]}, {"tokenexp": "."}], ids=str
+)
+@pytest.mark.parametrize("mark", [0, 1])
+def test_tokenizer(how, mark):
+    texts = np.array(["an été,, 42", "x", "no more  words here"], object)
+    compare_node("ms_Tokenizer", texts, mark=mark, mincharnum=1, pad_value="#", **how)

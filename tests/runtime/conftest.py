@@ -1,0 +1,30 @@
+import textwrap
+
+import onnx
+import pytest
+
+from tests.runtime.support import layers
+from tests.support.process import run_python
+
+_SETUP = """
+path = sys.argv[1]
+
+def thread_count():
+    time.sleep(0.5)  # The system may still be ending the thread that compiled.
+    return len(os.listdir("/proc/self/task"))
+
+def rows(count):
+    return np.random.default_rng(count).standard_normal((count, 256), np.float32)
+"""
+
+
+@pytest.fixture
+def in_process(tmp_path):
+    """Runs a script, in which `path` names a model of `layers` and `rows` makes its input."""
+    onnx.save(layers(), tmp_path / "model.onnx")
+
+    def run(source, **environment):
+        script, path = _SETUP + textwrap.dedent(source), tmp_path / "model.onnx"
+        return run_python(script, path, OPENBLAS_NUM_THREADS="1", **environment)
+
+    return run

@@ -1,0 +1,104 @@
+"""Memory stays flat, and a lack of it is an exception."""
+
+import numpy as np
+import pytest
+
+import emery
+from emery.base import memory
+from emery.tools import inspection
+from tests.runtime.support import layers, write_cgroups
+from tests.support.net import floats
+
+
+def test_memory_is_flat_over_a_hundred_thousand_calls_of_varying_shapes(in_process):
+    source = """
+        from tests.runtime.support import resident
+        from tests.support.net import Net
+        net = Net()
+        x = net.input("x", ["a", "b", "c", "d", 2])
+        model = net.load(net.Neg(net.MatMul(x, np.eye(2, dtype="f"))), threads=2)
+        x = np.ones((12, 12, 12, 12, 2), np.float32)
+        def after(sizes):
+            for a, b, c, d in sizes:
+                assert model(x[:a, :b, :c, :d]).shape == (a, b, c, d, 2)
+            return resident()
+        sizes = np.random.default_rng(0).integers(0, 13, (101_000, 4)).tolist()
+        before = after([[12] * 4, *sizes[:1000]])
+        print(after(sizes[1000:]) - before)
+    """
+    assert int(in_process(source)) < 2e6
+
+
+def test_memory_and_descriptors_are_flat_over_two_hundred_loads(in_process):
+    source = """
+        from tests.runtime.support import resident
+        def after(loads):
+            for _ in range(loads):
+                emery.load(path)(rows(9))
+            return np.array([resident(), len(os.listdir("/proc/self/fd"))])
+        before = after(20)
+        print(*after(200) - before)
+    """
+    growth, descriptors = map(int, in_process(source).split())
+    assert growth < 4e6
+    assert descriptors == 0
+
+
+def test_a_large_calls_memory_is_given_back(in_process):
+    source = """
+        from tests.runtime.support import resident
+        model, x = emery.load(path), rows(50_000)
+        model(x)
+        after_large = resident()
+        model(x[:1])
+        print(after_large - resident())
+    """
+    assert int(in_process(source)) > 90e6
+
+
+def test_the_arena_is_as_large_as_the_sizes_need():
+    model = emery.load(layers(), threads=1)
+    for count in (1, 37, 1000):
+        two_buffers = 2 * count * 256 * 4
+        assert two_buffers <= inspection.arena_bytes(model, {"n": count}) <= two_buffers + 1024
+
+
+def test_any_cap_on_memory_gives_a_result_or_an_exception(in_process):
+    source = """
+        import resource
+        from tests.runtime.support import address_space, of_width
+        emery.load(of_width(2), threads=1)
+        x, outcomes = rows(20_000), set()
+        for megabytes in [*range(0, 130, 7), 400]:
+            if (child := os.fork()) == 0:
+                os.environ["EMERY_CACHE_DIR"] = f"{path}.{megabytes}"
+                cap = address_space() + (megabytes << 20), resource.RLIM_INFINITY
+                resource.setrlimit(resource.RLIMIT_AS, cap)
+                try:
+                    os._exit(0 if emery.load(path, threads=2)(x).shape == x.shape else 1)
+                except (emery.LimitError, MemoryError):
+                    resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+                    os._exit(2 if emery.load(path)(x[:1]).any() else 1)
+            outcomes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        print(sorted(outcomes))
+    """
+    assert in_process(source) == "[0, 2]"
+
+
+def test_a_feed_that_repeats_one_row_beyond_any_memory_is_refused():
+    model = emery.load(layers(1))
+    with pytest.raises(emery.LimitError, match="memory"):
+        model(np.broadcast_to(floats(256), (2**36, 256)))
+    assert model(floats(1, 256)).shape == (1, 256)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a/b/memory.max": "max", "a/memory.max": "123456"},
+        {"memory/x/memory.limit_in_bytes": "123456", "memory/memory.limit_in_bytes": str(2**63)},
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, files):
+    write_cgroups(tmp_path, files)
+    assert memory.memory_limit(tmp_path) == 123456

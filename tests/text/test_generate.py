@@ -1,0 +1,145 @@
+"""`emery generate`, on a small decoder."""
+
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import emery
+from emery.cli.main import main
+from emery.text.decoder import Decoder
+from emery.text.sampling import Sampler
+from tests.support.decoder import WIDTH, WORDS, ByHand, decoder, token_feeds, write_tokenizer
+from tests.support.net import Net, assert_close, onnxruntime_session
+
+VOCABULARY = [f"w{number}" for number in range(WORDS)]
+
+
+@pytest.fixture
+def generate(tmp_path, monkeypatch, capsys):
+    onnx.save(decoder(), tmp_path / "model.onnx")
+    write_tokenizer(tmp_path, VOCABULARY)
+
+    def run(*options, prompt="w3 w9 w4", **settings):
+        if settings:
+            (tmp_path / "config.json").write_text(json.dumps(settings), "utf-8-sig")
+        line = ["emery", "generate", tmp_path, "--prompt", prompt, "-n", 12, *options]
+        monkeypatch.setattr(sys, "argv", list(map(str, line)))
+        try:
+            main()
+        except SystemExit as exit_:
+            if exit_.code:
+                raise
+        captured = capsys.readouterr()
+        return json.loads(captured.out) if "--json" in options else captured
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def greedy():
+    peer, tokens, seen = ByHand(onnxruntime_session(decoder())), [3, 9, 4], 0
+    for _ in range(12):
+        logits = peer.run(token_feeds(seen, len(tokens)) | {"input_ids": np.array([tokens[seen:]])})
+        tokens, seen = [*tokens, int(logits[0, -1].argmax())], len(tokens)
+    return tokens
+
+
+def test_prints_onnxruntimes_greedy_text_and_then_the_rates(generate, greedy):
+    out, err = generate()
+    assert out == " ".join(VOCABULARY[token] for token in greedy) + "\n"
+    assert "Read 3 tokens" in err
+    assert "made 12 at" in err
+    assert "tokens/s" in err
+
+
+def test_text_appears_before_the_next_token_is_made(generate, monkeypatch, capsys):
+    shown, read = [], Decoder.read
+    monkeypatch.setattr(
+        Decoder, "read", lambda *a: shown.append(capsys.readouterr().out) or read(*a)
+    )
+    generate()
+    assert len(shown) == 12
+    assert all(shown)
+
+
+def test_stops_at_an_end_token_or_the_end_of_the_context(generate, greedy):
+    end = greedy[6]
+    report = generate("--json", eos_token_id=[end])
+    assert (report["tokens"], report["stop"]) == (greedy[3 : greedy.index(end, 3) + 1], "end token")
+    report = generate("--json", n_positions=5)
+    assert (report["tokens"], report["stop"]) == (greedy[3:6], "end of the context")
+    assert generate("--json", prompt="", bos_token_id=7)["prompt_tokens"] == [7]
+
+
+def test_sampling_follows_the_seed(generate, greedy):
+    first, again, other = (generate("--json", "--temperature", 2, "--seed", s) for s in (1, 1, 2))
+    assert first["tokens"] == again["tokens"] != other["tokens"]
+    assert generate("--json", "--temperature", 2, "--top-k", 1)["tokens"] == greedy[3:]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (1, 0, 1, [1, 4, 2, 0, 3]),
+        (0.5, 0, 1, [1, 16, 4, 0, 9]),
+        (1, 3, 1, [0, 4, 2, 0, 3]),
+        (1, 0, 0.6, [0, 4, 0, 0, 3]),
+        (1, 0, 0, [0, 1, 0, 0, 0]),
+        (1e-320, 0, 1, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_draws_have_the_right_frequencies(temperature, top_k, top_p, weights):
+    sampler = Sampler(temperature, top_k, top_p, np.random.default_rng(0))
+    logits = np.array([0, np.log(4), np.log(2), -np.inf, np.log(3)], np.float32)
+    counts = np.bincount([sampler(logits) for _ in range(4000)], minlength=5)
+    np.testing.assert_allclose(counts / 4000, np.divide(weights, sum(weights)), rtol=0.25)
+
+
+def test_logits_are_computed_for_the_last_position_only():
+    model = emery.load(decoder())
+    reader = Decoder(model)
+    feeds = token_feeds(0, 9)
+    assert_close(reader.read(feeds["input_ids"][0]), model.state().run(feeds)["logits"][0, -1])
+    last = [step for step in reader._state._usual.program.plan.steps if step.flops != 0][-1]
+    assert emery.base.dim.evaluate(last.flops, {"n": 1}) == 2 * WIDTH * WORDS
+
+
+def test_what_a_model_writes_cannot_command_the_terminal(generate, tmp_path):
+    write_tokenizer(tmp_path, [f"\x1b[2J[red]é{word}" for word in VOCABULARY])
+    out, _ = generate()
+    assert "\x1b" not in out
+    assert "\\x1b[2J[red]éw" in out
+
+
+def not_a_decoder(folder):
+    net = Net()
+    onnx.save(net.model(net.Relu(net.input("x", [1]))), folder / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "words"),
+    [
+        (lambda folder: (folder / "model.onnx").unlink(), {}, "--file"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), {}, "cannot read.*tokenizer.json"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), {}, "not a tokenizer"),
+        (lambda folder: (folder / "config.json").write_text("{"), {}, "config.json' is not JSON"),
+        (not_a_decoder, {}, "text-generation-with-past"),
+        (str, {"prompt": ""}, "prompt is empty"),
+        (str, {"prompt": "\udcff"}, "not text"),
+        (str, {"n_positions": 2}, "3 tokens; the model takes 2"),
+        (str, {"eos_token_id": "two"}, "eos_token_id"),
+    ],
+)
+def test_bad_input(generate, tmp_path, spoil, options, words):
+    spoil(tmp_path)
+    with pytest.raises(SystemExit, match=words):
+        generate(**options)
+
+
+def test_a_missing_extra_gives_the_command(generate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(SystemExit, match="extra `generate`: pip install"):
+        generate()

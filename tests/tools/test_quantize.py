@@ -1,0 +1,122 @@
+"""`emery.quantize`, its command, and the setting `precision`."""
+
+import json
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+import emery
+from emery.compiler.options import _say_once
+from tests.support.net import Net, assert_native, floats, onnxruntime_session
+from tests.support.process import ROOT
+from tests.support.quantized import distance
+
+DEMO = ROOT / "src/emery/cli/demo_data"
+SAMPLES = {"x": floats(40, 32)}
+
+
+def with_a_sensitive_layer(opset=21):
+    """`touchy` takes the small difference of two large numbers."""
+    net = Net(opset)
+    x = net.Relu(
+        net.Gemm(net.input("x", ["n", 32]), floats(32, 32), floats(32), transB=1, name="first")
+    )
+    large = net.Mul(net.MatMul(x, floats(32, 32), name="second"), 50.0)
+    both = net.Concat(net.Add(large, x), large, axis=1)
+    difference = np.vstack([floats(32, 32), -floats(32, 32)])
+    return net.model(net.MatMul(both, difference, name="touchy", out="y"))
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+def test_sensitive_layers_stay_in_float(opset, tmp_path):
+    proto, path = with_a_sensitive_layer(opset), tmp_path / "q.onnx"
+    report = emery.quantize(proto, SAMPLES, 0.05, path)
+    assert (report.quantized_layers, report.float_layers) == (("first", "second"), ("touchy",))
+    assert (report.calibration_samples, report.held_out_samples) == (30, 10)
+    assert 0 < report.error <= 0.05 < report.speedup
+    model, fresh = emery.load(path), floats(50, 32, seed=9)
+    assert_native(model)
+    assert sum("LowPrecisionMatMul" in step.name for step in model.steps) == 2
+    assert distance(model(fresh), emery.load(proto)(fresh)) < 0.05
+    assert distance(onnxruntime_session(path).run(None, {"x": fresh})[0], model(fresh)) < 0.01
+    assert emery.quantize(proto, SAMPLES, 1e3, path).float_layers == ()
+
+
+def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
+    net = Net()
+    proto = net.model(net.MatMul(net.input("x", ["n", 32]), floats(32, 32)))
+    (tmp_path / "q.onnx").write_text("old")
+    with pytest.raises(emery.LimitError, match=r"within 1e-05: .* it is 0\.0\d+"):
+        emery.quantize(proto, SAMPLES, 1e-5, tmp_path / "q.onnx")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("q.onnx", "old")]
+
+
+def test_samples_of_several_sizes_and_weights_in_other_places(tmp_path):
+    net = Net()
+    weights = net.Constant(value=onnx.numpy_helper.from_array(floats(32, 16)))
+    x = net.input("x", [1, "t", 32])
+    proto = net.model(net.Add(net.MatMul(x, weights), net.MatMul(x, floats(32, 16, seed=1))))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    samples = [{"x": floats(1, length, 32)} for length in range(8, 20)]
+    assert (
+        len(emery.quantize(tmp_path / "m.onnx", samples, 0.1, tmp_path / "q.onnx").quantized_layers)
+        == 2
+    )
+    assert (tmp_path / "q.onnx").stat().st_size < 0.75 * 2 * floats(32, 16).nbytes
+
+
+@pytest.mark.parametrize(
+    ("samples", "budget", "error", "message"),
+    [
+        ({"x": floats(3, 32)}, 0.1, emery.DimensionMismatchError, "at least 4"),
+        ({"y": floats(9, 32)}, 0.1, emery.VariableNotFoundError, "'y'"),
+        ({"x": floats(9, 31)}, 0.1, emery.DimensionMismatchError, "must have shape"),
+        ({"x": floats(9, 32) * np.nan}, 0.1, emery.ExecutionError, "not finite"),
+        (floats(9, 32), 0.1, emery.DtypeMismatchError, "input names"),
+        (SAMPLES, float("nan"), emery.Error, "positive number"),
+    ],
+)
+def test_bad_requests(samples, budget, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        emery.quantize(with_a_sensitive_layer(), samples, budget, tmp_path / "q.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_with_nothing_to_quantize(tmp_path):
+    net = Net()
+    with pytest.raises(emery.UnsupportedOperatorError, match="no Conv, Gemm or MatMul"):
+        emery.quantize(net.model(net.Relu(net.input("x", ["n", 32]))), SAMPLES, 0.1, tmp_path / "q")
+
+
+def test_the_command_on_real_digits(tmp_path):
+    original = emery.load(DEMO / "digits.onnx")
+    images = np.load(DEMO / "held_out.npz")["pixels"].astype(np.float32).reshape(-1, 1, 8, 8)
+    np.savez(tmp_path / "s.npz", pixels=images)
+    options = ["--samples", "s.npz", "--max-error", "0.03", "-o", "q.onnx", "--json"]
+    command = [sys.executable, "-m", "emery", "quantize", DEMO / "digits.onnx", *options]
+    report = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert report["error"] <= 0.03 and report["quantized_layers"]
+    onnx.checker.check_model(tmp_path / "q.onnx")
+    answers = emery.load(tmp_path / "q.onnx")(images).argmax(1)
+    assert (answers == original(images).argmax(1)).mean() > 0.98
+
+
+def test_without_bf16_it_is_said_once_and_f32_is_run(monkeypatch):
+    monkeypatch.setenv("EMERY_TARGET", "portable")
+    _say_once.cache_clear()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        models = [
+            emery.load(with_a_sensitive_layer(), precision=p) for p in ("bf16", "bf16", "f32")
+        ]
+    assert ["no bf16" in str(item.message) for item in said] == [True]
+    np.testing.assert_array_equal(models[0](SAMPLES["x"]), models[2](SAMPLES["x"]))
+
+
+def test_a_low_precision_needs_the_native_backend():
+    with pytest.raises(emery.BackendError, match="'native'"):
+        emery.load(with_a_sensitive_layer(), precision="int8", backend="reference")
