@@ -1,6 +1,7 @@
 """Emery compiles a neural network to machine code for the CPU that it runs on.
 
-The names in `__all__` are the public interface. Every other subpackage is private.
+Start with `load`, which returns a `Model`. The public interface is the names in `__all__`, and the
+packages `emery.batch` and `emery.compat`. Every other subpackage is private.
 """
 
 from emery import _moved, functional, onednn

@@ -25,7 +25,8 @@ texts = st.recursive(
 sizes = st.fixed_dictionaries(dict.fromkeys("abc", st.integers(0, 2) | st.integers(0, 500)))
 
 
-def in_python(text, values):
+def evaluate_in_python(text, values):
+    """The value of a size's text as Python computes it, or None for a division by zero."""
     try:
         return eval(text.replace("/", "//"), {}, values)
     except ZeroDivisionError:
@@ -35,7 +36,7 @@ def in_python(text, values):
 @given(st.lists(texts, min_size=8, max_size=8), sizes)
 def test_simplifying_printing_and_substituting_keep_the_value(all_texts, values):
     for text in all_texts:
-        if (expected := in_python(text, values)) is None:
+        if (expected := evaluate_in_python(text, values)) is None:
             continue
         size = Dim.parse(text)
         assert size.evaluate(values) == expected
@@ -50,12 +51,12 @@ def test_simplifying_printing_and_substituting_keep_the_value(all_texts, values)
 
 @given(texts, sizes, st.integers(0, 4), st.integers(0, 4))
 def test_simplifying_under_true_assumptions_keeps_the_value(text, values, below, above):
-    assume((expected := in_python(text, values)) is not None)
+    assume((expected := evaluate_in_python(text, values)) is not None)
     a, b, c = map(values.get, "abc")
-    facts = [f"{2 * a - below} <= 2*a < {2 * a + above + 1}", f"-b > {-b - above - 1}"]
-    facts.append(f"c == a + {c - a}")
-    assert Dim.parse(text).simplify(facts).evaluate(values) == expected
-    low, high = Dim.parse(text).bounds(facts)
+    assumptions = [f"{2 * a - below} <= 2*a < {2 * a + above + 1}", f"-b > {-b - above - 1}"]
+    assumptions.append(f"c == a + {c - a}")
+    assert Dim.parse(text).simplify(assumptions).evaluate(values) == expected
+    low, high = Dim.parse(text).bounds(assumptions)
     assert (low is None or low <= expected) and (high is None or expected <= high)
 
 
@@ -106,14 +107,14 @@ def test_mistakes(mistake):
         mistake()
 
 
-def trimmed(**options):
+def load_slice_model(**options):
     net = Net()
     return net.load(net.Slice(net.input("x", ["S"]), [1], [513]), **options)
 
 
 def test_an_assumption_simplifies_and_is_checked_on_every_run():
-    assert trimmed().outputs[0].shape != (S - 1,)
-    model = trimmed(assume=["1 <= S", "S <= 512"])
+    assert load_slice_model().outputs[0].shape != (S - 1,)
+    model = load_slice_model(assume=["1 <= S", "S <= 512"])
     assert model.outputs[0].shape == (S - 1,)
     for length in (0, 513, 0):
         with pytest.raises(
@@ -124,7 +125,7 @@ def test_an_assumption_simplifies_and_is_checked_on_every_run():
 
 
 def test_an_assumption_that_only_checks():
-    model = trimmed(assume="S % 8 == 0")
+    model = load_slice_model(assume="S % 8 == 0")
     assert len(model(floats(16))) == 15
     with pytest.raises(emery.DimensionMismatchError, match="S % 8 == 0"):
         model(floats(12))
@@ -143,7 +144,7 @@ def test_an_assumed_equality_holds_for_every_axis_of_that_name(assumed):
 
 def test_an_assumption_about_an_unknown_symbol():
     with pytest.raises(emery.VariableNotFoundError, match="symbol named 'T'"):
-        trimmed(assume="T >= 1")
+        load_slice_model(assume="T >= 1")
 
 
 def test_a_shape_error_names_the_node_the_expression_and_the_input():

@@ -23,8 +23,8 @@ BACKENDS = ["native", "reference", pytest.param("mkldnn", marks=needs_onednn)]
 
 
 @pytest.fixture(params=["path", "bytes"])
-def opened(request, tmp_path):
-    """Opens the MLP with `Builder` or `ModelData`."""
+def open_mlp(request, tmp_path):
+    """A function that opens the MLP with the class that it is given, `Builder` or `ModelData`."""
     onnx.save(menoh_mlp(), tmp_path / "MLP.onnx")
     if request.param == "path":
         return lambda kind: kind.from_onnx(str(tmp_path / "MLP.onnx"))
@@ -42,24 +42,25 @@ def table_for(data, *outputs):
     return builder.build(data)
 
 
-def computed(model, name="fc2"):
+def run_mlp(model, name="fc2"):
+    """Run a bound model on `INPUT`, and return one variable as a list."""
     model.get_variable_mut("input")[...] = INPUT
     model.run()
     return model.get_variable(name).tolist()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_short_way(opened, backend):
-    model = opened(Builder).add_input("input", (2, 3)).add_output("fc2").build(backend, "")
-    assert computed(model) == FC2
+def test_builder(open_mlp, backend):
+    model = open_mlp(Builder).add_input("input", (2, 3)).add_output("fc2").build(backend, "")
+    assert run_mlp(model) == FC2
     assert model.get_variable_dims("fc2") == (2, 5)
     executor = {"reference": "numpy", "mkldnn": "onednn"}.get(backend, backend)
     assert {step.executor for step in model.steps} == {executor}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_long_way_with_the_callers_arrays(opened, backend):
-    data = opened(ModelData)
+def test_model_builder_with_external_buffers(open_mlp, backend):
+    data = open_mlp(ModelData)
     table = table_for(data, "fc1", "fc2")
     data.optimize(table)
     given, result = np.zeros((2, 3), np.float32), np.zeros((2, 5), np.float32)
@@ -72,7 +73,7 @@ def test_the_long_way_with_the_callers_arrays(opened, backend):
     assert np.shares_memory(model.get_variable("fc2"), result)
 
 
-def test_the_careless_file_also_loads_plainly():
+def test_menohs_file_also_opens_with_load():
     assert emery.load(BYTES, inputs={"input": "N,3"})(INPUT)[1].tolist() == FC2
     assert emery.load(BYTES)(INPUT[1])[1].tolist() == FC2[1]
 
@@ -89,7 +90,7 @@ def test_optimize_drops_what_the_outputs_do_not_need():
     table = table_for(data, "sum1")
     data.optimize(table)
     assert (
-        computed(ModelBuilder(table).build(data), "sum1")
+        run_mlp(ModelBuilder(table).build(data), "sum1")
         == (INPUT @ PARAMETERS["W1"].T + PARAMETERS["b1"]).tolist()
     )
     for name in ("fc2", "W2", "extra"):
@@ -105,11 +106,11 @@ def test_a_graph_built_in_code():
     data.add_node("ReduceMax", "fc1", "peak", axes=[1], keepdims=0)
     data.add_node("Cast", ["peak"], ["whole"], to=np.int32)
     weights[...] = 0
-    assert computed(ModelBuilder(table_for(data, "fc1")).build(data), "fc1") == FC1
+    assert run_mlp(ModelBuilder(table_for(data, "fc1")).build(data), "fc1") == FC1
     loaded = emery.load(data, inputs={"input": "N,3"})
     data.add_node("Neg", ["whole"], ["later"])
     np.testing.assert_array_equal(loaded(INPUT), np.int32([15, 51]), strict=True)
-    assert computed(Builder(data).add_input("input", (2, 3)).build(), "later") == [-15, -51]
+    assert run_mlp(Builder(data).add_input("input", (2, 3)).build(), "later") == [-15, -51]
 
 
 def test_buffers_keep_their_address_and_views_keep_them_alive():
@@ -134,11 +135,11 @@ def test_a_run_allocates_nothing():
     try:
         for _ in range(100):
             model.run()
-        kept, peak = tracemalloc.get_traced_memory()
+        retained, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     # What is left is the loop's own iterator, and the arguments of one foreign call.
-    assert kept < 100
+    assert retained < 100
     assert peak < 600
 
 
@@ -205,7 +206,7 @@ def test_outputs_that_are_inputs_constants_or_each_other():
         ]
 
 
-def test_an_error_in_a_run_spoils_nothing():
+def test_an_error_in_a_run_leaves_the_model_usable():
     net = Net()
     model = net.load(net.Gather([5.0, 6.0], net.input("i", [1], np.int64), out="y")).bind()
     model.get_variable_mut("i")[0] = 2
@@ -222,7 +223,7 @@ def test_an_output_whose_size_depends_on_data_is_refused():
         Builder(data).add_input("x", [3]).build()
 
 
-def test_runs_from_many_threads_take_turns():
+def test_runs_from_many_threads_are_serialized():
     proto, feeds = every_family()
     model = emery.load(proto).bind({name: array.shape for name, array in feeds.items()})
     model.get_variable_mut("x")[...] = feeds["x"]
@@ -251,6 +252,7 @@ def test_a_forked_child_can_run(backend):
 
 
 def attach(name, array, first=None):
+    """Attach an external buffer to a builder of the MLP, after the (name, array) pair `first`."""
     builder = ModelBuilder(table_for(ModelData.from_onnx_bytes(BYTES), "fc2"))
     return (builder.attach_external_buffer(*first) if first else builder).attach_external_buffer(
         name, array
@@ -345,7 +347,7 @@ def test_a_bad_backend_is_named(backend, config, message):
     "config", [None, " ", {"threads": 1}, '\ufeff{\r\n"cpu_id": 0}\r\n', b'{"threads": 2}']
 )
 def test_configurations_as_users_write_them(config):
-    assert computed(mlp().build("native", config)) == FC2
+    assert run_mlp(mlp().build("native", config)) == FC2
 
 
 def test_the_plan_can_be_logged(capsys):

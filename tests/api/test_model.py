@@ -28,7 +28,7 @@ def model(backend):
     return emery.load(two_layers(), backend=backend)
 
 
-def test_the_description():
+def test_inputs_outputs_metadata_and_steps():
     model, batch = emery.load(two_layers()), Dim.parse("batch")
     assert [(i.name, i.dtype, i.shape) for i in model.inputs] == [("x", np.float32, (batch, 4))]
     assert [(o.name, o.shape) for o in model.outputs] == [("y", (batch, 3)), ("z", (batch, 4))]
@@ -50,8 +50,8 @@ def test_any_tensor_can_be_an_output(model, backend):
     results = model.run({"x": X}, ["hidden", "x", "y"])
     assert list(results) == ["hidden", "x", "y"]
     np.testing.assert_array_equal(results["hidden"], X @ WEIGHTS)
-    cut = emery.load(two_layers(), outputs=["hidden"], backend=backend)
-    np.testing.assert_array_equal(cut(X), X @ WEIGHTS)
+    truncated = emery.load(two_layers(), outputs=["hidden"], backend=backend)
+    np.testing.assert_array_equal(truncated(X), X @ WEIGHTS)
 
 
 def unaligned(array):
@@ -59,7 +59,7 @@ def unaligned(array):
 
 
 @pytest.mark.parametrize(
-    "disguise",
+    "transform",
     [
         lambda x: np.repeat(x, 2, axis=1)[:, ::2],
         np.asfortranarray,
@@ -74,16 +74,24 @@ def unaligned(array):
         memoryview,
     ],
 )
-def test_any_layout_gives_the_result_of_a_plain_copy(model, disguise):
-    feed = disguise(X)
+def test_any_layout_gives_the_result_of_a_contiguous_copy(model, transform):
+    feed = transform(X)
     np.testing.assert_array_equal(model(feed)[0], model(np.array(feed, np.float32))[0])
 
 
 def test_results_belong_to_the_caller(backend):
     net = Net()
-    x, stored = net.input("x", [2, 4]), net.constant(X)
+    x, constant = net.input("x", [2, 4]), net.constant(X)
     y = net.Relu(x)
-    names = [x, stored, y, net.Identity(y), net.Reshape(y, [8]), net.Transpose(x), net.Neg(stored)]
+    names = [
+        x,
+        constant,
+        y,
+        net.Identity(y),
+        net.Reshape(y, [8]),
+        net.Transpose(x),
+        net.Neg(constant),
+    ]
     model, feed = net.load(*names, backend=backend), X.copy()
     first = model(feed)
     expected = [result.copy() for result in first]
@@ -113,16 +121,16 @@ def test_results_belong_to_the_caller(backend):
         (lambda m: m(X.T), emery.DimensionMismatchError, r"\[4, 2\]: axis 1 must be 4"),
     ],
 )
-def test_a_bad_call_names_its_cause_and_spoils_nothing(model, call, error, message):
+def test_a_bad_call_names_its_cause_and_leaves_the_model_usable(model, call, error, message):
     with pytest.raises(error, match=message):
         call(model)
     np.testing.assert_array_equal(model(X)[1], -X)
 
 
-@pytest.mark.parametrize("odd", [None, "n/a", "1.5"])
-def test_what_is_no_number_is_named(model, odd):
-    with pytest.raises(emery.DtypeMismatchError, match=f"must be f32, but holds {odd!r}"):
-        model([[0.5, 1, odd, 3]])
+@pytest.mark.parametrize("item", [None, "n/a", "1.5"])
+def test_an_element_that_is_not_a_number_is_named(model, item):
+    with pytest.raises(emery.DtypeMismatchError, match=f"must be f32, but holds {item!r}"):
+        model([[0.5, 1, item, 3]])
 
 
 def test_python_numbers_must_fit_an_integer_input():
@@ -144,7 +152,7 @@ def test_axes_named_alike_need_not_be_equal(backend, name):
         np.testing.assert_array_equal(model(floats(a), floats(b)), [*floats(a), *floats(b)])
 
 
-def test_names_that_cannot_hold_do_not_stop_a_model():
+def test_axis_names_that_cannot_be_equal_do_not_stop_a_model():
     net = Net()
     shorter = net.Concat(net.input("a", ["n"]), [0.0], axis=0)
     model = net.load(net.MatMul(shorter, net.input("b", ["n"])))
@@ -201,7 +209,7 @@ def test_bad_options(options, error):
         emery.load(two_layers(), **options)
 
 
-def test_a_stored_value_that_is_also_an_input_can_be_fed(backend):
+def test_an_initializer_that_is_also_an_input_can_be_fed(backend):
     net = Net()
     net.constant([1.0, 2.0], net.input("w", [2]))
     model = net.load(net.Add(net.input("x", [2]), net.Neg("w"), out="y"), backend=backend)
@@ -233,7 +241,7 @@ def test_sizes_beyond_any_memory_are_refused(backend):
     assert model(np.empty((2, 0), np.float32)).tolist() == [[0, 0], [0, 0]]
 
 
-def test_axes_that_meet_are_taken_as_equal_until_a_feed_says_otherwise():
+def test_axes_that_broadcast_together_are_speculated_to_be_equal():
     net = Net()
     a, b = net.input("a", ["n", 4]), net.input("b", ["m", 4])
     model = net.load(net.Add(net.MatMul(a, np.eye(4, dtype=np.float32)), net.Relu(b)))
@@ -245,7 +253,7 @@ def test_axes_that_meet_are_taken_as_equal_until_a_feed_says_otherwise():
         model(floats(2, 4), floats(3, 4))
 
 
-def test_sizes_that_are_hoped_to_be_positive_need_not_be():
+def test_sizes_that_are_speculated_to_be_positive_need_not_be():
     net = Net()
     x, y = net.input("x", ["n"]), net.input("y", ["m"])
     tail = net.Slice(x, net.Neg(net.Shape(y)), [2**62])

@@ -1,4 +1,4 @@
-"""Recurrent state and key-value caches inside the engine."""
+"""`Model.state`: recurrent state and KV caches."""
 
 import itertools
 import tracemalloc
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import emery
-from tests.support.decoder import WORDS, ByHand, decoder, token_feeds
+from tests.support.decoder import WORDS, ReferenceDecoder, decoder, token_feeds
 from tests.support.net import Net, assert_close, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
 
@@ -16,17 +16,21 @@ ENDS = (0, 5, 6, 7, 7, 10, 63, 64, 65, 140, 141)
 
 
 def assert_decodes(proto, batch=1, share=1e-5, **options):
-    state, peer = emery.load(proto, **options).state(), ByHand(onnxruntime_session(proto))
+    """Assert that a state gives onnxruntime's logits for the runs of tokens between `ENDS`."""
+    state, reference = (
+        emery.load(proto, **options).state(),
+        ReferenceDecoder(onnxruntime_session(proto)),
+    )
     for start, end in itertools.pairwise(ENDS):
         results = state.run(feeds := token_feeds(start, end, batch))
         assert list(results) == ["logits"]
         if start < end:
-            assert_close(results["logits"], peer.run(feeds), share)
+            assert_close(results["logits"], reference.run(feeds), share)
 
 
-@pytest.mark.parametrize("shared", [1, 2, 6])
-def test_a_cache_gives_what_passing_the_past_does(debug_arena, shared):
-    assert_decodes(decoder(shared), batch=2)
+@pytest.mark.parametrize("kv_heads", [1, 2, 6])
+def test_the_kv_cache_matches_feeding_the_past(debug_arena, kv_heads):
+    assert_decodes(decoder(kv_heads), batch=2)
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("onednn", marks=needs_onednn)])
@@ -34,7 +38,7 @@ def test_other_backends(backend):
     assert_decodes(decoder(), backend=backend)
 
 
-def test_a_cache_of_halves():
+def test_an_f16_kv_cache():
     assert_decodes(decoder(cache_dtype=np.float16), share=2e-3)
 
 
@@ -43,22 +47,26 @@ def model():
     return emery.load(decoder())
 
 
-def after(model, *ends):
+def state_after(model, *ends):
+    """A new state that has run the tokens up to each of `ends`, one call for each."""
     state = model.state()
     for start, end in itertools.pairwise((0, *ends)):
         state.run(token_feeds(start, end))
     return state
 
 
-def assert_alike(state, other, start):
-    for at in range(start, start + 3):
-        first, second = (each.run(token_feeds(at, at + 1))["logits"] for each in (state, other))
+def assert_same_logits(state, other, start):
+    """Assert that two states give the same logits for three tokens from `start` on."""
+    for position in range(start, start + 3):
+        first, second = (
+            each.run(token_feeds(position, position + 1))["logits"] for each in (state, other)
+        )
         np.testing.assert_array_equal(first, second)
 
 
 def test_no_past_is_copied_for_a_token(model):
-    state, feeds = after(model, 3000), token_feeds(3000, 3001)
-    program = state._usual.program
+    state, feeds = state_after(model, 3000), token_feeds(3000, 3001)
+    program = state._specialization.program
     for step in program.plan.steps:
         written = step.operands[-1]
         is_cache_sized = any("past" in str(size) for size in written.shape[:-1])
@@ -71,15 +79,15 @@ def test_no_past_is_copied_for_a_token(model):
 
 
 def test_the_cache_grows_geometrically(model):
-    state, tapes = model.state(), []
-    for at in range(600):
-        state.run(token_feeds(at, at + 1))
-        tapes.append(state._held[1].buffers["past_key_values.0.key"])
-    assert len(set(map(id, tapes))) == 5
+    state, buffers = model.state(), []
+    for position in range(600):
+        state.run(token_feeds(position, position + 1))
+        buffers.append(state._held[1].buffers["past_key_values.0.key"])
+    assert len(set(map(id, buffers))) == 5
 
 
-def test_plain_runs_keep_their_values(model):
-    state = after(model, 5)
+def test_a_state_does_not_change_the_arrays_of_stateless_runs(model):
+    state = state_after(model, 5)
     pasts = {i.name: floats(1, 2, 4, 8) for i in model.inputs if i.name.startswith("past")}
     given = {name: past.copy() for name, past in pasts.items()}
     first = model.run(token_feeds(4, 5) | given)
@@ -91,7 +99,7 @@ def test_plain_runs_keep_their_values(model):
 
 @pytest.mark.parametrize("length", [1, 100])
 @pytest.mark.parametrize(
-    ("name", "spoil", "error"),
+    ("name", "corrupt", "error"),
     [
         ("input_ids", lambda x: x + WORDS, emery.ExecutionError),
         ("input_ids", lambda x: x.astype(np.float32), emery.DtypeMismatchError),
@@ -99,11 +107,11 @@ def test_plain_runs_keep_their_values(model):
         ("attention_mask", lambda x: x[:, :3], emery.DimensionMismatchError),
     ],
 )
-def test_a_failed_call_changes_nothing(model, name, spoil, error, length):
-    state, feeds = after(model, 9), token_feeds(9, 9 + length)
+def test_a_failed_call_changes_nothing(model, name, corrupt, error, length):
+    state, feeds = state_after(model, 9), token_feeds(9, 9 + length)
     with pytest.raises(error):
-        state.run(feeds | {name: spoil(feeds[name])})
-    assert_alike(state, after(model, 9), 9)
+        state.run(feeds | {name: corrupt(feeds[name])})
+    assert_same_logits(state, state_after(model, 9), 9)
 
 
 def test_a_call_that_fails_after_appending_changes_nothing():
@@ -118,19 +126,19 @@ def test_a_call_that_fails_after_appending_changes_nothing():
     assert state.run({"x": [], "index": -3}) == {"picked": 1}
 
 
-def test_forks_go_their_own_ways(model):
-    state = after(model, 9, 10)
+def test_forks_are_independent(model):
+    state = state_after(model, 9, 10)
     early = state.fork()
     state.run(token_feeds(10, 20) | {"input_ids": np.zeros((1, 10), np.int64)})
     late = early.fork()
-    assert_alike(early, after(model, 9, 10), 10)
+    assert_same_logits(early, state_after(model, 9, 10), 10)
     early.reset()
     early.run(token_feeds(0, 30) | {"input_ids": np.ones((1, 30), np.int64)})
-    assert_alike(late, after(model, 9, 10), 10)
+    assert_same_logits(late, state_after(model, 9, 10), 10)
 
 
 def test_reset_allows_another_batch(model):
-    state = after(model, 9)
+    state = state_after(model, 9)
     with pytest.raises(emery.DimensionMismatchError):
         state.run(token_feeds(9, 10, batch=3))
     state.reset()
@@ -140,18 +148,20 @@ def test_reset_allows_another_batch(model):
 
 
 def test_reset_starts_from_a_copy_of_what_it_is_given(model):
-    peer, state = ByHand(onnxruntime_session(decoder())), model.state()
-    peer.run(token_feeds(0, 6))
-    initial = {item.name: x.copy() for item, x in zip(peer.pasts, peer.cache, strict=True)}
+    reference, state = ReferenceDecoder(onnxruntime_session(decoder())), model.state()
+    reference.run(token_feeds(0, 6))
+    initial = {
+        item.name: x.copy() for item, x in zip(reference.pasts, reference.cache, strict=True)
+    }
     state.reset(initial)
     for array in initial.values():
         array[:] = 0
-    assert_close(state.run(token_feeds(6, 7))["logits"], peer.run(token_feeds(6, 7)))
+    assert_close(state.run(token_feeds(6, 7))["logits"], reference.run(token_feeds(6, 7)))
 
 
 def test_states_of_one_model_in_many_threads(model):
     def decode(length):
-        return after(model, *range(1, length)).run(token_feeds(length - 1, length))
+        return state_after(model, *range(1, length)).run(token_feeds(length - 1, length))
 
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_equal([*pool.map(decode, range(60, 70))], [*map(decode, range(60, 70))])
@@ -161,29 +171,32 @@ def test_the_models_weights_are_shared(model):
     def large(program):
         return {array.ctypes.data for array in program.constants.values() if array.nbytes > 4096}
 
-    assert set() < large(model.state()._usual.program) <= large(model._driver.default.program)
+    assert (
+        set() < large(model.state()._specialization.program) <= large(model._driver.default.program)
+    )
 
 
-def accumulator(memory_shape=("rows", 3), stored=None):
+def accumulator(memory_shape=("rows", 3), initializer=None):
+    """A model with the recurrence `total = memory / 2 + x`."""
     net = Net()
     x, memory = net.input("x", ["n", 3]), net.input("memory", memory_shape)
-    if stored is not None:
-        net.constant(stored, "memory")
+    if initializer is not None:
+        net.constant(initializer, "memory")
     total = net.Add(net.Mul(memory, 0.5), x, out="total")
     return net.load(net.Neg(total, out="y"), total)
 
 
-@pytest.mark.parametrize("stored", [None, np.full((2, 3), 8, np.float32)])
-def test_a_recurrent_state_starts_from_zeros_or_the_stored_value(stored):
-    model = accumulator(stored=stored)
+@pytest.mark.parametrize("initializer", [None, np.full((2, 3), 8, np.float32)])
+def test_a_recurrent_state_starts_from_zeros_or_its_initializer(initializer):
+    model = accumulator(initializer=initializer)
     state = model.state({"total": "memory"})
-    memory = np.zeros((2, 3), "f") if stored is None else stored
+    memory = np.zeros((2, 3), "f") if initializer is None else initializer
     for seed in range(4):
         y, memory = model.run({"x": (x := floats(2, 3, seed=seed)), "memory": memory}).values()
         np.testing.assert_equal(state.run({"x": x}), {"y": y})
 
 
-def test_a_past_that_others_read_or_that_is_cut_short():
+def test_a_past_that_has_other_consumers_or_is_sliced():
     net = Net()
     past, x = net.input("past", ["p"]), net.input("x", ["t"])
     window = net.Slice(net.Concat(past, x, axis=0), [-3], [2**63 - 1], out="present")
@@ -191,7 +204,7 @@ def test_a_past_that_others_read_or_that_is_cut_short():
     assert [state.run({"x": [x, x]})["sum"] for x in (1.0, 10.0, 100.0)] == [0, 2, 21]
 
 
-def test_a_state_whose_shape_nothing_tells():
+def test_a_state_whose_shape_the_feeds_do_not_determine():
     net = Net()
     kept = net.Neg(net.input("memory", ["rows"]), out="kept")
     state = net.load(net.ReduceSum(kept, keepdims=0, out="sum"), kept).state({"kept": "memory"})
@@ -202,7 +215,7 @@ def test_a_state_whose_shape_nothing_tells():
 
 
 @pytest.mark.parametrize(
-    ("carry", "error", "words"),
+    ("carry", "error", "message"),
     [
         (None, emery.VariableNotFoundError, "carry=.*'total'.*'memory'"),
         (["total"], emery.VariableNotFoundError, "must map"),
@@ -211,8 +224,8 @@ def test_a_state_whose_shape_nothing_tells():
         ({"total": "memory", "y": "memory"}, emery.ModelError, "both 'total' and 'y'"),
     ],
 )
-def test_bad_pairs(carry, error, words):
-    with pytest.raises(error, match=words):
+def test_bad_pairs(carry, error, message):
+    with pytest.raises(error, match=message):
         accumulator().state(carry)
 
 
@@ -222,7 +235,7 @@ def test_an_output_that_cannot_feed_its_input():
 
 
 @pytest.mark.parametrize(
-    ("feeds", "error", "words"),
+    ("feeds", "error", "message"),
     [
         ({}, emery.VariableNotFoundError, "missing input: 'x'"),
         ({"x": floats(3)}, emery.DimensionMismatchError, "'x'"),
@@ -233,6 +246,6 @@ def test_an_output_that_cannot_feed_its_input():
         ),
     ],
 )
-def test_bad_feeds(feeds, error, words):
-    with pytest.raises(error, match=words):
+def test_bad_feeds(feeds, error, message):
+    with pytest.raises(error, match=message):
         accumulator().state({"total": "memory"}).run(feeds)

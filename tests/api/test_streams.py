@@ -1,4 +1,4 @@
-"""What a stream gives and when, what it refuses, and what it keeps."""
+"""`Model.stream`: which frames it returns and when, what it rejects, and its memory use."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,23 +13,23 @@ from emery.tools import inspection
 from tests.support.net import Net, assert_close, floats
 from tests.support.onednn import needs_onednn
 from tests.support.process import run_python
-from tests.support.streams import assert_streams, chunks_of, streamed
+from tests.support.streams import assert_streams, chunks_of, run_streamed
 
 END = 2**63 - 1
 
 
-def loaded(build, shape=("n", 4, "T"), **options):
+def load_net(build, shape=("n", 4, "T"), **options):
     net = Net()
     results = build(net, net.input("x", shape))
     return net.load(*results if isinstance(results, list) else [results], **options)
 
 
-def conv(net, x, taps=3, **window):
-    return net.Conv(x, floats(4, 4, taps) / 3, **window)
+def conv(net, x, kernel_size=3, **window):
+    return net.Conv(x, floats(4, 4, kernel_size) / 3, **window)
 
 
-def lstm(net, x, ways=1, **attributes):
-    weights = floats(ways, 16, 4) / 2, floats(ways, 16, 4, seed=1) / 2
+def lstm(net, x, directions=1, **attributes):
+    weights = floats(directions, 16, 4) / 2, floats(directions, 16, 4, seed=1) / 2
     return net.LSTM(
         net.Transpose(x, perm=[2, 0, 1]), *weights, hidden_size=4, outputs=2, **attributes
     )
@@ -52,8 +52,8 @@ def length(net, x):
         (lambda net, x: net.Pad(x, [2, 1], None, [2], mode="reflect"), 2, [0, 0, 5, 1, 1, 1, 1]),
     ],
 )
-def test_each_frame_comes_as_soon_as_it_is_final(build, delay, counts):
-    model = loaded(build)
+def test_each_frame_is_returned_as_soon_as_it_is_final(build, delay, counts):
+    model = load_net(build)
     stream = model.stream("T")
     parts = [*map(stream.push, chunks_of(model, {"x": floats(1, 4, 6)}, [1])), stream.flush()]
     assert [part[model.outputs[0].name].shape[2] for part in parts] == counts
@@ -95,11 +95,13 @@ def classified_at_the_end(net, x):
 
 
 def quantized_conv(net, x):
-    levels = net.QuantizeLinear(x, 0.05, zero := np.uint8(120))
-    return net.ConvInteger(levels, np.arange(48, dtype=np.int8).reshape(4, 4, 3), zero, pads=[2, 1])
+    quantized = net.QuantizeLinear(x, 0.05, zero := np.uint8(120))
+    return net.ConvInteger(
+        quantized, np.arange(48, dtype=np.int8).reshape(4, 4, 3), zero, pads=[2, 1]
+    )
 
 
-def in_halves(net, x):
+def in_f16(net, x):
     weights = (floats(4, 4, 3) / 4).astype(np.float16)
     return net.Cast(net.Conv(net.Cast(x, to=10), weights, pads=[1, 1]), to=1)
 
@@ -108,7 +110,7 @@ def in_halves(net, x):
     "build",
     [
         *(pre_emphasis, cumulative_mean, cropped_residual, padded_to_whole_frames),
-        *(bidirectional_within_each_frame, classified_at_the_end, quantized_conv, in_halves),
+        *(bidirectional_within_each_frame, classified_at_the_end, quantized_conv, in_f16),
         lambda net, x: net.Slice(x, [3], [9], [2]),
         lambda net, x: net.Split(
             x, net.Concat([5], net.Sub(net.Shape(x, start=2), 5), axis=0), axis=2, outputs=2
@@ -121,8 +123,8 @@ def in_halves(net, x):
         lambda net, x: [x, net.Identity(floats(3))],
     ],
 )
-def test_streams_as_a_whole_run(debug_arena, build):
-    assert_streams(loaded(build), {"x": floats(2, 4, 23)})
+def test_streaming_matches_a_whole_run(debug_arena, build):
+    assert_streams(load_net(build), {"x": floats(2, 4, 23)})
 
 
 @pytest.mark.parametrize(
@@ -165,13 +167,13 @@ def test_streams_as_a_whole_run(debug_arena, build):
     ],
 )
 def test_what_needs_the_whole_signal_is_refused_by_name(build, reason):
-    model = loaded(build)
+    model = load_net(build)
     with pytest.raises(emery.UnsupportedOperatorError, match=f"'culprit'.*streamed.*{reason}"):
         model.stream("T")
 
 
-def test_a_fact_settles_padding_that_depends_on_the_length():
-    model = loaded(
+def test_a_fact_fixes_padding_that_depends_on_the_length():
+    model = load_net(
         lambda net, x: conv(net, x, strides=[2], auto_pad="SAME_LOWER"), inputs={"x": "n,4,2*T"}
     )
     stream, x = model.stream(emery.Dim("T")), floats(1, 4, 12)
@@ -182,15 +184,15 @@ def test_a_fact_settles_padding_that_depends_on_the_length():
 
 
 @pytest.mark.parametrize(
-    ("shape", "symbol", "error", "words"),
+    ("shape", "symbol", "error", "message"),
     [
         (["n", 4, "T"], "t", emery.VariableNotFoundError, "no symbol named 't'.*'T'"),
         (["T", 4, "T"], "T", emery.ModelError, "one axis"),
     ],
 )
-def test_bad_symbols(shape, symbol, error, words):
-    with pytest.raises(error, match=words):
-        loaded(lambda net, x: net.Relu(x), shape).stream(symbol)
+def test_bad_symbols(shape, symbol, error, message):
+    with pytest.raises(error, match=message):
+        load_net(lambda net, x: net.Relu(x), shape).stream(symbol)
 
 
 def test_several_signals_and_an_input_without_time():
@@ -200,7 +202,7 @@ def test_several_signals_and_an_input_without_time():
     model = net.load(net.Mul(mixed, net.input("gain", ["n", 4, 1]), out="y"))
     feeds = {"x": floats(2, 4, 9), "other": floats(2, 4, 9, seed=1), "gain": floats(2, 4, 1)}
     stream, gain = model.stream("T"), feeds["gain"].copy()
-    signals = [{n: feeds[n][..., cut] for n in ("x", "other")} for cut in (slice(4), slice(4, 9))]
+    signals = [{n: feeds[n][..., part] for n in ("x", "other")} for part in (slice(4), slice(4, 9))]
     with pytest.raises(emery.VariableNotFoundError, match="missing input: 'gain'"):
         stream.push(signals[0])
     first = stream.push(signals[0] | {"gain": gain})
@@ -230,15 +232,15 @@ def test_a_failed_call_changes_nothing():
     assert_close(np.concatenate([*parts, stream.flush()["y"]], 3), model(ids))
 
 
-def test_assumptions_are_of_the_whole_signal():
-    model = loaded(conv, assume="T >= 20")
+def test_assumptions_apply_to_the_whole_signal():
+    model = load_net(conv, assume="T >= 20")
     assert_streams(model, {"x": floats(1, 4, 20)})
     with pytest.raises(emery.DimensionMismatchError, match="T >= 20"):
-        streamed(model, {"x": floats(1, 4, 19)}, [5])
+        run_streamed(model, {"x": floats(1, 4, 19)}, [5])
 
 
 def test_flush_ends_the_signal_and_reset_begins_another():
-    model, feeds = loaded(lambda net, x: conv(net, x, pads=[1, 1])), {"x": floats(3, 4, 8)}
+    model, feeds = load_net(lambda net, x: conv(net, x, pads=[1, 1])), {"x": floats(3, 4, 8)}
     stream = model.stream("T")
     assert [y.size for y in stream.flush().values()] == [0]
     for call in (stream.flush, lambda: stream.push(feeds)):
@@ -248,7 +250,7 @@ def test_flush_ends_the_signal_and_reset_begins_another():
     stream.push({"x": floats(1, 4, 5)})
     stream.reset()
     assert_close(
-        *(list(r.values()) for r in (streamed(model, feeds, [3], stream), model.run(feeds)))
+        *(list(r.values()) for r in (run_streamed(model, feeds, [3], stream), model.run(feeds)))
     )
 
 
@@ -258,23 +260,25 @@ def test_many_streams_share_one_program(backend):
     signals = [{"audio": floats(1, 1, 200, seed=seed)} for seed in range(6)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda feeds: assert_streams(model, feeds, [7, 0, 30]), signals))
-    assert model.stream("T")._plan is model.stream("T")._plan
+    assert model.stream("T")._specialization is model.stream("T")._specialization
 
 
 def test_a_stream_uses_the_models_own_weights():
     model = emery.load(wavenet(48, 2, 8))
     own, streams = (
         {array.ctypes.data for array in program.constants.values() if array.nbytes > 4096}
-        for program in (model._driver.default.program, model.stream("T")._plan.program)
+        for program in (model._driver.default.program, model.stream("T")._specialization.program)
     )
     assert len(streams & own) >= len(streams) / 2
 
 
 def test_each_frame_is_computed_once():
     model = emery.load(wavenet(16, 1, 6))
-    plan = model.stream("T")._plan
-    sizes = plan.sizes({"T": 10}, 1000, 1010, False)
-    flops = sum(emery.base.dim.evaluate(step.flops, sizes) for step in plan.program.plan.steps)
+    specialization = model.stream("T")._specialization
+    sizes = specialization.call_sizes({"T": 10}, 1000, 1010, False)
+    flops = sum(
+        emery.base.dim.evaluate(step.flops, sizes) for step in specialization.program.plan.steps
+    )
     assert flops == sum(inspection.step_flops(model, {"T": 10}))
 
 

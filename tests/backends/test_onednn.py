@@ -1,3 +1,5 @@
+"""The oneDNN backend, on whole models."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +12,8 @@ from tests.support.onednn import assert_products_offloaded, needs_onednn
 from tests.support.process import run_python
 
 
-def mixed(seed=0):
+def partly_supported(seed=0):
+    """A graph of MatMul and Relu, which are offloaded to oneDNN, and Floor, which is not."""
     data = emery.ModelData().add_parameter("w", small_integers(4, 4, seed=seed))
     data.add_node("MatMul", ["x", "w"], ["product"]).add_node("Relu", ["product"], ["active"])
     return data.add_node("Floor", ["active"], ["y"])
@@ -18,16 +21,16 @@ def mixed(seed=0):
 
 def executors(backend, *types):
     config = {"backends": [{"type": name} for name in types]} if types else None
-    model = emery.Builder(mixed()).add_input("x", (2, 4)).build(backend, config)
+    model = emery.Builder(partly_supported()).add_input("x", (2, 4)).build(backend, config)
     return [(step.executor, step.nodes) for step in model.steps]
 
 
 @needs_onednn
-def test_steps_show_who_runs_what():
-    shared = [("onednn", ("product", "active")), ("native", ("y",))]
+def test_steps_name_their_executor():
+    split = [("onednn", ("product", "active")), ("native", ("y",))]
     for backend in ("onednn", "mkldnn", "mkldnn_with_generic_fallback"):
-        assert executors(backend) == shared
-    assert executors("composite_backend", "mkldnn", "generic") == shared
+        assert executors(backend) == split
+    assert executors("composite_backend", "mkldnn", "generic") == split
     assert executors("composite_backend", "generic", "mkldnn") == executors("native")
     with pytest.raises(emery.UnsupportedOperatorError, match="Floor node 'y'"):
         executors("composite_backend", "mkldnn")
@@ -46,14 +49,17 @@ def test_every_family_at_changing_sizes():
 
 @needs_onednn
 def test_models_of_one_shape_keep_their_own_weights_in_many_threads():
-    models = [emery.load(mixed(seed), inputs={"x": "N,4"}, backend="onednn") for seed in range(3)]
+    models = [
+        emery.load(partly_supported(seed), inputs={"x": "N,4"}, backend="onednn")
+        for seed in range(3)
+    ]
 
-    def is_right(job):
+    def is_correct(job):
         x, w = small_integers(1 + job % 7, 4), small_integers(4, 4, seed=job % 3)
         return (models[job % 3](x) == np.maximum(x @ w, 0)).all()
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(is_right, range(300)))
+        assert all(pool.map(is_correct, range(300)))
 
 
 @needs_onednn

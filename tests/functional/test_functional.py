@@ -17,8 +17,10 @@ S = Dim.parse("S")
 
 
 def test_every_operator_has_a_function():
-    others = Trait.INTERNAL | Trait.CONTROL | Trait.BOXES
-    on_arrays = [op for op in OPERATORS.values() if not op.traits & others or op.name == "Identity"]
+    excluded = Trait.INTERNAL | Trait.CONTROL | Trait.BOXES
+    on_arrays = [
+        op for op in OPERATORS.values() if not op.traits & excluded or op.name == "Identity"
+    ]
     assert len(dir(F)) == len(on_arrays)
     assert {"rms_normalization", "ml_svm_classifier", "microsoft_gelu", "swiglu"} <= set(dir(F))
     assert {"neg", "matmul", "reduce_l2", "gather_nd", "not_", "is_nan", "prelu"} <= set(dir(F))
@@ -153,6 +155,7 @@ def test_mistakes(mistake, error, message):
 
 @pytest.fixture
 def register():
+    """`emery.register_op`, with the table of operators restored after the test."""
     before = dict(OPERATORS)
     yield emery.register_op
     OPERATORS.clear()
@@ -179,7 +182,7 @@ def test_a_users_operator_between_native_steps(register, backend):
     assert stutter(np.int8([4])).tolist() == [4, 4]
 
 
-def test_several_results_and_sizes_that_depend_on_data(register):
+def test_several_outputs_with_data_dependent_sizes(register):
     def shape_rule(x):
         return [(x.dtype, [None]), (np.int64, [None])]
 
@@ -189,7 +192,7 @@ def test_several_results_and_sizes_that_depend_on_data(register):
     assert [result.tolist() for result in model([5, 2, 5])] == [[2, 5], [-1, -2]]
 
 
-def test_a_users_operator_comes_before_emerys(register):
+def test_a_users_operator_overrides_a_built_in_one(register):
     register("Relu", np.cos)
     net = Net()
     assert net.load(net.Relu(net.input("x", [1])))([0]).tolist() == [1]

@@ -1,4 +1,4 @@
-"""The bindings, against the real library."""
+"""The oneDNN bindings, against the real library."""
 
 import copy
 import gc
@@ -15,7 +15,7 @@ import emery
 from emery import onednn
 from emery.onednn import Engine, Graph, LogicalTensor, Op, OpKind, Stream, Tensor, _enums
 from emery.onednn._library import library_path
-from emery.onednn._logical_tensor import MAX_NDIMS, UNKNOWN_DIM, UNKNOWN_NDIMS, Struct
+from emery.onednn._logical_tensor import MAX_NDIMS, UNKNOWN_DIM, UNKNOWN_NDIMS, LogicalTensorStruct
 from emery.onednn._partition import InplacePair
 from tests.support.net import floats, small_integers
 from tests.support.onednn import needs_onednn
@@ -26,11 +26,13 @@ pytestmark = needs_onednn
 F32 = np.float32
 
 
-def described(number, *dims, layout="strided"):
+def with_dims(number, *dims, layout="strided"):
+    """An f32 logical tensor with these dims."""
     return LogicalTensor.new_with_dims(number, F32, dims, layout, "variable")
 
 
 def unknown(number, ndims=None, layout="strided"):
+    """An f32 logical tensor whose sizes are unknown."""
     return LogicalTensor.create(number, F32, ndims, layout, "variable")
 
 
@@ -64,7 +66,7 @@ def test_numbers_and_structures_match_the_librarys_headers(tmp_path):
     for absent in numbers.keys() - present.keys():
         assert any(absent.endswith(c_types.get(name, name)) for name in too_new)
     present["DNNL_GRAPH_UNKNOWN_DIM + 1"] = UNKNOWN_DIM + 1
-    for c_name, struct in (("logical_tensor", Struct), ("inplace_pair", InplacePair)):
+    for c_name, struct in (("logical_tensor", LogicalTensorStruct), ("inplace_pair", InplacePair)):
         present[f"sizeof(dnnl_graph_{c_name}_t)"] = sizeof(struct)
         for field, _ in struct._fields_:
             present[f"offsetof(dnnl_graph_{c_name}_t, {field})"] = getattr(struct, field).offset
@@ -87,12 +89,13 @@ def test_logical_tensors():
     assert tensor != LogicalTensor.new_with_strides(7, F32, (2, 3), (1, 2), "constant")
     assert LogicalTensor.create(2**64 - 1, np.int8, 2, "any", "undef").get_dims() == (None, None)
     assert LogicalTensor.create(1, None, -1, "undef", "undef").get_dims() is None
-    assert described(1, 4, -1, None, 0).get_dims() == (4, None, None, 0)
-    assert (described(1).get_dims(), described(1).get_mem_size()) == ((), 4)
-    assert described(1, *[1] * 12).ndims == 12
+    assert with_dims(1, 4, -1, None, 0).get_dims() == (4, None, None, 0)
+    assert (with_dims(1).get_dims(), with_dims(1).get_mem_size()) == ((), 4)
+    assert with_dims(1, *[1] * 12).ndims == 12
 
 
 def linear_relu(policy="fusion"):
+    """The partitions of `relu(a @ b.T)`. Its inputs have the ids 0 and 1, and its output 3."""
     a, b, product, result = unknown(0, 2), unknown(1, 2), unknown(2), unknown(3)
     graph = Graph().add_op(Op(10, "MatMul", [a, b], [product], transpose_b=True))
     graph.add_op(Op(11, OpKind.relu, name="act").add_input(product).add_output(result))
@@ -100,14 +103,16 @@ def linear_relu(policy="fusion"):
 
 
 def run_partitions(partitions, arrays):
-    """Feed arrays by id, and add each output to them."""
+    """Run the partitions on arrays keyed by tensor id, and add their outputs to `arrays`."""
     engine = Engine()
     for partition in partitions:
         ports = partition.get_input_ports()
         inputs = [LogicalTensor.new_with_dims(p.id, p.dtype, arrays[p.id].shape) for p in ports]
         compiled = partition.compile(inputs[::-1], partition.get_output_ports(), engine)
-        settled = (compiled.query_logical_tensor(p.id) for p in partition.get_output_ports())
-        outputs = [Tensor(tensor, engine) for tensor in settled]
+        compiled_outputs = (
+            compiled.query_logical_tensor(p.id) for p in partition.get_output_ports()
+        )
+        outputs = [Tensor(tensor, engine) for tensor in compiled_outputs]
         compiled.execute(Stream(engine), [Tensor(t, engine, arrays[t.id]) for t in inputs], outputs)
         arrays |= {tensor.id: tensor.array for tensor in outputs}
     return arrays
@@ -124,6 +129,7 @@ def test_partitions_infer_shapes_and_run(policy, ops):
 
 
 def one_op(kind, *arrays, result=F32, **attributes):
+    """Run a graph of one op on the arrays, and return its output."""
     inputs = [LogicalTensor.new_with_dims(i, a.dtype, a.shape) for i, a in enumerate(arrays)]
     output = LogicalTensor.create(99, result, None, "strided")
     partitions = Graph([Op(0, kind, inputs, [output], **attributes)]).finalize().get_partitions()
@@ -155,7 +161,7 @@ def test_an_op_of_every_kind_is_accepted_or_refused(kind):
         with pytest.raises(emery.BackendError, match="needs oneDNN 3"):
             Op(0, kind)
         return
-    op = Op(0, kind, [described(0, 2, 3)], [unknown(1)])
+    op = Op(0, kind, [with_dims(0, 2, 3)], [unknown(1)])
     assert op.kind == kind
     try:
         (partition,) = Graph([op]).finalize().get_partitions()
@@ -168,7 +174,7 @@ def test_an_op_of_every_kind_is_accepted_or_refused(kind):
 def test_an_opaque_layout_passes_from_one_partition_to_the_next():
     engine, x, w = Engine(), small_integers(1, 16, 6, 6), small_integers(16, 16, 1, 1)
     window = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [0, 0], "pads_end": [0, 0]}
-    inputs = [described(0, *x.shape), described(1, *w.shape)]
+    inputs = [with_dims(0, *x.shape), with_dims(1, *w.shape)]
     ops = [
         Op(
             0,
@@ -194,13 +200,13 @@ def test_an_opaque_layout_passes_from_one_partition_to_the_next():
 
 def test_inplace_ports():
     engine, arrays = Engine(), [small_integers(8, 8, seed=seed) for seed in range(3)]
-    left, right, residual, product, total = (described(number, 8, 8) for number in range(5))
-    ops = [Op(0, "matmul", [left, right], [product]), Op(1, "add", [product, residual], [total])]
+    a, b, residual, product, total = (with_dims(number, 8, 8) for number in range(5))
+    ops = [Op(0, "matmul", [a, b], [product]), Op(1, "add", [product, residual], [total])]
     (partition,) = Graph(ops).finalize().get_partitions()
-    compiled = partition.compile([left, right, residual], [total], engine)
+    compiled = partition.compile([a, b, residual], [total], engine)
     assert compiled.get_inplace_ports() == [(residual.id, total.id)]
     expected = arrays[0] @ arrays[1] + arrays[2]
-    tensors = map(Tensor, (left, right, residual), [engine] * 3, arrays)
+    tensors = map(Tensor, (a, b, residual), [engine] * 3, arrays)
     compiled.execute(Stream(engine), tensors, [Tensor(total, engine, arrays[2])])
     np.testing.assert_array_equal(arrays[2], expected)
 
@@ -212,7 +218,7 @@ def test_handles_are_freed_after_what_depends_on_them(monkeypatch):
         "emery.onednn._library.call",
         lambda name, *args: (freed.append(name) if "destroy" in name else None, call(name, *args)),
     )
-    engine, a, b = Engine(), described(0, 1, 2), described(1, 1, 2)
+    engine, a, b = Engine(), with_dims(0, 1, 2), with_dims(1, 1, 2)
     compiled = linear_relu()[0].compile([a, b], [unknown(3)], engine)
     result, stream = Tensor(compiled.query_logical_tensor(3), engine), Stream(engine)
     inputs = [Tensor(tensor, engine, np.ones((1, 2), F32)) for tensor in (a, b)]
@@ -231,7 +237,7 @@ def test_handles_are_freed_after_what_depends_on_them(monkeypatch):
 
 def compile_linear(*inputs):
     return linear_relu()[0].compile(
-        inputs or [described(0, 2, 3), described(1, 4, 3)], [unknown(3)], Engine()
+        inputs or [with_dims(0, 2, 3), with_dims(1, 4, 3)], [unknown(3)], Engine()
     )
 
 
@@ -245,7 +251,7 @@ def relu(number=0):
     return Op(number, "relu", [unknown(0)], [unknown(1)])
 
 
-def cut_twice():
+def partition_twice():
     graph = Graph([relu()]).finalize()
     assert len(graph.get_partitions()) == len(graph.get_partitions()) == 1
     graph.get_partitions("debug")
@@ -253,7 +259,7 @@ def cut_twice():
 
 def read_only_output():
     frozen = np.frombuffer(bytes(32), F32).reshape(2, 4)
-    execute(described(0, 2, 3), described(1, 4, 3), Tensor(described(3, 2, 4), Engine(), frozen))
+    execute(with_dims(0, 2, 3), with_dims(1, 4, 3), Tensor(with_dims(3, 2, 4), Engine(), frozen))
 
 
 def wildcard():
@@ -264,11 +270,11 @@ def wildcard():
     ("mistake", "error", "message"),
     [
         (lambda: unknown(0, 13), emery.LimitError, "at most 12"),
-        (lambda: described(0, *[1] * 13), emery.LimitError, "at most 12"),
-        (lambda: described(0, -2), emery.DimensionMismatchError, "negative"),
-        (lambda: described(0, 1.5), emery.DimensionMismatchError, "whole"),
-        (lambda: described(0, 2**40, 2**40).get_mem_size(), emery.LimitError, "bytes"),
-        (lambda: described(-1, 2), emery.ModelError, "id"),
+        (lambda: with_dims(0, *[1] * 13), emery.LimitError, "at most 12"),
+        (lambda: with_dims(0, -2), emery.DimensionMismatchError, "negative"),
+        (lambda: with_dims(0, 1.5), emery.DimensionMismatchError, "whole"),
+        (lambda: with_dims(0, 2**40, 2**40).get_mem_size(), emery.LimitError, "bytes"),
+        (lambda: with_dims(-1, 2), emery.ModelError, "id"),
         (lambda: unknown(0, layout="stride"), emery.ModelError, "did you mean 'strided'"),
         (lambda: LogicalTensor.create(0, np.uint16), emery.DtypeMismatchError, "uint16"),
         (lambda: unknown(0, 2).get_mem_size(), emery.DimensionMismatchError, "not known"),
@@ -293,44 +299,44 @@ def wildcard():
             "cycle",
         ),
         (lambda: Graph([relu(), relu(1)]).finalize(), emery.Error, "two ops"),
-        (cut_twice, emery.ModelError, "policy fusion"),
+        (partition_twice, emery.ModelError, "policy fusion"),
         (lambda: wildcard().compile([], [], Engine()), emery.BackendError, "does not support"),
-        (lambda: compile_linear(described(0, 2, 3)), emery.VariableNotFoundError, r"\[0, 1\]"),
+        (lambda: compile_linear(with_dims(0, 2, 3)), emery.VariableNotFoundError, r"\[0, 1\]"),
         (
-            lambda: compile_linear(described(0, 2, 3), unknown(1, 2)),
+            lambda: compile_linear(with_dims(0, 2, 3), unknown(1, 2)),
             emery.DimensionMismatchError,
             "not known",
         ),
         (
-            lambda: compile_linear(described(0, 2, 3), described(1, 4, 5)),
+            lambda: compile_linear(with_dims(0, 2, 3), with_dims(1, 4, 5)),
             onednn.StatusError,
             "invalid_shape",
         ),
         (lambda: compile_linear().query_logical_tensor(2), emery.VariableNotFoundError, "not 2"),
         (
-            lambda: Tensor(described(0, 2), Engine(), np.zeros(2)),
+            lambda: Tensor(with_dims(0, 2), Engine(), np.zeros(2)),
             emery.DtypeMismatchError,
             "float64",
         ),
         (
-            lambda: Tensor(described(0, 2), Engine(), floats(1)),
+            lambda: Tensor(with_dims(0, 2), Engine(), floats(1)),
             emery.DimensionMismatchError,
             "shape",
         ),
         (
-            lambda: Tensor(described(0, 2), Engine(), floats(4)[::2]),
+            lambda: Tensor(with_dims(0, 2), Engine(), floats(4)[::2]),
             emery.DimensionMismatchError,
             "strides",
         ),
-        (lambda: Tensor(described(0, 2), None), emery.ModelError, "Engine"),
-        (lambda: Tensor(described(0, 2, layout="opaque"), Engine()), emery.Error, "opaque"),
+        (lambda: Tensor(with_dims(0, 2), None), emery.ModelError, "Engine"),
+        (lambda: Tensor(with_dims(0, 2, layout="opaque"), Engine()), emery.Error, "opaque"),
         (
-            lambda: execute(described(0, 2, 3), described(3, 2, 4)),
+            lambda: execute(with_dims(0, 2, 3), with_dims(3, 2, 4)),
             emery.VariableNotFoundError,
             "inputs",
         ),
         (
-            lambda: execute(described(0, 1, 3), described(1, 4, 3), described(3, 2, 4)),
+            lambda: execute(with_dims(0, 1, 3), with_dims(1, 4, 3), with_dims(3, 2, 4)),
             emery.DimensionMismatchError,
             "compiled for",
         ),
@@ -354,9 +360,9 @@ def test_engines_are_interchangeable():
     source = """
         from tests.onednn.test_bindings import *
 
-        inputs = [described(0, 2, 3), described(1, 4, 3)]
+        inputs = [with_dims(0, 2, 3), with_dims(1, 4, 3)]
         tensors = [Tensor(t, Engine(), np.ones(t.get_dims(), F32)) for t in inputs]
-        result = Tensor(described(3, 2, 4), Engine())
+        result = Tensor(with_dims(3, 2, 4), Engine())
         compile_linear().execute(Stream(Engine()), tensors, [result])
         print(result.array.sum())
     """
@@ -370,12 +376,12 @@ def test_partitions_are_freed_while_the_threads_that_ran_them_end():
 
         onednn._library.call("graph_set_compiled_partition_cache_capacity", 0)
         engine, partition = Engine(), linear_relu()[0]
-        inputs = [described(0, 2, 3), described(1, 4, 3)]
+        inputs = [with_dims(0, 2, 3), with_dims(1, 4, 3)]
         tensors = [Tensor(t, engine, np.ones(t.get_dims(), F32)) for t in inputs]
         together, sums = threading.Barrier(4), []
 
         def work():
-            stream, result = Stream(engine), Tensor(described(3, 2, 4), engine)
+            stream, result = Stream(engine), Tensor(with_dims(3, 2, 4), engine)
             for each in compiled:
                 each.execute(stream, tensors, [result])
             sums.append(float(result.array.sum()))
@@ -401,7 +407,7 @@ def test_a_thread_executes_after_the_main_thread_has_ended():
 
         def work():
             threading.main_thread().join()
-            execute(described(0, 2, 3), described(1, 4, 3), described(3, 2, 4))
+            execute(with_dims(0, 2, 3), with_dims(1, 4, 3), with_dims(3, 2, 4))
             print("executed")
 
         threading.Thread(target=work).start()

@@ -1,4 +1,4 @@
-"""A small language model, spelled as PyTorch's exporter spells Llama."""
+"""A small language model, decomposed as PyTorch's exporter decomposes Llama."""
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,78 +10,84 @@ WIDTH = HEADS * SIZE
 
 
 def rms_normalized(net, x, axes=(-1,), power=2.0):
+    """RMS normalization, without its scale."""
     mean = net.ReduceMean(net.Pow(x, power), axes)
     return net.Mul(x, net.Div(1.0, net.Sqrt(net.Add(mean, 1e-5))))
 
 
 def rotated(net, x, cosines, sines, split=SIZE // 2):
+    """Rotary position embedding (RoPE)."""
     first, second = net.Slice(x, [0], [split], [3]), net.Slice(x, [split], [END], [3])
-    turned = net.Concat(net.Neg(second), first, axis=-1)
-    return net.Add(net.Mul(x, cosines), net.Mul(turned, sines))
+    rotated_half = net.Concat(net.Neg(second), first, axis=-1)
+    return net.Add(net.Mul(x, cosines), net.Mul(rotated_half, sines))
 
 
 def repeated(net, x, times):
-    """Each head so many times in a row."""
-    wide = net.Expand(net.Unsqueeze(x, [2]), [1, 1, times, 1, 1])
+    """Repeat each KV head `times` times in a row, as GQA does."""
+    expanded = net.Expand(net.Unsqueeze(x, [2]), [1, 1, times, 1, 1])
     return net.Reshape(
-        wide, net.Concat(net.Shape(x, end=1), [HEADS], net.Shape(x, start=2), axis=0)
+        expanded, net.Concat(net.Shape(x, end=1), [HEADS], net.Shape(x, start=2), axis=0)
     )
 
 
-def _attention(net, x, layer, shared, angles, mask, cache_dtype):
+def _attention(net, x, layer, kv_heads, angles, mask, cache_dtype):
     def heads(count, seed):
         projected = net.MatMul(x, floats(WIDTH, count * SIZE, seed=seed + 9 * layer) / 5)
         return net.Transpose(net.Reshape(projected, [0, 0, count, SIZE]), perm=[0, 2, 1, 3])
 
     def cached(kind, new):
         past = net.input(
-            f"past_key_values.{layer}.{kind}", ["n", shared, "past", SIZE], cache_dtype
+            f"past_key_values.{layer}.{kind}", ["n", kv_heads, "past", SIZE], cache_dtype
         )
-        stored = net.Cast(new, to=10 if cache_dtype == np.float16 else 1)
-        present = net.Concat(past, stored, axis=-2, out=f"present.{layer}.{kind}")
-        return repeated(net, net.Cast(present, to=1), HEADS // shared)
+        cast = net.Cast(new, to=10 if cache_dtype == np.float16 else 1)
+        present = net.Concat(past, cast, axis=-2, out=f"present.{layer}.{kind}")
+        return repeated(net, net.Cast(present, to=1), HEADS // kv_heads)
 
-    query, key = (rotated(net, heads(n, seed), *angles) for seed, n in enumerate((HEADS, shared)))
-    keys, values = cached("key", key), cached("value", heads(shared, 2))
-    turned = net.Mul(net.Transpose(keys, perm=[0, 1, 3, 2]), SIZE**-0.25)
-    shares = net.Softmax(net.Add(net.MatMul(net.Mul(query, SIZE**-0.25), turned), mask))
-    mixed = net.MatMul(net.Where(net.IsNaN(shares), 0.0, shares), values)
-    return net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+    query, key = (rotated(net, heads(n, seed), *angles) for seed, n in enumerate((HEADS, kv_heads)))
+    keys, values = cached("key", key), cached("value", heads(kv_heads, 2))
+    keys_transposed = net.Mul(net.Transpose(keys, perm=[0, 1, 3, 2]), SIZE**-0.25)
+    probabilities = net.Softmax(
+        net.Add(net.MatMul(net.Mul(query, SIZE**-0.25), keys_transposed), mask)
+    )
+    context = net.MatMul(net.Where(net.IsNaN(probabilities), 0.0, probabilities), values)
+    return net.Reshape(net.Transpose(context, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
 
 
-def decoder(shared=2, layers=2, cache_dtype=np.float32):
+def decoder(kv_heads=2, layers=2, cache_dtype=np.float32):
+    """The model, with the inputs and outputs of optimum's exports."""
     net = Net()
-    ids, places = (
+    ids, positions = (
         net.input(name, ["n", "new"], np.int64) for name in ("input_ids", "position_ids")
     )
     allowed = net.Cast(net.input("attention_mask", ["n", "past + new"], np.int64), to=9)
-    rates = np.tile(0.3 ** np.arange(SIZE // 2, dtype=np.float32), 2)
-    turns = net.Mul(net.Unsqueeze(net.Cast(places, to=1), [1, 3]), rates)
-    angles = net.Cos(turns), net.Sin(turns)
+    frequencies = np.tile(0.3 ** np.arange(SIZE // 2, dtype=np.float32), 2)
+    phases = net.Mul(net.Unsqueeze(net.Cast(positions, to=1), [1, 3]), frequencies)
+    angles = net.Cos(phases), net.Sin(phases)
     keys = net.Range(0, net.Squeeze(net.Shape(allowed, start=1)), 1)
-    is_earlier = net.LessOrEqual(keys, net.Unsqueeze(places, [1, 3]))
+    is_earlier = net.LessOrEqual(keys, net.Unsqueeze(positions, [1, 3]))
     mask = net.Where(net.And(is_earlier, net.Unsqueeze(allowed, [1, 2])), 0.0, -np.inf)
     x = net.Gather(floats(WORDS, WIDTH), ids, name="embedding")
     for layer in range(layers):
-        normal = net.Mul(rms_normalized(net, x), floats(WIDTH, seed=layer))
-        mixed = _attention(net, normal, layer, shared, angles, mask, cache_dtype)
-        x = net.Add(x, net.MatMul(mixed, floats(WIDTH, WIDTH, seed=layer) / 5))
+        normalized = net.Mul(rms_normalized(net, x), floats(WIDTH, seed=layer))
+        attention = _attention(net, normalized, layer, kv_heads, angles, mask, cache_dtype)
+        x = net.Add(x, net.MatMul(attention, floats(WIDTH, WIDTH, seed=layer) / 5))
     logits = net.MatMul(rms_normalized(net, x), floats(WIDTH, WORDS) / 3, out="logits")
     presents = (f"present.{layer}.{kind}" for layer in range(layers) for kind in ("key", "value"))
     return net.model(logits, *presents)
 
 
 def token_feeds(start, end, batch=1):
-    places = np.tile(np.arange(start, end), (batch, 1))
+    """The feeds, apart from the KV caches, for the positions from `start` to `end`."""
+    positions = np.tile(np.arange(start, end), (batch, 1))
     return {
-        "input_ids": (7 * places + np.arange(batch)[:, None]) % WORDS,
-        "position_ids": places,
+        "input_ids": (7 * positions + np.arange(batch)[:, None]) % WORDS,
+        "position_ids": positions,
         "attention_mask": np.ones((batch, end), np.int64),
     }
 
 
-class ByHand:
-    """Passes an onnxruntime session its caches."""
+class ReferenceDecoder:
+    """Runs a decoder in an onnxruntime session, feeding each call's KV caches to the next."""
 
     def __init__(self, session):
         self.session, self.cache = session, None
@@ -96,7 +102,10 @@ class ByHand:
 
 
 def write_tokenizer(folder, words):
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
+    """Write a `tokenizer.json` with one token for each word."""
+    tokenizer = Tokenizer(
+        models.WordLevel({word: index for index, word in enumerate(words)}, words[0])
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.save(folder / "tokenizer.json")

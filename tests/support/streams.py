@@ -1,4 +1,4 @@
-"""Push a signal through a stream, and join what comes out."""
+"""Push a signal through a stream in chunks, and concatenate the results."""
 
 import itertools
 
@@ -8,6 +8,7 @@ from tests.support.net import assert_close
 
 
 def time_axes(items, symbol="T"):
+    """The time axis of each input or output that has one, by name."""
     return {
         item.name: axis
         for item in items
@@ -17,22 +18,23 @@ def time_axes(items, symbol="T"):
 
 
 def chunks_of(model, feeds, lengths):
-    """Feeds for each push: `lengths` over and over, until the signal ends."""
+    """Yield the feeds of each push, cycling through `lengths` until the signal ends."""
     axes, start = time_axes(model.inputs), 0
     total = min(feeds[name].shape[axis] for name, axis in axes.items())
     for length in itertools.cycle(lengths):
-        places = np.arange(start, min(start + length, total))
-        yield feeds | {name: feeds[name].take(places, axis) for name, axis in axes.items()}
+        frames = np.arange(start, min(start + length, total))
+        yield feeds | {name: feeds[name].take(frames, axis) for name, axis in axes.items()}
         if (start := start + length) >= total:
             return
 
 
-def streamed(model, feeds, lengths, stream=None):
+def run_streamed(model, feeds, lengths, stream=None):
+    """Stream the feeds in chunks of these lengths, and return the whole outputs."""
     stream = stream or model.stream("T")
-    ports = stream._plan.program.plan.outputs
+    ports = stream._specialization.program.plan.outputs
     axes = {
         name: axis
-        for name in stream._plan.streamed_outputs
+        for name in stream._specialization.streamed_outputs
         for axis, size in enumerate(ports[name].shape)
         if "_frames" in str(size)
     }
@@ -44,8 +46,9 @@ def streamed(model, feeds, lengths, stream=None):
 
 
 def assert_streams(model, feeds, *chunkings, share=1e-5, expected=None):
+    """Assert that streaming with each list of chunk lengths gives the result of a whole run."""
     expected = expected or model.run(feeds)
     for lengths in chunkings or ([1], [0, 3, 1, 0, 7], [10**6]):
-        results = streamed(model, feeds, lengths)
+        results = run_streamed(model, feeds, lengths)
         assert list(results) == list(expected)
         assert_close(list(results.values()), list(expected.values()), share)

@@ -11,7 +11,14 @@ import emery
 from emery.cli.main import main
 from emery.text.decoder import Decoder
 from emery.text.sampling import Sampler
-from tests.support.decoder import WIDTH, WORDS, ByHand, decoder, token_feeds, write_tokenizer
+from tests.support.decoder import (
+    WIDTH,
+    WORDS,
+    ReferenceDecoder,
+    decoder,
+    token_feeds,
+    write_tokenizer,
+)
 from tests.support.net import Net, assert_close, onnxruntime_session
 
 VOCABULARY = [f"w{number}" for number in range(WORDS)]
@@ -19,12 +26,13 @@ VOCABULARY = [f"w{number}" for number in range(WORDS)]
 
 @pytest.fixture
 def generate(tmp_path, monkeypatch, capsys):
+    """A function that runs the command on the small decoder. Keywords go into `config.json`."""
     onnx.save(decoder(), tmp_path / "model.onnx")
     write_tokenizer(tmp_path, VOCABULARY)
 
-    def run(*options, prompt="w3 w9 w4", **settings):
-        if settings:
-            (tmp_path / "config.json").write_text(json.dumps(settings), "utf-8-sig")
+    def run(*options, prompt="w3 w9 w4", **config):
+        if config:
+            (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
         line = ["emery", "generate", tmp_path, "--prompt", prompt, "-n", 12, *options]
         monkeypatch.setattr(sys, "argv", list(map(str, line)))
         try:
@@ -40,10 +48,13 @@ def generate(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture(scope="module")
 def greedy():
-    peer, tokens, seen = ByHand(onnxruntime_session(decoder())), [3, 9, 4], 0
+    """The prompt's tokens, and the 12 that greedy decoding in onnxruntime adds."""
+    reference, tokens, past_length = ReferenceDecoder(onnxruntime_session(decoder())), [3, 9, 4], 0
     for _ in range(12):
-        logits = peer.run(token_feeds(seen, len(tokens)) | {"input_ids": np.array([tokens[seen:]])})
-        tokens, seen = [*tokens, int(logits[0, -1].argmax())], len(tokens)
+        logits = reference.run(
+            token_feeds(past_length, len(tokens)) | {"input_ids": np.array([tokens[past_length:]])}
+        )
+        tokens, past_length = [*tokens, int(logits[0, -1].argmax())], len(tokens)
     return tokens
 
 
@@ -100,14 +111,18 @@ def test_draws_have_the_right_frequencies(temperature, top_k, top_p, weights):
 
 def test_logits_are_computed_for_the_last_position_only():
     model = emery.load(decoder())
-    reader = Decoder(model)
+    text_decoder = Decoder(model)
     feeds = token_feeds(0, 9)
-    assert_close(reader.read(feeds["input_ids"][0]), model.state().run(feeds)["logits"][0, -1])
-    last = [step for step in reader._state._usual.program.plan.steps if step.flops != 0][-1]
+    assert_close(
+        text_decoder.read(feeds["input_ids"][0]), model.state().run(feeds)["logits"][0, -1]
+    )
+    last = [
+        step for step in text_decoder._state._specialization.program.plan.steps if step.flops != 0
+    ][-1]
     assert emery.base.dim.evaluate(last.flops, {"n": 1}) == 2 * WIDTH * WORDS
 
 
-def test_what_a_model_writes_cannot_command_the_terminal(generate, tmp_path):
+def test_escape_sequences_in_generated_text_are_escaped(generate, tmp_path):
     write_tokenizer(tmp_path, [f"\x1b[2J[red]é{word}" for word in VOCABULARY])
     out, _ = generate()
     assert "\x1b" not in out
@@ -120,7 +135,7 @@ def not_a_decoder(folder):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "options", "words"),
+    ("corrupt", "options", "message"),
     [
         (lambda folder: (folder / "model.onnx").unlink(), {}, "--file"),
         (lambda folder: (folder / "tokenizer.json").unlink(), {}, "cannot read.*tokenizer.json"),
@@ -133,9 +148,9 @@ def not_a_decoder(folder):
         (str, {"eos_token_id": "two"}, "eos_token_id"),
     ],
 )
-def test_bad_input(generate, tmp_path, spoil, options, words):
-    spoil(tmp_path)
-    with pytest.raises(SystemExit, match=words):
+def test_bad_input(generate, tmp_path, corrupt, options, message):
+    corrupt(tmp_path)
+    with pytest.raises(SystemExit, match=message):
         generate(**options)
 
 

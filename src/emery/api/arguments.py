@@ -1,4 +1,4 @@
-"""Checks of the names, sizes and dtypes that callers give to the builders."""
+"""Validation of the names, dims, dtypes and arrays that users give to the public classes."""
 
 import operator
 from collections.abc import Iterable
@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from emery.base.dtypes import OBJECT, SUPPORTED
+from emery.base.dtypes import F32, OBJECT, SUPPORTED
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, LimitError, ModelError
 from emery.ir.graph import MAX_RANK
 
 
-def checked_name(name: Any, may_be_empty: bool = False) -> str:
+def validate_name(name: Any, may_be_empty: bool = False) -> str:
+    """Return `name` if it is a string that has no NUL and, unless allowed, is not empty."""
     if not isinstance(name, str) or not (name or may_be_empty):
-        raise ModelError(f"a name must be text that is not empty, not {name!r}")
+        raise ModelError(f"a name must be a non-empty string, not {name!r}")
     if "\0" in name:
         raise ModelError(f"the name {name!r} holds a NUL")
     return name
 
 
-def checked_dims(name: str, dims: Iterable[Any]) -> tuple[int, ...]:
+def validate_dims(name: str, dims: Iterable[Any]) -> tuple[int, ...]:
+    """Return the dims of the tensor `name` as non-negative ints."""
     try:
         sizes = tuple(map(operator.index, dims))
     except TypeError:
@@ -32,8 +34,8 @@ def checked_dims(name: str, dims: Iterable[Any]) -> tuple[int, ...]:
     return sizes
 
 
-def checked_dtype(name: str, dtype: DTypeLike) -> np.dtype:
-    """In this machine's byte order. All of NumPy's string types become objects."""
+def validate_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    """Return a supported dtype in native byte order. NumPy's string dtypes become `object`."""
     try:
         given = np.dtype(dtype)
     except TypeError:
@@ -46,13 +48,13 @@ def checked_dtype(name: str, dtype: DTypeLike) -> np.dtype:
 
 
 def checked_array(name: str, given: Any) -> np.ndarray:
-    """Python's own floats have no width, and become f32."""
+    """Convert to an array of a supported dtype. Python floats have no width, and become f32."""
     try:
         array = np.asarray(given)
     except ValueError as error:
         raise DimensionMismatchError(f"{name!r} is not an array: {error}") from None
-    dtype = checked_dtype(name, array.dtype)
+    dtype = validate_dtype(name, array.dtype)
     if dtype.hasobject:
         return np.asarray(given, dtype)
     is_python_float = dtype.kind == "f" and type(given) in (list, tuple, float)
-    return array.astype(np.float32 if is_python_float else dtype, copy=False)
+    return array.astype(F32 if is_python_float else dtype, copy=False)

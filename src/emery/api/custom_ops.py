@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.arguments import checked_dtype, checked_name
+from emery.api.arguments import validate_dtype, validate_name
 from emery.api.dims import tensor_info, to_size
 from emery.base.errors import DtypeMismatchError, Error, ExecutionError, ModelError
 from emery.ir.graph import Value
@@ -24,17 +24,20 @@ def register_op(
     *,
     domain: str = "",
 ) -> Any:
-    """Define an operator for the models loaded from now on. Without `function`, this decorates one.
+    """Define an operator for the models that are loaded from now on.
+
+    Without `function`, this returns a decorator.
 
     Args:
+        op_type: the operator's name in the model's file.
         function: takes read-only arrays by position and attributes by keyword, and returns an
             array or a tuple of them. It must give the same results for the same inputs.
         shape_rule: takes an item with `.dtype` and `.shape` for each input, and any attributes
             that it names. It returns `(dtype, shape)`, or a list of those, with None for a size
-            that depends on the data. By default the result is like the first input.
-        domain: as in the model's file.
+            that depends on the data. By default the result has the first input's type.
+        domain: the operator's domain in the model's file.
     """
-    name = custom_name(checked_name(domain, may_be_empty=True), checked_name(op_type))
+    name = custom_name(validate_name(domain, may_be_empty=True), validate_name(op_type))
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(function) or not (shape_rule is None or callable(shape_rule)):
@@ -47,26 +50,31 @@ def register_op(
 
 
 def _like_first_input(first: Any, *_: Any) -> tuple[np.dtype, tuple]:
+    """The default shape rule."""
     return first.dtype, first.shape
 
 
 @contextmanager
-def _users_code(failure: type[Error]) -> Iterator[None]:
+def _wrap_user_errors(error_type: type[Error]) -> Iterator[None]:
+    """Re-raise an exception of user code as `error_type`, unless it is already Emery's."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
-        raise failure(f"{type(error).__name__}: {error}") from error
+        raise error_type(f"{type(error).__name__}: {error}") from error
 
 
 class _CustomOperator:
+    """Adapts a user's function and shape rule to the interface of an `Operator`."""
+
     def __init__(self, function: Callable[..., Any], shape_rule: Callable[..., Any]) -> None:
         self._function, self._shape_rule = function, shape_rule
 
     def evaluate(self, *arrays: np.ndarray | None, **attributes: Any) -> list[np.ndarray]:
+        """Call the function on read-only views of the arrays."""
         views = [None if array is None else np.broadcast_to(array, array.shape) for array in arrays]
-        with _users_code(ExecutionError):
+        with _wrap_user_errors(ExecutionError):
             results = self._function(*views, **attributes)
             if results is None:
                 raise DtypeMismatchError("its function returned None")
@@ -76,20 +84,21 @@ class _CustomOperator:
     def infer(
         self, context: InferenceContext, *inputs: Value | None, **given: Any
     ) -> list[TensorType]:
-        described = [value and tensor_info(value.name, value.type) for value in inputs]
-        attributes = self._with_defaults(described, given)
+        """Call the shape rule, with the attributes that it accepts."""
+        infos = [value and tensor_info(value.name, value.type) for value in inputs]
+        attributes = self._with_defaults(infos, given)
         parameters = inspect.signature(self._shape_rule).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-            wanted = [name for name in attributes if name in parameters]
-            attributes = {name: attributes[name] for name in wanted}
-        with _users_code(ModelError):
-            types = self._shape_rule(*described, **attributes)
+            accepted = [name for name in attributes if name in parameters]
+            attributes = {name: attributes[name] for name in accepted}
+        with _wrap_user_errors(ModelError):
+            types = self._shape_rule(*infos, **attributes)
             pairs = types if isinstance(types, list) else [types]
             if not pairs:
                 raise ModelError("its shape rule gave no result")
             return [
                 TensorType(
-                    checked_dtype("its result", dtype),
+                    validate_dtype("its result", dtype),
                     tuple(
                         context.data_dependent_shape(1)[0] if n is None else to_size(n)
                         for n in shape
@@ -99,7 +108,10 @@ class _CustomOperator:
             ]
 
     def _with_defaults(self, inputs: list[Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Check the call against the function's signature, which is the operator's schema."""
+        """Check a node against the function's signature, and add the attributes' defaults.
+
+        The signature is the operator's schema.
+        """
         try:
             signature = inspect.signature(self._function)
         except ValueError:  # A function written in C may have none.

@@ -1,4 +1,4 @@
-"""The public face of symbolic sizes."""
+"""The public forms of symbolic sizes and of tensor types: `Dim` and `TensorInfo`."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from emery.compiler import Assumptions
 from emery.ir.types import MapOf, OptionalOf, PartialTensorType, SequenceOf, TensorType, Type
 
 
-def _arithmetic(function: Callable[[Any, Any], Size]) -> tuple[Any, Any]:
-    """An operator's method, and its reflection."""
+def _binary_operator(function: Callable[[Any, Any], Size]) -> tuple[Any, Any]:
+    """Make the method of a binary operator and its reflected method, such as `__radd__`."""
 
     def apply(left: Any, right: Any) -> Dim:
         if not isinstance(left, _Operand) or not isinstance(right, _Operand):
@@ -36,9 +36,10 @@ def _divide(dividend: Size, divisor: Size) -> Size:
 
 
 class Dim:
-    """An integer that may depend on symbols, each of which is zero or more. It is immutable.
+    """An immutable integer expression in symbols, each of which is zero or more.
 
-    Dims are kept in a canonical form, and a constant one equals its `int`.
+    `Dim("2*S+1")` parses one, and the operators `+ - * // %` combine Dims and integers. Dims are
+    kept in a canonical form, and a constant one equals its `int`.
     """
 
     __slots__ = ("_size",)
@@ -48,35 +49,39 @@ class Dim:
 
     @classmethod
     def parse(cls, text: str) -> Dim:
-        """Read `+ - * / %`, `min` and `max` over integers and symbols. `/` is floor division."""
+        """Parse `+ - * / %`, `min` and `max` over integers and symbols. `/` is floor division."""
         return from_size(parse_size(text))
 
-    __add__, __radd__ = _arithmetic(operator.add)
-    __sub__, __rsub__ = _arithmetic(operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul)
-    __floordiv__, __rfloordiv__ = _arithmetic(_divide)
-    __mod__, __rmod__ = _arithmetic(lambda a, b: a - _divide(a, b) * b)
+    __add__, __radd__ = _binary_operator(operator.add)
+    __sub__, __rsub__ = _binary_operator(operator.sub)
+    __mul__, __rmul__ = _binary_operator(operator.mul)
+    __floordiv__, __rfloordiv__ = _binary_operator(_divide)
+    __mod__, __rmod__ = _binary_operator(lambda a, b: a - _divide(a, b) * b)
 
     def __neg__(self) -> Dim:
         return from_size(-self._size)
 
     def ceil_div(self, divisor: Dim | int | str) -> Dim:
+        """Divide, rounding up."""
         size, by = to_size(self), to_size(divisor)
         is_positive = dim.bounds(by)[0] > 0
         return from_size(dim.ceil_divide(size, by) if is_positive else -_divide(-size, by))
 
     def min(self, *others: Dim | int | str) -> Dim:
+        """The minimum of this Dim and the others."""
         return from_size(dim.minimum(*map(to_size, (self, *others))))
 
     def max(self, *others: Dim | int | str) -> Dim:
+        """The maximum of this Dim and the others."""
         return from_size(dim.maximum(*map(to_size, (self, *others))))
 
     @property
     def symbols(self) -> frozenset[str]:
+        """The names of the symbols that it depends on."""
         return frozenset(dim.symbols_of([self._size]))
 
     def substitute(self, values: Mapping[Any, Any] | None = None, /, **named: Any) -> Dim:
-        """Replace symbols, all at once, by integers or other Dims."""
+        """Replace symbols by integers or other Dims, all at the same time."""
         sizes = {str(name): to_size(value) for name, value in {**(values or {}), **named}.items()}
         for name in self.symbols & sizes.keys():
             if dim.bounds(sizes[name])[1] < 0:
@@ -84,14 +89,18 @@ class Dim:
         return from_size(dim.substitute(self._size, sizes))
 
     def evaluate(self, values: Mapping[Any, Any] | None = None, /, **named: Any) -> int:
+        """The integer value, given a value for every symbol."""
         return int(self.substitute(values, **named))
 
     def simplify(self, assume: str | Iterable[str] = ()) -> Dim:
-        """A Dim that equals this one wherever the assertions hold."""
+        """A simplified Dim, which equals this one wherever the assumptions hold."""
         return from_size(parse_size(dim.full_text(Assumptions(assume).apply(self._size))))
 
     def bounds(self, assume: str | Iterable[str] = ()) -> tuple[int | None, int | None]:
-        """Limits that the value never passes, though it may not reach them. None is no limit."""
+        """A lower and an upper bound under the assumptions, or None for a side that has none.
+
+        The bounds may not be tight.
+        """
         low, high = dim.bounds(Assumptions(assume).apply(self._size))
         return None if math.isinf(low) else int(low), None if math.isinf(high) else int(high)
 
@@ -120,13 +129,17 @@ class Dim:
 
 
 class _UnknownValueError(DimensionMismatchError, TypeError):
-    """Also a TypeError, which is how Python and NumPy learn that something is no integer."""
+    """A symbolic Dim was used as an integer.
+
+    It is also a `TypeError`, which is how Python and NumPy learn that an object is not an integer.
+    """
 
 
 _Operand = Dim | int | np.integer
 
 
 def to_size(value: Any) -> Size:
+    """Convert a Dim, an integer or text to an internal size."""
     if isinstance(value, Dim):
         return value._size
     if isinstance(value, str):
@@ -141,6 +154,7 @@ def to_shape(sizes: Iterable[Any]) -> Shape:
 
 
 def from_size(size: Size) -> Dim:
+    """Wrap an internal size in a Dim."""
     result = Dim()
     result._size = size
     return result
@@ -148,8 +162,14 @@ def from_size(size: Size) -> Dim:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`kind` is "tensor", "sequence", "map" or "optional". The last three have their elements'
-    dtype, and None for a shape, as has a tensor of unknown rank."""
+    """The description of a model's input or output.
+
+    Attributes:
+        name: its name in the model.
+        dtype: the dtype of its elements.
+        shape: an int or `Dim` for each axis. None for an unknown rank, or another kind than tensor.
+        kind: "tensor", "sequence", "map" or "optional".
+    """
 
     name: str
     dtype: np.dtype
@@ -158,9 +178,10 @@ class TensorInfo:
 
 
 def tensor_info(name: str, type_: Type) -> TensorInfo:
+    """Describe an internal type for users."""
     match type_:
         case TensorType(dtype, sizes):
-            # Reading the text again leaves behind what the model's assumptions say of the symbols.
+            # Parsing the text again drops the bounds that the model's assumptions gave the symbols.
             shape = (size if isinstance(size, int) else Dim(str(size)) for size in sizes)
             return TensorInfo(name, dtype, tuple(shape))
         case PartialTensorType(dtype):

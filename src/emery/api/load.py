@@ -1,4 +1,4 @@
-"""Load a model."""
+"""`emery.load`, which reads and compiles a model."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from emery.api.menoh.model_data import ModelData
-from emery.api.model import Model
+from emery.api.model import Model, driver_of
 from emery.base.errors import BackendError, ModelError, unknown_name
 from emery.base.memory import reporting_out_of_memory
 from emery.codegen.target import Target
@@ -28,23 +28,25 @@ def load(
     seed: int | None = None,
     signature: str | None = None,
 ) -> Model:
-    """Read a model, and compile it for this CPU.
+    """Read a model and compile it for this CPU.
 
     Args:
         source: a path, bytes, an `onnx.ModelProto`, a `ModelData`, or `hf://OWNER/REPO/FILE`.
-        inputs: facts that replace the file's, by input name: `{"x": "N,3,224,224,f32"}`.
+        inputs: facts that override the file's types, by name: `{"x": "N,3,224,224,f32"}`.
         outputs: the tensors to compute. Any intermediate can be named.
-        threads: by default, as many as this process may use.
-        precision: `"f32"` computes as the file says; `"bf16"` and `"int8"` are faster and coarser.
+        threads: how many to run on. By default, as many as this process may use.
+        precision: `"f32"` computes in the file's own dtypes. `"bf16"` and `"int8"` are faster and
+            less accurate.
         backend: `"native"`, `"onednn"`, or `"reference"` for the NumPy interpreter.
-        assume: assertions such as `"S >= 1"`, used to simplify and checked on every run.
+        assume: assumptions such as `"S >= 1"`, which simplify sizes and are checked on every run.
         seed: makes random operators repeatable from one load to the next.
-        signature: which to run of a SavedModel's or TFLite model's, if not the usual or the first.
+        signature: the signature of a SavedModel or TFLite model to run, if not the default or
+            the first.
     """
     model = open_model(
         source, inputs, outputs, threads, precision, backend, assume, seed, signature
     )
-    _ = model.steps  # Listing them compiles them.
+    driver_of(model).compile()
     return model
 
 
@@ -60,33 +62,40 @@ def open_model(
     signature: str | None = None,
     target: Target | None = None,
 ) -> Model:
-    """As `load`, but nothing is compiled until it is needed. A `target` is for export."""
+    """Like `load`, but compile nothing until it is needed. Exports may give another `target`."""
     if inputs is not None and not isinstance(inputs, Mapping):
-        raise ModelError(f"inputs must map names to facts, but came as {type(inputs).__name__}")
+        raise ModelError(f"inputs must be a mapping of names to facts, not {type(inputs).__name__}")
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise BackendError(f"seed must be a whole number from 0 up, not {seed!r}")
-    settings = choose_options(backend, {"threads": threads})
-    settings = replace(settings, target=target or settings.target)
-    settings = replace(settings, seed=seed, precision=available_precision(precision, settings))
-    assume, outputs = _kept(assume), _kept(outputs)
-    again: Callable[[], object]
+    options = choose_options(backend, {"threads": threads})
+    options = replace(options, target=target or options.target)
+    options = replace(options, seed=seed, precision=available_precision(precision, options))
+    assume, outputs = _materialize(assume), _materialize(outputs)
+    pickled_source: Callable[[], object]  # Returns what a pickle holds as the source.
     if not isinstance(source, ModelData):
         with reporting_out_of_memory("to read the model"):
             opened = open_source(source, signature, list(inputs or ()))
-        again = pickle_source(source, opened)
+        pickled_source = pickle_source(source, opened)
     elif signature is None:
-        opened, again = source._snapshot(), partial(copy.copy, copy.copy(source))
+        opened, pickled_source = source._snapshot(), partial(copy.copy, copy.copy(source))
     else:
         raise unknown_name("signature", signature, ())
-    options: dict[str, Any] = {"inputs": dict(inputs or {}), "outputs": outputs, "threads": threads}
-    options |= {"precision": precision, "backend": backend, "assume": assume}
-    options |= {"seed": seed, "signature": signature}
+    arguments: dict[str, Any] = {
+        "inputs": dict(inputs or {}),
+        "outputs": outputs,
+        "threads": threads,
+    }
+    arguments |= {"precision": precision, "backend": backend, "assume": assume}
+    arguments |= {"seed": seed, "signature": signature}
     types = InputTypes(opened, inputs or {}, Assumptions(assume))
-    return Model(opened, types, outputs, settings, lambda: (partial(load, **options), (again(),)))
+    return Model(
+        opened, types, outputs, options, lambda: (partial(load, **arguments), (pickled_source(),))
+    )
 
 
-def _kept(items: Any) -> Any:
+def _materialize(items: Any) -> Any:
+    """Turn an iterable other than a string into a tuple, so that it can be read twice."""
     return tuple(items) if isinstance(items, Iterable) and not isinstance(items, str) else items
 
 
-load.__module__ = "emery"  # Pickles name it, so they must use the name that is promised.
+load.__module__ = "emery"  # Pickles must refer to it by its public name.

@@ -1,9 +1,9 @@
-"""A loaded model."""
+"""`Model`, the class that `emery.load` returns."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from emery.api.arguments import checked_dims
+from emery.api.arguments import validate_dims
 from emery.api.dims import Dim, tensor_info
 from emery.api.menoh.bound_model import BoundModel
 from emery.api.state import State
@@ -27,12 +27,11 @@ from emery.runtime.program import Program
 
 
 class Model:
-    """A model ready to run. `emery.load` makes one.
+    """A model that is ready to run. `emery.load` makes one.
 
     Attributes:
-        inputs, outputs: items with `.name`, `.dtype` and `.shape`.
-        metadata: the file's own keys and values.
-        steps: the plan; items with `.name`, `.executor` and `.nodes`.
+        inputs, outputs: a description of each, with `.name`, `.dtype`, `.shape` and `.kind`.
+        metadata: the keys and values that the model's file holds.
     """
 
     def __init__(
@@ -40,44 +39,55 @@ class Model:
         source: Source,
         types: InputTypes,
         outputs: Iterable[str] | None,
-        settings: Options,
-        recipe: Callable[[], tuple] | None = None,
+        options: Options,
+        reduce: Callable[[], tuple] | None = None,
     ) -> None:
-        self._settings, self._aliases, self._recipe = settings, source.aliases, recipe
-        self._outputs = _names(source.outputs if outputs is None else outputs)
-        self._driver = Driver(source, types, self._outputs, settings)
-        self._main = self._driver.default
-        self._stream_plans: dict[str, StreamSpecialization[Program]] = {}
-        declared = types.shared | self._main.stated_inputs
-        listed = types.required if outputs is None else self._main.input_types
+        names = _output_names(source.outputs if outputs is None else outputs)
+        self._driver = Driver(source, types, names, options)
+        self._reduce = reduce  # Returns the result of `__reduce__`.
+        self._stream_specializations: dict[str, StreamSpecialization[Program]] = {}
+        default = self._driver.default
+        declared = types.shared | default.unmerged_input_types
+        listed = types.required if outputs is None else default.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
         self.outputs = tuple(
-            tensor_info(name, types.describe(name, type_, source.declared_outputs.get(name)))
-            for name, type_ in self._main.stated_outputs.items()
+            tensor_info(
+                name, types.reported_output_type(name, type_, source.declared_outputs.get(name))
+            )
+            for name, type_ in default.unmerged_output_types.items()
         )
         self.metadata = dict(source.metadata)
 
     @cached_property
     def steps(self) -> tuple[StepInfo, ...]:
-        return self._main.steps
+        """The steps of the plan in running order, each with `.name`, `.executor` and `.nodes`."""
+        return self._driver.default.steps
 
     def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
-        """Compute the model's outputs, or the tensors named. Many threads may call this at once."""
-        arrays = self._driver.convert_feeds(feeds)
+        """Run the model on arrays given by input name, and return arrays by output name.
+
+        `outputs` names the tensors to compute instead of the model's outputs, and may name
+        intermediates. Many threads may call this at once.
+        """
+        driver = self._driver
+        arrays = driver.convert_feeds(feeds)
         if outputs is None:
-            variant, sizes = self._driver.for_feeds(arrays, self._outputs)
-            return variant.program.run(arrays, sizes)
-        wanted = _names(outputs)
-        own = [self._aliases.get(name, name) for name in wanted]
-        # A subset of the usual outputs needs no new plan.
-        is_usual = self._main.output_types.keys() >= set(own)
-        is_usual &= arrays.keys() >= self._main.input_types.keys()
-        variant, sizes = self._driver.for_feeds(arrays, self._outputs if is_usual else _names(own))
-        results = variant.program.run(arrays, sizes)
-        return {name: results[key] for name, key in zip(wanted, own, strict=True)}
+            specialization, sizes = driver.dispatch(arrays, driver.outputs)
+            return specialization.program.run(arrays, sizes)
+        requested = _output_names(outputs)
+        aliases, default = driver.source.aliases, driver.default
+        canonical = [aliases.get(name, name) for name in requested]
+        # A subset of the default outputs needs no new specialization.
+        is_default = default.output_types.keys() >= set(canonical)
+        is_default &= arrays.keys() >= default.input_types.keys()
+        specialization, sizes = driver.dispatch(
+            arrays, driver.outputs if is_default else _output_names(canonical)
+        )
+        results = specialization.program.run(arrays, sizes)
+        return {name: results[key] for name, key in zip(requested, canonical, strict=True)}
 
     def __call__(self, *arrays: Any) -> Any:
-        """Run on inputs given in order. Returns one array, or a tuple for several outputs."""
+        """Run on arrays in the order of `inputs`. Returns an array, or a tuple if several."""
         names = [item.name for item in self.inputs]
         if len(arrays) != len(names):
             raise VariableNotFoundError(
@@ -87,49 +97,58 @@ class Model:
         return results[0] if len(results) == 1 else results
 
     def bind(self, shapes: Mapping[str, Iterable[int]] | None = None) -> BoundModel:
-        """Compile for exactly these input shapes, with fixed buffers. Static ones are optional."""
+        """Compile for exactly these input shapes, with a fixed buffer for each input and output.
+
+        An input whose shape is static may be left out.
+        """
         if shapes is not None and not isinstance(shapes, Mapping):
             raise VariableNotFoundError(f"shapes must be given by input name, not as {shapes!r}")
-        declared, boxed = self._driver.types.shared, self._driver.boxed
-        stated = {i.name: declared[i.name].shape for i in self.inputs if i.name not in boxed}
-        given = {n: dim.static_shape(s) for n, s in stated.items() if not dim.symbols_of(s)}
-        for name, shape in resolve_aliases(shapes or {}, self._aliases).items():
+        declared, boxed = self._driver.types.shared, self._driver.boxed_inputs
+        input_shapes = {i.name: declared[i.name].shape for i in self.inputs if i.name not in boxed}
+        exact = {n: dim.static_shape(s) for n, s in input_shapes.items() if not dim.symbols_of(s)}
+        for name, shape in resolve_aliases(shapes or {}, self._driver.source.aliases).items():
             if name not in declared:
                 raise unknown_name("input", name, self._driver.types.required)
-            given[name] = checked_dims(name, shape)
-        return BoundModel(self._driver.specialize_exactly(given), {})
+            exact[name] = validate_dims(name, shape)
+        return BoundModel(self._driver.specialize_exactly(exact), {})
 
     def state(self, carry: Mapping[str, str] | None = None) -> State:
-        """Run with some outputs fed back as inputs of the next call.
+        """Make a `State`, which feeds some outputs back as inputs of the next call.
 
-        `carry` maps each such output to its input. Those named `present...` find their
-        `past_key_values...` or `past...` by themselves.
+        `carry` maps each such output to its input. KV caches need not be listed: an output named
+        `present...` is paired with the input `past_key_values...` or `past...`.
         """
         return State(self._driver, StateSpec(self._driver.carried_pairs(carry)))
 
     def stream(self, symbol: str | Dim) -> Stream:
-        """Run on a signal that arrives in chunks, along the inputs' axes of the size `symbol`."""
+        """Make a `Stream`, which runs the model on a signal that arrives in chunks.
+
+        `symbol` is the symbolic size of the inputs' time axis.
+        """
         name = str(symbol)
-        if name not in self._stream_plans:
-            self._stream_plans[name] = StreamSpecialization(
+        if name not in self._stream_specializations:
+            self._stream_specializations[name] = StreamSpecialization(
                 self._driver, name, self._driver.graph_compiler().compile
             )
-        return Stream(self._stream_plans[name])
+        return Stream(self._stream_specializations[name])
 
     def profile(self, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:
-        """Time each step: the median of the runs that fit in `seconds`, and of at least five."""
+        """Time each step of the plan on these feeds.
+
+        A step's time is the median over the runs that fit in `seconds`, and over at least five.
+        """
         return profile(self._driver, feeds, seconds)
 
     def __reduce__(self) -> tuple:
-        """As its source and options, so that it is compiled anew for the CPU that unpickles it."""
-        if self._recipe is None:
+        """Pickle the source and options, so that the model is compiled for the receiver's CPU."""
+        if self._reduce is None:
             raise TypeError("only a model that `emery.load` made can be pickled")
-        return self._recipe()
+        return self._reduce()
 
     def __copy__(self) -> "Model":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
     def __repr__(self) -> str:
         inputs, outputs = ([item.name for item in items] for items in (self.inputs, self.outputs))
@@ -141,7 +160,8 @@ def driver_of(model: Model) -> Driver:
     return model._driver
 
 
-def _names(outputs: Iterable[str]) -> tuple[str, ...]:
+def _output_names(outputs: Iterable[str]) -> tuple[str, ...]:
+    """Validate one output name or several, and drop the repeats."""
     names: Sequence[str] = [outputs] if isinstance(outputs, str) else list(outputs)
     if not names or not all(isinstance(name, str) for name in names):
         raise VariableNotFoundError(f"outputs must be one or more names, not {names!r}")

@@ -1,4 +1,4 @@
-"""Recurrent state and key-value caches, held from one call to the next."""
+"""`State`, which holds recurrent state and KV caches from one call to the next."""
 
 import copy
 import itertools
@@ -22,91 +22,107 @@ from emery.runtime.memory import zeros
 
 
 class State:
-    """A model with some of its outputs fed back to it. `Model.state` makes one.
+    """Runs a model with some of its outputs fed back as inputs. `Model.state` makes one.
 
-    Caches start empty and other inputs as zeros, unless the file stores a value for them.
+    KV caches start empty and other carried inputs as zeros, unless they have an initializer.
     """
 
-    def __init__(self, variants: Driver, carrying: StateSpec) -> None:
-        self._driver, self._carrying = variants, carrying
-        self._fed_by = {name: output for output, name in carrying.pairs}
-        request = variants.state_key(carrying)
-        self._outputs, self._usual = request.outputs, variants.specialize(request)
-        _ = self._usual.program  # So that the first call is as quick as the others.
-        self._turns = fork_safe_lock()
-        # One assignment changes both, so an interrupt cannot part them.
+    def __init__(self, driver: Driver, spec: StateSpec) -> None:
+        self._driver, self._spec = driver, spec
+        self._output_of = {name: output for output, name in spec.pairs}
+        key = driver.state_key(spec)
+        self._outputs, self._specialization = key.outputs, driver.specialize(key)
+        self._specialization.compile()  # So that the first call is as fast as the others.
+        self._lock = fork_safe_lock()
+        # The carried inputs' values and the KV cache buffers. One assignment replaces both, so an
+        # interrupt cannot leave them inconsistent.
         self._held: tuple[dict[str, Any], KVCacheBuffers] = {}, KVCacheBuffers()
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Takes the inputs, and returns the outputs, that are not carried. Calls take turns.
+        """Run the model once. The feeds and results leave out the carried inputs and outputs.
 
-        A call that fails leaves the state as it was.
+        Calls are serialized by a lock. A call that fails leaves the state as it was.
         """
         arrays = self._driver.convert_feeds(feeds)
-        if not arrays.keys().isdisjoint(self._fed_by):
+        if not arrays.keys().isdisjoint(self._output_of):
+            carried = (name for name in arrays if name in self._output_of)
             raise VariableNotFoundError(
-                f"the state holds {list_names(name for name in arrays if name in self._fed_by)}; "
+                f"the state holds {list_names(carried)}; "
                 "leave that out, or start from it with `reset`"
             )
-        with self._turns:
+        with self._lock:
             held, caches = self._held
-            arrays |= held if len(held) == len(self._fed_by) else self._started(arrays) | held
-            variant, sizes = self._driver.for_feeds(arrays, self._outputs, self._carrying)
-            program = variant.program
-            caches, held = caches.reserve(program, variant.kv_caches, arrays, sizes)
+            arrays |= (
+                held if len(held) == len(self._output_of) else self._initial_values(arrays) | held
+            )
+            specialization, sizes = self._driver.dispatch(arrays, self._outputs, self._spec)
+            program = specialization.program
+            caches, held = caches.reserve(program, specialization.kv_caches, arrays, sizes)
             results = program.run(arrays, sizes)
-            if len(held) < len(self._fed_by):
-                given = {n: results.pop(self._fed_by[n]) for n in self._fed_by if n not in held}
-                held |= self._driver.convert_feeds(given)
+            if len(held) < len(self._output_of):
+                produced = {
+                    n: results.pop(self._output_of[n]) for n in self._output_of if n not in held
+                }
+                held |= self._driver.convert_feeds(produced)
             self._held = held, caches
         return results
 
     def reset(self, initial: Mapping[str, Any] | None = None) -> None:
-        """Start again. `initial` gives carried inputs other values to start from."""
+        """Return to the initial state. `initial` gives carried inputs other initial values."""
         arrays = self._driver.convert_feeds({} if initial is None else initial)
-        for name in arrays.keys() - self._fed_by.keys():
-            raise unknown_name("carried input", name, self._fed_by)
-        with self._turns:
+        if unknown := arrays.keys() - self._output_of.keys():
+            raise unknown_name("carried input", min(unknown), self._output_of)
+        with self._lock:
             self._held = copy.deepcopy(arrays), KVCacheBuffers()
 
     def fork(self) -> "State":
-        """A state that goes on from here on its own. It copies the caches when it first runs."""
-        twin = copy.copy(self)
-        twin._turns, twin._held = fork_safe_lock(), (self._held[0], self._held[1].shared())
-        return twin
+        """Make an independent copy of this state. It copies the KV caches when it first runs."""
+        clone = copy.copy(self)
+        clone._lock, clone._held = fork_safe_lock(), (self._held[0], self._held[1].shared())
+        return clone
 
     def __repr__(self) -> str:
-        return f"<emery.State of {list_names(self._fed_by)}>"
+        return f"<emery.State of {list_names(self._output_of)}>"
 
-    def _started(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        """The first value of each carried input that has none yet."""
-        variant, known = self._usual, {**arrays, **self._held[0]}
-        sizes = _bare_symbols(variant, known, self._fed_by.keys() - known.keys())
-        started: dict[str, Any] = {}
-        for name, output in self._fed_by.items():
-            type_, result = variant.input_types.get(name), variant.output_types[output]
-            if name in known or name in self._driver.overridable or name in self._driver.absent:
+    def _initial_values(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """The initial value of each carried input that has no value or default yet."""
+        specialization, known = self._specialization, {**arrays, **self._held[0]}
+        sizes = _bind_bare_symbols(specialization, known, self._output_of.keys() - known.keys())
+        initial: dict[str, Any] = {}
+        for name, output in self._output_of.items():
+            type_, output_type = (
+                specialization.input_types.get(name),
+                specialization.output_types[output],
+            )
+            if (
+                name in known
+                or name in self._driver.overridable
+                or name in self._driver.absent_optionals
+            ):
                 continue
             if isinstance(type_, SequenceOf):
-                started[name] = []
+                initial[name] = []
             elif type_ is not None:
-                if (shape := initial_shape(type_, result, set(sizes))) is None:
+                if (shape := initial_shape(type_, output_type, set(sizes))) is None:
                     raise DimensionMismatchError(
-                        f"the feeds do not tell the shape of {name!r}, which is {type_}; "
-                        "give its first value to `reset`"
+                        f"the feeds do not determine the shape of {name!r}, which is {type_}; "
+                        "give its initial value to `reset`"
                     )
-                started[name] = zeros(tuple(dim.evaluate(n, sizes) for n in shape), type_.dtype)
-        return started
+                initial[name] = zeros(tuple(dim.evaluate(n, sizes) for n in shape), type_.dtype)
+        return initial
 
 
-def _bare_symbols(
-    variant: Specialization, arrays: Mapping[str, Any], unstarted: Container[str]
+def _bind_bare_symbols(
+    specialization: Specialization, arrays: Mapping[str, Any], uninitialized: Container[str]
 ) -> dict[str, int]:
-    """Those that are the size of an axis. A feed that is missing or misshapen is refused later."""
+    """The values of the symbols that are by themselves the size of an input's axis.
+
+    A feed that is missing, or has too few axes, gives 0 here and is rejected later.
+    """
     return {
         symbol: actual
-        for name, type_ in variant.input_types.items()
-        if name not in unstarted and isinstance(type_, TensorType)
+        for name, type_ in specialization.input_types.items()
+        if name not in uninitialized and isinstance(type_, TensorType)
         for size, actual in zip(
             type_.shape,
             itertools.chain(np.shape(arrays.get(name, 0)), itertools.repeat(0)),

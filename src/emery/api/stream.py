@@ -1,4 +1,4 @@
-"""A model run on a signal that arrives in chunks."""
+"""`Stream`, which runs a model on a signal that arrives in chunks."""
 
 import copy
 from collections.abc import Mapping
@@ -21,117 +21,125 @@ from emery.runtime.memory import zeros
 from emery.runtime.program import Program
 
 
-class _Progress(NamedTuple):
-    """All that a call changes. It is replaced whole, and only if the call succeeds."""
+class _SignalState(NamedTuple):
+    """Everything that a call changes. It is replaced whole, and only if the call succeeds."""
 
-    arrived: int | None
-    shapes: Shapes  # Of the last feeds.
-    sizes: dict[str, int]  # The symbols' values in those.
-    kept: dict[str, Any]  # The inputs that have no axis of time, and the recurrent states.
-    places: list[HistoryPosition]
+    arrived: int | None  # The sum of the time symbol over the chunks that have run, if any.
+    shapes: Shapes  # The shapes of the last feeds.
+    sizes: dict[str, int]  # The symbols' values for those shapes.
+    held: dict[str, Any]  # The inputs that have no time axis, and the recurrent states.
+    histories: list[HistoryPosition]
 
 
 class Stream:
-    """One signal on its way through a model. `Model.stream` makes one. Calls take turns."""
+    """Runs a model on one signal that arrives in chunks. `Model.stream` makes one.
 
-    def __init__(self, plan: StreamSpecialization[Program]) -> None:
-        self._plan, self._turns = plan, fork_safe_lock()
-        self._progress: _Progress | None = None
-        self._has_ended = False
+    Call `push` for each chunk and `flush` at the end. Their results, concatenated, are those of a
+    run on the whole signal. Calls are serialized by a lock, and one that fails changes nothing.
+    """
+
+    def __init__(self, compiled: StreamSpecialization[Program]) -> None:
+        self._specialization, self._lock = compiled, fork_safe_lock()
+        self._signal: _SignalState | None = None
+        self._is_flushed = False
 
     @property
     def delay(self) -> int:
-        """How many more input frames than one must arrive before each output has its first."""
-        return self._plan.delay()
+        """How many input frames beyond the first must arrive before every output has a frame."""
+        return self._specialization.delay()
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Take a chunk of any length, and return the output frames that are now final.
+        """Feed a chunk of any length, and return the output frames that are now final.
 
-        An input that has no axis of time is needed in the first call only.
+        An input that has no time axis is needed only in the first call.
         """
-        plan = self._plan
-        arrays = plan.driver.convert_feeds(feeds)
-        with self._turns:
+        compiled = self._specialization
+        arrays = compiled.driver.convert_feeds(feeds)
+        with self._lock:
             self._check_open()
-            results = self._run(self._with_feeds(arrays), arrays, False)
-        return {name: results[name] for name in plan.streamed_outputs}
+            results = self._run(self._accept_feeds(arrays), arrays, is_final=False)
+        return {name: results[name] for name in compiled.streamed_outputs}
 
     def flush(self) -> dict[str, Any]:
-        """End the signal. Returns the remaining frames, and the outputs with no axis of time."""
-        plan = self._plan
-        with self._turns:
+        """End the signal. Returns the remaining frames, and the outputs that have no time axis."""
+        compiled = self._specialization
+        with self._lock:
             self._check_open()
-            if (progress := self._progress) is None:
-                results = {name: _no_frames(plan, name) for name in plan.streamed_outputs}
-            else:
-                plan.check_whole({**progress.sizes, plan.symbol: progress.arrived or 0})
-                sizes = {**progress.sizes, plan.symbol: 0}
-                nothing = {
-                    name: _zeros(plan.input_types[name], sizes) for name in plan.streamed_inputs
+            if (signal := self._signal) is None:
+                results = {
+                    name: _empty_output(compiled, name) for name in compiled.streamed_outputs
                 }
-                results = self._run(progress._replace(sizes=sizes), nothing, True)
-            self._progress, self._has_ended = None, True
-        return {name: results[name] for name in plan.output_types if name in results}
+            else:
+                compiled.check_whole({**signal.sizes, compiled.symbol: signal.arrived or 0})
+                sizes = {**signal.sizes, compiled.symbol: 0}
+                empty_chunk = {
+                    name: _zeros_of_type(compiled.input_types[name], sizes)
+                    for name in compiled.streamed_inputs
+                }
+                results = self._run(signal._replace(sizes=sizes), empty_chunk, is_final=True)
+            self._signal, self._is_flushed = None, True
+        return {name: results[name] for name in compiled.output_types if name in results}
 
     def reset(self) -> None:
-        """Forget the signal so far, and be ready for another."""
-        with self._turns:
-            self._progress, self._has_ended = None, False
+        """Discard the signal so far, so that another can begin."""
+        with self._lock:
+            self._signal, self._is_flushed = None, False
 
     def __repr__(self) -> str:
-        return f"<emery.Stream along {self._plan.symbol}>"
+        return f"<emery.Stream along {self._specialization.symbol}>"
 
     def _check_open(self) -> None:
-        if self._has_ended:
+        if self._is_flushed:
             raise ExecutionError(
                 "the stream has been flushed; call `reset` to begin another signal"
             )
 
-    def _with_feeds(self, arrays: dict[str, Any]) -> _Progress:
-        plan, last = self._plan, self._progress
-        kept = last.kept if last else dict(plan.driver.absent)
-        if others := [name for name in arrays if name not in plan.streamed_inputs]:
-            if stored := plan.driver.overridable.intersection(others):
+    def _accept_feeds(self, arrays: dict[str, Any]) -> _SignalState:
+        """Check a chunk's feeds against the earlier ones, and return the state to run it from."""
+        compiled, last = self._specialization, self._signal
+        held = last.held if last else dict(compiled.driver.absent_optionals)
+        if non_streamed := [name for name in arrays if name not in compiled.streamed_inputs]:
+            if overridden := compiled.driver.overridable.intersection(non_streamed):
                 raise VariableNotFoundError(
-                    f"a stream uses the stored value of {list_names(sorted(stored))}, "
-                    "unless `inputs` gave that a fact when the model was loaded"
+                    f"a stream uses the initializer of {list_names(sorted(overridden))}, "
+                    "unless `inputs` gave it a fact when the model was loaded"
                 )
-            kept = kept | {name: copy.deepcopy(arrays[name]) for name in others}
-        shapes = plan.driver.shapes_of(plan.input_types, kept | arrays)
+            held = held | {name: copy.deepcopy(arrays[name]) for name in non_streamed}
+        shapes = compiled.driver.feed_shapes(compiled.input_types, held | arrays)
         if last and shapes == last.shapes:
-            return last._replace(kept=kept) if others else last
-        sizes = plan.binder.bind(shapes)
-        plan.binder.check(sizes)
+            return last._replace(held=held) if non_streamed else last
+        sizes = compiled.binder.bind(shapes)
+        compiled.binder.check(sizes)
         if not last:
-            inputs = plan.program.plan.inputs
-            kept = kept | {name: _zeros(inputs[name], sizes) for name in plan.carried}
-            return _Progress(
-                None, shapes, sizes, kept, empty_histories(plan.program, plan.histories, sizes)
-            )
+            inputs = compiled.program.plan.inputs
+            held = held | {name: _zeros_of_type(inputs[name], sizes) for name in compiled.carried}
+            histories = empty_histories(compiled.program, compiled.histories, sizes)
+            return _SignalState(None, shapes, sizes, held, histories)
         for name, size in sizes.items():
-            if name != plan.symbol and size != last.sizes[name]:
+            if name != compiled.symbol and size != last.sizes[name]:
                 raise DimensionMismatchError(
                     f"{name} is {size} in this chunk, but was {last.sizes[name]} in earlier ones"
                 )
-        return last._replace(shapes=shapes, sizes=sizes, kept=kept)
+        return last._replace(shapes=shapes, sizes=sizes, held=held)
 
-    def _run(self, progress: _Progress, arrays: dict[str, Any], is_final: bool) -> dict[str, Any]:
-        plan, (before, shapes, own, kept, places) = self._plan, progress
-        after = (before or 0) + own[plan.symbol]
-        sizes, arrays = plan.sizes(own, before, after, is_final), kept | arrays
-        places = feed_histories(plan.histories, places, arrays, sizes)
-        results = plan.program.run(arrays, sizes)
-        if plan.carried:
-            kept = kept | {name: results[name] for name in plan.carried}
-        self._progress = _Progress(after, shapes, own, kept, places)
+    def _run(self, signal: _SignalState, arrays: dict[str, Any], is_final: bool) -> dict[str, Any]:
+        """Run one chunk, and then commit the new state."""
+        compiled, (before, shapes, input_sizes, held, histories) = self._specialization, signal
+        after = (before or 0) + input_sizes[compiled.symbol]
+        sizes, arrays = compiled.call_sizes(input_sizes, before, after, is_final), held | arrays
+        histories = feed_histories(compiled.histories, histories, arrays, sizes)
+        results = compiled.program.run(arrays, sizes)
+        if compiled.carried:
+            held = held | {name: results[name] for name in compiled.carried}
+        self._signal = _SignalState(after, shapes, input_sizes, held, histories)
         return results
 
 
-def _zeros(type_: Any, sizes: Mapping[str, int]) -> np.ndarray:
+def _zeros_of_type(type_: Any, sizes: Mapping[str, int]) -> np.ndarray:
     return zeros(tuple(dim.evaluate(size, sizes) for size in type_.shape), type_.dtype)
 
 
-def _no_frames(plan: StreamSpecialization[Program], name: str) -> np.ndarray:
-    """With nothing pushed, no size that is symbolic is known."""
-    type_ = plan.output_types[name]
+def _empty_output(compiled: StreamSpecialization[Program], name: str) -> np.ndarray:
+    """An output of a stream that got no chunk. Its symbolic sizes are unknown, and become 0."""
+    type_ = compiled.output_types[name]
     return zeros(tuple(size if isinstance(size, int) else 0 for size in type_.shape), type_.dtype)

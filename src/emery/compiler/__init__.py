@@ -1,6 +1,11 @@
 """The compiler's driver: from a model's source and options to programs that can run.
 
-`Driver` is the entry point. Other packages import only the names below, never the modules.
+`Driver` is the entry point. It takes `Options` (from `choose_options`) and `InputTypes` (from the
+model's declarations, the user's facts and `Assumptions`), and makes a `Specialization` for each way
+in which the model is run. A `StateSpec` asks for a stateful one, and `StreamSpecialization` is the
+counterpart for streams.
+
+Other packages import only the names below, never the modules.
 """
 
 from emery.compiler.assumptions import Assumptions

@@ -1,4 +1,4 @@
-"""Assertions on symbols: what they let inference simplify, and the checks that enforce them."""
+"""The user's assumptions about symbols, which simplify sizes and are checked on every run."""
 
 import math
 from collections.abc import Iterable
@@ -13,39 +13,57 @@ MAX_COMPARISONS = 1000
 
 
 class Assumptions:
-    """A limit on one symbol, or a symbol's equality to something, simplifies. All are checked."""
+    """Parsed assumptions, such as `1 <= S <= 512`.
+
+    Two kinds simplify sizes: a bound on one symbol, and a symbol's equality to another size. All
+    kinds are checked, through `requirements`.
+    """
 
     def __init__(self, texts: str | Iterable[str]) -> None:
         if not isinstance(texts, Iterable):
-            raise ModelError(f"assertions are given as text, not as {type(texts).__name__}")
-        stated = [r for text in ([texts] if isinstance(texts, str) else texts) for r in _read(text)]
-        if len(stated) > MAX_COMPARISONS:
+            raise ModelError(f"assumptions must be text, not {type(texts).__name__}")
+        parsed = [
+            r
+            for text in ([texts] if isinstance(texts, str) else texts)
+            for r in _parse_assumption(text)
+        ]
+        if len(parsed) > MAX_COMPARISONS:
             raise LimitError(f"the assumptions make over {MAX_COMPARISONS:,} comparisons")
-        self.symbols = {name for item in stated for name in item.symbols}
+        self.symbols = {name for requirement in parsed for name in requirement.symbols}
         self._equal_to: dict[str, Size] = {}
-        for item in stated:
-            if item.relation is Relation.EQUAL:
-                self._eliminate(self._reduced(item.left), self._reduced(item.right))
-        # Checks are written in symbols without limits, or they would simplify to nothing.
+        for requirement in parsed:
+            if requirement.relation is Relation.EQUAL:
+                self._eliminate(
+                    self._substitute_equalities(requirement.left),
+                    self._substitute_equalities(requirement.right),
+                )
+        # The checks use unbounded symbols, or they would simplify to true.
         self.requirements = [
             Requirement(
-                item.relation, self._reduced(item.left), self._reduced(item.right), item.subject
+                requirement.relation,
+                self._substitute_equalities(requirement.left),
+                self._substitute_equalities(requirement.right),
+                requirement.subject,
             )
-            for item in stated
+            for requirement in parsed
         ]
-        self._limits: dict[str, dim.Bounds] = {}
-        for item in self.requirements:
-            if item.static_truth() is False or not self._narrow(item):
-                raise ModelError(f"{item.subject.partition(': its sides')[0]} can never hold")
+        self._bounds: dict[str, dim.Bounds] = {}
+        for requirement in self.requirements:
+            if requirement.static_truth() is False or not self._tighten_bounds(requirement):
+                raise ModelError(
+                    f"{requirement.subject.partition(': its sides')[0]} can never hold"
+                )
 
     def apply(self, size: Size) -> Size:
-        limited = {name: dim.symbol(name, limits) for name, limits in self._limits.items()}
-        return dim.substitute(self._reduced(size), limited)
+        """Simplify a size with the assumed equalities and bounds."""
+        bounded = {name: dim.symbol(name, bounds) for name, bounds in self._bounds.items()}
+        return dim.substitute(self._substitute_equalities(size), bounded)
 
-    def _reduced(self, size: Size) -> Size:
+    def _substitute_equalities(self, size: Size) -> Size:
         return dim.substitute(size, self._equal_to)
 
     def _eliminate(self, left: Size, right: Size) -> None:
+        """Record an equality as a substitution, if one of its sides is a bare symbol."""
         for side, other in ((left, right), (right, left)):
             name = dim.symbol_name(side)
             if name and name not in dim.symbols_of([other]) and dim.bounds(other)[0] >= 0:
@@ -55,31 +73,35 @@ class Assumptions:
                 self._equal_to = {**replaced, name: other}
                 return
 
-    def _narrow(self, item: Requirement) -> bool:
-        """Use `factor*symbol + offset >= 0`, if that is its form. False if nothing is left."""
-        terms = dict(dim.terms_of(item.left - item.right))
+    def _tighten_bounds(self, requirement: Requirement) -> bool:
+        """Tighten a symbol's bounds by a requirement of the form `factor*symbol + offset >= 0`.
+
+        Returns False if no value is left. Other forms are ignored.
+        """
+        terms = dict(dim.terms_of(requirement.left - requirement.right))
         offset = terms.pop((), 0)
-        if item.relation is not Relation.AT_LEAST or len(terms) != 1:
+        if requirement.relation is not Relation.AT_LEAST or len(terms) != 1:
             return True
         (((atom, *others), factor),) = terms.items()
         if others or atom.kind != "symbol":
             return True
-        low, high = self._limits.get(atom.text, (0, math.inf))
+        low, high = self._bounds.get(atom.text, (0, math.inf))
         if factor > 0:
             low = max(low, -(offset // factor))
         else:
             high = min(high, offset // -factor)
-        self._limits[atom.text] = low, high
+        self._bounds[atom.text] = low, high
         return low <= high
 
 
-def _read(text: str) -> list[Requirement]:
-    subject, found = f"the assumption {text!r}: its sides", []
+def _parse_assumption(text: str) -> list[Requirement]:
+    """Parse a chain of comparisons into one requirement each."""
+    subject, requirements = f"the assumption {text!r}: its sides", []
     for left, relation, right in parse_comparisons(text):
         if relation.startswith("<"):
             left, right = right, left
         if relation in ("<", ">"):
             right += 1
         kind = Relation.EQUAL if relation == "==" else Relation.AT_LEAST
-        found.append(Requirement(kind, left, right, subject))
-    return found
+        requirements.append(Requirement(kind, left, right, subject))
+    return requirements

@@ -1,4 +1,4 @@
-"""All the variants of one model, and the choice among them for a call's feeds."""
+"""The driver, which holds a model's specializations and chooses one for each call's feeds."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,71 +21,98 @@ from emery.runtime.binder import Shapes, SymbolBinder
 from emery.runtime.constants import ConstantPool
 from emery.runtime.feeds import convert_feed
 
-_VARIANTS_KEPT = 8
-_BINDINGS_KEPT = 256
+# The capacities of the driver's two caches. One that is full is emptied.
+_MAX_SPECIALIZATIONS = 8
+_MAX_BINDINGS = 256
 
 
 class SpecializationKey(NamedTuple):
-    """What tells variants apart, besides the reading of the axes' names."""
+    """What identifies a specialization, apart from whether it is speculative."""
 
     outputs: tuple[str, ...]
-    overridden: frozenset[str] = frozenset()
+    overridden: frozenset[str] = frozenset()  # The inputs that are fed despite an initializer.
     state: StateSpec | None = None
 
 
 class Driver:
+    """Compiles one model on demand, and caches its specializations.
+
+    To run the model, call `convert_feeds`, then `dispatch`, and run the chosen specialization's
+    `program`. Callers may use the public methods, and read the attributes below.
+
+    Attributes:
+        source, types, outputs, options: as given to the constructor.
+        default_key: the key for `outputs`, with no initializer overridden and no state.
+        default: the specialization for that key. It is never evicted.
+        overridable: the inputs that have an initializer, which a feed may override.
+        boxed_inputs: the inputs of boxed types, whose shapes bind no symbols.
+        absent_optionals: the feed (None) of each optional-typed input that a call leaves out.
+    """
+
     def __init__(
-        self, source: Source, types: InputTypes, outputs: tuple[str, ...], settings: Options
+        self, source: Source, types: InputTypes, outputs: tuple[str, ...], options: Options
     ) -> None:
-        self.source, self.types, self.options, self.constant_pool = (
-            source,
-            types,
-            settings,
-            ConstantPool(),
-        )
+        self.source, self.types, self.outputs, self.options = source, types, outputs, options
+        self._constant_pool = ConstantPool()
         self.default_key = SpecializationKey(outputs)
         self.overridable = frozenset(types.shared).difference(types.required)
+        # Keyed also by whether a speculative one was asked for.
         self._specializations: dict[tuple[SpecializationKey, bool], Specialization] = {}
+        # The results of `dispatch`, by outputs, state spec, and the feeds' names and shapes.
         self._bindings: dict[tuple, tuple[Specialization, dict[str, int]]] = {}
         self.default = self.specialize(self.default_key)
-        self.boxed = {name for name, type_ in types.shared.items() if isinstance(type_, Boxed)}
-        self.absent = {n: None for n in self.boxed if isinstance(types.shared[n], OptionalOf)}
+        self.boxed_inputs = {
+            name for name, type_ in types.shared.items() if isinstance(type_, Boxed)
+        }
+        self.absent_optionals = {
+            n: None for n in self.boxed_inputs if isinstance(types.shared[n], OptionalOf)
+        }
+
+    def compile(self) -> None:
+        """Compile the default specialization now, rather than in the first call that runs it."""
+        self.default.compile()
 
     def carried_pairs(self, carry: Mapping[str, str] | None) -> tuple[tuple[str, str], ...]:
-        """Each output that a state carries, with the input that it feeds."""
+        """The (output, input) pairs of a state: those in `carry`, and any KV caches."""
         return carried_pairs(self.source, self.types.shared, carry)
 
     def state_key(self, state: StateSpec) -> SpecializationKey:
-        """The key for calls that feed every carried input. Pairs that do not match are refused."""
-        fed_by = {name: output for output, name in state.pairs}
-        outputs = tuple(dict.fromkeys([*self.default_key.outputs, *fed_by.values()]))
-        key = SpecializationKey(outputs, self.overridable.intersection(fed_by), state)
-        results = self.specialize(key).output_types
-        for name, output in fed_by.items():
-            check_carried_pair(output, results[output], name, self.types.shared[name])
+        """The key for calls that feed every carried input.
+
+        Raises if an output's type does not fit the input that it feeds.
+        """
+        output_of = {name: output for output, name in state.pairs}
+        outputs = tuple(dict.fromkeys([*self.outputs, *output_of.values()]))
+        key = SpecializationKey(outputs, self.overridable.intersection(output_of), state)
+        output_types = self.specialize(key).output_types
+        for name, output in output_of.items():
+            check_carried_pair(output, output_types[output], name, self.types.shared[name])
         return key
 
     def specialize_exactly(self, shapes: Mapping[str, tuple[int, ...]]) -> Specialization:
-        """A new specialization of the default outputs for exactly these input shapes."""
-        key = SpecializationKey(self.default_key.outputs, self.overridable.intersection(shapes))
+        """Make an uncached specialization of the default outputs for exactly these shapes."""
+        key = SpecializationKey(self.outputs, self.overridable.intersection(shapes))
         fed = self.specialize(key).input_types
         if missing := [name for name in fed if name not in shapes]:
             raise VariableNotFoundError(f"missing the shape of input {list_names(missing)}")
-        self.match(key, tuple(() if name in self.boxed else shapes[name] for name in fed))
-        exact = {name: _exact(self.types.shared[name], shape) for name, shape in shapes.items()}
+        fed_shapes = tuple(() if name in self.boxed_inputs else shapes[name] for name in fed)
+        self._bind_shapes(key, fed_shapes)  # To reject the shapes that a run would.
+        exact = {
+            name: _exact_type(self.types.shared[name], shape) for name, shape in shapes.items()
+        }
         return Specialization(
-            self.source, exact, key.outputs, self.options, pool=self.constant_pool
+            self.source, exact, key.outputs, self.options, constant_pool=self._constant_pool
         )
 
     def graph_compiler(self) -> GraphCompiler:
-        """For a graph that is no variant's."""
-        return GraphCompiler(self.source.files, self.options, self.constant_pool)
+        """A compiler for a graph that belongs to no specialization, such as a stream's."""
+        return GraphCompiler(self.source.files, self.options, self._constant_pool)
 
     def convert_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """By the inputs' own names, and in the form that programs take."""
+        """Resolve the aliases among the feeds' names, and convert each to what programs take."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise VariableNotFoundError(
-                f"feeds must map input names to arrays, but came as {type(feeds).__name__}; "
+                f"feeds must be a mapping of input names to arrays, not {type(feeds).__name__}; "
                 "call the model itself to give them in order"
             )
         declared, arrays = self.types.shared, {}
@@ -97,77 +124,87 @@ class Driver:
             arrays[name] = convert_feed(name, feed, declared[name])
         return arrays
 
-    def for_feeds(
-        self, arrays: dict[str, Any], outputs: tuple[str, ...], carrying: StateSpec | None = None
+    def dispatch(
+        self, arrays: dict[str, Any], outputs: tuple[str, ...], state: StateSpec | None = None
     ) -> tuple[Specialization, dict[str, int]]:
-        """The variant for these plain feeds, and its symbols' values. Absent ones are added."""
-        boxed = self.boxed
-        signature: list[Any] = [outputs, carrying]
+        """Choose the specialization for converted feeds, and return it with its symbols' values.
+
+        Optional-typed inputs that are missing are added to `arrays` as None.
+        """
+        boxed = self.boxed_inputs
+        signature: list[Any] = [outputs, state]
         for name, array in arrays.items():
             signature += name, () if name in boxed else array.shape
-        for name in self.absent:
+        for name in self.absent_optionals:
             arrays.setdefault(name, None)
-        binding = self._bindings.get(key := tuple(signature))
+        binding = self._bindings.get(binding_key := tuple(signature))
         if binding is None:
-            if len(self._bindings) >= _BINDINGS_KEPT:
+            if len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()
-            request = SpecializationKey(outputs, self.overridable.intersection(arrays), carrying)
-            shapes = self.shapes_of(self.specialize(request).input_types, arrays)
-            binding = self._bindings[key] = self.match(request, shapes)
+            key = SpecializationKey(outputs, self.overridable.intersection(arrays), state)
+            shapes = self.feed_shapes(self.specialize(key).input_types, arrays)
+            binding = self._bindings[binding_key] = self._bind_shapes(key, shapes)
         return binding[0], binding[1].copy()
 
-    def match(
-        self, request: SpecializationKey, shapes: Shapes
+    def _bind_shapes(
+        self, key: SpecializationKey, shapes: Shapes
     ) -> tuple[Specialization, dict[str, int]]:
-        """The variant that takes inputs of these shapes, and its symbols' values."""
-        variant = self.specialize(request)
+        """Bind the speculative specialization to the shapes or, failing that, the general one."""
+        specialization = self.specialize(key)
         try:
-            sizes = variant.binder.bind(shapes)
-            variant.check_guards(sizes)
+            sizes = specialization.binder.bind(shapes)
+            specialization.check_guards(sizes)
         except DimensionMismatchError:
-            separate = {name: self.types.separate[name] for name in variant.input_types}
-            SymbolBinder(separate, ()).bind(shapes)  # What no variant can take is refused at once.
-            variant = self.specialize(request, shared=False)
-            sizes = variant.binder.bind(shapes)
-        variant.binder.check(sizes)
-        return variant, sizes
+            general = {name: self.types.general[name] for name in specialization.input_types}
+            # Reject shapes that no specialization accepts before building another.
+            SymbolBinder(general, ()).bind(shapes)
+            specialization = self.specialize(key, shared=False)
+            sizes = specialization.binder.bind(shapes)
+        specialization.binder.check(sizes)
+        return specialization, sizes
 
-    def specialize(self, request: SpecializationKey, shared: bool = True) -> Specialization:
-        variant = self._specializations.get((request, shared))
-        if variant is None:
-            types = self.types.shared if shared else self.types.separate
-            fed = request.overridden.union(self.types.required)
-            fed &= self.source.needed_inputs(request.outputs)
+    def specialize(self, key: SpecializationKey, shared: bool = True) -> Specialization:
+        """Get or make the specialization for `key`. It is not compiled until it is needed.
+
+        Where a speculative one is asked for but its sizes conflict, the general one is returned.
+        """
+        specialization = self._specializations.get((key, shared))
+        if specialization is None:
+            types = self.types.shared if shared else self.types.general
+            fed = key.overridden.union(self.types.required)
+            fed &= self.source.needed_inputs(key.outputs)
             try:
-                variant = Specialization(
+                specialization = Specialization(
                     self.source,
                     {name: type_ for name, type_ in types.items() if name in fed},
-                    request.outputs,
+                    key.outputs,
                     self.options,
-                    self.types.assumed.requirements,
+                    self.types.assumptions.requirements,
                     shared,
-                    pool=self.constant_pool,
-                    carrying=request.state,
+                    constant_pool=self._constant_pool,
+                    state=key.state,
                 )
             except DimensionMismatchError:
                 if not shared:
                     raise
-                variant = self.specialize(request, shared=False)
-            if len(self._specializations) >= _VARIANTS_KEPT:
+                specialization = self.specialize(key, shared=False)
+            if len(self._specializations) >= _MAX_SPECIALIZATIONS:
                 self._specializations = {(self.default_key, True): self.default}
                 self._bindings.clear()
-            self._specializations[request, shared] = variant
-        return variant
+            self._specializations[key, shared] = specialization
+        return specialization
 
-    def shapes_of(self, types: Mapping[str, Type], arrays: Mapping[str, Any]) -> Shapes:
+    def feed_shapes(self, types: Mapping[str, Type], arrays: Mapping[str, Any]) -> Shapes:
+        """The feeds' shapes in the order of `types`, for a binder. A missing feed is an error."""
         try:
-            return tuple(() if name in self.boxed else arrays[name].shape for name in types)
+            return tuple(() if name in self.boxed_inputs else arrays[name].shape for name in types)
         except KeyError:
             missing = (f"{name!r} ({t})" for name, t in types.items() if name not in arrays)
             raise VariableNotFoundError(f"missing input: {', '.join(missing)}") from None
 
 
-def _exact(declared: Type, shape: dim.Shape) -> Type:
+def _exact_type(declared: Type, shape: dim.Shape) -> Type:
+    """The declared type with this shape. Sequences, maps and optionals stay as they are."""
     if isinstance(declared, PartialTensorType):
         return TensorType(declared.element, shape)
     return declared if isinstance(declared, Boxed) else TensorType(declared.dtype, shape)

@@ -1,4 +1,4 @@
-"""The types of a model's inputs: what its file declares, and the facts that replace that."""
+"""The types of a model's inputs: what its file declares, and the facts that override that."""
 
 import keyword
 import re
@@ -28,67 +28,77 @@ _UNKNOWN = "_"
 Item = TypeVar("Item")
 
 
-def resolve_aliases(given: Mapping[str, Item], aliases: Mapping[str, str]) -> dict[str, Item]:
-    renamed: dict[str, Item] = {}
-    for name, item in given.items():
-        if (own := aliases.get(name, name)) in renamed:
-            raise VariableNotFoundError(f"input {own!r} is given twice, also as {name!r}")
-        renamed[own] = item
-    return renamed
+def resolve_aliases(items: Mapping[str, Item], aliases: Mapping[str, str]) -> dict[str, Item]:
+    """Key the items by the inputs' canonical names. Naming an input twice is an error."""
+    resolved: dict[str, Item] = {}
+    for name, item in items.items():
+        if (canonical := aliases.get(name, name)) in resolved:
+            raise VariableNotFoundError(f"input {canonical!r} is given twice, also as {name!r}")
+        resolved[canonical] = item
+    return resolved
 
 
 class InputTypes:
-    """Each input's type, in two readings of a name that the file gives to several axes.
+    """Each input's type, in two interpretations of axes that the file gives the same name.
 
-    In `shared` such axes are one symbol, which is nearly always true and makes the best plan. In
-    `separate` each is its own, for feeds that prove otherwise. The symbols of facts and of
-    assumptions bind in both.
+    Attributes:
+        speculative: such axes share one symbol. That nearly always holds, and plans best.
+        general: each has its own symbol, for feeds that prove otherwise. A symbol that a fact or
+            an assumption names is shared here too.
+        required: the inputs that a call must feed: those with no initializer, or with a fact.
+        assumptions: the user's assumptions, which are already applied to the types.
     """
 
-    def __init__(self, source: Source, facts: Mapping[str, str], assumed: Assumptions) -> None:
+    def __init__(self, source: Source, facts: Mapping[str, str], assumptions: Assumptions) -> None:
         declarations = source.inputs | source.optional_inputs
-        facts, given = resolve_aliases(facts, source.aliases), {}
+        facts, parsed_facts = resolve_aliases(facts, source.aliases), {}
         for name, fact in facts.items():
             if name not in declarations:
                 raise unknown_name("input", name, declarations)
             with error_context(f"the fact {fact!r:.200} for input {name!r}"):
-                given[name] = parse_fact(fact)
+                parsed_facts[name] = parse_fact(fact)
         self.required = [name for name in declarations if name in source.inputs or name in facts]
-        self._taken = dim.symbols_of(s for _, axes in given.values() for s in axes or () if s)
-        self.assumed = assumed
-        self._symbols: dict[str, Symbolic] = {}
+        self._used_names = dim.symbols_of(
+            s for _, axes in parsed_facts.values() for s in axes or () if s
+        )
+        self.assumptions = assumptions
+        self._symbols: dict[str, Symbolic] = {}  # By the axis names in the file.
         self.shared: dict[str, Type] = {}
-        self.separate: dict[str, Type] = {}
+        self.general: dict[str, Type] = {}
         for name, declared in declarations.items():
-            dtype, axes = given.get(name, (None, None))
-            if declared.boxed and name in given:
+            dtype, axes = parsed_facts.get(name, (None, None))
+            if declared.boxed and name in parsed_facts:
                 raise ModelError(f"input {name!r} is a {declared.boxed}, which takes no fact")
-            if axes is None and declared.axes is None and (boxed := _boxed(declared, dtype)):
-                self.shared[name] = self.separate[name] = boxed
+            if axes is None and declared.axes is None and (boxed := _boxed_type(declared, dtype)):
+                self.shared[name] = self.general[name] = boxed
                 continue
-            pairs = list(self._axes(name, declared, axes))
+            pairs = list(self._axis_sizes(name, declared, axes))
             if len(pairs) > MAX_RANK:
                 raise LimitError(f"input {name!r} has {len(pairs)} axes; the limit is {MAX_RANK}")
             dtype = next(item for item in (dtype, declared.dtype, F32) if item is not None)
-            self.shared[name] = TensorType(dtype, tuple(assumed.apply(size) for size, _ in pairs))
-            self.separate[name] = TensorType(dtype, tuple(assumed.apply(size) for _, size in pairs))
-        for name in sorted(assumed.symbols - self._taken):
-            raise unknown_name("symbol", name, sorted(self._taken))
+            self.shared[name] = TensorType(
+                dtype, tuple(assumptions.apply(size) for size, _ in pairs)
+            )
+            self.general[name] = TensorType(
+                dtype, tuple(assumptions.apply(size) for _, size in pairs)
+            )
+        if unknown := assumptions.symbols - self._used_names:
+            raise unknown_name("symbol", min(unknown), sorted(self._used_names))
 
-    def describe(self, name: str, inferred: Type, declared: Declaration | None) -> Type:
-        """An output's type. Where inference could not tell it, the file's word is taken."""
+    def reported_output_type(self, name: str, inferred: Type, declared: Declaration | None) -> Type:
+        """An output's type for users: as inferred or, if that is deferred, as the file declares."""
         if not declared or not is_deferred(inferred):
             return inferred
         dtype = inferred.element if isinstance(inferred, PartialTensorType) else declared.dtype
         if dtype is None or declared.axes is None:
-            return _boxed(declared, dtype) or UnknownType()
-        return TensorType(dtype, tuple(size for size, _ in self._axes(name, declared, None)))
+            return _boxed_type(declared, dtype) or UnknownType()
+        return TensorType(dtype, tuple(size for size, _ in self._axis_sizes(name, declared, None)))
 
-    def _axes(
-        self, name: str, declared: Declaration, stated: list[Size | None] | None
+    def _axis_sizes(
+        self, name: str, declared: Declaration, fact_axes: list[Size | None] | None
     ) -> Iterator[tuple[Size, Size]]:
-        """Each axis in both readings."""
-        axes = declared.axes if stated is None else stated
+        """Yield the speculative and the general size of each axis."""
+        axes = declared.axes if fact_axes is None else fact_axes
         if axes is None:
             raise ModelError(
                 f"the model gives input {name!r} no shape; state it, as in "
@@ -98,9 +108,9 @@ class InputTypes:
             if isinstance(axis, int | Symbolic):
                 yield axis, axis
             elif axis in self._symbols:
-                shared = self._symbols[axis]
-                binds = str(shared) in self.assumed.symbols
-                yield shared, shared if binds else self._new_symbol(f"{name}_{position}")
+                symbol = self._symbols[axis]
+                is_assumed = str(symbol) in self.assumptions.symbols
+                yield symbol, symbol if is_assumed else self._new_symbol(f"{name}_{position}")
             elif axis and re.search(r"[^\W\d]", axis):
                 self._symbols[axis] = self._new_symbol(axis)
                 yield self._symbols[axis], self._symbols[axis]
@@ -108,29 +118,35 @@ class InputTypes:
                 anonymous = self._new_symbol(f"{name}_{position}")
                 yield anonymous, anonymous
 
-    def _new_symbol(self, wanted: str) -> Symbolic:
-        """Symbols are identifiers. Those that start with `_` are kept for sizes found in data."""
-        name = re.sub(r"\W+", "_", wanted).strip("_")
+    def _new_symbol(self, hint: str) -> Symbolic:
+        """Make a symbol whose name is an unused identifier like `hint`.
+
+        It never starts with `_`, which is reserved for data-dependent sizes.
+        """
+        name = re.sub(r"\W+", "_", hint).strip("_")
         if not name.isidentifier() or keyword.iskeyword(name):
             name = "n_" + re.sub(r"\W", "", name, flags=re.ASCII)
-        while name in self._taken:
+        while name in self._used_names:
             name += "_"
-        self._taken.add(name)
+        self._used_names.add(name)
         return dim.symbol(name)
 
 
-def _boxed(declared: Declaration, dtype: np.dtype | None) -> Type | None:
-    """The type of what has no axes to go by."""
+def _boxed_type(declared: Declaration, dtype: np.dtype | None) -> Type | None:
+    """The type of a value with no declared axes, or None if nothing is known of it."""
     dtype = declared.dtype if dtype is None else dtype
     return declared.boxed if dtype is None else PartialTensorType(dtype)
 
 
 def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:
-    """`N,3,_,f32` as a dtype and axes. A dtype alone leaves the axes as the file has them."""
+    """Parse a fact such as `N,3,_,f32` into its dtype and axes, with None for what it omits.
+
+    A dtype alone leaves the axes as the file has them.
+    """
     if not isinstance(fact, str):
         raise ModelError("it must be text, such as 'N,3,224,224,f32'")
     check_length(fact, "it")
-    items = _split_outside_brackets(fact)
+    items = _split_top_level(fact)
     dtype = (
         dtype_named(items.pop().lower()) if items and items[-1].lower() in SUPPORTED.names else None
     )
@@ -144,11 +160,12 @@ def parse_fact(fact: str) -> tuple[np.dtype | None, list[Size | None] | None]:
             raise ModelError(f"a size cannot be {axis}; write {_UNKNOWN} for an unknown one")
         for name in dim.symbols_of([axis or 0]):
             if name.startswith("_") or name.lower() in SUPPORTED.names:
-                raise ModelError(f"{name!r} cannot name a size")
+                raise ModelError(f"{name!r} cannot be the name of a symbol")
     return dtype, axes
 
 
-def _split_outside_brackets(text: str) -> list[str]:
+def _split_top_level(text: str) -> list[str]:
+    """Split at the commas that are not inside parentheses."""
     items, depth = [""], 0
     for character in text:
         depth += {"(": 1, ")": -1}.get(character, 0)

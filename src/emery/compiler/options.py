@@ -1,4 +1,4 @@
-"""Backends and their configuration."""
+"""Compilation options, and how a backend's name and configuration select them."""
 
 import functools
 import json
@@ -27,6 +27,7 @@ _BACKENDS = {
     "mkldnn_with_generic_fallback": ("onednn", "native"),
     "composite_backend": (),
 }
+# The executor for each type that Menoh's `composite_backend` can list.
 _COMPOSITE_TYPES = {"mkldnn": "onednn", "onednn": "onednn", "generic": "native", "native": "native"}
 
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -34,43 +35,48 @@ _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 @dataclass(frozen=True)
 class Options:
-    executors: tuple[str, ...]
+    """How a model is compiled and run."""
+
+    executors: tuple[str, ...]  # In the order in which they are offered a node.
     target: Target
     threads: int
-    progress: Progress | None
+    progress: Progress | None  # Called as compilation advances.
     prints_plan: bool
-    seed: int | None = None
+    seed: int | None = None  # For random operators.
     precision: str = "f32"
 
     @property
     def engine(self) -> str:
+        """The name that reports give: the target's, or "numpy" for the reference backend."""
         return "numpy" if "numpy" in self.executors else self.target.name
 
 
 def choose_options(backend: str, config: Config) -> Options:
+    """Validate a backend's name and configuration (a mapping or JSON), and make their options."""
     check_choice("backend", backend, _BACKENDS)
-    options = _parsed(config)
+    values = _parse_config(config)
     allowed = ["threads", "cpu_id", "log_output"] + ["backends"] * (not _BACKENDS[backend])
-    for key in options:
+    for key in values:
         check_choice(f"setting of the backend {backend!r}", key, allowed)
-    if options.get("cpu_id", 0) != 0:
-        raise BackendError(f"cpu_id must be 0, the only CPU engine, not {options['cpu_id']!r}")
-    check_choice("log_output", options.get("log_output", "stdout"), ["stdout"])
-    threads = default_threads() if options.get("threads") is None else options["threads"]
+    if values.get("cpu_id", 0) != 0:
+        raise BackendError(f"cpu_id must be 0, the only CPU engine, not {values['cpu_id']!r}")
+    check_choice("log_output", values.get("log_output", "stdout"), ["stdout"])
+    threads = default_threads() if values.get("threads") is None else values["threads"]
     is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not is_count or not 1 <= threads <= MAX_THREADS:
         raise BackendError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
-    executors = _BACKENDS[backend] or _composite(options.get("backends"))
-    prints_plan = "log_output" in options
+    executors = _BACKENDS[backend] or _composite_executors(values.get("backends"))
+    prints_plan = "log_output" in values
     return Options(executors, current_target(), int(threads), _progress.get(), prints_plan)
 
 
-def available_precision(precision: str, settings: Options) -> str:
+def available_precision(precision: str, options: Options) -> str:
+    """Validate a precision and return the one to use: f32, with a warning, if bf16 is lacking."""
     check_choice("precision", precision, ("f32", "bf16", "int8"))
-    if precision != "f32" and settings.executors != ("native",):
+    if precision != "f32" and options.executors != ("native",):
         raise BackendError(f"precision {precision!r} needs the backend 'native'")
-    if precision == "bf16" and not has_bf16(settings.target):
-        _say_once(f"this CPU has no bf16 for the target {settings.target.name!r}; running in f32")
+    if precision == "bf16" and not has_bf16(options.target):
+        _say_once(f"this CPU has no bf16 for the target {options.target.name!r}; running in f32")
         return "f32"
     return precision
 
@@ -80,7 +86,7 @@ def _say_once(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-def _parsed(config: Config) -> Mapping[str, Any]:
+def _parse_config(config: Config) -> Mapping[str, Any]:
     parsed: Any = {} if config is None else config
     if isinstance(config, str | bytes):
         try:
@@ -94,7 +100,9 @@ def _parsed(config: Config) -> Mapping[str, Any]:
     return parsed
 
 
-def _composite(entries: Any) -> tuple[str, ...]:
+def _composite_executors(entries: Any) -> tuple[str, ...]:
+    """The executors that the `backends` list of a `composite_backend` names."""
+
     def is_entry(entry: Any) -> bool:
         return isinstance(entry, Mapping) and entry.keys() == {"type"}
 
@@ -110,7 +118,7 @@ def _composite(entries: Any) -> tuple[str, ...]:
 
 @contextmanager
 def reporting_progress(progress: Progress | None) -> Iterator[None]:
-    """Let models loaded inside this block report their compilation."""
+    """Make the models loaded inside this block report their compilation to `progress`."""
     token = _progress.set(progress)
     try:
         yield

@@ -1,4 +1,4 @@
-"""From a graph to a program: the passes, the plan and the link, as the settings ask."""
+"""The pipeline from a graph to a program: passes, planning and linking."""
 
 import itertools
 from functools import partial
@@ -14,63 +14,71 @@ from emery.runtime.bodies import compile_bodies
 from emery.runtime.constants import ConstantPool
 from emery.runtime.program import LinkContext, Program
 
-# One graph is compiled at a time, and never during a fork, which would copy it half made.
+# One graph is compiled at a time, and never during a fork, which would copy it half built.
 compile_lock = fork_blocking_lock()
 
 
 class GraphCompiler:
-    """For one graph and its bodies. Compilers that share a `pool` store equal weights once."""
+    """Compiles one graph and its bodies.
 
-    def __init__(self, files: MappedFiles, settings: Options, pool: ConstantPool | None) -> None:
-        self._files, self._settings, self._pool = files, settings, pool
+    Compilers that share a constant pool store equal weights once.
+    """
+
+    def __init__(
+        self, files: MappedFiles, options: Options, constant_pool: ConstantPool | None
+    ) -> None:
+        self._files, self._options, self._constant_pool = files, options, constant_pool
         self._random_steps = itertools.count()
 
     def optimize(self, graph: Graph) -> Graph:
-        first, *fallbacks = self._settings.executors
+        """Run the passes that the options call for on the graph and its bodies, in place."""
+        first, *fallbacks = self._options.executors
         if first != "numpy":
             optimize(graph)
-        if (precision := self._settings.precision) != "f32":
-            lower_precision(graph, precision, faster_in_f32(graph, self._settings.target))
+        if (precision := self._options.precision) != "f32":
+            lower_precision(graph, precision, faster_in_f32(graph, self._options.target))
         if first == "onednn":
-            from emery.backends.onednn import (
-                offload_to_onednn,  # Most programs never need the bindings.
-            )
+            # Imported late, since most programs never need the backend.
+            from emery.backends.onednn import offload_to_onednn
 
-            offload_to_onednn(graph, self._settings.threads, exclusively=not fallbacks)
+            offload_to_onednn(graph, self._options.threads, exclusively=not fallbacks)
         for node in graph.nodes:
             for body in node.bodies.values():
                 self.optimize(body)
         return graph
 
     def compile(self, graph: Graph) -> Program:
-        program = self._link(graph, False)
-        for step in program.all_steps() if self._settings.prints_plan else ():
-            print(f"{step.executor}: {step.name} {step.nodes}")
+        """Optimize, plan and link the graph, and print the plan if the options say so."""
+        program = self._compile_graph(graph, False)
+        if self._options.prints_plan:
+            for step in program.all_steps():
+                print(f"{step.executor}: {step.name} {step.nodes}")
         return program
 
-    def _link(self, graph: Graph, is_prepared: bool) -> Program:
-        settings = self._settings
+    def _compile_graph(self, graph: Graph, is_optimized: bool) -> Program:
+        options = self._options
         with compile_lock, reporting_out_of_memory("to compile the model"):
             self._files.check_unchanged()
-            graph = graph if is_prepared else self.optimize(graph)
-            is_reference = settings.executors == ("numpy",)
+            graph = graph if is_optimized else self.optimize(graph)
+            is_reference = options.executors == ("numpy",)
             plan = (
                 plan_reference(graph)
                 if is_reference
-                else plan_native(graph, settings.target, settings.precision)
+                else plan_native(graph, options.target, options.precision)
             )
             context = LinkContext(
-                settings.target,
-                settings.threads,
-                settings.progress,
-                partial(compile_bodies, compile_graph=self._link),
-                self._new_seed,
-                self._pool,
+                options.target,
+                options.threads,
+                options.progress,
+                partial(compile_bodies, compile_graph=self._compile_graph),
+                self._next_seed,
+                self._constant_pool,
             )
             program = Program(plan, context)
             self._files.release_pages()
         return program
 
-    def _new_seed(self) -> tuple[int, int] | None:
-        seed = self._settings.seed
+    def _next_seed(self) -> tuple[int, int] | None:
+        """The seed of the next random step: the user's, paired with the step's number."""
+        seed = self._options.seed
         return None if seed is None else (seed, next(self._random_steps))

@@ -1,4 +1,4 @@
-"""Which outputs of a stateful model feed which inputs, and what shapes those start with."""
+"""Which outputs of a stateful model feed which inputs, and the initial shapes of those inputs."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,9 +18,11 @@ from emery.ir.types import Boxed, Type
 
 
 class StateSpec(NamedTuple):
-    """What a state carries: `pairs` of an output and the input that it feeds in the next call.
+    """What a state carries from one call to the next.
 
-    The outputs in `last_only` are computed for their last position alone, as logits are.
+    Attributes:
+        pairs: each carried output, with the input that it feeds in the next call.
+        last_only: the outputs, such as logits, that are computed only for their last position.
     """
 
     pairs: tuple[tuple[str, str], ...]
@@ -30,23 +32,25 @@ class StateSpec(NamedTuple):
 def carried_pairs(
     source: Source, declared: Mapping[str, Type], carry: Mapping[str, str] | None
 ) -> tuple[tuple[str, str], ...]:
-    """Outputs, each with the input that it feeds."""
+    """The (output, input) pairs in `carry`, and those of KV caches, which are found by name."""
     carry = {} if carry is None else carry
     if not isinstance(carry, Mapping) or not all(
         isinstance(name, str) for pair in carry.items() for name in pair
     ):
         raise VariableNotFoundError(f"carry must map outputs' names to inputs', not {carry!r:.80}")
     pairs = {source.aliases.get(a, a): source.aliases.get(b, b) for a, b in carry.items()}
-    fed_by: dict[str, str] = {}
+    output_of: dict[str, str] = {}
     for output, name in pairs.items():
         if name not in declared:
             raise unknown_name("input", name, declared)
-        if fed_by.setdefault(name, output) != output:
-            raise ModelError(f"both {fed_by[name]!r} and {output!r} would feed the input {name!r}")
+        if output_of.setdefault(name, output) != output:
+            raise ModelError(
+                f"both {output_of[name]!r} and {output!r} would feed the input {name!r}"
+            )
     for output in source.outputs:
         for name in (output.replace("present", past, 1) for past in ("past_key_values", "past")):
-            if name != output and name in declared and name not in fed_by:
-                fed_by[pairs.setdefault(output, name)] = output
+            if name != output and name in declared and name not in output_of:
+                output_of[pairs.setdefault(output, name)] = output
     if not pairs:
         raise VariableNotFoundError(
             "say which outputs feed which inputs, as in carry={'output': 'input'}; the outputs "
@@ -55,31 +59,40 @@ def carried_pairs(
     return tuple(pairs.items())
 
 
-def check_carried_pair(output: str, result: Type, name: str, wanted: Type) -> None:
-    if isinstance(result, Boxed) or isinstance(wanted, Boxed):
+def check_carried_pair(output: str, output_type: Type, name: str, input_type: Type) -> None:
+    """Raise unless the output's dtype, rank and constant sizes match those of the input."""
+    if isinstance(output_type, Boxed) or isinstance(input_type, Boxed):
         return
-    problem = f"the output {output!r} is {result}, so it cannot feed {name!r}, which is {wanted}"
-    if result.dtype != wanted.dtype:
+    problem = (
+        f"the output {output!r} is {output_type}, so it cannot feed {name!r}, which is {input_type}"
+    )
+    if output_type.dtype != input_type.dtype:
         raise DtypeMismatchError(problem)
-    pairs = zip(result.shape, wanted.shape, strict=False)
-    if len(result.shape) != len(wanted.shape) or any(
+    pairs = zip(output_type.shape, input_type.shape, strict=False)
+    if len(output_type.shape) != len(input_type.shape) or any(
         a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)
     ):
         raise DimensionMismatchError(problem)
 
 
-def initial_shape(type_: Type, result: Type, told: set[str]) -> Shape | None:
-    """That of a carried input before any call, if the symbols `told` by the feeds give it."""
+def initial_shape(input_type: Type, output_type: Type, known_symbols: set[str]) -> Shape | None:
+    """The shape of a carried input before the first call, or None if it cannot be determined.
 
-    def first(size: Size, following: Size | None) -> Size | None:
-        grows = following is not None and following != size and dim.always_at_most(size, following)
+    An axis that grows starts at 0. Any other takes the input's size or else the output's, if
+    `known_symbols` determine it. Failing that, it starts at 0 only if the two sizes differ.
+    """
+
+    def initial_size(size: Size, next_size: Size | None) -> Size | None:
+        grows = next_size is not None and next_size != size and dim.always_at_most(size, next_size)
         if grows and not isinstance(size, int):
             return 0
-        for candidate in (size, following):
-            if candidate is not None and dim.symbols_of([candidate]) <= told:
+        for candidate in (size, next_size):
+            if candidate is not None and dim.symbols_of([candidate]) <= known_symbols:
                 return candidate
-        return None if following == size else 0
+        return None if next_size == size else 0
 
-    following = [None] * len(type_.shape) if isinstance(result, Boxed) else result.shape
-    shape = list(map(first, type_.shape, following))
-    return None if isinstance(type_, Boxed) or None in shape else tuple(n or 0 for n in shape)
+    output_shape = (
+        [None] * len(input_type.shape) if isinstance(output_type, Boxed) else output_type.shape
+    )
+    shape = list(map(initial_size, input_type.shape, output_shape))
+    return None if isinstance(input_type, Boxed) or None in shape else tuple(n or 0 for n in shape)

@@ -1,4 +1,4 @@
-"""What all the streams of a model along one symbol share: the program, and its arithmetic."""
+"""A model compiled for streaming along one symbol, which all such streams share."""
 
 import bisect
 from collections.abc import Callable, Mapping
@@ -16,82 +16,89 @@ from emery.passes.streaming import to_streaming_graph
 from emery.passes.streaming.clock import AFTER, BEFORE, FINAL, STARTED
 from emery.runtime.binder import SymbolBinder
 
-_LONGEST_DELAY = 2**40
-_HOPED = "two sizes that the stream's plan relies on"
+_MAX_DELAY = 2**40
+_GUARD_SUBJECT = "two sizes that the stream's plan relies on"
+
+Compiled = TypeVar("Compiled")
 
 
-Made = TypeVar("Made")
+class StreamSpecialization(Generic[Compiled]):
+    """The graph of one streaming call, and the arithmetic of its sizes.
 
-
-class StreamSpecialization(Generic[Made]):
-    """`signals` are the inputs that have an axis of time, and `flowing` are such outputs.
-
-    Its `program` is what `make` gives for the graph of one call, whose symbols are the `counts`.
+    Attributes:
+        symbol: the symbol of the time axis.
+        input_types, output_types: the types for a whole signal.
+        streamed_inputs, streamed_outputs: the inputs and outputs that have a time axis.
+        histories: the history buffers that the graph takes as inputs.
+        carried: the recurrent states. Each is an output, and an input of the next call.
+        binder: binds the symbols to a chunk's shapes, and checks what does not depend on time.
+        check_whole_signal: checks all requirements, given the length of the whole signal.
+        frame_counts: the symbols of the graph, each as a size in the counters of the clock.
+        program: what `compile_graph` returned for the graph.
     """
 
-    def __init__(self, variants: Driver, symbol: str, make: Callable[[Graph], Made]) -> None:
-        self.driver, self.symbol = variants, symbol
-        source, outputs, fed = (
-            variants.source,
-            variants.default_key.outputs,
-            variants.default.input_types,
-        )
-        types = {name: type_ for name, type_ in variants.types.shared.items() if name in fed}
+    def __init__(
+        self, driver: Driver, symbol: str, compile_graph: Callable[[Graph], Compiled]
+    ) -> None:
+        self.driver, self.symbol = driver, symbol
+        source, outputs, fed = driver.source, driver.outputs, driver.default.input_types
+        types = {name: type_ for name, type_ in driver.types.shared.items() if name in fed}
         symbols = dim.symbols_of(size for type_ in types.values() for size in type_.shape)
         if symbol not in symbols:
             raise unknown_name("symbol", symbol, sorted(symbols))
-        assumed = variants.types.assumed
-        graph = build_graph(source, types, outputs, True)
-        self.input_types = merge_symbols(types, graph, {symbol, *assumed.symbols})
+        assumptions = driver.types.assumptions
+        graph = build_graph(source, types, outputs, speculative=True)
+        self.input_types = merge_symbols(types, graph, {symbol, *assumptions.symbols})
         if self.input_types != types:
-            graph = build_graph(source, self.input_types, outputs, True)
+            graph = build_graph(source, self.input_types, outputs, speculative=True)
         self.output_types = {name: value.type for name, value in graph.outputs.items()}
         self.streamed_inputs = [
             n for n, t in self.input_types.items() if symbol in dim.symbols_of(t.shape)
         ]
-        hoped = [
-            replace(hope, subject=_HOPED)
-            for hope in (graph.guards.requirements if graph.guards else ())
+        guards = [
+            replace(guard, subject=_GUARD_SUBJECT)
+            for guard in (graph.guards.requirements if graph.guards else ())
         ]
-        required = [*assumed.requirements, *graph.requirements, *hoped]
+        requirements = [*assumptions.requirements, *graph.requirements, *guards]
         chunked = to_streaming_graph(graph, symbol)
-        required += chunked.flush_requirements
-        untimed = (item for item in required if symbol not in item.symbols)
-        self.binder = SymbolBinder(self.input_types, untimed)
-        self.check_whole = SymbolBinder(self.input_types, required).check
-        self.histories, self.carried, self.streamed_outputs = (
-            chunked.histories,
-            chunked.carried,
-            chunked.streamed_outputs,
-        )
+        requirements += chunked.flush_requirements
+        per_chunk = (item for item in requirements if symbol not in item.symbols)
+        self.binder = SymbolBinder(self.input_types, per_chunk)
+        self.check_whole = SymbolBinder(self.input_types, requirements).check
+        self.histories, self.carried = chunked.histories, chunked.carried
+        self.streamed_outputs = chunked.streamed_outputs
         self.counts = chunked.sizes
-        if (
-            unbound := dim.symbols_of(chunked.sizes.values())
-            - symbols
-            - {AFTER, BEFORE, FINAL, STARTED}
-        ):
+        known = symbols | {AFTER, BEFORE, FINAL, STARTED}
+        if unbound := dim.symbols_of(chunked.sizes.values()) - known:
             raise ModelError(
                 f"a stream's lengths may not depend on the data, as {min(unbound)} does"
             )
-        self._names, self._evaluate = list(chunked.sizes), compile_sizes(chunked.sizes.values())
-        self.program = make(chunked.graph)
+        self._count_names = list(chunked.sizes)
+        self._evaluate_counts = compile_sizes(chunked.sizes.values())
+        self.program = compile_graph(chunked.graph)
 
-    def sizes(
-        self, others: Mapping[str, int], before: int | None, after: int, is_final: bool
+    def call_sizes(
+        self, input_sizes: Mapping[str, int], before: int | None, after: int, is_final: bool
     ) -> dict[str, int]:
-        """For a call that takes the signal from `before`, if it has begun, to `after`."""
+        """The symbols' values for a call that advances the time symbol from `before` to `after`.
+
+        `before` is None in the first call.
+        """
         counters = {BEFORE: before or 0, AFTER: after, STARTED: before is not None, FINAL: is_final}
-        values = self._evaluate({**others, **counters})
+        values = self._evaluate_counts({**input_sizes, **counters})
         if min(values) < 0:
             raise DimensionMismatchError(f"the model cannot be streamed to {self.symbol} = {after}")
-        return {**others, **dict(zip(self._names, values))}  # noqa: B905, since `strict` is slow.
+        # This runs in every call, and `strict` is slow.
+        return {**input_sizes, **dict(zip(self._count_names, values))}  # noqa: B905
 
     def delay(self) -> int:
-        def has_begun(arrived: int) -> bool:
+        """How many input frames beyond the first must arrive before every output has a frame."""
+
+        def has_output(arrived: int) -> bool:
             leads = (
-                dim.substitute(p.lead, {self.symbol: arrived})
-                for p in self.streamed_outputs.values()
+                dim.substitute(pace.lead, {self.symbol: arrived})
+                for pace in self.streamed_outputs.values()
             )
             return all(dim.bounds(lead)[1] > 0 for lead in leads)
 
-        return bisect.bisect_left(range(1, _LONGEST_DELAY), True, key=has_begun)
+        return bisect.bisect_left(range(1, _MAX_DELAY), True, key=has_output)

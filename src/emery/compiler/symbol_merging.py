@@ -1,4 +1,4 @@
-"""Find the input axes that a graph treats as one, so that its usual plan can rely on it."""
+"""Merge the input symbols that a graph treats as equal, for a speculative plan to rely on."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -8,63 +8,84 @@ from emery.base.guards import Relation, Requirement
 from emery.ir.graph import Graph
 from emery.ir.types import TensorType, Type
 
-_FACTORS = (2, 4, 8, 16, 32, 64, 128)
+_POWERS_OF_TWO = (2, 4, 8, 16, 32, 64, 128)
 
 
 def merge_symbols(
-    inputs: Mapping[str, Type], graph: Graph, kept: Collection[str]
+    inputs: Mapping[str, Type], graph: Graph, protected: Collection[str]
 ) -> dict[str, Type]:
-    """`inputs`, with a symbol replaced by the size that it must equal, or broadcasts with."""
-    free = {dim.symbol_name(size) for type_ in inputs.values() for size in type_.shape} - {None}
-    replaced: dict[str, Size] = {}
-    for item in _all_requirements(graph):
-        if item.relation is Relation.AT_LEAST or not item.symbols <= free:
+    """Replace each symbol in the input types by the size that it must equal, or broadcasts with.
+
+    Symbols in `protected` are never replaced.
+    """
+    input_symbols = {dim.symbol_name(size) for type_ in inputs.values() for size in type_.shape} - {
+        None
+    }
+    replacements: dict[str, Size] = {}
+    for requirement in _all_requirements(graph):
+        if requirement.relation is Relation.AT_LEAST or not requirement.symbols <= input_symbols:
             continue
-        left, right = (dim.substitute(side, replaced) for side in (item.left, item.right))
+        left, right = (
+            dim.substitute(side, replacements) for side in (requirement.left, requirement.right)
+        )
         for side, other in ((right, left), (left, right)):
             name = dim.symbol_name(side)
-            if name and name not in {*kept, *dim.symbols_of([other])} and _is_likely(item, other):
-                replaced = {
-                    key: dim.substitute(size, {name: other}) for key, size in replaced.items()
+            if (
+                name
+                and name not in {*protected, *dim.symbols_of([other])}
+                and _is_likely_equal(requirement, other)
+            ):
+                replacements = {
+                    key: dim.substitute(size, {name: other}) for key, size in replacements.items()
                 }
-                replaced[name] = other
+                replacements[name] = other
                 break
         else:
-            replaced = _with_multiple(replaced, left, right, kept)
+            replacements = _assume_multiple(replacements, left, right, protected)
     return {
-        name: TensorType(type_.dtype, tuple(dim.substitute(size, replaced) for size in type_.shape))
+        name: TensorType(
+            type_.dtype, tuple(dim.substitute(size, replacements) for size in type_.shape)
+        )
         if isinstance(type_, TensorType)
         else type_
         for name, type_ in inputs.items()
     }
 
 
-def _with_multiple(
-    replaced: dict[str, Size], left: Size, right: Size, kept: Collection[str]
+def _assume_multiple(
+    replacements: dict[str, Size], left: Size, right: Size, protected: Collection[str]
 ) -> dict[str, Size]:
-    """Sizes that were halved and doubled again meet if the input's has a power of 2 in it."""
+    """Speculate that a symbol is a multiple of a power of two, if that makes two sizes equal.
+
+    This is the case where an axis was halved and then doubled again.
+    """
     names = dim.symbols_of([left, right])
     if (
         left == right
         or len(names) != 1
-        or not names.isdisjoint(kept)
+        or not names.isdisjoint(protected)
         or dim.symbols_of([left]) != dim.symbols_of([right])
     ):
-        return replaced
+        return replacements
     (name,) = names
-    for factor in _FACTORS:
+    for factor in _POWERS_OF_TWO:
         multiple = {name: dim.symbol(name) // factor * factor}
         if dim.substitute(left, multiple) == dim.substitute(right, multiple):
             return {
-                key: dim.substitute(size, multiple) for key, size in replaced.items()
+                key: dim.substitute(size, multiple) for key, size in replacements.items()
             } | multiple
-    return replaced
+    return replacements
 
 
-def _is_likely(item: Requirement, size: Size) -> bool:
-    """A sum of symbols, as a cache's length and the new tokens' are."""
+def _is_likely_equal(requirement: Requirement, size: Size) -> bool:
+    """Whether to speculate that a symbol that a requirement relates to `size` equals it.
+
+    A constant must be positive and be required exactly, not by broadcasting. Otherwise the size
+    must be a sum of products of symbols with positive factors, such as a KV cache's length plus the
+    number of new tokens.
+    """
     if isinstance(size, int):
-        return item.relation is Relation.EQUAL and size > 0
+        return requirement.relation is Relation.EQUAL and size > 0
     terms = dim.terms_of(size).items()
     return all(
         factor > 0 and all(atom.kind == "symbol" for atom in atoms) for atoms, factor in terms
@@ -72,8 +93,13 @@ def _is_likely(item: Requirement, size: Size) -> bool:
 
 
 def _all_requirements(graph: Graph) -> Iterator[Requirement]:
+    """Yield the requirements of a graph, and those of its bodies that relate several symbols."""
     yield from graph.requirements
     for node in graph.nodes:
         for body in node.bodies.values():
-            # A branch may be meant for sizes of its own.
-            yield from (item for item in _all_requirements(body) if len(item.symbols) > 1)
+            # Skip those on a single symbol, since a branch may run only for certain sizes.
+            yield from (
+                requirement
+                for requirement in _all_requirements(body)
+                if len(requirement.symbols) > 1
+            )

@@ -1,7 +1,7 @@
 """Every operator as a function on arrays: `neg(x)`, `conv(x, w, strides=(2, 2))`.
 
 Names are ONNX's in snake case. Underscores are optional, so `matmul` and `mat_mul` are the same.
-Those of other domains have a prefix, as in `ml_scaler` and `microsoft_gelu`.
+Operators of other domains have a prefix, as in `ml_scaler` and `microsoft_gelu`.
 """
 
 import functools as _functools
@@ -14,38 +14,39 @@ from emery.ir.operator import Operator as _Operator
 from emery.ir.operator import Trait as _Trait
 from emery.ops import OPERATORS as _OPERATORS
 
-_IRREGULAR = {"MatMul": "Matmul", "NaN": "Nan", "GLU": "glu"}
+_IRREGULAR_SPELLINGS = {"MatMul": "Matmul", "NaN": "Nan", "GLU": "glu"}
 
 
-def _name_of(op: _Operator) -> str:
+def _function_name(op: _Operator) -> str:
+    """The operator's name in snake case, with `_` appended to a Python keyword."""
     name = op.name.rpartition(".")[2].replace(":", "_")
-    for spelling, regular in _IRREGULAR.items():
+    for spelling, regular in _IRREGULAR_SPELLINGS.items():
         name = name.replace(spelling, regular)
     name = _re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", name).lower()
     return f"{name}_" if _keyword.iskeyword(name) else name
 
 
 def _operators() -> list[_Operator]:
-    """Those on arrays alone."""
+    """The operators that have a function: those that take and return only arrays."""
     excluded = _Trait.INTERNAL | _Trait.CONTROL | _Trait.BOXES
     return [op for op in _OPERATORS.values() if not op.traits & excluded or op.name == "Identity"]
 
 
 @_functools.cache
 def _function(op: _Operator) -> _typing.Callable[..., _typing.Any]:
-    return _as_function(op, _name_of(op))
+    return _as_function(op, _function_name(op))
 
 
 def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
-    # Users' operators are later in the table, and come first here.
+    # Users' operators come later in the table, and take precedence.
     for op in reversed(_operators()) if not name.startswith("_") else ():
-        if _name_of(op).replace("_", "") == name.replace("_", ""):
+        if _function_name(op).replace("_", "") == name.replace("_", ""):
             return _function(op)
     raise AttributeError(f"emery.functional has no operator {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted(set(map(_name_of, _operators())))
+    return sorted(set(map(_function_name, _operators())))
 
 
 __all__ = __dir__()

@@ -1,4 +1,4 @@
-"""Apply one operator to arrays, with the same checks that it gets in a model."""
+"""Eager evaluation of one operator on arrays, with the same checks that it gets in a model."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from emery.api.arguments import checked_array
 from emery.api.dims import Dim, from_size, to_size
 from emery.base import dim
-from emery.base.dtypes import BOOL, FLOATS, I64, INTEGERS, OBJECT
+from emery.base.dtypes import BOOL, F32, FLOATS, I64, INTEGERS, OBJECT
 from emery.base.errors import DtypeMismatchError, ExecutionError, error_context
 from emery.base.memory import check_memory_fits
 from emery.ir.builder import GraphBuilder
@@ -17,19 +17,20 @@ from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 from emery.ops import OPERATORS
 
-# These compare or move any objects, so they need no arithmetic on dimensions.
-_TAKE_OBJECTS = ("Equal", "Where")
+# These only compare or select objects, so they need no symbolic arithmetic on Dims.
+_OPS_ON_OBJECTS = ("Equal", "Where")
 
 
 def as_function(op: Operator, name: str) -> Callable[..., Any]:
+    """Wrap an operator as the function `emery.functional.<name>`."""
     parameters = op.signature.parameters.values()
     input_names = op.input_names
-    takes_a_list = any(
+    is_variadic = any(
         p.kind is p.VAR_POSITIONAL and p.annotation in (np.ndarray, Value) for p in parameters
     )
 
     def function(*inputs: Any, **attributes: Any) -> Any:
-        if takes_a_list and len(inputs) == 1 and isinstance(inputs[0], list | tuple):
+        if is_variadic and len(inputs) == 1 and isinstance(inputs[0], list | tuple):
             inputs = tuple(inputs[0])
         by_name = [attributes.pop(key, None) for key in input_names[len(inputs) :]]
         names = input_names + [f"input {i}" for i in range(len(input_names), len(inputs))]
@@ -39,19 +40,22 @@ def as_function(op: Operator, name: str) -> Callable[..., Any]:
 
     function.__name__ = function.__qualname__ = name
     function.__module__ = "emery.functional"
-    function.__doc__ = f"The operator {op.name}, on arrays. Attributes are given by keyword."
+    function.__doc__ = f"Apply the operator {op.name} to arrays. Attributes are given by keyword."
     function.__signature__ = op.signature.replace(return_annotation=inspect.Signature.empty)  # type: ignore[attr-defined]
     return function
 
 
 def _apply(op: Operator, given: dict[str, Any], attributes: dict[str, Any]) -> list[np.ndarray]:
-    arrays = _arrays(op, given)
-    holds = {_contents(name, array) for name, array in arrays.items() if array.dtype.hasobject}
-    if len(holds := holds - {None}) > 1:
-        raise DtypeMismatchError(f"it cannot mix {' and '.join(sorted(map(str, holds)))}")
-    computes_dims = holds == {"dimensions"} and Trait.ELEMENTWISE in op.traits
-    computes_dims &= op.name not in _TAKE_OBJECTS
-    values = {name: _value(name, array, computes_dims) for name, array in arrays.items()}
+    """Evaluate an operator on named inputs. Arrays of Dims are computed symbolically."""
+    arrays = _convert_inputs(op, given)
+    object_kinds = {
+        _object_kind(name, array) for name, array in arrays.items() if array.dtype.hasobject
+    }
+    if len(object_kinds := object_kinds - {None}) > 1:
+        raise DtypeMismatchError(f"it cannot mix {' and '.join(sorted(map(str, object_kinds)))}")
+    computes_dims = object_kinds == {"dimensions"} and Trait.ELEMENTWISE in op.traits
+    computes_dims &= op.name not in _OPS_ON_OBJECTS
+    values = {name: _make_value(name, array, computes_dims) for name, array in arrays.items()}
     inputs = list(map(values.get, given))
     if computes_dims:
         return [_compute_dims(GraphBuilder(Graph(OPERATORS)).node(op.name, inputs, attributes))]
@@ -60,7 +64,7 @@ def _apply(op: Operator, given: dict[str, Any], attributes: dict[str, Any]) -> l
 
 
 class _EagerBuilder(GraphBuilder):
-    """Evaluates each node as it is added."""
+    """A graph builder that evaluates each node as it is added."""
 
     def _find_elements(self, node: Node) -> None:
         if not node.new_symbols:
@@ -73,8 +77,11 @@ class _EagerBuilder(GraphBuilder):
             check_memory_fits(dim.evaluate(value.size, {}) * value.dtype.itemsize)
 
 
-def _arrays(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Python's own numbers take the dtype of the arrays that they meet."""
+def _convert_inputs(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Convert the inputs to arrays. Python numbers take the dtype of the other inputs.
+
+    That is so only for data, not for axes or indices, and for an integer dtype only if they fit.
+    """
     arrays = {name: checked_array(name, item) for name, item in given.items() if item is not None}
     untyped = [n for n in arrays if type(given[n]) in (int, float, list, tuple)]
     typed = (array.dtype for name, array in arrays.items() if name not in untyped)
@@ -82,7 +89,7 @@ def _arrays(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray]:
     if dtype is None and any(
         arrays[name].dtype in FLOATS and arrays[name].size for name in untyped
     ):
-        dtype = np.dtype(np.float32)
+        dtype = F32
     for name in untyped:
         exact = np.asarray(given[name])
         is_data = Trait.ELEMENTWISE in op.traits or exact.dtype in FLOATS or name == "fill"
@@ -95,7 +102,8 @@ def _arrays(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _contents(name: str, array: np.ndarray) -> str | None:
+def _object_kind(name: str, array: np.ndarray) -> str | None:
+    """What an object array holds: "strings", "blobs" or "dimensions". None if it is empty."""
     kinds: dict[str, Any] = {"strings": str, "blobs": bytes, "dimensions": Dim | int}
     for label, kind in kinds.items():
         if all(isinstance(item, kind) for item in array.flat):
@@ -103,18 +111,20 @@ def _contents(name: str, array: np.ndarray) -> str | None:
     raise DtypeMismatchError(f"{name!r} must hold only strings, only bytes or only dimensions")
 
 
-def _value(name: str, array: np.ndarray, as_sizes: bool) -> Value:
+def _make_value(name: str, array: np.ndarray, as_sizes: bool) -> Value:
+    """A constant value for an array. With `as_sizes`, Dims become an i64 tensor of sizes."""
     if as_sizes and array.dtype.hasobject:
-        return Value(name, I64, array.shape, _each(to_size, array))
+        return Value(name, I64, array.shape, _map_objects(to_size, array))
     return Value(name, array.dtype, array.shape, array)
 
 
 def _compute_dims(node: Node) -> np.ndarray:
+    """Evaluate an elementwise node on symbolic sizes, giving Dims or booleans."""
     sizes = node.op.propagate(*node.inputs, **node.attributes) if node.op.propagate else None
     if sizes is None:
-        raise DtypeMismatchError("it cannot be worked out for these symbolic dimensions")
-    return sizes.astype(BOOL) if node.output.dtype == BOOL else _each(from_size, sizes)
+        raise DtypeMismatchError("it cannot be computed for these symbolic dimensions")
+    return sizes.astype(BOOL) if node.output.dtype == BOOL else _map_objects(from_size, sizes)
 
 
-def _each(function: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
+def _map_objects(function: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
     return np.asarray(np.frompyfunc(function, 1, 1)(array), OBJECT)

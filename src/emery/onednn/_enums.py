@@ -6,8 +6,8 @@ from typing import Self
 from emery.base.errors import ModelError, list_names, near_names
 
 
-class _Numbered(StrEnum):
-    """Members are listed in the order of their numbers in C, and equal their names."""
+class _CEnum(StrEnum):
+    """A C enumeration. Members are listed in the order of their codes, and equal their names."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self:
@@ -20,36 +20,47 @@ class _Numbered(StrEnum):
 
     @classmethod
     def from_code(cls, code: int) -> Self:
+        """The member at this position. That is its code in C, unless the codes start at 1."""
         return list(cls)[code]
 
     @property
     def code(self) -> int:
+        """The member's value in C."""
         return list(type(self)).index(self)
 
 
-class Layout(_Numbered):
+class Layout(_CEnum):
+    """A logical tensor's kind of layout. `any` leaves the choice to oneDNN."""
+
     undef = auto()
     any = auto()
     strided = auto()
     opaque = auto()
 
 
-class Property(_Numbered):
+class Property(_CEnum):
+    """Whether a logical tensor's data may change between executions, or is constant."""
+
     undef = auto()
     variable = auto()
     constant = auto()
 
 
-class Policy(_Numbered):
+class Policy(_CEnum):
+    """How a graph is partitioned: with fusion, or into one partition per op (debug)."""
+
     fusion = auto()
     debug = auto()
 
     @property
     def code(self) -> int:
+        """The member's value in C, where the policies start at 1."""
         return super().code + 1
 
 
-class MathMode(_Numbered):
+class MathMode(_CEnum):
+    """The lower precision, if any, in which oneDNN may compute f32 operations."""
+
     strict = auto()
     bf16 = auto()
     f16 = auto()
@@ -57,7 +68,9 @@ class MathMode(_Numbered):
     tf32 = auto()
 
 
-class OpKind(_Numbered):
+class OpKind(_CEnum):
+    """The kinds of op. The spellings in oneDNN's manual, such as "MatMul", are accepted too."""
+
     abs = auto()
     abs_backward = auto()
     add = auto()
@@ -148,8 +161,8 @@ class OpKind(_Numbered):
     dropout = auto()
 
 
-# What 3.2 lacks, and the first version whose headers were seen to have it. A library that is
-# given a kind from after its time crashes.
+# What 3.2 lacks, and the first version whose headers were seen to have it. The library crashes on
+# an op kind that is newer than it is.
 ADDED_IN = {
     **dict.fromkeys(("group_norm", "gen_index", "greater_equal", "rms_norm"), (3, 11)),
     **dict.fromkeys(("group_shape", "accumulation_mode"), (3, 11)),
@@ -166,7 +179,7 @@ STATUSES = (
     "invalid_data_type",
 )
 
-# By NumPy's name.
+# The code of each dtype, by its name in NumPy.
 DATA_TYPES = {
     "float16": 1,
     "bfloat16": 2,

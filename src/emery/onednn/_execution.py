@@ -1,4 +1,4 @@
-"""Engines, streams, tensors with data, and compiled partitions.
+"""Engines, streams, and tensors with data.
 
 The library trusts every pointer and size that it is given, so all are checked here first.
 """
@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from emery.base.dtypes import U8
 from emery.base.errors import (
     BackendError,
     DimensionMismatchError,
@@ -18,24 +19,29 @@ from emery.base.errors import (
 )
 from emery.onednn._enums import CPU_ENGINE, IN_ORDER_STREAM
 from emery.onednn._library import Handle, call
-from emery.onednn._logical_tensor import LogicalTensor, checked_id, checked_tensors
+from emery.onednn._logical_tensor import LogicalTensor, validate_id, validate_tensors
 
 
 def handle_of(item: Any, kind: type[Handle]) -> c_void_p:
+    """The C handle of a user's argument, which must be an instance of `kind`."""
     if not isinstance(item, kind):
         raise ModelError(f"a oneDNN {kind.__name__} is needed, not {type(item).__name__}")
     return item._handle
 
 
 class Engine(Handle):
-    """All share one engine of the library, which aborts if a stream meets another's partition."""
+    """A device that partitions run on. Only the CPU is available.
+
+    All instances share one engine of the library, which aborts if a stream is given a partition of
+    another engine.
+    """
 
     _shared: ClassVar[dict[int, c_void_p]] = {}
 
     def __init__(self, kind: str = "cpu", index: int = 0) -> None:
         if kind != "cpu":
             raise BackendError(f"only the engine 'cpu' is available, not {kind!r}")
-        number = checked_id(index)
+        number = validate_id(index)
         if number.value not in self._shared:
             handle = c_void_p()
             call("engine_create", byref(handle), CPU_ENGINE, number)
@@ -44,27 +50,30 @@ class Engine(Handle):
 
 
 class Stream(Handle):
+    """An in-order execution queue on an engine."""
+
     def __init__(self, engine: Engine) -> None:
         handle = handle_of(engine, Engine)
         self._create("stream", "stream_create", handle, IN_ORDER_STREAM)
 
     def wait(self) -> None:
+        """Block until all the work submitted to the stream is done."""
         call("stream_wait", self._handle)
 
 
 class Tensor(Handle):
-    """A logical tensor over the memory of `array`, which is never copied.
+    """A logical tensor bound to the memory of `array`, which is never copied.
 
-    Without one, new zeros are made. For an opaque layout, `array` is a vector of bytes.
+    Without `array`, zeroed memory is allocated. For an opaque layout, `array` is a vector of bytes.
     """
 
     def __init__(
         self, logical_tensor: LogicalTensor, engine: Engine, array: np.ndarray | None = None
     ) -> None:
-        (self._logical,) = checked_tensors([logical_tensor])
-        shape, dtype, strides = logical_tensor._array_form
+        (self._logical,) = validate_tensors([logical_tensor])
+        shape, dtype, strides = logical_tensor._array_layout
         if array is None:
-            memory = np.zeros(max(logical_tensor.get_mem_size(), 1), np.uint8)
+            memory = np.zeros(max(logical_tensor.get_mem_size(), 1), U8)
             array = np.ndarray(shape, dtype, memory, strides=strides)
         _check_array(array, logical_tensor, shape, dtype, strides)
         self._array = array.view()  # Nobody can resize an array while a view of it lives.
@@ -74,21 +83,24 @@ class Tensor(Handle):
 
     @property
     def id(self) -> int:
+        """The id of its logical tensor."""
         return self._logical.id
 
     @property
     def logical_tensor(self) -> LogicalTensor:
+        """Its description: id, dtype, dims and layout."""
         return self._logical
 
     @property
     def array(self) -> np.ndarray:
+        """A view of its memory."""
         return self._array.view()
 
 
 def _check_array(array: Any, tensor: LogicalTensor, shape: Any, dtype: Any, strides: Any) -> None:
     if not isinstance(array, np.ndarray) or array.dtype != dtype:
-        came = getattr(array, "dtype", type(array).__name__)
-        raise DtypeMismatchError(f"{tensor} needs an array of {dtype}, not {came}")
+        actual = getattr(array, "dtype", type(array).__name__)
+        raise DtypeMismatchError(f"{tensor} needs an array of {dtype}, not {actual}")
     if array.shape != shape:
         raise DimensionMismatchError(f"{tensor} needs the shape {shape}, not {array.shape}")
     if not array.flags.aligned or effective_strides(shape, array.strides) != effective_strides(
@@ -100,7 +112,7 @@ def _check_array(array: Any, tensor: LogicalTensor, shape: Any, dtype: Any, stri
 
 
 def effective_strides(shape: Any, strides: Any) -> list[int]:
-    """The strides that are ever taken."""
+    """The strides that affect addresses: those of axes longer than 1, and none if it is empty."""
     return [
         stride for size, stride in zip(shape, strides, strict=True) if size > 1 and 0 not in shape
     ]

@@ -1,4 +1,4 @@
-"""Find the library, call it, and own its handles."""
+"""Load the oneDNN library, call its functions, and own its handles."""
 
 import ctypes
 import functools
@@ -11,19 +11,20 @@ from typing import Any
 from emery.base.errors import BackendError
 from emery.onednn._enums import ADDED_IN, STATUSES
 
-_VARIABLE = "EMERY_ONEDNN_LIBRARY"
+_PATH_VARIABLE = "EMERY_ONEDNN_LIBRARY"
 _WHEEL = "onednn-cpu-gomp"
-_OLDEST, _NEXT_ABI = (3, 2), (4, 0)
+_MIN_VERSION, _NEXT_ABI = (3, 2), (4, 0)
 
 
 class StatusError(BackendError):
-    """oneDNN refused a call. `status` is its word for why, such as `invalid_shape`."""
+    """A call to oneDNN failed. `status` is the name of its status code, such as `invalid_shape`."""
 
     status: str
 
 
 def library_path() -> str:
-    if path := os.environ.get(_VARIABLE):
+    """The path of libdnnl: from the environment variable, or else from the installed wheel."""
+    if path := os.environ.get(_PATH_VARIABLE):
         return path
     try:
         files = importlib.metadata.files(_WHEEL) or []
@@ -34,12 +35,13 @@ def library_path() -> str:
             return os.path.realpath(file.locate())
     raise BackendError(
         f"oneDNN is not installed. On x86-64 Linux, the extra `onednn` brings it: "
-        f"pip install {_WHEEL}. Or set {_VARIABLE} to a libdnnl from version 3.2 on"
+        f"pip install {_WHEEL}. Or set {_PATH_VARIABLE} to a libdnnl from version 3.2 on"
     )
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """Load the library, once, and check its version."""
     path = library_path()
     try:
         loaded = ctypes.CDLL(path)
@@ -50,7 +52,7 @@ def library() -> ctypes.CDLL:
         hint = "; name the libstdc++ that came with it in LD_PRELOAD" if needs_newer else ""
         raise BackendError(f"cannot use {path!r} as oneDNN: {error}{hint}") from None
     found = tuple(loaded.dnnl_version()[:2])
-    if not _OLDEST <= found < _NEXT_ABI:
+    if not _MIN_VERSION <= found < _NEXT_ABI:
         raise BackendError(
             f"{path!r} is oneDNN {found[0]}.{found[1]}; Emery needs 3.2 or a later 3"
         )
@@ -58,51 +60,57 @@ def library() -> ctypes.CDLL:
 
 
 def version() -> tuple[int, int, int]:
-    """The version of the library in use."""
+    """The major, minor and patch version of the oneDNN library in use."""
     major, minor, patch = library().dnnl_version()[:3]
     return major, minor, patch
 
 
 def check_available(name: str) -> None:
-    """For a kind, an attribute or a dtype."""
+    """Raise if the library in use is too old for this op kind, attribute or dtype."""
     if name in ADDED_IN and version() < ADDED_IN[name]:
         needed, found = (".".join(map(str, parts)) for parts in (ADDED_IN[name], version()))
         raise BackendError(f"{name} needs oneDNN {needed}, but the library in use is {found}")
 
 
-def call(name: str, *arguments: Any, doing: str = "") -> None:
-    """Call `dnnl_<name>`. Plain integers go as C's `int`, so sizes must be wrapped."""
+def call(name: str, *arguments: Any, action: str = "") -> None:
+    """Call `dnnl_<name>`, and raise `StatusError` if it fails. `action` words the message.
+
+    Python integers are passed as C's `int`, so sizes must be wrapped in `c_size_t`.
+    """
     code = getattr(library(), f"dnnl_{name}")(*arguments)
     if code:
         status = STATUSES[code] if 0 <= code < len(STATUSES) else f"status {code}"
-        error = StatusError(f"oneDNN cannot {doing or f'run dnnl_{name}'}: {status}")
+        error = StatusError(f"oneDNN cannot {action or f'run dnnl_{name}'}: {status}")
         error.status = status
         raise error
 
 
-def ask(name: str, result_type: Any, *arguments: Any) -> Any:
-    """Call a function that answers through its last argument."""
+def query(name: str, result_type: Any, *arguments: Any) -> Any:
+    """Call a function that returns its result through its last argument."""
     result = result_type()
     call(name, *arguments, ctypes.byref(result))
     return result.value
 
 
-def ask_list(count_name: str, name: str, item_type: Any, handle: c_void_p) -> Any:
-    items = (item_type * ask(count_name, c_size_t, handle))()
+def query_list(count_name: str, name: str, item_type: Any, handle: c_void_p) -> Any:
+    """Fetch an array through two functions: one that gives its length, and one that fills it."""
+    items = (item_type * query(count_name, c_size_t, handle))()
     if items:
         call(name, handle, c_size_t(len(items)), items)
     return items
 
 
 class Handle:
-    """Owns one of the library's objects, and keeps what that depends on until it is destroyed."""
+    """The owner of one of the library's objects. It keeps that object's parents alive."""
 
     def _own(self, kind: str, handle: c_void_p, *parents: object) -> None:
+        """Destroy `handle` with `dnnl_<kind>_destroy` once this object is collected."""
         self._handle = handle
         release = weakref.finalize(self, _destroy, kind, handle, parents)
         release.atexit = False  # Another thread may still be using it.
 
     def _create(self, kind: str, function: str, *arguments: Any, parents: tuple = ()) -> None:
+        """Create and own an object, by a function that returns it through its first argument."""
         handle = c_void_p()
         call(function, ctypes.byref(handle), *arguments)
         self._own(kind, handle, *parents)

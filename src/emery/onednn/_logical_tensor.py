@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from emery.base.dtypes import U8
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, LimitError, ModelError
 from emery.base.locks import cached_property
 from emery.onednn._enums import DATA_TYPES, Layout, Property
-from emery.onednn._library import ask, call, check_available
+from emery.onednn._library import call, check_available, query
 
 MAX_NDIMS = 12
 UNKNOWN_NDIMS = -1
@@ -25,10 +26,14 @@ Sizes = tuple[int | None, ...]
 
 
 class LayoutUnion(ctypes.Union):
+    """The `layout` member of `dnnl_graph_logical_tensor_t`."""
+
     _fields_ = (("strides", Dims), ("layout_id", c_size_t))
 
 
-class Struct(ctypes.Structure):
+class LogicalTensorStruct(ctypes.Structure):
+    """The C struct `dnnl_graph_logical_tensor_t`."""
+
     _fields_ = (
         ("id", c_size_t),
         ("ndims", c_int),
@@ -40,13 +45,15 @@ class Struct(ctypes.Structure):
     )
 
 
-def checked_id(number: Any) -> c_size_t:
+def validate_id(number: Any) -> c_size_t:
+    """Return a user's id or index as a `size_t`."""
     if not isinstance(number, int | np.integer) or not 0 <= number < 2**64:
         raise ModelError(f"an id is a whole number that fits 64 bits, not {number!r}")
     return c_size_t(int(number))
 
 
 def _type_code(dtype: DTypeLike | None) -> int:
+    """oneDNN's code for a dtype, which is 0 for an unknown one."""
     if dtype is None:
         return 0
     try:
@@ -58,7 +65,7 @@ def _type_code(dtype: DTypeLike | None) -> int:
         raise DtypeMismatchError(f"oneDNN has no dtype {dtype!r}; it has {known}") from None
 
 
-def _checked_rank(ndims: Any) -> int:
+def _validate_rank(ndims: Any) -> int:
     if not isinstance(ndims, int | np.integer) or ndims < UNKNOWN_NDIMS:
         raise DimensionMismatchError(f"{ndims!r} is not a number of dimensions")
     if ndims > MAX_NDIMS:
@@ -66,24 +73,29 @@ def _checked_rank(ndims: Any) -> int:
     return int(ndims)
 
 
-def _checked_sizes(given: Iterable[int | None]) -> list[int]:
+def _validate_sizes(given: Iterable[int | None]) -> list[int]:
+    """Convert a user's dims or strides to integers, with `UNKNOWN_DIM` for None and -1."""
     try:
         sizes = [UNKNOWN_DIM if size in (None, -1) else operator.index(size or 0) for size in given]
     except TypeError:
         raise DimensionMismatchError(f"{given!r} is not a list of whole numbers") from None
     if not all(size == UNKNOWN_DIM or 0 <= size < 2**63 for size in sizes):
         raise DimensionMismatchError(f"{sizes} has a size that is negative or beyond 64 bits")
-    _checked_rank(len(sizes))
+    _validate_rank(len(sizes))
     return sizes
 
 
 class LogicalTensor:
-    """Immutable. An unknown dtype, rank or size is None; -1 may be given for a rank or size."""
+    """An immutable description of a tensor: its id, dtype, dims, layout and property.
 
-    def __init__(self, struct: Struct, is_settled: bool = False) -> None:
-        # An opaque layout means something only if the library has chosen it.
+    Make one with `create`, `new_with_dims` or `new_with_strides`. An unknown dtype, rank or size is
+    None; -1 may also be given for a rank or size.
+    """
+
+    def __init__(self, struct: LogicalTensorStruct, is_settled: bool = False) -> None:
+        # Whether the library chose this description. An opaque layout is valid only then.
         self._is_settled = is_settled
-        self._struct = Struct.from_buffer_copy(struct)
+        self._struct = LogicalTensorStruct.from_buffer_copy(struct)
 
     @classmethod
     def create(
@@ -94,8 +106,8 @@ class LogicalTensor:
         layout: Layout | str = "undef",
         property: Property | str = "undef",
     ) -> Self:
-        """A tensor whose sizes are unknown."""
-        rank = _checked_rank(UNKNOWN_NDIMS if ndims is None else ndims)
+        """Describe a tensor whose sizes are unknown."""
+        rank = _validate_rank(UNKNOWN_NDIMS if ndims is None else ndims)
         return cls._init("", id, dtype, rank, Layout(layout).code, Property(property).code)
 
     @classmethod
@@ -107,8 +119,8 @@ class LogicalTensor:
         layout: Layout | str = "strided",
         property: Property | str = "undef",
     ) -> Self:
-        """If strided, it is dense in row-major order."""
-        sizes = _checked_sizes(dims)
+        """Describe a tensor by its dims. A strided one is contiguous, in row-major order."""
+        sizes = _validate_sizes(dims)
         if math.prod(max(size, 1) for size in sizes) > _MAX_ELEMENTS:
             raise LimitError(f"the dims {sizes} have more bytes than oneDNN can count")
         codes = Layout(layout).code, Property(property).code
@@ -123,35 +135,36 @@ class LogicalTensor:
         strides: Iterable[int | None],
         property: Property | str = "undef",
     ) -> Self:
-        """Strides count elements."""
-        sizes, steps = _checked_sizes(dims), _checked_sizes(strides)
-        if len(sizes) != len(steps):
+        """Describe a tensor by its dims and strides. Strides are in elements, not bytes."""
+        sizes, stride_values = _validate_sizes(dims), _validate_sizes(strides)
+        if len(sizes) != len(stride_values):
             raise DimensionMismatchError(
-                f"{len(sizes)} dimensions cannot have {len(steps)} strides"
+                f"{len(sizes)} dimensions cannot have {len(stride_values)} strides"
             )
-        rest = len(sizes), Dims(*sizes), Dims(*steps), Property(property).code
+        rest = len(sizes), Dims(*sizes), Dims(*stride_values), Property(property).code
         return cls._init("_with_strides", id, dtype, *rest)
 
     @classmethod
-    def _init(cls, variant: str, id: int, dtype: DTypeLike | None, *rest: Any) -> Self:
-        struct = Struct()
-        arguments = byref(struct), checked_id(id), _type_code(dtype), *rest
-        call(f"graph_logical_tensor_init{variant}", *arguments)
+    def _init(cls, suffix: str, id: int, dtype: DTypeLike | None, *rest: Any) -> Self:
+        struct = LogicalTensorStruct()
+        arguments = byref(struct), validate_id(id), _type_code(dtype), *rest
+        call(f"graph_logical_tensor_init{suffix}", *arguments)
         return cls(struct)
 
     def get_dims(self) -> Sizes | None:
-        return self._sizes(self._struct.dims)
+        """The size of each axis, or None if the rank is unknown."""
+        return self._read_sizes(self._struct.dims)
 
     def get_strides(self) -> Sizes | None:
-        """None unless the layout is strided."""
-        return self._sizes(self._struct.layout.strides) if self.layout == "strided" else None
+        """The strides in elements, or None unless the layout is strided and the rank known."""
+        return self._read_sizes(self._struct.layout.strides) if self.layout == "strided" else None
 
     def get_layout_id(self) -> int | None:
-        """None unless the layout is opaque."""
+        """The id of an opaque layout, or None for any other."""
         return self._struct.layout.layout_id if self.layout == "opaque" else None
 
     def get_mem_size(self) -> int:
-        """The bytes that a tensor of this description takes."""
+        """The size in bytes of a tensor of this description, which must be complete."""
         if self.layout == "opaque" and not self._is_settled:
             raise ModelError(f"{self}: an opaque layout must come from `query_logical_tensor`")
         if not self._is_complete():
@@ -160,13 +173,13 @@ class LogicalTensor:
             pairs: Any = zip(self.get_dims() or (), self.get_strides() or (), strict=True)
             if sum(size * stride for size, stride in pairs) > _MAX_ELEMENTS:
                 raise LimitError(f"{self} has more bytes than oneDNN can count")
-        return ask("graph_logical_tensor_get_mem_size", c_size_t, byref(self._struct))
+        return query("graph_logical_tensor_get_mem_size", c_size_t, byref(self._struct))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, LogicalTensor):
             return NotImplemented
         pair = byref(self._struct), byref(other._struct)
-        return bool(ask("graph_logical_tensor_is_equal", c_uint8, *pair))
+        return bool(query("graph_logical_tensor_is_equal", c_uint8, *pair))
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -174,7 +187,7 @@ class LogicalTensor:
     def __repr__(self) -> str:
         return f"LogicalTensor({self.id}, {self.dtype}, {self.get_dims()}, {self.layout})"
 
-    def _sizes(self, array: Any) -> Sizes | None:
+    def _read_sizes(self, array: Any) -> Sizes | None:
         return (
             None
             if self.ndims is None
@@ -188,39 +201,45 @@ class LogicalTensor:
         return None not in (*dims, *(self.get_strides() or ()))
 
     @cached_property
-    def _array_form(self) -> tuple[Any, Any, Any]:
+    def _array_layout(self) -> tuple[Any, Any, Any]:
         """The shape, dtype and strides in bytes of an array that can hold this tensor."""
         size = self.get_mem_size()
         if self.layout == "opaque":
-            return (size,), np.dtype(np.uint8), (1,)
+            return (size,), U8, (1,)
         dtype: Any = self.dtype
         return self.get_dims(), dtype, tuple(dtype.itemsize * s for s in self.get_strides() or ())
 
     @property
     def id(self) -> int:
+        """The number that identifies the tensor in its graph."""
         return self._struct.id
 
     @property
     def ndims(self) -> int | None:
+        """The rank, or None if it is unknown."""
         return None if self._struct.ndims < 0 else self._struct.ndims
 
     @property
     def dtype(self) -> np.dtype | None:
-        # A dtype of ml_dtypes is known by name, since whoever first gave it had imported that.
+        """The NumPy dtype, or None if it is unknown."""
+        # NumPy knows ml_dtypes' types by name here, since whoever passed one had imported it.
         names = (name for name, code in DATA_TYPES.items() if code == self._struct.data_type)
         return next(map(np.dtype, names), None)
 
     @property
     def layout(self) -> Layout:
+        """The kind of memory layout."""
         return Layout.from_code(self._struct.layout_type)
 
     # Last, since it hides the decorator of the same name.
     @property
     def property(self) -> Property:
+        """Whether the data is constant or variable."""
         return Property.from_code(self._struct.property)
 
 
-def checked_tensors(given: Iterable[LogicalTensor]) -> list[LogicalTensor]:
+def validate_tensors(given: Iterable[LogicalTensor]) -> list[LogicalTensor]:
+    """Return a user's logical tensors as a list."""
     tensors = list(given)
     for tensor in tensors:
         if not isinstance(tensor, LogicalTensor):

@@ -1,4 +1,4 @@
-"""Where a model's time and memory go, step by step."""
+"""Measure a model's time and memory, step by step."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -17,71 +17,74 @@ from emery.profiling.timings import Block, Peak, StepProfile
 from emery.profiling.trace import Trace
 from emery.runtime.segment import SegmentLayout
 
-_LEAST_RUNS = 5
-_MOST_RUNS = 10_000
+_MIN_RUNS = 5
+_MAX_RUNS = 10_000
 
 
-def rounds_within(seconds: float, most: int) -> Iterator[int]:
-    """A few rounds however long they take, and then as many as there is time for."""
+def rounds_within(seconds: float, max_rounds: int) -> Iterator[int]:
+    """Count the rounds of a measurement: `_MIN_RUNS` in any case, then until `seconds` are up."""
     deadline = time.perf_counter() + seconds
-    for number in range(most):
-        if number >= _LEAST_RUNS and time.perf_counter() >= deadline:
+    for number in range(max_rounds):
+        if number >= _MIN_RUNS and time.perf_counter() >= deadline:
             return
         yield number
 
 
-def profile(variants: Driver, feeds: Mapping[str, Any], seconds: float) -> Profile:
-    arrays, settings = variants.convert_feeds(feeds), variants.options
-    variant, sizes = variants.for_feeds(arrays, variants.default_key.outputs)
-    program = variant.program
+def profile(driver: Driver, feeds: Mapping[str, Any], seconds: float) -> Profile:
+    """Run the model repeatedly on the feeds, and report each step's median time."""
+    arrays, options = driver.convert_feeds(feeds), driver.options
+    specialization, sizes = driver.dispatch(arrays, driver.outputs)
+    program = specialization.program
     runs: list[np.ndarray] = []
     program.run(arrays, dict(sizes))  # The first run maps memory and warms the caches.
-    for _ in rounds_within(seconds, _MOST_RUNS):
-        found = dict(sizes)  # The run adds the sizes that depend on data.
-        program.run(arrays, found, took := list[float]())
-        runs.append(np.array(took))
-    peak, medians = measure_peak(settings.target, settings.threads), np.median(runs, 0).tolist()
+    for _ in rounds_within(seconds, _MAX_RUNS):
+        all_sizes = dict(sizes)  # The run adds the data-dependent sizes.
+        program.run(arrays, all_sizes, step_seconds := list[float]())
+        runs.append(np.array(step_seconds))
+    peak, medians = measure_peak(options.target, options.threads), np.median(runs, 0).tolist()
     steps = zip(program.plan.steps, medians, strict=True)
     shapes = (
         f"{name} {short_name(x.dtype)}{list(x.shape)}" if isinstance(x, np.ndarray) else name
         for name, x in arrays.items()
     )
     conditions = {
-        "engine": f"{settings.engine}, {settings.precision}, threads: {settings.threads}",
+        "engine": f"{options.engine}, {options.precision}, threads: {options.threads}",
         "inputs": ", ".join(shapes),
     }
     return Profile(
-        tuple(_step_profile(step, median, found, peak) for step, median in steps),
+        tuple(_step_profile(step, median, all_sizes, peak) for step, median in steps),
         peak,
-        tuple(_blocks(program.plan, found, settings.threads)),
+        tuple(_arena_blocks(program.plan, all_sizes, options.threads)),
         conditions,
     )
 
 
-def traced_run(variants: Driver, feeds: Mapping[str, Any], trace: Trace) -> dict[str, Any]:
-    arrays = variants.convert_feeds(feeds)
-    variant, sizes = variants.for_feeds(arrays, variants.default_key.outputs)
-    program, began = variant.program, time.perf_counter()
-    results = program.run(arrays, sizes, took := list[float]())
-    trace.add_run(began, program.plan.steps, took)
+def traced_run(driver: Driver, feeds: Mapping[str, Any], trace: Trace) -> dict[str, Any]:
+    """Run the model once, add the run to `trace`, and return the outputs."""
+    arrays = driver.convert_feeds(feeds)
+    specialization, sizes = driver.dispatch(arrays, driver.outputs)
+    program, start = specialization.program, time.perf_counter()
+    results = program.run(arrays, sizes, step_seconds := list[float]())
+    trace.add_run(start, program.plan.steps, step_seconds)
     return results
 
 
 def _step_profile(
     step: NativeStep | NumpyStep, seconds: float, sizes: Mapping[str, int], peak: Peak
 ) -> StepProfile:
-    """One in a branch that was not taken has no time."""
+    """Compare a step's time with the roofline. One in a branch not taken counts as no work."""
 
     def count(size: Size) -> int:
         return max(dim.evaluate(size, sizes), 0) if seconds else 0
 
-    flops, moved = count(step.flops), sum(map(count, step.traffic))
-    least = max(flops / peak.flops_per_second, moved / peak.bytes_per_second)
-    share = least / seconds if seconds else 0.0
-    return StepProfile(step.name, step.executor, step.nodes, seconds, flops, moved, share)
+    flops, traffic = count(step.flops), sum(map(count, step.traffic))
+    roofline_seconds = max(flops / peak.flops_per_second, traffic / peak.bytes_per_second)
+    share = roofline_seconds / seconds if seconds else 0.0
+    return StepProfile(step.name, step.executor, step.nodes, seconds, flops, traffic, share)
 
 
-def _blocks(plan: Plan, sizes: Mapping[str, int], threads: int) -> Iterator[Block]:
+def _arena_blocks(plan: Plan, sizes: Mapping[str, int], threads: int) -> Iterator[Block]:
+    """Yield the position in the arena, and the lifetime, of each temporary buffer."""
     uses = [(buffer, number) for number, step in enumerate(plan.steps) for buffer in step.buffers]
     first, last = dict(reversed(uses)), dict(uses)
     for segment in (stage for stage in plan.stages if isinstance(stage, Segment)):

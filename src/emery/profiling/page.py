@@ -1,4 +1,4 @@
-"""A profile as one HTML page."""
+"""Render a profile as a self-contained HTML page."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +22,7 @@ def save_page(
     peak: Peak,
     blocks: Sequence[Block],
 ) -> None:
+    """Fill in `page.html`: a roofline plot, the memory plan and a table of the steps."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("emery.profiling", ""),
         autoescape=True,
@@ -33,10 +34,10 @@ def save_page(
     plotted = {n: s for n, s in enumerate(steps, 1) if s.flops and s.bytes and s.seconds}
     ridge = peak.flops_per_second / peak.bytes_per_second
     intensities = [ridge / 2, ridge * 2, *(s.flops / s.bytes for s in plotted.values())]
-    across = LogScale(intensities, _LEFT, _RIGHT)
-    rates = [peak.flops_per_second, peak.bytes_per_second * across.ticks[0]]
+    intensity_scale = LogScale(intensities, _LEFT, _RIGHT)
+    rates = [peak.flops_per_second, peak.bytes_per_second * intensity_scale.ticks[0]]
     rates += (step.flops_per_second for step in plotted.values())
-    arena = max((block.offset + block.size for block in blocks), default=0)
+    arena_bytes = max((block.offset + block.size for block in blocks), default=0)
     page = environment.get_template("page.html").render(
         title=title,
         conditions=conditions,
@@ -47,12 +48,12 @@ def save_page(
         size=(_WIDTH, _HEIGHT),
         plotted=plotted,
         ridge=ridge,
-        intensity=across,
+        intensity=intensity_scale,
         rate=LogScale(rates, _BOTTOM, _TOP),
         blocks=blocks,
-        arena=arena,
+        arena=arena_bytes,
         position=LinearScale(len(steps), _LEFT, _RIGHT),
-        offset=LinearScale(arena, _BOTTOM, _TOP),
+        offset=LinearScale(arena_bytes, _BOTTOM, _TOP),
     )
-    with replacing(path) as partial:
-        partial.write_text(page, "utf-8")
+    with replacing(path) as temporary:
+        temporary.write_text(page, "utf-8")

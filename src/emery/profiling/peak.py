@@ -1,4 +1,4 @@
-"""What this machine can do: the rates of multiplying, and of copying in main memory."""
+"""Measure the two roofs of the roofline model: peak f32 FLOP/s and main-memory bandwidth."""
 
 import functools
 
@@ -17,12 +17,12 @@ from emery.runtime.program import LinkContext, Program
 
 _PEAK_RUNS = 7
 _PEAK_UNITS_PER_THREAD = 960
-_COPIED_ELEMENTS = 2**24  # More than caches hold.
+_COPIED_ELEMENTS = 2**24  # More than the CPU's caches hold.
 
 
 @functools.cache
 def measure_peak(target: Target, threads: int) -> Peak:
-    """The best of a few runs."""
+    """Time a multiply-add kernel and a large copy, and take the best of a few runs of each."""
     multiplying = Multiplying(_PEAK_UNITS_PER_THREAD * threads)
     views = [Buffer(F32, (_COPIED_ELEMENTS,)).view for _ in range(2)]
     formula = Formula(
@@ -41,7 +41,8 @@ def measure_peak(target: Target, threads: int) -> Peak:
     runs: list[list[float]] = [[] for _ in range(_PEAK_RUNS)]
     for run in runs:
         program.run({}, {}, run)
-    multiplied, _, copied = np.min(runs, axis=0).tolist()
+    multiply_seconds, _, copy_seconds = np.min(runs, axis=0).tolist()
     return Peak(
-        multiplying.flops(target) / multiplied, 2 * _COPIED_ELEMENTS * F32.itemsize / copied
+        multiplying.flops(target) / multiply_seconds,
+        2 * _COPIED_ELEMENTS * F32.itemsize / copy_seconds,
     )

@@ -10,13 +10,13 @@ from emery.profiling.trace import Trace
 
 @dataclass(frozen=True)
 class Profile:
-    """Where one run's time goes.
+    """The time that each step of a run takes. `Model.profile` makes one.
 
     Attributes:
         steps: in running order, with `.name`, `.executor`, `.nodes` (names in the file),
             `.seconds`, `.flops`, `.bytes`, `.flops_per_second`, `.bytes_per_second` and
             `.share_of_peak`.
-        peak: this machine's `.flops_per_second` and `.bytes_per_second`.
+        peak: this machine's peak `.flops_per_second` and `.bytes_per_second`.
     """
 
     steps: tuple[StepProfile, ...]
@@ -26,6 +26,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The time of one run: the sum over its steps."""
         return sum(step.seconds for step in self.steps)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -35,7 +36,7 @@ class Profile:
         trace.save(Path(path))
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Profile") -> None:
-        """Write one page that needs no other file, with a roofline plot and the memory plan."""
+        """Write a self-contained HTML page with the steps, a roofline plot and the memory plan."""
         from emery.profiling.page import save_page  # Its template engine is slow to import.
 
         save_page(Path(path), title, self._conditions, self.steps, self.peak, self._blocks)

@@ -9,10 +9,10 @@ from emery.base.errors import ExecutionError
 
 @dataclass(frozen=True)
 class Sampler:
-    """At a `temperature` of zero it takes the likeliest token.
+    """Samples a token with temperature, top-k and top-p (nucleus) sampling.
 
-    Otherwise it draws among the `top_k` likeliest, or all if that is zero, and of those only among
-    the fewest whose probabilities reach `top_p`.
+    At temperature zero it is greedy. Otherwise it keeps the `top_k` likeliest tokens (all, if that
+    is zero), and draws from the smallest set of those whose probabilities add up to `top_p`.
     """
 
     temperature: float
@@ -21,9 +21,9 @@ class Sampler:
     generator: np.random.Generator
 
     def __call__(self, logits: np.ndarray) -> int:
-        best = int(logits.argmax())  # It finds any NaN first.
+        best = int(logits.argmax())  # This is the first NaN, if there is one.
         if not np.isfinite(logits[best]):
-            raise ExecutionError(f"the model's greatest logit is {logits[best]}")
+            raise ExecutionError(f"the model's maximum logit is {logits[best]}")
         if self.temperature == 0:
             return best
         candidates = np.arange(len(logits))
@@ -32,8 +32,10 @@ class Sampler:
         with np.errstate(over="ignore"):
             weights = np.exp((logits[candidates].astype(float) - logits[best]) / self.temperature)
         if self.top_p < 1:
-            falling = np.sort(weights)[::-1]
-            sums = falling.cumsum()
-            weights[weights < falling[sums.searchsorted(self.top_p * sums[-1])]] = 0
-        sums = weights.cumsum()
-        return int(candidates[sums.searchsorted(self.generator.random() * sums[-1], "right")])
+            descending = np.sort(weights)[::-1]
+            cumulative = descending.cumsum()
+            weights[weights < descending[cumulative.searchsorted(self.top_p * cumulative[-1])]] = 0
+        cumulative = weights.cumsum()
+        return int(
+            candidates[cumulative.searchsorted(self.generator.random() * cumulative[-1], "right")]
+        )

@@ -11,66 +11,80 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from emery.api.arguments import checked_array, checked_name
+from emery.api.arguments import checked_array, validate_name
 from emery.api.menoh.profile_table import VariableProfileTable
 from emery.base.errors import ModelError
 from emery.formats.onnx import OnnxSource, SourceNode
 from emery.formats.opening import ModelSource, open_onnx, pickle_source
 from emery.formats.source import Declaration
 
-# Nodes added to an empty graph have these opsets' meanings. They never change.
+# The opsets of a graph that starts empty. They must never change.
 _OPSETS = {"": 21, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
 class ModelData:
-    """Models that were built from it keep the graph as it was then."""
+    """A graph and its parameters, which can be read from ONNX, built in code, or both.
+
+    `ModelData()` is an empty graph. Changes do not affect the models that were already built from
+    it.
+    """
 
     def __init__(self) -> None:
         self._start_from(OnnxSource(opsets=_OPSETS))
-        self._origin: Callable[[], Any] = NoneType
-        self._edits: list[tuple[str, tuple, dict[str, Any]]] = []  # What a pickle does again.
+        # Returns what a pickle holds as the source: None, unless a file was read.
+        self._pickled_source: Callable[[], Any] = NoneType
+        # The calls that unpickling replays: a method's name, its arguments and its keywords.
+        # Released pickles hold these names, `_keep` included, so those methods cannot be renamed.
+        self._edits: list[tuple[str, tuple, dict[str, Any]]] = []
 
     @classmethod
     def from_onnx(cls, path: str | os.PathLike[str]) -> Self:
+        """Read an ONNX file."""
         if not isinstance(path, str | os.PathLike):
             raise ModelError(f"a path is needed, not {type(path).__name__}")
         return cls()._read(path)
 
     @classmethod
     def from_onnx_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
+        """Read the bytes of an ONNX file."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ModelError(f"bytes are needed, not {type(data).__name__}")
         return cls()._read(bytes(data))
 
     def add_parameter(self, name: str, array: ArrayLike) -> Self:
-        """Store a copy of `array`."""
-        self._check_new([checked_name(name)])
-        stored = checked_array(name, array).copy()
+        """Add a copy of `array` to the graph as a constant."""
+        self._check_new([validate_name(name)])
+        copied = checked_array(name, array).copy()
         self._defined.add(name)
-        self._parameters[name] = lambda: stored
-        self._edits.append(("add_parameter", (name, stored), {}))
+        self._parameters[name] = lambda: copied
+        self._edits.append(("add_parameter", (name, copied), {}))
         return self
 
     def add_node(
         self, op_type: str, inputs: Iterable[str], outputs: Iterable[str], **attributes: Any
     ) -> Self:
-        """Add an ONNX operator, or `domain.Name` of a registered one. "" omits an input.
+        """Add a node of an ONNX operator, or of a registered one given as `domain.Name`.
 
-        Nodes may come in any order. A name that nothing defines is an input of the graph.
+        An empty name omits an optional input. Nodes may be added in any order. A name that nothing
+        defines is an input of the graph.
         """
-        domain, _, op_type = checked_name(op_type).rpartition(".")
-        reads, writes = (
-            tuple(checked_name(name, may_be_empty=True) for name in _as_names(names))
+        domain, _, op_type = validate_name(op_type).rpartition(".")
+        input_names, output_names = (
+            tuple(validate_name(name, may_be_empty=True) for name in _as_names(names))
             for names in (inputs, outputs)
         )
-        results = [name for name in writes if name]
+        results = [name for name in output_names if name]
         if not results:
             raise ModelError(f"a {op_type!r} node needs an output")
         self._check_new(results)
         self._defined.update(results)
-        kept = copy.deepcopy(attributes)
-        self._nodes.append(SourceNode(op_type, domain, results[0], reads, writes, kept.copy))
-        self._edits.append(("add_node", (f"{domain}.{op_type}".lstrip("."), reads, writes), kept))
+        copied = copy.deepcopy(attributes)
+        self._nodes.append(
+            SourceNode(op_type, domain, results[0], input_names, output_names, copied.copy)
+        )
+        self._edits.append(
+            ("add_node", (f"{domain}.{op_type}".lstrip("."), input_names, output_names), copied)
+        )
         return self
 
     def optimize(self, table: VariableProfileTable) -> Self:
@@ -78,48 +92,50 @@ class ModelData:
         return self._keep(list(table._inputs), list(table._outputs))
 
     def __getstate__(self) -> tuple[Any, list]:
-        return self._origin(), self._edits
+        return self._pickled_source(), self._edits
 
     def __setstate__(self, state: tuple[Any, list]) -> None:
-        origin, edits = state
+        source, edits = state
         ModelData.__init__(self)
-        if origin is not None:
-            self._read(origin)
+        if source is not None:
+            self._read(source)
         for method, arguments, attributes in edits:
             getattr(self, method)(*arguments, **attributes)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(
+        clone = object.__new__(type(self))
+        vars(clone).update(
             (name, item.copy() if isinstance(item, list | dict | set) else item)
             for name, item in vars(self).items()
         )
-        return twin
+        return clone
 
     def _read(self, source: ModelSource) -> Self:
-        self._origin = pickle_source(source, opened := open_onnx(source))
+        self._pickled_source = pickle_source(source, opened := open_onnx(source))
         return self._start_from(opened)
 
     def _keep(self, inputs: list[str], outputs: list[str]) -> Self:
+        """Prune the graph to what `outputs` need. Pickles call this method by name."""
         source = self._snapshot()
         nodes = source.schedule(outputs)
-        kept = {name for node in nodes for name in node.reads}.union(outputs, inputs)
+        needed = {name for node in nodes for name in node.reads}.union(outputs, inputs)
 
-        def pruned(items: dict[str, Any]) -> dict[str, Any]:
-            return {name: item for name, item in items.items() if name in kept}
+        def prune(items: dict[str, Any]) -> dict[str, Any]:
+            return {name: item for name, item in items.items() if name in needed}
 
-        smaller = replace(
+        pruned = replace(
             source,
             nodes=nodes,
-            stored=pruned(source.stored),
-            inputs=pruned(source.inputs),
-            optional_inputs=pruned(source.optional_inputs),
+            stored=prune(source.stored),
+            inputs=prune(source.inputs),
+            optional_inputs=prune(source.optional_inputs),
             outputs=outputs,
         )
         self._edits.append(("_keep", (inputs, outputs), {}))
-        return self._start_from(smaller)
+        return self._start_from(pruned)
 
     def _start_from(self, source: OnnxSource) -> Self:
+        """Make `source` the base graph, with nothing added to it."""
         self._base = source
         self._nodes: list[SourceNode] = []
         self._parameters: dict[str, Any] = {}
@@ -132,18 +148,24 @@ class ModelData:
                 raise ModelError(f"the name {name!r} is defined twice")
 
     def _snapshot(self) -> OnnxSource:
+        """The graph as it is now.
+
+        Of the added nodes, undefined inputs become graph inputs, and unused outputs graph outputs.
+        """
         base = self._base
-        read = dict.fromkeys(name for node in self._nodes for name in node.inputs if name)
-        free = (name for name in read if name not in self._defined and not base.defines(name))
-        unread = [
-            name for node in self._nodes for name in node.outputs if name and name not in read
+        consumed = dict.fromkeys(name for node in self._nodes for name in node.inputs if name)
+        undefined = (
+            name for name in consumed if name not in self._defined and not base.defines(name)
+        )
+        unconsumed = [
+            name for node in self._nodes for name in node.outputs if name and name not in consumed
         ]
         return replace(
             base,
             nodes=base.nodes + self._nodes,
             stored=base.stored | self._parameters,
-            inputs=base.inputs | dict.fromkeys(free, Declaration(None, None)),
-            outputs=base.outputs + unread,
+            inputs=base.inputs | dict.fromkeys(undefined, Declaration(None, None)),
+            outputs=base.outputs + unconsumed,
         )
 
 
@@ -151,10 +173,11 @@ def _as_names(names: Any) -> Iterable[Any]:
     return names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
-ModelData.__module__ = "emery"  # Pickles name it, so they must use the name that is promised.
+ModelData.__module__ = "emery"  # Pickles must refer to it by its public name.
 
 
 def snapshot_of(model_data: Any) -> OnnxSource:
+    """Validate a user's `ModelData`, and return its graph as it is now."""
     if not isinstance(model_data, ModelData):
         raise ModelError(f"a ModelData is needed, not {type(model_data).__name__}")
     return model_data._snapshot()

@@ -1,10 +1,10 @@
-"""The variables of a model with fixed buffers: which they are, and their dims and dtypes."""
+"""Menoh's table of a model's variables, with their dims and dtypes."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from emery.api.arguments import checked_name
+from emery.api.arguments import validate_name
 from emery.api.menoh.bound_model import fixed_dims
 from emery.base.dtypes import short_name
 from emery.base.errors import (
@@ -19,7 +19,10 @@ from emery.ir.types import TensorType, Type
 
 
 class VariableProfileTable:
-    """`VariableProfileTableBuilder.build` makes one."""
+    """The dims and dtypes of a graph's variables, for certain input shapes.
+
+    `VariableProfileTableBuilder.build` makes one.
+    """
 
     def __init__(
         self, source: Source, inputs: Mapping[str, TensorType], outputs: list[str]
@@ -33,18 +36,20 @@ class VariableProfileTable:
         }
 
     def get_variable_dims(self, name: str) -> tuple[int, ...]:
-        """Of an input, an output, a parameter or an intermediate."""
+        """The shape of an input, an output, a parameter or an intermediate."""
         return fixed_dims(name, self._type(name))
 
     def get_variable_dtype(self, name: str) -> np.dtype:
+        """The dtype of an input, an output, a parameter or an intermediate."""
         return self._type(name).dtype
 
     def _type(self, name: str) -> Type:
-        if checked_name(name) not in self._types:
+        if validate_name(name) not in self._types:
             self._infer([name])
         return self._types[name]
 
     def _infer(self, outputs: list[str]) -> Graph:
+        """Build the graph for these outputs, and record the types of its values."""
         check_inputs(self._source, self._inputs, outputs)
         graph = self._source.build(self._inputs, outputs)
         self._types |= {name: value.type for name, value in graph.named.items()}
@@ -52,6 +57,7 @@ class VariableProfileTable:
 
 
 def check_inputs(source: Source, inputs: Mapping[str, TensorType], outputs: list[str]) -> None:
+    """Raise unless the inputs match the model's declarations, and suffice for the outputs."""
     declarations = source.inputs | source.optional_inputs
     for name, (dtype, _) in inputs.items():
         if name not in declarations:
@@ -60,7 +66,7 @@ def check_inputs(source: Source, inputs: Mapping[str, TensorType], outputs: list
             raise DtypeMismatchError(f"input {name!r} is a {boxed}, so it can have no fixed buffer")
         if (declared := declarations[name].dtype) is not None and declared != dtype:
             raise DtypeMismatchError(
-                f"input {name!r} must be {short_name(declared)}, but came as {short_name(dtype)}"
+                f"input {name!r} must be {short_name(declared)}, but is {short_name(dtype)}"
             )
     needed = source.needed_inputs(outputs)
     if missing := [name for name in source.inputs if name in needed and name not in inputs]:

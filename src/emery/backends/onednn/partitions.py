@@ -1,4 +1,4 @@
-"""Show oneDNN the graph, and replace each partition that it supports by one node."""
+"""Give the graph to oneDNN, and replace each partition that it supports by one node."""
 
 import itertools
 from collections import defaultdict
@@ -7,40 +7,49 @@ from collections.abc import Iterator, Mapping
 import emery.onednn as onednn
 from emery.backends.onednn.runner import PartitionRunner, prepare_library
 from emery.backends.onednn.translate import translate_all
+from emery.base.dtypes import F32
 from emery.base.errors import UnsupportedOperatorError, list_names
 from emery.base.toposort import topological_order
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 from emery.ops.spatial import NHWC_SUFFIX
 
-# The library's caches know tensors and ops by id, so no two models may share one.
+# The library's caches identify tensors and ops by id, so no two models may share an id.
 _ids = itertools.count()
 
 
 def offload_to_onednn(graph: Graph, threads: int, exclusively: bool) -> None:
-    """With `exclusively`, a node that oneDNN does not take, unless it is a view, is an error."""
+    """Replace the subgraphs that oneDNN can run by nodes that call it.
+
+    With `exclusively`, it is an error if any other node remains, apart from views.
+    """
     prepare_library()
     users, outputs, nodes = graph.users(), set(graph.outputs.values()), []
-    for run in _between_new_symbols(graph.nodes):
-        inside, made = set(run), (value for node in run for value in node.outputs)
-        leaving = {v for v in made if v in outputs or not inside.issuperset(users.get(v, ()))}
-        nodes += _offloaded(run, leaving, threads)
+    for group in _split_at_new_symbols(graph.nodes):
+        inside, produced = set(group), (value for node in group for value in node.outputs)
+        live_out = {v for v in produced if v in outputs or not inside.issuperset(users.get(v, ()))}
+        nodes += _offload_group(group, live_out, threads)
     graph.nodes = nodes
-    left = [n for n in nodes if n.op.executor != "onednn" and Trait.VIEW not in n.op.traits]
-    if exclusively and left:
+    remaining = [n for n in nodes if n.op.executor != "onednn" and Trait.VIEW not in n.op.traits]
+    if exclusively and remaining:
         raise UnsupportedOperatorError(
-            f"oneDNN does not run {list_names(map(repr, left))}; add the backend type 'generic'"
+            f"oneDNN does not run {list_names(map(repr, remaining))}; "
+            "add the backend type 'generic'"
         )
 
 
-def _between_new_symbols(nodes: list[Node]) -> Iterator[list[Node]]:
-    """No node may move past one that binds a symbol, so each of those stands alone."""
-    return (list(run) for _, run in itertools.groupby(nodes, lambda node: node.new_symbols))
+def _split_at_new_symbols(nodes: list[Node]) -> Iterator[list[Node]]:
+    """Split the nodes into groups. A node that binds a symbol is alone, as none may cross it."""
+    return (list(group) for _, group in itertools.groupby(nodes, lambda node: node.new_symbols))
 
 
-def _offloaded(nodes: list[Node], leaving: set[Value], threads: int) -> list[Node]:
+def _offload_group(nodes: list[Node], live_out: set[Value], threads: int) -> list[Node]:
+    """The nodes with each supported partition merged into one, in topological order.
+
+    `live_out` holds the values that are used outside these nodes.
+    """
     ids: dict[Value | Node, int] = defaultdict(_ids.__next__)
-    partitions = _describe(nodes, leaving, ids).finalize().get_partitions()
+    partitions = _build_onednn_graph(nodes, live_out, ids).finalize().get_partitions()
     by_id = {number: item for item, number in ids.items()}
     position = {node: index for index, node in enumerate(nodes)}
     replacements: dict[Node, Node] = {}
@@ -50,7 +59,7 @@ def _offloaded(nodes: list[Node], leaving: set[Value], threads: int) -> list[Nod
             (item for item in found if isinstance(item, Node)), key=position.__getitem__
         )
         if members:
-            merged = _merged(partition, members, by_id, ids, threads)
+            merged = _merge_partition(partition, members, by_id, ids, threads)
             replacements |= dict.fromkeys(members, merged)
     order = dict.fromkeys(replacements.get(node, node) for node in nodes)
     return topological_order(
@@ -58,34 +67,43 @@ def _offloaded(nodes: list[Node], leaving: set[Value], threads: int) -> list[Nod
     )
 
 
-def _describe(nodes: list[Node], leaving: set[Value], ids: dict[Value | Node, int]) -> onednn.Graph:
-    """Nodes without a translation are wildcards, which keep partitions from forming cycles."""
-    translations = translate_all(nodes)
-    touched = {v for node, found in translations.items() for v in (*found.inputs, node.output)}
+def _build_onednn_graph(
+    nodes: list[Node], live_out: set[Value], ids: dict[Value | Node, int]
+) -> onednn.Graph:
+    """Describe the nodes to oneDNN.
 
-    def described(value: Value) -> onednn.LogicalTensor:
-        known = value.shape or (1,) if value in touched else (1,)
+    Nodes without a translation become wildcards, which keep partitions from forming cycles.
+    """
+    translations = translate_all(nodes)
+    translated_values = {
+        v for node, found in translations.items() for v in (*found.inputs, node.output)
+    }
+
+    def logical_tensor(value: Value) -> onednn.LogicalTensor:
+        known = value.shape or (1,) if value in translated_values else (1,)
         dims = [size if isinstance(size, int) else None for size in known]
         kind = "constant" if value.array is not None else "variable"
-        return onednn.LogicalTensor.new_with_dims(ids[value], "float32", dims, "strided", kind)
+        return onednn.LogicalTensor.new_with_dims(ids[value], F32, dims, "strided", kind)
 
     graph = onednn.Graph()
     for node in nodes:
         kind, inputs, attributes = translations.get(node) or ("wildcard", node.operands, {})
-        ports = map(described, inputs), map(described, node.outputs)
+        ports = map(logical_tensor, inputs), map(logical_tensor, node.outputs)
         graph.add_op(onednn.Op(ids[node], kind, *ports, **attributes))
-        for value in leaving.intersection(node.outputs):
-            graph.add_op(onednn.Op(next(_ids), "end", [described(value)]))
+        for value in live_out.intersection(node.outputs):
+            graph.add_op(onednn.Op(next(_ids), "end", [logical_tensor(value)]))
     return graph
 
 
-def _merged(
+def _merge_partition(
     partition: onednn.Partition,
     members: list[Node],
     by_id: Mapping[int, Value | Node],
     ids: dict[Value | Node, int],
     threads: int,
 ) -> Node:
+    """Make the node that runs a partition, and make it the producer of the partition's outputs."""
+
     def values(ports: list[onednn.LogicalTensor]) -> list[Value]:
         found = dict.fromkeys(by_id[port.id] for port in ports)
         return [item for item in found if isinstance(item, Value)]

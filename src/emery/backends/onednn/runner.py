@@ -1,4 +1,4 @@
-"""Run one partition, compiling it for each new set of sizes."""
+"""Run one oneDNN partition, compiling it for each new set of input shapes."""
 
 import functools
 import os
@@ -13,17 +13,18 @@ from emery.base.dtypes import F32
 from emery.base.locks import fork_safe_lock
 from emery.ir.graph import Node, Value
 from emery.onednn._library import call
-from emery.onednn._threads import openmp_limited_to
+from emery.onednn._threads import limit_openmp_threads
 
 # Each compiled partition holds its own reordered copy of the weights.
-_SIZES_KEPT = 4
+_MAX_COMPILED_SHAPES = 4
 
-_used_by: list[int] = []  # The process that first ran a partition.
+_first_pid: list[int] = []  # The process that first ran a partition.
 _per_thread = threading.local()
 
 
 @functools.cache
 def prepare_library() -> onednn.Engine:
+    """Configure oneDNN's caches, once, and return the engine."""
     # Reordered weights are kept from run to run, and freed with their model.
     call("graph_set_constant_tensor_cache", 1)
     call("graph_set_compiled_partition_cache_capacity", 0)
@@ -31,6 +32,8 @@ def prepare_library() -> onednn.Engine:
 
 
 class PartitionRunner:
+    """Runs a partition on arrays, and caches its compilations for the latest input shapes."""
+
     def __init__(
         self,
         partition: onednn.Partition,
@@ -43,7 +46,7 @@ class PartitionRunner:
         self._partition, self._threads = partition, threads
         self._inputs = [(ids[value], value.array is not None) for value in inputs]
         self._outputs = [(ids[value], value.rank) for value in outputs]
-        # The members again, without the graph that nodes would keep alive.
+        # What `_run_empty` needs of the nodes, which would themselves keep the graph alive.
         self._members = [
             (n.op, n.attributes, [v and ids[v] for v in n.inputs], ids[n.output]) for n in members
         ]
@@ -62,12 +65,12 @@ class PartitionRunner:
         engine, arrays = prepare_library(), np.atleast_1d(*arrays, 0)[:-1]
         if not hasattr(_per_thread, "stream"):
             _per_thread.stream = onednn.Stream(engine)
-        threads = _usable(self._threads)
-        with openmp_limited_to(threads):
+        threads = _usable_threads(self._threads)
+        with limit_openmp_threads(threads):
             compiled = self._compile(tuple(array.shape for array in arrays), threads)
 
-            def tensor(number: int, array: np.ndarray) -> onednn.Tensor:
-                return onednn.Tensor(compiled.query_logical_tensor(number), engine, array)
+            def tensor(tensor_id: int, array: np.ndarray) -> onednn.Tensor:
+                return onednn.Tensor(compiled.query_logical_tensor(tensor_id), engine, array)
 
             shapes: list[Any] = [
                 compiled.query_logical_tensor(n).get_dims() for n, _ in self._outputs
@@ -75,8 +78,8 @@ class PartitionRunner:
             results = [np.empty(shape, F32) for shape in shapes]
             compiled.execute(
                 _per_thread.stream,
-                map(tensor, (number for number, _ in self._inputs), arrays),
-                map(tensor, (number for number, _ in self._outputs), results),
+                map(tensor, (tensor_id for tensor_id, _ in self._inputs), arrays),
+                map(tensor, (tensor_id for tensor_id, _ in self._outputs), results),
             )
         return results
 
@@ -87,32 +90,35 @@ class PartitionRunner:
             if (shapes, threads) not in self._compiled:
                 inputs = [
                     onednn.LogicalTensor.new_with_dims(
-                        number, F32, shape, "strided", "constant" if is_stored else "variable"
+                        tensor_id, F32, shape, "strided", "constant" if is_constant else "variable"
                     )
-                    for (number, is_stored), shape in zip(self._inputs, shapes, strict=True)
+                    for (tensor_id, is_constant), shape in zip(self._inputs, shapes, strict=True)
                 ]
                 outputs = [
                     onednn.LogicalTensor.create(n, F32, r, "strided") for n, r in self._outputs
                 ]
-                if len(self._compiled) >= _SIZES_KEPT:
+                if len(self._compiled) >= _MAX_COMPILED_SHAPES:
                     del self._compiled[next(iter(self._compiled))]
                 compiled = self._partition.compile(inputs, outputs, prepare_library())
                 self._compiled[shapes, threads] = compiled
             return self._compiled[shapes, threads]
 
     def _run_empty(self, arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
-        """oneDNN refuses most empty tensors, and there is next to nothing to compute."""
+        """Evaluate the nodes in NumPy when an input is empty.
+
+        oneDNN rejects most empty tensors, and there is next to nothing to compute.
+        """
         values = self._scalars | {
-            number: a for (number, _), a in zip(self._inputs, arrays, strict=True)
+            tensor_id: a for (tensor_id, _), a in zip(self._inputs, arrays, strict=True)
         }
         for op, attributes, inputs, output in self._members:
-            operands = [None if number is None else values[number] for number in inputs]
+            operands = [None if tensor_id is None else values[tensor_id] for tensor_id in inputs]
             (values[output],) = op.run(operands, attributes, [F32])
-        return [values[number] for number, _ in self._outputs]
+        return [values[tensor_id] for tensor_id, _ in self._outputs]
 
 
-def _usable(threads: int) -> int:
-    """OpenMP's pool does not survive a fork, so a child gets one thread."""
-    if not _used_by:
-        _used_by.append(os.getpid())
-    return threads if _used_by[0] == os.getpid() else 1
+def _usable_threads(threads: int) -> int:
+    """The threads to use: one in a forked child, since OpenMP's pool does not survive a fork."""
+    if not _first_pid:
+        _first_pid.append(os.getpid())
+    return threads if _first_pid[0] == os.getpid() else 1

@@ -1,4 +1,4 @@
-"""The oneDNN op for a node of an optimized graph, where one has the same meaning."""
+"""Translate the nodes of an optimized graph to the oneDNN ops that have the same meaning."""
 
 import itertools
 import math
@@ -14,52 +14,60 @@ from emery.ops.windows import sliding_window
 
 
 class Translation(NamedTuple):
+    """The kind, inputs and attributes of a oneDNN op."""
+
     kind: str
     inputs: list[Value]
     attributes: dict[str, Any]
 
 
 def translate_all(nodes: Iterable[Node]) -> dict[Node, Translation]:
-    """oneDNN fuses elementwise ops onto whatever it runs before them, and not always rightly.
+    """Translate the nodes that oneDNN can be trusted with.
 
-    In 3.2 and 3.13 alike, an operand that broadcasts gives wrong results once the library has
-    permuted or merged axes, and some fusions onto other ops end the process. So it is offered an
-    elementwise op only alone or after a product, and only with operands of the plainest shapes.
+    oneDNN fuses elementwise ops onto whatever it runs before them, and not always correctly. In
+    both 3.2 and 3.13, an operand that broadcasts gives wrong results once the library has permuted
+    or merged axes, and some fusions onto other ops crash the process. So an elementwise op is
+    offered only alone or in the epilogue of a MatMul or convolution, and only with operands of the
+    simplest shapes.
     """
-    found: dict[Node, Translation] = {}
-    after_product: set[Node] = set()
+    translations: dict[Node, Translation] = {}
+    in_gemm_chain: set[Node] = set()
     for node in nodes:
         rule = _RULES.get(node.op.name)
         if not rule or node.output.dtype != F32 or not 1 <= node.output.rank <= MAX_NDIMS:
             continue
-        earlier = [value.producer for value in node.operands if value.producer in found]
+        producers = [value.producer for value in node.operands if value.producer in translations]
         is_elementwise = Trait.ELEMENTWISE in node.op.traits
-        if is_elementwise and not (after_product.issuperset(earlier) and _has_plain_operands(node)):
+        if is_elementwise and not (
+            in_gemm_chain.issuperset(producers) and _has_safe_operands(node)
+        ):
             continue
         if translation := rule(node):
-            found[node] = translation
-            if translation.kind in ("convolution", "matmul") or (is_elementwise and earlier):
-                after_product.add(node)
-    return found
+            translations[node] = translation
+            if translation.kind in ("convolution", "matmul") or (is_elementwise and producers):
+                in_gemm_chain.add(node)
+    return translations
 
 
-def _has_plain_operands(node: Node) -> bool:
-    """All have the result's shape, or are a stored number or bias."""
+def _has_safe_operands(node: Node) -> bool:
+    """Whether every operand has the result's shape, or is a constant scalar or MatMul bias."""
     shape = node.output.shape
 
-    def is_plain(value: Value, position: int) -> bool:
+    def is_safe(value: Value, position: int) -> bool:
         is_bias = node.op.name == "Add" and value.shape == shape[-1:] and _reads_a_matmul(node)
-        is_number = value.size == 1 and (position > 0 or node.op.name in ("Add", "Mul"))
-        return value.shape == shape or (value.is_constant and (is_number or is_bias))
+        is_scalar = value.size == 1 and (position > 0 or node.op.name in ("Add", "Mul"))
+        return value.shape == shape or (value.is_constant and (is_scalar or is_bias))
 
-    return all(map(is_plain, node.operands, itertools.count()))
+    return all(map(is_safe, node.operands, itertools.count()))
 
 
 def _reads_a_matmul(node: Node) -> bool:
     return any(value.producer and value.producer.op.name == "MatMul" for value in node.operands)
 
 
-def _plain(kind: str, *attribute_names: str) -> Callable[[Node], Translation]:
+def _direct_rule(kind: str, *attribute_names: str) -> Callable[[Node], Translation]:
+    """A rule that passes the operands and the named attributes on unchanged."""
+
     def rule(node: Node) -> Translation:
         attributes = {name: node.attributes[name] for name in attribute_names}
         return Translation(kind, node.operands, attributes)
@@ -67,7 +75,8 @@ def _plain(kind: str, *attribute_names: str) -> Callable[[Node], Translation]:
     return rule
 
 
-def _window(node: Node, **overrides: Any) -> dict[str, Any] | None:
+def _window_attributes(node: Node, **overrides: Any) -> dict[str, Any] | None:
+    """oneDNN's attributes for an NHWC sliding window. None for over 3 axes or symbolic pads."""
     x = node.operands[0]
     window = sliding_window(x.shape[1:-1], **node.attributes | overrides)
     if window.rank > 3 or dim.symbols_of(window.pads_before + window.pads_after):
@@ -82,24 +91,28 @@ def _window(node: Node, **overrides: Any) -> dict[str, Any] | None:
 
 
 def _convolution(node: Node) -> Translation | None:
-    taps = node.attributes["kernel_shape"] or node.operands[1].shape[2:]
-    attributes = _window(node, kernel_shape=taps)
-    own = {"groups": node.attributes["group"], "weights_format": "OIX"}
-    return Translation("convolution", node.operands, attributes | own) if attributes else None
+    kernel_shape = node.attributes["kernel_shape"] or node.operands[1].shape[2:]
+    attributes = _window_attributes(node, kernel_shape=kernel_shape)
+    conv_attributes = {"groups": node.attributes["group"], "weights_format": "OIX"}
+    return (
+        Translation("convolution", node.operands, attributes | conv_attributes)
+        if attributes
+        else None
+    )
 
 
 def _pool(node: Node) -> Translation | None:
-    attributes, taps = _window(node), node.attributes["kernel_shape"]
+    attributes, kernel_shape = _window_attributes(node), node.attributes["kernel_shape"]
     if not attributes or node.attributes["ceil_mode"] or max(attributes.pop("dilations")) > 1:
         return None
-    # oneDNN refuses a window that can lie wholly in the padding.
+    # oneDNN rejects a window that can be entirely in the padding.
     if any(
         pad >= n
         for side in ("pads_begin", "pads_end")
-        for pad, n in zip(attributes[side], taps, strict=True)
+        for pad, n in zip(attributes[side], kernel_shape, strict=True)
     ):
         return None
-    attributes["kernel"] = taps
+    attributes["kernel"] = kernel_shape
     if node.op.name.startswith("Max"):
         return Translation("max_pool", node.operands, attributes)
     attributes["exclude_pad"] = not node.attributes["count_include_pad"]
@@ -115,7 +128,7 @@ def _matmul(node: Node) -> Translation | None:
 def _clip(node: Node) -> Translation | None:
     x, limits = node.operands[0], (node.optional_input(1), node.optional_input(2))
     low, high = (
-        v.scalar if v else far for v, far in zip(limits, (-math.inf, math.inf), strict=True)
+        v.scalar if v else default for v, default in zip(limits, (-math.inf, math.inf), strict=True)
     )
     if low is None or high is None or not low <= high or x.shape != node.output.shape:
         return None
@@ -146,9 +159,9 @@ _UNARY = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "ha
 _UNARY |= {"Abs": "abs", "Exp": "exp", "Log": "log", "Sqrt": "sqrt", "Mish": "mish"}
 
 _RULES: dict[str, Callable[[Node], Translation | None]] = {
-    **{name: _plain(kind) for name, kind in (_BINARY | _UNARY).items()},
-    "LeakyRelu": _plain("leaky_relu", "alpha"),
-    "Elu": _plain("elu", "alpha"),
+    **{name: _direct_rule(kind) for name, kind in (_BINARY | _UNARY).items()},
+    "LeakyRelu": _direct_rule("leaky_relu", "alpha"),
+    "Elu": _direct_rule("elu", "alpha"),
     "Clip": _clip,
     "Gelu": _gelu,
     "Softmax": _softmax,
