@@ -1,4 +1,4 @@
-"""Forms of operators that ONNX's cases leave out, with symbolic sizes and with stored weights."""
+"""Forms of operators that ONNX's test cases omit, with symbolic sizes and constant weights."""
 
 import itertools
 
@@ -21,7 +21,7 @@ def uniform(low, high, *shape):
 
 
 @pytest.mark.parametrize(
-    ("sides", "taps", "attributes"),
+    ("spatial_shape", "kernel", "attributes"),
     [
         ((7,), (16,), {"strides": [8], "pads": [4, 4]}),
         ((1,), (3,), {"strides": [5]}),
@@ -38,9 +38,9 @@ def uniform(low, high, *shape):
         ((3, 2, 3), (2, 3, 1), {"strides": [2, 1, 2], "pads": [0, 1, 0, 1, 1, 0]}),
     ],
 )
-def test_conv_transpose(sides, taps, attributes):
-    filters = 3 * attributes.get("group", 1)
-    inputs = floats(2, 4, *sides), floats(4, 3, *taps), floats(filters)
+def test_conv_transpose(spatial_shape, kernel, attributes):
+    out_channels = 3 * attributes.get("group", 1)
+    inputs = floats(2, 4, *spatial_shape), floats(4, 3, *kernel), floats(out_channels)
     assert_native(compare_node("ConvTranspose", *inputs, **attributes))
 
 
@@ -55,7 +55,7 @@ COORDINATES = [
 
 @pytest.mark.parametrize("coordinates", COORDINATES)
 @pytest.mark.parametrize(
-    "how",
+    "attributes",
     [
         *(
             {"nearest_mode": m}
@@ -67,10 +67,13 @@ COORDINATES = [
     ],
     ids=str,
 )
-def test_resize(coordinates, how):
-    x, how = floats(2, 3, 10, 7), how | {"coordinate_transformation_mode": coordinates}
-    assert_native(compare_node("Resize", x, None, f32([1, 1, 0.7, 2]), **how))
-    compare_node("Resize", x, None, None, ints(2, 3, 23, 3), **how)
+def test_resize(coordinates, attributes):
+    x, attributes = (
+        floats(2, 3, 10, 7),
+        attributes | {"coordinate_transformation_mode": coordinates},
+    )
+    assert_native(compare_node("Resize", x, None, f32([1, 1, 0.7, 2]), **attributes))
+    compare_node("Resize", x, None, None, ints(2, 3, 23, 3), **attributes)
 
 
 @pytest.mark.parametrize(("op_type", "opset"), [("Upsample", 9), ("Resize", 10)])
@@ -91,14 +94,30 @@ def test_resize_of_old_opsets(op_type, opset, mode):
         ("LSTM", 4, {"input_forget": 1, "clip": 1.5}),
     ],
 )
-@pytest.mark.parametrize("width", [5, 40])
-def test_recurrent_layers(op_type, gates, attributes, direction, width):
-    ways, is_lstm = 1 + (direction == "bidirectional"), op_type == "LSTM"
-    weights = floats(ways, gates * width, 6) / 3, floats(ways, gates * width, width) / 6
-    options = {"outputs": 2 + is_lstm, "hidden_size": width, "direction": direction, **attributes}
+@pytest.mark.parametrize("hidden_size", [5, 40])
+def test_recurrent_layers(op_type, gates, attributes, direction, hidden_size):
+    directions, is_lstm = 1 + (direction == "bidirectional"), op_type == "LSTM"
+    weights = (
+        floats(directions, gates * hidden_size, 6) / 3,
+        floats(directions, gates * hidden_size, hidden_size) / 6,
+    )
+    options = {
+        "outputs": 2 + is_lstm,
+        "hidden_size": hidden_size,
+        "direction": direction,
+        **attributes,
+    }
     compare_node(op_type, floats(7, 3, 6), *weights, **options)
-    rest = [floats(ways, 2 * gates * width), np.int32([7, 2, 4]), floats(ways, 3, width)]
-    rest += [floats(ways, 3, width, seed=1), floats(ways, 3 * width)] if is_lstm else []
+    rest = [
+        floats(directions, 2 * gates * hidden_size),
+        np.int32([7, 2, 4]),
+        floats(directions, 3, hidden_size),
+    ]
+    rest += (
+        [floats(directions, 3, hidden_size, seed=1), floats(directions, 3 * hidden_size)]
+        if is_lstm
+        else []
+    )
     compare_node(op_type, floats(7, 3, 6), *weights, *rest, **options)
 
 
@@ -122,9 +141,9 @@ def test_recurrent_layers_with_other_activations():
     ],
 )
 def test_einsum(equation, shapes):
-    xs = [floats(*shape, seed=at) for at, shape in enumerate(shapes)]
+    xs = [floats(*shape, seed=i) for i, shape in enumerate(shapes)]
     net = Net()
-    names = [net.input(f"x{at}", [None] * x.ndim) for at, x in enumerate(xs)]
+    names = [net.input(f"x{i}", [None] * x.ndim) for i, x in enumerate(xs)]
     model = net.load(net.Einsum(*names, equation=equation))
     assert_native(model)
     assert_close(model(*xs), np.asarray(np.einsum(equation, *xs)))
@@ -132,7 +151,7 @@ def test_einsum(equation, shapes):
 
 BOXES = np.concatenate([corner := uniform(0, 8, 2, 60, 2), corner + uniform(1, 6, 2, 60, 1)], -1)
 ROIS = f32([[0, 1, 1, 7, 9], [1, -3, 2, 30, 4.5], [1, 5, 5, 5, 5], [0, 40, 40, 50, 50]])
-BYTES = np.random.default_rng(0).integers(0, 256, (2, 4, 6, 6), np.uint8)
+U8_IMAGE = np.random.default_rng(0).integers(0, 256, (2, 4, 6, 6), np.uint8)
 WORDS = np.array([["a b", ",", "é,x,,y"]], object)
 
 CASES = {
@@ -171,7 +190,7 @@ CASES = {
         )
     },
     "top k of ties": ("TopK", [small_integers(3, 50), ints(7)], {"outputs": 2}),
-    "least k": (
+    "smallest k": (
         "TopK",
         [small_integers(50, 2, dtype=np.int64), ints(30)],
         {"outputs": 2, "largest": 0, "axis": 0},
@@ -197,19 +216,19 @@ CASES = {
         {"num_groups": 3},
     ),
     "rms norm": ("SimplifiedLayerNormalization", [floats(2, 3, 8), floats(8)], {"opset": 14}),
-    "norm of each place": (
+    "batch norm per position": (
         "BatchNormalization",
         [floats(2, 3, 4), *(uniform(0.5, n, 3, 4) for n in (1, 2, 3, 4))],
         {"opset": 7, "spatial": 0},
     ),
     "crop": ("CenterCropPad", [floats(7, 4, 3), ints(4, 9)], {"axes": [0, 1]}),
     "one hot": ("OneHot", [ints([0, -1], [5, 2]), ints(3), f32([2, 7])], {"axis": 1}),
-    "triangle": ("Trilu", [floats(2, 4, 5), np.int64(-1)], {"upper": 0}),
+    "trilu": ("Trilu", [floats(2, 4, 5), np.int64(-1)], {"upper": 0}),
     "stft": ("STFT", [floats(2, 100, 1), np.int64(7), uniform(0, 1, 16), np.int64(16)], {}),
     "old dft": ("DFT", [floats(2, 6, 5, 2), np.int64(8)], {"opset": 17}),
     "integer conv": (
         "ConvInteger",
-        [BYTES, BYTES.reshape(4, 2, 6, 6)[..., :3, :2], np.uint8(9), np.uint8(130)],
+        [U8_IMAGE, U8_IMAGE.reshape(4, 2, 6, 6)[..., :3, :2], np.uint8(9), np.uint8(130)],
         {"group": 2, "pads": [1] * 4},
     ),
     "quantize": (
@@ -217,7 +236,7 @@ CASES = {
         [floats(3, 4) * 99, f32([0.5, 1, 2, 3]), np.int8([1, -9, 0, 4])],
         {},
     ),
-    "dequantize": ("DequantizeLinear", [BYTES, f32([0.5, 3]), np.uint8([1, 200])], {"axis": 0}),
+    "dequantize": ("DequantizeLinear", [U8_IMAGE, f32([0.5, 3]), np.uint8([1, 200])], {"axis": 0}),
     "split": ("StringSplit", [WORDS], {"outputs": 2, "delimiter": ","}),
     "numbers as text": (
         "Cast",
@@ -244,7 +263,7 @@ def test_other_operators(case):
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_products_of_bytes_do_not_saturate(target, backend):
+def test_int8_matmul_does_not_saturate(target, backend):
     net = Net()
     product = net.MatMulInteger(net.input("a", [1, 2], np.uint8), np.int8([[127], [127]]))
     assert net.load(product, backend=backend)(np.uint8([[255, 255]])).tolist() == [[64770]]
@@ -256,10 +275,10 @@ def test_every_gguf_format_matches_onnxs_own_decoder():
     from emery.ops.gguf import FORMATS
 
     for name, layout in FORMATS.items():
-        packed = np.random.default_rng(0).integers(0, 256, 40 * sum(layout.parts), np.uint8)
+        packed = np.random.default_rng(0).integers(0, 256, 40 * sum(layout.field_bytes), np.uint8)
         net = Net(29)
         x = net.input("x", packed.shape, np.uint8)
-        proto = net.model(net.DequantizePacked(x, format=name, shape=[20, 2 * layout.elements]))
+        proto = net.model(net.DequantizePacked(x, format=name, shape=[20, 2 * layout.block_size]))
         with np.errstate(all="ignore"):
             (expected,) = ReferenceEvaluator(proto).run(None, {"x": packed})
         np.testing.assert_array_equal(emery.load(proto)(packed), expected, name)
@@ -269,13 +288,13 @@ def test_gradient_matches_finite_differences():
     net, shapes = Net(), {"x": (4, 3), "w": (5, 3), "b": (5,)}
     x, w, b = (net.input(name, shape, np.float64) for name, shape in shapes.items())
     hidden = net.Tanh(net.Gemm(x, w, b, transB=1, alpha=0.5))
-    shares = net.LogSoftmax(net.Div(net.MatMul(hidden, w), net.Exp(net.Sin(x))))
-    loss = net.ReduceMean(net.Mul(net.Transpose(shares), net.Reshape(x, [3, 4])), keepdims=0)
+    log_prob = net.LogSoftmax(net.Div(net.MatMul(hidden, w), net.Exp(net.Sin(x))))
+    loss = net.ReduceMean(net.Mul(net.Transpose(log_prob), net.Reshape(x, [3, 4])), keepdims=0)
     gradients = net.training_Gradient(w, b, x, xs=[w, b], zs=[x], y=loss, outputs=2)
     feeds = {name: floats(*shape).astype(float) for name, shape in shapes.items()}
     model = net.load(loss, *gradients)
     value, *found = model.run(feeds).values()
     for name, gradient in zip("wb", found, strict=True):
-        step = 1e-7 * floats(*shapes[name], seed=1)
-        change = model.run(feeds | {name: feeds[name] + step})[loss] - value
-        assert change == pytest.approx((gradient * step).sum(), rel=1e-4)
+        delta = 1e-7 * floats(*shapes[name], seed=1)
+        change = model.run(feeds | {name: feeds[name] + delta})[loss] - value
+        assert change == pytest.approx((gradient * delta).sum(), rel=1e-4)

@@ -1,4 +1,4 @@
-"""If, Loop and Scan, functions, sequences, and ranks that only a run can tell."""
+"""If, Loop and Scan, functions, sequences, and ranks that are known only at run time."""
 
 import signal
 import threading
@@ -15,20 +15,26 @@ backends = pytest.mark.parametrize("backend", ["native", "reference"])
 
 
 def branch(label, build):
+    """Make an If branch whose output is `build(net)`."""
     net = Net(label=label)
     return net.graph(net.Identity(build(net)))
 
 
 def loop_body(label, carried, build):
-    """`build(net, iteration, *state)` gives the condition or None, the state, and the rows."""
+    """Make a Loop body with `carried` loop-carried values.
+
+    `build(net, iteration, *state)` returns the condition or None, the new state, and the scan
+    outputs.
+    """
     net = Net(label=label)
-    iteration, holds = net.input(f"{label}i", [], np.int64), net.input(f"{label}c", [], bool)
-    state = [net.input(f"{label}s{at}", None) for at in range(carried)]
+    iteration, condition_in = net.input(f"{label}i", [], np.int64), net.input(f"{label}c", [], bool)
+    state = [net.input(f"{label}s{i}", None) for i in range(carried)]
     condition, *rest = build(net, iteration, *state)
-    return net.graph(*map(net.Identity, [condition or holds, *rest]))
+    return net.graph(*map(net.Identity, [condition or condition_in, *rest]))
 
 
-def flags(**feeds):
+def with_both_flags(**feeds):
+    """Return the feeds twice, with the input `flag` true and false."""
     return [feeds | {"flag": np.array(flag)} for flag in (True, False)]
 
 
@@ -42,37 +48,55 @@ def test_branches_are_compiled_with_the_weights_that_they_capture():
         else_branch=branch("b", lambda b: b.Concat(gate, gate, axis=0)),
     )
     proto = net.model(net.Neg(chosen), net.Mul(x, gate))
-    model = assert_matches_onnxruntime(proto, *flags(x=floats(3, 8)), *flags(x=floats(0, 8)))
-    assert [step.name for step in model.steps if step.executor != "native"] == ["Branch"]
-    assert any(step.name == "MatMul+Relu" and "product" in step.nodes for step in model.steps)
+    model = assert_matches_onnxruntime(
+        proto, *with_both_flags(x=floats(3, 8)), *with_both_flags(x=floats(0, 8))
+    )
+    assert [iterate.name for iterate in model.steps if iterate.executor != "native"] == ["Branch"]
+    assert any(
+        iterate.name == "MatMul+Relu" and "product" in iterate.nodes for iterate in model.steps
+    )
 
 
 def test_branches_of_one_shape_never_leave_native_code():
     net = Net()
     x, flag = net.input("x", ["n", 8]), net.input("flag", [], bool)
-    product = branch("a", lambda b: b.Relu(b.MatMul(x, floats(8, 8))))
-    chosen = net.If(flag, then_branch=product, else_branch=branch("b", lambda b: b.Neg(x)))
-    assert_native(assert_matches_onnxruntime(net.model(net.Exp(chosen)), *flags(x=floats(3, 8))))
+    matmul = branch("a", lambda b: b.Relu(b.MatMul(x, floats(8, 8))))
+    chosen = net.If(flag, then_branch=matmul, else_branch=branch("b", lambda b: b.Neg(x)))
+    assert_native(
+        assert_matches_onnxruntime(net.model(net.Exp(chosen)), *with_both_flags(x=floats(3, 8)))
+    )
 
 
 def test_a_native_loop_that_swaps_its_states():
     net = Net()
-    x, most = net.input("x", ["n", 4]), net.input("most", [], np.int64)
+    x, trip_count = net.input("x", ["n", 4]), net.input("trip_count", [], np.int64)
     outer = net.Sigmoid(x)
 
-    def step(body, iteration, first, second):
+    def iterate(body, iteration, first, second):
         mixed = body.Tanh(body.MatMul(body.Add(first, outer), floats(4, 4)))
         return body.Less(iteration, 5), second, body.Softmax(mixed)
 
-    results = net.Loop(most, np.array(True), x, net.Neg(x), body=loop_body("a", 2, step), outputs=2)
-    feeds = ({"x": floats(3, 4), "most": np.array(most)} for most in (0, 1, 2, 99))
+    results = net.Loop(
+        trip_count, np.array(True), x, net.Neg(x), body=loop_body("a", 2, iterate), outputs=2
+    )
+    feeds = (
+        {"x": floats(3, 4), "trip_count": np.array(trip_count)} for trip_count in (0, 1, 2, 99)
+    )
     assert_native(assert_matches_onnxruntime(net.model(*results), *feeds))
 
 
-def test_a_signal_stops_an_endless_native_loop():
+@pytest.fixture
+def sigint_raises():
+    """Make SIGINT raise KeyboardInterrupt. A shell's background job starts with it ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_a_signal_stops_an_endless_native_loop(sigint_raises):
     net = Net()
     body = loop_body("a", 1, lambda b, _, state: (None, b.Neg(state)))
-    model = net.load(net.Loop(net.input("most", [], np.int64), None, floats(2), body=body))
+    model = net.load(net.Loop(net.input("trip_count", [], np.int64), None, floats(2), body=body))
     assert_native(model)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
@@ -86,7 +110,7 @@ def test_a_known_condition_leaves_no_branch():
     is_narrow = net.Equal(net.Gather(net.Shape(x), 1), 1)
     squeezed, kept = branch("a", lambda b: b.Squeeze(x, [1])), branch("b", lambda b: b.Abs(x))
     model = net.load(net.If(is_narrow, then_branch=squeezed, else_branch=kept))
-    assert [step.name for step in model.steps] == ["Abs"]
+    assert [iterate.name for iterate in model.steps] == ["Abs"]
 
 
 def test_branches_of_different_ranks():
@@ -101,35 +125,38 @@ def test_branches_of_different_ranks():
 
 @backends
 @pytest.mark.parametrize("width", [5, "m"])
-def test_a_branch_that_does_not_suit_the_sizes_fails_only_if_taken(backend, width):
+def test_a_branch_with_mismatched_sizes_fails_only_if_taken(backend, width):
     net = Net()
     x, flag = net.input("x", [2, width]), net.input("flag", [], bool)
-    product = branch("a", lambda b: b.MatMul(x, floats(4, 4), name="narrow"))
+    matmul = branch("a", lambda b: b.MatMul(x, floats(4, 4), name="narrow"))
     model = net.load(
-        net.If(flag, then_branch=product, else_branch=branch("b", lambda b: x)), backend=backend
+        net.If(flag, then_branch=matmul, else_branch=branch("b", lambda b: x)), backend=backend
     )
     with pytest.raises(emery.DimensionMismatchError, match="narrow"):
         model(floats(2, 5), True)
     assert_close(model(floats(2, 5), False), floats(2, 5))
 
 
-def test_a_loop_with_a_state_that_grows_and_an_early_end():
+def test_a_loop_with_a_growing_state_and_an_early_exit():
     net = Net()
-    x, most = net.input("x", ["n", 4]), net.input("most", [], np.int64)
+    x, trip_count = net.input("x", ["n", 4]), net.input("trip_count", [], np.int64)
 
-    def step(body, iteration, total, history):
+    def iterate(body, iteration, total, history):
         total = body.Tanh(body.Add(body.MatMul(total, floats(4, 4)), x))
         history = body.Concat(history, total, axis=0)
         return body.Less(iteration, 5), total, history, body.ReduceSum(total, [1], keepdims=0)
 
-    results = net.Loop(most, np.array(True), x, x, body=loop_body("a", 2, step), outputs=3)
-    feeds = [{"x": floats(n, 4), "most": np.array(most)} for n, most in [(2, 3), (1, 99), (3, 1)]]
+    results = net.Loop(trip_count, np.array(True), x, x, body=loop_body("a", 2, iterate), outputs=3)
+    feeds = [
+        {"x": floats(n, 4), "trip_count": np.array(trip_count)}
+        for n, trip_count in [(2, 3), (1, 99), (3, 1)]
+    ]
     model = assert_matches_onnxruntime(net.model(*results), *feeds)
     assert model.outputs[0].shape == (emery.Dim("n"), 4)
     assert [result.shape for result in model(floats(2, 4), 0)] == [(2, 4), (2, 4), (0, 2)]
 
 
-def test_nested_loops_read_every_scope_around_them():
+def test_nested_loops_capture_from_every_outer_scope():
     net = Net()
     x = net.input("x", ["n"])
 
@@ -148,14 +175,14 @@ def test_nested_loops_read_every_scope_around_them():
 def test_a_loop_whose_state_changes_rank():
     net = Net()
     body = loop_body("a", 1, lambda b, _, state: (None, b.Unsqueeze(b.Neg(state), [0])))
-    result = net.Loop(net.input("most", [], np.int64), None, floats(2), body=body)
+    result = net.Loop(net.input("trip_count", [], np.int64), None, floats(2), body=body)
     model = net.load(net.Abs(result))
-    for most in (0, 3):
-        assert_close(model(most), np.abs(floats(2)).reshape(*[1] * most, 2))
+    for trip_count in (0, 3):
+        assert_close(model(trip_count), np.abs(floats(2)).reshape(*[1] * trip_count, 2))
 
 
-@pytest.mark.parametrize("backwards", [0, 1])
-def test_scan_along_any_axis(backwards):
+@pytest.mark.parametrize("reverse", [0, 1])
+def test_scan_along_any_axis(reverse):
     net, body = Net(), Net(label="a")
     state, row = body.input("state", None), body.input("row", None)
     total = body.Add(state, row)
@@ -166,7 +193,7 @@ def test_scan_along_any_axis(backwards):
         num_scan_inputs=1,
         outputs=2,
         **{f"scan_{side}_axes": [-1] for side in ("input", "output")},
-        scan_input_directions=[backwards],
+        scan_input_directions=[reverse],
         scan_output_directions=[1],
     )
     assert_matches_onnxruntime(net.model(*results), {"x": floats(2, 5)}, {"x": floats(2, 1)})
@@ -182,10 +209,12 @@ def test_scan_of_opset_8_with_lengths():
 
 
 @backends
-def test_an_error_in_a_body_names_its_node_and_spoils_nothing(backend):
+def test_an_error_in_a_body_names_its_node_and_leaves_the_model_usable(backend):
     net = Net()
     body = loop_body("a", 0, lambda b, i: (None, b.Gather(floats(3), i, name="lookup")))
-    model = net.load(net.Loop(net.input("most", [], np.int64), None, body=body), backend=backend)
+    model = net.load(
+        net.Loop(net.input("trip_count", [], np.int64), None, body=body), backend=backend
+    )
     with pytest.raises(emery.ExecutionError, match=r"lookup.*index 3"):
         model(4)
     assert_close(model(3), floats(3))
@@ -201,7 +230,7 @@ def test_ranks_that_depend_on_sizes():
     assert model.outputs[0].shape is None
 
 
-def test_an_input_without_a_shape_takes_any():
+def test_an_input_without_a_shape_accepts_any_rank():
     net = Net()
     proto = net.model(net.MatMul(net.input("x", None), floats(3, 2)))
     model = assert_matches_onnxruntime(proto, {"x": floats(3)}, {"x": floats(4, 5, 3)})
@@ -218,7 +247,7 @@ def test_a_sequence_whose_items_are_known_costs_no_step():
     model = assert_matches_onnxruntime(
         net.model(net.ConcatFromSequence(more, axis=1, new_axis=1)), {"x": floats(3, 6)}
     )
-    assert all(step.executor == "native" for step in model.steps)
+    assert all(iterate.executor == "native" for iterate in model.steps)
 
 
 @backends
@@ -247,6 +276,7 @@ def test_sequences_and_optionals_as_feeds_and_results(backend):
 
 
 def function(name, build, opset=21, **options):
+    """Make an ONNX function of the inputs `a` and `b`, in the domain `local`."""
     body = Net(opset, label=name)
     result = build(body)
     constants = [helper.make_node("Constant", [], [t.name], value=t) for t in body.initializers]
@@ -277,7 +307,7 @@ def test_functions_with_attributes_defaults_and_omitted_inputs():
     assert "call" in model.steps[0].nodes
 
 
-def test_functions_that_never_end_are_refused():
+def test_recursive_and_exponentially_large_functions_are_refused():
     net = Net()
     result = net.local_F40(net.input("x", [1]))
     net.functions = [function("F40", lambda b: b.local_F40("a"))]

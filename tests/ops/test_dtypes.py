@@ -1,4 +1,4 @@
-"""The narrow types, sparse weights, and models stored in 16-bit floats."""
+"""Low-precision dtypes, sparse weights, and models stored in f16."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from emery.base.dtypes import COMPLEX, HALF_FLOATS, STORAGE_ONLY, dtype_named
 from tests.support.net import Net, assert_close, assert_native, floats
 
 
-def code(dtype):
+def onnx_type(dtype):
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
@@ -23,7 +23,7 @@ def test_weights_of_every_type_are_read_and_moved(name, raw):
     tensor = (
         numpy_helper.from_array(stored, "w")
         if raw
-        else helper.make_tensor("w", code(stored.dtype), [5], stored)
+        else helper.make_tensor("w", onnx_type(stored.dtype), [5], stored)
     )
     net.initializers.append(tensor)
     x = net.input("x", ["n"], stored.dtype)
@@ -32,22 +32,22 @@ def test_weights_of_every_type_are_read_and_moved(name, raw):
 
 
 @pytest.mark.parametrize("name", HALF_FLOATS.names)
-def test_every_half_is_converted_as_numpy_does(target, name):
-    halves = np.arange(2**16, dtype=np.uint16).view(dtype_named(name))
+def test_every_half_float_is_converted_as_numpy_does(target, name):
+    half_floats = np.arange(2**16, dtype=np.uint16).view(dtype_named(name))
     with np.errstate(all="ignore"):
-        exact = halves.astype(np.float32)
-        # Each value, and the points at and beside the tie with the next.
+        exact = half_floats.astype(np.float32)
+        # Each value, the midpoint between it and the next, and that midpoint's two neighbors.
         ties = (exact[:-1] / 2 + exact[1:] / 2)[np.abs(exact[1:]) > 1e-30]
         wide = np.concatenate(
             [exact, ties, *(np.nextafter(ties, side) for side in (-np.inf, np.inf))]
         )
         wide = np.append(wide, np.float32([65519.9, 65520, 1e9, -1e9, 2.0**-25, 3e38]))
-        expected = wide.astype(halves.dtype).astype(np.float32)
+        expected = wide.astype(half_floats.dtype).astype(np.float32)
     net = Net()
-    up, down = net.input("up", ["n"], halves.dtype), net.input("down", ["m"])
-    model = net.load(net.Cast(up, to=1), net.Cast(down, to=code(halves.dtype)))
+    up, down = net.input("up", ["n"], half_floats.dtype), net.input("down", ["m"])
+    model = net.load(net.Cast(up, to=1), net.Cast(down, to=onnx_type(half_floats.dtype)))
     assert_native(model)
-    widened, narrowed = model(halves, wide)
+    widened, narrowed = model(half_floats, wide)
     np.testing.assert_array_equal(widened, exact)
     np.testing.assert_array_equal(narrowed.astype(np.float32), expected)
 
@@ -62,7 +62,7 @@ def small_network(dtype):
         net.Transpose(net.Reshape(x, [0, 8, 16]), perm=[0, 2, 1]),
         net.Gather(weights(9, 8), [4] * 16),
     )
-    large = net.Mul(x, np.array(512, dtype))  # Its squares are beyond f16.
+    large = net.Mul(x, np.array(512, dtype))  # Its squares overflow f16.
     centered = net.Sub(large, net.ReduceMean(large, [-1]))
     variance = net.ReduceMean(net.Pow(centered, np.array(2, dtype)), [-1])
     normal = net.Div(centered, net.Sqrt(net.Add(variance, np.array(2**-10, dtype))))
@@ -80,15 +80,17 @@ def test_a_model_stored_in_f16_runs_on_the_f32_kernels():
 
 def test_a_cast_to_f16_in_the_file_still_rounds():
     net = Net()
-    rounded = net.Cast(net.input("x", [1]), to=code(np.float16))
+    rounded = net.Cast(net.input("x", [1]), to=onnx_type(np.float16))
     assert net.load(net.Cast(net.Neg(rounded), to=1))([2049.0]).tolist() == [-2048]
 
 
 @pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]], ids=["flat", "coordinates"])
 def test_sparse_weights(indices):
-    def sparse(name, places):
+    def sparse(name, positions):
         values = numpy_helper.from_array(np.float32([7, 9]), name)
-        return helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64(places)), [2, 3])
+        return helper.make_sparse_tensor(
+            values, numpy_helper.from_array(np.int64(positions)), [2, 3]
+        )
 
     net = Net()
     proto = net.model(

@@ -1,4 +1,4 @@
-"""The domain com.microsoft, against onnxruntime, which defines it."""
+"""The com.microsoft domain, compared with onnxruntime, which defines it."""
 
 import ml_dtypes
 import numpy as np
@@ -9,9 +9,10 @@ from tests.support.net import Net, assert_native, compare_node, floats, onnxrunt
 f32, i32, u8 = np.float32, np.int32, np.uint8
 
 
-def levels(*shape, dtype=u8, most=255, seed=0):
-    low = -most // 2 if np.dtype(dtype).kind == "i" else 0
-    return np.random.default_rng([seed, *shape]).integers(low, low + most + 1, shape).astype(dtype)
+def quantized(*shape, dtype=u8, span=255, seed=0):
+    """Return random integers that span `span + 1` values, centered on zero if signed."""
+    low = -span // 2 if np.dtype(dtype).kind == "i" else 0
+    return np.random.default_rng([seed, *shape]).integers(low, low + span + 1, shape).astype(dtype)
 
 
 def scales(*shape):
@@ -19,11 +20,11 @@ def scales(*shape):
 
 
 X, VECTOR = floats(2, 5, 16), floats(16)
-FLAGS = i32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
+MASK = i32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
 PROJECTION = [X, floats(16, 48) / 4, floats(48)]
-ANGLES = [np.cos(floats(20, 4)), np.sin(floats(20, 4))]
+ROPE_CACHES = [np.cos(floats(20, 4)), np.sin(floats(20, 4))]
 EMBEDDINGS = [floats(9, 16), floats(7, 16), floats(2, 16), VECTOR, floats(16, seed=1)]
-IDS = levels(2, 5, most=8).astype(i32)
+IDS = quantized(2, 5, span=8).astype(i32)
 
 FLOAT_CASES = {
     "gelu": ("Gelu", [X], {}),
@@ -54,20 +55,20 @@ FLOAT_CASES = {
     "skip rms norm": ("SkipSimplifiedLayerNormalization", [X, -X / 3, VECTOR], {"fed": 2}),
     "embed": (
         "EmbedLayerNormalization",
-        [IDS, FLAGS, *EMBEDDINGS, FLAGS],
+        [IDS, MASK, *EMBEDDINGS, MASK],
         {"outputs": 3, "fed": 2},
     ),
     "attention": ("Attention", PROJECTION, {"num_heads": 4}),
     **{
         f"attention with {kind}": ("Attention", [*PROJECTION, mask], {"num_heads": 2, "scale": 0.4})
         for kind, mask in {
-            "flags": FLAGS,
+            "flags": MASK,
             "ends": i32([3, 5]),
             "ends and starts": i32([4, 5, 1, 2]),
             "a matrix": np.tril(np.ones((2, 5, 5), i32)),
         }.items()
     },
-    "attention with a past": (
+    "attention with a kv cache": (
         "Attention",
         [*PROJECTION, None, floats(2, 2, 4, 3, 4)],
         {"num_heads": 4, "unidirectional": 1, "outputs": 2},
@@ -77,17 +78,17 @@ FLOAT_CASES = {
         [*PROJECTION, None, None, floats(1, 4, 5, 5)],
         {"num_heads": 4, "qkv_hidden_sizes": [12, 12, 24]},
     ),
-    "heads": (
+    "mha": (
         "MultiHeadAttention",
-        [X, -X, floats(2, 5, 8), floats(40), FLAGS],
+        [X, -X, floats(2, 5, 8), floats(40), MASK],
         {"num_heads": 2, "fed": 3},
     ),
-    "heads across": (
+    "mha cross-attention": (
         "MultiHeadAttention",
         [X, floats(2, 2, 7, 8), floats(2, 2, 7, 8, seed=1)],
         {"num_heads": 2},
     ),
-    "heads with a past": (
+    "mha with a kv cache": (
         "MultiHeadAttention",
         [
             X,
@@ -101,30 +102,30 @@ FLOAT_CASES = {
         ],
         {"num_heads": 2, "unidirectional": 1, "outputs": 3, "fed": 3},
     ),
-    "rotary": ("RotaryEmbedding", [X, IDS.astype(np.int64), *ANGLES], {}),
-    "rotary in part": (
+    "rope": ("RotaryEmbedding", [X, IDS.astype(np.int64), *ROPE_CACHES], {}),
+    "partial rope": (
         "RotaryEmbedding",
-        [floats(2, 3, 5, 12), np.int64([4]), *ANGLES],
+        [floats(2, 3, 5, 12), np.int64([4]), *ROPE_CACHES],
         {"interleaved": 1, "rotary_embedding_dim": 8, "num_heads": 3},
     ),
     **{
         f"{bits} bits {kind}": (
             "MatMulNBits",
-            [floats(3, 72), levels(6, 3, 4 * bits), scales(18), zeros, None, floats(6)],
+            [floats(3, 72), quantized(6, 3, 4 * bits), scales(18), zero_points, None, floats(6)],
             {"K": 72, "N": 6, "bits": bits, "block_size": 32},
         )
-        for bits, kind, zeros in [
+        for bits, kind, zero_points in [
             (4, "symmetric", None),
-            (4, "with zeros", levels(12)),
-            (4, "with real zeros", floats(18) + 8),
-            (8, "with zeros", levels(18)),
+            (4, "with zero points", quantized(12)),
+            (4, "with float zero points", floats(18) + 8),
+            (8, "with zero points", quantized(18)),
             (2, "symmetric", None),
         ]
     },
     **{
         f"bnb4 {kind}": (
             "MatMulBnb4",
-            [X, levels(40), scales(3)],
+            [X, quantized(40), scales(3)],
             {"K": 16, "N": 5, "block_size": 32, "quant_type": kind},
         )
         for kind in (0, 1)
@@ -133,7 +134,7 @@ FLOAT_CASES = {
 
 
 @pytest.mark.parametrize("case", FLOAT_CASES)
-def test_in_floats(case):
+def test_float_operators(case):
     op_type, inputs, options = FLOAT_CASES[case]
     assert_native(compare_node(f"ms_{op_type}", *inputs, **options))
 
@@ -150,16 +151,16 @@ def test_in_floats(case):
     ids=str,
 )
 @pytest.mark.parametrize(
-    ("length", "held", "totals"),
+    ("length", "past_length", "totals"),
     [(5, 0, [5, 5]), (1, 6, [7, 4]), (3, 4, [7])],
-    ids=["prompt", "token", "more"],
+    ids=["prefill", "decode", "chunked prefill"],
 )
 @pytest.mark.parametrize("packed", [False, True])
-def test_grouped_queries(options, length, held, totals, packed):
+def test_group_query_attention(options, length, past_length, totals, packed):
     batch = len(totals)
     parts = [floats(batch, length, 16 * heads, seed=seed) for seed, heads in enumerate((6, 2, 2))]
     inputs = [np.concatenate(parts, 2), None, None] if packed else parts
-    inputs += [floats(batch, 2, held, 16, seed=seed) for seed in (0, 1)]
+    inputs += [floats(batch, 2, past_length, 16, seed=seed) for seed in (0, 1)]
     inputs += [i32(totals) - 1, i32(max(totals))]
     inputs += [np.cos(floats(20, 8)), np.sin(floats(20, 8))] if "do_rotary" in options else []
     heads = {"num_heads": 6, "kv_num_heads": 2}
@@ -168,9 +169,9 @@ def test_grouped_queries(options, length, held, totals, packed):
     )
 
 
-A, IMAGE = levels(3, 16), levels(2, 4, 6, 6)
-# Without VNNI, onnxruntime's products of full-range bytes saturate.
-B = levels(16, 48, dtype=np.int8, most=120)
+A, IMAGE = quantized(3, 16), quantized(2, 4, 6, 6)
+# Without VNNI, onnxruntime's int8 GEMM saturates on full-range values.
+B = quantized(16, 48, dtype=np.int8, span=120)
 IN, OUT = [f32(0.04), u8(120)], [f32(0.07), u8(100)]
 UNIT = [f32(1 / 256), u8(0)]
 
@@ -219,36 +220,36 @@ QUANTIZED_CASES = {
     "dynamic": ("DynamicQuantizeMatMul", [X, B, scales(48), np.ones(48, np.int8), floats(48)], {}),
     "attention": (
         "QAttention",
-        [levels(2, 5, 16), B, floats(48), f32(0.01), f32(0.004), FLAGS, u8(120), np.int8(0)],
+        [quantized(2, 5, 16), B, floats(48), f32(0.01), f32(0.004), MASK, u8(120), np.int8(0)],
         {"num_heads": 2},
     ),
     "embed": (
         "QEmbedLayerNormalization",
-        [IDS, FLAGS, *(levels(*x.shape) for x in EMBEDDINGS), FLAGS, *scales(5), *levels(5)],
+        [IDS, MASK, *(quantized(*x.shape) for x in EMBEDDINGS), MASK, *scales(5), *quantized(5)],
         {"outputs": 2},
     ),
     "quantize": ("QuantizeLinear", [X, f32(0.001), np.int16(3)], {}),
-    "gather bytes": (
+    "gather packed u8": (
         "GatherBlockQuantized",
-        [levels(9, 32), IDS, scales(9, 4)],
+        [quantized(9, 32), IDS, scales(9, 4)],
         {"block_size": 16, "fed": 0},
     ),
-    "gather nibbles": (
+    "gather int4": (
         "GatherBlockQuantized",
-        [levels(9, 32, dtype=np.int8, most=15).astype(ml_dtypes.int4), IDS, scales(9, 2)],
+        [quantized(9, 32, dtype=np.int8, span=15).astype(ml_dtypes.int4), IDS, scales(9, 2)],
         {"block_size": 16, "fed": 0},
     ),
 }
 
 
 @pytest.mark.parametrize("case", QUANTIZED_CASES)
-def test_quantized(case):
+def test_quantized_operators(case):
     op_type, inputs, options = QUANTIZED_CASES[case]
     compare_node(f"ms_{op_type}", *inputs, **options)
 
 
 @pytest.mark.parametrize("opset", [11, 13])
-def test_quantized_softmax_is_within_a_step_of_onnxruntimes_table(opset):
+def test_quantized_softmax_is_within_one_of_onnxruntimes_lookup_table(opset):
     net = Net()
     result = net.ms_QLinearSoftmax(net.input("x", IMAGE.shape, u8), *IN, *UNIT, axis=2, opset=opset)
     (expected,) = onnxruntime_session(net.model(result)).run(None, {"x": IMAGE})
@@ -256,16 +257,18 @@ def test_quantized_softmax_is_within_a_step_of_onnxruntimes_table(opset):
 
 
 def test_a_dynamically_quantized_lstm_differs_only_by_the_rounding_of_activations():
-    weights = [levels(1, size, 16, dtype=np.int8, most=120) for size in (16, 4)]
-    steps = [scales(1, 16) / 5, np.zeros((1, 16), np.int8)] * 2
-    inputs = [X, *weights, floats(1, 32), None, None, None, None, *steps]
+    weights = [quantized(1, size, 16, dtype=np.int8, span=120) for size in (16, 4)]
+    qparams = [scales(1, 16) / 5, np.zeros((1, 16), np.int8)] * 2
+    inputs = [X, *weights, floats(1, 32), None, None, None, None, *qparams]
     compare_node("ms_DynamicQuantizeLSTM", *inputs, hidden_size=4, outputs=3, share=0.02)
 
 
 @pytest.mark.parametrize(
-    "how", [{"tokenexp": "[a-zé]+|[0-9]"}, {"separators": [" ", ",+"]}, {"tokenexp": "."}], ids=str
+    "attributes",
+    [{"tokenexp": "[a-zé]+|[0-9]"}, {"separators": [" ", ",+"]}, {"tokenexp": "."}],
+    ids=str,
 )
 @pytest.mark.parametrize("mark", [0, 1])
-def test_tokenizer(how, mark):
+def test_tokenizer(attributes, mark):
     texts = np.array(["an été,, 42", "x", "no more  words here"], object)
-    compare_node("ms_Tokenizer", texts, mark=mark, mincharnum=1, pad_value="#", **how)
+    compare_node("ms_Tokenizer", texts, mark=mark, mincharnum=1, pad_value="#", **attributes)

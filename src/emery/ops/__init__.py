@@ -1,9 +1,9 @@
-"""One definition per operator, by family. `OPERATORS` holds them all, by their ONNX names.
+"""The operator definitions, one module per family. `OPERATORS` maps ONNX names to them.
 
-Those of other domains have a prefix, as in `ml:Scaler` and `microsoft:Gelu`.
+Operators of other domains have a prefix, as in `ml:Scaler` and `microsoft:Gelu`.
 """
 
-from emery.ops import (  # noqa: F401  (importing a family fills the table)
+from emery.ops import (  # noqa: F401  (importing a family registers its operators)
     activation,
     arithmetic,
     attention,
@@ -17,10 +17,11 @@ from emery.ops import (  # noqa: F401  (importing a family fills the table)
     einsum,
     gguf,
     gradient,
-    images,
+    grid_sampling,
+    image_decoder,
     in_place,
     indexing,
-    linear,
+    linalg,
     linear_attention,
     logic,
     low_precision,
@@ -29,16 +30,15 @@ from emery.ops import (  # noqa: F401  (importing a family fills the table)
     ml,
     movement,
     normalization,
-    ordering,
     quantization,
     random,
     recurrent,
     reduction,
     resize,
-    sampling,
     scatter,
     shapes,
     signal,
+    sorting,
     spatial,
     text,
     training,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, NUMBERS, SIGNED
+from emery.base.dtypes import F64, FLOATS, NUMBERS, SIGNED
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -13,7 +13,7 @@ from emery.ir.operator import Trait
 from emery.ir.types import TensorType
 from emery.ops.checks import check_choice, check_shape, common_dtype
 from emery.ops.registry import composite, elementwise, operator
-from emery.ops.special import erf, widened
+from emery.ops.special import erf, widen_half
 
 
 @elementwise("Relu", FLOATS | SIGNED)
@@ -49,7 +49,7 @@ def selu(x: ndarray, *, alpha: float = 1.6732631921, gamma: float = 1.0507010221
 
 @elementwise("Celu", FLOATS)
 def celu(x: ndarray, *, alpha: float = 1.0) -> ndarray:
-    return np.where(x < 0, alpha * np.expm1(widened(x) / alpha), x)
+    return np.where(x < 0, alpha * np.expm1(widen_half(x) / alpha), x)
 
 
 @elementwise("ThresholdedRelu", FLOATS)
@@ -64,17 +64,19 @@ def shrink(x: ndarray, *, bias: float = 0.0, lambd: float = 0.5) -> ndarray:
 
 @elementwise("Softsign", FLOATS)
 def softsign(x: ndarray) -> ndarray:
-    return x / (1 + np.abs(widened(x)))
+    return x / (1 + np.abs(widen_half(x)))
 
 
 @elementwise("Affine", FLOATS)
 def affine(x: ndarray, *, alpha: float = 1.0, beta: float = 0.0) -> ndarray:
-    return widened(x) * alpha + beta
+    """Compute `alpha * x + beta`."""
+    return widen_half(x) * alpha + beta
 
 
 @elementwise("ScaledTanh", FLOATS)
 def scaled_tanh(x: ndarray, *, alpha: float = 1.0, beta: float = 1.0) -> ndarray:
-    return alpha * np.tanh(widened(x) * beta)
+    """Compute `alpha * tanh(beta * x)`."""
+    return alpha * np.tanh(widen_half(x) * beta)
 
 
 @elementwise("Tanh", FLOATS)
@@ -84,17 +86,17 @@ def tanh(x: ndarray) -> ndarray:
 
 @elementwise("Sigmoid", FLOATS)
 def sigmoid(x: ndarray) -> ndarray:
-    return 1 / (1 + np.exp(-widened(x)))
+    return 1 / (1 + np.exp(-widen_half(x)))
 
 
 @elementwise("HardSigmoid", FLOATS)
 def hard_sigmoid(x: ndarray, *, alpha: float = 0.2, beta: float = 0.5) -> ndarray:
-    return np.clip(widened(x) * alpha + beta, 0, 1)
+    return np.clip(widen_half(x) * alpha + beta, 0, 1)
 
 
 @elementwise("Swish", FLOATS)
 def swish(x: ndarray, *, alpha: float = 1.0) -> ndarray:
-    return x * sigmoid(widened(x) * alpha)
+    return x * sigmoid(widen_half(x) * alpha)
 
 
 @elementwise("HardSwish", FLOATS)
@@ -104,7 +106,7 @@ def hard_swish(x: ndarray) -> ndarray:
 
 @elementwise("Softplus", FLOATS)
 def softplus(x: ndarray) -> ndarray:
-    return np.logaddexp(widened(x), 0)
+    return np.logaddexp(widen_half(x), 0)
 
 
 @elementwise("Mish", FLOATS)
@@ -119,13 +121,14 @@ def _gelu_type(_: InferenceContext, x: Value, *, approximate: str) -> TensorType
 
 @operator("Gelu", _gelu_type, Trait.ELEMENTWISE)
 def gelu(x: ndarray, *, approximate: str = "none") -> ndarray:
-    x = x.astype(np.float64)
+    x = x.astype(F64)
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + erf(x / math.sqrt(2)))
 
 
-def _gated(build: GraphBuilder, name: str, gate: Value, x: Value) -> Value:
+def _apply_gate(build: GraphBuilder, name: str, gate: Value, x: Value) -> Value:
+    """Multiply the two inputs of a gated linear unit (GLU), which must have the same shape."""
     with build.requiring(name) as context:
         check_shape(context, x, *gate.shape)
     return build.op("Mul", gate, x)
@@ -133,9 +136,9 @@ def _gated(build: GraphBuilder, name: str, gate: Value, x: Value) -> Value:
 
 @composite("SwiGLU")
 def swiglu(build: GraphBuilder, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
-    return _gated(build, "SwiGLU", build.op("Swish", gate, alpha=alpha), x)
+    return _apply_gate(build, "SwiGLU", build.op("Swish", gate, alpha=alpha), x)
 
 
 @composite("GeGLU")
 def geglu(build: GraphBuilder, gate: Value, x: Value, *, approximate: str = "none") -> Value:
-    return _gated(build, "GeGLU", build.op("Gelu", gate, approximate=approximate), x)
+    return _apply_gate(build, "GeGLU", build.op("Gelu", gate, approximate=approximate), x)

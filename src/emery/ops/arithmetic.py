@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import FLOATS, I64, INTEGERS, NUMBERS, SIGNED, DtypeSet
+from emery.base.dtypes import F64, FLOATS, I64, INTEGERS, NUMBERS, SIGNED, DtypeSet
 from emery.base.errors import ExecutionError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
@@ -70,7 +70,8 @@ def multiply(a: ndarray, b: ndarray) -> ndarray:
 
 
 def _divide_sizes(a: Size, b: Size) -> Size | None:
-    # Integer Div rounds towards zero, which is the floor only for these signs.
+    """Divide two sizes, or return None if their signs are not known to allow it."""
+    # Integer Div rounds toward zero, which equals floor division only for these signs.
     return a // b if dim.bounds(a)[0] >= 0 and dim.bounds(b)[0] > 0 else None
 
 
@@ -87,8 +88,12 @@ def divide(a: ndarray, b: ndarray) -> ndarray:
     return (a - np.fmod(a, b)) // b
 
 
-def _hoped_quotient(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Size | None:
-    """Exporters write a window's count as (size - taps) / stride, with no promise of its sign."""
+def _speculate_quotient(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Size | None:
+    """Divide two single sizes under shape guards on their signs, or return None.
+
+    Exporters compute a convolution's output size as (size - kernel) / stride, where the sign of the
+    dividend is unknown. Floor division (`is_floored`) needs no guard on the dividend.
+    """
     if (
         a.dtype != I64
         or a.array is not None
@@ -99,19 +104,21 @@ def _hoped_quotient(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -
     ):
         return None
     (dividend,), (divisor,) = a.sizes, b.sizes
-    is_plain = build.speculate_at_least(divisor, 1) and (
+    signs_hold = build.speculate_at_least(divisor, 1) and (
         is_floored or build.speculate_at_least(dividend, 0)
     )
-    return dividend // divisor if is_plain and b.dtype == I64 else None
+    return dividend // divisor if signs_hold and b.dtype == I64 else None
 
 
 @expansion("Div")
-def _divide_now(build: GraphBuilder, a: Value, b: Value) -> Value | None:
-    return _quotient_now(build, a, b, is_floored=False)
+def _fold_div(build: GraphBuilder, a: Value, b: Value) -> Value | None:
+    """Replace a division of symbolic sizes by its quotient."""
+    return _quotient_value(build, a, b, is_floored=False)
 
 
-def _quotient_now(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Value | None:
-    quotient = _hoped_quotient(build, a, b, is_floored)
+def _quotient_value(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Value | None:
+    """Return `_speculate_quotient` as a value of the operands' broadcast shape."""
+    quotient = _speculate_quotient(build, a, b, is_floored)
     return (
         None
         if quotient is None
@@ -132,8 +139,9 @@ def modulo(a: ndarray, b: ndarray, *, fmod: int = 0) -> ndarray:
 
 
 @expansion("Mod")
-def _remainder_now(build: GraphBuilder, a: Value, b: Value, *, fmod: int) -> Value | None:
-    quotient = _quotient_now(build, a, b, is_floored=not fmod)
+def _fold_mod(build: GraphBuilder, a: Value, b: Value, *, fmod: int) -> Value | None:
+    """Express the remainder of symbolic sizes through their quotient."""
+    quotient = _quotient_value(build, a, b, is_floored=not fmod)
     return quotient and build.op("Sub", a, build.op("Mul", quotient, b))
 
 
@@ -147,7 +155,7 @@ def _power_type(context: InferenceContext, base: Value, exponent: Value) -> Tens
 def power(base: ndarray, exponent: ndarray) -> ndarray:
     if base.dtype in INTEGERS and exponent.dtype in INTEGERS and (exponent >= 0).all():
         return np.power(base, exponent.astype(base.dtype))
-    return np.power(base.astype(np.float64), exponent.astype(np.float64))
+    return np.power(base.astype(F64), exponent.astype(F64))
 
 
 @elementwise("Min", NUMBERS, on_sizes=dim.minimum)
@@ -161,10 +169,10 @@ def maximum(*xs: ndarray) -> ndarray:
 
 
 @elementwise("Sum", NUMBERS)
-def total(*xs: ndarray) -> ndarray:
+def sum_inputs(*xs: ndarray) -> ndarray:
     return functools.reduce(np.add, xs)
 
 
 @elementwise("Mean", FLOATS)
 def mean(*xs: ndarray) -> ndarray:
-    return total(*xs) / len(xs)
+    return sum_inputs(*xs) / len(xs)

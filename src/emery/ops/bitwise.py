@@ -1,4 +1,4 @@
-"""Operators on the bits of integers."""
+"""Bitwise operators, and the packing of small integers into words."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from numpy import ndarray
 from emery.base import dim
 from emery.base.bit_packing import pack_fields, unpack_fields
 from emery.base.dim import Size
-from emery.base.dtypes import INTEGERS, U8, DtypeSet
+from emery.base.dtypes import INTEGERS, U8, U64, DtypeSet
 from emery.base.errors import DtypeMismatchError, ModelError
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -17,7 +17,7 @@ from emery.ir.types import TensorType
 from emery.ops.checks import check_choice, common_dtype, known_size, resolve_axis, with_size
 from emery.ops.registry import elementwise, operator
 
-_WORDS = DtypeSet("u8", "u32")
+_WORD_DTYPES = DtypeSet("u8", "u32")
 
 
 @elementwise("BitwiseAnd", INTEGERS)
@@ -52,44 +52,48 @@ def bit_shift(x: ndarray, amount: ndarray, *, direction: str) -> ndarray:
     return x << amount if direction == "LEFT" else x >> amount
 
 
-class _Code(NamedTuple):
-    """`group` digits below `radix` make one field of `width` bits."""
+class _Packing(NamedTuple):
+    """The packed layout: each `group` digits in base `radix` make one field of `width` bits."""
 
     radix: int
     group: int
     width: int
 
-    def words(self, count: Size, dtype: np.dtype) -> Any:
+    def word_count(self, count: Size, dtype: np.dtype) -> Any:
+        """Return the number of words of `dtype` that `count` digits take."""
         return dim.ceil_divide(dim.ceil_divide(count, self.group) * self.width, 8 * dtype.itemsize)
 
     @property
-    def places(self) -> ndarray:
-        return np.uint64(self.radix) ** np.arange(self.group, dtype=np.uint64)
+    def place_values(self) -> ndarray:
+        """The place value of each digit of a field."""
+        return U64.type(self.radix) ** np.arange(self.group, dtype=U64)
 
 
-def _code(bits: int | None, radix: int | None, group_size: int | None) -> _Code:
+def _packing(bits: int | None, radix: int | None, group_size: int | None) -> _Packing:
+    """Check the attributes of Pack or Unpack, and return the layout that they describe."""
     if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
-        return _Code(2**bits, 1, bits)
+        return _Packing(2**bits, 1, bits)
     if bits is None and radix and group_size and 2 <= radix <= 256 and 0 < group_size < 63:
         if radix**group_size < 2**63:
-            return _Code(radix, group_size, (radix**group_size - 1).bit_length())
+            return _Packing(radix, group_size, (radix**group_size - 1).bit_length())
         raise ModelError(f"{group_size} digits below {radix} do not fit 63 bits")
     raise ModelError("it needs bits from 1 to 8, or else a radix from 2 to 256 and a group_size")
 
 
 def _pack_type(
-    _: InferenceContext, x: Value, *, axis: int, output_type: np.dtype, **code: Any
+    _: InferenceContext, x: Value, *, axis: int, output_type: np.dtype, **packing: Any
 ) -> TensorType:
     common_dtype([x], DtypeSet("u8"))
-    if output_type not in _WORDS:
+    if output_type not in _WORD_DTYPES:
         raise DtypeMismatchError("output_type must be u8 or u32")
     axis = resolve_axis(axis, x.rank)
     return TensorType(
-        output_type, with_size(x, axis, _code(**code).words(x.shape[axis], output_type))
+        output_type, with_size(x, axis, _packing(**packing).word_count(x.shape[axis], output_type))
     )
 
 
-def _padded(rows: ndarray, multiple: int) -> ndarray:
+def _pad_last_axis(rows: ndarray, multiple: int) -> ndarray:
+    """Pad the last axis with zeros to a multiple of `multiple`."""
     return np.pad(rows, [*[(0, 0)] * (rows.ndim - 1), (0, -rows.shape[-1] % multiple)])
 
 
@@ -103,21 +107,23 @@ def pack(
     group_size: int | None = None,
     output_type: np.dtype = U8,
 ) -> ndarray:
-    code = _code(bits, radix, group_size)
-    digits = _padded(np.moveaxis(x, axis, -1), code.group)
+    """Pack u8 codes along `axis` into words, at `bits` each or as groups of base-`radix` digits."""
+    packing = _packing(bits, radix, group_size)
+    digits = _pad_last_axis(np.moveaxis(x, axis, -1), packing.group)
     fields = (
-        digits.reshape(*digits.shape[:-1], digits.shape[-1] // code.group, code.group) @ code.places
+        digits.reshape(*digits.shape[:-1], digits.shape[-1] // packing.group, packing.group)
+        @ packing.place_values
     )
-    packed = _padded(pack_fields(fields, code.width), output_type.itemsize)
+    packed = _pad_last_axis(pack_fields(fields, packing.width), output_type.itemsize)
     return np.moveaxis(np.ascontiguousarray(packed).view(output_type), -1, axis)
 
 
 def _unpack_type(
-    context: InferenceContext, x: Value, count: Value, *, axis: int, **code: Any
+    context: InferenceContext, x: Value, count: Value, *, axis: int, **packing: Any
 ) -> TensorType:
-    axis, dtype = resolve_axis(axis, x.rank), common_dtype([x], _WORDS)
+    axis, dtype = resolve_axis(axis, x.rank), common_dtype([x], _WORD_DTYPES)
     (length,) = context.fill_unknown([known_size(context, count)])
-    needed = _code(**code).words(length, dtype)
+    needed = _packing(**packing).word_count(length, dtype)
     context.require_equal(x.shape[axis], needed, "the counts of words given and needed")
     return TensorType(U8, with_size(x, axis, length))
 
@@ -132,13 +138,14 @@ def unpack(
     radix: int | None = None,
     group_size: int | None = None,
 ) -> ndarray:
-    code, length = _code(bits, radix, group_size), count.item()
-    if length < 0 or code.words(length, x.dtype) != x.shape[axis]:
+    """Unpack `count` codes along `axis`. This is the inverse of `pack`."""
+    packing, length = _packing(bits, radix, group_size), count.item()
+    if length < 0 or packing.word_count(length, x.dtype) != x.shape[axis]:
         raise ValueError(f"{x.shape[axis]} words do not hold {length} codes")
     packed = np.ascontiguousarray(np.moveaxis(x, axis, -1)).view(U8)
-    fields = unpack_fields(packed, code.width, -(-length // code.group))
-    if code.radix == 2**code.width:
+    fields = unpack_fields(packed, packing.width, -(-length // packing.group))
+    if packing.radix == 2**packing.width:
         return np.moveaxis(fields, -1, axis)
-    digits = fields[..., None] // code.places % np.uint64(code.radix)
-    codes = digits.reshape(*fields.shape[:-1], fields.shape[-1] * code.group)[..., :length]
+    digits = fields[..., None] // packing.place_values % U64.type(packing.radix)
+    codes = digits.reshape(*fields.shape[:-1], fields.shape[-1] * packing.group)[..., :length]
     return np.moveaxis(codes, -1, axis)

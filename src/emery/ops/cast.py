@@ -1,4 +1,4 @@
-"""From one dtype to another, by value or by bits."""
+"""Cast, CastLike and BitCast: conversions between dtypes, by value or by bit pattern."""
 
 import numpy as np
 from numpy import ndarray
@@ -15,6 +15,8 @@ from emery.base.dtypes import (
     MINIFLOATS,
     OBJECT,
     STORAGE_ONLY,
+    U8,
+    U64,
     bit_width,
     short_name,
 )
@@ -30,7 +32,7 @@ from emery.ops.registry import composite, operator
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 
 
-def _cast_sizes(x: Value, *, to: np.dtype, **_: object) -> ndarray | None:
+def _propagate_cast(x: Value, *, to: np.dtype, **_: object) -> ndarray | None:
     return x.known if to in (I32, I64) else None
 
 
@@ -43,49 +45,52 @@ def _cast_type(
     return TensorType(to, x.shape)
 
 
-@operator("Cast", _cast_type, Trait.ELEMENTWISE, _cast_sizes)
+@operator("Cast", _cast_type, Trait.ELEMENTWISE, _propagate_cast)
 def cast(x: ndarray, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> ndarray:
     if x.dtype == to:
         return x
     if x.dtype in STORAGE_ONLY:
         x = x.astype(F32 if x.dtype in MINIFLOATS else I32)
     if to == OBJECT:
-        return _as_text(x)
+        return _format_numbers(x)
     if x.dtype == OBJECT:
-        x = _as_numbers(x, exactly=to in INTEGERS)
+        x = _parse_numbers(x, prefer_integers=to in INTEGERS)
     if short_name(to) == "f8e8m0":
-        return _powers_of_two(x.astype(F64), saturate, round_mode).view(to)
+        return _to_e8m0(x.astype(F64), saturate, round_mode).view(to)
     if to in MINIFLOATS:
-        return _narrow_floats(x.astype(F64), to, saturate)
+        return _to_minifloat(x.astype(F64), to, saturate)
     if x.dtype not in FLOATS or to not in INTEGERS:
         return x.astype(to)
     # ONNX leaves floats out of range undefined; saturating gives one answer on every CPU.
     limits, wide = np.iinfo(to), x.astype(F64)
     too_large = wide >= float(limits.max)
-    fitting = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(to)
-    return np.where(too_large, to.type(limits.max), fitting)
+    clamped = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(to)
+    return np.where(too_large, to.type(limits.max), clamped)
 
 
-def _narrow_floats(x: ndarray, to: np.dtype, saturate: int) -> ndarray:
+def _to_minifloat(x: ndarray, to: np.dtype, saturate: int) -> ndarray:
+    """Convert to a float type of 8 bits or fewer, clamping to its finite range if `saturate`."""
     import ml_dtypes
 
     largest = float(ml_dtypes.finfo(to).max)
     return np.asarray(np.clip(x, -largest, largest) if saturate else x).astype(to)
 
 
-def _powers_of_two(x: ndarray, saturate: int, round_mode: str) -> ndarray:
+def _to_e8m0(x: ndarray, saturate: int, round_mode: str) -> ndarray:
+    """Encode as f8e8m0, which has an exponent and no mantissa. Return the bit patterns as u8."""
     fraction, exponent = np.frexp(np.abs(x))
     rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
     code = np.where(np.isinf(x), _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS)
     code = np.where(x == 0, -1, code)
-    fitting = np.clip(code, 0, _E8M0_NAN - 1)
-    is_number = ~np.isnan(x) & (bool(saturate) | (code == fitting))
-    return np.where(is_number, fitting, _E8M0_NAN).astype(np.uint8)
+    clamped = np.clip(code, 0, _E8M0_NAN - 1)
+    is_number = ~np.isnan(x) & (bool(saturate) | (code == clamped))
+    return np.where(is_number, clamped, _E8M0_NAN).astype(U8)
 
 
-def _as_text(x: ndarray) -> ndarray:
+def _format_numbers(x: ndarray) -> ndarray:
+    """Format numbers as strings, with ONNX's spelling of NaN and infinity."""
     if x.dtype not in FLOATS:
-        return (x.astype(np.uint8) if x.dtype == BOOL else x).astype(str).astype(OBJECT)
+        return (x.astype(U8) if x.dtype == BOOL else x).astype(str).astype(OBJECT)
     shortest = x.astype(F64 if x.dtype == F64 else F32).astype(str).astype(OBJECT)
     text = np.asarray(np.frompyfunc(lambda item: item.removesuffix(".0"), 1, 1)(shortest), OBJECT)
     for is_special, name in ((np.isnan(x), "NaN"), (x == np.inf, "INF"), (x == -np.inf, "-INF")):
@@ -93,12 +98,15 @@ def _as_text(x: ndarray) -> ndarray:
     return text
 
 
-def _as_numbers(x: ndarray, exactly: bool) -> ndarray:
-    """Integers of 64 bits would lose digits on the way through a float."""
+def _parse_numbers(x: ndarray, prefer_integers: bool) -> ndarray:
+    """Parse strings as f64, or as 64-bit integers if `prefer_integers` and all are integers.
+
+    Large integers would lose digits if they went through a float.
+    """
     text = x.astype(str)
     try:
-        if exactly and np.char.isdecimal(np.char.lstrip(text, "+- ")).all():
-            return text.astype(I64 if np.char.count(text, "-").any() else np.uint64)
+        if prefer_integers and np.char.isdecimal(np.char.lstrip(text, "+- ")).all():
+            return text.astype(I64 if np.char.count(text, "-").any() else U64)
         return text.astype(F64)
     except (ValueError, OverflowError) as error:
         raise ExecutionError(f"a string is not a number: {error}") from None
@@ -113,11 +121,11 @@ def cast_like(
 
 def _bit_cast_type(_: InferenceContext, x: Value, *, to: np.dtype) -> TensorType:
     if OBJECT in (x.dtype, to) or bit_width(x.dtype) != bit_width(to):
-        raise DtypeMismatchError(f"{short_name(x.dtype)} has not the bits of {short_name(to)}")
+        raise DtypeMismatchError(f"{short_name(x.dtype)} cannot be bit-cast to {short_name(to)}")
     return TensorType(to, x.shape)
 
 
 @operator("BitCast", _bit_cast_type, Trait.ELEMENTWISE)
 def bit_cast(x: ndarray, *, to: np.dtype) -> ndarray:
-    # Any byte but 0 and 1 would be no Boolean at all to a kernel.
-    return x.view(np.uint8) != 0 if to == BOOL else x.view(to)
+    # Any byte but 0 and 1 would be an invalid Boolean in a kernel.
+    return x.view(U8) != 0 if to == BOOL else x.view(to)

@@ -19,10 +19,11 @@ from emery.ir.inference import InferenceContext
 from emery.ir.pattern import producer_skipping
 
 INDEX_DTYPES = DtypeSet("i32", "i64")
-MAX_LISTED = 2**17
+MAX_LIST_LENGTH = 2**17
 
 
 def common_dtype(values: Iterable[Value | None], allowed: DtypeSet) -> np.dtype:
+    """Check that the values that are present share one of the `allowed` dtypes, and return it."""
     first, *others = (value for value in values if value is not None)
     if first.dtype not in allowed:
         names = ", ".join(allowed.names)
@@ -38,23 +39,25 @@ def common_dtype(values: Iterable[Value | None], allowed: DtypeSet) -> np.dtype:
     return first.dtype
 
 
-def check_rank(value: Value, least: int, most: int | None = None) -> None:
-    if value.rank < least or (most is not None and value.rank > most):
-        wanted = f"at least {least}" if most is None else f"{least} to {most}"
+def check_rank(value: Value, min_rank: int, max_rank: int | None = None) -> None:
+    """Check that the rank of `value` is from `min_rank` to `max_rank`, inclusive."""
+    if value.rank < min_rank or (max_rank is not None and value.rank > max_rank):
+        wanted = f"at least {min_rank}" if max_rank is None else f"{min_rank} to {max_rank}"
         raise DimensionMismatchError(
             f"{value.name!r} has shape {shape_text(value.shape)}, "
-            f"but must have {least if least == most else wanted} axes"
+            f"but must have {min_rank if min_rank == max_rank else wanted} axes"
         )
 
 
 def resolve_axis(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
+    """Check an axis, which may be negative, and return it as a non-negative index."""
     if not -rank <= operator.index(axis) < rank:
         raise ModelError(f"axis {axis} is outside a tensor of {rank} axes")
     return int(axis) % rank
 
 
 def resolve_axes(axes: Iterable, rank: int) -> tuple[int, ...]:
+    """Apply `resolve_axis` to each axis, and reject duplicates."""
     resolved = tuple(resolve_axis(axis, rank) for axis in axes)
     if len(set(resolved)) != len(resolved):
         raise ModelError(f"the axes {list(resolved)} repeat")
@@ -62,13 +65,13 @@ def resolve_axes(axes: Iterable, rank: int) -> tuple[int, ...]:
 
 
 def known_integers(value: Value) -> list[int] | None:
-    """The elements of a tensor of axes, steps or counts, if they are plain numbers."""
+    """Return the elements of an index tensor (axes, steps, counts), or None if not constant."""
     common_dtype([value], INDEX_DTYPES)
     return None if value.array is None else value.array.ravel().tolist()
 
 
 def vector_length(value: Value) -> int | None:
-    """The length of a vector of sizes or axes, unless it is symbolic."""
+    """Return the length of a vector of sizes or axes, or None if the length is symbolic."""
     common_dtype([value], INDEX_DTYPES)
     check_rank(value, 0, 1)
     length = value.size
@@ -76,49 +79,56 @@ def vector_length(value: Value) -> int | None:
 
 
 def check_length(length: int, what: str) -> int:
-    """For a list that loading has to spell out, and whose length a file need only state."""
-    if length > MAX_LISTED:
-        raise LimitError(f"{what} has {length:,} elements; the limit is {MAX_LISTED:,}")
+    """Limit the length of a list that loading must build, since a file can claim any length."""
+    if length > MAX_LIST_LENGTH:
+        raise LimitError(f"{what} has {length:,} elements; the limit is {MAX_LIST_LENGTH:,}")
     return length
 
 
-def partly_known(value: Value) -> list[Size | None] | None:
-    """A vector's elements, with None for each that depends on data. None if its length does."""
+def partial_sizes(value: Value) -> list[Size | None] | None:
+    """Return the elements of a vector of sizes, with None for each that depends on data.
+
+    Return None if the vector's length is symbolic.
+    """
     if (length := vector_length(value)) is None:
         return None
     if value.sizes is not None:
         return [*value.sizes]
-    node = producer_skipping(value, _casts_indices)
+    node = producer_skipping(value, _is_index_cast)
     if node and node.op.name == "Concat":
-        return [size for part in node.operands for size in _elements(part)]
+        return [size for part in node.operands for size in _known_elements(part)]
     return [None] * length
 
 
-def _casts_indices(node: Node) -> bool:
+def _is_index_cast(node: Node) -> bool:
     return node.op.name == "Cast" and node.operands[0].dtype in INDEX_DTYPES
 
 
-def _elements(vector: Value) -> Sequence[Size | None]:
+def _known_elements(vector: Value) -> Sequence[Size | None]:
+    """Return the elements of a vector of static length, or a None for each if they are unknown."""
     return [None] * static(vector.size) if vector.sizes is None else vector.sizes
 
 
 def known_size(context: InferenceContext, value: Value) -> Size | None:
-    """The one element of an integer tensor, unless it depends on data."""
+    """Return the only element of an index tensor, or None if it depends on data."""
     check_scalar(context, value)
     common_dtype([value], INDEX_DTYPES)
     return value.sizes[0] if value.sizes else None
 
 
 def with_size(value: Value, axis: int, size: Size) -> Shape:
+    """Return the shape of `value`, with the size of one axis replaced."""
     return (*value.shape[:axis], size, *value.shape[axis + 1 :])
 
 
 def check_scalar(context: InferenceContext, value: Value | None) -> None:
+    """Require that `value`, if present, has exactly one element, whatever its rank."""
     if value:
         context.require_equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
 
 
 def static(size: Size, what: str = "a size") -> int:
+    """Return `size` as an int, or raise UnsupportedOperatorError if it is symbolic."""
     if not isinstance(size, int):
         raise UnsupportedOperatorError(f"{what} is {size}, but must be known when the model loads")
     return size
@@ -131,6 +141,7 @@ def check_positive(**attributes: int | None) -> None:
 
 
 def check_shape(context: InferenceContext, value: Value | None, *shape: Size) -> None:
+    """Require that `value`, if present, has the given shape."""
     if value:
         check_rank(value, len(shape), len(shape))
         for axis, (size, wanted) in enumerate(zip(value.shape, shape, strict=True)):

@@ -1,4 +1,4 @@
-"""Sequences and optionals. A sequence whose items are known when it is built costs nothing."""
+"""Sequences and optionals. A sequence whose items are known at load time is folded away."""
 
 import functools
 from collections.abc import Sequence
@@ -31,36 +31,41 @@ from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, known_size,
 from emery.ops.control import repeat
 from emery.ops.registry import composite, expansion, operator
 
-# A longer split stays one step, instead of a view for each part.
+# A longer sequence is built at run time, instead of being unrolled into a value per item.
 _MAX_UNROLLED_PARTS = 256
-_BYTES_OF_A_VIEW = 200
+_BYTES_PER_VIEW = 200  # The approximate size of a NumPy array object.
 
 
-def _sequence(value: Value) -> SequenceOf:
+def _sequence_type(value: Value) -> SequenceOf:
+    """Return the type of `value`, which must be a sequence."""
     if not isinstance(value.boxed, SequenceOf):
         raise DtypeMismatchError(f"{value.name!r} is {value.type}, but must be a sequence")
     return value.boxed
 
 
-def _tensor(value: Value) -> Value:
+def _check_tensor(value: Value) -> Value:
+    """Return `value`, which must be a tensor, though its rank may be unknown."""
     if value.boxed and not is_deferred(value.boxed):
         raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
     return value
 
 
-def _items(sequence: Value) -> list[Value] | None:
+def _known_items(sequence: Value) -> list[Value] | None:
+    """Return the items of a sequence, or None if they are not known at load time."""
     node = sequence.producer
     is_literal = node and node.op.name in ("SequenceConstruct", "SequenceEmpty")
     return node.operands if node and is_literal else None
 
 
-def _position(position: int, last: int, count: int) -> int:
+def _resolve_position(position: int, last: int, count: int) -> int:
+    """Check a position from `-count` to `last`, and return it as a non-negative index."""
     if not -count <= position <= last:
         raise ExecutionError(f"position {position} is outside a sequence of {count} items")
     return position + count if position < 0 else position
 
 
 def _known_position(position: Value | None, default: int) -> int | None:
+    """Return the value of an optional `position` input, or None if it is not constant."""
     if position is None:
         return default
     common_dtype([position], INDEX_DTYPES)
@@ -75,7 +80,7 @@ def sequence_empty(*, dtype: np.dtype = F32) -> list[Any]:
 
 
 def _construct_type(_: InferenceContext, *xs: Value) -> Type:
-    types = [_tensor(x).type for x in xs]
+    types = [_check_tensor(x).type for x in xs]
     return SequenceOf(functools.reduce(join, types, to_partial(types[0])))
 
 
@@ -89,7 +94,7 @@ def _insert_type(
 ) -> Type:
     if position:
         known_size(context, position)
-    before, added = _sequence(sequence), to_partial(_tensor(x).type)
+    before, added = _sequence_type(sequence), to_partial(_check_tensor(x).type)
     joined = join(before.item, added)
     return SequenceOf(added if before.is_empty else joined)
 
@@ -97,57 +102,57 @@ def _insert_type(
 @operator("SequenceInsert", _insert_type, Trait.BOXES)
 def sequence_insert(sequence: Any, x: ndarray, position: ndarray | None = None) -> list[Any]:
     count = len(sequence)
-    at = count if position is None else _position(position.item(), count, count)
-    return [[*sequence[:at], x, *sequence[at:]]]
+    index = count if position is None else _resolve_position(position.item(), count, count)
+    return [[*sequence[:index], x, *sequence[index:]]]
 
 
 @expansion("SequenceInsert")
-def _insert_now(
+def _fold_insert(
     build: GraphBuilder, sequence: Value, x: Value, position: Value | None = None
 ) -> Value | None:
-    items = _items(sequence)
+    items = _known_items(sequence)
     if items is None or len(items) >= _MAX_UNROLLED_PARTS:
         return None
-    join(_sequence(sequence).item, x.type)
-    if (at := _known_position(position, len(items))) is None:
+    join(_sequence_type(sequence).item, x.type)
+    if (index := _known_position(position, len(items))) is None:
         return None
-    items.insert(_position(at, len(items), len(items)), x)
+    items.insert(_resolve_position(index, len(items), len(items)), x)
     return build.op("SequenceConstruct", *items)
 
 
 def _erase_type(context: InferenceContext, sequence: Value, position: Value | None = None) -> Type:
     if position:
         known_size(context, position)
-    return _sequence(sequence)
+    return _sequence_type(sequence)
 
 
 @operator("SequenceErase", _erase_type, Trait.BOXES)
 def sequence_erase(sequence: Any, position: ndarray | None = None) -> list[Any]:
     count = len(sequence)
-    at = _position(-1 if position is None else position.item(), count - 1, count)
-    return [[*sequence[:at], *sequence[at + 1 :]]]
+    index = _resolve_position(-1 if position is None else position.item(), count - 1, count)
+    return [[*sequence[:index], *sequence[index + 1 :]]]
 
 
 def _at_type(context: InferenceContext, sequence: Value, position: Value) -> Type:
     known_size(context, position)
-    return _sequence(sequence).item
+    return _sequence_type(sequence).item
 
 
 @operator("SequenceAt", _at_type, Trait.BOXES)
 def sequence_at(sequence: Any, position: ndarray) -> list[Any]:
-    return [sequence[_position(position.item(), len(sequence) - 1, len(sequence))]]
+    return [sequence[_resolve_position(position.item(), len(sequence) - 1, len(sequence))]]
 
 
 @expansion("SequenceAt")
-def _item_now(_: GraphBuilder, sequence: Value, position: Value) -> Value | None:
-    items, at = _items(sequence), _known_position(position, 0)
-    if not items or at is None:
+def _fold_at(_: GraphBuilder, sequence: Value, position: Value) -> Value | None:
+    items, index = _known_items(sequence), _known_position(position, 0)
+    if not items or index is None:
         return None
-    return items[_position(at, len(items) - 1, len(items))]
+    return items[_resolve_position(index, len(items) - 1, len(items))]
 
 
 def _length_type(_: InferenceContext, sequence: Value) -> Type:
-    _sequence(sequence)
+    _sequence_type(sequence)
     return TensorType(I64, ())
 
 
@@ -157,8 +162,8 @@ def sequence_length(sequence: Any) -> int:
 
 
 @expansion("SequenceLength")
-def _length_now(build: GraphBuilder, sequence: Value) -> Value | None:
-    items = _items(sequence)
+def _fold_length(build: GraphBuilder, sequence: Value) -> Value | None:
+    items = _known_items(sequence)
     return None if items is None else build.size(len(items))
 
 
@@ -166,7 +171,7 @@ def _split_type(
     _: InferenceContext, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> Type:
     axes: list[Size | None] = list(x.shape)
-    axis = resolve_axis(axis, _tensor(x).rank)
+    axis = resolve_axis(axis, _check_tensor(x).rank)
     if split:
         common_dtype([split], INDEX_DTYPES)
         check_rank(split, 0, 1)
@@ -174,38 +179,39 @@ def _split_type(
     return SequenceOf(PartialTensorType(x.dtype, tuple(axes)))
 
 
-def _parts(length: int, split: ndarray | None) -> list[int]:
+def _part_lengths(length: int, split: ndarray | None) -> list[int]:
+    """Return the lengths of the parts that SplitToSequence makes of an axis."""
     if split is not None and split.ndim:
         parts = split.tolist()
         if min(parts, default=0) < 0 or sum(parts) != length:
             raise ValueError(f"the parts {parts} do not make up {length}")
         return parts
-    step = 1 if split is None else split.item()
-    if step < 1:
-        raise ValueError(f"parts cannot have the length {step}")
-    check_memory_fits(_BYTES_OF_A_VIEW * (length // step))
-    return [min(step, length - start) for start in range(0, length, step)]
+    part_length = 1 if split is None else split.item()
+    if part_length < 1:
+        raise ValueError(f"parts cannot have the length {part_length}")
+    check_memory_fits(_BYTES_PER_VIEW * (length // part_length))
+    return [min(part_length, length - start) for start in range(0, length, part_length)]
 
 
 @operator("SplitToSequence", _split_type, Trait.BOXES)
 def split_to_sequence(
     x: ndarray, split: ndarray | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Any]:
-    ends = np.cumsum(_parts(x.shape[axis], split), dtype=I64)
+    ends = np.cumsum(_part_lengths(x.shape[axis], split), dtype=I64)
     parts = np.split(x, ends, axis)[:-1]
     return [parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]]
 
 
 @expansion("SplitToSequence")
-def _split_now(
+def _unroll_split(
     build: GraphBuilder, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> Value | None:
-    axis = resolve_axis(axis, _tensor(x).rank)
+    axis = resolve_axis(axis, _check_tensor(x).rank)
     length, sizes = x.shape[axis], split and split.rank == 1 and split.sizes
     if not sizes and isinstance(length, int) and (split is None or split.array is not None):
-        step = int(split.scalar or 1) if split and split.rank == 0 else 1
-        is_short = length <= _MAX_UNROLLED_PARTS * step or step < 0
-        sizes = [*_parts(length, split and split.array)] if is_short else None
+        part_length = int(split.scalar or 1) if split and split.rank == 0 else 1
+        is_short = length <= _MAX_UNROLLED_PARTS * part_length or part_length < 0
+        sizes = [*_part_lengths(length, split and split.array)] if is_short else None
     if not sizes or len(sizes) > _MAX_UNROLLED_PARTS:
         return None
     parts = build.apply("Split", [x, sizes], {"axis": axis})
@@ -214,10 +220,10 @@ def _split_now(
     return build.op("SequenceConstruct", *parts)
 
 
-def _joined_type(_: InferenceContext, sequence: Value, *, axis: int, new_axis: int) -> Type:
-    item = _sequence(sequence).item
+def _concat_type(_: InferenceContext, sequence: Value, *, axis: int, new_axis: int) -> Type:
+    item = _sequence_type(sequence).item
     if not isinstance(item, PartialTensorType | UnknownType):
-        raise DtypeMismatchError(f"it cannot join a {sequence.type}")
+        raise DtypeMismatchError(f"it cannot concatenate a {sequence.type}")
     if isinstance(item, UnknownType) or item.axes is None:
         return item
     axes, axis = list(item.axes), resolve_axis(axis, len(item.axes) + bool(new_axis))
@@ -225,14 +231,14 @@ def _joined_type(_: InferenceContext, sequence: Value, *, axis: int, new_axis: i
     return PartialTensorType(item.element, tuple(axes))
 
 
-@operator("ConcatFromSequence", _joined_type, Trait.BOXES)
+@operator("ConcatFromSequence", _concat_type, Trait.BOXES)
 def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> ndarray:
     return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
 
 
 @expansion("ConcatFromSequence")
-def _join_now(build: GraphBuilder, sequence: Value, *, axis: int, new_axis: int) -> Value | None:
-    items = _items(sequence)
+def _fold_concat(build: GraphBuilder, sequence: Value, *, axis: int, new_axis: int) -> Value | None:
+    items = _known_items(sequence)
     if not items or any(item.boxed for item in items):
         return None
     parts = [build.op("Unsqueeze", item, [axis]) if new_axis else item for item in items]
@@ -241,18 +247,23 @@ def _join_now(build: GraphBuilder, sequence: Value, *, axis: int, new_axis: int)
 
 @composite("SequenceMap", Trait.CONTROL)
 def sequence_map(build: GraphBuilder, *inputs: Value, body: Any) -> list[Value]:
-    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
+    def loop_body(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *collected = parameters
         items = [inner.op("SequenceAt", x, iteration) if x.boxed else x for x in inputs]
         pairs = zip(collected, body(inner, items), strict=True)
         return [inner.op("SequenceInsert", *pair) for pair in pairs]
 
-    empty = build.op("NoItems")
-    return repeat(build, build.op("SequenceLength", inputs[0]), [empty] * body.result_count, step)
+    empty = build.op("UntypedSequenceEmpty")
+    return repeat(
+        build, build.op("SequenceLength", inputs[0]), [empty] * body.result_count, loop_body
+    )
 
 
-@operator("NoItems", lambda _: SequenceOf(UnknownType(), True), Trait.BOXES | Trait.INTERNAL)
-def _no_items() -> list[Any]:
+@operator(
+    "UntypedSequenceEmpty", lambda _: SequenceOf(UnknownType(), True), Trait.BOXES | Trait.INTERNAL
+)
+def _untyped_sequence_empty() -> list[Any]:
+    """Return an empty sequence whose item type, unlike SequenceEmpty's, is still unknown."""
     return [[]]
 
 
@@ -273,7 +284,7 @@ def optional_has_element(x: Any = None) -> bool:
 
 
 @expansion("OptionalHasElement")
-def _has_element_now(build: GraphBuilder, x: Value | None = None) -> Value | None:
+def _fold_has_element(build: GraphBuilder, x: Value | None = None) -> Value | None:
     return None if x and isinstance(x.boxed, OptionalOf) else build.constant(x is not None)
 
 
@@ -285,5 +296,5 @@ def optional_get_element(x: Any) -> list[Any]:
 
 
 @expansion("OptionalGetElement")
-def _element_now(_: GraphBuilder, x: Value) -> Value | None:
+def _fold_get_element(_: GraphBuilder, x: Value) -> Value | None:
     return None if isinstance(x.boxed, OptionalOf) else x

@@ -1,4 +1,8 @@
-"""Control flow. If, Loop and Scan become the nodes Branch and Repeat, whose bodies are graphs."""
+"""Control flow: If, Loop and Scan.
+
+They are decomposed into internal conditional and loop operators whose bodies are `Graph`s. The
+values that a body captures from outer scopes become the last inputs of its node.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -36,106 +40,124 @@ from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers
 
 
-class Body(Protocol):
-    """What an attribute that holds a graph is when its node runs."""
+class RuntimeBody(Protocol):
+    """The run-time form of a graph attribute: a callable from arguments to results."""
 
     def __call__(self, *arguments: Any) -> list[Any]: ...
 
     def no_rows(self, position: int) -> ndarray:
-        """A stack of none of the results at `position`."""
+        """Return the scan output of zero iterations, for the body's result at `position`."""
 
 
 class DeferredGraph:
-    """An attribute for a graph that can be made only when its arguments' types are known."""
+    """A graph attribute that is built at run time, once its arguments' types are known."""
 
-    def __init__(self, make: Callable[[Sequence[Any]], Graph], pending: Sequence[int]) -> None:
-        self.make, self._pending = make, pending
+    def __init__(
+        self, make: Callable[[Sequence[Any]], Graph], deferred_positions: Sequence[int]
+    ) -> None:
+        self.make, self._deferred_positions = make, deferred_positions
 
     def key(self, arguments: Sequence[Any]) -> tuple[Boxed, ...]:
-        return tuple(runtime_type(arguments[position]) for position in self._pending)
+        """Return the run-time types of those arguments whose types were incomplete at load time."""
+        return tuple(runtime_type(arguments[position]) for position in self._deferred_positions)
 
     def __repr__(self) -> str:
-        return "<graph made when run>"
+        return "<graph built at run time>"
 
 
-def _runs_graphs(name: str) -> Callable[[Function], Function]:
-    """Whoever makes such a node has worked out its results' types, and states them."""
+def _control_operator(name: str) -> Callable[[Function], Function]:
+    """Register an internal control flow operator. Its attribute `types` gives its output types."""
     return operator(name, lambda *_, types, **__: list(types), Trait.CONTROL | Trait.INTERNAL)
 
 
-@_runs_graphs("Branch")
+@_control_operator("Branch")
 def _branch(
     condition: ndarray, *inputs: Any, then_branch: Any, else_branch: Any, captures: int, types: Any
 ) -> list[Any]:
+    """Run one of two bodies. The inputs after the condition are the captured values."""
     return (then_branch if condition.item() else else_branch)(*inputs)
 
 
-@_runs_graphs("Fail")
+@_control_operator("Fail")
 def _fail(*, error: Any, types: Any) -> NoReturn:
+    """Raise the error that a branch gave at load time, now that the branch is taken."""
     raise type(error)(str(error))
 
 
-@_runs_graphs("Deferred")
+@_control_operator("Deferred")
 def _deferred(*arguments: Any, body: Any, types: Any) -> list[Any]:
+    """Run a `DeferredGraph`."""
     return body(*arguments)
 
 
-@_runs_graphs("Repeat")
+@_control_operator("Repeat")
 def _repeat(
-    most: ndarray, condition: ndarray, *inputs: Any, body: Any, captures: int, types: Any
+    max_trip_count: ndarray, condition: ndarray, *inputs: Any, body: Any, captures: int, types: Any
 ) -> list[Any]:
+    """Run a loop. `inputs` are the loop-carried values, followed by the captured ones.
+
+    The body takes the iteration number and those values. It returns the next condition, the next
+    loop-carried values, and one element of each scan output.
+    """
     carried = len(inputs) - captures
     state, captured = inputs[:carried], inputs[carried:]
-    stacks: list[list[ndarray]] = [[] for _ in types[carried:]]
-    for iteration in range(most.item()):
+    scan_outputs: list[list[ndarray]] = [[] for _ in types[carried:]]
+    for iteration in range(max_trip_count.item()):
         if not condition.item():
             break
         condition, *results = body(np.array(iteration, I64), *state, *captured)
         state = tuple(results[:carried])
-        for stack, row in zip(stacks, results[carried:], strict=True):
-            stack.append(row)
-    numbered = enumerate(stacks, 1 + carried)
-    return [*state, *(np.stack(rows) if rows else body.no_rows(at) for at, rows in numbered)]
+        for scan_output, row in zip(scan_outputs, results[carried:], strict=True):
+            scan_output.append(row)
+    numbered = enumerate(scan_outputs, 1 + carried)
+    return [*state, *(np.stack(rows) if rows else body.no_rows(i) for i, rows in numbered)]
 
 
 def defer(
     build: GraphBuilder, subgraph: Subgraph, arguments: Sequence[Value], count: int
 ) -> list[Value]:
-    """The `count` results of `subgraph`, which is added to no graph until its arguments exist."""
-    fed = [value for value in arguments if value.known is None]
+    """Add a node that builds and runs `subgraph` at run time, and return its `count` results.
+
+    This is for arguments whose rank or dtype is unknown at load time.
+    """
+    runtime_inputs = [value for value in arguments if value.known is None]
     # The copies have no producers, so that they keep nothing of this graph alive.
-    held = [Value.of(value.name, value.type, value.known) for value in arguments]
-    empty = GraphBuilder(Graph(build.graph.operators, serial_numbers=build.graph.serial_numbers))
-    empty.origins = build.origins
-    pending = [
-        at
-        for at, value in enumerate(fed)
+    copies = [Value.of(value.name, value.type, value.known) for value in arguments]
+    empty_builder = GraphBuilder(
+        Graph(build.graph.operators, serial_numbers=build.graph.serial_numbers)
+    )
+    empty_builder.origins = build.origins
+    deferred_positions = [
+        i
+        for i, value in enumerate(runtime_inputs)
         if isinstance(value.boxed, UnknownType | PartialTensorType)
     ]
 
     def with_constants(builder: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         rest = iter(parameters)
-        return subgraph(builder, [next(rest) if v.known is None else v for v in held])
+        return subgraph(builder, [next(rest) if v.known is None else v for v in copies])
 
     def make(key: Sequence[Boxed]) -> Graph:
-        types = [value.type for value in held if value.known is None]
-        for position, type_ in zip(pending, key, strict=True):
+        types = [value.type for value in copies if value.known is None]
+        for position, type_ in zip(deferred_positions, key, strict=True):
             types[position] = type_
-        return trace_body(empty, types, with_constants).graph
+        return trace_body(empty_builder, types, with_constants).graph
 
-    attributes = {"body": DeferredGraph(make, pending), "types": [UnknownType()] * count}
-    return build.apply("Deferred", fed, attributes)
+    attributes = {"body": DeferredGraph(make, deferred_positions), "types": [UnknownType()] * count}
+    return build.apply("Deferred", runtime_inputs, attributes)
 
 
-def _with_bodies(
+def _add_with_bodies(
     build: GraphBuilder, name: str, inputs: list[Value], types: Sequence[Type], **bodies: Graph
 ) -> list[Value]:
+    """Add a control flow node, passing the values that its bodies capture as extra inputs."""
     captures = close_over_captures(*bodies.values())
     attributes = {**bodies, "captures": len(captures), "types": types}
     return build.apply(name, [*inputs, *captures], attributes)
 
 
-def _checked_condition(build: GraphBuilder, condition: Value) -> Value:
+def _check_condition(build: GraphBuilder, condition: Value) -> Value:
+    """Check that `condition` is a single Boolean, unless it is boxed, and return it."""
     if not condition.boxed:
         common_dtype([condition], BOOLEANS)
         with build.requiring("If") as context:
@@ -144,32 +166,38 @@ def _checked_condition(build: GraphBuilder, condition: Value) -> Value:
 
 
 @composite("If", Trait.CONTROL)
-def choose(
+def if_(
     build: GraphBuilder, condition: Value, *, then_branch: Any, else_branch: Any
 ) -> list[Value]:
-    if _checked_condition(build, condition).scalar is not None:
+    """Inline the branch that a constant condition selects, or else trace both branches."""
+    if _check_condition(build, condition).scalar is not None:
         return (then_branch if condition.scalar else else_branch)(build, [])
-    outcomes = [_attempt(build, branch) for branch in (then_branch, else_branch)]
-    sound = [outcome for outcome in outcomes if isinstance(outcome, OpenBody)]
-    if not sound:
+    outcomes = [_try_trace(build, branch) for branch in (then_branch, else_branch)]
+    traced = [outcome for outcome in outcomes if isinstance(outcome, OpenBody)]
+    if not traced:
         raise next(outcome for outcome in outcomes if isinstance(outcome, Error))
-    first, last = sound[0].result_types, sound[-1].result_types
+    first, last = traced[0].result_types, traced[-1].result_types
     if len(first) != len(last):
         raise ModelError(f"its branches have {len(first)} and {len(last)} outputs")
     types = list(map(join, first, last))
 
-    def failing(error: Error) -> OpenBody:
+    def trace_failure(error: Error) -> OpenBody:
         attributes = {"error": error.with_traceback(None), "types": types}
         return trace_body(build, [], lambda inner, _: inner.apply("Fail", [], attributes))
 
-    graphs = [(item if isinstance(item, OpenBody) else failing(item)).graph for item in outcomes]
-    return _with_bodies(
+    graphs = [
+        (item if isinstance(item, OpenBody) else trace_failure(item)).graph for item in outcomes
+    ]
+    return _add_with_bodies(
         build, "Branch", [condition], types, then_branch=graphs[0], else_branch=graphs[1]
     )
 
 
-def _attempt(build: GraphBuilder, branch: Subgraph) -> OpenBody | Error:
-    """A branch may be meant for other sizes than these. That is an error only if it is taken."""
+def _try_trace(build: GraphBuilder, branch: Subgraph) -> OpenBody | Error:
+    """Trace a branch, and return its error instead of raising it.
+
+    A branch may be meant for other input sizes, which is an error only if it is taken.
+    """
     try:
         return trace_body(build, [], branch)
     except (UnsupportedOperatorError, LimitError):
@@ -186,73 +214,88 @@ def loop(
     *initial: Any,
     body: Any,
 ) -> list[Value]:
+    """Trace the body until its loop-carried types are stable. `most` is the maximum trip count."""
     if None in initial:
         raise ModelError("an initial value is missing")
 
-    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
+    def iterate(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *state = parameters
         # The body runs only while the condition holds.
         results = body(inner, [iteration, inner.constant(True), *state])
         if len(results) <= len(state):
             raise ModelError(f"its body has {len(results)} outputs, but {len(state)} are carried")
-        _checked_condition(inner, results[0])
+        _check_condition(inner, results[0])
         return results
 
-    # A size that one pass changes becomes unknown, until the body gives back what it is given.
+    # Widen the loop-carried types to a fixed point: a size that the body changes becomes unknown.
     carried = [to_partial(value.type) for value in initial]
-    for number in itertools.count(1):
-        attempt = trace_body(build, [TensorType(I64, ()), *carried], step, number)
-        widened = list(map(join, carried, attempt.result_types[1:]))
+    for attempt in itertools.count(1):
+        trace = trace_body(build, [TensorType(I64, ()), *carried], iterate, attempt)
+        widened = list(map(join, carried, trace.result_types[1:]))
         if widened == carried:
             break
         carried = widened
-    condition = _checked_condition(build, condition or build.constant(True))
+    condition = _check_condition(build, condition or build.constant(True))
     with build.requiring("Loop") as context:
-        limit = most and known_size(context, most)
-    runs_out = limit is not None and condition.scalar and attempt.results[0].scalar
-    count = dim.maximum(limit, 0) if runs_out and limit is not None else None
-    types = [*carried, *(_stacked(row, count) for row in attempt.result_types[1 + len(carried) :])]
+        trip_count = most and known_size(context, most)
+    runs_to_limit = trip_count is not None and condition.scalar and trace.results[0].scalar
+    count = dim.maximum(trip_count, 0) if runs_to_limit and trip_count is not None else None
+    types = [
+        *carried,
+        *(_scan_output_type(item, count) for item in trace.result_types[1 + len(carried) :]),
+    ]
     most = most or build.constant(np.iinfo(I64).max, I64)
-    return _with_bodies(build, "Repeat", [most, condition, *initial], types, body=attempt.graph)
+    return _add_with_bodies(build, "Repeat", [most, condition, *initial], types, body=trace.graph)
 
 
-def _stacked(row: Boxed, count: Size | None) -> Type:
-    if isinstance(row, PartialTensorType):
-        return row if row.axes is None else PartialTensorType(row.element, (count, *row.axes))
-    if isinstance(row, UnknownType):
-        return row
-    raise DtypeMismatchError(f"a scan output is a {row}, but must be a tensor")
+def _scan_output_type(element: Boxed, count: Size | None) -> Type:
+    """Return the type of a scan output of `count` elements. None means an unknown count."""
+    if isinstance(element, PartialTensorType):
+        return (
+            element
+            if element.axes is None
+            else PartialTensorType(element.element, (count, *element.axes))
+        )
+    if isinstance(element, UnknownType):
+        return element
+    raise DtypeMismatchError(f"a scan output is a {element}, but must be a tensor")
 
 
 def repeat(
-    build: GraphBuilder, count: Value, initial: Sequence[Value], step: Subgraph
+    build: GraphBuilder, count: Value, initial: Sequence[Value], iterate: Subgraph
 ) -> list[Value]:
-    """A Loop without a condition. `step` takes the iteration's number and the carried values."""
+    """Build a Loop with a trip count and no condition.
+
+    `iterate` takes the iteration number and the loop-carried values.
+    """
 
     def body(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
-        iteration, holds, *state = parameters
-        return [holds, *step(inner, [iteration, *state])]
+        iteration, condition, *state = parameters
+        return [condition, *iterate(inner, [iteration, *state])]
 
     return loop(build, count, None, *initial, body=body)
 
 
 def repeat_while(
-    build: GraphBuilder, test: Subgraph, initial: Sequence[Value], step: Subgraph
+    build: GraphBuilder, test: Subgraph, initial: Sequence[Value], iterate: Subgraph
 ) -> list[Value]:
-    """A Loop without a count. `test` and `step` take the carried values."""
+    """Build a Loop with a condition and no trip count.
+
+    `test` and `iterate` both take the loop-carried values.
+    """
 
     def body(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
-        results = step(inner, parameters[2:])
+        results = iterate(inner, parameters[2:])
         return [test(inner, results[: len(initial)])[0], *results]
 
     return loop(build, None, test(build, initial)[0], *initial, body=body)
 
 
-def _reversed(build: GraphBuilder, x: Value) -> Value:
+def _reverse_first_axis(build: GraphBuilder, x: Value) -> Value:
     return build.op("Slice", x, [-1], [np.iinfo(I64).min], [0], [-1])
 
 
-def _moved(build: GraphBuilder, x: Value, source: int, destination: int) -> Value:
+def _move_axis(build: GraphBuilder, x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     moving = order.pop(resolve_axis(source, x.rank))
     order.insert(resolve_axis(destination, x.rank), moving)
@@ -273,33 +316,50 @@ def scan(
     if not 1 <= num_scan_inputs <= len(inputs):
         raise ModelError(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
     initial, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
-    for at, (axis, backwards) in _each(scanned, scan_input_axes, scan_input_directions):
-        rows = _moved(build, scanned[at], axis, 0)
-        scanned[at] = _reversed(build, rows) if backwards else rows
+    for i, (axis, is_reverse) in _axes_and_directions(
+        scanned, scan_input_axes, scan_input_directions
+    ):
+        rows = _move_axis(build, scanned[i], axis, 0)
+        scanned[i] = _reverse_first_axis(build, rows) if is_reverse else rows
         with build.requiring("Scan") as context:
             context.require_equal(rows.shape[0], scanned[0].shape[0], "the scanned lengths")
 
-    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
+    def iterate(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *state = parameters
         return body(inner, [*state, *(inner.op("Gather", x, iteration) for x in scanned)])
 
-    results = repeat(build, build.size(scanned[0].shape[0]), initial, step)
-    final, stacks = results[: len(initial)], results[len(initial) :]
-    for at, (axis, backwards) in _each(stacks, scan_output_axes, scan_output_directions):
-        if axis or backwards:
-            stacks[at] = _when_ranked(build, stacks[at], axis, backwards)
-    return [*final, *stacks]
+    results = repeat(build, build.size(scanned[0].shape[0]), initial, iterate)
+    final, scan_outputs = results[: len(initial)], results[len(initial) :]
+    for i, (axis, is_reverse) in _axes_and_directions(
+        scan_outputs, scan_output_axes, scan_output_directions
+    ):
+        if axis or is_reverse:
+            scan_outputs[i] = _arrange_scan_output(build, scan_outputs[i], axis, is_reverse)
+    return [*final, *scan_outputs]
 
 
-def _when_ranked(build: GraphBuilder, stack: Value, axis: int, backwards: int) -> Value:
+def _arrange_scan_output(
+    build: GraphBuilder, scan_output: Value, axis: int, is_reverse: int
+) -> Value:
+    """Reverse a scan output and move its first axis, at run time if its rank is unknown."""
+
     def arrange(inner: GraphBuilder, rows: Sequence[Value]) -> list[Value]:
-        return [_moved(inner, _reversed(inner, *rows) if backwards else rows[0], 0, axis)]
+        return [
+            _move_axis(inner, _reverse_first_axis(inner, *rows) if is_reverse else rows[0], 0, axis)
+        ]
 
-    return (defer(build, arrange, [stack], 1) if stack.boxed else arrange(build, [stack]))[0]
+    return (
+        defer(build, arrange, [scan_output], 1)
+        if scan_output.boxed
+        else arrange(build, [scan_output])
+    )[0]
 
 
-def _each(values: Sequence[Value], *settings: Integers) -> list[tuple[int, tuple[int, ...]]]:
-    filled = [[0] * len(values) if given is None else given for given in settings]
+def _axes_and_directions(
+    values: Sequence[Value], *attributes: Integers
+) -> list[tuple[int, tuple[int, ...]]]:
+    """Enumerate (axis, direction) for each scan input or output. Both default to zero."""
+    filled = [[0] * len(values) if given is None else given for given in attributes]
     if any(len(given) != len(values) for given in filled):
         raise ModelError(f"it needs an axis and a direction for each of {len(values)} tensors")
     return list(enumerate(zip(*filled, strict=True)))
@@ -308,21 +368,22 @@ def _each(values: Sequence[Value], *settings: Integers) -> list[tuple[int, tuple
 def scan_batches(
     build: GraphBuilder, lengths: Value | None, inputs: Sequence[Value], **attributes: Any
 ) -> list[Value]:
-    """Scan as opset 8 had it: over a batch of sequences, each of which may end early."""
-    states = len(inputs) - attributes["num_scan_inputs"]
+    """Build the Scan of opset 8, which runs over a batch of sequences of different `lengths`."""
+    state_count = len(inputs) - attributes["num_scan_inputs"]
     check_rank(inputs[-1], 2)
-    batch, longest = inputs[-1].shape[:2]
+    batch, max_length = inputs[-1].shape[:2]
 
-    def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
+    def iterate(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         items = [inner.op("Gather", x, parameters[0]) for x in inputs]
         if lengths is None:
             return inner.apply("Scan", items, attributes)
         length = inner.reshape(inner.op("Gather", lengths, parameters[0]), [1])
-        items[states:] = (inner.op("Slice", x, [0], length, [0]) for x in items[states:])
+        items[state_count:] = (inner.op("Slice", x, [0], length, [0]) for x in items[state_count:])
         results = inner.apply("Scan", items, attributes)
         padded = (
-            inner.op("Pad", x, [0, longest - x.shape[0]], None, [0]) for x in results[states:]
+            inner.op("Pad", x, [0, max_length - x.shape[0]], None, [0])
+            for x in results[state_count:]
         )
-        return [*results[:states], *padded]
+        return [*results[:state_count], *padded]
 
-    return repeat(build, build.size(batch), [], step)
+    return repeat(build, build.size(batch), [], iterate)

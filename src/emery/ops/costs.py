@@ -1,4 +1,7 @@
-"""The work of operators that do not just read their inputs once, in the units of `Allowance`."""
+"""Estimates of what it costs to constant-fold a node, in the units of `FoldingBudget` (bytes).
+
+These are for operators that do more, or less, than read their inputs once.
+"""
 
 import math
 
@@ -6,42 +9,44 @@ from emery.base.dim import static_shape
 from emery.ir.graph import Node, Value, bytes_of
 from emery.ir.operator import input_bytes
 
-_MULTIPLICATIONS_FOR_A_BYTE = 4
-_BYTES_FOR_A_PYTHON_STEP = 2**12
+_MULTIPLICATIONS_PER_BYTE = 4
+_BYTES_PER_PYTHON_ITERATION = 2**12
 
 
-def nothing(_: Node) -> float:
-    """For one that reads no more than it writes."""
+def free(_: Node) -> float:
+    """The cost of an operator that reads no more than it writes."""
     return 0
 
 
-def unforeseeable(_: Node) -> float:
-    """For one whose work follows from its data or its attributes. It is never folded."""
+def unbounded(_: Node) -> float:
+    """The cost of an operator whose work depends on its data or attributes. It is never folded."""
     return math.inf
 
 
-def product(node: Node) -> float:
-    depth = static_shape(node.operands[0].shape[-2:])[0 if node.attributes.get("transA") else -1]
-    return input_bytes(node) + _count(node.output) * depth / _MULTIPLICATIONS_FOR_A_BYTE
+def matmul(node: Node) -> float:
+    k = static_shape(node.operands[0].shape[-2:])[0 if node.attributes.get("transA") else -1]
+    return input_bytes(node) + _element_count(node.output) * k / _MULTIPLICATIONS_PER_BYTE
 
 
 def convolution(node: Node) -> float:
-    _, depth, *taps = static_shape(node.operands[1].shape)
-    for_a_tap = _count(node.output) * depth / _MULTIPLICATIONS_FOR_A_BYTE + bytes_of(node.outputs)
-    return input_bytes(node) + math.prod(taps) * (for_a_tap + _BYTES_FOR_A_PYTHON_STEP)
+    _, in_channels, *kernel = static_shape(node.operands[1].shape)
+    per_tap = _element_count(node.output) * in_channels / _MULTIPLICATIONS_PER_BYTE + bytes_of(
+        node.outputs
+    )
+    return input_bytes(node) + math.prod(kernel) * (per_tap + _BYTES_PER_PYTHON_ITERATION)
 
 
 def pooling(node: Node) -> float:
     larger = max(input_bytes(node), bytes_of(node.outputs))
-    return sum(node.attributes["kernel_shape"]) * (larger + _BYTES_FOR_A_PYTHON_STEP)
+    return sum(node.attributes["kernel_shape"]) * (larger + _BYTES_PER_PYTHON_ITERATION)
 
 
-def on_text(node: Node) -> float:
-    """As if every string, of the inputs and of the results, were the longest."""
+def strings(node: Node) -> float:
+    """The cost of a string operator, as if every input and output string were the longest."""
     arrays = (value.array for value in node.operands if value.array is not None)
     longest = sum(max(map(len, array.flat), default=0) for array in arrays)
-    return input_bytes(node) + longest * max(map(_count, (*node.operands, *node.outputs)))
+    return input_bytes(node) + longest * max(map(_element_count, (*node.operands, *node.outputs)))
 
 
-def _count(value: Value) -> int:
+def _element_count(value: Value) -> int:
     return bytes_of([value]) // value.dtype.itemsize

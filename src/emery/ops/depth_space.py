@@ -1,4 +1,4 @@
-"""Operators that trade channels for space, or cut to a given shape."""
+"""DepthToSpace, SpaceToDepth, Col2Im and CenterCropPad."""
 
 import math
 from typing import Any
@@ -19,16 +19,16 @@ from emery.ops.checks import (
     check_rank,
     check_shape,
     common_dtype,
-    partly_known,
+    partial_sizes,
     resolve_axes,
 )
 from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
-from emery.ops.windows import Integers, sliding_window, tap_places
+from emery.ops.windows import Integers, sliding_window, tap_slices
 
 
-def _image(build: GraphBuilder, x: Value, blocksize: int, mode: str) -> Term:
-    """With channels last, which is where the kernels around these operators have them."""
+def _to_nhwc(build: GraphBuilder, x: Value, blocksize: int, mode: str) -> Term:
+    """Check an input and its attributes, and transpose it to NHWC, as nearby kernels have it."""
     check_rank(x, 4, 4)
     check_positive(blocksize=blocksize)
     check_choice("mode", mode, ("DCR", "CRD"))
@@ -37,23 +37,25 @@ def _image(build: GraphBuilder, x: Value, blocksize: int, mode: str) -> Term:
 
 @composite("DepthToSpace")
 def depth_to_space(build: GraphBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    pixels, side = _image(build, x, blocksize, mode), blocksize
-    batch, height, width, depth = pixels.shape
-    channels = depth // side**2
+    pixels, side = _to_nhwc(build, x, blocksize, mode), blocksize
+    batch, height, width, in_channels = pixels.shape
+    out_channels = in_channels // side**2
     if mode == "DCR":
-        blocks = pixels.reshape(batch, height, width, side, side, channels).transpose(
+        blocks = pixels.reshape(batch, height, width, side, side, out_channels).transpose(
             0, 1, 3, 2, 4, 5
         )
     else:
-        blocks = pixels.reshape(batch, height, width, channels, side, side).transpose(
+        blocks = pixels.reshape(batch, height, width, out_channels, side, side).transpose(
             0, 1, 4, 2, 5, 3
         )
-    return blocks.reshape(batch, height * side, width * side, channels).transpose(0, 3, 1, 2).value
+    return (
+        blocks.reshape(batch, height * side, width * side, out_channels).transpose(0, 3, 1, 2).value
+    )
 
 
 @composite("SpaceToDepth")
 def space_to_depth(build: GraphBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    pixels, side = _image(build, x, blocksize, mode), blocksize
+    pixels, side = _to_nhwc(build, x, blocksize, mode), blocksize
     batch, height, width, channels = pixels.shape
     blocks = pixels.reshape(batch, height // side, side, width // side, side, channels)
     blocks = blocks.transpose(0, 1, 3, *((2, 4, 5) if mode == "DCR" else (5, 2, 4)))
@@ -62,21 +64,23 @@ def space_to_depth(build: GraphBuilder, x: Value, *, blocksize: int, mode: str =
 
 @composite("CenterCropPad")
 def center_crop_pad(build: GraphBuilder, x: Value, shape: Value, *, axes: Integers = None) -> Value:
-    listed = list(resolve_axes(range(x.rank) if axes is None else axes, x.rank))
+    resolved_axes = list(resolve_axes(range(x.rank) if axes is None else axes, x.rank))
     with build.requiring("CenterCropPad") as context:
-        check_shape(context, shape, len(listed))
-    current = build.cast(build.sizes([x.shape[axis] for axis in listed]), shape.dtype)
+        check_shape(context, shape, len(resolved_axes))
+    current = build.cast(build.sizes([x.shape[axis] for axis in resolved_axes]), shape.dtype)
     growth = Term(build, shape) - current
-    # Whether it is added or taken away, the smaller half comes first.
+    # An odd amount of padding or cropping has its smaller half at the beginning.
     before = growth.op("Max", 0) / 2 - (-growth).op("Max", 0) / 2
-    return build.op("Pad", x, before.op("Concat", growth - before, axis=0).value, None, listed)
+    return build.op(
+        "Pad", x, before.op("Concat", growth - before, axis=0).value, None, resolved_axes
+    )
 
 
-def _columns_window(image: Any, block: Any, **attributes: Any) -> Any:
+def _col2im_window(image: Any, block: Any, **attributes: Any) -> Any:
     return sliding_window(tuple(image), kernel_shape=block, auto_pad="NOTSET", **attributes)
 
 
-def _image_type(
+def _col2im_type(
     context: InferenceContext,
     x: Value,
     image_shape: Value,
@@ -84,7 +88,7 @@ def _image_type(
     **attributes: Any,
 ) -> Type:
     check_rank(x, 3, 3)
-    image, block = partly_known(image_shape), partly_known(block_shape)
+    image, block = partial_sizes(image_shape), partial_sizes(block_shape)
     if image is None or block is None:
         return PartialTensorType(x.dtype)
     channels = None if None in block else x.shape[1] // dim.product(filter(None, block))
@@ -93,8 +97,8 @@ def _image_type(
     )
 
 
-@operator("Col2Im", _image_type, cost=costs.unforeseeable)
-def columns_to_image(
+@operator("Col2Im", _col2im_type, cost=costs.unbounded)
+def col2im(
     x: ndarray,
     image_shape: ndarray,
     block_shape: ndarray,
@@ -104,11 +108,11 @@ def columns_to_image(
     strides: Integers = None,
 ) -> ndarray:
     image, block = image_shape.tolist(), block_shape.tolist()
-    window = _columns_window(image, block, dilations=dilations, pads=pads, strides=strides)
+    window = _col2im_window(image, block, dilations=dilations, pads=pads, strides=strides)
     columns = x.reshape(len(x), x.shape[1] // math.prod(block), *block, *window.output_shape)
     by_tap = np.moveaxis(columns, (0, 1), (window.rank, window.rank + 1))
     result = np.zeros((*columns.shape[:2], *image), x.dtype)
-    for tap, places in tap_places(window):
-        if places:
-            result[:, :, *places[1]] += by_tap[tap][:, :, *places[0]]
+    for tap, slices in tap_slices(window):
+        if slices:
+            result[:, :, *slices[1]] += by_tap[tap][:, :, *slices[0]]
     return result

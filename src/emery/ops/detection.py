@@ -1,4 +1,4 @@
-"""Operators on boxes."""
+"""Object detection operators: NonMaxSuppression, RoiAlign and MaxRoiPool."""
 
 import math
 from collections.abc import Sequence
@@ -23,24 +23,24 @@ from emery.ops.checks import (
     check_shape,
     common_dtype,
 )
-from emery.ops.indexing import checked_indices
+from emery.ops.indexing import check_indices
 from emery.ops.registry import operator
-from emery.ops.special import widened
+from emery.ops.special import widen_half
 from emery.ops.windows import per_axis
 
 
-def _suppression_type(
-    context: InferenceContext, boxes: Value, scores: Value, *limits: Value | None, **_: int
+def _nms_type(
+    context: InferenceContext, boxes: Value, scores: Value, *thresholds: Value | None, **_: int
 ) -> TensorType:
     common_dtype([boxes, scores], FLOATS)
     check_rank(scores, 3, 3)
     check_shape(context, boxes, scores.shape[0], scores.shape[2], 4)
-    for limit in limits:
-        check_scalar(context, limit if limit and limit.size != 0 else None)
+    for threshold in thresholds:
+        check_scalar(context, threshold if threshold and threshold.size != 0 else None)
     return TensorType(I64, (*context.data_dependent_shape(1), 3))
 
 
-@operator("NonMaxSuppression", _suppression_type, cost=costs.unforeseeable)
+@operator("NonMaxSuppression", _nms_type, cost=costs.unbounded)
 def non_max_suppression(
     boxes: ndarray,
     scores: ndarray,
@@ -50,39 +50,42 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> ndarray:
-    def setting(given: ndarray | None, default: float) -> Any:
+    def scalar_or(given: ndarray | None, default: float) -> Any:
         return default if given is None or not given.size else given.reshape(())
 
-    most, overlap = setting(max_output_boxes_per_class, 0), setting(iou_threshold, 0)
-    first, second = widened(boxes[..., :2]), widened(boxes[..., 2:])
+    max_boxes, max_iou = scalar_or(max_output_boxes_per_class, 0), scalar_or(iou_threshold, 0)
+    first, second = widen_half(boxes[..., :2]), widen_half(boxes[..., 2:])
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1)
-    passing = scores > setting(score_threshold, -np.inf)
-    found = [np.empty((0, 3), I64)]
-    for image, kind in np.argwhere(passing.any(-1)):
-        candidates = np.flatnonzero(passing[image, kind])
-        ranked = candidates[np.argsort(-scores[image, kind, candidates], stable=True)]
-        kept = ranked[_survivors(corners[image, ranked].T, most, overlap)]
-        found.append(np.stack(np.broadcast_arrays(image, kind, kept), -1))
-    return np.concatenate(found)
+    passing = scores > scalar_or(score_threshold, -np.inf)
+    results = [np.empty((0, 3), I64)]
+    for batch_index, class_index in np.argwhere(passing.any(-1)):
+        candidates = np.flatnonzero(passing[batch_index, class_index])
+        ranked = candidates[np.argsort(-scores[batch_index, class_index, candidates], stable=True)]
+        selected = ranked[_greedy_nms(corners[batch_index, ranked].T, max_boxes, max_iou)]
+        results.append(np.stack(np.broadcast_arrays(batch_index, class_index, selected), -1))
+    return np.concatenate(results)
 
 
-def _survivors(corners: ndarray, most: int, overlap: float) -> list[int]:
-    """Of boxes ranked best first, given as a row for each of their four sides."""
-    kept: list[int] = []
-    numbers, areas = np.arange(corners.shape[1]), (corners[2:] - corners[:2]).prod(0)
-    while len(kept) < most and numbers.size:
-        kept.append(numbers[0])
+def _greedy_nms(corners: ndarray, max_boxes: int, max_iou: float) -> list[int]:
+    """Run greedy NMS on boxes sorted by descending score, and return the indices selected.
+
+    `corners` is [4][box]: the two minimum coordinates, and then the two maximum ones.
+    """
+    selected: list[int] = []
+    indices, areas = np.arange(corners.shape[1]), (corners[2:] - corners[:2]).prod(0)
+    while len(selected) < max_boxes and indices.size:
+        selected.append(indices[0])
         best, rest = corners[:, :1], corners[:, 1:]
         sides = np.minimum(best[2:], rest[2:]) - np.maximum(best[:2], rest[:2])
-        shared = np.maximum(sides, 0).prod(0)
-        stays = ~(shared / (areas[0] + areas[1:] - shared) > overlap)
-        corners, numbers, areas = rest[:, stays], numbers[1:][stays], areas[1:][stays]
-    return kept
+        intersection = np.maximum(sides, 0).prod(0)
+        survives = ~(intersection / (areas[0] + areas[1:] - intersection) > max_iou)
+        corners, indices, areas = rest[:, survives], indices[1:][survives], areas[1:][survives]
+    return selected
 
 
-def _align_type(
+def _roi_align_type(
     context: InferenceContext,
     x: Value,
     rois: Value,
@@ -110,22 +113,29 @@ def _align_type(
 
 
 def _bin_weights(
-    start: Any, span: Any, bins: int, samples: int, side: int
+    start: Any, roi_size: Any, bins: int, samples: int, size: int
 ) -> tuple[ndarray, ndarray]:
-    """Along one axis, as [bin][tap]: the pixels that the samples lie between, and their weights."""
-    if not np.isfinite(span):
-        raise ExecutionError(f"a region's size is {span}")
-    count = max(samples if samples > 0 else math.ceil(span / bins), 1)
+    """Return the pixels and interpolation weights of each RoiAlign bin along one axis.
+
+    Both are [bin][2 * samples], since each sample is between two pixels.
+    """
+    if not np.isfinite(roi_size):
+        raise ExecutionError(f"a region's size is {roi_size}")
+    count = max(samples if samples > 0 else math.ceil(roi_size / bins), 1)
     check_memory_fits(64 * bins * count)
-    places = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count) * (span / bins)
-    counts = (places >= -1) & (places <= side) & (samples > 0 or span > 0)
-    places = np.clip(np.nan_to_num(places), 0, side - 1)
-    low = places.astype(np.intp)
-    pixels = np.concatenate([low, np.minimum(low + 1, side - 1)], 1)
-    return pixels, np.concatenate([(low + 1 - places) * counts, (places - low) * counts], 1)
+    positions = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count) * (
+        roi_size / bins
+    )
+    is_valid = (positions >= -1) & (positions <= size) & (samples > 0 or roi_size > 0)
+    positions = np.clip(np.nan_to_num(positions), 0, size - 1)
+    low = positions.astype(np.intp)
+    pixels = np.concatenate([low, np.minimum(low + 1, size - 1)], 1)
+    return pixels, np.concatenate(
+        [(low + 1 - positions) * is_valid, (positions - low) * is_valid], 1
+    )
 
 
-@operator("RoiAlign", _align_type, cost=costs.unforeseeable)
+@operator("RoiAlign", _roi_align_type, cost=costs.unbounded)
 def roi_align(
     x: ndarray,
     rois: ndarray,
@@ -138,21 +148,24 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> ndarray:
-    x, is_centered = widened(x), coordinate_transformation_mode == "half_pixel"
-    corners = widened(rois) * spatial_scale - 0.5 * is_centered
-    spans = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_centered else 1)
+    x, is_centered = widen_half(x), coordinate_transformation_mode == "half_pixel"
+    corners = widen_half(rois) * spatial_scale - 0.5 * is_centered
+    roi_sizes = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_centered else 1)
     result = np.empty((len(rois), x.shape[1], output_height, output_width), x.dtype)
-    pool = _average_of_bins if mode == "avg" else _maximum_of_bins
-    for at, image in enumerate(checked_indices(batch_indices, len(x))):
-        rows = _bin_weights(corners[at, 1], spans[at, 1], output_height, sampling_ratio, x.shape[2])
-        columns = _bin_weights(
-            corners[at, 0], spans[at, 0], output_width, sampling_ratio, x.shape[3]
+    pool = _average_bins if mode == "avg" else _max_bins
+    for i, image in enumerate(check_indices(batch_indices, len(x))):
+        rows = _bin_weights(
+            corners[i, 1], roi_sizes[i, 1], output_height, sampling_ratio, x.shape[2]
         )
-        result[at] = pool(x[image], rows, columns)
+        columns = _bin_weights(
+            corners[i, 0], roi_sizes[i, 0], output_width, sampling_ratio, x.shape[3]
+        )
+        result[i] = pool(x[image], rows, columns)
     return result
 
 
-def _average_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
+def _average_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
+    """Average each bin's samples, by multiplying with an interpolation matrix on each side."""
     matrices, region = [], []
     for pixels, weights in axes:
         first = pixels.min()
@@ -163,8 +176,8 @@ def _average_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
     return matrices[0] @ image[:, *region] @ matrices[1].T
 
 
-def _maximum_of_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
-    """ONNX takes the largest of the weighted corners, not of the interpolated samples."""
+def _max_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
+    """Take each bin's maximum: as in ONNX, of the weighted corners, not of the samples."""
     (rows, row_weights), (columns, column_weights) = axes
     check_memory_fits(16 * len(image) * rows.size * columns.size)
     weights = row_weights[:, :, None, None] * column_weights
@@ -181,27 +194,27 @@ def _roi_pool_type(
     return TensorType(common_dtype([x, rois], FLOATS), shape)
 
 
-@operator("MaxRoiPool", _roi_pool_type, cost=costs.unforeseeable)
+@operator("MaxRoiPool", _roi_pool_type, cost=costs.unbounded)
 def max_roi_pool(
     x: ndarray, rois: ndarray, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> ndarray:
-    scaled = widened(rois[:, 1:]) * spatial_scale
+    scaled = widen_half(rois[:, 1:]) * spatial_scale
     corners = np.trunc(scaled + np.copysign(0.5, scaled))
     result = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
-    for at, image in enumerate(checked_indices(rois[:, 0].astype(I64), len(x))):
-        pooled, is_empty = widened(x[image]), []
+    for i, image in enumerate(check_indices(rois[:, 0].astype(I64), len(x))):
+        pooled, is_empty = widen_half(x[image]), []
         for axis, (first, last), bins in zip(
-            (1, 2), corners[at].reshape(2, 2).T[::-1], pooled_shape, strict=True
+            (1, 2), corners[i].reshape(2, 2).T[::-1], pooled_shape, strict=True
         ):
             edges = np.arange(bins + 1, dtype=scaled.dtype) * (max(last - first + 1, 1) / bins)
-            side = pooled.shape[axis]
+            size = pooled.shape[axis]
             starts, ends = (
-                np.clip(e + first, 0, side).astype(I64)
+                np.clip(e + first, 0, size).astype(I64)
                 for e in (np.floor(edges[:-1]), np.ceil(edges[1:]))
             )
             taps = starts[:, None] + np.arange(max((ends - starts).max(), 1))
-            taps = np.clip(np.minimum(taps, ends[:, None] - 1), 0, side - 1)
+            taps = np.clip(np.minimum(taps, ends[:, None] - 1), 0, size - 1)
             pooled = np.take(pooled, taps, axis).max(axis + 1)
             is_empty.append(ends <= starts)
-        result[at] = np.where(is_empty[0][:, None] | is_empty[1], 0, pooled)
+        result[i] = np.where(is_empty[0][:, None] | is_empty[1], 0, pooled)
     return result

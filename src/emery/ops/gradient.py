@@ -1,4 +1,4 @@
-"""Gradient: build a graph, and then its derivative, from the last node back."""
+"""The Gradient operator: reverse-mode automatic differentiation of a subgraph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from emery.ops.reduction import reduced_axes
 from emery.ops.registry import composite
 from emery.ops.terms import Term
 
-# From the result's gradient, the result and the inputs, to the gradient of each input in turn.
-_FORMULAS: dict[str, Callable[..., Sequence[Term]]] = {
+# Each rule takes the output's gradient, the output and the inputs, and gives the inputs' gradients.
+_GRADIENT_RULES: dict[str, Callable[..., Sequence[Term]]] = {
     "Add": lambda g, y, a, b: (g, g),
     "Sub": lambda g, y, a, b: (g, -g),
     "Mul": lambda g, y, a, b: (g * b, g * a),
@@ -35,16 +35,18 @@ _FORMULAS: dict[str, Callable[..., Sequence[Term]]] = {
 }
 
 
-def _swapped(x: Term, when: int = True) -> Term:
+def _transpose_matrices(x: Term, enabled: int = True) -> Term:
+    """Transpose the last two axes, if `enabled`."""
     rank = x.value.rank
-    return x.transpose(*range(rank - 2), rank - 1, rank - 2) if when else x
+    return x.transpose(*range(rank - 2), rank - 1, rank - 2) if enabled else x
 
 
-def _of_inputs(node: Node, gradient: Term) -> Sequence[Term]:
+def _input_gradients(node: Node, gradient: Term) -> Sequence[Term]:
+    """Return the gradients of a node's inputs from its output's, before undoing broadcasts."""
     build, name, attributes = gradient.build, node.op.name, node.attributes
     result, x, *rest = (Term(build, value) for value in (node.output, *node.operands))
-    if name in _FORMULAS:
-        return _FORMULAS[name](gradient, result, x, *rest)
+    if name in _GRADIENT_RULES:
+        return _GRADIENT_RULES[name](gradient, result, x, *rest)
     if Trait.RESHAPE in node.op.traits:
         return [gradient.reshape(*x.shape)]
     if name == "Transpose":
@@ -56,25 +58,30 @@ def _of_inputs(node: Node, gradient: Term) -> Sequence[Term]:
     if name == "LogSoftmax":
         return [gradient - result.op("Exp") * gradient.op("ReduceSum", [attributes["axis"]])]
     if name in ("MatMul", "Gemm") and min(x.value.rank, rest[0].value.rank) > 1:
-        turns_a, turns_b = attributes.get("transA", 0), attributes.get("transB", 0)
+        trans_a, trans_b = attributes.get("transA", 0), attributes.get("transB", 0)
         scaled = gradient * attributes.get("alpha", 1)
-        of_a, of_b = scaled @ _swapped(rest[0], not turns_b), _swapped(x, not turns_a) @ scaled
+        grad_a = scaled @ _transpose_matrices(rest[0], not trans_b)
+        grad_b = _transpose_matrices(x, not trans_a) @ scaled
         return [
-            _swapped(of_a, turns_a),
-            _swapped(of_b, turns_b),
+            _transpose_matrices(grad_a, trans_a),
+            _transpose_matrices(grad_b, trans_b),
             gradient * attributes.get("beta", 1),
         ]
     if name in ("ReduceSum", "ReduceMean"):
         axes = reduced_axes(x.value, node.optional_input(1), attributes["noop_with_empty_axes"])
         if axes is not None:
-            kept = gradient.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
+            unsqueezed = gradient.reshape(
+                *(1 if axis in axes else n for axis, n in enumerate(x.shape))
+            )
             count = product(x.shape[axis] for axis in axes) if name == "ReduceMean" else 1
-            return [(kept / build.cast(build.size(count), x.value.dtype)).op("Expand", [*x.shape])]
+            return [
+                (unsqueezed / build.cast(build.size(count), x.value.dtype)).op("Expand", [*x.shape])
+            ]
     raise UnsupportedOperatorError(f"{node} cannot be differentiated")
 
 
-def _summed_to(gradient: Term, x: Value) -> Term:
-    """Undo broadcasting."""
+def _unbroadcast(gradient: Term, x: Value) -> Term:
+    """Sum a gradient over the axes along which `x` was broadcast."""
     padded = (*[1] * (len(gradient.shape) - x.rank), *x.shape)
     axes = [axis for axis, size in enumerate(padded) if size == 1]
     return gradient.op("ReduceSum", axes, noop_with_empty_axes=1).reshape(*x.shape)
@@ -89,21 +96,23 @@ def gradient(
     y: str,
     zs: Sequence[str] = (),
 ) -> list[Value]:
-    """`function` is the part of the graph that leads from `xs` and `zs` to `y`."""
+    """Differentiate `y` with respect to `xs`. `function` computes `y` from `xs` and `zs`."""
     arguments, start = [build.node("Identity", [x], {}).output for x in inputs], len(build.nodes)
     (result,) = function(build, arguments)
     forward, varying = build.nodes[start:], set(arguments[: len(xs)])
     for node in forward:
         if not varying.isdisjoint(node.operands) and node.output.known is None:
             varying.update(node.outputs)
-    found = {result: Term(build, build.full(1, result.dtype, result.shape))}
+    gradients = {result: Term(build, build.full(1, result.dtype, result.shape))}
     for node in reversed(forward):
-        if any(value in found and value in varying for value in node.outputs):
-            parts = _of_inputs(node, found.get(node.output) or found[result])
-            for x, part in zip(node.operands, parts, strict=False):
+        if any(value in gradients and value in varying for value in node.outputs):
+            input_gradients = _input_gradients(
+                node, gradients.get(node.output) or gradients[result]
+            )
+            for x, input_gradient in zip(node.operands, input_gradients, strict=False):
                 if x in varying:
-                    found[x] = _summed_to(part, x).add_optional(found.get(x))
+                    gradients[x] = _unbroadcast(input_gradient, x).add_optional(gradients.get(x))
     return [
-        found[x].value if x in found else build.full(0, x.dtype, x.shape)
+        gradients[x].value if x in gradients else build.full(0, x.dtype, x.shape)
         for x in arguments[: len(xs)]
     ]

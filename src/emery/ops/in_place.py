@@ -1,4 +1,8 @@
-"""The operators of graphs that keep frames from call to call, on tapes that the engine owns."""
+"""Internal operators for KV caches and the history buffers of streams.
+
+The engine owns these buffers and keeps them between calls. A frame is one position of the time
+axis.
+"""
 
 import numpy as np
 from numpy import ndarray
@@ -11,42 +15,50 @@ from emery.ops.checks import with_size
 from emery.ops.registry import operator
 
 
-def _appended_type(
+def _append_type(
     context: InferenceContext,
-    tape: Value,
+    buffer: Value,
     span: Value,
     *parts: Value,
     axis: int,
     tape_axis: int,
 ) -> TensorType:
     assert span.sizes
-    frame = [*tape.shape[:tape_axis], *tape.shape[tape_axis + 1 :]]
+    frame = [*buffer.shape[:tape_axis], *buffer.shape[tape_axis + 1 :]]
     for part in parts:
         for size, other in zip(frame, part.shape[:axis] + part.shape[axis + 1 :], strict=True):
             context.require_equal(size, other, "the sizes of the old frames and of the new")
-    return TensorType(tape.dtype, (*frame[:axis], span.sizes[1], *frame[axis:]))
+    return TensorType(buffer.dtype, (*frame[:axis], span.sizes[1], *frame[axis:]))
 
 
-@operator("AppendInPlace", _appended_type, Trait.INTERNAL | Trait.STATEFUL)
-def _append(tape: ndarray, span: ndarray, *parts: ndarray, axis: int, tape_axis: int) -> ndarray:
-    """Write `parts` into `tape` itself, from the position `span[0]`, and give its first `span[1]`.
+@operator("AppendInPlace", _append_type, Trait.INTERNAL | Trait.STATEFUL)
+def _append_in_place(
+    buffer: ndarray, span: ndarray, *parts: ndarray, axis: int, tape_axis: int
+) -> ndarray:
+    """Write `parts` into `buffer` in place at offset `span[0]`; return its first `span[1]` frames.
 
-    Whoever makes such a node sees to it that the tape is long enough.
+    The time axis is `axis` in the parts and the result, and `tape_axis` in the buffer. The pass
+    that creates the node must ensure that the buffer has enough capacity.
     """
-    frames, (start, length) = np.moveaxis(tape, tape_axis, 0), span.tolist()
+    frames, (start, length) = np.moveaxis(buffer, tape_axis, 0), span.tolist()
     for part in parts:
         frames[start : start + part.shape[axis]] = np.moveaxis(part, axis, 0)
         start += part.shape[axis]
     return np.moveaxis(frames[:length], 0, axis)
 
 
-def _frames_type(_: InferenceContext, x: Value, span: Value, *, axis: int, step: int) -> TensorType:
+def _unchecked_slice_type(
+    _: InferenceContext, x: Value, span: Value, *, axis: int, step: int
+) -> TensorType:
     assert span.sizes
     return TensorType(x.dtype, with_size(x, axis, span.sizes[1]))
 
 
-@operator("UncheckedSlice", _frames_type, Trait.INTERNAL | Trait.VIEW)
-def _frames(x: ndarray, span: ndarray, *, axis: int, step: int = 1) -> ndarray:
-    """`span[1]` positions from `span[0]`: a Slice that is known to fit, so its size stays plain."""
+@operator("UncheckedSlice", _unchecked_slice_type, Trait.INTERNAL | Trait.VIEW)
+def _unchecked_slice(x: ndarray, span: ndarray, *, axis: int, step: int = 1) -> ndarray:
+    """Take `span[1]` positions of `axis`, starting at `span[0]`.
+
+    Unlike Slice it is known to be in bounds, so its output size needs no clamping.
+    """
     start, count = span.tolist()
     return np.take(x, start + step * np.arange(count), axis)

@@ -1,4 +1,4 @@
-"""Which axes of its inputs an operator mixes. Along any other, it treats each position alone."""
+"""Which axes of its inputs an operator mixes. Along any other, positions are independent."""
 
 from collections.abc import Callable, Collection
 
@@ -6,63 +6,73 @@ from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ops.reduction import reduced_axes
 
-# For a node and the number of one of its inputs. None stands for all that input's axes.
-Mixed = Callable[[Node, int], Collection[int] | None]
+# Gives the mixed axes of a node's input, by its index. None means all of that input's axes.
+MixedAxesRule = Callable[[Node, int], Collection[int] | None]
 
 
-def _first_only(axes: Callable[[Node, Value], Collection[int] | None]) -> Mixed:
-    return lambda node, number: None if number else axes(node, node.operands[0])
+def _for_first_input(axes: Callable[[Node, Value], Collection[int] | None]) -> MixedAxesRule:
+    """Make a rule from one for the first input. All axes of the other inputs count as mixed."""
+    return lambda node, input_index: None if input_index else axes(node, node.operands[0])
 
 
-def _reduced(node: Node, x: Value) -> Collection[int] | None:
+def _reduction_axes(node: Node, x: Value) -> Collection[int] | None:
     return reduced_axes(x, node.optional_input(1), node.attributes["noop_with_empty_axes"])
 
 
-def _given_axis(position: int, usual: int | None = None) -> Callable[..., list[int] | None]:
+def _axis_from_input(position: int, default: int | None = None) -> Callable[..., list[int] | None]:
+    """Make a rule for an operator that takes its axis as the input at `position`."""
+
     def axes(node: Node, _: Value) -> list[int] | None:
         given = node.optional_input(position)
-        axis = given.scalar if given else usual
+        axis = given.scalar if given else default
         return None if axis is None else [int(axis)]
 
     return axes
 
 
-def _factors(node: Node, number: int) -> list[int] | None:
-    if number > 1:
+def _matmul_axes(node: Node, input_index: int) -> list[int] | None:
+    """MatMul mixes the K axis of A and of B, and all axes of its zero points."""
+    if input_index > 1:
         return None
-    return [-2] if number == 1 and node.operands[1].rank > 1 else [-1]
+    return [-2] if input_index == 1 and node.operands[1].rank > 1 else [-1]
 
 
-def _gemm(node: Node, number: int) -> list[int]:
-    if number > 1:
+def _gemm_axes(node: Node, input_index: int) -> list[int]:
+    """Gemm mixes the K axis of A and of B, and no axis of C."""
+    if input_index > 1:
         return []
-    return [-1 if number == bool(node.attributes["transB" if number else "transA"]) else -2]
+    return [
+        -1 if input_index == bool(node.attributes["transB" if input_index else "transA"]) else -2
+    ]
 
 
-def _fourier(node: Node, x: Value) -> list[int] | None:
-    axes = _given_axis(2, -2)(node, x)
+def _dft_axes(node: Node, x: Value) -> list[int] | None:
+    """DFT mixes the signal axis, and the last axis, which holds the real and imaginary parts."""
+    axes = _axis_from_input(2, -2)(node, x)
     return axes and [*axes, -1]
 
 
-def _levels(node: Node, _: Value) -> list[int]:
+def _quantization_axes(node: Node, _: Value) -> list[int]:
+    """Return the axis of per-axis qparams, whose positions each have a different scale."""
     return [] if node.operands[1].size == 1 else [node.attributes["axis"]]
 
 
-def _looked_up(node: Node, number: int) -> list[int]:
-    return [] if number else [node.attributes["axis"]]
+def _gather_axes(node: Node, input_index: int) -> list[int]:
+    """Gather mixes one axis of its data, and no axis of its indices."""
+    return [] if input_index else [node.attributes["axis"]]
 
 
-def _recurrent(_: Node, number: int) -> list[int] | None:
-    """Sequences are independent of each other."""
-    return {0: [0, 2], 2: [1], 3: [1], 5: []}.get(number)
+def _recurrence_axes(_: Node, input_index: int) -> list[int] | None:
+    """Recurrence mixes every axis but the batch."""
+    return {0: [0, 2], 2: [1], 3: [1], 5: []}.get(input_index)
 
 
-_ALONG_AXIS = _first_only(lambda node, _: [node.attributes["axis"]])
-_FROM_AXIS = _first_only(lambda node, x: range(node.attributes["axis"] % x.rank, x.rank))
-_ALL_BUT_BATCH = _first_only(lambda _, x: range(1, x.rank))
-_CHANNELS = _first_only(lambda *_: [1])
-_WINDOWS = "Conv ConvInteger MaxPool AveragePool LpPool InstanceNormalization STFT"
-_TABLE: dict[str, Mixed] = {
+_ALONG_AXIS = _for_first_input(lambda node, _: [node.attributes["axis"]])
+_FROM_AXIS = _for_first_input(lambda node, x: range(node.attributes["axis"] % x.rank, x.rank))
+_ALL_BUT_BATCH = _for_first_input(lambda _, x: range(1, x.rank))
+_CHANNELS = _for_first_input(lambda *_: [1])
+_SPATIAL_OPS = "Conv ConvInteger MaxPool AveragePool LpPool InstanceNormalization STFT"
+_RULES: dict[str, MixedAxesRule] = {
     name: mixed
     for names, mixed in {
         "Transpose": lambda *_: [],
@@ -70,28 +80,31 @@ _TABLE: dict[str, Mixed] = {
         "Concat": lambda node, _: [node.attributes["axis"]],
         "LayerNormalization": _FROM_AXIS,
         "BatchNormalization LRN": _CHANNELS,
-        f"{_WINDOWS} GlobalAveragePool GlobalMaxPool GlobalLpPool": _ALL_BUT_BATCH,
-        "CumSum CumProd": _first_only(_given_axis(1)),
-        "DFT": _first_only(_fourier),
-        "MatMul MatMulInteger": _factors,
-        "LowPrecisionMatMul BlockQuantizedMatMul": _first_only(lambda *_: [-1]),
-        "Gemm": _gemm,
-        "QuantizeLinear DequantizeLinear": _first_only(_levels),
-        "Gather": _looked_up,
-        "Recurrence": _recurrent,
+        f"{_SPATIAL_OPS} GlobalAveragePool GlobalMaxPool GlobalLpPool": _ALL_BUT_BATCH,
+        "CumSum CumProd": _for_first_input(_axis_from_input(1)),
+        "DFT": _for_first_input(_dft_axes),
+        "MatMul MatMulInteger": _matmul_axes,
+        "LowPrecisionMatMul BlockQuantizedMatMul": _for_first_input(lambda *_: [-1]),
+        "Gemm": _gemm_axes,
+        "QuantizeLinear DequantizeLinear": _for_first_input(_quantization_axes),
+        "Gather": _gather_axes,
+        "Recurrence": _recurrence_axes,
     }.items()
     for name in names.split()
 }
 
 
-def mixed_axes(node: Node, number: int) -> set[int] | None:
-    """Of the input with this number, or None if the operator is not one that is known here."""
-    value = node.inputs[number]
+def mixed_axes(node: Node, input_index: int) -> set[int] | None:
+    """Return the axes of an input along which the node does not treat positions independently.
+
+    Return None if there is no rule for the operator.
+    """
+    value = node.inputs[input_index]
     assert value
-    if node.op.name in _TABLE:
-        mixed = _TABLE[node.op.name](node, number)
+    if node.op.name in _RULES:
+        mixed = _RULES[node.op.name](node, input_index)
     elif Trait.REDUCTION in node.op.traits:
-        mixed = _first_only(_reduced)(node, number)
+        mixed = _for_first_input(_reduction_axes)(node, input_index)
     elif Trait.ELEMENTWISE in node.op.traits and node.op.is_pure:
         mixed = []
     else:

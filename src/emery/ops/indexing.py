@@ -1,4 +1,4 @@
-"""Operators that pick elements by index, or find indices."""
+"""Operators that gather elements by index, or find indices."""
 
 import numpy as np
 from numpy import ndarray
@@ -17,10 +17,11 @@ from emery.ops.checks import (
     resolve_axis,
     with_size,
 )
-from emery.ops.registry import moves_sizes, operator
+from emery.ops.registry import operator, propagate_by_evaluation
 
 
-def checked_indices(indices: ndarray, size: int) -> ndarray:
+def check_indices(indices: ndarray, size: int) -> ndarray:
+    """Check that indices, which may be negative, are within an axis of `size`, and return them."""
     outside = (indices < -size) | (indices >= size)
     if outside.any():
         raise ExecutionError(f"index {indices[outside].flat[0]} is outside an axis of size {size}")
@@ -33,13 +34,16 @@ def _gather_type(_: InferenceContext, x: Value, indices: Value, *, axis: int) ->
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@operator("Gather", _gather_type, propagate=moves_sizes("Gather"), cost=costs.nothing)
+@operator("Gather", _gather_type, propagate=propagate_by_evaluation("Gather"), cost=costs.free)
 def gather(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     # Indexing, unlike np.take, does not first copy a table that is unaligned in its file.
-    return x[(slice(None),) * (axis % x.ndim) + (checked_indices(indices, x.shape[axis]),)]
+    return x[(slice(None),) * (axis % x.ndim) + (check_indices(indices, x.shape[axis]),)]
 
 
-def elements_type(context: InferenceContext, x: Value, indices: Value, *, axis: int) -> TensorType:
+def gather_elements_type(
+    context: InferenceContext, x: Value, indices: Value, *, axis: int
+) -> TensorType:
+    """The shape rule of GatherElements, which ScatterElements also uses."""
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, x.rank, x.rank)
     for other in set(range(x.rank)) - {resolve_axis(axis, x.rank)}:
@@ -48,10 +52,10 @@ def elements_type(context: InferenceContext, x: Value, indices: Value, *, axis: 
     return TensorType(x.dtype, indices.shape)
 
 
-@operator("GatherElements", elements_type)
+@operator("GatherElements", gather_elements_type)
 def gather_elements(x: ndarray, indices: ndarray, *, axis: int = 0) -> ndarray:
     index: list[ndarray] = list(np.indices(indices.shape, sparse=True))
-    index[axis] = checked_indices(indices, x.shape[axis])
+    index[axis] = check_indices(indices, x.shape[axis])
     return x[tuple(index)]
 
 
@@ -60,14 +64,14 @@ def _gather_nd_type(
 ) -> Type:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, batch_dims + 1)
-    depth = indices.shape[-1]
-    if not isinstance(depth, int):
+    tuple_length = indices.shape[-1]
+    if not isinstance(tuple_length, int):
         return PartialTensorType(x.dtype)
-    if batch_dims < 0 or not 1 <= depth <= x.rank - batch_dims:
-        raise ModelError(f"{depth} indices after {batch_dims} batch axes do not fit {x!r}")
+    if batch_dims < 0 or not 1 <= tuple_length <= x.rank - batch_dims:
+        raise ModelError(f"{tuple_length} indices after {batch_dims} batch axes do not fit {x!r}")
     for axis in range(batch_dims):
         context.require_equal(x.shape[axis], indices.shape[axis], f"the batch sizes on axis {axis}")
-    return TensorType(x.dtype, (*indices.shape[:-1], *x.shape[batch_dims + depth :]))
+    return TensorType(x.dtype, (*indices.shape[:-1], *x.shape[batch_dims + tuple_length :]))
 
 
 @operator("GatherND", _gather_nd_type)
@@ -75,7 +79,7 @@ def gather_nd(x: ndarray, indices: ndarray, *, batch_dims: int = 0) -> ndarray:
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     columns = np.moveaxis(indices, -1, 0)
     sizes = x.shape[batch_dims:]
-    return x[(*batch, *map(checked_indices, columns, sizes))]
+    return x[(*batch, *map(check_indices, columns, sizes))]
 
 
 @operator(
@@ -91,9 +95,9 @@ def _compress_type(
 ) -> TensorType:
     common_dtype([condition], BOOLEANS)
     check_rank(condition, 1, 1)
-    kept = context.data_dependent_shape(1)
+    selected = context.data_dependent_shape(1)
     return TensorType(
-        x.dtype, kept if axis is None else with_size(x, resolve_axis(axis, x.rank), *kept)
+        x.dtype, selected if axis is None else with_size(x, resolve_axis(axis, x.rank), *selected)
     )
 
 

@@ -43,12 +43,12 @@ def causal_conv_with_state(
     with build.requiring("CausalConvWithState") as context:
         check_shape(context, past_state, batch, channels, history)
     past = past_state or build.full(0, x.dtype, (batch, channels, history))
-    whole = Term(build, past).op("Concat", x, axis=2)
-    # One more position gives even an empty input a window.
+    extended = Term(build, past).op("Concat", x, axis=2)
+    # One position of end padding lets a window fit even if the input is empty.
     attributes = {"group": channels, "dilations": [dilation], "pads": [0, 1]}
-    result = whole.op("Conv", weights, bias, **attributes).slice(2, 0, length)
+    result = extended.op("Conv", weights, bias, **attributes).slice(2, 0, length)
     result = result if activation == "none" else result.op("Swish")
-    return [result.value, whole.slice(2, length, length + history).value]
+    return [result.value, extended.slice(2, length, length + history).value]
 
 
 def _linear_attention_types(
@@ -80,18 +80,18 @@ def _linear_attention_types(
     for x in filter(None, (query, key, value, decay, beta)):
         check_rank(x, 3, 3)
         check_shape(context, x, *query.shape[:2], x.shape[2])
-    batch, length, features = query.shape
-    state = (heads, features // q_num_heads, value.shape[2] // heads)
-    check_shape(context, past_state, batch, *state)
-    kept_as = common_dtype([past_state or query], FLOATS)
+    batch, length, hidden = query.shape
+    state_shape = (heads, hidden // q_num_heads, value.shape[2] // heads)
+    check_shape(context, past_state, batch, *state_shape)
+    state_dtype = common_dtype([past_state or query], FLOATS)
     return [
-        TensorType(dtype, (batch, length, max(q_num_heads, heads) * state[2])),
-        TensorType(kept_as, (batch, *state)),
-        TensorType(kept_as, (batch, length, *state)),
+        TensorType(dtype, (batch, length, max(q_num_heads, heads) * state_shape[2])),
+        TensorType(state_dtype, (batch, *state_shape)),
+        TensorType(state_dtype, (batch, length, *state_shape)),
     ][: max(result_count, 2)]
 
 
-@operator("LinearAttention", _linear_attention_types, cost=costs.unforeseeable)
+@operator("LinearAttention", _linear_attention_types, cost=costs.unbounded)
 def linear_attention(
     query: ndarray,
     key: ndarray,
@@ -110,24 +110,26 @@ def linear_attention(
 ) -> list[ndarray]:
     (batch, length, _), heads = query.shape, v_num_heads or kv_num_heads
 
-    def rows(x: ndarray, own_heads: int) -> ndarray:
-        """[batch][time][state's head][rows for that head][size]"""
-        x = x.astype(F32).reshape(batch, length, own_heads, x.shape[2] // own_heads)
-        x = np.repeat(x, max(heads // own_heads, 1), 2)
+    def split_heads(x: ndarray, x_heads: int) -> ndarray:
+        """Rearrange as [batch][time][state heads][rows per state head][head size]."""
+        x = x.astype(F32).reshape(batch, length, x_heads, x.shape[2] // x_heads)
+        x = np.repeat(x, max(heads // x_heads, 1), 2)
         return x.reshape(batch, length, heads, x.shape[2] // heads, x.shape[3])
 
-    q, k, v = rows(query, q_num_heads), rows(key, kv_num_heads), rows(value, heads)
+    q = split_heads(query, q_num_heads)
+    k = split_heads(key, kv_num_heads)
+    v = split_heads(value, heads)
     shape = (batch, heads, k.shape[4], v.shape[4])
     state = np.zeros(shape, F32) if past_state is None else past_state.astype(F32)
-    kept = None if decay is None else np.exp(rows(decay, heads)).mT
-    rates = None if beta is None else rows(beta, beta.shape[2])
+    decay_factors = None if decay is None else np.exp(split_heads(decay, heads)).mT
+    rates = None if beta is None else split_heads(beta, beta.shape[2])
     result = np.empty((*q.shape[:4], v.shape[4]), F32)
     states = np.empty((batch, length if result_count > 2 else 0, *shape[1:]), F32)
     for time in range(length):
-        state = state if kept is None else kept[:, time] * state
+        state = state if decay_factors is None else decay_factors[:, time] * state
         update = v[:, time] if rates is None else rates[:, time] * (v[:, time] - k[:, time] @ state)
         state = state + k[:, time].mT * update
         result[:, time] = q[:, time] @ state * (scale or k.shape[4] ** -0.5)
         states[:, time : time + 1] = state[:, None]
-    joined = result.reshape(batch, length, max(q_num_heads, heads) * v.shape[4])
-    return [joined, state, states][: max(result_count, 2)]
+    merged = result.reshape(batch, length, max(q_num_heads, heads) * v.shape[4])
+    return [merged, state, states][: max(result_count, 2)]

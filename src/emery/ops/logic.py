@@ -11,16 +11,18 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype
-from emery.ops.registry import each_size, elementwise, operator
+from emery.ops.registry import elementwise, operator, propagate_elementwise
 
 
 def _at_most(a: Size, b: Size) -> bool | None:
+    """Whether `a <= b`, or None if that depends on the values of the symbols."""
     if dim.always_at_most(a, b):
         return True
     return False if dim.always_at_most(b + 1, a) else None
 
 
 def _sizes_equal(a: Size, b: Size) -> bool | None:
+    """Whether `a == b`, or None if that depends on the values of the symbols."""
     if a == b:
         return True
     return False if _at_most(a, b) is False or _at_most(b, a) is False else None
@@ -87,6 +89,11 @@ def _where_type(context: InferenceContext, condition: Value, a: Value, b: Value)
     return TensorType(common_dtype([a, b], SUPPORTED), shape)
 
 
-@operator("Where", _where_type, Trait.ELEMENTWISE, each_size(lambda pick, a, b: a if pick else b))
+@operator(
+    "Where",
+    _where_type,
+    Trait.ELEMENTWISE,
+    propagate_elementwise(lambda pick, a, b: a if pick else b),
+)
 def where(condition: ndarray, a: ndarray, b: ndarray) -> ndarray:
     return np.where(condition, a, b)

@@ -1,4 +1,7 @@
-"""What passes make of low precision: products whose factors are narrower than their sums."""
+"""Internal low-precision operators, created by the quantization passes.
+
+Their GEMMs and convolutions take narrow operands and accumulate in i32 or f32.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ir.types import TensorType
 from emery.ops import costs
-from emery.ops.linear import matmul_shape
+from emery.ops.linalg import matmul_shape
 from emery.ops.registry import operator
 from emery.ops.spatial import conv, conv_type, spatial
 from emery.ops.windows import Integers
@@ -19,42 +22,43 @@ from emery.ops.windows import Integers
 _ELEMENTWISE = Trait.ELEMENTWISE | Trait.INTERNAL
 
 
-def _sum_dtype(left: Value) -> np.dtype:
-    return I32 if left.dtype == U8 else F32
+def _accumulator_dtype(a: Value) -> np.dtype:
+    return I32 if a.dtype == U8 else F32
 
 
-def _wide(x: ndarray) -> ndarray:
-    """f64 holds every sum of bytes exactly, and has fast products."""
+def _widen(x: ndarray) -> ndarray:
+    """Convert integers to f64, where int8 sums are exact and GEMM is fast, and floats to f32."""
     return x.astype(F64 if x.dtype.kind in "iu" else F32)
 
 
-def _sums(wide: ndarray) -> ndarray:
+def _to_accumulators(wide: ndarray) -> ndarray:
+    """Convert a result computed from `_widen`'s operands to i64 or f32."""
     return np.asarray(wide, I64 if wide.dtype == F64 else F32)
 
 
 @operator(
     "LowPrecisionMatMul",
-    lambda c, a, b: TensorType(_sum_dtype(a), matmul_shape(c, a, b)),
+    lambda c, a, b: TensorType(_accumulator_dtype(a), matmul_shape(c, a, b)),
     Trait.INTERNAL,
-    cost=costs.product,
+    cost=costs.matmul,
 )
-def _mixed_matmul(a: ndarray, weights: ndarray) -> ndarray:
-    """The weights are stored. The dtypes are those of `kernels.factors.Factors`."""
-    return _sums(np.asarray(_wide(a) @ _wide(weights)))
+def _low_precision_matmul(a: ndarray, weights: ndarray) -> ndarray:
+    """Multiply by constant weights, in any pair of operand types that the GEMM kernels support."""
+    return _to_accumulators(np.asarray(_widen(a) @ _widen(weights)))
 
 
 @operator(
     "Int8MatMul",
     lambda c, a, b, _: TensorType(I32, matmul_shape(c, a, b)),
     Trait.INTERNAL,
-    cost=costs.product,
+    cost=costs.matmul,
 )
-def _byte_matmul(a: ndarray, b: ndarray, a_zero: ndarray) -> ndarray:
-    """Matrices of u8 less one zero point, times matrices of i8 that are not stored."""
-    return _sums((_wide(a) - a_zero) @ _wide(b))
+def _int8_matmul(a: ndarray, b: ndarray, a_zero_point: ndarray) -> ndarray:
+    """Compute `(a - a_zero_point) @ b`, for u8 `a`, one zero point, and non-constant i8 `b`."""
+    return _to_accumulators((_widen(a) - a_zero_point) @ _widen(b))
 
 
-def _conv_type(
+def _low_precision_conv_type(
     context: InferenceContext,
     x: Value,
     weights: Value,
@@ -65,11 +69,11 @@ def _conv_type(
 ) -> TensorType:
     assert is_depthwise == (weights.dtype == I16), "only the depthwise kernel takes i16 weights"
     as_floats = (Value(value.name, F32, value.shape) for value in (x, weights))
-    return TensorType(_sum_dtype(x), conv_type(context, *as_floats, **window).shape)
+    return TensorType(_accumulator_dtype(x), conv_type(context, *as_floats, **window).shape)
 
 
-@spatial("LowPrecisionConv", _conv_type, Trait.INTERNAL, cost=costs.convolution)
-def _mixed_conv(
+@spatial("LowPrecisionConv", _low_precision_conv_type, Trait.INTERNAL, cost=costs.convolution)
+def _low_precision_conv(
     x: ndarray,
     weights: ndarray,
     fill: ndarray | None = None,
@@ -82,69 +86,86 @@ def _mixed_conv(
     pads: Integers = None,
     strides: Integers = None,
 ) -> ndarray:
-    """Like LowPrecisionMatMul. The padding holds `fill`.
+    """The convolution counterpart of LowPrecisionMatMul. The input is padded with `fill`.
 
-    One that `is_depthwise` takes i16 weights, from which the zero point is already subtracted.
+    With `is_depthwise`, the weights are i16 and their zero point is already subtracted.
     """
     window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    filters, level = _wide(weights), 0 if fill is None else fill.item()
-    of_padding = level * filters.sum(tuple(range(1, filters.ndim))) if level else None
-    return _sums(conv(_wide(x) - level, filters, of_padding, group=group, **window))
+    wide_weights, pad_value = _widen(weights), 0 if fill is None else fill.item()
+    compensation = (
+        pad_value * wide_weights.sum(tuple(range(1, wide_weights.ndim))) if pad_value else None
+    )
+    return _to_accumulators(
+        conv(_widen(x) - pad_value, wide_weights, compensation, group=group, **window)
+    )
 
 
-def _block_type(
-    context: InferenceContext, a: Value, levels: Value, *_: Any, depth: int, **__: Any
+def _block_quantized_matmul_type(
+    context: InferenceContext, a: Value, quantized: Value, *_: Any, depth: int, **__: Any
 ) -> TensorType:
     return TensorType(
-        F32, matmul_shape(context, a, Value(levels.name, F32, (depth, levels.shape[0])))
+        F32, matmul_shape(context, a, Value(quantized.name, F32, (depth, quantized.shape[0])))
     )
 
 
 def dequantize_blocks(
-    levels: ndarray, scales: ndarray, zeros: ndarray | None, bits: int, depth: int
+    quantized: ndarray, scales: ndarray, zero_points: ndarray | None, bits: int, k: int
 ) -> ndarray:
-    """As [depth][column], from `levels` as [column][block][byte], whose low nibbles come first."""
-    each = (
-        levels if bits == 8 else np.stack([levels & 15, levels >> 4], -1).reshape(*scales.shape, -1)
+    """Dequantize weights from [N][block][byte], low nibble first, to f32 [K][N]."""
+    unpacked = (
+        quantized
+        if bits == 8
+        else np.stack([quantized & 15, quantized >> 4], -1).reshape(*scales.shape, -1)
     )
-    centered = each.astype(F32) - (2 ** (bits - 1) if zeros is None else zeros[..., None])
-    return (centered * scales[..., None]).reshape(len(levels), -1)[:, :depth].T
+    centered = unpacked.astype(F32) - (
+        2 ** (bits - 1) if zero_points is None else zero_points[..., None]
+    )
+    return (centered * scales[..., None]).reshape(len(quantized), -1)[:, :k].T
 
 
-@operator("BlockQuantizedMatMul", _block_type, Trait.INTERNAL, cost=costs.product)
-def _block_matmul(
+@operator("BlockQuantizedMatMul", _block_quantized_matmul_type, Trait.INTERNAL, cost=costs.matmul)
+def _block_quantized_matmul(
     a: ndarray,
-    levels: ndarray,
+    quantized: ndarray,
     scales: ndarray,
-    zeros: ndarray | None = None,
+    zero_points: ndarray | None = None,
     *,
     bits: int,
     depth: int,
     may_quantize: bool = False,
 ) -> ndarray:
-    """A kernel `may_quantize` each block of `a` to bytes."""
-    return a @ dequantize_blocks(levels, scales, zeros, bits, depth)
+    """Multiply by block-quantized weights, laid out as for `dequantize_blocks`.
+
+    With `may_quantize`, a kernel may also quantize each block of `a` to int8.
+    """
+    return a @ dequantize_blocks(quantized, scales, zero_points, bits, depth)
 
 
 @operator("MinMax", lambda _, x, *, kept: TensorType(F32, (*x.shape[:kept], 2)), Trait.INTERNAL)
-def _extremes(x: ndarray, *, kept: int) -> ndarray:
-    """The least and the greatest, with zero, over all but the first `kept` axes."""
+def _min_max(x: ndarray, *, kept: int) -> ndarray:
+    """Return [minimum, maximum] over the trailing axes, with the range extended to include 0.
+
+    The attribute is the number of leading axes that are not reduced. Both results are NaN if either
+    is not finite.
+    """
     axes = tuple(range(kept, x.ndim))
-    ends = np.stack([x.min(axes, initial=0), x.max(axes, initial=0)], -1)
-    return np.where(np.isfinite(ends).all(-1, keepdims=True), ends, np.nan)
+    min_max = np.stack([x.min(axes, initial=0), x.max(axes, initial=0)], -1)
+    return np.where(np.isfinite(min_max).all(-1, keepdims=True), min_max, np.nan)
 
 
-def _flipped(dtype: np.dtype) -> np.dtype:
+def _opposite_signedness(dtype: np.dtype) -> np.dtype:
     return I8 if dtype == U8 else U8
 
 
-@operator("FlipSignBit", lambda _, x: TensorType(_flipped(x.dtype), x.shape), _ELEMENTWISE)
+@operator(
+    "FlipSignBit", lambda _, x: TensorType(_opposite_signedness(x.dtype), x.shape), _ELEMENTWISE
+)
 def flip_sign_bit(x: ndarray) -> ndarray:
-    """Between i8 and u8, keeping the order: -128 is 0."""
-    return np.asarray(x.view(U8) ^ 128).view(_flipped(x.dtype))
+    """Convert between i8 and u8, preserving order: -128 corresponds to 0."""
+    return np.asarray(x.view(U8) ^ 128).view(_opposite_signedness(x.dtype))
 
 
 @operator("ToBf16", lambda _, x: TensorType(dtype_named("bf16"), x.shape), _ELEMENTWISE)
 def _to_bf16(x: ndarray) -> ndarray:
-    """A Cast that may flush denormal values, as products of bf16 do."""
+    """Cast to bf16. A kernel may flush denormals, as bf16 dot-product instructions do."""
     return x.astype(dtype_named("bf16"))

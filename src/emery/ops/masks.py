@@ -1,4 +1,4 @@
-"""Operators that choose by comparing positions."""
+"""Trilu, EyeLike and OneHot, decomposed into comparisons of indices."""
 
 import numpy as np
 
@@ -10,24 +10,24 @@ from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 
 
-def _diagonals(build: GraphBuilder, x: Value) -> Term:
-    """How far right of the main diagonal each place of a matrix lies."""
+def _diagonal_offsets(build: GraphBuilder, x: Value) -> Term:
+    """Return column index minus row index for each element of the matrices in `x`."""
     rows, columns = x.shape[-2:]
     return arange(build, columns) - arange(build, rows).reshape(rows, 1)
 
 
 @composite("Trilu")
-def triangle(build: GraphBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def trilu(build: GraphBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     check_rank(x, 2)
-    diagonals, edge = _diagonals(build, x), build.reshape(build.cast(k, I64), []) if k else 0
-    nothing = build.constant("" if x.dtype.hasobject else 0, x.dtype)
-    return (diagonals >= edge if upper else diagonals <= edge).where(x, nothing).value
+    diagonals, edge = _diagonal_offsets(build, x), build.reshape(build.cast(k, I64), []) if k else 0
+    zero = build.constant("" if x.dtype.hasobject else 0, x.dtype)
+    return (diagonals >= edge if upper else diagonals <= edge).where(x, zero).value
 
 
 @composite("EyeLike")
 def eye_like(build: GraphBuilder, x: Value, *, dtype: np.dtype | None = None, k: int = 0) -> Value:
     check_rank(x, 2, 2)
-    return _diagonals(build, x).equals(k).cast(x.dtype if dtype is None else dtype).value
+    return _diagonal_offsets(build, x).equals(k).cast(x.dtype if dtype is None else dtype).value
 
 
 @composite("OneHot")

@@ -1,4 +1,4 @@
-"""Operators that rearrange, cut, join or extend tensors."""
+"""Data movement operators: Transpose, Slice, Split, Concat, Pad and Tile."""
 
 import math
 from collections.abc import Sequence
@@ -24,20 +24,22 @@ from emery.ops.checks import (
     check_rank,
     common_dtype,
     known_integers,
-    partly_known,
+    partial_sizes,
     resolve_axes,
     resolve_axis,
     vector_length,
 )
-from emery.ops.registry import expansion, moves_sizes, operator
+from emery.ops.registry import expansion, operator, propagate_by_evaluation
 
 # Exporters write "to the end" as the largest 32- or 64-bit integer.
-_ENDS_32 = (2**31 - 1, -(2**31) + 1, -(2**31))
+_INT32_OPEN_ENDS = (2**31 - 1, -(2**31) + 1, -(2**31))
 _BEYOND_ANY_SIZE = 2**62
-_VAST_END = 10**7
+# An end this large probably means "to the end" too, but that needs a shape guard.
+_MIN_HUGE_END = 10**7
 
 
 def permutation(perm: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Check and normalize Transpose's `perm`. The default reverses the axes."""
     if perm is not None and sorted(perm) == [*range(rank)]:
         return tuple(perm)
     order = tuple(reversed(range(rank))) if perm is None else resolve_axes(perm, rank)
@@ -50,7 +52,7 @@ def _transpose_type(_: InferenceContext, x: Value, *, perm: Sequence[int] | None
     return TensorType(x.dtype, tuple(x.shape[axis] for axis in permutation(perm, x.rank)))
 
 
-@operator("Transpose", _transpose_type, Trait.VIEW, moves_sizes("Transpose"))
+@operator("Transpose", _transpose_type, Trait.VIEW, propagate_by_evaluation("Transpose"))
 def transpose(x: ndarray, *, perm: Sequence[int] | None = None) -> ndarray:
     return x.transpose(perm)
 
@@ -63,76 +65,80 @@ class AxisSlice(NamedTuple):
     length: Size
 
 
-def _clamped(index: Size, low: int, high: Size) -> Size:
+def _clamp(index: Size, low: int, high: Size) -> Size:
     return dim.minimum(dim.maximum(index, low), high)
 
 
-def _cut(size: Size, start: Size, end: Size, step: int) -> AxisSlice:
-    def position(index: Size, low: int, high: Size) -> Size:
-        least, most = dim.bounds(index)
-        is_endless = isinstance(index, int) and (
-            index in _ENDS_32 or abs(index) >= _BEYOND_ANY_SIZE
+def _slice_axis(size: Size, start: Size, end: Size, step: int) -> AxisSlice:
+    """Resolve a start, end and step on an axis of `size`, by ONNX's clamping rules."""
+
+    def resolve_index(index: Size, low: int, high: Size) -> Size:
+        min_index, max_index = dim.bounds(index)
+        is_open_ended = isinstance(index, int) and (
+            index in _INT32_OPEN_ENDS or abs(index) >= _BEYOND_ANY_SIZE
         )
-        if is_endless and isinstance(size, dim.Symbolic):
-            return high if least > 0 else dim.minimum(low, high)
-        if least < 0 <= most:
+        if is_open_ended and isinstance(size, dim.Symbolic):
+            return high if min_index > 0 else dim.minimum(low, high)
+        if min_index < 0 <= max_index:
             # An index of either sign: `negative` is 1 below zero and 0 from there up.
             negative = dim.minimum(dim.maximum(-index, 0), 1)
             index = index + negative * size
-        elif most < 0:
-            return dim.maximum(index + size, 0) if step > 0 else _clamped(index + size, low, high)
-        return _clamped(index, low, high)
+        elif max_index < 0:
+            return dim.maximum(index + size, 0) if step > 0 else _clamp(index + size, low, high)
+        return _clamp(index, low, high)
 
     if step == 0:
         raise ModelError("a step is zero")
     last = size if step > 0 else size - 1
-    first, stop = position(start, 0, last), position(end, 0 if step > 0 else -1, last)
+    first, stop = resolve_index(start, 0, last), resolve_index(end, 0 if step > 0 else -1, last)
     span = stop - first if step > 0 else first - stop
-    if step > 0 and isinstance(start, int) and 0 <= start < _VAST_END:
-        # A start beyond the end leaves nothing anyway. Unclamped, cuts in a row do not nest.
+    if step > 0 and isinstance(start, int) and 0 <= start < _MIN_HUGE_END:
+        # A start past the end gives an empty slice anyway. Leaving it unclamped keeps the sizes of
+        # chained slices from becoming nested min/max expressions.
         span = stop - start
     return AxisSlice(first, step, dim.ceil_divide(dim.maximum(span, 0), abs(step)))
 
 
-def _cuts(
+def _slice_axes(
     shape: Shape, starts: Sequence, ends: Sequence, axes: Sequence | None, steps: Sequence | None
 ) -> list[AxisSlice]:
-    listed = resolve_axes(range(len(starts)) if axes is None else axes, len(shape))
+    """Return an `AxisSlice` for every axis, including those that are not sliced."""
+    resolved_axes = resolve_axes(range(len(starts)) if axes is None else axes, len(shape))
     steps = [1] * len(starts) if steps is None else steps
-    cuts = [AxisSlice(0, 1, size) for size in shape]
-    for axis, start, end, step in zip(listed, starts, ends, steps, strict=True):
-        cuts[axis] = _cut(shape[axis], start, end, step)
-    return cuts
+    slices = [AxisSlice(0, 1, size) for size in shape]
+    for axis, start, end, step in zip(resolved_axes, starts, ends, steps, strict=True):
+        slices[axis] = _slice_axis(shape[axis], start, end, step)
+    return slices
 
 
 def axis_slices(inputs: Sequence[Any]) -> list[AxisSlice] | None:
-    """What a Slice with these inputs keeps of each axis, unless that depends on data."""
+    """Return what a Slice with these inputs keeps of each axis, or None if it depends on data."""
     x, starts, ends, *optional = inputs
     axes, steps = (*optional, None, None)[:2]
     common_dtype([starts, ends], INDEX_DTYPES)
-    listed_axes, listed_steps = (value and known_integers(value) for value in (axes, steps))
+    known_axes, known_steps = (value and known_integers(value) for value in (axes, steps))
     if starts.sizes is None or ends.sizes is None:
         return None
-    if (axes and listed_axes is None) or (steps and listed_steps is None):
+    if (axes and known_axes is None) or (steps and known_steps is None):
         return None
-    return _cuts(x.shape, starts.sizes, ends.sizes, listed_axes, listed_steps)
+    return _slice_axes(x.shape, starts.sizes, ends.sizes, known_axes, known_steps)
 
 
-def _slice_type(context: InferenceContext, x: Value, *limits: Any) -> TensorType:
-    cuts = axis_slices([x, *limits])
-    if cuts is None:
-        starts, _, axes, *_ = (*limits, None)
+def _slice_type(context: InferenceContext, x: Value, *parameters: Any) -> TensorType:
+    slices = axis_slices([x, *parameters])
+    if slices is None:
+        starts, _, axes, *_ = (*parameters, None)
         count = vector_length(starts)
-        listed = known_integers(axes) if axes else None if count is None else range(count)
-        changed = range(x.rank) if listed is None else resolve_axes(listed, x.rank)
+        known_axes = known_integers(axes) if axes else None if count is None else range(count)
+        changed = range(x.rank) if known_axes is None else resolve_axes(known_axes, x.rank)
         return TensorType(
             x.dtype,
             context.fill_unknown(None if a in changed else n for a, n in enumerate(x.shape)),
         )
-    return TensorType(x.dtype, tuple(cut.length for cut in cuts))
+    return TensorType(x.dtype, tuple(axis_slice.length for axis_slice in slices))
 
 
-@operator("Slice", _slice_type, Trait.VIEW, moves_sizes("Slice"))
+@operator("Slice", _slice_type, Trait.VIEW, propagate_by_evaluation("Slice"))
 def take_slice(
     x: ndarray,
     starts: ndarray,
@@ -140,16 +146,18 @@ def take_slice(
     axes: ndarray | None = None,
     steps: ndarray | None = None,
 ) -> ndarray:
-    limits: Any = (None if a is None else a.ravel().tolist() for a in (starts, ends, axes, steps))
+    parameters: Any = (
+        None if a is None else a.ravel().tolist() for a in (starts, ends, axes, steps)
+    )
     index = []
-    for start, step, length in _cuts(x.shape, *limits):
+    for start, step, length in _slice_axes(x.shape, *parameters):
         stop: Any = start + step * length
         index.append(slice(start, None if stop < 0 else stop, step) if length else slice(0))
     return x[(*index, ...)]
 
 
 @expansion("Slice")
-def _with_plainer_limits(
+def _simplify_slice_bounds(
     build: GraphBuilder,
     x: Value,
     starts: Value,
@@ -157,35 +165,41 @@ def _with_plainer_limits(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value | None:
-    """Freak cases would keep sizes apart: `x[-n:]` with no `n`, or an axis beyond a vast end."""
-    listed = known_integers(axes) if axes else range(len(starts.sizes or ()))
-    if not starts.sizes or not ends.sizes or listed is None or starts.dtype != I64:
+    """Simplify the bounds of a Slice under shape guards, so that equal sizes compare equal.
+
+    The guards exclude two corner cases: `x[-n:]` with n = 0, and an axis longer than a huge end.
+    """
+    known_axes = known_integers(axes) if axes else range(len(starts.sizes or ()))
+    if not starts.sizes or not ends.sizes or known_axes is None or starts.dtype != I64:
         return None
-    if len(listed) != len(starts.sizes) or (steps and set(known_integers(steps) or [0]) != {1}):
+    if len(known_axes) != len(starts.sizes) or (steps and set(known_integers(steps) or [0]) != {1}):
         return None
 
-    def from_the_front(start: Size, size: Size) -> Size:
-        counts_back = dim.bounds(start)[0] < 0 == dim.bounds(start)[1]
+    def simplify_start(start: Size, size: Size) -> Size:
+        is_from_end = dim.bounds(start)[0] < 0 == dim.bounds(start)[1]
         return (
             dim.maximum(size + start, 0)
-            if counts_back and build.speculate_at_least(-start, 1)
+            if is_from_end and build.speculate_at_least(-start, 1)
             else start
         )
 
-    def endless(end: Size, size: Size) -> Size:
-        is_vast = (
-            isinstance(end, int) and _VAST_END <= end < _BEYOND_ANY_SIZE and end not in _ENDS_32
+    def simplify_end(end: Size, size: Size) -> Size:
+        is_huge = (
+            isinstance(end, int)
+            and _MIN_HUGE_END <= end < _BEYOND_ANY_SIZE
+            and end not in _INT32_OPEN_ENDS
         )
-        return _BEYOND_ANY_SIZE if is_vast and build.speculate_at_least(end - size, 0) else end
+        return _BEYOND_ANY_SIZE if is_huge and build.speculate_at_least(end - size, 0) else end
 
-    sizes = [x.shape[axis] for axis in resolve_axes(listed, x.rank)]
-    limits = [*map(from_the_front, starts.sizes, sizes)], [*map(endless, ends.sizes, sizes)]
-    if limits == (starts.sizes, ends.sizes) or ends.dtype != I64 or len(ends.sizes) != len(sizes):
+    sizes = [x.shape[axis] for axis in resolve_axes(known_axes, x.rank)]
+    bounds = [*map(simplify_start, starts.sizes, sizes)], [*map(simplify_end, ends.sizes, sizes)]
+    if bounds == (starts.sizes, ends.sizes) or ends.dtype != I64 or len(ends.sizes) != len(sizes):
         return None
-    return build.op("Slice", x, *limits, axes, steps)
+    return build.op("Slice", x, *bounds, axes, steps)
 
 
 def _even_parts(size: Size, count: int) -> list[Any]:
+    """Split `size` into `count` equal lengths, of which the last may be shorter."""
     part = dim.ceil_divide(size, count)
     return [*[part] * (count - 1), size - part * (count - 1)]
 
@@ -219,13 +233,13 @@ def _split_types(
 
 
 @operator("Split", _split_types, Trait.VIEW)
-def split_up(
+def split_tensor(
     x: ndarray, split: ndarray | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[ndarray]:
     parts = _even_parts(x.shape[axis], num_outputs) if split is None else split.tolist()
     if min(parts) < 0 or sum(parts) != x.shape[axis]:
         raise ValueError(f"the parts {parts} do not make up {x.shape[axis]}")
-    return np.split(x, np.cumsum(parts[:-1], dtype=np.int64), axis)
+    return np.split(x, np.cumsum(parts[:-1], dtype=I64), axis)
 
 
 def _concat_type(context: InferenceContext, *xs: Value, axis: int) -> TensorType:
@@ -241,28 +255,31 @@ def _concat_type(context: InferenceContext, *xs: Value, axis: int) -> TensorType
     return TensorType(common_dtype(xs, SUPPORTED), tuple(shape))
 
 
-@operator("Concat", _concat_type, propagate=moves_sizes("Concat", data_inputs=None))
+@operator("Concat", _concat_type, propagate=propagate_by_evaluation("Concat", data_inputs=None))
 def concatenate(*xs: ndarray, axis: int) -> ndarray:
     return np.concatenate(xs, axis)
 
 
-def _margins(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[Any, Any]]:
-    listed = resolve_axes(range(rank) if axes is None else axes, rank)
-    if len(pads) != 2 * len(listed):
-        raise ModelError(f"{len(listed)} axes need {2 * len(listed)} pads, not {len(pads)}")
-    margins = [(0, 0)] * rank
-    for position, axis in enumerate(listed):
-        margins[axis] = (pads[position], pads[position + len(listed)])
-    return margins
+def _pad_pairs(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[Any, Any]]:
+    """Convert ONNX's flat `pads` to a (begin, end) pair for every axis."""
+    resolved_axes = resolve_axes(range(rank) if axes is None else axes, rank)
+    if len(pads) != 2 * len(resolved_axes):
+        raise ModelError(
+            f"{len(resolved_axes)} axes need {2 * len(resolved_axes)} pads, not {len(pads)}"
+        )
+    amounts = [(0, 0)] * rank
+    for position, axis in enumerate(resolved_axes):
+        amounts[axis] = (pads[position], pads[position + len(resolved_axes)])
+    return amounts
 
 
 def pad_amounts(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, Size]] | None:
-    """What a Pad adds before and after each axis, unless that depends on data."""
+    """Return a Pad's (begin, end) amounts for each axis, or None if they depend on data."""
     vector_length(pads)
-    listed = axes and known_integers(axes)
-    if pads.sizes is None or (axes and listed is None):
+    known_axes = axes and known_integers(axes)
+    if pads.sizes is None or (axes and known_axes is None):
         return None
-    return _margins(x.rank, pads.sizes, listed)
+    return _pad_pairs(x.rank, pads.sizes, known_axes)
 
 
 def _pad_type(
@@ -278,16 +295,17 @@ def _pad_type(
     common_dtype([x, fill], SUPPORTED)
     if fill:
         context.require_equal(fill.size, 1, "the element counts of the fill value and a scalar")
-    margins = pad_amounts(x, pads, axes)
-    if margins is None:
-        listed, some = axes and known_integers(axes), partly_known(pads)
-        if some is None or (axes and listed is None):
+    amounts = pad_amounts(x, pads, axes)
+    if amounts is None:
+        known_axes, partial_pads = axes and known_integers(axes), partial_sizes(pads)
+        if partial_pads is None or (axes and known_axes is None):
             return TensorType(x.dtype, context.data_dependent_shape(x.rank))
-        pairs = zip(x.shape, _margins(x.rank, some, listed), strict=True)
+        pairs = zip(x.shape, _pad_pairs(x.rank, partial_pads, known_axes), strict=True)
         return TensorType(
-            x.dtype, context.fill_unknown(None if None in m else n + sum(m) for n, m in pairs)
+            x.dtype,
+            context.fill_unknown(None if None in pair else n + sum(pair) for n, pair in pairs),
         )
-    shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
+    shape = tuple(size + sum(amount) for size, amount in zip(x.shape, amounts, strict=True))
     for size in shape:
         context.require_at_least(size, 0, "a padded size and zero")
     return TensorType(x.dtype, shape)
@@ -302,30 +320,37 @@ def pad(
     *,
     mode: str = "constant",
 ) -> ndarray:
-    margins = _margins(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
-    if not margins:
+    amounts = _pad_pairs(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
+    if not amounts:
         return x
-    shape = [max(size + sum(margin), 0) for size, margin in zip(x.shape, margins, strict=True)]
+    shape = [max(size + sum(amount), 0) for size, amount in zip(x.shape, amounts, strict=True)]
     check_memory_fits(math.prod(shape) * x.itemsize)
-    cuts = zip(x.shape, margins, strict=True)
-    kept = x[*(slice(max(-before, 0), max(n + min(after, 0), 0)) for n, (before, after) in cuts)]
-    widths = [(max(before, 0), max(after, 0)) for before, after in margins]
+    sizes_and_amounts = zip(x.shape, amounts, strict=True)
+    cropped = x[
+        *(
+            slice(max(-before, 0), max(n + min(after, 0), 0))
+            for n, (before, after) in sizes_and_amounts
+        )
+    ]
+    widths = [(max(before, 0), max(after, 0)) for before, after in amounts]
     if mode != "constant":
-        return np.pad(kept, widths, cast(Any, mode))
-    result = np.full(shape, _zero(x) if fill is None else fill.reshape(()), x.dtype)
-    result[*(slice(at, at + n) for (at, _), n in zip(widths, kept.shape, strict=True))] = kept
+        return np.pad(cropped, widths, cast(Any, mode))
+    result = np.full(shape, _default_fill(x) if fill is None else fill.reshape(()), x.dtype)
+    result[
+        *(slice(start, start + n) for (start, _), n in zip(widths, cropped.shape, strict=True))
+    ] = cropped
     return result
 
 
-def _zero(x: ndarray) -> ndarray:
-    """For strings and blobs, an empty one."""
+def _default_fill(x: ndarray) -> ndarray:
+    """Return the default pad value: zero, or an empty string or blob."""
     kind = type(x.flat[0]) if x.size else str
     return np.array(kind() if x.dtype.hasobject else 0, x.dtype)
 
 
 def _tile_type(context: InferenceContext, x: Value, repeats: Value) -> TensorType:
     context.require_equal(repeats.size, x.rank, "the counts of repeats and of axes")
-    counts = partly_known(repeats) or [None] * x.rank
+    counts = partial_sizes(repeats) or [None] * x.rank
     if repeats.sizes is None:
         pairs = zip(x.shape, counts, strict=True)
         return TensorType(
@@ -341,5 +366,5 @@ def tile(x: ndarray, repeats: ndarray) -> ndarray:
     counts = repeats.tolist()
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     check_memory_fits(math.prod(shape) * x.itemsize)
-    # NumPy repeats one axis at a time, and would find only at the last that nothing is left.
+    # NumPy tiles one axis at a time, so it could build a huge array before it reaches a zero count.
     return np.empty(shape, x.dtype) if 0 in counts else np.tile(x, counts)

@@ -1,4 +1,4 @@
-"""Softmax and the normalizations."""
+"""Softmax and the normalization operators."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,28 +23,29 @@ from emery.ops.windows import AxisPool
 
 
 def along_axis_type(_: InferenceContext, x: Value, *, axis: int) -> TensorType:
+    """The shape rule of a float operator that works along `axis` and preserves the shape."""
     resolve_axis(axis, x.rank)
     return TensorType(common_dtype([x], FLOATS), x.shape)
 
 
-def _below_maximum(x: ndarray, axis: int) -> ndarray:
-    x = x.astype(np.float64)
+def _subtract_max(x: ndarray, axis: int) -> ndarray:
+    x = x.astype(F64)
     return x - x.max(axis, keepdims=True, initial=-np.inf)
 
 
 @operator("Softmax", along_axis_type)
 def softmax(x: ndarray, *, axis: int = -1) -> ndarray:
-    powers = np.exp(_below_maximum(x, axis))
-    return powers / powers.sum(axis, keepdims=True)
+    exponentials = np.exp(_subtract_max(x, axis))
+    return exponentials / exponentials.sum(axis, keepdims=True)
 
 
 @operator("LogSoftmax", along_axis_type)
 def log_softmax(x: ndarray, *, axis: int = -1) -> ndarray:
-    shifted = _below_maximum(x, axis)
-    # The peak's own 1 is kept out of the sum, where it would swamp small terms.
-    is_peak = shifted == 0
-    others = np.where(is_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
-    return shifted - np.log1p(others + (is_peak.sum(axis, keepdims=True) - 1))
+    shifted = _subtract_max(x, axis)
+    # The maximum's own exp(0) = 1 is left out of the sum, where it would swamp small terms.
+    is_max = shifted == 0
+    others = np.where(is_max, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + (is_max.sum(axis, keepdims=True) - 1))
 
 
 @operator("Hardmax", along_axis_type)
@@ -55,8 +56,9 @@ def hardmax(x: ndarray, *, axis: int = -1) -> ndarray:
     return result
 
 
-def _standardized(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
-    x = x.astype(np.float64)
+def _standardize(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
+    """Normalize to zero mean and unit variance over the axes from `first_axis` on, in f64."""
+    x = x.astype(F64)
     if not x.size:
         return x
     axes = tuple(range(first_axis, x.ndim))
@@ -64,7 +66,7 @@ def _standardized(x: ndarray, first_axis: int, epsilon: float) -> ndarray:
     return centered / np.sqrt((centered * centered).mean(axes, keepdims=True) + epsilon)
 
 
-def _layer_type(
+def _layer_norm_type(
     context: InferenceContext,
     x: Value,
     scale: Value,
@@ -79,7 +81,7 @@ def _layer_type(
     return TensorType(common_dtype([x, scale, bias], FLOATS), x.shape)
 
 
-@operator("LayerNormalization", _layer_type)
+@operator("LayerNormalization", _layer_norm_type)
 def layer_normalization(
     x: ndarray,
     scale: ndarray,
@@ -88,14 +90,14 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
 ) -> ndarray:
-    scaled = _standardized(x, axis % x.ndim, epsilon) * scale.astype(np.float64)
-    return scaled if bias is None else scaled + bias.astype(np.float64)
+    scaled = _standardize(x, axis % x.ndim, epsilon) * scale.astype(F64)
+    return scaled if bias is None else scaled + bias.astype(F64)
 
 
 @operator("RMSNorm", lambda _, x, **__: x.type, Trait.INTERNAL)
-def _divide_by_rms(x: ndarray, *, axis: int, epsilon: float) -> ndarray:
-    """By the root mean square over `axis` and the axes after it."""
-    wide, axes = x.astype(np.float64), tuple(range(axis, x.ndim))
+def _rms_norm(x: ndarray, *, axis: int, epsilon: float) -> ndarray:
+    """Divide by the root mean square over the axes from `axis` on. There is no scale input."""
+    wide, axes = x.astype(F64), tuple(range(axis, x.ndim))
     squares = (wide * wide).sum(axes, keepdims=True) / np.prod(x.shape[axis:])
     return wide / np.sqrt(squares + epsilon)
 
@@ -111,8 +113,9 @@ def _per_channel_type(context: InferenceContext, x: Value, *vectors: Value, **_:
     return TensorType(common_dtype([x], FLOATS), x.shape)
 
 
-def _along_channels(x: ndarray, *vectors: ndarray) -> list[ndarray]:
-    return [vector.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+def _broadcast_per_channel(x: ndarray, *vectors: ndarray) -> list[ndarray]:
+    """Convert per-channel vectors to f64, shaped to broadcast over axis 1 of `x`."""
+    return [vector.astype(F64).reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
 
 
 @operator("BatchNormalization", _per_channel_type)
@@ -125,16 +128,16 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
 ) -> ndarray:
-    scale, bias, mean, variance = _along_channels(x, scale, bias, mean, variance)
-    return (x.astype(np.float64) - mean) / np.sqrt(variance + epsilon) * scale + bias
+    scale, bias, mean, variance = _broadcast_per_channel(x, scale, bias, mean, variance)
+    return (x.astype(F64) - mean) / np.sqrt(variance + epsilon) * scale + bias
 
 
 @operator("InstanceNormalization", _per_channel_type)
 def instance_normalization(
     x: ndarray, scale: ndarray, bias: ndarray, *, epsilon: float = 1e-5
 ) -> ndarray:
-    scale, bias = _along_channels(x, scale, bias)
-    return _standardized(x, 2, epsilon) * scale + bias
+    scale, bias = _broadcast_per_channel(x, scale, bias)
+    return _standardize(x, 2, epsilon) * scale + bias
 
 
 def _local_response_type(context: InferenceContext, x: Value, *, size: int, **_: Any) -> TensorType:
@@ -143,29 +146,30 @@ def _local_response_type(context: InferenceContext, x: Value, *, size: int, **_:
     return _per_channel_type(context, x)
 
 
-@operator("LRN", _local_response_type, cost=costs.unforeseeable)
+@operator("LRN", _local_response_type, cost=costs.unbounded)
 def local_response_normalization(
     x: ndarray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> ndarray:
-    x = x.astype(np.float64)
+    x = x.astype(F64)
     channels = x.shape[1:2]
     window = Window(channels, channels, (size,), (1,), (1,), ((size - 1) // 2,), (size // 2,))
-    neighbors = np.moveaxis(AxisPool(window, 0).sums(np.moveaxis(x * x, 1, -1)), -1, 1)
+    neighbors = np.moveaxis(AxisPool(window, 0).sum(np.moveaxis(x * x, 1, -1)), -1, 1)
     return x / (bias + alpha / size * neighbors) ** beta
 
 
 def stashed(build: GraphBuilder, x: Value, stash_type: np.dtype = F32) -> Term:
-    """`x` in f32, or in f64 if it or `stash_type` is."""
+    """Cast `x` to the dtype for statistics: f64 if `x` or `stash_type` is f64, and else f32."""
     return Term(build, x).cast(F64 if F64 in (common_dtype([x], FLOATS), stash_type) else F32)
 
 
 def inverse_root_mean_square(x: Term, axis: int, epsilon: float) -> Term:
+    """Return `1 / sqrt(mean(x * x) + epsilon)` over the axes from `axis` on."""
     axes = [*range(resolve_axis(axis, x.value.rank), x.value.rank)]
     return ((x * x).op("ReduceMean", axes) + epsilon).op("Sqrt").op("Reciprocal")
 
 
 def layer_statistics(x: Term, axis: int, epsilon: float) -> list[Value]:
-    """The mean, and the inverse of the standard deviation."""
+    """Return LayerNormalization's optional outputs: the mean and the inverse standard deviation."""
     mean = x.op("ReduceMean", [*range(resolve_axis(axis, x.value.rank), x.value.rank)])
     return [mean.value, inverse_root_mean_square(x - mean, axis, epsilon).value]
 
@@ -183,8 +187,8 @@ def rms_normalization(
     wide = stashed(build, x, stash_type)
     with build.requiring("RMSNormalization") as context:
         context.broadcast_to(scale.shape, x.shape, repr(scale.name))
-    normal = wide * inverse_root_mean_square(wide, axis, epsilon)
-    return (normal * build.cast(scale, wide.value.dtype)).cast(scale.dtype).value
+    normalized = wide * inverse_root_mean_square(wide, axis, epsilon)
+    return (normalized * build.cast(scale, wide.value.dtype)).cast(scale.dtype).value
 
 
 @composite("GroupNormalization")
@@ -200,14 +204,14 @@ def group_normalization(
 ) -> Value:
     check_rank(x, 2)
     check_positive(num_groups=num_groups)
-    (batch, channels, *places), wide = x.shape, stashed(build, x, stash_type)
-    groups = wide.reshape(batch, num_groups, channels // num_groups * product(places))
-    normal = groups.op("LayerNormalization", 1, epsilon=epsilon).reshape(*x.shape)
-    gain, shift = (
-        Term(build, v).cast(wide.value.dtype).reshape(channels, *[1] * len(places))
+    (batch, channels, *spatial_shape), wide = x.shape, stashed(build, x, stash_type)
+    groups = wide.reshape(batch, num_groups, channels // num_groups * product(spatial_shape))
+    normalized = groups.op("LayerNormalization", 1, epsilon=epsilon).reshape(*x.shape)
+    gamma, beta = (
+        Term(build, v).cast(wide.value.dtype).reshape(channels, *[1] * len(spatial_shape))
         for v in (scale, bias)
     )
-    return (normal * gain + shift).cast(x.dtype).value
+    return (normalized * gamma + beta).cast(x.dtype).value
 
 
 @composite("LpNormalization")

@@ -1,4 +1,4 @@
-"""Quantized tensors, and exact products of them."""
+"""ONNX's quantization operators, and its exact integer MatMul and Conv."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from emery.base.dtypes import (
     F64,
     FLOATS,
     I32,
+    I64,
     INT8_TYPES,
     MINIFLOATS,
     STORAGE_ONLY,
@@ -28,7 +29,7 @@ from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.cast import cast
 from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, with_size
-from emery.ops.linear import matmul_shape
+from emery.ops.linalg import matmul_shape
 from emery.ops.registry import composite, operator
 from emery.ops.spatial import conv, conv_type
 from emery.ops.terms import Term
@@ -38,19 +39,22 @@ _QUANTIZED = INT8_TYPES | DtypeSet("i16", "u16", "i32") | STORAGE_ONLY
 _SCALES = FLOATS | DtypeSet("i32", "f8e8m0")
 
 
-def _check_parameters(
+def _check_qparams(
     context: InferenceContext,
     x: Value,
     scale: Value,
-    zero: Value | None,
+    zero_point: Value | None,
     axis: int,
     block_size: int,
 ) -> None:
+    """Check the shapes of per-tensor, per-axis or blocked qparams against `x`."""
     common_dtype([scale], _SCALES)
     if block_size < 0:
         raise ModelError(f"block_size is {block_size}, but must not be negative")
-    if zero:
-        context.require_equal(zero.size, scale.size, "the counts of zero points and of scales")
+    if zero_point:
+        context.require_equal(
+            zero_point.size, scale.size, "the counts of zero points and of scales"
+        )
     if block_size:
         axis = resolve_axis(axis, x.rank)
         check_shape(context, scale, *with_size(x, axis, dim.ceil_divide(x.shape[axis], block_size)))
@@ -59,8 +63,10 @@ def _check_parameters(
         context.broadcast_to(scale.shape, (x.shape[resolve_axis(axis, x.rank)],), "the scales")
 
 
-def _spread(parameter: ndarray, scale: ndarray, x: ndarray, axis: int, block_size: int) -> ndarray:
-    """A scale or zero point, for broadcasting over `x`."""
+def _broadcast_qparam(
+    parameter: ndarray, scale: ndarray, x: ndarray, axis: int, block_size: int
+) -> ndarray:
+    """Reshape or repeat a scale or zero point so that it broadcasts over `x`."""
     if parameter.size == 1:
         return parameter.reshape(())
     if not block_size:
@@ -68,9 +74,12 @@ def _spread(parameter: ndarray, scale: ndarray, x: ndarray, axis: int, block_siz
     return np.take(parameter.reshape(scale.shape), np.arange(x.shape[axis]) // block_size, axis)
 
 
-def _quantized_dtype(zero: Value | ndarray | None, output_dtype: np.dtype | None) -> np.dtype:
+def _quantized_dtype(zero_point: Value | ndarray | None, output_dtype: np.dtype | None) -> np.dtype:
+    """Return QuantizeLinear's output dtype: the zero point's, `output_dtype`, or else u8."""
     stated = [
-        dtype for dtype in (None if zero is None else zero.dtype, output_dtype) if dtype is not None
+        dtype
+        for dtype in (None if zero_point is None else zero_point.dtype, output_dtype)
+        if dtype is not None
     ]
     if len(set(stated)) > 1 or (stated and stated[0] not in _QUANTIZED):
         raise DtypeMismatchError(f"it cannot quantize to {' and '.join(map(short_name, stated))}")
@@ -89,7 +98,7 @@ def _quantize_type(
     **_: Any,
 ) -> TensorType:
     common_dtype([x], FLOATS | DtypeSet("i32"))
-    _check_parameters(context, x, scale, zero_point, axis, block_size)
+    _check_qparams(context, x, scale, zero_point, axis, block_size)
     return TensorType(_quantized_dtype(zero_point, output_dtype), x.shape)
 
 
@@ -106,15 +115,19 @@ def quantize_linear(
     saturate: int = 1,
 ) -> ndarray:
     to, layout = _quantized_dtype(zero_point, output_dtype), (scale, x, axis, block_size)
-    real = precision if precision is not None else F64 if scale.dtype in (F64, I32) else F32
-    ratio = (x.astype(real) / _spread(scale.astype(real), *layout)).astype(
-        F64 if to == I32 else F32
+    compute_dtype = (
+        precision if precision is not None else F64 if scale.dtype in (F64, I32) else F32
     )
-    zero: Any = 0 if zero_point is None else _spread(zero_point.astype(ratio.dtype), *layout)
+    ratio = (
+        x.astype(compute_dtype) / _broadcast_qparam(scale.astype(compute_dtype), *layout)
+    ).astype(F64 if to == I32 else F32)
+    offset: Any = (
+        0 if zero_point is None else _broadcast_qparam(zero_point.astype(ratio.dtype), *layout)
+    )
     if to in MINIFLOATS:
-        return cast(np.asarray(ratio + zero), to=to, saturate=saturate)
-    levels = np.nan_to_num(np.clip(np.rint(ratio) + zero, *integer_range(to)))
-    return levels.astype(I32) if to in SUB_BYTE_INTEGERS else levels
+        return cast(np.asarray(ratio + offset), to=to, saturate=saturate)
+    quantized = np.nan_to_num(np.clip(np.rint(ratio) + offset, *integer_range(to)))
+    return quantized.astype(I32) if to in SUB_BYTE_INTEGERS else quantized
 
 
 def _dequantize_type(
@@ -128,9 +141,9 @@ def _dequantize_type(
     output_dtype: np.dtype | None,
 ) -> TensorType:
     common_dtype([x, zero_point], _QUANTIZED)
-    _check_parameters(context, x, scale, zero_point, axis, block_size)
-    usual = scale.dtype if scale.dtype in FLOATS else F32
-    return TensorType(usual if output_dtype is None else output_dtype, x.shape)
+    _check_qparams(context, x, scale, zero_point, axis, block_size)
+    default_dtype = scale.dtype if scale.dtype in FLOATS else F32
+    return TensorType(default_dtype if output_dtype is None else output_dtype, x.shape)
 
 
 @operator("DequantizeLinear", _dequantize_type)
@@ -143,77 +156,79 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
 ) -> ndarray:
-    real, layout = F64 if scale.dtype == F64 else F32, (scale, x, axis, block_size)
-    levels = x.astype(real)
+    compute_dtype, layout = F64 if scale.dtype == F64 else F32, (scale, x, axis, block_size)
+    quantized = x.astype(compute_dtype)
     if zero_point is not None:
-        levels = levels - _spread(zero_point.astype(real), *layout)
-    return levels * _spread(scale.astype(real), *layout)
+        quantized = quantized - _broadcast_qparam(zero_point.astype(compute_dtype), *layout)
+    return quantized * _broadcast_qparam(scale.astype(compute_dtype), *layout)
 
 
 @composite("DynamicQuantizeLinear")
 def dynamic_quantize_linear(build: GraphBuilder, x: Value) -> list[Value]:
     common_dtype([x], FLOATS)
-    real = Term(build, x).cast(F32)
-    ends = real.op("MinMax", kept=0)
-    low, span = ends.select(0), ends.select(1) - ends.select(0)
+    x_f32 = Term(build, x).cast(F32)
+    min_max = x_f32.op("MinMax", kept=0)
+    low, span = min_max.select(0), min_max.select(1) - min_max.select(0)
     scale = span.equals(0).where(1, span / 255)
     zero_point = (-low / scale).op("Round").op("Clip", 0, 255).cast(U8)
-    return [real.op("QuantizeLinear", scale, zero_point).value, scale.value, zero_point.value]
+    return [x_f32.op("QuantizeLinear", scale, zero_point).value, scale.value, zero_point.value]
 
 
-def _centered(x: ndarray, zero_point: ndarray | None) -> ndarray:
-    """In f64, which holds every sum exactly, and has fast products."""
+def _subtract_zero_point(x: ndarray, zero_point: ndarray | None) -> ndarray:
+    """Subtract the zero point, in f64, where int8 sums are exact and GEMM is fast."""
     return x.astype(F64) - (0 if zero_point is None else zero_point)
 
 
-def _integer_product_type(
+def _matmul_integer_type(
     context: InferenceContext,
     a: Value,
     b: Value,
-    a_zero: Value | None = None,
-    b_zero: Value | None = None,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
 ) -> TensorType:
-    common_dtype([a, a_zero], INT8_TYPES)
-    common_dtype([b, b_zero], INT8_TYPES)
+    common_dtype([a, a_zero_point], INT8_TYPES)
+    common_dtype([b, b_zero_point], INT8_TYPES)
     shape = matmul_shape(context, a, b)
-    if a_zero and a_zero.size != 1:
-        given = (*a_zero.shape, 1) if a_zero.rank == 1 < a.rank else a_zero.shape
-        context.broadcast_to(given, with_size(a, a.rank - 1, 1), "the left zero point")
-    if b_zero and b_zero.size != 1:
+    if a_zero_point and a_zero_point.size != 1:
+        given = (*a_zero_point.shape, 1) if a_zero_point.rank == 1 < a.rank else a_zero_point.shape
+        context.broadcast_to(given, with_size(a, a.rank - 1, 1), "the zero point of A")
+    if b_zero_point and b_zero_point.size != 1:
         columns = with_size(b, max(b.rank - 2, 0), 1)
-        context.broadcast_to(b_zero.shape, columns, "the right zero point")
+        context.broadcast_to(b_zero_point.shape, columns, "the zero point of B")
     return TensorType(I32, shape)
 
 
-@operator("MatMulInteger", _integer_product_type, cost=costs.product)
+@operator("MatMulInteger", _matmul_integer_type, cost=costs.matmul)
 def matmul_integer(
     a: ndarray, b: ndarray, a_zero_point: ndarray | None = None, b_zero_point: ndarray | None = None
 ) -> ndarray:
     if a_zero_point is not None and a_zero_point.ndim == 1 < a.ndim:
         a_zero_point = a_zero_point[:, None]
-    return np.asarray(_centered(a, a_zero_point) @ _centered(b, b_zero_point)).astype(np.int64)
+    return np.asarray(
+        _subtract_zero_point(a, a_zero_point) @ _subtract_zero_point(b, b_zero_point)
+    ).astype(I64)
 
 
-def _integer_conv_type(
+def _conv_integer_type(
     context: InferenceContext,
     x: Value,
     weights: Value,
-    x_zero: Value | None = None,
-    weights_zero: Value | None = None,
+    x_zero_point: Value | None = None,
+    w_zero_point: Value | None = None,
     **attributes: Any,
 ) -> TensorType:
-    common_dtype([x, x_zero], INT8_TYPES)
-    common_dtype([weights, weights_zero], INT8_TYPES)
+    common_dtype([x, x_zero_point], INT8_TYPES)
+    common_dtype([weights, w_zero_point], INT8_TYPES)
     as_floats = (Value(value.name, F64, value.shape) for value in (x, weights))
     shape = conv_type(context, *as_floats, **attributes).shape
-    if x_zero:
-        context.require_equal(x_zero.size, 1, "the count of the input's zero points")
-    if weights_zero:
-        context.broadcast_to((weights_zero.size,), (shape[1],), "the weights' zero point")
+    if x_zero_point:
+        context.require_equal(x_zero_point.size, 1, "the count of the input's zero points")
+    if w_zero_point:
+        context.broadcast_to((w_zero_point.size,), (shape[1],), "the weights' zero point")
     return TensorType(I32, shape)
 
 
-@operator("ConvInteger", _integer_conv_type, cost=costs.convolution)
+@operator("ConvInteger", _conv_integer_type, cost=costs.convolution)
 def conv_integer(
     x: ndarray,
     weights: ndarray,
@@ -229,19 +244,22 @@ def conv_integer(
 ) -> ndarray:
     if w_zero_point is not None:
         w_zero_point = w_zero_point.reshape(-1, *[1] * (weights.ndim - 1))
-    x = _centered(x, None if x_zero_point is None else x_zero_point.reshape(()))
+    x = _subtract_zero_point(x, None if x_zero_point is None else x_zero_point.reshape(()))
     window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    return conv(x, _centered(weights, w_zero_point), group=group, **window).astype(np.int64)
+    return conv(x, _subtract_zero_point(weights, w_zero_point), group=group, **window).astype(I64)
 
 
-def requantized(sums: Term, scale: Term, zero_point: Value) -> Value:
-    """`scale` takes the sums to the result's own steps."""
+def requantize(accumulators: Term, scale: Term, zero_point: Value) -> Value:
+    """Quantize accumulators. `scale` is the product of the input scales over the output scale."""
     return (
-        (sums.cast(F32) * scale).op("QuantizeLinear", sums.build.constant(1, F32), zero_point).value
+        (accumulators.cast(F32) * scale)
+        .op("QuantizeLinear", accumulators.build.constant(1, F32), zero_point)
+        .value
     )
 
 
-def per_row(scale: Term, matrix: Value) -> Term:
+def per_row_qparam(scale: Term, matrix: Value) -> Term:
+    """Cast a scale or zero point of A to f32, and make it a column if it has one entry per row."""
     is_vector = scale.value.rank == 1 < matrix.rank
     return (scale.reshape(*scale.shape, 1) if is_vector else scale).cast(F32)
 
@@ -259,12 +277,16 @@ def qlinear_matmul(
     y_zero_point: Value,
 ) -> Value:
     if a.dtype in INT8_TYPES:
-        sums = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point)
+        accumulators = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point)
     else:
-        left = Term(build, a).cast(F32) - per_row(Term(build, a_zero_point), a)
-        sums = left @ (Term(build, b).cast(F32) - build.cast(b_zero_point, F32))
-    scale = per_row(Term(build, a_scale), a) * build.cast(b_scale, F32) / build.cast(y_scale, F32)
-    return requantized(sums, scale, y_zero_point)
+        a_centered = Term(build, a).cast(F32) - per_row_qparam(Term(build, a_zero_point), a)
+        accumulators = a_centered @ (Term(build, b).cast(F32) - build.cast(b_zero_point, F32))
+    scale = (
+        per_row_qparam(Term(build, a_scale), a)
+        * build.cast(b_scale, F32)
+        / build.cast(y_scale, F32)
+    )
+    return requantize(accumulators, scale, y_zero_point)
 
 
 @composite("QLinearConv")
@@ -281,10 +303,12 @@ def qlinear_conv(
     bias: Value | None = None,
     **window: Any,
 ) -> Value:
-    sums = Term(build, x).op("ConvInteger", weights, x_zero_point, w_zero_point, **window)
+    accumulators = Term(build, x).op("ConvInteger", weights, x_zero_point, w_zero_point, **window)
 
-    def per_filter(vector: Value) -> Term:
+    def per_output_channel(vector: Value) -> Term:
         return Term(build, vector).reshape(vector.size, *[1] * (x.rank - 2))
 
-    scale = per_filter(w_scale) * build.reshape(x_scale, []) / build.reshape(y_scale, [])
-    return requantized(sums.add_optional(bias and per_filter(bias)), scale, y_zero_point)
+    scale = per_output_channel(w_scale) * build.reshape(x_scale, []) / build.reshape(y_scale, [])
+    return requantize(
+        accumulators.add_optional(bias and per_output_channel(bias)), scale, y_zero_point
+    )

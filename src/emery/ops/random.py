@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. In a model, each `seed` becomes a generator that lasts."""
+"""Random operators. In a model, each node's `seed` becomes a generator kept between runs."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PRIMITIVE, short_name
+from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PRIMITIVE, U32, DtypeSet, short_name
 from emery.base.errors import DtypeMismatchError, ExecutionError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
@@ -17,7 +17,6 @@ from emery.ir.operator import Trait
 from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
-    DtypeSet,
     check_positive,
     check_rank,
     check_scalar,
@@ -30,37 +29,46 @@ Seed = float | None
 
 
 def generator(seed: Any) -> Any:
-    """A node's own seed draws as ONNX's test cases expect."""
+    """Return a NumPy generator for a node's `seed` attribute, a model's seed, or None.
+
+    A node's seed is a float. It selects the legacy `RandomState`, as ONNX's test cases expect. An
+    existing generator is returned unchanged.
+    """
     if isinstance(seed, float):
-        bits = int(seed) if seed.is_integer() else int(np.float32(seed).view(np.uint32))
+        bits = int(seed) if seed.is_integer() else int(F32.type(seed).view(U32))
         return np.random.RandomState(bits % 2**32)
     if seed is None:
-        return _unseeded()
+        return _unseeded_generator()
     return seed if isinstance(seed, np.random.RandomState) else np.random.default_rng(seed)
 
 
 @functools.cache
-def _unseeded() -> np.random.Generator:
+def _unseeded_generator() -> np.random.Generator:
     return np.random.Generator(np.random.SFC64())
 
 
-os.register_at_fork(after_in_child=_unseeded.cache_clear)  # Or both would draw the same numbers.
+# Otherwise parent and child would draw the same numbers.
+os.register_at_fork(after_in_child=_unseeded_generator.cache_clear)
 
 
-def _drawn_dtype(dtype: np.dtype, allowed: DtypeSet) -> np.dtype:
+def _check_output_dtype(dtype: np.dtype, allowed: DtypeSet) -> np.dtype:
     if dtype not in allowed:
         raise DtypeMismatchError(f"it cannot draw {short_name(dtype)}")
     return dtype
 
 
-def _like(allowed: DtypeSet) -> Any:
+def _like_type(allowed: DtypeSet) -> Any:
+    """Make the shape rule of an operator whose output has its input's shape."""
+
     def infer(_: InferenceContext, x: Value, *, dtype: np.dtype | None, **__: Any) -> TensorType:
-        return TensorType(_drawn_dtype(x.dtype if dtype is None else dtype, allowed), x.shape)
+        return TensorType(
+            _check_output_dtype(x.dtype if dtype is None else dtype, allowed), x.shape
+        )
 
     return infer
 
 
-@operator("RandomNormalLike", _like(FLOATS), Trait.RANDOM)
+@operator("RandomNormalLike", _like_type(FLOATS), Trait.RANDOM)
 def random_normal_like(
     x: ndarray,
     *,
@@ -69,15 +77,15 @@ def random_normal_like(
     scale: float = 1.0,
     seed: Seed = None,
 ) -> ndarray:
-    source = generator(seed)
-    is_short = (
-        isinstance(source, np.random.Generator) and (x.dtype if dtype is None else dtype) != F64
+    rng = generator(seed)
+    draws_f32 = (
+        isinstance(rng, np.random.Generator) and (x.dtype if dtype is None else dtype) != F64
     )
-    drawn = source.standard_normal(x.shape, *[F32] * is_short)
+    drawn = rng.standard_normal(x.shape, *[F32] * draws_f32)
     return drawn if (mean, scale) == (0, 1) else drawn * scale + mean
 
 
-@operator("RandomUniformLike", _like(FLOATS), Trait.RANDOM)
+@operator("RandomUniformLike", _like_type(FLOATS), Trait.RANDOM)
 def random_uniform_like(
     x: ndarray,
     *,
@@ -89,7 +97,9 @@ def random_uniform_like(
     return generator(seed).random(x.shape) * (high - low) + low
 
 
-def _define_shaped(name: str) -> None:
+def _define_with_shape(name: str) -> None:
+    """Register an operator with a `shape` attribute, in terms of its `...Like` counterpart."""
+
     @composite(name)
     def draw(
         build: GraphBuilder, *, shape: Sequence[int], dtype: np.dtype = F32, **rest: Any
@@ -97,11 +107,11 @@ def _define_shaped(name: str) -> None:
         return build.op(f"{name}Like", build.full(0, BOOL, shape), dtype=dtype, **rest)
 
 
-_define_shaped("RandomNormal")
-_define_shaped("RandomUniform")
+_define_with_shape("RandomNormal")
+_define_with_shape("RandomUniform")
 
 
-@operator("Bernoulli", _like(PRIMITIVE), Trait.RANDOM)
+@operator("Bernoulli", _like_type(PRIMITIVE), Trait.RANDOM)
 def bernoulli(x: ndarray, *, dtype: np.dtype | None = None, seed: Seed = None) -> ndarray:
     return generator(seed).random(x.shape) < x
 
@@ -112,38 +122,42 @@ def _multinomial_type(
     common_dtype([x], FLOATS)
     check_rank(x, 2, 2)
     check_positive(sample_size=sample_size)
-    context.require_at_least(x.shape[1], 1, "the count of classes and the least to draw from")
-    return TensorType(_drawn_dtype(dtype, INDEX_DTYPES), (x.shape[0], sample_size))
+    context.require_at_least(x.shape[1], 1, "the count of classes and the minimum allowed")
+    return TensorType(_check_output_dtype(dtype, INDEX_DTYPES), (x.shape[0], sample_size))
 
 
 @operator("Multinomial", _multinomial_type, Trait.RANDOM)
 def multinomial(
     x: ndarray, *, dtype: np.dtype = I32, sample_size: int = 1, seed: Seed = None
 ) -> ndarray:
-    """`x` holds logarithms of probabilities. Row r is moved up by r, so one search serves all."""
+    """Sample classes from the log-probabilities `x`.
+
+    The cumulative probabilities of row r are offset by r, so that one search serves all rows.
+    """
     rows, classes = np.arange(len(x))[:, None], x.shape[1]
     edges = np.minimum(softmax(x).cumsum(1), 1) + rows
     draws = generator(seed).random((len(x), sample_size)) + rows
     return np.clip(np.searchsorted(edges.ravel(), draws, "right") - rows * classes, 0, classes - 1)
 
 
-def _words_type(_: InferenceContext, x: Value, *, words: int, **__: Any) -> TensorType:
+def _random_words_type(_: InferenceContext, x: Value, *, words: int, **__: Any) -> TensorType:
     return TensorType(I64, (*x.shape, words))
 
 
-@operator("RandomWords", _words_type, Trait.RANDOM | Trait.INTERNAL)
+@operator("RandomWords", _random_words_type, Trait.RANDOM | Trait.INTERNAL)
 def _random_words(x: ndarray, *, words: int, stream: Any, seed: Seed = None) -> ndarray:
-    """Numbers of 32 bits for each element. A format may bring a `stream` of its own."""
+    """Draw `words` 32-bit integers per element of `x`.
+
+    A model format can pass its own generator function as `stream`.
+    """
     if stream:
         return stream(x.size, words).reshape(*x.shape, words)
     return generator(seed).integers(0, 2**32, (*x.shape, words))
 
 
-def _dropout_types(
-    context: InferenceContext, x: Value, *settings: Value | None, seed: Seed
-) -> list:
-    for setting in settings:
-        check_scalar(context, setting)
+def _dropout_types(context: InferenceContext, x: Value, *scalars: Value | None, seed: Seed) -> list:
+    for scalar in scalars:
+        check_scalar(context, scalar)
     return [TensorType(common_dtype([x], FLOATS), x.shape), TensorType(BOOL, x.shape)]
 
 
@@ -155,17 +169,17 @@ def dropout(
     *,
     seed: Seed = None,
 ) -> list[ndarray]:
-    share = 0.5 if ratio is None else float(ratio.item())
+    drop_ratio = 0.5 if ratio is None else float(ratio.item())
     if training_mode is None or not training_mode.item():
         return [x, np.ones(x.shape, BOOL)]
-    if not 0 <= share < 1:
-        raise ExecutionError(f"its ratio is {share}, but must be from 0 up to 1")
-    kept = generator(seed).random(x.shape) >= share
-    return [x * kept / (1 - share), kept]
+    if not 0 <= drop_ratio < 1:
+        raise ExecutionError(f"its ratio is {drop_ratio}, but must be from 0 up to 1")
+    mask = generator(seed).random(x.shape) >= drop_ratio
+    return [x * mask / (1 - drop_ratio), mask]
 
 
 @expansion("Dropout")
-def _at_inference(
+def _remove_dropout(
     build: GraphBuilder,
     x: Value,
     _: Value | None = None,
@@ -173,6 +187,7 @@ def _at_inference(
     *,
     seed: Seed,
 ) -> list[Value] | None:
+    """Replace Dropout by Identity and an all-true mask when it is not in training mode."""
     if training and training.scalar != 0:
         return None
     return [build.op("Identity", x), build.full(1, BOOL, x.shape)]

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product for all the inputs, and then a `Recurrence` in each direction."""
+"""RNN, GRU and LSTM: one MatMul for all time steps, then a Recurrence node per direction."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_rank, check_shape, common_dtype
 from emery.ops.registry import OPERATORS, composite, operator
-from emery.ops.special import widened
+from emery.ops.special import widen_half
 from emery.ops.terms import Term
 
 Floats = Sequence[float] | None
@@ -38,7 +38,11 @@ _ACTIVATIONS = {
     "ScaledTanh": ("alpha", "beta"),
     "HardSigmoid": ("alpha", "beta"),
 }
-_USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_DEFAULT_ACTIVATIONS = {
+    "RNN": ["Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+}
 
 
 def _recurrence_types(
@@ -47,87 +51,104 @@ def _recurrence_types(
     return [TensorType(gates.dtype, (gates.shape[0], *hidden.shape)), hidden.type, hidden.type]
 
 
-@operator("Recurrence", _recurrence_types, Trait.INTERNAL, cost=costs.unforeseeable)
+@operator("Recurrence", _recurrence_types, Trait.INTERNAL, cost=costs.unbounded)
 def _recurrence(
     gates: ndarray,
     weights: ndarray,
     hidden: ndarray,
-    memory: ndarray,
+    cell_state: ndarray,
     extra: ndarray | None = None,
     lengths: ndarray | None = None,
     *,
     cell: RnnCell,
 ) -> list[ndarray]:
-    """`gates` is [time][batch][gates], with biases added. `weights` is [hidden][gates].
+    """Run one direction of a layer. Return all hidden states, the last one, and the cell state.
 
-    `extra` holds an LSTM's peepholes, or the bias that a GRU's reset gate scales.
+    `gates` is the input projection with its biases added, [time][batch][gates]. `weights` is the
+    recurrence matrix, [hidden][gates]. `extra` holds an LSTM's peepholes, or the bias that a GRU's
+    reset gate scales.
     """
-    gates, weights, hidden, memory = map(widened, (gates, weights, hidden, memory))
+    gates, weights, hidden, cell_state = map(widen_half, (gates, weights, hidden, cell_state))
     if lengths is not None and not ((lengths >= 0) & (lengths <= len(gates))).all():
         raise ExecutionError(f"a sequence's length is outside 0 to {len(gates)}")
-    step: Any = {"RNN": _plain_step, "GRU": _gru_step, "LSTM": _lstm_step}[cell.kind]
-    functions = [_function(activation, cell.clip) for activation in cell.activations]
+    time_step: Any = {"RNN": _rnn_step, "GRU": _gru_step, "LSTM": _lstm_step}[cell.kind]
+    functions = [_activation_function(activation, cell.clip) for activation in cell.activations]
     if cell.kind == "LSTM":
-        functions[2] = _function(cell.activations[2], None)
+        functions[2] = _activation_function(cell.activations[2], None)
     states = np.zeros((len(gates), *hidden.shape), hidden.dtype)
     for time in range(len(gates))[:: -1 if cell.is_reverse else 1]:
-        new = step(gates[time], weights, hidden, memory, extra, cell.variant, *functions)
-        runs = True if lengths is None else (time < lengths)[:, None]
-        hidden, memory = np.where(runs, new, (hidden, memory))
-        states[time] = np.where(runs, hidden, 0)
-    return [states, hidden, memory]
+        new = time_step(gates[time], weights, hidden, cell_state, extra, cell.variant, *functions)
+        is_active = True if lengths is None else (time < lengths)[:, None]
+        hidden, cell_state = np.where(is_active, new, (hidden, cell_state))
+        states[time] = np.where(is_active, hidden, 0)
+    return [states, hidden, cell_state]
 
 
-def _function(activation: Activation, clip: float | None) -> Callable[[ndarray], ndarray]:
+def _activation_function(
+    activation: Activation, clip: float | None
+) -> Callable[[ndarray], ndarray]:
+    """Return an activation as a NumPy function that first clips its input to ±`clip`."""
     evaluate, attributes = OPERATORS[activation.name].evaluate, dict(activation.attributes)
     return lambda x: evaluate(x if clip is None else np.clip(x, -clip, clip), **attributes)
 
 
-def _plain_step(x: Any, weights: Any, hidden: Any, memory: Any, _: Any, __: bool, f: Any) -> tuple:
-    return f(x + hidden @ weights), memory
+def _rnn_step(
+    x: Any, weights: Any, hidden: Any, cell_state: Any, _: Any, __: bool, f: Any
+) -> tuple:
+    return f(x + hidden @ weights), cell_state
 
 
 def _gru_step(
-    x: Any, weights: Any, hidden: Any, memory: Any, bias: Any, is_linear: bool, f: Any, g: Any
+    x: Any,
+    weights: Any,
+    hidden: Any,
+    cell_state: Any,
+    bias: Any,
+    linear_before_reset: bool,
+    f: Any,
+    g: Any,
 ) -> tuple:
-    both = 2 * hidden.shape[1]
-    update, reset = np.split(f(x[:, :both] + hidden @ weights[:, :both]), 2, 1)
-    if is_linear:
-        recalled = reset * (hidden @ weights[:, both:] + (0 if bias is None else bias))
+    split = 2 * hidden.shape[1]
+    update, reset = np.split(f(x[:, :split] + hidden @ weights[:, :split]), 2, 1)
+    if linear_before_reset:
+        recurrent_part = reset * (hidden @ weights[:, split:] + (0 if bias is None else bias))
     else:
-        recalled = (reset * hidden) @ weights[:, both:]
-    return (1 - update) * g(x[:, both:] + recalled) + update * hidden, memory
+        recurrent_part = (reset * hidden) @ weights[:, split:]
+    return (1 - update) * g(x[:, split:] + recurrent_part) + update * hidden, cell_state
 
 
 def _lstm_step(
     x: Any,
     weights: Any,
     hidden: Any,
-    memory: Any,
+    cell_state: Any,
     peepholes: Any,
-    is_coupled: bool,
+    input_forget: bool,
     *functions: Any,
 ) -> tuple:
-    (f, g, h), (enter, leave, forget, new) = functions, np.split(x + hidden @ weights, 4, 1)
-    to_enter, to_leave, to_forget = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
-    enter = f(enter + to_enter * memory)
-    memory = (1 - enter if is_coupled else f(forget + to_forget * memory)) * memory + enter * g(new)
-    return f(leave + to_leave * memory) * h(memory), memory
+    f, g, h = functions
+    input_gate, output_gate, forget_gate, candidate = np.split(x + hidden @ weights, 4, 1)
+    p_input, p_output, p_forget = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
+    input_gate = f(input_gate + p_input * cell_state)
+    forget_gate = 1 - input_gate if input_forget else f(forget_gate + p_forget * cell_state)
+    cell_state = forget_gate * cell_state + input_gate * g(candidate)
+    return f(output_gate + p_output * cell_state) * h(cell_state), cell_state
 
 
-def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterator[Activation]:
-    spelled = {name.lower(): name for name in _ACTIVATIONS}
-    numbers = {"alpha": list(alphas or ()), "beta": list(betas or ())}
-    for name in (spelled.get(name.lower(), name) for name in names):
+def _parse_activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterator[Activation]:
+    """Resolve activation names, ignoring case. Each takes the next alpha and beta that it needs."""
+    canonical_names = {name.lower(): name for name in _ACTIVATIONS}
+    parameters = {"alpha": list(alphas or ()), "beta": list(betas or ())}
+    for name in (canonical_names.get(name.lower(), name) for name in names):
         check_choice("an activation", name, list(_ACTIVATIONS))
-        given = {key: numbers[key].pop(0) for key in _ACTIVATIONS[name] if numbers[key]}
+        given = {key: parameters[key].pop(0) for key in _ACTIVATIONS[name] if parameters[key]}
         defaults = OPERATORS[name].signature.parameters
         yield Activation(
             name, tuple((k, given.get(k, defaults[k].default)) for k in _ACTIVATIONS[name])
         )
 
 
-def _cells(
+def _make_cells(
     kind: str,
     variant: int,
     *,
@@ -138,46 +159,56 @@ def _cells(
     direction: str,
     **_: Any,
 ) -> list[RnnCell]:
+    """Check a layer's attributes, and return the cell of each direction."""
     check_choice("direction", direction, ("forward", "reverse", "bidirectional"))
-    ways = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    each = len(_USUAL[kind])
-    names = activations or _USUAL[kind] * len(ways)
-    if len(names) < each * len(ways):
-        raise ModelError(f"it needs {each * len(ways)} activations, not {len(names)}")
-    chosen = tuple(_activations(names, activation_alpha, activation_beta))
+    reverse_flags = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    per_cell = len(_DEFAULT_ACTIVATIONS[kind])
+    names = activations or _DEFAULT_ACTIVATIONS[kind] * len(reverse_flags)
+    if len(names) < per_cell * len(reverse_flags):
+        raise ModelError(f"it needs {per_cell * len(reverse_flags)} activations, not {len(names)}")
+    chosen = tuple(_parse_activations(names, activation_alpha, activation_beta))
     return [
-        RnnCell(kind, chosen[at * each : (at + 1) * each], clip, bool(variant), backwards)
-        for at, backwards in enumerate(ways)
+        RnnCell(kind, chosen[i * per_cell : (i + 1) * per_cell], clip, bool(variant), is_reverse)
+        for i, is_reverse in enumerate(reverse_flags)
     ]
 
 
-class _Inputs(NamedTuple):
+class _RnnInputs(NamedTuple):
+    """The inputs of an RNN, GRU or LSTM node."""
+
     x: Value
     weights: Value
     recurrence: Value
     bias: Value | None
     lengths: Value | None
     hidden: Value | None
-    memory: Value | None = None
+    cell_state: Value | None = None
     peepholes: Value | None = None
 
 
-def _layer(
-    build: GraphBuilder, kind: str, given: _Inputs, variant: int, **attributes: Any
+def _build_layer(
+    build: GraphBuilder, kind: str, inputs: _RnnInputs, variant: int, **attributes: Any
 ) -> list[Value]:
-    cells, batch_first = _cells(kind, variant, **attributes), attributes["layout"]
-    check_rank(given.x, 3, 3)
-    check_rank(given.recurrence, 3, 3)
+    """Decompose a layer, and return Y, Y_h and Y_c. See `RnnCell` for `variant`."""
+    cells, batch_first = _make_cells(kind, variant, **attributes), attributes["layout"]
+    check_rank(inputs.x, 3, 3)
+    check_rank(inputs.recurrence, 3, 3)
     if batch_first:
-        x, hidden, memory = (
-            v and build.transpose(v, (1, 0, 2)) for v in (given.x, given.hidden, given.memory)
+        x, hidden, cell_state = (
+            v and build.transpose(v, (1, 0, 2))
+            for v in (inputs.x, inputs.hidden, inputs.cell_state)
         )
-        given = given._replace(x=x or given.x, hidden=hidden, memory=memory)
-    _check(build, kind, given, len(cells), attributes["hidden_size"] or given.recurrence.shape[2])
-    runs = [_one_way(build, given, way, cell) for way, cell in enumerate(cells)]
+        inputs = inputs._replace(x=x or inputs.x, hidden=hidden, cell_state=cell_state)
+    _check_inputs(
+        build, kind, inputs, len(cells), attributes["hidden_size"] or inputs.recurrence.shape[2]
+    )
+    per_direction = [
+        _build_direction(build, inputs, direction_index, cell)
+        for direction_index, cell in enumerate(cells)
+    ]
     states, *last = (
         build.op("Concat", *(build.op("Unsqueeze", part, [-3]) for part in parts), axis=-3)
-        for parts in zip(*runs, strict=True)
+        for parts in zip(*per_direction, strict=True)
     )
     if batch_first:
         return [
@@ -187,50 +218,56 @@ def _layer(
     return [states, *last]
 
 
-def _check(build: GraphBuilder, kind: str, given: _Inputs, ways: int, width: Size) -> None:
-    common_dtype([value for value in given if value is not given.lengths], FLOATS)
-    (_, batch, features), gates = given.x.shape, GATES[kind] * width
+def _check_inputs(
+    build: GraphBuilder, kind: str, inputs: _RnnInputs, num_directions: int, hidden_size: Size
+) -> None:
+    common_dtype([value for value in inputs if value is not inputs.lengths], FLOATS)
+    (_, batch, input_size), gates = inputs.x.shape, GATES[kind] * hidden_size
     with build.requiring(kind) as context:
-        check_shape(context, given.weights, ways, gates, features)
-        check_shape(context, given.recurrence, ways, gates, width)
-        check_shape(context, given.bias, ways, 2 * gates)
-        check_shape(context, given.peepholes, ways, 3 * width)
-        check_shape(context, given.lengths, batch)
-        for state in (given.hidden, given.memory):
-            check_shape(context, state, ways, batch, width)
-    if given.lengths:
-        common_dtype([given.lengths], INDEX_DTYPES)
+        check_shape(context, inputs.weights, num_directions, gates, input_size)
+        check_shape(context, inputs.recurrence, num_directions, gates, hidden_size)
+        check_shape(context, inputs.bias, num_directions, 2 * gates)
+        check_shape(context, inputs.peepholes, num_directions, 3 * hidden_size)
+        check_shape(context, inputs.lengths, batch)
+        for state in (inputs.hidden, inputs.cell_state):
+            check_shape(context, state, num_directions, batch, hidden_size)
+    if inputs.lengths:
+        common_dtype([inputs.lengths], INDEX_DTYPES)
 
 
-def _one_way(build: GraphBuilder, given: _Inputs, way: int, cell: RnnCell) -> list[Value]:
-    def own(value: Value) -> Term:
-        return Term(build, value).select(way)
+def _build_direction(
+    build: GraphBuilder, inputs: _RnnInputs, direction_index: int, cell: RnnCell
+) -> list[Value]:
+    """Build the input projection and the Recurrence node of one direction."""
 
-    batch, (count, width) = given.x.shape[1], given.recurrence.shape[1:]
-    gates = Term(build, given.x) @ own(given.weights).transpose(1, 0)
-    extra = own(given.peepholes) if given.peepholes else None
-    if given.bias:
-        first, second = (
-            own(given.bias).slice(0, 0, count),
-            own(given.bias).slice(0, count, 2 * count),
-        )
+    def select(value: Value) -> Term:
+        return Term(build, value).select(direction_index)
+
+    batch, (gate_size, hidden_size) = inputs.x.shape[1], inputs.recurrence.shape[1:]
+    gates = Term(build, inputs.x) @ select(inputs.weights).transpose(1, 0)
+    extra = select(inputs.peepholes) if inputs.peepholes else None
+    if inputs.bias:
+        w_bias = select(inputs.bias).slice(0, 0, gate_size)
+        r_bias = select(inputs.bias).slice(0, gate_size, 2 * gate_size)
         if cell.kind == "GRU" and cell.variant:
-            extra, second = second.slice(0, 2 * width, count), second.slice(0, 0, 2 * width)
-            second = second.op("Pad", [0, width])
-        gates += first + second
-    zeros = build.full(0, given.x.dtype, (batch, width))
+            extra = r_bias.slice(0, 2 * hidden_size, gate_size)
+            r_bias = r_bias.slice(0, 0, 2 * hidden_size)
+            r_bias = r_bias.op("Pad", [0, hidden_size])
+        gates += w_bias + r_bias
+    zeros = build.full(0, inputs.x.dtype, (batch, hidden_size))
     states = (
-        own(v).reshape(batch, width).value if v else zeros for v in (given.hidden, given.memory)
+        select(v).reshape(batch, hidden_size).value if v else zeros
+        for v in (inputs.hidden, inputs.cell_state)
     )
-    inputs = [gates.value, own(given.recurrence).transpose(1, 0).value, *states]
-    lengths = given.lengths and build.cast(given.lengths, I64)
+    operands = [gates.value, select(inputs.recurrence).transpose(1, 0).value, *states]
+    lengths = inputs.lengths and build.cast(inputs.lengths, I64)
     return build.apply(
-        "Recurrence", [*inputs, extra.value if extra else None, lengths], {"cell": cell}
+        "Recurrence", [*operands, extra.value if extra else None, lengths], {"cell": cell}
     )
 
 
-def _define(kind: str) -> None:
-    """An RNN takes the same inputs as a GRU, and has no variant."""
+def _define_layer(kind: str) -> None:
+    """Register RNN or GRU. They share a signature; RNN ignores `linear_before_reset`."""
 
     @composite(kind)
     def layer(
@@ -251,17 +288,20 @@ def _define(kind: str) -> None:
         layout: int = 0,
         linear_before_reset: int = 0,
     ) -> list[Value]:
-        given = _Inputs(x, weights, recurrence, bias, sequence_lens, initial_h)
-        return _layer(build, kind, given, linear_before_reset, **_settings(locals()))[:2]
+        inputs = _RnnInputs(x, weights, recurrence, bias, sequence_lens, initial_h)
+        return _build_layer(
+            build, kind, inputs, linear_before_reset, **_common_attributes(locals())
+        )[:2]
 
 
-def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
+def _common_attributes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Select the attributes that all three operators share from a function's arguments."""
     names = "activation_alpha activation_beta activations clip direction hidden_size layout"
     return {name: arguments[name] for name in names.split()}
 
 
-_define("RNN")
-_define("GRU")
+_define_layer("RNN")
+_define_layer("GRU")
 
 
 @composite("LSTM")
@@ -285,5 +325,7 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> list[Value]:
-    given = _Inputs(x, weights, recurrence, bias, sequence_lens, initial_h, initial_c, peepholes)
-    return _layer(build, "LSTM", given, input_forget, **_settings(locals()))
+    inputs = _RnnInputs(
+        x, weights, recurrence, bias, sequence_lens, initial_h, initial_c, peepholes
+    )
+    return _build_layer(build, "LSTM", inputs, input_forget, **_common_attributes(locals()))

@@ -1,4 +1,4 @@
-"""Operators that combine the elements along some axes."""
+"""Reductions, ArgMax and ArgMin, and cumulative operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, I64, NUMBERS, PRIMITIVE, DtypeSet, highest, lowest
+from emery.base.dtypes import F64, FLOATS, I64, NUMBERS, PRIMITIVE, DtypeSet, highest, lowest
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
@@ -20,24 +20,25 @@ from emery.ops.checks import (
     vector_length,
 )
 from emery.ops.normalization import along_axis_type
-from emery.ops.registry import moves_sizes, operator
+from emery.ops.registry import operator, propagate_by_evaluation
 
 Reducer = Callable[..., Any]
 
 
-def _axes_or_all(listed: Sequence[int], rank: int, noop_with_empty_axes: int) -> tuple[int, ...]:
-    return resolve_axes(listed if listed or noop_with_empty_axes else range(rank), rank)
+def _axes_or_all(axis_list: Sequence[int], rank: int, noop_with_empty_axes: int) -> tuple[int, ...]:
+    """Resolve a reduction's axes. An empty list means all, unless `noop_with_empty_axes` is set."""
+    return resolve_axes(axis_list if axis_list or noop_with_empty_axes else range(rank), rank)
 
 
 def reduced_axes(x: Value, axes: Value | None, noop_with_empty_axes: int) -> tuple[int, ...] | None:
-    """The axes that a reduction combines, unless they depend on data."""
-    listed = [] if axes is None or axes.size == 0 else known_integers(axes)
-    return None if listed is None else _axes_or_all(listed, x.rank, noop_with_empty_axes)
+    """Return the axes that a reduction reduces, or None if they depend on data."""
+    axis_list = [] if axes is None or axes.size == 0 else known_integers(axes)
+    return None if axis_list is None else _axes_or_all(axis_list, x.rank, noop_with_empty_axes)
 
 
 def _reduced_type(x: Value, axes: Sequence[int], keepdims: int, dtype: np.dtype) -> TensorType:
-    kept = [(1 if axis in axes else size, axis) for axis, size in enumerate(x.shape)]
-    return TensorType(dtype, tuple(size for size, axis in kept if keepdims or axis not in axes))
+    sizes = [(1 if axis in axes else size, axis) for axis, size in enumerate(x.shape)]
+    return TensorType(dtype, tuple(size for size, axis in sizes if keepdims or axis not in axes))
 
 
 def _define_reduction(name: str, reducer: Reducer, dtypes: DtypeSet = NUMBERS) -> None:
@@ -57,13 +58,18 @@ def _define_reduction(name: str, reducer: Reducer, dtypes: DtypeSet = NUMBERS) -
         return PartialTensorType(dtype, None if removed is None else (None,) * (x.rank - removed))
 
     # Products of sizes, as in "flatten all but the batch", stay symbolic.
-    @operator(name, infer, Trait.REDUCTION, moves_sizes(name) if name == "ReduceProd" else None)
+    @operator(
+        name,
+        infer,
+        Trait.REDUCTION,
+        propagate_by_evaluation(name) if name == "ReduceProd" else None,
+    )
     def evaluate(
         x: ndarray, axes: ndarray | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> ndarray:
-        listed = [] if axes is None else axes.ravel().tolist()
-        wide = x.astype(np.float64) if x.dtype in FLOATS else x
-        resolved = _axes_or_all(listed, x.ndim, noop_with_empty_axes)
+        axis_list = [] if axes is None else axes.ravel().tolist()
+        wide = x.astype(F64) if x.dtype in FLOATS else x
+        resolved = _axes_or_all(axis_list, x.ndim, noop_with_empty_axes)
         return reducer(wide, axis=resolved, keepdims=bool(keepdims))
 
 
@@ -72,36 +78,36 @@ def _mean(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
 
 
 def _log_sum_exp(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
-    peak = np.max(x.astype(np.float64), axis, keepdims=True, initial=-np.inf)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    result = np.log(np.sum(np.exp(x - peak), axis, keepdims=True)) + peak
+    maximum = np.max(x.astype(F64), axis, keepdims=True, initial=-np.inf)
+    maximum = np.where(np.isfinite(maximum), maximum, 0)
+    result = np.log(np.sum(np.exp(x - maximum), axis, keepdims=True)) + maximum
     return result if keepdims else np.squeeze(result, axis)
 
 
-_define_reduction("ReduceLogSum", lambda x, **how: np.log(np.sum(x, **how)))
+_define_reduction("ReduceLogSum", lambda x, **options: np.log(np.sum(x, **options)))
 _define_reduction("ReduceLogSumExp", _log_sum_exp)
 _define_reduction("ReduceSum", np.sum)
 _define_reduction("ReduceProd", np.prod)
 _define_reduction("ReduceMean", _mean)
 _define_reduction(
-    "ReduceMax", lambda x, **how: np.max(x, initial=lowest(x.dtype), **how), PRIMITIVE
+    "ReduceMax", lambda x, **options: np.max(x, initial=lowest(x.dtype), **options), PRIMITIVE
 )
 _define_reduction(
-    "ReduceMin", lambda x, **how: np.min(x, initial=highest(x.dtype), **how), PRIMITIVE
+    "ReduceMin", lambda x, **options: np.min(x, initial=highest(x.dtype), **options), PRIMITIVE
 )
-_define_reduction("ReduceL1", lambda x, **how: np.sum(np.abs(x), **how))
-_define_reduction("ReduceL2", lambda x, **how: np.sqrt(np.sum(x * x, **how)))
-_define_reduction("ReduceSumSquare", lambda x, **how: np.sum(x * x, **how))
+_define_reduction("ReduceL1", lambda x, **options: np.sum(np.abs(x), **options))
+_define_reduction("ReduceL2", lambda x, **options: np.sqrt(np.sum(x * x, **options)))
+_define_reduction("ReduceSumSquare", lambda x, **options: np.sum(x * x, **options))
 
 
-def _define_search(name: str, search: Reducer) -> None:
+def _define_arg_reduction(name: str, search: Reducer) -> None:
     def infer(
         context: InferenceContext, x: Value, *, axis: int, keepdims: int, select_last_index: int
     ) -> TensorType:
         common_dtype([x], NUMBERS)
         axis = resolve_axis(axis, x.rank)
         context.require_at_least(
-            x.shape[axis], 1, f"the size of axis {axis} and the least searchable"
+            x.shape[axis], 1, f"the size of axis {axis} and the minimum allowed"
         )
         return _reduced_type(x, [axis], keepdims, I64)
 
@@ -114,8 +120,8 @@ def _define_search(name: str, search: Reducer) -> None:
         return search(x, axis, keepdims=bool(keepdims))
 
 
-_define_search("ArgMax", np.argmax)
-_define_search("ArgMin", np.argmin)
+_define_arg_reduction("ArgMax", np.argmax)
+_define_arg_reduction("ArgMin", np.argmin)
 
 
 def _cumulative_type(_: InferenceContext, x: Value, axis: Value, **__: int) -> TensorType:
@@ -123,20 +129,21 @@ def _cumulative_type(_: InferenceContext, x: Value, axis: Value, **__: int) -> T
     return TensorType(common_dtype([x], NUMBERS), x.shape)
 
 
-def _define_running(name: str, combine: np.ufunc) -> None:
+def _define_cumulative(name: str, combine: np.ufunc) -> None:
     @operator(name, _cumulative_type)
     def evaluate(x: ndarray, axis: ndarray, *, exclusive: int = 0, reverse: int = 0) -> ndarray:
         along = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
-        totals = combine.accumulate(along, 0, dtype=np.float64 if x.dtype in FLOATS else x.dtype)
+        totals = combine.accumulate(along, 0, dtype=F64 if x.dtype in FLOATS else x.dtype)
         if exclusive:
             totals = np.concatenate([np.full_like(totals[:1], combine.identity), totals[:-1]])
         return np.moveaxis(totals[:: -1 if reverse else 1], 0, axis.item())
 
 
-_define_running("CumSum", np.add)
-_define_running("CumProd", np.multiply)
+_define_cumulative("CumSum", np.add)
+_define_cumulative("CumProd", np.multiply)
 
 
 @operator("LogCumSumExp", along_axis_type)
 def log_cumulative_sum_exp(x: ndarray, *, axis: int = 0) -> ndarray:
-    return np.logaddexp.accumulate(x.astype(np.float64), axis)
+    """Compute `log(cumsum(exp(x)))` without overflow."""
+    return np.logaddexp.accumulate(x.astype(F64), axis)

@@ -1,4 +1,4 @@
-"""The operator table, and the decorators that add to it."""
+"""The operator table, and the decorators that register operators in it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -19,15 +19,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Propagation = Callable[..., np.ndarray | None]
 
 OPERATORS: dict[str, Operator] = {}
-_MOST_SIZES_READ = 8 * MAX_TRACKED_ELEMENTS
+# Propagation converts its inputs to Python objects, so it skips tensors larger than this.
+_MAX_PROPAGATED_ELEMENTS = 8 * MAX_TRACKED_ELEMENTS
 
 
 def custom_name(domain: str, op_type: str) -> str:
-    """The key of a user's operator. It has a dot, so no pass takes it for one of Emery's."""
+    """Return the table key of a custom operator.
+
+    The key contains a dot, so no pass mistakes it for a built-in operator.
+    """
     return f"{domain or 'ai.onnx'}.{op_type}"
 
 
 def is_custom(name: str) -> bool:
+    """Whether a table key belongs to a custom operator."""
     return "." in name
 
 
@@ -38,34 +43,45 @@ def operator(
     propagate: Propagation | None = None,
     cost: Cost | None = None,
 ) -> Callable[[Function], Function]:
-    """Define an operator by its NumPy evaluation.
+    """Register an operator, defined by its NumPy evaluation and its shape rule.
 
-    One that can take far longer than to read its inputs and write its results needs a `cost`.
+    An operator that can take far longer than reading its inputs and writing its outputs needs a
+    `cost`, which constant folding charges to its budget.
     """
-    usual = costs.nothing if Trait.VIEW in traits else input_bytes
+    default_cost = costs.free if Trait.VIEW in traits else input_bytes
 
     def define(evaluate: Function) -> Function:
-        OPERATORS[name] = Operator(name, evaluate, infer, traits, propagate, cost=cost or usual)
+        OPERATORS[name] = Operator(
+            name, evaluate, infer, traits, propagate, cost=cost or default_cost
+        )
         return evaluate
 
     return define
 
 
 def composite(name: str, traits: Trait = Trait.NONE) -> Callable[[Function], Function]:
-    """Define an operator by the others that it is made of. It takes a `Builder` first."""
+    """Register an operator that is always decomposed into other operators.
 
-    def never(*_: Any) -> NoReturn:
+    The decorated function takes a `GraphBuilder`, and then the inputs and attributes.
+    """
+
+    def unreachable(*_: Any) -> NoReturn:
         raise AssertionError(f"{name} has no node of its own")
 
     def define(expand: Function) -> Function:
-        OPERATORS[name] = Operator(name, never, never, traits | Trait.COMPOSITE, expand=expand)
+        OPERATORS[name] = Operator(
+            name, unreachable, unreachable, traits | Trait.COMPOSITE, expand=expand
+        )
         return expand
 
     return define
 
 
 def expansion(name: str) -> Callable[[Function], Function]:
-    """Give a defined operator a way to be made of others. It returns None where there is none."""
+    """Add a conditional decomposition to an operator that is already registered.
+
+    The decorated function returns None where it does not apply, and the node is then kept.
+    """
 
     def define(expand: Function) -> Function:
         OPERATORS[name] = replace(OPERATORS[name], expand=expand)
@@ -81,7 +97,11 @@ def elementwise(
     on_sizes: Callable[..., Any] | None = None,
     cost: Cost | None = None,
 ) -> Callable[[Function], Function]:
-    """Define an operator whose inputs share a dtype and broadcast together."""
+    """Register an elementwise operator whose inputs share a dtype and broadcast together.
+
+    `result` is the output dtype, if it is not that of the inputs. `on_sizes` computes one element
+    from symbolic sizes; see `propagate_elementwise`.
+    """
 
     def infer(context: InferenceContext, *inputs: Value | None, **_: Any) -> TensorType:
         present = [value for value in inputs if value is not None]
@@ -89,38 +109,46 @@ def elementwise(
         shape = context.broadcast(*(value.shape for value in present))
         return TensorType(dtype if result is None else result, shape)
 
-    return operator(name, infer, Trait.ELEMENTWISE, on_sizes and each_size(on_sizes), cost)
+    return operator(
+        name, infer, Trait.ELEMENTWISE, on_sizes and propagate_elementwise(on_sizes), cost
+    )
 
 
-def _tracked(values: Iterable[Value | None]) -> list[np.ndarray]:
-    """The elements of those that have few enough to be held as Python's objects."""
+def _small_known_arrays(values: Iterable[Value | None]) -> list[np.ndarray]:
+    """Return the known elements of those values that are small enough to propagate."""
     arrays = (value.known for value in values if value and value.known is not None)
-    return [array for array in arrays if array.size <= _MOST_SIZES_READ]
+    return [array for array in arrays if array.size <= _MAX_PROPAGATED_ELEMENTS]
 
 
-def each_size(function: Callable[..., Any]) -> Propagation:
-    """Propagate by applying `function` to each element. It returns None when it cannot tell."""
+def propagate_elementwise(function: Callable[..., Any]) -> Propagation:
+    """Make a size propagation rule that applies `function` to each element.
+
+    `function` returns None where it cannot determine the element.
+    """
 
     def propagate(*inputs: Value, **_: Any) -> np.ndarray | None:
-        known = _tracked(inputs)
+        known = _small_known_arrays(inputs)
         if len(known) < len(inputs) or any(v.dtype not in (I64, I32, BOOL) for v in inputs):
             return None
-        each = np.frompyfunc(function, len(known), 1)
-        results = np.asarray(each(*(array.astype(object) for array in known)), dtype=object)
+        ufunc = np.frompyfunc(function, len(known), 1)
+        results = np.asarray(ufunc(*(array.astype(object) for array in known)), dtype=object)
         return None if any(result is None for result in results.flat) else results
 
     return propagate
 
 
-def moves_sizes(name: str, data_inputs: int | None = 1) -> Propagation:
-    """Propagate by running the operator itself, which only moves its first `data_inputs`."""
+def propagate_by_evaluation(name: str, data_inputs: int | None = 1) -> Propagation:
+    """Make a size propagation rule that runs the operator's own evaluation on symbolic sizes.
+
+    The first `data_inputs` inputs (all, for None) may be symbolic. The others must be constant.
+    """
 
     def propagate(*inputs: Value | None, **attributes: Any) -> np.ndarray | None:
-        data, controls = inputs[:data_inputs], inputs[data_inputs:] if data_inputs else ()
-        known = _tracked(data)
-        if len(known) < len(data) or any(value and value.array is None for value in controls):
+        data, parameters = inputs[:data_inputs], inputs[data_inputs:] if data_inputs else ()
+        known = _small_known_arrays(data)
+        if len(known) < len(data) or any(value and value.array is None for value in parameters):
             return None
-        arrays = [*(array.astype(object) for array in known), *(v and v.array for v in controls)]
+        arrays = [*(array.astype(object) for array in known), *(v and v.array for v in parameters)]
         return OPERATORS[name].evaluate(*arrays, **attributes)
 
     return propagate

@@ -1,4 +1,4 @@
-"""Resize, one axis at a time: find where each result lies in the source, gather, and weigh."""
+"""Resize, decomposed one axis at a time into source coordinates, Gathers and weighted sums."""
 
 import functools
 import operator
@@ -12,12 +12,12 @@ from emery.base.dtypes import F32, F64, FLOATS, I64, NUMBERS
 from emery.base.errors import ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.checks import check_choice, check_shape, common_dtype, partly_known, resolve_axes
+from emery.ops.checks import check_choice, check_shape, common_dtype, partial_sizes, resolve_axes
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers
 
-_COORDINATES = (
+_COORDINATE_MODES = (
     "half_pixel",
     "half_pixel_symmetric",
     "pytorch_half_pixel",
@@ -26,20 +26,20 @@ _COORDINATES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-# The last is the rule of opsets before 11: up when shrinking, and otherwise down.
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple")
+# "simple" is the rule before opset 11: round up when downsampling, and otherwise down.
+_NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple")
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
-_SIMPLEST_DENOMINATOR = 1000
+_MAX_SCALE_DENOMINATOR = 1000
 
 
-class _Axis(NamedTuple):
-    """All are scalars: `length` is i64, and the others are floats."""
+class _ResizeAxis(NamedTuple):
+    """One axis to resize. Its terms are scalars: `output_size` is i64, and the rest floats."""
 
     number: int
-    size: Term
-    length: Term
+    input_size: Term
+    output_size: Term
     scale: Term
-    region: tuple[Term, Term] | None = None
+    roi: tuple[Term, Term] | None = None
 
 
 @composite("Resize")
@@ -61,32 +61,36 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     check_choice("mode", mode, list(_RADII))
-    check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
-    check_choice("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
-    listed = resolve_axes(range(x.rank) if axes is None else axes, x.rank)
+    check_choice("nearest_mode", nearest_mode, _NEAREST_MODES)
+    check_choice(
+        "coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATE_MODES
+    )
+    resolved_axes = resolve_axes(range(x.rank) if axes is None else axes, x.rank)
     roi, scales, sizes = (v if v and v.size != 0 else None for v in (roi, scales, sizes))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     with build.requiring("Resize") as context:
-        check_shape(context, scales or sizes, len(listed))
-        check_shape(context, roi if crops else None, 2 * len(listed))
-    # Positions are worked out in f32, as the engines that such models were tried on do.
-    real = F64 if x.dtype == F64 else F32
+        check_shape(context, scales or sizes, len(resolved_axes))
+        check_shape(context, roi if crops else None, 2 * len(resolved_axes))
+    # Coordinates are computed in f32, to match the engines that models are validated on.
+    compute_dtype = F64 if x.dtype == F64 else F32
     if scales and not sizes:
-        plans = [
-            _scaled(build, x, axis, Term(build, scales).select(at), real)
-            for at, axis in enumerate(listed)
+        resize_axes = [
+            _axis_from_scale(build, x, axis, Term(build, scales).select(i), compute_dtype)
+            for i, axis in enumerate(resolved_axes)
         ]
     elif sizes and not scales:
-        plans = _sized(build, x, listed, sizes, keep_aspect_ratio_policy, real)
+        resize_axes = _axes_from_sizes(
+            build, x, resolved_axes, sizes, keep_aspect_ratio_policy, compute_dtype
+        )
     else:
         raise ModelError("it needs either scales or sizes")
     if crops and roi:
-        corners = Term(build, roi).cast(real)
-        plans = [
-            p._replace(region=(corners.select(at), corners.select(len(plans) + at)))
-            for at, p in enumerate(plans)
+        corners = Term(build, roi).cast(compute_dtype)
+        resize_axes = [
+            a._replace(roi=(corners.select(i), corners.select(len(resize_axes) + i)))
+            for i, a in enumerate(resize_axes)
         ]
-    how = _Sampling(
+    sampling = _Sampling(
         coordinate_transformation_mode,
         _RADII[mode],
         nearest_mode,
@@ -94,72 +98,90 @@ def resize(
         bool(antialias),
         bool(exclude_outside),
     )
-    changing = [plan for plan in plans if not _is_kept(x, plan)]
-    return _resample(Term(build, x), changing, how, extrapolation_value, real).value
+    changing = [a for a in resize_axes if not _is_unchanged(x, a)]
+    return _resample(Term(build, x), changing, sampling, extrapolation_value, compute_dtype).value
 
 
-def _scaled(build: GraphBuilder, x: Value, axis: int, scale: Term, real: np.dtype) -> _Axis:
+def _axis_from_scale(
+    build: GraphBuilder, x: Value, axis: int, scale: Term, compute_dtype: np.dtype
+) -> _ResizeAxis:
+    """Describe an axis from its entry in the `scales` input."""
     common_dtype([scale.value], FLOATS)
-    size, factor = Term(build, build.size(x.shape[axis])).cast(real), scale.value.scalar
+    size, factor = Term(build, build.size(x.shape[axis])).cast(compute_dtype), scale.value.scalar
     if factor is None:
-        return _Axis(axis, size, (size * scale.cast(real)).cast(I64), scale.cast(real))
+        return _ResizeAxis(
+            axis, size, (size * scale.cast(compute_dtype)).cast(I64), scale.cast(compute_dtype)
+        )
     if not 0 < factor < np.inf:
         raise ModelError(f"a scale is {factor}, but must be positive")
-    # 0.7 is stored as a little less, but ten times it is meant to be seven.
-    simple = Fraction(factor).limit_denominator(_SIMPLEST_DENOMINATOR)
-    ratio = simple if np.float32(simple) == np.float32(factor) else Fraction(factor)
+    # In f32, 0.7 is slightly less than 7/10, but a size of 10 should still become 7.
+    simple = Fraction(factor).limit_denominator(_MAX_SCALE_DENOMINATOR)
+    ratio = simple if F32.type(simple) == F32.type(factor) else Fraction(factor)
     length = build.size(x.shape[axis] * ratio.numerator // ratio.denominator)
-    return _Axis(axis, size, Term(build, length), scale.cast(real))
+    return _ResizeAxis(axis, size, Term(build, length), scale.cast(compute_dtype))
 
 
-def _sized(
-    build: GraphBuilder, x: Value, axes: tuple[int, ...], sizes: Value, policy: str, real: np.dtype
-) -> list[_Axis]:
+def _axes_from_sizes(
+    build: GraphBuilder,
+    x: Value,
+    axes: tuple[int, ...],
+    sizes: Value,
+    policy: str,
+    compute_dtype: np.dtype,
+) -> list[_ResizeAxis]:
+    """Describe the axes from the `sizes` input and the aspect ratio policy."""
     check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
-    plans = []
-    for at, (axis, known) in enumerate(
-        zip(axes, partly_known(sizes) or [None] * len(axes), strict=True)
+    resize_axes = []
+    for i, (axis, known) in enumerate(
+        zip(axes, partial_sizes(sizes) or [None] * len(axes), strict=True)
     ):
         length = (
-            Term(build, sizes).select(at).cast(I64)
+            Term(build, sizes).select(i).cast(I64)
             if known is None
             else Term(build, build.size(known))
         )
-        size = Term(build, build.size(x.shape[axis])).cast(real)
+        size = Term(build, build.size(x.shape[axis])).cast(compute_dtype)
         scale = (
-            Term(build, build.constant(1, real))
+            Term(build, build.constant(1, compute_dtype))
             if known == x.shape[axis]
-            else length.cast(real) / size
+            else length.cast(compute_dtype) / size
         )
-        plans.append(_Axis(axis, size, length, scale))
+        resize_axes.append(_ResizeAxis(axis, size, length, scale))
     if policy == "stretch":
-        return plans
-    scale = plans[0].scale.op_on(
-        "Min" if policy == "not_larger" else "Max", *(p.scale for p in plans)
+        return resize_axes
+    scale = resize_axes[0].scale.op_on(
+        "Min" if policy == "not_larger" else "Max", *(a.scale for a in resize_axes)
     )
-    return [p._replace(scale=scale, length=(p.size * scale + 0.5).cast(I64)) for p in plans]
+    return [
+        a._replace(scale=scale, output_size=(a.input_size * scale + 0.5).cast(I64))
+        for a in resize_axes
+    ]
 
 
-def _is_kept(x: Value, axis: _Axis) -> bool:
-    is_whole = not axis.region or [end.value.scalar for end in axis.region] == [0, 1]
+def _is_unchanged(x: Value, axis: _ResizeAxis) -> bool:
+    """Whether resizing is known to leave this axis as it is."""
+    is_whole = not axis.roi or [end.value.scalar for end in axis.roi] == [0, 1]
     return is_whole and axis.scale.value.scalar == 1
 
 
 @dataclass(frozen=True)
 class _Sampling:
-    coordinates: str
+    """The attributes of Resize that say how to sample. A `radius` of 0 means nearest neighbor."""
+
+    coordinate_mode: str
     radius: int
-    rounding: str
-    cubic: float
+    nearest_mode: str
+    cubic_coeff_a: float
     antialias: bool
     exclude_outside: bool
 
-    def places(self, axis: _Axis) -> Term:
-        """Where in the source each result lies."""
-        size, scale, real = axis.size, axis.scale, axis.size.value.dtype
-        at, length = arange(size.build, axis.length.value).cast(real), axis.length.cast(real)
-        centered, gaps = (at + 0.5) / scale, (length - 1).op("Max", 1)
-        match self.coordinates:
+    def source_coordinates(self, axis: _ResizeAxis) -> Term:
+        """Return the input coordinate of each output position."""
+        size, scale, compute_dtype = axis.input_size, axis.scale, axis.input_size.value.dtype
+        index = arange(size.build, axis.output_size.value).cast(compute_dtype)
+        length = axis.output_size.cast(compute_dtype)
+        centered, intervals = (index + 0.5) / scale, (length - 1).op("Max", 1)
+        match self.coordinate_mode:
             case "half_pixel":
                 return centered - 0.5
             case "half_pixel_symmetric":
@@ -169,82 +191,96 @@ class _Sampling:
             case "tf_half_pixel_for_nn":
                 return centered
             case "asymmetric":
-                return at / scale
-        if not axis.region:
-            return at * (size - 1) / gaps
-        start, end = axis.region
-        spread = start * (size - 1) + at * (end - start) * (size - 1) / gaps
-        return (length > 1).where(spread, (start + end) * 0.5 * (size - 1))
+                return index / scale
+        if not axis.roi:
+            return index * (size - 1) / intervals
+        start, end = axis.roi
+        in_roi = start * (size - 1) + index * (end - start) * (size - 1) / intervals
+        return (length > 1).where(in_roi, (start + end) * 0.5 * (size - 1))
 
-    def nearest(self, places: Term, axis: _Axis) -> Term:
-        if self.rounding == "simple":
-            return (axis.scale < 1).where(places.op("Ceil"), places.op("Floor"))
-        if self.rounding == "round_prefer_floor":
-            return (places - 0.5).op("Ceil")
-        if self.rounding == "round_prefer_ceil":
-            return (places + 0.5).op("Floor")
-        return places.op(self.rounding.title())
+    def round_to_nearest(self, coordinates: Term, axis: _ResizeAxis) -> Term:
+        """Round coordinates according to `nearest_mode`."""
+        if self.nearest_mode == "simple":
+            return (axis.scale < 1).where(coordinates.op("Ceil"), coordinates.op("Floor"))
+        if self.nearest_mode == "round_prefer_floor":
+            return (coordinates - 0.5).op("Ceil")
+        if self.nearest_mode == "round_prefer_ceil":
+            return (coordinates + 0.5).op("Floor")
+        return coordinates.op(self.nearest_mode.title())
 
-    def taps(self, places: Term, axis: _Axis) -> tuple[Term, Term]:
-        """For each result, a row of positions in the source and a row of their weights."""
-        build, real = places.build, places.value.dtype
-        narrowing = (
-            axis.scale.op("Min", 1) if self.antialias else Term(build, build.constant(1, real))
+    def taps(self, coordinates: Term, axis: _ResizeAxis) -> tuple[Term, Term]:
+        """Return the input positions and their weights, both as [output position][tap]."""
+        build, compute_dtype = coordinates.build, coordinates.value.dtype
+        filter_scale = (
+            axis.scale.op("Min", 1)
+            if self.antialias
+            else Term(build, build.constant(1, compute_dtype))
         )
-        radius = (self.radius / narrowing).op("Ceil")
-        offsets = arange(build, (radius * 2).cast(I64).value).cast(real) + (1 - radius)
-        places = places.op("Unsqueeze", [1])
-        taps = places.op("Floor") + offsets
-        weights = self._filter(((taps - places) * narrowing).op("Abs"))
+        radius = (self.radius / filter_scale).op("Ceil")
+        offsets = arange(build, (radius * 2).cast(I64).value).cast(compute_dtype) + (1 - radius)
+        coordinates = coordinates.op("Unsqueeze", [1])
+        taps = coordinates.op("Floor") + offsets
+        weights = self._filter(((taps - coordinates) * filter_scale).op("Abs"))
         if self.exclude_outside:
-            weights = ((taps >= 0) & (taps < axis.size)).where(weights, 0)
+            weights = ((taps >= 0) & (taps < axis.input_size)).where(weights, 0)
         if self.exclude_outside or self.antialias:
             total = weights.op("ReduceSum", [1])
             weights = weights / total.equals(0).where(1, total)
         return taps, weights
 
     def _filter(self, distance: Term) -> Term:
+        """Evaluate the linear or cubic interpolation filter."""
         if self.radius == 1:
             return (1 - distance).op("Relu")
-        a = self.cubic
+        a = self.cubic_coeff_a
         near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
         far = ((distance - 5) * distance + 8) * distance * a - 4 * a
         return (distance <= 1).where(near, (distance < 2).where(far, 0))
 
 
-def _resample(x: Term, axes: list[_Axis], how: _Sampling, fill: float, real: np.dtype) -> Term:
+def _resample(
+    x: Term, axes: list[_ResizeAxis], sampling: _Sampling, fill: float, compute_dtype: np.dtype
+) -> Term:
+    """Resize each of `axes`. Positions that a `roi` puts outside the input get `fill`."""
     dtype, rank, outside = x.value.dtype, x.value.rank, []
-    if how.radius and axes:
+    if sampling.radius and axes:
         common_dtype([x.value], NUMBERS)
-        x = x.cast(real)
-    # Inner axes go first, so that the last and largest copies move the longest rows.
+        x = x.cast(compute_dtype)
+    # Inner axes go first, so that the last and largest Gathers copy the longest contiguous runs.
     for axis in sorted(axes, key=lambda axis: -axis.number):
-        places, trailing = how.places(axis), [1] * (rank - axis.number - 1)
-        if how.radius:
-            x = _weighted_sum(x, axis, *how.taps(places, axis), trailing)
+        coordinates, trailing = sampling.source_coordinates(axis), [1] * (rank - axis.number - 1)
+        if sampling.radius:
+            x = _weighted_sum(x, axis, *sampling.taps(coordinates, axis), trailing)
         else:
-            x = _gathered(x, axis, how.nearest(places, axis))
-        if axis.region:
+            x = _gather_clamped(x, axis, sampling.round_to_nearest(coordinates, axis))
+        if axis.roi:
             outside.append(
-                ((places < 0) | (places > axis.size - 1)).reshape(*places.shape, *trailing)
+                ((coordinates < 0) | (coordinates > axis.input_size - 1)).reshape(
+                    *coordinates.shape, *trailing
+                )
             )
     if outside:
         x = functools.reduce(operator.or_, outside).where(fill, x)
     return (x if dtype in FLOATS or x.value.dtype == dtype else x.op("Round")).cast(dtype)
 
 
-def _gathered(x: Term, axis: _Axis, places: Term) -> Term:
+def _gather_clamped(x: Term, axis: _ResizeAxis, coordinates: Term) -> Term:
+    """Gather along an axis, clamping the positions to its bounds."""
     last = x.build.size(x.shape[axis.number] - 1)
-    return x.op("Gather", places.cast(I64).op("Max", 0).op("Min", last), axis=axis.number)
+    return x.op("Gather", coordinates.cast(I64).op("Max", 0).op("Min", last), axis=axis.number)
 
 
-def _weighted_sum(x: Term, axis: _Axis, taps: Term, weights: Term, trailing: list[int]) -> Term:
+def _weighted_sum(
+    x: Term, axis: _ResizeAxis, taps: Term, weights: Term, trailing: list[int]
+) -> Term:
+    """Interpolate along an axis. A few taps are unrolled; more use a ReduceSum."""
     length, count = taps.shape
     if not isinstance(count, int) or count > 2 * _RADII["cubic"]:
-        products = _gathered(x, axis, taps) * weights.reshape(length, count, *trailing)
+        products = _gather_clamped(x, axis, taps) * weights.reshape(length, count, *trailing)
         return products.op("ReduceSum", [axis.number + 1], keepdims=0)
     parts = (
-        _gathered(x, axis, taps.select(tap, 1)) * weights.select(tap, 1).reshape(length, *trailing)
+        _gather_clamped(x, axis, taps.select(tap, 1))
+        * weights.select(tap, 1).reshape(length, *trailing)
         for tap in range(count)
     )
     return functools.reduce(operator.add, parts)

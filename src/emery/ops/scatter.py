@@ -1,11 +1,11 @@
-"""Operators that write updates into a copy of a tensor."""
+"""Scatter operators, which write updates into a copy of a tensor."""
 
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import FLOATS, NUMBERS, PRIMITIVE, SUPPORTED
+from emery.base.dtypes import F64, FLOATS, NUMBERS, OBJECT, PRIMITIVE, SUPPORTED
 from emery.base.errors import ExecutionError, ModelError
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -19,34 +19,35 @@ from emery.ops.checks import (
     resolve_axis,
     with_size,
 )
-from emery.ops.indexing import checked_indices, elements_type
+from emery.ops.indexing import check_indices, gather_elements_type
 from emery.ops.registry import operator
 
-_COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _updated_type(x: Value, updates: Value, reduction: str) -> TensorType:
-    check_choice("reduction", reduction, ("none", "mean", *_COMBINATIONS))
+def _scatter_type(x: Value, updates: Value, reduction: str) -> TensorType:
+    check_choice("reduction", reduction, ("none", "mean", *_REDUCTIONS))
     allowed = {"none": SUPPORTED, "mean": NUMBERS}.get(reduction, PRIMITIVE)
     return TensorType(common_dtype([x, updates], allowed), x.shape)
 
 
-def _scattered(x: ndarray, index: tuple[ndarray, ...], updates: ndarray, reduction: str) -> ndarray:
+def _scatter(x: ndarray, index: tuple[ndarray, ...], updates: ndarray, reduction: str) -> ndarray:
+    """Return a copy of `x` with `updates` applied at `index`, combined by `reduction`."""
     if reduction == "mean":
-        # Python's integers hold a sum that the dtype would not.
-        wide = np.float64 if x.dtype in FLOATS else object
-        total = _scattered(x.astype(wide), index, updates.astype(wide), "add")
-        count = _scattered(np.ones(x.shape, int), index, np.ones(updates.shape, int), "add")
-        return total / count if x.dtype in FLOATS else total // count.astype(object)
+        # Python integers hold sums that would overflow the dtype.
+        wide = F64 if x.dtype in FLOATS else OBJECT
+        total = _scatter(x.astype(wide), index, updates.astype(wide), "add")
+        count = _scatter(np.ones(x.shape, int), index, np.ones(updates.shape, int), "add")
+        return total / count if x.dtype in FLOATS else total // count.astype(OBJECT)
     result = x.copy()
     if reduction == "none":
         result[index] = updates
     else:
-        _COMBINATIONS[reduction].at(result, index, updates)
+        _REDUCTIONS[reduction].at(result, index, updates)
     return result
 
 
-def _elements_type(
+def _scatter_elements_type(
     context: InferenceContext,
     x: Value,
     indices: Value,
@@ -55,42 +56,44 @@ def _elements_type(
     axis: int,
     reduction: str,
 ) -> TensorType:
-    check_shape(context, updates, *elements_type(context, x, indices, axis=axis).shape)
-    return _updated_type(x, updates, reduction)
+    check_shape(context, updates, *gather_elements_type(context, x, indices, axis=axis).shape)
+    return _scatter_type(x, updates, reduction)
 
 
-@operator("ScatterElements", _elements_type)
+@operator("ScatterElements", _scatter_elements_type)
 def scatter_elements(
     x: ndarray, indices: ndarray, updates: ndarray, *, axis: int = 0, reduction: str = "none"
 ) -> ndarray:
     index: list[ndarray] = list(np.indices(indices.shape, sparse=True))
-    index[axis] = checked_indices(indices, x.shape[axis])
-    return _scattered(x, tuple(index), updates, reduction)
+    index[axis] = check_indices(indices, x.shape[axis])
+    return _scatter(x, tuple(index), updates, reduction)
 
 
-def _nd_type(
+def _scatter_nd_type(
     context: InferenceContext, x: Value, indices: Value, updates: Value, *, reduction: str
 ) -> TensorType:
     common_dtype([indices], INDEX_DTYPES)
     check_rank(indices, 1)
-    depth = x.rank + indices.rank - 1 - updates.rank
-    if not 0 <= depth <= x.rank:
+    tuple_length = x.rank + indices.rank - 1 - updates.rank
+    if not 0 <= tuple_length <= x.rank:
         raise ModelError(f"the updates {updates!r} do not fit {x!r} and {indices!r}")
-    context.require_equal(indices.shape[-1], depth, "the count of indices and that which fits")
-    check_shape(context, updates, *indices.shape[:-1], *x.shape[depth:])
-    return _updated_type(x, updates, reduction)
+    context.require_equal(
+        indices.shape[-1], tuple_length, "the length of an index tuple and the one needed"
+    )
+    check_shape(context, updates, *indices.shape[:-1], *x.shape[tuple_length:])
+    return _scatter_type(x, updates, reduction)
 
 
-@operator("ScatterND", _nd_type)
+@operator("ScatterND", _scatter_nd_type)
 def scatter_nd(
     x: ndarray, indices: ndarray, updates: ndarray, *, reduction: str = "none"
 ) -> ndarray:
-    # With an axis in front, an index of no numbers still has one place to point to.
-    columns = map(checked_indices, np.moveaxis(indices, -1, 0), x.shape)
-    return _scattered(x[None], (np.zeros(indices.shape[:-1], int), *columns), updates, reduction)[0]
+    # The extra leading axis makes empty index tuples work: they select the whole tensor.
+    columns = map(check_indices, np.moveaxis(indices, -1, 0), x.shape)
+    return _scatter(x[None], (np.zeros(indices.shape[:-1], int), *columns), updates, reduction)[0]
 
 
-def _cache_type(
+def _tensor_scatter_type(
     context: InferenceContext,
     cache: Value,
     update: Value,
@@ -102,7 +105,7 @@ def _cache_type(
     check_choice("mode", mode, ("linear", "circular"))
     check_rank(update, cache.rank, cache.rank)
     if (axis := resolve_axis(axis, cache.rank)) == 0:
-        raise ModelError("its axis may not be the batch's")
+        raise ModelError("its axis must not be the batch axis")
     check_shape(context, update, *with_size(cache, axis, update.shape[axis]))
     context.require_at_least(
         cache.shape[axis], update.shape[axis], "the cache's and update's lengths"
@@ -110,10 +113,10 @@ def _cache_type(
     if starts:
         common_dtype([starts], INDEX_DTYPES)
         check_shape(context, starts, cache.shape[0])
-    return _updated_type(cache, update, "none")
+    return _scatter_type(cache, update, "none")
 
 
-@operator("TensorScatter", _cache_type)
+@operator("TensorScatter", _tensor_scatter_type)
 def tensor_scatter(
     cache: ndarray,
     update: ndarray,
@@ -123,13 +126,13 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> ndarray:
     length = cache.shape[axis]
-    places: Any = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
+    positions: Any = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
     if mode == "circular":
-        places = places % length
-    elif places.size and not 0 <= places.min() <= places.max() < length:
-        raise ExecutionError(f"the update does not lie inside a cache of length {length}")
+        positions = positions % length
+    elif positions.size and not 0 <= positions.min() <= positions.max() < length:
+        raise ExecutionError(f"the update does not fit in a cache of length {length}")
     result = cache.copy()
-    np.moveaxis(result, axis, 1)[np.arange(len(cache))[:, None], places] = np.moveaxis(
+    np.moveaxis(result, axis, 1)[np.arange(len(cache))[:, None], positions] = np.moveaxis(
         update, axis, 1
     )
     return result

@@ -19,12 +19,12 @@ from emery.ops import costs
 from emery.ops.checks import (
     common_dtype,
     known_integers,
-    partly_known,
+    partial_sizes,
     resolve_axes,
     resolve_axis,
     vector_length,
 )
-from emery.ops.registry import moves_sizes, operator
+from emery.ops.registry import operator, propagate_by_evaluation
 
 _RESHAPE = Trait.RESHAPE | Trait.VIEW
 
@@ -33,7 +33,7 @@ _RESHAPE = Trait.RESHAPE | Trait.VIEW
     "Shape",
     lambda _, x, *, start, end: TensorType(I64, (len(x.shape[start:end]),)),
     propagate=lambda x, *, start, end: np.array(x.shape[start:end], dtype=object),
-    cost=costs.nothing,
+    cost=costs.free,
 )
 def shape_of(x: ndarray, *, start: int = 0, end: int | None = None) -> ndarray:
     return np.array(x.shape[start:end], I64)
@@ -43,7 +43,7 @@ def shape_of(x: ndarray, *, start: int = 0, end: int | None = None) -> ndarray:
     "Size",
     lambda _, x: TensorType(I64, ()),
     propagate=lambda x: np.array(x.size, dtype=object),
-    cost=costs.nothing,
+    cost=costs.free,
 )
 def size_of(x: ndarray) -> ndarray:
     return np.array(x.size, I64)
@@ -54,10 +54,13 @@ def identity(x: ndarray) -> list[ndarray]:
     return [x]
 
 
-def _left_over(source: Shape, taken: Sequence[Size]) -> Size:
-    """The size that -1 stands for. Equal factors cancel first, so that sums of symbols do too."""
+def _infer_minus_one(source: Shape, other_sizes: Sequence[Size]) -> Size:
+    """Return the size that -1 stands for in a Reshape.
+
+    Equal factors are canceled first, which also works for factors that are sums of symbols.
+    """
     remaining, divisors = list(source), []
-    for size in taken:
+    for size in other_sizes:
         if size in remaining:
             remaining.remove(size)
         else:
@@ -66,7 +69,8 @@ def _left_over(source: Shape, taken: Sequence[Size]) -> Size:
     return dim.floor_divide(product(remaining), product(divisors)) if exact is None else exact
 
 
-def _reshaped(source: Shape, requested: Sequence[Size], allowzero: int) -> Shape:
+def _resolve_shape(source: Shape, requested: Sequence[Size], allowzero: int) -> Shape:
+    """Return Reshape's output shape, with its entries of 0 and -1 resolved."""
     shape = list(requested)
     if shape.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in shape):
         raise ModelError(f"{dim.shape_text(shape)} is not a shape")
@@ -74,49 +78,55 @@ def _reshaped(source: Shape, requested: Sequence[Size], allowzero: int) -> Shape
         if size == 0 and not allowzero:
             shape[axis] = source[resolve_axis(axis, len(source))]
     if -1 in shape:
-        shape[shape.index(-1)] = _left_over(source, [size for size in shape if size != -1])
+        shape[shape.index(-1)] = _infer_minus_one(source, [size for size in shape if size != -1])
     return tuple(shape)
 
 
-def _require_sizes(context: InferenceContext, shape: Sequence[Size]) -> Shape:
+def _require_non_negative(context: InferenceContext, shape: Sequence[Size]) -> Shape:
     for size in shape:
         context.require_at_least(size, 0, "a requested size and zero")
     return tuple(shape)
 
 
-def _is_positive(size: Size | None) -> bool:
-    """Or else zero, for a symbolic size, which is taken at its word."""
+def _is_literal_size(size: Size | None) -> bool:
+    """Whether an entry of Reshape's shape is a size in its own right: not unknown, 0 or -1.
+
+    A symbolic size that may be zero counts too. It is taken literally, not as "copy the input's".
+    """
     return size is not None and size != 0 and dim.bounds(size)[0] >= 0
 
 
 def _reshape_type(context: InferenceContext, x: Value, shape: Value, allowzero: int) -> Type:
-    some, requested = partly_known(shape), shape.sizes
-    if some is None:
+    partial, requested = partial_sizes(shape), shape.sizes
+    if partial is None:
         return PartialTensorType(x.dtype)
     if requested is None:
         return TensorType(
-            x.dtype, context.fill_unknown(n if _is_positive(n) else None for n in some)
+            x.dtype, context.fill_unknown(n if _is_literal_size(n) else None for n in partial)
         )
-    result = _require_sizes(context, _reshaped(x.shape, requested, allowzero))
+    result = _require_non_negative(context, _resolve_shape(x.shape, requested, allowzero))
     what = f"the element counts of {dim.shape_text(x.shape)} and {dim.shape_text(result)}"
     context.require_equal(x.size, product(result), what)
     return TensorType(x.dtype, result)
 
 
-@operator("Reshape", _reshape_type, _RESHAPE, moves_sizes("Reshape"))
+@operator("Reshape", _reshape_type, _RESHAPE, propagate_by_evaluation("Reshape"))
 def reshape(x: ndarray, shape: ndarray, *, allowzero: int = 0) -> ndarray:
-    result: Any = _reshaped(x.shape, shape.ravel().tolist(), allowzero)
+    result: Any = _resolve_shape(x.shape, shape.ravel().tolist(), allowzero)
     return x.reshape(result)
 
 
-def _flattened(shape: Shape, axis: int) -> Any:
+def _flatten_shape(shape: Shape, axis: int) -> Any:
+    """Return the two sizes of Flatten's output."""
     axis = axis if axis == len(shape) else resolve_axis(axis, len(shape))
     return product(shape[:axis]), product(shape[axis:])
 
 
-@operator("Flatten", lambda _, x, *, axis: TensorType(x.dtype, _flattened(x.shape, axis)), _RESHAPE)
+@operator(
+    "Flatten", lambda _, x, *, axis: TensorType(x.dtype, _flatten_shape(x.shape, axis)), _RESHAPE
+)
 def flatten(x: ndarray, *, axis: int = 1) -> ndarray:
-    return x.reshape(_flattened(x.shape, axis))
+    return x.reshape(_flatten_shape(x.shape, axis))
 
 
 def _squeeze_type(context: InferenceContext, x: Value, axes: Value | None = None) -> Type:
@@ -124,48 +134,48 @@ def _squeeze_type(context: InferenceContext, x: Value, axes: Value | None = None
         if any(dim.bounds(n)[0] <= 1 <= dim.bounds(n)[1] for n in x.shape if n != 1):
             return PartialTensorType(x.dtype)
         return TensorType(x.dtype, tuple(size for size in x.shape if size != 1))
-    listed, count = known_integers(axes), vector_length(axes)
-    if listed is None:
+    known_axes, count = known_integers(axes), vector_length(axes)
+    if known_axes is None:
         return PartialTensorType(x.dtype, None if count is None else (None,) * (x.rank - count))
-    removed = resolve_axes(listed, x.rank)
+    removed = resolve_axes(known_axes, x.rank)
     for axis in removed:
         context.require_equal(x.shape[axis], 1, f"the size of axis {axis} and a removable size")
     return TensorType(x.dtype, tuple(s for axis, s in enumerate(x.shape) if axis not in removed))
 
 
-@operator("Squeeze", _squeeze_type, _RESHAPE, moves_sizes("Squeeze"))
+@operator("Squeeze", _squeeze_type, _RESHAPE, propagate_by_evaluation("Squeeze"))
 def squeeze(x: ndarray, axes: ndarray | None = None) -> ndarray:
     return np.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()))
 
 
 def _unsqueeze_type(_: InferenceContext, x: Value, axes: Value) -> Type:
-    listed, count = known_integers(axes), vector_length(axes)
-    if listed is None:
+    known_axes, count = known_integers(axes), vector_length(axes)
+    if known_axes is None:
         return PartialTensorType(x.dtype, None if count is None else (None,) * (x.rank + count))
-    rank = x.rank + len(listed)
-    added, sizes = resolve_axes(listed, rank), iter(x.shape)
+    rank = x.rank + len(known_axes)
+    added, sizes = resolve_axes(known_axes, rank), iter(x.shape)
     return TensorType(x.dtype, tuple(1 if axis in added else next(sizes) for axis in range(rank)))
 
 
-@operator("Unsqueeze", _unsqueeze_type, _RESHAPE, moves_sizes("Unsqueeze"))
+@operator("Unsqueeze", _unsqueeze_type, _RESHAPE, propagate_by_evaluation("Unsqueeze"))
 def unsqueeze(x: ndarray, axes: ndarray) -> ndarray:
     return np.expand_dims(x, tuple(axes.ravel().tolist()))
 
 
 def _expand_type(context: InferenceContext, x: Value, shape: Value) -> Type:
-    some, requested = partly_known(shape), shape.sizes
-    if some is None:
+    partial, requested = partial_sizes(shape), shape.sizes
+    if partial is None:
         return PartialTensorType(x.dtype)
     if requested is None:
-        rank = max(len(some), x.rank)
-        pairs = zip(*([*[1] * (rank - len(s)), *s] for s in (x.shape, some)), strict=True)
+        rank = max(len(partial), x.rank)
+        pairs = zip(*([*[1] * (rank - len(s)), *s] for s in (x.shape, partial)), strict=True)
         sizes = (None if new is None else dim.broadcast(old or 0, new) for old, new in pairs)
         return PartialTensorType(x.dtype, tuple(sizes))
-    target = _require_sizes(context, requested)
+    target = _require_non_negative(context, requested)
     return TensorType(x.dtype, context.broadcast(x.shape, target))
 
 
-@operator("Expand", _expand_type, Trait.VIEW, moves_sizes("Expand"))
+@operator("Expand", _expand_type, Trait.VIEW, propagate_by_evaluation("Expand"))
 def expand(x: ndarray, shape: ndarray) -> ndarray:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.ravel().tolist())))
 
@@ -198,7 +208,7 @@ def _range_length(start: ndarray, limit: ndarray, delta: ndarray) -> int:
 def arithmetic_range(
     start: ndarray, limit: ndarray, delta: ndarray, *, stash_type: np.dtype = F32
 ) -> ndarray:
-    """Each element is worked out in 64 bits, whatever `stash_type` asks for."""
+    """Compute each element in 64 bits, whatever `stash_type` is."""
     length = _range_length(start, limit, delta)
     check_memory_fits(8 * length)
     return start.item() + np.arange(length) * delta.item()

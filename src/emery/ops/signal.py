@@ -1,4 +1,4 @@
-"""Fourier transforms, and the windows and filters that go with them."""
+"""Signal processing: DFT, STFT, window functions and the mel filter bank."""
 
 import functools
 from collections.abc import Sequence
@@ -23,33 +23,35 @@ from emery.ops.checks import (
     resolve_axis,
 )
 from emery.ops.registry import composite, operator
-from emery.ops.special import widened
+from emery.ops.special import widen_half
 from emery.ops.terms import Term, arange
 
 
 def _as_complex(x: ndarray) -> ndarray:
-    """The last axis holds a real part, and perhaps an imaginary one."""
+    """Drop the last axis, which holds a real part and optionally an imaginary part."""
     if x.shape[-1] not in (1, 2):
         raise ValueError(f"the signal's last axis has {x.shape[-1]} parts, not 1 or 2")
-    x = widened(x)
+    x = widen_half(x)
     return x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
 
 
-def _as_parts(x: ndarray) -> ndarray:
+def _as_pairs(x: ndarray) -> ndarray:
+    """Convert complex numbers to a last axis of (real, imaginary)."""
     return np.stack([x.real, x.imag], -1)
 
 
-def _forward(signal: ndarray, length: int, axis: int, onesided: int) -> ndarray:
+def _forward_fft(signal: ndarray, length: int, axis: int, onesided: int) -> ndarray:
+    """Compute a forward FFT along `axis`, as (real, imaginary) pairs."""
     check_memory_fits(16 * length * (signal.size // max(signal.shape[axis], 1)))
     if onesided and signal.dtype.kind != "c":
-        return _as_parts(np.fft.rfft(signal, length, axis))
+        return _as_pairs(np.fft.rfft(signal, length, axis))
     bins = np.arange(length // 2 + 1 if onesided else length)
-    return _as_parts(np.take(np.fft.fft(signal, length, axis), bins, axis))
+    return _as_pairs(np.take(np.fft.fft(signal, length, axis), bins, axis))
 
 
-def _signal_axis(axis: int, rank: int) -> int:
+def _resolve_signal_axis(axis: int, rank: int) -> int:
     if (resolved := resolve_axis(axis, rank)) == rank - 1:
-        raise ModelError("the last axis holds the parts of each number, so it is no signal's")
+        raise ModelError("the last axis holds the real and imaginary parts, not the signal")
     return resolved
 
 
@@ -64,12 +66,14 @@ def _dft_type(
 ) -> TensorType:
     check_rank(x, 2)
     sizes: list[Size | None] = [*x.shape[:-1], 1 if inverse and onesided else 2]
-    along = known_size(context, axis) if axis else -2
-    if isinstance(along, int):
-        along = _signal_axis(along, x.rank)
-        usual = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
-        length = known_size(context, dft_length) if dft_length else usual
-        sizes[along] = (
+    signal_axis = known_size(context, axis) if axis else -2
+    if isinstance(signal_axis, int):
+        signal_axis = _resolve_signal_axis(signal_axis, x.rank)
+        default_length = (
+            2 * (x.shape[signal_axis] - 1) if inverse and onesided else x.shape[signal_axis]
+        )
+        length = known_size(context, dft_length) if dft_length else default_length
+        sizes[signal_axis] = (
             length // 2 + 1 if length is not None and onesided and not inverse else length
         )
     else:
@@ -86,13 +90,16 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> ndarray:
-    along, signal = _signal_axis(-2 if axis is None else axis.item(), x.ndim), _as_complex(x)
+    signal_axis = _resolve_signal_axis(-2 if axis is None else axis.item(), x.ndim)
+    signal = _as_complex(x)
     length = None if dft_length is None else dft_length.item()
     if not inverse:
-        return _forward(signal, x.shape[along] if length is None else length, along, onesided)
+        return _forward_fft(
+            signal, x.shape[signal_axis] if length is None else length, signal_axis, onesided
+        )
     if onesided:
-        return np.fft.irfft(signal, length, along)[..., None]
-    return _as_parts(np.fft.ifft(signal, length, along))
+        return np.fft.irfft(signal, length, signal_axis)[..., None]
+    return _as_pairs(np.fft.ifft(signal, length, signal_axis))
 
 
 def _stft_type(
@@ -128,24 +135,27 @@ def stft(
     *,
     onesided: int = 1,
 ) -> ndarray:
-    usual = signal.shape[1] if window is None else len(window)
-    length = usual if frame_length is None else frame_length.item()
+    default_length = signal.shape[1] if window is None else len(window)
+    length = default_length if frame_length is None else frame_length.item()
     if frame_step.item() < 1:
         raise ValueError(f"frame_step is {frame_step.item()}, but must be positive")
     samples = _as_complex(signal if signal.ndim == 3 else signal[..., None])
     starts = np.arange(0, samples.shape[1] - length + 1, frame_step.item())
     check_memory_fits(16 * len(samples) * len(starts) * length)
     frames = samples[:, starts[:, None] + np.arange(length)]
-    return _forward(frames if window is None else frames * widened(window), length, -1, onesided)
+    return _forward_fft(
+        frames if window is None else frames * widen_half(window), length, -1, onesided
+    )
 
 
 def _cosine_sum(
-    build: GraphBuilder, size: Value, factors: Sequence[float], periodic: int, dtype: np.dtype
+    build: GraphBuilder, size: Value, coefficients: Sequence[float], periodic: int, dtype: np.dtype
 ) -> Value:
+    """Build a cosine-sum window, whose k-th term is `coefficients[k] * cos(k * angle)`."""
     count = Term(build, size).reshape()
     angles = arange(build, count.value).cast(F64) * (2 * np.pi) / (count.cast(F64) - (not periodic))
-    terms = ((angles * multiple).op("Cos") * f for multiple, f in enumerate(factors[1:], 1))
-    return (functools.reduce(Term.add_optional, terms) + factors[0]).cast(dtype).value
+    terms = ((angles * k).op("Cos") * c for k, c in enumerate(coefficients[1:], 1))
+    return (functools.reduce(Term.add_optional, terms) + coefficients[0]).cast(dtype).value
 
 
 @composite("HannWindow")
@@ -199,12 +209,12 @@ def mel_weight_matrix(
     *,
     output_datatype: np.dtype = F32,
 ) -> ndarray:
-    """Triangles whose corners are whole bins, evenly spaced on the mel scale."""
+    """Compute triangular filters, evenly spaced on the mel scale, with corners at whole bins."""
     bands, length = num_mel_bins.item(), dft_length.item()
     check_memory_fits(32 * abs(bands * length))
     low, high = (np.log1p(edge.item() / 700) for edge in (lower_edge_hertz, upper_edge_hertz))
     hertz = 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False))
     corners = (length + 1) * hertz // sample_rate.item()
-    bins, peaks = np.arange(length // 2 + 1)[:, None], corners[1:-1]
-    feet = np.where(bins < peaks, corners[:-2], corners[2:])
-    return np.maximum(1 - np.abs(bins - peaks) / np.maximum(np.abs(feet - peaks), 1), 0)
+    bins, centers = np.arange(length // 2 + 1)[:, None], corners[1:-1]
+    edges = np.where(bins < centers, corners[:-2], corners[2:])
+    return np.maximum(1 - np.abs(bins - centers) / np.maximum(np.abs(edges - centers), 1), 0)

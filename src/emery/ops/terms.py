@@ -1,4 +1,4 @@
-"""Python's operators on values, so that a composite's arithmetic reads as its formula."""
+"""Operator overloading for IR values, so that a decomposition reads like its formula."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
 
 
 class Term:
-    """Each operation adds a node. A number takes the dtype of the value that it meets."""
+    """A `Value` together with a `GraphBuilder`. Each operation on it adds a node to the graph.
+
+    A Python number takes the dtype of the value that it is combined with.
+    """
 
     def __init__(self, build: GraphBuilder, value: Value) -> None:
         self.build, self.value = build, value
@@ -38,19 +41,21 @@ class Term:
         return self.op("Neg")
 
     def op(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
-        """The operator, with this as its first input."""
+        """Apply an operator with this term as its first input."""
         return self.op_on(name, self, *operands, **attributes)
 
     def op_on(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> Term:
+        """Apply an operator to `operands` alone. This term only supplies the builder."""
         values = (item.value if isinstance(item, Term) else item for item in operands)
         return Term(self.build, self.build.op(name, *values, **attributes))
 
     def op_outputs(self, name: str, /, *operands: Term | Operand, **attributes: Any) -> list[Term]:
-        """As `then`, for an operator that has several."""
+        """Like `op`, for an operator with several outputs."""
         values = [item.value if isinstance(item, Term) else item for item in (self, *operands)]
         return [Term(self.build, value) for value in self.build.apply(name, values, attributes)]
 
     def where(self, chosen: Term | Operand, otherwise: Term | Operand) -> Term:
+        """Select elementwise, with this term as the condition."""
         return self.op("Where", chosen, otherwise)
 
     def add_optional(self, optional: Term | Value | None) -> Term:
@@ -69,7 +74,7 @@ class Term:
         return Term(self.build, self.build.slice(self.value, axis, start, end))
 
     def select(self, index: int, axis: int = 0) -> Term:
-        """One position of an axis, as a view without that axis."""
+        """Take one index of an axis, as a view without that axis."""
         return self.slice(axis, index, index + 1).op("Squeeze", [axis])
 
     @property
@@ -78,6 +83,6 @@ class Term:
 
 
 def arange(build: GraphBuilder, count: Size | Value) -> Term:
-    """0, 1, 2 and so on, as i64."""
+    """Return the i64 vector 0, 1, ..., `count` - 1."""
     limit = count if isinstance(count, Value) else build.size(count)
     return Term(build, build.op("Range", 0, limit, 1))

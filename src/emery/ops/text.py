@@ -1,4 +1,4 @@
-"""Operators on strings. Regular expressions are RE2's, which match in linear time."""
+"""String operators. Regular expressions use RE2, which matches in linear time."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -23,7 +23,8 @@ from emery.ops.terms import Term
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 
 
-def each(function: Callable[[Any], Any], x: ndarray) -> ndarray:
+def _map_elements(function: Callable[[Any], Any], x: ndarray) -> ndarray:
+    """Apply a Python function to each element, giving an object array."""
     return np.asarray(np.frompyfunc(function, 1, 1)(x), OBJECT)
 
 
@@ -31,7 +32,8 @@ def as_text(item: str | bytes) -> str:
     return item.decode() if isinstance(item, bytes) else item
 
 
-def regular_expression(pattern: str, longest: bool = False) -> Any:
+def compile_regex(pattern: str, longest: bool = False) -> Any:
+    """Compile a pattern with RE2, or raise ModelError. `longest` prefers the longest match."""
     import re2
 
     options = re2.Options()
@@ -42,29 +44,30 @@ def regular_expression(pattern: str, longest: bool = False) -> Any:
         raise ModelError(f"{pattern!r} is not a regular expression: {error}") from None
 
 
-def padded_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str) -> ndarray:
+def pad_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], pad_value: str) -> ndarray:
+    """Pad lists of strings to the same length, as an array of shape (*shape, longest)."""
     counts = np.fromiter(map(len, rows), I64, len(rows))
     check_memory_fits(OBJECT.itemsize * len(rows) * int(counts.max(initial=0)))
-    table = np.full((len(rows), counts.max(initial=0)), filler, OBJECT)
+    table = np.full((len(rows), counts.max(initial=0)), pad_value, OBJECT)
     items = np.fromiter(itertools.chain.from_iterable(rows), OBJECT, counts.sum())
     table[np.arange(table.shape[1]) < counts[:, None]] = items
     return table.reshape(*shape, table.shape[1])
 
 
-@elementwise("StringConcat", STRINGS, cost=costs.on_text)
+@elementwise("StringConcat", STRINGS, cost=costs.strings)
 def string_concat(a: ndarray, b: ndarray) -> ndarray:
     return a + b
 
 
 def _match_type(_: InferenceContext, x: Value, *, pattern: str) -> TensorType:
     common_dtype([x], STRINGS)
-    regular_expression(pattern)
+    compile_regex(pattern)
     return TensorType(BOOL, x.shape)
 
 
-@operator("RegexFullMatch", _match_type, Trait.ELEMENTWISE, cost=costs.on_text)
+@operator("RegexFullMatch", _match_type, Trait.ELEMENTWISE, cost=costs.strings)
 def regex_full_match(x: ndarray, *, pattern: str = "") -> ndarray:
-    return each(regular_expression(pattern).fullmatch, each(as_text, x)).astype(BOOL)
+    return _map_elements(compile_regex(pattern).fullmatch, _map_elements(as_text, x)).astype(BOOL)
 
 
 def _split_types(context: InferenceContext, x: Value, **_: Any) -> list[TensorType]:
@@ -72,10 +75,10 @@ def _split_types(context: InferenceContext, x: Value, **_: Any) -> list[TensorTy
     return [parts, TensorType(I64, x.shape)]
 
 
-@operator("StringSplit", _split_types, cost=costs.on_text)
+@operator("StringSplit", _split_types, cost=costs.strings)
 def string_split(x: ndarray, *, delimiter: str = "", maxsplit: int = -1) -> list[ndarray]:
     rows = [as_text(item).split(delimiter or None, maxsplit) for item in x.flat]
-    return [padded_rows(rows, x.shape, ""), np.reshape(list(map(len, rows)), x.shape)]
+    return [pad_rows(rows, x.shape, ""), np.reshape(list(map(len, rows)), x.shape)]
 
 
 def _normalizer_type(
@@ -94,7 +97,7 @@ def _normalizer_type(
     return TensorType(common_dtype([x], STRINGS), shape)
 
 
-@operator("StringNormalizer", _normalizer_type, cost=costs.on_text)
+@operator("StringNormalizer", _normalizer_type, cost=costs.strings)
 def string_normalizer(
     x: ndarray,
     *,
@@ -103,82 +106,102 @@ def string_normalizer(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> ndarray:
-    """Case follows Unicode, whatever the locale."""
-    words, fold = each(as_text, x), _CASES["NONE" if is_case_sensitive else "LOWER"]
+    """Remove stop words and change case, by Unicode's rules whatever the `locale`."""
+    words, fold = _map_elements(as_text, x), _CASES["NONE" if is_case_sensitive else "LOWER"]
     if stopwords:
-        dropped = each(set(map(fold, stopwords)).__contains__, each(fold, words)).astype(BOOL)
+        dropped = _map_elements(
+            set(map(fold, stopwords)).__contains__, _map_elements(fold, words)
+        ).astype(BOOL)
         words = words[..., ~dropped.ravel()]
         words = words if words.size else np.full((1,) * x.ndim, "", OBJECT)
-    return each(_CASES[case_change_action], words)
+    return _map_elements(_CASES[case_change_action], words)
 
 
 class Vocabulary:
-    """The position of each key. Of keys that repeat, the last counts. NaN finds NaN."""
+    """A map from keys to their indices. A repeated key has its last index, and NaN matches NaN."""
 
     def __init__(self, keys: Iterable[Hashable]) -> None:
-        self.positions = {key if key == key else "NaN": at for at, key in enumerate(keys)}
+        self.positions = {key if key == key else "NaN": i for i, key in enumerate(keys)}
 
     def find(self, x: ndarray) -> ndarray:
-        """-1 for what is not a key."""
-        items = each(as_text, x) if x.dtype.hasobject else np.where(x == x, x.astype(OBJECT), "NaN")
+        """Return the index of each element, or -1 where it is not a key."""
+        items = (
+            _map_elements(as_text, x)
+            if x.dtype.hasobject
+            else np.where(x == x, x.astype(OBJECT), "NaN")
+        )
         return np.asarray(np.frompyfunc(self.positions.get, 2, 1)(items, -1), I64)
 
 
 @operator("Lookup", lambda _, x, **__: TensorType(I64, x.shape), Trait.INTERNAL)
 def _lookup(x: ndarray, *, vocabulary: Vocabulary, must_find: int = 0) -> ndarray:
+    """Map each element to its vocabulary index. A missing one is -1, or an error if `must_find`."""
     found = vocabulary.find(x)
     if must_find and (found < 0).any():
         raise ExecutionError(f"{x[found < 0].tolist()[0]!r} is not one of its categories")
     return found
 
 
-def _counts_type(_: InferenceContext, tokens: Value, *, width: int, **__: Any) -> TensorType:
+def _count_ngrams_type(_: InferenceContext, tokens: Value, *, width: int, **__: Any) -> TensorType:
     return TensorType(F32, (*tokens.shape[:-1], width))
 
 
-@operator("CountGrams", _counts_type, Trait.INTERNAL, cost=costs.unforeseeable)
-def _count_grams(tokens: ndarray, *, levels: Any, skips: int, shortest: int, width: int) -> ndarray:
-    """Walk a trie from every start at once. Each level lists its edges, and their columns."""
+@operator("CountNGrams", _count_ngrams_type, Trait.INTERNAL, cost=costs.unbounded)
+def _count_ngrams(
+    tokens: ndarray, *, trie: Any, max_skip_count: int, min_gram_length: int, width: int
+) -> ndarray:
+    """Count the n-grams in each row, by walking the trie from every start position at once."""
     rows = np.atleast_2d(tokens)
     counts, length = np.zeros((len(rows), width), F32), rows.shape[1]
-    for step in range(1, min(skips + 1, max(length, 1)) + 1):
-        row, at = np.nonzero(rows >= 0)
-        node = np.zeros_like(at)
-        for depth, (edges, columns) in enumerate(levels, 1):
-            wanted = node << 32 | rows[row, at] & 0xFFFFFFFF
+    for stride in range(1, min(max_skip_count + 1, max(length, 1)) + 1):
+        row, position = np.nonzero(rows >= 0)
+        node = np.zeros_like(position)
+        for depth, (edges, columns) in enumerate(trie, 1):
+            wanted = node << 32 | rows[row, position] & 0xFFFFFFFF
             node = np.minimum(np.searchsorted(edges, wanted), len(edges) - 1)
             found = edges[node] == wanted
-            # A single token is the same whatever is skipped, so it counts once.
-            if depth >= shortest and (depth > 1 or step == 1):
+            # A unigram is the same for every skip distance, so it is counted once.
+            if depth >= min_gram_length and (depth > 1 or stride == 1):
                 ends = found & (columns[node] >= 0)
                 np.add.at(counts, (row[ends], columns[node[ends]]), 1)
-            goes_on = found & (at + step < length)
-            row, at, node = row[goes_on], at[goes_on] + step, node[goes_on]
+            continues = found & (position + stride < length)
+            row, position, node = row[continues], position[continues] + stride, node[continues]
     return counts.reshape(*tokens.shape[:-1], width)
 
 
 class _Trie(list):
-    """Its text names no element, so that two are never taken for one."""
+    """A trie of n-grams, as a list of (edges, columns) for each depth.
+
+    An edge is `parent << 32
+
+    token`, and the edges are sorted. Its column is the output index of the n-gram that ends there,
+    or -1. The repr is by identity, because NumPy abbreviates long arrays and two different tries
+    must never look equal.
+    """
 
     __repr__ = object.__repr__
 
 
-def _trie(tokens: ndarray, starts: Sequence[int], columns: ndarray, longest: int) -> _Trie:
-    """`starts` says where in `tokens` the grams of each length begin."""
+def _build_trie(
+    tokens: ndarray, starts: Sequence[int], columns: ndarray, max_gram_length: int
+) -> _Trie:
+    """Build the trie of TfIdfVectorizer's pool. `starts` has the offset of each n-gram length."""
     grams = [part.reshape(-1, size) for size, part in enumerate(np.split(tokens, starts)[1:], 1)]
     if sum(map(len, grams)) != len(columns):
         raise ModelError(f"it has {sum(map(len, grams))} n-grams, but {len(columns)} indexes")
-    own_columns = np.split(columns, np.cumsum([len(same) for same in grams]))
-    levels, nodes, grams = _Trie(), [np.zeros(len(same), I64) for same in grams], grams[:longest]
+    columns_by_length = np.split(columns, np.cumsum([len(group) for group in grams]))
+    trie = _Trie()
+    nodes = [np.zeros(len(group), I64) for group in grams]
+    grams = grams[:max_gram_length]
     for depth in range(len(grams)):
-        steps = [nodes[at] << 32 | grams[at][:, depth] for at in range(depth, len(grams))]
-        if not (edges := np.unique(np.concatenate(steps))).size:
+        keys = [nodes[i] << 32 | grams[i][:, depth] for i in range(depth, len(grams))]
+        if not (edges := np.unique(np.concatenate(keys))).size:
             break
-        nodes[depth : len(grams)] = [np.searchsorted(edges, step) for step in steps]
+        nodes[depth : len(grams)] = [np.searchsorted(edges, key) for key in keys]
         ending = np.full(len(edges), -1)
-        ending[nodes[depth]] = own_columns[depth]
-        levels.append((edges, ending))
-    return levels
+        ending[nodes[depth]] = columns_by_length[depth]
+        trie.append((edges, ending))
+    return trie
 
 
 @composite("TfIdfVectorizer")
@@ -204,12 +227,16 @@ def tf_idf_vectorizer(
     if not columns.size or columns.min() < 0:
         raise ModelError("ngram_indexes must be positions from 0 up")
     vocabulary, width = Vocabulary(pool.tolist()), int(columns.max()) + 1
-    levels = _trie(vocabulary.find(pool), ngram_counts, columns, max_gram_length)
+    trie = _build_trie(vocabulary.find(pool), ngram_counts, columns, max_gram_length)
     counts = (
         Term(build, x)
         .op("Lookup", vocabulary=vocabulary)
         .op(
-            "CountGrams", levels=levels, skips=max_skip_count, shortest=min_gram_length, width=width
+            "CountNGrams",
+            trie=trie,
+            max_skip_count=max_skip_count,
+            min_gram_length=min_gram_length,
+            width=width,
         )
     )
     counts = counts.op("Min", 1) if mode == "IDF" else counts

@@ -1,4 +1,4 @@
-"""Losses, and one step of each optimizer."""
+"""Training operators: loss functions and optimizer updates."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ from emery.base.dtypes import BOOL, FLOATS, I64
 from emery.base.errors import ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.attention import working_dtype
+from emery.ops.attention import compute_dtype_for
 from emery.ops.checks import check_choice, check_rank, check_shape, common_dtype
 from emery.ops.registry import composite
 from emery.ops.terms import Term
@@ -24,7 +24,8 @@ def negative_log_likelihood_loss(
 ) -> Value:
     check_choice("reduction", reduction, ("none", "sum", "mean"))
     check_rank(x, 2)
-    real, classes = working_dtype(common_dtype([x, weight], FLOATS)), Term(build, target)
+    compute_dtype = compute_dtype_for(common_dtype([x, weight], FLOATS))
+    classes = Term(build, target)
     with build.requiring("NegativeLogLikelihoodLoss") as context:
         check_shape(context, target, x.shape[0], *x.shape[2:])
     ignored = Term(build, build.full(0, BOOL, target.shape))
@@ -32,11 +33,13 @@ def negative_log_likelihood_loss(
         ignored = classes.cast(I64).equals(ignore_index)
         classes = ignored.where(0, classes)
     weights = (
-        Term(build, weight).op("Gather", classes).cast(real) if weight else build.constant(1, real)
+        Term(build, weight).op("Gather", classes).cast(compute_dtype)
+        if weight
+        else build.constant(1, compute_dtype)
     )
     weights = ignored.where(0, weights)
     chosen = Term(build, x).op("GatherElements", classes.op("Unsqueeze", [1]), axis=1)
-    loss = ignored.where(0, -chosen.select(0, 1).cast(real) * weights)
+    loss = ignored.where(0, -chosen.select(0, 1).cast(compute_dtype) * weights)
     if reduction != "none":
         loss = loss.op("ReduceSum", keepdims=0)
     if reduction == "mean":
@@ -54,26 +57,30 @@ def softmax_cross_entropy_loss(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> list[Value]:
-    logarithms = build.op("LogSoftmax", scores, axis=1)
+    log_prob = build.op("LogSoftmax", scores, axis=1)
     options = {"ignore_index": ignore_index, "reduction": reduction}
     return [
-        build.op("NegativeLogLikelihoodLoss", logarithms, labels, weight, **options),
-        logarithms,
+        build.op("NegativeLogLikelihoodLoss", log_prob, labels, weight, **options),
+        log_prob,
     ]
 
 
 def _for_each_tensor(
-    build: GraphBuilder, inputs: Sequence[Value], kinds: int, step: Callable[..., Sequence[Term]]
+    build: GraphBuilder, inputs: Sequence[Value], kinds: int, update: Callable[..., Sequence[Term]]
 ) -> list[Value]:
-    """Inputs and results are listed by kind: all the tensors, all their gradients, and so on."""
+    """Apply an optimizer's `update` to each tensor.
+
+    After the learning rate and the update count, the inputs are grouped by kind: all the tensors,
+    all their gradients, and so on. The outputs are grouped the same way.
+    """
     rate, count, *rest = (Term(build, value) for value in inputs)
     tensors = len(rest) // kinds
     if not rest or len(rest) % kinds:
         raise ModelError(f"it needs a rate, a count, and {kinds} inputs for each tensor")
     results = []
-    for own in (rest[at::tensors] for at in range(tensors)):
-        dtype = common_dtype([term.value for term in own], FLOATS)
-        results.append(step(rate.cast(dtype), count.cast(dtype), *own))
+    for tensor_inputs in (rest[i::tensors] for i in range(tensors)):
+        dtype = common_dtype([term.value for term in tensor_inputs], FLOATS)
+        results.append(update(rate.cast(dtype), count.cast(dtype), *tensor_inputs))
     return [term.value for kind in zip(*results, strict=True) for term in kind]
 
 
@@ -85,13 +92,13 @@ def adagrad(
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
 ) -> list[Value]:
-    def step(rate: Term, count: Term, x: Term, gradient: Term, squares: Term) -> list[Term]:
+    def update(rate: Term, count: Term, x: Term, gradient: Term, squares: Term) -> list[Term]:
         gradient += x * norm_coefficient
         squares += gradient * gradient
         rate /= count * decay_factor + 1
         return [x - rate * gradient / (squares.op("Sqrt") + epsilon), squares]
 
-    return _for_each_tensor(build, inputs, 3, step)
+    return _for_each_tensor(build, inputs, 3, update)
 
 
 @composite("training:Adam")
@@ -104,18 +111,20 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> list[Value]:
-    def step(
+    def update(
         rate: Term, count: Term, x: Term, gradient: Term, mean: Term, squares: Term
     ) -> list[Term]:
         gradient += x * norm_coefficient
         mean = mean * alpha + gradient * (1 - alpha)
         squares = squares * beta + gradient * gradient * (1 - beta)
-        of_mean, of_squares = (1 - count.op_on("Pow", decay, count) for decay in (alpha, beta))
-        rate = (count > 0).where(rate * of_squares.op("Sqrt") / of_mean, rate)
+        mean_correction, squares_correction = (
+            1 - count.op_on("Pow", decay, count) for decay in (alpha, beta)
+        )
+        rate = (count > 0).where(rate * squares_correction.op("Sqrt") / mean_correction, rate)
         x -= rate * mean / (squares.op("Sqrt") + epsilon)
         return [x * (1 - norm_coefficient_post), mean, squares]
 
-    return _for_each_tensor(build, inputs, 4, step)
+    return _for_each_tensor(build, inputs, 4, update)
 
 
 @composite("training:Momentum")
@@ -129,7 +138,7 @@ def momentum(
 ) -> list[Value]:
     check_choice("mode", mode, ("standard", "nesterov"))
 
-    def step(rate: Term, count: Term, x: Term, gradient: Term, velocity: Term) -> list[Term]:
+    def update(rate: Term, count: Term, x: Term, gradient: Term, velocity: Term) -> list[Term]:
         gradient += x * norm_coefficient
         velocity = velocity * alpha + (count > 0).where(gradient * beta, gradient)
         return [
@@ -137,4 +146,4 @@ def momentum(
             velocity,
         ]
 
-    return _for_each_tensor(build, inputs, 3, step)
+    return _for_each_tensor(build, inputs, 3, update)

@@ -1,4 +1,4 @@
-"""Values that a model keeps from one run to the next."""
+"""Internal operators that read and write variables, which a model keeps between runs."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -12,27 +12,30 @@ from emery.ops.registry import operator
 
 
 class Store(dict[Hashable, ndarray]):
-    """Its arrays are replaced, and never written."""
+    """A model's variables, by key. An array in it may be replaced, but is never modified."""
 
     def __repr__(self) -> str:
         return "<variables>"
 
 
-def _loaded_types(_: Any, *, store: Store, keys: tuple) -> list[Type]:
+def _load_types(_: Any, *, store: Store, keys: tuple) -> list[Type]:
     return [TensorType(store[key].dtype, store[key].shape) for key in keys]
 
 
-@operator("Load", _loaded_types, Trait.INTERNAL | Trait.STATEFUL)
+@operator("Load", _load_types, Trait.INTERNAL | Trait.STATEFUL)
 def _load(*, store: Any, keys: Any) -> list[ndarray]:
     return [store[key] for key in keys]
 
 
-def _passed_types(_: Any, *values: Value, store: Store, keys: tuple) -> list[Type]:
+def _save_types(_: Any, *values: Value, store: Store, keys: tuple) -> list[Type]:
     return [value.type for value in values[len(keys) :]]
 
 
-@operator("Save", _passed_types, Trait.INTERNAL | Trait.STATEFUL)
+@operator("Save", _save_types, Trait.INTERNAL | Trait.STATEFUL)
 def _save(*values: ndarray, store: Any, keys: Any) -> list[ndarray]:
-    """The values after those that it stores pass through, so that a graph cannot do without it."""
+    """Store the first `len(keys)` values, and pass the others through.
+
+    Passing them through makes the graph's outputs depend on this node, so that it is not removed.
+    """
     store.update({key: value.copy() for key, value in zip(keys, values, strict=False)})
     return list(values[len(keys) :])

@@ -1,4 +1,4 @@
-"""From the attributes of a convolution or pooling to its window, and NumPy's walk over one."""
+"""The sliding windows of convolution and pooling: their geometry, and NumPy loops over them."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -21,10 +21,13 @@ AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 Integers = Sequence[int] | None
 
 
-def per_axis(name: str, given: Sequence | None, count: int, least: int) -> tuple[int, ...]:
-    values = (least,) * count if given is None else tuple(given)
-    if len(values) != count or not all(isinstance(v, int) and v >= least for v in values):
-        raise ModelError(f"{name} is {list(values)}, but must be {count} integers from {least} up")
+def per_axis(name: str, given: Sequence | None, count: int, minimum: int) -> tuple[int, ...]:
+    """Check an attribute of `count` integers. Each is at least `minimum`, which is the default."""
+    values = (minimum,) * count if given is None else tuple(given)
+    if len(values) != count or not all(isinstance(v, int) and v >= minimum for v in values):
+        raise ModelError(
+            f"{name} is {list(values)}, but must be {count} integers from {minimum} up"
+        )
     if any(value > MAX_WINDOW_ATTRIBUTE for value in values):
         raise LimitError(f"{name} is {list(values)}; the limit is {MAX_WINDOW_ATTRIBUTE}")
     return values
@@ -41,18 +44,18 @@ def sliding_window(
     ceil_mode: int = 0,
     **_: Any,
 ) -> Window:
-    """The window over spatial sizes `source`, from a node's attributes."""
+    """Resolve a node's attributes to a `Window` over the input's spatial sizes."""
     check_choice("auto_pad", auto_pad, AUTO_PADS)
     rank = len(source)
-    taps = per_axis("kernel_shape", kernel_shape, rank, 1)
+    kernel = per_axis("kernel_shape", kernel_shape, rank, 1)
     strides = per_axis("strides", strides, rank, 1)
     dilations = per_axis("dilations", dilations, rank, 1)
     pads = per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
     before: list[Size] = list(pads[:rank])
     after: list[Size] = list(pads[rank:])
-    result = []
+    output_shape = []
     for axis, (size, stride) in enumerate(zip(source, strides, strict=True)):
-        extent = (taps[axis] - 1) * dilations[axis] + 1
+        extent = (kernel[axis] - 1) * dilations[axis] + 1
         slack = size + before[axis] + after[axis] - extent
         if auto_pad.startswith("SAME"):
             count = dim.ceil_divide(size, stride)
@@ -65,19 +68,25 @@ def sliding_window(
             count = dim.minimum(dim.ceil_divide(slack, stride) + 1, starts_inside)
         else:
             count = slack // stride + 1
-        result.append(count)
-    return Window(source, tuple(result), taps, strides, dilations, tuple(before), tuple(after))
+        output_shape.append(count)
+    return Window(
+        source, tuple(output_shape), kernel, strides, dilations, tuple(before), tuple(after)
+    )
 
 
-def _on_data(first: int, step: int, count: int, size: int) -> tuple[slice, slice] | None:
-    """Of `count` positions from `first`: those that lie on an axis of `size`, and where they do."""
+def _in_bounds(first: int, step: int, count: int, size: int) -> tuple[slice, slice] | None:
+    """Find which of `count` evenly spaced positions from `first` are inside an axis of `size`.
+
+    Return a slice of the positions and the matching slice of the axis, or None if there are none.
+    """
     low, high = max(-(first // step), 0), min((size - 1 - first) // step + 1, count)
     if low >= high:
         return None
     return slice(low, high), slice(first + low * step, first + (high - 1) * step + 1, step)
 
 
-def _along(window: Window, axis: int) -> tuple[int, ...]:
+def _axis_geometry(window: Window, axis: int) -> tuple[int, ...]:
+    """Return (input size, output size, begin pad, kernel size, stride, dilation) of an axis."""
     sizes = window.input_shape[axis], window.output_shape[axis], window.pads_before[axis]
     return (
         *dim.static_shape(sizes),
@@ -87,83 +96,109 @@ def _along(window: Window, axis: int) -> tuple[int, ...]:
     )
 
 
-def tap_places(window: Window) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Each tap, with the results for which it lies on data and where it does so, or with None."""
+def tap_slices(window: Window) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Yield each tap with (output slices, input slices) for where it reads input, not padding.
+
+    A tap that only reads padding has None instead.
+    """
     axes = []
     for axis in range(window.rank):
-        size, count, before, taps, stride, dilation = _along(window, axis)
-        axes.append([_on_data(t * dilation - before, stride, count, size) for t in range(taps)])
+        size, count, before, kernel_size, stride, dilation = _axis_geometry(window, axis)
+        axes.append(
+            [_in_bounds(t * dilation - before, stride, count, size) for t in range(kernel_size)]
+        )
     all_taps = itertools.product(*map(range, window.kernel_shape))
-    for tap, places in zip(all_taps, itertools.product(*axes), strict=True):
-        yield tap, None if None in places else tuple(zip(*places, strict=True))
+    for tap, slices in zip(all_taps, itertools.product(*axes), strict=True):
+        yield tap, None if None in slices else tuple(zip(*slices, strict=True))
 
 
 def tap_views(x: ndarray, window: Window) -> Iterator[tuple[tuple[int, ...], ndarray]]:
-    """For each tap, what it reads at every output position. The spatial axes of `x` are last."""
+    """Yield each tap with what it reads at every output position, using zeros for padding.
+
+    The spatial axes of `x` come last.
+    """
     shape = (*x.shape[: -window.rank], *dim.static_shape(window.output_shape))
-    for tap, places in tap_places(window):
-        read = x[..., *places[1]] if places else None
+    for tap, slices in tap_slices(window):
+        read = x[..., *slices[1]] if slices else None
         if read is None or read.shape != shape:
             padded = np.zeros(shape, x.dtype)
-            if places:
-                padded[..., *places[0]] = read
+            if slices:
+                padded[..., *slices[0]] = read
             read = padded
         yield tap, read
 
 
 class AxisPool:
-    """Pools one axis. That takes steps for the sum of a window's sides, not for their product."""
+    """Pooling along one axis.
+
+    Pooling axis by axis takes time for the sum of the kernel's sizes, not for their product.
+    """
 
     def __init__(self, window: Window, axis: int) -> None:
-        self._window, self._number, self._axis = window, axis, axis - window.rank
+        self._window, self._spatial_axis, self._axis = window, axis, axis - window.rank
 
     def reduce(
         self,
         combine: np.ufunc,
         initial: float,
-        terms: Callable[..., ndarray],
-        sources: Sequence[ndarray],
-        results: Sequence[ndarray] = (),
+        transform: Callable[..., ndarray],
+        inputs: Sequence[ndarray],
+        per_window: Sequence[ndarray] = (),
     ) -> ndarray:
-        """Combine `terms` of what each tap reads of `sources`, and of the window's `results`."""
-        size, count, before, taps, stride, dilation = _along(self._window, self._number)
-        rows, known = ([np.moveaxis(x, self._axis, -1) for x in xs] for xs in (sources, results))
-        shape = list(sources[0].shape)
-        shape[self._axis] = count
-        whole = np.full(shape, initial, sources[0].dtype)
-        totals = np.moveaxis(whole, self._axis, -1)
-        for at in range(min(taps, count)):
-            if taps <= count:
-                if found := _on_data(at * dilation - before, stride, count, size):
-                    part, read = totals[..., found[0]], (x[..., found[1]] for x in rows)
-                    combine(part, terms(*read, *(x[..., found[0]] for x in known)), out=part)
-            elif found := _on_data(at * stride - before, dilation, taps, size):
-                read = (x[..., found[1]] for x in rows)
-                totals[..., at] = combine.reduce(
-                    terms(*read, *(x[..., at, None] for x in known)), -1
-                )
-        return whole
+        """Reduce each window with `combine`, looping over taps or outputs, whichever are fewer.
 
-    def sums(self, x: ndarray) -> ndarray:
+        `transform` gives the values to reduce. It takes what the taps read from each of `inputs`,
+        followed by the window's element of each array in `per_window`.
+        """
+        size, count, before, kernel_size, stride, dilation = _axis_geometry(
+            self._window, self._spatial_axis
+        )
+        rows, window_rows = (
+            [np.moveaxis(x, self._axis, -1) for x in xs] for xs in (inputs, per_window)
+        )
+        shape = list(inputs[0].shape)
+        shape[self._axis] = count
+        output = np.full(shape, initial, inputs[0].dtype)
+        totals = np.moveaxis(output, self._axis, -1)
+        for i in range(min(kernel_size, count)):
+            if kernel_size <= count:
+                if found := _in_bounds(i * dilation - before, stride, count, size):
+                    part, read = totals[..., found[0]], (x[..., found[1]] for x in rows)
+                    combine(
+                        part, transform(*read, *(x[..., found[0]] for x in window_rows)), out=part
+                    )
+            elif found := _in_bounds(i * stride - before, dilation, kernel_size, size):
+                read = (x[..., found[1]] for x in rows)
+                totals[..., i] = combine.reduce(
+                    transform(*read, *(x[..., i, None] for x in window_rows)), -1
+                )
+        return output
+
+    def sum(self, x: ndarray) -> ndarray:
         return self.reduce(np.add, 0, np.asarray, [x])
 
-    def peaks(self, x: ndarray) -> ndarray:
+    def max(self, x: ndarray) -> ndarray:
         return self.reduce(np.maximum, lowest(x.dtype), np.asarray, [x])
 
-    def counts(self, with_padding: bool) -> ndarray:
-        """How many taps count towards each average, shaped to broadcast along the axis."""
-        size, count, before, taps, stride, dilation = _along(self._window, self._number)
-        if with_padding:
-            size = size + before + dim.evaluate(self._window.pads_after[self._number], {})
+    def tap_counts(self, include_pad: bool) -> ndarray:
+        """Return the divisor of each window's average, shaped to broadcast along the axis."""
+        size, count, before, kernel_size, stride, dilation = _axis_geometry(
+            self._window, self._spatial_axis
+        )
+        if include_pad:
+            size = size + before + dim.evaluate(self._window.pads_after[self._spatial_axis], {})
             before = 0
         firsts = np.arange(count) * stride - before
-        ends = np.minimum((size - 1 - firsts) // dilation + 1, taps)
+        ends = np.minimum((size - 1 - firsts) // dilation + 1, kernel_size)
         counts = np.maximum(ends - np.maximum(-(firsts // dilation), 0), 0)
         return counts.reshape(-1, *[1] * (-1 - self._axis))
 
 
 def axis_pools(window: Window) -> list[AxisPool]:
-    """Those that shrink come first, so that no tensor on the way is larger than both ends."""
+    """Return a pool for each spatial axis.
+
+    Axes that shrink come first, so no intermediate is larger than both the input and the output.
+    """
     sizes, counts = dim.static_shape(window.input_shape), dim.static_shape(window.output_shape)
     order = sorted(range(window.rank), key=lambda axis: counts[axis] > sizes[axis])
     return [AxisPool(window, axis) for axis in order]

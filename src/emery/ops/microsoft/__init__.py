@@ -1,3 +1,3 @@
-"""The domain `com.microsoft`: what onnxruntime's optimizer and quantizer write into models."""
+"""The `com.microsoft` domain: the contrib operators of onnxruntime's optimizer and quantizer."""
 
-from emery.ops.microsoft import attention, block_quantized, fused, quantized, tokenizer  # noqa: F401  (importing fills the table)
+from emery.ops.microsoft import attention, block_quantized, fused, quantized, tokenizer  # noqa: F401  (importing registers them)

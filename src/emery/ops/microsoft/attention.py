@@ -1,4 +1,4 @@
-"""onnxruntime's attention operators, each with its own layout of heads, masks and caches."""
+"""onnxruntime's attention operators, each with its own layout of QKV, masks and KV cache."""
 
 import itertools
 from typing import Any
@@ -11,41 +11,46 @@ from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.attention import (
-    after_past,
-    as_bias,
+    append_to_kv_cache,
+    apply_rope,
     attend,
-    combined,
-    distances,
-    join_heads,
-    rotated,
+    compute_dtype_for,
+    mask_to_bias,
+    merge_heads,
+    relative_positions,
     split_heads,
-    working_dtype,
+    sum_biases,
 )
 from emery.ops.checks import check_positive, check_rank, common_dtype
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers
 
-_USUAL_FILTER = -10000.0
+_DEFAULT_MASK_FILTER_VALUE = -10000.0
 
 
-def refuse(**features: Any) -> None:
+def reject_unsupported(**features: Any) -> None:
+    """Raise UnsupportedOperatorError for the first of these inputs or attributes that is set."""
     for name, given in features.items():
         if given:
             raise UnsupportedOperatorError(f"{name} is not supported")
 
 
-def _allowed_keys(mask: Term, batch: Size, span: Size) -> Term:
-    """A mask holds flags, or each sequence's end, or all the ends and then all the starts."""
+def _allowed_keys(mask: Term, batch: Size, kv_len: Size) -> Term:
+    """Convert a key padding mask to a Boolean mask that broadcasts over the scores.
+
+    A 2-D or 3-D mask holds flags. A 1-D mask holds each sequence's end, optionally followed by each
+    sequence's start.
+    """
     check_rank(mask.value, 1, 3)
     if mask.value.rank > 1:
         return (mask > 0).op("Unsqueeze", [*range(1, 5 - mask.value.rank)])
-    keys, limits = arange(mask.build, span), mask.cast(I64)
+    keys, limits = arange(mask.build, kv_len), mask.cast(I64)
     if mask.shape[0] == batch:
         return keys < limits.reshape(batch, 1, 1, 1)
-    # Where there are no starts, zeros stand in.
-    both = limits.op("Pad", [0, 2 * batch - mask.shape[0]]).reshape(2, batch, 1, 1, 1)
-    return (keys < both.select(0)) & (keys >= both.select(1))
+    # Missing starts default to zero.
+    ends_and_starts = limits.op("Pad", [0, 2 * batch - mask.shape[0]]).reshape(2, batch, 1, 1, 1)
+    return (keys < ends_and_starts.select(0)) & (keys >= ends_and_starts.select(1))
 
 
 def _masked_attention(
@@ -53,33 +58,37 @@ def _masked_attention(
     key: Term,
     value: Term,
     mask: Value | None,
-    extra: Value | None,
+    attention_bias: Value | None,
     *,
-    mask_filter_value: float = _USUAL_FILTER,
+    mask_filter_value: float = _DEFAULT_MASK_FILTER_VALUE,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value]:
-    """The result and the scores."""
-    build, dtype = query.build, common_dtype([query.value, extra], FLOATS)
-    real, (batch, _, length, _), span = working_dtype(dtype), query.shape, key.shape[2]
-    biases = [Term(build, extra).cast(real)] if extra else []
+    """Attend with a padding mask, a bias and a causal mask. Return the output and masked scores."""
+    build, dtype = query.build, common_dtype([query.value, attention_bias], FLOATS)
+    compute_dtype = compute_dtype_for(dtype)
+    batch, _, q_len, _ = query.shape
+    kv_len = key.shape[2]
+    biases = [Term(build, attention_bias).cast(compute_dtype)] if attention_bias else []
     if mask:
         biases.append(
-            as_bias(_allowed_keys(Term(build, mask), batch, span), real, mask_filter_value)
+            mask_to_bias(
+                _allowed_keys(Term(build, mask), batch, kv_len), compute_dtype, mask_filter_value
+            )
         )
     if unidirectional:
-        is_earlier = distances(build, length, span, span - length) <= 0
-        biases.append(as_bias(is_earlier, real, float(np.finfo(real).min)))
-    q, k, v = (x.cast(real) for x in (query, key, value))
-    result, stages = attend(q, k, v, scale=scale or None, bias=combined(biases))
-    return join_heads(result).cast(dtype).value, stages[2].cast(dtype).value
+        causal_mask = relative_positions(build, q_len, kv_len, kv_len - q_len) <= 0
+        biases.append(mask_to_bias(causal_mask, compute_dtype, float(np.finfo(compute_dtype).min)))
+    q, k, v = (x.cast(compute_dtype) for x in (query, key, value))
+    result, scores = attend(q, k, v, scale=scale or None, bias=sum_biases(biases))
+    return merge_heads(result).cast(dtype).value, scores[2].cast(dtype).value
 
 
 def packed_attention(
-    projected: Term,
+    packed_qkv: Term,
     mask: Value | None,
     past: Value | None,
-    extra: Value | None,
+    attention_bias: Value | None,
     *,
     num_heads: int,
     do_rotary: int = 0,
@@ -88,16 +97,21 @@ def packed_attention(
     rotary_embedding_dim: int = 0,
     **masking: Any,
 ) -> list[Value]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    """Attend on a packed QKV projection. `past` holds the K and V caches, stacked on axis 0.
+
+    Return the output, and the present KV cache if K and V have the same shape.
+    """
+    reject_unsupported(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     check_positive(num_heads=num_heads)
-    build, parts = projected.build, [*qkv_hidden_sizes] if qkv_hidden_sizes else None
-    thirds = build.apply("Split", [projected.value, parts], {"axis": 2, "num_outputs": 3})
-    query, key, value = (split_heads(Term(build, part), num_heads) for part in thirds)
+    build, parts = packed_qkv.build, [*qkv_hidden_sizes] if qkv_hidden_sizes else None
+    qkv = build.apply("Split", [packed_qkv.value, parts], {"axis": 2, "num_outputs": 3})
+    query, key, value = (split_heads(Term(build, part), num_heads) for part in qkv)
     if past:
         key, value = (
-            after_past(Term(build, past).select(at).value, x) for at, x in enumerate((key, value))
+            append_to_kv_cache(Term(build, past).select(i).value, x)
+            for i, x in enumerate((key, value))
         )
-    result, _ = _masked_attention(query, key, value, mask, extra, **masking)
+    result, _ = _masked_attention(query, key, value, mask, attention_bias, **masking)
     if key.shape != value.shape:
         return [result]
     return [
@@ -139,43 +153,42 @@ def multi_head_attention(
     num_heads: int,
     **masking: Any,
 ) -> list[Value]:
-    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    reject_unsupported(
+        past_sequence_length=past_sequence_length, cache_indirection=cache_indirection
+    )
     check_positive(num_heads=num_heads)
-    given = [Term(build, x) for x in (query, key, value) if x]
-    if len(given) < 3:
-        packed = given.pop()  # [batch][length][heads][which][size]
+    qkv = [Term(build, x) for x in (query, key, value) if x]
+    if len(qkv) < 3:
+        packed = qkv.pop()  # Packed QKV or KV: [batch][sequence][heads][3 or 2][head size]
         check_rank(packed.value, 5, 5)
-        given += (
-            join_heads(packed.select(at, 3).transpose(0, 2, 1, 3)) for at in range(3 - len(given))
-        )
+        qkv += (merge_heads(packed.select(i, 3).transpose(0, 2, 1, 3)) for i in range(3 - len(qkv)))
     heads: list[Term] = []
     start: Size = 0
-    for x in given:
-        # Keys and values that come as heads have had their bias already.
+    for x in qkv:
+        # 4-D keys and values are already split into heads and include their bias.
         if x.value.rank == 3:
             end = start + x.shape[2]
-            x, start = (
-                split_heads(x.add_optional(bias and build.slice(bias, 0, start, end)), num_heads),
-                end,
-            )
+            x = split_heads(x.add_optional(bias and build.slice(bias, 0, start, end)), num_heads)
+            start = end
         check_rank(x.value, 4, 4)
         heads.append(x)
-    keys, values = after_past(past_key, heads[1]), after_past(past_value, heads[2])
+    keys, values = append_to_kv_cache(past_key, heads[1]), append_to_kv_cache(past_value, heads[2])
     result, scores = _masked_attention(
         heads[0], keys, values, key_padding_mask, attention_bias, **masking
     )
     return [result, keys.value, values.value, scores]
 
 
-def _angles(position_ids: Term, *caches: Value | None) -> list[Term]:
+def _gather_rope_caches(position_ids: Term, *caches: Value | None) -> list[Term]:
+    """Gather the rows of RoPE's cos and sin caches for the given positions."""
     return [position_ids.op_on("Gather", cache, position_ids) for cache in caches]
 
 
-def _consecutive(position_ids: Term, length: Size) -> Term:
-    """A single number is the first position of every sequence."""
+def _expand_position_ids(position_ids: Term, seq_len: Size) -> Term:
+    """Return 2-D position IDs. A single number is the first position of every sequence."""
     if position_ids.value.rank == 2:
         return position_ids.cast(I64)
-    return position_ids.cast(I64).reshape(1, 1) + arange(position_ids.build, length)
+    return position_ids.cast(I64).reshape(1, 1) + arange(position_ids.build, seq_len)
 
 
 @composite("microsoft:RotaryEmbedding")
@@ -194,27 +207,32 @@ def rotary_embedding(
 ) -> Value:
     check_rank(x, 3, 4)
     check_rank(cos_cache, 2, 2)
-    heads = Term(build, x).cast(working_dtype(x.dtype))
+    heads = Term(build, x).cast(compute_dtype_for(x.dtype))
     if x.rank == 3:
         heads = split_heads(heads, num_heads or x.shape[2] // (2 * cos_cache.shape[1]))
-    tables = _angles(_consecutive(Term(build, position_ids), heads.shape[2]), cos_cache, sin_cache)
-    cosines, sines = (
-        t.slice(2, 0, rotary_embedding_dim // 2 or cos_cache.shape[1]) for t in tables
+    tables = _gather_rope_caches(
+        _expand_position_ids(Term(build, position_ids), heads.shape[2]), cos_cache, sin_cache
     )
-    result = rotated(heads, cosines, sines, interleaved)
-    return (result if x.rank == 4 else join_heads(result)).cast(x.dtype).value
+    cos, sin = (t.slice(2, 0, rotary_embedding_dim // 2 or cos_cache.shape[1]) for t in tables)
+    result = apply_rope(heads, cos, sin, interleaved)
+    return (result if x.rank == 4 else merge_heads(result)).cast(x.dtype).value
 
 
-def _written_into_cache(past: Value | None, new: Term, starts: Term, slots: Term) -> Term:
-    """In each sequence the new entries follow its own count of past ones. The rest is zero."""
-    (batch, heads, length, _), build = new.shape, new.build
-    held = past.shape[2] if past else 0
-    ahead = slots - starts
-    is_filled = ahead < build.size(length)
-    sources = (ahead < 0).where(slots, is_filled.where(ahead + build.size(held), 0))
-    rows = sources.reshape(batch, 1, *slots.shape, 1).op("Expand", [batch, heads, *slots.shape, 1])
-    cache = after_past(past, new).op("GatherND", rows, batch_dims=2)
-    return is_filled.reshape(batch, 1, *slots.shape, 1).where(cache, 0)
+def _update_kv_cache(past: Value | None, new: Term, starts: Term, positions: Term) -> Term:
+    """Return the present KV cache, with each sequence's new entries at its own `starts` offset.
+
+    `positions` enumerates the cache's time axis. Positions after the new entries are zero.
+    """
+    (batch, heads, new_len, _), build = new.shape, new.build
+    past_len = past.shape[2] if past else 0
+    new_index = positions - starts
+    is_filled = new_index < build.size(new_len)
+    sources = (new_index < 0).where(positions, is_filled.where(new_index + build.size(past_len), 0))
+    rows = sources.reshape(batch, 1, *positions.shape, 1).op(
+        "Expand", [batch, heads, *positions.shape, 1]
+    )
+    cache = append_to_kv_cache(past, new).op("GatherND", rows, batch_dims=2)
+    return is_filled.reshape(batch, 1, *positions.shape, 1).where(cache, 0)
 
 
 @composite("microsoft:GroupQueryAttention")
@@ -253,7 +271,7 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> list[Value]:
-    refuse(
+    reject_unsupported(
         k_scale=k_scale,
         v_scale=v_scale,
         query_seqlens=query_seqlens,
@@ -261,75 +279,81 @@ def group_query_attention(
     )
     if not seqlens_k or not total_sequence_length:
         raise ModelError("it needs seqlens_k and total_sequence_length")
-    q, k, v = _grouped_heads(build, query, key, value, num_heads, kv_num_heads)
+    q, k, v = _split_gqa_heads(build, query, key, value, num_heads, kv_num_heads)
     q, k = (
-        x.op("RMSNormalization", gain, epsilon=qk_norm_epsilon) if gain else x
-        for x, gain in ((q, q_norm_weight), (k, k_norm_weight))
+        x.op("RMSNormalization", norm_weight, epsilon=qk_norm_epsilon) if norm_weight else x
+        for x, norm_weight in ((q, q_norm_weight), (k, k_norm_weight))
     )
-    (batch, length), real = query.shape[:2], working_dtype(common_dtype([query, past_key], FLOATS))
+    batch, q_len = query.shape[:2]
+    compute_dtype = compute_dtype_for(common_dtype([query, past_key], FLOATS))
     ends = Term(build, seqlens_k).cast(I64).reshape(batch, 1) + 1
-    starts = (ends - build.size(length)).op("Max", 0)
+    starts = (ends - build.size(q_len)).op("Max", 0)
     if do_rotary:
-        places = (
-            _consecutive(Term(build, position_ids), length)
+        rope_positions = (
+            _expand_position_ids(Term(build, position_ids), q_len)
             if position_ids
-            else starts + arange(build, length)
+            else starts + arange(build, q_len)
         )
-        cosines, sines = _angles(places, cos_cache, sin_cache)
-        q, k = (rotated(x, cosines, sines, rotary_interleaved) for x in (q, k))
-    total = Term(build, total_sequence_length).cast(I64).reshape()
-    slots = arange(build, total.op("Max", build.size(past_key.shape[2] if past_key else 0)).value)
-    k, v = (
-        _written_into_cache(past, x, starts, slots) for past, x in ((past_key, k), (past_value, v))
+        cos, sin = _gather_rope_caches(rope_positions, cos_cache, sin_cache)
+        q, k = (apply_rope(x, cos, sin, rotary_interleaved) for x in (q, k))
+    total_len = Term(build, total_sequence_length).cast(I64).reshape()
+    positions = arange(
+        build, total_len.op("Max", build.size(past_key.shape[2] if past_key else 0)).value
     )
-    span = k.shape[2]
-    ahead = distances(build, length, span, starts.reshape(batch, 1, 1, 1))
-    allowed = slots < ends.reshape(batch, 1, 1, 1)
-    allowed = allowed & (ahead <= 0) if causal else allowed
-    allowed = allowed & (ahead > -local_window_size) if local_window_size >= 0 else allowed
-    bias = as_bias(allowed, real, float(np.finfo(real).min))
+    k, v = (
+        _update_kv_cache(past, x, starts, positions) for past, x in ((past_key, k), (past_value, v))
+    )
+    kv_len = k.shape[2]
+    relative = relative_positions(build, q_len, kv_len, starts.reshape(batch, 1, 1, 1))
+    allowed = positions < ends.reshape(batch, 1, 1, 1)
+    allowed = allowed & (relative <= 0) if causal else allowed
+    allowed = allowed & (relative > -local_window_size) if local_window_size >= 0 else allowed
+    bias = mask_to_bias(allowed, compute_dtype, float(np.finfo(compute_dtype).min))
     if attention_bias:
         bias += (
             Term(build, attention_bias)
-            .cast(real)
-            .op("Pad", [0, span - attention_bias.shape[-1]], None, [-1])
+            .cast(compute_dtype)
+            .op("Pad", [0, kv_len - attention_bias.shape[-1]], None, [-1])
         )
 
-    def with_sink(scores: Term) -> Term:
-        """A sink is one more score, whose share goes to no value."""
+    def softmax_with_sink(qk: Term) -> Term:
+        """Softmax with an attention sink: an extra score whose probability is discarded."""
         sink = (
-            Term(build, head_sink or build.constant([0], real)).cast(real).op("Unsqueeze", [1, 2])
+            Term(build, head_sink or build.constant([0], compute_dtype))
+            .cast(compute_dtype)
+            .op("Unsqueeze", [1, 2])
         )
-        column = sink.op("Expand", [*scores.shape[:3], 1])
-        return scores.op("Concat", column, axis=3).op("Softmax").slice(3, 0, span)
+        column = sink.op("Expand", [*qk.shape[:3], 1])
+        return qk.op("Concat", column, axis=3).op("Softmax").slice(3, 0, kv_len)
 
-    result, stages = attend(
-        q.cast(real),
-        k.cast(real),
-        v.cast(real),
+    result, scores = attend(
+        q.cast(compute_dtype),
+        k.cast(compute_dtype),
+        v.cast(compute_dtype),
         scale=scale or None,
         softcap=softcap,
         bias=bias,
-        normalize=with_sink if head_sink or smooth_softmax == 1 else None,
+        normalize=softmax_with_sink if head_sink or smooth_softmax == 1 else None,
     )
-    scores = [stages[qk_output + 1].cast(query.dtype).value] if qk_output in (1, 2) else []
-    return [join_heads(result).cast(query.dtype).value, k.value, v.value, *scores]
+    qk = [scores[qk_output + 1].cast(query.dtype).value] if qk_output in (1, 2) else []
+    return [merge_heads(result).cast(query.dtype).value, k.value, v.value, *qk]
 
 
-def _grouped_heads(
+def _split_gqa_heads(
     build: GraphBuilder,
     query: Value,
     key: Value | None,
     value: Value | None,
     heads: int,
-    shared: int,
+    kv_heads: int,
 ) -> list[Term]:
-    check_positive(num_heads=heads, kv_num_heads=shared)
+    """Split GQA's inputs into Q, K and V heads. `query` alone is a packed QKV."""
+    check_positive(num_heads=heads, kv_num_heads=kv_heads)
     if key and value:
         return [
             split_heads(Term(build, x), n)
-            for x, n in ((query, heads), (key, shared), (value, shared))
+            for x, n in ((query, heads), (key, kv_heads), (value, kv_heads))
         ]
-    packed = split_heads(Term(build, query), heads + 2 * shared)
-    ends = [0, heads, heads + shared, heads + 2 * shared]
+    packed = split_heads(Term(build, query), heads + 2 * kv_heads)
+    ends = [0, heads, heads + kv_heads, heads + 2 * kv_heads]
     return [packed.slice(1, start, end) for start, end in itertools.pairwise(ends)]

@@ -1,4 +1,4 @@
-"""Fusions of ordinary operators, taken apart so that Emery can fuse them in its own way."""
+"""onnxruntime's fused operators, decomposed so that Emery's own passes can fuse them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ _ACTIVATIONS = {
 }
 
 
-def _activated(x: Term, name: str, parameters: Sequence[float]) -> Value:
+def _apply_activation(x: Term, name: str, parameters: Sequence[float]) -> Value:
     check_choice("activation", name, list(_ACTIVATIONS))
     if name == "Clip":
         return x.op(name, *parameters).value
@@ -50,7 +50,7 @@ def fused_conv(
     **window: Any,
 ) -> Value:
     result = Term(build, x).op("Conv", weights, bias, **window).add_optional(residual)
-    return _activated(result, activation, activation_params)
+    return _apply_activation(result, activation, activation_params)
 
 
 @composite("microsoft:FusedGemm")
@@ -82,13 +82,18 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Value:
-    def arranged(x: Value, transposes: int, rows_come_first: int) -> Term:
+    def transpose_operand(x: Value, trans: int, trans_batch: int) -> Term:
+        """Apply an operand's `transBatch` and then its `trans` attribute."""
         order = [*range(x.rank)]
-        if rows_come_first and x.rank > 2:
+        if trans_batch and x.rank > 2:
             order = [*order[1:-1], 0, order[-1]]
-        return Term(build, x).transpose(*order[:-2], *order[-2:][:: -1 if transposes else 1])
+        return Term(build, x).transpose(*order[:-2], *order[-2:][:: -1 if trans else 1])
 
-    return (arranged(a, transA, transBatchA) @ arranged(b, transB, transBatchB) * alpha).value
+    return (
+        transpose_operand(a, transA, transBatchA)
+        @ transpose_operand(b, transB, transBatchB)
+        * alpha
+    ).value
 
 
 @composite("microsoft:Gelu")
@@ -194,7 +199,10 @@ def embed_layer_normalization(
 
 
 def _define_alias(name: str) -> None:
-    """These were onnxruntime's own before ONNX had them, or had them for as many types."""
+    """Register a contrib operator as an alias of the ONNX operator of the same name.
+
+    onnxruntime had these before ONNX did, or supported more dtypes for them.
+    """
 
     @composite(f"microsoft:{name}")
     def alias(build: GraphBuilder, *inputs: Any, **attributes: Any) -> list[Value]:

@@ -1,4 +1,4 @@
-"""The tokenizer that scikit-learn's text pipelines are converted to."""
+"""The Tokenizer operator, which converters emit for scikit-learn's text pipelines."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_rank, common_dtype
 from emery.ops.registry import operator
-from emery.ops.text import as_text, padded_rows, regular_expression
+from emery.ops.text import as_text, compile_regex, pad_rows
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
@@ -25,16 +25,17 @@ def _tokens_type(
     if bool(separators) == bool(tokenexp):
         raise ModelError("it needs either separators or tokenexp")
     for pattern in separators or [tokenexp]:
-        regular_expression(pattern)
+        compile_regex(pattern)
     return TensorType(common_dtype([x], STRINGS), (*x.shape, *context.data_dependent_shape(1)))
 
 
-def _between(pattern: Any, text: str) -> list[str]:
+def _split_at_matches(pattern: Any, text: str) -> list[str]:
+    """Split `text` at the matches of `pattern`."""
     edges = [0, *(edge for found in pattern.finditer(text) for edge in found.span()), len(text)]
     return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
-@operator("microsoft:Tokenizer", _tokens_type, cost=costs.unforeseeable)
+@operator("microsoft:Tokenizer", _tokens_type, cost=costs.unbounded)
 def tokenizer(
     x: ndarray,
     *,
@@ -44,13 +45,13 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> ndarray:
-    patterns = [regular_expression(pattern, longest=True) for pattern in separators or [tokenexp]]
+    patterns = [compile_regex(pattern, longest=True) for pattern in separators or [tokenexp]]
 
-    def tokens_of(text: str) -> list[str]:
+    def tokenize(text: str) -> list[str]:
         tokens = [found.group() for found in patterns[0].finditer(text)] if tokenexp else [text]
         for pattern in patterns if separators else ():
-            tokens = [part for token in tokens for part in _between(pattern, token)]
-        kept = [token for token in tokens if len(token) >= max(mincharnum, 1)]
-        return [_START_OF_TEXT, *kept, _END_OF_TEXT] if mark else kept
+            tokens = [part for token in tokens for part in _split_at_matches(pattern, token)]
+        long_enough = [token for token in tokens if len(token) >= max(mincharnum, 1)]
+        return [_START_OF_TEXT, *long_enough, _END_OF_TEXT] if mark else long_enough
 
-    return padded_rows([tokens_of(as_text(item)) for item in x.flat], x.shape, pad_value)
+    return pad_rows([tokenize(as_text(item)) for item in x.flat], x.shape, pad_value)

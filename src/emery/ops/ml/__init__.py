@@ -1,3 +1,3 @@
-"""The domain `ai.onnx.ml`: classical models, and the preparation of their features."""
+"""The `ai.onnx.ml` domain: classical machine learning models and feature preprocessing."""
 
-from emery.ops.ml import features, linear, maps, trees  # noqa: F401  (importing fills the table)
+from emery.ops.ml import features, linear, maps, trees  # noqa: F401  (importing registers them)

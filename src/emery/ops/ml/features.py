@@ -1,4 +1,4 @@
-"""Operators that scale, fill in, pick and encode features."""
+"""Feature preprocessing: scaling, imputation, selection and encoding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,15 +21,15 @@ Ints = Sequence[int]
 Strings = Sequence[str]
 
 
-def as_rows(build: GraphBuilder, x: Value, dtype: np.dtype = F32) -> Term:
-    """A vector is one sample."""
+def as_samples(build: GraphBuilder, x: Value, dtype: np.dtype = F32) -> Term:
+    """Cast and reshape `x` to [samples][features]. A vector is one sample."""
     common_dtype([x], NUMBERS)
     check_rank(x, 1, 2)
     return Term(build, x).cast(dtype).reshape(product(x.shape[:-1]), x.shape[-1])
 
 
-def one_listed(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarray:
-    """The one of several attributes, each for a dtype of its own, that is given."""
+def one_of_attributes(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarray:
+    """Return the one non-empty list among alternative attributes, each given as (items, dtype)."""
     given = [
         np.array(items, dtype).ravel()
         for items, dtype in choices
@@ -41,6 +41,7 @@ def one_listed(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarray:
 
 
 def _per_feature(build: GraphBuilder, x: Value, numbers: Any, dtype: np.dtype) -> Value:
+    """Make a constant of one number per feature, or of one for all, that broadcasts to `x`."""
     vector = build.constant(numbers[0] if len(numbers) == 1 else numbers, dtype)
     with build.requiring("ml:Scaler") as context:
         context.broadcast_to(vector.shape, x.shape, "the list of numbers")
@@ -51,15 +52,17 @@ def _per_feature(build: GraphBuilder, x: Value, numbers: Any, dtype: np.dtype) -
 def scaler(
     build: GraphBuilder, x: Value, *, offset: Floats = (0.0,), scale: Floats = (1.0,)
 ) -> Value:
-    real = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
-    shift, gain = (_per_feature(build, x, numbers, real) for numbers in (offset, scale))
-    return ((Term(build, x).cast(real) - shift) * gain).cast(F32).value
+    compute_dtype = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
+    offsets, scales = (
+        _per_feature(build, x, numbers, compute_dtype) for numbers in (offset, scale)
+    )
+    return ((Term(build, x).cast(compute_dtype) - offsets) * scales).cast(F32).value
 
 
 @composite("ml:Binarizer")
 def binarizer(build: GraphBuilder, x: Value, *, threshold: float = 0.0) -> Value:
-    real = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
-    return (Term(build, x).cast(real) > threshold).cast(x.dtype).value
+    compute_dtype = x.dtype if common_dtype([x], NUMBERS) in FLOATS else F32
+    return (Term(build, x).cast(compute_dtype) > threshold).cast(x.dtype).value
 
 
 @composite("ml:Imputer")
@@ -72,7 +75,7 @@ def imputer(
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Value:
-    fills = one_listed("values", (imputed_value_floats, F32), (imputed_value_int64s, I64))
+    fills = one_of_attributes("values", (imputed_value_floats, F32), (imputed_value_int64s, I64))
     marker = replaced_value_float if imputed_value_floats else replaced_value_int64
     is_missing = Term(build, x).equals(marker) if marker == marker else Term(build, x).op("IsNaN")
     return is_missing.where(_per_feature(build, x, fills, x.dtype), x).value
@@ -98,7 +101,7 @@ def array_feature_extractor(build: GraphBuilder, x: Value, indices: Value) -> Va
 def feature_vectorizer(build: GraphBuilder, *xs: Value, inputdimensions: Ints) -> Value:
     parts = []
     for x, width in zip(xs, inputdimensions, strict=True):
-        rows = as_rows(build, build.op("Flatten", x) if x.rank > 2 else x)
+        rows = as_samples(build, build.op("Flatten", x) if x.rank > 2 else x)
         parts.append(rows.op("Pad", [0, 0, 0, width - rows.shape[1]]).value)
     return build.op("Concat", *parts, axis=1)
 
@@ -112,7 +115,7 @@ def one_hot_encoder(
     cats_strings: Strings = (),
     zeros: int = 1,
 ) -> Value:
-    categories = one_listed("categories", (cats_int64s, I64), (cats_strings, OBJECT))
+    categories = one_of_attributes("categories", (cats_int64s, I64), (cats_strings, OBJECT))
     common_dtype([x], STRINGS if cats_strings else NUMBERS)
     vocabulary = Vocabulary(categories.tolist())
     found = (
@@ -128,14 +131,13 @@ def one_hot_encoder(
     )
 
 
-def _translated(
-    build: GraphBuilder, x: Value, keys: ndarray, values: ndarray, default: Any
-) -> Value:
+def _map_keys(build: GraphBuilder, x: Value, keys: ndarray, values: ndarray, default: Any) -> Value:
+    """Map each element of `x` from `keys` to `values`, or to `default` if it is not a key."""
     if len(keys) != len(values):
         raise ModelError(f"it has {len(keys)} keys, but {len(values)} values")
     if x.dtype.hasobject != keys.dtype.hasobject:
         raise DtypeMismatchError(f"{x!r} is not of its keys' type")
-    # What is not found is at -1, where the default stands.
+    # Lookup gives -1 for a missing key, which selects the default at the end of the table.
     table = build.constant(np.append(values, np.array(default, values.dtype)))
     return build.op("Gather", table, build.op("Lookup", x, vocabulary=Vocabulary(keys.tolist())))
 
@@ -152,8 +154,8 @@ def category_mapper(
 ) -> Value:
     numbers, strings = np.array(cats_int64s, I64), np.array(cats_strings, OBJECT)
     if x.dtype.hasobject:
-        return _translated(build, x, strings, numbers, default_int64)
-    return _translated(build, x, numbers, strings, default_string)
+        return _map_keys(build, x, strings, numbers, default_int64)
+    return _map_keys(build, x, numbers, strings, default_string)
 
 
 @composite("ml:LabelEncoder")
@@ -182,10 +184,10 @@ def label_encoder(
             build, x, cats_int64s=numbers, cats_strings=classes_strings, **defaults
         )
     dtypes = (F32, I64, OBJECT, None)
-    keys = one_listed(
+    keys = one_of_attributes(
         "keys", *zip((keys_floats, keys_int64s, keys_strings, keys_tensor), dtypes, strict=True)
     )
     given = (values_floats, values_int64s, values_strings, values_tensor)
-    values = one_listed("values", *zip(given, dtypes, strict=True))
-    usual = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
-    return _translated(build, x, keys, values, usual if default_tensor is None else default_tensor)
+    values = one_of_attributes("values", *zip(given, dtypes, strict=True))
+    default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
+    return _map_keys(build, x, keys, values, default if default_tensor is None else default_tensor)

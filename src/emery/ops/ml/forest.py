@@ -1,4 +1,4 @@
-"""Tree ensembles in one checked form, and the operator that walks it."""
+"""The common, validated form of tree ensembles, and the internal operator that evaluates it."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,10 @@ _COMBINE = {"SUM": (np.add, 0), "MIN": (np.minimum, np.inf), "MAX": (np.maximum,
 
 
 class Branches(NamedTuple):
-    """A child is a branch's number, or the count of branches plus a leaf's number."""
+    """The decision nodes of an ensemble, as parallel arrays.
+
+    A child is a branch's index, or the number of branches plus a leaf's index.
+    """
 
     modes: ndarray
     features: ndarray
@@ -33,7 +36,7 @@ class Branches(NamedTuple):
 
 
 class Votes(NamedTuple):
-    """Each adds a weight to a target, when its leaf is reached."""
+    """The leaf weights, as parallel arrays. Each adds to a target when its leaf is reached."""
 
     leaves: ndarray
     targets: ndarray
@@ -45,35 +48,40 @@ def forest_scores(
     roots: ndarray,
     branches: Branches,
     votes: Votes,
-    leaves: int,
-    targets: int,
-    how: str,
+    leaf_count: int,
+    target_count: int,
+    aggregate: str,
 ) -> Term:
-    """[sample][target], in f64. `how` is SUM, AVERAGE, MIN or MAX."""
+    """Validate an ensemble, and build its f64 scores as [sample][target].
+
+    `aggregate` is SUM, AVERAGE, MIN or MAX.
+    """
     build, count = rows.build, len(branches.modes)
     if len({len(column) for column in branches}) > 1 or len({len(column) for column in votes}) > 1:
         raise ModelError("its lists of nodes, or of leaves, differ in length")
     _check_range(
-        "a node", np.concatenate([roots, branches.if_true, branches.if_false]), count + leaves
+        "a node", np.concatenate([roots, branches.if_true, branches.if_false]), count + leaf_count
     )
     _check_range("a mode", branches.modes, len(MODES))
     _check_range("a feature", branches.features, 2**31)
-    _check_range("a target", votes.targets, targets)
+    _check_range("a target", votes.targets, target_count)
     _check_acyclic(branches)
     with build.requiring("Forest") as context:
         needed = int(branches.features.max(initial=0)) + 1
         context.require_at_least(rows.shape[1], needed, "the counts of features given and used")
     order = np.argsort(votes.leaves, stable=True)
-    starts = np.searchsorted(votes.leaves[order], np.arange(leaves + 1))
+    starts = np.searchsorted(votes.leaves[order], np.arange(leaf_count + 1))
     tables = (
-        build.constant(_records(branches, leaves).view(I32).reshape(-1, NODE_WORDS)),
+        build.constant(_encode_nodes(branches, leaf_count).view(I32).reshape(-1, NODE_WORDS)),
         *(build.constant(table, I32) for table in (roots, starts, votes.targets[order])),
         build.constant(votes.weights[order], F64),
     )
-    scores = rows.op("Forest", *tables, targets=targets, combination=how.replace("AVERAGE", "SUM"))
-    if how in ("MIN", "MAX"):
-        return scores.equals(_COMBINE[how][1]).where(0, scores)
-    return scores / max(len(roots), 1) if how == "AVERAGE" else scores
+    scores = rows.op(
+        "Forest", *tables, targets=target_count, combination=aggregate.replace("AVERAGE", "SUM")
+    )
+    if aggregate in ("MIN", "MAX"):
+        return scores.equals(_COMBINE[aggregate][1]).where(0, scores)
+    return scores / max(len(roots), 1) if aggregate == "AVERAGE" else scores
 
 
 def _check_range(what: str, numbers: ndarray, count: int) -> None:
@@ -82,7 +90,7 @@ def _check_range(what: str, numbers: ndarray, count: int) -> None:
 
 
 def _check_acyclic(branches: Branches) -> None:
-    """Peel off the branches that nothing leads to. Those of a cycle are never free."""
+    """Check for cycles by repeatedly removing branches without parents (Kahn's algorithm)."""
     count, children = len(branches.modes), np.stack([branches.if_true, branches.if_false], 1)
     parents = np.bincount(children[children < count], minlength=count)
     free = np.flatnonzero(parents == 0)
@@ -94,18 +102,19 @@ def _check_acyclic(branches: Branches) -> None:
         raise ModelError("a tree has a cycle")
 
 
-def _records(branches: Branches, leaves: int) -> ndarray:
-    count, limit = len(branches.modes), branches.thresholds.astype(F64)
+def _encode_nodes(branches: Branches, leaf_count: int) -> ndarray:
+    """Encode the branches and leaves as the `NODE` records of `base.tree_ensemble`."""
+    count, thresholds = len(branches.modes), branches.thresholds.astype(F64)
     modes = np.array(MODES)[branches.modes]
-    records = np.zeros(count + leaves, NODE)
+    records = np.zeros(count + leaf_count, NODE)
     for field in ("inside", "outside", "missing"):
         records[field] = np.arange(len(records))
     # A strict or negated test is the opposite one with its children swapped.
     swaps = np.isin(modes, ("BRANCH_LT", "BRANCH_GT", "BRANCH_NEQ"))
     tests = records[:count]
-    tests["low"] = np.where(np.isin(modes, ("BRANCH_LEQ", "BRANCH_GT")), -np.inf, limit)
-    tests["high"] = np.where(np.isin(modes, ("BRANCH_GTE", "BRANCH_LT")), np.inf, limit)
-    swaps &= ~np.isnan(limit) | (modes == "BRANCH_NEQ")
+    tests["low"] = np.where(np.isin(modes, ("BRANCH_LEQ", "BRANCH_GT")), -np.inf, thresholds)
+    tests["high"] = np.where(np.isin(modes, ("BRANCH_GTE", "BRANCH_LT")), np.inf, thresholds)
+    swaps &= ~np.isnan(thresholds) | (modes == "BRANCH_NEQ")
     tests["feature"] = branches.features
     tests["inside"] = np.where(swaps, branches.if_false, branches.if_true)
     tests["outside"] = np.where(swaps, branches.if_true, branches.if_false)
@@ -120,7 +129,7 @@ def _forest_type(
     return TensorType(F64, (rows.shape[0], targets))
 
 
-@operator("Forest", _forest_type, Trait.INTERNAL, cost=costs.unforeseeable)
+@operator("Forest", _forest_type, Trait.INTERNAL, cost=costs.unbounded)
 def _forest(
     rows: ndarray,
     nodes: ndarray,
@@ -132,17 +141,21 @@ def _forest(
     targets: int,
     combination: str,
 ) -> ndarray:
+    """Walk all trees for all samples at once, and aggregate the votes of the leaves reached.
+
+    The votes of leaf i are those from `vote_starts[i]` up to `vote_starts[i + 1]`.
+    """
     records, branches = nodes.view(NODE)[:, 0], len(nodes) - len(vote_starts) + 1
     samples = np.repeat(np.arange(len(rows)), len(roots))
-    at = np.tile(roots, len(rows))
-    while (walking := np.flatnonzero(at < branches)).size:
-        node = records[at[walking]]
+    current = np.tile(roots, len(rows))
+    while (walking := np.flatnonzero(current < branches)).size:
+        node = records[current[walking]]
         x = rows[samples[walking], node["feature"]]
         chosen = np.where((x >= node["low"]) & (x <= node["high"]), node["inside"], node["outside"])
-        at[walking] = np.where(np.isnan(x), node["missing"], chosen)
-    first, counts = vote_starts[at - branches], np.diff(vote_starts)[at - branches]
+        current[walking] = np.where(np.isnan(x), node["missing"], chosen)
+    first, counts = vote_starts[current - branches], np.diff(vote_starts)[current - branches]
     votes = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-    combine, start = _COMBINE[combination]
-    scores = np.full((len(rows), targets), start, F64)
+    combine, initial = _COMBINE[combination]
+    scores = np.full((len(rows), targets), initial, F64)
     combine.at(scores, (np.repeat(samples, counts), vote_targets[votes]), vote_weights[votes])
     return scores

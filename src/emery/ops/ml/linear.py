@@ -14,16 +14,22 @@ from emery.ir.operator import Trait
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, common_dtype
-from emery.ops.ml.features import Floats, Ints, Strings, as_rows
-from emery.ops.ml.scores import against, class_labels, transformed, verdict
+from emery.ops.ml.features import Floats, Ints, Strings, as_samples
+from emery.ops.ml.scores import (
+    apply_post_transform,
+    binary_scores,
+    class_labels,
+    classifier_outputs,
+)
 from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
 
-_LEAST_PROBABILITY = 1e-7
-_MOST_COUPLING_ROUNDS = 100
+_MIN_PROBABILITY = 1e-7
+_MAX_COUPLING_ITERATIONS = 100
 
 
-def _affine(rows: Term, coefficients: Floats, intercepts: Floats, count: int) -> Term:
+def _linear_scores(rows: Term, coefficients: Floats, intercepts: Floats, count: int) -> Term:
+    """Compute `count` linear scores per sample. `coefficients` is [count][features], flattened."""
     check_positive(targets=count)
     build, dtype = rows.build, rows.value.dtype
     scores = rows @ build.constant(np.reshape(coefficients, (count, -1)).T, dtype)
@@ -40,8 +46,8 @@ def linear_regressor(
     post_transform: str = "NONE",
     targets: int = 1,
 ) -> Value:
-    return transformed(
-        _affine(as_rows(build, x), coefficients, intercepts, targets), post_transform
+    return apply_post_transform(
+        _linear_scores(as_samples(build, x), coefficients, intercepts, targets), post_transform
     ).value
 
 
@@ -57,24 +63,27 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Value]:
-    labels, rows = class_labels(classlabels_ints, classlabels_strings), as_rows(build, x)
+    labels, rows = class_labels(classlabels_ints, classlabels_strings), as_samples(build, x)
     is_one_row = len(intercepts) == 1 or rows.shape[1] == len(coefficients)
-    scores = _affine(rows, coefficients, intercepts, 1 if is_one_row else len(labels))
-    scores = against(scores) if is_one_row and len(labels) == 2 else scores
-    return verdict(labels, scores, transformed(scores, post_transform))
+    scores = _linear_scores(rows, coefficients, intercepts, 1 if is_one_row else len(labels))
+    scores = binary_scores(scores) if is_one_row and len(labels) == 2 else scores
+    return classifier_outputs(labels, scores, apply_post_transform(scores, post_transform))
 
 
-def _similarities(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: Floats) -> Term:
-    """In f64, since a distance is found here as the difference of large sums."""
+def _svm_kernel(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: Floats) -> Term:
+    """Evaluate the SVM kernel between each sample and each support vector.
+
+    It needs f64, because the RBF kernel computes a distance as a difference of large sums.
+    """
     check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     (gamma, offset, degree), build = kernel_params, rows.build
-    products = rows @ build.constant(vectors.T, F64)
+    dot_products = rows @ build.constant(vectors.T, F64)
     if kernel_type == "RBF":
         squares = rows.op("ReduceSumSquare", [1]) + build.constant((vectors**2).sum(1), F64)
-        return ((squares - products * 2) * -gamma).op("Exp")
+        return ((squares - dot_products * 2) * -gamma).op("Exp")
     if kernel_type == "LINEAR":
-        return products
-    shifted = products * gamma + offset
+        return dot_products
+    shifted = dot_products * gamma + offset
     return shifted.op("Pow", degree) if kernel_type == "POLY" else shifted.op("Tanh")
 
 
@@ -92,14 +101,14 @@ def svm_regressor(
     post_transform: str = "NONE",
     support_vectors: Floats = (),
 ) -> Value:
-    rows = as_rows(build, x, F64)
+    rows = as_samples(build, x, F64)
     if n_supports > 0:
-        rows = _similarities(
+        rows = _svm_kernel(
             rows, np.reshape(support_vectors, (n_supports, -1)), kernel_type, kernel_params
         )
-    scores = _affine(rows, coefficients, rho[:1], 1).cast(F32)
+    scores = _linear_scores(rows, coefficients, rho[:1], 1).cast(F32)
     scores = (scores > 0).cast(F32) * 2 - 1 if one_class else scores
-    return transformed(scores, post_transform).value
+    return apply_post_transform(scores, post_transform).value
 
 
 @composite("ml:SVMClassifier")
@@ -119,62 +128,71 @@ def svm_classifier(
     support_vectors: Floats = (),
     vectors_per_class: Ints = (),
 ) -> list[Value]:
-    labels, rows = class_labels(classlabels_ints, classlabels_strings), as_rows(build, x, F64)
+    labels, rows = class_labels(classlabels_ints, classlabels_strings), as_samples(build, x, F64)
     if not sum(vectors_per_class):
-        scores = _affine(rows, coefficients, rho[:1], len(labels))
-        return verdict(labels, scores, transformed(scores, post_transform))
+        scores = _linear_scores(rows, coefficients, rho[:1], len(labels))
+        return classifier_outputs(labels, scores, apply_post_transform(scores, post_transform))
     vectors = np.reshape(support_vectors, (sum(vectors_per_class), -1))
     first, second = np.triu_indices(len(labels), 1)
-    duels = _duel_weights(coefficients, vectors_per_class, first, second)
-    margins = _affine(
-        _similarities(rows, vectors, kernel_type, kernel_params), duels, rho, len(first)
+    pair_coefficients = _one_vs_one_coefficients(coefficients, vectors_per_class, first, second)
+    margins = _linear_scores(
+        _svm_kernel(rows, vectors, kernel_type, kernel_params), pair_coefficients, rho, len(first)
     )
     wins, losses = np.eye(len(labels))[first], np.eye(len(labels))[second]
     votes = (margins > 0).cast(F64) @ build.constant(wins - losses) + build.constant(losses.sum(0))
     if prob_a:
-        odds = margins * build.constant(prob_a, F64) + build.constant(prob_b, F64)
-        scores = (-odds).op("Sigmoid").op("CoupleProbabilities", classes=len(labels))
+        platt_scores = margins * build.constant(prob_a, F64) + build.constant(prob_b, F64)
+        scores = (-platt_scores).op("Sigmoid").op("CoupleProbabilities", classes=len(labels))
     else:
-        scores = against(margins) if len(labels) == 2 else margins
-    return verdict(labels, votes, transformed(scores, post_transform))
+        scores = binary_scores(margins) if len(labels) == 2 else margins
+    return classifier_outputs(labels, votes, apply_post_transform(scores, post_transform))
 
 
-def _duel_weights(coefficients: Floats, counts: Ints, first: ndarray, second: ndarray) -> Any:
-    """For each pair of classes, a weight for every vector: zero, unless it is of one of the two."""
+def _one_vs_one_coefficients(
+    coefficients: Floats, counts: Ints, first: ndarray, second: ndarray
+) -> Any:
+    """Return the one-vs-one coefficients as [class pair][support vector].
+
+    A coefficient is zero unless the vector belongs to one of the pair's two classes.
+    """
     if len(counts) < 2 or len(counts) != second.max(initial=0) + 1:
         raise ModelError("it needs a count of vectors for each of two or more classes")
-    stored = np.reshape(coefficients, (len(counts) - 1, -1))
-    owners = np.repeat(range(len(counts)), counts)
-    return stored[second - 1] * (owners == first[:, None]) + stored[first] * (
-        owners == second[:, None]
-    )
+    dual_coefficients = np.reshape(coefficients, (len(counts) - 1, -1))
+    vector_classes = np.repeat(range(len(counts)), counts)
+    return dual_coefficients[second - 1] * (vector_classes == first[:, None]) + dual_coefficients[
+        first
+    ] * (vector_classes == second[:, None])
 
 
-def _coupled_type(_: InferenceContext, x: Value, *, classes: int) -> TensorType:
+def _couple_probabilities_type(_: InferenceContext, x: Value, *, classes: int) -> TensorType:
     return TensorType(x.dtype, (x.shape[0], classes))
 
 
-@operator("CoupleProbabilities", _coupled_type, Trait.INTERNAL, cost=costs.unforeseeable)
-def _couple_probabilities(duels: ndarray, *, classes: int) -> ndarray:
-    """Wu, Lin and Weng's second method, stopped where LIBSVM stops, so as to agree with it."""
-    beats, (first, second) = np.zeros((len(duels), classes, classes)), np.triu_indices(classes, 1)
-    beats[:, first, second] = np.clip(duels, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+@operator("CoupleProbabilities", _couple_probabilities_type, Trait.INTERNAL, cost=costs.unbounded)
+def _couple_probabilities(pairwise: ndarray, *, classes: int) -> ndarray:
+    """Convert one-vs-one probabilities to class probabilities, by pairwise coupling.
+
+    This is Wu, Lin and Weng's second method, with LIBSVM's stopping rule so that results agree.
+    """
+    beats = np.zeros((len(pairwise), classes, classes))
+    first, second = np.triu_indices(classes, 1)
+    beats[:, first, second] = np.clip(pairwise, _MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
     beats[:, second, first] = 1 - beats[:, first, second]
     cost = np.eye(classes) * (beats**2).sum(1)[:, None] - beats * beats.mT
-    shares = np.full((len(duels), classes), 1 / classes)
+    probabilities = np.full((len(pairwise), classes), 1 / classes)
 
-    def imbalance() -> ndarray:
-        slopes = np.einsum("nij,nj->ni", cost, shares)
-        return (shares * slopes).sum(1, keepdims=True) - slopes
+    def residual() -> ndarray:
+        gradient = np.einsum("nij,nj->ni", cost, probabilities)
+        return (probabilities * gradient).sum(1, keepdims=True) - gradient
 
-    for _ in range(_MOST_COUPLING_ROUNDS):
-        unsettled = np.abs(imbalance()).max(1) >= 0.005 / classes
-        if not unsettled.any():
+    for _ in range(_MAX_COUPLING_ITERATIONS):
+        unconverged = np.abs(residual()).max(1) >= 0.005 / classes
+        if not unconverged.any():
             break
-        for one in range(classes):
-            shares[:, one] += unsettled * imbalance()[:, one] / cost[:, one, one]
-            shares /= shares.sum(1, keepdims=True)
-    return shares
+        for i in range(classes):
+            probabilities[:, i] += unconverged * residual()[:, i] / cost[:, i, i]
+            probabilities /= probabilities.sum(1, keepdims=True)
+    return probabilities
 
 
 @composite("microsoft:CDist")
@@ -184,9 +202,9 @@ def pairwise_distances(
     check_choice("metric", metric, ("sqeuclidean", "euclidean"))
     check_rank(a, 2, 2)
     check_rank(b, 2, 2)
-    left, right = Term(build, a).cast(F64), Term(build, b).cast(F64).transpose(1, 0)
-    squares = left.op("ReduceSumSquare", [1]) + right.op("ReduceSumSquare", [0])
-    squared = (squares - left @ right * 2).op("Relu")
+    a_wide, b_transposed = Term(build, a).cast(F64), Term(build, b).cast(F64).transpose(1, 0)
+    squares = a_wide.op("ReduceSumSquare", [1]) + b_transposed.op("ReduceSumSquare", [0])
+    squared = (squares - a_wide @ b_transposed * 2).op("Relu")
     return (
         (squared.op("Sqrt") if metric == "euclidean" else squared)
         .cast(common_dtype([a, b], FLOATS))

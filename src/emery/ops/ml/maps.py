@@ -1,4 +1,4 @@
-"""Operators that take or give maps."""
+"""Operators whose input or output is a map."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,28 +15,29 @@ from emery.ir.operator import Trait
 from emery.ir.types import MapOf, SequenceOf, TensorType, Type
 from emery.ops.cast import cast
 from emery.ops.checks import check_choice, check_rank, common_dtype
-from emery.ops.ml.features import one_listed
+from emery.ops.ml.features import one_of_attributes
 from emery.ops.registry import operator
 
 _CAST_TARGETS = {"TO_FLOAT": F32, "TO_INT64": I64, "TO_STRING": OBJECT}
 
 
-def _map(value: Value) -> MapOf:
+def _map_type(value: Value) -> MapOf:
+    """Return the type of `value`, which must be a map."""
     if not isinstance(value.boxed, MapOf):
         raise DtypeMismatchError(f"{value.name!r} is {value.type}, but must be a map")
     return value.boxed
 
 
-def _zip_type(
+def _zip_map_type(
     context: InferenceContext, x: Value, *, classlabels_int64s: Any, classlabels_strings: Any
 ) -> Type:
-    labels = one_listed("labels", (classlabels_int64s, I64), (classlabels_strings, OBJECT))
+    labels = one_of_attributes("labels", (classlabels_int64s, I64), (classlabels_strings, OBJECT))
     check_rank(x, 1, 2)
     context.require_equal(x.shape[-1], len(labels), "the counts of columns and of labels")
     return SequenceOf(MapOf(labels.dtype, common_dtype([x], FLOATS)))
 
 
-@operator("ml:ZipMap", _zip_type, Trait.BOXES)
+@operator("ml:ZipMap", _zip_map_type, Trait.BOXES)
 def zip_map(
     x: ndarray, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[Any]:
@@ -44,14 +45,14 @@ def zip_map(
     return [[dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]]
 
 
-def _vector_type(
+def _dict_vectorizer_type(
     _: InferenceContext, x: Value, *, int64_vocabulary: Any, string_vocabulary: Any
 ) -> Type:
-    keys = one_listed("vocabulary", (int64_vocabulary, I64), (string_vocabulary, OBJECT))
-    return TensorType(_map(x).value, (1, len(keys)))
+    keys = one_of_attributes("vocabulary", (int64_vocabulary, I64), (string_vocabulary, OBJECT))
+    return TensorType(_map_type(x).value, (1, len(keys)))
 
 
-@operator("ml:DictVectorizer", _vector_type, Trait.BOXES)
+@operator("ml:DictVectorizer", _dict_vectorizer_type, Trait.BOXES)
 def dict_vectorizer(
     x: Any, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
 ) -> ndarray:
@@ -64,7 +65,7 @@ def _cast_map_type(
 ) -> Type:
     check_choice("cast_to", cast_to, list(_CAST_TARGETS))
     check_choice("map_form", map_form, ("DENSE", "SPARSE"))
-    if _map(x).key.hasobject:
+    if _map_type(x).key.hasobject:
         raise DtypeMismatchError(f"the keys of {x.name!r} must be integers")
     return TensorType(
         _CAST_TARGETS[cast_to],

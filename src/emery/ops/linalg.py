@@ -1,10 +1,10 @@
-"""Matrix products, and the determinant."""
+"""Linear algebra: MatMul, Gemm, GroupedMatMul and Det."""
 
 import numpy as np
 from numpy import ndarray
 
 from emery.base.dim import Shape
-from emery.base.dtypes import FLOATS, NUMBERS
+from emery.base.dtypes import F64, FLOATS, NUMBERS
 from emery.base.errors import ExecutionError
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -12,18 +12,19 @@ from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype
 from emery.ops.registry import operator
-from emery.ops.special import widened
+from emery.ops.special import widen_half
 
 _INNER_SIZES = "the inner sizes of the two matrices"
 
 
 def matmul_shape(context: InferenceContext, a: Value, b: Value) -> Shape:
+    """Return the shape of `a @ b` by NumPy's rules, and require that their K sizes agree."""
     check_rank(a, 1)
     check_rank(b, 1)
     context.require_equal(a.shape[-1], b.shape[-min(b.rank, 2)], _INNER_SIZES)
     batch = context.broadcast(a.shape[:-2], b.shape[:-2])
-    columns = b.shape[-1:] if b.rank > 1 else ()
-    return (*batch, *a.shape[-2:-1], *columns)
+    n = b.shape[-1:] if b.rank > 1 else ()
+    return (*batch, *a.shape[-2:-1], *n)
 
 
 def _matmul_type(context: InferenceContext, a: Value, b: Value) -> TensorType:
@@ -31,9 +32,9 @@ def _matmul_type(context: InferenceContext, a: Value, b: Value) -> TensorType:
     return TensorType(common_dtype([a, b], NUMBERS), shape)
 
 
-@operator("MatMul", _matmul_type, cost=costs.product)
+@operator("MatMul", _matmul_type, cost=costs.matmul)
 def matmul(a: ndarray, b: ndarray) -> ndarray:
-    return np.matmul(widened(a), widened(b))
+    return np.matmul(widen_half(a), widen_half(b))
 
 
 def _gemm_type(
@@ -48,15 +49,15 @@ def _gemm_type(
 ) -> TensorType:
     check_rank(a, 1)
     check_rank(b, 2, 2)
-    *rows, left_depth = (*a.shape[:-2], *a.shape[-2:][::-1]) if transA else a.shape
-    right_depth, columns = b.shape[::-1] if transB else b.shape
-    context.require_equal(left_depth, right_depth, _INNER_SIZES)
+    *m, a_k = (*a.shape[:-2], *a.shape[-2:][::-1]) if transA else a.shape
+    b_k, n = b.shape[::-1] if transB else b.shape
+    context.require_equal(a_k, b_k, _INNER_SIZES)
     if c:
-        context.broadcast_to(c.shape, (*rows, columns), "the bias")
-    return TensorType(common_dtype([a, b, c], NUMBERS), (*rows, columns))
+        context.broadcast_to(c.shape, (*m, n), "the bias")
+    return TensorType(common_dtype([a, b, c], NUMBERS), (*m, n))
 
 
-@operator("Gemm", _gemm_type, cost=costs.product)
+@operator("Gemm", _gemm_type, cost=costs.matmul)
 def gemm(
     a: ndarray,
     b: ndarray,
@@ -72,10 +73,10 @@ def gemm(
         result = result * alpha
     if c is None or beta == 0:
         return result
-    return result + (c if beta == 1 else widened(c) * beta)
+    return result + (c if beta == 1 else widen_half(c) * beta)
 
 
-def _grouped_type(
+def _grouped_matmul_type(
     context: InferenceContext,
     x: Value,
     weights: Value,
@@ -87,13 +88,13 @@ def _grouped_type(
     check_rank(weights, 3, 3)
     check_rank(groups, 2, 2)
     common_dtype([groups], INDEX_DTYPES)
-    depth, columns = weights.shape[:0:-1] if transB else weights.shape[1:]
-    check_shape(context, x, groups.shape[0], depth)
-    check_shape(context, bias, weights.shape[0], columns)
-    return TensorType(common_dtype([x, weights, bias], NUMBERS), (*groups.shape, columns))
+    k, n = weights.shape[:0:-1] if transB else weights.shape[1:]
+    check_shape(context, x, groups.shape[0], k)
+    check_shape(context, bias, weights.shape[0], n)
+    return TensorType(common_dtype([x, weights, bias], NUMBERS), (*groups.shape, n))
 
 
-@operator("GroupedMatMul", _grouped_type, cost=costs.unforeseeable)
+@operator("GroupedMatMul", _grouped_matmul_type, cost=costs.unbounded)
 def grouped_matmul(
     x: ndarray,
     weights: ndarray,
@@ -102,6 +103,7 @@ def grouped_matmul(
     *,
     transB: int = 0,
 ) -> ndarray:
+    """Multiply each row of `x` by the matrices that its indices select (mixture of experts)."""
     weights = weights.mT if transB else weights
     result = np.empty((*group_indices.shape, weights.shape[2]), x.dtype)
     for group in np.unique(group_indices):
@@ -118,6 +120,6 @@ def _determinant_type(context: InferenceContext, x: Value) -> TensorType:
     return TensorType(common_dtype([x], FLOATS), x.shape[:-2])
 
 
-@operator("Det", _determinant_type, cost=costs.unforeseeable)
+@operator("Det", _determinant_type, cost=costs.unbounded)
 def determinant(x: ndarray) -> ndarray:
-    return np.linalg.det(x.astype(np.float64))
+    return np.linalg.det(x.astype(F64))

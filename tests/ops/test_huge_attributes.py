@@ -1,4 +1,4 @@
-"""NumPy's evaluations need time and memory for their tensors, not for their attributes."""
+"""The time and memory of NumPy evaluations depend on tensor sizes, not on attribute values."""
 
 import tracemalloc
 
@@ -7,25 +7,25 @@ import pytest
 
 from tests.support.net import Net
 
-VAST = 2**24
+HUGE = 2**24
 IMAGE = np.float32([[[[3, 0], [0, 4]]]])
-WHOLE = {"kernel_shape": [VAST] * 2, "pads": [VAST // 2] * 4, "strides": [VAST] * 2}
-SPARSE = {"pads": [VAST] * 4, "strides": [VAST] * 2}
+HUGE_KERNEL = {"kernel_shape": [HUGE] * 2, "pads": [HUGE // 2] * 4, "strides": [HUGE] * 2}
+HUGE_STRIDES = {"pads": [HUGE] * 4, "strides": [HUGE] * 2}
 MIDDLE = np.pad([[1]], 1)
 
 CASES = {
-    "MaxPool": (lambda net, x: net.MaxPool(x, **WHOLE), [4]),
-    "MaxPool's indices": (lambda net, x: net.MaxPool(x, outputs=2, **WHOLE)[1], [3]),
-    "AveragePool": (lambda net, x: net.AveragePool(x, **WHOLE), [7 / 4]),
+    "MaxPool": (lambda net, x: net.MaxPool(x, **HUGE_KERNEL), [4]),
+    "MaxPool's indices": (lambda net, x: net.MaxPool(x, outputs=2, **HUGE_KERNEL)[1], [3]),
+    "AveragePool": (lambda net, x: net.AveragePool(x, **HUGE_KERNEL), [7 / 4]),
     "AveragePool with its padding": (
-        lambda net, x: net.AveragePool(x, count_include_pad=1, **WHOLE),
-        [7 / VAST**2],
+        lambda net, x: net.AveragePool(x, count_include_pad=1, **HUGE_KERNEL),
+        [7 / HUGE**2],
     ),
-    "LpPool": (lambda net, x: net.LpPool(x, **WHOLE), [5]),
-    "Conv": (lambda net, x: net.Conv(x, [[[[2.0]]]], **SPARSE), 6 * MIDDLE),
+    "LpPool": (lambda net, x: net.LpPool(x, **HUGE_KERNEL), [5]),
+    "Conv": (lambda net, x: net.Conv(x, [[[[2.0]]]], **HUGE_STRIDES), 6 * MIDDLE),
     "Col2Im": (
         lambda net, x: net.Col2Im(
-            net.Pad(net.Reshape(x, [1, 1, 4]), [0, 0, 4, 0, 0, 1]), [1, 1], [1, 1], **SPARSE
+            net.Pad(net.Reshape(x, [1, 1, 4]), [0, 0, 4, 0, 0, 1]), [1, 1], [1, 1], **HUGE_STRIDES
         ),
         [3],
     ),
@@ -38,7 +38,7 @@ CASES = {
 }
 
 
-def result_and_peak(model, x):
+def result_and_peak_memory(model, x):
     tracemalloc.start()
     try:
         (result,) = model.run({"x": x}).values()
@@ -51,7 +51,7 @@ def result_and_peak(model, x):
 def test_small_tensors_take_little_memory(name):
     net, (build, expected) = Net(), CASES[name]
     model = net.load(build(net, net.input("x", IMAGE.shape)), backend="reference")
-    result, peak = result_and_peak(model, IMAGE)
+    result, peak = result_and_peak_memory(model, IMAGE)
     np.testing.assert_allclose(result.ravel(), np.ravel(expected), rtol=1e-6)
     assert peak < 2**20
 
@@ -63,5 +63,5 @@ def test_small_tensors_take_little_memory(name):
 def test_temporaries_are_a_few_times_the_input(op_type, attributes):
     net, x = Net(), np.ones((1, 1, 512, 512), np.float32)
     y = getattr(net, op_type)(net.input("x", x.shape), **attributes)
-    _, peak = result_and_peak(net.load(y, backend="reference"), x)
+    _, peak = result_and_peak_memory(net.load(y, backend="reference"), x)
     assert peak < 16 * x.nbytes

@@ -1,4 +1,4 @@
-"""Decode an image file that is held as bytes."""
+"""ImageDecoder: decode an image file that is given as a tensor of bytes."""
 
 import io
 
@@ -15,7 +15,7 @@ from emery.ops.checks import check_choice, check_rank, common_dtype
 from emery.ops.registry import operator
 
 _CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
-# Those that ONNX names. Some of Pillow's others start outside programs.
+# Only the formats that ONNX lists: some of Pillow's other decoders run external programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 
 
@@ -26,9 +26,9 @@ def _image_type(context: InferenceContext, encoded: Value, *, pixel_format: str)
     return TensorType(U8, (*context.data_dependent_shape(2), _CHANNELS[pixel_format]))
 
 
-@operator("ImageDecoder", _image_type, cost=costs.unforeseeable)
+@operator("ImageDecoder", _image_type, cost=costs.unbounded)
 def image_decoder(encoded: ndarray, *, pixel_format: str = "RGB") -> ndarray:
-    """What cannot be decoded gives an image without pixels, as ONNX specifies."""
+    """Decode with Pillow. Invalid data gives an empty image, as ONNX specifies."""
     from PIL import Image
 
     try:

@@ -1,4 +1,4 @@
-"""The domain ai.onnx.ml: scikit-learn's models as skl2onnx converts them, and trees by hand."""
+"""The ai.onnx.ml domain: scikit-learn models converted by skl2onnx, and synthetic trees."""
 
 import numpy as np
 import pytest
@@ -91,7 +91,7 @@ def test_regressors_and_transformers(name):
         assert_native(model)
 
 
-def test_a_table_with_words_and_gaps():
+def test_a_table_with_strings_and_missing_values():
     table = np.column_stack([SAMPLES[:, :2].astype(object), NAMES[::-1]])
     table[::7, 0] = np.nan
     numbers = make_pipeline(impute.SimpleImputer(), preprocessing.RobustScaler())
@@ -112,11 +112,11 @@ def test_text():
     pipeline = make_pipeline(words, naive_bayes.MultinomialNB()).fit(texts, [0, 0, 1, 1])
     options = {type(words): {"locale": "C"}}
     proto = to_onnx(pipeline, initial_types=[("X", StringTensorType([None]))], options=options)
-    fed = [*texts, "THE oak falls", "nothing known"]
-    labels, shares = emery.load(proto)(fed)
-    assert labels.tolist() == pipeline.predict(fed).tolist()
+    documents = [*texts, "THE oak falls", "nothing known"]
+    labels, probabilities = emery.load(proto)(documents)
+    assert labels.tolist() == pipeline.predict(documents).tolist()
     np.testing.assert_allclose(
-        [[*row.values()] for row in shares], pipeline.predict_proba(fed), 1e-5
+        [[*row.values()] for row in probabilities], pipeline.predict_proba(documents), 1e-5
     )
 
 
@@ -135,7 +135,7 @@ def test_maps_as_inputs():
 
 
 @pytest.mark.parametrize("transform", ["SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
-def test_transforms(transform):
+def test_post_transforms(transform):
     weights = {"coefficients": [1.0, 2, 0, 0, -1, 3], "intercepts": [0.5, 0, 1], "targets": 3}
     compare_node("ml_LinearRegressor", floats(4, 2), post_transform=transform, **weights)
 
@@ -149,7 +149,7 @@ def test_probit():
 
 @pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
 @pytest.mark.parametrize("count", [1, 8, 19])
-def test_the_forest_kernel(debug_arena, aggregate, count):
+def test_the_tree_ensemble_kernel(debug_arena, aggregate, count):
     net, trees = Net(), random_trees(count)
     scores = net.ml_TreeEnsembleRegressor(
         net.input("x", ["n", 4]), aggregate_function=aggregate, **trees

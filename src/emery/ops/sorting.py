@@ -1,4 +1,4 @@
-"""Operators that sort."""
+"""Operators that sort: TopK and Unique."""
 
 from typing import Any
 
@@ -12,17 +12,15 @@ from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype, known_size, resolve_axis, with_size
 from emery.ops.registry import operator
-from emery.ops.special import widened
+from emery.ops.special import widen_half
 
-# Below this share of a row, it pays to find the k best before sorting them.
-_SELECTED_SHARE = 0.25
+# If k is below this fraction of the axis, partitioning first is faster than a full sort.
+_MAX_PARTITION_FRACTION = 0.25
 
 
 def _top_k_types(context: InferenceContext, x: Value, k: Value, *, axis: int, **_: int) -> list:
-    axis, (count,) = (
-        resolve_axis(axis, x.rank),
-        context.fill_unknown([known_size(context, k)]),
-    )
+    axis = resolve_axis(axis, x.rank)
+    (count,) = context.fill_unknown([known_size(context, k)])
     context.require_at_least(x.shape[axis], count, f"the size of axis {axis} and k")
     shape = with_size(x, axis, count)
     return [TensorType(common_dtype([x], NUMBERS), shape), TensorType(I64, shape)]
@@ -32,8 +30,8 @@ def _top_k_types(context: InferenceContext, x: Value, k: Value, *, axis: int, **
 def top_k(
     x: ndarray, k: ndarray, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[ndarray]:
-    """Of equal elements the first wins. NaN counts as the largest."""
-    rows, count = np.moveaxis(widened(x), axis, -1), k.item()
+    """Select the top k. Ties go to the lower index, and NaN counts as the largest value."""
+    rows, count = np.moveaxis(widen_half(x), axis, -1), k.item()
     if not 0 <= count <= rows.shape[-1]:
         raise ExecutionError(f"k is {count}, but the axis has {rows.shape[-1]} elements")
     keys = rows
@@ -41,12 +39,13 @@ def top_k(
         keys = np.where(np.isnan(rows), np.inf, rows) * (-1 if largest else 1)
     elif largest:
         keys = ~rows
-    best = np.moveaxis(_least(keys, count), -1, axis)
+    best = np.moveaxis(_smallest_indices(keys, count), -1, axis)
     return [np.take_along_axis(x, best, axis), best]
 
 
-def _least(keys: ndarray, count: int) -> ndarray:
-    if not 0 < count < keys.shape[-1] * _SELECTED_SHARE:
+def _smallest_indices(keys: ndarray, count: int) -> ndarray:
+    """Return the indices of the `count` smallest keys along the last axis, in stable order."""
+    if not 0 < count < keys.shape[-1] * _MAX_PARTITION_FRACTION:
         return np.argsort(keys, stable=True)[..., :count]
     last = np.partition(keys, count - 1)[..., count - 1 : count]
     below, ties = keys < last, keys == last
@@ -58,16 +57,19 @@ def _least(keys: ndarray, count: int) -> ndarray:
 
 
 def _unique_types(context: InferenceContext, x: Value, *, axis: int | None, sorted: int) -> list:
-    dtype, counted = common_dtype([x], PRIMITIVE | STRINGS), context.data_dependent_shape(1)
+    dtype, unique_shape = common_dtype([x], PRIMITIVE | STRINGS), context.data_dependent_shape(1)
     axis = None if axis is None else resolve_axis(axis, x.rank)
-    shape = counted if axis is None else with_size(x, axis, *counted)
-    each = (x.size if axis is None else x.shape[axis],)
-    return [TensorType(dtype, shape), *(TensorType(I64, s) for s in (counted, each, counted))]
+    shape = unique_shape if axis is None else with_size(x, axis, *unique_shape)
+    inverse_shape = (x.size if axis is None else x.shape[axis],)
+    return [
+        TensorType(dtype, shape),
+        *(TensorType(I64, s) for s in (unique_shape, inverse_shape, unique_shape)),
+    ]
 
 
 @operator("Unique", _unique_types)
 def unique(x: ndarray, *, axis: int | None = None, sorted: int = 1) -> list[ndarray]:
-    keys: Any = widened(x)
+    keys: Any = widen_half(x)
     if x.dtype.hasobject:
         keys = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     _, first, inverse, counts = np.unique(keys, True, True, True, axis)
