@@ -1,1 +1,1 @@
-"""The graph that every format is read into and every pass rewrites."""
+"""The intermediate representation: the graph that formats are read into and passes rewrite."""

@@ -1,4 +1,4 @@
-"""Check an attribute against the annotation that its operator gives it."""
+"""Check a node's attributes against the annotations in its operator's signature."""
 
 import operator
 from collections.abc import Sequence
@@ -13,36 +13,39 @@ from emery.base.errors import ModelError
 
 
 def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
-    """`value` in plain, hashable Python types."""
+    """Convert an attribute to its annotated type, with tuples for sequences, or raise."""
     try:
-        return _converted(value, annotation)
+        return _convert(value, annotation)
     except TypeError:
-        wanted = annotation.__name__ if isinstance(annotation, type) else str(annotation)
-        wanted = wanted.removeprefix("collections.abc.")
-        raise ModelError(f"the attribute {name!r} must be {wanted}, not {value!r:.80}") from None
+        expected = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        expected = expected.removeprefix("collections.abc.")
+        raise ModelError(f"the attribute {name!r} must be {expected}, not {value!r:.80}") from None
 
 
 def takes_dtype(annotation: Any) -> bool:
+    """Whether an attribute with this annotation holds a dtype."""
     return annotation is np.dtype or np.dtype in get_args(annotation)
 
 
 @cache
-def _inner(annotation: Any) -> Any:
-    """What an optional or a sequence holds."""
-    (kind,) = set(get_args(annotation)) - {NoneType}
-    return kind
+def _item_type(annotation: Any) -> Any:
+    """The `T` of `T | None` or `Sequence[T]`."""
+    (item_type,) = set(get_args(annotation)) - {NoneType}
+    return item_type
 
 
-def _converted(value: Any, annotation: Any) -> Any:
+def _convert(value: Any, annotation: Any) -> Any:
     if type(value) is annotation:
         return value
     if isinstance(annotation, UnionType):
-        return None if value is None else _converted(value, _inner(annotation))
+        return None if value is None else _convert(value, _item_type(annotation))
     if get_origin(annotation) is Sequence:
-        kind = _inner(annotation)
+        item_type = _item_type(annotation)
         if isinstance(value, str):
             raise TypeError
-        return tuple(item if type(item) is kind else _converted(item, kind) for item in value)
+        return tuple(
+            item if type(item) is item_type else _convert(item, item_type) for item in value
+        )
     if annotation is np.ndarray and isinstance(value, tuple | list):
         return np.array(value, object if value and isinstance(value[0], str) else None)
     if annotation is int:

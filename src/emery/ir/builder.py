@@ -8,24 +8,24 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape, Size, Symbolic
-from emery.base.dtypes import I64
+from emery.base.dtypes import I64, OBJECT
 from emery.base.errors import LimitError, ModelError, error_context
 from emery.ir.graph import MAX_AXIS_SIZE, MAX_RANK, Graph, Node, Value, bytes_of
 from emery.ir.inference import InferenceContext
 
-# Shapes, axes and pads are this small; larger constants are left to the folding pass.
+# Results this small (shapes, axes, pads) are evaluated at once; larger ones by constant folding.
 MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
 
-# A list is a vector of sizes. A number is a constant with the dtype of the last `Value` beside it.
+# A list is a vector of sizes. A number is a constant with the dtype of the last `Value` operand.
 Operand = Value | list[Any] | float | None
 
 
-class _MadeName(str):
-    """A name that no file gave. Its text cannot tell, since a file may use any."""
+class _GeneratedName(str):
+    """A name that the builder made up. A prefix could not mark it: files may use any name."""
 
 
 class GraphBuilder:
-    """Appends to `nodes`; each new node is marked as coming from `origins`."""
+    """Appends nodes to a graph. Each new node gets the builder's current `origins`."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -37,11 +37,12 @@ class GraphBuilder:
         return Value(name or self.new_name(), array.dtype, array.shape, array)
 
     def sizes(self, sizes: Sequence[Size]) -> Value:
-        """A constant vector of integers, any of which may be symbolic."""
-        known = _settled(np.array(sizes, dtype=object), I64)
+        """Make a constant vector of integers, any of which may be symbolic."""
+        known = _to_numbers(np.array(sizes, dtype=OBJECT), I64)
         return Value(self.new_name(), I64, known.shape, known)
 
     def op(self, name: str, /, *inputs: Operand, **attributes: Any) -> Value:
+        """Apply an operator and return its first result."""
         return self.apply(name, inputs, attributes)[0]
 
     def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
@@ -57,17 +58,18 @@ class GraphBuilder:
         return self.op("Slice", value, [start], [end], [axis])
 
     def size(self, size: Size) -> Value:
-        """A constant integer, which may be symbolic."""
-        return Value(self.new_name(), I64, (), _settled(np.array(size, dtype=object), I64))
+        """Make a constant integer, which may be symbolic."""
+        return Value(self.new_name(), I64, (), _to_numbers(np.array(size, dtype=OBJECT), I64))
 
     def full(self, number: float, dtype: np.dtype, shape: Sequence[Size]) -> Value:
+        """Make a tensor that is filled with one number."""
         return self.op("Expand", self.constant(number, dtype), list(shape))
 
     def apply(
         self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]
     ) -> list[Value]:
-        """The results of an operator: of one new node, or of those that it expands to."""
-        op, inputs = self.graph.operators[name], self._values(operands)
+        """Apply an operator, or its expansion if it has one, and return all of its results."""
+        op, inputs = self.graph.operators[name], self._to_values(operands)
         if op.expand:
             with error_context(Node(op, inputs, {}, self.origins)):
                 results = op.expand(self, *inputs, **op.bind(inputs, attributes))
@@ -76,10 +78,11 @@ class GraphBuilder:
         return self.node(name, inputs, attributes).outputs
 
     def node(self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Node:
-        inputs = self._values(operands)
+        """Add exactly one node, without expanding its operator, and infer its results' types."""
+        inputs = self._to_values(operands)
         node = Node(self.graph.operators[name], inputs, {}, self.origins)
         context = self.inference_context(repr(node))
-        self._note_stored(inputs)
+        self._budget_for_weights(inputs)
         with error_context(node):
             node.attributes = node.op.bind(inputs, attributes)
             types: Any = node.op.infer(context, *inputs, **node.attributes)
@@ -89,40 +92,47 @@ class GraphBuilder:
                 value.producer = node
                 node.outputs.append(value)
             node.new_symbols = tuple(context.new_symbols)
-            self._find_elements(node)
-        settled = set(context.new_symbols).difference(node.new_symbols)
+            self._infer_elements(node)
+        # Evaluating the node may have resolved its data-dependent sizes, whose symbols then go.
+        resolved = set(context.new_symbols).difference(node.new_symbols)
         for requirement in context.requirements:
-            if not (settled and requirement.symbols & settled):
+            if not (resolved and requirement.symbols & resolved):
                 self.graph.requirements[requirement] = None
         self.nodes.append(node)
         return node
 
     @contextmanager
     def requiring(self, name: str) -> Iterator[InferenceContext]:
-        """For a composite to state what it needs of sizes, beyond what its parts do."""
+        """Yield a context in which a composite operator adds requirements to those of its parts."""
         context = self.inference_context(
             repr(Node(self.graph.operators[name], [], {}, self.origins))
         )
         yield context
         self.graph.requirements.update(dict.fromkeys(context.requirements))
 
-    def speculate_at_least(self, size: Size, least: int) -> bool:
-        """For what is true in all but freak cases. See `Hopes`."""
+    def speculate_at_least(self, size: Size, minimum: int) -> bool:
+        """Whether `size >= minimum` is proved, or may be assumed under a shape guard.
+
+        Use it only for what holds in all but degenerate cases. See `ShapeGuards`.
+        """
         guards = self.graph.guards
-        return dim.bounds(size)[0] >= least or bool(
-            guards and guards.speculate_at_least(size, least)
+        return dim.bounds(size)[0] >= minimum or bool(
+            guards and guards.speculate_at_least(size, minimum)
         )
 
     def inference_context(self, subject: str) -> InferenceContext:
+        """Make a context for a shape rule. Its requirements name `subject` in their messages."""
         return InferenceContext(subject, lambda: f"_size{next(self.graph.serial_numbers)}")
 
     def new_name(self) -> str:
-        return _MadeName(f"%{next(self.graph.serial_numbers)}")
+        return _GeneratedName(f"%{next(self.graph.serial_numbers)}")
 
     def is_unnamed(self, value: Value) -> bool:
-        return isinstance(value.name, _MadeName)
+        """Whether the value still has the name that a builder generated."""
+        return isinstance(value.name, _GeneratedName)
 
-    def _values(self, operands: Sequence[Operand]) -> list[Value | None]:
+    def _to_values(self, operands: Sequence[Operand]) -> list[Value | None]:
+        """Convert operands to values, and drop the omitted ones at the end."""
         tensors = [item for item in operands if isinstance(item, Value)]
         values = [
             self.sizes(item)
@@ -136,13 +146,15 @@ class GraphBuilder:
             values.pop()
         return values
 
-    def _note_stored(self, inputs: Sequence[Value | None]) -> None:
+    def _budget_for_weights(self, inputs: Sequence[Value | None]) -> None:
+        """Raise the folding budget for the weights among the inputs."""
         for value in inputs:
             if value and value.is_constant and not _is_small(value.shape):
                 assert value.known is not None
                 self.graph.folding_budget.add_for(value, value.known)
 
-    def _find_elements(self, node: Node) -> None:
+    def _infer_elements(self, node: Node) -> None:
+        """Set `known` on results that are small or have data-dependent sizes, if possible."""
         is_small = all(_is_small(value.shape) for value in node.outputs)
         if (
             (is_small or node.new_symbols)
@@ -153,7 +165,7 @@ class GraphBuilder:
         elif is_small and node.op.propagate and not node.output.boxed:
             sizes = node.op.propagate(*node.inputs, **node.attributes)
             if sizes is not None:
-                node.output.known = _settled(np.asarray(sizes, dtype=object), node.output.dtype)
+                node.output.known = _to_numbers(np.asarray(sizes, dtype=OBJECT), node.output.dtype)
 
     def _evaluate(self, node: Node) -> None:
         for value, result in zip(node.outputs, node.evaluate_constants(), strict=True):
@@ -179,8 +191,8 @@ def _check_shape(shape: Sequence[Size]) -> None:
             raise LimitError(f"its result has an axis of {size:,}; the limit is {MAX_AXIS_SIZE:,}")
 
 
-def _settled(sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`sizes` as plain numbers, unless one of them is symbolic."""
+def _to_numbers(sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Convert an object array of sizes to `dtype`, unless one of them is symbolic."""
     if any(isinstance(size, Symbolic) for size in sizes.flat):
         return sizes
     return sizes.astype(I64).astype(dtype)

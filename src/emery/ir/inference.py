@@ -1,4 +1,4 @@
-"""What a shape rule is given, to state requirements and to name data-dependent sizes."""
+"""The context that shape rules use during shape inference."""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +10,12 @@ from emery.ir.types import PartialTensorType, TensorType, Type
 
 
 class InferenceContext:
-    """What a shape rule uses to state its requirements and to name sizes it cannot know."""
+    """Collects one node's requirements on sizes, and its symbols for data-dependent sizes.
+
+    A requirement that is provably false raises at once. One that cannot be decided yet is recorded,
+    to be checked when the sizes are known. Each method's `what` describes the sizes in the error
+    message.
+    """
 
     def __init__(self, node: str, new_symbol: Callable[[], str]) -> None:
         self._node = node
@@ -19,14 +24,15 @@ class InferenceContext:
         self.new_symbols: list[str] = []
 
     def require_equal(self, left: Size, right: Size, what: str) -> Size:
-        """Require two sizes to be equal, and return the one that says more."""
+        """Require two sizes to be equal, and return one of them, preferring an int."""
         self._require(Relation.EQUAL, left, right, what)
         return right if isinstance(right, int) else left
 
-    def require_at_least(self, size: Size, least: Size, what: str) -> None:
-        self._require(Relation.AT_LEAST, size, least, what)
+    def require_at_least(self, size: Size, minimum: Size, what: str) -> None:
+        self._require(Relation.AT_LEAST, size, minimum, what)
 
     def broadcast(self, *shapes: Shape) -> Shape:
+        """Require the shapes to broadcast together, and return the result's shape."""
         rank = max(map(len, shapes))
         result: list[Size] = [1] * rank
         for shape in shapes:
@@ -40,7 +46,7 @@ class InferenceContext:
         return tuple(result)
 
     def broadcast_to(self, shape: Shape, target: Shape, what: str) -> None:
-        """Require `shape` to stretch to `target` without changing it."""
+        """Require `shape` to broadcast to `target` without enlarging it."""
         pairs = zip(reversed(shape), reversed(target), strict=False)
         clashes = (isinstance(a, int) and isinstance(b, int) and a not in (1, b) for a, b in pairs)
         if len(shape) > len(target) or any(clashes):
@@ -48,21 +54,21 @@ class InferenceContext:
                 f"{what} has shape {dim.shape_text(shape)}, "
                 f"which does not broadcast to {dim.shape_text(target)}"
             )
-        for size, wanted in zip(self.broadcast(target, shape), target, strict=True):
-            self.require_equal(size, wanted, f"the sizes of {what} and of the data")
+        for size, target_size in zip(self.broadcast(target, shape), target, strict=True):
+            self.require_equal(size, target_size, f"the sizes of {what} and of the data")
 
     def data_dependent_shape(self, rank: int) -> Shape:
-        """Sizes that depend on data."""
+        """Make a shape of new symbols, which are bound when the node has run."""
         names = [self._new_symbol() for _ in range(rank)]
         self.new_symbols += names
         return tuple(map(dim.symbol, names))
 
     def fill_unknown(self, sizes: Iterable[Size | None]) -> Shape:
-        """With a new symbol for each that depends on data."""
+        """Replace each None by a new symbol for a data-dependent size."""
         return tuple(self.data_dependent_shape(1)[0] if size is None else size for size in sizes)
 
     def resolve(self, type_: Type) -> Type:
-        """An outline of known rank as a tensor's type."""
+        """Turn a partial tensor type of known rank into a tensor type. Others are unchanged."""
         if isinstance(type_, PartialTensorType) and type_.axes is not None:
             return TensorType(type_.element, self.fill_unknown(type_.axes))
         return type_

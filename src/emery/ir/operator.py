@@ -1,4 +1,4 @@
-"""What an operator is: a NumPy function whose signature is its schema, a shape rule and traits."""
+"""The definition of an operator: a NumPy implementation, a shape rule and traits."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -20,52 +20,61 @@ Cost = Callable[[Node], float]
 
 
 def input_bytes(node: Node) -> float:
-    """The cost of most operators, beside that of writing their results."""
+    """The default folding cost: the bytes read. `Node.folding_cost` adds the bytes written."""
     return bytes_of(node.operands)
 
 
 class Trait(Flag):
-    """What passes may rely on without knowing the operator's name."""
+    """Properties of an operator that passes can rely on without knowing its name."""
 
     NONE = 0
     ELEMENTWISE = auto()  # Each result depends on the same position of the broadcast inputs.
-    RESHAPE = auto()  # The first input's elements, in the same order.
-    VIEW = auto()  # The first input's elements, reachable by strides.
+    RESHAPE = auto()  # Returns the first input's elements, in the same order.
+    VIEW = auto()  # Returns a strided view of the first input.
     REDUCTION = auto()  # Takes `axes` as its second input, and `keepdims`.
-    SPATIAL = auto()  # Slides a window; has a twin that keeps channels last.
+    SPATIAL = auto()  # Slides a window, and has an NHWC counterpart.
     INTERNAL = auto()  # Made by passes or by other operators; no file may name it.
-    BOXES = auto()  # Takes or gives sequences, maps or optionals.
-    RANDOM = auto()  # Draws from the generator that its attribute `seed` becomes.
+    BOXES = auto()  # Takes or returns sequences, maps or optionals.
+    RANDOM = auto()  # Draws random numbers. Its attribute `seed` is replaced by a generator.
     STATEFUL = auto()  # Reads or writes what the model keeps between runs.
-    CONTROL = auto()  # Runs other graphs, or stops this one.
+    CONTROL = auto()  # Runs subgraphs, or aborts this graph.
     COMPOSITE = auto()  # Always expands, so it is never a node.
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """`evaluate` takes inputs by position and attributes by keyword.
+    """An operator's implementation, shape rule and traits.
 
-    `infer` takes a `Constraints`, then the same with `Value`s for arrays. `propagate` takes
-    `Value`s too, and returns the result's elements as sizes when it can tell them. `expand` takes
-    a `Builder` and `Value`s, and adds other operators in this one's place, or returns None.
-    `cost` tells the work of evaluating a node on constants. See `Allowance`.
+    The signature of `evaluate` (for a composite, of `expand`) is the schema: positional parameters
+    are inputs, and keyword-only parameters are attributes. `infer`, `propagate` and `expand` take
+    the same arguments, with a `Value` in place of each array.
     """
 
     name: str
+    # The reference implementation on NumPy arrays, which constant folding uses too.
     evaluate: Callable[..., Any]
+    # The shape rule. It takes an `InferenceContext` first, and returns the results' types.
     infer: ShapeRule
     traits: Trait = Trait.NONE
+    # Data propagation for shape arithmetic: it returns the result's elements as sizes, which may
+    # be symbolic, or None if it cannot determine them.
     propagate: Callable[..., np.ndarray | None] | None = None
-    executor: str = "numpy"  # What `evaluate` runs on, as a plan shows it.
+    # The name of what `evaluate` runs on, as a plan shows it.
+    executor: str = "numpy"
+    # A decomposition. It takes a `GraphBuilder` first, adds other operators in this one's place
+    # and returns their results, or returns None to keep the node.
     expand: Expansion | None = None
+    # The work of evaluating a node on constants, in the units of `FoldingBudget`.
     cost: Cost = input_bytes
 
     @cached_property
     def is_pure(self) -> bool:
+        """Whether the results depend on the inputs alone, so nodes can be folded or merged."""
         return not self.traits & (Trait.RANDOM | Trait.STATEFUL | Trait.CONTROL)
 
     @cached_property
     def signature(self) -> inspect.Signature:
+        """The schema: the inputs and attributes as parameters."""
         if self.expand and Trait.COMPOSITE in self.traits:
             with_builder = inspect.signature(self.expand)
             return with_builder.replace(parameters=list(with_builder.parameters.values())[1:])
@@ -90,7 +99,7 @@ class Operator:
         }
 
     @cached_property
-    def _takes_boxes(self) -> bool:
+    def _accepts_boxed(self) -> bool:
         return bool(self.traits & (Trait.BOXES | Trait.CONTROL))
 
     def bind(self, inputs: Sequence[Value | None], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,9 +130,9 @@ class Operator:
                 position += 1
         if len(inputs) > position:
             raise ModelError(f"it has {len(inputs)} inputs, but takes at most {position}")
-        for name in (given.keys() - attributes.keys()) | (given.keys() & self.input_names):
-            raise ModelError(f"it has no attribute {name!r}")
-        if not self._takes_boxes:
+        if unknown := (given.keys() - attributes.keys()) | (given.keys() & self.input_names):
+            raise ModelError(f"it has no attribute {min(unknown)!r}")
+        if not self._accepts_boxed:
             _require_tensors(inputs)
         return attributes
 
@@ -133,10 +142,10 @@ class Operator:
         attributes: Mapping[str, Any],
         dtypes: Sequence[np.dtype | None],
     ) -> list[Any]:
-        """Evaluate, with the results in the dtypes that the shape rule gave them.
+        """Call `evaluate`, and convert the results to the dtypes that the shape rule inferred.
 
-        A result that is boxed has None for its dtype. Several results come as a list, and so must
-        a sequence, even if it is the only one.
+        A boxed result has None for its dtype. `evaluate` returns several results as a list, so it
+        must wrap a sequence in a list even if that is its only result.
         """
         # Overflow and NaN are results here, not mistakes to warn about.
         with np.errstate(all="ignore"):

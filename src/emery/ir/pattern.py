@@ -1,4 +1,4 @@
-"""Patterns over expressions, for rules that recognize a formula spelled in small operators."""
+"""Pattern matching on the graph, for rules that recognize an expression of small operators."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ from emery.ir.graph import Node, Value
 # Exporters round constants such as 1/sqrt(2) to f32 or to six digits.
 _CONSTANT_TOLERANCE = 2e-6
 _COMMUTATIVE = frozenset({"Add", "Mul"})
-# Many nodes may look back along one chain, so each may look only so far.
-_FARTHEST_LOOK_BACK = 32
+# Many nodes may search back along one chain, which would take quadratic time without a limit.
+_MAX_LOOKBACK = 32
 
 Pattern: TypeAlias = "CallPattern | str | float"
 Bindings: TypeAlias = dict[str, Value]
@@ -31,17 +31,25 @@ class CallPattern:
 
 
 def call(op: str, *operands: Pattern, name: str | None = None) -> CallPattern:
+    """Make the pattern of an operator applied to operands."""
     return CallPattern(op, operands, name)
 
 
 def match(pattern: Pattern, value: Value) -> Bindings | None:
+    """Match the expression that computes `value`, and return the captured values by name.
+
+    The operands of Add and Mul match in either order.
+    """
     return next(_matches(pattern, value, {}), None)
 
 
 def producer_skipping(value: Value, is_skipped: Callable[[Node], bool]) -> Node | None:
-    """The first node back along first operands that is not skipped, unless that is far away."""
+    """Follow first operands back from `value` to the first node that is not skipped.
+
+    Returns None at a graph input or a constant, or if the search gets too long.
+    """
     node = value.producer
-    for _ in range(_FARTHEST_LOOK_BACK):
+    for _ in range(_MAX_LOOKBACK):
         if not node or not is_skipped(node):
             return node
         node = node.operands[0].producer
@@ -49,34 +57,36 @@ def producer_skipping(value: Value, is_skipped: Callable[[Node], bool]) -> Node 
 
 
 def is_close(value: Value, number: float) -> bool:
+    """Whether `value` is the one-element constant `number`. Integers must match exactly."""
     scalar = value.scalar
     if scalar is None or float(number).is_integer():
         return scalar == number
     return math.isclose(scalar, number, rel_tol=_CONSTANT_TOLERANCE)
 
 
-def _matches(pattern: Pattern, value: Value, bound: Bindings) -> Iterator[Bindings]:
+def _matches(pattern: Pattern, value: Value, bindings: Bindings) -> Iterator[Bindings]:
+    """Yield each way to extend the bindings so that the pattern matches."""
     if isinstance(pattern, str):
-        if bound.get(pattern, value) is value:
-            yield {**bound, pattern: value}
+        if bindings.get(pattern, value) is value:
+            yield {**bindings, pattern: value}
     elif not isinstance(pattern, CallPattern):
         if is_close(value, pattern):
-            yield bound
+            yield bindings
     elif (node := value.producer) and node.op.name == pattern.op:
         operands = node.operands
         if len(operands) != len(pattern.operands):
             return
-        for named in _matches(pattern.name, value, bound) if pattern.name else [bound]:
-            yield from _match_all(pattern.operands, operands, named)
+        for with_name in _matches(pattern.name, value, bindings) if pattern.name else [bindings]:
+            yield from _match_all(pattern.operands, operands, with_name)
             if pattern.op in _COMMUTATIVE:
-                yield from _match_all(pattern.operands, operands[::-1], named)
+                yield from _match_all(pattern.operands, operands[::-1], with_name)
 
 
 def _match_all(
-    patterns: tuple[Pattern, ...], values: list[Value], bound: Bindings
+    patterns: tuple[Pattern, ...], values: list[Value], bindings: Bindings
 ) -> Iterator[Bindings]:
     if not patterns:
-        yield bound
+        yield bindings
         return
-    for partial in _matches(patterns[0], values[0], bound):
+    for partial in _matches(patterns[0], values[0], bindings):
         yield from _match_all(patterns[1:], values[1:], partial)

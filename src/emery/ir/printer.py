@@ -1,4 +1,4 @@
-"""A graph's nodes as text."""
+"""Print a graph as text."""
 
 from emery.ir.graph import Graph, Node, Value
 
@@ -7,7 +7,7 @@ _MAX_ATTRIBUTE_LENGTH = 200
 
 
 def graph_text(graph: Graph) -> list[str]:
-    """A line for each node, with the bodies of control flow indented under theirs."""
+    """Format a line for each node, with the bodies of control flow indented under their node."""
     lines = []
     for node in graph.nodes:
         lines.append(node_text(node))
@@ -18,13 +18,13 @@ def graph_text(graph: Graph) -> list[str]:
 
 
 def node_text(node: Node) -> str:
-    """One line, such as `'y': f32[batch, 8] = Softmax('x', axis=1)`."""
-    defaults = node.op.signature.parameters
+    """Format a node as one line, such as `'y': f32[batch, 8] = Softmax('x', axis=1)`."""
+    parameters = node.op.signature.parameters
     arguments = [_operand_text(value) for value in node.inputs]
     arguments += [
         f"{name}={value!r:.{_MAX_ATTRIBUTE_LENGTH}}"
         for name, value in node.attributes.items()
-        if name not in defaults or repr(value) != repr(defaults[name].default)
+        if name not in parameters or repr(value) != repr(parameters[name].default)
     ]
     results = ", ".join(map(repr, node.outputs))
     return f"{results} = {node.op.name}({', '.join(arguments)})"

@@ -1,8 +1,8 @@
-"""Apply rules to a graph, in one sweep whose cost is linear in the graph's size.
+"""Apply rewrite rules to a graph, in one sweep whose cost is linear in the graph's size.
 
-A rule looks backwards from a node and returns values to use in place of its outputs. It removes
-nothing: what it matched dies only if nobody else reads it, so an intermediate that is also an
-output can never be fused away.
+A rule inspects a node and its producers, and returns values to use in place of the node's outputs,
+or None. It removes nothing: a matched node dies only if it has no other consumer, so an
+intermediate value that is also a graph output can never be fused away.
 """
 
 from collections import Counter
@@ -14,52 +14,54 @@ from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 
 # Far more than any node needs. Rules that undo each other stop here, with a graph that still runs.
-_REWRITES_PER_VALUE = 200
+_MAX_REWRITES_PER_VALUE = 200
 # A node that absorbs a chain, link by link, would otherwise copy ever more names.
-_MOST_ORIGINS = 100
+_MAX_ORIGINS = 100
 
 
 class Rewriter(GraphBuilder):
-    """The builder that a rule adds its replacement with."""
+    """The builder that rules add their replacement nodes with. It also tracks use counts."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._uses = Counter(value for node in graph.nodes for value in node.operands)
         self._uses.update(graph.outputs.values())
-        # Of nodes with several results, so that a wide Split need not be searched for a used one.
-        self._uses_of_parts = Counter(
+        # Totals for nodes with several outputs, to avoid searching a wide Split for a use.
+        self._uses_by_node = Counter(
             {n: sum(self._uses[v] for v in n.outputs) for n in graph.nodes if len(n.outputs) > 1}
         )
         self._replacements: dict[Value, Value] = {}
         self._dead: set[Node] = set()
 
     def has_one_use(self, value: Value) -> bool:
+        """Whether the value is used exactly once, as an operand or as a graph output."""
         return self._uses[value] == 1
 
-    def _note_stored(self, inputs: Sequence[Value | None]) -> None:
-        """What rules make of the weights must not earn more."""
+    def _budget_for_weights(self, inputs: Sequence[Value | None]) -> None:
+        """Do nothing: constants that rules derive from weights must not raise the budget."""
 
     def sweep(self, rules: Sequence["Rule"]) -> bool:
-        """Whether anything was rewritten."""
+        """Rewrite each node and then its replacements, and return whether anything changed."""
         kept, by_operator = [], _RulesByOperator(rules)
         for original in self.graph.nodes:
-            waiting = [original]
-            allowed = _REWRITES_PER_VALUE * (len(original.inputs) + len(original.outputs))
-            while waiting:
-                node = waiting.pop()
+            worklist = [original]
+            rewrites_left = _MAX_REWRITES_PER_VALUE * (len(original.inputs) + len(original.outputs))
+            while worklist:
+                node = worklist.pop()
                 if not self._replacements.keys().isdisjoint(node.inputs):
-                    node.inputs = [value and self._current(value) for value in node.inputs]
-                if allowed and self._rewrite(node, by_operator[node.op]):
-                    waiting += reversed(self.nodes)
-                    allowed -= 1
+                    node.inputs = [value and self._resolve(value) for value in node.inputs]
+                if rewrites_left and self._rewrite(node, by_operator[node.op]):
+                    worklist += reversed(self.nodes)
+                    rewrites_left -= 1
                 else:
                     kept.append(node)
         self.graph.nodes = [node for node in kept if node not in self._dead]
-        self.graph.outputs = {name: self._current(v) for name, v in self.graph.outputs.items()}
+        self.graph.outputs = {name: self._resolve(v) for name, v in self.graph.outputs.items()}
         return bool(self._dead)
 
     def _rewrite(self, node: Node, rules: Sequence["Rule"]) -> bool:
-        if not rules or node in self._dead or _stays(node):
+        """Apply the first rule that matches, if any, and leave its new nodes in `self.nodes`."""
+        if not rules or node in self._dead or _is_pinned(node):
             return False
         for rule in rules:
             self.nodes, self.origins = [], node.origins
@@ -70,18 +72,19 @@ class Rewriter(GraphBuilder):
         return False
 
     def _replace(self, node: Node, values: list[Value]) -> None:
+        """Redirect the node's uses to `values`. New nodes inherit the origins of dead ones."""
         added = set(self.nodes)
         for new_node in self.nodes:
             for value in new_node.operands:
-                self._count(value, 1)
+                self._add_uses(value, 1)
         for old, new in zip(node.outputs, values, strict=True):
             self._replacements[old] = new
-            self._count(new, moved := self._uses[old])
-            self._count(old, -moved)
+            self._add_uses(new, use_count := self._uses[old])
+            self._add_uses(old, -use_count)
             if new.producer in added:
                 new.name = old.name
         absorbed = [name for dead in reversed(self._release(node)) for name in dead.origins]
-        origins = tuple(dict.fromkeys(absorbed))[-_MOST_ORIGINS:]
+        origins = tuple(dict.fromkeys(absorbed))[-_MAX_ORIGINS:]
         for new_node in added:
             new_node.origins = origins
 
@@ -91,7 +94,7 @@ class Rewriter(GraphBuilder):
         self._dead.add(node)
         for dead in released:
             for value in dead.operands:
-                self._count(value, -1)
+                self._add_uses(value, -1)
                 producer = value.producer
                 if producer and self._is_unused(producer):
                     self._dead.add(producer)
@@ -101,21 +104,26 @@ class Rewriter(GraphBuilder):
     def _is_unused(self, node: Node) -> bool:
         if node in self._dead or node.new_symbols:
             return False
-        return not (self._uses_of_parts[node] if len(node.outputs) > 1 else self._uses[node.output])
+        return not (self._uses_by_node[node] if len(node.outputs) > 1 else self._uses[node.output])
 
-    def _count(self, value: Value, uses: int) -> None:
+    def _add_uses(self, value: Value, uses: int) -> None:
         self._uses[value] += uses
         if value.producer and len(value.producer.outputs) > 1:
-            self._uses_of_parts[value.producer] += uses
+            self._uses_by_node[value.producer] += uses
 
-    def _current(self, value: Value) -> Value:
+    def _resolve(self, value: Value) -> Value:
+        """Follow replacements to the value that now stands for `value`."""
         while value in self._replacements:
             value = self._replacements[value]
         return value
 
 
-def _stays(node: Node) -> bool:
-    """Rules are for tensors made from tensors. Sizes downstream use the symbols that one binds."""
+def _is_pinned(node: Node) -> bool:
+    """Whether rules must leave a node alone.
+
+    Rules compute tensors from tensors, so they skip nodes with no operands or with boxed results. A
+    node that binds new symbols stays because sizes downstream use them.
+    """
     return bool(node.new_symbols) or not node.operands or any(value.boxed for value in node.outputs)
 
 
@@ -123,56 +131,64 @@ Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
 
 
 @dataclass(frozen=True)
-class _RuleOn:
-    subjects: tuple[str | Trait, ...]
+class _FilteredRule:
+    """A rule that applies only to operators with one of the given names or traits."""
+
+    selectors: tuple[str | Trait, ...]
     rule: Rule
 
-    def concerns(self, op: Operator) -> bool:
-        return any(s == op.name if isinstance(s, str) else s in op.traits for s in self.subjects)
+    def applies_to(self, op: Operator) -> bool:
+        return any(s == op.name if isinstance(s, str) else s in op.traits for s in self.selectors)
 
     def __call__(self, rewriter: Rewriter, node: Node) -> Value | list[Value] | None:
-        return self.rule(rewriter, node) if self.concerns(node.op) else None
+        return self.rule(rewriter, node) if self.applies_to(node.op) else None
 
 
-def on(*subjects: str | Trait) -> Callable[[Rule], Rule]:
-    """Show a rule only the nodes whose operators have one of these names or traits."""
-    return lambda rule: _RuleOn(subjects, rule)
+def on(*selectors: str | Trait) -> Callable[[Rule], Rule]:
+    """Restrict a rule to the nodes whose operators have one of these names or traits."""
+    return lambda rule: _FilteredRule(selectors, rule)
 
 
 class Rules(list[Rule]):
     """The rules of one module. They are tried in the order of their definitions."""
 
-    def on(self, *subjects: str | Trait) -> Callable[[Rule], Rule]:
+    def on(self, *selectors: str | Trait) -> Callable[[Rule], Rule]:
+        """Add a rule for the operators that have one of these names or traits."""
+
         def add(rule: Rule) -> Rule:
-            self.append(on(*subjects)(rule))
+            self.append(on(*selectors)(rule))
             return self[-1]
 
         return add
 
 
 class _RulesByOperator(dict[Operator, list[Rule]]):
+    """A cache of the rules that apply to each operator."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
 
     def __missing__(self, op: Operator) -> list[Rule]:
         self[op] = [
-            rule.rule if isinstance(rule, _RuleOn) else rule
+            rule.rule if isinstance(rule, _FilteredRule) else rule
             for rule in self._rules
-            if not isinstance(rule, _RuleOn) or rule.concerns(op)
+            if not isinstance(rule, _FilteredRule) or rule.applies_to(op)
         ]
         return self[op]
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
+    """Apply the rules to the graph in one sweep, and remove dead code."""
     remove_dead_code(graph)
     if Rewriter(graph).sweep(rules):
         remove_dead_code(graph)
 
 
 def remove_dead_code(graph: Graph) -> None:
-    needed, kept = set(graph.outputs.values()), []
+    """Remove the nodes that no output depends on, except those that bind new symbols."""
+    live, kept = set(graph.outputs.values()), []
     for node in reversed(graph.nodes):
-        if node.new_symbols or not needed.isdisjoint(node.outputs):
-            needed.update(node.operands)
+        if node.new_symbols or not live.isdisjoint(node.outputs):
+            live.update(node.operands)
             kept.append(node)
     graph.nodes = kept[::-1]

@@ -1,4 +1,4 @@
-"""Make the body of a control-flow node, closed over what it reads from outside."""
+"""Trace the body of a control-flow node, and turn the outer values that it reads into inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,17 +9,18 @@ from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Boxed, Type, to_partial
 
+# Each loop retraces its body until its types converge, so nested loops multiply the work.
 MAX_TRACES = 256
 
-# Adds nodes that compute results from arguments. It may read any value of the graphs around it.
+# Adds a body's nodes, given its arguments, and returns its results. It may read outer values.
 Subgraph = Callable[[GraphBuilder, Sequence[Value]], list[Value]]
 
 
 class OpenBody(NamedTuple):
-    """A body that still reads outside values directly."""
+    """A traced body that still reads values of the enclosing graphs directly."""
 
     graph: Graph
-    own_symbols: set[str]
+    own_symbols: set[str]  # Bound inside the body, and meaningless outside it.
 
     @property
     def results(self) -> list[Value]:
@@ -27,26 +28,27 @@ class OpenBody(NamedTuple):
 
     @property
     def result_types(self) -> list[Boxed]:
-        """As they are seen from outside."""
+        """The results' types as seen from outside, where the body's own symbols are unknown."""
         return [to_partial(value.type, self.own_symbols) for value in self.results]
 
 
 def trace_body(
-    outer: GraphBuilder, parameters: Sequence[Type], subgraph: Subgraph, number: int = 1
+    outer: GraphBuilder, parameters: Sequence[Type], subgraph: Subgraph, attempt: int = 1
 ) -> OpenBody:
-    """Each size that `parameters` leave unknown gets a symbol, bound when the body is entered.
+    """Build a body's graph by calling `subgraph` on new inputs of the types `parameters`.
 
-    `number` counts the drafts of one body, which multiply with those of the bodies around it.
+    Each size that those types leave unknown gets a symbol, which is bound when the body is entered.
+    `attempt` counts the traces of this body, which multiply with those of the enclosing bodies.
     """
-    around = outer.graph
-    if around.trace_count * number > MAX_TRACES:
-        raise LimitError(f"the types that its loops carry do not settle in {MAX_TRACES} passes")
+    enclosing = outer.graph
+    if enclosing.trace_count * attempt > MAX_TRACES:
+        raise LimitError(f"its loop-carried types do not converge in {MAX_TRACES} traces")
     graph = Graph(
-        around.operators,
-        guards=around.guards,
-        serial_numbers=around.serial_numbers,
-        folding_budget=around.folding_budget,
-        trace_count=around.trace_count * number,
+        enclosing.operators,
+        guards=enclosing.guards,
+        serial_numbers=enclosing.serial_numbers,
+        folding_budget=enclosing.folding_budget,
+        trace_count=enclosing.trace_count * attempt,
     )
     builder, context = GraphBuilder(graph), outer.inference_context("")
     builder.origins = outer.origins
@@ -59,11 +61,14 @@ def trace_body(
 
 
 def close_over_captures(*graphs: Graph) -> list[Value]:
-    """Make what the graphs read from outside the last inputs of each, and return those values."""
-    outside = dict.fromkeys(value for graph in graphs for value in _outside_values(graph))
-    captures = [value for value in outside if value.known is None]
+    """Make the outer values that the graphs read the last inputs of each, and return them.
+
+    Values whose elements are known are copied into the graphs as constants instead.
+    """
+    outer_values = dict.fromkeys(value for graph in graphs for value in _outer_values(graph))
+    captures = [value for value in outer_values if value.known is None]
     for graph in graphs:
-        inner = {value: Value.of(value.name, value.type, value.known) for value in outside}
+        inner = {value: Value.of(value.name, value.type, value.known) for value in outer_values}
         for node in graph.nodes:
             node.inputs = [value and inner.get(value, value) for value in node.inputs]
         graph.outputs = {name: inner.get(value, value) for name, value in graph.outputs.items()}
@@ -76,7 +81,7 @@ def close_over_captures(*graphs: Graph) -> list[Value]:
     return captures
 
 
-def _outside_values(graph: Graph) -> list[Value]:
+def _outer_values(graph: Graph) -> list[Value]:
     own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
     read = [*(value for node in graph.nodes for value in node.operands), *graph.outputs.values()]
     return [value for value in read if value not in own and not value.is_constant]

@@ -1,4 +1,4 @@
-"""What a value can be: a tensor of known rank, or something that only Python can hold."""
+"""The types of values: tensors of known rank, and boxed types that only Python can hold."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from emery.base.errors import DtypeMismatchError
 
 
 class TensorType(NamedTuple):
+    """A dtype and a shape of known rank, whose sizes may be symbolic."""
+
     dtype: np.dtype
     shape: Shape
 
@@ -22,7 +24,7 @@ class TensorType(NamedTuple):
 
 
 class Boxed:
-    """To a plan such a value is one Python object, which no kernel touches."""
+    """The base of the types whose values a plan holds as one Python object, unseen by kernels."""
 
     dtype = OBJECT
     shape: Shape = ()
@@ -30,7 +32,7 @@ class Boxed:
 
 @dataclass(frozen=True)
 class UnknownType(Boxed):
-    """The type will be known only when the value exists."""
+    """A type that will be known only at run time."""
 
     def __str__(self) -> str:
         return "any type"
@@ -38,10 +40,10 @@ class UnknownType(Boxed):
 
 @dataclass(frozen=True)
 class PartialTensorType(Boxed):
-    """A tensor whose rank, or some of whose sizes, may be unknown. None is unknown."""
+    """A tensor type whose rank or some of whose sizes may be unknown."""
 
-    element: np.dtype
-    axes: tuple[Size | None, ...] | None = None
+    element: np.dtype  # The tensor's dtype. `dtype` is that of the box.
+    axes: tuple[Size | None, ...] | None = None  # None stands for an unknown size or rank.
 
     def __str__(self) -> str:
         axes = ["..."] if self.axes is None else ["?" if n is None else n for n in self.axes]
@@ -50,7 +52,7 @@ class PartialTensorType(Boxed):
 
 @dataclass(frozen=True)
 class SequenceOf(Boxed):
-    """A list. One that `is_empty` puts no bounds on the shapes of those that it is joined with."""
+    """An ONNX sequence, held as a list. An empty one does not constrain shapes in `join`."""
 
     item: Boxed
     is_empty: bool = False
@@ -61,7 +63,7 @@ class SequenceOf(Boxed):
 
 @dataclass(frozen=True)
 class MapOf(Boxed):
-    """A dict of Python's numbers or strings."""
+    """An ONNX map, held as a dict of Python numbers or strings."""
 
     key: np.dtype
     value: np.dtype
@@ -72,7 +74,7 @@ class MapOf(Boxed):
 
 @dataclass(frozen=True)
 class OptionalOf(Boxed):
-    """The content itself, or None."""
+    """An ONNX optional, held as its content or None."""
 
     content: Boxed
 
@@ -84,12 +86,12 @@ Type: TypeAlias = TensorType | Boxed
 
 
 def is_deferred(type_: Type | None) -> bool:
-    """Whether the nodes that read such a value can be compiled only once it exists."""
+    """Whether the consumers of such a value can be compiled only at run time, once it exists."""
     return isinstance(type_, UnknownType | PartialTensorType)
 
 
 def to_partial(type_: Type, hidden: Container[str] = ()) -> Boxed:
-    """`type_` without the sizes that are written in `hidden` symbols."""
+    """Convert a type to a boxed one, in which the sizes that use `hidden` symbols are unknown."""
     match type_:
         case TensorType(dtype, axes) | PartialTensorType(dtype, tuple(axes)):
             shown = (
@@ -105,7 +107,7 @@ def to_partial(type_: Type, hidden: Container[str] = ()) -> Boxed:
 
 
 def join(first: Type, second: Type) -> Boxed:
-    """The most that is true of a value that may have either type."""
+    """The most specific type that covers both types: their least upper bound."""
     a, b = to_partial(first), to_partial(second)
     match a, b:
         case (UnknownType(), _) | (_, UnknownType()):
@@ -129,7 +131,7 @@ def join(first: Type, second: Type) -> Boxed:
 
 
 def runtime_type(value: Any) -> Boxed:
-    """The type of a value that exists, as far as it tells compiled graphs apart."""
+    """The type of a run-time value, in just the detail that selects a compiled graph."""
     if isinstance(value, np.ndarray):
         return PartialTensorType(value.dtype, (None,) * value.ndim)
     if value is None:
