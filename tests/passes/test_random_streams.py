@@ -13,14 +13,14 @@ END = 2**63 - 1
 
 
 class Layers:
-    """Each method takes and gives [batch][channels][time], and keeps the count of channels."""
+    """Builds random layers. Each maps [batch][channels][time] to as many channels."""
 
     def __init__(self, draw):
         self.draw, self.net, self.extra_outputs = draw, Net(), []
         self.channels = draw(st.sampled_from([1, 2, 4, 20]))
 
-    def number(self, least, most):
-        return self.draw(st.integers(least, most))
+    def number(self, minimum, maximum):
+        return self.draw(st.integers(minimum, maximum))
 
     def one_of(self, *choices):
         return self.draw(st.sampled_from(choices))
@@ -29,60 +29,60 @@ class Layers:
         return floats(*shape, seed=len(self.net.nodes)) / np.float32(np.prod(shape[1:]) ** 0.5)
 
     def window(self, keeps_length, may_dilate=True):
-        taps, dilation = self.number(1, 4), self.number(1, 3) if may_dilate else 1
-        extent = (taps - 1) * dilation + 1
-        before = self.number(0, taps - 1)
-        after = extent - 1 - before if keeps_length else self.number(0, taps - 1)
+        kernel_size, dilation = self.number(1, 4), self.number(1, 3) if may_dilate else 1
+        extent = (kernel_size - 1) * dilation + 1
+        before = self.number(0, kernel_size - 1)
+        after = extent - 1 - before if keeps_length else self.number(0, kernel_size - 1)
         stride = 1 if keeps_length else self.number(1, 3)
-        return taps, {"dilations": [dilation], "strides": [stride], "pads": [before, after]}
+        return kernel_size, {"dilations": [dilation], "strides": [stride], "pads": [before, after]}
 
     def conv(self, x, keeps_length=False):
-        (taps, window), count = self.window(keeps_length), self.channels
+        (kernel_size, window), count = self.window(keeps_length), self.channels
         groups = self.one_of(1, count)
         if window["strides"] == [1] and self.number(0, 3) == 0:
             window = {"auto_pad": self.one_of("SAME_UPPER", "SAME_LOWER")}
-        weights = self.weights(count, count // groups, taps)
+        weights = self.weights(count, count // groups, kernel_size)
         return self.net.Tanh(self.net.Conv(x, weights, floats(count), group=groups, **window))
 
     def conv_2d(self, x):
-        (taps, window), place = self.window(False), self.number(0, 1)
+        (kernel_size, window), time_axis = self.window(False), self.number(0, 1)
 
         def paired(along, across):
-            return [across, along] if place else [along, across]
+            return [across, along] if time_axis else [along, across]
 
-        planes = self.net.Unsqueeze(x, [3 - place])
+        planes = self.net.Unsqueeze(x, [3 - time_axis])
         before, after = window.pop("pads")
         window = {key: paired(*value, 1) for key, value in window.items()}
-        weights = self.weights(self.channels, self.channels, *paired(taps, 2))
+        weights = self.weights(self.channels, self.channels, *paired(kernel_size, 2))
         y = self.net.Conv(planes, weights, pads=paired(before, 1) + paired(after, 2), **window)
-        return self.net.ReduceMax(y, [3 - place], keepdims=0)
+        return self.net.ReduceMax(y, [3 - time_axis], keepdims=0)
 
     def transposed_conv(self, x):
-        taps, window = self.window(False)
-        weights = self.weights(self.channels, self.channels, taps)
+        kernel_size, window = self.window(False)
+        weights = self.weights(self.channels, self.channels, kernel_size)
         extra = self.number(0, window["strides"][0] - 1)
         return self.net.ConvTranspose(x, weights, output_padding=[extra], **window)
 
     def pool(self, x):
         kind = self.one_of("MaxPool", "AveragePool", "LpPool")
-        taps, window = self.window(False, may_dilate=False)
+        kernel_size, window = self.window(False, may_dilate=False)
         if kind == "AveragePool":
             window["count_include_pad"] = self.number(0, 1)
         return getattr(self.net, kind)(
-            x, kernel_shape=[taps], ceil_mode=self.number(0, 1), **window
+            x, kernel_shape=[kernel_size], ceil_mode=self.number(0, 1), **window
         )
 
     def pad(self, x):
         mode = self.one_of("constant", "reflect", "edge")
-        margins = [self.number(-2, 3), self.number(-2, 3)]
-        return self.net.Pad(x, margins, 0.5 if mode == "constant" else None, [2], mode=mode)
+        pads = [self.number(-2, 3), self.number(-2, 3)]
+        return self.net.Pad(x, pads, 0.5 if mode == "constant" else None, [2], mode=mode)
 
-    def cut(self, x):
+    def slice(self, x):
         start, end, step = self.number(0, 4), self.one_of(END, -1, -3), self.number(1, 3)
         return self.net.Slice(x, [start], [end], [2], [step])
 
-    def shifted(self, x):
-        """As long as it was."""
+    def shift(self, x):
+        """Shift a signal in time, keeping its length."""
         net, count = self.net, self.number(1, 5)
         return self.one_of(
             lambda: net.Slice(net.Pad(x, [count, 0], None, [2]), [0], [-count], [2]),
@@ -101,14 +101,17 @@ class Layers:
         return self.net.Concat(*parts[self.number(0, 1) : self.number(2, 3)], axis=2)
 
     def branches(self, x):
-        same = [
+        length_preserving = [
             lambda v: self.conv(v, True),
-            self.shifted,
+            self.shift,
             self.recurrent,
             self.per_frame,
             lambda v: v,
         ]
-        left, right = self.one_of(*same)(x), self.one_of(*same)(self.one_of(*same)(x))
+        left, right = (
+            self.one_of(*length_preserving)(x),
+            self.one_of(*length_preserving)(self.one_of(*length_preserving)(x)),
+        )
         if self.number(0, 2):
             return getattr(self.net, self.one_of("Add", "Mul", "Max"))(left, right)
         both = self.net.Concat(left, right, axis=1)
@@ -128,7 +131,7 @@ class Layers:
             product = net.Gemm(net.Reshape(rows, [-1, count]), self.weights(count, count), transB=1)
             return net.Reshape(product, net.Shape(rows))
 
-        made = self.one_of(
+        result = self.one_of(
             lambda: net.Softmax(rows),
             lambda: net.LayerNormalization(rows, floats(count), epsilon=0.1),
             lambda: net.MatMul(rows, self.weights(count, count)),
@@ -136,14 +139,14 @@ class Layers:
             lambda: net.Mul(net.CumSum(rows, 1), 0.1),
             flattened,
         )()
-        return net.Transpose(made, perm=[0, 2, 1])
+        return net.Transpose(result, perm=[0, 2, 1])
 
     def stacked_frames(self, x):
         net, count = self.net, self.channels
         rows = net.Transpose(net.Conv(x, self.weights(count, count, 1)), perm=[0, 2, 1])
         doubled = net.Reshape(net.Concat(rows, net.Neg(rows), axis=2), [0, -1, count])
-        late = net.Slice(net.Pad(doubled, [0, 1], None, [1]), [1], [END], [1])
-        pairs = net.MatMul(net.Reshape(late, [0, -1, 2 * count]), self.weights(2 * count, count))
+        shifted = net.Slice(net.Pad(doubled, [0, 1], None, [1]), [1], [END], [1])
+        pairs = net.MatMul(net.Reshape(shifted, [0, -1, 2 * count]), self.weights(2 * count, count))
         return net.Transpose(pairs, perm=[0, 2, 1])
 
     def recurrent(self, x):
@@ -161,7 +164,7 @@ class Layers:
         new = body.Tanh(body.Add(body.Mul(state, b), a))
         start = self.net.Expand(0.25, self.net.Shape(x, end=2))
         last, frames = self.net.Scan(
-            *(start, x, self.shifted(x)),
+            *(start, x, self.shift(x)),
             body=body.graph(new, body.Neg(new)),
             num_scan_inputs=2,
             scan_input_axes=[2, 2],
@@ -182,7 +185,7 @@ class Layers:
 
 KINDS = [
     *(Layers.conv, Layers.conv, Layers.conv_2d, Layers.transposed_conv, Layers.pool),
-    *(Layers.pad, Layers.cut, Layers.concat_in_time, Layers.stacked_frames, Layers.spectrum),
+    *(Layers.pad, Layers.slice, Layers.concat_in_time, Layers.stacked_frames, Layers.spectrum),
     *(Layers.branches, Layers.branches, Layers.hourglass),
     *(Layers.per_frame, Layers.recurrent, Layers.scan),
 ]
@@ -219,7 +222,7 @@ def check_random_stream(data, **options):
             expected=expected,
         )
     except emery.DimensionMismatchError as error:
-        assume("a stream's margins repeat" not in str(error))
+        assume("a stream's padding repeats" not in str(error))
         raise
 
 

@@ -1,4 +1,4 @@
-"""Each rewrite fires where it should, declines its near misses, and keeps the answer."""
+"""Each rewrite fires where it should, declines its near misses, and preserves the results."""
 
 import math
 from collections import Counter
@@ -26,8 +26,8 @@ from tests.support.net import (
 )
 
 
-def optimized(build, shape=(2, 4, 6, 6)):
-    """The operators left by the passes. The graph must give the right answer after each one."""
+def optimized_operators(build, shape=(2, 4, 6, 6)):
+    """Count the operators that the passes leave, checking the results after each pass."""
     net = Net()
     results = build(net, net.input("x", ["n", *shape[1:]]))
     names = results if isinstance(results, list) else [results]
@@ -43,8 +43,8 @@ def optimized(build, shape=(2, 4, 6, 6)):
             Program(plan_reference(graph), LinkContext(PORTABLE, 1)).run(feeds, {"n": shape[0]})
         )
     for answer in answers:
-        for result, wanted in zip(answer.values(), expected, strict=True):
-            assert_close(result, wanted)
+        for result, expected_result in zip(answer.values(), expected, strict=True):
+            assert_close(result, expected_result)
     return Counter(node.op.name.removesuffix("NHWC") for node in graph.nodes)
 
 
@@ -52,9 +52,9 @@ def conv(net, x, seed=0, **attributes):
     return net.Conv(x, floats(4, 4, 3, 3, seed=seed), **{"pads": [1] * 4, **attributes})
 
 
-def softmax(net, x, peak_axes, total_axes):
-    powers = net.Exp(net.Sub(x, net.ReduceMax(x, peak_axes)))
-    return net.Div(powers, net.ReduceSum(powers, total_axes))
+def softmax(net, x, max_axes, sum_axes):
+    powers = net.Exp(net.Sub(x, net.ReduceMax(x, max_axes)))
+    return net.Div(powers, net.ReduceSum(powers, sum_axes))
 
 
 def batch_norm(net, x):
@@ -64,8 +64,8 @@ def batch_norm(net, x):
 def layer_norm(net, x, axes=(-1,), variance_axes=None, power=2.0, scale=None, keepdims=1):
     centered = net.Sub(x, net.ReduceMean(x, axes, keepdims=keepdims))
     variance = net.ReduceMean(net.Pow(centered, power), variance_axes or axes, keepdims=keepdims)
-    normal = net.Div(centered, net.Sqrt(net.Add(variance, 1e-3)))
-    return net.Add(net.Mul(normal, floats(6) if scale is None else scale), floats(6, seed=1))
+    normalized = net.Div(centered, net.Sqrt(net.Add(variance, 1e-3)))
+    return net.Add(net.Mul(normalized, floats(6) if scale is None else scale), floats(6, seed=1))
 
 
 def erf_gate(net, x, root=math.sqrt(2), one=1.0):  # noqa: B008
@@ -94,34 +94,38 @@ def squeeze_and_excite(net, x):
     return conv(net, net.Mul(y, gate), seed=1)
 
 
-def split_and_join(net, x):
+def split_and_concat(net, x):
     left, right = net.Split(conv(net, x), axis=1, num_outputs=2, outputs=2)
-    cut = net.Slice(net.Pad(right, [0, 1, 0, 0, 0, 0, 0, 0]), [0], [2], [1])
-    return conv(net, net.Concat(cut, net.Relu(left), axis=1))
+    sliced = net.Slice(net.Pad(right, [0, 1, 0, 0, 0, 0, 0, 0]), [0], [2], [1])
+    return conv(net, net.Concat(sliced, net.Relu(left), axis=1))
 
 
-def digits(net, x):
-    """Some are outside 0 to 4."""
+def class_ids(net, x):
+    """Cast to class ids, some of which are outside 0 to 4."""
     return net.Cast(net.Mul(x, 3.0), to=7)
 
 
-def one_hot_product(net, x, classes=range(5), table=None):
-    chosen = net.Equal(net.Unsqueeze(digits(net, x), [-1]), np.array(classes))
+def one_hot_matmul(net, x, classes=range(5), table=None):
+    chosen = net.Equal(net.Unsqueeze(class_ids(net, x), [-1]), np.array(classes))
     return net.MatMul(net.Cast(chosen, to=1), floats(5, 3) if table is None else table)
 
 
 def rows_of_table(net, x):
-    return net.Gather(floats(20, 6), digits(net, net.Tanh(x)))
+    return net.Gather(floats(20, 6), class_ids(net, net.Tanh(x)))
 
 
 TWO_TRANSPOSES = {"Transpose": 2}
+# Graphs, each with the operators that remain.
 FIRES = {
     "softmax": (lambda n, x: softmax(n, x, [-1], [3]), {"Softmax": 1}),
     "constants": (lambda n, x: n.Add(x, n.Sqrt(n.Abs(n.Neg(floats(4, 6, 6))))), {"Add": 1}),
     "shapes": (flatten_by_shape, {"Reshape": 1, "Relu": 1}),
     "shape comparisons": (expand_as_torch_does, {"Expand": 1}),
     "dead code": (lambda n, x: (n.Exp(x), n.Neg(x))[1], {"Neg": 1}),
-    "duplicates": (lambda n, x: n.Sub(n.Add(x, 2.0), n.Add(x, 2.0)), {"Add": 1, "Sub": 1}),
+    "common subexpressions": (
+        lambda n, x: n.Sub(n.Add(x, 2.0), n.Add(x, 2.0)),
+        {"Add": 1, "Sub": 1},
+    ),
     "no-ops": (
         lambda n, x: n.Neg(
             n.Mul(1.0, n.Cast(n.Dropout(n.Slice(n.Identity(x), [0], [6], [3])), to=1))
@@ -145,7 +149,7 @@ FIRES = {
     "gelu, gate halved": (lambda n, x: n.Mul(x, n.Mul(0.5, erf_gate(n, x))), {"Gelu": 1}),
     "gelu by tanh": (tanh_gelu, {"Gelu": 1}),
     "silu": (lambda n, x: n.Mul(n.Sigmoid(x), x), {"Swish": 1}),
-    "work on a table": (
+    "elementwise on a table": (
         lambda n, x: n.Exp(n.Add(rows_of_table(n, x), floats(6))),
         {"Tanh": 1, "Mul": 1, "Cast": 1, "Gather": 1},
     ),
@@ -153,8 +157,8 @@ FIRES = {
         squeeze_and_excite,
         {"Conv": 3, "ReduceMean": 1, "Sigmoid": 1, "Mul": 1, **TWO_TRANSPOSES},
     ),
-    "layout through cuts": (
-        split_and_join,
+    "layout through slices": (
+        split_and_concat,
         {"Conv": 2, "Split": 1, "Pad": 1, "Slice": 1, "Relu": 1, "Concat": 1, **TWO_TRANSPOSES},
     ),
     "layout through a reduction": (
@@ -166,17 +170,19 @@ FIRES = {
 
 @pytest.mark.parametrize("case", FIRES)
 def test_fires(case):
-    build, left = FIRES[case]
-    assert optimized(build) == left
+    build, remaining = FIRES[case]
+    assert optimized_operators(build) == remaining
 
 
-def test_a_product_with_one_hot_rows_is_a_gather():
-    assert "MatMul" not in optimized(one_hot_product)
+def test_a_matmul_with_one_hot_rows_is_a_gather():
+    assert "MatMul" not in optimized_operators(one_hot_matmul)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
-def test_margins_that_repeat_the_data_are_gathered(mode):
-    assert "Pad" not in optimized(lambda n, x: n.Pad(x, [0, 1, 0, 3, 0, 2, 4, 0], mode=mode))
+def test_padding_that_repeats_the_data_is_gathered(mode):
+    assert "Pad" not in optimized_operators(
+        lambda n, x: n.Pad(x, [0, 1, 0, 3, 0, 2, 4, 0], mode=mode)
+    )
 
 
 def conv_read_twice(net, x):
@@ -189,7 +195,7 @@ def sigmoid_is_an_output(net, x):
     return [net.Mul(x, gate), gate]
 
 
-# Each leaves at least this operator.
+# Near misses, each with an operator that must remain.
 DECLINES = {
     "scale by one that broadcasts": (lambda n, x: n.Mul(x, np.ones([1] * 5, np.float32)), "Mul"),
     "inexact reciprocal": (lambda n, x: n.Div(x, 3.0), "Div"),
@@ -236,12 +242,15 @@ DECLINES = {
     "gate of another value": (lambda n, x: n.Mul(n.Sigmoid(n.Neg(x)), x), "Sigmoid"),
     "softmax over two sets of axes": (lambda n, x: softmax(n, x, [1], [2]), "Exp"),
     "softmax over two axes": (lambda n, x: softmax(n, x, [2, 3], [2, 3]), "Exp"),
-    "classes out of order": (lambda n, x: one_hot_product(n, x, [1, 0, 2, 3, 4]), "MatMul"),
+    "classes out of order": (lambda n, x: one_hot_matmul(n, x, [1, 0, 2, 3, 4]), "MatMul"),
     "classes with an infinite weight": (
-        lambda n, x: one_hot_product(n, x, table=np.float32(np.diag([1, np.inf, 1, 1, 1]))),
+        lambda n, x: one_hot_matmul(n, x, table=np.float32(np.diag([1, np.inf, 1, 1, 1]))),
         "MatMul",
     ),
-    "work that differs by position": (lambda n, x: n.Add(rows_of_table(n, x), floats(6, 1)), "Add"),
+    "table addend that differs by position": (
+        lambda n, x: n.Add(rows_of_table(n, x), floats(6, 1)),
+        "Add",
+    ),
     "sigmoid is an output": (sigmoid_is_an_output, "Sigmoid"),
 }
 
@@ -249,7 +258,7 @@ DECLINES = {
 @pytest.mark.parametrize("case", DECLINES)
 def test_declines(case):
     build, kept = DECLINES[case]
-    assert kept in optimized(build)
+    assert kept in optimized_operators(build)
 
 
 def step_names(build):
@@ -258,14 +267,14 @@ def step_names(build):
     return [step.name for step in net.load(*results).steps]
 
 
-def test_chains_and_residuals_join_their_producer():
+def test_chains_and_residuals_fuse_with_their_producer():
     def block(net, x):
         return [net.Relu(net.Add(net.Mul(net.MatMul(x, floats(8, 8)), floats(8)), x))]
 
     assert step_names(block) == ["MatMul+Mul+Add+Relu"]
 
 
-def test_work_after_a_reshape_joins_the_producer():
+def test_elementwise_nodes_after_a_reshape_fuse_with_the_producer():
     def reshaped(net, x):
         rows = net.Reshape(net.MatMul(x, floats(8, 8)), [0, 5, 2, 4])
         return [net.Relu(net.Add(rows, floats(2, 4)))]
@@ -273,22 +282,22 @@ def test_work_after_a_reshape_joins_the_producer():
     assert step_names(reshaped) == ["MatMul+Add+Relu"]
 
 
-def test_parts_are_written_where_they_are_joined():
-    def joined(net, x):
+def test_concat_operands_are_written_in_place():
+    def concatenated(net, x):
         return [net.Concat(net.MatMul(x, floats(8, 32)), net.MatMul(x, floats(8, 48)), axis=2)]
 
-    assert step_names(joined) == ["MatMul", "MatMul"]
+    assert step_names(concatenated) == ["MatMul", "MatMul"]
 
 
-def test_a_value_that_others_read_ends_its_chain():
-    def tapped(net, x):
+def test_a_graph_output_ends_its_fusion_group():
+    def with_intermediate_output(net, x):
         middle = net.Relu(net.MatMul(x, floats(8, 8)))
         return [net.Exp(net.Neg(middle)), middle]
 
-    assert step_names(tapped) == ["MatMul+Relu", "Neg+Exp"]
+    assert step_names(with_intermediate_output) == ["MatMul+Relu", "Neg+Exp"]
 
 
-def test_a_broadcast_value_is_not_computed_again_for_each_reader():
+def test_a_broadcast_value_is_not_recomputed_for_each_element():
     def scaled(net, x):
         return [net.Mul(x, net.Exp(net.ReduceMax(x, [2])))]
 
@@ -296,16 +305,16 @@ def test_a_broadcast_value_is_not_computed_again_for_each_reader():
 
 
 @pytest.mark.parametrize("with_constant", [False, True])
-def test_equal_parts_in_two_layouts_are_joined_as_they_are(with_constant):
-    def joined(net, x):
+def test_equal_parts_in_two_layouts_are_concatenated_as_they_are(with_constant):
+    def concatenated(net, x):
         x = net.Slice(x, [0], [1])
         parts = [net.Transpose(x, perm=[0, 1, 3, 2]), net.Neg(x)]
         return net.Concat(*parts, *[floats(1, 4, 6, 6)] * with_constant, axis=1)
 
-    assert optimized(joined)["Transpose"] == 1
+    assert optimized_operators(concatenated)["Transpose"] == 1
 
 
-def test_rules_that_undo_each_other_come_to_an_end():
+def test_rules_that_undo_each_other_terminate():
     def swap(rewriter, node):
         return rewriter.op(node.op.name, *reversed(node.operands))
 
@@ -317,8 +326,8 @@ def test_rules_that_undo_each_other_come_to_an_end():
     assert [node.op.name for node in graph.nodes] == ["Add"]
 
 
-def between_convolutions(middle):
-    """The copies that convolutions make of their inputs. The first one always does."""
+def copying_convolutions(middle):
+    """List the convolutions that copy their input, with `middle` between two. The first does."""
     net = Net()
     x = net.Conv(net.input("x", ["n", 24, "h", "w"]), floats(24, 24, 1, 1) / 5, floats(24) * 9)
     y = middle(net, x)
@@ -330,8 +339,8 @@ def between_convolutions(middle):
 
 def exported_group_normalization(net, x):
     ones = np.ones(4, np.float32)
-    normal = net.InstanceNormalization(net.Reshape(x, [0, 4, -1]), ones, ones * 0)
-    return net.Mul(net.Reshape(normal, net.Shape(x)), floats(24, 1, 1))
+    normalized = net.InstanceNormalization(net.Reshape(x, [0, 4, -1]), ones, ones * 0)
+    return net.Mul(net.Reshape(normalized, net.Shape(x)), floats(24, 1, 1))
 
 
 def channel_shuffle(net, x):
@@ -355,11 +364,11 @@ def through_tokens(net, x):
         through_tokens,
     ],
 )
-def test_channels_stay_last(middle):
-    assert len(between_convolutions(middle)) == 1
+def test_the_layout_stays_nhwc(middle):
+    assert len(copying_convolutions(middle)) == 1
 
 
-def test_only_a_product_is_divided_by_multiplying():
+def test_inexact_div_to_mul_applies_only_after_a_matmul():
     def divided(net, x):
         return [net.Div(net.MatMul(x, floats(8, 8)), 3.0), net.Div(x, 3.0)]
 
@@ -367,10 +376,10 @@ def test_only_a_product_is_divided_by_multiplying():
 
 
 @pytest.mark.parametrize(
-    ("how", "fires"), [({}, 1), ({"axes": [2, 3]}, 1), ({"axes": [2]}, 0), ({"power": 4.0}, 0)]
+    ("options", "fires"), [({}, 1), ({"axes": [2, 3]}, 1), ({"axes": [2]}, 0), ({"power": 4.0}, 0)]
 )
-def test_rms_normalization(how, fires):
-    assert optimized(lambda net, x: rms_normalized(net, x, **how))["RMSNorm"] == fires
+def test_rms_normalization(options, fires):
+    assert optimized_operators(lambda net, x: rms_normalized(net, x, **options))["RMSNorm"] == fires
 
 
 @pytest.mark.parametrize(
@@ -382,23 +391,24 @@ def test_rms_normalization(how, fires):
     ],
 )
 def test_rotary_embedding(build, fires):
-    counts = optimized(
+    counts = optimized_operators(
         lambda net, x: build(net, x, (floats(6, 8), floats(6, 8, seed=1))), (2, 4, 6, 8)
     )
     assert ("Concat" not in counts) == fires
 
 
-def repeated_in_turn(net, x, times):
+def tile_heads(net, x, times):
+    """Repeat the heads as a whole (a, b, a, b), not each in a row as GQA does."""
     return net.Tile(x, [1, times, 1, 1])
 
 
-@pytest.mark.parametrize(("repeat", "fires"), [(repeated, True), (repeated_in_turn, False)])
-def test_heads_share_their_keys(repeat, fires):
+@pytest.mark.parametrize(("repeat", "fires"), [(repeated, True), (tile_heads, False)])
+def test_gqa_repeats_are_folded(repeat, fires):
     def attention(net, x):
-        cache = net.Concat(*[net.Slice(x, [at], [at + 2], [1]) for at in (0, 3)], axis=2)
+        cache = net.Concat(*[net.Slice(x, [start], [start + 2], [1]) for start in (0, 3)], axis=2)
         keys = net.Mul(net.Transpose(repeat(net, cache, 3), perm=[0, 1, 3, 2]), 0.3)
-        shares = net.Softmax(net.Add(net.MatMul(x, keys), floats(6, 1, 10)))
-        return net.Transpose(net.MatMul(shares, repeat(net, cache, 3)), perm=[0, 2, 1, 3])
+        probabilities = net.Softmax(net.Add(net.MatMul(x, keys), floats(6, 1, 10)))
+        return net.Transpose(net.MatMul(probabilities, repeat(net, cache, 3)), perm=[0, 2, 1, 3])
 
-    counts = optimized(attention, (2, 6, 5, 4))
+    counts = optimized_operators(attention, (2, 6, 5, 4))
     assert (counts["Expand"] + counts["Tile"] == 0) == fires

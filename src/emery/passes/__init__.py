@@ -1,4 +1,4 @@
-"""Graph optimizations that hold for any target. The graph stays runnable after every pass."""
+"""Target-independent graph optimizations. The graph stays runnable after every pass."""
 
 from emery.passes.pipeline import PASSES, lower_precision, optimize, simplify_portably
 

@@ -1,7 +1,7 @@
-"""From the IR to a better IR, for any target. The graph stays runnable after every pass.
+"""The order of the optimization passes.
 
-A rewrite is one function under `@RULES.on(...)`, in the module whose subject it shares. `PASSES`
-says which modules' rules run together, and in what order.
+A rewrite rule is one function under `@RULES.on(...)`, in the module for its subject. `PASSES` says
+which modules' rules run together, and in what order.
 """
 
 from collections.abc import Callable, Container
@@ -25,61 +25,73 @@ from emery.passes.simplification import (
 )
 from emery.passes.simplification.cse import eliminate_common_subexpressions
 
-_TIDY = (*constant_folding.RULES, *algebraic.RULES)
-_KEEPING = (
+_CLEANUP_RULES = (*constant_folding.RULES, *algebraic.RULES)
+_LOW_PRECISION_RULES = (
     *(weight_only.fold_all_but_weights, *algebraic.RULES, decomposition.decompose_gemm),
     *(*qdq.RULES, *integer_ops.RULES, *weight_only.RULES),
 )
-_OF_LEVELS = ("QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger")
+_QUANTIZED_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger")
 
 
-def _keep_low_precision(graph: Graph) -> None:
-    """Before weights are folded, and so widened."""
+def _lower_quantization(graph: Graph) -> None:
+    """Select low-precision operators, before constant folding converts their weights to f32."""
     if any(
-        n.op.name in _OF_LEVELS or (n.op.name == "Cast" and n.operands[0].dtype in HALF_FLOATS)
+        n.op.name in _QUANTIZED_OPERATORS
+        or (n.op.name == "Cast" and n.operands[0].dtype in HALF_FLOATS)
         for n in graph.nodes
     ):
-        rewrite(graph, _KEEPING)
+        rewrite(graph, _LOW_PRECISION_RULES)
         eliminate_common_subexpressions(graph)
-        requantization.requantize(graph, (*_TIDY, *integer_ops.RULES))
+        requantization.lower_qdq(graph, (*_CLEANUP_RULES, *integer_ops.RULES))
 
 
-def _apply_masks_in_place(graph: Graph) -> None:
+def _inline_attention_masks(graph: Graph) -> None:
+    """Inline attention masks, if there is a MatMul of two computed tensors."""
     if any(node.op.name == "MatMul" and node.operands[1].array is None for node in graph.nodes):
         rewrite(graph, masks.RULES)
 
 
 PASSES: dict[str, Callable[[Graph], None]] = {
-    "widen 16-bit floats": half_floats.widen,
-    "keep low precision": _keep_low_precision,
-    "simplify": partial(rewrite, rules=(*_TIDY, *decomposition.RULES)),
-    "merge duplicates": eliminate_common_subexpressions,
-    "recognize": partial(rewrite, rules=(*_TIDY, *recognition.RULES, *lookups.RULES)),
-    "fold into weights": partial(rewrite, rules=(*_TIDY, *conv_folding.RULES, *lookups.LATE_RULES)),
-    "channels last": partial(rewrite, rules=(*_TIDY, *nhwc.RULES, *hoisting.RULES)),
-    "decoders": partial(rewrite, rules=(*_TIDY, *rotary.RULES, *gqa.RULES, *hoisting.RULES)),
-    "merge duplicates again": eliminate_common_subexpressions,
-    "apply masks in place": _apply_masks_in_place,
-    "hand constants to bodies": captures.inline_constants,
+    "promote half floats": half_floats.promote_to_f32,
+    "lower quantization": _lower_quantization,
+    "simplify": partial(rewrite, rules=(*_CLEANUP_RULES, *decomposition.RULES)),
+    "CSE": eliminate_common_subexpressions,
+    "recognize patterns": partial(
+        rewrite, rules=(*_CLEANUP_RULES, *recognition.RULES, *lookups.RULES)
+    ),
+    "fold into weights": partial(
+        rewrite, rules=(*_CLEANUP_RULES, *conv_folding.RULES, *lookups.LATE_RULES)
+    ),
+    "NHWC layout": partial(rewrite, rules=(*_CLEANUP_RULES, *nhwc.RULES, *hoisting.RULES)),
+    "RoPE and GQA": partial(
+        rewrite, rules=(*_CLEANUP_RULES, *rotary.RULES, *gqa.RULES, *hoisting.RULES)
+    ),
+    "CSE again": eliminate_common_subexpressions,
+    "inline attention masks": _inline_attention_masks,
+    "inline captured constants": captures.inline_constants,
 }
 
 
 def optimize(graph: Graph) -> None:
+    """Run all the passes on the graph, in place."""
     for run_pass in PASSES.values():
         run_pass(graph)
 
 
-def lower_precision(graph: Graph, name: str, kept_in_f32: Container[Node] = ()) -> None:
-    """For a graph that has been optimized."""
-    if name == "bf16":
-        mixed_precision.in_bf16(graph, kept_in_f32)
+def lower_precision(graph: Graph, precision: str, kept_in_f32: Container[Node] = ()) -> None:
+    """Convert the GEMMs and convolutions of an optimized graph to "bf16" or "int8".
+
+    `kept_in_f32` exempts nodes from bf16.
+    """
+    if precision == "bf16":
+        mixed_precision.convert_to_bf16(graph, kept_in_f32)
     else:
-        mixed_precision.in_int8(graph)
-    rewrite(graph, (*_TIDY, *hoisting.RULES, integer_ops.merge_offsets))
+        mixed_precision.convert_to_int8(graph)
+    rewrite(graph, (*_CLEANUP_RULES, *hoisting.RULES, integer_ops.merge_integer_biases))
 
 
 def simplify_portably(graph: Graph) -> None:
-    """Without what only suits Emery's own kernels."""
-    rewrite(graph, [weight_only.widen_blocks])
-    for name in ("widen 16-bit floats", "simplify", "merge duplicates", "fold into weights"):
+    """Simplify a graph for conversion to another format, without passes for Emery's kernels."""
+    rewrite(graph, [weight_only.dequantize_block_weights])
+    for name in ("promote half floats", "simplify", "CSE", "fold into weights"):
         PASSES[name](graph)

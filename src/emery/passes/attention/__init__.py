@@ -1,1 +1,1 @@
-"""Passes for attention in decoders: the KV cache, GQA, rotary embedding and masks."""
+"""Passes for attention in decoders."""

@@ -1,4 +1,8 @@
-"""Let attention read a cache where it lies: not scaled first, nor repeated for each head."""
+"""Grouped-query attention (GQA): read keys and values in place, neither repeated nor scaled.
+
+Exporters repeat each key/value head for the query heads that share it, and scale the keys. Either
+would copy the whole KV cache in every call.
+"""
 
 import functools
 
@@ -12,48 +16,52 @@ from emery.ops.movement import permutation
 RULES = Rules()
 
 _VIEWS = ("Transpose", "Reshape", "Expand", "Tile")
-_MOST_VIEWS = 8
-_MOST_SCORE_NODES = 12
+_MAX_VIEWS = 8
+_MAX_SCORE_NODES = 12
 
 
-def _behind_views(value: Value) -> tuple[Node | None, list[Node]]:
-    """The node that makes the elements of `value`, and the views between, from first to last."""
+def _skip_views(value: Value) -> tuple[Node | None, list[Node]]:
+    """The node that computes the elements of `value`, and the views after it, in order."""
     views: list[Node] = []
-    while (node := value.producer) and node.op.name in _VIEWS and len(views) < _MOST_VIEWS:
+    while (node := value.producer) and node.op.name in _VIEWS and len(views) < _MAX_VIEWS:
         views.insert(0, node)
         value = node.operands[0]
     return node, views
 
 
 @RULES.on("MatMul")
-def scale_queries(rewriter: Rewriter, node: Node) -> Value | None:
-    """Exporters scale both queries and keys, but there are far more keys in a cache."""
+def move_key_scale_to_queries(rewriter: Rewriter, node: Node) -> Value | None:
+    """Move the scale from cached keys to the queries, of which there are far fewer.
+
+    MatMul(q, views(k * s)) -> MatMul(q * s, views(k))
+    """
     if node.output.dtype != F32:
         return None
-    scaling, views = _behind_views(node.operands[1])
+    scaling, views = _skip_views(node.operands[1])
     if not scaling or scaling.op.name != "Mul":
         return None
     keys, scale = sorted(scaling.operands, key=lambda value: value.scalar is not None)
-    join = _behind_views(keys)[0]
+    append = _skip_views(keys)[0]
     if scale.scalar is None or keys.shape != scaling.output.shape:
         return None
-    if not join or join.op.name not in ("Concat", "AppendInPlace"):
+    if not append or append.op.name not in ("Concat", "AppendInPlace"):
         return None
     for view in views:
         keys = rewriter.op(view.op.name, keys, *view.inputs[1:], **view.attributes)
     return rewriter.op("MatMul", rewriter.op("Mul", node.operands[0], scale.scalar), keys)
 
 
-def _unrepeated(value: Value) -> tuple[Value, bool] | None:
-    """For [batch][heads][...] whose heads come in equal runs: [batch][runs][1][...].
+def _find_repeated_heads(value: Value) -> tuple[Value, bool] | None:
+    """Find the source of keys or values whose heads are each repeated several times in a row.
 
-    The flag says whether its last two axes are yet to be swapped.
+    `value` is [batch][heads][...], and the source is [batch][kv_heads][1][...]. The flag says
+    whether the source's last two axes are yet to be transposed.
     """
     node = value.producer
-    is_turned = bool(node and node.op.name == "Transpose")
-    if node and is_turned:
-        is_matrix_turned = permutation(node.attributes["perm"], value.rank) == (0, 1, 3, 2)
-        node = node.operands[0].producer if is_matrix_turned else None
+    is_transposed = bool(node and node.op.name == "Transpose")
+    if node and is_transposed:
+        swaps_last_axes = permutation(node.attributes["perm"], value.rank) == (0, 1, 3, 2)
+        node = node.operands[0].producer if swaps_last_axes else None
     repeat = node.operands[0].producer if node and node.op.name == "Reshape" else None
     if not node or not repeat or repeat.op.name not in ("Expand", "Tile"):
         return None
@@ -62,71 +70,87 @@ def _unrepeated(value: Value) -> tuple[Value, bool] | None:
         return None
     heads = dim.product(repeated[1:3])
     is_merged = node.output.shape == (repeated[0], heads, *repeated[3:])
-    return (source, is_turned) if is_merged and isinstance(heads, int) and heads else None
+    return (source, is_transposed) if is_merged and isinstance(heads, int) and heads else None
 
 
 @RULES.on("MatMul")
 def fold_gqa_repeat(rewriter: Rewriter, node: Node) -> Value | None:
-    """Query heads that share a key and a value get an axis of their own, along which those stay."""
-    has_heads = {value.rank for value in node.operands} == {4}
-    if not has_heads or not (values := _unrepeated(node.operands[1])):
-        return None
-    shares, runs, heads = node.operands[0], values[0].shape[1], node.operands[1].shape[1]
-    scoring = _scoring_nodes(shares)
+    """Broadcast keys and values over each group of query heads instead of repeating them.
 
-    def split(value: Value) -> Value:
+        f(q @ repeat(k)) @ repeat(v) -> Reshape(f(q' @ k) @ v)
+
+    Here q' is q as [batch][kv_heads][group][...], and f is Softmax and elementwise operators.
+    """
+    has_heads = {value.rank for value in node.operands} == {4}
+    if not has_heads or not (values := _find_repeated_heads(node.operands[1])):
+        return None
+    probabilities, kv_heads, heads = node.operands[0], values[0].shape[1], node.operands[1].shape[1]
+    score_nodes = _score_nodes(probabilities)
+
+    def split_heads(value: Value) -> Value:
         if value.rank < 3:
             return value
         if value.shape[-3] not in (1, heads):
             value = rewriter.op("Expand", value, [heads, 1, 1])
-        groups = (1, 1) if value.shape[-3] == 1 else (runs, heads // runs)
+        groups = (1, 1) if value.shape[-3] == 1 else (kv_heads, heads // kv_heads)
         return rewriter.reshape(value, (*value.shape[:-3], *groups, *value.shape[-2:]))
 
-    def product(left: Value, right: Value, is_turned: bool) -> Value:
+    def matmul(a: Value, b: Value, is_transposed: bool) -> Value:
         return rewriter.op(
-            "MatMul", left, rewriter.transpose(right, (0, 1, 2, 4, 3)) if is_turned else right
+            "MatMul", a, rewriter.transpose(b, (0, 1, 2, 4, 3)) if is_transposed else b
         )
 
     @functools.cache
-    def grouped(value: Value) -> Value:
-        maker = value.producer
-        if maker in scoring and maker:
-            inputs = (operand and grouped(operand) for operand in maker.inputs)
-            along_rows = {"axis": -1} if maker.op.name == "Softmax" else {}
-            return rewriter.op(maker.op.name, *inputs, **maker.attributes | along_rows)
-        keys = _unrepeated(maker.operands[1]) if maker and maker.op.name == "MatMul" else None
-        if maker and keys and (keys[0].shape[1], value.shape[1], value.rank) == (runs, heads, 4):
-            return product(split(maker.operands[0]), *keys)
-        return split(value)
+    def regroup(value: Value) -> Value:
+        producer = value.producer
+        if producer in score_nodes and producer:
+            inputs = (operand and regroup(operand) for operand in producer.inputs)
+            last_axis = {"axis": -1} if producer.op.name == "Softmax" else {}
+            return rewriter.op(producer.op.name, *inputs, **producer.attributes | last_axis)
+        keys = (
+            _find_repeated_heads(producer.operands[1])
+            if producer and producer.op.name == "MatMul"
+            else None
+        )
+        if (
+            producer
+            and keys
+            and (keys[0].shape[1], value.shape[1], value.rank) == (kv_heads, heads, 4)
+        ):
+            return matmul(split_heads(producer.operands[0]), *keys)
+        return split_heads(value)
 
-    return rewriter.reshape(product(grouped(shares), *values), node.output.shape)
+    return rewriter.reshape(matmul(regroup(probabilities), *values), node.output.shape)
 
 
-def _scoring_nodes(shares: Value) -> list[Node]:
-    """Those that work on all the scores, between the two products."""
+def _score_nodes(probabilities: Value) -> list[Node]:
+    """The Softmax and full-sized elementwise nodes between attention's two MatMuls."""
     found: list[Node] = []
-    waiting = [shares]
-    while waiting and len(found) < _MOST_SCORE_NODES:
-        node = (value := waiting.pop()).producer
-        if not node or node in found or value.shape != shares.shape or not node.op.is_pure:
+    worklist = [probabilities]
+    while worklist and len(found) < _MAX_SCORE_NODES:
+        node = (value := worklist.pop()).producer
+        if not node or node in found or value.shape != probabilities.shape or not node.op.is_pure:
             continue
         is_softmax = node.op.name == "Softmax" and node.attributes["axis"] in (-1, 3)
         if is_softmax or Trait.ELEMENTWISE in node.op.traits:
             found.append(node)
-            waiting += node.operands
+            worklist += node.operands
     return found
 
 
 @RULES.on("Transpose")
-def join_groups(rewriter: Rewriter, node: Node) -> Value | None:
-    """Put positions before heads while these are still grouped, so that the product can do it."""
+def transpose_before_merging_heads(rewriter: Rewriter, node: Node) -> Value | None:
+    """Transpose attention's result before its heads are merged, so that the MatMul can do it.
+
+    Transpose(Reshape(MatMul(p, v))) -> Reshape(Transpose(MatMul(p, v)))
+    """
     merge = node.operands[0].producer
     if not merge or merge.op.name != "Reshape" or node.attributes["perm"] is None:
         return None
     x, merged = merge.operands[0], merge.output.shape
     if tuple(node.attributes["perm"]) != (0, 2, 1, 3) or x.rank != 5:
         return None
-    is_product = x.producer and x.producer.op.name == "MatMul"
-    if not is_product or merged != (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]):
+    is_matmul = x.producer and x.producer.op.name == "MatMul"
+    if not is_matmul or merged != (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]):
         return None
     return rewriter.reshape(rewriter.transpose(x, (0, 3, 1, 2, 4)), node.output.shape)

@@ -1,4 +1,4 @@
-"""Turn an input that an output only lengthens into a tape, which is appended to in place."""
+"""Update the KV cache in place: replace `present = Concat(past, new)` by an append."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -13,51 +13,60 @@ from emery.passes.simplification.constant_folding import fold_known
 
 
 class KVCache(NamedTuple):
-    """Along `axis`, the tape is as long as the symbol `capacity`, and is filled to `length`."""
+    """The layout of an input that is appended to in place."""
 
     axis: int
-    length: Size
-    capacity: str
+    length: Size  # The positions along the axis that are filled after the call.
+    capacity: str  # The symbol for the positions that the buffer can hold.
 
 
 def update_kv_caches_in_place(
-    graph: Graph, carried: Iterable[tuple[str, str]]
+    graph: Graph, state_pairs: Iterable[tuple[str, str]]
 ) -> dict[str, KVCache]:
-    """For pairs of an output and the input that it feeds. The caches' outputs are dropped."""
-    rewrite(graph, [fold_known])  # What only reads the past's shape is no reader.
+    """Rewrite the state tensors that are KV caches, and return their layouts by input name.
+
+    `state_pairs` holds the names of each output and of the input that it feeds in the next call.
+    The outputs of the caches are removed from the graph.
+    """
+    rewrite(graph, [fold_known])  # A node that reads only the past's shape must not count as a use.
     users, inputs = graph.users(), {value.name: value for value in graph.inputs}
     capacities: dict[Size, str] = {}
     caches: dict[str, KVCache] = {}
-    joins: dict[Node, KVCache] = {}
-    results = Counter(graph.outputs.values())
-    given = dim.symbols_of(size for value in graph.inputs for size in value.shape)
-    for output, name in carried:
+    concats: dict[Node, KVCache] = {}
+    output_counts = Counter(graph.outputs.values())
+    input_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
+    for output, name in state_pairs:
         present, past = graph.outputs[output], inputs.get(name)
-        if past and past not in results and results[present] == 1:
-            join = present.producer
-            if join and users.get(past) == [join] and _lengthens(join, past, given):
-                axis = join.attributes["axis"] % past.rank
+        if past and past not in output_counts and output_counts[present] == 1:
+            concat = present.producer
+            if concat and users.get(past) == [concat] and _appends_to(concat, past, input_symbols):
+                axis = concat.attributes["axis"] % past.rank
                 length = present.shape[axis]
                 capacity = capacities.setdefault(length, f"_capacity{len(capacities)}")
-                caches[name] = joins[join] = KVCache(axis, length, capacity)
+                caches[name] = concats[concat] = KVCache(axis, length, capacity)
                 del graph.outputs[output]
 
-    def append(build: Rewriter, node: Node) -> Value | None:
-        if node not in joins:
+    def append(rewriter: Rewriter, node: Node) -> Value | None:
+        if node not in concats:
             return None
-        (past, *parts), (axis, length, capacity) = node.operands, joins[node]
+        (past, *parts), (axis, length, capacity) = node.operands, concats[node]
         span: list[Size] = [past.shape[axis], length]
         past.shape = with_size(past, axis, dim.symbol(capacity))
-        return build.op("AppendInPlace", past, span, *parts, axis=axis, tape_axis=axis)
+        return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, tape_axis=axis)
 
     rewrite(graph, [append])
-    # A cache that nothing reads was not rewritten, and need not be kept.
+    # If nothing reads a cache, its Concat was removed as dead code and nothing appends to it.
     return caches
 
 
-def _lengthens(join: Node, past: Value, given: set[str]) -> bool:
-    if join.op.name != "Concat" or past in join.operands[1:]:
+def _appends_to(concat: Node, past: Value, input_symbols: set[str]) -> bool:
+    """Whether the node only appends to `past`, with sizes that follow from the inputs' shapes."""
+    if concat.op.name != "Concat" or past in concat.operands[1:]:
         return False
-    axis = join.attributes["axis"] % past.rank
-    is_foreseen = dim.symbols_of(join.output.shape) <= given
-    return is_foreseen and join.operands[0] is past and not isinstance(past.shape[axis], int)
+    axis = concat.attributes["axis"] % past.rank
+    is_known_from_inputs = dim.symbols_of(concat.output.shape) <= input_symbols
+    return (
+        is_known_from_inputs
+        and concat.operands[0] is past
+        and not isinstance(past.shape[axis], int)
+    )

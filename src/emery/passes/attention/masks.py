@@ -1,6 +1,7 @@
-"""Work out an attention mask where it is applied, if it follows from a row and a column.
+"""Compute an attention mask where it is applied, if it derives from row and column vectors.
 
-A causal mask then needs no memory that grows with the square of the length.
+The mask's nodes then fuse with those on the scores, so a causal mask needs no memory that grows
+with the square of the sequence length.
 """
 
 from collections.abc import Callable
@@ -12,63 +13,70 @@ from emery.ir.rewrite import Rewriter, Rules
 
 RULES = Rules()
 
-_MOST_MASK_VIEWS = 40
-_MOST_SCORE_NODES = 6
+_MAX_MASK_VIEWS = 40
+_MAX_SCORE_DEPTH = 6
 
 
 def _is_elementwise(node: Node) -> bool:
     return Trait.ELEMENTWISE in node.op.traits
 
 
-def _is_grid(value: Value) -> bool:
+def _is_matrix(value: Value) -> bool:
+    """Whether the value extends along both of its last axes, unlike a row or column vector."""
     return value.rank >= 2 and 1 not in value.shape[-2:]
 
 
-def _keeps_rows(node: Node) -> bool:
-    keeps_grid = node.op.name == "Reshape" and node.operands[0].shape[-2:] == node.output.shape[-2:]
-    return keeps_grid or node.op.name == "Expand"
+def _is_mask_view(node: Node) -> bool:
+    """Whether the node is an Expand, or a Reshape that leaves the last two axes alone."""
+    keeps_matrix = (
+        node.op.name == "Reshape" and node.operands[0].shape[-2:] == node.output.shape[-2:]
+    )
+    return keeps_matrix or node.op.name == "Expand"
 
 
-def _work_to_make(mask: Value) -> int | None:
-    """How many elementwise nodes make it from rows and columns, if a few do."""
-    waiting, work, views = [mask], 0, 0
-    while waiting:
-        value = waiting.pop()
+def _count_mask_nodes(mask: Value) -> int | None:
+    """How many elementwise nodes compute the mask from vectors, or None unless a few do."""
+    worklist, count, views = [mask], 0, 0
+    while worklist:
+        value = worklist.pop()
         node = value.producer
-        if not _is_grid(value):
+        if not _is_matrix(value):
             continue
-        if not node or not (_keeps_rows(node) or _is_elementwise(node)):
+        if not node or not (_is_mask_view(node) or _is_elementwise(node)):
             return None
-        if work > tuning.MAX_INLINED_MASK_NODES or views > _MOST_MASK_VIEWS:
+        if count > tuning.MAX_INLINED_MASK_NODES or views > _MAX_MASK_VIEWS:
             return None
-        work += _is_elementwise(node)
+        count += _is_elementwise(node)
         views += not _is_elementwise(node)
-        waiting += node.operands if _is_elementwise(node) else node.operands[:1]
-    return work
+        worklist += node.operands if _is_elementwise(node) else node.operands[:1]
+    return count
 
 
-def _remade(rewriter: Rewriter, value: Value, spread: Callable[[Value], Value]) -> Value:
-    """`spread(value)`, with the views that `spread` stands for applied before any work."""
+def _rebuild_mask(rewriter: Rewriter, value: Value, broadcast: Callable[[Value], Value]) -> Value:
+    """Rebuild `broadcast(value)` with all the views first, and the elementwise nodes last."""
     node = value.producer
-    if not node or not _is_grid(value):
-        return spread(value)
-    view = node.op.name if _keeps_rows(node) else "Expand"
+    if not node or not _is_matrix(value):
+        return broadcast(value)
+    view = node.op.name if _is_mask_view(node) else "Expand"
 
-    def further(part: Value) -> Value:
+    def view_and_broadcast(part: Value) -> Value:
         if view == "Reshape":
-            return spread(rewriter.reshape(part, value.shape))
-        return spread(rewriter.op("Expand", part, [*value.shape]))
+            return broadcast(rewriter.reshape(part, value.shape))
+        return broadcast(rewriter.op("Expand", part, [*value.shape]))
 
-    if _keeps_rows(node):
-        return _remade(rewriter, node.operands[0], further)
-    inputs = (v if not v or v.size == 1 else _remade(rewriter, v, further) for v in node.inputs)
+    if _is_mask_view(node):
+        return _rebuild_mask(rewriter, node.operands[0], view_and_broadcast)
+    inputs = (
+        v if not v or v.size == 1 else _rebuild_mask(rewriter, v, view_and_broadcast)
+        for v in node.inputs
+    )
     return rewriter.op(node.op.name, *inputs, **node.attributes)
 
 
 def _is_scores(value: Value) -> bool:
-    """Whether a few elementwise nodes lead back to a product of two computed tensors."""
+    """Whether a few elementwise nodes lead back to a MatMul of two computed tensors."""
     values = {value}
-    for _ in range(_MOST_SCORE_NODES):
+    for _ in range(_MAX_SCORE_DEPTH):
         nodes = [v.producer for v in values if v.producer]
         if any(node.op.name == "MatMul" and node.operands[1].array is None for node in nodes):
             return True
@@ -78,25 +86,30 @@ def _is_scores(value: Value) -> bool:
 
 
 @RULES.on(Trait.ELEMENTWISE)
-def mask_in_place(rewriter: Rewriter, node: Node) -> Value | None:
-    if not _is_grid(node.output) or not _is_scores(node.output):
+def inline_mask(rewriter: Rewriter, node: Node) -> Value | None:
+    """Recompute a mask at the shape of the attention scores, for this one consumer.
+
+    f(scores, g(rows, columns)) -> f(scores, g(Expand(rows), Expand(columns)))
+    """
+    if not _is_matrix(node.output) or not _is_scores(node.output):
         return None
     shape = node.output.shape
     masks = [
         value
         for value in node.operands
-        if _work_to_make(value) and not _is_in_place(rewriter, value, node)
+        if _count_mask_nodes(value) and not _is_inlined(rewriter, value, node)
     ]
     if not masks:
         return None
 
-    def spread(part: Value) -> Value:
+    def broadcast(part: Value) -> Value:
         return rewriter.op("Expand", part, [*shape])
 
-    inputs = (_remade(rewriter, v, spread) if v in masks else v for v in node.inputs)
+    inputs = (_rebuild_mask(rewriter, v, broadcast) if v in masks else v for v in node.inputs)
     return rewriter.op(node.op.name, *inputs, **node.attributes)
 
 
-def _is_in_place(rewriter: Rewriter, mask: Value, user: Node) -> bool:
-    is_own = mask.shape == user.output.shape and rewriter.has_one_use(mask)
-    return is_own and mask.producer is not None and _is_elementwise(mask.producer)
+def _is_inlined(rewriter: Rewriter, mask: Value, consumer: Node) -> bool:
+    """Whether the mask can already be fused with its consumer."""
+    is_exclusive = mask.shape == consumer.output.shape and rewriter.has_one_use(mask)
+    return is_exclusive and mask.producer is not None and _is_elementwise(mask.producer)

@@ -1,1 +1,1 @@
-"""Passes that choose the memory layout (NHWC) and move elementwise operators across views."""
+"""Passes that choose the memory layout and hoist operators above views."""

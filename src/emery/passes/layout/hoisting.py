@@ -1,4 +1,4 @@
-"""Move elementwise work up past views, to where there is less of it or a kernel can take it in."""
+"""Hoist operators above views, to where they have less to compute or fuse with a producer."""
 
 import math
 
@@ -11,25 +11,27 @@ from emery.ir.rewrite import Rewriter, Rules
 
 RULES = Rules()
 
-_MAX_SPREAD_ELEMENTS = 2**16
+_MAX_EXPANDED_ELEMENTS = 2**16
 
 
-def _static_tail(shape: Shape, multiple_of: int) -> tuple[int, ...] | None:
-    """The fewest last axes whose elements are a multiple of this count."""
-    tail: tuple[int, ...] = ()
+def _static_suffix(shape: Shape, multiple_of: int) -> tuple[int, ...] | None:
+    """The shortest static suffix of `shape` whose element count is a multiple of `multiple_of`."""
+    suffix: tuple[int, ...] = ()
     for size in reversed(shape):
-        if math.prod(tail) % multiple_of == 0 or not isinstance(size, int):
+        if math.prod(suffix) % multiple_of == 0 or not isinstance(size, int):
             break
-        tail = (size, *tail)
+        suffix = (size, *suffix)
     return (
-        tail
-        if 0 < math.prod(tail) <= _MAX_SPREAD_ELEMENTS and math.prod(tail) % multiple_of == 0
+        suffix
+        if 0 < math.prod(suffix) <= _MAX_EXPANDED_ELEMENTS and math.prod(suffix) % multiple_of == 0
         else None
     )
 
 
-def _before_reshape(constant: np.ndarray, source: Shape, result: Shape) -> np.ndarray | None:
-    """A constant that repeats along the result repeats along the source too."""
+def _constant_before_reshape(
+    constant: np.ndarray, source: Shape, result: Shape
+) -> np.ndarray | None:
+    """Convert a constant that broadcasts over a Reshape's result to one for its source."""
     if constant.size == 1:
         return constant.reshape(())
     first = next(axis for axis, size in enumerate(constant.shape) if size != 1)
@@ -37,16 +39,21 @@ def _before_reshape(constant: np.ndarray, source: Shape, result: Shape) -> np.nd
     if not constant.size or not all(isinstance(size, int) for size in period):
         return None
     sizes = [size for size in period if isinstance(size, int)]
-    tail = _static_tail(source, math.prod(sizes) or 1)
-    # Spread over more axes than one, it would take more memory than the kernel saves.
-    if tail is None or (math.prod(tail) > constant.size and sum(size > 1 for size in tail) > 1):
+    suffix = _static_suffix(source, math.prod(sizes) or 1)
+    # Expanded over several axes, it would take more memory than the fusion saves.
+    if suffix is None or (
+        math.prod(suffix) > constant.size and sum(size > 1 for size in suffix) > 1
+    ):
         return None
-    return np.resize(np.broadcast_to(constant.reshape(constant.shape[first:]), sizes), tail)
+    return np.resize(np.broadcast_to(constant.reshape(constant.shape[first:]), sizes), suffix)
 
 
 @RULES.on(Trait.ELEMENTWISE)
-def lift_over_reshape(rewriter: Rewriter, node: Node) -> Value | None:
-    """Apply `f(Reshape(x), constants)` before the Reshape, where it can join the kernel of `x`."""
+def hoist_above_reshape(rewriter: Rewriter, node: Node) -> Value | None:
+    """Apply an elementwise operator before a Reshape, where it can fuse with the producer.
+
+    f(Reshape(x), constants) -> Reshape(f(x, constants'))
+    """
     varying = [value for value in node.operands if value.array is None]
     if len(varying) != 1:
         return None
@@ -56,21 +63,26 @@ def lift_over_reshape(rewriter: Rewriter, node: Node) -> Value | None:
     if not reshape or reshape.op.name != "Reshape":
         return None
     source = reshape.operands[0]
-    moved = {reshaped: source}
+    hoisted = {reshaped: source}
     for value in node.operands:
         if value.array is not None:
-            if (spread := _before_reshape(value.array, source.shape, reshaped.shape)) is None:
+            if (
+                array := _constant_before_reshape(value.array, source.shape, reshaped.shape)
+            ) is None:
                 return None
-            moved[value] = rewriter.constant(spread)
+            hoisted[value] = rewriter.constant(array)
     result = rewriter.op(
-        node.op.name, *(value and moved[value] for value in node.inputs), **node.attributes
+        node.op.name, *(value and hoisted[value] for value in node.inputs), **node.attributes
     )
     return rewriter.reshape(result, node.output.shape)
 
 
 @RULES.on(Trait.ELEMENTWISE)
-def lift_over_expand(rewriter: Rewriter, node: Node) -> Value | None:
-    """Work on a mask before it is repeated for every query, and not after."""
+def hoist_above_expand(rewriter: Rewriter, node: Node) -> Value | None:
+    """Apply an elementwise operator before a broadcast, as of a mask to every query.
+
+    f(Expand(x), y) -> Expand(f(x, y))
+    """
     sources = {
         value: value.producer.operands[0]
         if value.producer and value.producer.op.name == "Expand"
@@ -82,7 +94,7 @@ def lift_over_expand(rewriter: Rewriter, node: Node) -> Value | None:
         pair for x in sources.values() for pair in zip(x.shape[::-1], shape[::-1], strict=False)
     )
     if all(x is value for value, x in sources.items()) or any(
-        size not in (1, whole) for size, whole in pairs
+        size not in (1, full_size) for size, full_size in pairs
     ):
         return None
     result = rewriter.op(
@@ -92,8 +104,13 @@ def lift_over_expand(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 @RULES.on("Softmax")
-def lift_softmax(rewriter: Rewriter, node: Node) -> Value | None:
-    """A converter from old opsets flattens its input, which would hide an attention."""
+def hoist_softmax_above_reshape(rewriter: Rewriter, node: Node) -> Value | None:
+    """Apply a Softmax over the last axis before a Reshape that keeps that axis.
+
+        Softmax(Reshape(x)) -> Reshape(Softmax(x))
+
+    Conversion from old opsets flattens Softmax's input, which would hide an attention pattern.
+    """
     reshape = node.operands[0].producer
     if (
         not reshape

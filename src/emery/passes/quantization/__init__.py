@@ -1,1 +1,1 @@
-"""Passes that run quantized graphs in int8, keep weights narrow, and apply `precision`."""
+"""Passes that run quantized graphs in int8, keep low-precision weights, and apply `precision`."""

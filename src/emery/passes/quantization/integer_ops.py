@@ -1,140 +1,199 @@
-"""Give products of bytes the one form that kernels have: unsigned times stored signed weights.
+"""Lower MatMulInteger and ConvInteger to the form that the kernels take: u8 times i8 weights.
 
-The zero points become sums that are added afterwards, and so fold into the bias.
+Zero points become corrections that are added to the accumulators, and so fold into the bias.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from emery.base.dtypes import I8, I16, I32, U8
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.terms import Term
 
 RULES = Rules()
 
-# A depthwise kernel sums in f32, which must stay exact.
-_MOST_DEPTHWISE_TAPS = 2**24 // 255**2
+# A depthwise kernel accumulates in f32, which must stay exact.
+_MAX_DEPTHWISE_TAPS = 2**24 // 255**2
 
 
-def unsigned(x: Term) -> Term:
+class OutputChannels(NamedTuple):
+    """Where the output channels of a GEMM or convolution are in its weights and its result."""
+
+    k_axes: tuple[int, ...]  # The axes of the weights that each output channel sums over.
+    shape: tuple[int, ...]  # The shape in which one number per channel broadcasts over the result.
+
+    @classmethod
+    def of_matmul(cls, a: Value, weights: np.ndarray) -> OutputChannels:
+        *batch, _, n = weights.shape
+        return cls((-2,), (*batch, 1, n) if a.rank > 1 else (*batch, n))
+
+    @classmethod
+    def of_conv(cls, weights: np.ndarray, *, is_nhwc: bool) -> OutputChannels:
+        spatial = () if is_nhwc else (1,) * (weights.ndim - 2)
+        return cls(tuple(range(1, weights.ndim)), (len(weights), *spatial))
+
+    def constant(self, builder: GraphBuilder, per_channel: np.ndarray) -> Value:
+        """Make a constant of one number per output channel that broadcasts over the result."""
+        return builder.constant(per_channel.reshape(self.shape))
+
+
+def subtract_zero_point(
+    accumulators: Term, zero_point: Term, weights: np.ndarray, channels: OutputChannels
+) -> Term:
+    """Correct the accumulators of `a @ weights` for the zero point of `a`.
+
+    (a - zero_point) @ weights = a @ weights - zero_point * sum(weights over K)
+    """
+    correction = -weights.sum(channels.k_axes, I32)
+    return accumulators + zero_point.cast(I32) * channels.constant(accumulators.build, correction)
+
+
+def _multiply_in_i8(
+    multiply: Callable[[np.ndarray], Term],
+    sum_inputs: Callable[[], Term],
+    centered: np.ndarray,
+    channels: OutputChannels,
+) -> Term:
+    """Build `multiply(centered)` from i8 weights, though `centered` may be outside that range.
+
+    Weights minus their zero point span at most 256 values, so a shift for each channel fits them:
+
+        a @ centered = a @ (centered - shift) + sum(a over K) * shift
+    """
+    shift = np.maximum(centered.max(channels.k_axes, keepdims=True, initial=-128) - 127, 0)
+    shift += np.minimum(centered.min(channels.k_axes, keepdims=True, initial=127) + 128, 0)
+    accumulators = multiply((centered - shift).astype(I8))
+    if shift.any():
+        accumulators += sum_inputs() * channels.constant(accumulators.build, shift.astype(I32))
+    return accumulators
+
+
+def _to_u8(x: Term) -> Term:
     return x.op("FlipSignBit") if x.value.dtype == I8 else x
 
 
-def _zero_point(build: Rewriter, x: Value, given: Value | None) -> Term:
-    return unsigned(Term(build, given or build.constant(0, x.dtype)))
+def _u8_zero_point(rewriter: Rewriter, x: Value, zero_point: Value | None) -> Term:
+    """The zero point that `x` has once it is converted to u8."""
+    return _to_u8(Term(rewriter, zero_point or rewriter.constant(0, x.dtype)))
 
 
-def _as_bytes(centered: np.ndarray, depth_axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Weights less their zero points span 256 values. The shift that fits them is returned too."""
-    shift = np.maximum(centered.max(depth_axes, keepdims=True, initial=-128) - 127, 0)
-    shift += np.minimum(centered.min(depth_axes, keepdims=True, initial=127) + 128, 0)
-    return (centered - shift).astype(I8), shift.astype(I32)
-
-
-def less_zero_point(
-    sums: Term,
-    zero: Term,
-    weights: np.ndarray,
-    depth_axes: tuple[int, ...],
-    spread: Callable[[np.ndarray], Value],
-) -> Term:
-    """From sums of levels times weights. `spread` lays a number for each column along them."""
-    return sums + zero.cast(I32) * spread(-weights.sum(depth_axes, I32, keepdims=True))
+def _constant_zero_point(zero_point: Value | None) -> np.ndarray | None:
+    """The elements of an optional zero point, or None if they are computed at run time."""
+    return zero_point.array if zero_point else np.zeros((), U8)
 
 
 @RULES.on("MatMulInteger")
-def integer_matmul(build: Rewriter, node: Node) -> Value | None:
-    a, b, a_zero, b_zero = (node.optional_input(at) for at in range(4))
+def lower_matmul_integer(rewriter: Rewriter, node: Node) -> Value | None:
+    """MatMulInteger(a, weights) -> LowPrecisionMatMul(u8 a, i8 weights) + corrections."""
+    a, b, a_zero_point, b_zero_point = map(node.optional_input, range(4))
     assert a and b
-    zeros = b_zero.array if b_zero else np.zeros((), U8)
     if b.array is None:
-        return _of_two_inputs(build, a, b, a_zero, b_zero)
-    if b.rank < 2 or not b.size or zeros is None:
+        return _matmul_of_activations(rewriter, a, b, a_zero_point, b_zero_point)
+    weight_zero_points = _constant_zero_point(b_zero_point)
+    if b.rank < 2 or not b.size or weight_zero_points is None:
         return None
-    if a_zero and a_zero.size != 1 and a.rank < 2:
+    if a_zero_point and a_zero_point.size != 1 and a.rank < 2:
         return None
-    left, zero = unsigned(Term(build, a)), _zero_point(build, a, a_zero).cast(I32)
-    if zero.value.size == 1:
-        zero = zero.reshape()
-    elif zero.value.rank == 1:  # One for each row.
-        zero = zero.reshape(-1, 1)
-    centered = b.array.astype(I16) - zeros
+    a_u8 = _to_u8(Term(rewriter, a))
+    zero_point = _u8_zero_point(rewriter, a, a_zero_point).cast(I32)
+    if zero_point.value.size == 1:
+        zero_point = zero_point.reshape()
+    elif zero_point.value.rank == 1:  # One for each row.
+        zero_point = zero_point.reshape(-1, 1)
+    k, centered = b.array.shape[-2], b.array.astype(I16) - weight_zero_points
 
     def multiply(weights: np.ndarray) -> Term:
-        return left.op("LowPrecisionMatMul", build.constant(weights))
+        return a_u8.op("LowPrecisionMatMul", rewriter.constant(weights))
 
-    def per_column(numbers: np.ndarray) -> Value:
-        return build.constant(numbers if a.rank > 1 else numbers.squeeze(-2), I32)
+    def sum_rows() -> Term:
+        return multiply(np.ones((k, 1), I8))
 
-    stored, shift = _as_bytes(centered, (-2,))
-    sums = multiply(stored)
-    if shift.any():
-        sums += multiply(np.ones((b.array.shape[-2], 1), I8)) * per_column(shift)
-    return less_zero_point(sums, zero, centered, (-2,), per_column).value
+    channels = OutputChannels.of_matmul(a, centered)
+    accumulators = _multiply_in_i8(multiply, sum_rows, centered, channels)
+    return subtract_zero_point(accumulators, zero_point, centered, channels).value
 
 
-def _of_two_inputs(
-    build: Rewriter, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None
+def _matmul_of_activations(
+    rewriter: Rewriter, a: Value, b: Value, a_zero_point: Value | None, b_zero_point: Value | None
 ) -> Value | None:
-    if min(a.rank, b.rank) < 2 or (a_zero and a_zero.size != 1):
+    """MatMulInteger(a, b) -> Int8MatMul(u8 a, i8 b) + a correction, if b is not constant."""
+    if min(a.rank, b.rank) < 2 or (a_zero_point and a_zero_point.size != 1):
         return None
-    left, zero = unsigned(Term(build, a)), _zero_point(build, a, a_zero).reshape()
-    right, shift = (
-        unsigned(x).op("FlipSignBit") for x in (Term(build, b), _zero_point(build, b, b_zero))
+    a_u8 = _to_u8(Term(rewriter, a))
+    zero_point = _u8_zero_point(rewriter, a, a_zero_point).reshape()
+    b_i8, shift = (
+        _to_u8(x).op("FlipSignBit")
+        for x in (Term(rewriter, b), _u8_zero_point(rewriter, b, b_zero_point))
     )
-    sums = left.op("Int8MatMul", right, zero)
+    accumulators = a_u8.op("Int8MatMul", b_i8, zero_point)
     if shift.value.scalar == 0:
-        return sums.value
-    return (sums - (left.cast(I32) - zero.cast(I32)).op("ReduceSum", [-1]) * shift.cast(I32)).value
+        return accumulators.value
+    row_sums = (a_u8.cast(I32) - zero_point.cast(I32)).op("ReduceSum", [-1])
+    return (accumulators - row_sums * shift.cast(I32)).value
 
 
 @RULES.on("ConvInteger")
-def integer_conv(build: Rewriter, node: Node) -> Value | None:
-    x, weights, x_zero, weights_zero = (node.optional_input(at) for at in range(4))
-    assert x and weights
-    if weights.array is None or not weights.size or (x_zero and x_zero.size != 1):
-        return None
-    zeros = weights_zero.array if weights_zero else np.zeros((), U8)
-    if zeros is None:
-        return None
-    centered = weights.array.astype(I16) - zeros.reshape(-1, *[1] * (x.rank - 1))
-    source, zero = unsigned(Term(build, x)), _zero_point(build, x, x_zero).reshape()
-    (filters, depth, *taps), groups = centered.shape, node.attributes["group"]
-    is_depthwise = depth == 1 and filters == groups > 1 and centered[0].size <= _MOST_DEPTHWISE_TAPS
+def lower_conv_integer(rewriter: Rewriter, node: Node) -> Value | None:
+    """ConvInteger(x, weights) -> LowPrecisionConv(u8 x, i8 weights) + corrections.
 
-    def multiply(filters: np.ndarray) -> Term:
-        return source.op(
+    A depthwise convolution takes i16 weights, from which the zero points are subtracted.
+    """
+    x, w, x_zero_point, w_zero_point = map(node.optional_input, range(4))
+    assert x and w
+    if w.array is None or not w.size or (x_zero_point and x_zero_point.size != 1):
+        return None
+    weight_zero_points = _constant_zero_point(w_zero_point)
+    if weight_zero_points is None:
+        return None
+    centered = w.array.astype(I16) - weight_zero_points.reshape(-1, *[1] * (x.rank - 1))
+    x_u8 = _to_u8(Term(rewriter, x))
+    zero_point = _u8_zero_point(rewriter, x, x_zero_point).reshape()
+    (out_channels, in_channels, *kernel_shape), groups = centered.shape, node.attributes["group"]
+    is_depthwise = (
+        in_channels == 1 and out_channels == groups > 1 and centered[0].size <= _MAX_DEPTHWISE_TAPS
+    )
+
+    def multiply(weights: np.ndarray) -> Term:
+        return x_u8.op(
             "LowPrecisionConv",
-            build.constant(filters),
-            zero,
+            rewriter.constant(weights),
+            zero_point,
             is_depthwise=is_depthwise,
             **node.attributes,
         )
 
-    def per_filter(numbers: np.ndarray) -> Value:
-        return build.constant(numbers.reshape(-1, *[1] * len(taps)), I32)
-
-    axes = tuple(range(1, x.rank))
-    stored, shift = (centered, np.zeros(())) if is_depthwise else _as_bytes(centered, axes)
-    sums = multiply(stored)
-    if shift.any():
-        totals = multiply(np.ones((groups, depth, *taps), I8))
+    def sum_windows() -> Term:
+        sums = multiply(np.ones((groups, in_channels, *kernel_shape), I8))
         if groups > 1:
-            totals = totals.op("Gather", [n * groups // filters for n in range(filters)], axis=1)
-        sums += totals * per_filter(shift)
-    return less_zero_point(sums, zero, centered, axes, per_filter).value
+            group_of_channel = [n * groups // out_channels for n in range(out_channels)]
+            return sums.op("Gather", group_of_channel, axis=1)
+        return sums
+
+    channels = OutputChannels.of_conv(centered, is_nhwc=False)
+    accumulators = (
+        multiply(centered)
+        if is_depthwise
+        else _multiply_in_i8(multiply, sum_windows, centered, channels)
+    )
+    return subtract_zero_point(accumulators, zero_point, centered, channels).value
 
 
 @RULES.on("FlipSignBit")
-def cancel_flips(_: Rewriter, node: Node) -> Value | None:
+def cancel_sign_flips(_: Rewriter, node: Node) -> Value | None:
+    """FlipSignBit(FlipSignBit(x)) -> x."""
     inner = node.operands[0].producer
     return inner.operands[0] if inner and inner.op.name == "FlipSignBit" else None
 
 
 @RULES.on("Add")
-def merge_offsets(build: Rewriter, node: Node) -> Value | None:
+def merge_integer_biases(rewriter: Rewriter, node: Node) -> Value | None:
+    """(x + c1) + c2 -> x + (c1 + c2), and x + 0 -> x, for i32 constants."""
     if node.output.dtype != I32:
         return None
     x, second = node.operands
@@ -143,7 +202,9 @@ def merge_offsets(build: Rewriter, node: Node) -> Value | None:
     if not second.array.any() and x.type == node.output.type:
         return x
     inner = x.producer
-    if not inner or inner.op.name != "Add" or not build.has_one_use(x):
+    if not inner or inner.op.name != "Add" or not rewriter.has_one_use(x):
         return None
     source, first = inner.operands
-    return None if first.array is None else build.op("Add", source, build.op("Add", first, second))
+    if first.array is None:
+        return None
+    return rewriter.op("Add", source, rewriter.op("Add", first, second))

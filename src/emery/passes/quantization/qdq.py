@@ -1,4 +1,7 @@
-"""Run what a graph spells in floats between DequantizeLinear and QuantizeLinear on the levels."""
+"""Run QDQ graphs in integers: lower float operators between DequantizeLinear and QuantizeLinear.
+
+In the formulas, DQ and Q stand for those two operators.
+"""
 
 import numpy as np
 
@@ -8,85 +11,108 @@ from emery.ir.pattern import producer_skipping
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.low_precision import flip_sign_bit
 from emery.ops.terms import Term
-from emery.passes.quantization.qparams import levels_of, qparams_of, stored_levels
+from emery.passes.quantization.qparams import find_quantized, find_quantized_weights, qparams_of
 
 RULES = Rules()
 
-_LARGEST_BIAS = 2**30
-_LONGEST_SUM = 2**30 // 255**2  # With a bias, a longer one could overflow.
+_MAX_BIAS = 2**30
+_MAX_K = 2**30 // 255**2  # With a bias, a larger K could overflow the i32 accumulators.
 
 
 @RULES.on("Conv", "MatMul")
-def quantized_product(build: Rewriter, node: Node) -> Value | None:
+def dequantized_to_integer_op(rewriter: Rewriter, node: Node) -> Value | None:
+    """Run a MatMul or Conv of dequantized operands on the int8 values.
+
+    MatMul(DQ(a), DQ(b)) -> Cast(MatMulInteger(a, b)) * (a_scale * b_scale)
+    """
     if node.operands[1].rank < 2:
         return None
-    is_conv, stored = node.op.name == "Conv", stored_levels(node.operands[1])
-    each = stored and stored.levels.dtype in INT8_TYPES and stored.along(0 if is_conv else -1)
-    if not stored or not each or not (given := levels_of(build, node.operands[0])):
+    is_conv, weights = node.op.name == "Conv", find_quantized_weights(node.operands[1])
+    per_channel = (
+        weights
+        and weights.quantized.dtype in INT8_TYPES
+        and weights.qparams_along(0 if is_conv else -1)
+    )
+    if not weights or not per_channel or not (x := find_quantized(rewriter, node.operands[0])):
         return None
-    scales, zeros = each
-    if stored.levels.size // len(scales) > _LONGEST_SUM:
+    scales, zero_points = per_channel
+    if weights.quantized.size // len(scales) > _MAX_K:
         return None
-    inputs = [given.value, *map(build.constant, (stored.levels, given.zero, zeros))]
-    sums = Term(build, build.op(f"{node.op.name}Integer", *inputs, **node.attributes))
+    inputs = [x.value, *map(rewriter.constant, (weights.quantized, x.zero_point, zero_points))]
+    accumulators = Term(rewriter, rewriter.op(f"{node.op.name}Integer", *inputs, **node.attributes))
     shape = (-1, *[1] * (node.output.rank - 2 if is_conv else 0))
-    real = sums.cast(F32) * build.constant((scales * given.scale).reshape(shape))
+    floats = accumulators.cast(F32) * rewriter.constant((scales * x.scale).reshape(shape))
     bias = node.optional_input(2)
-    return real.add_optional(bias and build.reshape(bias, shape)).value
+    return floats.add_optional(bias and rewriter.reshape(bias, shape)).value
 
 
 @RULES.on("Add")
-def bias_as_integers(build: Rewriter, node: Node) -> Value | None:
-    """One that was quantized with the products' own scale is added to their exact sum."""
+def quantize_bias(rewriter: Rewriter, node: Node) -> Value | None:
+    """Add a bias that was quantized with the accumulators' own scale to them, which is exact.
+
+    Cast(accumulators) * scale + bias -> Cast(accumulators + bias / scale) * scale
+    """
     if node.output.dtype != F32:
         return None
     for scaled, bias in (node.operands, node.operands[::-1]):
-        product = scaled.producer
-        if bias.array is None or not product or product.op.name != "Mul":
+        mul = scaled.producer
+        if bias.array is None or not mul or mul.op.name != "Mul":
             continue
-        (real, scale), cast = product.operands, product.operands[0].producer
+        (floats, scale), cast = mul.operands, mul.operands[0].producer
         if (
             scale.array is None
             or not cast
             or cast.op.name != "Cast"
-            or real.shape != node.output.shape
+            or floats.shape != node.output.shape
         ):
             continue
-        sums = cast.operands[0]
-        if sums.dtype != I32 or not _is_product(sums) or not build.has_one_use(scaled):
+        accumulators = cast.operands[0]
+        if (
+            accumulators.dtype != I32
+            or not _is_accumulator(accumulators)
+            or not rewriter.has_one_use(scaled)
+        ):
             continue
         with np.errstate(all="ignore"):
-            steps = bias.array.astype(F64) / scale.array
-        if (np.abs(steps) < _LARGEST_BIAS).all() and np.allclose(steps, np.rint(steps), 1e-6, 1e-6):
-            return (
-                (Term(build, sums) + build.constant(np.rint(steps), I32)).cast(F32) * scale
-            ).value
+            quantized_bias = bias.array.astype(F64) / scale.array
+        rounded = np.rint(quantized_bias)
+        is_in_range = (np.abs(quantized_bias) < _MAX_BIAS).all()
+        if is_in_range and np.allclose(quantized_bias, rounded, 1e-6, 1e-6):
+            biased = Term(rewriter, accumulators) + rewriter.constant(rounded, I32)
+            return (biased.cast(F32) * scale).value
     return None
 
 
-def _is_product(sums: Value) -> bool:
-    node = producer_skipping(sums, lambda node: node.op.name == "Add")
+def _is_accumulator(accumulators: Value) -> bool:
+    """Whether the value is the result of a low-precision GEMM or convolution, plus any addends."""
+    node = producer_skipping(accumulators, lambda node: node.op.name == "Add")
     return node is not None and node.op.name in ("LowPrecisionConv", "LowPrecisionMatMul")
 
 
 @RULES.on("QuantizeLinear", "DequantizeLinear")
-def unsigned_levels(build: Rewriter, node: Node) -> Value | None:
-    """Products take unsigned levels. The changes of sign that this leaves mostly cancel."""
+def i8_activations_to_u8(rewriter: Rewriter, node: Node) -> Value | None:
+    """Convert i8 activations to u8, which the kernels take. Most of the sign flips then cancel.
+
+    Q(x) -> FlipSignBit(Q'(x))
+    DQ(x) -> DQ'(FlipSignBit(x))
+    """
     quantizes = node.op.name == "QuantizeLinear"
     x, scale = node.operands[:2]
     found = qparams_of(node, node.output if quantizes else x)
     if not found or found.value.dtype != I8 or x.array is not None:
         return None
-    zero = build.constant(flip_sign_bit(found.zero))
+    zero_point = rewriter.constant(flip_sign_bit(found.zero_point))
     if quantizes:
         attributes = node.attributes | {"output_dtype": U8}
-        return build.op("FlipSignBit", build.op(node.op.name, x, scale, zero, **attributes))
-    return build.op(node.op.name, build.op("FlipSignBit", x), scale, zero, **node.attributes)
+        unsigned = rewriter.op(node.op.name, x, scale, zero_point, **attributes)
+        return rewriter.op("FlipSignBit", unsigned)
+    unsigned = rewriter.op("FlipSignBit", x)
+    return rewriter.op(node.op.name, unsigned, scale, zero_point, **node.attributes)
 
 
 @RULES.on("QuantizeLinear")
-def keep_levels(build: Rewriter, node: Node) -> Value | None:
-    """Levels that were only moved, and are quantized as they were, need no floats."""
-    wanted = qparams_of(node, node.output)
-    found = wanted and levels_of(build, node.operands[0])
-    return found.value if wanted and found and found.same_steps(wanted) else None
+def cancel_dequantize_quantize(rewriter: Rewriter, node: Node) -> Value | None:
+    """Q(f(DQ(x))) -> f(x), if f only moves data and both have the same scale and zero point."""
+    target = qparams_of(node, node.output)
+    found = target and find_quantized(rewriter, node.operands[0])
+    return found.value if target and found and found.has_same_qparams(target) else None

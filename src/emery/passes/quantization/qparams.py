@@ -1,4 +1,4 @@
-"""Look through DequantizeLinear, to the levels that a float tensor stands for."""
+"""Find the quantized tensor and the qparams (scale and zero point) behind a float tensor."""
 
 from typing import NamedTuple
 
@@ -10,103 +10,121 @@ from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter
 from emery.ops.movement import permutation
 
-# They only choose among their first input's elements.
-_CHOOSING = ("MaxPool", "Gather", "Tile")
-_MOST_MOVES = 6
+# These only select among their first input's elements, so they commute with dequantization.
+_SELECTING_OPERATORS = ("MaxPool", "Gather", "Tile")
+_MAX_DEPTH = 6
 
 
 class QuantizedTensor(NamedTuple):
-    """Bytes with one scale and one zero point, both stored."""
+    """An i8 or u8 tensor with a constant per-tensor scale and zero point."""
 
     value: Value
     scale: np.ndarray
-    zero: np.ndarray
+    zero_point: np.ndarray
 
-    def same_steps(self, other: "QuantizedTensor") -> bool:
-        return (self.scale, self.zero, self.zero.dtype) == (
+    def has_same_qparams(self, other: "QuantizedTensor") -> bool:
+        return (self.scale, self.zero_point, self.zero_point.dtype) == (
             other.scale,
-            other.zero,
-            other.zero.dtype,
+            other.zero_point,
+            other.zero_point.dtype,
         )
 
 
 class QuantizedWeights(NamedTuple):
-    """Weights. The scales and zero points have their rank, and may be for blocks of an axis."""
+    """Constant quantized weights. The scales and zero points have the rank of the weights."""
 
-    levels: np.ndarray
+    quantized: np.ndarray
     scale: np.ndarray
-    zero: np.ndarray
-    block_size: int
+    zero_point: np.ndarray
+    block_size: int  # The weights along an axis that share a scale, or 0 if not blocked.
 
-    def along(self, axis: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """A scale and a zero point for each position of `axis`, if they vary along no other."""
+    def qparams_along(self, axis: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The scale and zero point at each position of `axis`, if they vary along no other."""
         if self.block_size or self.scale.size != self.scale.shape[axis]:
             return None
-        count = self.levels.shape[axis]
-        return np.broadcast_to(self.scale.ravel(), count), np.broadcast_to(self.zero.ravel(), count)
+        count = self.quantized.shape[axis]
+        scales = np.broadcast_to(self.scale.ravel(), count)
+        return scales, np.broadcast_to(self.zero_point.ravel(), count)
 
 
-def qparams_of(node: Node, levels: Value) -> QuantizedTensor | None:
-    """For a QuantizeLinear or DequantizeLinear."""
-    scale, zero = node.operands[1], node.optional_input(2)
+def qparams_of(node: Node, quantized: Value) -> QuantizedTensor | None:
+    """Pair the quantized tensor of a QuantizeLinear or DequantizeLinear with its qparams.
+
+    Returns None unless it is int8, with a constant positive f32 scale for the whole tensor.
+    """
+    scale, zero_point = node.operands[1], node.optional_input(2)
     if (
-        levels.dtype not in INT8_TYPES
+        quantized.dtype not in INT8_TYPES
         or scale.dtype != F32
         or scale.array is None
         or scale.size != 1
     ):
         return None
-    stored_zero = zero.array if zero else np.zeros((), levels.dtype)
-    if stored_zero is None or not 0 < scale.array.item() < np.inf:
+    zero_array = zero_point.array if zero_point else np.zeros((), quantized.dtype)
+    if zero_array is None or not 0 < scale.array.item() < np.inf:
         return None
-    return QuantizedTensor(levels, scale.array.reshape(()), stored_zero.reshape(()))
+    return QuantizedTensor(quantized, scale.array.reshape(()), zero_array.reshape(()))
 
 
-def levels_of(build: Rewriter, value: Value, moves: int = _MOST_MOVES) -> QuantizedTensor | None:
-    """Any nodes that moved the floats about are added again, for the levels."""
+def find_quantized(
+    rewriter: Rewriter, value: Value, depth: int = _MAX_DEPTH
+) -> QuantizedTensor | None:
+    """Find the quantized tensor that `value` is dequantized from.
+
+    Data movement between the DequantizeLinear and `value` is rebuilt on the quantized tensor.
+    """
     node = value.producer
-    if not node or value.dtype != F32 or len(node.outputs) > 1 or node.new_symbols or moves < 0:
+    if not node or value.dtype != F32 or len(node.outputs) > 1 or node.new_symbols or depth < 0:
         return None
     name = node.op.name
     if name == "DequantizeLinear":
         return qparams_of(node, node.operands[0])
     if name == "Concat":
-        parts = [levels_of(build, part, min(moves, 1) - 1) for part in node.operands]
-        if not parts[0] or not all(part and part.same_steps(parts[0]) for part in parts):
+        parts = [find_quantized(rewriter, part, min(depth, 1) - 1) for part in node.operands]
+        if not parts[0] or not all(part and part.has_same_qparams(parts[0]) for part in parts):
             return None
-        joined = build.op(name, *(part and part.value for part in parts), **node.attributes)
-        return parts[0]._replace(value=joined)
+        concatenated = rewriter.op(
+            name, *(part and part.value for part in parts), **node.attributes
+        )
+        return parts[0]._replace(value=concatenated)
     fill = node.optional_input(2) if name == "Pad" else None
-    is_move = (
+    only_moves_data = (
         Trait.VIEW in node.op.traits
-        or name in _CHOOSING
+        or name in _SELECTING_OPERATORS
         or (name == "Pad" and (not fill or fill.scalar == 0))
     )
-    if not is_move or not (found := levels_of(build, node.operands[0], moves - 1)):
+    if not only_moves_data or not (found := find_quantized(rewriter, node.operands[0], depth - 1)):
         return None
     inputs = [found.value, *node.inputs[1:]]
     if name == "Pad":
-        inputs[2:3] = [build.constant(found.zero)]
-    return found._replace(value=build.op(name, *inputs, **node.attributes))
+        inputs[2:3] = [rewriter.constant(found.zero_point)]
+    return found._replace(value=rewriter.op(name, *inputs, **node.attributes))
 
 
-def stored_levels(value: Value, moves: int = _MOST_MOVES) -> QuantizedWeights | None:
+def find_quantized_weights(value: Value, depth: int = _MAX_DEPTH) -> QuantizedWeights | None:
+    """Find the constant weights that `value` is dequantized from, through any Transposes."""
     node = value.producer
-    if not node or not moves:
+    if not node or not depth:
         return None
-    if node.op.name == "Transpose" and (found := stored_levels(node.operands[0], moves - 1)):
+    if node.op.name == "Transpose" and (
+        found := find_quantized_weights(node.operands[0], depth - 1)
+    ):
         order = permutation(node.attributes["perm"], value.rank)
-        levels, scale, zero = (array.transpose(order) for array in found[:3])
-        return QuantizedWeights(levels, scale, zero, found.block_size)
+        quantized, scale, zero_point = (array.transpose(order) for array in found[:3])
+        return QuantizedWeights(quantized, scale, zero_point, found.block_size)
     if node.op.name != "DequantizeLinear" or value.dtype != F32 or not value.size:
         return None
     arrays = [operand.array for operand in node.operands if operand.array is not None]
     if len(arrays) < len(node.operands):
         return None
-    levels, scale, *zeros = arrays
-    size, shape = node.attributes["block_size"], [1] * value.rank
+    quantized, scale, *optional_zero_point = arrays
+    block_size, shape = node.attributes["block_size"], [1] * value.rank
     if scale.size > 1:
         shape[node.attributes["axis"]] = scale.size
-    scale = scale.astype(F32) if size else scale.astype(F32).reshape(shape)
-    zero = zeros[0].reshape(scale.shape) if zeros else np.zeros(scale.shape, levels.dtype)
-    return QuantizedWeights(levels, scale, zero, size)
+    scale = scale.astype(F32) if block_size else scale.astype(F32).reshape(shape)
+    zero_point = (
+        optional_zero_point[0].reshape(scale.shape)
+        if optional_zero_point
+        else np.zeros(scale.shape, quantized.dtype)
+    )
+    return QuantizedWeights(quantized, scale, zero_point, block_size)

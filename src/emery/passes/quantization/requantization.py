@@ -1,4 +1,7 @@
-"""Spell QuantizeLinear and DequantizeLinear in the few cheap operations that end a kernel."""
+"""Lower QuantizeLinear and DequantizeLinear to cheap elementwise operators.
+
+Fusion then makes the requantization after an integer GEMM or convolution part of its epilogue.
+"""
 
 from collections.abc import Sequence
 
@@ -11,144 +14,179 @@ from emery.ir.pattern import producer_skipping
 from emery.ir.rewrite import Rewriter, Rule, on, rewrite
 from emery.ops.terms import Term
 
-_SHIFT_BITS = int(np.float32(ROUNDING_MAGIC).view(I32))
-_BEYOND_ANY_LEVEL = 2.0**20
-_MOST_DISTRIBUTED = 4
-_LARGEST_GAIN = 1e37
+# Adding ROUNDING_MAGIC to a float leaves the rounded integer plus this number in its bits.
+_MAGIC_BITS = int(F32.type(ROUNDING_MAGIC).view(I32))
+# Beyond any quantized value, yet small enough for ROUNDING_MAGIC to work.
+_MAX_ROUNDED = 2.0**20
+_MAX_FOLD_DEPTH = 4
+_MAX_INVERSE_SCALE = 1e37
 
 
-def _has_kernel(node: Node, real: Value, levels: Value) -> bool:
-    is_plain = real.dtype == node.operands[1].dtype == F32 and not node.attributes["block_size"]
-    return is_plain and levels.dtype in INTEGERS
+def _has_kernel(node: Node, floats: Value, quantized: Value) -> bool:
+    """Whether a QuantizeLinear or DequantizeLinear is between f32 and integers, without blocks."""
+    is_unblocked_f32 = (
+        floats.dtype == node.operands[1].dtype == F32 and not node.attributes["block_size"]
+    )
+    return is_unblocked_f32 and quantized.dtype in INTEGERS
 
 
-def _is_quantization(node: Node | None) -> bool:
+def _is_lowerable_quantize(node: Node | None) -> bool:
+    """Whether the node is a QuantizeLinear that this module lowers: to at most 16 bits."""
     if not node or node.op.name != "QuantizeLinear" or node.attributes["precision"] is not None:
         return False
     return _has_kernel(node, node.operands[0], node.output) and node.output.dtype.itemsize <= 2
 
 
-def _parameters(build: Rewriter, node: Node) -> tuple[Term, Term]:
-    """The scale and the zero point, in f32 and along their axis."""
-    x, scale, zero = node.operands[0], node.operands[1], node.optional_input(2)
+def _qparams(rewriter: Rewriter, node: Node) -> tuple[Term, Term]:
+    """The node's scale and zero point, in f32 and shaped to broadcast along their axis."""
+    x, scale, zero_point = node.operands[0], node.operands[1], node.optional_input(2)
     shape = (
         ()
         if scale.size == 1
         else (scale.size, *[1] * (x.rank - 1 - node.attributes["axis"] % x.rank))
     )
-    given = (
-        Term(build, zero).cast(F32).reshape(*shape) if zero else Term(build, build.constant(0, F32))
+    zero_term = (
+        Term(rewriter, zero_point).cast(F32).reshape(*shape)
+        if zero_point
+        else Term(rewriter, rewriter.constant(0, F32))
     )
-    return Term(build, scale).reshape(*shape), given
+    return Term(rewriter, scale).reshape(*shape), zero_term
 
 
-def _in_steps(build: Rewriter, x: Value, scale: Term) -> Term:
-    """What was computed is already less exact than a multiplication by the reciprocal."""
+def _divide_by_scale(rewriter: Rewriter, x: Value, scale: Term) -> Term:
+    """Build `x / scale`, as a multiplication by the inverse scale if `x` is a computed value.
+
+    Such a value already has a larger rounding error than the multiplication adds.
+    """
     known = scale.value.array
     if not producer_skipping(x, lambda node: Trait.VIEW in node.op.traits):
-        return Term(build, x) / scale
+        return Term(rewriter, x) / scale
     if known is None:
-        return Term(build, x) * (1 / scale).op("Clip", -_LARGEST_GAIN, _LARGEST_GAIN)
-    if not ((known > 1 / _LARGEST_GAIN) & (known < _LARGEST_GAIN)).all():
-        return Term(build, x) / scale
-    gain = scale.op("Reciprocal")
-    return gain * x if gain.value.rank else _scaled(build, x, gain, _MOST_DISTRIBUTED)
+        return Term(rewriter, x) * (1 / scale).op("Clip", -_MAX_INVERSE_SCALE, _MAX_INVERSE_SCALE)
+    if not ((known > 1 / _MAX_INVERSE_SCALE) & (known < _MAX_INVERSE_SCALE)).all():
+        return Term(rewriter, x) / scale
+    inverse_scale = scale.op("Reciprocal")
+    return (
+        inverse_scale * x
+        if inverse_scale.value.rank
+        else _fold_scale(rewriter, x, inverse_scale, _MAX_FOLD_DEPTH)
+    )
 
 
-def _scaled(build: Rewriter, x: Value, gain: Term, depth: int) -> Term:
-    """`x` times a positive `gain`, which joins the constants that `x` was made with."""
-    node = x.producer if depth and build.has_one_use(x) else None
+def _fold_scale(rewriter: Rewriter, x: Value, inverse_scale: Term, depth: int) -> Term:
+    """Multiply `x` by a positive scalar, folding that into the constants that produce `x`."""
+    node = x.producer if depth and rewriter.has_one_use(x) else None
     name, operands = (node.op.name, node.operands) if node else ("", [])
     if node and name == "Mul" and operands[1].array is not None:
-        return Term(build, operands[0]) * (gain * operands[1])
+        return Term(rewriter, operands[0]) * (inverse_scale * operands[1])
     if node and name in ("Relu", "Clip") and all(bound.array is not None for bound in operands[1:]):
-        bounds = (bound and gain * bound for bound in node.inputs[1:])
-        return _scaled(build, operands[0], gain, depth - 1).op(name, *bounds)
-    if name == "Add" and all(map(_takes_gain, operands)):
-        first, second = (_scaled(build, part, gain, depth - 1) for part in operands)
+        bounds = (bound and inverse_scale * bound for bound in node.inputs[1:])
+        return _fold_scale(rewriter, operands[0], inverse_scale, depth - 1).op(name, *bounds)
+    if name == "Add" and all(map(_absorbs_scale, operands)):
+        first, second = (_fold_scale(rewriter, part, inverse_scale, depth - 1) for part in operands)
         return first + second
-    return Term(build, x) * gain
+    return Term(rewriter, x) * inverse_scale
 
 
-def _takes_gain(x: Value) -> bool:
+def _absorbs_scale(x: Value) -> bool:
+    """Whether a constant factor folds into `x`: it is a constant, or a Mul by a constant."""
     node = x.producer
     return x.array is not None or bool(
         node and node.op.name == "Mul" and node.operands[1].array is not None
     )
 
 
-def _clipped(steps: Term, zero: float, dtype: np.dtype) -> Term:
-    low, high = (limit - zero for limit in integer_range(dtype))
-    node = steps.value.producer
+def _clip(scaled: Term, zero_point: float, dtype: np.dtype) -> Term:
+    """Clip to what fits `dtype` once the zero point is added, absorbing a preceding Relu."""
+    low, high = (limit - zero_point for limit in integer_range(dtype))
+    node = scaled.value.producer
     if node and node.op.name == "Relu":
-        steps, low = Term(steps.build, node.operands[0]), max(low, 0)
-    return steps.op("Clip", low, high)
+        scaled, low = Term(scaled.build, node.operands[0]), max(low, 0)
+    return scaled.op("Clip", low, high)
 
 
-def as_levels(steps: Term, zero: Term, dtype: np.dtype) -> Term:
-    """Rounded to even, moved by `zero`, and saturated. NaN gets an arbitrary level."""
-    if (known := zero.value.scalar) is None:
-        near = steps.op("Clip", -_BEYOND_ANY_LEVEL, _BEYOND_ANY_LEVEL) + ROUNDING_MAGIC
-        levels = near.op("BitCast", to=I32) + (zero.cast(I32) - _SHIFT_BITS)
-        return levels.op("Clip", *integer_range(dtype)).cast(dtype)
+def round_and_saturate(scaled: Term, zero_point: Term, dtype: np.dtype) -> Term:
+    """Round to even, add the zero point and saturate to `dtype`. NaN gives an arbitrary value."""
+    if (known := zero_point.value.scalar) is None:
+        rounded = scaled.op("Clip", -_MAX_ROUNDED, _MAX_ROUNDED) + ROUNDING_MAGIC
+        quantized = rounded.op("BitCast", to=I32) + (zero_point.cast(I32) - _MAGIC_BITS)
+        return quantized.op("Clip", *integer_range(dtype)).cast(dtype)
     # An odd zero point would change which way a tie goes, and so is added afterwards.
     odd = int(known) % 2
-    shifted = _clipped(steps, known, dtype) + (ROUNDING_MAGIC + known - odd)
+    shifted = _clip(scaled, known, dtype) + (ROUNDING_MAGIC + known - odd)
     return (shifted.op("BitCast", to=I32) + odd).cast(dtype)
 
 
 @on("QuantizeLinear")
-def quantize(build: Rewriter, node: Node) -> Value | None:
-    if not _is_quantization(node):
+def lower_quantize(rewriter: Rewriter, node: Node) -> Value | None:
+    """QuantizeLinear(x) -> saturate(round(x / scale) + zero_point)."""
+    if not _is_lowerable_quantize(node):
         return None
-    scale, zero = _parameters(build, node)
-    return as_levels(_in_steps(build, node.operands[0], scale), zero, node.output.dtype).value
+    scale, zero_point = _qparams(rewriter, node)
+    scaled = _divide_by_scale(rewriter, node.operands[0], scale)
+    return round_and_saturate(scaled, zero_point, node.output.dtype).value
 
 
-def round_in_floats(build: Rewriter, node: Node) -> Value | None:
-    """Levels that are dequantized at once, and by nothing else, are never made."""
-    levels, maker = node.operands[0], node.operands[0].producer
-    if not maker or not _is_quantization(maker):
+def lower_fake_quantize(rewriter: Rewriter, node: Node) -> Value | None:
+    """Keep fake quantization in f32, if nothing else uses the quantized tensor.
+
+    DequantizeLinear(QuantizeLinear(x)) -> Round(Clip(x / scale)) * scale
+    """
+    quantized, producer = node.operands[0], node.operands[0].producer
+    if not producer or not _is_lowerable_quantize(producer):
         return None
-    (before, zero), (after, same_zero) = _parameters(build, maker), _parameters(build, node)
-    known = zero.value.scalar
-    if known is None or known != same_zero.value.scalar or not build.has_one_use(levels):
+    quantize_scale, zero_point = _qparams(rewriter, producer)
+    dequantize_scale, dequantize_zero_point = _qparams(rewriter, node)
+    known = zero_point.value.scalar
+    if (
+        known is None
+        or known != dequantize_zero_point.value.scalar
+        or not rewriter.has_one_use(quantized)
+    ):
         return None
-    if not _has_kernel(node, node.output, levels):
+    if not _has_kernel(node, node.output, quantized):
         return None
-    steps = _clipped(_in_steps(build, maker.operands[0], before), known, levels.dtype)
-    return (steps.op("Round") * after).value
+    scaled = _clip(
+        _divide_by_scale(rewriter, producer.operands[0], quantize_scale), known, quantized.dtype
+    )
+    return (scaled.op("Round") * dequantize_scale).value
 
 
 @on("DequantizeLinear")
-def dequantize(build: Rewriter, node: Node) -> Value | None:
+def lower_dequantize(rewriter: Rewriter, node: Node) -> Value | None:
+    """DequantizeLinear(x) -> (Cast(x) - zero_point) * scale."""
     if not _has_kernel(node, node.output, node.operands[0]):
         return None
-    (scale, zero), levels = _parameters(build, node), Term(build, node.operands[0]).cast(F32)
-    return ((levels if zero.value.scalar == 0 else levels - zero) * scale).value
+    scale, zero_point = _qparams(rewriter, node)
+    quantized = Term(rewriter, node.operands[0]).cast(F32)
+    return ((quantized if zero_point.value.scalar == 0 else quantized - zero_point) * scale).value
 
 
-def requantize(graph: Graph, tidy: Sequence[Rule]) -> None:
-    # Of two products that are added, one must be stored, and levels are the smallest form.
+def lower_qdq(graph: Graph, cleanup_rules: Sequence[Rule]) -> None:
+    """Lower the graph's DequantizeLinear and then its QuantizeLinear nodes, with cleanup rules."""
+    # Of two results that are added, one must go through memory, and is smallest if quantized.
     users = graph.users()
 
-    def is_fresh(x: Value) -> bool:
-        levels = (
+    def is_fake_quantized(x: Value) -> bool:
+        """Whether `x` is dequantized from a QuantizeLinear that has no other consumer."""
+        quantized = (
             x.producer.operands[0]
             if x.producer and x.producer.op.name == "DequantizeLinear"
             else None
         )
-        return bool(levels and _is_quantization(levels.producer) and len(users[levels]) == 1)
+        return bool(
+            quantized and _is_lowerable_quantize(quantized.producer) and len(users[quantized]) == 1
+        )
 
-    stored = {
+    materialized = {
         node.operands[0]
         for node in graph.nodes
-        if node.op.name == "Add" and all(map(is_fresh, node.operands))
+        if node.op.name == "Add" and all(map(is_fake_quantized, node.operands))
     }
 
     @on("DequantizeLinear")
-    def unless_stored(build: Rewriter, node: Node) -> Value | None:
-        return None if node.output in stored else round_in_floats(build, node)
+    def lower_unless_materialized(rewriter: Rewriter, node: Node) -> Value | None:
+        return None if node.output in materialized else lower_fake_quantize(rewriter, node)
 
-    rewrite(graph, (*tidy, unless_stored, dequantize))
-    rewrite(graph, (*tidy, quantize))
+    rewrite(graph, (*cleanup_rules, lower_unless_materialized, lower_dequantize))
+    rewrite(graph, (*cleanup_rules, lower_quantize))

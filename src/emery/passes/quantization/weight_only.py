@@ -1,4 +1,4 @@
-"""Leave weights of few bits as they are, for kernels that widen them in registers."""
+"""Weight-only quantization: keep low-precision weights for kernels that widen them in registers."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from emery.base.dtypes import (
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.low_precision import dequantize_blocks
-from emery.passes.quantization.qparams import QuantizedWeights, stored_levels
+from emery.passes.quantization.qparams import QuantizedWeights, find_quantized_weights
 from emery.passes.simplification import constant_folding
 
 RULES = Rules()
@@ -25,96 +25,127 @@ _BLOCK_SIZES = (256, 128, 64, 32, 16)
 
 
 def _widens_weights(node: Node) -> bool:
+    """Whether the node dequantizes a tensor of rank 2 or more, or casts large half weights."""
     x = node.operands[0]
     is_half = node.op.name == "Cast" and x.dtype in HALF_FLOATS and x.array is not None
     is_large = x.array is not None and x.array.size >= tuning.MIN_NARROW_WEIGHTS
     return x.rank > 1 and (node.op.name == "DequantizeLinear" or (is_half and is_large))
 
 
-def fold_all_but_weights(build: Rewriter, node: Node) -> list[Value] | None:
+def fold_all_but_weights(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    """Fold constants, except the nodes that widen weights and the Transposes after them."""
     x = node.operands[0]
-    is_turned = node.op.name == "Transpose" and x.producer and _widens_weights(x.producer)
-    if _widens_weights(node) or is_turned:
+    is_transposed = node.op.name == "Transpose" and x.producer and _widens_weights(x.producer)
+    if _widens_weights(node) or is_transposed:
         return None
-    return constant_folding.fold_known(build, node) or constant_folding.fold_constants(build, node)
+    known = constant_folding.fold_known(rewriter, node)
+    return known or constant_folding.fold_constants(rewriter, node)
 
 
 @RULES.on("Transpose")
-def turn_before_widening(build: Rewriter, node: Node) -> Value | None:
+def transpose_before_cast(rewriter: Rewriter, node: Node) -> Value | None:
+    """Transpose(Cast(weights)) -> Cast(Transpose(weights)), for half-float weights."""
     cast = node.operands[0].producer
     if not cast or cast.op.name != "Cast" or not _widens_weights(cast):
         return None
-    return build.cast(build.op("Transpose", cast.operands[0], **node.attributes), node.output.dtype)
+    return rewriter.cast(
+        rewriter.op("Transpose", cast.operands[0], **node.attributes), node.output.dtype
+    )
 
 
 @RULES.on("MatMul")
-def half_weights(build: Rewriter, node: Node) -> Value | None:
+def matmul_with_half_weights(rewriter: Rewriter, node: Node) -> Value | None:
+    """MatMul(a, Cast(weights)) -> LowPrecisionMatMul(a, weights), for half-float weights."""
     cast = node.operands[-1].producer
     if not cast or cast.op.name != "Cast" or not _widens_weights(cast) or node.output.dtype != F32:
         return None
-    return build.op("LowPrecisionMatMul", node.operands[0], cast.operands[0])
+    return rewriter.op("LowPrecisionMatMul", node.operands[0], cast.operands[0])
 
 
 @RULES.on("MatMul")
-def quantized_weights(build: Rewriter, node: Node) -> Value | None:
-    stored = stored_levels(node.operands[1])
-    if not stored or stored.levels.ndim != 2 or stored.levels.size < tuning.MIN_NARROW_WEIGHTS:
-        return None
-    if stored.levels.dtype not in INT8_TYPES | SUB_BYTE_INTEGERS or not (
-        size := _block_size(stored)
+def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | None:
+    """MatMul(a, DequantizeLinear(weights)) -> BlockQuantizedMatMul(a, packed weights).
+
+    The weights become unsigned 4-bit or 8-bit values, laid out as [N][block][byte].
+    """
+    weights = find_quantized_weights(node.operands[1])
+    if (
+        not weights
+        or weights.quantized.ndim != 2
+        or weights.quantized.size < tuning.MIN_NARROW_WEIGHTS
     ):
         return None
-    (depth, columns), bits = stored.levels.shape, max(bit_width(stored.levels.dtype), 4)
-    offset = 2 ** (bits - 1) if integer_range(stored.levels.dtype)[0] else 0
-    owners = np.arange(0, depth, size) // (stored.block_size or depth)
-    levels, zeros = ((x.astype(I16) + offset).astype(U8) for x in (stored.levels, stored.zero))
-    levels = np.pad(levels.T, [(0, 0), (0, -depth % size)]).reshape(columns, -1, size)
-    packed = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
-    per_block = (np.broadcast_to(x[owners].T, levels.shape[:2]) for x in (stored.scale, zeros))
-    constants = map(build.constant, (packed, *per_block))
-    return build.op("BlockQuantizedMatMul", node.operands[0], *constants, bits=bits, depth=depth)
+    if weights.quantized.dtype not in INT8_TYPES | SUB_BYTE_INTEGERS:
+        return None
+    if not (size := _block_size(weights)):
+        return None
+    (k, n), bits = weights.quantized.shape, max(bit_width(weights.quantized.dtype), 4)
+    offset = 2 ** (bits - 1) if integer_range(weights.quantized.dtype)[0] else 0
+    scale_rows = np.arange(0, k, size) // (weights.block_size or k)
+    quantized, zero_points = (
+        (x.astype(I16) + offset).astype(U8) for x in (weights.quantized, weights.zero_point)
+    )
+    quantized = np.pad(quantized.T, [(0, 0), (0, -k % size)]).reshape(n, -1, size)
+    packed = quantized if bits == 8 else quantized[..., ::2] | quantized[..., 1::2] << 4
+    per_block = (
+        np.broadcast_to(x[scale_rows].T, quantized.shape[:2]) for x in (weights.scale, zero_points)
+    )
+    constants = map(rewriter.constant, (packed, *per_block))
+    return rewriter.op("BlockQuantizedMatMul", node.operands[0], *constants, bits=bits, depth=k)
 
 
-def _block_size(stored: QuantizedWeights) -> int | None:
-    """One that a kernel takes, and within which the scales do not change."""
-    (depth, columns), size = stored.levels.shape, stored.block_size
-    if stored.along(1):
-        return next((size for size in _BLOCK_SIZES if depth % size == 0), 32)
-    is_along_depth = size and stored.scale.shape == (-(-depth // size), columns)
+def _block_size(weights: QuantizedWeights) -> int | None:
+    """Choose a block size along K that the kernels support and that has one scale per block."""
+    (k, n), size = weights.quantized.shape, weights.block_size
+    if weights.qparams_along(1):
+        return next((size for size in _BLOCK_SIZES if k % size == 0), 32)
+    is_blocked_along_k = size and weights.scale.shape == (-(-k // size), n)
     return (
-        next((part for part in _BLOCK_SIZES if size % part == 0), None) if is_along_depth else None
+        next((part for part in _BLOCK_SIZES if size % part == 0), None)
+        if is_blocked_along_k
+        else None
     )
 
 
 @RULES.on("Gather")
-def gather_before_widening(build: Rewriter, node: Node) -> Value | None:
-    """Of a table, only the rows that are asked for are widened."""
-    wide = node.operands[0].producer
-    if not wide or not _widens_weights(wide) or node.operands[1].array is not None:
-        return None
-    (table, *rest), axis = wide.operands, node.attributes["axis"] % wide.output.rank
+def gather_before_widening(rewriter: Rewriter, node: Node) -> Value | None:
+    """Widen only the rows of an embedding table that are looked up.
 
-    def rows(value: Value) -> Value:
-        return build.op("Gather", value, node.operands[1], axis=axis)
+        Gather(DequantizeLinear(table), ids) -> DequantizeLinear(Gather(table, ids))
 
-    if wide.op.name == "Cast" or rest[0].size == 1:
-        return build.op(wide.op.name, rows(table), *rest, **wide.attributes)
-    stored = stored_levels(wide.output)
-    if not stored or stored.block_size or table.dtype not in INT8_TYPES or axis:
+    The same goes for a Cast of half floats.
+    """
+    widening = node.operands[0].producer
+    if not widening or not _widens_weights(widening) or node.operands[1].array is not None:
         return None
-    scale, zero = (build.constant(x, F32) for x in (stored.scale, stored.zero))
-    scale, zero = (
-        rows(x) if x.shape[0] != 1 else build.reshape(x, x.shape[1:]) for x in (scale, zero)
+    (table, *rest), axis = widening.operands, node.attributes["axis"] % widening.output.rank
+
+    def gather(value: Value) -> Value:
+        return rewriter.op("Gather", value, node.operands[1], axis=axis)
+
+    if widening.op.name == "Cast" or rest[0].size == 1:
+        return rewriter.op(widening.op.name, gather(table), *rest, **widening.attributes)
+    weights = find_quantized_weights(widening.output)
+    if not weights or weights.block_size or table.dtype not in INT8_TYPES or axis:
+        return None
+    scale, zero_point = (rewriter.constant(x, F32) for x in (weights.scale, weights.zero_point))
+    scale, zero_point = (
+        gather(x) if x.shape[0] != 1 else rewriter.reshape(x, x.shape[1:])
+        for x in (scale, zero_point)
     )
-    return build.op("Mul", build.op("Sub", build.cast(rows(table), F32), zero), scale)
+    return rewriter.op(
+        "Mul", rewriter.op("Sub", rewriter.cast(gather(table), F32), zero_point), scale
+    )
 
 
 @on("BlockQuantizedMatMul")
-def widen_blocks(build: Rewriter, node: Node) -> Value | None:
-    """For a format that has only floats."""
-    levels, scales, zeros = (value and value.array for value in map(node.optional_input, (1, 2, 3)))
-    assert levels is not None and scales is not None
-    weights = dequantize_blocks(
-        levels, scales, zeros, node.attributes["bits"], node.attributes["depth"]
+def dequantize_block_weights(rewriter: Rewriter, node: Node) -> Value | None:
+    """BlockQuantizedMatMul -> MatMul with f32 weights, for a format that has only floats."""
+    quantized, scales, zero_points = (
+        value and value.array for value in map(node.optional_input, (1, 2, 3))
     )
-    return build.op("MatMul", node.operands[0], build.constant(weights))
+    assert quantized is not None and scales is not None
+    weights = dequantize_blocks(
+        quantized, scales, zero_points, node.attributes["bits"], node.attributes["depth"]
+    )
+    return rewriter.op("MatMul", node.operands[0], rewriter.constant(weights))

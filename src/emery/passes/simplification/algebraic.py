@@ -1,4 +1,4 @@
-"""Remove what does nothing, and give what remains one spelling."""
+"""Algebraic simplification: remove no-ops, and put what remains in a canonical form."""
 
 import functools
 from collections.abc import Callable
@@ -15,50 +15,51 @@ RULES = Rules()
 _POWERS_OF_TWO = frozenset(2.0**exponent for exponent in range(-12, 13))
 
 
-def _steps_by_one(node: Node) -> bool:
-    cuts = axis_slices(node.inputs)
-    return cuts is not None and all(cut.step == 1 for cut in cuts)
+def _has_unit_steps(node: Node) -> bool:
+    slices = axis_slices(node.inputs)
+    return slices is not None and all(axis_slice.step == 1 for axis_slice in slices)
 
 
-def _has_no_margins(node: Node) -> bool:
-    margins = pad_amounts(node.operands[0], node.operands[1], node.optional_input(3))
-    return margins is not None and all(margin == (0, 0) for margin in margins)
+def _has_no_padding(node: Node) -> bool:
+    amounts = pad_amounts(node.operands[0], node.operands[1], node.optional_input(3))
+    return amounts is not None and all(amount == (0, 0) for amount in amounts)
 
 
-def _keeps_order(node: Node) -> bool:
+def _is_identity_permutation(node: Node) -> bool:
     rank = node.output.rank
     return permutation(node.attributes["perm"], rank) == tuple(range(rank))
 
 
-# Whether a node changes nothing, given that its result has the type of its input.
-_IS_IDLE: dict[str, Callable[[Node], bool]] = {
+# Whether a node is a no-op, given that its result has the type of its input.
+_IS_NO_OP: dict[str, Callable[[Node], bool]] = {
     name: test
     for names, test in {
         "Cast Expand Tile Split": lambda _: True,
         "Concat Sum Mean Min Max Clip": lambda node: len(node.inputs) == 1,
         "Mul": lambda node: any(value.scalar == 1 for value in node.operands),
         "Div Pow": lambda node: node.operands[1].scalar == 1,
-        "Transpose": _keeps_order,
-        "Slice": _steps_by_one,
-        "Pad": _has_no_margins,
+        "Transpose": _is_identity_permutation,
+        "Slice": _has_unit_steps,
+        "Pad": _has_no_padding,
     }.items()
     for name in names.split()
 }
 
 
-@RULES.on(Trait.RESHAPE, *_IS_IDLE)
+@RULES.on(Trait.RESHAPE, *_IS_NO_OP)
 def drop_no_op(_: Rewriter, node: Node) -> Value | None:
+    """Replace a node that changes nothing, such as `x * 1` or a Cast to its own dtype, by x."""
     x = node.operands[0]
     if node.op.name == "Mul" and x.scalar == 1:
         x = node.operands[1]
     if len(node.outputs) != 1 or x.type != node.output.type:
         return None
-    return x if Trait.RESHAPE in node.op.traits or _IS_IDLE[node.op.name](node) else None
+    return x if Trait.RESHAPE in node.op.traits or _IS_NO_OP[node.op.name](node) else None
 
 
 @RULES.on(Trait.RESHAPE)
 def merge_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
-    """Flatten, Squeeze, Unsqueeze and chains of them become one Reshape to explicit sizes."""
+    """Replace Flatten, Squeeze, Unsqueeze and chains of them by one Reshape to explicit sizes."""
     x = node.operands[0]
     if x.producer and Trait.RESHAPE in x.producer.op.traits:
         x = x.producer.operands[0]
@@ -69,6 +70,7 @@ def merge_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
 
 @RULES.on("Transpose")
 def merge_transposes(rewriter: Rewriter, node: Node) -> Value | None:
+    """Transpose(Transpose(x)) -> Transpose(x), with the permutations composed."""
     inner = node.operands[0].producer
     if not inner or inner.op.name != "Transpose":
         return None
@@ -77,7 +79,8 @@ def merge_transposes(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 @RULES.on("Sum", "Mean", "Min", "Max")
-def pair_up_variadic(rewriter: Rewriter, node: Node) -> Value | None:
+def variadic_to_binary(rewriter: Rewriter, node: Node) -> Value | None:
+    """Replace a variadic operator by a chain of binary ones: Sum(a, b, c) -> (a + b) + c."""
     name, count = node.op.name, len(node.inputs)
     if name in ("Min", "Max") and count <= 2:
         return None
@@ -89,7 +92,8 @@ def pair_up_variadic(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 @RULES.on("Pow")
-def multiply_small_powers(rewriter: Rewriter, node: Node) -> Value | None:
+def expand_small_powers(rewriter: Rewriter, node: Node) -> Value | None:
+    """Pow(x, 2) -> x * x, Pow(x, 3) -> x * x * x, and Pow(x, -1) -> Reciprocal(x)."""
     x, exponent = node.operands
     if x.dtype not in FLOATS or x.shape != node.output.shape:
         return None
@@ -102,13 +106,17 @@ def multiply_small_powers(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 @RULES.on("Div")
-def multiply_by_reciprocal(rewriter: Rewriter, node: Node) -> Value | None:
-    """Where that is exact, or the dividend is a sum of products and so already less exact."""
+def div_to_mul(rewriter: Rewriter, node: Node) -> Value | None:
+    """Replace a division by a constant by a multiplication: x / c -> x * (1 / c).
+
+    It applies if that is exact, or if x is a MatMul's result and so has a larger rounding error
+    already.
+    """
     x, divisor = node.operands
     if x.dtype not in FLOATS or divisor.array is None or divisor.scalar is None:
         return None
-    is_product = x.dtype == F32 and x.producer and x.producer.op.name == "MatMul"
-    is_ordinary = min(_POWERS_OF_TWO) < abs(divisor.scalar) < max(_POWERS_OF_TWO)
-    if divisor.scalar not in _POWERS_OF_TWO and not (is_product and is_ordinary):
+    is_matmul = x.dtype == F32 and x.producer and x.producer.op.name == "MatMul"
+    is_moderate = min(_POWERS_OF_TWO) < abs(divisor.scalar) < max(_POWERS_OF_TWO)
+    if divisor.scalar not in _POWERS_OF_TWO and not (is_matmul and is_moderate):
         return None
     return rewriter.op("Mul", x, rewriter.constant(1 / divisor.array, x.dtype))

@@ -1,13 +1,14 @@
-"""Show control flow's bodies the constants that they capture, so that weights get packed."""
+"""Inline captured constants into control-flow bodies, so that their weights can be packed."""
 
 from emery.ir.graph import Graph
 
 
 def inline_constants(graph: Graph) -> None:
+    """Turn each constant capture from an input of the bodies into a constant inside them."""
     for node in graph.nodes:
         if not (count := node.attributes["captures"] if node.bodies else 0):
             continue
-        # The inputs of a node and of its bodies end alike, in the captures.
+        # The captures are the last inputs of both the node and its bodies.
         captures = node.operands[-count:]
         for body in node.bodies.values():
             pairs = list(zip(captures, body.inputs[-count:], strict=True))

@@ -1,4 +1,4 @@
-"""Replace what does not depend on the inputs' contents by constants."""
+"""Constant folding: replace results that do not depend on the inputs' data by constants."""
 
 from emery.base.errors import ExecutionError, error_context
 from emery.ir.graph import Node, Value
@@ -6,18 +6,19 @@ from emery.ir.rewrite import Rewriter
 
 # A constant that would grow past this is cheaper to compute on each run than to store.
 MAX_FOLDED_BYTES = 2**28
-_MOST_FIELDS_IN_A_BYTE = 8
+_MAX_ELEMENTS_PER_BYTE = 8
 
 
 def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
-    """Shape arithmetic, whose results inference has already worked out."""
+    """Replace results that inference has already evaluated (shape arithmetic) by constants."""
     if any(value.known is None for value in node.outputs):
         return None
     return [Value(value.name, value.dtype, value.shape, value.known) for value in node.outputs]
 
 
 def fold_constants(rewriter: Rewriter, node: Node) -> list[Value] | None:
-    if not node.is_foldable or _grows_too_far(node):
+    """Evaluate a node whose inputs are constants, if the folding budget allows."""
+    if not node.is_foldable or _grows_too_much(node):
         return None
     if not rewriter.graph.folding_budget.try_spend(node.folding_cost):
         return None
@@ -26,13 +27,13 @@ def fold_constants(rewriter: Rewriter, node: Node) -> list[Value] | None:
     return [rewriter.constant(r, name=v.name) for r, v in zip(results, node.outputs, strict=True)]
 
 
-def _grows_too_far(node: Node) -> bool:
-    """Weights that are only unpacked or widened never do."""
+def _grows_too_much(node: Node) -> bool:
+    """Whether the results are too large to store. Merely unpacked or widened weights never are."""
     read = sum(value.array.size for value in node.operands if value.array is not None)
     written = sum(value.size for value in node.outputs)
     if not isinstance(written, int):
         return True
-    return written > _MOST_FIELDS_IN_A_BYTE * read and (
+    return written > _MAX_ELEMENTS_PER_BYTE * read and (
         written * node.output.dtype.itemsize > MAX_FOLDED_BYTES
     )
 

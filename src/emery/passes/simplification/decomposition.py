@@ -1,4 +1,4 @@
-"""Spell compound operators in the few that have kernels, where fusion can put them together."""
+"""Decompose compound operators into the primitives that have kernels and can be fused."""
 
 from collections.abc import Callable
 
@@ -13,80 +13,97 @@ from emery.ops.terms import Term, arange
 RULES = Rules()
 
 
-def _gemm(build: Rewriter, node: Node) -> Value:
+def _gemm(rewriter: Rewriter, node: Node) -> Value:
+    """Gemm(a, b, c) -> MatMul(a, b) * alpha + c * beta, after any transposes."""
     a, b, *bias = node.operands
     attributes = node.attributes
     if attributes["transA"] and a.rank > 1:
-        a = build.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
-    b = build.transpose(b, (1, 0)) if attributes["transB"] else b
-    result = build.op("Mul", build.op("MatMul", a, b), build.constant(attributes["alpha"], F32))
+        a = rewriter.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    b = rewriter.transpose(b, (1, 0)) if attributes["transB"] else b
+    result = rewriter.op(
+        "Mul", rewriter.op("MatMul", a, b), rewriter.constant(attributes["alpha"], F32)
+    )
     if not bias or attributes["beta"] == 0:
         return result
-    return build.op("Add", result, build.op("Mul", *bias, build.constant(attributes["beta"], F32)))
+    return rewriter.op(
+        "Add", result, rewriter.op("Mul", *bias, rewriter.constant(attributes["beta"], F32))
+    )
 
 
-def _scale_channels(build: Rewriter, x: Value, scale: Value, shift: Value) -> Value:
+def _scale_channels(rewriter: Rewriter, x: Value, scale: Value, shift: Value) -> Value:
     shape = (x.shape[1], *[1] * (x.rank - 2))
-    scale, shift = (build.reshape(build.op("Cast", v, to=F32), shape) for v in (scale, shift))
-    return build.op("Add", build.op("Mul", x, scale), shift)
+    scale, shift = (rewriter.reshape(rewriter.op("Cast", v, to=F32), shape) for v in (scale, shift))
+    return rewriter.op("Add", rewriter.op("Mul", x, scale), shift)
 
 
-def _batch_normalization(build: Rewriter, node: Node) -> Value:
+def _batch_normalization(rewriter: Rewriter, node: Node) -> Value:
+    """BatchNormalization(x) -> x * scale + shift, with both derived from the statistics."""
     x, *statistics = node.operands
-    # Stored statistics fold away, so they can afford double precision.
+    # Constant statistics are folded, so double precision costs nothing at run time.
     dtype = F64 if all(value.is_constant for value in statistics) else F32
-    gain, bias, mean, variance = (build.op("Cast", value, to=dtype) for value in statistics)
-    epsilon = build.constant(node.attributes["epsilon"], dtype)
-    scale = build.op("Div", gain, build.op("Sqrt", build.op("Add", variance, epsilon)))
-    return _scale_channels(build, x, scale, build.op("Sub", bias, build.op("Mul", mean, scale)))
+    gamma, bias, mean, variance = (rewriter.op("Cast", value, to=dtype) for value in statistics)
+    epsilon = rewriter.constant(node.attributes["epsilon"], dtype)
+    scale = rewriter.op("Div", gamma, rewriter.op("Sqrt", rewriter.op("Add", variance, epsilon)))
+    return _scale_channels(
+        rewriter, x, scale, rewriter.op("Sub", bias, rewriter.op("Mul", mean, scale))
+    )
 
 
-def _instance_normalization(build: Rewriter, node: Node) -> Value:
+def _instance_normalization(rewriter: Rewriter, node: Node) -> Value:
+    """InstanceNormalization(x) -> LayerNormalization(each channel of x) * scale + bias."""
     x, scale, bias = node.operands
-    planes = build.reshape(x, (*x.shape[:2], product(x.shape[2:])))
-    normal = build.op("LayerNormalization", planes, build.constant(1, F32), **node.attributes)
-    normal = build.reshape(normal, x.shape)
+    planes = rewriter.reshape(x, (*x.shape[:2], product(x.shape[2:])))
+    normalized = rewriter.op(
+        "LayerNormalization", planes, rewriter.constant(1, F32), **node.attributes
+    )
+    normalized = rewriter.reshape(normalized, x.shape)
     # PyTorch exports GroupNorm through an InstanceNormalization that neither scales nor shifts.
-    is_plain = all(v.array is not None and (v.array == n).all() for v, n in ((scale, 1), (bias, 0)))
-    return normal if is_plain else _scale_channels(build, normal, scale, bias)
+    is_identity_affine = all(
+        v.array is not None and (v.array == n).all() for v, n in ((scale, 1), (bias, 0))
+    )
+    return normalized if is_identity_affine else _scale_channels(rewriter, normalized, scale, bias)
 
 
-def _local_response_normalization(build: Rewriter, node: Node) -> Value:
+def _local_response_normalization(rewriter: Rewriter, node: Node) -> Value:
+    """LRN(x) -> x / (AveragePool(x * x, across channels) * alpha + bias) ** beta."""
     x, size = node.operands[0], node.attributes["size"]
-    # The channels become the one spatial axis of an average.
-    squares = build.reshape(build.op("Mul", x, x), (*x.shape[:2], product(x.shape[2:])))
+    # The channels become the one spatial axis of the pooling.
+    squares = rewriter.reshape(rewriter.op("Mul", x, x), (*x.shape[:2], product(x.shape[2:])))
     pads = ((size - 1) // 2, size // 2)
-    mean = build.op(
+    mean = rewriter.op(
         "AveragePoolNHWC", squares, kernel_shape=(size,), pads=pads, count_include_pad=1
     )
-    alpha, beta, bias = (build.constant(node.attributes[k], F32) for k in ("alpha", "beta", "bias"))
-    energy = build.op("Add", build.op("Mul", build.reshape(mean, x.shape), alpha), bias)
-    return build.op("Div", x, build.op("Pow", energy, beta))
+    alpha, beta, bias = (
+        rewriter.constant(node.attributes[k], F32) for k in ("alpha", "beta", "bias")
+    )
+    base = rewriter.op("Add", rewriter.op("Mul", rewriter.reshape(mean, x.shape), alpha), bias)
+    return rewriter.op("Div", x, rewriter.op("Pow", base, beta))
 
 
-def _global_pool(build: Rewriter, node: Node) -> Value:
+def _global_pool(rewriter: Rewriter, node: Node) -> Value:
     x = node.operands[0]
     name = "ReduceMax" if node.op.name == "GlobalMaxPool" else "ReduceMean"
-    return build.op(name, x, build.sizes(range(2, x.rank)))
+    return rewriter.op(name, x, rewriter.sizes(range(2, x.rank)))
 
 
-def _norm(build: Rewriter, node: Node) -> Value:
+def _norm(rewriter: Rewriter, node: Node) -> Value:
     x, *axes = node.operands
-    terms = build.op("Abs", x) if node.op.name == "ReduceL1" else build.op("Mul", x, x)
-    total = build.op("ReduceSum", terms, *axes, **node.attributes)
-    return build.op("Sqrt", total) if node.op.name == "ReduceL2" else total
+    terms = rewriter.op("Abs", x) if node.op.name == "ReduceL1" else rewriter.op("Mul", x, x)
+    total = rewriter.op("ReduceSum", terms, *axes, **node.attributes)
+    return rewriter.op("Sqrt", total) if node.op.name == "ReduceL2" else total
 
 
-def _log_sum(build: Rewriter, node: Node) -> Value:
-    return build.op("Log", build.op("ReduceSum", *node.operands, **node.attributes))
+def _log_sum(rewriter: Rewriter, node: Node) -> Value:
+    return rewriter.op("Log", rewriter.op("ReduceSum", *node.operands, **node.attributes))
 
 
-def _log_sum_exp(build: Rewriter, node: Node) -> Value:
+def _log_sum_exp(rewriter: Rewriter, node: Node) -> Value:
+    """ReduceLogSumExp(x) -> Log(ReduceSum(Exp(x - m))) + m, where m is the maximum if finite."""
     (x, *axes), attributes = node.operands, node.attributes | {"keepdims": 1}
-    peak = Term(build, x).op("ReduceMax", *axes, **attributes)
-    peak = peak.op("IsInf").where(0, peak)
-    total = (Term(build, x) - peak).op("Exp").op("ReduceSum", *axes, **attributes)
-    return (total.op("Log") + peak).reshape(*node.output.shape).value
+    maximum = Term(rewriter, x).op("ReduceMax", *axes, **attributes)
+    maximum = maximum.op("IsInf").where(0, maximum)
+    total = (Term(rewriter, x) - maximum).op("Exp").op("ReduceSum", *axes, **attributes)
+    return (total.op("Log") + maximum).reshape(*node.output.shape).value
 
 
 _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
@@ -106,6 +123,7 @@ _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
 
 @RULES.on(*_DECOMPOSITIONS)
 def decompose(rewriter: Rewriter, node: Node) -> Value | None:
+    """Replace an f32 compound operator by its decomposition."""
     # Other dtypes have no kernels to gain, and would round between the parts.
     if node.output.dtype != F32:
         return None
@@ -114,21 +132,24 @@ def decompose(rewriter: Rewriter, node: Node) -> Value | None:
 
 @RULES.on("Pad")
 def decompose_padding(rewriter: Rewriter, node: Node) -> Value | None:
-    """Margins that repeat the data are gathered from it."""
+    """Decompose a Pad in reflect, edge or wrap mode, one axis at a time.
+
+    Pad(x) -> Concat(Gather(x, before), x, Gather(x, after))
+    """
     mode = node.attributes["mode"]
-    margins = mode != "constant" and pad_amounts(
+    amounts = mode != "constant" and pad_amounts(
         node.operands[0], node.operands[1], node.optional_input(3)
     )
-    if not margins or any(dim.bounds(side)[0] < 0 for margin in margins for side in margin):
+    if not amounts or any(dim.bounds(side)[0] < 0 for amount in amounts for side in amount):
         return None
     x = Term(rewriter, node.operands[0])
-    for axis, (before, after) in enumerate(margins):
+    for axis, (before, after) in enumerate(amounts):
         size = x.shape[axis]
         sides = [
             [
                 x.op(
                     "Gather",
-                    _repeated(arange(rewriter, n) + rewriter.size(first), size, mode),
+                    _source_positions(arange(rewriter, n) + rewriter.size(first), size, mode),
                     axis=axis,
                 )
             ]
@@ -139,16 +160,17 @@ def decompose_padding(rewriter: Rewriter, node: Node) -> Value | None:
     return x.value
 
 
-def _repeated(places: Term, size: Size, mode: str) -> Term:
-    """For places beyond either end of an axis, those that they repeat."""
-    last = places.build.size(size - 1)
+def _source_positions(positions: Term, size: Size, mode: str) -> Term:
+    """Map positions beyond either end of an axis to the positions that they copy."""
+    last = positions.build.size(size - 1)
     if mode == "edge":
-        return places.op("Min", last).op("Max", 0)
-    period = places.build.size(dim.maximum(size if mode == "wrap" else 2 * size - 2, 1))
-    within = places.op("Mod", period)
+        return positions.op("Min", last).op("Max", 0)
+    period = positions.build.size(dim.maximum(size if mode == "wrap" else 2 * size - 2, 1))
+    within = positions.op("Mod", period)
     return within if mode == "wrap" else within.op("Min", within.op_on("Sub", period, within))
 
 
 decompose_gemm = on("Gemm")(decompose)
 
+# The operators that run on the kernels of their parts.
 DECOMPOSED = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")

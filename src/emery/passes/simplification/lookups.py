@@ -1,4 +1,4 @@
-"""Make work on small integers a look into a table."""
+"""Table lookups: turn one-hot MatMuls into Gathers, and precompute work on small tables."""
 
 import numpy as np
 
@@ -13,17 +13,21 @@ RULES = Rules()
 LATE_RULES = Rules()
 
 _IS_CLASS = call("Equal", "ids", "classes")
-_ONE_HOT_PRODUCTS = (
+_ONE_HOT_MATMULS = (
     call("MatMul", call("Cast", _IS_CLASS), "table"),
     call("MatMul", call("Where", _IS_CLASS, 1.0, 0.0), "table"),
 )
-# A larger table is not worth a second copy, nor the time to work through it at load.
-_MAX_REWORKED_ELEMENTS = 2**16
+# A larger table is not worth a second copy, nor the time to transform it at load.
+_MAX_TABLE_ELEMENTS = 2**16
 
 
 @RULES.on("MatMul")
-def gather_instead_of_one_hot(rewriter: Rewriter, node: Node) -> Value | None:
-    found = next(filter(None, (match(p, node.output) for p in _ONE_HOT_PRODUCTS)), None)
+def one_hot_matmul_to_gather(rewriter: Rewriter, node: Node) -> Value | None:
+    """Replace a MatMul with one-hot rows by a lookup. An id that is out of range gives zeros.
+
+    MatMul(Cast(ids == [0, 1, ...]), table) -> Gather(table, ids)
+    """
+    found = next(filter(None, (match(p, node.output) for p in _ONE_HOT_MATMULS)), None)
     if not found:
         return None
     ids, classes = sorted((found["ids"], found["classes"]), key=lambda value: value.is_constant)
@@ -33,7 +37,7 @@ def gather_instead_of_one_hot(rewriter: Rewriter, node: Node) -> Value | None:
     count = len(table)
     if ids.dtype not in INTEGERS or ids.shape != (*node.output.shape[:-1], 1):
         return None
-    # In the product, a weight that is not finite would spoil every row.
+    # In the MatMul, a weight that is not finite would put NaN in every row.
     if (
         classes.sizes != [*range(count)]
         or classes.shape[-1:] != (count,)
@@ -48,8 +52,11 @@ def gather_instead_of_one_hot(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 @LATE_RULES.on(Trait.ELEMENTWISE)
-def work_on_the_table(rewriter: Rewriter, node: Node) -> Value | None:
-    """`f(Gather(table, ids), constants)` is a Gather from `f(table, constants)`."""
+def fold_elementwise_into_table(rewriter: Rewriter, node: Node) -> Value | None:
+    """Apply an elementwise operator to a constant table instead of the gathered rows.
+
+    f(Gather(table, ids), constants) -> Gather(f(table, constants), ids)
+    """
     varying = {value for value in node.operands if value.array is None}
     if len(varying) != 1:
         return None
@@ -58,7 +65,7 @@ def work_on_the_table(rewriter: Rewriter, node: Node) -> Value | None:
     if not gather or gather.op.name != "Gather" or gather.attributes["axis"] != 0:
         return None
     table, ids = gather.operands
-    if table.array is None or table.rank != 2 or table.array.size > _MAX_REWORKED_ELEMENTS:
+    if table.array is None or table.rank != 2 or table.array.size > _MAX_TABLE_ELEMENTS:
         return None
     constants = [value for value in node.operands if value is not rows]
     if (

@@ -1,4 +1,4 @@
-"""Tensors that arrive a few frames at a time, and the ways to hold, delay and extend them."""
+"""Streamed tensors, and the graph builder that buffers, delays and pads them."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -14,181 +14,218 @@ from emery.base.guards import Relation, Requirement
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ops.checks import with_size
-from emery.passes.streaming.clock import Clock, Pace
+from emery.passes.streaming.clock import FrameCounter, FrameSchedule
 
-# From the first of them and their count, to frames that are added at one end of a flow.
-Margin = Callable[[Size, Size], Value]
+# Builds frames to add at one end of a tensor, given the index of the first and their count.
+FrameSource = Callable[[Size, Size], Value]
 
 
-def refusal(reason: str) -> UnsupportedOperatorError:
+def not_streamable(reason: str) -> UnsupportedOperatorError:
+    """Make the error for a node that cannot be streamed."""
     return UnsupportedOperatorError(f"it cannot be streamed, since {reason}")
 
 
 @dataclass(frozen=True)
-class Flow:
-    """`value` holds this call's `count` frames along `axis`, `outer` times over.
+class StreamedTensor:
+    """A tensor with a time axis, of which each call holds only the newly computed frames."""
 
-    If it was just joined from `parts`, they can go on a tape without being joined first.
-    All the frames of one that `is_uniform` are alike.
-    """
-
-    value: Value
-    axis: int
-    pace: Pace
-    count: Size
+    value: Value  # This call's frames.
+    axis: int  # The time axis.
+    schedule: FrameSchedule
+    count: Size  # The number of frames in this call.
+    # The size of any outer axes that a Reshape merged in: the axis is `outer * count` long.
     outer: Size = 1
+    # What `value` was just concatenated from. A history buffer takes these without the Concat.
     parts: tuple[Value, ...] = ()
-    is_uniform: bool = False
+    is_uniform: bool = False  # Whether all its frames are equal.
 
-    def holding(self, value: Value, pace: Pace | None = None) -> "Flow":
-        """Another along the same axis, which holds time alone."""
-        return Flow(value, self.axis, pace or self.pace, value.shape[self.axis])
+    def with_value(self, value: Value, schedule: FrameSchedule | None = None) -> "StreamedTensor":
+        """Wrap another value that has the same time axis, with no outer axis merged in."""
+        return StreamedTensor(value, self.axis, schedule or self.schedule, value.shape[self.axis])
 
 
 class HistoryBuffer(NamedTuple):
-    """An input whose first axis is time. Its sizes are named.
+    """An input that keeps frames between calls. Its first axis is time.
 
-    It starts with the frames that are `held`, is `needed` long, and loses the first that are
-    `dropped` once the call is over.
+    The fields after `name` are the names of per-call symbols.
     """
 
     name: str
-    held: str
-    needed: str
-    dropped: str
+    held: str  # The frames that it holds when the call starts.
+    needed: str  # The length that it must have during the call.
+    dropped: str  # The frames to drop from its start after the call.
 
 
-class Flows(GraphBuilder):
-    """Builds the graph of one call. Names that start with `prefix` are none of the model's."""
+class StreamBuilder(GraphBuilder):
+    """Builds the graph of one call. No name in the model may start with `prefix`."""
 
-    def __init__(self, graph: Graph, clock: Clock, prefix: str) -> None:
+    def __init__(self, graph: Graph, counter: FrameCounter, prefix: str) -> None:
         super().__init__(graph)
-        self.clock, self._prefix = clock, prefix
-        self.tapes: list[HistoryBuffer] = []
+        self.counter, self._prefix = counter, prefix
+        self.histories: list[HistoryBuffer] = []
         self.carried: list[str] = []  # Each is both an output, and an input of the next call.
-        self.at_flush: list[Requirement] = []
-        self.windowed: dict[Hashable, Flow] = {}  # Like windows on one signal share its history.
-        self.subject = ""
+        self.flush_requirements: list[Requirement] = []
+        # Equal windows over one tensor share a history buffer.
+        self.window_cache: dict[Hashable, StreamedTensor] = {}
+        self.subject = ""  # The node that is being rebuilt, for messages.
 
-    def require(
+    def require_at_flush(
         self, left: Size, right: Size, what: str, relation: Relation = Relation.EQUAL
     ) -> None:
-        """Of the whole signal's sizes."""
+        """Require a relation between sizes of the whole signal, to be checked at the flush."""
         requirement = Requirement(relation, left, right, f"{self.subject}: {what}")
         if not requirement.static_truth():
-            self.at_flush.append(requirement)
+            self.flush_requirements.append(requirement)
 
-    def fixed(self, size: Size, what: str) -> int:
-        """`size`, which must be the same for all but very short signals."""
-        settled = self.clock.eventually(size)
-        if not isinstance(settled, int):
-            raise refusal(f"{what} is {size}, which is not known until the signal ends")
-        return settled
+    def static_size(self, size: Size, what: str) -> int:
+        """The value of a size that must be the same for all but very short signals."""
+        steady = self.counter.steady_state(size)
+        if not isinstance(steady, int):
+            raise not_streamable(f"{what} is {size}, which is not known until the signal ends")
+        return steady
 
-    def frames(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
+    def slice_frames(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
         return self.op("UncheckedSlice", x, [start, count], axis=axis, step=step)
 
-    def recalled(self, flow: Flow, start: Size, count: Size, following: Size) -> Value:
-        """`count` frames from the number `start`, which the next call will have as `following`.
+    def read_history(
+        self, tensor: StreamedTensor, start: Size, count: Size, next_start: Size
+    ) -> Value:
+        """Append this call's frames to a new history buffer, and read `count` frames from it.
 
-        Any that have not arrived are arbitrary, and must not reach a result.
+        `start` is the index in the whole signal of the first frame to read, and `next_start` is
+        that index in the next call. Frames that have not arrived are arbitrary, and must not reach
+        a result.
         """
-        clock, order = self.clock, _stored_order(flow)
-        done, reached = clock.done(flow.pace), clock.reached(flow.pace)
+        counter, order = self.counter, _memory_order(tensor)
+        done = counter.frames_before(tensor.schedule)
+        reached = counter.frames_after(tensor.schedule)
         first = dim.minimum(start, done)
         held, skipped = done - first, dim.minimum(start, reached) - first
-        needed = dim.maximum(reached - first, skipped + clock.spelled(count))
-        sizes = held, needed, dim.minimum(following, reached) - first
-        parts = [self.transpose(part, order) for part in flow.parts or (flow.value,)]
-        axis, shape = order.index(flow.axis), parts[0].shape
-        length = dim.symbol(clock.name(needed))
-        tape = self._input(flow.value.dtype, (length, *shape[:axis], *shape[axis + 1 :]))
-        self.tapes.append(HistoryBuffer(tape.name, *map(clock.name, sizes)))
-        kept = self.op(
-            "AppendInPlace", tape, [clock.named(held), length], *parts, axis=axis, tape_axis=0
-        )
-        return self.transpose(
-            self.frames(kept, axis, clock.named(skipped), count), np.argsort(order).tolist()
-        )
+        needed = dim.maximum(reached - first, skipped + counter.expand(count))
+        sizes = held, needed, dim.minimum(next_start, reached) - first
+        parts = [self.transpose(part, order) for part in tensor.parts or (tensor.value,)]
+        axis, shape = order.index(tensor.axis), parts[0].shape
+        length = dim.symbol(counter.name(needed))
+        history = self._add_input(tensor.value.dtype, (length, *shape[:axis], *shape[axis + 1 :]))
+        self.histories.append(HistoryBuffer(history.name, *map(counter.name, sizes)))
+        span = [counter.as_symbol(held), length]
+        appended = self.op("AppendInPlace", history, span, *parts, axis=axis, tape_axis=0)
+        frames = self.slice_frames(appended, axis, counter.as_symbol(skipped), count)
+        return self.transpose(frames, np.argsort(order).tolist())
 
-    def delayed(self, flow: Flow, pace: Pace, count: Size) -> Flow:
-        """The same frames at a pace that is no quicker, and with `count` spelled this way."""
-        if (flow.pace.lead, flow.count) == (pace.lead, count):
-            return replace(flow, pace=pace)
-        if flow.outer != 1:
-            shape, axis = flow.value.shape, flow.axis
-            apart = self.reshape(
-                flow.value, (*shape[:axis], flow.outer, flow.count, *shape[axis + 1 :])
+    def delay(self, tensor: StreamedTensor, schedule: FrameSchedule, count: Size) -> StreamedTensor:
+        """Delay a tensor to a schedule that is no earlier, with `count` as its frame count."""
+        if (tensor.schedule.lead, tensor.count) == (schedule.lead, count):
+            return replace(tensor, schedule=schedule)
+        if tensor.outer != 1:
+            shape, axis = tensor.value.shape, tensor.axis
+            split = self.reshape(
+                tensor.value, (*shape[:axis], tensor.outer, tensor.count, *shape[axis + 1 :])
             )
-            late = self.delayed(Flow(apart, axis + 1, flow.pace, flow.count), pace, count)
-            merged = self.reshape(late.value, with_size(flow.value, axis, flow.outer * count))
-            return Flow(merged, axis, pace, count, flow.outer)
-        if flow.pace.lead == pace.lead:
-            return flow.holding(self.frames(flow.value, flow.axis, 0, count), pace)
-        late_value = self.recalled(flow, self.clock.done(pace), count, self.clock.reached(pace))
-        return flow.holding(late_value, pace)
+            delayed = self.delay(
+                StreamedTensor(split, axis + 1, tensor.schedule, tensor.count), schedule, count
+            )
+            merged = self.reshape(
+                delayed.value, with_size(tensor.value, axis, tensor.outer * count)
+            )
+            return StreamedTensor(merged, axis, schedule, count, tensor.outer)
+        if tensor.schedule.lead == schedule.lead:
+            return tensor.with_value(
+                self.slice_frames(tensor.value, tensor.axis, 0, count), schedule
+            )
+        frames = self.read_history(
+            tensor, self.counter.frames_before(schedule), count, self.counter.frames_after(schedule)
+        )
+        return tensor.with_value(frames, schedule)
 
-    def aligned(self, flows: Sequence[Flow]) -> list[Flow]:
-        """All at the pace of the slowest."""
-        lead = dim.minimum(*(flow.pace.lead for flow in flows))
-        slowest = next((flow for flow in flows if flow.pace.lead == lead), None)
-        pace = Pace(lead, (slowest or flows[0]).pace.whole)
-        for flow in flows:
-            self.require_length(flow, pace.whole)
-        count = slowest.count if slowest else self.clock.count(pace)
-        late = {flow.value: flow for flow in flows}
-        late = {value: self.delayed(flow, pace, count) for value, flow in late.items()}
-        return [late[flow.value] for flow in flows]
+    def align(self, tensors: Sequence[StreamedTensor]) -> list[StreamedTensor]:
+        """Delay all the tensors to the schedule of the latest one."""
+        ready = dim.minimum(*(tensor.schedule.lead for tensor in tensors))
+        latest = next((tensor for tensor in tensors if tensor.schedule.lead == ready), None)
+        schedule = FrameSchedule(ready, (latest or tensors[0]).schedule.total)
+        for tensor in tensors:
+            self.require_length(tensor, schedule.total)
+        count = latest.count if latest else self.counter.count(schedule)
+        delayed = {tensor.value: tensor for tensor in tensors}
+        delayed = {value: self.delay(tensor, schedule, count) for value, tensor in delayed.items()}
+        return [delayed[tensor.value] for tensor in tensors]
 
-    def require_length(self, flow: Flow, whole: Size) -> None:
-        own, other = (self.clock.eventually(size) for size in (flow.pace.whole, whole))
+    def require_length(self, tensor: StreamedTensor, total: Size) -> None:
+        """Require a tensor to have `total` frames by the end of the signal."""
+        own, other = (self.counter.steady_state(size) for size in (tensor.schedule.total, total))
         if own != other and int in (type(own), type(other), type(own - other)):
-            raise refusal(f"it combines {flow.pace.whole} frames with {whole}")
-        self.require(flow.pace.whole, whole, "the lengths of signals that meet")
+            raise not_streamable(f"it combines {tensor.schedule.total} frames with {total}")
+        self.require_at_flush(
+            tensor.schedule.total, total, "the lengths of signals that are combined"
+        )
 
-    def extended(self, flow: Flow, before: Size, head: Margin, after: Size, tail: Margin) -> Flow:
+    def extend(
+        self,
+        tensor: StreamedTensor,
+        before: Size,
+        head: FrameSource,
+        after: Size,
+        tail: FrameSource,
+    ) -> StreamedTensor:
+        """Add `before` frames from `head` at the start, and `after` from `tail` at the flush."""
         if before == after == 0:
-            return flow
-        clock, pace = self.clock, Pace(flow.pace.lead + before, flow.pace.whole + before + after)
-        parts = list(flow.parts or (flow.value,))
+            return tensor
+        counter = self.counter
+        schedule = FrameSchedule(
+            tensor.schedule.lead + before, tensor.schedule.total + before + after
+        )
+        parts = list(tensor.parts or (tensor.value,))
         if before != 0:
-            start, end = (dim.minimum(n, before) for n in (clock.done(pace), clock.reached(pace)))
-            parts.insert(0, head(start, clock.named(end - start)))
+            start, end = (
+                dim.minimum(n, before)
+                for n in (counter.frames_before(schedule), counter.frames_after(schedule))
+            )
+            parts.insert(0, head(start, counter.as_symbol(end - start)))
         if after != 0:
-            parts.append(tail(0, clock.named(clock.at_end(after))))
-        return self.joined(flow, parts, pace)
+            parts.append(tail(0, counter.as_symbol(counter.on_flush(after))))
+        return self.concat(tensor, parts, schedule)
 
-    def padded(self, flow: Flow, before: Size, after: Size, fill: Value) -> Flow:
-        def margin(_: Size, count: Size) -> Value:
+    def pad(self, tensor: StreamedTensor, before: Size, after: Size, fill: Value) -> StreamedTensor:
+        """Pad the start and the end of the signal with a constant."""
+
+        def padding(_: Size, count: Size) -> Value:
             return self.op(
-                "Expand", self.reshape(fill, ()), [*with_size(flow.value, flow.axis, count)]
+                "Expand", self.reshape(fill, ()), [*with_size(tensor.value, tensor.axis, count)]
             )
 
-        return self.extended(flow, before, margin, after, margin)
+        return self.extend(tensor, before, padding, after, padding)
 
-    def joined(self, like: Flow, parts: Sequence[Value], pace: Pace) -> Flow:
-        order, count = _stored_order(like), self.clock.count(pace)
+    def concat(
+        self, like: StreamedTensor, parts: Sequence[Value], schedule: FrameSchedule
+    ) -> StreamedTensor:
+        """Concatenate parts along the time axis of `like`, into a tensor with a new schedule."""
+        order, count = _memory_order(like), self.counter.count(schedule)
         axis = order.index(like.axis)
-        whole = self.op("Concat", *(self.transpose(part, order) for part in parts), axis=axis)
-        value = self.transpose(self.frames(whole, axis, 0, count), np.argsort(order).tolist())
-        return Flow(value, like.axis, pace, count, parts=tuple(parts))
+        concatenated = self.op(
+            "Concat", *(self.transpose(part, order) for part in parts), axis=axis
+        )
+        value = self.transpose(
+            self.slice_frames(concatenated, axis, 0, count), np.argsort(order).tolist()
+        )
+        return StreamedTensor(value, like.axis, schedule, count, parts=tuple(parts))
 
-    def resumed(self, initial: Value) -> tuple[Value, str]:
-        """What the last call left under the name that is returned, or at first `initial`."""
-        left = self._input(initial.dtype, initial.shape)
-        self.carried.append(left.name)
-        started = self.cast(self.size(self.clock.named(self.clock.started)), BOOL)
-        return self.op("Where", started, left, initial), left.name
+    def load_state(self, initial: Value) -> tuple[Value, str]:
+        """Add a state input, and return its value (`initial` in the first call) and its name."""
+        state = self._add_input(initial.dtype, initial.shape)
+        self.carried.append(state.name)
+        started = self.cast(self.size(self.counter.as_symbol(self.counter.started)), BOOL)
+        return self.op("Where", started, state, initial), state.name
 
-    def leave(self, name: str, value: Value) -> None:
+    def store_state(self, name: str, value: Value) -> None:
+        """Set the value that the state with this name has in the next call."""
         self.graph.outputs[name] = value
 
-    def _input(self, dtype: np.dtype, shape: dim.Shape) -> Value:
+    def _add_input(self, dtype: np.dtype, shape: dim.Shape) -> Value:
         self.graph.inputs.append(Value(f"{self._prefix}{len(self.graph.inputs)}", dtype, shape))
         return self.graph.inputs[-1]
 
 
-def _stored_order(flow: Flow) -> list[int]:
-    """Time after the second axis is the mark of a convolution, which wants its channels last."""
-    rank = flow.value.rank
-    return [0, *range(2, rank), 1] if flow.axis > 1 else [*range(rank)]
+def _memory_order(tensor: StreamedTensor) -> list[int]:
+    """The order of the axes in memory: NHWC if time follows the channels, as for a convolution."""
+    rank = tensor.value.rank
+    return [0, *range(2, rank), 1] if tensor.axis > 1 else [*range(rank)]

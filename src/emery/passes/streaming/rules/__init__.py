@@ -1,7 +1,7 @@
-"""How each operator is streamed. One that is absent here must treat each frame alone."""
+"""The streaming rule of each operator. One that has none must treat each frame independently."""
 
-from emery.passes.streaming.rules import cuts, recurrent, shapes, windows  # noqa: F401  (importing a family fills the table)
-from emery.passes.streaming.rules.per_frame import per_frame
-from emery.passes.streaming.rules.registry import RULES, Call, Operand
+from emery.passes.streaming.rules import recurrent, shapes, slicing, windows  # noqa: F401  (importing a module registers its rules)
+from emery.passes.streaming.rules.per_frame import stream_per_frame
+from emery.passes.streaming.rules.registry import RULES, RuleContext
 
-__all__ = ["RULES", "Call", "Operand", "per_frame"]
+__all__ = ["RULES", "RuleContext", "stream_per_frame"]

@@ -1,61 +1,67 @@
-"""Operators that treat each frame alone, once their inputs are aligned."""
+"""Streaming for operators that treat each frame independently, once their inputs are aligned."""
 
 from dataclasses import replace
 
-from emery.ir.graph import Value
+from emery.ir.graph import Graph, Value
 from emery.ops.independence import mixed_axes
-from emery.passes.streaming.clock import Pace
-from emery.passes.streaming.flows import Flow, Flows, refusal
-from emery.passes.streaming.mentions import sizes_in
-from emery.passes.streaming.rules.registry import Call
+from emery.passes.streaming.clock import FrameSchedule
+from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.rules.registry import RuleContext
+from emery.passes.streaming.symbolic_sizes import sizes_in
 
 
-def per_frame(build: Flows, call: Call) -> list[Flow]:
-    for number, item in enumerate(call.inputs):
-        if isinstance(item, Flow):
-            if (mixed := mixed_axes(call.node, number)) is None:
-                raise refusal("Emery knows no way to compute it frame by frame")
+def stream_per_frame(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor]:
+    """Stream a node that does not mix frames along the time axis, or raise if it may."""
+    for index, item in enumerate(context.inputs):
+        if isinstance(item, StreamedTensor):
+            if (mixed := mixed_axes(context.node, index)) is None:
+                raise not_streamable("Emery knows no way to compute it frame by frame")
             if item.axis in mixed:
-                raise refusal("it needs the whole axis of time at once")
-    return rebuilt(build, call)
+                raise not_streamable("it needs the whole axis of time at once")
+    return rebuild_on_chunks(builder, context)
 
 
-def rebuilt(build: Flows, call: Call) -> list[Flow]:
-    """The same node on this call's frames. The axis of time is where their count turns up."""
-    check_untimed(build, *call.values)
-    flows = _aligned(build, call.flows)
-    if len({flow.outer for flow in flows}) > 1:
-        raise refusal("its inputs hold time in different ways")
-    rest, first = iter(flows), flows[0]
-    first = replace(first, parts=(), is_uniform=all(flow.is_uniform for flow in call.flows))
-    inputs = [next(rest).value if isinstance(item, Flow) else item for item in call.inputs]
+def rebuild_on_chunks(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor]:
+    """Apply the same node to this call's frames. A result's time axis has the per-call size."""
+    check_length_unused(builder, *context.values)
+    tensors = _align(builder, context.streamed)
+    if len({tensor.outer for tensor in tensors}) > 1:
+        raise not_streamable("its inputs' time axes are merged with different outer axes")
+    rest, first = iter(tensors), tensors[0]
+    first = replace(
+        first, parts=(), is_uniform=all(tensor.is_uniform for tensor in context.streamed)
+    )
+    inputs = [
+        next(rest).value if isinstance(item, StreamedTensor) else item for item in context.inputs
+    ]
     results = []
-    for value in build.node(call.node.op.name, inputs, call.node.attributes).outputs:
-        axes = [axis for axis, size in enumerate(value.shape) if build.clock.is_counted(size)]
+    for value in builder.node(context.node.op.name, inputs, context.node.attributes).outputs:
+        axes = [axis for axis, size in enumerate(value.shape) if builder.counter.is_per_call(size)]
         if len(axes) > 1:
-            raise refusal("it pairs each frame with every other")
+            raise not_streamable("it pairs each frame with every other")
         if not axes or value.shape[axes[0]] != first.outer * first.count:
-            raise refusal("it needs a signal of one certain length")
+            raise not_streamable("it needs a signal of one certain length")
         results.append(replace(first, value=value, axis=axes[0]))
     return results
 
 
-def _aligned(build: Flows, flows: list[Flow]) -> list[Flow]:
-    """Frames that are all alike can stand beside several signals that share an axis."""
-    varying = [flow for flow in flows if not flow.is_uniform or flow.outer != 1]
-    if all(flow.outer == 1 for flow in varying):
-        return build.aligned(flows)
-    late = dict(zip(varying, build.aligned(varying), strict=True))
-    first = late[varying[0]]
-    pace = Pace(*(first.outer * size for size in first.pace))
-    for flow in (flow for flow in flows if flow not in late):
-        build.require_length(flow, pace.whole)
-        value = build.delayed(flow, pace, first.outer * first.count).value
-        late[flow] = replace(first, value=value, axis=flow.axis)
-    return [late[flow] for flow in flows]
+def _align(builder: StreamBuilder, tensors: list[StreamedTensor]) -> list[StreamedTensor]:
+    """Align the tensors. One with uniform frames can also match a merged time axis."""
+    varying = [tensor for tensor in tensors if not tensor.is_uniform or tensor.outer != 1]
+    if all(tensor.outer == 1 for tensor in varying):
+        return builder.align(tensors)
+    aligned = dict(zip(varying, builder.align(varying), strict=True))
+    first = aligned[varying[0]]
+    schedule = FrameSchedule(*(first.outer * size for size in first.schedule))
+    for tensor in (tensor for tensor in tensors if tensor not in aligned):
+        builder.require_length(tensor, schedule.total)
+        value = builder.delay(tensor, schedule, first.outer * first.count).value
+        aligned[tensor] = replace(first, value=value, axis=tensor.axis)
+    return [aligned[tensor] for tensor in tensors]
 
 
-def check_untimed(build: Flows, *values: Value | None) -> None:
-    for value in values:
-        if value and any(map(build.clock.is_timed, sizes_in(value))):
-            raise refusal("it uses the length of the whole signal")
+def check_length_unused(builder: StreamBuilder, *items: Graph | Value | None) -> None:
+    """Raise if any of the values or graphs depends on the length of the whole signal."""
+    for item in items:
+        if item and any(map(builder.counter.uses_length, sizes_in(item))):
+            raise not_streamable("it uses the length of the whole signal")

@@ -1,4 +1,4 @@
-"""Operators that go forward through time, and resume from what the last call left."""
+"""Streaming rules for operators that carry state forward in time, from one call to the next."""
 
 from emery.base.dim import Size
 from emery.ir.graph import Graph, Node, Value
@@ -6,30 +6,36 @@ from emery.ir.rewrite import rewrite
 from emery.ir.types import TensorType
 from emery.ops.checks import with_size
 from emery.passes.simplification.constant_folding import fold_known
-from emery.passes.streaming.flows import Flow, Flows, refusal
-from emery.passes.streaming.mentions import sizes_in
-from emery.passes.streaming.rules.registry import Call, Results, streams, unmerged
+from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.rules.per_frame import check_length_unused
+from emery.passes.streaming.rules.registry import (
+    Results,
+    RuleContext,
+    require_unmerged,
+    streaming_rule,
+)
 
 _BACKWARDS = "it runs backwards, so it needs the end of the signal first"
 
 
-@streams("Recurrence")
-def _recurrence(build: Flows, call: Call) -> Results | None:
-    node, flow = call.node, call.signal
-    if not flow or flow.axis != 0:
+@streaming_rule("Recurrence")
+def _recurrence(builder: StreamBuilder, context: RuleContext) -> Results | None:
+    """Stream an RNN, GRU or LSTM by starting each call from the previous call's final state."""
+    node, tensor = context.node, context.only_streamed
+    if not tensor or tensor.axis != 0:
         return None
     if node.attributes["cell"].is_reverse:
-        raise refusal(_BACKWARDS)
+        raise not_streamable(_BACKWARDS)
     lengths = node.optional_input(5)
     if lengths and not _is_filled_with(lengths, node.operands[0].shape[0]):
-        raise refusal("it takes the lengths of whole sequences")
-    _, weights, *initial = call.values[:4]
-    states, names = zip(*(build.resumed(value) for value in initial if value), strict=True)
-    inputs = [unmerged(flow).value, weights, *states, *call.values[4:5]]
-    history, *last = build.apply("Recurrence", inputs, node.attributes)
+        raise not_streamable("it takes the lengths of whole sequences")
+    _, weights, *initial = context.values[:4]
+    states, names = zip(*(builder.load_state(value) for value in initial if value), strict=True)
+    inputs = [require_unmerged(tensor).value, weights, *states, *context.values[4:5]]
+    sequence, *last = builder.apply("Recurrence", inputs, node.attributes)
     for name, value in zip(names, last, strict=True):
-        build.leave(name, value)
-    return [flow.holding(history), *last]
+        builder.store_state(name, value)
+    return [tensor.with_value(sequence), *last]
 
 
 def _is_filled_with(value: Value, size: Size) -> bool:
@@ -38,65 +44,81 @@ def _is_filled_with(value: Value, size: Size) -> bool:
     return set(value.sizes or ()) == {size}
 
 
-@streams("CumSum", "CumProd")
-def _running(build: Flows, call: Call) -> Results | None:
-    node, flow = call.node, call.signal
+@streaming_rule("CumSum", "CumProd")
+def _cumulative(builder: StreamBuilder, context: RuleContext) -> Results | None:
+    """Stream a CumSum or CumProd by carrying the total so far."""
+    node, tensor = context.node, context.only_streamed
     axis = node.operands[1].scalar
-    if not flow or axis not in (flow.axis, flow.axis - flow.value.rank):
+    if not tensor or axis not in (tensor.axis, tensor.axis - tensor.value.rank):
         return None
     if node.attributes["reverse"]:
-        raise refusal(_BACKWARDS)
-    x, multiplies = unmerged(flow).value, node.op.name == "CumProd"
-    combine, reduce = ("Mul", "ReduceProd") if multiplies else ("Add", "ReduceSum")
-    total, name = build.resumed(build.full(multiplies, x.dtype, with_size(x, flow.axis, 1)))
-    build.leave(name, build.op(combine, total, build.op(reduce, x, [flow.axis])))
-    running = build.op(node.op.name, x, node.operands[1], **node.attributes)
-    return [flow.holding(build.op(combine, total, running))]
+        raise not_streamable(_BACKWARDS)
+    x, is_product = require_unmerged(tensor).value, node.op.name == "CumProd"
+    combine, reduce = ("Mul", "ReduceProd") if is_product else ("Add", "ReduceSum")
+    total, name = builder.load_state(
+        builder.full(is_product, x.dtype, with_size(x, tensor.axis, 1))
+    )
+    builder.store_state(name, builder.op(combine, total, builder.op(reduce, x, [tensor.axis])))
+    within_chunk = builder.op(node.op.name, x, node.operands[1], **node.attributes)
+    return [tensor.with_value(builder.op(combine, total, within_chunk))]
 
 
-@streams("Repeat")
-def _scan(build: Flows, call: Call) -> Results | None:
-    """A loop that takes one frame of each signal in each turn, as a Scan does."""
-    node, body = call.node, call.node.bodies["body"]
-    most, condition = node.operands[:2]
+@streaming_rule("Repeat")
+def _scan(builder: StreamBuilder, context: RuleContext) -> Results | None:
+    """Stream a loop that reads one frame of each signal in each iteration, as a Scan does."""
+    node, body = context.node, context.node.bodies["body"]
+    trip_count, condition = node.operands[:2]
     carried = len(node.inputs) - 2 - node.attributes["captures"]
-    if any(isinstance(item, Flow) for item in call.inputs[: 2 + carried]):
-        raise refusal("it carries a whole signal from one turn to the next")
+    if any(isinstance(item, StreamedTensor) for item in context.inputs[: 2 + carried]):
+        raise not_streamable("it carries a whole signal from one iteration to the next")
     rewrite(body, [fold_known])
-    pairs = zip(body.inputs[1 + carried :], call.inputs[2 + carried :], strict=True)
-    signals = {inner: unmerged(item) for inner, item in pairs if isinstance(item, Flow)}
-    runs_out = condition.scalar and next(iter(body.outputs.values())).scalar
-    if not signals or not most.sizes or not runs_out or not _reads_a_frame_a_turn(body, signals):
-        raise refusal("it is not a loop that takes one frame in each turn")
+    pairs = zip(body.inputs[1 + carried :], context.inputs[2 + carried :], strict=True)
+    signals = {
+        inner: require_unmerged(item) for inner, item in pairs if isinstance(item, StreamedTensor)
+    }
+    never_breaks = condition.scalar and next(iter(body.outputs.values())).scalar
+    if (
+        not signals
+        or not trip_count.sizes
+        or not never_breaks
+        or not _reads_one_frame_per_iteration(body, signals)
+    ):
+        raise not_streamable("it is not a loop that takes one frame in each iteration")
     if node.new_symbols or any(value.boxed for value in node.outputs):
-        raise refusal("what it carries changes its size from turn to turn")
-    flows = build.aligned(list(signals.values()))
-    build.require_length(first := flows[0], most.sizes[0])
-    for inner, flow in zip(signals, flows, strict=True):
-        inner.shape = flow.value.shape
-    if any(map(build.clock.is_timed, sizes_in(body))):
-        raise refusal("it uses the length of the whole signal")
-    resumed = [build.resumed(value) for value in call.values[2 : 2 + carried] if value]
-    rest = iter(flows)
-    captures = (next(rest).value if isinstance(x, Flow) else x for x in call.inputs[2 + carried :])
+        raise not_streamable("its carried values change size between iterations")
+    tensors = builder.align(list(signals.values()))
+    builder.require_length(first := tensors[0], trip_count.sizes[0])
+    for inner, tensor in zip(signals, tensors, strict=True):
+        inner.shape = tensor.value.shape
+    check_length_unused(builder, body)
+    states = [builder.load_state(value) for value in context.values[2 : 2 + carried] if value]
+    rest = iter(tensors)
+    captures = (
+        next(rest).value if isinstance(x, StreamedTensor) else x
+        for x in context.inputs[2 + carried :]
+    )
     types = [value.type for value in node.outputs[:carried]]
     types += [TensorType(v.dtype, with_size(v, 0, first.count)) for v in node.outputs[carried:]]
-    inputs = [build.size(first.count), condition, *(value for value, _ in resumed), *captures]
-    results = build.apply("Repeat", inputs, node.attributes | {"types": types})
-    for (_, name), value in zip(resumed, results, strict=False):
-        build.leave(name, value)
-    return [*results[:carried], *(Flow(v, 0, first.pace, first.count) for v in results[carried:])]
+    inputs = [builder.size(first.count), condition, *(value for value, _ in states), *captures]
+    results = builder.apply("Repeat", inputs, node.attributes | {"types": types})
+    for (_, name), value in zip(states, results, strict=False):
+        builder.store_state(name, value)
+    return [
+        *results[:carried],
+        *(StreamedTensor(v, 0, first.schedule, first.count) for v in results[carried:]),
+    ]
 
 
-def _reads_a_frame_a_turn(body: Graph, signals: dict[Value, Flow]) -> bool:
-    turn, users = body.inputs[0], body.users()
+def _reads_one_frame_per_iteration(body: Graph, signals: dict[Value, StreamedTensor]) -> bool:
+    """Whether the signals and the iteration index are used only in `Gather(signal, index)`."""
+    iteration, users = body.inputs[0], body.users()
 
     def reads_frame(node: Node) -> bool:
         x = node.operands[0]
-        is_lookup = node.op.name == "Gather" and x in signals and node.operands[1] is turn
+        is_lookup = node.op.name == "Gather" and x in signals and node.operands[1] is iteration
         return is_lookup and node.attributes["axis"] % x.rank == signals[x].axis
 
     return all(
         value not in body.outputs.values() and all(map(reads_frame, users.get(value, ())))
-        for value in (turn, *signals)
+        for value in (iteration, *signals)
     )

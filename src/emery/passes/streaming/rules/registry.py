@@ -1,43 +1,47 @@
-"""The table of rules, each of which rebuilds one operator for chunks."""
+"""The table of streaming rules, each of which rebuilds one operator for chunks."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from emery.ir.graph import Node, Value
-from emery.passes.streaming.flows import Flow, Flows, refusal
+from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
 
-# What is no flow depends on the signal not at all, or is what the signal leaves at its end.
-Operand = Flow | Value | None
-Results = Sequence[Flow | Value]
+# A plain `Value` either does not depend on the signal, or is valid only after the flush.
+StreamOperand = StreamedTensor | Value | None
+Results = Sequence[StreamedTensor | Value]
 
 
-class Call(NamedTuple):
-    """`node` has the types of the whole signal. `inputs` stand for its own."""
+class RuleContext(NamedTuple):
+    """A node of the original graph, with whole-signal types, and its inputs in the new graph."""
 
     node: Node
-    inputs: list[Operand]
+    inputs: list[StreamOperand]
 
     @property
     def values(self) -> list[Value | None]:
-        return [item.value if isinstance(item, Flow) else item for item in self.inputs]
+        """The inputs as plain values: for a streamed one, this call's frames."""
+        return [item.value if isinstance(item, StreamedTensor) else item for item in self.inputs]
 
     @property
-    def flows(self) -> list[Flow]:
-        return [item for item in self.inputs if isinstance(item, Flow)]
+    def streamed(self) -> list[StreamedTensor]:
+        """The inputs that are streamed."""
+        return [item for item in self.inputs if isinstance(item, StreamedTensor)]
 
     @property
-    def signal(self) -> Flow | None:
-        """The first input, if it alone flows."""
+    def only_streamed(self) -> StreamedTensor | None:
+        """The first input, if it is the only streamed one."""
         first = self.inputs[0]
-        return first if isinstance(first, Flow) and len(self.flows) == 1 else None
+        return first if isinstance(first, StreamedTensor) and len(self.streamed) == 1 else None
 
 
-# A rule gives None where its operator only treats each frame alone.
-Rule = TypeVar("Rule", bound=Callable[[Flows, Call], Results | None])
-RULES: dict[str, Callable[[Flows, Call], Results | None]] = {}
+# A rule returns None to fall back on treating each frame independently.
+Rule = TypeVar("Rule", bound=Callable[[StreamBuilder, RuleContext], Results | None])
+RULES: dict[str, Callable[[StreamBuilder, RuleContext], Results | None]] = {}
 
 
-def streams(*names: str) -> Callable[[Rule], Rule]:
+def streaming_rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a function as the streaming rule of the named operators."""
+
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
         return rule
@@ -45,7 +49,8 @@ def streams(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def unmerged(flow: Flow) -> Flow:
-    if flow.outer != 1:
-        raise refusal("it works along an axis that holds several signals, one after another")
-    return flow
+def require_unmerged(tensor: StreamedTensor) -> StreamedTensor:
+    """Return the tensor, or raise if a Reshape has merged an outer axis into its time axis."""
+    if tensor.outer != 1:
+        raise not_streamable("it works along a time axis that is merged with an outer axis")
+    return tensor

@@ -1,4 +1,4 @@
-"""Operators that give the axis of time another place or grain, or make one from nothing."""
+"""Streaming rules for operators that move, regroup or create the time axis."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,21 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import INTEGERS
 from emery.ir.graph import Value
 from emery.ops.checks import with_size
-from emery.passes.streaming.clock import Pace
-from emery.passes.streaming.flows import Flow, Flows, refusal
-from emery.passes.streaming.rules.per_frame import check_untimed, rebuilt
-from emery.passes.streaming.rules.registry import Call, streams
+from emery.passes.streaming.clock import FrameSchedule
+from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.rules.per_frame import check_length_unused, rebuild_on_chunks
+from emery.passes.streaming.rules.registry import RuleContext, streaming_rule
 
 
-def _time_axis(build: Flows, result: Value) -> int:
-    axes = [axis for axis, size in enumerate(result.shape) if build.clock.is_timed(size)]
+def _time_axis(builder: StreamBuilder, result: Value) -> int:
+    axes = [axis for axis, size in enumerate(result.shape) if builder.counter.uses_length(size)]
     if len(axes) != 1:
-        raise refusal(f"its result, {result.type}, has no one axis of time")
+        raise not_streamable(f"its result, {result.type}, does not have exactly one time axis")
     return axes[0]
 
 
 def _ratio(first: Sequence[Size], second: Shape) -> tuple[Size, Size]:
-    """Their products, less the factors that they share."""
+    """The products of two lists of sizes, without their common factors."""
     if dim.product(first) == dim.product(second):
         return 1, 1
     rest, others = list(first), []
@@ -33,85 +33,103 @@ def _ratio(first: Sequence[Size], second: Shape) -> tuple[Size, Size]:
     return dim.product(rest), dim.product(others)
 
 
-@streams("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-def _reshape(build: Flows, call: Call) -> list[Flow] | None:
-    if not (flow := call.signal):
+@streaming_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+def _reshape(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] | None:
+    """Stream a reshape, which may move the time axis, merge axes into it or resize the frames."""
+    if not (tensor := context.only_streamed):
         return None
-    result, shape = call.node.output, flow.value.shape
-    axis, signals = _time_axis(build, result), [*shape[: flow.axis], flow.outer]
-    outer = dim.exact_quotient(*_ratio(signals, result.shape[:axis]))
+    result, shape = context.node.output, tensor.value.shape
+    axis, outer_sizes = _time_axis(builder, result), [*shape[: tensor.axis], tensor.outer]
+    outer = dim.exact_quotient(*_ratio(outer_sizes, result.shape[:axis]))
     if outer is None:
-        raise refusal("it cuts the signal into parts whose length is not known until it ends")
-    old, new = _ratio(shape[flow.axis + 1 :], result.shape[axis + 1 :])
-    lead, whole, count = [dim.exact_quotient(size * old, new) for size in (*flow.pace, flow.count)]
-    if lead is None or whole is None or count is None:
-        pace = Pace(*(dim.floor_divide(size * old, new) for size in flow.pace))
-        build.require(flow.pace.whole * old, pace.whole * new, "the signal and its whole frames")
-        value, count = _regrouped(build, flow, dim.product(result.shape[axis + 1 :]), pace)
+        raise not_streamable(
+            "it splits the signal into parts whose length is not known until it ends"
+        )
+    old, new = _ratio(shape[tensor.axis + 1 :], result.shape[axis + 1 :])
+    ready, total, count = [
+        dim.exact_quotient(size * old, new) for size in (*tensor.schedule, tensor.count)
+    ]
+    if ready is None or total is None or count is None:
+        schedule = FrameSchedule(*(dim.floor_divide(size * old, new) for size in tensor.schedule))
+        builder.require_at_flush(
+            tensor.schedule.total * old,
+            schedule.total * new,
+            "the elements of the signal and of its complete frames",
+        )
+        value, count = _regroup(builder, tensor, dim.product(result.shape[axis + 1 :]), schedule)
     else:
-        value, pace = flow.value, Pace(lead, whole)
-    value = build.reshape(value, with_size(result, axis, outer * count))
-    return [Flow(value, axis, pace, count, outer, is_uniform=flow.is_uniform and old == new)]
+        value, schedule = tensor.value, FrameSchedule(ready, total)
+    value = builder.reshape(value, with_size(result, axis, outer * count))
+    is_uniform = tensor.is_uniform and old == new
+    return [StreamedTensor(value, axis, schedule, count, outer, is_uniform=is_uniform)]
 
 
-def _regrouped(build: Flows, flow: Flow, size: Size, pace: Pace) -> tuple[Value, Size]:
-    """As many frames of `size` elements as are complete, and their count."""
-    clock, shape = build.clock, flow.value.shape
-    old = dim.product(shape[flow.axis + 1 :])
-    rows = build.reshape(
-        flow.value, (dim.product(shape[: flow.axis]) * flow.outer, flow.count * old)
+def _regroup(
+    builder: StreamBuilder, tensor: StreamedTensor, size: Size, schedule: FrameSchedule
+) -> tuple[Value, Size]:
+    """Regroup elements into frames of `size`, and return the complete frames and their count."""
+    counter, shape = builder.counter, tensor.value.shape
+    old = dim.product(shape[tensor.axis + 1 :])
+    rows = builder.reshape(
+        tensor.value, (dim.product(shape[: tensor.axis]) * tensor.outer, tensor.count * old)
     )
-    elements = Flow(rows, 1, Pace(*(n * old for n in flow.pace)), flow.count * old)
-    count = clock.count(pace)
-    start, following = clock.done(pace) * size, clock.reached(pace) * size
-    return build.recalled(elements, start, count * size, following), count
+    elements = StreamedTensor(
+        rows, 1, FrameSchedule(*(n * old for n in tensor.schedule)), tensor.count * old
+    )
+    count = counter.count(schedule)
+    start = counter.frames_before(schedule) * size
+    next_start = counter.frames_after(schedule) * size
+    return builder.read_history(elements, start, count * size, next_start), count
 
 
-def _unaided(build: Flows, length: Size) -> Pace:
-    """For frames that need no input: as many as the signal is sure to call for."""
-    return Pace(build.clock.eventually(length), length)
+def _generated_schedule(builder: StreamBuilder, length: Size) -> FrameSchedule:
+    """The schedule of frames that need no input: as many as the signal is certain to need."""
+    return FrameSchedule(builder.counter.steady_state(length), length)
 
 
-@streams("Expand")
-def _expand(build: Flows, call: Call) -> list[Flow] | None:
-    result, x = call.node.output, call.inputs[0]
-    check_untimed(build, call.values[0])
-    axis = _time_axis(build, result)
+@streaming_rule("Expand")
+def _expand(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] | None:
+    """Stream a broadcast. One that creates the time axis gives uniform frames."""
+    result, x = context.node.output, context.inputs[0]
+    check_length_unused(builder, context.values[0])
+    axis = _time_axis(builder, result)
     if isinstance(x, Value):
         if axis >= result.rank - x.rank and x.shape[axis - result.rank] != 1:
-            raise refusal("it needs a signal of one certain length")
-        count = build.clock.count(pace := _unaided(build, result.shape[axis]))
-        alike = build.op("Expand", x, [*with_size(result, axis, count)])
-        return [Flow(alike, axis, pace, count, is_uniform=True)]
+            raise not_streamable("it needs a signal of one certain length")
+        count = builder.counter.count(schedule := _generated_schedule(builder, result.shape[axis]))
+        uniform = builder.op("Expand", x, [*with_size(result, axis, count)])
+        return [StreamedTensor(uniform, axis, schedule, count, is_uniform=True)]
     assert x
     if axis - result.rank != x.axis - x.value.rank:
-        raise refusal("it pairs each frame with every other")
+        raise not_streamable("it pairs each frame with every other")
     if x.outer == 1:
-        build.require_length(x, result.shape[axis])
+        builder.require_length(x, result.shape[axis])
     else:
-        build.require(
-            x.outer * x.pace.whole, result.shape[axis], "the lengths of signals that meet"
+        builder.require_at_flush(
+            x.outer * x.schedule.total,
+            result.shape[axis],
+            "the lengths of signals that are combined",
         )
-    wide = build.op("Expand", x.value, [*with_size(result, axis, x.outer * x.count)])
-    return [Flow(wide, axis, x.pace, x.count, x.outer)]
+    expanded = builder.op("Expand", x.value, [*with_size(result, axis, x.outer * x.count)])
+    return [StreamedTensor(expanded, axis, x.schedule, x.count, x.outer)]
 
 
-@streams("Tile")
-def _tile(build: Flows, call: Call) -> list[Flow] | None:
-    flow, repeats = call.signal, call.node.operands[1].sizes
-    if flow and repeats and repeats[flow.axis] != 1:
-        raise refusal("it repeats the whole signal")
-    return rebuilt(build, call) if flow else None
+@streaming_rule("Tile")
+def _tile(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] | None:
+    tensor, repeats = context.only_streamed, context.node.operands[1].sizes
+    if tensor and repeats and repeats[tensor.axis] != 1:
+        raise not_streamable("it repeats the whole signal")
+    return rebuild_on_chunks(builder, context) if tensor else None
 
 
-@streams("Range")
-def _range(build: Flows, call: Call) -> list[Flow] | None:
-    """The numbers of the frames, as for a position's embedding."""
-    (start, _, delta), result, clock = call.node.operands, call.node.output, build.clock
+@streaming_rule("Range")
+def _range(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] | None:
+    """Stream a Range over the frames' indices, as for a position embedding."""
+    (start, _, delta), result, counter = context.node.operands, context.node.output, builder.counter
     if result.dtype not in INTEGERS or start.scalar is None or delta.scalar is None:
         return None
-    count = clock.count(pace := _unaided(build, result.shape[0]))
-    done = build.size(clock.named(clock.done(pace)))
-    numbers = build.op("Add", build.op("Range", 0, build.size(count), 1), done)
-    scaled = build.op("Add", build.op("Mul", numbers, delta.scalar), start.scalar)
-    return [Flow(build.cast(scaled, result.dtype), 0, pace, count)]
+    count = counter.count(schedule := _generated_schedule(builder, result.shape[0]))
+    done = builder.size(counter.as_symbol(counter.frames_before(schedule)))
+    indices = builder.op("Add", builder.op("Range", 0, builder.size(count), 1), done)
+    scaled = builder.op("Add", builder.op("Mul", indices, delta.scalar), start.scalar)
+    return [StreamedTensor(builder.cast(scaled, result.dtype), 0, schedule, count)]

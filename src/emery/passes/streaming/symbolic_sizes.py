@@ -1,4 +1,4 @@
-"""The symbolic sizes that a node or a graph depends on."""
+"""List the sizes that a value, a node or a graph depends on."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from emery.ir.graph import Graph, Node, Value
 
 
 def sizes_in(item: Graph | Node | Value) -> Iterator[Size]:
-    """In shapes, in constants and in requirements, those of bodies included."""
+    """Yield the sizes in shapes, symbolic constants and requirements, including in bodies."""
     if isinstance(item, Value):
         yield from item.shape
         yield from (item.sizes or ()) if item.array is None else ()
