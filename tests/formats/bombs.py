@@ -1,4 +1,4 @@
-"""Small files that stand for too much. Each function writes one into a folder and opens it."""
+"""Small inputs that expand past a limit. Each case builds one, in a folder, and opens it."""
 
 import gzip
 import io
@@ -28,7 +28,9 @@ CASES = {}
 _SPARE_MEMORY, _SECONDS_EACH = 200 << 20, 20
 
 
-def gives(message, error="LimitError"):
+def expects(message, error="LimitError"):
+    """Register a case, with part of its error's message and the name of the error's class."""
+
     def register(attempt):
         CASES[attempt.__name__] = attempt, error, message
         return attempt
@@ -37,7 +39,10 @@ def gives(message, error="LimitError"):
 
 
 def report_all(folder):
-    """A case that takes too long ends the process, and one that takes memory is a MemoryError."""
+    """Run all cases under limits, and print their errors as JSON.
+
+    A case that takes too long ends the process, and one that allocates much gets a MemoryError.
+    """
     for warm_up in ("emery.formats.nnef", "emery.formats.tflite", "emery.api.load"):
         __import__(warm_up)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -45,9 +50,9 @@ def report_all(folder):
     outcomes = {}
     for name, (attempt, *_) in CASES.items():
         signal.setitimer(signal.ITIMER_PROF, _SECONDS_EACH)
-        (own := Path(folder, name)).mkdir()
+        (case_folder := Path(folder, name)).mkdir()
         try:
-            outcomes[name] = "nothing", repr(attempt(own))
+            outcomes[name] = "nothing", repr(attempt(case_folder))
         except Exception as error:
             outcomes[name] = type(error).__name__, str(error)
     print(json.dumps(outcomes))
@@ -59,41 +64,41 @@ def _header(size=0, kind=tarfile.REGTYPE, **extended):
     return member.tobuf(tarfile.PAX_FORMAT if extended else tarfile.GNU_FORMAT)
 
 
-def _packed_zeros(mebibytes):
+def _gzipped_zeros(mebibytes):
     return gzip.compress(bytes(1 << 20)) * mebibytes
 
 
-@gives("archive would take over 4,294,967,296 bytes")
+@expects("archive would take over 4,294,967,296 bytes")
 def members_that_add_up(_):
-    """The first would not fit under the cap, so it must wait for the second to be counted."""
-    first = gzip.compress(_header(256 << 20)) + _packed_zeros(256)
+    """The first would exceed the memory cap if it were extracted before the second is counted."""
+    first = gzip.compress(_header(256 << 20)) + _gzipped_zeros(256)
     emery.load(first + gzip.compress(_header(4000 << 20)))
 
 
-@gives("archive would take over")
+@expects("archive would take over")
 def sparse_member(_):
     holes = {"GNU.sparse.map": "0,0", "GNU.sparse.size": str(5 << 30)}
     emery.load(_header(**holes) + bytes(1024))
 
 
-@gives("over 100,000 members")
+@expects("over 100,000 members")
 def many_members(_):
     emery.load(gzip.compress(_header() * 1000) * (MAX_MEMBERS // 1000 + 1))
 
 
-@gives("headers take over 16,384 bytes")
+@expects("headers take over 16,384 bytes")
 def long_header(_):
     emery.load(gzip.compress(_header(3 << 30, tarfile.GNUTYPE_LONGNAME)))
 
 
-@gives("headers take over")
+@expects("headers take over")
 def chained_headers(_):
     emery.load(_header(0, tarfile.GNUTYPE_LONGNAME) * 5000)
 
 
-@gives("follow the archive's last member")
+@expects("follow the archive's last member")
 def endless_padding(_):
-    emery.load(gzip.compress(_header()) + _packed_zeros(5000))
+    emery.load(gzip.compress(_header()) + _gzipped_zeros(5000))
 
 
 def _npy(*shape):
@@ -102,7 +107,7 @@ def _npy(*shape):
     return stream.getvalue()
 
 
-@gives("arrays would take over")
+@expects("arrays would take over")
 def compressed_arrays(folder):
     with zipfile.ZipFile(folder / "x.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         for name in "ab":
@@ -111,7 +116,7 @@ def compressed_arrays(folder):
     read_numpy(str(folder / "x.npz"))
 
 
-@gives("over 100,000 members")
+@expects("over 100,000 members")
 def many_arrays(folder):
     with zipfile.ZipFile(folder / "x.npz", "w") as archive:
         archive.writestr("a.npy", _npy(0))
@@ -119,13 +124,13 @@ def many_arrays(folder):
     read_numpy(str(folder / "x.npz"))
 
 
-@gives("its shape needs 3,221,225,472", "Error")
+@expects("its shape needs 3,221,225,472", "Error")
 def array_with_a_false_shape(folder):
     (folder / "x.npy").write_bytes(_npy(3 << 30))
     read_numpy(str(folder / "x.npy"))
 
 
-@gives("recording would take over")
+@expects("recording would take over")
 def long_recording(_):
     soundfile.write(stream := io.BytesIO(), np.zeros(9), 8000, format="FLAC")
     contents = bytearray(stream.getvalue())
@@ -133,19 +138,19 @@ def long_recording(_):
     read_sound(bytes(contents), "x", np.dtype("f4"), [None])
 
 
-@gives("sparse tensors would take over")
+@expects("sparse tensors would take over")
 def onnx_sparse_tensors(_):
-    net, places = Net(), numpy_helper.from_array(np.array([0]))
-    stored, given = (
-        helper.make_sparse_tensor(numpy_helper.from_array(floats(1), name), places, [3 << 28])
+    net, indices = Net(), numpy_helper.from_array(np.array([0]))
+    initializer, attribute = (
+        helper.make_sparse_tensor(numpy_helper.from_array(floats(1), name), indices, [3 << 28])
         for name in "ab"
     )
-    model = net.model(net.Add("a", net.Constant(sparse_value=given)))
-    model.graph.sparse_initializer.append(stored)
+    model = net.model(net.Add("a", net.Constant(sparse_value=attribute)))
+    model.graph.sparse_initializer.append(initializer)
     emery.load(model)
 
 
-@gives("constants would take over")
+@expects("constants would take over")
 def tensorflow_repeated_elements(_):
     load(*(constant(name, [1.0], 3 << 28) for name in "ab"), node("y", "Add", "a", "b"))
 
@@ -157,54 +162,56 @@ def _load_with_index(folder, index):
     emery.load(folder)
 
 
-@gives("unpack to over 100 times its size")
+@expects("unpack to over 100 times its size")
 def checkpoint_keys(folder):
     longer = (saved_models.varints(60_000 + n, 1, 0) + b"k" for n in range(20_000))
     entries = saved_models.records([(b"k" * 60_000, b"")]) + b"".join(longer)
     _load_with_index(folder, saved_models.table(entries))
 
 
-@gives("index is cut short or damaged", "ModelError")
+@expects("index is cut short or damaged", "ModelError")
 def checkpoint_blocks_that_overlap(folder):
     entries = saved_models.records([(b"", b"")] * 20_000)
     _load_with_index(folder, saved_models.table(entries, repeats=20_000))
 
 
-def _load_sparse(shape, *levels):
-    lite, sparsity = Lite(), table("SparsityParameters", dimMetadata=list(levels))
+def _load_sparse(shape, *dimensions):
+    lite, sparsity = Lite(), table("SparsityParameters", dimMetadata=list(dimensions))
     sparsity.traversalOrder = list(range(len(shape)))
-    stored = lite.tensor(shape=shape, data=floats(1), sparsity=sparsity)
-    emery.load(lite.gives(lite.op("DENSIFY", stored)).file())
+    tensor = lite.tensor(shape=shape, data=floats(1), sparsity=sparsity)
+    emery.load(lite.gives(lite.op("DENSIFY", tensor)).file())
 
 
-@gives("sparse tensors and variables would take over")
+@expects("sparse tensors and variables would take over")
 def tflite_sparse_tensor(_):
-    level = table("DimensionMetadata", format=1, arraySegmentsType=1, arrayIndicesType=1)
-    level.arraySegments, level.arrayIndices = (
+    dimension = table("DimensionMetadata", format=1, arraySegmentsType=1, arrayIndicesType=1)
+    dimension.arraySegments, dimension.arrayIndices = (
         table("Int32Vector", values=v) for v in ([0, 1], [0])
     )
-    _load_sparse([2**31 - 1], level)
+    _load_sparse([2**31 - 1], dimension)
 
 
-@gives("over 8 times its size")
-def tflite_dense_level(_):
+@expects("over 8 times its size")
+def tflite_dense_dimension(_):
     _load_sparse([2**29], table("DimensionMetadata", format=0, denseSize=2**29))
 
 
-@gives("sparse tensors and variables would take over")
+@expects("sparse tensors and variables would take over")
 def tflite_variable(_):
     lite = Lite()
     emery.load(lite.gives(lite.op("NEG", lite.tensor(shape=[2**16] * 2, isVariable=True))).file())
 
 
 def _shared(item):
-    """However often it is listed, the file has it once."""
-    pack, places = item.Pack, []
-    item.Pack = lambda builder: places[0] if places else places.append(pack(builder)) or places[0]
+    """Make a table serialize only once, however often it is referenced."""
+    pack, offsets = item.Pack, []
+    item.Pack = lambda builder: (
+        offsets[0] if offsets else offsets.append(pack(builder)) or offsets[0]
+    )
     return item
 
 
-@gives("over 8 times its size")
+@expects("over 8 times its size")
 def tflite_shared_tables(_):
     lite = Lite()
     lite.gives(lite.op("NEG", lite.input("x", [1])))
@@ -225,40 +232,40 @@ def _load_subgraphs(depth, calls):
     emery.load(lite.file())
 
 
-@gives("nested over 32 deep")
+@expects("nested over 32 deep")
 def tflite_nested_subgraphs(_):
     _load_subgraphs(1100, 1)
 
 
-@gives("2,000,000 nodes")
+@expects("2,000,000 nodes")
 def tflite_doubling_subgraphs(_):
     _load_subgraphs(30, 2)
 
 
-@gives("2,000,000 nodes")
+@expects("2,000,000 nodes")
 def tflite_loops_in_conditions(_):
     lite = graph = Lite()
     for _ in range(30):
-        test, body = lite.subgraph(), lite.subgraph()
+        cond, body = lite.subgraph(), lite.subgraph()
         body.gives(body.input("x", [], bool))
-        loop = options("While", condSubgraphIndex=test.number, bodySubgraphIndex=body.number)
+        loop = options("While", condSubgraphIndex=cond.number, bodySubgraphIndex=body.number)
         graph.gives(graph.op("WHILE", graph.input("x", [], bool), options=loop, dtypes=[bool]))
-        graph = test
+        graph = cond
     graph.gives(graph.input("x", [], bool))
     emery.load(lite.file())
 
 
-@gives("2,000,000 nodes")
+@expects("2,000,000 nodes")
 def tensorflow_loops_in_conditions(_):
     def loop(n, key="node_def"):
         parts = {"cond": f'func {{ name: "f{n}" }}', "body": 'func { name: "f30" }'}
         return node("a", "While", "x", key=key, **parts)
 
-    tests = "".join(function(f"f{n}", loop(n + 1), "a:output:0") for n in range(30))
-    load(placeholder("x"), loop(0, "node"), (tests + function("f30", "", "x")).join(LIBRARY))
+    conds = "".join(function(f"f{n}", loop(n + 1), "a:output:0") for n in range(30))
+    load(placeholder("x"), loop(0, "node"), (conds + function("f30", "", "x")).join(LIBRARY))
 
 
-@gives("the limit is 100,000")
+@expects("the limit is 100,000")
 def split_into_many_parts(_):
     load(
         placeholder("x", -1),
@@ -278,17 +285,17 @@ def _nested_branches(depth):
     return model
 
 
-@gives("nested over 100 messages deep")
+@expects("nested over 100 messages deep")
 def onnx_nested_subgraphs_in_a_file(_):
     emery.load(_nested_branches(40).SerializeToString())
 
 
-@gives("nested over 32 deep")
+@expects("nested over 32 deep")
 def onnx_nested_subgraphs_in_memory(_):
     emery.load(_nested_branches(1100))
 
 
-@gives("types are nested over 32 deep")
+@expects("types are nested over 32 deep")
 def onnx_nested_types(_):
     model = _nested_branches(0)
     declared = model.graph.input[0].type
@@ -298,7 +305,7 @@ def onnx_nested_types(_):
     emery.load(model)
 
 
-@gives("nested over 32 deep")
+@expects("nested over 32 deep")
 def onnx_nested_functions(_):
     net, opsets = Net(), [helper.make_opsetid("", 21)]
     for n in range(1100):
@@ -308,7 +315,7 @@ def onnx_nested_functions(_):
     net.load(net.local_F1099(net.input("x", [1])))
 
 
-@gives("nested over 32 deep")
+@expects("nested over 32 deep")
 def tensorflow_nested_functions(_):
     calls = (
         function(f"f{n}", node("a", f"f{n + 1}", "x", key="node_def"), "a:y:0") for n in range(99)
@@ -316,7 +323,7 @@ def tensorflow_nested_functions(_):
     load(placeholder("x", 1), node("y", "f0", "x"), "".join(calls).join(LIBRARY))
 
 
-@gives("branches and loops are nested over 32 deep")
+@expects("branches and loops are nested over 32 deep")
 def tensorflow_nested_switches(_):
     switches = (
         placeholder(f"p{n}", dtype="DT_BOOL") + node(f"x{n + 1}", "Switch", f"x{n}", f"p{n}")
@@ -325,12 +332,12 @@ def tensorflow_nested_switches(_):
     load(placeholder("x0", 1), *switches, node("y", "Neg", "x40"))
 
 
-@gives("nested over 100 deep")
+@expects("nested over 100 deep")
 def tensorflow_nested_text(_):
     load("node { " + "attr { value { func { " * 1000)
 
 
-@gives("nested over 100 deep")
+@expects("nested over 100 deep")
 def tensorflow_nested_messages(_):
     graph = GraphDef()
     inner = graph.node.add(name="x")
@@ -351,42 +358,42 @@ def _load_fragments(count, expression):
     _load_nnef("y = f0(x);", "".join([*lines, line.format(count, "x")]))
 
 
-@gives("fragments are nested over 32 deep")
+@expects("fragments are nested over 32 deep")
 def nnef_nested_fragments(_):
     _load_fragments(1100, "f(x)")
 
 
-@gives("2,000,000 nodes")
+@expects("2,000,000 nodes")
 def nnef_doubling_fragments(_):
     _load_fragments(30, "f(f(x))")
 
 
-@gives("nested over 100 deep")
+@expects("nested over 100 deep")
 def nnef_deep_expressions_in_nested_fragments(_):
     _load_fragments(30, "-" * 90 + "f(x)")
 
 
-@gives("nested over 100 deep")
+@expects("nested over 100 deep")
 def nnef_deep_default(_):
     _load_nnef("y = f();", f"fragment f(a: scalar = {'[' * 2000}{']' * 2000}) -> (y) {{ y = a; }}")
 
 
-@gives("nested over 100 deep")
+@expects("nested over 100 deep")
 def nnef_list_that_deepens(_):
     _load_nnef("a = 1.0;" + "a = [a];" * 2000 + "y = x + a;")
 
 
-@gives("over 1,000,000 items")
+@expects("over 1,000,000 items")
 def nnef_list_that_widens(_):
     _load_nnef("a = 1.0;" + f"a = [{'a, ' * 199}a];" * 9 + "y = x + a;")
 
 
-@gives("over 256 bits")
+@expects("over 256 bits")
 def nnef_number_that_squares(_):
     _load_nnef("a = 3;" + "a = a * a;" * 60 + "y = x + a;")
 
 
-@gives("parser crashed, or took over")
+@expects("parser crashed, or took over")
 def nnef_long_list_in_khronos_parser(_):
     body = "y = x + constant(shape = [1], value = [1.0] * 2000000000);"
     _load_nnef(body, extension="KHR_enable_operator_expressions")
@@ -401,46 +408,46 @@ def _sum(letter, count):
     return f"({'+'.join(f'{letter}{n}' for n in range(count))})"
 
 
-@gives("over 10,000 characters")
+@expects("over 10,000 characters")
 def long_fact(_):
     _load_with(inputs={"x": "1," * 10**7})
 
 
-@gives("over 10,000 characters")
+@expects("over 10,000 characters")
 def long_assumption(_):
     _load_with(assume="n <= " * 10**6 + "n")
 
 
-@gives("over 1,000 comparisons")
+@expects("over 1,000 comparisons")
 def many_assumptions(_):
     _load_with(assume=["n >= 1"] * 1001)
 
 
-@gives("nested")
+@expects("nested")
 def deep_brackets(_):
     emery.Dim.parse("(" * 4000 + "n" + ")" * 4000)
 
 
-@gives("nested")
+@expects("nested")
 def deep_signs(_):
     _load_with(inputs={"x": "-" * 9000 + "n"})
 
 
-@gives("nested over 400")
+@expects("nested over 400")
 def long_sum(_):
     _load_with(assume="n + " * 900 + "n > 0")
 
 
-@gives("multiplies out")
+@expects("multiplies out")
 def product_of_sums(_):
     emery.Dim.parse(f"({_sum('a', 60)}*{_sum('b', 60)})*({_sum('c', 60)}*{_sum('d', 60)})")
 
 
-@gives("over 64 operands")
+@expects("over 64 operands")
 def wide_minimum(_):
     emery.Dim.parse("min" + _sum("a", 1500).replace("+", ","))
 
 
-@gives("over 256 bits")
-def vast_number(_):
+@expects("over 256 bits")
+def huge_number(_):
     _load_with(inputs={"x": "9" * 4000 + "*n"})

@@ -63,26 +63,29 @@ def records(pairs):
     return b"".join(varints(0, len(key), len(value)) + key + value for key, value in pairs)
 
 
-def table(entries, changed=bytes, repeats=1):
-    """One block of `entries`, which the index lists so many times."""
+def table(entries, damage=bytes, repeats=1):
+    """Return a LevelDB table with one block of `entries`, which its index lists `repeats` times.
 
-    def sealed(contents):
-        block = changed(contents + struct.pack("<II", 0, 1)) + b"\0"
+    `damage` is applied to each block before its checksum is computed.
+    """
+
+    def with_trailer(contents):
+        block = damage(contents + struct.pack("<II", 0, 1)) + b"\0"
         return block + struct.pack("<I", _checksum(block))
 
-    first = sealed(entries)
-    index = sealed(records([(b"~", varints(0, max(len(first) - 5, 0)))] * repeats))
+    first = with_trailer(entries)
+    index = with_trailer(records([(b"~", varints(0, max(len(first) - 5, 0)))] * repeats))
     footer = varints(0, 0, len(first), len(index) - 5).ljust(40, b"\0")
     return first + index + footer + bytes.fromhex("57fb808b247547db")
 
 
-def checkpoint_files(variables, changed=bytes):
+def checkpoint_files(variables, damage=bytes):
     pairs, data = [(b"", BundleHeader(num_shards=1).SerializeToString())], b""
     for name, array in variables.items():
-        stored, kind = array.tobytes(), "DT_FLOAT" if array.dtype.kind == "f" else "DT_INT64"
-        entry = BundleEntry(dtype=DataType.Value(kind), offset=len(data), size=len(stored))
-        entry.crc32c, data = _checksum(stored), data + stored
+        contents, dtype = array.tobytes(), "DT_FLOAT" if array.dtype.kind == "f" else "DT_INT64"
+        entry = BundleEntry(dtype=DataType.Value(dtype), offset=len(data), size=len(contents))
+        entry.crc32c, data = _checksum(contents), data + contents
         for size in array.shape:
             entry.shape.dim.add(size=size)
         pairs.append((name.encode(), entry.SerializeToString()))
-    return {INDEX: table(records(pairs), changed), "variables/variables.data-00000-of-00001": data}
+    return {INDEX: table(records(pairs), damage), "variables/variables.data-00000-of-00001": data}

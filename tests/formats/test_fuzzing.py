@@ -1,25 +1,27 @@
-"""Damaged input works, or is refused with an `emery.Error`."""
+"""Damaged input either works or is rejected with an `emery.Error`."""
 
-from tests.formats.fuzzing.launch import assert_survives
+from tests.formats.fuzzing.launch import assert_fuzzing_passes
 
 
 def test_parsers():
     slower = dict.fromkeys(("facts", "assumptions", "media"), 150)
     others = "dimensions configurations checkpoints wire_reader nnef_dialect nnef_tensors archives"
-    assert_survives(slower | dict.fromkeys([*others.split(), "label_files", "feed_files"], 300))
+    assert_fuzzing_passes(
+        slower | dict.fromkeys([*others.split(), "label_files", "feed_files"], 300)
+    )
 
 
 def test_onnx():
-    assert_survives({"onnx": 400})
+    assert_fuzzing_passes({"onnx": 400})
 
 
 def test_tensorflow():
-    assert_survives({"graph_def": 400, "graph_def_text": 150, "saved_model": 200})
+    assert_fuzzing_passes({"graph_def": 400, "graph_def_text": 150, "saved_model": 200})
 
 
 def test_tflite():
-    assert_survives({"tflite": 400})
+    assert_fuzzing_passes({"tflite": 400})
 
 
 def test_nnef():
-    assert_survives({"nnef_tract": 400, "nnef_standard": 12})
+    assert_fuzzing_passes({"nnef_tract": 400, "nnef_standard": 12})

@@ -1,4 +1,4 @@
-"""Past a limit the error comes quickly, and before memory is taken. Below it, all is read."""
+"""Past a limit, the error comes quickly and before memory is allocated. Below it, all is read."""
 
 import gzip
 import io
@@ -12,10 +12,10 @@ import pytest
 
 import emery
 from emery.formats import unpacking
-from emery.formats.tar import tar_files
+from emery.formats.tar import read_tar_members
 from emery.tools.data.arrays import read_numpy
 from tests.formats.bombs import CASES
-from tests.formats.test_nnef_files import TRACTS, check, save
+from tests.formats.test_nnef_files import TRACT_DIALECT, check_model, save
 from tests.formats.test_tensorflow_files import constant, load, node, placeholder
 from tests.support.lite import Lite
 from tests.support.process import run_python
@@ -31,39 +31,39 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_past_a_limit(name, outcomes):
-    (_, error, message), (raised, said) = CASES[name], outcomes[name]
-    assert raised == error, said
-    assert message in said
-    assert len(said) < 2000
+    (_, error, message), (raised, text) = CASES[name], outcomes[name]
+    assert raised == error, text
+    assert message in text
+    assert len(text) < 2000
 
 
-def test_a_large_file_may_grow_in_proportion(monkeypatch):
+def test_the_unpack_limit_scales_with_the_file_size(monkeypatch):
     monkeypatch.setattr(unpacking, "MAX_UNPACKED_BYTES", 1000)
-    counted = unpacking.Unpacking("it", packed_bytes=50)
-    counted.add(5000)
+    budget = unpacking.Unpacking("it", packed_bytes=50)
+    budget.add(5000)
     with pytest.raises(emery.LimitError, match="over 5,000 bytes"):
-        counted.add(1)
+        budget.add(1)
 
 
-def test_an_archive_that_grows_a_thousandfold_is_read(tmp_path):
-    folder = save(tmp_path / "m", TRACTS)
+def test_an_archive_that_expands_a_thousandfold_is_read(tmp_path):
+    folder = save(tmp_path / "m", TRACT_DIALECT)
     (folder / "a file of zeros").write_bytes(bytes(5 << 20))
-    check(shutil.make_archive(folder, "gztar", folder))
+    check_model(shutil.make_archive(folder, "gztar", folder))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_members_with_holes_links_and_long_names(pack):
-    holed, link = tarfile.TarInfo("é" * 2000), tarfile.TarInfo("link")
-    holed.size, holed.pax_headers = 4, {"GNU.sparse.map": "1,2,6,2", "GNU.sparse.size": "9"}
-    link.type, link.linkname = tarfile.LNKTYPE, holed.name
+def test_sparse_members_hard_links_and_long_names(pack):
+    sparse, link = tarfile.TarInfo("é" * 2000), tarfile.TarInfo("link")
+    sparse.size, sparse.pax_headers = 4, {"GNU.sparse.map": "1,2,6,2", "GNU.sparse.size": "9"}
+    link.type, link.linkname = tarfile.LNKTYPE, sparse.name
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
-        archive.addfile(holed, io.BytesIO(b"abcd"))
+        archive.addfile(sparse, io.BytesIO(b"abcd"))
         archive.addfile(link)
-    files = tar_files(memoryview(pack(stream.getvalue())))
-    assert files == dict.fromkeys([holed.name, "link"], b"\0ab\0\0\0cd\0")
+    files = read_tar_members(memoryview(pack(stream.getvalue())))
+    assert files == dict.fromkeys([sparse.name, "link"], b"\0ab\0\0\0cd\0")
 
 
-def test_arrays_that_are_compressed(tmp_path):
+def test_compressed_npz_files(tmp_path):
     path, x = str(tmp_path / "x.npz"), np.asfortranarray(np.eye(300, 500, 1))
     np.savez_compressed(path, höhe=x)
     np.testing.assert_array_equal(read_numpy(path)["höhe"], x)
@@ -91,7 +91,7 @@ def test_many_merges_of_one_long_branch():
         parts.append(node(f"m{n}", "Merge", f"a{n}", f"b{n}"))
     total = node("y", "AddN", *(f"m{n + 1}" for n in range(count)))
     model = load(*parts, total, backend="reference")
-    results = [model.run({"x": np.float32(-2), "p": way})["y"] for way in (False, True)]
+    results = [model.run({"x": np.float32(-2), "p": predicate})["y"] for predicate in (False, True)]
     assert results == [2 * count, 0]
 
 

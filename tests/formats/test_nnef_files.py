@@ -1,4 +1,4 @@
-"""NNEF's folders and archives, files that are bad, and `emery convert`."""
+"""NNEF folders and archives, invalid files, and `emery convert`."""
 
 import io
 import json
@@ -33,7 +33,7 @@ graph network(x) -> (y) {  # Größe: 2 by 3
     y = last;
 }
 """
-TRACTS = """version 1.0;
+TRACT_DIALECT = """version 1.0;
 extension tract_registry tract_core;
 extension tract_symbol n;
 fragment scaled(x: tensor<scalar>, by: scalar = 8.0) -> (y: tensor<scalar>) { y = x * by; }
@@ -45,33 +45,37 @@ graph network(x) -> (y) {
   y = scaled(product);
 }
 """
-both_kinds = pytest.mark.parametrize("text", [STANDARD, TRACTS], ids=["standard", "tract"])
+both_dialects = pytest.mark.parametrize(
+    "text", [STANDARD, TRACT_DIALECT], ids=["standard", "tract"]
+)
 
 
-def save(folder, text=STANDARD, weights=WEIGHTS, encoding="utf-8", **how):
+def save(folder, text=STANDARD, weights=WEIGHTS, encoding="utf-8", **options):
     (folder / "layer 1").mkdir(parents=True, exist_ok=True)
     (folder / "graph.nnef").write_bytes(text.encode(encoding))
     with (folder / "layer 1/w.dat").open("wb") as file:
-        nnef.write_tensor(file, weights, **how)
+        nnef.write_tensor(file, weights, **options)
     return folder
 
 
-def check(source):
+def check_model(source):
     model = emery.load(source)
     assert_close(model(X), X @ WEIGHTS.T * 8)
     return model
 
 
-@both_kinds
+@both_dialects
 def test_folders_and_archives(text, tmp_path):
     folder = save(tmp_path / "внутри/m.nnef", text.replace("\n", "\r\n"), encoding="utf-8-sig")
-    assert_native(check(folder))
-    assert_close(check(folder / "graph.nnef").run({"x": X}, ["product"])["product"], X @ WEIGHTS.T)
-    check(shutil.make_archive(tmp_path / "flat", "tar", folder))
+    assert_native(check_model(folder))
+    assert_close(
+        check_model(folder / "graph.nnef").run({"x": X}, ["product"])["product"], X @ WEIGHTS.T
+    )
+    check_model(shutil.make_archive(tmp_path / "flat", "tar", folder))
     packed = tmp_path / "no ending"
     shutil.move(shutil.make_archive(tmp_path / "nested", "gztar", tmp_path / "внутри"), packed)
-    check(packed)
-    check(packed.read_bytes())
+    check_model(packed)
+    check_model(packed.read_bytes())
 
 
 def test_an_archive_is_never_unpacked(tmp_path):
@@ -86,8 +90,8 @@ def test_an_archive_is_never_unpacked(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["tar", "gztar"])
-def test_an_archive_that_is_cut_short(form, tmp_path):
-    save(tmp_path / "m", TRACTS)
+def test_a_truncated_archive(form, tmp_path):
+    save(tmp_path / "m", TRACT_DIALECT)
     (tmp_path / "m/noise").write_bytes(floats(9000).tobytes())
     with open(shutil.make_archive(tmp_path / "m", form, tmp_path / "m"), "rb") as file:
         whole = file.read()
@@ -96,7 +100,7 @@ def test_an_archive_that_is_cut_short(form, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("how", "real"),
+    ("entry", "dequantize"),
     [
         (
             "zero_point_linear_quantize(zero_point = 3, scale = [0.5, 1.0, 2.0, 4.0], "
@@ -110,16 +114,16 @@ def test_an_archive_that_is_cut_short(form, tmp_path):
         ),
     ],
 )
-def test_quantized_weights(how, real, tmp_path):
-    levels = (WEIGHTS * 20).astype(np.int8)
-    (save(tmp_path, weights=levels, quantized=True) / "graph.quant").write_text(f'"w": {how};')
-    assert_close(emery.load(tmp_path)(X), (X @ real(levels).T * 8).astype(np.float32))
+def test_quantized_weights(entry, dequantize, tmp_path):
+    quantized = (WEIGHTS * 20).astype(np.int8)
+    (save(tmp_path, weights=quantized, quantized=True) / "graph.quant").write_text(f'"w": {entry};')
+    assert_close(emery.load(tmp_path)(X), (X @ dequantize(quantized).T * 8).astype(np.float32))
     (tmp_path / "graph.quant").unlink()
     with pytest.raises(emery.ModelError, match=r"graph\.quant does not say"):
         emery.load(tmp_path)
 
 
-@both_kinds
+@both_dialects
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
@@ -134,14 +138,14 @@ def test_quantized_weights(how, real, tmp_path):
     ],
     ids=lambda item: str(item)[:12],
 )
-def test_a_bad_model_is_refused(text, old, new, error, message, tmp_path):
+def test_an_invalid_model_is_rejected(text, old, new, error, message, tmp_path):
     endless = text.replace("times - 1", "times").replace("x * by", "scaled(x)")
     with pytest.raises(error, match=message):
         emery.load(save(tmp_path, text.replace(old, new) if new else endless))
 
 
 def test_a_damaged_tensor_file(tmp_path):
-    path = save(tmp_path, TRACTS) / "layer 1/w.dat"
+    path = save(tmp_path, TRACT_DIALECT) / "layer 1/w.dat"
     whole = path.read_bytes()
     for damaged in (b"", whole[:50], whole[:-4], whole + b"more", b"NO" + whole[2:]):
         path.unlink()
@@ -151,7 +155,7 @@ def test_a_damaged_tensor_file(tmp_path):
 
 
 def test_all_missing_operators_are_listed(tmp_path):
-    text = TRACTS.replace("matmul", "tract_core_fft").replace("x * by", "mine(x)")
+    text = TRACT_DIALECT.replace("matmul", "tract_core_fft").replace("x * by", "mine(x)")
     with pytest.raises(
         emery.UnsupportedOperatorError, match=r"fft' in 'a.product'\n.*'mine' in 'y'"
     ):
@@ -197,27 +201,29 @@ def test_convert_lists_what_it_cannot_write_and_keeps_the_old_file(tmp_path):
         net.NonZero(x, name="where"),
     )
     (tmp_path / "m.nnef.tgz").write_text("old")
-    done = convert(tmp_path, net, *outputs)
-    assert done.returncode == 1
+    process = convert(tmp_path, net, *outputs)
+    assert process.returncode == 1
     for line in (
         "CumSum in 'sums'",
         "Add on i64 in 'twice'",
         "NonZero with sizes that depend on data",
     ):
-        assert line in done.stderr
+        assert line in process.stderr
     assert (tmp_path / "m.nnef.tgz").read_text() == "old"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.nnef.tgz", "m.onnx"]
 
 
-def test_a_full_folder_is_not_replaced(tmp_path):
+def test_a_nonempty_folder_is_not_replaced(tmp_path):
     with pytest.raises(emery.Error, match="not empty"):
         written_by_emery(save(tmp_path / "m.nnef"), tmp_path / "m.nnef")
-    check(tmp_path / "m.nnef")
+    check_model(tmp_path / "m.nnef")
     with pytest.raises(emery.Error, match="must end in"):
         written_by_emery(tmp_path / "m.nnef", tmp_path / "m.onnx")
 
 
-def test_the_manual_lists_tracts_operators():
+def test_the_manual_lists_the_tract_operators():
     section = (ROOT / "docs/formats.md").read_text().split("these are supported:")[1].split("#")[0]
-    own = {name.split("_", 2)[2] for name in CONVERTERS if re.match(r"tract_\w+_", name)}
-    assert re.findall(r"\w+", section) == sorted(own)
+    tract_operators = {
+        name.split("_", 2)[2] for name in CONVERTERS if re.match(r"tract_\w+_", name)
+    }
+    assert re.findall(r"\w+", section) == sorted(tract_operators)

@@ -9,7 +9,7 @@ from tests.support.net import Net, assert_close, floats, onnxruntime_session
 from tests.support.nnef import run_in_tract, shapes_by_khronos, written_by_emery, written_by_tract
 
 X = floats(2, 4, 5, 6)
-STORED = {"w": floats(6, 2, 3, 2), "d": floats(4, 3, 3, 2), "c": floats(1, 4), "b": floats(1, 6)}
+VARIABLES = {"w": floats(6, 2, 3, 2), "d": floats(4, 3, 3, 2), "c": floats(1, 4), "b": floats(1, 6)}
 UNARY = """
 exp sin cos sinh cosh tanh atan asinh abs sign rcp neg copy floor ceil round sqr relu sigmoid
 softplus elu selu gelu silu
@@ -74,16 +74,16 @@ STANDARD = [
 
 
 def standard_model(folder, expression):
-    stored = "".join(
-        f"{n} = variable(shape = {list(a.shape)}, label = '{n}');\n" for n, a in STORED.items()
+    variables = "".join(
+        f"{n} = variable(shape = {list(a.shape)}, label = '{n}');\n" for n, a in VARIABLES.items()
     )
     (folder / "graph.nnef").write_text(
         "version 1.0;\n"
         "extension KHR_enable_fragment_definitions, KHR_enable_operator_expressions;\n"
         f"graph g(x) -> (y) {{\nx = external(shape = {list(X.shape)});\n"
-        f"{stored}y = {expression};\n}}"
+        f"{variables}y = {expression};\n}}"
     )
-    for name, array in STORED.items():
+    for name, array in VARIABLES.items():
         with (folder / f"{name}.dat").open("wb") as file:
             nnef.write_tensor(file, array)
     return folder
@@ -102,22 +102,26 @@ def unary(name, **attributes):
     return lambda net, x: getattr(net, name)(x, **attributes)
 
 
-def recurrent(kind, gates, dropped_axis=1, **attributes):
+def recurrent(op_type, gates, dropped_axis=1, **attributes):
     def layer(net, x):
-        ways = 2 if attributes.get("direction") == "bidirectional" else 1
-        weights = floats(ways, gates * 3, 6), floats(ways, gates * 3, 3), floats(ways, gates * 6)
+        directions = 2 if attributes.get("direction") == "bidirectional" else 1
+        weights = (
+            floats(directions, gates * 3, 6),
+            floats(directions, gates * 3, 3),
+            floats(directions, gates * 6),
+        )
         rows = net.Gather(x, 0, axis=dropped_axis)
-        return getattr(net, kind)(rows, *weights, hidden_size=3, outputs=2, **attributes)
+        return getattr(net, op_type)(rows, *weights, hidden_size=3, outputs=2, **attributes)
 
     return layer
 
 
-ALIKE = """
+PLAIN_UNARY = """
 Erf HardSwish HardSigmoid LeakyRelu Elu Selu Celu Softplus Softsign Mish Round Sign Floor
 Reciprocal Softmax LogSoftmax GlobalAveragePool GlobalMaxPool Flatten Transpose Identity
 """
-BOTH_WAYS = {
-    **{name: unary(name) for name in ALIKE.split()},
+READ_AND_WRITTEN = {
+    **{name: unary(name) for name in PLAIN_UNARY.split()},
     "broadcast": lambda net, x: net.Sub(
         net.Mul(floats(6), x), net.ReduceMax(x, [0, 1], keepdims=0)
     ),
@@ -132,7 +136,7 @@ BOTH_WAYS = {
         net.InstanceNormalization(x, floats(4), floats(4, seed=1)),
     ],
     "lrn": unary("LRN", size=3, alpha=0.5),
-    "products": lambda net, x: [
+    "matmul": lambda net, x: [
         net.MatMul(x, floats(6, 3)),
         net.MatMul(x, floats(6)),
         net.Gemm(net.Flatten(x), floats(2, 120), floats(2), transB=1),
@@ -176,10 +180,10 @@ BOTH_WAYS = {
 ONLY_WRITTEN = {
     "gelu": lambda net, x: [net.Gelu(x), net.Gelu(x, approximate="tanh")],
     "ceil": lambda net, x: [
-        getattr(net, kind)(
+        getattr(net, op_type)(
             x, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 1, 0, 0], ceil_mode=1, **more
         )
-        for kind, more in [
+        for op_type, more in [
             ("MaxPool", {}),
             ("AveragePool", {}),
             ("AveragePool", {"count_include_pad": 1}),
@@ -225,9 +229,9 @@ def onnx_model(function, path):
     return path
 
 
-@pytest.mark.parametrize("name", BOTH_WAYS | ONLY_WRITTEN)
-def test_what_emery_writes(name, tmp_path):
-    source = onnx_model((BOTH_WAYS | ONLY_WRITTEN)[name], tmp_path / "m.onnx")
+@pytest.mark.parametrize("name", READ_AND_WRITTEN | ONLY_WRITTEN)
+def test_models_written_by_emery(name, tmp_path):
+    source = onnx_model((READ_AND_WRITTEN | ONLY_WRITTEN)[name], tmp_path / "m.onnx")
     expected = onnxruntime_session(source).run(None, {"x": X})
     folder = written_by_emery(source, tmp_path / "m.nnef", batch=len(X))
     assert shapes_by_khronos(folder) == [x.shape for x in expected]
@@ -235,9 +239,9 @@ def test_what_emery_writes(name, tmp_path):
     assert_close(run_in_tract(folder, X), expected)
 
 
-@pytest.mark.parametrize("name", BOTH_WAYS | ONLY_READ)
-def test_what_tract_writes(name, tmp_path):
-    source = onnx_model((BOTH_WAYS | ONLY_READ)[name], tmp_path / "m.onnx")
+@pytest.mark.parametrize("name", READ_AND_WRITTEN | ONLY_READ)
+def test_models_written_by_tract(name, tmp_path):
+    source = onnx_model((READ_AND_WRITTEN | ONLY_READ)[name], tmp_path / "m.onnx")
     model = emery.load(written_by_tract(source, tmp_path / "m.nnef.tar"))
     for x in (X, X[:1]):
         expected = onnxruntime_session(source).run(None, {"x": x})

@@ -1,4 +1,4 @@
-"""Models as users really have them, and files that are not models."""
+"""ONNX models as users really have them, and files that are not models."""
 
 import os
 import pickle
@@ -51,7 +51,7 @@ def test_every_kind_of_source(tmp_path):
 
 
 @pytest.mark.parametrize("name", PRIMITIVE.names)
-def test_tensors_stored_as_lists_or_bytes(name):
+def test_tensors_in_typed_fields_or_raw_data(name):
     values = small_integers(2, 3, dtype=dtype_named(name))
     code = helper.np_dtype_to_tensor_dtype(values.dtype)
     net = Net()
@@ -177,7 +177,7 @@ def test_not_a_model(tmp_path, contents, message):
         emery.load(path)
 
 
-def test_what_cannot_be_read(tmp_path):
+def test_unreadable_sources(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to("loop")
     for source in ("absent", ".", "pipe", "loop", "nul\0"):
@@ -193,24 +193,24 @@ def test_mutated_models_run_or_raise_an_error(tmp_path):
     onnx.save(proto, tmp_path / "model.onnx")
     np.savez(tmp_path / "feeds.npz", **feeds)
     source = "from tests.support.mutate import main; main(*sys.argv[1:])"
-    ran, refused = map(int, run_python(source, tmp_path, 0, 300, EMERY_DEBUG_ARENA="1").split())
+    ran, rejected = map(int, run_python(source, tmp_path, 0, 300, EMERY_DEBUG_ARENA="1").split())
     assert ran > 10
-    assert refused > 100
+    assert rejected > 100
 
 
-def test_the_hub(tmp_path, monkeypatch):
-    remote, local, asked = tmp_path / "remote", tmp_path / "local", []
+def test_downloading_from_the_hub(tmp_path, monkeypatch):
+    remote, local, requests = tmp_path / "remote", tmp_path / "local", []
     save_external(remote / "onnx")
 
     def download(repository, file):
-        asked.append((repository, file))
+        requests.append((repository, file))
         (local / file).parent.mkdir(parents=True, exist_ok=True)
         (local / file).write_bytes((remote / file).read_bytes())
         return str(local / file)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     check_linear("hf://owner/name/onnx/model.onnx")
-    assert asked == [("owner/name", "onnx/model.onnx"), ("owner/name", "onnx/weights.bin")]
+    assert requests == [("owner/name", "onnx/model.onnx"), ("owner/name", "onnx/weights.bin")]
     with pytest.raises(emery.ModelError, match=r"cannot download 'other\.onnx' of 'owner/name'"):
         emery.load("hf://owner/name/other.onnx")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
@@ -256,7 +256,7 @@ def test_nodes_out_of_order_wrong_declarations_and_unused_imports():
         (lambda n: n.Reshape("x", [1] * 40 + [6]), emery.LimitError, "41 axes"),
     ],
 )
-def test_a_graph_that_makes_no_sense(build, error, message):
+def test_an_invalid_graph_is_rejected(build, error, message):
     net = Net()
     net.input("x", [2, 3])
     with pytest.raises(error, match=message):

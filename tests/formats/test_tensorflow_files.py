@@ -1,4 +1,4 @@
-"""GraphDefs as text, which need no TensorFlow: names, odd files and bad ones."""
+"""GraphDefs written as text, without TensorFlow: tensor names, and unusual or invalid files."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from google.protobuf import text_format
 import emery
 from emery.formats.tensorflow.operators import CONVERTERS
 from emery.formats.tensorflow.schema import GraphDef
-from emery.formats.tensorflow.scope import CONTROL
+from emery.formats.tensorflow.scope import SCOPE_CONVERTERS
 from tests.support.net import assert_close, assert_native, floats
 from tests.support.process import ROOT
 
@@ -18,10 +18,10 @@ X = np.float32([1, -2, 3])
 LIBRARY = "library {", "}"
 
 
-def node(name, kind, *inputs, key="node", **attributes):
+def node(name, op_type, *inputs, key="node", **attributes):
     listed = "".join(f' input: "{item}"' for item in inputs)
     given = "".join(f' attr {{ key: "{k}" value {{ {v} }} }}' for k, v in attributes.items())
-    return f'{key} {{\n  name: "{name}" op: "{kind}"{listed}{given}\n}}\n'
+    return f'{key} {{\n  name: "{name}" op: "{op_type}"{listed}{given}\n}}\n'
 
 
 def shape(*sizes):
@@ -33,12 +33,12 @@ def placeholder(name, *sizes, dtype="DT_FLOAT"):
     return node(name, "Placeholder", dtype=f"type: {dtype}", shape=f"shape {{ {axes} }}")
 
 
-def constant(name, values, *sizes, after=()):
-    kind, field = (
+def constant(name, values, *sizes, control_inputs=()):
+    dtype, field = (
         ("DT_FLOAT", "float_val") if isinstance(values[0], float) else ("DT_INT32", "int_val")
     )
-    tensor = f"tensor {{ dtype: {kind} tensor_shape {{ {shape(*sizes)} }} {field}: {values} }}"
-    return node(name, "Const", *after, value=tensor, dtype=f"type: {kind}")
+    tensor = f"tensor {{ dtype: {dtype} tensor_shape {{ {shape(*sizes)} }} {field}: {values} }}"
+    return node(name, "Const", *control_inputs, value=tensor, dtype=f"type: {dtype}")
 
 
 def function(name, body, result):
@@ -78,8 +78,8 @@ COUNTING = (
         + node(f"next{n}", "NextIteration", f"step{n}")
         for n, start in enumerate(["zero", "x"])
     )
-    + constant("three", [3], after=["^merge0"])
-    + constant("one", [1], after=["^merge0"])
+    + constant("three", [3], control_inputs=["^merge0"])
+    + constant("one", [1], control_inputs=["^merge0"])
     + node("below", "Less", "merge0", "three")
     + node("goes", "LoopCond", "below")
     + node("step0", "Add", "switch0:1", "one")
@@ -129,7 +129,7 @@ def test_any_tensor_can_be_made_an_input():
         lambda text: text.replace("node {", "node: {").rstrip().encode(),
     ],
 )
-def test_as_people_save_it(saved, tmp_path):
+def test_binary_and_text_encodings(saved, tmp_path):
     (tmp_path / "graph.onnx").write_bytes(saved(COUNTING))
     model = emery.load(tmp_path / "graph.onnx")
     assert_native(model)
@@ -142,36 +142,36 @@ def test_an_input_of_unknown_rank():
     assert model(X[None, None]).shape == (1, 1, 3)
 
 
-def test_a_shape_that_is_no_shape_is_unknown():
+def test_a_shape_attribute_of_the_wrong_type_means_unknown():
     x = node("x", "Placeholder", dtype="type: DT_FLOAT", shape="tensor {}")
     assert load(x, node("y", "Neg", "x"))(X).tolist() == [-1, 2, -3]
 
 
-def test_the_batch_normalization_of_the_oldest_graphs():
+def test_legacy_batch_normalization():
     numbers = {"mean": 1.0, "variance": 3.0, "beta": 5.0, "gamma": 7.0}
     parts = [placeholder("x", 1, 1, 3, 1), *(constant(k, [v], 1) for k, v in numbers.items())]
-    for scales, gain in (("true", 7), ("false", 1)):
-        settings = {"variance_epsilon": "f: 1", "scale_after_normalization": f"b: {scales}"}
+    for scales, gamma in (("true", 7), ("false", 1)):
+        attributes = {"variance_epsilon": "f: 1", "scale_after_normalization": f"b: {scales}"}
         model = load(
-            *parts, node("y", "BatchNormWithGlobalNormalization", "x", *numbers, **settings)
+            *parts, node("y", "BatchNormWithGlobalNormalization", "x", *numbers, **attributes)
         )
-        assert_close(model(X.reshape(1, 1, 3, 1)).ravel(), (X - 1) / 2 * gain + 5)
+        assert_close(model(X.reshape(1, 1, 3, 1)).ravel(), (X - 1) / 2 * gamma + 5)
 
 
-def test_channels_first_is_channels_last_transposed():
-    """TensorFlow itself runs these only on a GPU."""
+def test_nchw_matches_transposed_nhwc():
+    """TensorFlow cannot be the reference, since it runs NCHW only on a GPU."""
 
-    def network(layout, steps):
+    def network(layout, strides):
         window = {
             "data_format": f's: "{layout}"',
-            "strides": f"list {{ i: {steps} }}",
+            "strides": f"list {{ i: {strides} }}",
             "padding": 's: "SAME"',
         }
         return load(
             placeholder("x", 2, 4, 4, 4),
             constant("w", floats(72).tolist(), 3, 3, 4, 2),
             node("c", "Conv2D", "x", "w", **window),
-            node("y", "AvgPool", "c", ksize=f"list {{ i: {steps} }}", **window),
+            node("y", "AvgPool", "c", ksize=f"list {{ i: {strides} }}", **window),
         )
 
     x = floats(2, 4, 4, 4)
@@ -230,7 +230,7 @@ def doubling_calls(depth):
             emery.ModelError,
             "freeze the graph",
         ),
-        (node("y", "Merge", "x", "x"), emery.UnsupportedOperatorError, "two ways"),
+        (node("y", "Merge", "x", "x"), emery.UnsupportedOperatorError, "two branches"),
         (
             node("up", "Less", "x", "x")
             + node("fork", "Switch", "x", "up")
@@ -244,7 +244,7 @@ def doubling_calls(depth):
     ],
     ids=lambda item: item[:20] if isinstance(item, str) else "",
 )
-def test_a_bad_graph_is_refused(rest, error, message):
+def test_an_invalid_graph_is_rejected(rest, error, message):
     with pytest.raises(error, match=message):
         load(placeholder("x", 3), rest)
 
@@ -262,5 +262,5 @@ def test_the_manual_lists_every_operator():
         (ROOT / "docs/formats.md").read_text().split("### TensorFlow's operators")[1].split("#")[0]
     )
     assert re.findall(r"\w+", section) == sorted(
-        {*CONVERTERS, *CONTROL, "Merge", "Exit", "NextIteration"}
+        {*CONVERTERS, *SCOPE_CONVERTERS, "Merge", "Exit", "NextIteration"}
     )

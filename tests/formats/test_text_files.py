@@ -1,4 +1,4 @@
-"""Text with any system's line ends, a byte-order mark and any language's names reads the same."""
+"""Text files read the same with any line endings, a byte-order mark and non-ASCII names."""
 
 import json
 
@@ -16,7 +16,7 @@ from tests.formats.test_tensorflow_files import AFFINE, X
 from tests.support.net import Net, assert_close
 
 
-@pytest.fixture(params=[("utf-8-sig", "\r\n"), ("utf-8", "\r")], ids=["marked CRLF", "CR"])
+@pytest.fixture(params=[("utf-8-sig", "\r\n"), ("utf-8", "\r")], ids=["BOM and CRLF", "CR"])
 def saved(request, tmp_path):
     def save(name, text):
         (tmp_path / name).write_text(text, request.param[0], newline=request.param[1])
@@ -28,8 +28,8 @@ def saved(request, tmp_path):
 def test_labels_feeds_and_the_configuration(saved):
     assert read_labels(str(saved("labels.txt", "ant\n\nкот\n"))) == ["ant", "", "кот"]
     assert read_json(str(saved("x.json", '{\n"höhe": [1]\n}\n'))) == {"höhe": [1]}
-    stored = saved("config.json", '{\n"threads": 3\n}\n').read_bytes()
-    assert [choose_options("native", c).threads for c in (stored, stored.decode())] == [3, 3]
+    contents = saved("config.json", '{\n"threads": 3\n}\n').read_bytes()
+    assert [choose_options("native", c).threads for c in (contents, contents.decode())] == [3, 3]
 
 
 def test_a_decoders_folder(saved):
@@ -53,7 +53,7 @@ def test_tensorflow(saved, tmp_path):
     assert model.run({"höhe": X})["y"].tolist() == [1, -4, 9]
 
 
-@nnef_files.both_kinds
+@nnef_files.both_dialects
 def test_nnef(saved, text, tmp_path):
     (nnef_files.save(tmp_path) / "layer 1").rename(tmp_path / "größe #1")
     path = saved("graph.nnef", "# it's a = b; é\n" + text.replace("layer 1", "größe #1"))
@@ -73,7 +73,7 @@ def test_nnef(saved, text, tmp_path):
     ],
     ids=lambda item: item if isinstance(item, str) else "",
 )
-def test_text_that_cannot_be_read_is_told_why(contents, message):
+def test_the_error_for_unreadable_text_says_why(contents, message):
     with pytest.raises(emery.ModelError, match=message):
         emery.load(contents)
 

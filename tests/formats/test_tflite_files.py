@@ -1,4 +1,4 @@
-"""TFLite's signatures, sparse weights, control flow and variables, and files that are bad."""
+"""TFLite's SignatureDefs, sparse weights, control flow and variables, and invalid files."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 import emery
 from emery.formats.tflite.operators import CONVERTERS
-from emery.formats.tflite.scope import CONTROL
+from emery.formats.tflite.scope import SCOPE_CONVERTERS
 from tests.support.lite import Lite, litert, options, table
 from tests.support.net import assert_close, assert_native, floats
 from tests.support.process import ROOT
@@ -16,10 +16,10 @@ from tests.support.process import ROOT
 
 def assert_runs_like_litert(contents, *calls):
     for backend in ("native", "reference"):
-        model, peer = emery.load(contents, backend=backend), litert(contents)
+        model, expected_of = emery.load(contents, backend=backend), litert(contents)
         for arrays in calls:
             feeds = {item.name: array for item, array in zip(model.inputs, arrays, strict=True)}
-            assert_close(list(model.run(feeds).values()), list(peer(*arrays).values()))
+            assert_close(list(model.run(feeds).values()), list(expected_of(*arrays).values()))
 
 
 def small_network():
@@ -53,10 +53,10 @@ def test_a_network_of_any_size_is_one_step(tmp_path):
 
 def test_signatures_name_the_inputs_and_outputs():
     lite = Lite()
-    for graph, key, kind in [(lite, "other", "NEG"), (lite.subgraph(), "serving_default", "ABS")]:
+    for graph, key, opcode in [(lite, "other", "NEG"), (lite.subgraph(), "serving_default", "ABS")]:
         x = graph.input("inner", [2])
-        y = graph.op(kind, x)
-        graph.gives(y).sign(key, {"given": x}, {kind.lower(): y})
+        y = graph.op(opcode, x)
+        graph.gives(y).sign(key, {"given": x}, {opcode.lower(): y})
     feeds = {"given": np.float32([1, -2])}
     assert emery.load(lite.file()).run(feeds)["abs"].tolist() == [1, 2]
     other = emery.load(lite.file(), signature="other")
@@ -85,30 +85,30 @@ def test_weights_in_sparse_blocks():
 
 def quantized_layer():
     lite = Lite()
-    x = lite.input("x", [1, 3], np.int8, levels=(0.5, 1))
-    weights = lite.constant(np.int8([[1, 2, 3], [-4, 5, 6]]), levels=([0.5, 0.25], 0, 0))
-    bias = lite.constant(np.int32([7, 8]), levels=([0.25, 0.125], 0, 0))
-    how = {"options": options("FullyConnected"), "dtypes": [np.int8], "levels": (1.0, -2)}
-    return lite.gives(lite.op("FULLY_CONNECTED", x, weights, bias, **how))
+    x = lite.input("x", [1, 3], np.int8, qparams=(0.5, 1))
+    weights = lite.constant(np.int8([[1, 2, 3], [-4, 5, 6]]), qparams=([0.5, 0.25], 0, 0))
+    bias = lite.constant(np.int32([7, 8]), qparams=([0.25, 0.125], 0, 0))
+    arguments = {"options": options("FullyConnected"), "dtypes": [np.int8], "qparams": (1.0, -2)}
+    return lite.gives(lite.op("FULLY_CONNECTED", x, weights, bias, **arguments))
 
 
-def test_a_scale_for_each_channel():
+def test_per_channel_scales():
     assert_runs_like_litert(quantized_layer().file(), [np.int8([[9, -3, 20]])])
 
 
 def branching():
     lite = Lite()
     x, count = lite.input("x", [3]), lite.input("count", [], np.int32)
-    test, body, then, otherwise = (lite.subgraph() for _ in range(4))
-    for graph, kind in [(then, "TANH"), (otherwise, "NEG")]:
-        graph.gives(graph.op(kind, graph.input("x", [3])))
-    test.input("x", [3])
-    test.gives(test.op("GREATER", test.input("left", [], np.int32), 0, dtypes=[bool]))
+    cond, body, then, otherwise = (lite.subgraph() for _ in range(4))
+    for graph, opcode in [(then, "TANH"), (otherwise, "NEG")]:
+        graph.gives(graph.op(opcode, graph.input("x", [3])))
+    cond.input("x", [3])
+    cond.gives(cond.op("GREATER", cond.input("left", [], np.int32), 0, dtypes=[bool]))
     state, left = body.input("x", [3]), body.input("left", [], np.int32)
     branches = options("If", thenSubgraphIndex=then.number, elseSubgraphIndex=otherwise.number)
     state = body.op("IF", body.op("LESS", left, 3, dtypes=[bool]), state, options=branches)
     body.gives(state, body.op("SUB", left, 1, options=options("Sub"), dtypes=[np.int32]))
-    loop = options("While", condSubgraphIndex=test.number, bodySubgraphIndex=body.number)
+    loop = options("While", condSubgraphIndex=cond.number, bodySubgraphIndex=body.number)
     return lite.gives(lite.op("WHILE", x, count, options=loop, dtypes=[np.float32, np.int32])[0])
 
 
@@ -118,7 +118,7 @@ def test_a_branch_in_a_loop():
     assert_native(emery.load(branching().file()))
 
 
-def running_total():
+def accumulating_variable():
     def handle(graph):
         named = options("VarHandle", container="", sharedName="total")
         return graph.op("VAR_HANDLE", options=named, dtypes=["RESOURCE"])
@@ -134,10 +134,10 @@ def running_total():
     return lite.gives(before)
 
 
-def test_variables_last_between_runs_of_one_model():
-    contents, ones = running_total().file(), np.ones(2, np.float32)
+def test_variables_persist_between_runs_of_one_model():
+    contents, ones = accumulating_variable().file(), np.ones(2, np.float32)
     model = emery.load(contents)
-    model(ones)[:] = 0  # The result is the caller's own.
+    model(ones)[:] = 0  # The result must not alias the variable.
     assert model(ones).tolist() == [11, 21]
     bound = model.bind()
     bound.get_variable_mut("x")[:] = 5
@@ -177,21 +177,21 @@ def test_all_missing_operators_are_listed():
 
 
 @pytest.mark.parametrize("build", [small_network, quantized_layer, lstm])
-def test_each_input_that_is_left_out_is_optional_or_refused(build):
-    refused = 0
-    for at, operator in enumerate(build().graph.operators):
+def test_each_omitted_input_is_optional_or_rejected(build):
+    rejected = 0
+    for index, operator in enumerate(build().graph.operators):
         for position in range(len(operator.inputs)):
             lite = build()
-            lite.graph.operators[at].inputs[position] = -1
+            lite.graph.operators[index].inputs[position] = -1
             try:
                 emery.load(lite.file(), backend="reference")
             except emery.Error as error:
                 assert re.search("is missing|lacks a state|coupled gates", str(error))
-                refused += 1
-    assert refused >= 2
+                rejected += 1
+    assert rejected >= 2
 
 
-def test_a_subgraph_that_calls_itself_is_refused():
+def test_a_recursive_subgraph_is_rejected():
     lite = branching()
     lite.model.subgraphs[2].operators[1].builtinOptions.thenSubgraphIndex = 2
     with pytest.raises(emery.ModelError, match=r"cycle through subgraph 2$"):
@@ -203,10 +203,10 @@ def test_a_missing_extra_is_named(monkeypatch):
         monkeypatch.delitem(sys.modules, f"emery.formats.tflite{name}")
     monkeypatch.setitem(sys.modules, "tflite", None)
     with pytest.raises(emery.BackendError, match="pip install tflite"):
-        emery.load(running_total().file())
+        emery.load(accumulating_variable().file())
 
 
-def test_a_file_that_is_cut_short():
+def test_a_truncated_file():
     contents = small_network().file()
     for length in (8, 20, len(contents) // 2):
         with pytest.raises(emery.ModelError, match="cut short or damaged"):
@@ -218,4 +218,6 @@ def test_the_manual_lists_every_operator():
         r"\b[A-Z][A-Z\d_]+\b",
         (ROOT / "docs/formats.md").read_text().split("TFLite's operators")[1].split("#")[0],
     )
-    assert listed == sorted(kind for kind in (*CONVERTERS, *CONTROL) if kind.isupper())
+    assert listed == sorted(
+        opcode for opcode in (*CONVERTERS, *SCOPE_CONVERTERS) if opcode.isupper()
+    )

@@ -12,13 +12,13 @@ from tests.support.net import assert_close, floats, small_integers
 
 X, Y = floats(2, 7, 6, 8) * 3, floats(6, 8, seed=1)
 POSITIVE, FLAGS = np.abs(X) + 0.1, X > 0
-WHOLE = small_integers(2, 5, 3, dtype=np.int32) * 7
+INTEGERS = small_integers(2, 5, 3, dtype=np.int32) * 7
 BOOL, INT = {"dtypes": [bool]}, {"dtypes": [np.int32]}
 
 
-def case(kind, *inputs, table=None, dtypes=(np.float32,), **fields):
-    """The first array is fed, with a batch of any size. The other inputs are stored."""
-    return pytest.param(kind, inputs, table and options(table, **fields), dtypes, id=kind)
+def case(opcode, *inputs, table=None, dtypes=(np.float32,), **fields):
+    """Make a test case. The first array is fed, with any batch size. The others are constants."""
+    return pytest.param(opcode, inputs, table and options(table, **fields), dtypes, id=opcode)
 
 
 def strided(begin, end, strides, /, **masks):
@@ -26,58 +26,69 @@ def strided(begin, end, strides, /, **masks):
     return case("STRIDED_SLICE", X, begin, end, strides, table="StridedSlice", **fields)
 
 
-def windows():
-    for padding, (down, across) in itertools.product((0, 1), [(1, 1), (2, 3)]):
-        window = {"padding": padding, "strideH": down, "strideW": across}
-        conv = window | {"dilationHFactor": 3 - down, "fusedActivationFunction": across}
+def window_cases():
+    for padding, (stride_h, stride_w) in itertools.product((0, 1), [(1, 1), (2, 3)]):
+        window = {"padding": padding, "strideH": stride_h, "strideW": stride_w}
+        conv = window | {"dilationHFactor": 3 - stride_h, "fusedActivationFunction": stride_w}
         for depth in (8, 4):
             yield case("CONV_2D", X, floats(6, 3, 2, depth), floats(6), table="Conv2D", **conv)
-        for times in (1, 2):
-            weights = floats(1, 3, 2, 8 * times), floats(8 * times)
-            fields = conv | {"depthMultiplier": times}
+        for multiplier in (1, 2):
+            weights = floats(1, 3, 2, 8 * multiplier), floats(8 * multiplier)
+            fields = conv | {"depthMultiplier": multiplier}
             yield case("DEPTHWISE_CONV_2D", X, *weights, table="DepthwiseConv2D", **fields)
-        for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
-            yield case(kind, X, table="Pool2D", filterHeight=2, filterWidth=4, **window)
-        shape = [2, 7 * down + padding * (4 - down), 6 * across + padding * max(2 - across, 0), 5]
+        for opcode in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
+            yield case(opcode, X, table="Pool2D", filterHeight=2, filterWidth=4, **window)
+        shape = [
+            2,
+            7 * stride_h + padding * (4 - stride_h),
+            6 * stride_w + padding * max(2 - stride_w, 0),
+            5,
+        ]
         yield case("TRANSPOSE_CONV", shape, floats(5, 4, 2, 8), X, table="TransposeConv", **window)
 
 
-def resizings():
-    for kind, table in [("BILINEAR", "Bilinear"), ("NEAREST_NEIGHBOR", "NearestNeighbor")]:
+def resize_cases():
+    for opcode, table in [("BILINEAR", "Bilinear"), ("NEAREST_NEIGHBOR", "NearestNeighbor")]:
         for flags in ({}, {"alignCorners": True}, {"halfPixelCenters": True}):
             for size in ([14, 9], [1, 4]):
-                yield case(f"RESIZE_{kind}", X, size, table=f"Resize{table}", **flags)
+                yield case(f"RESIZE_{opcode}", X, size, table=f"Resize{table}", **flags)
 
 
 UNARY = "ABS CEIL COS ELU EXP FLOOR NEG RELU ROUND SIGN SIN TANH LOGISTIC HARD_SWISH LOG_SOFTMAX"
 UNARY += " RELU6 RELU_N1_TO_1 RELU_0_TO_1 SQUARE ZEROS_LIKE"
 BINARY = "MAXIMUM MINIMUM SQUARED_DIFFERENCE FLOOR_DIV FLOOR_MOD PRELU"
 COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
-PAIRS = [[0, 0], [1, 2], [3, 0], [0, 1]]
+PADDINGS = [[0, 0], [1, 2], [3, 0], [0, 1]]
 CASES = [
-    *(case(kind, X) for kind in UNARY.split()),
-    *(case(kind, POSITIVE) for kind in ("LOG", "SQRT", "RSQRT")),
-    *(case(kind, X, Y) for kind in BINARY.split()),
-    *(case(kind, WHOLE, [7, 0, -14], **BOOL) for kind in COMPARISONS.split()),
-    *(case(kind, WHOLE, [2, -3, 5], **INT) for kind in ("FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR")),
-    *(case(kind, FLAGS, Y > 0, **BOOL) for kind in ("LOGICAL_AND", "LOGICAL_OR")),
+    *(case(opcode, X) for opcode in UNARY.split()),
+    *(case(opcode, POSITIVE) for opcode in ("LOG", "SQRT", "RSQRT")),
+    *(case(opcode, X, Y) for opcode in BINARY.split()),
+    *(case(opcode, INTEGERS, [7, 0, -14], **BOOL) for opcode in COMPARISONS.split()),
     *(
-        case(kind.upper(), X, Y, table=kind, fusedActivationFunction=number)
-        for number, kind in enumerate(("Add", "Sub", "Mul", "Div"))
+        case(opcode, INTEGERS, [2, -3, 5], **INT)
+        for opcode in ("FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR")
+    ),
+    *(case(opcode, FLAGS, Y > 0, **BOOL) for opcode in ("LOGICAL_AND", "LOGICAL_OR")),
+    *(
+        case(opcode.upper(), X, Y, table=opcode, fusedActivationFunction=number)
+        for number, opcode in enumerate(("Add", "Sub", "Mul", "Div"))
     ),
     *(
-        case(kind, X, axes, table="Reducer", keepDims=keeps)
-        for kind in ("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN")
-        for axes, keeps in [([1, -3, 2], False), (-1, True)]
+        case(opcode, X, axes, table="Reducer", keepDims=keep_dims)
+        for opcode in ("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN")
+        for axes, keep_dims in [([1, -3, 2], False), (-1, True)]
     ),
-    *(case(kind, X > -3, [1], table="Reducer", **BOOL) for kind in ("REDUCE_ANY", "REDUCE_ALL")),
+    *(
+        case(opcode, X > -3, [1], table="Reducer", **BOOL)
+        for opcode in ("REDUCE_ANY", "REDUCE_ALL")
+    ),
     case("LOGICAL_NOT", FLAGS, **BOOL),
     case("POW", POSITIVE, Y),
     case("ADD_N", X, -X / 2, POSITIVE),
     case("SELECT", np.array([True, False]), X, POSITIVE),
     case("SELECT_V2", FLAGS, Y, 2.0),
     case("CAST", X, **INT),
-    case("CAST", WHOLE, **BOOL),
+    case("CAST", INTEGERS, **BOOL),
     case("DEQUANTIZE", X.astype(np.float16)),
     case("LEAKY_RELU", X, table="LeakyRelu", alpha=0.3),
     *(case("GELU", X, table="Gelu", approximate=flag) for flag in (False, True)),
@@ -112,9 +123,9 @@ CASES = [
     strided([0, -1, 2], [0, 0, 3], [1, 1, 1], begin=1, end=1, shrinkAxis=6),
     strided([0, 0, 1], [0, 0, 5], [1, 1, 2], ellipsis=1, newAxis=2),
     case("REVERSE_V2", X, [2]),
-    case("PAD", X, PAIRS),
-    case("PADV2", X, PAIRS, 2.5),
-    *(case("MIRROR_PAD", X, PAIRS, table="MirrorPad", mode=mode) for mode in (0, 1)),
+    case("PAD", X, PADDINGS),
+    case("PADV2", X, PADDINGS, 2.5),
+    *(case("MIRROR_PAD", X, PADDINGS, table="MirrorPad", mode=mode) for mode in (0, 1)),
     case("TILE", X, [1, 2, 1, 3]),
     case("BROADCAST_TO", X[:, :1], [3, 2, 4, 6, 8]),
     case("FILL", np.int32([2, 3]), 1.5),
@@ -126,7 +137,7 @@ CASES = [
     case("RANK", X, **INT),
     case("RANGE", np.array(2, np.int32), 11, 3, **INT),
     case("WHERE", FLAGS, dtypes=[np.int64]),
-    case("ONE_HOT", WHOLE // 7, 3, 2.0, -1.0, table="OneHot", axis=1),
+    case("ONE_HOT", INTEGERS // 7, 3, 2.0, -1.0, table="OneHot", axis=1),
     case("DEPTH_TO_SPACE", X, table="DepthToSpace", blockSize=2),
     case("SPACE_TO_DEPTH", X[:, :6], table="SpaceToDepth", blockSize=3),
     case("SPACE_TO_BATCH_ND", X, [2, 3], [[1, 0], [1, 2]]),
@@ -135,28 +146,30 @@ CASES = [
     case("FULLY_CONNECTED", X, Y, floats(6), table="FullyConnected", keepNumDims=True),
     case("BATCH_MATMUL", X, Y, table="BatchMatMul", adjY=True),
     case("BATCH_MATMUL", X, Y, table="BatchMatMul", adjX=True),
-    *windows(),
-    *resizings(),
+    *window_cases(),
+    *resize_cases(),
 ]
 
 
-def one_operator(kind, inputs, table, dtypes, has_any_batch=True):
-    """The model, and what it is fed."""
+def one_operator(opcode, inputs, table, dtypes, has_dynamic_batch=True):
+    """Return a model of one operator, and the array to feed it."""
     arrays = [at for at, x in enumerate(inputs) if isinstance(x, np.ndarray)]
-    at = arrays[-1 if kind == "TRANSPOSE_CONV" else 0]
+    at = arrays[-1 if opcode == "TRANSPOSE_CONV" else 0]
     lite, fed = Lite(), np.ascontiguousarray(inputs[at]).reshape(inputs[at].shape)
-    shape = (-1, *fed.shape[1:]) if has_any_batch and fed.ndim > 1 else fed.shape
+    shape = (-1, *fed.shape[1:]) if has_dynamic_batch and fed.ndim > 1 else fed.shape
     operands = [*inputs[:at], lite.input("x", shape, fed.dtype), *inputs[at + 1 :]]
-    results = lite.op(kind, *operands, options=table, dtypes=dtypes)
+    results = lite.op(opcode, *operands, options=table, dtypes=dtypes)
     return lite.gives(*([results] if len(dtypes) == 1 else results)), fed
 
 
-@pytest.mark.parametrize(("kind", "inputs", "table", "dtypes"), CASES)
-def test_matches_litert(kind, inputs, table, dtypes):
-    (fixed, fed), (free, _) = (one_operator(kind, inputs, table, dtypes, n) for n in (False, True))
-    files = fixed.file(), free.file()
+@pytest.mark.parametrize(("opcode", "inputs", "table", "dtypes"), CASES)
+def test_matches_litert(opcode, inputs, table, dtypes):
+    (static, fed), (dynamic, _) = (
+        one_operator(opcode, inputs, table, dtypes, n) for n in (False, True)
+    )
+    files = static.file(), dynamic.file()
     # The reference kernel for this one leaves out the last channel of each window.
-    peer = litert(files[0], reference=kind != "LOCAL_RESPONSE_NORMALIZATION")
+    peer = litert(files[0], reference=opcode != "LOCAL_RESPONSE_NORMALIZATION")
     expected = list(peer(fed).values())
     for contents, backend in zip(files, ("reference", "native"), strict=True):
         assert_close(list(emery.load(contents, backend=backend).run({"x": fed}).values()), expected)
@@ -164,46 +177,53 @@ def test_matches_litert(kind, inputs, table, dtypes):
 
 def test_every_operator_has_a_case():
     elsewhere = {"DENSIFY", "QUANTIZE", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
-    builtin = {kind for kind in CONVERTERS if not kind.startswith("custom")}
+    builtin = {opcode for opcode in CONVERTERS if not opcode.startswith("custom")}
     assert {item.id for item in CASES} | elsewhere == builtin
 
 
-def levels(*shape, dtype=np.int8, seed=0):
+def random_quantized(*shape, dtype=np.int8, seed=0):
     limits = np.iinfo(dtype)
     return np.random.default_rng(seed).integers(limits.min + 1, limits.max, shape).astype(dtype)
 
 
 def differences(lite, result, x):
+    """Return the absolute differences between both of Emery's backends and LiteRT."""
     contents = lite.gives(result).file()
     (expected,) = litert(contents)(x).values()
     assert len(np.unique(expected)) > 9
-    own = [emery.load(contents, backend=backend)(x) for backend in ("native", "reference")]
-    assert {(y.dtype, y.shape) for y in own} == {(expected.dtype, expected.shape)}
-    return np.abs(np.array(own, int) - expected)
+    results = [emery.load(contents, backend=backend)(x) for backend in ("native", "reference")]
+    assert {(y.dtype, y.shape) for y in results} == {(expected.dtype, expected.shape)}
+    return np.abs(np.array(results, int) - expected)
 
 
 @pytest.mark.parametrize("activation", [0, 1, 3])
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-@pytest.mark.parametrize("kind", ["Conv2D", "DepthwiseConv2D", "FullyConnected"])
-def test_quantized_products_are_exact(kind, dtype, activation):
-    lite, zero = Lite(), 0 if dtype == np.int8 else 128
-    name, shape, axis = {
+@pytest.mark.parametrize("layer", ["Conv2D", "DepthwiseConv2D", "FullyConnected"])
+def test_quantized_conv_and_fully_connected_are_exact(layer, dtype, activation):
+    lite, zero_point = Lite(), 0 if dtype == np.int8 else 128
+    opcode, shape, axis = {
         "Conv2D": ("CONV_2D", (24, 3, 3, 24), 0),
         "DepthwiseConv2D": ("DEPTHWISE_CONV_2D", (1, 3, 3, 24), 3),
         "FullyConnected": ("FULLY_CONNECTED", (24, 24), 0),
-    }[kind]
+    }[layer]
     scales = np.float32(np.linspace(0.002, 0.01, 24) if dtype == np.int8 else 0.004)
-    x = lite.input("x", (2, 9, 9, 24), dtype, (0.02, zero - 7))
-    weights = lite.constant(levels(*shape, dtype=dtype, seed=1), (scales, zero, axis))
-    bias = lite.constant(levels(24).astype(np.int32) * 50, (scales * np.float32(0.02), 0, 0))
-    window = {"strideH": 1, "strideW": 1} if "Conv" in kind else {}
-    table = options(kind, fusedActivationFunction=activation, **window)
-    y = lite.op(name, x, weights, bias, options=table, dtypes=[dtype], levels=(0.07, zero + 5))
-    assert differences(lite, y, levels(2, 9, 9, 24, dtype=dtype)).max() == 0
+    x = lite.input("x", (2, 9, 9, 24), dtype, (0.02, zero_point - 7))
+    weights = lite.constant(
+        random_quantized(*shape, dtype=dtype, seed=1), (scales, zero_point, axis)
+    )
+    bias = lite.constant(
+        random_quantized(24).astype(np.int32) * 50, (scales * np.float32(0.02), 0, 0)
+    )
+    window = {"strideH": 1, "strideW": 1} if "Conv" in layer else {}
+    table = options(layer, fusedActivationFunction=activation, **window)
+    y = lite.op(
+        opcode, x, weights, bias, options=table, dtypes=[dtype], qparams=(0.07, zero_point + 5)
+    )
+    assert differences(lite, y, random_quantized(2, 9, 9, 24, dtype=dtype)).max() == 0
 
 
 @pytest.mark.parametrize(
-    ("kind", "inputs", "table", "result"),
+    ("opcode", "inputs", "table", "result"),
     [
         ("ADD", ["x", "other"], options("Add"), (0.05, -3)),
         ("MUL", ["x", "other"], options("Mul"), (0.05, -3)),
@@ -211,28 +231,28 @@ def test_quantized_products_are_exact(kind, dtype, activation):
         ("LOGISTIC", ["x"], None, (1 / 256, -128)),
         ("SOFTMAX", ["x"], options("Softmax", beta=1.0), (1 / 256, -128)),
         ("MEAN", ["x", [1, 2]], options("Reducer"), (0.004, 1)),
-        ("PAD", ["x", PAIRS], None, (0.03, 11)),
+        ("PAD", ["x", PADDINGS], None, (0.03, 11)),
         ("TRANSPOSE", ["x", [3, 1, 2, 0]], None, (0.03, 11)),
     ],
 )
-def test_other_quantized_operators_are_within_a_level(kind, inputs, table, result):
+def test_other_quantized_operators_differ_by_at_most_one(opcode, inputs, table, result):
     lite = Lite()
     named = {"x": lite.input("x", (4, 5, 3, 8), np.int8, (0.03, 11))}
-    named["other"] = lite.constant(levels(8, seed=2), (0.01, -4))
+    named["other"] = lite.constant(random_quantized(8, seed=2), (0.01, -4))
     operands = (named[item] if isinstance(item, str) else item for item in inputs)
-    y = lite.op(kind, *operands, options=table, dtypes=[np.int8], levels=result)
-    assert differences(lite, y, levels(4, 5, 3, 8)).max() <= 1
+    y = lite.op(opcode, *operands, options=table, dtypes=[np.int8], qparams=result)
+    assert differences(lite, y, random_quantized(4, 5, 3, 8)).max() <= 1
 
 
 def test_a_cast_ignores_the_scale():
     lite = Lite()
     contents = lite.gives(lite.op("CAST", lite.input("x", [9], np.uint8, (0.5, 3)))).file()
-    x = levels(9, dtype=np.uint8)
+    x = random_quantized(9, dtype=np.uint8)
     assert_close([emery.load(contents)(x)], list(litert(contents)(x).values()), 0)
 
 
-def test_quantizing_rounds_halves_away_from_zero():
+def test_quantizing_rounds_ties_away_from_zero():
     lite = Lite()
-    y = lite.op("QUANTIZE", lite.input("x", [7]), dtypes=[np.int8], levels=(1.0, 0))
+    y = lite.op("QUANTIZE", lite.input("x", [7]), dtypes=[np.int8], qparams=(1.0, 0))
     x = np.float32([0.5, -0.5, 2.5, -2.5, 0.49999997, 1e9, -np.inf])
     assert emery.load(lite.gives(y).file())(x).tolist() == [1, -1, 3, -3, 0, 127, -128]

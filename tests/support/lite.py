@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 
 class Lite:
-    """One subgraph. Those that `subgraph` makes belong to the same model."""
+    """Builds one subgraph of a TFLite model. `subgraph` adds another to the same model."""
 
     def __init__(self, model=None):
         self.model = model or table("Model", version=3, buffers=[schema.BufferT()])
@@ -20,49 +20,51 @@ class Lite:
     def subgraph(self):
         return Lite(self.model)
 
-    def tensor(self, dtype=np.float32, shape=(), levels=None, data=None, **fields):
-        """`levels` are the scales, the zero point, and the axis if there are several scales."""
+    def tensor(self, dtype=np.float32, shape=(), qparams=None, data=None, **fields):
+        """Add a tensor. `qparams` is (scales, zero point), and the axis if per channel."""
         name = dtype if isinstance(dtype, str) else np.dtype(dtype).name.upper()
         fields.setdefault("name", f"t{len(self.graph.tensors)}")
         tensor = table("Tensor", type=getattr(schema.TensorType, name), **fields)
         tensor.shape = [1 if size == -1 else size for size in shape]
         tensor.shapeSignature = list(shape) if -1 in shape else None
-        if levels:
-            scales, zero, *axis = np.ravel(levels[0]), *levels[1:]
+        if qparams:
+            scales, zero_point, *axis = np.ravel(qparams[0]), *qparams[1:]
             tensor.quantization = table(
                 "QuantizationParameters",
                 scale=scales.tolist(),
-                zeroPoint=[zero] * len(scales),
+                zeroPoint=[zero_point] * len(scales),
                 quantizedDimension=sum(axis),
             )
         if data is not None:
             tensor.buffer = len(self.model.buffers)
             self.model.buffers.append(table("Buffer", data=np.frombuffer(data.tobytes(), np.uint8)))
         self.graph.tensors.append(tensor)
-        return Index(len(self.graph.tensors) - 1)
+        return TensorIndex(len(self.graph.tensors) - 1)
 
-    def input(self, name, shape, dtype=np.float32, levels=None):
-        self.graph.inputs.append(self.tensor(dtype, shape, levels, name=name))
+    def input(self, name, shape, dtype=np.float32, qparams=None):
+        self.graph.inputs.append(self.tensor(dtype, shape, qparams, name=name))
         return self.graph.inputs[-1]
 
-    def constant(self, value, levels=None):
+    def constant(self, value, qparams=None):
         array = np.asarray(value)
         if not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
-        return self.tensor(array.dtype, array.shape, levels, array)
+        return self.tensor(array.dtype, array.shape, qparams, array)
 
-    def op(self, kind, *inputs, options=None, dtypes=(np.float32,), levels=None, custom=None):
+    def op(self, kind, *inputs, options=None, dtypes=(np.float32,), qparams=None, custom=None):
+        """Add an operator. An input that is not a `TensorIndex` or None becomes a constant."""
         number = getattr(schema.BuiltinOperator, "CUSTOM" if custom else kind)
         code = table("OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, 127))
-        code.version = 2 if kind == "BROADCAST_TO" else 1  # LiteRT has dropped its first.
+        code.version = 2 if kind == "BROADCAST_TO" else 1  # LiteRT has dropped version 1.
         self.model.operatorCodes.append(code)
         operator = table("Operator", opcodeIndex=len(self.model.operatorCodes) - 1)
         if custom:
             code.customCode, operator.customOptions = kind, list(custom)
         operator.inputs = [
-            -1 if x is None else x if isinstance(x, Index) else self.constant(x) for x in inputs
+            -1 if x is None else x if isinstance(x, TensorIndex) else self.constant(x)
+            for x in inputs
         ]
-        operator.outputs = [self.tensor(dtype, levels=levels) for dtype in dtypes]
+        operator.outputs = [self.tensor(dtype, qparams=qparams) for dtype in dtypes]
         if options:
             operator.builtinOptions = options
             operator.builtinOptionsType = getattr(
@@ -72,37 +74,42 @@ class Lite:
         return operator.outputs[0] if len(dtypes) == 1 else operator.outputs
 
     def gives(self, *outputs):
+        """Set the subgraph's outputs."""
         self.graph.outputs = list(outputs)
         return self
 
     def sign(self, key, inputs, outputs):
+        """Add a SignatureDef for this subgraph."""
         inputs, outputs = (
-            [table("TensorMap", name=name, tensorIndex=at) for name, at in side.items()]
+            [table("TensorMap", name=name, tensorIndex=index) for name, index in side.items()]
             for side in (inputs, outputs)
         )
         fields = {"inputs": inputs, "outputs": outputs, "subgraphIndex": self.number}
         self.model.signatureDefs.append(table("SignatureDef", signatureKey=key, **fields))
 
     def file(self):
+        """Serialize the whole model."""
         return packed(self.model)
 
 
 def packed(model):
+    """Serialize a model from flatbuffers' object API."""
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 
 
-class Index(int):
-    """A tensor, and not a constant."""
+class TensorIndex(int):
+    """The index of a tensor, as opposed to an integer constant."""
 
 
 def table(kind, **fields):
-    made = getattr(schema, f"{kind}T")()
+    """Make a table of the TFLite schema, in flatbuffers' object API."""
+    instance = getattr(schema, f"{kind}T")()
     for name, value in fields.items():
-        assert hasattr(made, name), name
-        setattr(made, name, value)
-    return made
+        assert hasattr(instance, name), name
+        setattr(instance, name, value)
+    return instance
 
 
 def options(kind, **fields):
@@ -110,22 +117,24 @@ def options(kind, **fields):
 
 
 def litert(contents, reference=True):
-    """A function of the inputs, in order, that gives the outputs. It keeps its variables."""
+    """Return a function that runs the model in LiteRT. Variables persist between its calls."""
     kinds = interpreter.OpResolverType
-    peer = interpreter.Interpreter(
+    runtime = interpreter.Interpreter(
         model_content=contents,
         experimental_op_resolver_type=kinds.BUILTIN_REF if reference else kinds.AUTO,
     )
-    peer.allocate_tensors()
+    runtime.allocate_tensors()
 
     def run(*arrays):
-        for item, array in zip(peer.get_input_details(), arrays, strict=True):
+        for item, array in zip(runtime.get_input_details(), arrays, strict=True):
             if tuple(item["shape"]) != array.shape:
-                peer.resize_tensor_input(item["index"], array.shape)
-                peer.allocate_tensors()
-        for item, array in zip(peer.get_input_details(), arrays, strict=True):
-            peer.set_tensor(item["index"], array)
-        peer.invoke()
-        return {item["name"]: peer.get_tensor(item["index"]) for item in peer.get_output_details()}
+                runtime.resize_tensor_input(item["index"], array.shape)
+                runtime.allocate_tensors()
+        for item, array in zip(runtime.get_input_details(), arrays, strict=True):
+            runtime.set_tensor(item["index"], array)
+        runtime.invoke()
+        return {
+            item["name"]: runtime.get_tensor(item["index"]) for item in runtime.get_output_details()
+        }
 
     return run

@@ -1,1 +1,1 @@
-"""Front ends: each reads one file format into the IR, and keeps its quirks to itself."""
+"""Front ends: each imports one file format into the IR and hides that format's quirks."""

@@ -1,4 +1,4 @@
-"""Tell from its first bytes what a file is."""
+"""Detect a model's file format from its first bytes."""
 
 import codecs
 import contextlib
@@ -8,28 +8,29 @@ from typing import Literal
 
 from google.protobuf.message import DecodeError
 
-from emery.formats.wire import fields
+from emery.formats.protobuf_wire import iter_fields
 
 Format = Literal["ONNX", "TFLite", "TensorFlow", "SavedModel", "NNEF", "tar"]
 
 GZIP_MAGIC = b"\x1f\x8b"
 
 _HEAD_LENGTH = 1 << 16
-_TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
+_TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _COMMENTS = rb"(?:\s|#[^\r\n]*+)*+"
-_TEXTS: dict[Format, re.Pattern[bytes]] = {
+_TEXT_FORMATS: dict[Format, re.Pattern[bytes]] = {
     "TensorFlow": re.compile(_COMMENTS + rb"(node|versions|library)\s*[:{<]"),
     "SavedModel": re.compile(_COMMENTS + rb"(saved_model_schema_version|meta_graphs)\s*[:{<]"),
     "NNEF": re.compile(_COMMENTS + rb"version\s+\d"),
 }
-# Its first field is a node, whose own first is its name. ONNX's first is a number.
+# A binary GraphDef starts with a node, which starts with its name. ONNX starts with an integer.
 _GRAPH_DEF = re.compile(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n")
 _SAVED_MODEL_START = b"\x08\x01\x12"
 _META_GRAPH_KEY, _VERSION_KEY = 0x12, 0x08
 
 _EXPORT_PYTORCH = "export it with `torch.onnx.export`"
 _EXPORT_KERAS = "load it in Keras, and write a SavedModel with `model.export(FOLDER)`"
-_LOOKALIKES = {
+# The magic bytes of files that are often mistaken for models, and the advice for each.
+_COMMON_MISTAKES = {
     rb"version https://git-lfs": "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"\s*<(?i:!doctype|html|\?xml|head)": (
         "it is an HTML or XML page; download the raw file, not the page about it"
@@ -51,17 +52,17 @@ _LOOKALIKES = {
 }
 
 
-def format_of(contents: memoryview) -> Format:
-    """ONNX has no mark of its own, and so stands for all that is nothing else."""
+def detect_format(contents: memoryview) -> Format:
+    """Return the file's format. ONNX has no magic bytes, so it is the default."""
     head = bytes(contents[:_HEAD_LENGTH])
     if head[4:8] == b"TFL3":
         return "TFLite"
     if _is_tar(head):
         return "tar"
-    for name, pattern in _TEXTS.items():
+    for name, pattern in _TEXT_FORMATS.items():
         if pattern.match(head.removeprefix(codecs.BOM_UTF8)):
             return name
-    if _GRAPH_DEF.match(head) and not _lookalike(head):
+    if _GRAPH_DEF.match(head) and not _diagnose(head):
         return "TensorFlow"
     return "SavedModel" if _is_saved_model(contents) else "ONNX"
 
@@ -69,28 +70,32 @@ def format_of(contents: memoryview) -> Format:
 def _is_tar(head: bytes) -> bool:
     if head.startswith(GZIP_MAGIC):
         with contextlib.suppress(zlib.error):
-            head = zlib.decompressobj(wbits=31).decompress(head, _TAR_MAGIC_AT + len(_TAR_MAGIC))
-    return head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT)
+            needed = _TAR_MAGIC_OFFSET + len(_TAR_MAGIC)
+            head = zlib.decompressobj(wbits=31).decompress(head, needed)
+    return head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET)
 
 
 def _is_saved_model(contents: memoryview) -> bool:
-    """An ONNX model of the first version starts alike, but has more fields."""
+    """Check all top-level fields: ONNX of IR version 1 starts the same way, but has others too."""
     if contents[: len(_SAVED_MODEL_START)] != _SAVED_MODEL_START:
         return False
     with contextlib.suppress(DecodeError):
-        return all(key in (_VERSION_KEY, _META_GRAPH_KEY) for key, *_ in fields(contents))
+        return all(key in (_VERSION_KEY, _META_GRAPH_KEY) for key, *_ in iter_fields(contents))
     return True
 
 
-def _lookalike(head: bytes) -> str | None:
-    found = (text for pattern, text in _LOOKALIKES.items() if re.match(pattern, head, re.DOTALL))
+def _diagnose(head: bytes) -> str | None:
+    """Return the advice for a file that is one of the common mistakes."""
+    found = (
+        text for pattern, text in _COMMON_MISTAKES.items() if re.match(pattern, head, re.DOTALL)
+    )
     return next(found, None)
 
 
-def what_is_wrong(contents: memoryview) -> str:
-    """With what is not an ONNX model."""
+def explain_not_onnx(contents: memoryview) -> str:
+    """Say why a file that does not parse as ONNX is not an ONNX model."""
     if not contents:
         return "it is empty"
-    if (found := format_of(contents)) != "ONNX":
+    if (found := detect_format(contents)) != "ONNX":
         return f"it is a {found} file, which `emery.load` reads"
-    return _lookalike(bytes(contents[:256])) or "it is cut short, damaged, or in another format"
+    return _diagnose(bytes(contents[:256])) or "it is cut short, damaged, or in another format"

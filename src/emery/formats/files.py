@@ -1,4 +1,4 @@
-"""Map model files into memory, so that weights are read once, straight to where they are packed."""
+"""Memory-map model files, so that weights are read only once, as they are packed."""
 
 import ctypes
 import errno
@@ -10,38 +10,43 @@ from pathlib import Path
 
 import numpy as np
 
+from emery.base.dtypes import U8
 from emery.base.errors import LimitError, ModelError
 
 _MAP_FIXED = 0x10
-_map_at = ctypes.CFUNCTYPE(
+_mmap = ctypes.CFUNCTYPE(
     *[ctypes.c_size_t] * 3, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
 )(("mmap", ctypes.CDLL(None)))
 
 
 def text_of(contents: bytes | memoryview) -> str:
-    """UTF-8, with or without a byte-order mark, and with any system's line ends."""
+    """Decode UTF-8, with or without a byte-order mark, and normalize the line endings."""
     return io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig").read()
 
 
-def _mapped(path: Path, size: int) -> mmap.mmap:
-    """Python's own map of a file holds a descriptor, and a model may have thousands of files.
+def _map_file(path: Path, size: int) -> mmap.mmap:
+    """Map a file read-only, without keeping its descriptor open.
 
-    So the file is laid over an anonymous map, which then owns its pages.
+    Python's `mmap` of a file holds a descriptor, and a model may have thousands of files. So the
+    file is mapped over an anonymous mapping, which then owns its pages.
     """
     mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    address = np.frombuffer(mapping, U8).ctypes.data
     with path.open("rb") as file:
         flags = mmap.MAP_SHARED | _MAP_FIXED
-        if _map_at(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+        if _mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapping
 
 
 class MappedFiles:
+    """The memory-mapped files of one model."""
+
     def __init__(self) -> None:
         self._maps: dict[Path, tuple[mmap.mmap, os.stat_result]] = {}
 
     def read(self, path: Path) -> memoryview:
+        """Return a file's contents, mapping it on first use."""
         try:
             path = Path(os.path.realpath(path, strict=True))
             if path not in self._maps:
@@ -50,31 +55,37 @@ class MappedFiles:
                     raise ModelError(f"{str(path)!r} is not a file")
                 if status.st_size == 0:
                     return memoryview(b"")
-                self._maps[path] = _mapped(path, status.st_size), status
+                self._maps[path] = _map_file(path, status.st_size), status
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            kind = LimitError if getattr(error, "errno", 0) == errno.ENOMEM else ModelError
-            raise kind(f"cannot read {str(path)!r}: {reason}") from None
+            error_class = LimitError if getattr(error, "errno", 0) == errno.ENOMEM else ModelError
+            raise error_class(f"cannot read {str(path)!r}: {reason}") from None
         return memoryview(self._maps[path][0])
 
     def check_unchanged(self) -> None:
-        """Refuse to read on from a file that was rewritten in place: its pages may be gone."""
-        for path, (_, then) in self._maps.items():
+        """Raise if a file was rewritten in place, since its mapped pages may be gone."""
+        for path, (_, loaded) in self._maps.items():
             try:
-                now = path.stat()
+                current = path.stat()
             except OSError:
                 continue  # A removed file stays readable through its mapping.
-            same_contents = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
-            if os.path.samestat(now, then) and not same_contents:
+            same_contents = (current.st_size, current.st_mtime_ns) == (
+                loaded.st_size,
+                loaded.st_mtime_ns,
+            )
+            if os.path.samestat(current, loaded) and not same_contents:
                 raise ModelError(f"{str(path)!r} has changed since it was loaded; load it again")
 
     def path_or_contents(self, path: str) -> str | bytes:
-        """`path`, while it still leads to what was read. One file that has gone is still mapped."""
+        """Return `path` if it still refers to the files that were read.
+
+        Otherwise return the contents of the model's only file, which is still mapped.
+        """
         self.check_unchanged()
-        leads_there = os.path.isdir(path) or Path(os.path.realpath(path)) in self._maps
-        if leads_there and all(
-            file.exists() and os.path.samestat(file.stat(), then)
-            for file, (_, then) in self._maps.items()
+        resolves = os.path.isdir(path) or Path(os.path.realpath(path)) in self._maps
+        if resolves and all(
+            file.exists() and os.path.samestat(file.stat(), loaded)
+            for file, (_, loaded) in self._maps.items()
         ):
             return path
         if len(self._maps) != 1:
@@ -82,6 +93,6 @@ class MappedFiles:
         return bytes(next(iter(self._maps.values()))[0])
 
     def release_pages(self) -> None:
-        """Give back the memory of pages already read. They return from the file if needed."""
+        """Release the resident pages. They are read from the file again if needed."""
         for mapping, _ in self._maps.values():
             mapping.madvise(mmap.MADV_DONTNEED)

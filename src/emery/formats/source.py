@@ -1,4 +1,4 @@
-"""What every front end offers: a model's interface, and graphs built from it on demand."""
+"""The interface of every front end: a model's inputs and outputs, and its conversion to the IR."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -11,38 +11,44 @@ from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
 from emery.ir.types import Boxed, Type
 
-_USUAL_SIGNATURE = "serving_default"
+_DEFAULT_SIGNATURE = "serving_default"
 
 
 class Declaration(NamedTuple):
-    """A value as its file states it. An axis is a size, a name or None. None is unknown."""
+    """The type of an input or output as its file declares it.
+
+    An axis is a number or a symbol's name. None means an unknown dtype, rank or axis.
+    """
 
     dtype: np.dtype | None
     axes: tuple[int | str | None, ...] | None
-    boxed: Boxed | None = None  # For what is not a tensor.
+    boxed: Boxed | None = None  # The type of a value that is not a tensor.
 
 
 class Source(Protocol):
+    """A parsed model, from which IR graphs are built on demand."""
+
     files: MappedFiles
     inputs: dict[str, Declaration]
-    optional_inputs: dict[str, Declaration]  # They have a stored value, which a feed overrides.
+    optional_inputs: dict[str, Declaration]  # These have a default, which a feed overrides.
     outputs: list[str]
-    declared_outputs: dict[str, Declaration]  # To describe those whose types cannot be inferred.
+    declared_outputs: dict[str, Declaration]  # For outputs whose types cannot be inferred.
     metadata: dict[str, str]
-    aliases: dict[str, str]  # Other spellings of the inputs' and outputs' names.
+    aliases: dict[str, str]  # Alternative names of inputs and outputs, such as "x:0" for "x".
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
-        """The inputs, optional ones included, that `outputs` depend on."""
+        """Return the inputs, optional ones included, that `outputs` depend on."""
 
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
-        """The part of the model that computes `outputs` from inputs of these types."""
+        """Convert the part of the model that computes `outputs`, given the inputs' types."""
 
 
-def chosen_signature(wanted: str | None, keys: Sequence[str]) -> str:
-    if wanted is None:
-        return _USUAL_SIGNATURE if _USUAL_SIGNATURE in keys else keys[0]
-    if wanted not in keys:
-        raise unknown_name("signature", wanted, filter(None, keys))
-    return wanted
+def choose_signature(requested: str | None, keys: Sequence[str]) -> str:
+    """Return the requested SignatureDef key, or else `serving_default`, or else the first."""
+    if requested is None:
+        return _DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in keys else keys[0]
+    if requested not in keys:
+        raise unknown_name("signature", requested, filter(None, keys))
+    return requested

@@ -1,4 +1,4 @@
-"""The files in a tar archive, compressed or not. Nothing is written to disk."""
+"""Read the members of a tar archive, gzipped or not. Nothing is written to disk."""
 
 import gzip
 import io
@@ -12,79 +12,89 @@ from emery.base.errors import LimitError, ModelError
 from emery.formats.detection import GZIP_MAGIC
 from emery.formats.unpacking import MAX_MEMBERS, Unpacking, check_members
 
-_LONGEST_HEADER = 1 << 14  # With its extensions. A path has at most 4,096 bytes.
-_ALL_HEADERS = MAX_MEMBERS * 4 * tarfile.BLOCKSIZE
-_MOST_PADDING = 1 << 26
-_USUAL_GROWTH = 8
+_MAX_HEADER_BYTES = 1 << 14  # Including extended headers. A path has at most 4,096 bytes.
+_MAX_TOTAL_HEADER_BYTES = MAX_MEMBERS * 4 * tarfile.BLOCKSIZE
+_MAX_TRAILING_BYTES = 1 << 26
+_TYPICAL_EXPANSION_RATIO = 8
 
 
-class _Headers:
-    """A stream for `tarfile`, which would read extended headers of any length and number."""
+class _HeaderStream:
+    """A stream that limits how much `tarfile` reads as headers.
+
+    By itself, `tarfile` would read extended headers of any length and number.
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
-        self._left, self._left_for_member = _ALL_HEADERS, _LONGEST_HEADER
+        self._remaining, self._remaining_for_member = _MAX_TOTAL_HEADER_BYTES, _MAX_HEADER_BYTES
 
     def next_member(self) -> None:
-        self._left_for_member = min(self._left, _LONGEST_HEADER)
+        self._remaining_for_member = min(self._remaining, _MAX_HEADER_BYTES)
 
     def read(self, count: int) -> bytes:
-        if not 0 <= count <= self._left_for_member:
+        if not 0 <= count <= self._remaining_for_member:
             raise LimitError(
-                f"the archive's headers take over {_LONGEST_HEADER:,} bytes for one member, "
-                f"or {_ALL_HEADERS:,} in all"
+                f"the archive's headers take over {_MAX_HEADER_BYTES:,} bytes for one member, "
+                f"or {_MAX_TOTAL_HEADER_BYTES:,} in all"
             )
-        self._left, self._left_for_member = self._left - count, self._left_for_member - count
+        self._remaining -= count
+        self._remaining_for_member -= count
         return bytes(self._stream.read(count))
 
 
-def tar_files(contents: memoryview) -> dict[str, memoryview]:
+def read_tar_members(contents: memoryview) -> dict[str, memoryview]:
+    """Return the contents of the archive's regular files and hard links, by name."""
     try:
-        return _files(contents)
+        return _read_members(contents)
     except (tarfile.TarError, OSError, EOFError, ValueError, LookupError, zlib.error) as error:
         raise ModelError(f"the archive is cut short or damaged: {error}") from None
     except OverflowError:
         raise ModelError("the archive is damaged: an offset is out of range") from None
 
 
-def _files(contents: memoryview) -> dict[str, memoryview]:
-    whole: Any = contents.obj
-    stream: Any = io.BytesIO(whole) if isinstance(whole, bytes) else whole
+def _read_members(contents: memoryview) -> dict[str, memoryview]:
+    buffer: Any = contents.obj
+    stream: Any = io.BytesIO(buffer) if isinstance(buffer, bytes) else buffer
     stream.seek(0)
-    is_packed = contents[:2] == GZIP_MAGIC
-    stream = gzip.GzipFile(fileobj=stream, mode="rb") if is_packed else stream
-    headers: Any = _Headers(stream)
-    unpacking = Unpacking("the archive", len(contents))
-    named: dict[str, tarfile.TarInfo] = {}
-    read: dict[tarfile.TarInfo, memoryview] = {}
+    is_gzipped = contents[:2] == GZIP_MAGIC
+    stream = gzip.GzipFile(fileobj=stream, mode="rb") if is_gzipped else stream
+    headers: Any = _HeaderStream(stream)
+    budget = Unpacking("the archive", len(contents))
+    members: dict[str, tarfile.TarInfo] = {}
+    extracted: dict[tarfile.TarInfo, memoryview] = {}
     with tarfile.open(fileobj=headers, mode="r:") as archive:
         for count, member in enumerate(archive, 1):
             check_members(count)
             if member.size < 0 or archive.offset <= member.offset:
                 raise tarfile.ReadError("its list of members has no end")
-            is_in_place = not (is_packed or member.issparse())
-            unpacking.add(0 if is_in_place else max(member.size, archive.offset - member.offset))
+            is_in_place = not (is_gzipped or member.issparse())
+            budget.add(0 if is_in_place else max(member.size, archive.offset - member.offset))
             name = posixpath.normpath(member.name)
-            if member.islnk() and (linked := named.get(posixpath.normpath(member.linkname))):
-                named[name] = linked
+            if member.islnk() and (linked := members.get(posixpath.normpath(member.linkname))):
+                members[name] = linked
             elif member.isfile():
-                named[name] = member
+                members[name] = member
                 if is_in_place:
-                    read[member] = contents[member.offset_data :][: member.size]
-                # What grows more than is usual waits until all is known to be within the limit.
-                elif unpacking.total <= _USUAL_GROWTH * len(contents):
-                    read[member] = _unpacked(archive, stream, member)
+                    extracted[member] = contents[member.offset_data :][: member.size]
+                # Past a typical ratio, extract only once the total is known to be within the limit.
+                elif budget.total <= _TYPICAL_EXPANSION_RATIO * len(contents):
+                    extracted[member] = _extract(archive, stream, member)
             headers.next_member()
-        if is_packed:  # Its checksum comes last.
-            stream.seek(_MOST_PADDING, io.SEEK_CUR)
+        if is_gzipped:  # Read to the end, so that gzip verifies its checksum.
+            stream.seek(_MAX_TRAILING_BYTES, io.SEEK_CUR)
             if stream.read(1):
-                raise LimitError(f"over {_MOST_PADDING:,} bytes follow the archive's last member")
-        for member in sorted(set(named.values()) - read.keys(), key=lambda item: item.offset):
-            read[member] = _unpacked(archive, stream, member)
-    return {name: read[member] for name, member in named.items()}
+                raise LimitError(
+                    f"over {_MAX_TRAILING_BYTES:,} bytes follow the archive's last member"
+                )
+        for member in sorted(
+            set(members.values()) - extracted.keys(), key=lambda item: item.offset
+        ):
+            extracted[member] = _extract(archive, stream, member)
+    return {name: extracted[member] for name, member in members.items()}
 
 
-def _unpacked(archive: tarfile.TarFile, stream: Any, member: tarfile.TarInfo) -> memoryview:
+def _extract(archive: tarfile.TarFile, stream: Any, member: tarfile.TarInfo) -> memoryview:
+    """Copy a member's data out of the underlying stream, which has no limit on headers."""
     headers, archive.fileobj = archive.fileobj, stream
     file: Any = archive.extractfile(member)
     archive.fileobj = headers

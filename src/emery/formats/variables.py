@@ -1,4 +1,4 @@
-"""Variables, whose values last from one run to the next."""
+"""TensorFlow's and TFLite's variables, whose values persist from one run to the next."""
 
 from collections.abc import Hashable
 
@@ -12,19 +12,24 @@ from emery.ops.variables import Store
 
 
 class Variables:
-    """Within a run a variable is an ordinary value, which is loaded first and saved last."""
+    """Converts reads and writes of variables into plain dataflow.
+
+    Within a run a variable is an ordinary value: a Load node reads it from the store at the start,
+    and a Save node writes it back at the end.
+    """
 
     def __init__(self, builder: GraphBuilder, store: Store) -> None:
         self._builder, self._store = builder, store
         self._current: dict[Hashable, Value] = {}
         self._assigned: dict[Hashable, Value] = {}
 
-    def start(self, key: Hashable, initial: np.ndarray) -> None:
+    def initialize(self, key: Hashable, initial: np.ndarray) -> None:
+        """Give a variable its initial value, unless it already has a value."""
         if key not in self._store:
             self._store[key] = initial.copy()
 
     def load_all(self) -> None:
-        """In one step, so that the native steps after it stay together."""
+        """Load all variables with one node, so that the native steps after it stay together."""
         if keys := tuple(key for key in self._store if key not in self._current):
             loaded = self._builder.apply("Load", [], {"store": self._store, "keys": keys})
             self._current |= zip(keys, loaded, strict=True)
@@ -37,16 +42,17 @@ class Variables:
 
     def assign(self, key: Hashable, value: Value) -> None:
         if key in self._store:
-            held = self._store[key]
-            if (value.dtype, value.shape) != (held.dtype, held.shape):
+            previous = self._store[key]
+            if (value.dtype, value.shape) != (previous.dtype, previous.shape):
                 raise UnsupportedOperatorError(
-                    f"a variable keeps its dtype and its shape {dim.shape_text(held.shape)}, "
+                    f"a variable keeps its dtype and its shape {dim.shape_text(previous.shape)}, "
                     f"but is given {value!r}"
                 )
             self._assigned[key] = value
         self._current[key] = value
 
-    def saved_before(self, results: list[Value]) -> list[Value]:
+    def save_assigned(self, results: list[Value]) -> list[Value]:
+        """Pass `results` through a Save node that writes back the assigned variables."""
         if not self._assigned:
             return results
         attributes = {"store": self._store, "keys": tuple(self._assigned)}

@@ -1,4 +1,4 @@
-"""Damage what users bring. It must then work, or raise an `emery.Error`.
+"""Mutation fuzzing of user input, which must then either work or raise an `emery.Error`.
 
-`python -m tests.formats.fuzzing --help` tells how to repeat one seed.
+`python -m tests.formats.fuzzing --help` shows how to repeat one seed.
 """

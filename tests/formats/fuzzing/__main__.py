@@ -19,8 +19,8 @@ TARGETS = parsers.TARGETS | models.TARGETS
 _MEMORY_CAP, _SECONDS_EACH = 3 << 30, 10
 
 
-def _give_up(*_):
-    raise models.Overdue
+def _on_timeout(*_):
+    raise models.Timeout
 
 
 def try_seeds(name, seeds, folder):
@@ -31,7 +31,7 @@ def try_seeds(name, seeds, folder):
             outcomes[attempt(random.Random(f"{name} {seed}")) or "worked"] += 1
         except emery.Error:
             outcomes["refused"] += 1
-        except (Exception, models.Overdue):
+        except (Exception, models.Timeout):
             outcomes["failed"] += 1
             print(f"{name}, seed {seed}:", traceback.format_exc(-8), file=sys.stderr)
         finally:
@@ -44,14 +44,14 @@ def main():
     parser.add_argument("jobs", nargs="+", metavar="TARGET=COUNT", help=", ".join(TARGETS))
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--originals", type=Path, help="the folder for `written_by_tensorflow`")
-    given, outcomes = parser.parse_args(), {}
+    arguments, outcomes = parser.parse_args(), {}
     faulthandler.enable()
-    signal.signal(signal.SIGPROF, _give_up)
+    signal.signal(signal.SIGPROF, _on_timeout)
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
-    for name, _, count in (job.partition("=") for job in given.jobs):
-        seeds = range(given.first_seed, given.first_seed + int(count))
+    for name, _, count in (job.partition("=") for job in arguments.jobs):
+        seeds = range(arguments.first_seed, arguments.first_seed + int(count))
         with tempfile.TemporaryDirectory() as folder:
-            outcomes[name] = try_seeds(name, seeds, given.originals or Path(folder))
+            outcomes[name] = try_seeds(name, seeds, arguments.originals or Path(folder))
     print(json.dumps(outcomes))
     return any(counts["failed"] for counts in outcomes.values())
 

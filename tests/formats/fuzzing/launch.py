@@ -1,4 +1,4 @@
-"""Fuzz from a test. HYPOTHESIS_PROFILE=search tries many more inputs, with new seeds."""
+"""Run the fuzzer from a test. HYPOTHESIS_PROFILE=search tries many more, and new, seeds."""
 
 import json
 import os
@@ -8,17 +8,18 @@ import sys
 
 from tests.support.process import ROOT
 
-_LONGER = 50
+_SEARCH_FACTOR = 50
 
 
-def assert_survives(counts, *options):
+def assert_fuzzing_passes(counts, *options):
+    """Fuzz each target `counts[target]` times. Some inputs must work, and some be rejected."""
     is_search = os.environ.get("HYPOTHESIS_PROFILE") == "search"
-    times, first = (_LONGER, random.randrange(2**32)) if is_search else (1, 0)
+    times, first = (_SEARCH_FACTOR, random.randrange(2**32)) if is_search else (1, 0)
     jobs = [f"{name}={count * times}" for name, count in counts.items()]
     command = [sys.executable, "-m", "tests.formats.fuzzing", f"--first-seed={first}"]
-    done = subprocess.run(
+    process = subprocess.run(
         [*command, *jobs, *options], capture_output=True, text=True, cwd=ROOT, timeout=300 * times
     )
-    assert done.returncode == 0, f"from seed {first}: {done.stderr}"
-    for name, outcomes in json.loads(done.stdout).items():
+    assert process.returncode == 0, f"from seed {first}: {process.stderr}"
+    for name, outcomes in json.loads(process.stdout).items():
         assert {"worked", "refused"} <= outcomes.keys(), f"{name} tests too little: {outcomes}"

@@ -1,4 +1,4 @@
-"""Each target takes a folder, and gives a function that loads and runs one damaged model."""
+"""Fuzz targets. Each takes a folder, and returns a function that runs one damaged model."""
 
 import contextlib
 import copy
@@ -15,29 +15,29 @@ import emery
 from emery.formats.nnef.operators import CONVERTERS as NNEF_OPERATORS
 from emery.formats.tensorflow.operators import CONVERTERS as TENSORFLOW_OPERATORS
 from emery.formats.tensorflow.schema import GraphDef, SavedModel
-from emery.formats.tensorflow.scope import CONTROL
+from emery.formats.tensorflow.scope import SCOPE_CONVERTERS
 from emery.ops import OPERATORS
 from tests.formats import saved_models, test_nnef_files, test_tensorflow_files
 from tests.formats.fuzzing import damage
 from tests.support.net import Net, floats
 
-_MOST_ELEMENTS = 100_000
-_TENSORFLOW_WORDS = {"op": sorted([*TENSORFLOW_OPERATORS, *CONTROL, "Merge", "Exit"])}
+_MAX_ELEMENTS = 100_000
+_TENSORFLOW_WORDS = {"op": sorted([*TENSORFLOW_OPERATORS, *SCOPE_CONVERTERS, "Merge", "Exit"])}
 
 
-class Overdue(BaseException):
-    """It is raised by a timer, and must pass through whatever is running."""
+class Timeout(BaseException):
+    """Raised by the timer. It is a BaseException so that the code under test cannot catch it."""
 
 
 def _feed(item):
     shape = [size if isinstance(size, int) else 2 for size in item.shape or ()]
-    is_small = item.dtype is not None and math.prod(filter(None, shape)) <= _MOST_ELEMENTS
+    is_small = item.dtype is not None and math.prod(filter(None, shape)) <= _MAX_ELEMENTS
     return np.ones(shape, item.dtype) if is_small else None
 
 
-def _load_and_run(source, chance, has_loops=False, **options):
-    """A damaged loop may rightly never end, and a damaged size may rightly take long."""
-    is_native = chance.random() < 0.1 and not has_loops
+def _load_and_run(source, rng, has_loops=False, **options):
+    """Load and run a model, except where damage may legitimately make it huge or endless."""
+    is_native = rng.random() < 0.1 and not has_loops
     model = emery.load(source, backend="native" if is_native else "reference", threads=1, **options)
     feeds = {item.name: _feed(item) for item in model.inputs}
     if any(feed is None for feed in feeds.values()):
@@ -46,18 +46,18 @@ def _load_and_run(source, chance, has_loops=False, **options):
         model.run(feeds)
         return None
     signal.setitimer(signal.ITIMER_PROF, 0.3)
-    with contextlib.suppress(Overdue):
+    with contextlib.suppress(Timeout):
         model.run(feeds)
         return None
     return "still looping"
 
 
-def _damaged(message, chance, vocabulary):
-    if chance.random() < 0.25:
-        return damage.in_bytes(message.SerializeToString(deterministic=True), chance)
+def _serialize_damaged(message, rng, vocabulary):
+    if rng.random() < 0.25:
+        return damage.mutate_bytes(message.SerializeToString(deterministic=True), rng)
     message = copy.deepcopy(message)
-    for _ in range(chance.choice([1, 1, 2, 3])):
-        damage.in_message(message, chance, vocabulary)
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        damage.mutate_message(message, rng, vocabulary)
     return message.SerializeToString(deterministic=True)
 
 
@@ -69,7 +69,7 @@ def _write(folder, files):
     return folder
 
 
-def _stored_in_every_way():
+def _model_with_every_tensor_encoding():
     net = Net()
     outside = TensorProto(name="outside", data_type=TensorProto.FLOAT, dims=[3, 2])
     outside.data_location = TensorProto.EXTERNAL
@@ -77,8 +77,8 @@ def _stored_in_every_way():
         outside.external_data.add(key=key, value=value)
     listed = helper.make_tensor("listed", TensorProto.INT4, [2], [1, -2])
     net.initializers += [outside, listed]
-    values, places = numpy_helper.from_array(floats(1), "sparse"), np.array([[0, 1]])
-    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(places), [1, 2])
+    values, indices = numpy_helper.from_array(floats(1), "sparse"), np.array([[0, 1]])
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(indices), [1, 2])
     y = net.Add(net.MatMul(net.input("x", ["n", 3]), "outside"), net.Cast("listed", to=1))
     y = net.Sum(y, "sparse", net.Constant(sparse_value=sparse))
     model = net.model(y, net.Identity(np.array(["a", "б"], object)))
@@ -87,7 +87,7 @@ def _stored_in_every_way():
     return model
 
 
-def _with_bodies():
+def _model_with_subgraphs():
     net, inner, then, otherwise = Net(), Net(label="f"), Net(label="then"), Net(label="else")
     inner.LeakyRelu("a", out="b")
     inner.nodes[0].attribute.add(name="alpha", ref_attr_name="slope", type=1)
@@ -107,7 +107,7 @@ def _with_bodies():
     return net.model(scanned, net.SequenceAt(net.SplitToSequence(chosen), 0))
 
 
-def _of_an_old_opset():
+def _model_of_an_old_opset():
     net = Net(opset=9)
     y = net.Conv(net.input("x", ["n", 2, 4, 4]), floats(2, 2, 3, 3), pads=[1] * 4)
     y = net.Upsample(net.MaxPool(y, kernel_shape=[2, 2]), [1.0, 1.0, 2.0, 2.0], mode="nearest")
@@ -116,7 +116,11 @@ def _of_an_old_opset():
 
 
 def onnx(folder):
-    originals = [_stored_in_every_way(), _with_bodies(), _of_an_old_opset()]
+    originals = [
+        _model_with_every_tensor_encoding(),
+        _model_with_subgraphs(),
+        _model_of_an_old_opset(),
+    ]
     words = {
         "op_type": sorted(name for name in OPERATORS if name.isidentifier() and name != "Loop"),
         "data_type": list(range(28)),
@@ -125,9 +129,9 @@ def onnx(folder):
     }
     _write(folder, {"weights.bin": floats(7).tobytes()})
 
-    def attempt(chance):
-        _write(folder, {"model.onnx": _damaged(chance.choice(originals), chance, words)})
-        return _load_and_run(folder / "model.onnx", chance)
+    def attempt(rng):
+        _write(folder, {"model.onnx": _serialize_damaged(rng.choice(originals), rng, words)})
+        return _load_and_run(folder / "model.onnx", rng)
 
     return attempt
 
@@ -136,27 +140,27 @@ def _graph_texts():
     return test_tensorflow_files.AFFINE, test_tensorflow_files.COUNTING
 
 
-def _try_graph(graph, chance):
-    contents = _damaged(graph, chance, _TENSORFLOW_WORDS)
-    return _load_and_run(contents, chance, b"While" in contents or b"LoopCond" in contents)
+def _try_graph(graph, rng):
+    contents = _serialize_damaged(graph, rng, _TENSORFLOW_WORDS)
+    return _load_and_run(contents, rng, b"While" in contents or b"LoopCond" in contents)
 
 
 def graph_def(_):
     originals = [text_format.Parse(text, GraphDef()) for text in _graph_texts()]
-    return lambda chance: _try_graph(chance.choice(originals), chance)
+    return lambda rng: _try_graph(rng.choice(originals), rng)
 
 
 def graph_def_text(_):
-    def attempt(chance):
-        text = damage.in_text(chance.choice(_graph_texts()), chance, _TENSORFLOW_WORDS["op"])
-        return _load_and_run(text.encode(), chance, "LoopCond" in text)
+    def attempt(rng):
+        text = damage.mutate_text(rng.choice(_graph_texts()), rng, _TENSORFLOW_WORDS["op"])
+        return _load_and_run(text.encode(), rng, "LoopCond" in text)
 
     return attempt
 
 
-def _try_saved_model(message, folder, chance):
-    contents = _damaged(message, chance, _TENSORFLOW_WORDS)
-    return _load_and_run(_write(folder, {"saved_model.pb": contents}), chance, b"While" in contents)
+def _try_saved_model(message, folder, rng):
+    contents = _serialize_damaged(message, rng, _TENSORFLOW_WORDS)
+    return _load_and_run(_write(folder, {"saved_model.pb": contents}), rng, b"While" in contents)
 
 
 def saved_model(folder):
@@ -166,17 +170,17 @@ def saved_model(folder):
 
 
 def written_by_tensorflow(folder):
-    """The folder holds GraphDefs, and SavedModels whose main files are named `original`."""
+    """Fuzz the folder's GraphDefs, and its SavedModels, whose main files are named `original`."""
     graphs = [GraphDef.FromString(path.read_bytes()) for path in sorted(folder.glob("*.pb"))]
     saved = [
         (SavedModel.FromString(path.read_bytes()), path.parent)
         for path in sorted(folder.glob("*/original"))
     ]
 
-    def attempt(chance):
-        if chance.random() < 0.15:
-            return _try_saved_model(*chance.choice(saved), chance)
-        return _try_graph(chance.choice(graphs), chance)
+    def attempt(rng):
+        if rng.random() < 0.15:
+            return _try_saved_model(*rng.choice(saved), rng)
+        return _try_graph(rng.choice(graphs), rng)
 
     return attempt
 
@@ -187,18 +191,23 @@ def tflite(_):
     from tests.support.lite import packed
 
     cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES]
-    larger = [files.small_network(), files.running_total(), files.sparse_blocks(), files.lstm()]
+    larger = [
+        files.small_network(),
+        files.accumulating_variable(),
+        files.sparse_blocks(),
+        files.lstm(),
+    ]
     larger += [files.quantized_layer(), looping := files.branching()]
 
-    def attempt(chance):
-        lite = chance.choice(chance.choice([cases, larger]))
+    def attempt(rng):
+        lite = rng.choice(rng.choice([cases, larger]))
         contents = None
-        while contents is None and chance.random() < 0.75:
-            damage.in_tables(model := copy.deepcopy(lite.model), chance)
+        while contents is None and rng.random() < 0.75:
+            damage.mutate_tables(model := copy.deepcopy(lite.model), rng)
             with contextlib.suppress(TypeError, AttributeError, OverflowError, struct.error):
                 contents = packed(model)  # Unless the field cannot hold it.
-        contents = contents or damage.in_bytes(lite.file(), chance)
-        return _load_and_run(contents, chance, lite is looping)
+        contents = contents or damage.mutate_bytes(lite.file(), rng)
+        return _load_and_run(contents, rng, lite is looping)
 
     return attempt
 
@@ -206,12 +215,12 @@ def tflite(_):
 _NNEF_WORDS = ["[]", "[n, -1]", "1.5", "'text'", "true", "(1, x)", "[[1], 2]", "x", "[x]", "-9"]
 
 
-def _try_nnef(folder, text, chance):
-    words = chance.choice([_NNEF_WORDS, sorted(NNEF_OPERATORS)])
+def _try_nnef(folder, text, rng):
+    words = rng.choice([_NNEF_WORDS, sorted(NNEF_OPERATORS)])
     # Most damage goes to the last lines, where the operators are.
-    after = chance.choice([0, text.index("\ngraph"), text.rfind("\n", 0, text.rfind(";"))])
-    contents = damage.in_text(text, chance, words, after).encode()
-    return _load_and_run(_write(folder, {"graph.nnef": contents}), chance)
+    after = rng.choice([0, text.index("\ngraph"), text.rfind("\n", 0, text.rfind(";"))])
+    contents = damage.mutate_text(text, rng, words, after).encode()
+    return _load_and_run(_write(folder, {"graph.nnef": contents}), rng)
 
 
 def _standard_texts(folder):
@@ -224,15 +233,15 @@ def _standard_texts(folder):
 def nnef_standard(folder):
     texts = _standard_texts(test_nnef_files.save(folder))
     texts += [test_nnef_files.STANDARD] * len(texts)
-    return lambda chance: _try_nnef(folder, chance.choice(texts), chance)
+    return lambda rng: _try_nnef(folder, rng.choice(texts), rng)
 
 
 def nnef_tract(folder):
-    """The standard operators too, since this way they are not checked by Khronos's parser."""
+    """Fuzz tract's dialect, and the standard operators without the checks of Khronos's parser."""
     from tests.formats import test_nnef_operators as operators
     from tests.support.nnef import written_by_tract
 
-    texts = [test_nnef_files.TRACTS, *_standard_texts(test_nnef_files.save(folder))]
+    texts = [test_nnef_files.TRACT_DIALECT, *_standard_texts(test_nnef_files.save(folder))]
     originals = [(folder, text.replace(";", "; \nextension tract_core;", 1)) for text in texts]
 
     @functools.cache
@@ -241,14 +250,12 @@ def nnef_tract(folder):
         path = written_by_tract(source, folder / f"{written.cache_info().currsize}.nnef")
         return path, (path / "graph.nnef").read_text()
 
-    functions = operators.BOTH_WAYS | operators.ONLY_READ
+    functions = operators.READ_AND_WRITTEN | operators.ONLY_READ
 
-    def attempt(chance):
-        is_written = chance.random() < 0.5
-        original = (
-            written(chance.choice(list(functions))) if is_written else chance.choice(originals)
-        )
-        return _try_nnef(*original, chance)
+    def attempt(rng):
+        is_written = rng.random() < 0.5
+        original = written(rng.choice(list(functions))) if is_written else rng.choice(originals)
+        return _try_nnef(*original, rng)
 
     return attempt
 

@@ -1,4 +1,4 @@
-"""Each target takes a folder, and gives a function that tries one damaged input."""
+"""Fuzz targets. Each takes a folder, and returns a function that parses one damaged input."""
 
 import contextlib
 import gzip
@@ -15,41 +15,41 @@ from PIL import Image
 from emery.base import dim
 from emery.base.size_parser import parse_size
 from emery.compiler.options import choose_options
-from emery.formats import wire
-from emery.formats.folders import Archive
-from emery.formats.nnef.dialect import parse_tracts
-from emery.formats.nnef.tensors import read_tensor, tensor_bytes
+from emery.formats import protobuf_wire
+from emery.formats.folders import TarFolder
+from emery.formats.nnef.tensors import read_tensor, serialize_tensor
+from emery.formats.nnef.tract_dialect import parse_tract_dialect
 from emery.formats.onnx.schema import onnx
-from emery.formats.onnx.wire import parse_model
+from emery.formats.onnx.zero_copy import parse_model
 from emery.formats.tensorflow.checkpoint import Checkpoint
 from emery.tools.data import arrays, images, labels, sound
 from tests.formats.fuzzing import damage
 from tests.formats.saved_models import MemoryFolder, checkpoint_files
-from tests.formats.test_nnef_files import TRACTS
+from tests.formats.test_nnef_files import TRACT_DIALECT
 from tests.support.net import Net, floats
 
 _WORDS = ["n", "m", "min(n, m)", "max", "(n - 9)", "n*n", "-m", "1.5", "True", "lambda", "9" * 90]
 
 
-def _size_text(chance, depth=3):
-    if not depth or chance.random() < 0.2:
-        return chance.choice(["n", "m", "n", str(chance.randrange(9))])
-    form = chance.choice([*(f"({{}} {sign} {{}})" for sign in "+-*/%"), "min({},{})", "max({},{})"])
-    return form.format(*(_size_text(chance, depth - 1) for _ in range(2)))
+def _size_text(rng, depth=3):
+    if not depth or rng.random() < 0.2:
+        return rng.choice(["n", "m", "n", str(rng.randrange(9))])
+    form = rng.choice([*(f"({{}} {sign} {{}})" for sign in "+-*/%"), "min({},{})", "max({},{})"])
+    return form.format(*(_size_text(rng, depth - 1) for _ in range(2)))
 
 
-def _perhaps_damaged(text, chance, words=_WORDS):
-    return damage.in_text(text, chance, words) if chance.random() < 0.7 else text
+def _maybe_mutate(text, rng, words=_WORDS):
+    return damage.mutate_text(text, rng, words) if rng.random() < 0.7 else text
 
 
 def dimensions(_):
-    """What is read must have the value that Python gives it, and must print as itself."""
+    """A parsed size must evaluate as it does in Python, and must round-trip through its text."""
 
-    def attempt(chance):
-        text = _perhaps_damaged(_size_text(chance), chance)
+    def attempt(rng):
+        text = _maybe_mutate(_size_text(rng), rng)
         size = parse_size(text)
         assert parse_size(dim.full_text(size)) == size, text
-        sizes = {"n": chance.randrange(20), "m": chance.randrange(20)}
+        sizes = {"n": rng.randrange(20), "m": rng.randrange(20)}
         python = re.sub("/+", "//", " ".join(text.split()))
         with contextlib.suppress(ZeroDivisionError, NameError, TypeError):
             expected = eval(python, {"__builtins__": {"min": min, "max": max}}, sizes)
@@ -59,34 +59,32 @@ def dimensions(_):
     return attempt
 
 
-def _run_small_model(chance, **options):
+def _run_small_model(rng, **options):
     net = Net()
     model = net.load(net.Neg(net.input("x", ["n", "m"])), backend="reference", **options)
     axes = model.inputs[0].shape
-    shape = [n if isinstance(n, int) and 0 <= n < 9 else chance.randrange(4) for n in axes]
+    shape = [n if isinstance(n, int) and 0 <= n < 9 else rng.randrange(4) for n in axes]
     x = np.ones(shape[:6], model.inputs[0].dtype)
     assert model(x).shape == x.shape
 
 
 def facts(_):
-    def attempt(chance):
-        fact = f"{_size_text(chance, 2)},{chance.choice(['_', 'm', '3'])},f32"
+    def attempt(rng):
+        fact = f"{_size_text(rng, 2)},{rng.choice(['_', 'm', '3'])},f32"
         words = [*_WORDS, "i64", "bool", "bf16", "object", "_x"]
-        _run_small_model(chance, inputs={"x": _perhaps_damaged(fact, chance, words)})
+        _run_small_model(rng, inputs={"x": _maybe_mutate(fact, rng, words)})
 
     return attempt
 
 
 def assumptions(_):
-    def comparison(chance):
-        sign = chance.choice(["<", "<=", "==", ">=", ">"])
-        text = sign.join(
-            _size_text(chance, chance.randrange(3)) for _ in range(chance.randint(2, 3))
-        )
-        return _perhaps_damaged(text, chance) if chance.random() < 0.5 else text
+    def comparison(rng):
+        sign = rng.choice(["<", "<=", "==", ">=", ">"])
+        text = sign.join(_size_text(rng, rng.randrange(3)) for _ in range(rng.randint(2, 3)))
+        return _maybe_mutate(text, rng) if rng.random() < 0.5 else text
 
-    return lambda chance: _run_small_model(
-        chance, assume=[comparison(chance) for _ in range(chance.randint(1, 2))]
+    return lambda rng: _run_small_model(
+        rng, assume=[comparison(rng) for _ in range(rng.randint(1, 2))]
     )
 
 
@@ -94,45 +92,48 @@ def configurations(_):
     text = '{"backends": [{"type": "generic"}], "threads": 2, "cpu_id": 0}'
     words = ["null", "true", "[]", "{}", "1e999", "NaN", "log_output", "native", "9" * 5000]
 
-    def attempt(chance):
-        assert choose_options("composite_backend", _perhaps_damaged(text, chance, words)).threads
+    def attempt(rng):
+        assert choose_options("composite_backend", _maybe_mutate(text, rng, words)).threads
 
     return attempt
 
 
 def checkpoints(_):
-    """The index is damaged before its checksums are made, or after."""
+    """Damage the index before its checksums are computed, or any file afterwards."""
     variables = {"a/bias": floats(3), "a/weights": floats(2, 3), "step": np.array(7, np.int64)}
 
-    def attempt(chance):
+    def attempt(rng):
         def sometimes(contents):
-            return damage.in_bytes(contents, chance) if chance.random() < 0.3 else contents
+            return damage.mutate_bytes(contents, rng) if rng.random() < 0.3 else contents
 
-        is_sealed, key = chance.random() < 0.7, chance.choice(list(variables))
-        files = checkpoint_files(variables, sometimes if is_sealed else bytes)
-        if not is_sealed:
-            name = chance.choice(list(files))
-            files[name] = damage.in_bytes(files[name], chance)
+        has_valid_checksums, key = rng.random() < 0.7, rng.choice(list(variables))
+        files = checkpoint_files(variables, sometimes if has_valid_checksums else bytes)
+        if not has_valid_checksums:
+            name = rng.choice(list(files))
+            files[name] = damage.mutate_bytes(files[name], rng)
         array = Checkpoint(MemoryFolder(files)).read(key)
-        assert is_sealed or np.array_equal(array, variables[key])
+        assert has_valid_checksums or np.array_equal(array, variables[key])
 
     return attempt
 
 
 def wire_reader(_):
-    """What it reads in pieces must be what protobuf reads whole."""
+    """Parsing a model in pieces must give what protobuf gives for the whole."""
     net = Net()
     whole = net.model(
         net.Add(net.Add(net.input("x", [1]), floats(1)), floats(1030))
     ).SerializeToString()
 
-    def attempt(chance):
-        contents = damage.in_bytes(whole, chance, chance.choice([250, 250, None]))
+    def attempt(rng):
+        contents = damage.mutate_bytes(whole, rng, rng.choice([250, 250, None]))
         try:
             model, payloads = parse_model(memoryview(contents))
         except DecodeError:
             return "refused"
-        assert [end for *_, end in wire.fields(memoryview(contents))][-1:] in ([], [len(contents)])
+        assert [end for *_, end in protobuf_wire.iter_fields(memoryview(contents))][-1:] in (
+            [],
+            [len(contents)],
+        )
         for tensor, payload in zip(model.graph.initializer, payloads, strict=True):
             if payload is not None:
                 tensor.raw_data = bytes(payload)
@@ -145,19 +146,19 @@ def wire_reader(_):
 def nnef_dialect(_):
     words = ["fragment", "graph", "[]", "(1, w)", "'a'", 'i"', "1e999", "9" * 500, "<?>", "-"]
 
-    def attempt(chance):
-        assert parse_tracts(damage.in_text(TRACTS, chance, words)).graph
+    def attempt(rng):
+        assert parse_tract_dialect(damage.mutate_text(TRACT_DIALECT, rng, words)).graph
 
     return attempt
 
 
 def nnef_tensors(_):
     originals = [
-        tensor_bytes(floats(2, 3).astype(dtype)) for dtype in ("f4", "f2", "i8", "u1", "?")
+        serialize_tensor(floats(2, 3).astype(dtype)) for dtype in ("f4", "f2", "i8", "u1", "?")
     ]
 
-    def attempt(chance):
-        contents = damage.in_bytes(chance.choice(originals), chance, 56)
+    def attempt(rng):
+        contents = damage.mutate_bytes(rng.choice(originals), rng, 56)
         assert read_tensor(memoryview(contents), "w.dat").size <= 8 * len(contents)
 
     return attempt
@@ -184,29 +185,31 @@ def archives(_):
         originals.append(stream.getvalue()[:3072])
     numbers = [b"77777777777", b"-0000002000", b"\xff" * 11, b"\x80" + b"\x7f" * 10, b"0" * 11]
 
-    def attempt(chance):
-        contents = bytearray(chance.choice(originals))
-        for _ in range(chance.randint(1, 2)):
-            header = chance.choice([0, 1024])
-            match chance.randrange(4):
+    def attempt(rng):
+        contents = bytearray(rng.choice(originals))
+        for _ in range(rng.randint(1, 2)):
+            header = rng.choice([0, 1024])
+            match rng.randrange(4):
                 case 0:
-                    contents[header + 124 : header + 135] = chance.choice(numbers)
+                    contents[header + 124 : header + 135] = rng.choice(numbers)
                 case 1:
-                    contents[header + 156] = chance.choice(b"0125LKSxg")
+                    contents[header + 156] = rng.choice(b"0125LKSxg")
                 case 2:
-                    records = damage.in_text(contents[512:800].decode("latin-1"), chance)
+                    records = damage.mutate_text(contents[512:800].decode("latin-1"), rng)
                     contents[512:1024] = records.encode("latin-1", "ignore")[:512].ljust(512, b"\0")
                 case 3:
-                    contents = bytearray(damage.in_bytes(contents, chance, 1600).ljust(1600, b"\0"))
+                    contents = bytearray(
+                        damage.mutate_bytes(contents, rng, 1600).ljust(1600, b"\0")
+                    )
         contents = _with_checksums(contents)
         packed = gzip.compress(contents, 1, mtime=0)
-        contents = chance.choice([contents, contents, packed, damage.in_bytes(packed, chance)])
-        Archive(memoryview(contents), ["graph.nnef"]).read("graph.nnef")
+        contents = rng.choice([contents, contents, packed, damage.mutate_bytes(packed, rng)])
+        TarFolder(memoryview(contents), ["graph.nnef"]).read("graph.nnef")
 
     return attempt
 
 
-def _written(write):
+def _capture_bytes(write):
     write(stream := io.BytesIO())
     return stream.getvalue()
 
@@ -218,12 +221,12 @@ def label_files(folder):
         ("labels.json", '{"id2label": {"1": "dog", "0": "ant"}}'),
     ]
 
-    def attempt(chance):
-        name, text = chance.choice(originals)
-        contents = damage.in_text(
-            text, chance, ["null", "[]", "{}", "\\ud800", "9" * 5000]
+    def attempt(rng):
+        name, text = rng.choice(originals)
+        contents = damage.mutate_text(
+            text, rng, ["null", "[]", "{}", "\\ud800", "9" * 5000]
         ).encode()
-        (folder / name).write_bytes(chance.choice([contents, damage.in_bytes(contents, chance)]))
+        (folder / name).write_bytes(rng.choice([contents, damage.mutate_bytes(contents, rng)]))
         read = labels.read_labels(str(folder / name))
         _, (best,) = labels.top_classes({"y": np.arange(len(read))}, read, 1)
         assert best[0]["label"] == read[-1]
@@ -234,16 +237,16 @@ def label_files(folder):
 def feed_files(folder):
     x, path = floats(2, 3), folder / "feed"
     originals = [
-        (arrays.read_numpy, _written(lambda file: np.save(file, x))),
-        (arrays.read_numpy, _written(lambda file: np.savez(file, x=x))),
-        (arrays.read_numpy, _written(lambda file: np.savez_compressed(file, x=x, y=x))),
+        (arrays.read_numpy, _capture_bytes(lambda file: np.save(file, x))),
+        (arrays.read_numpy, _capture_bytes(lambda file: np.savez(file, x=x))),
+        (arrays.read_numpy, _capture_bytes(lambda file: np.savez_compressed(file, x=x, y=x))),
         (arrays.read_tensor, numpy_helper.from_array(x, "x").SerializeToString()),
         (arrays.read_json, b'{"x": [[1, 2.5], [3, -4e2]], "y": true}'),
     ]
 
-    def attempt(chance):
-        read, contents = chance.choice(originals)
-        path.write_bytes(damage.in_bytes(contents, chance))
+    def attempt(rng):
+        read, contents = rng.choice(originals)
+        path.write_bytes(damage.mutate_bytes(contents, rng))
         read(str(path))
 
     return attempt
@@ -252,11 +255,11 @@ def feed_files(folder):
 def media(_):
     picture = Image.fromarray(np.arange(72, dtype=np.uint8).reshape(4, 6, 3))
     pictures = [
-        _written(lambda file, kind=kind: picture.save(file, kind))
+        _capture_bytes(lambda file, kind=kind: picture.save(file, kind))
         for kind in ("PNG", "JPEG", "GIF", "BMP", "TIFF", "PPM", "WEBP")
     ]
     recordings = [
-        _written(
+        _capture_bytes(
             lambda file, kind=kind: soundfile.write(file, floats(50, 2) / 9, 8000, format=kind)
         )
         for kind in ("WAV", "FLAC", "OGG")
@@ -264,9 +267,9 @@ def media(_):
     f32 = np.dtype(np.float32)
     reader = images.ImageReader("x", f32, [1, 3, 4, 4], images.ImageOptions())
 
-    def attempt(chance):
-        original = chance.choice([*pictures, *recordings, *recordings])
-        contents = damage.in_bytes(original, chance, chance.choice([60, None]))
+    def attempt(rng):
+        original = rng.choice([*pictures, *recordings, *recordings])
+        contents = damage.mutate_bytes(original, rng, rng.choice([60, None]))
         if original in pictures:
             assert reader.read(contents).shape == (1, 3, 4, 4)
         else:

@@ -11,24 +11,24 @@ v1, raw = tf.compat.v1, tf.raw_ops
 BACKENDS = ("native", "reference")
 
 
-def specs(arrays, free_axes=0):
-    """The first `free_axes` of each tensor that has more than one are left unknown."""
+def specs(arrays, dynamic_axes=0):
+    """Return the arrays' TensorSpecs. At rank 2 and up, the first `dynamic_axes` are unknown."""
     return [
         tf.TensorSpec(
-            [None if axis < free_axes and x.ndim > 1 else n for axis, n in enumerate(x.shape)],
+            [None if axis < dynamic_axes and x.ndim > 1 else n for axis, n in enumerate(x.shape)],
             x.dtype,
-            f"x{at}",
+            f"x{index}",
         )
-        for at, x in enumerate(arrays)
+        for index, x in enumerate(arrays)
     ]
 
 
-def flat(results):
+def flatten(results):
     return [np.asarray(item) for item in tf.nest.flatten(results)]
 
 
 def graph_of(function, signature):
-    """A TensorFlow 2 graph with its library, and the names of its outputs."""
+    """Return a TensorFlow 2 GraphDef with its function library, and the names of its outputs."""
     concrete = tf.function(lambda *x: function(*x), autograph=False).get_concrete_function(
         *signature
     )
@@ -36,28 +36,29 @@ def graph_of(function, signature):
 
 
 def frozen(function, signature, lowered=True):
+    """Return a frozen GraphDef and its outputs' names. `lowered` uses Switch and Merge."""
     concrete = tf.function(function, autograph=False).get_concrete_function(*signature)
     result = convert_variables_to_constants_v2(concrete, lower_control_flow=lowered)
     return result.graph.as_graph_def(), [tensor.name for tensor in result.outputs]
 
 
-def assert_runs_like(source, outputs, expected_of, calls, share=1e-5, **options):
-    """Compiled and interpreted. Returns the compiled model."""
+def assert_runs_like(source, outputs, expected_of, calls, tolerance=1e-5, **options):
+    """Compare both backends with `expected_of` on each call, and return the native model."""
     models = [emery.load(source, outputs=outputs, backend=b, **options) for b in BACKENDS]
     for arrays in calls:
-        expected = flat(expected_of(*arrays))
+        expected = flatten(expected_of(*arrays))
         for model in models:
             feeds = {
-                f"x{at}": x
-                for at, x in enumerate(arrays)
-                if any(i.name == f"x{at}" for i in model.inputs)
+                f"x{index}": x
+                for index, x in enumerate(arrays)
+                if any(i.name == f"x{index}" for i in model.inputs)
             }
-            assert_close(list(model.run(feeds).values()), expected, share)
+            assert_close(list(model.run(feeds).values()), expected, tolerance)
     return models[0]
 
 
 def in_session(build, signature):
-    """A TensorFlow 1 graph, its outputs' names, and a function that runs it."""
+    """Return a TensorFlow 1 GraphDef, its outputs' names, and a function that runs it."""
     v1.disable_control_flow_v2()
     try:
         with tf.Graph().as_default() as graph:
@@ -75,6 +76,6 @@ def in_session(build, signature):
     return graph.as_graph_def(), [tensor.name for tensor in outputs], run
 
 
-def kinds_in(graph):
+def op_types_in(graph):
     nodes = [*graph.node, *(node for item in graph.library.function for node in item.node_def)]
     return {node.op for node in nodes}

@@ -5,13 +5,13 @@ import pytest
 
 import emery
 from emery.formats.tensorflow.operators import CONVERTERS
-from emery.formats.tensorflow.scope import CONTROL
+from emery.formats.tensorflow.scope import SCOPE_CONVERTERS
 from tests.formats.tensorflow.support import (
     assert_runs_like,
     frozen,
     graph_of,
     in_session,
-    kinds_in,
+    op_types_in,
     raw,
     specs,
     tf,
@@ -21,7 +21,7 @@ from tests.support.net import assert_native, floats
 
 WEIGHTS = floats(4, 4) / 2
 CALLS = [(floats(rows, 4), np.int32(n)) for rows, n in [(3, 0), (1, 1), (6, 2), (2, 5), (3, -1)]]
-SIGNATURE = specs(CALLS[0], free_axes=1)
+SIGNATURE = specs(CALLS[0], dynamic_axes=1)
 
 
 def branch(x, n):
@@ -33,10 +33,12 @@ def branch(x, n):
 
 
 def nested_branches(x, n):
-    holds = n > 0
-    y = tf.cond(holds, lambda: tf.cond(n > 1, lambda: x * 2, lambda: x + 1), lambda: x)
+    predicate = n > 0
+    y = tf.cond(predicate, lambda: tf.cond(n > 1, lambda: x * 2, lambda: x + 1), lambda: x)
     return tf.cond(
-        holds, lambda: tf.cond(holds, lambda: y * y, lambda: y), lambda: tf.concat([y, x], 0)
+        predicate,
+        lambda: tf.cond(predicate, lambda: y * y, lambda: y),
+        lambda: tf.concat([y, x], 0),
     )
 
 
@@ -112,13 +114,13 @@ FLOWS = [
 
 
 def write(flow, form):
-    if form == "first":
+    if form == "v1":
         return in_session(flow, SIGNATURE)
-    made = graph_of if form == "functional" else frozen
-    return *made(flow, SIGNATURE), tf.function(flow, input_signature=SIGNATURE, autograph=False)
+    trace = graph_of if form == "functional" else frozen
+    return *trace(flow, SIGNATURE), tf.function(flow, input_signature=SIGNATURE, autograph=False)
 
 
-@pytest.mark.parametrize("form", ["first", "functional", "lowered"])
+@pytest.mark.parametrize("form", ["v1", "functional", "lowered"])
 @pytest.mark.parametrize("flow", FLOWS)
 def test_control_flow(flow, form):
     graph, outputs, run = write(flow, form)
@@ -161,38 +163,38 @@ def stateful(is_resource):
 
 
 @pytest.mark.parametrize("is_resource", [False, True])
-def test_variables_last_between_runs(is_resource):
+def test_variables_persist_between_runs(is_resource):
     graph, outputs, run = in_session(stateful(is_resource), SIGNATURE)
     assert_runs_like(graph.SerializeToString(), outputs, run, CALLS)
 
 
-@pytest.mark.parametrize("kind", ["RandomUniform", "RandomUniformInt", "RandomStandardNormal"])
-@pytest.mark.parametrize("is_wide", [False, True])
-def test_seeded_numbers_are_tensorflows(kind, is_wide):
+@pytest.mark.parametrize("op_type", ["RandomUniform", "RandomUniformInt", "RandomStandardNormal"])
+@pytest.mark.parametrize("is_64_bit", [False, True])
+def test_seeded_random_numbers_match_tensorflow(op_type, is_64_bit):
     def flow(x, _):
-        given = {"dtype": tf.float64 if is_wide and "Uniform" in kind else tf.float32}
-        if kind.endswith("Int"):
-            ends = np.int64([-5, 2**40]) if is_wide else np.int32([-5, 1000])
+        given = {"dtype": tf.float64 if is_64_bit and "Uniform" in op_type else tf.float32}
+        if op_type.endswith("Int"):
+            ends = np.int64([-5, 2**40]) if is_64_bit else np.int32([-5, 1000])
             given = {"minval": ends[0], "maxval": ends[1]}
-        return getattr(raw, kind)(shape=tf.shape(x) - [0, 1], seed=2**33 + 5, seed2=-7, **given)
+        return getattr(raw, op_type)(shape=tf.shape(x) - [0, 1], seed=2**33 + 5, seed2=-7, **given)
 
     graph, outputs, run = in_session(flow, SIGNATURE)
     assert_runs_like(graph.SerializeToString(), outputs, run, CALLS)
 
 
 def test_every_kind_of_list_and_control_flow_has_a_case():
-    graphs = [write(flow, form)[0] for flow in FLOWS for form in ("first", "functional")]
+    graphs = [write(flow, form)[0] for flow in FLOWS for form in ("v1", "functional")]
     graphs += [
         write(case, "functional")[0],
         *(in_session(stateful(r), SIGNATURE)[0] for r in (False, True)),
     ]
-    covered = set().union(*map(kinds_in, graphs))
+    covered = set().union(*map(op_types_in, graphs))
     wanted = {
-        *CONTROL,
-        *(kind for kind in CONVERTERS if kind.startswith(("TensorList", "TensorArray"))),
+        *SCOPE_CONVERTERS,
+        *(op_type for op_type in CONVERTERS if op_type.startswith(("TensorList", "TensorArray"))),
     }
-    # The others are their twins for functions with effects, or have their cases elsewhere.
-    twins = {
+    # The others are stateful or reference variants of covered ops, or are tested elsewhere.
+    variants = {
         "If",
         "While",
         "Case",
@@ -201,7 +203,7 @@ def test_every_kind_of_list_and_control_flow_has_a_case():
         "RefIdentity",
         "Variable",
     }
-    assert wanted - covered - twins == {
+    assert wanted - covered - variants == {
         "PlaceholderWithDefault",
         "ResourceGather",
         "ResourceGatherNd",

@@ -1,4 +1,4 @@
-"""SavedModels from TensorFlow 1, TensorFlow 2 and Keras, and Keras's networks frozen."""
+"""SavedModels from TensorFlow 1, TensorFlow 2 and Keras, and frozen Keras networks."""
 
 import shutil
 
@@ -53,7 +53,7 @@ def test_signatures_and_variables(saved):
 
 
 @pytest.mark.parametrize("form", ["file", "tar", "gztar", "text"])
-def test_other_ways_to_name_it(saved, tmp_path, form):
+def test_loading_from_a_file_an_archive_or_text(saved, tmp_path, form):
     source = saved / "saved_model.pb"
     if form.endswith("tar"):
         source = shutil.make_archive(tmp_path / "model", form, saved.parent)
@@ -73,10 +73,10 @@ def test_a_damaged_checkpoint_is_never_read_wrongly(saved, tmp_path):
     folder, random = shutil.copytree(saved, tmp_path / "copy"), np.random.default_rng(0)
     expected = emery.load(saved, backend="reference")(X)[1]
     for path in (folder / "variables").iterdir():
-        whole, refused = path.read_bytes(), 0
+        whole, rejected = path.read_bytes(), 0
         flips = (
-            whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]
-            for at in random.integers(0, len(whole), 60)
+            whole[:index] + bytes([whole[index] ^ 4]) + whole[index + 1 :]
+            for index in random.integers(0, len(whole), 60)
         )
         for damaged in (b"", whole[:9], whole[:-9], *flips):
             path.unlink()
@@ -86,8 +86,8 @@ def test_a_damaged_checkpoint_is_never_read_wrongly(saved, tmp_path):
                     emery.load(folder, backend="reference")(X)[1], expected
                 )
             except emery.ModelError as error:
-                refused += "cut short or damaged" in str(error)
-        assert refused > 3
+                rejected += "cut short or damaged" in str(error)
+        assert rejected > 3
         path.unlink()
         with pytest.raises(emery.ModelError, match=path.name):
             emery.load(folder)
@@ -97,7 +97,7 @@ def test_a_damaged_checkpoint_is_never_read_wrongly(saved, tmp_path):
 
 
 @pytest.mark.parametrize("is_resource", [False, True])
-def test_from_the_first_tensorflow(tmp_path, is_resource):
+def test_a_tensorflow_1_saved_model(tmp_path, is_resource):
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [None, 4])
         weights = v1.get_variable("w", [4, 2], use_resource=is_resource)
@@ -143,11 +143,11 @@ def test_keras_layers(name, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "side"), [("MobileNetV2", 224), ("InceptionV3", 299)])
-def test_keras_networks_frozen(name, side):
+def test_frozen_keras_networks(name, side):
     keras.utils.set_random_seed(0)
     network = getattr(keras.applications, name)(weights=None, classifier_activation=None)
     images = floats(2, side, side, 3)
-    for layer in network.layers:  # Without real statistics the signal would die away.
+    for layer in network.layers:  # Without real statistics the activations would vanish.
         layer.momentum = 0.0
     network(images, training=True)
     graph, _ = frozen(lambda x: network(x), specs([images], 1))
@@ -159,7 +159,7 @@ def test_keras_networks_frozen(name, side):
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
-def test_a_keras_file_is_told_how_to_export(tmp_path, suffix):
+def test_the_error_for_a_keras_file_says_how_to_export(tmp_path, suffix):
     keras.Sequential([keras.Input([2]), layers.Dense(1)]).save(tmp_path / f"m{suffix}")
     with pytest.raises(emery.ModelError, match=r"Keras.*model\.export"):
         emery.load(tmp_path / f"m{suffix}")

@@ -1,1 +1,1 @@
-"""What TensorFlow's operators mean, in terms of the IR's. Other formats inherit them."""
+"""Conversions that several front ends share. They follow TensorFlow's semantics."""

@@ -1,4 +1,4 @@
-"""Elementwise formulas, reductions and products."""
+"""Elementwise operators, reductions and matrix multiplication."""
 
 import functools
 import operator
@@ -7,62 +7,69 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.dtypes import BOOL, F32, FLOATS, I32, I64
+from emery.base.dtypes import BOOL, F32, FLOATS, I32, I64, OBJECT
 from emery.ops.checks import resolve_axis
 from emery.ops.terms import Term
 
 
-def total(*terms: Term) -> Term:
+def add_n(*terms: Term) -> Term:
     return functools.reduce(operator.add, terms)
 
 
-def _quotient_of_sizes(a: Term, b: Term) -> Term | None:
-    """Rounding down needs no knowledge of the dividend's sign, as Div and Mod would."""
+def _divide_sizes(a: Term, b: Term) -> Term | None:
+    """Floor-divide symbolic sizes by positive constants, or return None for other operands.
+
+    The result stays symbolic. Div and Mod would need to know the dividend's sign for that.
+    """
     known, divisors = a.value.known, b.value.array
-    if known is None or known.dtype != object or divisors is None or (divisors < 1).any():
+    if known is None or known.dtype != OBJECT or divisors is None or (divisors < 1).any():
         return None
-    quotients = np.asarray(known // divisors.astype(object), object)
-    listed = Term(a.build, a.build.sizes(quotients.ravel().tolist()))
-    return listed.reshape(*quotients.shape).cast(a.value.dtype)
+    quotients = np.asarray(known // divisors.astype(OBJECT), OBJECT)
+    flat = Term(a.build, a.build.sizes(quotients.ravel().tolist()))
+    return flat.reshape(*quotients.shape).cast(a.value.dtype)
 
 
-def floor_remainder(a: Term, b: Term) -> Term:
-    if quotient := _quotient_of_sizes(a, b):
+def floor_mod(a: Term, b: Term) -> Term:
+    """Return the remainder that has the divisor's sign."""
+    if quotient := _divide_sizes(a, b):
         return a - quotient * b
     if a.value.dtype not in FLOATS:
         return a.op("Mod", b)
-    rest = a.op("Mod", b, fmod=1)
-    return (rest.equals(0) | (rest < 0).equals(b < 0)).where(rest, rest + b)
+    remainder = a.op("Mod", b, fmod=1)
+    return (remainder.equals(0) | (remainder < 0).equals(b < 0)).where(remainder, remainder + b)
 
 
-def floor_quotient(a: Term, b: Term) -> Term:
+def floor_divide(a: Term, b: Term) -> Term:
     if a.value.dtype in FLOATS:
         return (a / b).op("Floor")
-    return _quotient_of_sizes(a, b) or (a - a.op("Mod", b)) / b
+    return _divide_sizes(a, b) or (a - a.op("Mod", b)) / b
 
 
 def select_rows(condition: Term, a: Term, b: Term) -> Term:
+    """Convert Select, whose condition may have only the leading axes of the operands."""
     missing = a.value.rank - condition.value.rank
     return condition.reshape(*condition.shape, *[1] * missing).where(a, b)
 
 
-def reduced(x: Term, name: str, axes: Iterable[int], keeps: bool) -> Term:
-    listed: list[Any] = sorted({resolve_axis(axis, x.value.rank) for axis in axes})
-    if not listed:
+def reduce(x: Term, name: str, axes: Iterable[int], keep_dims: bool) -> Term:
+    """Apply the reduction operator `name`. Axes may repeat, and no axes means no reduction."""
+    unique_axes: list[Any] = sorted({resolve_axis(axis, x.value.rank) for axis in axes})
+    if not unique_axes:
         return x
     numbers = x.cast(F32) if x.value.dtype == BOOL else x
-    result = numbers.op(name, listed, keepdims=int(keeps))
+    result = numbers.op(name, unique_axes, keepdims=int(keep_dims))
     return result > 0 if x.value.dtype == BOOL else result
 
 
-def largest(x: Term, count: Term) -> list[Term]:
-    values, places = x.op_outputs("TopK", count.cast(I64).reshape(1))
-    return [values, places.cast(I32)]
+def top_k(x: Term, count: Term) -> list[Term]:
+    """Return the `count` largest values along the last axis, and their i32 indices."""
+    values, indices = x.op_outputs("TopK", count.cast(I64).reshape(1))
+    return [values, indices.cast(I32)]
 
 
-def product(a: Term, b: Term, turns_a: bool, turns_b: bool) -> Term:
-    def turned(x: Term) -> Term:
+def matmul(a: Term, b: Term, transpose_a: bool, transpose_b: bool) -> Term:
+    def transposed(x: Term) -> Term:
         *batch, rows, columns = range(x.value.rank)
         return x.transpose(*batch, columns, rows)
 
-    return (turned(a) if turns_a else a) @ (turned(b) if turns_b else b)
+    return (transposed(a) if transpose_a else a) @ (transposed(b) if transpose_b else b)

@@ -1,4 +1,4 @@
-"""The NNEF front end, and the writer. They need the extra `nnef`."""
+"""The NNEF front end and writer. They need the extra `nnef`."""
 
 from emery.formats.nnef.source import NnefSource
 from emery.formats.nnef.writing import write_nnef

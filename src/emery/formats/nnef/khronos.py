@@ -1,6 +1,6 @@
 """Parse standard NNEF with Khronos's parser, which checks types and expands fragments.
 
-It runs in a process of its own, since endless recursion or deep nesting makes it crash.
+It runs in a subprocess, since infinite recursion or deep nesting makes it crash.
 """
 
 import json
@@ -15,87 +15,88 @@ import nnef
 
 from emery.base.errors import BackendError, LimitError, ModelError
 from emery.formats.nnef import khronos_process
-from emery.formats.nnef.syntax import Assignment, Call, Document, Fragment, Name
+from emery.formats.nnef.syntax import Assignment, Document, Fragment, Invocation, Name
 
-_LEAST_SECONDS, _CHARACTERS_A_SECOND = 5, 100_000
-_LEAST_BYTES, _BYTES_A_CHARACTER = 2 << 30, 500
+# The subprocess's limits on CPU time and memory grow with the length of the text.
+_BASE_SECONDS, _CHARACTERS_PER_SECOND = 5, 100_000
+_BASE_BYTES, _BYTES_PER_CHARACTER = 2 << 30, 500
 _EXHAUSTED = re.compile(rb"bad_alloc|MemoryError|RecursionError")
 _FRAGMENT = re.compile(r"\bfragment\s+(\w+)")
 _GRAPH = re.compile(r"^[ \t]*graph\s", re.MULTILINE)
-_PIECE = re.compile(r"""('[^'\0]*+'|"[^"\0]*+")|#.*|([^\t-\r -~])""")
-_RENAMING = re.compile(r"(?<=[;{])(\s*+\w++\s*+=\s*+)([^\W\d]\w*+)\s*+(?=;)")
+_STRING_COMMENT_OR_NON_ASCII = re.compile(r"""('[^'\0]*+'|"[^"\0]*+")|#.*|([^\t-\r -~])""")
+_ALIAS = re.compile(r"(?<=[;{])(\s*+\w++\s*+=\s*+)([^\W\d]\w*+)\s*+(?=;)")
 
 
-def parse_standard(graph: str, quant: str | None, kept_whole: Container[str]) -> Document:
-    """Fragments are expanded, but for the standard ones that are `kept_whole`."""
-    graph = _without_comments(graph, "graph.nnef")
-    lowered = [name for name in nnef.StandardOperations if name not in kept_whole]
-    seconds = _LEAST_SECONDS + len(graph) // _CHARACTERS_A_SECOND
-    most_bytes = _LEAST_BYTES + len(graph) * _BYTES_A_CHARACTER
+def parse_standard(graph: str, quant: str | None, primitives: Container[str]) -> Document:
+    """Parse graph.nnef and graph.quant, expanding all fragments except standard `primitives`."""
+    graph = _strip_comments(graph, "graph.nnef")
+    lowered = [name for name in nnef.StandardOperations if name not in primitives]
+    seconds = _BASE_SECONDS + len(graph) // _CHARACTERS_PER_SECOND
+    max_bytes = _BASE_BYTES + len(graph) * _BYTES_PER_CHARACTER
     request = {
-        "graph": _without_renaming(graph),
-        "quant": quant and _without_comments(quant, "graph.quant"),
+        "graph": _aliases_to_copies(graph),
+        "quant": quant and _strip_comments(quant, "graph.quant"),
         "lowered": lowered + _FRAGMENT.findall(graph),
         "seconds": seconds,
-        "bytes": most_bytes,
+        "bytes": max_bytes,
         "path": list(map(os.fspath, sys.path)),
     }
     command = [sys.executable, "-I", khronos_process.__file__]
-    # Each of NumPy's idle threads would take its share of the memory.
+    # Each of OpenBLAS's idle threads would count against the memory limit.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command, input=json.dumps(request).encode(), capture_output=True, env=environment
         )
     except OSError as error:
         raise BackendError(f"cannot start NNEF's parser: {error}") from None
-    if done.returncode < 0 or (done.returncode and _EXHAUSTED.search(done.stderr)):
+    if process.returncode < 0 or (process.returncode and _EXHAUSTED.search(process.stderr)):
         raise LimitError(
-            f"NNEF's parser crashed, or took over {seconds} seconds or {most_bytes:,} bytes; "
+            f"NNEF's parser crashed, or took over {seconds} seconds or {max_bytes:,} bytes; "
             "graph.nnef may be nested too deep, or its fragments call each other without end"
         )
-    if done.returncode:
-        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if process.returncode:
+        last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ModelError(f"NNEF's parser failed: {last_line!r:.200}")
-    reply = json.loads(done.stdout)
+    reply = json.loads(process.stdout)
     if "error" in reply:
         raise ModelError(f"the model is not valid NNEF: {reply['error']!r:.400}")
     assignments = [
         Assignment(
             _expression(targets[0] if len(targets) == 1 else targets),
-            Call(name, (), {k: _expression(v) for k, v in given.items()}, element),
+            Invocation(name, (), {k: _expression(v) for k, v in arguments.items()}, type_name),
         )
-        for name, given, targets, element in reply["operations"]
+        for name, arguments, targets, type_name in reply["operations"]
     ]
     main = Fragment(reply["inputs"], {}, reply["outputs"], assignments)
     floats: dict[str, dict[str, Any]] = {
         targets.text: {}
-        for targets, call in assignments
-        if (call.operator, call.element) == ("variable", "scalar")
+        for targets, invocation in assignments
+        if (invocation.operator, invocation.type_name) == ("variable", "scalar")
     }
     return Document(main, {}, floats | reply["quantizations"])
 
 
-def _without_comments(text: str, name: str) -> str:
-    """The parser cannot tell of a character that is not ASCII, so this does."""
+def _strip_comments(text: str, name: str) -> str:
+    """Remove comments, and report non-ASCII characters, which the parser cannot report itself."""
 
-    def kept(piece: re.Match[str]) -> str:
-        string, foreign = piece.groups("")
-        if foreign:
-            line = text.count("\n", 0, piece.start()) + 1
+    def replacement(match: re.Match[str]) -> str:
+        string, non_ascii = match.groups("")
+        if non_ascii:
+            line = text.count("\n", 0, match.start()) + 1
             raise ModelError(
-                f"{name} has {foreign!r} in line {line}; "
-                "standard NNEF is ASCII, but for its strings and comments"
+                f"{name} has {non_ascii!r} in line {line}; "
+                "standard NNEF is ASCII, except in its strings and comments"
             )
         return string
 
-    return _PIECE.sub(kept, text)
+    return _STRING_COMMENT_OR_NON_ASCII.sub(replacement, text)
 
 
-def _without_renaming(text: str) -> str:
-    """The parser loses an output that is only another tensor's new name."""
+def _aliases_to_copies(text: str) -> str:
+    """Rewrite `y = x;` as `y = copy(x);`, since the parser loses an output that is an alias."""
     start = found.start() if (found := _GRAPH.search(text)) else len(text)
-    return text[:start] + _RENAMING.sub(r"\1copy(\2)", text[start:])
+    return text[:start] + _ALIAS.sub(r"\1copy(\2)", text[start:])
 
 
 def _expression(item: Any) -> Any:

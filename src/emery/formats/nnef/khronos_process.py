@@ -1,4 +1,4 @@
-"""A script: Khronos's parser, from a request on standard input to JSON on standard output."""
+"""A script that runs Khronos's parser under resource limits, with JSON on stdin and stdout."""
 
 import json
 import resource
@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 
-def _plain(item: Any, identifier: type) -> Any:
+def _to_json(item: Any, identifier: type) -> Any:
     if isinstance(item, identifier):
         return {"name": item}
     if isinstance(item, list | tuple):
-        return [_plain(part, identifier) for part in item]
+        return [_to_json(part, identifier) for part in item]
     return item.tolist() if hasattr(item, "tolist") else item
 
 
@@ -19,17 +19,17 @@ def main() -> None:
     sys.path[:] = request["path"]
     import nnef
 
-    def plain(items: dict[str, Any]) -> dict[str, Any]:
-        return {key: _plain(item, nnef.Identifier) for key, item in items.items()}
+    def to_json(items: dict[str, Any]) -> dict[str, Any]:
+        return {key: _to_json(item, nnef.Identifier) for key, item in items.items()}
 
     limits = {
         resource.RLIMIT_CORE: 0,
         resource.RLIMIT_CPU: request["seconds"],
         resource.RLIMIT_DATA: request["bytes"],
     }
-    for limit, most in limits.items():
-        ceiling = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (most if ceiling < 0 else min(most, ceiling), ceiling))
+    for limit, soft in limits.items():
+        hard = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (soft if hard < 0 else min(soft, hard), hard))
     try:
         graph = nnef.parse_string(request["graph"], request["quant"], lowered=request["lowered"])
     except nnef.Error as error:
@@ -39,11 +39,11 @@ def main() -> None:
         "inputs": graph.inputs,
         "outputs": graph.outputs,
         "operations": [
-            [op.name, plain(op.inputs | op.attribs), list(plain(op.outputs).values()), op.dtype]
+            [op.name, to_json(op.inputs | op.attribs), list(to_json(op.outputs).values()), op.dtype]
             for op in graph.operations
         ],
         "quantizations": {
-            n: plain(t.quantization) for n, t in graph.tensors.items() if t.quantization
+            n: to_json(t.quantization) for n, t in graph.tensors.items() if t.quantization
         },
     }
     json.dump(reply, sys.stdout)

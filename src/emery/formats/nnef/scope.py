@@ -13,22 +13,22 @@ import numpy as np
 from emery.base import dim
 from emery.base.errors import ModelError, error_context
 from emery.base.size_parser import bounded
+from emery.formats.checks import check_inlined_nodes, check_nesting
 from emery.formats.nnef.operators import convert
 from emery.formats.nnef.syntax import (
     Assignment,
-    Call,
     Fragment,
+    Invocation,
     Name,
     check_depth,
-    check_extent,
-    inner_parts,
+    check_size,
+    children,
     names_in,
 )
-from emery.formats.refusals import check_inlined, check_nesting
 from emery.ir.builder import GraphBuilder
 from emery.ops.terms import Term
 
-_ON_SIZES: dict[str, Callable[..., dim.Size]] = {
+_SIZE_OPERATORS: dict[str, Callable[..., dim.Size]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -38,30 +38,31 @@ _ON_SIZES: dict[str, Callable[..., dim.Size]] = {
     "max": dim.maximum,
     "broadcast": dim.broadcast,
 }
-SIZE_FUNCTIONS = frozenset(_ON_SIZES)
-_MOST_ITEMS = 1_000_000  # Each assignment can double a list.
+SIZE_FUNCTIONS = frozenset(_SIZE_OPERATORS)
+_MAX_LIST_ITEMS = 1_000_000  # Each assignment can double a list.
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A name stands for a `Term`, a size, a literal, or a list or tuple of these."""
+class NnefScope:
+    """Evaluates expressions. A value is a `Term`, a size, a literal, or a list of values."""
 
     builder: GraphBuilder
     fragments: Mapping[str, Fragment]
     symbols: Mapping[str, dim.Size]
-    read_variable: Callable[[str, str], np.ndarray]  # By its label, and the name that it gets.
+    read_variable: Callable[[str, str], np.ndarray]  # Takes its label and its tensor's name.
     callers: tuple[str, ...] = ()
-    depth: int = 0  # Of the expressions, in all callers, that this is evaluated for.
+    depth: int = 0  # The nesting depth of the enclosing expressions, summed over all callers.
 
-    def run(self, assignments: Sequence[Assignment], given: dict[str, Any]) -> Mapping[str, Any]:
-        values, origins = ChainMap(given, dict(self.symbols)), self.builder.origins
+    def run(self, assignments: Sequence[Assignment], bindings: dict[str, Any]) -> Mapping[str, Any]:
+        """Evaluate `assignments`, add their results to `bindings`, and return all visible names."""
+        values, origins = ChainMap(bindings, dict(self.symbols)), self.builder.origins
         for targets, expression in assignments:
-            check_inlined(next(self.builder.graph.serial_numbers))
+            check_inlined_nodes(next(self.builder.graph.serial_numbers))
             name = next(iter(names_in(targets)), "")
             self.builder.origins = (*self.callers, name)
-            kind = f"{expression.operator} node " if isinstance(expression, Call) else ""
+            kind = f"{expression.operator} node " if isinstance(expression, Invocation) else ""
             with error_context(f"{kind}{name!r}"):
-                self._assign(targets, self.evaluate(expression, values), given)
+                self._assign(targets, self.evaluate(expression, values), bindings)
         self.builder.origins = origins
         return values
 
@@ -70,41 +71,44 @@ class Scope:
             if expression.text not in values:
                 raise ModelError(f"{expression.text!r} is read, but nothing gives it a value")
             return values[expression.text]
-        if not isinstance(expression, Call | list | tuple):
+        if not isinstance(expression, Invocation | list | tuple):
             return expression
         check_depth(self.depth + depth)
-        parts = inner_parts(expression)
+        parts = children(expression)
         items = [self.evaluate(part, values, depth + 1) for part in parts]
-        if isinstance(expression, Call):
+        if isinstance(expression, Invocation):
             count = len(expression.positional)
             named = dict(zip(expression.named, items[count:], strict=True))
-            call = replace(expression, positional=items[:count], named=named)
-            return replace(self, depth=self.depth + depth)._result_of(call)
+            invocation = replace(expression, positional=items[:count], named=named)
+            return replace(self, depth=self.depth + depth)._invoke(invocation)
         pairs = zip(parts, items, strict=True)
-        if any(isinstance(item, list) and isinstance(part, Name | Call) for part, item in pairs):
-            check_extent(items, _MOST_ITEMS)
+        if any(
+            isinstance(item, list) and isinstance(part, Name | Invocation) for part, item in pairs
+        ):
+            check_size(items, _MAX_LIST_ITEMS)
         return items
 
-    def _result_of(self, call: Call) -> Any:
-        name, positional = call.operator, call.positional
+    def _invoke(self, invocation: Invocation) -> Any:
+        """Evaluate an invocation whose arguments are already evaluated."""
+        name, positional = invocation.operator, invocation.positional
         if name in self.fragments:
-            results = list(self.call(name, self.builder, positional, call.named).values())
-            check_extent(results, _MOST_ITEMS)
+            results = list(self.call(name, self.builder, positional, invocation.named).values())
+            check_size(results, _MAX_LIST_ITEMS)
             return results[0] if len(results) == 1 else results
-        if name not in _ON_SIZES or call.named or not all(map(_is_size, positional)):
-            return convert(self.builder, call, self)
-        return bounded(_ON_SIZES[name](*positional))
+        if name not in _SIZE_OPERATORS or invocation.named or not all(map(_is_size, positional)):
+            return convert(self.builder, invocation, self)
+        return bounded(_SIZE_OPERATORS[name](*positional))
 
     def call(
         self, name: str, builder: GraphBuilder, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """A fragment's results, by name."""
+        """Inline a fragment into `builder`, and return its results by name."""
         check_nesting(len(self.callers) + 1, "fragments")
         fragment = self.fragments[name]
-        given = {key: self.evaluate(item, {}) for key, item in fragment.defaults.items()}
-        given |= dict(zip(fragment.parameters, positional, strict=False)) | dict(named)
+        bindings = {key: self.evaluate(item, {}) for key, item in fragment.defaults.items()}
+        bindings |= dict(zip(fragment.parameters, positional, strict=False)) | dict(named)
         inner = replace(self, builder=builder, callers=(*self.callers, builder.origins[-1]))
-        values = inner.run(fragment.assignments, given)
+        values = inner.run(fragment.assignments, bindings)
         return {result: self.evaluate(Name(result), values) for result in fragment.results}
 
     def _assign(self, targets: Any, value: Any, values: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""An NNEF model."""
+"""The `Source` of an NNEF model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,15 +7,15 @@ import numpy as np
 
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context, unknown_name
 from emery.base.guards import ShapeGuards
+from emery.formats.checks import reachable_functions, unsupported_operators_error
 from emery.formats.files import MappedFiles, text_of
 from emery.formats.folders import Folder
-from emery.formats.nnef.dialect import is_tracts, parse_tracts
 from emery.formats.nnef.khronos import parse_standard
 from emery.formats.nnef.operators import CONVERTERS, as_tensor, element_type
-from emery.formats.nnef.scope import SIZE_FUNCTIONS, Scope
-from emery.formats.nnef.syntax import Assignment, Call, Document, Name, names_in, parts_of
-from emery.formats.nnef.tensors import dequantized, read_tensor
-from emery.formats.refusals import all_called, missing_operators
+from emery.formats.nnef.scope import SIZE_FUNCTIONS, NnefScope
+from emery.formats.nnef.syntax import Assignment, Document, Invocation, Name, names_in, walk
+from emery.formats.nnef.tensors import dequantize, read_tensor
+from emery.formats.nnef.tract_dialect import is_tract_dialect, parse_tract_dialect
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
@@ -34,14 +34,16 @@ def _parse(contents: memoryview, folder: Folder) -> Document:
         quant = text_of(folder.read(_QUANTIZATION_FILE)) if has_quant else None
     except UnicodeError as error:
         raise ModelError(f"the NNEF model's text is not UTF-8: {error}") from None
-    if not is_tracts(text):
+    if not is_tract_dialect(text):
         return parse_standard(text, quant, CONVERTERS)
     if quant:
         raise UnsupportedOperatorError("tract's quantized tensors are not supported")
-    return parse_tracts(text)
+    return parse_tract_dialect(text)
 
 
 class NnefSource:
+    """An NNEF model, in the standard syntax or in tract's dialect."""
+
     def __init__(self, contents: memoryview, folder: Folder, files: MappedFiles) -> None:
         self._document, self._folder, self.files = _parse(contents, folder), folder, files
         graph = self._document.graph
@@ -50,7 +52,7 @@ class NnefSource:
             targets, value = assignment
             if (
                 isinstance(targets, Name)
-                and isinstance(value, Call)
+                and isinstance(value, Invocation)
                 and value.operator in _EXTERNALS
             ):
                 with error_context(f"input {targets.text!r}"):
@@ -69,14 +71,14 @@ class NnefSource:
             for name, item in self.inputs.items()
             for axis in enumerate(item.axes or ())
         ]
-        # Each symbol is the size of the first axis that bears it.
+        # Each symbol is the size of the first input axis that is declared with it.
         self._symbols = {
-            size: (name, at) for name, at, size in reversed(axes) if isinstance(size, str)
+            size: (name, axis) for name, axis, size in reversed(axes) if isinstance(size, str)
         }
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         assignments, read = self._schedule(outputs)
-        for fragment in self._called(assignments):
+        for fragment in self._reachable_fragments(assignments):
             read.update(names_in([*self._document.fragments[fragment].assignments]))
         return (read & self.inputs.keys()).union(
             self._symbols[name][0] for name in read & self._symbols.keys()
@@ -95,7 +97,7 @@ class NnefSource:
             for symbol, (name, axis) in self._symbols.items()
             if name in inputs and axis < len(inputs[name].shape)
         }
-        scope = Scope(builder, self._document.fragments, symbols, self._read_variable)
+        scope = NnefScope(builder, self._document.fragments, symbols, self._read_variable)
         values = scope.run(
             assignments, {value.name: Term(builder, value) for value in graph.inputs}
         )
@@ -106,17 +108,17 @@ class NnefSource:
         return graph
 
     def _schedule(self, outputs: Sequence[str]) -> tuple[list[Assignment], set[str]]:
-        """The assignments that are needed, and the names that they take from outside."""
-        needed, kept = set(outputs), []
+        """Return the assignments that `outputs` need, and the free names that those read."""
+        needed, scheduled = set(outputs), []
         for assignment in reversed(self._assignments):
             targets, value = names_in(assignment.targets), assignment.value
             # Leaving out a write to a variable would change later runs.
             if not needed.isdisjoint(targets) or (
-                isinstance(value, Call) and value.operator == "update"
+                isinstance(value, Invocation) and value.operator == "update"
             ):
                 needed.difference_update(targets)
                 needed.update(names_in(value))
-                kept.append(assignment)
+                scheduled.append(assignment)
         known = dict.fromkeys(
             [*self.inputs, *names_in([item.targets for item in self._assignments])]
         )
@@ -125,49 +127,60 @@ class NnefSource:
                 if name in self.outputs:
                     raise ModelError(f"nothing produces the output {name!r}")
                 raise unknown_name("tensor", name, known)
-        return kept[::-1], needed
+        return scheduled[::-1], needed
 
     def _callees(self, assignments: Sequence[Assignment]) -> Iterator[str]:
-        for part in parts_of(assignments):
-            if isinstance(part, Call):
+        """Yield the fragments that `assignments` invoke directly, or as the body of a scan."""
+        for part in walk(assignments):
+            if isinstance(part, Invocation):
                 names = (part.operator, part.named.get("body"))
                 yield from (
                     n for n in names if isinstance(n, str) and n in self._document.fragments
                 )
 
-    def _called(self, assignments: Sequence[Assignment]) -> list[str]:
-        def survey(name: str) -> tuple[int, list[str]]:
+    def _reachable_fragments(self, assignments: Sequence[Assignment]) -> list[str]:
+        def scan(name: str) -> tuple[int, list[str]]:
             body = self._document.fragments[name].assignments
             return len(body), list(self._callees(body))
 
-        return all_called(list(self._callees(assignments)), survey)
+        return reachable_functions(list(self._callees(assignments)), scan)
 
     def _check_supported(self, assignments: list[Assignment]) -> None:
         fragments = self._document.fragments
-        inner = [a for name in self._called(assignments) for a in fragments[name].assignments]
+        inner = [
+            a
+            for name in self._reachable_fragments(assignments)
+            for a in fragments[name].assignments
+        ]
         missing: dict[str, list[str]] = {}
         known = CONVERTERS.keys() | fragments.keys() | SIZE_FUNCTIONS
         for targets, value in [*assignments, *inner]:
-            for part in parts_of(value):
-                if isinstance(part, Call) and part.operator not in known:
+            for part in walk(value):
+                if isinstance(part, Invocation) and part.operator not in known:
                     missing.setdefault(repr(part.operator), []).extend(names_in(targets)[:1])
         if missing:
-            raise missing_operators(missing)
+            raise unsupported_operators_error(missing)
 
     def _read_variable(self, label: str, name: str) -> np.ndarray:
         array = read_tensor(self._folder.read(f"{label}.dat"), f"{label}.dat")
-        how = self._document.quantizations.get(name)
-        return dequantized(array, how) if how is not None and array.dtype.kind in "iu" else array
+        qparams = self._document.quantizations.get(name)
+        return (
+            dequantize(array, qparams)
+            if qparams is not None and array.dtype.kind in "iu"
+            else array
+        )
 
 
-def _declaration(call: Call) -> Declaration:
+def _declaration(invocation: Invocation) -> Declaration:
+    """Return the type that an `external` declares."""
+
     def axis(size: Any) -> int | str | None:
-        if isinstance(size, Name | Call):
+        if isinstance(size, Name | Invocation):
             return size.text if isinstance(size, Name) else None
         if type(size) is not int or size < 0:
             raise ModelError(f"{size!r:.80} is not a size")
         return size
 
-    shape = call.named["shape"] if "shape" in call.named else call.positional[0]
-    dtype = element_type(call.named.get("datum_type", call.element or "scalar"))
+    shape = invocation.named["shape"] if "shape" in invocation.named else invocation.positional[0]
+    dtype = element_type(invocation.named.get("datum_type", invocation.type_name or "scalar"))
     return Declaration(dtype, tuple(map(axis, shape)))

@@ -1,4 +1,4 @@
-"""NNEF's tensor files."""
+"""Read and write NNEF's tensor files (`.dat`)."""
 
 import struct
 from collections.abc import Mapping
@@ -7,15 +7,15 @@ from typing import Any
 import nnef
 import numpy as np
 
-from emery.base.dtypes import F32
+from emery.base.dtypes import F32, F64
 from emery.base.errors import ModelError, UnsupportedOperatorError
 
-_TYPE_FIELDS = slice(44, 52)  # Of the header: the bits of an item, and its type.
+_TYPE_FIELDS = slice(44, 52)  # The header's fields for bits per item and item type.
 _BOOLEAN_BYTES, _UNSIGNED_BYTES = struct.pack("<II", 8, 5), struct.pack("<II", 8, 1)
 
 
 class _Stream:
-    """Khronos's functions copy nothing from, or to, a stream that cannot seek."""
+    """An unseekable in-memory stream, for which Khronos's functions do not copy the data."""
 
     def __init__(self, contents: memoryview) -> None:
         self.unread, self.written = contents, list[bytes]()
@@ -25,12 +25,12 @@ class _Stream:
         return False
 
     def read(self, count: int) -> memoryview:
-        taken, self.unread = self.unread[:count], self.unread[count:]
-        return taken
+        chunk, self.unread = self.unread[:count], self.unread[count:]
+        return chunk
 
 
 def read_tensor(contents: memoryview, name: str) -> np.ndarray:
-    if contents[_TYPE_FIELDS] == _BOOLEAN_BYTES:  # tract's way, which Khronos's reader lacks.
+    if contents[_TYPE_FIELDS] == _BOOLEAN_BYTES:  # tract's 8-bit booleans, unknown to Khronos.
         as_numbers = bytearray(contents)
         as_numbers[_TYPE_FIELDS] = _UNSIGNED_BYTES
         return read_tensor(memoryview(as_numbers), name) != 0
@@ -44,26 +44,31 @@ def read_tensor(contents: memoryview, name: str) -> np.ndarray:
     return np.require(array, requirements="A")
 
 
-def tensor_bytes(array: np.ndarray) -> bytes:
+def serialize_tensor(array: np.ndarray) -> bytes:
     stream = _Stream(memoryview(b""))
     nnef.write_tensor(stream, array)
     return b"".join(stream.written)
 
 
-def dequantized(levels: np.ndarray, how: Mapping[str, Any]) -> np.ndarray:
-    """A parameter may be per channel, and broadcasts from the first axis."""
+def dequantize(quantized: np.ndarray, qparams: Mapping[str, Any]) -> np.ndarray:
+    """Dequantize a variable according to its entry in graph.quant.
+
+    A parameter may be per channel. It broadcasts from the first axis.
+    """
 
     def parameter(name: str) -> np.ndarray:
-        given = np.array(how[name], np.float64)
-        return given.reshape(given.shape + (1,) * (levels.ndim - given.ndim))
+        values = np.array(qparams[name], F64)
+        return values.reshape(values.shape + (1,) * (quantized.ndim - values.ndim))
 
-    if not how:
-        raise ModelError("its file holds integers, but graph.quant does not say what they mean")
-    if how["op-name"] == "zero_point_linear_quantize":
-        return ((levels - parameter("zero_point")) * parameter("scale")).astype(F32)
-    if how["op-name"] not in ("linear_quantize", "min_max_linear_quantize"):
-        raise UnsupportedOperatorError(f"it is quantized by {how['op-name']!r}")
-    is_signed, bits = how.get("signed", False), min(how["bits"], 64)
-    unused = int(is_signed and how.get("symmetric", False))
-    shares = (levels + (2.0 ** (bits - 1) - unused) * is_signed) / (2.0**bits - 1 - unused)
-    return (shares * (parameter("max") - parameter("min")) + parameter("min")).astype(F32)
+    if not qparams:
+        raise ModelError(
+            "its file holds integers, but graph.quant does not say how they are quantized"
+        )
+    if qparams["op-name"] == "zero_point_linear_quantize":
+        return ((quantized - parameter("zero_point")) * parameter("scale")).astype(F32)
+    if qparams["op-name"] not in ("linear_quantize", "min_max_linear_quantize"):
+        raise UnsupportedOperatorError(f"it is quantized by {qparams['op-name']!r}")
+    is_signed, bits = qparams.get("signed", False), min(qparams["bits"], 64)
+    unused = int(is_signed and qparams.get("symmetric", False))
+    fractions = (quantized + (2.0 ** (bits - 1) - unused) * is_signed) / (2.0**bits - 1 - unused)
+    return (fractions * (parameter("max") - parameter("min")) + parameter("min")).astype(F32)

@@ -1,4 +1,4 @@
-"""An ONNX graph as its file has it: nodes that find each other by name."""
+"""ONNX graphs as the file has them: nodes that are connected by tensor names."""
 
 from __future__ import annotations
 
@@ -16,15 +16,18 @@ from emery.formats.source import Declaration
 ReadAttributes = Callable[[], dict[str, Any]]
 
 
-class Reference(NamedTuple):
-    """Stands for an attribute of the node that called the function."""
+class AttributeReference(NamedTuple):
+    """In a function body, a reference to an attribute of the calling node (`ref_attr_name`)."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False)
 class SourceNode:
-    """Attributes are read only if the node is needed. An omitted input or output is named ""."""
+    """An ONNX node. Its attributes are parsed only if it is needed.
+
+    An omitted optional input or output has the name "".
+    """
 
     op_type: str
     domain: str
@@ -37,7 +40,7 @@ class SourceNode:
 
     @property
     def reads(self) -> list[str]:
-        """Its inputs, and what its subgraphs capture."""
+        """The names that the node consumes: its inputs, and those that its subgraphs capture."""
         captured = (name for graph in self.subgraphs.values() for name in graph.captures)
         return [*filter(None, self.inputs), *captured]
 
@@ -47,7 +50,10 @@ class SourceNode:
 
 @dataclass(eq=False)
 class SourceGraph:
-    """It is not changed once made. `stored` reads each initializer when it is needed."""
+    """An ONNX graph, subgraph or function body. It is not modified after construction.
+
+    Each initializer is a function that reads the tensor when it is needed.
+    """
 
     nodes: list[SourceNode] = field(default_factory=list)
     stored: dict[str, Callable[[], np.ndarray]] = field(default_factory=dict)
@@ -67,14 +73,14 @@ class SourceGraph:
 
     @cached_property
     def captures(self) -> list[str]:
-        """The names that it reads but does not define."""
+        """The names that the graph takes from an outer scope."""
         read = [*(name for node in self.nodes for name in node.reads), *self.outputs]
         return [name for name in dict.fromkeys(read) if not self.defines(name)]
 
     def schedule(self, outputs: Sequence[str]) -> list[SourceNode]:
-        """The nodes that `outputs` need: in their given order, but each after its producers."""
-        last = (self.producers[name] for name in outputs if name in self.producers)
-        needed = set(topological_order(last, self._dependencies))
+        """Return the nodes that `outputs` need, sorted topologically but else in file order."""
+        roots = (self.producers[name] for name in outputs if name in self.producers)
+        needed = set(topological_order(roots, self._dependencies))
         return topological_order((n for n in self.nodes if n in needed), self._dependencies)
 
     def _dependencies(self, node: SourceNode) -> Iterator[SourceNode]:
@@ -83,6 +89,8 @@ class SourceGraph:
 
 @dataclass(frozen=True, eq=False)
 class SourceFunction:
+    """A model-local function (`FunctionProto`), which is inlined at each call."""
+
     name: str
     body: SourceGraph
     opsets: Mapping[str, int]
@@ -93,5 +101,5 @@ class SourceFunction:
         return f"the function {self.name!r}"
 
 
-# By domain, name and overload.
+# A model's functions, by domain, name and overload.
 Functions = Mapping[tuple[str, str, str], SourceFunction]

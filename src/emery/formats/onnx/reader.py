@@ -1,4 +1,4 @@
-"""Read an ONNX file. Nothing relies on the shapes that it declares, but for its inputs'."""
+"""Parse an ONNX file. Of the shapes that it declares, only those of the inputs are trusted."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
@@ -10,30 +10,32 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from emery.base.errors import Error, LimitError, ModelError, UnsupportedOperatorError, error_context
-from emery.formats.detection import what_is_wrong
+from emery.formats.checks import check_nesting
+from emery.formats.detection import explain_not_onnx
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
-from emery.formats.onnx.graphs import Reference, SourceFunction, SourceGraph, SourceNode
+from emery.formats.onnx.graphs import AttributeReference, SourceFunction, SourceGraph, SourceNode
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.source import OnnxSource
-from emery.formats.onnx.support import plain_domain
+from emery.formats.onnx.support import canonical_domain
 from emery.formats.onnx.tensors import TensorReader, element_type
-from emery.formats.onnx.wire import parse_model
-from emery.formats.refusals import check_nesting
+from emery.formats.onnx.zero_copy import parse_model
+from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
 from emery.formats.source import Declaration
-from emery.formats.wire import MAX_MESSAGE_DEPTH, is_too_deep
 from emery.ir.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, UnknownType
 
+# For each initializer, the `raw_data` that was left in the file, if any.
 Payloads = Sequence[memoryview | None]
 
 
 def read_onnx(
-    stored: Path | bytes | onnx.ModelProto, files: MappedFiles, fetch: Fetch | None
+    located: Path | bytes | onnx.ModelProto, files: MappedFiles, fetch: Fetch | None
 ) -> OnnxSource:
-    path = stored if isinstance(stored, Path) else None
-    model, payloads = _parse(stored, files)
-    graph, reader = model.graph, _Reader(TensorReader(files, path, fetch))
-    inputs, optional_inputs = _inputs(model)
+    """Parse a model. Its initializers and attributes are read later, when they are needed."""
+    path = located if isinstance(located, Path) else None
+    model, payloads = _parse(located, files)
+    graph, reader = model.graph, _GraphReader(TensorReader(files, path, fetch))
+    inputs, optional_inputs = _read_inputs(model)
     outputs = list(dict.fromkeys(item.name for item in graph.output))
     if not all(isinstance(name, str) for name in (*inputs, *outputs)):
         raise ModelError("the name of an input or output is not UTF-8 text")
@@ -42,13 +44,13 @@ def read_onnx(
         stored=reader.initializers(graph, payloads),
         inputs=inputs,
         outputs=outputs,
-        opsets=_opsets(model.opset_import),
+        opsets=_read_opsets(model.opset_import),
         functions={
-            (plain_domain(item.domain), item.name, item.overload): reader.function(item)
+            (canonical_domain(item.domain), item.name, item.overload): reader.function(item)
             for item in model.functions
         },
         optional_inputs=optional_inputs,
-        declared_outputs=_hints(graph.output),
+        declared_outputs=_lenient_declarations(graph.output),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         files=files,
         message=model,
@@ -56,64 +58,69 @@ def read_onnx(
 
 
 def _parse(
-    stored: Path | bytes | onnx.ModelProto, files: MappedFiles
+    located: Path | bytes | onnx.ModelProto, files: MappedFiles
 ) -> tuple[onnx.ModelProto, Payloads]:
-    if isinstance(stored, onnx.ModelProto):
-        # The caller may change theirs, and one of over 2 GB cannot be made into bytes.
+    if isinstance(located, onnx.ModelProto):
+        # Copy it: the caller may modify it, and a message of over 2 GB cannot be serialized.
         model = onnx.ModelProto()
-        model.CopyFrom(stored)
+        model.CopyFrom(located)
         if not model.graph.output:
             raise ModelError("the data is not an ONNX model: its graph has no outputs")
         return model, ()
-    contents = files.read(stored) if isinstance(stored, Path) else memoryview(stored)
+    contents = files.read(located) if isinstance(located, Path) else memoryview(located)
     try:
         model, payloads = parse_model(contents)
         if model.graph.output:
             return model, payloads
-        reason = "its graph has no outputs" if model.HasField("graph") else what_is_wrong(contents)
+        reason = (
+            "its graph has no outputs" if model.HasField("graph") else explain_not_onnx(contents)
+        )
     except DecodeError as error:
         if is_too_deep(error):
             raise LimitError(
                 f"the model's subgraphs or types are nested over {MAX_MESSAGE_DEPTH} messages deep"
             ) from None
-        reason = what_is_wrong(contents)
-    label = repr(str(stored)) if isinstance(stored, Path) else "the data"
+        reason = explain_not_onnx(contents)
+    label = repr(str(located)) if isinstance(located, Path) else "the data"
     raise ModelError(f"{label} is not an ONNX model: {reason}")
 
 
-def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def _read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets: dict[str, int] = {}
     for item in imports:
-        domain = plain_domain(item.domain)
+        domain = canonical_domain(item.domain)
         opsets[domain] = max(item.version, opsets.get(domain, 0))
     return opsets
 
 
-def _inputs(model: onnx.ModelProto) -> tuple[dict[str, Declaration], dict[str, Declaration]]:
-    """Those that must be fed, and those that have a stored value."""
-    stored = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
-    stored |= {sparse.values.name: tuple(sparse.dims) for sparse in model.graph.sparse_initializer}
+def _read_inputs(model: onnx.ModelProto) -> tuple[dict[str, Declaration], dict[str, Declaration]]:
+    """Return the required inputs, and the optional ones, whose default is an initializer."""
+    initializer_shapes = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+    initializer_shapes |= {
+        sparse.values.name: tuple(sparse.dims) for sparse in model.graph.sparse_initializer
+    }
     required, optional = {}, {}
     for item in model.graph.input:
         with error_context(f"input {item.name!r}"):
             declared = _declaration(item.type)
-        if item.name not in stored:
+        if item.name not in initializer_shapes:
             required[item.name] = declared
-        # Before IR version 4 every weight had to be listed, often with a careless shape.
+        # Before IR version 4 every initializer had to be an input, often with a wrong shape.
         elif model.ir_version < 4 or declared.axes is None:
-            optional[item.name] = declared._replace(axes=stored[item.name])
+            optional[item.name] = declared._replace(axes=initializer_shapes[item.name])
         else:
             optional[item.name] = declared
     return required, optional
 
 
-def _hints(items: Iterable[onnx.ValueInfoProto]) -> dict[str, Declaration]:
-    hints = {}
+def _lenient_declarations(items: Iterable[onnx.ValueInfoProto]) -> dict[str, Declaration]:
+    """Read declared types, treating one that is invalid or unsupported as unknown."""
+    declarations = {}
     for item in items:
-        hints[item.name] = Declaration(None, None)
+        declarations[item.name] = Declaration(None, None)
         with contextlib.suppress(Error):
-            hints[item.name] = _declaration(item.type)
-    return hints
+            declarations[item.name] = _declaration(item.type)
+    return declarations
 
 
 def _declaration(declared: onnx.TypeProto) -> Declaration:
@@ -121,7 +128,7 @@ def _declaration(declared: onnx.TypeProto) -> Declaration:
     if kind not in ("tensor_type", "sparse_tensor_type"):
         if kind is None:
             raise ModelError("it has no type")
-        return Declaration(None, None, _boxed(declared))
+        return Declaration(None, None, _boxed_type(declared))
     tensor = getattr(declared, kind)
     axes = tuple(
         axis.dim_value
@@ -132,16 +139,16 @@ def _declaration(declared: onnx.TypeProto) -> Declaration:
     return Declaration(element_type(tensor.elem_type), axes if tensor.HasField("shape") else None)
 
 
-def _boxed(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
-    """The shapes that files declare for items are too often those of just one of them."""
+def _boxed_type(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
+    """Convert a `TypeProto` without its shapes, which often fit only one item of a sequence."""
     check_nesting(depth, "types")
     match kind := declared.WhichOneof("value"):
         case "tensor_type":
             return PartialTensorType(element_type(declared.tensor_type.elem_type))
         case "sequence_type":
-            return SequenceOf(_boxed(declared.sequence_type.elem_type, depth + 1))
+            return SequenceOf(_boxed_type(declared.sequence_type.elem_type, depth + 1))
         case "optional_type":
-            return OptionalOf(_boxed(declared.optional_type.elem_type, depth + 1))
+            return OptionalOf(_boxed_type(declared.optional_type.elem_type, depth + 1))
         case "map_type" if declared.map_type.value_type.HasField("tensor_type"):
             codes = declared.map_type.key_type, declared.map_type.value_type.tensor_type.elem_type
             return MapOf(*map(element_type, codes))
@@ -150,7 +157,9 @@ def _boxed(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
     raise UnsupportedOperatorError(f"this {kind} is not supported")
 
 
-class _Reader:
+class _GraphReader:
+    """Converts the protobuf messages of nodes, subgraphs and functions to plain data."""
+
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
 
@@ -158,19 +167,19 @@ class _Reader:
         self, graph: onnx.GraphProto, payloads: Payloads = ()
     ) -> dict[str, Callable[[], np.ndarray]]:
         pairs = zip(graph.initializer, payloads or [None] * len(graph.initializer), strict=True)
-        stored: dict[str, Callable[[], np.ndarray]] = {
+        readers: dict[str, Callable[[], np.ndarray]] = {
             tensor.name: partial(self._tensors.read, tensor, raw) for tensor, raw in pairs
         }
         for sparse in graph.sparse_initializer:
-            self._tensors.count_dense(sparse)
-            stored[sparse.values.name] = partial(self._tensors.read_sparse, sparse)
-        return stored
+            self._tensors.count_sparse(sparse)
+            readers[sparse.values.name] = partial(self._tensors.read_sparse, sparse)
+        return readers
 
     def node(self, node: onnx.NodeProto, depth: int = 0) -> SourceNode:
         nested = [a for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name]
         for item in node.attribute:
             if item.type == item.SPARSE_TENSOR:
-                self._tensors.count_dense(item.sparse_tensor)
+                self._tensors.count_sparse(item.sparse_tensor)
         return SourceNode(
             str(node.op_type),
             str(node.domain),
@@ -187,22 +196,28 @@ class _Reader:
         body = SourceGraph(list(map(self.node, function.node)), {}, inputs, list(function.output))
         names = frozenset([*function.attribute, *(item.name for item in function.attribute_proto)])
         defaults = partial(self._attributes, function.attribute_proto)
-        return SourceFunction(function.name, body, _opsets(function.opset_import), names, defaults)
+        return SourceFunction(
+            function.name, body, _read_opsets(function.opset_import), names, defaults
+        )
 
     def _subgraph(self, graph: onnx.GraphProto, depth: int) -> SourceGraph:
         check_nesting(depth, "subgraphs")
         nodes = [self.node(node, depth) for node in graph.node]
         outputs = [item.name for item in graph.output]
-        return SourceGraph(nodes, self.initializers(graph), _hints(graph.input), outputs)
+        return SourceGraph(
+            nodes, self.initializers(graph), _lenient_declarations(graph.input), outputs
+        )
 
     def _attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
         return {
-            item.name: Reference(item.ref_attr_name) if item.ref_attr_name else self._value(item)
+            item.name: AttributeReference(item.ref_attr_name)
+            if item.ref_attr_name
+            else self._attribute_value(item)
             for item in attributes
             if item.ref_attr_name or item.type != item.GRAPH
         }
 
-    def _value(self, attribute: onnx.AttributeProto) -> Any:
+    def _attribute_value(self, attribute: onnx.AttributeProto) -> Any:
         match attribute.type:
             case attribute.INT:
                 return attribute.i
@@ -223,7 +238,7 @@ class _Reader:
             case attribute.SPARSE_TENSOR:
                 return self._tensors.read_sparse(attribute.sparse_tensor)
             case attribute.TYPE_PROTO:
-                return _boxed(attribute.tp)
+                return _boxed_type(attribute.tp)
         raise UnsupportedOperatorError(
             f"the type of the attribute {attribute.name!r} is unsupported"
         )

@@ -1,7 +1,7 @@
 """ONNX's protobuf messages, without the rest of the `onnx` package.
 
-Importing the package takes several times as long as loading a model. Its generated module stands
-alone, and protobuf gives the same classes however often it is run.
+Importing the package takes several times as long as loading a model. Its generated module is
+self-contained, and protobuf returns the same classes however often that module is executed.
 """
 
 import importlib.machinery
@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 
-def _generated_module() -> ModuleType:
+def _import_generated_module() -> ModuleType:
     package = importlib.util.find_spec("onnx")
     folders = package.submodule_search_locations if package else None
     spec = importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", folders or [])
@@ -24,6 +24,6 @@ def _generated_module() -> ModuleType:
 if TYPE_CHECKING:
     from onnx import onnx_ml_pb2 as onnx
 else:
-    onnx = _generated_module()
+    onnx = _import_generated_module()
 
 __all__ = ["onnx"]

@@ -7,11 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from emery.base.errors import ModelError, error_context
+from emery.formats.checks import check_inlined_nodes, check_nesting
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import versions
-from emery.formats.onnx.graphs import Functions, Reference, SourceFunction, SourceGraph, SourceNode
-from emery.formats.onnx.support import check_supported, meaning_of, plain_domain
-from emery.formats.refusals import check_inlined, check_nesting
+from emery.formats.onnx.graphs import (
+    AttributeReference,
+    Functions,
+    SourceFunction,
+    SourceGraph,
+    SourceNode,
+)
+from emery.formats.onnx.support import canonical_domain, check_supported, resolve_operator
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
@@ -22,8 +28,12 @@ Lookup = Callable[[str], Value | None]
 
 
 @dataclass(frozen=True)
-class Context:
-    """What nodes mean where they stand. Inside a function, `attributes` are its caller's."""
+class ConversionContext:
+    """The opsets and functions in effect for a node.
+
+    Inside a function, `attributes` are those of the calling node, and `callers` names the chain of
+    calling nodes.
+    """
 
     opsets: Mapping[str, int]
     functions: Functions
@@ -32,15 +42,20 @@ class Context:
     callers: tuple[str, ...] = ()
     depth: int = 0
 
-    def nested(self, **changes: Any) -> Context:
+    def nested(self, **changes: Any) -> ConversionContext:
         check_nesting(self.depth + 1, "subgraphs and functions")
         return replace(self, depth=self.depth + 1, **changes)
 
 
 class NestedGraph:
-    """A graph as the function of a builder and arguments that control flow takes."""
+    """A subgraph or function body as a callable that adds its nodes to a builder.
 
-    def __init__(self, graph: SourceGraph, context: Context, outer: Lookup | None = None) -> None:
+    This is the form in which the control-flow operators take their bodies.
+    """
+
+    def __init__(
+        self, graph: SourceGraph, context: ConversionContext, outer: Lookup | None = None
+    ) -> None:
         self._graph, self._context, self._outer = graph, context, outer
         self.declarations = list(graph.inputs.values())
         self.result_count = len(graph.outputs)
@@ -54,17 +69,21 @@ class NestedGraph:
         if len(arguments) != len(names):
             raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
         values = dict(zip(names, arguments, strict=True))
-        scope = Scope(graph, self._context, builder, values, self._outer)
+        scope = OnnxScope(graph, self._context, builder, values, self._outer)
         return scope.convert(graph.schedule(graph.outputs), graph.outputs)
 
 
-class Scope:
-    """`values` holds the graph's inputs at first, and gains each value as it is made."""
+class OnnxScope:
+    """Converts the nodes of one graph, and resolves its names to IR values.
+
+    `values` starts with the graph's inputs, and gains each node's outputs. `outer` looks up a name
+    in the enclosing scope.
+    """
 
     def __init__(
         self,
         graph: SourceGraph,
-        context: Context,
+        context: ConversionContext,
         builder: GraphBuilder,
         values: dict[str, Any],
         outer: Lookup | None = None,
@@ -73,21 +92,29 @@ class Scope:
         self._values, self._outer = values, outer
 
     def convert(self, nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[Value]:
-        """A node that reads a value of unknown rank waits, with all after it, for run time."""
+        """Convert `nodes`, and return the values of `outputs`.
+
+        A node that consumes a value of unknown rank is deferred to run time, and so are all nodes
+        that depend on it.
+        """
         used = {name for node in nodes for name in node.reads}.union(outputs)
-        waiting: list[SourceNode] = []
-        unmade: set[str] = set()
+        deferred: list[SourceNode] = []
+        deferred_names: set[str] = set()
         origins = self._builder.origins
         for node in nodes:
-            check_inlined(next(self._builder.graph.serial_numbers))
+            check_inlined_nodes(next(self._builder.graph.serial_numbers))
             self._builder.origins = (*self._context.callers, node.name)
-            if any(name in unmade or self._is_pending(name, node) for name in node.reads):
-                waiting.append(node)
-                unmade.update(filter(None, node.outputs))
+            if any(name in deferred_names or self._is_deferred(name, node) for name in node.reads):
+                deferred.append(node)
+                deferred_names.update(filter(None, node.outputs))
             else:
-                self._name(node.outputs, self._convert(node, [n in used for n in node.outputs]))
-        if waiting:
-            self._defer(waiting, [name for name in dict.fromkeys(outputs) if name in unmade])
+                self._bind_outputs(
+                    node.outputs, self._convert_node(node, [n in used for n in node.outputs])
+                )
+        if deferred:
+            self._defer(
+                deferred, [name for name in dict.fromkeys(outputs) if name in deferred_names]
+            )
         self._builder.origins = origins
         results = list(map(self.value, outputs))
         for name, value in zip(outputs, results, strict=True):
@@ -96,7 +123,7 @@ class Scope:
         return list(filter(None, results))
 
     def value(self, name: str) -> Value | None:
-        """None for an input that the function's caller omitted."""
+        """Look up a name. The result is None for an input that the function's caller omitted."""
         if name not in self._values and name in self._graph.stored:
             self._values[name] = self._builder.constant(self._graph.stored[name](), name=name)
         if name in self._values:
@@ -105,54 +132,55 @@ class Scope:
             raise ModelError(f"{name!r} is read, but nothing produces it")
         return self._outer(name)
 
-    def _is_pending(self, name: str, reader: SourceNode) -> bool:
+    def _is_deferred(self, name: str, consumer: SourceNode) -> bool:
         if not self._outer and not self._graph.defines(name):
-            raise ModelError(f"the node {reader.name!r} reads {name!r}, which nothing produces")
+            raise ModelError(f"the node {consumer.name!r} reads {name!r}, which nothing produces")
         value = self.value(name)
         return value is not None and is_deferred(value.boxed)
 
-    def _name(self, names: Sequence[str], results: Sequence[Value]) -> None:
+    def _bind_outputs(self, names: Sequence[str], results: Sequence[Value]) -> None:
         for name, value in zip(names, results, strict=False):
             if name:
                 self._values[name] = value
-                # An operator may give back what it was given, which keeps its own name.
+                # An operator may return one of its inputs, which keeps its own name.
                 if self._builder.is_unnamed(value):
                     value.name = name
 
-    def _convert(self, node: SourceNode, outputs_used: list[bool]) -> list[Value]:
+    def _convert_node(self, node: SourceNode, outputs_used: list[bool]) -> list[Value]:
         context = self._context
         operands = [self.value(name) if name else None for name in node.inputs]
         with error_context(node):
             attributes = self._attributes(node)
-            meaning = meaning_of(node, context.functions)
-            if isinstance(meaning, SourceFunction):
-                results = self._inline(meaning, operands, attributes)
+            target = resolve_operator(node, context.functions)
+            if isinstance(target, SourceFunction):
+                results = self._inline(target, operands, attributes)
             else:
-                if meaning == "training:Gradient":
-                    attributes["function"] = self._differentiated(attributes)
-                opset = context.opsets.get(plain_domain(node.domain), 0)
+                if target == "training:Gradient":
+                    attributes["function"] = self._gradient_function(attributes)
+                opset = context.opsets.get(canonical_domain(node.domain), 0)
                 results = versions.convert(
                     versions.OnnxNode(
-                        self._builder, meaning, opset, operands, attributes, outputs_used
+                        self._builder, target, opset, operands, attributes, outputs_used
                     )
                 )
             if any(outputs_used[len(results) :]):
-                raise ModelError(f"it has {len(outputs_used)} outputs, but gives {len(results)}")
+                raise ModelError(f"it has {len(outputs_used)} outputs, but produces {len(results)}")
         return results
 
     def _attributes(self, node: SourceNode) -> dict[str, Any]:
-        attributes, given = {}, self._context.attributes
+        """Read a node's attributes, resolving references to those of the calling node."""
+        attributes, inherited = {}, self._context.attributes
         for name, item in node.read_attributes().items():
-            if not isinstance(item, Reference):
+            if not isinstance(item, AttributeReference):
                 attributes[name] = item
-            elif item.name in given:
-                attributes[name] = given[item.name]
+            elif item.name in inherited:
+                attributes[name] = inherited[item.name]
         for name, graph in node.subgraphs.items():
             attributes[name] = NestedGraph(graph, self._context.nested(), self.value)
         return attributes
 
-    def _differentiated(self, attributes: dict[str, Any]) -> NestedGraph:
-        """This graph again, but starting from the tensors that a Gradient node names."""
+    def _gradient_function(self, attributes: dict[str, Any]) -> NestedGraph:
+        """Return the part of this graph that a Gradient node differentiates: `xs`, `zs` to `y`."""
         names = (*attributes["xs"], *attributes.get("zs", ()))
         nodes = [node for node in self._graph.nodes if set(names).isdisjoint(node.outputs)]
         inputs = dict.fromkeys(names, Declaration(None, None))
@@ -163,8 +191,8 @@ class Scope:
     def _inline(
         self, function: SourceFunction, operands: list[Value | None], attributes: dict[str, Any]
     ) -> list[Value]:
-        for name in attributes.keys() - function.attribute_names:
-            raise ModelError(f"it has no attribute {name!r}")
+        if unknown := attributes.keys() - function.attribute_names:
+            raise ModelError(f"it has no attribute {min(unknown)!r}")
         context = self._context.nested(
             opsets={**self._context.opsets, **function.opsets},
             attributes=function.read_defaults() | attributes,
@@ -174,14 +202,17 @@ class Scope:
         return NestedGraph(function.body, context)(self._builder, [*operands, *omitted])
 
     def _defer(self, nodes: list[SourceNode], outputs: list[str]) -> None:
-        read = {name: self.value(name) for name in SourceGraph(nodes).captures}
-        given = {name: value for name, value in read.items() if value}
-        omitted = [name for name in read if name not in given]
-        inputs = dict.fromkeys([*given, *omitted], Declaration(None, None))
+        """Wrap `nodes` in one node that converts them at run time, when their ranks are known."""
+        captured = {name: self.value(name) for name in SourceGraph(nodes).captures}
+        present = {name: value for name, value in captured.items() if value}
+        omitted = [name for name in captured if name not in present]
+        inputs = dict.fromkeys([*present, *omitted], Declaration(None, None))
         rest = NestedGraph(SourceGraph(nodes, {}, inputs, outputs), self._context)
 
         def convert_rest(builder: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
             return rest(builder, [*arguments, *[None] * len(omitted)])
 
         self._builder.origins = (*self._context.callers, *(node.name for node in reversed(nodes)))
-        self._name(outputs, defer(self._builder, convert_rest, list(given.values()), len(outputs)))
+        self._bind_outputs(
+            outputs, defer(self._builder, convert_rest, list(present.values()), len(outputs))
+        )

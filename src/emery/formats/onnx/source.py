@@ -1,4 +1,4 @@
-"""An ONNX model, from a file or from code."""
+"""The `Source` of an ONNX model, which was read from a file or built in code."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
 from emery.formats.onnx.schema import onnx
-from emery.formats.onnx.scope import Context, Scope
+from emery.formats.onnx.scope import ConversionContext, OnnxScope
 from emery.formats.onnx.support import check_supported
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
@@ -20,6 +20,8 @@ from emery.ops import OPERATORS
 
 @dataclass(eq=False)
 class OnnxSource(SourceGraph):
+    """An ONNX model: its main graph, with its opsets, functions and metadata."""
+
     opsets: dict[str, int] = field(default_factory=dict)
     functions: Functions = field(default_factory=dict)
     optional_inputs: dict[str, Declaration] = field(default_factory=dict)
@@ -27,7 +29,7 @@ class OnnxSource(SourceGraph):
     metadata: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     files: MappedFiles = field(default_factory=MappedFiles)
-    # As it was parsed. The large tensors of a file or of bytes are left out.
+    # The parsed message. If it came from a file or from bytes, it lacks the large `raw_data`.
     message: onnx.ModelProto = field(default_factory=onnx.ModelProto, repr=False)
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
@@ -44,8 +46,8 @@ class OnnxSource(SourceGraph):
             OPERATORS, [Value.of(name, type_) for name, type_ in inputs.items()], guards=guards
         )
         graph.named = {value.name: value for value in graph.inputs}
-        context = Context(self.opsets, self.functions, self.files)
-        results = Scope(self, context, GraphBuilder(graph), graph.named).convert(nodes, outputs)
+        context = ConversionContext(self.opsets, self.functions, self.files)
+        results = OnnxScope(self, context, GraphBuilder(graph), graph.named).convert(nodes, outputs)
         graph.outputs = dict(zip(outputs, results, strict=True))
         remove_dead_code(graph)
         return graph

@@ -1,4 +1,4 @@
-"""ONNX tensors as arrays, whether stored inline, in place or in an external file."""
+"""Read ONNX tensors as arrays, from typed fields, `raw_data` or external data."""
 
 import math
 import os
@@ -27,19 +27,21 @@ _DTYPES = {
     **{f"UINT{bits}": f"u{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"FLOAT{name[1:].upper()}": name for name in dtypes.MINIFLOATS.names},
 }
-# Where elements that are not raw bytes are listed, and as what. The other types use `int32_data`.
-_LISTS = {
-    "f32": ("float_data", "f4"),
-    "c64": ("float_data", "f4"),
-    "f64": ("double_data", "f8"),
-    "c128": ("double_data", "f8"),
-    "i64": ("int64_data", "i8"),
-    "u32": ("uint64_data", "u4"),
-    "u64": ("uint64_data", "u8"),
+# The typed field that holds each dtype's elements, and what to convert its entries to.
+# All other dtypes use `int32_data`.
+_TYPED_FIELDS = {
+    "f32": ("float_data", dtypes.F32),
+    "c64": ("float_data", dtypes.F32),
+    "f64": ("double_data", dtypes.F64),
+    "c128": ("double_data", dtypes.F64),
+    "i64": ("int64_data", dtypes.I64),
+    "u32": ("uint64_data", dtypes.U32),
+    "u64": ("uint64_data", dtypes.U64),
 }
 
 
 def element_type(code: int) -> np.dtype:
+    """Return the dtype of a `TensorProto.DataType` code."""
     if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
     name = onnx.TensorProto.DataType.Name(code)
@@ -49,29 +51,34 @@ def element_type(code: int) -> np.dtype:
 
 
 def element_code(dtype: np.dtype) -> int:
+    """Return the `TensorProto.DataType` code of a dtype."""
     names = {short: name for name, short in _DTYPES.items()}
     return onnx.TensorProto.DataType.Value(names.get(dtypes.short_name(dtype), "STRING"))
 
 
-def _listed_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
-    if listed := _LISTS.get(dtypes.short_name(dtype)):
-        return np.array(getattr(tensor, listed[0]), listed[1]).tobytes()
-    # The low bits hold the element, even a float's, or a byte of 2- or 4-bit ones.
-    low = np.array(tensor.int32_data, np.int32).astype(f"u{dtype.itemsize}")
+def _typed_field_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
+    """Return the `raw_data` that is equivalent to a tensor's typed field, such as `float_data`."""
+    if field := _TYPED_FIELDS.get(dtypes.short_name(dtype)):
+        return np.array(getattr(tensor, field[0]), field[1]).tobytes()
+    # An entry's low bits hold one element (a float's bits, too), or a byte of 2- or 4-bit ones.
+    low = np.array(tensor.int32_data, dtypes.I32).astype(f"u{dtype.itemsize}")
     return (pack_fields(low, 6) if dtypes.bit_width(dtype) == 6 else low).tobytes()
 
 
 class TensorReader:
+    """Reads a model's tensors. External data must be inside the model's folder."""
+
     def __init__(self, files: MappedFiles, model_path: Path | None, fetch: Fetch | None) -> None:
         self._files = files
         self._fetch = fetch
-        self._dense = Unpacking("the model's sparse tensors")
-        # A hub's cache links each file of a model into one folder of blobs, so both count as home.
+        self._sparse_budget = Unpacking("the model's sparse tensors")
+        # A hub's cache symlinks each file to a folder of blobs, so that folder is allowed too.
         self._folders = (
             [model_path.parent.resolve(), model_path.resolve().parent] if model_path else []
         )
 
     def read(self, tensor: onnx.TensorProto, payload: memoryview | None = None) -> np.ndarray:
+        """Read a tensor. `payload` is its `raw_data`, if that was left in the file."""
         with error_context(f"tensor {tensor.name!r}"):
             dtype = element_type(tensor.data_type)
             if any(size < 0 for size in tensor.dims):
@@ -84,37 +91,38 @@ class TensorReader:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 payload = self._external_bytes(tensor, needed)
             if payload is None:
-                payload = memoryview(tensor.raw_data or _listed_bytes(tensor, dtype))
+                payload = memoryview(tensor.raw_data or _typed_field_bytes(tensor, dtype))
             if len(payload) != needed:
                 raise ModelError(f"it holds {len(payload)} bytes, but its shape needs {needed}")
             if width < 8:
-                elements = unpack_fields(np.frombuffer(payload, np.uint8), width, count).view(dtype)
+                packed = np.frombuffer(payload, dtypes.U8)
+                elements = unpack_fields(packed, width, count).view(dtype)
             else:
                 elements = np.frombuffer(payload, dtype)
             return elements.reshape(tuple(tensor.dims))
 
-    def count_dense(self, sparse: onnx.SparseTensorProto) -> None:
-        """Once for each, before any is read."""
+    def count_sparse(self, sparse: onnx.SparseTensorProto) -> None:
+        """Count a sparse tensor's dense size against the limit, before any tensor is read."""
         with error_context(f"sparse tensor {sparse.values.name!r}"):
             size = element_type(sparse.values.data_type).itemsize
-            self._dense.add(math.prod(sparse.dims) * size, sparse.ByteSize())
+            self._sparse_budget.add(math.prod(sparse.dims) * size, sparse.ByteSize())
 
     def read_sparse(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
-        """With its zeros written out."""
+        """Return a sparse tensor as a dense array."""
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), sparse.dims
         with error_context(f"sparse tensor {sparse.values.name!r}"):
             if values.ndim != 1 or indices.shape not in (values.shape, (len(values), len(shape))):
                 raise ModelError(f"its {values.size} values have indices of shape {indices.shape}")
             dense = (
-                np.full(shape, "", object)
+                np.full(shape, "", dtypes.OBJECT)
                 if values.dtype.hasobject
                 else np.zeros(shape, values.dtype)
             )
-            places = (indices.T, shape) if indices.ndim == 2 else ([indices], [dense.size])
+            coordinates = (indices.T, shape) if indices.ndim == 2 else ([indices], [dense.size])
             try:
-                dense.reshape(-1)[np.ravel_multi_index(*places)] = values
+                dense.reshape(-1)[np.ravel_multi_index(*coordinates)] = values
             except ValueError:
-                raise ModelError(f"an index lies outside its shape {list(shape)}") from None
+                raise ModelError(f"an index is outside its shape {list(shape)}") from None
             return dense
 
     def _external_bytes(self, tensor: onnx.TensorProto, needed: int) -> memoryview:
@@ -130,18 +138,20 @@ class TensorReader:
         return contents[offset : offset + length]
 
     def _locate(self, location: str) -> Path:
+        """Find an external data file, next to the model or next to the target of its symlink."""
         if not self._folders:
             raise ModelError(
                 f"its data is in the external file {location!r}, so load the model by its path"
             )
         beside, beside_target = (folder / location for folder in self._folders)
-        if self._fetch and not self._inside_home(beside, location).exists():
+        if self._fetch and not self._check_inside_folder(beside, location).exists():
             self._fetch(location)
         use_target = os.path.exists(beside_target) and not os.path.exists(beside)
-        return self._inside_home(beside_target if use_target else beside, location)
+        return self._check_inside_folder(beside_target if use_target else beside, location)
 
-    def _inside_home(self, path: Path, location: str) -> Path:
+    def _check_inside_folder(self, path: Path, location: str) -> Path:
+        """Return the real path, or raise if it is outside the model's folder."""
         real = Path(os.path.realpath(path))
         if not any(real.is_relative_to(folder) for folder in self._folders):
-            raise ModelError(f"its external data {location!r} lies outside the model's folder")
+            raise ModelError(f"its external data {location!r} is outside the model's folder")
         return real

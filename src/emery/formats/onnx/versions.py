@@ -1,4 +1,4 @@
-"""Opset history: turn each version of an ONNX operator into the IR's one form of it."""
+"""Opset adapters: convert each version of an ONNX operator to the one form that the IR has."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from emery.ops.terms import Term
 
 @dataclass
 class OnnxNode:
-    """A node as its file has it. Whatever an adapter leaves in `attributes` goes to the IR."""
+    """A node that is being converted. Whatever an adapter leaves in `attributes` goes to the IR."""
 
     builder: GraphBuilder
     op_type: str
@@ -34,11 +34,12 @@ class OnnxNode:
     outputs_used: list[bool]
 
     def emit(self, op_type: str | None = None) -> list[Value]:
+        """Add the node to the IR, as `op_type` if that is given, and return its results."""
         op = OPERATORS[op_type or self.op_type]
         for name, parameter in op.signature.parameters.items():
             if takes_dtype(parameter.annotation) and type(code := self.attributes.get(name)) is int:
                 self.attributes[name] = element_type(code) if code else parameter.default
-            elif name == "result_count":  # Its last results cost too much to make unasked.
+            elif name == "result_count":  # Trailing outputs are too costly to compute if unused.
                 self.attributes[name] = max(np.flatnonzero(self.outputs_used), default=0) + 1
         return self.builder.apply(op.name, self.inputs, self.attributes)
 
@@ -47,8 +48,8 @@ class OnnxNode:
         for name in names:
             self.attributes.pop(name, None)
 
-    def to_input(self, name: str, position: int, dtype: np.dtype = I64) -> None:
-        """Move an attribute to the input that later opsets have in its place. Either works."""
+    def attribute_to_input(self, name: str, position: int, dtype: np.dtype = I64) -> None:
+        """Move an attribute to the input that replaces it in later opsets. Both are accepted."""
         if name in self.attributes:
             self.inputs += [None] * (position + 1 - len(self.inputs))
             if self.inputs[position] is not None:
@@ -80,6 +81,7 @@ def is_supported(op_type: str) -> bool:
 
 
 def convert(node: OnnxNode) -> list[Value]:
+    """Add a node to the IR, through its operator's adapter if there is one."""
     if node.opset < 6:
         node.drop("consumed_inputs")
     results = ADAPTERS[node.op_type](node) if node.op_type in ADAPTERS else None
@@ -111,7 +113,7 @@ def _constant(node: OnnxNode) -> list[Value]:
 
 @_adapts("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode) -> list[Value]:
-    fill = np.asarray(node.attributes.pop("value", np.float32(0))).reshape(())
+    fill = np.asarray(node.attributes.pop("value", F32.type(0))).reshape(())
     node.inputs.insert(0, node.builder.constant(fill))
     return node.emit("Expand")
 
@@ -125,8 +127,8 @@ def _cast(node: OnnxNode) -> None:
 @_adapts("Dropout")
 def _dropout(node: OnnxNode) -> list[Value]:
     node.drop("ratio", "is_test")
-    result, kept = node.emit()
-    return [result, kept if node.opset >= 10 else node.builder.cast(kept, result.dtype)]
+    result, mask = node.emit()
+    return [result, mask if node.opset >= 10 else node.builder.cast(mask, result.dtype)]
 
 
 @_adapts("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Less", "Greater", "And", "Or", "Xor")
@@ -142,6 +144,7 @@ def _slope_per_channel(node: OnnxNode) -> None:
 
 
 def _align_second_input(node: OnnxNode, axis: int) -> None:
+    """Apply legacy broadcasting: the second input's axes match the first's from `axis` on."""
     first, second = node.operand(0), node.operand(1)
     trailing = first.rank - resolve_axis(axis, first.rank) - second.rank
     node.inputs[1] = node.builder.reshape(second, (*second.shape, *[1] * trailing))
@@ -155,26 +158,26 @@ def _gemm(node: OnnxNode) -> None:
 
 @_adapts("Clip")
 def _clip(node: OnnxNode) -> None:
-    node.to_input("min", 1, node.operand(0).dtype)
-    node.to_input("max", 2, node.operand(0).dtype)
+    node.attribute_to_input("min", 1, node.operand(0).dtype)
+    node.attribute_to_input("max", 2, node.operand(0).dtype)
 
 
 @_adapts("Pad")
 def _pad(node: OnnxNode) -> None:
-    node.to_input("pads", 1)
-    node.to_input("paddings", 1)
-    node.to_input("value", 2, node.operand(0).dtype)
+    node.attribute_to_input("pads", 1)
+    node.attribute_to_input("paddings", 1)
+    node.attribute_to_input("value", 2, node.operand(0).dtype)
 
 
 @_adapts("Slice")
 def _slice(node: OnnxNode) -> None:
     for position, name in enumerate(("starts", "ends", "axes"), 1):
-        node.to_input(name, position)
+        node.attribute_to_input(name, position)
 
 
 @_adapts("Reshape")
 def _reshape(node: OnnxNode) -> None:
-    node.to_input("shape", 1)
+    node.attribute_to_input("shape", 1)
 
 
 @_adapts("Concat")
@@ -185,7 +188,7 @@ def _concat(node: OnnxNode) -> None:
 
 @_adapts("Split")
 def _split(node: OnnxNode) -> None:
-    node.to_input("split", 1)
+    node.attribute_to_input("split", 1)
     count = len(node.outputs_used)
     if node.attributes.setdefault("num_outputs", count) != count:
         raise ModelError(f"num_outputs is {node.attributes['num_outputs']}, but it has {count}")
@@ -196,14 +199,14 @@ _REDUCTIONS = [name for name, operator in OPERATORS.items() if Trait.REDUCTION i
 
 @_adapts("Squeeze", "Unsqueeze", *_REDUCTIONS)
 def _axes_as_input(node: OnnxNode) -> None:
-    node.to_input("axes", 1)
+    node.attribute_to_input("axes", 1)
 
 
 @_adapts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: OnnxNode) -> list[Value] | None:
     if node.opset >= 13:
         return None
-    # Until opset 13, everything from `axis` on was one vector.
+    # Until opset 13, the axes from `axis` on were flattened into one.
     x = node.operand(0)
     axis = resolve_axis(node.attributes.pop("axis", 1), x.rank)
     if axis == x.rank - 1:
@@ -227,12 +230,12 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 def _batch_normalization(node: OnnxNode) -> list[Value] | None:
     node.drop("is_test")
     build, x, momentum = node.builder, node.operand(0), node.attributes.pop("momentum", 0.9)
-    # Until opset 14, a node that asks for the statistics is training.
+    # Until opset 14, a node is in training mode if its statistics outputs are used.
     is_training = node.attributes.pop(
         "training_mode", node.opset < 14 and any(node.outputs_used[1:])
     )
     if not node.attributes.pop("spatial", 1) or x.rank == 1:
-        # Each place has statistics of its own, so each is a channel.
+        # Each position has its own statistics, so treat each as a channel.
         node.inputs = [
             build.op("Flatten", x),
             *(build.op("Reshape", v, [-1]) for v in node.inputs[1:]),
@@ -243,11 +246,11 @@ def _batch_normalization(node: OnnxNode) -> list[Value] | None:
         axes = [0, *range(2, batch.value.rank)]
         mean = batch.op("ReduceMean", axes)
         variance = ((batch - mean) * (batch - mean)).op("ReduceMean", axes)
-        for position, found in ((3, mean), (4, variance)):
+        for position, observed in ((3, mean), (4, variance)):
             running = Term(build, node.operand(position))
-            found = found.reshape(*running.shape).cast(running.value.dtype)
-            statistics.append((running * momentum + found * (1 - momentum)).value)
-            node.inputs[position] = found.value
+            observed = observed.reshape(*running.shape).cast(running.value.dtype)
+            statistics.append((running * momentum + observed * (1 - momentum)).value)
+            node.inputs[position] = observed.value
     (result,) = node.emit()
     result = result if result.shape == x.shape else build.reshape(result, x.shape)
     return [result, *statistics, *node.inputs[3:]] if is_training else [result]
@@ -265,7 +268,7 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
 
 @_adapts("SimplifiedLayerNormalization")
 def _simplified_layer_normalization(node: OnnxNode) -> list[Value]:
-    """onnxruntime's own name, which it puts in the default domain."""
+    """Adapt onnxruntime's name for RMSNormalization, which it puts in the default domain."""
     results, x = node.emit("RMSNormalization"), stashed(node.builder, node.operand(0))
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
     return [*results, inverse_root_mean_square(x, axis, epsilon).value]
@@ -273,12 +276,12 @@ def _simplified_layer_normalization(node: OnnxNode) -> list[Value]:
 
 @_adapts("GroupNormalization")
 def _group_normalization(node: OnnxNode) -> None:
-    if node.opset < 21 and node.operand(0).rank > 1:  # Its scale and bias were one for each group.
+    if node.opset < 21 and node.operand(0).rank > 1:  # Scale and bias were per group.
         channels = node.operand(0).shape[1]
         for position in (1, 2):
             column = Term(node.builder, node.operand(position)).op("Unsqueeze", [1])
-            spread = column.op("Expand", [channels // column.shape[0]])
-            node.inputs[position] = spread.reshape(channels).value
+            per_channel = column.op("Expand", [channels // column.shape[0]])
+            node.inputs[position] = per_channel.reshape(channels).value
 
 
 @_adapts("Upsample", "Resize")
@@ -286,9 +289,9 @@ def _resize(node: OnnxNode) -> list[Value] | None:
     if node.op_type == "Resize" and node.opset > 10:
         return None
     if "height_scale" in node.attributes:
-        sides = (node.attributes.pop(f"{side}_scale") for side in ("height", "width"))
-        node.attributes["scales"] = (1, 1, *sides)
-    node.to_input("scales", 1, F32)
+        scales = (node.attributes.pop(f"{axis}_scale") for axis in ("height", "width"))
+        node.attributes["scales"] = (1, 1, *scales)
+    node.attribute_to_input("scales", 1, F32)
     node.inputs.insert(1, None)
     mode = str(node.attributes.get("mode", "nearest")).removeprefix("bi")
     node.attributes |= {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
@@ -303,7 +306,7 @@ def _scatter(node: OnnxNode) -> list[Value]:
 
 @_adapts("TopK")
 def _top_k(node: OnnxNode) -> None:
-    node.to_input("k", 1)
+    node.attribute_to_input("k", 1)
 
 
 @_adapts("RoiAlign")
@@ -316,7 +319,7 @@ def _roi_align(node: OnnxNode) -> None:
 def _dft(node: OnnxNode) -> None:
     if node.opset < 20:
         node.attributes.setdefault("axis", 1)
-        node.to_input("axis", 2)
+        node.attribute_to_input("axis", 2)
 
 
 @_adapts("HammingWindow")
@@ -333,15 +336,15 @@ def _recurrent(node: OnnxNode) -> None:
 
 @_adapts("Loop")
 def _loop(node: OnnxNode) -> None:
-    """A body may declare its count and its condition as vectors of one element."""
+    """Adapt a body that declares its iteration number or condition as a one-element vector."""
     body = node.graph("body")
 
-    def as_declared(build: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
+    def adapted_body(build: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
         pairs = zip(arguments[:2], body.declarations, strict=False)
         first = [build.reshape(x, [1]) if len(item.axes or ()) == 1 else x for x, item in pairs]
         return body(build, [*first, *arguments[len(first) :]])
 
-    node.attributes["body"] = as_declared
+    node.attributes["body"] = adapted_body
 
 
 @_adapts("Scan")

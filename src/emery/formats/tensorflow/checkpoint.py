@@ -1,4 +1,4 @@
-"""The variables of a SavedModel. An index, in LevelDB's table format, says where each one lies."""
+"""Read a SavedModel's variables (a tensor bundle). Its index is a LevelDB table."""
 
 import struct
 from collections.abc import Iterator
@@ -10,19 +10,21 @@ from google.protobuf.message import DecodeError
 from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError, error_context
 from emery.base.locks import cached_property
 from emery.formats.folders import Folder
+from emery.formats.protobuf_wire import read_varint
 from emery.formats.tensorflow.schema import BundleEntry, BundleHeader
 from emery.formats.tensorflow.tensors import from_bytes
-from emery.formats.unpacking import MAX_GROWTH
-from emery.formats.wire import varint
+from emery.formats.unpacking import MAX_EXPANSION_RATIO
 
 _PREFIX = "variables/variables"
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_LENGTH = 48
 _CHECKSUM_OFFSET = 0xA282EAD8
-_CHECKED_AT_ONCE = 1 << 20
+_CHECKSUM_CHUNK_BYTES = 1 << 20
 
 
 class Checkpoint:
+    """The checkpoint in a SavedModel's folder. Each variable's checksum is verified on reading."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
@@ -30,9 +32,9 @@ class Checkpoint:
         with error_context(f"the variable {key!r}"):
             try:
                 header = BundleHeader.FromString(self._entries[b""])
-                if (stored := self._entries.get(key.encode(errors="surrogateescape"))) is None:
+                if (serialized := self._entries.get(key.encode(errors="surrogateescape"))) is None:
                     raise ModelError("the checkpoint lacks it")
-                entry = BundleEntry.FromString(stored)
+                entry = BundleEntry.FromString(serialized)
             except (DecodeError, struct.error, KeyError):
                 raise ModelError(f"{_PREFIX}.index is cut short or damaged") from None
             if entry.slices or header.is_big_endian:
@@ -53,52 +55,57 @@ class Checkpoint:
         table = self._folder.read(f"{_PREFIX}.index")
         if table[-len(_TABLE_MAGIC) :] != _TABLE_MAGIC:
             raise DecodeError
-        return dict(_Table(table).entries())
+        return dict(_LevelDbTable(table).entries())
 
 
 def _checksum(contents: memoryview) -> int:
+    """Return LevelDB's masked CRC-32C."""
     crc = 0
-    for start in range(0, len(contents), _CHECKED_AT_ONCE):
-        crc = google_crc32c.extend(crc, bytes(contents[start : start + _CHECKED_AT_ONCE]))
+    for start in range(0, len(contents), _CHECKSUM_CHUNK_BYTES):
+        crc = google_crc32c.extend(crc, bytes(contents[start : start + _CHECKSUM_CHUNK_BYTES]))
     return ((crc >> 15 | crc << 17) + _CHECKSUM_OFFSET) % 2**32
 
 
-def _numbers(contents: memoryview, at: int, count: int) -> tuple[list[int], int]:
+def _read_varints(contents: memoryview, offset: int, count: int) -> tuple[list[int], int]:
+    """Return `count` varints, and the offset after them."""
     numbers = []
     for _ in range(count):
-        number, at = varint(contents, at)
+        number, offset = read_varint(contents, offset)
         numbers.append(number)
-    return numbers, at
+    return numbers, offset
 
 
-class _Table:
+class _LevelDbTable:
+    """A LevelDB table (SSTable) with uncompressed blocks."""
+
     def __init__(self, contents: memoryview) -> None:
-        self._contents, self._unspent = contents, MAX_GROWTH * len(contents)
+        self._contents, self._key_budget = contents, MAX_EXPANSION_RATIO * len(contents)
 
     def entries(self) -> Iterator[tuple[bytes, memoryview]]:
         footer, end = self._contents[-_FOOTER_LENGTH:], 0
-        (_, _, *index), _ = _numbers(footer, 0, 4)
+        (_, _, *index), _ = _read_varints(footer, 0, 4)
         for _, handle in self._block(*index):
-            (start, length), _ = _numbers(handle, 0, 2)
+            (start, length), _ = _read_varints(handle, 0, 2)
             if start < end:  # Blocks that overlap could be read any number of times.
                 raise DecodeError
             yield from self._block(start, length)
             end = start + length
 
     def _block(self, start: int, length: int) -> Iterator[tuple[bytes, memoryview]]:
-        """Its keys and values. Each key is written as how it differs from the one before."""
+        """Yield a block's keys and values. Each key shares a prefix with the one before."""
         block = self._contents[start:][: length + 5]
         restarts, is_compressed, checksum = struct.unpack("<IBI", block[-9:])
         if is_compressed or checksum != _checksum(block[:-4]):
             raise DecodeError
-        key, at = b"", 0
-        while at < len(block) - 9 - 4 * restarts:
-            (shared, own, size), at = _numbers(block, at, 3)
-            key = key[:shared] + block[at : at + own]
-            self._unspent -= len(key)
-            if self._unspent < 0:
+        key, offset = b"", 0
+        while offset < len(block) - 9 - 4 * restarts:
+            (shared, unshared, size), offset = _read_varints(block, offset, 3)
+            key = key[:shared] + block[offset : offset + unshared]
+            self._key_budget -= len(key)
+            if self._key_budget < 0:
                 raise LimitError(
-                    f"the keys in {_PREFIX}.index unpack to over {MAX_GROWTH} times its size"
+                    f"the keys in {_PREFIX}.index unpack to over {MAX_EXPANSION_RATIO} times "
+                    "its size"
                 )
-            yield key, block[at + own :][:size]
-            at += own + size
+            yield key, block[offset + unshared :][:size]
+            offset += unshared + size

@@ -1,7 +1,7 @@
-"""Put a graph's nodes in order, and make TensorFlow 1's conditionals and loops into If and While.
+"""Schedule a graph's nodes, and convert TensorFlow 1's control flow into If and While.
 
-There a Switch sends a tensor down one of two ways, and a Merge takes whichever input arrives.
-A loop is a cycle through both, which tensors join by an Enter and leave by an Exit.
+In TensorFlow 1, a Switch routes a tensor to one of two branches, and a Merge forwards whichever
+input arrives. A loop is a cycle through both, which tensors join by an Enter and leave by an Exit.
 """
 
 from collections import defaultdict
@@ -11,69 +11,83 @@ from typing import Any
 
 from emery.base.dtypes import I32
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
-from emery.formats.refusals import check_nesting
-from emery.formats.tensorflow.graphs import Body, Definition, Function, Node, Port, in_order
-from emery.formats.tensorflow.writes import Writes
+from emery.formats.checks import check_nesting
+from emery.formats.tensorflow.graphs import (
+    FunctionDefinition,
+    Port,
+    ScheduledBody,
+    TfFunction,
+    TfNode,
+    sort_nodes,
+)
+from emery.formats.tensorflow.variable_writes import WriteAnalysis
 
-DATAFLOW = ("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch")
+_V1_CONTROL_FLOW = ("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch")
 
-# A predicate and the way that it must go, or the name of a loop and zero.
+# When a node runs: (predicate, 0 or 1) inside a branch, or (frame name, 0) inside a loop.
 Condition = tuple[Port | str, int]
 
 
-def is_a(node: Node, *kinds: str) -> bool:
-    return node.kind.removeprefix("Ref") in kinds
+def is_op(node: TfNode, *op_types: str) -> bool:
+    """Whether the node is one of `op_types`, or the Ref variant of one."""
+    return node.op_type.removeprefix("Ref") in op_types
 
 
-def schedule(definition: Definition, writes: Writes) -> Body:
-    nodes = definition.reach()
-    effects = {node.name for node in nodes if any(writes.by(definition.nodes, [node]))}
-    graph = _Graph({node.name: node for node in nodes}, effects, definition.parameters)
-    if any(is_a(node, *DATAFLOW) for node in nodes):
-        graph.restructure(definition.results)
+def schedule(definition: FunctionDefinition, writes: WriteAnalysis) -> ScheduledBody:
+    """Return the nodes that a function needs, in execution order."""
+    nodes = definition.reachable_nodes()
+    effects = {node.name for node in nodes if any(writes.writes_of(definition.nodes, [node]))}
+    graph = _Scheduler({node.name: node for node in nodes}, effects, definition.parameters)
+    if any(is_op(node, *_V1_CONTROL_FLOW) for node in nodes):
+        graph.functionalize(definition.results)
     return graph.body(definition._replace(nodes=graph.nodes), None)
 
 
 @dataclass(eq=False)
-class _Choice:
-    """Merges that share work, and so become one If. Each pair has the false way's first."""
+class _Conditional:
+    """Merges that share nodes, and so become one If. Each has its (false, true) inputs."""
 
-    merges: dict[Node, tuple[Port, Port]]
-    predicate: Port = field(init=False)  # As one of its Switches reads it.
+    merges: dict[TfNode, tuple[Port, Port]]
+    predicate: Port = field(init=False)  # The predicate input of one of its Switches.
     arguments: dict[Port, None] = field(default_factory=dict)
-    after: dict[str, None] = field(default_factory=dict)
+    control_inputs: dict[str, None] = field(default_factory=dict)
     inner: set[str] = field(default_factory=set)
 
     @property
     def size(self) -> int:
-        return len(self.merges) + len(self.arguments) + len(self.after) + len(self.inner)
+        return len(self.merges) + len(self.arguments) + len(self.control_inputs) + len(self.inner)
 
-    def absorb(self, other: "_Choice") -> None:
+    def absorb(self, other: "_Conditional") -> None:
         self.merges |= other.merges
         self.arguments |= other.arguments
-        self.after |= other.after
+        self.control_inputs |= other.control_inputs
         self.inner |= other.inner
 
 
-class _Graph:
-    def __init__(self, nodes: dict[str, Node], effects: set[str], given: Sequence[Port]) -> None:
-        self.nodes, self._effects, self._given = nodes, effects, set(given)
-        # Those under which each node runs.
-        self._conditions: dict[str, frozenset[Condition]] = defaultdict(frozenset)
-        self._predicates: dict[str, Port] = {}  # Of each Switch that is not a loop's.
+class _Scheduler:
+    """Orders and functionalizes a graph. `effects` names the nodes that write variables."""
 
-    def body(self, definition: Definition, condition: Condition | None) -> Body:
-        """A node that only runs before another is left out, unless it has effects."""
-        reached = definition.reach(
+    def __init__(
+        self, nodes: dict[str, TfNode], effects: set[str], parameters: Sequence[Port]
+    ) -> None:
+        self.nodes, self._effects, self._parameters = nodes, effects, set(parameters)
+        # The conditions under which each node runs.
+        self._conditions: dict[str, frozenset[Condition]] = defaultdict(frozenset)
+        self._predicates: dict[str, Port] = {}  # Of each Switch, except those of loops.
+
+    def body(self, definition: FunctionDefinition, condition: Condition | None) -> ScheduledBody:
+        """Schedule a function, dropping nodes without effects that are only control inputs."""
+        reached = definition.reachable_nodes(
             lambda name: not condition or condition in self._conditions[name]
         )
         effects = [node.name for node in reached if node.name in self._effects]
-        needed = set(definition._replace(effects=effects).reach(lambda _: False))
-        ordered = in_order(reversed(reached), set(definition.parameters))
+        needed = set(definition._replace(effects=effects).reachable_nodes(lambda _: False))
+        ordered = sort_nodes(reversed(reached), set(definition.parameters))
         nodes = [node for node in ordered if node in needed]
-        return Body(nodes, definition.parameters, definition.results, bool(effects))
+        return ScheduledBody(nodes, definition.parameters, definition.results, bool(effects))
 
-    def restructure(self, results: Sequence[Port]) -> None:
+    def functionalize(self, results: Sequence[Port]) -> None:
+        """Replace the TensorFlow 1 loops and conditionals by While and If nodes."""
         loops = self._make_loops()
         merges = self._find_conditions()
         for name in list(self._effects):
@@ -83,163 +97,183 @@ class _Graph:
                 raise UnsupportedOperatorError(
                     f"{str(port)!r} exists only inside a branch or a loop"
                 )
-        read = {port for node in self.nodes.values() for port in node.inputs}.union(results)
-        for choice in self._choices(merges):
-            self._make_if(choice, read)
+        consumed = {port for node in self.nodes.values() for port in node.inputs}.union(results)
+        for conditional in self._group_merges(merges):
+            self._make_if(conditional, consumed)
         for name in self._predicates:
             self.nodes[name] = replace(self.nodes[name], inputs=self.nodes[name].inputs[:1])
 
-    def _add(self, kind: str, name: str, inputs: Sequence[Port], *rest: Any) -> str:
+    def _add(self, op_type: str, name: str, inputs: Sequence[Port], *rest: Any) -> str:
+        """Add a node, and return the unique name that it got."""
         while name in self.nodes:
             name += "'"
-        self.nodes[name] = Node(kind, name, tuple(inputs), *rest)
+        self.nodes[name] = TfNode(op_type, name, tuple(inputs), *rest)
         return name
 
-    def _part(self, condition: Condition, *ends: Any) -> Function:
-        return Function(lambda: Definition(self.nodes, *ends), lambda d: self.body(d, condition))
+    def _subfunction(self, condition: Condition, *interface: Any) -> TfFunction:
+        """Return the part of the graph that runs under `condition`, as a function."""
+        return TfFunction(
+            lambda: FunctionDefinition(self.nodes, *interface), lambda d: self.body(d, condition)
+        )
 
-    def _producer(self, port: Port) -> Node:
-        return Node("Placeholder", port.node) if port in self._given else self.nodes[port.node]
+    def _producer(self, port: Port) -> TfNode:
+        return (
+            TfNode("Placeholder", port.node) if port in self._parameters else self.nodes[port.node]
+        )
 
     def _make_loops(self) -> dict[Port | str, str]:
-        """Returns the name of each frame's While."""
-        frames: dict[str, list[Node]] = defaultdict(list)
-        readers: dict[Port, list[Node]] = defaultdict(list)
+        """Make a While node of each frame, and return their names by frame name."""
+        frames: dict[str, list[TfNode]] = defaultdict(list)
+        consumers: dict[Port, list[TfNode]] = defaultdict(list)
         for node in self.nodes.values():
-            for port in node.inputs[: None if is_a(node, "Merge") else 1]:
-                readers[port].append(node)
-            if is_a(node, "Enter"):
+            for port in node.inputs[: None if is_op(node, "Merge") else 1]:
+                consumers[port].append(node)
+            if is_op(node, "Enter"):
                 frames[str(node.attributes.get("frame_name"))].append(node)
         loops: dict[Port | str, str] = {}
         for frame, enters in frames.items():
             with error_context(f"the loop {frame!r}"):
-                loops[frame] = self._make_loop(frame, enters, readers)
+                loops[frame] = self._make_loop(frame, enters, consumers)
         return loops
 
-    def _make_loop(self, frame: str, enters: list[Node], readers: dict[Port, list[Node]]) -> str:
-        parameters, results, exits, tests = [], [], dict[Node, int](), []
+    def _make_loop(
+        self, frame: str, enters: list[TfNode], consumers: dict[Port, list[TfNode]]
+    ) -> str:
+        parameters, results, exits, predicates = [], [], dict[TfNode, int](), []
         for position, enter in enumerate(enters):
             parameter = result = Port(enter.name)
-            for merge in (node for node in readers[parameter] if is_a(node, "Merge")):
+            for merge in (node for node in consumers[parameter] if is_op(node, "Merge")):
                 for port in merge.inputs:
-                    if is_a(following := self._producer(port), "NextIteration"):
-                        self.nodes[merge.name] = Node("Identity", merge.name, (Port(enter.name),))
-                        self.nodes[following.name] = replace(following, kind="Identity")
+                    if is_op(next_iteration := self._producer(port), "NextIteration"):
+                        self.nodes[merge.name] = TfNode("Identity", merge.name, (Port(enter.name),))
+                        self.nodes[next_iteration.name] = replace(
+                            next_iteration, op_type="Identity"
+                        )
                         parameter, result = Port(merge.name), port
-            for switch in (node for node in readers[parameter] if is_a(node, "Switch")):
-                if is_a(self._producer(switch.inputs[1]), "LoopCond"):
-                    tests.append(switch.inputs[1])
+            for switch in (node for node in consumers[parameter] if is_op(node, "Switch")):
+                if is_op(self._producer(switch.inputs[1]), "LoopCond"):
+                    predicates.append(switch.inputs[1])
                     self.nodes[switch.name] = replace(switch, inputs=(parameter,))
-                    exits |= {n: position for n in readers[Port(switch.name)] if is_a(n, "Exit")}
+                    exits |= {n: position for n in consumers[Port(switch.name)] if is_op(n, "Exit")}
             parameters.append(parameter)
             results.append(result)
-        if not tests:
+        if not predicates:
             raise ModelError("it has no condition")
         parts = {
-            "cond": self._part((frame, 0), parameters, tests[:1]),
-            "body": self._part((frame, 0), parameters, results),
+            "cond": self._subfunction((frame, 0), parameters, predicates[:1]),
+            "body": self._subfunction((frame, 0), parameters, results),
         }
-        after = tuple(name for enter in enters for name in enter.after)
-        loop = self._add("While", frame, [enter.inputs[0] for enter in enters], parts, after)
+        control_inputs = tuple(name for enter in enters for name in enter.control_inputs)
+        loop = self._add(
+            "While", frame, [enter.inputs[0] for enter in enters], parts, control_inputs
+        )
         for node, position in exits.items():
-            self.nodes[node.name] = Node("Identity", node.name, (Port(loop, position),))
+            self.nodes[node.name] = TfNode("Identity", node.name, (Port(loop, position),))
         return loop
 
     def _conditions_of(self, port: Port) -> frozenset[Condition]:
-        if port in self._given:
+        if port in self._parameters:
             return frozenset()
         predicate, own = self._predicates.get(port.node), self._conditions[port.node]
         if predicate and port.number not in (0, 1):
             raise ModelError(f"the node {port.node!r} has no output {port.number}")
         return own | {(predicate, port.number)} if predicate else own
 
-    def _find_conditions(self) -> list[Node]:
-        """Returns the Merges, each after those that it depends on."""
-        merges, plain = [], dict[Port, Port]()
-        for node in in_order(self.nodes.values(), self._given):
-            ways = list(map(self._conditions_of, node.inputs))
-            if is_a(node, "Merge") and ways:
-                self._conditions[node.name] = ways[0].intersection(*ways)
+    def _find_conditions(self) -> list[TfNode]:
+        """Compute every node's conditions, and return the Merges in topological order."""
+        merges, forwarded = [], dict[Port, Port]()
+        for node in sort_nodes(self.nodes.values(), self._parameters):
+            inherited = list(map(self._conditions_of, node.inputs))
+            if is_op(node, "Merge") and inherited:
+                self._conditions[node.name] = inherited[0].intersection(*inherited)
                 merges.append(node)
                 continue
-            if is_a(node, "Enter"):
-                ways.append(frozenset([(str(node.attributes.get("frame_name")), 0)]))
-            elif is_a(node, "Switch") and len(node.inputs) == 2:
-                self._predicates[node.name] = plain.get(node.inputs[1], node.inputs[1])
-            elif node.kind == "Identity" and node.inputs:
-                plain[Port(node.name)] = plain.get(node.inputs[0], node.inputs[0])
-            ways += (self._conditions[name] for name in node.after)
-            self._conditions[node.name] = frozenset().union(*ways)
+            if is_op(node, "Enter"):
+                inherited.append(frozenset([(str(node.attributes.get("frame_name")), 0)]))
+            elif is_op(node, "Switch") and len(node.inputs) == 2:
+                self._predicates[node.name] = forwarded.get(node.inputs[1], node.inputs[1])
+            elif node.op_type == "Identity" and node.inputs:
+                forwarded[Port(node.name)] = forwarded.get(node.inputs[0], node.inputs[0])
+            inherited += (self._conditions[name] for name in node.control_inputs)
+            self._conditions[node.name] = frozenset().union(*inherited)
             check_nesting(len(self._conditions[node.name]), "branches and loops")
         return merges
 
-    def _ways(self, merge: Node) -> tuple[Port | str, tuple[Port, Port]]:
-        """The predicate that decides it, and its inputs for false and for true."""
+    def _branch_inputs(self, merge: TfNode) -> tuple[Port | str, tuple[Port, Port]]:
+        """Return the predicate that decides a Merge, and its inputs for false and for true."""
         common, inputs = self._conditions[merge.name], merge.inputs
         match [list(self._conditions_of(port) - common) for port in inputs]:
-            case [[(first, way)], [(second, other)]] if first == second and way != other:
-                return first, (inputs[way], inputs[other])
-        raise UnsupportedOperatorError(f"{merge}: its inputs must be the two ways of one Switch")
+            case [[(first, side)], [(second, other)]] if first == second and side != other:
+                return first, (inputs[side], inputs[other])
+        raise UnsupportedOperatorError(
+            f"{merge}: its inputs must be the two branches of one Switch"
+        )
 
-    def _choices(self, merges: list[Node]) -> list[_Choice]:
-        owners: dict[tuple[Port | str, str], _Choice] = {}
-        absorbed: dict[_Choice, _Choice] = {}
-        choices = []
+    def _group_merges(self, merges: list[TfNode]) -> list[_Conditional]:
+        """Group the Merges that have the same predicate and share nodes in their branches."""
+        owners: dict[tuple[Port | str, str], _Conditional] = {}
+        absorbed: dict[_Conditional, _Conditional] = {}
+        conditionals = []
         for merge in merges:
             if len(merge.inputs) == 1:
-                self.nodes[merge.name] = replace(merge, kind="Identity")
+                self.nodes[merge.name] = replace(merge, op_type="Identity")
                 continue
-            predicate, ways = self._ways(merge)
-            choices.append(choice := _Choice(merges={merge: ways}))
-            waiting: list[Port | str] = [*ways, *merge.after]
-            while waiting:
-                item = waiting.pop()
+            predicate, sides = self._branch_inputs(merge)
+            conditionals.append(conditional := _Conditional(merges={merge: sides}))
+            worklist: list[Port | str] = [*sides, *merge.control_inputs]
+            while worklist:
+                item = worklist.pop()
                 name = item.node if isinstance(item, Port) else item
                 if owner := owners.get((predicate, name)):
                     while owner in absorbed:
                         owner = absorbed[owner]
-                    if owner is not choice:
-                        choice.predicate = owner.predicate
-                        # The larger takes in the smaller, or a long branch is copied many times.
-                        smaller, choice = sorted((owner, choice), key=lambda each: each.size)
-                        choice.absorb(smaller)
-                        absorbed[smaller] = choice
-                elif self._predicates.get(name) == predicate and item not in self._given:
+                    if owner is not conditional:
+                        conditional.predicate = owner.predicate
+                        # Union by size, or a long branch would be copied many times.
+                        smaller, conditional = sorted(
+                            (owner, conditional), key=lambda each: each.size
+                        )
+                        conditional.absorb(smaller)
+                        absorbed[smaller] = conditional
+                elif self._predicates.get(name) == predicate and item not in self._parameters:
                     switch = self.nodes[name]
-                    choice.predicate, choice.arguments[switch.inputs[0]] = switch.inputs[1], None
-                    choice.after |= dict.fromkeys(switch.after)
+                    conditional.predicate = switch.inputs[1]
+                    conditional.arguments[switch.inputs[0]] = None
+                    conditional.control_inputs |= dict.fromkeys(switch.control_inputs)
                 elif self._conditions[name] & {(predicate, 0), (predicate, 1)}:
-                    owners[predicate, name] = choice
-                    choice.inner.add(name)
-                    waiting += [*self.nodes[name].inputs, *self.nodes[name].after]
+                    owners[predicate, name] = conditional
+                    conditional.inner.add(name)
+                    worklist += [*self.nodes[name].inputs, *self.nodes[name].control_inputs]
                 elif isinstance(item, Port):
-                    choice.arguments[item] = None
+                    conditional.arguments[item] = None
                 else:
-                    choice.after[item] = None
-        return [choice for choice in choices if choice not in absorbed]
+                    conditional.control_inputs[item] = None
+        return [conditional for conditional in conditionals if conditional not in absorbed]
 
-    def _make_if(self, choice: _Choice, read: set[Port]) -> None:
-        first = next(iter(choice.merges))
-        predicate, _ = self._ways(first)
-        arguments = list(choice.arguments)
-        last = [n for merge in choice.merges for n in merge.after]
+    def _make_if(self, conditional: _Conditional, consumed: set[Port]) -> None:
+        first = next(iter(conditional.merges))
+        predicate, _ = self._branch_inputs(first)
+        arguments = list(conditional.arguments)
+        control_inputs = [n for merge in conditional.merges for n in merge.control_inputs]
 
-        def branch(way: int) -> Function:
-            effects = [name for name in last if (predicate, way) in self._conditions[name]]
-            results = [ways[way] for ways in choice.merges.values()]
-            return self._part((predicate, way), arguments, results, effects)
+        def branch(side: int) -> TfFunction:
+            effects = [
+                name for name in control_inputs if (predicate, side) in self._conditions[name]
+            ]
+            results = [sides[side] for sides in conditional.merges.values()]
+            return self._subfunction((predicate, side), arguments, results, effects)
 
         branches = {"else_branch": branch(0), "then_branch": branch(1)}
-        inputs = [choice.predicate, *arguments]
-        name = self._add("If", first.name, inputs, branches, tuple(choice.after))
+        inputs = [conditional.predicate, *arguments]
+        name = self._add("If", first.name, inputs, branches, tuple(conditional.control_inputs))
         self._conditions[name] = self._conditions[first.name]
-        if choice.inner & self._effects:
+        if conditional.inner & self._effects:
             self._effects.add(name)
-        for position, (merge, ways) in enumerate(choice.merges.items()):
+        for position, (merge, sides) in enumerate(conditional.merges.items()):
             results = [Port(name, position)]
-            if Port(merge.name, 1) in read:  # The number of the input that arrived.
-                is_second = choice.predicate
-                if ways != merge.inputs:
+            if Port(merge.name, 1) in consumed:  # Merge's `value_index` output.
+                is_second = conditional.predicate
+                if sides != merge.inputs:
                     is_second = Port(self._add("LogicalNot", merge.name, [is_second]))
                 results.append(Port(self._add("Cast", merge.name, [is_second], {"DstT": I32})))
-            self.nodes[merge.name] = Node("IdentityN", merge.name, tuple(results))
+            self.nodes[merge.name] = TfNode("IdentityN", merge.name, tuple(results))

@@ -12,13 +12,13 @@ from emery.base.errors import ModelError
 from emery.base.locks import cached_property
 from emery.base.toposort import topological_order
 
-# Each gives back its first input, be that a tensor, a list or the handle of a variable.
-PASSING = ("Identity", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch", "LoopCond")
+# These forward their first input, whether it is a tensor, a list or a variable's handle.
+FORWARDING_OPS = ("Identity", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch", "LoopCond")
 
 
 @dataclass(frozen=True)
-class Stored:
-    """An attribute that holds a tensor."""
+class TensorAttribute:
+    """An attribute that holds a tensor, which is read on demand."""
 
     read: Callable[[], np.ndarray]
 
@@ -43,87 +43,105 @@ def _is_number(text: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    """It runs `after` some nodes whose results it does not read. `kept` outlasts a run."""
+class TfNode:
+    """A NodeDef. `cache` holds analysis results and random state, which persist across runs."""
 
-    kind: str
+    op_type: str
     name: str
     inputs: tuple[Port, ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    after: tuple[str, ...] = ()
-    kept: dict[str, Any] = field(default_factory=dict)
+    control_inputs: tuple[str, ...] = ()
+    cache: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        kind = self.kind if self.kind.isidentifier() else repr(self.kind)
-        return f"{kind} node {self.name!r}"
+        op_type = self.op_type if self.op_type.isidentifier() else repr(self.op_type)
+        return f"{op_type} node {self.name!r}"
 
     @property
-    def functions(self) -> list[Function]:
-        listed = (item if isinstance(item, list) else [item] for item in self.attributes.values())
-        return [item for items in listed for item in items if isinstance(item, Function)]
+    def functions(self) -> list[TfFunction]:
+        """The functions that the node's attributes refer to."""
+        values = (item if isinstance(item, list) else [item] for item in self.attributes.values())
+        return [item for items in values for item in items if isinstance(item, TfFunction)]
 
 
-Nodes = Mapping[str, Node]
+NodesByName = Mapping[str, TfNode]
 
 
-class Definition(NamedTuple):
-    """`effects` are run for what they do, though no result depends on them."""
+class FunctionDefinition(NamedTuple):
+    """A function or graph, before scheduling.
 
-    nodes: Nodes
+    `effects` names nodes that must run although no result depends on them.
+    """
+
+    nodes: NodesByName
     parameters: Sequence[Port]
     results: Sequence[Port]
     effects: Sequence[str] = ()
 
-    def reach(self, follows: Callable[[str], bool] = lambda _: True) -> list[Node]:
-        """What the results and effects need, with those they run after if it `follows` them."""
-        given, found = set(self.parameters), {}
-        waiting = [(name, "") for name in self.effects]
-        waiting += ((port.node, "") for port in self.results if port not in given)
-        while waiting:
-            name, reader = waiting.pop()
+    def reachable_nodes(self, follows: Callable[[str], bool] = lambda _: True) -> list[TfNode]:
+        """Return the nodes that the results and effects need.
+
+        A control input is followed only if `follows` accepts its name.
+        """
+        parameters, found = set(self.parameters), {}
+        worklist = [(name, "") for name in self.effects]
+        worklist += ((port.node, "") for port in self.results if port not in parameters)
+        while worklist:
+            name, consumer = worklist.pop()
             if name not in self.nodes:
-                needs = f"the node {reader!r} needs" if reader else "the results need"
+                needs = f"the node {consumer!r} needs" if consumer else "the results need"
                 raise ModelError(f"{needs} {name!r}, which nothing produces")
             if name not in found:
                 found[name] = node = self.nodes[name]
-                waiting += ((before, name) for before in _earlier(node, given, follows))
+                worklist += (
+                    (predecessor, name) for predecessor in _predecessors(node, parameters, follows)
+                )
         return list(found.values())
 
 
-def _earlier(node: Node, given: Container[Port], follows: Callable[[str], bool]) -> Iterator[str]:
-    yield from (port.node for port in node.inputs if port not in given)
-    yield from (name for name in node.after if Port(name) not in given and follows(name))
-
-
-def in_order(nodes: Iterable[Node], given: Container[Port] = ()) -> list[Node]:
-    named = {node.name: node for node in nodes}
-    return topological_order(
-        named.values(),
-        lambda node: (named[name] for name in _earlier(node, given, bool) if name in named),
+def _predecessors(
+    node: TfNode, parameters: Container[Port], follows: Callable[[str], bool]
+) -> Iterator[str]:
+    yield from (port.node for port in node.inputs if port not in parameters)
+    yield from (
+        name for name in node.control_inputs if Port(name) not in parameters and follows(name)
     )
 
 
-class Body(NamedTuple):
-    """What a call runs, in order."""
+def sort_nodes(nodes: Iterable[TfNode], parameters: Container[Port] = ()) -> list[TfNode]:
+    """Sort nodes topologically, by both data and control inputs."""
+    named = {node.name: node for node in nodes}
+    return topological_order(
+        named.values(),
+        lambda node: (
+            named[name] for name in _predecessors(node, parameters, bool) if name in named
+        ),
+    )
 
-    nodes: list[Node]
+
+class ScheduledBody(NamedTuple):
+    """The nodes that a call runs, in execution order."""
+
+    nodes: list[TfNode]
     parameters: Sequence[Port]
     results: Sequence[Port]
     has_effects: bool
 
 
-class Function:
-    """One from the file's library, or a part of a graph. It is read when it is first needed."""
+class TfFunction:
+    """A library function, or a branch or loop body cut from a graph. It is parsed on first use."""
 
     def __init__(
-        self, define: Callable[[], Definition], schedule: Callable[[Definition], Body]
+        self,
+        define: Callable[[], FunctionDefinition],
+        schedule: Callable[[FunctionDefinition], ScheduledBody],
     ) -> None:
         self._define, self._schedule = define, schedule
 
     @cached_property
-    def definition(self) -> Definition:
+    def definition(self) -> FunctionDefinition:
         return self._define()
 
     @cached_property
-    def body(self) -> Body:
+    def body(self) -> ScheduledBody:
         return self._schedule(self.definition)

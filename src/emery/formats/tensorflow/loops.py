@@ -1,4 +1,8 @@
-"""While. Where a loop's count is plain and its lists are only filled, it runs as native code."""
+"""Convert While.
+
+A loop whose trip count follows from the input shapes becomes a counted loop. A TensorList that the
+body only writes becomes a scan output. Both let the loop run as native code.
+"""
 
 import contextlib
 import functools
@@ -9,136 +13,165 @@ from dataclasses import replace
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.errors import Error, ModelError, UnsupportedOperatorError
-from emery.formats.tensorflow.graphs import PASSING, Body, Node, Port, Stored
-from emery.formats.tensorflow.items import Call, Handle, Item, TensorList
+from emery.formats.tensorflow.graphs import (
+    FORWARDING_OPS,
+    Port,
+    ScheduledBody,
+    TensorAttribute,
+    TfNode,
+)
+from emery.formats.tensorflow.values import BuildBody, ResourceHandle, TensorList, TfValue
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.subgraphs import trace_body
 from emery.ir.types import PartialTensorType
 from emery.ops.control import repeat, repeat_while
 
-# Which input of each is the list.
+# The ops that write to a list, and the position of the list among their inputs.
 _LIST_WRITES = {"TensorListSetItem": 0, "TensorArrayWriteV3": 3}
 
 
-class Roles:
-    """What a loop's body does with the item in each position."""
+class LoopVariableRoles:
+    """Classifies loop variables by position: invariant, write-only lists, and unit counters."""
 
-    def __init__(self, test: Body, step: Body) -> None:
-        if len(step.results) != len(step.parameters):
+    def __init__(self, cond: ScheduledBody, body: ScheduledBody) -> None:
+        if len(body.results) != len(body.parameters):
             raise ModelError(
-                f"its body takes {len(step.parameters)}, but gives {len(step.results)}"
+                f"its body takes {len(body.parameters)} values, but returns {len(body.results)}"
             )
-        self._nodes = {node.name: node for node in step.nodes}
-        readers = Counter(port for node in step.nodes for port in node.inputs)
-        readers.update(step.results)
-        tested = {port for node in test.nodes for port in node.inputs}
-        self.unchanged, self.only_written, self.counting = set(), set(), set()
-        for at, (parameter, result) in enumerate(zip(step.parameters, step.results, strict=True)):
+        self._nodes = {node.name: node for node in body.nodes}
+        use_counts = Counter(port for node in body.nodes for port in node.inputs)
+        use_counts.update(body.results)
+        used_by_cond = {port for node in cond.nodes for port in node.inputs}
+        self.invariant, self.write_only, self.counters = set(), set(), set()
+        for i, (parameter, result) in enumerate(zip(body.parameters, body.results, strict=True)):
             chain = list(self._chain(result, through_writes=True))
             if self._source(result) == parameter:
-                self.unchanged.add(at)
-            elif chain[-1] == parameter and all(readers[port] == 1 for port in chain):
-                self.only_written.update(
-                    [at] if tested.isdisjoint(test.parameters[at:][:1]) else []
+                self.invariant.add(i)
+            elif chain[-1] == parameter and all(use_counts[port] == 1 for port in chain):
+                self.write_only.update(
+                    [i] if used_by_cond.isdisjoint(cond.parameters[i:][:1]) else []
                 )
-            elif self._adds_one(self._nodes.get(self._source(result).node), parameter):
-                self.counting.add(at)
+            elif self._is_increment(self._nodes.get(self._source(result).node), parameter):
+                self.counters.add(i)
 
     def _chain(self, port: Port, through_writes: bool) -> Iterator[Port]:
+        """Yield `port` and the ports that it is forwarded from, optionally through list writes."""
         yield port
         while node := self._nodes.get(port.node):
-            if node.kind not in PASSING and not (through_writes and node.kind in _LIST_WRITES):
+            if node.op_type not in FORWARDING_OPS and not (
+                through_writes and node.op_type in _LIST_WRITES
+            ):
                 break
-            yield (port := node.inputs[_LIST_WRITES.get(node.kind, 0)])
+            yield (port := node.inputs[_LIST_WRITES.get(node.op_type, 0)])
 
     def _source(self, port: Port) -> Port:
         return list(self._chain(port, through_writes=False))[-1]
 
-    def _adds_one(self, node: Node | None, parameter: Port) -> bool:
-        if not node or node.kind not in ("Add", "AddV2"):
+    def _is_increment(self, node: TfNode | None, parameter: Port) -> bool:
+        if not node or node.op_type not in ("Add", "AddV2"):
             return False
         first, second = map(self._source, node.inputs)
         addend = self._nodes.get(second.node)
-        stored = addend.attributes.get("value") if addend and addend.kind == "Const" else None
-        return first == parameter and isinstance(stored, Stored) and stored.read().tolist() == 1
+        constant = addend.attributes.get("value") if addend and addend.op_type == "Const" else None
+        return (
+            first == parameter
+            and isinstance(constant, TensorAttribute)
+            and constant.read().tolist() == 1
+        )
 
 
-class Loop:
-    def __init__(self, test: Call, step: Call, initial: Sequence[Item], roles: Roles) -> None:
-        self._test, self._step, self._initial, self._roles = test, step, list(initial), roles
-        changing = [
-            (at, item)
-            for at, item in enumerate(initial)
-            if at not in roles.unchanged and not isinstance(item, Handle)
+class WhileLoop:
+    """Builds one loop. Invariants, handles and write-only lists are not loop-carried."""
+
+    def __init__(
+        self, cond: BuildBody, body: BuildBody, initial: Sequence[TfValue], roles: LoopVariableRoles
+    ) -> None:
+        self._cond, self._body, self._initial, self._roles = cond, body, list(initial), roles
+        varying = [
+            (i, item)
+            for i, item in enumerate(initial)
+            if i not in roles.invariant and not isinstance(item, ResourceHandle)
         ]
-        self._filled = {
-            at: item
-            for at, item in changing
-            if at in roles.only_written and isinstance(item, TensorList)
+        self._write_only = {
+            i: item for i, item in varying if i in roles.write_only and isinstance(item, TensorList)
         }
-        self._carried = [at for at, _ in changing if at not in self._filled]
-        self._grows: dict[int, bool] = {}
+        self._carried = [i for i, _ in varying if i not in self._write_only]
+        self._is_dynamic: dict[int, bool] = {}
         self._write_counts: dict[int, int] = {}
 
-    def run(self, build: GraphBuilder) -> list[Item]:
-        first = self._tensors(build, self._initial)
-        if (count := self._count(build, first)) is None:
-            results = repeat_while(build, self._holds, first, self._once)
+    def run(self, build: GraphBuilder) -> list[TfValue]:
+        """Add the loop to the IR, and return the final values of its variables."""
+        first = self._carried_tensors(build, self._initial)
+        if (count := self._trip_count(build, first)) is None:
+            results = repeat_while(build, self._build_cond, first, self._build_body)
         else:
-            results = repeat(build, build.size(count), first, lambda b, v: self._once(b, v[1:]))
-        last, stacks = self._items(build, results), iter(results[len(first) :])
-        for at, filled in self._filled.items():
+            results = repeat(
+                build, build.size(count), first, lambda b, v: self._build_body(b, v[1:])
+            )
+        last, stacks = self._loop_variables(build, results), iter(results[len(first) :])
+        for i, tensor_list in self._write_only.items():
             # The writes of all iterations, in the order in which they were made.
-            parts = [(next(stacks), next(stacks)) for _ in range(self._write_counts[at])]
-            joined = (build.op("Concat", *each, axis=1) for each in zip(*parts, strict=True))
-            flat = (build.reshape(x, (dim.product(x.shape[:2]), *x.shape[2:])) for x in joined)
-            last[at] = replace(filled.written(*flat), grows=self._grows[at])
+            parts = [(next(stacks), next(stacks)) for _ in range(self._write_counts[i])]
+            concatenated = (build.op("Concat", *each, axis=1) for each in zip(*parts, strict=True))
+            flat = (
+                build.reshape(x, (dim.product(x.shape[:2]), *x.shape[2:])) for x in concatenated
+            )
+            last[i] = replace(tensor_list.with_write(*flat), is_dynamic=self._is_dynamic[i])
         return last
 
-    def _tensors(self, build: GraphBuilder, items: Sequence[Item]) -> list[Value]:
-        return [as_tensor(build, items[at]) for at in self._carried]
+    def _carried_tensors(self, build: GraphBuilder, items: Sequence[TfValue]) -> list[Value]:
+        return [as_tensor(build, items[i]) for i in self._carried]
 
-    def _items(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Item]:
+    def _loop_variables(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[TfValue]:
+        """Rebuild all loop variables from the loop-carried tensors."""
         items = list(self._initial)
-        for at, value in zip(self._carried, tensors, strict=False):
-            was = items[at]
-            items[at] = (
-                TensorList.of(build, value, was.grows) if isinstance(was, TensorList) else value
+        for i, value in zip(self._carried, tensors, strict=False):
+            original = items[i]
+            items[i] = (
+                TensorList.from_tensor(build, value, original.is_dynamic)
+                if isinstance(original, TensorList)
+                else value
             )
-        for at, filled in self._filled.items():
-            items[at] = replace(filled, writes=())
+        for i, tensor_list in self._write_only.items():
+            items[i] = replace(tensor_list, writes=())
         return items
 
-    def _holds(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
-        return [as_tensor(build, self._test(build, self._items(build, tensors))[0])]
+    def _build_cond(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
+        return [as_tensor(build, self._cond(build, self._loop_variables(build, tensors))[0])]
 
-    def _once(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
-        items = self._step(build, self._items(build, tensors))
-        results = self._tensors(build, items)
-        for at in self._filled:
-            filled = items[at]
-            assert isinstance(filled, TensorList)
-            self._write_counts[at], self._grows[at] = len(filled.writes), filled.grows
-            results += (value for write in filled.writes for value in write)
+    def _build_body(self, build: GraphBuilder, tensors: Sequence[Value]) -> list[Value]:
+        """Build one iteration. Its results are the carried tensors, then the list writes."""
+        items = self._body(build, self._loop_variables(build, tensors))
+        results = self._carried_tensors(build, items)
+        for i in self._write_only:
+            tensor_list = items[i]
+            assert isinstance(tensor_list, TensorList)
+            self._write_counts[i] = len(tensor_list.writes)
+            self._is_dynamic[i] = tensor_list.is_dynamic
+            results += (value for write in tensor_list.writes for value in write)
         return results
 
-    def _count(self, build: GraphBuilder, first: Sequence[Value]) -> Size | None:
-        """If the condition only holds counters below limits that follow from the inputs' sizes."""
+    def _trip_count(self, build: GraphBuilder, first: Sequence[Value]) -> Size | None:
+        """Return the trip count, or None if it is not known.
+
+        It is known if the condition is a conjunction of `counter < limit`, with starts and limits
+        that follow from the input shapes.
+        """
         if any(value.boxed for value in first):
             return None
         with contextlib.suppress(Error):
             types = [PartialTensorType(value.dtype, (None,) * value.rank) for value in first]
-            graph, own_symbols = trace_body(build, types, self._holds)
+            graph, own_symbols = trace_body(build, types, self._build_cond)
             counters = zip(self._carried, graph.inputs, first, strict=True)
             starts = {
-                value: start.sizes for at, value, start in counters if at in self._roles.counting
+                value: start.sizes for i, value, start in counters if i in self._roles.counters
             }
-            counts, waiting = [], list(graph.outputs.values())
-            while waiting:
-                node = waiting.pop().producer
+            counts, worklist = [], list(graph.outputs.values())
+            while worklist:
+                node = worklist.pop().producer
                 if node and node.op.name == "And":
-                    waiting += node.operands
+                    worklist += node.operands
                     continue
                 if not node or node.op.name != "Less" or node.operands[0].dtype.kind != "i":
                     return None
@@ -150,9 +183,10 @@ class Loop:
         return None
 
 
-def as_tensor(build: GraphBuilder, item: Item) -> Value:
+def as_tensor(build: GraphBuilder, item: TfValue) -> Value:
+    """Return a value in the form that can leave a branch or loop: a list is stacked."""
     if isinstance(item, TensorList):
-        return item.stacked(build).value
+        return item.stack(build).value
     if not isinstance(item, Value):
         raise UnsupportedOperatorError("only tensors and lists can leave a branch or a loop")
     return item

@@ -1,4 +1,4 @@
-"""TensorFlow's protobuf messages. TensorBoard carries all but the few that are declared here."""
+"""TensorFlow's protobuf messages. TensorBoard provides all but the few that are declared here."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tensorboard.compat.proto import graph_pb2, meta_graph_pb2, types_pb2
 
 from emery.base.errors import LimitError, ModelError
 from emery.formats.files import text_of
-from emery.formats.wire import MAX_MESSAGE_DEPTH, is_too_deep
+from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
 
 _DECLARATIONS = """
 name: "emery/tensorflow.proto" package: "emery" syntax: "proto3"
@@ -37,7 +37,7 @@ message_type {
   field { number: 7 name: "slices" label: LABEL_REPEATED type: TYPE_BYTES }
 }
 """
-_BINARY_MARKS = (b"\0", b"\x08", b"\x12")  # No text holds them, and every binary model does.
+_BINARY_MARKS = (b"\0", b"\x08", b"\x12")  # These occur in every binary model, and in no text.
 
 _file = descriptor_pool.Default().AddSerializedFile(
     text_format.Parse(_DECLARATIONS, descriptor_pb2.FileDescriptorProto()).SerializeToString()
@@ -52,7 +52,7 @@ DataType = types_pb2.DataType
 
 
 def parse(message: Any, contents: memoryview, what: str) -> Any:
-    """From the binary or the text form."""
+    """Parse a message in protobuf's binary or text format. `what` names it in errors."""
     head = bytes(contents[:4096])
     try:
         if any(mark in head for mark in _BINARY_MARKS):

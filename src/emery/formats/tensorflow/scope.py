@@ -10,12 +10,12 @@ import numpy as np
 
 from emery.base.dtypes import BOOL
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
-from emery.formats.refusals import check_inlined, check_nesting, missing_operators
-from emery.formats.tensorflow.graphs import PASSING, Body, Function, Node, Port
-from emery.formats.tensorflow.items import Call, Handle, Item, TensorList
-from emery.formats.tensorflow.loops import Loop, Roles, as_tensor
+from emery.formats.checks import check_inlined_nodes, check_nesting, unsupported_operators_error
+from emery.formats.tensorflow.graphs import FORWARDING_OPS, Port, ScheduledBody, TfFunction, TfNode
+from emery.formats.tensorflow.loops import LoopVariableRoles, WhileLoop, as_tensor
 from emery.formats.tensorflow.operators import CONVERTERS, convert
-from emery.formats.tensorflow.writes import VARIABLES, variable_name
+from emery.formats.tensorflow.values import BuildBody, ResourceHandle, TensorList, TfValue
+from emery.formats.tensorflow.variable_writes import VARIABLE_OPS, variable_name
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.types import is_deferred
@@ -23,21 +23,26 @@ from emery.ops.control import defer
 from emery.ops.terms import Term
 
 
-class MissingOperator(Exception):
-    """Only a node that is converted counts: a branch that is never taken may hold anything."""
+class UnsupportedNode(Exception):
+    """Conversion reached an unsupported op. A branch that is never taken may contain any op."""
 
 
 @dataclass(frozen=True)
-class Scope:
-    """`state` holds the variables that change. `stored` gives the others, or None."""
+class TensorflowScope:
+    """Converts the body of a graph or function.
+
+    `state` has the current values of the mutable variables. `initial_value` returns the value of
+    any other variable, or None if it has none.
+    """
 
     builder: GraphBuilder
-    stored: Callable[[str], np.ndarray | None]
+    initial_value: Callable[[str], np.ndarray | None]
     state: dict[str, Value] = field(default_factory=dict)
     callers: tuple[str, ...] = ()
     depth: int = 0
 
-    def run(self, body: Body, arguments: Sequence[Item]) -> list[Item]:
+    def run(self, body: ScheduledBody, arguments: Sequence[TfValue]) -> list[TfValue]:
+        """Convert `body` with these arguments, and return its results."""
         check_nesting(self.depth, "functions call themselves, or")
         if len(arguments) != len(body.parameters):
             raise ModelError(
@@ -45,83 +50,98 @@ class Scope:
             )
         items, origins = dict(zip(body.parameters, arguments, strict=True)), self.builder.origins
         for position, node in enumerate(body.nodes):
-            check_inlined(next(self.builder.graph.serial_numbers))
+            check_inlined_nodes(next(self.builder.graph.serial_numbers))
             self.builder.origins = (*self.callers, node.name)
-            operands = [_item(items, port) for port in node.inputs]
-            if node.kind not in PASSING and any(map(_has_unknown_rank, operands)):
-                items |= self._deferred(body._replace(nodes=body.nodes[position:]), items)
+            operands = [_lookup(items, port) for port in node.inputs]
+            if node.op_type not in FORWARDING_OPS and any(map(_has_unknown_rank, operands)):
+                items |= self._defer(body._replace(nodes=body.nodes[position:]), items)
                 break
             with error_context(node):
-                results = CONTROL.get(node.kind, Scope._plain)(self, node, operands)
+                converter = SCOPE_CONVERTERS.get(node.op_type, TensorflowScope._convert_op)
+                results = converter(self, node, operands)
             for number, item in enumerate(results):
                 items.setdefault(port := Port(node.name, number), item)
                 if isinstance(item, Value) and self.builder.is_unnamed(item):
                     item.name = str(port)
         self.builder.origins = origins
-        return [_item(items, port) for port in body.results]
+        return [_lookup(items, port) for port in body.results]
 
-    def tensor(self, item: Item) -> Value:
-        item = self._dereferenced(item)
+    def tensor(self, item: TfValue) -> Value:
+        """Return `item` as a tensor, reading it if it is a reference variable."""
+        item = self._dereference(item)
         if not isinstance(item, Value):
-            raise UnsupportedOperatorError("it needs a tensor, not a list, a handle or a spectrum")
+            raise UnsupportedOperatorError(
+                "it needs a tensor, not a TensorList, a handle or a complex tensor"
+            )
         return item
 
-    def _dereferenced(self, item: Item) -> Item:
-        return self._value_of(item) if isinstance(item, Handle) and item.is_reference else item
+    def _dereference(self, item: TfValue) -> TfValue:
+        return (
+            self._variable_value(item)
+            if isinstance(item, ResourceHandle) and item.is_reference
+            else item
+        )
 
-    def _inner(self, builder: GraphBuilder, state: dict[str, Value]) -> Scope:
-        return Scope(builder, self.stored, state, self.builder.origins, self.depth + 1)
+    def _inner_scope(self, builder: GraphBuilder, state: dict[str, Value]) -> TensorflowScope:
+        return TensorflowScope(
+            builder, self.initial_value, state, self.builder.origins, self.depth + 1
+        )
 
-    def _deferred(self, rest: Body, items: dict[Port, Item]) -> dict[Port, Item]:
-        """The nodes from one that reads a tensor of unknown rank are converted when that exists."""
-        read = {port: items[port] for node in rest.nodes for port in node.inputs if port in items}
-        tensors = {port: item for port, item in read.items() if isinstance(item, Value)}
-        handles = {port: item for port, item in read.items() if isinstance(item, Handle)}
-        if rest.has_effects or len(tensors) + len(handles) < len(read):
+    def _defer(self, rest: ScheduledBody, items: dict[Port, TfValue]) -> dict[Port, TfValue]:
+        """Defer `rest`, whose first node consumes a tensor of unknown rank, to run time."""
+        consumed = {
+            port: items[port] for node in rest.nodes for port in node.inputs if port in items
+        }
+        tensors = {port: item for port, item in consumed.items() if isinstance(item, Value)}
+        handles = {
+            port: item for port, item in consumed.items() if isinstance(item, ResourceHandle)
+        }
+        if rest.has_effects or len(tensors) + len(handles) < len(consumed):
             raise UnsupportedOperatorError(
-                f"{rest.nodes[0]}: beside lists and variables that change, it needs to know the "
-                "ranks of its inputs; state the model's with `inputs`"
+                f"{rest.nodes[0]}: in a model with TensorLists or mutable variables, the ranks of "
+                "its inputs must be known; give the model's input shapes with `inputs`"
             )
-        wanted = [port for port in dict.fromkeys(rest.results) if port not in items]
-        body, names = Body(rest.nodes, [*handles, *tensors], wanted, False), list(self.state)
-        later = replace(self, state={})
+        outputs = [port for port in dict.fromkeys(rest.results) if port not in items]
+        body = ScheduledBody(rest.nodes, [*handles, *tensors], outputs, False)
+        names = list(self.state)
+        deferred_scope = replace(self, state={})
 
         def convert_rest(builder: GraphBuilder, values: Sequence[Value]) -> list[Value]:
             state = dict(zip(names, values[len(tensors) :], strict=True))
-            scope = replace(later, builder=builder, state=state)
-            arguments: list[Item] = [*handles.values(), *values[: len(tensors)]]
+            scope = replace(deferred_scope, builder=builder, state=state)
+            arguments: list[TfValue] = [*handles.values(), *values[: len(tensors)]]
             try:
                 return list(map(scope.tensor, scope.run(body, arguments)))
-            except MissingOperator:
-                raise unsupported(body) from None
+            except UnsupportedNode:
+                raise unsupported_error(body) from None
 
         if any(not _is_supported(node) for node in rest.nodes):
-            raise MissingOperator
+            raise UnsupportedNode
         arguments = [*tensors.values(), *self.state.values()]
         return dict(
-            zip(wanted, defer(self.builder, convert_rest, arguments, len(wanted)), strict=True)
+            zip(outputs, defer(self.builder, convert_rest, arguments, len(outputs)), strict=True)
         )
 
-    def _plain(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        if node.kind not in CONVERTERS:
-            raise MissingOperator
-        return convert(self.builder, node, list(map(self._dereferenced, operands)))
+    def _convert_op(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        if node.op_type not in CONVERTERS:
+            raise UnsupportedNode
+        return convert(self.builder, node, list(map(self._dereference, operands)))
 
-    def _pass_on(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        items = [x if node.kind.startswith("Ref") else self._dereferenced(x) for x in operands]
-        return items * 2 if node.kind.endswith("Switch") else items
+    def _forward(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        items = [x if node.op_type.startswith("Ref") else self._dereference(x) for x in operands]
+        return items * 2 if node.op_type.endswith("Switch") else items
 
-    def _unfed(self, node: Node, _: Sequence[Item]) -> list[Item]:
+    def _unfed_placeholder(self, node: TfNode, _: Sequence[TfValue]) -> list[TfValue]:
         raise ModelError("it has no value, and is not one of the model's inputs")
 
-    def _call(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        return self._inner(self.builder, self.state).run(_body(node, "f"), operands)
+    def _call(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        return self._inner_scope(self.builder, self.state).run(_function_body(node, "f"), operands)
 
-    def _threading(self, body: Body, names: Sequence[str]) -> Call:
-        """The values of the variables `names` follow the arguments, and the results."""
-        outer = self._inner(self.builder, self.state)
+    def _thread_state(self, body: ScheduledBody, names: Sequence[str]) -> BuildBody:
+        """Wrap `body` so that the variables `names` are extra arguments and extra results."""
+        outer = self._inner_scope(self.builder, self.state)
 
-        def call(builder: GraphBuilder, items: Sequence[Any]) -> list[Item]:
+        def call(builder: GraphBuilder, items: Sequence[Any]) -> list[TfValue]:
             count = len(items) - len(names)
             state = outer.state | dict(zip(names, items[count:], strict=True))
             results = replace(outer, builder=builder, state=state).run(body, items[:count])
@@ -131,153 +151,171 @@ class Scope:
 
         return call
 
-    def _changing(self, *bodies: Body) -> dict[str, Value]:
+    def _mutable_state(self, *bodies: ScheduledBody) -> dict[str, Value]:
+        """Return the variables to thread through `bodies`: all, or none if they write none."""
         return dict(self.state) if any(body.has_effects for body in bodies) else {}
 
-    def _unthreaded(self, results: list[Item], names: Sequence[str]) -> list[Item]:
+    def _unthread_state(self, results: list[TfValue], names: Sequence[str]) -> list[TfValue]:
+        """Move the trailing results into the variables `names`, and return the other results."""
         count = len(results) - len(names)
         self.state.update(zip(names, map(self.tensor, results[count:]), strict=True))
         return results[:count]
 
-    def _choose(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        chooser, *arguments = operands
-        choice = Term(self.builder, self.tensor(chooser))
-        if node.kind.endswith("If"):
-            bodies = [_body(node, "else_branch"), _body(node, "then_branch")]
+    def _conditional(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        """Convert If or Case. A Case becomes a binary search of If nodes."""
+        selector, *arguments = operands
+        selected = Term(self.builder, self.tensor(selector))
+        if node.op_type.endswith("If"):
+            bodies = [_function_body(node, "else_branch"), _function_body(node, "then_branch")]
         else:
             bodies = [function.body for function in node.functions]
-        changing, lists = self._changing(*bodies), {}
-        calls = [self._threading(body, list(changing)) for body in bodies]
+        mutable, lists = self._mutable_state(*bodies), {}
+        calls = [self._thread_state(body, list(mutable)) for body in bodies]
 
-        def among(builder: GraphBuilder, first: int, last: int) -> list[Value]:
+        def build_branches(builder: GraphBuilder, first: int, last: int) -> list[Value]:
             if first == last:
                 items = list(
-                    map(self._dereferenced, calls[first](builder, [*arguments, *changing.values()]))
+                    map(self._dereference, calls[first](builder, [*arguments, *mutable.values()]))
                 )
-                lists.update({n: x.grows for n, x in enumerate(items) if isinstance(x, TensorList)})
+                lists.update(
+                    {n: x.is_dynamic for n, x in enumerate(items) if isinstance(x, TensorList)}
+                )
                 return [as_tensor(builder, item) for item in items]
-            middle, number = (first + last) // 2, Term(builder, choice.value)
-            # A Case takes its last branch for any number out of range.
-            is_later = (
-                _truth(number) if node.kind.endswith("If") else (number > middle) | (number < 0)
+            middle, index = (first + last) // 2, Term(builder, selected.value)
+            # A Case takes its last branch for any index out of range.
+            in_upper_half = (
+                _to_bool(index) if node.op_type.endswith("If") else (index > middle) | (index < 0)
             )
             branches = {
-                "then_branch": lambda inner, _: among(inner, middle + 1, last),
-                "else_branch": lambda inner, _: among(inner, first, middle),
+                "then_branch": lambda inner, _: build_branches(inner, middle + 1, last),
+                "else_branch": lambda inner, _: build_branches(inner, first, middle),
             }
-            return builder.apply("If", [is_later.value], branches)
+            return builder.apply("If", [in_upper_half.value], branches)
 
         if not bodies:
             raise ModelError("it has no branches")
-        values = enumerate(among(self.builder, 0, len(bodies) - 1))
-        results: list[Item] = [
-            TensorList.of(self.builder, x, lists[n]) if n in lists else x for n, x in values
+        values = enumerate(build_branches(self.builder, 0, len(bodies) - 1))
+        results: list[TfValue] = [
+            TensorList.from_tensor(self.builder, x, lists[n]) if n in lists else x
+            for n, x in values
         ]
-        return self._unthreaded(results, list(changing))
+        return self._unthread_state(results, list(mutable))
 
-    def _while(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        test, step = _body(node, "cond"), _body(node, "body")
-        if test.has_effects:
+    def _while(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        cond, loop_body = _function_body(node, "cond"), _function_body(node, "body")
+        if cond.has_effects:
             raise UnsupportedOperatorError("its condition writes a variable")
-        changing = self._changing(step)
-        tested, once = (self._threading(body, list(changing)) for body in (test, step))
+        mutable = self._mutable_state(loop_body)
+        build_cond, build_body = (
+            self._thread_state(body, list(mutable)) for body in (cond, loop_body)
+        )
 
-        def holds(builder: GraphBuilder, items: Sequence[Item]) -> list[Item]:
-            return [_truth(Term(builder, self.tensor(tested(builder, items)[0]))).value]
+        def condition(builder: GraphBuilder, items: Sequence[TfValue]) -> list[TfValue]:
+            return [_to_bool(Term(builder, self.tensor(build_cond(builder, items)[0]))).value]
 
-        roles = Roles(test, step)
+        roles = LoopVariableRoles(cond, loop_body)
         initial = [
-            x if at in roles.unchanged else self._dereferenced(x) for at, x in enumerate(operands)
+            x if i in roles.invariant else self._dereference(x) for i, x in enumerate(operands)
         ]
-        loop = Loop(holds, once, [*initial, *changing.values()], roles)
-        return self._unthreaded(loop.run(self.builder), list(changing))
+        loop = WhileLoop(condition, build_body, [*initial, *mutable.values()], roles)
+        return self._unthread_state(loop.run(self.builder), list(mutable))
 
-    def _handle(self, node: Node, _: Sequence[Item]) -> list[Item]:
-        return [Handle(variable_name(node), node.kind != "VarHandleOp")]
+    def _variable_handle(self, node: TfNode, _: Sequence[TfValue]) -> list[TfValue]:
+        return [ResourceHandle(variable_name(node), node.op_type != "VarHandleOp")]
 
-    def _value_of(self, handle: Item) -> Value:
-        name = _variable(handle)
+    def _variable_value(self, handle: TfValue) -> Value:
+        name = _variable_name(handle)
         if name in self.state:
             return self.state[name]
-        if (array := self.stored(name)) is None:
+        if (array := self.initial_value(name)) is None:
             raise ModelError(
                 f"the variable {name!r} has no value; freeze the graph, or load its SavedModel"
             )
         return self.builder.constant(array, name=name)
 
-    def _read(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        value = self._value_of(operands[0])
-        if node.kind == "ReadVariableOp":
+    def _read_variable(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        value = self._variable_value(operands[0])
+        if node.op_type == "ReadVariableOp":
             return [value]
-        gather = replace(node, kind=node.kind.removeprefix("Resource"))
-        return self._plain(gather, [value, *operands[1:]])
+        gather = replace(node, op_type=node.op_type.removeprefix("Resource"))
+        return self._convert_op(gather, [value, *operands[1:]])
 
-    def _assign(self, node: Node, operands: Sequence[Item]) -> list[Item]:
-        handle, given = operands
-        value = self.tensor(given)
-        change = node.kind.removeprefix("Assign").removesuffix("VariableOp")
-        name = _variable(handle)
-        if name not in self.state and self.stored(name) is not None:
-            raise UnsupportedOperatorError(f"it writes {name!r}, which the signature leaves alone")
+    def _assign_variable(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        handle, operand = operands
+        value = self.tensor(operand)
+        update = node.op_type.removeprefix("Assign").removesuffix("VariableOp")
+        name = _variable_name(handle)
+        if name not in self.state and self.initial_value(name) is not None:
+            raise UnsupportedOperatorError(
+                f"it writes {name!r}, which the signature treats as constant"
+            )
         self.state[name] = (
-            self.builder.op(change, self._value_of(handle), value) if change else value
+            self.builder.op(update, self._variable_value(handle), value) if update else value
         )
         return [handle]
 
 
-def _item(items: dict[Port, Item], port: Port) -> Item:
+def _lookup(items: dict[Port, TfValue], port: Port) -> TfValue:
     if port not in items:
         raise ModelError(f"the node {port.node!r} has no output {port.number}")
     return items[port]
 
 
-def _has_unknown_rank(item: Item) -> bool:
+def _has_unknown_rank(item: TfValue) -> bool:
     return isinstance(item, Value) and is_deferred(item.boxed)
 
 
-def _body(node: Node, attribute: str) -> Body:
-    if not isinstance(function := node.attributes.get(attribute), Function):
+def _function_body(node: TfNode, attribute: str) -> ScheduledBody:
+    if not isinstance(function := node.attributes.get(attribute), TfFunction):
         raise ModelError(f"the attribute {attribute!r} must name a function")
     return function.body
 
 
-def _variable(handle: Item) -> str:
-    if not isinstance(handle, Handle):
+def _variable_name(handle: TfValue) -> str:
+    if not isinstance(handle, ResourceHandle):
         raise ModelError("its first input is not a variable")
     return handle.variable
 
 
-def _truth(x: Term) -> Term:
-    """A scalar holds unless it is zero, and any other tensor unless it is empty."""
+def _to_bool(x: Term) -> Term:
+    """Convert a predicate. A scalar is true if nonzero, and any other tensor if not empty."""
     return x.op("Size") > 0 if x.value.rank else x.cast(BOOL)
 
 
-def _is_supported(node: Node) -> bool:
-    return node.kind in CONVERTERS or node.kind in CONTROL
+def _is_supported(node: TfNode) -> bool:
+    return node.op_type in CONVERTERS or node.op_type in SCOPE_CONVERTERS
 
 
-def unsupported(body: Body) -> UnsupportedOperatorError:
+def unsupported_error(body: ScheduledBody) -> UnsupportedOperatorError:
+    """Build the error that lists the unsupported ops of `body` and of the functions it calls."""
     missing: dict[str, list[str]] = {}
     bodies, seen = [body], set()
     for node in (node for each in bodies for node in each.nodes):
         if not _is_supported(node):
-            missing.setdefault(repr(node.kind), []).append(node.name)
+            missing.setdefault(repr(node.op_type), []).append(node.name)
         bodies += (function.body for function in node.functions if function not in seen)
         seen.update(node.functions)
-    return missing_operators(missing)
+    return unsupported_operators_error(missing)
 
 
-CONTROL: dict[str, Callable[[Scope, Node, Sequence[Item]], list[Item]]] = {
-    **dict.fromkeys((*PASSING, "IdentityN", "PlaceholderWithDefault"), Scope._pass_on),
-    "Placeholder": Scope._unfed,
-    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), Scope._call),
-    **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), Scope._choose),
-    **dict.fromkeys(("While", "StatelessWhile"), Scope._while),
-    **dict.fromkeys(VARIABLES, Scope._handle),
-    **dict.fromkeys(("ReadVariableOp", "ResourceGather", "ResourceGatherNd"), Scope._read),
+_ScopeConverter = Callable[[TensorflowScope, TfNode, Sequence[TfValue]], list[TfValue]]
+
+# The ops that need the scope: control flow, function calls and variables.
+SCOPE_CONVERTERS: dict[str, _ScopeConverter] = {
+    **dict.fromkeys(
+        (*FORWARDING_OPS, "IdentityN", "PlaceholderWithDefault"), TensorflowScope._forward
+    ),
+    "Placeholder": TensorflowScope._unfed_placeholder,
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), TensorflowScope._call),
+    **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), TensorflowScope._conditional),
+    **dict.fromkeys(("While", "StatelessWhile"), TensorflowScope._while),
+    **dict.fromkeys(VARIABLE_OPS, TensorflowScope._variable_handle),
+    **dict.fromkeys(
+        ("ReadVariableOp", "ResourceGather", "ResourceGatherNd"), TensorflowScope._read_variable
+    ),
     **{
-        f"Assign{how}{end}": Scope._assign
-        for how in ("", "Add", "Sub")
+        f"Assign{update}{end}": TensorflowScope._assign_variable
+        for update in ("", "Add", "Sub")
         for end in ("", "VariableOp")
     },
 }

@@ -1,4 +1,4 @@
-"""TensorFlow's dtypes, shapes and stored tensors."""
+"""TensorFlow's dtypes, shapes and `TensorProto`s."""
 
 import math
 from typing import Any
@@ -9,8 +9,8 @@ from emery.base import dtypes
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.tensorflow.schema import DataType
 
-_REFERENCE_OFFSET = 100  # A reference to a variable has the number of its dtype, plus this.
-# Each type's short name, and the field of a tensor that lists its elements.
+_REFERENCE_OFFSET = 100  # The code of a reference type (DT_FLOAT_REF) is its dtype's plus this.
+# Each dtype's short name, and the typed field of a `TensorProto` that holds its elements.
 _TYPES = {
     "DT_FLOAT": ("f32", "float_val"),
     "DT_DOUBLE": ("f64", "double_val"),
@@ -26,28 +26,28 @@ _TYPES = {
 }
 
 
-class ForeignType(str):
-    """The name of a type that no array has here."""
+class UnsupportedDtype(str):
+    """The name of a TensorFlow dtype that Emery lacks. It is an error only where it is used."""
 
 
 def _type_name(code: int) -> str:
-    plain = code % _REFERENCE_OFFSET
-    return DataType.Name(plain) if plain in DataType.values() else f"number {code}"
+    base = code % _REFERENCE_OFFSET
+    return DataType.Name(base) if base in DataType.values() else f"number {code}"
 
 
-def element_type(code: int) -> np.dtype | ForeignType:
+def element_type(code: int) -> np.dtype | UnsupportedDtype:
     name = _type_name(code)
-    return dtypes.dtype_named(_TYPES[name][0]) if name in _TYPES else ForeignType(name)
+    return dtypes.dtype_named(_TYPES[name][0]) if name in _TYPES else UnsupportedDtype(name)
 
 
-def supported(dtype: np.dtype | ForeignType) -> np.dtype:
-    if isinstance(dtype, ForeignType):
+def require_supported(dtype: np.dtype | UnsupportedDtype) -> np.dtype:
+    if isinstance(dtype, UnsupportedDtype):
         raise UnsupportedOperatorError(f"tensors of type {dtype} are not supported")
     return dtype
 
 
 def axes_of(shape: Any) -> tuple[int | None, ...] | None:
-    """None is unknown."""
+    """Convert a `TensorShapeProto`. None means an unknown rank or an unknown axis."""
     return None if shape.unknown_rank else tuple(d.size if d.size >= 0 else None for d in shape.dim)
 
 
@@ -58,35 +58,38 @@ def _sizes(shape: Any) -> list[int]:
     return sizes
 
 
-def from_bytes(stored: bytes | memoryview, code: int, shape: Any) -> np.ndarray:
-    dtype, sizes = supported(element_type(code)), _sizes(shape)
+def from_bytes(contents: bytes | memoryview, code: int, shape: Any) -> np.ndarray:
+    """View raw bytes as a tensor of the dtype `code`. They are copied only if misaligned."""
+    dtype, sizes = require_supported(element_type(code)), _sizes(shape)
     if dtype.hasobject:
         raise UnsupportedOperatorError("packed strings are not supported")
-    if len(stored) != (needed := math.prod(sizes) * dtype.itemsize):
-        raise ModelError(f"it holds {len(stored)} bytes, but its shape needs {needed}")
-    return np.require(np.frombuffer(stored, dtype).reshape(sizes), requirements="A")
+    if len(contents) != (needed := math.prod(sizes) * dtype.itemsize):
+        raise ModelError(f"it holds {len(contents)} bytes, but its shape needs {needed}")
+    return np.require(np.frombuffer(contents, dtype).reshape(sizes), requirements="A")
 
 
-def filled_bytes(tensor: Any) -> int:
-    """What it takes once it is read, however few elements it lists."""
+def unpacked_bytes(tensor: Any) -> int:
+    """Return a tensor's size in memory, however few elements its `TensorProto` lists."""
     dtype = element_type(tensor.dtype)
-    if isinstance(dtype, ForeignType):
+    if isinstance(dtype, UnsupportedDtype):
         return 0
     return math.prod(axis.size for axis in tensor.tensor_shape.dim) * dtype.itemsize
 
 
 def read_tensor(tensor: Any) -> np.ndarray:
-    """A list of elements may stop early, and its last then stands for the rest."""
-    if stored := tensor.tensor_content:
-        return from_bytes(stored, tensor.dtype, tensor.tensor_shape)
-    dtype, sizes = supported(element_type(tensor.dtype)), _sizes(tensor.tensor_shape)
-    listed, count = getattr(tensor, _TYPES[_type_name(tensor.dtype)][1]), math.prod(sizes)
-    if len(listed) > count:
-        raise ModelError(f"it holds {len(listed)} elements, but its shape needs {count}")
+    """Convert a `TensorProto`. If its typed field is too short, the last element is repeated."""
+    if contents := tensor.tensor_content:
+        return from_bytes(contents, tensor.dtype, tensor.tensor_shape)
+    dtype, sizes = require_supported(element_type(tensor.dtype)), _sizes(tensor.tensor_shape)
+    entries, count = getattr(tensor, _TYPES[_type_name(tensor.dtype)][1]), math.prod(sizes)
+    if len(entries) > count:
+        raise ModelError(f"it holds {len(entries)} elements, but its shape needs {count}")
     if dtype.hasobject:
-        given = np.array([item.decode(errors="surrogateescape") for item in listed] or [""], dtype)
+        values = np.array(
+            [item.decode(errors="surrogateescape") for item in entries] or [""], dtype
+        )
     elif dtype in dtypes.HALF_FLOATS:
-        given = np.array(listed or [0], np.uint16).view(dtype)
+        values = np.array(entries or [0], dtypes.U16).view(dtype)
     else:
-        given = np.array(listed or [0], dtype)
-    return np.pad(given, (0, max(count - len(given), 0)), "edge")[:count].reshape(sizes)
+        values = np.array(entries or [0], dtype)
+    return np.pad(values, (0, max(count - len(values), 0)), "edge")[:count].reshape(sizes)

@@ -8,85 +8,92 @@ import numpy as np
 
 from emery.base.errors import UnsupportedOperatorError
 
-# They are run even if no output needs them.
+# These operators run even if no output needs them.
 _WITH_EFFECTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
 
 
-class Quantization(NamedTuple):
-    """real = (level - zero) · scale. Both broadcast over the tensor."""
+class QuantizationParameters(NamedTuple):
+    """real = (quantized - zero_point) * scale. Both arrays broadcast over the tensor."""
 
     scale: np.ndarray
-    zero: np.ndarray
+    zero_point: np.ndarray
 
-    def same_as(self, other: "Quantization") -> bool:
+    def equals(self, other: "QuantizationParameters") -> bool:
         return all(map(np.array_equal, self, other))
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class TfliteTensor:
+    """A tensor of a subgraph. `read` returns its data if it is a constant."""
+
     name: str
-    element: np.dtype | str  # The format's own name, for a type that no array has.
+    element_type: np.dtype | str  # TFLite's name for the type, if Emery has no such dtype.
     axes: tuple[int | None, ...]
-    quantization: Quantization | None
+    quantization: QuantizationParameters | None
     read: Callable[[], np.ndarray] | None
     is_variable: bool
 
     @property
     def dtype(self) -> np.dtype:
-        if isinstance(self.element, str):
-            raise UnsupportedOperatorError(f"{self.name!r} has the type {self.element}")
-        return self.element
+        if isinstance(self.element_type, str):
+            raise UnsupportedOperatorError(f"{self.name!r} has the type {self.element_type}")
+        return self.element_type
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
-    kind: str
+class TfliteOperator:
+    """A node of a subgraph. An omitted optional input is None."""
+
+    opcode: str
     name: str
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
+    inputs: list[TfliteTensor | None]
+    outputs: list[TfliteTensor]
     options: Mapping[str, Any]
 
     def __repr__(self) -> str:
-        return f"{self.kind} node {self.name!r}"
+        return f"{self.opcode} node {self.name!r}"
 
     @property
-    def subgraph_numbers(self) -> list[int]:
+    def subgraph_indices(self) -> list[int]:
         return [value for key, value in self.options.items() if key.endswith("subgraph_index")]
 
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    number: int
-    tensors: list[Tensor]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    operations: list[Operation]  # In running order.
+    """A TFLite subgraph: an entry point, a control-flow body or an initializer."""
+
+    index: int
+    tensors: list[TfliteTensor]
+    inputs: list[TfliteTensor]
+    outputs: list[TfliteTensor]
+    operators: list[TfliteOperator]  # In execution order.
 
     def __repr__(self) -> str:
-        return f"subgraph {self.number}"
+        return f"subgraph {self.index}"
 
-    def schedule(self, outputs: Iterable[Tensor]) -> list[Operation]:
-        needed, kept = set(outputs), []
-        for operation in reversed(self.operations):
-            inputs = list(filter(None, operation.inputs))
-            has_effects = operation.kind in _WITH_EFFECTS or any(x.is_variable for x in inputs)
-            if (
-                has_effects
-                or operation.subgraph_numbers
-                or not needed.isdisjoint(operation.outputs)
-            ):
+    def schedule(self, outputs: Iterable[TfliteTensor]) -> list[TfliteOperator]:
+        """Return the operators that `outputs` need or that may have effects, in execution order."""
+        needed, scheduled = set(outputs), []
+        for operator in reversed(self.operators):
+            inputs = list(filter(None, operator.inputs))
+            has_effects = operator.opcode in _WITH_EFFECTS or any(x.is_variable for x in inputs)
+            if has_effects or operator.subgraph_indices or not needed.isdisjoint(operator.outputs):
                 needed.update(inputs)
-                kept.append(operation)
-        return kept[::-1]
+                scheduled.append(operator)
+        return scheduled[::-1]
 
 
-class Signature(NamedTuple):
+class SignatureDef(NamedTuple):
+    """An entry point: a subgraph, with names for its inputs and outputs."""
+
     subgraph: Subgraph
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, TfliteTensor]
+    outputs: dict[str, TfliteTensor]
 
 
 class TfliteFile(NamedTuple):
+    """A parsed TFLite model. Without SignatureDefs, its first subgraph has the key ""."""
+
     subgraphs: list[Subgraph]
-    signatures: dict[str, Signature]
+    signatures: dict[str, SignatureDef]
     metadata: dict[str, str]

@@ -1,4 +1,4 @@
-"""From a TFLite flatbuffer to plain data."""
+"""Parse a TFLite flatbuffer into plain data."""
 
 import functools
 import itertools
@@ -12,17 +12,18 @@ from typing import Any, TypeVar
 import numpy as np
 import tflite
 
+from emery.base.dtypes import U8
 from emery.base.errors import LimitError, ModelError
+from emery.formats.tflite.flatbuffer import FlatbufferReader, enum_names, union_table, vector
 from emery.formats.tflite.graphs import (
-    Operation,
-    Quantization,
-    Signature,
+    QuantizationParameters,
+    SignatureDef,
     Subgraph,
-    Tensor,
     TfliteFile,
+    TfliteOperator,
+    TfliteTensor,
 )
-from emery.formats.tflite.sparse import densified, sparse_places
-from emery.formats.tflite.walk import Walk, in_union, names_of, vector
+from emery.formats.tflite.sparse import densify, sparse_indices
 from emery.formats.unpacking import Unpacking
 from emery.ir.graph import MAX_RANK
 
@@ -35,7 +36,7 @@ _NOT_FIELDS = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|Length|Is
 
 def parse(contents: memoryview) -> TfliteFile:
     try:
-        return _Reader(contents).read()
+        return _ModelReader(contents).read()
     except (
         struct.error,
         LookupError,
@@ -47,7 +48,7 @@ def parse(contents: memoryview) -> TfliteFile:
         raise ModelError(f"the TFLite model is cut short or damaged: {error}") from None
 
 
-def _at(items: Sequence[Item], index: int) -> Item:
+def _checked_index(items: Sequence[Item], index: int) -> Item:
     if not 0 <= index < len(items):
         raise ValueError(f"it refers to item {index} of {len(items)}")
     return items[index]
@@ -55,136 +56,153 @@ def _at(items: Sequence[Item], index: int) -> Item:
 
 @functools.cache
 def _fields(kind: str) -> dict[str, str]:
-    """The accessors of a table, by the names that the schema has for its fields."""
+    """Return the names of a table's accessors, by the schema's names for its fields."""
     accessors = (name for name in vars(getattr(tflite, kind)) if not _NOT_FIELDS.fullmatch(name))
     return {re.sub(r"\B(?=[A-Z])", "_", name).lower(): name for name in accessors}
 
 
-def _options(walk: Walk, operator: Any) -> dict[str, Any]:
-    """A table that is left out reads as zeros."""
-    custom = walk.numbers(operator, "CustomOptions").tobytes()
+def _options(reader: FlatbufferReader, operator: Any) -> dict[str, Any]:
+    """Read an operator's builtin and custom options. A missing option reads as zero."""
+    custom = reader.numbers(operator, "CustomOptions").tobytes()
     options: dict[str, Any] = defaultdict(int, custom=custom)
-    kind = names_of(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
-    if kind != "NONE" and (stored := operator.BuiltinOptions()):
-        table = in_union(kind, stored)
+    kind = enum_names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
+    if kind != "NONE" and (union := operator.BuiltinOptions()):
+        table = union_table(kind, union)
         for key, name in _fields(kind).items():
             if hasattr(table, f"{name}Length"):
-                options[key] = walk.numbers(table, name).tolist()
+                options[key] = reader.numbers(table, name).tolist()
             else:
-                given = getattr(table, name)()
-                options[key] = walk.text(given) if isinstance(given, bytes) else given
+                value = getattr(table, name)()
+                options[key] = reader.text(value) if isinstance(value, bytes) else value
     return options
 
 
-def _kind(walk: Walk, code: Any) -> str:
+def _opcode_name(reader: FlatbufferReader, code: Any) -> str:
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    name = names_of(tflite.BuiltinOperator).get(number, f"builtin {number}")
-    return f"custom {walk.text(code.CustomCode())!r}" if name == "CUSTOM" else name
+    name = enum_names(tflite.BuiltinOperator).get(number, f"builtin {number}")
+    return f"custom {reader.text(code.CustomCode())!r}" if name == "CUSTOM" else name
 
 
-def _quantization(walk: Walk, stored: Any, rank: int) -> Quantization | None:
-    if not stored or not (scale := walk.numbers(stored, "Scale")).any():
+def _quantization(reader: FlatbufferReader, table: Any, rank: int) -> QuantizationParameters | None:
+    """Read a tensor's qparams, shaped to broadcast over it. Return None if it has no scale."""
+    if not table or not (scale := reader.numbers(table, "Scale")).any():
         return None
-    zero = walk.numbers(stored, "ZeroPoint")
-    # Converters have written the filters' axis for a bias too.
-    axis = _at(range(rank), stored.QuantizedDimension()) if scale.size > 1 < rank else rank - 1
+    zero_point = reader.numbers(table, "ZeroPoint")
+    # Some converters give a bias the weights' `quantized_dimension`, so ignore it at rank 1.
+    axis = (
+        _checked_index(range(rank), table.QuantizedDimension())
+        if scale.size > 1 < rank
+        else rank - 1
+    )
     shape = (-1, *[1] * (rank - 1 - axis)) if scale.size > 1 else ()
-    return Quantization(scale.reshape(shape), np.resize(zero, scale.size).reshape(shape))
+    return QuantizationParameters(
+        scale.reshape(shape), np.resize(zero_point, scale.size).reshape(shape)
+    )
 
 
-class _Reader:
+class _ModelReader:
+    """Reads the `Model` table, and checks every index that it follows."""
+
     def __init__(self, contents: memoryview) -> None:
         self._contents, self._model = contents, tflite.Model.GetRootAs(contents, 0)
         if (version := self._model.Version()) != _SCHEMA_VERSION:
             raise ValueError(f"its schema has version {version}, not {_SCHEMA_VERSION}")
-        self._walk = Walk(len(contents))
-        self._unstored = Unpacking("the model's sparse tensors and variables", len(contents))
-        self._buffers = self._walk.tables(self._model, "Buffers")
-        codes = self._walk.tables(self._model, "OperatorCodes")
-        self._kinds = [_kind(self._walk, code) for code in codes]
+        self._reader = FlatbufferReader(len(contents))
+        self._unpack_budget = Unpacking("the model's sparse tensors and variables", len(contents))
+        self._buffers = self._reader.tables(self._model, "Buffers")
+        codes = self._reader.tables(self._model, "OperatorCodes")
+        self._opcodes = [_opcode_name(self._reader, code) for code in codes]
 
     def read(self) -> TfliteFile:
-        tables = self._walk.tables(self._model, "Subgraphs")
+        tables = self._reader.tables(self._model, "Subgraphs")
         subgraphs = [self._subgraph(*pair) for pair in enumerate(tables)]
-        for operation in itertools.chain(*(subgraph.operations for subgraph in subgraphs)):
-            for number in operation.subgraph_numbers:
-                _at(subgraphs, number)
+        for operator in itertools.chain(*(subgraph.operators for subgraph in subgraphs)):
+            for index in operator.subgraph_indices:
+                _checked_index(subgraphs, index)
         signatures = {}
-        for stored in self._walk.tables(self._model, "SignatureDefs"):
-            subgraph = _at(subgraphs, stored.SubgraphIndex())
+        for definition in self._reader.tables(self._model, "SignatureDefs"):
+            subgraph = _checked_index(subgraphs, definition.SubgraphIndex())
             inputs, outputs = (
                 {
-                    self._walk.text(m.Name()): _at(subgraph.tensors, m.TensorIndex())
-                    for m in self._walk.tables(stored, f)
+                    self._reader.text(m.Name()): _checked_index(subgraph.tensors, m.TensorIndex())
+                    for m in self._reader.tables(definition, f)
                 }
                 for f in ("Inputs", "Outputs")
             )
-            signatures[self._walk.text(stored.SignatureKey())] = Signature(
+            signatures[self._reader.text(definition.SignatureKey())] = SignatureDef(
                 subgraph, inputs, outputs
             )
         if not signatures:
-            main = _at(subgraphs, 0)
+            main = _checked_index(subgraphs, 0)
             inputs, outputs = ({x.name: x for x in side} for side in (main.inputs, main.outputs))
-            signatures[""] = Signature(main, inputs, outputs)
-        description = self._walk.text(self._model.Description())
+            signatures[""] = SignatureDef(main, inputs, outputs)
+        description = self._reader.text(self._model.Description())
         return TfliteFile(
             subgraphs, signatures, {"description": description} if description else {}
         )
 
-    def _subgraph(self, position: int, stored: Any) -> Subgraph:
-        by_name: dict[str, Tensor] = {}
-        for number, table in enumerate(self._walk.tables(stored, "Tensors")):
-            name = self._walk.text(table.Name())
+    def _subgraph(self, position: int, subgraph: Any) -> Subgraph:
+        by_name: dict[str, TfliteTensor] = {}
+        for number, table in enumerate(self._reader.tables(subgraph, "Tensors")):
+            name = self._reader.text(table.Name())
             while not name or name in by_name:
                 name += f"#{number}"
             by_name[name] = self._tensor(table, name)
         tensors = list(by_name.values())
 
-        def listed(table: Any, field: str) -> list[Tensor]:
-            return [_at(tensors, index) for index in self._walk.numbers(table, field).tolist()]
+        def tensors_in(table: Any, field: str) -> list[TfliteTensor]:
+            return [
+                _checked_index(tensors, index)
+                for index in self._reader.numbers(table, field).tolist()
+            ]
 
-        operations = []
-        for number, table in enumerate(self._walk.tables(stored, "Operators")):
-            reads, outputs = self._walk.numbers(table, "Inputs").tolist(), listed(table, "Outputs")
-            inputs = [None if index == -1 else _at(tensors, index) for index in reads]
-            kind, name = _at(self._kinds, table.OpcodeIndex()), f"#{number}"
+        operators = []
+        for number, table in enumerate(self._reader.tables(subgraph, "Operators")):
+            input_indices = self._reader.numbers(table, "Inputs").tolist()
+            outputs = tensors_in(table, "Outputs")
+            inputs = [
+                None if index == -1 else _checked_index(tensors, index) for index in input_indices
+            ]
+            opcode, name = _checked_index(self._opcodes, table.OpcodeIndex()), f"#{number}"
             name = outputs[0].name if outputs else name
-            operations.append(Operation(kind, name, inputs, outputs, _options(self._walk, table)))
-        ends = listed(stored, "Inputs"), listed(stored, "Outputs")
-        return Subgraph(position, tensors, *ends, operations)
+            operators.append(
+                TfliteOperator(opcode, name, inputs, outputs, _options(self._reader, table))
+            )
+        interface = tensors_in(subgraph, "Inputs"), tensors_in(subgraph, "Outputs")
+        return Subgraph(position, tensors, *interface, operators)
 
-    def _tensor(self, stored: Any, name: str) -> Tensor:
-        shape = self._walk.numbers(stored, "Shape").tolist()
-        stated = self._walk.numbers(stored, "ShapeSignature").tolist() or shape
-        if (rank := max(len(shape), len(stated))) > MAX_RANK:
+    def _tensor(self, table: Any, name: str) -> TfliteTensor:
+        shape = self._reader.numbers(table, "Shape").tolist()
+        signature = self._reader.numbers(table, "ShapeSignature").tolist() or shape
+        if (rank := max(len(shape), len(signature))) > MAX_RANK:
             raise LimitError(f"{name!r} has {rank} axes; the limit is {MAX_RANK}")
-        axes = tuple(size if size >= 0 else None for size in stated)
-        type_name = names_of(tflite.TensorType).get(stored.Type(), f"number {stored.Type()}")
+        axes = tuple(size if size >= 0 else None for size in signature)
+        type_name = enum_names(tflite.TensorType).get(table.Type(), f"number {table.Type()}")
         if not _NUMPY_TYPES.fullmatch(type_name):
-            return Tensor(name, type_name, axes, None, None, False)
+            return TfliteTensor(name, type_name, axes, None, None, False)
         dtype = np.dtype(type_name.lower())
         read: Callable[[], np.ndarray] | None = None
-        values = np.frombuffer(self._bytes(stored.Buffer()), dtype)
-        if stored.IsVariable():
-            self._unstored.add(math.prod(filter(None, axes)) * dtype.itemsize)
-        if sparsity := stored.Sparsity():
-            self._unstored.add(math.prod(shape) * dtype.itemsize)
-            places = sparse_places(self._walk, sparsity, shape)
-            read = functools.partial(densified, values.reshape(places.shape), places, shape)
+        values = np.frombuffer(self._buffer_data(table.Buffer()), dtype)
+        if table.IsVariable():
+            self._unpack_budget.add(math.prod(filter(None, axes)) * dtype.itemsize)
+        if sparsity := table.Sparsity():
+            self._unpack_budget.add(math.prod(shape) * dtype.itemsize)
+            indices = sparse_indices(self._reader, sparsity, shape)
+            read = functools.partial(densify, values.reshape(indices.shape), indices, shape)
         elif values.size or 0 in shape:
             read = values.reshape(shape).view
         quantization = (
-            _quantization(self._walk, stored.Quantization(), len(shape))
+            _quantization(self._reader, table.Quantization(), len(shape))
             if dtype.kind in "iu"
             else None
         )
-        return Tensor(name, dtype, axes, quantization, read, stored.IsVariable())
+        return TfliteTensor(name, dtype, axes, quantization, read, table.IsVariable())
 
-    def _bytes(self, number: int) -> Any:
+    def _buffer_data(self, number: int) -> Any:
         if number == 0:
             return b""
-        buffer = _at(self._buffers, number)
+        buffer = _checked_index(self._buffers, number)
         # In a model of over 2 GB, the data follows the flatbuffer.
         if buffer.Offset() > 1:
-            return np.frombuffer(self._contents, np.uint8, buffer.Size(), buffer.Offset())
+            return np.frombuffer(self._contents, U8, buffer.Size(), buffer.Offset())
         return vector(buffer, "Data")

@@ -1,4 +1,4 @@
-"""Convert the operations of one subgraph into the IR."""
+"""Convert the operators of one subgraph into the IR."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
-from emery.formats.refusals import check_inlined, check_nesting
-from emery.formats.tflite.graphs import Operation, Subgraph, Tensor
+from emery.formats.checks import check_inlined_nodes, check_nesting
+from emery.formats.tflite.graphs import Subgraph, TfliteOperator, TfliteTensor
 from emery.formats.tflite.operators import convert
 from emery.formats.variables import Variables
 from emery.ir.builder import GraphBuilder
@@ -15,32 +15,34 @@ from emery.ir.graph import Value
 from emery.ops.control import repeat_while
 
 
-class Scope:
-    """In the bodies of control flow there are no `variables`."""
+class TfliteScope:
+    """Converts one subgraph. `variables` is None in the bodies of IF and WHILE."""
 
     def __init__(
         self,
         subgraphs: Sequence[Subgraph],
         builder: GraphBuilder,
-        values: dict[Tensor, Value],
+        values: dict[TfliteTensor, Value],
         variables: Variables | None,
         depth: int = 0,
     ) -> None:
         check_nesting(depth, "subgraphs")
         self._subgraphs, self._builder, self._values = subgraphs, builder, values
         self._variables, self._depth = variables, depth
-        self._handles: dict[Tensor | None, Hashable] = {}
-        self._is_starting = False
+        self._handles: dict[TfliteTensor | None, Hashable] = {}
+        self._is_initializing = False
 
-    def convert(self, subgraph: Subgraph, outputs: Sequence[Tensor]) -> list[Value]:
+    def convert(self, subgraph: Subgraph, outputs: Sequence[TfliteTensor]) -> list[Value]:
         origins = self._builder.origins
-        for operation in subgraph.schedule(outputs):
-            self._builder.origins = (operation.name,)
-            with error_context(operation):
-                results = CONTROL.get(operation.kind, Scope._plain)(self, operation)
-                if len(results) != len(operation.outputs) and operation.kind != "VAR_HANDLE":
-                    raise ModelError(f"it has {len(operation.outputs)} outputs, not {len(results)}")
-            for tensor, value in zip(operation.outputs, results, strict=False):
+        for operator in subgraph.schedule(outputs):
+            self._builder.origins = (operator.name,)
+            with error_context(operator):
+                results = SCOPE_CONVERTERS.get(operator.opcode, TfliteScope._convert_operator)(
+                    self, operator
+                )
+                if len(results) != len(operator.outputs) and operator.opcode != "VAR_HANDLE":
+                    raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(results)}")
+            for tensor, value in zip(operator.outputs, results, strict=False):
                 self._values[tensor] = value
                 if self._builder.is_unnamed(value):
                     value.name = tensor.name
@@ -53,16 +55,18 @@ class Scope:
             raise UnsupportedOperatorError("variables cannot be used inside a branch or a loop")
         return self._variables
 
-    def _value(self, tensor: Tensor | None) -> Value:
+    def _value(self, tensor: TfliteTensor | None) -> Value:
         if tensor is None:
             raise ModelError("an input is missing")
         dtype = tensor.dtype
         if tensor.is_variable:
             if None in tensor.axes[1:]:
                 raise UnsupportedOperatorError(f"the size of {tensor.name!r} is not fixed")
-            zero = tensor.quantization.zero if tensor.quantization else 0
+            zero_point = tensor.quantization.zero_point if tensor.quantization else 0
             shape = [1 if size is None else size for size in tensor.axes]
-            self.variables.start(tensor, np.broadcast_to(np.asarray(zero).astype(dtype), shape))
+            self.variables.initialize(
+                tensor, np.broadcast_to(np.asarray(zero_point).astype(dtype), shape)
+            )
             return self.variables.read(tensor)
         if tensor not in self._values:
             if not tensor.read:
@@ -70,80 +74,83 @@ class Scope:
             self._values[tensor] = self._builder.constant(tensor.read(), name=tensor.name)
         return self._values[tensor]
 
-    def _plain(self, operation: Operation) -> list[Value]:
-        """A converter gives the new values of its variable inputs after its results."""
-        operands = [self._value(tensor) if tensor else None for tensor in operation.inputs]
-        results = convert(self._builder, operation, operands)
-        written = [tensor for tensor in operation.inputs if tensor and tensor.is_variable]
-        for tensor, value in zip(written, results[len(operation.outputs) :], strict=False):
+    def _convert_operator(self, operator: TfliteOperator) -> list[Value]:
+        """Apply a converter, which returns its variable inputs' new values after its results."""
+        operands = [self._value(tensor) if tensor else None for tensor in operator.inputs]
+        results = convert(self._builder, operator, operands)
+        written = [tensor for tensor in operator.inputs if tensor and tensor.is_variable]
+        for tensor, value in zip(written, results[len(operator.outputs) :], strict=False):
             self.variables.assign(tensor, value)
-        return results[: len(operation.outputs)] if written else results
+        return results[: len(operator.outputs)] if written else results
 
-    def _call(self, number: int, builder: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
-        subgraph = self._subgraphs[number]
-        check_inlined(next(builder.graph.serial_numbers))
-        given = dict(zip(subgraph.inputs, arguments, strict=True))
-        scope = Scope(self._subgraphs, builder, given, None, self._depth + 1)
+    def _call(self, index: int, builder: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a subgraph into `builder`."""
+        subgraph = self._subgraphs[index]
+        check_inlined_nodes(next(builder.graph.serial_numbers))
+        values = dict(zip(subgraph.inputs, arguments, strict=True))
+        scope = TfliteScope(self._subgraphs, builder, values, None, self._depth + 1)
         return scope.convert(subgraph, subgraph.outputs)
 
-    def _if(self, operation: Operation) -> list[Value]:
-        condition, *arguments = map(self._value, operation.inputs)
+    def _if(self, operator: TfliteOperator) -> list[Value]:
+        condition, *arguments = map(self._value, operator.inputs)
 
         def branch(name: str) -> Any:
-            number = operation.options[f"{name}_subgraph_index"]
-            return lambda builder, _: self._call(number, builder, arguments)
+            index = operator.options[f"{name}_subgraph_index"]
+            return lambda builder, _: self._call(index, builder, arguments)
 
         branches = {f"{name}_branch": branch(name) for name in ("then", "else")}
         return self._builder.apply("If", [condition], branches)
 
-    def _while(self, operation: Operation) -> list[Value]:
-        test, step = (operation.options[f"{name}_subgraph_index"] for name in ("cond", "body"))
-        initial = list(map(self._value, operation.inputs))
+    def _while(self, operator: TfliteOperator) -> list[Value]:
+        cond, body = (operator.options[f"{name}_subgraph_index"] for name in ("cond", "body"))
+        initial = list(map(self._value, operator.inputs))
         return repeat_while(
             self._builder,
-            lambda builder, state: self._call(test, builder, state),
+            lambda builder, state: self._call(cond, builder, state),
             initial,
-            lambda builder, state: self._call(step, builder, state),
+            lambda builder, state: self._call(body, builder, state),
         )
 
-    def _call_once(self, operation: Operation) -> list[Value]:
-        subgraph = self._subgraphs[operation.options["init_subgraph_index"]]
-        scope = Scope(self._subgraphs, self._builder, {}, self.variables, self._depth + 1)
-        scope._is_starting = True
+    def _call_once(self, operator: TfliteOperator) -> list[Value]:
+        """Evaluate the subgraph that initializes variables, at compile time."""
+        subgraph = self._subgraphs[operator.options["init_subgraph_index"]]
+        scope = TfliteScope(self._subgraphs, self._builder, {}, self.variables, self._depth + 1)
+        scope._is_initializing = True
         scope.convert(subgraph, [])
         self.variables.load_all()
         return []
 
-    def _handle(self, operation: Operation) -> list[Value]:
-        (handle,), options = operation.outputs, operation.options
+    def _variable_handle(self, operator: TfliteOperator) -> list[Value]:
+        (handle,), options = operator.outputs, operator.options
         self._handles[handle] = options["container"], options["shared_name"]
         return []
 
-    def _key(self, handle: Tensor | None) -> Hashable:
+    def _variable_key(self, handle: TfliteTensor | None) -> Hashable:
         if handle not in self._handles:
             raise ModelError("its first input is not the handle of a variable")
         return self._handles[handle]
 
-    def _read(self, operation: Operation) -> list[Value]:
-        return [self.variables.read(self._key(*operation.inputs))]
+    def _read_variable(self, operator: TfliteOperator) -> list[Value]:
+        return [self.variables.read(self._variable_key(*operator.inputs))]
 
-    def _assign(self, operation: Operation) -> list[Value]:
-        handle, tensor = operation.inputs
-        key, value = self._key(handle), self._value(tensor)
-        if not self._is_starting:
+    def _assign_variable(self, operator: TfliteOperator) -> list[Value]:
+        handle, tensor = operator.inputs
+        key, value = self._variable_key(handle), self._value(tensor)
+        if not self._is_initializing:
             self.variables.assign(key, value)
         elif value.array is None:
-            raise UnsupportedOperatorError("a variable's first value must be stored in the file")
+            raise UnsupportedOperatorError("a variable's initial value must be a constant")
         else:
-            self.variables.start(key, value.array)
+            self.variables.initialize(key, value.array)
         return []
 
 
-CONTROL: dict[str, Callable[[Scope, Operation], list[Value]]] = {
-    "IF": Scope._if,
-    "WHILE": Scope._while,
-    "CALL_ONCE": Scope._call_once,
-    "VAR_HANDLE": Scope._handle,
-    "READ_VARIABLE": Scope._read,
-    "ASSIGN_VARIABLE": Scope._assign,
+# The operators that need the scope: control flow and variables.
+SCOPE_CONVERTERS: dict[str, Callable[[TfliteScope, TfliteOperator], list[Value]]] = {
+    "IF": TfliteScope._if,
+    "WHILE": TfliteScope._while,
+    "CALL_ONCE": TfliteScope._call_once,
+    "VAR_HANDLE": TfliteScope._variable_handle,
+    "READ_VARIABLE": TfliteScope._read_variable,
+    "ASSIGN_VARIABLE": TfliteScope._assign_variable,
 }

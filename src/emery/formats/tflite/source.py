@@ -1,16 +1,16 @@
-"""One signature of a TFLite model."""
+"""The `Source` of a TFLite model."""
 
 from collections.abc import Mapping, Sequence
 
 from emery.base.errors import ModelError, unknown_name
 from emery.base.guards import ShapeGuards
+from emery.formats.checks import reachable_functions, unsupported_operators_error
 from emery.formats.files import MappedFiles
-from emery.formats.refusals import all_called, missing_operators
-from emery.formats.source import Declaration, chosen_signature
-from emery.formats.tflite.graphs import Operation, Subgraph, Tensor
+from emery.formats.source import Declaration, choose_signature
+from emery.formats.tflite.graphs import Subgraph, TfliteOperator, TfliteTensor
 from emery.formats.tflite.operators import CONVERTERS
 from emery.formats.tflite.reader import parse
-from emery.formats.tflite.scope import CONTROL, Scope
+from emery.formats.tflite.scope import SCOPE_CONVERTERS, TfliteScope
 from emery.formats.variables import Variables
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
@@ -21,9 +21,11 @@ from emery.ops.variables import Store
 
 
 class TfliteSource:
+    """One SignatureDef of a TFLite model, or its first subgraph if it has none."""
+
     def __init__(self, contents: memoryview, files: MappedFiles, signature: str | None) -> None:
         file = parse(contents)
-        signature = chosen_signature(signature, list(file.signatures))
+        signature = choose_signature(signature, list(file.signatures))
         self._subgraphs, self.files, self.metadata = file.subgraphs, files, file.metadata
         self._main, self._inputs, outputs = file.signatures[signature]
         if not outputs:
@@ -37,43 +39,46 @@ class TfliteSource:
         self.aliases: dict[str, str] = {}
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
-        wanted = self._find(outputs)
-        read = {x for operation in self._main.schedule(wanted) for x in operation.inputs}
-        return {name for name, x in self._inputs.items() if x in read or x in wanted}
+        tensors = self._find_tensors(outputs)
+        consumed = {x for operator in self._main.schedule(tensors) for x in operator.inputs}
+        return {name for name, x in self._inputs.items() if x in consumed or x in tensors}
 
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:
         self.files.check_unchanged()
-        wanted = self._find(outputs)
-        self._check_supported(self._main.schedule(wanted))
+        tensors = self._find_tensors(outputs)
+        self._check_supported(self._main.schedule(tensors))
         graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], guards=guards)
         builder = GraphBuilder(graph)
         variables = Variables(builder, self._store)
-        given = {self._inputs[value.name]: value for value in graph.inputs}
-        results = Scope(self._subgraphs, builder, given, variables).convert(self._main, wanted)
-        graph.outputs = dict(zip(outputs, variables.saved_before(results), strict=True))
+        values = {self._inputs[value.name]: value for value in graph.inputs}
+        scope = TfliteScope(self._subgraphs, builder, values, variables)
+        results = scope.convert(self._main, tensors)
+        graph.outputs = dict(zip(outputs, variables.save_assigned(results), strict=True))
         remove_dead_code(graph)
         return graph
 
-    def _find(self, names: Sequence[str]) -> list[Tensor]:
+    def _find_tensors(self, names: Sequence[str]) -> list[TfliteTensor]:
         for name in names:
             if name not in self._tensors:
                 raise unknown_name("tensor", name, [*self.outputs, *self._tensors])
         return [self._tensors[name] for name in names]
 
-    def _check_supported(self, operations: list[Operation]) -> None:
+    def _check_supported(self, operators: list[TfliteOperator]) -> None:
         missing: dict[str, list[str]] = {}
 
-        def survey(operations: list[Operation]) -> tuple[int, list[Subgraph]]:
-            for operation in operations:
-                if operation.kind not in CONVERTERS and operation.kind not in CONTROL:
-                    missing.setdefault(operation.kind, []).append(operation.name)
-            numbers = [number for item in operations for number in item.subgraph_numbers]
-            # A loop's condition is converted twice: before the loop, and after each step.
-            numbers += (x.options["cond_subgraph_index"] for x in operations if x.kind == "WHILE")
-            return len(operations), [self._subgraphs[number] for number in numbers]
+        def scan(operators: list[TfliteOperator]) -> tuple[int, list[Subgraph]]:
+            for operator in operators:
+                if operator.opcode not in CONVERTERS and operator.opcode not in SCOPE_CONVERTERS:
+                    missing.setdefault(operator.opcode, []).append(operator.name)
+            indices = [index for item in operators for index in item.subgraph_indices]
+            # A loop's condition is converted twice: before the loop, and after each iteration.
+            indices += (x.options["cond_subgraph_index"] for x in operators if x.opcode == "WHILE")
+            return len(operators), [self._subgraphs[index] for index in indices]
 
-        all_called(survey(operations)[1], lambda called: survey(called.schedule(called.outputs)))
+        reachable_functions(
+            scan(operators)[1], lambda called: scan(called.schedule(called.outputs))
+        )
         if missing:
-            raise missing_operators(missing)
+            raise unsupported_operators_error(missing)

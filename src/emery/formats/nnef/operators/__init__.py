@@ -1,4 +1,4 @@
-"""NNEF's operators and tract's, each in terms of the IR's."""
+"""Converters from NNEF's and tract's operations to the IR's operators."""
 
 from emery.formats.nnef.operators import (  # noqa: F401  (importing a family fills the table)
     arithmetic,

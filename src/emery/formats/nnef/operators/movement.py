@@ -1,4 +1,4 @@
-"""Operators that make, rearrange, cut, join or extend tensors."""
+"""Constants, variables and data movement: reshaping, slicing, padding, gather and scatter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,23 +12,25 @@ from emery.formats.common import movement
 from emery.formats.nnef.operators.registry import (
     Sizes,
     Terms,
-    alike,
     converts,
     element_type,
-    of_rank,
+    extend_rank,
+    promote,
 )
-from emery.formats.nnef.syntax import Call
+from emery.formats.nnef.syntax import Invocation
 from emery.ir.builder import GraphBuilder
 from emery.ops.checks import check_choice, resolve_axis, static
 from emery.ops.terms import Term
 
 _END = np.iinfo(I64).max
-# tract spells one of them its own way.
+# The Pad mode of each border. "replicated" is tract's spelling.
 _BORDERS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "replicated": "edge"}
 
 
 @converts("variable")
-def _variable(shape: Sizes, label: str, *, call: Call, build: GraphBuilder, scope: Any) -> Term:
+def _variable(
+    shape: Sizes, label: str, *, invocation: Invocation, build: GraphBuilder, scope: Any
+) -> Term:
     array = scope.read_variable(label, build.origins[-1])
     if (
         array.size != dim.product(shape)
@@ -41,8 +43,8 @@ def _variable(shape: Sizes, label: str, *, call: Call, build: GraphBuilder, scop
 
 
 @converts("constant")
-def _constant(shape: Sizes, value: Term, *, call: Call) -> Term:
-    value = value.cast(element_type(call.element)) if call.element else value
+def _constant(shape: Sizes, value: Term, *, invocation: Invocation) -> Term:
+    value = value.cast(element_type(invocation.type_name)) if invocation.type_name else value
     return (
         value.reshape().op("Expand", [*shape]) if value.value.size == 1 else value.reshape(*shape)
     )
@@ -52,33 +54,33 @@ def _constant(shape: Sizes, value: Term, *, call: Call) -> Term:
 def _reshape(input: Term, shape: Sizes, axis_start: int = 0, axis_count: int = -1) -> Term:
     end = input.value.rank if axis_count < 0 else axis_start + axis_count
     old = (*input.shape, *[1] * len(shape))[axis_start:]
-    new = (was if size == 0 else size for size, was in zip(shape, old, strict=False))
+    new = (old_size if size == 0 else size for size, old_size in zip(shape, old, strict=False))
     return input.reshape(*input.shape[:axis_start], *new, *input.shape[end:])
 
 
 @converts("transpose")
 def _transpose(input: Term, axes: Sequence[int]) -> Term:
-    return of_rank(input, len(axes)).transpose(*axes, *range(len(axes), input.value.rank))
+    return extend_rank(input, len(axes)).transpose(*axes, *range(len(axes), input.value.rank))
 
 
 @converts("squeeze", "unsqueeze")
-def _change_rank(input: Term, axes: Sequence[int], *, call: Call) -> Term:
-    return input.op(call.operator.title(), [*axes]) if axes else input
+def _change_rank(input: Term, axes: Sequence[int], *, invocation: Invocation) -> Term:
+    return input.op(invocation.operator.title(), [*axes]) if axes else input
 
 
 @converts("concat")
 def _concatenate(values: Terms, axis: int) -> Term:
-    return values[0].op_on("Concat", *alike(*values), axis=axis)
+    return values[0].op_on("Concat", *promote(*values), axis=axis)
 
 
 @converts("stack")
 def _stack(values: Terms, axis: int) -> Term:
-    return movement.stacked(alike(*values), axis)
+    return movement.stack(promote(*values), axis)
 
 
 @converts("unstack")
 def _unstack(value: Term, axis: int) -> list[Term]:
-    return movement.unstacked(value, axis, static(value.shape[axis]))
+    return movement.unstack(value, axis, static(value.shape[axis]))
 
 
 @converts("split")
@@ -91,7 +93,7 @@ def _split(value: Term, axis: int, ratios: Sequence[int]) -> list[Term]:
 def _slice(
     input: Term, axes: Sequence[int], begin: Sizes, end: Sizes, stride: Sequence[int] = ()
 ) -> Term:
-    """Without strides, an end of zero is the end of the axis."""
+    """Convert a slice. With unit strides, an end of zero means the end of the axis."""
     ends = [_END if size == 0 and set(stride) <= {1} else size for size in end]
     return input.op("Slice", [*begin], ends, [*axes], [*stride] or None)
 
@@ -103,13 +105,13 @@ def _downsample(input: Term, axis: int, stride: int, modulo: int = 0) -> Term:
 
 
 @converts("tract_core_dyn_slice")
-def _slice_by_tensors(input: Term, start: Term, end: Term, axis: int, len: Any = None) -> Term:
+def _dynamic_slice(input: Term, start: Term, end: Term, axis: int, len: Any = None) -> Term:
     return input.op("Slice", start.cast(I64).reshape(1), end.cast(I64).reshape(1), [axis])
 
 
 @converts("tile")
 def _tile(input: Term, repeats: Sizes) -> Term:
-    return of_rank(input, len(repeats)).op("Tile", [*repeats])
+    return extend_rank(input, len(repeats)).op("Tile", [*repeats])
 
 
 @converts("tract_core_broadcast")
@@ -117,18 +119,18 @@ def _broadcast(input: Term, shape: Sizes) -> Term:
     return input.op("Expand", [*shape])
 
 
-def extended(x: Term, margins: Sequence[dim.Size], border: str, value: float = 0) -> Term:
-    """`margins` has two sizes for each axis in turn."""
+def pad_with_border(x: Term, pads: Sequence[dim.Size], border: str, value: float = 0) -> Term:
+    """Pad with one of NNEF's border modes. `pads` is before, after for each axis in turn."""
     check_choice("border", border, [*_BORDERS, "reflect-even"])
     if border == "reflect-even":
-        return movement.mirrored(x, margins)
+        return movement.pad_symmetric(x, pads)
     fill = x.build.constant(value, x.value.dtype) if value else None
-    return x.op("Pad", [*margins[::2], *margins[1::2]], fill, mode=_BORDERS[border])
+    return x.op("Pad", [*pads[::2], *pads[1::2]], fill, mode=_BORDERS[border])
 
 
 @converts("pad")
 def _pad(input: Term, padding: Sizes, border: str = "constant", value: float = 0.0) -> Term:
-    return extended(input, padding, border, value)
+    return pad_with_border(input, padding, border, value)
 
 
 @converts("gather", "tract_core_gather")
@@ -161,17 +163,17 @@ def _scatter_elements(
 
 @converts("tract_core_one_hot")
 def _one_hot(input: Term, axis: int, dim: Term, value_off: Term, value_on: Term) -> Term:
-    return input.op("OneHot", dim, movement.stacked(alike(value_off, value_on), 0), axis=axis)
+    return input.op("OneHot", dim, movement.stack(promote(value_off, value_on), 0), axis=axis)
 
 
 @converts("tract_core_trilu")
-def _triangle(input: Term, k: Term, upper: int) -> Term:
+def _trilu(input: Term, k: Term, upper: int) -> Term:
     return input.op("Trilu", k.cast(I64), upper=upper)
 
 
 @converts("tract_core_range")
 def _range(start: Term, end: Term, step: Term) -> Term:
-    return start.op_on("Range", *alike(start, end, step))
+    return start.op_on("Range", *promote(start, end, step))
 
 
 @converts("tract_core_shape_of")

@@ -1,6 +1,7 @@
-"""The table of converters. Their parameters have NNEF's names, and their types say what they take.
+"""The registry of converters.
 
-A converter may also ask by keyword for `call`, `build` or `scope`.
+A converter's parameters have NNEF's names, and its arguments are coerced to their annotations. It
+may also take `invocation`, `build` or `scope` as keyword parameters.
 """
 
 import functools
@@ -14,9 +15,9 @@ import numpy as np
 from emery.base import dim, dtypes
 from emery.base.dim import Size
 from emery.base.errors import ModelError, UnsupportedOperatorError
-from emery.formats.common.movement import stacked
-from emery.formats.common.operands import sizes
-from emery.formats.nnef.syntax import Call, parts_of
+from emery.formats.common.movement import stack
+from emery.formats.common.operands import static_sizes
+from emery.formats.nnef.syntax import Invocation, walk
 from emery.ir.attributes import checked_attribute
 from emery.ir.builder import GraphBuilder
 from emery.ops.terms import Term
@@ -31,68 +32,75 @@ _ELEMENT_TYPES = {"scalar": "f32", "integer": "i64", "logical": "bool", "tdim": 
 _signature = functools.cache(inspect.signature)
 
 
-def converts(*kinds: str) -> Callable[[Function], Function]:
+def converts(*names: str) -> Callable[[Function], Function]:
+    """Register the decorated function as the converter of these operations."""
+
     def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(kinds, function))
+        CONVERTERS.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-def convert(build: GraphBuilder, call: Call, scope: object) -> Any:
-    function = CONVERTERS[call.operator]
-    signature, context = _signature(function), {"call": call, "build": build, "scope": scope}
-    for name in (call.named.keys() - signature.parameters.keys()) | (
-        call.named.keys() & context.keys()
-    ):
-        raise UnsupportedOperatorError(f"it has the argument {name!r}")
-    asked = {name: item for name, item in context.items() if name in signature.parameters}
-    bound = signature.bind(*call.positional, **call.named, **asked)
+def convert(build: GraphBuilder, invocation: Invocation, scope: object) -> Any:
+    """Add an invocation to the IR, and return its result or a list of results."""
+    function = CONVERTERS[invocation.operator]
+    signature = _signature(function)
+    context = {"invocation": invocation, "build": build, "scope": scope}
+    accepted = signature.parameters.keys() - context.keys()
+    if unknown := invocation.named.keys() - accepted:
+        raise UnsupportedOperatorError(f"it has the argument {min(unknown)!r}")
+    injected = {name: item for name, item in context.items() if name in signature.parameters}
+    bound = signature.bind(*invocation.positional, **invocation.named, **injected)
     bound.apply_defaults()
-    for name in bound.arguments.keys() - asked.keys():
-        bound.arguments[name] = _as_wanted(
+    for name in bound.arguments.keys() - injected.keys():
+        bound.arguments[name] = _coerce(
             build, name, bound.arguments[name], signature.parameters[name].annotation
         )
     return function(*bound.args, **bound.kwargs)
 
 
-def _as_wanted(build: GraphBuilder, name: str, given: Any, wanted: Any) -> Any:
-    if wanted in (Term, Term | None):
-        return None if given is None else as_tensor(build, given)
-    if wanted == Terms:
-        return [as_tensor(build, item) for item in given]
-    if wanted == Sizes:
-        listed = sizes(as_tensor(build, given)) if given else []
-        return [size if isinstance(size, dim.Symbolic) else operator.index(size) for size in listed]
-    return checked_attribute(name, given, wanted)
+def _coerce(build: GraphBuilder, name: str, argument: Any, annotation: Any) -> Any:
+    if annotation in (Term, Term | None):
+        return None if argument is None else as_tensor(build, argument)
+    if annotation == Terms:
+        return [as_tensor(build, item) for item in argument]
+    if annotation == Sizes:
+        elements = static_sizes(as_tensor(build, argument)) if argument else []
+        return [
+            size if isinstance(size, dim.Symbolic) else operator.index(size) for size in elements
+        ]
+    return checked_attribute(name, argument, annotation)
 
 
-def as_tensor(build: GraphBuilder, given: Any) -> Term:
-    if isinstance(given, Term):
-        return Term(build, given.value)
-    kinds = {type(part) for part in parts_of(given)} - {list, tuple}
-    if Term in kinds:
-        return stacked(alike(*(as_tensor(build, item) for item in given)), 0)
-    if str in kinds:
+def as_tensor(build: GraphBuilder, argument: Any) -> Term:
+    """Convert a literal, a size, or nested lists of these or of tensors, to a tensor."""
+    if isinstance(argument, Term):
+        return Term(build, argument.value)
+    types = {type(part) for part in walk(argument)} - {list, tuple}
+    if Term in types:
+        return stack(promote(*(as_tensor(build, item) for item in argument)), 0)
+    if str in types:
         raise ModelError("it needs a tensor, not text")
-    if kinds - {int, float, bool}:
-        symbolic = np.array(given, object)
+    if types - {int, float, bool}:
+        symbolic = np.array(argument, dtypes.OBJECT)
         return Term(build, build.sizes(symbolic.ravel().tolist())).reshape(*symbolic.shape)
-    dtype = dtypes.F32 if float in kinds else dtypes.BOOL if kinds == {bool} else dtypes.I64
+    dtype = dtypes.F32 if float in types else dtypes.BOOL if types == {bool} else dtypes.I64
     with np.errstate(over="ignore"):
-        return Term(build, build.constant(given, dtype))
+        return Term(build, build.constant(argument, dtype))
 
 
 def element_type(name: str) -> np.dtype:
+    """Return the dtype for one of NNEF's type names or tract's datum types."""
     short = _ELEMENT_TYPES.get(str(name).lower(), str(name).lower())
     if short not in dtypes.PRIMITIVE.names:
         raise UnsupportedOperatorError(f"tensors of type {name!r} are not supported")
     return dtypes.dtype_named(short)
 
 
-def alike(*terms: Term) -> list[Term]:
-    """In one dtype. Floats win, and among equals, what is not a constant."""
-    best = max(
+def promote(*terms: Term) -> list[Term]:
+    """Cast to a common dtype. Prefer floats, then non-booleans, then non-constants, then width."""
+    dominant = max(
         terms,
         key=lambda x: (
             x.value.dtype in dtypes.FLOATS,
@@ -101,15 +109,16 @@ def alike(*terms: Term) -> list[Term]:
             x.value.dtype.itemsize,
         ),
     )
-    return [x.cast(best.value.dtype) for x in terms]
+    return [x.cast(dominant.value.dtype) for x in terms]
 
 
-def of_rank(x: Term, rank: int) -> Term:
-    """Every NNEF tensor has endless further axes of size 1, at its end."""
+def extend_rank(x: Term, rank: int) -> Term:
+    """Append axes of size 1 up to `rank`. NNEF tensors implicitly have any number of them."""
     missing = rank - x.value.rank
     return x.reshape(*x.shape, *[1] * missing) if missing > 0 else x
 
 
-def aligned(*terms: Term) -> list[Term]:
+def align_ranks(*terms: Term) -> list[Term]:
+    """Give all but scalars the same rank, since NNEF broadcasts from the first axis."""
     rank = max(x.value.rank for x in terms)
-    return [of_rank(x, rank) if x.value.rank else x for x in terms]
+    return [extend_rank(x, rank) if x.value.rank else x for x in terms]

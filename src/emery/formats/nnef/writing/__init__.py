@@ -1,4 +1,4 @@
-"""From the IR to standard NNEF."""
+"""The writer, from the IR to standard NNEF."""
 
 from emery.formats.nnef.writing.container import write_nnef
 

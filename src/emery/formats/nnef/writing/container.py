@@ -9,10 +9,10 @@ from typing import Any
 
 from emery.base.atomic_files import replacing
 from emery.base.errors import Error, UnsupportedOperatorError, list_names
-from emery.formats.nnef.tensors import tensor_bytes
+from emery.formats.nnef.tensors import serialize_tensor
+from emery.formats.nnef.writing.decomposition import decompose, has_static_shapes
 from emery.formats.nnef.writing.nodes import write_node
-from emery.formats.nnef.writing.respell import has_fixed_sizes, respell
-from emery.formats.nnef.writing.text import Text, element_name
+from emery.formats.nnef.writing.text import GraphText, nnef_type_name
 from emery.ir.graph import Graph
 from emery.ir.rewrite import rewrite
 
@@ -20,12 +20,12 @@ _TAR_MODES: dict[str, Any] = {".tar": "w", ".tgz": "w:gz", ".tar.gz": "w:gz", ".
 
 
 def write_nnef(graph: Graph, path: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns the identifiers of the inputs and outputs. The inputs' sizes must be numbers."""
-    ending = next((ending for ending in _TAR_MODES if path.name.lower().endswith(ending)), None)
-    if ending is None:
+    """Write a graph with static input shapes. Return the identifiers of its inputs and outputs."""
+    suffix = next((suffix for suffix in _TAR_MODES if path.name.lower().endswith(suffix)), None)
+    if suffix is None:
         raise Error(f"{str(path)!r} must end in one of {list_names(_TAR_MODES)}")
-    rewrite(graph, [respell])
-    text = Text()
+    rewrite(graph, [decompose])
+    text = GraphText()
     inputs = {value.name: text.new_name(value.name) for value in graph.inputs}
     outputs = {name: text.new_name(name) for name in graph.outputs}
     _write_graph(text, graph, inputs, outputs)
@@ -34,18 +34,23 @@ def write_nnef(graph: Graph, path: Path) -> tuple[dict[str, str], dict[str, str]
 
     def files() -> Iterator[tuple[str, bytes]]:
         yield "graph.nnef", document.encode()
-        yield from ((f"{name}.dat", tensor_bytes(array)) for name, array in text.variables.items())
+        yield from (
+            (f"{name}.dat", serialize_tensor(array)) for name, array in text.variables.items()
+        )
 
     with replacing(path) as partial:
-        _store(files(), partial, _TAR_MODES[ending])
+        _write_files(files(), partial, _TAR_MODES[suffix])
     return inputs, outputs
 
 
-def _write_graph(text: Text, graph: Graph, inputs: dict[str, str], outputs: dict[str, str]) -> None:
+def _write_graph(
+    text: GraphText, graph: Graph, inputs: dict[str, str], outputs: dict[str, str]
+) -> None:
+    """Write all nodes, or raise one error that lists everything NNEF cannot express."""
     problems: dict[str, dict[str, None]] = {}
 
     @contextmanager
-    def noting(kind: str, name: str) -> Iterator[None]:
+    def collect_problem(kind: str, name: str) -> Iterator[None]:
         try:
             yield
         except UnsupportedOperatorError as error:
@@ -53,20 +58,20 @@ def _write_graph(text: Text, graph: Graph, inputs: dict[str, str], outputs: dict
 
     for value in graph.inputs:
         text.names[value] = name = inputs[value.name]
-        with noting("an input", value.name):
+        with collect_problem("an input", value.name):
             text.assign(
-                name, "external", element=element_name(value.dtype), shape=list(value.shape)
+                name, "external", type_name=nnef_type_name(value.dtype), shape=list(value.shape)
             )
     for node in graph.nodes:
         text.names |= dict.fromkeys(node.outputs, "missing")
-        if not has_fixed_sizes(node.operands):
-            continue  # The node that found those sizes is listed.
-        with noting(node.op.name, node.origins[-1] if node.origins else node.output.name):
+        if not has_static_shapes(node.operands):
+            continue  # The node that made the sizes dynamic is already reported.
+        with collect_problem(node.op.name, node.origins[-1] if node.origins else node.output.name):
             text.names[node.output] = write_node(text, node)
     for name, value in graph.outputs.items():
-        with noting("an output", name):
-            if has_fixed_sizes([value]):
-                text.reshaped(text.tensor(value), value.rank, value.shape, outputs[name])
+        with collect_problem("an output", name):
+            if has_static_shapes([value]):
+                text.reshape(text.tensor(value), value.rank, value.shape, outputs[name])
     if not graph.inputs:
         problems["a graph without inputs"] = dict.fromkeys(outputs)
     if problems:
@@ -74,7 +79,7 @@ def _write_graph(text: Text, graph: Graph, inputs: dict[str, str], outputs: dict
         raise UnsupportedOperatorError(f"standard NNEF cannot express:{''.join(lines)}")
 
 
-def _store(files: Iterable[tuple[str, bytes]], path: Path, tar_mode: Any) -> None:
+def _write_files(files: Iterable[tuple[str, bytes]], path: Path, tar_mode: Any) -> None:
     if not tar_mode:
         path.mkdir()
         for name, contents in files:

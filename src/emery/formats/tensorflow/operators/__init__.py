@@ -1,4 +1,4 @@
-"""TensorFlow's operators, each in terms of the IR's."""
+"""Converters from TensorFlow's ops to the IR's operators."""
 
 from emery.formats.tensorflow.operators import (  # noqa: F401  (importing a family fills the table)
     arithmetic,

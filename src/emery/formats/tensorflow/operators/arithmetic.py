@@ -1,4 +1,4 @@
-"""Elementwise operators, reductions, products and Fourier transforms."""
+"""Elementwise operators, reductions, matrix multiplication and Fourier transforms."""
 
 import math
 from collections.abc import Callable
@@ -8,20 +8,21 @@ import numpy as np
 from emery.base.dtypes import F32, I32, I64
 from emery.base.errors import UnsupportedOperatorError
 from emery.formats.common import arithmetic
-from emery.formats.common.operands import integers, sizes
-from emery.formats.tensorflow.graphs import Node
-from emery.formats.tensorflow.items import Spectrum
+from emery.formats.common.operands import constant_integers, static_sizes
+from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.operators.registry import converts
+from emery.formats.tensorflow.values import ComplexTensor
 from emery.ir.builder import GraphBuilder
 from emery.ops.checks import check_choice, check_rank
 from emery.ops.terms import Term, arange
 
-_ALIKE = (
+_SAME_NAMES = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Expm1 Floor Log Log1p Neg "
     "Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh IsInf "
     "Softmax LogSoftmax Add Sub Mul Div Pow Equal Less Greater BitwiseAnd BitwiseOr BitwiseXor"
 )
-_SAME = {name: name for name in _ALIKE.split()} | {
+# The ops that map directly to one operator of the IR.
+_DIRECT = {name: name for name in _SAME_NAMES.split()} | {
     "AddV2": "Add",
     "RealDiv": "Div",
     "Inv": "Reciprocal",
@@ -44,14 +45,14 @@ _REDUCTIONS = {name: f"Reduce{name}" for name in ("Sum", "Mean", "Prod", "Max", 
 }
 
 
-def _truncated_quotient(a: Term, b: Term) -> Term:
+def _truncate_divide(a: Term, b: Term) -> Term:
     quotient = a / b
     if a.value.dtype.kind != "f":
         return quotient
     return (quotient < 0).where(quotient.op("Ceil"), quotient.op("Floor"))
 
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "Relu6": lambda x: x.op("Clip", 0, 6),
     "Rsqrt": lambda x: x.op("Sqrt").op("Reciprocal"),
     "Square": lambda x: x * x,
@@ -61,24 +62,24 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "NotEqual": lambda a, b: a.equals(b).op("Not"),
     "DivNoNan": lambda a, b: b.equals(0).where(0, a / b),
     "MulNoNan": lambda a, b: b.equals(0).where(0, a * b),
-    "FloorDiv": arithmetic.floor_quotient,
-    "FloorMod": arithmetic.floor_remainder,
-    "TruncateDiv": _truncated_quotient,
+    "FloorDiv": arithmetic.floor_divide,
+    "FloorMod": arithmetic.floor_mod,
+    "TruncateDiv": _truncate_divide,
     **dict.fromkeys(("Mod", "TruncateMod"), lambda a, b: a.op("Mod", b, fmod=1)),
-    "AddN": arithmetic.total,
+    "AddN": arithmetic.add_n,
     "ClipByValue": lambda x, low, high: x.op("Min", high).op("Max", low),
     "Select": arithmetic.select_rows,
 }
 
 
-@converts(*_SAME)
-def _same(x: Term, *others: Term, node: Node) -> Term:
-    return x.op(_SAME[node.kind], *others)
+@converts(*_DIRECT)
+def _direct(x: Term, *others: Term, node: TfNode) -> Term:
+    return x.op(_DIRECT[node.op_type], *others)
 
 
-@converts(*_FORMULAS)
-def _formula(*operands: Term, node: Node) -> Term:
-    return _FORMULAS[node.kind](*operands)
+@converts(*_DECOMPOSITIONS)
+def _decompose(*operands: Term, node: TfNode) -> Term:
+    return _DECOMPOSITIONS[node.op_type](*operands)
 
 
 @converts("Cast")
@@ -99,39 +100,39 @@ def _add_bias(x: Term, bias: Term, *, data_format: str = "NHWC") -> Term:
 
 
 @converts(*_REDUCTIONS)
-def _reduce(x: Term, axes: Term, *, node: Node, keep_dims: bool = False) -> Term:
-    x = x.op("Abs") if node.kind == "EuclideanNorm" else x
-    return arithmetic.reduced(x, _REDUCTIONS[node.kind], integers(axes), keep_dims)
+def _reduce(x: Term, axes: Term, *, node: TfNode, keep_dims: bool = False) -> Term:
+    x = x.op("Abs") if node.op_type == "EuclideanNorm" else x
+    return arithmetic.reduce(x, _REDUCTIONS[node.op_type], constant_integers(axes), keep_dims)
 
 
 @converts("ArgMax", "ArgMin")
-def _position_of_extreme(x: Term, axis: Term, *, node: Node, output_type: np.dtype = I64) -> Term:
-    return x.op(node.kind, axis=integers(axis)[0], keepdims=0).cast(output_type)
+def _arg_reduce(x: Term, axis: Term, *, node: TfNode, output_type: np.dtype = I64) -> Term:
+    return x.op(node.op_type, axis=constant_integers(axis)[0], keepdims=0).cast(output_type)
 
 
 @converts("Cumsum", "Cumprod")
-def _running(x: Term, axis: Term, *, node: Node, exclusive: int = 0, reverse: int = 0) -> Term:
-    name = "CumSum" if node.kind == "Cumsum" else "CumProd"
+def _cumulative(x: Term, axis: Term, *, node: TfNode, exclusive: int = 0, reverse: int = 0) -> Term:
+    name = "CumSum" if node.op_type == "Cumsum" else "CumProd"
     return x.op(name, axis.reshape(), exclusive=exclusive, reverse=reverse)
 
 
 @converts("TopKV2", outputs="values indices")
-def _largest(x: Term, count: Term, *, index_type: np.dtype = I32) -> list[Term]:
-    values, places = arithmetic.largest(x, count)
-    return [values, places.cast(index_type)]
+def _top_k(x: Term, count: Term, *, index_type: np.dtype = I32) -> list[Term]:
+    values, indices = arithmetic.top_k(x, count)
+    return [values, indices.cast(index_type)]
 
 
 @converts("MatMul")
-def _product(a: Term, b: Term, *, transpose_a: bool = False, transpose_b: bool = False) -> Term:
-    return arithmetic.product(a, b, transpose_a, transpose_b)
+def _matmul(a: Term, b: Term, *, transpose_a: bool = False, transpose_b: bool = False) -> Term:
+    return arithmetic.matmul(a, b, transpose_a, transpose_b)
 
 
 @converts("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def _batch_product(
+def _batch_matmul(
     a: Term, b: Term, *, adj_x: bool = False, adj_y: bool = False, Tout: np.dtype | None = None
 ) -> Term:
     a, b = (x if Tout is None else x.cast(Tout) for x in (a, b))
-    return arithmetic.product(a, b, adj_x, adj_y)
+    return arithmetic.matmul(a, b, adj_x, adj_y)
 
 
 @converts("Einsum")
@@ -140,54 +141,54 @@ def _einsum(x: Term, *others: Term, equation: str) -> Term:
 
 
 @converts("MatrixBandPart")
-def _band(x: Term, below: Term, above: Term) -> Term:
+def _band_part(x: Term, below: Term, above: Term) -> Term:
     check_rank(x.value, 2)
     rows, columns = (arange(x.build, size) for size in x.shape[-2:])
     offsets, below, above = columns - rows.op("Unsqueeze", [1]), below.cast(I64), above.cast(I64)
-    return (((below < 0) | (offsets >= -below)) & ((above < 0) | (offsets <= above))).where(
-        x, x.build.constant(0, x.value.dtype)
-    )
+    in_band = ((below < 0) | (offsets >= -below)) & ((above < 0) | (offsets <= above))
+    return in_band.where(x, x.build.constant(0, x.value.dtype))
 
 
-def _fake_quantized(x: Term, low: Term, high: Term, bits: int, is_narrow: int) -> Term:
-    """The range is moved a little, so that zero is one of its levels."""
+def _fake_quantize(x: Term, low: Term, high: Term, bits: int, narrow_range: int) -> Term:
+    """Quantize and dequantize. The range is nudged so that zero is exactly representable."""
     if not 2 <= bits <= 16:
         raise UnsupportedOperatorError(f"it has {bits} bits, but must have from 2 to 16")
-    last = 2**bits - 1
-    step = (high - low) / (last - is_narrow)
-    zero = ((is_narrow - low / step).op("Clip", is_narrow, last) + 0.5).op("Floor")
-    least, most = (is_narrow - zero) * step, (last - zero) * step
-    per_step = (last - is_narrow) / (high - low)
-    levels = (x.op("Min", most).op("Max", least) - least) * per_step
-    skipped = (-least * per_step + 0.5).op("Floor")
-    return (low.equals(0) & high.equals(0)).where(0, (levels - skipped + 0.5).op("Floor") * step)
+    quant_max = 2**bits - 1
+    scale = (high - low) / (quant_max - narrow_range)
+    real_zero_point = (narrow_range - low / scale).op("Clip", narrow_range, quant_max)
+    zero_point = (real_zero_point + 0.5).op("Floor")
+    nudged_low, nudged_high = (narrow_range - zero_point) * scale, (quant_max - zero_point) * scale
+    inverse_scale = (quant_max - narrow_range) / (high - low)
+    scaled = (x.op("Min", nudged_high).op("Max", nudged_low) - nudged_low) * inverse_scale
+    offset = (-nudged_low * inverse_scale + 0.5).op("Floor")
+    return (low.equals(0) & high.equals(0)).where(0, (scaled - offset + 0.5).op("Floor") * scale)
 
 
 @converts("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def _fake_quant(
+def _fake_quant_vars(
     x: Term, low: Term, high: Term, *, num_bits: int = 8, narrow_range: int = 0
 ) -> Term:
-    return _fake_quantized(x, low, high, num_bits, narrow_range)
+    return _fake_quantize(x, low, high, num_bits, narrow_range)
 
 
 @converts("FakeQuantWithMinMaxArgs")
-def _fixed_fake_quant(
+def _fake_quant_args(
     x: Term, *, min: float = -6, max: float = 6, num_bits: int = 8, narrow_range: int = 0
 ) -> Term:
     low, high = (Term(x.build, x.build.constant(end, F32)) for end in (min, max))
-    return _fake_quantized(x, low, high, num_bits, narrow_range)
+    return _fake_quantize(x, low, high, num_bits, narrow_range)
 
 
 @converts("RFFT")
-def _spectrum(x: Term, length: Term) -> Spectrum:
-    (count,) = sizes(length, 1)
+def _rfft(x: Term, length: Term) -> ComplexTensor:
+    (count,) = static_sizes(length, 1)
     signal = x.op("Pad", [0, count - x.shape[-1]], None, [-1]).op("Unsqueeze", [-1])
-    return Spectrum(signal.op("DFT", None, x.build.size(-2), onesided=1).value)
+    return ComplexTensor(signal.op("DFT", None, x.build.size(-2), onesided=1).value)
 
 
 @converts("ComplexAbs", "Real", "Imag")
-def _of_spectrum(x: Spectrum, *, node: Node, build: GraphBuilder) -> Term:
+def _complex_to_real(x: ComplexTensor, *, node: TfNode, build: GraphBuilder) -> Term:
     real, imaginary = (Term(build, x.parts).select(part, -1) for part in (0, 1))
-    if node.kind == "ComplexAbs":
+    if node.op_type == "ComplexAbs":
         return (real * real + imaginary * imaginary).op("Sqrt")
-    return real if node.kind == "Real" else imaginary
+    return real if node.op_type == "Real" else imaginary

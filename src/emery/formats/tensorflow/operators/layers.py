@@ -8,8 +8,8 @@ from emery.base import dim
 from emery.base.dtypes import I64
 from emery.base.errors import UnsupportedOperatorError
 from emery.formats.common import images
-from emery.formats.common.operands import integers, sizes
-from emery.formats.tensorflow.graphs import Node
+from emery.formats.common.operands import constant_integers, static_sizes
+from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.operators.registry import converts
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
@@ -21,42 +21,45 @@ _PADDINGS = {"SAME": "SAME_UPPER", "VALID": "VALID", "EXPLICIT": "NOTSET"}
 _FORMATS = ("NHWC", "NCHW", "NDHWC", "NCDHW")
 
 
-class _Layout:
-    """Where a node has its channels. The IR has them first."""
+class _DataFormat:
+    """A node's `data_format`. The IR's operators take NCHW (channels first, at any rank)."""
 
     def __init__(self, data_format: str) -> None:
         check_choice("data_format", data_format, _FORMATS)
-        self._is_last = data_format.endswith("C")
+        self._is_channels_last = data_format.endswith("C")
 
-    def planes(self, x: Term) -> Term:
-        return images.channels_first(x) if self._is_last else x
+    def to_nchw(self, x: Term) -> Term:
+        return images.to_nchw(x) if self._is_channels_last else x
 
-    def restored(self, planes: Term) -> Term:
-        return images.channels_last(planes) if self._is_last else planes
+    def from_nchw(self, nchw: Term) -> Term:
+        return images.to_nhwc(nchw) if self._is_channels_last else nchw
 
-    def spatial(self, each: Sequence[Any]) -> Sequence[Any]:
-        return each[1:-1] if self._is_last else each[2:]
+    def spatial(self, per_axis: Sequence[Any]) -> Sequence[Any]:
+        """Return the spatial entries of a list that has one entry for each axis."""
+        return per_axis[1:-1] if self._is_channels_last else per_axis[2:]
 
-    def steps(self, name: str, each: Sequence[int]) -> Sequence[int]:
-        """Of strides, dilations or a window's sides."""
-        if math.prod(each) != math.prod(self.spatial(each)):
+    def spatial_only(self, name: str, per_axis: Sequence[int]) -> Sequence[int]:
+        """Return the spatial strides, dilations or kernel sizes. The others must be 1."""
+        if math.prod(per_axis) != math.prod(self.spatial(per_axis)):
             raise UnsupportedOperatorError(
-                f"its {name} {list(each)} span the batch or the channels"
+                f"its {name} {list(per_axis)} span the batch or the channels"
             )
-        return self.spatial(each)
+        return self.spatial(per_axis)
 
     def window(
         self, strides: Sequence[int], padding: str, explicit: Sequence[int] = ()
     ) -> dict[str, Any]:
+        """Return the IR's attributes for the strides and the padding."""
         check_choice("padding", padding, list(_PADDINGS))
-        window = {"strides": self.steps("strides", strides), "auto_pad": _PADDINGS[padding]}
+        window = {"strides": self.spatial_only("strides", strides), "auto_pad": _PADDINGS[padding]}
         pads = [*self.spatial(explicit[::2]), *self.spatial(explicit[1::2])]
         return window | {"pads": pads} if padding == "EXPLICIT" else window
 
 
-def _filters_first(weights: Term) -> Term:
-    *taps, inputs, outputs = range(weights.value.rank)
-    return weights.transpose(outputs, inputs, *taps)
+def _to_oihw(weights: Term) -> Term:
+    """Transpose weights from HWIO to OIHW, at any rank."""
+    *kernel, inputs, outputs = range(weights.value.rank)
+    return weights.transpose(outputs, inputs, *kernel)
 
 
 @converts("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -64,22 +67,22 @@ def _convolution(
     x: Term,
     weights: Term,
     *,
-    node: Node,
+    node: TfNode,
     strides: Sequence[int],
     padding: str,
     explicit_paddings: Sequence[int] = (),
     dilations: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Term:
-    layout = _Layout(data_format)
-    planes, (*taps, inputs, outputs) = layout.planes(x), weights.shape
-    if node.kind == "DepthwiseConv2dNative":
-        group, weights = static(inputs), weights.reshape(*taps, 1, inputs * outputs)
+    layout = _DataFormat(data_format)
+    nchw, (*kernel, inputs, outputs) = layout.to_nchw(x), weights.shape
+    if node.op_type == "DepthwiseConv2dNative":
+        group, weights = static(inputs), weights.reshape(*kernel, 1, inputs * outputs)
     else:
-        group = planes.shape[1] // static(inputs) if isinstance(planes.shape[1], int) else 1
+        group = nchw.shape[1] // static(inputs) if isinstance(nchw.shape[1], int) else 1
     window = layout.window(strides, padding, explicit_paddings)
-    window["dilations"] = layout.steps("dilations", dilations) or None
-    return layout.restored(planes.op("Conv", _filters_first(weights), group=group, **window))
+    window["dilations"] = layout.spatial_only("dilations", dilations) or None
+    return layout.from_nchw(nchw.op("Conv", _to_oihw(weights), group=group, **window))
 
 
 @converts("Conv2DBackpropInput", "Conv3DBackpropInputV2")
@@ -94,38 +97,43 @@ def _transposed_convolution(
     dilations: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Term:
-    layout, wanted, filters = _Layout(data_format), sizes(shape), _filters_first(weights)
+    layout, output_shape, iohw = _DataFormat(data_format), static_sizes(shape), _to_oihw(weights)
     window, rank = layout.window(strides, padding, explicit_paddings), x.value.rank - 2
-    steps, gaps = window["strides"], layout.steps("dilations", dilations) or [1] * rank
-    check_positive(strides=min(steps))
-    lengths = wanted if len(wanted) == rank else layout.spatial(wanted)
+    spatial_strides = window["strides"]
+    dilation_rates = layout.spatial_only("dilations", dilations) or [1] * rank
+    check_positive(strides=min(spatial_strides))
+    lengths = output_shape if len(output_shape) == rank else layout.spatial(output_shape)
     starts = window.get("pads", [0] * rank)[:rank]
     if padding == "SAME":
-        reaches = ((n - 1) * gap + 1 for n, gap in zip(filters.shape[2:], gaps, strict=True))
-        starts = list(map(images.same_margin, lengths, reaches, steps))
+        extents = (
+            (n - 1) * rate + 1 for n, rate in zip(iohw.shape[2:], dilation_rates, strict=True)
+        )
+        starts = list(map(images.same_pad_before, lengths, extents, spatial_strides))
     spans = list(zip(starts, lengths, strict=True))
-    channels = wanted[-1 if data_format.endswith("C") else 1] if len(wanted) > rank else None
-    group = channels // static(filters.shape[1]) if isinstance(channels, int) else 1
-    how = {"strides": steps, "dilations": gaps, "group": group}
-    return layout.restored(images.spread(layout.planes(x), filters, spans, **how))
+    channels = (
+        output_shape[-1 if data_format.endswith("C") else 1] if len(output_shape) > rank else None
+    )
+    group = channels // static(iohw.shape[1]) if isinstance(channels, int) else 1
+    attributes = {"strides": spatial_strides, "dilations": dilation_rates, "group": group}
+    return layout.from_nchw(images.conv_transpose(layout.to_nchw(x), iohw, spans, **attributes))
 
 
 @converts("MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D")
 def _pool(
     x: Term,
     *geometry: Term,
-    node: Node,
+    node: TfNode,
     padding: str,
     ksize: Sequence[int] = (),
     strides: Sequence[int] = (),
     explicit_paddings: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Term:
-    layout, name = _Layout(data_format), "MaxPool" if "Max" in node.kind else "AveragePool"
-    ksize, strides = map(integers, geometry) if geometry else (ksize, strides)
+    layout, name = _DataFormat(data_format), "MaxPool" if "Max" in node.op_type else "AveragePool"
+    ksize, strides = map(constant_integers, geometry) if geometry else (ksize, strides)
     window = layout.window(strides, padding, explicit_paddings)
-    taps = layout.steps("window's sides", ksize)
-    return layout.restored(layout.planes(x).op(name, kernel_shape=taps, **window))
+    kernel = layout.spatial_only("kernel sizes", ksize)
+    return layout.from_nchw(layout.to_nchw(x).op(name, kernel_shape=kernel, **window))
 
 
 @converts(
@@ -146,34 +154,37 @@ def _batch_normalization(
     is_training: bool = True,
     data_format: str = "NHWC",
 ) -> list[Term]:
-    """Keras's LayerNormalization is one in training."""
-    layout = _Layout(data_format)
-    planes, statistics = layout.planes(x).cast(scale.value.dtype), [mean, variance]
+    """Convert FusedBatchNorm. Training mode is needed for Keras's LayerNormalization."""
+    layout = _DataFormat(data_format)
+    nchw, statistics = layout.to_nchw(x).cast(scale.value.dtype), [mean, variance]
     if is_training:
-        axes, count = [0, *range(2, x.value.rank)], planes.shape[0] * dim.product(planes.shape[2:])
-        centered = planes - (kept := planes.op("ReduceMean", axes))
-        spread = (centered * centered).op("ReduceMean", axes)
-        shape = kept.shape[1:]
-        normal = centered / (spread + epsilon).op("Sqrt") * scale.reshape(*shape) + offset.reshape(
-            *shape
-        )
+        axes, count = [0, *range(2, x.value.rank)], nchw.shape[0] * dim.product(nchw.shape[2:])
+        centered = nchw - (batch_mean := nchw.op("ReduceMean", axes))
+        batch_variance = (centered * centered).op("ReduceMean", axes)
+        shape = batch_mean.shape[1:]
+        normalized = centered / (batch_variance + epsilon).op("Sqrt")
+        normalized = normalized * scale.reshape(*shape) + offset.reshape(*shape)
         total = Term(x.build, x.build.size(count)).cast(scale.value.dtype)
-        found = [kept.reshape(-1), spread.reshape(-1) * total / (total - 1).op("Max", 1)]
-        share = exponential_avg_factor
+        observed = [
+            batch_mean.reshape(-1),
+            batch_variance.reshape(-1) * total / (total - 1).op("Max", 1),
+        ]
+        factor = exponential_avg_factor
         statistics = (
-            found
-            if share == 1
+            observed
+            if factor == 1
             else [
-                old * (1 - share) + new * share for old, new in zip(statistics, found, strict=True)
+                old * (1 - factor) + new * factor
+                for old, new in zip(statistics, observed, strict=True)
             ]
         )
     else:
-        normal = planes.op("BatchNormalization", scale, offset, mean, variance, epsilon=epsilon)
-    return [layout.restored(normal.cast(x.value.dtype)), *statistics]
+        normalized = nchw.op("BatchNormalization", scale, offset, mean, variance, epsilon=epsilon)
+    return [layout.from_nchw(normalized.cast(x.value.dtype)), *statistics]
 
 
 @converts("BatchNormWithGlobalNormalization")
-def _old_batch_normalization(
+def _legacy_batch_normalization(
     x: Term,
     mean: Term,
     variance: Term,
@@ -190,57 +201,68 @@ def _old_batch_normalization(
 
 
 @converts("LRN")
-def _local_response(
+def _lrn(
     x: Term, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
 ) -> Term:
-    return images.local_response(x, depth_radius, bias, alpha, beta)
+    return images.lrn(x, depth_radius, bias, alpha, beta)
 
 
 @converts("BlockLSTM", "BlockLSTMV2", outputs="i cs f o ci co h")
 def _lstm(
-    longest: Term,
+    seq_len_max: Term,
     x: Term,
-    memory: Term,
-    hidden: Term,
+    initial_cell: Term,
+    initial_hidden: Term,
     weights: Term,
-    enter_peephole: Term,
-    keep_peephole: Term,
-    show_peephole: Term,
+    input_peephole: Term,
+    forget_peephole: Term,
+    output_peephole: Term,
     bias: Term,
     *,
-    node: Node,
+    node: TfNode,
     forget_bias: float | None = None,
     cell_clip: float | None = None,
     use_peephole: bool = False,
 ) -> list[Term]:
-    """The versions differ in their defaults, and in the order of their gates."""
+    """Convert BlockLSTM. Its two versions differ in their defaults and their gate order."""
     check_rank(x.value, 3, 3)
-    is_first, features, width = node.kind == "BlockLSTM", x.shape[2], weights.shape[1] // 4
-    lean = float(is_first) if forget_bias is None else forget_bias
-    limit = 3 * is_first if cell_clip is None else cell_clip
+    is_v1, features, width = node.op_type == "BlockLSTM", x.shape[2], weights.shape[1] // 4
+    forget_offset = float(is_v1) if forget_bias is None else forget_bias
+    limit = 3 * is_v1 if cell_clip is None else cell_clip
     gates = x @ weights.slice(0, 0, features) + bias
-    matrix = weights.slice(0, features, weights.shape[0])
+    recurrent_weights = weights.slice(0, features, weights.shape[0])
 
     def step(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
-        time, kept, last = (Term(inner, value) for value in parameters)
-        sums = Term(inner, gates.value).op("Gather", time) + last @ matrix
-        enter, second, third, show = (sums.slice(1, n * width, (n + 1) * width) for n in range(4))
-        new, keep = (second, third) if is_first else (third, second)
+        time, cell, hidden = (Term(inner, value) for value in parameters)
+        preactivations = Term(inner, gates.value).op("Gather", time) + hidden @ recurrent_weights
+        input_gate, second, third, output_gate = (
+            preactivations.slice(1, n * width, (n + 1) * width) for n in range(4)
+        )
+        candidate, forget_gate = (second, third) if is_v1 else (third, second)
 
-        def gate(total: Term, peephole: Term) -> Term:
-            return (total + kept * peephole if use_peephole else total).op("Sigmoid")
+        def gate(preactivation: Term, peephole: Term) -> Term:
+            total = preactivation + cell * peephole if use_peephole else preactivation
+            return total.op("Sigmoid")
 
-        enter = gate(enter, enter_peephole)
-        keep = gate(keep + lean, keep_peephole)
-        new = new.op("Tanh")
-        kept = keep * kept + enter * new
-        kept = kept.op("Clip", -limit, limit) if limit > 0 else kept
-        show, squashed = gate(show, show_peephole), kept.op("Tanh")
-        last, runs = show * squashed, time < count.value
-        rows = [enter, runs.where(kept, 0), keep, show, new, squashed, runs.where(last, 0)]
-        return [term.value for term in (kept, last, *rows)]
+        input_gate = gate(input_gate, input_peephole)
+        forget_gate = gate(forget_gate + forget_offset, forget_peephole)
+        candidate = candidate.op("Tanh")
+        cell = forget_gate * cell + input_gate * candidate
+        cell = cell.op("Clip", -limit, limit) if limit > 0 else cell
+        output_gate, cell_output = gate(output_gate, output_peephole), cell.op("Tanh")
+        hidden, is_active = output_gate * cell_output, time < count.value
+        outputs = [
+            input_gate,
+            is_active.where(cell, 0),
+            forget_gate,
+            output_gate,
+            candidate,
+            cell_output,
+            is_active.where(hidden, 0),
+        ]
+        return [term.value for term in (cell, hidden, *outputs)]
 
-    count = longest.cast(I64)
-    states = [state.reshape(x.shape[1], width).value for state in (memory, hidden)]
+    count = seq_len_max.cast(I64)
+    states = [state.reshape(x.shape[1], width).value for state in (initial_cell, initial_hidden)]
     stacks = repeat(x.build, x.build.size(x.shape[0]), states, step)[len(states) :]
     return [Term(x.build, stack) for stack in stacks]

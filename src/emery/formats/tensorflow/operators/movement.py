@@ -1,4 +1,4 @@
-"""Operators that make, rearrange, cut, join or extend tensors."""
+"""Constants, shapes and data movement: reshaping, slicing, padding, gather and scatter."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,22 +6,22 @@ import numpy as np
 
 from emery.base.dtypes import I32, I64
 from emery.formats.common import images, movement
-from emery.formats.common.operands import integers, sizes
-from emery.formats.tensorflow.graphs import Node, Stored
+from emery.formats.common.operands import constant_integers, static_sizes
+from emery.formats.tensorflow.graphs import TensorAttribute, TfNode
 from emery.formats.tensorflow.operators.registry import converts
 from emery.ir.builder import GraphBuilder
 from emery.ops.checks import check_choice
 from emery.ops.terms import Term
 
-_SCATTERS = {"Update": "none", "Add": "add", "Max": "max", "Min": "min"}
+_SCATTER_REDUCTIONS = {"Update": "none", "Add": "add", "Max": "max", "Min": "min"}
 
 
-def _filled_like(x: Term, number: int) -> Term:
+def _full_like(x: Term, number: int) -> Term:
     return Term(x.build, x.build.full(number, x.value.dtype, x.shape))
 
 
-def _reversed(x: Term, axes: Term) -> Term:
-    return movement.reversed_along(x, integers(axes))
+def _reverse(x: Term, axes: Term) -> Term:
+    return movement.reverse(x, constant_integers(axes))
 
 
 def _broadcast_shape(a: Term, b: Term) -> Term:
@@ -29,20 +29,20 @@ def _broadcast_shape(a: Term, b: Term) -> Term:
     return zero.op("Expand", a.cast(I64)).op("Expand", b.cast(I64)).op("Shape").cast(a.value.dtype)
 
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "Reshape": lambda x, shape: x.op("Reshape", shape.cast(I64), allowzero=1),
     "ExpandDims": lambda x, axis: x.op("Unsqueeze", axis.cast(I64).reshape(1)),
-    "Transpose": lambda x, order: x.transpose(*integers(order)),
-    "Slice": movement.sliced,
-    "ReverseV2": _reversed,
-    "Pad": lambda x, pairs: movement.padded(x, pairs),
-    "PadV2": lambda x, pairs, fill: movement.padded(x, pairs, fill),
+    "Transpose": lambda x, order: x.transpose(*constant_integers(order)),
+    "Slice": movement.slice_by_size,
+    "ReverseV2": _reverse,
+    "Pad": lambda x, paddings: movement.pad(x, paddings),
+    "PadV2": lambda x, paddings, fill: movement.pad(x, paddings, fill),
     "Tile": lambda x, repeats: x.op("Tile", repeats.cast(I64)),
     "BroadcastTo": lambda x, shape: x.op("Expand", shape.cast(I64)),
     "BroadcastArgs": _broadcast_shape,
     "Fill": lambda shape, value: value.reshape().op("Expand", shape.cast(I64)),
-    "ZerosLike": lambda x: _filled_like(x, 0),
-    "OnesLike": lambda x: _filled_like(x, 1),
+    "ZerosLike": lambda x: _full_like(x, 0),
+    "OnesLike": lambda x: _full_like(x, 1),
     "GatherNd": lambda x, indices: x.op("GatherND", indices),
     "Rank": lambda x: x.op("Shape").op("Size").cast(I32),
     "Range": lambda start, limit, step: start.op("Range", limit, step),
@@ -52,62 +52,62 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
 }
 
 
-@converts(*_FORMULAS)
-def _formula(*operands: Term, node: Node) -> Term:
-    return _FORMULAS[node.kind](*operands)
+@converts(*_DECOMPOSITIONS)
+def _decompose(*operands: Term, node: TfNode) -> Term:
+    return _DECOMPOSITIONS[node.op_type](*operands)
 
 
 @converts("StopGradient", "PreventGradient", "Snapshot", "CheckNumerics", "EnsureShape")
-def _unchanged(x: Term) -> Term:
+def _identity(x: Term) -> Term:
     return x
 
 
 @converts("Const")
-def _constant(*, value: Stored, node: Node, build: GraphBuilder) -> Term:
+def _constant(*, value: TensorAttribute, node: TfNode, build: GraphBuilder) -> Term:
     return Term(build, build.constant(value.read(), name=node.name))
 
 
 @converts("NoOp")
-def _nothing() -> list[Term]:
+def _no_op() -> list[Term]:
     return []
 
 
 @converts("Shape", "ShapeN", "Size")
-def _shape(*xs: Term, node: Node, out_type: np.dtype = I32) -> list[Term]:
-    return [x.op(node.kind.removesuffix("N")).cast(out_type) for x in xs]
+def _shape(*xs: Term, node: TfNode, out_type: np.dtype = I32) -> list[Term]:
+    return [x.op(node.op_type.removesuffix("N")).cast(out_type) for x in xs]
 
 
 @converts("Squeeze")
 def _squeeze(x: Term, *, squeeze_dims: Sequence[int] = ()) -> Term:
-    return movement.squeezed(x, squeeze_dims)
+    return movement.squeeze(x, squeeze_dims)
 
 
 @converts("Concat", "ConcatV2")
-def _concatenate(*operands: Term, node: Node) -> Term:
+def _concatenate(*operands: Term, node: TfNode) -> Term:
     axis, parts = (
-        (operands[0], operands[1:]) if node.kind == "Concat" else (operands[-1], operands[:-1])
+        (operands[0], operands[1:]) if node.op_type == "Concat" else (operands[-1], operands[:-1])
     )
-    return axis.op_on("Concat", *parts, axis=integers(axis)[0])
+    return axis.op_on("Concat", *parts, axis=constant_integers(axis)[0])
 
 
 @converts("Pack")
 def _pack(*items: Term, axis: int = 0) -> Term:
-    return movement.stacked(items, axis)
+    return movement.stack(items, axis)
 
 
 @converts("Unpack")
 def _unpack(x: Term, *, num: int, axis: int = 0) -> list[Term]:
-    return movement.unstacked(x, axis, num)
+    return movement.unstack(x, axis, num)
 
 
 @converts("Split")
 def _split(axis: Term, x: Term, *, num_split: int) -> list[Term]:
-    return movement.split_evenly(x, integers(axis)[0], num_split)
+    return movement.split_evenly(x, constant_integers(axis)[0], num_split)
 
 
 @converts("SplitV")
 def _split_unevenly(x: Term, lengths: Term, axis: Term, *, num_split: int) -> list[Term]:
-    return movement.split(x, integers(axis)[0], sizes(lengths, num_split))
+    return movement.split(x, constant_integers(axis)[0], static_sizes(lengths, num_split))
 
 
 @converts("StridedSlice")
@@ -123,27 +123,31 @@ def _strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Term:
-    masks = movement.Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    masks = movement.SliceMasks(
+        begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    )
     return movement.strided_slice(x, begin, end, strides, masks)
 
 
 @converts("MirrorPad")
-def _mirror(x: Term, pairs: Term, *, mode: str) -> Term:
+def _mirror_pad(x: Term, paddings: Term, *, mode: str) -> Term:
     check_choice("mode", mode, ("REFLECT", "SYMMETRIC"))
     if mode == "SYMMETRIC":
-        return movement.mirrored(x, sizes(pairs, 2 * x.value.rank))
-    return movement.padded(x, pairs, mode="reflect")
+        return movement.pad_symmetric(x, static_sizes(paddings, 2 * x.value.rank))
+    return movement.pad(x, paddings, mode="reflect")
 
 
 @converts("Gather", "GatherV2")
 def _gather(x: Term, indices: Term, axis: Term | None = None, *, batch_dims: int = 0) -> Term:
-    return movement.gathered(x, indices, integers(axis)[0] if axis else batch_dims, batch_dims)
+    return movement.gather(
+        x, indices, constant_integers(axis)[0] if axis else batch_dims, batch_dims
+    )
 
 
-@converts(*(f"TensorScatter{how}" for how in _SCATTERS))
-def _scatter(x: Term, indices: Term, updates: Term, *, node: Node) -> Term:
-    how = _SCATTERS[node.kind.removeprefix("TensorScatter")]
-    return x.op("ScatterND", indices, updates, reduction=how)
+@converts(*(f"TensorScatter{reduction}" for reduction in _SCATTER_REDUCTIONS))
+def _scatter(x: Term, indices: Term, updates: Term, *, node: TfNode) -> Term:
+    reduction = _SCATTER_REDUCTIONS[node.op_type.removeprefix("TensorScatter")]
+    return x.op("ScatterND", indices, updates, reduction=reduction)
 
 
 @converts("ScatterNd")
@@ -159,20 +163,24 @@ def _one_hot(indices: Term, depth: Term, on: Term, off: Term, *, axis: int = -1)
 
 @converts("Unique", outputs="y idx")
 def _unique(x: Term, *, out_idx: np.dtype = I32) -> list[Term]:
-    values, _, places, _ = x.op_outputs("Unique", sorted=0)
-    return [values, places.cast(out_idx)]
+    values, _, inverse_indices, _ = x.op_outputs("Unique", sorted=0)
+    return [values, inverse_indices.cast(out_idx)]
 
 
 @converts("ReverseSequence")
 def _reverse_sequences(x: Term, lengths: Term, *, seq_dim: int, batch_dim: int = 0) -> Term:
-    order = [seq_dim, batch_dim, *(a for a in range(x.value.rank) if a not in (seq_dim, batch_dim))]
-    turned = x.transpose(*order).op("ReverseSequence", lengths.cast(I64))
-    return turned.transpose(*np.argsort(order).tolist())
+    permutation = [
+        seq_dim,
+        batch_dim,
+        *(a for a in range(x.value.rank) if a not in (seq_dim, batch_dim)),
+    ]
+    reversed_x = x.transpose(*permutation).op("ReverseSequence", lengths.cast(I64))
+    return reversed_x.transpose(*np.argsort(permutation).tolist())
 
 
 @converts("DepthToSpace", "SpaceToDepth")
-def _trade_depth(x: Term, *, node: Node, block_size: int, data_format: str = "NHWC") -> Term:
+def _rearrange_blocks(x: Term, *, node: TfNode, block_size: int, data_format: str = "NHWC") -> Term:
     check_choice("data_format", data_format, ("NHWC", "NCHW"))
-    x = images.channels_last(x) if data_format == "NCHW" else x
-    x = movement.trade_depth(x, block_size, node.kind == "DepthToSpace")
-    return images.channels_first(x) if data_format == "NCHW" else x
+    x = images.to_nhwc(x) if data_format == "NCHW" else x
+    x = movement.rearrange_blocks(x, block_size, node.op_type == "DepthToSpace")
+    return images.to_nchw(x) if data_format == "NCHW" else x

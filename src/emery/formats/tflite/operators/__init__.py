@@ -1,4 +1,4 @@
-"""TFLite's operators, each in terms of the IR's."""
+"""Converters from TFLite's operators to the IR's."""
 
 from emery.formats.tflite.operators import arithmetic, layers, movement
 from emery.formats.tflite.operators.registry import CONVERTERS, convert

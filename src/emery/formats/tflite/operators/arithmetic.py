@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from emery.formats.common import arithmetic, images
-from emery.formats.common.operands import integers
-from emery.formats.tflite.graphs import Operation
+from emery.formats.common.operands import constant_integers
+from emery.formats.tflite.graphs import TfliteOperator
 from emery.formats.tflite.operators.registry import converts
 from emery.ops.terms import Term
 
-_SAME = {
+# The operators that map directly to one operator of the IR.
+_DIRECT = {
     **{name.upper(): name for name in ("Abs", "Ceil", "Cos", "Elu", "Exp", "Floor", "Log", "Neg")},
     **{name.upper(): name for name in ("Relu", "Round", "Sign", "Sin", "Sqrt", "Tanh", "PRelu")},
     **{name.upper(): name for name in ("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Less")},
@@ -35,11 +36,11 @@ _REDUCTIONS = {
     "REDUCE_ANY": "ReduceMax",
     "REDUCE_ALL": "ReduceMin",
 }
-_LEAST_NORM = 1e-6
+_MIN_NORM = 1e-6
 
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
-    # What these do is done to every operator's inputs and results.
+_DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
+    # Every operator's inputs are densified and dequantized, and its results are quantized.
     **dict.fromkeys(("DENSIFY", "DEQUANTIZE", "QUANTIZE"), lambda x: x),
     "RELU6": lambda x: x.op("Clip", 0, 6),
     "RELU_N1_TO_1": lambda x: x.op("Clip", -1, 1),
@@ -48,68 +49,68 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "SQUARE": lambda x: x * x,
     "SQUARED_DIFFERENCE": lambda a, b: (a - b) * (a - b),
     "NOT_EQUAL": lambda a, b: a.equals(b).op("Not"),
-    "ADD_N": arithmetic.total,
-    "FLOOR_DIV": arithmetic.floor_quotient,
-    "FLOOR_MOD": arithmetic.floor_remainder,
+    "ADD_N": arithmetic.add_n,
+    "FLOOR_DIV": arithmetic.floor_divide,
+    "FLOOR_MOD": arithmetic.floor_mod,
     "SELECT": arithmetic.select_rows,
-    "L2_NORMALIZATION": lambda x: x / x.op("ReduceL2", [-1]).op("Max", _LEAST_NORM),
+    "L2_NORMALIZATION": lambda x: x / x.op("ReduceL2", [-1]).op("Max", _MIN_NORM),
 }
 
 
-@converts(*_SAME)
-def _same(operation: Operation, x: Term, *others: Term) -> Term:
-    return x.op(_SAME[operation.kind], *others)
+@converts(*_DIRECT)
+def _direct(operator: TfliteOperator, x: Term, *others: Term) -> Term:
+    return x.op(_DIRECT[operator.opcode], *others)
 
 
-@converts(*_FORMULAS)
-def _formula(operation: Operation, *operands: Term) -> Term:
-    return _FORMULAS[operation.kind](*operands)
+@converts(*_DECOMPOSITIONS)
+def _decompose(operator: TfliteOperator, *operands: Term) -> Term:
+    return _DECOMPOSITIONS[operator.opcode](*operands)
 
 
-@converts("CAST", takes_levels=lambda _: True)
-def _cast(operation: Operation, x: Term) -> Term:
-    return x.cast(operation.outputs[0].dtype)
+@converts("CAST", takes_quantized=lambda _: True)
+def _cast(operator: TfliteOperator, x: Term) -> Term:
+    return x.cast(operator.outputs[0].dtype)
 
 
 @converts("LEAKY_RELU")
-def _leaky_relu(operation: Operation, x: Term) -> Term:
-    return x.op("LeakyRelu", alpha=float(operation.options["alpha"]))
+def _leaky_relu(operator: TfliteOperator, x: Term) -> Term:
+    return x.op("LeakyRelu", alpha=float(operator.options["alpha"]))
 
 
 @converts("GELU")
-def _gelu(operation: Operation, x: Term) -> Term:
-    return x.op("Gelu", approximate="tanh" if operation.options["approximate"] else "none")
+def _gelu(operator: TfliteOperator, x: Term) -> Term:
+    return x.op("Gelu", approximate="tanh" if operator.options["approximate"] else "none")
 
 
 @converts("SOFTMAX")
-def _softmax(operation: Operation, x: Term) -> Term:
-    return (x * operation.options["beta"]).op("Softmax")
+def _softmax(operator: TfliteOperator, x: Term) -> Term:
+    return (x * operator.options["beta"]).op("Softmax")
 
 
 @converts("LOCAL_RESPONSE_NORMALIZATION")
-def _local_response(operation: Operation, x: Term) -> Term:
-    settings = (operation.options[key] for key in ("radius", "bias", "alpha", "beta"))
-    return images.local_response(x, *settings)
+def _lrn(operator: TfliteOperator, x: Term) -> Term:
+    parameters = (operator.options[key] for key in ("radius", "bias", "alpha", "beta"))
+    return images.lrn(x, *parameters)
 
 
 @converts(*_REDUCTIONS)
-def _reduce(operation: Operation, x: Term, axes: Term) -> Term:
-    name, keeps = _REDUCTIONS[operation.kind], operation.options["keep_dims"]
-    return arithmetic.reduced(x, name, integers(axes), keeps)
+def _reduce(operator: TfliteOperator, x: Term, axes: Term) -> Term:
+    name, keep_dims = _REDUCTIONS[operator.opcode], operator.options["keep_dims"]
+    return arithmetic.reduce(x, name, constant_integers(axes), keep_dims)
 
 
 @converts("ARG_MAX", "ARG_MIN")
-def _position_of_extreme(operation: Operation, x: Term, axis: Term) -> Term:
-    name = "ArgMax" if operation.kind == "ARG_MAX" else "ArgMin"
-    return x.op(name, axis=integers(axis)[0], keepdims=0)
+def _arg_reduce(operator: TfliteOperator, x: Term, axis: Term) -> Term:
+    name = "ArgMax" if operator.opcode == "ARG_MAX" else "ArgMin"
+    return x.op(name, axis=constant_integers(axis)[0], keepdims=0)
 
 
 @converts("CUMSUM")
-def _running_sum(operation: Operation, x: Term, axis: Term) -> Term:
-    flags = {key: int(operation.options[key]) for key in ("exclusive", "reverse")}
+def _cumulative_sum(operator: TfliteOperator, x: Term, axis: Term) -> Term:
+    flags = {key: int(operator.options[key]) for key in ("exclusive", "reverse")}
     return x.op("CumSum", axis.reshape(), **flags)
 
 
 @converts("TOPK_V2")
-def _largest(_: Operation, x: Term, count: Term) -> list[Term]:
-    return arithmetic.largest(x, count)
+def _top_k(_: TfliteOperator, x: Term, count: Term) -> list[Term]:
+    return arithmetic.top_k(x, count)

@@ -1,4 +1,4 @@
-"""Products, convolutions, pooling, resizing and the LSTM. Images have channels last."""
+"""Fully connected layers, convolutions, pooling, resizing and the LSTM. Images are NHWC."""
 
 import struct
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from emery.base.dim import Size
 from emery.base.dtypes import I32, I64
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.common import arithmetic, images
-from emery.formats.common.operands import sizes
-from emery.formats.tflite.graphs import Operation
-from emery.formats.tflite.operators import levels
+from emery.formats.common.operands import static_sizes
+from emery.formats.tflite.graphs import TfliteOperator
+from emery.formats.tflite.operators import quantization
 from emery.formats.tflite.operators.registry import activation_bounds, converts
 from emery.ir.graph import Value
 from emery.ops.checks import check_positive, static
@@ -23,165 +23,207 @@ _CUSTOM_SAME_PADDING = 1
 _CELL_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
 
 
-def _window(operation: Operation) -> dict[str, Any]:
-    options = operation.options
+def _window(operator: TfliteOperator) -> dict[str, Any]:
+    """Return the IR's attributes for the strides and the padding."""
+    options = operator.options
     if options["padding"] not in _PADDINGS:
         raise ModelError(f"it has the padding number {options['padding']}")
     strides = options["stride_h"], options["stride_w"]
     return {"auto_pad": _PADDINGS[options["padding"]], "strides": strides}
 
 
-def _is_in_bytes(operation: Operation) -> bool:
-    tensors = (*operation.inputs[:2], *operation.outputs)
+def _is_int8(operator: TfliteOperator) -> bool:
+    """Whether the input, the weights and the output are all quantized to i8 or u8."""
+    tensors = (*operator.inputs[:2], *operator.outputs)
     return all(x and x.quantization and x.dtype.itemsize == 1 for x in tensors)
 
 
 def _affine(
-    operation: Operation,
+    operator: TfliteOperator,
     multiply: Callable[..., Term],
     x: Term,
     weights: Term,
     bias: Term | None,
 ) -> Term:
-    """`multiply` takes the end of its operator's name, the factors, and any zero points."""
-    if not _is_in_bytes(operation):
+    """Multiply by the weights and add the bias. For int8, accumulate in i32 and requantize.
+
+    `multiply` takes the suffix of the IR operator's name ("" or "Integer"), the two operands, and
+    any zero points.
+    """
+    if not _is_int8(operator):
         return multiply("", x, weights).add_optional(bias)
-    (result,) = operation.outputs
-    given, stored, wanted = (t.quantization for t in (*operation.inputs[:2], result) if t)
-    assert given and stored and wanted
-    zeros = (
-        x.build.constant(q.zero.ravel(), t.value.dtype) for t, q in ((x, given), (weights, stored))
+    (result,) = operator.outputs
+    x_qparams, weight_qparams, result_qparams = (
+        t.quantization for t in (*operator.inputs[:2], result) if t
     )
-    sums = multiply("Integer", x, weights, *zeros).add_optional(bias and bias.cast(I32)).cast(I64)
-    is_flat = operation.kind == "FULLY_CONNECTED"
-    scaled = levels.scaled_in_floating_point if is_flat else levels.scaled_in_fixed_point
-    steps = scaled(sums, levels.multiplier_of(given, stored, wanted))
-    return levels.as_levels(steps, wanted, result.dtype, activation_bounds(operation))
+    assert x_qparams and weight_qparams and result_qparams
+    zero_points = (
+        x.build.constant(q.zero_point.ravel(), t.value.dtype)
+        for t, q in ((x, x_qparams), (weights, weight_qparams))
+    )
+    accumulators = (
+        multiply("Integer", x, weights, *zero_points)
+        .add_optional(bias and bias.cast(I32))
+        .cast(I64)
+    )
+    is_fully_connected = operator.opcode == "FULLY_CONNECTED"
+    rescale = (
+        quantization.rescale_floating_point
+        if is_fully_connected
+        else quantization.rescale_fixed_point
+    )
+    scaled = rescale(
+        accumulators,
+        quantization.requantization_multiplier(x_qparams, weight_qparams, result_qparams),
+    )
+    return quantization.clamp_to_quantized(
+        scaled, result_qparams, result.dtype, activation_bounds(operator)
+    )
 
 
-@converts("CONV_2D", "DEPTHWISE_CONV_2D", takes_levels=_is_in_bytes)
-def _convolution(operation: Operation, x: Term, weights: Term, bias: Term | None = None) -> Term:
-    dilations = operation.options["dilation_h_factor"], operation.options["dilation_w_factor"]
-    order = (0, 3, 1, 2) if operation.kind == "CONV_2D" else (3, 0, 1, 2)
+@converts("CONV_2D", "DEPTHWISE_CONV_2D", takes_quantized=_is_int8)
+def _convolution(
+    operator: TfliteOperator, x: Term, weights: Term, bias: Term | None = None
+) -> Term:
+    dilations = operator.options["dilation_h_factor"], operator.options["dilation_w_factor"]
+    order = (0, 3, 1, 2) if operator.opcode == "CONV_2D" else (3, 0, 1, 2)
 
-    def multiply(suffix: str, x: Term, weights: Term, *zeros: Value) -> Term:
-        planes, filters = images.channels_first(x), weights.transpose(*order)
+    def multiply(suffix: str, x: Term, weights: Term, *zero_points: Value) -> Term:
+        nchw, oihw = images.to_nchw(x), weights.transpose(*order)
         channels = x.shape[3]
         if not isinstance(channels, int):
-            channels = static(filters.shape[1 if operation.kind == "CONV_2D" else 0])
-        group = channels // static(filters.shape[1])
-        result = planes.op(
-            f"Conv{suffix}", filters, *zeros, group=group, dilations=dilations, **_window(operation)
+            channels = static(oihw.shape[1 if operator.opcode == "CONV_2D" else 0])
+        group = channels // static(oihw.shape[1])
+        result = nchw.op(
+            f"Conv{suffix}",
+            oihw,
+            *zero_points,
+            group=group,
+            dilations=dilations,
+            **_window(operator),
         )
         return result.transpose(0, 2, 3, 1)
 
-    return _affine(operation, multiply, x, weights, bias)
+    return _affine(operator, multiply, x, weights, bias)
 
 
-@converts("FULLY_CONNECTED", takes_levels=_is_in_bytes)
+@converts("FULLY_CONNECTED", takes_quantized=_is_int8)
 def _fully_connected(
-    operation: Operation, x: Term, weights: Term, bias: Term | None = None
+    operator: TfliteOperator, x: Term, weights: Term, bias: Term | None = None
 ) -> Term:
-    if operation.options["weights_format"]:
+    if operator.options["weights_format"]:
         raise UnsupportedOperatorError("its weights are shuffled")
-    rows = x if operation.options["keep_num_dims"] else x.reshape(-1, weights.shape[1])
+    rows = x if operator.options["keep_num_dims"] else x.reshape(-1, weights.shape[1])
 
-    def multiply(suffix: str, x: Term, weights: Term, *zeros: Value) -> Term:
-        return x.op(f"MatMul{suffix}", weights.transpose(1, 0), *zeros)
+    def multiply(suffix: str, x: Term, weights: Term, *zero_points: Value) -> Term:
+        return x.op(f"MatMul{suffix}", weights.transpose(1, 0), *zero_points)
 
-    return _affine(operation, multiply, rows, weights, bias)
+    return _affine(operator, multiply, rows, weights, bias)
 
 
 @converts("BATCH_MATMUL")
-def _batch_product(operation: Operation, a: Term, b: Term) -> Term:
-    return arithmetic.product(a, b, operation.options["adj_x"], operation.options["adj_y"])
+def _batch_matmul(operator: TfliteOperator, a: Term, b: Term) -> Term:
+    return arithmetic.matmul(a, b, operator.options["adj_x"], operator.options["adj_y"])
 
 
-def _spread(
+def _conv_transpose(
     x: Term, weights: Term, strides: tuple[int, int], spans: list[tuple[Size, Size]]
 ) -> Term:
-    planes, filters = images.channels_first(x), weights.transpose(3, 0, 1, 2)
-    return images.channels_last(images.spread(planes, filters, spans, strides=strides))
+    nchw, iohw = images.to_nchw(x), weights.transpose(3, 0, 1, 2)
+    return images.to_nhwc(images.conv_transpose(nchw, iohw, spans, strides=strides))
 
 
 @converts("TRANSPOSE_CONV")
 def _transposed_convolution(
-    operation: Operation, shape: Term, weights: Term, x: Term, bias: Term | None = None
+    operator: TfliteOperator, shape: Term, weights: Term, x: Term, bias: Term | None = None
 ) -> Term:
-    window, spans = _window(operation), []
+    window, spans = _window(operator), []
     check_positive(strides=min(window["strides"]))
-    axes = zip(sizes(shape, 4)[1:3], weights.shape[1:3], window["strides"], strict=True)
-    for length, taps, stride in axes:
-        start = 0 if window["auto_pad"] == "VALID" else images.same_margin(length, taps, stride)
+    axes = zip(static_sizes(shape, 4)[1:3], weights.shape[1:3], window["strides"], strict=True)
+    for length, kernel, stride in axes:
+        start = (
+            0 if window["auto_pad"] == "VALID" else images.same_pad_before(length, kernel, stride)
+        )
         spans.append((start, length))
-    return _spread(x, weights, window["strides"], spans).add_optional(bias)
+    return _conv_transpose(x, weights, window["strides"], spans).add_optional(bias)
 
 
 @converts("custom 'Convolution2DTransposeBias'")
 def _mediapipe_transposed_convolution(
-    operation: Operation, x: Term, weights: Term, bias: Term
+    operator: TfliteOperator, x: Term, weights: Term, bias: Term
 ) -> Term:
-    stored = operation.options["custom"]
-    if len(stored) < struct.calcsize("<3i"):
+    custom_options = operator.options["custom"]
+    if len(custom_options) < struct.calcsize("<3i"):
         raise ModelError("it lacks its padding and strides")
-    padding, across, down = struct.unpack_from("<3i", stored)
-    check_positive(strides=min(down, across))
+    padding, stride_w, stride_h = struct.unpack_from("<3i", custom_options)
+    check_positive(strides=min(stride_h, stride_w))
     spans = []
-    for size, taps, stride in zip(x.shape[1:3], weights.shape[1:3], (down, across), strict=True):
+    for size, kernel, stride in zip(
+        x.shape[1:3], weights.shape[1:3], (stride_h, stride_w), strict=True
+    ):
         remainder = size - 1 - (size - 1) // stride * stride
-        cut = dim.maximum(taps - remainder - 1, 0) if padding == _CUSTOM_SAME_PADDING else 0
-        spans.append((cut // 2, stride * (size - 1) + taps - cut))
-    return _spread(x, weights, (down, across), spans) + bias
+        padding_total = (
+            dim.maximum(kernel - remainder - 1, 0) if padding == _CUSTOM_SAME_PADDING else 0
+        )
+        spans.append((padding_total // 2, stride * (size - 1) + kernel - padding_total))
+    return _conv_transpose(x, weights, (stride_h, stride_w), spans) + bias
 
 
 @converts("AVERAGE_POOL_2D", "MAX_POOL_2D")
-def _pool(operation: Operation, x: Term) -> Term:
-    name = "MaxPool" if operation.kind == "MAX_POOL_2D" else "AveragePool"
-    taps = operation.options["filter_height"], operation.options["filter_width"]
-    pooled = x.transpose(0, 3, 1, 2).op(name, kernel_shape=taps, **_window(operation))
+def _pool(operator: TfliteOperator, x: Term) -> Term:
+    name = "MaxPool" if operator.opcode == "MAX_POOL_2D" else "AveragePool"
+    kernel = operator.options["filter_height"], operator.options["filter_width"]
+    pooled = x.transpose(0, 3, 1, 2).op(name, kernel_shape=kernel, **_window(operator))
     return pooled.transpose(0, 2, 3, 1)
 
 
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
-def _resize(operation: Operation, x: Term, size: Term) -> Term:
-    resize = images.bilinear if operation.kind == "RESIZE_BILINEAR" else images.nearest
-    options = operation.options
+def _resize(operator: TfliteOperator, x: Term, size: Term) -> Term:
+    resize = (
+        images.resize_bilinear if operator.opcode == "RESIZE_BILINEAR" else images.resize_nearest
+    )
+    options = operator.options
     return resize(x, size, options["align_corners"], options["half_pixel_centers"])
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
-def _lstm(operation: Operation, x: Term, *given: Any) -> list[Term]:
-    weights, recurrent, peepholes, biases = given[:4], given[4:8], given[8:11], given[11:15]
-    hidden, memory = given[17:19]
-    options, is_quantized = operation.options, any(t.quantization for t in operation.outputs)
-    if any((*peepholes, *given[15:17], *given[19:], is_quantized)) or not all(weights):
+def _lstm(operator: TfliteOperator, x: Term, *operands: Any) -> list[Term]:
+    weights, recurrent = operands[:4], operands[4:8]
+    peepholes, biases = operands[8:11], operands[11:15]
+    hidden_state, cell_state = operands[17:19]
+    options, is_quantized = operator.options, any(t.quantization for t in operator.outputs)
+    if any((*peepholes, *operands[15:17], *operands[19:], is_quantized)) or not all(weights):
         raise UnsupportedOperatorError(
             "it has peepholes, a projection, normalization, coupled gates or quantized states"
         )
-    if not all((*recurrent, *biases, hidden, memory)):
+    if not all((*recurrent, *biases, hidden_state, cell_state)):
         raise ModelError("it lacks a state, a bias or its recurrent weights")
     if (activation := _CELL_ACTIVATIONS.get(options["fused_activation_function"])) is None:
         raise UnsupportedOperatorError("its activation is neither tanh nor ReLU")
     build, limit = x.build, options["cell_clip"]
-    inputs, matrix, bias = (
+    input_weights, recurrent_weights, bias = (
         x.op_on("Concat", *parts, axis=0) for parts in (weights, recurrent, biases)
     )
-    gates = (x if options["time_major"] else x.transpose(1, 0, 2)) @ inputs.transpose(1, 0) + bias
-    width, matrix = hidden.shape[-1], matrix.transpose(1, 0)
+    time_major_x = x if options["time_major"] else x.transpose(1, 0, 2)
+    gates = time_major_x @ input_weights.transpose(1, 0) + bias
+    width, recurrent_weights = hidden_state.shape[-1], recurrent_weights.transpose(1, 0)
 
     def step(inner: Any, parameters: Any) -> list[Any]:
-        time, last, kept = (Term(inner, value) for value in parameters)
-        sums = Term(inner, gates.value).op("Gather", time) + last @ matrix
-        enter, keep, new, show = (sums.slice(1, at * width, (at + 1) * width) for at in range(4))
-        kept = keep.op("Sigmoid") * kept + enter.op("Sigmoid") * new.op(activation)
-        kept = kept.op("Clip", -limit, limit) if limit > 0 else kept
-        last = show.op("Sigmoid") * kept.op(activation)
-        return [last.value, kept.value, last.value]
+        time, hidden, cell = (Term(inner, value) for value in parameters)
+        preactivations = Term(inner, gates.value).op("Gather", time) + hidden @ recurrent_weights
+        input_gate, forget_gate, candidate, output_gate = (
+            preactivations.slice(1, i * width, (i + 1) * width) for i in range(4)
+        )
+        retained = forget_gate.op("Sigmoid") * cell
+        cell = retained + input_gate.op("Sigmoid") * candidate.op(activation)
+        cell = cell.op("Clip", -limit, limit) if limit > 0 else cell
+        hidden = output_gate.op("Sigmoid") * cell.op(activation)
+        return [hidden.value, cell.value, hidden.value]
 
-    # The IR's LSTM clips the gates' inputs, and has no way to clip its memory.
-    states = [state.reshape(gates.shape[1], width).value for state in (hidden, memory)]
-    last, kept, history = (
+    # The IR's LSTM clips the gates' inputs, and has no way to clip its cell state.
+    states = [state.reshape(gates.shape[1], width).value for state in (hidden_state, cell_state)]
+    hidden, cell, sequence = (
         Term(build, value) for value in repeat(build, build.size(gates.shape[0]), states, step)
     )
-    history = history if options["time_major"] else history.transpose(1, 0, 2)
-    return [history, last.reshape(*hidden.shape), kept.reshape(*memory.shape)]
+    sequence = sequence if options["time_major"] else sequence.transpose(1, 0, 2)
+    return [sequence, hidden.reshape(*hidden_state.shape), cell.reshape(*cell_state.shape)]

@@ -1,170 +1,176 @@
-"""Operators that rearrange, cut, join, extend or make tensors."""
+"""Shapes and data movement: reshaping, slicing, padding, gathering and rearranging blocks."""
 
 from collections.abc import Callable
 
 from emery.base.dtypes import I64
 from emery.formats.common import movement
-from emery.formats.common.operands import integers, sizes
-from emery.formats.tflite.graphs import Operation
+from emery.formats.common.operands import constant_integers, static_sizes
+from emery.formats.tflite.graphs import TfliteOperator
 from emery.formats.tflite.operators.registry import Function, converts
 from emery.ops.terms import Term
 
 
-def _keeps_levels(operation: Operation) -> bool:
-    tensors = filter(None, (*operation.inputs, *operation.outputs))
-    scales = [tensor.quantization for tensor in tensors if tensor.quantization]
-    is_plain = not operation.options["fused_activation_function"]
-    return is_plain and all(each.scale.ndim == 0 and each.same_as(scales[0]) for each in scales)
+def _preserves_qparams(operator: TfliteOperator) -> bool:
+    """Whether all quantized tensors have the same per-tensor qparams, with no fused activation."""
+    tensors = filter(None, (*operator.inputs, *operator.outputs))
+    qparams = [tensor.quantization for tensor in tensors if tensor.quantization]
+    has_no_activation = not operator.options["fused_activation_function"]
+    return has_no_activation and all(
+        each.scale.ndim == 0 and each.equals(qparams[0]) for each in qparams
+    )
 
 
-def _moves(*kinds: str) -> Callable[[Function], Function]:
-    return converts(*kinds, takes_levels=_keeps_levels)
+def _converts_movement(*opcodes: str) -> Callable[[Function], Function]:
+    """Register a converter that moves quantized values as they are, where that is exact."""
+    return converts(*opcodes, takes_quantized=_preserves_qparams)
 
 
-@_moves("RESHAPE")
-def _reshape(operation: Operation, x: Term, shape: Term | None = None) -> Term:
+@_converts_movement("RESHAPE")
+def _reshape(operator: TfliteOperator, x: Term, shape: Term | None = None) -> Term:
     if shape and shape.value.rank == 1:
         return x.op("Reshape", shape, allowzero=1)
-    stated = operation.options["new_shape"] or []
-    return x.reshape(*([] if stated == [0] else stated))  # Old files spell a scalar so.
+    new_shape = operator.options["new_shape"] or []
+    return x.reshape(*([] if new_shape == [0] else new_shape))  # Old files write a scalar as [0].
 
 
-@_moves("SQUEEZE")
-def _squeeze(operation: Operation, x: Term) -> Term:
-    return movement.squeezed(x, operation.options["squeeze_dims"] or ())
+@_converts_movement("SQUEEZE")
+def _squeeze(operator: TfliteOperator, x: Term) -> Term:
+    return movement.squeeze(x, operator.options["squeeze_dims"] or ())
 
 
-@_moves("EXPAND_DIMS")
-def _expand_dims(_: Operation, x: Term, axis: Term) -> Term:
-    return x.op("Unsqueeze", integers(axis))
+@_converts_movement("EXPAND_DIMS")
+def _expand_dims(_: TfliteOperator, x: Term, axis: Term) -> Term:
+    return x.op("Unsqueeze", constant_integers(axis))
 
 
-@_moves("TRANSPOSE")
-def _transpose(_: Operation, x: Term, order: Term) -> Term:
-    return x.transpose(*integers(order))
+@_converts_movement("TRANSPOSE")
+def _transpose(_: TfliteOperator, x: Term, order: Term) -> Term:
+    return x.transpose(*constant_integers(order))
 
 
-@_moves("CONCATENATION")
-def _concatenate(operation: Operation, first: Term, *rest: Term) -> Term:
-    return first.op("Concat", *rest, axis=operation.options["axis"])
+@_converts_movement("CONCATENATION")
+def _concatenate(operator: TfliteOperator, first: Term, *rest: Term) -> Term:
+    return first.op("Concat", *rest, axis=operator.options["axis"])
 
 
-@_moves("PACK")
-def _pack(operation: Operation, *items: Term) -> Term:
-    return movement.stacked(items, operation.options["axis"])
+@_converts_movement("PACK")
+def _pack(operator: TfliteOperator, *items: Term) -> Term:
+    return movement.stack(items, operator.options["axis"])
 
 
-@_moves("UNPACK")
-def _unpack(operation: Operation, x: Term) -> list[Term]:
-    return movement.unstacked(x, operation.options["axis"], len(operation.outputs))
+@_converts_movement("UNPACK")
+def _unpack(operator: TfliteOperator, x: Term) -> list[Term]:
+    return movement.unstack(x, operator.options["axis"], len(operator.outputs))
 
 
-@_moves("SPLIT")
-def _split(operation: Operation, axis: Term, x: Term) -> list[Term]:
-    return movement.split_evenly(x, integers(axis)[0], len(operation.outputs))
+@_converts_movement("SPLIT")
+def _split(operator: TfliteOperator, axis: Term, x: Term) -> list[Term]:
+    return movement.split_evenly(x, constant_integers(axis)[0], len(operator.outputs))
 
 
-@_moves("SPLIT_V")
-def _split_unevenly(_: Operation, x: Term, lengths: Term, axis: Term) -> list[Term]:
-    return movement.split(x, integers(axis)[0], sizes(lengths))
+@_converts_movement("SPLIT_V")
+def _split_unevenly(_: TfliteOperator, x: Term, lengths: Term, axis: Term) -> list[Term]:
+    return movement.split(x, constant_integers(axis)[0], static_sizes(lengths))
 
 
-@_moves("SLICE")
-def _slice(_: Operation, x: Term, begin: Term, lengths: Term) -> Term:
-    return movement.sliced(x, begin, lengths)
+@_converts_movement("SLICE")
+def _slice(_: TfliteOperator, x: Term, begin: Term, lengths: Term) -> Term:
+    return movement.slice_by_size(x, begin, lengths)
 
 
-@_moves("STRIDED_SLICE")
-def _strided_slice(operation: Operation, x: Term, begin: Term, end: Term, strides: Term) -> Term:
-    options = operation.options
-    masks = movement.Masks(*(options[f"{name}_mask"] for name in movement.Masks._fields))
+@_converts_movement("STRIDED_SLICE")
+def _strided_slice(
+    operator: TfliteOperator, x: Term, begin: Term, end: Term, strides: Term
+) -> Term:
+    options = operator.options
+    masks = movement.SliceMasks(*(options[f"{name}_mask"] for name in movement.SliceMasks._fields))
     end = begin + end if options["offset"] else end
     return movement.strided_slice(x, begin, end, strides, masks)
 
 
-@_moves("REVERSE_V2")
-def _reverse(_: Operation, x: Term, axes: Term) -> Term:
-    return movement.reversed_along(x, integers(axes))
+@_converts_movement("REVERSE_V2")
+def _reverse(_: TfliteOperator, x: Term, axes: Term) -> Term:
+    return movement.reverse(x, constant_integers(axes))
 
 
 @converts("PAD", "PADV2")
-def _pad(_: Operation, x: Term, pairs: Term, fill: Term | None = None) -> Term:
-    return movement.padded(x, pairs, fill)
+def _pad(_: TfliteOperator, x: Term, paddings: Term, fill: Term | None = None) -> Term:
+    return movement.pad(x, paddings, fill)
 
 
-@_moves("MIRROR_PAD")
-def _mirror(operation: Operation, x: Term, pairs: Term) -> Term:
-    if operation.options["mode"]:
-        return movement.mirrored(x, sizes(pairs, 2 * x.value.rank))
-    return movement.padded(x, pairs, mode="reflect")
+@_converts_movement("MIRROR_PAD")
+def _mirror_pad(operator: TfliteOperator, x: Term, paddings: Term) -> Term:
+    if operator.options["mode"]:
+        return movement.pad_symmetric(x, static_sizes(paddings, 2 * x.value.rank))
+    return movement.pad(x, paddings, mode="reflect")
 
 
-@_moves("TILE")
-def _tile(_: Operation, x: Term, repeats: Term) -> Term:
+@_converts_movement("TILE")
+def _tile(_: TfliteOperator, x: Term, repeats: Term) -> Term:
     return x.op("Tile", repeats.cast(I64))
 
 
-@_moves("BROADCAST_TO")
-def _broadcast(_: Operation, x: Term, shape: Term) -> Term:
+@_converts_movement("BROADCAST_TO")
+def _broadcast(_: TfliteOperator, x: Term, shape: Term) -> Term:
     return x.op("Expand", shape.cast(I64))
 
 
-@_moves("FILL")
-def _fill(_: Operation, shape: Term, value: Term) -> Term:
+@_converts_movement("FILL")
+def _fill(_: TfliteOperator, shape: Term, value: Term) -> Term:
     return value.reshape().op("Expand", shape.cast(I64))
 
 
 @converts("ZEROS_LIKE")
-def _zeros_like(_: Operation, x: Term) -> Term:
+def _zeros_like(_: TfliteOperator, x: Term) -> Term:
     return Term(x.build, x.build.full(0, x.value.dtype, x.shape))
 
 
-@_moves("GATHER")
-def _gather(operation: Operation, x: Term, indices: Term) -> Term:
-    return movement.gathered(x, indices, operation.options["axis"], operation.options["batch_dims"])
+@_converts_movement("GATHER")
+def _gather(operator: TfliteOperator, x: Term, indices: Term) -> Term:
+    return movement.gather(x, indices, operator.options["axis"], operator.options["batch_dims"])
 
 
-@_moves("GATHER_ND")
-def _gather_nd(_: Operation, x: Term, indices: Term) -> Term:
+@_converts_movement("GATHER_ND")
+def _gather_nd(_: TfliteOperator, x: Term, indices: Term) -> Term:
     return x.op("GatherND", indices)
 
 
 @converts("EMBEDDING_LOOKUP")
-def _look_up(_: Operation, indices: Term, table: Term) -> Term:
+def _embedding_lookup(_: TfliteOperator, indices: Term, table: Term) -> Term:
     return table.op("Gather", indices)
 
 
-@converts("SHAPE", "RANK", takes_levels=lambda _: True)
-def _shape(operation: Operation, x: Term) -> Term:
-    return x.op("Shape") if operation.kind == "SHAPE" else x.op("Shape").op("Size")
+@converts("SHAPE", "RANK", takes_quantized=lambda _: True)
+def _shape(operator: TfliteOperator, x: Term) -> Term:
+    return x.op("Shape") if operator.opcode == "SHAPE" else x.op("Shape").op("Size")
 
 
 @converts("RANGE")
-def _range(_: Operation, start: Term, limit: Term, step: Term) -> Term:
+def _range(_: TfliteOperator, start: Term, limit: Term, step: Term) -> Term:
     return start.op("Range", limit, step)
 
 
 @converts("WHERE")
-def _where(_: Operation, x: Term) -> Term:
+def _where(_: TfliteOperator, x: Term) -> Term:
     return x.op("NonZero").transpose(1, 0)
 
 
 @converts("ONE_HOT")
-def _one_hot(operation: Operation, indices: Term, depth: Term, on: Term, off: Term) -> Term:
-    return movement.one_hot(indices, depth, on, off, operation.options["axis"])
+def _one_hot(operator: TfliteOperator, indices: Term, depth: Term, on: Term, off: Term) -> Term:
+    return movement.one_hot(indices, depth, on, off, operator.options["axis"])
 
 
-@_moves("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
-def _trade_depth(operation: Operation, x: Term) -> Term:
-    for_space = operation.kind == "DEPTH_TO_SPACE"
-    return movement.trade_depth(x, operation.options["block_size"], for_space)
+@_converts_movement("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def _rearrange_blocks(operator: TfliteOperator, x: Term) -> Term:
+    depth_to_space = operator.opcode == "DEPTH_TO_SPACE"
+    return movement.rearrange_blocks(x, operator.options["block_size"], depth_to_space)
 
 
 @converts("SPACE_TO_BATCH_ND")
-def _space_to_batch(_: Operation, x: Term, blocks: Term, pairs: Term) -> Term:
-    return movement.space_to_batch(x, blocks, pairs)
+def _space_to_batch(_: TfliteOperator, x: Term, blocks: Term, paddings: Term) -> Term:
+    return movement.space_to_batch(x, blocks, paddings)
 
 
-@_moves("BATCH_TO_SPACE_ND")
-def _batch_to_space(_: Operation, x: Term, blocks: Term, crops: Term) -> Term:
+@_converts_movement("BATCH_TO_SPACE_ND")
+def _batch_to_space(_: TfliteOperator, x: Term, blocks: Term, crops: Term) -> Term:
     return movement.batch_to_space(x, blocks, crops)

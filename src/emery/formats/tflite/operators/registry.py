@@ -1,4 +1,4 @@
-"""The table of converters, and what they all share: quantization and fused activations."""
+"""The registry of converters, and what they all share: quantization and fused activations."""
 
 import functools
 import inspect
@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from emery.base.errors import ModelError, UnsupportedOperatorError
-from emery.formats.tflite.graphs import Operation, Tensor
-from emery.formats.tflite.operators.levels import dequantized, quantized
+from emery.formats.tflite.graphs import TfliteOperator, TfliteTensor
+from emery.formats.tflite.operators.quantization import dequantize, quantize
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.terms import Term
@@ -21,68 +21,76 @@ _signature = functools.cache(inspect.signature)
 
 
 class Converter(NamedTuple):
-    """`function(operation, *inputs)` gets and gives real numbers, unless it `takes_levels`."""
+    """How to convert an operator.
+
+    `function(operator, *inputs)` takes dequantized inputs, and its results get the fused activation
+    and are quantized. If `takes_quantized(operator)` is true, all of that is skipped.
+    """
 
     function: Callable[..., Term | Sequence[Term]]
-    takes_levels: Callable[[Operation], bool]
+    takes_quantized: Callable[[TfliteOperator], bool]
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(
-    *kinds: str, takes_levels: Callable[[Operation], bool] = lambda _: False
+    *opcodes: str, takes_quantized: Callable[[TfliteOperator], bool] = lambda _: False
 ) -> Callable[[Function], Function]:
+    """Register the decorated function as the converter of these operators."""
+
     def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(kinds, Converter(function, takes_levels)))
+        CONVERTERS.update(dict.fromkeys(opcodes, Converter(function, takes_quantized)))
         return function
 
     return register
 
 
 def convert(
-    build: GraphBuilder, operation: Operation, operands: Sequence[Value | None]
+    build: GraphBuilder, operator: TfliteOperator, operands: Sequence[Value | None]
 ) -> list[Value]:
-    function, takes_levels = CONVERTERS[operation.kind]
-    _check_inputs(_signature(function), operation)
-    as_stored = takes_levels(operation)
+    """Add an operator to the IR, and return its results."""
+    function, takes_quantized = CONVERTERS[operator.opcode]
+    _check_inputs(_signature(function), operator)
+    stays_quantized = takes_quantized(operator)
 
-    def given(tensor: Tensor | None, value: Value | None) -> Term | None:
+    def prepare_input(tensor: TfliteTensor | None, value: Value | None) -> Term | None:
         term = value and Term(build, value)
-        if term and tensor and tensor.quantization and not as_stored:
-            return dequantized(term, tensor.quantization)
+        if term and tensor and tensor.quantization and not stays_quantized:
+            return dequantize(term, tensor.quantization)
         return term
 
-    made = function(operation, *map(given, operation.inputs, operands))
-    results = [made] if isinstance(made, Term) else list(made)
-    for at, tensor in enumerate(operation.outputs[: len(results)]):
-        if not as_stored:
-            results[at] = activated(operation, results[at])
-        if tensor.quantization and not as_stored:
-            results[at] = quantized(results[at], tensor.quantization, tensor.dtype)
-        results[at] = results[at].cast(tensor.dtype)
+    returned = function(operator, *map(prepare_input, operator.inputs, operands))
+    results = [returned] if isinstance(returned, Term) else list(returned)
+    for i, tensor in enumerate(operator.outputs[: len(results)]):
+        if not stays_quantized:
+            results[i] = apply_activation(operator, results[i])
+        if tensor.quantization and not stays_quantized:
+            results[i] = quantize(results[i], tensor.quantization, tensor.dtype)
+        results[i] = results[i].cast(tensor.dtype)
     return [result.value for result in results]
 
 
-def _check_inputs(signature: inspect.Signature, operation: Operation) -> None:
-    """Only those may be left out whose type in the converter allows it."""
-    for name, given in signature.bind(operation, *operation.inputs).arguments.items():
-        listed = given if isinstance(given, tuple) else [given]
-        if signature.parameters[name].annotation is Term and None in listed:
+def _check_inputs(signature: inspect.Signature, operator: TfliteOperator) -> None:
+    """Check that no input is omitted whose parameter the converter annotates as `Term`."""
+    for name, argument in signature.bind(operator, *operator.inputs).arguments.items():
+        tensors = argument if isinstance(argument, tuple) else [argument]
+        if signature.parameters[name].annotation is Term and None in tensors:
             raise ModelError(f"its input {name!r} is missing")
 
 
-def activation_bounds(operation: Operation) -> tuple[float, float]:
-    number = operation.options["fused_activation_function"]
+def activation_bounds(operator: TfliteOperator) -> tuple[float, float]:
+    """Return the range that the operator's fused activation clamps to."""
+    number = operator.options["fused_activation_function"]
     if number not in _ACTIVATION_BOUNDS:
         raise UnsupportedOperatorError(f"it has the fused activation number {number}")
     return _ACTIVATION_BOUNDS[number]
 
 
-def activated(operation: Operation, x: Term) -> Term:
-    if "LSTM" in operation.kind:  # There it is the cell's own.
+def apply_activation(operator: TfliteOperator, x: Term) -> Term:
+    if "LSTM" in operator.opcode:  # There the option is the cell's activation.
         return x
-    if operation.options["fused_activation_function"] == _TANH:
+    if operator.options["fused_activation_function"] == _TANH:
         return x.op("Tanh")
-    low, high = activation_bounds(operation)
+    low, high = activation_bounds(operator)
     return x.op("Clip", low, high) if high < math.inf else x.op("Relu") if low == 0 else x

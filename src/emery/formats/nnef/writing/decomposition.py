@@ -1,4 +1,4 @@
-"""Spell the IR's operators in those that NNEF has."""
+"""Decompose the IR's operators into those that NNEF has."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dtypes import BOOL, F32
-from emery.formats.common.images import channels_first, channels_last
+from emery.formats.common.images import to_nchw, to_nhwc
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter
 from emery.ops.checks import resolve_axis, static, with_size
@@ -19,7 +19,7 @@ from emery.ops.terms import Term
 # Abramowitz and Stegun's 7.1.26, whose error is below 1.5e-7.
 _ERF_SCALE = 0.3275911
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-_MOST_SLICES = 256  # For a Gather. Not every reader knows NNEF's own.
+_MAX_SLICES = 256  # For one Gather. Not every reader supports NNEF's `gather`.
 
 
 def _erf(x: Term) -> Term:
@@ -47,14 +47,13 @@ def _round_to_even(x: Term) -> Term:
     return ((x - below > 0.5) | ((x - below).equals(0.5) & is_odd)).where(below + 1, below)
 
 
-def _normalize_layer(
+def _layer_normalization(
     x: Term, scale: Term, bias: Term | None = None, *, axis: int, epsilon: float
 ) -> Term:
     axes: list = [*range(resolve_axis(axis, x.value.rank), x.value.rank)]
     centered = x - x.op("ReduceMean", axes)
-    return (
-        centered / ((centered * centered).op("ReduceMean", axes) + epsilon).op("Sqrt") * scale
-    ).add_optional(bias)
+    variance = (centered * centered).op("ReduceMean", axes)
+    return (centered / (variance + epsilon).op("Sqrt") * scale).add_optional(bias)
 
 
 def _log_softmax(x: Term, axis: int) -> Term:
@@ -70,12 +69,12 @@ def _elu(x: Term, alpha: float) -> Term:
     return (x < 0).where((x.op("Exp") - 1) * alpha, x)
 
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "Erf": _erf,
     "Gelu": _gelu,
     "Clip": _clip,
     "Round": _round_to_even,
-    "LayerNormalization": _normalize_layer,
+    "LayerNormalization": _layer_normalization,
     "LogSoftmax": _log_softmax,
     "Softplus": _softplus,
     "Elu": _elu,
@@ -96,14 +95,15 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
 }
 
 
-def _by_formula(build: Rewriter, node: Node) -> Value | None:
-    if node.op.name not in _FORMULAS or node.operands[0].dtype != F32:
+def _decompose_float(build: Rewriter, node: Node) -> Value | None:
+    if node.op.name not in _DECOMPOSITIONS or node.operands[0].dtype != F32:
         return None
     terms = (value and Term(build, value) for value in node.inputs)
-    return _FORMULAS[node.op.name](*terms, **node.attributes).value
+    return _DECOMPOSITIONS[node.op.name](*terms, **node.attributes).value
 
 
-def _logic(build: Rewriter, node: Node) -> Value | None:
+def _decompose_boolean(build: Rewriter, node: Node) -> Value | None:
+    """Decompose Xor, Equal and the cast to f32 of booleans."""
     a, b = (Term(build, value) for value in (node.operands[0], node.operands[-1]))
     if a.value.dtype != BOOL:
         return None
@@ -115,14 +115,14 @@ def _logic(build: Rewriter, node: Node) -> Value | None:
     return None
 
 
-def _truth(build: Rewriter, node: Node) -> Value | None:
+def _cast_to_bool(build: Rewriter, node: Node) -> Value | None:
     x = Term(build, node.operands[0])
     if node.op.name != "Cast" or node.output.dtype != BOOL or x.value.dtype == BOOL:
         return None
     return x.cast(F32).equals(0).op("Not").value
 
 
-def _split(build: Rewriter, node: Node) -> list[Value] | None:
+def _split_to_slices(build: Rewriter, node: Node) -> list[Value] | None:
     if node.op.name != "Split":
         return None
     axis = node.attributes["axis"]
@@ -130,25 +130,23 @@ def _split(build: Rewriter, node: Node) -> list[Value] | None:
     return [build.slice(node.operands[0], axis, *span) for span in itertools.pairwise(ends)]
 
 
-def _reversal(build: Rewriter, node: Node) -> Value | None:
-    """tract cannot read a slice that goes backwards."""
-    cuts = axis_slices(node.inputs) if node.op.name == "Slice" else None
-    if not cuts or not any(cut.step < 0 for cut in cuts):
+def _backward_slice(build: Rewriter, node: Node) -> Value | None:
+    """Replace a slice with a negative step, which tract cannot read, by a Gather."""
+    slices = axis_slices(node.inputs) if node.op.name == "Slice" else None
+    if not slices or not any(part.step < 0 for part in slices):
         return None
-    if any(cut.step < 0 and not 0 < static(cut.length) <= _MOST_SLICES for cut in cuts):
+    if any(part.step < 0 and not 0 < static(part.length) <= _MAX_SLICES for part in slices):
         return None
     x = node.operands[0]
-    for axis, (start, step, length) in enumerate(cuts):
+    for axis, (start, step, length) in enumerate(slices):
         if step > 0:
             x = build.op("Slice", x, [start], [start + step * length], [axis], [step])
         else:
-            x = build.op(
-                "Gather", x, [start + step * at for at in range(static(length))], axis=axis
-            )
+            x = build.op("Gather", x, [start + step * i for i in range(static(length))], axis=axis)
     return x
 
 
-def _expand(build: Rewriter, node: Node) -> Value | None:
+def _expand_to_tile(build: Rewriter, node: Node) -> Value | None:
     if node.op.name != "Expand":
         return None
     x, shape = node.operands[0], node.output.shape
@@ -156,8 +154,8 @@ def _expand(build: Rewriter, node: Node) -> Value | None:
     return build.op("Tile", x, [1 if a == b else b for a, b in zip(x.shape, shape, strict=True)])
 
 
-def _gather(build: Rewriter, node: Node) -> Value | None:
-    """Fixed indices, as of padding and resizing, cut a few runs."""
+def _gather_to_slices(build: Rewriter, node: Node) -> Value | None:
+    """Replace a Gather of constant indices, as from padding or resizing, by a few slices."""
     if node.op.name != "Gather" or (indices := node.operands[1].array) is None or not indices.size:
         return None
     x = Term(build, node.operands[0])
@@ -167,8 +165,8 @@ def _gather(build: Rewriter, node: Node) -> Value | None:
     if flat.min() < 0 or flat.max() >= size:
         return None
     for times in sorted({len(flat) // size, 1} - {0}, reverse=True):
-        if runs := _runs(flat, size, times):
-            repeats: list = [times if at == axis + 1 else 1 for at in range(x.value.rank + 1)]
+        if runs := _find_runs(flat, size, times):
+            repeats: list = [times if i == axis + 1 else 1 for i in range(x.value.rank + 1)]
             if times > 1:
                 tiled = x.op("Unsqueeze", [axis + 1]).op("Tile", repeats)
                 x = tiled.reshape(*with_size(x.value, axis, size * times))
@@ -177,35 +175,49 @@ def _gather(build: Rewriter, node: Node) -> Value | None:
     return None
 
 
-def _runs(wanted: np.ndarray, size: int, times: int) -> list[tuple[int, int]] | None:
-    """The few spans that make up `wanted`, of an axis whose positions are each there `times`."""
-    there, runs = np.arange(size).repeat(times), list[tuple[int, int]]()
-    while wanted.size and len(runs) < _MOST_SLICES:
-        alike = min(int(np.argmin(np.append(wanted == wanted[0], False))), times)
-        start = (int(wanted[0]) + 1) * times - alike
-        span = there[start:][: len(wanted)]
-        length = int(np.argmin(np.append(span == wanted[: len(span)], False)))
+def _find_runs(indices: np.ndarray, size: int, times: int) -> list[tuple[int, int]] | None:
+    """Return slices that concatenate to `indices`, or None if that takes too many.
+
+    The slices are of an axis of `size` positions, each of which is repeated `times` times.
+    """
+    available, runs = np.arange(size).repeat(times), list[tuple[int, int]]()
+    while indices.size and len(runs) < _MAX_SLICES:
+        repeated = min(int(np.argmin(np.append(indices == indices[0], False))), times)
+        start = (int(indices[0]) + 1) * times - repeated
+        span = available[start:][: len(indices)]
+        length = int(np.argmin(np.append(span == indices[: len(span)], False)))
         runs.append((start, start + length))
-        wanted = wanted[length:]
-    return None if wanted.size else runs
+        indices = indices[length:]
+    return None if indices.size else runs
 
 
-def _channels_first(build: Rewriter, node: Node) -> Value | None:
+def _nhwc_to_nchw(build: Rewriter, node: Node) -> Value | None:
     if not node.op.name.endswith(NHWC_SUFFIX):
         return None
     x, *rest = (Term(build, value) for value in node.operands)
     name = node.op.name.removesuffix(NHWC_SUFFIX)
-    return channels_last(channels_first(x).op(name, *rest, **node.attributes)).value
+    return to_nhwc(to_nchw(x).op(name, *rest, **node.attributes)).value
 
 
-def has_fixed_sizes(values: Iterable[Value]) -> bool:
+def has_static_shapes(values: Iterable[Value]) -> bool:
+    """Whether neither the shapes nor the known elements of `values` have symbols."""
     return all(
         not dim.symbols_of(v.shape) and (v.known is None or v.array is not None) for v in values
     )
 
 
-def respell(build: Rewriter, node: Node) -> Value | list[Value] | None:
-    if not has_fixed_sizes([*node.operands, *node.outputs]):
+def decompose(build: Rewriter, node: Node) -> Value | list[Value] | None:
+    """The rewrite rule that applies the first decomposition that matches a node."""
+    if not has_static_shapes([*node.operands, *node.outputs]):
         return None
-    rules = (_by_formula, _logic, _truth, _split, _reversal, _expand, _gather, _channels_first)
+    rules = (
+        _decompose_float,
+        _decompose_boolean,
+        _cast_to_bool,
+        _split_to_slices,
+        _backward_slice,
+        _expand_to_tile,
+        _gather_to_slices,
+        _nhwc_to_nchw,
+    )
     return next(filter(None, (rule(build, node) for rule in rules)), None)

@@ -1,6 +1,6 @@
-"""Parse the NNEF that tract writes, which Khronos's parser refuses.
+"""Parse the dialect of NNEF that tract writes, which Khronos's parser rejects.
 
-It has symbols and arithmetic in its shapes, tensors as literals, and no strict types.
+It has symbols and arithmetic in its shapes, tensor literals, and no strict typing.
 """
 
 import functools
@@ -11,12 +11,12 @@ from typing import Any
 import lark
 
 from emery.base.errors import ModelError
-from emery.formats.nnef.syntax import Assignment, Call, Document, Fragment, Name, check_extent
+from emery.formats.nnef.syntax import Assignment, Document, Fragment, Invocation, Name, check_size
 
-_MARK = re.compile(r"^[ \t]*(extension|fragment)\s+tract_", re.MULTILINE)
+_TRACT_MARKER = re.compile(r"^[ \t]*(extension|fragment)\s+tract_", re.MULTILINE)
 _CONSTANTS = {"true": True, "false": False, "inf": math.inf, "NaN": math.nan}
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "^": "pow"}
-_OWN_MEANINGS = {"deconv": "tract_deconv", "round": "tract_round"}  # Unlike the standard's.
+_NONSTANDARD = {"deconv": "tract_deconv", "round": "tract_round"}  # tract's semantics differ.
 
 _GRAMMAR = r"""
 document: "version" NUMBER ";" _EXTENSION* fragment* graph
@@ -35,7 +35,7 @@ assignment: sum ("," sum)* "=" sum ";"
 ?atom: NUMBER -> number
     | STRING -> string
     | name -> variable
-    | name [ELEMENT] "(" (argument ("," argument)*)? ")" -> call
+    | name [ELEMENT] "(" (argument ("," argument)*)? ")" -> invocation
     | "[" (sum ("," sum)*)? "]" -> array
     | "(" sum ("," sum)* ")" -> group
 argument: [name "="] sum
@@ -57,15 +57,17 @@ POWER: "^"
 
 
 @lark.v_args(inline=True)
-class _Builder(lark.Transformer):
+class _DocumentBuilder(lark.Transformer):
+    """Builds a `Document` while parsing. Lark calls the method named after each grammar rule."""
+
     def document(self, _: str, *parts: tuple[str, Fragment]) -> Document:
         return Document(parts[-1][1], {n: f for n, f in parts[:-1] if f.assignments}, {})
 
     def fragment(
-        self, name: str, _: Any, given: dict, results: dict, body: Any = ()
+        self, name: str, _: Any, parameters: dict, results: dict, body: Any = ()
     ) -> tuple[str, Fragment]:
-        defaults = {key: value for key, value in given.items() if value is not None}
-        return name, Fragment(list(given), defaults, list(results), list(body))
+        defaults = {key: value for key, value in parameters.items() if value is not None}
+        return name, Fragment(list(parameters), defaults, list(results), list(body))
 
     graph = fragment
 
@@ -73,7 +75,7 @@ class _Builder(lark.Transformer):
         return dict(pairs)
 
     def parameter(self, name: str, default: Any = None) -> tuple[str, Any]:
-        check_extent(default)
+        check_size(default)
         return name, default
 
     def array(self, *items: Any) -> list[Any]:
@@ -82,14 +84,14 @@ class _Builder(lark.Transformer):
     body = array
 
     def assignment(self, *parts: Any) -> Assignment:
-        check_extent(parts)
+        check_size(parts)
         return Assignment(self.group(*parts[:-1]), parts[-1])
 
-    def binary(self, left: Any, sign: str, right: Any) -> Call:
-        return Call(_OPERATORS[sign], (left, right))
+    def binary(self, left: Any, symbol: str, right: Any) -> Invocation:
+        return Invocation(_OPERATORS[symbol], (left, right))
 
     def negative(self, _: str, item: Any) -> Any:
-        return -item if isinstance(item, int | float) else Call("neg", (item,))
+        return -item if isinstance(item, int | float) else Invocation("neg", (item,))
 
     def number(self, text: str) -> float:
         return int(text) if text.isdecimal() else float(text)
@@ -100,10 +102,14 @@ class _Builder(lark.Transformer):
     def variable(self, name: str) -> Any:
         return _CONSTANTS.get(name, Name(name))
 
-    def call(self, name: str, element: str | None, *arguments: tuple[str | None, Any]) -> Call:
+    def invocation(
+        self, name: str, type_name: str | None, *arguments: tuple[str | None, Any]
+    ) -> Invocation:
         positional = [value for key, value in arguments if key is None]
         named = {key: value for key, value in arguments if key is not None}
-        return Call(_OWN_MEANINGS.get(name, name), positional, named, element and element[1:-1])
+        return Invocation(
+            _NONSTANDARD.get(name, name), positional, named, type_name and type_name[1:-1]
+        )
 
     def group(self, *items: Any) -> Any:
         return items[0] if len(items) == 1 else items
@@ -117,14 +123,15 @@ class _Builder(lark.Transformer):
 
 @functools.cache
 def _parser() -> lark.Lark:
-    return lark.Lark(_GRAMMAR, start="document", parser="lalr", transformer=_Builder())
+    return lark.Lark(_GRAMMAR, start="document", parser="lalr", transformer=_DocumentBuilder())
 
 
-def is_tracts(text: str) -> bool:
-    return bool(_MARK.search(text))
+def is_tract_dialect(text: str) -> bool:
+    """Whether the text declares one of tract's extensions or fragments."""
+    return bool(_TRACT_MARKER.search(text))
 
 
-def parse_tracts(text: str) -> Document:
+def parse_tract_dialect(text: str) -> Document:
     try:
         document: Any = _parser().parse(text)
     except lark.UnexpectedInput as error:

@@ -1,0 +1,34 @@
+"""Load a self-contained `ModelProto`, for the tools that edit one or pass it to other engines."""
+
+from pathlib import Path
+from typing import Any
+
+from emery.base.errors import LimitError
+from emery.formats.files import MappedFiles
+from emery.formats.locating import ModelSource, locate_model
+from emery.formats.onnx import read_onnx
+from emery.formats.onnx.schema import onnx
+
+_MAX_MESSAGE_BYTES = 2**31 - 2**24
+
+
+def onnx_with_weights(source: ModelSource, purpose: str) -> Any:
+    """Return a copy of the model's `ModelProto`, with its external initializers embedded.
+
+    `purpose` names the caller's task in the error for a model of over 2 GB.
+    """
+    from onnx import numpy_helper
+
+    (located, fetch), files = locate_model(source), MappedFiles()
+    readers, message = read_onnx(located, files, fetch).stored, onnx.ModelProto()
+    if isinstance(located, onnx.ModelProto):
+        message.CopyFrom(located)
+    else:
+        message.ParseFromString(files.read(located) if isinstance(located, Path) else located)
+    external = [t for t in message.graph.initializer if t.data_location == t.EXTERNAL]
+    arrays = [readers[tensor.name]() for tensor in external]
+    if sum(array.nbytes for array in arrays) + message.ByteSize() > _MAX_MESSAGE_BYTES:
+        raise LimitError(f"the model's weights take over 2 GB, which is the limit for {purpose}")
+    for tensor, array in zip(external, arrays, strict=True):
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return message

@@ -1,0 +1,55 @@
+"""Scan protobuf's wire format without copying it."""
+
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+
+MAX_MESSAGE_DEPTH = 100  # The protobuf library's own limit.
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+def is_too_deep(error: Exception) -> bool:
+    """Whether protobuf hit its nesting limit. It has one exception class for all its errors."""
+    return isinstance(error, DecodeError) and "MaxDepth" in str(error)
+
+
+def split_field(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
+    """Return the message without field `number`, and the payloads of that field."""
+    remainder, payloads, kept_from = [], [], 0
+    for key, start, payload, end in iter_fields(message):
+        if key == number << 3 | _LENGTH_DELIMITED:
+            remainder.append(message[kept_from:start])
+            payloads.append(message[payload:end])
+            kept_from = end
+    return b"".join([*remainder, message[kept_from:]]), payloads
+
+
+def iter_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's key and the offsets of its start, its payload and its end."""
+    start = 0
+    while start < len(message):
+        key, payload = read_varint(message, start)
+        wire_type = key & 7
+        if wire_type == _VARINT:
+            _, end = read_varint(message, payload)
+        elif wire_type == _LENGTH_DELIMITED:
+            length, payload = read_varint(message, payload)
+            end = payload + length
+        else:
+            end = payload + _FIXED_WIDTHS.get(wire_type, len(message))
+        if key < 8 or end > len(message):
+            raise DecodeError("a field is malformed or runs past the end")
+        yield key, start, payload, end
+        start = end
+
+
+def read_varint(message: memoryview, start: int) -> tuple[int, int]:
+    """Return the varint at `start`, and the offset after it."""
+    value = 0
+    for count, byte in enumerate(message[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, start + count + 1
+    raise DecodeError("a varint is unfinished")
