@@ -1,3 +1,5 @@
+"""Symbolic sizes: simplification, parsing, evaluation and limits."""
+
 import functools
 import operator
 
@@ -28,7 +30,7 @@ values = st.fixed_dictionaries(dict.fromkeys("abc", st.integers(0, 3) | st.integ
 
 
 def compute(tree, sizes=None):
-    """Symbolically, or in plain integers if `sizes` is given."""
+    """Evaluate an expression tree symbolically, or in plain integers if `sizes` is given."""
     if isinstance(tree, tuple):
         name, left, right = tree
         return _OPERATIONS[name][sizes is not None](compute(left, sizes), compute(right, sizes))
@@ -81,7 +83,7 @@ def test_equal_sizes_compare_equal(left, right):
         ("broadcast(a,b)", "max(a,b)"),
     ],
 )
-def test_sizes_that_can_differ_stay_apart(left, right):
+def test_sizes_that_can_differ_compare_unequal(left, right):
     assert Dim.parse(left) != Dim.parse(right)
 
 
@@ -96,26 +98,26 @@ def test_text_that_nests_too_deep_is_refused():
         Dim.parse("(" * 5000)
 
 
-def test_a_number_goes_into_a_maximum_that_is_compared_again():
+def test_nested_maxima_flatten_through_a_constant_offset():
     n = dim.symbol("n")
     assert dim.maximum(dim.maximum(n - 1, 0) - 2, 0) == dim.maximum(n - 3, 0)
 
 
-def test_a_minimum_of_many():
-    sizes = {f"n{at}": 100 + at * 7 % 40 for at in range(1, 40)}
-    least = functools.reduce(dim.minimum, map(dim.symbol, sizes))
-    assert least.evaluate(sizes) == compile_sizes([least])(sizes)[0] == 101
+def test_a_minimum_of_many_symbols():
+    sizes = {f"n{index}": 100 + index * 7 % 40 for index in range(1, 40)}
+    smallest = functools.reduce(dim.minimum, map(dim.symbol, sizes))
+    assert smallest.evaluate(sizes) == compile_sizes([smallest])(sizes)[0] == 101
 
 
-def test_a_sum_of_thousands_is_compiled():
-    sizes = {f"n{at}": at for at in range(5000)}
+def test_a_sum_of_thousands_of_symbols_is_compiled():
+    sizes = {f"n{index}": index for index in range(5000)}
     assert compile_sizes([dim.total(map(dim.symbol, sizes))])(sizes) == [sum(range(5000))]
 
 
-def test_shared_parts_are_not_spelled_out_without_end():
+def test_the_full_text_of_shared_subexpressions_is_limited():
     size = dim.symbol("n")
-    for at in range(30):
-        size = size // 2 + dim.minimum(size, dim.symbol(f"m{at}")) // 3
+    for index in range(30):
+        size = size // 2 + dim.minimum(size, dim.symbol(f"m{index}")) // 3
         size = dim.floor_divide(size, dim.symbol("k"))
     with pytest.raises(emery.LimitError, match="50000 characters"):
         dim.full_text(size)

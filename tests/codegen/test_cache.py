@@ -1,3 +1,5 @@
+"""The on-disk cache of compiled objects."""
+
 import errno
 import os
 import tempfile
@@ -7,8 +9,7 @@ import numpy as np
 import pytest
 
 import emery
-from emery.codegen import llvm
-from emery.codegen import object_cache as code_cache
+from emery.codegen import llvm, object_cache
 from tests.support.families import every_family
 from tests.support.net import Net, floats
 from tests.support.process import run_python
@@ -22,6 +23,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiled(monkeypatch):
+    """The symbols of the routines that LLVM has compiled during the test."""
     symbols, compile_routine = [], llvm.compile_routine
 
     def counting(routine, target):
@@ -79,7 +81,7 @@ def test_a_damaged_cache_is_rebuilt(cache, compiled, damage):
     assert compiled == []
 
 
-def test_an_object_under_another_ones_name_is_not_loaded(cache):
+def test_an_object_under_the_wrong_key_is_not_loaded(cache):
     load_and_check()
     first, *others = cache.iterdir()
     for path in others:
@@ -87,7 +89,7 @@ def test_an_object_under_another_ones_name_is_not_loaded(cache):
     load_and_check()
 
 
-def test_a_cache_that_cannot_be_made(cache):
+def test_a_cache_folder_that_cannot_be_created(cache):
     cache.write_text("a file where the folder should be")
     load_and_check()
 
@@ -123,13 +125,13 @@ def test_a_read_only_cache_is_used_and_left_as_it_is(cache, compiled, monkeypatc
     assert sorted(cache.iterdir()) == before
 
 
-def test_past_its_limit_the_cache_drops_what_has_gone_longest_unused(cache, monkeypatch):
-    monkeypatch.setattr(code_cache, "MAX_CACHE_BYTES", 2**18)
+def test_a_full_cache_evicts_the_least_recently_used(cache, monkeypatch):
+    monkeypatch.setattr(object_cache, "MAX_CACHE_BYTES", 2**18)
     cache.mkdir()
     (cache / "notes.code").write_bytes(bytes(2**19))
     for number in range(200):
-        code_cache.write(str(number), bytes([number]) * 4000)
-        assert code_cache.read("0") == bytes(4000)
+        object_cache.write(str(number), bytes([number]) * 4000)
+        assert object_cache.read("0") == bytes(4000)
         assert sum(path.stat().st_size for path in cache.iterdir()) <= 2**19 + 2**18
-    assert (code_cache.read("1"), code_cache.read("199")) == (None, bytes([199]) * 4000)
+    assert (object_cache.read("1"), object_cache.read("199")) == (None, bytes([199]) * 4000)
     assert (cache / "notes.code").exists()

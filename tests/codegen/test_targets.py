@@ -1,3 +1,5 @@
+"""Every kernel family compiles for every target, and runs on those that the host has."""
+
 from dataclasses import replace
 
 import pytest
@@ -17,7 +19,7 @@ from tests.support.families import every_family, low_precision
 from tests.support.net import checker
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
-FAMILIES = {
+ROUTINE_LABELS = {
     *("elementwise", "gather", "reduce_rows", "reduce_columns", "softmax", "standardise"),
     *("channelwise", "product", "tile", "winograd_input", "winograd_output"),
     *("sliding", "dots", "strips", "recurrence", "running", "scatter", "iterate", "row"),
@@ -44,7 +46,7 @@ def test_every_family_compiles_for_every_target(foreign):
         optimize(body)
     kernels = [step.kernel.routine for step in plan_native(graph, foreign).steps]
     routines = with_callees([*kernels, execute_routine(foreign), start_routine(foreign)])
-    assert {r.symbol.removeprefix("emery_").rpartition("_")[0] for r in routines} == FAMILIES
+    assert {r.symbol.removeprefix("emery_").rpartition("_")[0] for r in routines} == ROUTINE_LABELS
     for routine in routines:
         code = compile_routine(routine, foreign)
         assert code[:4] == b"\x7fELF"
@@ -64,7 +66,7 @@ def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    ("foreign", "added", "instructions"),
+    ("foreign", "extra_features", "instructions"),
     [
         (AVX512, ",+avx512vnni,+avx512bf16", ["vpdpbusd", "dpbf16ps", "cvtneps2bf16"]),
         (AVX512, "", ["pmaddw.d", "pmaddubs"]),
@@ -75,8 +77,8 @@ def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
         (replace(PORTABLE, triple=AVX2.triple), "", ["pmadd.wd"]),
     ],
 )
-def test_low_precision_compiles_for_every_target(foreign, added, instructions):
-    foreign = replace(foreign, features=foreign.features + added)
+def test_low_precision_compiles_for_every_target(foreign, extra_features, instructions):
+    foreign = replace(foreign, features=foreign.features + extra_features)
     source = open_onnx(low_precision())
     graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
     optimize(graph)

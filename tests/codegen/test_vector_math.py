@@ -1,3 +1,5 @@
+"""The accuracy and the special values of the vectorized math functions."""
+
 import math
 
 import numpy as np
@@ -10,6 +12,7 @@ SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
 
 def every_magnitude():
+    """Sample all normal f32 values of both signs, and densely the range where exp is finite."""
     positive = np.arange(0x00800000, 0x7F800000, 9973, dtype=np.uint32).view(np.float32)
     return np.concatenate([positive, -positive, np.linspace(-110, 110, 200_001, dtype=np.float32)])
 
@@ -45,7 +48,7 @@ def test_error_of_powers(target, exponent):
     check_error("Pow", lambda x: x ** float(exponent), 3, exponent)
 
 
-def test_special_values_of_logarithms_and_waves(target):
+def test_special_values_of_log_sin_and_cos(target):
     x = np.float32([-np.inf, -1, -0.0, 0, 1, np.inf, np.nan])
     np.testing.assert_array_equal(run("Log", x), [np.nan] * 2 + [-np.inf] * 2 + [0, *x[-2:]])
     x = np.float32([-0.0, 0, np.inf, np.nan])
@@ -54,6 +57,7 @@ def test_special_values_of_logarithms_and_waves(target):
 
 
 def check_error(op_type, exact, ulps, *constants):
+    """Assert that an operator is within `ulps` of the f64 function `exact`."""
     x = every_magnitude()
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.float64))
@@ -70,7 +74,7 @@ def check_error(op_type, exact, ulps, *constants):
     ("op_type", "low", "high"),
     [("Exp", 0, np.inf), ("Erf", -1, 1), ("Tanh", -1, 1), ("Sigmoid", 0, 1)],
 )
-def test_limits_are_exact_and_nan_stays(target, op_type, low, high):
+def test_limits_are_exact_and_nan_propagates(target, op_type, low, high):
     result = run(op_type, [-np.inf, -1e30, -200, np.nan, 200, 1e30, np.inf])
     np.testing.assert_array_equal(result, [low] * 3 + [np.nan] + [high] * 3)
 

@@ -1,4 +1,4 @@
-// Calls the demo network's export, `net`, wrongly in each way, and then from threads and a child.
+// Misuses the demo network's export, `net`, in every way, then calls it from threads and a child.
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 #include <stdio.h>
@@ -16,8 +16,8 @@ static const net_input good_input = {pixels, sizeof pixels, 4, {COUNT, 1, 8, 8}}
 static const net_output good_output = {.data = expected, .capacity = sizeof expected};
 static net_error error;
 
-static void require(int holds, int line) {
-    if (!holds) fprintf(stderr, "line %d: %d, %s\n", line, error.code, error.message), exit(1);
+static void require(int condition, int line) {
+    if (!condition) fprintf(stderr, "line %d: %d, %s\n", line, error.code, error.message), exit(1);
 }
 
 #define HOLDS(condition) require(condition, __LINE__)
@@ -29,7 +29,7 @@ static void require(int holds, int line) {
 static void *run_again(void *net) {
     float results[COUNT * 10];
     net_output out = {.data = results, .capacity = sizeof results};
-    for (int turn = 0; turn < 3; turn++) {
+    for (int repeat = 0; repeat < 3; repeat++) {
         HOLDS(net_run(net, &good_input, &out, NULL) == NET_OK);
         HOLDS(!memcmp(results, expected, sizeof results));
     }

@@ -1,4 +1,4 @@
-"""An exported library answers bad input with an error, and is as good as before."""
+"""An exported library returns an error for bad input, and stays usable."""
 
 import subprocess
 from pathlib import Path
@@ -12,12 +12,12 @@ from tests.support.decoder import decoder, token_feeds
 from tests.support.exports import (
     VALGRIND,
     Export,
-    Failure,
+    LibraryError,
     assert_same_bits,
     build,
     export,
     installed,
-    needs_host,
+    skip_unless_host_runs,
 )
 from tests.support.families import DIGITS
 from tests.support.net import Net, assert_close, floats
@@ -49,10 +49,10 @@ def test_wrong_calls_threads_and_a_forked_child(digits):
         (lambda stored: stored[:64] + stored[128:192] + stored[64:128] + stored[192:], "damaged"),
     ],
 )
-def test_weights_that_are_not_whole(digits, tmp_path, change, message, offset):
+def test_truncated_or_damaged_weights(digits, tmp_path, change, message, offset):
     (weights := tmp_path / "changed").write_bytes(change(digits.weights.read_bytes()))
     with (
-        pytest.raises(Failure, match=f"BAD_WEIGHTS.*{message}"),
+        pytest.raises(LibraryError, match=f"BAD_WEIGHTS.*{message}"),
         digits.start(weights=weights, offset=offset),
     ):
         pass
@@ -61,7 +61,7 @@ def test_weights_that_are_not_whole(digits, tmp_path, change, message, offset):
 @pytest.mark.parametrize(("name", "reason"), [("missing", "No such file"), ("", "Is a directory")])
 def test_weights_that_cannot_be_read(digits, tmp_path, name, reason):
     with (
-        pytest.raises(Failure, match=f"BAD_WEIGHTS.*{reason}"),
+        pytest.raises(LibraryError, match=f"BAD_WEIGHTS.*{reason}"),
         digits.start(weights=tmp_path / name),
     ):
         pass
@@ -78,7 +78,7 @@ def test_the_weights_of_another_export(tmp_path):
     for other in (layer(1, "Relu"), layer(0, "Tanh")):
         export(other, tmp_path / "other")
         with (
-            pytest.raises(Failure, match="another export"),
+            pytest.raises(LibraryError, match="another export"),
             exported.start(weights=tmp_path / "other/net.weights"),
         ):
             pass
@@ -88,7 +88,7 @@ def test_the_weights_of_another_export(tmp_path):
         assert list(program.run({"x": floats(4)})) == list(program.outputs)
 
 
-def test_sizes_and_values_are_refused_in_pythons_words(tmp_path):
+def test_bad_sizes_and_values_give_pythons_messages(tmp_path):
     net, then, otherwise = Net(), Net(label="then"), Net(label="else")
     x, ids = net.input("x", ["n", 1, "w"]), net.input("ids", [1], np.int64)
     branches = {
@@ -110,20 +110,20 @@ def test_sizes_and_values_are_refused_in_pythons_words(tmp_path):
         ]:
             with pytest.raises(emery.Error) as expected:
                 model.run(good | change)
-            with pytest.raises(Failure) as found:
+            with pytest.raises(LibraryError) as found:
                 program.run(good | change)
             assert str(found.value) == f"{status}: {expected.value}"
             assert_same_bits(program.run(good), model.run(good))
 
 
-def test_sizes_that_no_memory_holds(tmp_path):
+def test_sizes_too_large_for_memory(tmp_path):
     net = Net()
     x = net.input("x", ["n", 1])
     proto = net.model(net.ReduceMax(net.CumSum(net.Add(x, net.Transpose(x)), 0), out="y"))
     with Export(proto, tmp_path).start() as program:
-        with pytest.raises(Failure, match=r"OUT_OF_MEMORY.*but the machine has"):
+        with pytest.raises(LibraryError, match=r"OUT_OF_MEMORY.*but the machine has"):
             program.run({"x": np.zeros((2**20, 1), np.float32)})
-        with pytest.raises(Failure, match=r"BAD_ARGUMENT.*takes 40 bytes"):
+        with pytest.raises(LibraryError, match=r"BAD_ARGUMENT.*takes 40 bytes"):
             program.run({"x": (10, 1)})
         assert program.run({"x": np.ones((3, 1), np.float32)})["y"].item() == 6
 
@@ -131,7 +131,7 @@ def test_sizes_that_no_memory_holds(tmp_path):
 class TestUnderValgrind:
     @pytest.fixture(autouse=True)
     def _can_run(self):
-        needs_host("avx2")
+        skip_unless_host_runs("avx2")
         installed("valgrind")
 
     def test_the_demo_network_and_wrong_calls(self, tmp_path):

@@ -1,4 +1,4 @@
-"""`emery export`."""
+"""The `emery export` command, and the files that it writes."""
 
 import ctypes
 import re
@@ -11,14 +11,14 @@ import onnx
 import pytest
 
 from tests.support.cli import EXPECTED, SHIFT, X, save_identity
-from tests.support.exports import Export, Failure, build, compiler, installed
+from tests.support.exports import Export, LibraryError, build, compiler, installed
 from tests.support.net import Net, floats
 
 FILES = {"net.o", "net.h", "net.weights", "net_example.c", "libnet.so"}
 
 
 @pytest.fixture(autouse=True)
-def _with_the_usual_linker(monkeypatch):
+def _with_the_default_linker(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     compiler()
 
@@ -27,8 +27,8 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def output_of(*line):
-    return subprocess.check_output(line, text=True)
+def output_of(*command):
+    return subprocess.check_output(command, text=True)
 
 
 def test_the_example_runs_on_the_object_and_on_the_library(emery, tmp_path):
@@ -50,10 +50,10 @@ def test_the_example_runs_on_the_object_and_on_the_library(emery, tmp_path):
         )
 
 
-def test_the_library_shows_its_own_names_and_needs_only_the_c_library(emery):
+def test_the_library_exports_only_its_interface_and_needs_only_libc(emery):
     emery("export model.onnx --name net -o out")
-    shown = output_of(installed("nm"), "-gj", "--defined-only", "out/net.o").split()
-    assert set(shown) == set(re.findall(r"(net_\w+)\(", Path("out/net.h").read_text()))
+    exported = output_of(installed("nm"), "-gj", "--defined-only", "out/net.o").split()
+    assert set(exported) == set(re.findall(r"(net_\w+)\(", Path("out/net.h").read_text()))
     sections = output_of(installed("readelf"), "-dlW", "out/libnet.so")
     assert set(re.findall(r"NEEDED.*\[(\w+)", sections)) <= {"libc", "libm", "libpthread"}
     assert "TEXTREL" not in sections and "RWE" not in sections
@@ -95,7 +95,7 @@ def test_the_examples_of_a_stream_and_a_state(emery, tmp_path):
         assert output_of(build(tmp_path, "net_example.c", "net.o"), "net.weights") == printed
 
 
-def test_names_stay_text(emery, tmp_path):
+def test_hostile_names_are_escaped(emery, tmp_path):
     names = ['"; exit(7); /*', "*/ \\\n#error ??/", '\x1b[2J%s%n c"\\00 {{ 1 }} имя', "long" * 999]
     net = Net()
     picked = net.Gather(
@@ -110,7 +110,7 @@ def test_names_stay_text(emery, tmp_path):
     assert printed.startswith('\\x1b[2J%s%n c"\\00 {{ 1 }} \\xd0')
     with Export(proto, tmp_path).start() as program:
         assert [*program.inputs, *program.outputs] == names
-        with pytest.raises(Failure, match=re.escape(f"{names[2]!r}: index 3 is outside")):
+        with pytest.raises(LibraryError, match=re.escape(f"{names[2]!r}: index 3 is outside")):
             program.run({names[0]: floats(3), names[1]: np.array(3)})
 
 

@@ -4,7 +4,14 @@ import pytest
 
 import emery
 from emery.export import named_target
-from tests.support.exports import Export, Failure, assert_same_bits, emulator, export, needs_host
+from tests.support.exports import (
+    Export,
+    LibraryError,
+    assert_same_bits,
+    emulator,
+    export,
+    skip_unless_host_runs,
+)
 from tests.support.families import DIGITS, digits, every_family, other_families
 from tests.support.net import Net, assert_close
 
@@ -12,11 +19,11 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 ARM_CPUS = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
 
 
-def assert_matches_the_interpreter(source, feeds, folder, target, share):
+def assert_matches_the_interpreter(source, feeds, folder, target, tolerance):
     launcher = emulator("aarch64", ARM_CPUS[target])
     expected = emery.load(source, backend="reference").run(feeds)
     with Export(source, folder, target).start(2, launcher) as program:
-        assert_close(list(program.run(feeds).values()), list(expected.values()), share)
+        assert_close(list(program.run(feeds).values()), list(expected.values()), tolerance)
 
 
 def test_the_demo_network_on_arm(tmp_path):
@@ -34,7 +41,7 @@ def test_the_other_families_on_arm(tmp_path, target):
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])
 def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name):
-    needs_host(name)
+    skip_unless_host_runs(name)
     monkeypatch.setattr(
         "emery.compiler.options.current_target", lambda: named_target(f"x86-64-{name}")
     )
@@ -43,7 +50,7 @@ def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name)
 
 
 @pytest.mark.parametrize(
-    ("target", "cpu", "lacking"),
+    ("target", "cpu", "missing"),
     [
         ("aarch64-dotprod", "cortex-a53", "dotprod"),
         ("x86-64-avx2", "core2duo", "avx2 fma f16c bmi bmi2 lzcnt movbe"),
@@ -51,10 +58,13 @@ def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name)
         ("x86-64-avx512", "max,-avx512f", "avx512f avx512bw avx512dq avx512vl"),
     ],
 )
-def test_a_cpu_that_lacks_the_targets_features(tmp_path, target, cpu, lacking):
+def test_a_cpu_that_lacks_the_targets_features(tmp_path, target, cpu, missing):
     launcher = emulator(named_target(target).architecture, cpu)
     exported = Export(doubling(), tmp_path, target)
-    with pytest.raises(Failure, match=f"UNSUPPORTED_CPU.*: {lacking}"), exported.start(2, launcher):
+    with (
+        pytest.raises(LibraryError, match=f"UNSUPPORTED_CPU.*: {missing}"),
+        exported.start(2, launcher),
+    ):
         pass
 
 

@@ -1,3 +1,5 @@
+"""A fixture that runs a test's script in a subprocess."""
+
 import textwrap
 
 import onnx
@@ -19,8 +21,8 @@ def rows(count):
 
 
 @pytest.fixture
-def in_process(tmp_path):
-    """Runs a script, in which `path` names a model of `layers` and `rows` makes its input."""
+def in_subprocess(tmp_path):
+    """Run a script in a subprocess, where `path` is a `layers` model and `rows` makes its input."""
     onnx.save(layers(), tmp_path / "model.onnx")
 
     def run(source, **environment):

@@ -1,4 +1,4 @@
-"""Small models, and what the tests' own processes need to load and watch them."""
+"""Small models, and probes of memory use, for the tests and their subprocesses."""
 
 import gc
 import mmap
@@ -10,6 +10,7 @@ from tests.support.net import Net, floats
 
 
 def layers(count=6):
+    """A chain of dense layers of width 256."""
     net = Net()
     x = net.input("x", ["n", 256])
     for seed in range(count):
@@ -18,21 +19,24 @@ def layers(count=6):
 
 
 def of_width(width):
-    """Each width has code of its own."""
+    """A small model that compiles to different code for each width."""
     net = Net()
     return net.model(net.Softmax(net.MatMul(net.input("x", ["n", 3]), np.ones((3, width), "f"))))
 
 
 def resident():
+    """This process's resident memory, in bytes."""
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def address_space():
+    """This process's virtual memory, in bytes."""
     return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
 
 
 def write_cgroups(root, files):
+    """Write a fake /proc and /sys under `root`, with the given cgroup files."""
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     files["proc/self/cgroup"] = "4:cpu,cpuacct:/x\n3:memory:/x\n0::/a/b"
     for name, text in files.items():

@@ -3,7 +3,7 @@
 import pytest
 
 
-def test_a_forked_child_runs_with_threads(in_process):
+def test_a_forked_child_runs_with_threads(in_subprocess):
     source = """
         model, x = emery.load(path, threads=3), rows(200)
         expected = model(x)
@@ -14,7 +14,7 @@ def test_a_forked_child_runs_with_threads(in_process):
             assert (model(-x) == -expected).all()
             print(os.waitpid(child, 0)[1], end="")
     """
-    assert in_process(source) == "000"
+    assert in_subprocess(source) == "000"
 
 
 _FORKING = """
@@ -36,7 +36,7 @@ def while_others_work(work, in_child, forks):
 """
 
 
-def test_while_other_threads_compile(in_process):
+def test_while_other_threads_compile(in_subprocess):
     source = """
 import itertools
 from tests.runtime.support import of_width
@@ -46,7 +46,7 @@ def load():
     return np.allclose(emery.load(of_width(width), threads=2)([[1, 2, 3]]), 1 / width)
 while_others_work(load, load, 8)
 """
-    assert in_process(_FORKING + source) == "done"
+    assert in_subprocess(_FORKING + source) == "done"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ while_others_work(load, load, 8)
     ],
     ids=["model", "state", "stream", "bound"],
 )
-def test_while_other_threads_run(in_process, call):
+def test_while_other_threads_run(in_subprocess, call):
     source = f"""
 model, x = emery.load(path, threads=2), rows(400)
 name, expected = model.outputs[0].name, model(x)
@@ -68,4 +68,4 @@ bound.get_variable_mut("x")[:] = x
 call = {call}
 while_others_work(call, lambda: np.allclose(call(), expected, atol=1e-6), 25)
 """
-    assert in_process(_FORKING + source) == "done"
+    assert in_subprocess(_FORKING + source) == "done"

@@ -1,18 +1,18 @@
-"""Emery leaves the interpreter as it found it, and works however it is set."""
+"""Emery leaves the Python interpreter as it found it, and works however that is configured."""
 
 import numpy as np
 
 from tests.support.net import Net
 
 
-def test_denormals_are_flushed_inside_and_only_inside():
+def test_denormals_are_flushed_only_inside_a_run():
     net = Net()
     model, tiny = net.load(net.Mul(net.input("x", ["n"]), 0.5), threads=2), np.float32(1e-39)
     assert not model(np.full(1_000_000, tiny)).any()
     assert tiny * np.float32(0.5) > 0
 
 
-def test_the_interpreter_exits_while_a_daemon_thread_runs_a_model(in_process):
+def test_the_interpreter_exits_while_a_daemon_thread_runs_a_model(in_subprocess):
     source = """
         import threading
         model, x = emery.load(path, threads=2), rows(3000)
@@ -23,10 +23,10 @@ def test_the_interpreter_exits_while_a_daemon_thread_runs_a_model(in_process):
         time.sleep(0.2)
         print("done")
     """
-    assert in_process(source) == "done"
+    assert in_subprocess(source) == "done"
 
 
-def test_the_interpreter_exits_while_a_daemon_thread_compiles(in_process):
+def test_the_interpreter_exits_while_a_daemon_thread_compiles(in_subprocess):
     source = """
         import itertools, threading
         from tests.runtime.support import of_width
@@ -40,19 +40,19 @@ def test_the_interpreter_exits_while_a_daemon_thread_compiles(in_process):
         time.sleep(0.05)
         print("done")
     """
-    assert in_process(source) == "done"
+    assert in_subprocess(source) == "done"
 
 
-def test_a_model_loads_and_runs_while_the_interpreter_exits(in_process):
+def test_a_model_loads_and_runs_while_the_interpreter_exits(in_subprocess):
     source = """
         import atexit
         early = emery.load(path, threads=2)
         atexit.register(lambda: print((emery.load(path)(rows(99)) == early(rows(99))).all()))
     """
-    assert in_process(source) == "True"
+    assert in_subprocess(source) == "True"
 
 
-def test_without_docstrings_or_assertions_and_with_every_warning_an_error(in_process):
+def test_without_docstrings_or_assertions_and_with_every_warning_an_error(in_subprocess):
     source = """
         from tests.support.families import every_family
         from tests.support.net import Net
@@ -66,14 +66,14 @@ def test_without_docstrings_or_assertions_and_with_every_warning_an_error(in_pro
             print(net.load(folded, backend=backend)([0.0]), end=" ")
         print(*set(np.geterr().values()))
     """
-    assert in_process(source, PYTHONOPTIMIZE="2") == "[inf] [inf] raise"
+    assert in_subprocess(source, PYTHONOPTIMIZE="2") == "[inf] [inf] raise"
 
 
-def test_loading_imports_no_slow_package_and_no_other_engine(in_process):
+def test_loading_imports_no_slow_package_and_no_other_engine(in_subprocess):
     source = """
         emery.load(path)(rows(1))
         print(sorted({"onnx", "ml_dtypes", "onnxruntime", "typer", "rich"} & sys.modules.keys()))
         import onnx
         emery.load(onnx.load(path))
     """
-    assert in_process(source) == "[]"
+    assert in_subprocess(source) == "[]"

@@ -1,16 +1,21 @@
-"""Memory stays flat, and a lack of it is an exception."""
+"""Memory use stays flat, a lack of memory is an exception, and arrays' addresses are right."""
+
+import ctypes
+import runpy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import emery
-from emery.base import memory
+from emery.base import host
+from emery.runtime import memory
 from emery.tools import inspection
 from tests.runtime.support import layers, write_cgroups
 from tests.support.net import floats
 
 
-def test_memory_is_flat_over_a_hundred_thousand_calls_of_varying_shapes(in_process):
+def test_memory_is_flat_over_a_hundred_thousand_calls_of_varying_shapes(in_subprocess):
     source = """
         from tests.runtime.support import resident
         from tests.support.net import Net
@@ -26,10 +31,10 @@ def test_memory_is_flat_over_a_hundred_thousand_calls_of_varying_shapes(in_proce
         before = after([[12] * 4, *sizes[:1000]])
         print(after(sizes[1000:]) - before)
     """
-    assert int(in_process(source)) < 2e6
+    assert int(in_subprocess(source)) < 2e6
 
 
-def test_memory_and_descriptors_are_flat_over_two_hundred_loads(in_process):
+def test_memory_and_descriptors_are_flat_over_two_hundred_loads(in_subprocess):
     source = """
         from tests.runtime.support import resident
         def after(loads):
@@ -39,12 +44,12 @@ def test_memory_and_descriptors_are_flat_over_two_hundred_loads(in_process):
         before = after(20)
         print(*after(200) - before)
     """
-    growth, descriptors = map(int, in_process(source).split())
+    growth, descriptors = map(int, in_subprocess(source).split())
     assert growth < 4e6
     assert descriptors == 0
 
 
-def test_a_large_calls_memory_is_given_back(in_process):
+def test_a_large_calls_memory_is_given_back(in_subprocess):
     source = """
         from tests.runtime.support import resident
         model, x = emery.load(path), rows(50_000)
@@ -53,7 +58,7 @@ def test_a_large_calls_memory_is_given_back(in_process):
         model(x[:1])
         print(after_large - resident())
     """
-    assert int(in_process(source)) > 90e6
+    assert int(in_subprocess(source)) > 90e6
 
 
 def test_the_arena_is_as_large_as_the_sizes_need():
@@ -63,7 +68,7 @@ def test_the_arena_is_as_large_as_the_sizes_need():
         assert two_buffers <= inspection.arena_bytes(model, {"n": count}) <= two_buffers + 1024
 
 
-def test_any_cap_on_memory_gives_a_result_or_an_exception(in_process):
+def test_any_cap_on_memory_gives_a_result_or_an_exception(in_subprocess):
     source = """
         import resource
         from tests.runtime.support import address_space, of_width
@@ -82,10 +87,10 @@ def test_any_cap_on_memory_gives_a_result_or_an_exception(in_process):
             outcomes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         print(sorted(outcomes))
     """
-    assert in_process(source) == "[0, 2]"
+    assert in_subprocess(source) == "[0, 2]"
 
 
-def test_a_feed_that_repeats_one_row_beyond_any_memory_is_refused():
+def test_a_broadcast_feed_larger_than_memory_is_refused():
     model = emery.load(layers(1))
     with pytest.raises(emery.LimitError, match="memory"):
         model(np.broadcast_to(floats(256), (2**36, 256)))
@@ -99,6 +104,32 @@ def test_a_feed_that_repeats_one_row_beyond_any_memory_is_refused():
         {"memory/x/memory.limit_in_bytes": "123456", "memory/memory.limit_in_bytes": str(2**63)},
     ],
 )
-def test_a_containers_limit_counts(tmp_path, files):
+def test_the_memory_limit_follows_the_cgroup(tmp_path, files):
     write_cgroups(tmp_path, files)
-    assert memory.memory_limit(tmp_path) == 123456
+    assert host.memory_limit(tmp_path) == 123456
+
+
+def assert_finds_addresses(address_of):
+    array = floats(4, 6)
+    for view in (array, array[1:, 2:], array[::-1], array[:0], array.view(np.recarray)):
+        assert address_of(view) == view.ctypes.data
+
+
+def test_address_of_reads_numpys_struct():
+    assert memory.address_of is memory._address_from_struct
+    assert_finds_addresses(memory.address_of)
+
+
+def test_address_of_falls_back_if_numpys_struct_has_another_layout(monkeypatch):
+    word_at = ctypes.c_ssize_t.from_address
+    one_word_off = SimpleNamespace(from_address=lambda address: word_at(address + 8))
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "c_ssize_t", one_word_off)
+        reimported = runpy.run_path(memory.__file__)
+    assert reimported["address_of"] is reimported["_address_from_ctypes"]
+    assert_finds_addresses(reimported["address_of"])
+
+    model, x = emery.load(layers(1)), floats(3, 256)
+    expected = model(x)
+    monkeypatch.setattr("emery.runtime.segment.address_of", reimported["address_of"])
+    np.testing.assert_array_equal(model(x), expected)

@@ -1,4 +1,4 @@
-"""Callers' threads, and the pool's."""
+"""Calls from many threads, and the thread pool's own threads."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ def test_calls_from_many_threads_give_the_serial_results():
             np.testing.assert_array_equal(result, expected)
 
 
-def test_loads_and_new_variants_from_many_threads():
+def test_loads_and_new_specializations_from_many_threads():
     shared, x = emery.load(layers(12)), floats(5, 256)
 
     def agrees(layer):
@@ -34,7 +34,7 @@ def test_loads_and_new_variants_from_many_threads():
         assert all(pool.map(agrees, [*range(12)] * 2))
 
 
-def test_more_threads_than_allowed_cpus(in_process):
+def test_more_threads_than_allowed_cpus(in_subprocess):
     source = """
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         x = rows(100)
@@ -43,10 +43,10 @@ def test_more_threads_than_allowed_cpus(in_process):
         crowded = emery.load(path, threads=8)
         assert all((crowded(x) == expected).all() for _ in range(200))
     """
-    assert in_process(source) == "1"
+    assert in_subprocess(source) == "1"
 
 
-def test_idle_workers_sleep(in_process):
+def test_idle_workers_sleep(in_subprocess):
     source = """
         model = emery.load(path, threads=4)
         model(rows(500))
@@ -54,7 +54,7 @@ def test_idle_workers_sleep(in_process):
         time.sleep(1)
         print(time.process_time() - before)
     """
-    assert float(in_process(source)) < 0.01
+    assert float(in_subprocess(source)) < 0.01
 
 
 @pytest.mark.parametrize(

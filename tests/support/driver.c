@@ -1,5 +1,6 @@
-// Runs the export named `net` as standard input says, and answers on standard output.
-// Arguments: the weights, the thread count, and optionally an offset to load them from memory at.
+// Runs the export named `net` on commands from standard input, and replies on standard output.
+// Arguments: WEIGHTS THREADS [OFFSET]. With OFFSET, the weights are loaded from memory, misaligned
+// by that many bytes.
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,19 +15,19 @@ static net_input inputs[NET_INPUT_COUNT + 1];
 static net_output outputs[NET_OUTPUT_COUNT + 1];
 static net_error error;
 
-static void take(void *place, size_t bytes) {
-    if (fread(place, 1, bytes, stdin) != bytes) exit(2);
+static void receive(void *data, size_t bytes) {
+    if (fread(data, 1, bytes, stdin) != bytes) exit(2);
 }
 
-static void give(const void *data, int64_t bytes) {
+static void reply(const void *data, int64_t bytes) {
     fwrite(&bytes, sizeof bytes, 1, stdout);
     fwrite(data, 1, (size_t)bytes, stdout);
 }
 
 static int report(int code) {
     if (code != error.code) exit(3);
-    give(&code, sizeof code);
-    give(error.message, (int64_t)strlen(error.message));
+    reply(&code, sizeof code);
+    reply(error.message, (int64_t)strlen(error.message));
     return code;
 }
 
@@ -43,11 +44,11 @@ static int call(int is_flush, int only_sizes) {
 static void run(int is_flush) {
     int64_t count = is_flush ? 0 : net_input_count();
     for (net_input *input = inputs; input < inputs + count; input++) {
-        take(&input->rank, sizeof input->rank);
-        take(input->shape, (size_t)input->rank * sizeof *input->shape);
-        take(&input->bytes, sizeof input->bytes);
+        receive(&input->rank, sizeof input->rank);
+        receive(input->shape, (size_t)input->rank * sizeof *input->shape);
+        receive(&input->bytes, sizeof input->bytes);
         void *data = input->bytes ? malloc(input->bytes) : NULL;
-        take(data, input->bytes);
+        receive(data, input->bytes);
         input->data = data;
     }
     int code = call(is_flush, 1);
@@ -57,8 +58,8 @@ static void run(int is_flush) {
     }
     code = report(code ? code : call(is_flush, 0));
     for (net_output *output = outputs; output < outputs + net_output_count(); output++) {
-        if (!code) give(output->shape, output->rank * (int64_t)sizeof *output->shape);
-        if (!code) give(output->data, (int64_t)output->bytes);
+        if (!code) reply(output->shape, output->rank * (int64_t)sizeof *output->shape);
+        if (!code) reply(output->data, (int64_t)output->bytes);
         free(output->data);
     }
     while (count--) free((void *)inputs[count].data);
@@ -67,10 +68,10 @@ static void run(int is_flush) {
 static void list(const net_info *(*info_at)(int64_t)) {
     const net_info *info;
     for (int64_t index = 0; (info = info_at(index)); index++) {
-        give(&info->type, (3 + info->rank) * (int64_t)sizeof(int64_t));
-        give(info->name, (int64_t)strlen(info->name));
+        reply(&info->type, (3 + info->rank) * (int64_t)sizeof(int64_t));
+        reply(info->name, (int64_t)strlen(info->name));
     }
-    give("", 0);
+    reply("", 0);
 }
 
 static int create_from_memory(const char *path, int threads, size_t offset, void **memory) {

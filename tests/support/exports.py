@@ -1,4 +1,4 @@
-"""Export a model, build a C program on it, and call that as Python calls a model."""
+"""Export a model, link it into the C program `driver.c`, and call that like a Python model."""
 
 import contextlib
 import platform
@@ -15,7 +15,7 @@ from emery.api.load import open_model
 from emery.base import dim
 from emery.codegen.target import host_targets
 from emery.export import Form, export_model, named_target
-from emery.export.library.records import Status
+from emery.export.library.c_structs import Status
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
 VALGRIND = (
@@ -26,23 +26,27 @@ _RUN, _FLUSH, _RESET, _FORK, _SWITCH = (bytes([number]) for number in range(5))
 
 
 def installed(program):
+    """Return the program's name, or skip the test if it is not installed."""
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
     return program
 
 
-def needs_host(target):
+def skip_unless_host_runs(target):
+    """Skip the test unless this CPU can run the target."""
     if target not in host_targets():
         pytest.skip(f"this CPU lacks {target}")
 
 
 def emulator(architecture, cpu):
+    """The command prefix that runs a program under QEMU, as this CPU."""
     is_foreign = architecture != platform.machine()
     libraries = ["-L", f"/usr/{architecture}-linux-gnu"] * is_foreign
     return installed(f"qemu-{architecture}"), "-cpu", cpu, *libraries
 
 
 def compiler(target="host"):
+    """The C compiler for an export target. The test is skipped if it is not installed."""
     architecture = named_target(target).architecture
     return installed(
         "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
@@ -59,8 +63,9 @@ def export(
 
 
 def build(folder, source, *rest, target="host"):
+    """Compile and link a C program with strict warnings, and return its path."""
     program = folder / Path(source).stem
-    line = [
+    command = [
         compiler(target),
         *STRICT,
         f"-I{folder}",
@@ -71,17 +76,19 @@ def build(folder, source, *rest, target="host"):
         "-o",
         program,
     ]
-    subprocess.run(line, check=True)
+    subprocess.run(command, check=True)
     return program
 
 
-class Failure(Exception):
+class LibraryError(Exception):
+    """An error status and message from the exported library."""
+
     def __init__(self, status, message):
         super().__init__(f"{status.name}: {message}")
 
 
 class Export:
-    """`start` runs the driver, behind a `launcher` such as an emulator."""
+    """An exported model, linked into the driver program."""
 
     def __init__(self, source, folder, target="host", **options):
         compiler(target)
@@ -93,26 +100,30 @@ class Export:
 
     @contextlib.contextmanager
     def start(self, threads=2, launcher=(), weights=None, offset=None):
-        line = [*launcher, self._program, weights or self.weights, str(threads)]
-        line += [str(offset)] * (offset is not None)
-        with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        """Start the driver program, behind a `launcher` such as an emulator.
+
+        With an `offset`, the weights are loaded from memory that is misaligned by that many bytes.
+        """
+        command = [*launcher, self._program, weights or self.weights, str(threads)]
+        command += [str(offset)] * (offset is not None)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             try:
-                yield Driver(process)
+                yield DriverProcess(process)
             finally:
                 process.stdin.close()
                 assert process.wait(60) == 0
 
 
-class Driver:
-    """`inputs` and `outputs` are what the library lists: a dtype and a shape for each name."""
+class DriverProcess:
+    """A running driver program. `inputs` and `outputs` give each name's dtype and shape."""
 
     def __init__(self, process):
         self._process, self.pid = process, process.pid
-        self.inputs, self.outputs = self._listed(), self._listed()
+        self.inputs, self.outputs = self._receive_infos(), self._receive_infos()
         self._check()
 
     def run(self, feeds):
-        """A feed that is a tuple is a shape, with no data."""
+        """Run on the feeds. One that is a tuple is sent as a shape with no data."""
         request = [_RUN]
         for feed in map(feeds.__getitem__, self.inputs):
             shape, data = (feed, b"") if isinstance(feed, tuple) else (feed.shape, feed.tobytes())
@@ -131,39 +142,42 @@ class Driver:
         self._check(_FORK)
 
     def switch(self):
-        """To the other of a context and its last fork."""
+        """Switch between the context and its latest fork."""
         self._process.stdin.write(_SWITCH)
 
-    def _take(self):
+    def _receive(self):
         (length,) = struct.unpack("q", self._process.stdout.read(8))
         return self._process.stdout.read(length)
 
-    def _listed(self):
-        listed = {}
-        while numbers := np.frombuffer(self._take(), np.int64).tolist():
+    def _receive_infos(self):
+        infos = {}
+        while numbers := np.frombuffer(self._receive(), np.int64).tolist():
             dtype, (_, itemsize, _, *shape) = tensor_dtype_to_np_dtype(numbers[0]), numbers
             assert itemsize == dtype.itemsize
-            listed[self._take().decode()] = dtype, shape
-        return listed
+            infos[self._receive().decode()] = dtype, shape
+        return infos
 
     def _check(self, request=b""):
         self._process.stdin.write(request)
         self._process.stdin.flush()
-        status, message = Status(*struct.unpack("i", self._take())), self._take()
+        status, message = Status(*struct.unpack("i", self._receive())), self._receive()
         if status or message:
-            raise Failure(status, message.decode(errors="replace"))
+            raise LibraryError(status, message.decode(errors="replace"))
 
     def _results(self, request):
         self._check(request)
         results = {}
         for name, (dtype, _) in self.outputs.items():
-            shape, data = np.frombuffer(self._take(), np.int64), np.frombuffer(self._take(), dtype)
+            shape, data = (
+                np.frombuffer(self._receive(), np.int64),
+                np.frombuffer(self._receive(), dtype),
+            )
             results[name] = data.reshape(shape) if data.size == shape.prod() else data
         return results
 
 
 def assert_same_bits(results, expected):
-    """Outputs that Python leaves out of a stream's call must be empty."""
+    """Assert that results are bit-identical. Outputs that Python's stream omits must be empty."""
     assert [name for name in results if name in expected] == list(expected)
     assert [name for name in results if name not in expected and results[name].size] == []
     for name, wanted in expected.items():

@@ -1,4 +1,4 @@
-"""Models that use every family of kernel, and the demo network."""
+"""Models that use every kernel family, and the demo network."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ DIGITS = ROOT / "src/emery/cli/demo_data/digits.onnx"
 
 
 def every_family():
+    """A model that uses every f32 kernel family, and feeds for it."""
     net = Net()
     x, ids = net.input("x", ["n", 3, "h", "w"]), net.input("ids", ["n", "k"], np.int64)
     y = net.Relu(net.Conv(x, floats(64, 3, 3, 3), floats(64), pads=[1] * 4))
@@ -27,53 +28,75 @@ def every_family():
     states = net.MatMul(scores, states)
     query = net.ReduceMax(states, [1])
     scores = net.Softmax(net.MatMul(query, net.Transpose(states, perm=[0, 2, 1])))
-    peaks = net.ReduceMax(net.Add(states, net.MatMul(scores, states)), [2], keepdims=0)
-    library = net.Pow(net.Softplus(net.Add(net.Sin(peaks), net.Cos(peaks))), 0.3)
-    rounded = net.Cast(net.Sum(net.Floor(peaks), net.Ceil(peaks), net.Round(peaks)), to=6)
-    placed = net.ScatterElements(net.CumSum(peaks, 1), net.Mod(ids, 7), peaks, axis=1)
+    maxima = net.ReduceMax(net.Add(states, net.MatMul(scores, states)), [2], keepdims=0)
+    transcendental = net.Pow(net.Softplus(net.Add(net.Sin(maxima), net.Cos(maxima))), 0.3)
+    rounded = net.Cast(net.Sum(net.Floor(maxima), net.Ceil(maxima), net.Round(maxima)), to=6)
+    scattered = net.ScatterElements(net.CumSum(maxima, 1), net.Mod(ids, 7), maxima, axis=1)
     body = Net(label="body")
-    body.input("turn", [], np.int64)
-    holds, state = body.input("holds", [], bool), body.input("state", None)
+    body.input("iteration", [], np.int64)
+    condition, state = body.input("holds", [], bool), body.input("state", None)
     halved = body.Cast(body.Cast(body.Mul(state, 0.5), to=10), to=1)
-    graph = body.graph(*map(body.Identity, (holds, halved, state)))
-    _, history = net.Loop(np.int64(3), None, net.Cast(ids, to=1), body=graph, outputs=2)
+    graph = body.graph(*map(body.Identity, (condition, halved, state)))
+    _, scanned = net.Loop(np.int64(3), None, net.Cast(ids, to=1), body=graph, outputs=2)
     feeds = {"x": floats(2, 3, 20, 17), "ids": np.arange(14).reshape(2, 7)}
-    return net.model(pooled, library, rounded, placed, history), feeds
+    return net.model(pooled, transcendental, rounded, scattered, scanned), feeds
 
 
 def low_precision():
+    """A model with int8, f16 and block-quantized GEMMs, and f32 ones that `precision` can lower."""
     net = Net()
     x = net.MatMul(net.input("x", ["n", "t", 64]), floats(64, 256))
     x = net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]))), x)
-    levels, _, zero = net.DynamicQuantizeLinear(x, outputs=3)
-    halves = net.Cast(floats(256, 64).astype(np.float16), to=1)
-    results = [net.MatMulInteger(levels, np.ones((256, 70), np.int8), zero), net.MatMul(x, halves)]
-    for bits, level in [(4, 1), (4, 4), (8, 4)]:
+    quantized, _, zero_point = net.DynamicQuantizeLinear(x, outputs=3)
+    f16_weights = net.Cast(floats(256, 64).astype(np.float16), to=1)
+    results = [
+        net.MatMulInteger(quantized, np.ones((256, 70), np.int8), zero_point),
+        net.MatMul(x, f16_weights),
+    ]
+    for bits, accuracy_level in [(4, 1), (4, 4), (8, 4)]:
         weights = np.ones((24, 8, 4 * bits), np.uint8), floats(24 * 8)
-        how = {"K": 256, "N": 24, "block_size": 32, "bits": bits, "accuracy_level": level}
-        results.append(net.ms_MatMulNBits(x, *weights, **how))
+        attributes = {
+            "K": 256,
+            "N": 24,
+            "block_size": 32,
+            "bits": bits,
+            "accuracy_level": accuracy_level,
+        }
+        results.append(net.ms_MatMulNBits(x, *weights, **attributes))
     return net.model(*results)
 
 
 def digits(count):
+    """Feeds for the demo network: its first `count` held-out images."""
     with np.load(DIGITS.with_name("held_out.npz")) as held_out:
         return {"pixels": held_out["pixels"][:count].astype(np.float32)}
 
 
 def other_families():
-    """Forests, branches and files in low precision, on data that rounds alike everywhere."""
+    """A model of a tree ensemble, an If and low-precision operators, and feeds for it.
+
+    The data quantizes exactly, so that it rounds the same way on every target.
+    """
     net, random = Net(), np.random.default_rng(0)
     x, image = net.input("x", ["n", 64]), net.input("image", ["n", 8, 9, 9], np.uint8)
-    levels, _, zero = net.DynamicQuantizeLinear(x, outputs=3)
-    results = [net.MatMulInteger(levels, random.integers(-128, 128, (64, 70), np.int8), zero)]
+    quantized, _, zero_point = net.DynamicQuantizeLinear(x, outputs=3)
+    results = [
+        net.MatMulInteger(quantized, random.integers(-128, 128, (64, 70), np.int8), zero_point)
+    ]
     for shape, group in [((20, 8, 3, 3), 1), ((8, 1, 3, 3), 8)]:
-        filters = random.integers(-128, 128, shape, np.int8)
-        results.append(net.ConvInteger(image, filters, np.uint8(3), group=group, pads=[1] * 4))
+        conv_weights = random.integers(-128, 128, shape, np.int8)
+        results.append(net.ConvInteger(image, conv_weights, np.uint8(3), group=group, pads=[1] * 4))
     results.append(net.MatMul(x, net.Cast(floats(64, 256).astype(np.float16), to=1)))
-    for bits, level in [(4, 1), (4, 4), (8, 4)]:
+    for bits, accuracy_level in [(4, 1), (4, 4), (8, 4)]:
         weights = random.integers(0, 256, (24, 2, 4 * bits), np.uint8), floats(24 * 2)
-        how = {"K": 64, "N": 24, "block_size": 32, "bits": bits, "accuracy_level": level}
-        results.append(net.ms_MatMulNBits(x, *weights, **how))
+        attributes = {
+            "K": 64,
+            "N": 24,
+            "block_size": 32,
+            "bits": bits,
+            "accuracy_level": accuracy_level,
+        }
+        results.append(net.ms_MatMulNBits(x, *weights, **attributes))
     results.append(net.ml_TreeEnsembleRegressor(x, **random_trees(9)))
     then, otherwise = Net(label="then"), Net(label="else")
     branches = (

@@ -1,1 +1,1 @@
-"""Errors, dtypes, symbolic sizes and window geometry: what every other layer speaks in."""
+"""The lowest layer: errors, dtypes, symbolic sizes, shape guards and the host's resources."""

@@ -1,4 +1,4 @@
-"""Write a file or a folder so that it appears whole, or not at all."""
+"""Write a file or a folder atomically: it appears complete, or not at all."""
 
 import os
 import tempfile
@@ -11,7 +11,10 @@ from emery.base.errors import Error
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which then takes the place of `path`. A full folder is never lost."""
+    """Yield a temporary path to write, and rename it to `path` when the block succeeds.
+
+    A folder that is not empty is never replaced.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix=".emery-", dir=path.parent) as scratch:
             yield (partial := Path(scratch, path.name or "partial"))
@@ -21,8 +24,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_files(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
-    """Gives paths to write, which then take the places of `names` in `folder`: all, or none.
+def replace_files_atomically(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
+    """Yield temporary paths to write, and then move all or none of them to `names` in `folder`.
 
     An older file is removed even if nothing is written in its place. Other files are left alone.
     """

@@ -1,19 +1,25 @@
-"""Fields narrower than a byte, or not aligned to one, packed from the lowest bit up."""
+"""Pack and unpack bit fields of any width, least significant bit first."""
 
 import numpy as np
 
+from emery.base.dtypes import U8, U64
+
 
 def unpack_fields(packed: np.ndarray, width: int, count: int) -> np.ndarray:
-    """The first `count` fields along the last axis of bytes. They are bytes too, if they fit."""
-    rows = packed.shape[:-1]
+    """Unpack the first `count` fields of `width` bits from the bytes along the last axis.
+
+    The result is u8 if the fields fit in it, and otherwise u64.
+    """
+    outer_shape = packed.shape[:-1]
     if 8 % width == 0:
-        fields = packed[..., None] >> np.arange(0, 8, width, dtype=np.uint8) & (2**width - 1)
-        return fields.reshape(*rows, packed.shape[-1] * 8 // width)[..., :count]
-    bits = np.unpackbits(packed, -1, count * width, "little").reshape(*rows, count, width)
-    return bits @ (2 ** np.arange(width)).astype(np.uint8 if width < 8 else np.uint64)
+        fields = packed[..., None] >> np.arange(0, 8, width, dtype=U8) & (2**width - 1)
+        return fields.reshape(*outer_shape, packed.shape[-1] * 8 // width)[..., :count]
+    bits = np.unpackbits(packed, -1, count * width, "little").reshape(*outer_shape, count, width)
+    return bits @ (2 ** np.arange(width)).astype(U8 if width < 8 else U64)
 
 
 def pack_fields(fields: np.ndarray, width: int) -> np.ndarray:
+    """Pack the low `width` bits of each element along the last axis into bytes."""
     bits = fields[..., None] >> np.arange(width, dtype=fields.dtype) & 1
-    in_line = bits.reshape(*fields.shape[:-1], fields.shape[-1] * width)
-    return np.packbits(in_line, -1, "little")
+    bit_stream = bits.reshape(*fields.shape[:-1], fields.shape[-1] * width)
+    return np.packbits(bit_stream, -1, "little")

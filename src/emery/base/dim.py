@@ -1,7 +1,7 @@
 """Symbolic sizes: integer polynomials in a canonical form, so that equal sizes compare equal.
 
 A symbol stands for any integer from zero up. Arithmetic returns a plain `int` whenever the result
-is constant, so `isinstance(size, int)` tells whether a size is known.
+is constant, so `isinstance(size, int)` tests whether a size is known.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from emery.base.locks import cached_property
 
 MAX_EXPRESSION_LENGTH = 50_000
 MAX_DEPTH = 150
-MAX_FACTOR_BITS = 256
-# A minimum of minima is spelled as one, but not beyond this, since its operands are all compared.
-_MOST_COMPARED = 8
-# Sizes share their parts, whose text would double with each layer, so long ones go by a digest.
-_LONGEST_SPELLED_ATOM = 300
-_VAST = 2**128  # Bounds beyond this are dropped, or their products would outgrow a float.
+MAX_COEFFICIENT_BITS = 256
+# Nested min or max is flattened only up to this many operands, since all pairs are compared.
+_MAX_FLATTENED_OPERANDS = 8
+# Shared subexpressions would double the text with each layer, so a longer text becomes a digest.
+_MAX_ATOM_TEXT_LENGTH = 300
+_MAX_BOUND = 2**128  # Larger bounds become infinite, or their products would overflow a float.
 _TEXT = operator.attrgetter("text")
 
 Bounds: TypeAlias = tuple[float, float]
@@ -31,9 +31,9 @@ Bounds: TypeAlias = tuple[float, float]
 
 @dataclass(frozen=True, eq=False)
 class Atom:
-    """A factor that polynomial arithmetic cannot open: a symbol, or a function of sizes.
+    """An indivisible factor of a polynomial: a symbol, or one of `FUNCTIONS` applied to sizes.
 
-    Its text alone tells it from others.
+    Atoms are compared and hashed by their text alone.
     """
 
     text: str
@@ -69,27 +69,28 @@ class Symbolic:
     def symbols(self) -> frozenset[str]:
         return frozenset().union(*{atom.symbols for monomial in self._terms for atom in monomial})
 
-    def substitute(self, sizes: Mapping[str, Size], done: dict[Atom, Size] | None = None) -> Size:
-        """This size with some or all of its symbols replaced. `done` keeps shared parts."""
-        done = {} if done is None else done
+    def substitute(self, sizes: Mapping[str, Size], memo: dict[Atom, Size] | None = None) -> Size:
+        """Replace some or all of the symbols. `memo` caches results for shared subexpressions."""
+        memo = {} if memo is None else memo
 
         def replace(atom: Atom) -> Size:
             if atom.kind == "symbol":
                 return sizes[atom.text] if atom.text in sizes else from_atom(atom)
-            if atom not in done:
+            if atom not in memo:
                 parts = []
                 for size in atom.operands:
-                    parts.append(size if isinstance(size, int) else size.substitute(sizes, done))
-                done[atom] = FUNCTIONS[atom.kind](*parts)
-            return done[atom]
+                    parts.append(size if isinstance(size, int) else size.substitute(sizes, memo))
+                memo[atom] = FUNCTIONS[atom.kind](*parts)
+            return memo[atom]
 
-        # Plain loops take the fewest frames for each level of nesting.
+        # Comprehensions would cost extra stack frames for each level of nesting.
         terms: list[Size] = []
-        for monomial, factor in self._terms.items():
-            terms.append(product([factor, *map(replace, monomial)]))
+        for monomial, coefficient in self._terms.items():
+            terms.append(product([coefficient, *map(replace, monomial)]))
         return total(terms)
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
+        """Compute the value of this size. Every one of its symbols must be in `sizes`."""
         value = sizes[self._text] if self._text in sizes else self.substitute(sizes)
         if isinstance(value, Symbolic):
             raise DimensionMismatchError(f"{self} needs {', '.join(sorted(value.symbols))}")
@@ -102,14 +103,16 @@ class Symbolic:
         if isinstance(other, int) and other == 1:
             return self
         if isinstance(other, int):
-            return _from_terms({atoms: factor * other for atoms, factor in self._terms.items()})
+            return _from_terms(
+                {atoms: coefficient * other for atoms, coefficient in self._terms.items()}
+            )
         if len(self._terms) * len(terms_of(other)) > MAX_EXPRESSION_LENGTH:
-            raise _too_long()
+            raise _too_long_error()
         terms: dict[Monomial, int] = {}
-        for left, left_factor in self._terms.items():
-            for right, right_factor in terms_of(other).items():
+        for left, left_coefficient in self._terms.items():
+            for right, right_coefficient in terms_of(other).items():
                 monomial = tuple(sorted(left + right, key=_TEXT)) if right else left
-                terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
+                terms[monomial] = terms.get(monomial, 0) + left_coefficient * right_coefficient
         return _from_terms(terms)
 
     __radd__ = __add__
@@ -145,7 +148,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 def symbol(name: str, limits: Bounds = (0, math.inf)) -> Symbolic:
-    """Narrower `limits` let more be simplified. Whoever gives them must enforce them."""
+    """Make a symbol. Narrower `limits` allow more simplification; the caller must enforce them."""
     return from_atom(Atom(name, "symbol", (), limits, 0, frozenset([name])))
 
 
@@ -168,11 +171,12 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
 
 
 def static_shape(shape: Iterable[Size]) -> tuple[int, ...]:
-    """A shape that is known to have no symbols, as plain integers."""
+    """Convert a shape that is known to have no symbols to plain integers."""
     return tuple(evaluate(size, {}) for size in shape)
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
+    """The coefficient of each monomial. The constant term's monomial is the empty tuple."""
     return size._terms if isinstance(size, Symbolic) else {(): operator.index(size)}
 
 
@@ -181,11 +185,11 @@ def shape_text(shape: Iterable[Size]) -> str:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    """Unlike `sum`, it does not spell out each partial sum."""
+    """Add sizes. Unlike `sum`, it does not build the text of each partial sum."""
     terms: dict[Monomial, int] = {}
     for size in sizes:
-        for monomial, factor in terms_of(size).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
+        for monomial, coefficient in terms_of(size).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
     return _from_terms(terms)
 
 
@@ -201,27 +205,29 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def bounds(size: Size) -> Bounds:
-    """The least and greatest values that `size` can take, or wider ones."""
+    """A lower and an upper bound on the value of `size`, which need not be tight."""
     if isinstance(size, int):
         return size, size
     low: float = 0
     high: float = 0
-    for monomial, factor in terms_of(size).items():
-        term: Bounds = (factor, factor)
+    for monomial, coefficient in terms_of(size).items():
+        term: Bounds = (coefficient, coefficient)
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
-            term = _within_reach(min(corners), max(corners))
+            term = _clamp_bounds(min(corners), max(corners))
         low, high = low + term[0], high + term[1]
     return low, high
 
 
-def _within_reach(low: float, high: float) -> Bounds:
-    low = -math.inf if low < -_VAST else min(low, _VAST)
-    high = math.inf if high > _VAST else max(high, -_VAST)
+def _clamp_bounds(low: float, high: float) -> Bounds:
+    """Loosen bounds so that each is infinite or at most `_MAX_BOUND` in magnitude."""
+    low = -math.inf if low < -_MAX_BOUND else min(low, _MAX_BOUND)
+    high = math.inf if high > _MAX_BOUND else max(high, -_MAX_BOUND)
     return low, high
 
 
 def always_at_most(left: Size, right: Size) -> bool:
+    """Whether `left <= right` can be proved for all values of the symbols."""
     if isinstance(left, int) or isinstance(right, int):
         if bounds(left)[1] <= bounds(right)[0]:
             return True
@@ -235,7 +241,7 @@ def always_at_most(left: Size, right: Size) -> bool:
 
 
 def floor_divide(dividend: Size, divisor: Size) -> Size:
-    """Floor division. A divisor of zero gives zero, which suits the sizes of empty tensors."""
+    """Floor division. A divisor of zero gives zero, as the sizes of empty tensors require."""
     if divisor == 0 or dividend == 0:
         return 0
     if isinstance(divisor, Symbolic):
@@ -246,18 +252,20 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         return dividend
     if divisor < 0:
         return floor_divide(-dividend, -divisor)
-    whole = _from_terms({key: factor // divisor for key, factor in dividend._terms.items()})
-    rest = {key: factor % divisor for key, factor in dividend._terms.items()}
+    whole = _from_terms(
+        {key: coefficient // divisor for key, coefficient in dividend._terms.items()}
+    )
+    rest = {key: coefficient % divisor for key, coefficient in dividend._terms.items()}
     offset = rest.pop((), 0)
     common = math.gcd(divisor, *rest.values())
-    varying = _from_terms({key: factor // common for key, factor in rest.items()})
+    varying = _from_terms({key: coefficient // common for key, coefficient in rest.items()})
     offset, divisor = offset // common, divisor // common
     if varying == 0:
         return whole
     inner = _as_atom(varying)
     if inner and inner.kind == "divide" and isinstance(inner.operands[1], int):
-        nested, step = inner.operands
-        return whole + floor_divide(nested + offset * step, step * divisor)
+        nested, inner_divisor = inner.operands
+        return whole + floor_divide(nested + offset * inner_divisor, inner_divisor * divisor)
     return whole + _quotient_atom(varying + offset, divisor)
 
 
@@ -267,44 +275,47 @@ def ceil_divide(dividend: Size, divisor: Size) -> Size:
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
-    """The size that gives `dividend` when multiplied by `divisor`, if one is easily seen."""
+    """Divide without remainder, or return None if the quotient is not easily found.
+
+    The divisor must equal the dividend, or be a single term that divides each of its terms.
+    """
     if divisor == 0:
         return None
     if dividend == divisor:
         return 1
-    (divisor_atoms, divisor_factor), *others = terms_of(divisor).items()
+    (divisor_atoms, divisor_coefficient), *others = terms_of(divisor).items()
     if others:
         return None
     terms = {}
-    for monomial, factor in terms_of(dividend).items():
+    for monomial, coefficient in terms_of(dividend).items():
         atoms = list(monomial)
         for atom in divisor_atoms:
             if atom not in atoms:
                 return None
             atoms.remove(atom)
-        if factor % divisor_factor:
+        if coefficient % divisor_coefficient:
             return None
-        terms[tuple(atoms)] = factor // divisor_factor
+        terms[tuple(atoms)] = coefficient // divisor_coefficient
     return _from_terms(terms)
 
 
 def minimum(*sizes: Size) -> Size:
-    return _extreme("min", sizes, min, always_at_most)
+    return _min_or_max("min", sizes, min, always_at_most)
 
 
 def maximum(*sizes: Size) -> Size:
-    return _extreme("max", sizes, max, lambda left, right: always_at_most(right, left))
+    return _min_or_max("max", sizes, max, lambda left, right: always_at_most(right, left))
 
 
 def broadcast(*sizes: Size) -> Size:
-    """The size of an axis on which `sizes` meet, given that each is that size or 1."""
+    """The size of an axis after broadcasting `sizes`, given that each is that size or 1."""
     distinct = [size for size in _flatten("broadcast", sizes) if size != 1]
     for size in distinct:
         if isinstance(size, int):
             return size
-    # A position table cut to min(n, 512) can meet n only when the two are equal.
+    # A position table sliced to min(n, 512) broadcasts with n only when the two are equal.
     present = set(distinct)
-    kept = [size for size in distinct if not _caps_any(size, present)]
+    kept = [size for size in distinct if not _is_capped_version_of_any(size, present)]
     if len(kept) <= 1:
         return kept[0] if kept else 1
     return _function_atom("broadcast", kept, (0, max(1, *(bounds(size)[1] for size in kept))))
@@ -318,7 +329,8 @@ FUNCTIONS: dict[str, Callable[..., Size]] = {
 }
 
 
-def _caps_any(size: Size, others: set[Size]) -> bool:
+def _is_capped_version_of_any(size: Size, others: set[Size]) -> bool:
+    """Whether `size` is the minimum of one of `others` and of limits that are at least 2."""
     atom = _as_atom(size)
     if not atom or atom.kind != "min":
         return False
@@ -328,16 +340,17 @@ def _caps_any(size: Size, others: set[Size]) -> bool:
     )
 
 
-def _extreme(
-    kind: str, sizes: Shape, pick: Callable[..., Any], beats: Callable[[Size, Size], bool]
+def _min_or_max(
+    kind: str, sizes: Shape, pick: Callable[..., Any], dominates: Callable[[Size, Size], bool]
 ) -> Size:
+    """Build a min or max, dropping each operand that another is known to dominate."""
     if all(isinstance(size, int) for size in sizes):
         return pick(sizes)
     kept: list[Size] = []
     flat = _flatten(kind, sizes)
-    for size in flat if len(flat) <= _MOST_COMPARED else sorted(set(sizes), key=str):
-        if not any(beats(other, size) for other in kept):
-            kept = [*(other for other in kept if not beats(size, other)), size]
+    for size in flat if len(flat) <= _MAX_FLATTENED_OPERANDS else sorted(set(sizes), key=str):
+        if not any(dominates(other, size) for other in kept):
+            kept = [*(other for other in kept if not dominates(size, other)), size]
     if len(kept) == 1:
         return kept[0]
     lows, highs = zip(*map(bounds, kept), strict=True)
@@ -345,9 +358,10 @@ def _extreme(
 
 
 def _flatten(kind: str, sizes: Shape) -> list[Size]:
+    """List the distinct operands, with nested calls of the function `kind` replaced by theirs."""
     flat: list[Size] = []
     for size in sizes:
-        # A number that is added to a minimum or a maximum is as well added to each operand.
+        # A constant offset distributes over min and max: min(a, b) + 1 is min(a + 1, b + 1).
         terms = dict(terms_of(size))
         offset = 0 if kind == "broadcast" else terms.pop((), 0)
         atom = _lone_atom(terms)
@@ -358,50 +372,47 @@ def _flatten(kind: str, sizes: Shape) -> list[Size]:
 def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
     text = _atom_text(kind, (*operands,), str)
     if len(text) > MAX_EXPRESSION_LENGTH:
-        raise _too_long()
-    if len(text) > _LONGEST_SPELLED_ATOM:
+        raise _too_long_error()
+    if len(text) > _MAX_ATOM_TEXT_LENGTH:
         text = f"_size_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
     depth = 1 + max(a.depth for size in operands for atoms in terms_of(size) for a in atoms)
     if depth > MAX_DEPTH:
         raise LimitError(f"a size expression is nested over {MAX_DEPTH} deep")
     names = frozenset().union(*(size.symbols for size in operands if isinstance(size, Symbolic)))
-    return from_atom(Atom(text, kind, (*operands,), _within_reach(*limits), depth, names))
+    return from_atom(Atom(text, kind, (*operands,), _clamp_bounds(*limits), depth, names))
 
 
-def _atom_text(kind: str, operands: Shape, spell: Callable[[Size], str]) -> str:
+def _atom_text(kind: str, operands: Shape, text_of: Callable[[Size], str]) -> str:
     if kind != "divide":
-        return f"{kind}({','.join(map(spell, operands))})"
-    return "/".join(spell(n) if _binds_tightly(n) else f"({spell(n)})" for n in operands)
+        return f"{kind}({','.join(map(text_of, operands))})"
+    return "/".join(text_of(n) if _binds_tightly(n) else f"({text_of(n)})" for n in operands)
 
 
 def full_text(size: Size) -> str:
-    """Without digests, so that it can be read again."""
+    """The text of a size with no digests in it, so that it can be parsed again."""
+    texts: dict[Atom, str] = {}
 
-    spelled: dict[Atom, str] = {}
-
-    def spell(part: Size) -> str:
+    def text_of(part: Size) -> str:
         return (
-            str(part)
-            if isinstance(part, int)
-            else _polynomial_text(part._terms, spelled.__getitem__)
+            str(part) if isinstance(part, int) else _polynomial_text(part._terms, texts.__getitem__)
         )
 
     for atom in atoms_in_order([size]):
         is_symbol = atom.kind == "symbol"
-        spelled[atom] = atom.text if is_symbol else _atom_text(atom.kind, atom.operands, spell)
-    return spell(size)
+        texts[atom] = atom.text if is_symbol else _atom_text(atom.kind, atom.operands, text_of)
+    return text_of(size)
 
 
 def atoms_in_order(sizes: Iterable[Size]) -> list[Atom]:
-    """All that the sizes are made of, each once and after its own parts."""
+    """List the distinct atoms in `sizes`, nested ones included, each after its operands' atoms."""
     found: dict[Atom, None] = {}
-    waiting = list(sizes)
-    while waiting:
-        for monomial in terms_of(waiting.pop()):
+    pending = list(sizes)
+    while pending:
+        for monomial in terms_of(pending.pop()):
             for atom in monomial:
                 if atom not in found:
                     found[atom] = None
-                    waiting += atom.operands
+                    pending += atom.operands
     return sorted(found, key=lambda atom: atom.depth)
 
 
@@ -419,13 +430,14 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
 
 
 def _as_atom(size: Size) -> Atom | None:
+    """The atom that `size` consists of, or None if it is anything but one bare atom."""
     return _lone_atom(size._terms) if isinstance(size, Symbolic) else None
 
 
 def _lone_atom(terms: Mapping[Monomial, int]) -> Atom | None:
     if len(terms) == 1:
-        ((monomial, factor),) = terms.items()
-        if factor == 1 and len(monomial) == 1:
+        ((monomial, coefficient),) = terms.items()
+        if coefficient == 1 and len(monomial) == 1:
             return monomial[0]
     return None
 
@@ -435,33 +447,35 @@ def from_atom(atom: Atom) -> Symbolic:
 
 
 def _from_terms(terms: Mapping[Monomial, int]) -> Size:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     return Symbolic(terms) if any(terms) else terms.get((), 0)
 
 
 def _binds_tightly(size: Size) -> bool:
+    """Whether `size` needs no parentheses as an operand of `/`."""
     atom = _as_atom(size)
     return isinstance(size, int) or bool(atom and atom.kind != "divide")
 
 
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    """The sort key of the canonical form: highest degree first, and then by text."""
     return -len(term[0]), list(map(_TEXT, term[0]))
 
 
-def _too_long() -> LimitError:
+def _too_long_error() -> LimitError:
     return LimitError(f"a size expression has more than {MAX_EXPRESSION_LENGTH} characters")
 
 
-def _polynomial_text(terms: Mapping[Monomial, int], spell: Callable[[Atom], str] = _TEXT) -> str:
+def _polynomial_text(terms: Mapping[Monomial, int], text_of: Callable[[Atom], str] = _TEXT) -> str:
     text = ""
-    for monomial, factor in terms.items():
-        if factor.bit_length() > MAX_FACTOR_BITS:
-            raise LimitError(f"a size expression has a number of over {MAX_FACTOR_BITS} bits")
-        alone = factor == 1 and len(monomial) == 1
-        parts = [spell(a) if alone or a.kind != "divide" else f"({spell(a)})" for a in monomial]
-        if abs(factor) != 1 or not parts:
-            parts.insert(0, str(abs(factor)))
-        text += ("-" if factor < 0 else "+") + "*".join(parts)
+    for monomial, coefficient in terms.items():
+        if coefficient.bit_length() > MAX_COEFFICIENT_BITS:
+            raise LimitError(f"a size expression has a number of over {MAX_COEFFICIENT_BITS} bits")
+        alone = coefficient == 1 and len(monomial) == 1
+        parts = [text_of(a) if alone or a.kind != "divide" else f"({text_of(a)})" for a in monomial]
+        if abs(coefficient) != 1 or not parts:
+            parts.insert(0, str(abs(coefficient)))
+        text += ("-" if coefficient < 0 else "+") + "*".join(parts)
         if len(text) > MAX_EXPRESSION_LENGTH:
-            raise _too_long()
+            raise _too_long_error()
     return text.removeprefix("+")

@@ -22,7 +22,7 @@ F32: np.dtype = np.dtype(np.float32)
 F64: np.dtype = np.dtype(np.float64)
 OBJECT: np.dtype = np.dtype(object)  # Strings, byte blobs and symbolic dimensions.
 
-# Added to an f32 of less than 2²², it leaves the nearest integer in the low bits.
+# Adding this to an f32 of magnitude below 2²² leaves the nearest integer in the low mantissa bits.
 ROUNDING_MAGIC = 1.5 * 2**23
 
 _ML_DTYPES = {
@@ -45,13 +45,14 @@ _SHORT_NAMES = {long: short for short, long in _ML_DTYPES.items()}
 
 @functools.cache
 def short_name(dtype: np.dtype) -> str:
+    """Emery's name for a dtype, such as `f32`, `u8` or `bf16`."""
     if dtype.name in _SHORT_NAMES:
         return _SHORT_NAMES[dtype.name]
     return f"{dtype.kind}{8 * dtype.itemsize}" if dtype.kind in "fiuc" else dtype.name
 
 
 def dtype_named(name: str) -> np.dtype:
-    """The dtype for one of `SUPPORTED.names`."""
+    """The dtype for a short name, which must be one of `SUPPORTED.names`."""
     if name in _ML_DTYPES:
         import ml_dtypes
 
@@ -92,23 +93,25 @@ SUPPORTED = PRIMITIVE | STRINGS | STORAGE_ONLY | COMPLEX
 
 
 def bit_width(dtype: np.dtype) -> int:
+    """The bits in one element when packed, which is fewer than 8 for the sub-byte types."""
     return int(short_name(dtype)[1]) if dtype in STORAGE_ONLY else 8 * dtype.itemsize
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:
-    """The least and the greatest value."""
+    """The minimum and the maximum value of an integer type."""
     count = 2 ** bit_width(dtype)
     return (-count // 2, count // 2 - 1) if short_name(dtype)[0] == "i" else (0, count - 1)
 
 
 def lowest(dtype: np.dtype) -> float:
-    """The value that every other is at least as large as."""
+    """The lowest value of a dtype, which for floats is minus infinity."""
     if dtype in INTEGERS:
         return np.iinfo(dtype).min
     return False if dtype == BOOL else -np.inf
 
 
 def highest(dtype: np.dtype) -> float:
+    """The highest value of a dtype, which for floats is infinity."""
     if dtype in INTEGERS:
         return np.iinfo(dtype).max
     return True if dtype == BOOL else np.inf

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-_NAMES_LISTED = 8
+_MAX_NAMES_LISTED = 8
 
 
 class Error(Exception):
@@ -12,7 +12,7 @@ class Error(Exception):
 
 
 class ModelError(Error):
-    """The model, or a fact given about it, cannot be read or makes no sense."""
+    """The model, or a fact given about it, is unreadable or invalid."""
 
 
 class UnsupportedOperatorError(Error):
@@ -24,7 +24,7 @@ class VariableNotFoundError(Error):
 
 
 class DtypeMismatchError(Error):
-    """A tensor has another element type than its reader needs."""
+    """A tensor does not have the element type that its consumer needs."""
 
 
 class DimensionMismatchError(Error):
@@ -36,7 +36,7 @@ class BackendError(Error):
 
 
 class ExecutionError(Error):
-    """The values met while running are invalid, such as an index out of range."""
+    """A value is invalid at run time, such as an index that is out of range."""
 
 
 class LimitError(Error):
@@ -46,18 +46,19 @@ class LimitError(Error):
 def list_names(names: Iterable[str]) -> str:
     """Quote the first few names. `repr` keeps control characters away from terminals."""
     names = list(names)
-    shown = ", ".join(map(repr, names[:_NAMES_LISTED])) or "none"
-    hidden = len(names) - _NAMES_LISTED
+    shown = ", ".join(map(repr, names[:_MAX_NAMES_LISTED])) or "none"
+    hidden = len(names) - _MAX_NAMES_LISTED
     return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def near_names(name: object, known: Iterable[str]) -> str:
-    """A suggestion, or nothing if no name is near."""
+    """Suggest the known names that resemble `name`, or return "" if none does."""
     near = difflib.get_close_matches(str(name), list(known))
     return f"did you mean {list_names(near)}?" if near else ""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> VariableNotFoundError:
+    """Build the error for a name that the model lacks, with suggestions or a list of its names."""
     if "\0" in str(name):
         return VariableNotFoundError(f"the model has no {kind} named {name!r}, which holds a NUL")
     known = list(known)
@@ -66,14 +67,15 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> VariableNotFo
 
 
 def check_choice(kind: str, given: object, choices: Collection[str]) -> None:
+    """Raise `BackendError` unless `given` is one of `choices`."""
     if not isinstance(given, str) or given not in choices:
         hint = near_names(given, choices) or f"use {list_names(choices)}"
         raise BackendError(f"unknown {kind}: {given!r}; {hint}")
 
 
 @contextmanager
-def error_context(node: object, malformed: type[Error] = ModelError) -> Iterator[None]:
-    """Name `node` in any error. NumPy's and Python's own complaints become `malformed`."""
+def error_context(node: object, error_type: type[Error] = ModelError) -> Iterator[None]:
+    """Prefix any error's message with `node`, and convert built-in exceptions to `error_type`."""
     try:
         yield
     except Error as error:
@@ -81,4 +83,4 @@ def error_context(node: object, malformed: type[Error] = ModelError) -> Iterator
             raise
         raise type(error)(f"{node}: {error}") from None
     except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
-        raise malformed(f"{node}: {error}") from error
+        raise error_type(f"{node}: {error}") from error

@@ -1,4 +1,4 @@
-"""Requirements on symbolic sizes, shape guards, and their check once the symbols have values."""
+"""Requirements on symbolic sizes, shape guards, and the run-time check of both."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +12,8 @@ from emery.base.size_evaluator import compile_sizes
 
 
 class Relation(Enum):
+    """How the two sizes of a requirement must relate. Each value is a phrase for error messages."""
+
     EQUAL = "must be equal"
     AT_LEAST = "the first must be at least the second"
     BROADCAST = "must be equal, or one of them 1"
@@ -26,6 +28,8 @@ _TESTS: dict[Relation, Callable[[int, int], bool]] = {
 
 @dataclass(frozen=True)
 class Requirement:
+    """A relation that must hold between two sizes. `subject` names them in the error message."""
+
     relation: Relation
     left: Size
     right: Size
@@ -49,7 +53,7 @@ class Requirement:
     def violation(
         self, sizes: Mapping[str, int], sources: Mapping[str, str]
     ) -> DimensionMismatchError:
-        """The error to raise. `sources` says where each symbol got its value."""
+        """Build the error for a failed check. `sources` says where each symbol got its value."""
 
         def show(size: Size) -> str:
             return str(size) if isinstance(size, int) else f"{size.evaluate(sizes)} ({size})"
@@ -62,23 +66,27 @@ class Requirement:
 
 
 class ShapeGuards:
-    """What is nearly always true of `symbols`, and lets sizes be simpler.
+    """Shape guards: conditions on `symbols` that nearly always hold, assumed to simplify sizes.
 
-    Whoever runs the graph checks these, and where one fails, makes another graph without any.
+    The caller checks them before it runs the graph. If one fails, it builds another graph without
+    speculation.
     """
 
     def __init__(self, symbols: Iterable[str]) -> None:
         self._symbols = frozenset(symbols)
         self.requirements: dict[Requirement, None] = {}
 
-    def speculate_at_least(self, size: Size, least: int) -> bool:
-        """Take it for granted, if it can be checked before the graph runs."""
-        hope = Requirement(Relation.AT_LEAST, size, least, "")
+    def speculate_at_least(self, size: Size, minimum: int) -> bool:
+        """Add the shape guard `size >= minimum` if possible, and return whether it is in force.
+
+        It must be checkable before the graph runs, and plausible for large values of the symbols.
+        """
+        guard = Requirement(Relation.AT_LEAST, size, minimum, "")
         lowest, highest = dim.bounds(size)
-        holds_when_large = highest >= least and (highest == math.inf or lowest > -math.inf)
-        if hope.symbols and hope.symbols <= self._symbols and holds_when_large:
-            self.requirements[hope] = None
-        return hope in self.requirements
+        holds_when_large = highest >= minimum and (highest == math.inf or lowest > -math.inf)
+        if guard.symbols and guard.symbols <= self._symbols and holds_when_large:
+            self.requirements[guard] = None
+        return guard in self.requirements
 
 
 class RequirementCheck:

@@ -1,10 +1,11 @@
-"""What the operating system provides: CPU and memory limits, and mappings of memory."""
+"""The one module that asks the operating system for CPUs, memory, mappings and fork hooks."""
 
 import contextlib
 import ctypes
 import math
 import mmap
 import os
+import platform
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,10 +14,16 @@ from emery.base.errors import LimitError
 
 MAX_THREADS = 1024
 PAGE_BYTES = mmap.PAGESIZE
+HUGE_PAGE_BYTES = 2**21
+
+
+def architecture() -> str:
+    """The operating system's name for the CPU's architecture, such as `x86_64`."""
+    return platform.machine()
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """The least of the CPUs allowed, the cgroup's quota and `OMP_NUM_THREADS`."""
+    """The default thread count: the minimum of CPU affinity, cgroup quota and `OMP_NUM_THREADS`."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = _cgroup_limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",), root)
     limits = [allowed or 1, MAX_THREADS, *(math.ceil(quota / period) for quota, period in quotas)]
@@ -26,7 +33,7 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The machine's memory, or a container's share of it."""
+    """The bytes of physical memory, or the cgroup's limit if that is lower."""
     groups = _cgroup_limits("memory", ("memory.limit_in_bytes",), ("memory.max",), root)
     return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in groups)])
 
@@ -36,7 +43,7 @@ def has_address_space_limit() -> bool:
 
 
 def map_anonymous(size: int) -> mmap.mmap:
-    """Zeroed pages, which take no memory until they are touched."""
+    """Map zeroed pages, which take no physical memory until they are touched."""
     try:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -56,6 +63,7 @@ def protect_page(address: int) -> None:
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
+    """Call `in_child` in the child after each fork."""
     os.register_at_fork(after_in_child=in_child)
 
 
@@ -67,7 +75,10 @@ def around_fork(before: Callable[[], object], after: Callable[[], object]) -> No
 def _cgroup_limits(
     controller: str, files_v1: Sequence[str], files_v2: Sequence[str], root: Path
 ) -> Iterator[list[int]]:
-    """The numbers in those files, for each group from this process's up that sets a limit."""
+    """Yield the numbers in the limit files of this process's cgroup and of each ancestor.
+
+    A group that sets no limit is skipped.
+    """
     try:
         memberships = (root / "proc/self/cgroup").read_text(errors="surrogateescape")
     except OSError:

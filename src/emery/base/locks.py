@@ -1,4 +1,4 @@
-"""Locks that a forked child cannot find held by a thread that it does not have."""
+"""Locks that never deadlock a forked child, which lacks the parent's other threads."""
 
 import threading
 import weakref
@@ -13,13 +13,16 @@ _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 
 
 def fork_safe_lock() -> threading.Lock:
-    """For what stays usable if its holder stops at any moment."""
+    """Make a lock that is reset to unlocked in a forked child.
+
+    Use it only for data that stays valid if the holder stops at any moment.
+    """
     _locks.add(lock := threading.Lock())
     return lock
 
 
 def fork_blocking_lock() -> threading.RLock:
-    """A reentrant lock that a fork waits for, so that the child never sees half-done work."""
+    """Make a reentrant lock that a fork waits for, so that the child never sees half-done work."""
     lock = threading.RLock()
     host.around_fork(lock.acquire, lock.release)
     return lock
@@ -35,7 +38,10 @@ host.after_fork(_release_all)
 
 
 class cached_property(Generic[Result]):
-    """As `functools` has it from Python 3.12. Before that, all instances share one lock."""
+    """A lock-free `functools.cached_property`, which before Python 3.12 shares a lock.
+
+    A fork could leave that lock held.
+    """
 
     def __init__(self, compute: Callable[[Any], Result]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

@@ -1,4 +1,4 @@
-"""Make a lack of memory an exception."""
+"""Report a lack of memory as a `LimitError`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,17 +6,23 @@ from contextlib import contextmanager
 from emery.base.errors import LimitError
 from emery.base.host import memory_limit
 
-_MOST_BYTES = memory_limit()
+_MEMORY_LIMIT_AT_IMPORT = memory_limit()
 
 
 def check_memory_fits(size: int) -> None:
-    """A system that overcommits would grant any size, and end the process when it is used."""
-    if size > _MOST_BYTES and size > (most := memory_limit()):
-        raise LimitError(f"these sizes need {size:,} bytes of memory, but the machine has {most:,}")
+    """Raise `LimitError` if `size` bytes exceed the machine's memory.
+
+    A system that overcommits would grant any size, and kill the process when the memory is used.
+    """
+    if size > _MEMORY_LIMIT_AT_IMPORT and size > (limit := memory_limit()):
+        raise LimitError(
+            f"these sizes need {size:,} bytes of memory, but the machine has {limit:,}"
+        )
 
 
 @contextmanager
 def reporting_out_of_memory(purpose: str) -> Iterator[None]:
+    """Convert a `MemoryError` in the block to a `LimitError` that mentions `purpose`."""
     try:
         yield
     except MemoryError as error:

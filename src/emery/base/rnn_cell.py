@@ -1,4 +1,4 @@
-"""What a recurrent layer does at each time, as its operator and its kernel both need it."""
+"""The description of an RNN, GRU or LSTM cell, shared by the operator and its kernel."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,18 +7,20 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 class Activation(NamedTuple):
+    """A gate's activation function, as an operator's name and attributes."""
+
     name: str
     attributes: tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
 class RnnCell:
-    """`variant` is `linear_before_reset` for a GRU, and `input_forget` for an LSTM."""
+    """What a recurrent layer computes in one time step."""
 
     kind: str
     activations: tuple[Activation, ...]
     clip: float | None
-    variant: bool
+    variant: bool  # ONNX's `linear_before_reset` for a GRU, and `input_forget` for an LSTM.
     is_reverse: bool
 
     @property
@@ -27,5 +29,5 @@ class RnnCell:
 
     @property
     def resets_first(self) -> bool:
-        """Whether it is a GRU that resets its state before multiplying it."""
+        """Whether this is a GRU that applies the reset gate before the hidden state's MatMul."""
         return self.kind == "GRU" and not self.variant

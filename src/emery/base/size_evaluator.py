@@ -7,8 +7,8 @@ from emery.base.dim import Atom, Size, atoms_in_order, terms_of
 
 SizeProgram = Callable[[Mapping[str, int]], list[int]]
 
-# Python's compiler recurses along a chain of additions or multiplications.
-_LONGEST_CHAIN = 32
+# Python's compiler recurses along a chain of `+` or `*`, so a longer chain becomes a call.
+_MAX_CHAIN_LENGTH = 32
 _FUNCTIONS = {
     "divide": lambda dividend, divisor: dividend // divisor if divisor else 0,
     "min": min,
@@ -18,10 +18,10 @@ _FUNCTIONS = {
 
 
 def compile_sizes(sizes: Iterable[Size]) -> SizeProgram:
-    """A function from the symbols' values to the value of each of `sizes`.
+    """Compile a function from the symbols' values to the value of each of `sizes`.
 
-    It is straight-line Python that computes each shared part once. Symbols' names come from
-    model files, so they are looked up in a list and never appear in the source.
+    It is straight-line Python that computes each shared subexpression once. Symbols' names come
+    from model files, so they are looked up in a list and never appear in the source.
     """
     names: list[str] = []
     lines: list[str] = []
@@ -29,10 +29,10 @@ def compile_sizes(sizes: Iterable[Size]) -> SizeProgram:
 
     def size_source(size: Size) -> str:
         terms = [
-            _chained("*", "prod", [str(factor), *map(variables.__getitem__, monomial)])
-            for monomial, factor in terms_of(size).items()
+            _chain_source("*", "prod", [str(coefficient), *map(variables.__getitem__, monomial)])
+            for monomial, coefficient in terms_of(size).items()
         ]
-        return _chained("+", "sum", terms)
+        return _chain_source("+", "sum", terms)
 
     distinct = dict.fromkeys(sizes := list(sizes))
     for atom in atoms_in_order(distinct):
@@ -51,5 +51,9 @@ def compile_sizes(sizes: Iterable[Size]) -> SizeProgram:
     return scope["evaluate"]
 
 
-def _chained(sign: str, function: str, parts: list[str]) -> str:
-    return sign.join(parts) if len(parts) <= _LONGEST_CHAIN else f"{function}([{','.join(parts)}])"
+def _chain_source(operator: str, function: str, parts: list[str]) -> str:
+    return (
+        operator.join(parts)
+        if len(parts) <= _MAX_CHAIN_LENGTH
+        else f"{function}([{','.join(parts)}])"
+    )

@@ -1,4 +1,4 @@
-"""Read sizes, and comparisons of them, from text. `/` is floor division."""
+"""Parse sizes, and comparisons of sizes, from text. `/` is floor division."""
 
 import ast
 import operator
@@ -13,7 +13,7 @@ from emery.base.errors import LimitError, ModelError
 
 # Far above what anyone writes, and low enough that no text takes long to simplify.
 MAX_TEXT_LENGTH = 10_000
-_MOST_DEPTH, _MOST_TERMS, _MOST_OPERANDS, _MOST_BITS = 400, 10_000, 64, 256
+_MAX_DEPTH, _MAX_TERMS, _MAX_OPERANDS, _MAX_BITS = 400, 10_000, 64, 256
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Size]] = {
     ast.Add: operator.add,
@@ -25,40 +25,42 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Size]] = {
 }
 _FUNCTIONS = {name: dim.FUNCTIONS[name] for name in ("min", "max", "broadcast")}
 _COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "=="}
-# What Python would skip as a comment, or warn of.
-_FOREIGN = re.compile(r"""[#'"\\]|\b\d+(?:and|else|for|i[fns]|not|or)""")
+# Syntax that Python's parser would skip as a comment, or warn about.
+_FORBIDDEN_SYNTAX = re.compile(r"""[#'"\\]|\b\d+(?:and|else|for|i[fns]|not|or)""")
 
 
 def parse_size(text: str) -> Size:
-    with _reading(text, "a size") as tree:
-        return _size(tree)
+    with _parsing(text, "a size") as tree:
+        return _to_size(tree)
 
 
 def parse_comparisons(text: str) -> list[tuple[Size, str, Size]]:
-    """`1 <= S <= 512` gives two."""
-    with _reading(text, "an assertion") as tree:
+    """Parse a chain of comparisons into (left, relation, right): `1 <= S <= 512` gives two."""
+    with _parsing(text, "an assertion") as tree:
         if not isinstance(tree, ast.Compare) or any(
             type(op) not in _COMPARISONS for op in tree.ops
         ):
             raise ValueError(f"it must compare sizes by {', '.join(_COMPARISONS.values())}")
-        sides = [_size(side) for side in (tree.left, *tree.comparators)]
+        sides = [_to_size(side) for side in (tree.left, *tree.comparators)]
         relations = (_COMPARISONS[type(op)] for op in tree.ops)
         return list(zip(sides, relations, sides[1:], strict=False))
 
 
 def check_length(text: str, what: str) -> None:
+    """Raise `LimitError` if `text` is too long to parse. `what` names it in the message."""
     if len(text) > MAX_TEXT_LENGTH:
         raise LimitError(f"{what} has over {MAX_TEXT_LENGTH:,} characters")
 
 
 @contextmanager
-def _reading(text: str, what: str) -> Iterator[ast.expr]:
+def _parsing(text: str, what: str) -> Iterator[ast.expr]:
+    """Yield the syntax tree of `text`, and convert errors here or in the block to Emery's."""
     if not isinstance(text, str):
         raise ModelError(f"{what} is given as text, not as {type(text).__name__}")
     check_length(text, what)
     try:
-        yield _tree(" ".join(text.split()))
-    except (RecursionError, MemoryError):  # Python's parser says either of its own stack.
+        yield _parse_tree(" ".join(text.split()))
+    except (RecursionError, MemoryError):  # Python's parser raises either when it nests too deep.
         raise LimitError(f"{text!r:.200} is nested too deep") from None
     except (SyntaxError, ValueError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else str(error)
@@ -66,53 +68,58 @@ def _reading(text: str, what: str) -> Iterator[ast.expr]:
         raise kind(f"{text!r:.200} is not {what}: {reason}") from None
 
 
-def _tree(line: str) -> ast.expr:
-    if found := _FOREIGN.search(line):
+def _parse_tree(line: str) -> ast.expr:
+    if found := _FORBIDDEN_SYNTAX.search(line):
         raise ValueError(f"it holds {found[0]!r}")
-    tree, stored = ast.parse(line, mode="eval").body, line.encode()
+    tree, encoded = ast.parse(line, mode="eval").body, line.encode()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Name):  # Python would make `µ` another letter than the file's.
-            node.id = stored[node.col_offset : node.end_col_offset].decode()
+        if isinstance(node, ast.Name):  # Undo NFKC normalization, which changes names like `µ`.
+            node.id = encoded[node.col_offset : node.end_col_offset].decode()
     return tree
 
 
-def _size(node: ast.expr, depth: int = 0) -> Size:
-    if depth > _MOST_DEPTH:
-        raise LimitError(f"a size's operations are nested over {_MOST_DEPTH} deep")
+def _to_size(node: ast.expr, depth: int = 0) -> Size:
+    if depth > _MAX_DEPTH:
+        raise LimitError(f"a size's operations are nested over {_MAX_DEPTH} deep")
     match node:
         case ast.Constant(value=int(value)) if not isinstance(value, bool):
             return bounded(value)
         case ast.Name(id=name):
             return dim.symbol(name)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_size(operand, depth + 1)
+            return -_to_size(operand, depth + 1)
         case ast.BinOp(op=op) if type(op) in _ARITHMETIC:
-            return _combined(op, _size(node.left, depth + 1), _size(node.right, depth + 1))
+            return _apply_operator(
+                op, _to_size(node.left, depth + 1), _to_size(node.right, depth + 1)
+            )
         case ast.Call(func=ast.Name(id=name), args=[_, *_], keywords=[]) if name in _FUNCTIONS:
-            return _called(name, [_size(item, depth + 1) for item in node.args])
+            return _apply_function(name, [_to_size(item, depth + 1) for item in node.args])
     raise ValueError(f"{ast.unparse(node)!r:.80} is not an integer, a symbol or arithmetic on them")
 
 
-def _combined(op: ast.operator, left: Size, right: Size) -> Size:
+def _apply_operator(op: ast.operator, left: Size, right: Size) -> Size:
     if right == 0 and isinstance(op, ast.Div | ast.FloorDiv | ast.Mod):
         raise ValueError("it divides by zero")
-    products = len(dim.terms_of(left)) * len(dim.terms_of(right))
-    if isinstance(op, ast.Mult | ast.Mod) and products > _MOST_TERMS:
-        raise LimitError(f"a size multiplies out to over {_MOST_TERMS:,} terms")
+    term_count = len(dim.terms_of(left)) * len(dim.terms_of(right))
+    if isinstance(op, ast.Mult | ast.Mod) and term_count > _MAX_TERMS:
+        raise LimitError(f"a size multiplies out to over {_MAX_TERMS:,} terms")
     return bounded(_ARITHMETIC[type(op)](left, right))
 
 
-def _called(name: str, operands: list[Size]) -> Size:
-    """Each operand is compared with each other, those of the same function within it too."""
+def _apply_function(name: str, operands: list[Size]) -> Size:
+    """Apply min, max or broadcast, with a limit on operands because all pairs are compared.
+
+    The operands of nested calls of the same function count too.
+    """
     atoms = (atom for size in operands for monomial in dim.terms_of(size) for atom in monomial)
     inner = sum(len(atom.operands) for atom in atoms if atom.kind == name)
-    if len(operands) + inner > _MOST_OPERANDS:
-        raise LimitError(f"{name} has over {_MOST_OPERANDS} operands")
+    if len(operands) + inner > _MAX_OPERANDS:
+        raise LimitError(f"{name} has over {_MAX_OPERANDS} operands")
     return _FUNCTIONS[name](*operands)
 
 
 def bounded(size: Size) -> Size:
-    """Refuses vast numbers, which a few products would make."""
-    if any(factor.bit_length() > _MOST_BITS for factor in dim.terms_of(size).values()):
-        raise LimitError(f"a number in a size has over {_MOST_BITS} bits")
+    """Return `size`, or raise `LimitError` if a coefficient is huge, as a few products make it."""
+    if any(coefficient.bit_length() > _MAX_BITS for coefficient in dim.terms_of(size).values()):
+        raise LimitError(f"a number in a size has over {_MAX_BITS} bits")
     return size

@@ -1,4 +1,4 @@
-"""Put things after what they depend on, without recursion."""
+"""Topological sort, without recursion."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
@@ -11,7 +11,10 @@ Item = TypeVar("Item", bound=Hashable)
 def topological_order(
     roots: Iterable[Item], dependencies: Callable[[Item], Iterable[Item]]
 ) -> list[Item]:
-    """`roots` and all that they depend on, keeping the order of `roots` where that allows."""
+    """List `roots` and all their dependencies, each after its own.
+
+    The order of `roots` is kept where possible.
+    """
     placed: dict[Item, None] = {}
     for root in roots:
         path = {root: iter(dependencies(root))}

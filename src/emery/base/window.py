@@ -1,4 +1,4 @@
-"""The geometry of a sliding window, shared by convolution and pooling at every layer."""
+"""The geometry of a sliding window, shared by the operators and kernels of Conv and pooling."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from emery.base.dim import Shape
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has one entry per spatial axis.
+    """A sliding window over an input. Each field has one entry per spatial axis.
 
     Output position `o` and tap `t` read input position `o*stride + t*dilation - pad_before`.
     """

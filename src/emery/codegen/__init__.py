@@ -1,1 +1,1 @@
-"""The kernel language, and the way from it through LLVM and the code cache to machine code."""
+"""The embedded language that kernels are written in, its LLVM compiler, and the object cache."""

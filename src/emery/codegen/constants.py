@@ -1,4 +1,4 @@
-"""Constant data for generated code. Users' text is written as numbers, so it stays data."""
+"""Constant data for generated code. Users' text is escaped byte by byte, so it cannot inject IR."""
 
 from collections.abc import Iterable
 
@@ -8,16 +8,16 @@ from emery.codegen.routine import Routine, symbol_for
 
 
 def constant_bytes(contents: bytes) -> Routine:
-    return _data("bytes", _byte_array(contents), ())
+    return _global_constant("bytes", _byte_array(contents), ())
 
 
 def constant_string(text: str) -> Routine:
-    """As a string of C, in UTF-8."""
+    """A NUL-terminated UTF-8 string."""
     return constant_bytes(text.encode(errors="backslashreplace") + b"\0")
 
 
 def constant_words(items: Iterable[int | Routine]) -> Routine:
-    """Of 64 bits each. A routine stands for its address."""
+    """An array of 64-bit words, in which a routine stands for its address."""
     words = list(items)
     texts = (
         f"ptrtoint (ptr @{item.symbol} to i64)"
@@ -26,13 +26,13 @@ def constant_words(items: Iterable[int | Routine]) -> Routine:
         for item in words
     )
     value = f"[{len(words)} x i64] [{', '.join(f'i64 {text}' for text in texts)}], align 8"
-    return _data("words", value, (item for item in words if isinstance(item, Routine)))
+    return _global_constant("words", value, (item for item in words if isinstance(item, Routine)))
 
 
-def machine_code(name: str, instructions: bytes) -> Routine:
-    """A function that is these bytes, for instructions that LLVM cannot be asked for."""
+def machine_code(label: str, instructions: bytes) -> Routine:
+    """A function made of raw machine code, for instructions that LLVM has no intrinsic for."""
     text = f"() naked nounwind prologue {_byte_array(instructions)}\n{{\nunreachable\n}}"
-    symbol = symbol_for(name, text)
+    symbol = symbol_for(label, text)
     return Routine(symbol, f"define void @{symbol}{text}", ())
 
 
@@ -41,7 +41,7 @@ def _byte_array(contents: bytes) -> str:
     return f'[{len(contents)} x i8] c"{escaped}"'
 
 
-def _data(name: str, value: str, referred: Iterable[Routine]) -> Routine:
-    symbol, others = symbol_for(name, value), tuple(dict.fromkeys(referred))
+def _global_constant(label: str, value: str, references: Iterable[Routine]) -> Routine:
+    symbol, others = symbol_for(label, value), tuple(dict.fromkeys(references))
     lines = [f"@{symbol} = constant {value}", *(other.declaration for other in others)]
     return Routine(symbol, "\n".join(lines), others)

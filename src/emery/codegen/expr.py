@@ -16,23 +16,25 @@ from emery.base.dtypes import BOOL, F32, F64, I64
 if TYPE_CHECKING:
     from emery.codegen.routine import RoutineBuilder
 
-_ELEMENTS = {F32: "float", F64: "double", BOOL: "i1"}
+_ELEMENT_TYPES = {F32: "float", F64: "double", BOOL: "i1"}
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
 def type_text(dtype: np.dtype, lanes: int = 1) -> str:
-    # The narrow types are only moved and converted, so they travel as integers.
-    element = _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
+    """The LLVM type of a scalar or a vector, such as `<8 x float>`."""
+    # Low-precision floats are only moved and converted, so they are held as integers.
+    element = _ELEMENT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def type_suffix(dtype: np.dtype, lanes: int) -> str:
-    """The type as the name of an overloaded intrinsic spells it."""
+    """The type as it appears in the name of an overloaded intrinsic, such as `v8f32`."""
     element = type_text(dtype).replace("float", "f32").replace("double", "f64")
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
 def literal_text(number: float, dtype: np.dtype) -> str:
+    """The LLVM literal for a number. Integers wrap to 64 bits, and floats are in hexadecimal."""
     if dtype not in (F32, F64):
         return str((int(number) + 2**63) % 2**64 - 2**63)
     with np.errstate(over="ignore"):
@@ -41,7 +43,7 @@ def literal_text(number: float, dtype: np.dtype) -> str:
 
 
 class Expr:
-    """A scalar, or a vector of `lanes`, held in a register."""
+    """An SSA value in generated code: a scalar, or a vector of `lanes` elements."""
 
     __slots__ = ("code", "dtype", "lanes", "name")
 
@@ -52,7 +54,7 @@ class Expr:
         return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a value in generated code is not known yet; use `code.when`")
+        raise TypeError("a value in generated code is not known yet; use `code.if_`")
 
     @property
     def type(self) -> str:
@@ -71,16 +73,16 @@ class Expr:
             return self
         vector = type_text(self.dtype, lanes)
         first = self.code.emit(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes)
-        every = f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
-        return self.code.emit(every, self.dtype, lanes)
+        broadcast = f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
+        return self.code.emit(broadcast, self.dtype, lanes)
 
-    def shuffle(self, picks: range | list[int], second: Expr | None = None) -> Expr:
-        """A vector of the chosen lanes. Those of `second` are numbered after this one's."""
-        if len(picks) == 1:
-            return self.code.emit(f"extractelement {self}, i32 {picks[0]}", self.dtype)
+    def shuffle(self, indices: range | list[int], second: Expr | None = None) -> Expr:
+        """Build a vector of the lanes at `indices`. Those of `second` follow this vector's."""
+        if len(indices) == 1:
+            return self.code.emit(f"extractelement {self}, i32 {indices[0]}", self.dtype)
         other = f"{self.type} poison" if second is None else second
-        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self.code.emit(f"shufflevector {self}, {other}, {mask}", self.dtype, len(picks))
+        mask = f"<{len(indices)} x i32> <{', '.join(f'i32 {index}' for index in indices)}>"
+        return self.code.emit(f"shufflevector {self}, {other}, {mask}", self.dtype, len(indices))
 
     def to(self, dtype: np.dtype) -> Expr:
         """Convert by value. Floats saturate at an integer type's limits, and NaN becomes 0."""
@@ -104,38 +106,42 @@ class Expr:
         return self._cast(opcode, dtype)
 
     def to_exact_int(self, dtype: np.dtype) -> Expr:
-        """For a float that is known to be one of this integer type's values."""
+        """Convert without saturation a float that is known to be exactly a value of `dtype`."""
         return self._cast("fptosi", dtype)
 
     def bitcast(self, dtype: np.dtype) -> Expr:
         return self._cast("bitcast", dtype)
 
     def bitcast_lanes(self, dtype: np.dtype) -> Expr:
-        """The same bits, in lanes of another width."""
+        """Reinterpret the bits as lanes of another width, which changes the number of lanes."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self.code.emit(f"bitcast {self} to {type_text(dtype, lanes)}", dtype, lanes)
 
     def binary(self, opcode: str, other: Operand) -> Expr:
-        left, right = align(self, other)
+        left, right = unify(self, other)
         return self.code.emit(f"{opcode} {left}, {right.name}", left.dtype, left.lanes)
 
     def __add__(self, other: Operand) -> Expr:
         if self.is_float:
             return self.binary("fadd", other)
-        return self if _is(other, 0) else self.binary("add", other)
+        return self if _is_literal(other, 0) else self.binary("add", other)
 
     def __sub__(self, other: Operand) -> Expr:
         return self.binary("fsub" if self.is_float else "sub", other)
 
     def __mul__(self, other: Operand) -> Expr:
-        return self if _is(other, 1) else self.binary("fmul" if self.is_float else "mul", other)
+        return (
+            self
+            if _is_literal(other, 1)
+            else self.binary("fmul" if self.is_float else "mul", other)
+        )
 
     def __truediv__(self, other: Operand) -> Expr:
         return self.binary("fdiv", other)
 
     def __floordiv__(self, other: Operand) -> Expr:
-        """For sizes and positions, which are never negative."""
-        return self if _is(other, 1) else self.binary("udiv", other)
+        """Unsigned division, meant for sizes and positions, which are never negative."""
+        return self if _is_literal(other, 1) else self.binary("udiv", other)
 
     def __mod__(self, other: Operand) -> Expr:
         return self.binary("urem", other)
@@ -158,13 +164,13 @@ class Expr:
     __radd__, __rmul__, __rand__ = __add__, __mul__, __and__
 
     def __rsub__(self, other: Operand) -> Expr:
-        return align(other, self)[0] - self
+        return unify(other, self)[0] - self
 
     def __rtruediv__(self, other: Operand) -> Expr:
-        return align(other, self)[0] / self
+        return unify(other, self)[0] / self
 
     def __rfloordiv__(self, other: Operand) -> Expr:
-        return align(other, self)[0] // self
+        return unify(other, self)[0] // self
 
     def __neg__(self) -> Expr:
         return self.code.emit(f"fneg {self}", self.dtype, self.lanes) if self.is_float else 0 - self
@@ -191,12 +197,12 @@ class Expr:
         return self._compare("ne", other)
 
     def in_range(self, limit: Operand) -> Expr:
-        """0 <= self < limit, in one unsigned comparison."""
-        index, limit = align(self, limit)
+        """Test `0 <= self < limit` with one unsigned comparison."""
+        index, limit = unify(self, limit)
         return self.code.emit(f"icmp ult {index}, {limit.name}", BOOL, index.lanes)
 
     def _compare(self, relation: str, other: Operand) -> Expr:
-        left, right = align(self, other)
+        left, right = unify(self, other)
         if self.is_float:
             test = f"fcmp {_FLOAT_COMPARISONS[relation]}"
         else:
@@ -213,12 +219,12 @@ Operand: TypeAlias = Expr | float
 Index: TypeAlias = Expr | int
 
 
-def _is(operand: Operand, number: int) -> bool:
+def _is_literal(operand: Operand, number: int) -> bool:
     return isinstance(operand, int) and operand == number
 
 
-def align(*operands: Operand) -> list[Expr]:
-    """The operands in one type: numbers take the dtype of the rest, and scalars are splatted."""
+def unify(*operands: Operand) -> list[Expr]:
+    """Convert operands to one type: numbers take the others' dtype, and scalars are splatted."""
     exprs = [operand for operand in operands if isinstance(operand, Expr)]
     first, lanes = exprs[0], max(expr.lanes for expr in exprs)
     return [
@@ -227,31 +233,32 @@ def align(*operands: Operand) -> list[Expr]:
     ]
 
 
-def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
-    if not isinstance(chosen, Expr) and not isinstance(otherwise, Expr):
-        chosen = condition.code.constant(chosen, I64)
-    chosen, otherwise = align(chosen, otherwise)
-    lanes = max(condition.lanes, chosen.lanes)
-    instruction = f"select {condition}, {chosen.splat(lanes)}, {otherwise.splat(lanes)}"
-    return condition.code.emit(instruction, chosen.dtype, lanes)
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    if not isinstance(if_true, Expr) and not isinstance(if_false, Expr):
+        if_true = condition.code.constant(if_true, I64)
+    if_true, if_false = unify(if_true, if_false)
+    lanes = max(condition.lanes, if_true.lanes)
+    instruction = f"select {condition}, {if_true.splat(lanes)}, {if_false.splat(lanes)}"
+    return condition.code.emit(instruction, if_true.dtype, lanes)
 
 
 def maximum(x: Any, low: Any) -> Any:
-    """The larger of the two. A NaN in `x` stays, and one in `low` is ignored."""
+    """The larger of the two. A NaN in `x` propagates, and one in `low` is ignored."""
     return select(x < low, low, x) if Expr in (type(x), type(low)) else max(x, low)
 
 
 def minimum(x: Any, high: Any) -> Any:
+    """The smaller of the two. A NaN in `x` propagates, and one in `high` is ignored."""
     return select(x > high, high, x) if Expr in (type(x), type(high)) else min(x, high)
 
 
 def intrinsic(name: str, *operands: Operand) -> Expr:
-    """One of LLVM's intrinsics whose operands and result share a type."""
-    first, *rest = align(*operands)
+    """Call an LLVM intrinsic whose operands and result share a type."""
+    first, *rest = unify(*operands)
     full_name = f"llvm.{name}.{type_suffix(first.dtype, first.lanes)}"
     return first.code.call(full_name, first, *rest, returns=first.dtype, lanes=first.lanes)
 
 
 def fma(a: Operand, b: Operand, addend: Operand) -> Expr:
-    """Fused where the CPU can, and never a library call where it cannot."""
+    """Compute `a * b + addend`: fused if the CPU has FMA, and never by a library call."""
     return intrinsic("fmuladd", a, b, addend)

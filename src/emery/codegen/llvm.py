@@ -13,7 +13,7 @@ from emery.codegen.llvm_thread import check_memory_for_llvm, on_llvm_thread
 from emery.codegen.routine import Routine
 from emery.codegen.target import Target
 
-# Told how many of how many routines are compiled.
+# A callback that is given the number of routines compiled so far, and the total to compile.
 Progress = Callable[[int, int], None]
 
 # Part of the cache key: raise it when the same text would be compiled differently.
@@ -22,8 +22,8 @@ _PIPELINE_VERSION = 1
 # Generous estimates of LLVM's memory, to compile text and to link.
 _BYTES_PER_CHARACTER, _BYTES_PER_OBJECT = 200, 2**15
 
-# The engines of libraries that have gone. The collector is no safe place to free them.
-_retired: list[Any] = []
+# The engines of libraries that were garbage collected. Freeing them in a finalizer is unsafe.
+_retired_engines: list[Any] = []
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target, is_relocatable: bool = False) -> Any:
+def _target_machine(target: Target, is_relocatable: bool = False) -> Any:
     _initialize()
     # MCJIT may put code and constants any distance apart, which only the large model allows.
     reloc, model = ("pic", "small") if is_relocatable else ("static", "large")
@@ -43,14 +43,14 @@ def _machine(target: Target, is_relocatable: bool = False) -> Any:
 
 @on_llvm_thread
 def compile_routine(routine: Routine, target: Target) -> bytes:
-    """An object file for `target`, which need not be the host."""
-    with _optimized(routine, target) as (machine, module):
+    """Compile a routine to an object file for `target`, which need not be the host."""
+    with _optimized_module(routine, target) as (machine, module):
         return machine.emit_object(module)
 
 
 @on_llvm_thread
 def assembly_of(routine: Routine, target: Target) -> str:
-    with _optimized(routine, target) as (machine, module):
+    with _optimized_module(routine, target) as (machine, module):
         return machine.emit_assembly(module)
 
 
@@ -58,9 +58,9 @@ def assembly_of(routine: Routine, target: Target) -> str:
 def standalone_object(
     public: Mapping[str, Routine], kernels: Iterable[Routine], target: Target
 ) -> bytes:
-    """One object file for a linker, which shows only the names in `public`.
+    """Compile one relocatable object file that exports only the names in `public`.
 
-    The kernels alone use the features of `target`, so the rest can run to see if the CPU has them.
+    Only the kernels use the features of `target`, so the rest can run first and check the CPU.
     """
     base, specialized = target.baseline, set(with_callees(kernels))
     features = ",".join(f"+{feature}" for feature in target.required_features)
@@ -68,7 +68,7 @@ def standalone_object(
     names = {routine.symbol: name for name, routine in public.items()}
     routines = with_callees(public.values())
     check_memory_for_llvm(_BYTES_PER_CHARACTER * sum(len(routine.text) for routine in routines))
-    with _machine(base, True) as machine, llvm.parse_assembly("") as module:
+    with _target_machine(base, True) as machine, llvm.parse_assembly("") as module:
         for routine in routines:
             text = routine.text.replace("\n{", attributes, routine in specialized)
             module.link_in(llvm.parse_assembly(text))
@@ -82,15 +82,16 @@ def standalone_object(
 
 
 @contextmanager
-def _optimized(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
+def _optimized_module(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
+    """Yield a target machine and the routine's optimized module, and free both afterwards."""
     check_memory_for_llvm(_BYTES_PER_CHARACTER * len(routine.text))
-    with _machine(target) as machine, llvm.parse_assembly(routine.text) as module:
+    with _target_machine(target) as machine, llvm.parse_assembly(routine.text) as module:
         _optimize(module, machine, target)
         yield machine, module
 
 
 def _optimize(module: Any, machine: Any, target: Target) -> None:
-    """Generators write the loops they want, so this only turns variables into registers."""
+    """Run SROA and clean-up passes only, since generators write exactly the loops they want."""
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options()
@@ -103,7 +104,10 @@ def _optimize(module: Any, machine: Any, target: Target) -> None:
 
 
 class JitLibrary:
-    """Routines ready to call. Their code is freed by the first link after this object has gone."""
+    """Routines compiled and linked into this process, with their `addresses`.
+
+    The code is freed by the first link after this object is garbage collected.
+    """
 
     def __init__(
         self, routines: Iterable[Routine], target: Target, progress: Progress | None = None
@@ -113,12 +117,12 @@ class JitLibrary:
 
     @on_llvm_thread
     def _link(self, routines: list[Routine], objects: list[bytes], target: Target) -> None:
-        while _retired:
-            _retired.pop()[0].close()
+        while _retired_engines:
+            _retired_engines.pop()[0].close()
         check_memory_for_llvm(sum(_BYTES_PER_OBJECT + 2 * len(code) for code in objects))
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(target))
         # LLVM reads the objects in place. At exit, other threads may still be running the code.
-        weakref.finalize(self, _retired.append, (engine, objects)).atexit = False
+        weakref.finalize(self, _retired_engines.append, (engine, objects)).atexit = False
         for code in objects:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -128,18 +132,20 @@ class JitLibrary:
 
 
 def with_callees(routines: Iterable[Routine]) -> list[Routine]:
+    """List `routines` and all that they refer to, directly or not, constant data included."""
     found = dict.fromkeys(routines)
-    waiting = list(found)
-    while waiting:
-        new = [callee for callee in waiting.pop().references if callee not in found]
+    pending = list(found)
+    while pending:
+        new = [callee for callee in pending.pop().references if callee not in found]
         found.update(dict.fromkeys(new))
-        waiting += new
+        pending += new
     return list(found)
 
 
 def _object_files(
     routines: list[Routine], target: Target, progress: Progress | None
 ) -> list[bytes]:
+    """Get each routine's object file from the cache, or compile and cache it."""
     toolchain = (_PIPELINE_VERSION, llvm.llvm_version_info, target.triple, target.cpu)
     keys = {routine: f"{toolchain} {target.features} {routine.symbol}" for routine in routines}
     objects = {routine: code for routine in routines if (code := object_cache.read(keys[routine]))}

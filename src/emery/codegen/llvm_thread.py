@@ -1,4 +1,4 @@
-"""Keep calls to LLVM from what they cannot survive: interrupts, forks, and a lack of memory."""
+"""Protect calls to LLVM from what they cannot survive: interrupts, forks, and a lack of memory."""
 
 import functools
 import queue
@@ -12,21 +12,24 @@ from emery.base.locks import fork_blocking_lock
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_SPARE_BYTES = 2**25
+_MARGIN_BYTES = 2**25
 
 # llvmlite has one lock of its own, which a fork in mid-call would leave held in the child.
 _lock = fork_blocking_lock()
 
 
 def check_memory_for_llvm(size: int = 0) -> None:
-    """LLVM ends the process when it is refused memory, so ask first for more than it will need."""
-    map_anonymous(_SPARE_BYTES + size).close()
+    """Raise `LimitError` unless `size` bytes and a margin can be mapped.
+
+    LLVM aborts the process when an allocation fails, so this asks first for more than it needs.
+    """
+    map_anonymous(_MARGIN_BYTES + size).close()
 
 
 def on_llvm_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run `function` off the main thread, which is where signal handlers raise their exceptions.
 
-    One that struck inside llvmlite could leave its lock held, or an object with two owners.
+    An exception inside llvmlite could leave its lock held, or an object with two owners.
     """
 
     @functools.wraps(function)
@@ -41,7 +44,7 @@ def on_llvm_thread(function: Callable[Arguments, Result]) -> Callable[Arguments,
             except BaseException as error:
                 outcomes.put((None, error))
 
-        if not (thread := _started_aside(work)):
+        if not (thread := _try_start_thread(work)):
             work()
         result, error = outcomes.get()
         if thread:
@@ -53,7 +56,8 @@ def on_llvm_thread(function: Callable[Arguments, Result]) -> Callable[Arguments,
     return call
 
 
-def _started_aside(work: Callable[[], None]) -> threading.Thread | None:
+def _try_start_thread(work: Callable[[], None]) -> threading.Thread | None:
+    """Start `work` on a new thread, or return None if the calling thread must do it."""
     # A new thread's heap reserves more address space than a limited process may have.
     if has_address_space_limit() or threading.current_thread() is not threading.main_thread():
         return None

@@ -1,4 +1,4 @@
-"""Compiled objects on disk. The cache is disposable: any fault in it means compiling again."""
+"""The on-disk cache of compiled objects. Any failure to use it only means compiling again."""
 
 import contextlib
 import functools
@@ -13,34 +13,36 @@ import platformdirs
 MAX_CACHE_BYTES = 2**28
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_BLOCK_BYTES = 4096
-_FAULTS = OSError, RuntimeError  # The second is for a user who has no home folder.
-# The folder may be one that the user keeps other files in.
-_OWN_NAME = re.compile(r"[0-9a-f]{64}\.(code|\w+\.partial)")
-# Listing the folder is slow, so this share of the limit is freed, and then written without looking.
+_DISK_BLOCK_BYTES = 4096
+_IGNORED_ERRORS = OSError, RuntimeError  # The second is for a user who has no home folder.
+# Only files with such names are evicted, since the user may keep others in the folder.
+_CACHE_FILE_NAME = re.compile(r"[0-9a-f]{64}\.(code|\w+\.partial)")
+# Listing the folder is slow, so eviction frees this fraction of the limit for later writes.
 _SLACK = 1 / 16
 
-# How much this process may still write to each folder before it looks again.
-_room: dict[Path, float] = {}
+# The bytes that this process may still write to each folder before it evicts again.
+_write_budgets: dict[Path, float] = {}
 
 
 def read(key: str) -> bytes | None:
+    """Return the cached object for `key`, or None if it is missing or damaged."""
     try:
         stored = (path := _path(key)).read_bytes()
-    except _FAULTS:
+    except _IGNORED_ERRORS:
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # What is used is kept longest.
+        os.utime(path)  # Eviction goes by modification time.
     # LLVM's loader crashes on a damaged object, so it never sees an unchecked one.
     digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return code if digest == _checksum(key, code) else None
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(*_FAULTS):
+    """Cache an object atomically, or do nothing if that is not possible."""
+    with contextlib.suppress(*_IGNORED_ERRORS):
         path, stored = _path(key), _checksum(key, code) + code
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _make_room(path.parent, _on_disk(len(stored))):
+        if not _reserve_space(path.parent, _size_on_disk(len(stored))):
             return
         handle, partial = tempfile.mkstemp(".partial", f"{path.stem}.", path.parent)
         try:
@@ -52,12 +54,12 @@ def write(key: str, code: bytes) -> None:
 
 
 def _path(key: str) -> Path:
-    folder = os.environ.get("EMERY_CACHE_DIR") or _usual_folder()
+    folder = os.environ.get("EMERY_CACHE_DIR") or _default_folder()
     return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.code")
 
 
 @functools.cache
-def _usual_folder() -> str:
+def _default_folder() -> str:
     return platformdirs.user_cache_dir("emery")
 
 
@@ -65,29 +67,30 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+def _size_on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
 
 
-def _make_room(folder: Path, size: int) -> bool:
+def _reserve_space(folder: Path, size: int) -> bool:
+    """Account for `size` more bytes, evicting if needed. Return False if that is too large."""
     slack = MAX_CACHE_BYTES * _SLACK
     if size > slack:
         return False
-    if _room.get(folder, 0) < size:
-        _trim(folder, MAX_CACHE_BYTES - slack)
-        _room[folder] = slack
-    _room[folder] -= size
+    if _write_budgets.get(folder, 0) < size:
+        _evict(folder, MAX_CACHE_BYTES - slack)
+        _write_budgets[folder] = slack
+    _write_budgets[folder] -= size
     return True
 
 
-def _trim(folder: Path, most_bytes: float) -> None:
-    """Remove the objects that have gone longest unused. Other processes may be doing the same."""
+def _evict(folder: Path, max_bytes: float) -> None:
+    """Remove the least recently used objects. Other processes may be doing the same."""
     found, total = [], 0
     with os.scandir(folder) as entries:
-        for entry in filter(lambda entry: _OWN_NAME.fullmatch(entry.name), entries):
+        for entry in filter(lambda entry: _CACHE_FILE_NAME.fullmatch(entry.name), entries):
             with contextlib.suppress(OSError):
                 status = entry.stat()
                 found.append((status.st_mtime_ns, status.st_size, entry.path))
     for _, size, path in sorted(found, reverse=True):
-        if (total := total + _on_disk(size)) > most_bytes:
+        if (total := total + _size_on_disk(size)) > max_bytes:
             Path(path).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Memory in generated code."""
+"""Pointers and mutable variables in generated code."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        element = type_text(self._stored)
+        element = type_text(self._memory_dtype)
         name = self.code.assign(f"getelementptr {element}, {self}, {self.code.index(offset)}")
         return Pointer(self.code, self.dtype, name)
 
@@ -44,18 +44,23 @@ class Pointer:
         return self.code.emit(f"ptrtoint {self} to i64", I64)
 
     def to(self, dtype: np.dtype) -> Pointer:
+        """Reinterpret this address as a pointer to `dtype`."""
         return Pointer(self.code, dtype, self.name)
 
     def load(self, lanes: int = 1, mask: Expr | None = None) -> Expr:
-        """Lanes that `mask` leaves out are not read, and come back as zero."""
+        """Load a scalar or a vector. Lanes that `mask` leaves out are not read, and are zero."""
         if mask is None:
-            instruction = f"load {type_text(self._stored, lanes)}, {self}, align {self._alignment}"
-            return self.code.emit(instruction, self._stored, lanes).to(self.dtype)
+            instruction = (
+                f"load {type_text(self._memory_dtype, lanes)}, {self}, align {self._alignment}"
+            )
+            return self.code.emit(instruction, self._memory_dtype, lanes).to(self.dtype)
         return self._masked_read("load", "ptr", "p0", self.name, mask)
 
     def store(self, value: Expr, mask: Expr | None = None) -> None:
         if mask is None:
-            self.code.statement(f"store {self._storable(value)}, {self}, align {self._alignment}")
+            self.code.statement(
+                f"store {self._to_memory_dtype(value)}, {self}, align {self._alignment}"
+            )
         else:
             self._masked_write("store", "ptr", "p0", self.name, value, self._store_mask(mask))
 
@@ -66,7 +71,7 @@ class Pointer:
         self._masked_write("scatter", *self._lane_pointers(offsets), value, mask)
 
     def prefetch(self) -> None:
-        """Ask for this address to be cached. Any address is allowed."""
+        """Prefetch this address for reading. It never faults, so any address is allowed."""
         self.code.call_void("llvm.prefetch.p0", self, "i32 0", "i32 2", "i32 1")
 
     def load_atomic(self) -> Expr:
@@ -76,7 +81,7 @@ class Pointer:
         self.code.statement(f"store atomic {self.code.index(value)}, {self} release, align 8")
 
     def fetch_add(self, amount: Index) -> Expr:
-        """Add, and return the value from before."""
+        """Atomically add `amount`, and return the previous value."""
         return self.code.emit(f"atomicrmw add {self}, {self.code.index(amount)} seq_cst", I64)
 
     def compare_exchange(self, expected: Index, new: Index) -> Expr:
@@ -86,50 +91,53 @@ class Pointer:
         return self.code.emit(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
 
     @property
-    def _stored(self) -> np.dtype:
+    def _memory_dtype(self) -> np.dtype:
         return U8 if self.dtype == BOOL else self.dtype
 
     @property
     def _alignment(self) -> int:
         return self.dtype.itemsize
 
-    def _storable(self, value: Expr) -> Expr:
+    def _to_memory_dtype(self, value: Expr) -> Expr:
         assert value.dtype == self.dtype, f"storing {value.dtype} where {self.dtype} belongs"
-        return value.to(self._stored)
+        return value.to(self._memory_dtype)
 
     def _store_mask(self, mask: Expr) -> Expr:
-        """`mask`, hidden from LLVM where AVX-512 could narrow integers as it stores them.
+        """Make `mask` opaque to LLVM wherever AVX-512 could use a truncating store.
 
-        LLVM turns such a store of one known lane into a scalar store of the wide element.
+        LLVM miscompiles such a store of one known lane into a scalar store of the wide element.
         """
         code = self.code
-        if not code.target.has("avx512bw") or self._stored in (F32, F64, I64):
+        if not code.target.has("avx512bw") or self._memory_dtype in (F32, F64, I64):
             return mask
         one = code.emit('call i64 asm "", "=r,0"(i64 1) nounwind memory(none)', I64)
         return mask & one.ne(0).splat(mask.lanes)
 
     def _lane_pointers(self, offsets: Expr) -> tuple[str, str, str]:
-        name = self.code.assign(f"getelementptr {type_text(self._stored)}, {self}, {offsets}")
+        """Emit a vector of pointers, and return its type, its intrinsic suffix and its name."""
+        name = self.code.assign(f"getelementptr {type_text(self._memory_dtype)}, {self}, {offsets}")
         return f"<{offsets.lanes} x ptr>", f"v{offsets.lanes}p0", name
 
-    def _masked_read(self, verb: str, kind: str, suffix: str, name: str, mask: Expr) -> Expr:
-        stored, lanes = self._stored, mask.lanes
+    def _masked_read(
+        self, operation: str, pointer_type: str, suffix: str, name: str, mask: Expr
+    ) -> Expr:
+        dtype, lanes = self._memory_dtype, mask.lanes
         return self.code.call(
-            f"llvm.masked.{verb}.{type_suffix(stored, lanes)}.{suffix}",
-            f"{kind} align {self._alignment} {name}",
+            f"llvm.masked.{operation}.{type_suffix(dtype, lanes)}.{suffix}",
+            f"{pointer_type} align {self._alignment} {name}",
             mask,
-            self.code.constant(0, stored, lanes),
-            returns=stored,
+            self.code.constant(0, dtype, lanes),
+            returns=dtype,
             lanes=lanes,
         ).to(self.dtype)
 
     def _masked_write(
-        self, verb: str, kind: str, suffix: str, name: str, value: Expr, mask: Expr
+        self, operation: str, pointer_type: str, suffix: str, name: str, value: Expr, mask: Expr
     ) -> None:
         self.code.call_void(
-            f"llvm.masked.{verb}.{type_suffix(self._stored, value.lanes)}.{suffix}",
-            self._storable(value),
-            f"{kind} align {self._alignment} {name}",
+            f"llvm.masked.{operation}.{type_suffix(self._memory_dtype, value.lanes)}.{suffix}",
+            self._to_memory_dtype(value),
+            f"{pointer_type} align {self._alignment} {name}",
             mask,
         )
 

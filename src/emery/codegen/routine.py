@@ -1,6 +1,6 @@
 """Build one function as LLVM text, so that a generator reads like the loop nest it makes.
 
-Every name in the text is made here. Nothing that a user wrote can reach it.
+Every name in the text is generated here. Nothing that a user wrote can reach it.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ _ARGUMENT_TYPE = re.compile(r"<[^>]*>|\S+")
 
 @dataclass(frozen=True)
 class Routine:
-    """A function, or constant data. Its symbol ends in a digest of its text, so equals are shared.
+    """A function or constant data, as LLVM text.
 
-    `calls` are all the others that it refers to.
+    Its symbol ends in a digest of its text, so equal routines are shared. `references` are the
+    routines that it calls or takes the address of.
     """
 
     symbol: str
@@ -39,19 +40,27 @@ class Routine:
 
     @property
     def declaration(self) -> str:
-        """Enough to take its address."""
+        """An external declaration, which suffices to take the routine's address."""
         name = f"@{self.symbol}"
         return f"declare void {name}()" if self.is_function else f"{name} = external constant i8"
 
 
-def symbol_for(name: str, text: str) -> str:
-    return f"emery_{name}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+def symbol_for(label: str, text: str) -> str:
+    """Make a routine's symbol from its label and a digest of its text.
+
+    The label is part of the symbol, and the symbol is both in the object cache's key and in the
+    text of every caller. So changing a label changes the routine's cache key and its callers'
+    digests.
+    """
+    return f"emery_{label}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
 Argument = Expr | Pointer | int | str
 
 
 class RoutineBuilder:
+    """Emits the instructions of one function in order. Generators call their builder `code`."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._parameters: list[str] = []
@@ -59,19 +68,20 @@ class RoutineBuilder:
         self._body: list[str] = []
         self._current = self._body
         self._declarations: dict[str, str] = {}
-        self._calls: dict[Routine, None] = {}
+        self._references: dict[Routine, None] = {}
         self._numbers = itertools.count()
         self._returns = "void"
 
-    def finish(self, name: str, result: Index | None = None) -> Routine:
+    def finish(self, label: str, result: Index | None = None) -> Routine:
+        """End the function by returning `result`. The label becomes part of its symbol."""
         self.ret(result)
         signature = f"({', '.join(self._parameters)}) nounwind"
         width = 32 * self.target.lanes
         attributes = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         lines = ["{", *self._entry, *self._body, "unreachable", "}", *self._declarations.values()]
         text = "\n".join([f"{signature} {attributes}", *lines])
-        symbol = symbol_for(name, text)
-        return Routine(symbol, f"define {self._returns} @{symbol}{text}", tuple(self._calls))
+        symbol = symbol_for(label, text)
+        return Routine(symbol, f"define {self._returns} @{symbol}{text}", tuple(self._references))
 
     # Values
 
@@ -87,9 +97,11 @@ class RoutineBuilder:
         return Expr(self, dtype, lanes, name)
 
     def index(self, value: Index) -> Expr:
+        """Convert a Python int to an i64 constant. An `Expr` is returned as it is."""
         return value if isinstance(value, Expr) else self.constant(value, I64)
 
     def iota(self, lanes: int, dtype: np.dtype = I64) -> Expr:
+        """The constant vector 0, 1, 2, ..."""
         return self.vector(range(lanes), dtype)
 
     def vector(self, integers: Sequence[int], dtype: np.dtype) -> Expr:
@@ -105,7 +117,7 @@ class RoutineBuilder:
         return Pointer(self, dtype, self.assign(f"inttoptr {self.index(address)} to ptr"))
 
     def address_of(self, routine: Routine, dtype: np.dtype = I64) -> Pointer:
-        self._calls[routine] = None
+        self._references[routine] = None
         self._declarations.setdefault(routine.symbol, routine.declaration)
         return Pointer(self, dtype, f"@{routine.symbol}")
 
@@ -116,26 +128,29 @@ class RoutineBuilder:
     # Control
 
     def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Index]:
-        """Iterate over this once: the `for` body becomes the body of a loop in the code."""
+        """Emit a counted loop: the body of a Python `for` over this is emitted once, inside it.
+
+        Constant bounds with at most one iteration emit no loop, and the counter is then an int.
+        """
         if isinstance(stop, int) and isinstance(start, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
         with self.if_(self.index(start) < stop):
-            counter, again, done = self.variable(start), self._label(), self._label()
-            self._jump_into(again)
+            counter, header, done = self.variable(start), self._label(), self._label()
+            self._start_block(header)
             position = counter.value
             yield position
-            counter.value = following = position + step
-            self.statement(f"br {following < stop}, label %{again}, label %{done}")
+            counter.value = next_position = position + step
+            self.statement(f"br {next_position < stop}, label %{header}, label %{done}")
             self.statement(f"{done}:")
 
     @contextmanager
     def while_true(self) -> Iterator[LoopExit]:
-        """Repeat the block until it leaves through the exit that this yields."""
-        again, done = self._label(), self._label()
-        self._jump_into(again)
+        """Emit a loop that repeats the block until it breaks through the yielded `LoopExit`."""
+        header, done = self._label(), self._label()
+        self._start_block(header)
         yield LoopExit(self, done)
-        self.statement(f"br label %{again}")
+        self.statement(f"br label %{header}")
         self.statement(f"{done}:")
 
     @contextmanager
@@ -144,10 +159,13 @@ class RoutineBuilder:
         self.statement(f"br {condition}, label %{inside}, label %{after}")
         self.statement(f"{inside}:")
         yield
-        self._jump_into(after)
+        self._start_block(after)
 
     def if_possible(self, condition: Expr | bool) -> Iterator[None]:
-        """Like `when`, as a `for`: a condition that is known to be false makes no code."""
+        """Like `if_`, but a Python bool is decided now, and emits no branch.
+
+        It is used in a `for`, because a `with` cannot skip its block when the condition is False.
+        """
         if isinstance(condition, Expr):
             with self.if_(condition):
                 yield
@@ -171,15 +189,15 @@ class RoutineBuilder:
         instruction = self._call_text(type_text(returns, lanes), callee, arguments)
         return self.emit(instruction, returns, lanes)
 
-    def call_as(self, kind: str, callee: str, *arguments: Argument) -> str:
-        """For a result whose type no dtype stands for. Returns it with that type."""
-        return f"{kind} {self.assign(self._call_text(kind, callee, arguments))}"
+    def call_as(self, llvm_type: str, callee: str, *arguments: Argument) -> str:
+        """Call a function whose result type has no dtype. Return the result as `type name`."""
+        return f"{llvm_type} {self.assign(self._call_text(llvm_type, callee, arguments))}"
 
     def call_void(self, callee: str | Routine | Pointer, *arguments: Argument) -> None:
         self.statement(self._call_text("void", callee, arguments))
 
     def call_variadic(self, callee: str, fixed: Sequence[Argument], *rest: Argument) -> None:
-        """For a function of C that returns an int, which is dropped."""
+        """Call a variadic C function that returns an int, and drop the result."""
         types = ", ".join([*map(_type_of, map(_argument_text, fixed)), "..."])
         self._declarations[callee] = f"declare i32 @{callee}({types})"
         self.assign(self._call_text(f"i32 ({types})", callee, (*fixed, *rest)))
@@ -187,14 +205,17 @@ class RoutineBuilder:
     # Raw text
 
     def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Expr:
+        """Emit an instruction, and return its result as an `Expr`."""
         return Expr(self, dtype, lanes, self.assign(instruction))
 
     def assign(self, instruction: str, at_entry: bool = False) -> str:
+        """Emit an instruction, and return the SSA name of its result."""
         name = f"%v{next(self._numbers)}"
         (self._entry if at_entry else self._current).append(f"{name} = {instruction}")
         return name
 
     def statement(self, instruction: str) -> None:
+        """Emit a line that has no result."""
         self._current.append(instruction)
 
     @contextmanager
@@ -204,15 +225,15 @@ class RoutineBuilder:
         yield
         self._current = previous
 
-    def _parameter(self, kind: str) -> str:
+    def _parameter(self, llvm_type: str) -> str:
         name = f"%p{len(self._parameters)}"
-        self._parameters.append(f"{kind} {name}")
+        self._parameters.append(f"{llvm_type} {name}")
         return name
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def _jump_into(self, label: str) -> None:
+    def _start_block(self, label: str) -> None:
         self.statement(f"br label %{label}")
         self.statement(f"{label}:")
 
@@ -223,7 +244,7 @@ class RoutineBuilder:
         if isinstance(callee, Pointer):
             return f"call {returns} {callee.name}({', '.join(texts)})"
         if isinstance(callee, Routine):
-            self._calls[callee] = None
+            self._references[callee] = None
             callee = callee.symbol
         if callee not in self._declarations:
             types = ", ".join(map(_type_of, texts))
@@ -241,6 +262,8 @@ def _type_of(argument: str) -> str:
 
 @dataclass(frozen=True)
 class LoopExit:
+    """The way out of a `while_true` loop."""
+
     code: RoutineBuilder
     label: str
 

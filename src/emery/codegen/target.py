@@ -14,7 +14,11 @@ CACHE_LINE = 64  # Bytes, on every supported CPU.
 
 @dataclass(frozen=True)
 class Target:
-    """Generators differ only by `lanes` (of f32), `registers` and the properties below."""
+    """An instruction set and CPU to generate code for.
+
+    Generators depend only on `lanes` (f32 elements in a vector), `registers` (the number of vector
+    registers), the features and the properties below.
+    """
 
     name: str
     triple: str
@@ -22,7 +26,7 @@ class Target:
     features: str
     lanes: int
     registers: int
-    embeds_sizes: bool = True  # If not, constant sizes too are arguments, and more code is shared.
+    embeds_sizes: bool = True  # If False, constant sizes are arguments too, so more code is shared.
 
     @property
     def architecture(self) -> str:
@@ -34,7 +38,7 @@ class Target:
 
     @property
     def baseline(self) -> "Target":
-        """What every CPU of this architecture runs."""
+        """The target that every CPU of this architecture can run."""
         cpu = "x86-64" if self.architecture == "x86_64" else "generic"
         return replace(PORTABLE, triple=self.triple, cpu=cpu)
 
@@ -46,12 +50,12 @@ class Target:
 
     @property
     def has_lane_fma(self) -> bool:
-        """Whether one lane of a register can multiply a vector with no broadcast first."""
+        """Whether the FMA can take one lane of a register as an operand, with no broadcast."""
         return self.architecture == "aarch64"
 
     @property
     def is_double_pumped(self) -> bool:
-        """Whether a vector goes through the multipliers in two halves, so a half costs half."""
+        """Whether a full vector executes as two halves, so that a half vector costs half."""
         return self.lanes == 16 and self.cpu == "znver4"
 
 

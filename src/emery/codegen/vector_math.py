@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from emery.base.dtypes import BOOL, F32, F64, I32, I64, ROUNDING_MAGIC
-from emery.codegen.expr import Expr, align, fma, intrinsic, maximum, minimum, select
+from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select, unify
 
 # (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
 _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
@@ -18,25 +18,26 @@ _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.0013814466
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
-_ROOT_HALF_BITS = int(np.sqrt(np.float32(0.5)).view(I32))
+_SQRT_HALF_BITS = int(np.sqrt(F32.type(0.5)).view(I32))
 
-_WIDE_ROUNDER = 1.5 * 2**52
+_F64_ROUNDING_MAGIC = 1.5 * 2**52
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-# π in two parts. Multiples of the first are exact up to the largest angle.
+# π in two parts. Multiples of the first are exact up to `_MAX_ANGLE`.
 _PI_HIGH = math.floor(math.pi * 2**28) / 2**28
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
-_LARGEST_ANGLE = 2**22
+_MAX_ANGLE = 2**22
 
-# f(x)/x as a ratio of polynomials in x², up to the point where f(x) rounds to 1.
+# f(x)/x as a ratio P/Q of polynomials in x², up to the point where f(x) rounds to 1.
 _ERF_LIMIT = 3.93
-_ERF_TOP = (1.12837915, 0.189667559, 0.0526681836, 0.00373837861, 2.85063113e-4, 2.06647003e-6)
-_ERF_BOTTOM = (1.0, 0.501421279, 0.113819265, 0.014914342, 0.0011573844, 3.82700351e-5)
+_ERF_P = (1.12837915, 0.189667559, 0.0526681836, 0.00373837861, 2.85063113e-4, 2.06647003e-6)
+_ERF_Q = (1.0, 0.501421279, 0.113819265, 0.014914342, 0.0011573844, 3.82700351e-5)
 _TANH_LIMIT = 9.0
-_TANH_TOP = (0.999999979, 0.133810268, 0.00349558945, 2.06091032e-5, 1.33546885e-8)
-_TANH_BOTTOM = (1.0, 0.467143424, 0.0258769873, 3.28563694e-4, 7.77656977e-7)
+_TANH_P = (0.999999979, 0.133810268, 0.00349558945, 2.06091032e-5, 1.33546885e-8)
+_TANH_Q = (1.0, 0.467143424, 0.0258769873, 3.28563694e-4, 7.77656977e-7)
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Evaluate a polynomial by Horner's rule."""
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -44,14 +45,15 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
-    """exp(x) as a factor near 1, and a power of two in the low bits of an integer."""
+    """Split exp(x) into a factor near 1 and a power of two, held in an integer's low bits."""
     rounded = fma(x, 1 / math.log(2), ROUNDING_MAGIC)
     power = rounded - ROUNDING_MAGIC
     rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
     return polynomial(rest, (1.0, 1.0, *_EXP_TAIL)), rounded.bitcast(I32)
 
 
-def _two_to_the(power: Expr) -> Expr:
+def _power_of_two(power: Expr) -> Expr:
+    """Build 2**power as an f32, by writing its exponent field."""
     return ((power + _EXPONENT_BIAS) << _MANTISSA_BITS).bitcast(F32)
 
 
@@ -60,19 +62,22 @@ def exp(x: Expr) -> Expr:
     # The power's range is wider than an exponent's, so it is applied in two halves.
     power = (bits << 16) >> 16
     half = power >> 1
-    return factor * _two_to_the(half) * _two_to_the(power - half)
+    return factor * _power_of_two(half) * _power_of_two(power - half)
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:
-    """Cheaper than `exp`. At the lower clamp the exponent field is zero, so the result is too."""
+    """A cheaper `exp` for x <= 0. At the lower clamp the exponent field is 0, giving 0."""
     factor, bits = _reduced_exp(maximum(x, -88.0))
-    return factor * _two_to_the(bits)
+    return factor * _power_of_two(bits)
 
 
 def log(x: Expr, precision: np.dtype = F32) -> Expr:
-    """With x as m·2^power, and s = (m-1)/(m+1), log m is twice the inverse tanh of s."""
+    """The natural logarithm of an f32, computed and returned in `precision`.
+
+    With x = m·2^power and s = (m-1)/(m+1), log(m) is 2·atanh(s).
+    """
     bits = x.bitcast(I32)
-    power = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
+    power = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
     excess = (bits - (power << _MANTISSA_BITS)).bitcast(F32).to(precision) - 1.0
     s, power = excess / (excess + 2.0), power.to(precision)
     square, terms = s * s, 4 if precision == F32 else 7
@@ -84,46 +89,47 @@ def log(x: Expr, precision: np.dtype = F32) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """The logarithm, corrected for the rounding of 1 + x."""
+    """Compute log(1 + x), corrected for the rounding of 1 + x."""
     rounded = x + 1.0
     return log(rounded) + (x - (rounded - 1.0)) / rounded
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    base, exponent = align(base, exponent)
+    """Compute exp(log(base)·exponent), with the product in f64. Special cases go to libm."""
+    base, exponent = unify(base, exponent)
     wide = log(base, F64) * exponent.to(F64)
     rounded = wide.to(F32)
     rest = select(intrinsic("fabs", rounded) < 128, (wide - rounded.to(F64)).to(F32), 0)
-    is_odd = (base.bitcast(I32) < 0) | rounded.ne(rounded)
-    return _unless(is_odd, exp(rounded) * (rest + 1.0), "pow", base, exponent)
+    is_special = (base.bitcast(I32) < 0) | rounded.ne(rounded)
+    return _fall_back_to_libm(is_special, exp(rounded) * (rest + 1.0), "pow", base, exponent)
 
 
 def sin(x: Expr) -> Expr:
-    return _wave(x, 0, "sin")
+    return _shifted_sin(x, 0, "sin")
 
 
 def cos(x: Expr) -> Expr:
-    return _wave(x, 0.5, "cos")
+    return _shifted_sin(x, 0.5, "cos")
 
 
-def _wave(x: Expr, half_turns: float, name: str) -> Expr:
-    """sin(x + half_turns·π), in f64, which keeps it accurate where it crosses zero."""
+def _shifted_sin(x: Expr, half_turns: float, name: str) -> Expr:
+    """Compute sin(x + half_turns·π) in f64, which keeps it accurate where it crosses zero."""
     wide = x.to(F64)
-    rounded = fma(wide, 1 / math.pi, half_turns) + _WIDE_ROUNDER
-    multiple = rounded - _WIDE_ROUNDER - half_turns
+    rounded = fma(wide, 1 / math.pi, half_turns) + _F64_ROUNDING_MAGIC
+    multiple = rounded - _F64_ROUNDING_MAGIC - half_turns
     rest = fma(multiple, -_PI_LOW, fma(multiple, -_PI_HIGH, wide))
     sign = rounded.bitcast(I64) << 63
     result = ((rest * polynomial(rest * rest, _SINE)).bitcast(I64) ^ sign).bitcast(F64).to(F32)
-    return _unless(intrinsic("fabs", x) > _LARGEST_ANGLE, result, name, x)
+    return _fall_back_to_libm(intrinsic("fabs", x) > _MAX_ANGLE, result, name, x)
 
 
-def _unless(is_odd: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
-    """`usual`, with the C library's function in the lanes that are odd."""
+def _fall_back_to_libm(is_special: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
+    """Return `usual`, but with the result of libm's function `name` in the special lanes."""
     code, lanes = usual.code, usual.lanes
     if lanes == 1:
-        is_any = is_odd
+        is_any = is_special
     else:
-        is_any = code.call(f"llvm.vector.reduce.or.v{lanes}i1", is_odd, returns=BOOL)
+        is_any = code.call(f"llvm.vector.reduce.or.v{lanes}i1", is_special, returns=BOOL)
     result = code.variable(usual)
     with code.if_(is_any):
         arrays = [code.stack_array(F32, lanes) for _ in operands]
@@ -131,14 +137,17 @@ def _unless(is_odd: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
             array.store(operand)
         for lane in code.loop(lanes):
             arrays[0][lane] = intrinsic(name, *(array[lane] for array in arrays))
-        result.value = select(is_odd, arrays[0].load(lanes), usual)
+        result.value = select(is_special, arrays[0].load(lanes), usual)
     return result.value
 
 
 def one_plus_exp(x: Expr) -> Expr:
-    """As a divisor. At the upper clamp the exponent field is full, so the result is infinite."""
+    """Compute 1 + exp(x), for use as a divisor.
+
+    At the upper clamp the exponent field is all ones, so the result is infinite.
+    """
     factor, bits = _reduced_exp(minimum(maximum(x, -88.0), 89.0))
-    return fma(factor, _two_to_the(bits), 1.0)
+    return fma(factor, _power_of_two(bits), 1.0)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -146,18 +155,20 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    return _saturating_ratio(x, _ERF_LIMIT, _ERF_TOP, _ERF_BOTTOM)
+    return _saturating_ratio(x, _ERF_LIMIT, _ERF_P, _ERF_Q)
 
 
 def tanh(x: Expr) -> Expr:
-    return _saturating_ratio(x, _TANH_LIMIT, _TANH_TOP, _TANH_BOTTOM)
+    return _saturating_ratio(x, _TANH_LIMIT, _TANH_P, _TANH_Q)
 
 
-def _saturating_ratio(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
-    """An odd function that tends to ±1, and is exactly that far out, as GELU needs.
+def _saturating_ratio(
+    x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]
+) -> Expr:
+    """Approximate an odd function that tends to ±1. It reaches exactly ±1, as GELU needs.
 
     Only the square is clamped: past the limit the ratio grows with x, until it is clamped itself.
     """
     square = minimum(x * x, limit * limit)
-    ratio = x * polynomial(square, top) / polynomial(square, bottom)
+    ratio = x * polynomial(square, numerator) / polynomial(square, denominator)
     return minimum(maximum(ratio, -1.0), 1.0)

@@ -1,11 +1,11 @@
-"""Write a model as a native library, which needs no Python.
+"""Export a model as a native library with a C interface, which needs no Python.
 
-The plan, the kernels and the executor are those that Python runs. What Python does around them is
-generated as code too, in `library`, so no C compiler is needed.
+The plan, the kernels and the executor are the ones that Python runs. What Python does around them
+is also generated as LLVM code, by the `library` package, so no C compiler is needed.
 """
 
-from emery.export.files import Exported, export_model
+from emery.export.files import ExportResult, export_model
 from emery.export.plans import Form
 from emery.export.targets import named_target
 
-__all__ = ["Exported", "Form", "export_model", "named_target"]
+__all__ = ["ExportResult", "Form", "export_model", "named_target"]

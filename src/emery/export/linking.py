@@ -1,22 +1,22 @@
-"""Make a shared library of an object file, with the system's linker."""
+"""Link an object file into a shared library, with the system's linker."""
 
 import os
-import platform
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
+from emery.base import host
 from emery.base.errors import BackendError
 from emery.codegen.target import Target
 
 
 def link_command(name: str, target: Target) -> list[str]:
-    """To be run in the folder of the object file."""
+    """The command that links the shared library, to be run in the object file's folder."""
     architecture = target.architecture
-    usual = "cc" if platform.machine() == architecture else f"{architecture}-linux-gnu-gcc"
+    default = "cc" if host.architecture() == architecture else f"{architecture}-linux-gnu-gcc"
     try:
-        linker = shlex.split(os.environ.get("CC", "")) or [usual]
+        linker = shlex.split(os.environ.get("CC", "")) or [default]
     except ValueError as error:
         raise BackendError(f"CC is not a command: {error}") from None
     library = f"lib{name}.so"
@@ -33,16 +33,16 @@ def link_command(name: str, target: Target) -> list[str]:
 
 
 def link(command: list[str], folder: Path) -> bool:
-    """False if there is no such linker."""
+    """Run a link command in `folder`. Return False if its linker is not installed."""
     if not (linker := shutil.which(command[0])):
         return False
-    done = subprocess.run(
+    process = subprocess.run(
         [os.path.abspath(linker), *command[1:]],
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",
     )
-    if done.returncode:
-        raise BackendError(f"`{shlex.join(command)}` failed:\n{done.stderr.strip()}")
+    if process.returncode:
+        raise BackendError(f"`{shlex.join(command)}` failed:\n{process.stderr.strip()}")
     return True

@@ -17,87 +17,99 @@ from emery.compiler import (
     StreamSpecialization,
     initial_shape,
 )
-from emery.export.library.functions import Design
-from emery.export.library.run_call import Carried, run_call
+from emery.export.library.functions import ExportPlan
+from emery.export.library.run_call import StateInput, run_call
 from emery.export.library.stream_calls import flush_call, push_call
-from emery.export.library.tensors import Signature
+from emery.export.library.tensors import LibrarySignature
 from emery.ir.graph import Graph
 from emery.ir.types import Boxed, Type
 from emery.ops.spatial import NHWC_SUFFIX
 from emery.plan.steps import Plan
 
-_HOPED = "two sizes that an export without --any-sizes relies on"
+_GUARD_SUBJECT = "two sizes that an export without --any-sizes relies on"
 
 
 @dataclass(frozen=True)
 class Form:
-    """As a `stream` along that symbol, as a state if there is a `carry`, or else run whole."""
+    """How an exported model is called.
+
+    With `stream`, it is a stream along that symbol. With `carry`, it keeps a state. Otherwise its
+    calls are independent. `any_sizes` lets axes of the same name differ, and uses no shape guards.
+    """
 
     stream: str | None = None
     carry: Mapping[str, str] | None = None
     any_sizes: bool = False
 
 
-def design_for(model: Model, form: Form) -> Design:
-    variants = driver_of(model)
-    inputs = {item.name: variants.types.shared[item.name] for item in model.inputs}
+def plan_export(model: Model, form: Form) -> ExportPlan:
+    """Plan a model for export, and choose the generators of its C calls."""
+    driver = driver_of(model)
+    inputs = {item.name: driver.types.shared[item.name] for item in model.inputs}
     if form.stream is not None:
-        return _stream_design(variants, inputs, form.stream)
-    request, pairs = variants.default_key, dict[str, str]()
+        return _plan_stream(driver, inputs, form.stream)
+    key, pairs = driver.default_key, dict[str, str]()
     if form.carry is not None:
-        pairs = dict(variants.carried_pairs(form.carry))
-        request = variants.state_key(StateSpec(tuple(pairs.items())))
-    variant = variants.specialize(request, shared=not form.any_sizes)
-    graph = variant.optimized_graph()
+        pairs = dict(driver.carried_pairs(form.carry))
+        key = driver.state_key(StateSpec(tuple(pairs.items())))
+    specialization = driver.specialize(key, shared=not form.any_sizes)
+    graph = specialization.optimized_graph()
     _check_kernels(graph)
-    signature = Signature(
-        {n: variant.input_types.get(n, t) for n, t in inputs.items() if n not in pairs.values()},
-        {name: type_ for name, type_ in variant.output_types.items() if name not in pairs},
+    signature = LibrarySignature(
+        {
+            n: specialization.input_types.get(n, t)
+            for n, t in inputs.items()
+            if n not in pairs.values()
+        },
+        {name: type_ for name, type_ in specialization.output_types.items() if name not in pairs},
     )
     _check_types(signature)
-    carried = {
-        name: _carried(variants, variant, signature, name, output)
+    state_inputs = {
+        name: _state_input(driver, specialization, signature, name, output)
         for output, name in pairs.items()
-        if name in variant.input_types
+        if name in specialization.input_types
     }
-    guards = [replace(hope, subject=_HOPED) for hope in variant.check_guards.requirements]
-    call = partial(run_call, binder=variant.binder, guards=guards, carried=carried)
-    return Design(_plan(variants, graph), signature, {"run": call}, has_state=bool(pairs))
+    guards = [
+        replace(guard, subject=_GUARD_SUBJECT) for guard in specialization.check_guards.requirements
+    ]
+    call = partial(run_call, binder=specialization.binder, guards=guards, state_inputs=state_inputs)
+    return ExportPlan(_plan_graph(driver, graph), signature, {"run": call}, has_state=bool(pairs))
 
 
-def _stream_design(variants: Driver, inputs: dict[str, Type], symbol: str) -> Design:
-    stream = StreamSpecialization(variants, symbol, variants.graph_compiler().optimize)
+def _plan_stream(driver: Driver, inputs: dict[str, Type], symbol: str) -> ExportPlan:
+    stream = StreamSpecialization(driver, symbol, driver.graph_compiler().optimize)
     _check_kernels(stream.program)
-    signature = Signature(inputs | stream.input_types, stream.output_types)
+    signature = LibrarySignature(inputs | stream.input_types, stream.output_types)
     _check_types(signature)
     calls = {"push": partial(push_call, stream=stream), "flush": partial(flush_call, stream=stream)}
-    return Design(
-        _plan(variants, stream.program), signature, calls, has_state=True, delay=stream.delay()
+    return ExportPlan(
+        _plan_graph(driver, stream.program), signature, calls, has_state=True, delay=stream.delay()
     )
 
 
-def _plan(variants: Driver, graph: Graph) -> Plan:
-    settings = variants.options
-    return plan_native(graph, settings.target, settings.precision, writes_outputs=True)
+def _plan_graph(driver: Driver, graph: Graph) -> Plan:
+    options = driver.options
+    return plan_native(graph, options.target, options.precision, writes_outputs=True)
 
 
 def _check_kernels(graph: Graph) -> None:
-    if lines := dict.fromkeys(f"\n  {line}" for line in _without_kernels(graph)):
+    """Refuse a graph in which any node lacks a native kernel."""
+    if lines := dict.fromkeys(f"\n  {line}" for line in _describe_numpy_nodes(graph)):
         raise UnsupportedOperatorError(
             "these nodes run in NumPy, which an exported model does not have; --output can stop "
             f"before them, and --input can give sizes that some lack:{''.join(lines)}"
         )
 
 
-def _without_kernels(graph: Graph) -> Iterator[str]:
+def _describe_numpy_nodes(graph: Graph) -> Iterator[str]:
     for node in itertools.filterfalse(has_kernel, graph.nodes):
         reason = ", whose size depends on the data" * bool(node.new_symbols)
         yield f"{node.op.name.removesuffix(NHWC_SUFFIX)} at {list_names(node.origins)}{reason}"
         for body in node.bodies.values():
-            yield from _without_kernels(body)
+            yield from _describe_numpy_nodes(body)
 
 
-def _check_types(signature: Signature) -> None:
+def _check_types(signature: LibrarySignature) -> None:
     for side, types in zip(("input", "output"), signature, strict=True):
         for name, type_ in types.items():
             _check_type(side, name, type_)
@@ -111,28 +123,33 @@ def _check_type(side: str, name: str, type_: Type) -> None:
         )
 
 
-def _carried(
-    variants: Driver, variant: Specialization, signature: Signature, name: str, output: str
-) -> Carried:
-    type_, result = variant.input_types[name], variant.output_types[output]
+def _state_input(
+    driver: Driver,
+    specialization: Specialization,
+    signature: LibrarySignature,
+    name: str,
+    output: str,
+) -> StateInput:
+    """Describe the state input `name`, which `output` feeds, with its initial shape and value."""
+    type_, result = specialization.input_types[name], specialization.output_types[output]
     _check_type("input", name, type_)
     _check_type("output", output, result)
-    stored = (
-        variants.source.build({}, [name]).outputs[name].array
-        if name in variants.overridable
-        else None
+    initializer = (
+        driver.source.build({}, [name]).outputs[name].array if name in driver.overridable else None
     )
-    fed = (
+    input_sizes = (
         size
         for key in signature.inputs
-        if key in variant.input_types
+        if key in specialization.input_types
         for size in signature.inputs[key].shape
     )
-    told = set(filter(None, map(dim.symbol_name, fed)))
-    shape = initial_shape(type_, result, told) if stored is None else stored.shape
+    bound_symbols = set(filter(None, map(dim.symbol_name, input_sizes)))
+    shape = (
+        initial_shape(type_, result, bound_symbols) if initializer is None else initializer.shape
+    )
     if shape is None:
         raise DimensionMismatchError(
-            f"the other inputs do not tell the shape of {name!r}, which is {type_}; "
+            f"the other inputs do not determine the shape of {name!r}, which is {type_}; "
             "give it with --input"
         )
-    return Carried(output, shape, result.shape, stored, variant.kv_caches.get(name))
+    return StateInput(output, shape, result.shape, initializer, specialization.kv_caches.get(name))

@@ -1,12 +1,12 @@
-"""The header and the example program, in C."""
+"""Render an export's C header and example program."""
 
 from collections.abc import Mapping
 
 import jinja2
 
 from emery.base.dtypes import PRIMITIVE, dtype_named
-from emery.export.library.functions import Design
-from emery.export.library.records import MESSAGE_BYTES, Status
+from emery.export.library.c_structs import MESSAGE_BYTES, Status
+from emery.export.library.functions import ExportPlan
 from emery.formats.onnx.tensors import element_code
 from emery.ir.graph import MAX_RANK
 
@@ -20,16 +20,19 @@ _C_TYPES = {
 
 
 def c_string(text: object) -> str:
-    """Safe in code, and at the end of a line's comment. `?` could begin a trigraph."""
-    stored = str(text).encode(errors="backslashreplace")
-    plain = set(range(0x20, 0x7F)) - set(b'"\\?*')
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in stored) + '"'
+    """Quote text as a C string literal that is also safe at the end of a `//` comment.
+
+    `?` is escaped because it could begin a trigraph.
+    """
+    encoded = str(text).encode(errors="backslashreplace")
+    unescaped = set(range(0x20, 0x7F)) - set(b'"\\?*')
+    return '"' + "".join(chr(b) if b in unescaped else f"\\{b:03o}" for b in encoded) + '"'
 
 
 def c_sources(
-    name: str, design: Design, target: str, shapes: Mapping[str, list[int]]
+    name: str, export_plan: ExportPlan, target: str, shapes: Mapping[str, list[int]]
 ) -> tuple[str, str]:
-    """The example gives its inputs these `shapes`."""
+    """Render the header and the example program, whose inputs have the given shapes."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("emery.export", "templates"),
         undefined=jinja2.StrictUndefined,
@@ -38,15 +41,15 @@ def c_sources(
         keep_trailing_newline=True,
     )
     environment.filters["c_string"] = c_string
-    inputs, outputs = design.signature
-    facts = {
+    inputs, outputs = export_plan.signature
+    variables = {
         "name": name,
         "NAME": name.upper(),
         "target": target,
         "inputs": inputs,
         "outputs": outputs,
-        "has_state": design.has_state,
-        "delay": design.delay,
+        "has_state": export_plan.has_state,
+        "delay": export_plan.delay,
         "statuses": list(Status),
         "types": {short: element_code(dtype_named(short)) for short in PRIMITIVE.names},
         "c_types": {
@@ -58,4 +61,4 @@ def c_sources(
         "shapes": shapes,
     }
     header, example = map(environment.get_template, ("header.h.jinja", "example.c.jinja"))
-    return header.render(facts), example.render(facts)
+    return header.render(variables), example.render(variables)

@@ -14,5 +14,6 @@ _TARGETS = {
 
 
 def named_target(name: str) -> Target:
+    """The target for a name that `--target` accepts."""
     check_choice("target", name, ("host", *_TARGETS))
     return _TARGETS.get(name) or current_target()

@@ -1,4 +1,4 @@
-"""The file of weights: a header, and then a plan's constants as its kernels read them."""
+"""The weights file: a header, and then a plan's constants, packed as its kernels read them."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,46 +7,48 @@ from pathlib import Path
 import numpy as np
 
 from emery.base import dim
+from emery.base.dtypes import U8, U64
 from emery.plan.steps import Plan
 from emery.runtime.constants import ConstantPool, store_constants
-from emery.runtime.memory import ALIGNMENT, aligned
+from emery.runtime.memory import ALIGNMENT, align_up
 
 MAGIC = b"emery weights\r\n\0"
 HEADER_BYTES = ALIGNMENT
-# The checksum is Fletcher's, on each word of a row: a sum, and the sum of that sum as it grows.
+# The checksum is Fletcher's, per word of a 64-byte row: a sum, and the sum of its running values.
 ROW_WORDS = ALIGNMENT // 8
-_PIECE_BYTES = 2**20
+_CHUNK_BYTES = 2**20
 
 
-class Weights:
-    """`offsets` and `size` leave out the header."""
+class WeightsFile:
+    """The contents of a weights file. `offsets` and `size` exclude the header."""
 
     def __init__(self, plan: Plan) -> None:
         self._arrays = store_constants(plan.constants, ConstantPool())
         self.offsets, self.size = {}, 0
         for buffer in plan.constants:
             self.offsets[buffer] = self.size
-            self.size += aligned(dim.evaluate(buffer.nbytes, {}))
-        sums = np.zeros((2, ROW_WORDS), np.uint64)
-        for piece in self._pieces():
-            rows = piece.view(np.uint64).reshape(-1, ROW_WORDS)
-            sums[1] += sums[0] * len(rows) + np.arange(len(rows), 0, -1, dtype=np.uint64) @ rows
+            self.size += align_up(dim.evaluate(buffer.nbytes, {}))
+        sums = np.zeros((2, ROW_WORDS), U64)
+        for chunk in self._chunks():
+            rows = chunk.view(U64).reshape(-1, ROW_WORDS)
+            sums[1] += sums[0] * len(rows) + np.arange(len(rows), 0, -1, dtype=U64) @ rows
             sums[0] += rows.sum(0)
         self.checksum = sums.tobytes()
 
     def header(self, code_identity: str) -> bytes:
-        """No other export has the same."""
+        """Make the file's header, whose digest ties these weights to one export's code."""
         digest = hashlib.sha256(code_identity.encode() + self.checksum).digest()
         return (MAGIC + digest).ljust(HEADER_BYTES, b"\0")
 
     def save(self, path: Path, header: bytes) -> None:
         with path.open("wb") as file:
             file.write(header)
-            file.writelines(piece.data for piece in self._pieces())
+            file.writelines(chunk.data for chunk in self._chunks())
 
-    def _pieces(self) -> Iterator[np.ndarray]:
+    def _chunks(self) -> Iterator[np.ndarray]:
+        """Yield the constants' bytes in chunks, each padded to whole rows."""
         for array in self._arrays.values():
-            stored = array.reshape(-1).view(np.uint8)
-            for start in range(0, len(stored), _PIECE_BYTES):
-                piece = stored[start : start + _PIECE_BYTES]
-                yield np.pad(piece, (0, -len(piece) % ALIGNMENT))
+            data = array.reshape(-1).view(U8)
+            for start in range(0, len(data), _CHUNK_BYTES):
+                chunk = data[start : start + _CHUNK_BYTES]
+                yield np.pad(chunk, (0, -len(chunk) % ALIGNMENT))

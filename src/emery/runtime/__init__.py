@@ -1,1 +1,1 @@
-"""Runs plans: the native executor and its threads, memory, and the NumPy interpreter."""
+"""Runs plans: the native executor and its thread pool, memory, and the NumPy interpreter."""

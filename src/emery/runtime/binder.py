@@ -18,44 +18,49 @@ MAX_SYMBOL_VALUE = 2**48
 
 
 class SymbolBinder:
-    """From the shapes of the feeds, in the order of `types`, to the symbols' values.
+    """Finds the symbols' values from the shapes of the feeds, given in the order of `types`.
 
-    `definitions` has, for each symbol, the size that tells it and the input and axis of that size.
+    `definitions` maps each symbol to the size that determines it, and to that size's input number
+    and axis. `sources` says the same in words, for errors. `check` checks those requirements that
+    involve only these symbols.
     """
 
     def __init__(self, types: Mapping[str, Type], requirements: Iterable[Requirement]) -> None:
         self.types = types
         axes = [
-            (size, number, axis)
-            for number, type_ in enumerate(types.values())
+            (size, input_index, axis)
+            for input_index, type_ in enumerate(types.values())
             for axis, size in enumerate(type_.shape)
             if isinstance(size, Symbolic)
         ]
-        # Bare symbols come first, so that expressions are solved only when nothing else tells.
+        # Bare symbols come first, so that an expression is solved only as a last resort.
         axes.sort(key=lambda item: (not dim.symbol_name(item[0]), len(item[0].symbols)))
         self.definitions: dict[str, tuple[Symbolic, int, int]] = {}
-        for size, number, axis in axes:
+        for size, input_index, axis in axes:
             match sorted(size.symbols - self.definitions.keys()):
                 case [name]:
-                    self.definitions[name] = size, number, axis
-        if loose := dim.symbols_of(size for size, _, _ in axes) - self.definitions.keys():
-            raise ModelError(f"the inputs' sizes cannot tell {', '.join(sorted(loose))} apart")
+                    self.definitions[name] = size, input_index, axis
+        if undetermined := dim.symbols_of(size for size, _, _ in axes) - self.definitions.keys():
+            raise ModelError(
+                f"the inputs' sizes do not determine {', '.join(sorted(undetermined))}"
+            )
         names = list(types)
         self.sources = {
-            name: f"from axis {axis} of input {names[number]!r}"
-            for name, (_, number, axis) in self.definitions.items()
+            name: f"from axis {axis} of input {names[input_index]!r}"
+            for name, (_, input_index, axis) in self.definitions.items()
         }
-        decided = (item for item in requirements if item.symbols <= self.sources.keys())
-        self.check = RequirementCheck(decided, self.sources)
+        checkable = (item for item in requirements if item.symbols <= self.sources.keys())
+        self.check = RequirementCheck(checkable, self.sources)
         self._all_sizes = compile_sizes(size for type_ in types.values() for size in type_.shape)
 
     def bind(self, shapes: Shapes) -> dict[str, int]:
+        """Return the symbols' values, or raise if the shapes do not match the input types."""
         for (name, type_), shape in zip(self.types.items(), shapes, strict=True):
             if len(shape) != len(type_.shape):
                 raise self._mismatch(name, shape, f"it has {len(shape)} axes")
         sizes: dict[str, int] = {}
-        for name, (size, number, axis) in self.definitions.items():
-            actual = shapes[number][axis]
+        for name, (size, input_index, axis) in self.definitions.items():
+            actual = shapes[input_index][axis]
             sizes[name] = actual if dim.symbol_name(size) else _solve(size, name, actual, sizes)
         if self._all_sizes(sizes) != [*itertools.chain.from_iterable(shapes)]:
             raise next(self._mismatches(shapes, sizes))
@@ -80,10 +85,12 @@ class SymbolBinder:
 
 
 def _solve(size: Symbolic, name: str, actual: int, sizes: Mapping[str, int]) -> int:
-    """The least value of `name` at which a rising or falling `size` reaches `actual`."""
+    """Find by bisection the smallest value of `name` at which a monotonic size reaches `actual`."""
 
-    def at(value: int) -> int:
+    def size_at(value: int) -> int:
         return size.evaluate({**sizes, name: value})
 
-    sign = 1 if at(MAX_SYMBOL_VALUE) >= at(0) else -1
-    return bisect.bisect_left(range(MAX_SYMBOL_VALUE), sign * actual, key=lambda v: sign * at(v))
+    sign = 1 if size_at(MAX_SYMBOL_VALUE) >= size_at(0) else -1
+    return bisect.bisect_left(
+        range(MAX_SYMBOL_VALUE), sign * actual, key=lambda v: sign * size_at(v)
+    )

@@ -1,4 +1,4 @@
-"""The bodies of control flow, as programs of their own that a NumPy step calls."""
+"""The bodies of control-flow nodes, compiled as separate programs that a NumPy step calls."""
 
 from __future__ import annotations
 
@@ -9,24 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emery.base import dim
+from emery.base.dtypes import F32
 from emery.base.guards import RequirementCheck
 from emery.ir.graph import Graph
 from emery.ops.control import DeferredGraph
 from emery.plan.views import Buffer
 from emery.runtime.interpreter import as_contiguous
-from emery.runtime.program import Body, Program
+from emery.runtime.program import BodyRunner, Program
 
 Compile = Callable[[Graph, bool], Program]  # The flag says that the passes have run already.
 
-_LATE_GRAPHS_KEPT = 8
+_MAX_CACHED_DEFERRED_BODIES = 8
 
 
 class CompiledBody:
+    """A body whose program is compiled ahead of its first run."""
+
     def __init__(self, program: Program) -> None:
         self.program, plan = program, program.plan
         self.programs: Sequence[Program] = [program]
         self._names = list(plan.inputs)
-        self._tensors = [at for at, b in enumerate(plan.inputs.values()) if not b.is_boxed]
+        self._tensor_positions = [
+            index for index, b in enumerate(plan.inputs.values()) if not b.is_boxed
+        ]
         self._symbols = [
             (name, position, axis)
             for position, buffer in enumerate(plan.inputs.values())
@@ -37,12 +42,13 @@ class CompiledBody:
         on_entry = [item for item in plan.requirements if item.symbols.isdisjoint(found_later)]
         self._check = RequirementCheck(on_entry, {})
 
-    def __call__(self, sizes: Mapping[str, int]) -> _Entry:
-        return _Entry(self, sizes)
+    def __call__(self, sizes: Mapping[str, int]) -> _BoundBody:
+        return _BoundBody(self, sizes)
 
     def run(self, arguments: Sequence[Any], outer_sizes: Mapping[str, int]) -> list[Any]:
+        """Bind the body's own symbols from the arguments, check its requirements, and run it."""
         arguments, sizes = list(arguments), dict(outer_sizes)
-        for position in self._tensors:
+        for position in self._tensor_positions:
             arguments[position] = as_contiguous(arguments[position])
         for name, position, axis in self._symbols:
             sizes[name] = arguments[position].shape[axis]
@@ -50,7 +56,9 @@ class CompiledBody:
         return self.program.compute(dict(zip(self._names, arguments, strict=True)), sizes)
 
 
-class _Entry(NamedTuple):
+class _BoundBody(NamedTuple):
+    """A compiled body with the enclosing graph's symbols bound, as its operator calls it."""
+
     body: CompiledBody
     sizes: Mapping[str, int]
 
@@ -58,9 +66,10 @@ class _Entry(NamedTuple):
         return self.body.run(arguments, self.sizes)
 
     def no_rows(self, position: int) -> np.ndarray:
+        """The scan output at `position` for a loop that ran zero iterations."""
         port = list(self.body.program.plan.outputs.values())[position]
         if isinstance(port, Buffer) and port.is_boxed:
-            return np.empty(0, np.float32)  # Not even the rank of a row is known.
+            return np.empty(0, F32)  # Not even the rank of an iteration's result is known.
         # A size that only the body would have found counts as zero.
         sizes = defaultdict(int, self.sizes)
         shape = port.shape if isinstance(port, Buffer) else port.sizes.shape
@@ -69,7 +78,7 @@ class _Entry(NamedTuple):
 
 
 class DeferredBody:
-    """Compiled when first run, once for each combination of its arguments' ranks and dtypes."""
+    """A body that is compiled on first use, for each combination of argument ranks and dtypes."""
 
     def __init__(self, graph: DeferredGraph, compile_graph: Compile) -> None:
         self._graph, self._compile = graph, compile_graph
@@ -83,15 +92,15 @@ class DeferredBody:
         body = self._compiled.get(key)
         if body is None:
             body = CompiledBody(self._compile(self._graph.make(key), False))
-            if len(self._compiled) >= _LATE_GRAPHS_KEPT:
+            if len(self._compiled) >= _MAX_CACHED_DEFERRED_BODIES:
                 self._compiled.clear()
             self._compiled[key] = body
         return body
 
 
-def compile_bodies(attributes: dict[str, Any], compile_graph: Compile) -> dict[str, Body]:
-    """Remove the graphs from `attributes`, so that the weights they were made from can go."""
-    bodies: dict[str, Body] = {}
+def compile_bodies(attributes: dict[str, Any], compile_graph: Compile) -> dict[str, BodyRunner]:
+    """Compile the graphs among a step's attributes, and remove them so their weights are freed."""
+    bodies: dict[str, BodyRunner] = {}
     for name, item in list(attributes.items()):
         if isinstance(item, Graph):
             bodies[name] = CompiledBody(compile_graph(attributes.pop(name), True))

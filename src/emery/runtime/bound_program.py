@@ -1,4 +1,4 @@
-"""Run a program of exact sizes from and into the same buffers, again and again."""
+"""Run a program of static shapes repeatedly, with fixed input and output buffers."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,42 +6,48 @@ import numpy as np
 
 from emery.base.locks import fork_safe_lock
 from emery.plan.views import Buffer
-from emery.runtime.frame import Frame
+from emery.runtime.call_state import CallState
 from emery.runtime.memory import Arena
 from emery.runtime.program import Program
 from emery.runtime.segment import NativeSegment
 
 
 def bind_buffers(program: Program, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
-    """Calls of the function take turns."""
+    """Return a function that runs the program on `buffers`. Calls are serialized by a lock."""
     first = program.actions[0] if len(program.plan.stages) == 1 else None
-    turns = fork_safe_lock()
+    lock = fork_safe_lock()
 
     def run_and_copy() -> None:
         for name, result in program.run(buffers, {}).items():
             if name not in program.plan.inputs:
                 np.copyto(buffers[name], result)
 
-    compute = _in_place(program, first, buffers) if type(first) is NativeSegment else run_and_copy
+    compute = (
+        _bind_in_place(program, first, buffers) if type(first) is NativeSegment else run_and_copy
+    )
 
     def run() -> None:
-        with turns:
+        with lock:
             compute()
 
     return run
 
 
-def _in_place(
+def _bind_in_place(
     program: Program, segment: NativeSegment, buffers: Mapping[str, np.ndarray]
 ) -> Callable[[], None]:
+    """Return a function that runs a one-segment program directly on `buffers`.
+
+    Only the outputs that alias something else are copied.
+    """
     plan = program.plan
     arrays = {buffer: buffers[name] for name, buffer in plan.inputs.items()}
     for name, port in plan.outputs.items():
-        if name not in program.shared_outputs and isinstance(port, Buffer):
+        if name not in program.aliased_outputs and isinstance(port, Buffer):
             arrays[port] = buffers[name]
-    call = Frame({}, arrays, program.constants, Arena())
-    native = segment.fix(call)
-    copied = program.shared_outputs - plan.inputs.keys()
+    call = CallState({}, arrays, program.constants, Arena())
+    native = segment.prebind(call)
+    copied = program.aliased_outputs - plan.inputs.keys()
     copies = [(buffers[name], call.read(plan.outputs[name])) for name in copied]
 
     def run_and_copy() -> None:

@@ -6,58 +6,67 @@ from collections.abc import Hashable
 import numpy as np
 
 from emery.base import dim
+from emery.base.dtypes import U8, U64
 from emery.plan.views import Buffer
-from emery.runtime.memory import aligned, allocate
+from emery.runtime.memory import align_up, allocate
 
-_LEAST_SHARED_BYTES = 4096
+_MIN_POOLED_BYTES = 4096
 _SAMPLED_BYTES = 251
 
 
 class ConstantPool:
-    """The large constants of a model's programs, found by their contents."""
+    """Deduplicates the large constants of a model's programs by content. References are weak."""
 
     def __init__(self) -> None:
         self._arrays = weakref.WeakValueDictionary[Hashable, np.ndarray]()
 
-    def equal_to(self, array: np.ndarray) -> np.ndarray | None:
-        if array.nbytes < _LEAST_SHARED_BYTES:
+    def find(self, array: np.ndarray) -> np.ndarray | None:
+        """Return a pooled array with the same dtype, shape and bits, if there is one."""
+        if array.nbytes < _MIN_POOLED_BYTES:
             return None
         found = self._arrays.get(_fingerprint(array))
         return found if found is not None and np.array_equal(_bits(found), _bits(array)) else None
 
     def add(self, array: np.ndarray) -> None:
-        if array.nbytes >= _LEAST_SHARED_BYTES:
+        if array.nbytes >= _MIN_POOLED_BYTES:
             self._arrays.setdefault(_fingerprint(array), array)
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8 if array.nbytes % 8 else np.uint64)
+    return array.reshape(-1).view(U8 if array.nbytes % 8 else U64)
 
 
 def _fingerprint(array: np.ndarray) -> Hashable:
-    sample = array.reshape(-1).view(np.uint8)[:: array.nbytes // _SAMPLED_BYTES | 1]
+    """A cheap lookup key: the dtype, the shape and a strided sample of the bytes."""
+    sample = array.reshape(-1).view(U8)[:: array.nbytes // _SAMPLED_BYTES | 1]
     return array.dtype, array.shape, sample.tobytes()
 
 
 def store_constants(buffers: list[Buffer], pool: ConstantPool) -> dict[Buffer, np.ndarray]:
-    """Write constants into one block, in order, so that a step can prefetch the next one's.
+    """Write constants back to back into one allocation, and return each buffer's array.
 
-    One that `pool` has is overwritten by the next, and the block's unused end is never mapped.
+    `buffers` must be in order of first use, and that order is kept in memory. The GEMM kernel
+    relies on it: after its last panel it prefetches past the end of its own weights, expecting the
+    next step's there. Any other layout gives the same results, since a prefetch never faults, but
+    loses that overlap.
+
+    A constant that `pool` already has is overwritten by the next, so the unused end of the
+    allocation takes no physical memory. A buffer that already has an `array` is not copied.
     """
     sizes = [dim.evaluate(buffer.nbytes, {}) if buffer.fill else 0 for buffer in buffers]
-    block, start = allocate(sum(map(aligned, sizes))), 0
+    memory, start = allocate(sum(map(align_up, sizes))), 0
     stored, new = {}, []
     for buffer, size in zip(buffers, sizes, strict=True):
         array = buffer.array
         if array is None:
             assert buffer.fill
             shape = dim.static_shape(buffer.shape)
-            buffer.fill(written := block[start : start + size].view(buffer.dtype).reshape(shape))
+            buffer.fill(written := memory[start : start + size].view(buffer.dtype).reshape(shape))
             written.flags.writeable = False
-            if (array := pool.equal_to(written)) is None:
+            if (array := pool.find(written)) is None:
                 new.append(array := written)
-                start += aligned(size)
-        stored[buffer], buffer.fill = array, None  # This frees what it was made from.
+                start += align_up(size)
+        stored[buffer], buffer.fill = array, None  # This frees the source data.
     for array in new:
         pool.add(array)
     return stored

@@ -1,4 +1,4 @@
-"""The executor's code and the thread pools, of which this process has one set."""
+"""The Python handle to the native executor and its thread pools. A process has one."""
 
 import ctypes
 import functools
@@ -19,6 +19,8 @@ _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 class Executor:
+    """Links the executor's code, and starts a thread pool for each thread count on demand."""
+
     def __init__(self) -> None:
         target = host_targets()["portable"]
         execute, start = execute_routine(target), start_routine(target)
@@ -30,7 +32,7 @@ class Executor:
         host.after_fork(self._forget_pools)
 
     def pool(self, threads: int) -> int:
-        """The address of the pool of that size, which all models share, or 0 for one thread."""
+        """The address of the thread pool of this size, which all models share; 0 for one thread."""
         if threads not in self._pools:
             with self._lock:
                 if threads not in self._pools:
@@ -51,4 +53,5 @@ class Executor:
 
 @functools.cache
 def executor() -> Executor:
+    """The process's executor, created on first use."""
     return Executor()

@@ -1,4 +1,18 @@
-"""The executor, as generated code that walks a table of steps."""
+"""The executor: generated code that runs the steps of a step table in order.
+
+One call does this:
+
+    take the thread pool if it is free, and flush denormals to zero
+    while steps remain:
+        run the step's next slice of units (usually all of them), in parallel if that pays
+        if its kernel recorded a jump: move by that many steps
+        if its kernel recorded a fault: return the step's index
+        if the step has no units left: go to the next step
+        if this call has run for too long: return the position to resume from
+    return -1
+"""
+
+from enum import IntEnum
 
 from emery.base import tuning
 from emery.base.dtypes import I64
@@ -7,70 +21,104 @@ from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.target import Target
 from emery.plan.kernel import FAULT_BUFFER, JUMP
 from emery.runtime.system_code import denormals_flushed, now
-from emery.runtime.thread_pool_code import Word, Work, share
+from emery.runtime.thread_pool_code import PoolWord, Work, parallel_for
 
-# A table is a header and then a row for each step. Arguments are found by index into the table.
-TABLE_HEADER = ("step count", "scratch bytes for each thread")
-STEP_ROW = ("kernel address", "index of its arguments", "units", "cycles for each unit")
+_PAUSE_NANOSECONDS = 200_000_000  # After this long, the executor returns to let signals be handled.
+_MAX_UNTIMED_CYCLES = 2**20  # The clock is read only after this much work, or a jump back.
+_SLICE_CYCLES = 2**29  # Per thread. A longer step is run in slices.
 
-_LONGEST_RUN = 200_000_000  # Nanoseconds, after which the caller may see to signals.
-_UNTIMED_CYCLES = 2**20  # The clock is read only after this much work, or a jump back.
-_SLICE_CYCLES = 2**29  # For each thread. A longer step is done in slices.
+
+class TableHeader(IntEnum):
+    """The 64-bit words that start a step table. The rows follow, and then the steps' arguments."""
+
+    STEP_COUNT = 0
+    SCRATCH_BYTES = 1  # Per thread.
+    WORDS = 2
+
+
+class StepRow(IntEnum):
+    """The words of one step's row in a step table."""
+
+    KERNEL = 0  # The kernel's address.
+    ARGUMENTS = 1  # The index in the table of its first argument.
+    UNITS = 2
+    UNIT_CYCLES = 3  # The estimated cost of one unit.
+    WORDS = 4
+
+
+class FaultWord(IntEnum):
+    """The words of the fault record."""
+
+    KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
+    VALUE = 1  # The offending value, or the distance of a jump in steps.
+    LIMIT = 2
 
 
 def execute_routine(target: Target) -> Routine:
-    """execute(table, buffers, pool or 0, clock or 0, position) gives -1 when all is done.
+    """Generate `execute(table, buffers, pool or null, step_times or null, position)`.
 
-    Otherwise it gives the step that failed or, with no fault recorded, the position to go on from:
-    it comes back now and then, so that Python can see to signals. The first position is 0.
-    With `clock`, it adds there each step's nanoseconds.
+    It returns -1 when all steps are done, or the index of a step that recorded a fault. It also
+    returns periodically with no fault recorded, so that Python can handle signals; the result is
+    then the position to pass to the next call. The first position is 0, and in general it is
+    `units_done * (step_count + 1) + step`. Each step's nanoseconds are added to `step_times`.
     """
     code = RoutineBuilder(target)
-    table, buffers, pool, clock = (code.pointer_parameter(I64) for _ in range(4))
-    position, step_count = code.integer_parameter(), table[0]
-    step, done = code.variable(position), code.variable(0)  # `done` counts that step's units.
+    table, buffers, pool, step_times = (code.pointer_parameter(I64) for _ in range(4))
+    position, step_count = code.integer_parameter(), table[TableHeader.STEP_COUNT]
+    step, units_done = code.variable(position), code.variable(0)
     with code.if_(position > step_count):
-        step.value, done.value = position % (step_count + 1), position // (step_count + 1)
-    # A pool serves one call at a time. Other callers work alone, which keeps the cores as busy.
+        step.value, units_done.value = position % (step_count + 1), position // (step_count + 1)
+    # A pool serves one call at a time. Other callers run single-threaded; the cores stay busy.
     threads = code.variable(1)
-    with code.if_(pool.address.ne(0)), code.if_((pool + Word.BUSY).compare_exchange(0, 1)):
-        threads.value = pool[Word.THREADS]
-    stopped, fault = code.variable(-1), code.pointer(buffers[FAULT_BUFFER], I64)
-    fault[0] = 0  # A call that was interrupted may have left one.
+    with code.if_(pool.address.ne(0)), code.if_((pool + PoolWord.BUSY).compare_exchange(0, 1)):
+        threads.value = pool[PoolWord.THREADS]
+    result, fault = code.variable(-1), code.pointer(buffers[FAULT_BUFFER], I64)
+    fault[FaultWord.KIND] = 0  # A call that was interrupted may have left one.
     with denormals_flushed(code):
-        began, pause_at, untimed = code.variable(0), code.variable(0), code.variable(0)
+        start_time, pause_at, untimed_cycles = code.variable(0), code.variable(0), code.variable(0)
         with code.while_true() as steps:
-            steps.break_if((step.value >= step_count) | (stopped.value >= 0))
-            with code.if_(clock.address.ne(0)):
-                began.value = now(code)
-            row = table + (step.value * len(STEP_ROW) + len(TABLE_HEADER))
-            units = _slice(code, row[2] - done.value, row[3], threads.value)
-            work = Work(row[0], table + row[1], buffers, done.value, units, units * row[3])
-            share(code, work, table[1], pool, threads.value)
-            with code.if_(clock.address.ne(0)):
-                clock[step.value] += now(code) - began.value
-            untimed.value += work.cycles
-            done.value += units
-            with code.if_(fault[0].eq(JUMP)):
-                fault[0] = 0
-                step.value += fault[1]
-                untimed.value += select(fault[1] < 0, _UNTIMED_CYCLES, 0)
-            stopped.value = select(fault[0].ne(0), step.value, -1)
-            with code.if_(done.value >= row[2]):
-                step.value, done.value = step.value + 1, code.index(0)
-            with code.if_((untimed.value >= _UNTIMED_CYCLES) & (stopped.value < 0)):
-                moment, untimed.value = now(code), code.index(0)
-                pause_at.value = select(pause_at.value > 0, pause_at.value, moment + _LONGEST_RUN)
-                following = done.value * (step_count + 1) + step.value
-                stopped.value = select(moment > pause_at.value, following, -1)
+            steps.break_if((step.value >= step_count) | (result.value >= 0))
+            with code.if_(step_times.address.ne(0)):
+                start_time.value = now(code)
+            row = table + (step.value * StepRow.WORDS + TableHeader.WORDS)
+            units_left = row[StepRow.UNITS] - units_done.value
+            units = _slice_units(code, units_left, row[StepRow.UNIT_CYCLES], threads.value)
+            work = Work(
+                kernel=row[StepRow.KERNEL],
+                arguments=table + row[StepRow.ARGUMENTS],
+                buffers=buffers,
+                first_unit=units_done.value,
+                units=units,
+                cycles=units * row[StepRow.UNIT_CYCLES],
+            )
+            parallel_for(code, work, table[TableHeader.SCRATCH_BYTES], pool, threads.value)
+            with code.if_(step_times.address.ne(0)):
+                step_times[step.value] += now(code) - start_time.value
+            untimed_cycles.value += work.cycles
+            units_done.value += units
+            with code.if_(fault[FaultWord.KIND].eq(JUMP)):
+                fault[FaultWord.KIND] = 0
+                step.value += fault[FaultWord.VALUE]
+                untimed_cycles.value += select(fault[FaultWord.VALUE] < 0, _MAX_UNTIMED_CYCLES, 0)
+            result.value = select(fault[FaultWord.KIND].ne(0), step.value, -1)
+            with code.if_(units_done.value >= row[StepRow.UNITS]):
+                step.value, units_done.value = step.value + 1, code.index(0)
+            with code.if_((untimed_cycles.value >= _MAX_UNTIMED_CYCLES) & (result.value < 0)):
+                current_time, untimed_cycles.value = now(code), code.index(0)
+                pause_at.value = select(
+                    pause_at.value > 0, pause_at.value, current_time + _PAUSE_NANOSECONDS
+                )
+                resume_position = units_done.value * (step_count + 1) + step.value
+                result.value = select(current_time > pause_at.value, resume_position, -1)
     with code.if_(threads.value > 1):
-        (pool + Word.BUSY).store_release(0)
-    return code.finish("execute", stopped.value)
+        (pool + PoolWord.BUSY).store_release(0)
+    return code.finish("execute", result.value)
 
 
-def _slice(code: RoutineBuilder, units_left: Expr, unit_cycles: Expr, threads: Expr) -> Expr:
+def _slice_units(code: RoutineBuilder, units_left: Expr, unit_cycles: Expr, threads: Expr) -> Expr:
+    """Emit the number of a step's units to run before the next chance to pause."""
     units = code.variable(units_left)
     with code.if_(units_left * unit_cycles > _SLICE_CYCLES * threads):
-        each = maximum(_SLICE_CYCLES // maximum(unit_cycles, 1), tuning.TASKS_PER_THREAD)
-        units.value = minimum(units_left, each * threads)
+        per_thread = maximum(_SLICE_CYCLES // maximum(unit_cycles, 1), tuning.TASKS_PER_THREAD)
+        units.value = minimum(units_left, per_thread * threads)
     return units.value

@@ -13,6 +13,7 @@ from emery.ir.types import Boxed, MapOf, OptionalOf, PartialTensorType, Sequence
 
 
 def convert_feed(name: str, feed: Any, type_: Type) -> Any:
+    """Convert a feed to the value that a program takes for an input of this type."""
     if not isinstance(type_, Boxed):
         return convert_array(name, feed, type_.dtype)
     match type_:
@@ -21,7 +22,7 @@ def convert_feed(name: str, feed: Any, type_: Type) -> Any:
         case OptionalOf(content):
             return None if feed is None else convert_feed(name, feed, content)
         case SequenceOf(item) if isinstance(feed, list | tuple):
-            return [convert_feed(f"{name}[{at}]", part, item) for at, part in enumerate(feed)]
+            return [convert_feed(f"{name}[{index}]", part, item) for index, part in enumerate(feed)]
         case MapOf(key, value) if isinstance(feed, Mapping):
             keys = convert_array(f"{name}.keys()", list(feed), key)
             values = convert_array(f"{name}.values()", list(feed.values()), value)
@@ -31,9 +32,9 @@ def convert_feed(name: str, feed: Any, type_: Type) -> Any:
 
 
 def convert_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
-    """`feed` as dense, aligned memory of `dtype`. It is copied only if it is not that already."""
+    """Convert a feed to a contiguous, aligned array of `dtype`, copying only if necessary."""
     if dtype.hasobject:
-        return _strings(name, feed)
+        return _convert_strings(name, feed)
     if type(feed) is np.ndarray and feed.dtype == dtype:
         flags = feed.flags
         if flags.c_contiguous and flags.aligned:
@@ -42,25 +43,27 @@ def convert_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
         array = np.asarray(feed)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DimensionMismatchError(f"input {name!r} is not an array: {error}") from None
-    if short_name(array.dtype) != short_name(dtype) and not _converts(feed, array, dtype):
-        came = _described(feed, array)
-        raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but {came}")
-    check_memory_fits(
-        array.size * dtype.itemsize
-    )  # A broadcast array takes no room until it is copied.
+    if short_name(array.dtype) != short_name(dtype) and not _can_convert(feed, array, dtype):
+        found = _describe_feed(feed, array)
+        raise DtypeMismatchError(f"input {name!r} must be {short_name(dtype)}, but {found}")
+    # A broadcast array can be far larger than the memory that it occupies before the copy.
+    check_memory_fits(array.size * dtype.itemsize)
     with reporting_out_of_memory(f"to copy input {name!r}"):
         return np.require(array, dtype, ["C", "A", "E"])
 
 
-def _described(feed: Any, array: np.ndarray) -> str:
+def _describe_feed(feed: Any, array: np.ndarray) -> str:
+    """Say what a feed of the wrong type is or holds, as the end of an error message."""
     if array.dtype.kind not in "OSU":
         return f"is {short_name(array.dtype)}"
     items = np.asarray(feed, object).flat if array.ndim else ()
-    odd = (f"holds {item!r:.80}" for item in items if not isinstance(item, Number | np.bool_))
-    return next(odd, f"is {type(feed).__name__}")
+    non_numbers = (
+        f"holds {item!r:.80}" for item in items if not isinstance(item, Number | np.bool_)
+    )
+    return next(non_numbers, f"is {type(feed).__name__}")
 
 
-def _strings(name: str, feed: Any) -> np.ndarray:
+def _convert_strings(name: str, feed: Any) -> np.ndarray:
     array = np.array(feed, object, order="C")
     for item in array.flat:
         if not isinstance(item, str | bytes):
@@ -68,8 +71,11 @@ def _strings(name: str, feed: Any) -> np.ndarray:
     return array
 
 
-def _converts(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
-    """Python's own numbers have no dtype, so they take the input's if they are of its kind."""
+def _can_convert(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether a feed of Python numbers, which have no dtype, may take `dtype`.
+
+    They must be of a compatible kind, and for an integer dtype also in range.
+    """
     if isinstance(feed, np.generic) or not isinstance(feed, list | tuple | int | float):
         return False
     if not array.size or dtype in FLOATS | MINIFLOATS | COMPLEX:

@@ -1,4 +1,8 @@
-"""The frames that a stream keeps between calls, on tapes that it moves along."""
+"""History buffers, which keep a stream's past frames between calls.
+
+Each call sees a window that slides along the buffer. When the window reaches the end, the frames
+that are still needed are moved to the start.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,48 +14,41 @@ from emery.passes.streaming.flows import HistoryBuffer
 from emery.runtime.memory import zeros
 from emery.runtime.program import Program
 
-# A tape's memory, and where in it the frames that are held begin.
+# A history buffer's memory, and the index in it of the first frame that is still needed.
 HistoryPosition = tuple[np.ndarray, int]
 
 
 def empty_histories(
-    program: Program, tapes: Iterable[HistoryBuffer], sizes: Mapping[str, int]
+    program: Program, histories: Iterable[HistoryBuffer], sizes: Mapping[str, int]
 ) -> list[HistoryPosition]:
-    buffers = (program.plan.inputs[tape.name] for tape in tapes)
+    """Make the history buffers of a new stream, which hold no frames."""
+    buffers = (program.plan.inputs[history.name] for history in histories)
     return [
         (zeros((0, *(dim.evaluate(n, sizes) for n in b.shape[1:])), b.dtype), 0) for b in buffers
     ]
 
 
 def feed_histories(
-    tapes: Sequence[HistoryBuffer],
-    places: Sequence[HistoryPosition],
+    histories: Sequence[HistoryBuffer],
+    positions: Sequence[HistoryPosition],
     arrays: dict[str, Any],
     sizes: Mapping[str, int],
 ) -> list[HistoryPosition]:
-    """Add each tape to `arrays`, and return the places for the next call.
+    """Add each history buffer's window to `arrays`, and return the positions for the next call.
 
-    The frames at the old places stay as they are, in case this call fails.
+    The frames at the old positions are left intact, in case this call fails.
     """
-    following = []
-    for (name, held, needed, dropped), (memory, start) in zip(tapes, places, strict=True):
+    next_positions = []
+    for (name, held, needed, dropped), (memory, start) in zip(histories, positions, strict=True):
         length = sizes[needed]
-        if (
-            not start + length
-            <= len(memory)
-            <= tuning.MAX_HISTORY_CAPACITY_FACTOR * length + tuning.ALWAYS_KEPT_FRAMES
-        ):
-            history = memory[start : start + sizes[held]]
-            if (
-                not length
-                <= start
-                <= len(memory)
-                <= tuning.MAX_HISTORY_CAPACITY_FACTOR * length + tuning.ALWAYS_KEPT_FRAMES
-            ):
-                memory = zeros(
-                    (tuning.HISTORY_CAPACITY_FACTOR * length, *memory.shape[1:]), memory.dtype
-                )
-            memory[: len(history)], start = history, 0
+        max_capacity = tuning.MAX_HISTORY_CAPACITY_FACTOR * length + tuning.ALWAYS_KEPT_FRAMES
+        if not start + length <= len(memory) <= max_capacity:
+            past_frames = memory[start : start + sizes[held]]
+            # The memory is reused only if the new window does not overlap the old frames.
+            if not length <= start <= len(memory) <= max_capacity:
+                capacity = tuning.HISTORY_CAPACITY_FACTOR * length
+                memory = zeros((capacity, *memory.shape[1:]), memory.dtype)
+            memory[: len(past_frames)], start = past_frames, 0
         arrays[name] = memory[start : start + length]
-        following.append((memory, start + sizes[dropped]))
-    return following
+        next_positions.append((memory, start + sizes[dropped]))
+    return next_positions

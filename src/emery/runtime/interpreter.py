@@ -11,22 +11,22 @@ from emery.base.errors import DimensionMismatchError, ExecutionError, error_cont
 from emery.base.memory import check_memory_fits
 from emery.base.size_evaluator import compile_sizes
 from emery.plan.steps import NumpyStep
-from emery.runtime.frame import Frame
+from emery.runtime.call_state import CallState
 
-# From the symbols' values to what the operator calls.
-BodyAt = Callable[[Mapping[str, int]], Any]
+# Maps the symbols' values to the function that a control-flow operator calls for a body.
+BodyBinder = Callable[[Mapping[str, int]], Any]
 
 
 class InterpretedStep:
-    """Its results may be views of its inputs: nothing ever writes to an array that exists."""
+    """Runs a NumPy step. Its results may be views of its inputs, as no step overwrites an array."""
 
-    def __init__(self, step: NumpyStep, bodies: Mapping[str, BodyAt]) -> None:
+    def __init__(self, step: NumpyStep, bodies: Mapping[str, BodyBinder]) -> None:
         self._step, self._bodies = step, bodies
         self._dtypes = [None if buffer.is_boxed else buffer.dtype for buffer in step.outputs]
         self._shapes = [compile_sizes(buffer.shape) for buffer in step.outputs]
         self._bytes = None if step.new_symbols else compile_sizes(b.nbytes for b in step.outputs)
 
-    def __call__(self, call: Frame) -> None:
+    def __call__(self, call: CallState) -> None:
         step, started = self._step, time.perf_counter()
         arrays = [None if port is None else call.read(port) for port in step.inputs]
         bodies = {name: body(call.sizes) for name, body in self._bodies.items()}
@@ -48,7 +48,8 @@ class InterpretedStep:
         if call.step_seconds is not None:
             call.step_seconds.append(time.perf_counter() - started)
 
-    def _bind_symbols(self, planned: dim.Shape, result: np.ndarray, call: Frame) -> None:
+    def _bind_symbols(self, planned: dim.Shape, result: np.ndarray, call: CallState) -> None:
+        """Bind the symbols that this step defines to the sizes of its result."""
         if result.ndim != len(planned):
             raise DimensionMismatchError(f"its result has {result.ndim} axes, not {len(planned)}")
         for size, value in zip(planned, result.shape, strict=True):
@@ -57,7 +58,7 @@ class InterpretedStep:
 
 
 def as_contiguous(array: np.ndarray) -> np.ndarray:
-    """As kernels need it."""
+    """Return the array in contiguous, aligned memory, as kernels need, copying it if necessary."""
     flags = array.flags
     if flags.c_contiguous and flags.aligned:
         return array

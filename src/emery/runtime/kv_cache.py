@@ -1,4 +1,4 @@
-"""The memory of key-value caches, which grows geometrically."""
+"""The memory of a state's KV caches, whose capacity doubles as they fill."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,14 +12,16 @@ from emery.runtime.program import Program
 
 
 class KVCacheBuffers(NamedTuple):
-    """What a tape holds is never written again, so others may keep views of it.
+    """The buffer of each KV cache, by input name.
 
-    The tape of a cache is None if the past lies on one that belongs to another state.
+    Filled positions are never overwritten, so other states may keep views of them. A buffer is None
+    if the cache's past is such a view of another state's buffer.
     """
 
     buffers: Mapping[str, np.ndarray | None] = {}
 
     def shared(self) -> "KVCacheBuffers":
+        """The buffers for a forked state, which copies each past before it first appends."""
         return KVCacheBuffers(dict.fromkeys(self.buffers))
 
     def reserve(
@@ -29,23 +31,24 @@ class KVCacheBuffers(NamedTuple):
         arrays: dict[str, Any],
         sizes: dict[str, int],
     ) -> tuple["KVCacheBuffers", dict[str, Any]]:
-        """Put a tape in the place of each past in `arrays`, and its capacity in `sizes`.
+        """Replace each past in `arrays` by a large enough buffer, whose capacity goes in `sizes`.
 
-        Returns those tapes, and the part of each that will be filled once the program has run.
+        Returns the buffers, and a view of the part of each that is filled once the program has run.
         """
+        # A past that this program takes as an ordinary input must be made contiguous.
         for name in self.buffers.keys() - caches.keys() if self.buffers else ():
             arrays[name] = np.array(arrays[name], program.plan.inputs[name].dtype, order="C")
-        tapes, filled, lengths = {}, {}, {}
+        buffers, filled, lengths = {}, {}, {}
         for name, (axis, length, capacity) in caches.items():
             if capacity not in lengths:
                 lengths[capacity] = count = dim.evaluate(length, sizes)
                 sizes[capacity] = max(1 << count.bit_length(), tuning.MIN_KV_CACHE_CAPACITY)
-            tape, outer = self.buffers.get(name), (slice(None),) * axis
-            if tape is None or tape.shape[axis] != sizes[capacity]:
+            buffer, outer = self.buffers.get(name), (slice(None),) * axis
+            if buffer is None or buffer.shape[axis] != sizes[capacity]:
                 past = arrays[name]
                 shape = (*past.shape[:axis], sizes[capacity], *past.shape[axis + 1 :])
-                tape = zeros(shape, program.plan.inputs[name].dtype)
-                tape[(*outer, slice(past.shape[axis]))] = past
-            tapes[name] = arrays[name] = tape
-            filled[name] = tape[(*outer, slice(lengths[capacity]))]
-        return KVCacheBuffers(tapes), filled
+                buffer = zeros(shape, program.plan.inputs[name].dtype)
+                buffer[(*outer, slice(past.shape[axis]))] = past
+            buffers[name] = arrays[name] = buffer
+            filled[name] = buffer[(*outer, slice(lengths[capacity]))]
+        return KVCacheBuffers(buffers), filled

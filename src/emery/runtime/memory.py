@@ -1,4 +1,4 @@
-"""Memory for weights, arenas and tapes."""
+"""Allocate aligned memory for weights, arenas and state buffers."""
 
 import ctypes
 import math
@@ -7,62 +7,83 @@ from typing import Any
 import numpy as np
 
 from emery.base import tuning
-from emery.base.host import PAGE_BYTES, advise_huge_pages, map_anonymous, protect_page
+from emery.base.dtypes import U8
+from emery.base.host import (
+    HUGE_PAGE_BYTES,
+    PAGE_BYTES,
+    advise_huge_pages,
+    map_anonymous,
+    protect_page,
+)
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
 
 ALIGNMENT = 64
-HUGE_PAGE = 2**21
 
 _word_at = ctypes.c_ssize_t.from_address
 
 
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+def align_up(size: int, alignment: int = ALIGNMENT) -> int:
+    """Round `size` up to a multiple of `alignment`."""
     return -(-size // alignment) * alignment
 
 
-def address_of(array: np.ndarray) -> int:
-    """Eight times as fast as `ctypes.data`. NumPy's C ABI puts it right after the object header."""
+def _address_from_ctypes(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _address_from_struct(array: np.ndarray) -> int:
+    """Read the data pointer, which NumPy's C ABI puts right after the object header."""
     if type(array) is not np.ndarray:
         return array.ctypes.data
     return _word_at(id(array) + object.__basicsize__).value
 
 
+def _struct_layout_is_known() -> bool:
+    # An offset view, so that a pointer to its base's data would not pass.
+    probe = np.zeros(2, U8)[1:]
+    return _address_from_struct(probe) == _address_from_ctypes(probe)
+
+
+# The address of an array's data. Reading the struct is eight times as fast as `ctypes.data`.
+address_of = _address_from_struct if _struct_layout_is_known() else _address_from_ctypes
+
+
 def allocate(size: int) -> np.ndarray:
-    """Zeroed, page-aligned bytes that go back to the system when dropped."""
+    """Map zeroed, page-aligned bytes, which return to the system when the array is dropped."""
     check_memory_fits(size)
-    slack = 2 * HUGE_PAGE if size >= HUGE_PAGE // 2 else 1
+    slack = 2 * HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES // 2 else 1
     mapping = map_anonymous(size + slack)
-    memory = np.frombuffer(mapping, np.uint8)
+    memory = np.frombuffer(mapping, U8)
     if slack == 1:
         return memory[:size]
-    # Huge pages spare the TLB, and are mapped with far fewer faults.
+    # Huge pages cause fewer TLB misses, and far fewer page faults.
     advise_huge_pages(mapping)
-    start = -memory.ctypes.data % HUGE_PAGE
+    start = -memory.ctypes.data % HUGE_PAGE_BYTES
     return memory[start : start + size]
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Aligned to a cache line. Strings start empty."""
+    """Make an array of zeros that is aligned to a cache line, or an array of empty strings."""
     size = math.prod(shape) * dtype.itemsize
     check_memory_fits(size)
     if dtype.hasobject:
         return np.full(shape, "", dtype)
     with reporting_out_of_memory("for these sizes"):
-        memory = np.zeros(size + ALIGNMENT, np.uint8)
+        memory = np.zeros(size + ALIGNMENT, U8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
 class Arena:
-    """The temporary memory of one call in flight, kept for the next."""
+    """The temporary memory of one call in flight, which later calls reuse."""
 
     def __init__(self) -> None:
         self._memory: np.ndarray | None = None
         self._address = self._size = self._needed = 0
-        self.placements: dict[object, Any] = {}  # What its users worked out from its address.
+        self.placements: dict[object, Any] = {}  # Each segment's buffer addresses in this memory.
 
     def reserve(self, size: int) -> int:
-        """The address of at least `size` bytes. Their contents are arbitrary."""
+        """Return the address of at least `size` bytes, whose contents are arbitrary."""
         if size > self._needed:
             self._needed = size
         if size > self._size:
@@ -72,7 +93,7 @@ class Arena:
         return self._address
 
     def end_call(self) -> None:
-        """Do not let one large call hold memory for ever."""
+        """Free the memory if it is far larger than this call needed, so it is not held forever."""
         if (
             self._size > tuning.ALWAYS_KEPT_BYTES
             and self._size > tuning.MAX_SPARE_FACTOR * self._needed
@@ -85,11 +106,11 @@ class Arena:
         self.placements.clear()
 
 
-def guarded(size: int) -> np.ndarray:
-    """For the debug arena: bytes that read as NaN, and end at a page that may not be touched."""
+def allocate_guarded(size: int) -> np.ndarray:
+    """Allocate for the debug arena: bytes that read as NaN, and end at a guard page."""
     check_memory_fits(size)
-    page, usable = PAGE_BYTES, aligned(size, PAGE_BYTES)
-    memory = np.frombuffer(map_anonymous(usable + 2 * page), np.uint8)
+    page, usable = PAGE_BYTES, align_up(size, PAGE_BYTES)
+    memory = np.frombuffer(map_anonymous(usable + 2 * page), U8)
     memory[page : page + usable] = 0xFF
     for guard in (0, page + usable):
         protect_page(memory.ctypes.data + guard)

@@ -1,4 +1,4 @@
-"""Run a segment: fill its table for the sizes at hand, and hand it to the executor."""
+"""Run a segment: fill its step table for the call's sizes, and pass it to the executor."""
 
 import copy
 import ctypes
@@ -11,7 +11,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import I64
+from emery.base.dtypes import I64, U8, U64
 from emery.base.errors import Error, ExecutionError, LimitError
 from emery.base.guards import RequirementCheck
 from emery.base.memory import check_memory_fits
@@ -20,35 +20,34 @@ from emery.codegen.llvm import JitLibrary
 from emery.plan.kernel import FAULT_BUFFER, FAULT_WORDS, Fault
 from emery.plan.steps import Segment
 from emery.plan.views import Buffer
+from emery.runtime.call_state import CallState
 from emery.runtime.executor import executor
-from emery.runtime.executor_code import STEP_ROW, TABLE_HEADER
-from emery.runtime.frame import Frame
-from emery.runtime.memory import address_of, aligned, guarded
+from emery.runtime.executor_code import StepRow, TableHeader
+from emery.runtime.memory import address_of, align_up, allocate_guarded
 from emery.runtime.segment_table import (
     MAX_UNITS,
     SCRATCH_ALIGNMENT,
-    SCRATCH_WORD,
     SegmentTable,
     row_word,
 )
 from emery.runtime.thread_pool_code import ARENA_BUFFER
 
-_BINDINGS_KEPT = 16
+_MAX_CACHED_BINDINGS = 16
 
 
 class Binding(NamedTuple):
-    """All that depends on the symbols' values. It is never changed, so threads can share it."""
+    """The parts of a segment that depend on the symbols' values. Threads share it, read-only."""
 
     table: np.ndarray
     table_address: int
     arena_bytes: int
     slot_offsets: np.ndarray
-    created: list[tuple[Buffer, tuple[int, ...]]]  # The arrays that it makes, and their shapes.
-    refusals: dict[int, Error]  # By step, for the bodies that these sizes do not suit.
+    created: list[tuple[Buffer, tuple[int, ...]]]  # The external buffers to allocate, and shapes.
+    violations: dict[int, Error]  # By step: the error of a body whose requirements fail.
 
 
 class _Placement(NamedTuple):
-    """The buffers' addresses for one binding in one arena, and where that list itself lies."""
+    """The buffers' addresses for one binding in one arena. `start` is that array's own address."""
 
     binding: Binding
     addresses: np.ndarray
@@ -56,21 +55,21 @@ class _Placement(NamedTuple):
 
 
 class SegmentLayout(SegmentTable):
-    """Works out the table, and the places in the arena, for the sizes at hand."""
+    """Computes a segment's step table and arena offsets from the symbols' values."""
 
     def __init__(self, segment: Segment, created: list[Buffer], threads: int) -> None:
         super().__init__(segment)
         self._created, self._threads = created, threads
         self._sizes: dict[Size, int] = {}
-        self._table_words = np.array(self._enlist(self.words))
-        self._scratch = self._enlist([step.kernel.scratch_bytes for step in segment.steps])
-        self._slots = [self._enlist([buffer.nbytes for buffer in slot]) for slot in segment.slots]
-        self._shapes = [self._enlist(buffer.shape) for buffer in created]
-        self._created_bytes = self._enlist([buffer.nbytes for buffer in created])
-        self._units = self._enlist([step.kernel.units for step in segment.steps])
-        guards = {n: s.requirements for n, s in enumerate(segment.steps) if s.requirements}
-        self._checks = {number: RequirementCheck(items, {}) for number, items in guards.items()}
-        checked = (item.symbols for items in guards.values() for item in items)
+        self._table_words = np.array(self._register(self.words))
+        self._scratch = self._register([step.kernel.scratch_bytes for step in segment.steps])
+        self._slots = [self._register([buffer.nbytes for buffer in slot]) for slot in segment.slots]
+        self._shapes = [self._register(buffer.shape) for buffer in created]
+        self._created_bytes = self._register([buffer.nbytes for buffer in created])
+        self._units = self._register([step.kernel.units for step in segment.steps])
+        requirements = {n: s.requirements for n, s in enumerate(segment.steps) if s.requirements}
+        self._checks = {index: RequirementCheck(items, {}) for index, items in requirements.items()}
+        checked = (item.symbols for items in requirements.values() for item in items)
         self.symbols = sorted(dim.symbols_of(self._sizes).union(*checked))
         self._evaluate = compile_sizes(self._sizes)
 
@@ -79,31 +78,34 @@ class SegmentLayout(SegmentTable):
         if max(values[index] for index in self._units) > MAX_UNITS:
             raise LimitError(f"these sizes give a step more than {MAX_UNITS:,} units of work")
         # A stride that is never taken may be of any size, so it is allowed to wrap.
-        words = np.array([value % 2**64 for value in values], np.uint64).view(I64)
-        table, refusals = words[self._table_words], {}
-        for number, check in self._checks.items():
+        words = np.array([value % 2**64 for value in values], U64).view(I64)
+        table, violations = words[self._table_words], {}
+        for step, check in self._checks.items():
             try:
                 check(sizes)
             except Error as error:
-                refusals[number] = error.with_traceback(None)
-                table[row_word(number, "units")] = 1
-        if refusals:
+                violations[step] = error.with_traceback(None)
+                # With one unit of work, the step raises its fault if control reaches it.
+                table[row_word(step, StepRow.UNITS)] = 1
+        if violations:
             values = [max(value, 0) for value in values]  # Such a body's sizes mean nothing.
-        scratch = aligned(max(values[index] for index in self._scratch), SCRATCH_ALIGNMENT)
-        slot_bytes = (aligned(max(values[index] for index in slot)) for slot in self._slots)
+        scratch = align_up(max(values[index] for index in self._scratch), SCRATCH_ALIGNMENT)
+        slot_bytes = (align_up(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
         check_memory_fits(total + sum(values[index] for index in self._created_bytes))
-        table[SCRATCH_WORD] = scratch
+        table[TableHeader.SCRATCH_BYTES] = scratch
         shapes = [tuple(values[index] for index in shape) for shape in self._shapes]
         created = list(zip(self._created, shapes, strict=True))
-        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), created, refusals)
+        return Binding(table, table.ctypes.data, total, np.array(offsets, I64), created, violations)
 
-    def _enlist(self, sizes: list[Size] | dim.Shape) -> list[int]:
-        """Where `sizes` will be among the evaluated values."""
+    def _register(self, sizes: list[Size] | dim.Shape) -> list[int]:
+        """Register sizes for evaluation, and return their indices among the evaluated values."""
         return [self._sizes.setdefault(size, len(self._sizes)) for size in sizes]
 
 
 class NativeSegment:
+    """Runs a segment in the executor. `created` are the external buffers that it must allocate."""
+
     def __init__(
         self,
         segment: Segment,
@@ -122,35 +124,35 @@ class NativeSegment:
         ]
         kernels = np.array([library.addresses[step.kernel.routine] for step in segment.steps])
 
-        @functools.lru_cache(_BINDINGS_KEPT)
+        @functools.lru_cache(_MAX_CACHED_BINDINGS)
         def bind(*values: int) -> Binding:
             binding = layout.bind(dict(zip(layout.symbols, values, strict=True)))
-            binding.table[len(TABLE_HEADER) :: len(STEP_ROW)][: len(kernels)] = kernels
+            binding.table[row_word(0, StepRow.KERNEL) :: StepRow.WORDS][: len(kernels)] = kernels
             return binding
 
         self._bind = bind
 
-    def __call__(self, call: Frame) -> None:
-        self._execute(self._locate(call), call)
+    def __call__(self, call: CallState) -> None:
+        self._execute(self._place_buffers(call), call)
 
-    def fix(self, call: Frame) -> Callable[[], None]:
-        """A function that runs on this call's arrays and arena, again and again, and only that."""
-        placement = self._locate(call)
+    def prebind(self, call: CallState) -> Callable[[], None]:
+        """Return a function that reruns the segment on this call's arrays and arena."""
+        placement = self._place_buffers(call)
         table, start = map(ctypes.c_void_p, (placement.binding.table_address, placement.start))
         execute, pool, threads = self._executor.execute, self._executor.pool, self._threads
         # The function keeps alive all that the addresses point to.
-        held = call, placement
+        keep_alive = call, placement
 
         def run() -> None:
-            stopped = execute(table, start, pool(threads), None, 0)
-            while stopped >= 0:
-                self._raise_any_fault(stopped, held[1])
-                stopped = execute(table, start, pool(threads), None, stopped)
+            position = execute(table, start, pool(threads), None, 0)
+            while position >= 0:
+                self._raise_any_fault(position, keep_alive[1])
+                position = execute(table, start, pool(threads), None, position)
 
         return run
 
-    def _locate(self, call: Frame) -> _Placement:
-        """Bind the sizes, make the arrays that are missing, and list every buffer's address."""
+    def _place_buffers(self, call: CallState) -> _Placement:
+        """Bind the sizes, allocate the arrays that are missing, and list every buffer's address."""
         layout, arrays, arena = self._layout, call.arrays, call.arena
         binding = self._bind(*map(call.sizes.__getitem__, layout.symbols))
         for buffer, shape in binding.created:
@@ -164,8 +166,8 @@ class NativeSegment:
             slots = slice(layout.first_slot, layout.first_constant)
             placement.addresses[slots] = binding.slot_offsets + start
         addresses = placement.addresses
-        for number, buffer in enumerate(layout.external, ARENA_BUFFER + 1):
-            addresses[number] = address_of(arrays[buffer])
+        for index, buffer in enumerate(layout.external, ARENA_BUFFER + 1):
+            addresses[index] = address_of(arrays[buffer])
         return placement
 
     def _new_placement(self, binding: Binding) -> _Placement:
@@ -173,40 +175,43 @@ class NativeSegment:
         addresses[FAULT_BUFFER] = addresses[-FAULT_WORDS:].ctypes.data
         return _Placement(binding, addresses, addresses.ctypes.data)
 
-    def _execute(self, placement: _Placement, call: Frame) -> None:
-        clock = None if call.step_seconds is None else (ctypes.c_int64 * len(self._segment.steps))()
+    def _execute(self, placement: _Placement, call: CallState) -> None:
+        """Call the executor until it is done. Python handles signals between the calls."""
+        step_times = (
+            None if call.step_seconds is None else (ctypes.c_int64 * len(self._segment.steps))()
+        )
         table, pool = placement.binding.table_address, self._executor.pool(self._threads)
         step = 0
-        while (step := self._executor.execute(table, placement.start, pool, clock, step)) >= 0:
+        while (step := self._executor.execute(table, placement.start, pool, step_times, step)) >= 0:
             self._raise_any_fault(step, placement)
-        if clock and call.step_seconds is not None:
-            call.step_seconds += (nanoseconds / 1e9 for nanoseconds in clock)
+        if step_times and call.step_seconds is not None:
+            call.step_seconds += (nanoseconds / 1e9 for nanoseconds in step_times)
 
-    def _raise_any_fault(self, number: int, placement: _Placement) -> None:
+    def _raise_any_fault(self, step: int, placement: _Placement) -> None:
         fault, value, limit = placement.addresses[-FAULT_WORDS:].tolist()
         if fault == Fault.UNSUITABLE_SIZES:
-            raise copy.copy(placement.binding.refusals[number])
+            raise copy.copy(placement.binding.violations[step])
         if fault:
             cause = Fault(fault).template.format(value=value, limit=limit)
-            raise ExecutionError(f"{self._segment.steps[number].location}: {cause}")
+            raise ExecutionError(f"{self._segment.steps[step].location}: {cause}")
 
 
 class DebugSegment(NativeSegment):
-    """The debug arena: every buffer stands alone, starts as NaN, and ends at a guard page."""
+    """The debug arena: each buffer is allocated alone, starts as NaN, and ends at a guard page."""
 
     def __init__(self, segment: Segment, *rest: Any) -> None:
         self._temporaries = [buffer for slot in segment.slots for buffer in slot]
         super().__init__(Segment(segment.steps, [[buffer] for buffer in self._temporaries]), *rest)
 
-    def __call__(self, call: Frame) -> None:
+    def __call__(self, call: CallState) -> None:
         layout = self._layout
         binding = self._bind(*[call.sizes[name] for name in layout.symbols])
         memory = {}
         for buffer in (*layout.external, *self._temporaries, *layout.constants):
-            memory[buffer] = guarded(max(dim.evaluate(buffer.nbytes, call.sizes), 0))
+            memory[buffer] = allocate_guarded(max(dim.evaluate(buffer.nbytes, call.sizes), 0))
             if buffer.is_constant or buffer in call.arrays:
-                memory[buffer][:] = call.read(buffer).reshape(-1).view(np.uint8)
-        scratch = guarded(int(binding.table[SCRATCH_WORD]) * self._threads)
+                memory[buffer][:] = call.read(buffer).reshape(-1).view(U8)
+        scratch = allocate_guarded(int(binding.table[TableHeader.SCRATCH_BYTES]) * self._threads)
         placement, arrays = self._new_placement(binding), (scratch, *memory.values())
         placement.addresses[ARENA_BUFFER:-FAULT_WORDS] = [array.ctypes.data for array in arrays]
         self._execute(placement, call)

@@ -1,4 +1,4 @@
-"""A segment's table and memory as functions of the symbols."""
+"""A segment's step table and buffer numbering, in terms of symbolic sizes."""
 
 from collections.abc import Mapping
 
@@ -6,22 +6,23 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.plan.steps import Segment
 from emery.plan.views import Buffer
-from emery.runtime.executor_code import STEP_ROW, TABLE_HEADER
+from emery.runtime.executor_code import StepRow, TableHeader
 from emery.runtime.thread_pool_code import ARENA_BUFFER
 
 MAX_UNITS = 2**40
 SCRATCH_ALIGNMENT = 128
-SCRATCH_WORD = TABLE_HEADER.index("scratch bytes for each thread")
 
 
-def row_word(step: int, column: str) -> int:
-    return len(TABLE_HEADER) + step * len(STEP_ROW) + STEP_ROW.index(column)
+def row_word(step: int, field: StepRow) -> int:
+    """The index in the table of one field of a step's row."""
+    return TableHeader.WORDS + step * StepRow.WORDS + field
 
 
 class SegmentTable:
-    """Buffers are numbered: the fault record, the arena, exposed buffers, slots, constants.
+    """A segment's step table as symbolic `words`, shared by the Python runtime and exports.
 
-    Its `words` have zeros for the scratch size and the kernels' addresses.
+    The scratch size and the kernels' addresses are left as zeros. Buffers are numbered in this
+    order: the fault record, the arena, external buffers, slots, constants.
     """
 
     def __init__(self, segment: Segment) -> None:
@@ -31,7 +32,7 @@ class SegmentTable:
         self.first_slot = ARENA_BUFFER + 1 + len(self.external)
         self.first_constant = self.first_slot + len(segment.slots)
         numbers = {b: n for n, group in enumerate(groups, ARENA_BUFFER + 1) for b in group}
-        self.words = _words(segment, numbers)
+        self.words = _table_words(segment, numbers)
         sizes = [*self.words, *(buffer.nbytes for buffer in segment.buffers)]
         for step in segment.steps:
             sizes.append(step.kernel.scratch_bytes)
@@ -39,10 +40,11 @@ class SegmentTable:
         self.symbols = sorted(dim.symbols_of(sizes))
 
 
-def _words(segment: Segment, numbers: Mapping[Buffer, int]) -> list[Size]:
+def _table_words(segment: Segment, numbers: Mapping[Buffer, int]) -> list[Size]:
+    """Lay out the header, a row for each step, and then each step's arguments."""
     rows: list[Size] = [len(segment.steps), 0]
     arguments: list[Size] = []
-    first_argument = len(TABLE_HEADER) + len(STEP_ROW) * len(segment.steps)
+    first_argument = TableHeader.WORDS + StepRow.WORDS * len(segment.steps)
     for step in segment.steps:
         rows += [0, first_argument + len(arguments), step.kernel.units, step.kernel.unit_cycles]
         for view in step.operands:

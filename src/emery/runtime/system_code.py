@@ -1,4 +1,4 @@
-"""Generated code for a thread's clock and floating-point mode."""
+"""Generated code that reads the clock, and that flushes denormals to zero (FTZ and DAZ)."""
 
 import time
 from collections.abc import Iterator
@@ -8,21 +8,26 @@ from emery.base.dtypes import I32, I64
 from emery.codegen.expr import Expr
 from emery.codegen.routine import RoutineBuilder
 
-# Round to nearest, trap on nothing, and treat denormal numbers as zero.
+# MXCSR: round to nearest and mask all exceptions, with FTZ (bit 15) and DAZ (bit 6).
 _X86_FLOAT_MODE = 0x1F80 | 1 << 15 | 1 << 6
-_ARM_FLOAT_MODE = 1 << 24
+_ARM_FLOAT_MODE = 1 << 24  # FPCR: the same, by its FZ bit.
+
+_TV_SEC, _TV_NSEC = 0, 1  # The words of a `struct timespec`.
 
 
 def now(code: RoutineBuilder) -> Expr:
-    """In nanoseconds."""
-    moment = code.stack_array(I64, 2)
-    code.call("clock_gettime", code.constant(time.CLOCK_MONOTONIC, I32), moment, returns=I32)
-    return moment[0] * 10**9 + moment[1]
+    """Emit a read of the monotonic clock, in nanoseconds."""
+    timespec = code.stack_array(I64, 2)
+    code.call("clock_gettime", code.constant(time.CLOCK_MONOTONIC, I32), timespec, returns=I32)
+    return timespec[_TV_SEC] * 10**9 + timespec[_TV_NSEC]
 
 
 @contextmanager
 def denormals_flushed(code: RoutineBuilder) -> Iterator[None]:
-    """Denormal numbers can slow arithmetic thirtyfold. The caller's own mode is put back."""
+    """Flush denormals to zero in the block's code, and then restore the thread's mode.
+
+    Denormals can slow arithmetic thirtyfold.
+    """
     architecture = code.target.architecture
     if architecture == "x86_64":
         saved, flushing = code.stack_array(I32, 1), code.stack_array(I32, 1)

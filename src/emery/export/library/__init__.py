@@ -1,1 +1,1 @@
-"""Generators of the code that stands between a C caller and the executor."""
+"""Generators of an exported library's own code: all between the C caller and the executor."""

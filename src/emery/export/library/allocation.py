@@ -1,4 +1,7 @@
-"""Memory that the library owns. A block is two words, its address and its size; both start as 0."""
+"""Heap memory that the library owns.
+
+An allocation is two words, its address and its size in bytes. Both are 0 while it is empty.
+"""
 
 import functools
 
@@ -8,48 +11,51 @@ from emery.codegen.expr import Index, maximum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.target import Target
+from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.export.library.records import Status
-from emery.runtime.memory import ALIGNMENT, HUGE_PAGE
+from emery.runtime.memory import ALIGNMENT, HUGE_PAGE_BYTES
 
-ADDRESS, BYTES, BLOCK_WORDS = 0, 1, 2
+ADDRESS, BYTES, ALLOCATION_WORDS = 0, 1, 2
 
 # Linux's numbers, on both architectures.
 _SC_PAGESIZE, _SC_PHYS_PAGES, _MADV_HUGEPAGE = 30, 85, 14
 
 
-def contents(block: Pointer) -> Pointer:
-    return block.code.pointer(block[ADDRESS], U8)
+def contents(allocation: Pointer) -> Pointer:
+    """The memory of an allocation."""
+    return allocation.code.pointer(allocation[ADDRESS], U8)
 
 
-def new_block(code: RoutineBuilder) -> Pointer:
-    """On the stack."""
-    forget(block := code.stack_array(I64, BLOCK_WORDS))
-    return block
+def on_stack(code: RoutineBuilder) -> Pointer:
+    """Make an empty allocation, whose two words are on the stack."""
+    forget(allocation := code.stack_array(I64, ALLOCATION_WORDS))
+    return allocation
 
 
-def forget(block: Pointer) -> None:
-    block[ADDRESS] = block[BYTES] = 0
+def forget(allocation: Pointer) -> None:
+    """Mark an allocation as empty without freeing its memory."""
+    allocation[ADDRESS] = allocation[BYTES] = 0
 
 
-def release(block: Pointer) -> None:
-    block.code.call_void("free", contents(block))
-    forget(block)
+def release(allocation: Pointer) -> None:
+    allocation.code.call_void("free", contents(allocation))
+    forget(allocation)
 
 
 def swap(first: Pointer, second: Pointer) -> None:
-    for word in range(BLOCK_WORDS):
+    for word in range(ALLOCATION_WORDS):
         first[word], second[word] = second[word], first[word]
 
 
-def reserve(code: FallibleBuilder, block: Pointer, size: Index) -> Pointer:
-    """At least `size` bytes, whose contents are arbitrary."""
-    code.attempt(_reserve(code.target), block, size)
-    return contents(block)
+def reserve(code: FallibleBuilder, allocation: Pointer, size: Index) -> Pointer:
+    """Return at least `size` bytes of an allocation, with arbitrary contents. It may reallocate."""
+    code.call_checked(_reserve_routine(code.target), allocation, size)
+    return contents(allocation)
 
 
-def zeroed(code: FallibleBuilder, block: Pointer, size: Index) -> Pointer:
-    clear(memory := reserve(code, block, size), size)
+def reserve_zeroed(code: FallibleBuilder, allocation: Pointer, size: Index) -> Pointer:
+    """Like `reserve`, but the bytes are set to zero."""
+    clear(memory := reserve(code, allocation, size), size)
     return memory
 
 
@@ -62,16 +68,17 @@ def move(destination: Pointer, source: Pointer, size: Index) -> None:
 
 
 @functools.cache
-def _reserve(target: Target) -> Routine:
+def _reserve_routine(target: Target) -> Routine:
+    """Generate `reserve(error, allocation, size)`, which keeps old memory that fits well."""
     code = FallibleBuilder(target)
-    block, size = code.pointer_parameter(I64), maximum(code.integer_parameter(), 1)
-    held = block[BYTES]
+    allocation, size = code.pointer_parameter(I64), maximum(code.integer_parameter(), 1)
+    capacity = allocation[BYTES]
     with code.if_(
-        (held >= size)
-        & ((held <= tuning.ALWAYS_KEPT_BYTES) | (held // tuning.MAX_SPARE_FACTOR <= size))
+        (capacity >= size)
+        & ((capacity <= tuning.ALWAYS_KEPT_BYTES) | (capacity // tuning.MAX_SPARE_FACTOR <= size))
     ):
         code.ret(int(Status.OK))
-    # A system that overcommits would grant any size, and end the process when it is used.
+    # A system that overcommits would grant any size, and kill the process when it is used.
     pages, page = (
         code.call("sysconf", f"i32 {n}", returns=I64) for n in (_SC_PHYS_PAGES, _SC_PAGESIZE)
     )
@@ -80,15 +87,15 @@ def _reserve(target: Target) -> Routine:
         Status.OUT_OF_MEMORY,
         *("these sizes need ", size, " bytes of memory, but the machine has ", pages * page),
     )
-    release(block)
-    is_huge, place = size >= HUGE_PAGE, code.stack_array(I64, 1)
-    alignment = select(is_huge, HUGE_PAGE, 2 * ALIGNMENT)
+    release(allocation)
+    is_huge, address = size >= HUGE_PAGE_BYTES, code.stack_array(I64, 1)
+    alignment = select(is_huge, HUGE_PAGE_BYTES, 2 * ALIGNMENT)
     code.fail_if(
-        code.call("posix_memalign", place, alignment, size, returns=I32).ne(0),
+        code.call("posix_memalign", address, alignment, size, returns=I32).ne(0),
         Status.OUT_OF_MEMORY,
         *("the system cannot provide ", size, " bytes of memory"),
     )
-    block[ADDRESS], block[BYTES] = place[0], size
+    allocation[ADDRESS], allocation[BYTES] = address[0], size
     with code.if_(is_huge):
-        code.call("madvise", contents(block), size, f"i32 {_MADV_HUGEPAGE}", returns=I32)
-    return code.succeed("reserve")
+        code.call("madvise", contents(allocation), size, f"i32 {_MADV_HUGEPAGE}", returns=I32)
+    return code.finish_ok("reserve")

@@ -1,4 +1,4 @@
-"""Make, copy, reset and destroy contexts. These are generated last, when the layout is whole."""
+"""Create, fork, reset and destroy contexts. These are generated last, once the layout is final."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,63 +9,69 @@ from emery.codegen.expr import Expr, intrinsic, maximum, minimum
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
 from emery.export.library import allocation
+from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.export.library.layout import Context, ContextCode, Layout, Shared, has_workers
-from emery.export.library.records import Status
+from emery.export.library.layout import (
+    ContextBuilder,
+    ContextLayout,
+    ContextWord,
+    SharedWord,
+    has_workers,
+)
 from emery.runtime.thread_pool_code import pool_words, start_routine, stop_routine
 
 _CPU_SET_WORDS = 128
 
 
-def create(layout: Layout, check_cpu: Routine, load: Routine) -> Routine:
-    """create(error, where to put the context, the weights or their path, their size, threads)"""
+def create(layout: ContextLayout, check_cpu: Routine, load: Routine) -> Routine:
+    """Generate `create(error, context_out, weights or their path, their size, threads)`."""
     code = FallibleBuilder(layout.target)
     result, weights = code.pointer_parameter(I64), code.pointer_parameter(U8)
     size, threads = code.integer_parameter(), code.integer_parameter()
     _clear_result(code, result)
     code.fail_if(weights.address.eq(0), Status.BAD_ARGUMENT, "the weights are null")
-    limits = f"threads must be from 0 to {MAX_THREADS}, not ", threads
-    code.fail_if(~threads.in_range(MAX_THREADS + 1), Status.BAD_ARGUMENT, *limits)
-    code.attempt(check_cpu)
-    _make(code, layout, result, _set_up(layout, load), weights, size, threads)
-    return code.succeed("create")
+    message = f"threads must be from 0 to {MAX_THREADS}, not ", threads
+    code.fail_if(~threads.in_range(MAX_THREADS + 1), Status.BAD_ARGUMENT, *message)
+    code.call_checked(check_cpu)
+    _new_context(code, layout, result, _set_up_routine(layout, load), weights, size, threads)
+    return code.finish_ok("create")
 
 
-def fork(layout: Layout) -> Routine:
-    """fork(error, context, where to put the copy)"""
-    code = ContextCode(layout)
+def fork(layout: ContextLayout) -> Routine:
+    """Generate `fork(error, context, copy_out)`."""
+    code = ContextBuilder(layout)
     _clear_result(code, result := code.pointer_parameter(I64))
-    _make(code, layout, result, _copy(layout), code.context)
-    return code.succeed("fork")
+    _new_context(code, layout, result, _copy_routine(layout), code.context)
+    return code.finish_ok("fork")
 
 
-def reset(layout: Layout) -> Routine:
-    """reset(error, context)"""
-    code = ContextCode(layout)
-    code.context[Context.HAS_BEGUN] = code.context[Context.HAS_ENDED] = 0
-    for place in _each(code, layout.kept_blocks):
-        allocation.release(code.context + place)
-    return code.succeed("reset")
+def reset(layout: ContextLayout) -> Routine:
+    """Generate `reset(error, context)`."""
+    code = ContextBuilder(layout)
+    code.context[ContextWord.HAS_BEGUN] = code.context[ContextWord.HAS_ENDED] = 0
+    for offset in _loop_over(code, layout.persistent_allocations):
+        allocation.release(code.context + offset)
+    return code.finish_ok("reset")
 
 
-def destroy(layout: Layout) -> Routine:
-    """destroy(context), which may be null or half made."""
+def destroy(layout: ContextLayout) -> Routine:
+    """Generate `destroy(context)`, for a context that may be null or partly initialized."""
     code = RoutineBuilder(layout.target)
     context = code.pointer_parameter(I64)
     with code.if_(context.address.eq(0)):
         code.ret()
-    for place in _each(code, layout.blocks):
-        allocation.release(context + place)
-    shared = code.pointer(context[Context.SHARED], I64)
+    for offset in _loop_over(code, layout.allocations):
+        allocation.release(context + offset)
+    shared = code.pointer(context[ContextWord.SHARED], I64)
     code.call_void("free", context)
     with (
         code.if_(shared.address.ne(0)),
-        code.if_((shared + Shared.CONTEXTS).fetch_add(-1).eq(1)),
+        code.if_((shared + SharedWord.CONTEXTS).fetch_add(-1).eq(1)),
     ):
         with code.if_(has_workers(shared)):
-            code.call_void(stop_routine(code.target), allocation.contents(shared + Shared.POOL))
-        allocation.release(shared + Shared.POOL)
-        allocation.release(shared + Shared.OWN_WEIGHTS)
+            code.call_void(stop_routine(code.target), allocation.contents(shared + SharedWord.POOL))
+        allocation.release(shared + SharedWord.POOL)
+        allocation.release(shared + SharedWord.OWN_WEIGHTS)
         code.call_void("free", shared)
     return code.finish("destroy")
 
@@ -75,37 +81,44 @@ def _clear_result(code: FallibleBuilder, result: Pointer) -> None:
     result[0] = 0
 
 
-def _zeroed_words(code: FallibleBuilder, count: int) -> Pointer:
-    return allocation.zeroed(code, allocation.new_block(code), count * I64.itemsize).to(I64)
+def _allocate_words(code: FallibleBuilder, count: int) -> Pointer:
+    return allocation.reserve_zeroed(code, allocation.on_stack(code), count * I64.itemsize).to(I64)
 
 
-def _make(
-    code: FallibleBuilder, layout: Layout, result: Pointer, fill: Routine, *arguments: Argument
+def _new_context(
+    code: FallibleBuilder,
+    layout: ContextLayout,
+    result: Pointer,
+    initialize: Routine,
+    *arguments: Argument,
 ) -> None:
-    context = _zeroed_words(code, layout.words)
-    status = code.status_of(fill, context, *arguments)
+    """Emit code that allocates a context and initializes it, or destroys it if that fails."""
+    context = _allocate_words(code, layout.words)
+    status = code.call_for_status(initialize, context, *arguments)
     with code.if_(status.ne(Status.OK)):
         code.call_void(destroy(layout), context)
         code.ret(status)
     result[0] = context.address
 
 
-def _set_up(layout: Layout, load: Routine) -> Routine:
-    code = ContextCode(layout)
+def _set_up_routine(layout: ContextLayout, load: Routine) -> Routine:
+    """Generate the initializer of a first context: it loads the weights and starts the threads."""
+    code = ContextBuilder(layout)
     weights, size = code.pointer_parameter(U8), code.integer_parameter()
-    threads, shared = code.variable(code.integer_parameter()), _zeroed_words(code, Shared.WORDS)
-    code.context[Context.SHARED], shared[Shared.CONTEXTS] = shared.address, 1
-    code.attempt(load, shared, weights, size)
+    threads = code.variable(code.integer_parameter())
+    shared = _allocate_words(code, SharedWord.WORDS)
+    code.context[ContextWord.SHARED], shared[SharedWord.CONTEXTS] = shared.address, 1
+    code.call_checked(load, shared, weights, size)
     with code.if_(threads.value.eq(0)):
         threads.value = minimum(maximum(_allowed_cpus(code), 1), MAX_THREADS)
-    shared[Shared.THREADS] = threads.value
+    shared[SharedWord.THREADS] = threads.value
     with code.if_(threads.value > 1):
-        pool = allocation.zeroed(
-            code, shared + Shared.POOL, pool_words(threads.value) * I64.itemsize
+        pool = allocation.reserve_zeroed(
+            code, shared + SharedWord.POOL, pool_words(threads.value) * I64.itemsize
         )
         code.call_void(start_routine(code.target), pool, threads.value)
-        shared[Shared.PROCESS] = code.call("getpid", returns=I32).to(I64)
-    return code.succeed("set_up")
+        shared[SharedWord.PROCESS] = code.call("getpid", returns=I32).to(I64)
+    return code.finish_ok("set_up")
 
 
 def _allowed_cpus(code: RoutineBuilder) -> Expr:
@@ -117,24 +130,26 @@ def _allowed_cpus(code: RoutineBuilder) -> Expr:
     return count.value
 
 
-def _copy(layout: Layout) -> Routine:
-    code = ContextCode(layout)
+def _copy_routine(layout: ContextLayout) -> Routine:
+    """Generate the initializer of a fork: it copies the words and the persistent allocations."""
+    code = ContextBuilder(layout)
     context, original = code.context, code.pointer_parameter(I64)
-    allocation.move(context, original, Context.MUTEX * I64.itemsize)
-    rest = layout.words - Context.WORDS
-    allocation.move(context + Context.WORDS, original + Context.WORDS, rest * I64.itemsize)
-    (code.shared + Shared.CONTEXTS).fetch_add(1)
-    for place in _each(code, layout.blocks):
-        allocation.forget(context + place)
-    for place in _each(code, layout.kept_blocks):
-        size = (original + place)[allocation.BYTES]
+    allocation.move(context, original, ContextWord.MUTEX * I64.itemsize)
+    rest = layout.words - ContextWord.WORDS
+    allocation.move(context + ContextWord.WORDS, original + ContextWord.WORDS, rest * I64.itemsize)
+    (code.shared + SharedWord.CONTEXTS).fetch_add(1)
+    for offset in _loop_over(code, layout.allocations):
+        allocation.forget(context + offset)
+    for offset in _loop_over(code, layout.persistent_allocations):
+        size = (original + offset)[allocation.BYTES]
         with code.if_(size > 0):
-            memory = allocation.reserve(code, context + place, size)
-            allocation.move(memory, allocation.contents(original + place), size)
-    return code.succeed("copy")
+            memory = allocation.reserve(code, context + offset, size)
+            allocation.move(memory, allocation.contents(original + offset), size)
+    return code.finish_ok("copy")
 
 
-def _each(code: RoutineBuilder, places: Iterable[int]) -> Iterator[Expr]:
-    listed = sorted(places)
+def _loop_over(code: RoutineBuilder, offsets: Iterable[int]) -> Iterator[Expr]:
+    """Emit a loop over constant offsets into the context."""
+    listed = sorted(offsets)
     for position in code.loop(len(listed)):
         yield code.address_of(constant_words(listed))[position]

@@ -1,4 +1,4 @@
-"""Ask the CPU for the features that the kernels use."""
+"""Check at run time that the CPU has the features that the kernels use."""
 
 import functools
 import operator
@@ -8,8 +8,8 @@ from emery.codegen.constants import machine_code
 from emery.codegen.expr import Expr
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.target import Target
+from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.export.library.records import Status
 
 # LLVM has no intrinsic for cpuid, and llvmlite assembles text only for the host's architecture.
 _CPUID = machine_code(
@@ -21,7 +21,7 @@ _CPUID = machine_code(
         "5b c3"  # pop rbx; ret
     ),
 )
-_SAVED_REGISTERS = machine_code("xgetbv", bytes.fromhex("31c9 0f01d0 c3"))  # xgetbv of 0; ret
+_XGETBV = machine_code("xgetbv", bytes.fromhex("31c9 0f01d0 c3"))  # xgetbv of 0; ret
 
 _EAX, _EBX, _ECX = range(3)
 _EXTENDED = 0x80000000
@@ -43,24 +43,24 @@ _X86_BITS = {
     "avx512bf16": (7, 1, _EAX, 5),
     "lzcnt": (_EXTENDED + 1, 0, _ECX, 5),
 }
-# The registers that the system must save for each thread.
-_X86_STATES = {"avx2": 0x06, "avx512f": 0xE6}
+# The XCR0 bits for the registers that the operating system must save for each thread.
+_XCR0_MASKS = {"avx2": 0x06, "avx512f": 0xE6}
 # AT_HWCAP or AT_HWCAP2, and the bit.
 _ARM_BITS = {"dotprod": (16, 20), "bf16": (26, 14)}
 
 
 def check_cpu(kernels_target: Target) -> Routine:
-    """check(error)"""
+    """Generate `check_cpu(error)`, which runs on any CPU of the architecture."""
     code = FallibleBuilder(kernels_target.baseline)
     has = _x86_has if kernels_target.architecture == "x86_64" else _arm_has
     found = {feature: has(code, feature) for feature in kernels_target.required_features}
     if found:
         with code.failing(~functools.reduce(operator.and_, found.values()), Status.UNSUPPORTED_CPU):
-            code.say("this CPU lacks what the model was exported for:")
+            code.append_message("this CPU lacks what the model was exported for:")
             for feature, is_present in found.items():
                 with code.if_(~is_present):
-                    code.say(f" {feature}")
-    return code.succeed("check_cpu")
+                    code.append_message(f" {feature}")
+    return code.finish_ok("check_cpu")
 
 
 def _x86_has(code: RoutineBuilder, feature: str) -> Expr:
@@ -70,10 +70,10 @@ def _x86_has(code: RoutineBuilder, feature: str) -> Expr:
     has_leaf = registers[_EAX].to(I64) & 0xFFFFFFFF >= leaf
     code.call_void(_CPUID, leaf, subleaf, registers)
     is_present = has_leaf & (registers[register] >> bit & 1).ne(0)
-    if state := _X86_STATES.get(feature):
+    if state := _XCR0_MASKS.get(feature):
         saved = code.variable(0)
         with code.if_(_x86_has(code, "osxsave")):
-            saved.value = code.call(_SAVED_REGISTERS, returns=I32).to(I64)
+            saved.value = code.call(_XGETBV, returns=I32).to(I64)
         is_present &= (saved.value & state).eq(state)
     return is_present
 

@@ -1,4 +1,4 @@
-"""What lies where in a context, and in the part that its forks share."""
+"""The memory layout of a context, and of the data that it shares with its forks."""
 
 from collections.abc import Hashable
 from enum import IntEnum
@@ -7,69 +7,79 @@ from emery.base.dtypes import I32, I64
 from emery.codegen.expr import Expr
 from emery.codegen.pointer import Pointer
 from emery.codegen.target import Target
-from emery.export.library.allocation import BLOCK_WORDS
+from emery.export.library.allocation import ALLOCATION_WORDS
 from emery.export.library.errors import FallibleBuilder
 
 
-class Shared(IntEnum):
-    CONTEXTS = 0
-    WEIGHTS = 1  # In OWN_WEIGHTS, or in the caller's memory.
+class SharedWord(IntEnum):
+    """The words that a context shares with its forks."""
+
+    CONTEXTS = 0  # The reference count.
+    WEIGHTS = 1  # The address of the weights: in OWN_WEIGHTS, or in the caller's memory.
     THREADS = 2
-    PROCESS = 3  # That which the workers belong to, or 0 if there are none.
+    PROCESS = 3  # The id of the process that has the workers, or 0 if there are none.
     OWN_WEIGHTS = 4
-    POOL = OWN_WEIGHTS + BLOCK_WORDS
-    WORDS = POOL + BLOCK_WORDS
+    POOL = OWN_WEIGHTS + ALLOCATION_WORDS
+    WORDS = POOL + ALLOCATION_WORDS
 
 
-class Context(IntEnum):
+class ContextWord(IntEnum):
+    """The words that every context starts with. `ContextLayout` assigns the rest."""
+
     SHARED = 0
     HAS_BEGUN = 1
     HAS_ENDED = 2
-    MUTEX = 3  # All zeros is one that is free.
+    MUTEX = 3  # All zeros is an unlocked mutex.
     WORDS = MUTEX + 8
 
 
-class Layout:
-    """Generators ask for further words as they need them. Equal keys get the same words."""
+class ContextLayout:
+    """Assigns a context's words as generators ask for them. Equal keys get the same words."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.words = target, int(Context.WORDS)
-        self.blocks: set[int] = set()
-        self.kept_blocks: set[int] = set()  # Their contents last from one call to the next.
-        self._places: dict[Hashable, int] = {}
+        self.target, self.words = target, int(ContextWord.WORDS)
+        self.allocations: set[int] = set()
+        self.persistent_allocations: set[int] = set()  # Those that hold state between calls.
+        self._offsets: dict[Hashable, int] = {}
 
-    def place(self, key: Hashable, words: int) -> int:
-        if key not in self._places:
-            self._places[key] = self.words
+    def offset(self, key: Hashable, words: int) -> int:
+        """The offset of the words for `key`, which are reserved on first use."""
+        if key not in self._offsets:
+            self._offsets[key] = self.words
             self.words += words
-        return self._places[key]
+        return self._offsets[key]
 
 
-class ContextCode(FallibleBuilder):
-    """The second parameter is the context."""
+class ContextBuilder(FallibleBuilder):
+    """Builds a fallible routine whose second parameter is the context."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ContextLayout) -> None:
         super().__init__(layout.target)
         self.layout, self.context = layout, self.pointer_parameter(I64)
 
     @property
     def shared(self) -> Pointer:
-        return self.pointer(self.context[Context.SHARED], I64)
+        return self.pointer(self.context[ContextWord.SHARED], I64)
 
     @property
     def has_begun(self) -> Expr:
-        return self.context[Context.HAS_BEGUN].ne(0)
+        return self.context[ContextWord.HAS_BEGUN].ne(0)
 
     def words(self, key: Hashable, count: int) -> Pointer:
-        return self.context + self.layout.place(key, count)
+        """Point to the context's `count` words for `key`."""
+        return self.context + self.layout.offset(key, count)
 
-    def block(self, key: Hashable, is_kept: bool = False) -> Pointer:
-        self.layout.blocks.add(place := self.layout.place(key, BLOCK_WORDS))
-        if is_kept:
-            self.layout.kept_blocks.add(place)
-        return self.context + place
+    def allocation(self, key: Hashable, is_persistent: bool = False) -> Pointer:
+        """Point to the context's allocation for `key`.
+
+        A persistent one holds state: a fork copies it, and a reset frees it.
+        """
+        self.layout.allocations.add(offset := self.layout.offset(key, ALLOCATION_WORDS))
+        if is_persistent:
+            self.layout.persistent_allocations.add(offset)
+        return self.context + offset
 
 
 def has_workers(shared: Pointer) -> Expr:
-    """A child of fork() has none of its parent's threads."""
-    return shared[Shared.PROCESS].eq(shared.code.call("getpid", returns=I32).to(I64))
+    """Test whether this process has the pool's workers, which a child of fork() does not."""
+    return shared[SharedWord.PROCESS].eq(shared.code.call("getpid", returns=I32).to(I64))

@@ -1,4 +1,4 @@
-"""Take the weights from a file or from memory, if they are this export's, and whole."""
+"""Load the weights from a file or from memory, and check that they are this export's, intact."""
 
 from typing import NamedTuple
 
@@ -9,52 +9,54 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
 from emery.codegen.target import Target
 from emery.export.library import allocation
+from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.export.library.layout import Shared
-from emery.export.library.records import Status
+from emery.export.library.layout import SharedWord
 from emery.export.weights import HEADER_BYTES, MAGIC, ROW_WORDS
 from emery.runtime.memory import ALIGNMENT
 
-_READ_BYTES = 2**18  # Each is summed while it is still in the cache.
+_READ_BYTES = 2**18  # Each chunk is checksummed while it is still in the CPU's cache.
 
 
-class Expected(NamedTuple):
+class ExpectedWeights(NamedTuple):
+    """What the weights file must contain. `size` excludes the header."""
+
     header: bytes
     size: int
     checksum: bytes
 
 
-def load_from_memory(target: Target, expected: Expected) -> Routine:
-    """load(error, shared, memory, its size)"""
+def load_from_memory(target: Target, expected: ExpectedWeights) -> Routine:
+    """Generate `load(error, shared, memory, size)`, which copies only misaligned weights."""
     code = FallibleBuilder(target)
     shared, memory = code.pointer_parameter(I64), code.pointer_parameter(U8)
     size, weights = code.integer_parameter(), memory + HEADER_BYTES
     _check_header(code, expected, memory, size)
     _check_size(code, expected, size)
-    shared[Shared.WEIGHTS] = weights.address
+    shared[SharedWord.WEIGHTS] = weights.address
     with code.if_((memory.address % ALIGNMENT).ne(0)):
-        own = allocation.reserve(code, shared + Shared.OWN_WEIGHTS, expected.size)
+        own = allocation.reserve(code, shared + SharedWord.OWN_WEIGHTS, expected.size)
         allocation.move(own, weights, expected.size)
-        shared[Shared.WEIGHTS] = own.address
+        shared[SharedWord.WEIGHTS] = own.address
     checksum = _Checksum(code)
-    checksum.add(code.pointer(shared[Shared.WEIGHTS], U8), expected.size)
+    checksum.add(code.pointer(shared[SharedWord.WEIGHTS], U8), expected.size)
     checksum.check(expected)
-    return code.succeed("load_from_memory")
+    return code.finish_ok("load_from_memory")
 
 
-def load_from_file(target: Target, expected: Expected) -> Routine:
-    """load(error, shared, path, 0). It copies, so the file may be replaced afterwards."""
+def load_from_file(target: Target, expected: ExpectedWeights) -> Routine:
+    """Generate `load(error, shared, path, 0)`. It copies, so the file may be replaced later."""
     code = FallibleBuilder(target)
     shared, path = code.pointer_parameter(I64), code.pointer_parameter(U8)
     code.integer_parameter()
     file = code.call("fopen", path, code.text("rbe"), returns=I64)
     _check_readable(code, file.eq(0))
-    status = code.status_of(_read(target, expected), shared, file)
+    status = code.call_for_status(_read_routine(target, expected), shared, file)
     code.call("fclose", file, returns=I32)
     return code.finish("load_from_file", status)
 
 
-def _read(target: Target, expected: Expected) -> Routine:
+def _read_routine(target: Target, expected: ExpectedWeights) -> Routine:
     code = FallibleBuilder(target)
     shared, file = code.pointer_parameter(I64), code.integer_parameter()
 
@@ -66,25 +68,28 @@ def _read(target: Target, expected: Expected) -> Routine:
     header, checksum = code.stack_array(U8, HEADER_BYTES), _Checksum(code)
     total = code.variable(read(header, HEADER_BYTES))
     _check_header(code, expected, header, total.value)
-    weights = allocation.reserve(code, shared + Shared.OWN_WEIGHTS, expected.size)
-    shared[Shared.WEIGHTS] = weights.address
+    weights = allocation.reserve(code, shared + SharedWord.OWN_WEIGHTS, expected.size)
+    shared[SharedWord.WEIGHTS] = weights.address
     for start in code.loop(expected.size, 0, _READ_BYTES):
         count = read(weights + start, minimum(expected.size - start, _READ_BYTES))
         checksum.add(weights + start, count)
         total.value += count
     _check_size(code, expected, total.value + read(header, 1))
     checksum.check(expected)
-    return code.succeed("read")
+    return code.finish_ok("read")
 
 
 def _check_readable(code: FallibleBuilder, has_failed: Expr) -> None:
     with code.failing(has_failed, Status.BAD_WEIGHTS):
-        number = code.pointer(code.call("__errno_location", returns=I64), I32)[0]
-        reason = code.pointer(code.call("strerror", number, returns=I64), U8)
-        code.say("cannot read the weights: ", reason)
+        errno = code.pointer(code.call("__errno_location", returns=I64), I32)[0]
+        reason = code.pointer(code.call("strerror", errno, returns=I64), U8)
+        code.append_message("cannot read the weights: ", reason)
 
 
-def _check_header(code: FallibleBuilder, expected: Expected, memory: Pointer, size: Expr) -> None:
+def _check_header(
+    code: FallibleBuilder, expected: ExpectedWeights, memory: Pointer, size: Expr
+) -> None:
+    """Emit a check of the magic and then the digest, as far as `size` bytes reach."""
     for length, problem in (
         (len(MAGIC), "these are not the weights of an exported model"),
         (HEADER_BYTES, "these weights belong to another export"),
@@ -93,11 +98,11 @@ def _check_header(code: FallibleBuilder, expected: Expected, memory: Pointer, si
         code.fail_if(_differs(memory, expected.header, compared), Status.BAD_WEIGHTS, problem)
 
 
-def _check_size(code: FallibleBuilder, expected: Expected, size: Expr) -> None:
-    whole, bad = HEADER_BYTES + expected.size, Status.BAD_WEIGHTS
-    cut = "the weights are cut short: they have ", size, f" of {whole} bytes"
-    code.fail_if(size.in_range(whole), bad, *cut)
-    code.fail_if(size.ne(whole), bad, f"the weights go on past their {whole} bytes")
+def _check_size(code: FallibleBuilder, expected: ExpectedWeights, size: Expr) -> None:
+    file_size, bad = HEADER_BYTES + expected.size, Status.BAD_WEIGHTS
+    truncated = "the weights are cut short: they have ", size, f" of {file_size} bytes"
+    code.fail_if(size.in_range(file_size), bad, *truncated)
+    code.fail_if(size.ne(file_size), bad, f"the weights go on past their {file_size} bytes")
 
 
 def _differs(memory: Pointer, contents: bytes, size: Index) -> Expr:
@@ -108,6 +113,8 @@ def _differs(memory: Pointer, contents: bytes, size: Index) -> Expr:
 
 
 class _Checksum:
+    """Emits the checksum that `WeightsFile` computes in NumPy."""
+
     def __init__(self, code: FallibleBuilder) -> None:
         self._code = code
         self._sums = [code.variable(code.constant(0, I64, ROW_WORDS)) for _ in range(2)]
@@ -118,7 +125,7 @@ class _Checksum:
             first.value += (memory.to(I64) + row * ROW_WORDS).load(ROW_WORDS)
             second.value += first.value
 
-    def check(self, expected: Expected) -> None:
+    def check(self, expected: ExpectedWeights) -> None:
         stored = self._code.stack_array(I64, 2 * ROW_WORDS)
         for number, total in enumerate(self._sums):
             stored[number * ROW_WORDS] = total.value

@@ -1,4 +1,4 @@
-"""The call of a model that is run whole, or with some of its outputs carried to the next call."""
+"""Generate the `run` call, for a stateless model or one whose outputs feed its next call."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,94 +12,105 @@ from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, select
 from emery.codegen.routine import Routine
 from emery.export.library import allocation
-from emery.export.library.layout import Context
-from emery.export.library.running import Runner, result_block
-from emery.export.library.shapes import Shapes, bind_symbols, check_requirements
+from emery.export.library.layout import ContextWord
+from emery.export.library.plan_runner import PlanRunner, result_allocation
+from emery.export.library.shapes import InputShapes, bind_symbols, check_requirements
 from emery.export.library.sizes import Symbols, evaluate
-from emery.export.library.state_buffers import with_room
-from emery.export.library.tensors import CallCode
+from emery.export.library.state_buffers import reserve_kv_cache
+from emery.export.library.tensors import CallBuilder
 from emery.passes.attention.kv_cache import KVCache
 from emery.runtime.binder import SymbolBinder
 
 
-class Carried(NamedTuple):
-    """An input that `output` feeds. It starts as the `stored` value, or else as zeros."""
+class StateInput(NamedTuple):
+    """An input that `output` feeds in the next call. It starts as `initializer`, or as zeros."""
 
     output: str
-    first_shape: Shape
+    initial_shape: Shape
     next_shape: Shape
-    stored: np.ndarray | None
-    cache: KVCache | None
+    initializer: np.ndarray | None
+    kv_cache: KVCache | None
 
 
 def run_call(
-    code: CallCode,
-    runner: Runner,
+    code: CallBuilder,
+    runner: PlanRunner,
     binder: SymbolBinder,
     guards: list[Requirement],
-    carried: Mapping[str, Carried],
+    state_inputs: Mapping[str, StateInput],
 ) -> Routine:
-    """Nothing that a later call sees is changed before the plan has run."""
+    """Generate `run`. Nothing that a later call sees is changed until the plan has succeeded."""
     plan, shapes = runner.plan, code.input_shapes(binder.types)
-    held = _held_shapes(code, binder, shapes, carried)
-    symbols = bind_symbols(code, binder, shapes | held)
+    state_shapes = _state_shapes(code, binder, shapes, state_inputs)
+    symbols = bind_symbols(code, binder, shapes | state_shapes)
     check_requirements(code, guards, symbols, binder.sources)
     results = runner.results
-    code.tell_sizes({name: results[name] for name in code.signature.outputs}, symbols)
+    code.report_sizes({name: results[name] for name in code.signature.outputs}, symbols)
     inputs, outputs = code.input_memory(binder.types, symbols), code.output_memory()
-    following = {name: evaluate(code, symbols, item.next_shape) for name, item in carried.items()}
+    next_shapes = {
+        name: evaluate(code, symbols, item.next_shape) for name, item in state_inputs.items()
+    }
     with code.if_(~code.has_begun):
-        _start(code, runner, binder, carried, symbols)
-    for name, item in carried.items():
-        block = code.block(("held", name), is_kept=True)
-        if item.cache:
-            shape, room = binder.types[name].shape, code.words(("room", name), 1)
+        _initialize_state(code, runner, binder, state_inputs, symbols)
+    for name, item in state_inputs.items():
+        buffer = code.allocation(("state", name), is_persistent=True)
+        if item.kv_cache:
+            shape, capacity = binder.types[name].shape, code.words(("capacity", name), 1)
             itemsize = plan.inputs[name].dtype.itemsize
-            symbols[item.cache.capacity] = with_room(
-                code, block, room, item.cache, shape, itemsize, symbols
+            symbols[item.kv_cache.capacity] = reserve_kv_cache(
+                code, buffer, capacity, item.kv_cache, shape, itemsize, symbols
             )
-        inputs[name] = allocation.contents(block)
+        inputs[name] = allocation.contents(buffer)
     runner.run(code, symbols, inputs, outputs)
-    for name, item in carried.items():
-        if not item.cache:
-            allocation.swap(code.block(("held", name)), result_block(code, item.output))
-        for axis, size in enumerate(following[name]):
+    for name, item in state_inputs.items():
+        if not item.kv_cache:
+            allocation.swap(code.allocation(("state", name)), result_allocation(code, item.output))
+        for axis, size in enumerate(next_shapes[name]):
             code.words(("shape", name), len(item.next_shape))[axis] = size
-    code.context[Context.HAS_BEGUN] = 1
-    return code.succeed("run")
+    code.context[ContextWord.HAS_BEGUN] = 1
+    return code.finish_ok("run")
 
 
-def _held_shapes(
-    code: CallCode, binder: SymbolBinder, given: Shapes, carried: Mapping[str, Carried]
+def _state_shapes(
+    code: CallBuilder,
+    binder: SymbolBinder,
+    given: InputShapes,
+    state_inputs: Mapping[str, StateInput],
 ) -> dict[str, list[Expr]]:
-    told = {
+    """Emit each state input's shape: as the last call left it, or else its initial shape."""
+    symbols = {
         symbol: actual
         for name, shape in given.items()
         for size, actual in zip(binder.types[name].shape, shape, strict=True)
         if (symbol := dim.symbol_name(size))
     }
     shapes = {}
-    for name, item in carried.items():
-        first = evaluate(code, told, item.first_shape)
+    for name, item in state_inputs.items():
+        first = evaluate(code, symbols, item.initial_shape)
         last = code.words(("shape", name), len(first))
         shapes[name] = [select(code.has_begun, last[axis], n) for axis, n in enumerate(first)]
     return shapes
 
 
-def _start(
-    code: CallCode,
-    runner: Runner,
+def _initialize_state(
+    code: CallBuilder,
+    runner: PlanRunner,
     binder: SymbolBinder,
-    carried: Mapping[str, Carried],
+    state_inputs: Mapping[str, StateInput],
     symbols: Symbols,
 ) -> None:
-    for name, item in carried.items():
+    """Emit code that gives the state inputs their initial values."""
+    for name, item in state_inputs.items():
         dtype, shape = runner.plan.inputs[name].dtype, binder.types[name].shape
         size, *axes = evaluate(code, symbols, [dim.product(shape) * dtype.itemsize, *shape])
-        memory = allocation.zeroed(code, code.block(("held", name), is_kept=True), size)
-        if item.stored is not None:
+        memory = allocation.reserve_zeroed(
+            code, code.allocation(("state", name), is_persistent=True), size
+        )
+        if item.initializer is not None:
             allocation.move(
-                memory, code.address_of(constant_bytes(item.stored.astype(dtype).tobytes())), size
+                memory,
+                code.address_of(constant_bytes(item.initializer.astype(dtype).tobytes())),
+                size,
             )
-        if item.cache:
-            code.words(("room", name), 1)[0] = axes[item.cache.axis]
+        if item.kv_cache:
+            code.words(("capacity", name), 1)[0] = axes[item.kv_cache.axis]

@@ -1,4 +1,4 @@
-"""Evaluate symbolic sizes, from a list of instructions that one small routine walks."""
+"""Evaluate symbolic sizes in generated code, by a small interpreter of constant instructions."""
 
 import functools
 import itertools
@@ -16,22 +16,21 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
 from emery.codegen.target import Target
 from emery.codegen.wide_int import WIDE_WORDS, WideInt
+from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.export.library.layout import ContextCode
-from emery.export.library.records import Status
+from emery.export.library.layout import ContextBuilder
 
 Symbols = Mapping[str, Index]
 
-_INSTRUCTION_WORDS = 3
-_STORED_BITS, _CHECKED_BITS = 128, 59  # A checked size can still be multiplied by a little.
+_STORED_BITS, _CHECKED_BITS = 128, 59  # A checked size leaves headroom for small multiples.
 
 
 class Opcode(IntEnum):
-    """An instruction is one of these and two operands, which are earlier instructions' numbers."""
+    """An instruction's operation. Unless noted, its operands are earlier instructions' numbers."""
 
-    CONSTANT = 0  # The operands are its two halves.
-    GIVEN = 1  # The first operand counts among the values that are given.
-    CHECKED = 2
+    CONSTANT = 0  # The operands are its low and high 64 bits.
+    GIVEN = 1  # The first operand is an index into the values given at run time.
+    CHECKED = 2  # Passes its operand on, and fails unless it fits in `_CHECKED_BITS`.
     ADD = 3
     MULTIPLY = 4
     DIVIDE = 5
@@ -40,8 +39,17 @@ class Opcode(IntEnum):
     BROADCAST = 8
 
 
-class Values:
-    """By their instructions' numbers. One that was not checked may have wrapped."""
+class _Field(IntEnum):
+    """The words of an instruction."""
+
+    OPCODE = 0
+    FIRST = 1
+    SECOND = 2
+    WORDS = 3
+
+
+class SizeValues:
+    """The results of a size program, by instruction number. Unchecked ones may have wrapped."""
 
     def __init__(self, words: Pointer) -> None:
         self._words = words
@@ -50,8 +58,11 @@ class Values:
         return self._words[number * WIDE_WORDS]
 
 
-class Instructions:
-    """Each method returns the number of the instruction that gives its result."""
+class SizeProgramBuilder:
+    """Builds a program that computes sizes, sharing equal instructions.
+
+    Each method that adds instructions returns the number of the one that gives its result.
+    """
 
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
@@ -61,28 +72,30 @@ class Instructions:
 
     def size(self, size: Size) -> int:
         terms = []
-        for monomial, factor in dim.terms_of(size).items():
-            factors = [self._constant(factor)] if factor != 1 or not monomial else []
+        for monomial, coefficient in dim.terms_of(size).items():
+            factors = [self._constant(coefficient)] if coefficient != 1 or not monomial else []
             terms.append(self.apply(Opcode.MULTIPLY, *factors, *map(self._atom, monomial)))
         return self.apply(Opcode.ADD, *terms)
 
     def given(self, value: Index) -> int:
+        """Add an input whose value is known only at run time."""
         self._given.append(value)
         return self._add(Opcode.GIVEN, len(self._given) - 1, 0)
 
-    def apply(self, operation: Opcode, *operands: int) -> int:
-        return functools.reduce(functools.partial(self._add, operation), operands)
+    def apply(self, opcode: Opcode, *operands: int) -> int:
+        """Fold a binary operation over the operands."""
+        return functools.reduce(functools.partial(self._add, opcode), operands)
 
     def checked(self, number: int) -> int:
         return self._add(Opcode.CHECKED, number, number)
 
-    def aligned(self, number: int, alignment: int) -> int:
-        raised = self.apply(Opcode.ADD, number, self.size(alignment - 1))
-        units = self.apply(Opcode.DIVIDE, raised, self.size(alignment))
+    def align_up(self, number: int, alignment: int) -> int:
+        padded = self.apply(Opcode.ADD, number, self.size(alignment - 1))
+        units = self.apply(Opcode.DIVIDE, padded, self.size(alignment))
         return self.apply(Opcode.MULTIPLY, units, self.size(alignment))
 
-    def breach(self, requirement: Requirement) -> int:
-        """1 if it is broken, and else 0."""
+    def violation(self, requirement: Requirement) -> int:
+        """Compute 1 if the requirement is violated, and otherwise 0."""
         left, right, zero, one = map(self.size, (requirement.left, requirement.right, 0, 1))
         if requirement.relation is Relation.AT_LEAST:
             gaps = [self.apply(Opcode.MAX, self._difference(right, left), zero)]
@@ -95,14 +108,17 @@ class Instructions:
             ]
         return self.apply(Opcode.MIN, *gaps, one)
 
-    def evaluate(self, code: ContextCode) -> Values:
+    def evaluate(self, code: ContextBuilder) -> SizeValues:
+        """Emit code that runs the program, and return its results."""
         program, count = constant_words(itertools.chain(*self._numbers)), len(self._numbers)
         given = code.stack_array(I64, len(self._given))
         values = code.words(program, WIDE_WORDS * count)
         for position, value in enumerate(self._given):
             given[position] = value
-        code.attempt(_evaluate(code.target), code.address_of(program), count, given, values)
-        return Values(values)
+        code.call_checked(
+            _evaluate_routine(code.target), code.address_of(program), count, given, values
+        )
+        return SizeValues(values)
 
     def _difference(self, left: int, right: int) -> int:
         return self.apply(Opcode.ADD, left, self.apply(Opcode.MULTIPLY, right, self.size(-1)))
@@ -121,62 +137,65 @@ class Instructions:
             raise LimitError(f"a size of an exported model must fit in {_STORED_BITS} bits")
         return self._add(Opcode.CONSTANT, number % 2**64, number >> 64)
 
-    def _add(self, operation: Opcode, first: int, second: int) -> int:
-        return self._numbers.setdefault((int(operation), first, second), len(self._numbers))
+    def _add(self, opcode: Opcode, first: int, second: int) -> int:
+        return self._numbers.setdefault((int(opcode), first, second), len(self._numbers))
 
 
-def evaluate(code: ContextCode, symbols: Symbols, sizes: Iterable[Size]) -> list[Expr]:
-    """Fails if any is too large."""
-    instructions = Instructions(symbols)
+def evaluate(code: ContextBuilder, symbols: Symbols, sizes: Iterable[Size]) -> list[Expr]:
+    """Emit code that evaluates `sizes`, and fails if any is too large."""
+    instructions = SizeProgramBuilder(symbols)
     numbers = [instructions.checked(instructions.size(size)) for size in sizes]
     return list(map(instructions.evaluate(code).__getitem__, numbers)) if numbers else []
 
 
 @functools.cache
-def _evaluate(target: Target) -> Routine:
-    """evaluate(error, instructions, their count, given values, values)"""
+def _evaluate_routine(target: Target) -> Routine:
+    """Generate the interpreter: `evaluate(error, instructions, count, given, values)`."""
     code = FallibleBuilder(target)
     program, count = code.pointer_parameter(I64), code.integer_parameter()
     given, values = code.pointer_parameter(I64), code.pointer_parameter(I64)
     for number in code.loop(count):
-        instruction, place = program + number * _INSTRUCTION_WORDS, values + number * WIDE_WORDS
-        operation = instruction[0]
-        with code.if_(operation.eq(Opcode.CONSTANT)):
-            WideInt.load(instruction + 1).store(place)
-        with code.if_(operation.eq(Opcode.GIVEN)):
-            WideInt.of(given[instruction[1]]).store(place)
-        with code.if_(operation > Opcode.GIVEN):
-            a, b = (WideInt.load(values + instruction[at] * WIDE_WORDS) for at in (1, 2))
-            fits = code.variable(a.fits(_CHECKED_BITS) | operation.ne(Opcode.CHECKED))
-            for each in (each for each in Opcode if each > Opcode.GIVEN):
-                with code.if_(operation.eq(each)):
-                    (result := _result(each, a, b)).store(place)
+        instruction, destination = program + number * _Field.WORDS, values + number * WIDE_WORDS
+        opcode = instruction[_Field.OPCODE]
+        with code.if_(opcode.eq(Opcode.CONSTANT)):
+            WideInt.load(instruction + _Field.FIRST).store(destination)
+        with code.if_(opcode.eq(Opcode.GIVEN)):
+            WideInt.of(given[instruction[_Field.FIRST]]).store(destination)
+        with code.if_(opcode > Opcode.GIVEN):
+            a, b = (
+                WideInt.load(values + instruction[field] * WIDE_WORDS)
+                for field in (_Field.FIRST, _Field.SECOND)
+            )
+            fits = code.variable(a.fits(_CHECKED_BITS) | opcode.ne(Opcode.CHECKED))
+            for candidate in (candidate for candidate in Opcode if candidate > Opcode.GIVEN):
+                with code.if_(opcode.eq(candidate)):
+                    (result := _apply_opcode(candidate, a, b)).store(destination)
                     fits.value &= result.fits(_STORED_BITS)
             code.fail_if(~fits.value, Status.BAD_SIZES, "these sizes are too large for any machine")
-    return code.succeed("evaluate")
+    return code.finish_ok("evaluate")
 
 
-def _result(operation: Opcode, a: WideInt, b: WideInt) -> WideInt:
-    match operation:
+def _apply_opcode(opcode: Opcode, a: WideInt, b: WideInt) -> WideInt:
+    match opcode:
         case Opcode.ADD:
             return a.binary("add", b)
         case Opcode.MULTIPLY:
             return a.binary("mul", b)
         case Opcode.MIN:
-            return a.unless(b.compare("slt", a), b)
+            return a.replace_if(b.compare("slt", a), b)
         case Opcode.MAX:
-            return a.unless(b.compare("sgt", a), b)
+            return a.replace_if(b.compare("sgt", a), b)
         case Opcode.BROADCAST:
-            return a.unless(a.compare("eq", 1), b)
+            return a.replace_if(a.compare("eq", 1), b)
         case Opcode.DIVIDE:
-            return _floor_quotient(a, b)
+            return _floor_divide(a, b)
     return a
 
 
-def _floor_quotient(a: WideInt, b: WideInt) -> WideInt:
-    """A divisor of zero gives zero."""
+def _floor_divide(a: WideInt, b: WideInt) -> WideInt:
+    """Emit floor division, in which a divisor of zero gives zero."""
     is_zero = b.compare("eq", 0)
-    quotient = a.binary("sdiv", b.unless(is_zero, 1))
+    quotient = a.binary("sdiv", b.replace_if(is_zero, 1))
     is_inexact = quotient.binary("mul", b).compare("ne", a)
     was_rounded_up = is_inexact & a.binary("xor", b).compare("slt", 0)
-    return quotient.unless(was_rounded_up, quotient.binary("sub", 1)).unless(is_zero, 0)
+    return quotient.replace_if(was_rounded_up, quotient.binary("sub", 1)).replace_if(is_zero, 0)

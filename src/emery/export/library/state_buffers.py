@@ -1,4 +1,7 @@
-"""Make room on the tapes of caches and of streams. What they hold is only moved, never changed."""
+"""Generate code that grows KV caches and slides streams' history buffers.
+
+Their contents are only moved, never changed, so a call that fails later loses nothing.
+"""
 
 import functools
 
@@ -10,85 +13,97 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
 from emery.codegen.target import Target
 from emery.export.library import allocation
+from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.export.library.layout import ContextCode
-from emery.export.library.records import Status
+from emery.export.library.layout import ContextBuilder
 from emery.export.library.sizes import Symbols, evaluate
 from emery.passes.attention.kv_cache import KVCache
 
 
-def with_room(
-    code: ContextCode,
-    block: Pointer,
-    room: Pointer,
+def reserve_kv_cache(
+    code: ContextBuilder,
+    buffer: Pointer,
+    stored_capacity: Pointer,
     cache: KVCache,
     past: Shape,
     itemsize: int,
     symbols: Symbols,
 ) -> Expr:
-    """Let a cache take this call's positions, and return its capacity, which `room` keeps."""
-    axis, frame = cache.axis, dim.product(past[cache.axis + 1 :]) * itemsize
+    """Emit code that sizes a KV cache for this call, and return its capacity.
+
+    `stored_capacity` points to the context's word that keeps it between calls.
+    """
+    axis, position_bytes = cache.axis, dim.product(past[cache.axis + 1 :]) * itemsize
     rows = dim.product(past[:axis])
-    most = (
-        rows * frame * (2 * cache.length + tuning.MIN_KV_CACHE_CAPACITY)
-    )  # Only so that it is checked.
-    *sizes, _ = evaluate(code, symbols, [rows, frame, past[axis], cache.length, most])
-    code.attempt(_grow(code.target), block, room, *sizes)
-    return room[0]
+    # This is evaluated only to check that the new size cannot overflow.
+    max_bytes = rows * position_bytes * (2 * cache.length + tuning.MIN_KV_CACHE_CAPACITY)
+    *sizes, _ = evaluate(code, symbols, [rows, position_bytes, past[axis], cache.length, max_bytes])
+    code.call_checked(_grow_routine(code.target), buffer, stored_capacity, *sizes)
+    return stored_capacity[0]
 
 
-def frames_from(
-    code: FallibleBuilder, block: Pointer, start: Pointer, frame: Index, held: Index, needed: Index
+def reserve_history(
+    code: FallibleBuilder,
+    buffer: Pointer,
+    start: Pointer,
+    frame_bytes: Index,
+    held: Index,
+    needed: Index,
 ) -> Pointer:
-    """A stream's `needed` frames, the first of which are `held`. `start` keeps where they are."""
-    code.attempt(_slide(code.target), block, start, frame, held, needed)
-    return allocation.contents(block) + start[0] * frame
+    """Emit code that returns a window of `needed` frames, starting with the `held` past ones.
+
+    `start` points to the context's word that keeps the window's position between calls.
+    """
+    code.call_checked(_slide_routine(code.target), buffer, start, frame_bytes, held, needed)
+    return allocation.contents(buffer) + start[0] * frame_bytes
 
 
 @functools.cache
-def _grow(target: Target) -> Routine:
+def _grow_routine(target: Target) -> Routine:
+    """Generate the routine that moves a KV cache's rows to a buffer of the capacity it needs."""
     code = FallibleBuilder(target)
-    block, room = code.pointer_parameter(I64), code.pointer_parameter(I64)
-    rows, frame, filled, needed = (code.integer_parameter() for _ in range(4))
+    buffer, stored_capacity = code.pointer_parameter(I64), code.pointer_parameter(I64)
+    rows, position_bytes, filled, needed = (code.integer_parameter() for _ in range(4))
     capacity = code.variable(tuning.MIN_KV_CACHE_CAPACITY)
     with code.while_true() as doubling:
         doubling.break_if(capacity.value > needed)
         capacity.value *= 2
-    with code.if_(capacity.value.ne(room[0])):
-        larger, old = allocation.new_block(code), allocation.contents(block)
-        new = allocation.zeroed(code, larger, rows * capacity.value * frame)
-        with code.if_(filled * frame > 0):
+    with code.if_(capacity.value.ne(stored_capacity[0])):
+        larger, old = allocation.on_stack(code), allocation.contents(buffer)
+        new = allocation.reserve_zeroed(code, larger, rows * capacity.value * position_bytes)
+        with code.if_(filled * position_bytes > 0):
             for row in code.loop(rows):
-                place, source = new + row * capacity.value * frame, old + row * room[0] * frame
-                allocation.move(place, source, filled * frame)
-        allocation.swap(block, larger)
+                destination = new + row * capacity.value * position_bytes
+                source = old + row * stored_capacity[0] * position_bytes
+                allocation.move(destination, source, filled * position_bytes)
+        allocation.swap(buffer, larger)
         allocation.release(larger)
-        room[0] = capacity.value
-    return code.succeed("grow")
+        stored_capacity[0] = capacity.value
+    return code.finish_ok("grow")
 
 
 @functools.cache
-def _slide(target: Target) -> Routine:
+def _slide_routine(target: Target) -> Routine:
+    """Generate the routine that moves the past frames to the start if the window does not fit."""
     code = FallibleBuilder(target)
-    block, start = code.pointer_parameter(I64), code.pointer_parameter(I64)
-    frame, held, needed = (code.integer_parameter() for _ in range(3))
-    length = block[allocation.BYTES] // maximum(frame, 1)
-    is_modest = length <= needed * tuning.MAX_HISTORY_CAPACITY_FACTOR + tuning.ALWAYS_KEPT_FRAMES
-    with code.if_(frame.eq(0) | (is_modest & (start[0] + needed <= length))):
+    buffer, start = code.pointer_parameter(I64), code.pointer_parameter(I64)
+    frame_bytes, held, needed = (code.integer_parameter() for _ in range(3))
+    capacity = buffer[allocation.BYTES] // maximum(frame_bytes, 1)
+    is_small_enough = (
+        capacity <= needed * tuning.MAX_HISTORY_CAPACITY_FACTOR + tuning.ALWAYS_KEPT_FRAMES
+    )
+    with code.if_(frame_bytes.eq(0) | (is_small_enough & (start[0] + needed <= capacity))):
         code.ret(int(Status.OK))
-    history = allocation.contents(block) + start[0] * frame
-    kept = minimum(held, maximum(length - start[0], 0)) * frame
-    is_reused = is_modest & (needed <= start[0]) & (start[0] <= length)
+    history = allocation.contents(buffer) + start[0] * frame_bytes
+    history_bytes = minimum(held, maximum(capacity - start[0], 0)) * frame_bytes
+    is_reused = is_small_enough & (needed <= start[0]) & (start[0] <= capacity)
     with code.if_(is_reused):
-        allocation.move(allocation.contents(block), history, kept)
+        allocation.move(allocation.contents(buffer), history, history_bytes)
     with code.if_(~is_reused):
-        other = allocation.new_block(code)
-        allocation.move(
-            allocation.zeroed(code, other, needed * frame * tuning.HISTORY_CAPACITY_FACTOR),
-            history,
-            kept,
-        )
-        allocation.swap(block, other)
+        other = allocation.on_stack(code)
+        size = needed * frame_bytes * tuning.HISTORY_CAPACITY_FACTOR
+        allocation.move(allocation.reserve_zeroed(code, other, size), history, history_bytes)
+        allocation.swap(buffer, other)
         allocation.release(other)
     start[0] = 0
-    return code.succeed("slide")
+    return code.finish_ok("slide")

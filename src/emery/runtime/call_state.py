@@ -13,14 +13,17 @@ from emery.runtime.memory import Arena
 
 
 @dataclass(slots=True)
-class Frame:
+class CallState:
+    """The symbols' values, the arrays and the arena of one call in flight."""
+
     sizes: dict[str, int]
-    arrays: dict[Buffer, Any]  # Whatever Python holds, for a buffer that is boxed.
+    arrays: dict[Buffer, Any]  # A boxed buffer maps to any Python object.
     constants: Mapping[Buffer, np.ndarray]
     arena: Arena
     step_seconds: list[float] | None = None  # Filled if the caller wants each step timed.
 
     def read(self, port: Port) -> np.ndarray:
+        """Return the array at a port. A tensor of sizes is evaluated now."""
         if isinstance(port, SizeTensor):
             sizes = [dim.evaluate(size, self.sizes) for size in port.sizes.flat]
             return np.array(sizes).astype(port.dtype).reshape(port.sizes.shape)

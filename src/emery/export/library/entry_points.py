@@ -1,0 +1,75 @@
+"""The entry points that C calls. Those that can fail take an error record last, or null."""
+
+from collections.abc import Callable, Mapping
+
+from emery.base.display import printable
+from emery.base.dtypes import I32, I64, U8
+from emery.codegen.constants import constant_string, constant_words
+from emery.codegen.expr import select
+from emery.codegen.routine import Argument, Routine, RoutineBuilder
+from emery.codegen.target import Target
+from emery.export.library.c_structs import MESSAGE_BYTES, ErrorRecord, Status
+from emery.export.library.layout import ContextBuilder, ContextLayout, ContextWord
+from emery.formats.onnx.tensors import element_code
+from emery.ir.graph import MAX_RANK
+from emery.ir.types import Type
+
+# Maps the C caller's arguments to a routine's.
+ArgumentMap = Callable[..., tuple[Argument, ...]]
+
+
+def entry_point(
+    target: Target,
+    routine: Routine,
+    count: int,
+    map_arguments: ArgumentMap = lambda *arguments: arguments,
+) -> Routine:
+    """Wrap a fallible routine as a C function of `count` arguments and an error record."""
+    code = RoutineBuilder(target)
+    arguments = [code.integer_parameter() for _ in range(count)]
+    error_address = code.integer_parameter()
+    fallback = code.stack_array(I32, ErrorRecord.MESSAGE + MESSAGE_BYTES // I32.itemsize)
+    error = code.pointer(select(error_address.ne(0), error_address, fallback.address), I32)
+    (error + ErrorRecord.MESSAGE).to(U8)[0] = 0
+    status = code.call(routine, error, *map_arguments(*arguments), returns=I64)
+    error[ErrorRecord.CODE] = status.to(I32)
+    return code.finish("entry", error[ErrorRecord.CODE])
+
+
+def with_context_lock(
+    layout: ContextLayout, routine: Routine, count: int, non_null: Mapping[int, str]
+) -> Routine:
+    """Wrap a routine so that calls on one context are serialized by its mutex.
+
+    It takes `count` arguments after the context. `non_null` names, by position, those to check.
+    """
+    code = ContextBuilder(layout)
+    arguments = [code.integer_parameter() for _ in range(count)]
+    code.fail_if(code.context.address.eq(0), Status.BAD_ARGUMENT, "the context is null")
+    for position, name in non_null.items():
+        code.fail_if(arguments[position].eq(0), Status.BAD_ARGUMENT, f"the {name} are null")
+    code.call("pthread_mutex_lock", code.context + ContextWord.MUTEX, returns=I32)
+    status = code.call_for_status(routine, code.context, *arguments)
+    code.call("pthread_mutex_unlock", code.context + ContextWord.MUTEX, returns=I32)
+    return code.finish("in_turn", status)
+
+
+def info_functions(target: Target, side: str, types: Mapping[str, Type]) -> dict[str, Routine]:
+    """Generate the `_count` and `_info` functions, where `side` is "input" or "output"."""
+    code = RoutineBuilder(target)
+    index = code.integer_parameter()
+    with code.if_(~index.in_range(len(types))):
+        code.ret(0)
+    infos = code.address_of(constant_words(_info(*item) for item in types.items()))
+    return {
+        f"{side}_count": RoutineBuilder(target).finish(f"{side}_count", len(types)),
+        f"{side}_info": code.finish(f"{side}_info", infos[index]),
+    }
+
+
+def _info(name: str, type_: Type) -> Routine:
+    """The constant `_info` struct of one input or output."""
+    shape = [size if isinstance(size, int) else -1 for size in type_.shape]
+    texts = constant_string(name), constant_string(printable(str(type_)))
+    numbers = element_code(type_.dtype), type_.dtype.itemsize, len(shape)
+    return constant_words([*texts, *numbers, *shape, *[0] * (MAX_RANK - len(shape))])
