@@ -1,4 +1,4 @@
-"""Write small ONNX models, and compare Emery's results with its oracles'."""
+"""Build small ONNX models, and compare Emery's results with onnxruntime and the interpreter."""
 
 import numpy as np
 import onnx
@@ -7,6 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import emery
+from tests.support.error_bounds import assert_within_bounds, error_bounds
 
 DOMAINS = {
     "": ("", None),
@@ -18,9 +19,10 @@ DOMAINS = {
 
 
 class Net:
-    """`net.Add(x, 1.5)` adds a node. Arrays and numbers become initializers; floats are f32.
+    """A builder of ONNX models, in which `net.Add(x, 1.5)` adds a node and returns its output.
 
-    `net.ml_Scaler` and `net.ms_Gelu` are in other domains. A subgraph needs a `label` of its own.
+    Arrays and numbers become initializers; Python floats are f32. A prefix selects another domain,
+    as in `net.ml_Scaler` and `net.ms_Gelu`. A subgraph needs a `label` to keep its names unique.
     """
 
     def __init__(self, opset=21, label="", ml_opset=3):
@@ -71,15 +73,23 @@ class Net:
 
 
 def floats(*shape, seed=0):
+    """Seeded f32 samples of the standard normal distribution."""
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
+def wide_range_floats(*shape, seed=0, exponents=(-12, 3)):
+    """Seeded f32 values of either sign, with magnitudes log-uniform between two powers of ten."""
+    rng = np.random.default_rng([seed, *shape])
+    return (rng.choice([-1, 1], shape) * 10 ** rng.uniform(*exponents, shape)).astype(np.float32)
+
+
 def small_integers(*shape, seed=0, dtype=np.float32):
-    """Sums of products of these are exact in f32."""
+    """Seeded integers from -3 to 3, whose sums of products are exact in f32."""
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
 
 
 def onnxruntime_session(model):
+    """A session on one thread, without graph optimizations."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -88,7 +98,11 @@ def onnxruntime_session(model):
 
 
 def assert_close(result, expected, share=1e-5):
-    """Equal in type and shape, and within `share` of the largest finite value expected."""
+    """Assert equal types and shapes, and values within a tolerance.
+
+    For tensors, the tolerance is a fraction of the largest finite value expected, so an error in a
+    small element goes unseen. `assert_within_bounds` sees it.
+    """
     if not isinstance(expected, np.ndarray | np.generic):
         assert type(result) is type(expected)
         if isinstance(expected, dict):
@@ -109,34 +123,48 @@ def assert_native(model):
 
 
 def assert_matches_onnxruntime(proto, *all_feeds, share=1e-5):
-    """Compiled and interpreted. Returns the compiled model."""
-    peer = onnxruntime_session(proto)
+    """Compare both backends with onnxruntime, and return the compiled model.
+
+    Outputs that have per-element error bounds must be within those too.
+    """
+    session = onnxruntime_session(proto)
     models = [emery.load(proto, backend=backend) for backend in ("native", "reference")]
     for feeds in all_feeds:
-        expected = peer.run(None, feeds)
+        expected, bounds = session.run(None, feeds), error_bounds(proto, feeds)
         for model in models:
-            assert_close(list(model.run(feeds).values()), expected, share)
+            results = model.run(feeds)
+            assert_close(list(results.values()), expected, share)
+            assert_within_bounds(results, bounds)
     return models[0]
 
 
 def compare_node(op_type, *inputs, opset=21, fed=1, outputs=1, share=1e-5, **attributes):
-    """One node against onnxruntime: with all inputs fed, and with only the first `fed`, whose
-    axes are then symbolic. With `fed=0` all are stored. Returns the second model."""
+    """Compare a model of one node with onnxruntime, as `assert_matches_onnxruntime` does.
+
+    The node runs first with all inputs fed. Then only the first `fed` inputs are fed, with
+    symbolic axes, and the rest are constants; that model is returned. With `fed=0` it runs once,
+    on constants alone.
+    """
     for count in (len(inputs), fed) if fed else (0,):
         net = Net(opset)
-        feeds = {f"x{at}": np.asarray(x) for at, x in enumerate(inputs[:count]) if x is not None}
+        feeds = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs[:count]) if x is not None}
         for name, x in feeds.items():
             is_symbolic = count == fed and x.ndim > 1
             net.input(name, [None] * x.ndim if is_symbolic else x.shape, x.dtype)
-        names = [f"x{at}" if f"x{at}" in feeds else x for at, x in enumerate(inputs)]
+        names = [f"x{i}" if f"x{i}" in feeds else x for i, x in enumerate(inputs)]
         results = getattr(net, op_type)(*names, outputs=outputs, **attributes)
         proto = net.model(*([results] if outputs == 1 else results))
         model = assert_matches_onnxruntime(proto, feeds, share=share)
     return model
 
 
-def checker(proto, share=1e-5, thread_counts=(1, 3)):
-    """A function of feeds: the native result must match the interpreter's, whatever the threads."""
+def checker(proto, share=1e-5, thread_counts=(1, 3), require_bounds=False):
+    """Compile a model, and return a function that checks it on the given input arrays.
+
+    The native results must match the interpreter's, be within any per-element error bounds, and be
+    identical for all thread counts. With `require_bounds`, every nonempty output must have such
+    bounds. The function returns the first output, and has the compiled model as its `model`.
+    """
     reference = emery.load(proto, backend="reference")
     models = [emery.load(proto, threads=threads) for threads in thread_counts]
     assert_native(models[0])
@@ -144,10 +172,14 @@ def checker(proto, share=1e-5, thread_counts=(1, 3)):
     def check(*arrays):
         feeds = {item.name: array for item, array in zip(reference.inputs, arrays, strict=True)}
         first, *others = (model.run(feeds) for model in models)
-        for name, expected in reference.run(feeds).items():
+        interpreted, bounds = reference.run(feeds), error_bounds(proto, feeds)
+        for name, expected in interpreted.items():
+            assert name in bounds or not (require_bounds and expected.size)
             assert_close(first[name], expected, share)
             for other in others:
                 np.testing.assert_array_equal(other[name], first[name])
+        for results in (first, interpreted):
+            assert_within_bounds(results, bounds)
         return next(iter(first.values()))
 
     check.model = models[0]

@@ -1,3 +1,5 @@
+"""Elementwise kernels, alone and fused, against the interpreter and per-element error bounds."""
+
 import inspect
 import itertools
 
@@ -9,14 +11,28 @@ import emery
 from emery.backends.cpu.kernels.elementwise_ops import COMPUTABLE, ELEMENTWISE_OPS
 from emery.base.dtypes import dtype_named
 from emery.ops import OPERATORS
-from tests.support.net import Net, assert_native, checker, floats, small_integers
+from tests.support.error_bounds import assert_within_bounds, error_bounds
+from tests.support.net import Net, assert_native, checker, floats, small_integers, wide_range_floats
 
-EDGES = [0.0, -0.0, 1, -1, 0.5, -2.5, 3.5, 100, -100, np.inf, -np.inf, np.nan]
+FLOAT_EDGE_VALUES = [0.0, -0.0, 1, -1, 0.5, -2.5, 3.5, 100, -100, np.inf, -np.inf, np.nan]
+# The operators whose operands all have one dtype, and that need no attribute.
+NAMES = sorted(
+    ELEMENTWISE_OPS.keys() - {"Cast", "BitCast", "BitShift", "Where", "FlipSignBit", "ToBf16"}
+)
+PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
+PREDICATES |= {"And", "Or", "Xor", "Not"}
+F32_NAMES = [n for n in NAMES if "f32" in ELEMENTWISE_OPS[n].dtypes.names and n not in PREDICATES]
+
+
+def arity_of(name):
+    """How many operands to give an operator. A variadic one gets two."""
+    parameters = inspect.signature(OPERATORS[name].evaluate).parameters.values()
+    return sum({"KEYWORD_ONLY": 0, "VAR_POSITIONAL": 2}.get(p.kind.name, 1) for p in parameters)
 
 
 def edge_values(dtype):
     if dtype.kind == "f":
-        return np.array(EDGES, dtype)
+        return np.array(FLOAT_EDGE_VALUES, dtype)
     if dtype.kind == "b":
         return np.array([False, True])
     limits = np.iinfo(dtype)
@@ -32,16 +48,9 @@ def test_shifts_by_any_amount(dtype, direction):
     checker(net.model(shifted))(*np.array(list(itertools.product(values, amounts)), dtype).T)
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        ELEMENTWISE_OPS.keys() - {"Cast", "BitCast", "BitShift", "Where", "FlipSignBit", "ToBf16"}
-    ),
-)
-def test_each_operation_on_every_combination_of_edge_values(name):
-    parameters = inspect.signature(OPERATORS[name].evaluate).parameters.values()
-    arity = sum({"KEYWORD_ONLY": 0, "VAR_POSITIONAL": 2}.get(p.kind.name, 1) for p in parameters)
-    tested = 0
+@pytest.mark.parametrize("name", NAMES)
+def test_each_operator_on_every_combination_of_edge_values(name):
+    arity, tested = arity_of(name), 0
     for dtype in map(
         dtype_named, {"f32", "f64", "i64", "i8", "u32", "bool"} & ELEMENTWISE_OPS[name].dtypes.names
     ):
@@ -53,14 +62,49 @@ def test_each_operation_on_every_combination_of_edge_values(name):
             reference = emery.load(proto, backend="reference")
         except emery.DtypeMismatchError:
             continue
-        columns = np.array(list(itertools.product(edge_values(dtype), repeat=arity))).T
+        operands = np.array(list(itertools.product(edge_values(dtype), repeat=arity))).T
         if name in ("Div", "Mod") and dtype.kind != "f":
-            columns = columns[:, columns[1] != 0]
+            operands = operands[:, operands[1] != 0]
         model = emery.load(proto)
         assert_native(model)
-        np.testing.assert_allclose(model(*columns), reference(*columns), 2e-6, 1e-7, strict=True)
+        np.testing.assert_allclose(model(*operands), reference(*operands), 2e-6, 1e-7, strict=True)
+        feeds = {f"x{i}": x for i, x in enumerate(operands)}
+        assert_within_bounds(model.run(feeds), error_bounds(proto, feeds))
         tested += 1
     assert tested
+
+
+@pytest.mark.parametrize("name", F32_NAMES)
+def test_each_operator_is_accurate_on_small_elements_beside_large(name):
+    net, arity = Net(opset=24), arity_of(name)
+    y = getattr(net, name)(*(net.input(f"x{i}", ["n"]) for i in range(arity)))
+    check = checker(net.model(y), thread_counts=[1], require_bounds=True)
+    for exponents in [(-30, 30), (-3, 2)]:
+        check(*(wide_range_floats(2003, seed=i, exponents=exponents) for i in range(arity)))
+
+
+CHAINS = {
+    "silu": lambda net, x, y: net.Mul(net.Mul(x, net.Sigmoid(x)), y),
+    "log sigmoid": lambda net, x, y: net.Neg(net.Softplus(net.Neg(net.Mul(x, y)))),
+    "tanh gelu": lambda net, x, y: net.Gelu(net.Add(x, y), approximate="tanh"),
+    "decomposed gelu": lambda net, x, y: net.Mul(
+        net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5
+    ),
+    "gaussian": lambda net, x, y: net.Mul(net.Exp(net.Div(net.Pow(x, 2.0), -3.0)), y),
+    "hypotenuse": lambda net, x, y: net.Sqrt(net.Add(net.Mul(x, x), net.Mul(y, y))),
+    "cancellation": lambda net, x, y: net.Sub(net.Mul(net.Add(x, y), 0.1), net.Mul(x, 0.1)),
+    "attributes": lambda net, x, y: net.Sum(
+        net.Celu(x, alpha=0.3), net.Elu(y, alpha=2.5), net.Swish(y, alpha=1.702)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_fused_chains_are_accurate_on_small_elements_beside_large(name):
+    net = Net(opset=24)
+    result = CHAINS[name](net, net.input("x", ["n"]), net.input("y", ["n"]))
+    check = checker(net.model(result), thread_counts=[1], require_bounds=True)
+    check(wide_range_floats(2003), wide_range_floats(2003, seed=1))
 
 
 @pytest.mark.parametrize("source", COMPUTABLE.names)
@@ -99,8 +143,8 @@ def test_zero_and_negative_zero_get_different_kernels():
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_integer_division_never_traps(backend):
     net = Net()
-    y = net.Div(net.input("a", ["n"], np.int32), net.input("b", ["n"], np.int32), name="share")
+    y = net.Div(net.input("a", ["n"], np.int32), net.input("b", ["n"], np.int32), name="quotient")
     model = net.load(y, backend=backend)
-    with pytest.raises(emery.ExecutionError, match=r"'share'.*division by zero"):
+    with pytest.raises(emery.ExecutionError, match=r"'quotient'.*division by zero"):
         model([4] * 20 + [1], [2] * 20 + [0])
     assert model([-(2**31), -7], [-1, 2]).tolist() == [-(2**31), -3]

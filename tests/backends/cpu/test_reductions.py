@@ -1,13 +1,14 @@
-"""Reductions, softmax and normalizations. The interpreter computes them in float64."""
+"""Reductions, softmax and normalizations. The interpreter computes them in f64."""
 
 import numpy as np
 import pytest
 
-from tests.support.net import Net, checker, floats, small_integers
+from tests.support.net import Net, checker, floats, small_integers, wide_range_floats
 
 
 def lengths(target):
-    return [0, 1, *(n * target.lanes + step for n in (1, 4) for step in (-1, 0, 1)), 301]
+    """Row lengths on either side of one vector, and of one unrolled block of vectors."""
+    return [0, 1, *(n * target.lanes + extra for n in (1, 4) for extra in (-1, 0, 1)), 301]
 
 
 @pytest.mark.parametrize(
@@ -28,20 +29,22 @@ def test_reduction(target, op_type, axes, keepdims):
 def test_reductions_of_other_dtypes(dtype, axis):
     net = Net()
     x = net.input("x", ["a", "b"], dtype)
-    kinds = (net.ReduceSum, net.ReduceProd, net.ReduceMax, net.ReduceMin)
-    checker(net.model(*(kind(x, [axis]) for kind in kinds)))(small_integers(5, 19, dtype=dtype))
+    reductions = (net.ReduceSum, net.ReduceProd, net.ReduceMax, net.ReduceMin)
+    checker(net.model(*(reduction(x, [axis]) for reduction in reductions)))(
+        small_integers(5, 19, dtype=dtype)
+    )
 
 
 @pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin", "Softmax"])
-def test_nan_is_kept_in_every_lane_and_tail(target, op_type):
+def test_nan_propagates_from_every_lane_and_the_tail(target, op_type):
     net, length = Net(), 5 * target.lanes + 3
     x = net.input("x", ["a", "b"])
-    pair = [
+    outputs = [
         net.Softmax(x, axis=a) if op_type == "Softmax" else getattr(net, op_type)(x, [a])
         for a in (0, 1)
     ]
-    twos = np.where(np.eye(length), np.nan, np.float32(2))
-    assert all(np.isnan(result).all() for result in net.load(*pair)(twos))
+    nan_diagonal = np.where(np.eye(length), np.nan, np.float32(2))
+    assert all(np.isnan(result).all() for result in net.load(*outputs)(nan_diagonal))
 
 
 def test_a_long_sum_does_not_drift():
@@ -54,15 +57,19 @@ def test_a_long_sum_does_not_drift():
 @pytest.mark.parametrize("axis", [-1, 1])
 def test_softmax(target, op_type, axis):
     net = Net()
-    check = checker(net.model(getattr(net, op_type)(net.input("x", ["a", "b", "c"]), axis=axis)))
+    y = getattr(net, op_type)(net.input("x", ["a", "b", "c"]), axis=axis)
+    check = checker(net.model(y), require_bounds=True)
     for length in lengths(target):
         check(floats(2, 3, length) * 9)
         check(floats(2, length, 3) * 9)
+        # Probabilities down to the denormals, and log probabilities as near to zero.
+        check(floats(5, 3, length) * 30)
+        check(floats(5, length, 3) * 30)
 
 
 def test_softmax_far_from_zero_and_masked():
     net = Net()
-    check = checker(net.model(net.Softmax(net.input("x", ["n"]))))
+    check = checker(net.model(net.Softmax(net.input("x", ["n"]))), require_bounds=True)
     np.testing.assert_allclose(check(np.full(1178, -200, np.float32)), 1 / 1178, rtol=1e-6)
     assert check(np.float32([-np.inf, 1e30, -3e38])).tolist() == [0, 1, 0]
 
@@ -70,16 +77,40 @@ def test_softmax_far_from_zero_and_masked():
 def test_layer_normalization(target):
     net = Net()
     x, scale = net.input("x", ["rows", "n"]), net.input("scale", ["n"])
-    check = checker(net.model(net.LayerNormalization(x, scale, scale)))
+    check = checker(net.model(net.LayerNormalization(x, scale, scale)), require_bounds=True)
     for length in lengths(target):
         check(floats(3, length), floats(length))
+        check(wide_range_floats(3, length), wide_range_floats(length))
     check(floats(2, 200_000) + 10, floats(200_000))
 
 
 def test_layer_normalization_over_several_axes():
     net = Net()
     y = net.LayerNormalization(net.input("x", ["n", 6, 5]), floats(6, 1), floats(5), axis=1)
-    checker(net.model(net.Relu(y)))(floats(4, 6, 5))
+    checker(net.model(net.Relu(y)), require_bounds=True)(floats(4, 6, 5))
+
+
+def test_rms_normalization(target):
+    net = Net(23)
+    y = net.RMSNormalization(net.input("x", ["rows", "n"]), net.input("scale", ["n"]))
+    check = checker(net.model(y), require_bounds=True)
+    for length in lengths(target):
+        check(wide_range_floats(3, length), wide_range_floats(length))
+
+
+def test_channel_normalizations_are_accurate_on_small_elements_beside_large():
+    net = Net()
+    x = net.input("x", ["n", 12, "h", "w"])
+    scale, bias, mean = (wide_range_floats(12, seed=seed) for seed in range(3))
+    variance = np.abs(wide_range_floats(12, seed=3))
+    results = [
+        net.BatchNormalization(x, scale, bias, mean, variance),
+        net.InstanceNormalization(x, scale, bias),
+        net.GroupNormalization(x, scale, bias, num_groups=3),
+        net.LRN(x, size=3),
+        net.LRN(x, size=4, alpha=0.5, beta=0.5, bias=1e-20),
+    ]
+    checker(net.model(*results), require_bounds=True)(wide_range_floats(2, 12, 5, 9))
 
 
 def test_channel_normalizations():
