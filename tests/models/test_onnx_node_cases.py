@@ -1,17 +1,17 @@
-"""ONNX's own cases: those of single nodes, and its small models."""
+"""ONNX's backend tests: the node cases, and the small models.
+
+Select a node case by its name, as in `pytest tests/models -k test_abs`.
+"""
 
 import os
 import pickle
 import random
-import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
 
 import emery
 from emery.compat import onnx_backend
@@ -19,82 +19,68 @@ from emery.formats.onnx.support import PREFIXES
 from emery.formats.onnx.versions import is_supported
 from emery.ops import OPERATORS
 from scripts import list_operators
+from tests.models.node_cases import (
+    MODES,
+    NATIVE,
+    NATIVE_CONSTANTS,
+    RANDOM_CASES,
+    REFERENCE,
+    assert_similar,
+    feeds_of,
+    is_known_to_differ,
+    must_be_native,
+    operator_of,
+    pickled_cases,
+    run_case,
+)
 from tests.support.net import Net, floats
 from tests.support.process import run_python
 
-# docs/onnx.md gives the reasons.
-DIFFERENT = (
-    r"test_bernoulli.*"
-    r"|test_attention_4d_causal_fp16_expanded"
-    r"|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-)
-DIFFERENT_INTERPRETED = DIFFERENT + r"|test_logsoftmax_small_log_probability_.*_expanded.*"
-
 
 @pytest.fixture(scope="module")
-def cases():
-    with warnings.catch_warnings(action="ignore"):
-        return load_model_tests(kind="node")
+def cases(pytestconfig):
+    return list(map(pickle.loads, pickled_cases(pytestconfig).values()))
 
 
-def plain(value):
-    if isinstance(value, list):
-        return list(map(plain, value))
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_node_case:
+        names = pickled_cases(metafunc.config)
+        metafunc.parametrize(("name", "mode"), [parameters(n, m) for n in names for m in MODES])
 
 
-def assert_similar(result, wanted, rtol, atol):
-    if wanted is None or isinstance(wanted, list):
-        assert type(result) is type(wanted)
-        for pair in zip(result or (), wanted or (), strict=True):
-            assert_similar(*pair, rtol, atol)
-        return
-    assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-    if result.dtype.kind in "Oiubc":
-        np.testing.assert_array_equal(result, wanted)
-        return
-    # As in ONNX's own runner, bf16 is allowed two units in its last place.
-    rtol = max(rtol, 2**-6) if result.dtype.name == "bfloat16" else rtol
-    np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol, atol)
+def parameters(name, mode):
+    xfail = pytest.mark.xfail(
+        reason="a known difference; see docs/onnx.md",
+        raises=AssertionError,
+        strict=not RANDOM_CASES.fullmatch(name),  # Random numbers may match by chance.
+    )
+    return pytest.param(name, mode, marks=xfail) if is_known_to_differ(name, mode) else (name, mode)
 
 
-def run_case(case, backend, as_weights):
-    """Whether the case ran wholly native. With `as_weights`, only its first tensor is fed."""
-    (inputs, expected), proto = case.data_sets[0], onnx.ModelProto()
-    proto.CopyFrom(case.model)
-    feeds = {item.name: plain(x) for item, x in zip(proto.graph.input, inputs, strict=True)}
-    tensors = [item.name for item in proto.graph.input if item.type.HasField("tensor_type")]
-    for name in tensors[1:] if as_weights else ():
-        proto.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
-    model = emery.load(proto, backend=backend)
-    assert_similar(list(model.run(feeds).values()), plain(list(expected)), case.rtol, case.atol)
-    return all(step.executor == "native" for step in model.steps)
+def test_node_case(pytestconfig, name, mode):
+    other_steps = run_case(pickle.loads(pickled_cases(pytestconfig)[name]), mode)
+    if must_be_native(name, mode):
+        assert other_steps == []
 
 
 @pytest.mark.parametrize(
-    ("backend", "as_weights", "least_passed", "least_native"),
-    [("reference", False, 2202, 0), ("native", False, 2220, 1286), ("native", True, 2220, 1489)],
+    ("mode", "min_passing", "min_native"),
+    [(REFERENCE, 2202, 0), (NATIVE, 2220, 1286), (NATIVE_CONSTANTS, 2220, 1489)],
 )
-def test_node_cases(cases, backend, as_weights, least_passed, least_native):
-    passed, failures, natively = [], {}, {}
-    different = DIFFERENT_INTERPRETED if backend == "reference" else DIFFERENT
-    for case in cases:
-        try:
-            passed.append(run_case(case, backend, as_weights))
-            natively.setdefault(operator_of(case), []).append(passed[-1])
-        except Exception as error:
-            if not re.fullmatch(different, case.name):
-                failures[case.name] = repr(error)[:150]
-    assert not failures
-    assert len(passed) >= least_passed
-    assert sum(passed) >= least_native
-    if as_weights:
-        slow = [name for name, cases in natively.items() if name in OPERATORS and not any(cases)]
-        assert [n for n in slow if list_operators.how_it_runs(n) == list_operators.NATIVE] == []
+def test_enough_cases_must_pass_and_be_native(pytestconfig, mode, min_passing, min_native):
+    """`test_node_case` holds each case to the expectations that are counted here."""
+    names = pickled_cases(pytestconfig)
+    assert sum(not is_known_to_differ(name, mode) for name in names) >= min_passing
+    assert sum(must_be_native(name, mode) for name in names) >= min_native
 
 
-def operator_of(case):
-    return case.model.graph.node[0].op_type if len(case.model.graph.node) == 1 else None
+def test_each_operator_documented_as_native_has_a_native_case(cases):
+    passing = [case for case in cases if not is_known_to_differ(case.name, NATIVE_CONSTANTS)]
+    native = {operator_of(case) for case in passing if must_be_native(case.name, NATIVE_CONSTANTS)}
+    others = {name for name in map(operator_of, passing) if name in OPERATORS} - native
+    assert {
+        name for name in others if list_operators.how_it_runs(name) == list_operators.NATIVE
+    } == set()
 
 
 def test_the_list_of_operators_is_current():
@@ -103,53 +89,47 @@ def test_the_list_of_operators_is_current():
     assert list_operators.PAGE.read_text().strip() == page.strip()
 
 
-def test_every_operator_that_onnx_defines_is_there():
+def test_every_operator_that_onnx_defines_is_supported():
     schemas = onnx.defs.get_all_schemas_with_history()
     assert [s.name for s in schemas if not is_supported(PREFIXES[s.domain] + s.name)] == []
 
 
-def test_damaged_cases_are_refused_or_run_alike(cases, tmp_path):
+def test_mutated_cases_are_refused_or_agree_on_both_backends(cases, tmp_path):
     by_operator = {}
     for case in filter(operator_of, cases):
-        arrays = dict(
-            zip(
-                (x.name for x in case.model.graph.input),
-                plain(list(case.data_sets[0][0])),
-                strict=True,
-            )
-        )
+        arrays = feeds_of(case)
         if all(isinstance(x, np.ndarray | np.generic) for x in arrays.values()):
             pair = case.model, {name: np.asarray(x) for name, x in arrays.items()}
             by_operator.setdefault(operator_of(case), []).append(pickle.dumps(pair))
-    del by_operator["Loop"]  # It may rightly run for ever.
+    del by_operator["Loop"]  # A mutant may legitimately loop forever.
     (tmp_path / "cases").write_bytes(pickle.dumps(by_operator))
     source = "from tests.support.mutate_cases import main; main(*sys.argv[1:])"
     is_search = os.environ.get("HYPOTHESIS_PROFILE") == "search"
-    for first in random.sample(range(2**32), 20) if is_search else [0]:
-        ran, refused = map(int, run_python(source, tmp_path / "cases", first, 800).split())
+    for first_seed in random.sample(range(2**32), 20) if is_search else [0]:
+        ran, refused = map(int, run_python(source, tmp_path / "cases", first_seed, 800).split())
         assert min(ran, refused) > 200
 
 
-def read(path, declared):
+def read_value(path, declared):
     if declared.type.HasField("sequence_type"):
         return numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
     return numpy_helper.to_array(onnx.load_tensor(path))
 
 
-SIMPLE = sorted((Path(onnx.backend.test.__file__).parent / "data" / "simple").iterdir())
+SMALL_MODELS = sorted((Path(onnx.__file__).parent / "backend/test/data/simple").iterdir())
 
 
-@pytest.mark.parametrize("folder", SIMPLE, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", SMALL_MODELS, ids=lambda folder: folder.name)
 def test_small_models_through_the_backend_interface(folder):
     proto, data = onnx.load(folder / "model.onnx"), folder / "test_data_set_0"
-    stored = {tensor.name for tensor in proto.graph.initializer}
-    ports = {
-        "input": [x for x in proto.graph.input if x.name not in stored],
+    initializers = {tensor.name for tensor in proto.graph.initializer}
+    declarations = {
+        "input": [x for x in proto.graph.input if x.name not in initializers],
         "output": proto.graph.output,
     }
     inputs, expected = (
-        [read(data / f"{kind}_{at}.pb", item) for at, item in enumerate(items)]
-        for kind, items in ports.items()
+        [read_value(data / f"{kind}_{i}.pb", item) for i, item in enumerate(items)]
+        for kind, items in declarations.items()
     )
     assert_similar(list(onnx_backend.prepare(proto, rtol=1e-3).run(inputs)), expected, 1e-3, 1e-7)
 
