@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# With work stealing, no worker idles while another still has a queue of slow tests.
+PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-models test-clients test-tensorflow test-install lint bench clean
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.has-emery
 	$(BIN)/emery demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q $(PARALLEL)
 
 test-models: $(VENV)/.has-test
 	$(BIN)/pytest -q -m real_models
@@ -19,7 +21,7 @@ test-clients: $(VENV)/.has-test
 	$(BIN)/pytest -q -m real_models tests/models/test_clients.py
 
 test-tensorflow: $(VENV)/.has-test $(VENV)/.has-test-tensorflow
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -o addopts= tests/formats/tensorflow $(ARGS)
+	$(BIN)/pytest -q $(PARALLEL) -o addopts= tests/formats/tensorflow $(ARGS)
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest -q -m install
@@ -43,7 +45,7 @@ $(VENV)/.has-emery: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-# Its one dependency besides NumPy is a telemetry package.
+# --no-deps leaves out a telemetry package, OpenVINO's only dependency besides NumPy.
 $(VENV)/.has-openvino: | $(BIN)/python
 	$(INSTALL) --no-deps 'openvino==2026.5.*'
 	touch $@

@@ -1,9 +1,13 @@
+"""Fixtures, Hypothesis profiles and timeouts for all the tests."""
+
+import faulthandler
 import json
 import os
 import sys
 from dataclasses import replace
 
 import pytest
+import pytest_timeout
 from hypothesis import HealthCheck, Phase, settings
 
 from emery.cli.main import main
@@ -30,49 +34,96 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 
-_TILINGS = {"avx512-tiles": AVX512, "neon-tiles": NEON}
+_SIMULATED_TARGETS = {"avx512-tiles": AVX512, "neon-tiles": NEON}
+
+# The default timeout is in pyproject.toml. These tests download, export or install first.
+_SLOW_MARKERS = ("real_models", "install")
+_SLOW_TIMEOUT_SECONDS = 3600
+_SEARCH_TIMEOUT_SECONDS = 8 * 3600
+_STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    # While a test runs, descriptor 2 is captured, and a process that exits loses what it holds.
+    config.stash[_STDERR] = descriptor = os.dup(2)
+    config.add_cleanup(lambda: os.close(descriptor))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if os.environ.get("HYPOTHESIS_PROFILE") == "search":
+            item.add_marker(pytest.mark.timeout(_SEARCH_TIMEOUT_SECONDS))
+        elif any(map(item.get_closest_marker, _SLOW_MARKERS)):
+            item.add_marker(pytest.mark.timeout(_SLOW_TIMEOUT_SECONDS))
+
+
+def pytest_timeout_set_timer(item, settings):
+    """On a timeout, print every thread's stack and end the process, from faulthandler's thread.
+
+    pytest-timeout's own timers run Python code, so they cannot end native code that holds the GIL,
+    and xdist drops what they print. Under xdist the test fails, and a new worker takes over.
+    """
+    if not pytest_timeout.is_debugging():
+        faulthandler.dump_traceback_later(
+            settings.timeout, exit=True, file=item.config.stash[_STDERR]
+        )
+    return True
+
+
+def pytest_timeout_cancel_timer():
+    faulthandler.cancel_dump_traceback_later()
+    return True
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_code_cache(tmp_path_factory):
+def _temporary_code_cache(tmp_path_factory):
     os.environ["EMERY_CACHE_DIR"] = str(tmp_path_factory.mktemp("code-cache"))
 
 
 @pytest.fixture
 def debug_arena(monkeypatch):
+    """Fill the buffers with NaN and put guard pages around them."""
     monkeypatch.setenv("EMERY_DEBUG_ARENA", "1")
 
 
-@pytest.fixture(params=["avx512", "avx2", "neon", "portable", *_TILINGS])
+@pytest.fixture(params=["avx512", "avx2", "neon", "portable", *_SIMULATED_TARGETS])
 def target(request, monkeypatch):
-    """Force each instruction set. One that the host lacks still lends its lanes and tiles."""
-    usable = host_targets()
-    if request.param in _TILINGS:
-        model = _TILINGS[request.param]
-        if model.name in usable:
+    """Run the test on each instruction set that the host supports.
+
+    AVX-512 and NEON are otherwise simulated: the host's best instruction set is given their vector
+    width and register count, and so their register tiles.
+    """
+    supported = host_targets()
+    if request.param in _SIMULATED_TARGETS:
+        simulated = _SIMULATED_TARGETS[request.param]
+        if simulated.name in supported:
             pytest.skip("the real instruction set is tested")
-        best = next(iter(usable.values()))
-        chosen = replace(best, lanes=model.lanes, registers=model.registers)
+        best = next(iter(supported.values()))
+        chosen = replace(best, lanes=simulated.lanes, registers=simulated.registers)
         monkeypatch.setattr("emery.compiler.options.current_target", lambda: chosen)
         return chosen
-    if request.param not in usable:
+    if request.param not in supported:
         pytest.skip(f"this CPU lacks {request.param}")
     monkeypatch.setenv("EMERY_TARGET", request.param)
-    return usable[request.param]
+    return supported[request.param]
 
 
 @pytest.fixture(name="emery")
-def command(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder with a model and feeds. Any other status is a SystemExit."""
+def run_command(tmp_path, monkeypatch, capsys):
+    """A function that runs an `emery` command line in a folder with a model and feeds.
+
+    It returns the output, parsed if `--json` is given, and leaves stderr in its `errors`. An exit
+    status other than `status` raises SystemExit.
+    """
     monkeypatch.chdir(tmp_path)
     write_files()
 
     def run(line, status=0):
         monkeypatch.setattr(sys, "argv", ["emery", *line.split()])
-        with pytest.raises(SystemExit) as ending:
+        with pytest.raises(SystemExit) as exit_info:
             main()
-        if (ending.value.code or 0) != status:
-            raise ending.value
+        if (exit_info.value.code or 0) != status:
+            raise exit_info.value
         output, run.errors = capsys.readouterr()
         return json.loads(output) if "--json" in line else output
 
