@@ -1,8 +1,9 @@
 """Record what a release promises, as fixtures that every later release is tested against.
 
-    python -m tests.releases.record CHECKOUT NAME
+    python -m tests.releases.record NAME
 
-Emery must be imported from CHECKOUT. The fixtures go to the folder NAME beside this file.
+Run it in the release's checkout. The fixtures go to a new folder NAME beside this file, where the
+tests find them, and are never edited. Each pickled object needs a check in pickle_checks.py.
 """
 
 import json
@@ -16,8 +17,11 @@ import numpy as np
 
 import emery
 from emery.batch import ImageOptions, Predictor
+from tests.manual.examples import read_manual
+from tests.releases import FOLDER
 from tests.releases.surface import public_surface
 from tests.support.net import Net, floats
+from tests.support.process import ROOT
 
 WEIGHTS = np.float32([[1, -1], [2, 0], [0, 3]])
 
@@ -34,7 +38,7 @@ def _channel_means():
 
 
 def _odd_types():
-    """Outputs that are maps, and a tensor whose size is an expression."""
+    """A model whose outputs are a sequence of maps, and a tensor whose size is an expression."""
     net = Net()
     x = net.input("x", ["n", "m"])
     maps = net.ml_ZipMap(x, classlabels_strings=["a", "b"], out="maps")
@@ -48,9 +52,10 @@ def _quantization_report():
         return emery.quantize(proto, {"x": floats(32, 32)}, 0.2, Path(folder, "int8.onnx"))
 
 
-def _pickled_objects():
-    stored = dense_layer().SerializeToString()
-    model = emery.load(stored, threads=1)
+def objects_to_pickle():
+    """One object of each kind that users can pickle, by the name of its fixture."""
+    serialized = dense_layer().SerializeToString()
+    model = emery.load(serialized, threads=1)
     built = emery.ModelData().add_parameter("w", WEIGHTS).add_node("MatMul", ["x", "w"], ["t"])
     built.add_node("LeakyRelu", "t", "y", alpha=0.0).add_node("Neg", "t", "unused")
     built.optimize(
@@ -60,10 +65,15 @@ def _pickled_objects():
         "model_from_bytes": model,
         "model_from_proto": emery.load(dense_layer(), backend="reference"),
         "model_with_options": emery.load(
-            stored, inputs={"x": "B,3"}, outputs=["y"], assume="B <= 2", seed=1, precision="int8"
+            serialized,
+            inputs={"x": "B,3"},
+            outputs=["y"],
+            assume="B <= 2",
+            seed=1,
+            precision="int8",
         ),
         "model_from_model_data": emery.load(built, inputs={"x": "n,3"}),
-        "model_data_from_onnx": emery.ModelData.from_onnx_bytes(stored),
+        "model_data_from_onnx": emery.ModelData.from_onnx_bytes(serialized),
         "model_data_from_code": built,
         "dim": emery.Dim("(height+1)/2*max(n, 3)"),
         "tensor_info": model.inputs,
@@ -71,7 +81,7 @@ def _pickled_objects():
         "profile": model.profile({"x": floats(2, 3)}, 0),
         "quantization_report": _quantization_report(),
         "error": emery.ModelError("the cause"),
-        "predictor": Predictor(stored, columns={"x": ["a", "b", "c"]}, batch_size=2),
+        "predictor": Predictor(serialized, columns={"x": ["a", "b", "c"]}, batch_size=2),
         "predictor_of_images": Predictor(
             _channel_means(), image=ImageOptions(resize=(2, 2), scale=1.0, bgr=True)
         ),
@@ -79,16 +89,19 @@ def _pickled_objects():
     }
 
 
-def record(checkout, folder):
+def record(folder):
+    """Write the manual's code blocks, the pickles and the public surface to a new folder."""
     (folder / "manual").mkdir(parents=True)
-    for page in (checkout / "README.md", *checkout.glob("docs/*.md")):
-        if examples := re.findall(r"^```(?:python|sh|c)\n.*?^```", page.read_text(), re.S | re.M):
-            (folder / "manual" / f"{page.stem}.txt").write_text("\n\n".join(examples) + "\n")
+    for page, text in read_manual(ROOT).items():
+        if examples := re.findall(r"^```(?:python|sh|c)\n.*?^```", text, re.S | re.M):
+            (folder / "manual" / f"{page}.txt").write_text("\n\n".join(examples) + "\n")
     (folder / "pickles").mkdir()
-    for name, item in _pickled_objects().items():
+    for name, item in objects_to_pickle().items():
         (folder / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(item))
     (folder / "surface.json").write_text(json.dumps(public_surface(), indent=0) + "\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]), Path(__file__).parent / sys.argv[2])
+    if not Path(emery.__file__).resolve().is_relative_to(ROOT.resolve() / "src"):
+        sys.exit(f"emery must be imported from this checkout, not from {emery.__file__}")
+    record(FOLDER / sys.argv[1])

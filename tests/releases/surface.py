@@ -21,6 +21,9 @@ _RETURNED_ONLY = ("BoundModel", "Model", "Profile", "State", "Stream", "Variable
 
 
 def _parameters(function):
+    """The names of the parameters that callers can name, in order; empty for other objects."""
+    if isinstance(function, classmethod):
+        function = function.__func__
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -29,9 +32,10 @@ def _parameters(function):
 
 
 def _members(name, item):
-    is_made_by_users = name.removeprefix("emery.") not in _RETURNED_ONLY
+    """Yield the name and parameters of an object and, for a class, of its public members."""
+    is_constructed_by_users = name.removeprefix("emery.") not in _RETURNED_ONLY
     is_enum = isinstance(item, enum.EnumType)
-    yield name, _parameters(item) if is_made_by_users and not is_enum else ""
+    yield name, _parameters(item) if is_constructed_by_users and not is_enum else ""
     for owner in item.__mro__ if inspect.isclass(item) else ():
         for key in vars(owner) if owner.__module__.startswith("emery") else ():
             if not key.startswith("_"):
@@ -39,17 +43,34 @@ def _members(name, item):
 
 
 def public_surface():
-    """For each public name, its parameters in order; for each command, its flags."""
+    """Map each public name to its parameters in order, and each `emery COMMAND` to its flags."""
     surface = {}
     for module in map(importlib.import_module, _MODULES):
-        own = (
+        defined_here = (
             name
             for name, item in vars(module).items()
             if not name.startswith("_") and getattr(item, "__module__", "") == module.__name__
         )
-        for name in getattr(module, "__all__", own):
+        for name in getattr(module, "__all__", defined_here):
             surface.update(_members(f"{module.__name__}.{name}", getattr(module, name)))
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for item in command.params for flag in (*item.opts, *item.secondary_opts))
         surface[f"emery {name}"] = " ".join(sorted(flag for flag in flags if flag[0] == "-"))
     return surface
+
+
+def find_breaks(released, current):
+    """Map each released entry that is no longer honored to its old and its new form.
+
+    New names, new flags, and new parameters after the old ones are compatible.
+    """
+
+    def is_compatible(name):
+        old, new = released[name].split(), current[name].split()
+        return set(old) <= set(new) if name.startswith("emery ") else old == new[: len(old)]
+
+    return {
+        name: (old, current.get(name))
+        for name, old in released.items()
+        if name not in current or not is_compatible(name)
+    }
