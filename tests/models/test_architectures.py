@@ -20,7 +20,7 @@ def test_matches_onnxruntime_at_two_sizes(name, exporter):
     script = Path(__file__).with_name("export_architectures.py")
     folder = made_by(script, name, f"architecture-{name}")
     model = emery.load(folder / f"{exporter}.onnx")
-    peer = onnxruntime_session(folder / f"{exporter}.onnx")
+    session = onnxruntime_session(folder / f"{exporter}.onnx")
     for file in ("feeds0.npz", "feeds1.npz"):
         feeds = dict(np.load(folder / file))
-        assert_close(list(model.run(feeds).values()), peer.run(None, feeds), 1e-4)
+        assert_close(list(model.run(feeds).values()), session.run(None, feeds), 1e-4)

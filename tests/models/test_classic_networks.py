@@ -17,7 +17,8 @@ NETWORKS += ("shufflenet", "squeezenet", "vgg19", "zfnet512")
 
 
 def with_seeded_weights(model):
-    graph, random = model.graph, np.random.default_rng(0)
+    """Replace each ConstantOfShape by random weights, and drop a final Softmax."""
+    graph, rng = model.graph, np.random.default_rng(0)
     shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     nodes = list(graph.node)
     del graph.node[:]
@@ -26,7 +27,7 @@ def with_seeded_weights(model):
             graph.node.append(node)
             continue
         shape = shapes[node.input[0]]
-        weights = random.random(shape, np.float32) - np.float32(0.5)
+        weights = rng.random(shape, np.float32) - np.float32(0.5)
         # Vectors may be variances, so they stay positive.
         weights = weights / 4 + 0.5 if len(shape) == 1 else weights * (12 / shape[1:].prod()) ** 0.5
         graph.initializer.append(
@@ -38,7 +39,8 @@ def with_seeded_weights(model):
     return model
 
 
-def compare(name, **options):
+def check_network(name, **options):
+    """Compare a network with onnxruntime, and return the model."""
     proto = with_seeded_weights(onnx.load(FOLDER / f"light_{name}.onnx"))
     model = emery.load(proto, **options)
     (item,) = model.inputs
@@ -49,10 +51,10 @@ def compare(name, **options):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_matches_onnxruntime(name):
-    assert_native(compare(name))
+    assert_native(check_network(name))
 
 
 @needs_onednn
 @pytest.mark.parametrize("name", ["resnet50", "shufflenet", "inception_v1"])
 def test_on_onednn(name):
-    assert_products_offloaded(compare(name, backend="onednn"))
+    assert_products_offloaded(check_network(name, backend="onednn"))

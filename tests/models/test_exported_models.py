@@ -1,4 +1,4 @@
-"""Published models as native libraries. `make test-models` runs these."""
+"""Published models exported as native libraries. `make test-models` runs these."""
 
 import numpy as np
 import pytest
@@ -37,12 +37,12 @@ def test_silero_with_its_state(tmp_path):
             assert_same_bits(program.run(feeds), state.run(feeds))
 
 
-def test_a_decoder_with_its_caches(tmp_path):
+def test_a_decoder_with_its_kv_caches(tmp_path):
     state, ids = emery.load(model_path("distilgpt2")).state(), np.arange(1000, 1060)[None]
     with Export(model_path("distilgpt2"), tmp_path, carry={}).start() as program:
         for end in range(60, 70):
-            places = np.arange(end)[None]
-            feeds = {"input_ids": ids, "attention_mask": np.ones_like(places)}
-            feeds["position_ids"] = places[:, -ids.size :]
+            positions = np.arange(end)[None]
+            feeds = {"input_ids": ids, "attention_mask": np.ones_like(positions)}
+            feeds["position_ids"] = positions[:, -ids.size :]
             assert_same_bits(results := program.run(feeds), state.run(feeds))
             ids = results["logits"][:, -1:].argmax(-1)

@@ -21,18 +21,18 @@ def first_output(model, feeds):
 
 
 @pytest.mark.parametrize("name", QUANTIZED_FILES)
-def test_quantized_files_are_as_near_their_originals_as_in_onnxruntime(name):
+def test_quantized_files_are_as_accurate_as_in_onnxruntime(name):
     case = QUANTIZED_FILES[name]
     path, feeds = model_path(case.quantized), case.feeds(8)
-    model, truth = emery.load(path), first_output(emery.load(model_path(case.original)), feeds)
+    model, original = emery.load(path), first_output(emery.load(model_path(case.original)), feeds)
     assert_native(model)
     assert weight_bytes(model) < 1.15 * path.stat().st_size
     theirs = onnxruntime_session(path).run(None, feeds)[0]
-    assert distance(first_output(model, feeds), truth) < 1.1 * distance(theirs, truth)
+    assert distance(first_output(model, feeds), original) < 1.1 * distance(theirs, original)
 
 
 @pytest.mark.parametrize("name", ["resnet50-qdq", "mobilenetv2-qdq"])
-def test_every_instruction_set_gives_the_same_levels(name, monkeypatch):
+def test_every_instruction_set_gives_identical_results(name, monkeypatch):
     feeds, results = QUANTIZED_FILES[name].feeds(2), []
     for target in host_targets():
         monkeypatch.setenv("EMERY_TARGET", target)
@@ -41,24 +41,24 @@ def test_every_instruction_set_gives_the_same_levels(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FLOAT_FILES)
-@pytest.mark.parametrize(("precision", "most"), [("bf16", 0.015), ("int8", 0.12)])
-def test_precisions(name, precision, most):
+@pytest.mark.parametrize(("precision", "max_error"), [("bf16", 0.015), ("int8", 0.12)])
+def test_precisions(name, precision, max_error):
     if precision == "bf16" and not has_bf16(current_target()):
         pytest.skip("this CPU lacks bf16")
     feeds = FLOAT_FILES[name].feeds(3)
     model, exact = (emery.load(model_path(name), precision=p) for p in (precision, "f32"))
     assert_native(model)
-    assert 1e-3 < distance(first_output(model, feeds), first_output(exact, feeds)) < most
+    assert 1e-3 < distance(first_output(model, feeds), first_output(exact, feeds)) < max_error
 
 
 @pytest.mark.parametrize("name", BUDGETS)
 def test_quantize_meets_its_budget_and_onnxruntime_agrees(name, tmp_path):
-    stacks, path = FLOAT_FILES[name].feeds(40), tmp_path / "q.onnx"
-    samples, fresh = ({k: x[part] for k, x in stacks.items()} for part in np.s_[:32, 32:])
+    feeds, path = FLOAT_FILES[name].feeds(40), tmp_path / "q.onnx"
+    samples, held_out = ({k: x[part] for k, x in feeds.items()} for part in np.s_[:32, 32:])
     report = emery.quantize(model_path(name), samples, BUDGETS[name], path)
     assert report.error <= BUDGETS[name]
     onnx.checker.check_model(path)
-    ours = first_output(emery.load(path), fresh)
-    theirs = onnxruntime_session(path).run(None, fresh)[0]
-    error = distance(ours, first_output(emery.load(model_path(name)), fresh))
+    ours = first_output(emery.load(path), held_out)
+    theirs = onnxruntime_session(path).run(None, held_out)[0]
+    error = distance(ours, first_output(emery.load(model_path(name)), held_out))
     assert distance(ours, theirs) < error < 1.25 * BUDGETS[name]

@@ -12,7 +12,8 @@ from tests.support.nnef import run_in_tract, shapes_by_khronos, written_by_emery
 pytestmark = pytest.mark.real_models
 
 
-def expected_of(name):
+def load_case(name):
+    """Return a benchmark case's model path, its inputs, and onnxruntime's outputs."""
     case = CASES[name]
     path, feeds = model_path(case.model), case.feeds()
     return path, list(feeds.values()), onnxruntime_session(path).run(None, feeds)
@@ -20,7 +21,7 @@ def expected_of(name):
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2"])
 def test_emery_runs_what_tract_writes(name, tmp_path):
-    path, arrays, expected = expected_of(name)
+    path, arrays, expected = load_case(name)
     model = emery.load(written_by_tract(path, tmp_path / "m.nnef.tar"))
     assert_native(model)
     assert_close([model(*arrays)], expected, 1e-4)
@@ -28,7 +29,7 @@ def test_emery_runs_what_tract_writes(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "ocr-det", "ocr-rec", "basic-pitch"])
 def test_tract_runs_what_emery_writes(name, tmp_path):
-    path, arrays, expected = expected_of(name)
+    path, arrays, expected = load_case(name)
     axes = zip(emery.load(path, backend="reference").inputs[0].shape, arrays[0].shape, strict=True)
     sizes = {str(symbol): size for symbol, size in axes if not isinstance(symbol, int)}
     folder, archive = (

@@ -19,29 +19,32 @@ IMAGES = [images(batch) for batch in (1, 2, 5)]
 TOKENS = [tokens(*size) for size in [(1, 1), (16, 1), (7, 3), (128, 1), (77, 4), (512, 2)]]
 
 
-def compare(name, all_feeds, **options):
-    model, peer = emery.load(model_path(name), **options), onnxruntime_session(model_path(name))
+def check_model(name, all_feeds, **options):
+    """Compare a model with onnxruntime on each set of feeds, and return it."""
+    model, session = emery.load(model_path(name), **options), onnxruntime_session(model_path(name))
     for feeds in all_feeds:
-        for result, expected in zip(model.run(feeds).values(), peer.run(None, feeds), strict=True):
+        for result, expected in zip(
+            model.run(feeds).values(), session.run(None, feeds), strict=True
+        ):
             assert_close(result, expected, 1e-4)
     return model
 
 
 @pytest.mark.parametrize("name", ["resnet50", "resnet50-dynamo", "mobilenetv2"])
 def test_image_classifiers(name):
-    assert_native(compare(name, IMAGES))
+    assert_native(check_model(name, IMAGES))
 
 
 @pytest.mark.parametrize("name", ["minilm", "bert", "bert-dynamo"])
 def test_encoders(name):
-    model = compare(name, TOKENS)
+    model = check_model(name, TOKENS)
     assert_native(model)
     assert not any(part in step.name for step in model.steps for part in ("Erf", "ReduceMean"))
     with pytest.raises(emery.DimensionMismatchError, match=r"513.*512.*input_ids"):
         model.run(tokens(513))
 
 
-OTHERS = {
+OTHER_FEEDS = {
     "ocr-det": [page(), page(96, 64, 2)],
     "ocr-rec": [noise("x", *shape) for shape in [(1, 3, 48, 320), (3, 3, 48, 77)]],
     "magika": [file_bytes(1), file_bytes(3)],
@@ -50,22 +53,22 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", OTHER_FEEDS)
 def test_other_models(name):
-    compare(name, OTHERS[name])
+    check_model(name, OTHER_FEEDS[name])
 
 
 @pytest.mark.parametrize("count", [30, 8])
 def test_speech_synthesis(count):
-    """It magnifies rounding so much that onnxruntime can be more than 1e-4 off."""
+    """The oracle is f64: this model amplifies rounding, and onnxruntime can be over 1e-4 off."""
     path, feeds = model_path("piper"), phonemes(count)
     (result,), (exact,) = emery.load(path).run(feeds).values(), outputs_in_f64(path, feeds)
     assert_close(result, exact.astype(np.float32), 1e-4)
 
 
-def decode(path):
-    """A prompt, and then two tokens and one more after the cache that onnxruntime gave."""
-    model, peer = emery.load(path), onnxruntime_session(path)
+def check_decoder(path):
+    """Compare a prefill, then steps of two tokens and of one, on onnxruntime's KV cache."""
+    model, session = emery.load(path), onnxruntime_session(path)
     assert_native(model)
     pasts = [item for item in model.inputs if item.name.startswith("past")]
     cache = [np.zeros((2, item.shape[1], 0, item.shape[3]), np.float32) for item in pasts]
@@ -75,13 +78,13 @@ def decode(path):
             "attention_mask": np.ones((2, end), np.int64),
             "position_ids": np.tile(np.arange(start, end), (2, 1)),
         }
-        logits, *cache = peer.run(None, feeds)
+        logits, *cache = session.run(None, feeds)
         assert_close(list(model.run(feeds).values()), [logits, *cache], 1e-4)
 
 
 @pytest.mark.parametrize("name", ["smollm", "distilgpt2"])
 def test_decoders(name):
-    decode(model_path(name))
+    check_decoder(model_path(name))
 
 
 def test_four_bit_weights_match_onnxruntime_when_both_multiply_in_f32():
@@ -89,24 +92,24 @@ def test_four_bit_weights_match_onnxruntime_when_both_multiply_in_f32():
     for attribute in (attribute for node in exact.graph.node for attribute in node.attribute):
         if attribute.name == "accuracy_level":
             attribute.i = 1
-    decode(exact)
+    check_decoder(exact)
 
 
-def test_int8_is_as_near_the_f32_model_as_onnxruntimes_is():
+def test_int8_is_as_accurate_as_in_onnxruntime():
     """One activation that rounds the other way changes all after it, so no two engines agree."""
     model = emery.load(model_path("minilm-int8"))
-    peer = onnxruntime_session(model_path("minilm-int8"))
+    session = onnxruntime_session(model_path("minilm-int8"))
     original = onnxruntime_session(model_path("minilm"))
     for feeds in TOKENS[1:5]:
-        (truth,), (theirs,) = original.run(None, feeds), peer.run(None, feeds)
+        (exact,), (theirs,) = original.run(None, feeds), session.run(None, feeds)
         ours = model.run(feeds)["last_hidden_state"]
-        assert np.linalg.norm(ours - truth) < 1.1 * np.linalg.norm(theirs - truth)
+        assert np.linalg.norm(ours - exact) < 1.1 * np.linalg.norm(theirs - exact)
         assert np.vdot(ours, theirs) > 0.99 * np.linalg.norm(ours) * np.linalg.norm(theirs)
 
 
 @pytest.mark.parametrize("level", ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED"])
 @pytest.mark.parametrize(("name", "feeds"), [("minilm", TOKENS[2]), ("mobilenetv2", IMAGES[1])])
-def test_as_onnxruntimes_optimizer_saves_them(tmp_path, name, feeds, level):
+def test_models_saved_by_onnxruntimes_optimizer(tmp_path, name, feeds, level):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
@@ -141,7 +144,7 @@ def test_weights_of_more_than_two_gigabytes(tmp_path, in_memory):
 
 @pytest.mark.parametrize(("name", "feeds"), [("resnet50", IMAGES[1]), ("minilm", TOKENS[4])])
 def test_on_every_target(target, debug_arena, name, feeds):
-    compare(name, [feeds])
+    check_model(name, [feeds])
 
 
 @needs_onednn
@@ -150,7 +153,7 @@ def test_on_every_target(target, debug_arena, name, feeds):
     [("resnet50", IMAGES), ("mobilenetv2", IMAGES), ("minilm", TOKENS), ("bert", TOKENS[:3])],
 )
 def test_on_onednn(name, all_feeds):
-    assert_products_offloaded(compare(name, all_feeds, backend="onednn"))
+    assert_products_offloaded(check_model(name, all_feeds, backend="onednn"))
 
 
 @pytest.mark.parametrize(("name", "feeds"), [("resnet50", IMAGES[1]), ("minilm", TOKENS[4])])

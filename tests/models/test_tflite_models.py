@@ -25,13 +25,13 @@ def test_float_models(name):
 @pytest.mark.parametrize("name", WAKE_WORDS)
 def test_wake_words_over_a_hundred_calls(name):
     """On noise the answer is nearly always zero, so the score before it is compared too."""
-    contents, random = tflite_path(name).read_bytes(), np.random.default_rng(0)
-    score, contents = with_last_product_as_output(contents)
-    model, peer = emery.load(tflite_path(name)), litert(contents)
+    contents, rng = tflite_path(name).read_bytes(), np.random.default_rng(0)
+    score, contents = expose_last_dense_output(contents)
+    model, run_litert = emery.load(tflite_path(name)), litert(contents)
     (item,), scores = model.inputs, set()
     for _ in range(100):
-        features = random.integers(-128, 128, item.shape).astype(np.int8)
-        expected = peer(features)
+        features = rng.integers(-128, 128, item.shape).astype(np.int8)
+        expected = run_litert(features)
         for key, result in model.run({item.name: features}, expected).items():
             assert result.dtype == expected[key].dtype
             assert np.abs(result.astype(int) - expected[key]).max() <= 1
@@ -39,9 +39,10 @@ def test_wake_words_over_a_hundred_calls(name):
     assert len(scores) > 5
 
 
-def with_last_product_as_output(contents):
+def expose_last_dense_output(contents):
+    """Make the last FullyConnected's result an output. Returns its name and the new file."""
     model = schema.ModelT.InitFromPackedBuf(contents, 0)
-    main, product = model.subgraphs[0], schema.BuiltinOptions.FullyConnectedOptions
-    (index,) = [op for op in main.operators if op.builtinOptionsType == product][-1].outputs
+    main, dense = model.subgraphs[0], schema.BuiltinOptions.FullyConnectedOptions
+    (index,) = [op for op in main.operators if op.builtinOptionsType == dense][-1].outputs
     main.outputs = [*main.outputs, index]
     return main.tensors[index].name.decode(), packed(model)

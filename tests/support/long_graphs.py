@@ -1,4 +1,4 @@
-"""Graphs of many shapes, each with about as many nodes as is asked for."""
+"""Long graphs of many topologies, each built with about the requested number of nodes."""
 
 import numpy as np
 
@@ -13,76 +13,80 @@ def long_graph(name, count):
     return net.model(*(outputs if isinstance(outputs, list) else [outputs]))
 
 
-def shape(build):
+def register(build):
+    """Register a function that adds `count` nodes to a `Net` and returns the outputs."""
     SHAPES[build.__name__] = build
     return build
 
 
 def chain(*sizes, nodes=1, dtype=np.float32):
-    """For a function that adds one link, of so many `nodes`."""
+    """Register a chain of links, given a function that adds one link of `nodes` nodes.
 
-    def define(link):
+    The input has the shape `sizes`.
+    """
+
+    def decorate(link):
         def build(net, count):
             x = net.input("x", sizes, dtype)
-            for at in range(count // nodes):
-                x = link(net, x, at)
+            for index in range(count // nodes):
+                x = link(net, x, index)
             return x
 
         SHAPES[link.__name__] = build
         return link
 
-    return define
+    return decorate
 
 
-def weights(at, *sizes):
-    return np.random.default_rng(at).standard_normal(sizes, np.float32) / 8
+def weights(index, *sizes):
+    return np.random.default_rng(index).standard_normal(sizes, np.float32) / 8
 
 
 @chain(2, 8)
-def unary(net, x, at):
+def unary(net, x, index):
     return net.Tanh(x)
 
 
 @chain(2, 8)
-def identities(net, x, at):
+def identities(net, x, index):
     return net.Identity(x)
 
 
 @chain("n", 8, nodes=3)
-def elementwise(net, x, at):
-    return net.Tanh(net.Add(net.Mul(x, 1 + at / 2**16), weights(at, 8)))
+def elementwise(net, x, index):
+    return net.Tanh(net.Add(net.Mul(x, 1 + index / 2**16), weights(index, 8)))
 
 
 @chain("n", 8, nodes=2, dtype=np.float16)
-def halves(net, x, at):
-    return net.Tanh(net.Add(x, np.float16(at % 100)))
+def float16_chain(net, x, index):
+    return net.Tanh(net.Add(x, np.float16(index % 100)))
 
 
 @chain("n", 8, nodes=3)
-def dense_layers(net, x, at):
-    return net.Relu(net.Add(net.MatMul(x, weights(at, 8, 8)), weights(at, 8)))
+def dense_layers(net, x, index):
+    return net.Relu(net.Add(net.MatMul(x, weights(index, 8, 8)), weights(index, 8)))
 
 
 @chain("n", 4, "h", "w", nodes=2)
-def convolutions(net, x, at):
-    return net.Relu(net.Conv(x, weights(at, 4, 4, 3, 3), pads=[1] * 4))
+def convolutions(net, x, index):
+    return net.Relu(net.Conv(x, weights(index, 4, 4, 3, 3), pads=[1] * 4))
 
 
-@shape
+@register
 def scaled_convolution(net, count):
     x = net.Conv(net.input("x", [1, 4, 6, 6]), weights(0, 4, 4, 3, 3))
-    for at in range(count):
-        x = net.Add(x, weights(at, 4, 1, 1))
+    for index in range(count):
+        x = net.Add(x, weights(index, 4, 1, 1))
     return x
 
 
 @chain(2, 3, 4)
-def transposes(net, x, at):
+def transposes(net, x, index):
     return net.Transpose(x, perm=[1, 2, 0])
 
 
-@shape
-def sinking_transpose(net, count):
+@register
+def transpose_then_chain(net, count):
     x = net.Transpose(net.input("x", [2, 3, 4]), perm=[1, 2, 0])
     for _ in range(count):
         x = net.Tanh(x)
@@ -90,93 +94,93 @@ def sinking_transpose(net, count):
 
 
 @chain(2, 12)
-def reshapes(net, x, at):
-    return net.Reshape(x, [2 + at % 3, -1])
+def reshapes(net, x, index):
+    return net.Reshape(x, [2 + index % 3, -1])
 
 
 @chain(2, 12, nodes=2)
-def reshapes_between_work(net, x, at):
-    return net.Tanh(net.Reshape(x, [2 + at % 3, -1]))
+def reshapes_between_activations(net, x, index):
+    return net.Tanh(net.Reshape(x, [2 + index % 3, -1]))
 
 
 @chain(2, 12, nodes=2)
-def reshapes_between_transposes(net, x, at):
-    return net.Transpose(net.Reshape(x, [2 + at % 3, -1]))
+def reshapes_between_transposes(net, x, index):
+    return net.Transpose(net.Reshape(x, [2 + index % 3, -1]))
 
 
 @chain("n", 8)
-def slices(net, x, at):
+def slices(net, x, index):
     return net.Slice(x, [1], [2**62], [0])
 
 
 @chain("n", 8)
-def pads(net, x, at):
+def pads(net, x, index):
     return net.Pad(x, [1, 0, 0, 0])
 
 
 @chain("n", 8, nodes=2)
-def residuals(net, x, at):
+def residuals(net, x, index):
     return net.Add(x, net.Tanh(x))
 
 
 @chain("n", 8, nodes=2)
-def quantized(net, x, at):
-    steps = np.float32(0.1 + at % 7), np.uint8(128)
-    return net.DequantizeLinear(net.QuantizeLinear(x, *steps), *steps)
+def quantized(net, x, index):
+    qparams = np.float32(0.1 + index % 7), np.uint8(128)
+    return net.DequantizeLinear(net.QuantizeLinear(x, *qparams), *qparams)
 
 
 @chain("n", 8, nodes=5)
-def shape_arithmetic(net, x, at):
-    rows = net.Add(net.Gather(net.Shape(x), [0]), [0])
-    return net.Reshape(x, net.Concat(rows, [-1], axis=0))
+def shape_arithmetic(net, x, index):
+    batch = net.Add(net.Gather(net.Shape(x), [0]), [0])
+    return net.Reshape(x, net.Concat(batch, [-1], axis=0))
 
 
-def branches(net, count):
+def fan_out(net, count):
     x = net.input("x", ["n", 8])
-    return [net.Mul(x, 2.0 + at) for at in range(count)]
+    return [net.Mul(x, 2.0 + index) for index in range(count)]
 
 
-@shape
+@register
 def many_outputs(net, count):
-    return branches(net, count)
+    return fan_out(net, count)
 
 
-@shape
+@register
 def wide_sum(net, count):
-    return net.Sum(*branches(net, count))
+    return net.Sum(*fan_out(net, count))
 
 
-@shape
+@register
 def wide_concat(net, count):
-    return net.Concat(*branches(net, count), axis=0)
+    return net.Concat(*fan_out(net, count), axis=0)
 
 
-@shape
+@register
 def wide_split(net, count):
     x = net.Transpose(net.input("x", [8, count]))
     return net.Concat(*map(net.Tanh, net.Split(x, outputs=count, num_outputs=count)), axis=1)
 
 
-@shape
+@register
 def many_inputs(net, count):
-    return net.Sum(*(net.input(f"x{at}", ["n", 8]) for at in range(count)))
+    return net.Sum(*(net.input(f"x{index}", ["n", 8]) for index in range(count)))
 
 
-@shape
+@register
 def duplicates(net, count):
     x = net.input("x", ["n", 8])
     return net.Sum(*(net.Tanh(net.Neg(x)) for _ in range(count // 2)))
 
 
-@shape
+@register
 def constants(net, count):
     folded = net.constant(weights(0, 256))
-    for at in range(count):
-        folded = net.Add(folded, float(at))
+    for index in range(count):
+        folded = net.Add(folded, float(index))
     return net.Add(net.input("x", [256]), folded)
 
 
-@shape
+@register
 def cast_sizes(net, count):
     sizes = net.input("sizes", [2], np.int64)
     for _ in range(count):
@@ -184,7 +188,7 @@ def cast_sizes(net, count):
     return net.Reshape(net.input("x", [2, 8]), sizes)
 
 
-@shape
+@register
 def data_dependent_sizes(net, count):
     x = net.input("x", [8])
     for _ in range(count // 2):
@@ -192,34 +196,38 @@ def data_dependent_sizes(net, count):
     return x
 
 
-def body_of(label, x, count):
+def build_body(label, x, count):
+    """Build a subgraph of `count` nodes, and return it with its output."""
     body = Net(label=label)
-    for at in range(count // 2):
-        x = body.Tanh(body.Add(x, weights(at, 8)))
+    for index in range(count // 2):
+        x = body.Tanh(body.Add(x, weights(index, 8)))
     return body, x
 
 
-@shape
+@register
 def long_branches(net, count):
     x, graphs = net.input("x", [2, 8]), {}
     for name in ("then_branch", "else_branch"):
-        body, result = body_of(name, x, count // 2)
+        body, result = build_body(name, x, count // 2)
         graphs[name] = body.graph(result)
     return net.If(net.input("condition", [], bool), **graphs)
 
 
-@shape
+@register
 def many_captures(net, count):
     x, body = net.input("x", [8]), Net(label="body")
-    parts = [net.Neg(weights(at, 256)) if at % 2 else net.Mul(x, 2.0 + at) for at in range(count)]
+    parts = [
+        net.Neg(weights(index, 256)) if index % 2 else net.Mul(x, 2.0 + index)
+        for index in range(count)
+    ]
     graph = body.graph(body.Concat(*parts, axis=0))
     return net.If(net.input("condition", [], bool), then_branch=graph, else_branch=graph)
 
 
-@shape
+@register
 def long_loop(net, count):
-    body, result = body_of("body", "state", count)
-    body.input("step", [], np.int64)
-    holds = body.input("holds", [], bool)
+    body, result = build_body("body", "state", count)
+    body.input("iteration", [], np.int64)
+    condition = body.input("keep_going", [], bool)
     body.input("state", [2, 8])
-    return net.Loop(np.int64(2), None, net.input("x", [2, 8]), body=body.graph(holds, result))
+    return net.Loop(np.int64(2), None, net.input("x", [2, 8]), body=body.graph(condition, result))

@@ -1,4 +1,7 @@
-"""Damage ONNX's node cases. Each must raise an `emery.Error`, or run alike on both backends."""
+"""A mutation fuzzer for ONNX's node cases.
+
+Each mutant must raise an `emery.Error`, or give the same results on both backends.
+"""
 
 import pickle
 import random
@@ -10,13 +13,14 @@ from onnx import helper, numpy_helper
 
 import emery
 from emery.ops import OPERATORS
-from tests.support.mutate import NUMBERS, odd_value
+from tests.support.mutate import EDGE_INTEGERS, random_attribute_value
 
-_MEMORY_CAP = 6 * 2**30
-_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
+_MAX_MEMORY_BYTES = 6 * 2**30
+_QUANTIZING_OPERATORS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
 
 
-def odd_array(array, chance):
+def mutate_array(array, rng):
+    """Change the shape, the dtype or one element of an array."""
     choices = [
         array.T,
         array[None],
@@ -29,45 +33,48 @@ def odd_array(array, chance):
     if array.dtype.kind in "if" and array.size:
         changed = array.copy()
         number = (
-            chance.choice([*NUMBERS[:7], 1000])
+            rng.choice([*EDGE_INTEGERS[:7], 1000])
             if array.dtype.kind == "i"
-            else chance.choice([0, -1.5, 3, np.nan])
+            else rng.choice([0, -1.5, 3, np.nan])
         )
-        changed.flat[chance.randrange(array.size)] = np.array(number).astype(array.dtype)
-        choices += [changed] * 4 + [array.astype(chance.choice(["f4", "f8", "i8", "u1"]))]
-    return np.array(chance.choice(choices))
+        changed.flat[rng.randrange(array.size)] = np.array(number).astype(array.dtype)
+        choices += [changed] * 4 + [array.astype(rng.choice(["f4", "f8", "i8", "u1"]))]
+    return np.array(rng.choice(choices))
 
 
-def mutate(model, arrays, chance):
+def mutate(model, arrays, rng):
+    """Make one random change to the model or its inputs, and return the feeds.
+
+    Some inputs also become initializers, and some axes symbolic.
+    """
     node, feeds = model.graph.node[0], dict(arrays)
     names = [
         p.name for p in OPERATORS.get(node.op_type, OPERATORS["Neg"]).signature.parameters.values()
     ]
-    match chance.randrange(6):
+    match rng.randrange(6):
         case 0:
-            name = chance.choice(
-                [*names[len(node.input) :], *(a.name for a in node.attribute), "a"]
-            )
-            node.attribute.append(helper.make_attribute(name, odd_value(chance)))
+            name = rng.choice([*names[len(node.input) :], *(a.name for a in node.attribute), "a"])
+            node.attribute.append(helper.make_attribute(name, random_attribute_value(rng)))
         case 1 if node.input:
-            node.input[chance.randrange(len(node.input))] = chance.choice([*node.input, ""])
+            node.input[rng.randrange(len(node.input))] = rng.choice([*node.input, ""])
         case 2:
-            model.opset_import[0].version = chance.randint(1, 30)
+            model.opset_import[0].version = rng.randint(1, 30)
         case _ if feeds:
-            name = chance.choice(list(feeds))
-            feeds[name] = odd_array(feeds[name], chance)
+            name = rng.choice(list(feeds))
+            feeds[name] = mutate_array(feeds[name], rng)
     del model.graph.input[:]
     for name, array in list(feeds.items()):
-        if chance.random() < 0.3:
+        if rng.random() < 0.3:
             model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
         else:
-            shape = [chance.choice([size, size, None]) for size in array.shape]
+            shape = [rng.choice([size, size, None]) for size in array.shape]
             code = helper.np_dtype_to_tensor_dtype(array.dtype)
             model.graph.input.append(helper.make_tensor_value_info(name, code, shape))
     return feeds
 
 
-def outcome(model, feeds, backend):
+def try_run(model, feeds, backend):
+    """Return the outputs, or None if Emery refuses the model or the feeds."""
     try:
         return list(emery.load(model, backend=backend, seed=0).run(feeds).values())
     except emery.Error:
@@ -75,27 +82,34 @@ def outcome(model, feeds, backend):
 
 
 def quantizes_nan(model, feeds):
+    """Whether the node may quantize a NaN, for which ONNX defines no result."""
     arrays = [*feeds.values(), *map(numpy_helper.to_array, model.graph.initializer)]
-    return model.graph.node[0].op_type in _QUANTIZING and any(
+    return model.graph.node[0].op_type in _QUANTIZING_OPERATORS and any(
         array.dtype.kind == "f" and np.isnan(array).any() for array in arrays
     )
 
 
 def try_seed(cases, seed):
-    chance = random.Random(seed)
-    model, arrays = pickle.loads(chance.choice(cases[chance.choice(sorted(cases))]))
-    feeds = mutate(model, arrays, chance)
-    native, reference = (outcome(model, feeds, backend) for backend in ("native", "reference"))
-    levels_are_open = quantizes_nan(model, feeds)
+    """Compare the backends on one mutant, and return whether the native one ran it."""
+    rng = random.Random(seed)
+    model, arrays = pickle.loads(rng.choice(cases[rng.choice(sorted(cases))]))
+    feeds = mutate(model, arrays, rng)
+    native, reference = (try_run(model, feeds, backend) for backend in ("native", "reference"))
+    integers_are_undefined = quantizes_nan(model, feeds)
     for a, b in zip(native or (), reference or (), strict=bool(native and reference)):
-        if isinstance(a, np.ndarray) and a.dtype.kind in ("f" if levels_are_open else "fiub"):
+        if isinstance(a, np.ndarray) and a.dtype.kind in (
+            "f" if integers_are_undefined else "fiub"
+        ):
             np.testing.assert_allclose(a.astype(float), b.astype(float), 2e-2, 1e-3, strict=True)
     return native is not None
 
 
 def main(cases_file, first_seed, count):
-    """The file holds, by operator, pickled pairs of a model and its feeds."""
-    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_CAP, _MEMORY_CAP))
+    """Try mutants, and print how many ran and how many were refused.
+
+    The file maps each operator to a list of pickled pairs of a model and its feeds.
+    """
+    resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     cases, ran = pickle.loads(Path(cases_file).read_bytes()), 0
     for seed in range(int(first_seed), int(first_seed) + int(count)):
         try:

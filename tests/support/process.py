@@ -12,6 +12,10 @@ _PRELUDE = "import os, sys, time\nimport numpy as np\nimport emery\n"
 
 
 def run_python(source, *arguments, cwd=ROOT, **environment):
+    """Run a script, which must succeed, and return what it printed.
+
+    It starts with `os`, `sys`, `time`, `np` and `emery` imported.
+    """
     finished = subprocess.run(
         [sys.executable, "-c", _PRELUDE + textwrap.dedent(source), *map(str, arguments)],
         capture_output=True,

@@ -1,11 +1,14 @@
+"""Inputs and an error measure for tests of quantization."""
+
 import numpy as np
 
 
 def levels(dtype, *shape, seed=0):
-    """Over the whole range of the type."""
+    """Seeded quantized values over the whole range of an integer dtype."""
     limits = np.iinfo(dtype)
     return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape, dtype)
 
 
 def distance(result, expected):
+    """The relative error in the Euclidean norm."""
     return np.linalg.norm(result - expected) / np.linalg.norm(expected)
