@@ -162,6 +162,8 @@ PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _RAPIDOCR = "rapidocr==3.10.0"
 
 MODELS: dict[str, Callable[[str], Path]] = {
+    "resnet18": _from_pytorch,
+    "resnet18-qdq": _calibrated_by_onnxruntime("resnet18"),
     "resnet50": _from_pytorch,
     "resnet50-dynamo": _from_pytorch,
     "resnet50-qdq": _calibrated_by_onnxruntime("resnet50"),

@@ -4,6 +4,8 @@ A name ending in `-dynamo` uses PyTorch's newer exporter, which spells the same 
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +32,9 @@ def image_classifier(network: Any) -> Recipe:
     return Recipe(network, {"pixel_values": torch.randn(2, 3, 224, 224)}, {0: "batch"}, "logits")
 
 
-def resnet50() -> Recipe:
+def resnet(depth: int) -> Recipe:
     return image_classifier(
-        transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+        transformers.ResNetForImageClassification.from_pretrained(f"microsoft/resnet-{depth}")
     )
 
 
@@ -62,7 +64,12 @@ def bert() -> Recipe:
 
 def main(name: str, path: str) -> None:
     torch.manual_seed(0)
-    recipes = {"resnet50": resnet50, "mobilenetv2": mobilenetv2, "bert": bert}
+    recipes: dict[str, Callable[[], Recipe]] = {
+        "resnet18": partial(resnet, 18),
+        "resnet50": partial(resnet, 50),
+        "mobilenetv2": mobilenetv2,
+        "bert": bert,
+    }
     recipe = recipes[name.removesuffix("-dynamo")]()
     options: dict[str, Any]
     if name.endswith("-dynamo"):

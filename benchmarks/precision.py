@@ -55,6 +55,7 @@ class Case(NamedTuple):
 
 QUANTIZED_FILES = {
     "minilm-int8": Case("minilm", _text, "minilm-int8"),
+    "resnet18-qdq": Case("resnet18", photographs, "resnet18-qdq"),
     "resnet50-qdq": Case("resnet50", photographs, "resnet50-qdq"),
     "mobilenetv2-qdq": Case("mobilenetv2", photographs, "mobilenetv2-qdq"),
     "smollm-q4, 1 token": Case("smollm", functools.partial(_continuation, 1), "smollm-q4"),

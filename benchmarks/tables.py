@@ -46,9 +46,9 @@ def report_speed(
         )
     ratios = {name: speed.ratio for name, speed in speeds.items() if speed.is_right}
     if ratios:
-        print(
-            f"\nGeometric mean of {len(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}."
-        )
+        mean = statistics.geometric_mean(ratios.values())
+        median = statistics.median(ratios.values())
+        print(f"\nGeometric mean of {len(ratios)}: {mean:.2f}. Median: {median:.2f}.")
     for name, speed in speeds.items():
         if errors := [f"{engine} {error:.1e}" for engine, error in speed.exact_errors.items()]:
             print(f"Errors of {name} from the same model in f64: {', '.join(errors)}.")
