@@ -1,1 +1,1 @@
-"""Speed and start-up measurements against onnxruntime and OpenVINO."""
+"""Speed and start-up measurements against Emery's peers: chiefly onnxruntime and OpenVINO."""

@@ -1,4 +1,4 @@
-"""What is measured: a model, and seeded inputs of a stated size."""
+"""The benchmark's cases: each is a model with seeded inputs of a fixed size."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +10,8 @@ Feeds = dict[str, np.ndarray]
 
 
 class Case(NamedTuple):
+    """A model's name in the catalog, and a function that builds its feeds."""
+
     model: str
     feeds: Callable[[], Feeds]
 
@@ -23,18 +25,18 @@ def images(batch: int = 1) -> Feeds:
 
 
 def tokens(length: int, batch: int = 1) -> Feeds:
-    """Every sequence after the first ends in padding."""
+    """Return random tokens for an encoder. Every sequence after the first ends in padding."""
     random = np.random.default_rng(0)
-    kept = np.append(length, random.integers(1, length + 1, batch - 1))
+    lengths = np.append(length, random.integers(1, length + 1, batch - 1))
     return {
         "input_ids": random.integers(1000, 30000, (batch, length)),
-        "attention_mask": (np.arange(length) < kept[:, None]).astype(np.int64),
+        "attention_mask": (np.arange(length) < lengths[:, None]).astype(np.int64),
         "token_type_ids": np.zeros((batch, length), np.int64),
     }
 
 
 def page(height: int = 320, width: int = 480, batch: int = 1) -> Feeds:
-    """Lines of text. In noise a detector finds nothing, so its outputs would be all but zero."""
+    """Return an image of text. On noise, a text detector's outputs would be almost zero."""
     image = Image.new("RGB", (width, height), "white")
     ImageDraw.Draw(image).text(
         (8, 8), "Pack my box with five dozen jugs\n" * 9, "black", font_size=24
@@ -48,19 +50,20 @@ def file_bytes(batch: int = 1) -> Feeds:
 
 
 def speech_chunk(batch: int = 1, rate: int = 16000) -> Feeds:
+    """Return one chunk of noise for Silero VAD, with an initial state."""
     state = {"state": np.zeros((2, batch, 128), np.float32), "sr": np.array(rate)}
     return noise("input", batch, 576 * rate // 16000) | state
 
 
-# "The quick brown fox jumps", in the voice's own numbering of phonemes.
+# "The quick brown fox jumps", as the voice's phoneme IDs.
 _SENTENCE = (41, 59, 3, 23, 35, 120, 74, 23, 3, 15, 88, 120, 14, 100, 26, 3)
 _SENTENCE += (19, 120, 51, 122, 23, 31, 3, 17, 108, 120, 102, 25, 28, 31)
 
 
 def phonemes(count: int = 30) -> Feeds:
-    """As the voice was trained: a start, a pause after each, and an end."""
-    spoken = np.stack([np.resize(_SENTENCE, count), np.zeros(count, int)], 1)
-    ids = np.array([[1, 0, *spoken.flat, 2]])
+    """Return Piper's feeds, framed as in training: a start, a pause after each phoneme, an end."""
+    with_pauses = np.stack([np.resize(_SENTENCE, count), np.zeros(count, int)], 1)
+    ids = np.array([[1, 0, *with_pauses.flat, 2]])
     return {
         "input": ids,
         "input_lengths": np.array([ids.size]),

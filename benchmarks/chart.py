@@ -1,4 +1,4 @@
-"""The speed table as a picture."""
+"""Draw the speed table as a bar chart."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 
 
 def draw_ratios(ratios: Mapping[int, Mapping[str, float]], path: Path) -> None:
-    """`ratios` by thread count, and then by case."""
+    """Save a chart of the ratios, which are keyed by thread count and then by case."""
     cases = list(dict.fromkeys(case for by_case in ratios.values() for case in by_case))
     figure = Figure((7, 1 + 0.4 * len(cases)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(ratios)
     for number, (threads, by_case) in enumerate(ratios.items()):
-        places = [cases.index(case) + number * height for case in by_case]
-        bars = axes.barh(places, list(by_case.values()), height, label=f"threads: {threads}")
+        positions = [cases.index(case) + number * height for case in by_case]
+        bars = axes.barh(positions, list(by_case.values()), height, label=f"threads: {threads}")
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(np.arange(len(cases)) + 0.4 - height / 2, cases)

@@ -1,6 +1,6 @@
 """client_programs.py NAME FOLDER RUNS: use a library that imports onnxruntime, as its users do.
 
-It knows nothing of Emery. Its last line of output is JSON: the result, the times and the engine.
+It never imports Emery. Its last line of output is JSON: the result, the times and the engine.
 """
 
 import json
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-# Each gives what must be equal on any engine, and numbers that must be close.
-Work = Callable[[], tuple[Any, Any]]
+# A workload returns results that must be equal on any engine, and numbers that must be close.
+Workload = Callable[[], tuple[Any, Any]]
 
 SENTENCES = [
     "The river rose for three days.",
@@ -22,7 +22,7 @@ SENTENCES = [
 ]
 
 
-def magika(folder: Path) -> Work:
+def magika(folder: Path) -> Workload:
     from magika import Magika
 
     classifier = Magika()
@@ -35,7 +35,7 @@ def magika(folder: Path) -> Work:
     return work
 
 
-def rapidocr(folder: Path) -> Work:
+def rapidocr(folder: Path) -> Workload:
     from rapidocr import RapidOCR
 
     reader = RapidOCR()
@@ -47,7 +47,7 @@ def rapidocr(folder: Path) -> Work:
     return work
 
 
-def silero_vad(folder: Path) -> Work:
+def silero_vad(folder: Path) -> Workload:
     import torch
     from silero_vad import get_speech_timestamps, load_silero_vad
 
@@ -55,7 +55,7 @@ def silero_vad(folder: Path) -> Work:
     return lambda: (get_speech_timestamps(sound, model), model.audio_forward(sound, 16000).numpy())
 
 
-def piper_tts(folder: Path) -> Work:
+def piper_tts(folder: Path) -> Workload:
     from piper import PiperVoice, SynthesisConfig
 
     voice = PiperVoice.load(folder / "voice.onnx")
@@ -69,7 +69,7 @@ def piper_tts(folder: Path) -> Work:
     return work
 
 
-def fastembed(folder: Path) -> Work:
+def fastembed(folder: Path) -> Workload:
     from fastembed import TextEmbedding
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -92,10 +92,14 @@ PROGRAMS = {
 }
 
 if __name__ == "__main__":
-    marks = [time.perf_counter()]
+    timestamps = [time.perf_counter()]
     work = PROGRAMS[sys.argv[1]](Path(sys.argv[2]))
     for _ in range(1 + int(sys.argv[3])):
         exact, numbers = work()
-        marks.append(time.perf_counter())
-    report = {"exact": exact, "numbers": np.ravel(numbers).tolist(), "seconds": [*np.diff(marks)]}
+        timestamps.append(time.perf_counter())
+    report = {
+        "exact": exact,
+        "numbers": np.ravel(numbers).tolist(),
+        "seconds": [*np.diff(timestamps)],
+    }
     print(json.dumps(report | {"engine": sys.modules["onnxruntime"].__name__}))

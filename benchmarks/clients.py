@@ -1,4 +1,4 @@
-"""Libraries that use onnxruntime, unmodified, on it and on Emery."""
+"""Run unmodified libraries that use onnxruntime, both on it and on Emery."""
 
 import importlib.metadata
 import json
@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 import emery
 from benchmarks import client_programs
 from benchmarks.cases import phonemes
-from benchmarks.catalog import MINILM, PIPER, cache_folder, environment, model_path
+from benchmarks.catalog import MINILM, PIPER, cache_folder, environment_python, model_path
 
 CLIENTS = tuple(client_programs.PROGRAMS)
 _REQUIREMENTS = (
@@ -26,8 +26,8 @@ _TOKENIZER_FILES = ("config", "tokenizer", "tokenizer_config", "special_tokens_m
 _RUNS = 5
 
 
-class Outcome(NamedTuple):
-    """The first of the `seconds` includes importing the library and loading its models."""
+class ClientReport(NamedTuple):
+    """A client program's report. The first of `seconds` includes imports and model loading."""
 
     exact: Any
     numbers: list[float]
@@ -35,7 +35,8 @@ class Outcome(NamedTuple):
     engine: str
 
 
-def _inputs() -> Path:
+def _input_folder() -> Path:
+    """Return the cached folder of the client programs' input files, creating it once."""
     from huggingface_hub import hf_hub_download
 
     folder = cache_folder() / "client-inputs"
@@ -50,30 +51,33 @@ def _inputs() -> Path:
     page, lines = Image.new("RGB", (1100, 240), "white"), "\n".join(client_programs.SENTENCES)
     ImageDraw.Draw(page).text((30, 30), lines, "black", ImageFont.load_default(28), spacing=30)
     page.save(partial / "page.png")
-    (spoken,) = emery.load(model_path("piper")).run(phonemes(60)).values()
-    slower = np.interp(
-        np.arange(0, spoken.size, 22050 / 16000), np.arange(spoken.size), spoken.flat
+    (speech,) = emery.load(model_path("piper")).run(phonemes(60)).values()
+    resampled = np.interp(
+        np.arange(0, speech.size, 22050 / 16000), np.arange(speech.size), speech.flat
     )
-    np.save(partial / "speech.npy", np.tile(np.pad(slower, 16000), 3).astype(np.float32))
+    np.save(partial / "speech.npy", np.tile(np.pad(resampled, 16000), 3).astype(np.float32))
     return partial.replace(folder)
 
 
-def run_client(name: str, on_emery: bool, runs: int = 0) -> Outcome:
-    needs = (item for item in importlib.metadata.requires("emery") or () if "extra ==" not in item)
-    python = environment("clients", *_REQUIREMENTS, *needs)
-    switch = ["-m", "emery.compat.onnxruntime"] * on_emery
+def run_client(name: str, on_emery: bool, runs: int = 0) -> ClientReport:
+    """Run a client program in a new process: once, and then `runs` more times."""
+    dependencies = (
+        item for item in importlib.metadata.requires("emery") or () if "extra ==" not in item
+    )
+    python = environment_python("clients", *_REQUIREMENTS, *dependencies)
+    launcher = ["-m", "emery.compat.onnxruntime"] * on_emery
     output = subprocess.check_output(
-        [python, *switch, client_programs.__file__, name, _inputs(), str(runs)],
+        [python, *launcher, client_programs.__file__, name, _input_folder(), str(runs)],
         env=os.environ | {"PYTHONPATH": str(Path(emery.__file__).parents[1])},
     )
-    return Outcome(**json.loads(output.splitlines()[-1]))
+    return ClientReport(**json.loads(output.splitlines()[-1]))
 
 
 def measure_client(name: str, rounds: int) -> list[tuple[float, float]]:
-    """For Emery and onnxruntime: the seconds to the first result, and those of each later one."""
-    run_client(name, True)  # It fills the code cache.
-    taken = [[run_client(name, on, _RUNS).seconds for on in (True, False)] for _ in range(rounds)]
+    """Return, for Emery and then onnxruntime, the median seconds of the first and later runs."""
+    run_client(name, True)  # Warm the code cache.
+    timings = [[run_client(name, on, _RUNS).seconds for on in (True, False)] for _ in range(rounds)]
     return [
         (statistics.median(s[0] for s in runs), statistics.median(t for s in runs for t in s[1:]))
-        for runs in zip(*taken, strict=True)
+        for runs in zip(*timings, strict=True)
     ]

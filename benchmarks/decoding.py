@@ -1,4 +1,4 @@
-"""Reading a prompt and decoding after it, against onnxruntime on the same file."""
+"""Prefill and decode speed, against onnxruntime on the same file."""
 
 import statistics
 import time
@@ -22,33 +22,33 @@ _PROSE = (
     "The river rose for three days, and on the fourth the miller moved his sacks upstairs. "
     "His daughter counted them twice, because the first count had come out wrong. "
 )
-_READ_SHAPE = (2**11, 2**16)  # 512 MiB of f32.
+_BANDWIDTH_SHAPE = (2**11, 2**16)  # 512 MiB of f32.
 
 
-def _feeds(tokens: Sequence[int], seen: int) -> dict[str, np.ndarray]:
-    end = seen + len(tokens)
+def _feeds(tokens: Sequence[int], past_length: int) -> dict[str, np.ndarray]:
+    end = past_length + len(tokens)
     return {
         "input_ids": np.array([tokens]),
         "attention_mask": np.ones((1, end), np.int64),
-        "position_ids": np.arange(seen, end)[None],
+        "position_ids": np.arange(past_length, end)[None],
     }
 
 
 class EmeryDecoder:
-    """Through `Model.state`, which gives all the logits, as the peer does."""
+    """A decoder on `Model.state`, which computes all the logits, as onnxruntime does."""
 
     def __init__(self, name: str, threads: int) -> None:
         self.model = emery.load(model_path(name), threads=threads)
         self._state = self.model.state()
 
-    def read(self, tokens: Sequence[int], seen: int) -> np.ndarray:
-        if not seen:
+    def next_logits(self, tokens: Sequence[int], past_length: int) -> np.ndarray:
+        if not past_length:
             self._state.reset()
-        return self._state.run(_feeds(tokens, seen))["logits"][0, -1]
+        return self._state.run(_feeds(tokens, past_length))["logits"][0, -1]
 
 
 class PeerDecoder:
-    """Each call's keys and values go to the next as OrtValues, so that Python copies none."""
+    """A decoder on onnxruntime. Its KV cache stays in OrtValues, so Python never copies it."""
 
     def __init__(self, name: str, threads: int) -> None:
         options = onnxruntime.SessionOptions()
@@ -60,8 +60,8 @@ class PeerDecoder:
         self._empty = {p.name: np.zeros((1, p.shape[1], 0, p.shape[3]), np.float32) for p in pasts}
         self._cache: dict[str, onnxruntime.OrtValue] = {}
 
-    def read(self, tokens: Sequence[int], seen: int) -> np.ndarray:
-        arrays = _feeds(tokens, seen) | ({} if seen else self._empty)
+    def next_logits(self, tokens: Sequence[int], past_length: int) -> np.ndarray:
+        arrays = _feeds(tokens, past_length) | ({} if past_length else self._empty)
         values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in arrays.items()}
         logits, *presents = self._session.run_with_ort_values(None, self._cache | values)
         self._cache = dict(zip(self._empty, presents, strict=True))
@@ -69,6 +69,7 @@ class PeerDecoder:
 
 
 def prompt(name: str, length: int) -> list[int]:
+    """Return `length` tokens of prose in the model's vocabulary."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(model_path(name.partition("-")[0]).with_name("tokenizer.json"))
@@ -78,28 +79,31 @@ def prompt(name: str, length: int) -> list[int]:
 def greedy(
     decoder: EmeryDecoder | PeerDecoder, tokens: list[int], count: int
 ) -> tuple[list[int], list[float]]:
-    """The tokens that follow, and the seconds that each took: the first is the prompt's."""
-    made, seconds, seen = [], [], 0
+    """Decode greedily. Return the new tokens, and each one's seconds; the first is the prefill."""
+    generated, seconds, past_length = [], [], 0
     for _ in range(count):
         started = time.perf_counter()
-        made.append(int(decoder.read(tokens, seen).argmax()))
+        generated.append(int(decoder.next_logits(tokens, past_length).argmax()))
         seconds.append(time.perf_counter() - started)
-        seen, tokens = seen + len(tokens), made[-1:]
-    return made, seconds
+        past_length, tokens = past_length + len(tokens), generated[-1:]
+    return generated, seconds
 
 
 class Decoding(NamedTuple):
-    """Times are Emery's and onnxruntime's."""
+    """One model's results. Each list holds Emery's median and then onnxruntime's."""
 
-    prompt_seconds: list[float]
-    token_seconds: list[float]
+    prefill_seconds: list[float]
+    decode_seconds: list[float]
     same_tokens: int
     bytes_per_token: int
 
 
 def measure_decoding(name: str, threads: int, rounds: int) -> Decoding:
-    own, tokens = EmeryDecoder(name, threads), prompt(name, PROMPT_TOKENS)
-    runs: dict[EmeryDecoder | PeerDecoder, list] = {own: [], PeerDecoder(name, threads): []}
+    emery_decoder, tokens = EmeryDecoder(name, threads), prompt(name, PROMPT_TOKENS)
+    runs: dict[EmeryDecoder | PeerDecoder, list] = {
+        emery_decoder: [],
+        PeerDecoder(name, threads): [],
+    }
     for _ in range(rounds):
         for decoder, results in runs.items():
             time.sleep(PAUSE_SECONDS)
@@ -112,28 +116,29 @@ def measure_decoding(name: str, threads: int, rounds: int) -> Decoding:
             for results in runs.values()
         ],
         sum(a == b for a, b in zip(ours, theirs, strict=True)),
-        _bytes_per_token(own.model),
+        _bytes_per_token(emery_decoder.model),
     )
 
 
 def _bytes_per_token(model: emery.Model) -> int:
-    """The weights of the products, and the caches at their mean length."""
+    """Return what one decode step reads: the GEMM weights, and the KV cache at its mean length."""
     pasts = (item.shape for item in model.inputs if item.name.startswith("past"))
     cached = sum(4 * heads * size for _, heads, _, size in pasts) * (
         PROMPT_TOKENS + DECODED_TOKENS // 2
     )
-    return cached + inspection.product_weight_bytes(model)
+    return cached + inspection.gemm_weight_bytes(model)
 
 
-def reading_rate(threads: int, rounds: int) -> float:
-    """Bytes per second, at best, at which these threads search an array that no cache holds."""
-    ends = [
+def measure_bandwidth(threads: int, rounds: int) -> float:
+    """Return the memory bandwidth in bytes per second: the best of ReduceMax on a 512 MiB array."""
+    inputs_and_outputs = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
-        for name, shape in (("x", _READ_SHAPE), ("y", None))
+        for name, shape in (("x", _BANDWIDTH_SHAPE), ("y", None))
     ]
     node = helper.make_node("ReduceMax", ["x"], ["y"], axes=[1])
     proto: onnx.ModelProto = helper.make_model(
-        helper.make_graph([node], "reading", *ends), opset_imports=[helper.make_opsetid("", 17)]
+        helper.make_graph([node], "bandwidth", *inputs_and_outputs),
+        opset_imports=[helper.make_opsetid("", 17)],
     )
-    model, x = emery.load(proto, threads=threads), np.ones(_READ_SHAPE, np.float32)
+    model, x = emery.load(proto, threads=threads), np.ones(_BANDWIDTH_SHAPE, np.float32)
     return x.nbytes / min(timeit.repeat(lambda: model(x), number=1, repeat=5 * rounds))

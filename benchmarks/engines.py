@@ -1,6 +1,6 @@
-"""Each engine behind one call: (path, feeds, threads) gives a function that runs the model.
+"""One interface to all engines: (path, feeds, threads) gives a function that runs the model.
 
-Imports are made here, inside the functions, since the start-up measurement includes them.
+The engines are imported inside the functions, since the start-up measurement includes that.
 """
 
 import os
@@ -41,12 +41,12 @@ def _openvino(path: Path, feeds: Feeds, threads: int, precision: str = "f32") ->
     core = openvino.Core()
     network = core.read_model(path)
     network.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {
+    config = {
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": precision,  # It would pick bf16 where the CPU has it.
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    request = core.compile_model(network, "CPU", config).create_infer_request()
     return lambda: list(request.infer(feeds, share_inputs=True).values())
 
 

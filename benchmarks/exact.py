@@ -1,4 +1,4 @@
-"""A model's outputs in f64, for one that magnifies rounding until onnxruntime's own are off."""
+"""Reference outputs in f64, for models that amplify rounding until onnxruntime is off too."""
 
 from pathlib import Path
 
@@ -10,18 +10,18 @@ from onnx.reference import ReferenceEvaluator
 from benchmarks.cases import Feeds
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
+def _to_f64(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if array.dtype == np.float32 else array
 
 
 def outputs_in_f64(path: Path, feeds: Feeds) -> list[np.ndarray]:
-    """By ONNX's own reference implementation. Subgraphs are left as they are."""
+    """Run the model in f64 on ONNX's reference implementation. Subgraphs are not converted."""
     model = onnx.load(path)
     attributes = [attribute for node in model.graph.node for attribute in node.attribute]
     for tensor in (*model.graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
-        array = _widened(numpy_helper.to_array(tensor))
+        array = _to_f64(numpy_helper.to_array(tensor))
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     for attribute in attributes:
         if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT:
             attribute.i = TensorProto.DOUBLE
-    return list(ReferenceEvaluator(model).run(None, {n: _widened(x) for n, x in feeds.items()}))
+    return list(ReferenceEvaluator(model).run(None, {n: _to_f64(x) for n, x in feeds.items()}))

@@ -1,6 +1,6 @@
 """Export one PyTorch model to ONNX: `export_pytorch.py NAME OUT`.
 
-A name ending in `-dynamo` uses PyTorch's newer exporter, which spells the same model differently.
+A name ending in `-dynamo` uses PyTorch's newer exporter, which emits a different graph.
 """
 
 import sys
@@ -13,6 +13,8 @@ import transformers
 
 
 class Recipe(NamedTuple):
+    """A network, with the example feeds, dynamic axes and output to export it with."""
+
     network: Any
     feeds: dict[str, Any]
     dynamic_axes: dict[int, str]
@@ -20,6 +22,8 @@ class Recipe(NamedTuple):
 
 
 class OneOutput(torch.nn.Module):
+    """A wrapper that takes a network's feeds by position, and returns only the chosen output."""
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self.network, self.names, self.output = recipe.network, list(recipe.feeds), recipe.output

@@ -12,8 +12,8 @@ from benchmarks.cases import CASES
 from benchmarks.catalog import model_path
 from emery.api.load import open_model
 
-# Python's start and the imports are left out.
-_PEER = """
+# onnxruntime's time excludes starting Python and the imports.
+_PEER_SCRIPT = """
 import sys, time
 import onnxruntime
 from benchmarks.cases import CASES
@@ -24,15 +24,17 @@ print(time.perf_counter() - started)
 """
 
 
-class Measured(NamedTuple):
+class ExportMeasurement(NamedTuple):
+    """An export's file sizes, and the median time to a first result for it and onnxruntime."""
+
     library_bytes: int
     weight_bytes: int
     seconds: float
     peer_seconds: float
 
 
-def measure_export(case: str, rounds: int) -> Measured:
-    """Medians. The program is timed from before its process starts until after it has ended."""
+def measure_export(case: str, rounds: int) -> ExportMeasurement:
+    """Export a case, and time its example program from process start to exit."""
     path, feeds = model_path(CASES[case].model), CASES[case].feeds()
     model = open_model(path)
     sizes = {
@@ -43,17 +45,19 @@ def measure_export(case: str, rounds: int) -> Measured:
     }
     with tempfile.TemporaryDirectory() as folder:
         export = [sys.executable, "-m", "emery", "export", path, "--name=net", "-o.", *sizes]
-        for line in (export, ["cc", "net_example.c", "net.o", "-lm", "-pthread"]):
-            subprocess.run(line, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        for command in (export, ["cc", "net_example.c", "net.o", "-lm", "-pthread"]):
+            subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         files = [f"input{number}" for number in range(len(model.inputs))]
         for file, item in zip(files, model.inputs, strict=True):
             feeds[item.name].tofile(Path(folder, file))
-        own, peer = [], []
+        emery_times, peer_times = [], []
         for _ in range(rounds):
             started = time.perf_counter()
             subprocess.check_output(["./a.out", "net.weights", *files], cwd=folder)
-            own.append(time.perf_counter() - started)
-            line = [sys.executable, "-c", _PEER, case, path]
-            peer.append(float(subprocess.check_output(line, cwd=Path(__file__).parents[1])))
-        stored = (Path(folder, name).stat().st_size for name in ("libnet.so", "net.weights"))
-        return Measured(*stored, *map(statistics.median, (own, peer)))
+            emery_times.append(time.perf_counter() - started)
+            command = [sys.executable, "-c", _PEER_SCRIPT, case, path]
+            peer_times.append(
+                float(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+            )
+        file_sizes = (Path(folder, name).stat().st_size for name in ("libnet.so", "net.weights"))
+        return ExportMeasurement(*file_sizes, *map(statistics.median, (emery_times, peer_times)))

@@ -14,14 +14,17 @@ PARAMETERS = {
 }
 
 
-def menoh_mlp(careless: bool = True) -> onnx.ModelProto:
-    """Menoh's file declares its input and outputs as vectors, and b2 as one element too short."""
+def menoh_mlp(wrong_shapes: bool = True) -> onnx.ModelProto:
+    """Build the network, by default with the wrong shapes that Menoh's own file declares.
+
+    That file declares its input and outputs as vectors, and b2 as one element too short.
+    """
     shapes = {"input": (2, 3), "fc1": (2, 4), "fc2": (2, 5)}
     shapes |= {name: array.shape for name, array in PARAMETERS.items()}
-    if careless:
+    if wrong_shapes:
         shapes |= {"input": (3,), "fc1": (4,), "fc2": (5,), "b2": (4,)}
 
-    def declared(*names: str) -> list[onnx.ValueInfoProto]:
+    def declare(*names: str) -> list[onnx.ValueInfoProto]:
         return [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, shapes[n]) for n in names]
 
     nodes = [
@@ -31,6 +34,6 @@ def menoh_mlp(careless: bool = True) -> onnx.ModelProto:
         helper.make_node("Relu", ["sum2"], ["fc2"]),
     ]
     weights = [numpy_helper.from_array(array, name) for name, array in PARAMETERS.items()]
-    inputs, outputs = declared("input", *PARAMETERS), declared("fc1", "fc2")
+    inputs, outputs = declare("input", *PARAMETERS), declare("fc1", "fc2")
     graph = helper.make_graph(nodes, "MLP", inputs, outputs, weights)
     return helper.make_model(graph, ir_version=3, opset_imports=[helper.make_opsetid("", 8)])

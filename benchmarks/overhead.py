@@ -14,8 +14,8 @@ _CALLS_IN_BLOCK = 20_000
 
 
 def measure_overhead(rounds: int) -> dict[str, float]:
-    """Microseconds for each way to run it, with each engine's default threads."""
-    proto, feeds = menoh_mlp(careless=False), {"input": INPUT}
+    """Return the microseconds per call for each API, with each engine's default threads."""
+    proto, feeds = menoh_mlp(wrong_shapes=False), {"input": INPUT}
     session, model = onnxruntime.InferenceSession(proto.SerializeToString()), emery.load(proto)
     bound = model.bind()
     bound.get_variable_mut("input")[...] = INPUT

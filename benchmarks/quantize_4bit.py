@@ -1,4 +1,4 @@
-"""Quantize a model's matrix products with onnxruntime's quantizer: `quantize_4bit.py IN OUT`."""
+"""Quantize a model's MatMul weights to 4 bits with onnxruntime: `quantize_4bit.py IN OUT`."""
 
 import sys
 

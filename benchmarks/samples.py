@@ -1,4 +1,4 @@
-"""Real photographs and sentences, for calibrating and judging quantized models."""
+"""Real photographs and sentences, for calibrating and evaluating quantized models."""
 
 import re
 from pathlib import Path
@@ -13,13 +13,13 @@ from sklearn.datasets import load_sample_images
 from benchmarks.cases import Feeds
 
 _PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "motorcycle_left.png")
-_IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIDE = 224
 _SENTENCE = re.compile(r"(?<=\. )[A-Z][a-z ,’-]{60,200}\.")
 
 
 def photographs(count: int) -> Feeds:
-    """Seeded crops of the pictures that come with scikit-image, scikit-learn and Matplotlib."""
+    """Return seeded crops of the photos in scikit-image, scikit-learn and Matplotlib."""
     paths = [Path(skimage.data.__file__).with_name(name) for name in _PHOTOGRAPHS]
     paths += [*load_sample_images().filenames, get_sample_data("grace_hopper.jpg", False)]
     random, crops = np.random.default_rng(0), []
@@ -29,12 +29,12 @@ def photographs(count: int) -> Feeds:
             left, top = (random.integers(size - side + 1) for size in picture.size)
             box = (left, top, left + side, top + side)
             crops.append(np.asarray(picture.convert("RGB").resize((_SIDE, _SIDE), box=box)))
-    pixels = (np.stack(crops) / 255 - _IMAGENET_MEAN) / _IMAGENET_SPREAD
+    pixels = (np.stack(crops) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
     return {"pixel_values": pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")}
 
 
 def sentences(count: int, length: int, vocabulary: str = "Xenova/all-MiniLM-L6-v2") -> Feeds:
-    """Passages of Python's own manual, each cut to `length` tokens."""
+    """Return passages of Python's manual, each truncated or padded to `length` tokens."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_pretrained(vocabulary).compile()
@@ -45,7 +45,7 @@ def sentences(count: int, length: int, vocabulary: str = "Xenova/all-MiniLM-L6-v
     ids = np.zeros((count, length), np.int64)
     for row, encoded in zip(ids, tokenizer.encode_batch(passages), strict=True):
         *words, end = filter(None, encoded.ids)
-        kept = [*words[: length - 1], end]
-        row[: len(kept)] = kept
+        truncated = [*words[: length - 1], end]
+        row[: len(truncated)] = truncated
     mask = (ids != 0).astype(np.int64)
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

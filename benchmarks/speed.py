@@ -14,33 +14,35 @@ from benchmarks.exact import outputs_in_f64
 
 TOLERANCE = 1e-4
 _BLOCK_SECONDS = 0.3
-_LEAST_RUNS_IN_BLOCK = 3
+_MIN_RUNS_IN_BLOCK = 3
 # Long enough for the last engine's workers to stop spinning.
 PAUSE_SECONDS = 0.15
 
 
 class Speed(NamedTuple):
+    """Each engine's time and error on one case."""
+
     milliseconds: dict[str, float]
-    errors: dict[str, float]  # From onnxruntime's outputs.
-    exact_errors: dict[str, float]  # From those in f64, if Emery's and onnxruntime's differ.
+    errors: dict[str, float]  # Against onnxruntime's outputs.
+    exact_errors: dict[str, float]  # Against f64, measured only if `errors` exceed the tolerance.
 
     @property
-    def is_right(self) -> bool:
+    def is_correct(self) -> bool:
         return _are_within_tolerance(self.exact_errors or self.errors)
 
     @property
     def ratio(self) -> float:
-        """The faster peer's time over Emery's."""
+        """The faster peer's time divided by Emery's."""
         return min(self.milliseconds[peer] for peer in PEERS) / self.milliseconds["emery"]
 
 
 def _are_within_tolerance(errors: Mapping[str, float]) -> bool:
-    """Those of every backend of Emery's that was run."""
+    """Check the errors of each Emery backend that was run, ignoring the peers'."""
     return all(error <= TOLERANCE for name, error in errors.items() if name not in PEERS)
 
 
 def relative_error(results: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """The worst difference in any output, as a share of that output's largest value."""
+    """Return the largest difference in any output, relative to that output's absmax."""
     errors = [
         np.abs(result - wanted).max() / np.abs(wanted).max() if result.shape == wanted.shape else 1
         for result, wanted in zip(results, expected, strict=True)
@@ -62,7 +64,7 @@ def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> 
 
 
 def median_milliseconds(runners: Mapping[str, Runner], rounds: int) -> dict[str, float]:
-    """In alternating blocks, so that a change in the machine's pace falls on all alike."""
+    """Time the runners in alternating blocks, so that drift in the machine's speed affects all."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
@@ -75,7 +77,7 @@ def _time_block(runner: Runner) -> list[float]:
     runner()
     times: list[float] = []
     deadline = time.perf_counter() + _BLOCK_SECONDS
-    while len(times) < _LEAST_RUNS_IN_BLOCK or time.perf_counter() < deadline:
+    while len(times) < _MIN_RUNS_IN_BLOCK or time.perf_counter() < deadline:
         started = time.perf_counter()
         runner()
         times.append(time.perf_counter() - started)

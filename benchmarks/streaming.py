@@ -1,4 +1,4 @@
-"""One push of 10 ms of audio, against tract's pulsed model."""
+"""The time to push 10 ms of audio through a stream, against tract's pulsed model."""
 
 import tempfile
 from collections.abc import Callable
@@ -22,9 +22,11 @@ STACKS = {"small": (16, 1, 8), "medium": (32, 2, 10), "large": (128, 3, 10)}
 Push = Callable[[np.ndarray], np.ndarray]
 
 
-class Pushes(NamedTuple):
+class PushMeasurement(NamedTuple):
+    """Each engine's time per push, and its error."""
+
     milliseconds: dict[str, float]
-    errors: dict[str, float]  # From onnxruntime's run on the whole signal.
+    errors: dict[str, float]  # Against onnxruntime's run on the whole signal.
 
 
 def _emery(path: Path, threads: int) -> Push:
@@ -33,7 +35,7 @@ def _emery(path: Path, threads: int) -> Push:
 
 
 def _tract(path: Path) -> tuple[Push, int]:
-    """With its delay, in frames that are to be discarded."""
+    """Return tract's push function, and its delay: the number of leading frames to discard."""
     model = tract.onnx().load(str(path)).into_model()
     model.transform(tract.Pulse(CHUNK, symbol="T"))
     delay = model.property("pulse.delay").to_numpy().item()
@@ -41,7 +43,7 @@ def _tract(path: Path) -> tuple[Push, int]:
     return (lambda chunk: state.run([chunk])[0].to_numpy()), delay
 
 
-def measure_pushes(name: str, threads: int, rounds: int) -> Pushes:
+def measure_pushes(name: str, threads: int, rounds: int) -> PushMeasurement:
     audio = np.random.default_rng(0).standard_normal((1, 1, CHUNK * _CHECKED_CHUNKS), np.float32)
     chunks = [np.ascontiguousarray(chunk) for chunk in np.split(audio, _CHECKED_CHUNKS, 2)]
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +52,7 @@ def measure_pushes(name: str, threads: int, rounds: int) -> Pushes:
         engines = {"emery": (_emery(path, threads), 0), "tract": _tract(path)}
     errors = {}
     for engine, (push, delay) in engines.items():
-        joined = np.concatenate([push(chunk).copy() for chunk in chunks], 2)[..., delay:]
-        errors[engine] = relative_error([joined], [whole[..., : joined.shape[2]]])
+        streamed = np.concatenate([push(chunk).copy() for chunk in chunks], 2)[..., delay:]
+        errors[engine] = relative_error([streamed], [whole[..., : streamed.shape[2]]])
     runners = {name: (lambda push=push: [push(chunks[0])]) for name, (push, _) in engines.items()}
-    return Pushes(median_milliseconds(runners, rounds), errors)
+    return PushMeasurement(median_milliseconds(runners, rounds), errors)

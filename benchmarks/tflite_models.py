@@ -37,7 +37,7 @@ def tflite_path(name: str) -> Path:
 
 
 def feeds_for(model: emery.Model) -> Feeds:
-    """A batch of one. In noise a detector finds nobody, so pictures are a portrait."""
+    """Return a batch of one. Images are a portrait, since a detector finds nobody in noise."""
     (item,) = model.inputs
     shape = [size if isinstance(size, int) else 1 for size in item.shape]
     if len(shape) != 4:

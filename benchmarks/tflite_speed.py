@@ -13,44 +13,50 @@ from benchmarks.tflite_models import feeds_for, tflite_path
 
 
 class TfliteSpeed(NamedTuple):
+    """Both engines' times, and Emery's and XNNPACK's errors against the reference kernels."""
+
     emery_ms: float
     litert_ms: float
     error: float
-    spread: float
+    peer_error: float
 
 
 class _LiteRt:
+    """A LiteRT interpreter as a runner: calling it runs the feeds and returns the outputs."""
+
     def __init__(self, path: Path, feeds: Feeds, threads: int, kernels: OpResolverType) -> None:
-        self._peer = Interpreter(
+        self._interpreter = Interpreter(
             str(path), num_threads=threads, experimental_op_resolver_type=kernels
         )
-        self._peer.allocate_tensors()
-        inputs = (item["index"] for item in self._peer.get_input_details())
+        self._interpreter.allocate_tensors()
+        inputs = (item["index"] for item in self._interpreter.get_input_details())
         self._feeds = list(zip(inputs, feeds.values(), strict=True))
-        self.outputs = {item["name"]: item["index"] for item in self._peer.get_output_details()}
+        self.outputs = {
+            item["name"]: item["index"] for item in self._interpreter.get_output_details()
+        }
 
     def __call__(self) -> list[np.ndarray]:
         for index, array in self._feeds:
-            self._peer.set_tensor(index, array)
-        self._peer.invoke()
-        return list(map(self._peer.get_tensor, self.outputs.values()))
+            self._interpreter.set_tensor(index, array)
+        self._interpreter.invoke()
+        return list(map(self._interpreter.get_tensor, self.outputs.values()))
 
 
 def tflite_errors(model: emery.Model, path: Path) -> tuple[float, float]:
-    """Emery's distance from the reference kernels, and XNNPACK's."""
+    """Return Emery's error and XNNPACK's, against LiteRT's reference kernels."""
     feeds = feeds_for(model)
-    usual = _LiteRt(path, feeds, 1, OpResolverType.AUTO)
+    xnnpack = _LiteRt(path, feeds, 1, OpResolverType.AUTO)
     try:
         reference = _LiteRt(path, feeds, 1, OpResolverType.BUILTIN_REF)
     except RuntimeError:  # Only XNNPACK has MediaPipe's transposed convolution.
-        reference = usual
+        reference = xnnpack
     expected, results = reference(), list(model.run(feeds, reference.outputs).values())
-    return relative_error(results, expected), relative_error(usual(), expected)
+    return relative_error(results, expected), relative_error(xnnpack(), expected)
 
 
-def allowed_error(spread: float) -> float:
-    """If LiteRT's own kernels differ by more than the tolerance, they cannot judge so finely."""
-    return TOLERANCE if spread <= TOLERANCE else 2 * spread
+def allowed_error(peer_error: float) -> float:
+    """Return the tolerance, which is widened if LiteRT's own kernels differ by more than it."""
+    return TOLERANCE if peer_error <= TOLERANCE else 2 * peer_error
 
 
 def measure_tflite(name: str, threads: int, rounds: int) -> TfliteSpeed:

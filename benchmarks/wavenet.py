@@ -6,7 +6,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def wavenet(channels: int, stacks: int, depth: int) -> onnx.ModelProto:
-    """From `audio`, [1][1][T], to as many samples. Dilations double `depth` times in a stack."""
+    """Build a network from `audio`, of shape [1, 1, T], to an output of the same shape.
+
+    Each stack has `depth` layers, and the dilation doubles from one to the next.
+    """
     generator, nodes, weights = np.random.default_rng(0), [], []
 
     def node(op_type: str, *inputs: str, **attributes: object) -> str:
@@ -28,9 +31,9 @@ def wavenet(channels: int, stacks: int, depth: int) -> onnx.ModelProto:
         skips = node("Add", skips, skip) if skips else skip
         x = node("Add", x, conv(gated, (channels, channels, 1)))
     hidden = node("Relu", conv(node("Relu", skips), (channels, channels, 1)))
-    ends = [
+    inputs_and_outputs = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, "T"])]
         for name in ("audio", conv(hidden, (1, channels, 1)))
     ]
-    graph = helper.make_graph(nodes, "wavenet", *ends, weights)
+    graph = helper.make_graph(nodes, "wavenet", *inputs_and_outputs, weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

@@ -14,7 +14,7 @@ REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 DOCUMENTS = [
     "Let the dough rise overnight, then bake it in a very hot oven.",
     "The central bank raised interest rates to slow inflation.",
-    "A flat tyre can be patched with a rubber square and some glue.",
+    "A flat tire can be patched with a rubber square and some glue.",
     "Whales find each other over great distances by singing.",
     "Restart the router if the connection keeps dropping.",
 ]
@@ -24,7 +24,7 @@ tokenizer = Tokenizer.from_pretrained(REPOSITORY).compile()
 
 
 def embed(texts: list[str]) -> np.ndarray:
-    """One unit vector for each text: the mean of its tokens' states."""
+    """Return a unit vector for each text: the normalized mean of its tokens' hidden states."""
     batch = tokenizer.encode_batch(texts, padding=Padding())
     ids = np.array([item.ids for item in batch])
     mask = np.array([item.attention_mask for item in batch])

@@ -16,12 +16,14 @@ from emery.passes.simplification.decomposition import DECOMPOSED
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
 NATIVE, MIXED, NUMPY, CONTROL = "Native", "Partly native", "NumPy", "Control flow"
-# Composites are native, unless one of their parts is among these.
+# Composite operators are native, except for these, which have a NumPy part. Each list of names
+# maps to its domain's prefix.
 _WITH_NUMPY_PARTS = {
     "ConvInteger QLinearConv TfIdfVectorizer BlackmanWindow HammingWindow HannWindow Range": "",
     "CategoryMapper LabelEncoder OneHotEncoder SVMClassifier SVMRegressor": "ml:",
     "CDist NhwcMaxPool QLinearConv GatherBlockQuantized GridSample": "microsoft:",
 }
+# Operators that a pass replaces with native ones.
 _REWRITTEN = ("Shape", "Size", "Sum", "Mean", "Dropout", "MatMulInteger")
 
 _INTRODUCTION = """\
@@ -29,21 +31,23 @@ _INTRODUCTION = """\
 
 <!-- scripts/list_operators.py writes this page from the operator table. -->
 
-Each operator follows the rules of the opset that the model imports, from 7 to 29, and older ones
-where their meaning is clear. [onnx.md](onnx.md) has the types, the limits and the conformance.
+Each operator follows the opset that the model imports, from 7 to 29, and older opsets where their
+meaning is clear. [onnx.md](onnx.md) has the types, the limits and the conformance.
 
-- **Native**: generated machine code, for f32, f16 and bf16, provided that the result's sizes do not
-  depend on data. Moving data is native for every type but strings and complex numbers. So is most
-  elementwise arithmetic and reduction of integers and f64; their products and windows are not,
-  but for [those of quantized bytes](precision.md).
-- **NumPy**: a vectorized step between native ones. Any node of constants is worked out at load.
-- **Control flow**: the bodies are compiled like any graph.
+- **Native**: generated machine code, for f32, f16 and bf16, if the output's shape does not
+  depend on data. Data movement is native for every type except strings and complex numbers. So are
+  most elementwise operators and reductions on integers and f64. MatMul, convolution and pooling on
+  those types are not, except [for quantized int8](precision.md).
+- **Partly native**: decomposed into other operators, some of which run in NumPy.
+- **NumPy**: a vectorized step between native ones. Nodes with constant inputs are folded at load.
+- **Control flow**: the subgraphs are compiled like any other graph.
 
 `model.steps` and `emery inspect` show what runs where in a given model.
 """
 
 
 def how_it_runs(name: str) -> str:
+    """Return the category that an operator is listed under."""
     op = OPERATORS.get(name)
     if op and Trait.CONTROL in op.traits and ":" not in name:
         return CONTROL
@@ -58,11 +62,12 @@ def how_it_runs(name: str) -> str:
 
 
 def page() -> str:
+    """Return the page's Markdown."""
     public = [name for name, op in OPERATORS.items() if Trait.INTERNAL not in op.traits]
     groups = defaultdict(list)
     for name in sorted({*public, *ADAPTERS}):
-        prefix, colon, own = name.rpartition(":")
-        groups[prefix + colon, how_it_runs(name)].append(own)
+        prefix, colon, short_name = name.rpartition(":")
+        groups[prefix + colon, how_it_runs(name)].append(short_name)
     parts = [_INTRODUCTION]
     for domain, prefix in PREFIXES.items():
         parts.append(f"## {domain or 'ai.onnx'}\n")

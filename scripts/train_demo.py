@@ -14,15 +14,17 @@ from torch import nn
 
 DESTINATION = Path(__file__).parent.parent / "src/emery/cli/demo_data"
 EPOCHS, BATCH = 40, 64
-DARKEST_PIXEL = 16
+MAX_PIXEL = 16
 
 
-def block(channels: int, filters: int) -> nn.Module:
-    convolution = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(filters), nn.ReLU())
+def block(in_channels: int, out_channels: int) -> nn.Module:
+    convolution = nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(out_channels), nn.ReLU())
 
 
 class Network(nn.Module):
+    """A small residual CNN that maps 8x8 images to ten logits."""
+
     def __init__(self) -> None:
         super().__init__()
         self.stem = nn.Sequential(block(1, 16), block(16, 32), nn.MaxPool2d(2))
@@ -30,7 +32,7 @@ class Network(nn.Module):
         self.head = nn.Sequential(nn.Flatten(), nn.Dropout(0.3), nn.Linear(32 * 4 * 4, 10))
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        features = self.stem(pixels / DARKEST_PIXEL)
+        features = self.stem(pixels / MAX_PIXEL)
         return self.head(features + self.residual(features))
 
 
@@ -51,11 +53,11 @@ def main() -> None:
     torch.manual_seed(0)
     digits = load_digits()
     pixels = digits.images[:, None].astype(np.uint8)
-    seen, held_out, seen_labels, held_out_labels = train_test_split(
+    training, held_out, training_labels, held_out_labels = train_test_split(
         pixels, digits.target, test_size=0.2, stratify=digits.target, random_state=0
     )
-    images = torch.tensor(seen, dtype=torch.float32)
-    classifier = nn.Sequential(train(images, torch.tensor(seen_labels)), nn.Softmax(1)).eval()
+    images = torch.tensor(training, dtype=torch.float32)
+    classifier = nn.Sequential(train(images, torch.tensor(training_labels)), nn.Softmax(1)).eval()
     torch.onnx.export(
         classifier,
         (images[:2],),

@@ -42,7 +42,7 @@ def rows_of(path):
     return pq.read_table(path).to_pylist()
 
 
-def test_a_bad_row_is_reported_and_loses_no_other(emery):
+def test_a_bad_row_is_reported_and_does_not_affect_the_others(emery):
     write_ids("in.parquet", 23, row_group_size=10)
     report = emery("batch embedding.onnx in.parquet -o out.parquet --batch-size 8 --json", 3)
     assert (report["rows"], report["failed"]) == (23, 4)
@@ -86,8 +86,8 @@ def test_a_partitioned_data_set_with_names_that_clash(emery):
 
 def test_a_folder_of_images(emery):
     Path("photos/более").mkdir(parents=True)
-    for name, level in {"b.JPG": 0, "более/a.png": 255, os.fsdecode(b"\xff.png"): 51}.items():
-        Image.new("RGB", (5 + level, 4), (level,) * 3).save(Path("photos", name))
+    for name, gray in {"b.JPG": 0, "более/a.png": 255, os.fsdecode(b"\xff.png"): 51}.items():
+        Image.new("RGB", (5 + gray, 4), (gray,) * 3).save(Path("photos", name))
     for name in ("broken.png", "._b.JPG", "notes.txt"):
         Path("photos", name).write_text("junk")
     save_identity(["n", 1, 1, 2])
@@ -116,8 +116,8 @@ def test_a_folder_of_images(emery):
 )
 def test_a_failure_keeps_the_earlier_output(emery, arguments, message):
     write_ids("in.parquet", 3)
-    stored = Path("in.parquet").read_bytes()
-    Path("damaged.parquet").write_bytes(stored[:4] + bytes(40) + stored[44:])
+    contents = Path("in.parquet").read_bytes()
+    Path("damaged.parquet").write_bytes(contents[:4] + bytes(40) + contents[44:])
     Path("out.parquet").write_text("earlier")
     Path("empty").mkdir()
     before = sorted(os.listdir())
@@ -155,7 +155,7 @@ def test_rows_in_any_form_and_batches_of_any_size(first, column):
     )
 
 
-def test_dicts_and_frames_mark_a_failure_in_place():
+def test_dicts_and_dataframes_mark_a_failure_in_place():
     predictor, frame = Predictor(embedding()), pd.DataFrame({"key": [5, 6], "ids": [[1, 2], [77]]})
     results = predictor(frame)
     assert list(results) == ["key", "rows", "total", "error"]
@@ -207,7 +207,7 @@ def test_memory_stays_flat_at_ten_times_the_rows(tmp_path):
 
 
 def workers_of(process):
-    """Those that it started, and that are at work on a task."""
+    """Return the process's Ray workers that are running a task."""
     found = []
     for child in process.children(recursive=True):
         try:

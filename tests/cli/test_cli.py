@@ -1,3 +1,5 @@
+"""The commands `run`, `inspect`, `bench` and `demo`, and how the command line reports errors."""
+
 import contextlib
 import os
 import pty
@@ -100,7 +102,7 @@ def test_demo(emery):
         ("bench model.onnx --threads 0", "threads"),
     ],
 )
-def test_a_failure_is_one_message_and_loses_nothing(emery, line, message):
+def test_a_failure_is_one_message_and_changes_no_file(emery, line, message):
     before = sorted(os.listdir())
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         emery(line)
@@ -109,7 +111,7 @@ def test_a_failure_is_one_message_and_loses_nothing(emery, line, message):
 
 
 @pytest.mark.parametrize("command", ["run", "inspect", "bench --seconds 0"])
-def test_names_cannot_style_or_steer_the_terminal(emery, command):
+def test_names_cannot_inject_markup_or_terminal_escapes(emery, command):
     name, net = "[red]\x1b[2J:smile:[/blue]", Net()
     onnx.save(net.model(net.Neg(net.input(name, [1]), name=name, out=name + "!")), "odd.onnx")
     output = emery(f"{command} odd.onnx")
@@ -118,16 +120,16 @@ def test_names_cannot_style_or_steer_the_terminal(emery, command):
 
 
 def test_a_compile_shows_progress_on_a_terminal_only(tmp_path):
-    def errors_shown(stream, cache):
-        settings = {"EMERY_CACHE_DIR": str(tmp_path / cache), "TERM": "xterm"}
+    def start_demo(stream, cache):
+        variables = {"EMERY_CACHE_DIR": str(tmp_path / cache), "TERM": "xterm"}
         command = [sys.executable, "-m", "emery", "demo", "--json"]
         return subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=stream, env=os.environ | settings
+            command, stdout=subprocess.DEVNULL, stderr=stream, env=os.environ | variables
         )
 
-    assert errors_shown(subprocess.PIPE, "first").communicate()[1] == b""
+    assert start_demo(subprocess.PIPE, "first").communicate()[1] == b""
     terminal, device = pty.openpty()
-    process, shown = errors_shown(device, "second"), b""
+    process, shown = start_demo(device, "second"), b""
     os.close(device)
     with contextlib.suppress(OSError):
         while chunk := os.read(terminal, 4096):

@@ -1,4 +1,4 @@
-"""Each behavior is checked on the real package, and on Emery's."""
+"""`emery.compat.onnxruntime`. Most tests also run on the real package, which must agree."""
 
 import json
 import queue
@@ -42,7 +42,7 @@ def ort(request):
     return request.param
 
 
-def described(items):
+def describe(items):
     return [(item.name, item.type, item.shape) for item in items]
 
 
@@ -52,32 +52,32 @@ def test_sessions_from_paths_and_bytes(ort, tmp_path):
             return super().run(None, feeds)
 
     (path := tmp_path / "модель.onnx").write_bytes(MODEL)
-    for source, kept in [(path, str(path)), (str(path), str(path)), (MODEL, None)]:
+    for source, model_path in [(path, str(path)), (str(path), str(path)), (MODEL, None)]:
         session = Subclass(source, ort.SessionOptions(), [(CPU, {})], None)
         np.testing.assert_equal(session.run(FEEDS), EXPECTED)
-        assert (session._model_path, session._providers) == (kept, [CPU])
+        assert (session._model_path, session._providers) == (model_path, [CPU])
         assert session._provider_options == session.get_provider_options() == {CPU: {}}
     session.disable_fallback()
     assert session.end_profiling() == ""
 
 
-def test_what_a_session_says_of_its_model(ort):
-    session, free = ort.InferenceSession(MODEL), ["batch size", None, 3]
-    assert described(session.get_inputs()) == [
-        ("x", "tensor(float)", free),
+def test_inputs_outputs_and_metadata(ort):
+    session, dynamic = ort.InferenceSession(MODEL), ["batch size", None, 3]
+    assert describe(session.get_inputs()) == [
+        ("x", "tensor(float)", dynamic),
         ("i", "tensor(int64)", []),
     ]
-    assert described(session.get_outputs()) == [
-        ("y", "tensor(float)", free),
+    assert describe(session.get_outputs()) == [
+        ("y", "tensor(float)", dynamic),
         ("picked", "tensor(float)", []),
     ]
-    assert described(session.get_overridable_initializers()) == [("w", "tensor(float)", [3])]
+    assert describe(session.get_overridable_initializers()) == [("w", "tensor(float)", [3])]
     meta = session.get_modelmeta()
     assert (meta.producer_name, meta.graph_name, meta.description) == ("maker", "test", "words")
     assert (meta.version, meta.custom_metadata_map) == (3, {"character": "a\nб"})
 
 
-def test_sequences_maps_and_text(ort):
+def test_sequences_maps_and_strings(ort):
     net = Net()
     net.ml_ZipMap(net.input("x", ["n", 2]), classlabels_strings=["a", "b"], out="scores")
     net.Identity(net.input("words", ["n"], object), out="same")
@@ -86,7 +86,7 @@ def test_sequences_maps_and_text(ort):
     maps = helper.make_map_type_proto(TensorProto.STRING, scores)
     model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(maps))
     session = ort.InferenceSession(model.SerializeToString())
-    assert described(session.get_outputs()) == [
+    assert describe(session.get_outputs()) == [
         ("scores", "seq(map(string,tensor(float)))", []),
         ("same", "tensor(string)", ["n"]),
     ]
@@ -161,7 +161,7 @@ def test_options_have_the_real_fields_and_defaults(kind):
         elif not callable(value):
             assert getattr(own, name) == value
     with pytest.raises(AttributeError):
-        own.misspelt = 1
+        own.misspelled = 1
 
 
 @pytest.mark.parametrize(("way", "key"), [("name", "batch size"), ("denotation", "data_batch")])
@@ -182,7 +182,7 @@ def test_options_that_have_an_effect(ort, way, key):
         session.run(None, FEEDS, stopped)
 
 
-def test_an_initializer_from_the_options_replaces_the_files(ort):
+def test_an_initializer_from_the_options_overrides_the_one_in_the_file(ort):
     net, options = Net(), ort.SessionOptions()
     model = net.model(net.Add(net.input("x", [3]), net.constant([1.0, 2, 3], "w")))
     value = ort.OrtValue.ortvalue_from_numpy(X[0, 0])

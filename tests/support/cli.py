@@ -1,4 +1,4 @@
-"""The model and the feeds that lie beside the command in its tests."""
+"""The model and feed files that the command-line tests run on."""
 
 import numpy as np
 import onnx
@@ -11,8 +11,8 @@ EXPECTED = X @ WEIGHTS + SHIFT
 
 def write_files():
     net = Net()
-    product = net.MatMul(net.input("x", ["batch", 4]), WEIGHTS, name="layer", out="hidden")
-    onnx.save(net.model(net.Add(product, net.input("shift", [3]), out="file")), "model.onnx")
+    hidden = net.MatMul(net.input("x", ["batch", 4]), WEIGHTS, name="layer", out="hidden")
+    onnx.save(net.model(net.Add(hidden, net.input("shift", [3]), out="file")), "model.onnx")
     np.save("x.npy", X)
     np.save("shift.npy", SHIFT)
     np.savez("both.npz", x=X, shift=SHIFT)

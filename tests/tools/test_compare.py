@@ -9,13 +9,14 @@ import pytest
 
 from emery.tools.comparison.distance import distance
 from emery.tools.comparison.divergence import Comparison
-from emery.tools.comparison.engines import of_model
+from emery.tools.comparison.engines import emery_engine
 from emery.tools.inspection import loaded_graph
 from tests.support.lite import Lite
 from tests.support.net import Net, floats
 
 
 def chain(wrong=None, length=9):
+    """Load a chain of Adds, in which the node numbered `wrong` adds a different constant."""
     net = Net()
     x = net.input("x", [3])
     for number in range(length):
@@ -30,7 +31,7 @@ def test_engines_that_agree(emery, against):
     assert report["outputs"] == [{"name": "file", "error": 0, "detail": ""}]
 
 
-def test_another_precision_diverges_at_the_first_product(emery):
+def test_another_precision_diverges_at_the_first_matmul(emery):
     net = Net()
     x = net.Relu(net.input("x", [64, 256]))
     for number in range(2):
@@ -43,11 +44,11 @@ def test_another_precision_diverges_at_the_first_product(emery):
 
 def test_a_lost_nan_is_traced_to_its_node(emery):
     net = Net()
-    most = net.ReduceMax(net.Abs(net.input("x", [2])), name="greatest")
-    onnx.save(net.model(net.Neg(most)), "nan.onnx")
+    maximum = net.ReduceMax(net.Abs(net.input("x", [2])), name="maximum")
+    onnx.save(net.model(net.Neg(maximum)), "nan.onnx")
     np.save("x.npy", np.float32([2, np.nan]))
     first = emery("compare nan.onnx x.npy --against onnxruntime --json", 1)["first_divergence"]
-    assert (first["node"], first["error"]) == ("greatest", None)
+    assert (first["node"], first["error"]) == ("maximum", None)
 
 
 def test_other_formats(emery):
@@ -64,7 +65,7 @@ def test_other_formats(emery):
 @pytest.mark.parametrize("wrong", [0, 3, 8])
 @pytest.mark.parametrize("needs_fusion", [False, True])
 def test_the_first_wrong_node_is_named(wrong, needs_fusion):
-    right, faulty = (of_model(model, {"x": floats(3)}) for model in (chain(), chain(wrong)))
+    right, faulty = (emery_engine(model, {"x": floats(3)}) for model in (chain(), chain(wrong)))
 
     def engine(names):
         return (right if needs_fusion and len(names) > 1 else faulty)(names)

@@ -18,8 +18,8 @@ SOUND = np.random.default_rng(0).integers(-9000, 9000, (40, 2), np.int16)
 
 
 @pytest.fixture
-def fed(emery):
-    """What an input of this type gets from the arguments."""
+def read_feed(emery):
+    """A function that returns the array that an input of some type gets from the arguments."""
     Image.fromarray(PIXELS).save("photo.PNG")
     soundfile.write("sound.wav", SOUND, 16000)
 
@@ -31,7 +31,7 @@ def fed(emery):
     return run
 
 
-def resized(width, height):
+def resize(width, height):
     return np.asarray(Image.fromarray(PIXELS).resize((width, height), Image.Resampling.BILINEAR))
 
 
@@ -42,9 +42,9 @@ def resized(width, height):
         ([1, 6, 10, 3], "u1", "", PIXELS[None]),
         (["h", "w", 3], "u1", "--bgr", PIXELS[..., ::-1]),
         ([None] * 4, "f4", "--layout NHWC --scale 1", PIXELS[None]),
-        ([1, 4, 5, 3], "u1", "", resized(5, 4)[None]),
-        ([1, 3, "w", 3], "u1", "--layout nhwc", resized(5, 3)[None]),
-        ([1, "h", "w", 3], "u1", "--resize 7x2", resized(2, 7)[None]),
+        ([1, 4, 5, 3], "u1", "", resize(5, 4)[None]),
+        ([1, 3, "w", 3], "u1", "--layout nhwc", resize(5, 3)[None]),
+        ([1, "h", "w", 3], "u1", "--resize 7x2", resize(2, 7)[None]),
         ([1, "h", "w", 3], "u1", "--resize 6", PIXELS[None, :, 2:8]),
         ([1, 4, 4, 3], "u1", "--layout nhwc --resize 6", PIXELS[None, 1:5, 3:7]),
         ([1, 1, 6, 10], "f2", "--scale 1", GRAY[None, None]),
@@ -57,18 +57,18 @@ def resized(width, height):
         ),
     ],
 )
-def test_an_image_takes_its_inputs_form(fed, shape, dtype, flags, expected):
-    np.testing.assert_allclose(fed(f"photo.PNG {flags}", shape, dtype), expected, atol=1e-6)
+def test_an_image_is_converted_to_the_input_type(read_feed, shape, dtype, flags, expected):
+    np.testing.assert_allclose(read_feed(f"photo.PNG {flags}", shape, dtype), expected, atol=1e-6)
 
 
-def test_images_as_cameras_and_editors_save_them(fed):
+def test_images_as_cameras_and_editors_save_them(read_feed):
     def read(name):
-        return fed(name, ["h", "w", 3], "u1")
+        return read_feed(name, ["h", "w", 3], "u1")
 
-    turned, exif = Image.fromarray(np.rot90(PIXELS)), Image.Exif()
+    rotated, exif = Image.fromarray(np.rot90(PIXELS)), Image.Exif()
     exif[0x0112] = 6
-    turned.save("turned.png", exif=exif)
-    np.testing.assert_array_equal(read("turned.png"), PIXELS)
+    rotated.save("rotated.png", exif=exif)
+    np.testing.assert_array_equal(read("rotated.png"), PIXELS)
     Image.fromarray(GRAY.astype(np.uint16) * 257).save("deep.png")
     np.testing.assert_array_equal(read("deep.png"), np.dstack([GRAY] * 3))
     Image.fromarray(PIXELS).quantize(256).save("palette.gif")
@@ -87,8 +87,8 @@ def test_images_as_cameras_and_editors_save_them(fed):
         ([1, 2, "T"], "i2", SOUND.T[None]),
     ],
 )
-def test_a_recording_takes_its_inputs_form(fed, shape, dtype, expected):
-    np.testing.assert_allclose(fed("x=sound.wav", shape, dtype), expected)
+def test_a_recording_is_converted_to_the_input_type(read_feed, shape, dtype, expected):
+    np.testing.assert_allclose(read_feed("x=sound.wav", shape, dtype), expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -127,7 +127,7 @@ def test_top_classes(emery, name, text):
     ("arguments", "shape", "message"),
     [
         ("junk.png", [1, 3, 4, 4], "'junk.png': it is not an image"),
-        ("cut.png", [1, 3, 4, 4], "cannot be read"),
+        ("truncated.png", [1, 3, 4, 4], "cannot be read"),
         ("absent.png", [1, 3, 4, 4], "cannot read 'absent.png'"),
         ("photo.PNG", [5], "takes no image"),
         ("photo.PNG --layout nhwc", [1, 3, 9, 9], "takes no image laid out as nhwc"),
@@ -143,14 +143,14 @@ def test_top_classes(emery, name, text):
         ("ragged.json", [2, 2], "not an array"),
         ("junk.pb", [1], "not an ONNX tensor"),
         ("--labels junk.png", [1, 7], "there are 1 labels, but the outputs are 'y'"),
-        ("--labels cut.png", [1, 7], "not UTF-8"),
+        ("--labels truncated.png", [1, 7], "not UTF-8"),
     ],
 )
-def test_a_bad_file_is_one_message(fed, arguments, shape, message):
+def test_a_bad_file_is_one_message(read_feed, arguments, shape, message):
     for suffix in ("png", "wav", "json", "pb"):
         Path(f"junk.{suffix}").write_text("junk")
-    Path("cut.png").write_bytes(Path("photo.PNG").read_bytes()[:90])
+    Path("truncated.png").write_bytes(Path("photo.PNG").read_bytes()[:90])
     Path("twice.json").write_text('{"x": [1], "x": [2]}')
     Path("ragged.json").write_text("[[1, 2], [3]]")
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
-        fed(arguments, shape)
+        read_feed(arguments, shape)

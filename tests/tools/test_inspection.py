@@ -52,12 +52,12 @@ def test_a_model_with_no_steps_has_a_report(tmp_path):
     assert "in 0 steps" in (tmp_path / "report.html").read_text()
 
 
-def test_buffers_that_are_alive_together_never_overlap_in_the_memory_plan():
+def test_buffers_that_are_live_together_never_overlap_in_the_memory_plan():
     model = load(Path(__file__).parents[2] / "src/emery/cli/demo_data/digits.onnx")
     blocks = model.profile({"pixels": floats(3, 1, 8, 8)}, 0)._blocks
     assert len(blocks) > 3
-    for at, a in enumerate(blocks):
-        for b in blocks[:at]:
+    for index, a in enumerate(blocks):
+        for b in blocks[:index]:
             if a.first <= b.last and b.first <= a.last:
                 assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
 
@@ -81,7 +81,9 @@ def test_the_report_in_a_browser(emery, tmp_path):
         assert page.locator("#memory rect").count() == 2
         page.get_by_role("button", name="ms").click()
         order = [int(n) - 1 for n in page.locator("td:first-child").all_inner_texts()]
-        assert [steps[at]["ms"] for at in order] == sorted((s["ms"] for s in steps), reverse=True)
+        assert [steps[index]["ms"] for index in order] == sorted(
+            (s["ms"] for s in steps), reverse=True
+        )
         page.get_by_role("searchbox").fill("<SCRIPT")
         assert names.all_inner_texts() == SHOWN_NAMES[:1]
         page.locator("#memory rect").last.click()
@@ -92,14 +94,14 @@ def test_the_report_in_a_browser(emery, tmp_path):
 @pytest.mark.parametrize(
     "line", ["profile --seconds 0", "inspect --why", "compare --against int8 --tolerance 1e9"]
 )
-def test_names_stay_text_on_a_terminal(emery, line):
+def test_names_are_escaped_on_a_terminal(emery, line):
     save_odd_model()
     output = emery(f"{line} odd.onnx")
     assert "\x1b" not in output
     assert all(name in output for name in SHOWN_NAMES[-1 if "compare" in line else 0 :])
 
 
-def test_names_stay_text_in_drawings_traces_and_code(emery):
+def test_names_are_escaped_in_drawings_traces_and_code(emery):
     save_odd_model()
     emery("inspect odd.onnx --draw after.svg --draw-original before.svg")
     for drawing in ("after.svg", "before.svg"):
@@ -146,7 +148,7 @@ def test_why_a_fusion_was_declined(emery, build, reason):
     assert all(reason in item["reason"] for item in declined)
 
 
-def test_a_steps_code(emery):
+def test_the_llvm_ir_and_assembly_of_a_step(emery):
     code = emery("inspect model.onnx --llvm 1 --asm 1 --json")
     symbol = code["llvm"].partition("@")[2].partition("(")[0]
     assert code["llvm"].startswith("define void @emery_")

@@ -1,9 +1,11 @@
-"""`emery.quantize`, its command, and the setting `precision`."""
+"""`emery.quantize`, its command, and the option `precision`."""
 
+import gc
 import json
 import subprocess
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ import pytest
 
 import emery
 from emery.compiler.options import _say_once
+from emery.tools.quantization import search
 from tests.support.net import Net, assert_native, floats, onnxruntime_session
 from tests.support.process import ROOT
 from tests.support.quantized import distance
@@ -19,8 +22,8 @@ DEMO = ROOT / "src/emery/cli/demo_data"
 SAMPLES = {"x": floats(40, 32)}
 
 
-def with_a_sensitive_layer(opset=21):
-    """`touchy` takes the small difference of two large numbers."""
+def sensitive_model(opset=21):
+    """Build a model whose layer `sensitive` takes the small difference of two large numbers."""
     net = Net(opset)
     x = net.Relu(
         net.Gemm(net.input("x", ["n", 32]), floats(32, 32), floats(32), transB=1, name="first")
@@ -28,14 +31,14 @@ def with_a_sensitive_layer(opset=21):
     large = net.Mul(net.MatMul(x, floats(32, 32), name="second"), 50.0)
     both = net.Concat(net.Add(large, x), large, axis=1)
     difference = np.vstack([floats(32, 32), -floats(32, 32)])
-    return net.model(net.MatMul(both, difference, name="touchy", out="y"))
+    return net.model(net.MatMul(both, difference, name="sensitive", out="y"))
 
 
 @pytest.mark.parametrize("opset", [11, 21])
 def test_sensitive_layers_stay_in_float(opset, tmp_path):
-    proto, path = with_a_sensitive_layer(opset), tmp_path / "q.onnx"
+    proto, path = sensitive_model(opset), tmp_path / "q.onnx"
     report = emery.quantize(proto, SAMPLES, 0.05, path)
-    assert (report.quantized_layers, report.float_layers) == (("first", "second"), ("touchy",))
+    assert (report.quantized_layers, report.float_layers) == (("first", "second"), ("sensitive",))
     assert (report.calibration_samples, report.held_out_samples) == (30, 10)
     assert 0 < report.error <= 0.05 < report.speedup
     model, fresh = emery.load(path), floats(50, 32, seed=9)
@@ -44,6 +47,39 @@ def test_sensitive_layers_stay_in_float(opset, tmp_path):
     assert distance(model(fresh), emery.load(proto)(fresh)) < 0.05
     assert distance(onnxruntime_session(path).run(None, {"x": fresh})[0], model(fresh)) < 0.01
     assert emery.quantize(proto, SAMPLES, 1e3, path).float_layers == ()
+
+
+@pytest.mark.parametrize(
+    ("opset", "budget", "float_loads", "candidates"),
+    [
+        (21, 1e3, 1, 1),  # All three layers fit the budget.
+        (21, 0.05, 1, 5),  # All three, each one alone, and then the best two.
+        (11, 0.05, 2, 5),  # Calibration needs the graph that was upgraded to opset 13.
+    ],
+)
+def test_no_model_is_loaded_twice(opset, budget, float_loads, candidates, tmp_path, monkeypatch):
+    sources, models, live_counts = [], weakref.WeakSet(), []
+
+    def counting(load):
+        def counted(source, **options):
+            sources.append(source)
+            model = load(source, **options)
+            if isinstance(source, bytes):
+                models.add(model)
+                gc.collect()
+                live_counts.append(len(models))
+            return model
+
+        return counted
+
+    for name in ("load", "open_model"):
+        monkeypatch.setattr(search, name, counting(getattr(search, name)))
+    emery.quantize(sensitive_model(opset), SAMPLES, budget, tmp_path / "q.onnx")
+    quantized = [source for source in sources if isinstance(source, bytes)]
+    assert len(sources) - len(quantized) == float_loads
+    assert len(quantized) == len(set(quantized)) == candidates
+    assert (tmp_path / "q.onnx").read_bytes() in quantized
+    assert max(live_counts) <= 2  # The best so far, and the one being tried.
 
 
 def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
@@ -55,7 +91,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("q.onnx", "old")]
 
 
-def test_samples_of_several_sizes_and_weights_in_other_places(tmp_path):
+def test_samples_of_several_sizes_and_weights_in_constants_and_external_data(tmp_path):
     net = Net()
     weights = net.Constant(value=onnx.numpy_helper.from_array(floats(32, 16)))
     x = net.input("x", [1, "t", 32])
@@ -82,7 +118,7 @@ def test_samples_of_several_sizes_and_weights_in_other_places(tmp_path):
 )
 def test_bad_requests(samples, budget, error, message, tmp_path):
     with pytest.raises(error, match=message):
-        emery.quantize(with_a_sensitive_layer(), samples, budget, tmp_path / "q.onnx")
+        emery.quantize(sensitive_model(), samples, budget, tmp_path / "q.onnx")
     assert not list(tmp_path.iterdir())
 
 
@@ -105,18 +141,16 @@ def test_the_command_on_real_digits(tmp_path):
     assert (answers == original(images).argmax(1)).mean() > 0.98
 
 
-def test_without_bf16_it_is_said_once_and_f32_is_run(monkeypatch):
+def test_without_bf16_it_warns_once_and_runs_f32(monkeypatch):
     monkeypatch.setenv("EMERY_TARGET", "portable")
     _say_once.cache_clear()
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        models = [
-            emery.load(with_a_sensitive_layer(), precision=p) for p in ("bf16", "bf16", "f32")
-        ]
-    assert ["no bf16" in str(item.message) for item in said] == [True]
+        models = [emery.load(sensitive_model(), precision=p) for p in ("bf16", "bf16", "f32")]
+    assert ["no bf16" in str(item.message) for item in caught] == [True]
     np.testing.assert_array_equal(models[0](SAMPLES["x"]), models[2](SAMPLES["x"]))
 
 
 def test_a_low_precision_needs_the_native_backend():
     with pytest.raises(emery.BackendError, match="'native'"):
-        emery.load(with_a_sensitive_layer(), precision="int8", backend="reference")
+        emery.load(sensitive_model(), precision="int8", backend="reference")

@@ -1,4 +1,4 @@
-"""From a column's cells to one input's arrays."""
+"""Convert a column's cells to arrays for one input."""
 
 import math
 from collections.abc import Sequence
@@ -19,18 +19,23 @@ _RAGGED = "its lists differ in length"
 
 
 def cells_of(column: Any) -> Any:
-    """Rows of Arrow that cannot all be converted at once are left for `_plain`."""
+    """Return a column as an indexable sequence of cells.
+
+    An Arrow column becomes one NumPy array if it can. Otherwise it becomes one-row slices, so that
+    a bad cell fails only its own row, in `_convert_cell`.
+    """
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if not isinstance(column, pa.Array):
         return column
     try:
-        return _dense(column)
+        return _arrow_to_numpy(column)
     except Error:
         return [column.slice(row, 1) for row in range(len(column))]
 
 
-def _dense(array: pa.Array) -> np.ndarray:
+def _arrow_to_numpy(array: pa.Array) -> np.ndarray:
+    """Convert an Arrow array to NumPy. Raise if it has nulls or ragged lists."""
     shape = [len(array)]
     while not array.null_count:
         if isinstance(array, pa.FixedShapeTensorArray):
@@ -52,10 +57,10 @@ def _dense(array: pa.Array) -> np.ndarray:
     raise Error("it holds a null")
 
 
-def _plain(cell: Any) -> Any:
-    """An array, or bytes."""
+def _convert_cell(cell: Any) -> Any:
+    """Convert one cell to a NumPy array, or to bytes if it holds an encoded image."""
     if isinstance(cell, pa.Array):
-        cell = _dense(cell)[0]
+        cell = _arrow_to_numpy(cell)[0]
     if isinstance(cell, dict):
         cell = cell.get("bytes", cell)
     if cell is None:
@@ -66,13 +71,16 @@ def _plain(cell: Any) -> Any:
     if not is_nested and not isinstance(cell, list):
         return np.asarray(cell)
     try:
-        return np.array([_plain(item) for item in cell])
+        return np.array([_convert_cell(item) for item in cell])
     except ValueError:
         raise DimensionMismatchError(_RAGGED) from None
 
 
 class InputCells:
-    """Gives arrays with all the axes of `item`. If it `has_rows`, the first of them is 1."""
+    """Converts one row's cells to an array with the dtype and rank of a model's input.
+
+    If the model has a batch axis (`has_rows`), that axis has length 1.
+    """
 
     def __init__(self, item: TensorInfo, has_rows: bool, image: ImageOptions) -> None:
         self._item, self._image, self._has_rows = item, image, has_rows
@@ -80,18 +88,20 @@ class InputCells:
 
     @cached_property
     def images(self) -> ImageReader:
+        """The reader for cells that hold encoded images."""
         axes = [None, *self._axes[1:]] if self._has_rows else self._axes
         return ImageReader(self._item.name, self._item.dtype, axes or None, self._image)
 
     def array(self, cells: Sequence[Any]) -> np.ndarray:
-        """Several cells lie side by side."""
-        parts = list(map(_plain, cells))
+        """Convert a row's cells to the input's array. Several are flattened and concatenated."""
+        parts = list(map(_convert_cell, cells))
         if isinstance(parts[0], bytes) and len(parts) == 1 and not self._item.dtype.hasobject:
             return self.images.read(parts[0])
-        parts = [self._converted(np.asarray(part)) for part in parts]
-        return self._shaped(parts[0] if len(parts) == 1 else np.concatenate(parts, None))
+        parts = [self._cast(np.asarray(part)) for part in parts]
+        return self._reshape(parts[0] if len(parts) == 1 else np.concatenate(parts, None))
 
-    def _converted(self, array: np.ndarray) -> np.ndarray:
+    def _cast(self, array: np.ndarray) -> np.ndarray:
+        """Cast to the input's dtype. Raise if an integer would change or a float overflow."""
         dtype = self._item.dtype
         if array.dtype.kind not in ("USO" if dtype.hasobject else "biuf") and array.size:
             raise DtypeMismatchError(f"it holds {array.dtype}, not {short_name(dtype)}")
@@ -102,25 +112,28 @@ class InputCells:
         if dtype.hasobject or not array.size:
             return converted
         if dtype in INTEGERS | BOOLEANS:
-            is_kept = converted == array
+            fits = converted == array
         else:
-            is_kept = np.isfinite(converted) == np.isfinite(array)
-        if not is_kept.all():
-            raise DtypeMismatchError(f"{array[~is_kept].flat[0]} does not fit {short_name(dtype)}")
+            fits = np.isfinite(converted) == np.isfinite(array)
+        if not fits.all():
+            raise DtypeMismatchError(f"{array[~fits].flat[0]} does not fit {short_name(dtype)}")
         return converted
 
-    def _shaped(self, array: np.ndarray) -> np.ndarray:
-        """Only axes of one are added or dropped, but a flat list is folded to a fixed shape."""
+    def _reshape(self, array: np.ndarray) -> np.ndarray:
+        """Reshape to the input's rank, by adding or dropping axes of length 1.
+
+        A flat list may also be reshaped to a static shape with as many elements.
+        """
         if self._item.shape is None or (not self._has_rows and array.ndim == len(self._axes)):
             return array
         wanted = [1, *self._axes[1:]][: len(self._axes)]
         if None not in wanted and math.prod(filter(None, wanted)) == array.size:
-            long = [size for size in array.shape if size != 1]
-            if len(long) < 2 or long == [size for size in wanted if size != 1]:
+            non_unit = [size for size in array.shape if size != 1]
+            if len(non_unit) < 2 or non_unit == [size for size in wanted if size != 1]:
                 return array.reshape(tuple(filter(None, wanted)))
         shape = (1,) * (len(wanted) - array.ndim) + array.shape
         if len(shape) != len(wanted) or any(
-            size not in (None, own) for size, own in zip(wanted, shape, strict=True)
+            size not in (None, actual) for size, actual in zip(wanted, shape, strict=True)
         ):
             row = ", ".join(map(str, self._item.shape[1:]))
             raise DimensionMismatchError(f"it has shape {list(array.shape)}, not [{row}]")

@@ -15,24 +15,27 @@ from emery.base.errors import Error, list_names
 from emery.batch._predictor import Predictor, unused_name
 from emery.tools.data import images
 
-_READ_BYTES = 2**20
+_READ_BUFFER_BYTES = 2**20
 _PATH = "path"
 
 
 class _RowGroup(NamedTuple):
+    """The location of a Parquet row group, and its file's Hive partition keys."""
+
     file: str  # Relative to the data set.
     number: int
     first_row: int
     partition: dict[str, Any]
 
 
-def _shown(name: str) -> str:
-    """Arrow's strings are UTF-8, which a file's name need not be."""
+def _escape_name(name: str) -> str:
+    """Escape a file name for Arrow, whose strings must be UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 @contextmanager
-def _reading(path: object) -> Iterator[None]:
+def _reporting_read_errors(path: object) -> Iterator[None]:
+    """Report any failure to read `path` as an Emery error."""
     try:
         yield
     except (OSError, pa.ArrowException, UnicodeError) as error:
@@ -40,9 +43,10 @@ def _reading(path: object) -> Iterator[None]:
 
 
 class ParquetRows:
-    """`identity` names the columns that are added to say where each row comes from.
+    """The rows of one or more Parquet files. Each row group is a part.
 
-    `lengths` counts the rows of each part.
+    `lengths` has each part's row count. `identity` names the added columns that say which file and
+    row each row comes from.
     """
 
     predictor = Predictor
@@ -50,46 +54,47 @@ class ParquetRows:
     def __init__(self, folder: Path, names: list[str]) -> None:
         self._folder, self._groups, self.lengths = folder, list[_RowGroup](), list[int]()
         paths = [str(folder / name) for name in names]
-        with _reading(paths[0]):
-            found = pyarrow.dataset.dataset(
+        with _reporting_read_errors(paths[0]):
+            dataset = pyarrow.dataset.dataset(
                 paths, partitioning="hive", partition_base_dir=str(folder)
             )
-        schema = found.schema
-        for name, fragment in zip(names, found.get_fragments(), strict=True):
-            with _reading(fragment.path), pq.ParquetFile(fragment.path) as file:
+        schema = dataset.schema
+        for name, fragment in zip(names, dataset.get_fragments(), strict=True):
+            with _reporting_read_errors(fragment.path), pq.ParquetFile(fragment.path) as file:
                 schema = pa.unify_schemas([schema, file.schema_arrow], promote_options="permissive")
                 keys, first = pyarrow.dataset.get_partition_keys(fragment.partition_expression), 0
                 for number in range(file.num_row_groups):
                     self._groups.append(_RowGroup(name, number, first, keys))
                     self.lengths.append(file.metadata.row_group(number).num_rows)
                     first += self.lengths[-1]
-        self._stored = pa.schema(field.with_nullable(True) for field in schema)
+        self._file_schema = pa.schema(field.with_nullable(True) for field in schema)
         self.identity = [unused_name(name, schema.names) for name in ("file", "row")]
         added = zip(self.identity, (pa.string(), pa.int64()), strict=True)
-        self.schema = pa.schema([*added, *self._stored])
+        self.schema = pa.schema([*added, *self._file_schema])
 
     def read(self, part: int, batch_size: int) -> Iterator[pa.Table]:
+        """Yield one part's rows in batches, all with the unified schema."""
         name, number, first, partition = self._groups[part]
         path = self._folder / name
         with (
-            _reading(path),
-            pq.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file,
+            _reporting_read_errors(path),
+            pq.ParquetFile(path, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False) as file,
         ):
             for batch in file.iter_batches(batch_size, [number], use_threads=False):
                 count = len(batch)
-                columns = [pa.repeat(_shown(name), count), np.arange(first, first + count)]
+                columns = [pa.repeat(_escape_name(name), count), np.arange(first, first + count)]
                 columns += (
                     batch[field.name]
                     if field.name in batch.column_names
                     else pa.repeat(pa.scalar(partition.get(field.name), field.type), count)
-                    for field in self._stored
+                    for field in self._file_schema
                 )
                 first += count
                 yield pa.table(columns, self.schema.names).cast(self.schema)
 
 
 class _ImagePredictor(Predictor):
-    """Files are read where they are decoded, so that only their paths travel."""
+    """A Predictor that is given image paths, so that only paths pass between processes."""
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
@@ -103,6 +108,8 @@ class _ImagePredictor(Predictor):
 
 
 class ImageRows:
+    """A list of image files as one part, with a row for each. See `ParquetRows` for the fields."""
+
     predictor = _ImagePredictor
     schema = pa.schema([("file", pa.string()), (_PATH, pa.binary())])
 
@@ -114,14 +121,17 @@ class ImageRows:
         for start in range(0, len(self._names), batch_size):
             names = self._names[start : start + batch_size]
             paths = [os.fsencode(self._folder / name) for name in names]
-            yield pa.table([list(map(_shown, names)), paths], schema=self.schema)
+            yield pa.table([list(map(_escape_name, names)), paths], schema=self.schema)
 
 
 Rows = ParquetRows | ImageRows
 
 
 def open_rows(path: Path, output: Path) -> Rows:
-    """An earlier `output` that lies in the folder is no part of the data."""
+    """Open a Parquet file, an image, or a folder of either.
+
+    If `output` is in the folder from an earlier run, it is not taken as data.
+    """
     path = path.absolute()
     if not path.exists():
         raise Error(f"there is no file or folder {str(path)!r}")
@@ -133,25 +143,27 @@ def open_rows(path: Path, output: Path) -> Rows:
         return kind(path.parent, [path.name])
     names = sorted(_files_in(path))
     tables = [n for n in names if _is_parquet(n) and not is_output((path / n).resolve())]
-    pictures = [name for name in names if Path(name).suffix.lower() in images.SUFFIXES]
-    if bool(tables) == bool(pictures):
-        held = "both Parquet files and images" if tables else "neither Parquet files nor images"
-        raise Error(f"{str(path)!r} holds {held}")
-    return ParquetRows(path, tables) if tables else ImageRows(path, pictures)
+    image_names = [name for name in names if Path(name).suffix.lower() in images.SUFFIXES]
+    if bool(tables) == bool(image_names):
+        contents = "both Parquet files and images" if tables else "neither Parquet files nor images"
+        raise Error(f"{str(path)!r} holds {contents}")
+    return ParquetRows(path, tables) if tables else ImageRows(path, image_names)
 
 
 def _is_parquet(name: str) -> bool:
-    """Spark keeps its own notes and unfinished work under names that start with `_`."""
+    """Check for a Parquet data file. Spark's metadata and unfinished work start with `_`."""
     parts = Path(name).parts
     return name.lower().endswith((".parquet", ".pq")) and not any(p[0] == "_" for p in parts)
 
 
 def _files_in(folder: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
+    """Yield the relative paths of a folder's files, skipping hidden ones and link cycles."""
+
+    def raise_error(error: OSError) -> None:
         raise Error(f"cannot read {error.filename!r}: {error.strerror}")
 
     seen = set()
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=raise_error, followlinks=True):
         seen.add(os.path.realpath(parent))
         folders[:] = sorted(
             n for n in folders if n[0] != "." and os.path.realpath(Path(parent, n)) not in seen

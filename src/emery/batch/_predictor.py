@@ -16,24 +16,25 @@ from emery.tools.data.images import ImageOptions
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:
+    """Prefix underscores to a name until it is not taken."""
     while name in taken:
         name = f"_{name}"
     return name
 
 
 class Predictor:
-    """Call it with a pyarrow Table, a dict of arrays or a DataFrame.
+    """A callable that runs a model on each row of a pyarrow Table, dict of arrays or DataFrame.
 
-    It returns a Table for a Table, and else a dict: the columns that fed no input, one for each
+    It returns a Table for a Table, otherwise a dict: the columns that fed no input, one for each
     output, and last `error`, which says why a row failed. A new column whose name is taken gets
     an underscore before it.
 
     Args:
         model: a `Model`, or a source that `emery.load` takes with `options`.
-        columns: for inputs, the column that feeds each, or several side by side. By default it
-            is that of the same name.
-        image: for cells that hold an image file's bytes.
-        batch_size: the most rows to run at once.
+        columns: the column that feeds each input, or several to concatenate. By default it is the
+            column with the input's name.
+        image: the preprocessing for cells that hold an image file's bytes.
+        batch_size: the maximum number of rows to run at once.
     """
 
     def __init__(
@@ -58,9 +59,9 @@ class Predictor:
         }
         self._columns = {name: [name] for name in self._inputs}
         for name, given in (columns or {}).items():
-            if (own := driver_of(model).source.aliases.get(name, name)) not in self._inputs:
+            if (input_name := driver_of(model).source.aliases.get(name, name)) not in self._inputs:
                 raise unknown_name("input", name, self._inputs)
-            self._columns[own] = [given] if isinstance(given, str) else list(given)
+            self._columns[input_name] = [given] if isinstance(given, str) else list(given)
 
     def __call__(self, batch: Any) -> Any:
         if is_arrow := isinstance(batch, pa.Table | pa.RecordBatch):
@@ -75,19 +76,20 @@ class Predictor:
             )
         if len(lengths := {len(column) for column in given.values()}) > 1:
             raise Error(f"the columns differ in length: {sorted(lengths)}")
-        outcomes = self._outcomes({name: cells_of(given[name]) for name in used}, sum(lengths))
-        made = {name: column for name, column in given.items() if name not in used}
+        outcomes = self._run_rows({name: cells_of(given[name]) for name in used}, sum(lengths))
+        output = {name: column for name, column in given.items() if name not in used}
         for name, type_ in self._runner.row_types.items():
             results = [None if isinstance(row, Error) else row[name] for row in outcomes]
-            made[unused_name(name, made)] = (arrow_column if is_arrow else numpy_column)(
+            output[unused_name(name, output)] = (arrow_column if is_arrow else numpy_column)(
                 results, type_
             )
         errors = [str(row) if isinstance(row, Error) else None for row in outcomes]
         if is_arrow:
-            return pa.table(made | {unused_name("error", made): pa.array(errors, pa.string())})
-        return made | {unused_name("error", made): np.array([e or "" for e in errors], object)}
+            return pa.table(output | {unused_name("error", output): pa.array(errors, pa.string())})
+        return output | {unused_name("error", output): np.array([e or "" for e in errors], object)}
 
-    def _outcomes(self, cells: Mapping[str, Sequence[Any]], count: int) -> list[Row | Error]:
+    def _run_rows(self, cells: Mapping[str, Sequence[Any]], count: int) -> list[Row | Error]:
+        """Return each row's results, or its error."""
         outcomes: dict[int, Row | Error] = {}
         for start in range(0, count, self._batch_size):
             rows = {}
@@ -103,6 +105,7 @@ class Predictor:
         return [outcomes[number] for number in range(count)]
 
     def _feed(self, name: str, cells: list[Any]) -> np.ndarray:
+        """Convert one row's cells for an input, naming the columns in any error."""
         try:
             return self._inputs[name].array(cells)
         except Error as error:

@@ -12,16 +12,21 @@ from emery.base.host import default_threads
 from emery.batch._datasets import Rows
 from emery.batch._job import Job
 
-_MOST_TASKS, _LEAST_BATCHES_IN_A_TASK = 1024, 4
+_MAX_TASKS, _MIN_BATCHES_PER_TASK = 1024, 4
 _BLOCK_BYTES, _LOCAL_STORE_BYTES = 2**23, 2**28
 
 
-def on_ray(job: Job, address: str | None, workers: int | None) -> Generator[pa.Table, None, None]:
-    """In the rows' order. Without an address, a local Ray runs for as long as the job does."""
+def run_on_ray(
+    job: Job, address: str | None, workers: int | None
+) -> Generator[pa.Table, None, None]:
+    """Run a job on Ray, yielding results in row order.
+
+    Without an address, a local Ray is started for the duration of the job.
+    """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if not address:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # It keeps to loopback.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Listen on loopback only.
     try:
         import ray.data
     except ImportError:
@@ -35,13 +40,13 @@ def on_ray(job: Job, address: str | None, workers: int | None) -> Generator[pa.T
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         ray.init(address or "local", **quiet, **({} if address else local))
-    except Exception as error:  # Each way of connecting fails in its own manner.
+    except Exception as error:  # Each way of connecting raises a different class.
         raise BackendError(f"cannot start or reach Ray: {error}") from None
     try:
-        room = sum(int(node["Resources"].get("CPU", 0)) // threads for node in ray.nodes())
-        if not room:
+        capacity = sum(int(node["Resources"].get("CPU", 0)) // threads for node in ray.nodes())
+        if not capacity:
             raise BackendError(f"no node of the cluster has {threads} CPUs for a worker")
-        yield from _results(job, min(workers or room, room), threads)
+        yield from _run_tasks(job, min(workers or capacity, capacity), threads)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", error)
         raise cause if isinstance(cause, Error) else BackendError(f"Ray failed: {cause}") from None
@@ -49,7 +54,8 @@ def on_ray(job: Job, address: str | None, workers: int | None) -> Generator[pa.T
         ray.shutdown()
 
 
-def _results(job: Job, workers: int, threads: int) -> Iterator[pa.Table]:
+def _run_tasks(job: Job, workers: int, threads: int) -> Iterator[pa.Table]:
+    """Split the parts into tasks, and run them on a pool of actors."""
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -57,11 +63,13 @@ def _results(job: Job, workers: int, threads: int) -> Iterator[pa.Table]:
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order, context.target_max_block_size = True, _BLOCK_BYTES
     lengths, batch_size = job.rows.lengths, job.arguments["batch_size"]
-    span = batch_size * max(sum(lengths) // (batch_size * _MOST_TASKS), _LEAST_BATCHES_IN_A_TASK)
+    rows_per_task = batch_size * max(
+        sum(lengths) // (batch_size * _MAX_TASKS), _MIN_BATCHES_PER_TASK
+    )
     tasks = [
-        {"part": part, "start": start, "end": min(start + span, length)}
+        {"part": part, "start": start, "end": min(start + rows_per_task, length)}
         for part, length in enumerate(lengths)
-        for start in range(0, length, span)
+        for start in range(0, length, rows_per_task)
     ]
     if not tasks:
         return
@@ -76,9 +84,9 @@ def _results(job: Job, workers: int, threads: int) -> Iterator[pa.Table]:
 
 
 class _Worker:
-    """It reads its own rows, so no other task waits for a CPU that the workers hold.
+    """A Ray actor that reads its own rows, so that no read task waits for the actors' CPUs.
 
-    A part can only be read from its start, so the reading goes on from one task to the next.
+    A part can only be read from its start, so the reader is kept from one task to the next.
     """
 
     def __init__(self, rows: Rows, arguments: dict[str, Any]) -> None:
@@ -92,14 +100,14 @@ class _Worker:
         if part != self._part or start < self._position:
             self._part, self._position = part, 0
             self._batches = self._rows.read(part, self._batch_size)
-        held, size = [], 0
+        buffered, size = [], 0
         while self._position < end:
             batch = next(self._batches)
             wanted = batch[max(start - self._position, 0) : end - self._position]
             self._position += len(batch)
             if len(wanted):
-                held.append(self._predictor(wanted))
-                size += held[-1].nbytes
+                buffered.append(self._predictor(wanted))
+                size += buffered[-1].nbytes
             if self._position >= end or size > _BLOCK_BYTES:
-                yield pa.concat_tables(held).combine_chunks()
-                held, size = [], 0
+                yield pa.concat_tables(buffered).combine_chunks()
+                buffered, size = [], 0

@@ -1,4 +1,4 @@
-"""`emery batch`."""
+"""`emery batch`: run a model on each row of a data set."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from typer import Argument, Option
 from emery.base.errors import Error, list_names
 from emery.cli import options
 from emery.cli.image_flags import ImageFlags
-from emery.cli.terminal import row_progress, say, show_json
+from emery.cli.terminal import print_line, row_progress, show_json
 
-_FAILURES_LISTED = 100
-_SOME_ROWS_FAILED = 3
+_MAX_FAILURES_LISTED = 100
+_EXIT_SOME_ROWS_FAILED = 3
 
 
 def batch(
-    loading: options.Loading,
+    load_options: options.LoadOptions,
     data: Annotated[
         Path,
         Argument(
@@ -37,71 +37,74 @@ def batch(
         Option(
             "--column",
             metavar="INPUT=COLUMN",
-            help="What feeds an input; several lie side by side.",
+            help="The column that feeds an input; several are concatenated.",
         ),
     ] = None,
     key: Annotated[
         str | None,
-        Option("--id", metavar="COLUMN", help="Names a bad row; by default `id`, if any."),
+        Option("--id", metavar="COLUMN", help="Identifies failed rows; by default `id`, if any."),
     ] = None,
-    batch_size: Annotated[int, Option(min=1, help="The most rows to run at once.")] = 32,
+    batch_size: Annotated[int, Option(min=1, help="Maximum rows to run at once.")] = 32,
     uses_ray: Annotated[bool, Option("--ray", help="Run on Ray Data.")] = False,
     address: Annotated[
         str | None, Option(help="A Ray cluster's address. Without one, a local Ray is started.")
     ] = None,
-    workers: Annotated[int | None, Option(min=1, help="On Ray; by default as many as fit.")] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="Ray workers; by default as many as fit.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model on each row of a data set."""
     from emery.batch._datasets import open_rows
     from emery.batch._job import Job
-    from emery.batch._ray import on_ray
+    from emery.batch._ray import run_on_ray
 
     if workers and not (uses_ray or address):
         raise typer.BadParameter("--workers is for --ray; in one process, use --threads")
     if save.is_dir():
         raise Error(f"the output is one Parquet file, but {str(save)!r} is a folder")
-    rows, source = open_rows(data, save), loading.source
+    rows, source = open_rows(data, save), load_options.source
     arguments = {
         "model": os.path.abspath(source) if os.path.exists(source) else source,
-        "columns": _columns(columns),
+        "columns": _parse_columns(columns),
         "image": image.options(),
         "batch_size": batch_size,
     }
-    job = Job(rows, arguments | loading.options)
+    job = Job(rows, arguments | load_options.keywords)
     if key and key not in job.schema.names:
         raise Error(f"the results have no column {key!r}, but {list_names(job.schema.names)}")
     keys = dict.fromkeys([*rows.identity, *{key or "id"}.intersection(job.schema.names)])
     failures: list[dict[str, Any]] = []
     total, failed, started = sum(rows.lengths), 0, time.perf_counter()
-    tables = on_ray(job, address, workers) if uses_ray or address else job.in_process()
+    tables = run_on_ray(job, address, workers) if uses_ray or address else job.run_in_process()
     with contextlib.closing(tables), row_progress(total) as advance:
 
-        def told(count: int, bad: list[tuple[dict[str, Any], str]]) -> None:
+        def on_progress(count: int, new_failures: list[tuple[dict[str, Any], str]]) -> None:
             nonlocal failed
-            listed = bad[: _FAILURES_LISTED - len(failures)]
+            listed = new_failures[: _MAX_FAILURES_LISTED - len(failures)]
             failures.extend({"row": identity, "error": error} for identity, error in listed)
-            failed += len(bad)
-            advance(count, (f"{_named(identity)}: {error}" for identity, error in listed))
+            failed += len(new_failures)
+            advance(count, (f"{_describe_row(identity)}: {error}" for identity, error in listed))
 
-        job.save(tables, save, list(keys), told)
+        job.save(tables, save, list(keys), on_progress)
     seconds = time.perf_counter() - started
     if as_json:
         show_json({"rows": total, "failed": failed, "failures": failures, "seconds": seconds})
     else:
-        say(f"Ran {total} rows in {seconds:.1f} s. Saved to {save}")
+        print_line(f"Ran {total} rows in {seconds:.1f} s. Saved to {save}")
         if failed:
-            say(f"{failed} failed; the column {job.schema.names[-1]!r} says why.", "yellow")
-    raise typer.Exit(_SOME_ROWS_FAILED if failed else 0)
+            print_line(f"{failed} failed; the column {job.schema.names[-1]!r} says why.", "yellow")
+    raise typer.Exit(_EXIT_SOME_ROWS_FAILED if failed else 0)
 
 
-def _columns(items: list[str] | None) -> dict[str, list[str]]:
+def _parse_columns(items: list[str] | None) -> dict[str, list[str]]:
+    """Parse the `--column` flags into the list of columns for each input."""
     columns: dict[str, list[str]] = {}
     for item in items or ():
-        ((name, column),) = options.assignments([item], "INPUT=COLUMN").items()
+        ((name, column),) = options.parse_assignments([item], "INPUT=COLUMN").items()
         columns.setdefault(name, []).append(column)
     return columns
 
 
-def _named(identity: dict[str, Any]) -> str:
+def _describe_row(identity: dict[str, Any]) -> str:
     return ", ".join(f"{column} {value!r:.200}" for column, value in identity.items())

@@ -1,4 +1,4 @@
-"""`emery compare`."""
+"""`emery compare`: find where a model's values differ between two engines."""
 
 import math
 from dataclasses import replace
@@ -10,26 +10,26 @@ from typer import Option
 import emery
 from emery.base.errors import check_choice
 from emery.cli import options
-from emery.cli.feeds import Feeding
-from emery.cli.terminal import compile_progress, say, show_json, show_table
+from emery.cli.feeds import FeedOptions
+from emery.cli.terminal import compile_progress, print_line, show_json, show_table
 from emery.tools import inspection
 from emery.tools.comparison import engines
 from emery.tools.comparison.distance import Distance
 from emery.tools.comparison.divergence import Comparison
 
 _BACKENDS, _PRECISIONS = ("reference", "native", "onednn"), ("f32", "bf16", "int8")
-_FINE, _COARSE = 1e-4, 5e-2
+_F32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 5e-2
 
 
 def compare(
-    loading: options.Loading,
-    feeding: Feeding,
+    load_options: options.LoadOptions,
+    feed_options: FeedOptions,
     against: Annotated[
         str, Option(help="reference (the interpreter), onnxruntime, a precision or a backend.")
     ] = "reference",
     tolerance: Annotated[
         float | None,
-        Option(min=0, help="A share of the largest value: 1e-4, or 0.05 for bf16 and int8."),
+        Option(min=0, help="Relative to the largest value: 1e-4, or 0.05 for bf16 and int8."),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -37,12 +37,19 @@ def compare(
     against = "reference" if against == "interpreter" else against
     check_choice("engine", against, ("onnxruntime", *_BACKENDS, *_PRECISIONS))
     if tolerance is None:
-        tolerance = _COARSE if {against, loading.precision} & {*_PRECISIONS[1:]} else _FINE
+        tolerance = (
+            _LOW_PRECISION_TOLERANCE
+            if {against, load_options.precision} & {*_PRECISIONS[1:]}
+            else _F32_TOLERANCE
+        )
     if not math.isfinite(tolerance):
         raise typer.BadParameter("--tolerance must be finite")
-    model = loading.load(feeding.seed)
-    feeds = feeding.feeds(model)
-    pair = engines.of_model(model, feeds), _other(loading, against, model, feeds, feeding.seed)
+    model = load_options.load(feed_options.seed)
+    feeds = feed_options.feeds(model)
+    pair = (
+        engines.emery_engine(model, feeds),
+        _load_other_engine(load_options, against, model, feeds, feed_options.seed),
+    )
     with compile_progress():
         comparison = Comparison(inspection.loaded_graph(model), pair, tolerance)
         first = comparison.first_divergence()
@@ -50,38 +57,55 @@ def compare(
         "against": against,
         "tolerance": tolerance,
         "agrees": comparison.agrees,
-        "outputs": [{"name": n, **_fields(apart)} for n, apart in comparison.outputs.items()],
+        "outputs": [
+            {"name": n, **_json_fields(distance)} for n, distance in comparison.outputs.items()
+        ],
         "first_divergence": first
         and {"node": first.node, "tensor": first.tensor, "needs_fusion": first.needs_fusion}
-        | _fields(first.distance),
+        | _json_fields(first.distance),
     }
     if as_json:
         show_json(report)
     else:
-        rows = ((n, f"{apart.error:.2g}", apart.detail) for n, apart in comparison.outputs.items())
-        show_table(f"Against {against}", ("output", ">error", "greatest difference"), rows)
+        rows = (
+            (n, f"{distance.error:.2g}", distance.detail)
+            for n, distance in comparison.outputs.items()
+        )
+        show_table(f"Against {against}", ("output", ">error", "largest difference"), rows)
         verdict = "agree within" if comparison.agrees else "differ by over"
-        say(f"The outputs {verdict} {tolerance:g}.", "bold")
+        print_line(f"The outputs {verdict} {tolerance:g}.", "bold")
         if first:
-            say(f"The first node to diverge is {first.node!r}.", "bold")
+            print_line(f"The first node to diverge is {first.node!r}.", "bold")
             error, detail = first.distance
-            say(f"  Its result {first.tensor!r} has an error of {error:.2g}: {detail}")
+            print_line(f"  Its result {first.tensor!r} has an error of {error:.2g}: {detail}")
             if first.needs_fusion:
-                say("  This shows only when the tensors before it are not outputs too.")
+                print_line(
+                    "  It diverges only with fusion, when the earlier tensors are not outputs."
+                )
     raise typer.Exit(0 if comparison.agrees else 1)
 
 
-def _other(
-    loading: options.Loading, against: str, model: emery.Model, feeds: dict[str, Any], seed: int
+def _load_other_engine(
+    load_options: options.LoadOptions,
+    against: str,
+    model: emery.Model,
+    feeds: dict[str, Any],
+    seed: int,
 ) -> engines.Engine:
+    """Load the engine that `--against` names."""
     if against == "onnxruntime":
-        return engines.of_onnxruntime(loading.source, feeds, inspection.engine(model)["threads"])
+        return engines.onnxruntime_engine(
+            load_options.source, feeds, inspection.engine_info(model)["threads"]
+        )
     backend, precision = ("native", against) if against in _PRECISIONS else (against, "f32")
-    return engines.of_model(
-        replace(loading, backend=backend, precision=precision).load(seed), feeds
+    return engines.emery_engine(
+        replace(load_options, backend=backend, precision=precision).load(seed), feeds
     )
 
 
-def _fields(apart: Distance) -> dict[str, Any]:
-    """JSON has no infinity."""
-    return {"error": apart.error if math.isfinite(apart.error) else None, "detail": apart.detail}
+def _json_fields(distance: Distance) -> dict[str, Any]:
+    """Return a distance's JSON fields. An infinite error is null, since JSON has no infinity."""
+    return {
+        "error": distance.error if math.isfinite(distance.error) else None,
+        "detail": distance.detail,
+    }

@@ -1,4 +1,4 @@
-"""What lies beside a decoder that optimum exported: its tokenizer and its settings."""
+"""The folder of a decoder that optimum exported: its model, tokenizer and config files."""
 
 import json
 from pathlib import Path
@@ -12,29 +12,34 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
 
 
 class DecoderFolder:
-    """`context` is the most tokens that the model takes, if it states that."""
+    """A decoder's files. `context` is its context length in tokens, if its config has one."""
 
     def __init__(self, folder: Path, file: Path | None) -> None:
         if not folder.is_dir():
             raise emery.ModelError(f"{str(folder)!r} is not a folder")
-        usual = (folder / name for name in _MODEL_FILES if (folder / name).exists())
-        if (model := folder / file if file else next(usual, None)) is None:
+        candidates = (folder / name for name in _MODEL_FILES if (folder / name).exists())
+        if (model := folder / file if file else next(candidates, None)) is None:
             raise emery.ModelError(
                 f"{str(folder)!r} holds none of {list_names(_MODEL_FILES)}; "
                 "name the model with --file"
             )
-        self.model, self.tokenizer = model, _tokenizer(folder / "tokenizer.json")
-        settings = _settings(folder / "config.json") | _settings(folder / "generation_config.json")
-        self.context = next((n for key in _CONTEXT_KEYS for n in _integers(settings, key)), None)
-        self.end_tokens = set(_integers(settings, "eos_token_id"))
-        self._start = _integers(settings, "bos_token_id")[:1]
+        self.model, self.tokenizer = model, _read_tokenizer(folder / "tokenizer.json")
+        config = _read_config(folder / "config.json") | _read_config(
+            folder / "generation_config.json"
+        )
+        self.context = next((n for key in _CONTEXT_KEYS for n in _integers(config, key)), None)
+        self.end_tokens = set(_integers(config, "eos_token_id"))
+        self._bos_tokens = _integers(config, "bos_token_id")[:1]
 
     def encode(self, prompt: str) -> list[int]:
+        """Tokenize a prompt. An empty one becomes the BOS token, if the model has one."""
         try:
             prompt.encode()
         except UnicodeEncodeError:
             raise emery.Error("the prompt is not text in the terminal's encoding") from None
-        tokens = self.tokenizer.encode(prompt, padding=None, truncation=None).ids or self._start
+        tokens = (
+            self.tokenizer.encode(prompt, padding=None, truncation=None).ids or self._bos_tokens
+        )
         if not tokens:
             raise emery.Error("the prompt is empty, and the model has no token to start from")
         if self.context and len(tokens) > self.context:
@@ -44,40 +49,42 @@ class DecoderFolder:
         return tokens
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise emery.ModelError(f"cannot read {str(path)!r}: {error}") from None
 
 
-def _tokenizer(path: Path) -> Any:
+def _read_tokenizer(path: Path) -> Any:
     try:
         from tokenizers import CompiledTokenizer, Tokenizer
     except ImportError:
         raise emery.BackendError(
             "generating text needs the extra `generate`: pip install 'tokenizers>=1.0'"
         ) from None
-    text = _text(path)
+    text = _read_text(path)
     try:
         compiled: CompiledTokenizer = Tokenizer.from_str(text).compile()
-    except Exception as error:  # The library has no class of its own for errors.
+    except Exception as error:  # The library has no exception class of its own.
         raise emery.ModelError(f"{str(path)!r} is not a tokenizer: {error}") from None
     return compiled
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
+    """Read a JSON config without its null entries. A missing file is an empty config."""
     try:
-        settings = json.loads(_text(path)) if path.exists() else {}
+        config = json.loads(_read_text(path)) if path.exists() else {}
     except (ValueError, RecursionError) as error:
         raise emery.ModelError(f"{str(path)!r} is not JSON: {error}") from None
-    if not isinstance(settings, dict):
+    if not isinstance(config, dict):
         raise emery.ModelError(f"{str(path)!r} must hold an object")
-    return {key: value for key, value in settings.items() if value is not None}
+    return {key: value for key, value in config.items() if value is not None}
 
 
-def _integers(settings: dict[str, Any], key: str) -> list[int]:
-    given = settings.get(key, [])
+def _integers(config: dict[str, Any], key: str) -> list[int]:
+    """Return a config entry, which may be absent, one integer or several, as a list."""
+    given = config.get(key, [])
     listed = given if isinstance(given, list) else [given]
     if not all(type(item) is int for item in listed):
         raise emery.ModelError(f"the model's setting {key} is {given!r:.80}, not a whole number")

@@ -1,4 +1,4 @@
-"""`emery export`."""
+"""`emery export`: compile a model ahead of time into a C library."""
 
 import shlex
 from pathlib import Path
@@ -11,28 +11,28 @@ from emery.api.load import open_model
 from emery.base.display import with_si_prefix
 from emery.cli import options
 from emery.cli.random_feeds import choose_sizes
-from emery.cli.terminal import say, show_json, show_table, waiting
+from emery.cli.terminal import print_line, show_json, show_table, spinner
 
 
 def export(
     source: options.ModelName,
-    name: Annotated[str, Option(help="Begins the name of each file, and each name in C.")],
+    name: Annotated[str, Option(help="The prefix of the file names and C identifiers.")],
     save: Annotated[Path, Option("--save", "-o", metavar="DIR", help="The folder to write to.")],
     target: Annotated[
         str, Option(help="host, x86-64-avx2, x86-64-avx512, aarch64 or aarch64-dotprod.")
     ] = "host",
     stream: Annotated[
-        str | None, Option(metavar="SYMBOL", help="Take the signal in chunks along this size.")
+        str | None, Option(metavar="SYMBOL", help="Stream the input in chunks along this axis.")
     ] = None,
     state: Annotated[
         bool, Option("--state", help="Feed `present...` back to `past...` in the next call.")
     ] = False,
     carry: Annotated[
         list[str] | None,
-        Option(metavar="OUTPUT=INPUT", help="Feed this back too; implies --state."),
+        Option(metavar="OUTPUT=INPUT", help="Also feed this output back; implies --state."),
     ] = None,
     any_sizes: Annotated[
-        bool, Option("--any-sizes", help="Do not take axes as equal for being named alike.")
+        bool, Option("--any-sizes", help="Do not assume that axes with one name are equal.")
     ] = False,
     facts: options.Facts = None,
     outputs: options.Outputs = None,
@@ -53,20 +53,22 @@ def export(
     )
 
     if stream is not None and (state or carry or any_sizes):
-        raise typer.BadParameter("--stream goes with none of --state, --carry and --any-sizes")
-    pairs = options.assignments(carry, "OUTPUT=INPUT") if state or carry else None
-    loading = options.Loading(source, facts, outputs, assume, signature, precision=precision)
-    with waiting("Compiling"):
-        model = open_model(source, **loading.options, target=named_target(target))
+        raise typer.BadParameter("--stream cannot be combined with --state, --carry or --any-sizes")
+    pairs = options.parse_assignments(carry, "OUTPUT=INPUT") if state or carry else None
+    load_options = options.LoadOptions(
+        source, facts, outputs, assume, signature, precision=precision
+    )
+    with spinner("Compiling"):
+        model = open_model(source, **load_options.keywords, target=named_target(target))
         form = Form(stream, pairs, any_sizes)
-        done = export_model(model, name, save, form, choose_sizes(model, sizes))
+        exported = export_model(model, name, save, form, choose_sizes(model, sizes))
     sides = {
         side: [{"name": key, "type": str(type_)} for key, type_ in types.items()]
-        for side, types in done.signature._asdict().items()
+        for side, types in exported.signature._asdict().items()
     }
-    files = {str(path): path.stat().st_size for path in done.files}
+    files = {str(path): path.stat().st_size for path in exported.files}
     if as_json:
-        show_json({**sides, "files": files, "link_command": done.link_command})
+        show_json({**sides, "files": files, "link_command": exported.link_command})
         return
     for side, items in sides.items():
         rows = ((number, *item.values()) for number, item in enumerate(items))
@@ -74,6 +76,6 @@ def export(
     show_table(
         "Files", ("path", ">size"), ((path, with_si_prefix(n, "B")) for path, n in files.items())
     )
-    if done.link_command:
-        say(f"There is no linker here. For a shared library, run this in {save}:")
-        print(shlex.join(done.link_command))
+    if exported.link_command:
+        print_line(f"There is no linker here. For a shared library, run this in {save}:")
+        print(shlex.join(exported.link_command))

@@ -1,4 +1,4 @@
-"""Feeds from files, or at random."""
+"""The arguments that give a model its feeds: files, or random values."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from emery.cli import options
 from emery.cli.image_flags import ImageFlags
 from emery.cli.random_feeds import choose_sizes, random_feeds
 from emery.tools.data import arrays, images
-from emery.tools.inspection import with_own_names
+from emery.tools.inspection import resolve_feed_aliases
 
 _SOUND_SUFFIXES = {".flac", ".ogg", ".wav"}
 
@@ -27,34 +27,37 @@ Files = Annotated[
     Argument(
         metavar="[FEEDS]...",
         help="NAME=FILE, or FILE in the inputs' order: .npy, .npz, .json, .pb, an image or a "
-        "recording. Without any: random.",
+        "recording. By default, inputs are random.",
         show_default=False,
     ),
 ]
 
 
 @dataclass(frozen=True)
-class _Media:
-    """It can be read once its input is known."""
+class _MediaFile:
+    """An image or audio file, which can be decoded only once its input is known."""
 
     path: str
     read: Callable[[TensorInfo], Any]
 
 
 @dataclass(frozen=True)
-class Feeding:
+class FeedOptions:
+    """The command-line options that choose the feeds."""
+
     image: ImageFlags
     files: Files = None
     sizes: options.Sizes = None
     seed: options.Seed = 0
 
     def feeds(self, model: emery.Model) -> dict[str, Any]:
+        """Read the files and match them to the model's inputs, or generate random feeds."""
         if not self.files:
             return random_feeds(model, choose_sizes(model, self.sizes), self.seed)
         if self.sizes:
             raise typer.BadParameter("--size is for random inputs; the feeds have their own sizes")
         inputs = {item.name: item for item in model.inputs}
-        named, in_order = self._contents(model)
+        named, in_order = self._read_files(model)
         unfed = [name for name in inputs if name not in named]
         if len(in_order) > len(unfed):
             raise VariableNotFoundError(
@@ -62,7 +65,7 @@ class Feeding:
             )
         named |= dict(zip(unfed, in_order, strict=False))
         for name, media in named.items():
-            if isinstance(media, _Media):
+            if isinstance(media, _MediaFile):
                 if name not in inputs:
                     raise unknown_name("input", name, inputs)
                 try:
@@ -71,14 +74,15 @@ class Feeding:
                     raise type(error)(f"{media.path!r}: {error}") from None
         return driver_of(model).convert_feeds(named)
 
-    def _contents(self, model: emery.Model) -> tuple[dict[str, Any], list[Any]]:
+    def _read_files(self, model: emery.Model) -> tuple[dict[str, Any], list[Any]]:
+        """Read the files. Return the feeds that have names, and the others in order."""
         named: dict[str, Any] = {}
         in_order = []
         for item in self.files or ():
             name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
             name, path = (name, path) if path else ("", item)
-            stated, contents = self._read(path)
-            name = name or (stated if stated in driver_of(model).types.shared else "")
+            name_in_file, contents = self._read_file(path)
+            name = name or (name_in_file if name_in_file in driver_of(model).types.shared else "")
             if not name and not isinstance(contents, dict):
                 in_order.append(contents)
                 continue
@@ -88,16 +92,20 @@ class Feeding:
                 if key in named:
                     raise Error(f"input {key!r} is fed twice")
                 named[key] = feed
-        return with_own_names(model, named), in_order
+        return resolve_feed_aliases(model, named), in_order
 
-    def _read(self, path: str) -> tuple[str, Any]:
-        """The name that the file states, if any, and its contents."""
+    def _read_file(self, path: str) -> tuple[str, Any]:
+        """Return the tensor name that the file holds, if any, and its contents."""
         suffix = Path(path).suffix.lower()
         if suffix == ".pb":
             return arrays.read_tensor(path)
         if suffix in images.SUFFIXES | _SOUND_SUFFIXES:
-            read = _sound if suffix in _SOUND_SUFFIXES else partial(_image, self.image.options())
-            return "", _Media(path, partial(read, arrays.read_bytes(path)))
+            read = (
+                _decode_sound
+                if suffix in _SOUND_SUFFIXES
+                else partial(_decode_image, self.image.options())
+            )
+            return "", _MediaFile(path, partial(read, arrays.read_bytes(path)))
         return "", arrays.read_json(path) if suffix == ".json" else arrays.read_numpy(path)
 
 
@@ -105,11 +113,11 @@ def _axes(item: TensorInfo) -> list[int | None] | None:
     return None if item.shape is None else [n if isinstance(n, int) else None for n in item.shape]
 
 
-def _image(chosen: images.ImageOptions, stored: bytes, item: TensorInfo) -> Any:
-    return images.ImageReader(item.name, item.dtype, _axes(item), chosen).read(stored)
+def _decode_image(image_options: images.ImageOptions, contents: bytes, item: TensorInfo) -> Any:
+    return images.ImageReader(item.name, item.dtype, _axes(item), image_options).read(contents)
 
 
-def _sound(stored: bytes, item: TensorInfo) -> Any:
+def _decode_sound(contents: bytes, item: TensorInfo) -> Any:
     from emery.tools.data.sound import read_sound  # It loads a library that most runs never need.
 
-    return read_sound(stored, item.name, item.dtype, _axes(item))
+    return read_sound(contents, item.name, item.dtype, _axes(item))

@@ -1,4 +1,4 @@
-"""`emery generate`."""
+"""`emery generate`: continue a text with a language model."""
 
 import math
 import sys
@@ -14,7 +14,7 @@ from typer import Argument, Option
 from emery.api.load import open_model
 from emery.cli import options
 from emery.cli.decoder_folder import DecoderFolder
-from emery.cli.terminal import compile_progress, show_json, write_prose
+from emery.cli.terminal import compile_progress, show_json, stream_text
 from emery.text.decoder import Decoder
 from emery.text.sampling import Sampler
 
@@ -24,14 +24,17 @@ def generate(
         Path,
         Argument(metavar="FOLDER", help="A decoder that optimum exported.", show_default=False),
     ],
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to go on from.")],
-    max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="The most to add.")] = 128,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0,
-    top_k: Annotated[int, Option(min=0, help="Draw among so many tokens; 0 is all.")] = 0,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")],
+    max_tokens: Annotated[
+        int, Option("--max-tokens", "-n", min=1, help="Maximum new tokens.")
+    ] = 128,
+    temperature: Annotated[float, Option(min=0, help="Sampling temperature; 0 is greedy.")] = 0,
+    top_k: Annotated[int, Option(min=0, help="Sample from the k likeliest tokens; 0 is all.")] = 0,
     top_p: Annotated[
-        float, Option(min=0, max=1, help="Draw among the likeliest that add up to this.")
+        float,
+        Option(min=0, max=1, help="Sample from the likeliest tokens with this total probability."),
     ] = 1,
-    seed: Annotated[int, Option(min=0, help="For the draws.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The seed for sampling.")] = 0,
     file: Annotated[
         Path | None, Option(help="The model, if it is not model.onnx in FOLDER.")
     ] = None,
@@ -50,38 +53,41 @@ def generate(
             open_model(exported.model, threads=threads, precision=precision, backend=backend)
         )
     sampler = Sampler(temperature, top_k, top_p, np.random.default_rng(seed))
-    room = exported.context + 1 - len(tokens) if exported.context else max_tokens
-    stop = "limit" if max_tokens <= room else "end of the context"
+    remaining = exported.context + 1 - len(tokens) if exported.context else max_tokens
+    stop = "limit" if max_tokens <= remaining else "end of the context"
     pieces = exported.tokenizer.decode_stream(tokens, skip_special_tokens=True)
-    made: list[int] = []
+    generated: list[int] = []
     text, times = "", [time.perf_counter()]
-    write_prose("" if as_json else prompt)
-    for token in _continuation(decoder, sampler, tokens, min(max_tokens, room)):
+    stream_text("" if as_json else prompt)
+    for token in _generate_tokens(decoder, sampler, tokens, min(max_tokens, remaining)):
         times.append(time.perf_counter())
-        made.append(token)
+        generated.append(token)
         if token in exported.end_tokens:
             stop = "end token"
             break
         text += (piece := pieces.step(token) or "")
-        write_prose("" if as_json else piece)
-    reading = len(tokens) / (times[1] - times[0])
-    writing = (len(made) - 1) / (times[-1] - times[1]) if len(made) > 1 else None
+        stream_text("" if as_json else piece)
+    prefill_rate = len(tokens) / (times[1] - times[0])
+    decode_rate = (len(generated) - 1) / (times[-1] - times[1]) if len(generated) > 1 else None
     if as_json:
-        rates = {"prompt_tokens_per_second": reading, "tokens_per_second": writing}
-        show_json({"text": text, "prompt_tokens": tokens, "tokens": made, "stop": stop, **rates})
+        rates = {"prompt_tokens_per_second": prefill_rate, "tokens_per_second": decode_rate}
+        show_json(
+            {"text": text, "prompt_tokens": tokens, "tokens": generated, "stop": stop, **rates}
+        )
         return
-    write_prose("\n")
-    pace = f" at {writing:.1f} tokens/s" if writing else ""
+    stream_text("\n")
+    rate_text = f" at {decode_rate:.1f} tokens/s" if decode_rate else ""
     print(
-        f"Read {len(tokens)} tokens at {reading:.0f} tokens/s, and made {len(made)}{pace}; "
-        f"stopped at the {stop}.",
+        f"Read {len(tokens)} tokens at {prefill_rate:.0f} tokens/s, "
+        f"and made {len(generated)}{rate_text}; stopped at the {stop}.",
         file=sys.stderr,
     )
 
 
-def _continuation(
-    decoder: Decoder, sampler: Sampler, tokens: list[int], most: int
+def _generate_tokens(
+    decoder: Decoder, sampler: Sampler, tokens: list[int], count: int
 ) -> Iterator[int]:
-    for _ in range(most):
+    """Prefill with the prompt's tokens, then sample and yield `count` more."""
+    for _ in range(count):
         tokens = [sampler(decoder.read(tokens))]
         yield from tokens

@@ -1,4 +1,4 @@
-"""Let a command take a dataclass in the place of options that several commands share."""
+"""Option groups: let a command take a dataclass in place of options that several share."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The same command, with a parameter for each field of each dataclass that it takes."""
+    """Wrap a command so that each field of its dataclass parameters is a parameter for Typer."""
 
     @functools.wraps(command)
     def flat(**given: Any) -> None:
@@ -21,12 +21,14 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _leaves(function: Any) -> Iterator[inspect.Parameter]:
+    """Yield a function's parameters, with each dataclass replaced by its fields, recursively."""
     for parameter in inspect.signature(function).parameters.values():
         is_group = dataclasses.is_dataclass(parameter.annotation)
         yield from _leaves(parameter.annotation) if is_group else [parameter]
 
 
 def _call(function: Any, given: dict[str, Any]) -> Any:
+    """Call a function with flat arguments, building the dataclasses that it takes."""
     parameters = inspect.signature(function).parameters.items()
     return function(
         **{

@@ -1,4 +1,4 @@
-"""The flags that say how an image becomes an input."""
+"""The flags for image preprocessing."""
 
 import re
 from dataclasses import dataclass
@@ -16,16 +16,20 @@ def _flag(metavar: str | None, text: str, *names: str) -> Any:
 
 @dataclass(frozen=True)
 class ImageFlags:
+    """The unparsed flags, which `options` turns into `ImageOptions`."""
+
     resize: Annotated[
         str | None, _flag("HxW|N", "Stretch to HxW; or fit the shorter side to N, and crop.")
     ] = None
-    layout: Annotated[str | None, _flag("nchw|nhwc", "By default as the input suggests.")] = None
-    scale: Annotated[
-        float | None, _flag(None, "Multiplies levels of 0 to 255: 1/255 for floats, or 1.")
+    layout: Annotated[
+        str | None, _flag("nchw|nhwc", "By default inferred from the input's shape.")
     ] = None
-    mean: Annotated[str, _flag("R,G,B", "Then subtracted; or one number.")] = "0"
-    std: Annotated[str, _flag("R,G,B", "Then divided by; or one number.")] = "1"
-    bgr: Annotated[bool, _flag(None, "Blue comes first.", "--bgr")] = False
+    scale: Annotated[
+        float | None, _flag(None, "Multiplies pixel values: by default 1/255 for floats, or 1.")
+    ] = None
+    mean: Annotated[str, _flag("R,G,B", "Subtracted after scaling; or one number.")] = "0"
+    std: Annotated[str, _flag("R,G,B", "The divisor after that; or one number.")] = "1"
+    bgr: Annotated[bool, _flag(None, "Order the channels BGR, not RGB.", "--bgr")] = False
 
     def options(self) -> ImageOptions:
         resize: int | tuple[int, int] | None = None
@@ -35,12 +39,17 @@ class ImageFlags:
             resize = (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])
         layout = self.layout and self.layout.lower()
         return ImageOptions(
-            resize, layout, self.scale, _numbers(self.mean), _numbers(self.std), self.bgr
+            resize,
+            layout,
+            self.scale,
+            _parse_numbers(self.mean),
+            _parse_numbers(self.std),
+            self.bgr,
         )
 
 
-def _numbers(text: str) -> list[float]:
+def _parse_numbers(text: str) -> list[float]:
     try:
         return list(map(float, text.split(",")))
     except ValueError:
-        raise typer.BadParameter(f"{text!r} is not numbers with commas between them") from None
+        raise typer.BadParameter(f"{text!r} is not a comma-separated list of numbers") from None

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of the `emery` command."""
 
 import sys
 from typing import Annotated
@@ -44,6 +44,7 @@ def _root(
 
 
 def main() -> None:
+    """Run the command, printing any Emery error as a message without a traceback."""
     try:
         app(prog_name="emery")
     except emery.Error as error:

@@ -20,7 +20,7 @@ ModelName = Annotated[
 Facts = Annotated[
     list[str] | None,
     Option(
-        "--input", "-i", metavar="NAME=FACT", help="Replace an input's type: x=N,3,224,224,f32."
+        "--input", "-i", metavar="NAME=FACT", help="Override an input's type: x=N,3,224,224,f32."
     ),
 ]
 Outputs = Annotated[
@@ -29,24 +29,27 @@ Outputs = Annotated[
 ]
 Sizes = Annotated[
     list[str] | None,
-    Option("--size", "-s", metavar="SYMBOL=N", help="A symbol's value where no feed gives it."),
+    Option("--size", "-s", metavar="SYMBOL=N", help="A symbol's value, if no feed determines it."),
 ]
 Assume = Annotated[
-    list[str] | None, Option(metavar="ASSERTION", help="Simplify by this, and check it: 'S >= 1'.")
+    list[str] | None,
+    Option(metavar="ASSERTION", help="Assume this to simplify, and check it: 'S >= 1'."),
 ]
 Signature = Annotated[
     str | None, Option(metavar="KEY", help="The signature to run, of a SavedModel or TFLite model.")
 ]
-Threads = Annotated[int | None, Option("--threads", "-t", help="By default, all that are allowed.")]
+Threads = Annotated[
+    int | None, Option("--threads", "-t", help="By default, one per available CPU.")
+]
 Precision = Annotated[str, Option(help="f32 computes as the file says; bf16 and int8 are faster.")]
 Backend = Annotated[str, Option(help="native, onednn, or reference for the NumPy interpreter.")]
-Seed = Annotated[int, Option(min=0, help="For random inputs and random operators.")]
+Seed = Annotated[int, Option(min=0, help="The seed for random inputs and random operators.")]
 Seconds = Annotated[float, Option(min=0, help="How long to measure.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
-def assignments(items: list[str] | None, form: str) -> dict[str, str]:
-    """Split each at its last `=`, since only the name can hold another."""
+def parse_assignments(items: list[str] | None, form: str) -> dict[str, str]:
+    """Parse NAME=VALUE items, splitting at the last `=` since only the name may contain one."""
     pairs = [item.rpartition("=") for item in items or ()]
     for name, _, value in pairs:
         if not name:
@@ -54,8 +57,9 @@ def assignments(items: list[str] | None, form: str) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def given_sizes(items: list[str] | None) -> dict[str, int]:
-    given = assignments(items, "SYMBOL=N")
+def parse_sizes(items: list[str] | None) -> dict[str, int]:
+    """Parse the `--size` flags."""
+    given = parse_assignments(items, "SYMBOL=N")
     for name, value in given.items():
         if not value.isdecimal():
             raise typer.BadParameter(f"the size of {name} must be a whole number, not {value!r}")
@@ -63,7 +67,9 @@ def given_sizes(items: list[str] | None) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadOptions:
+    """The command-line options that say which model to load, and how."""
+
     source: ModelName
     facts: Facts = None
     outputs: Outputs = None
@@ -74,10 +80,10 @@ class Loading:
     backend: Backend = "native"
 
     @property
-    def options(self) -> dict[str, Any]:
-        """For `emery.load`."""
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments for `emery.load`."""
         return {
-            "inputs": assignments(self.facts, "NAME=FACT"),
+            "inputs": parse_assignments(self.facts, "NAME=FACT"),
             "outputs": self.outputs or None,
             "threads": self.threads,
             "precision": self.precision,
@@ -88,4 +94,4 @@ class Loading:
 
     def load(self, seed: int | None = None) -> emery.Model:
         with compile_progress():
-            return emery.load(self.source, seed=seed, **self.options)
+            return emery.load(self.source, seed=seed, **self.keywords)

@@ -1,4 +1,4 @@
-"""Sizes and feeds for a model that was given none."""
+"""Default sizes and random feeds, for a model that is run without any."""
 
 import math
 from collections.abc import Mapping
@@ -8,21 +8,22 @@ import numpy as np
 import emery
 from emery.api.dims import to_shape
 from emery.base import dim
-from emery.base.dtypes import COMPLEX, FLOATS, MINIFLOATS, U8
+from emery.base.dtypes import COMPLEX, F32, FLOATS, MINIFLOATS, U8
 from emery.base.errors import Error, LimitError, unknown_name
 from emery.base.memory import check_memory_fits
-from emery.cli.options import given_sizes
+from emery.cli.options import parse_sizes
 
-# What a symbol is taken to be when nothing says: 1 on a first axis, which is usually the batch.
+# A symbol's default value, except on a first axis, which is usually the batch and defaults to 1.
 _DEFAULT_SIZE = 32
 
 
 def choose_sizes(model: emery.Model, given: list[str] | None) -> dict[str, int]:
+    """Return each input symbol's value, from the `--size` flags or by default."""
     shapes = [to_shape(item.shape or ()) for item in model.inputs]
     symbols = sorted(dim.symbols_of(size for shape in shapes for size in shape))
     leading = dim.symbols_of(shape[0] for shape in shapes if shape)
     sizes = {name: 1 if name in leading else _DEFAULT_SIZE for name in symbols}
-    for name, size in given_sizes(given).items():
+    for name, size in parse_sizes(given).items():
         if name not in sizes:
             raise unknown_name("symbol", name, sizes)
         sizes[name] = size
@@ -30,7 +31,7 @@ def choose_sizes(model: emery.Model, given: list[str] | None) -> dict[str, int]:
 
 
 def random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
-    """Normal floats. Integers are 0 or 1, which suits masks and indices alike."""
+    """Generate normally distributed floats, and integers of 0 or 1, valid as masks or indices."""
     random, feeds = np.random.default_rng(seed), {}
     for item in model.inputs:
         if item.kind == "optional":
@@ -41,12 +42,12 @@ def random_feeds(model: emery.Model, sizes: Mapping[str, int], seed: int) -> dic
                 if item.kind == "tensor"
                 else f"such a {item.kind} from Python"
             )
-            raise Error(f"input {item.name!r} cannot be made at random; give {hint}")
+            raise Error(f"input {item.name!r} cannot be generated at random; give {hint}")
         shape = [dim.evaluate(size, sizes) for size in to_shape(item.shape)]
         check_memory_fits(math.prod(shape) * item.dtype.itemsize)
         try:
             if item.dtype in FLOATS | MINIFLOATS | COMPLEX:
-                feeds[item.name] = random.standard_normal(shape, np.float32).astype(item.dtype)
+                feeds[item.name] = random.standard_normal(shape, F32).astype(item.dtype)
             elif item.dtype.hasobject:
                 feeds[item.name] = random.integers(0, 2, shape).astype(str)
             else:

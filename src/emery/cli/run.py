@@ -1,4 +1,4 @@
-"""`emery run`."""
+"""`emery run`: run a model once."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,18 +6,18 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from emery.base.dtypes import COMPLEX, FLOATS, STORAGE_ONLY, short_name
+from emery.base.dtypes import COMPLEX, F64, FLOATS, STORAGE_ONLY, short_name
 from emery.cli import options, results
-from emery.cli.feeds import Feeding
-from emery.cli.terminal import say, show_json, show_table
+from emery.cli.feeds import FeedOptions
+from emery.cli.terminal import print_line, show_json, show_table
 from emery.tools.data.labels import read_labels, top_classes
 
 _ELEMENTS_SHOWN = 5
 
 
 def run(
-    loading: options.Loading,
-    feeding: Feeding,
+    load_options: options.LoadOptions,
+    feed_options: FeedOptions,
     save: Annotated[
         Path | None, Option("--save", "-o", metavar="FILE", help="Write the outputs: .npz or .npy.")
     ] = None,
@@ -29,38 +29,42 @@ def run(
 ) -> None:
     """Run a model once, and summarize or save its outputs."""
     names = read_labels(labels) if labels else None
-    model = loading.load(feeding.seed)
-    given = feeding.feeds(model)
-    computed = results.as_arrays(model.run(given))
+    model = load_options.load(feed_options.seed)
+    feeds = feed_options.feeds(model)
+    outputs = results.as_arrays(model.run(feeds))
     report: dict[str, Any] = {
-        "inputs": [_summary(*item) for item in results.as_arrays(given).items()],
-        "outputs": [_summary(*item) for item in computed.items()],
+        "inputs": [_summary(*item) for item in results.as_arrays(feeds).items()],
+        "outputs": [_summary(*item) for item in outputs.items()],
     }
     if names is not None:
-        scores, report["top"] = top_classes(computed, names, top)
+        scores_name, report["top"] = top_classes(outputs, names, top)
     if save:
-        results.save(computed, save)
+        results.save(outputs, save)
     if as_json:
         show_json(report)
         return
     headers = ("name", "type", ">min", ">mean", ">max", "first elements")
-    show_table("Inputs" if feeding.files else "Random inputs", headers, map(_row, report["inputs"]))
+    show_table(
+        "Inputs" if feed_options.files else "Random inputs", headers, map(_row, report["inputs"])
+    )
     show_table("Outputs", headers, map(_row, report["outputs"]))
     for number, best in enumerate(report.get("top", ())):
-        title = f"Top classes of {scores!r}" + f", row {number}" * (len(report["top"]) > 1)
-        rows = ((_text(item["score"]), item["class"], item["label"]) for item in best)
+        title = f"Top classes of {scores_name!r}" + f", row {number}" * (len(report["top"]) > 1)
+        rows = ((_format_number(item["score"]), item["class"], item["label"]) for item in best)
         show_table(title, (">score", ">class", "label"), rows)
     for item in report["outputs"]:
         if item["not_finite"]:
-            say(f"{item['name']!r} has {item['not_finite']} NaN or infinite elements", "yellow")
+            print_line(
+                f"{item['name']!r} has {item['not_finite']} NaN or infinite elements", "yellow"
+            )
     if save:
-        say(f"Saved to {save}")
+        print_line(f"Saved to {save}")
 
 
 def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
-    """The statistics are of the finite elements, and of complex numbers' magnitudes."""
+    """Summarize an array. Statistics cover its finite elements, and complex ones by magnitude."""
     numbers = np.abs(array) if array.dtype in COMPLEX else array
-    numbers = numbers.astype(np.float64) if numbers.dtype in FLOATS | STORAGE_ONLY else numbers
+    numbers = numbers.astype(F64) if numbers.dtype in FLOATS | STORAGE_ONLY else numbers
     is_text = array.dtype.kind in "OUS"
     finite = np.empty(0) if is_text else numbers[np.isfinite(numbers)]
     first = numbers.flat[:_ELEMENTS_SHOWN].tolist()
@@ -76,11 +80,11 @@ def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _text(number: object) -> str:
+def _format_number(number: object) -> str:
     return f"{number:.5g}" if isinstance(number, float) else "" if number is None else str(number)
 
 
 def _row(item: dict[str, Any]) -> list[str]:
-    statistics = (_text(item[key]) for key in ("min", "mean", "max"))
+    statistics = (_format_number(item[key]) for key in ("min", "mean", "max"))
     type_text = f"{item['dtype']}{list(item['shape'])}"
-    return [item["name"], type_text, *statistics, " ".join(map(_text, item["first"]))]
+    return [item["name"], type_text, *statistics, " ".join(map(_format_number, item["first"]))]

@@ -1,4 +1,4 @@
-"""Output for people and for programs. Names from a model are never read as markup or escapes."""
+"""Print text, tables, JSON and progress. Names from a model never act as markup or escapes."""
 
 import json
 import sys
@@ -16,21 +16,22 @@ from rich.text import Text
 from emery.base.display import printable
 from emery.compiler import reporting_progress
 
-# Off a terminal, lines are left whole for other programs to read.
+# When the output is piped, lines are not wrapped, so that other programs can parse them.
 _PIPED_WIDTH = 10_000
-_SECONDS_BETWEEN_LINES = 10  # Of progress, off a terminal.
+_SECONDS_BETWEEN_LINES = 10  # Progress is printed as lines when there is no terminal for a bar.
 
 
 def _console() -> Console:
     return Console(highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
 
 
-def say(text: str = "", style: str = "") -> None:
+def print_line(text: str = "", style: str = "") -> None:
+    """Print a line, with control characters escaped."""
     _console().print(Text(printable(text), style), soft_wrap=True)
 
 
-def write_prose(text: str) -> None:
-    """At once, with its lines and tabs, but nothing that a terminal would obey."""
+def stream_text(text: str) -> None:
+    """Print text unbuffered, escaping control characters other than newlines and tabs."""
     shown = (
         printable(c) if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
     )
@@ -39,7 +40,7 @@ def write_prose(text: str) -> None:
 
 
 def show_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A header that starts with `>` is right-aligned."""
+    """Print a table. A column whose header starts with `>` is right-aligned."""
     columns = (
         Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
         for name in headers
@@ -47,23 +48,23 @@ def show_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[objec
     table = Table(*columns, box=None, header_style="dim", padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    say(title, "bold")
+    print_line(title, "bold")
     _console().print(table)
-    say()
+    print_line()
 
 
 def show_json(report: dict[str, Any]) -> None:
     print(json.dumps(report, indent=2, allow_nan=False, default=str))
 
 
-def waiting(text: str) -> AbstractContextManager[object]:
-    """On a terminal, a spinner."""
+def spinner(text: str) -> AbstractContextManager[object]:
+    """Show a spinner on standard error, if that is a terminal."""
     return Console(stderr=True).status(text, refresh_per_second=4)
 
 
 @contextmanager
 def row_progress(total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
-    """Gives a function of the rows just done, and of remarks. All goes to standard error."""
+    """Show progress on standard error. Yield a function that takes a row count and messages."""
     console, done, shown_at = Console(stderr=True), 0, time.monotonic()
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     bar = progress.Progress(
@@ -71,11 +72,11 @@ def row_progress(total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
     )
     task = bar.add_task("", total=total)
 
-    def advance(count: int, remarks: Iterable[str]) -> None:
+    def advance(count: int, messages: Iterable[str]) -> None:
         nonlocal done, shown_at
         bar.update(task, completed=(done := done + count))
-        for remark in remarks:
-            console.print(Text(printable(remark)), soft_wrap=True)
+        for message in messages:
+            console.print(Text(printable(message)), soft_wrap=True)
         if not console.is_terminal and time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
             console.print(Text(f"{done} of {total} rows"))
             shown_at = time.monotonic()

@@ -1,1 +1,1 @@
-"""Other projects' interfaces, over the one engine."""
+"""Other projects' APIs, implemented on Emery."""

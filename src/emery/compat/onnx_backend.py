@@ -26,12 +26,14 @@ __all__ = [
 
 
 class BackendRep(base.BackendRep):
+    """A compiled model, as `Backend.prepare` returns it."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self._outputs = base.namedtupledict("Outputs", [item.name for item in model.outputs])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` are one array, a list in the model's order, or a dict by name."""
+        """Run on one array, a list of arrays in the model's order, or a dict by name."""
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [item.name for item in self.model.inputs]
@@ -40,12 +42,16 @@ class BackendRep(base.BackendRep):
                     f"the model takes {len(names)} inputs, not {len(given)}"
                 )
             inputs = dict(zip(names, given, strict=False))
-        feeds = {name: _plain(value) for name, value in inputs.items()}
+        feeds = {name: _from_proto(value) for name, value in inputs.items()}
         return self._outputs(*self.model.run(feeds).values())
 
 
 class Backend(base.Backend):
-    """Keywords are those of `emery.load`. Others, which ONNX's test runner passes, are ignored."""
+    """Emery as an ONNX backend.
+
+    Its methods take the keywords of `emery.load`, and ignore others, which ONNX's test runner
+    passes.
+    """
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -77,10 +83,10 @@ class Backend(base.Backend):
         outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """The keyword `opset_version` is that of the node's domain, by default the newest."""
+        """Run one node. The keyword `opset_version` is for its domain, by default the newest."""
         if not isinstance(inputs, Mapping):
             inputs = dict(zip(filter(None, node.input), inputs, strict=False))
-        feeds = {name: _plain(value) for name, value in inputs.items()}
+        feeds = {name: _from_proto(value) for name, value in inputs.items()}
         declared = [
             onnx.helper.make_value_info(name, _type_of(feed)) for name, feed in feeds.items()
         ]
@@ -93,7 +99,7 @@ class Backend(base.Backend):
         return cls.run_model(model, feeds, device, **kwargs)
 
 
-def _plain(value: Any) -> Any:
+def _from_proto(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 

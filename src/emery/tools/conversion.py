@@ -12,15 +12,19 @@ from emery.ir.types import Boxed, TensorType
 from emery.passes import simplify_portably
 
 
-class Written(NamedTuple):
+class ConvertedTensor(NamedTuple):
+    """An input or output of a converted model, with its name in the new file."""
+
     name: str
     written_as: str
     type: str
 
 
 class Conversion(NamedTuple):
-    inputs: list[Written]
-    outputs: list[Written]
+    """The converted model's inputs and outputs, and the value that each symbol was fixed at."""
+
+    inputs: list[ConvertedTensor]
+    outputs: list[ConvertedTensor]
     sizes: dict[str, int]
 
 
@@ -32,7 +36,10 @@ def convert_to_nnef(
     sizes: Mapping[str, int],
     signature: str | None,
 ) -> Conversion:
-    """Standard NNEF has fixed sizes. A symbol on a first axis is 1, unless `sizes` gives it."""
+    """Write a model as standard NNEF, which has only static shapes.
+
+    A symbol on a first axis is taken as 1, unless `sizes` gives its value.
+    """
     with requiring_extra("nnef"):
         from emery.formats.nnef import write_nnef
     source = open_source(model, signature, list(facts))
@@ -43,10 +50,10 @@ def convert_to_nnef(
     if boxed := [name for name, type_ in inputs.items() if isinstance(type_, Boxed)]:
         raise ModelError(f"NNEF needs a tensor of known shape for input {list_names(boxed)}")
     symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape)
-    for name in sizes.keys() - symbols:
-        raise unknown_name("symbol", name, sorted(symbols))
-    batches = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape[:1])
-    chosen = dict.fromkeys(sorted(batches), 1) | dict(sizes)
+    if unknown := sizes.keys() - symbols:
+        raise unknown_name("symbol", min(unknown), sorted(symbols))
+    batch_symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape[:1])
+    chosen = dict.fromkeys(sorted(batch_symbols), 1) | dict(sizes)
     if missing := sorted(symbols - chosen.keys()):
         raise ModelError(f"NNEF has fixed sizes; give {list_names(missing)} with --size SYMBOL=N")
     fixed = {
@@ -57,9 +64,12 @@ def convert_to_nnef(
         raise ModelError(f"NNEF has no empty tensors, but input {list_names(empty)} would be one")
     graph = source.build(fixed, wanted)
     simplify_portably(graph)
-    given, results = write_nnef(graph, path)
+    input_names, output_names = write_nnef(graph, path)
     return Conversion(
-        [Written(name, given[name], str(type_)) for name, type_ in fixed.items()],
-        [Written(name, results[name], str(value.type)) for name, value in graph.outputs.items()],
+        [ConvertedTensor(name, input_names[name], str(type_)) for name, type_ in fixed.items()],
+        [
+            ConvertedTensor(name, output_names[name], str(value.type))
+            for name, value in graph.outputs.items()
+        ],
         chosen,
     )

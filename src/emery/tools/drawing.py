@@ -1,4 +1,4 @@
-"""A graph as DOT text, or laid out by Graphviz as SVG."""
+"""Draw a graph as DOT text, or as SVG through Graphviz."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +8,11 @@ from emery.base.display import printable
 from emery.base.errors import BackendError, Error, LimitError
 from emery.ir.graph import Graph, Node, Value
 
-MOST_LAID_OUT = 5000
-_MOST_WITH_CURVES = 400  # Beyond this many nodes, Graphviz is told to hurry.
-_LINE_LENGTH, _MOST_LINES = 56, 6
+MAX_SVG_NODES = 5000
+_MAX_NODES_WITH_SPLINES = 400  # Larger graphs get straight edges and a faster layout.
+_MAX_LINE_LENGTH, _MAX_LINES = 56, 6
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-_END_STYLE = 'shape=ellipse, fillcolor="#fdf0dd"'
+_IO_STYLE = 'shape=ellipse, fillcolor="#fdf0dd"'
 
 
 def check_drawing_path(path: Path) -> None:
@@ -21,22 +21,25 @@ def check_drawing_path(path: Path) -> None:
 
 
 def save_drawing(graph: Graph, path: Path) -> None:
+    """Write the graph as SVG or DOT, according to the path's suffix."""
     numbers: dict[Node | Value, int] = {}
     lines = list(_statements(graph, numbers))
-    hurry = "splines=line, nslimit=1, nslimit1=1, mclimit=0.1" * (len(numbers) > _MOST_WITH_CURVES)
+    fast_layout = "splines=line, nslimit=1, nslimit1=1, mclimit=0.1" * (
+        len(numbers) > _MAX_NODES_WITH_SPLINES
+    )
     style = (
         'shape=box, style="rounded,filled", fillcolor="#e8f0fa", fontname=Helvetica, fontsize=10'
     )
-    text = "\n".join([f"digraph {{ graph [{hurry}]; node [{style}];", *lines, "}\n"])
-    contents = _laid_out(text, len(numbers)) if path.suffix.lower() == ".svg" else text.encode()
+    text = "\n".join([f"digraph {{ graph [{fast_layout}]; node [{style}];", *lines, "}\n"])
+    contents = _render_svg(text, len(numbers)) if path.suffix.lower() == ".svg" else text.encode()
     with replacing(path) as partial:
         partial.write_bytes(contents)
 
 
-def _laid_out(text: str, count: int) -> bytes:
-    if count > MOST_LAID_OUT:
+def _render_svg(text: str, count: int) -> bytes:
+    if count > MAX_SVG_NODES:
         raise LimitError(
-            f"the graph has {count} nodes, and at most {MOST_LAID_OUT} are laid out; "
+            f"the graph has {count} nodes, and at most {MAX_SVG_NODES} are laid out; "
             "write a .dot file, or draw a part with --output"
         )
     try:
@@ -47,13 +50,13 @@ def _laid_out(text: str, count: int) -> bytes:
 
 
 def _statements(graph: Graph, numbers: dict[Node | Value, int]) -> Iterator[str]:
-    """Items are known by number, so names appear only inside labels."""
+    """Yield DOT statements, numbering the items so that names appear only inside labels."""
 
     def number(item: Node | Value) -> int:
         return numbers.setdefault(item, len(numbers))
 
     for value in graph.inputs:
-        yield f"{number(value)} [label={_label(value.name, str(value.type))}, {_END_STYLE}];"
+        yield f"{number(value)} [label={_label(value.name, str(value.type))}, {_IO_STYLE}];"
     for node in graph.nodes:
         types = ", ".join(str(value.type) for value in node.outputs)
         yield f"{number(node)} [label={_label(node.op.name, types, *node.origins)}];"
@@ -68,14 +71,17 @@ def _statements(graph: Graph, numbers: dict[Node | Value, int]) -> Iterator[str]
             yield f"{number(node)} -> {first} [style=dashed];"
     for name, value in graph.outputs.items():
         end = number(Value(name, value.dtype, value.shape))
-        yield f"{end} [label={_label(name)}, {_END_STYLE}];"
+        yield f"{end} [label={_label(name)}, {_IO_STYLE}];"
         if not value.is_constant:
             yield f"{number(value.producer or value)} -> {end};"
 
 
 def _label(*texts: str) -> str:
-    """Long names are told apart by their ends."""
-    shown = [*texts[: _MOST_LINES - 1], "…"] if len(texts) > _MOST_LINES else texts
-    whole = map(printable, shown)
-    lines = (line if len(line) <= _LINE_LENGTH else f"…{line[-_LINE_LENGTH:]}" for line in whole)
+    """Build a quoted DOT label. A long line keeps its end, which is where names tend to differ."""
+    shown = [*texts[: _MAX_LINES - 1], "…"] if len(texts) > _MAX_LINES else texts
+    printables = map(printable, shown)
+    lines = (
+        line if len(line) <= _MAX_LINE_LENGTH else f"…{line[-_MAX_LINE_LENGTH:]}"
+        for line in printables
+    )
     return '"' + "\\n".join(line.translate(_ESCAPES) for line in lines) + '"'

@@ -1,4 +1,4 @@
-"""What the command line shows of a model's insides."""
+"""Queries on a model's graphs, plan and memory, for the command line and the benchmark."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from emery.runtime.segment import SegmentLayout
 
 
 def loaded_graph(model: Model) -> Graph:
-    """As it was read, with its inferred types, before any pass."""
+    """Return the graph as it was read, with its inferred types, before any pass."""
     return driver_of(model).default.loaded_graph()
 
 
@@ -25,7 +25,7 @@ def optimized_graph(model: Model) -> Graph:
 
 
 def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
-    """The nodes whose results go through memory to an elementwise reader, and why."""
+    """Yield each node that was not fused with its elementwise consumer, with the reason."""
     for group in fused_groups(graph):
         if group.declined:
             yield group.nodes[-1], group.declined
@@ -34,7 +34,7 @@ def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
 
 
 def step_code(model: Model, number: int, as_assembly: bool) -> str:
-    """Of the step's kernel, and of the routines that it calls. Steps count from 1."""
+    """Return the LLVM IR or assembly of a step's kernel and its callees. Steps count from 1."""
     steps = list(driver_of(model).default.program.all_steps())
     if not 1 <= number <= len(steps):
         raise VariableNotFoundError(f"there is no step {number}; the plan has {len(steps)}")
@@ -45,26 +45,27 @@ def step_code(model: Model, number: int, as_assembly: bool) -> str:
 
 
 def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
-    """For each step, the arithmetic of its product or convolution as the file states it."""
+    """Return each step's GEMM or convolution FLOPs, counted as the model file defines them."""
     return [
         dim.substitute(step.flops, sizes) for step in driver_of(model).default.program.all_steps()
     ]
 
 
 def weight_bytes(model: Model) -> int:
+    """Return the size of all constants as compiled, those of subgraphs included."""
     programs = driver_of(model).default.program.with_bodies()
     return sum(array.nbytes for program in programs for array in program.constants.values())
 
 
-def product_weight_bytes(model: Model) -> int:
-    """Those that products and convolutions read, which is all but the tables of look-ups."""
+def gemm_weight_bytes(model: Model) -> int:
+    """Return the size of the weights that GEMMs and convolutions read: all but lookup tables."""
     steps = (step for step in driver_of(model).default.program.all_steps() if step.flops != 0)
-    stored = {buffer for step in steps for buffer in step.buffers if buffer.is_constant}
-    return sum(dim.evaluate(buffer.nbytes, {}) for buffer in stored)
+    constants = {buffer for step in steps for buffer in step.buffers if buffer.is_constant}
+    return sum(dim.evaluate(buffer.nbytes, {}) for buffer in constants)
 
 
 def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
-    """For one call, unless that depends on data."""
+    """Return the arena size for one call, or None if it depends on data."""
     stages, threads = driver_of(model).default.program.plan.stages, driver_of(model).options.threads
     layouts = [SegmentLayout(stage, [], threads) for stage in stages if isinstance(stage, Segment)]
     if any(name not in sizes for layout in layouts for name in layout.symbols):
@@ -72,13 +73,16 @@ def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
     return max((layout.bind(sizes).arena_bytes for layout in layouts), default=0)
 
 
-def with_own_names(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_feed_aliases(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the feeds with each alias replaced by its input's name."""
     return resolve_aliases(feeds, driver_of(model).source.aliases)
 
 
 def check_sizes(model: Model, sizes: Mapping[str, int]) -> None:
+    """Raise if these symbol values break the model's requirements or assumptions."""
     driver_of(model).default.binder.check(sizes)
 
 
-def engine(model: Model) -> dict[str, Any]:
+def engine_info(model: Model) -> dict[str, Any]:
+    """Describe what runs the model: its target and thread count."""
     return {"target": driver_of(model).options.engine, "threads": driver_of(model).options.threads}

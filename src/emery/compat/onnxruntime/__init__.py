@@ -1,4 +1,4 @@
-"""onnxruntime's Python interface, on Emery. `install()` makes `import onnxruntime` give it."""
+"""onnxruntime's Python API on Emery. After `install()`, `import onnxruntime` imports this."""
 
 from emery.compat.onnxruntime import capi
 from emery.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
@@ -15,7 +15,7 @@ from emery.compat.onnxruntime._environment import (
     set_default_logger_verbosity,
     set_seed,
 )
-from emery.compat.onnxruntime._installing import install
+from emery.compat.onnxruntime._install import install
 from emery.compat.onnxruntime._options import (
     ExecutionMode,
     ExecutionOrder,

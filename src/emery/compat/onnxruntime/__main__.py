@@ -1,12 +1,12 @@
 """python -m emery.compat.onnxruntime SCRIPT.py | -m MODULE [ARGUMENT ...]
 
-Run a program, and the Python processes that it starts, with Emery in the place of onnxruntime.
+Run a program, and the Python processes that it starts, with Emery in place of onnxruntime.
 """
 
 import os
 import sys
 
-from emery.compat.onnxruntime._installing import STAND_IN
+from emery.compat.onnxruntime._install import STAND_IN
 
 if sys.argv[1:] in ([], ["-h"], ["--help"]):
     print(__doc__)

@@ -1,4 +1,4 @@
-"""A model's inputs, outputs and metadata, in onnxruntime's words."""
+"""A model's inputs, outputs and metadata, as onnxruntime describes them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _NO_VERSION = 2**63 - 1
 
 @dataclass(frozen=True)
 class NodeArg:
+    """The name, type and shape of an input or output."""
+
     name: str
     type: str
     shape: list[Axis]
@@ -23,6 +25,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """The descriptive fields of an ONNX file."""
+
     producer_name: str
     graph_name: str
     domain: str
@@ -45,6 +49,7 @@ def metadata_of(model: onnx.ModelProto) -> ModelMetadata:
 
 
 def tensor_text(dtype: np.dtype) -> str:
+    """Return onnxruntime's name for a tensor type, such as "tensor(float)"."""
     return f"tensor({_element_text(element_code(dtype))})"
 
 
@@ -80,15 +85,18 @@ def input_arg(declared: onnx.ValueInfoProto, axes: tuple[Axis, ...] | None) -> N
 def output_arg(
     declared: onnx.ValueInfoProto, inferred: TensorInfo, names: Mapping[Any, Axis]
 ) -> NodeArg:
-    """`names` gives what the file calls each of the inputs' sizes."""
-    axes, is_stated = _axes(declared), declared.type.WhichOneof("value") is not None
+    """Describe an output from its declared and inferred types.
+
+    `names` maps each of the inputs' sizes to the file's name for it.
+    """
+    axes, is_declared = _axes(declared), declared.type.WhichOneof("value") is not None
     if inferred.shape is not None:
-        stated = axes if len(axes) == len(inferred.shape) else [None] * len(inferred.shape)
+        declared_axes = axes if len(axes) == len(inferred.shape) else [None] * len(inferred.shape)
         axes = [
             size if isinstance(size, int) else axis or names.get(size)
-            for size, axis in zip(inferred.shape, stated, strict=True)
+            for size, axis in zip(inferred.shape, declared_axes, strict=True)
         ]
     text = tensor_text(inferred.dtype)
     if inferred.kind != "tensor":
-        text = _type_text(declared.type) if is_stated else f"{inferred.kind[:3]}({text})"
+        text = _type_text(declared.type) if is_declared else f"{inferred.kind[:3]}({text})"
     return NodeArg(declared.name, text, axes)

@@ -1,10 +1,11 @@
-"""What onnxruntime says of the machine, and its settings for the whole process."""
+"""onnxruntime's module-level functions: providers, device, version and process-wide settings."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-VERSION = "1.32.0"  # The release whose behavior is tested against. The stand-in states it too.
+# The release that the tests compare with. The METADATA file under `_stand_in` must match.
+VERSION = "1.32.0"
 CPU = "CPUExecutionProvider"
 
 seed: int | None = None
@@ -27,29 +28,29 @@ def get_version_string() -> str:
 
 
 def set_seed(value: int, /) -> None:
-    """For the random operators of sessions that are made afterwards."""
+    """Seed the random operators of sessions that are created afterwards."""
     global seed
     seed = value % 2**64
 
 
 def set_default_logger_severity(severity: int, /) -> None:
-    """Emery keeps no log."""
+    """Do nothing: Emery keeps no log."""
 
 
 def set_default_logger_verbosity(verbosity: int, /) -> None:
-    """Emery keeps no log."""
+    """Do nothing: Emery keeps no log."""
 
 
 def disable_telemetry_events() -> None:
-    """Emery sends none."""
+    """Do nothing: Emery sends no telemetry."""
 
 
 def enable_telemetry_events() -> None:
-    """Emery sends none."""
+    """Do nothing: Emery sends no telemetry."""
 
 
 def preload_dlls(*args: Any, **kwargs: Any) -> None:
-    """Emery needs no GPU libraries."""
+    """Do nothing: Emery needs no GPU libraries."""
 
 
 def warn_of_other_providers(providers: Sequence[Any] | None) -> None:

@@ -1,54 +1,54 @@
-"""onnxruntime's exceptions, and which of them stands for each of Emery's."""
+"""onnxruntime's exceptions, and the mapping from Emery's errors to them."""
 
 from emery.base import errors
 
 
 class Fail(errors.Error):
-    pass
+    """Any failure that has no class of its own."""
 
 
 class InvalidArgument(errors.Error):
-    pass
+    """A run was given a bad feed or output name."""
 
 
 class NoSuchFile(errors.Error):
-    pass
+    """The model's path does not exist."""
 
 
 class NoModel(errors.Error):
-    pass
+    """Never raised; it exists for programs that import it."""
 
 
 class EngineError(errors.Error):
-    pass
+    """Never raised; it exists for programs that import it."""
 
 
 class RuntimeException(errors.Error):
-    pass
+    """Never raised; it exists for programs that import it."""
 
 
 class InvalidProtobuf(errors.Error):
-    pass
+    """The model cannot be read as ONNX."""
 
 
 class ModelLoaded(errors.Error):
-    pass
+    """Never raised; it exists for programs that import it."""
 
 
 class NotImplemented(errors.Error):
-    pass
+    """Emery lacks this feature of onnxruntime."""
 
 
 class InvalidGraph(errors.Error):
-    pass
+    """The model has an unsupported operator or mismatched types."""
 
 
 class EPFail(errors.Error):
-    pass
+    """Never raised; it exists for programs that import it."""
 
 
 class NotFound(errors.Error):
-    pass
+    """Never raised; it exists for programs that import it."""
 
 
 _CODES: dict[type[errors.Error], str] = {
@@ -67,14 +67,15 @@ _BAD_FEEDS = (
 )
 
 
-def status(kind: type[errors.Error], cause: object) -> errors.Error:
+def make_error(kind: type[errors.Error], cause: object) -> errors.Error:
+    """Build an exception with a message in onnxruntime's format."""
     return kind(f"[ONNXRuntimeError] : {_CODES[kind]} : {cause}")
 
 
-def when_loading(error: errors.Error) -> errors.Error:
+def from_load_error(error: errors.Error) -> errors.Error:
     is_invalid = isinstance(error, errors.UnsupportedOperatorError | errors.DtypeMismatchError)
-    return status(InvalidGraph if is_invalid else Fail, error)
+    return make_error(InvalidGraph if is_invalid else Fail, error)
 
 
-def when_running(error: errors.Error) -> errors.Error:
-    return status(InvalidArgument if isinstance(error, _BAD_FEEDS) else Fail, error)
+def from_run_error(error: errors.Error) -> errors.Error:
+    return make_error(InvalidArgument if isinstance(error, _BAD_FEEDS) else Fail, error)

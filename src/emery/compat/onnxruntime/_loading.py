@@ -14,13 +14,14 @@ from emery.formats.onnx import OnnxSource
 from emery.formats.opening import open_onnx
 
 
-def read(stored: str | bytes, options: SessionOptions) -> OnnxSource:
-    if isinstance(stored, str) and not os.path.exists(stored):
-        raise _errors.status(_errors.NoSuchFile, f"there is no file {stored!r}")
+def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> OnnxSource:
+    """Open a model, and apply the options' initializers and free dimension overrides."""
+    if isinstance(path_or_bytes, str) and not os.path.exists(path_or_bytes):
+        raise _errors.make_error(_errors.NoSuchFile, f"there is no file {path_or_bytes!r}")
     try:
-        source = open_onnx(stored)
+        source = open_onnx(path_or_bytes)
     except Error as error:
-        raise _errors.status(_errors.InvalidProtobuf, error) from None
+        raise _errors.make_error(_errors.InvalidProtobuf, error) from None
     for name, array in options._initializers.items():
         if name in source.stored:
             source.stored[name] = array.copy
@@ -28,21 +29,25 @@ def read(stored: str | bytes, options: SessionOptions) -> OnnxSource:
         if (declared := source.inputs.get(item.name)) and declared.axes:
             axes = tuple(
                 options._sizes_by_name.get(
-                    stated.dim_param,
-                    options._sizes_by_denotation.get(stated.denotation.lower(), axis),
+                    dimension.dim_param,
+                    options._sizes_by_denotation.get(dimension.denotation.lower(), axis),
                 )
-                for axis, stated in zip(declared.axes, item.type.tensor_type.shape.dim, strict=True)
+                for axis, dimension in zip(
+                    declared.axes, item.type.tensor_type.shape.dim, strict=True
+                )
             )
             source.inputs[item.name] = declared._replace(axes=axes)
     return source
 
 
-def compiled(source: OnnxSource, options: SessionOptions, facts: Mapping[str, str]) -> Model:
+def compile_model(source: OnnxSource, options: SessionOptions, facts: Mapping[str, str]) -> Model:
+    """Compile a model with the options' thread count, raising onnxruntime's errors."""
     threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS) or None
     try:
-        settings = replace(choose_options("native", {"threads": threads}), seed=_environment.seed)
-        model = Model(source, InputTypes(source, facts, Assumptions(())), None, settings)
+        native = choose_options("native", {"threads": threads})
+        compile_options = replace(native, seed=_environment.seed)
+        model = Model(source, InputTypes(source, facts, Assumptions(())), None, compile_options)
         _ = model.steps  # Listing them compiles them.
     except Error as error:
-        raise _errors.when_loading(error) from None
+        raise _errors.from_load_error(error) from None
     return model

@@ -10,6 +10,8 @@ from emery.compat.onnxruntime._values import OrtValue
 
 
 class GraphOptimizationLevel(IntEnum):
+    """onnxruntime's optimization levels. Emery always optimizes fully."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -18,11 +20,15 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
+    """onnxruntime's modes of scheduling nodes, which Emery ignores."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
+    """onnxruntime's orders of running nodes, which Emery ignores."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -30,6 +36,8 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class _Options:
+    """The logging fields and configuration entries that both kinds of options have."""
+
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
@@ -43,6 +51,8 @@ class _Options:
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class RunOptions(_Options):
+    """The options of one run. Only `terminate` has an effect."""
+
     only_execute_path_to_fetches: bool = False
     terminate: bool = False
 
@@ -55,6 +65,8 @@ class RunOptions(_Options):
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions(_Options):
+    """The options of a session, with onnxruntime's fields and defaults."""
+
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -92,7 +104,7 @@ class SessionOptions(_Options):
             self.add_initializer(name, value)
 
     def register_custom_ops_library(self, path: str, /) -> None:
-        raise _errors.status(
+        raise _errors.make_error(
             _errors.NotImplemented,
             f"Emery cannot run the operators in {path!r}; see `emery.register_op`",
         )

@@ -1,4 +1,4 @@
-"""InferenceSession."""
+"""onnxruntime's `InferenceSession`, on an Emery model."""
 
 import copy
 import os
@@ -30,19 +30,19 @@ from emery.profiling.trace import Trace
 Names = Sequence[str] | None
 
 
-class _Loaded:
-    """A session's own state, kept apart from whatever a subclass calls its attributes."""
+class _SessionState:
+    """A session's state, kept separately so that a subclass's attributes cannot collide with it."""
 
-    def __init__(self, stored: str | bytes, options: SessionOptions) -> None:
-        self.source, self.options = _loading.read(stored, options), options
-        model = _loading.compiled(self.source, options, {})
+    def __init__(self, path_or_bytes: str | bytes, options: SessionOptions) -> None:
+        self.source, self.options = _loading.read_model(path_or_bytes, options), options
+        model = _loading.compile_model(self.source, options, {})
         self.models: dict[tuple[tuple[str, int], ...], Model] = {(): model}
         graph, source = self.source.message.graph, self.source
         self.inputs, self.overridable = (
             [input_arg(item, kind[item.name].axes) for item in graph.input if item.name in kind]
             for kind in (source.inputs, source.optional_inputs)
         )
-        if source.message.ir_version < 4:  # It had to list every weight.
+        if source.message.ir_version < 4:  # Such files had to list every weight as an input.
             self.overridable = []
         names = {
             size: axis
@@ -57,14 +57,17 @@ class _Loaded:
         self.required = {item.name for item in model.inputs if item.kind != "optional"}
         self.scalars = [item.name for item in model.inputs if item.shape == ()]
         self.trace = Trace() if options.enable_profiling else None
-        self.began = time.time_ns() if options.enable_profiling else 0
+        self.start_ns = time.time_ns() if options.enable_profiling else 0
 
     def model_for(self, feeds: Mapping[str, Any]) -> Model:
-        """onnxruntime lets an input declared as a scalar have any rank, and files rely on it."""
+        """Return the model that is compiled for these feeds' ranks.
+
+        onnxruntime lets an input that is declared as a scalar have any rank, and models rely on it.
+        """
         ranks = tuple((name, rank) for name in self.scalars if (rank := np.ndim(feeds[name])))
         if ranks not in self.models:
             facts = {name: ",".join("_" * rank) for name, rank in ranks}
-            self.models[ranks] = _loading.compiled(self.source, self.options, facts)
+            self.models[ranks] = _loading.compile_model(self.source, self.options, facts)
         return self.models[ranks]
 
 
@@ -82,13 +85,13 @@ class InferenceSession:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
         warn_of_other_providers(providers)
-        stored = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
-        self._model_path = stored if isinstance(stored, str) else None
-        self._model_bytes = stored if isinstance(stored, bytes) else None
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = copy.copy(sess_options or SessionOptions())
         self._providers = [CPU]
         self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
-        self.__loaded = _Loaded(stored, self._sess_options)
+        self.__state = _SessionState(source, self._sess_options)
 
     def run(
         self,
@@ -114,7 +117,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """`callback` gets the results, `user_data`, and the text of any error."""
+        """Run on a new thread, then call `callback(results, user_data, error_text)`."""
 
         def work() -> None:
             try:
@@ -140,16 +143,16 @@ class InferenceSession:
         iobinding._receive(results)
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self.__loaded.inputs)
+        return list(self.__state.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self.__loaded.outputs)
+        return list(self.__state.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(self.__loaded.overridable)
+        return list(self.__state.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return metadata_of(self.__loaded.source.message)
+        return metadata_of(self.__state.source.message)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -168,41 +171,41 @@ class InferenceSession:
         warn_of_other_providers(providers)
 
     def disable_fallback(self) -> None:
-        """There is only one provider."""
+        """Do nothing: there is only one provider."""
 
     def enable_fallback(self) -> None:
-        """There is only one provider."""
+        """Do nothing: there is only one provider."""
 
     def get_profiling_start_time_ns(self) -> int:
-        return self.__loaded.began
+        return self.__state.start_ns
 
     def end_profiling(self) -> str:
         """Write the runs so far as a Chrome trace, and return its path, or "" if there is none."""
-        loaded = self.__loaded
-        trace, loaded.trace = loaded.trace, None
+        state = self.__state
+        trace, state.trace = state.trace, None
         if trace is None:
             return ""
-        began = datetime.fromtimestamp(loaded.began / 1e9)
-        path = f"{loaded.options.profile_file_prefix}_{began:%Y-%m-%d_%H-%M-%S_%f}.json"
+        start_time = datetime.fromtimestamp(state.start_ns / 1e9)
+        path = f"{state.options.profile_file_prefix}_{start_time:%Y-%m-%d_%H-%M-%S_%f}.json"
         trace.save(Path(path))
         return path
 
     def __run(
         self, wanted: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None
     ) -> list[Any]:
-        loaded = self.__loaded
-        if not input_feed.keys() >= loaded.required:
-            missing = sorted(loaded.required.difference(input_feed))
+        state = self.__state
+        if not input_feed.keys() >= state.required:
+            missing = sorted(state.required.difference(input_feed))
             raise ValueError(f"Required inputs ({list_names(missing)}) are missing from input feed")
         if run_options and run_options.terminate:
-            raise _errors.status(_errors.Fail, "the run's terminate flag is set")
+            raise _errors.make_error(_errors.Fail, "the run's terminate flag is set")
         feeds = {n: x._value if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
-        model, trace = loaded.model_for(feeds), loaded.trace
+        model, trace = state.model_for(feeds), state.trace
         try:
             results = traced_run(driver_of(model), feeds, trace) if trace else model.run(feeds)
             for name in wanted or ():
                 if name not in results:
                     raise unknown_name("output", name, results)
         except Error as error:
-            raise _errors.when_running(error) from None
-        return [results[name] for name in wanted or loaded.output_names]
+            raise _errors.from_run_error(error) from None
+        return [results[name] for name in wanted or state.output_names]

@@ -22,7 +22,8 @@ def _dtype(element: Any) -> np.dtype:
     return element_type(element) if isinstance(element, int) else np.dtype(element)
 
 
-def _at_address(device_type: str, element: Any, shape: Sequence[int], address: int) -> OrtValue:
+def _wrap_address(device_type: str, element: Any, shape: Sequence[int], address: int) -> OrtValue:
+    """Wrap the caller's memory as an OrtValue, without copying it."""
     _check_device(device_type)
     size = math.prod(shape) * (dtype := _dtype(element)).itemsize
     if size and not address:
@@ -32,7 +33,7 @@ def _at_address(device_type: str, element: Any, shape: Sequence[int], address: i
 
 
 class OrtValue:
-    """An array, which it shares with whoever gave it, or another kind of result."""
+    """A tensor that shares its NumPy array with the caller, or a result of another kind."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -98,16 +99,19 @@ class OrtValue:
         return isinstance(self._value, list)
 
     def update_inplace(self, data: np.ndarray | OrtValue) -> None:
-        own, new = self.numpy(), np.asarray(data)
-        if (own.dtype, own.size) != (new.dtype, new.size):
+        current, new = self.numpy(), np.asarray(data)
+        if (current.dtype, current.size) != (new.dtype, new.size):
             raise RuntimeError(
-                f"{new.dtype}{list(new.shape)} cannot replace {own.dtype}{list(own.shape)}"
+                f"{new.dtype}{list(new.shape)} cannot replace {current.dtype}{list(current.shape)}"
             )
-        own[...] = new.reshape(own.shape)
+        current[...] = new.reshape(current.shape)
 
 
 class IOBinding:
-    """Inputs are read when the session runs. Outputs are copied to the buffers that are bound."""
+    """The inputs and output buffers that are bound for `run_with_iobinding`.
+
+    Inputs are read when the session runs. Outputs are copied into their buffers afterwards.
+    """
 
     def __init__(self, session: Any) -> None:
         self._inputs: dict[str, Any] = {}
@@ -129,7 +133,7 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._inputs[name] = _at_address(device_type, element_type, shape, buffer_ptr)
+        self._inputs[name] = _wrap_address(device_type, element_type, shape, buffer_ptr)
 
     def bind_output(
         self,
@@ -146,7 +150,7 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise ValueError("a buffer needs its `element_type` and `shape`")
         else:
-            self._buffers[name] = _at_address(device_type, element_type, shape, buffer_ptr)
+            self._buffers[name] = _wrap_address(device_type, element_type, shape, buffer_ptr)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._buffers[name] = ortvalue
@@ -165,12 +169,13 @@ class IOBinding:
         self._buffers, self._results = {}, {}
 
     def synchronize_inputs(self) -> None:
-        """On a CPU, nothing is ever pending."""
+        """Do nothing: on a CPU, no transfer is ever pending."""
 
     def synchronize_outputs(self) -> None:
-        """On a CPU, nothing is ever pending."""
+        """Do nothing: on a CPU, no transfer is ever pending."""
 
     def _receive(self, results: list[Any]) -> None:
+        """Copy each result into its bound buffer, or keep it if it has none."""
         self._results = {}
         for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
             if buffer is None:

@@ -1,1 +1,1 @@
-"""Run a model on two engines, and find where their values part."""
+"""Run a model on two engines, and find where their values diverge."""

@@ -1,4 +1,4 @@
-"""How far apart two engines' values of one tensor are."""
+"""The difference between two engines' values of one tensor."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,9 +9,10 @@ from emery.base.dtypes import COMPLEX, FLOATS, MINIFLOATS
 
 
 class Distance(NamedTuple):
-    """`error` is the greatest difference, as a share of the greatest finite value expected.
+    """The largest difference between a result and its expected value, and where it is.
 
-    It is infinite where no tolerance makes sense: for shapes, NaN, infinities, integers and text.
+    `error` is relative to the largest finite magnitude expected. It is infinite where no tolerance
+    makes sense: for a mismatch of shapes, NaN, infinities, integers or strings.
     """
 
     error: float
@@ -19,6 +20,7 @@ class Distance(NamedTuple):
 
 
 def distance(result: Any, expected: Any) -> Distance:
+    """Compare two tensors, sequences or maps."""
     if isinstance(result, dict) and isinstance(expected, dict):
         if result.keys() != expected.keys():
             return Distance(math.inf, "the maps have different keys")
@@ -37,13 +39,14 @@ def distance(result: Any, expected: Any) -> Distance:
         errors = np.where(result == expected, 0, math.inf)
     if not errors.any():
         return Distance(0.0)
-    at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
     return Distance(
-        float(errors[at]), f"{result[at]!s:.80} against {expected[at]!s:.80} at {[*at]}"
+        float(errors[index]), f"{result[index]!s:.80} against {expected[index]!s:.80} at {[*index]}"
     )
 
 
 def _float_errors(result: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return each element's relative error. Equal infinities and pairs of NaN count as 0."""
     a, b = (x.astype(complex if result.dtype in COMPLEX else float) for x in (result, expected))
     with np.errstate(all="ignore"):
         errors = np.abs(a - b) / np.abs(b[np.isfinite(b)]).max(initial=0)

@@ -10,7 +10,11 @@ from emery.tools.comparison.engines import Engine
 
 
 class Divergence(NamedTuple):
-    """If it `needs_fusion`, it vanishes when the tensors before it are outputs too."""
+    """The first node whose output differs between two engines.
+
+    `needs_fusion` means that the difference vanishes when the earlier tensors are made outputs too,
+    which prevents fusion.
+    """
 
     node: str
     tensor: str
@@ -19,45 +23,52 @@ class Divergence(NamedTuple):
 
 
 class Comparison:
-    """`graph` is the model as it was read."""
+    """A comparison of two engines on one model, whose unoptimized graph is given.
+
+    `outputs` holds the distance for each of the model's outputs.
+    """
 
     def __init__(self, graph: Graph, engines: tuple[Engine, Engine], tolerance: float) -> None:
         self._graph, self._engines, self._tolerance = graph, engines, tolerance
         order = {node: number for number, node in enumerate(graph.nodes)}
-        named = {value: name for name, value in reversed(_tensors(graph).items())}
-        made = {
+        names = {value: name for name, value in reversed(_named_tensors(graph).items())}
+        producers = {
             name: value.producer
-            for value, name in named.items()
+            for value, name in names.items()
             if value.producer in order and (not value.boxed or value in graph.outputs.values())
         }
-        self._producers = {n: p for n, p in sorted(made.items(), key=lambda i: order[i[1]]) if p}
+        self._producers = {
+            n: p for n, p in sorted(producers.items(), key=lambda i: order[i[1]]) if p
+        }
         self.outputs = self._distances(graph.outputs)
 
     @property
     def agrees(self) -> bool:
-        return not self._beyond(self.outputs)
+        return not self._first_mismatch(self.outputs)
 
     def first_divergence(self) -> Divergence | None:
-        """Among all tensors, even if the outputs agree."""
-        if self._producers and (found := self._beyond(self._distances(self._producers))):
+        """Find the first tensor beyond the tolerance, even if the model's outputs agree."""
+        if self._producers and (found := self._first_mismatch(self._distances(self._producers))):
             return self._divergence(*found, False)
-        # Asking for every tensor prevents fusion, so a fault there shows only one at a time.
-        if found := self._beyond(self.outputs):
-            return self._bisected(*found)
+        # Requesting every tensor prevents fusion, so a fusion bug needs one request at a time.
+        if found := self._first_mismatch(self.outputs):
+            return self._bisect(*found)
         return None
 
-    def _bisected(self, name: str, apart: Distance) -> Divergence:
+    def _bisect(self, name: str, difference: Distance) -> Divergence:
+        """Search a wrong tensor's ancestors for the first wrong one, one request at a time."""
         suspects = self._ancestors(name)
         while suspects:
             middle = suspects[len(suspects) // 2]
             earlier = set(self._ancestors(middle))
-            if found := self._beyond(self._distances([middle])):
-                (name, apart), suspects = found, [item for item in suspects if item in earlier]
+            if found := self._first_mismatch(self._distances([middle])):
+                (name, difference), suspects = found, [item for item in suspects if item in earlier]
             else:
                 suspects = [item for item in suspects if item not in earlier and item != middle]
-        return self._divergence(name, apart, True)
+        return self._divergence(name, difference, True)
 
     def _ancestors(self, name: str) -> list[str]:
+        """List the tensors that this one is computed from, in topological order."""
         start = self._producer(name)
         reached = {start}
         for node in reversed(self._graph.nodes):
@@ -68,22 +79,22 @@ class Comparison:
     def _producer(self, name: str) -> Node | None:
         return self._producers.get(name) or self._graph.outputs[name].producer
 
-    def _divergence(self, name: str, apart: Distance, needs_fusion: bool) -> Divergence:
+    def _divergence(self, name: str, difference: Distance, needs_fusion: bool) -> Divergence:
         node = self._producer(name)
         return Divergence(
-            node.origins[-1] if node and node.origins else name, name, apart, needs_fusion
+            node.origins[-1] if node and node.origins else name, name, difference, needs_fusion
         )
 
     def _distances(self, names: Iterable[str]) -> dict[str, Distance]:
         results, expected = (engine(list(names)) for engine in self._engines)
         return {name: distance(results[name], expected[name]) for name in results}
 
-    def _beyond(self, distances: dict[str, Distance]) -> tuple[str, Distance] | None:
+    def _first_mismatch(self, distances: dict[str, Distance]) -> tuple[str, Distance] | None:
         return next((item for item in distances.items() if item[1].error > self._tolerance), None)
 
 
-def _tensors(graph: Graph) -> dict[str, Value]:
-    """Those that can be asked for."""
-    made = (value for node in graph.nodes for value in node.outputs)
+def _named_tensors(graph: Graph) -> dict[str, Value]:
+    """Return the tensors that can be requested as outputs, by name."""
+    values = (value for node in graph.nodes for value in node.outputs)
     is_unnamed = GraphBuilder(graph).is_unnamed
-    return graph.outputs | (graph.named or {v.name: v for v in made if not is_unnamed(v)})
+    return graph.outputs | (graph.named or {v.name: v for v in values if not is_unnamed(v)})

@@ -10,11 +10,13 @@ from emery.formats.opening import ModelSource, onnx_with_weights
 Engine = Callable[[Sequence[str]], dict[str, Any]]
 
 
-def of_model(model: Model, feeds: Mapping[str, Any]) -> Engine:
+def emery_engine(model: Model, feeds: Mapping[str, Any]) -> Engine:
+    """Wrap an Emery model and its feeds as an engine."""
     return lambda names: model.run(feeds, names)
 
 
-def of_onnxruntime(source: ModelSource, feeds: Mapping[str, Any], threads: int) -> Engine:
+def onnxruntime_engine(source: ModelSource, feeds: Mapping[str, Any], threads: int) -> Engine:
+    """Wrap onnxruntime as an engine. Each call creates a session with the requested outputs."""
     try:
         import onnxruntime
     except ImportError:
@@ -37,7 +39,7 @@ def of_onnxruntime(source: ModelSource, feeds: Mapping[str, Any], threads: int) 
                 message.SerializeToString(), options, ["CPUExecutionProvider"]
             )
             return dict(zip(names, session.run(names, dict(feeds)), strict=True))
-        except Exception as error:  # Its errors have no base of their own.
+        except Exception as error:  # onnxruntime's errors have no common base class.
             raise BackendError(f"onnxruntime failed: {error}") from None
 
     return run

@@ -1,1 +1,1 @@
-"""Users' data as a model's inputs: images, sound, arrays and labels."""
+"""Readers that turn users' files into model inputs: images, sound, arrays and labels."""

@@ -1,4 +1,4 @@
-"""Arrays from NumPy's files, JSON and ONNX's tensors."""
+"""Read arrays from NumPy files, JSON and serialized ONNX tensors."""
 
 import json
 import math
@@ -20,10 +20,11 @@ _ZIP_MAGIC = b"PK"
 
 
 def read_numpy(path: str) -> np.ndarray | dict[str, np.ndarray]:
+    """Read a .npy file as an array, or a .npz file as a dict of arrays."""
     try:
         with open(path, "rb") as file:
             size, is_archive = os.fstat(file.fileno()).st_size, file.peek().startswith(_ZIP_MAGIC)
-            return _arrays_in(file, size) if is_archive else _array_in(file, size)
+            return _read_npz(file, size) if is_archive else _read_npy(file, size)
     except (LimitError, MemoryError) as error:
         raise LimitError(f"{path!r}: {error}") from None
     except OSError as error:
@@ -32,22 +33,27 @@ def read_numpy(path: str) -> np.ndarray | dict[str, np.ndarray]:
         raise Error(f"{path!r} is not a .npy or .npz file of numbers: {error}") from None
 
 
-def _arrays_in(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
+def _read_npz(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(file) as archive:
         members, arrays = archive.infolist(), {}
         check_members(len(members))
         Unpacking("its arrays", size).add(sum(member.file_size for member in members))
         for member in members:
-            # The other methods unpack a block whole, whatever size its member states.
+            # Other methods decompress a whole block at once, ignoring the declared size.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is compressed in a way that NumPy does not write")
-            with archive.open(member) as stored:
-                arrays[member.filename.removesuffix(".npy")] = _array_in(stored, member.file_size)
+            with archive.open(member) as member_file:
+                arrays[member.filename.removesuffix(".npy")] = _read_npy(
+                    member_file, member.file_size
+                )
         return arrays
 
 
-def _array_in(file: IO[bytes], size: int) -> np.ndarray:
-    """NumPy would take memory for the stated shape before it found the file too short."""
+def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
+    """Read one .npy array, after checking that `size` bytes can hold its declared shape.
+
+    NumPy would allocate the whole array before it found the file too short.
+    """
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -59,13 +65,14 @@ def _array_in(file: IO[bytes], size: int) -> np.ndarray:
 
 
 def read_json(path: str) -> Any:
+    """Parse a JSON file, rejecting duplicate keys."""
     try:
-        return json.loads(read_bytes(path), object_pairs_hook=_without_repeats)
+        return json.loads(read_bytes(path), object_pairs_hook=_reject_duplicate_keys)
     except (ValueError, RecursionError) as error:
         raise Error(f"{path!r} is not JSON: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -75,7 +82,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_tensor(path: str) -> tuple[str, np.ndarray]:
-    """A TensorProto's name, which may be empty, and its elements."""
+    """Read a TensorProto file. Return its name, which may be empty, and its array."""
     tensor = onnx.TensorProto()
     try:
         tensor.ParseFromString(read_bytes(path))

@@ -1,4 +1,4 @@
-"""The names of a classifier's classes, and the likeliest of them."""
+"""Read a classifier's labels, and find its top-scoring classes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +12,12 @@ from emery.tools.data.arrays import read_bytes, read_json
 
 
 def read_labels(path: str) -> list[str]:
-    """One on each line; or in JSON a list, an object by number, or a config with `id2label`."""
+    """Read class labels from a text file with one per line, or from JSON.
+
+    The JSON is a list, an object keyed by class number, or a config with `id2label`.
+    """
     if path.lower().endswith(".json"):
-        return _from_json(path, read_json(path))
+        return _labels_from_json(path, read_json(path))
     try:
         text = text_of(read_bytes(path))
     except UnicodeError as error:
@@ -22,7 +25,7 @@ def read_labels(path: str) -> list[str]:
     return [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
 
 
-def _from_json(path: str, labels: Any) -> list[str]:
+def _labels_from_json(path: str, labels: Any) -> list[str]:
     if isinstance(labels, dict):
         labels = labels.get("id2label", labels)
     if isinstance(labels, dict):
@@ -35,15 +38,15 @@ def _from_json(path: str, labels: Any) -> list[str]:
 def top_classes(
     results: Mapping[str, np.ndarray], labels: list[str], count: int
 ) -> tuple[str, list[list[dict[str, Any]]]]:
-    """The first output with a score for each label, and the best classes of each of its rows."""
+    """Find the first output with a score per label. Return its name and each row's top classes."""
     for name, array in results.items():
         sizes = [size for size in array.shape if size != 1] or [1]
         if array.dtype in NUMBERS and sizes[-1] == len(labels) > 0:
             rows = array.reshape(-1, len(labels)).astype(float)
             return name, [
                 [
-                    {"class": at, "label": labels[at], "score": _finite(row[at])}
-                    for at in np.argsort(-row, kind="stable")[:count].tolist()
+                    {"class": index, "label": labels[index], "score": _json_number(row[index])}
+                    for index in np.argsort(-row, kind="stable")[:count].tolist()
                 ]
                 for row in rows
             ]
@@ -51,5 +54,6 @@ def top_classes(
     raise DimensionMismatchError(f"there are {len(labels)} labels, but the outputs are {shapes}")
 
 
-def _finite(score: float) -> float | str:
+def _json_number(score: float) -> float | str:
+    """Return the score as a float, or as text if it is NaN or infinite, which JSON cannot hold."""
     return float(score) if np.isfinite(score) else str(score)

@@ -16,7 +16,11 @@ __all__ = ["QuantizationReport", "quantize"]
 
 @dataclass(frozen=True)
 class QuantizationReport:
-    """`error` is on the samples held out. `speedup` is over the original, in Emery, on this CPU."""
+    """The outcome of `quantize`.
+
+    `error` is measured on the held-out samples. `speedup` is over the original model, with both run
+    in Emery on this CPU.
+    """
 
     error: float
     speedup: float
@@ -39,27 +43,29 @@ def quantize(
     Args:
         source: an ONNX model in f32.
         samples: an array for each input, whose first axis counts the samples; or a list of feeds.
-        max_error: the root mean square of an output's differences, over that of its values.
+        max_error: the budget for each output's RMS error, relative to the RMS of its values.
         output: the file to write. If the budget cannot be met, `LimitError` is raised instead.
-        threads: for running the samples, and for measuring the speed-up.
+        threads: the thread count for running the samples and measuring the speed-up.
     """
     # It imports all of `onnx`, which takes longer than loading most models.
-    from emery.tools.quantization.search import Search
+    from emery.tools.quantization.search import QuantizationSearch
 
     if not isinstance(max_error, Real) or not 0 < float(max_error) < math.inf:
         raise Error(f"max_error must be a positive number, not {max_error!r}")
     with replacing(Path(output)) as partial:
-        search = Search(source, samples, threads)
-        found = search.within(float(max_error))
-        partial.write_bytes(found.contents)
-    quantized, kept = (
+        search = QuantizationSearch(source, samples, threads)
+        best, error = search.find(float(max_error))
+        partial.write_bytes(best.contents)
+    quantized, in_float = (
         tuple(
             layer.name
             for site in search.sites
-            if (site in found.sites) == side
+            if (site in best.sites) == is_quantized
             for layer in site.layers
         )
-        for side in (True, False)
+        for is_quantized in (True, False)
     )
     counts = len(search.calibration), len(search.held_out)
-    return QuantizationReport(found.error, search.speedup(found.model), quantized, kept, *counts)
+    return QuantizationReport(
+        error, search.measure_speedup(best.model), quantized, in_float, *counts
+    )

@@ -1,4 +1,4 @@
-"""The user's samples, and the error on them."""
+"""Split the user's samples, and measure a model's error on them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,29 +19,32 @@ Feeds = Mapping[str, Any]
 Samples = Feeds | Sequence[Feeds]
 Results = list[dict[str, Any]]
 
-LEAST_SAMPLES = 4
+MIN_SAMPLES = 4
 
 
 def split_samples(model: Model, samples: Samples) -> tuple[list[Feeds], list[Feeds]]:
-    """Those to calibrate on, and a quarter, chosen at random, to hold out."""
+    """Shuffle the samples. Return those to calibrate on, and a quarter to hold out."""
     if isinstance(samples, Mapping):
-        samples = _unstacked(model, samples)
+        samples = _unstack(model, samples)
     elif not isinstance(samples, Sequence) or not all(
         isinstance(item, Mapping) for item in samples
     ):
         raise DtypeMismatchError(
             "samples must map input names to arrays, or be a list of such feeds"
         )
-    if len(samples) < LEAST_SAMPLES:
+    if len(samples) < MIN_SAMPLES:
         raise DimensionMismatchError(
-            f"there are {len(samples)} samples, but at least {LEAST_SAMPLES} are needed"
+            f"there are {len(samples)} samples, but at least {MIN_SAMPLES} are needed"
         )
-    shuffled = [samples[at] for at in np.random.default_rng(0).permutation(len(samples))]
+    shuffled = [samples[index] for index in np.random.default_rng(0).permutation(len(samples))]
     return shuffled[len(samples) // 4 :], shuffled[: len(samples) // 4]
 
 
-def _unstacked(model: Model, stacks: Feeds) -> list[Feeds]:
-    """The first axis counts the samples. It is the input's own batch, or one more."""
+def _unstack(model: Model, stacks: Feeds) -> list[Feeds]:
+    """Split stacked arrays into one feed per sample.
+
+    The first axis counts the samples. It is either the input's own batch axis or an extra one.
+    """
     shapes, columns = {item.name: item.shape for item in model.inputs}, {}
     for name, stack in stacks.items():
         if name not in shapes:
@@ -58,12 +61,14 @@ def _unstacked(model: Model, stacks: Feeds) -> list[Feeds]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def tensor_results(model: Model, samples: Sequence[Feeds]) -> Results:
+def run_samples(model: Model, samples: Sequence[Feeds]) -> Results:
+    """Run each sample, and keep the outputs that are tensors."""
     runs = (model.run(feeds).items() for feeds in samples)
     return [{name: x for name, x in run if isinstance(x, np.ndarray)} for run in runs]
 
 
 def check_comparable(results: Results) -> None:
+    """Raise unless the float model's results can serve as a reference for the error."""
     if not results[0]:
         raise DtypeMismatchError(
             "no output of the model is a tensor, so its error cannot be measured"
@@ -74,8 +79,11 @@ def check_comparable(results: Results) -> None:
 
 
 def error_between(results: Results, expected: Results) -> float:
-    """Of the worst output. For floats it is the root mean square of the differences, over that of
-    the expected values. For others it is the share of elements that differ."""
+    """Return the error of the worst output.
+
+    For floats it is the RMS of the differences over the RMS of the expected values. For other types
+    it is the fraction of elements that differ.
+    """
     errors: list[Any] = []
     for name in expected[0]:
         pairs = [(run[name], wanted[name]) for run, wanted in zip(results, expected, strict=True)]
@@ -87,10 +95,10 @@ def error_between(results: Results, expected: Results) -> float:
         if wanted.dtype.kind != "f":
             errors.append(np.count_nonzero(got != wanted) / max(wanted.size, 1))
             continue
-        distance, size = (
+        distance, norm = (
             float(np.linalg.norm(x)) for x in (got.astype(float) - wanted, wanted.astype(float))
         )
         errors.append(
-            distance / size if size and math.isfinite(distance) else math.inf if distance else 0.0
+            distance / norm if norm and math.isfinite(distance) else math.inf if distance else 0.0
         )
     return max(errors)

@@ -1,4 +1,4 @@
-"""Importing this puts Emery's package in its place."""
+"""A shim that replaces itself with Emery's onnxruntime package when it is imported."""
 
 from emery.compat.onnxruntime import install
 

@@ -1,4 +1,4 @@
-"""Where onnxruntime defines its Python classes."""
+"""The module in which onnxruntime defines its Python classes."""
 
 from emery.compat.onnxruntime._session import InferenceSession
 from emery.compat.onnxruntime._values import IOBinding, OrtValue

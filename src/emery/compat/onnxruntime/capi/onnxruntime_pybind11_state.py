@@ -1,4 +1,4 @@
-"""What onnxruntime's extension module holds: the exceptions, above all."""
+"""The contents of onnxruntime's extension module, chiefly its exceptions."""
 
 from emery.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
 from emery.compat.onnxruntime._environment import (

@@ -1,4 +1,4 @@
-"""Under strain: a core that another process keeps busy, and graphs of very many nodes."""
+"""Stress measurements: a core that another process keeps busy, and very long graphs."""
 
 import os
 import statistics
@@ -18,7 +18,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.speed import PAUSE_SECONDS
 
 CHAIN_LENGTHS = (5_000, 50_000)
-# For each kind of link: its operators, each with the shape of its stored operand, if any.
+# The operators that each kind of chain repeats, with the shape of their constant operand, if any.
 CHAINS: dict[str, list[tuple[str, tuple[int, ...] | None]]] = {
     "elementwise": [("Mul", ()), ("Add", (8,)), ("Tanh", None)],
     "dense layers": [("MatMul", (8, 8)), ("Add", (8,)), ("Relu", None)],
@@ -29,25 +29,26 @@ _BLOCK_SECONDS = 1.0
 
 @contextmanager
 def _on_two_cores_with_one_busy() -> Iterator[None]:
-    usual = os.sched_getaffinity(0)
-    cores = sorted(usual)[:2]
+    original = os.sched_getaffinity(0)
+    cores = sorted(original)[:2]
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
             os.sched_setaffinity(busy.pid, cores[-1:])
-            _confine(set(cores))
+            _set_affinity(set(cores))
             yield
         finally:
             busy.kill()
-            _confine(usual)
+            _set_affinity(original)
 
 
-def _confine(cores: set[int]) -> None:
+def _set_affinity(cores: set[int]) -> None:
+    """Set the CPU affinity of all of this process's threads."""
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), cores)
 
 
 def slowdown_beside_a_busy_process(engine: str, case: str, rounds: int) -> float:
-    """The time on two threads over that on one. They are means, so that a rare stall counts."""
+    """Return the time on two threads divided by that on one, as means so that rare stalls count."""
     path, feeds = model_path(CASES[case].model), CASES[case].feeds()
     runners = [ENGINES[engine](path, feeds, threads) for threads in (1, 2)]
     means: list[list[float]] = [[], []]
@@ -66,15 +67,16 @@ def slowdown_beside_a_busy_process(engine: str, case: str, rounds: int) -> float
 
 
 def seconds_to_load_chain(kind: str, length: int, rounds: int) -> float:
+    """Return the median time to load a chain of `length` nodes."""
     random, nodes, weights = np.random.default_rng(0), [], []
-    for at in range(length):
-        op_type, shape = CHAINS[kind][at % len(CHAINS[kind])]
-        inputs = [f"x{at}"]
+    for index in range(length):
+        op_type, shape = CHAINS[kind][index % len(CHAINS[kind])]
+        inputs = [f"x{index}"]
         if shape is not None:
-            inputs.append(f"w{at}")
-            weights.append(numpy_helper.from_array(random.random(shape, np.float32), f"w{at}"))
+            inputs.append(f"w{index}")
+            weights.append(numpy_helper.from_array(random.random(shape, np.float32), f"w{index}"))
         attributes = {"pads": [1] * 4} if op_type == "Conv" else {}
-        nodes.append(helper.make_node(op_type, inputs, [f"x{at + 1}"], **attributes))
+        nodes.append(helper.make_node(op_type, inputs, [f"x{index + 1}"], **attributes))
     first = helper.make_tensor_value_info("x0", TensorProto.FLOAT, ["batch", 4, 8, 8])
     last = helper.make_empty_tensor_value_info(f"x{length}")
     graph = helper.make_graph(nodes, kind, [first], [last], weights)

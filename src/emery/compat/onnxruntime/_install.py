@@ -1,4 +1,4 @@
-"""Put this package where programs look for onnxruntime."""
+"""Make `import onnxruntime` resolve to this package."""
 
 import sys
 import warnings
@@ -6,12 +6,13 @@ from pathlib import Path
 
 _NAME, _PACKAGE = "onnxruntime", "emery.compat.onnxruntime"
 
-# On the path, it answers to that name and states a version. multiprocessing hands the path on.
+# A folder with an `onnxruntime` shim and its version metadata. It goes on `sys.path`, which
+# multiprocessing passes to its children.
 STAND_IN = str(Path(__file__).with_name("_stand_in"))
 
 
 def install() -> None:
-    """From now on `import onnxruntime` gives this package, in multiprocessing's children too."""
+    """Make `import onnxruntime` give this package, here and in multiprocessing's children."""
     present = sys.modules.get(_NAME)
     if present is not sys.modules[_PACKAGE] and hasattr(present, "InferenceSession"):
         warnings.warn(
