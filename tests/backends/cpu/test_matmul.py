@@ -20,10 +20,10 @@ def exact(a, b):
 @pytest.mark.parametrize("depth", [0, 1, 7])
 def test_stored_right_matrix(target, depth):
     tile = choose_tile(target, 1024)
-    for columns in around(tile.columns):
+    for columns in around(tile.nr):
         net, b = Net(), small_integers(depth, columns)
         check = checker(net.model(net.MatMul(net.input("a", ["m", depth]), b)), share=0)
-        for rows in around(tile.rows, 2 * tile.rows, 8):
+        for rows in around(tile.mr, 2 * tile.mr, 8):
             a = small_integers(rows, depth)
             np.testing.assert_array_equal(check(a), exact(a, b))
 
@@ -33,7 +33,7 @@ def test_run_time_right_matrix(target, transposed):
     net, tile = Net(), choose_tile(target, 1024)
     a, b = net.input("a", ["m", "k"]), net.input("b", ["n", "k"] if transposed else ["k", "n"])
     check = checker(net.model(net.Gemm(a, b, transB=int(transposed))), share=0)
-    sizes = around(tile.rows, 13), around(4, target.lanes), around(tile.columns, 2 * tile.columns)
+    sizes = around(tile.mr, 13), around(4, target.lanes), around(tile.nr, 2 * tile.nr)
     for m, k, n in itertools.product(*sizes):
         a, b = small_integers(m, k), small_integers(k, n, seed=1)
         np.testing.assert_array_equal(check(a, b.T if transposed else b), exact(a, b))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import emery
-from emery.backends.cpu.kernels.winograd import Tiling
+from emery.backends.cpu.kernels.winograd import WinogradTransform
 from tests.support.net import (
     Net,
     assert_close,
@@ -53,7 +53,7 @@ def image_input(net, channels, rank):
 @pytest.mark.parametrize("stored", [True, False])
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_direct_convolution(monkeypatch, case, stored):
-    monkeypatch.setattr("emery.backends.cpu.lowering.winograd.best_tilings", lambda *_: None)
+    monkeypatch.setattr("emery.backends.cpu.lowering.winograd.choose_transforms", lambda *_: None)
     channels, shape, attributes = CONVOLUTIONS[case]
     net, rank, weights = Net(), len(shape) - 2, small_integers(*shape)
     x = image_input(net, channels, rank)
@@ -76,9 +76,9 @@ def test_same_padding_with_dilation():
 
 @pytest.mark.parametrize("form", [(1, 1), (3, 2), (4, 2), (2, 3), (4, 3), (4, 4), (2, 5), (4, 5)])
 def test_winograd_matrices_compute_a_correlation(form):
-    tiling = Tiling(*form)
+    tiling = WinogradTransform(*form)
     before, weights, after = tiling.matrices
-    patch, taps = floats(tiling.side).astype(float), floats(tiling.taps).astype(float)
+    patch, taps = floats(tiling.tile_size).astype(float), floats(tiling.taps).astype(float)
     np.testing.assert_allclose(
         after @ ((weights @ taps) * (before @ patch)), np.correlate(patch, taps)
     )
@@ -99,8 +99,8 @@ WINOGRAD = {
 @pytest.mark.parametrize("case", WINOGRAD)
 def test_winograd(monkeypatch, case, in_strips):
     taps, forms, attributes = WINOGRAD[case]
-    tilings = tuple(Tiling(*form) for form in forms)
-    monkeypatch.setattr("emery.backends.cpu.lowering.winograd.best_tilings", lambda *_: tilings)
+    tilings = tuple(WinogradTransform(*form) for form in forms)
+    monkeypatch.setattr("emery.backends.cpu.lowering.winograd.choose_transforms", lambda *_: tilings)
     monkeypatch.setattr(
         "emery.backends.cpu.lowering.winograd._STRIP_BYTES", 1 if in_strips else 2**40
     )

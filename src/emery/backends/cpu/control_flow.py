@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from emery.backends.cpu.epilogue import can_inline
-from emery.backends.cpu.kernels.control_flow import Iterate, JumpUnless, Refuse, StoreRow
+from emery.backends.cpu.kernels.control_flow import Iterate, JumpUnless, FailRequirements, StoreScanOutput
 from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
@@ -41,13 +41,13 @@ def has_kernel(node: Node) -> bool:
 def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     inputs, results = (
         list(map(builder.view, node.operands)),
-        list(map(builder.result, node.outputs)),
+        list(map(builder.allocate, node.outputs)),
     )
 
     def run(body: Graph, arguments: Sequence[View]) -> list[View]:
         if body.requirements:
-            builder.add_kernel(Refuse(), [], "sizes", requirements=list(body.requirements))
-        with builder.inside(body, arguments):
+            builder.add_kernel(FailRequirements(), [], "sizes", requirements=list(body.requirements))
+        with builder.inline_body(body, arguments):
             lower_graph(builder, body)
             return list(map(builder.view, body.outputs.values()))
 
@@ -56,7 +56,7 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
             builder.copy(given, result, "result")
 
     if node.op.name == "Repeat":
-        _loop(builder, node, inputs, results, run)
+        _lower_loop(builder, node, inputs, results, run)
         return
     never, start = builder.constant(np.array(False)), len(builder.steps)
     branch("then_branch")
@@ -66,7 +66,7 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     builder.add_kernel(JumpUnless(middle + 1 - start), inputs[:1], position=start)
 
 
-def _loop(
+def _lower_loop(
     builder: PlanBuilder,
     node: Node,
     inputs: list[View],
@@ -82,23 +82,23 @@ def _loop(
     made = run(node.bodies["body"], [iteration, *state, *given[carried:]])
     for row, stack in zip(made[1 + carried :], results[carried:], strict=True):
         row_bytes = dim.product(row.shape) * row.dtype.itemsize
-        builder.add_kernel(StoreRow(row_bytes), [iteration, builder.copied(row), stack], "row")
+        builder.add_kernel(StoreScanOutput(row_bytes), [iteration, builder.materialize(row), stack], "row")
     # What is still read from the old state is set aside before that is overwritten.
     old = {place.buffer for place in state}
     goes_on, *following = (
-        builder.copied(view) if view.buffer in old and view != place else view
+        builder.materialize(view) if view.buffer in old and view != place else view
         for view, place in zip(made, [None, *state], strict=False)
     )
     for view, place in zip(following, state, strict=True):
         if view != place:
             builder.copy(view, place, "carry")
     length = len(builder.steps) - start + 1
-    kept = [buffer.view for buffer in _read_again(builder, start, [*inputs, *results])]
+    kept = [buffer.view for buffer in _outer_buffers_used(builder, start, [*inputs, *results])]
     builder.add_kernel(Iterate(-length), [iteration, most, goes_on, *kept], "next")
     builder.add_kernel(Iterate(length), [iteration, most, condition, *kept], position=start)
 
 
-def _read_again(builder: PlanBuilder, start: int, outer: Sequence[View]) -> list[Buffer]:
+def _outer_buffers_used(builder: PlanBuilder, start: int, outer: Sequence[View]) -> list[Buffer]:
     """What the body uses of the memory outside it, which is kept from its start to its end."""
     inner = builder.steps[start:]
     used = {buffer for step in inner if isinstance(step, NativeStep) for buffer in step.buffers}

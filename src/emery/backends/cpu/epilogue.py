@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
-from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf, Loaded
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf, AttributeRef
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base.dtypes import F32, HALF_FLOATS
 from emery.ir.graph import Node, Value
@@ -32,7 +32,7 @@ def _rounds_to_f32(value: Value) -> bool:
     return value.dtype != F32 and value.dtype.itemsize >= F32.itemsize
 
 
-def scalar_term(builder: PlanBuilder, value: Value) -> Instruction | None:
+def scalar_instruction(builder: PlanBuilder, value: Value) -> Instruction | None:
     """A one-element constant, as a term that needs no memory."""
     if not value.is_constant or value.size != 1:
         return None
@@ -53,7 +53,7 @@ class Epilogue:
             result = group.anchor.output
             self._numbers[result] = self._add(Instruction(Leaf.RESULT, result.dtype))
 
-    def first(self, operation: str, operand: Value | None) -> None:
+    def prepend(self, operation: str, operand: Value | None) -> None:
         """Apply the anchor's own bias or scale, if it has one, before the group's nodes."""
         assert self._group.anchor
         if operand is not None:
@@ -65,7 +65,7 @@ class Epilogue:
         """Let the anchor's result be the position along the output."""
         self._terms[0] = self._terms[0]._replace(kind=Leaf.POSITION)
 
-    def finish(
+    def build(
         self,
         arrange: Callable[[View], View] = lambda view: view,
         order: Sequence[int] | None = None,
@@ -80,9 +80,9 @@ class Epilogue:
         views = [view.broadcast(self.output.shape) for view in self._operands]
         builder = self._builder
         result = (
-            builder.placed_result(self.output)
+            builder.allocate_in_concat(self.output)
             if order is None
-            else builder.result(self.output, order)
+            else builder.allocate(self.output, order)
         )
         views = list(map(arrange, [*views, result]))
         return Formula(tuple(self._terms), tuple(view.access for view in views)), views
@@ -93,13 +93,13 @@ class Epilogue:
                 return item
             with np.errstate(over="ignore"):
                 array = np.array(item, node.output.dtype)
-            return Loaded(self._number(Value(name, array.dtype, (), array)))
+            return AttributeRef(self._number(Value(name, array.dtype, (), array)))
 
         return tuple((name, given(name, item)) for name, item in node.attributes.items())
 
     def _number(self, value: Value) -> int:
         if value not in self._numbers:
-            term = scalar_term(self._builder, value)
+            term = scalar_instruction(self._builder, value)
             if term is None:
                 term = Instruction(Leaf.OPERAND, value.dtype, holds=len(self._operands))
                 self._operands.append(self._builder.view(value))

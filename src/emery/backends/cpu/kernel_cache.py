@@ -41,7 +41,7 @@ class KernelCache:
     def limit_fusions(self, groups: Iterable[FusionGroup]) -> Iterator[FusionGroup]:
         """The same groups, except that one of a kind too many is taken apart."""
         for group in groups:
-            if len(group.nodes) == 1 or self._admits(_fusion_of(group)):
+            if len(group.nodes) == 1 or self._admits(_fusion_pattern(group)):
                 yield group
             else:
                 yield from (FusionGroup([n], n if n is group.anchor else None) for n in group.nodes)
@@ -52,7 +52,7 @@ class KernelCache:
         return fusion in self._fusions
 
 
-def _fusion_of(group: FusionGroup) -> Hashable:
+def _fusion_pattern(group: FusionGroup) -> Hashable:
     """Its operators, and which of them read which."""
     numbers = {node.output: number for number, node in enumerate(group.nodes)}
     return tuple((node.op.name, *map(numbers.get, node.operands)) for node in group.nodes)

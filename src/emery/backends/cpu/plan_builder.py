@@ -26,12 +26,12 @@ from emery.plan.views import Buffer, View
 # Smaller constants are copied, so that a model outlives its file. Larger ones stay mapped.
 MAX_COPIED_BYTES = 2**28
 # A longer row of padding is filled at each run, since a file can declare any count of channels.
-_MOST_STORED_PADDING = 2**16
+_MAX_CONSTANT_PADDING = 2**16
 
 Result = TypeVar("Result")
 
 
-def _exposed(value: Value) -> Buffer:
+def _external_buffer(value: Value) -> Buffer:
     return Buffer(value.dtype, value.shape, is_external=True, is_boxed=value.boxed is not None)
 
 
@@ -66,7 +66,7 @@ class PlanBuilder:
         self.convolutions_after = _convolutions_after(graph)
         self.most_convolutions_after = max(self.convolutions_after.values(), default=0)
         self.steps: list[NativeStep | NumpyStep] = []
-        self.inputs = {value.name: _exposed(value) for value in graph.inputs}
+        self.inputs = {value.name: _external_buffer(value) for value in graph.inputs}
         self._views = {value: self.inputs[value.name].view for value in graph.inputs}
         self._dense: dict[View, View] = {}
         self._places: dict[Value, View] = {}
@@ -76,13 +76,13 @@ class PlanBuilder:
         self._name, self._provenance = "", _Provenance([], [])
         self._remembered: dict[Hashable, Any] = {}
 
-    def once(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+    def memoize(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
         """For arithmetic on symbolic sizes, which is slow, and which like layers would repeat."""
         if (key := (function, *arguments)) not in self._remembered:
             self._remembered[key] = function(*arguments)
         return self._remembered[key]
 
-    def begin(self, name: str, nodes: Sequence[Node], reads: Sequence[Value]) -> None:
+    def begin_group(self, name: str, nodes: Sequence[Node], reads: Sequence[Value]) -> None:
         """Name the steps that follow."""
         views = [
             self._view_provenance.pop(value) for value in reads if value in self._view_provenance
@@ -91,7 +91,7 @@ class PlanBuilder:
         self._name, self._provenance = name, _Provenance(views, own)
 
     @contextmanager
-    def inside(self, body: Graph, arguments: Sequence[View]) -> Iterator[None]:
+    def inline_body(self, body: Graph, arguments: Sequence[View]) -> Iterator[None]:
         """Plan a body here. It may never run, so no copy that it makes is used after it."""
         outer = self._name, self._provenance, self._dense
         self._dense = {}
@@ -107,7 +107,7 @@ class PlanBuilder:
     def view(self, value: Value) -> View:
         if value not in self._views:
             stored = value.array is not None
-            self._views[value] = self._stored(value) if stored else self._computed_sizes(value)
+            self._views[value] = self._constant_view(value) if stored else self._write_sizes(value)
         return self._views[value]
 
     def alias(self, value: Value, view: View) -> None:
@@ -115,26 +115,26 @@ class PlanBuilder:
         if not self._provenance.is_attributed:
             self._view_provenance[value] = self._provenance
 
-    def result(self, value: Value, order: Sequence[int] | None = None) -> View:
+    def allocate(self, value: Value, order: Sequence[int] | None = None) -> View:
         """New memory for `value`, dense when its axes are put in `order`."""
         order = order or range(value.rank)
         stored = Buffer(value.dtype, tuple(value.shape[axis] for axis in order)).view
         self._views[value] = stored.transpose(np.argsort(order).tolist())
         return self._views[value]
 
-    def placed_result(self, value: Value) -> View:
+    def allocate_in_concat(self, value: Value) -> View:
         """Like `result`, but inside the Concat that joins `value`, if there is one."""
         chain = [value]  # Each is a part of the next.
-        while chain[-1] not in self._places and (join := self._join_of(chain[-1])):
+        while chain[-1] not in self._places and (join := self._in_place_concat(chain[-1])):
             chain.append(join.output)
         if chain[-1] not in self._places:
             self._places[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
         for whole, part in itertools.pairwise(reversed(chain)):
-            self._places[part] = self._parts_of(whole)[part]
+            self._places[part] = self._concat_slices(whole)[part]
         self._views[value] = self._places[value]
         return self._views[value]
 
-    def _parts_of(self, whole: Value) -> dict[Value, View]:
+    def _concat_slices(self, whole: Value) -> dict[Value, View]:
         """Where each operand of a Concat first lies in its result."""
         join = whole.producer
         assert join
@@ -143,7 +143,7 @@ class PlanBuilder:
             self._parts[join] = dict(zip(join.operands[::-1], parts[::-1], strict=True))
         return self._parts[join]
 
-    def _join_of(self, value: Value) -> Node | None:
+    def _in_place_concat(self, value: Value) -> Node | None:
         join = next((user for user in self.users.get(value, ()) if user.op.name == "Concat"), None)
         if (
             not join
@@ -161,14 +161,14 @@ class PlanBuilder:
         return join if fits and not is_narrow else None
 
     def constant(self, array: np.ndarray) -> View:
-        return self.made_at_load(array.dtype, array.shape, partial(np.copyto, src=array))
+        return self.deferred_constant(array.dtype, array.shape, partial(np.copyto, src=array))
 
     def padding_row(self, level: np.ndarray, length: int) -> View:
-        if length <= _MOST_STORED_PADDING:
+        if length <= _MAX_CONSTANT_PADDING:
             return self.constant(np.full(length, level))
-        return self.copied(self.constant(level).broadcast((length,)))
+        return self.materialize(self.constant(level).broadcast((length,)))
 
-    def made_at_load(
+    def deferred_constant(
         self, dtype: np.dtype, shape: Shape, fill: Callable[[np.ndarray], object]
     ) -> View:
         return Buffer(dtype, shape, fill, is_constant=True).view
@@ -179,11 +179,11 @@ class PlanBuilder:
             return SizeTensor(value.dtype, value.known)
         return self._whole_buffer(self.view(value))
 
-    def own_port(self, value: Value) -> Port:
+    def private_port(self, value: Value) -> Port:
         """As `port`, but a buffer that a kernel writes, and that is no other port."""
         view = self.view(value)
         if view.buffer.is_external or view.buffer.is_constant:
-            view = self.copied(view)
+            view = self.materialize(view)
         return self._whole_buffer(view)
 
     def _whole_buffer(self, view: View) -> Buffer:
@@ -192,20 +192,20 @@ class PlanBuilder:
         is_whole &= dim.product(view.shape) == dim.product(buffer.shape)
         is_fixed = buffer.is_external or buffer.is_constant
         if not is_whole or (is_fixed and buffer.shape != view.shape):
-            buffer = self.copied(view).buffer
+            buffer = self.materialize(view).buffer
         buffer.shape, buffer.is_external = view.shape, not buffer.is_constant
         return buffer
 
     # Copies
 
-    def copied(self, view: View) -> View:
+    def materialize(self, view: View) -> View:
         copy = Buffer(view.dtype, view.shape).view
-        self.copy(view, copy, part="copy")
+        self.copy(view, copy, suffix="copy")
         return copy
 
     def contiguous(self, view: View) -> View:
         if not view.is_contiguous and view not in self._dense:
-            self._dense[view] = self.copied(view)
+            self._dense[view] = self.materialize(view)
         return self._dense.get(view, view)
 
     def contiguous_rows(self, view: View) -> View:
@@ -214,19 +214,19 @@ class PlanBuilder:
     def reshape(self, view: View, shape: Shape) -> View:
         return view.try_reshape(shape) or self.contiguous(view).reshape(shape)
 
-    def copy(self, source: View, destination: View, part: str = "") -> None:
+    def copy(self, source: View, destination: View, suffix: str = "") -> None:
         source = source.broadcast(destination.shape)
         term = Instruction(Leaf.OPERAND, source.dtype, holds=0)
         formula = Formula((term,), (source.access, destination.access))
-        self.add_kernel(Elementwise(destination.shape, formula), [source, destination], part)
+        self.add_kernel(Elementwise(destination.shape, formula), [source, destination], suffix)
 
-    def fill(self, term: Instruction, destination: View, part: str = "") -> None:
+    def fill(self, term: Instruction, destination: View, suffix: str = "") -> None:
         formula = Formula((term,), (destination.access,))
-        self.add_kernel(Elementwise(destination.shape, formula), [destination], part)
+        self.add_kernel(Elementwise(destination.shape, formula), [destination], suffix)
 
-    def clear(self, destination: View, part: str = "") -> None:
+    def clear(self, destination: View, suffix: str = "") -> None:
         dtype = destination.dtype
-        self.fill(Instruction(Leaf.CONSTANT, dtype, holds=bytes(dtype.itemsize)), destination, part)
+        self.fill(Instruction(Leaf.CONSTANT, dtype, holds=bytes(dtype.itemsize)), destination, suffix)
 
     # Steps
 
@@ -234,21 +234,21 @@ class PlanBuilder:
         self,
         spec: KernelSpec,
         operands: Sequence[View],
-        part: str = "",
+        suffix: str = "",
         flops: Size = 0,
         *,
         requirements: Sequence[Requirement] = (),
         position: int | None = None,
     ) -> None:
         kernel = self.kernels.kernel(spec)
-        name = f"{self._name} ({part})" if part else self._name
+        name = f"{self._name} ({suffix})" if suffix else self._name
         step = NativeStep(name, self._provenance.origins, kernel, [*operands], flops, requirements)
         self._provenance.is_attributed = True
         self.steps.insert(len(self.steps) if position is None else position, step)
 
     def add_numpy_step(self, node: Node) -> None:
         inputs = [value and self.port(value) for value in node.inputs]
-        outputs = list(map(_exposed, node.outputs))
+        outputs = list(map(_external_buffer, node.outputs))
         for value, buffer in zip(node.outputs, outputs, strict=True):
             self._views[value] = buffer.view
         self.steps.append(
@@ -264,7 +264,7 @@ class PlanBuilder:
             )
         )
 
-    def _stored(self, value: Value) -> View:
+    def _constant_view(self, value: Value) -> View:
         array = value.array
         assert array is not None
         if value.dtype.hasobject:
@@ -273,10 +273,10 @@ class PlanBuilder:
             return Buffer(value.dtype, value.shape, array=array, is_constant=True).view
         return self.constant(array)
 
-    def _computed_sizes(self, value: Value) -> View:
+    def _write_sizes(self, value: Value) -> View:
         view = Buffer(value.dtype, value.shape).view
         flat = view.reshape((value.size,))
         for position, size in enumerate(value.sizes or ()):
             element = replace(flat, shape=(1,), offset=position)
-            self.fill(Instruction(Leaf.SIZE, value.dtype, holds=size), element, part="size")
+            self.fill(Instruction(Leaf.SIZE, value.dtype, holds=size), element, suffix="size")
         return view

@@ -32,7 +32,7 @@ def plan_reference(graph: Graph) -> Plan:
     """Every node as it stands, in NumPy."""
     builder = PlanBuilder(graph, PORTABLE)
     for node in graph.nodes:
-        builder.begin(node.op.name, [node], [])
+        builder.begin_group(node.op.name, [node], [])
         builder.add_numpy_step(node)
     return _finish(graph, builder)
 
@@ -48,20 +48,20 @@ def fused_groups(graph: Graph) -> list[FusionGroup]:
 
 def _lower_graph(builder: PlanBuilder, graph: Graph) -> None:
     groups = list(builder.kernels.limit_fusions(fused_groups(graph)))
-    for chain in attention.chained(graph, groups):
+    for chain in attention.group_attention(graph, groups):
         nodes = [node for group in chain for node in group.nodes]
         name = "+".join(node.op.name.removesuffix(NHWC_SUFFIX) for node in nodes)
-        builder.begin(name, nodes, [value for node in nodes for value in node.operands])
+        builder.begin_group(name, nodes, [value for node in nodes for value in node.operands])
         if len(chain) > 1:
             attention.lower(builder, chain)
         else:
-            _lower(builder, *chain)
+            _lower_group(builder, *chain)
 
 
-def _lower(builder: PlanBuilder, group: FusionGroup) -> None:
+def _lower_group(builder: PlanBuilder, group: FusionGroup) -> None:
     results = group.nodes[-1].outputs
     if group.anchor is None:
-        formula, operands = Epilogue(builder, group).finish()
+        formula, operands = Epilogue(builder, group).build()
         builder.add_kernel(Elementwise(results[0].shape, formula), operands)
     elif control_flow.is_native(group.anchor):
         control_flow.lower(builder, group.anchor, _lower_graph)
@@ -69,7 +69,7 @@ def _lower(builder: PlanBuilder, group: FusionGroup) -> None:
         builder.add_numpy_step(group.anchor)
     elif all(value.size == 0 for value in results):
         for value in results:
-            builder.clear(builder.result(value))
+            builder.clear(builder.allocate(value))
     elif lowering.takes_epilogue:
         lowering.lower(builder, group.anchor, Epilogue(builder, group))
     else:
@@ -79,8 +79,8 @@ def _lower(builder: PlanBuilder, group: FusionGroup) -> None:
 def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) -> Plan:
     outputs: dict[str, Port] = {}
     for name, value in graph.outputs.items():
-        builder.begin("Output", [], [value])
-        outputs[name] = builder.own_port(value) if writes_outputs else builder.port(value)
+        builder.begin_group("Output", [], [value])
+        outputs[name] = builder.private_port(value) if writes_outputs else builder.port(value)
     stages: list[Stage] = []
     for _, run in itertools.groupby(builder.steps, type):
         alike = list(run)

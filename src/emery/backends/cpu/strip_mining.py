@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emery.backends.cpu.kernels.strips import Place, Stage, Strips
+from emery.backends.cpu.kernels.strips import OperandAddress, InnerKernel, StripMined
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dim import Shape, Size
@@ -27,13 +27,13 @@ class Strip:
     def __init__(self, spans: list[Span]) -> None:
         self.spans = spans
         self.temporaries: list[Buffer] = []
-        self.preparing = 0  # How many of the first steps serve all strips along the last axis.
+        self.hoisted_count = 0  # How many of the first steps serve all strips along the last axis.
 
     def temporary(self, dtype: np.dtype, shape: Shape) -> View:
         self.temporaries.append(Buffer(dtype, shape))
         return self.temporaries[-1].view
 
-    def of(self, view: View, axes: int | None = None) -> View:
+    def slice(self, view: View, axes: int | None = None) -> View:
         """This strip's part of a view whose first axes, or `axes` of them, are those cut."""
         for axis, (start, length) in enumerate(self.spans[:axes]):
             view = view.slice(axis, start, length)
@@ -50,11 +50,11 @@ def _span(symbol: str, size: Size, length: Size) -> Span:
     return Span(start, length if length in (1, size) else dim.minimum(length, size - start))
 
 
-def _count(size: Size, length: Size) -> Size:
+def _strip_count(size: Size, length: Size) -> Size:
     return 1 if length == size else dim.ceil_divide(size, length)
 
 
-def _starts(symbols: tuple[str, ...], *temporaries: tuple[np.dtype, Shape]) -> Shape:
+def _scratch_offsets(symbols: tuple[str, ...], *temporaries: tuple[np.dtype, Shape]) -> Shape:
     """Where each starts in the scratch memory, and where the last ends."""
     first = dict.fromkeys(symbols, 0)
     largest = (dim.substitute(Buffer(*type_).nbytes, first) for type_ in temporaries)
@@ -68,24 +68,24 @@ def in_strips(
 ) -> Iterator[Strip]:
     """The steps added in this block run once for each block of `lengths` in `shape`."""
     symbols = tuple(f"_strip{axis}" for axis in range(len(shape)))
-    spans = [builder.once(_span, *axis) for axis in zip(symbols, shape, lengths, strict=True)]
+    spans = [builder.memoize(_span, *axis) for axis in zip(symbols, shape, lengths, strict=True)]
     strip, first = Strip(spans), len(builder.steps)
     yield strip
     inner = [step for step in builder.steps[first:] if isinstance(step, NativeStep)]
     del builder.steps[first:]
-    *starts, total = builder.once(
-        _starts, symbols, *((b.dtype, b.shape) for b in strip.temporaries)
+    *starts, total = builder.memoize(
+        _scratch_offsets, symbols, *((b.dtype, b.shape) for b in strip.temporaries)
     )
     own = dict(zip(strip.temporaries, starts, strict=True))
     shared = [*dict.fromkeys(b for step in inner for b in step.buffers if b not in own)]
 
-    def place(view: View) -> Place:
+    def place(view: View) -> OperandAddress:
         offset = view.offset * view.dtype.itemsize
         if view.buffer in own:
-            return Place(None, own[view.buffer] + offset)
-        return Place(shared.index(view.buffer), offset)
+            return OperandAddress(None, own[view.buffer] + offset)
+        return OperandAddress(shared.index(view.buffer), offset)
 
-    stages = tuple(Stage(step.kernel, tuple(map(place, step.operands))) for step in inner)
-    counts = tuple(builder.once(_count, *axis) for axis in zip(shape, lengths, strict=True))
-    spec = Strips(symbols, counts, len(shared), total, stages, strip.preparing)
+    stages = tuple(InnerKernel(step.kernel, tuple(map(place, step.operands))) for step in inner)
+    counts = tuple(builder.memoize(_strip_count, *axis) for axis in zip(shape, lengths, strict=True))
+    spec = StripMined(symbols, counts, len(shared), total, stages, strip.hoisted_count)
     builder.add_kernel(spec, [buffer.view for buffer in shared], part, flops)

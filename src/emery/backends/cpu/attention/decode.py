@@ -1,7 +1,7 @@
 """Attention for a token or a few, which would not repay packing the keys and values."""
 
-from emery.backends.cpu.attention.operands import Attention, arranged
-from emery.backends.cpu.kernels.attention_decode import BLOCK_POSITIONS, Scores, WeightedValues
+from emery.backends.cpu.attention.operands import Attention, map_operands
+from emery.backends.cpu.kernels.attention_decode import BLOCK_POSITIONS, DecodeScores, DecodeValues
 from emery.backends.cpu.kernels.reduce import Reduce
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
@@ -13,7 +13,7 @@ from emery.plan.views import Buffer, View
 _MOST_QUERIES = 4
 
 
-def count(attention: Attention) -> Size:
+def query_count(attention: Attention) -> Size:
     """How many of each head's queries are served here: all, or none."""
     key, value, length = attention.key, attention.value, attention.query.shape[-2]
     is_dense = key.strides[-2] == 1 and value.has_contiguous_rows
@@ -39,20 +39,20 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
         return (*view.strides[:split], view.strides[-2])
 
     query, scores = attention.query, Buffer(F32, (*batch, *rows, span)).view
-    formula, operands = attention.on_scores(attention.scoring, scores, part_of)
+    formula, operands = attention.redirect_to_scores(attention.score_epilogue, scores, part_of)
     builder.add_kernel(
-        Scores(batch, rows, span, static(depth), query.strides, cache_strides(key), formula),
+        DecodeScores(batch, rows, span, static(depth), query.strides, cache_strides(key), formula),
         [query, key, *operands],
         "few scores",
         attention.flops(dim.product((*batch, *rows))),
     )
-    attention.normalize(builder, scores, part_of)
+    attention.add_softmax(builder, scores, part_of)
     sums = Buffer(F32, (*batch, *rows, dim.ceil_divide(span, BLOCK_POSITIONS), columns)).view
-    weighing = WeightedValues(
+    weighing = DecodeValues(
         batch, rows, span, static(columns), scores.strides, cache_strides(value), sums.strides[:-1]
     )
     builder.add_kernel(weighing, [scores, value, sums], "values")
-    formula, operands = arranged(attention.result, part_of)
+    formula, operands = map_operands(attention.output_epilogue, part_of)
     sums = sums.moveaxis(-2, -1)
     total = Reduce("ReduceSum", sums.shape[:-1], sums.shape[-1:], sums.access, formula)
     builder.add_kernel(total, [sums, *operands], "sum")

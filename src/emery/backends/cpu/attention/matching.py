@@ -7,7 +7,7 @@ from emery.ir.graph import Graph, Node, Value
 from emery.passes.fusion import FusionGroup
 
 
-def chained(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[list[FusionGroup]]:
+def group_attention(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[list[FusionGroup]]:
     """Each group alone, but those of one attention together, where the last of them stood."""
     users, outputs = graph.users(), set(graph.outputs.values())
     group_of = {node: group for group in groups for node in group.nodes}
@@ -19,7 +19,7 @@ def chained(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[list[Fusion
         return maker if maker is not group and value.dtype == F32 else None
 
     def ending_in(last: FusionGroup) -> list[FusionGroup] | None:
-        if not last.anchor or not _is_product(last.anchor):
+        if not last.anchor or not _is_attention_matmul(last.anchor):
             return None
         shares = last.anchor.operands[0]
         if len(users[shares]) > 1 or shares is last.anchor.operands[1]:
@@ -32,7 +32,7 @@ def chained(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[list[Fusion
         if not before or not before.anchor or not _is_softmax(before.anchor):
             return None
         first = feeding(before, before.anchor.operands[0])
-        if not first or not first.anchor or not _is_product(first.anchor):
+        if not first or not first.anchor or not _is_attention_matmul(first.anchor):
             return None
         fits = first.anchor.output.shape == shares.shape
         fits &= shares.shape[:-1] == last.anchor.output.shape[:-1]
@@ -45,7 +45,7 @@ def chained(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[list[Fusion
     return filter(None, (chains.get(group, [group]) for group in groups))
 
 
-def _is_product(node: Node) -> bool:
+def _is_attention_matmul(node: Node) -> bool:
     if node.op.name != "MatMul" or node.output.dtype != F32 or node.output.size == 0:
         return False
     return min(value.rank for value in node.operands) >= 2 and node.operands[1].array is None

@@ -13,8 +13,8 @@ from emery.base.dim import Size
 from emery.passes.fusion import FusionGroup
 from emery.plan.views import Buffer, View
 
-Finished = tuple[Formula, list[View]]
-Arrange = Callable[[View], View]
+FormulaWithOperands = tuple[Formula, list[View]]
+ViewTransform = Callable[[View], View]
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Attention:
     query: View
     key: View
     value: View
-    scoring: Finished
-    cleanups: list[Finished]
-    result: Finished
+    score_epilogue: FormulaWithOperands
+    post_softmax: list[FormulaWithOperands]
+    output_epilogue: FormulaWithOperands
     placeholders: set[Buffer]
 
     @classmethod
-    def of(cls, builder: PlanBuilder, chain: Sequence[FusionGroup]) -> "Attention":
+    def from_groups(cls, builder: PlanBuilder, chain: Sequence[FusionGroup]) -> "Attention":
         first, softmax, *between, last = chain
         assert first.anchor and last.anchor
         query, key, value = map(builder.view, (*first.anchor.operands, last.anchor.operands[1]))
@@ -43,31 +43,31 @@ class Attention:
             view.broadcast((*batch, *view.shape[-2:]))
             for view in (builder.contiguous_rows(query), key, value)
         )
-        scoring = Epilogue(builder, first).finish()
-        shares = builder.result(softmax.nodes[-1].output)
-        cleanups = [Epilogue(builder, group).finish() for group in between]
+        scoring = Epilogue(builder, first).build()
+        shares = builder.allocate(softmax.nodes[-1].output)
+        cleanups = [Epilogue(builder, group).build() for group in between]
         ending = Epilogue(builder, last)
-        result = ending.finish(order=preferred_order(builder, ending.output))
+        result = ending.build(order=preferred_order(builder, ending.output))
         placeholders = {shares.buffer, *(views[-1].buffer for _, views in (scoring, *cleanups))}
         return cls(query, key, value, scoring, cleanups, result, placeholders)
 
     def flops(self, queries: Size) -> Size:
         return 2 * queries * self.key.shape[-1] * (self.key.shape[-2] + self.value.shape[-1])
 
-    def on_scores(self, finished: Finished, scores: View, part_of: Arrange) -> Finished:
+    def redirect_to_scores(self, finished: FormulaWithOperands, scores: View, part_of: ViewTransform) -> FormulaWithOperands:
         """An epilogue for `scores`, which are `part_of` them all."""
-        return arranged(finished, lambda v: scores if v.buffer in self.placeholders else part_of(v))
+        return map_operands(finished, lambda v: scores if v.buffer in self.placeholders else part_of(v))
 
-    def normalize(self, builder: PlanBuilder, scores: View, part_of: Arrange) -> None:
+    def add_softmax(self, builder: PlanBuilder, scores: View, part_of: ViewTransform) -> None:
         rows = scores.strides[:-1]
         builder.add_kernel(
-            Softmax(scores.shape, rows, rows, logarithmic=False), [scores, scores], "shares"
+            Softmax(scores.shape, rows, rows, is_log=False), [scores, scores], "shares"
         )
-        for cleanup in self.cleanups:
-            formula, operands = self.on_scores(cleanup, scores, part_of)
+        for cleanup in self.post_softmax:
+            formula, operands = self.redirect_to_scores(cleanup, scores, part_of)
             builder.add_kernel(Elementwise(scores.shape, formula), operands, "clean-up")
 
 
-def arranged(finished: Finished, arrange: Arrange) -> Finished:
+def map_operands(finished: FormulaWithOperands, arrange: ViewTransform) -> FormulaWithOperands:
     views = list(map(arrange, finished[1]))
     return replace(finished[0], accesses=tuple(view.access for view in views)), views

@@ -3,11 +3,11 @@
 The scores of those queries stay in one core's cache, and no more of them ever exist.
 """
 
-from emery.backends.cpu.attention.operands import Attention, Finished, arranged
+from emery.backends.cpu.attention.operands import Attention, FormulaWithOperands, map_operands
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
-from emery.backends.cpu.kernels.packing import Packing, Pairing
-from emery.backends.cpu.lowering.matmul import multiply
+from emery.backends.cpu.kernels.packing import PackPanels, PackBf16Pairs
+from emery.backends.cpu.lowering.matmul import add_gemm
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -34,16 +34,16 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     with in_strips(builder, (*batch, length), lengths, attention.flops(queries), "") as strip:
         scores = strip.temporary(F32, (*(span.length for span in strip.spans), span))
         keys, values = (
-            _packed(builder, strip, strip.of(view, len(batch)))
+            _pack(builder, strip, strip.slice(view, len(batch)))
             for view in (attention.key, attention.value)
         )
-        scoring = attention.on_scores(attention.scoring, scores, strip.of)
-        _multiply(builder, strip, strip.of(attention.query), keys, scoring)
-        attention.normalize(builder, scores, strip.of)
-        _multiply(builder, strip, scores, values, arranged(attention.result, strip.of))
+        scoring = attention.redirect_to_scores(attention.score_epilogue, scores, strip.slice)
+        _add_gemm(builder, strip, strip.slice(attention.query), keys, scoring)
+        attention.add_softmax(builder, scores, strip.slice)
+        _add_gemm(builder, strip, scores, values, map_operands(attention.output_epilogue, strip.slice))
 
 
-def _factors(builder: PlanBuilder) -> OperandTypes:
+def _operand_types(builder: PlanBuilder) -> OperandTypes:
     return (
         OperandTypes(dtype_named("bf16"), dtype_named("bf16"))
         if builder.precision == "bf16"
@@ -51,12 +51,12 @@ def _factors(builder: PlanBuilder) -> OperandTypes:
     )
 
 
-def _multiply(
-    builder: PlanBuilder, strip: Strip, left: View, panels: View, finished: Finished
+def _add_gemm(
+    builder: PlanBuilder, strip: Strip, left: View, panels: View, finished: FormulaWithOperands
 ) -> None:
-    factors, depth = _factors(builder), left.shape[-1]
+    factors, depth = _operand_types(builder), left.shape[-1]
     if factors != F32_OPERANDS:
-        whole = factors.k_iterations(depth) * factors.per_word
+        whole = factors.k_iterations(depth) * factors.k_per_word
         rounded = strip.temporary(factors.a, (*left.shape[:-1], whole))
         if whole != depth:
             builder.clear(rounded.slice(-1, depth, whole - depth))
@@ -65,18 +65,18 @@ def _multiply(
             Elementwise(left.shape, Formula(terms, (left.access, rounded.access))), [left, rounded]
         )
         left = rounded
-    multiply(builder, left, panels, *finished, packed=True, factors=factors)
+    add_gemm(builder, left, panels, *finished, packed=True, factors=factors)
 
 
-def _packed(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
+def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
     depth, columns = matrix.shape[-2:]
-    width = choose_tile(builder.target, columns).columns
+    width = choose_tile(builder.target, columns).nr
     panels = strip.temporary(F32, (dim.ceil_divide(columns, width), depth, width))
-    builder.add_kernel(Packing(depth, columns, matrix.strides[-2:], width), [matrix, panels])
-    strip.preparing += 1
-    if _factors(builder) == F32_OPERANDS:
+    builder.add_kernel(PackPanels(depth, columns, matrix.strides[-2:], width), [matrix, panels])
+    strip.hoisted_count += 1
+    if _operand_types(builder) == F32_OPERANDS:
         return panels
-    words = strip.temporary(I32, (panels.shape[0], _factors(builder).k_iterations(depth), width))
-    builder.add_kernel(Pairing(panels.shape[0], depth, width), [panels, words])
-    strip.preparing += 1
+    words = strip.temporary(I32, (panels.shape[0], _operand_types(builder).k_iterations(depth), width))
+    builder.add_kernel(PackBf16Pairs(panels.shape[0], depth, width), [panels, words])
+    strip.hoisted_count += 1
     return words

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.loops import vectors
+from emery.backends.cpu.kernels.loops import vector_loop
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, I64, U8
 from emery.codegen.target import Target
@@ -41,7 +41,7 @@ class Iterate:
 
 
 @dataclass(frozen=True)
-class StoreRow:
+class StoreScanOutput:
     """Operands: the iteration's number, a dense row, and the stack of them."""
 
     row_bytes: Size
@@ -50,13 +50,13 @@ class StoreRow:
         code = KernelBuilder(target, [I64, U8, U8])
         (iteration, row, stack), length = code.operands, code.size(self.row_bytes)
         place = stack + iteration[0] * length
-        for lanes in vectors(code, length):
+        for lanes in vector_loop(code, length):
             lanes.store(place, lanes.load(row))
         return code.kernel("row", 1, 1)
 
 
 @dataclass(frozen=True)
-class Refuse:
+class FailRequirements:
     """Stands before a body. The runtime gives it work only if the sizes do not suit that body."""
 
     def generate(self, target: Target) -> Kernel:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, Walk, along, vectors
-from emery.backends.cpu.kernels.shuffles import sum_of_each
+from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_loop
+from emery.backends.cpu.kernels.shuffles import horizontal_sums
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32
@@ -16,7 +16,7 @@ from emery.plan.kernel import Kernel
 
 
 @dataclass(frozen=True)
-class Dots:
+class FewFilterConv:
     """Operands: the source, weights as [filter][taps][depth], and the epilogue's.
 
     `source` holds the strides of the batch and spatial axes. Each tap reads `depth` contiguous
@@ -24,10 +24,10 @@ class Dots:
     """
 
     batch: Size
-    depth: int
-    filters: int
+    k: int
+    out_channels: int
     window: Window
-    source: Shape
+    source_strides: Shape
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
@@ -37,16 +37,16 @@ class Dots:
         (*outer, width), (source, weights, *_) = window.output_shape, code.operands
         space = (self.batch, *outer, dim.ceil_divide(width, run))
         *corners, pitch = (
-            self.source[0],
-            *(a * b for a, b in zip(self.source[1:], window.strides, strict=True)),
+            self.source_strides[0],
+            *(a * b for a, b in zip(self.source_strides[1:], window.strides, strict=True)),
         )
         rows = [corners, *(strides[:-2] for strides in self.epilogue.strides)]
-        runs = Walk(code, space, [along(window.rank, len(space), run), *((*s, 0) for s in rows)])
-        reach = tuple(a * b for a, b in zip(self.source[1:], window.dilations, strict=True))
+        runs = StridedLoop(code, space, [axis_strides(window.rank, len(space), run), *((*s, 0) for s in rows)])
+        reach = tuple(a * b for a, b in zip(self.source_strides[1:], window.dilations, strict=True))
         numbers = tuple(
-            dim.product(window.kernel_shape[axis + 1 :]) * self.depth for axis in range(window.rank)
+            dim.product(window.kernel_shape[axis + 1 :]) * self.k for axis in range(window.rank)
         )
-        for first, corner, *offsets in runs.each(code.begin, code.end):
+        for first, corner, *offsets in runs.iterate(code.begin, code.end):
             left = code.index(code.size(width) - first)
             # Pixels past the end repeat the last one, and are never stored.
             pixels = [
@@ -54,16 +54,16 @@ class Dots:
                 for at in range(run)
             ]
             stored = Lanes(code, first, run, code.iota(run, I32) < minimum(left, run).to(I32))
-            for number in code.loop(self.filters):
+            for number in code.loop(self.out_channels):
                 totals = [code.variable(code.constant(0, F32, run)) for _ in pixels]
-                own = weights + number * (window.tap_count * self.depth)
-                for step, tap in Walk(code, window.kernel_shape, [reach, numbers]).each():
-                    for lanes in vectors(code, self.depth):
+                own = weights + number * (window.tap_count * self.k)
+                for step, tap in StridedLoop(code, window.kernel_shape, [reach, numbers]).iterate():
+                    for lanes in vector_loop(code, self.k):
                         factor = lanes.load(own + tap)
                         for total, pixel in zip(totals, pixels, strict=True):
                             total.value = fma(lanes.load(pixel + step), factor, total.value)
                 pairs = list(zip(offsets, self.epilogue.strides, strict=True))
                 places = [start + number * code.size(strides[-1]) for start, strides in pairs]
-                sums = sum_of_each([total.value for total in totals])
+                sums = horizontal_sums([total.value for total in totals])
                 self.epilogue.store(stored, places, sums, [strides[-2] for _, strides in pairs])
-        return code.kernel("dots", runs.count, self.filters * (window.tap_count * self.depth + 40))
+        return code.kernel("dots", runs.count, self.out_channels * (window.tap_count * self.k + 40))

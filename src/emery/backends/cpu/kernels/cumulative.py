@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.loops import Rows
+from emery.backends.cpu.kernels.loops import RowLoop
 from emery.base.dim import Shape
 from emery.base.dtypes import F32, F64
 from emery.codegen.target import Target
@@ -13,25 +13,25 @@ from emery.plan.strides import Access
 
 
 @dataclass(frozen=True)
-class Running:
+class CumulativeScan:
     """Operands: the source and the output. The last axis of `shape` is the one run along."""
 
     shape: Shape
     source: Access
     output: Access
-    multiplies: bool
-    exclusive: bool
+    is_product: bool
+    is_exclusive: bool
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [self.source.dtype] * 2)
         dtype = F64 if self.source.dtype == F32 else self.source.dtype
-        combine = operator.mul if self.multiplies else operator.add
+        combine = operator.mul if self.is_product else operator.add
         accesses = (self.source, self.output)
-        rows = Rows(
+        rows = RowLoop(
             code, self.shape[:-1], [access.strides[:-1] for access in accesses], target.lanes
         )
-        for offsets, (lanes,) in rows.each():
-            total = code.variable(code.constant(self.multiplies, dtype, lanes.width))
+        for offsets, (lanes,) in rows.iterate():
+            total = code.variable(code.constant(self.is_product, dtype, lanes.width))
             for position in code.loop(code.size(self.shape[-1])):
                 source, output = (
                     pointer + (start + position * code.size(access.strides[-1]))
@@ -43,7 +43,7 @@ class Running:
                 )
                 lanes.store(
                     output,
-                    (before if self.exclusive else after).to(output.dtype),
+                    (before if self.is_exclusive else after).to(output.dtype),
                     rows.inner_strides[1],
                 )
         return code.kernel("running", rows.units, self.shape[-1] * 8 + 10)

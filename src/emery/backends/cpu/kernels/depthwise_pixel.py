@@ -6,16 +6,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.elementwise_ops import larger
+from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import (
-    LONGEST_F32_SUM,
-    UNROLL,
-    Walk,
-    along,
-    offset,
-    vector_blocks,
-)
+from emery.backends.cpu.kernels.loops import MAX_F32_SUM_TERMS, UNROLL, StridedLoop, axis_strides, strided_offset, vector_block_loop
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, F64
 from emery.base.window import Window
@@ -26,7 +19,7 @@ from emery.plan.kernel import Kernel
 _MOST_COSTED_TAPS = 2**24  # A larger window is mostly padding, which takes no time.
 
 
-class Combination(Enum):
+class WindowReduction(Enum):
     MAXIMUM = auto()
     AVERAGE = auto()
     AVERAGE_WITH_PADDING = auto()
@@ -34,36 +27,36 @@ class Combination(Enum):
 
 
 @dataclass(frozen=True)
-class Channelwise:
+class DepthwisePixel:
     """Operands: the source; for a weighted sum, weights as [taps][channels]; the epilogue's.
 
     `source` holds the strides of the batch and spatial axes. Channels are contiguous.
     """
 
-    combination: Combination
+    reduction: WindowReduction
     batch: Size
     channels: Size
     window: Window
-    source: Shape
+    source_strides: Shape
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        weighted = self.combination is Combination.WEIGHTED_SUM
-        is_maximum = self.combination is Combination.MAXIMUM
+        weighted = self.reduction is WindowReduction.WEIGHTED_SUM
+        is_maximum = self.reduction is WindowReduction.MAXIMUM
         code = KernelBuilder(target, [F32] * (1 + weighted) + self.epilogue.dtypes)
         source, weights = code.operands[:2]
         window, rank = self.window, 1 + self.window.rank
-        corners = [along(axis, rank, stride) for axis, stride in enumerate(window.strides, 1)]
-        strides = [along(0, rank, self.source[0]), *corners, *self.epilogue.row_strides]
-        pixels = Walk(code, (self.batch, *window.output_shape), strides)
-        dtype = F64 if window.tap_count > LONGEST_F32_SUM and not is_maximum else F32
+        corners = [axis_strides(axis, rank, stride) for axis, stride in enumerate(window.strides, 1)]
+        strides = [axis_strides(0, rank, self.source_strides[0]), *corners, *self.epilogue.row_strides]
+        pixels = StridedLoop(code, (self.batch, *window.output_shape), strides)
+        dtype = F64 if window.tap_count > MAX_F32_SUM_TERMS and not is_maximum else F32
         start = code.constant(-math.inf if is_maximum else 0, dtype, target.lanes)
-        for image, *offsets in pixels.each(code.begin, code.end):
+        for image, *offsets in pixels.iterate(code.begin, code.end):
             origins = [o - code.size(p) for o, p in zip(offsets, window.pads_before, strict=False)]
             spans = [self._span(code, axis, origin) for axis, origin in enumerate(origins)]
             counted = self._counted_taps(code, origins, spans)
-            corner = source + (image + offset(code, origins, self.source[1:]))
-            for block in vector_blocks(code, code.size(self.channels), unroll=UNROLL):
+            corner = source + (image + strided_offset(code, origins, self.source_strides[1:]))
+            for block in vector_block_loop(code, code.size(self.channels), unroll=UNROLL):
                 totals = [code.variable(start) for _ in block]
                 for tap, step in self._taps(code, spans):
                     for total, lanes in zip(totals, block, strict=True):
@@ -72,7 +65,7 @@ class Channelwise:
                             weight = lanes.load(weights + tap * code.size(self.channels))
                             total.value = fma(x, weight.to(dtype), total.value)
                         else:
-                            total.value = larger(total.value, x) if is_maximum else total.value + x
+                            total.value = nan_propagating_max(total.value, x) if is_maximum else total.value + x
                 for total, lanes in zip(totals, block, strict=True):
                     result = total.value
                     for count in counted:
@@ -100,13 +93,13 @@ class Channelwise:
     ) -> list[Index]:
         """What a sum is divided by: one count, or one for each axis if that could overflow."""
         window = self.window
-        if self.combination is Combination.AVERAGE_WITH_PADDING:
+        if self.reduction is WindowReduction.AVERAGE_WITH_PADDING:
             padded = zip(window.pads_before, window.input_shape, window.pads_after, strict=True)
             spans = [
                 self._span(code, axis, origins[axis], (-before, size + after))
                 for axis, (before, size, after) in enumerate(padded)
             ]
-        elif self.combination is not Combination.AVERAGE:
+        elif self.reduction is not WindowReduction.AVERAGE:
             return []
         counts = (stop - first for first, stop in spans)
         return [math.prod(counts)] if window.tap_count < 2**63 else list(counts)
@@ -119,7 +112,7 @@ class Channelwise:
             yield 0, 0
             return
         axis, (first, stop) = len(spans) - 1, spans[-1]
-        step = code.size(self.window.dilations[axis] * self.source[1 + axis])
+        step = code.size(self.window.dilations[axis] * self.source_strides[1 + axis])
         for outer_tap, outer_offset in self._taps(code, spans[:-1]):
             for tap in code.loop(stop, first):
                 yield outer_tap * self.window.kernel_shape[axis] + tap, outer_offset + tap * step

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.elementwise_ops import larger
+from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, Walk, along, vectors
+from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_loop
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64, lowest
@@ -31,29 +31,29 @@ _TABLE_LANES = 4
 
 
 @dataclass(frozen=True)
-class Sliding:
+class DepthwiseRow:
     """Operands: the source, a row of padding, weights as [taps][channels] if `weighted`, and the
     epilogue's. `source` holds the strides of the batch and spatial axes."""
 
-    weighted: bool
+    is_weighted: bool
     batch: Size
     channels: int
     window: Window
-    source: Shape
+    source_strides: Shape
     epilogue: Formula
     dtype: np.dtype = (
         F32  # Of the source. Weighted sums of bytes are exact in f32, and given as i32.
     )
 
     def generate(self, target: Target) -> Kernel:
-        return _SlidingCode(self, target).generate()
+        return _DepthwiseRowGenerator(self, target).generate()
 
 
-class _SlidingCode:
-    def __init__(self, spec: Sliding, target: Target) -> None:
+class _DepthwiseRowGenerator:
+    def __init__(self, spec: DepthwiseRow, target: Target) -> None:
         self.spec, self.window = spec, spec.window
         self.code = KernelBuilder(
-            target, [spec.dtype] * 2 + [F32] * spec.weighted + spec.epilogue.dtypes
+            target, [spec.dtype] * 2 + [F32] * spec.is_weighted + spec.epilogue.dtypes
         )
         width = self.window.output_shape[-1]
         self.run = -(-width // -(-width // _RUN)) if isinstance(width, int) else _RUN
@@ -73,11 +73,11 @@ class _SlidingCode:
         *outer, width = window.output_shape
         space, rank = (spec.batch, *outer, dim.ceil_divide(width, self.run)), 1 + window.rank
         outputs = [(*strides[:-1], strides[-1] * self.run) for strides in spec.epilogue.row_strides]
-        runs = Walk(code, space, [*(along(axis, rank) for axis in range(rank)), *outputs])
-        for found in runs.each(code.begin, code.end):
+        runs = StridedLoop(code, space, [*(axis_strides(axis, rank) for axis in range(rank)), *outputs])
+        for found in runs.iterate(code.begin, code.end):
             (image, *position, run), offsets = found[:rank], found[rank:]
             self._fill_table(image, position, run * self.run)
-            for lanes in vectors(code, spec.channels):
+            for lanes in vector_loop(code, spec.channels):
                 self._prefetch(lanes)
                 self._store(lanes, self._totals(lanes), offsets, run * self.run)
         each_vector = self.run * (window.tap_count // 2 + spec.epilogue.cycles)
@@ -89,7 +89,7 @@ class _SlidingCode:
     def _fill_table(self, image: Index, position: list[Index], first_pixel: Index) -> None:
         code, window, (source, padding, *_) = self.code, self.window, self.code.operands
         left = first_pixel * window.strides[-1] - code.size(window.pads_before[-1])
-        pitch = code.size(self.spec.source[-1] * self.spec.dtype.itemsize)
+        pitch = code.size(self.spec.source_strides[-1] * self.spec.dtype.itemsize)
         padded = [*self.columns, *[0] * _TABLE_LANES]
         groups = []
         for first in range(0, self.table_row, _TABLE_LANES):
@@ -98,7 +98,7 @@ class _SlidingCode:
                 (first, steps * pitch, (steps + left).in_range(code.size(window.input_shape[-1])))
             )
         start = source + (
-            image * code.size(self.spec.source[0]) + left * code.size(self.spec.source[-1])
+            image * code.size(self.spec.source_strides[0]) + left * code.size(self.spec.source_strides[-1])
         )
         for number, offset, exists in self._tap_rows(position):
             for first, steps, inside in groups:
@@ -117,7 +117,7 @@ class _SlidingCode:
             for tap in code.loop(window.kernel_shape[axis]):
                 at = code.index(origin + tap * window.dilations[axis])
                 fits = at.in_range(code.size(window.input_shape[axis]))
-                further = offset + at * code.size(self.spec.source[1 + axis])
+                further = offset + at * code.size(self.spec.source_strides[1 + axis])
                 yield (
                     number * window.kernel_shape[axis] + tap,
                     further,
@@ -126,8 +126,8 @@ class _SlidingCode:
 
     def _totals(self, lanes: Lanes) -> list[Expr]:
         spec, code, taps = self.spec, self.code, self.window.kernel_shape[-1]
-        dtype = F32 if spec.weighted else spec.dtype
-        start = code.constant(0 if spec.weighted else lowest(dtype), dtype, lanes.width)
+        dtype = F32 if spec.is_weighted else spec.dtype
+        start = code.constant(0 if spec.is_weighted else lowest(dtype), dtype, lanes.width)
         totals = [code.variable(start) for _ in range(self.run)]
         for row in code.loop(self.tap_rows):
             weights: Pointer = code.operands[2] + row * (taps * spec.channels)
@@ -136,8 +136,8 @@ class _SlidingCode:
                 x = lanes.load(code.pointer((self.table + row * self.table_row)[at], spec.dtype))
                 x = x.to(I32).to(F32) if x.dtype != dtype else x
                 for pixel, tap in self.uses[column]:
-                    if not spec.weighted:
-                        totals[pixel].value = larger(totals[pixel].value, x)
+                    if not spec.is_weighted:
+                        totals[pixel].value = nan_propagating_max(totals[pixel].value, x)
                         continue
                     if tap not in factors:
                         factors[tap] = lanes.load(weights + tap * spec.channels)
@@ -158,7 +158,7 @@ class _SlidingCode:
                 self.table[row * self.table_row + len(self.columns) - 1], self.spec.dtype
             )
             for pixel in range(advance + 1, 2 * advance + 1):
-                (last + lanes.start + code.size(self.spec.source[-1] * pixel)).prefetch()
+                (last + lanes.start + code.size(self.spec.source_strides[-1] * pixel)).prefetch()
 
     def _store(self, lanes: Lanes, totals: list[Expr], offsets: list[Index], first: Index) -> None:
         code, epilogue = self.code, self.spec.epilogue

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emery.backends.cpu.kernels.loops import Lanes, fold_lanes
+from emery.backends.cpu.kernels.loops import Lanes, reduce_lanes
 from emery.base.dtypes import BOOLEANS, F32, HALF_FLOATS, I8, INTEGERS, U8, DtypeSet, dtype_named
 from emery.codegen import half_floats, vector_math
 from emery.codegen.dot_products import to_bf16_flushing
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
 from emery.plan.kernel import Fault
 
-REALS = DtypeSet("f32", "f64")
-ARITHMETIC = REALS | INTEGERS
+NATIVE_FLOATS = DtypeSet("f32", "f64")
+ARITHMETIC = NATIVE_FLOATS | INTEGERS
 COMPUTABLE = ARITHMETIC | BOOLEANS
 
 
@@ -23,28 +23,28 @@ class ElementwiseOp(NamedTuple):
     emit: Callable[..., Expr]
     dtypes: DtypeSet  # What every operand and the result must be among.
     cycles: int = 1
-    checks_lanes: bool = False  # `emit` takes the `Lanes` first, to ignore those that are masked.
+    takes_lanes: bool = False  # `emit` takes the `Lanes` first, to ignore those that are masked.
 
 
-def larger(a: Expr, b: Expr) -> Expr:
+def nan_propagating_max(a: Expr, b: Expr) -> Expr:
     """The maximum, which is NaN if either is."""
     return select(b.ne(b), b, maximum(a, b)) if a.is_float else maximum(a, b)
 
 
-def smaller(a: Expr, b: Expr) -> Expr:
+def nan_propagating_min(a: Expr, b: Expr) -> Expr:
     return select(b.ne(b), b, minimum(a, b)) if a.is_float else minimum(a, b)
 
 
 def _clip(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
-    x = x if low is None else larger(x, low)
-    return x if high is None else smaller(x, high)
+    x = x if low is None else nan_propagating_max(x, low)
+    return x if high is None else nan_propagating_min(x, high)
 
 
 def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
     if a.is_float:
         return a / b
-    b = lanes.filled(b, 1)
-    lanes.code.fail_if(fold_lanes(b.eq(0), operator.or_), Fault.DIVISION_BY_ZERO)
+    b = lanes.fill_masked(b, 1)
+    lanes.code.fail_if(reduce_lanes(b.eq(0), operator.or_), Fault.DIVISION_BY_ZERO)
     if not a.is_signed:
         return a // b
     # The least integer divided by -1 would trap; negating it wraps instead.
@@ -122,16 +122,16 @@ def _gelu(x: Expr, *, approximate: str) -> Expr:
     return fma(half, curve, half)
 
 
-def _library(name: str, cycles: int = 1) -> ElementwiseOp:
-    return ElementwiseOp(lambda *operands: intrinsic(name, *operands), REALS, cycles)
+def _intrinsic_op(name: str, cycles: int = 1) -> ElementwiseOp:
+    return ElementwiseOp(lambda *operands: intrinsic(name, *operands), NATIVE_FLOATS, cycles)
 
 
-def _vectorized(name: str, emit: Callable[[Expr], Expr]) -> ElementwiseOp:
+def _vector_math_op(name: str, emit: Callable[[Expr], Expr]) -> ElementwiseOp:
     """For f32, that is. The C library has f64."""
-    return ElementwiseOp(lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), REALS, 30)
+    return ElementwiseOp(lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), NATIVE_FLOATS, 30)
 
 
-def _single(emit: Callable[..., Any], cycles: int = 12) -> ElementwiseOp:
+def _f32_op(emit: Callable[..., Any], cycles: int = 12) -> ElementwiseOp:
     return ElementwiseOp(emit, DtypeSet("f32"), cycles)
 
 
@@ -139,51 +139,51 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "Add": ElementwiseOp(operator.add, ARITHMETIC),
     "Sub": ElementwiseOp(operator.sub, ARITHMETIC),
     "Mul": ElementwiseOp(operator.mul, ARITHMETIC),
-    "Div": ElementwiseOp(_divide, ARITHMETIC, 4, checks_lanes=True),
-    "Mod": ElementwiseOp(_modulo, INTEGERS, 20, checks_lanes=True),
+    "Div": ElementwiseOp(_divide, ARITHMETIC, 4, takes_lanes=True),
+    "Mod": ElementwiseOp(_modulo, INTEGERS, 20, takes_lanes=True),
     "Neg": ElementwiseOp(operator.neg, ARITHMETIC),
     "Abs": ElementwiseOp(_absolute, ARITHMETIC),
     "Sign": ElementwiseOp(lambda x: select(x > 0, 1, select(x < 0, -1, x)), ARITHMETIC),
-    "Min": ElementwiseOp(smaller, ARITHMETIC),
-    "Max": ElementwiseOp(larger, ARITHMETIC),
+    "Min": ElementwiseOp(nan_propagating_min, ARITHMETIC),
+    "Max": ElementwiseOp(nan_propagating_max, ARITHMETIC),
     "Clip": ElementwiseOp(_clip, ARITHMETIC),
-    "Reciprocal": ElementwiseOp(lambda x: 1.0 / x, REALS, 4),
-    "Sqrt": _library("sqrt", 4),
-    "Floor": _library("floor"),
-    "Ceil": _library("ceil"),
-    "Round": _library("rint"),
-    "Log": _vectorized("log", vector_math.log),
-    "Sin": _vectorized("sin", vector_math.sin),
-    "Cos": _vectorized("cos", vector_math.cos),
-    "Tan": _library("tan", 100),
-    "Asin": _library("asin", 100),
-    "Acos": _library("acos", 100),
-    "Atan": _library("atan", 100),
-    "Sinh": _library("sinh", 100),
-    "Cosh": _library("cosh", 100),
-    "Pow": _single(vector_math.power, 70),
-    "Exp": _single(vector_math.exp),
-    "Expm1": _single(_exp_minus_one, 30),
-    "Erf": _single(vector_math.erf),
-    "Tanh": _single(vector_math.tanh),
-    "Sigmoid": _single(vector_math.sigmoid),
+    "Reciprocal": ElementwiseOp(lambda x: 1.0 / x, NATIVE_FLOATS, 4),
+    "Sqrt": _intrinsic_op("sqrt", 4),
+    "Floor": _intrinsic_op("floor"),
+    "Ceil": _intrinsic_op("ceil"),
+    "Round": _intrinsic_op("rint"),
+    "Log": _vector_math_op("log", vector_math.log),
+    "Sin": _vector_math_op("sin", vector_math.sin),
+    "Cos": _vector_math_op("cos", vector_math.cos),
+    "Tan": _intrinsic_op("tan", 100),
+    "Asin": _intrinsic_op("asin", 100),
+    "Acos": _intrinsic_op("acos", 100),
+    "Atan": _intrinsic_op("atan", 100),
+    "Sinh": _intrinsic_op("sinh", 100),
+    "Cosh": _intrinsic_op("cosh", 100),
+    "Pow": _f32_op(vector_math.power, 70),
+    "Exp": _f32_op(vector_math.exp),
+    "Expm1": _f32_op(_exp_minus_one, 30),
+    "Erf": _f32_op(vector_math.erf),
+    "Tanh": _f32_op(vector_math.tanh),
+    "Sigmoid": _f32_op(vector_math.sigmoid),
     "Relu": ElementwiseOp(lambda x: maximum(x, 0), ARITHMETIC),
-    "LeakyRelu": ElementwiseOp(lambda x, *, alpha: select(x < 0, x * alpha, x), REALS),
+    "LeakyRelu": ElementwiseOp(lambda x, *, alpha: select(x < 0, x * alpha, x), NATIVE_FLOATS),
     "PRelu": ElementwiseOp(lambda x, slope: select(x < 0, x * slope, x), ARITHMETIC),
-    "Elu": _single(_elu),
-    "Selu": _single(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
-    "Celu": _single(lambda x, *, alpha: select(x < 0, _exp_minus_one(x / alpha) * alpha, x)),
-    "ThresholdedRelu": ElementwiseOp(lambda x, *, alpha: select(x > alpha, x, 0), REALS),
-    "Shrink": ElementwiseOp(_shrink, REALS),
-    "Softsign": ElementwiseOp(lambda x: x / (_absolute(x) + 1.0), REALS, 4),
-    "Affine": ElementwiseOp(lambda x, *, alpha, beta: x * alpha + beta, REALS),
-    "ScaledTanh": _single(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
-    "HardSigmoid": ElementwiseOp(_hard_sigmoid, REALS),
-    "HardSwish": ElementwiseOp(lambda x: x * _hard_sigmoid(x), REALS),
-    "Swish": _single(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
-    "Softplus": _single(_softplus, 40),
-    "Mish": _single(_mish),
-    "Gelu": _single(_gelu),
+    "Elu": _f32_op(_elu),
+    "Selu": _f32_op(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
+    "Celu": _f32_op(lambda x, *, alpha: select(x < 0, _exp_minus_one(x / alpha) * alpha, x)),
+    "ThresholdedRelu": ElementwiseOp(lambda x, *, alpha: select(x > alpha, x, 0), NATIVE_FLOATS),
+    "Shrink": ElementwiseOp(_shrink, NATIVE_FLOATS),
+    "Softsign": ElementwiseOp(lambda x: x / (_absolute(x) + 1.0), NATIVE_FLOATS, 4),
+    "Affine": ElementwiseOp(lambda x, *, alpha, beta: x * alpha + beta, NATIVE_FLOATS),
+    "ScaledTanh": _f32_op(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
+    "HardSigmoid": ElementwiseOp(_hard_sigmoid, NATIVE_FLOATS),
+    "HardSwish": ElementwiseOp(lambda x: x * _hard_sigmoid(x), NATIVE_FLOATS),
+    "Swish": _f32_op(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
+    "Softplus": _f32_op(_softplus, 40),
+    "Mish": _f32_op(_mish),
+    "Gelu": _f32_op(_gelu),
     "Equal": ElementwiseOp(Expr.eq, COMPUTABLE),
     "Less": ElementwiseOp(operator.lt, COMPUTABLE),
     "LessOrEqual": ElementwiseOp(operator.le, COMPUTABLE),
@@ -200,7 +200,7 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "BitCast": ElementwiseOp(lambda x, *, to: x.bitcast(to), ARITHMETIC | HALF_FLOATS),
     "FlipSignBit": ElementwiseOp(lambda x: (x ^ -128).bitcast(U8 if x.is_signed else I8), INTEGERS),
     "ToBf16": ElementwiseOp(
-        lambda x: to_bf16_flushing(x, dtype_named("bf16")), REALS | HALF_FLOATS
+        lambda x: to_bf16_flushing(x, dtype_named("bf16")), NATIVE_FLOATS | HALF_FLOATS
     ),
     "BitwiseAnd": ElementwiseOp(operator.and_, INTEGERS),
     "BitwiseOr": ElementwiseOp(operator.or_, INTEGERS),

@@ -33,10 +33,10 @@ class Instruction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class AttributeRef:
     """Stands for an attribute whose value is that of an earlier term."""
 
-    term: int
+    instruction: int
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,9 @@ class Formula:
                 case str(name):
                     operation = ELEMENTWISE_OPS[name]
                     inputs = [None if number is None else values[number] for number in term.inputs]
-                    context = [lanes] if operation.checks_lanes else []
+                    context = [lanes] if operation.takes_lanes else []
                     attributes = {
-                        key: values[item.term] if isinstance(item, Loaded) else item
+                        key: values[item.instruction] if isinstance(item, AttributeRef) else item
                         for key, item in term.holds
                     }
                     value = operation.emit(*context, *inputs, **attributes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, Rows
+from emery.backends.cpu.kernels.loops import Lanes, RowLoop
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
 from emery.codegen.expr import Index, select
@@ -23,7 +23,7 @@ class IndexedAxis(NamedTuple):
     stride: Size
 
 
-def _indexed(
+def _table_offset(
     lanes: Lanes, axes: Sequence[IndexedAxis], rows: Sequence[Pointer], steps: Sequence[Size]
 ) -> Index:
     """The offset into the table that the indices at `lanes` stand for."""
@@ -37,7 +37,7 @@ def _indexed(
     return offset
 
 
-def _width(target: Target, index_steps: Sequence[Size]) -> int:
+def _vector_width(target: Target, index_steps: Sequence[Size]) -> int:
     """A vector can be moved at once only if one index serves its whole row."""
     return target.lanes if all(step == 0 for step in index_steps) else 1
 
@@ -56,14 +56,14 @@ class Gather:
         code = KernelBuilder(
             target, [*(access.dtype for access in accesses), *self.epilogue.dtypes]
         )
-        rows = Rows(
+        rows = RowLoop(
             code, self.shape, [*(access.strides for access in accesses), *self.epilogue.strides]
         )
-        width = _width(target, rows.inner_strides[1:own])
-        for offsets, (lanes,) in rows.each(width=width):
+        width = _vector_width(target, rows.inner_strides[1:own])
+        for offsets, (lanes,) in rows.iterate(width=width):
             table, *indices = map(operator.add, code.operands[:own], offsets)
             found = lanes.load(
-                table + _indexed(lanes, self.axes, indices, rows.inner_strides[1:own]),
+                table + _table_offset(lanes, self.axes, indices, rows.inner_strides[1:own]),
                 rows.inner_strides[0],
             )
             self.epilogue.store(lanes, offsets[own:], found, rows.inner_strides[own:])
@@ -87,11 +87,11 @@ class Scatter:
     def generate(self, target: Target) -> Kernel:
         accesses = [self.table, *(axis.indices for axis in self.axes), self.updates]
         code = KernelBuilder(target, [access.dtype for access in accesses])
-        rows = Rows(code, self.shape, [access.strides for access in accesses])
+        rows = RowLoop(code, self.shape, [access.strides for access in accesses])
         table_step, *index_steps, update_step = rows.inner_strides
         code.end = code.index(code.size(rows.units))
-        for offsets, (lanes,) in rows.each(width=_width(target, index_steps)):
+        for offsets, (lanes,) in rows.iterate(width=_vector_width(target, index_steps)):
             table, *indices, updates = map(operator.add, code.operands, offsets)
-            place = table + _indexed(lanes, self.axes, indices, index_steps)
+            place = table + _table_offset(lanes, self.axes, indices, index_steps)
             lanes.store(place, lanes.load(updates, update_step), table_step)
         return code.kernel("scatter", 1, 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, Walk, along
+from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
 from emery.base.window import Window
@@ -17,16 +17,16 @@ from emery.plan.strides import coalesce
 _TABLE_LANES = 8  # No tile has more rows.
 
 
-def _numbered(
-    code: KernelBuilder, walk: Walk, first: Index, count: Index
+def _enumerate_rows(
+    code: KernelBuilder, walk: StridedLoop, first: Index, count: Index
 ) -> Iterator[tuple[Index, list[Index]]]:
     number = code.variable(0)
-    for offsets in walk.each(first, first + count):
+    for offsets in walk.iterate(first, first + count):
         yield number.value, offsets
         number.value += 1
 
 
-class LeftRows:
+class IndirectionBuffer:
     """A `table` of addresses, `height` to each tap, at the start of the scratch memory.
 
     With a window, `shape` is (image, *window.output_shape) and `strides` are the source's. The
@@ -37,32 +37,32 @@ class LeftRows:
         self, code: KernelBuilder, height: int, shape: Shape, strides: Shape, window: Window | None
     ) -> None:
         self._code, self._height, self._strides, self._window = code, height, strides, window
-        self.table, corners = code.scratch.to(I64), []
+        self.addresses, corners = code.scratch.to(I64), []
         entries = (window.tap_count if window else 1) * height + _TABLE_LANES
-        self.table_bytes = -(-entries * I64.itemsize // CACHE_LINE) * CACHE_LINE
+        self.nbytes = -(-entries * I64.itemsize // CACHE_LINE) * CACHE_LINE
         if window:
             strides = (strides[0], *map(operator.mul, strides[1:], window.strides))
         if window and window.is_padded:
-            corners = [along(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)]
-        self._walk = Walk(code, shape, [strides, *corners])
+            corners = [axis_strides(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)]
+        self._walk = StridedLoop(code, shape, [strides, *corners])
         self.tile_stride = coalesce(shape, [strides])[1][0][-1] * height
         self._corners = [code.stack_array(I64, _TABLE_LANES) for _ in corners]
 
-    def find(self, left: Pointer, first: Index, count: Index) -> None:
+    def fill(self, left: Pointer, first: Index, count: Index) -> None:
         code, window = self._code, self._window
-        for row, (start, *corner) in _numbered(code, self._walk, first, count):
-            self.table[row] = (left + start).address
+        for row, (start, *corner) in _enumerate_rows(code, self._walk, first, count):
+            self.addresses[row] = (left + start).address
             for positions, position in zip(self._corners, corner, strict=True):
                 positions[row] = position
         if not window or (window.tap_count == 1 and not window.is_padded):
             return
         # Each tap is found for all rows at once. Surplus lanes are never read.
-        starts, *corners = (each.load(_TABLE_LANES) for each in (self.table, *self._corners))
+        starts, *corners = (each.load(_TABLE_LANES) for each in (self.addresses, *self._corners))
         for tap, step, inside in self._taps(window, corners, window.rank):
             addresses = starts + step * left.dtype.itemsize
             if inside is not None:
                 addresses = select(inside, addresses, code.operands[2].address)
-            (self.table + tap * self._height).store(addresses)
+            (self.addresses + tap * self._height).store(addresses)
 
     def _taps(
         self, window: Window, corners: list[Expr], axes: int
@@ -88,11 +88,11 @@ class OutputRows:
     def __init__(self, code: KernelBuilder, height: int, shape: Shape, epilogue: Formula) -> None:
         self._code, self._height, self._epilogue = code, height, epilogue
         strides = [each[-len(shape) :] for each in epilogue.row_strides]
-        self._walk = Walk(code, shape, strides)
+        self._walk = StridedLoop(code, shape, strides)
         self._tables = [code.stack_array(I64, height) for _ in strides]
 
-    def find(self, batch: list[Index], first: Index, count: Index) -> None:
-        for row, within in _numbered(self._code, self._walk, first, count):
+    def locate(self, batch: list[Index], first: Index, count: Index) -> None:
+        for row, within in _enumerate_rows(self._code, self._walk, first, count):
             for table, outer, inner in zip(self._tables, batch, within, strict=True):
                 table[row] = outer + inner
 

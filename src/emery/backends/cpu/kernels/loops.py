@@ -15,15 +15,15 @@ from emery.plan.strides import coalesce
 _CHUNK = 1024
 # Independent accumulators, enough to hide the latency of a vector addition.
 UNROLL = 4
-LONGEST_F32_SUM = 4096  # One of more terms drifts.
+MAX_F32_SUM_TERMS = 4096  # One of more terms drifts.
 
 
-def along(axis: int, rank: int, step: Size = 1) -> Shape:
+def axis_strides(axis: int, rank: int, step: Size = 1) -> Shape:
     """Strides whose offset is the position on one axis, times `step`."""
     return tuple(step if other == axis else 0 for other in range(rank))
 
 
-class Walk:
+class StridedLoop:
     """From positions in row-major order to an offset for each set of strides."""
 
     def __init__(self, code: KernelBuilder, shape: Shape, strides: Sequence[Shape]) -> None:
@@ -34,7 +34,7 @@ class Walk:
     def offsets(self, position: Index) -> list[Index]:
         return self._offsets(self._coordinates(position))
 
-    def each(self, begin: Index = 0, end: Index | None = None) -> Iterator[list[Index]]:
+    def iterate(self, begin: Index = 0, end: Index | None = None) -> Iterator[list[Index]]:
         """Loop over a range of positions, dividing only once for each run along the last axis."""
         code = self._code
         end = code.size(self.count) if end is None else end
@@ -61,10 +61,10 @@ class Walk:
         return [position, *reversed(coordinates)]
 
     def _offsets(self, coordinates: Sequence[Index]) -> list[Index]:
-        return [offset(self._code, coordinates, strides) for strides in self._strides]
+        return [strided_offset(self._code, coordinates, strides) for strides in self._strides]
 
 
-def offset(code: KernelBuilder, coordinates: Sequence[Index], strides: Shape) -> Index:
+def strided_offset(code: KernelBuilder, coordinates: Sequence[Index], strides: Shape) -> Index:
     pairs = zip(coordinates, strides, strict=True)
     return sum(coordinate * code.size(stride) for coordinate, stride in pairs if stride != 0)
 
@@ -86,13 +86,13 @@ class Lanes:
         if stride == 1 or self.width == 1:
             return first.load(self.width, self.mask)
         if isinstance(step, int):
-            return first.gather(*self._spread(step))
+            return first.gather(*self._offsets_and_mask(step))
         # A symbolic stride is mostly one that may broadcast, and then mostly 1.
         result = self.code.variable(self.code.constant(0, row.dtype, self.width))
         with self.code.if_(step.eq(1)):
             result.value = first.load(self.width, self.mask)
         with self.code.if_(step.ne(1)):
-            result.value = first.gather(*self._spread(step))
+            result.value = first.gather(*self._offsets_and_mask(step))
         return result.value
 
     def store(self, row: Pointer, value: Expr, stride: Size = 1) -> None:
@@ -101,19 +101,19 @@ class Lanes:
         if stride == 1 or self.width == 1:
             first.store(value, self.mask)
         else:
-            offsets, mask = self._spread(step)
+            offsets, mask = self._offsets_and_mask(step)
             first.scatter(offsets, value, mask)
 
-    def filled(self, value: Expr, fill: float) -> Expr:
+    def fill_masked(self, value: Expr, fill: float) -> Expr:
         """`value`, with `fill` in the lanes past the end of the row."""
         return value if self.mask is None else select(self.mask, value, fill)
 
-    def _spread(self, step: Index) -> tuple[Expr, Expr]:
+    def _offsets_and_mask(self, step: Index) -> tuple[Expr, Expr]:
         mask = self.code.constant(1, BOOL, self.width) if self.mask is None else self.mask
         return self.code.iota(self.width) * step, mask
 
 
-def vector_blocks(
+def vector_block_loop(
     code: KernelBuilder, count: Index, start: Index = 0, unroll: int = 1, width: int | None = None
 ) -> Iterator[list[Lanes]]:
     """Cover `count` positions with blocks of `unroll` vectors, single vectors, and a masked one."""
@@ -132,11 +132,11 @@ def vector_blocks(
             yield [Lanes(code, start + done, width, mask)]
 
 
-def vectors(code: KernelBuilder, count: Index, start: Index = 0) -> Iterator[Lanes]:
-    return (lanes for (lanes,) in vector_blocks(code, count, start))
+def vector_loop(code: KernelBuilder, count: Index, start: Index = 0) -> Iterator[Lanes]:
+    return (lanes for (lanes,) in vector_block_loop(code, count, start))
 
 
-class Rows:
+class RowLoop:
     """An index space as units of work, each a row along the last axis or a chunk of one."""
 
     def __init__(
@@ -147,25 +147,25 @@ class Rows:
         self._code, self._chunk = code, chunk
         space = (*outer, dim.ceil_divide(self.length, chunk))
         row_strides = [(*operand[:-1], 0) for operand in strides]
-        self._walk = Walk(code, space, [*row_strides, along(len(outer), len(space), chunk)])
+        self._walk = StridedLoop(code, space, [*row_strides, axis_strides(len(outer), len(space), chunk)])
         self.units = self._walk.count
         self.unit_length = dim.minimum(self.length, chunk)
 
-    def each(
+    def iterate(
         self, unroll: int = 1, width: int | None = None
     ) -> Iterator[tuple[list[Index], list[Lanes]]]:
         """Each block of vectors in this call's units, with the offsets of its row."""
         code, length = self._code, self._code.size(self.length)
         if isinstance(length, int) and length < 4:
             width = 1  # Masking would cost more than the lanes gain.
-        for *offsets, start in self._walk.each(code.begin, code.end):
-            for block in vector_blocks(
+        for *offsets, start in self._walk.iterate(code.begin, code.end):
+            for block in vector_block_loop(
                 code, minimum(length - start, self._chunk), start, unroll, width
             ):
                 yield offsets, block
 
 
-class Fold:
+class RowReducer:
     """Combines the vectors of one or more rows into a scalar."""
 
     def __init__(self, identity: Expr, combine: Callable[[Expr, Expr], Expr]) -> None:
@@ -175,8 +175,8 @@ class Fold:
 
     def add_row(
         self, code: KernelBuilder, length: Index, term: Callable[[Lanes], Expr], start: Index = 0
-    ) -> "Fold":
-        for block in vector_blocks(code, length, start, UNROLL):
+    ) -> "RowReducer":
+        for block in vector_block_loop(code, length, start, UNROLL):
             for part, lanes in zip(self._parts, block, strict=False):
                 value = term(lanes).to(self._identity.dtype)
                 if lanes.mask is not None:
@@ -188,10 +188,10 @@ class Fold:
         parts = [part.value for part in self._parts]
         while len(parts) > 1:
             parts = list(map(self._combine, parts[::2], parts[1::2]))
-        return fold_lanes(parts[0], self._combine)
+        return reduce_lanes(parts[0], self._combine)
 
 
-def fold_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     while vector.lanes > 1:
         half = vector.lanes // 2
         vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))

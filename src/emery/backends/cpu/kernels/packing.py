@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.loops import Lanes, vector_blocks
-from emery.backends.cpu.kernels.shuffles import transposed
+from emery.backends.cpu.kernels.loops import Lanes, vector_block_loop
+from emery.backends.cpu.kernels.shuffles import transpose_vectors
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, dtype_named
@@ -47,8 +47,8 @@ def pack_panel(
 def _pack_transposed(
     code: KernelBuilder, columns: list[Pointer], depth: Index, panel: Pointer, width: int
 ) -> None:
-    for (lanes,) in vector_blocks(code, depth, width=len(columns)):
-        square = transposed([lanes.load(column) for column in columns])
+    for (lanes,) in vector_block_loop(code, depth, width=len(columns)):
+        square = transpose_vectors([lanes.load(column) for column in columns])
         for k, row in enumerate(square):
             if lanes.mask is None:
                 (panel + (lanes.start + k) * width).store(row)
@@ -58,33 +58,33 @@ def _pack_transposed(
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackPanels:
     """Operands: a matrix with these strides, and its panels. A unit is a panel."""
 
-    depth: Size
-    columns: Size
+    k: Size
+    n: Size
     strides: Shape
-    width: int
+    nr: int
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32])
         source, panels = code.operands
         for number in code.loop(code.end, code.begin):
-            first = number * self.width
+            first = number * self.nr
             pack_panel(
                 code,
                 source=source + first * code.size(self.strides[1]),
                 strides=self.strides,
-                depth=self.depth,
-                columns=columns_from(code, self.columns, first, self.width),
-                panel=panels + first * code.size(self.depth),
-                width=self.width,
+                depth=self.k,
+                columns=panel_columns(code, self.n, first, self.nr),
+                panel=panels + first * code.size(self.k),
+                width=self.nr,
             )
-        units = dim.ceil_divide(self.columns, self.width)
-        return code.kernel("packing", units, self.depth * self.width // 2)
+        units = dim.ceil_divide(self.n, self.nr)
+        return code.kernel("packing", units, self.k * self.nr // 2)
 
 
-def columns_from(code: KernelBuilder, columns: Size, first: Index, width: int) -> Index:
+def panel_columns(code: KernelBuilder, columns: Size, first: Index, width: int) -> Index:
     """How many of `columns` lie in the panel that starts at `first`."""
     if isinstance(columns, int) and columns % width == 0:
         return width
@@ -92,28 +92,28 @@ def columns_from(code: KernelBuilder, columns: Size, first: Index, width: int) -
 
 
 @dataclass(frozen=True)
-class Pairing:
+class PackBf16Pairs:
     """Operands: panels of f32, and the same in words of two bf16. A unit is a panel."""
 
     panels: Size
-    depth: Size
-    width: int
+    k: Size
+    nr: int
 
     def generate(self, target: Target) -> Kernel:
-        code, lanes = KernelBuilder(target, [F32, I32]), math.gcd(target.lanes, self.width)
-        depth, steps = code.size(self.depth), code.size((self.depth + 1) // 2)
+        code, lanes = KernelBuilder(target, [F32, I32]), math.gcd(target.lanes, self.nr)
+        depth, steps = code.size(self.k), code.size((self.k + 1) // 2)
         in_turn = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]
         for number in code.loop(code.end, code.begin):
-            source = code.operands[0] + number * depth * self.width
+            source = code.operands[0] + number * depth * self.nr
             for step in code.loop(steps):
                 has_partner = code.index(2 * step + 1) < depth
                 rows = 2 * step, minimum(2 * step + 1, depth - 1)
-                for first in range(0, self.width, lanes):
-                    even, odd = ((source + (row * self.width + first)).load(lanes) for row in rows)
+                for first in range(0, self.nr, lanes):
+                    even, odd = ((source + (row * self.nr + first)).load(lanes) for row in rows)
                     low, high = (
                         to_bf16_flushing(x, dtype_named("bf16"))
                         for x in (even, select(has_partner, odd, 0))
                     )
-                    place = code.operands[1] + ((number * steps + step) * self.width + first)
+                    place = code.operands[1] + ((number * steps + step) * self.nr + first)
                     place.store(low.shuffle(in_turn, high).bitcast_lanes(I32))
-        return code.kernel("pairing", self.panels, self.depth * self.width // 8)
+        return code.kernel("pairing", self.panels, self.k * self.nr // 8)

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.elementwise_ops import larger, smaller
+from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import UNROLL, Fold, Lanes, Rows, Walk
+from emery.backends.cpu.kernels.loops import UNROLL, RowReducer, Lanes, RowLoop, StridedLoop
 from emery.base import dim
 from emery.base.dim import Shape
 from emery.base.dtypes import F32, F64, highest, lowest
@@ -23,8 +23,8 @@ REDUCERS: dict[str, tuple[Callable[[np.dtype], float], Callable[[Expr, Expr], Ex
     "ReduceSum": (lambda _: 0, operator.add),
     "ReduceMean": (lambda _: 0, operator.add),
     "ReduceProd": (lambda _: 1, operator.mul),
-    "ReduceMax": (lowest, larger),
-    "ReduceMin": (highest, smaller),
+    "ReduceMax": (lowest, nan_propagating_max),
+    "ReduceMin": (highest, nan_propagating_min),
 }
 
 
@@ -42,7 +42,7 @@ class Reduce:
         code = KernelBuilder(target, [self.source.dtype, *self.epilogue.dtypes])
         identity, combine = REDUCERS[self.kind]
         # A long f32 sum would drift, and reading the source costs more than widening it.
-        widens = self.source.dtype == F32 and combine not in (larger, smaller)
+        widens = self.source.dtype == F32 and combine not in (nan_propagating_max, nan_propagating_min)
         dtype = F64 if widens else self.source.dtype
         start = code.constant(identity(dtype), dtype)
         shape, (strides,) = coalesce(self.reduced, [self.source.strides[len(self.kept) :]])
@@ -56,19 +56,19 @@ class Reduce:
 
         source = code.operands[0]
         if strides[-1] == 1 and not dim.always_at_most(shape[-1], 3):
-            results = Walk(code, self.kept, outer)
-            for first, *offsets in results.each(code.begin, code.end):
-                fold = Fold(start, combine)
-                for (row,) in Walk(code, shape[:-1], [strides[:-1]]).each():
+            results = StridedLoop(code, self.kept, outer)
+            for first, *offsets in results.iterate(code.begin, code.end):
+                fold = RowReducer(start, combine)
+                for (row,) in StridedLoop(code, shape[:-1], [strides[:-1]]).iterate():
                     read = partial(Lanes.load, row=source + (first + row))
                     fold.add_row(code, code.size(shape[-1]), read)
                 finish(Lanes(code, 0, 1), offsets, fold.result(), [0] * len(offsets))
             return code.kernel("reduce_rows", results.count, count // 2 + 20)
 
-        rows = Rows(code, self.kept, outer, chunk=UNROLL * target.lanes)
-        for (first, *offsets), block in rows.each(unroll=UNROLL):
+        rows = RowLoop(code, self.kept, outer, chunk=UNROLL * target.lanes)
+        for (first, *offsets), block in rows.iterate(unroll=UNROLL):
             totals = [code.variable(start.splat(lanes.width)) for lanes in block]
-            for (row,) in Walk(code, shape, [strides]).each():
+            for (row,) in StridedLoop(code, shape, [strides]).iterate():
                 for total, lanes in zip(totals, block, strict=True):
                     term = lanes.load(source + (first + row), rows.inner_strides[0])
                     total.value = combine(total.value, term.to(dtype))

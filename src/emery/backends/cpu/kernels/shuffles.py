@@ -13,7 +13,7 @@ def swap_blocks(upper: Expr, lower: Expr, block: int) -> tuple[Expr, Expr]:
     return upper.shuffle(low, lower), upper.shuffle(high, lower)
 
 
-def transposed(rows: list[Expr]) -> list[Expr]:
+def transpose_vectors(rows: list[Expr]) -> list[Expr]:
     """Transpose a square of vectors by swapping ever smaller off-diagonal blocks."""
     count, rows = len(rows), list(rows)
     block = count // 2
@@ -24,7 +24,7 @@ def transposed(rows: list[Expr]) -> list[Expr]:
     return rows
 
 
-def sum_of_each(square: list[Expr]) -> Expr:
+def horizontal_sums(square: list[Expr]) -> Expr:
     """Lane i of the result is the sum of vector i. Each round halves the vectors' count."""
     while len(square) > 1:
         block = len(square) // 2
@@ -33,7 +33,7 @@ def sum_of_each(square: list[Expr]) -> Expr:
     return square[0]
 
 
-def interleaved(parts: list[Expr]) -> list[Expr]:
+def interleave_vectors(parts: list[Expr]) -> list[Expr]:
     """The first lane of each part, then the second of each, and so on, in as many vectors."""
     count, width, results = len(parts), parts[0].lanes, []
     for first in range(0, count * width, width):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.loops import Walk, along
+from emery.backends.cpu.kernels.loops import StridedLoop, axis_strides
 from emery.base import dim
 from emery.base.dim import Atom, Shape, Size
 from emery.base.dtypes import BOOL, F32, I64, U8
@@ -22,20 +22,20 @@ from emery.plan.kernel import FAULT_BUFFER, Kernel
 _ABSOLUTE = FAULT_BUFFER + 1  # A buffer at address zero, so that an offset is an address.
 
 
-class Place(NamedTuple):
+class OperandAddress(NamedTuple):
     """Bytes into one of the operands, or into the temporaries if that is None."""
 
     operand: int | None
     offset: Size
 
 
-class Stage(NamedTuple):
+class InnerKernel(NamedTuple):
     kernel: Kernel
-    places: tuple[Place, ...]
+    addresses: tuple[OperandAddress, ...]
 
 
 @dataclass(frozen=True)
-class Strips:
+class StripMined:
     """`symbols[i]` counts up to `counts[i]`. No strip is larger than the first.
 
     The first `preparing` stages do not depend on the last axis, so strips along it share them.
@@ -43,50 +43,50 @@ class Strips:
 
     symbols: tuple[str, ...]
     counts: Shape
-    operands: int
+    operand_count: int
     temporary_bytes: Size
-    stages: tuple[Stage, ...]
-    preparing: int
+    inner: tuple[InnerKernel, ...]
+    hoisted_count: int
 
     def generate(self, target: Target) -> Kernel:
-        code, rank = KernelBuilder(target, [U8] * self.operands), len(self.counts)
+        code, rank = KernelBuilder(target, [U8] * self.operand_count), len(self.counts)
         buffers = code.stack_array(I64, _ABSOLUTE + 1)
         buffers[FAULT_BUFFER], buffers[_ABSOLUTE] = code.fault_record.address, 0
         temporaries = code.scratch.to(U8)
         scratch = (temporaries + code.size(self.temporary_bytes)).to(F32)
-        strips = Walk(code, self.counts, [along(axis, rank) for axis in range(rank)])
+        strips = StridedLoop(code, self.counts, [axis_strides(axis, rank) for axis in range(rank)])
         is_first = code.variable(code.constant(1, BOOL))
-        for numbers in strips.each(code.begin, code.end):
+        for numbers in strips.iterate(code.begin, code.end):
             is_unprepared = is_first.value | code.index(numbers[-1]).eq(0)
             is_first.value = code.constant(0, BOOL)
-            sizes = _Sizes(code, dict(zip(self.symbols, numbers, strict=True)))
-            for number, (kernel, places) in enumerate(self.stages):
+            sizes = _SizeEmitter(code, dict(zip(self.symbols, numbers, strict=True)))
+            for number, (kernel, places) in enumerate(self.inner):
                 words: list[Index] = []
                 for operand, offset in places:
                     start = temporaries if operand is None else code.operands[operand]
-                    words += [_ABSOLUTE, (start + sizes.of(offset)).address]
-                words += map(sizes.of, kernel.sizes)
+                    words += [_ABSOLUTE, (start + sizes.emit(offset)).address]
+                words += map(sizes.emit, kernel.sizes)
                 arguments = code.stack_array(I64, len(words))
-                units = code.index(sizes.of(kernel.units))
+                units = code.index(sizes.emit(kernel.units))
                 for at, word in enumerate(words):
                     arguments[at] = word
-                with code.if_((units > 0) & (is_unprepared if number < self.preparing else 1)):
+                with code.if_((units > 0) & (is_unprepared if number < self.hoisted_count else 1)):
                     code.call_void(kernel.routine, arguments, buffers, 0, units, scratch)
         first = dict.fromkeys(self.symbols, 0)
-        kernels = [stage.kernel for stage in self.stages]
+        kernels = [stage.kernel for stage in self.inner]
         cycles = dim.substitute(sum(kernel.units * kernel.unit_cycles for kernel in kernels), first)
         most = dim.maximum(*(dim.substitute(kernel.scratch_bytes, first) for kernel in kernels))
         return code.kernel("strips", strips.count, cycles, self.temporary_bytes + most)
 
 
-class _Sizes:
+class _SizeEmitter:
     """Works out in generated code the sizes that depend on the strip."""
 
     def __init__(self, code: KernelBuilder, numbers: Mapping[str, Index]) -> None:
         self._code, self._numbers = code, numbers
         self._atoms: dict[Atom, Index] = {}
 
-    def of(self, size: Size) -> Index:
+    def emit(self, size: Size) -> Index:
         if dim.symbols_of([size]).isdisjoint(self._numbers):
             return self._code.size(size)
         terms = dim.terms_of(size).items()
@@ -98,8 +98,8 @@ class _Sizes:
         if atom.kind == "symbol" or dim.symbols_of(atom.operands).isdisjoint(self._numbers):
             return self._code.size(dim.from_atom(atom))
         if atom not in self._atoms:
-            operands = (self._code.index(self.of(size)) for size in atom.operands)
-            self._atoms[atom] = functools.reduce(_FUNCTIONS[atom.kind], operands)
+            operands = (self._code.index(self.emit(size)) for size in atom.operands)
+            self._atoms[atom] = functools.reduce(_ATOM_FUNCTIONS[atom.kind], operands)
         return self._atoms[atom]
 
 
@@ -109,7 +109,7 @@ def _floor_quotient(dividend: Expr, divisor: Expr) -> Expr:
     return select(divisor > 0, (dividend ^ sign) // maximum(divisor, 1) ^ sign, 0)
 
 
-_FUNCTIONS = {
+_ATOM_FUNCTIONS = {
     "divide": _floor_quotient,
     "min": minimum,
     "max": maximum,

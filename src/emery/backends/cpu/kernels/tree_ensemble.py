@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.elementwise_ops import larger, smaller
+from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F64, I32, I64
@@ -22,11 +22,11 @@ _TREES_IN_STEP = 8
 # The samples of a block pass through each group of trees while that is cached.
 _BLOCK_SAMPLES = 64
 _TYPICAL_WALK_CYCLES = 40
-_COMBINE = {"SUM": (operator.add, 0), "MIN": (smaller, math.inf), "MAX": (larger, -math.inf)}
+_COMBINE = {"SUM": (operator.add, 0), "MIN": (nan_propagating_min, math.inf), "MAX": (nan_propagating_max, -math.inf)}
 
 
 @dataclass(frozen=True)
-class Forest:
+class TreeTraversal:
     """Operands: the samples, nodes, roots, votes' starts, targets and weights, and the scores."""
 
     dtype: np.dtype

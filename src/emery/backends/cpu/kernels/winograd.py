@@ -15,7 +15,7 @@ import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, Walk, along, offset, vectors
+from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, strided_offset, vector_loop
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
@@ -40,7 +40,7 @@ _POINTS = {
 _PATCHES_AHEAD = 2  # Of those that are prefetched.
 
 
-class Matrices(NamedTuple):
+class TransformMatrices(NamedTuple):
     """outputs = output @ ((weights @ taps) * (input @ patch))"""
 
     input: np.ndarray
@@ -49,20 +49,20 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class WinogradTransform:
     """F(outputs, taps) along one axis. F(1, 1) leaves the axis as it is."""
 
     outputs: int
     taps: int
 
     @property
-    def side(self) -> int:
+    def tile_size(self) -> int:
         return self.outputs + self.taps - 1
 
     @cached_property
-    def matrices(self) -> Matrices:
+    def matrices(self) -> TransformMatrices:
         """The Toom-Cook construction."""
-        points = np.array(_POINTS[self.side], float)
+        points = np.array(_POINTS[self.tile_size], float)
         others = [np.delete(points, index) for index in range(len(points))]
 
         def sampling(terms: int) -> np.ndarray:
@@ -74,7 +74,7 @@ class Tiling:
             np.atleast_1d(np.poly(points))[::-1],
         ]
         weights = sampling(self.taps) / np.array([*scales, 1])[:, None]
-        return Matrices(np.array(rows), weights, sampling(self.outputs).T)
+        return TransformMatrices(np.array(rows), weights, sampling(self.outputs).T)
 
     @property
     def error_growth(self) -> float:
@@ -83,7 +83,7 @@ class Tiling:
         return math.sqrt((output @ (patch.sum(1) * weights.sum(1))).mean() / self.taps)
 
 
-def over_patches(window: Window, tilings: Sequence[Tiling]) -> Window:
+def tile_window(window: Window, tilings: Sequence[WinogradTransform]) -> Window:
     """The convolution that each plane undergoes."""
     parts = tuple(
         -(-taps // tiling.taps) for taps, tiling in zip(window.kernel_shape, tilings, strict=True)
@@ -137,13 +137,13 @@ def _transform(
 
 
 def _patches(
-    code: KernelBuilder, grid: Shape, tilings: Sequence[Tiling], window: Window
+    code: KernelBuilder, grid: Shape, tilings: Sequence[WinogradTransform], window: Window
 ) -> Iterator[tuple[Index, Index, list[Index]]]:
     """Loop over this call's patches: each one's number, its image, and its first position."""
     rank = len(grid)
     numbers = tuple(dim.product(grid[axis + 1 :]) for axis in range(rank))
-    walk = Walk(code, grid, [numbers, *(along(axis, rank) for axis in range(rank))])
-    for number, image, *places in walk.each(code.begin, code.end):
+    walk = StridedLoop(code, grid, [numbers, *(axis_strides(axis, rank) for axis in range(rank))])
+    for number, image, *places in walk.iterate(code.begin, code.end):
         axes = zip(places, tilings, window.dilations, strict=True)
         yield number, image, [at + at // d * ((tiling.outputs - 1) * d) for at, tiling, d in axes]
 
@@ -178,38 +178,38 @@ class WinogradInput:
     `source` holds the strides of the batch and spatial axes. Channels are contiguous.
     """
 
-    tilings: tuple[Tiling, ...]
+    transforms: tuple[WinogradTransform, ...]
     batch: Size
     channels: int
     window: Window
-    source: Shape
+    source_strides: Shape
     plane_stride: Size
 
     def generate(self, target: Target) -> Kernel:
         code, window = KernelBuilder(target, [F32] * 3), self.window
         source, zeros, planes = code.operands
-        sides = [tiling.side for tiling in self.tilings]
-        grid = (self.batch, *over_patches(window, self.tilings).input_shape)
+        sides = [tiling.tile_size for tiling in self.transforms]
+        grid = (self.batch, *tile_window(window, self.transforms).input_shape)
         pixels = code.stack_array(I64, math.prod(sides))
-        for number, image, first in _patches(code, grid, self.tilings, window):
+        for number, image, first in _patches(code, grid, self.transforms, window):
             corner = [
                 at - code.size(pad) for at, pad in zip(first, window.pads_before, strict=True)
             ]
             for place, position, exists in _places(code, corner, sides, window, window.input_shape):
                 assert exists is not None
-                pixel = source + offset(code, (image, *position), self.source)
+                pixel = source + strided_offset(code, (image, *position), self.source_strides)
                 pixels[place] = select(exists, pixel.address, zeros.address)
-            for lanes in vectors(code, self.channels):
+            for lanes in vector_loop(code, self.channels):
                 self._transform(code, lanes, pixels, planes + number * self.channels)
         return code.kernel(
-            "winograd_input", dim.product(grid), _cycles(self.tilings, self.channels, target)
+            "winograd_input", dim.product(grid), _cycles(self.transforms, self.channels, target)
         )
 
     def _transform(
         self, code: KernelBuilder, lanes: Lanes, pixels: Pointer, planes: Pointer
     ) -> None:
         stride = code.size(self.plane_stride)
-        ahead = code.size(self.source[-1] * self.tilings[-1].outputs * _PATCHES_AHEAD)
+        ahead = code.size(self.source_strides[-1] * self.transforms[-1].outputs * _PATCHES_AHEAD)
 
         def load(number: Index) -> Expr:
             pixel = code.pointer(pixels[number], F32)
@@ -218,7 +218,7 @@ class WinogradInput:
 
         _transform(
             code,
-            [tiling.matrices.input for tiling in self.tilings],
+            [tiling.matrices.input for tiling in self.transforms],
             load=load,
             store=lambda number, value: lanes.store(planes + number * stride, value),
         )
@@ -228,19 +228,19 @@ class WinogradInput:
 class WinogradOutput:
     """Operands: the planes of products, `plane_stride` apart; the epilogue's."""
 
-    tilings: tuple[Tiling, ...]
+    transforms: tuple[WinogradTransform, ...]
     batch: Size
-    filters: int
+    out_channels: int
     window: Window
     plane_stride: Size
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
         code, window = KernelBuilder(target, [F32, *self.epilogue.dtypes]), self.window
-        sides, filters = [tiling.outputs for tiling in self.tilings], self.filters
-        grid = (self.batch, *over_patches(window, self.tilings).output_shape)
-        for number, image, corner in _patches(code, grid, self.tilings, window):
-            for lanes in vectors(code, filters):
+        sides, filters = [tiling.outputs for tiling in self.transforms], self.out_channels
+        grid = (self.batch, *tile_window(window, self.transforms).output_shape)
+        for number, image, corner in _patches(code, grid, self.transforms, window):
+            for lanes in vector_loop(code, filters):
                 self._transform(code, lanes, code.operands[0] + number * filters)
             for place, position, exists in _places(
                 code, corner, sides, window, window.output_shape
@@ -248,26 +248,26 @@ class WinogradOutput:
                 assert exists is not None
                 with code.if_(exists):
                     offsets = [
-                        offset(code, (image, *position), s) for s in self.epilogue.row_strides
+                        strided_offset(code, (image, *position), s) for s in self.epilogue.row_strides
                     ]
-                    for lanes in vectors(code, filters):
+                    for lanes in vector_loop(code, filters):
                         result = lanes.load(code.scratch + place * filters)
                         self.epilogue.store(lanes, offsets, result)
                         self.epilogue.prefetch(lanes, offsets, sides[-1] * _PATCHES_AHEAD)
         scratch = math.prod(sides) * filters * F32.itemsize
         return code.kernel(
-            "winograd_output", dim.product(grid), _cycles(self.tilings, filters, target), scratch
+            "winograd_output", dim.product(grid), _cycles(self.transforms, filters, target), scratch
         )
 
     def _transform(self, code: KernelBuilder, lanes: Lanes, planes: Pointer) -> None:
         stride = code.size(self.plane_stride)
         _transform(
             code,
-            [tiling.matrices.output for tiling in self.tilings],
+            [tiling.matrices.output for tiling in self.transforms],
             load=lambda number: lanes.load(planes + number * stride),
-            store=lambda number, value: lanes.store(code.scratch + number * self.filters, value),
+            store=lambda number, value: lanes.store(code.scratch + number * self.out_channels, value),
         )
 
 
-def _cycles(tilings: Sequence[Tiling], channels: int, target: Target) -> int:
-    return 5 * math.prod(tiling.side for tiling in tilings) * (channels // target.lanes + 1)
+def _cycles(tilings: Sequence[WinogradTransform], channels: int, target: Target) -> int:
+    return 5 * math.prod(tiling.tile_size for tiling in tilings) * (channels // target.lanes + 1)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from emery.backends.cpu.epilogue import Epilogue
-from emery.backends.cpu.kernels.dynamic_quantization import Extremes, QuantizeBlocks
-from emery.backends.cpu.lowering.matmul import multiply
+from emery.backends.cpu.kernels.dynamic_quantization import MinMax, QuantizeBlocks
+from emery.backends.cpu.lowering.matmul import add_gemm
 from emery.backends.cpu.lowering.movement import pad_into
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
@@ -22,7 +22,7 @@ _CHUNK = 8192  # Threads share a longer row.
 
 
 @lowers("MinMax")
-def _extremes(builder: PlanBuilder, node: Node) -> None:
+def _min_max(builder: PlanBuilder, node: Node) -> None:
     view, kept = builder.view(node.operands[0]), node.attributes["kept"]
     if not kept and 1 in view.strides:  # The order does not matter, so a copy may be saved.
         turned = view.moveaxis(view.strides.index(1), -1)
@@ -32,10 +32,10 @@ def _extremes(builder: PlanBuilder, node: Node) -> None:
     if not dim.always_at_most(length, _CHUNK):
         count = 2 * dim.maximum(dim.ceil_divide(length, _CHUNK), 1)
         parts = Buffer(F32, (rows, count)).view
-        builder.add_kernel(Extremes(rows, length, _CHUNK), [source, parts], "parts")
+        builder.add_kernel(MinMax(rows, length, _CHUNK), [source, parts], "parts")
         source, length = parts, count
     builder.add_kernel(
-        Extremes(rows, length, dim.maximum(length, 1)), [source, builder.result(node.output)]
+        MinMax(rows, length, dim.maximum(length, 1)), [source, builder.allocate(node.output)]
     )
 
 
@@ -51,29 +51,29 @@ def _block_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     left = replace(
         builder.contiguous_rows(builder.view(x).reshape((*rows, x.shape[-1]))), shape=(*rows, depth)
     )
-    if missing := count * factors.size - depth:
+    if missing := count * factors.block_size - depth:
         whole = Buffer(F32, (*rows, depth + missing)).view
         pad_into(builder, left, [*[(0, 0)] * len(rows), (0, missing)], whole)
         left = whole
     if left_dtype == I8:
-        left = _quantized(builder, left, factors)
-    width = choose_tile(builder.target, columns, factors).columns
+        left = _quantize_a(builder, left, factors)
+    width = choose_tile(builder.target, columns, factors).nr
 
     def store(panels: np.ndarray) -> None:
         parts = _panel_rows(factors, levels, scales, zeros)
         np.concatenate([pack_panels(np.moveaxis(p, 0, -1), width, 2) for p in parts], 2, out=panels)
 
     shape = (-(-columns // width), count, factors.block_rows, width)
-    right = builder.made_at_load(I32, shape, store).reshape((shape[0], count * shape[2], width))
-    finished = epilogue.finish(lambda view: view.reshape((*rows, columns)))
-    multiply(builder, left, right, *finished, packed=True, factors=factors, stated_depth=depth)
+    right = builder.deferred_constant(I32, shape, store).reshape((shape[0], count * shape[2], width))
+    finished = epilogue.build(lambda view: view.reshape((*rows, columns)))
+    add_gemm(builder, left, right, *finished, packed=True, factors=factors, stated_depth=depth)
 
 
-def _quantized(builder: PlanBuilder, left: View, factors: BlockQuantizedTypes) -> View:
+def _quantize_a(builder: PlanBuilder, left: View, factors: BlockQuantizedTypes) -> View:
     *rows, depth = left.shape
-    count = depth // factors.size
-    blocks = Buffer(I8, (*rows, count * factors.block_steps * WORD_BYTES)).view
-    spec = QuantizeBlocks(dim.product(rows) * count, factors.size, factors.bits == 4)
+    count = depth // factors.block_size
+    blocks = Buffer(I8, (*rows, count * factors.block_iterations * WORD_BYTES)).view
+    spec = QuantizeBlocks(dim.product(rows) * count, factors.block_size, factors.bits == 4)
     builder.add_kernel(spec, [builder.contiguous(left), blocks], "quantize")
     return blocks
 

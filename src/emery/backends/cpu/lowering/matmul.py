@@ -5,13 +5,7 @@ from dataclasses import replace
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
-from emery.backends.cpu.lowering.low_precision import (
-    add_offset_back,
-    factors_for,
-    packed_bytes,
-    stored_panels,
-    with_slack,
-)
+from emery.backends.cpu.lowering.low_precision import compensate_u8_shift, operand_types_for, pack_int8_b, pack_constant_b, copy_with_slack
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
@@ -42,42 +36,42 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     right_shape = b.shape if b.rank > 1 else (*b.shape, 1)
     height, (depth, columns) = left_shape[-2], right_shape[-2:]
     batch = node.output.shape[: max(len(left_shape), len(right_shape)) - 2]
-    factors = factors_for(builder, a.dtype, b.dtype)
+    factors = operand_types_for(builder, a.dtype, b.dtype)
     left = builder.contiguous_rows(builder.view(a).reshape(left_shape))
-    if depth != factors.k_iterations(depth) * factors.per_word:
-        left = with_slack(builder, left)
+    if depth != factors.k_iterations(depth) * factors.k_per_word:
+        left = copy_with_slack(builder, left)
     # The shape rule has required this depth, whatever symbol the left has for it.
     left = replace(left.broadcast((*batch, *left_shape[-2:])), shape=(*batch, height, depth))
     if b.array is None:
         right = builder.view(b).reshape(right_shape)
     else:
         matrices = b.array if b.rank > 1 else b.array[:, None]
-        right = stored_panels(builder, matrices, choose_tile(builder.target, columns, factors))
+        right = pack_constant_b(builder, matrices, choose_tile(builder.target, columns, factors))
         if a.dtype == U8:
-            add_offset_back(builder, epilogue, lambda: matrices.sum(-2, I32, keepdims=a.rank > 1))
+            compensate_u8_shift(builder, epilogue, lambda: matrices.sum(-2, I32, keepdims=a.rank > 1))
     order = preferred_order(builder, epilogue.output) if b.rank > 1 else None
-    finished = epilogue.finish(lambda view: view.reshape((*batch, height, columns)), order)
-    multiply(builder, left, right, *finished, packed=b.array is not None, factors=factors)
+    finished = epilogue.build(lambda view: view.reshape((*batch, height, columns)), order)
+    add_gemm(builder, left, right, *finished, packed=b.array is not None, factors=factors)
 
 
 @lowers("Int8MatMul", epilogue=True)
-def _byte_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+def _int8_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     """A row of the zero point is multiplied too, and taken from all the others."""
     (a, b, zero), (*batch, height, columns) = node.operands, node.output.shape
     factors, depth = OperandTypes(U8, I8), b.shape[-2]
-    right = packed_bytes(
-        builder, builder.view(b), choose_tile(builder.target, columns, factors).columns
+    right = pack_int8_b(
+        builder, builder.view(b), choose_tile(builder.target, columns, factors).nr
     )
 
     def rows(view: View, count: Size) -> View:
         return replace(
-            with_slack(builder, view).broadcast((*batch, *view.shape[-2:])),
+            copy_with_slack(builder, view).broadcast((*batch, *view.shape[-2:])),
             shape=(*batch, count, depth),
         )
 
     owed = Value("zero's products", I32, (*batch, 1, columns))
-    level, sums = rows(builder.view(zero).broadcast((1, depth)), 1), builder.result(owed)
-    multiply(
+    level, sums = rows(builder.view(zero).broadcast((1, depth)), 1), builder.allocate(owed)
+    add_gemm(
         builder,
         level,
         right,
@@ -86,11 +80,11 @@ def _byte_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         True,
         factors,
     )
-    epilogue.first("Sub", owed)
-    multiply(builder, rows(builder.view(a), height), right, *epilogue.finish(), True, factors)
+    epilogue.prepend("Sub", owed)
+    add_gemm(builder, rows(builder.view(a), height), right, *epilogue.build(), True, factors)
 
 
-def multiply(
+def add_gemm(
     builder: PlanBuilder,
     left: View,
     right: View,

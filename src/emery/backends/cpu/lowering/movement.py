@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from emery.backends.cpu.epilogue import Epilogue, scalar_term
+from emery.backends.cpu.epilogue import Epilogue, scalar_instruction
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -13,7 +13,7 @@ from emery.ir.graph import Node, Value
 from emery.ops.movement import axis_slices, pad_amounts, permutation
 from emery.plan.views import View
 
-_MOST_OFFSET_TERMS = 32
+_MAX_OFFSET_TERMS = 32
 
 
 @lowers("Reshape")
@@ -38,8 +38,8 @@ def _slice(builder: PlanBuilder, node: Node) -> None:
     for axis, cut in enumerate(axis_slices(node.inputs) or ()):
         view = view.slice(axis, cut.start, cut.length, cut.step)
     # Each symbolic cut in a row adds a term to the offset, and a copy starts again from none.
-    is_deep = len(dim.terms_of(view.offset)) > _MOST_OFFSET_TERMS
-    builder.alias(node.output, builder.copied(view) if is_deep else view)
+    is_deep = len(dim.terms_of(view.offset)) > _MAX_OFFSET_TERMS
+    builder.alias(node.output, builder.materialize(view) if is_deep else view)
 
 
 @lowers("Split")
@@ -51,7 +51,7 @@ def _split(builder: PlanBuilder, node: Node) -> None:
 
 @lowers("Concat")
 def _concat(builder: PlanBuilder, node: Node) -> None:
-    whole = builder.placed_result(node.output)
+    whole = builder.allocate_in_concat(node.output)
     for value, part in zip(
         node.operands, whole.split(node.attributes["axis"], node.operands), strict=True
     ):
@@ -76,7 +76,7 @@ def _append(builder: PlanBuilder, node: Node) -> None:
 
 
 @lowers("UncheckedSlice")
-def _frames(builder: PlanBuilder, node: Node) -> None:
+def _unchecked_slice(builder: PlanBuilder, node: Node) -> None:
     (x, span), axis = node.operands, node.attributes["axis"]
     assert span.sizes
     start, count = span.sizes
@@ -93,16 +93,16 @@ def pad_into(
     for axis, (before, after) in enumerate(margins):
         if before == 0 and after == 0:
             continue
-        source = _cropped(source, axis, before, after)
+        source = _crop(source, axis, before, after)
         start, kept = dim.minimum(dim.maximum(before, 0), padded.shape[axis]), source.shape[axis]
         for first, count in ((0, start), (start + kept, padded.shape[axis] - start - kept)):
             if count != 0:
                 _fill(builder, padded.slice(axis, first, count), fill)
         padded = padded.slice(axis, start, kept)
-    builder.copy(source, padded, part="pad")
+    builder.copy(source, padded, suffix="pad")
 
 
-def _cropped(source: View, axis: int, before: Size, after: Size) -> View:
+def _crop(source: View, axis: int, before: Size, after: Size) -> View:
     lost = dim.minimum(before, 0) + dim.minimum(after, 0)
     return (
         source
@@ -113,11 +113,11 @@ def _cropped(source: View, axis: int, before: Size, after: Size) -> View:
 
 def _fill(builder: PlanBuilder, margin: View, fill: Value | None) -> None:
     if fill is None:
-        builder.clear(margin, part="fill")
-    elif term := scalar_term(builder, fill):
-        builder.fill(term, margin, part="fill")
+        builder.clear(margin, suffix="fill")
+    elif term := scalar_instruction(builder, fill):
+        builder.fill(term, margin, suffix="fill")
     else:
-        builder.copy(builder.view(fill).reshape(()), margin, part="fill")
+        builder.copy(builder.view(fill).reshape(()), margin, suffix="fill")
 
 
 @lowers("Pad", when=lambda node: node.attributes["mode"] == "constant")
@@ -125,7 +125,7 @@ def _pad(builder: PlanBuilder, node: Node) -> None:
     x, pads, *_ = node.operands
     view, margins = builder.view(x), pad_amounts(x, pads, node.optional_input(3)) or []
     if any(dim.bounds(side)[1] > 0 for margin in margins for side in margin):
-        pad_into(builder, view, margins, builder.result(node.output), node.optional_input(2))
+        pad_into(builder, view, margins, builder.allocate(node.output), node.optional_input(2))
         return
     for axis, (before, _) in enumerate(margins):
         view = view.slice(axis, -before, node.output.shape[axis])
@@ -142,14 +142,14 @@ def _tile(builder: PlanBuilder, node: Node) -> None:
 
     shape = interleaved(repeats.sizes or [], x.shape)
     repeated = replace(source, shape=shape, strides=interleaved([0] * x.rank, source.strides))
-    builder.copy(repeated, builder.result(node.output).reshape(shape))
+    builder.copy(repeated, builder.allocate(node.output).reshape(shape))
 
 
 @lowers("Range", when=lambda node: node.output.dtype in INTEGERS, epilogue=True)
 def _range(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     start, _, delta = node.operands
     epilogue.start_from_position()
-    epilogue.first("Mul", replace(delta, shape=()))
-    epilogue.first("Add", replace(start, shape=()))
-    formula, operands = epilogue.finish()
+    epilogue.prepend("Mul", replace(delta, shape=()))
+    epilogue.prepend("Add", replace(start, shape=()))
+    formula, operands = epilogue.build()
     builder.add_kernel(Elementwise(node.output.shape, formula), operands)

@@ -32,14 +32,14 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
     gates, width = builder.contiguous_rows(gates), len(weights)
     (times, batch), tile = gates.shape[:2], choose_tile(builder.target, width)
     by_gate = weights.reshape(width, -1, width).swapaxes(0, 1)
-    packed = builder.constant(pack_panels(by_gate, tile.columns, depth_axes=2))
-    history, memory = builder.result(node.outputs[0]), builder.result(node.outputs[2])
+    packed = builder.constant(pack_panels(by_gate, tile.nr, depth_axes=2))
+    history, memory = builder.allocate(node.outputs[0]), builder.allocate(node.outputs[2])
     hidden = Buffer(F32, (2, batch, width)).view
     for initial, place in zip(node.operands[2:4], (hidden.slice(0, 0, 1), memory), strict=True):
         builder.copy(builder.view(initial), place, "start")
     extra, given = (node.optional_input(at) for at in (4, 5))
     lengths = (
-        builder.contiguous(builder.view(given)) if given else _filled(builder, (batch,), times)
+        builder.contiguous(builder.view(given)) if given else _fill_with_size(builder, (batch,), times)
     )
     stepwise = weights.nbytes >= _LEAST_SHARED_BYTES and not cell.resets_first
     spec = Recurrence(cell, times, batch, width, gates.strides[:2], bool(extra), tile, stepwise)
@@ -53,7 +53,7 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
     flops = 2 * times * batch * weights.size
     if stepwise:
         turn = Buffer(I64, ()).view
-        counting = [turn, _filled(builder, (), times), builder.constant(np.array(True))]
+        counting = [turn, _fill_with_size(builder, (), times), builder.constant(np.array(True))]
         builder.add_kernel(Iterate(2), counting, "start")
         builder.add_kernel(spec, [*operands, turn], flops=flops)
         builder.add_kernel(Iterate(-2), counting, "next")
@@ -63,7 +63,7 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
     builder.alias(node.outputs[1], last.reshape(node.outputs[1].shape))
 
 
-def _filled(builder: PlanBuilder, shape: Shape, size: Size) -> View:
+def _fill_with_size(builder: PlanBuilder, shape: Shape, size: Size) -> View:
     view = Buffer(I64, shape).view
     builder.fill(Instruction(Leaf.SIZE, I64, holds=size), view, "lengths")
     return view

@@ -1,9 +1,9 @@
 """Reductions, softmax and layer normalization."""
 
 from emery.backends.cpu.epilogue import Epilogue
-from emery.backends.cpu.kernels.cumulative import Running
-from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC, REALS
-from emery.backends.cpu.kernels.normalize import Softmax, Standardize
+from emery.backends.cpu.kernels.cumulative import CumulativeScan
+from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC, NATIVE_FLOATS
+from emery.backends.cpu.kernels.normalize import Softmax, LayerNorm
 from emery.backends.cpu.kernels.reduce import REDUCERS, Reduce
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -12,11 +12,11 @@ from emery.ir.graph import Node
 from emery.ops.checks import resolve_axis
 from emery.ops.reduction import reduced_axes
 
-_MOST_REPEATS = 2**32
+_MAX_REPEATS = 2**32
 
 
 def _has_kernel(node: Node) -> bool:
-    return node.output.dtype in (REALS if node.op.name == "ReduceMean" else ARITHMETIC)
+    return node.output.dtype in (NATIVE_FLOATS if node.op.name == "ReduceMean" else ARITHMETIC)
 
 
 @lowers(*REDUCERS, when=_has_kernel, epilogue=True)
@@ -28,10 +28,10 @@ def _reduce(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     source = builder.view(x).transpose([*others, *axes])
     kept, reduced = source.shape[: len(others)], source.shape[len(others) :]
     repeats = (n for n, step in zip(reduced, source.strides[len(kept) :], strict=True) if step == 0)
-    if not dim.always_at_most(dim.product(repeats), _MOST_REPEATS):
+    if not dim.always_at_most(dim.product(repeats), _MAX_REPEATS):
         # What memory can hold can also be counted, and summed in time.
         source = builder.contiguous(source)
-    formula, operands = epilogue.finish(lambda view: view.reshape(kept))
+    formula, operands = epilogue.build(lambda view: view.reshape(kept))
     spec = Reduce(node.op.name, kept, reduced, source.access, formula)
     builder.add_kernel(spec, [source, *operands])
 
@@ -41,7 +41,7 @@ def _softmax(builder: PlanBuilder, node: Node) -> None:
     axis = node.attributes["axis"] % node.output.rank
     order = [*(other for other in range(node.output.rank) if other != axis), axis]
     source = builder.contiguous_rows(builder.view(node.operands[0]).transpose(order))
-    output = builder.result(node.output, order).transpose(order)
+    output = builder.allocate(node.output, order).transpose(order)
     logarithmic = node.op.name == "LogSoftmax"
     spec = Softmax(source.shape, source.strides[:-1], output.strides[:-1], logarithmic)
     builder.add_kernel(spec, [source, output])
@@ -52,11 +52,11 @@ def _layer_normalization(builder: PlanBuilder, node: Node, epilogue: Epilogue) -
     x, axis = node.operands[0], node.attributes["axis"]
     shape = (*x.shape[:axis], dim.product(x.shape[axis:]))
     source = builder.contiguous_rows(builder.reshape(builder.view(x), shape))
-    epilogue.first("Mul", node.optional_input(1))
-    epilogue.first("Add", node.optional_input(2))
-    formula, operands = epilogue.finish(lambda view: builder.reshape(view, shape), range(x.rank))
+    epilogue.prepend("Mul", node.optional_input(1))
+    epilogue.prepend("Add", node.optional_input(2))
+    formula, operands = epilogue.build(lambda view: builder.reshape(view, shape), range(x.rank))
     is_centered = node.op.name == "LayerNormalization"
-    spec = Standardize(shape, source.strides[:-1], node.attributes["epsilon"], formula, is_centered)
+    spec = LayerNorm(shape, source.strides[:-1], node.attributes["epsilon"], formula, is_centered)
     builder.add_kernel(spec, [source, *operands])
 
 
@@ -66,11 +66,11 @@ def _has_known_axis(node: Node) -> bool:
 
 
 @lowers("CumSum", "CumProd", when=_has_known_axis)
-def _running(builder: PlanBuilder, node: Node) -> None:
+def _cumulative(builder: PlanBuilder, node: Node) -> None:
     axis = resolve_axis(int(node.operands[1].scalar or 0), node.output.rank)
     views = [
         view.moveaxis(axis, -1)
-        for view in (builder.view(node.operands[0]), builder.result(node.output))
+        for view in (builder.view(node.operands[0]), builder.allocate(node.output))
     ]
     length = node.output.shape[axis]
     source, output = (
@@ -78,5 +78,5 @@ def _running(builder: PlanBuilder, node: Node) -> None:
     )
     multiplies, exclusive = node.op.name == "CumProd", bool(node.attributes["exclusive"])
     builder.add_kernel(
-        Running(source.shape, source.access, output.access, multiplies, exclusive), [source, output]
+        CumulativeScan(source.shape, source.access, output.access, multiplies, exclusive), [source, output]
     )

@@ -1,6 +1,6 @@
 """Tree ensembles."""
 
-from emery.backends.cpu.kernels.tree_ensemble import Forest
+from emery.backends.cpu.kernels.tree_ensemble import TreeTraversal
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
@@ -13,5 +13,5 @@ def _forest(builder: PlanBuilder, node: Node) -> None:
     rows = builder.contiguous_rows(rows)
     nodes, trees, leaves_and_end = dim.static_shape(table.shape[0] for table in tables[:3])
     branches = nodes - leaves_and_end + 1
-    spec = Forest(rows.dtype, rows.shape[0], rows.strides[0], trees, branches, **node.attributes)
-    builder.add_kernel(spec, [rows, *tables, builder.result(node.output)])
+    spec = TreeTraversal(rows.dtype, rows.shape[0], rows.strides[0], trees, branches, **node.attributes)
+    builder.add_kernel(spec, [rows, *tables, builder.allocate(node.output)])

@@ -14,7 +14,7 @@ _MOST_UNROLLED_PREFETCHES = 512
 _PREFETCH_BYTES = 4096  # For a lone row, which is as fast as its weights arrive.
 
 
-class BlockSums:
+class BlockAccumulators:
     """The sums of one block are made in registers, and are then scaled into `output`."""
 
     def __init__(
@@ -29,7 +29,7 @@ class BlockSums:
         self._vectors, self._lanes = width
         self._is_quantized = factors.a != F32
 
-    def add_all(
+    def accumulate(
         self, steps: Expr, panel: Pointer, panel_step: Index, prefetch: tuple[Expr, Expr]
     ) -> None:
         code, factors = self._code, self._factors
@@ -37,7 +37,7 @@ class BlockSums:
             (self._output + place).store(code.constant(0, F32, self._lanes))
         upcoming, block = code.variable(prefetch[0]), code.variable(panel.address)
         block_bytes = factors.block_rows * self._vectors * self._lanes * WORD_BYTES
-        for first in code.loop(steps, step=factors.block_steps):
+        for first in code.loop(steps, step=factors.block_iterations):
             start = code.pointer(block.value, I32)
             if len(self._rows) == 1:
                 lines = range(0, block_bytes, CACHE_LINE)
@@ -56,12 +56,12 @@ class BlockSums:
 
     def _add_block(self, rows: list[Pointer], levels: Pointer, panel_step: Index) -> None:
         code, factors = self._code, self._factors
-        scales = levels + panel_step * factors.level_rows
-        zeros, tails = scales + panel_step, [row + factors.size // WORD_BYTES for row in rows]
+        scales = levels + panel_step * factors.weight_rows
+        zeros, tails = scales + panel_step, [row + factors.block_size // WORD_BYTES for row in rows]
         sums = [list(map(code.variable, self._start(tail, zeros))) for tail in tails]
         each = (8 if self._is_quantized else 8 * WORD_BYTES) // factors.bits  # Steps in a word.
-        unroll = min(_MOST_UNROLLED_STEPS // each, factors.level_rows)
-        for first in code.loop(factors.level_rows, step=unroll):
+        unroll = min(_MOST_UNROLLED_STEPS // each, factors.weight_rows)
+        for first in code.loop(factors.weight_rows, step=unroll):
             for number, part in ((first + n, part) for n in range(unroll) for part in range(each)):
                 words = self._row_of(levels + number * panel_step)
                 lefts = (row[number * each + part].splat(self._lanes) for row in rows)
@@ -83,7 +83,7 @@ class BlockSums:
             return [self._code.constant(0, F32, self._lanes)] * self._vectors
         offset = dot_products.u8_shift(self._code.target)
         left_sum = tail[1].splat(self._lanes)
-        if self._factors.has_zeros:
+        if self._factors.has_zero_points:
             return [(offset - zero) * left_sum for zero in self._row_of(zeros)]
         return [left_sum * (offset - 2 ** (self._factors.bits - 1))] * self._vectors
 
@@ -93,7 +93,7 @@ class BlockSums:
             levels = words if bits == 8 else [word >> 4 * part & _LOW_NIBBLES for word in words]
             return [self._prepared(level, is_signed=False) for level in levels]
         reals = [((word << 32 - bits * (part + 1)) >> 32 - bits).to(F32) for word in words]
-        if self._factors.has_zeros:
+        if self._factors.has_zero_points:
             reals = [x - zero for x, zero in zip(reals, self._row_of(zeros.to(F32)), strict=True)]
         return [[real] for real in reals]
 

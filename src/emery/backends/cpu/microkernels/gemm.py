@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from emery.backends.cpu.microkernels.block_quantized import BlockSums
+from emery.backends.cpu.microkernels.block_quantized import BlockAccumulators
 from emery.backends.cpu.microkernels.operand_types import (
     F32_OPERANDS,
     WORD_BYTES,
@@ -29,7 +29,7 @@ from emery.codegen.target import Target
 _DEPTH_UNROLL = 4
 # Each row takes a general-purpose register for its address.
 _MAX_ROWS = 8
-PART_DEPTH = 256
+K_CHUNK = 256
 _MOST_LONE_SUMS = 8
 _HALF_VECTOR_COST = 0.55  # Twice the instructions take a little longer.
 # One prefetch per this many bytes of the panel is enough for two tiles to fetch the next.
@@ -37,35 +37,35 @@ PREFETCH_SPACING = 128
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     """Up to `rows` rows of the left matrix, times a panel `vectors` wide of the right one."""
 
-    rows: int
+    mr: int
     vectors: int
     lanes: int
     types: OperandTypes = F32_OPERANDS
 
     @property
-    def columns(self) -> int:
+    def nr(self) -> int:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, columns: Size, factors: OperandTypes = F32_OPERANDS) -> Tile:
-    def tallest(vectors: int, lanes: int) -> Tile:
+def choose_tile(target: Target, columns: Size, factors: OperandTypes = F32_OPERANDS) -> RegisterTile:
+    def tallest(vectors: int, lanes: int) -> RegisterTile:
         # Beside the sums, registers hold one row of the panel, and one broadcast left element
         # or a vector of them for each row.
         # A factor in several parts needs a mask and a product besides.
-        parts = factors.registers(target)
+        parts = factors.operand_registers(target)
         free = target.registers - vectors * parts - 2 * (parts > 1)
         rows = free // (vectors + 1) if target.has_lane_fma else (free - parts) // vectors
-        return Tile(min(max(rows, 1), _MAX_ROWS), vectors, lanes, factors)
+        return RegisterTile(min(max(rows, 1), _MAX_ROWS), vectors, lanes, factors)
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: RegisterTile) -> float:
         """Time for all columns, where the scarcer of multipliers and load ports sets the pace."""
-        sums = tile.rows * tile.vectors
-        panels = -(-columns // tile.columns) if isinstance(columns, int) else 1 / tile.columns
+        sums = tile.mr * tile.vectors
+        panels = -(-columns // tile.nr) if isinstance(columns, int) else 1 / tile.nr
         pace = _HALF_VECTOR_COST if target.is_double_pumped and tile.lanes < target.lanes else 1
-        return panels * pace * max(sums, 1.25 * (tile.rows + tile.vectors)) / tile.rows
+        return panels * pace * max(sums, 1.25 * (tile.mr + tile.vectors)) / tile.mr
 
     counts = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
     tiles = [
@@ -77,7 +77,7 @@ def choose_tile(target: Target, columns: Size, factors: OperandTypes = F32_OPERA
 
 
 @functools.cache
-def gemm_microkernel(target: Target, tile: Tile, dense_panel: bool, is_long: bool) -> Routine:
+def gemm_microkernel(target: Target, tile: RegisterTile, dense_panel: bool, is_long: bool) -> Routine:
     """multiply(rows, row_table, shift, blocks, depth, panel, panel_step, sums, prefetch, step,
     *ahead)
 
@@ -90,17 +90,17 @@ def gemm_microkernel(target: Target, tile: Tile, dense_panel: bool, is_long: boo
     code = RoutineBuilder(target)
     rows, row_table = code.integer_parameter(), code.pointer_parameter(I64)
     shift, blocks, depth = (code.integer_parameter() for _ in range(3))
-    panel, given_step = code.pointer_parameter(tile.types.stored), code.integer_parameter()
-    output = code.pointer_parameter(tile.types.total)
+    panel, given_step = code.pointer_parameter(tile.types.panel_dtype), code.integer_parameter()
+    output = code.pointer_parameter(tile.types.accumulator_dtype)
     prefetch, prefetch_step = code.integer_parameter(), code.integer_parameter()
-    ahead = Ahead(code.integer_parameter(), code.integer_parameter())
-    panel_step = tile.columns if dense_panel else given_step
-    for count in range(tile.rows, 0, -1):
+    ahead = APrefetch(code.integer_parameter(), code.integer_parameter())
+    panel_step = tile.nr if dense_panel else given_step
+    for count in range(tile.mr, 0, -1):
         with code.if_(rows.eq(count)):
             if isinstance(tile.types, BlockQuantizedTypes):
-                lefts = left_rows(tile, count, row_table, shift)
-                in_blocks = BlockSums(code, tile.types, lefts, (tile.vectors, tile.lanes), output)
-                in_blocks.add_all(depth, panel, panel_step, (prefetch, prefetch_step))
+                lefts = a_row_pointers(tile, count, row_table, shift)
+                in_blocks = BlockAccumulators(code, tile.types, lefts, (tile.vectors, tile.lanes), output)
+                in_blocks.accumulate(depth, panel, panel_step, (prefetch, prefetch_step))
                 code.ret()
                 continue
             sums = Accumulators(
@@ -110,23 +110,23 @@ def gemm_microkernel(target: Target, tile: Tile, dense_panel: bool, is_long: boo
                 sums.store(output)
             summed = code.variable(0)
             for block in code.loop(blocks):
-                lefts = left_rows(tile, count, row_table + block * tile.rows, shift)
+                lefts = a_row_pointers(tile, count, row_table + block * tile.mr, shift)
                 if is_long:
-                    sums.add_in_parts(lefts, depth, summed, output)
+                    sums.accumulate_in_chunks(lefts, depth, summed, output)
                 else:
-                    sums.add_block(lefts, 0, depth)
-            (sums.move_into if is_long else sums.store)(output)
+                    sums.accumulate(lefts, 0, depth)
+            (sums.flush if is_long else sums.store)(output)
             code.ret()
     return code.finish("tile")
 
 
-def left_rows(tile: Tile, count: int, addresses: Pointer, shift: Index) -> list[Pointer]:
+def a_row_pointers(tile: RegisterTile, count: int, addresses: Pointer, shift: Index) -> list[Pointer]:
     """As pointers to words."""
     starts = (addresses.code.pointer(addresses[row], tile.types.a) for row in range(count))
-    return [(start + shift).to(tile.types.left_word) for start in starts]
+    return [(start + shift).to(tile.types.a_word) for start in starts]
 
 
-class Ahead(NamedTuple):
+class APrefetch(NamedTuple):
     """The next tile's rows lie `distance` words on, and are prefetched `pace` for each step."""
 
     distance: Index
@@ -139,39 +139,39 @@ class Accumulators:
     def __init__(
         self,
         code: RoutineBuilder,
-        tile: Tile,
+        tile: RegisterTile,
         rows: int,
         panel: Pointer,
         panel_step: Index,
-        ahead: Ahead,
+        ahead: APrefetch,
         prefetch: tuple[Expr, Expr] | None = None,
     ) -> None:
         self._code, self._tile, self._ahead = code, tile, ahead
-        zeros = [code.constant(0, tile.types.total, tile.lanes)] * tile.vectors
+        zeros = [code.constant(0, tile.types.accumulator_dtype, tile.lanes)] * tile.vectors
         # One row has too few sums to hide an addition's latency, so it has several sets of them.
         sets = range(min(_MOST_LONE_SUMS // tile.vectors, _DEPTH_UNROLL) if rows == 1 else 1)
         self._sets = [[list(map(code.variable, zeros)) for _ in range(rows)] for _ in sets]
         self._panel, self._panel_step = code.variable(panel.address), panel_step
         self._prefetch = prefetch and (code.variable(prefetch[0]), prefetch[1])
 
-    def add_in_parts(
+    def accumulate_in_chunks(
         self, rows: list[Pointer], depth: Expr, summed: Variable, output: Pointer
     ) -> None:
         """`summed` counts the terms that the registers hold."""
-        for first in self._code.loop(depth, step=PART_DEPTH):
-            stop = minimum(depth, first + PART_DEPTH)
-            self.add_block(rows, first, stop)
+        for first in self._code.loop(depth, step=K_CHUNK):
+            stop = minimum(depth, first + K_CHUNK)
+            self.accumulate(rows, first, stop)
             summed.value += stop - first
-            with self._code.if_(summed.value >= PART_DEPTH):
-                self.move_into(output)
+            with self._code.if_(summed.value >= K_CHUNK):
+                self.flush(output)
                 summed.value = self._code.index(0)
 
-    def add_block(
+    def accumulate(
         self, rows: list[Pointer], start: Index, depth: Index, unroll: int = _DEPTH_UNROLL
     ) -> None:
         code, unrolled = self._code, depth & -unroll
         (distance, pace), lanes = self._ahead, self._tile.lanes
-        prepared = self._tile.types.prepared_left
+        prepared = self._tile.types.prepare_a
         upcoming = code.variable((rows[0] + (distance + start * pace)).address)
         for first in code.loop(unrolled, start, unroll):
             starts = [row + first for row in rows]
@@ -190,7 +190,7 @@ class Accumulators:
         for last in code.loop(depth, unrolled):
             self._add_outer_product((prepared(row[last].splat(lanes)) for row in rows), 0)
 
-    def totals(self) -> Iterator[tuple[int, int, Expr]]:
+    def results(self) -> Iterator[tuple[int, int, Expr]]:
         """Each vector, after its row and its first column."""
         for row, sets in enumerate(zip(*self._sets, strict=True)):
             for vector, parts in enumerate(zip(*sets, strict=True)):
@@ -198,13 +198,13 @@ class Accumulators:
                 yield row, vector * self._tile.lanes, total
 
     def store(self, output: Pointer) -> None:
-        for row, column, total in self.totals():
-            (output + (row * self._tile.columns + column)).store(total)
+        for row, column, total in self.results():
+            (output + (row * self._tile.nr + column)).store(total)
 
-    def move_into(self, output: Pointer) -> None:
+    def flush(self, output: Pointer) -> None:
         """Add the sums to those in memory, and start them afresh."""
-        for row, column, total in self.totals():
-            place = output + (row * self._tile.columns + column)
+        for row, column, total in self.results():
+            place = output + (row * self._tile.nr + column)
             place.store(place.load(total.lanes) + total)
         for row_of_sums in itertools.chain(*self._sets):
             for part in row_of_sums:
@@ -213,7 +213,7 @@ class Accumulators:
     def _prefetch_for_row(self, k: int) -> None:
         if self._prefetch:
             (address, step) = self._prefetch
-            row_bytes = self._tile.columns * self._tile.types.stored.itemsize
+            row_bytes = self._tile.nr * self._tile.types.panel_dtype.itemsize
             for _ in range(
                 k * row_bytes // PREFETCH_SPACING, (k + 1) * row_bytes // PREFETCH_SPACING
             ):
@@ -222,10 +222,10 @@ class Accumulators:
 
     def _add_outer_product(self, lefts: Iterable[list[Expr]], turn: int) -> None:
         factors, lanes = self._tile.types, self._tile.lanes
-        panel = self._code.pointer(self._panel.value, factors.stored)
+        panel = self._code.pointer(self._panel.value, factors.panel_dtype)
         stored = ((panel + vector * lanes).load(lanes) for vector in range(self._tile.vectors))
-        rights = list(map(factors.prepared_right, stored))
+        rights = list(map(factors.prepare_b, stored))
         for left, sums in zip(lefts, self._sets[turn % len(self._sets)], strict=True):
             for total, right in zip(sums, rights, strict=True):
-                total.value = factors.added(total.value, left, right)
-        self._panel.value += self._panel_step * factors.stored.itemsize
+                total.value = factors.multiply_add(total.value, left, right)
+        self._panel.value += self._panel_step * factors.panel_dtype.itemsize

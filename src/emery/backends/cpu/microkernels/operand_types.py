@@ -26,41 +26,41 @@ class OperandTypes:
     b: np.dtype = F32
 
     @property
-    def per_word(self) -> int:
+    def k_per_word(self) -> int:
         return WORD_BYTES // self.a.itemsize
 
     @property
-    def left_word(self) -> np.dtype:
+    def a_word(self) -> np.dtype:
         return F32 if self.a == F32 else I32
 
     @property
-    def stored(self) -> np.dtype:
+    def panel_dtype(self) -> np.dtype:
         """Of what a panel holds for one column and one step."""
         return self.b if self.a == F32 else I32
 
     @property
-    def total(self) -> np.dtype:
+    def accumulator_dtype(self) -> np.dtype:
         return I32 if self.a == U8 else F32
 
     def k_iterations(self, depth: Size) -> Size:
-        return (depth + self.per_word - 1) // self.per_word
+        return (depth + self.k_per_word - 1) // self.k_per_word
 
     def panel_rows(self, depth: Size) -> Size:
         return self.k_iterations(depth)
 
-    def registers(self, target: Target) -> int:
+    def operand_registers(self, target: Target) -> int:
         """How many a prepared factor takes."""
         return dot_products.int8_operand_registers(target) if self.a in (U8, I8) else 1
 
-    def prepared_left(self, words: Expr) -> Registers:
+    def prepare_a(self, words: Expr) -> Registers:
         return dot_products.prepare_int8(words, is_signed=False) if self.a == U8 else [words]
 
-    def prepared_right(self, stored: Expr) -> Registers:
+    def prepare_b(self, stored: Expr) -> Registers:
         if self.a == U8:
             return dot_products.prepare_int8(stored, is_signed=True)
         return [half_floats.to_f32(stored) if stored.dtype in HALF_FLOATS else stored]
 
-    def added(self, total: Expr, left: Registers, right: Registers) -> Expr:
+    def multiply_add(self, total: Expr, left: Registers, right: Registers) -> Expr:
         if self.a == U8:
             return dot_products.dot_int8(total, left, right)
         if self.a == F32:
@@ -79,23 +79,23 @@ class BlockQuantizedTypes(OperandTypes):
 
     b: np.dtype = I32
     bits: int = 4
-    size: int = 32
-    has_zeros: bool = False
+    block_size: int = 32
+    has_zero_points: bool = False
 
     @property
-    def level_rows(self) -> int:
-        return self.size * self.bits // (8 * WORD_BYTES)
+    def weight_rows(self) -> int:
+        return self.block_size * self.bits // (8 * WORD_BYTES)
 
     @property
     def block_rows(self) -> int:
-        return self.level_rows + 1 + self.has_zeros
+        return self.weight_rows + 1 + self.has_zero_points
 
     @property
-    def block_steps(self) -> int:
-        return self.size if self.a == F32 else self.size // WORD_BYTES + BLOCK_TAIL_WORDS
+    def block_iterations(self) -> int:
+        return self.block_size if self.a == F32 else self.block_size // WORD_BYTES + BLOCK_TAIL_WORDS
 
     def panel_rows(self, depth: Size) -> Size:
-        return self.k_iterations(depth) // self.block_steps * self.block_rows
+        return self.k_iterations(depth) // self.block_iterations * self.block_rows
 
 
 F32_OPERANDS = OperandTypes()
