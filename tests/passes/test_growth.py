@@ -1,4 +1,4 @@
-"""Loading a graph takes work in step with its size, and does not recurse."""
+"""Loading a graph takes work that is linear in its size, and does not recurse for each node."""
 
 import cProfile
 import inspect
@@ -18,7 +18,8 @@ from tests.support.net import checker, floats
 
 
 @contextmanager
-def few_frames(count):
+def recursion_limit(count):
+    """Allow only `count` more stack frames."""
     usual = sys.getrecursionlimit()
     sys.setrecursionlimit(len(inspect.stack(0)) + count)
     try:
@@ -27,46 +28,48 @@ def few_frames(count):
         sys.setrecursionlimit(usual)
 
 
-def prepare(graph):
+def optimize_and_fuse(graph):
     optimize(graph)
     fused_groups(graph)
     for node in graph.nodes:
         for body in node.bodies.values():
-            prepare(body)
+            optimize_and_fuse(body)
     return graph
 
 
-def prepared(name, count):
-    """The graph, and how many calls it took."""
+def profile_passes(name, count):
+    """Build and optimize a long graph, and return it with the function calls that took."""
     proto = long_graph(name, count)
     source = open_onnx(proto.SerializeToString())
     inputs = InputTypes(source, {}, Assumptions(())).shared
-    with few_frames(90), cProfile.Profile() as profile:
-        graph = prepare(source.build(inputs, [output.name for output in proto.graph.output]))
+    with recursion_limit(90), cProfile.Profile() as profile:
+        graph = optimize_and_fuse(
+            source.build(inputs, [output.name for output in proto.graph.output])
+        )
     return graph, sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_four_times_the_nodes_take_four_times_the_calls(name):
-    prepared(name, 12)  # What is done once in a process is not counted.
-    (_, few), (_, many) = prepared(name, 48), prepared(name, 192)
+    profile_passes(name, 12)  # What is done once in a process is not counted.
+    (_, few), (_, many) = profile_passes(name, 48), profile_passes(name, 192)
     assert many < 4.25 * few
 
 
-def test_the_names_of_absorbed_nodes_do_not_pile_up():
-    graph, _ = prepared("scaled_convolution", 151)
+def test_the_origins_of_a_node_are_bounded():
+    graph, _ = profile_passes("scaled_convolution", 151)
     assert max(len(node.origins) for node in graph.nodes) == 100
 
 
 def calls_to_load(name, count):
     contents = long_graph(name, count).SerializeToString()
-    with few_frames(120), cProfile.Profile() as profile:
+    with recursion_limit(120), cProfile.Profile() as profile:
         emery.load(contents, threads=1)
     return sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_the_same_holds_for_a_whole_load(name, monkeypatch):
+def test_a_whole_load_is_linear_too(name, monkeypatch):
     monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SCALARS", 0)
     monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SIZES", 0)
     calls_to_load(name, 100)

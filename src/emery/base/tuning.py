@@ -9,7 +9,7 @@ backends and the thread pool all read this module, which is why it is in the low
 
 # With more nodes, a fused kernel spills registers and compiles slowly.
 MAX_FUSED_NODES = 24
-# With fewer weights, keeping them narrow saves less memory traffic than widening them costs.
+# With fewer weights, low precision saves less memory traffic than widening them costs.
 MIN_NARROW_WEIGHTS = 2**14
 # A GEMM with a smaller K or N does not repay converting its input to bf16 or int8.
 MIN_LOW_PRECISION_K, MIN_LOW_PRECISION_N = 32, 16
@@ -19,6 +19,153 @@ MIN_WEIGHTS_FOR_PER_PIXEL_SCALE = 2**14
 MAX_INLINED_MASK_NODES = 10
 # Streams get short chunks, so their kernels are chosen for this many frames.
 TYPICAL_STREAM_FRAMES = 8
+
+# Kernel cache. Code specialized for one layer is the fastest, but LLVM takes tens of milliseconds
+# for each routine. Past these counts, which real models stay well below, further layers share code.
+
+# Distinct patterns of fused operators. A group with a further pattern is not fused.
+MAX_FUSION_PATTERNS = 128
+# Routines, after which a formula's scalar constants are read from memory.
+MAX_ROUTINES_WITH_SCALARS = 256
+# Routines, after which constant sizes are passed as arguments too.
+MAX_ROUTINES_WITH_SIZES = 384
+
+# Vector loops: elementwise kernels and reductions
+
+# Long rows are split into units of this many elements, so that threads can share one row.
+ROW_CHUNK = 1024
+# The same, for the min/max of dynamic quantization.
+MIN_MAX_CHUNK = 8192
+# Independent accumulators, enough to hide the latency of a vector addition. A power of two.
+VECTOR_UNROLL = 4
+# A row this short is not vectorized: masking would cost more than the lanes gain.
+MAX_SCALAR_ROW = 3
+# A transposing kernel works in square blocks that stay in cache. Their side is whole vectors.
+TRANSPOSE_BLOCK = 64
+# It is not used for an axis of at most lanes / this, where most lanes would be masked.
+THIN_TRANSPOSE_DIVISOR = 4
+# Up to this many planes, such as an image's colors, are interleaved by shuffles instead.
+MAX_INTERLEAVED_PLANES = 4
+
+# GEMM microkernel
+
+# Each row of a register tile takes a general-purpose register for its address.
+MAX_MR = 8
+# The candidates for NR, in vectors. The first wins a tie in the cost model. The last set is in
+# half-width vectors, for CPUs that execute a full-width instruction in two halves.
+NR_VECTORS, NR_VECTORS_WITH_32_REGISTERS, NR_HALF_VECTORS = (2, 3, 1), (4, 3, 2, 1), (3, 5, 1)
+# In the cost model, a load costs this many multiply-adds.
+LOAD_COST = 1.25
+# There, a half-width instruction costs this much: twice the instructions take a little longer.
+HALF_VECTOR_COST = 0.55
+# K iterations per pass of the loop, which share its overhead. A power of two.
+K_UNROLL = 4
+# A GEMV has too few accumulators to hide an addition's latency, so it keeps up to this many.
+MAX_GEMV_ACCUMULATORS = 8
+# One prefetch per this many bytes of a panel is enough for two register tiles to fetch the next.
+B_PREFETCH_SPACING = 128
+# The next register tile's rows of A are prefetched once in this many K iterations, which leaves
+# most load slots to the operands.
+A_PREFETCH_INTERVAL = 2
+# That prefetch advances at most this many times as fast as the register tile reads A.
+MAX_A_PREFETCH_RATE = 2
+# A GEMV on block-quantized weights is as fast as they arrive, so it prefetches this far ahead.
+GEMV_PREFETCH_BYTES = 4096
+# The K iterations and the prefetches of a quantized block are unrolled this far, to bound the code.
+MAX_BLOCK_K_UNROLL, MAX_UNROLLED_PREFETCHES = 8, 512
+
+# GEMM cache blocking
+
+# A block of A, a group of B's panels and the next group fit the smallest common L2 cache, 512 KiB.
+GEMM_BLOCK_BYTES, GEMM_GROUP_BYTES = 256 * 1024, 32 * 1024
+# In sizing a block, a row of A counts as at least this many words, which is one cache line.
+MIN_GEMM_ROW_WORDS = 16
+# Each block reads all of B again. Where K is so large that few rows fit, that costs more than a
+# block that outgrows the cache, so a block has at least this many times NR rows.
+MIN_GEMM_BLOCK_ASPECT = 2
+# This few register tiles along M do not repay packing B at run time, so they read it in place.
+MAX_TILES_WITHOUT_PACKING = 2
+# With a short K and an epilogue this cheap, the call of the microkernel would show. It is inlined,
+# and the accumulators go straight from registers to the output.
+MAX_INLINE_EPILOGUE_CYCLES = 30
+# The inlined loop is compiled again in every kernel, so it is unrolled less. A power of two.
+INLINE_K_UNROLL = 2
+
+# Convolution and pooling
+
+# A tap with fewer K iterations is too short for the microkernel, so a row of taps is merged.
+MIN_K_ITERATIONS_PER_TAP = 16
+# With at most lanes / this output channels, a GEMM would leave most of each vector empty.
+FEW_FILTERS_DIVISOR = 4
+# The depthwise row kernel unrolls the taps along the last axis, so it takes at most this many.
+MAX_DEPTHWISE_ROW_TAPS = 31
+# It computes up to this many output pixels at once, each with an accumulator in a register.
+DEPTHWISE_RUN_PIXELS = 8
+# It fills its indirection buffer with vectors of this many addresses.
+DEPTHWISE_ADDRESS_LANES = 4
+# Its prefetches are unrolled, so it has none if it would need more than these.
+MAX_DEPTHWISE_PREFETCHES = 32
+
+# Winograd convolution. The cost model counts cycles of one core.
+
+# Weights are taken to come from main memory, at this rate.
+WINOGRAD_WEIGHT_BYTES_PER_CYCLE = 5
+# The cost of the input or output transform, for each vector and each transformed axis.
+WINOGRAD_TRANSFORM_CYCLES = 2.8
+# The fixed cost of a register tile, as extra K iterations.
+WINOGRAD_OVERHEAD_K = 12
+# The value assumed for a symbol for which the graph gives no typical size.
+WINOGRAD_TYPICAL_SIZE = 512
+# The estimated speedup over direct convolution must exceed this, since the model is rough.
+MIN_WINOGRAD_GAIN = 1.1
+# The speedup that it must exceed to be preferred to bf16, which doubles the rate and whose weights
+# take an eighth of the memory.
+MIN_WINOGRAD_GAIN_OVER_BF16 = 2.6
+# The transforms prefetch the pixels of the Winograd tile this far ahead.
+WINOGRAD_PREFETCH_TILES = 2
+# Planes start this many elements off a power of two apart, or they would share cache sets.
+WINOGRAD_PLANE_SKEW = 16
+# A strip's planes take about this much, so that they stay in the L2 cache.
+WINOGRAD_STRIP_BYTES = 192 * 1024
+# Planes of up to this many strips' size gain too little from strip-mining.
+MAX_UNSPLIT_WINOGRAD_STRIPS = 4
+# Each strip reads all the weights again, so a convolution with more is not strip-mined.
+MAX_WINOGRAD_STRIP_WEIGHT_BYTES = 2**20
+# For the same reason, a strip has at least this many Winograd tiles when it is shrunk to give the
+# threads work, and when it is shrunk to fit the cache.
+MIN_WINOGRAD_STRIP_TILES, MIN_WINOGRAD_CACHED_TILES = 12, 24
+# Strips repeat the tiles in which they overlap. If they do so along an outer axis, the inner axis
+# gets only one part in this many of a strip's tiles.
+WINOGRAD_OVERLAP_DIVISOR = 4
+# Where the sizes allow, there are at least this many strips for the threads to share.
+MIN_WINOGRAD_STRIPS = 8
+
+# Attention
+
+# This few queries per head do not repay packing the keys and values, so they are run as decode.
+MAX_DECODE_QUERIES = 4
+# Threads share decode's KV cache in blocks of this many positions, a whole number of vectors.
+DECODE_BLOCK_POSITIONS = 64
+# It keeps up to this many vectors of a head's output in registers.
+MAX_DECODE_ACCUMULATORS = 8
+# It waits for the KV cache to come from memory, so it prefetches this far ahead.
+DECODE_PREFETCH_BYTES = 8192
+# A strip of prefill has about this many scores, so that they stay in one core's cache.
+PREFILL_STRIP_SCORES = 48 * 1024
+# Each strip reads all the keys and values again, so a strip has at least this many queries when it
+# is shrunk to give the threads work, and when it is shrunk to fit the cache.
+MIN_PREFILL_STRIP_ROWS, MIN_PREFILL_CACHED_ROWS = 24, 48
+# Where the sizes allow, there are at least this many strips for the threads to share.
+MIN_PREFILL_STRIPS = 8
+
+# Recurrent layers and tree ensembles
+
+# With fewer weights, a time step is over before threads could share it.
+MIN_STEPWISE_RNN_BYTES = 384 * 1024
+# This many trees are traversed in lockstep, so that their loads overlap.
+LOCKSTEP_TREES = 8
+# A block of this many samples passes through each group of trees while that is cached.
+TREE_BLOCK_SAMPLES = 64
 
 # Thread pool
 
@@ -35,8 +182,10 @@ SPIN_BUDGET_NANOSECONDS, MAX_SPIN_NANOSECONDS = 3_000_000, 500_000
 
 # Memory
 
+# The value assumed forevery symbol when buffers are assigned to slots. It affects only the fit.
+ARENA_TYPICAL_SIZE = 64
 # An arena is kept for the next call if it is this small, or within this factor of the last call's
-# needs. Mapping pages again is slow, but one large call must not hold memory for ever.
+# needs. Mapping pages again is slow, but one large call must not hold memory forever.
 ALWAYS_KEPT_BYTES, MAX_SPARE_FACTOR = 2**24, 4
 # A KV cache starts with this many positions, so that a short prompt does not grow it repeatedly.
 MIN_KV_CACHE_CAPACITY = 64

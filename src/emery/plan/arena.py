@@ -9,18 +9,16 @@ import functools
 import math
 import operator
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.plan.steps import Segment
 from emery.plan.views import Buffer
 
-# Stands in for every symbol when sizes are compared. It affects only how well slots fit.
-_TYPICAL_SIZE = 64
 _CAPACITY = operator.itemgetter(0)
 
 
 class _FreeSlots:
-    """In order of capacity, and among equals in the order in which they were freed."""
+    """The free slots, ordered by capacity and then by the time when they were freed."""
 
     def __init__(self) -> None:
         self._slots: list[tuple[int, int]] = []
@@ -29,7 +27,7 @@ class _FreeSlots:
         bisect.insort(self._slots, (capacity, slot), key=_CAPACITY)
 
     def take(self, needed: int) -> int | None:
-        """The closest fit; among equals the latest freed, which is likeliest to be cached."""
+        """Remove and return the closest fit: among equals the latest, which may be cached."""
         if not self._slots:
             return None
         fitting = bisect.bisect_left(self._slots, needed, key=_CAPACITY)
@@ -38,10 +36,11 @@ class _FreeSlots:
 
 
 def assign_slots(segment: Segment) -> None:
+    """Fill `segment.slots`, so that buffers that share a slot are never live together."""
     last_use = {buffer: step for step in segment.steps for buffer in step.buffers}
     slot_of: dict[Buffer, int] = {}
     capacities: list[int] = []
-    free, typical = _FreeSlots(), functools.cache(_typical)
+    free, typical = _FreeSlots(), functools.cache(_typical_size)
     for step in segment.steps:
         temporaries = [
             b for b in dict.fromkeys(step.buffers) if not (b.is_external or b.is_constant)
@@ -60,5 +59,5 @@ def assign_slots(segment: Segment) -> None:
             free.add(capacities[slot], slot)
 
 
-def _typical(size: Size) -> int:
-    return dim.evaluate(size, dict.fromkeys(dim.symbols_of([size]), _TYPICAL_SIZE))
+def _typical_size(size: Size) -> int:
+    return dim.evaluate(size, dict.fromkeys(dim.symbols_of([size]), tuning.ARENA_TYPICAL_SIZE))

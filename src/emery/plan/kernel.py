@@ -1,10 +1,10 @@
-"""The one way in which every kernel is called.
+"""The calling convention of all kernels.
 
     kernel(arguments, buffers, begin, end, scratch)
 
-A kernel's work is a count of independent units; a call does those from `begin` up to `end`.
-`arguments` holds, for each operand, an index into `buffers` and a byte offset, and then the
-sizes that are symbolic. Constant sizes are written into the code, if the target `embeds_sizes`.
+A kernel's work is a number of independent units, and one call does those from `begin` up to `end`.
+`arguments` holds an index into `buffers` and a byte offset for each operand, and then the symbolic
+sizes. Constant sizes are embedded in the code, unless `Target.embeds_sizes` is false.
 """
 
 from dataclasses import dataclass
@@ -13,22 +13,24 @@ from enum import IntEnum
 from emery.base.dim import Size
 from emery.codegen.routine import Routine
 
-# buffers[0] points to three words: a `Fault`, the offending value and the limit it broke.
+# buffers[0] is the fault record of three words: a `Fault`, the offending value and its limit.
 FAULT_BUFFER = 0
 FAULT_WORDS = 3
-# In the place of a `Fault`, a jump: the value is how many steps the executor skips, or goes back.
+# Recorded instead of a `Fault`: the executor skips `value` steps, or goes back if it is negative.
 JUMP = 5
 
 
 class Fault(IntEnum):
+    """An error that a kernel reports through the fault record."""
+
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
     LENGTH = 3
-    UNSUITABLE_SIZES = 4  # The runtime knows which.
+    UNSUITABLE_SIZES = 4  # A body's requirement is broken. The runtime finds out which.
 
     @property
     def template(self) -> str:
-        """What went wrong, for a fault in the data."""
+        """The format string of the message, for a fault that the data caused."""
         if self is Fault.INDEX_OUT_OF_RANGE:
             return "index {value} is outside an axis of size {limit}"
         if self is Fault.LENGTH:
@@ -38,8 +40,11 @@ class Fault(IntEnum):
 
 @dataclass(frozen=True)
 class Kernel:
+    """A generated routine, with what the executor needs to call it and to split its work."""
+
     routine: Routine
-    sizes: tuple[Size, ...]
+    operand_count: int
+    sizes: tuple[Size, ...]  # Passed as arguments, after the operands.
     units: Size
     unit_cycles: Size  # A rough cost, from which the executor decides how far to split the work.
     scratch_bytes: Size  # For each thread.

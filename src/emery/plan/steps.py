@@ -15,23 +15,27 @@ from emery.plan.views import Buffer, View
 
 
 class SizeTensor(NamedTuple):
-    """A tensor of symbolic sizes, worked out when the symbols are bound."""
+    """A tensor of symbolic sizes, evaluated when the symbols are bound."""
 
     dtype: np.dtype
     sizes: np.ndarray
 
 
+# A whole value, as a NumPy step or the plan's caller sees it.
 Port = Buffer | SizeTensor
 
 
 @dataclass(eq=False)
 class NativeStep:
+    """One call of a kernel. `nodes` names the source nodes whose work it does."""
+
     name: str
     nodes: tuple[str, ...]
     kernel: Kernel
     operands: list[View]
     flops: Size = 0
     requirements: Sequence[Requirement] = ()  # The step runs, and fails, only if one is broken.
+    keeps_alive: Sequence[Buffer] = ()  # Live through this step, but not passed to its kernel.
     executor = "native"
 
     @property
@@ -40,17 +44,21 @@ class NativeStep:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [view.buffer for view in self.operands]
+        """The buffers that are live during this step."""
+        return [*(view.buffer for view in self.operands), *self.keeps_alive]
 
     @property
     def traffic(self) -> list[Size]:
-        """The bytes of each operand."""
+        """The bytes that the step reads or writes in each distinct operand."""
         return [view.touched_bytes for view in dict.fromkeys(self.operands)]
 
 
 @dataclass(eq=False)
 class NumpyStep:
-    """It holds no node, so that a plan does not keep its graph's weights alive."""
+    """One call of an operator's NumPy implementation.
+
+    It holds no node, so that a plan does not keep its graph's weights alive.
+    """
 
     name: str
     nodes: tuple[str, ...]
@@ -72,12 +80,13 @@ class NumpyStep:
 
     @property
     def traffic(self) -> list[Size]:
+        """The bytes of each tensor that the step reads or writes."""
         return [buffer.nbytes for buffer in self.buffers if not buffer.is_boxed]
 
 
 @dataclass(eq=False)
 class Segment:
-    """Native steps that run in one call. Buffers that share a slot are never alive together."""
+    """Native steps that run in one call. Buffers that share a slot are never live together."""
 
     steps: list[NativeStep]
     slots: list[list[Buffer]] = field(default_factory=list)
@@ -92,6 +101,8 @@ Stage = Segment | NumpyStep
 
 @dataclass(eq=False)
 class Plan:
+    """The stages that compute a graph's outputs, and the requirements on its symbols."""
+
     inputs: dict[str, Buffer]
     stages: list[Stage]
     outputs: dict[str, Port]
@@ -106,14 +117,18 @@ class Plan:
 
     @property
     def constants(self) -> list[Buffer]:
-        """In the order of first use."""
+        """The constant buffers, in the order of their first use.
+
+        The runtime's `store_constants` lays them out in one block in this order. A GEMM relies on
+        that for speed: it prefetches past the end of its own weights, into those of the next step.
+        """
         used = [buffer for stage in self.stages for buffer in stage.buffers]
         used += [port for port in self.outputs.values() if isinstance(port, Buffer)]
         return [buffer for buffer in dict.fromkeys(used) if buffer.is_constant]
 
     @property
     def defined_symbols(self) -> set[str]:
-        """Those that its own steps find in data."""
+        """The symbols whose values depend on data, and which the plan's own steps bind."""
         return {
             name for step in self.stages if isinstance(step, NumpyStep) for name in step.new_symbols
         }

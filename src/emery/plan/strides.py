@@ -11,26 +11,30 @@ from emery.base.dim import Shape, Size
 
 
 class Access(NamedTuple):
-    """How a kernel walks an operand: its stride, in elements, along each axis of the work."""
+    """An operand's dtype, and its stride in elements along each axis of a kernel's loops."""
 
     dtype: np.dtype
     strides: Shape
 
 
 def contiguous_strides(shape: Shape, innermost: Size = 1) -> Shape:
+    """The row-major strides of a shape whose last axis has the stride `innermost`."""
     strides = itertools.accumulate(reversed(shape[1:]), operator.mul, initial=innermost)
     return tuple(strides)[::-1] if shape else ()
 
 
 def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
-    """The same walk in the fewest axes, though never none."""
+    """Drop axes of size 1, and merge neighboring axes wherever every operand's strides allow.
+
+    Returns the new shape, which has at least one axis, and each operand's new strides.
+    """
     axes: list[tuple[Size, Shape]] = []
     for axis, size in enumerate(shape):
-        steps = tuple(operand[axis] for operand in strides)
+        axis_strides = tuple(operand[axis] for operand in strides)
         if size == 1:
             continue
-        if axes and axes[-1][1] == tuple(step * size for step in steps):
+        if axes and axes[-1][1] == tuple(stride * size for stride in axis_strides):
             size = axes.pop()[0] * size
-        axes.append((size, steps))
+        axes.append((size, axis_strides))
     sizes, by_axis = zip(*axes or [(1, (0,) * len(strides))], strict=True)
     return sizes, list(zip(*by_axis, strict=True))

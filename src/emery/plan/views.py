@@ -1,4 +1,4 @@
-"""Buffers, and strided views of them. Reshaping, cutting and broadcasting a view moves no data."""
+"""Buffers, and strided views of them. Reshaping, slicing and broadcasting a view moves no data."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from emery.plan.strides import Access, coalesce, contiguous_strides
 
 @dataclass(eq=False)
 class Buffer:
-    """Contiguous memory: in the arena, unless it is a constant or `exposed`.
+    """Contiguous memory, which is in the arena unless it is constant or external.
 
-    A constant has `fill`, which writes it into an array of its shape, or is `held` as it is: a
-    table mapped from its file, or strings. An exposed buffer is a NumPy array: an input, an output,
-    or a value that passes from one stage to another. A boxed one is any Python object instead.
+    A constant has either `fill`, which writes it into an array of its shape at load time, or an
+    `array` that is used as it is: a table mapped from its file, or strings. An external buffer is a
+    NumPy array: an input, an output, or a value that passes from one stage to another. A boxed
+    buffer is any Python object instead.
     """
 
     dtype: np.dtype
@@ -30,7 +31,7 @@ class Buffer:
     is_constant: bool = False
     is_external: bool = False
     is_boxed: bool = False
-    is_updated_in_place: bool = False  # For an input that is a tape.
+    is_updated_in_place: bool = False  # An input that is a KV cache or a history buffer.
 
     @property
     def nbytes(self) -> Size:
@@ -43,7 +44,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Strides and offset count elements."""
+    """A strided tensor in a buffer. The strides and the offset count elements."""
 
     buffer: Buffer
     shape: Shape
@@ -60,7 +61,10 @@ class View:
 
     @property
     def touched_bytes(self) -> Size:
-        """At most. A view that a kernel walks in its own way has strides for other axes."""
+        """An upper bound on the bytes that are accessed through this view.
+
+        The strides may be for a kernel's loop axes, which need not match the shape.
+        """
         pairs = itertools.zip_longest(self.shape, self.strides[: len(self.shape)])
         elements = dim.product(size for size, stride in pairs if stride != 0)
         return dim.minimum(elements * self.dtype.itemsize, self.buffer.nbytes)
@@ -92,7 +96,7 @@ class View:
         return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])
 
     def split(self, axis: int, values: Sequence[Value]) -> list[View]:
-        """Cut into neighbors, each as long on `axis` as one of `values`."""
+        """Split an axis into consecutive slices, with the lengths that `values` have along it."""
         lengths = [value.shape[axis] for value in values]
         starts = itertools.accumulate(lengths, initial=0)
         return [
@@ -103,13 +107,13 @@ class View:
         added = len(shape) - len(self.shape)
         strides: list[Size] = [0] * added
         for size, stride, target in zip(self.shape, self.strides, shape[added:], strict=True):
-            # A size not known to match is 1 or the target: its stride is decided with its value.
+            # A size not known to match is 1 or the target, so its stride depends on its value.
             advances = 1 if size == target != 1 else dim.minimum(dim.maximum(size - 1, 0), 1)
             strides.append(stride * advances)
         return replace(self, shape=shape, strides=tuple(strides))
 
     def try_reshape(self, shape: Shape) -> View | None:
-        """The same elements in another shape, if strides can reach them."""
+        """Reshape without a copy, or return None if no strides can express the new shape."""
         run_sizes, (run_strides,) = coalesce(self.shape, [self.strides])
         strides: list[Size] = []
         for size, stride in zip(run_sizes[:-1], run_strides, strict=False):
@@ -123,7 +127,7 @@ class View:
         return replace(self, shape=shape, strides=tuple(strides))
 
     def reshape(self, shape: Shape) -> View:
-        """A reshape that only splits axes, or adds or drops those of size 1: it cannot fail."""
+        """Reshape by splitting axes, or adding or dropping those of size 1, which cannot fail."""
         view = self.try_reshape(shape)
-        assert view, f"{self.shape} with strides {self.strides} cannot be seen as {shape}"
+        assert view, f"{self.shape} with strides {self.strides} cannot be reshaped to {shape}"
         return view

@@ -1,4 +1,4 @@
-"""Product, Softmax and product, for many queries and for few."""
+"""Fused attention (MatMul, Softmax, MatMul), in prefill and in decode."""
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ from tests.support.net import Net, checker, floats
 HEADS, SIZE = 3, 20
 
 
-def inputs(net, shared=HEADS):
-    keys = ["n", shared, "span", SIZE]
+def inputs(net, kv_heads=HEADS):
+    keys = ["n", kv_heads, "kv_length", SIZE]
     return net.input("q", ["n", HEADS, "length", SIZE]), net.input("k", keys), net.input("v", keys)
 
 
@@ -18,20 +18,20 @@ def scores(net, q, k):
     return net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
 
 
-def plain(net, q, k, v):
+def unmasked(net, q, k, v):
     return net.MatMul(net.Softmax(scores(net, q, k)), v)
 
 
-def masked_and_joined(net, q, k, v):
+def masked_with_merged_heads(net, q, k, v):
     mask = net.Unsqueeze(net.ReduceMax(k, [1, 3], keepdims=0), [1, 2])
-    shares = net.Softmax(net.Add(net.Div(scores(net, q, k), 3.0), mask))
-    return net.Transpose(net.MatMul(shares, v), perm=[0, 2, 1, 3])
+    probabilities = net.Softmax(net.Add(net.Div(scores(net, q, k), 3.0), mask))
+    return net.Transpose(net.MatMul(probabilities, v), perm=[0, 2, 1, 3])
 
 
 def masked_rows_cleared(net, q, k, v):
     hidden = net.Greater(net.ReduceMean(q, [3]), 0.2)
-    shares = net.Softmax(net.Where(hidden, -np.inf, scores(net, q, k)))
-    return net.MatMul(net.Where(net.IsNaN(shares), 0.0, shares), v)
+    probabilities = net.Softmax(net.Where(hidden, -np.inf, scores(net, q, k)))
+    return net.MatMul(net.Where(net.IsNaN(probabilities), 0.0, probabilities), v)
 
 
 def repeated_heads(net, q, k, v):
@@ -50,48 +50,64 @@ def causal_operator(net, q, k, v):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "shared"),
+    ("pattern", "kv_heads"),
     [
-        (plain, HEADS),
-        (plain, 1),
-        (masked_and_joined, HEADS),
+        (unmasked, HEADS),
+        (unmasked, 1),
+        (masked_with_merged_heads, HEADS),
         (masked_rows_cleared, HEADS),
         (causal_operator, HEADS),
         (causal_operator, 1),
         (repeated_heads, 1),
     ],
 )
-def test_is_fused_with_linear_memory(spelling, shared):
+def test_is_fused_with_linear_memory(pattern, kv_heads):
     net = Net(23)
-    check = checker(net.model(spelling(net, *inputs(net, shared))))
+    check = checker(net.model(pattern(net, *inputs(net, kv_heads))))
     assert all("Softmax" in step.name for step in check.model.steps if "MatMul" in step.name)
-    few = [(1, 1, 1), (2, 1, 63), (1, 2, 64), (1, 4, 65), (2, 1, 700), (0, 3, 3), (1, 0, 5)]
-    for batch, length, span in [*few, (1, 5, 9), (2, 7, 33), (1, 130, 17)]:
-        keys = (floats(batch, shared, span, SIZE, seed=seed) for seed in (1, 2))
+    decode_sizes = [
+        (1, 1, 1),
+        (2, 1, 63),
+        (1, 2, 64),
+        (1, 4, 65),
+        (2, 1, 700),
+        (0, 3, 3),
+        (1, 0, 5),
+    ]
+    for batch, length, kv_length in [*decode_sizes, (1, 5, 9), (2, 7, 33), (1, 130, 17)]:
+        keys = (floats(batch, kv_heads, kv_length, SIZE, seed=seed) for seed in (1, 2))
         check(floats(batch, HEADS, length, SIZE), *keys)
     short, long = (
-        arena_bytes(check.model, {"n": 1, "length": n, "span": n}) for n in (2000, 20000)
+        arena_bytes(check.model, {"n": 1, "length": n, "kv_length": n}) for n in (2000, 20000)
     )
     assert long <= 11 * short
 
 
-def test_probabilities_that_others_read_are_kept():
+def test_probabilities_with_other_consumers_are_kept():
     net = Net()
     q, k, v = inputs(net)
-    shares = net.Softmax(scores(net, q, k))
-    check = checker(net.model(net.MatMul(shares, v), shares))
+    probabilities = net.Softmax(scores(net, q, k))
+    check = checker(net.model(net.MatMul(probabilities, v), probabilities))
     check(*(floats(2, HEADS, 9, SIZE, seed=seed) for seed in range(3)))
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(2, 2), (15, 17), (64, 64), (33, 150)])
-def test_one_query_of_any_head_size(depth, columns):
+@pytest.mark.parametrize(("key_size", "value_size"), [(2, 2), (15, 17), (64, 64), (33, 150)])
+def test_one_query_of_any_head_size(key_size, value_size):
     net = Net()
-    shapes = {"q": ["n", 1, depth], "k": ["n", "span", depth], "v": ["n", "span", columns]}
+    shapes = {
+        "q": ["n", 1, key_size],
+        "k": ["n", "kv_length", key_size],
+        "v": ["n", "kv_length", value_size],
+    }
     q, k, v = (net.input(*item) for item in shapes.items())
-    shares = net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])))
-    check = checker(net.model(net.Relu(net.MatMul(shares, v))))
+    probabilities = net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])))
+    check = checker(net.model(net.Relu(net.MatMul(probabilities, v))))
     assert [step.name.partition(" ")[2] for step in check.model.steps] == [
-        *("(few scores)", "(shares)", "(values)", "(sum)")
+        *("(decode scores)", "(softmax)", "(decode values)", "(decode sum)")
     ]
-    for span in (0, 1, 17, 129):
-        check(floats(2, 1, depth), floats(2, span, depth), floats(2, span, columns, seed=1))
+    for kv_length in (0, 1, 17, 129):
+        check(
+            floats(2, 1, key_size),
+            floats(2, kv_length, key_size),
+            floats(2, kv_length, value_size, seed=1),
+        )

@@ -7,12 +7,12 @@ import emery
 from tests.support.net import Net, checker, floats
 
 
-@pytest.mark.parametrize("filters", [1, 8])
-def test_padding_that_strides_skip_is_not_written_out(filters):
+@pytest.mark.parametrize("out_channels", [1, 8])
+def test_padding_that_strides_skip_is_not_materialized(out_channels):
     net, far = Net(), 2**20
-    x, weights = net.input("x", [1, 16, 3, 3]), floats(filters, 16, 3, 3)
+    x, weights = net.input("x", [1, 16, 3, 3]), floats(out_channels, 16, 3, 3)
     model = net.load(net.Conv(x, weights, pads=[far] * 4, strides=[far] * 2))
-    expected = np.zeros((1, filters, 3, 3), np.float32)
+    expected = np.zeros((1, out_channels, 3, 3), np.float32)
     expected[0, :, 1, 1] = weights.sum((1, 2, 3))
     np.testing.assert_allclose(model(np.ones((1, 16, 3, 3), np.float32)), expected, atol=1e-4)
 
@@ -31,7 +31,7 @@ def test_an_average_of_a_million_does_not_drift():
     np.testing.assert_allclose(net.load(y)(np.full((1, 1, 2**20 + 1), 0.1, "f")), 0.1, rtol=1e-6)
 
 
-def test_a_window_of_more_taps_than_a_word_counts():
+def test_a_window_whose_tap_count_overflows_i64():
     net, taps = Net(), 2**22 + 1
     window = {"kernel_shape": [taps] * 3, "pads": [taps // 2] * 6, "count_include_pad": 1}
     model = net.load(net.AveragePool(net.input("x", [1, 1, 1, 1, 1]), **window))

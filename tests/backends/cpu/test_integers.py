@@ -1,4 +1,4 @@
-"""Products of bytes are exact, and so the same on every instruction set."""
+"""int8 GEMMs and convolutions are exact, and so the same on every instruction set."""
 
 import itertools
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tests.support.quantized import levels
 SIGNS = list(itertools.product([np.uint8, np.int8], repeat=2))
 
 
-def exactly(net, *outputs):
+def exact_checker(net, *outputs):
     return checker(net.model(*outputs), share=0)
 
 
@@ -22,7 +22,7 @@ def test_sums_of_pairs_do_not_saturate():
     for weights, expected in ((127, 64770), (-128, -65280)):
         net = Net()
         y = net.MatMulInteger(net.input("x", [1, 2], np.uint8), np.full((2, 1), weights, np.int8))
-        assert exactly(net, y)(np.uint8([[255, 255]])).item() == expected
+        assert exact_checker(net, y)(np.uint8([[255, 255]])).item() == expected
 
 
 def test_avx512_without_vnni(target, monkeypatch):
@@ -34,39 +34,39 @@ def test_avx512_without_vnni(target, monkeypatch):
     test_matrices(np.uint8, np.int8, 70, 65)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 17), (64, 63), (1030, 65)])
-@pytest.mark.parametrize(("left", "right"), SIGNS[1:3])
-def test_matrices(left, right, depth, columns):
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (7, 17), (64, 63), (1030, 65)])
+@pytest.mark.parametrize(("a_type", "b_type"), SIGNS[1:3])
+def test_matrices(a_type, b_type, k, n):
     net = Net()
-    x, zero = net.input("x", ["n", depth], left), net.input("zero", [], left)
-    check = exactly(
-        net, net.MatMulInteger(x, levels(right, depth, columns), zero, levels(right, columns))
+    x, zero_point = net.input("x", ["n", k], a_type), net.input("zero", [], a_type)
+    check = exact_checker(
+        net, net.MatMulInteger(x, levels(b_type, k, n), zero_point, levels(b_type, n))
     )
     for rows in (0, 1, 5, 7, 25):
-        check(levels(left, rows, depth), levels(left))
+        check(levels(a_type, rows, k), levels(a_type))
 
 
 def test_vectors_batches_and_a_zero_point_for_each_row():
     net = Net()
     x, vector = net.input("x", [3, 10], np.uint8), net.input("v", [10], np.int8)
     by_row = net.MatMulInteger(x, levels(np.int8, 2, 10, 6), levels(np.uint8, 3))
-    check = exactly(
+    check = exact_checker(
         net, by_row, net.MatMulInteger(vector, levels(np.uint8, 2, 10, 6), np.int8(3), np.uint8(9))
     )
     check(levels(np.uint8, 3, 10), levels(np.int8, 10))
 
 
-@pytest.mark.parametrize(("left", "right"), SIGNS)
-def test_two_inputs(left, right):
+@pytest.mark.parametrize(("a_type", "b_type"), SIGNS)
+def test_two_inputs(a_type, b_type):
     net = Net()
-    a, b = net.input("a", ["b", "m", "k"], left), net.input("b", ["k", "n"], right)
-    check = exactly(net, net.MatMulInteger(a, b, levels(left), levels(right, seed=1)))
-    for batch, rows, depth, columns in [(1, 1, 1, 1), (2, 7, 9, 70), (1, 3, 0, 2), (2, 2, 600, 5)]:
-        check(levels(left, batch, rows, depth), levels(right, depth, columns))
+    a, b = net.input("a", ["b", "m", "k"], a_type), net.input("b", ["k", "n"], b_type)
+    check = exact_checker(net, net.MatMulInteger(a, b, levels(a_type), levels(b_type, seed=1)))
+    for batch, m, k, n in [(1, 1, 1, 1), (2, 7, 9, 70), (1, 3, 0, 2), (2, 2, 600, 5)]:
+        check(levels(a_type, batch, m, k), levels(b_type, k, n))
 
 
 @pytest.mark.parametrize(
-    ("channels", "filters", "window"),
+    ("channels", "weights_shape", "window"),
     [
         (3, (20, 3, 5, 5), {"pads": [2, 1, 2, 0], "strides": [2, 2]}),
         (3, (8, 3, 3, 3), {}),
@@ -78,47 +78,49 @@ def test_two_inputs(left, right):
         (4, (8, 1, 3, 3), {"group": 4, "pads": [1] * 4}),
     ],
 )
-@pytest.mark.parametrize(("left", "right"), SIGNS[1:3])
-def test_convolutions(left, right, channels, filters, window):
+@pytest.mark.parametrize(("a_type", "b_type"), SIGNS[1:3])
+def test_convolutions(a_type, b_type, channels, weights_shape, window):
     net = Net()
-    x, zero = net.input("x", ["n", channels, "h", "w"], left), net.input("zero", [], left)
-    y = net.ConvInteger(x, levels(right, *filters), zero, levels(right, filters[0]), **window)
-    check = exactly(net, y)
+    x, zero_point = net.input("x", ["n", channels, "h", "w"], a_type), net.input("zero", [], a_type)
+    y = net.ConvInteger(
+        x, levels(b_type, *weights_shape), zero_point, levels(b_type, weights_shape[0]), **window
+    )
+    check = exact_checker(net, y)
     for shape in [(1, channels, 5, 5), (2, channels, 9, 12)]:
-        check(levels(left, *shape), levels(left))
+        check(levels(a_type, *shape), levels(a_type))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
 def test_quantizing_rounds_to_even_and_saturates(dtype):
     x = np.float32([*np.arange(-300, 300) / 4, 1e9, -1e9, 4e4, np.inf, -np.inf])
-    for zero in (dtype(0), dtype(3), dtype(100)):
+    for zero_point in (dtype(0), dtype(3), dtype(100)):
         net = Net()
         source, fed = net.input("x", ["n"]), net.input("zero", [], dtype)
-        exactly(
+        exact_checker(
             net,
-            net.QuantizeLinear(source, 0.5, zero),
+            net.QuantizeLinear(source, 0.5, zero_point),
             net.QuantizeLinear(net.Neg(source), 0.5, fed),
-        )(x, zero)
+        )(x, zero_point)
 
 
 @pytest.mark.parametrize("length", [0, 1, 17, 8193, 20000])
 def test_dynamic_quantization(length):
     net = Net()
-    check = exactly(net, *net.DynamicQuantizeLinear(net.input("x", ["n"]), outputs=3))
+    check = exact_checker(net, *net.DynamicQuantizeLinear(net.input("x", ["n"]), outputs=3))
     for x in (floats(length), np.abs(floats(length)), np.zeros(length, np.float32)):
         check(x)
 
 
-@pytest.mark.parametrize("place", [0, 17, 40])
-def test_nan_that_is_quantized_dynamically_comes_back_as_nan(place):
+@pytest.mark.parametrize("position", [0, 17, 40])
+def test_nan_that_is_quantized_dynamically_comes_back_as_nan(position):
     net, x = Net(), floats(41)
-    x[place] = np.nan
+    x[position] = np.nan
     parts = net.DynamicQuantizeLinear(net.input("x", ["n"]), outputs=3)
     assert np.isnan(net.load(net.DequantizeLinear(*parts))(x)).all()
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "left", "right"),
+    ("kind", "shape", "a_zero_shape", "b_zero_shape"),
     [
         ("ConvInteger", (2, 2, 2, 2), (2,), ()),
         ("ConvInteger", (2, 2, 2, 2), (), (0,)),
@@ -129,59 +131,68 @@ def test_nan_that_is_quantized_dynamically_comes_back_as_nan(place):
         ("MatMulInteger", (4, 4), (), (4, 1)),
     ],
 )
-def test_zero_points_that_fit_no_axis_are_refused(kind, shape, left, right):
+def test_zero_points_that_fit_no_axis_are_refused(kind, shape, a_zero_shape, b_zero_shape):
     net = Net()
-    stored = (np.ones(sizes, np.uint8) for sizes in (shape, left, right))
+    constants = (np.ones(sizes, np.uint8) for sizes in (shape, a_zero_shape, b_zero_shape))
     with pytest.raises(emery.DimensionMismatchError, match="zero point"):
-        net.load(getattr(net, kind)(net.input("x", shape, np.uint8), *stored))
+        net.load(getattr(net, kind)(net.input("x", shape, np.uint8), *constants))
 
 
-def through_levels(net, x, scale, zero):
-    return net.DequantizeLinear(net.QuantizeLinear(x, scale, zero), scale, zero)
+def quantize_dequantize(net, x, scale, zero_point):
+    return net.DequantizeLinear(net.QuantizeLinear(x, scale, zero_point), scale, zero_point)
 
 
 def quantized_conv(net, x, scale, *shape, **window):
-    steps = np.float32(2.0 ** -np.resize([7, 8], shape[0]))
-    weights = net.DequantizeLinear(levels(np.int8, *shape), steps, axis=0)
+    scales = np.float32(2.0 ** -np.resize([7, 8], shape[0]))
+    weights = net.DequantizeLinear(levels(np.int8, *shape), scales, axis=0)
     bias = net.DequantizeLinear(
-        levels(np.int8, shape[0]).astype(np.int32) * 9, steps * scale, axis=0
+        levels(np.int8, shape[0]).astype(np.int32) * 9, scales * scale, axis=0
     )
     return net.Conv(x, weights, bias, **window)
 
 
 def test_a_residual_network_in_qdq_form_stays_in_integers():
-    """With scales that are powers of two, the floats that the file spells are exact too."""
+    """With scales that are powers of two, the file's floating-point operators are exact too."""
     net = Net()
-    x = through_levels(net, net.input("x", ["n", 3, 12, 12]), 2.0**-5, np.int8(-3))
+    x = quantize_dequantize(net, net.input("x", ["n", 3, 12, 12]), 2.0**-5, np.int8(-3))
     x = quantized_conv(net, x, 2.0**-5, 16, 3, 3, 3, pads=[1] * 4)
-    x = through_levels(net, net.Relu(x), 2.0**-4, np.int8(-128))
-    x = through_levels(
+    x = quantize_dequantize(net, net.Relu(x), 2.0**-4, np.int8(-128))
+    x = quantize_dequantize(
         net, net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4), 2.0**-4, np.int8(-128)
     )
-    padded = through_levels(net, net.Pad(x, [0, 0, 1, 1] * 2), 2.0**-4, np.int8(-128))
+    padded = quantize_dequantize(net, net.Pad(x, [0, 0, 1, 1] * 2), 2.0**-4, np.int8(-128))
     branches = [
-        through_levels(
+        quantize_dequantize(
             net, quantized_conv(net, source, 2.0**-4, *shape, **more), 0.25, np.uint8(131)
         )
         for source, shape, more in [(padded, (16, 1, 3, 3), {"group": 16}), (x, (16, 16, 1, 1), {})]
     ]
-    rows = net.Flatten(through_levels(net, net.Add(*branches), 0.5, np.uint8(90)))
+    rows = net.Flatten(quantize_dequantize(net, net.Add(*branches), 0.5, np.uint8(90)))
     weights = net.DequantizeLinear(levels(np.uint8, 5, 16 * 144) // 8, 2.0**-6, np.uint8(17))
-    check = exactly(net, net.Gemm(rows, weights, transB=1))
+    check = exact_checker(net, net.Gemm(rows, weights, transB=1))
     assert len(np.unique(check(floats(2, 3, 12, 12)))) == 10
     kinds = {kind for step in check.model.steps for kind in step.name.split()[0].split("+")}
     assert {"LowPrecisionConv", "LowPrecisionMatMul", "MaxPool"} <= kinds
     assert not kinds & {"Conv", "MatMul", "Pad", "FlipSignBit"}
 
 
-def test_requantized_levels_are_those_of_the_portable_code(monkeypatch):
+def test_requantized_values_match_the_portable_code(monkeypatch):
     net = Net()
-    x, zero = net.input("x", [1, 32, 9, 9], np.uint8), np.uint8(7)
+    x, zero_point = net.input("x", [1, 32, 9, 9], np.uint8), np.uint8(7)
     for seed in range(3):
-        weights, steps = levels(np.int8, 32, 32, 3, 3, seed=seed), np.abs(floats(32)) / 700 + 1e-4
+        weights, scales = levels(np.int8, 32, 32, 3, 3, seed=seed), np.abs(floats(32)) / 700 + 1e-4
         bias = levels(np.int8, 32).astype(np.int32)
         x = net.QLinearConv(
-            x, 0.1, zero, weights, steps, np.zeros(32, np.int8), 0.17, zero, bias, pads=[1] * 4
+            x,
+            0.1,
+            zero_point,
+            weights,
+            scales,
+            np.zeros(32, np.int8),
+            0.17,
+            zero_point,
+            bias,
+            pads=[1] * 4,
         )
     model, image = net.load(x), levels(np.uint8, 1, 32, 9, 9)
     assert_native(model)
@@ -191,12 +202,12 @@ def test_requantized_levels_are_those_of_the_portable_code(monkeypatch):
     assert len(np.unique(model(image))) > 100
 
 
-@pytest.mark.parametrize("filters", [1, 17, 33])
-def test_a_last_lone_byte_leaves_its_neighbors_alone(target, filters):
-    net, scale, zero = Net(21), np.float32(0.02), np.uint8(120)
+@pytest.mark.parametrize("group_channels", [1, 17, 33])
+def test_storing_a_single_last_byte_leaves_its_neighbors_alone(target, group_channels):
+    net, scale, zero_point = Net(21), np.float32(0.02), np.uint8(120)
     x = net.Transpose(net.input("x", ["n", 5, 16], np.uint8), perm=[0, 2, 1])
-    weights = levels(np.int8, 2 * filters, 8, 3), np.float32(0.002), np.int8(0)
-    y = net.QLinearConv(x, scale, zero, *weights, scale, zero, group=2)
+    weights = levels(np.int8, 2 * group_channels, 8, 3), np.float32(0.002), np.int8(0)
+    y = net.QLinearConv(x, scale, zero_point, *weights, scale, zero_point, group=2)
     proto, x = net.model(net.Transpose(y, perm=[0, 2, 1])), levels(np.uint8, 2, 5, 16)
     results = [emery.load(proto, backend=b).run({"x": x}) for b in ("native", "reference")]
     np.testing.assert_equal(*results)

@@ -1,4 +1,4 @@
-"""Small integers make every sum exact, so results must equal float64's."""
+"""MatMul. Small integers make every sum exact, so results must equal those in f64."""
 
 import itertools
 
@@ -10,6 +10,7 @@ from tests.support.net import Net, checker, floats, small_integers
 
 
 def around(*sizes):
+    """The sizes 0 and 1, and each given size with its two neighbors."""
     return sorted({0, 1, *(size + step for size in sizes for step in (-1, 0, 1))})
 
 
@@ -17,19 +18,19 @@ def exact(a, b):
     return np.matmul(a.astype(np.float64), b.astype(np.float64))
 
 
-@pytest.mark.parametrize("depth", [0, 1, 7])
-def test_stored_right_matrix(target, depth):
+@pytest.mark.parametrize("k", [0, 1, 7])
+def test_constant_b(target, k):
     tile = choose_tile(target, 1024)
-    for columns in around(tile.nr):
-        net, b = Net(), small_integers(depth, columns)
-        check = checker(net.model(net.MatMul(net.input("a", ["m", depth]), b)), share=0)
+    for n in around(tile.nr):
+        net, b = Net(), small_integers(k, n)
+        check = checker(net.model(net.MatMul(net.input("a", ["m", k]), b)), share=0)
         for rows in around(tile.mr, 2 * tile.mr, 8):
-            a = small_integers(rows, depth)
+            a = small_integers(rows, k)
             np.testing.assert_array_equal(check(a), exact(a, b))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_run_time_right_matrix(target, transposed):
+def test_b_given_at_run_time(target, transposed):
     net, tile = Net(), choose_tile(target, 1024)
     a, b = net.input("a", ["m", "k"]), net.input("b", ["n", "k"] if transposed else ["k", "n"])
     check = checker(net.model(net.Gemm(a, b, transB=int(transposed))), share=0)
@@ -39,18 +40,18 @@ def test_run_time_right_matrix(target, transposed):
         np.testing.assert_array_equal(check(a, b.T if transposed else b), exact(a, b))
 
 
-@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("is_constant", [False, True])
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 700, 333), (250, 1100, 130), (1500, 9, 1200)])
-def test_many_blocks_and_groups(stored, m, k, n):
+def test_many_blocks_and_groups(is_constant, m, k, n):
     net, a, b = Net(), small_integers(m, k), small_integers(k, n)
-    product = net.MatMul(net.input("a", ["m", k]), b if stored else net.input("b", ["k", "n"]))
-    check = checker(net.model(product), share=0, thread_counts=(1, 2, 5))
-    np.testing.assert_array_equal(check(a) if stored else check(a, b), exact(a, b))
+    y = net.MatMul(net.input("a", ["m", k]), b if is_constant else net.input("b", ["k", "n"]))
+    check = checker(net.model(y), share=0, thread_counts=(1, 2, 5))
+    np.testing.assert_array_equal(check(a) if is_constant else check(a, b), exact(a, b))
 
 
-@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("is_constant", [False, True])
 @pytest.mark.parametrize(
-    ("left", "right"),
+    ("a_shape", "b_shape"),
     [
         ((5,), (5,)),
         ((5,), (2, 5, 3)),
@@ -62,17 +63,17 @@ def test_many_blocks_and_groups(stored, m, k, n):
         ((1, 0, 64), (64, 2)),
     ],
 )
-def test_batches_and_vectors(stored, left, right):
-    net, a, b = Net(), small_integers(*left), small_integers(*right, seed=1)
-    product = net.MatMul(net.input("a", left), b if stored else net.input("b", right))
-    check = checker(net.model(net.Add(product, small_integers(*exact(a, b).shape))), share=0)
-    check(a) if stored else check(a, b)
+def test_batches_and_vectors(is_constant, a_shape, b_shape):
+    net, a, b = Net(), small_integers(*a_shape), small_integers(*b_shape, seed=1)
+    y = net.MatMul(net.input("a", a_shape), b if is_constant else net.input("b", b_shape))
+    check = checker(net.model(net.Add(y, small_integers(*exact(a, b).shape))), share=0)
+    check(a) if is_constant else check(a, b)
 
 
 def test_batches_that_may_broadcast():
     net = Net()
-    product = net.MatMul(net.input("a", ["p", 3, 4]), net.input("b", ["q", 4, 5]))
-    check = checker(net.model(product), share=0)
+    y = net.MatMul(net.input("a", ["p", 3, 4]), net.input("b", ["q", 4, 5]))
+    check = checker(net.model(y), share=0)
     for p, q in [(1, 1), (3, 1), (1, 3), (3, 3), (0, 1), (1, 0)]:
         check(small_integers(p, 3, 4), small_integers(q, 4, 5))
 

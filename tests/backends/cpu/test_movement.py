@@ -1,3 +1,5 @@
+"""Data movement: views, copies, transposes and gathers."""
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -49,9 +51,9 @@ def test_sizes_used_as_data():
     x = net.input("x", ["a", "b"])
     shape = net.Shape(x)
     width = net.Gather(shape, 1)
-    steps = net.Cast(net.Range(net.Sub(width, 1), -1, -2), to=1)
+    countdown = net.Cast(net.Range(net.Sub(width, 1), -1, -2), to=1)
     check = checker(
-        net.model(shape, steps, net.Mul(x, net.Cast(width, to=1)), net.Cast(shape, to=1))
+        net.model(shape, countdown, net.Mul(x, net.Cast(width, to=1)), net.Cast(shape, to=1))
     )
     for a, b in [(1, 1), (3, 0), (2, 3000)]:
         assert check(floats(a, b)).tolist() == [a, b]
@@ -73,9 +75,11 @@ def test_an_index_out_of_range_is_an_error(backend, bad):
 def test_transposes_in_registers(width, dtype):
     net = Net()
     x, y = net.input("x", ["n", width, "h"], dtype), net.input("y", ["n", "h", width], dtype)
-    turned = net.Transpose(x, perm=[0, 2, 1])
+    transposed = net.Transpose(x, perm=[0, 2, 1])
     shifts = net.ReduceMax(y, [0, 1], keepdims=0)
-    check = checker(net.model(turned, net.Sub(turned, y), net.Add(net.Add(turned, y), shifts)), 0)
+    check = checker(
+        net.model(transposed, net.Sub(transposed, y), net.Add(net.Add(transposed, y), shifts)), 0
+    )
     for height, columns in [(1, 1), (16, 33), (67, 64), (1030, 3)]:
         columns = columns if width == "w" else width
         x = np.arange(2 * columns * height).reshape(2, columns, height).astype(dtype)

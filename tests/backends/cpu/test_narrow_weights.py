@@ -1,4 +1,4 @@
-"""Weights that stay small in memory, and the precisions bf16 and int8."""
+"""Quantized and half-float weights that stay small in memory, and the bf16 and int8 precisions."""
 
 import ml_dtypes
 import numpy as np
@@ -12,15 +12,21 @@ from tests.support.net import Net, assert_close, assert_native, checker, floats,
 from tests.support.quantized import distance, levels
 
 
-def n_bits(bits, depth, columns, size, has_zeros, level):
-    net, blocks = Net(), -(-depth // size)
-    zeros = levels(np.uint8, columns, -(-blocks * bits // 8)) if has_zeros else None
-    weights = levels(np.uint8, columns, blocks, size * bits // 8), floats(columns * blocks), zeros
-    how = {"K": depth, "N": columns, "bits": bits, "block_size": size, "accuracy_level": level}
-    return net.model(net.ms_MatMulNBits(net.input("x", ["n", depth]), *weights, **how))
+def matmul_nbits(bits, k, n, block_size, has_zero_points, accuracy_level):
+    net, blocks = Net(), -(-k // block_size)
+    zero_points = levels(np.uint8, n, -(-blocks * bits // 8)) if has_zero_points else None
+    weights = levels(np.uint8, n, blocks, block_size * bits // 8), floats(n * blocks), zero_points
+    attributes = {
+        "K": k,
+        "N": n,
+        "bits": bits,
+        "block_size": block_size,
+        "accuracy_level": accuracy_level,
+    }
+    return net.model(net.ms_MatMulNBits(net.input("x", ["n", k]), *weights, **attributes))
 
 
-@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("accuracy_level", [0, 4])
 @pytest.mark.parametrize(
     "form",
     [
@@ -30,19 +36,21 @@ def n_bits(bits, depth, columns, size, has_zeros, level):
         (8, 40, 3, 32, False),
     ],
 )
-def test_weights_in_blocks(form, level):
-    """Each block holds 127, so that quantizing it changes nothing."""
-    check, depth, size = checker(n_bits(*form, level)), form[1], form[3]
+def test_block_quantized_weights(form, accuracy_level):
+    """Each block of the input contains 127, so that quantizing it changes nothing."""
+    check, k, block_size = checker(matmul_nbits(*form, accuracy_level)), form[1], form[3]
     for rows in (0, 1, 7, 13):
-        x = levels(np.int8, rows, depth).clip(-127).astype(np.float32)
-        x[:, ::size] = 127
+        x = levels(np.int8, rows, k).clip(-127).astype(np.float32)
+        x[:, ::block_size] = 127
         check(x * np.float32(2.0 ** np.arange(rows))[:, None])
 
 
-def test_only_level_four_quantizes_the_input():
+def test_only_accuracy_level_four_quantizes_the_input():
     x = floats(5, 256)
-    expected = emery.load(n_bits(4, 256, 64, 32, False, 0), backend="reference")(x)
-    models = [emery.load(n_bits(4, 256, 64, 32, False, level)) for level in (3, 4)]
+    expected = emery.load(matmul_nbits(4, 256, 64, 32, False, 0), backend="reference")(x)
+    models = [
+        emery.load(matmul_nbits(4, 256, 64, 32, False, accuracy_level)) for accuracy_level in (3, 4)
+    ]
     precise, coarse = (distance(model(x), expected) for model in models)
     assert precise < 1e-6 < 1e-3 < coarse < 1e-2
     assert max(map(weight_bytes, models)) < 0.7 * 256 * 64
@@ -51,7 +59,7 @@ def test_only_level_four_quantizes_the_input():
 
 
 @pytest.mark.parametrize(
-    ("weights", "steps", "how", "bytes_each"),
+    ("weights", "scales", "attributes", "bytes_each"),
     [
         (levels(np.int8, 200, 128), floats(128), {}, 1.5),
         (levels(np.uint8, 256, 128), np.float32(0.1), {}, 1.1),
@@ -63,11 +71,12 @@ def test_only_level_four_quantizes_the_input():
         ),
     ],
 )
-def test_dequantized_weights_stay_small(weights, steps, how, bytes_each):
+def test_dequantized_weights_stay_small(weights, scales, attributes, bytes_each):
     net = Net()
-    zero = np.uint8(3) if weights.dtype == np.uint8 else None
+    zero_point = np.uint8(3) if weights.dtype == np.uint8 else None
     y = net.MatMul(
-        net.input("x", ["n", len(weights)]), net.DequantizeLinear(weights, steps, zero, **how)
+        net.input("x", ["n", len(weights)]),
+        net.DequantizeLinear(weights, scales, zero_point, **attributes),
     )
     check = checker(net.model(y))
     check(floats(7, len(weights)))
@@ -85,7 +94,7 @@ def test_a_quantized_table_stays_small(axis):
     assert weight_bytes(check.model) < 1.2 * table.size
 
 
-def test_halves_stay_small(target):
+def test_f16_weights_stay_small(target):
     net = Net()
     matrix = floats(130, 256).astype(np.float16)
     filters = floats(128, 256, 1, 1).astype(np.float16)
@@ -107,7 +116,7 @@ def layers(make):
     return net.model(net.MatMul(net.Transpose(x, perm=[0, 2, 3, 1]), make(32, 21)))
 
 
-def in_bf16(proto, target, **options):
+def load_in_bf16(proto, target, **options):
     if not has_bf16(target):
         pytest.skip("this instruction set lacks bf16")
     model = emery.load(proto, precision="bf16", **options)
@@ -115,17 +124,17 @@ def in_bf16(proto, target, **options):
     return model
 
 
-def test_bf16_sums_in_f32(target):
+def test_bf16_accumulates_in_f32(target):
     net = Net()
     proto = net.model(net.MatMul(net.input("x", ["n", 2000]), small_integers(2000, 65) + 3))
     x = small_integers(7, 2000) + 3
-    assert_close(in_bf16(proto, target)(x), emery.load(proto)(x), 0)
+    assert_close(load_in_bf16(proto, target)(x), emery.load(proto)(x), 0)
 
 
 def test_bf16_layers(target):
     x, proto = floats(2, 35, 6, 5), layers(floats)
-    model = in_bf16(proto, target)
-    assert sum("Mixed" in step.name and "(" not in step.name for step in model.steps) == 3
+    model = load_in_bf16(proto, target)
+    assert sum("LowPrecision" in step.name and "(" not in step.name for step in model.steps) == 3
     assert 1e-3 < distance(model(x), emery.load(proto)(x)) < 1e-2
 
 
@@ -135,13 +144,13 @@ def test_bf16_attention(target):
     proto = net.model(
         net.MatMul(net.Softmax(net.MatMul(query, net.Transpose(key, perm=[0, 2, 1]))), value)
     )
-    model, exact = in_bf16(proto, target), emery.load(proto)
+    model, exact = load_in_bf16(proto, target), emery.load(proto)
     for length in (1, 6, 67):
-        given = [floats(2, length, 9, seed=seed) for seed in range(3)]
-        assert 1e-4 < distance(model(*given), exact(*given)) < 2e-2
+        inputs = [floats(2, length, 9, seed=seed) for seed in range(3)]
+        assert 1e-4 < distance(model(*inputs), exact(*inputs)) < 2e-2
 
 
-def test_int8_keeps_samples_apart():
+def test_int8_quantizes_each_sample_separately():
     x, proto = floats(3, 35, 6, 5) * np.float32([1, 1e4, 0]).reshape(3, 1, 1, 1), layers(floats)
     model, expected = emery.load(proto, precision="int8"), emery.load(proto)(x)
     assert_native(model)

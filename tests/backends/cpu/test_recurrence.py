@@ -16,27 +16,31 @@ LAYERS = [
 ]
 
 
-def layer(kind, width, attributes):
-    net, rows = Net(), GATES[kind] * width
-    ways = 2 if attributes.get("direction") == "bidirectional" else 1
+def layer(kind, hidden_size, attributes):
+    net, rows = Net(), GATES[kind] * hidden_size
+    directions = 2 if attributes.get("direction") == "bidirectional" else 1
     x, lengths = net.input("x", ["time", "n", 6]), net.input("lengths", ["n"], np.int32)
-    start = net.input("start", [ways, "n", width])
-    weights = floats(ways, rows, 6) / 3, floats(ways, rows, width) / width, floats(ways, 2 * rows)
-    more = [net.Neg(start), floats(ways, 3 * width)] if kind == "LSTM" else []
-    options = attributes | {"hidden_size": width, "outputs": 2 + bool(more)}
-    return net.model(*getattr(net, kind)(x, *weights, lengths, start, *more, **options)), ways
+    start = net.input("start", [directions, "n", hidden_size])
+    weights = (
+        floats(directions, rows, 6) / 3,
+        floats(directions, rows, hidden_size) / hidden_size,
+        floats(directions, 2 * rows),
+    )
+    more = [net.Neg(start), floats(directions, 3 * hidden_size)] if kind == "LSTM" else []
+    options = attributes | {"hidden_size": hidden_size, "outputs": 2 + bool(more)}
+    return net.model(*getattr(net, kind)(x, *weights, lengths, start, *more, **options)), directions
 
 
-@pytest.mark.parametrize("least_shared", [0, 2**40], ids=["stepwise", "whole"])
-@pytest.mark.parametrize(("kind", "width", "attributes"), LAYERS)
-def test_sequences_of_different_lengths(monkeypatch, kind, width, attributes, least_shared):
-    monkeypatch.setattr("emery.backends.cpu.lowering.recurrence._LEAST_SHARED_BYTES", least_shared)
-    proto, ways = layer(kind, width, attributes)
+@pytest.mark.parametrize("min_bytes", [0, 2**40], ids=["stepwise", "whole"])
+@pytest.mark.parametrize(("kind", "hidden_size", "attributes"), LAYERS)
+def test_sequences_of_different_lengths(monkeypatch, kind, hidden_size, attributes, min_bytes):
+    monkeypatch.setattr("emery.base.tuning.MIN_STEPWISE_RNN_BYTES", min_bytes)
+    proto, directions = layer(kind, hidden_size, attributes)
     check, peer = checker(proto), onnxruntime_session(proto)
     for time, batch in [(1, 1), (7, 3), (4, 11)]:
         lengths = np.int32(time - np.arange(batch) % time)
         feeds = {"x": floats(time, batch, 6), "lengths": lengths}
-        feeds["start"] = floats(ways, batch, width)
+        feeds["start"] = floats(directions, batch, hidden_size)
         assert_close(check(*feeds.values()), peer.run(None, feeds)[0])
 
 

@@ -21,7 +21,11 @@ CONVOLUTIONS = {
     "first layer": (3, (18, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}),
     "one channel": (1, (1, 1, 2, 3), {"pads": [0, 1, 1, 1]}),
     "few channels dilated": (2, (5, 2, 3, 3), {"dilations": [1, 2], "pads": [2] * 4}),
-    "lopsided": (19, (7, 19, 2, 3), {"dilations": [2, 1], "strides": [1, 2], "pads": [0, 4, 3, 1]}),
+    "asymmetric": (
+        19,
+        (7, 19, 2, 3),
+        {"dilations": [2, 1], "strides": [1, 2], "pads": [0, 4, 3, 1]},
+    ),
     "groups": (12, (27, 4, 3, 3), {"group": 3, "pads": [1] * 4}),
     "groups of one panel": (15, (24, 5, 3, 3), {"group": 3, "pads": [1] * 4, "strides": [1, 2]}),
     "groups of four": (8, (8, 4, 1, 1), {"group": 2}),
@@ -43,28 +47,30 @@ CONVOLUTIONS = {
     "one dimension": (20, (9, 20, 5), {"pads": [2, 4], "strides": [2]}),
     "three dimensions": (16, (6, 16, 2, 3, 2), {"pads": [1] * 6, "strides": [1, 2, 1]}),
 }
-PLACES = [(1, 1, 1), (5, 6, 2), (13, 7, 3)]
+SPATIAL_SIZES = [(1, 1, 1), (5, 6, 2), (13, 7, 3)]
 
 
 def image_input(net, channels, rank):
     return net.input("x", ["n", channels, *"hwd"[:rank]])
 
 
-@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize("is_constant", [True, False])
 @pytest.mark.parametrize("case", CONVOLUTIONS)
-def test_direct_convolution(monkeypatch, case, stored):
+def test_direct_convolution(monkeypatch, case, is_constant):
     monkeypatch.setattr("emery.backends.cpu.lowering.winograd.choose_transforms", lambda *_: None)
     channels, shape, attributes = CONVOLUTIONS[case]
     net, rank, weights = Net(), len(shape) - 2, small_integers(*shape)
     x = image_input(net, channels, rank)
-    factors = weights if stored else net.input("weights", shape)
-    proto = net.model(net.Relu(net.Conv(x, factors, small_integers(shape[0]), **attributes)))
+    weights_operand = weights if is_constant else net.input("weights", shape)
+    proto = net.model(
+        net.Relu(net.Conv(x, weights_operand, small_integers(shape[0]), **attributes))
+    )
     check, peer = checker(proto, share=0), onnxruntime_session(proto)
-    for batch, places in zip((1, 3, 2), PLACES, strict=True):
-        feeds = {"x": small_integers(batch, channels, *places[:rank])}
-        feeds |= {} if stored else {"weights": weights}
+    for batch, spatial in zip((1, 3, 2), SPATIAL_SIZES, strict=True):
+        feeds = {"x": small_integers(batch, channels, *spatial[:rank])}
+        feeds |= {} if is_constant else {"weights": weights}
         np.testing.assert_array_equal(check(*feeds.values()), peer.run(None, feeds)[0])
-    assert len(check(feeds["x"][:0], *[weights][stored:])) == 0
+    assert len(check(feeds["x"][:0], *[weights][is_constant:])) == 0
 
 
 def test_same_padding_with_dilation():
@@ -76,18 +82,18 @@ def test_same_padding_with_dilation():
 
 @pytest.mark.parametrize("form", [(1, 1), (3, 2), (4, 2), (2, 3), (4, 3), (4, 4), (2, 5), (4, 5)])
 def test_winograd_matrices_compute_a_correlation(form):
-    tiling = WinogradTransform(*form)
-    before, weights, after = tiling.matrices
-    patch, taps = floats(tiling.tile_size).astype(float), floats(tiling.taps).astype(float)
+    transform = WinogradTransform(*form)
+    input_matrix, weights, output_matrix = transform.matrices
+    tile, taps = floats(transform.tile_size).astype(float), floats(transform.taps).astype(float)
     np.testing.assert_allclose(
-        after @ ((weights @ taps) * (before @ patch)), np.correlate(patch, taps)
+        output_matrix @ ((weights @ taps) * (input_matrix @ tile)), np.correlate(tile, taps)
     )
 
 
-# The filter, F(outputs, taps) for each of its axes, and the attributes.
+# The kernel shape, F(outputs, taps) for each of its axes, and the attributes.
 WINOGRAD = {
-    "small patches": ((3, 3), [(2, 3), (2, 3)], {"pads": [0, 2, 3, 0]}),
-    "large patches": ((3, 3), [(4, 3), (4, 3)], {"pads": [1] * 4}),
+    "small tiles": ((3, 3), [(2, 3), (2, 3)], {"pads": [0, 2, 3, 0]}),
+    "large tiles": ((3, 3), [(4, 3), (4, 3)], {"pads": [1] * 4}),
     "one axis of two": ((3, 5), [(1, 1), (4, 5)], {"pads": [1, 2, 1, 2]}),
     "dilated": ((2, 3), [(3, 2), (2, 3)], {"pads": [3] * 4, "dilations": [3, 2]}),
     "long filter": ((11,), [(4, 4)], {"pads": [5, 5]}),
@@ -99,18 +105,18 @@ WINOGRAD = {
 @pytest.mark.parametrize("case", WINOGRAD)
 def test_winograd(monkeypatch, case, in_strips):
     taps, forms, attributes = WINOGRAD[case]
-    tilings = tuple(WinogradTransform(*form) for form in forms)
-    monkeypatch.setattr("emery.backends.cpu.lowering.winograd.choose_transforms", lambda *_: tilings)
+    transforms = tuple(WinogradTransform(*form) for form in forms)
     monkeypatch.setattr(
-        "emery.backends.cpu.lowering.winograd._STRIP_BYTES", 1 if in_strips else 2**40
+        "emery.backends.cpu.lowering.winograd.choose_transforms", lambda *_: transforms
     )
+    monkeypatch.setattr("emery.base.tuning.WINOGRAD_STRIP_BYTES", 1 if in_strips else 2**40)
     net = Net()
     x = image_input(net, 21, len(taps))
     y = net.Conv(x, floats(21, 21, *taps), floats(21), **attributes)
-    check = checker(net.model(net.Relu(net.Add(y, x) if case == "large patches" else y)), 2e-5)
+    check = checker(net.model(net.Relu(net.Add(y, x) if case == "large tiles" else y)), 2e-5)
     assert sum("Winograd" in step.name for step in check.model.steps) == (1 if in_strips else 3)
-    for batch, *places in [(1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 137, 30), (0, 4, 4)]:
-        check(floats(batch, 21, *places[: len(taps)]))
+    for batch, *spatial in [(1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 137, 30), (0, 4, 4)]:
+        check(floats(batch, 21, *spatial[: len(taps)]))
 
 
 def test_the_first_layers_of_a_deep_network_round_least():
@@ -147,8 +153,10 @@ def test_pooling(target, op_type, counting, attributes):
     net, rank = Net(), len(attributes["kernel_shape"])
     proto = net.model(getattr(net, op_type)(image_input(net, "c", rank), **attributes, **counting))
     check, peer = checker(proto), onnxruntime_session(proto)
-    for channels, places in zip((1, target.lanes + 1, 70), [(2, 2, 2), *PLACES[1:]], strict=True):
-        x = floats(2, channels, *places[:rank]) - 5
+    for channels, spatial in zip(
+        (1, target.lanes + 1, 70), [(2, 2, 2), *SPATIAL_SIZES[1:]], strict=True
+    ):
+        x = floats(2, channels, *spatial[:rank]) - 5
         assert_close(check(x), peer.run(None, {"x": x})[0])
 
 

@@ -1,11 +1,16 @@
-"""Branches and loops whose bodies become steps among the others, with jumps between them."""
+"""Lower branches and loops by inlining their bodies' steps, with jumps between them."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from emery.backends.cpu.epilogue import can_inline
-from emery.backends.cpu.kernels.control_flow import Iterate, JumpUnless, FailRequirements, StoreScanOutput
+from emery.backends.cpu.kernels.control_flow import (
+    FailRequirements,
+    Iterate,
+    JumpUnless,
+    StoreScanOutput,
+)
 from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
@@ -18,7 +23,7 @@ LowerGraph = Callable[[PlanBuilder, Graph], None]
 
 
 def is_native(node: Node) -> bool:
-    """Whether this is control flow of which every size is known, and every node has a kernel."""
+    """Whether a node is control flow whose sizes are all known and whose nodes have kernels."""
     bodies = node.bodies.values()
     values = [*node.operands, *node.outputs]
     values += [value for body in bodies for value in (*body.inputs, *body.outputs.values())]
@@ -35,34 +40,40 @@ def is_native(node: Node) -> bool:
 
 
 def has_kernel(node: Node) -> bool:
+    """Whether a node runs as generated code, and not in NumPy."""
     return bool(can_inline(node) or lowering_of(node) or is_native(node))
 
 
 def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
+    """Lower a branch or a loop for which `is_native` holds."""
     inputs, results = (
         list(map(builder.view, node.operands)),
         list(map(builder.allocate, node.outputs)),
     )
 
-    def run(body: Graph, arguments: Sequence[View]) -> list[View]:
+    def lower_body(body: Graph, arguments: Sequence[View]) -> list[View]:
         if body.requirements:
-            builder.add_kernel(FailRequirements(), [], "sizes", requirements=list(body.requirements))
+            builder.add_kernel(
+                FailRequirements(), [], "requirements", requirements=list(body.requirements)
+            )
         with builder.inline_body(body, arguments):
             lower_graph(builder, body)
             return list(map(builder.view, body.outputs.values()))
 
-    def branch(name: str) -> None:
-        for given, result in zip(run(node.bodies[name], inputs[1:]), results, strict=True):
-            builder.copy(given, result, "result")
+    def lower_branch(name: str) -> None:
+        for output, result in zip(lower_body(node.bodies[name], inputs[1:]), results, strict=True):
+            builder.copy(output, result, "branch output")
 
     if node.op.name == "Repeat":
-        _lower_loop(builder, node, inputs, results, run)
+        _lower_loop(builder, node, inputs, results, lower_body)
         return
     never, start = builder.constant(np.array(False)), len(builder.steps)
-    branch("then_branch")
+    lower_branch("then_branch")
     middle = len(builder.steps)
-    branch("else_branch")
-    builder.add_kernel(JumpUnless(len(builder.steps) - middle), [never], "end", position=middle)
+    lower_branch("else_branch")
+    builder.add_kernel(
+        JumpUnless(len(builder.steps) - middle), [never], "skip else", position=middle
+    )
     builder.add_kernel(JumpUnless(middle + 1 - start), inputs[:1], position=start)
 
 
@@ -71,35 +82,41 @@ def _lower_loop(
     node: Node,
     inputs: list[View],
     results: list[View],
-    run: Callable[[Graph, Sequence[View]], list[View]],
+    lower_body: Callable[[Graph, Sequence[View]], list[View]],
 ) -> None:
-    most, condition, *given = inputs
-    carried = len(given) - node.attributes["captures"]
+    """Lower a Repeat node. Its loop-carried state is kept in the buffers of its results."""
+    trip_count, condition, *arguments = inputs
+    carried = len(arguments) - node.attributes["captures"]
     state, iteration = results[:carried], Buffer(I64, ()).view
-    for initial, place in zip(given, state, strict=False):
-        builder.copy(initial, place, "start")
+    for initial, current in zip(arguments, state, strict=False):
+        builder.copy(initial, current, "initial state")
     start = len(builder.steps)
-    made = run(node.bodies["body"], [iteration, *state, *given[carried:]])
-    for row, stack in zip(made[1 + carried :], results[carried:], strict=True):
-        row_bytes = dim.product(row.shape) * row.dtype.itemsize
-        builder.add_kernel(StoreScanOutput(row_bytes), [iteration, builder.materialize(row), stack], "row")
-    # What is still read from the old state is set aside before that is overwritten.
-    old = {place.buffer for place in state}
-    goes_on, *following = (
-        builder.materialize(view) if view.buffer in old and view != place else view
-        for view, place in zip(made, [None, *state], strict=False)
+    outputs = lower_body(node.bodies["body"], [iteration, *state, *arguments[carried:]])
+    for row, stack in zip(outputs[1 + carried :], results[carried:], strict=True):
+        store = StoreScanOutput(dim.product(row.shape) * row.dtype.itemsize)
+        builder.add_kernel(store, [iteration, builder.materialize(row), stack], "scan output")
+    # An output that is a view of the old state is copied before that is overwritten.
+    old = {current.buffer for current in state}
+    next_condition, *next_state = (
+        builder.materialize(view) if view.buffer in old and view != current else view
+        for view, current in zip(outputs, [None, *state], strict=False)
     )
-    for view, place in zip(following, state, strict=True):
-        if view != place:
-            builder.copy(view, place, "carry")
+    for view, current in zip(next_state, state, strict=True):
+        if view != current:
+            builder.copy(view, current, "next state")
     length = len(builder.steps) - start + 1
-    kept = [buffer.view for buffer in _outer_buffers_used(builder, start, [*inputs, *results])]
-    builder.add_kernel(Iterate(-length), [iteration, most, goes_on, *kept], "next")
-    builder.add_kernel(Iterate(length), [iteration, most, condition, *kept], position=start)
+    # Slots are assigned as if each step ran once, so these must be live at both ends of the loop.
+    live = _outer_buffers_used(builder, start, [*inputs, *results])
+    builder.add_kernel(
+        Iterate(-length), [iteration, trip_count, next_condition], "loop end", keeps_alive=live
+    )
+    builder.add_kernel(
+        Iterate(length), [iteration, trip_count, condition], keeps_alive=live, position=start
+    )
 
 
 def _outer_buffers_used(builder: PlanBuilder, start: int, outer: Sequence[View]) -> list[Buffer]:
-    """What the body uses of the memory outside it, which is kept from its start to its end."""
+    """The buffers of `outer` that the steps from `start` onward use."""
     inner = builder.steps[start:]
     used = {buffer for step in inner if isinstance(step, NativeStep) for buffer in step.buffers}
     return [buffer for buffer in dict.fromkeys(view.buffer for view in outer) if buffer in used]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
-from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf, AttributeRef
+from emery.backends.cpu.kernels.formula import AttributeRef, Formula, Instruction, Leaf
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base.dtypes import F32, HALF_FLOATS
 from emery.ir.graph import Node, Value
@@ -16,6 +16,7 @@ from emery.plan.views import View
 
 
 def can_inline(node: Node) -> bool:
+    """Whether a node can be an instruction of a formula."""
     operation = ELEMENTWISE_OPS.get(node.op.name)
     if not operation or Trait.ELEMENTWISE not in node.op.traits:
         return False
@@ -33,50 +34,61 @@ def _rounds_to_f32(value: Value) -> bool:
 
 
 def scalar_instruction(builder: PlanBuilder, value: Value) -> Instruction | None:
-    """A one-element constant, as a term that needs no memory."""
+    """A one-element constant as an instruction with no operand, if it can be one."""
     if not value.is_constant or value.size != 1:
         return None
     if value.array is not None:
-        term = Instruction(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
-        return term if builder.kernels.embeds_scalars else None
+        instruction = Instruction(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
+        return instruction if builder.kernels.embeds_scalars else None
     return Instruction(Leaf.SIZE, value.dtype, holds=(value.sizes or [0])[0])
 
 
 class Epilogue:
+    """Builds the formula of a fusion group, which its anchor's kernel applies to each result.
+
+    For a group without an anchor, the formula is the whole kernel.
+    """
+
     def __init__(self, builder: PlanBuilder, group: FusionGroup) -> None:
         self._builder, self._group = builder, group
         self.output = group.nodes[-1].output
-        self._terms: list[Instruction] = []
+        self._instructions: list[Instruction] = []
         self._operands: list[View] = []
-        self._numbers: dict[Value, int] = {}
+        self._indices: dict[Value, int] = {}
         if group.anchor:
             result = group.anchor.output
-            self._numbers[result] = self._add(Instruction(Leaf.RESULT, result.dtype))
+            self._indices[result] = self._add(Instruction(Leaf.RESULT, result.dtype))
 
     def prepend(self, operation: str, operand: Value | None) -> None:
         """Apply the anchor's own bias or scale, if it has one, before the group's nodes."""
         assert self._group.anchor
         if operand is not None:
             result = self._group.anchor.output
-            inputs = (self._numbers[result], self._number(operand))
-            self._numbers[result] = self._add(Instruction(operation, result.dtype, inputs, ()))
+            inputs = (self._indices[result], self._index_of(operand))
+            self._indices[result] = self._add(Instruction(operation, result.dtype, inputs, ()))
 
     def start_from_position(self) -> None:
-        """Let the anchor's result be the position along the output."""
-        self._terms[0] = self._terms[0]._replace(kind=Leaf.POSITION)
+        """Use each element's index along the last axis as the anchor's result."""
+        self._instructions[0] = self._instructions[0]._replace(kind=Leaf.POSITION)
 
     def build(
         self,
-        arrange: Callable[[View], View] = lambda view: view,
+        transform: Callable[[View], View] = lambda view: view,
         order: Sequence[int] | None = None,
     ) -> tuple[Formula, list[View]]:
-        """The formula and its operands, which `arrange` takes from the output's axes to the
-        kernel's. With an `order` the output is dense, in that layout."""
+        """Allocate the output, and return the formula and its operands, the output last.
+
+        `transform` maps each operand from the output's axes to the kernel's. With an `order`, the
+        output is contiguous in that order of axes. Otherwise it may be a slice of a Concat's
+        result.
+        """
         for node in self._group.nodes:
             if node is not self._group.anchor:
-                inputs = tuple(value and self._number(value) for value in node.inputs)
-                term = Instruction(node.op.name, node.output.dtype, inputs, self._attributes(node))
-                self._numbers[node.output] = self._add(term)
+                inputs = tuple(value and self._index_of(value) for value in node.inputs)
+                instruction = Instruction(
+                    node.op.name, node.output.dtype, inputs, self._attributes(node)
+                )
+                self._indices[node.output] = self._add(instruction)
         views = [view.broadcast(self.output.shape) for view in self._operands]
         builder = self._builder
         result = (
@@ -84,28 +96,31 @@ class Epilogue:
             if order is None
             else builder.allocate(self.output, order)
         )
-        views = list(map(arrange, [*views, result]))
-        return Formula(tuple(self._terms), tuple(view.access for view in views)), views
+        views = list(map(transform, [*views, result]))
+        return Formula(tuple(self._instructions), tuple(view.access for view in views)), views
 
     def _attributes(self, node: Node) -> tuple[tuple[str, Any], ...]:
-        def given(name: str, item: Any) -> Any:
+        """A node's attributes. Floats become operands once scalars are no longer embedded."""
+
+        def lower_attribute(name: str, item: Any) -> Any:
             if not isinstance(item, float) or self._builder.kernels.embeds_scalars:
                 return item
             with np.errstate(over="ignore"):
                 array = np.array(item, node.output.dtype)
-            return AttributeRef(self._number(Value(name, array.dtype, (), array)))
+            return AttributeRef(self._index_of(Value(name, array.dtype, (), array)))
 
-        return tuple((name, given(name, item)) for name, item in node.attributes.items())
+        return tuple((name, lower_attribute(name, item)) for name, item in node.attributes.items())
 
-    def _number(self, value: Value) -> int:
-        if value not in self._numbers:
-            term = scalar_instruction(self._builder, value)
-            if term is None:
-                term = Instruction(Leaf.OPERAND, value.dtype, holds=len(self._operands))
+    def _index_of(self, value: Value) -> int:
+        """The index of the instruction that gives a value. A new value gets a leaf."""
+        if value not in self._indices:
+            instruction = scalar_instruction(self._builder, value)
+            if instruction is None:
+                instruction = Instruction(Leaf.OPERAND, value.dtype, holds=len(self._operands))
                 self._operands.append(self._builder.view(value))
-            self._numbers[value] = self._add(term)
-        return self._numbers[value]
+            self._indices[value] = self._add(instruction)
+        return self._indices[value]
 
-    def _add(self, term: Instruction) -> int:
-        self._terms.append(term)
-        return len(self._terms) - 1
+    def _add(self, instruction: Instruction) -> int:
+        self._instructions.append(instruction)
+        return len(self._instructions) - 1

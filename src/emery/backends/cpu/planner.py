@@ -19,9 +19,10 @@ from emery.plan.steps import NativeStep, NumpyStep, Plan, Port, Segment, Stage
 def plan_native(
     graph: Graph, target: Target, precision: str = "f32", writes_outputs: bool = False
 ) -> Plan:
-    """Kernels wherever there are any. The graph and its bodies must have been optimized.
+    """Plan an optimized graph, with a generated kernel for every node that has one.
 
-    If it `writes_outputs`, each has a buffer of its own, even one that repeats an input or weight.
+    Its bodies must be optimized too. With `writes_outputs`, every output gets a buffer of its own,
+    even one that repeats an input or a constant.
     """
     builder = PlanBuilder(graph, target, precision)
     _lower_graph(builder, graph)
@@ -29,7 +30,7 @@ def plan_native(
 
 
 def plan_reference(graph: Graph) -> Plan:
-    """Every node as it stands, in NumPy."""
+    """Plan every node as it is, as a NumPy step."""
     builder = PlanBuilder(graph, PORTABLE)
     for node in graph.nodes:
         builder.begin_group(node.op.name, [node], [])
@@ -43,6 +44,7 @@ def _takes_epilogue(node: Node) -> bool:
 
 
 def fused_groups(graph: Graph) -> list[FusionGroup]:
+    """Partition a graph's nodes into the groups that this backend can fuse."""
     return fuse(graph, can_inline, _takes_epilogue)
 
 
@@ -77,15 +79,16 @@ def _lower_group(builder: PlanBuilder, group: FusionGroup) -> None:
 
 
 def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) -> Plan:
+    """Bind the outputs, split the steps into stages, and assign each segment's arena slots."""
     outputs: dict[str, Port] = {}
     for name, value in graph.outputs.items():
         builder.begin_group("Output", [], [value])
         outputs[name] = builder.private_port(value) if writes_outputs else builder.port(value)
     stages: list[Stage] = []
     for _, run in itertools.groupby(builder.steps, type):
-        alike = list(run)
-        native = [step for step in alike if isinstance(step, NativeStep)]
-        stages += [Segment(native)] if native else [s for s in alike if isinstance(s, NumpyStep)]
+        steps = list(run)
+        native = [step for step in steps if isinstance(step, NativeStep)]
+        stages += [Segment(native)] if native else [s for s in steps if isinstance(s, NumpyStep)]
     stages_using = Counter(buffer for stage in stages for buffer in set(stage.buffers))
     for buffer, count in stages_using.items():
         buffer.is_external |= count > 1 and not buffer.is_constant

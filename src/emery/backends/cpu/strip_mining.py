@@ -1,4 +1,4 @@
-"""Turn steps into one that runs them strip by strip."""
+"""Strip-mining: replace several steps by one that runs them all on one strip at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emery.backends.cpu.kernels.strips import OperandAddress, InnerKernel, StripMined
+from emery.backends.cpu.kernels.strips import InnerKernel, OperandAddress, StripMined
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dim import Shape, Size
@@ -24,25 +24,23 @@ class Span(NamedTuple):
 
 
 class Strip:
+    """A symbolic strip, from which the steps inside `in_strips` take their operands."""
+
     def __init__(self, spans: list[Span]) -> None:
         self.spans = spans
         self.temporaries: list[Buffer] = []
-        self.hoisted_count = 0  # How many of the first steps serve all strips along the last axis.
+        self.hoisted_count = 0  # Leading steps that do not depend on the last axis.
 
     def temporary(self, dtype: np.dtype, shape: Shape) -> View:
+        """Allocate memory that lasts for one strip, in the thread's scratch memory."""
         self.temporaries.append(Buffer(dtype, shape))
         return self.temporaries[-1].view
 
     def slice(self, view: View, axes: int | None = None) -> View:
-        """This strip's part of a view whose first axes, or `axes` of them, are those cut."""
+        """Slice a view to this strip along its leading axes, or only the first `axes` of them."""
         for axis, (start, length) in enumerate(self.spans[:axes]):
             view = view.slice(axis, start, length)
         return view
-
-
-def even_length(size: Size, most: Size) -> Size:
-    """The length of the fewest nearly equal parts of at most `most`."""
-    return dim.maximum(dim.ceil_divide(size, dim.maximum(dim.ceil_divide(size, most), 1)), 1)
 
 
 def _span(symbol: str, size: Size, length: Size) -> Span:
@@ -55,7 +53,7 @@ def _strip_count(size: Size, length: Size) -> Size:
 
 
 def _scratch_offsets(symbols: tuple[str, ...], *temporaries: tuple[np.dtype, Shape]) -> Shape:
-    """Where each starts in the scratch memory, and where the last ends."""
+    """The offset of each temporary in the scratch memory, and then their total size."""
     first = dict.fromkeys(symbols, 0)
     largest = (dim.substitute(Buffer(*type_).nbytes, first) for type_ in temporaries)
     rounded = (dim.ceil_divide(size, CACHE_LINE) * CACHE_LINE for size in largest)
@@ -64,28 +62,38 @@ def _scratch_offsets(symbols: tuple[str, ...], *temporaries: tuple[np.dtype, Sha
 
 @contextmanager
 def in_strips(
-    builder: PlanBuilder, shape: Shape, lengths: Shape, flops: Size, part: str
+    builder: PlanBuilder, shape: Shape, lengths: Shape, flops: Size, suffix: str
 ) -> Iterator[Strip]:
-    """The steps added in this block run once for each block of `lengths` in `shape`."""
+    """Fuse the steps added in this block into one, which runs them for each strip.
+
+    Strips of the size `lengths` cover `shape`. Only native steps can be fused.
+    """
     symbols = tuple(f"_strip{axis}" for axis in range(len(shape)))
     spans = [builder.memoize(_span, *axis) for axis in zip(symbols, shape, lengths, strict=True)]
     strip, first = Strip(spans), len(builder.steps)
     yield strip
-    inner = [step for step in builder.steps[first:] if isinstance(step, NativeStep)]
+    inner: list[NativeStep] = []
+    for step in builder.steps[first:]:
+        assert isinstance(step, NativeStep), f"the NumPy step {step.name} cannot run in strips"
+        inner.append(step)
     del builder.steps[first:]
     *starts, total = builder.memoize(
         _scratch_offsets, symbols, *((b.dtype, b.shape) for b in strip.temporaries)
     )
-    own = dict(zip(strip.temporaries, starts, strict=True))
-    shared = [*dict.fromkeys(b for step in inner for b in step.buffers if b not in own)]
+    scratch_offsets = dict(zip(strip.temporaries, starts, strict=True))
+    shared = [*dict.fromkeys(b for step in inner for b in step.buffers if b not in scratch_offsets)]
 
-    def place(view: View) -> OperandAddress:
+    def address_of(view: View) -> OperandAddress:
         offset = view.offset * view.dtype.itemsize
-        if view.buffer in own:
-            return OperandAddress(None, own[view.buffer] + offset)
+        if view.buffer in scratch_offsets:
+            return OperandAddress(None, scratch_offsets[view.buffer] + offset)
         return OperandAddress(shared.index(view.buffer), offset)
 
-    stages = tuple(InnerKernel(step.kernel, tuple(map(place, step.operands))) for step in inner)
-    counts = tuple(builder.memoize(_strip_count, *axis) for axis in zip(shape, lengths, strict=True))
-    spec = StripMined(symbols, counts, len(shared), total, stages, strip.hoisted_count)
-    builder.add_kernel(spec, [buffer.view for buffer in shared], part, flops)
+    kernels = tuple(
+        InnerKernel(step.kernel, tuple(map(address_of, step.operands))) for step in inner
+    )
+    counts = tuple(
+        builder.memoize(_strip_count, *axis) for axis in zip(shape, lengths, strict=True)
+    )
+    spec = StripMined(symbols, counts, len(shared), total, kernels, strip.hoisted_count)
+    builder.add_kernel(spec, [buffer.view for buffer in shared], suffix, flops)

@@ -1,4 +1,7 @@
-"""Attention, planned so that no head's scores are ever all stored."""
+"""Fused attention, which never stores all the scores of a head.
+
+Many queries take the `prefill` path, and a few take the `decode` path.
+"""
 
 from collections.abc import Sequence
 
@@ -12,10 +15,10 @@ __all__ = ["group_attention", "lower"]
 
 
 def lower(builder: PlanBuilder, chain: Sequence[FusionGroup]) -> None:
-    """Where the count of queries is symbolic both ways are planned, and one gets no work."""
+    """Lower one attention. With a symbolic query count both paths are planned, and one idles."""
     attention = Attention.from_groups(builder, chain)
-    few = decode.query_count(attention)
-    if few != 0:
-        decode.lower(builder, attention, few)
-    if (many := attention.query.shape[-2] - few) != 0:
-        prefill.lower(builder, attention, many)
+    decode_queries = decode.query_count(attention)
+    if decode_queries != 0:
+        decode.lower(builder, attention, decode_queries)
+    if (prefill_queries := attention.query.shape[-2] - decode_queries) != 0:
+        prefill.lower(builder, attention, prefill_queries)

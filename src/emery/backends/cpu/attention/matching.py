@@ -1,4 +1,4 @@
-"""Find attention among a graph's groups: a product, a Softmax and a product."""
+"""Find attention among a graph's fusion groups: a MatMul, a Softmax and another MatMul."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,44 +8,51 @@ from emery.passes.fusion import FusionGroup
 
 
 def group_attention(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[list[FusionGroup]]:
-    """Each group alone, but those of one attention together, where the last of them stood."""
+    """Yield each group in a list of its own, but those of one attention in one list.
+
+    An attention takes the position of its last group.
+    """
     users, outputs = graph.users(), set(graph.outputs.values())
     group_of = {node: group for group in groups for node in group.nodes}
 
-    def feeding(group: FusionGroup | None, value: Value) -> FusionGroup | None:
-        """The other group that makes `value`, if `group` alone reads it."""
+    def private_producer(group: FusionGroup | None, value: Value) -> FusionGroup | None:
+        """The other group that produces `value`, if `group` is its only consumer."""
         is_private = value not in outputs and all(group_of[u] is group for u in users[value])
-        maker = group_of[value.producer] if value.producer and is_private else None
-        return maker if maker is not group and value.dtype == F32 else None
+        producer = group_of[value.producer] if value.producer and is_private else None
+        return producer if producer is not group and value.dtype == F32 else None
 
-    def ending_in(last: FusionGroup) -> list[FusionGroup] | None:
+    def match_ending_in(last: FusionGroup) -> list[FusionGroup] | None:
+        """The groups of the attention whose second MatMul is `last`, if there is one."""
         if not last.anchor or not _is_attention_matmul(last.anchor):
             return None
-        shares = last.anchor.operands[0]
-        if len(users[shares]) > 1 or shares is last.anchor.operands[1]:
+        probabilities = last.anchor.operands[0]
+        if len(users[probabilities]) > 1 or probabilities is last.anchor.operands[1]:
             return None
-        chain, before = [last], feeding(last, shares)
+        chain, before = [last], private_producer(last, probabilities)
         if before and not before.anchor:  # Some exporters clear rows that are wholly masked.
             chain.append(before)
-            made = (feeding(before, v) for node in before.nodes for v in node.operands)
-            before = next((g for g in made if g and g.anchor and _is_softmax(g.anchor)), None)
+            producers = (
+                private_producer(before, v) for node in before.nodes for v in node.operands
+            )
+            before = next((g for g in producers if g and g.anchor and _is_softmax(g.anchor)), None)
         if not before or not before.anchor or not _is_softmax(before.anchor):
             return None
-        first = feeding(before, before.anchor.operands[0])
+        first = private_producer(before, before.anchor.operands[0])
         if not first or not first.anchor or not _is_attention_matmul(first.anchor):
             return None
-        fits = first.anchor.output.shape == shares.shape
-        fits &= shares.shape[:-1] == last.anchor.output.shape[:-1]
-        return [first, before, *reversed(chain)] if fits and shares.size != 0 else None
+        fits = first.anchor.output.shape == probabilities.shape
+        fits &= probabilities.shape[:-1] == last.anchor.output.shape[:-1]
+        return [first, before, *reversed(chain)] if fits and probabilities.size != 0 else None
 
     chains: dict[FusionGroup, list[FusionGroup]] = {}
     for group in groups:
-        if (chain := ending_in(group)) and not chains.get(chain[0]):
+        if (chain := match_ending_in(group)) and not chains.get(chain[0]):
             chains |= {member: [] for member in chain} | {group: chain}
     return filter(None, (chains.get(group, [group]) for group in groups))
 
 
 def _is_attention_matmul(node: Node) -> bool:
+    """Whether a node is a non-empty f32 MatMul of matrices, with a B that is not constant."""
     if node.op.name != "MatMul" or node.output.dtype != F32 or node.output.size == 0:
         return False
     return min(value.rank for value in node.operands) >= 2 and node.operands[1].array is None

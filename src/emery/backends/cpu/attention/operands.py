@@ -1,4 +1,4 @@
-"""What one attention reads and writes, for either way of computing it."""
+"""The operands and epilogues of one attention, which prefill and decode both use."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +19,13 @@ ViewTransform = Callable[[View], View]
 
 @dataclass(frozen=True)
 class Attention:
-    """All views have the scores' batch axes, and `key` is [depth][span].
+    """The views and fused formulas of one attention.
 
-    The epilogues are those of the two products, and any between the Softmax and the second. They
-    stand for the scores with the `placeholders`, for which no memory is ever set aside.
+    All views have the scores' batch axes, and `key` is transposed: [head size][position].
+
+    `score_epilogue` and `output_epilogue` follow the two MatMuls, and `post_softmax` is any formula
+    between the Softmax and the second. They refer to the full score matrix through `placeholders`,
+    buffers that are never allocated.
     """
 
     query: View
@@ -43,31 +46,41 @@ class Attention:
             view.broadcast((*batch, *view.shape[-2:]))
             for view in (builder.contiguous_rows(query), key, value)
         )
-        scoring = Epilogue(builder, first).build()
-        shares = builder.allocate(softmax.nodes[-1].output)
-        cleanups = [Epilogue(builder, group).build() for group in between]
-        ending = Epilogue(builder, last)
-        result = ending.build(order=preferred_order(builder, ending.output))
-        placeholders = {shares.buffer, *(views[-1].buffer for _, views in (scoring, *cleanups))}
-        return cls(query, key, value, scoring, cleanups, result, placeholders)
+        score_epilogue = Epilogue(builder, first).build()
+        probabilities = builder.allocate(softmax.nodes[-1].output)
+        post_softmax = [Epilogue(builder, group).build() for group in between]
+        last_epilogue = Epilogue(builder, last)
+        result = last_epilogue.build(order=preferred_order(builder, last_epilogue.output))
+        placeholders = {
+            probabilities.buffer,
+            *(views[-1].buffer for _, views in (score_epilogue, *post_softmax)),
+        }
+        return cls(query, key, value, score_epilogue, post_softmax, result, placeholders)
 
     def flops(self, queries: Size) -> Size:
         return 2 * queries * self.key.shape[-1] * (self.key.shape[-2] + self.value.shape[-1])
 
-    def redirect_to_scores(self, finished: FormulaWithOperands, scores: View, part_of: ViewTransform) -> FormulaWithOperands:
-        """An epilogue for `scores`, which are `part_of` them all."""
-        return map_operands(finished, lambda v: scores if v.buffer in self.placeholders else part_of(v))
+    def redirect_to_scores(
+        self, epilogue: FormulaWithOperands, scores: View, slice_queries: ViewTransform
+    ) -> FormulaWithOperands:
+        """Point an epilogue at a slice of the scores, and slice its other operands to match."""
+        return map_operands(
+            epilogue, lambda v: scores if v.buffer in self.placeholders else slice_queries(v)
+        )
 
-    def add_softmax(self, builder: PlanBuilder, scores: View, part_of: ViewTransform) -> None:
+    def add_softmax(self, builder: PlanBuilder, scores: View, slice_queries: ViewTransform) -> None:
+        """Add the steps that turn scores into attention probabilities, in place."""
         rows = scores.strides[:-1]
         builder.add_kernel(
-            Softmax(scores.shape, rows, rows, is_log=False), [scores, scores], "shares"
+            Softmax(scores.shape, rows, rows, is_log=False), [scores, scores], "softmax"
         )
-        for cleanup in self.post_softmax:
-            formula, operands = self.redirect_to_scores(cleanup, scores, part_of)
-            builder.add_kernel(Elementwise(scores.shape, formula), operands, "clean-up")
+        for epilogue in self.post_softmax:
+            formula, operands = self.redirect_to_scores(epilogue, scores, slice_queries)
+            builder.add_kernel(Elementwise(scores.shape, formula), operands, "post-softmax")
 
 
-def map_operands(finished: FormulaWithOperands, arrange: ViewTransform) -> FormulaWithOperands:
-    views = list(map(arrange, finished[1]))
-    return replace(finished[0], accesses=tuple(view.access for view in views)), views
+def map_operands(epilogue: FormulaWithOperands, transform: ViewTransform) -> FormulaWithOperands:
+    """Transform each operand of a formula, and update the formula's strides to match."""
+    formula, operands = epilogue
+    views = list(map(transform, operands))
+    return replace(formula, accesses=tuple(view.access for view in views)), views

@@ -1,46 +1,51 @@
-"""Attention for a few queries of one head at a time, on keys and values that are packed first.
+"""Prefill: attention for many queries, as two GEMMs on keys and values that are packed first.
 
-The scores of those queries stay in one core's cache, and no more of them ever exist.
+It is strip-mined over heads and queries, so only one strip's scores exist, in one core's cache.
+
+    for head:
+        pack the keys and the values
+        for strip of queries:
+            scores = softmax(score_epilogue(queries[strip] @ keys))
+            output[strip] = output_epilogue(scores @ values)
 """
 
 from emery.backends.cpu.attention.operands import Attention, FormulaWithOperands, map_operands
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
-from emery.backends.cpu.kernels.packing import PackPanels, PackBf16Pairs
+from emery.backends.cpu.kernels.packing import PackBf16Pairs, PackPanels
 from emery.backends.cpu.lowering.matmul import add_gemm
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.strip_mining import Strip, even_length, in_strips
-from emery.base import dim
+from emery.backends.cpu.splitting import even_split
+from emery.backends.cpu.strip_mining import Strip, in_strips
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I32, dtype_named
 from emery.plan.views import View
 
-_STRIP_SCORES = 48 * 1024
-# Each strip reads all the keys and values again, which takes this many rows to repay.
-_LONG_STRIP_ROWS = 48
-_LEAST_STRIP_ROWS = 24
-_LEAST_STRIPS = 8
-
 
 def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
-    """For the first `length` queries of each head."""
-    batch, span = attention.key.shape[:-2], attention.key.shape[-1]
+    """Add the strip-mined step that computes the first `length` queries of each head."""
+    batch, kv_length = attention.key.shape[:-2], attention.key.shape[-1]
     queries = dim.product((*batch, length))
-    share = dim.maximum(queries // _LEAST_STRIPS, _LEAST_STRIP_ROWS)
-    cached = dim.maximum(_STRIP_SCORES // dim.maximum(span, 1), _LONG_STRIP_ROWS)
-    lengths = (*[1] * len(batch), even_length(length, dim.minimum(share, cached)))
+    for_threads = dim.maximum(queries // tuning.MIN_PREFILL_STRIPS, tuning.MIN_PREFILL_STRIP_ROWS)
+    for_cache = dim.maximum(
+        tuning.PREFILL_STRIP_SCORES // dim.maximum(kv_length, 1), tuning.MIN_PREFILL_CACHED_ROWS
+    )
+    _, rows = even_split(length, dim.minimum(for_threads, for_cache))
+    lengths = (*[1] * len(batch), dim.maximum(rows, 1))
     with in_strips(builder, (*batch, length), lengths, attention.flops(queries), "") as strip:
-        scores = strip.temporary(F32, (*(span.length for span in strip.spans), span))
+        scores = strip.temporary(F32, (*(span.length for span in strip.spans), kv_length))
         keys, values = (
             _pack(builder, strip, strip.slice(view, len(batch)))
             for view in (attention.key, attention.value)
         )
-        scoring = attention.redirect_to_scores(attention.score_epilogue, scores, strip.slice)
-        _add_gemm(builder, strip, strip.slice(attention.query), keys, scoring)
+        score_epilogue = attention.redirect_to_scores(attention.score_epilogue, scores, strip.slice)
+        _add_gemm(builder, strip, strip.slice(attention.query), keys, score_epilogue)
         attention.add_softmax(builder, scores, strip.slice)
-        _add_gemm(builder, strip, scores, values, map_operands(attention.output_epilogue, strip.slice))
+        output_epilogue = map_operands(attention.output_epilogue, strip.slice)
+        _add_gemm(builder, strip, scores, values, output_epilogue)
 
 
 def _operand_types(builder: PlanBuilder) -> OperandTypes:
@@ -52,31 +57,36 @@ def _operand_types(builder: PlanBuilder) -> OperandTypes:
 
 
 def _add_gemm(
-    builder: PlanBuilder, strip: Strip, left: View, panels: View, finished: FormulaWithOperands
+    builder: PlanBuilder, strip: Strip, a: View, panels: View, epilogue: FormulaWithOperands
 ) -> None:
-    factors, depth = _operand_types(builder), left.shape[-1]
-    if factors != F32_OPERANDS:
-        whole = factors.k_iterations(depth) * factors.k_per_word
-        rounded = strip.temporary(factors.a, (*left.shape[:-1], whole))
-        if whole != depth:
-            builder.clear(rounded.slice(-1, depth, whole - depth))
-        terms = Instruction(Leaf.OPERAND, F32, holds=0), Instruction("ToBf16", factors.a, (0,), ())
-        builder.add_kernel(
-            Elementwise(left.shape, Formula(terms, (left.access, rounded.access))), [left, rounded]
+    """Multiply A by packed panels, first rounding it to bf16 if that is the precision."""
+    types, k = _operand_types(builder), a.shape[-1]
+    if types != F32_OPERANDS:
+        padded_k = types.k_iterations(k) * types.k_per_word
+        rounded = strip.temporary(types.a, (*a.shape[:-1], padded_k))
+        if padded_k != k:
+            builder.clear(rounded.slice(-1, k, padded_k - k))
+        instructions = (
+            Instruction(Leaf.OPERAND, F32, holds=0),
+            Instruction("ToBf16", types.a, (0,), ()),
         )
-        left = rounded
-    add_gemm(builder, left, panels, *finished, packed=True, factors=factors)
+        builder.add_kernel(
+            Elementwise(a.shape, Formula(instructions, (a.access, rounded.access))), [a, rounded]
+        )
+        a = rounded
+    add_gemm(builder, a, panels, *epilogue, is_b_packed=True, types=types)
 
 
 def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
-    depth, columns = matrix.shape[-2:]
-    width = choose_tile(builder.target, columns).nr
-    panels = strip.temporary(F32, (dim.ceil_divide(columns, width), depth, width))
-    builder.add_kernel(PackPanels(depth, columns, matrix.strides[-2:], width), [matrix, panels])
+    """Pack one head's keys or values into panels, once for all the strips of that head."""
+    k, n = matrix.shape[-2:]
+    nr = choose_tile(builder.target, n).nr
+    panels = strip.temporary(F32, (dim.ceil_divide(n, nr), k, nr))
+    builder.add_kernel(PackPanels(k, n, matrix.strides[-2:], nr), [matrix, panels])
     strip.hoisted_count += 1
     if _operand_types(builder) == F32_OPERANDS:
         return panels
-    words = strip.temporary(I32, (panels.shape[0], _operand_types(builder).k_iterations(depth), width))
-    builder.add_kernel(PackBf16Pairs(panels.shape[0], depth, width), [panels, words])
+    pairs = strip.temporary(I32, (panels.shape[0], _operand_types(builder).k_iterations(k), nr))
+    builder.add_kernel(PackBf16Pairs(panels.shape[0], k, nr), [panels, pairs])
     strip.hoisted_count += 1
-    return words
+    return pairs

@@ -1,16 +1,33 @@
-"""The two products of attention for a token or a few, which read keys and values where they lie.
+"""The two GEMV-like kernels of decode attention, which read the KV cache in place.
 
-Both take a block of positions at a time, for all the `rows` that share it, so each key and value
-comes from memory once. Threads share the blocks, however few heads there are.
+Both take one block of positions at a time for all the query rows that share it (several heads, with
+GQA), so each key and value comes from memory once. Threads share the blocks, however few heads
+there are.
+
+    scores: for batch, block:                   # one unit
+                for vector of positions in block:
+                    for row:
+                        scores[row, positions] = epilogue(keys[positions] @ query[row])
+
+    values: for batch, block:                   # one unit
+                for row:
+                    for some vectors of the head:
+                        output[row, block] = probabilities[row, block] @ values[block]
 """
 
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_block_loop, vector_loop
+from emery.backends.cpu.kernels.loops import (
+    Lanes,
+    StridedLoop,
+    axis_strides,
+    vector_block_loop,
+    vector_loop,
+)
 from emery.backends.cpu.kernels.shuffles import horizontal_sums
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32
 from emery.codegen.expr import Index, fma, minimum
@@ -18,22 +35,19 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.target import CACHE_LINE, Target
 from emery.plan.kernel import Kernel
 
-BLOCK_POSITIONS = 64
-_MOST_SUMS = 8
-_PREFETCH_BYTES = 8192
-
 
 class _Prefetcher:
-    """Runs ahead of a block's reading, spread over the passes that its rows make."""
+    """Prefetches ahead of a block, spread over the passes that its rows make through it."""
 
     def __init__(
         self, code: KernelBuilder, block: Pointer, block_bytes: Index, passes: Size
     ) -> None:
         self._code, self._passes = code, max(int(dim.bounds(passes)[0]), 1)
-        self._address = code.variable(block.address + _PREFETCH_BYTES)
-        self._end = block.address + (block_bytes + _PREFETCH_BYTES)
+        self._address = code.variable(block.address + tuning.DECODE_PREFETCH_BYTES)
+        self._end = block.address + (block_bytes + tuning.DECODE_PREFETCH_BYTES)
 
     def after_reading(self, size: int) -> None:
+        """Emit the prefetches that are due after one pass has read `size` bytes."""
         for _ in range(0, size, self._passes * CACHE_LINE):
             self._code.pointer(minimum(self._address.value, self._end), F32).prefetch()
             self._address.value += CACHE_LINE
@@ -41,8 +55,11 @@ class _Prefetcher:
 
 @dataclass(frozen=True)
 class _DecodeKernel:
-    """Operands: the left, with strides along `batch` and `rows`; the cache, with strides along
-    `batch` and its `span` positions, each of `size` dense elements; and then the results'."""
+    """What the two decode kernels share. Their operands are A, the KV cache, and outputs.
+
+    `a_strides` are along `batch` and `rows`. `cache_strides` are along `batch` and the `kv_length`
+    positions, each of which is `head_size` contiguous elements.
+    """
 
     batch: Shape
     rows: Shape
@@ -51,85 +68,108 @@ class _DecodeKernel:
     a_strides: Shape
     cache_strides: Shape
 
-    def _block_loop(self, code: KernelBuilder, results: list[Shape]) -> StridedLoop:
-        """Each block's first position, and the offsets of all operands along the batch."""
-        rank, count = len(self.batch), dim.ceil_divide(self.kv_length, BLOCK_POSITIONS)
+    def _block_loop(self, code: KernelBuilder, output_strides: list[Shape]) -> StridedLoop:
+        """A loop that gives each block's first position, and each operand's batch offset."""
+        rank, block_length = len(self.batch), tuning.DECODE_BLOCK_POSITIONS
+        count = dim.ceil_divide(self.kv_length, block_length)
         space = (*self.batch, count * dim.minimum(dim.product(self.rows), 1))
-        strides = [(*each[:rank], 0) for each in (self.a_strides, self.cache_strides, *results)]
-        return StridedLoop(code, space, [axis_strides(rank, rank + 1, BLOCK_POSITIONS), *strides])
+        strides = [
+            (*operand[:rank], 0)
+            for operand in (self.a_strides, self.cache_strides, *output_strides)
+        ]
+        return StridedLoop(code, space, [axis_strides(rank, rank + 1, block_length), *strides])
 
-    def _row_loop(self, code: KernelBuilder, results: list[Shape]) -> StridedLoop:
+    def _row_loop(self, code: KernelBuilder, output_strides: list[Shape]) -> StridedLoop:
+        """A loop that gives each row's offset in A and in the outputs."""
         axes = slice(len(self.batch), len(self.batch) + len(self.rows))
-        return StridedLoop(code, self.rows, [each[axes] for each in (self.a_strides, *results)])
+        return StridedLoop(
+            code, self.rows, [operand[axes] for operand in (self.a_strides, *output_strides)]
+        )
 
     def _prefetcher(self, code: KernelBuilder, block: Pointer, positions: int) -> _Prefetcher:
         block_bytes = code.size(self.cache_strides[-1] * positions * F32.itemsize)
         return _Prefetcher(code, block, block_bytes, dim.product(self.rows[:-1]))
 
     def _cycles(self, target: Target) -> Size:
-        """Waiting for memory takes about as long as two more rows."""
-        return (dim.product(self.rows) + 2) * BLOCK_POSITIONS * (self.head_size // target.lanes + 2)
+        """The cost of one block. Waiting for memory takes about as long as two more rows."""
+        return (
+            (dim.product(self.rows) + 2)
+            * tuning.DECODE_BLOCK_POSITIONS
+            * (self.head_size // target.lanes + 2)
+        )
 
 
 @dataclass(frozen=True)
 class DecodeScores(_DecodeKernel):
-    """Each row of queries times each key. The results go through the epilogue."""
+    """Queries times keys. Operands: the queries, the keys, and the epilogue's."""
 
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code, run = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes]), target.lanes
-        (queries, keys, *_), pitch = code.operands, code.size(self.cache_strides[-1])
-        blocks, span = self._block_loop(code, self.epilogue.strides), code.size(self.kv_length)
+        code, width = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes]), target.lanes
+        queries, keys, *epilogue_operands = code.operands
+        epilogue = self.epilogue.bind(epilogue_operands)
+        key_stride = code.size(self.cache_strides[-1])
+        blocks, length = self._block_loop(code, self.epilogue.strides), code.size(self.kv_length)
         for start, query, key, *outer in blocks.iterate(code.begin, code.end):
-            for first in code.loop(code.index(minimum(start + BLOCK_POSITIONS, span)), start, run):
-                left = code.index(span - first)
+            stop = code.index(minimum(start + tuning.DECODE_BLOCK_POSITIONS, length))
+            for first in code.loop(stop, start, width):
+                remaining = code.index(length - first)
                 # Keys past the end repeat the last one, and their scores are never stored.
-                places = [
-                    keys + (key + (minimum(left - 1, at) + first) * pitch) for at in range(run)
+                key_rows = [
+                    keys + (key + (minimum(remaining - 1, lane) + first) * key_stride)
+                    for lane in range(width)
                 ]
-                stored = Lanes(code, first, run, code.iota(run, I32) < minimum(left, run).to(I32))
-                ahead = self._prefetcher(code, places[0], run)
+                mask = code.iota(width, I32) < minimum(remaining, width).to(I32)
+                positions = Lanes(code, first, width, mask)
+                prefetcher = self._prefetcher(code, key_rows[0], width)
                 for row, *inner in self._row_loop(code, self.epilogue.strides).iterate():
-                    totals = [code.variable(code.constant(0, F32, run)) for _ in places]
+                    totals = [code.variable(code.constant(0, F32, width)) for _ in key_rows]
                     for lanes in vector_loop(code, self.head_size):
-                        factor = lanes.load(queries + (query + row))
-                        for total, place in zip(totals, places, strict=True):
-                            total.value = fma(lanes.load(place), factor, total.value)
-                        ahead.after_reading(run * run * F32.itemsize)
+                        q = lanes.load(queries + (query + row))
+                        for total, key_row in zip(totals, key_rows, strict=True):
+                            total.value = fma(lanes.load(key_row), q, total.value)
+                        prefetcher.after_reading(width * width * F32.itemsize)
                     offsets = [a + b for a, b in zip(outer, inner, strict=True)]
-                    self.epilogue.store(stored, offsets, horizontal_sums([t.value for t in totals]))
+                    epilogue.store(positions, offsets, horizontal_sums([t.value for t in totals]))
         return code.kernel("scores", blocks.count, self._cycles(target))
 
 
 @dataclass(frozen=True)
 class DecodeValues(_DecodeKernel):
-    """Each row of shares times the values, a sum for each block.
+    """Attention probabilities times values, as one partial sum for each block.
 
-    `sums` holds the result's strides along `batch`, `rows` and the blocks.
+    Operands: the probabilities, the values, and the partial sums, whose `output_strides` are along
+    `batch`, `rows` and the blocks.
     """
 
     output_strides: Shape
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32, F32])
-        (shares, values, sums), pitch = code.operands, code.size(self.cache_strides[-1])
+        probabilities, values, partial_sums = code.operands
+        value_stride, block_length = (
+            code.size(self.cache_strides[-1]),
+            tuning.DECODE_BLOCK_POSITIONS,
+        )
         blocks = self._block_loop(code, [self.output_strides])
-        unroll = max(min(self.head_size // target.lanes, _MOST_SUMS), 1)
-        for first, share, value, outer in blocks.iterate(code.begin, code.end):
-            count = code.index(minimum(code.size(self.kv_length) - first, BLOCK_POSITIONS))
-            block = values + (value + first * pitch)
-            results = sums + (outer + first // BLOCK_POSITIONS * code.size(self.output_strides[-1]))
-            ahead = self._prefetcher(code, block, BLOCK_POSITIONS)
+        unroll = max(min(self.head_size // target.lanes, tuning.MAX_DECODE_ACCUMULATORS), 1)
+        for first, probability, value, outer in blocks.iterate(code.begin, code.end):
+            count = code.index(minimum(code.size(self.kv_length) - first, block_length))
+            block = values + (value + first * value_stride)
+            output = partial_sums + (
+                outer + first // block_length * code.size(self.output_strides[-1])
+            )
+            prefetcher = self._prefetcher(code, block, block_length)
             for row, inner in self._row_loop(code, [self.output_strides]).iterate():
                 for columns in vector_block_loop(code, self.head_size, unroll=unroll):
                     totals = [code.variable(code.constant(0, F32, c.width)) for c in columns]
-                    for at in code.loop(count):
-                        weight = shares[share + row + first + at]
+                    for position in code.loop(count):
+                        weight = probabilities[probability + row + first + position]
                         for total, lanes in zip(totals, columns, strict=True):
-                            term = lanes.load(block + at * pitch)
+                            term = lanes.load(block + position * value_stride)
                             total.value = fma(term, weight, total.value)
-                        ahead.after_reading(len(columns) * target.lanes * F32.itemsize)
+                        prefetcher.after_reading(len(columns) * target.lanes * F32.itemsize)
                     for total, lanes in zip(totals, columns, strict=True):
-                        lanes.store(results + inner, total.value)
+                        lanes.store(output + inner, total.value)
         return code.kernel("weighted_values", blocks.count, self._cycles(target))

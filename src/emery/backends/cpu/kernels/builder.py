@@ -1,4 +1,4 @@
-"""The builder that kernel generators write with. `emery.plan.kernel` has the calling convention."""
+"""The builder in which kernel generators emit code, by the convention of `emery.plan.kernel`."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -15,10 +15,18 @@ from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, Kernel
 
 
 class KernelSpec(Protocol):
+    """A hashable description of a kernel, from which its code is generated."""
+
     def generate(self, target: Target) -> Kernel: ...
 
 
 class KernelBuilder(RoutineBuilder):
+    """Emits a kernel that has one operand for each of `dtypes`.
+
+    `operands` are pointers to them. A call does the units from `begin` to `end`, and `scratch` is
+    the calling thread's scratch memory.
+    """
+
     def __init__(self, target: Target, dtypes: Sequence[np.dtype]) -> None:
         super().__init__(target)
         self._arguments = self.pointer_parameter(I64)
@@ -32,6 +40,7 @@ class KernelBuilder(RoutineBuilder):
         ]
 
     def size(self, size: Size) -> Index:
+        """The value of a size in generated code: a constant, or a load from the arguments."""
         if isinstance(size, int) and (self.target.embeds_sizes or size in (0, 1)):
             return size
         if size not in self._sizes:
@@ -44,11 +53,11 @@ class KernelBuilder(RoutineBuilder):
         return self.pointer(self._buffers[FAULT_BUFFER], I64)
 
     def fail_if(self, condition: Expr, fault: Fault, value: Index = 0, limit: Index = 0) -> None:
-        """Report to Python and leave the kernel, since a native fault would end the process."""
+        """Record a fault and return if a condition holds, since a trap would end the process."""
         self._report_if(condition, int(fault), value, limit)
 
     def jump_if(self, condition: Expr, distance: Index) -> None:
-        """Leave the kernel, and have the executor go on `distance` steps after the next."""
+        """Return if a condition holds, and have the executor skip `distance` steps."""
         self._report_if(condition, JUMP, distance, 0)
 
     def _report_if(self, condition: Expr, code: int, value: Index, limit: Index) -> None:
@@ -58,4 +67,6 @@ class KernelBuilder(RoutineBuilder):
             self.ret()
 
     def kernel(self, name: str, units: Size, unit_cycles: Size, scratch_bytes: Size = 0) -> Kernel:
-        return Kernel(self.finish(name), tuple(self._sizes), units, unit_cycles, scratch_bytes)
+        """Finish the routine, and describe its work to the executor."""
+        routine, sizes = self.finish(name), tuple(self._sizes)
+        return Kernel(routine, len(self.operands), sizes, units, unit_cycles, scratch_bytes)

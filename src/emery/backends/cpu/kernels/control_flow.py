@@ -12,52 +12,58 @@ from emery.plan.kernel import Fault, Kernel
 
 @dataclass(frozen=True)
 class JumpUnless:
-    """Go on `distance` steps after the next, unless the one operand is true."""
+    """Skip `distance` steps unless the condition, the only operand, is true."""
 
     distance: int
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [BOOL])
-        code.jump_if(~code.operands[0][0], code.size(self.distance))
+        (condition,) = code.operands
+        code.jump_if(~condition[0], code.size(self.distance))
         return code.kernel("jump", 1, 1)
 
 
 @dataclass(frozen=True)
 class Iterate:
-    """Before a loop, jump over it if it does not run. After it, count, and jump back if it does.
+    """The test at either end of a loop. Operands: the counter, the trip count, the condition.
 
-    Operands: the iteration's number, the most iterations, the condition; others are not read.
+    With a positive `distance` it comes before the body: it resets the counter, and skips a loop
+    that does not run. With a negative one it comes after: it counts, and jumps back if the loop
+    goes on.
     """
 
     distance: int
 
     def generate(self, target: Target) -> Kernel:
         code, is_entry = KernelBuilder(target, [I64, I64, BOOL]), self.distance > 0
-        iteration, most, condition = code.operands
+        iteration, trip_count, condition = code.operands
         iteration[0] = 0 if is_entry else iteration[0] + 1
-        runs = (iteration[0] < most[0]) & condition[0]
+        runs = (iteration[0] < trip_count[0]) & condition[0]
         code.jump_if(~runs if is_entry else runs, code.size(self.distance))
         return code.kernel("iterate", 1, 1)
 
 
 @dataclass(frozen=True)
 class StoreScanOutput:
-    """Operands: the iteration's number, a dense row, and the stack of them."""
+    """Store one iteration's row of a scan output.
+
+    Operands: the loop's counter, the contiguous row, and the stack of all rows.
+    """
 
     row_bytes: Size
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [I64, U8, U8])
         (iteration, row, stack), length = code.operands, code.size(self.row_bytes)
-        place = stack + iteration[0] * length
+        destination = stack + iteration[0] * length
         for lanes in vector_loop(code, length):
-            lanes.store(place, lanes.load(row))
+            lanes.store(destination, lanes.load(row))
         return code.kernel("row", 1, 1)
 
 
 @dataclass(frozen=True)
 class FailRequirements:
-    """Stands before a body. The runtime gives it work only if the sizes do not suit that body."""
+    """Fail before a body. The runtime gives it a unit only if a requirement is broken."""
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [])

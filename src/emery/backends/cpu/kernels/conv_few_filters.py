@@ -1,4 +1,15 @@
-"""Convolution with very few filters. Vectors run along each window, not across the filters."""
+"""NHWC convolution with very few output channels, which is vectorized along K instead of N.
+
+Each output is a dot product, and a vector of neighboring pixels is finished at once:
+
+    for image, output row, run of `lanes` pixels:       # one unit
+        for output channel:
+            for tap:
+                for vector of K:
+                    for pixel in run:                   # unrolled, an accumulator each
+                        accumulators[pixel] += source[pixel, tap, k] * weights[channel, tap, k]
+            output[run, channel] = epilogue(horizontal sum of each accumulator)
+"""
 
 from dataclasses import dataclass
 
@@ -17,10 +28,10 @@ from emery.plan.kernel import Kernel
 
 @dataclass(frozen=True)
 class FewFilterConv:
-    """Operands: the source, weights as [filter][taps][depth], and the epilogue's.
+    """Convolution as dot products. Operands: source, weights, and the epilogue's.
 
-    `source` holds the strides of the batch and spatial axes. Each tap reads `depth` contiguous
-    elements. The window has no padding. A unit is one vector of neighboring pixels.
+    The weights are [output channel][tap][K]. `source_strides` are those of the batch and spatial
+    axes. Each tap reads `k` contiguous elements, and the window has no padding.
     """
 
     batch: Size
@@ -32,38 +43,50 @@ class FewFilterConv:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes])
-        window = self.window
-        run = target.lanes
-        (*outer, width), (source, weights, *_) = window.output_shape, code.operands
+        source, weights, *epilogue_operands = code.operands
+        epilogue, window, run = self.epilogue.bind(epilogue_operands), self.window, target.lanes
+        *outer, width = window.output_shape
         space = (self.batch, *outer, dim.ceil_divide(width, run))
-        *corners, pitch = (
+        *outer_strides, pixel_stride = (
             self.source_strides[0],
             *(a * b for a, b in zip(self.source_strides[1:], window.strides, strict=True)),
         )
-        rows = [corners, *(strides[:-2] for strides in self.epilogue.strides)]
-        runs = StridedLoop(code, space, [axis_strides(window.rank, len(space), run), *((*s, 0) for s in rows)])
-        reach = tuple(a * b for a, b in zip(self.source_strides[1:], window.dilations, strict=True))
-        numbers = tuple(
+        rows = [outer_strides, *(strides[:-2] for strides in self.epilogue.strides)]
+        runs = StridedLoop(
+            code, space, [axis_strides(window.rank, len(space), run), *((*s, 0) for s in rows)]
+        )
+        tap_strides = tuple(
+            a * b for a, b in zip(self.source_strides[1:], window.dilations, strict=True)
+        )
+        weight_strides = tuple(
             dim.product(window.kernel_shape[axis + 1 :]) * self.k for axis in range(window.rank)
         )
         for first, corner, *offsets in runs.iterate(code.begin, code.end):
-            left = code.index(code.size(width) - first)
+            remaining = code.index(code.size(width) - first)
             # Pixels past the end repeat the last one, and are never stored.
             pixels = [
-                source + (corner + (minimum(left - 1, at) + first) * code.size(pitch))
-                for at in range(run)
+                source + (corner + (minimum(remaining - 1, lane) + first) * code.size(pixel_stride))
+                for lane in range(run)
             ]
-            stored = Lanes(code, first, run, code.iota(run, I32) < minimum(left, run).to(I32))
-            for number in code.loop(self.out_channels):
+            run_lanes = Lanes(
+                code, first, run, code.iota(run, I32) < minimum(remaining, run).to(I32)
+            )
+            for channel in code.loop(self.out_channels):
                 totals = [code.variable(code.constant(0, F32, run)) for _ in pixels]
-                own = weights + number * (window.tap_count * self.k)
-                for step, tap in StridedLoop(code, window.kernel_shape, [reach, numbers]).iterate():
+                channel_weights = weights + channel * (window.tap_count * self.k)
+                taps = StridedLoop(code, window.kernel_shape, [tap_strides, weight_strides])
+                for source_offset, weight_offset in taps.iterate():
                     for lanes in vector_loop(code, self.k):
-                        factor = lanes.load(own + tap)
+                        weight = lanes.load(channel_weights + weight_offset)
                         for total, pixel in zip(totals, pixels, strict=True):
-                            total.value = fma(lanes.load(pixel + step), factor, total.value)
+                            x = lanes.load(pixel + source_offset)
+                            total.value = fma(x, weight, total.value)
                 pairs = list(zip(offsets, self.epilogue.strides, strict=True))
-                places = [start + number * code.size(strides[-1]) for start, strides in pairs]
+                channel_offsets = [
+                    start + channel * code.size(strides[-1]) for start, strides in pairs
+                ]
                 sums = horizontal_sums([total.value for total in totals])
-                self.epilogue.store(stored, places, sums, [strides[-2] for _, strides in pairs])
+                epilogue.store(
+                    run_lanes, channel_offsets, sums, [strides[-2] for _, strides in pairs]
+                )
         return code.kernel("dots", runs.count, self.out_channels * (window.tap_count * self.k + 40))

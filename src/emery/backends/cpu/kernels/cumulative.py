@@ -1,4 +1,4 @@
-"""Running sums and products along one axis."""
+"""Cumulative sums and products along one axis."""
 
 import operator
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ from emery.plan.strides import Access
 
 @dataclass(frozen=True)
 class CumulativeScan:
-    """Operands: the source and the output. The last axis of `shape` is the one run along."""
+    """A scan along the last axis of `shape`. Operands: the source and the output.
+
+    Vectors run across rows, and f32 is accumulated in f64.
+    """
 
     shape: Shape
     source: Access
@@ -24,6 +27,7 @@ class CumulativeScan:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [self.source.dtype] * 2)
+        source, output = code.operands
         dtype = F64 if self.source.dtype == F32 else self.source.dtype
         combine = operator.mul if self.is_product else operator.add
         accesses = (self.source, self.output)
@@ -33,16 +37,18 @@ class CumulativeScan:
         for offsets, (lanes,) in rows.iterate():
             total = code.variable(code.constant(self.is_product, dtype, lanes.width))
             for position in code.loop(code.size(self.shape[-1])):
-                source, output = (
+                source_row, output_row = (
                     pointer + (start + position * code.size(access.strides[-1]))
-                    for pointer, start, access in zip(code.operands, offsets, accesses, strict=True)
+                    for pointer, start, access in zip(
+                        (source, output), offsets, accesses, strict=True
+                    )
                 )
                 before = total.value
                 total.value = after = combine(
-                    before, lanes.load(source, rows.inner_strides[0]).to(dtype)
+                    before, lanes.load(source_row, rows.inner_strides[0]).to(dtype)
                 )
                 lanes.store(
-                    output,
+                    output_row,
                     (before if self.is_exclusive else after).to(output.dtype),
                     rows.inner_strides[1],
                 )

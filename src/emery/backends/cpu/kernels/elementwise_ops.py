@@ -1,4 +1,4 @@
-"""The code of each elementwise operator. One that is absent here runs in NumPy."""
+"""The code generator of each elementwise operator. One that is absent here runs in NumPy."""
 
 import math
 import operator
@@ -20,14 +20,16 @@ COMPUTABLE = ARITHMETIC | BOOLEANS
 
 
 class ElementwiseOp(NamedTuple):
+    """An operator's code generator, its dtypes, and its rough cost for one vector."""
+
     emit: Callable[..., Expr]
-    dtypes: DtypeSet  # What every operand and the result must be among.
+    dtypes: DtypeSet  # Those that its operands and its result may have.
     cycles: int = 1
     takes_lanes: bool = False  # `emit` takes the `Lanes` first, to ignore those that are masked.
 
 
 def nan_propagating_max(a: Expr, b: Expr) -> Expr:
-    """The maximum, which is NaN if either is."""
+    """The maximum, which is NaN if either operand is."""
     return select(b.ne(b), b, maximum(a, b)) if a.is_float else maximum(a, b)
 
 
@@ -47,7 +49,7 @@ def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
     lanes.code.fail_if(reduce_lanes(b.eq(0), operator.or_), Fault.DIVISION_BY_ZERO)
     if not a.is_signed:
         return a // b
-    # The least integer divided by -1 would trap; negating it wraps instead.
+    # The minimum integer divided by -1 would trap; negating it wraps instead.
     negates = b.eq(-1)
     return select(negates, -a, a.binary("sdiv", select(negates, 1, b)))
 
@@ -60,7 +62,7 @@ def _modulo(lanes: Lanes, a: Expr, b: Expr, *, fmod: int) -> Expr:
 
 
 def _shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
-    """LLVM leaves a shift by the whole width, or more, undefined."""
+    """Emit BitShift, including shifts by the whole width or more, which LLVM leaves undefined."""
     width = 8 * x.dtype.itemsize
     fits = amount.in_range(width)
     if direction == "RIGHT" and x.is_signed:
@@ -84,7 +86,7 @@ def _is_infinite(x: Expr, *, detect_negative: int, detect_positive: int) -> Expr
 
 
 def _exp_minus_one(x: Expr) -> Expr:
-    # The plain form cancels near zero; this equal one does not.
+    # exp(x) - 1 cancels near zero. The equivalent form with tanh does not.
     half = vector_math.tanh(x * 0.5)
     return select(x > 1, vector_math.exp(x) - 1.0, half * 2.0 / (1.0 - half))
 
@@ -123,12 +125,15 @@ def _gelu(x: Expr, *, approximate: str) -> Expr:
 
 
 def _intrinsic_op(name: str, cycles: int = 1) -> ElementwiseOp:
+    """An operator that is an LLVM intrinsic, which may call the C library."""
     return ElementwiseOp(lambda *operands: intrinsic(name, *operands), NATIVE_FLOATS, cycles)
 
 
 def _vector_math_op(name: str, emit: Callable[[Expr], Expr]) -> ElementwiseOp:
-    """For f32, that is. The C library has f64."""
-    return ElementwiseOp(lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), NATIVE_FLOATS, 30)
+    """An operator that uses `emit` for f32, and the C library's function for f64."""
+    return ElementwiseOp(
+        lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), NATIVE_FLOATS, 30
+    )
 
 
 def _f32_op(emit: Callable[..., Any], cycles: int = 12) -> ElementwiseOp:

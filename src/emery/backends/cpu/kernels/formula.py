@@ -1,4 +1,4 @@
-"""Elementwise formulas: a kernel's whole work, or the epilogue that finishes another's results."""
+"""Formulas: fused elementwise expressions, which are a whole kernel or another's epilogue."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,19 +12,25 @@ from emery.backends.cpu.kernels.loops import Lanes
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
 from emery.codegen.expr import Expr, Index
+from emery.codegen.pointer import Pointer
 from emery.plan.strides import Access
 
 
 class Leaf(Enum):
+    """The kinds of instruction that have no inputs."""
+
     RESULT = auto()  # What the kernel computed before its epilogue.
-    OPERAND = auto()  # Holds the operand's number.
-    CONSTANT = auto()  # Holds the bytes, which keep NaN and -0.0 apart from other values.
-    SIZE = auto()  # Holds the size.
+    OPERAND = auto()  # An element of the operand whose index the instruction holds.
+    CONSTANT = auto()  # Held as bytes, so that NaN equals itself and -0.0 differs from 0.0.
+    SIZE = auto()  # The value of the size that the instruction holds.
     POSITION = auto()  # The index along the last axis.
 
 
 class Instruction(NamedTuple):
-    """A leaf, or an operation on earlier terms, which `holds` its attributes."""
+    """A leaf, or the name of an operator that is applied to earlier instructions.
+
+    The last field is a leaf's value, or an operator's attributes as (name, value) pairs.
+    """
 
     kind: Leaf | str
     dtype: np.dtype
@@ -34,14 +40,17 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class AttributeRef:
-    """Stands for an attribute whose value is that of an earlier term."""
+    """An attribute whose value is the result of an earlier instruction."""
 
     instruction: int
 
 
 @dataclass(frozen=True)
 class Formula:
-    """The last term goes to the last access. Its operands are the last of their kernel's."""
+    """A list of instructions, the last of which is stored to the last operand.
+
+    `accesses` has the dtype and the strides of each operand.
+    """
 
     instructions: tuple[Instruction, ...]
     accesses: tuple[Access, ...]
@@ -56,62 +65,74 @@ class Formula:
 
     @property
     def row_strides(self) -> list[Shape]:
+        """Each operand's strides along all axes but the last."""
         return [access.strides[:-1] for access in self.accesses]
 
     @property
     def cycles(self) -> int:
-        """The rough cost of one vector."""
-        computed = (
-            ELEMENTWISE_OPS[t.kind].cycles for t in self.instructions if isinstance(t.kind, str)
-        )
-        return sum(computed) + 2 * len(self.accesses)
+        """The rough cost of evaluating one vector."""
+        names = (item.kind for item in self.instructions if isinstance(item.kind, str))
+        return sum(ELEMENTWISE_OPS[name].cycles for name in names) + 2 * len(self.accesses)
+
+    def bind(self, pointers: Sequence[Pointer]) -> "BoundFormula":
+        """Attach the kernel's pointers to this formula's operands."""
+        assert [pointer.dtype for pointer in pointers] == self.dtypes
+        return BoundFormula(self, pointers)
+
+
+@dataclass(frozen=True)
+class BoundFormula:
+    """A formula with pointers to its operands, which emits its code inside a kernel."""
+
+    formula: Formula
+    pointers: Sequence[Pointer]
 
     def store(
         self,
         lanes: Lanes,
         offsets: Sequence[Index],
         result: Expr | None = None,
-        steps: Sequence[Size] | None = None,
+        strides: Sequence[Size] | None = None,
     ) -> None:
-        """Evaluate at `lanes` of the row at `offsets`. `steps` default to the last strides."""
+        """Evaluate the formula for some lanes of a row, and store the value.
+
+        `offsets` locate the row in each operand, and `result` is the value of `Leaf.RESULT`.
+        `strides` are those between lanes, and default to each operand's last.
+        """
         code = lanes.code
-        pointers = code.operands[-len(self.accesses) :]
-        rows = [pointer + offset for pointer, offset in zip(pointers, offsets, strict=True)]
-        steps = steps or [access.strides[-1] for access in self.accesses]
+        rows = [pointer + offset for pointer, offset in zip(self.pointers, offsets, strict=True)]
+        strides = strides or [operand[-1] for operand in self.formula.strides]
         values: list[Any] = []
-        for term in self.instructions:
-            match term.kind:
+        for kind, dtype, input_indices, payload in self.formula.instructions:
+            match kind:
                 case Leaf.RESULT:
                     value = result
                 case Leaf.OPERAND:
-                    value = lanes.load(rows[term.holds], steps[term.holds])
+                    value = lanes.load(rows[payload], strides[payload])
                 case Leaf.CONSTANT:
-                    as_number = (
-                        term.dtype if term.dtype in COMPUTABLE else f"i{term.dtype.itemsize}"
-                    )
-                    number = np.frombuffer(term.holds, as_number).item()
-                    value = code.constant(number, term.dtype, lanes.width)
+                    as_number = dtype if dtype in COMPUTABLE else f"i{dtype.itemsize}"
+                    number = np.frombuffer(payload, as_number).item()
+                    value = code.constant(number, dtype, lanes.width)
                 case Leaf.SIZE:
-                    value = code.index(code.size(term.holds)).to(term.dtype).splat(lanes.width)
+                    value = code.index(code.size(payload)).to(dtype).splat(lanes.width)
                 case Leaf.POSITION:
-                    value = (code.iota(lanes.width, I64) + lanes.start).to(term.dtype)
+                    value = (code.iota(lanes.width, I64) + lanes.start).to(dtype)
                 case str(name):
-                    operation = ELEMENTWISE_OPS[name]
-                    inputs = [None if number is None else values[number] for number in term.inputs]
-                    context = [lanes] if operation.takes_lanes else []
+                    op = ELEMENTWISE_OPS[name]
+                    inputs = [None if index is None else values[index] for index in input_indices]
+                    context = [lanes] if op.takes_lanes else []
                     attributes = {
                         key: values[item.instruction] if isinstance(item, AttributeRef) else item
-                        for key, item in term.holds
+                        for key, item in payload
                     }
-                    value = operation.emit(*context, *inputs, **attributes)
+                    value = op.emit(*context, *inputs, **attributes)
             values.append(value)
-        lanes.store(rows[-1], values[-1], steps[-1])
+        lanes.store(rows[-1], values[-1], strides[-1])
 
     def prefetch(self, lanes: Lanes, offsets: Sequence[Index], rows_ahead: int) -> None:
-        """Ask for the same lanes of a later row, in each operand that has dense rows."""
-        pointers = lanes.code.operands[-len(self.accesses) :]
-        for pointer, offset, (*_, down, across) in zip(
-            pointers, offsets, self.strides, strict=True
-        ):
-            if across == 1 and down != 0:
-                (pointer + offset + lanes.start + lanes.code.size(down * rows_ahead)).prefetch()
+        """Prefetch the same lanes of a later row, in each operand that has contiguous rows."""
+        operands = zip(self.pointers, offsets, self.formula.strides, strict=True)
+        for pointer, offset, (*_, row_stride, lane_stride) in operands:
+            if lane_stride == 1 and row_stride != 0:
+                first = pointer + offset + lanes.start
+                (first + lanes.code.size(row_stride * rows_ahead)).prefetch()

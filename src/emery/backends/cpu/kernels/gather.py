@@ -1,9 +1,9 @@
-"""Read or write elements chosen by indices, each checked against its axis."""
+"""Gather and scatter kernels, which check each index against the size of its axis."""
 
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
@@ -16,35 +16,42 @@ from emery.codegen.target import Target
 from emery.plan.kernel import Fault, Kernel
 from emery.plan.strides import Access
 
+Item = TypeVar("Item")
+
 
 class IndexedAxis(NamedTuple):
+    """An axis of the table, with its size and stride, and the indices that select along it."""
+
     indices: Access
     size: Size
     stride: Size
 
 
 def _table_offset(
-    lanes: Lanes, axes: Sequence[IndexedAxis], rows: Sequence[Pointer], steps: Sequence[Size]
+    lanes: Lanes,
+    axes: Sequence[IndexedAxis],
+    rows: Sequence[Pointer],
+    index_strides: Sequence[Size],
 ) -> Index:
-    """The offset into the table that the indices at `lanes` stand for."""
+    """Load and check the indices at `lanes`, and return the table offset that they select."""
     code = lanes.code
     offset: Index = 0
-    for axis, row, step in zip(axes, rows, steps, strict=True):
-        given, size = row[lanes.start * code.size(step)].to(I64), code.size(axis.size)
-        index = select(given < 0, given + size, given)
-        code.fail_if(~index.in_range(size), Fault.INDEX_OUT_OF_RANGE, given, size)
+    for axis, row, stride in zip(axes, rows, index_strides, strict=True):
+        raw_index, size = row[lanes.start * code.size(stride)].to(I64), code.size(axis.size)
+        index = select(raw_index < 0, raw_index + size, raw_index)
+        code.fail_if(~index.in_range(size), Fault.INDEX_OUT_OF_RANGE, raw_index, size)
         offset += index * code.size(axis.stride)
     return offset
 
 
-def _vector_width(target: Target, index_steps: Sequence[Size]) -> int:
-    """A vector can be moved at once only if one index serves its whole row."""
-    return target.lanes if all(step == 0 for step in index_steps) else 1
+def _vector_width(target: Target, index_strides: Sequence[Size]) -> int:
+    """The elements to move at once: a vector only if the indices are constant along a row."""
+    return target.lanes if all(stride == 0 for stride in index_strides) else 1
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Operands: the table, the indices for each of `axes`, and the epilogue's."""
+    """Read a table by indices. Operands: the table, each axis's indices, and the epilogue's."""
 
     shape: Shape
     table: Access
@@ -52,31 +59,34 @@ class Gather:
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        accesses, own = [self.table, *(axis.indices for axis in self.axes)], 1 + len(self.axes)
-        code = KernelBuilder(
-            target, [*(access.dtype for access in accesses), *self.epilogue.dtypes]
-        )
-        rows = RowLoop(
-            code, self.shape, [*(access.strides for access in accesses), *self.epilogue.strides]
-        )
-        width = _vector_width(target, rows.inner_strides[1:own])
+        accesses = [self.table, *(axis.indices for axis in self.axes), *self.epilogue.accesses]
+        code = KernelBuilder(target, [access.dtype for access in accesses])
+        table, indices, epilogue_operands = self._unpack(code.operands)
+        epilogue = self.epilogue.bind(epilogue_operands)
+        rows = RowLoop(code, self.shape, [access.strides for access in accesses])
+        table_stride, index_strides, epilogue_strides = self._unpack(rows.inner_strides)
+        width = _vector_width(target, index_strides)
         for offsets, (lanes,) in rows.iterate(width=width):
-            table, *indices = map(operator.add, code.operands[:own], offsets)
-            found = lanes.load(
-                table + _table_offset(lanes, self.axes, indices, rows.inner_strides[1:own]),
-                rows.inner_strides[0],
-            )
-            self.epilogue.store(lanes, offsets[own:], found, rows.inner_strides[own:])
-        return code.kernel(
-            "gather", rows.units, (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
-        )
+            table_offset, index_offsets, epilogue_offsets = self._unpack(offsets)
+            table_row = table + table_offset
+            index_rows = list(map(operator.add, indices, index_offsets))
+            selected = table_row + _table_offset(lanes, self.axes, index_rows, index_strides)
+            values = lanes.load(selected, table_stride)
+            epilogue.store(lanes, epilogue_offsets, values, epilogue_strides)
+        cycles = (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
+        return code.kernel("gather", rows.units, cycles)
+
+    def _unpack(self, items: Sequence[Item]) -> tuple[Item, Sequence[Item], Sequence[Item]]:
+        """Split one item per operand into the table's, the indices' and the epilogue's."""
+        table, *rest = items
+        return table, rest[: len(self.axes)], rest[len(self.axes) :]
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """Operands: the table, the indices for each of `axes`, and the updates.
+    """Write a table by indices. Operands: the table, each axis's indices, and the updates.
 
-    It is one unit of work, so that of several updates of one place the last always wins.
+    It is one unit of work, so that the last of several updates of one element always wins.
     """
 
     shape: Shape
@@ -88,10 +98,10 @@ class Scatter:
         accesses = [self.table, *(axis.indices for axis in self.axes), self.updates]
         code = KernelBuilder(target, [access.dtype for access in accesses])
         rows = RowLoop(code, self.shape, [access.strides for access in accesses])
-        table_step, *index_steps, update_step = rows.inner_strides
+        table_stride, *index_strides, update_stride = rows.inner_strides
         code.end = code.index(code.size(rows.units))
-        for offsets, (lanes,) in rows.iterate(width=_vector_width(target, index_steps)):
+        for offsets, (lanes,) in rows.iterate(width=_vector_width(target, index_strides)):
             table, *indices, updates = map(operator.add, code.operands, offsets)
-            place = table + _table_offset(lanes, self.axes, indices, index_steps)
-            lanes.store(place, lanes.load(updates, update_step), table_step)
+            destination = table + _table_offset(lanes, self.axes, indices, index_strides)
+            lanes.store(destination, lanes.load(updates, update_stride), table_stride)
         return code.kernel("scatter", 1, 1)

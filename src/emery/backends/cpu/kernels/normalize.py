@@ -1,4 +1,4 @@
-"""Softmax and layer normalization, along contiguous rows."""
+"""Softmax, layer normalization and RMS normalization, along contiguous rows."""
 
 import math
 import operator
@@ -6,8 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import MAX_F32_SUM_TERMS, RowReducer, Lanes, StridedLoop, vector_loop
+from emery.backends.cpu.kernels.formula import BoundFormula, Formula
+from emery.backends.cpu.kernels.loops import (
+    MAX_F32_SUM_TERMS,
+    Lanes,
+    RowReducer,
+    StridedLoop,
+    vector_loop,
+)
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, F64
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
@@ -19,7 +25,10 @@ from emery.plan.kernel import Kernel
 
 @dataclass(frozen=True)
 class Softmax:
-    """Operands: the source and the output, with these strides over all axes but the last."""
+    """Softmax or LogSoftmax along the last axis. Operands: the source and the output.
+
+    Their strides are along all axes but the last.
+    """
 
     shape: Shape
     source_strides: Shape
@@ -28,46 +37,48 @@ class Softmax:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32])
+        source, output = code.operands
         rows = StridedLoop(code, self.shape[:-1], [self.source_strides, self.output_strides])
-        for offsets in rows.iterate(code.begin, code.end):
-            self._row(code, *map(operator.add, code.operands, offsets))
+        for source_offset, output_offset in rows.iterate(code.begin, code.end):
+            self._emit_row(code, source + source_offset, output + output_offset)
         return code.kernel("softmax", rows.count, self.shape[-1] * 16 // target.lanes + 50)
 
-    def _row(self, code: KernelBuilder, source: Pointer, output: Pointer) -> None:
+    def _emit_row(self, code: KernelBuilder, source: Pointer, output: Pointer) -> None:
         length = code.size(self.shape[-1])
         # This maximum may miss a NaN, but the sums below cannot.
-        peaks = RowReducer(code.constant(-math.inf, F32), maximum)
-        peak = peaks.add_row(code, length, lambda lanes: lanes.load(source)).result()
+        maxima = RowReducer(code.constant(-math.inf, F32), maximum)
+        row_max = maxima.add_row(code, length, lambda lanes: lanes.load(source)).result()
 
         def shifted(lanes: Lanes) -> Expr:
-            return lanes.load(source) - peak
+            return lanes.load(source) - row_max
 
-        def store_power(lanes: Lanes) -> Expr:
-            power = exp_of_nonpositive(shifted(lanes))
-            lanes.store(output, power)
-            return power
+        def store_exp(lanes: Lanes) -> Expr:
+            exponential = exp_of_nonpositive(shifted(lanes))
+            lanes.store(output, exponential)
+            return exponential
 
-        def power_below_peak(lanes: Lanes) -> Expr:
+        def exp_below_max(lanes: Lanes) -> Expr:
             x = shifted(lanes)
             return select(x.eq(0), 0, exp_of_nonpositive(x))
 
         if self.is_log:
-            # The peak's own 1 is kept out of the sum, where it would swamp small terms.
+            # The maximum's own 1 is kept out of the sum, where it would swamp small terms.
             ties = _sum(code, self.shape[-1], lambda lanes: shifted(lanes).eq(0)) - 1
-            shift = log1p((_sum(code, self.shape[-1], power_below_peak) + ties).to(F32))
+            shift = log1p((_sum(code, self.shape[-1], exp_below_max) + ties).to(F32))
             for lanes in vector_loop(code, length):
                 lanes.store(output, shifted(lanes) - shift)
         else:
-            scale = (1.0 / _sum(code, self.shape[-1], store_power)).to(F32)
+            scale = (1.0 / _sum(code, self.shape[-1], store_exp)).to(F32)
             for lanes in vector_loop(code, length):
                 lanes.store(output, lanes.load(output) * scale)
 
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """Zero mean and unit variance along the last axis. Operands: the source; the epilogue's.
+    """Normalize the last axis to zero mean and unit variance.
 
-    Unless it `is_centered`, the mean is taken to be zero already, as in RMS normalization.
+    Operands: the source, and the epilogue's, which applies any scale and bias. Without
+    `is_centered`, the mean is taken to be zero, which is RMS normalization.
     """
 
     shape: Shape
@@ -78,13 +89,17 @@ class LayerNorm:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, *self.epilogue.dtypes])
+        source, *epilogue_operands = code.operands
+        epilogue = self.epilogue.bind(epilogue_operands)
         rows = StridedLoop(code, self.shape[:-1], [self.source_strides, *self.epilogue.row_strides])
         for first, *offsets in rows.iterate(code.begin, code.end):
-            self._row(code, code.operands[0] + first, offsets)
+            self._emit_row(code, source + first, epilogue, offsets)
         cycles = self.shape[-1] * (self.epilogue.cycles + 2) // target.lanes + 80
         return code.kernel("standardise", rows.count, cycles)
 
-    def _row(self, code: KernelBuilder, source: Pointer, offsets: list[Index]) -> None:
+    def _emit_row(
+        self, code: KernelBuilder, source: Pointer, epilogue: BoundFormula, offsets: list[Index]
+    ) -> None:
         length = code.size(self.shape[-1])
 
         def average(term: Callable[[Lanes], Expr]) -> Expr:
@@ -94,21 +109,21 @@ class LayerNorm:
         def centered(lanes: Lanes) -> Expr:
             return lanes.load(source) if mean is None else lanes.load(source) - mean
 
-        def squared_distance(lanes: Lanes) -> Expr:
-            distance = centered(lanes)
-            return distance * distance
+        def squared_deviation(lanes: Lanes) -> Expr:
+            deviation = centered(lanes)
+            return deviation * deviation
 
         mean = average(lambda lanes: lanes.load(source)).to(F32) if self.is_centered else None
-        scale = (1.0 / intrinsic("sqrt", average(squared_distance) + self.epsilon)).to(F32)
+        scale = (1.0 / intrinsic("sqrt", average(squared_deviation) + self.epsilon)).to(F32)
         for lanes in vector_loop(code, length):
-            self.epilogue.store(lanes, offsets, centered(lanes) * scale)
+            epilogue.store(lanes, offsets, centered(lanes) * scale)
 
 
 def _sum(code: KernelBuilder, length: Size, term: Callable[[Lanes], Expr]) -> Expr:
-    """In f64, of runs that are short enough to be summed in f32 without drifting."""
+    """Sum `term` over a row: in f32 within chunks short enough not to drift, and those in f64."""
     total, count = code.variable(code.constant(0, F64)), code.size(length)
     for start in code.loop(count, step=MAX_F32_SUM_TERMS):
-        run = RowReducer(code.constant(0, F32), operator.add)
-        run.add_row(code, minimum(count - start, MAX_F32_SUM_TERMS), term, start)
-        total.value += run.result().to(F64)
+        chunk = RowReducer(code.constant(0, F32), operator.add)
+        chunk.add_row(code, minimum(count - start, MAX_F32_SUM_TERMS), term, start)
+        total.value += chunk.result().to(F64)
     return total.value

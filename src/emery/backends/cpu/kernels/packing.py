@@ -1,4 +1,4 @@
-"""The right matrix of a product as panels: [panel][depth][tile width], padded with zeros."""
+"""Pack a GEMM's B at run time into panels, [panel][K][NR]."""
 
 import math
 from dataclasses import dataclass
@@ -20,46 +20,49 @@ def pack_panel(
     code: KernelBuilder,
     source: Pointer,
     strides: Shape,
-    depth: Size,
+    k: Size,
     columns: Index,
     panel: Pointer,
-    width: int,
+    nr: int,
 ) -> None:
-    """Generate the copy of one panel of a matrix that is known only at run time."""
-    depth_stride, column_stride = strides
-    lanes = math.gcd(code.target.lanes, width)
-    if depth_stride == 1 and column_stride != 1:
-        for first in code.loop(width, step=lanes):
-            # Columns past the end repeat the last one; their sums are never stored.
-            picks = (minimum(first + lane, columns - 1) for lane in range(lanes))
-            rows = [source + pick * code.size(column_stride) for pick in picks]
-            _pack_transposed(code, rows, code.size(depth), panel + first, width)
+    """Emit the copy of `columns` columns of B into one panel. `strides` are along K and N."""
+    k_stride, n_stride = strides
+    lanes = math.gcd(code.target.lanes, nr)
+    if k_stride == 1 and n_stride != 1:
+        for first in code.loop(nr, step=lanes):
+            # Columns past the end repeat the last one; their results are never stored.
+            indices = (minimum(first + lane, columns - 1) for lane in range(lanes))
+            rows = [source + index * code.size(n_stride) for index in indices]
+            _pack_transposed(code, rows, code.size(k), panel + first, nr)
         return
-    for k in code.loop(code.size(depth)):
-        for first in range(0, width, lanes):
+    for k_index in code.loop(code.size(k)):
+        for first in range(0, nr, lanes):
             is_whole = isinstance(columns, int) and first + lanes <= columns
-            left = code.index(columns - first).to(I32)
-            part = Lanes(code, first, lanes, None if is_whole else code.iota(lanes, I32) < left)
-            values = part.load(source + k * code.size(depth_stride), column_stride)
-            (panel + (k * width + first)).store(values)
+            remaining = code.index(columns - first).to(I32)
+            part = Lanes(
+                code, first, lanes, None if is_whole else code.iota(lanes, I32) < remaining
+            )
+            values = part.load(source + k_index * code.size(k_stride), n_stride)
+            (panel + (k_index * nr + first)).store(values)
 
 
 def _pack_transposed(
-    code: KernelBuilder, columns: list[Pointer], depth: Index, panel: Pointer, width: int
+    code: KernelBuilder, columns: list[Pointer], k: Index, panel: Pointer, nr: int
 ) -> None:
-    for (lanes,) in vector_block_loop(code, depth, width=len(columns)):
+    """Pack columns that are contiguous along K, by transposing squares in registers."""
+    for (lanes,) in vector_block_loop(code, k, width=len(columns)):
         square = transpose_vectors([lanes.load(column) for column in columns])
-        for k, row in enumerate(square):
+        for k_index, row in enumerate(square):
             if lanes.mask is None:
-                (panel + (lanes.start + k) * width).store(row)
+                (panel + (lanes.start + k_index) * nr).store(row)
             else:
-                with code.if_(code.index(lanes.start + k) < depth):
-                    (panel + (lanes.start + k) * width).store(row)
+                with code.if_(code.index(lanes.start + k_index) < k):
+                    (panel + (lanes.start + k_index) * nr).store(row)
 
 
 @dataclass(frozen=True)
 class PackPanels:
-    """Operands: a matrix with these strides, and its panels. A unit is a panel."""
+    """Pack a K x N matrix. Operands: the matrix and its panels. A unit is one panel."""
 
     k: Size
     n: Size
@@ -69,31 +72,34 @@ class PackPanels:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32])
         source, panels = code.operands
-        for number in code.loop(code.end, code.begin):
-            first = number * self.nr
+        for panel_index in code.loop(code.end, code.begin):
+            first = panel_index * self.nr
             pack_panel(
                 code,
                 source=source + first * code.size(self.strides[1]),
                 strides=self.strides,
-                depth=self.k,
+                k=self.k,
                 columns=panel_columns(code, self.n, first, self.nr),
                 panel=panels + first * code.size(self.k),
-                width=self.nr,
+                nr=self.nr,
             )
         units = dim.ceil_divide(self.n, self.nr)
         return code.kernel("packing", units, self.k * self.nr // 2)
 
 
-def panel_columns(code: KernelBuilder, columns: Size, first: Index, width: int) -> Index:
-    """How many of `columns` lie in the panel that starts at `first`."""
-    if isinstance(columns, int) and columns % width == 0:
-        return width
-    return minimum(code.size(columns) - first, width)
+def panel_columns(code: KernelBuilder, n: Size, first: Index, nr: int) -> Index:
+    """How many of the `n` columns are in the panel that starts at column `first`."""
+    if isinstance(n, int) and n % nr == 0:
+        return nr
+    return minimum(code.size(n) - first, nr)
 
 
 @dataclass(frozen=True)
 class PackBf16Pairs:
-    """Operands: panels of f32, and the same in words of two bf16. A unit is a panel."""
+    """Convert f32 panels to bf16, with each pair along K in one word.
+
+    Operands: the f32 panels and the converted ones. A unit is one panel.
+    """
 
     panels: Size
     k: Size
@@ -101,19 +107,20 @@ class PackBf16Pairs:
 
     def generate(self, target: Target) -> Kernel:
         code, lanes = KernelBuilder(target, [F32, I32]), math.gcd(target.lanes, self.nr)
-        depth, steps = code.size(self.k), code.size((self.k + 1) // 2)
-        in_turn = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]
-        for number in code.loop(code.end, code.begin):
-            source = code.operands[0] + number * depth * self.nr
-            for step in code.loop(steps):
-                has_partner = code.index(2 * step + 1) < depth
-                rows = 2 * step, minimum(2 * step + 1, depth - 1)
+        panels, pairs = code.operands
+        k, pair_count = code.size(self.k), code.size((self.k + 1) // 2)
+        interleaving = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]
+        for panel_index in code.loop(code.end, code.begin):
+            source = panels + panel_index * k * self.nr
+            for pair in code.loop(pair_count):
+                has_partner = code.index(2 * pair + 1) < k
+                rows = 2 * pair, minimum(2 * pair + 1, k - 1)
                 for first in range(0, self.nr, lanes):
                     even, odd = ((source + (row * self.nr + first)).load(lanes) for row in rows)
                     low, high = (
                         to_bf16_flushing(x, dtype_named("bf16"))
                         for x in (even, select(has_partner, odd, 0))
                     )
-                    place = code.operands[1] + ((number * steps + step) * self.nr + first)
-                    place.store(low.shuffle(in_turn, high).bitcast_lanes(I32))
+                    destination = pairs + ((panel_index * pair_count + pair) * self.nr + first)
+                    destination.store(low.shuffle(interleaving, high).bitcast_lanes(I32))
         return code.kernel("pairing", self.panels, self.k * self.nr // 8)

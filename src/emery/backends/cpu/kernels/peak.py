@@ -1,4 +1,4 @@
-"""Multiplications and additions with nothing to wait for: as fast as a core can go."""
+"""A kernel of independent multiply-adds, which measures a core's peak FLOP rate."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ _ITERATIONS = 4096
 
 @dataclass(frozen=True)
 class Multiplying:
+    """Units of multiply-adds in registers. It has no operands."""
+
     units: int
 
     def flops(self, target: Target) -> int:
@@ -22,13 +24,13 @@ class Multiplying:
     def generate(self, target: Target) -> Kernel:
         code, lanes = KernelBuilder(target, []), target.lanes
         # What is loaded and stored cannot be optimized away.
-        places = [code.scratch + number * lanes for number in range(_ACCUMULATORS + 1)]
-        factor, *starts = (place.load(lanes) for place in places)
-        sums = list(map(code.variable, starts))
+        vectors = [code.scratch + index * lanes for index in range(_ACCUMULATORS + 1)]
+        factor, *starts = (vector.load(lanes) for vector in vectors)
+        accumulators = list(map(code.variable, starts))
         for _ in code.loop((code.end - code.begin) * _ITERATIONS):
-            for total in sums:
-                total.value = fma(factor, factor, total.value)
-        for place, total in zip(places[1:], sums, strict=True):
-            place.store(total.value)
-        scratch = len(places) * lanes * F32.itemsize
+            for accumulator in accumulators:
+                accumulator.value = fma(factor, factor, accumulator.value)
+        for vector, accumulator in zip(vectors[1:], accumulators, strict=True):
+            vector.store(accumulator.value)
+        scratch = len(vectors) * lanes * F32.itemsize
         return code.kernel("peak", self.units, _ITERATIONS * _ACCUMULATORS // 2, scratch)

@@ -6,7 +6,7 @@ from emery.codegen.expr import Expr
 
 
 def swap_blocks(upper: Expr, lower: Expr, block: int) -> tuple[Expr, Expr]:
-    """Trade the odd blocks of `upper`, each `block` lanes long, for the even ones of `lower`."""
+    """Exchange the odd blocks of `upper` with the even ones of `lower`, of `block` lanes."""
     count = upper.lanes
     low = [lane - block + count if lane & block else lane for lane in range(count)]
     high = [lane + count if lane & block else lane + block for lane in range(count)]
@@ -25,7 +25,7 @@ def transpose_vectors(rows: list[Expr]) -> list[Expr]:
 
 
 def horizontal_sums(square: list[Expr]) -> Expr:
-    """Lane i of the result is the sum of vector i. Each round halves the vectors' count."""
+    """Sum the lanes of each vector, into one lane each. Every round halves the vectors."""
     while len(square) > 1:
         block = len(square) // 2
         pairs = zip(square[:block], square[block:], strict=True)
@@ -33,14 +33,17 @@ def horizontal_sums(square: list[Expr]) -> Expr:
     return square[0]
 
 
-def interleave_vectors(parts: list[Expr]) -> list[Expr]:
-    """The first lane of each part, then the second of each, and so on, in as many vectors."""
-    count, width, results = len(parts), parts[0].lanes, []
+def interleave_vectors(vectors: list[Expr]) -> list[Expr]:
+    """Interleave vectors: lane 0 of each, then lane 1 of each, and so on."""
+    count, width, results = len(vectors), vectors[0].lanes, []
     for first in range(0, count * width, width):
         sources = [divmod(first + lane, count) for lane in range(width)]
-        result = parts[0].shuffle([place for place, _ in sources])
-        for number, part in enumerate(parts[1:], 1):
-            picks = [width + at if of == number else lane for lane, (at, of) in enumerate(sources)]
-            result = result.shuffle(picks, part)
+        result = vectors[0].shuffle([position for position, _ in sources])
+        for index, vector in enumerate(vectors[1:], 1):
+            indices = [
+                width + position if owner == index else lane
+                for lane, (position, owner) in enumerate(sources)
+            ]
+            result = result.shuffle(indices, vector)
         results.append(result)
     return results

@@ -1,15 +1,27 @@
-"""Walk decision trees. Several are walked in step, so that their loads overlap."""
+"""The tree ensemble kernel. It traverses several trees in lockstep, so their loads overlap.
+
+for block of samples:                       # one unit
+    scores[block] = the identity
+    for group of trees:
+        for sample in block:
+            while any tree is not at a leaf:
+                for tree in group:          # unrolled; a leaf is its own child
+                    node[tree] = child(node[tree], sample)
+            for tree in group, for vote of its leaf:
+                scores[sample, vote's target] += vote's weight      # or min or max
+"""
 
 import functools
 import math
 import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F64, I32, I64
 from emery.base.tree_ensemble import NODE_WORDS, WORD_OF
@@ -18,16 +30,27 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
-_TREES_IN_STEP = 8
-# The samples of a block pass through each group of trees while that is cached.
-_BLOCK_SAMPLES = 64
-_TYPICAL_WALK_CYCLES = 40
-_COMBINE = {"SUM": (operator.add, 0), "MIN": (nan_propagating_min, math.inf), "MAX": (nan_propagating_max, -math.inf)}
+_TYPICAL_TREE_CYCLES = 40
+_COMBINE = {
+    "SUM": (operator.add, 0),
+    "MIN": (nan_propagating_min, math.inf),
+    "MAX": (nan_propagating_max, -math.inf),
+}
+
+
+class _Operands(NamedTuple):
+    samples: Pointer
+    nodes: Pointer
+    roots: Pointer
+    vote_starts: Pointer  # For each leaf, and then the end of the last one's votes.
+    vote_targets: Pointer
+    vote_weights: Pointer
+    scores: Pointer
 
 
 @dataclass(frozen=True)
 class TreeTraversal:
-    """Operands: the samples, nodes, roots, votes' starts, targets and weights, and the scores."""
+    """Score samples with a tree ensemble. `_Operands` lists the operands."""
 
     dtype: np.dtype
     samples: Size
@@ -39,39 +62,52 @@ class TreeTraversal:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [self.dtype, I32, I32, I32, I32, F64, F64])
-        scores, whole = code.operands[-1], self.trees - self.trees % _TREES_IN_STEP
+        operands = _Operands(*code.operands)
+        block_size, group_size = tuning.TREE_BLOCK_SAMPLES, tuning.LOCKSTEP_TREES
+        whole = self.trees - self.trees % group_size
+        _, identity = _COMBINE[self.combination]
         for block in code.loop(code.end, code.begin):
-            first = block * _BLOCK_SAMPLES
-            stop = minimum(first + _BLOCK_SAMPLES, code.size(self.samples))
-            for place in code.loop(stop * self.targets, first * self.targets):
-                scores[place] = _COMBINE[self.combination][1]
-            for tree in code.loop(whole, step=_TREES_IN_STEP):
-                self._add_trees(code, tree, _TREES_IN_STEP, first, stop)
+            first = block * block_size
+            stop = minimum(first + block_size, code.size(self.samples))
+            for index in code.loop(stop * self.targets, first * self.targets):
+                operands.scores[index] = identity
+            for tree in code.loop(whole, step=group_size):
+                self._add_trees(code, operands, tree, group_size, first, stop)
             if whole < self.trees:
-                self._add_trees(code, whole, self.trees - whole, first, stop)
-        cycles = _BLOCK_SAMPLES * self.trees * _TYPICAL_WALK_CYCLES
-        return code.kernel("forest", dim.ceil_divide(self.samples, _BLOCK_SAMPLES), cycles)
+                self._add_trees(code, operands, whole, self.trees - whole, first, stop)
+        cycles = block_size * self.trees * _TYPICAL_TREE_CYCLES
+        return code.kernel("forest", dim.ceil_divide(self.samples, block_size), cycles)
 
     def _add_trees(
-        self, code: KernelBuilder, tree: Index, count: int, first: Index, stop: Index
+        self,
+        code: KernelBuilder,
+        operands: _Operands,
+        tree: Index,
+        count: int,
+        first: Index,
+        stop: Index,
     ) -> None:
-        samples, nodes, roots, starts, targets, weights, scores = code.operands
+        """Add the votes of `count` trees from `tree`, for the samples from `first` to `stop`."""
+        combine, _ = _COMBINE[self.combination]
         for sample in code.loop(stop, first):
-            features = samples + sample * code.size(self.sample_stride)
-            places = [code.variable(roots[tree + i].to(I64)) for i in range(count)]
-            with code.while_true() as levels:
-                least = functools.reduce(minimum, (place.value for place in places))
-                levels.break_if(least >= self.branches)
-                for place in places:
-                    place.value = _child(nodes + place.value * NODE_WORDS, features)
-            for place in places:
-                leaf = starts + (place.value - self.branches)
+            features = operands.samples + sample * code.size(self.sample_stride)
+            cursors = [code.variable(operands.roots[tree + i].to(I64)) for i in range(count)]
+            with code.while_true() as descent:
+                # Branches are numbered before leaves.
+                lowest = functools.reduce(minimum, (cursor.value for cursor in cursors))
+                descent.break_if(lowest >= self.branches)
+                for cursor in cursors:
+                    cursor.value = _child(operands.nodes + cursor.value * NODE_WORDS, features)
+            for cursor in cursors:
+                leaf = operands.vote_starts + (cursor.value - self.branches)
                 for vote in code.loop(leaf[1].to(I64), leaf[0].to(I64)):
-                    score = scores + (targets[vote].to(I64) + sample * self.targets)
-                    score[0] = _COMBINE[self.combination][0](score[0], weights[vote])
+                    index = operands.vote_targets[vote].to(I64) + sample * self.targets
+                    score = operands.scores + index
+                    score[0] = combine(score[0], operands.vote_weights[vote])
 
 
 def _child(node: Pointer, features: Pointer) -> Expr:
+    """The index of the child to which a node sends a sample."""
     x = features[node[WORD_OF["feature"]].to(I64)].to(F64)
     low, high = ((node + WORD_OF[field]).to(F64)[0] for field in ("low", "high"))
     # The child is found by arithmetic, since a branch here would be mispredicted half the time.

@@ -1,9 +1,21 @@
-"""Winograd's convolution, F(m, r): m outputs of r taps from m+r-1 products, instead of m·r.
+"""Winograd convolution, F(m, r): m outputs of r taps from m+r-1 multiplications, not m·r.
 
-Three steps: transform each patch of the input into planes of [patch][channel]; multiply each plane
-by its own transformed weights; transform the products back. One or two axes are transformed. A
-filter longer than r is a sum of parts, each m further on, so the products convolve the patches.
-Along an axis with dilation d, d patches interleave.
+One or two axes are transformed. Each point of a Winograd tile has a plane, [tile][channel].
+
+    input:  for Winograd tile:                  # one unit
+                fill an indirection buffer with its pixels, or zeros for the padding
+                for vector of channels:
+                    planes[:, tile] = input transform(pixels)
+    GEMM:   for plane:
+                products[plane] = planes[plane] @ transformed weights[plane]
+    output: for Winograd tile:                  # one unit
+                for vector of channels:
+                    pixels = output transform(products[:, tile])
+                for pixel that is inside the output:
+                    output[pixel] = epilogue(pixel)
+
+A filter longer than r is split into parts, each m pixels further on, which makes the GEMM a
+convolution over tiles. Along an axis with dilation d, d tiles interleave.
 """
 
 import math
@@ -15,8 +27,15 @@ import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, strided_offset, vector_loop
-from emery.base import dim
+from emery.backends.cpu.kernels.loops import (
+    Lanes,
+    StridedLoop,
+    axis_strides,
+    strided_offset,
+    vector_loop,
+)
+from emery.backends.cpu.splitting import count_blocks
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
 from emery.base.locks import cached_property
@@ -26,8 +45,8 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
-# By the side of a patch: where the polynomials are sampled, beside infinity. Of the points that are
-# exact in binary, these were found to magnify rounding errors least.
+# For each tile size, the interpolation points besides infinity. Of the points that are exact in
+# binary, these were found to magnify rounding errors least.
 _POINTS = {
     1: (),
     4: (0, 1, -1),
@@ -37,11 +56,9 @@ _POINTS = {
     8: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
 
-_PATCHES_AHEAD = 2  # Of those that are prefetched.
-
 
 class TransformMatrices(NamedTuple):
-    """outputs = output @ ((weights @ taps) * (input @ patch))"""
+    """The matrices Bᵀ, G and Aᵀ: outputs = output @ ((weights @ taps) * (input @ tile))."""
 
     input: np.ndarray
     weights: np.ndarray
@@ -61,11 +78,11 @@ class WinogradTransform:
 
     @cached_property
     def matrices(self) -> TransformMatrices:
-        """The Toom-Cook construction."""
+        """The transform's matrices, by the Toom-Cook construction."""
         points = np.array(_POINTS[self.tile_size], float)
         others = [np.delete(points, index) for index in range(len(points))]
 
-        def sampling(terms: int) -> np.ndarray:
+        def vandermonde(terms: int) -> np.ndarray:
             return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
         scales = [np.prod(point - rest) for point, rest in zip(points, others, strict=True)]
@@ -73,32 +90,33 @@ class WinogradTransform:
             *(np.append(np.poly(rest)[::-1], 0) for rest in others),
             np.atleast_1d(np.poly(points))[::-1],
         ]
-        weights = sampling(self.taps) / np.array([*scales, 1])[:, None]
-        return TransformMatrices(np.array(rows), weights, sampling(self.outputs).T)
+        weights = vandermonde(self.taps) / np.array([*scales, 1])[:, None]
+        return TransformMatrices(np.array(rows), weights, vandermonde(self.outputs).T)
 
     @property
     def error_growth(self) -> float:
-        """The typical rounding error, as a multiple of a direct sum's with as many terms."""
-        patch, weights, output = (matrix**2 for matrix in self.matrices)
-        return math.sqrt((output @ (patch.sum(1) * weights.sum(1))).mean() / self.taps)
+        """The typical rounding error, as a multiple of that of a direct sum of as many terms."""
+        input_matrix, weights, output = (matrix**2 for matrix in self.matrices)
+        return math.sqrt((output @ (input_matrix.sum(1) * weights.sum(1))).mean() / self.taps)
 
 
-def tile_window(window: Window, tilings: Sequence[WinogradTransform]) -> Window:
-    """The convolution that each plane undergoes."""
+def tile_window(window: Window, transforms: Sequence[WinogradTransform]) -> Window:
+    """The window of the convolution over Winograd tiles that is applied to each plane."""
     parts = tuple(
-        -(-taps // tiling.taps) for taps, tiling in zip(window.kernel_shape, tilings, strict=True)
+        count_blocks(taps, transform.taps)
+        for taps, transform in zip(window.kernel_shape, transforms, strict=True)
     )
-    axes = list(zip(window.output_shape, window.dilations, tilings, strict=True))
-    result = tuple(dim.ceil_divide(size, tiling.outputs * d) * d for size, d, tiling in axes)
+    axes = list(zip(window.output_shape, window.dilations, transforms, strict=True))
+    result = tuple(dim.ceil_divide(size, transform.outputs * d) * d for size, d, transform in axes)
     source = tuple(
         n + (count - 1) * d for n, count, d in zip(result, parts, window.dilations, strict=True)
     )
-    none = (0,) * window.rank
-    return Window(source, result, parts, window.strides, window.dilations, none, none)
+    no_pads = (0,) * window.rank
+    return Window(source, result, parts, window.strides, window.dilations, no_pads, no_pads)
 
 
-def _apply(matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
-    """matrix @ values, without the work that its zeros and ones allow to skip."""
+def _multiply_by_constant(matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
+    """Emit `matrix @ values`, skipping the work for the matrix's zeros and ones."""
 
     def combination(row: list[float]) -> Expr:
         terms = [(factor, value) for factor, value in zip(row, values, strict=True) if factor]
@@ -114,68 +132,74 @@ def _apply(matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
     return [combination(row) for row in matrix.tolist()]
 
 
-def _transform(
+def _apply_transform(
     code: KernelBuilder,
     matrices: Sequence[np.ndarray],
     load: Callable[[Index], Expr],
     store: Callable[[Index, Expr], None],
 ) -> None:
-    """Apply each matrix along its axis of a block of vectors, numbered row by row."""
+    """Apply each matrix along its axis of a tile of vectors, indexed in row-major order."""
     *first, last = (matrix for matrix in matrices if matrix.size > 1)
     (results, width), lanes, lines = last.shape, code.target.lanes, len(first[0]) if first else 1
     if first:
-        half = code.stack_array(F32, lines * width * lanes)
+        intermediate = code.stack_array(F32, lines * width * lanes)
         for column in code.loop(width):
             values = [load(column + row * width) for row in range(first[0].shape[1])]
-            for row, value in enumerate(_apply(first[0], values)):
-                (half + column * lanes + row * width * lanes).store(value)
+            for row, value in enumerate(_multiply_by_constant(first[0], values)):
+                (intermediate + column * lanes + row * width * lanes).store(value)
     for line in code.loop(lines):
-        numbers = (line * width + column for column in range(width))
-        values = [(half + n * lanes).load(lanes) if first else load(n) for n in numbers]
-        for column, value in enumerate(_apply(last, values)):
+        indices = (line * width + column for column in range(width))
+        values = [(intermediate + n * lanes).load(lanes) if first else load(n) for n in indices]
+        for column, value in enumerate(_multiply_by_constant(last, values)):
             store(line * results + column, value)
 
 
-def _patches(
-    code: KernelBuilder, grid: Shape, tilings: Sequence[WinogradTransform], window: Window
+def _tile_loop(
+    code: KernelBuilder, grid: Shape, transforms: Sequence[WinogradTransform], window: Window
 ) -> Iterator[tuple[Index, Index, list[Index]]]:
-    """Loop over this call's patches: each one's number, its image, and its first position."""
+    """Loop over this call's Winograd tiles, giving each one's index, image and first pixel."""
     rank = len(grid)
-    numbers = tuple(dim.product(grid[axis + 1 :]) for axis in range(rank))
-    walk = StridedLoop(code, grid, [numbers, *(axis_strides(axis, rank) for axis in range(rank))])
-    for number, image, *places in walk.iterate(code.begin, code.end):
-        axes = zip(places, tilings, window.dilations, strict=True)
-        yield number, image, [at + at // d * ((tiling.outputs - 1) * d) for at, tiling, d in axes]
+    tile_strides = tuple(dim.product(grid[axis + 1 :]) for axis in range(rank))
+    tiles = StridedLoop(
+        code, grid, [tile_strides, *(axis_strides(axis, rank) for axis in range(rank))]
+    )
+    for index, image, *coordinates in tiles.iterate(code.begin, code.end):
+        axes = zip(coordinates, transforms, window.dilations, strict=True)
+        yield (
+            index,
+            image,
+            [tile + tile // d * ((transform.outputs - 1) * d) for tile, transform, d in axes],
+        )
 
 
-def _places(
+def _pixel_loop(
     code: KernelBuilder,
     corner: Sequence[Index],
-    sides: Sequence[int],
+    sizes: Sequence[int],
     window: Window,
     limits: Shape,
 ) -> Iterator[tuple[Index, list[Index], Expr | None]]:
-    """Loop over a patch's places: each one's number, its position, and whether it exists."""
-    if not sides:
+    """Loop over a tile's pixels, giving each one's index, position, and whether it is in bounds."""
+    if not sizes:
         yield 0, [], None
         return
-    axis = len(sides) - 1
-    for number, position, exists in _places(code, corner, sides[:-1], window, limits):
-        for step in code.loop(sides[axis]):
-            at = code.index(corner[axis] + step * window.dilations[axis])
-            fits = at.in_range(code.size(limits[axis]))
+    axis = len(sizes) - 1
+    for index, position, exists in _pixel_loop(code, corner, sizes[:-1], window, limits):
+        for point in code.loop(sizes[axis]):
+            coordinate = code.index(corner[axis] + point * window.dilations[axis])
+            fits = coordinate.in_range(code.size(limits[axis]))
             yield (
-                number * sides[axis] + step,
-                [*position, at],
+                index * sizes[axis] + point,
+                [*position, coordinate],
                 fits if exists is None else exists & fits,
             )
 
 
 @dataclass(frozen=True)
 class WinogradInput:
-    """Operands: the source, a row of zeros, and the planes, `plane_stride` apart.
+    """The input transform. Operands: the source, a row of zeros, and the planes.
 
-    `source` holds the strides of the batch and spatial axes. Channels are contiguous.
+    `source_strides` are those of the batch and spatial axes. Channels are contiguous.
     """
 
     transforms: tuple[WinogradTransform, ...]
@@ -188,19 +212,21 @@ class WinogradInput:
     def generate(self, target: Target) -> Kernel:
         code, window = KernelBuilder(target, [F32] * 3), self.window
         source, zeros, planes = code.operands
-        sides = [tiling.tile_size for tiling in self.transforms]
+        sizes = [transform.tile_size for transform in self.transforms]
         grid = (self.batch, *tile_window(window, self.transforms).input_shape)
-        pixels = code.stack_array(I64, math.prod(sides))
-        for number, image, first in _patches(code, grid, self.transforms, window):
+        pixels = code.stack_array(I64, math.prod(sizes))
+        for tile, image, first in _tile_loop(code, grid, self.transforms, window):
             corner = [
-                at - code.size(pad) for at, pad in zip(first, window.pads_before, strict=True)
+                start - code.size(pad) for start, pad in zip(first, window.pads_before, strict=True)
             ]
-            for place, position, exists in _places(code, corner, sides, window, window.input_shape):
+            for pixel_index, position, exists in _pixel_loop(
+                code, corner, sizes, window, window.input_shape
+            ):
                 assert exists is not None
                 pixel = source + strided_offset(code, (image, *position), self.source_strides)
-                pixels[place] = select(exists, pixel.address, zeros.address)
+                pixels[pixel_index] = select(exists, pixel.address, zeros.address)
             for lanes in vector_loop(code, self.channels):
-                self._transform(code, lanes, pixels, planes + number * self.channels)
+                self._transform(code, lanes, pixels, planes + tile * self.channels)
         return code.kernel(
             "winograd_input", dim.product(grid), _cycles(self.transforms, self.channels, target)
         )
@@ -209,24 +235,26 @@ class WinogradInput:
         self, code: KernelBuilder, lanes: Lanes, pixels: Pointer, planes: Pointer
     ) -> None:
         stride = code.size(self.plane_stride)
-        ahead = code.size(self.source_strides[-1] * self.transforms[-1].outputs * _PATCHES_AHEAD)
+        ahead = code.size(
+            self.source_strides[-1] * self.transforms[-1].outputs * tuning.WINOGRAD_PREFETCH_TILES
+        )
 
-        def load(number: Index) -> Expr:
-            pixel = code.pointer(pixels[number], F32)
+        def load(index: Index) -> Expr:
+            pixel = code.pointer(pixels[index], F32)
             (pixel + ahead + lanes.start).prefetch()
             return lanes.load(pixel)
 
-        _transform(
+        _apply_transform(
             code,
-            [tiling.matrices.input for tiling in self.transforms],
+            [transform.matrices.input for transform in self.transforms],
             load=load,
-            store=lambda number, value: lanes.store(planes + number * stride, value),
+            store=lambda index, value: lanes.store(planes + index * stride, value),
         )
 
 
 @dataclass(frozen=True)
 class WinogradOutput:
-    """Operands: the planes of products, `plane_stride` apart; the epilogue's."""
+    """The output transform. Operands: the planes of the GEMM's results, and the epilogue's."""
 
     transforms: tuple[WinogradTransform, ...]
     batch: Size
@@ -237,37 +265,49 @@ class WinogradOutput:
 
     def generate(self, target: Target) -> Kernel:
         code, window = KernelBuilder(target, [F32, *self.epilogue.dtypes]), self.window
-        sides, filters = [tiling.outputs for tiling in self.transforms], self.out_channels
+        planes, *epilogue_operands = code.operands
+        epilogue = self.epilogue.bind(epilogue_operands)
+        sizes, channels = [transform.outputs for transform in self.transforms], self.out_channels
         grid = (self.batch, *tile_window(window, self.transforms).output_shape)
-        for number, image, corner in _patches(code, grid, self.transforms, window):
-            for lanes in vector_loop(code, filters):
-                self._transform(code, lanes, code.operands[0] + number * filters)
-            for place, position, exists in _places(
-                code, corner, sides, window, window.output_shape
+        for tile, image, corner in _tile_loop(code, grid, self.transforms, window):
+            for lanes in vector_loop(code, channels):
+                self._transform(code, lanes, planes + tile * channels)
+            for pixel_index, position, exists in _pixel_loop(
+                code, corner, sizes, window, window.output_shape
             ):
                 assert exists is not None
                 with code.if_(exists):
                     offsets = [
-                        strided_offset(code, (image, *position), s) for s in self.epilogue.row_strides
+                        strided_offset(code, (image, *position), s)
+                        for s in self.epilogue.row_strides
                     ]
-                    for lanes in vector_loop(code, filters):
-                        result = lanes.load(code.scratch + place * filters)
-                        self.epilogue.store(lanes, offsets, result)
-                        self.epilogue.prefetch(lanes, offsets, sides[-1] * _PATCHES_AHEAD)
-        scratch = math.prod(sides) * filters * F32.itemsize
+                    for lanes in vector_loop(code, channels):
+                        result = lanes.load(code.scratch + pixel_index * channels)
+                        epilogue.store(lanes, offsets, result)
+                        epilogue.prefetch(
+                            lanes, offsets, sizes[-1] * tuning.WINOGRAD_PREFETCH_TILES
+                        )
+        scratch = math.prod(sizes) * channels * F32.itemsize
         return code.kernel(
-            "winograd_output", dim.product(grid), _cycles(self.transforms, filters, target), scratch
+            "winograd_output",
+            dim.product(grid),
+            _cycles(self.transforms, channels, target),
+            scratch,
         )
 
     def _transform(self, code: KernelBuilder, lanes: Lanes, planes: Pointer) -> None:
         stride = code.size(self.plane_stride)
-        _transform(
+        _apply_transform(
             code,
-            [tiling.matrices.output for tiling in self.transforms],
-            load=lambda number: lanes.load(planes + number * stride),
-            store=lambda number, value: lanes.store(code.scratch + number * self.out_channels, value),
+            [transform.matrices.output for transform in self.transforms],
+            load=lambda index: lanes.load(planes + index * stride),
+            store=lambda index, value: lanes.store(code.scratch + index * self.out_channels, value),
         )
 
 
-def _cycles(tilings: Sequence[WinogradTransform], channels: int, target: Target) -> int:
-    return 5 * math.prod(tiling.tile_size for tiling in tilings) * (channels // target.lanes + 1)
+def _cycles(transforms: Sequence[WinogradTransform], channels: int, target: Target) -> int:
+    return (
+        5
+        * math.prod(transform.tile_size for transform in transforms)
+        * (channels // target.lanes + 1)
+    )

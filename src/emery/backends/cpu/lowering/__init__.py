@@ -1,4 +1,4 @@
-"""How each operator becomes views and kernels. One that is absent here runs in NumPy."""
+"""Lowerings, which turn each operator into views and kernels. One without any runs in NumPy."""
 
 from emery.backends.cpu.lowering import (  # noqa: F401  (importing a family fills the table)
     block_quantized,

@@ -1,4 +1,8 @@
-"""Convolution and pooling, with channels last."""
+"""Lower convolution and pooling in NHWC (channels last, at any rank).
+
+A convolution takes the first of these that applies: a depthwise kernel, the kernel for very few
+output channels, Winograd, and an indirect GEMM.
+"""
 
 import math
 from dataclasses import replace
@@ -9,11 +13,17 @@ import numpy as np
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.conv_few_filters import FewFilterConv
 from emery.backends.cpu.kernels.depthwise_pixel import DepthwisePixel, WindowReduction
-from emery.backends.cpu.kernels.depthwise_row import MOST_ROW_TAPS, DepthwiseRow
+from emery.backends.cpu.kernels.depthwise_row import DepthwiseRow
 from emery.backends.cpu.kernels.gemm import Gemm
 from emery.backends.cpu.kernels.loops import MAX_F32_SUM_TERMS
 from emery.backends.cpu.lowering import winograd
-from emery.backends.cpu.lowering.low_precision import compensate_u8_shift, operand_types_for, allocate_with_slack, pack_constant_b, copy_with_slack
+from emery.backends.cpu.lowering.low_precision import (
+    allocate_with_slack,
+    compensate_u8_shift,
+    copy_with_slack,
+    operand_types_for,
+    pack_constant_b,
+)
 from emery.backends.cpu.lowering.movement import pad_into
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
@@ -28,39 +38,36 @@ from emery.ops.checks import static
 from emery.ops.windows import sliding_window
 from emery.plan.views import View
 
-# With fewer channels than this, one tap is too short a run for the register tile.
-_FEW_CHANNELS = 16
-_MAX_MATERIALIZED_PADDING = 2**17  # Pixels, around an image of one.
-_GAIN_OF_BF16 = 2.6  # It doubles the rate, and its weights take an eighth of the memory.
+_MAX_MATERIALIZED_PADDING = 2**17  # In pixels, measured around an image of one pixel.
 
 
 def _has_pool_kernel(node: Node) -> bool:
     x = node.operands[0]
-    is_of_bytes = x.dtype in INT8_TYPES and node.op.name.startswith("Max")
+    is_int8_max = x.dtype in INT8_TYPES and node.op.name.startswith("Max")
     return is_f32(node) or (
-        is_of_bytes and _fits_row_kernel(x.shape, sliding_window(x.shape[1:-1], **node.attributes))
+        is_int8_max and _fits_row_kernel(x.shape, sliding_window(x.shape[1:-1], **node.attributes))
     )
 
 
 @lowers("MaxPoolNHWC", "AveragePoolNHWC", when=_has_pool_kernel, epilogue=True)
 def _pool(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     source = builder.contiguous_rows(builder.view(node.operands[0]))
-    batch, *places, channels = source.shape
-    window = sliding_window((*places,), **node.attributes)
+    batch, *spatial, channels = source.shape
+    window = sliding_window((*spatial,), **node.attributes)
     if node.op.name.startswith("Max") and _fits_row_kernel(source.shape, window):
         padding = builder.padding_row(
             np.array(lowest(source.dtype), source.dtype), static(channels)
         )
-        _add_row_kernel(builder, source, window, [padding], epilogue)
+        _add_row_kernel(builder, source, window, padding, None, epilogue)
         return
     if node.op.name.startswith("Max"):
-        combination = WindowReduction.MAXIMUM
+        reduction = WindowReduction.MAXIMUM
     elif node.attributes["count_include_pad"]:
-        combination = WindowReduction.AVERAGE_WITH_PADDING
+        reduction = WindowReduction.AVERAGE_WITH_PADDING
     else:
-        combination = WindowReduction.AVERAGE
+        reduction = WindowReduction.AVERAGE
     formula, operands = epilogue.build()
-    spec = DepthwisePixel(combination, batch, channels, window, source.strides[:-1], formula)
+    spec = DepthwisePixel(reduction, batch, channels, window, source.strides[:-1], formula)
     builder.add_kernel(spec, [source, *operands])
 
 
@@ -69,6 +76,8 @@ def _has_conv_kernel(node: Node) -> bool:
 
 
 class _Convolution(NamedTuple):
+    """A convolution node's operands and window, as the functions below share them."""
+
     source: View
     window: Window
     weights: Value
@@ -77,12 +86,14 @@ class _Convolution(NamedTuple):
     fill: Value | None  # What the padding holds, if not zeros.
 
     @classmethod
-    def from_node(cls, builder: PlanBuilder, node: Node, fill: Value | None = None) -> "_Convolution":
+    def from_node(
+        cls, builder: PlanBuilder, node: Node, fill: Value | None = None
+    ) -> "_Convolution":
         (x, weights, *_), groups = node.operands, node.attributes["group"]
-        depth, window = weights.shape[1], _window_of(node)
+        group_channels, window = weights.shape[1], _window_of(node)
         # The shape rule has required these channels, whatever symbol the input has for them.
-        source = replace(builder.view(x), shape=(*x.shape[:-1], depth * groups))
-        flops = dim.product((2, depth, window.tap_count, *node.output.shape))
+        source = replace(builder.view(x), shape=(*x.shape[:-1], group_channels * groups))
+        flops = dim.product((2, group_channels, window.tap_count, *node.output.shape))
         return cls(source, window, weights, groups, flops, fill)
 
     @property
@@ -90,9 +101,10 @@ class _Convolution(NamedTuple):
         return self.weights.shape[:2] == (self.groups, 1) and self.groups > 1
 
     def padding(self, builder: PlanBuilder, length: int) -> View:
-        level = self.fill.array if self.fill else np.zeros((), self.source.dtype)
-        if level is not None:
-            return builder.padding_row(level.reshape(()), length)
+        """A row of `length` padding values."""
+        value = self.fill.array if self.fill else np.zeros((), self.source.dtype)
+        if value is not None:
+            return builder.padding_row(value.reshape(()), length)
         assert self.fill
         return builder.materialize(builder.view(self.fill).broadcast((length,)))
 
@@ -106,21 +118,24 @@ def _convolution(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         _add_depthwise(builder, conv, epilogue)
     elif conv.groups == 1 and weights is not None and _has_few_filters(builder, weights, window):
         _add_few_filter_conv(builder, source, weights, window, epilogue, conv.flops)
-    elif conv.groups == 1 and (tilings := winograd.choose_transforms(builder, node, window)):
+    elif conv.groups == 1 and (transforms := winograd.choose_transforms(builder, node, window)):
         assert weights is not None
-        winograd.lower(builder, source, weights, window, epilogue, tilings, conv.flops)
+        winograd.lower(builder, source, weights, window, epilogue, transforms, conv.flops)
     else:
-        _add_gemm_conv(builder, conv, F16 if weights is not None and _is_exact_in_f16(weights) else F32, epilogue)
+        weights_dtype = F16 if weights is not None and _is_exact_in_f16(weights) else F32
+        _add_gemm_conv(builder, conv, weights_dtype, epilogue)
 
 
 def faster_in_f32(graph: Graph, target: Target) -> set[Node]:
-    """The convolutions on which Winograd's method saves more than bf16 would."""
+    """The convolutions that Winograd in f32 speeds up more than bf16 would."""
     builder = PlanBuilder(graph, target)
-    plain = (n for n in graph.nodes if n.op.name == "ConvNHWC" and n.attributes["group"] == 1)
+    ungrouped = (n for n in graph.nodes if n.op.name == "ConvNHWC" and n.attributes["group"] == 1)
     return {
         node
-        for node in filter(_has_conv_kernel, plain)
-        if winograd.choose_transforms(builder, node, _window_of(node), _GAIN_OF_BF16)
+        for node in filter(_has_conv_kernel, ungrouped)
+        if winograd.choose_transforms(
+            builder, node, _window_of(node), tuning.MIN_WINOGRAD_GAIN_OVER_BF16
+        )
     }
 
 
@@ -131,6 +146,8 @@ def _window_of(node: Node) -> Window:
 
 
 def _is_exact_in_f16(weights: np.ndarray) -> bool:
+    """Whether weights are many, and lose nothing if they are kept as f16."""
+
     def fits(part: np.ndarray) -> bool:
         with np.errstate(all="ignore"):
             return bool((part.astype(F16) == part).all())
@@ -143,20 +160,17 @@ def _low_precision_convolution(builder: PlanBuilder, node: Node, epilogue: Epilo
     conv = _Convolution.from_node(builder, node, node.optional_input(2))
     weights = conv.weights.array
     assert weights is not None
+    # The attribute decides, and not the shape: a depthwise convolution without it is a GEMM.
     if node.attributes["is_depthwise"]:
+        # Its zero point is subtracted already, and the kernel's sums are exact in f32.
         taps = builder.constant(np.moveaxis(weights, 0, -1).astype(F32))
-        operands = [conv.padding(builder, conv.groups), taps]
-        _add_row_kernel(
-            builder,
-            builder.contiguous_rows(conv.source),
-            conv.window,
-            operands,
-            epilogue,
-            conv.flops,
-        )
+        padding, source = conv.padding(builder, conv.groups), builder.contiguous_rows(conv.source)
+        _add_row_kernel(builder, source, conv.window, padding, taps, epilogue, conv.flops)
         return
     if conv.source.dtype == U8:
-        compensate_u8_shift(builder, epilogue, lambda: weights.reshape(len(weights), -1).sum(1, I32))
+        compensate_u8_shift(
+            builder, epilogue, lambda: weights.reshape(len(weights), -1).sum(1, I32)
+        )
     _add_gemm_conv(builder, conv, weights.dtype, epilogue)
 
 
@@ -167,14 +181,8 @@ def _add_depthwise(builder: PlanBuilder, conv: _Convolution, epilogue: Epilogue)
     else:
         taps = builder.constant(np.moveaxis(weights.array, 0, -1))
     if _fits_row_kernel(source.shape, window):
-        _add_row_kernel(
-            builder,
-            source,
-            window,
-            [conv.padding(builder, conv.groups), taps],
-            epilogue,
-            conv.flops,
-        )
+        padding = conv.padding(builder, conv.groups)
+        _add_row_kernel(builder, source, window, padding, taps, epilogue, conv.flops)
         return
     formula, operands = epilogue.build()
     batch, channels, strides = source.shape[0], source.shape[-1], source.strides[:-1]
@@ -183,34 +191,47 @@ def _add_depthwise(builder: PlanBuilder, conv: _Convolution, epilogue: Epilogue)
 
 
 def _fits_row_kernel(shape: Shape, window: Window) -> bool:
-    is_row = window.kernel_shape[-1] <= MOST_ROW_TAPS and window.output_shape[-1] not in (0, 1)
-    return is_row and isinstance(shape[-1], int) and window.tap_count <= MOST_ROW_TAPS**2
+    """Whether `DepthwiseRow` suits this source and window, or else `DepthwisePixel`."""
+    max_taps = tuning.MAX_DEPTHWISE_ROW_TAPS
+    is_row = window.kernel_shape[-1] <= max_taps and window.output_shape[-1] not in (0, 1)
+    return is_row and isinstance(shape[-1], int) and window.tap_count <= max_taps**2
 
 
 def _add_row_kernel(
     builder: PlanBuilder,
     source: View,
     window: Window,
-    stored: list[View],
+    padding: View,
+    weights: View | None,
     epilogue: Epilogue,
     flops: Size = 0,
 ) -> None:
-    """`stored` is a row of padding, and any weights."""
+    """Add a `DepthwiseRow` step: a convolution if there are weights, and otherwise max pooling."""
     (formula, operands), (batch, *_, channels) = epilogue.build(), source.shape
-    strides = source.strides[:-1]
-    spec = DepthwiseRow(len(stored) > 1, batch, static(channels), window, strides, formula, source.dtype)
-    builder.add_kernel(spec, [source, *stored, *operands], flops=flops)
+    strides, is_weighted = source.strides[:-1], weights is not None
+    spec = DepthwiseRow(
+        is_weighted, batch, static(channels), window, strides, formula, source.dtype
+    )
+    inputs = [source, padding] if weights is None else [source, padding, weights]
+    builder.add_kernel(spec, [*inputs, *operands], flops=flops)
 
 
 def _has_few_filters(builder: PlanBuilder, weights: np.ndarray, window: Window) -> bool:
-    (filters, channels), lanes = weights.shape[:2], builder.target.lanes
+    (out_channels, channels), lanes = weights.shape[:2], builder.target.lanes
     run = channels * (window.kernel_shape[-1] if _has_adjacent_taps(window) else 1)
-    is_few = filters <= max(lanes // 4, 1) and run >= lanes and window.output_shape[-1] != 1
+    is_few = (
+        out_channels <= max(lanes // tuning.FEW_FILTERS_DIVISOR, 1)
+        and run >= lanes
+        and window.output_shape[-1] != 1
+    )
     return is_few and weights[0].size <= lanes * MAX_F32_SUM_TERMS and _has_thin_padding(window)
 
 
 def _has_thin_padding(window: Window) -> bool:
-    """Whether it is worth writing out. Strides and dilations can skip over any amount of it."""
+    """Whether the padding is small enough to materialize.
+
+    A small convolution can have any amount of it, since strides and dilations skip over it.
+    """
     pads = zip(
         window.pads_before, window.pads_after, window.kernel_shape, window.dilations, strict=True
     )
@@ -230,74 +251,83 @@ def _add_few_filter_conv(
     flops: Size,
 ) -> None:
     source, window = _materialize_padding(builder, source, window)
-    depth, window = _merge_taps(weights.shape[1], window)
-    stored = builder.constant(np.moveaxis(weights, 1, -1))
+    k, window = _merge_taps(weights.shape[1], window)
+    constant = builder.constant(np.moveaxis(weights, 1, -1))
     formula, operands = epilogue.build()
-    spec = FewFilterConv(source.shape[0], depth, len(weights), window, source.strides[:-1], formula)
-    builder.add_kernel(spec, [source, stored, *operands], flops=flops)
+    spec = FewFilterConv(source.shape[0], k, len(weights), window, source.strides[:-1], formula)
+    builder.add_kernel(spec, [source, constant, *operands], flops=flops)
 
 
-def _add_gemm_conv(builder: PlanBuilder, conv: _Convolution, stored: np.dtype, epilogue: Epilogue) -> None:
+def _add_gemm_conv(
+    builder: PlanBuilder, conv: _Convolution, weights_dtype: np.dtype, epilogue: Epilogue
+) -> None:
+    """Add a direct convolution, as an indirect GEMM."""
     source, window, weights, groups, flops, fill = conv
-    filters, group_channels, *taps = dim.static_shape(weights.shape)
-    columns, depth = filters // groups, group_channels
-    factors = operand_types_for(builder, source.dtype, stored)
-    tile = choose_tile(builder.target, columns, factors)
-    is_ready = source.is_contiguous and not window.is_padded
-    is_few = depth < _FEW_CHANNELS * factors.k_per_word
+    out_channels, group_channels, *taps = dim.static_shape(weights.shape)
+    group_out_channels, k = out_channels // groups, group_channels
+    types = operand_types_for(builder, source.dtype, weights_dtype)
+    tile = choose_tile(builder.target, group_out_channels, types)
+    needs_no_copy = source.is_contiguous and not window.is_padded
+    is_short = k < tuning.MIN_K_ITERATIONS_PER_TAP * types.k_per_word
     if (
         groups == 1
-        and (is_few or is_ready)
+        and (is_short or needs_no_copy)
         and _has_adjacent_taps(window)
         and _has_thin_padding(window)
     ):
         source, window = _materialize_padding(builder, source, window, fill)
-        depth, window = _merge_taps(depth, window)
-    # The weights as [group][taps...][channel][filter].
-    grouped = (groups, columns, group_channels, *taps)
+        k, window = _merge_taps(k, window)
+    # The weights as [group][taps...][input channel][output channel].
+    grouped = (groups, group_out_channels, group_channels, *taps)
     order = (0, *range(3, len(grouped)), 2, 1)
     if weights.array is None:
-        right = builder.view(weights).reshape(grouped).transpose(order)
-        right = builder.reshape(right, (groups, window.tap_count * depth, columns))
+        b = builder.view(weights).reshape(grouped).transpose(order)
+        b = builder.reshape(b, (groups, window.tap_count * k, group_out_channels))
     else:
         matrices = weights.array.reshape(grouped).transpose(order)
-        if factors.k_per_word > 1:
-            matrices = matrices.reshape(groups, window.tap_count, depth, columns)
-        right = pack_constant_b(builder, matrices, tile, depth_axes=matrices.ndim - 2)
-    slack = -depth % factors.k_per_word
-    is_own = source.buffer is not conv.source.buffer and conv.window.is_padded
+        if types.k_per_word > 1:
+            matrices = matrices.reshape(groups, window.tap_count, k, group_out_channels)
+        b = pack_constant_b(builder, matrices, tile, k_axes=matrices.ndim - 2)
+    slack = -k % types.k_per_word
+    has_slack = source.buffer is not conv.source.buffer and conv.window.is_padded
     source = (
-        copy_with_slack(builder, source) if slack and not is_own else builder.contiguous_rows(source)
+        copy_with_slack(builder, source)
+        if slack and not has_slack
+        else builder.contiguous_rows(source)
     )
-    # Groups that are each one panel wide make one product, and share its tables of rows.
-    is_grouped = groups > 1 and columns == tile.nr and weights.array is not None
-    apart = 1 if is_grouped else groups
-    padding = [conv.padding(builder, depth * groups // apart + slack)] if window.is_padded else []
+    # Groups that are each one panel wide make one GEMM, and share its indirection buffers.
+    is_grouped = groups > 1 and group_out_channels == tile.nr and weights.array is not None
+    gemms = 1 if is_grouped else groups
+    padding = [conv.padding(builder, k * groups // gemms + slack)] if window.is_padded else []
     formula, operands = epilogue.build(
-        lambda view: view.reshape((*view.shape[:-1], apart, filters // apart)).moveaxis(-2, 0)
+        lambda view: view.reshape((*view.shape[:-1], gemms, out_channels // gemms)).moveaxis(-2, 0)
     )
     spec = Gemm(
-        batch=(apart,),
+        batch=(gemms,),
         m=(source.shape[0], *window.output_shape),
-        k=depth,
-        n=filters // apart,
+        k=k,
+        n=out_channels // gemms,
         a_strides=(group_channels, *source.strides[:-1]),
-        b_strides=right.strides if weights.array is None else right.strides[:1],
+        b_strides=b.strides if weights.array is None else b.strides[:1],
         is_b_packed=weights.array is not None,
         tile=tile,
         epilogue=formula,
         window=window,
         is_grouped=is_grouped,
     )
-    builder.add_kernel(spec, [source, right, *padding, *operands], flops=flops)
+    builder.add_kernel(spec, [source, b, *padding, *operands], flops=flops)
 
 
 def _has_adjacent_taps(window: Window) -> bool:
+    """Whether the window has several taps along the last axis, on neighboring pixels."""
     return window.kernel_shape[-1] > 1 and window.dilations[-1] == 1
 
 
 def _merge_taps(channels: int, window: Window) -> tuple[int, Window]:
-    """In a dense source without padding, a row of taps is one longer tap."""
+    """Merge each row of adjacent taps into one, and return its K and the new window.
+
+    The source must be contiguous and have no padding.
+    """
     if not _has_adjacent_taps(window):
         return channels, window
     return channels * window.kernel_shape[-1], replace(
@@ -308,12 +338,12 @@ def _merge_taps(channels: int, window: Window) -> tuple[int, Window]:
 def _materialize_padding(
     builder: PlanBuilder, source: View, window: Window, fill: Value | None = None
 ) -> tuple[View, Window]:
-    """A dense source with its padding written out, so that a row of taps is one run of memory."""
+    """Make a source contiguous with its padding written out, and drop the window's pads."""
     if not window.is_padded:
         return builder.contiguous(source), window
-    margins = [(0, 0), *zip(window.pads_before, window.pads_after, strict=True), (0, 0)]
-    shape = tuple(size + sum(margin) for size, margin in zip(source.shape, margins, strict=True))
+    pads = [(0, 0), *zip(window.pads_before, window.pads_after, strict=True), (0, 0)]
+    shape = tuple(size + sum(pad) for size, pad in zip(source.shape, pads, strict=True))
     padded = allocate_with_slack(source.dtype, shape)
-    pad_into(builder, source, margins, padded, fill)
-    none = (0,) * window.rank
-    return padded, replace(window, input_shape=shape[1:-1], pads_before=none, pads_after=none)
+    pad_into(builder, source, pads, padded, fill)
+    no_pads = (0,) * window.rank
+    return padded, replace(window, input_shape=shape[1:-1], pads_before=no_pads, pads_after=no_pads)

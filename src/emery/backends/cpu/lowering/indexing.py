@@ -1,4 +1,4 @@
-"""Gathers and scatters."""
+"""Lower gathers and scatters."""
 
 from dataclasses import replace
 
@@ -10,16 +10,17 @@ from emery.base.dim import Shape
 from emery.ir.graph import Node
 from emery.plan.views import View
 
-# Strides that walk the table along the work's axes, and the indices into each of its own.
+# The table's strides along the kernel's loop axes, and the indices for each indexed table axis.
 Indexing = tuple[Shape, dict[int, View]]
 
 
 def _add_broadcast_axes(view: View, before: int, after: int) -> View:
-    """`view`, with axes before and after it along which it stays put."""
+    """Add strides of zero before and after a view's own."""
     return replace(view, strides=(*[0] * before, *view.strides, *[0] * after))
 
 
 def _slice_indexing(node: Node, table: View, indices: View) -> Indexing:
+    """The indexing of Gather, where an index selects a slice."""
     axis = node.attributes["axis"] % len(table.shape)
     before, after = table.strides[:axis], table.strides[axis + 1 :]
     return (*before, *[0] * len(indices.shape), *after), {
@@ -28,37 +29,48 @@ def _slice_indexing(node: Node, table: View, indices: View) -> Indexing:
 
 
 def _element_indexing(node: Node, table: View, indices: View) -> Indexing:
+    """The indexing of GatherElements and ScatterElements, where an index selects an element."""
     axis = node.attributes["axis"] % len(table.shape)
     return (*table.strides[:axis], 0, *table.strides[axis + 1 :]), {axis: indices}
 
 
 def _tuple_indexing(node: Node, table: View, indices: View) -> Indexing:
-    batch, places = node.attributes.get("batch_dims", 0), indices.shape[:-1]
+    """The indexing of GatherND and ScatterND, where a tuple of indices selects a slice."""
+    batch, index_shape = node.attributes.get("batch_dims", 0), indices.shape[:-1]
     slices = node.operands[2] if node.op.name == "ScatterND" else node.output
-    depth = len(table.shape) - batch - (slices.rank - len(places))
+    depth = len(table.shape) - batch - (slices.rank - len(index_shape))
     after = table.strides[batch + depth :]
     columns = {
-        batch + at: _add_broadcast_axes(indices.slice(-1, at, 1).reshape(places), 0, len(after))
-        for at in range(depth)
+        batch + component: _add_broadcast_axes(
+            indices.slice(-1, component, 1).reshape(index_shape), 0, len(after)
+        )
+        for component in range(depth)
     }
-    return (*table.strides[:batch], *[0] * (len(places) - batch), *after), columns
+    return (*table.strides[:batch], *[0] * (len(index_shape) - batch), *after), columns
 
 
 def _kernel_arguments(
     node: Node, table: View, indices: View
 ) -> tuple[View, tuple[IndexedAxis, ...], list[View]]:
+    """The table as the kernel loops over it, its indexed axes, and their index operands."""
     name = node.op.name
-    find = _tuple_indexing if name.endswith("ND") else _element_indexing if "Elements" in name else _slice_indexing
-    strides, chosen = find(node, table, indices)
-    axes = tuple(IndexedAxis(v.access, table.shape[a], table.strides[a]) for a, v in chosen.items())
-    return replace(table, strides=strides), axes, list(chosen.values())
+    if name.endswith("ND"):
+        strides, indices_by_axis = _tuple_indexing(node, table, indices)
+    elif "Elements" in name:
+        strides, indices_by_axis = _element_indexing(node, table, indices)
+    else:
+        strides, indices_by_axis = _slice_indexing(node, table, indices)
+    axes = tuple(
+        IndexedAxis(v.access, table.shape[a], table.strides[a]) for a, v in indices_by_axis.items()
+    )
+    return replace(table, strides=strides), axes, list(indices_by_axis.values())
 
 
 @lowers("Gather", "GatherElements", "GatherND", epilogue=True)
 def _gather(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     table, axes, indices = _kernel_arguments(node, *map(builder.view, node.operands))
     formula, operands = epilogue.build()
-    read = replace(table, shape=(node.output.size,), strides=(1,))  # As a profile counts it.
+    read = replace(table, shape=(node.output.size,), strides=(1,))  # For a profile's traffic.
     builder.add_kernel(
         Gather(node.output.shape, table.access, axes, formula), [read, *indices, *operands]
     )
@@ -66,10 +78,10 @@ def _gather(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
 
 @lowers("ScatterElements", "ScatterND", when=lambda node: node.attributes["reduction"] == "none")
 def _scatter(builder: PlanBuilder, node: Node) -> None:
-    x, given, updates = map(builder.view, node.operands)
+    x, index_view, updates = map(builder.view, node.operands)
     result = builder.allocate(node.output)
     builder.copy(x, result, suffix="copy")
-    table, axes, indices = _kernel_arguments(node, result, given)
+    table, axes, indices = _kernel_arguments(node, result, index_view)
     builder.add_kernel(
         Scatter(updates.shape, table.access, axes, updates.access), [table, *indices, updates]
     )

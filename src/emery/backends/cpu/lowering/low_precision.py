@@ -1,4 +1,4 @@
-"""What matrix products and convolutions share when their factors are narrower than f32."""
+"""Helpers that MatMul and convolution share for f16, bf16 and int8 operands."""
 
 from collections.abc import Callable
 
@@ -19,22 +19,24 @@ from emery.plan.strides import contiguous_strides
 from emery.plan.views import Buffer, View
 
 
-def operand_types_for(builder: PlanBuilder, left: np.dtype, right: np.dtype) -> OperandTypes:
-    is_slow = right == F16 and not has_f16_conversion(builder.target)
-    return OperandTypes(left, F32 if is_slow else right)
+def operand_types_for(builder: PlanBuilder, a: np.dtype, b: np.dtype) -> OperandTypes:
+    """The microkernel's types. f16 weights are widened if the target cannot convert them."""
+    is_slow = b == F16 and not has_f16_conversion(builder.target)
+    return OperandTypes(a, F32 if is_slow else b)
 
 
 def pack_constant_b(
-    builder: PlanBuilder, matrices: np.ndarray, tile: RegisterTile, depth_axes: int = 1
+    builder: PlanBuilder, matrices: np.ndarray, tile: RegisterTile, k_axes: int = 1
 ) -> View:
+    """Pack constant matrices into a constant of panels for this register tile."""
     weights = matrices.astype(tile.types.b, copy=False)
     return builder.constant(
-        pack_interleaved_panels(weights, tile.nr, tile.types.k_per_word, depth_axes)
+        pack_interleaved_panels(weights, tile.nr, tile.types.k_per_word, k_axes)
     )
 
 
 def allocate_with_slack(dtype: np.dtype, shape: Shape) -> View:
-    """Dense memory in which the last row too can be read in whole words."""
+    """Allocate contiguous memory in which even the last row can be read in whole words."""
     slack = WORD_BYTES // dtype.itemsize - 1
     buffer = Buffer(dtype, (dim.product(shape) + slack,) if slack else shape)
     return View(buffer, shape, contiguous_strides(shape))
@@ -46,25 +48,28 @@ def copy_with_slack(builder: PlanBuilder, view: View) -> View:
     return copy
 
 
-def pack_int8_b(builder: PlanBuilder, matrices: View, width: int) -> View:
-    """Panels of matrices that exist only at run time. The view's strides count words."""
-    *batch, depth, columns = matrices.shape
-    rows = dim.ceil_divide(depth, WORD_BYTES)
-    panels = dim.ceil_divide(columns, width)
+def pack_int8_b(builder: PlanBuilder, matrices: View, nr: int) -> View:
+    """Add the steps that pack int8 matrices at run time. The result's strides count words."""
+    *batch, k, n = matrices.shape
+    rows = dim.ceil_divide(k, WORD_BYTES)
+    panels = dim.ceil_divide(n, nr)
     rank = len(batch)
-    whole = Buffer(matrices.dtype, (*batch, rows * WORD_BYTES, panels * width)).view
-    builder.clear(whole, "fill")
-    builder.copy(matrices, whole.slice(-2, 0, depth).slice(-1, 0, columns), "pad")
+    padded = Buffer(matrices.dtype, (*batch, rows * WORD_BYTES, panels * nr)).view
+    builder.clear(padded, "fill")
+    builder.copy(matrices, padded.slice(-2, 0, k).slice(-1, 0, n), "pad")
     parts = View(
-        whole.buffer, split := (*batch, rows, WORD_BYTES, panels, width), contiguous_strides(split)
+        padded.buffer, split := (*batch, rows, WORD_BYTES, panels, nr), contiguous_strides(split)
     )
-    words = builder.materialize(parts.transpose([*range(rank), *(rank + at for at in (2, 0, 3, 1))]))
+    words = builder.materialize(
+        parts.transpose([*range(rank), *(rank + axis for axis in (2, 0, 3, 1))])
+    )
     return View(words.buffer, words.shape[:-1], contiguous_strides(words.shape[:-1]))
 
 
 def compensate_u8_shift(
     builder: PlanBuilder, epilogue: Epilogue, weight_sums: Callable[[], np.ndarray]
 ) -> None:
-    if offset := u8_shift(builder.target):
-        owed = (weight_sums() * offset).astype(I32)
-        epilogue.prepend("Add", Value("offset", I32, owed.shape, owed))
+    """Add back what the sums lose on a target that shifts u8 activations to i8."""
+    if shift := u8_shift(builder.target):
+        correction = (weight_sums() * shift).astype(I32)
+        epilogue.prepend("Add", Value("offset", I32, correction.shape, correction))

@@ -1,11 +1,17 @@
-"""MatMul, in all its shapes."""
+"""Lower MatMul, of any rank and precision, to the GEMM kernel."""
 
 from dataclasses import replace
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
-from emery.backends.cpu.lowering.low_precision import compensate_u8_shift, operand_types_for, pack_int8_b, pack_constant_b, copy_with_slack
+from emery.backends.cpu.lowering.low_precision import (
+    compensate_u8_shift,
+    copy_with_slack,
+    operand_types_for,
+    pack_constant_b,
+    pack_int8_b,
+)
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
@@ -19,7 +25,10 @@ from emery.plan.views import View
 
 
 def preferred_order(builder: PlanBuilder, value: Value) -> tuple[int, ...] | None:
-    """Write rows where a following Transpose wants them, as when attention heads are joined."""
+    """The axis order of a Transpose that alone consumes a value and keeps its last axis.
+
+    Writing the value in that order saves a copy, as when attention heads are merged.
+    """
     users = builder.users.get(value, [])
     if [user.op.name for user in users] != ["Transpose"]:
         return None
@@ -32,87 +41,81 @@ def preferred_order(builder: PlanBuilder, value: Value) -> tuple[int, ...] | Non
 def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     a, b = node.operands
     # A vector is a matrix of one row or column.
-    left_shape = a.shape if a.rank > 1 else (1, *a.shape)
-    right_shape = b.shape if b.rank > 1 else (*b.shape, 1)
-    height, (depth, columns) = left_shape[-2], right_shape[-2:]
-    batch = node.output.shape[: max(len(left_shape), len(right_shape)) - 2]
-    factors = operand_types_for(builder, a.dtype, b.dtype)
-    left = builder.contiguous_rows(builder.view(a).reshape(left_shape))
-    if depth != factors.k_iterations(depth) * factors.k_per_word:
-        left = copy_with_slack(builder, left)
-    # The shape rule has required this depth, whatever symbol the left has for it.
-    left = replace(left.broadcast((*batch, *left_shape[-2:])), shape=(*batch, height, depth))
+    a_shape = a.shape if a.rank > 1 else (1, *a.shape)
+    b_shape = b.shape if b.rank > 1 else (*b.shape, 1)
+    m, (k, n) = a_shape[-2], b_shape[-2:]
+    batch = node.output.shape[: max(len(a_shape), len(b_shape)) - 2]
+    types = operand_types_for(builder, a.dtype, b.dtype)
+    a_view = builder.contiguous_rows(builder.view(a).reshape(a_shape))
+    if k != types.k_iterations(k) * types.k_per_word:
+        a_view = copy_with_slack(builder, a_view)
+    # The shape rule has required this K, whatever symbol A has for it.
+    a_view = replace(a_view.broadcast((*batch, *a_shape[-2:])), shape=(*batch, m, k))
     if b.array is None:
-        right = builder.view(b).reshape(right_shape)
+        b_view = builder.view(b).reshape(b_shape)
     else:
         matrices = b.array if b.rank > 1 else b.array[:, None]
-        right = pack_constant_b(builder, matrices, choose_tile(builder.target, columns, factors))
+        b_view = pack_constant_b(builder, matrices, choose_tile(builder.target, n, types))
         if a.dtype == U8:
-            compensate_u8_shift(builder, epilogue, lambda: matrices.sum(-2, I32, keepdims=a.rank > 1))
+            compensate_u8_shift(
+                builder, epilogue, lambda: matrices.sum(-2, I32, keepdims=a.rank > 1)
+            )
     order = preferred_order(builder, epilogue.output) if b.rank > 1 else None
-    finished = epilogue.build(lambda view: view.reshape((*batch, height, columns)), order)
-    add_gemm(builder, left, right, *finished, packed=b.array is not None, factors=factors)
+    formula, operands = epilogue.build(lambda view: view.reshape((*batch, m, n)), order)
+    is_b_packed = b.array is not None
+    add_gemm(builder, a_view, b_view, formula, operands, is_b_packed, types)
 
 
 @lowers("Int8MatMul", epilogue=True)
 def _int8_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
-    """A row of the zero point is multiplied too, and taken from all the others."""
-    (a, b, zero), (*batch, height, columns) = node.operands, node.output.shape
-    factors, depth = OperandTypes(U8, I8), b.shape[-2]
-    right = pack_int8_b(
-        builder, builder.view(b), choose_tile(builder.target, columns, factors).nr
-    )
+    """Multiply a row of A's zero point by B too, and subtract that from every row of the result."""
+    (a, b, zero_point), (*batch, m, n) = node.operands, node.output.shape
+    types, k = OperandTypes(U8, I8), b.shape[-2]
+    panels = pack_int8_b(builder, builder.view(b), choose_tile(builder.target, n, types).nr)
 
-    def rows(view: View, count: Size) -> View:
-        return replace(
-            copy_with_slack(builder, view).broadcast((*batch, *view.shape[-2:])),
-            shape=(*batch, count, depth),
-        )
+    def as_a(view: View, rows: Size) -> View:
+        copy = copy_with_slack(builder, view)
+        return replace(copy.broadcast((*batch, *view.shape[-2:])), shape=(*batch, rows, k))
 
-    owed = Value("zero's products", I32, (*batch, 1, columns))
-    level, sums = rows(builder.view(zero).broadcast((1, depth)), 1), builder.allocate(owed)
-    add_gemm(
-        builder,
-        level,
-        right,
-        Formula((Instruction(Leaf.RESULT, I32),), (sums.access,)),
-        [sums],
-        True,
-        factors,
-    )
-    epilogue.prepend("Sub", owed)
-    add_gemm(builder, rows(builder.view(a), height), right, *epilogue.build(), True, factors)
+    correction = Value("zero point correction", I32, (*batch, 1, n))
+    zero_point_row = as_a(builder.view(zero_point).broadcast((1, k)), 1)
+    sums = builder.allocate(correction)
+    store = Formula((Instruction(Leaf.RESULT, I32),), (sums.access,))
+    add_gemm(builder, zero_point_row, panels, store, [sums], is_b_packed=True, types=types)
+    epilogue.prepend("Sub", correction)
+    a_view = as_a(builder.view(a), m)
+    add_gemm(builder, a_view, panels, *epilogue.build(), is_b_packed=True, types=types)
 
 
 def add_gemm(
     builder: PlanBuilder,
-    left: View,
-    right: View,
+    a: View,
+    b: View,
     epilogue: Formula,
     operands: list[View],
-    packed: bool = False,
-    factors: OperandTypes = F32_OPERANDS,
-    stated_depth: Size | None = None,
+    is_b_packed: bool = False,
+    types: OperandTypes = F32_OPERANDS,
+    nominal_k: Size | None = None,
 ) -> None:
-    """`left` has dense rows and all the result's batch axes."""
-    shape, depth, matrix_rank = operands[-1].shape, left.shape[-1], 3 if packed else 2
-    own_batch = replace(
-        right, shape=right.shape[:-matrix_rank], strides=right.strides[:-matrix_rank]
-    )
-    batch_strides = own_batch.broadcast(shape[:-2]).strides
-    # Trailing batch axes that share one right matrix are just more rows.
+    """Add a GEMM step. `operands` are the epilogue's, and the last of them is the output.
+
+    A must have contiguous rows and all the output's batch axes. `nominal_k` is the K for which
+    FLOPs are counted, if A has been padded or quantized.
+    """
+    shape, k, matrix_rank = operands[-1].shape, a.shape[-1], 3 if is_b_packed else 2
+    b_batch = replace(b, shape=b.shape[:-matrix_rank], strides=b.strides[:-matrix_rank])
+    batch_strides = b_batch.broadcast(shape[:-2]).strides
+    # Trailing batch axes that share one B are just more rows.
     split = max((axis + 1 for axis, stride in enumerate(batch_strides) if stride != 0), default=0)
     spec = Gemm(
         batch=shape[:split],
         m=shape[split:-1],
-        k=depth,
+        k=k,
         n=shape[-1],
-        a_strides=left.strides[:-1],
-        b_strides=batch_strides[:split] + (() if packed else right.strides[-2:]),
-        is_b_packed=packed,
-        tile=choose_tile(builder.target, shape[-1], factors),
+        a_strides=a.strides[:-1],
+        b_strides=batch_strides[:split] + (() if is_b_packed else b.strides[-2:]),
+        is_b_packed=is_b_packed,
+        tile=choose_tile(builder.target, shape[-1], types),
         epilogue=epilogue,
     )
-    builder.add_kernel(
-        spec, [left, right, *operands], flops=2 * dim.product(shape) * (stated_depth or depth)
-    )
+    builder.add_kernel(spec, [a, b, *operands], flops=2 * dim.product(shape) * (nominal_k or k))

@@ -1,4 +1,4 @@
-"""Data movement: views where strides suffice, and otherwise copies."""
+"""Lower data movement: to views where strides suffice, and otherwise to copies."""
 
 from dataclasses import replace
 
@@ -35,9 +35,9 @@ def _expand(builder: PlanBuilder, node: Node) -> None:
 @lowers("Slice")
 def _slice(builder: PlanBuilder, node: Node) -> None:
     view = builder.view(node.operands[0])
-    for axis, cut in enumerate(axis_slices(node.inputs) or ()):
-        view = view.slice(axis, cut.start, cut.length, cut.step)
-    # Each symbolic cut in a row adds a term to the offset, and a copy starts again from none.
+    for axis, axis_slice in enumerate(axis_slices(node.inputs) or ()):
+        view = view.slice(axis, axis_slice.start, axis_slice.length, axis_slice.step)
+    # Each symbolic slice in a chain adds a term to the offset, and a copy resets it to zero.
     is_deep = len(dim.terms_of(view.offset)) > _MAX_OFFSET_TERMS
     builder.alias(node.output, builder.materialize(view) if is_deep else view)
 
@@ -55,23 +55,22 @@ def _concat(builder: PlanBuilder, node: Node) -> None:
     for value, part in zip(
         node.operands, whole.split(node.attributes["axis"], node.operands), strict=True
     ):
-        # Concat requires the other sizes to be equal, however they are spelled.
+        # Concat requires the other sizes to be equal, however they are expressed.
         if (source := replace(builder.view(value), shape=part.shape)) != part:
             builder.copy(source, part)
 
 
 @lowers("AppendInPlace")
 def _append(builder: PlanBuilder, node: Node) -> None:
-    (tape, span, *parts), axis = node.operands, node.attributes["axis"]
+    """Append to a KV cache or a history buffer in place, and return a view of its contents."""
+    (cache, span, *parts), axis = node.operands, node.attributes["axis"]
     assert span.sizes
-    whole, (start, length) = (
-        builder.view(tape).moveaxis(node.attributes["tape_axis"], axis),
-        span.sizes,
-    )
+    start, length = span.sizes
+    whole = builder.view(cache).moveaxis(node.attributes["tape_axis"], axis)
     whole.buffer.is_updated_in_place = True
-    places = whole.slice(axis, start, 0).split(axis, parts)
-    for value, place in zip(parts, places, strict=True):
-        builder.copy(replace(builder.view(value), shape=place.shape), place)
+    destinations = whole.slice(axis, start, 0).split(axis, parts)
+    for value, destination in zip(parts, destinations, strict=True):
+        builder.copy(replace(builder.view(value), shape=destination.shape), destination)
     builder.alias(node.output, whole.slice(axis, 0, length))
 
 
@@ -86,11 +85,12 @@ def _unchecked_slice(builder: PlanBuilder, node: Node) -> None:
 def pad_into(
     builder: PlanBuilder,
     source: View,
-    margins: list[tuple[Size, Size]],
+    pad_widths: list[tuple[Size, Size]],
     padded: View,
     fill: Value | None = None,
 ) -> None:
-    for axis, (before, after) in enumerate(margins):
+    """Copy a source into `padded`, with `fill` or zeros around it. Negative pads crop."""
+    for axis, (before, after) in enumerate(pad_widths):
         if before == 0 and after == 0:
             continue
         source = _crop(source, axis, before, after)
@@ -103,6 +103,7 @@ def pad_into(
 
 
 def _crop(source: View, axis: int, before: Size, after: Size) -> View:
+    """Slice off what negative pads remove from an axis."""
     lost = dim.minimum(before, 0) + dim.minimum(after, 0)
     return (
         source
@@ -111,23 +112,23 @@ def _crop(source: View, axis: int, before: Size, after: Size) -> View:
     )
 
 
-def _fill(builder: PlanBuilder, margin: View, fill: Value | None) -> None:
+def _fill(builder: PlanBuilder, region: View, fill: Value | None) -> None:
     if fill is None:
-        builder.clear(margin, suffix="fill")
-    elif term := scalar_instruction(builder, fill):
-        builder.fill(term, margin, suffix="fill")
+        builder.clear(region, suffix="fill")
+    elif instruction := scalar_instruction(builder, fill):
+        builder.fill(instruction, region, suffix="fill")
     else:
-        builder.copy(builder.view(fill).reshape(()), margin, suffix="fill")
+        builder.copy(builder.view(fill).reshape(()), region, suffix="fill")
 
 
 @lowers("Pad", when=lambda node: node.attributes["mode"] == "constant")
 def _pad(builder: PlanBuilder, node: Node) -> None:
     x, pads, *_ = node.operands
-    view, margins = builder.view(x), pad_amounts(x, pads, node.optional_input(3)) or []
-    if any(dim.bounds(side)[1] > 0 for margin in margins for side in margin):
-        pad_into(builder, view, margins, builder.allocate(node.output), node.optional_input(2))
+    view, pad_widths = builder.view(x), pad_amounts(x, pads, node.optional_input(3)) or []
+    if any(dim.bounds(side)[1] > 0 for pair in pad_widths for side in pair):
+        pad_into(builder, view, pad_widths, builder.allocate(node.output), node.optional_input(2))
         return
-    for axis, (before, _) in enumerate(margins):
+    for axis, (before, _) in enumerate(pad_widths):
         view = view.slice(axis, -before, node.output.shape[axis])
     builder.alias(node.output, view)
 
@@ -137,11 +138,11 @@ def _tile(builder: PlanBuilder, node: Node) -> None:
     x, repeats = node.operands
     source = builder.view(x)
 
-    def interleaved(outer: Shape | list[Size], inner: Shape) -> Shape:
+    def interleave(outer: Shape | list[Size], inner: Shape) -> Shape:
         return tuple(item for pair in zip(outer, inner, strict=True) for item in pair)
 
-    shape = interleaved(repeats.sizes or [], x.shape)
-    repeated = replace(source, shape=shape, strides=interleaved([0] * x.rank, source.strides))
+    shape = interleave(repeats.sizes or [], x.shape)
+    repeated = replace(source, shape=shape, strides=interleave([0] * x.rank, source.strides))
     builder.copy(repeated, builder.allocate(node.output).reshape(shape))
 
 

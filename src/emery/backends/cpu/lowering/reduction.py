@@ -1,16 +1,19 @@
-"""Reductions, softmax and layer normalization."""
+"""Lower reductions, scans, softmax and layer normalization."""
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.cumulative import CumulativeScan
+from emery.backends.cpu.kernels.dynamic_quantization import MinMax
 from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC, NATIVE_FLOATS
-from emery.backends.cpu.kernels.normalize import Softmax, LayerNorm
+from emery.backends.cpu.kernels.normalize import LayerNorm, Softmax
 from emery.backends.cpu.kernels.reduce import REDUCERS, Reduce
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base import dim
+from emery.base import dim, tuning
+from emery.base.dtypes import F32
 from emery.ir.graph import Node
 from emery.ops.checks import resolve_axis
 from emery.ops.reduction import reduced_axes
+from emery.plan.views import Buffer
 
 _MAX_REPEATS = 2**32
 
@@ -27,13 +30,32 @@ def _reduce(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     others = [axis for axis in range(x.rank) if axis not in axes]
     source = builder.view(x).transpose([*others, *axes])
     kept, reduced = source.shape[: len(others)], source.shape[len(others) :]
-    repeats = (n for n, step in zip(reduced, source.strides[len(kept) :], strict=True) if step == 0)
+    repeats = (
+        n for n, stride in zip(reduced, source.strides[len(kept) :], strict=True) if stride == 0
+    )
     if not dim.always_at_most(dim.product(repeats), _MAX_REPEATS):
-        # What memory can hold can also be counted, and summed in time.
+        # A broadcast could take forever to reduce. A copy bounds the work by the size of memory.
         source = builder.contiguous(source)
     formula, operands = epilogue.build(lambda view: view.reshape(kept))
     spec = Reduce(node.op.name, kept, reduced, source.access, formula)
     builder.add_kernel(spec, [source, *operands])
+
+
+@lowers("MinMax")
+def _min_max(builder: PlanBuilder, node: Node) -> None:
+    view, kept = builder.view(node.operands[0]), node.attributes["kept"]
+    if not kept and 1 in view.strides:  # The order does not matter, so a copy may be saved.
+        transposed = view.moveaxis(view.strides.index(1), -1)
+        view = transposed if transposed.is_contiguous else view
+    source, chunk = builder.contiguous(view), tuning.MIN_MAX_CHUNK
+    rows, length = dim.product(view.shape[:kept]), dim.product(view.shape[kept:])
+    if not dim.always_at_most(length, chunk):
+        count = 2 * dim.maximum(dim.ceil_divide(length, chunk), 1)
+        partial = Buffer(F32, (rows, count)).view
+        builder.add_kernel(MinMax(rows, length, chunk), [source, partial], "partial")
+        source, length = partial, count
+    spec = MinMax(rows, length, dim.maximum(length, 1))
+    builder.add_kernel(spec, [source, builder.allocate(node.output)])
 
 
 @lowers("Softmax", "LogSoftmax", when=is_f32)
@@ -42,8 +64,8 @@ def _softmax(builder: PlanBuilder, node: Node) -> None:
     order = [*(other for other in range(node.output.rank) if other != axis), axis]
     source = builder.contiguous_rows(builder.view(node.operands[0]).transpose(order))
     output = builder.allocate(node.output, order).transpose(order)
-    logarithmic = node.op.name == "LogSoftmax"
-    spec = Softmax(source.shape, source.strides[:-1], output.strides[:-1], logarithmic)
+    is_log = node.op.name == "LogSoftmax"
+    spec = Softmax(source.shape, source.strides[:-1], output.strides[:-1], is_log)
     builder.add_kernel(spec, [source, output])
 
 
@@ -76,7 +98,8 @@ def _cumulative(builder: PlanBuilder, node: Node) -> None:
     source, output = (
         v.slice(-1, length - 1, length, -1) if node.attributes["reverse"] else v for v in views
     )
-    multiplies, exclusive = node.op.name == "CumProd", bool(node.attributes["exclusive"])
+    is_product, is_exclusive = node.op.name == "CumProd", bool(node.attributes["exclusive"])
     builder.add_kernel(
-        CumulativeScan(source.shape, source.access, output.access, multiplies, exclusive), [source, output]
+        CumulativeScan(source.shape, source.access, output.access, is_product, is_exclusive),
+        [source, output],
     )

@@ -1,4 +1,4 @@
-"""Tree ensembles."""
+"""Lower tree ensembles."""
 
 from emery.backends.cpu.kernels.tree_ensemble import TreeTraversal
 from emery.backends.cpu.lowering.registry import lowers
@@ -9,9 +9,11 @@ from emery.ir.graph import Node
 
 @lowers("Forest")
 def _forest(builder: PlanBuilder, node: Node) -> None:
-    rows, *tables = map(builder.view, node.operands)
-    rows = builder.contiguous_rows(rows)
+    samples, *tables = map(builder.view, node.operands)
+    samples = builder.contiguous_rows(samples)
     nodes, trees, leaves_and_end = dim.static_shape(table.shape[0] for table in tables[:3])
     branches = nodes - leaves_and_end + 1
-    spec = TreeTraversal(rows.dtype, rows.shape[0], rows.strides[0], trees, branches, **node.attributes)
-    builder.add_kernel(spec, [rows, *tables, builder.allocate(node.output)])
+    spec = TreeTraversal(
+        samples.dtype, samples.shape[0], samples.strides[0], trees, branches, **node.attributes
+    )
+    builder.add_kernel(spec, [samples, *tables, builder.allocate(node.output)])

@@ -1,4 +1,4 @@
-"""When Winograd's convolution pays, and its three steps."""
+"""Decide by a cost model when to use Winograd convolution, and lower it to its three steps."""
 
 import functools
 import itertools
@@ -12,12 +12,18 @@ import numpy as np
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
-from emery.backends.cpu.kernels.winograd import WinogradTransform, WinogradInput, WinogradOutput, tile_window
+from emery.backends.cpu.kernels.winograd import (
+    WinogradInput,
+    WinogradOutput,
+    WinogradTransform,
+    tile_window,
+)
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.strip_mining import even_length, in_strips
+from emery.backends.cpu.splitting import count_blocks, even_split, round_up
+from emery.backends.cpu.strip_mining import in_strips
 from emery.backends.cpu.weight_packing import pack_panels
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32
 from emery.base.window import Window
@@ -29,6 +35,7 @@ from emery.plan.views import Buffer, View
 Transforms = tuple[WinogradTransform, ...]
 
 _IDENTITY = WinogradTransform(1, 1)
+# The candidates for an axis, by its taps. A filter of another length is split into parts.
 _BY_TAPS = {
     1: [],
     2: [WinogradTransform(3, 2), WinogradTransform(4, 2)],
@@ -36,40 +43,31 @@ _BY_TAPS = {
     5: [WinogradTransform(2, 5), WinogradTransform(4, 5)],
 }
 _FOR_OTHER_TAPS = [WinogradTransform(4, 4)]
-_MAX_ERROR_GROWTH = 5.5
-_MAX_AXES = 3  # Every combination of their tilings is tried.
-# A deep stack that makes a waveform magnifies early rounding errors a hundredfold and more.
+_MAX_ERROR_GROWTH = 5.5  # The limit on the product of the axes' `error_growth`.
+_MAX_AXES = 3  # Every combination of their transforms is tried.
+# A deep 1-D stack that generates a waveform magnifies early rounding errors a hundredfold or more.
 _MAX_LATER_CONVOLUTIONS = 11
 # Each later layer may magnify an error, so a deep network's first layers can cause most of it.
 _DEEP_NETWORK, _FIRST_LAYERS, _MAX_FIRST_ERROR_GROWTH = 32, 6, 2.0
 
-# The cost model, in cycles of one core. Weights are taken to come from main memory.
-_WEIGHT_BYTES_PER_CYCLE = 5
-_TRANSFORM_CYCLES_PER_VECTOR = 2.8  # For each axis transformed.
-_TILE_OVERHEAD_DEPTH = 12
-_LEAST_GAIN = 1.1
-_TYPICAL_SYMBOL = 512
-
-# Planes start this many elements off a power of two apart, or they would share cache sets.
-_PLANE_SKEW = 16
-# Strips keep the planes in the L2 cache, but each reads all the weights again.
-_STRIP_BYTES = 192 * 1024
-_LEAST_STRIP_PATCHES = 12
-_LEAST_STRIPS = 8
-_MOST_REREAD_BYTES = 2**20
-
 
 def _typical_size(builder: PlanBuilder, size: Size) -> int:
-    sizes = {n: builder.typical_sizes.get(n, _TYPICAL_SYMBOL) for n in dim.symbols_of([size])}
+    sizes = {
+        n: builder.typical_sizes.get(n, tuning.WINOGRAD_TYPICAL_SIZE)
+        for n in dim.symbols_of([size])
+    }
     return max(dim.evaluate(size, sizes), 1)
 
 
 def choose_transforms(
-    builder: PlanBuilder, node: Node, window: Window, least_gain: float = _LEAST_GAIN
+    builder: PlanBuilder, node: Node, window: Window, min_gain: float = tuning.MIN_WINOGRAD_GAIN
 ) -> Transforms | None:
-    """The fastest tiling of each axis for one image, if it beats direct convolution."""
+    """The fastest transform of each axis for one image, or None if direct is better.
+
+    Transforms that would magnify rounding errors too much for this layer's depth are left out.
+    """
     weights = node.operands[1].array
-    later = builder.convolutions_after[node]
+    later = builder.later_convolutions[node]
     is_early = window.rank == 1 and later > _MAX_LATER_CONVOLUTIONS
     if weights is None or set(window.strides) != {1} or is_early or window.rank > _MAX_AXES:
         return None
@@ -79,38 +77,44 @@ def choose_transforms(
     # The planes are at least as long as the dilation, however short the result is.
     if any(map(operator.gt, window.dilations, dim.static_shape(typical.output_shape))):
         return None
-    is_first = later > max(_DEEP_NETWORK, builder.most_convolutions_after - _FIRST_LAYERS)
-    growth = _MAX_FIRST_ERROR_GROWTH if is_first else _MAX_ERROR_GROWTH
-    return builder.memoize(_fastest_transforms, builder.target, typical, *weights.shape[:2], least_gain, growth)
+    is_first = later > max(_DEEP_NETWORK, builder.max_later_convolutions - _FIRST_LAYERS)
+    max_growth = _MAX_FIRST_ERROR_GROWTH if is_first else _MAX_ERROR_GROWTH
+    return builder.memoize(
+        _fastest_transforms, builder.target, typical, *weights.shape[:2], min_gain, max_growth
+    )
 
 
 def _fastest_transforms(
-    target: Target, window: Window, filters: int, channels: int, least_gain: float, growth: float
+    target: Target,
+    window: Window,
+    out_channels: int,
+    channels: int,
+    min_gain: float,
+    max_growth: float,
 ) -> Transforms | None:
-    vectors = sum(-(-count // target.lanes) + 1 for count in (channels, filters))
-    columns = -(-filters // target.lanes) * target.lanes
+    """Estimate the cycles of every usable choice, and compare the best with direct."""
+    vectors = sum(count_blocks(count, target.lanes) + 1 for count in (channels, out_channels))
+    n = round_up(out_channels, target.lanes)
 
-    def cycles(tilings: Transforms) -> float:
-        patches, planes = tile_window(window, tilings), math.prod(t.tile_size for t in tilings)
-        rows, depth = (
-            math.prod(dim.static_shape(patches.output_shape)),
-            patches.tap_count * channels,
-        )
-        multiplying = rows * (depth + _TILE_OVERHEAD_DEPTH) / (2 * target.lanes)
-        product = columns * max(multiplying, depth * F32.itemsize / _WEIGHT_BYTES_PER_CYCLE)
-        axes = sum(tiling != _IDENTITY for tiling in tilings)
-        return planes * (product + rows * vectors * axes * _TRANSFORM_CYCLES_PER_VECTOR)
+    def cycles(transforms: Transforms) -> float:
+        tiles, planes = tile_window(window, transforms), math.prod(t.tile_size for t in transforms)
+        m, k = math.prod(dim.static_shape(tiles.output_shape)), tiles.tap_count * channels
+        compute = m * (k + tuning.WINOGRAD_OVERHEAD_K) / (2 * target.lanes)
+        gemm = n * max(compute, k * F32.itemsize / tuning.WINOGRAD_WEIGHT_BYTES_PER_CYCLE)
+        axes = sum(transform != _IDENTITY for transform in transforms)
+        return planes * (gemm + m * vectors * axes * tuning.WINOGRAD_TRANSFORM_CYCLES)
 
     direct = (_IDENTITY,) * window.rank
     choices = ([_IDENTITY, *_BY_TAPS.get(taps, _FOR_OTHER_TAPS)] for taps in window.kernel_shape)
-    best = min((c for c in itertools.product(*choices) if _is_usable(c, growth)), key=cycles)
-    return best if cycles(best) * least_gain < cycles(direct) else None
+    best = min((c for c in itertools.product(*choices) if _is_usable(c, max_growth)), key=cycles)
+    return best if cycles(best) * min_gain < cycles(direct) else None
 
 
 @functools.cache
-def _is_usable(tilings: Transforms, most_growth: float) -> bool:
-    transformed = [tiling for tiling in tilings if tiling != _IDENTITY]
-    return len(transformed) <= 2 and math.prod(t.error_growth for t in transformed) <= most_growth
+def _is_usable(transforms: Transforms, max_growth: float) -> bool:
+    """Whether at most two axes are transformed, and their error growth is within bounds."""
+    transformed = [transform for transform in transforms if transform != _IDENTITY]
+    return len(transformed) <= 2 and math.prod(t.error_growth for t in transformed) <= max_growth
 
 
 def lower(
@@ -119,107 +123,128 @@ def lower(
     weights: np.ndarray,
     window: Window,
     epilogue: Epilogue,
-    tilings: Transforms,
+    transforms: Transforms,
     flops: Size,
 ) -> None:
-    (filters, channels), source = weights.shape[:2], builder.contiguous_rows(source)
-    tile, patches = (
-        choose_tile(builder.target, filters),
-        builder.memoize(tile_window, window, tilings),
+    """Add the input transform, the GEMM and the output transform, strip-mined if they are large."""
+    (out_channels, channels), source = weights.shape[:2], builder.contiguous_rows(source)
+    register_tile = choose_tile(builder.target, out_channels)
+    tiles = builder.memoize(tile_window, window, transforms)
+    planes = math.prod(transform.tile_size for transform in transforms)
+    shape = (
+        planes,
+        count_blocks(out_channels, register_tile.nr),
+        tiles.tap_count * channels,
+        register_tile.nr,
     )
-    planes = math.prod(tiling.tile_size for tiling in tilings)
-    shape = (planes, -(-filters // tile.nr), patches.tap_count * channels, tile.nr)
-    right = builder.deferred_constant(F32, shape, functools.partial(_transform_weights, weights, tilings))
+    b = builder.deferred_constant(
+        F32, shape, functools.partial(_transform_weights, weights, transforms)
+    )
     zeros = builder.constant(np.zeros(channels, F32))
     formula, operands = epilogue.build()
 
-    def run(source: View, window: Window, operands: list[View], new: Callable[..., View]) -> None:
-        batch, patches = source.shape[0], builder.memoize(tile_window, window, tilings)
+    def add_steps(
+        source: View, window: Window, operands: list[View], allocate: Callable[..., View]
+    ) -> None:
+        batch, tiles = source.shape[0], builder.memoize(tile_window, window, transforms)
 
-        def new_planes(grid: Shape, width: int) -> View:
+        def allocate_planes(grid: Shape, width: int) -> View:
             strides = builder.memoize(_plane_strides, inner := (batch, *grid, width))
-            return View(new(F32, (planes, strides[0])).buffer, (planes, *inner), strides)
+            return View(allocate(F32, (planes, strides[0])).buffer, (planes, *inner), strides)
 
         inputs, products = (
-            new_planes(patches.input_shape, channels),
-            new_planes(patches.output_shape, filters),
+            allocate_planes(tiles.input_shape, channels),
+            allocate_planes(tiles.output_shape, out_channels),
         )
-        before = WinogradInput(
-            tilings, batch, channels, window, source.strides[:-1], inputs.strides[0]
+        input_transform = WinogradInput(
+            transforms, batch, channels, window, source.strides[:-1], inputs.strides[0]
         )
-        builder.add_kernel(before, [source, zeros, inputs], "Winograd input")
-        run_length = patches.kernel_shape[-1] if patches.dilations[-1] == 1 else 1
-        product = Gemm(
+        builder.add_kernel(input_transform, [source, zeros, inputs], "Winograd input")
+        merged_taps = tiles.kernel_shape[-1] if tiles.dilations[-1] == 1 else 1
+        gemm = Gemm(
             batch=(planes,),
             m=products.shape[1:-1],
-            k=channels * run_length,
-            n=filters,
+            k=channels * merged_taps,
+            n=out_channels,
             a_strides=inputs.strides[:-1],
-            b_strides=right.strides[:1],
+            b_strides=b.strides[:1],
             is_b_packed=True,
-            tile=tile,
+            tile=register_tile,
             epilogue=Formula((Instruction(Leaf.RESULT, F32),), (products.access,)),
             window=replace(
-                patches,
-                kernel_shape=(*patches.kernel_shape[:-1], patches.kernel_shape[-1] // run_length),
+                tiles,
+                kernel_shape=(*tiles.kernel_shape[:-1], tiles.kernel_shape[-1] // merged_taps),
             ),
         )
-        builder.add_kernel(product, [inputs, right, products], "Winograd product", flops)
-        after = WinogradOutput(tilings, batch, filters, window, products.strides[0], formula)
-        builder.add_kernel(after, [products, *operands], "Winograd output")
+        builder.add_kernel(gemm, [inputs, b, products], "Winograd GEMM", flops)
+        output_transform = WinogradOutput(
+            transforms, batch, out_channels, window, products.strides[0], formula
+        )
+        builder.add_kernel(output_transform, [products, *operands], "Winograd output")
 
-    patch_bytes = planes * (channels + filters) * F32.itemsize
-    count = math.prod(_typical_size(builder, size) for size in patches.output_shape)
-    is_large = count * patch_bytes > 4 * _STRIP_BYTES
-    if not is_large or math.prod(shape) * F32.itemsize > _MOST_REREAD_BYTES:
-        run(source, window, operands, lambda *type_: Buffer(*type_).view)
+    tile_bytes = planes * (channels + out_channels) * F32.itemsize
+    count = math.prod(_typical_size(builder, size) for size in tiles.output_shape)
+    is_large = count * tile_bytes > tuning.MAX_UNSPLIT_WINOGRAD_STRIPS * tuning.WINOGRAD_STRIP_BYTES
+    if not is_large or math.prod(shape) * F32.itemsize > tuning.MAX_WINOGRAD_STRIP_WEIGHT_BYTES:
+        add_steps(source, window, operands, lambda *type_: Buffer(*type_).view)
         return
-    most = max(_STRIP_BYTES // patch_bytes, 2 * _LEAST_STRIP_PATCHES)
-    lengths = builder.memoize(_strip_lengths, window, tilings, most)
+    max_tiles = max(tuning.WINOGRAD_STRIP_BYTES // tile_bytes, tuning.MIN_WINOGRAD_CACHED_TILES)
+    lengths = builder.memoize(_strip_lengths, window, transforms, max_tiles)
     with in_strips(
         builder, (source.shape[0], *window.output_shape), (1, *lengths), flops, "Winograd"
     ) as strip:
         image, *spans = strip.spans
         pads = tuple(pad - span.start for pad, span in zip(window.pads_before, spans, strict=True))
-        part = replace(window, output_shape=tuple(span.length for span in spans), pads_before=pads)
-        run(source.slice(0, *image), part, list(map(strip.slice, operands)), strip.temporary)
+        strip_window = replace(
+            window, output_shape=tuple(span.length for span in spans), pads_before=pads
+        )
+        add_steps(
+            source.slice(0, *image), strip_window, list(map(strip.slice, operands)), strip.temporary
+        )
 
 
 def _plane_strides(plane: Shape) -> Shape:
-    return (dim.product(plane) + _PLANE_SKEW, *contiguous_strides(plane))
+    return (dim.product(plane) + tuning.WINOGRAD_PLANE_SKEW, *contiguous_strides(plane))
 
 
-def _strip_lengths(window: Window, tilings: Transforms, most: int) -> Shape:
-    """Whole patches on each axis, at most `most` in all, and few enough to give threads a share."""
-    patches = tile_window(window, tilings)
-    share = dim.maximum(dim.product(patches.output_shape) // _LEAST_STRIPS, _LEAST_STRIP_PATCHES)
-    room, lengths = dim.minimum(share, most), []
+def _strip_lengths(window: Window, transforms: Transforms, max_tiles: int) -> Shape:
+    """The size of a strip, in whole Winograd tiles: at most `max_tiles`, and fewer for threads."""
+    tiles = tile_window(window, transforms)
+    for_threads = dim.maximum(
+        dim.product(tiles.output_shape) // tuning.MIN_WINOGRAD_STRIPS,
+        tuning.MIN_WINOGRAD_STRIP_TILES,
+    )
+    budget, lengths = dim.minimum(for_threads, max_tiles), []
     for axis in reversed(range(window.rank)):
-        step = window.dilations[axis]
-        # Where the axes before this one overlap from strip to strip, they need room too.
-        wanted = room // (4 if max(patches.kernel_shape[:axis], default=1) > 1 else 1)
-        count = (
-            even_length(patches.output_shape[axis] // step, dim.maximum(wanted // step, 1)) * step
-        )
-        lengths.append(count * tilings[axis].outputs)
-        room = dim.maximum(room // count, 1)
+        dilation = window.dilations[axis]
+        # If strips overlap along an outer axis, some of the budget is left for that axis.
+        overlaps = max(tiles.kernel_shape[:axis], default=1) > 1
+        wanted = budget // (tuning.WINOGRAD_OVERLAP_DIVISOR if overlaps else 1)
+        _, length = even_split(tiles.output_shape[axis] // dilation, wanted // dilation)
+        count = dim.maximum(length, 1) * dilation
+        lengths.append(count * transforms[axis].outputs)
+        budget = dim.maximum(budget // count, 1)
     return tuple(reversed(lengths))
 
 
-def _transform_weights(weights: np.ndarray, tilings: Transforms, stored: np.ndarray) -> None:
-    """From [filter][channel][taps] to [plane][panel][parts][channel][filter]."""
-    taps, rank = weights.shape[2:], len(tilings)
-    missing = [(0, -count % tiling.taps) for count, tiling in zip(taps, tilings, strict=True)]
+def _transform_weights(weights: np.ndarray, transforms: Transforms, output: np.ndarray) -> None:
+    """Transform weights [N][channel][taps] into `output`, [plane][panel][part][channel][NR]."""
+    taps, rank = weights.shape[2:], len(transforms)
+    missing = [
+        (0, -count % transform.taps) for count, transform in zip(taps, transforms, strict=True)
+    ]
     padded = np.pad(weights, [(0, 0), (0, 0), *missing]) if np.any(missing) else weights
     split = padded.reshape(
         *weights.shape[:2],
         *(
             n
-            for t, size in zip(tilings, padded.shape[2:], strict=True)
+            for t, size in zip(transforms, padded.shape[2:], strict=True)
             for n in (size // t.taps, t.taps)
         ),
     )
     ordered = split.transpose(*range(3, 2 * rank + 2, 2), *range(2, 2 * rank + 2, 2), 1, 0)
-    matrix = functools.reduce(np.kron, (tiling.matrices.weights for tiling in tilings)).astype(F32)
-    panels = pack_panels(ordered, stored.shape[-1], depth_axes=rank + 1)
-    np.matmul(matrix, panels.reshape(matrix.shape[1], -1), out=stored.reshape(len(stored), -1))
+    matrix = functools.reduce(
+        np.kron, (transform.matrices.weights for transform in transforms)
+    ).astype(F32)
+    panels = pack_panels(ordered, output.shape[-1], k_axes=rank + 1)
+    np.matmul(matrix, panels.reshape(matrix.shape[1], -1), out=output.reshape(len(output), -1))

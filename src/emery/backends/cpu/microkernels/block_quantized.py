@@ -1,6 +1,17 @@
-"""The register tile for weights of a few bits, which it unpacks in registers."""
+"""The microkernel body for block-quantized weights, which it unpacks in registers.
+
+Each block along K has its own scales, so it is accumulated separately:
+
+    output = 0
+    for block along K:
+        accumulators = 0, or the zero points' correction if A is int8
+        for k in block:
+            accumulators[:MR, :NR] += A[:MR, k] * unpack(panel[k, :NR])
+        output += accumulators * the weights' scales (* A's scale, if it is int8)
+"""
 
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
+from emery.base import tuning
 from emery.base.dtypes import F32, I32
 from emery.codegen import dot_products
 from emery.codegen.expr import Expr, Index, fma
@@ -9,99 +20,118 @@ from emery.codegen.routine import RoutineBuilder
 from emery.codegen.target import CACHE_LINE
 
 _LOW_NIBBLES = 0x0F0F0F0F
-_MOST_UNROLLED_STEPS = 8
-_MOST_UNROLLED_PREFETCHES = 512
-_PREFETCH_BYTES = 4096  # For a lone row, which is as fast as its weights arrive.
 
 
 class BlockAccumulators:
-    """The sums of one block are made in registers, and are then scaled into `output`."""
+    """Accumulates each block in registers, then scales it and adds it to `output`.
+
+    `width` is NR, as a number of vectors and the lanes of each.
+    """
 
     def __init__(
         self,
         code: RoutineBuilder,
-        factors: BlockQuantizedTypes,
-        rows: list[Pointer],
+        types: BlockQuantizedTypes,
+        a_rows: list[Pointer],
         width: tuple[int, int],
         output: Pointer,
     ) -> None:
-        self._code, self._factors, self._rows, self._output = code, factors, rows, output
+        self._code, self._types, self._a_rows, self._output = code, types, a_rows, output
         self._vectors, self._lanes = width
-        self._is_quantized = factors.a != F32
+        self._is_a_int8 = types.a != F32
 
     def accumulate(
-        self, steps: Expr, panel: Pointer, panel_step: Index, prefetch: tuple[Expr, Expr]
+        self, k_iterations: Expr, panel: Pointer, panel_stride: Index, prefetch: tuple[Expr, Expr]
     ) -> None:
-        code, factors = self._code, self._factors
-        for place in range(0, len(self._rows) * self._vectors * self._lanes, self._lanes):
-            (self._output + place).store(code.constant(0, F32, self._lanes))
+        """Emit the loop over blocks. `prefetch` is an address, and its stride in bytes."""
+        code, types = self._code, self._types
+        for offset in range(0, len(self._a_rows) * self._vectors * self._lanes, self._lanes):
+            (self._output + offset).store(code.constant(0, F32, self._lanes))
         upcoming, block = code.variable(prefetch[0]), code.variable(panel.address)
-        block_bytes = factors.block_rows * self._vectors * self._lanes * WORD_BYTES
-        for first in code.loop(steps, step=factors.block_iterations):
+        block_bytes = types.block_rows * self._vectors * self._lanes * WORD_BYTES
+        for k in code.loop(k_iterations, step=types.block_iterations):
             start = code.pointer(block.value, I32)
-            if len(self._rows) == 1:
+            if len(self._a_rows) == 1:  # GEMV
                 lines = range(0, block_bytes, CACHE_LINE)
-                is_short = len(lines) <= _MOST_UNROLLED_PREFETCHES
+                is_short = len(lines) <= tuning.MAX_UNROLLED_PREFETCHES
                 for line in lines if is_short else code.loop(block_bytes, step=CACHE_LINE):
-                    code.pointer(block.value + (_PREFETCH_BYTES + line), I32).prefetch()
+                    code.pointer(block.value + (tuning.GEMV_PREFETCH_BYTES + line), I32).prefetch()
             else:
-                for _ in code.loop(block_bytes, step=2 * CACHE_LINE):
+                for _ in code.loop(block_bytes, step=tuning.B_PREFETCH_SPACING):
                     code.pointer(upcoming.value, I32).prefetch()
                     upcoming.value += prefetch[1]
-            self._add_block([row + first for row in self._rows], start, panel_step)
-            block.value += panel_step * (factors.block_rows * WORD_BYTES)
+            self._accumulate_block([row + k for row in self._a_rows], start, panel_stride)
+            block.value += panel_stride * (types.block_rows * WORD_BYTES)
 
-    def _row_of(self, start: Pointer) -> list[Expr]:
-        return [(start + at * self._lanes).load(self._lanes) for at in range(self._vectors)]
+    def _load_row(self, start: Pointer) -> list[Expr]:
+        return [(start + vector * self._lanes).load(self._lanes) for vector in range(self._vectors)]
 
-    def _add_block(self, rows: list[Pointer], levels: Pointer, panel_step: Index) -> None:
-        code, factors = self._code, self._factors
-        scales = levels + panel_step * factors.weight_rows
-        zeros, tails = scales + panel_step, [row + factors.block_size // WORD_BYTES for row in rows]
-        sums = [list(map(code.variable, self._start(tail, zeros))) for tail in tails]
-        each = (8 if self._is_quantized else 8 * WORD_BYTES) // factors.bits  # Steps in a word.
-        unroll = min(_MOST_UNROLLED_STEPS // each, factors.weight_rows)
-        for first in code.loop(factors.weight_rows, step=unroll):
-            for number, part in ((first + n, part) for n in range(unroll) for part in range(each)):
-                words = self._row_of(levels + number * panel_step)
-                lefts = (row[number * each + part].splat(self._lanes) for row in rows)
-                rights = self._unpacked(words, part, zeros)
-                for left, totals in zip(lefts, sums, strict=True):
-                    prepared = self._prepared(left, is_signed=True)
-                    for total, right in zip(totals, rights, strict=True):
-                        total.value = self._added(total.value, prepared, right)
-        weight_scales = self._row_of(scales.to(F32))
-        for row, (tail, totals) in enumerate(zip(tails, sums, strict=True)):
-            for vector, (total, scale) in enumerate(zip(totals, weight_scales, strict=True)):
-                real = total.value.to(F32) * tail.to(F32)[0] if self._is_quantized else total.value
-                place = self._output + (row * self._vectors + vector) * self._lanes
-                place.store(fma(real, scale, place.load(self._lanes)))
+    def _accumulate_block(
+        self, a_rows: list[Pointer], weights: Pointer, panel_stride: Index
+    ) -> None:
+        code, types = self._code, self._types
+        scales = weights + panel_stride * types.weight_rows
+        zero_points = scales + panel_stride
+        tails = [row + types.block_size // WORD_BYTES for row in a_rows]
+        accumulators = [
+            list(map(code.variable, self._initial_values(tail, zero_points))) for tail in tails
+        ]
+        # The K iterations that one row of packed words serves.
+        per_row = (8 if self._is_a_int8 else 8 * WORD_BYTES) // types.bits
+        unroll = min(tuning.MAX_BLOCK_K_UNROLL // per_row, types.weight_rows)
+        for first in code.loop(types.weight_rows, step=unroll):
+            for word_row, part in (
+                (first + n, part) for n in range(unroll) for part in range(per_row)
+            ):
+                words = self._load_row(weights + word_row * panel_stride)
+                a_values = (row[word_row * per_row + part].splat(self._lanes) for row in a_rows)
+                b_values = self._unpack(words, part, zero_points)
+                for a, row_accumulators in zip(a_values, accumulators, strict=True):
+                    prepared = self._prepare(a, is_signed=True)
+                    for accumulator, b in zip(row_accumulators, b_values, strict=True):
+                        accumulator.value = self._multiply_add(accumulator.value, prepared, b)
+        weight_scales = self._load_row(scales.to(F32))
+        for row, (tail, row_accumulators) in enumerate(zip(tails, accumulators, strict=True)):
+            for vector, (accumulator, scale) in enumerate(
+                zip(row_accumulators, weight_scales, strict=True)
+            ):
+                value = (
+                    accumulator.value.to(F32) * tail.to(F32)[0]
+                    if self._is_a_int8
+                    else accumulator.value
+                )
+                destination = self._output + (row * self._vectors + vector) * self._lanes
+                destination.store(fma(value, scale, destination.load(self._lanes)))
 
-    def _start(self, tail: Pointer, zeros: Pointer) -> list[Expr]:
-        """A sum of integers starts from what the zero points take away."""
-        if not self._is_quantized:
+    def _initial_values(self, tail: Pointer, zero_points: Pointer) -> list[Expr]:
+        """One row's first accumulators. For int8, they correct for the zero points."""
+        if not self._is_a_int8:
             return [self._code.constant(0, F32, self._lanes)] * self._vectors
         offset = dot_products.u8_shift(self._code.target)
-        left_sum = tail[1].splat(self._lanes)
-        if self._factors.has_zero_points:
-            return [(offset - zero) * left_sum for zero in self._row_of(zeros)]
-        return [left_sum * (offset - 2 ** (self._factors.bits - 1))] * self._vectors
+        a_sum = tail[1].splat(self._lanes)
+        if self._types.has_zero_points:
+            return [(offset - zero_point) * a_sum for zero_point in self._load_row(zero_points)]
+        return [a_sum * (offset - 2 ** (self._types.bits - 1))] * self._vectors
 
-    def _unpacked(self, words: list[Expr], part: int, zeros: Pointer) -> list[list[Expr]]:
-        bits = self._factors.bits
-        if self._is_quantized:
-            levels = words if bits == 8 else [word >> 4 * part & _LOW_NIBBLES for word in words]
-            return [self._prepared(level, is_signed=False) for level in levels]
-        reals = [((word << 32 - bits * (part + 1)) >> 32 - bits).to(F32) for word in words]
-        if self._factors.has_zero_points:
-            reals = [x - zero for x, zero in zip(reals, self._row_of(zeros.to(F32)), strict=True)]
-        return [[real] for real in reals]
+    def _unpack(self, words: list[Expr], part: int, zero_points: Pointer) -> list[list[Expr]]:
+        """Extract the weights of K iteration `part` from each vector of packed words."""
+        bits = self._types.bits
+        if self._is_a_int8:
+            values = words if bits == 8 else [word >> 4 * part & _LOW_NIBBLES for word in words]
+            return [self._prepare(value, is_signed=False) for value in values]
+        floats = [((word << 32 - bits * (part + 1)) >> 32 - bits).to(F32) for word in words]
+        if self._types.has_zero_points:
+            floats = [
+                x - zero_point
+                for x, zero_point in zip(floats, self._load_row(zero_points.to(F32)), strict=True)
+            ]
+        return [[x] for x in floats]
 
-    def _prepared(self, x: Expr, is_signed: bool) -> list[Expr]:
-        is_small = self._factors.bits < 8
-        return dot_products.prepare_int8(x, is_signed, is_small) if self._is_quantized else [x]
+    def _prepare(self, x: Expr, is_signed: bool) -> list[Expr]:
+        is_small = self._types.bits < 8
+        return dot_products.prepare_int8(x, is_signed, is_small) if self._is_a_int8 else [x]
 
-    def _added(self, total: Expr, left: list[Expr], right: list[Expr]) -> Expr:
-        if self._is_quantized:
-            return dot_products.dot_int8(total, right, left)
-        return fma(left[0], right[0], total)
+    def _multiply_add(self, accumulator: Expr, a: list[Expr], b: list[Expr]) -> Expr:
+        if self._is_a_int8:
+            return dot_products.dot_int8(accumulator, b, a)
+        return fma(a[0], b[0], accumulator)

@@ -1,8 +1,19 @@
-"""The register tile: the inner loop of every matrix product and convolution.
+"""The GEMM microkernel: the register-tiled inner loop of MatMul, convolution and recurrence.
 
-It is compiled once for each tile shape and called by the kernels around it, which keeps them
-small and leaves its register allocation the same in all of them. Only where sums are so short that
-the call would show does a kernel hold `Accumulators` of its own.
+    accumulators[:MR, :NR] = 0                  # in vector registers
+    for tap:                                    # a MatMul has one
+        a_rows = indirection[tap, :MR]
+        for k in K iterations:                  # unrolled
+            b = panel[tap, k, :NR]
+            for i in range(MR):
+                accumulators[i] += broadcast(a_rows[i][k]) * b
+    output[:MR, :NR] = accumulators
+
+There is a copy of this loop for each row count up to MR. The one for a single row is the GEMV.
+
+The microkernel is compiled once for each register tile and called by the kernels around it, which
+keeps them small and its register allocation the same in all of them. A kernel inlines its own
+`Accumulators` only where K is so short that the call would show.
 """
 
 import functools
@@ -19,6 +30,8 @@ from emery.backends.cpu.microkernels.operand_types import (
     BlockQuantizedTypes,
     OperandTypes,
 )
+from emery.backends.cpu.splitting import count_blocks
+from emery.base import tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.codegen.expr import Expr, Index, minimum
@@ -26,19 +39,12 @@ from emery.codegen.pointer import Pointer, Variable
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.target import Target
 
-_DEPTH_UNROLL = 4
-# Each row takes a general-purpose register for its address.
-_MAX_ROWS = 8
-K_CHUNK = 256
-_MOST_LONE_SUMS = 8
-_HALF_VECTOR_COST = 0.55  # Twice the instructions take a little longer.
-# One prefetch per this many bytes of the panel is enough for two tiles to fetch the next.
-PREFETCH_SPACING = 128
+K_CHUNK = 256  # A longer f32 sum is made in chunks, so that its rounding error does not grow.
 
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """Up to `rows` rows of the left matrix, times a panel `vectors` wide of the right one."""
+    """The MR x NR block of the result that is held in registers. NR is `vectors` vectors."""
 
     mr: int
     vectors: int
@@ -50,91 +56,110 @@ class RegisterTile:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, columns: Size, factors: OperandTypes = F32_OPERANDS) -> RegisterTile:
+def choose_tile(target: Target, n: Size, types: OperandTypes = F32_OPERANDS) -> RegisterTile:
+    """Choose the register tile that computes `n` columns fastest, by a cost model."""
+
     def tallest(vectors: int, lanes: int) -> RegisterTile:
-        # Beside the sums, registers hold one row of the panel, and one broadcast left element
-        # or a vector of them for each row.
-        # A factor in several parts needs a mask and a product besides.
-        parts = factors.operand_registers(target)
-        free = target.registers - vectors * parts - 2 * (parts > 1)
-        rows = free // (vectors + 1) if target.has_lane_fma else (free - parts) // vectors
-        return RegisterTile(min(max(rows, 1), _MAX_ROWS), vectors, lanes, factors)
+        # Besides the accumulators, registers hold one row of the panel, and either one broadcast
+        # element of A or, with a by-lane FMA, a vector for each row of A.
+        # An operand that takes several registers also needs a mask and a temporary product.
+        per_operand = types.operand_registers(target)
+        free = target.registers - vectors * per_operand - 2 * (per_operand > 1)
+        mr = free // (vectors + 1) if target.has_lane_fma else (free - per_operand) // vectors
+        return RegisterTile(min(max(mr, 1), tuning.MAX_MR), vectors, lanes, types)
 
     def cost(tile: RegisterTile) -> float:
-        """Time for all columns, where the scarcer of multipliers and load ports sets the pace."""
-        sums = tile.mr * tile.vectors
-        panels = -(-columns // tile.nr) if isinstance(columns, int) else 1 / tile.nr
-        pace = _HALF_VECTOR_COST if target.is_double_pumped and tile.lanes < target.lanes else 1
-        return panels * pace * max(sums, 1.25 * (tile.mr + tile.vectors)) / tile.mr
+        """The time for one row of all columns, bound by the multipliers or by the load ports."""
+        multiplies, loads = tile.mr * tile.vectors, tile.mr + tile.vectors
+        panels = count_blocks(n, tile.nr) if isinstance(n, int) else 1 / tile.nr
+        is_half = target.is_double_pumped and tile.lanes < target.lanes
+        weight = tuning.HALF_VECTOR_COST if is_half else 1
+        return panels * weight * max(multiplies, tuning.LOAD_COST * loads) / tile.mr
 
-    counts = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
+    counts = tuning.NR_VECTORS_WITH_32_REGISTERS if target.registers >= 32 else tuning.NR_VECTORS
+    half_counts = tuning.NR_HALF_VECTORS if target.is_double_pumped else ()
     tiles = [
-        *(tallest(1, lanes) for lanes in (4, 8) if lanes == columns and lanes < target.lanes),
+        *(tallest(1, lanes) for lanes in (4, 8) if lanes == n and lanes < target.lanes),
         *(tallest(count, target.lanes) for count in counts),
-        *(tallest(count, target.lanes // 2) for count in (3, 5, 1) if target.is_double_pumped),
+        *(tallest(count, target.lanes // 2) for count in half_counts),
     ]
     return min(tiles, key=lambda tile: round(cost(tile), 9))
 
 
 @functools.cache
-def gemm_microkernel(target: Target, tile: RegisterTile, dense_panel: bool, is_long: bool) -> Routine:
-    """multiply(rows, row_table, shift, blocks, depth, panel, panel_step, sums, prefetch, step,
-    *ahead)
+def gemm_microkernel(
+    target: Target, tile: RegisterTile, is_panel_contiguous: bool, is_chunked: bool
+) -> Routine:
+    """Generate the microkernel for a register tile. Its parameters are:
 
-    Sums `blocks` products of `depth` steps. `row_table` holds the address of every row of every
-    block, `tile.rows` to a block, less `shift` elements. The panel runs on through all blocks,
-    `panel_step` elements to a row (its width, if `dense_panel`). Meanwhile the routine prefetches
-    from `prefetch` on, every `step` bytes.
-    A sum that `is_long` is made in parts, which keeps its rounding error from growing with it.
+        rows                the rows to compute, from 1 to MR
+        indirection         the addresses of A's rows, MR for each tap
+        a_offset            the elements to add to each of those addresses
+        taps, k_iterations  the number of taps, and the K iterations of each
+        panel, stride       B's panel for all taps, and its row stride (NR if `is_panel_contiguous`)
+        output              the MR x NR results
+        address, stride     where to prefetch upcoming panels, and the bytes between prefetches
+        distance, stride    an `APrefetch`
+
+    With `is_chunked`, the accumulators are flushed to `output` every `K_CHUNK` terms.
     """
     code = RoutineBuilder(target)
-    rows, row_table = code.integer_parameter(), code.pointer_parameter(I64)
-    shift, blocks, depth = (code.integer_parameter() for _ in range(3))
-    panel, given_step = code.pointer_parameter(tile.types.panel_dtype), code.integer_parameter()
+    rows, indirection = code.integer_parameter(), code.pointer_parameter(I64)
+    a_offset, taps, k_iterations = (code.integer_parameter() for _ in range(3))
+    panel, given_stride = code.pointer_parameter(tile.types.panel_dtype), code.integer_parameter()
     output = code.pointer_parameter(tile.types.accumulator_dtype)
-    prefetch, prefetch_step = code.integer_parameter(), code.integer_parameter()
-    ahead = APrefetch(code.integer_parameter(), code.integer_parameter())
-    panel_step = tile.nr if dense_panel else given_step
+    b_prefetch, b_prefetch_stride = code.integer_parameter(), code.integer_parameter()
+    a_prefetch = APrefetch(code.integer_parameter(), code.integer_parameter())
+    panel_stride = tile.nr if is_panel_contiguous else given_stride
     for count in range(tile.mr, 0, -1):
         with code.if_(rows.eq(count)):
             if isinstance(tile.types, BlockQuantizedTypes):
-                lefts = a_row_pointers(tile, count, row_table, shift)
-                in_blocks = BlockAccumulators(code, tile.types, lefts, (tile.vectors, tile.lanes), output)
-                in_blocks.accumulate(depth, panel, panel_step, (prefetch, prefetch_step))
+                a_rows = a_row_pointers(tile, count, indirection, a_offset)
+                blocks = BlockAccumulators(
+                    code, tile.types, a_rows, (tile.vectors, tile.lanes), output
+                )
+                blocks.accumulate(
+                    k_iterations, panel, panel_stride, (b_prefetch, b_prefetch_stride)
+                )
                 code.ret()
                 continue
-            sums = Accumulators(
-                code, tile, count, panel, panel_step, ahead, (prefetch, prefetch_step)
+            accumulators = Accumulators(
+                code, tile, count, panel, panel_stride, a_prefetch, (b_prefetch, b_prefetch_stride)
             )
-            if is_long:
-                sums.store(output)
-            summed = code.variable(0)
-            for block in code.loop(blocks):
-                lefts = a_row_pointers(tile, count, row_table + block * tile.mr, shift)
-                if is_long:
-                    sums.accumulate_in_chunks(lefts, depth, summed, output)
+            if is_chunked:
+                accumulators.store(output)
+            term_count = code.variable(0)
+            for tap in code.loop(taps):
+                a_rows = a_row_pointers(tile, count, indirection + tap * tile.mr, a_offset)
+                if is_chunked:
+                    accumulators.accumulate_in_chunks(a_rows, k_iterations, term_count, output)
                 else:
-                    sums.accumulate(lefts, 0, depth)
-            (sums.flush if is_long else sums.store)(output)
+                    accumulators.accumulate(a_rows, 0, k_iterations)
+            (accumulators.flush if is_chunked else accumulators.store)(output)
             code.ret()
     return code.finish("tile")
 
 
-def a_row_pointers(tile: RegisterTile, count: int, addresses: Pointer, shift: Index) -> list[Pointer]:
-    """As pointers to words."""
+def a_row_pointers(
+    tile: RegisterTile, count: int, addresses: Pointer, a_offset: Index
+) -> list[Pointer]:
+    """Load `count` rows of A from an indirection buffer, as pointers to 32-bit words."""
     starts = (addresses.code.pointer(addresses[row], tile.types.a) for row in range(count))
-    return [(start + shift).to(tile.types.a_word) for start in starts]
+    return [(start + a_offset).to(tile.types.a_word) for start in starts]
 
 
 class APrefetch(NamedTuple):
-    """The next tile's rows lie `distance` words on, and are prefetched `pace` for each step."""
+    """How the microkernel prefetches the next register tile's rows of A."""
 
-    distance: Index
-    pace: Index
+    distance: Index  # Words from this tile's first row to the next tile's.
+    stride: Index  # Words to advance in each K iteration.
 
 
 class Accumulators:
-    """One tile in registers. `prefetch` is an address, and the step by which it moves on."""
+    """One register tile's accumulators, and a cursor that advances through B's panel.
+
+    `b_prefetch` is an address to prefetch from, and its stride in bytes.
+    """
 
     def __init__(
         self,
@@ -142,56 +167,62 @@ class Accumulators:
         tile: RegisterTile,
         rows: int,
         panel: Pointer,
-        panel_step: Index,
-        ahead: APrefetch,
-        prefetch: tuple[Expr, Expr] | None = None,
+        panel_stride: Index,
+        a_prefetch: APrefetch,
+        b_prefetch: tuple[Expr, Expr] | None = None,
     ) -> None:
-        self._code, self._tile, self._ahead = code, tile, ahead
+        self._code, self._tile, self._a_prefetch = code, tile, a_prefetch
         zeros = [code.constant(0, tile.types.accumulator_dtype, tile.lanes)] * tile.vectors
-        # One row has too few sums to hide an addition's latency, so it has several sets of them.
-        sets = range(min(_MOST_LONE_SUMS // tile.vectors, _DEPTH_UNROLL) if rows == 1 else 1)
+        # A GEMV has too few accumulators to hide an addition's latency, so it alternates sets.
+        sets = range(
+            min(tuning.MAX_GEMV_ACCUMULATORS // tile.vectors, tuning.K_UNROLL) if rows == 1 else 1
+        )
         self._sets = [[list(map(code.variable, zeros)) for _ in range(rows)] for _ in sets]
-        self._panel, self._panel_step = code.variable(panel.address), panel_step
-        self._prefetch = prefetch and (code.variable(prefetch[0]), prefetch[1])
+        self._panel, self._panel_stride = code.variable(panel.address), panel_stride
+        self._b_prefetch = b_prefetch and (code.variable(b_prefetch[0]), b_prefetch[1])
 
     def accumulate_in_chunks(
-        self, rows: list[Pointer], depth: Expr, summed: Variable, output: Pointer
+        self, a_rows: list[Pointer], k_iterations: Expr, term_count: Variable, output: Pointer
     ) -> None:
-        """`summed` counts the terms that the registers hold."""
-        for first in self._code.loop(depth, step=K_CHUNK):
-            stop = minimum(depth, first + K_CHUNK)
-            self.accumulate(rows, first, stop)
-            summed.value += stop - first
-            with self._code.if_(summed.value >= K_CHUNK):
+        """Accumulate and flush by chunks. `term_count` counts the terms now in registers."""
+        for first in self._code.loop(k_iterations, step=K_CHUNK):
+            stop = minimum(k_iterations, first + K_CHUNK)
+            self.accumulate(a_rows, first, stop)
+            term_count.value += stop - first
+            with self._code.if_(term_count.value >= K_CHUNK):
                 self.flush(output)
-                summed.value = self._code.index(0)
+                term_count.value = self._code.index(0)
 
     def accumulate(
-        self, rows: list[Pointer], start: Index, depth: Index, unroll: int = _DEPTH_UNROLL
+        self, a_rows: list[Pointer], start: Index, stop: Index, unroll: int = tuning.K_UNROLL
     ) -> None:
-        code, unrolled = self._code, depth & -unroll
-        (distance, pace), lanes = self._ahead, self._tile.lanes
-        prepared = self._tile.types.prepare_a
-        upcoming = code.variable((rows[0] + (distance + start * pace)).address)
+        """Emit the K loop from iteration `start` to `stop`: unrolled, then the remainder."""
+        code, unrolled = self._code, stop & -unroll
+        (distance, stride), lanes = self._a_prefetch, self._tile.lanes
+        prepare = self._tile.types.prepare_a
+        upcoming = code.variable((a_rows[0] + (distance + start * stride)).address)
         for first in code.loop(unrolled, start, unroll):
-            starts = [row + first for row in rows]
+            starts = [row + first for row in a_rows]
             is_by_lane = code.target.has_lane_fma
-            runs = [prepared(start.load(unroll)) for start in starts if is_by_lane]
+            a_vectors = [prepare(start.load(unroll)) for start in starts if is_by_lane]
             for k in range(unroll):
-                self._prefetch_for_row(k)
-                if k % 2 == 0:
+                self._prefetch_b(k)
+                if k % tuning.A_PREFETCH_INTERVAL == 0:
                     code.pointer(upcoming.value, F32).prefetch()
-                    upcoming.value += pace * (2 * WORD_BYTES)
+                    upcoming.value += stride * (tuning.A_PREFETCH_INTERVAL * WORD_BYTES)
                 if is_by_lane:
-                    lefts = ([part.shuffle([k]).splat(lanes) for part in run] for run in runs)
+                    a_values = (
+                        [part.shuffle([k]).splat(lanes) for part in a_vector]
+                        for a_vector in a_vectors
+                    )
                 else:
-                    lefts = (prepared(start[k].splat(lanes)) for start in starts)
-                self._add_outer_product(lefts, k)
-        for last in code.loop(depth, unrolled):
-            self._add_outer_product((prepared(row[last].splat(lanes)) for row in rows), 0)
+                    a_values = (prepare(start[k].splat(lanes)) for start in starts)
+                self._add_outer_product(a_values, k)
+        for last in code.loop(stop, unrolled):
+            self._add_outer_product((prepare(row[last].splat(lanes)) for row in a_rows), 0)
 
     def results(self) -> Iterator[tuple[int, int, Expr]]:
-        """Each vector, after its row and its first column."""
+        """Yield the row, the first column and the value of each vector of the tile."""
         for row, sets in enumerate(zip(*self._sets, strict=True)):
             for vector, parts in enumerate(zip(*sets, strict=True)):
                 total = functools.reduce(operator.add, (part.value for part in parts))
@@ -202,30 +233,32 @@ class Accumulators:
             (output + (row * self._tile.nr + column)).store(total)
 
     def flush(self, output: Pointer) -> None:
-        """Add the sums to those in memory, and start them afresh."""
+        """Add the accumulators to the results in memory, and reset them to zero."""
         for row, column, total in self.results():
-            place = output + (row * self._tile.nr + column)
-            place.store(place.load(total.lanes) + total)
-        for row_of_sums in itertools.chain(*self._sets):
-            for part in row_of_sums:
-                part.value = self._code.constant(0, F32, self._tile.lanes)
+            destination = output + (row * self._tile.nr + column)
+            destination.store(destination.load(total.lanes) + total)
+        for accumulators in itertools.chain(*self._sets):
+            for accumulator in accumulators:
+                accumulator.value = self._code.constant(0, F32, self._tile.lanes)
 
-    def _prefetch_for_row(self, k: int) -> None:
-        if self._prefetch:
-            (address, step) = self._prefetch
+    def _prefetch_b(self, k: int) -> None:
+        if self._b_prefetch:
+            (address, stride) = self._b_prefetch
             row_bytes = self._tile.nr * self._tile.types.panel_dtype.itemsize
             for _ in range(
-                k * row_bytes // PREFETCH_SPACING, (k + 1) * row_bytes // PREFETCH_SPACING
+                k * row_bytes // tuning.B_PREFETCH_SPACING,
+                (k + 1) * row_bytes // tuning.B_PREFETCH_SPACING,
             ):
                 self._code.pointer(address.value, F32).prefetch()
-                address.value += step
+                address.value += stride
 
-    def _add_outer_product(self, lefts: Iterable[list[Expr]], turn: int) -> None:
-        factors, lanes = self._tile.types, self._tile.lanes
-        panel = self._code.pointer(self._panel.value, factors.panel_dtype)
-        stored = ((panel + vector * lanes).load(lanes) for vector in range(self._tile.vectors))
-        rights = list(map(factors.prepare_b, stored))
-        for left, sums in zip(lefts, self._sets[turn % len(self._sets)], strict=True):
-            for total, right in zip(sums, rights, strict=True):
-                total.value = factors.multiply_add(total.value, left, right)
-        self._panel.value += self._panel_step * factors.panel_dtype.itemsize
+    def _add_outer_product(self, a_values: Iterable[list[Expr]], k: int) -> None:
+        """Emit one K iteration, and advance to the panel's next row."""
+        types, lanes = self._tile.types, self._tile.lanes
+        panel = self._code.pointer(self._panel.value, types.panel_dtype)
+        packed = ((panel + vector * lanes).load(lanes) for vector in range(self._tile.vectors))
+        b_values = list(map(types.prepare_b, packed))
+        for a, accumulators in zip(a_values, self._sets[k % len(self._sets)], strict=True):
+            for accumulator, b in zip(accumulators, b_values, strict=True):
+                accumulator.value = types.multiply_add(accumulator.value, a, b)
+        self._panel.value += self._panel_stride * types.panel_dtype.itemsize

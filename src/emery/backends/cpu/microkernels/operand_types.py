@@ -1,6 +1,6 @@
-"""What a register tile multiplies, in each precision.
+"""The operand types of the GEMM microkernel, and the instructions that multiply them.
 
-A step of its loop takes one word of 32 bits from each left row: an f32, two bf16 or four bytes.
+One K iteration takes a 32-bit word from each row of A: one f32, two bf16 or four int8 values.
 """
 
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from emery.codegen.expr import Expr, fma
 from emery.codegen.target import Target
 
 WORD_BYTES = 4
-BLOCK_TAIL_WORDS = 2  # A block of quantized left elements ends in their scale and their sum.
+BLOCK_TAIL_WORDS = 2  # A quantized block of A ends in its scale and the sum of its values.
 
 
 @dataclass(frozen=True)
 class OperandTypes:
-    """f32 times f32, f16 or bf16; bf16 times bf16; or u8 times i8."""
+    """The dtypes of A and B: f32 times f32, f16 or bf16; bf16 times bf16; or u8 times i8."""
 
     a: np.dtype = F32
     b: np.dtype = F32
@@ -31,50 +31,53 @@ class OperandTypes:
 
     @property
     def a_word(self) -> np.dtype:
+        """The dtype in which A is loaded."""
         return F32 if self.a == F32 else I32
 
     @property
     def panel_dtype(self) -> np.dtype:
-        """Of what a panel holds for one column and one step."""
+        """The dtype of a panel's entry for one column and one K iteration."""
         return self.b if self.a == F32 else I32
 
     @property
     def accumulator_dtype(self) -> np.dtype:
         return I32 if self.a == U8 else F32
 
-    def k_iterations(self, depth: Size) -> Size:
-        return (depth + self.k_per_word - 1) // self.k_per_word
+    def k_iterations(self, k: Size) -> Size:
+        return (k + self.k_per_word - 1) // self.k_per_word
 
-    def panel_rows(self, depth: Size) -> Size:
-        return self.k_iterations(depth)
+    def panel_rows(self, k: Size) -> Size:
+        return self.k_iterations(k)
 
     def operand_registers(self, target: Target) -> int:
-        """How many a prepared factor takes."""
+        """How many vector registers an operand takes after `prepare_a` or `prepare_b`."""
         return dot_products.int8_operand_registers(target) if self.a in (U8, I8) else 1
 
     def prepare_a(self, words: Expr) -> Registers:
+        """Convert loaded words of A to the form that `multiply_add` takes."""
         return dot_products.prepare_int8(words, is_signed=False) if self.a == U8 else [words]
 
-    def prepare_b(self, stored: Expr) -> Registers:
+    def prepare_b(self, packed: Expr) -> Registers:
+        """Convert a vector of a panel to the form that `multiply_add` takes."""
         if self.a == U8:
-            return dot_products.prepare_int8(stored, is_signed=True)
-        return [half_floats.to_f32(stored) if stored.dtype in HALF_FLOATS else stored]
+            return dot_products.prepare_int8(packed, is_signed=True)
+        return [half_floats.to_f32(packed) if packed.dtype in HALF_FLOATS else packed]
 
-    def multiply_add(self, total: Expr, left: Registers, right: Registers) -> Expr:
+    def multiply_add(self, accumulator: Expr, a: Registers, b: Registers) -> Expr:
         if self.a == U8:
-            return dot_products.dot_int8(total, left, right)
+            return dot_products.dot_int8(accumulator, a, b)
         if self.a == F32:
-            return fma(left[0], right[0], total)
-        return dot_products.dot_bf16(total, left[0], right[0])
+            return fma(a[0], b[0], accumulator)
+        return dot_products.dot_bf16(accumulator, a[0], b[0])
 
 
 @dataclass(frozen=True)
 class BlockQuantizedTypes(OperandTypes):
-    """Weights of 4 or 8 `bits`, with a scale for each block of `size` along the depth.
+    """The types for 4-bit or 8-bit weights with a scale for each block along K.
 
-    For each block a panel has rows of words of levels, a row of scales, and if it `has_zeros` one
-    of zero points. With f32 on the left, levels are signed and zero points are f32. With i8 there,
-    levels are unsigned, zero points are i32, and the depth counts the blocks' tails.
+    For each block, a panel has rows of words of quantized weights, a row of scales, and perhaps a
+    row of zero points. If A is f32, the weights are signed and the zero points are f32. If A is i8,
+    the weights are unsigned, the zero points are i32, and K includes the tails of A's blocks.
     """
 
     b: np.dtype = I32
@@ -84,18 +87,23 @@ class BlockQuantizedTypes(OperandTypes):
 
     @property
     def weight_rows(self) -> int:
+        """The rows of a panel that one block's quantized weights take."""
         return self.block_size * self.bits // (8 * WORD_BYTES)
 
     @property
     def block_rows(self) -> int:
+        """The rows of a panel that one block takes, with its scales and zero points."""
         return self.weight_rows + 1 + self.has_zero_points
 
     @property
     def block_iterations(self) -> int:
-        return self.block_size if self.a == F32 else self.block_size // WORD_BYTES + BLOCK_TAIL_WORDS
+        """The K iterations of one block, which are its words in a row of A."""
+        return (
+            self.block_size if self.a == F32 else self.block_size // WORD_BYTES + BLOCK_TAIL_WORDS
+        )
 
-    def panel_rows(self, depth: Size) -> Size:
-        return self.k_iterations(depth) // self.block_iterations * self.block_rows
+    def panel_rows(self, k: Size) -> Size:
+        return self.k_iterations(k) // self.block_iterations * self.block_rows
 
 
 F32_OPERANDS = OperandTypes()

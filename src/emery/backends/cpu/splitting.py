@@ -1,0 +1,28 @@
+"""Arithmetic for splitting a length into blocks."""
+
+from typing import overload
+
+from emery.base import dim
+from emery.base.dim import Size
+
+
+def count_blocks(length: int, block: int) -> int:
+    """`dim.ceil_divide`, typed for constant sizes."""
+    return -(-length // block)
+
+
+def round_up(length: int, multiple: int) -> int:
+    return count_blocks(length, multiple) * multiple
+
+
+@overload
+def even_split(length: int, max_part: int) -> tuple[int, int]: ...
+@overload
+def even_split(length: Size, max_part: Size) -> tuple[Size, Size]: ...
+def even_split(length: Size, max_part: Size) -> tuple[Size, Size]:
+    """Split a length into the fewest nearly equal parts of at most `max_part` (or 1, if larger).
+
+    Returns the number of parts and the length of the longest. Both are 0 for a length of 0.
+    """
+    parts = dim.ceil_divide(length, dim.maximum(max_part, 1))
+    return parts, dim.ceil_divide(length, dim.maximum(parts, 1))
