@@ -16,12 +16,12 @@ class Case(NamedTuple):
     feeds: Callable[[], Feeds]
 
 
-def noise(name: str, *shape: int) -> Feeds:
+def random_input(name: str, *shape: int) -> Feeds:
     return {name: np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
 def images(batch: int = 1) -> Feeds:
-    return noise("pixel_values", batch, 3, 224, 224)
+    return random_input("pixel_values", batch, 3, 224, 224)
 
 
 def tokens(length: int, batch: int = 1) -> Feeds:
@@ -35,7 +35,7 @@ def tokens(length: int, batch: int = 1) -> Feeds:
     }
 
 
-def page(height: int = 320, width: int = 480, batch: int = 1) -> Feeds:
+def text_image(height: int = 320, width: int = 480, batch: int = 1) -> Feeds:
     """Return an image of text. On noise, a text detector's outputs would be almost zero."""
     image = Image.new("RGB", (width, height), "white")
     ImageDraw.Draw(image).text(
@@ -52,7 +52,7 @@ def file_bytes(batch: int = 1) -> Feeds:
 def speech_chunk(batch: int = 1, rate: int = 16000) -> Feeds:
     """Return one chunk of noise for Silero VAD, with an initial state."""
     state = {"state": np.zeros((2, batch, 128), np.float32), "sr": np.array(rate)}
-    return noise("input", batch, 576 * rate // 16000) | state
+    return random_input("input", batch, 576 * rate // 16000) | state
 
 
 # "The quick brown fox jumps", as the voice's phoneme IDs.
@@ -77,10 +77,12 @@ CASES = {
     "minilm-16": Case("minilm", lambda: tokens(16)),
     "minilm-128": Case("minilm", lambda: tokens(128)),
     "bert-128": Case("bert", lambda: tokens(128)),
-    "ocr-det": Case("ocr-det", page),
-    "ocr-rec": Case("ocr-rec", lambda: noise("x", 1, 3, 48, 320)),
+    "ocr-det": Case("ocr-det", text_image),
+    "ocr-rec": Case("ocr-rec", lambda: random_input("x", 1, 3, 48, 320)),
     "magika": Case("magika", file_bytes),
     "silero": Case("silero", speech_chunk),
-    "basic-pitch": Case("basic-pitch", lambda: noise("serving_default_input_2:0", 1, 43844, 1)),
+    "basic-pitch": Case(
+        "basic-pitch", lambda: random_input("serving_default_input_2:0", 1, 43844, 1)
+    ),
     "piper": Case("piper", phonemes),
 }

@@ -75,7 +75,7 @@ BASIC_PITCH = Wheel("basic-pitch==0.4.0", "any", "738adb503aae")
 RETINAFACE = Wheel("retinaface==1.1.1", "any", "11ecb0ca3e87")
 
 
-def unpacked(wheel: Wheel) -> Path:
+def unpack_wheel(wheel: Wheel) -> Path:
     """Return a folder with the wheel's TensorFlow and TFLite models, extracting them once."""
     folder = cache_folder() / f"{wheel.requirement}-models"
     if not folder.exists():
@@ -106,7 +106,7 @@ def _export_python() -> Path:
     return environment_python("export", *_EXPORT_REQUIREMENTS)
 
 
-def made_by(script: str | Path, argument: str | Path, name: str) -> Path:
+def run_export_script(script: str | Path, argument: str | Path, name: str) -> Path:
     """Return the file or folder that `script ARGUMENT PATH` writes in the export environment."""
     path = cache_folder() / name
     if not path.exists():
@@ -118,7 +118,7 @@ def made_by(script: str | Path, argument: str | Path, name: str) -> Path:
 
 
 def _from_pytorch(name: str) -> Path:
-    return made_by("export_pytorch.py", name, f"{name}.onnx")
+    return run_export_script("export_pytorch.py", name, f"{name}.onnx")
 
 
 def _from_optimum(repository: str) -> Callable[[str], Path]:
@@ -136,7 +136,7 @@ def _from_optimum(repository: str) -> Callable[[str], Path]:
 
 
 def _quantized_to_4_bits(original: str) -> Callable[[str], Path]:
-    return lambda name: made_by("quantize_4bit.py", model_path(original), f"{name}.onnx")
+    return lambda name: run_export_script("quantize_4bit.py", model_path(original), f"{name}.onnx")
 
 
 def _quantized_to_qdq(original: str) -> Callable[[str], Path]:

@@ -47,7 +47,7 @@ class EmeryDecoder:
         return self._state.run(_feeds(tokens, past_length))["logits"][0, -1]
 
 
-class PeerDecoder:
+class OnnxruntimeDecoder:
     """A decoder on onnxruntime. Its KV cache stays in OrtValues, so Python never copies it."""
 
     def __init__(self, name: str, threads: int) -> None:
@@ -68,7 +68,7 @@ class PeerDecoder:
         return logits.numpy()[0, -1]
 
 
-def prompt(name: str, length: int) -> list[int]:
+def prompt_tokens(name: str, length: int) -> list[int]:
     """Return `length` tokens of prose in the model's vocabulary."""
     from tokenizers import Tokenizer
 
@@ -76,8 +76,8 @@ def prompt(name: str, length: int) -> list[int]:
     return tokenizer.compile().encode(_PROSE * length).ids[:length]
 
 
-def greedy(
-    decoder: EmeryDecoder | PeerDecoder, tokens: list[int], count: int
+def decode_greedily(
+    decoder: EmeryDecoder | OnnxruntimeDecoder, tokens: list[int], count: int
 ) -> tuple[list[int], list[float]]:
     """Decode greedily. Return the new tokens, and each one's seconds; the first is the prefill."""
     generated, seconds, past_length = [], [], 0
@@ -99,15 +99,15 @@ class Decoding(NamedTuple):
 
 
 def measure_decoding(name: str, threads: int, rounds: int) -> Decoding:
-    emery_decoder, tokens = EmeryDecoder(name, threads), prompt(name, PROMPT_TOKENS)
-    runs: dict[EmeryDecoder | PeerDecoder, list] = {
+    emery_decoder, tokens = EmeryDecoder(name, threads), prompt_tokens(name, PROMPT_TOKENS)
+    runs: dict[EmeryDecoder | OnnxruntimeDecoder, list] = {
         emery_decoder: [],
-        PeerDecoder(name, threads): [],
+        OnnxruntimeDecoder(name, threads): [],
     }
     for _ in range(rounds):
         for decoder, results in runs.items():
             time.sleep(PAUSE_SECONDS)
-            results.append(greedy(decoder, tokens, 1 + DECODED_TOKENS))
+            results.append(decode_greedily(decoder, tokens, 1 + DECODED_TOKENS))
     ours, theirs = (results[0][0][1:] for results in runs.values())
     return Decoding(
         [statistics.median(seconds[0] for _, seconds in results) for results in runs.values()],

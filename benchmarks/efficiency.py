@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import emery
-from benchmarks.cases import CASES, Feeds, images, page, tokens
+from benchmarks.cases import CASES, Feeds, images, text_image, tokens
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds
@@ -19,7 +19,7 @@ TENFOLD_INPUTS = {
     "mobilenetv2": ("batch 10", partial(images, 10)),
     "minilm-128": ("batch 10", partial(tokens, 128, 10)),
     "bert-128": ("batch 10", partial(tokens, 128, 10)),
-    "ocr-det": ("800×1920", partial(page, 800, 1920)),
+    "ocr-det": ("800×1920", partial(text_image, 800, 1920)),
 }
 _PROFILE_SECONDS = 1.0
 

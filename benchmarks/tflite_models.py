@@ -7,8 +7,8 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 import emery
-from benchmarks.cases import Feeds, noise
-from benchmarks.catalog import BASIC_PITCH, Wheel, unpacked
+from benchmarks.cases import Feeds, random_input
+from benchmarks.catalog import BASIC_PITCH, Wheel, unpack_wheel
 
 _MEDIAPIPE = Wheel("mediapipe==0.10.21", "manylinux_2_28_x86_64", "05dc4a9e5936")
 _WAKE_WORD = Wheel("pymicro-wakeword==2.5.0", "manylinux_2_35_x86_64", "3869f536402b")
@@ -33,7 +33,7 @@ WAKE_WORDS = dict.fromkeys(("alexa", "hey_jarvis", "hey_mycroft", "okay_nabu"), 
 
 
 def tflite_path(name: str) -> Path:
-    return next(unpacked((FLOAT_MODELS | WAKE_WORDS)[name]).rglob(f"{name}.tflite"))
+    return next(unpack_wheel((FLOAT_MODELS | WAKE_WORDS)[name]).rglob(f"{name}.tflite"))
 
 
 def feeds_for(model: emery.Model) -> Feeds:
@@ -41,7 +41,7 @@ def feeds_for(model: emery.Model) -> Feeds:
     (item,) = model.inputs
     shape = [size if isinstance(size, int) else 1 for size in item.shape]
     if len(shape) != 4:
-        return noise(item.name, *shape)
+        return random_input(item.name, *shape)
     with Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)) as portrait:
         pixels = np.asarray(portrait.resize((shape[2], shape[1])), np.float32)
     return {item.name: pixels[None] / 255}

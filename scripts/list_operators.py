@@ -6,12 +6,12 @@ from pathlib import Path
 
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
 from emery.backends.cpu.lowering.registry import LOWERINGS
-from emery.formats.onnx.support import PREFIXES
-from emery.formats.onnx.versions import ADAPTERS
+from emery.formats.onnx.adapters import ADAPTERS
+from emery.formats.onnx.resolution import DOMAIN_PREFIXES
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
-from emery.ops.spatial import NHWC_SUFFIX
-from emery.passes.simplification.decomposition import DECOMPOSED
+from emery.ops.conv_pool import NHWC_SUFFIX
+from emery.passes.simplification.decomposition import DECOMPOSED_OPERATORS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
@@ -57,7 +57,7 @@ def how_it_runs(name: str) -> str:
         return NUMPY
     if op is None or Trait.COMPOSITE in op.traits or Trait.RESHAPE in op.traits:
         return NATIVE
-    tables = (ELEMENTWISE_OPS, LOWERINGS, DECOMPOSED, _REWRITTEN)
+    tables = (ELEMENTWISE_OPS, LOWERINGS, DECOMPOSED_OPERATORS, _REWRITTEN)
     return NATIVE if any(n in t for t in tables for n in (name, name + NHWC_SUFFIX)) else NUMPY
 
 
@@ -69,7 +69,7 @@ def page() -> str:
         prefix, colon, short_name = name.rpartition(":")
         groups[prefix + colon, how_it_runs(name)].append(short_name)
     parts = [_INTRODUCTION]
-    for domain, prefix in PREFIXES.items():
+    for domain, prefix in DOMAIN_PREFIXES.items():
         parts.append(f"## {domain or 'ai.onnx'}\n")
         for kind in (NATIVE, MIXED, CONTROL, NUMPY):
             if names := groups[prefix, kind]:

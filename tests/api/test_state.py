@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import emery
-from tests.support.decoder import WORDS, ReferenceDecoder, decoder, token_feeds
+from tests.support.decoder import VOCABULARY_SIZE, ReferenceDecoder, decoder, token_feeds
 from tests.support.net import Net, assert_close, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
 
 ENDS = (0, 5, 6, 7, 7, 10, 63, 64, 65, 140, 141)
 
 
-def assert_decodes(proto, batch=1, share=1e-5, **options):
+def assert_decodes(proto, batch=1, tolerance=1e-5, **options):
     """Assert that a state gives onnxruntime's logits for the runs of tokens between `ENDS`."""
     state, reference = (
         emery.load(proto, **options).state(),
@@ -25,7 +25,7 @@ def assert_decodes(proto, batch=1, share=1e-5, **options):
         results = state.run(feeds := token_feeds(start, end, batch))
         assert list(results) == ["logits"]
         if start < end:
-            assert_close(results["logits"], reference.run(feeds), share)
+            assert_close(results["logits"], reference.run(feeds), tolerance)
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 6])
@@ -39,7 +39,7 @@ def test_other_backends(backend):
 
 
 def test_an_f16_kv_cache():
-    assert_decodes(decoder(cache_dtype=np.float16), share=2e-3)
+    assert_decodes(decoder(cache_dtype=np.float16), tolerance=2e-3)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_a_state_does_not_change_the_arrays_of_stateless_runs(model):
 @pytest.mark.parametrize(
     ("name", "corrupt", "error"),
     [
-        ("input_ids", lambda x: x + WORDS, emery.ExecutionError),
+        ("input_ids", lambda x: x + VOCABULARY_SIZE, emery.ExecutionError),
         ("input_ids", lambda x: x.astype(np.float32), emery.DtypeMismatchError),
         ("position_ids", lambda x: np.tile(x, (1, 1, 1)), emery.DimensionMismatchError),
         ("attention_mask", lambda x: x[:, :3], emery.DimensionMismatchError),

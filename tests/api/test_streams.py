@@ -130,15 +130,18 @@ def test_streaming_matches_a_whole_run(debug_arena, build):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda net, x: net.Softmax(x, name="culprit"), "whole axis"),
-        (lambda net, x: net.Sub(x, net.ReduceMean(x, [2], name="culprit")), "whole axis"),
-        (lambda net, x: net.GlobalMaxPool(x, name="culprit"), "whole axis"),
-        (lambda net, x: net.LayerNormalization(x, [1.0], axis=1, name="culprit"), "whole axis"),
+        (lambda net, x: net.Softmax(x, name="culprit"), "whole time axis"),
+        (lambda net, x: net.Sub(x, net.ReduceMean(x, [2], name="culprit")), "whole time axis"),
+        (lambda net, x: net.GlobalMaxPool(x, name="culprit"), "whole time axis"),
+        (
+            lambda net, x: net.LayerNormalization(x, [1.0], axis=1, name="culprit"),
+            "whole time axis",
+        ),
         (
             lambda net, x: net.InstanceNormalization(x, *[floats(4)] * 2, name="culprit"),
-            "whole axis",
+            "whole time axis",
         ),
-        (lambda net, x: net.Gather(x, -1, axis=2, name="culprit"), "whole axis"),
+        (lambda net, x: net.Gather(x, -1, axis=2, name="culprit"), "whole time axis"),
         (lambda net, x: lstm(net, x, 2, direction="bidirectional", name="culprit")[0], "backwards"),
         (lambda net, x: net.CumSum(x, 2, reverse=1, name="culprit"), "backwards"),
         (
@@ -154,7 +157,7 @@ def test_streaming_matches_a_whole_run(debug_arena, build):
         ),
         (lambda net, x: net.Reshape(x, [0, 8, -1], name="culprit"), "parts whose length"),
         (lambda net, x: net.Tile(x, [1, 1, 2], name="culprit"), "repeats"),
-        (lambda net, x: net.Add(x, floats(9), name="culprit"), "one certain length"),
+        (lambda net, x: net.Add(x, floats(9), name="culprit"), "a fixed length"),
         (lambda net, x: net.Add(x, net.Slice(x, [0], [1], [2]), name="culprit"), "combines"),
         (lambda net, x: net.Div(x, net.Cast(length(net, x), to=1, name="culprit")), "length"),
         (

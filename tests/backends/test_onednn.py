@@ -8,7 +8,7 @@ import pytest
 import emery
 from tests.support.families import every_family
 from tests.support.net import Net, assert_close, floats, small_integers
-from tests.support.onednn import assert_products_offloaded, needs_onednn
+from tests.support.onednn import assert_gemms_offloaded, needs_onednn
 from tests.support.process import run_python
 
 
@@ -40,7 +40,7 @@ def test_steps_name_their_executor():
 def test_every_family_at_changing_sizes():
     proto, _ = every_family()
     model, reference = (emery.load(proto, backend=name) for name in ("onednn", "reference"))
-    assert_products_offloaded(model)
+    assert_gemms_offloaded(model)
     for batch, side in [(1, 9), (2, 12), (0, 9), (3, 8), (1, 10), (2, 11), (1, 9)]:
         feeds = floats(batch, 3, side, side + 1), np.arange(batch * side).reshape(batch, side) % 18
         for result, expected in zip(model(*feeds), reference(*feeds), strict=True):

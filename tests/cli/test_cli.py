@@ -12,8 +12,8 @@ import onnx
 import pytest
 
 from tests.support.cli import EXPECTED, WEIGHTS, X
-from tests.support.lite import Lite
 from tests.support.net import Net
+from tests.support.tflite import TfliteBuilder
 
 
 @pytest.mark.parametrize("feeds", ["both.npz", "x.npy shift.npy", "shift=shift.npy x.npy"])
@@ -63,12 +63,12 @@ def test_bench(emery):
 
 
 def test_a_tflite_signature(emery, tmp_path):
-    lite = Lite()
+    lite = TfliteBuilder()
     for graph, kind in [(lite, "ABS"), (lite.subgraph(), "NEG")]:
         x = graph.input("x", X.shape)
         y = graph.op(kind, x)
-        graph.gives(y).sign(kind.lower(), {"x": x}, {"y": y})
-    (tmp_path / "model.tflite").write_bytes(lite.file())
+        graph.set_outputs(y).sign(kind.lower(), {"x": x}, {"y": y})
+    (tmp_path / "model.tflite").write_bytes(lite.to_bytes())
     emery("run model.tflite x.npy --signature neg --save y.npy")
     np.testing.assert_array_equal(np.load("y.npy"), -X)
     assert "Abs" in emery("inspect model.tflite")

@@ -40,7 +40,7 @@ ROUTINE_LABELS = {
 )
 def test_every_family_compiles_for_every_target(foreign):
     source = open_onnx(every_family()[0].SerializeToString())
-    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
+    graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     optimize(graph)
     for body in (body for node in graph.nodes for body in node.bodies.values()):
         optimize(body)
@@ -55,7 +55,7 @@ def test_every_family_compiles_for_every_target(foreign):
 
 def test_every_family_runs(target, debug_arena):
     model, feeds = every_family()
-    checker(model, share=1e-4)(*feeds.values())
+    checker(model, tolerance=1e-4)(*feeds.values())
 
 
 @pytest.mark.parametrize("name", sorted({"pentium", "avx2", "neon"} - host_targets().keys()))
@@ -80,7 +80,7 @@ def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
 def test_low_precision_compiles_for_every_target(foreign, extra_features, instructions):
     foreign = replace(foreign, features=foreign.features + extra_features)
     source = open_onnx(low_precision())
-    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
+    graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     optimize(graph)
     lower_precision(graph, precision := "bf16" if has_bf16(foreign) else "int8")
     routines = with_callees(

@@ -16,7 +16,7 @@ from tests.support.exports import (
     assert_same_bits,
     build,
     export,
-    installed,
+    require_program,
     skip_unless_host_runs,
 )
 from tests.support.families import DIGITS
@@ -132,7 +132,7 @@ class TestUnderValgrind:
     @pytest.fixture(autouse=True)
     def _can_run(self):
         skip_unless_host_runs("avx2")
-        installed("valgrind")
+        require_program("valgrind")
 
     def test_the_demo_network_and_wrong_calls(self, tmp_path):
         export(DIGITS, tmp_path, target="x86-64-avx2")

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from tests.support.cli import EXPECTED, SHIFT, X, save_identity
-from tests.support.exports import Export, LibraryError, build, compiler, installed
+from tests.support.exports import Export, LibraryError, build, compiler, require_program
 from tests.support.net import Net, floats
 
 FILES = {"net.o", "net.h", "net.weights", "net_example.c", "libnet.so"}
@@ -52,9 +52,9 @@ def test_the_example_runs_on_the_object_and_on_the_library(emery, tmp_path):
 
 def test_the_library_exports_only_its_interface_and_needs_only_libc(emery):
     emery("export model.onnx --name net -o out")
-    exported = output_of(installed("nm"), "-gj", "--defined-only", "out/net.o").split()
+    exported = output_of(require_program("nm"), "-gj", "--defined-only", "out/net.o").split()
     assert set(exported) == set(re.findall(r"(net_\w+)\(", Path("out/net.h").read_text()))
-    sections = output_of(installed("readelf"), "-dlW", "out/libnet.so")
+    sections = output_of(require_program("readelf"), "-dlW", "out/libnet.so")
     assert set(re.findall(r"NEEDED.*\[(\w+)", sections)) <= {"libc", "libm", "libpthread"}
     assert "TEXTREL" not in sections and "RWE" not in sections
     assert ctypes.CDLL(str(Path("out/libnet.so").resolve())).net_input_count() == 2
@@ -76,7 +76,9 @@ def test_two_models_in_one_program(emery, tmp_path):
             std::printf("%g ", y); }
         int main() { RUN(twice) RUN(thrice) }
     """)
-    subprocess.run([installed("c++"), "both.cc", "twice.o", "thrice.o", "-pthread"], check=True)
+    subprocess.run(
+        [require_program("c++"), "both.cc", "twice.o", "thrice.o", "-pthread"], check=True
+    )
     assert output_of("./a.out") == "2 3 "
 
 

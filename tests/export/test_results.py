@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import emery
 from benchmarks.wavenet import wavenet
-from tests.models.test_random_graphs import Grower
-from tests.support.decoder import WORDS, decoder, token_feeds
+from tests.models.test_random_graphs import RandomGraph
+from tests.support.decoder import VOCABULARY_SIZE, decoder, token_feeds
 from tests.support.exports import Export, LibraryError, assert_same_bits
 from tests.support.families import DIGITS, digits, every_family, other_families
 from tests.support.net import Net, floats
@@ -47,7 +47,7 @@ def test_the_other_families_in_int8(tmp_path):
 @settings(max_examples=settings.default.max_examples // 20)
 @given(seed=st.integers(0, 2**32))
 def test_random_graphs(tmp_path_factory, seed):
-    grower = Grower(seed)
+    grower = RandomGraph(seed)
     proto = grower.net.model(*dict.fromkeys(tensor.name for tensor in grower.tensors[-2:]))
     assume(all(step.executor == "native" for step in emery.load(proto).steps))
     feeds = ({"x": floats(batch, *grower.tensors[0].shape)} for batch in (3, 1, 0))
@@ -151,7 +151,7 @@ def test_a_decoder_with_kv_caches(tmp_path, cache_dtype):
                 with pytest.raises(LibraryError, match=r"BAD_VALUES"):
                     program.run(
                         token_feeds(start, 300, batch)
-                        | {"input_ids": np.full((batch, 300 - start), WORDS)}
+                        | {"input_ids": np.full((batch, 300 - start), VOCABULARY_SIZE)}
                     )
                 feeds = token_feeds(start, end, batch)
                 assert_same_bits(program.run(feeds), state.run(feeds))

@@ -21,8 +21,8 @@ from emery.tools.data.arrays import read_numpy
 from emery.tools.data.sound import read_sound
 from tests.formats import saved_models
 from tests.formats.test_tensorflow_files import LIBRARY, constant, function, load, node, placeholder
-from tests.support.lite import Lite, options, table
 from tests.support.net import Net, floats
+from tests.support.tflite import TfliteBuilder, options, table
 
 CASES = {}
 _SPARE_MEMORY, _SECONDS_EACH = 200 << 20, 20
@@ -176,10 +176,10 @@ def checkpoint_blocks_that_overlap(folder):
 
 
 def _load_sparse(shape, *dimensions):
-    lite, sparsity = Lite(), table("SparsityParameters", dimMetadata=list(dimensions))
+    lite, sparsity = TfliteBuilder(), table("SparsityParameters", dimMetadata=list(dimensions))
     sparsity.traversalOrder = list(range(len(shape)))
     tensor = lite.tensor(shape=shape, data=floats(1), sparsity=sparsity)
-    emery.load(lite.gives(lite.op("DENSIFY", tensor)).file())
+    emery.load(lite.set_outputs(lite.op("DENSIFY", tensor)).to_bytes())
 
 
 @expects("sparse tensors and variables would take over")
@@ -198,8 +198,10 @@ def tflite_dense_dimension(_):
 
 @expects("sparse tensors and variables would take over")
 def tflite_variable(_):
-    lite = Lite()
-    emery.load(lite.gives(lite.op("NEG", lite.tensor(shape=[2**16] * 2, isVariable=True))).file())
+    lite = TfliteBuilder()
+    emery.load(
+        lite.set_outputs(lite.op("NEG", lite.tensor(shape=[2**16] * 2, isVariable=True))).to_bytes()
+    )
 
 
 def _shared(item):
@@ -213,23 +215,23 @@ def _shared(item):
 
 @expects("over 8 times its size")
 def tflite_shared_tables(_):
-    lite = Lite()
-    lite.gives(lite.op("NEG", lite.input("x", [1])))
+    lite = TfliteBuilder()
+    lite.set_outputs(lite.op("NEG", lite.input("x", [1])))
     lite.graph.operators = [_shared(lite.graph.operators[0])] * 3000
     lite.model.subgraphs = [_shared(lite.graph)] * 3000
-    emery.load(lite.file())
+    emery.load(lite.to_bytes())
 
 
 def _load_subgraphs(depth, calls):
-    lite = graph = Lite()
-    lite.gives(lite.input("x", [1]))
+    lite = graph = TfliteBuilder()
+    lite.set_outputs(lite.input("x", [1]))
     for _ in range(depth):
         inner = lite.subgraph()
         for _ in range(calls):
             start = options("CallOnce", initSubgraphIndex=inner.number)
             graph.op("CALL_ONCE", options=start, dtypes=[])
         graph = inner
-    emery.load(lite.file())
+    emery.load(lite.to_bytes())
 
 
 @expects("nested over 32 deep")
@@ -244,15 +246,17 @@ def tflite_doubling_subgraphs(_):
 
 @expects("2,000,000 nodes")
 def tflite_loops_in_conditions(_):
-    lite = graph = Lite()
+    lite = graph = TfliteBuilder()
     for _ in range(30):
         cond, body = lite.subgraph(), lite.subgraph()
-        body.gives(body.input("x", [], bool))
+        body.set_outputs(body.input("x", [], bool))
         loop = options("While", condSubgraphIndex=cond.number, bodySubgraphIndex=body.number)
-        graph.gives(graph.op("WHILE", graph.input("x", [], bool), options=loop, dtypes=[bool]))
+        graph.set_outputs(
+            graph.op("WHILE", graph.input("x", [], bool), options=loop, dtypes=[bool])
+        )
         graph = cond
-    graph.gives(graph.input("x", [], bool))
-    emery.load(lite.file())
+    graph.set_outputs(graph.input("x", [], bool))
+    emery.load(lite.to_bytes())
 
 
 @expects("2,000,000 nodes")

@@ -17,8 +17,8 @@ from emery.tools.data.arrays import read_numpy
 from tests.formats.bombs import CASES
 from tests.formats.test_nnef_files import TRACT_DIALECT, check_model, save
 from tests.formats.test_tensorflow_files import constant, load, node, placeholder
-from tests.support.lite import Lite
 from tests.support.process import run_python
+from tests.support.tflite import TfliteBuilder
 
 DEEPER_THAN_THE_STACK = 1200
 
@@ -39,7 +39,7 @@ def test_past_a_limit(name, outcomes):
 
 def test_the_unpack_limit_scales_with_the_file_size(monkeypatch):
     monkeypatch.setattr(unpacking, "MAX_UNPACKED_BYTES", 1000)
-    budget = unpacking.Unpacking("it", packed_bytes=50)
+    budget = unpacking.UnpackBudget("it", packed_bytes=50)
     budget.add(5000)
     with pytest.raises(emery.LimitError, match="over 5,000 bytes"):
         budget.add(1)
@@ -96,12 +96,12 @@ def test_many_merges_of_one_long_branch():
 
 
 def test_long_tflite_and_nnef_chains():
-    count, lite = DEEPER_THAN_THE_STACK + 1, Lite()
+    count, lite = DEEPER_THAN_THE_STACK + 1, TfliteBuilder()
     x = lite.input("x0", [1])
     for _ in range(count):
         x = lite.op("NEG", x)
     lines = "".join(f"x{n + 1} = neg(x{n});\n" for n in range(count))
     graph = f"graph g(x0) -> (x{count}) {{ x0 = external(shape = [1]); {lines} }}"
     texts = (f"version 1.0;\n{mark}{graph}".encode() for mark in ("", "extension tract_core;\n"))
-    for contents in (lite.gives(x).file(), *texts):
+    for contents in (lite.set_outputs(x).to_bytes(), *texts):
         assert emery.load(contents, backend="reference")([3.0]).tolist() == [-3]

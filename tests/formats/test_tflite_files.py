@@ -9,9 +9,9 @@ import pytest
 import emery
 from emery.formats.tflite.operators import CONVERTERS
 from emery.formats.tflite.scope import SCOPE_CONVERTERS
-from tests.support.lite import Lite, litert, options, table
 from tests.support.net import assert_close, assert_native, floats
 from tests.support.process import ROOT
+from tests.support.tflite import TfliteBuilder, litert, options, table
 
 
 def assert_runs_like_litert(contents, *calls):
@@ -23,7 +23,7 @@ def assert_runs_like_litert(contents, *calls):
 
 
 def small_network():
-    lite = Lite()
+    lite = TfliteBuilder()
     padded = lite.op("PAD", lite.input("x", [-1, -1, -1, 8]), [[0, 0], [1, 1], [0, 2], [0, 0]])
     weights = lite.op("DEQUANTIZE", floats(16, 2, 3, 8).astype(np.float16))
     window = options("Conv2D", padding=1, strideH=2, strideW=1, fusedActivationFunction=3)
@@ -38,12 +38,12 @@ def small_network():
     shape = lite.op(
         "PACK", batch, -1, 16, options=options("Pack", valuesCount=3), dtypes=[np.int32]
     )
-    return lite.gives(lite.op("RESHAPE", features, shape))
+    return lite.set_outputs(lite.op("RESHAPE", features, shape))
 
 
 def test_a_network_of_any_size_is_one_step(tmp_path):
     path = tmp_path / "named like another.onnx"
-    path.write_bytes(small_network().file())
+    path.write_bytes(small_network().to_bytes())
     model = emery.load(path)
     assert_native(model)
     assert [step.name for step in model.steps if "(" not in step.name] == ["Conv+Add+Clip"]
@@ -52,21 +52,21 @@ def test_a_network_of_any_size_is_one_step(tmp_path):
 
 
 def test_signatures_name_the_inputs_and_outputs():
-    lite = Lite()
+    lite = TfliteBuilder()
     for graph, key, opcode in [(lite, "other", "NEG"), (lite.subgraph(), "serving_default", "ABS")]:
         x = graph.input("inner", [2])
         y = graph.op(opcode, x)
-        graph.gives(y).sign(key, {"given": x}, {opcode.lower(): y})
+        graph.set_outputs(y).sign(key, {"given": x}, {opcode.lower(): y})
     feeds = {"given": np.float32([1, -2])}
-    assert emery.load(lite.file()).run(feeds)["abs"].tolist() == [1, 2]
-    other = emery.load(lite.file(), signature="other")
+    assert emery.load(lite.to_bytes()).run(feeds)["abs"].tolist() == [1, 2]
+    other = emery.load(lite.to_bytes(), signature="other")
     assert other.run(feeds)["neg"].tolist() == other.run(feeds, ["t1"])["t1"].tolist() == [-1, 2]
     with pytest.raises(emery.VariableNotFoundError, match=r"signature.*'other'"):
-        emery.load(lite.file(), signature="others")
+        emery.load(lite.to_bytes(), signature="others")
 
 
 def sparse_blocks():
-    lite, values = Lite(), floats(3, 1, 2)
+    lite, values = TfliteBuilder(), floats(3, 1, 2)
     rows = table("DimensionMetadata", format=0, denseSize=3)
     blocks = table("DimensionMetadata", format=1, arraySegmentsType=1, arrayIndicesType=3)
     blocks.arraySegments = table("Int32Vector", values=[0, 2, 2, 3])
@@ -76,46 +76,48 @@ def sparse_blocks():
     sparsity.dimMetadata = [rows, blocks, *within]
     dense = lite.op("DENSIFY", lite.tensor(shape=(3, 6), data=values, sparsity=sparsity))
     y = lite.op("ADD", lite.input("x", [3, 6]), dense, options=options("Add"))
-    return lite.gives(y)
+    return lite.set_outputs(y)
 
 
 def test_weights_in_sparse_blocks():
-    assert_runs_like_litert(sparse_blocks().file(), [floats(3, 6)])
+    assert_runs_like_litert(sparse_blocks().to_bytes(), [floats(3, 6)])
 
 
 def quantized_layer():
-    lite = Lite()
+    lite = TfliteBuilder()
     x = lite.input("x", [1, 3], np.int8, qparams=(0.5, 1))
     weights = lite.constant(np.int8([[1, 2, 3], [-4, 5, 6]]), qparams=([0.5, 0.25], 0, 0))
     bias = lite.constant(np.int32([7, 8]), qparams=([0.25, 0.125], 0, 0))
     arguments = {"options": options("FullyConnected"), "dtypes": [np.int8], "qparams": (1.0, -2)}
-    return lite.gives(lite.op("FULLY_CONNECTED", x, weights, bias, **arguments))
+    return lite.set_outputs(lite.op("FULLY_CONNECTED", x, weights, bias, **arguments))
 
 
 def test_per_channel_scales():
-    assert_runs_like_litert(quantized_layer().file(), [np.int8([[9, -3, 20]])])
+    assert_runs_like_litert(quantized_layer().to_bytes(), [np.int8([[9, -3, 20]])])
 
 
 def branching():
-    lite = Lite()
+    lite = TfliteBuilder()
     x, count = lite.input("x", [3]), lite.input("count", [], np.int32)
     cond, body, then, otherwise = (lite.subgraph() for _ in range(4))
     for graph, opcode in [(then, "TANH"), (otherwise, "NEG")]:
-        graph.gives(graph.op(opcode, graph.input("x", [3])))
+        graph.set_outputs(graph.op(opcode, graph.input("x", [3])))
     cond.input("x", [3])
-    cond.gives(cond.op("GREATER", cond.input("left", [], np.int32), 0, dtypes=[bool]))
+    cond.set_outputs(cond.op("GREATER", cond.input("left", [], np.int32), 0, dtypes=[bool]))
     state, left = body.input("x", [3]), body.input("left", [], np.int32)
     branches = options("If", thenSubgraphIndex=then.number, elseSubgraphIndex=otherwise.number)
     state = body.op("IF", body.op("LESS", left, 3, dtypes=[bool]), state, options=branches)
-    body.gives(state, body.op("SUB", left, 1, options=options("Sub"), dtypes=[np.int32]))
+    body.set_outputs(state, body.op("SUB", left, 1, options=options("Sub"), dtypes=[np.int32]))
     loop = options("While", condSubgraphIndex=cond.number, bodySubgraphIndex=body.number)
-    return lite.gives(lite.op("WHILE", x, count, options=loop, dtypes=[np.float32, np.int32])[0])
+    return lite.set_outputs(
+        lite.op("WHILE", x, count, options=loop, dtypes=[np.float32, np.int32])[0]
+    )
 
 
 def test_a_branch_in_a_loop():
     calls = ([floats(3), np.array(count, np.int32)] for count in (0, 1, 5))
-    assert_runs_like_litert(branching().file(), *calls)
-    assert_native(emery.load(branching().file()))
+    assert_runs_like_litert(branching().to_bytes(), *calls)
+    assert_native(emery.load(branching().to_bytes()))
 
 
 def accumulating_variable():
@@ -123,7 +125,7 @@ def accumulating_variable():
         named = options("VarHandle", container="", sharedName="total")
         return graph.op("VAR_HANDLE", options=named, dtypes=["RESOURCE"])
 
-    lite = Lite()
+    lite = TfliteBuilder()
     start = lite.subgraph()
     start.op("ASSIGN_VARIABLE", handle(start), [10.0, 20.0], dtypes=[])
     lite.op("CALL_ONCE", options=options("CallOnce", initSubgraphIndex=start.number), dtypes=[])
@@ -131,11 +133,11 @@ def accumulating_variable():
     before = lite.op("READ_VARIABLE", total)
     after = lite.op("ADD", before, lite.input("x", [2]), options=options("Add"))
     lite.op("ASSIGN_VARIABLE", total, after, dtypes=[])
-    return lite.gives(before)
+    return lite.set_outputs(before)
 
 
 def test_variables_persist_between_runs_of_one_model():
-    contents, ones = accumulating_variable().file(), np.ones(2, np.float32)
+    contents, ones = accumulating_variable().to_bytes(), np.ones(2, np.float32)
     model = emery.load(contents)
     model(ones)[:] = 0  # The result must not alias the variable.
     assert model(ones).tolist() == [11, 21]
@@ -147,7 +149,7 @@ def test_variables_persist_between_runs_of_one_model():
 
 
 def lstm(time_major=False, clip=0.0):
-    lite, shape = Lite(), (5, 2, 3) if time_major else (2, 5, 3)
+    lite, shape = TfliteBuilder(), (5, 2, 3) if time_major else (2, 5, 3)
     weights = [floats(4, size, seed=seed) for size in (3, 4) for seed in range(4)]
     biases = [floats(4, seed=seed) for seed in range(4)]
     states = [lite.tensor(shape=(2, 4), isVariable=True) for _ in range(2)]
@@ -156,22 +158,22 @@ def lstm(time_major=False, clip=0.0):
         "UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip, timeMajor=time_major
     )
     y = lite.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, *[None] * 4, options=cell)
-    return lite.gives(y)
+    return lite.set_outputs(y)
 
 
 @pytest.mark.parametrize(("time_major", "clip"), [(False, 0.0), (True, 0.4)])
 def test_an_lstm_keeps_its_state(time_major, clip):
     lite = lstm(time_major, clip)
     shape = lite.graph.tensors[lite.graph.inputs[0]].shape
-    assert_runs_like_litert(lite.file(), *([floats(*shape, seed=n)] for n in range(3)))
+    assert_runs_like_litert(lite.to_bytes(), *([floats(*shape, seed=n)] for n in range(3)))
 
 
 def test_all_missing_operators_are_listed():
-    lite = Lite()
+    lite = TfliteBuilder()
     spectrum = lite.op("RFFT2D", lite.input("x", [4, 4]), [4, 4])
-    lite.gives(lite.op("Mine\x1b", spectrum, custom=b"?"))
+    lite.set_outputs(lite.op("Mine\x1b", spectrum, custom=b"?"))
     with pytest.raises(emery.UnsupportedOperatorError) as caught:
-        emery.load(lite.file())
+        emery.load(lite.to_bytes())
     assert "RFFT2D in 't2'" in str(caught.value)
     assert r"custom 'Mine\x1b' in 't3'" in str(caught.value)
 
@@ -184,7 +186,7 @@ def test_each_omitted_input_is_optional_or_rejected(build):
             lite = build()
             lite.graph.operators[index].inputs[position] = -1
             try:
-                emery.load(lite.file(), backend="reference")
+                emery.load(lite.to_bytes(), backend="reference")
             except emery.Error as error:
                 assert re.search("is missing|lacks a state|coupled gates", str(error))
                 rejected += 1
@@ -195,7 +197,7 @@ def test_a_recursive_subgraph_is_rejected():
     lite = branching()
     lite.model.subgraphs[2].operators[1].builtinOptions.thenSubgraphIndex = 2
     with pytest.raises(emery.ModelError, match=r"cycle through subgraph 2$"):
-        emery.load(lite.file())
+        emery.load(lite.to_bytes())
 
 
 def test_a_missing_extra_is_named(monkeypatch):
@@ -203,11 +205,11 @@ def test_a_missing_extra_is_named(monkeypatch):
         monkeypatch.delitem(sys.modules, f"emery.formats.tflite{name}")
     monkeypatch.setitem(sys.modules, "tflite", None)
     with pytest.raises(emery.BackendError, match="pip install tflite"):
-        emery.load(accumulating_variable().file())
+        emery.load(accumulating_variable().to_bytes())
 
 
 def test_a_truncated_file():
-    contents = small_network().file()
+    contents = small_network().to_bytes()
     for length in (8, 20, len(contents) // 2):
         with pytest.raises(emery.ModelError, match="cut short or damaged"):
             emery.load(contents[:length])

@@ -7,8 +7,8 @@ import pytest
 
 import emery
 from emery.formats.tflite.operators import CONVERTERS
-from tests.support.lite import Lite, litert, options
 from tests.support.net import assert_close, floats, small_integers
+from tests.support.tflite import TfliteBuilder, litert, options
 
 X, Y = floats(2, 7, 6, 8) * 3, floats(6, 8, seed=1)
 POSITIVE, FLAGS = np.abs(X) + 0.1, X > 0
@@ -155,11 +155,11 @@ def one_operator(opcode, inputs, table, dtypes, has_dynamic_batch=True):
     """Return a model of one operator, and the array to feed it."""
     arrays = [at for at, x in enumerate(inputs) if isinstance(x, np.ndarray)]
     at = arrays[-1 if opcode == "TRANSPOSE_CONV" else 0]
-    lite, fed = Lite(), np.ascontiguousarray(inputs[at]).reshape(inputs[at].shape)
+    lite, fed = TfliteBuilder(), np.ascontiguousarray(inputs[at]).reshape(inputs[at].shape)
     shape = (-1, *fed.shape[1:]) if has_dynamic_batch and fed.ndim > 1 else fed.shape
     operands = [*inputs[:at], lite.input("x", shape, fed.dtype), *inputs[at + 1 :]]
     results = lite.op(opcode, *operands, options=table, dtypes=dtypes)
-    return lite.gives(*([results] if len(dtypes) == 1 else results)), fed
+    return lite.set_outputs(*([results] if len(dtypes) == 1 else results)), fed
 
 
 @pytest.mark.parametrize(("opcode", "inputs", "table", "dtypes"), CASES)
@@ -167,7 +167,7 @@ def test_matches_litert(opcode, inputs, table, dtypes):
     (static, fed), (dynamic, _) = (
         one_operator(opcode, inputs, table, dtypes, n) for n in (False, True)
     )
-    files = static.file(), dynamic.file()
+    files = static.to_bytes(), dynamic.to_bytes()
     # The reference kernel for this one leaves out the last channel of each window.
     peer = litert(files[0], reference=opcode != "LOCAL_RESPONSE_NORMALIZATION")
     expected = list(peer(fed).values())
@@ -188,7 +188,7 @@ def random_quantized(*shape, dtype=np.int8, seed=0):
 
 def differences(lite, result, x):
     """Return the absolute differences between both of Emery's backends and LiteRT."""
-    contents = lite.gives(result).file()
+    contents = lite.set_outputs(result).to_bytes()
     (expected,) = litert(contents)(x).values()
     assert len(np.unique(expected)) > 9
     results = [emery.load(contents, backend=backend)(x) for backend in ("native", "reference")]
@@ -200,7 +200,7 @@ def differences(lite, result, x):
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @pytest.mark.parametrize("layer", ["Conv2D", "DepthwiseConv2D", "FullyConnected"])
 def test_quantized_conv_and_fully_connected_are_exact(layer, dtype, activation):
-    lite, zero_point = Lite(), 0 if dtype == np.int8 else 128
+    lite, zero_point = TfliteBuilder(), 0 if dtype == np.int8 else 128
     opcode, shape, axis = {
         "Conv2D": ("CONV_2D", (24, 3, 3, 24), 0),
         "DepthwiseConv2D": ("DEPTHWISE_CONV_2D", (1, 3, 3, 24), 3),
@@ -236,7 +236,7 @@ def test_quantized_conv_and_fully_connected_are_exact(layer, dtype, activation):
     ],
 )
 def test_other_quantized_operators_differ_by_at_most_one(opcode, inputs, table, result):
-    lite = Lite()
+    lite = TfliteBuilder()
     named = {"x": lite.input("x", (4, 5, 3, 8), np.int8, (0.03, 11))}
     named["other"] = lite.constant(random_quantized(8, seed=2), (0.01, -4))
     operands = (named[item] if isinstance(item, str) else item for item in inputs)
@@ -245,14 +245,16 @@ def test_other_quantized_operators_differ_by_at_most_one(opcode, inputs, table, 
 
 
 def test_a_cast_ignores_the_scale():
-    lite = Lite()
-    contents = lite.gives(lite.op("CAST", lite.input("x", [9], np.uint8, (0.5, 3)))).file()
+    lite = TfliteBuilder()
+    contents = lite.set_outputs(
+        lite.op("CAST", lite.input("x", [9], np.uint8, (0.5, 3)))
+    ).to_bytes()
     x = random_quantized(9, dtype=np.uint8)
     assert_close([emery.load(contents)(x)], list(litert(contents)(x).values()), 0)
 
 
 def test_quantizing_rounds_ties_away_from_zero():
-    lite = Lite()
+    lite = TfliteBuilder()
     y = lite.op("QUANTIZE", lite.input("x", [7]), dtypes=[np.int8], qparams=(1.0, 0))
     x = np.float32([0.5, -0.5, 2.5, -2.5, 0.49999997, 1e9, -np.inf])
-    assert emery.load(lite.gives(y).file())(x).tolist() == [1, -1, 3, -3, 0, 127, -128]
+    assert emery.load(lite.set_outputs(y).to_bytes())(x).tolist() == [1, -1, 3, -3, 0, 127, -128]

@@ -17,8 +17,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.__main__ import parse_options
-from tests.support.decoder import WORDS, decoder, write_tokenizer
-from tests.support.exports import emulator, installed
+from tests.support.decoder import VOCABULARY_SIZE, decoder, write_tokenizer
+from tests.support.exports import emulator, require_program
 from tests.support.net import Net
 from tests.support.onednn import has_onednn
 from tests.support.process import ROOT, run_python
@@ -118,9 +118,9 @@ def _parse_benchmark_options(line):
 def _run_export(export, build_and_run, cross_compile, c_source):
     expected = build_and_run.partition("# ")[2]
     Path("classify.c").write_text(c_source)
-    installed("cc")
+    require_program("cc")
     assert _run_shell(export + build_and_run).endswith(expected)
-    installed("aarch64-linux-gnu-gcc")
+    require_program("aarch64-linux-gnu-gcc")
     _run_shell(cross_compile)
     command = [*emulator("aarch64", "cortex-a53"), "classify"]
     assert subprocess.check_output(command, text=True) == expected
@@ -135,7 +135,7 @@ def _run_onnxruntime_program(script):
 def _run_text_generation(script):
     Path("smollm").mkdir()
     onnx.save(decoder(), "smollm/model.onnx")
-    words = ["Bread", "is", "made", "of", *map(str, range(WORDS - 4))]
+    words = ["Bread", "is", "made", "of", *map(str, range(VOCABULARY_SIZE - 4))]
     write_tokenizer(Path("smollm"), words)
     generated = _run_shell(script).split()
     assert (generated[:4], len(generated)) == (words[:4], 44)

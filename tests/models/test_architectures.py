@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import emery
-from benchmarks.catalog import made_by
+from benchmarks.catalog import run_export_script
 from tests.support.net import assert_close, onnxruntime_session
 
 pytestmark = pytest.mark.real_models
@@ -18,7 +18,7 @@ NAMES = ["detr", "whisper", "wav2vec2", "t5", "tagger", "vit", "swin", "segforme
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_onnxruntime_at_two_sizes(name, exporter):
     script = Path(__file__).with_name("export_architectures.py")
-    folder = made_by(script, name, f"architecture-{name}")
+    folder = run_export_script(script, name, f"architecture-{name}")
     model = emery.load(folder / f"{exporter}.onnx")
     session = onnxruntime_session(folder / f"{exporter}.onnx")
     for file in ("feeds0.npz", "feeds1.npz"):

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import emery
 from tests.support.net import assert_close, assert_native, floats, onnxruntime_session
-from tests.support.onednn import assert_products_offloaded, needs_onednn
+from tests.support.onednn import assert_gemms_offloaded, needs_onednn
 
 FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
 NETWORKS = ("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50")
@@ -57,4 +57,4 @@ def test_matches_onnxruntime(name):
 @needs_onednn
 @pytest.mark.parametrize("name", ["resnet50", "shufflenet", "inception_v1"])
 def test_on_onednn(name):
-    assert_products_offloaded(check_network(name, backend="onednn"))
+    assert_gemms_offloaded(check_network(name, backend="onednn"))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.real_models
 FEEDS = {
     "resnet50": lambda: [cases.images(), cases.images(3)],
     "minilm": lambda: [cases.tokens(16), cases.tokens(128, batch=2)],
-    "ocr-det": lambda: [cases.page(), cases.page(96, 160, batch=2)],
+    "ocr-det": lambda: [cases.text_image(), cases.text_image(96, 160, batch=2)],
     "magika": lambda: [cases.file_bytes(), cases.file_bytes(5)],
 }
 

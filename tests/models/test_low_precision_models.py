@@ -11,7 +11,7 @@ from emery.codegen.dot_products import has_bf16
 from emery.codegen.target import current_target, host_targets
 from emery.tools.inspection import weight_bytes
 from tests.support.net import assert_native, onnxruntime_session
-from tests.support.quantized import distance
+from tests.support.quantized import relative_error
 
 pytestmark = pytest.mark.real_models
 
@@ -28,7 +28,9 @@ def test_quantized_files_are_as_accurate_as_in_onnxruntime(name):
     assert_native(model)
     assert weight_bytes(model) < 1.15 * path.stat().st_size
     theirs = onnxruntime_session(path).run(None, feeds)[0]
-    assert distance(first_output(model, feeds), original) < 1.1 * distance(theirs, original)
+    assert relative_error(first_output(model, feeds), original) < 1.1 * relative_error(
+        theirs, original
+    )
 
 
 @pytest.mark.parametrize("name", ["resnet50-qdq", "mobilenetv2-qdq"])
@@ -48,7 +50,7 @@ def test_precisions(name, precision, max_error):
     feeds = FLOAT_FILES[name].feeds(3)
     model, exact = (emery.load(model_path(name), precision=p) for p in (precision, "f32"))
     assert_native(model)
-    assert 1e-3 < distance(first_output(model, feeds), first_output(exact, feeds)) < max_error
+    assert 1e-3 < relative_error(first_output(model, feeds), first_output(exact, feeds)) < max_error
 
 
 @pytest.mark.parametrize("name", BUDGETS)
@@ -60,5 +62,5 @@ def test_quantize_meets_its_budget_and_onnxruntime_agrees(name, tmp_path):
     onnx.checker.check_model(path)
     ours = first_output(emery.load(path), held_out)
     theirs = onnxruntime_session(path).run(None, held_out)[0]
-    error = distance(ours, first_output(emery.load(model_path(name)), held_out))
-    assert distance(ours, theirs) < error < 1.25 * BUDGETS[name]
+    error = relative_error(ours, first_output(emery.load(model_path(name)), held_out))
+    assert relative_error(ours, theirs) < error < 1.25 * BUDGETS[name]

@@ -15,8 +15,8 @@ from onnx import numpy_helper
 
 import emery
 from emery.compat import onnx_backend
-from emery.formats.onnx.support import PREFIXES
-from emery.formats.onnx.versions import is_supported
+from emery.formats.onnx.adapters import is_supported
+from emery.formats.onnx.resolution import DOMAIN_PREFIXES
 from emery.ops import OPERATORS
 from scripts import list_operators
 from tests.models.node_cases import (
@@ -91,7 +91,7 @@ def test_the_list_of_operators_is_current():
 
 def test_every_operator_that_onnx_defines_is_supported():
     schemas = onnx.defs.get_all_schemas_with_history()
-    assert [s.name for s in schemas if not is_supported(PREFIXES[s.domain] + s.name)] == []
+    assert [s.name for s in schemas if not is_supported(DOMAIN_PREFIXES[s.domain] + s.name)] == []
 
 
 def test_mutated_cases_are_refused_or_agree_on_both_backends(cases, tmp_path):

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import emery
-from emery.backends.cpu import kernel_cache
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
 from emery.backends.cpu.lowering.registry import LOWERINGS
+from emery.base import tuning
 from tests.support.net import Net, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
 from tests.support.trees import random_trees
@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
         return len(self.shape) + 1
 
 
-class Grower:
+class RandomGraph:
     """A random graph, built from a seed.
 
     Each `add_` method adds nodes after one tensor and returns the result's name and shape, or None
@@ -355,8 +355,8 @@ def test_random_graph_in_the_shared_arena(seed, threads):
 
 @given(seed=st.integers(2**34, 2**35), threads=st.integers(1, 4))
 def test_random_graph_on_the_generic_kernels_of_very_large_models(debug_arena, seed, threads):
-    limits = {"MOST_ROUTINES_WITH_SCALARS": 0, "MOST_ROUTINES_WITH_SIZES": 0}
-    with mock.patch.multiple(kernel_cache, **limits, MOST_FUSIONS=seed % 4):
+    limits = {"MAX_ROUTINES_WITH_SCALARS": 0, "MAX_ROUTINES_WITH_SIZES": 0}
+    with mock.patch.multiple(tuning, **limits, MAX_FUSION_PATTERNS=seed % 4):
         check_random_graph(seed, threads)
 
 
@@ -367,8 +367,8 @@ def test_random_graph_on_onednn(seed, threads):
 
 
 def test_the_graphs_cover_every_operator_that_has_a_kernel():
-    used = {node.op_type for seed in range(300) for node in Grower(seed).net.nodes}
-    exempt = {"Forest", "Recurrence", "RMSNorm"}  # Passes make these from the graphs.
+    used = {node.op_type for seed in range(300) for node in RandomGraph(seed).net.nodes}
+    exempt = {"TreeEnsembleScores", "Recurrence", "RMSNorm"}  # Passes make these from the graphs.
     exempt |= {"AppendInPlace", "UncheckedSlice"}  # The random streams have these.
     # A value that quantizes the other way would set two right answers apart, so these operators
     # have exact tests instead.
@@ -385,7 +385,7 @@ def test_the_graphs_cover_every_operator_that_has_a_kernel():
 
 
 def check_random_graph(seed, threads, backend="native"):
-    graph = Grower(seed)
+    graph = RandomGraph(seed)
     first, *others = graph.tensors
     extra = graph.random.sample(others, min(len(others), graph.random.randint(0, 3)))
     proto = graph.net.model(*dict.fromkeys(t.name for t in [graph.tensors[-1], *extra]))

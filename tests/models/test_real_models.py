@@ -6,11 +6,19 @@ import onnxruntime
 import pytest
 
 import emery
-from benchmarks.cases import file_bytes, images, noise, page, phonemes, speech_chunk, tokens
+from benchmarks.cases import (
+    file_bytes,
+    images,
+    phonemes,
+    random_input,
+    speech_chunk,
+    text_image,
+    tokens,
+)
 from benchmarks.catalog import model_path
 from benchmarks.exact import outputs_in_f64
 from tests.support.net import Net, assert_close, assert_native, floats, onnxruntime_session
-from tests.support.onednn import assert_products_offloaded, needs_onednn
+from tests.support.onednn import assert_gemms_offloaded, needs_onednn
 from tests.support.process import ROOT, run_python
 
 pytestmark = pytest.mark.real_models
@@ -45,10 +53,10 @@ def test_encoders(name):
 
 
 OTHER_FEEDS = {
-    "ocr-det": [page(), page(96, 64, 2)],
-    "ocr-rec": [noise("x", *shape) for shape in [(1, 3, 48, 320), (3, 3, 48, 77)]],
+    "ocr-det": [text_image(), text_image(96, 64, 2)],
+    "ocr-rec": [random_input("x", *shape) for shape in [(1, 3, 48, 320), (3, 3, 48, 77)]],
     "magika": [file_bytes(1), file_bytes(3)],
-    "basic-pitch": [noise("serving_default_input_2:0", batch, 43844, 1) for batch in (1, 2)],
+    "basic-pitch": [random_input("serving_default_input_2:0", batch, 43844, 1) for batch in (1, 2)],
     "silero": [speech_chunk(), speech_chunk(3), speech_chunk(2, 8000)],
 }
 
@@ -153,7 +161,7 @@ def test_on_every_target(target, debug_arena, name, feeds):
     [("resnet50", IMAGES), ("mobilenetv2", IMAGES), ("minilm", TOKENS), ("bert", TOKENS[:3])],
 )
 def test_on_onednn(name, all_feeds):
-    assert_products_offloaded(check_model(name, all_feeds, backend="onednn"))
+    assert_gemms_offloaded(check_model(name, all_feeds, backend="onednn"))
 
 
 @pytest.mark.parametrize(("name", "feeds"), [("resnet50", IMAGES[1]), ("minilm", TOKENS[4])])

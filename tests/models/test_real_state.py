@@ -21,10 +21,13 @@ pytestmark = pytest.mark.real_models
 
 @pytest.mark.parametrize("name", ["smollm", "distilgpt2"])
 def test_greedy_tokens_match_onnxruntime(name):
-    ours, theirs = decoding.EmeryDecoder(name, 2), decoding.PeerDecoder(name, 2)
+    ours, theirs = decoding.EmeryDecoder(name, 2), decoding.OnnxruntimeDecoder(name, 2)
     for length in (1, 25, 120):
-        prompt = decoding.prompt(name, length)
-        assert decoding.greedy(ours, prompt, 48)[0] == decoding.greedy(theirs, prompt, 48)[0]
+        prompt = decoding.prompt_tokens(name, length)
+        assert (
+            decoding.decode_greedily(ours, prompt, 48)[0]
+            == decoding.decode_greedily(theirs, prompt, 48)[0]
+        )
     arguments = [
         "generate",
         model_path(name).parent,
@@ -35,7 +38,7 @@ def test_greedy_tokens_match_onnxruntime(name):
         "--json",
     ]
     report = json.loads(subprocess.check_output([sys.executable, "-m", "emery", *arguments]))
-    expected = decoding.greedy(theirs, report["prompt_tokens"], len(report["tokens"]))[0]
+    expected = decoding.decode_greedily(theirs, report["prompt_tokens"], len(report["tokens"]))[0]
     assert report["tokens"] == expected
 
 

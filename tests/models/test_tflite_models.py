@@ -7,8 +7,8 @@ from ai_edge_litert import schema_py_generated as schema
 import emery
 from benchmarks.tflite_models import FLOAT_MODELS, WAKE_WORDS, tflite_path
 from benchmarks.tflite_speed import allowed_error, tflite_errors
-from tests.support.lite import litert, packed
 from tests.support.net import assert_native
+from tests.support.tflite import litert, serialize_model
 
 pytestmark = pytest.mark.real_models
 
@@ -45,4 +45,4 @@ def expose_last_dense_output(contents):
     main, dense = model.subgraphs[0], schema.BuiltinOptions.FullyConnectedOptions
     (index,) = [op for op in main.operators if op.builtinOptionsType == dense][-1].outputs
     main.outputs = [*main.outputs, index]
-    return main.tensors[index].name.decode(), packed(model)
+    return main.tensors[index].name.decode(), serialize_model(model)

@@ -51,7 +51,9 @@ def test_branches_are_compiled_with_the_weights_that_they_capture():
     model = assert_matches_onnxruntime(
         proto, *with_both_flags(x=floats(3, 8)), *with_both_flags(x=floats(0, 8))
     )
-    assert [iterate.name for iterate in model.steps if iterate.executor != "native"] == ["Branch"]
+    assert [iterate.name for iterate in model.steps if iterate.executor != "native"] == [
+        "IfThenElse"
+    ]
     assert any(
         iterate.name == "MatMul+Relu" and "product" in iterate.nodes for iterate in model.steps
     )

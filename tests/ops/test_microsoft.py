@@ -260,7 +260,7 @@ def test_a_dynamically_quantized_lstm_differs_only_by_the_rounding_of_activation
     weights = [quantized(1, size, 16, dtype=np.int8, span=120) for size in (16, 4)]
     qparams = [scales(1, 16) / 5, np.zeros((1, 16), np.int8)] * 2
     inputs = [X, *weights, floats(1, 32), None, None, None, None, *qparams]
-    compare_node("ms_DynamicQuantizeLSTM", *inputs, hidden_size=4, outputs=3, share=0.02)
+    compare_node("ms_DynamicQuantizeLSTM", *inputs, hidden_size=4, outputs=3, tolerance=0.02)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from emery.compiler.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx
 from emery.passes import optimize
-from tests.support.long_graphs import SHAPES, long_graph
+from tests.support.long_graphs import GRAPH_BUILDERS, long_graph
 from tests.support.net import checker, floats
 
 
@@ -41,7 +41,7 @@ def profile_passes(name, count):
     """Build and optimize a long graph, and return it with the function calls that took."""
     proto = long_graph(name, count)
     source = open_onnx(proto.SerializeToString())
-    inputs = InputTypes(source, {}, Assumptions(())).shared
+    inputs = InputTypes(source, {}, Assumptions(())).speculative
     with recursion_limit(90), cProfile.Profile() as profile:
         graph = optimize_and_fuse(
             source.build(inputs, [output.name for output in proto.graph.output])
@@ -49,7 +49,7 @@ def profile_passes(name, count):
     return graph, sum(entry.callcount for entry in profile.getstats())
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", GRAPH_BUILDERS)
 def test_four_times_the_nodes_take_four_times_the_calls(name):
     profile_passes(name, 12)  # What is done once in a process is not counted.
     (_, few), (_, many) = profile_passes(name, 48), profile_passes(name, 192)
@@ -68,10 +68,10 @@ def calls_to_load(name, count):
     return sum(entry.callcount for entry in profile.getstats())
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", GRAPH_BUILDERS)
 def test_a_whole_load_is_linear_too(name, monkeypatch):
-    monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SCALARS", 0)
-    monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SIZES", 0)
+    monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SCALARS", 0)
+    monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SIZES", 0)
     calls_to_load(name, 100)
     assert calls_to_load(name, 400) < 4.4 * calls_to_load(name, 100)
 

@@ -218,7 +218,7 @@ def check_random_stream(data, **options):
             feeds,
             [*lengths, 1],
             [0, 1],
-            share=2e-4,
+            tolerance=2e-4,
             expected=expected,
         )
     except emery.DimensionMismatchError as error:

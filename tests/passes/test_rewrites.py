@@ -16,7 +16,7 @@ from emery.ir.rewrite import rewrite
 from emery.ir.verify import verify
 from emery.passes import PASSES
 from emery.runtime.program import LinkContext, Program
-from tests.support.decoder import repeated, rms_normalized, rotated
+from tests.support.decoder import apply_rope, repeat_kv_heads, rms_norm
 from tests.support.net import (
     Net,
     assert_close,
@@ -34,7 +34,7 @@ def optimized_operators(build, shape=(2, 4, 6, 6)):
     proto, feeds = net.model(*names), {"x": floats(*shape)}
     expected = onnxruntime_session(proto).run(None, feeds)
     source = open_onnx(proto.SerializeToString())
-    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, names)
+    graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, names)
     answers = [emery.load(proto).run(feeds)]
     for run_pass in PASSES.values():
         run_pass(graph)
@@ -320,7 +320,7 @@ def test_rules_that_undo_each_other_terminate():
 
     net = Net()
     source = open_onnx(net.model(net.Add(net.input("x", [2]), 1.0)).SerializeToString())
-    graph = source.build(InputTypes(source, {}, Assumptions(())).shared, source.outputs)
+    graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     rewrite(graph, [swap])
     verify(graph)
     assert [node.op.name for node in graph.nodes] == ["Add"]
@@ -379,15 +379,15 @@ def test_inexact_div_to_mul_applies_only_after_a_matmul():
     ("options", "fires"), [({}, 1), ({"axes": [2, 3]}, 1), ({"axes": [2]}, 0), ({"power": 4.0}, 0)]
 )
 def test_rms_normalization(options, fires):
-    assert optimized_operators(lambda net, x: rms_normalized(net, x, **options))["RMSNorm"] == fires
+    assert optimized_operators(lambda net, x: rms_norm(net, x, **options))["RMSNorm"] == fires
 
 
 @pytest.mark.parametrize(
     ("build", "fires"),
     [
-        (lambda net, x, angles: rotated(net, x, *angles), True),
-        (lambda net, x, angles: rotated(net, x, *angles, split=3), False),
-        (lambda net, x, angles: rotated(net, x, angles[0], floats(6, 1)), False),
+        (lambda net, x, angles: apply_rope(net, x, *angles), True),
+        (lambda net, x, angles: apply_rope(net, x, *angles, split=3), False),
+        (lambda net, x, angles: apply_rope(net, x, angles[0], floats(6, 1)), False),
     ],
 )
 def test_rotary_embedding(build, fires):
@@ -402,7 +402,7 @@ def tile_heads(net, x, times):
     return net.Tile(x, [1, times, 1, 1])
 
 
-@pytest.mark.parametrize(("repeat", "fires"), [(repeated, True), (tile_heads, False)])
+@pytest.mark.parametrize(("repeat", "fires"), [(repeat_kv_heads, True), (tile_heads, False)])
 def test_gqa_repeats_are_folded(repeat, fires):
     def attention(net, x):
         cache = net.Concat(*[net.Slice(x, [start], [start + 2], [1]) for start in (0, 3)], axis=2)

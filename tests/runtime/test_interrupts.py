@@ -78,7 +78,8 @@ def test_pausing_after_every_slice_of_a_step_changes_no_result(monkeypatch, thre
     tall = net.model(net.Softmax(net.MatMul(net.input("x", ["n", 40]), floats(40, 70))))
     cases = [(proto, feeds), (tall, {"x": floats(5000, 40)})]
     expected = [emery.load(proto, threads=threads).run(feeds) for proto, feeds in cases]
-    limits = {"_SLICE_CYCLES": 1, "_MAX_UNTIMED_CYCLES": 0, "_PAUSE_NANOSECONDS": -1}
+    monkeypatch.setattr("emery.base.tuning.MAX_UNTIMED_CYCLES", 0)
+    limits = {"_SLICE_CYCLES": 1, "_PAUSE_NANOSECONDS": -1}
     for name, value in limits.items():
         monkeypatch.setattr(executor_code, name, value)
     pausing, positions = executor.Executor(), []

@@ -12,9 +12,10 @@ import pytest
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from emery.api.load import open_model
+from emery.api.model import driver_of
 from emery.base import dim
 from emery.codegen.target import host_targets
-from emery.export import Form, export_model, named_target
+from emery.export import ExportMode, export_model, named_target
 from emery.export.library.c_structs import Status
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
@@ -25,7 +26,7 @@ VALGRIND = (
 _RUN, _FLUSH, _RESET, _FORK, _SWITCH = (bytes([number]) for number in range(5))
 
 
-def installed(program):
+def require_program(program):
     """Return the program's name, or skip the test if it is not installed."""
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
@@ -42,13 +43,13 @@ def emulator(architecture, cpu):
     """The command prefix that runs a program under QEMU, as this CPU."""
     is_foreign = architecture != platform.machine()
     libraries = ["-L", f"/usr/{architecture}-linux-gnu"] * is_foreign
-    return installed(f"qemu-{architecture}"), "-cpu", cpu, *libraries
+    return require_program(f"qemu-{architecture}"), "-cpu", cpu, *libraries
 
 
 def compiler(target="host"):
     """The C compiler for an export target. The test is skipped if it is not installed."""
     architecture = named_target(target).architecture
-    return installed(
+    return require_program(
         "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
     )
 
@@ -57,9 +58,9 @@ def export(
     source, folder, name="net", target="host", stream=None, carry=None, any_sizes=False, **options
 ):
     model = open_model(source, **options, target=named_target(target))
-    shapes = (type_.shape for type_ in model._driver.types.shared.values())
+    shapes = (type_.shape for type_ in driver_of(model).types.speculative.values())
     sizes = dict.fromkeys(dim.symbols_of(size for shape in shapes for size in shape), 8)
-    return export_model(model, name, folder, Form(stream, carry, any_sizes), sizes)
+    return export_model(model, name, folder, ExportMode(stream, carry, any_sizes), sizes)
 
 
 def build(folder, source, *rest, target="host"):

@@ -4,18 +4,18 @@ import numpy as np
 
 from tests.support.net import Net
 
-SHAPES = {}
+GRAPH_BUILDERS = {}
 
 
 def long_graph(name, count):
     net = Net()
-    outputs = SHAPES[name](net, count)
+    outputs = GRAPH_BUILDERS[name](net, count)
     return net.model(*(outputs if isinstance(outputs, list) else [outputs]))
 
 
 def register(build):
     """Register a function that adds `count` nodes to a `Net` and returns the outputs."""
-    SHAPES[build.__name__] = build
+    GRAPH_BUILDERS[build.__name__] = build
     return build
 
 
@@ -32,7 +32,7 @@ def chain(*sizes, nodes=1, dtype=np.float32):
                 x = link(net, x, index)
             return x
 
-        SHAPES[link.__name__] = build
+        GRAPH_BUILDERS[link.__name__] = build
         return link
 
     return decorate

@@ -97,7 +97,7 @@ def onnxruntime_session(model):
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
-def assert_close(result, expected, share=1e-5):
+def assert_close(result, expected, tolerance=1e-5):
     """Assert equal types and shapes, and values within a tolerance.
 
     For tensors, the tolerance is a fraction of the largest finite value expected, so an error in a
@@ -106,23 +106,23 @@ def assert_close(result, expected, share=1e-5):
     if not isinstance(expected, np.ndarray | np.generic):
         assert type(result) is type(expected)
         if isinstance(expected, dict):
-            assert result == pytest.approx(expected, abs=share)
+            assert result == pytest.approx(expected, abs=tolerance)
         for pair in zip(result, expected, strict=True) if isinstance(expected, list) else ():
-            assert_close(*pair, share)
+            assert_close(*pair, tolerance)
         return
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
     if expected.dtype.kind != "f" or not expected.size:
         np.testing.assert_array_equal(result, expected)
         return
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(result, expected, rtol=0, atol=share * float(largest))
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * float(largest))
 
 
 def assert_native(model):
     assert [step.name for step in model.steps if step.executor != "native"] == []
 
 
-def assert_matches_onnxruntime(proto, *all_feeds, share=1e-5):
+def assert_matches_onnxruntime(proto, *all_feeds, tolerance=1e-5):
     """Compare both backends with onnxruntime, and return the compiled model.
 
     Outputs that have per-element error bounds must be within those too.
@@ -133,12 +133,12 @@ def assert_matches_onnxruntime(proto, *all_feeds, share=1e-5):
         expected, bounds = session.run(None, feeds), error_bounds(proto, feeds)
         for model in models:
             results = model.run(feeds)
-            assert_close(list(results.values()), expected, share)
+            assert_close(list(results.values()), expected, tolerance)
             assert_within_bounds(results, bounds)
     return models[0]
 
 
-def compare_node(op_type, *inputs, opset=21, fed=1, outputs=1, share=1e-5, **attributes):
+def compare_node(op_type, *inputs, opset=21, fed=1, outputs=1, tolerance=1e-5, **attributes):
     """Compare a model of one node with onnxruntime, as `assert_matches_onnxruntime` does.
 
     The node runs first with all inputs fed. Then only the first `fed` inputs are fed, with
@@ -154,11 +154,11 @@ def compare_node(op_type, *inputs, opset=21, fed=1, outputs=1, share=1e-5, **att
         names = [f"x{i}" if f"x{i}" in feeds else x for i, x in enumerate(inputs)]
         results = getattr(net, op_type)(*names, outputs=outputs, **attributes)
         proto = net.model(*([results] if outputs == 1 else results))
-        model = assert_matches_onnxruntime(proto, feeds, share=share)
+        model = assert_matches_onnxruntime(proto, feeds, tolerance=tolerance)
     return model
 
 
-def checker(proto, share=1e-5, thread_counts=(1, 3), require_bounds=False):
+def checker(proto, tolerance=1e-5, thread_counts=(1, 3), require_bounds=False):
     """Compile a model, and return a function that checks it on the given input arrays.
 
     The native results must match the interpreter's, be within any per-element error bounds, and be
@@ -175,7 +175,7 @@ def checker(proto, share=1e-5, thread_counts=(1, 3), require_bounds=False):
         interpreted, bounds = reference.run(feeds), error_bounds(proto, feeds)
         for name, expected in interpreted.items():
             assert name in bounds or not (require_bounds and expected.size)
-            assert_close(first[name], expected, share)
+            assert_close(first[name], expected, tolerance)
             for other in others:
                 np.testing.assert_array_equal(other[name], first[name])
         for results in (first, interpreted):

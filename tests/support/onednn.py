@@ -19,10 +19,10 @@ def has_onednn():
 needs_onednn = pytest.mark.skipif(not has_onednn(), reason="no oneDNN wheel for this platform")
 
 
-def assert_products_offloaded(model):
+def assert_gemms_offloaded(model):
     """Assert that oneDNN runs every convolution and MatMul, and NumPy nothing but loops."""
     gemms = [step for step in model.steps if "Conv" in step.name or "MatMul" in step.name]
     computing = [step for step in gemms if not step.name.endswith("(copy)")]
     assert {step.executor for step in computing} == {"onednn"}
     # Python drives a loop whose body has a oneDNN step.
-    assert {step.name for step in model.steps if step.executor == "numpy"} <= {"Repeat"}
+    assert {step.name for step in model.steps if step.executor == "numpy"} <= {"WhileLoop"}

@@ -3,12 +3,12 @@
 import numpy as np
 
 
-def levels(dtype, *shape, seed=0):
+def random_quantized(dtype, *shape, seed=0):
     """Seeded quantized values over the whole range of an integer dtype."""
     limits = np.iinfo(dtype)
     return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape, dtype)
 
 
-def distance(result, expected):
+def relative_error(result, expected):
     """The relative error in the Euclidean norm."""
     return np.linalg.norm(result - expected) / np.linalg.norm(expected)

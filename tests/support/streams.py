@@ -45,10 +45,10 @@ def run_streamed(model, feeds, lengths, stream=None):
     }
 
 
-def assert_streams(model, feeds, *chunkings, share=1e-5, expected=None):
+def assert_streams(model, feeds, *chunkings, tolerance=1e-5, expected=None):
     """Assert that streaming with each list of chunk lengths gives the result of a whole run."""
     expected = expected or model.run(feeds)
     for lengths in chunkings or ([1], [0, 3, 1, 0, 7], [10**6]):
         results = run_streamed(model, feeds, lengths)
         assert list(results) == list(expected)
-        assert_close(list(results.values()), list(expected.values()), share)
+        assert_close(list(results.values()), list(expected.values()), tolerance)

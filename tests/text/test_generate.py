@@ -12,8 +12,8 @@ from emery.cli.main import main
 from emery.text.decoder import Decoder
 from emery.text.sampling import Sampler
 from tests.support.decoder import (
-    WIDTH,
-    WORDS,
+    HIDDEN_SIZE,
+    VOCABULARY_SIZE,
     ReferenceDecoder,
     decoder,
     token_feeds,
@@ -21,7 +21,7 @@ from tests.support.decoder import (
 )
 from tests.support.net import Net, assert_close, onnxruntime_session
 
-VOCABULARY = [f"w{number}" for number in range(WORDS)]
+VOCABULARY = [f"w{number}" for number in range(VOCABULARY_SIZE)]
 
 
 @pytest.fixture
@@ -61,15 +61,15 @@ def greedy():
 def test_prints_onnxruntimes_greedy_text_and_then_the_rates(generate, greedy):
     out, err = generate()
     assert out == " ".join(VOCABULARY[token] for token in greedy) + "\n"
-    assert "Read 3 tokens" in err
-    assert "made 12 at" in err
+    assert "Prefilled 3 tokens" in err
+    assert "generated 12 at" in err
     assert "tokens/s" in err
 
 
 def test_text_appears_before_the_next_token_is_made(generate, monkeypatch, capsys):
-    shown, read = [], Decoder.read
+    shown, advance = [], Decoder.advance
     monkeypatch.setattr(
-        Decoder, "read", lambda *a: shown.append(capsys.readouterr().out) or read(*a)
+        Decoder, "advance", lambda *a: shown.append(capsys.readouterr().out) or advance(*a)
     )
     generate()
     assert len(shown) == 12
@@ -114,12 +114,12 @@ def test_logits_are_computed_for_the_last_position_only():
     text_decoder = Decoder(model)
     feeds = token_feeds(0, 9)
     assert_close(
-        text_decoder.read(feeds["input_ids"][0]), model.state().run(feeds)["logits"][0, -1]
+        text_decoder.advance(feeds["input_ids"][0]), model.state().run(feeds)["logits"][0, -1]
     )
     last = [
         step for step in text_decoder._state._specialization.program.plan.steps if step.flops != 0
     ][-1]
-    assert emery.base.dim.evaluate(last.flops, {"n": 1}) == 2 * WIDTH * WORDS
+    assert emery.base.dim.evaluate(last.flops, {"n": 1}) == 2 * HIDDEN_SIZE * VOCABULARY_SIZE
 
 
 def test_escape_sequences_in_generated_text_are_escaped(generate, tmp_path):
@@ -138,7 +138,7 @@ def not_a_decoder(folder):
     ("corrupt", "options", "message"),
     [
         (lambda folder: (folder / "model.onnx").unlink(), {}, "--file"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), {}, "cannot read.*tokenizer.json"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), {}, "cannot advance.*tokenizer.json"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), {}, "not a tokenizer"),
         (lambda folder: (folder / "config.json").write_text("{"), {}, "config.json' is not JSON"),
         (not_a_decoder, {}, "text-generation-with-past"),

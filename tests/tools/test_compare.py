@@ -11,8 +11,8 @@ from emery.tools.comparison.distance import distance
 from emery.tools.comparison.divergence import Comparison
 from emery.tools.comparison.engines import emery_engine
 from emery.tools.inspection import loaded_graph
-from tests.support.lite import Lite
 from tests.support.net import Net, floats
+from tests.support.tflite import TfliteBuilder
 
 
 def chain(wrong=None, length=9):
@@ -52,9 +52,9 @@ def test_a_lost_nan_is_traced_to_its_node(emery):
 
 
 def test_other_formats(emery):
-    lite = Lite()
-    lite.gives(lite.op("NEG", lite.op("ABS", lite.input("x", (2, 3)))))
-    Path("model.tflite").write_bytes(lite.file())
+    lite = TfliteBuilder()
+    lite.set_outputs(lite.op("NEG", lite.op("ABS", lite.input("x", (2, 3)))))
+    Path("model.tflite").write_bytes(lite.to_bytes())
     assert emery("compare model.tflite --json")["agrees"]
     emery("convert model.onnx -o model.nnef")
     assert emery("compare model.nnef --json")["agrees"]

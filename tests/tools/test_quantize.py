@@ -12,11 +12,11 @@ import onnx
 import pytest
 
 import emery
-from emery.compiler.options import _say_once
+from emery.compiler.options import _warn_once
 from emery.tools.quantization import search
 from tests.support.net import Net, assert_native, floats, onnxruntime_session
 from tests.support.process import ROOT
-from tests.support.quantized import distance
+from tests.support.quantized import relative_error
 
 DEMO = ROOT / "src/emery/cli/demo_data"
 SAMPLES = {"x": floats(40, 32)}
@@ -44,8 +44,8 @@ def test_sensitive_layers_stay_in_float(opset, tmp_path):
     model, fresh = emery.load(path), floats(50, 32, seed=9)
     assert_native(model)
     assert sum("LowPrecisionMatMul" in step.name for step in model.steps) == 2
-    assert distance(model(fresh), emery.load(proto)(fresh)) < 0.05
-    assert distance(onnxruntime_session(path).run(None, {"x": fresh})[0], model(fresh)) < 0.01
+    assert relative_error(model(fresh), emery.load(proto)(fresh)) < 0.05
+    assert relative_error(onnxruntime_session(path).run(None, {"x": fresh})[0], model(fresh)) < 0.01
     assert emery.quantize(proto, SAMPLES, 1e3, path).float_layers == ()
 
 
@@ -143,7 +143,7 @@ def test_the_command_on_real_digits(tmp_path):
 
 def test_without_bf16_it_warns_once_and_runs_f32(monkeypatch):
     monkeypatch.setenv("EMERY_TARGET", "portable")
-    _say_once.cache_clear()
+    _warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         models = [emery.load(sensitive_model(), precision=p) for p in ("bf16", "bf16", "f32")]

@@ -47,7 +47,7 @@ def validate_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     return given if given.isnative else given.newbyteorder("=")
 
 
-def checked_array(name: str, given: Any) -> np.ndarray:
+def validate_array(name: str, given: Any) -> np.ndarray:
     """Convert to an array of a supported dtype. Python floats have no width, and become f32."""
     try:
         array = np.asarray(given)

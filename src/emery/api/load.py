@@ -9,11 +9,13 @@ from typing import Any
 
 from emery.api.menoh.model_data import ModelData
 from emery.api.model import Model, driver_of
-from emery.base.errors import BackendError, ModelError, unknown_name
+from emery.base.errors import BackendError, ModelError, unknown_name_error
 from emery.base.memory import reporting_out_of_memory
 from emery.codegen.target import Target
 from emery.compiler import Assumptions, InputTypes, available_precision, choose_options
-from emery.formats.opening import ModelSource, open_source, pickle_source
+from emery.formats.locating import ModelSource
+from emery.formats.opening import open_source
+from emery.formats.pickling import pickle_source
 
 
 def load(
@@ -79,7 +81,7 @@ def open_model(
     elif signature is None:
         opened, pickled_source = source._snapshot(), partial(copy.copy, copy.copy(source))
     else:
-        raise unknown_name("signature", signature, ())
+        raise unknown_name_error("signature", signature, ())
     arguments: dict[str, Any] = {
         "inputs": dict(inputs or {}),
         "outputs": outputs,

@@ -9,7 +9,7 @@ from emery.api.menoh.bound_model import BoundModel
 from emery.api.state import State
 from emery.api.stream import Stream
 from emery.base import dim
-from emery.base.errors import VariableNotFoundError, list_names, unknown_name
+from emery.base.errors import VariableNotFoundError, list_names, unknown_name_error
 from emery.base.locks import cached_property
 from emery.compiler import (
     Driver,
@@ -47,7 +47,7 @@ class Model:
         self._reduce = reduce  # Returns the result of `__reduce__`.
         self._stream_specializations: dict[str, StreamSpecialization[Program]] = {}
         default = self._driver.default
-        declared = types.shared | default.unmerged_input_types
+        declared = types.speculative | default.unmerged_input_types
         listed = types.required if outputs is None else default.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
         self.outputs = tuple(
@@ -103,12 +103,12 @@ class Model:
         """
         if shapes is not None and not isinstance(shapes, Mapping):
             raise VariableNotFoundError(f"shapes must be given by input name, not as {shapes!r}")
-        declared, boxed = self._driver.types.shared, self._driver.boxed_inputs
+        declared, boxed = self._driver.types.speculative, self._driver.boxed_inputs
         input_shapes = {i.name: declared[i.name].shape for i in self.inputs if i.name not in boxed}
         exact = {n: dim.static_shape(s) for n, s in input_shapes.items() if not dim.symbols_of(s)}
         for name, shape in resolve_aliases(shapes or {}, self._driver.source.aliases).items():
             if name not in declared:
-                raise unknown_name("input", name, self._driver.types.required)
+                raise unknown_name_error("input", name, self._driver.types.required)
             exact[name] = validate_dims(name, shape)
         return BoundModel(self._driver.specialize_exactly(exact), {})
 

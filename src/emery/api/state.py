@@ -12,7 +12,7 @@ from emery.base.errors import (
     DimensionMismatchError,
     VariableNotFoundError,
     list_names,
-    unknown_name,
+    unknown_name_error,
 )
 from emery.base.locks import fork_safe_lock
 from emery.compiler import Driver, Specialization, StateSpec, initial_shape
@@ -71,14 +71,14 @@ class State:
         """Return to the initial state. `initial` gives carried inputs other initial values."""
         arrays = self._driver.convert_feeds({} if initial is None else initial)
         if unknown := arrays.keys() - self._output_of.keys():
-            raise unknown_name("carried input", min(unknown), self._output_of)
+            raise unknown_name_error("carried input", min(unknown), self._output_of)
         with self._lock:
             self._held = copy.deepcopy(arrays), KVCacheBuffers()
 
     def fork(self) -> "State":
         """Make an independent copy of this state. It copies the KV caches when it first runs."""
         clone = copy.copy(self)
-        clone._lock, clone._held = fork_safe_lock(), (self._held[0], self._held[1].shared())
+        clone._lock, clone._held = fork_safe_lock(), (self._held[0], self._held[1].for_fork())
         return clone
 
     def __repr__(self) -> str:

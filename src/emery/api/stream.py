@@ -70,7 +70,7 @@ class Stream:
                     name: _empty_output(compiled, name) for name in compiled.streamed_outputs
                 }
             else:
-                compiled.check_whole({**signal.sizes, compiled.symbol: signal.arrived or 0})
+                compiled.check_whole_signal({**signal.sizes, compiled.symbol: signal.arrived or 0})
                 sizes = {**signal.sizes, compiled.symbol: 0}
                 empty_chunk = {
                     name: _zeros_of_type(compiled.input_types[name], sizes)

@@ -10,7 +10,7 @@ from emery.base.errors import Error
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replace_atomically(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write, and rename it to `path` when the block succeeds.
 
     A folder that is not empty is never replaced.

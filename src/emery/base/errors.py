@@ -51,25 +51,25 @@ def list_names(names: Iterable[str]) -> str:
     return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
-def near_names(name: object, known: Iterable[str]) -> str:
+def suggest_names(name: object, known: Iterable[str]) -> str:
     """Suggest the known names that resemble `name`, or return "" if none does."""
     near = difflib.get_close_matches(str(name), list(known))
     return f"did you mean {list_names(near)}?" if near else ""
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> VariableNotFoundError:
+def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> VariableNotFoundError:
     """Build the error for a name that the model lacks, with suggestions or a list of its names."""
     if "\0" in str(name):
         return VariableNotFoundError(f"the model has no {kind} named {name!r}, which holds a NUL")
     known = list(known)
-    hint = near_names(name, known) or f"it has {list_names(known)}"
+    hint = suggest_names(name, known) or f"it has {list_names(known)}"
     return VariableNotFoundError(f"the model has no {kind} named {name!r}; {hint}")
 
 
 def check_choice(kind: str, given: object, choices: Collection[str]) -> None:
     """Raise `BackendError` unless `given` is one of `choices`."""
     if not isinstance(given, str) or given not in choices:
-        hint = near_names(given, choices) or f"use {list_names(choices)}"
+        hint = suggest_names(given, choices) or f"use {list_names(choices)}"
         raise BackendError(f"unknown {kind}: {given!r}; {hint}")
 
 

@@ -10,11 +10,19 @@ import resource
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from emery.base.dtypes import U8
 from emery.base.errors import LimitError
 
 MAX_THREADS = 1024
 PAGE_BYTES = mmap.PAGESIZE
 HUGE_PAGE_BYTES = 2**21
+
+_MAP_FIXED = 0x10
+_mmap = ctypes.CFUNCTYPE(
+    *[ctypes.c_size_t] * 3, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
+)(("mmap", ctypes.CDLL(None)))
 
 
 def architecture() -> str:
@@ -48,6 +56,26 @@ def map_anonymous(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError:
         raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
+
+
+def map_file(path: Path, size: int) -> mmap.mmap:
+    """Map a file read-only, without keeping its descriptor open.
+
+    Python's `mmap` of a file holds a descriptor, and a model may have thousands of files. So the
+    file is mapped over an anonymous mapping, which then owns its pages.
+    """
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address = np.frombuffer(mapping, U8).ctypes.data
+    with path.open("rb") as file:
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapping
+
+
+def release_pages(mapping: mmap.mmap) -> None:
+    """Drop a file mapping's resident pages. They are read again if they are needed."""
+    mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def advise_huge_pages(mapping: mmap.mmap) -> None:

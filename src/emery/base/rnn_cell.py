@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+GATE_COUNTS = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 class Activation(NamedTuple):
@@ -20,14 +20,16 @@ class RnnCell:
     kind: str
     activations: tuple[Activation, ...]
     clip: float | None
-    variant: bool  # ONNX's `linear_before_reset` for a GRU, and `input_forget` for an LSTM.
+    is_alternate_form: (
+        bool  # ONNX's `linear_before_reset` for a GRU, and `input_forget` for an LSTM.
+    )
     is_reverse: bool
 
     @property
     def gate_count(self) -> int:
-        return GATES[self.kind]
+        return GATE_COUNTS[self.kind]
 
     @property
     def resets_first(self) -> bool:
         """Whether this is a GRU that applies the reset gate before the hidden state's MatMul."""
-        return self.kind == "GRU" and not self.variant
+        return self.kind == "GRU" and not self.is_alternate_form

@@ -83,7 +83,7 @@ def _to_size(node: ast.expr, depth: int = 0) -> Size:
         raise LimitError(f"a size's operations are nested over {_MAX_DEPTH} deep")
     match node:
         case ast.Constant(value=int(value)) if not isinstance(value, bool):
-            return bounded(value)
+            return check_coefficients(value)
         case ast.Name(id=name):
             return dim.symbol(name)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
@@ -103,7 +103,7 @@ def _apply_operator(op: ast.operator, left: Size, right: Size) -> Size:
     term_count = len(dim.terms_of(left)) * len(dim.terms_of(right))
     if isinstance(op, ast.Mult | ast.Mod) and term_count > _MAX_TERMS:
         raise LimitError(f"a size multiplies out to over {_MAX_TERMS:,} terms")
-    return bounded(_ARITHMETIC[type(op)](left, right))
+    return check_coefficients(_ARITHMETIC[type(op)](left, right))
 
 
 def _apply_function(name: str, operands: list[Size]) -> Size:
@@ -118,7 +118,7 @@ def _apply_function(name: str, operands: list[Size]) -> Size:
     return _FUNCTIONS[name](*operands)
 
 
-def bounded(size: Size) -> Size:
+def check_coefficients(size: Size) -> Size:
     """Return `size`, or raise `LimitError` if a coefficient is huge, as a few products make it."""
     if any(coefficient.bit_length() > _MAX_BITS for coefficient in dim.terms_of(size).values()):
         raise LimitError(f"a number in a size has over {_MAX_BITS} bits")

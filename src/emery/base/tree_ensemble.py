@@ -9,7 +9,7 @@ import numpy as np
 
 from emery.base.dtypes import F64, I32
 
-NODE = np.dtype(
+NODE_DTYPE = np.dtype(
     [
         ("low", F64),
         ("high", F64),
@@ -20,5 +20,5 @@ NODE = np.dtype(
     ]
 )
 # A node's size, and the offset of each field, in 32-bit words.
-NODE_WORDS = NODE.itemsize // 4
-WORD_OF = {name: field[1] // 4 for name, field in dict(NODE.fields or {}).items()}
+NODE_WORDS = NODE_DTYPE.itemsize // 4
+FIELD_OFFSETS = {name: field[1] // 4 for name, field in dict(NODE_DTYPE.fields or {}).items()}

@@ -10,13 +10,17 @@ backends and the thread pool all read this module, which is why it is in the low
 # With more nodes, a fused kernel spills registers and compiles slowly.
 MAX_FUSED_NODES = 24
 # With fewer weights, low precision saves less memory traffic than widening them costs.
-MIN_NARROW_WEIGHTS = 2**14
+MIN_LOW_PRECISION_WEIGHTS = 2**14
 # A GEMM with a smaller K or N does not repay converting its input to bf16 or int8.
 MIN_LOW_PRECISION_K, MIN_LOW_PRECISION_N = 32, 16
 # A 1×1 convolution with fewer weights does too little per pixel to pay for a per-pixel scale.
 MIN_WEIGHTS_FOR_PER_PIXEL_SCALE = 2**14
 # Each head of each layer recomputes an inlined attention mask, so it must be cheap.
 MAX_INLINED_MASK_NODES = 10
+# To hoist an operator above a Reshape, its constant is expanded. A larger one wastes memory.
+MAX_HOISTED_ELEMENTS = 2**16
+# An operator after a Gather is applied to its table at load, unless that needs a larger copy.
+MAX_REWRITTEN_TABLE_ELEMENTS = 2**16
 # Streams get short chunks, so their kernels are chosen for this many frames.
 TYPICAL_STREAM_FRAMES = 8
 
@@ -167,8 +171,15 @@ LOCKSTEP_TREES = 8
 # A block of this many samples passes through each group of trees while that is cached.
 TREE_BLOCK_SAMPLES = 64
 
-# Thread pool
+# NumPy steps
 
+# TopK partitions before it sorts if k is below this fraction of the axis, and so sorts less.
+MAX_TOP_K_PARTITION_FRACTION = 0.25
+
+# Executor and thread pool
+
+# Reading the clock would show in short steps, so it waits for this much work or a jump back.
+MAX_UNTIMED_CYCLES = 2**20
 # A smaller task costs more to claim than it gains in load balance.
 MIN_TASK_CYCLES = 3000
 # Below this, moving a step's data between distant cores costs more than the other threads save.
@@ -182,7 +193,7 @@ SPIN_BUDGET_NANOSECONDS, MAX_SPIN_NANOSECONDS = 3_000_000, 500_000
 
 # Memory
 
-# The value assumed forevery symbol when buffers are assigned to slots. It affects only the fit.
+# The value assumed for every symbol when buffers are assigned to slots. It affects only the fit.
 ARENA_TYPICAL_SIZE = 64
 # An arena is kept for the next call if it is this small, or within this factor of the last call's
 # needs. Mapping pages again is slow, but one large call must not hold memory forever.
@@ -193,3 +204,20 @@ MIN_KV_CACHE_CAPACITY = 64
 HISTORY_CAPACITY_FACTOR = 4
 # It is replaced by a smaller one once it exceeds this factor of a call's needs plus these frames.
 MAX_HISTORY_CAPACITY_FACTOR, ALWAYS_KEPT_FRAMES = 16, 4096
+# A smaller constant saves too little to be looked up among the weights of a model's other programs.
+MIN_POOLED_BYTES = 4096
+# An export reads its weights in chunks that are still cached when they are checksummed.
+WEIGHTS_READ_BYTES = 2**18
+
+# Capacities of caches. A larger one repeats less work, and holds more memory.
+
+# A model's specializations, each with its machine code and arenas.
+MAX_SPECIALIZATIONS = 8
+# Combinations of feed shapes whose specialization and symbol values are remembered.
+MAX_FEED_SIGNATURES = 256
+# A segment's step tables, one for each combination of symbol values.
+MAX_SEGMENT_BINDINGS = 16
+# Compilations of a deferred body, one for each combination of ranks and dtypes.
+MAX_DEFERRED_BODIES = 8
+# Compilations of a oneDNN partition, each of which holds a reordered copy of the weights.
+MAX_ONEDNN_SHAPES = 4

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 from emery.batch._datasets import Rows
 
 _ROW_GROUP_BYTES, _MAX_BUFFERED_TABLES = 2**24, 512
@@ -36,7 +36,7 @@ class Job:
 
         `keys` are the columns that identify a failed row to the progress callback.
         """
-        with replacing(path) as partial, pq.ParquetWriter(partial, self.schema) as writer:
+        with replace_atomically(path) as partial, pq.ParquetWriter(partial, self.schema) as writer:
             buffered, size = [], 0
             for table in tables:
                 buffered.append(table.cast(self.schema))

@@ -8,7 +8,13 @@ import pyarrow as pa
 
 from emery.api.load import open_model
 from emery.api.model import Model, driver_of
-from emery.base.errors import BackendError, Error, VariableNotFoundError, list_names, unknown_name
+from emery.base.errors import (
+    BackendError,
+    Error,
+    VariableNotFoundError,
+    list_names,
+    unknown_name_error,
+)
 from emery.batch._cells import InputCells, cells_of
 from emery.batch._columns import arrow_column, numpy_column
 from emery.batch._rows import Row, RowRunner
@@ -60,7 +66,7 @@ class Predictor:
         self._columns = {name: [name] for name in self._inputs}
         for name, given in (columns or {}).items():
             if (input_name := driver_of(model).source.aliases.get(name, name)) not in self._inputs:
-                raise unknown_name("input", name, self._inputs)
+                raise unknown_name_error("input", name, self._inputs)
             self._columns[input_name] = [given] if isinstance(given, str) else list(given)
 
     def __call__(self, batch: Any) -> Any:

@@ -50,7 +50,7 @@ class RowRunner:
         for number, row in rows.items():
             by_shapes.setdefault(tuple(array.shape for array in row.values()), []).append(number)
         if rows:
-            _ = self._model.steps  # Compile now, so that a failure is not blamed on a row.
+            driver_of(self._model).compile()  # Now, so that a failure is not blamed on a row.
         for numbers in by_shapes.values():
             for start in range(0, len(numbers), self._most):
                 group = numbers[start : start + self._most]

@@ -61,7 +61,7 @@ def time_runs(model: emery.Model, feeds: Mapping[str, Any], seconds: float) -> d
     """Run the model for about this long, and return statistics of its latency."""
     model.run(feeds)  # The first run maps memory and warms the caches.
     times: list[float] = []
-    for _ in measure.rounds_within(seconds, _MAX_RUNS):
+    for _ in measure.timed_rounds(seconds, _MAX_RUNS):
         started = time.perf_counter()
         model.run(feeds)
         times.append(1e3 * (time.perf_counter() - started))

@@ -47,7 +47,7 @@ def export(
 ) -> None:
     """Write a model as a native library for C, which needs no Python."""
     from emery.export import (  # Its template engine is slow to import.
-        Form,
+        ExportMode,
         export_model,
         named_target,
     )
@@ -60,7 +60,7 @@ def export(
     )
     with spinner("Compiling"):
         model = open_model(source, **load_options.keywords, target=named_target(target))
-        form = Form(stream, pairs, any_sizes)
+        form = ExportMode(stream, pairs, any_sizes)
         exported = export_model(model, name, save, form, choose_sizes(model, sizes))
     sides = {
         side: [{"name": key, "type": str(type_)} for key, type_ in types.items()]

@@ -13,7 +13,7 @@ from typer import Argument
 import emery
 from emery.api.dims import TensorInfo
 from emery.api.model import driver_of
-from emery.base.errors import Error, VariableNotFoundError, unknown_name
+from emery.base.errors import Error, VariableNotFoundError, unknown_name_error
 from emery.cli import options
 from emery.cli.image_flags import ImageFlags
 from emery.cli.random_feeds import choose_sizes, random_feeds
@@ -67,7 +67,7 @@ class FeedOptions:
         for name, media in named.items():
             if isinstance(media, _MediaFile):
                 if name not in inputs:
-                    raise unknown_name("input", name, inputs)
+                    raise unknown_name_error("input", name, inputs)
                 try:
                     named[name] = media.read(inputs[name])
                 except Error as error:
@@ -82,7 +82,9 @@ class FeedOptions:
             name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
             name, path = (name, path) if path else ("", item)
             name_in_file, contents = self._read_file(path)
-            name = name or (name_in_file if name_in_file in driver_of(model).types.shared else "")
+            name = name or (
+                name_in_file if name_in_file in driver_of(model).types.speculative else ""
+            )
             if not name and not isinstance(contents, dict):
                 in_order.append(contents)
                 continue

@@ -78,8 +78,8 @@ def generate(
     stream_text("\n")
     rate_text = f" at {decode_rate:.1f} tokens/s" if decode_rate else ""
     print(
-        f"Read {len(tokens)} tokens at {prefill_rate:.0f} tokens/s, "
-        f"and made {len(generated)}{rate_text}; stopped at the {stop}.",
+        f"Prefilled {len(tokens)} tokens at {prefill_rate:.0f} tokens/s, "
+        f"and generated {len(generated)}{rate_text}; stopped at the {stop}.",
         file=sys.stderr,
     )
 
@@ -89,5 +89,5 @@ def _generate_tokens(
 ) -> Iterator[int]:
     """Prefill with the prompt's tokens, then sample and yield `count` more."""
     for _ in range(count):
-        tokens = [sampler(decoder.read(tokens))]
+        tokens = [sampler(decoder.advance(tokens))]
         yield from tokens

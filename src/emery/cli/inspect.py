@@ -16,7 +16,7 @@ from emery.cli import options
 from emery.cli.random_feeds import choose_sizes
 from emery.cli.terminal import print_line, show_json, show_table
 from emery.ir.printer import graph_text
-from emery.ops.spatial import NHWC_SUFFIX
+from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.tools import inspection
 from emery.tools.drawing import check_drawing_path, save_drawing
 

@@ -9,7 +9,7 @@ import emery
 from emery.api.dims import to_shape
 from emery.base import dim
 from emery.base.dtypes import COMPLEX, F32, FLOATS, MINIFLOATS, U8
-from emery.base.errors import Error, LimitError, unknown_name
+from emery.base.errors import Error, LimitError, unknown_name_error
 from emery.base.memory import check_memory_fits
 from emery.cli.options import parse_sizes
 
@@ -25,7 +25,7 @@ def choose_sizes(model: emery.Model, given: list[str] | None) -> dict[str, int]:
     sizes = {name: 1 if name in leading else _DEFAULT_SIZE for name in symbols}
     for name, size in parse_sizes(given).items():
         if name not in sizes:
-            raise unknown_name("symbol", name, sizes)
+            raise unknown_name_error("symbol", name, sizes)
         sizes[name] = size
     return sizes
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 from emery.base.dtypes import F32, I8, MINIFLOATS, STORAGE_ONLY, short_name
 from emery.base.errors import Error
 
@@ -17,7 +17,7 @@ def save(results: Mapping[str, np.ndarray], path: Path) -> None:
     if path.suffix == ".npy" and len(results) != 1:
         raise Error(f"{str(path)!r} can hold one array, not {len(results)}; use .npz")
     arrays = {name: _to_storable(array) for name, array in results.items()}
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replace_atomically(path) as partial, partial.open("wb") as file:
         if path.suffix == ".npy":
             np.save(file, arrays.popitem()[1])
             return

@@ -44,7 +44,7 @@ def int8_operand_registers(target: Target) -> int:
     return 1 if _has_vnni(target) or _has_neon_dot(target) else 2 if _has_pmaddwd(target) else 4
 
 
-def u8_shift(target: Target) -> int:
+def u8_offset(target: Target) -> int:
     """The amount that `prepare_int8` subtracts from each u8, as NEON's sdot takes only i8."""
     return 128 if _has_neon_dot(target) else 0
 
@@ -104,7 +104,7 @@ def dot_bf16(accumulator: Expr, a: Expr, b: Expr) -> Expr:
     return code.call(f"llvm.{name}", accumulator, *operands, returns=F32, lanes=lanes)
 
 
-def to_bf16_flushing(x: Expr, bf16: np.dtype) -> Expr:
+def to_bf16_ftz(x: Expr, bf16: np.dtype) -> Expr:
     """Convert f32 to bf16 as Cast does, except that denormals may be flushed to zero.
 
     The dot product instructions treat them as zero anyway.

@@ -161,7 +161,7 @@ class RoutineBuilder:
         yield
         self._start_block(after)
 
-    def if_possible(self, condition: Expr | bool) -> Iterator[None]:
+    def folded_if(self, condition: Expr | bool) -> Iterator[None]:
         """Like `if_`, but a Python bool is decided now, and emits no branch.
 
         It is used in a `for`, because a `with` cannot skip its block when the condition is False.

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.errors import (
     DimensionMismatchError,
     VariableNotFoundError,
     list_names,
-    unknown_name,
+    unknown_name_error,
 )
 from emery.compiler.input_types import InputTypes, resolve_aliases
 from emery.compiler.options import Options
@@ -20,10 +20,6 @@ from emery.ir.types import Boxed, OptionalOf, PartialTensorType, TensorType, Typ
 from emery.runtime.binder import Shapes, SymbolBinder
 from emery.runtime.constants import ConstantPool
 from emery.runtime.feeds import convert_feed
-
-# The capacities of the driver's two caches. One that is full is emptied.
-_MAX_SPECIALIZATIONS = 8
-_MAX_BINDINGS = 256
 
 
 class SpecializationKey(NamedTuple):
@@ -55,17 +51,17 @@ class Driver:
         self.source, self.types, self.outputs, self.options = source, types, outputs, options
         self._constant_pool = ConstantPool()
         self.default_key = SpecializationKey(outputs)
-        self.overridable = frozenset(types.shared).difference(types.required)
+        self.overridable = frozenset(types.speculative).difference(types.required)
         # Keyed also by whether a speculative one was asked for.
         self._specializations: dict[tuple[SpecializationKey, bool], Specialization] = {}
         # The results of `dispatch`, by outputs, state spec, and the feeds' names and shapes.
         self._bindings: dict[tuple, tuple[Specialization, dict[str, int]]] = {}
         self.default = self.specialize(self.default_key)
         self.boxed_inputs = {
-            name for name, type_ in types.shared.items() if isinstance(type_, Boxed)
+            name for name, type_ in types.speculative.items() if isinstance(type_, Boxed)
         }
         self.absent_optionals = {
-            n: None for n in self.boxed_inputs if isinstance(types.shared[n], OptionalOf)
+            n: None for n in self.boxed_inputs if isinstance(types.speculative[n], OptionalOf)
         }
 
     def compile(self) -> None:
@@ -74,7 +70,7 @@ class Driver:
 
     def carried_pairs(self, carry: Mapping[str, str] | None) -> tuple[tuple[str, str], ...]:
         """The (output, input) pairs of a state: those in `carry`, and any KV caches."""
-        return carried_pairs(self.source, self.types.shared, carry)
+        return carried_pairs(self.source, self.types.speculative, carry)
 
     def state_key(self, state: StateSpec) -> SpecializationKey:
         """The key for calls that feed every carried input.
@@ -86,7 +82,7 @@ class Driver:
         key = SpecializationKey(outputs, self.overridable.intersection(output_of), state)
         output_types = self.specialize(key).output_types
         for name, output in output_of.items():
-            check_carried_pair(output, output_types[output], name, self.types.shared[name])
+            check_carried_pair(output, output_types[output], name, self.types.speculative[name])
         return key
 
     def specialize_exactly(self, shapes: Mapping[str, tuple[int, ...]]) -> Specialization:
@@ -98,7 +94,7 @@ class Driver:
         fed_shapes = tuple(() if name in self.boxed_inputs else shapes[name] for name in fed)
         self._bind_shapes(key, fed_shapes)  # To reject the shapes that a run would.
         exact = {
-            name: _exact_type(self.types.shared[name], shape) for name, shape in shapes.items()
+            name: _exact_type(self.types.speculative[name], shape) for name, shape in shapes.items()
         }
         return Specialization(
             self.source, exact, key.outputs, self.options, constant_pool=self._constant_pool
@@ -115,12 +111,12 @@ class Driver:
                 f"feeds must be a mapping of input names to arrays, not {type(feeds).__name__}; "
                 "call the model itself to give them in order"
             )
-        declared, arrays = self.types.shared, {}
+        declared, arrays = self.types.speculative, {}
         if self.source.aliases:
             feeds = resolve_aliases(feeds, self.source.aliases)
         for name, feed in feeds.items():
             if name not in declared:
-                raise unknown_name("input", name, self.types.required)
+                raise unknown_name_error("input", name, self.types.required)
             arrays[name] = convert_feed(name, feed, declared[name])
         return arrays
 
@@ -139,7 +135,7 @@ class Driver:
             arrays.setdefault(name, None)
         binding = self._bindings.get(binding_key := tuple(signature))
         if binding is None:
-            if len(self._bindings) >= _MAX_BINDINGS:
+            if len(self._bindings) >= tuning.MAX_FEED_SIGNATURES:
                 self._bindings.clear()
             key = SpecializationKey(outputs, self.overridable.intersection(arrays), state)
             shapes = self.feed_shapes(self.specialize(key).input_types, arrays)
@@ -158,19 +154,19 @@ class Driver:
             general = {name: self.types.general[name] for name in specialization.input_types}
             # Reject shapes that no specialization accepts before building another.
             SymbolBinder(general, ()).bind(shapes)
-            specialization = self.specialize(key, shared=False)
+            specialization = self.specialize(key, speculative=False)
             sizes = specialization.binder.bind(shapes)
         specialization.binder.check(sizes)
         return specialization, sizes
 
-    def specialize(self, key: SpecializationKey, shared: bool = True) -> Specialization:
+    def specialize(self, key: SpecializationKey, speculative: bool = True) -> Specialization:
         """Get or make the specialization for `key`. It is not compiled until it is needed.
 
         Where a speculative one is asked for but its sizes conflict, the general one is returned.
         """
-        specialization = self._specializations.get((key, shared))
+        specialization = self._specializations.get((key, speculative))
         if specialization is None:
-            types = self.types.shared if shared else self.types.general
+            types = self.types.speculative if speculative else self.types.general
             fed = key.overridden.union(self.types.required)
             fed &= self.source.needed_inputs(key.outputs)
             try:
@@ -180,18 +176,18 @@ class Driver:
                     key.outputs,
                     self.options,
                     self.types.assumptions.requirements,
-                    shared,
+                    speculative,
                     constant_pool=self._constant_pool,
                     state=key.state,
                 )
             except DimensionMismatchError:
-                if not shared:
+                if not speculative:
                     raise
-                specialization = self.specialize(key, shared=False)
-            if len(self._specializations) >= _MAX_SPECIALIZATIONS:
+                specialization = self.specialize(key, speculative=False)
+            if len(self._specializations) >= tuning.MAX_SPECIALIZATIONS:
                 self._specializations = {(self.default_key, True): self.default}
                 self._bindings.clear()
-            self._specializations[key, shared] = specialization
+            self._specializations[key, speculative] = specialization
         return specialization
 
     def feed_shapes(self, types: Mapping[str, Type], arrays: Mapping[str, Any]) -> Shapes:

@@ -15,7 +15,7 @@ from emery.base.errors import (
     ModelError,
     VariableNotFoundError,
     error_context,
-    unknown_name,
+    unknown_name_error,
 )
 from emery.base.size_parser import check_length, parse_size
 from emery.compiler.assumptions import Assumptions
@@ -54,7 +54,7 @@ class InputTypes:
         facts, parsed_facts = resolve_aliases(facts, source.aliases), {}
         for name, fact in facts.items():
             if name not in declarations:
-                raise unknown_name("input", name, declarations)
+                raise unknown_name_error("input", name, declarations)
             with error_context(f"the fact {fact!r:.200} for input {name!r}"):
                 parsed_facts[name] = parse_fact(fact)
         self.required = [name for name in declarations if name in source.inputs or name in facts]
@@ -63,27 +63,27 @@ class InputTypes:
         )
         self.assumptions = assumptions
         self._symbols: dict[str, Symbolic] = {}  # By the axis names in the file.
-        self.shared: dict[str, Type] = {}
+        self.speculative: dict[str, Type] = {}
         self.general: dict[str, Type] = {}
         for name, declared in declarations.items():
             dtype, axes = parsed_facts.get(name, (None, None))
             if declared.boxed and name in parsed_facts:
                 raise ModelError(f"input {name!r} is a {declared.boxed}, which takes no fact")
             if axes is None and declared.axes is None and (boxed := _boxed_type(declared, dtype)):
-                self.shared[name] = self.general[name] = boxed
+                self.speculative[name] = self.general[name] = boxed
                 continue
             pairs = list(self._axis_sizes(name, declared, axes))
             if len(pairs) > MAX_RANK:
                 raise LimitError(f"input {name!r} has {len(pairs)} axes; the limit is {MAX_RANK}")
             dtype = next(item for item in (dtype, declared.dtype, F32) if item is not None)
-            self.shared[name] = TensorType(
+            self.speculative[name] = TensorType(
                 dtype, tuple(assumptions.apply(size) for size, _ in pairs)
             )
             self.general[name] = TensorType(
                 dtype, tuple(assumptions.apply(size) for _, size in pairs)
             )
         if unknown := assumptions.symbols - self._used_names:
-            raise unknown_name("symbol", min(unknown), sorted(self._used_names))
+            raise unknown_name_error("symbol", min(unknown), sorted(self._used_names))
 
     def reported_output_type(self, name: str, inferred: Type, declared: Declaration | None) -> Type:
         """An output's type for users: as inferred or, if that is deferred, as the file declares."""

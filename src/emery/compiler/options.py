@@ -76,13 +76,13 @@ def available_precision(precision: str, options: Options) -> str:
     if precision != "f32" and options.executors != ("native",):
         raise BackendError(f"precision {precision!r} needs the backend 'native'")
     if precision == "bf16" and not has_bf16(options.target):
-        _say_once(f"this CPU has no bf16 for the target {options.target.name!r}; running in f32")
+        _warn_once(f"this CPU has no bf16 for the target {options.target.name!r}; running in f32")
         return "f32"
     return precision
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 

@@ -11,7 +11,7 @@ from emery.base.errors import (
     ModelError,
     VariableNotFoundError,
     list_names,
-    unknown_name,
+    unknown_name_error,
 )
 from emery.formats.source import Source
 from emery.ir.types import Boxed, Type
@@ -42,7 +42,7 @@ def carried_pairs(
     output_of: dict[str, str] = {}
     for output, name in pairs.items():
         if name not in declared:
-            raise unknown_name("input", name, declared)
+            raise unknown_name_error("input", name, declared)
         if output_of.setdefault(name, output) != output:
             raise ModelError(
                 f"both {output_of[name]!r} and {output!r} would feed the input {name!r}"

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from emery.base import dim
-from emery.base.errors import DimensionMismatchError, ModelError, unknown_name
+from emery.base.errors import DimensionMismatchError, ModelError, unknown_name_error
 from emery.base.size_evaluator import compile_sizes
 from emery.compiler.driver import Driver
 from emery.compiler.specialization import build_graph
 from emery.compiler.symbol_merging import merge_symbols
 from emery.ir.graph import Graph
 from emery.passes.streaming import to_streaming_graph
-from emery.passes.streaming.clock import AFTER, BEFORE, FINAL, STARTED
+from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED
 from emery.runtime.binder import SymbolBinder
 
 _MAX_DELAY = 2**40
@@ -42,10 +42,10 @@ class StreamSpecialization(Generic[Compiled]):
     ) -> None:
         self.driver, self.symbol = driver, symbol
         source, outputs, fed = driver.source, driver.outputs, driver.default.input_types
-        types = {name: type_ for name, type_ in driver.types.shared.items() if name in fed}
+        types = {name: type_ for name, type_ in driver.types.speculative.items() if name in fed}
         symbols = dim.symbols_of(size for type_ in types.values() for size in type_.shape)
         if symbol not in symbols:
-            raise unknown_name("symbol", symbol, sorted(symbols))
+            raise unknown_name_error("symbol", symbol, sorted(symbols))
         assumptions = driver.types.assumptions
         graph = build_graph(source, types, outputs, speculative=True)
         self.input_types = merge_symbols(types, graph, {symbol, *assumptions.symbols})
@@ -64,10 +64,10 @@ class StreamSpecialization(Generic[Compiled]):
         requirements += chunked.flush_requirements
         per_chunk = (item for item in requirements if symbol not in item.symbols)
         self.binder = SymbolBinder(self.input_types, per_chunk)
-        self.check_whole = SymbolBinder(self.input_types, requirements).check
+        self.check_whole_signal = SymbolBinder(self.input_types, requirements).check
         self.histories, self.carried = chunked.histories, chunked.carried
         self.streamed_outputs = chunked.streamed_outputs
-        self.counts = chunked.sizes
+        self.frame_counts = chunked.sizes
         known = symbols | {AFTER, BEFORE, FINAL, STARTED}
         if unbound := dim.symbols_of(chunked.sizes.values()) - known:
             raise ModelError(
@@ -96,7 +96,7 @@ class StreamSpecialization(Generic[Compiled]):
 
         def has_output(arrived: int) -> bool:
             leads = (
-                dim.substitute(pace.lead, {self.symbol: arrived})
+                dim.substitute(pace.ready, {self.symbol: arrived})
                 for pace in self.streamed_outputs.values()
             )
             return all(dim.bounds(lead)[1] > 0 for lead in leads)

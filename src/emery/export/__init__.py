@@ -5,7 +5,7 @@ is also generated as LLVM code, by the `library` package, so no C compiler is ne
 """
 
 from emery.export.files import ExportResult, export_model
-from emery.export.plans import Form
+from emery.export.plans import ExportMode
 from emery.export.targets import named_target
 
-__all__ = ["ExportResult", "Form", "export_model", "named_target"]
+__all__ = ["ExportMode", "ExportResult", "export_model", "named_target"]

@@ -14,7 +14,7 @@ from emery.codegen.llvm import standalone_object
 from emery.export.library.functions import public_functions
 from emery.export.library.tensors import LibrarySignature
 from emery.export.linking import link, link_command
-from emery.export.plans import Form, plan_export
+from emery.export.plans import ExportMode, plan_export
 from emery.export.sources import c_sources
 from emery.export.weights import WeightsFile
 from emery.plan.steps import NativeStep
@@ -31,7 +31,7 @@ class ExportResult(NamedTuple):
 
 
 def export_model(
-    model: Model, name: str, folder: Path, form: Form, sizes: Mapping[str, int]
+    model: Model, name: str, folder: Path, form: ExportMode, sizes: Mapping[str, int]
 ) -> ExportResult:
     """Export for the target in the model's options. `sizes` bind the symbols in the C example."""
     _check_name(name)
@@ -44,7 +44,7 @@ def export_model(
     ]
     code = standalone_object(public, kernels, target)
     target_text = " ".join([target.architecture, *target.required_features])
-    types = driver_of(model).types.shared if form.any_sizes else export_plan.signature.inputs
+    types = driver_of(model).types.speculative if form.any_sizes else export_plan.signature.inputs
     shapes = {
         n: [dim.evaluate(size, sizes) for size in types[n].shape]
         for n in export_plan.signature.inputs

@@ -23,14 +23,14 @@ from emery.export.library.stream_calls import flush_call, push_call
 from emery.export.library.tensors import LibrarySignature
 from emery.ir.graph import Graph
 from emery.ir.types import Boxed, Type
-from emery.ops.spatial import NHWC_SUFFIX
+from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.plan.steps import Plan
 
 _GUARD_SUBJECT = "two sizes that an export without --any-sizes relies on"
 
 
 @dataclass(frozen=True)
-class Form:
+class ExportMode:
     """How an exported model is called.
 
     With `stream`, it is a stream along that symbol. With `carry`, it keeps a state. Otherwise its
@@ -42,17 +42,17 @@ class Form:
     any_sizes: bool = False
 
 
-def plan_export(model: Model, form: Form) -> ExportPlan:
+def plan_export(model: Model, form: ExportMode) -> ExportPlan:
     """Plan a model for export, and choose the generators of its C calls."""
     driver = driver_of(model)
-    inputs = {item.name: driver.types.shared[item.name] for item in model.inputs}
+    inputs = {item.name: driver.types.speculative[item.name] for item in model.inputs}
     if form.stream is not None:
         return _plan_stream(driver, inputs, form.stream)
     key, pairs = driver.default_key, dict[str, str]()
     if form.carry is not None:
         pairs = dict(driver.carried_pairs(form.carry))
         key = driver.state_key(StateSpec(tuple(pairs.items())))
-    specialization = driver.specialize(key, shared=not form.any_sizes)
+    specialization = driver.specialize(key, speculative=not form.any_sizes)
     graph = specialization.optimized_graph()
     _check_kernels(graph)
     signature = LibrarySignature(

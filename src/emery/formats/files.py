@@ -1,6 +1,5 @@
 """Memory-map model files, so that weights are read only once, as they are packed."""
 
-import ctypes
 import errno
 import io
 import mmap
@@ -8,35 +7,13 @@ import os
 import stat
 from pathlib import Path
 
-import numpy as np
-
-from emery.base.dtypes import U8
+from emery.base import host
 from emery.base.errors import LimitError, ModelError
 
-_MAP_FIXED = 0x10
-_mmap = ctypes.CFUNCTYPE(
-    *[ctypes.c_size_t] * 3, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
-)(("mmap", ctypes.CDLL(None)))
 
-
-def text_of(contents: bytes | memoryview) -> str:
+def decode_text(contents: bytes | memoryview) -> str:
     """Decode UTF-8, with or without a byte-order mark, and normalize the line endings."""
     return io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig").read()
-
-
-def _map_file(path: Path, size: int) -> mmap.mmap:
-    """Map a file read-only, without keeping its descriptor open.
-
-    Python's `mmap` of a file holds a descriptor, and a model may have thousands of files. So the
-    file is mapped over an anonymous mapping, which then owns its pages.
-    """
-    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    address = np.frombuffer(mapping, U8).ctypes.data
-    with path.open("rb") as file:
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        if _mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return mapping
 
 
 class MappedFiles:
@@ -55,7 +32,7 @@ class MappedFiles:
                     raise ModelError(f"{str(path)!r} is not a file")
                 if status.st_size == 0:
                     return memoryview(b"")
-                self._maps[path] = _map_file(path, status.st_size), status
+                self._maps[path] = host.map_file(path, status.st_size), status
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             error_class = LimitError if getattr(error, "errno", 0) == errno.ENOMEM else ModelError
@@ -95,4 +72,4 @@ class MappedFiles:
     def release_pages(self) -> None:
         """Release the resident pages. They are read from the file again if needed."""
         for mapping, _ in self._maps.values():
-            mapping.madvise(mmap.MADV_DONTNEED)
+            host.release_pages(mapping)

@@ -12,7 +12,7 @@ from emery.formats.onnx.schema import onnx
 _MAX_MESSAGE_BYTES = 2**31 - 2**24
 
 
-def onnx_with_weights(source: ModelSource, purpose: str) -> Any:
+def load_onnx_with_weights(source: ModelSource, purpose: str) -> Any:
     """Return a copy of the model's `ModelProto`, with its external initializers embedded.
 
     `purpose` names the caller's task in the error for a model of over 2 GB.
@@ -20,7 +20,7 @@ def onnx_with_weights(source: ModelSource, purpose: str) -> Any:
     from onnx import numpy_helper
 
     (located, fetch), files = locate_model(source), MappedFiles()
-    readers, message = read_onnx(located, files, fetch).stored, onnx.ModelProto()
+    readers, message = read_onnx(located, files, fetch).initializers, onnx.ModelProto()
     if isinstance(located, onnx.ModelProto):
         message.CopyFrom(located)
     else:

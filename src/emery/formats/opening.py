@@ -5,26 +5,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from emery.base.errors import BackendError, ModelError, list_names, unknown_name
+from emery.base.errors import BackendError, ModelError, list_names, unknown_name_error
 from emery.formats.detection import Format, detect_format
 from emery.formats.files import MappedFiles
 from emery.formats.folders import DiskFolder, Fetch, Folder, TarFolder
 from emery.formats.locating import ModelSource, locate_model
 from emery.formats.onnx import OnnxSource, read_onnx
 from emery.formats.onnx.schema import onnx
-from emery.formats.onnx_weights import onnx_with_weights
-from emery.formats.pickling import pickle_source
 from emery.formats.source import Source
-
-__all__ = [
-    "ModelSource",
-    "onnx_with_weights",
-    "open_onnx",
-    "open_source",
-    "pickle_source",
-    "requiring_extra",
-]
-
 
 _MAIN_FILES: dict[str, Format] = {
     "saved_model.pb": "SavedModel",
@@ -95,7 +83,7 @@ def _find_main_file(
 
 def _check_no_signature(signature: str | None) -> None:
     if signature is not None:
-        raise unknown_name("signature", signature, ())
+        raise unknown_name_error("signature", signature, ())
 
 
 @contextmanager

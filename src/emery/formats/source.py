@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from emery.base.errors import unknown_name
+from emery.base.errors import unknown_name_error
 from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
@@ -50,5 +50,5 @@ def choose_signature(requested: str | None, keys: Sequence[str]) -> str:
     if requested is None:
         return _DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in keys else keys[0]
     if requested not in keys:
-        raise unknown_name("signature", requested, filter(None, keys))
+        raise unknown_name_error("signature", requested, filter(None, keys))
     return requested

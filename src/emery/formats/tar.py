@@ -10,7 +10,7 @@ from typing import Any
 
 from emery.base.errors import LimitError, ModelError
 from emery.formats.detection import GZIP_MAGIC
-from emery.formats.unpacking import MAX_MEMBERS, Unpacking, check_members
+from emery.formats.unpacking import MAX_MEMBERS, UnpackBudget, check_member_count
 
 _MAX_HEADER_BYTES = 1 << 14  # Including extended headers. A path has at most 4,096 bytes.
 _MAX_TOTAL_HEADER_BYTES = MAX_MEMBERS * 4 * tarfile.BLOCKSIZE
@@ -59,12 +59,12 @@ def _read_members(contents: memoryview) -> dict[str, memoryview]:
     is_gzipped = contents[:2] == GZIP_MAGIC
     stream = gzip.GzipFile(fileobj=stream, mode="rb") if is_gzipped else stream
     headers: Any = _HeaderStream(stream)
-    budget = Unpacking("the archive", len(contents))
+    budget = UnpackBudget("the archive", len(contents))
     members: dict[str, tarfile.TarInfo] = {}
     extracted: dict[tarfile.TarInfo, memoryview] = {}
     with tarfile.open(fileobj=headers, mode="r:") as archive:
         for count, member in enumerate(archive, 1):
-            check_members(count)
+            check_member_count(count)
             if member.size < 0 or archive.offset <= member.offset:
                 raise tarfile.ReadError("its list of members has no end")
             is_in_place = not (is_gzipped or member.issparse())

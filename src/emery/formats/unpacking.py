@@ -8,7 +8,7 @@ MAX_UNPACKED_BYTES = 4 << 30
 MAX_EXPANSION_RATIO = 100  # A large file may unpack to this many times its size.
 
 
-class Unpacking:
+class UnpackBudget:
     """The budget for what one file unpacks to. Add each part before allocating memory for it."""
 
     def __init__(self, what: str, packed_bytes: int = 0) -> None:
@@ -25,6 +25,6 @@ class Unpacking:
         check_memory_fits(self.total)
 
 
-def check_members(count: int) -> None:
+def check_member_count(count: int) -> None:
     if count > MAX_MEMBERS:
         raise LimitError(f"the archive has over {MAX_MEMBERS:,} members")

@@ -8,7 +8,7 @@ from emery.base import dim
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.variables import Store
+from emery.ops.variables import VariableStore
 
 
 class Variables:
@@ -18,7 +18,7 @@ class Variables:
     and a Save node writes it back at the end.
     """
 
-    def __init__(self, builder: GraphBuilder, store: Store) -> None:
+    def __init__(self, builder: GraphBuilder, store: VariableStore) -> None:
         self._builder, self._store = builder, store
         self._current: dict[Hashable, Value] = {}
         self._assigned: dict[Hashable, Value] = {}
@@ -31,7 +31,7 @@ class Variables:
     def load_all(self) -> None:
         """Load all variables with one node, so that the native steps after it stay together."""
         if keys := tuple(key for key in self._store if key not in self._current):
-            loaded = self._builder.apply("Load", [], {"store": self._store, "keys": keys})
+            loaded = self._builder.apply("ReadVariables", [], {"store": self._store, "keys": keys})
             self._current |= zip(keys, loaded, strict=True)
 
     def read(self, key: Hashable) -> Value:
@@ -56,4 +56,6 @@ class Variables:
         if not self._assigned:
             return results
         attributes = {"store": self._store, "keys": tuple(self._assigned)}
-        return self._builder.apply("Save", [*self._assigned.values(), *results], attributes)
+        return self._builder.apply(
+            "WriteVariables", [*self._assigned.values(), *results], attributes
+        )

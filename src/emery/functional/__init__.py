@@ -13,6 +13,7 @@ from emery.functional._eager import as_function as _as_function
 from emery.ir.operator import Operator as _Operator
 from emery.ir.operator import Trait as _Trait
 from emery.ops import OPERATORS as _OPERATORS
+from emery.ops.registry import is_custom as _is_custom
 
 _IRREGULAR_SPELLINGS = {"MatMul": "Matmul", "NaN": "Nan", "GLU": "glu"}
 
@@ -37,9 +38,12 @@ def _function(op: _Operator) -> _typing.Callable[..., _typing.Any]:
     return _as_function(op, _function_name(op))
 
 
-def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
-    # Users' operators come later in the table, and take precedence.
-    for op in reversed(_operators()) if not name.startswith("_") else ():
+def __getattr__(name: str) -> _typing.Any:
+    if name == "__all__":  # Computed on demand, since it loads every family of operators.
+        return __dir__()
+    # Users' operators take precedence, and of those the one registered last.
+    operators = [] if name.startswith("_") else _operators()[::-1]
+    for op in sorted(operators, key=lambda op: not _is_custom(op.name)):
         if _function_name(op).replace("_", "") == name.replace("_", ""):
             return _function(op)
     raise AttributeError(f"emery.functional has no operator {name!r}")
@@ -47,6 +51,3 @@ def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
 
 def __dir__() -> list[str]:
     return sorted(set(map(_function_name, _operators())))
-
-
-__all__ = __dir__()

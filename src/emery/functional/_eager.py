@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.arguments import checked_array
+from emery.api.arguments import validate_array
 from emery.api.dims import Dim, from_size, to_size
 from emery.base import dim
 from emery.base.dtypes import BOOL, F32, FLOATS, I64, INTEGERS, OBJECT
@@ -66,7 +66,7 @@ def _apply(op: Operator, given: dict[str, Any], attributes: dict[str, Any]) -> l
 class _EagerBuilder(GraphBuilder):
     """A graph builder that evaluates each node as it is added."""
 
-    def _find_elements(self, node: Node) -> None:
+    def _infer_elements(self, node: Node) -> None:
         if not node.new_symbols:
             check_memory_fits(
                 sum(dim.evaluate(v.size, {}) * v.dtype.itemsize for v in node.outputs)
@@ -82,7 +82,7 @@ def _convert_inputs(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray
 
     That is so only for data, not for axes or indices, and for an integer dtype only if they fit.
     """
-    arrays = {name: checked_array(name, item) for name, item in given.items() if item is not None}
+    arrays = {name: validate_array(name, item) for name, item in given.items() if item is not None}
     untyped = [n for n in arrays if type(given[n]) in (int, float, list, tuple)]
     typed = (array.dtype for name, array in arrays.items() if name not in untyped)
     dtype = next((dtype for dtype in typed if dtype != BOOL and not dtype.hasobject), None)

@@ -12,7 +12,7 @@ import numpy as np
 from emery.base.errors import ModelError
 
 
-def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
+def convert_attribute(name: str, value: Any, annotation: Any) -> Any:
     """Convert an attribute to its annotated type, with tuples for sequences, or raise."""
     try:
         return _convert(value, annotation)

@@ -102,7 +102,7 @@ class GraphBuilder:
         return node
 
     @contextmanager
-    def requiring(self, name: str) -> Iterator[InferenceContext]:
+    def requirements_for(self, name: str) -> Iterator[InferenceContext]:
         """Yield a context in which a composite operator adds requirements to those of its parts."""
         context = self.inference_context(
             repr(Node(self.graph.operators[name], [], {}, self.origins))

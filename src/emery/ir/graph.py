@@ -164,7 +164,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, Value] = field(default_factory=dict)
     # The source file's tensors by name, as they were before any pass.
-    named: dict[str, Value] = field(default_factory=dict)
+    source_values: dict[str, Value] = field(default_factory=dict)
     requirements: dict[Requirement, None] = field(default_factory=dict)  # An ordered set.
     # What inference speculated about the inputs' sizes. None forbids speculation.
     guards: ShapeGuards | None = None

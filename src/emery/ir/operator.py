@@ -10,7 +10,7 @@ import numpy as np
 
 from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
 from emery.base.locks import cached_property
-from emery.ir.attributes import checked_attribute
+from emery.ir.attributes import convert_attribute
 from emery.ir.graph import Node, Value, bytes_of
 from emery.ir.types import Type, is_deferred
 
@@ -93,7 +93,7 @@ class Operator:
     @cached_property
     def _defaults(self) -> dict[str, Any]:
         return {
-            p.name: checked_attribute(p.name, p.default, p.annotation)
+            p.name: convert_attribute(p.name, p.default, p.annotation)
             for p in self._parameters
             if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
         }
@@ -110,7 +110,7 @@ class Operator:
             name, required = parameter.name, parameter.default is parameter.empty
             if parameter.kind is parameter.KEYWORD_ONLY:
                 if name in given:
-                    attributes[name] = checked_attribute(name, given[name], parameter.annotation)
+                    attributes[name] = convert_attribute(name, given[name], parameter.annotation)
                 elif required:
                     raise ModelError(f"the attribute {name!r} is missing")
                 else:

@@ -3,7 +3,7 @@
 from enum import StrEnum, auto
 from typing import Self
 
-from emery.base.errors import ModelError, list_names, near_names
+from emery.base.errors import ModelError, list_names, suggest_names
 
 
 class _CEnum(StrEnum):
@@ -15,7 +15,7 @@ class _CEnum(StrEnum):
         for member in cls:
             if member.replace("_", "") == str(value).replace("_", "").lower():
                 return member
-        hint = near_names(value, map(str, cls)) or f"it has {list_names(map(str, cls))}"
+        hint = suggest_names(value, map(str, cls)) or f"it has {list_names(map(str, cls))}"
         raise ModelError(f"oneDNN has no {cls.__name__} {value!r}; {hint}")
 
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ctypes import byref, c_float, c_int64, c_size_t, c_uint8
 from typing import Any, Self
 
-from emery.base.errors import ModelError, near_names
+from emery.base.errors import ModelError, suggest_names
 from emery.onednn._enums import ATTRIBUTES, OpKind
 from emery.onednn._library import Handle, call, check_available
 from emery.onednn._logical_tensor import LogicalTensor, validate_id, validate_tensors
@@ -78,7 +78,7 @@ class Op(Handle):
     def set_attr(self, name: str, value: Any) -> Self:
         """Set an attribute, by its name in oneDNN's manual."""
         if name not in ATTRIBUTES:
-            hint = near_names(name, ATTRIBUTES) or "see oneDNN's manual"
+            hint = suggest_names(name, ATTRIBUTES) or "see oneDNN's manual"
             raise ModelError(f"{self}: oneDNN has no attribute {name!r}; {hint}")
         check_available(name)
         code, kind, is_list = ATTRIBUTES[name]

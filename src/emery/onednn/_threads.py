@@ -6,17 +6,17 @@ before the thread's cleanup has run, so this race is common. Hence partitions ex
 threads that never exit.
 """
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from queue import SimpleQueue
 
+from emery.base import host
 from emery.onednn._library import library
 
 _idle: list[SimpleQueue] = []  # The inbox of each persistent thread that has no work.
-os.register_at_fork(after_in_child=_idle.clear)
+host.after_fork(_idle.clear)
 
 
 def run_on_persistent_thread(work: Callable[[], None]) -> None:

@@ -1,33 +1,26 @@
 """The operator definitions, one module per family. `OPERATORS` maps ONNX names to them.
 
-Operators of other domains have a prefix, as in `ml:Scaler` and `microsoft:Gelu`.
+Operators of other domains have a prefix, as in `ml:Scaler` and `microsoft:Gelu`. The families below
+are always loaded; `registry` imports the rarer ones on demand.
 """
 
 from emery.ops import (  # noqa: F401  (importing a family registers its operators)
     activation,
     arithmetic,
-    attention,
     bitwise,
     cast,
     containers,
-    control,
+    control_flow,
+    conv_pool,
     conv_transpose,
     depth_space,
-    detection,
     einsum,
-    gguf,
-    gradient,
-    grid_sampling,
-    image_decoder,
     in_place,
     indexing,
     linalg,
-    linear_attention,
     logic,
     low_precision,
     masks,
-    microsoft,
-    ml,
     movement,
     normalization,
     quantization,
@@ -37,11 +30,7 @@ from emery.ops import (  # noqa: F401  (importing a family registers its operato
     resize,
     scatter,
     shapes,
-    signal,
     sorting,
-    spatial,
-    text,
-    training,
     variables,
 )
 from emery.ops.registry import OPERATORS, custom_name

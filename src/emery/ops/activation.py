@@ -129,7 +129,7 @@ def gelu(x: ndarray, *, approximate: str = "none") -> ndarray:
 
 def _apply_gate(build: GraphBuilder, name: str, gate: Value, x: Value) -> Value:
     """Multiply the two inputs of a gated linear unit (GLU), which must have the same shape."""
-    with build.requiring(name) as context:
+    with build.requirements_for(name) as context:
         check_shape(context, x, *gate.shape)
     return build.op("Mul", gate, x)
 

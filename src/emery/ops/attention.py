@@ -14,7 +14,7 @@ from emery.base.errors import DimensionMismatchError, ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
-from emery.ops.checks import check_positive, check_rank, common_dtype, static
+from emery.ops.checks import check_positive, check_rank, common_dtype, require_static
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 
@@ -72,7 +72,7 @@ def attend(
         check_rank(x.value, 4, 4)
     (batch, heads, q_len, head_size), (kv_heads, kv_len) = query.shape, key.shape[1:3]
     if bias is not None:
-        with query.build.requiring("Attention") as context:
+        with query.build.requirements_for("Attention") as context:
             context.broadcast_to(bias.shape, (batch, heads, q_len, kv_len), "the mask")
 
     def group_heads(x: Term) -> Term:
@@ -133,7 +133,7 @@ def _attn_mask_bias(mask: Term, kv_len: Size, dtype: np.dtype) -> Term:
     bias = mask_to_bias(mask, dtype) if mask.value.dtype == BOOL else mask.cast(dtype)
     if not bias.shape or bias.shape[-1] == kv_len:
         return bias
-    with mask.build.requiring("Attention") as context:
+    with mask.build.requirements_for("Attention") as context:
         context.require_at_least(
             kv_len, bias.shape[-1], "the counts of keys and of the mask's columns"
         )
@@ -247,7 +247,7 @@ def apply_rope(x: Term, cos: Term, sin: Term, interleaved: int) -> Term:
     through unchanged.
     """
     batch, heads, seq_len, head_size = x.shape
-    pairs = static(cos.shape[-1], "the count of angles")
+    pairs = require_static(cos.shape[-1], "the count of angles")
     cos, sin = (table.op("Unsqueeze", [1]).cast(x.value.dtype) for table in (cos, sin))
     axis, split = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
     paired = x.slice(3, 0, 2 * pairs).reshape(batch, heads, seq_len, *split)

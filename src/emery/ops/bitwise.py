@@ -14,7 +14,7 @@ from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ir.types import TensorType
-from emery.ops.checks import check_choice, common_dtype, known_size, resolve_axis, with_size
+from emery.ops.checks import check_choice, common_dtype, known_size, resolve_axis, shape_with_size
 from emery.ops.registry import elementwise, operator
 
 _WORD_DTYPES = DtypeSet("u8", "u32")
@@ -88,7 +88,8 @@ def _pack_type(
         raise DtypeMismatchError("output_type must be u8 or u32")
     axis = resolve_axis(axis, x.rank)
     return TensorType(
-        output_type, with_size(x, axis, _packing(**packing).word_count(x.shape[axis], output_type))
+        output_type,
+        shape_with_size(x, axis, _packing(**packing).word_count(x.shape[axis], output_type)),
     )
 
 
@@ -125,7 +126,7 @@ def _unpack_type(
     (length,) = context.fill_unknown([known_size(context, count)])
     needed = _packing(**packing).word_count(length, dtype)
     context.require_equal(x.shape[axis], needed, "the counts of words given and needed")
-    return TensorType(U8, with_size(x, axis, length))
+    return TensorType(U8, shape_with_size(x, axis, length))
 
 
 @operator("Unpack", _unpack_type)

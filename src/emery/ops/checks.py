@@ -106,7 +106,7 @@ def _is_index_cast(node: Node) -> bool:
 
 def _known_elements(vector: Value) -> Sequence[Size | None]:
     """Return the elements of a vector of static length, or a None for each if they are unknown."""
-    return [None] * static(vector.size) if vector.sizes is None else vector.sizes
+    return [None] * require_static(vector.size) if vector.sizes is None else vector.sizes
 
 
 def known_size(context: InferenceContext, value: Value) -> Size | None:
@@ -116,7 +116,7 @@ def known_size(context: InferenceContext, value: Value) -> Size | None:
     return value.sizes[0] if value.sizes else None
 
 
-def with_size(value: Value, axis: int, size: Size) -> Shape:
+def shape_with_size(value: Value, axis: int, size: Size) -> Shape:
     """Return the shape of `value`, with the size of one axis replaced."""
     return (*value.shape[:axis], size, *value.shape[axis + 1 :])
 
@@ -127,7 +127,7 @@ def check_scalar(context: InferenceContext, value: Value | None) -> None:
         context.require_equal(value.size, 1, f"the element counts of {value.name!r} and a scalar")
 
 
-def static(size: Size, what: str = "a size") -> int:
+def require_static(size: Size, what: str = "a size") -> int:
     """Return `size` as an int, or raise UnsupportedOperatorError if it is symbolic."""
     if not isinstance(size, int):
         raise UnsupportedOperatorError(f"{what} is {size}, but must be known when the model loads")

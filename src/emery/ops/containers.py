@@ -28,7 +28,7 @@ from emery.ir.types import (
     to_partial,
 )
 from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, known_size, resolve_axis
-from emery.ops.control import repeat
+from emery.ops.control_flow import counted_loop
 from emery.ops.registry import composite, expansion, operator
 
 # A longer sequence is built at run time, instead of being unrolled into a value per item.
@@ -254,7 +254,7 @@ def sequence_map(build: GraphBuilder, *inputs: Value, body: Any) -> list[Value]:
         return [inner.op("SequenceInsert", *pair) for pair in pairs]
 
     empty = build.op("UntypedSequenceEmpty")
-    return repeat(
+    return counted_loop(
         build, build.op("SequenceLength", inputs[0]), [empty] * body.result_count, loop_body
     )
 

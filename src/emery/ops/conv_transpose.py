@@ -17,7 +17,7 @@ from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_positive, check_rank, check_shape, common_dtype
 from emery.ops.registry import composite
 from emery.ops.terms import Term
-from emery.ops.windows import AUTO_PADS, Integers, per_axis
+from emery.ops.windows import AUTO_PADS, Integers, per_axis_attribute
 
 
 class _TransposedAxis(NamedTuple):
@@ -73,15 +73,15 @@ def conv_transpose(
     check_positive(group=group)
     common_dtype([x, weights, bias], FLOATS)
     rank, out_channels = x.rank - 2, weights.shape[1] * group
-    kernel = per_axis("kernel_shape", kernel_shape or weights.shape[2:], rank, 1)
+    kernel = per_axis_attribute("kernel_shape", kernel_shape or weights.shape[2:], rank, 1)
     strides_and_dilations = (
-        per_axis("strides", strides, rank, 1),
-        per_axis("dilations", dilations, rank, 1),
+        per_axis_attribute("strides", strides, rank, 1),
+        per_axis_attribute("dilations", dilations, rank, 1),
     )
     axes = list(map(_TransposedAxis, x.shape[2:], kernel, *strides_and_dilations))
-    extra = per_axis("output_padding", output_padding, rank, 0)
-    pads = per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
-    lengths: Sequence[Size] | None = output_shape and per_axis(
+    extra = per_axis_attribute("output_padding", output_padding, rank, 0)
+    pads = per_axis_attribute("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
+    lengths: Sequence[Size] | None = output_shape and per_axis_attribute(
         "output_shape", output_shape[-rank:], rank, 0
     )
     if not lengths and auto_pad.startswith("SAME"):
@@ -94,7 +94,7 @@ def conv_transpose(
                 dim.maximum(axis.full_size + extra[i] - length, 0) + (auto_pad != "SAME_UPPER")
             ) // 2
         axes[i] = axis._replace(start=start, length=length)
-    with build.requiring("ConvTranspose") as context:
+    with build.requirements_for("ConvTranspose") as context:
         check_shape(context, weights, x.shape[1], weights.shape[1], *kernel)
         check_shape(context, bias, out_channels)
         for axis in axes:
@@ -128,7 +128,7 @@ def _convolve_phases(
     )
     for i, (axis, skip) in enumerate(zip(axes, skipped, strict=True), 1):
         pads = [skip - axis.start, axis.length + axis.start - skip - result.shape[i]]
-        with x.build.requiring("ConvTranspose") as context:
+        with x.build.requirements_for("ConvTranspose") as context:
             context.require_at_least(-pads[1], 0, "the surplus over output_shape and zero")
         # Cropping by Pad gives the length as it is written here, which Slice might not simplify to.
         result = result if pads == [0, 0] else result.op("Pad", pads, None, [i])

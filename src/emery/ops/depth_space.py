@@ -65,7 +65,7 @@ def space_to_depth(build: GraphBuilder, x: Value, *, blocksize: int, mode: str =
 @composite("CenterCropPad")
 def center_crop_pad(build: GraphBuilder, x: Value, shape: Value, *, axes: Integers = None) -> Value:
     resolved_axes = list(resolve_axes(range(x.rank) if axes is None else axes, x.rank))
-    with build.requiring("CenterCropPad") as context:
+    with build.requirements_for("CenterCropPad") as context:
         check_shape(context, shape, len(resolved_axes))
     current = build.cast(build.sizes([x.shape[axis] for axis in resolved_axes]), shape.dtype)
     growth = Term(build, shape) - current

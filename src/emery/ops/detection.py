@@ -26,7 +26,7 @@ from emery.ops.checks import (
 from emery.ops.indexing import check_indices
 from emery.ops.registry import operator
 from emery.ops.special import widen_half
-from emery.ops.windows import per_axis
+from emery.ops.windows import per_axis_attribute
 
 
 def _nms_type(
@@ -190,7 +190,7 @@ def _roi_pool_type(
     check_rank(x, 4, 4)
     check_rank(rois, 2, 2)
     check_shape(context, rois, rois.shape[0], 5)
-    shape = (rois.shape[0], x.shape[1], *per_axis("pooled_shape", pooled_shape, 2, 1))
+    shape = (rois.shape[0], x.shape[1], *per_axis_attribute("pooled_shape", pooled_shape, 2, 1))
     return TensorType(common_dtype([x, rois], FLOATS), shape)
 
 

@@ -65,7 +65,7 @@ def _take_diagonals(operand: _Labeled) -> _Labeled:
             same = [axis for axis, other in enumerate(labels) if other == label]
             rest = [axis for axis in range(len(labels)) if axis not in same]
             side, outer = tensor.shape[same[0]], [tensor.shape[axis] for axis in rest]
-            with tensor.build.requiring("Einsum") as context:
+            with tensor.build.requirements_for("Einsum") as context:
                 for axis in same:
                     context.require_equal(tensor.shape[axis], side, f"the sizes labeled {label}")
             flat = tensor.transpose(*rest, *same).reshape(*outer, product([side] * count))

@@ -16,8 +16,8 @@ from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, check_shape, common_dtype
+from emery.ops.conv_pool import conv_type
 from emery.ops.registry import composite, operator
-from emery.ops.spatial import conv_type
 from emery.ops.special import widen_half
 from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers, sliding_window
@@ -134,7 +134,7 @@ def affine_grid(build: GraphBuilder, theta: Value, size: Value, *, align_corners
     rank = size.size - 2 if isinstance(size.size, int) else theta.shape[1]
     if not isinstance(rank, int) or rank not in (2, 3):
         raise DimensionMismatchError(f"{size!r} must have 4 or 5 elements")
-    with build.requiring("AffineGrid") as context:
+    with build.requirements_for("AffineGrid") as context:
         check_shape(context, theta, theta.shape[0], rank, rank + 1)
         check_shape(context, size, rank + 2)
     compute_dtype = F64 if theta.dtype == F64 else F32

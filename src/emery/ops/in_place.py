@@ -11,7 +11,7 @@ from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ir.types import TensorType
-from emery.ops.checks import with_size
+from emery.ops.checks import shape_with_size
 from emery.ops.registry import operator
 
 
@@ -21,10 +21,10 @@ def _append_type(
     span: Value,
     *parts: Value,
     axis: int,
-    tape_axis: int,
+    buffer_axis: int,
 ) -> TensorType:
     assert span.sizes
-    frame = [*buffer.shape[:tape_axis], *buffer.shape[tape_axis + 1 :]]
+    frame = [*buffer.shape[:buffer_axis], *buffer.shape[buffer_axis + 1 :]]
     for part in parts:
         for size, other in zip(frame, part.shape[:axis] + part.shape[axis + 1 :], strict=True):
             context.require_equal(size, other, "the sizes of the old frames and of the new")
@@ -33,14 +33,14 @@ def _append_type(
 
 @operator("AppendInPlace", _append_type, Trait.INTERNAL | Trait.STATEFUL)
 def _append_in_place(
-    buffer: ndarray, span: ndarray, *parts: ndarray, axis: int, tape_axis: int
+    buffer: ndarray, span: ndarray, *parts: ndarray, axis: int, buffer_axis: int
 ) -> ndarray:
     """Write `parts` into `buffer` in place at offset `span[0]`; return its first `span[1]` frames.
 
-    The time axis is `axis` in the parts and the result, and `tape_axis` in the buffer. The pass
+    The time axis is `axis` in the parts and the result, and `buffer_axis` in the buffer. The pass
     that creates the node must ensure that the buffer has enough capacity.
     """
-    frames, (start, length) = np.moveaxis(buffer, tape_axis, 0), span.tolist()
+    frames, (start, length) = np.moveaxis(buffer, buffer_axis, 0), span.tolist()
     for part in parts:
         frames[start : start + part.shape[axis]] = np.moveaxis(part, axis, 0)
         start += part.shape[axis]
@@ -51,7 +51,7 @@ def _unchecked_slice_type(
     _: InferenceContext, x: Value, span: Value, *, axis: int, step: int
 ) -> TensorType:
     assert span.sizes
-    return TensorType(x.dtype, with_size(x, axis, span.sizes[1]))
+    return TensorType(x.dtype, shape_with_size(x, axis, span.sizes[1]))
 
 
 @operator("UncheckedSlice", _unchecked_slice_type, Trait.INTERNAL | Trait.VIEW)

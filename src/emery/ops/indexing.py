@@ -15,7 +15,7 @@ from emery.ops.checks import (
     check_shape,
     common_dtype,
     resolve_axis,
-    with_size,
+    shape_with_size,
 )
 from emery.ops.registry import operator, propagate_by_evaluation
 
@@ -97,7 +97,8 @@ def _compress_type(
     check_rank(condition, 1, 1)
     selected = context.data_dependent_shape(1)
     return TensorType(
-        x.dtype, selected if axis is None else with_size(x, resolve_axis(axis, x.rank), *selected)
+        x.dtype,
+        selected if axis is None else shape_with_size(x, resolve_axis(axis, x.rank), *selected),
     )
 
 

@@ -18,7 +18,7 @@ from emery.ops.checks import (
     check_rank,
     check_shape,
     common_dtype,
-    static,
+    require_static,
 )
 from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
@@ -38,9 +38,12 @@ def causal_conv_with_state(
     check_choice("activation", activation, ("none", "silu", "swish"))
     check_rank(x, 3, 3)
     check_rank(weights, 3, 3)
-    (batch, _, length), channels = x.shape, static(weights.shape[0], "the count of channels")
+    (batch, _, length), channels = (
+        x.shape,
+        require_static(weights.shape[0], "the count of channels"),
+    )
     history = (weights.shape[2] - 1) * dilation
-    with build.requiring("CausalConvWithState") as context:
+    with build.requirements_for("CausalConvWithState") as context:
         check_shape(context, past_state, batch, channels, history)
     past = past_state or build.full(0, x.dtype, (batch, channels, history))
     extended = Term(build, past).op("Concat", x, axis=2)

@@ -14,9 +14,9 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ir.types import TensorType
 from emery.ops import costs
+from emery.ops.conv_pool import conv, conv_type, spatial
 from emery.ops.linalg import matmul_shape
 from emery.ops.registry import operator
-from emery.ops.spatial import conv, conv_type, spatial
 from emery.ops.windows import Integers
 
 _ELEMENTWISE = Trait.ELEMENTWISE | Trait.INTERNAL
@@ -101,10 +101,10 @@ def _low_precision_conv(
 
 
 def _block_quantized_matmul_type(
-    context: InferenceContext, a: Value, quantized: Value, *_: Any, depth: int, **__: Any
+    context: InferenceContext, a: Value, quantized: Value, *_: Any, k: int, **__: Any
 ) -> TensorType:
     return TensorType(
-        F32, matmul_shape(context, a, Value(quantized.name, F32, (depth, quantized.shape[0])))
+        F32, matmul_shape(context, a, Value(quantized.name, F32, (k, quantized.shape[0])))
     )
 
 
@@ -131,24 +131,28 @@ def _block_quantized_matmul(
     zero_points: ndarray | None = None,
     *,
     bits: int,
-    depth: int,
+    k: int,
     may_quantize: bool = False,
 ) -> ndarray:
     """Multiply by block-quantized weights, laid out as for `dequantize_blocks`.
 
     With `may_quantize`, a kernel may also quantize each block of `a` to int8.
     """
-    return a @ dequantize_blocks(quantized, scales, zero_points, bits, depth)
+    return a @ dequantize_blocks(quantized, scales, zero_points, bits, k)
 
 
-@operator("MinMax", lambda _, x, *, kept: TensorType(F32, (*x.shape[:kept], 2)), Trait.INTERNAL)
-def _min_max(x: ndarray, *, kept: int) -> ndarray:
+@operator(
+    "MinMax",
+    lambda _, x, *, batch_dims: TensorType(F32, (*x.shape[:batch_dims], 2)),
+    Trait.INTERNAL,
+)
+def _min_max(x: ndarray, *, batch_dims: int) -> ndarray:
     """Return [minimum, maximum] over the trailing axes, with the range extended to include 0.
 
     The attribute is the number of leading axes that are not reduced. Both results are NaN if either
     is not finite.
     """
-    axes = tuple(range(kept, x.ndim))
+    axes = tuple(range(batch_dims, x.ndim))
     min_max = np.stack([x.min(axes, initial=0), x.max(axes, initial=0)], -1)
     return np.where(np.isfinite(min_max).all(-1, keepdims=True), min_max, np.nan)
 

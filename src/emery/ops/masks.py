@@ -35,7 +35,7 @@ def one_hot(
     build: GraphBuilder, indices: Value, depth: Value, values: Value, *, axis: int = -1
 ) -> Value:
     common_dtype([indices], NUMBERS)
-    with build.requiring("OneHot") as context:
+    with build.requirements_for("OneHot") as context:
         check_shape(context, values, 2)
     axis, count = resolve_axis(axis, indices.rank + 1), Term(build, depth).cast(I64).reshape()
     index = Term(build, indices).cast(I64).op("Unsqueeze", [axis])

@@ -157,7 +157,7 @@ def local_response_normalization(
     return x / (bias + alpha / size * neighbors) ** beta
 
 
-def stashed(build: GraphBuilder, x: Value, stash_type: np.dtype = F32) -> Term:
+def to_stash_type(build: GraphBuilder, x: Value, stash_type: np.dtype = F32) -> Term:
     """Cast `x` to the dtype for statistics: f64 if `x` or `stash_type` is f64, and else f32."""
     return Term(build, x).cast(F64 if F64 in (common_dtype([x], FLOATS), stash_type) else F32)
 
@@ -184,8 +184,8 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: np.dtype = F32,
 ) -> Value:
-    wide = stashed(build, x, stash_type)
-    with build.requiring("RMSNormalization") as context:
+    wide = to_stash_type(build, x, stash_type)
+    with build.requirements_for("RMSNormalization") as context:
         context.broadcast_to(scale.shape, x.shape, repr(scale.name))
     normalized = wide * inverse_root_mean_square(wide, axis, epsilon)
     return (normalized * build.cast(scale, wide.value.dtype)).cast(scale.dtype).value
@@ -204,7 +204,7 @@ def group_normalization(
 ) -> Value:
     check_rank(x, 2)
     check_positive(num_groups=num_groups)
-    (batch, channels, *spatial_shape), wide = x.shape, stashed(build, x, stash_type)
+    (batch, channels, *spatial_shape), wide = x.shape, to_stash_type(build, x, stash_type)
     groups = wide.reshape(batch, num_groups, channels // num_groups * product(spatial_shape))
     normalized = groups.op("LayerNormalization", 1, epsilon=epsilon).reshape(*x.shape)
     gamma, beta = (
@@ -218,7 +218,7 @@ def group_normalization(
 def lp_normalization(build: GraphBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise ModelError(f"p is {p}, but must be 1 or 2")
-    wide = stashed(build, x)
+    wide = to_stash_type(build, x)
     norm = wide.op(f"ReduceL{p}", [axis])
     return (wide / norm.equals(0).where(1, norm)).cast(x.dtype).value
 
@@ -227,7 +227,7 @@ def lp_normalization(build: GraphBuilder, x: Value, *, axis: int = -1, p: int = 
 def mean_variance_normalization(
     build: GraphBuilder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
-    wide = stashed(build, x)
+    wide = to_stash_type(build, x)
     centered = wide - wide.op("ReduceMean", [*axes])
     deviation = (centered * centered).op("ReduceMean", [*axes]).op("Sqrt")
     return (centered / (deviation + epsilon)).cast(x.dtype).value

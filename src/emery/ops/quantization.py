@@ -28,10 +28,10 @@ from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.cast import cast
-from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, with_size
+from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, shape_with_size
+from emery.ops.conv_pool import conv, conv_type
 from emery.ops.linalg import matmul_shape
 from emery.ops.registry import composite, operator
-from emery.ops.spatial import conv, conv_type
 from emery.ops.terms import Term
 from emery.ops.windows import Integers
 
@@ -57,7 +57,9 @@ def _check_qparams(
         )
     if block_size:
         axis = resolve_axis(axis, x.rank)
-        check_shape(context, scale, *with_size(x, axis, dim.ceil_divide(x.shape[axis], block_size)))
+        check_shape(
+            context, scale, *shape_with_size(x, axis, dim.ceil_divide(x.shape[axis], block_size))
+        )
     elif scale.size != 1:
         check_rank(scale, 1, 1)
         context.broadcast_to(scale.shape, (x.shape[resolve_axis(axis, x.rank)],), "the scales")
@@ -167,7 +169,7 @@ def dequantize_linear(
 def dynamic_quantize_linear(build: GraphBuilder, x: Value) -> list[Value]:
     common_dtype([x], FLOATS)
     x_f32 = Term(build, x).cast(F32)
-    min_max = x_f32.op("MinMax", kept=0)
+    min_max = x_f32.op("MinMax", batch_dims=0)
     low, span = min_max.select(0), min_max.select(1) - min_max.select(0)
     scale = span.equals(0).where(1, span / 255)
     zero_point = (-low / scale).op("Round").op("Clip", 0, 255).cast(U8)
@@ -191,9 +193,9 @@ def _matmul_integer_type(
     shape = matmul_shape(context, a, b)
     if a_zero_point and a_zero_point.size != 1:
         given = (*a_zero_point.shape, 1) if a_zero_point.rank == 1 < a.rank else a_zero_point.shape
-        context.broadcast_to(given, with_size(a, a.rank - 1, 1), "the zero point of A")
+        context.broadcast_to(given, shape_with_size(a, a.rank - 1, 1), "the zero point of A")
     if b_zero_point and b_zero_point.size != 1:
-        columns = with_size(b, max(b.rank - 2, 0), 1)
+        columns = shape_with_size(b, max(b.rank - 2, 0), 1)
         context.broadcast_to(b_zero_point.shape, columns, "the zero point of B")
     return TensorType(I32, shape)
 

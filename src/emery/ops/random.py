@@ -1,13 +1,13 @@
 """Random operators. In a model, each node's `seed` becomes a generator kept between runs."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from emery.base import host
 from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PRIMITIVE, U32, DtypeSet, short_name
 from emery.base.errors import DtypeMismatchError, ExecutionError
 from emery.ir.builder import GraphBuilder
@@ -28,7 +28,7 @@ from emery.ops.registry import composite, expansion, operator
 Seed = float | None
 
 
-def generator(seed: Any) -> Any:
+def generator_for_seed(seed: Any) -> Any:
     """Return a NumPy generator for a node's `seed` attribute, a model's seed, or None.
 
     A node's seed is a float. It selects the legacy `RandomState`, as ONNX's test cases expect. An
@@ -48,7 +48,7 @@ def _unseeded_generator() -> np.random.Generator:
 
 
 # Otherwise parent and child would draw the same numbers.
-os.register_at_fork(after_in_child=_unseeded_generator.cache_clear)
+host.after_fork(_unseeded_generator.cache_clear)
 
 
 def _check_output_dtype(dtype: np.dtype, allowed: DtypeSet) -> np.dtype:
@@ -77,7 +77,7 @@ def random_normal_like(
     scale: float = 1.0,
     seed: Seed = None,
 ) -> ndarray:
-    rng = generator(seed)
+    rng = generator_for_seed(seed)
     draws_f32 = (
         isinstance(rng, np.random.Generator) and (x.dtype if dtype is None else dtype) != F64
     )
@@ -94,7 +94,7 @@ def random_uniform_like(
     low: float = 0.0,
     seed: Seed = None,
 ) -> ndarray:
-    return generator(seed).random(x.shape) * (high - low) + low
+    return generator_for_seed(seed).random(x.shape) * (high - low) + low
 
 
 def _define_with_shape(name: str) -> None:
@@ -113,7 +113,7 @@ _define_with_shape("RandomUniform")
 
 @operator("Bernoulli", _like_type(PRIMITIVE), Trait.RANDOM)
 def bernoulli(x: ndarray, *, dtype: np.dtype | None = None, seed: Seed = None) -> ndarray:
-    return generator(seed).random(x.shape) < x
+    return generator_for_seed(seed).random(x.shape) < x
 
 
 def _multinomial_type(
@@ -136,7 +136,7 @@ def multinomial(
     """
     rows, classes = np.arange(len(x))[:, None], x.shape[1]
     edges = np.minimum(softmax(x).cumsum(1), 1) + rows
-    draws = generator(seed).random((len(x), sample_size)) + rows
+    draws = generator_for_seed(seed).random((len(x), sample_size)) + rows
     return np.clip(np.searchsorted(edges.ravel(), draws, "right") - rows * classes, 0, classes - 1)
 
 
@@ -144,7 +144,7 @@ def _random_words_type(_: InferenceContext, x: Value, *, words: int, **__: Any) 
     return TensorType(I64, (*x.shape, words))
 
 
-@operator("RandomWords", _random_words_type, Trait.RANDOM | Trait.INTERNAL)
+@operator("RandomBits", _random_words_type, Trait.RANDOM | Trait.INTERNAL)
 def _random_words(x: ndarray, *, words: int, stream: Any, seed: Seed = None) -> ndarray:
     """Draw `words` 32-bit integers per element of `x`.
 
@@ -152,7 +152,7 @@ def _random_words(x: ndarray, *, words: int, stream: Any, seed: Seed = None) -> 
     """
     if stream:
         return stream(x.size, words).reshape(*x.shape, words)
-    return generator(seed).integers(0, 2**32, (*x.shape, words))
+    return generator_for_seed(seed).integers(0, 2**32, (*x.shape, words))
 
 
 def _dropout_types(context: InferenceContext, x: Value, *scalars: Value | None, seed: Seed) -> list:
@@ -174,7 +174,7 @@ def dropout(
         return [x, np.ones(x.shape, BOOL)]
     if not 0 <= drop_ratio < 1:
         raise ExecutionError(f"its ratio is {drop_ratio}, but must be from 0 up to 1")
-    mask = generator(seed).random(x.shape) >= drop_ratio
+    mask = generator_for_seed(seed).random(x.shape) >= drop_ratio
     return [x * mask / (1 - drop_ratio), mask]
 
 

@@ -9,7 +9,7 @@ from numpy import ndarray
 from emery.base.dim import Size
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ExecutionError, ModelError
-from emery.base.rnn_cell import GATES, Activation, RnnCell
+from emery.base.rnn_cell import GATE_COUNTS, Activation, RnnCell
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -77,7 +77,9 @@ def _recurrence(
         functions[2] = _activation_function(cell.activations[2], None)
     states = np.zeros((len(gates), *hidden.shape), hidden.dtype)
     for time in range(len(gates))[:: -1 if cell.is_reverse else 1]:
-        new = time_step(gates[time], weights, hidden, cell_state, extra, cell.variant, *functions)
+        new = time_step(
+            gates[time], weights, hidden, cell_state, extra, cell.is_alternate_form, *functions
+        )
         is_active = True if lengths is None else (time < lengths)[:, None]
         hidden, cell_state = np.where(is_active, new, (hidden, cell_state))
         states[time] = np.where(is_active, hidden, 0)
@@ -222,8 +224,8 @@ def _check_inputs(
     build: GraphBuilder, kind: str, inputs: _RnnInputs, num_directions: int, hidden_size: Size
 ) -> None:
     common_dtype([value for value in inputs if value is not inputs.lengths], FLOATS)
-    (_, batch, input_size), gates = inputs.x.shape, GATES[kind] * hidden_size
-    with build.requiring(kind) as context:
+    (_, batch, input_size), gates = inputs.x.shape, GATE_COUNTS[kind] * hidden_size
+    with build.requirements_for(kind) as context:
         check_shape(context, inputs.weights, num_directions, gates, input_size)
         check_shape(context, inputs.recurrence, num_directions, gates, hidden_size)
         check_shape(context, inputs.bias, num_directions, 2 * gates)
@@ -249,7 +251,7 @@ def _build_direction(
     if inputs.bias:
         w_bias = select(inputs.bias).slice(0, 0, gate_size)
         r_bias = select(inputs.bias).slice(0, gate_size, 2 * gate_size)
-        if cell.kind == "GRU" and cell.variant:
+        if cell.kind == "GRU" and cell.is_alternate_form:
             extra = r_bias.slice(0, 2 * hidden_size, gate_size)
             r_bias = r_bias.slice(0, 0, 2 * hidden_size)
             r_bias = r_bias.op("Pad", [0, hidden_size])

@@ -1,12 +1,14 @@
 """The operator table, and the decorators that register operators in it."""
 
-from collections.abc import Callable, Iterable
+import importlib
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from emery.base.dtypes import BOOL, I32, I64, DtypeSet
+from emery.base.locks import fork_blocking_lock
 from emery.ir.builder import MAX_TRACKED_ELEMENTS
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -18,9 +20,62 @@ from emery.ops.checks import common_dtype
 Function = TypeVar("Function", bound=Callable[..., Any])
 Propagation = Callable[..., np.ndarray | None]
 
-OPERATORS: dict[str, Operator] = {}
 # Propagation converts its inputs to Python objects, so it skips tensors larger than this.
 _MAX_PROPAGATED_ELEMENTS = 8 * MAX_TRACKED_ELEMENTS
+# Most models use none of these. `emery.ops` imports the other families.
+_RARE_FAMILIES = (
+    "attention",
+    "detection",
+    "gguf",
+    "gradient",
+    "grid_sampling",
+    "image_decoder",
+    "linear_attention",
+    "microsoft",
+    "ml",
+    "signal",
+    "text",
+    "training",
+)
+
+
+class OperatorRegistry(MutableMapping[str, Operator]):
+    """The operators by name. The rarer families are imported on demand.
+
+    That happens when a name is not found, or when all operators are listed.
+    """
+
+    def __init__(self) -> None:
+        self.loaded: dict[str, Operator] = {}
+
+    def __getitem__(self, name: str) -> Operator:
+        if name not in self.loaded and not is_custom(name):
+            _import_rare_families()
+        return self.loaded[name]
+
+    def __setitem__(self, name: str, op: Operator) -> None:
+        self.loaded[name] = op
+
+    def __delitem__(self, name: str) -> None:
+        del self.loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        _import_rare_families()
+        return iter(list(self.loaded))
+
+    def __len__(self) -> int:
+        _import_rare_families()
+        return len(self.loaded)
+
+
+OPERATORS = OperatorRegistry()
+_import_lock = fork_blocking_lock()  # A forked child must not inherit a half-imported family.
+
+
+def _import_rare_families() -> None:
+    with _import_lock:
+        for family in _RARE_FAMILIES:
+            importlib.import_module(f"emery.ops.{family}")
 
 
 def custom_name(domain: str, op_type: str) -> str:

@@ -68,7 +68,7 @@ def resize(
     resolved_axes = resolve_axes(range(x.rank) if axes is None else axes, x.rank)
     roi, scales, sizes = (v if v and v.size != 0 else None for v in (roi, scales, sizes))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    with build.requiring("Resize") as context:
+    with build.requirements_for("Resize") as context:
         check_shape(context, scales or sizes, len(resolved_axes))
         check_shape(context, roi if crops else None, 2 * len(resolved_axes))
     # Coordinates are computed in f32, to match the engines that models are validated on.

@@ -17,7 +17,7 @@ from emery.ops.checks import (
     check_shape,
     common_dtype,
     resolve_axis,
-    with_size,
+    shape_with_size,
 )
 from emery.ops.indexing import check_indices, gather_elements_type
 from emery.ops.registry import operator
@@ -106,7 +106,7 @@ def _tensor_scatter_type(
     check_rank(update, cache.rank, cache.rank)
     if (axis := resolve_axis(axis, cache.rank)) == 0:
         raise ModelError("its axis must not be the batch axis")
-    check_shape(context, update, *with_size(cache, axis, update.shape[axis]))
+    check_shape(context, update, *shape_with_size(cache, axis, update.shape[axis]))
     context.require_at_least(
         cache.shape[axis], update.shape[axis], "the cache's and update's lengths"
     )

@@ -5,24 +5,22 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from emery.base import tuning
 from emery.base.dtypes import FLOATS, I64, NUMBERS, PRIMITIVE, STRINGS
 from emery.base.errors import ExecutionError
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.types import TensorType
-from emery.ops.checks import common_dtype, known_size, resolve_axis, with_size
+from emery.ops.checks import common_dtype, known_size, resolve_axis, shape_with_size
 from emery.ops.registry import operator
 from emery.ops.special import widen_half
-
-# If k is below this fraction of the axis, partitioning first is faster than a full sort.
-_MAX_PARTITION_FRACTION = 0.25
 
 
 def _top_k_types(context: InferenceContext, x: Value, k: Value, *, axis: int, **_: int) -> list:
     axis = resolve_axis(axis, x.rank)
     (count,) = context.fill_unknown([known_size(context, k)])
     context.require_at_least(x.shape[axis], count, f"the size of axis {axis} and k")
-    shape = with_size(x, axis, count)
+    shape = shape_with_size(x, axis, count)
     return [TensorType(common_dtype([x], NUMBERS), shape), TensorType(I64, shape)]
 
 
@@ -45,7 +43,7 @@ def top_k(
 
 def _smallest_indices(keys: ndarray, count: int) -> ndarray:
     """Return the indices of the `count` smallest keys along the last axis, in stable order."""
-    if not 0 < count < keys.shape[-1] * _MAX_PARTITION_FRACTION:
+    if not 0 < count < keys.shape[-1] * tuning.MAX_TOP_K_PARTITION_FRACTION:
         return np.argsort(keys, stable=True)[..., :count]
     last = np.partition(keys, count - 1)[..., count - 1 : count]
     below, ties = keys < last, keys == last
@@ -59,7 +57,7 @@ def _smallest_indices(keys: ndarray, count: int) -> ndarray:
 def _unique_types(context: InferenceContext, x: Value, *, axis: int | None, sorted: int) -> list:
     dtype, unique_shape = common_dtype([x], PRIMITIVE | STRINGS), context.data_dependent_shape(1)
     axis = None if axis is None else resolve_axis(axis, x.rank)
-    shape = unique_shape if axis is None else with_size(x, axis, *unique_shape)
+    shape = unique_shape if axis is None else shape_with_size(x, axis, *unique_shape)
     inverse_shape = (x.size if axis is None else x.shape[axis],)
     return [
         TensorType(dtype, shape),

@@ -26,7 +26,7 @@ def negative_log_likelihood_loss(
     check_rank(x, 2)
     compute_dtype = compute_dtype_for(common_dtype([x, weight], FLOATS))
     classes = Term(build, target)
-    with build.requiring("NegativeLogLikelihoodLoss") as context:
+    with build.requirements_for("NegativeLogLikelihoodLoss") as context:
         check_shape(context, target, x.shape[0], *x.shape[2:])
     ignored = Term(build, build.full(0, BOOL, target.shape))
     if ignore_index is not None:

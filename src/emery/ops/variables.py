@@ -11,27 +11,27 @@ from emery.ir.types import TensorType, Type
 from emery.ops.registry import operator
 
 
-class Store(dict[Hashable, ndarray]):
+class VariableStore(dict[Hashable, ndarray]):
     """A model's variables, by key. An array in it may be replaced, but is never modified."""
 
     def __repr__(self) -> str:
         return "<variables>"
 
 
-def _load_types(_: Any, *, store: Store, keys: tuple) -> list[Type]:
+def _load_types(_: Any, *, store: VariableStore, keys: tuple) -> list[Type]:
     return [TensorType(store[key].dtype, store[key].shape) for key in keys]
 
 
-@operator("Load", _load_types, Trait.INTERNAL | Trait.STATEFUL)
+@operator("ReadVariables", _load_types, Trait.INTERNAL | Trait.STATEFUL)
 def _load(*, store: Any, keys: Any) -> list[ndarray]:
     return [store[key] for key in keys]
 
 
-def _save_types(_: Any, *values: Value, store: Store, keys: tuple) -> list[Type]:
+def _save_types(_: Any, *values: Value, store: VariableStore, keys: tuple) -> list[Type]:
     return [value.type for value in values[len(keys) :]]
 
 
-@operator("Save", _save_types, Trait.INTERNAL | Trait.STATEFUL)
+@operator("WriteVariables", _save_types, Trait.INTERNAL | Trait.STATEFUL)
 def _save(*values: ndarray, store: Any, keys: Any) -> list[ndarray]:
     """Store the first `len(keys)` values, and pass the others through.
 

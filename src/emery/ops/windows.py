@@ -21,7 +21,9 @@ AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 Integers = Sequence[int] | None
 
 
-def per_axis(name: str, given: Sequence | None, count: int, minimum: int) -> tuple[int, ...]:
+def per_axis_attribute(
+    name: str, given: Sequence | None, count: int, minimum: int
+) -> tuple[int, ...]:
     """Check an attribute of `count` integers. Each is at least `minimum`, which is the default."""
     values = (minimum,) * count if given is None else tuple(given)
     if len(values) != count or not all(isinstance(v, int) and v >= minimum for v in values):
@@ -47,10 +49,10 @@ def sliding_window(
     """Resolve a node's attributes to a `Window` over the input's spatial sizes."""
     check_choice("auto_pad", auto_pad, AUTO_PADS)
     rank = len(source)
-    kernel = per_axis("kernel_shape", kernel_shape, rank, 1)
-    strides = per_axis("strides", strides, rank, 1)
-    dilations = per_axis("dilations", dilations, rank, 1)
-    pads = per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
+    kernel = per_axis_attribute("kernel_shape", kernel_shape, rank, 1)
+    strides = per_axis_attribute("strides", strides, rank, 1)
+    dilations = per_axis_attribute("dilations", dilations, rank, 1)
+    pads = per_axis_attribute("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
     before: list[Size] = list(pads[:rank])
     after: list[Size] = list(pads[rank:])
     output_shape = []

@@ -20,7 +20,7 @@ class FusionGroup:
 
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
-    declined: str = ""  # Why an elementwise consumer of the result is not in this group.
+    decline_reason: str = ""  # Why an elementwise consumer of the result is not in this group.
 
 
 def _is_quantized_boundary(node: Node, users: list[Node]) -> bool:
@@ -70,7 +70,7 @@ def fuse(
     for node in reversed(graph.nodes):
         is_inlined = Trait.ELEMENTWISE in node.op.traits and can_inline(node)
         if isinstance(group := group_to_join(node, is_inlined), str):
-            groups.append(group := FusionGroup(declined=group))
+            groups.append(group := FusionGroup(decline_reason=group))
         group.nodes.append(node)
         if is_inlined:
             open_groups[node] = group

@@ -13,9 +13,17 @@ from enum import IntEnum
 from emery.base.dim import Size
 from emery.codegen.routine import Routine
 
-# buffers[0] is the fault record of three words: a `Fault`, the offending value and its limit.
-FAULT_BUFFER = 0
-FAULT_WORDS = 3
+
+class FaultWord(IntEnum):
+    """The words of the fault record."""
+
+    KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
+    VALUE = 1  # The offending value, or the distance of a jump in steps.
+    LIMIT = 2
+
+
+FAULT_BUFFER = 0  # The index of the fault record among the buffers.
+FAULT_WORDS = len(FaultWord)
 # Recorded instead of a `Fault`: the executor skips `value` steps, or goes back if it is negative.
 JUMP = 5
 
@@ -25,15 +33,15 @@ class Fault(IntEnum):
 
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
-    LENGTH = 3
-    UNSUITABLE_SIZES = 4  # A body's requirement is broken. The runtime finds out which.
+    SEQUENCE_LENGTH = 3
+    BROKEN_REQUIREMENT = 4  # A body's requirement is broken. The runtime finds out which.
 
     @property
-    def template(self) -> str:
+    def message_format(self) -> str:
         """The format string of the message, for a fault that the data caused."""
         if self is Fault.INDEX_OUT_OF_RANGE:
             return "index {value} is outside an axis of size {limit}"
-        if self is Fault.LENGTH:
+        if self is Fault.SEQUENCE_LENGTH:
             return "a sequence's length is outside 0 to {limit}: it is {value}"
         return "integer division by zero"
 

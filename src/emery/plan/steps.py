@@ -127,7 +127,7 @@ class Plan:
         return [buffer for buffer in dict.fromkeys(used) if buffer.is_constant]
 
     @property
-    def defined_symbols(self) -> set[str]:
+    def data_dependent_symbols(self) -> set[str]:
         """The symbols whose values depend on data, and which the plan's own steps bind."""
         return {
             name for step in self.stages if isinstance(step, NumpyStep) for name in step.new_symbols

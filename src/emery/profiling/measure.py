@@ -21,7 +21,7 @@ _MIN_RUNS = 5
 _MAX_RUNS = 10_000
 
 
-def rounds_within(seconds: float, max_rounds: int) -> Iterator[int]:
+def timed_rounds(seconds: float, max_rounds: int) -> Iterator[int]:
     """Count the rounds of a measurement: `_MIN_RUNS` in any case, then until `seconds` are up."""
     deadline = time.perf_counter() + seconds
     for number in range(max_rounds):
@@ -37,7 +37,7 @@ def profile(driver: Driver, feeds: Mapping[str, Any], seconds: float) -> Profile
     program = specialization.program
     runs: list[np.ndarray] = []
     program.run(arrays, dict(sizes))  # The first run maps memory and warms the caches.
-    for _ in rounds_within(seconds, _MAX_RUNS):
+    for _ in timed_rounds(seconds, _MAX_RUNS):
         all_sizes = dict(sizes)  # The run adds the data-dependent sizes.
         program.run(arrays, all_sizes, step_seconds := list[float]())
         runs.append(np.array(step_seconds))
@@ -59,7 +59,7 @@ def profile(driver: Driver, feeds: Mapping[str, Any], seconds: float) -> Profile
     )
 
 
-def traced_run(driver: Driver, feeds: Mapping[str, Any], trace: Trace) -> dict[str, Any]:
+def run_traced(driver: Driver, feeds: Mapping[str, Any], trace: Trace) -> dict[str, Any]:
     """Run the model once, add the run to `trace`, and return the outputs."""
     arrays = driver.convert_feeds(feeds)
     specialization, sizes = driver.dispatch(arrays, driver.outputs)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 from emery.base.display import printable, with_si_prefix
 from emery.profiling.scales import LinearScale, LogScale
 from emery.profiling.timings import Block, Peak, StepProfile
@@ -55,5 +55,5 @@ def save_page(
         position=LinearScale(len(steps), _LEFT, _RIGHT),
         offset=LinearScale(arena_bytes, _BOTTOM, _TOP),
     )
-    with replacing(path) as temporary:
+    with replace_atomically(path) as temporary:
         temporary.write_text(page, "utf-8")

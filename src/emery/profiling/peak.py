@@ -6,7 +6,7 @@ import numpy as np
 
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
-from emery.backends.cpu.kernels.peak import Multiplying
+from emery.backends.cpu.kernels.peak import PeakFma
 from emery.base.dtypes import F32
 from emery.codegen.target import Target
 from emery.plan.arena import assign_slots
@@ -23,10 +23,10 @@ _COPIED_ELEMENTS = 2**24  # More than the CPU's caches hold.
 @functools.cache
 def measure_peak(target: Target, threads: int) -> Peak:
     """Time a multiply-add kernel and a large copy, and take the best of a few runs of each."""
-    multiplying = Multiplying(_PEAK_UNITS_PER_THREAD * threads)
+    multiplying = PeakFma(_PEAK_UNITS_PER_THREAD * threads)
     views = [Buffer(F32, (_COPIED_ELEMENTS,)).view for _ in range(2)]
     formula = Formula(
-        (Instruction(Leaf.OPERAND, F32, holds=0),), tuple(view.access for view in views)
+        (Instruction(Leaf.OPERAND, F32, payload=0),), tuple(view.access for view in views)
     )
     copy = Elementwise(views[0].shape, formula).generate(target)
     segment = Segment(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 
 _MAX_EVENTS = 1_000_000  # Later runs are left out, so that a forgotten trace cannot fill memory.
 
@@ -29,7 +29,7 @@ class Trace:
             start += duration
 
     def save(self, path: Path) -> None:
-        with replacing(path) as temporary:
+        with replace_atomically(path) as temporary:
             temporary.write_text(json.dumps(self._events))
 
     def _add_event(

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import F32
 from emery.base.guards import RequirementCheck
 from emery.ir.graph import Graph
-from emery.ops.control import DeferredGraph
+from emery.ops.control_flow import DeferredGraph
 from emery.plan.views import Buffer
 from emery.runtime.interpreter import as_contiguous
 from emery.runtime.program import BodyRunner, Program
 
 Compile = Callable[[Graph, bool], Program]  # The flag says that the passes have run already.
-
-_MAX_CACHED_DEFERRED_BODIES = 8
 
 
 class CompiledBody:
@@ -38,7 +36,7 @@ class CompiledBody:
             for axis, size in enumerate(buffer.shape)
             if (name := dim.symbol_name(size))
         ]
-        found_later = plan.defined_symbols
+        found_later = plan.data_dependent_symbols
         on_entry = [item for item in plan.requirements if item.symbols.isdisjoint(found_later)]
         self._check = RequirementCheck(on_entry, {})
 
@@ -65,7 +63,7 @@ class _BoundBody(NamedTuple):
     def __call__(self, *arguments: Any) -> list[Any]:
         return self.body.run(arguments, self.sizes)
 
-    def no_rows(self, position: int) -> np.ndarray:
+    def empty_scan_output(self, position: int) -> np.ndarray:
         """The scan output at `position` for a loop that ran zero iterations."""
         port = list(self.body.program.plan.outputs.values())[position]
         if isinstance(port, Buffer) and port.is_boxed:
@@ -91,8 +89,8 @@ class DeferredBody:
     def _body(self, key: tuple) -> CompiledBody:
         body = self._compiled.get(key)
         if body is None:
-            body = CompiledBody(self._compile(self._graph.make(key), False))
-            if len(self._compiled) >= _MAX_CACHED_DEFERRED_BODIES:
+            body = CompiledBody(self._compile(self._graph.build_graph(key), False))
+            if len(self._compiled) >= tuning.MAX_DEFERRED_BODIES:
                 self._compiled.clear()
             self._compiled[key] = body
         return body

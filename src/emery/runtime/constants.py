@@ -5,12 +5,11 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import U8, U64
 from emery.plan.views import Buffer
 from emery.runtime.memory import align_up, allocate
 
-_MIN_POOLED_BYTES = 4096
 _SAMPLED_BYTES = 251
 
 
@@ -22,13 +21,13 @@ class ConstantPool:
 
     def find(self, array: np.ndarray) -> np.ndarray | None:
         """Return a pooled array with the same dtype, shape and bits, if there is one."""
-        if array.nbytes < _MIN_POOLED_BYTES:
+        if array.nbytes < tuning.MIN_POOLED_BYTES:
             return None
         found = self._arrays.get(_fingerprint(array))
         return found if found is not None and np.array_equal(_bits(found), _bits(array)) else None
 
     def add(self, array: np.ndarray) -> None:
-        if array.nbytes >= _MIN_POOLED_BYTES:
+        if array.nbytes >= tuning.MIN_POOLED_BYTES:
             self._arrays.setdefault(_fingerprint(array), array)
 
 

@@ -19,12 +19,11 @@ from emery.base.dtypes import I64
 from emery.codegen.expr import Expr, maximum, minimum, select
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.target import Target
-from emery.plan.kernel import FAULT_BUFFER, JUMP
+from emery.plan.kernel import FAULT_BUFFER, JUMP, FaultWord
 from emery.runtime.system_code import denormals_flushed, now
 from emery.runtime.thread_pool_code import PoolWord, Work, parallel_for
 
 _PAUSE_NANOSECONDS = 200_000_000  # After this long, the executor returns to let signals be handled.
-_MAX_UNTIMED_CYCLES = 2**20  # The clock is read only after this much work, or a jump back.
 _SLICE_CYCLES = 2**29  # Per thread. A longer step is run in slices.
 
 
@@ -44,14 +43,6 @@ class StepRow(IntEnum):
     UNITS = 2
     UNIT_CYCLES = 3  # The estimated cost of one unit.
     WORDS = 4
-
-
-class FaultWord(IntEnum):
-    """The words of the fault record."""
-
-    KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
-    VALUE = 1  # The offending value, or the distance of a jump in steps.
-    LIMIT = 2
 
 
 def execute_routine(target: Target) -> Routine:
@@ -99,11 +90,13 @@ def execute_routine(target: Target) -> Routine:
             with code.if_(fault[FaultWord.KIND].eq(JUMP)):
                 fault[FaultWord.KIND] = 0
                 step.value += fault[FaultWord.VALUE]
-                untimed_cycles.value += select(fault[FaultWord.VALUE] < 0, _MAX_UNTIMED_CYCLES, 0)
+                untimed_cycles.value += select(
+                    fault[FaultWord.VALUE] < 0, tuning.MAX_UNTIMED_CYCLES, 0
+                )
             result.value = select(fault[FaultWord.KIND].ne(0), step.value, -1)
             with code.if_(units_done.value >= row[StepRow.UNITS]):
                 step.value, units_done.value = step.value + 1, code.index(0)
-            with code.if_((untimed_cycles.value >= _MAX_UNTIMED_CYCLES) & (result.value < 0)):
+            with code.if_((untimed_cycles.value >= tuning.MAX_UNTIMED_CYCLES) & (result.value < 0)):
                 current_time, untimed_cycles.value = now(code), code.index(0)
                 pause_at.value = select(
                     pause_at.value > 0, pause_at.value, current_time + _PAUSE_NANOSECONDS

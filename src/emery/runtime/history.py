@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim, tuning
-from emery.passes.streaming.flows import HistoryBuffer
+from emery.passes.streaming.builder import HistoryBuffer
 from emery.runtime.memory import zeros
 from emery.runtime.program import Program
 

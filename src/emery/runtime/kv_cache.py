@@ -20,7 +20,7 @@ class KVCacheBuffers(NamedTuple):
 
     buffers: Mapping[str, np.ndarray | None] = {}
 
-    def shared(self) -> "KVCacheBuffers":
+    def for_fork(self) -> "KVCacheBuffers":
         """The buffers for a forked state, which copies each past before it first appends."""
         return KVCacheBuffers(dict.fromkeys(self.buffers))
 

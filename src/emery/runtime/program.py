@@ -14,7 +14,7 @@ from emery.base.guards import RequirementCheck
 from emery.codegen.llvm import JitLibrary, Progress
 from emery.codegen.target import Target
 from emery.ir.operator import Trait
-from emery.ops.random import generator
+from emery.ops.random import generator_for_seed
 from emery.plan.steps import NativeStep, NumpyStep, Plan, Segment
 from emery.plan.views import Buffer
 from emery.runtime.call_state import CallState
@@ -65,7 +65,7 @@ class Program:
         self.actions: list[Action] = []
         self._idle_arenas: list[Arena] = []
         self._bodies: dict[NumpyStep, list[Program]] = {}
-        self._unbound_symbols = plan.defined_symbols
+        self._unbound_symbols = plan.data_dependent_symbols
         debugging = os.environ.get("EMERY_DEBUG_ARENA") == "1"
         segment_type = DebugSegment if debugging else NativeSegment
         last_use = {buffer: stage for stage in plan.stages for buffer in stage.buffers}
@@ -101,12 +101,12 @@ class Program:
             for body in self._bodies.get(step, ()) if isinstance(step, NumpyStep) else ():
                 yield from body.all_steps()
 
-    def with_bodies(self) -> Iterator["Program"]:
+    def all_programs(self) -> Iterator["Program"]:
         """Yield this program and, recursively, the programs of its bodies."""
         yield self
         for bodies in self._bodies.values():
             for body in bodies:
-                yield from body.with_bodies()
+                yield from body.all_programs()
 
     def run(
         self,
@@ -157,7 +157,7 @@ class Program:
             seed = (
                 context.new_seed() if step.attributes["seed"] is None else step.attributes["seed"]
             )
-            step.attributes["seed"] = None if seed is None else generator(seed)
+            step.attributes["seed"] = None if seed is None else generator_for_seed(seed)
         self.actions.append(InterpretedStep(step, bodies))
         if not step.new_symbols:
             return

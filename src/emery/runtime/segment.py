@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import I64, U8, U64
 from emery.base.errors import Error, ExecutionError, LimitError
@@ -31,8 +31,6 @@ from emery.runtime.segment_table import (
     row_word,
 )
 from emery.runtime.thread_pool_code import ARENA_BUFFER
-
-_MAX_CACHED_BINDINGS = 16
 
 
 class Binding(NamedTuple):
@@ -124,7 +122,7 @@ class NativeSegment:
         ]
         kernels = np.array([library.addresses[step.kernel.routine] for step in segment.steps])
 
-        @functools.lru_cache(_MAX_CACHED_BINDINGS)
+        @functools.lru_cache(tuning.MAX_SEGMENT_BINDINGS)
         def bind(*values: int) -> Binding:
             binding = layout.bind(dict(zip(layout.symbols, values, strict=True)))
             binding.table[row_word(0, StepRow.KERNEL) :: StepRow.WORDS][: len(kernels)] = kernels
@@ -189,10 +187,10 @@ class NativeSegment:
 
     def _raise_any_fault(self, step: int, placement: _Placement) -> None:
         fault, value, limit = placement.addresses[-FAULT_WORDS:].tolist()
-        if fault == Fault.UNSUITABLE_SIZES:
+        if fault == Fault.BROKEN_REQUIREMENT:
             raise copy.copy(placement.binding.violations[step])
         if fault:
-            cause = Fault(fault).template.format(value=value, limit=limit)
+            cause = Fault(fault).message_format.format(value=value, limit=limit)
             raise ExecutionError(f"{self._segment.steps[step].location}: {cause}")
 
 

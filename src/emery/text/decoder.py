@@ -47,7 +47,7 @@ class Decoder:
             raise ModelError(f"a decoder takes {_TOKENS!r}, and returns {_LOGITS!r} of rank 3")
         self._state, self._past_length = State(driver, StateSpec(pairs, last_only=(_LOGITS,))), 0
 
-    def read(self, tokens: Sequence[int]) -> np.ndarray:
+    def advance(self, tokens: Sequence[int]) -> np.ndarray:
         """Append tokens to the sequence (prefill or decode), and return the next token's logits."""
         feeds = {
             n: np.asarray(_FEED_MAKERS[n](tokens, self._past_length), t)

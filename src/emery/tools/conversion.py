@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from emery.base import dim
-from emery.base.errors import ModelError, list_names, unknown_name
+from emery.base.errors import ModelError, list_names, unknown_name_error
 from emery.compiler import Assumptions, InputTypes
-from emery.formats.opening import ModelSource, open_source, requiring_extra
+from emery.formats.locating import ModelSource
+from emery.formats.opening import open_source, requiring_extra
 from emery.ir.types import Boxed, TensorType
 from emery.passes import simplify_portably
 
@@ -46,12 +47,12 @@ def convert_to_nnef(
     types = InputTypes(source, facts, Assumptions(()))
     wanted = list(dict.fromkeys(outputs or source.outputs))
     needed = source.needed_inputs(wanted) if outputs else types.required
-    inputs = {name: types.shared[name] for name in types.required if name in needed}
+    inputs = {name: types.speculative[name] for name in types.required if name in needed}
     if boxed := [name for name, type_ in inputs.items() if isinstance(type_, Boxed)]:
         raise ModelError(f"NNEF needs a tensor of known shape for input {list_names(boxed)}")
     symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape)
     if unknown := sizes.keys() - symbols:
-        raise unknown_name("symbol", min(unknown), sorted(symbols))
+        raise unknown_name_error("symbol", min(unknown), sorted(symbols))
     batch_symbols = dim.symbols_of(size for type_ in inputs.values() for size in type_.shape[:1])
     chosen = dict.fromkeys(sorted(batch_symbols), 1) | dict(sizes)
     if missing := sorted(symbols - chosen.keys()):

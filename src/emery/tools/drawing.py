@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 from emery.base.display import printable
 from emery.base.errors import BackendError, Error, LimitError
 from emery.ir.graph import Graph, Node, Value
@@ -32,7 +32,7 @@ def save_drawing(graph: Graph, path: Path) -> None:
     )
     text = "\n".join([f"digraph {{ graph [{fast_layout}]; node [{style}];", *lines, "}\n"])
     contents = _render_svg(text, len(numbers)) if path.suffix.lower() == ".svg" else text.encode()
-    with replacing(path) as partial:
+    with replace_atomically(path) as partial:
         partial.write_bytes(contents)
 
 

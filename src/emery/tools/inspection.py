@@ -27,8 +27,8 @@ def optimized_graph(model: Model) -> Graph:
 def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
     """Yield each node that was not fused with its elementwise consumer, with the reason."""
     for group in fused_groups(graph):
-        if group.declined:
-            yield group.nodes[-1], group.declined
+        if group.decline_reason:
+            yield group.nodes[-1], group.decline_reason
         for body in group.nodes[-1].bodies.values():
             yield from declined_fusions(body)
 
@@ -53,7 +53,7 @@ def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
 
 def weight_bytes(model: Model) -> int:
     """Return the size of all constants as compiled, those of subgraphs included."""
-    programs = driver_of(model).default.program.with_bodies()
+    programs = driver_of(model).default.program.all_programs()
     return sum(array.nbytes for program in programs for array in program.constants.values())
 
 

@@ -114,13 +114,13 @@ def test_cast_to_every_dtype(source):
     casts = [
         net.Cast(x, to=np_dtype_to_tensor_dtype(dtype_named(name))) for name in COMPUTABLE.names
     ]
-    checker(net.model(*casts), share=0, thread_counts=[1])(edge_values(dtype))
+    checker(net.model(*casts), tolerance=0, thread_counts=[1])(edge_values(dtype))
 
 
 def test_lengths_around_vectors_and_chunks(target):
     net = Net()
     x = net.input("x", ["n"])
-    check = checker(net.model(net.Add(net.Mul(x, x), x)), share=0)
+    check = checker(net.model(net.Add(net.Mul(x, x), x)), tolerance=0)
     for length in (0, 1, target.lanes - 1, target.lanes, target.lanes + 1, 1023, 1025, 100_003):
         check(small_integers(length))
 

@@ -23,7 +23,7 @@ def test_constant_b(target, k):
     tile = choose_tile(target, 1024)
     for n in around(tile.nr):
         net, b = Net(), small_integers(k, n)
-        check = checker(net.model(net.MatMul(net.input("a", ["m", k]), b)), share=0)
+        check = checker(net.model(net.MatMul(net.input("a", ["m", k]), b)), tolerance=0)
         for rows in around(tile.mr, 2 * tile.mr, 8):
             a = small_integers(rows, k)
             np.testing.assert_array_equal(check(a), exact(a, b))
@@ -33,7 +33,7 @@ def test_constant_b(target, k):
 def test_b_given_at_run_time(target, transposed):
     net, tile = Net(), choose_tile(target, 1024)
     a, b = net.input("a", ["m", "k"]), net.input("b", ["n", "k"] if transposed else ["k", "n"])
-    check = checker(net.model(net.Gemm(a, b, transB=int(transposed))), share=0)
+    check = checker(net.model(net.Gemm(a, b, transB=int(transposed))), tolerance=0)
     sizes = around(tile.mr, 13), around(4, target.lanes), around(tile.nr, 2 * tile.nr)
     for m, k, n in itertools.product(*sizes):
         a, b = small_integers(m, k), small_integers(k, n, seed=1)
@@ -45,7 +45,7 @@ def test_b_given_at_run_time(target, transposed):
 def test_many_blocks_and_groups(is_constant, m, k, n):
     net, a, b = Net(), small_integers(m, k), small_integers(k, n)
     y = net.MatMul(net.input("a", ["m", k]), b if is_constant else net.input("b", ["k", "n"]))
-    check = checker(net.model(y), share=0, thread_counts=(1, 2, 5))
+    check = checker(net.model(y), tolerance=0, thread_counts=(1, 2, 5))
     np.testing.assert_array_equal(check(a) if is_constant else check(a, b), exact(a, b))
 
 
@@ -66,14 +66,14 @@ def test_many_blocks_and_groups(is_constant, m, k, n):
 def test_batches_and_vectors(is_constant, a_shape, b_shape):
     net, a, b = Net(), small_integers(*a_shape), small_integers(*b_shape, seed=1)
     y = net.MatMul(net.input("a", a_shape), b if is_constant else net.input("b", b_shape))
-    check = checker(net.model(net.Add(y, small_integers(*exact(a, b).shape))), share=0)
+    check = checker(net.model(net.Add(y, small_integers(*exact(a, b).shape))), tolerance=0)
     check(a) if is_constant else check(a, b)
 
 
 def test_batches_that_may_broadcast():
     net = Net()
     y = net.MatMul(net.input("a", ["p", 3, 4]), net.input("b", ["q", 4, 5]))
-    check = checker(net.model(y), share=0)
+    check = checker(net.model(y), tolerance=0)
     for p, q in [(1, 1), (3, 1), (1, 3), (3, 3), (0, 1), (1, 0)]:
         check(small_integers(p, 3, 4), small_integers(q, 4, 5))
 

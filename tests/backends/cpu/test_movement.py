@@ -31,7 +31,7 @@ MOVES = {
 def test_movement(move):
     net = Net()
     proto = net.model(MOVES[move](net, net.input("x", ["a", "b", "c"])))
-    check, peer = checker(proto, share=0), onnxruntime_session(proto)
+    check, peer = checker(proto, tolerance=0), onnxruntime_session(proto)
     for shape in [(1, 1, 2), (2, 5, 9), (5, 33, 70)]:
         x = floats(*shape)
         np.testing.assert_array_equal(check(x), peer.run(None, {"x": x})[0], strict=True)
@@ -43,7 +43,7 @@ def test_movement_of_other_dtypes(dtype):
     x = net.input("x", ["a", "b", "c"], dtype)
     filled = net.Pad(x, [0, 0, 1, 0, 0, 1], np.ones((), dtype))
     results = [MOVES[move](net, x) for move in ("transpose", "concat", "gather")]
-    checker(net.model(filled, *results), share=0)(small_integers(3, 4, 19, dtype=dtype))
+    checker(net.model(filled, *results), tolerance=0)(small_integers(3, 4, 19, dtype=dtype))
 
 
 def test_sizes_used_as_data():

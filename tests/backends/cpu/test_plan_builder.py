@@ -22,7 +22,7 @@ def builder_and_node(target):
     net = Net()
     proto = net.model(net.Neg(net.input("x", [4])))
     source = open_onnx(proto.SerializeToString())
-    inputs = InputTypes(source, {}, Assumptions(())).shared
+    inputs = InputTypes(source, {}, Assumptions(())).speculative
     graph = source.build(inputs, [output.name for output in proto.graph.output])
     return PlanBuilder(graph, target), graph.nodes[0]
 
@@ -46,7 +46,7 @@ def test_a_numpy_step_cannot_run_in_strips(target):
 
 def test_a_loop_whose_jump_distances_are_arguments(monkeypatch):
     """The buffers that a loop keeps alive must not displace the sizes in its kernels' arguments."""
-    monkeypatch.setattr("emery.backends.cpu.kernel_cache.MOST_ROUTINES_WITH_SIZES", 0)
+    monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SIZES", 0)
     net, body = Net(), Net(label="body")
     x = net.input("x", ["n"])
     body.input("iteration", [], np.int64)

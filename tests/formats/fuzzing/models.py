@@ -188,7 +188,7 @@ def written_by_tensorflow(folder):
 def tflite(_):
     from tests.formats import test_tflite_files as files
     from tests.formats import test_tflite_operators as operators
-    from tests.support.lite import packed
+    from tests.support.tflite import serialize_model
 
     cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES]
     larger = [
@@ -205,8 +205,8 @@ def tflite(_):
         while contents is None and rng.random() < 0.75:
             damage.mutate_tables(model := copy.deepcopy(lite.model), rng)
             with contextlib.suppress(TypeError, AttributeError, OverflowError, struct.error):
-                contents = packed(model)  # Unless the field cannot hold it.
-        contents = contents or damage.mutate_bytes(lite.file(), rng)
+                contents = serialize_model(model)  # Unless the field cannot hold it.
+        contents = contents or damage.mutate_bytes(lite.to_bytes(), rng)
         return _load_and_run(contents, rng, lite is looping)
 
     return attempt

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from emery.base import dim
-from emery.base.errors import DimensionMismatchError, ModelError, unknown_name
+from emery.base.errors import DimensionMismatchError, ModelError, unknown_name_error
 from emery.compiler import Specialization
 from emery.ir.types import Boxed, Type
 from emery.runtime.bound_program import bind_buffers
@@ -58,7 +58,7 @@ class BoundModel:
 
     def _buffer(self, name: str) -> np.ndarray:
         if not isinstance(name, str) or name not in self._buffers:
-            raise unknown_name("input or output", name, self._buffers)
+            raise unknown_name_error("input or output", name, self._buffers)
         return self._buffers[name]
 
 

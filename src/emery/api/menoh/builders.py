@@ -13,7 +13,12 @@ from emery.api.menoh.model_data import ModelData, snapshot_of
 from emery.api.menoh.profile_table import VariableProfileTable, check_inputs
 from emery.base.dim import shape_text
 from emery.base.dtypes import F32, short_name
-from emery.base.errors import DimensionMismatchError, DtypeMismatchError, ModelError, unknown_name
+from emery.base.errors import (
+    DimensionMismatchError,
+    DtypeMismatchError,
+    ModelError,
+    unknown_name_error,
+)
 from emery.compiler import Config, Specialization, choose_options
 from emery.ir.types import TensorType
 
@@ -65,7 +70,7 @@ class ModelBuilder:
         """
         types = self._inputs | self._outputs
         if validate_name(name) not in types:
-            raise unknown_name("input or output", name, types)
+            raise unknown_name_error("input or output", name, types)
         if name in self._attached:
             raise ModelError(f"a buffer is already attached as {name!r}; it was attached twice")
         _check_buffer(name, array, types[name])

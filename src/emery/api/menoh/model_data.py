@@ -11,11 +11,13 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from emery.api.arguments import checked_array, validate_name
+from emery.api.arguments import validate_array, validate_name
 from emery.api.menoh.profile_table import VariableProfileTable
 from emery.base.errors import ModelError
+from emery.formats.locating import ModelSource
 from emery.formats.onnx import OnnxSource, SourceNode
-from emery.formats.opening import ModelSource, open_onnx, pickle_source
+from emery.formats.opening import open_onnx
+from emery.formats.pickling import pickle_source
 from emery.formats.source import Declaration
 
 # The opsets of a graph that starts empty. They must never change.
@@ -54,7 +56,7 @@ class ModelData:
     def add_parameter(self, name: str, array: ArrayLike) -> Self:
         """Add a copy of `array` to the graph as a constant."""
         self._check_new([validate_name(name)])
-        copied = checked_array(name, array).copy()
+        copied = validate_array(name, array).copy()
         self._defined.add(name)
         self._parameters[name] = lambda: copied
         self._edits.append(("add_parameter", (name, copied), {}))
@@ -118,7 +120,7 @@ class ModelData:
         """Prune the graph to what `outputs` need. Pickles call this method by name."""
         source = self._snapshot()
         nodes = source.schedule(outputs)
-        needed = {name for node in nodes for name in node.reads}.union(outputs, inputs)
+        needed = {name for node in nodes for name in node.consumed_names}.union(outputs, inputs)
 
         def prune(items: dict[str, Any]) -> dict[str, Any]:
             return {name: item for name, item in items.items() if name in needed}
@@ -126,7 +128,7 @@ class ModelData:
         pruned = replace(
             source,
             nodes=nodes,
-            stored=prune(source.stored),
+            initializers=prune(source.initializers),
             inputs=prune(source.inputs),
             optional_inputs=prune(source.optional_inputs),
             outputs=outputs,
@@ -163,7 +165,7 @@ class ModelData:
         return replace(
             base,
             nodes=base.nodes + self._nodes,
-            stored=base.stored | self._parameters,
+            initializers=base.initializers | self._parameters,
             inputs=base.inputs | dict.fromkeys(undefined, Declaration(None, None)),
             outputs=base.outputs + unconsumed,
         )

@@ -11,7 +11,7 @@ from emery.base.errors import (
     DtypeMismatchError,
     VariableNotFoundError,
     list_names,
-    unknown_name,
+    unknown_name_error,
 )
 from emery.formats.source import Source
 from emery.ir.graph import Graph
@@ -52,7 +52,7 @@ class VariableProfileTable:
         """Build the graph for these outputs, and record the types of its values."""
         check_inputs(self._source, self._inputs, outputs)
         graph = self._source.build(self._inputs, outputs)
-        self._types |= {name: value.type for name, value in graph.named.items()}
+        self._types |= {name: value.type for name, value in graph.source_values.items()}
         return graph
 
 
@@ -61,7 +61,7 @@ def check_inputs(source: Source, inputs: Mapping[str, TensorType], outputs: list
     declarations = source.inputs | source.optional_inputs
     for name, (dtype, _) in inputs.items():
         if name not in declarations:
-            raise unknown_name("input", name, declarations)
+            raise unknown_name_error("input", name, declarations)
         if boxed := declarations[name].boxed:
             raise DtypeMismatchError(f"input {name!r} is a {boxed}, so it can have no fixed buffer")
         if (declared := declarations[name].dtype) is not None and declared != dtype:

@@ -33,7 +33,7 @@ def is_native(node: Node) -> bool:
         or any(v.boxed or v.dtype in STRINGS | COMPLEX for v in values)
     ):
         return False
-    if node.op.name == "Repeat" and (node.operands[0].dtype, node.operands[0].size) != (I64, 1):
+    if node.op.name == "WhileLoop" and (node.operands[0].dtype, node.operands[0].size) != (I64, 1):
         return False
     inner = (node for body in bodies for node in body.nodes)
     return all(map(has_kernel, inner))
@@ -64,7 +64,7 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
         for output, result in zip(lower_body(node.bodies[name], inputs[1:]), results, strict=True):
             builder.copy(output, result, "branch output")
 
-    if node.op.name == "Repeat":
+    if node.op.name == "WhileLoop":
         _lower_loop(builder, node, inputs, results, lower_body)
         return
     never, start = builder.constant(np.array(False)), len(builder.steps)
@@ -84,7 +84,7 @@ def _lower_loop(
     results: list[View],
     lower_body: Callable[[Graph, Sequence[View]], list[View]],
 ) -> None:
-    """Lower a Repeat node. Its loop-carried state is kept in the buffers of its results."""
+    """Lower a WhileLoop node. Its loop-carried state is kept in the buffers of its results."""
     trip_count, condition, *arguments = inputs
     carried = len(arguments) - node.attributes["captures"]
     state, iteration = results[:carried], Buffer(I64, ()).view

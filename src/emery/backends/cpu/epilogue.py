@@ -38,9 +38,9 @@ def scalar_instruction(builder: PlanBuilder, value: Value) -> Instruction | None
     if not value.is_constant or value.size != 1:
         return None
     if value.array is not None:
-        instruction = Instruction(Leaf.CONSTANT, value.dtype, holds=value.array.tobytes())
+        instruction = Instruction(Leaf.CONSTANT, value.dtype, payload=value.array.tobytes())
         return instruction if builder.kernels.embeds_scalars else None
-    return Instruction(Leaf.SIZE, value.dtype, holds=(value.sizes or [0])[0])
+    return Instruction(Leaf.SIZE, value.dtype, payload=(value.sizes or [0])[0])
 
 
 class Epilogue:
@@ -116,7 +116,7 @@ class Epilogue:
         if value not in self._indices:
             instruction = scalar_instruction(self._builder, value)
             if instruction is None:
-                instruction = Instruction(Leaf.OPERAND, value.dtype, holds=len(self._operands))
+                instruction = Instruction(Leaf.OPERAND, value.dtype, payload=len(self._operands))
                 self._operands.append(self._builder.view(value))
             self._indices[value] = self._add(instruction)
         return self._indices[value]

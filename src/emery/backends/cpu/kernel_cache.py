@@ -10,10 +10,6 @@ from emery.codegen.target import Target
 from emery.passes.fusion import FusionGroup
 from emery.plan.kernel import Kernel
 
-MOST_FUSIONS = tuning.MAX_FUSION_PATTERNS
-MOST_ROUTINES_WITH_SCALARS = tuning.MAX_ROUTINES_WITH_SCALARS
-MOST_ROUTINES_WITH_SIZES = tuning.MAX_ROUTINES_WITH_SIZES
-
 
 class KernelCache:
     """Generates each spec's kernel once, and bounds the number of distinct routines."""
@@ -27,11 +23,11 @@ class KernelCache:
     @property
     def embeds_scalars(self) -> bool:
         """Whether a formula's scalars are embedded in its code, or else read from memory."""
-        return len(self._routines) < MOST_ROUTINES_WITH_SCALARS
+        return len(self._routines) < tuning.MAX_ROUTINES_WITH_SCALARS
 
     def kernel(self, spec: KernelSpec) -> Kernel:
         if (kernel := self._kernels.get(spec)) is None:
-            embeds_sizes = len(self._routines) < MOST_ROUTINES_WITH_SIZES
+            embeds_sizes = len(self._routines) < tuning.MAX_ROUTINES_WITH_SIZES
             kernel = spec.generate(replace(self._target, embeds_sizes=embeds_sizes))
             # Kernels with equal code share one routine.
             routine = self._routines.setdefault(kernel.routine, kernel.routine)
@@ -48,7 +44,7 @@ class KernelCache:
 
     def _admit(self, pattern: Hashable) -> bool:
         """Record a pattern unless the limit is reached, and return whether it is recorded."""
-        if len(self._patterns) < MOST_FUSIONS:
+        if len(self._patterns) < tuning.MAX_FUSION_PATTERNS:
             self._patterns.add(pattern)
         return pattern in self._patterns
 

@@ -211,7 +211,7 @@ class PlanBuilder:
 
     def copy(self, source: View, destination: View, suffix: str = "") -> None:
         source = source.broadcast(destination.shape)
-        load = Instruction(Leaf.OPERAND, source.dtype, holds=0)
+        load = Instruction(Leaf.OPERAND, source.dtype, payload=0)
         formula = Formula((load,), (source.access, destination.access))
         self.add_kernel(Elementwise(destination.shape, formula), [source, destination], suffix)
 
@@ -223,7 +223,7 @@ class PlanBuilder:
     def clear(self, destination: View, suffix: str = "") -> None:
         dtype = destination.dtype
         self.fill(
-            Instruction(Leaf.CONSTANT, dtype, holds=bytes(dtype.itemsize)), destination, suffix
+            Instruction(Leaf.CONSTANT, dtype, payload=bytes(dtype.itemsize)), destination, suffix
         )
 
     # Steps
@@ -284,5 +284,5 @@ class PlanBuilder:
         flat = view.reshape((value.size,))
         for position, size in enumerate(value.sizes or ()):
             element = replace(flat, shape=(1,), offset=position)
-            self.fill(Instruction(Leaf.SIZE, value.dtype, holds=size), element, suffix="size")
+            self.fill(Instruction(Leaf.SIZE, value.dtype, payload=size), element, suffix="size")
         return view

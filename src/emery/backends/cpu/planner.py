@@ -10,7 +10,7 @@ from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.codegen.target import PORTABLE, Target
 from emery.ir.graph import Graph, Node
-from emery.ops.spatial import NHWC_SUFFIX
+from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.passes.fusion import FusionGroup, fuse
 from emery.plan.arena import assign_slots
 from emery.plan.steps import NativeStep, NumpyStep, Plan, Port, Segment, Stage

@@ -12,7 +12,7 @@ from emery.base.errors import UnsupportedOperatorError, list_names
 from emery.base.toposort import topological_order
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
-from emery.ops.spatial import NHWC_SUFFIX
+from emery.ops.conv_pool import NHWC_SUFFIX
 
 # The library's caches identify tensors and ops by id, so no two models may share an id.
 _ids = itertools.count()

@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 
 import emery.onednn as onednn
+from emery.base import tuning
 from emery.base.dtypes import F32
 from emery.base.locks import fork_safe_lock
 from emery.ir.graph import Node, Value
 from emery.onednn._library import call
 from emery.onednn._threads import limit_openmp_threads
-
-# Each compiled partition holds its own reordered copy of the weights.
-_MAX_COMPILED_SHAPES = 4
 
 _first_pid: list[int] = []  # The process that first ran a partition.
 _per_thread = threading.local()
@@ -97,7 +95,7 @@ class PartitionRunner:
                 outputs = [
                     onednn.LogicalTensor.create(n, F32, r, "strided") for n, r in self._outputs
                 ]
-                if len(self._compiled) >= _MAX_COMPILED_SHAPES:
+                if len(self._compiled) >= tuning.MAX_ONEDNN_SHAPES:
                     del self._compiled[next(iter(self._compiled))]
                 compiled = self._partition.compile(inputs, outputs, prepare_library())
                 self._compiled[shapes, threads] = compiled

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from emery.api.model import Model
+from emery.api.model import Model, driver_of
 from emery.base.errors import Error
 from emery.base.host import MAX_THREADS
 from emery.compat.onnxruntime import _environment, _errors
@@ -23,8 +23,8 @@ def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> OnnxSourc
     except Error as error:
         raise _errors.make_error(_errors.InvalidProtobuf, error) from None
     for name, array in options._initializers.items():
-        if name in source.stored:
-            source.stored[name] = array.copy
+        if name in source.initializers:
+            source.initializers[name] = array.copy
     for item in source.message.graph.input:
         if (declared := source.inputs.get(item.name)) and declared.axes:
             axes = tuple(
@@ -47,7 +47,7 @@ def compile_model(source: OnnxSource, options: SessionOptions, facts: Mapping[st
         native = choose_options("native", {"threads": threads})
         compile_options = replace(native, seed=_environment.seed)
         model = Model(source, InputTypes(source, facts, Assumptions(())), None, compile_options)
-        _ = model.steps  # Listing them compiles them.
+        driver_of(model).compile()
     except Error as error:
         raise _errors.from_load_error(error) from None
     return model

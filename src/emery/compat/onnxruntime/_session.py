@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from emery.api.model import Model, driver_of
-from emery.base.errors import Error, list_names, unknown_name
+from emery.base.errors import Error, list_names, unknown_name_error
 from emery.compat.onnxruntime import _errors, _loading
 from emery.compat.onnxruntime._descriptions import (
     ModelMetadata,
@@ -24,7 +24,7 @@ from emery.compat.onnxruntime._descriptions import (
 from emery.compat.onnxruntime._environment import CPU, warn_of_other_providers
 from emery.compat.onnxruntime._options import RunOptions, SessionOptions
 from emery.compat.onnxruntime._values import IOBinding, OrtValue
-from emery.profiling.measure import traced_run
+from emery.profiling.measure import run_traced
 from emery.profiling.trace import Trace
 
 Names = Sequence[str] | None
@@ -202,10 +202,10 @@ class InferenceSession:
         feeds = {n: x._value if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
         model, trace = state.model_for(feeds), state.trace
         try:
-            results = traced_run(driver_of(model), feeds, trace) if trace else model.run(feeds)
+            results = run_traced(driver_of(model), feeds, trace) if trace else model.run(feeds)
             for name in wanted or ():
                 if name not in results:
-                    raise unknown_name("output", name, results)
+                    raise unknown_name_error("output", name, results)
         except Error as error:
             raise _errors.from_run_error(error) from None
         return [results[name] for name in wanted or state.output_names]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from emery.base import tuning
 from emery.base.dtypes import I32, I64, U8
 from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, Index, minimum, select
@@ -14,8 +15,6 @@ from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import SharedWord
 from emery.export.weights import HEADER_BYTES, MAGIC, ROW_WORDS
 from emery.runtime.memory import ALIGNMENT
-
-_READ_BYTES = 2**18  # Each chunk is checksummed while it is still in the CPU's cache.
 
 
 class ExpectedWeights(NamedTuple):
@@ -70,8 +69,8 @@ def _read_routine(target: Target, expected: ExpectedWeights) -> Routine:
     _check_header(code, expected, header, total.value)
     weights = allocation.reserve(code, shared + SharedWord.OWN_WEIGHTS, expected.size)
     shared[SharedWord.WEIGHTS] = weights.address
-    for start in code.loop(expected.size, 0, _READ_BYTES):
-        count = read(weights + start, minimum(expected.size - start, _READ_BYTES))
+    for start in code.loop(expected.size, 0, tuning.WEIGHTS_READ_BYTES):
+        count = read(weights + start, minimum(expected.size - start, tuning.WEIGHTS_READ_BYTES))
         checksum.add(weights + start, count)
         total.value += count
     _check_size(code, expected, total.value + read(header, 1))

@@ -15,10 +15,10 @@ from emery.export.library.errors import MessagePart
 from emery.export.library.layout import ContextBuilder, ContextLayout, SharedWord, has_workers
 from emery.export.library.shapes import check_requirements
 from emery.export.library.sizes import Opcode, SizeProgramBuilder, SizeValues, Symbols, evaluate
-from emery.plan.kernel import FAULT_BUFFER, FAULT_WORDS, Fault
+from emery.plan.kernel import FAULT_BUFFER, FAULT_WORDS, Fault, FaultWord
 from emery.plan.steps import Plan, Segment
 from emery.plan.views import Buffer
-from emery.runtime.executor_code import FaultWord, StepRow, TableHeader, execute_routine
+from emery.runtime.executor_code import StepRow, TableHeader, execute_routine
 from emery.runtime.memory import ALIGNMENT
 from emery.runtime.segment_table import (
     MAX_UNITS,
@@ -28,7 +28,7 @@ from emery.runtime.segment_table import (
 )
 from emery.runtime.thread_pool_code import ARENA_BUFFER
 
-_FAULTS_IN_DATA = (Fault.INDEX_OUT_OF_RANGE, Fault.DIVISION_BY_ZERO, Fault.LENGTH)
+_FAULTS_IN_DATA = (Fault.INDEX_OUT_OF_RANGE, Fault.DIVISION_BY_ZERO, Fault.SEQUENCE_LENGTH)
 
 
 class PlanRunner:
@@ -135,7 +135,7 @@ class PlanRunner:
             for kind in _FAULTS_IN_DATA:
                 with code.if_(fault[FaultWord.KIND].eq(kind)):
                     fields = {"value": fault[FaultWord.VALUE], "limit": fault[FaultWord.LIMIT]}
-                    code.append_message(*_format_parts(kind.template, fields))
+                    code.append_message(*_format_parts(kind.message_format, fields))
 
 
 def result_allocation(code: ContextBuilder, output: str) -> Pointer:

@@ -13,7 +13,7 @@ from emery.export.library.shapes import bind_symbols, check_requirements
 from emery.export.library.sizes import Symbols, evaluate
 from emery.export.library.state_buffers import reserve_history
 from emery.export.library.tensors import CallBuilder, byte_count
-from emery.passes.streaming.clock import AFTER, BEFORE, FINAL, STARTED
+from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED
 
 
 def push_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecialization) -> Routine:
@@ -68,7 +68,7 @@ def flush_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecializati
         code.report_sizes({}, {})
     with code.if_(code.has_begun):
         signal_symbols = {name: _saved_symbol(code, name)[0] for name in stream.binder.definitions}
-        check_requirements(code, stream.check_whole.requirements, signal_symbols, {})
+        check_requirements(code, stream.check_whole_signal.requirements, signal_symbols, {})
         chunk_symbols: Symbols = {**signal_symbols, stream.symbol: 0}
         symbols = _count_frames(
             code, stream, chunk_symbols, signal_symbols[stream.symbol], is_final=True
@@ -104,13 +104,13 @@ def _count_frames(
     after = code.index(before) + chunk_symbols[stream.symbol]
     counters = {BEFORE: before, AFTER: after, FINAL: int(is_final)}
     counters[STARTED] = code.context[ContextWord.HAS_BEGUN]
-    counts = evaluate(code, {**chunk_symbols, **counters}, stream.counts.values())
+    counts = evaluate(code, {**chunk_symbols, **counters}, stream.frame_counts.values())
     sign_bits = code.index(0)
     for count in counts:
         sign_bits |= count
     message = f"the model cannot be streamed to {stream.symbol} = "
     code.fail_if(sign_bits < 0, Status.BAD_SIZES, message, after)
-    return {**chunk_symbols, **dict(zip(stream.counts, counts, strict=True))}
+    return {**chunk_symbols, **dict(zip(stream.frame_counts, counts, strict=True))}
 
 
 def _initialize_state(

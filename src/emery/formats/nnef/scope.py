@@ -12,7 +12,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.errors import ModelError, error_context
-from emery.base.size_parser import bounded
+from emery.base.size_parser import check_coefficients
 from emery.formats.checks import check_inlined_nodes, check_nesting
 from emery.formats.nnef.operators import convert
 from emery.formats.nnef.syntax import (
@@ -97,7 +97,7 @@ class NnefScope:
             return results[0] if len(results) == 1 else results
         if name not in _SIZE_OPERATORS or invocation.named or not all(map(_is_size, positional)):
             return convert(self.builder, invocation, self)
-        return bounded(_SIZE_OPERATORS[name](*positional))
+        return check_coefficients(_SIZE_OPERATORS[name](*positional))
 
     def call(
         self, name: str, builder: GraphBuilder, positional: Sequence[Any], named: Mapping[str, Any]

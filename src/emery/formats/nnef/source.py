@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from emery.base.errors import ModelError, UnsupportedOperatorError, error_context, unknown_name
+from emery.base.errors import (
+    ModelError,
+    UnsupportedOperatorError,
+    error_context,
+    unknown_name_error,
+)
 from emery.base.guards import ShapeGuards
 from emery.formats.checks import reachable_functions, unsupported_operators_error
-from emery.formats.files import MappedFiles, text_of
+from emery.formats.files import MappedFiles, decode_text
 from emery.formats.folders import Folder
 from emery.formats.nnef.khronos import parse_standard
 from emery.formats.nnef.operators import CONVERTERS, as_tensor, element_type
@@ -30,8 +35,8 @@ _EXTERNALS = ("external", "tract_core_external")
 
 def _parse(contents: memoryview, folder: Folder) -> Document:
     try:
-        text, has_quant = text_of(contents), folder.has(_QUANTIZATION_FILE)
-        quant = text_of(folder.read(_QUANTIZATION_FILE)) if has_quant else None
+        text, has_quant = decode_text(contents), folder.has(_QUANTIZATION_FILE)
+        quant = decode_text(folder.read(_QUANTIZATION_FILE)) if has_quant else None
     except UnicodeError as error:
         raise ModelError(f"the NNEF model's text is not UTF-8: {error}") from None
     if not is_tract_dialect(text):
@@ -126,7 +131,7 @@ class NnefSource:
             if name not in known:
                 if name in self.outputs:
                     raise ModelError(f"nothing produces the output {name!r}")
-                raise unknown_name("tensor", name, known)
+                raise unknown_name_error("tensor", name, known)
         return scheduled[::-1], needed
 
     def _callees(self, assignments: Sequence[Assignment]) -> Iterator[str]:

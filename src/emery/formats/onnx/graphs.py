@@ -39,7 +39,7 @@ class SourceNode:
     overload: str = ""
 
     @property
-    def reads(self) -> list[str]:
+    def consumed_names(self) -> list[str]:
         """The names that the node consumes: its inputs, and those that its subgraphs capture."""
         captured = (name for graph in self.subgraphs.values() for name in graph.captures)
         return [*filter(None, self.inputs), *captured]
@@ -56,7 +56,7 @@ class SourceGraph:
     """
 
     nodes: list[SourceNode] = field(default_factory=list)
-    stored: dict[str, Callable[[], np.ndarray]] = field(default_factory=dict)
+    initializers: dict[str, Callable[[], np.ndarray]] = field(default_factory=dict)
     inputs: dict[str, Declaration] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)
 
@@ -69,12 +69,12 @@ class SourceGraph:
                 self.producers[name] = node
 
     def defines(self, name: str) -> bool:
-        return name in self.producers or name in self.inputs or name in self.stored
+        return name in self.producers or name in self.inputs or name in self.initializers
 
     @cached_property
     def captures(self) -> list[str]:
         """The names that the graph takes from an outer scope."""
-        read = [*(name for node in self.nodes for name in node.reads), *self.outputs]
+        read = [*(name for node in self.nodes for name in node.consumed_names), *self.outputs]
         return [name for name in dict.fromkeys(read) if not self.defines(name)]
 
     def schedule(self, outputs: Sequence[str]) -> list[SourceNode]:
@@ -84,7 +84,7 @@ class SourceGraph:
         return topological_order((n for n in self.nodes if n in needed), self._dependencies)
 
     def _dependencies(self, node: SourceNode) -> Iterator[SourceNode]:
-        return (self.producers[name] for name in node.reads if name in self.producers)
+        return (self.producers[name] for name in node.consumed_names if name in self.producers)
 
 
 @dataclass(frozen=True, eq=False)

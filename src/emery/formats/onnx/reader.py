@@ -15,9 +15,9 @@ from emery.formats.detection import explain_not_onnx
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
 from emery.formats.onnx.graphs import AttributeReference, SourceFunction, SourceGraph, SourceNode
+from emery.formats.onnx.resolution import canonical_domain
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.source import OnnxSource
-from emery.formats.onnx.support import canonical_domain
 from emery.formats.onnx.tensors import TensorReader, element_type
 from emery.formats.onnx.zero_copy import parse_model
 from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
@@ -41,7 +41,7 @@ def read_onnx(
         raise ModelError("the name of an input or output is not UTF-8 text")
     return OnnxSource(
         nodes=list(map(reader.node, graph.node)),
-        stored=reader.initializers(graph, payloads),
+        initializers=reader.initializers(graph, payloads),
         inputs=inputs,
         outputs=outputs,
         opsets=_read_opsets(model.opset_import),

@@ -9,7 +9,7 @@ from typing import Any
 from emery.base.errors import ModelError, error_context
 from emery.formats.checks import check_inlined_nodes, check_nesting
 from emery.formats.files import MappedFiles
-from emery.formats.onnx import versions
+from emery.formats.onnx import adapters
 from emery.formats.onnx.graphs import (
     AttributeReference,
     Functions,
@@ -17,12 +17,12 @@ from emery.formats.onnx.graphs import (
     SourceGraph,
     SourceNode,
 )
-from emery.formats.onnx.support import canonical_domain, check_supported, resolve_operator
+from emery.formats.onnx.resolution import canonical_domain, check_supported, resolve_operator
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.types import is_deferred
-from emery.ops.control import defer
+from emery.ops.control_flow import defer_subgraph
 
 Lookup = Callable[[str], Value | None]
 
@@ -65,7 +65,7 @@ class NestedGraph:
         self._context.files.check_unchanged()
         names = list(graph.inputs)
         if len(arguments) != len(names):
-            names = [name for name in names if name not in graph.stored]
+            names = [name for name in names if name not in graph.initializers]
         if len(arguments) != len(names):
             raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
         values = dict(zip(names, arguments, strict=True))
@@ -97,14 +97,17 @@ class OnnxScope:
         A node that consumes a value of unknown rank is deferred to run time, and so are all nodes
         that depend on it.
         """
-        used = {name for node in nodes for name in node.reads}.union(outputs)
+        used = {name for node in nodes for name in node.consumed_names}.union(outputs)
         deferred: list[SourceNode] = []
         deferred_names: set[str] = set()
         origins = self._builder.origins
         for node in nodes:
             check_inlined_nodes(next(self._builder.graph.serial_numbers))
             self._builder.origins = (*self._context.callers, node.name)
-            if any(name in deferred_names or self._is_deferred(name, node) for name in node.reads):
+            if any(
+                name in deferred_names or self._is_deferred(name, node)
+                for name in node.consumed_names
+            ):
                 deferred.append(node)
                 deferred_names.update(filter(None, node.outputs))
             else:
@@ -124,8 +127,8 @@ class OnnxScope:
 
     def value(self, name: str) -> Value | None:
         """Look up a name. The result is None for an input that the function's caller omitted."""
-        if name not in self._values and name in self._graph.stored:
-            self._values[name] = self._builder.constant(self._graph.stored[name](), name=name)
+        if name not in self._values and name in self._graph.initializers:
+            self._values[name] = self._builder.constant(self._graph.initializers[name](), name=name)
         if name in self._values:
             return self._values[name]
         if self._outer is None:
@@ -158,8 +161,8 @@ class OnnxScope:
                 if target == "training:Gradient":
                     attributes["function"] = self._gradient_function(attributes)
                 opset = context.opsets.get(canonical_domain(node.domain), 0)
-                results = versions.convert(
-                    versions.OnnxNode(
+                results = adapters.convert(
+                    adapters.OnnxNode(
                         self._builder, target, opset, operands, attributes, outputs_used
                     )
                 )
@@ -184,7 +187,7 @@ class OnnxScope:
         names = (*attributes["xs"], *attributes.get("zs", ()))
         nodes = [node for node in self._graph.nodes if set(names).isdisjoint(node.outputs)]
         inputs = dict.fromkeys(names, Declaration(None, None))
-        part = SourceGraph(nodes, self._graph.stored, inputs, [attributes["y"]])
+        part = SourceGraph(nodes, self._graph.initializers, inputs, [attributes["y"]])
         check_supported(part.schedule(part.outputs), self._context.opsets, self._context.functions)
         return NestedGraph(part, self._context.nested())
 
@@ -214,5 +217,6 @@ class OnnxScope:
 
         self._builder.origins = (*self._context.callers, *(node.name for node in reversed(nodes)))
         self._bind_outputs(
-            outputs, defer(self._builder, convert_rest, list(present.values()), len(outputs))
+            outputs,
+            defer_subgraph(self._builder, convert_rest, list(present.values()), len(outputs)),
         )

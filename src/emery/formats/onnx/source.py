@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from emery.base.errors import ModelError, unknown_name
+from emery.base.errors import ModelError, unknown_name_error
 from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
+from emery.formats.onnx.resolution import check_supported
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.scope import ConversionContext, OnnxScope
-from emery.formats.onnx.support import check_supported
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
@@ -33,7 +33,7 @@ class OnnxSource(SourceGraph):
     message: onnx.ModelProto = field(default_factory=onnx.ModelProto, repr=False)
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
-        read = {name for node in self.schedule(outputs) for name in node.reads}
+        read = {name for node in self.schedule(outputs) for name in node.consumed_names}
         return read.union(outputs) & (self.inputs.keys() | self.optional_inputs.keys())
 
     def build(
@@ -45,9 +45,11 @@ class OnnxSource(SourceGraph):
         graph = Graph(
             OPERATORS, [Value.of(name, type_) for name, type_ in inputs.items()], guards=guards
         )
-        graph.named = {value.name: value for value in graph.inputs}
+        graph.source_values = {value.name: value for value in graph.inputs}
         context = ConversionContext(self.opsets, self.functions, self.files)
-        results = OnnxScope(self, context, GraphBuilder(graph), graph.named).convert(nodes, outputs)
+        results = OnnxScope(self, context, GraphBuilder(graph), graph.source_values).convert(
+            nodes, outputs
+        )
         graph.outputs = dict(zip(outputs, results, strict=True))
         remove_dead_code(graph)
         return graph
@@ -57,5 +59,7 @@ class OnnxSource(SourceGraph):
             if not self.defines(name):
                 if name in self.outputs:
                     raise ModelError(f"nothing produces the output {name!r}")
-                raise unknown_name("tensor", name, [*self.outputs, *self.inputs, *self.producers])
+                raise unknown_name_error(
+                    "tensor", name, [*self.outputs, *self.inputs, *self.producers]
+                )
         return super().schedule(outputs)

@@ -12,7 +12,7 @@ from emery.base.errors import ModelError, UnsupportedOperatorError, error_contex
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Fetch
 from emery.formats.onnx.schema import onnx
-from emery.formats.unpacking import Unpacking
+from emery.formats.unpacking import UnpackBudget
 
 _DTYPES = {
     "FLOAT": "f32",
@@ -71,7 +71,7 @@ class TensorReader:
     def __init__(self, files: MappedFiles, model_path: Path | None, fetch: Fetch | None) -> None:
         self._files = files
         self._fetch = fetch
-        self._sparse_budget = Unpacking("the model's sparse tensors")
+        self._sparse_budget = UnpackBudget("the model's sparse tensors")
         # A hub's cache symlinks each file to a folder of blobs, so that folder is allowed too.
         self._folders = (
             [model_path.parent.resolve(), model_path.resolve().parent] if model_path else []

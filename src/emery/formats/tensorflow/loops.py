@@ -25,7 +25,7 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.subgraphs import trace_body
 from emery.ir.types import PartialTensorType
-from emery.ops.control import repeat, repeat_while
+from emery.ops.control_flow import counted_loop, while_loop
 
 # The ops that write to a list, and the position of the list among their inputs.
 _LIST_WRITES = {"TensorListSetItem": 0, "TensorArrayWriteV3": 3}
@@ -104,9 +104,9 @@ class WhileLoop:
         """Add the loop to the IR, and return the final values of its variables."""
         first = self._carried_tensors(build, self._initial)
         if (count := self._trip_count(build, first)) is None:
-            results = repeat_while(build, self._build_cond, first, self._build_body)
+            results = while_loop(build, self._build_cond, first, self._build_body)
         else:
-            results = repeat(
+            results = counted_loop(
                 build, build.size(count), first, lambda b, v: self._build_body(b, v[1:])
             )
         last, stacks = self._loop_variables(build, results), iter(results[len(first) :])

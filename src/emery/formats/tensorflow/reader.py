@@ -17,7 +17,7 @@ from emery.formats.tensorflow.graphs import (
 from emery.formats.tensorflow.operators import OUTPUT_NAMES
 from emery.formats.tensorflow.tensors import axes_of, element_type, read_tensor, unpacked_bytes
 from emery.formats.tensorflow.variable_writes import WriteAnalysis
-from emery.formats.unpacking import Unpacking
+from emery.formats.unpacking import UnpackBudget
 
 
 class ParsedGraphDef:
@@ -25,7 +25,7 @@ class ParsedGraphDef:
 
     def __init__(self, graph: Any, file_bytes: int) -> None:
         self.writes = WriteAnalysis()
-        self._constants = Unpacking("the model's constants", file_bytes)
+        self._constants = UnpackBudget("the model's constants", file_bytes)
         self._library = {item.signature.name: item for item in graph.library.function}
         self._functions: dict[str, TfFunction] = {}
         self._attribute_readers: dict[str, Callable[[Any], Any]] = {

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import graph_pb2, meta_graph_pb2, types_pb2
 
 from emery.base.errors import LimitError, ModelError
-from emery.formats.files import text_of
+from emery.formats.files import decode_text
 from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
 
 _DECLARATIONS = """
@@ -57,7 +57,7 @@ def parse(message: Any, contents: memoryview, what: str) -> Any:
     try:
         if any(mark in head for mark in _BINARY_MARKS):
             return message.FromString(contents)
-        return text_format.Parse(text_of(contents), message(), allow_unknown_field=True)
+        return text_format.Parse(decode_text(contents), message(), allow_unknown_field=True)
     except (DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
         if is_too_deep(error) or isinstance(error, RecursionError):
             raise LimitError(f"the {what} is nested over {MAX_MESSAGE_DEPTH} deep") from None

@@ -19,7 +19,7 @@ from emery.formats.tensorflow.variable_writes import VARIABLE_OPS, variable_name
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.types import is_deferred
-from emery.ops.control import defer
+from emery.ops.control_flow import defer_subgraph
 from emery.ops.terms import Term
 
 
@@ -119,7 +119,11 @@ class TensorflowScope:
             raise UnsupportedNode
         arguments = [*tensors.values(), *self.state.values()]
         return dict(
-            zip(outputs, defer(self.builder, convert_rest, arguments, len(outputs)), strict=True)
+            zip(
+                outputs,
+                defer_subgraph(self.builder, convert_rest, arguments, len(outputs)),
+                strict=True,
+            )
         )
 
     def _convert_op(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:

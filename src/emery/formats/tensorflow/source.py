@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emery.base.errors import Error, error_context, unknown_name
+from emery.base.errors import Error, error_context, unknown_name_error
 from emery.base.guards import ShapeGuards
 from emery.formats.files import MappedFiles
 from emery.formats.source import Declaration
@@ -26,7 +26,7 @@ from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
-from emery.ops.variables import Store
+from emery.ops.variables import VariableStore
 
 # Inputs or outputs, by the names that the user sees.
 Endpoints = dict[str, tuple[Port, Declaration]]
@@ -76,7 +76,7 @@ class TensorflowSource:
             file.nodes, (node for node in writers if node not in initializers)
         )
         self._mutable = dict.fromkeys(filter(None, (variable_at(file, w.target) for w in written)))
-        self._store, self._initial_value = Store(), cache(self._read_initial_value)
+        self._store, self._initial_value = VariableStore(), cache(self._read_initial_value)
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         """Return the inputs that `outputs` need, including those that an input's default needs."""
@@ -113,7 +113,7 @@ class TensorflowSource:
     def _port(self, name: str) -> Port:
         port = self._ports.get(name) or Port.parse(name)
         if port.node not in self._file.nodes:
-            raise unknown_name("tensor", name, [*self.outputs, *self._file.nodes])
+            raise unknown_name_error("tensor", name, [*self.outputs, *self._file.nodes])
         return port
 
     def _find_initializers(self) -> dict[str, TfNode]:

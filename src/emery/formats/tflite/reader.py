@@ -24,7 +24,7 @@ from emery.formats.tflite.graphs import (
     TfliteTensor,
 )
 from emery.formats.tflite.sparse import densify, sparse_indices
-from emery.formats.unpacking import Unpacking
+from emery.formats.unpacking import UnpackBudget
 from emery.ir.graph import MAX_RANK
 
 Item = TypeVar("Item")
@@ -108,7 +108,9 @@ class _ModelReader:
         if (version := self._model.Version()) != _SCHEMA_VERSION:
             raise ValueError(f"its schema has version {version}, not {_SCHEMA_VERSION}")
         self._reader = FlatbufferReader(len(contents))
-        self._unpack_budget = Unpacking("the model's sparse tensors and variables", len(contents))
+        self._unpack_budget = UnpackBudget(
+            "the model's sparse tensors and variables", len(contents)
+        )
         self._buffers = self._reader.tables(self._model, "Buffers")
         codes = self._reader.tables(self._model, "OperatorCodes")
         self._opcodes = [_opcode_name(self._reader, code) for code in codes]

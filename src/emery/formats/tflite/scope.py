@@ -12,7 +12,7 @@ from emery.formats.tflite.operators import convert
 from emery.formats.variables import Variables
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.control import repeat_while
+from emery.ops.control_flow import while_loop
 
 
 class TfliteScope:
@@ -104,7 +104,7 @@ class TfliteScope:
     def _while(self, operator: TfliteOperator) -> list[Value]:
         cond, body = (operator.options[f"{name}_subgraph_index"] for name in ("cond", "body"))
         initial = list(map(self._value, operator.inputs))
-        return repeat_while(
+        return while_loop(
             self._builder,
             lambda builder, state: self._call(cond, builder, state),
             initial,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from emery.base.errors import ModelError, unknown_name
+from emery.base.errors import ModelError, unknown_name_error
 from emery.base.guards import ShapeGuards
 from emery.formats.checks import reachable_functions, unsupported_operators_error
 from emery.formats.files import MappedFiles
@@ -17,7 +17,7 @@ from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
 from emery.ir.types import Type
 from emery.ops import OPERATORS
-from emery.ops.variables import Store
+from emery.ops.variables import VariableStore
 
 
 class TfliteSource:
@@ -31,7 +31,7 @@ class TfliteSource:
         if not outputs:
             raise ModelError("the TFLite model has no outputs")
         self._tensors = {x.name: x for x in self._main.tensors} | self._inputs | outputs
-        self._store = Store()
+        self._store = VariableStore()
         self.inputs = {name: Declaration(x.dtype, x.axes) for name, x in self._inputs.items()}
         self.outputs = list(outputs)
         self.optional_inputs: dict[str, Declaration] = {}
@@ -62,7 +62,7 @@ class TfliteSource:
     def _find_tensors(self, names: Sequence[str]) -> list[TfliteTensor]:
         for name in names:
             if name not in self._tensors:
-                raise unknown_name("tensor", name, [*self.outputs, *self._tensors])
+                raise unknown_name_error("tensor", name, [*self.outputs, *self._tensors])
         return [self._tensors[name] for name in names]
 
     def _check_supported(self, operators: list[TfliteOperator]) -> None:

@@ -88,7 +88,7 @@ def matmul_n_bits(
         )
         attributes = {
             "bits": bits,
-            "depth": K,
+            "k": K,
             "may_quantize": accuracy_level == _ACCURACY_LEVEL_INT8,
         }
         return (

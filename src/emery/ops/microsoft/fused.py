@@ -7,7 +7,7 @@ from emery.base.dtypes import I32
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_rank
-from emery.ops.normalization import inverse_root_mean_square, layer_statistics, stashed
+from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 
@@ -147,7 +147,11 @@ def skip_layer_normalization(
 ) -> list[Value]:
     total = Term(build, x).add_optional(bias) + skip
     result = total.op("LayerNormalization", gamma, beta, epsilon=epsilon)
-    return [result.value, *layer_statistics(stashed(build, total.value), -1, epsilon), total.value]
+    return [
+        result.value,
+        *layer_statistics(to_stash_type(build, total.value), -1, epsilon),
+        total.value,
+    ]
 
 
 @composite("microsoft:SkipSimplifiedLayerNormalization")
@@ -161,7 +165,7 @@ def skip_simplified_layer_normalization(
     epsilon: float = 1e-12,
 ) -> list[Value]:
     total = Term(build, x).add_optional(bias) + skip
-    inverse = inverse_root_mean_square(stashed(build, total.value), -1, epsilon).value
+    inverse = inverse_root_mean_square(to_stash_type(build, total.value), -1, epsilon).value
     result = total.op("RMSNormalization", gamma, epsilon=epsilon)
     return [result.value, build.full(0, inverse.dtype, inverse.shape), inverse, total.value]
 

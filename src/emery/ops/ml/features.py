@@ -43,7 +43,7 @@ def one_of_attributes(what: str, *choices: tuple[Any, np.dtype | None]) -> ndarr
 def _per_feature(build: GraphBuilder, x: Value, numbers: Any, dtype: np.dtype) -> Value:
     """Make a constant of one number per feature, or of one for all, that broadcasts to `x`."""
     vector = build.constant(numbers[0] if len(numbers) == 1 else numbers, dtype)
-    with build.requiring("ml:Scaler") as context:
+    with build.requirements_for("ml:Scaler") as context:
         context.broadcast_to(vector.shape, x.shape, "the list of numbers")
     return vector
 

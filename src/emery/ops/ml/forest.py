@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from emery.base.dtypes import F64, I32
 from emery.base.errors import ModelError
-from emery.base.tree_ensemble import NODE, NODE_WORDS
+from emery.base.tree_ensemble import NODE_DTYPE, NODE_WORDS
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
@@ -66,7 +66,7 @@ def forest_scores(
     _check_range("a feature", branches.features, 2**31)
     _check_range("a target", votes.targets, target_count)
     _check_acyclic(branches)
-    with build.requiring("Forest") as context:
+    with build.requirements_for("TreeEnsembleScores") as context:
         needed = int(branches.features.max(initial=0)) + 1
         context.require_at_least(rows.shape[1], needed, "the counts of features given and used")
     order = np.argsort(votes.leaves, stable=True)
@@ -77,7 +77,10 @@ def forest_scores(
         build.constant(votes.weights[order], F64),
     )
     scores = rows.op(
-        "Forest", *tables, targets=target_count, combination=aggregate.replace("AVERAGE", "SUM")
+        "TreeEnsembleScores",
+        *tables,
+        targets=target_count,
+        aggregate=aggregate.replace("AVERAGE", "SUM"),
     )
     if aggregate in ("MIN", "MAX"):
         return scores.equals(_COMBINE[aggregate][1]).where(0, scores)
@@ -103,10 +106,10 @@ def _check_acyclic(branches: Branches) -> None:
 
 
 def _encode_nodes(branches: Branches, leaf_count: int) -> ndarray:
-    """Encode the branches and leaves as the `NODE` records of `base.tree_ensemble`."""
+    """Encode the branches and leaves as the `NODE_DTYPE` records of `base.tree_ensemble`."""
     count, thresholds = len(branches.modes), branches.thresholds.astype(F64)
     modes = np.array(MODES)[branches.modes]
-    records = np.zeros(count + leaf_count, NODE)
+    records = np.zeros(count + leaf_count, NODE_DTYPE)
     for field in ("inside", "outside", "missing"):
         records[field] = np.arange(len(records))
     # A strict or negated test is the opposite one with its children swapped.
@@ -129,7 +132,7 @@ def _forest_type(
     return TensorType(F64, (rows.shape[0], targets))
 
 
-@operator("Forest", _forest_type, Trait.INTERNAL, cost=costs.unbounded)
+@operator("TreeEnsembleScores", _forest_type, Trait.INTERNAL, cost=costs.unbounded)
 def _forest(
     rows: ndarray,
     nodes: ndarray,
@@ -139,13 +142,13 @@ def _forest(
     vote_weights: ndarray,
     *,
     targets: int,
-    combination: str,
+    aggregate: str,
 ) -> ndarray:
     """Walk all trees for all samples at once, and aggregate the votes of the leaves reached.
 
     The votes of leaf i are those from `vote_starts[i]` up to `vote_starts[i + 1]`.
     """
-    records, branches = nodes.view(NODE)[:, 0], len(nodes) - len(vote_starts) + 1
+    records, branches = nodes.view(NODE_DTYPE)[:, 0], len(nodes) - len(vote_starts) + 1
     samples = np.repeat(np.arange(len(rows)), len(roots))
     current = np.tile(roots, len(rows))
     while (walking := np.flatnonzero(current < branches)).size:
@@ -155,7 +158,7 @@ def _forest(
         current[walking] = np.where(np.isnan(x), node["missing"], chosen)
     first, counts = vote_starts[current - branches], np.diff(vote_starts)[current - branches]
     votes = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-    combine, initial = _COMBINE[combination]
+    combine, initial = _COMBINE[aggregate]
     scores = np.full((len(rows), targets), initial, F64)
     combine.at(scores, (np.repeat(samples, counts), vote_targets[votes]), vote_weights[votes])
     return scores

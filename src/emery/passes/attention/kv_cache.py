@@ -8,7 +8,7 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import Rewriter, rewrite
-from emery.ops.checks import with_size
+from emery.ops.checks import shape_with_size
 from emery.passes.simplification.constant_folding import fold_known
 
 
@@ -51,8 +51,8 @@ def update_kv_caches_in_place(
             return None
         (past, *parts), (axis, length, capacity) = node.operands, concats[node]
         span: list[Size] = [past.shape[axis], length]
-        past.shape = with_size(past, axis, dim.symbol(capacity))
-        return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, tape_axis=axis)
+        past.shape = shape_with_size(past, axis, dim.symbol(capacity))
+        return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, buffer_axis=axis)
 
     rewrite(graph, [append])
     # If nothing reads a cache, its Concat was removed as dead code and nothing appends to it.

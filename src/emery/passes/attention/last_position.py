@@ -4,7 +4,7 @@ from emery.base import dim
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ops.independence import mixed_axes
+from emery.ops.axis_mixing import mixed_axes
 
 _SEQUENCE_AXIS = 1
 
@@ -19,7 +19,7 @@ def keep_last_position(graph: Graph, output: str) -> None:
         path.append(source.producer)
         source = earlier
     builder, length = GraphBuilder(graph), source.shape[_SEQUENCE_AXIS]
-    with builder.requiring("Slice") as context:
+    with builder.requirements_for("Slice") as context:
         context.require_at_least(length, 1, "the sequence length and its minimum")
     last = builder.op("UncheckedSlice", source, [length - 1, 1], axis=_SEQUENCE_AXIS)
     for node in reversed(path):

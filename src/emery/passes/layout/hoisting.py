@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
+from emery.base import tuning
 from emery.base.dim import Shape
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter, Rules
 
 RULES = Rules()
-
-_MAX_EXPANDED_ELEMENTS = 2**16
 
 
 def _static_suffix(shape: Shape, multiple_of: int) -> tuple[int, ...] | None:
@@ -23,7 +22,8 @@ def _static_suffix(shape: Shape, multiple_of: int) -> tuple[int, ...] | None:
         suffix = (size, *suffix)
     return (
         suffix
-        if 0 < math.prod(suffix) <= _MAX_EXPANDED_ELEMENTS and math.prod(suffix) % multiple_of == 0
+        if 0 < math.prod(suffix) <= tuning.MAX_HOISTED_ELEMENTS
+        and math.prod(suffix) % multiple_of == 0
         else None
     )
 

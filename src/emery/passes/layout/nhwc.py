@@ -19,9 +19,9 @@ from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.checks import known_integers, resolve_axis
+from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.ops.movement import pad_amounts, permutation
 from emery.ops.reduction import reduced_axes
-from emery.ops.spatial import NHWC_SUFFIX
 from emery.ops.terms import Term
 
 RULES = Rules()

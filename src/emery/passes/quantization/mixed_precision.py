@@ -30,7 +30,7 @@ def _eligible_weights(node: Node) -> np.ndarray | None:
     if node.op.name not in (_CONV, "MatMul", "LowPrecisionMatMul") or node.operands[0].dtype != F32:
         return None
     weights = node.operands[1].array
-    if weights is None or weights.ndim < 2:
+    if weights is None or weights.ndim < 2 or not weights.size:
         return None
     k, n = weights.shape[-2:]
     if node.op.name == _CONV:
@@ -143,9 +143,12 @@ def _is_wide_and_pointwise(conv: Node, weights: np.ndarray) -> bool:
     return is_pointwise and weights.size >= tuning.MIN_WEIGHTS_FOR_PER_PIXEL_SCALE
 
 
-def _min_max(x: Term, kept: int) -> tuple[Term, Term]:
-    """The minimum and maximum, extended to include zero, over all but the first `kept` axes."""
-    min_max, shape = x.op("MinMax", kept=kept), (*x.shape[:kept], *[1] * (x.value.rank - kept))
+def _min_max(x: Term, batch_dims: int) -> tuple[Term, Term]:
+    """The minimum and maximum, extended to include zero, over the axes after `batch_dims`."""
+    min_max, shape = (
+        x.op("MinMax", batch_dims=batch_dims),
+        (*x.shape[:batch_dims], *[1] * (x.value.rank - batch_dims)),
+    )
     return min_max.select(0, -1).reshape(*shape), min_max.select(1, -1).reshape(*shape)
 
 

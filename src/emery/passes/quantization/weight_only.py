@@ -28,7 +28,7 @@ def _widens_weights(node: Node) -> bool:
     """Whether the node dequantizes a tensor of rank 2 or more, or casts large half weights."""
     x = node.operands[0]
     is_half = node.op.name == "Cast" and x.dtype in HALF_FLOATS and x.array is not None
-    is_large = x.array is not None and x.array.size >= tuning.MIN_NARROW_WEIGHTS
+    is_large = x.array is not None and x.array.size >= tuning.MIN_LOW_PRECISION_WEIGHTS
     return x.rank > 1 and (node.op.name == "DequantizeLinear" or (is_half and is_large))
 
 
@@ -72,7 +72,7 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
     if (
         not weights
         or weights.quantized.ndim != 2
-        or weights.quantized.size < tuning.MIN_NARROW_WEIGHTS
+        or weights.quantized.size < tuning.MIN_LOW_PRECISION_WEIGHTS
     ):
         return None
     if weights.quantized.dtype not in INT8_TYPES | SUB_BYTE_INTEGERS:
@@ -91,7 +91,7 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
         np.broadcast_to(x[scale_rows].T, quantized.shape[:2]) for x in (weights.scale, zero_points)
     )
     constants = map(rewriter.constant, (packed, *per_block))
-    return rewriter.op("BlockQuantizedMatMul", node.operands[0], *constants, bits=bits, depth=k)
+    return rewriter.op("BlockQuantizedMatMul", node.operands[0], *constants, bits=bits, k=k)
 
 
 def _block_size(weights: QuantizedWeights) -> int | None:
@@ -146,6 +146,6 @@ def dequantize_block_weights(rewriter: Rewriter, node: Node) -> Value | None:
     )
     assert quantized is not None and scales is not None
     weights = dequantize_blocks(
-        quantized, scales, zero_points, node.attributes["bits"], node.attributes["depth"]
+        quantized, scales, zero_points, node.attributes["bits"], node.attributes["k"]
     )
     return rewriter.op("MatMul", node.operands[0], rewriter.constant(weights))

@@ -173,4 +173,4 @@ def _source_positions(positions: Term, size: Size, mode: str) -> Term:
 decompose_gemm = on("Gemm")(decompose)
 
 # The operators that run on the kernels of their parts.
-DECOMPOSED = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")
+DECOMPOSED_OPERATORS = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from emery.base import tuning
 from emery.base.dtypes import FLOATS, I64, INTEGERS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
@@ -17,8 +18,6 @@ _ONE_HOT_MATMULS = (
     call("MatMul", call("Cast", _IS_CLASS), "table"),
     call("MatMul", call("Where", _IS_CLASS, 1.0, 0.0), "table"),
 )
-# A larger table is not worth a second copy, nor the time to transform it at load.
-_MAX_TABLE_ELEMENTS = 2**16
 
 
 @RULES.on("MatMul")
@@ -65,7 +64,11 @@ def fold_elementwise_into_table(rewriter: Rewriter, node: Node) -> Value | None:
     if not gather or gather.op.name != "Gather" or gather.attributes["axis"] != 0:
         return None
     table, ids = gather.operands
-    if table.array is None or table.rank != 2 or table.array.size > _MAX_TABLE_ELEMENTS:
+    if (
+        table.array is None
+        or table.rank != 2
+        or table.array.size > tuning.MAX_REWRITTEN_TABLE_ELEMENTS
+    ):
         return None
     constants = [value for value in node.operands if value is not rows]
     if (

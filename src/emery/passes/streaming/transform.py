@@ -9,15 +9,15 @@ from emery.base.guards import Relation, Requirement
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import remove_dead_code, rewrite
-from emery.ops.checks import with_size
+from emery.ops.checks import shape_with_size
 from emery.passes.simplification.constant_folding import fold_known
-from emery.passes.streaming.clock import FrameCounter, FrameSchedule
-from emery.passes.streaming.flows import (
+from emery.passes.streaming.builder import (
     HistoryBuffer,
     StreamBuilder,
     StreamedTensor,
     not_streamable,
 )
+from emery.passes.streaming.frame_counter import FrameCounter, FrameSchedule
 from emery.passes.streaming.rules import RULES, RuleContext, stream_per_frame
 from emery.passes.streaming.symbolic_sizes import sizes_in
 
@@ -102,7 +102,7 @@ def _stream_input(builder: StreamBuilder, value: Value) -> StreamedTensor | Valu
         )
     count = rate * counter.count(FrameSchedule(counter.length, counter.length))
     builder.graph.inputs.append(
-        chunk := Value(value.name, value.dtype, with_size(value, axes[0], count))
+        chunk := Value(value.name, value.dtype, shape_with_size(value, axes[0], count))
     )
     return StreamedTensor(
         chunk, axes[0], FrameSchedule(rate * counter.length, rate * counter.length), count
@@ -120,7 +120,7 @@ def _stream_node(
         return list(_keep_node(builder, node, context.values))
     if needs_flush:
         raise not_streamable("it needs a result that is known only when the signal ends")
-    if node.new_symbols and node.op.name != "Repeat":
+    if node.new_symbols and node.op.name != "WhileLoop":
         raise not_streamable("the size of its result depends on the data")
     builder.origins, builder.subject = node.origins, repr(node)
     results = RULES[node.op.name](builder, context) if node.op.name in RULES else None
@@ -132,7 +132,7 @@ def _stream_node(
     for item in builder.graph.requirements:
         is_per_call = counter.is_per_call(item.left) or counter.is_per_call(item.right)
         if is_per_call and item.relation is not Relation.AT_LEAST:
-            raise not_streamable("it needs a signal of one certain length")
+            raise not_streamable("it needs a signal of a fixed length")
     builder.graph.requirements.clear()
     return list(results)
 

@@ -97,4 +97,4 @@ def _named_tensors(graph: Graph) -> dict[str, Value]:
     """Return the tensors that can be requested as outputs, by name."""
     values = (value for node in graph.nodes for value in node.outputs)
     is_unnamed = GraphBuilder(graph).is_unnamed
-    return graph.outputs | (graph.named or {v.name: v for v in values if not is_unnamed(v)})
+    return graph.outputs | (graph.source_values or {v.name: v for v in values if not is_unnamed(v)})

@@ -5,7 +5,8 @@ from typing import Any
 
 from emery.api.model import Model
 from emery.base.errors import BackendError
-from emery.formats.opening import ModelSource, onnx_with_weights
+from emery.formats.locating import ModelSource
+from emery.formats.onnx_weights import load_onnx_with_weights
 
 Engine = Callable[[Sequence[str]], dict[str, Any]]
 
@@ -25,7 +26,7 @@ def onnxruntime_engine(source: ModelSource, feeds: Mapping[str, Any], threads: i
         raise BackendError(
             "Emery stands in for onnxruntime here, and would be compared with itself"
         )
-    message = onnx_with_weights(source, "comparing with onnxruntime")
+    message = load_onnx_with_weights(source, "comparing with onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     onnxruntime.disable_telemetry_events()

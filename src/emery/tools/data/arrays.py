@@ -14,7 +14,7 @@ from emery.base.errors import Error, LimitError
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import TensorReader
-from emery.formats.unpacking import Unpacking, check_members
+from emery.formats.unpacking import UnpackBudget, check_member_count
 
 _ZIP_MAGIC = b"PK"
 
@@ -36,8 +36,8 @@ def read_numpy(path: str) -> np.ndarray | dict[str, np.ndarray]:
 def _read_npz(file: IO[bytes], size: int) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(file) as archive:
         members, arrays = archive.infolist(), {}
-        check_members(len(members))
-        Unpacking("its arrays", size).add(sum(member.file_size for member in members))
+        check_member_count(len(members))
+        UnpackBudget("its arrays", size).add(sum(member.file_size for member in members))
         for member in members:
             # Other methods decompress a whole block at once, ignoring the declared size.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -7,7 +7,7 @@ import numpy as np
 
 from emery.base.dtypes import NUMBERS
 from emery.base.errors import DimensionMismatchError, Error
-from emery.formats.files import text_of
+from emery.formats.files import decode_text
 from emery.tools.data.arrays import read_bytes, read_json
 
 
@@ -19,7 +19,7 @@ def read_labels(path: str) -> list[str]:
     if path.lower().endswith(".json"):
         return _labels_from_json(path, read_json(path))
     try:
-        text = text_of(read_bytes(path))
+        text = decode_text(read_bytes(path))
     except UnicodeError as error:
         raise Error(f"{path!r} is not UTF-8 text: {error}") from None
     return [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []

@@ -8,7 +8,7 @@ import soundfile
 
 from emery.base.dtypes import F32, FLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error
-from emery.formats.unpacking import Unpacking
+from emery.formats.unpacking import UnpackBudget
 
 _MAX_CHANNELS = 8
 
@@ -25,7 +25,7 @@ def read_sound(
         raise DtypeMismatchError(f"input {name!r} is {short_name(dtype)}, and takes no sound")
     try:
         with soundfile.SoundFile(io.BytesIO(contents)) as file:
-            Unpacking("the recording", len(contents)).add(
+            UnpackBudget("the recording", len(contents)).add(
                 file.frames * file.channels * F32.itemsize
             )
             samples = file.read(file.frames, "float32", always_2d=True)

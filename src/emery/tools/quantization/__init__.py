@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 from emery.base.errors import Error
-from emery.formats.opening import ModelSource
+from emery.formats.locating import ModelSource
 from emery.tools.quantization.samples import Samples
 
 __all__ = ["QuantizationReport", "quantize"]
@@ -52,7 +52,7 @@ def quantize(
 
     if not isinstance(max_error, Real) or not 0 < float(max_error) < math.inf:
         raise Error(f"max_error must be a positive number, not {max_error!r}")
-    with replacing(Path(output)) as partial:
+    with replace_atomically(Path(output)) as partial:
         search = QuantizationSearch(source, samples, threads)
         best, error = search.find(float(max_error))
         partial.write_bytes(best.contents)

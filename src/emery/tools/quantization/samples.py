@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.arguments import checked_array
+from emery.api.arguments import validate_array
 from emery.api.model import Model
 from emery.base.errors import (
     DimensionMismatchError,
     DtypeMismatchError,
     ExecutionError,
-    unknown_name,
+    unknown_name_error,
 )
 
 Feeds = Mapping[str, Any]
@@ -48,8 +48,8 @@ def _unstack(model: Model, stacks: Feeds) -> list[Feeds]:
     shapes, columns = {item.name: item.shape for item in model.inputs}, {}
     for name, stack in stacks.items():
         if name not in shapes:
-            raise unknown_name("input", name, shapes)
-        array, shape = np.atleast_1d(checked_array(name, stack)), shapes[name]
+            raise unknown_name_error("input", name, shapes)
+        array, shape = np.atleast_1d(validate_array(name, stack)), shapes[name]
         if shape and len(shape) == array.ndim:
             batch = shape[0] if isinstance(shape[0], int) and shape[0] else 1
             count = len(array) // batch

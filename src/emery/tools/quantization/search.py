@@ -11,7 +11,7 @@ from emery.api.load import load, open_model
 from emery.api.model import Model
 from emery.base.errors import LimitError, UnsupportedOperatorError
 from emery.base.locks import cached_property
-from emery.formats.opening import ModelSource
+from emery.formats.locating import ModelSource
 from emery.tools.quantization.calibration import calibrate
 from emery.tools.quantization.qdq import build_qdq_model
 from emery.tools.quantization.samples import (

@@ -10,7 +10,8 @@ from onnx import numpy_helper, version_converter
 
 from emery.base.dtypes import F32
 from emery.base.errors import ModelError
-from emery.formats.opening import ModelSource, onnx_with_weights
+from emery.formats.locating import ModelSource
+from emery.formats.onnx_weights import load_onnx_with_weights
 
 # The first opset whose DequantizeLinear has an axis, and the IR version that it came with.
 _MIN_OPSET, _MIN_IR_VERSION = 13, 7
@@ -44,7 +45,7 @@ def read_for_quantization(source: ModelSource) -> tuple[onnx.ModelProto, bool]:
 
     Also return whether its opset had to be upgraded, which can rename tensors.
     """
-    model = onnx_with_weights(source, "quantizing")
+    model = load_onnx_with_weights(source, "quantizing")
     lists_weights = model.ir_version < 4  # Before IR version 4, weights had to be inputs too.
     opset = max(
         (item.version for item in model.opset_import if item.domain in ("", "ai.onnx")),

@@ -7,7 +7,7 @@ from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32
-from emery.ops.checks import static
+from emery.ops.checks import require_static
 from emery.plan.views import Buffer, View
 
 
@@ -45,7 +45,13 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     )
     builder.add_kernel(
         DecodeScores(
-            batch, rows, kv_length, static(key_size), query.strides, cache_strides(key), formula
+            batch,
+            rows,
+            kv_length,
+            require_static(key_size),
+            query.strides,
+            cache_strides(key),
+            formula,
         ),
         [query, key, *operands],
         "decode scores",
@@ -58,7 +64,7 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
         batch,
         rows,
         kv_length,
-        static(value_size),
+        require_static(value_size),
         scores.strides,
         cache_strides(value),
         sums.strides[:-1],

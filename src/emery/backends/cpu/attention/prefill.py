@@ -67,7 +67,7 @@ def _add_gemm(
         if padded_k != k:
             builder.clear(rounded.slice(-1, k, padded_k - k))
         instructions = (
-            Instruction(Leaf.OPERAND, F32, holds=0),
+            Instruction(Leaf.OPERAND, F32, payload=0),
             Instruction("ToBf16", types.a, (0,), ()),
         )
         builder.add_kernel(

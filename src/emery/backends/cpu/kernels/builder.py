@@ -11,7 +11,7 @@ from emery.codegen.expr import Expr, Index
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import RoutineBuilder
 from emery.codegen.target import Target
-from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, Kernel
+from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, FaultWord, Kernel
 
 
 class KernelSpec(Protocol):
@@ -63,7 +63,8 @@ class KernelBuilder(RoutineBuilder):
     def _report_if(self, condition: Expr, code: int, value: Index, limit: Index) -> None:
         with self.if_(condition):
             record = self.fault_record
-            record[0], record[1], record[2] = code, value, limit
+            record[FaultWord.KIND] = code
+            record[FaultWord.VALUE], record[FaultWord.LIMIT] = value, limit
             self.ret()
 
     def kernel(self, name: str, units: Size, unit_cycles: Size, scratch_bytes: Size = 0) -> Kernel:

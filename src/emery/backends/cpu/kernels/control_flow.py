@@ -7,7 +7,7 @@ from emery.backends.cpu.kernels.loops import vector_loop
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, I64, U8
 from emery.codegen.target import Target
-from emery.plan.kernel import Fault, Kernel
+from emery.plan.kernel import Fault, FaultWord, Kernel
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ class FailRequirements:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [])
-        code.fault_record[0] = int(Fault.UNSUITABLE_SIZES)
+        code.fault_record[FaultWord.KIND] = int(Fault.BROKEN_REQUIREMENT)
         return code.kernel("refuse", 0, 1)

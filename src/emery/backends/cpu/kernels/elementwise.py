@@ -85,7 +85,7 @@ class _TransposingGenerator:
         # This generator loads the transposed input itself, and passes it in as the result.
         instructions = (
             instruction._replace(kind=Leaf.RESULT)
-            if (instruction.kind, instruction.holds) == (Leaf.OPERAND, transposed)
+            if (instruction.kind, instruction.payload) == (Leaf.OPERAND, transposed)
             else instruction
             for instruction in bound.formula.instructions
         )

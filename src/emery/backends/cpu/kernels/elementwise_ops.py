@@ -10,7 +10,7 @@ import numpy as np
 from emery.backends.cpu.kernels.loops import Lanes, reduce_lanes
 from emery.base.dtypes import BOOLEANS, F32, HALF_FLOATS, I8, INTEGERS, U8, DtypeSet, dtype_named
 from emery.codegen import half_floats, vector_math
-from emery.codegen.dot_products import to_bf16_flushing
+from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
 from emery.plan.kernel import Fault
 
@@ -205,7 +205,7 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "BitCast": ElementwiseOp(lambda x, *, to: x.bitcast(to), ARITHMETIC | HALF_FLOATS),
     "FlipSignBit": ElementwiseOp(lambda x: (x ^ -128).bitcast(U8 if x.is_signed else I8), INTEGERS),
     "ToBf16": ElementwiseOp(
-        lambda x: to_bf16_flushing(x, dtype_named("bf16")), NATIVE_FLOATS | HALF_FLOATS
+        lambda x: to_bf16_ftz(x, dtype_named("bf16")), NATIVE_FLOATS | HALF_FLOATS
     ),
     "BitwiseAnd": ElementwiseOp(operator.and_, INTEGERS),
     "BitwiseOr": ElementwiseOp(operator.or_, INTEGERS),

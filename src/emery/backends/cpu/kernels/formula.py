@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
     kind: Leaf | str
     dtype: np.dtype
     inputs: tuple[int | None, ...] = ()
-    holds: Any = None
+    payload: Any = None
 
 
 @dataclass(frozen=True)

@@ -242,9 +242,9 @@ class _GemmGenerator:
         """Compute one register tile, of a whole panel or of the partial last one."""
         code, nr, n = self.code, self.tile.nr, self.spec.n
         whole = n // nr * nr
-        for _ in code.if_possible(whole != 0 and panel.column < code.index(code.size(whole))):
+        for _ in code.folded_if(whole != 0 and panel.column < code.index(code.size(whole))):
             self._compute_whole_panel(rows, panel, prefetch)
-        for _ in code.if_possible(whole != n and panel.column >= code.index(code.size(whole))):
+        for _ in code.folded_if(whole != n and panel.column >= code.index(code.size(whole))):
             self._compute_last_panel(rows, panel, prefetch, code.size(n - whole))
 
     def _compute_last_panel(
@@ -252,10 +252,10 @@ class _GemmGenerator:
     ) -> None:
         """Compute a partial panel: one vector at a time, if it lacks any whole vector."""
         code, tile = self.code, self.tile
-        for _ in code.if_possible(columns_left > tile.nr - tile.lanes):
+        for _ in code.folded_if(columns_left > tile.nr - tile.lanes):
             self._call_microkernel(tile, rows, panel, prefetch)
             self._apply_epilogue(tile, rows, panel.column, columns_left)
-        for _ in code.if_possible(tile.vectors > 1 and columns_left <= tile.nr - tile.lanes):
+        for _ in code.folded_if(tile.vectors > 1 and columns_left <= tile.nr - tile.lanes):
             narrow = replace(tile, vectors=1)
             for first in code.loop(columns_left, step=tile.lanes):
                 self._call_microkernel(

@@ -9,7 +9,7 @@ from emery.backends.cpu.kernels.shuffles import transpose_vectors
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, dtype_named
-from emery.codegen.dot_products import to_bf16_flushing
+from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Index, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.target import Target
@@ -118,7 +118,7 @@ class PackBf16Pairs:
                 for first in range(0, self.nr, lanes):
                     even, odd = ((source + (row * self.nr + first)).load(lanes) for row in rows)
                     low, high = (
-                        to_bf16_flushing(x, dtype_named("bf16"))
+                        to_bf16_ftz(x, dtype_named("bf16"))
                         for x in (even, select(has_partner, odd, 0))
                     )
                     destination = pairs + ((panel_index * pair_count + pair) * self.nr + first)

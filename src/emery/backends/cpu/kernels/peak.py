@@ -13,7 +13,7 @@ _ITERATIONS = 4096
 
 
 @dataclass(frozen=True)
-class Multiplying:
+class PeakFma:
     """Units of multiply-adds in registers. It has no operands."""
 
     units: int

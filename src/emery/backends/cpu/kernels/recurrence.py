@@ -121,7 +121,9 @@ class _RecurrenceGenerator:
         self.rows = minimum(code.size(self.spec.batch) - self.first, self.tile.mr)
         for row in code.loop(self.rows):
             length = self.lengths[self.first + row]
-            code.fail_if(~length.in_range(time_steps + 1), Fault.LENGTH, length, time_steps)
+            code.fail_if(
+                ~length.in_range(time_steps + 1), Fault.SEQUENCE_LENGTH, length, time_steps
+            )
 
     def _select_time_step(self, iteration: Index) -> None:
         """Set the current time, and which of the two hidden states is read and written."""
@@ -211,7 +213,7 @@ class _RecurrenceGenerator:
 
     def _gru(self, at: _StateLanes) -> list[Expr]:
         update, recurrent = self._activate(0, self._gate(at, 0)), self._product(at, 2)
-        if self.cell.variant:
+        if self.cell.is_alternate_form:
             recurrent += at.lanes.load(self.extra) if self.spec.has_extra else 0
             recurrent *= self._activate(0, self._gate(at, 1))
         new = self._activate(1, self._input(at, 2) + recurrent)
@@ -226,7 +228,7 @@ class _RecurrenceGenerator:
 
         old = self._load(at, self.cell_state)
         input_gate = gate_value(0, old)
-        forget_gate = 1.0 - input_gate if self.cell.variant else gate_value(2, old)
+        forget_gate = 1.0 - input_gate if self.cell.is_alternate_form else gate_value(2, old)
         cell_state = forget_gate * old + input_gate * self._activate(1, self._gate(at, 3))
         return [
             gate_value(1, cell_state) * self._activate(2, cell_state, is_clipped=False),

@@ -24,7 +24,7 @@ from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F64, I32, I64
-from emery.base.tree_ensemble import NODE_WORDS, WORD_OF
+from emery.base.tree_ensemble import FIELD_OFFSETS, NODE_WORDS
 from emery.codegen.expr import Expr, Index, minimum
 from emery.codegen.pointer import Pointer
 from emery.codegen.target import Target
@@ -58,14 +58,14 @@ class TreeTraversal:
     trees: int
     branches: int
     targets: int
-    combination: str
+    aggregate: str
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [self.dtype, I32, I32, I32, I32, F64, F64])
         operands = _Operands(*code.operands)
         block_size, group_size = tuning.TREE_BLOCK_SAMPLES, tuning.LOCKSTEP_TREES
         whole = self.trees - self.trees % group_size
-        _, identity = _COMBINE[self.combination]
+        _, identity = _COMBINE[self.aggregate]
         for block in code.loop(code.end, code.begin):
             first = block * block_size
             stop = minimum(first + block_size, code.size(self.samples))
@@ -88,7 +88,7 @@ class TreeTraversal:
         stop: Index,
     ) -> None:
         """Add the votes of `count` trees from `tree`, for the samples from `first` to `stop`."""
-        combine, _ = _COMBINE[self.combination]
+        combine, _ = _COMBINE[self.aggregate]
         for sample in code.loop(stop, first):
             features = operands.samples + sample * code.size(self.sample_stride)
             cursors = [code.variable(operands.roots[tree + i].to(I64)) for i in range(count)]
@@ -108,9 +108,9 @@ class TreeTraversal:
 
 def _child(node: Pointer, features: Pointer) -> Expr:
     """The index of the child to which a node sends a sample."""
-    x = features[node[WORD_OF["feature"]].to(I64)].to(F64)
-    low, high = ((node + WORD_OF[field]).to(F64)[0] for field in ("low", "high"))
+    x = features[node[FIELD_OFFSETS["feature"]].to(I64)].to(F64)
+    low, high = ((node + FIELD_OFFSETS[field]).to(F64)[0] for field in ("low", "high"))
     # The child is found by arithmetic, since a branch here would be mispredicted half the time.
-    inside, outside, missing = (WORD_OF[field] for field in ("inside", "outside", "missing"))
+    inside, outside, missing = (FIELD_OFFSETS[field] for field in ("inside", "outside", "missing"))
     if_inside = ((x >= low) & (x <= high)).to(I64) * (inside - outside)
     return node[if_inside + x.ne(x).to(I64) * (missing - outside) + outside].to(I64)

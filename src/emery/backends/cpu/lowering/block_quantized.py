@@ -24,7 +24,7 @@ from emery.plan.views import Buffer, View
 def _block_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     x, bits = node.operands[0], node.attributes["bits"]
     weights, scales, *zero_points = (v.array for v in node.operands[1:] if v.array is not None)
-    (n, blocks, block_bytes), k = weights.shape, node.attributes["depth"]
+    (n, blocks, block_bytes), k = weights.shape, node.attributes["k"]
     zero_points = [points for points in zero_points if (points != 2 ** (bits - 1)).any()]
     a_dtype = I8 if node.attributes["may_quantize"] else F32
     types = BlockQuantizedTypes(a_dtype, I32, bits, block_bytes * 8 // bits, bool(zero_points))

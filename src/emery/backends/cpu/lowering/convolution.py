@@ -34,7 +34,7 @@ from emery.base.dtypes import F16, F32, I32, INT8_TYPES, U8, lowest
 from emery.base.window import Window
 from emery.codegen.target import Target
 from emery.ir.graph import Graph, Node, Value
-from emery.ops.checks import static
+from emery.ops.checks import require_static
 from emery.ops.windows import sliding_window
 from emery.plan.views import View
 
@@ -56,7 +56,7 @@ def _pool(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     window = sliding_window((*spatial,), **node.attributes)
     if node.op.name.startswith("Max") and _fits_row_kernel(source.shape, window):
         padding = builder.padding_row(
-            np.array(lowest(source.dtype), source.dtype), static(channels)
+            np.array(lowest(source.dtype), source.dtype), require_static(channels)
         )
         _add_row_kernel(builder, source, window, padding, None, epilogue)
         return
@@ -152,7 +152,7 @@ def _is_exact_in_f16(weights: np.ndarray) -> bool:
         with np.errstate(all="ignore"):
             return bool((part.astype(F16) == part).all())
 
-    return weights.size >= tuning.MIN_NARROW_WEIGHTS and fits(weights[0]) and fits(weights)
+    return weights.size >= tuning.MIN_LOW_PRECISION_WEIGHTS and fits(weights[0]) and fits(weights)
 
 
 @lowers("LowPrecisionConvNHWC", epilogue=True)
@@ -210,7 +210,7 @@ def _add_row_kernel(
     (formula, operands), (batch, *_, channels) = epilogue.build(), source.shape
     strides, is_weighted = source.strides[:-1], weights is not None
     spec = DepthwiseRow(
-        is_weighted, batch, static(channels), window, strides, formula, source.dtype
+        is_weighted, batch, require_static(channels), window, strides, formula, source.dtype
     )
     inputs = [source, padding] if weights is None else [source, padding, weights]
     builder.add_kernel(spec, [*inputs, *operands], flops=flops)

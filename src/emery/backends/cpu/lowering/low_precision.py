@@ -12,7 +12,7 @@ from emery.backends.cpu.weight_packing import pack_interleaved_panels
 from emery.base import dim
 from emery.base.dim import Shape
 from emery.base.dtypes import F16, F32, I32
-from emery.codegen.dot_products import u8_shift
+from emery.codegen.dot_products import u8_offset
 from emery.codegen.half_floats import has_f16_conversion
 from emery.ir.graph import Value
 from emery.plan.strides import contiguous_strides
@@ -70,6 +70,6 @@ def compensate_u8_shift(
     builder: PlanBuilder, epilogue: Epilogue, weight_sums: Callable[[], np.ndarray]
 ) -> None:
     """Add back what the sums lose on a target that shifts u8 activations to i8."""
-    if shift := u8_shift(builder.target):
+    if shift := u8_offset(builder.target):
         correction = (weight_sums() * shift).astype(I32)
         epilogue.prepend("Add", Value("offset", I32, correction.shape, correction))

@@ -66,7 +66,7 @@ def _append(builder: PlanBuilder, node: Node) -> None:
     (cache, span, *parts), axis = node.operands, node.attributes["axis"]
     assert span.sizes
     start, length = span.sizes
-    whole = builder.view(cache).moveaxis(node.attributes["tape_axis"], axis)
+    whole = builder.view(cache).moveaxis(node.attributes["buffer_axis"], axis)
     whole.buffer.is_updated_in_place = True
     destinations = whole.slice(axis, start, 0).split(axis, parts)
     for value, destination in zip(parts, destinations, strict=True):

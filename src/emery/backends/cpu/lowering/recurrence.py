@@ -72,5 +72,5 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
 def _fill_with_size(builder: PlanBuilder, shape: Shape, size: Size) -> View:
     """A new i64 tensor in which every element is the value of a size."""
     view = Buffer(I64, shape).view
-    builder.fill(Instruction(Leaf.SIZE, I64, holds=size), view, "lengths")
+    builder.fill(Instruction(Leaf.SIZE, I64, payload=size), view, "lengths")
     return view

@@ -43,12 +43,12 @@ def _reduce(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
 
 @lowers("MinMax")
 def _min_max(builder: PlanBuilder, node: Node) -> None:
-    view, kept = builder.view(node.operands[0]), node.attributes["kept"]
-    if not kept and 1 in view.strides:  # The order does not matter, so a copy may be saved.
+    view, batch_dims = builder.view(node.operands[0]), node.attributes["batch_dims"]
+    if not batch_dims and 1 in view.strides:  # The order does not matter, so a copy may be saved.
         transposed = view.moveaxis(view.strides.index(1), -1)
         view = transposed if transposed.is_contiguous else view
     source, chunk = builder.contiguous(view), tuning.MIN_MAX_CHUNK
-    rows, length = dim.product(view.shape[:kept]), dim.product(view.shape[kept:])
+    rows, length = dim.product(view.shape[:batch_dims]), dim.product(view.shape[batch_dims:])
     if not dim.always_at_most(length, chunk):
         count = 2 * dim.maximum(dim.ceil_divide(length, chunk), 1)
         partial = Buffer(F32, (rows, count)).view

@@ -7,7 +7,7 @@ from emery.base import dim
 from emery.ir.graph import Node
 
 
-@lowers("Forest")
+@lowers("TreeEnsembleScores")
 def _forest(builder: PlanBuilder, node: Node) -> None:
     samples, *tables = map(builder.view, node.operands)
     samples = builder.contiguous_rows(samples)

@@ -107,7 +107,7 @@ class BlockAccumulators:
         """One row's first accumulators. For int8, they correct for the zero points."""
         if not self._is_a_int8:
             return [self._code.constant(0, F32, self._lanes)] * self._vectors
-        offset = dot_products.u8_shift(self._code.target)
+        offset = dot_products.u8_offset(self._code.target)
         a_sum = tail[1].splat(self._lanes)
         if self._types.has_zero_points:
             return [(offset - zero_point) * a_sum for zero_point in self._load_row(zero_points)]

@@ -19,7 +19,7 @@ from emery.formats.nnef.operators.registry import (
 )
 from emery.formats.nnef.syntax import Invocation
 from emery.ir.builder import GraphBuilder
-from emery.ops.checks import check_choice, resolve_axis, static
+from emery.ops.checks import check_choice, require_static, resolve_axis
 from emery.ops.terms import Term
 
 _END = np.iinfo(I64).max
@@ -39,7 +39,7 @@ def _variable(
         raise ModelError(
             f"its shape is {dim.shape_text(shape)}, but its file's is {list(array.shape)}"
         )
-    return Term(build, build.constant(array.reshape(tuple(map(static, shape)))))
+    return Term(build, build.constant(array.reshape(tuple(map(require_static, shape)))))
 
 
 @converts("constant")
@@ -80,7 +80,7 @@ def _stack(values: Terms, axis: int) -> Term:
 
 @converts("unstack")
 def _unstack(value: Term, axis: int) -> list[Term]:
-    return movement.unstack(value, axis, static(value.shape[axis]))
+    return movement.unstack(value, axis, require_static(value.shape[axis]))
 
 
 @converts("split")

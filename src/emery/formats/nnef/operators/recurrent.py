@@ -9,7 +9,7 @@ from emery.formats.common.movement import reverse, split_evenly
 from emery.formats.nnef.operators.registry import as_tensor, converts
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.control import repeat
+from emery.ops.control_flow import counted_loop
 from emery.ops.terms import Term
 
 
@@ -66,7 +66,7 @@ def _scan(
 
     _, first, scan_axis = scanned[0]
     initial = [as_tensor(build, x).value for _, x, _ in state]
-    stacks = repeat(build, build.size(first.shape[scan_axis]), initial, step)[len(state) :]
+    stacks = counted_loop(build, build.size(first.shape[scan_axis]), initial, step)[len(state) :]
     results = [
         _scan_output(Term(build, stack), *attributes)
         for stack, (_, *attributes) in zip(stacks, output, strict=True)

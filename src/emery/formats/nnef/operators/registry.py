@@ -18,7 +18,7 @@ from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.common.movement import stack
 from emery.formats.common.operands import static_sizes
 from emery.formats.nnef.syntax import Invocation, walk
-from emery.ir.attributes import checked_attribute
+from emery.ir.attributes import convert_attribute
 from emery.ir.builder import GraphBuilder
 from emery.ops.terms import Term
 
@@ -70,7 +70,7 @@ def _coerce(build: GraphBuilder, name: str, argument: Any, annotation: Any) -> A
         return [
             size if isinstance(size, dim.Symbolic) else operator.index(size) for size in elements
         ]
-    return checked_attribute(name, argument, annotation)
+    return convert_attribute(name, argument, annotation)
 
 
 def as_tensor(build: GraphBuilder, argument: Any) -> Term:

@@ -11,9 +11,9 @@ from emery.formats.common import images
 from emery.formats.nnef.operators.movement import pad_with_border
 from emery.formats.nnef.operators.registry import Sizes, converts
 from emery.formats.nnef.syntax import Invocation
-from emery.ops.checks import check_choice, check_rank, static
+from emery.ops.checks import check_choice, check_rank, require_static
 from emery.ops.terms import Term
-from emery.ops.windows import per_axis, sliding_window
+from emery.ops.windows import per_axis_attribute, sliding_window
 
 Ints = Sequence[int]
 _COORDINATE_MODES = {
@@ -66,7 +66,9 @@ def _convolution(
     check_rank(input.value, 3)
     explicit_border = None if border in ("constant", "ignore") else border
     x, window = _prepare_window(input, filter.shape[2:], padding, stride, dilation, explicit_border)
-    result = x.op("Conv", filter.cast(x.value.dtype), group=groups or static(x.shape[1]), **window)
+    result = x.op(
+        "Conv", filter.cast(x.value.dtype), group=groups or require_static(x.shape[1]), **window
+    )
     return _add_bias(result, bias)
 
 
@@ -88,7 +90,8 @@ def _transposed_convolution(
     check_choice("border", border, ("constant", "ignore"))
     rank, spans = input.value.rank - 2, []
     strides, dilations = (
-        per_axis("a stride or dilation", given or None, rank, 1) for given in (stride, dilation)
+        per_axis_attribute("a stride or dilation", given or None, rank, 1)
+        for given in (stride, dilation)
     )
     for axis, (size, count) in enumerate(zip(input.shape[2:], filter.shape[2:], strict=True)):
         extent, pads = (count - 1) * dilations[axis] + 1, padding[2 * axis : 2 * axis + 2]
@@ -97,7 +100,9 @@ def _transposed_convolution(
         spans.append(
             (pads[0] if pads else images.same_pad_before(length, extent, strides[axis]), length)
         )
-    groups = groups or static(output_shape[1] if len(output_shape) > rank else input.shape[1])
+    groups = groups or require_static(
+        output_shape[1] if len(output_shape) > rank else input.shape[1]
+    )
     if invocation and invocation.operator == "tract_deconv":  # Output channels first.
         outputs, inputs, *kernel_shape = filter.shape
         grouped = filter.reshape(groups, outputs // groups, inputs, dim.product(kernel_shape))

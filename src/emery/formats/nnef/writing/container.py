@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from emery.base.atomic_files import replacing
+from emery.base.atomic_files import replace_atomically
 from emery.base.errors import Error, UnsupportedOperatorError, list_names
 from emery.formats.nnef.tensors import serialize_tensor
 from emery.formats.nnef.writing.decomposition import decompose, has_static_shapes
@@ -38,7 +38,7 @@ def write_nnef(graph: Graph, path: Path) -> tuple[dict[str, str], dict[str, str]
             (f"{name}.dat", serialize_tensor(array)) for name, array in text.variables.items()
         )
 
-    with replacing(path) as partial:
+    with replace_atomically(path) as partial:
         _write_files(files(), partial, _TAR_MODES[suffix])
     return inputs, outputs
 

@@ -11,9 +11,9 @@ from emery.base.dtypes import BOOL, F32
 from emery.formats.common.images import to_nchw, to_nhwc
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter
-from emery.ops.checks import resolve_axis, static, with_size
+from emery.ops.checks import require_static, resolve_axis, shape_with_size
+from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.ops.movement import axis_slices
-from emery.ops.spatial import NHWC_SUFFIX
 from emery.ops.terms import Term
 
 # Abramowitz and Stegun's 7.1.26, whose error is below 1.5e-7.
@@ -126,7 +126,7 @@ def _split_to_slices(build: Rewriter, node: Node) -> list[Value] | None:
     if node.op.name != "Split":
         return None
     axis = node.attributes["axis"]
-    ends = [0, *itertools.accumulate(static(part.shape[axis]) for part in node.outputs)]
+    ends = [0, *itertools.accumulate(require_static(part.shape[axis]) for part in node.outputs)]
     return [build.slice(node.operands[0], axis, *span) for span in itertools.pairwise(ends)]
 
 
@@ -135,14 +135,16 @@ def _backward_slice(build: Rewriter, node: Node) -> Value | None:
     slices = axis_slices(node.inputs) if node.op.name == "Slice" else None
     if not slices or not any(part.step < 0 for part in slices):
         return None
-    if any(part.step < 0 and not 0 < static(part.length) <= _MAX_SLICES for part in slices):
+    if any(part.step < 0 and not 0 < require_static(part.length) <= _MAX_SLICES for part in slices):
         return None
     x = node.operands[0]
     for axis, (start, step, length) in enumerate(slices):
         if step > 0:
             x = build.op("Slice", x, [start], [start + step * length], [axis], [step])
         else:
-            x = build.op("Gather", x, [start + step * i for i in range(static(length))], axis=axis)
+            x = build.op(
+                "Gather", x, [start + step * i for i in range(require_static(length))], axis=axis
+            )
     return x
 
 
@@ -160,7 +162,7 @@ def _gather_to_slices(build: Rewriter, node: Node) -> Value | None:
         return None
     x = Term(build, node.operands[0])
     axis = resolve_axis(node.attributes["axis"], x.value.rank)
-    size, flat = static(x.shape[axis]), indices.ravel()
+    size, flat = require_static(x.shape[axis]), indices.ravel()
     flat = np.where(flat < 0, flat + size, flat)
     if flat.min() < 0 or flat.max() >= size:
         return None
@@ -169,7 +171,7 @@ def _gather_to_slices(build: Rewriter, node: Node) -> Value | None:
             repeats: list = [times if i == axis + 1 else 1 for i in range(x.value.rank + 1)]
             if times > 1:
                 tiled = x.op("Unsqueeze", [axis + 1]).op("Tile", repeats)
-                x = tiled.reshape(*with_size(x.value, axis, size * times))
+                x = tiled.reshape(*shape_with_size(x.value, axis, size * times))
             parts = (x.slice(axis, *run) for run in runs)
             return x.op_on("Concat", *parts, axis=axis).reshape(*node.output.shape).value
     return None

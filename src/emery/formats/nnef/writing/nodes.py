@@ -11,7 +11,7 @@ from emery.formats.nnef.elementwise import NNEF_NAMES
 from emery.formats.nnef.writing.text import GraphText, nnef_type_name
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
-from emery.ops.checks import resolve_axis, static
+from emery.ops.checks import require_static, resolve_axis
 from emery.ops.movement import axis_slices, pad_amounts, permutation
 from emery.ops.reduction import reduced_axes
 from emery.ops.windows import sliding_window
@@ -128,7 +128,7 @@ def _pool(text: GraphText, node: Node, x: Value) -> str:
             + 1
         )
         # `ceil_mode` needs extra padding, which never counts in an average.
-        extra = max(static(extent - before - window.input_shape[axis] - after), 0)
+        extra = max(require_static(extent - before - window.input_shape[axis] - after), 0)
         padding.append(
             (0, extra) if node.attributes.get("count_include_pad") else (before, after + extra)
         )

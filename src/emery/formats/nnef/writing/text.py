@@ -11,7 +11,7 @@ from emery.base.dim import Size
 from emery.base.dtypes import BOOL, F32, HALF_FLOATS, I64, INTEGERS, short_name
 from emery.base.errors import UnsupportedOperatorError
 from emery.ir.graph import Value
-from emery.ops.checks import static
+from emery.ops.checks import require_static
 
 _KEYWORDS = (
     "version extension graph fragment tensor integer scalar logical string true false for in if "
@@ -79,7 +79,9 @@ class GraphText:
         """Return the identifier of `value`, reshaped to `shape` if that is given."""
         if shape is not None and tuple(shape) != value.shape:
             if value.array is not None:
-                return self._variable(value.name, value.array.reshape(tuple(map(static, shape))))
+                return self._variable(
+                    value.name, value.array.reshape(tuple(map(require_static, shape)))
+                )
             return self.reshape(self.tensor(value), value.rank, shape)
         if value not in self.names:
             assert value.array is not None

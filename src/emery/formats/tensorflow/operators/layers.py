@@ -13,8 +13,8 @@ from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.operators.registry import converts
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.checks import check_choice, check_positive, check_rank, static
-from emery.ops.control import repeat
+from emery.ops.checks import check_choice, check_positive, check_rank, require_static
+from emery.ops.control_flow import counted_loop
 from emery.ops.terms import Term
 
 _PADDINGS = {"SAME": "SAME_UPPER", "VALID": "VALID", "EXPLICIT": "NOTSET"}
@@ -77,9 +77,9 @@ def _convolution(
     layout = _DataFormat(data_format)
     nchw, (*kernel, inputs, outputs) = layout.to_nchw(x), weights.shape
     if node.op_type == "DepthwiseConv2dNative":
-        group, weights = static(inputs), weights.reshape(*kernel, 1, inputs * outputs)
+        group, weights = require_static(inputs), weights.reshape(*kernel, 1, inputs * outputs)
     else:
-        group = nchw.shape[1] // static(inputs) if isinstance(nchw.shape[1], int) else 1
+        group = nchw.shape[1] // require_static(inputs) if isinstance(nchw.shape[1], int) else 1
     window = layout.window(strides, padding, explicit_paddings)
     window["dilations"] = layout.spatial_only("dilations", dilations) or None
     return layout.from_nchw(nchw.op("Conv", _to_oihw(weights), group=group, **window))
@@ -113,7 +113,7 @@ def _transposed_convolution(
     channels = (
         output_shape[-1 if data_format.endswith("C") else 1] if len(output_shape) > rank else None
     )
-    group = channels // static(iohw.shape[1]) if isinstance(channels, int) else 1
+    group = channels // require_static(iohw.shape[1]) if isinstance(channels, int) else 1
     attributes = {"strides": spatial_strides, "dilations": dilation_rates, "group": group}
     return layout.from_nchw(images.conv_transpose(layout.to_nchw(x), iohw, spans, **attributes))
 
@@ -264,5 +264,5 @@ def _lstm(
 
     count = seq_len_max.cast(I64)
     states = [state.reshape(x.shape[1], width).value for state in (initial_cell, initial_hidden)]
-    stacks = repeat(x.build, x.build.size(x.shape[0]), states, step)[len(states) :]
+    stacks = counted_loop(x.build, x.build.size(x.shape[0]), states, step)[len(states) :]
     return [Term(x.build, stack) for stack in stacks]

@@ -50,7 +50,7 @@ def _random_words(shape: Term, node: TfNode, seeds: tuple[int, int], count: int)
     """Generate `count` 32-bit words for each element, along a new last axis."""
     stream = node.cache.setdefault("stream", _Philox(*seeds)) if any(seeds) else None
     like = shape.op_on("Expand", shape.build.constant(False), shape.cast(I64))
-    return like.op("RandomWords", words=count, stream=stream)
+    return like.op("RandomBits", words=count, stream=stream)
 
 
 def _to_unit_float(words: Term) -> Term:

@@ -15,7 +15,7 @@ from emery.base.errors import UnsupportedOperatorError
 from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.tensors import UnsupportedDtype, require_supported
 from emery.formats.tensorflow.values import TfValue
-from emery.ir.attributes import checked_attribute
+from emery.ir.attributes import convert_attribute
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.terms import Term
@@ -58,7 +58,7 @@ def convert(build: GraphBuilder, node: TfNode, operands: Sequence[TfValue]) -> l
                 if isinstance(available[name], UnsupportedDtype)
                 else available[name]
             )
-            attributes[name] = checked_attribute(name, value, parameter.annotation)
+            attributes[name] = convert_attribute(name, value, parameter.annotation)
     for name, value in node.attributes.items():
         # TensorFlow adds attributes over time, and leaves them off or empty by default.
         is_type = isinstance(value, np.dtype | UnsupportedDtype)

@@ -14,8 +14,8 @@ from emery.formats.tflite.graphs import TfliteOperator
 from emery.formats.tflite.operators import quantization
 from emery.formats.tflite.operators.registry import activation_bounds, converts
 from emery.ir.graph import Value
-from emery.ops.checks import check_positive, static
-from emery.ops.control import repeat
+from emery.ops.checks import check_positive, require_static
+from emery.ops.control_flow import counted_loop
 from emery.ops.terms import Term
 
 _PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
@@ -92,8 +92,8 @@ def _convolution(
         nchw, oihw = images.to_nchw(x), weights.transpose(*order)
         channels = x.shape[3]
         if not isinstance(channels, int):
-            channels = static(oihw.shape[1 if operator.opcode == "CONV_2D" else 0])
-        group = channels // static(oihw.shape[1])
+            channels = require_static(oihw.shape[1 if operator.opcode == "CONV_2D" else 0])
+        group = channels // require_static(oihw.shape[1])
         result = nchw.op(
             f"Conv{suffix}",
             oihw,
@@ -223,7 +223,8 @@ def _lstm(operator: TfliteOperator, x: Term, *operands: Any) -> list[Term]:
     # The IR's LSTM clips the gates' inputs, and has no way to clip its cell state.
     states = [state.reshape(gates.shape[1], width).value for state in (hidden_state, cell_state)]
     hidden, cell, sequence = (
-        Term(build, value) for value in repeat(build, build.size(gates.shape[0]), states, step)
+        Term(build, value)
+        for value in counted_loop(build, build.size(gates.shape[0]), states, step)
     )
     sequence = sequence if options["time_major"] else sequence.transpose(1, 0, 2)
     return [sequence, hidden.reshape(*hidden_state.shape), cell.reshape(*cell_state.shape)]

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from emery.ir.graph import Graph, Value
-from emery.ops.independence import mixed_axes
-from emery.passes.streaming.clock import FrameSchedule
-from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.ops.axis_mixing import mixed_axes
+from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.frame_counter import FrameSchedule
 from emery.passes.streaming.rules.registry import RuleContext
 from emery.passes.streaming.symbolic_sizes import sizes_in
 
@@ -17,7 +17,7 @@ def stream_per_frame(builder: StreamBuilder, context: RuleContext) -> list[Strea
             if (mixed := mixed_axes(context.node, index)) is None:
                 raise not_streamable("Emery knows no way to compute it frame by frame")
             if item.axis in mixed:
-                raise not_streamable("it needs the whole axis of time at once")
+                raise not_streamable("it needs the whole time axis at once")
     return rebuild_on_chunks(builder, context)
 
 
@@ -40,7 +40,7 @@ def rebuild_on_chunks(builder: StreamBuilder, context: RuleContext) -> list[Stre
         if len(axes) > 1:
             raise not_streamable("it pairs each frame with every other")
         if not axes or value.shape[axes[0]] != first.outer * first.count:
-            raise not_streamable("it needs a signal of one certain length")
+            raise not_streamable("it needs a signal of a fixed length")
         results.append(replace(first, value=value, axis=axes[0]))
     return results
 

@@ -4,9 +4,9 @@ from emery.base.dim import Size
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import rewrite
 from emery.ir.types import TensorType
-from emery.ops.checks import with_size
+from emery.ops.checks import shape_with_size
 from emery.passes.simplification.constant_folding import fold_known
-from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable
 from emery.passes.streaming.rules.per_frame import check_length_unused
 from emery.passes.streaming.rules.registry import (
     Results,
@@ -56,14 +56,14 @@ def _cumulative(builder: StreamBuilder, context: RuleContext) -> Results | None:
     x, is_product = require_unmerged(tensor).value, node.op.name == "CumProd"
     combine, reduce = ("Mul", "ReduceProd") if is_product else ("Add", "ReduceSum")
     total, name = builder.load_state(
-        builder.full(is_product, x.dtype, with_size(x, tensor.axis, 1))
+        builder.full(is_product, x.dtype, shape_with_size(x, tensor.axis, 1))
     )
     builder.store_state(name, builder.op(combine, total, builder.op(reduce, x, [tensor.axis])))
     within_chunk = builder.op(node.op.name, x, node.operands[1], **node.attributes)
     return [tensor.with_value(builder.op(combine, total, within_chunk))]
 
 
-@streaming_rule("Repeat")
+@streaming_rule("WhileLoop")
 def _scan(builder: StreamBuilder, context: RuleContext) -> Results | None:
     """Stream a loop that reads one frame of each signal in each iteration, as a Scan does."""
     node, body = context.node, context.node.bodies["body"]
@@ -98,9 +98,11 @@ def _scan(builder: StreamBuilder, context: RuleContext) -> Results | None:
         for x in context.inputs[2 + carried :]
     )
     types = [value.type for value in node.outputs[:carried]]
-    types += [TensorType(v.dtype, with_size(v, 0, first.count)) for v in node.outputs[carried:]]
+    types += [
+        TensorType(v.dtype, shape_with_size(v, 0, first.count)) for v in node.outputs[carried:]
+    ]
     inputs = [builder.size(first.count), condition, *(value for value, _ in states), *captures]
-    results = builder.apply("Repeat", inputs, node.attributes | {"types": types})
+    results = builder.apply("WhileLoop", inputs, node.attributes | {"types": types})
     for (_, name), value in zip(states, results, strict=False):
         builder.store_state(name, value)
     return [

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from emery.ir.graph import Node, Value
-from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable
 
 # A plain `Value` either does not depend on the signal, or is valid only after the flush.
 StreamOperand = StreamedTensor | Value | None

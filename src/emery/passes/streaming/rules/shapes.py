@@ -6,9 +6,9 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import INTEGERS
 from emery.ir.graph import Value
-from emery.ops.checks import with_size
-from emery.passes.streaming.clock import FrameSchedule
-from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.ops.checks import shape_with_size
+from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.frame_counter import FrameSchedule
 from emery.passes.streaming.rules.per_frame import check_length_unused, rebuild_on_chunks
 from emery.passes.streaming.rules.registry import RuleContext, streaming_rule
 
@@ -59,7 +59,7 @@ def _reshape(builder: StreamBuilder, context: RuleContext) -> list[StreamedTenso
         value, count = _regroup(builder, tensor, dim.product(result.shape[axis + 1 :]), schedule)
     else:
         value, schedule = tensor.value, FrameSchedule(ready, total)
-    value = builder.reshape(value, with_size(result, axis, outer * count))
+    value = builder.reshape(value, shape_with_size(result, axis, outer * count))
     is_uniform = tensor.is_uniform and old == new
     return [StreamedTensor(value, axis, schedule, count, outer, is_uniform=is_uniform)]
 
@@ -95,9 +95,9 @@ def _expand(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
     axis = _time_axis(builder, result)
     if isinstance(x, Value):
         if axis >= result.rank - x.rank and x.shape[axis - result.rank] != 1:
-            raise not_streamable("it needs a signal of one certain length")
+            raise not_streamable("it needs a signal of a fixed length")
         count = builder.counter.count(schedule := _generated_schedule(builder, result.shape[axis]))
-        uniform = builder.op("Expand", x, [*with_size(result, axis, count)])
+        uniform = builder.op("Expand", x, [*shape_with_size(result, axis, count)])
         return [StreamedTensor(uniform, axis, schedule, count, is_uniform=True)]
     assert x
     if axis - result.rank != x.axis - x.value.rank:
@@ -110,7 +110,7 @@ def _expand(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
             result.shape[axis],
             "the lengths of signals that are combined",
         )
-    expanded = builder.op("Expand", x.value, [*with_size(result, axis, x.outer * x.count)])
+    expanded = builder.op("Expand", x.value, [*shape_with_size(result, axis, x.outer * x.count)])
     return [StreamedTensor(expanded, axis, x.schedule, x.count, x.outer)]
 
 

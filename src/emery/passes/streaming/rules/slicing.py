@@ -7,8 +7,13 @@ from emery.base.dim import Size
 from emery.base.guards import Relation
 from emery.ir.graph import Value
 from emery.ops.movement import AxisSlice, axis_slices, pad_amounts
-from emery.passes.streaming.clock import FrameSchedule
-from emery.passes.streaming.flows import FrameSource, StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.builder import (
+    FrameSource,
+    StreamBuilder,
+    StreamedTensor,
+    not_streamable,
+)
+from emery.passes.streaming.frame_counter import FrameSchedule
 from emery.passes.streaming.rules.registry import RuleContext, require_unmerged, streaming_rule
 
 
@@ -25,13 +30,13 @@ def _slice_time(
         start * axis_slice.length,
         "the slice's starts in a short and a long signal",
     )
-    arrived = dim.ceil_divide(require_unmerged(tensor).schedule.lead - start, step)
+    arrived = dim.ceil_divide(require_unmerged(tensor).schedule.ready - start, step)
     schedule = FrameSchedule(
         dim.minimum(arrived, counter.steady_state(axis_slice.length)), axis_slice.length
     )
     count, first = counter.count(schedule), start + counter.frames_before(schedule) * step
     # Frames are buffered only if they may yet turn out to be among those sliced off the end.
-    if schedule.lead == arrived or isinstance(counter.steady_state(axis_slice.length), int):
+    if schedule.ready == arrived or isinstance(counter.steady_state(axis_slice.length), int):
         skipped = dim.minimum(
             dim.maximum(first - counter.frames_before(tensor.schedule), 0),
             counter.expand(tensor.count),
@@ -131,7 +136,7 @@ def _pad_by_repeating(
     builder.require_at_flush(tensor.schedule.total, max(first, last), what, Relation.AT_LEAST)
     # No frame is ready until the start padding is, and from then on there is no delay.
     ready = dim.minimum(
-        tensor.schedule.lead, (first + before) * (tensor.schedule.lead - first + 1) - before
+        tensor.schedule.ready, (first + before) * (tensor.schedule.ready - first + 1) - before
     )
     schedule = FrameSchedule(ready, tensor.schedule.total)
     start, next_start = (
@@ -192,16 +197,16 @@ def _concat_streamed(
     """
     counter = builder.counter
     length = counter.steady_state(first.schedule.total)
-    if not isinstance(length, int) or counter.steady_state(first.schedule.lead) != length:
+    if not isinstance(length, int) or counter.steady_state(first.schedule.ready) != length:
         raise not_streamable(
             "one of its inputs can start only when the whole of another has passed"
         )
-    first_is_over = dim.minimum(dim.maximum(first.schedule.lead - length + 1, 0), 1)
+    first_is_over = dim.minimum(dim.maximum(first.schedule.ready - length + 1, 0), 1)
     delayed = FrameSchedule(
-        first_is_over * dim.maximum(second.schedule.lead, 0), second.schedule.total
+        first_is_over * dim.maximum(second.schedule.ready, 0), second.schedule.total
     )
     parts = first.value, builder.delay(second, delayed, counter.count(delayed)).value
     schedule = FrameSchedule(
-        first.schedule.lead + delayed.lead, first.schedule.total + delayed.total
+        first.schedule.ready + delayed.ready, first.schedule.total + delayed.total
     )
     return builder.concat(first, parts, schedule)

@@ -7,10 +7,10 @@ from emery.base.dim import Size
 from emery.base.dtypes import lowest
 from emery.base.window import Window
 from emery.ir.graph import Value
-from emery.ops.checks import static
+from emery.ops.checks import require_static
 from emery.ops.windows import sliding_window
-from emery.passes.streaming.clock import FrameSchedule
-from emery.passes.streaming.flows import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable
+from emery.passes.streaming.frame_counter import FrameSchedule
 from emery.passes.streaming.rules.per_frame import check_length_unused
 from emery.passes.streaming.rules.registry import RuleContext, require_unmerged, streaming_rule
 
@@ -26,7 +26,7 @@ def _buffer_windows(
     windows, even if it is zero.
     """
     counter = builder.counter
-    schedule = FrameSchedule((tensor.schedule.lead - extent) // stride + 1, total)
+    schedule = FrameSchedule((tensor.schedule.ready - extent) // stride + 1, total)
     if extent == stride == 1:
         return tensor
     length = counter.count(schedule) * stride + max(extent - stride, 0)
@@ -47,7 +47,7 @@ def _window(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
     attributes = dict(node.attributes)
     spatial_axis = tensor.axis - _FIRST_SPATIAL_AXIS
     if name.startswith("Conv"):
-        attributes["kernel_shape"] = tuple(map(static, node.operands[1].shape[2:]))
+        attributes["kernel_shape"] = tuple(map(require_static, node.operands[1].shape[2:]))
     window = sliding_window(node.operands[0].shape[2:], **attributes)
     extent = (window.kernel_shape[spatial_axis] - 1) * window.dilations[spatial_axis] + 1
     stride = window.strides[spatial_axis]

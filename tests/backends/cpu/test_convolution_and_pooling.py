@@ -65,7 +65,7 @@ def test_direct_convolution(monkeypatch, case, is_constant):
     proto = net.model(
         net.Relu(net.Conv(x, weights_operand, small_integers(shape[0]), **attributes))
     )
-    check, peer = checker(proto, share=0), onnxruntime_session(proto)
+    check, peer = checker(proto, tolerance=0), onnxruntime_session(proto)
     for batch, spatial in zip((1, 3, 2), SPATIAL_SIZES, strict=True):
         feeds = {"x": small_integers(batch, channels, *spatial[:rank])}
         feeds |= {} if is_constant else {"weights": weights}

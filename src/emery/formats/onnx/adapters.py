@@ -17,8 +17,8 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import resolve_axis
-from emery.ops.control import scan_batches
-from emery.ops.normalization import inverse_root_mean_square, layer_statistics, stashed
+from emery.ops.control_flow import scan_opset8
+from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
 from emery.ops.terms import Term
 
 
@@ -76,8 +76,10 @@ ADAPTERS: dict[str, Adapter] = {}
 
 
 def is_supported(op_type: str) -> bool:
+    if op_type in ADAPTERS:
+        return True
     operator = OPERATORS.get(op_type)
-    return op_type in ADAPTERS or bool(operator and Trait.INTERNAL not in operator.traits)
+    return bool(operator and Trait.INTERNAL not in operator.traits)
 
 
 def convert(node: OnnxNode) -> list[Value]:
@@ -194,7 +196,9 @@ def _split(node: OnnxNode) -> None:
         raise ModelError(f"num_outputs is {node.attributes['num_outputs']}, but it has {count}")
 
 
-_REDUCTIONS = [name for name, operator in OPERATORS.items() if Trait.REDUCTION in operator.traits]
+_REDUCTIONS = [
+    name for name, operator in OPERATORS.loaded.items() if Trait.REDUCTION in operator.traits
+]
 
 
 @_adapts("Squeeze", "Unsqueeze", *_REDUCTIONS)
@@ -242,7 +246,7 @@ def _batch_normalization(node: OnnxNode) -> list[Value] | None:
         ]
     statistics = []
     if is_training:
-        batch = stashed(build, node.operand(0))
+        batch = to_stash_type(build, node.operand(0))
         axes = [0, *range(2, batch.value.rank)]
         mean = batch.op("ReduceMean", axes)
         variance = ((batch - mean) * (batch - mean)).op("ReduceMean", axes)
@@ -269,7 +273,7 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
 @_adapts("SimplifiedLayerNormalization")
 def _simplified_layer_normalization(node: OnnxNode) -> list[Value]:
     """Adapt onnxruntime's name for RMSNormalization, which it puts in the default domain."""
-    results, x = node.emit("RMSNormalization"), stashed(node.builder, node.operand(0))
+    results, x = node.emit("RMSNormalization"), to_stash_type(node.builder, node.operand(0))
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
     return [*results, inverse_root_mean_square(x, axis, epsilon).value]
 
@@ -353,4 +357,4 @@ def _scan(node: OnnxNode) -> list[Value] | None:
         return None
     node.attributes["scan_input_directions"] = node.attributes.pop("directions", None)
     lengths, *inputs = node.inputs
-    return scan_batches(node.builder, lengths, inputs, **node.attributes)
+    return scan_opset8(node.builder, lengths, inputs, **node.attributes)

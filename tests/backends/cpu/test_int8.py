@@ -9,13 +9,13 @@ import pytest
 import emery
 from emery.codegen.target import AVX512
 from tests.support.net import Net, assert_close, assert_native, checker, floats
-from tests.support.quantized import levels
+from tests.support.quantized import random_quantized
 
 SIGNS = list(itertools.product([np.uint8, np.int8], repeat=2))
 
 
 def exact_checker(net, *outputs):
-    return checker(net.model(*outputs), share=0)
+    return checker(net.model(*outputs), tolerance=0)
 
 
 def test_sums_of_pairs_do_not_saturate():
@@ -40,29 +40,38 @@ def test_matrices(a_type, b_type, k, n):
     net = Net()
     x, zero_point = net.input("x", ["n", k], a_type), net.input("zero", [], a_type)
     check = exact_checker(
-        net, net.MatMulInteger(x, levels(b_type, k, n), zero_point, levels(b_type, n))
+        net,
+        net.MatMulInteger(
+            x, random_quantized(b_type, k, n), zero_point, random_quantized(b_type, n)
+        ),
     )
     for rows in (0, 1, 5, 7, 25):
-        check(levels(a_type, rows, k), levels(a_type))
+        check(random_quantized(a_type, rows, k), random_quantized(a_type))
 
 
 def test_vectors_batches_and_a_zero_point_for_each_row():
     net = Net()
     x, vector = net.input("x", [3, 10], np.uint8), net.input("v", [10], np.int8)
-    by_row = net.MatMulInteger(x, levels(np.int8, 2, 10, 6), levels(np.uint8, 3))
-    check = exact_checker(
-        net, by_row, net.MatMulInteger(vector, levels(np.uint8, 2, 10, 6), np.int8(3), np.uint8(9))
+    by_row = net.MatMulInteger(
+        x, random_quantized(np.int8, 2, 10, 6), random_quantized(np.uint8, 3)
     )
-    check(levels(np.uint8, 3, 10), levels(np.int8, 10))
+    check = exact_checker(
+        net,
+        by_row,
+        net.MatMulInteger(vector, random_quantized(np.uint8, 2, 10, 6), np.int8(3), np.uint8(9)),
+    )
+    check(random_quantized(np.uint8, 3, 10), random_quantized(np.int8, 10))
 
 
 @pytest.mark.parametrize(("a_type", "b_type"), SIGNS)
 def test_two_inputs(a_type, b_type):
     net = Net()
     a, b = net.input("a", ["b", "m", "k"], a_type), net.input("b", ["k", "n"], b_type)
-    check = exact_checker(net, net.MatMulInteger(a, b, levels(a_type), levels(b_type, seed=1)))
+    check = exact_checker(
+        net, net.MatMulInteger(a, b, random_quantized(a_type), random_quantized(b_type, seed=1))
+    )
     for batch, m, k, n in [(1, 1, 1, 1), (2, 7, 9, 70), (1, 3, 0, 2), (2, 2, 600, 5)]:
-        check(levels(a_type, batch, m, k), levels(b_type, k, n))
+        check(random_quantized(a_type, batch, m, k), random_quantized(b_type, k, n))
 
 
 @pytest.mark.parametrize(
@@ -83,11 +92,15 @@ def test_convolutions(a_type, b_type, channels, weights_shape, window):
     net = Net()
     x, zero_point = net.input("x", ["n", channels, "h", "w"], a_type), net.input("zero", [], a_type)
     y = net.ConvInteger(
-        x, levels(b_type, *weights_shape), zero_point, levels(b_type, weights_shape[0]), **window
+        x,
+        random_quantized(b_type, *weights_shape),
+        zero_point,
+        random_quantized(b_type, weights_shape[0]),
+        **window,
     )
     check = exact_checker(net, y)
     for shape in [(1, channels, 5, 5), (2, channels, 9, 12)]:
-        check(levels(a_type, *shape), levels(a_type))
+        check(random_quantized(a_type, *shape), random_quantized(a_type))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
@@ -144,9 +157,9 @@ def quantize_dequantize(net, x, scale, zero_point):
 
 def quantized_conv(net, x, scale, *shape, **window):
     scales = np.float32(2.0 ** -np.resize([7, 8], shape[0]))
-    weights = net.DequantizeLinear(levels(np.int8, *shape), scales, axis=0)
+    weights = net.DequantizeLinear(random_quantized(np.int8, *shape), scales, axis=0)
     bias = net.DequantizeLinear(
-        levels(np.int8, shape[0]).astype(np.int32) * 9, scales * scale, axis=0
+        random_quantized(np.int8, shape[0]).astype(np.int32) * 9, scales * scale, axis=0
     )
     return net.Conv(x, weights, bias, **window)
 
@@ -168,7 +181,9 @@ def test_a_residual_network_in_qdq_form_stays_in_integers():
         for source, shape, more in [(padded, (16, 1, 3, 3), {"group": 16}), (x, (16, 16, 1, 1), {})]
     ]
     rows = net.Flatten(quantize_dequantize(net, net.Add(*branches), 0.5, np.uint8(90)))
-    weights = net.DequantizeLinear(levels(np.uint8, 5, 16 * 144) // 8, 2.0**-6, np.uint8(17))
+    weights = net.DequantizeLinear(
+        random_quantized(np.uint8, 5, 16 * 144) // 8, 2.0**-6, np.uint8(17)
+    )
     check = exact_checker(net, net.Gemm(rows, weights, transB=1))
     assert len(np.unique(check(floats(2, 3, 12, 12)))) == 10
     kinds = {kind for step in check.model.steps for kind in step.name.split()[0].split("+")}
@@ -180,8 +195,11 @@ def test_requantized_values_match_the_portable_code(monkeypatch):
     net = Net()
     x, zero_point = net.input("x", [1, 32, 9, 9], np.uint8), np.uint8(7)
     for seed in range(3):
-        weights, scales = levels(np.int8, 32, 32, 3, 3, seed=seed), np.abs(floats(32)) / 700 + 1e-4
-        bias = levels(np.int8, 32).astype(np.int32)
+        weights, scales = (
+            random_quantized(np.int8, 32, 32, 3, 3, seed=seed),
+            np.abs(floats(32)) / 700 + 1e-4,
+        )
+        bias = random_quantized(np.int8, 32).astype(np.int32)
         x = net.QLinearConv(
             x,
             0.1,
@@ -194,7 +212,7 @@ def test_requantized_values_match_the_portable_code(monkeypatch):
             bias,
             pads=[1] * 4,
         )
-    model, image = net.load(x), levels(np.uint8, 1, 32, 9, 9)
+    model, image = net.load(x), random_quantized(np.uint8, 1, 32, 9, 9)
     assert_native(model)
     monkeypatch.undo()
     monkeypatch.setenv("EMERY_TARGET", "portable")
@@ -206,8 +224,8 @@ def test_requantized_values_match_the_portable_code(monkeypatch):
 def test_storing_a_single_last_byte_leaves_its_neighbors_alone(target, group_channels):
     net, scale, zero_point = Net(21), np.float32(0.02), np.uint8(120)
     x = net.Transpose(net.input("x", ["n", 5, 16], np.uint8), perm=[0, 2, 1])
-    weights = levels(np.int8, 2 * group_channels, 8, 3), np.float32(0.002), np.int8(0)
+    weights = random_quantized(np.int8, 2 * group_channels, 8, 3), np.float32(0.002), np.int8(0)
     y = net.QLinearConv(x, scale, zero_point, *weights, scale, zero_point, group=2)
-    proto, x = net.model(net.Transpose(y, perm=[0, 2, 1])), levels(np.uint8, 2, 5, 16)
+    proto, x = net.model(net.Transpose(y, perm=[0, 2, 1])), random_quantized(np.uint8, 2, 5, 16)
     results = [emery.load(proto, backend=b).run({"x": x}) for b in ("native", "reference")]
     np.testing.assert_equal(*results)

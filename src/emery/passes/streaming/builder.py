@@ -13,8 +13,8 @@ from emery.base.errors import UnsupportedOperatorError
 from emery.base.guards import Relation, Requirement
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
-from emery.ops.checks import with_size
-from emery.passes.streaming.clock import FrameCounter, FrameSchedule
+from emery.ops.checks import shape_with_size
+from emery.passes.streaming.frame_counter import FrameCounter, FrameSchedule
 
 # Builds frames to add at one end of a tensor, given the index of the first and their count.
 FrameSource = Callable[[Size, Size], Value]
@@ -109,13 +109,13 @@ class StreamBuilder(GraphBuilder):
         history = self._add_input(tensor.value.dtype, (length, *shape[:axis], *shape[axis + 1 :]))
         self.histories.append(HistoryBuffer(history.name, *map(counter.name, sizes)))
         span = [counter.as_symbol(held), length]
-        appended = self.op("AppendInPlace", history, span, *parts, axis=axis, tape_axis=0)
+        appended = self.op("AppendInPlace", history, span, *parts, axis=axis, buffer_axis=0)
         frames = self.slice_frames(appended, axis, counter.as_symbol(skipped), count)
         return self.transpose(frames, np.argsort(order).tolist())
 
     def delay(self, tensor: StreamedTensor, schedule: FrameSchedule, count: Size) -> StreamedTensor:
         """Delay a tensor to a schedule that is no earlier, with `count` as its frame count."""
-        if (tensor.schedule.lead, tensor.count) == (schedule.lead, count):
+        if (tensor.schedule.ready, tensor.count) == (schedule.ready, count):
             return replace(tensor, schedule=schedule)
         if tensor.outer != 1:
             shape, axis = tensor.value.shape, tensor.axis
@@ -126,10 +126,10 @@ class StreamBuilder(GraphBuilder):
                 StreamedTensor(split, axis + 1, tensor.schedule, tensor.count), schedule, count
             )
             merged = self.reshape(
-                delayed.value, with_size(tensor.value, axis, tensor.outer * count)
+                delayed.value, shape_with_size(tensor.value, axis, tensor.outer * count)
             )
             return StreamedTensor(merged, axis, schedule, count, tensor.outer)
-        if tensor.schedule.lead == schedule.lead:
+        if tensor.schedule.ready == schedule.ready:
             return tensor.with_value(
                 self.slice_frames(tensor.value, tensor.axis, 0, count), schedule
             )
@@ -140,8 +140,8 @@ class StreamBuilder(GraphBuilder):
 
     def align(self, tensors: Sequence[StreamedTensor]) -> list[StreamedTensor]:
         """Delay all the tensors to the schedule of the latest one."""
-        ready = dim.minimum(*(tensor.schedule.lead for tensor in tensors))
-        latest = next((tensor for tensor in tensors if tensor.schedule.lead == ready), None)
+        ready = dim.minimum(*(tensor.schedule.ready for tensor in tensors))
+        latest = next((tensor for tensor in tensors if tensor.schedule.ready == ready), None)
         schedule = FrameSchedule(ready, (latest or tensors[0]).schedule.total)
         for tensor in tensors:
             self.require_length(tensor, schedule.total)
@@ -172,7 +172,7 @@ class StreamBuilder(GraphBuilder):
             return tensor
         counter = self.counter
         schedule = FrameSchedule(
-            tensor.schedule.lead + before, tensor.schedule.total + before + after
+            tensor.schedule.ready + before, tensor.schedule.total + before + after
         )
         parts = list(tensor.parts or (tensor.value,))
         if before != 0:
@@ -190,7 +190,9 @@ class StreamBuilder(GraphBuilder):
 
         def padding(_: Size, count: Size) -> Value:
             return self.op(
-                "Expand", self.reshape(fill, ()), [*with_size(tensor.value, tensor.axis, count)]
+                "Expand",
+                self.reshape(fill, ()),
+                [*shape_with_size(tensor.value, tensor.axis, count)],
             )
 
         return self.extend(tensor, before, padding, after, padding)

@@ -9,13 +9,17 @@ from emery.codegen.dot_products import has_bf16
 from emery.codegen.half_floats import has_f16_conversion
 from emery.tools.inspection import weight_bytes
 from tests.support.net import Net, assert_close, assert_native, checker, floats, small_integers
-from tests.support.quantized import distance, levels
+from tests.support.quantized import random_quantized, relative_error
 
 
 def matmul_nbits(bits, k, n, block_size, has_zero_points, accuracy_level):
     net, blocks = Net(), -(-k // block_size)
-    zero_points = levels(np.uint8, n, -(-blocks * bits // 8)) if has_zero_points else None
-    weights = levels(np.uint8, n, blocks, block_size * bits // 8), floats(n * blocks), zero_points
+    zero_points = random_quantized(np.uint8, n, -(-blocks * bits // 8)) if has_zero_points else None
+    weights = (
+        random_quantized(np.uint8, n, blocks, block_size * bits // 8),
+        floats(n * blocks),
+        zero_points,
+    )
     attributes = {
         "K": k,
         "N": n,
@@ -40,7 +44,7 @@ def test_block_quantized_weights(form, accuracy_level):
     """Each block of the input contains 127, so that quantizing it changes nothing."""
     check, k, block_size = checker(matmul_nbits(*form, accuracy_level)), form[1], form[3]
     for rows in (0, 1, 7, 13):
-        x = levels(np.int8, rows, k).clip(-127).astype(np.float32)
+        x = random_quantized(np.int8, rows, k).clip(-127).astype(np.float32)
         x[:, ::block_size] = 127
         check(x * np.float32(2.0 ** np.arange(rows))[:, None])
 
@@ -51,7 +55,7 @@ def test_only_accuracy_level_four_quantizes_the_input():
     models = [
         emery.load(matmul_nbits(4, 256, 64, 32, False, accuracy_level)) for accuracy_level in (3, 4)
     ]
-    precise, coarse = (distance(model(x), expected) for model in models)
+    precise, coarse = (relative_error(model(x), expected) for model in models)
     assert precise < 1e-6 < 1e-3 < coarse < 1e-2
     assert max(map(weight_bytes, models)) < 0.7 * 256 * 64
     x[2, 40] = np.nan
@@ -61,10 +65,10 @@ def test_only_accuracy_level_four_quantizes_the_input():
 @pytest.mark.parametrize(
     ("weights", "scales", "attributes", "bytes_each"),
     [
-        (levels(np.int8, 200, 128), floats(128), {}, 1.5),
-        (levels(np.uint8, 256, 128), np.float32(0.1), {}, 1.1),
+        (random_quantized(np.int8, 200, 128), floats(128), {}, 1.5),
+        (random_quantized(np.uint8, 256, 128), np.float32(0.1), {}, 1.1),
         (
-            (levels(np.int8, 256, 128) // 16).astype(ml_dtypes.int4),
+            (random_quantized(np.int8, 256, 128) // 16).astype(ml_dtypes.int4),
             floats(4, 128),
             {"axis": 0, "block_size": 64},
             0.6,
@@ -85,9 +89,9 @@ def test_dequantized_weights_stay_small(weights, scales, attributes, bytes_each)
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_quantized_table_stays_small(axis):
-    net, table = Net(), levels(np.int8, 300, 64)
+    net, table = Net(), random_quantized(np.int8, 300, 64)
     wide = net.DequantizeLinear(
-        table, floats(table.shape[axis]), levels(np.int8, table.shape[axis]), axis=axis
+        table, floats(table.shape[axis]), random_quantized(np.int8, table.shape[axis]), axis=axis
     )
     check = checker(net.model(net.Gather(wide, net.input("ids", ["n", 2], np.int64))))
     check(np.array([[0, 299], [7, -1]]))
@@ -135,7 +139,7 @@ def test_bf16_layers(target):
     x, proto = floats(2, 35, 6, 5), layers(floats)
     model = load_in_bf16(proto, target)
     assert sum("LowPrecision" in step.name and "(" not in step.name for step in model.steps) == 3
-    assert 1e-3 < distance(model(x), emery.load(proto)(x)) < 1e-2
+    assert 1e-3 < relative_error(model(x), emery.load(proto)(x)) < 1e-2
 
 
 def test_bf16_attention(target):
@@ -147,7 +151,7 @@ def test_bf16_attention(target):
     model, exact = load_in_bf16(proto, target), emery.load(proto)
     for length in (1, 6, 67):
         inputs = [floats(2, length, 9, seed=seed) for seed in range(3)]
-        assert 1e-4 < distance(model(*inputs), exact(*inputs)) < 2e-2
+        assert 1e-4 < relative_error(model(*inputs), exact(*inputs)) < 2e-2
 
 
 def test_int8_quantizes_each_sample_separately():
@@ -156,8 +160,16 @@ def test_int8_quantizes_each_sample_separately():
     assert_native(model)
     results = model(x)
     for image, result, wanted in zip(x, results, expected, strict=True):
-        assert 1e-3 < distance(result, wanted) < 3e-2
+        assert 1e-3 < relative_error(result, wanted) < 3e-2
         assert_close(model(image[None])[0], result, 0)
     x[0, 0, 0, 0] = np.nan
     assert np.isnan(model(x)).any((1, 2, 3)).tolist() == [True, False, False]
     assert weight_bytes(model) < 0.4 * weight_bytes(emery.load(proto))
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@pytest.mark.filterwarnings("ignore:this CPU has no bf16")
+def test_an_empty_batch_of_weights(precision):
+    net = Net()
+    y = net.MatMul(net.input("x", [4, 256]), np.zeros((0, 256, 256), np.float32))
+    assert net.load(y, precision=precision)(floats(4, 256)).shape == (0, 4, 256)

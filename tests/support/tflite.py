@@ -6,7 +6,7 @@ from ai_edge_litert import interpreter
 from ai_edge_litert import schema_py_generated as schema
 
 
-class Lite:
+class TfliteBuilder:
     """Builds one subgraph of a TFLite model. `subgraph` adds another to the same model."""
 
     def __init__(self, model=None):
@@ -18,7 +18,7 @@ class Lite:
         self.model.subgraphs.append(self.graph)
 
     def subgraph(self):
-        return Lite(self.model)
+        return TfliteBuilder(self.model)
 
     def tensor(self, dtype=np.float32, shape=(), qparams=None, data=None, **fields):
         """Add a tensor. `qparams` is (scales, zero point), and the axis if per channel."""
@@ -73,7 +73,7 @@ class Lite:
         self.graph.operators.append(operator)
         return operator.outputs[0] if len(dtypes) == 1 else operator.outputs
 
-    def gives(self, *outputs):
+    def set_outputs(self, *outputs):
         """Set the subgraph's outputs."""
         self.graph.outputs = list(outputs)
         return self
@@ -87,12 +87,12 @@ class Lite:
         fields = {"inputs": inputs, "outputs": outputs, "subgraphIndex": self.number}
         self.model.signatureDefs.append(table("SignatureDef", signatureKey=key, **fields))
 
-    def file(self):
+    def to_bytes(self):
         """Serialize the whole model."""
-        return packed(self.model)
+        return serialize_model(self.model)
 
 
-def packed(model):
+def serialize_model(model):
     """Serialize a model from flatbuffers' object API."""
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")

@@ -6,7 +6,7 @@ values that a body captures from outer scopes become the last inputs of its node
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy import ndarray
@@ -40,22 +40,13 @@ from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers
 
 
-class RuntimeBody(Protocol):
-    """The run-time form of a graph attribute: a callable from arguments to results."""
-
-    def __call__(self, *arguments: Any) -> list[Any]: ...
-
-    def no_rows(self, position: int) -> ndarray:
-        """Return the scan output of zero iterations, for the body's result at `position`."""
-
-
 class DeferredGraph:
     """A graph attribute that is built at run time, once its arguments' types are known."""
 
     def __init__(
         self, make: Callable[[Sequence[Any]], Graph], deferred_positions: Sequence[int]
     ) -> None:
-        self.make, self._deferred_positions = make, deferred_positions
+        self.build_graph, self._deferred_positions = make, deferred_positions
 
     def key(self, arguments: Sequence[Any]) -> tuple[Boxed, ...]:
         """Return the run-time types of those arguments whose types were incomplete at load time."""
@@ -70,8 +61,8 @@ def _control_operator(name: str) -> Callable[[Function], Function]:
     return operator(name, lambda *_, types, **__: list(types), Trait.CONTROL | Trait.INTERNAL)
 
 
-@_control_operator("Branch")
-def _branch(
+@_control_operator("IfThenElse")
+def _if_then_else(
     condition: ndarray, *inputs: Any, then_branch: Any, else_branch: Any, captures: int, types: Any
 ) -> list[Any]:
     """Run one of two bodies. The inputs after the condition are the captured values."""
@@ -84,20 +75,21 @@ def _fail(*, error: Any, types: Any) -> NoReturn:
     raise type(error)(str(error))
 
 
-@_control_operator("Deferred")
+@_control_operator("DeferredSubgraph")
 def _deferred(*arguments: Any, body: Any, types: Any) -> list[Any]:
     """Run a `DeferredGraph`."""
     return body(*arguments)
 
 
-@_control_operator("Repeat")
-def _repeat(
+@_control_operator("WhileLoop")
+def _while_loop(
     max_trip_count: ndarray, condition: ndarray, *inputs: Any, body: Any, captures: int, types: Any
 ) -> list[Any]:
     """Run a loop. `inputs` are the loop-carried values, followed by the captured ones.
 
     The body takes the iteration number and those values. It returns the next condition, the next
-    loop-carried values, and one element of each scan output.
+    loop-carried values, and one element of each scan output. If there is no iteration, the
+    body's `empty_scan_output` gives the scan outputs.
     """
     carried = len(inputs) - captures
     state, captured = inputs[:carried], inputs[carried:]
@@ -110,10 +102,13 @@ def _repeat(
         for scan_output, row in zip(scan_outputs, results[carried:], strict=True):
             scan_output.append(row)
     numbered = enumerate(scan_outputs, 1 + carried)
-    return [*state, *(np.stack(rows) if rows else body.no_rows(i) for i, rows in numbered)]
+    return [
+        *state,
+        *(np.stack(rows) if rows else body.empty_scan_output(i) for i, rows in numbered),
+    ]
 
 
-def defer(
+def defer_subgraph(
     build: GraphBuilder, subgraph: Subgraph, arguments: Sequence[Value], count: int
 ) -> list[Value]:
     """Add a node that builds and runs `subgraph` at run time, and return its `count` results.
@@ -144,7 +139,7 @@ def defer(
         return trace_body(empty_builder, types, with_constants).graph
 
     attributes = {"body": DeferredGraph(make, deferred_positions), "types": [UnknownType()] * count}
-    return build.apply("Deferred", runtime_inputs, attributes)
+    return build.apply("DeferredSubgraph", runtime_inputs, attributes)
 
 
 def _add_with_bodies(
@@ -160,7 +155,7 @@ def _check_condition(build: GraphBuilder, condition: Value) -> Value:
     """Check that `condition` is a single Boolean, unless it is boxed, and return it."""
     if not condition.boxed:
         common_dtype([condition], BOOLEANS)
-        with build.requiring("If") as context:
+        with build.requirements_for("If") as context:
             check_scalar(context, condition)
     return condition
 
@@ -189,7 +184,7 @@ def if_(
         (item if isinstance(item, OpenBody) else trace_failure(item)).graph for item in outcomes
     ]
     return _add_with_bodies(
-        build, "Branch", [condition], types, then_branch=graphs[0], else_branch=graphs[1]
+        build, "IfThenElse", [condition], types, then_branch=graphs[0], else_branch=graphs[1]
     )
 
 
@@ -209,7 +204,7 @@ def _try_trace(build: GraphBuilder, branch: Subgraph) -> OpenBody | Error:
 @composite("Loop", Trait.CONTROL)
 def loop(
     build: GraphBuilder,
-    most: Value | None = None,
+    max_trip_count: Value | None = None,
     condition: Value | None = None,
     *initial: Any,
     body: Any,
@@ -236,16 +231,18 @@ def loop(
             break
         carried = widened
     condition = _check_condition(build, condition or build.constant(True))
-    with build.requiring("Loop") as context:
-        trip_count = most and known_size(context, most)
+    with build.requirements_for("Loop") as context:
+        trip_count = max_trip_count and known_size(context, max_trip_count)
     runs_to_limit = trip_count is not None and condition.scalar and trace.results[0].scalar
     count = dim.maximum(trip_count, 0) if runs_to_limit and trip_count is not None else None
     types = [
         *carried,
         *(_scan_output_type(item, count) for item in trace.result_types[1 + len(carried) :]),
     ]
-    most = most or build.constant(np.iinfo(I64).max, I64)
-    return _add_with_bodies(build, "Repeat", [most, condition, *initial], types, body=trace.graph)
+    max_trip_count = max_trip_count or build.constant(np.iinfo(I64).max, I64)
+    return _add_with_bodies(
+        build, "WhileLoop", [max_trip_count, condition, *initial], types, body=trace.graph
+    )
 
 
 def _scan_output_type(element: Boxed, count: Size | None) -> Type:
@@ -261,7 +258,7 @@ def _scan_output_type(element: Boxed, count: Size | None) -> Type:
     raise DtypeMismatchError(f"a scan output is a {element}, but must be a tensor")
 
 
-def repeat(
+def counted_loop(
     build: GraphBuilder, count: Value, initial: Sequence[Value], iterate: Subgraph
 ) -> list[Value]:
     """Build a Loop with a trip count and no condition.
@@ -276,7 +273,7 @@ def repeat(
     return loop(build, count, None, *initial, body=body)
 
 
-def repeat_while(
+def while_loop(
     build: GraphBuilder, test: Subgraph, initial: Sequence[Value], iterate: Subgraph
 ) -> list[Value]:
     """Build a Loop with a condition and no trip count.
@@ -321,14 +318,14 @@ def scan(
     ):
         rows = _move_axis(build, scanned[i], axis, 0)
         scanned[i] = _reverse_first_axis(build, rows) if is_reverse else rows
-        with build.requiring("Scan") as context:
+        with build.requirements_for("Scan") as context:
             context.require_equal(rows.shape[0], scanned[0].shape[0], "the scanned lengths")
 
     def iterate(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         iteration, *state = parameters
         return body(inner, [*state, *(inner.op("Gather", x, iteration) for x in scanned)])
 
-    results = repeat(build, build.size(scanned[0].shape[0]), initial, iterate)
+    results = counted_loop(build, build.size(scanned[0].shape[0]), initial, iterate)
     final, scan_outputs = results[: len(initial)], results[len(initial) :]
     for i, (axis, is_reverse) in _axes_and_directions(
         scan_outputs, scan_output_axes, scan_output_directions
@@ -349,7 +346,7 @@ def _arrange_scan_output(
         ]
 
     return (
-        defer(build, arrange, [scan_output], 1)
+        defer_subgraph(build, arrange, [scan_output], 1)
         if scan_output.boxed
         else arrange(build, [scan_output])
     )[0]
@@ -365,7 +362,7 @@ def _axes_and_directions(
     return list(enumerate(zip(*filled, strict=True)))
 
 
-def scan_batches(
+def scan_opset8(
     build: GraphBuilder, lengths: Value | None, inputs: Sequence[Value], **attributes: Any
 ) -> list[Value]:
     """Build the Scan of opset 8, which runs over a batch of sequences of different `lengths`."""
@@ -386,4 +383,4 @@ def scan_batches(
         )
         return [*results[:state_count], *padded]
 
-    return repeat(build, build.size(batch), [], iterate)
+    return counted_loop(build, build.size(batch), [], iterate)

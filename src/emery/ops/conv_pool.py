@@ -26,7 +26,7 @@ from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype
 from emery.ops.indexing import check_indices
 from emery.ops.registry import Function, operator
 from emery.ops.special import widen_half
-from emery.ops.windows import Integers, axis_pools, per_axis, sliding_window, tap_views
+from emery.ops.windows import Integers, axis_pools, per_axis_attribute, sliding_window, tap_views
 
 NHWC_SUFFIX = "NHWC"
 
@@ -235,9 +235,9 @@ def _unpooled_shape(
 ) -> Any:
     """Return MaxUnpool's default output shape."""
     rank = len(shape) - 2
-    kernel = per_axis("kernel_shape", kernel_shape, rank, 1)
-    axis_strides = per_axis("strides", strides, rank, 1)
-    pads = per_axis("pads", pads, 2 * rank, 0)
+    kernel = per_axis_attribute("kernel_shape", kernel_shape, rank, 1)
+    axis_strides = per_axis_attribute("strides", strides, rank, 1)
+    pads = per_axis_attribute("pads", pads, 2 * rank, 0)
     spatial_shape = (
         (shape[2 + a] - 1) * axis_strides[a] + kernel[a] - pads[a] - pads[rank + a]
         for a in range(rank)

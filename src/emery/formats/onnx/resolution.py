@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from emery.base.errors import ModelError
 from emery.formats.checks import reachable_functions, unsupported_operators_error
-from emery.formats.onnx import versions
+from emery.formats.onnx import adapters
 from emery.formats.onnx.graphs import Functions, SourceFunction, SourceNode
 from emery.ops import OPERATORS, custom_name
 
 # The prefix that each domain's operators have in the operator registry.
-PREFIXES = {
+DOMAIN_PREFIXES = {
     "": "",
     "ai.onnx.ml": "ml:",
     "ai.onnx.preview": "preview:",
@@ -33,9 +33,9 @@ def resolve_operator(node: SourceNode, functions: Functions) -> SourceFunction |
         return custom
     if function := functions.get((domain, node.op_type, node.overload)):
         return function
-    may_be_builtin = domain in PREFIXES and node.op_type.isidentifier()
-    builtin = PREFIXES[domain] + node.op_type if may_be_builtin else custom
-    return builtin if not domain or versions.is_supported(builtin) else custom
+    may_be_builtin = domain in DOMAIN_PREFIXES and node.op_type.isidentifier()
+    builtin = DOMAIN_PREFIXES[domain] + node.op_type if may_be_builtin else custom
+    return builtin if not domain or adapters.is_supported(builtin) else custom
 
 
 def check_supported(
@@ -50,7 +50,7 @@ def check_supported(
             count, target = count + 1, resolve_operator(node, functions)
             if isinstance(target, SourceFunction):
                 called.append(target)
-            elif not versions.is_supported(target):
+            elif not adapters.is_supported(target):
                 missing.setdefault(repr(target), []).append(node.name)
             elif target == node.op_type and opsets.get("", 0) < 1 and not functions:
                 raise ModelError("the model imports no version of the default operator set")

@@ -18,7 +18,7 @@ _LONG = dim.symbol("_long", (2**40, math.inf))
 class FrameSchedule(NamedTuple):
     """When a tensor's frames become available, as sizes in the symbol of the signal's length."""
 
-    lead: Size  # The frames that are final once that much has arrived. Negative means none.
+    ready: Size  # The frames that are final once that much has arrived. Negative means none.
     total: Size  # All the frames, if the signal ends there.
 
 
@@ -79,7 +79,7 @@ class FrameCounter:
         return dim.substitute(dim.substitute(size, {self.symbol: _LONG}), {str(_LONG): self.length})
 
     def _ready_at(self, schedule: FrameSchedule, progress: str) -> Size:
-        if (key := (schedule.lead, progress)) not in self._ready_cache:
+        if (key := (schedule.ready, progress)) not in self._ready_cache:
             self._ready_cache[key] = dim.maximum(self._at_progress(*key), 0)
         return self._ready_cache[key]
 
