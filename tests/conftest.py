@@ -77,7 +77,10 @@ def pytest_timeout_cancel_timer():
 
 @pytest.fixture(autouse=True, scope="session")
 def _temporary_code_cache(tmp_path_factory):
-    os.environ["EMERY_CACHE_DIR"] = str(tmp_path_factory.mktemp("code-cache"))
+    """One for the whole run: xdist's workers, whose folders are siblings, share it."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["EMERY_CACHE_DIR"] = str(root / "code-cache")
 
 
 @pytest.fixture

@@ -32,6 +32,12 @@ def test_each_addition_in_the_contributors_guide_touches_only_its_file(tmp_path)
     run_python(check, cwd=tmp_path / "src")
 
 
+def test_the_modules_that_the_architecture_names_exist():
+    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert paths
+    assert [path for path in paths if not any((ROOT / "src/emery").rglob(path))] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}

@@ -77,7 +77,7 @@ def test_enough_cases_must_pass_and_be_native(pytestconfig, mode, min_passing, m
 def test_each_operator_documented_as_native_has_a_native_case(cases):
     passing = [case for case in cases if not is_known_to_differ(case.name, NATIVE_CONSTANTS)]
     native = {operator_of(case) for case in passing if must_be_native(case.name, NATIVE_CONSTANTS)}
-    others = {name for name in map(operator_of, passing) if name in OPERATORS} - native
+    others = {name for name in map(operator_of, passing) if name and name in OPERATORS} - native
     assert {
         name for name in others if list_operators.how_it_runs(name) == list_operators.NATIVE
     } == set()

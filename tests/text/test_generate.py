@@ -138,7 +138,7 @@ def not_a_decoder(folder):
     ("corrupt", "options", "message"),
     [
         (lambda folder: (folder / "model.onnx").unlink(), {}, "--file"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), {}, "cannot advance.*tokenizer.json"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), {}, "cannot read.*tokenizer.json"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), {}, "not a tokenizer"),
         (lambda folder: (folder / "config.json").write_text("{"), {}, "config.json' is not JSON"),
         (not_a_decoder, {}, "text-generation-with-past"),
