@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled objects."""
+"""The code cache: compiled objects on disk."""
 
 import errno
 import os
@@ -62,7 +62,7 @@ def test_identical_layers_share_a_kernel(cache, compiled):
     for seed in range(10):
         x = net.Relu(net.MatMul(x, floats(8, 8, seed=seed)))
     assert len(net.load(x).steps) == 10
-    assert sum("product" in symbol for symbol in compiled) == 1
+    assert sum("product" in symbol for symbol in compiled) == 1  # The GEMM kernel's label.
 
 
 @pytest.mark.parametrize(

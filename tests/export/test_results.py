@@ -47,10 +47,10 @@ def test_the_other_families_in_int8(tmp_path):
 @settings(max_examples=settings.default.max_examples // 20)
 @given(seed=st.integers(0, 2**32))
 def test_random_graphs(tmp_path_factory, seed):
-    grower = RandomGraph(seed)
-    proto = grower.net.model(*dict.fromkeys(tensor.name for tensor in grower.tensors[-2:]))
+    graph = RandomGraph(seed)
+    proto = graph.net.model(*dict.fromkeys(tensor.name for tensor in graph.tensors[-2:]))
     assume(all(step.executor == "native" for step in emery.load(proto).steps))
-    feeds = ({"x": floats(batch, *grower.tensors[0].shape)} for batch in (3, 1, 0))
+    feeds = ({"x": floats(batch, *graph.tensors[0].shape)} for batch in (3, 1, 0))
     assert_export_matches_python(proto, tmp_path_factory.mktemp("export"), *feeds, any_sizes=True)
 
 

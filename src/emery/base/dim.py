@@ -1,7 +1,8 @@
 """Symbolic sizes: integer polynomials in a canonical form, so that equal sizes compare equal.
 
 A symbol stands for any integer from zero up. Arithmetic returns a plain `int` whenever the result
-is constant, so `isinstance(size, int)` tests whether a size is known.
+is constant, so `isinstance(size, int)` tests whether a size is known. Throughout Emery, a mapping
+called `sizes` holds the values of symbols, by name.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ Bounds: TypeAlias = tuple[float, float]
 class Atom:
     """An indivisible factor of a polynomial: a symbol, or one of `FUNCTIONS` applied to sizes.
 
+    `kind` is "symbol" or the function's name, and `depth` is how deeply functions are nested in it.
     Atoms are compared and hashed by their text alone.
     """
 
@@ -53,7 +55,7 @@ class Atom:
         return hash(self.text)
 
 
-Monomial: TypeAlias = tuple[Atom, ...]
+Monomial: TypeAlias = tuple[Atom, ...]  # A product of atoms, sorted by their text.
 
 
 class Symbolic:
@@ -213,6 +215,7 @@ def bounds(size: Size) -> Bounds:
     for monomial, coefficient in terms_of(size).items():
         term: Bounds = (coefficient, coefficient)
         for atom in monomial:
+            # The test avoids 0 * inf, which is NaN.
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
             term = _clamp_bounds(min(corners), max(corners))
         low, high = low + term[0], high + term[1]
@@ -252,6 +255,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         return dividend
     if divisor < 0:
         return floor_divide(-dividend, -divisor)
+    # Take the multiples of the divisor out, and reduce the rest to lowest terms.
     whole = _from_terms(
         {key: coefficient // divisor for key, coefficient in dividend._terms.items()}
     )
@@ -264,6 +268,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         return whole
     inner = _as_atom(varying)
     if inner and inner.kind == "divide" and isinstance(inner.operands[1], int):
+        # Merge nested divisions: (x/a + c)/b is (x + c*a)/(a*b).
         nested, inner_divisor = inner.operands
         return whole + floor_divide(nested + offset * inner_divisor, inner_divisor * divisor)
     return whole + _quotient_atom(varying + offset, divisor)
@@ -370,6 +375,7 @@ def _flatten(kind: str, sizes: Shape) -> list[Size]:
 
 
 def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
+    """Build the size that applies the function `kind` to `operands`, without simplifying it."""
     text = _atom_text(kind, (*operands,), str)
     if len(text) > MAX_EXPRESSION_LENGTH:
         raise _too_long_error()
@@ -417,6 +423,7 @@ def atoms_in_order(sizes: Iterable[Size]) -> list[Atom]:
 
 
 def _quotient_atom(dividend: Size, divisor: Size) -> Size:
+    """Build a division that cannot be simplified, or an int if its bounds allow only one value."""
     low, high = bounds(dividend)
     if isinstance(divisor, int):
         low, high = (end if math.isinf(end) else end // divisor for end in (low, high))
@@ -447,6 +454,7 @@ def from_atom(atom: Atom) -> Symbolic:
 
 
 def _from_terms(terms: Mapping[Monomial, int]) -> Size:
+    """Build a size without its zero terms. It is an int if only the constant term remains."""
     terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     return Symbolic(terms) if any(terms) else terms.get((), 0)
 

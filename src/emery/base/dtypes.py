@@ -20,7 +20,7 @@ I64: np.dtype = np.dtype(np.int64)
 F16: np.dtype = np.dtype(np.float16)
 F32: np.dtype = np.dtype(np.float32)
 F64: np.dtype = np.dtype(np.float64)
-OBJECT: np.dtype = np.dtype(object)  # Strings, byte blobs and symbolic dimensions.
+OBJECT: np.dtype = np.dtype(object)  # Strings, byte blobs and symbolic sizes.
 
 # Adding this to an f32 of magnitude below 2²² leaves the nearest integer in the low mantissa bits.
 ROUNDING_MAGIC = 1.5 * 2**23

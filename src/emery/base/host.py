@@ -20,6 +20,7 @@ PAGE_BYTES = mmap.PAGESIZE
 HUGE_PAGE_BYTES = 2**21
 
 _MAP_FIXED = 0x10
+# libc's `void *mmap(address, size, protection, flags, descriptor, offset)`.
 _mmap = ctypes.CFUNCTYPE(
     *[ctypes.c_size_t] * 3, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
 )(("mmap", ctypes.CDLL(None)))

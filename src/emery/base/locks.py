@@ -28,19 +28,19 @@ def fork_blocking_lock() -> threading.RLock:
     return lock
 
 
-def _release_all() -> None:
+def _reset_locks() -> None:
     for lock in _locks:
-        # `release` would miss one whose new holder was still waiting for the GIL.
+        # `release` refuses a lock whose new holder was still waiting for the GIL at the fork.
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-host.after_fork(_release_all)
+host.after_fork(_reset_locks)
 
 
 class cached_property(Generic[Result]):
-    """A lock-free `functools.cached_property`, which before Python 3.12 shares a lock.
+    """A `functools.cached_property` that takes no lock.
 
-    A fork could leave that lock held.
+    Before Python 3.12 the standard one takes a lock, which a fork could leave held.
     """
 
     def __init__(self, compute: Callable[[Any], Result]) -> None:

@@ -20,9 +20,8 @@ class RnnCell:
     kind: str
     activations: tuple[Activation, ...]
     clip: float | None
-    is_alternate_form: (
-        bool  # ONNX's `linear_before_reset` for a GRU, and `input_forget` for an LSTM.
-    )
+    # ONNX's `linear_before_reset` for a GRU, and `input_forget` for an LSTM.
+    is_alternate_form: bool
     is_reverse: bool
 
     @property

@@ -9,6 +9,7 @@ SizeProgram = Callable[[Mapping[str, int]], list[int]]
 
 # Python's compiler recurses along a chain of `+` or `*`, so a longer chain becomes a call.
 _MAX_CHAIN_LENGTH = 32
+# The counterparts of `dim.FUNCTIONS`, for plain integers.
 _FUNCTIONS = {
     "divide": lambda dividend, divisor: dividend // divisor if divisor else 0,
     "min": min,

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from emery.base import dim
-from emery.base.dim import Size
+from emery.base.dim import MAX_COEFFICIENT_BITS, Size
 from emery.base.errors import LimitError, ModelError
 
 # Far above what anyone writes, and low enough that no text takes long to simplify.
 MAX_TEXT_LENGTH = 10_000
-_MAX_DEPTH, _MAX_TERMS, _MAX_OPERANDS, _MAX_BITS = 400, 10_000, 64, 256
+_MAX_DEPTH = 400
+_MAX_TERMS = 10_000
+_MAX_OPERANDS = 64
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Size]] = {
     ast.Add: operator.add,
@@ -119,7 +121,7 @@ def _apply_function(name: str, operands: list[Size]) -> Size:
 
 
 def check_coefficients(size: Size) -> Size:
-    """Return `size`, or raise `LimitError` if a coefficient is huge, as a few products make it."""
-    if any(coefficient.bit_length() > _MAX_BITS for coefficient in dim.terms_of(size).values()):
-        raise LimitError(f"a number in a size has over {_MAX_BITS} bits")
+    """Return `size`, or raise `LimitError` if a coefficient is huge. A few products can do that."""
+    if any(number.bit_length() > MAX_COEFFICIENT_BITS for number in dim.terms_of(size).values()):
+        raise LimitError(f"a number in a size has over {MAX_COEFFICIENT_BITS} bits")
     return size

@@ -1,1 +1,1 @@
-"""The embedded language that kernels are written in, its LLVM compiler, and the object cache."""
+"""The embedded language that kernels are written in, its LLVM compiler, and the code cache."""

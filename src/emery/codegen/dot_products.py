@@ -13,9 +13,9 @@ from emery.codegen import half_floats
 from emery.codegen.expr import Expr
 from emery.codegen.target import Target
 
-Registers = list[Expr]
+Registers = list[Expr]  # A prepared int8 operand.
 
-_SIGN_BITS = 0x80808080 - 2**32
+_SIGN_BITS = 0x80808080 - 2**32  # The top bit of each byte, as an i32.
 # The intrinsics for vpmaddwd and vpmaddubsw, by the number of 32-bit lanes.
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
@@ -41,7 +41,9 @@ def has_bf16(target: Target) -> bool:
 
 def int8_operand_registers(target: Target) -> int:
     """The number of registers that a prepared int8 operand takes."""
-    return 1 if _has_vnni(target) or _has_neon_dot(target) else 2 if _has_pmaddwd(target) else 4
+    if _has_vnni(target) or _has_neon_dot(target):
+        return 1
+    return 2 if _has_pmaddwd(target) else 4
 
 
 def u8_offset(target: Target) -> int:
@@ -51,6 +53,9 @@ def u8_offset(target: Target) -> int:
 
 def prepare_int8(words: Expr, is_signed: bool, is_7_bit: bool = False) -> Registers:
     """Convert lanes of four int8 to the form that `dot_int8` takes on this target.
+
+    That is one register of bytes for VNNI, sdot or vpmaddubsw; two of i16, the even bytes and the
+    odd, for vpmaddwd; or else four of i32.
 
     `is_7_bit` promises that the unsigned operand is below 128, so that vpmaddubsw cannot saturate.
     """

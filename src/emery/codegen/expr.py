@@ -43,7 +43,10 @@ def literal_text(number: float, dtype: np.dtype) -> str:
 
 
 class Expr:
-    """An SSA value in generated code: a scalar, or a vector of `lanes` elements."""
+    """An SSA value in generated code: a scalar, or a vector of `lanes` elements.
+
+    `==` and `!=` keep their Python meaning; `eq` and `ne` emit the comparisons.
+    """
 
     __slots__ = ("code", "dtype", "lanes", "name")
 
@@ -106,7 +109,7 @@ class Expr:
         return self._cast(opcode, dtype)
 
     def to_exact_int(self, dtype: np.dtype) -> Expr:
-        """Convert without saturation a float that is known to be exactly a value of `dtype`."""
+        """Convert a float that is known to be exactly a value of `dtype`, with no saturation."""
         return self._cast("fptosi", dtype)
 
     def bitcast(self, dtype: np.dtype) -> Expr:
@@ -197,7 +200,7 @@ class Expr:
         return self._compare("ne", other)
 
     def in_range(self, limit: Operand) -> Expr:
-        """Test `0 <= self < limit` with one unsigned comparison."""
+        """Test `self < limit` as unsigned numbers, which for an index is `0 <= self < limit`."""
         index, limit = unify(self, limit)
         return self.code.emit(f"icmp ult {index}, {limit.name}", BOOL, index.lanes)
 
@@ -234,6 +237,7 @@ def unify(*operands: Operand) -> list[Expr]:
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    """Choose between two values, lane by lane. Two plain numbers give an i64."""
     if not isinstance(if_true, Expr) and not isinstance(if_false, Expr):
         if_true = condition.code.constant(if_true, I64)
     if_true, if_false = unify(if_true, if_false)

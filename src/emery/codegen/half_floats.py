@@ -8,8 +8,10 @@ from emery.codegen.target import Target
 
 _DROPPED_BITS = 13  # The mantissa bits that f32 has and f16 lacks.
 _BIAS_DIFFERENCE = (127 - 15) << 23
-_INFINITY, _F16_INFINITY, _F16_NAN, _BF16_NAN = 0x7F800000, 0x7C00, 0x7E00, 0x7FC0
-_F16_MIN_NORMAL, _F16_OVERFLOW = 0x38800000, 0x47800000
+# Bit patterns of 16-bit floats.
+_F16_MIN_NORMAL, _F16_INFINITY, _F16_NAN, _BF16_NAN = 0x0400, 0x7C00, 0x7E00, 0x7FC0
+# Bit patterns of f32: infinity, 2⁻¹⁴ (the smallest normal f16), and 2¹⁶ (too large for f16).
+_F32_INFINITY, _F32_MIN_NORMAL_F16, _F32_OVERFLOWS_F16 = 0x7F800000, 0x38800000, 0x47800000
 
 
 def has_f16_conversion(target: Target) -> bool:
@@ -28,8 +30,9 @@ def to_f32(x: Expr) -> Expr:
     magnitude = bits & 0x7FFF
     normal = (magnitude << _DROPPED_BITS) + _BIAS_DIFFERENCE
     subnormal = (magnitude.bitcast(I32).to(F32) * 2.0**-24).bitcast(U32)
-    unsigned = select(magnitude >= _F16_INFINITY, normal | _INFINITY, normal)
-    return (select(magnitude < 0x400, subnormal, unsigned) | (bits & 0x8000) << 16).bitcast(F32)
+    unsigned = select(magnitude >= _F16_INFINITY, normal | _F32_INFINITY, normal)
+    unsigned = select(magnitude < _F16_MIN_NORMAL, subnormal, unsigned)
+    return (unsigned | (bits & 0x8000) << 16).bitcast(F32)
 
 
 def from_f32(x: Expr, dtype: np.dtype) -> Expr:
@@ -41,11 +44,13 @@ def from_f32(x: Expr, dtype: np.dtype) -> Expr:
     # At 0.5, f32's ULP equals f16's smallest subnormal, so the addition does the rounding.
     subnormal = (magnitude.bitcast(F32) + 0.5).bitcast(U32) & 0x7FF
     finite = select(
-        magnitude < _F16_MIN_NORMAL,
+        magnitude < _F32_MIN_NORMAL_F16,
         subnormal,
         _shift_right_rounded(magnitude - _BIAS_DIFFERENCE, _DROPPED_BITS),
     )
-    unsigned = select(x.ne(x), _F16_NAN, select(magnitude >= _F16_OVERFLOW, _F16_INFINITY, finite))
+    unsigned = select(
+        x.ne(x), _F16_NAN, select(magnitude >= _F32_OVERFLOWS_F16, _F16_INFINITY, finite)
+    )
     return (unsigned | (bits >> 16) & 0x8000).to(U16).bitcast(dtype)
 
 

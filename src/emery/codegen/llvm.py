@@ -22,8 +22,8 @@ _PIPELINE_VERSION = 1
 # Generous estimates of LLVM's memory, to compile text and to link.
 _BYTES_PER_CHARACTER, _BYTES_PER_OBJECT = 200, 2**15
 
-# The engines of libraries that were garbage collected. Freeing them in a finalizer is unsafe.
-_retired_engines: list[Any] = []
+# The engine and objects of each garbage-collected library. Freeing them in a finalizer is unsafe.
+_retired_engines: list[tuple[Any, list[bytes]]] = []
 
 
 @functools.cache
@@ -62,22 +62,25 @@ def standalone_object(
 
     Only the kernels use the features of `target`, so the rest can run first and check the CPU.
     """
-    base, specialized = target.baseline, set(with_callees(kernels))
+    baseline, kernel_routines = target.baseline, set(with_callees(kernels))
     features = ",".join(f"+{feature}" for feature in target.required_features)
-    attributes = f' "tune-cpu"="{target.cpu or base.cpu}" "target-features"="{features}"\n{{'
+    attributes = f'"tune-cpu"="{target.cpu or baseline.cpu}" "target-features"="{features}"'
     names = {routine.symbol: name for name, routine in public.items()}
     routines = with_callees(public.values())
     check_memory_for_llvm(_BYTES_PER_CHARACTER * sum(len(routine.text) for routine in routines))
-    with _target_machine(base, True) as machine, llvm.parse_assembly("") as module:
+    with (
+        _target_machine(baseline, is_relocatable=True) as machine,
+        llvm.parse_assembly("") as module,
+    ):
         for routine in routines:
-            text = routine.text.replace("\n{", attributes, routine in specialized)
+            text = routine.text_with(attributes) if routine in kernel_routines else routine.text
             module.link_in(llvm.parse_assembly(text))
         for item in (*module.functions, *module.global_variables):
             if item.name in names:
                 item.name = names[item.name]
             elif not item.is_declaration:
                 item.linkage = "internal"
-        _optimize(module, machine, base)
+        _optimize(module, machine, baseline)
         return machine.emit_object(module)
 
 

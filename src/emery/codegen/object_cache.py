@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled objects. Any failure to use it only means compiling again."""
+"""The code cache: compiled objects on disk. Any failure to use it only means compiling again."""
 
 import contextlib
 import functools

@@ -72,6 +72,7 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Prefetch this address for reading. It never faults, so any address is allowed."""
+        # The arguments mean: a read, locality 2 (the L2 cache), and data rather than code.
         self.code.call_void("llvm.prefetch.p0", self, "i32 0", "i32 2", "i32 1")
 
     def load_atomic(self) -> Expr:
@@ -85,7 +86,7 @@ class Pointer:
         return self.code.emit(f"atomicrmw add {self}, {self.code.index(amount)} seq_cst", I64)
 
     def compare_exchange(self, expected: Index, new: Index) -> Expr:
-        """Atomically store `new` if `expected` is here, and return whether it was."""
+        """Atomically store `new` if the word equals `expected`, and return whether it did."""
         values = f"{self.code.index(expected)}, {self.code.index(new)}"
         outcome = self.code.assign(f"cmpxchg {self}, {values} seq_cst seq_cst")
         return self.code.emit(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)

@@ -44,18 +44,21 @@ class Routine:
         name = f"@{self.symbol}"
         return f"declare void {name}()" if self.is_function else f"{name} = external constant i8"
 
+    def text_with(self, attributes: str) -> str:
+        """The text with more function attributes, before the brace that opens the body."""
+        return self.text.replace("\n{", f" {attributes}\n{{", 1)
+
 
 def symbol_for(label: str, text: str) -> str:
     """Make a routine's symbol from its label and a digest of its text.
 
-    The label is part of the symbol, and the symbol is both in the object cache's key and in the
-    text of every caller. So changing a label changes the routine's cache key and its callers'
-    digests.
+    The symbol is in the code cache's key and in the text of every caller. So changing a label
+    changes the routine's cache key and its callers' digests.
     """
     return f"emery_{label}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
-Argument = Expr | Pointer | int | str
+Argument = Expr | Pointer | int | str  # An int is an i64, and a str is LLVM text such as "i32 0".
 
 
 class RoutineBuilder:
@@ -173,6 +176,7 @@ class RoutineBuilder:
             yield
 
     def jump(self, label: str) -> None:
+        """Branch to `label`. Like `ret`, it starts an unreachable block for any code after it."""
         self.statement(f"br label %{label}")
         self.statement(f"{self._label()}:")
 
@@ -257,6 +261,7 @@ def _argument_text(argument: Argument) -> str:
 
 
 def _type_of(argument: str) -> str:
+    """The LLVM type that an argument's text starts with."""
     return _ARGUMENT_TYPE.findall(argument)[0]
 
 

@@ -88,7 +88,7 @@ def host_targets() -> dict[str, Target]:
         for target, needed in _NEEDED_FEATURES.items()
         if target.architecture == portable.architecture and all(map(features.get, needed))
     ]
-    if usable and features:
+    if usable and features:  # The best target gets this CPU's name and all of its features.
         tuned = f"{features.flatten()},{usable[0].features}".rstrip(",")
         usable[0] = replace(usable[0], cpu=llvm.get_host_cpu_name(), features=tuned)
     return {target.name: target for target in (*usable, portable)}

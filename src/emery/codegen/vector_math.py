@@ -58,9 +58,10 @@ def _power_of_two(power: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
+    # Beyond these clamps, the result in f32 is zero or infinite anyway.
     factor, bits = _reduced_exp(minimum(maximum(x, -104.0), 89.0))
     # The power's range is wider than an exponent's, so it is applied in two halves.
-    power = (bits << 16) >> 16
+    power = (bits << 16) >> 16  # Sign-extends the low bits.
     half = power >> 1
     return factor * _power_of_two(half) * _power_of_two(power - half)
 
@@ -99,6 +100,7 @@ def power(base: Expr, exponent: Expr) -> Expr:
     base, exponent = unify(base, exponent)
     wide = log(base, F64) * exponent.to(F64)
     rounded = wide.to(F32)
+    # The rounding error corrects the result, except where exp overflows or underflows anyway.
     rest = select(intrinsic("fabs", rounded) < 128, (wide - rounded.to(F64)).to(F32), 0)
     is_special = (base.bitcast(I32) < 0) | rounded.ne(rounded)
     return _fall_back_to_libm(is_special, exp(rounded) * (rest + 1.0), "pow", base, exponent)
@@ -118,7 +120,7 @@ def _shifted_sin(x: Expr, half_turns: float, name: str) -> Expr:
     rounded = fma(wide, 1 / math.pi, half_turns) + _F64_ROUNDING_MAGIC
     multiple = rounded - _F64_ROUNDING_MAGIC - half_turns
     rest = fma(multiple, -_PI_LOW, fma(multiple, -_PI_HIGH, wide))
-    sign = rounded.bitcast(I64) << 63
+    sign = rounded.bitcast(I64) << 63  # An odd multiple of π flips the sign.
     result = ((rest * polynomial(rest * rest, _SINE)).bitcast(I64) ^ sign).bitcast(F64).to(F32)
     return _fall_back_to_libm(intrinsic("fabs", x) > _MAX_ANGLE, result, name, x)
 

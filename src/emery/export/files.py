@@ -31,12 +31,12 @@ class ExportResult(NamedTuple):
 
 
 def export_model(
-    model: Model, name: str, folder: Path, form: ExportMode, sizes: Mapping[str, int]
+    model: Model, name: str, folder: Path, mode: ExportMode, sizes: Mapping[str, int]
 ) -> ExportResult:
     """Export for the target in the model's options. `sizes` bind the symbols in the C example."""
     _check_name(name)
     target = driver_of(model).options.target
-    command, export_plan = link_command(name, target), plan_export(model, form)
+    command, export_plan = link_command(name, target), plan_export(model, mode)
     weights = WeightsFile(export_plan.plan)
     public, weights_header = public_functions(name, export_plan, weights, target)
     kernels = [
@@ -44,12 +44,13 @@ def export_model(
     ]
     code = standalone_object(public, kernels, target)
     target_text = " ".join([target.architecture, *target.required_features])
-    types = driver_of(model).types.speculative if form.any_sizes else export_plan.signature.inputs
-    shapes = {
+    # With `any_sizes` the signature has symbols of its own, which `sizes` does not bind.
+    types = driver_of(model).types.speculative if mode.any_sizes else export_plan.signature.inputs
+    example_shapes = {
         n: [dim.evaluate(size, sizes) for size in types[n].shape]
         for n in export_plan.signature.inputs
     }
-    header_text, example_text = c_sources(name, export_plan, target_text, shapes)
+    header_text, example_text = c_sources(name, export_plan, target_text, example_shapes)
     names = [f"{name}.o", f"{name}.h", f"{name}.weights", f"{name}_example.c", f"lib{name}.so"]
     with replace_files_atomically(folder, names) as paths:
         object_path, header_path, weights_path, example_path, _ = paths
@@ -63,7 +64,7 @@ def export_model(
 
 
 def _check_name(name: str) -> None:
-    """Refuse a name that is no C identifier, or that would shadow a function of the system's."""
+    """Refuse a name that is not a C identifier, or that would shadow a system function."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or len(name) > _MAX_NAME_LENGTH:
         raise Error(
             f"the name {name!r} begins every name in C, so it must be a letter and then letters, "

@@ -33,8 +33,9 @@ _GUARD_SUBJECT = "two sizes that an export without --any-sizes relies on"
 class ExportMode:
     """How an exported model is called.
 
-    With `stream`, it is a stream along that symbol. With `carry`, it keeps a state. Otherwise its
-    calls are independent. `any_sizes` lets axes of the same name differ, and uses no shape guards.
+    `stream` names the symbol of a stream's time axis. `carry` maps outputs to the inputs that they
+    feed in the next call, as for `Model.state`. If both are None, calls are independent.
+    `any_sizes` turns shape guards off, so that axes of the same name may differ.
     """
 
     stream: str | None = None
@@ -42,17 +43,17 @@ class ExportMode:
     any_sizes: bool = False
 
 
-def plan_export(model: Model, form: ExportMode) -> ExportPlan:
+def plan_export(model: Model, mode: ExportMode) -> ExportPlan:
     """Plan a model for export, and choose the generators of its C calls."""
     driver = driver_of(model)
     inputs = {item.name: driver.types.speculative[item.name] for item in model.inputs}
-    if form.stream is not None:
-        return _plan_stream(driver, inputs, form.stream)
+    if mode.stream is not None:
+        return _plan_stream(driver, inputs, mode.stream)
     key, pairs = driver.default_key, dict[str, str]()
-    if form.carry is not None:
-        pairs = dict(driver.carried_pairs(form.carry))
+    if mode.carry is not None:
+        pairs = dict(driver.carried_pairs(mode.carry))
         key = driver.state_key(StateSpec(tuple(pairs.items())))
-    specialization = driver.specialize(key, speculative=not form.any_sizes)
+    specialization = driver.specialize(key, speculative=not mode.any_sizes)
     graph = specialization.optimized_graph()
     _check_kernels(graph)
     signature = LibrarySignature(
@@ -78,12 +79,13 @@ def plan_export(model: Model, form: ExportMode) -> ExportPlan:
 
 def _plan_stream(driver: Driver, inputs: dict[str, Type], symbol: str) -> ExportPlan:
     stream = StreamSpecialization(driver, symbol, driver.graph_compiler().optimize)
-    _check_kernels(stream.program)
+    graph = stream.program  # It was only optimized, so it is still a graph.
+    _check_kernels(graph)
     signature = LibrarySignature(inputs | stream.input_types, stream.output_types)
     _check_types(signature)
     calls = {"push": partial(push_call, stream=stream), "flush": partial(flush_call, stream=stream)}
     return ExportPlan(
-        _plan_graph(driver, stream.program), signature, calls, has_state=True, delay=stream.delay()
+        _plan_graph(driver, graph), signature, calls, has_state=True, delay=stream.delay()
     )
 
 
@@ -103,7 +105,7 @@ def _check_kernels(graph: Graph) -> None:
 
 def _describe_numpy_nodes(graph: Graph) -> Iterator[str]:
     for node in itertools.filterfalse(has_kernel, graph.nodes):
-        reason = ", whose size depends on the data" * bool(node.new_symbols)
+        reason = ", whose size depends on the data" if node.new_symbols else ""
         yield f"{node.op.name.removesuffix(NHWC_SUFFIX)} at {list_names(node.origins)}{reason}"
         for body in node.bodies.values():
             yield from _describe_numpy_nodes(body)

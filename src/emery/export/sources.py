@@ -30,7 +30,7 @@ def c_string(text: object) -> str:
 
 
 def c_sources(
-    name: str, export_plan: ExportPlan, target: str, shapes: Mapping[str, list[int]]
+    name: str, export_plan: ExportPlan, target_text: str, shapes: Mapping[str, list[int]]
 ) -> tuple[str, str]:
     """Render the header and the example program, whose inputs have the given shapes."""
     environment = jinja2.Environment(
@@ -45,7 +45,7 @@ def c_sources(
     variables = {
         "name": name,
         "NAME": name.upper(),
-        "target": target,
+        "target": target_text,
         "inputs": inputs,
         "outputs": outputs,
         "has_state": export_plan.has_state,

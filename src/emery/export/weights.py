@@ -14,7 +14,8 @@ from emery.runtime.memory import ALIGNMENT, align_up
 
 MAGIC = b"emery weights\r\n\0"
 HEADER_BYTES = ALIGNMENT
-# The checksum is Fletcher's, per word of a 64-byte row: a sum, and the sum of its running values.
+# The checksum is Fletcher's, for each word of a 64-byte row: its sum over the rows, and the sum of
+# the cumulative sums.
 ROW_WORDS = ALIGNMENT // 8
 _CHUNK_BYTES = 2**20
 

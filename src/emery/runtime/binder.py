@@ -13,8 +13,7 @@ from emery.ir.types import Type
 
 Shapes = tuple[tuple[int, ...], ...]
 
-
-MAX_SYMBOL_VALUE = 2**48
+MAX_SYMBOL_VALUE = 2**48  # The upper end of the search for a symbol inside an expression.
 
 
 class SymbolBinder:

@@ -17,11 +17,12 @@ from emery.plan.views import Buffer
 from emery.runtime.interpreter import as_contiguous
 from emery.runtime.program import BodyRunner, Program
 
-Compile = Callable[[Graph, bool], Program]  # The flag says that the passes have run already.
+# Compiles a graph. The flag is True if the passes have already run on it.
+Compile = Callable[[Graph, bool], Program]
 
 
 class CompiledBody:
-    """A body whose program is compiled ahead of its first run."""
+    """A `BodyRunner` whose program is compiled ahead of its first run."""
 
     def __init__(self, program: Program) -> None:
         self.program, plan = program, program.plan
@@ -36,8 +37,8 @@ class CompiledBody:
             for axis, size in enumerate(buffer.shape)
             if (name := dim.symbol_name(size))
         ]
-        found_later = plan.data_dependent_symbols
-        on_entry = [item for item in plan.requirements if item.symbols.isdisjoint(found_later)]
+        bound_later = plan.data_dependent_symbols
+        on_entry = [item for item in plan.requirements if item.symbols.isdisjoint(bound_later)]
         self._check = RequirementCheck(on_entry, {})
 
     def __call__(self, sizes: Mapping[str, int]) -> _BoundBody:
@@ -68,7 +69,7 @@ class _BoundBody(NamedTuple):
         port = list(self.body.program.plan.outputs.values())[position]
         if isinstance(port, Buffer) and port.is_boxed:
             return np.empty(0, F32)  # Not even the rank of an iteration's result is known.
-        # A size that only the body would have found counts as zero.
+        # A size that only a run of the body would determine counts as zero.
         sizes = defaultdict(int, self.sizes)
         shape = port.shape if isinstance(port, Buffer) else port.sizes.shape
         known = {name: sizes[name] for name in dim.symbols_of(shape)}
@@ -76,7 +77,7 @@ class _BoundBody(NamedTuple):
 
 
 class DeferredBody:
-    """A body that is compiled on first use, for each combination of argument ranks and dtypes."""
+    """A `BodyRunner` compiled on first use, for each combination of argument ranks and dtypes."""
 
     def __init__(self, graph: DeferredGraph, compile_graph: Compile) -> None:
         self._graph, self._compile = graph, compile_graph

@@ -22,6 +22,7 @@ def bind_buffers(program: Program, buffers: Mapping[str, np.ndarray]) -> Callabl
             if name not in program.plan.inputs:
                 np.copyto(buffers[name], result)
 
+    # The exact type is tested because a `DebugSegment` cannot run in place.
     compute = (
         _bind_in_place(program, first, buffers) if type(first) is NativeSegment else run_and_copy
     )

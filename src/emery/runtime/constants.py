@@ -10,7 +10,7 @@ from emery.base.dtypes import U8, U64
 from emery.plan.views import Buffer
 from emery.runtime.memory import align_up, allocate
 
-_SAMPLED_BYTES = 251
+_SAMPLED_BYTES = 251  # About how many of an array's bytes go into its fingerprint.
 
 
 class ConstantPool:
@@ -49,8 +49,9 @@ def store_constants(buffers: list[Buffer], pool: ConstantPool) -> dict[Buffer, n
     next step's there. Any other layout gives the same results, since a prefetch never faults, but
     loses that overlap.
 
-    A constant that `pool` already has is overwritten by the next, so the unused end of the
-    allocation takes no physical memory. A buffer that already has an `array` is not copied.
+    If `pool` already has a constant, that array is used and the next constant overwrites the new
+    copy. The end of the allocation then stays untouched, and takes no physical memory. A buffer
+    that already has an `array` is not copied.
     """
     sizes = [dim.evaluate(buffer.nbytes, {}) if buffer.fill else 0 for buffer in buffers]
     memory, start = allocate(sum(map(align_up, sizes))), 0
@@ -65,7 +66,8 @@ def store_constants(buffers: list[Buffer], pool: ConstantPool) -> dict[Buffer, n
             if (array := pool.find(written)) is None:
                 new.append(array := written)
                 start += align_up(size)
-        stored[buffer], buffer.fill = array, None  # This frees the source data.
+        stored[buffer] = array
+        buffer.fill = None  # This frees the source data.
     for array in new:
         pool.add(array)
     return stored

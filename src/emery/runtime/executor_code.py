@@ -5,11 +5,12 @@ One call does this:
     take the thread pool if it is free, and flush denormals to zero
     while steps remain:
         run the step's next slice of units (usually all of them), in parallel if that pays
-        if its kernel recorded a jump: move by that many steps
-        if its kernel recorded a fault: return the step's index
-        if the step has no units left: go to the next step
-        if this call has run for too long: return the position to resume from
-    return -1
+        if its kernel recorded a jump: add the distance, which may be negative, to the step index
+        if its kernel recorded a fault: stop, with the step's index as the result
+        if the step has no units left: add 1 to the step index, also after a jump
+        if enough work was done since the clock was last read, and the call has run too long:
+            stop, with the position to resume from as the result
+    restore the denormal mode, release the pool, and return the result, or else -1
 """
 
 from enum import IntEnum
@@ -64,8 +65,9 @@ def execute_routine(target: Target) -> Routine:
     with code.if_(pool.address.ne(0)), code.if_((pool + PoolWord.BUSY).compare_exchange(0, 1)):
         threads.value = pool[PoolWord.THREADS]
     result, fault = code.variable(-1), code.pointer(buffers[FAULT_BUFFER], I64)
-    fault[FaultWord.KIND] = 0  # A call that was interrupted may have left one.
+    fault[FaultWord.KIND] = 0  # A call that was interrupted may have left a fault recorded.
     with denormals_flushed(code):
+        # `untimed_cycles` is the estimated work since the last check for a pause.
         start_time, pause_at, untimed_cycles = code.variable(0), code.variable(0), code.variable(0)
         with code.while_true() as steps:
             steps.break_if((step.value >= step_count) | (result.value >= 0))
@@ -90,6 +92,7 @@ def execute_routine(target: Target) -> Routine:
             with code.if_(fault[FaultWord.KIND].eq(JUMP)):
                 fault[FaultWord.KIND] = 0
                 step.value += fault[FaultWord.VALUE]
+                # A jump back forces that check, so that any loop can be interrupted.
                 untimed_cycles.value += select(
                     fault[FaultWord.VALUE] < 0, tuning.MAX_UNTIMED_CYCLES, 0
                 )
@@ -97,7 +100,9 @@ def execute_routine(target: Target) -> Routine:
             with code.if_(units_done.value >= row[StepRow.UNITS]):
                 step.value, units_done.value = step.value + 1, code.index(0)
             with code.if_((untimed_cycles.value >= tuning.MAX_UNTIMED_CYCLES) & (result.value < 0)):
-                current_time, untimed_cycles.value = now(code), code.index(0)
+                current_time = now(code)
+                untimed_cycles.value = code.index(0)
+                # The first check sets the deadline, so short calls never read the clock.
                 pause_at.value = select(
                     pause_at.value > 0, pause_at.value, current_time + _PAUSE_NANOSECONDS
                 )

@@ -42,13 +42,15 @@ def feed_histories(
     for (name, held, needed, dropped), (memory, start) in zip(histories, positions, strict=True):
         length = sizes[needed]
         max_capacity = tuning.MAX_HISTORY_CAPACITY_FACTOR * length + tuning.ALWAYS_KEPT_FRAMES
-        if not start + length <= len(memory) <= max_capacity:
+        is_too_large = len(memory) > max_capacity
+        if is_too_large or start + length > len(memory):
             past_frames = memory[start : start + sizes[held]]
             # The memory is reused only if the new window does not overlap the old frames.
-            if not length <= start <= len(memory) <= max_capacity:
+            if is_too_large or not length <= start <= len(memory):
                 capacity = tuning.HISTORY_CAPACITY_FACTOR * length
                 memory = zeros((capacity, *memory.shape[1:]), memory.dtype)
-            memory[: len(past_frames)], start = past_frames, 0
+            memory[: len(past_frames)] = past_frames
+            start = 0
         arrays[name] = memory[start : start + length]
         next_positions.append((memory, start + sizes[dropped]))
     return next_positions

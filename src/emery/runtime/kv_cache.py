@@ -39,16 +39,16 @@ class KVCacheBuffers(NamedTuple):
         for name in self.buffers.keys() - caches.keys() if self.buffers else ():
             arrays[name] = np.array(arrays[name], program.plan.inputs[name].dtype, order="C")
         buffers, filled, lengths = {}, {}, {}
-        for name, (axis, length, capacity) in caches.items():
-            if capacity not in lengths:
-                lengths[capacity] = count = dim.evaluate(length, sizes)
-                sizes[capacity] = max(1 << count.bit_length(), tuning.MIN_KV_CACHE_CAPACITY)
+        for name, (axis, length, capacity_symbol) in caches.items():
+            if capacity_symbol not in lengths:  # Caches of the same length share this symbol.
+                lengths[capacity_symbol] = count = dim.evaluate(length, sizes)
+                sizes[capacity_symbol] = max(1 << count.bit_length(), tuning.MIN_KV_CACHE_CAPACITY)
             buffer, outer = self.buffers.get(name), (slice(None),) * axis
-            if buffer is None or buffer.shape[axis] != sizes[capacity]:
+            if buffer is None or buffer.shape[axis] != sizes[capacity_symbol]:
                 past = arrays[name]
-                shape = (*past.shape[:axis], sizes[capacity], *past.shape[axis + 1 :])
+                shape = (*past.shape[:axis], sizes[capacity_symbol], *past.shape[axis + 1 :])
                 buffer = zeros(shape, program.plan.inputs[name].dtype)
                 buffer[(*outer, slice(past.shape[axis]))] = past
             buffers[name] = arrays[name] = buffer
-            filled[name] = buffer[(*outer, slice(lengths[capacity]))]
+            filled[name] = buffer[(*outer, slice(lengths[capacity_symbol]))]
         return KVCacheBuffers(buffers), filled

@@ -51,12 +51,12 @@ address_of = _address_from_struct if _struct_layout_is_known() else _address_fro
 def allocate(size: int) -> np.ndarray:
     """Map zeroed, page-aligned bytes, which return to the system when the array is dropped."""
     check_memory_fits(size)
-    slack = 2 * HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES // 2 else 1
-    mapping = map_anonymous(size + slack)
+    if size < HUGE_PAGE_BYTES // 2:
+        return np.frombuffer(map_anonymous(size + 1), U8)[:size]  # A mapping cannot be empty.
+    # Huge pages cause fewer TLB misses, and far fewer page faults. The slack at both ends lets the
+    # array start at a huge page, and end inside a whole one.
+    mapping = map_anonymous(size + 2 * HUGE_PAGE_BYTES)
     memory = np.frombuffer(mapping, U8)
-    if slack == 1:
-        return memory[:size]
-    # Huge pages cause fewer TLB misses, and far fewer page faults.
     advise_huge_pages(mapping)
     start = -memory.ctypes.data % HUGE_PAGE_BYTES
     return memory[start : start + size]
@@ -79,7 +79,8 @@ class Arena:
 
     def __init__(self) -> None:
         self._memory: np.ndarray | None = None
-        self._address = self._size = self._needed = 0
+        self._address = self._size = 0
+        self._needed = 0  # The most that the current call has reserved.
         self.placements: dict[object, Any] = {}  # Each segment's buffer addresses in this memory.
 
     def reserve(self, size: int) -> int:

@@ -23,6 +23,7 @@ from emery.runtime.interpreter import InterpretedStep
 from emery.runtime.memory import Arena
 from emery.runtime.segment import DebugSegment, NativeSegment
 
+# One part of a call: it runs a stage, checks requirements, or drops arrays that are finished with.
 Action = Callable[[CallState], None]
 
 
@@ -46,7 +47,7 @@ class LinkContext:
     threads: int
     progress: Progress | None = None
     compile_bodies: Callable[[dict[str, Any]], Mapping[str, BodyRunner]] | None = None
-    new_seed: Callable[[], Any] = NoneType
+    new_seed: Callable[[], Any] = NoneType  # Calling it returns None.
     constant_pool: ConstantPool | None = None
 
 
@@ -70,13 +71,13 @@ class Program:
         segment_type = DebugSegment if debugging else NativeSegment
         last_use = {buffer: stage for stage in plan.stages for buffer in stage.buffers}
         output_buffers = {port for port in plan.outputs.values() if isinstance(port, Buffer)}
-        existing, fresh = set(plan.inputs.values()), set()
+        existing, kernel_results = set(plan.inputs.values()), set()
         for stage in plan.stages:
             external = [buffer for buffer in dict.fromkeys(stage.buffers) if buffer.is_external]
             if isinstance(stage, Segment):
                 assert library
                 created = [buffer for buffer in external if buffer not in existing]
-                fresh.update(created)
+                kernel_results.update(created)
                 self.actions.append(
                     segment_type(stage, created, self.constants, library, context.threads)
                 )
@@ -89,8 +90,8 @@ class Program:
         # Only what a kernel wrote is sure to share no memory with an input, a weight or a result.
         self.aliased_outputs = set()
         for name, port in plan.outputs.items():
-            if isinstance(port, Buffer) and port in fresh:
-                fresh.remove(port)
+            if isinstance(port, Buffer) and port in kernel_results:
+                kernel_results.remove(port)  # Another output of this buffer would alias this one.
             else:
                 self.aliased_outputs.add(name)
 

@@ -40,16 +40,16 @@ class Binding(NamedTuple):
     table_address: int
     arena_bytes: int
     slot_offsets: np.ndarray
-    created: list[tuple[Buffer, tuple[int, ...]]]  # The external buffers to allocate, and shapes.
+    created: list[tuple[Buffer, tuple[int, ...]]]  # The buffers to allocate, with their shapes.
     violations: dict[int, Error]  # By step: the error of a body whose requirements fail.
 
 
 class _Placement(NamedTuple):
-    """The buffers' addresses for one binding in one arena. `start` is that array's own address."""
+    """The buffers' addresses for one binding in one arena, as the executor's `buffers`."""
 
     binding: Binding
     addresses: np.ndarray
-    start: int
+    addresses_pointer: int  # The address of that array itself.
 
 
 class SegmentLayout(SegmentTable):
@@ -72,10 +72,11 @@ class SegmentLayout(SegmentTable):
         self._evaluate = compile_sizes(self._sizes)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
+        """Fill the table except for the kernels' addresses, and lay out the scratch and slots."""
         values = self._evaluate(sizes)
         if max(values[index] for index in self._units) > MAX_UNITS:
             raise LimitError(f"these sizes give a step more than {MAX_UNITS:,} units of work")
-        # A stride that is never taken may be of any size, so it is allowed to wrap.
+        # Values wrap to 64 bits, since a stride that is never taken may be of any size.
         words = np.array([value % 2**64 for value in values], U64).view(I64)
         table, violations = words[self._table_words], {}
         for step, check in self._checks.items():
@@ -136,16 +137,17 @@ class NativeSegment:
     def prebind(self, call: CallState) -> Callable[[], None]:
         """Return a function that reruns the segment on this call's arrays and arena."""
         placement = self._place_buffers(call)
-        table, start = map(ctypes.c_void_p, (placement.binding.table_address, placement.start))
+        table = ctypes.c_void_p(placement.binding.table_address)
+        buffers = ctypes.c_void_p(placement.addresses_pointer)
         execute, pool, threads = self._executor.execute, self._executor.pool, self._threads
         # The function keeps alive all that the addresses point to.
         keep_alive = call, placement
 
         def run() -> None:
-            position = execute(table, start, pool(threads), None, 0)
+            position = execute(table, buffers, pool(threads), None, 0)
             while position >= 0:
                 self._raise_any_fault(position, keep_alive[1])
-                position = execute(table, start, pool(threads), None, position)
+                position = execute(table, buffers, pool(threads), None, position)
 
         return run
 
@@ -156,13 +158,13 @@ class NativeSegment:
         for buffer, shape in binding.created:
             if buffer not in arrays:
                 arrays[buffer] = np.empty(shape, buffer.dtype)
-        start = arena.reserve(binding.arena_bytes)
+        arena_start = arena.reserve(binding.arena_bytes)
         placement = arena.placements.get(self)
         if placement is None or placement.binding is not binding:
             placement = arena.placements[self] = self._new_placement(binding)
-            placement.addresses[ARENA_BUFFER] = start
+            placement.addresses[ARENA_BUFFER] = arena_start
             slots = slice(layout.first_slot, layout.first_constant)
-            placement.addresses[slots] = binding.slot_offsets + start
+            placement.addresses[slots] = binding.slot_offsets + arena_start
         addresses = placement.addresses
         for index, buffer in enumerate(layout.external, ARENA_BUFFER + 1):
             addresses[index] = address_of(arrays[buffer])
@@ -179,13 +181,14 @@ class NativeSegment:
             None if call.step_seconds is None else (ctypes.c_int64 * len(self._segment.steps))()
         )
         table, pool = placement.binding.table_address, self._executor.pool(self._threads)
-        step = 0
-        while (step := self._executor.execute(table, placement.start, pool, step_times, step)) >= 0:
-            self._raise_any_fault(step, placement)
+        execute, buffers, position = self._executor.execute, placement.addresses_pointer, 0
+        while (position := execute(table, buffers, pool, step_times, position)) >= 0:
+            self._raise_any_fault(position, placement)
         if step_times and call.step_seconds is not None:
             call.step_seconds += (nanoseconds / 1e9 for nanoseconds in step_times)
 
     def _raise_any_fault(self, step: int, placement: _Placement) -> None:
+        """Raise the recorded fault, if any. Only then is the executor's result a step's index."""
         fault, value, limit = placement.addresses[-FAULT_WORDS:].tolist()
         if fault == Fault.BROKEN_REQUIREMENT:
             raise copy.copy(placement.binding.violations[step])

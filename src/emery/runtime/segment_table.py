@@ -41,7 +41,10 @@ class SegmentTable:
 
 
 def _table_words(segment: Segment, numbers: Mapping[Buffer, int]) -> list[Size]:
-    """Lay out the header, a row for each step, and then each step's arguments."""
+    """Lay out the header, a row for each step, and then each step's arguments.
+
+    The words must be in the order of `TableHeader` and `StepRow`.
+    """
     rows: list[Size] = [len(segment.steps), 0]
     arguments: list[Size] = []
     first_argument = TableHeader.WORDS + StepRow.WORDS * len(segment.steps)

@@ -4,7 +4,8 @@ A step's units are grouped into tasks, which are partitioned into one contiguous
 so that each thread's data stays in its own cache. A step ends when its tasks are done, not at a
 barrier of all threads, so a worker that the system has descheduled costs little.
 
-    caller (thread 0):  write the step to the pool; DONE = 0; fill each thread's queue
+    caller (thread 0):  if the step is too small to split: run it, and use no worker
+                        write the step to the pool; DONE = 0; fill each thread's queue
                         EPOCH += 1, and wake any sleepers
                         drain; spin until DONE == TASKS
     worker:             until stopped: drain; spin, and then sleep, until EPOCH changes
@@ -27,10 +28,10 @@ from emery.codegen.routine import LoopExit, Routine, RoutineBuilder
 from emery.codegen.target import Target
 from emery.runtime.system_code import denormals_flushed, now
 
-ARENA_BUFFER = 1  # It starts with the threads' scratch memory.
+ARENA_BUFFER = 1  # The arena's index among the buffers. It starts with each thread's scratch.
 
 _PADDED_WORDS = 16  # Words that different threads write are this far apart, to avoid false sharing.
-_SIGNAL_SET_WORDS = 16
+_SIGNAL_SET_WORDS = 16  # The size of a `sigset_t`.
 
 
 class PoolWord(IntEnum):
@@ -53,8 +54,9 @@ class PoolWord(IntEnum):
     IS_STOPPED = 2 * _PADDED_WORDS + 3
     MUTEX = 3 * _PADDED_WORDS
     CONDITION = 4 * _PADDED_WORDS
-    QUEUES = 5 * _PADDED_WORDS  # Per thread: its next task in the low 32 bits, its end in the high.
-    HANDLES = QUEUES + 1  # Per worker: its pthread_t, or 0 if it could not be started.
+    # These two repeat for each thread, `_PADDED_WORDS` apart.
+    QUEUES = 5 * _PADDED_WORDS  # A range of tasks: the first in the low half, the end in the high.
+    HANDLES = QUEUES + 1  # A worker's pthread_t, or 0 if it could not be started.
 
 
 def pool_words(threads: Any) -> Any:
@@ -140,6 +142,7 @@ def _publish(code: RoutineBuilder, pool: Pointer, tasks: Expr, threads: Expr) ->
 
 
 def _wake(code: RoutineBuilder, pool: Pointer) -> None:
+    """Emit code that advances the epoch, which spinning workers watch, and wakes the sleepers."""
     (pool + PoolWord.EPOCH).fetch_add(1)
     with code.if_((pool + PoolWord.SLEEPERS).load_atomic() > 0), _locked(code, pool):
         code.call("pthread_cond_broadcast", pool + PoolWord.CONDITION, returns=I32)
@@ -157,6 +160,7 @@ def _drain_routine(target: Target) -> Routine:
             state = queue.load_atomic()
             first, end = state & 0xFFFFFFFF, state >> 32
             claims.break_if(first >= end)
+            # The owner claims by adding 1 to `first`, and a thief by taking 1 from `end`.
             with code.if_(queue.compare_exchange(state, state + select(is_own, 1, -(1 << 32)))):
                 _run_task(code, pool, select(is_own, first, end - 1), thread)
                 finished.value += 1

@@ -7,13 +7,14 @@ import functools
 
 from emery.base import tuning
 from emery.base.dtypes import I32, I64, U8
+from emery.base.host import HUGE_PAGE_BYTES
 from emery.codegen.expr import Index, maximum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.target import Target
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.runtime.memory import ALIGNMENT, HUGE_PAGE_BYTES
+from emery.runtime.segment_table import SCRATCH_ALIGNMENT
 
 ADDRESS, BYTES, ALLOCATION_WORDS = 0, 1, 2
 
@@ -69,7 +70,7 @@ def move(destination: Pointer, source: Pointer, size: Index) -> None:
 
 @functools.cache
 def _reserve_routine(target: Target) -> Routine:
-    """Generate `reserve(error, allocation, size)`, which keeps old memory that fits well."""
+    """Generate `reserve(error, allocation, size)`, which reuses memory of about that size."""
     code = FallibleBuilder(target)
     allocation, size = code.pointer_parameter(I64), maximum(code.integer_parameter(), 1)
     capacity = allocation[BYTES]
@@ -89,7 +90,7 @@ def _reserve_routine(target: Target) -> Routine:
     )
     release(allocation)
     is_huge, address = size >= HUGE_PAGE_BYTES, code.stack_array(I64, 1)
-    alignment = select(is_huge, HUGE_PAGE_BYTES, 2 * ALIGNMENT)
+    alignment = select(is_huge, HUGE_PAGE_BYTES, SCRATCH_ALIGNMENT)
     code.fail_if(
         code.call("posix_memalign", address, alignment, size, returns=I32).ne(0),
         Status.OUT_OF_MEMORY,

@@ -20,7 +20,7 @@ from emery.export.library.layout import (
 )
 from emery.runtime.thread_pool_code import pool_words, start_routine, stop_routine
 
-_CPU_SET_WORDS = 128
+_CPU_SET_WORDS = 128  # An affinity mask of 8,192 CPUs.
 
 
 def create(layout: ContextLayout, check_cpu: Routine, load: Routine) -> Routine:
@@ -77,6 +77,7 @@ def destroy(layout: ContextLayout) -> Routine:
 
 
 def _clear_result(code: FallibleBuilder, result: Pointer) -> None:
+    """Emit code that checks the out parameter for a new context, and sets it to null."""
     code.fail_if(result.address.eq(0), Status.BAD_ARGUMENT, "the place for the context is null")
     result[0] = 0
 
@@ -93,7 +94,7 @@ def _new_context(
     *arguments: Argument,
 ) -> None:
     """Emit code that allocates a context and initializes it, or destroys it if that fails."""
-    context = _allocate_words(code, layout.words)
+    context = _allocate_words(code, layout.word_count)
     status = code.call_for_status(initialize, context, *arguments)
     with code.if_(status.ne(Status.OK)):
         code.call_void(destroy(layout), context)
@@ -134,8 +135,9 @@ def _copy_routine(layout: ContextLayout) -> Routine:
     """Generate the initializer of a fork: it copies the words and the persistent allocations."""
     code = ContextBuilder(layout)
     context, original = code.context, code.pointer_parameter(I64)
+    # The mutex is skipped, since the original's is locked.
     allocation.move(context, original, ContextWord.MUTEX * I64.itemsize)
-    rest = layout.words - ContextWord.WORDS
+    rest = layout.word_count - ContextWord.WORDS
     allocation.move(context + ContextWord.WORDS, original + ContextWord.WORDS, rest * I64.itemsize)
     (code.shared + SharedWord.CONTEXTS).fetch_add(1)
     for offset in _loop_over(code, layout.allocations):

@@ -66,15 +66,16 @@ def check_cpu(kernels_target: Target) -> Routine:
 def _x86_has(code: RoutineBuilder, feature: str) -> Expr:
     leaf, subleaf, register, bit = _X86_BITS[feature]
     registers = code.stack_array(I32, 4)
+    # The first leaf of the basic or the extended range gives that range's highest leaf.
     code.call_void(_CPUID, leaf & _EXTENDED, 0, registers)
     has_leaf = registers[_EAX].to(I64) & 0xFFFFFFFF >= leaf
     code.call_void(_CPUID, leaf, subleaf, registers)
     is_present = has_leaf & (registers[register] >> bit & 1).ne(0)
-    if state := _XCR0_MASKS.get(feature):
-        saved = code.variable(0)
+    if xcr0_mask := _XCR0_MASKS.get(feature):
+        xcr0 = code.variable(0)
         with code.if_(_x86_has(code, "osxsave")):
-            saved.value = code.call(_XGETBV, returns=I32).to(I64)
-        is_present &= (saved.value & state).eq(state)
+            xcr0.value = code.call(_XGETBV, returns=I32).to(I64)
+        is_present &= (xcr0.value & xcr0_mask).eq(xcr0_mask)
     return is_present
 
 

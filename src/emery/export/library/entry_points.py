@@ -21,12 +21,12 @@ ArgumentMap = Callable[..., tuple[Argument, ...]]
 def entry_point(
     target: Target,
     routine: Routine,
-    count: int,
+    argument_count: int,
     map_arguments: ArgumentMap = lambda *arguments: arguments,
 ) -> Routine:
-    """Wrap a fallible routine as a C function of `count` arguments and an error record."""
+    """Wrap a fallible routine as a C function, whose arguments are followed by an error record."""
     code = RoutineBuilder(target)
-    arguments = [code.integer_parameter() for _ in range(count)]
+    arguments = [code.integer_parameter() for _ in range(argument_count)]
     error_address = code.integer_parameter()
     fallback = code.stack_array(I32, ErrorRecord.MESSAGE + MESSAGE_BYTES // I32.itemsize)
     error = code.pointer(select(error_address.ne(0), error_address, fallback.address), I32)
@@ -37,14 +37,14 @@ def entry_point(
 
 
 def with_context_lock(
-    layout: ContextLayout, routine: Routine, count: int, non_null: Mapping[int, str]
+    layout: ContextLayout, routine: Routine, argument_count: int, non_null: Mapping[int, str]
 ) -> Routine:
     """Wrap a routine so that calls on one context are serialized by its mutex.
 
-    It takes `count` arguments after the context. `non_null` names, by position, those to check.
+    `argument_count` excludes the context. `non_null` names, by position, the arguments to check.
     """
     code = ContextBuilder(layout)
-    arguments = [code.integer_parameter() for _ in range(count)]
+    arguments = [code.integer_parameter() for _ in range(argument_count)]
     code.fail_if(code.context.address.eq(0), Status.BAD_ARGUMENT, "the context is null")
     for position, name in non_null.items():
         code.fail_if(arguments[position].eq(0), Status.BAD_ARGUMENT, f"the {name} are null")

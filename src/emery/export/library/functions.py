@@ -33,8 +33,8 @@ def public_functions(
     name: str, export_plan: ExportPlan, weights: WeightsFile, target: Target
 ) -> tuple[dict[str, Routine], bytes]:
     """Generate the public functions, and the header that they expect of the weights file."""
-    base, signature = target.baseline, export_plan.signature
-    layout = ContextLayout(base)
+    baseline, signature = target.baseline, export_plan.signature
+    layout = ContextLayout(baseline)
     runner = PlanRunner(layout, export_plan.plan, weights.offsets)
     calls = {
         verb: make(CallBuilder(layout, signature), runner)
@@ -44,22 +44,25 @@ def public_functions(
         " ".join([name, *target.required_features, *(c.symbol for c in calls.values())])
     )
     expected, cpu = ExpectedWeights(header, weights.size, weights.checksum), check_cpu(target)
-    from_file = contexts.create(layout, cpu, load_from_file(base, expected))
-    from_memory = contexts.create(layout, cpu, load_from_memory(base, expected))
+    from_file = contexts.create(layout, cpu, load_from_file(baseline, expected))
+    from_memory = contexts.create(layout, cpu, load_from_memory(baseline, expected))
+    fork = with_context_lock(layout, contexts.fork(layout), argument_count=1, non_null={})
     public = {
         "create": entry_point(
-            base, from_file, 3, lambda out, path, threads: (out, path, 0, threads)
+            baseline,
+            from_file,
+            argument_count=3,
+            map_arguments=lambda out, path, threads: (out, path, 0, threads),
         ),
-        "create_from_memory": entry_point(base, from_memory, 4),
-        "fork": entry_point(base, with_context_lock(layout, contexts.fork(layout), 1, {}), 2),
+        "create_from_memory": entry_point(baseline, from_memory, argument_count=4),
+        "fork": entry_point(baseline, fork, argument_count=2),
         "destroy": contexts.destroy(layout),
-        **info_functions(base, "input", signature.inputs),
-        **info_functions(base, "output", signature.outputs),
+        **info_functions(baseline, "input", signature.inputs),
+        **info_functions(baseline, "output", signature.outputs),
     }
     if export_plan.has_state:
-        public["reset"] = entry_point(
-            base, with_context_lock(layout, contexts.reset(layout), 0, {}), 1
-        )
+        reset = with_context_lock(layout, contexts.reset(layout), argument_count=0, non_null={})
+        public["reset"] = entry_point(baseline, reset, argument_count=1)
     for verb, call in calls.items():
         public |= _call_entries(layout, verb, call, bool(signature.inputs))
     return {f"{name}_{suffix}": routine for suffix, routine in public.items()}, header
@@ -68,15 +71,15 @@ def public_functions(
 def _call_entries(
     layout: ContextLayout, verb: str, call: Routine, has_inputs: bool
 ) -> dict[str, Routine]:
-    """Generate a call's entry point, and its twin that only reports the outputs' sizes."""
+    """Generate a call's entry point, and the one that only reports the outputs' sizes."""
     is_flush = verb == "flush"
     non_null = {0: "inputs", 1: "outputs"} if has_inputs and not is_flush else {1: "outputs"}
-    locked = with_context_lock(layout, call, 3, non_null)
+    locked = with_context_lock(layout, call, argument_count=3, non_null=non_null)
 
     def make_entry_point(only_sizes: int) -> Routine:
-        if is_flush:
+        if is_flush:  # It takes no inputs, so null is passed for them.
             return entry_point(
-                layout.target, locked, 2, lambda context, out: (context, 0, out, only_sizes)
+                layout.target, locked, 2, lambda context, outputs: (context, 0, outputs, only_sizes)
             )
         return entry_point(layout.target, locked, 3, lambda *arguments: (*arguments, only_sizes))
 

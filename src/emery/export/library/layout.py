@@ -26,27 +26,27 @@ class SharedWord(IntEnum):
 class ContextWord(IntEnum):
     """The words that every context starts with. `ContextLayout` assigns the rest."""
 
-    SHARED = 0
-    HAS_BEGUN = 1
-    HAS_ENDED = 2
+    SHARED = 0  # The address of the words that `SharedWord` lists.
+    HAS_BEGUN = 1  # 1 once a `run` or `push` has succeeded, until a reset.
+    HAS_ENDED = 2  # 1 once a stream has been flushed, until a reset.
     MUTEX = 3  # All zeros is an unlocked mutex.
-    WORDS = MUTEX + 8
+    WORDS = MUTEX + 8  # Enough for a `pthread_mutex_t` on both architectures.
 
 
 class ContextLayout:
     """Assigns a context's words as generators ask for them. Equal keys get the same words."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.words = target, int(ContextWord.WORDS)
-        self.allocations: set[int] = set()
+        self.target, self.word_count = target, int(ContextWord.WORDS)
+        self.allocations: set[int] = set()  # Their offsets in the context.
         self.persistent_allocations: set[int] = set()  # Those that hold state between calls.
         self._offsets: dict[Hashable, int] = {}
 
-    def offset(self, key: Hashable, words: int) -> int:
-        """The offset of the words for `key`, which are reserved on first use."""
+    def offset(self, key: Hashable, count: int) -> int:
+        """The offset of the `count` words for `key`, which are reserved on first use."""
         if key not in self._offsets:
-            self._offsets[key] = self.words
-            self.words += words
+            self._offsets[key] = self.word_count
+            self.word_count += count
         return self._offsets[key]
 
 
@@ -81,5 +81,5 @@ class ContextBuilder(FallibleBuilder):
 
 
 def has_workers(shared: Pointer) -> Expr:
-    """Test whether this process has the pool's workers, which a child of fork() does not."""
+    """Test whether this process has the pool's workers, which a forked child process lacks."""
     return shared[SharedWord.PROCESS].eq(shared.code.call("getpid", returns=I32).to(I64))

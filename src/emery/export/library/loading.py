@@ -47,7 +47,7 @@ def load_from_file(target: Target, expected: ExpectedWeights) -> Routine:
     """Generate `load(error, shared, path, 0)`. It copies, so the file may be replaced later."""
     code = FallibleBuilder(target)
     shared, path = code.pointer_parameter(I64), code.pointer_parameter(U8)
-    code.integer_parameter()
+    code.integer_parameter()  # Unused: both loaders have the same parameters.
     file = code.call("fopen", path, code.text("rbe"), returns=I64)
     _check_readable(code, file.eq(0))
     status = code.call_for_status(_read_routine(target, expected), shared, file)
@@ -73,6 +73,7 @@ def _read_routine(target: Target, expected: ExpectedWeights) -> Routine:
         count = read(weights + start, minimum(expected.size - start, tuning.WEIGHTS_READ_BYTES))
         checksum.add(weights + start, count)
         total.value += count
+    # One more byte can be read only if the file is too long.
     _check_size(code, expected, total.value + read(header, 1))
     checksum.check(expected)
     return code.finish_ok("read")

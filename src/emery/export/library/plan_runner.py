@@ -76,23 +76,30 @@ class PlanRunner:
 
     def _generate(self, code: ContextBuilder, symbols: Symbols) -> None:
         """Emit code that lays out the arena, fills the table and the addresses, and executes."""
-        steps, sizes, shared = self._segment.steps, SizeProgramBuilder(symbols), code.shared
-        words = list(map(sizes.size, self._table.words))
+        steps, shared = self._segment.steps, code.shared
+        instructions = SizeProgramBuilder(symbols)
+        # Until the program is evaluated, each size below is the number of its instruction.
+        words = list(map(instructions.size, self._table.words))
         for number, step in enumerate(steps):
-            if violations := list(map(sizes.violation, step.requirements)):
-                words[row_word(number, StepRow.UNITS)] = sizes.apply(Opcode.MAX, *violations)
-        max_units = sizes.checked(_max_size(sizes, [step.kernel.units for step in steps]))
-        scratch = _max_size(sizes, [step.kernel.scratch_bytes for step in steps])
-        words[TableHeader.SCRATCH_BYTES] = scratch = sizes.align_up(scratch, SCRATCH_ALIGNMENT)
-        starts = [sizes.apply(Opcode.MULTIPLY, scratch, sizes.given(shared[SharedWord.THREADS]))]
+            if violations := list(map(instructions.violation, step.requirements)):
+                # This step only raises a fault, so it has a unit only if a requirement is broken.
+                words[row_word(number, StepRow.UNITS)] = instructions.apply(Opcode.MAX, *violations)
+        max_units = instructions.checked(
+            _max_size(instructions, [step.kernel.units for step in steps])
+        )
+        scratch = _max_size(instructions, [step.kernel.scratch_bytes for step in steps])
+        scratch = instructions.align_up(scratch, SCRATCH_ALIGNMENT)
+        words[TableHeader.SCRATCH_BYTES] = scratch
+        threads = instructions.given(shared[SharedWord.THREADS])
+        starts = [instructions.apply(Opcode.MULTIPLY, scratch, threads)]
         for slot in self._segment.slots:
-            largest = sizes.align_up(
-                _max_size(sizes, [buffer.nbytes for buffer in slot]), ALIGNMENT
+            largest = instructions.align_up(
+                _max_size(instructions, [buffer.nbytes for buffer in slot]), ALIGNMENT
             )
-            starts.append(sizes.apply(Opcode.ADD, starts[-1], largest))
-        total = sizes.checked(starts.pop())
+            starts.append(instructions.apply(Opcode.ADD, starts[-1], largest))
+        total = instructions.checked(starts.pop())
 
-        values = sizes.evaluate(code)
+        values = instructions.evaluate(code)
         message = f"these sizes give a step more than {MAX_UNITS:,} units of work"
         code.fail_if(values[max_units] > MAX_UNITS, Status.BAD_SIZES, message)
         arena = allocation.reserve(code, code.allocation("arena"), values[total]).address

@@ -10,13 +10,14 @@ from emery.base.dim import Shape
 from emery.base.guards import Requirement
 from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, select
+from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
 from emery.export.library import allocation
 from emery.export.library.layout import ContextWord
 from emery.export.library.plan_runner import PlanRunner, result_allocation
 from emery.export.library.shapes import InputShapes, bind_symbols, check_requirements
 from emery.export.library.sizes import Symbols, evaluate
-from emery.export.library.state_buffers import reserve_kv_cache
+from emery.export.library.state_buffers import reserve_kv_cache, state_allocation
 from emery.export.library.tensors import CallBuilder
 from emery.passes.attention.kv_cache import KVCache
 from emery.runtime.binder import SymbolBinder
@@ -53,9 +54,9 @@ def run_call(
     with code.if_(~code.has_begun):
         _initialize_state(code, runner, binder, state_inputs, symbols)
     for name, item in state_inputs.items():
-        buffer = code.allocation(("state", name), is_persistent=True)
+        buffer = state_allocation(code, name)
         if item.kv_cache:
-            shape, capacity = binder.types[name].shape, code.words(("capacity", name), 1)
+            shape, capacity = binder.types[name].shape, _saved_capacity(code, name)
             itemsize = plan.inputs[name].dtype.itemsize
             symbols[item.kv_cache.capacity] = reserve_kv_cache(
                 code, buffer, capacity, item.kv_cache, shape, itemsize, symbols
@@ -64,11 +65,21 @@ def run_call(
     runner.run(code, symbols, inputs, outputs)
     for name, item in state_inputs.items():
         if not item.kv_cache:
-            allocation.swap(code.allocation(("state", name)), result_allocation(code, item.output))
+            allocation.swap(state_allocation(code, name), result_allocation(code, item.output))
         for axis, size in enumerate(next_shapes[name]):
-            code.words(("shape", name), len(item.next_shape))[axis] = size
+            _saved_shape(code, name, len(item.next_shape))[axis] = size
     code.context[ContextWord.HAS_BEGUN] = 1
     return code.finish_ok("run")
+
+
+def _saved_shape(code: CallBuilder, name: str, rank: int) -> Pointer:
+    """The context's words for a state input's shape."""
+    return code.words(("shape", name), rank)
+
+
+def _saved_capacity(code: CallBuilder, name: str) -> Pointer:
+    """The context's word for a KV cache's capacity."""
+    return code.words(("capacity", name), 1)
 
 
 def _state_shapes(
@@ -86,9 +97,9 @@ def _state_shapes(
     }
     shapes = {}
     for name, item in state_inputs.items():
-        first = evaluate(code, symbols, item.initial_shape)
-        last = code.words(("shape", name), len(first))
-        shapes[name] = [select(code.has_begun, last[axis], n) for axis, n in enumerate(first)]
+        initial = evaluate(code, symbols, item.initial_shape)
+        saved = _saved_shape(code, name, len(initial))
+        shapes[name] = [select(code.has_begun, saved[axis], n) for axis, n in enumerate(initial)]
     return shapes
 
 
@@ -103,9 +114,7 @@ def _initialize_state(
     for name, item in state_inputs.items():
         dtype, shape = runner.plan.inputs[name].dtype, binder.types[name].shape
         size, *axes = evaluate(code, symbols, [dim.product(shape) * dtype.itemsize, *shape])
-        memory = allocation.reserve_zeroed(
-            code, code.allocation(("state", name), is_persistent=True), size
-        )
+        memory = allocation.reserve_zeroed(code, state_allocation(code, name), size)
         if item.initializer is not None:
             allocation.move(
                 memory,
@@ -113,4 +122,4 @@ def _initialize_state(
                 size,
             )
         if item.kv_cache:
-            code.words(("capacity", name), 1)[0] = axes[item.kv_cache.axis]
+            _saved_capacity(code, name)[0] = axes[item.kv_cache.axis]

@@ -54,6 +54,7 @@ def check_requirements(
     values = instructions.evaluate(code)
     for item, violation in zip(requirements, violations, strict=True):
         with code.failing(values[violation].ne(0), Status.BAD_SIZES):
+            # `violation` already added both sizes, so this only looks up their numbers.
             left, right = (
                 [size] if isinstance(size, int) else [values[instructions.size(size)], f" ({size})"]
                 for size in (item.left, item.right)

@@ -22,7 +22,8 @@ from emery.export.library.layout import ContextBuilder
 
 Symbols = Mapping[str, Index]
 
-_STORED_BITS, _CHECKED_BITS = 128, 59  # A checked size leaves headroom for small multiples.
+_STORED_BITS = 64 * WIDE_WORDS
+_CHECKED_BITS = 59  # Below 64, so that small multiples of a checked size cannot overflow.
 
 
 class Opcode(IntEnum):
@@ -33,6 +34,7 @@ class Opcode(IntEnum):
     CHECKED = 2  # Passes its operand on, and fails unless it fits in `_CHECKED_BITS`.
     ADD = 3
     MULTIPLY = 4
+    # The rest are looked up by the names in `dim.FUNCTIONS`.
     DIVIDE = 5
     MIN = 6
     MAX = 7
@@ -97,11 +99,13 @@ class SizeProgramBuilder:
     def violation(self, requirement: Requirement) -> int:
         """Compute 1 if the requirement is violated, and otherwise 0."""
         left, right, zero, one = map(self.size, (requirement.left, requirement.right, 0, 1))
+        # No gap is negative, and the requirement holds if any of them is zero.
         if requirement.relation is Relation.AT_LEAST:
             gaps = [self.apply(Opcode.MAX, self._difference(right, left), zero)]
         else:
-            may_be_one = requirement.relation is Relation.BROADCAST
-            pairs = [(left, right), *[(left, one), (right, one)] * may_be_one]
+            pairs = [(left, right)]
+            if requirement.relation is Relation.BROADCAST:
+                pairs += [(left, one), (right, one)]
             gaps = [
                 self.apply(Opcode.MAX, self._difference(a, b), self._difference(b, a))
                 for a, b in pairs
@@ -189,7 +193,7 @@ def _apply_opcode(opcode: Opcode, a: WideInt, b: WideInt) -> WideInt:
             return a.replace_if(a.compare("eq", 1), b)
         case Opcode.DIVIDE:
             return _floor_divide(a, b)
-    return a
+    return a  # CHECKED
 
 
 def _floor_divide(a: WideInt, b: WideInt) -> WideInt:

@@ -20,12 +20,17 @@ from emery.export.library.sizes import Symbols, evaluate
 from emery.passes.attention.kv_cache import KVCache
 
 
+def state_allocation(code: ContextBuilder, name: str) -> Pointer:
+    """The context's allocation for the value of a state input."""
+    return code.allocation(("state", name), is_persistent=True)
+
+
 def reserve_kv_cache(
     code: ContextBuilder,
     buffer: Pointer,
     stored_capacity: Pointer,
     cache: KVCache,
-    past: Shape,
+    past_shape: Shape,
     itemsize: int,
     symbols: Symbols,
 ) -> Expr:
@@ -33,11 +38,12 @@ def reserve_kv_cache(
 
     `stored_capacity` points to the context's word that keeps it between calls.
     """
-    axis, position_bytes = cache.axis, dim.product(past[cache.axis + 1 :]) * itemsize
-    rows = dim.product(past[:axis])
+    # The cache is seen as [rows, positions, bytes].
+    rows, filled = dim.product(past_shape[: cache.axis]), past_shape[cache.axis]
+    position_bytes = dim.product(past_shape[cache.axis + 1 :]) * itemsize
     # This is evaluated only to check that the new size cannot overflow.
     max_bytes = rows * position_bytes * (2 * cache.length + tuning.MIN_KV_CACHE_CAPACITY)
-    *sizes, _ = evaluate(code, symbols, [rows, position_bytes, past[axis], cache.length, max_bytes])
+    *sizes, _ = evaluate(code, symbols, [rows, position_bytes, filled, cache.length, max_bytes])
     code.call_checked(_grow_routine(code.target), buffer, stored_capacity, *sizes)
     return stored_capacity[0]
 
@@ -69,15 +75,15 @@ def _grow_routine(target: Target) -> Routine:
         doubling.break_if(capacity.value > needed)
         capacity.value *= 2
     with code.if_(capacity.value.ne(stored_capacity[0])):
-        larger, old = allocation.on_stack(code), allocation.contents(buffer)
-        new = allocation.reserve_zeroed(code, larger, rows * capacity.value * position_bytes)
+        replacement, old = allocation.on_stack(code), allocation.contents(buffer)
+        new = allocation.reserve_zeroed(code, replacement, rows * capacity.value * position_bytes)
         with code.if_(filled * position_bytes > 0):
             for row in code.loop(rows):
                 destination = new + row * capacity.value * position_bytes
                 source = old + row * stored_capacity[0] * position_bytes
                 allocation.move(destination, source, filled * position_bytes)
-        allocation.swap(buffer, larger)
-        allocation.release(larger)
+        allocation.swap(buffer, replacement)
+        allocation.release(replacement)
         stored_capacity[0] = capacity.value
     return code.finish_ok("grow")
 
@@ -100,10 +106,10 @@ def _slide_routine(target: Target) -> Routine:
     with code.if_(is_reused):
         allocation.move(allocation.contents(buffer), history, history_bytes)
     with code.if_(~is_reused):
-        other = allocation.on_stack(code)
+        replacement = allocation.on_stack(code)
         size = needed * frame_bytes * tuning.HISTORY_CAPACITY_FACTOR
-        allocation.move(allocation.reserve_zeroed(code, other, size), history, history_bytes)
-        allocation.swap(buffer, other)
-        allocation.release(other)
+        allocation.move(allocation.reserve_zeroed(code, replacement, size), history, history_bytes)
+        allocation.swap(buffer, replacement)
+        allocation.release(replacement)
     start[0] = 0
     return code.finish_ok("slide")

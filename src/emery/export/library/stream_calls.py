@@ -11,7 +11,7 @@ from emery.export.library.layout import ContextWord
 from emery.export.library.plan_runner import PlanRunner, result_allocation
 from emery.export.library.shapes import bind_symbols, check_requirements
 from emery.export.library.sizes import Symbols, evaluate
-from emery.export.library.state_buffers import reserve_history
+from emery.export.library.state_buffers import reserve_history, state_allocation
 from emery.export.library.tensors import CallBuilder, byte_count
 from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED
 
@@ -40,9 +40,7 @@ def push_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecializatio
     with code.if_(~code.has_begun):
         _initialize_state(code, runner, stream, symbols)
         for name, size in zip(static_inputs, sizes, strict=True):
-            allocation.reserve(
-                code, code.allocation(("static input", name), is_persistent=True), size
-            )
+            allocation.reserve(code, _saved_input(code, name), size)
     _run(
         code,
         runner,
@@ -52,9 +50,7 @@ def push_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecializatio
         {name: outputs[name] for name in stream.streamed_outputs},
     )
     for name, size in zip(static_inputs, sizes, strict=True):
-        allocation.move(
-            allocation.contents(code.allocation(("static input", name))), inputs[name], size
-        )
+        allocation.move(allocation.contents(_saved_input(code, name)), inputs[name], size)
     for name, size in chunk_symbols.items():
         _saved_symbol(code, name)[0] = before + size if name == stream.symbol else size
     code.context[ContextWord.HAS_BEGUN] = 1
@@ -75,8 +71,7 @@ def flush_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecializati
         )
         code.report_sizes({name: runner.results[name] for name in stream.output_types}, symbols)
         inputs = {
-            name: allocation.contents(code.allocation(("static input", name), is_persistent=True))
-            for name in stream.input_types
+            name: allocation.contents(_saved_input(code, name)) for name in stream.input_types
         }
         _run(code, runner, stream, symbols, inputs, code.output_memory())
     code.context[ContextWord.HAS_ENDED] = 1
@@ -93,6 +88,20 @@ def _saved_symbol(code: CallBuilder, symbol: str) -> Pointer:
     return code.words(("symbol", symbol), 1)
 
 
+def _saved_input(code: CallBuilder, name: str) -> Pointer:
+    """The context's allocation for a static input's last value. It is empty for a streamed one."""
+    return code.allocation(("static input", name), is_persistent=True)
+
+
+def _history_allocation(code: CallBuilder, name: str) -> Pointer:
+    return code.allocation(("history", name), is_persistent=True)
+
+
+def _history_start(code: CallBuilder, name: str) -> Pointer:
+    """The context's word for the index of a history buffer's first frame that is still needed."""
+    return code.words(("start", name), 1)
+
+
 def _count_frames(
     code: CallBuilder,
     stream: StreamSpecialization,
@@ -105,7 +114,7 @@ def _count_frames(
     counters = {BEFORE: before, AFTER: after, FINAL: int(is_final)}
     counters[STARTED] = code.context[ContextWord.HAS_BEGUN]
     counts = evaluate(code, {**chunk_symbols, **counters}, stream.frame_counts.values())
-    sign_bits = code.index(0)
+    sign_bits = code.index(0)  # Negative if any count is.
     for count in counts:
         sign_bits |= count
     message = f"the model cannot be streamed to {stream.symbol} = "
@@ -119,10 +128,10 @@ def _initialize_state(
     """Emit code that zeroes the recurrent state, and empties the history buffers."""
     sizes = evaluate(code, symbols, (runner.plan.inputs[name].nbytes for name in stream.carried))
     for name, size in zip(stream.carried, sizes, strict=True):
-        allocation.reserve_zeroed(code, code.allocation(("state", name), is_persistent=True), size)
+        allocation.reserve_zeroed(code, state_allocation(code, name), size)
     for history in stream.histories:
-        allocation.release(code.allocation(("history", history.name), is_persistent=True))
-        code.words(("start", history.name), 1)[0] = 0
+        allocation.release(_history_allocation(code, history.name))
+        _history_start(code, history.name)[0] = 0
 
 
 def _run(
@@ -137,16 +146,15 @@ def _run(
     inputs, buffers = dict(given), runner.plan.inputs
     for name, held, needed, _ in stream.histories:
         frame = dim.product(buffers[name].shape[1:]) * buffers[name].dtype.itemsize
+        # The window's size is evaluated only to check that it cannot overflow.
         frame_bytes, _ = evaluate(code, symbols, [frame, frame * dim.symbol(needed)])
-        buffer, start = code.allocation(("history", name)), code.words(("start", name), 1)
+        buffer, start = _history_allocation(code, name), _history_start(code, name)
         inputs[name] = reserve_history(
             code, buffer, start, frame_bytes, symbols[held], symbols[needed]
         )
-    inputs |= {
-        name: allocation.contents(code.allocation(("state", name))) for name in stream.carried
-    }
+    inputs |= {name: allocation.contents(state_allocation(code, name)) for name in stream.carried}
     runner.run(code, symbols, inputs, outputs)
     for history in stream.histories:
-        code.words(("start", history.name), 1)[0] += symbols[history.dropped]
+        _history_start(code, history.name)[0] += symbols[history.dropped]
     for name in stream.carried:
-        allocation.swap(code.allocation(("state", name)), result_allocation(code, name))
+        allocation.swap(state_allocation(code, name), result_allocation(code, name))

@@ -44,7 +44,7 @@ class CallBuilder(ContextBuilder):
         shapes = {}
         for name, type_, record in self._input_records(needed):
             label, rank = self.text(f"input {name!r} ({type_})"), len(type_.shape)
-            self.call_checked(_check_shape(self.target), label, record, rank)
+            self.call_checked(_check_shape_routine(self.target), label, record, rank)
             shapes[name] = [record[InputWord.SHAPE + axis] for axis in range(rank)]
         return shapes
 
@@ -87,12 +87,18 @@ class CallBuilder(ContextBuilder):
             for name, type_, record in self._output_records()
         }
         counts = map(len, self.signature)
-        self.call_checked(_check_no_overlap(self.target), self._inputs, self._outputs, *counts)
+        self.call_checked(
+            _check_no_overlap_routine(self.target), self._inputs, self._outputs, *counts
+        )
         return memory
 
     def _checked_memory(self, label: str, type_: Type, record: Pointer, capacity: Index) -> Pointer:
         self.call_checked(
-            _check_memory(self.target), self.text(label), record, capacity, type_.dtype.itemsize
+            _check_memory_routine(self.target),
+            self.text(label),
+            record,
+            capacity,
+            type_.dtype.itemsize,
         )
         return self.pointer(record[InputWord.DATA], U8)
 
@@ -113,7 +119,7 @@ class CallBuilder(ContextBuilder):
 
 
 @functools.cache
-def _check_shape(target: Target) -> Routine:
+def _check_shape_routine(target: Target) -> Routine:
     """Generate `check_shape(error, label, input, rank)`."""
     code = FallibleBuilder(target)
     label, record = code.pointer_parameter(U8), code.pointer_parameter(I64)
@@ -126,7 +132,7 @@ def _check_shape(target: Target) -> Routine:
 
 
 @functools.cache
-def _check_memory(target: Target) -> Routine:
+def _check_memory_routine(target: Target) -> Routine:
     """Generate `check_memory(error, label, input or output, capacity, element_bytes)`."""
     code, bad = FallibleBuilder(target), Status.BAD_ARGUMENT
     label, record = code.pointer_parameter(U8), code.pointer_parameter(I64)
@@ -154,7 +160,7 @@ def _check_memory(target: Target) -> Routine:
 
 
 @functools.cache
-def _check_no_overlap(target: Target) -> Routine:
+def _check_no_overlap_routine(target: Target) -> Routine:
     """Generate the check that no output overlaps an input or another output.
 
     Its parameters are the error record, the inputs or null, the outputs, and the count of each.
