@@ -38,8 +38,8 @@ MAX_ROUTINES_WITH_SIZES = 384
 
 # Long rows are split into units of this many elements, so that threads can share one row.
 ROW_CHUNK = 1024
-# The same, for the min/max of dynamic quantization.
-MIN_MAX_CHUNK = 8192
+# Dynamic quantization finds a long row's minimum and maximum in units of this many elements.
+MINMAX_CHUNK = 8192
 # Independent accumulators, enough to hide the latency of a vector addition. A power of two.
 VECTOR_UNROLL = 4
 # A row this short is not vectorized: masking would cost more than the lanes gain.
@@ -60,7 +60,7 @@ MAX_MR = 8
 NR_VECTORS, NR_VECTORS_WITH_32_REGISTERS, NR_HALF_VECTORS = (2, 3, 1), (4, 3, 2, 1), (3, 5, 1)
 # In the cost model, a load costs this many multiply-adds.
 LOAD_COST = 1.25
-# There, a half-width instruction costs this much: twice the instructions take a little longer.
+# A half-width instruction costs this fraction of a full one, since two take a little longer.
 HALF_VECTOR_COST = 0.55
 # K iterations per pass of the loop, which share its overhead. A power of two.
 K_UNROLL = 4
@@ -75,8 +75,11 @@ A_PREFETCH_INTERVAL = 2
 MAX_A_PREFETCH_RATE = 2
 # A GEMV on block-quantized weights is as fast as they arrive, so it prefetches this far ahead.
 GEMV_PREFETCH_BYTES = 4096
-# The K iterations and the prefetches of a quantized block are unrolled this far, to bound the code.
-MAX_BLOCK_K_UNROLL, MAX_UNROLLED_PREFETCHES = 8, 512
+# The K iterations of a quantized block are unrolled this far, to bound the code. A power of two,
+# and at least the eight 4-bit weights of one word.
+MAX_BLOCK_K_UNROLL = 8
+# A block that needs more prefetches than this issues them in a loop, for the same reason.
+MAX_UNROLLED_PREFETCHES = 512
 
 # GEMM cache blocking
 
@@ -87,10 +90,10 @@ MIN_GEMM_ROW_WORDS = 16
 # Each block reads all of B again. Where K is so large that few rows fit, that costs more than a
 # block that outgrows the cache, so a block has at least this many times NR rows.
 MIN_GEMM_BLOCK_ASPECT = 2
-# This few register tiles along M do not repay packing B at run time, so they read it in place.
+# Up to this many register tiles along M read B in place: packing it at run time would not pay.
 MAX_TILES_WITHOUT_PACKING = 2
-# With a short K and an epilogue this cheap, the call of the microkernel would show. It is inlined,
-# and the accumulators go straight from registers to the output.
+# With a short K and an epilogue this cheap, the overhead of calling the microkernel matters. It is
+# inlined, and the accumulators go straight from registers to the output.
 MAX_INLINE_EPILOGUE_CYCLES = 30
 # The inlined loop is compiled again in every kernel, so it is unrolled less. A power of two.
 INLINE_K_UNROLL = 2
@@ -122,16 +125,16 @@ WINOGRAD_OVERHEAD_K = 12
 WINOGRAD_TYPICAL_SIZE = 512
 # The estimated speedup over direct convolution must exceed this, since the model is rough.
 MIN_WINOGRAD_GAIN = 1.1
-# The speedup that it must exceed to be preferred to bf16, which doubles the rate and whose weights
-# take an eighth of the memory.
+# Winograd in f32 is preferred to direct bf16 above this speedup. bf16 doubles the rate, and its
+# weights take an eighth of the memory of the transformed ones.
 MIN_WINOGRAD_GAIN_OVER_BF16 = 2.6
 # The transforms prefetch the pixels of the Winograd tile this far ahead.
 WINOGRAD_PREFETCH_TILES = 2
-# Planes start this many elements off a power of two apart, or they would share cache sets.
+# Each plane is padded by this many elements: at a power-of-two stride, they would share cache sets.
 WINOGRAD_PLANE_SKEW = 16
 # A strip's planes take about this much, so that they stay in the L2 cache.
 WINOGRAD_STRIP_BYTES = 192 * 1024
-# Planes of up to this many strips' size gain too little from strip-mining.
+# A convolution whose planes would fill at most this many strips gains too little from strip-mining.
 MAX_UNSPLIT_WINOGRAD_STRIPS = 4
 # Each strip reads all the weights again, so a convolution with more is not strip-mined.
 MAX_WINOGRAD_STRIP_WEIGHT_BYTES = 2**20
@@ -146,13 +149,13 @@ MIN_WINOGRAD_STRIPS = 8
 
 # Attention
 
-# This few queries per head do not repay packing the keys and values, so they are run as decode.
+# Up to this many queries per head take the decode path: packing the keys and values would not pay.
 MAX_DECODE_QUERIES = 4
 # Threads share decode's KV cache in blocks of this many positions, a whole number of vectors.
 DECODE_BLOCK_POSITIONS = 64
-# It keeps up to this many vectors of a head's output in registers.
+# Decode keeps up to this many vectors of a head's output in registers.
 MAX_DECODE_ACCUMULATORS = 8
-# It waits for the KV cache to come from memory, so it prefetches this far ahead.
+# Decode is bound by reading the KV cache from memory, so it prefetches this far ahead.
 DECODE_PREFETCH_BYTES = 8192
 # A strip of prefill has about this many scores, so that they stay in one core's cache.
 PREFILL_STRIP_SCORES = 48 * 1024
@@ -178,7 +181,7 @@ MAX_TOP_K_PARTITION_FRACTION = 0.25
 
 # Executor and thread pool
 
-# Reading the clock would show in short steps, so it waits for this much work or a jump back.
+# Reading the clock would slow short steps, so it is read only after this much work or a jump back.
 MAX_UNTIMED_CYCLES = 2**20
 # A smaller task costs more to claim than it gains in load balance.
 MIN_TASK_CYCLES = 3000
@@ -188,7 +191,8 @@ MIN_PARALLEL_CYCLES = 14_000
 TASKS_PER_THREAD = 24
 # A spinning thread yields now and then, in case the thread that it awaits needs its core.
 SPINS_BETWEEN_YIELDS = 512
-# Waking a sleeping worker is slow, so idle ones spin first: for this long in all, and each alone.
+# Waking a sleeping worker is slow, so idle ones spin first. A pool's workers divide the budget
+# among them, and none spins for longer than the maximum.
 SPIN_BUDGET_NANOSECONDS, MAX_SPIN_NANOSECONDS = 3_000_000, 500_000
 
 # Memory

@@ -27,7 +27,10 @@ class _FreeSlots:
         bisect.insort(self._slots, (capacity, slot), key=_CAPACITY)
 
     def take(self, needed: int) -> int | None:
-        """Remove and return the closest fit: among equals the latest, which may be cached."""
+        """Remove and return the smallest slot that fits, or else the largest, which must grow.
+
+        Among equals it is the one freed last, whose memory may still be in the CPU's cache.
+        """
         if not self._slots:
             return None
         fitting = bisect.bisect_left(self._slots, needed, key=_CAPACITY)
@@ -40,7 +43,8 @@ def assign_slots(segment: Segment) -> None:
     last_use = {buffer: step for step in segment.steps for buffer in step.buffers}
     slot_of: dict[Buffer, int] = {}
     capacities: list[int] = []
-    free, typical = _FreeSlots(), functools.cache(_typical_size)
+    free = _FreeSlots()
+    typical = functools.cache(_typical_size)
     for step in segment.steps:
         temporaries = [
             b for b in dict.fromkeys(step.buffers) if not (b.is_external or b.is_constant)
@@ -53,7 +57,8 @@ def assign_slots(segment: Segment) -> None:
                 slot = len(capacities)
                 capacities.append(0)
                 segment.slots.append([])
-            slot_of[buffer], capacities[slot] = slot, max(capacities[slot], needed)
+            slot_of[buffer] = slot
+            capacities[slot] = max(capacities[slot], needed)
             segment.slots[slot].append(buffer)
         for slot in (slot_of[buffer] for buffer in temporaries if last_use[buffer] is step):
             free.add(capacities[slot], slot)

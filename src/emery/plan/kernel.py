@@ -15,17 +15,15 @@ from emery.codegen.routine import Routine
 
 
 class FaultWord(IntEnum):
-    """The words of the fault record."""
+    """The i64 words of the fault record, through which a kernel reports an error or a jump."""
 
     KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
     VALUE = 1  # The offending value, or the distance of a jump in steps.
-    LIMIT = 2
+    LIMIT = 2  # The bound that the offending value broke.
 
 
 FAULT_BUFFER = 0  # The index of the fault record among the buffers.
 FAULT_WORDS = len(FaultWord)
-# Recorded instead of a `Fault`: the executor skips `value` steps, or goes back if it is negative.
-JUMP = 5
 
 
 class Fault(IntEnum):
@@ -44,6 +42,10 @@ class Fault(IntEnum):
         if self is Fault.SEQUENCE_LENGTH:
             return "a sequence's length is outside 0 to {limit}: it is {value}"
         return "integer division by zero"
+
+
+# The kind that is recorded for a jump. Its distance counts from the next step, and may be negative.
+JUMP = max(Fault) + 1
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ Port = Buffer | SizeTensor
 
 @dataclass(eq=False)
 class NativeStep:
-    """One call of a kernel. `nodes` names the source nodes whose work it does."""
+    """One call of a kernel. `nodes` are its origins: the source nodes whose work it does."""
 
     name: str
     nodes: tuple[str, ...]
@@ -62,12 +62,12 @@ class NumpyStep:
 
     name: str
     nodes: tuple[str, ...]
-    label: str
+    label: str  # The node as error messages describe it.
     op: Operator
     attributes: dict[str, Any]
     inputs: list[Port | None]
     outputs: list[Buffer]
-    new_symbols: tuple[str, ...]
+    new_symbols: tuple[str, ...]  # The data-dependent sizes that its results bind.
     flops: Size = 0
 
     @property

@@ -92,7 +92,8 @@ class View:
         if (start, length, step) == (0, self.shape[axis], 1):
             return self
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * step
+        shape[axis] = length
+        strides[axis] *= step
         return View(self.buffer, (*shape,), (*strides,), self.offset + start * self.strides[axis])
 
     def split(self, axis: int, values: Sequence[Value]) -> list[View]:
@@ -107,13 +108,14 @@ class View:
         added = len(shape) - len(self.shape)
         strides: list[Size] = [0] * added
         for size, stride, target in zip(self.shape, self.strides, shape[added:], strict=True):
-            # A size not known to match is 1 or the target, so its stride depends on its value.
+            # A symbolic size may turn out to be 1, so the stride is scaled by 0 or 1 at run time.
             advances = 1 if size == target != 1 else dim.minimum(dim.maximum(size - 1, 0), 1)
             strides.append(stride * advances)
         return replace(self, shape=shape, strides=tuple(strides))
 
     def try_reshape(self, shape: Shape) -> View | None:
         """Reshape without a copy, or return None if no strides can express the new shape."""
+        # Each run of axes that coalesce must correspond to whole axes of the new shape.
         run_sizes, (run_strides,) = coalesce(self.shape, [self.strides])
         strides: list[Size] = []
         for size, stride in zip(run_sizes[:-1], run_strides, strict=False):

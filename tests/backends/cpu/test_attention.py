@@ -102,9 +102,8 @@ def test_one_query_of_any_head_size(key_size, value_size):
     q, k, v = (net.input(*item) for item in shapes.items())
     probabilities = net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])))
     check = checker(net.model(net.Relu(net.MatMul(probabilities, v))))
-    assert [step.name.partition(" ")[2] for step in check.model.steps] == [
-        *("(decode scores)", "(softmax)", "(decode values)", "(decode sum)")
-    ]
+    suffixes = [step.name.partition(" ")[2] for step in check.model.steps]
+    assert suffixes == ["(decode scores)", "(softmax)", "(decode values)", "(decode sum)"]
     for kv_length in (0, 1, 17, 129):
         check(
             floats(2, 1, key_size),

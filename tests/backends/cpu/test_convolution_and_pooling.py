@@ -119,7 +119,7 @@ def test_winograd(monkeypatch, case, in_strips):
         check(floats(batch, 21, *spatial[: len(taps)]))
 
 
-def test_the_first_layers_of_a_deep_network_round_least():
+def test_the_first_layers_of_a_deep_network_get_more_accurate_transforms():
     def first_error(later):
         net = Net()
         y = first = net.Conv(net.input("x", [1, 64, 48, 48]), weights, pads=[1] * 4)

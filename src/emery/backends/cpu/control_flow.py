@@ -1,4 +1,14 @@
-"""Lower branches and loops by inlining their bodies' steps, with jumps between them."""
+"""Lower branches and loops by inlining their bodies' steps, with jumps between them.
+
+The steps of an IfThenElse and of a WhileLoop are:
+
+    unless the condition: jump to else          copy the initial state
+    the then branch                             unless the loop runs: jump to end
+    jump to end                                 body: the body
+    else: the else branch                       store scan outputs, and copy the next state
+    end:                                        if the loop goes on: jump to body
+                                                end:
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -35,7 +45,7 @@ def is_native(node: Node) -> bool:
         return False
     if node.op.name == "WhileLoop" and (node.operands[0].dtype, node.operands[0].size) != (I64, 1):
         return False
-    inner = (node for body in bodies for node in body.nodes)
+    inner = (each for body in bodies for each in body.nodes)
     return all(map(has_kernel, inner))
 
 
@@ -46,10 +56,8 @@ def has_kernel(node: Node) -> bool:
 
 def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     """Lower a branch or a loop for which `is_native` holds."""
-    inputs, results = (
-        list(map(builder.view, node.operands)),
-        list(map(builder.allocate, node.outputs)),
-    )
+    inputs = list(map(builder.view, node.operands))
+    results = list(map(builder.allocate, node.outputs))
 
     def lower_body(body: Graph, arguments: Sequence[View]) -> list[View]:
         if body.requirements:
@@ -67,7 +75,8 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     if node.op.name == "WhileLoop":
         _lower_loop(builder, node, inputs, results, lower_body)
         return
-    never, start = builder.constant(np.array(False)), len(builder.steps)
+    never = builder.constant(np.array(False))
+    start = len(builder.steps)
     lower_branch("then_branch")
     middle = len(builder.steps)
     lower_branch("else_branch")
@@ -87,7 +96,8 @@ def _lower_loop(
     """Lower a WhileLoop node. Its loop-carried state is kept in the buffers of its results."""
     trip_count, condition, *arguments = inputs
     carried = len(arguments) - node.attributes["captures"]
-    state, iteration = results[:carried], Buffer(I64, ()).view
+    state = results[:carried]
+    iteration = Buffer(I64, ()).view
     for initial, current in zip(arguments, state, strict=False):
         builder.copy(initial, current, "initial state")
     start = len(builder.steps)

@@ -30,11 +30,12 @@ def can_inline(node: Node) -> bool:
 
 
 def _rounds_to_f32(value: Value) -> bool:
+    """Whether converting a value to f32 may round it."""
     return value.dtype != F32 and value.dtype.itemsize >= F32.itemsize
 
 
 def scalar_instruction(builder: PlanBuilder, value: Value) -> Instruction | None:
-    """A one-element constant as an instruction with no operand, if it can be one."""
+    """The leaf that embeds a one-element constant or size in the code, or None to load it."""
     if not value.is_constant or value.size != 1:
         return None
     if value.array is not None:
@@ -60,7 +61,10 @@ class Epilogue:
             self._indices[result] = self._add(Instruction(Leaf.RESULT, result.dtype))
 
     def prepend(self, operation: str, operand: Value | None) -> None:
-        """Apply the anchor's own bias or scale, if it has one, before the group's nodes."""
+        """Combine the anchor's result with its own bias or scale, unless that is None.
+
+        Such operations run in the order of the calls, all before the group's nodes.
+        """
         assert self._group.anchor
         if operand is not None:
             result = self._group.anchor.output

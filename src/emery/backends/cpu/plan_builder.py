@@ -24,7 +24,7 @@ from emery.plan.steps import NativeStep, NumpyStep, Port, SizeTensor
 from emery.plan.views import Buffer, View
 
 # Smaller constants are copied, so that a model outlives its file. Larger ones stay mapped.
-MAX_COPIED_BYTES = 2**28
+_MAX_COPIED_BYTES = 2**28
 # A longer row of padding is filled at each run, since a file can declare any count of channels.
 _MAX_CONSTANT_PADDING = 2**16
 
@@ -39,8 +39,10 @@ class PlanBuilder:
     """The steps of a plan so far, and the view that holds each value."""
 
     def __init__(self, graph: Graph, target: Target, precision: str = "f32") -> None:
-        self.target, self.precision, self.kernels = target, precision, KernelCache(target)
-        self.users, self.typical_sizes = graph.users(), graph.typical_sizes
+        self.target, self.precision = target, precision
+        self.kernels = KernelCache(target)
+        self.users = graph.users()
+        self.typical_sizes = graph.typical_sizes
         self.later_convolutions = count_later_convolutions(graph)
         self.max_later_convolutions = max(self.later_convolutions.values(), default=0)
         self.steps: list[NativeStep | NumpyStep] = []
@@ -51,7 +53,8 @@ class PlanBuilder:
         self._input_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
         self._slices_by_concat: dict[Node, dict[Value, View]] = {}
         self._view_provenance: dict[Value, Provenance] = {}
-        self._name, self._provenance = "", Provenance([], [])
+        self._name = ""
+        self._provenance = Provenance([], [])
         self._memoized: dict[Hashable, Any] = {}
 
     def memoize(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
@@ -61,7 +64,10 @@ class PlanBuilder:
         return self._memoized[key]
 
     def begin_group(self, name: str, nodes: Sequence[Node], reads: Sequence[Value]) -> None:
-        """Set the name and the source nodes of the steps that follow."""
+        """Set the name and the origins of the steps that follow.
+
+        The origins are those of `nodes`, and of any views among `reads` that no step has yet.
+        """
         views = [
             self._view_provenance.pop(value) for value in reads if value in self._view_provenance
         ]
@@ -140,7 +146,8 @@ class PlanBuilder:
         # Its other sizes may depend on data that is computed only after this value.
         if dim.symbols_of(whole) - dim.symbols_of(value.shape) - self._input_symbols:
             return None
-        axis, sizes = concat.attributes["axis"] % value.rank, zip(value.shape, whole, strict=True)
+        axis = concat.attributes["axis"] % value.rank
+        sizes = zip(value.shape, whole, strict=True)
         fits = all(a == b for other, (a, b) in enumerate(sizes) if other != axis)
         # Rows shorter than a vector are written faster if they are contiguous.
         has_short_rows = axis == value.rank - 1 and dim.always_at_most(
@@ -184,7 +191,8 @@ class PlanBuilder:
         is_fixed = buffer.is_external or buffer.is_constant
         if not is_whole or (is_fixed and buffer.shape != view.shape):
             buffer = self.materialize(view).buffer
-        buffer.shape, buffer.is_external = view.shape, not buffer.is_constant
+        buffer.shape = view.shape
+        buffer.is_external = not buffer.is_constant
         return buffer
 
     # Copies
@@ -272,9 +280,8 @@ class PlanBuilder:
     def _constant_view(self, value: Value) -> View:
         array = value.array
         assert array is not None
-        if value.dtype.hasobject:
-            return Buffer(value.dtype, value.shape, array=array, is_constant=True).view
-        if array.nbytes > MAX_COPIED_BYTES and array.flags.c_contiguous and array.flags.aligned:
+        is_readable_in_place = array.flags.c_contiguous and array.flags.aligned
+        if value.dtype.hasobject or (array.nbytes > _MAX_COPIED_BYTES and is_readable_in_place):
             return Buffer(value.dtype, value.shape, array=array, is_constant=True).view
         return self.constant(array)
 

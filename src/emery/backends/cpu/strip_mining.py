@@ -44,6 +44,7 @@ class Strip:
 
 
 def _span(symbol: str, size: Size, length: Size) -> Span:
+    """The span of the strip whose index is `symbol`. The last strip of an axis may be shorter."""
     start = 0 if length == size else dim.symbol(symbol) * length
     return Span(start, length if length in (1, size) else dim.minimum(length, size - start))
 
@@ -54,8 +55,8 @@ def _strip_count(size: Size, length: Size) -> Size:
 
 def _scratch_offsets(symbols: tuple[str, ...], *temporaries: tuple[np.dtype, Shape]) -> Shape:
     """The offset of each temporary in the scratch memory, and then their total size."""
-    first = dict.fromkeys(symbols, 0)
-    largest = (dim.substitute(Buffer(*type_).nbytes, first) for type_ in temporaries)
+    first_strip = dict.fromkeys(symbols, 0)  # No strip is larger.
+    largest = (dim.substitute(Buffer(*type_).nbytes, first_strip) for type_ in temporaries)
     rounded = (dim.ceil_divide(size, CACHE_LINE) * CACHE_LINE for size in largest)
     return tuple(itertools.accumulate(rounded, initial=0))
 
@@ -66,11 +67,12 @@ def in_strips(
 ) -> Iterator[Strip]:
     """Fuse the steps added in this block into one, which runs them for each strip.
 
-    Strips of the size `lengths` cover `shape`. Only native steps can be fused.
+    `shape` is split into strips, with `lengths` along its axes. Only native steps can be fused.
     """
     symbols = tuple(f"_strip{axis}" for axis in range(len(shape)))
     spans = [builder.memoize(_span, *axis) for axis in zip(symbols, shape, lengths, strict=True)]
-    strip, first = Strip(spans), len(builder.steps)
+    strip = Strip(spans)
+    first = len(builder.steps)
     yield strip
     inner: list[NativeStep] = []
     for step in builder.steps[first:]:

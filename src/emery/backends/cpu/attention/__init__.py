@@ -1,6 +1,6 @@
-"""Fused attention, which never stores all the scores of a head.
+"""Fused attention, whose memory grows only linearly with the sequence.
 
-Many queries take the `prefill` path, and a few take the `decode` path.
+A head with a few queries takes the `decode` path, and one with more takes the `prefill` path.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ __all__ = ["group_attention", "lower"]
 
 
 def lower(builder: PlanBuilder, chain: Sequence[FusionGroup]) -> None:
-    """Lower one attention. With a symbolic query count both paths are planned, and one idles."""
+    """Lower one attention. A symbolic query count gets both paths, one of which has no work."""
     attention = Attention.from_groups(builder, chain)
     decode_queries = decode.query_count(attention)
     if decode_queries != 0:

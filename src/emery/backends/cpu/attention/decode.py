@@ -16,16 +16,18 @@ def query_count(attention: Attention) -> Size:
     key, value, length = attention.key, attention.value, attention.query.shape[-2]
     has_contiguous_rows = key.strides[-2] == 1 and value.has_contiguous_rows
     is_static = not dim.symbols_of([key.shape[-2], value.shape[-1]])
-    # With as many queries as keys there is no past, and so few of both are not worth more kernels.
+    # As many queries as keys means no KV cache. So short a sequence is not worth more kernels.
     if not has_contiguous_rows or not is_static or length == key.shape[-1]:
         return 0
-    return length * dim.minimum(dim.maximum(tuning.MAX_DECODE_QUERIES + 1 - length, 0), 1)
+    is_few = dim.minimum(dim.maximum(tuning.MAX_DECODE_QUERIES + 1 - length, 0), 1)  # 0 or 1.
+    return length * is_few
 
 
 def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     """Add the scores, softmax, values and sum steps for each head's first `length` queries."""
     key, value = attention.key.moveaxis(-2, -1), attention.value
-    (*heads, kv_length, key_size), value_size = key.shape, value.shape[-1]
+    *heads, kv_length, key_size = key.shape
+    value_size = value.shape[-1]
     # GQA: query heads that share their keys and values are just more rows.
     varying = (
         axis + 1 for axis in range(len(heads)) if (key.strides[axis], value.strides[axis]) != (0, 0)
@@ -39,7 +41,8 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     def cache_strides(view: View) -> tuple[Size, ...]:
         return (*view.strides[:split], view.strides[-2])
 
-    query, scores = attention.query, Buffer(F32, (*batch, *rows, kv_length)).view
+    query = attention.query
+    scores = Buffer(F32, (*batch, *rows, kv_length)).view
     formula, operands = attention.redirect_to_scores(
         attention.score_epilogue, scores, slice_queries
     )

@@ -16,7 +16,7 @@ def group_attention(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[lis
     group_of = {node: group for group in groups for node in group.nodes}
 
     def private_producer(group: FusionGroup | None, value: Value) -> FusionGroup | None:
-        """The other group that produces `value`, if `group` is its only consumer."""
+        """The other group that produces `value`, if it is f32 and only `group` consumes it."""
         is_private = value not in outputs and all(group_of[u] is group for u in users[value])
         producer = group_of[value.producer] if value.producer and is_private else None
         return producer if producer is not group and value.dtype == F32 else None
@@ -28,7 +28,8 @@ def group_attention(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[lis
         probabilities = last.anchor.operands[0]
         if len(users[probabilities]) > 1 or probabilities is last.anchor.operands[1]:
             return None
-        chain, before = [last], private_producer(last, probabilities)
+        chain = [last]
+        before = private_producer(last, probabilities)
         if before and not before.anchor:  # Some exporters clear rows that are wholly masked.
             chain.append(before)
             producers = (
@@ -44,6 +45,7 @@ def group_attention(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[lis
         fits &= probabilities.shape[:-1] == last.anchor.output.shape[:-1]
         return [first, before, *reversed(chain)] if fits and probabilities.size != 0 else None
 
+    # An attention's last group maps to all its groups, and each of the others to none.
     chains: dict[FusionGroup, list[FusionGroup]] = {}
     for group in groups:
         if (chain := match_ending_in(group)) and not chains.get(chain[0]):

@@ -60,7 +60,8 @@ def _add_gemm(
     builder: PlanBuilder, strip: Strip, a: View, panels: View, epilogue: FormulaWithOperands
 ) -> None:
     """Multiply A by packed panels, first rounding it to bf16 if that is the precision."""
-    types, k = _operand_types(builder), a.shape[-1]
+    types = _operand_types(builder)
+    k = a.shape[-1]
     if types != F32_OPERANDS:
         padded_k = types.k_iterations(k) * types.k_per_word
         rounded = strip.temporary(types.a, (*a.shape[:-1], padded_k))
@@ -78,7 +79,10 @@ def _add_gemm(
 
 
 def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
-    """Pack one head's keys or values into panels, once for all the strips of that head."""
+    """Pack one head's keys or values into panels, once for all the strips of that head.
+
+    Only a strip's leading steps can be hoisted, so this must be called before any other is added.
+    """
     k, n = matrix.shape[-2:]
     nr = choose_tile(builder.target, n).nr
     panels = strip.temporary(F32, (dim.ceil_divide(n, nr), k, nr))

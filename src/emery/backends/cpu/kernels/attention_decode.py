@@ -11,8 +11,10 @@ there are.
 
     values: for batch, block:                   # one unit
                 for row:
-                    for some vectors of the head:
-                        output[row, block] = probabilities[row, block] @ values[block]
+                    for group of vectors along the head size:
+                        for position in block:
+                            accumulators += probabilities[row, position] * values[position, group]
+                        partial_sums[row, block, group] = accumulators
 """
 
 from dataclasses import dataclass
@@ -57,8 +59,9 @@ class _Prefetcher:
 class _DecodeKernel:
     """What the two decode kernels share. Their operands are A, the KV cache, and outputs.
 
-    `a_strides` are along `batch` and `rows`. `cache_strides` are along `batch` and the `kv_length`
-    positions, each of which is `head_size` contiguous elements.
+    A is the queries or the probabilities, and `a_strides` are along `batch` and `rows`.
+    `cache_strides` are along `batch` and the `kv_length` positions, each of which is `head_size`
+    contiguous elements.
     """
 
     batch: Shape
@@ -72,6 +75,7 @@ class _DecodeKernel:
         """A loop that gives each block's first position, and each operand's batch offset."""
         rank, block_length = len(self.batch), tuning.DECODE_BLOCK_POSITIONS
         count = dim.ceil_divide(self.kv_length, block_length)
+        # Without rows there are no units, as when the prefill path has all the queries.
         space = (*self.batch, count * dim.minimum(dim.product(self.rows), 1))
         strides = [
             (*operand[:rank], 0)
@@ -106,18 +110,20 @@ class DecodeScores(_DecodeKernel):
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code, width = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes]), target.lanes
+        code = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes])
+        width = target.lanes
         queries, keys, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
         key_stride = code.size(self.cache_strides[-1])
-        blocks, length = self._block_loop(code, self.epilogue.strides), code.size(self.kv_length)
-        for start, query, key, *outer in blocks.iterate(code.begin, code.end):
+        blocks = self._block_loop(code, self.epilogue.strides)
+        length = code.size(self.kv_length)
+        for start, query_offset, key_offset, *outer in blocks.iterate(code.begin, code.end):
             stop = code.index(minimum(start + tuning.DECODE_BLOCK_POSITIONS, length))
             for first in code.loop(stop, start, width):
                 remaining = code.index(length - first)
                 # Keys past the end repeat the last one, and their scores are never stored.
                 key_rows = [
-                    keys + (key + (minimum(remaining - 1, lane) + first) * key_stride)
+                    keys + (key_offset + (minimum(remaining - 1, lane) + first) * key_stride)
                     for lane in range(width)
                 ]
                 mask = code.iota(width, I32) < minimum(remaining, width).to(I32)
@@ -126,7 +132,7 @@ class DecodeScores(_DecodeKernel):
                 for row, *inner in self._row_loop(code, self.epilogue.strides).iterate():
                     totals = [code.variable(code.constant(0, F32, width)) for _ in key_rows]
                     for lanes in vector_loop(code, self.head_size):
-                        q = lanes.load(queries + (query + row))
+                        q = lanes.load(queries + (query_offset + row))
                         for total, key_row in zip(totals, key_rows, strict=True):
                             total.value = fma(lanes.load(key_row), q, total.value)
                         prefetcher.after_reading(width * width * F32.itemsize)
@@ -148,15 +154,13 @@ class DecodeValues(_DecodeKernel):
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32, F32])
         probabilities, values, partial_sums = code.operands
-        value_stride, block_length = (
-            code.size(self.cache_strides[-1]),
-            tuning.DECODE_BLOCK_POSITIONS,
-        )
+        value_stride = code.size(self.cache_strides[-1])
+        block_length = tuning.DECODE_BLOCK_POSITIONS
         blocks = self._block_loop(code, [self.output_strides])
         unroll = max(min(self.head_size // target.lanes, tuning.MAX_DECODE_ACCUMULATORS), 1)
-        for first, probability, value, outer in blocks.iterate(code.begin, code.end):
+        for first, a_offset, value_offset, outer in blocks.iterate(code.begin, code.end):
             count = code.index(minimum(code.size(self.kv_length) - first, block_length))
-            block = values + (value + first * value_stride)
+            block = values + (value_offset + first * value_stride)
             output = partial_sums + (
                 outer + first // block_length * code.size(self.output_strides[-1])
             )
@@ -165,7 +169,7 @@ class DecodeValues(_DecodeKernel):
                 for columns in vector_block_loop(code, self.head_size, unroll=unroll):
                     totals = [code.variable(code.constant(0, F32, c.width)) for c in columns]
                     for position in code.loop(count):
-                        weight = probabilities[probability + row + first + position]
+                        weight = probabilities[a_offset + row + first + position]
                         for total, lanes in zip(totals, columns, strict=True):
                             term = lanes.load(block + position * value_stride)
                             total.value = fma(term, weight, total.value)

@@ -60,14 +60,18 @@ class KernelBuilder(RoutineBuilder):
         """Return if a condition holds, and have the executor skip `distance` steps."""
         self._report_if(condition, JUMP, distance, 0)
 
-    def _report_if(self, condition: Expr, code: int, value: Index, limit: Index) -> None:
+    def _report_if(self, condition: Expr, kind: int, value: Index, limit: Index) -> None:
         with self.if_(condition):
             record = self.fault_record
-            record[FaultWord.KIND] = code
+            record[FaultWord.KIND] = kind
             record[FaultWord.VALUE], record[FaultWord.LIMIT] = value, limit
             self.ret()
 
     def kernel(self, name: str, units: Size, unit_cycles: Size, scratch_bytes: Size = 0) -> Kernel:
-        """Finish the routine, and describe its work to the executor."""
+        """Finish the routine, and describe its work to the executor.
+
+        `name` labels the routine's symbol. `unit_cycles` only decides how the work is split among
+        threads, so generators estimate it with rough constants.
+        """
         routine, sizes = self.finish(name), tuple(self._sizes)
         return Kernel(routine, len(self.operands), sizes, units, unit_cycles, scratch_bytes)

@@ -35,7 +35,8 @@ class Iterate:
     distance: int
 
     def generate(self, target: Target) -> Kernel:
-        code, is_entry = KernelBuilder(target, [I64, I64, BOOL]), self.distance > 0
+        code = KernelBuilder(target, [I64, I64, BOOL])
+        is_entry = self.distance > 0
         iteration, trip_count, condition = code.operands
         iteration[0] = 0 if is_entry else iteration[0] + 1
         runs = (iteration[0] < trip_count[0]) & condition[0]
@@ -54,7 +55,8 @@ class StoreScanOutput:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [I64, U8, U8])
-        (iteration, row, stack), length = code.operands, code.size(self.row_bytes)
+        iteration, row, stack = code.operands
+        length = code.size(self.row_bytes)
         destination = stack + iteration[0] * length
         for lanes in vector_loop(code, length):
             lanes.store(destination, lanes.load(row))
@@ -63,7 +65,7 @@ class StoreScanOutput:
 
 @dataclass(frozen=True)
 class FailRequirements:
-    """Fail before a body. The runtime gives it a unit only if a requirement is broken."""
+    """Report a body's broken requirement. It has no units unless the runtime finds one broken."""
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [])

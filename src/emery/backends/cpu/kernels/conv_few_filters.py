@@ -44,7 +44,8 @@ class FewFilterConv:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes])
         source, weights, *epilogue_operands = code.operands
-        epilogue, window, run = self.epilogue.bind(epilogue_operands), self.window, target.lanes
+        epilogue = self.epilogue.bind(epilogue_operands)
+        window, run = self.window, target.lanes
         *outer, width = window.output_shape
         space = (self.batch, *outer, dim.ceil_divide(width, run))
         *outer_strides, pixel_stride = (

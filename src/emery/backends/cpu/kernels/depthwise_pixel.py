@@ -78,18 +78,17 @@ class DepthwisePixel:
         ]
         pixels = StridedLoop(code, (self.batch, *window.output_shape), strides)
         dtype = F64 if window.tap_count > MAX_F32_SUM_TERMS and not is_maximum else F32
-        start = code.constant(-math.inf if is_maximum else 0, dtype, target.lanes)
+        identity = code.constant(-math.inf if is_maximum else 0, dtype, target.lanes)
         for image, *offsets in pixels.iterate(code.begin, code.end):
-            origins = [o - code.size(p) for o, p in zip(offsets, window.pads_before, strict=False)]
-            tap_ranges = [
-                self._tap_range(code, axis, origin) for axis, origin in enumerate(origins)
-            ]
-            divisors = self._divisors(code, origins, tap_ranges)
-            corner = source + (image + strided_offset(code, origins, self.source_strides[1:]))
+            # The offsets are the window's corner on each axis, and then the epilogue's.
+            starts = [o - code.size(p) for o, p in zip(offsets, window.pads_before, strict=False)]
+            tap_ranges = [self._tap_range(code, axis, start) for axis, start in enumerate(starts)]
+            divisors = self._divisors(code, starts, tap_ranges)
+            corner = source + (image + strided_offset(code, starts, self.source_strides[1:]))
             for block in vector_block_loop(
                 code, code.size(self.channels), unroll=tuning.VECTOR_UNROLL
             ):
-                totals = [code.variable(start) for _ in block]
+                totals = [code.variable(identity) for _ in block]
                 for tap, tap_offset in self._tap_loop(code, tap_ranges):
                     for total, lanes in zip(totals, block, strict=True):
                         x = lanes.load(corner + tap_offset).to(dtype)
@@ -110,27 +109,27 @@ class DepthwisePixel:
         return code.kernel("channelwise", pixels.count, cycles)
 
     def _tap_range(
-        self, code: KernelBuilder, axis: int, origin: Index, limits: tuple[Size, Size] | None = None
+        self, code: KernelBuilder, axis: int, start: Index, limits: tuple[Size, Size] | None = None
     ) -> tuple[Index, Index]:
-        """The start and stop of an axis's taps within `limits`, or else within the input."""
+        """The range of an axis's taps within `limits` or the input, for a window at `start`."""
         dilation = self.window.dilations[axis]
 
         def taps_before(limit: Size) -> Index:
-            distance = maximum(code.size(limit) - origin, 0)
+            distance = maximum(code.size(limit) - start, 0)
             return minimum((distance + (dilation - 1)) // dilation, self.window.kernel_shape[axis])
 
         low, high = limits or (0, self.window.input_shape[axis])
         return taps_before(low), taps_before(high)
 
     def _divisors(
-        self, code: KernelBuilder, origins: list[Index], tap_ranges: list[tuple[Index, Index]]
+        self, code: KernelBuilder, starts: list[Index], tap_ranges: list[tuple[Index, Index]]
     ) -> list[Index]:
         """What an average divides by: one count, or one per axis if that could overflow."""
         window = self.window
         if self.reduction is WindowReduction.AVERAGE_WITH_PADDING:
             padded = zip(window.pads_before, window.input_shape, window.pads_after, strict=True)
             tap_ranges = [
-                self._tap_range(code, axis, origins[axis], (-before, size + after))
+                self._tap_range(code, axis, starts[axis], (-before, size + after))
                 for axis, (before, size, after) in enumerate(padded)
             ]
         elif self.reduction is not WindowReduction.AVERAGE:

@@ -49,7 +49,7 @@ class DepthwiseRow:
     window: Window
     source_strides: Shape
     epilogue: Formula
-    # The source's. Weighted sums of int8 values are exact in f32, and reach the epilogue as i32.
+    # The source's dtype. Weighted sums of int8 are exact in f32, and reach the epilogue as i32.
     dtype: np.dtype = F32
 
     def generate(self, target: Target) -> Kernel:
@@ -84,17 +84,19 @@ class _DepthwiseRowGenerator:
     def generate(self) -> Kernel:
         spec, code, window = self.spec, self.code, self.window
         *outer, width = window.output_shape
-        space, rank = (spec.batch, *outer, dim.ceil_divide(width, self.run)), 1 + window.rank
+        space = (spec.batch, *outer, dim.ceil_divide(width, self.run))
+        rank = len(space)
         outputs = [(*strides[:-1], strides[-1] * self.run) for strides in spec.epilogue.row_strides]
         runs = StridedLoop(
             code, space, [*(axis_strides(axis, rank) for axis in range(rank)), *outputs]
         )
         for unit in runs.iterate(code.begin, code.end):
-            (image, *position, run), offsets = unit[:rank], unit[rank:]
-            self._fill_indirection(image, position, run * self.run)
+            image, *position, run_index = unit[:rank]
+            offsets = unit[rank:]
+            self._fill_indirection(image, position, run_index * self.run)
             for lanes in vector_loop(code, spec.channels):
                 self._prefetch(lanes)
-                self._store(lanes, self._accumulate(lanes), offsets, run * self.run)
+                self._store(lanes, self._accumulate(lanes), offsets, run_index * self.run)
         vector_cycles = self.run * (window.tap_count // 2 + spec.epilogue.cycles)
         cycles = (spec.channels // code.target.lanes + 1) * vector_cycles
         return code.kernel(
@@ -106,7 +108,7 @@ class _DepthwiseRowGenerator:
         first_column = first_pixel * window.strides[-1] - code.size(window.pads_before[-1])
         pixel_bytes = code.size(self.spec.source_strides[-1] * self.spec.dtype.itemsize)
         padded = [*self.columns, *[0] * lanes]
-        groups = []
+        groups = []  # Each vector of columns: its first entry, byte offsets, and in-bounds mask.
         for first in range(0, self.indirection_stride, lanes):
             columns = code.vector(padded[first : first + lanes], I64)
             column_offsets = columns * pixel_bytes
@@ -130,10 +132,10 @@ class _DepthwiseRowGenerator:
         if not position:
             yield 0, 0, None
             return
-        origin = position[axis] * window.strides[axis] - code.size(window.pads_before[axis])
+        corner = position[axis] * window.strides[axis] - code.size(window.pads_before[axis])
         for tap_row, offset, exists in self._tap_row_loop(position[:-1]):
             for tap in code.loop(window.kernel_shape[axis]):
-                coordinate = code.index(origin + tap * window.dilations[axis])
+                coordinate = code.index(corner + tap * window.dilations[axis])
                 fits = coordinate.in_range(code.size(window.input_shape[axis]))
                 tap_offset = offset + coordinate * code.size(self.spec.source_strides[1 + axis])
                 yield (

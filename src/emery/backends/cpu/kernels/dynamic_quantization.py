@@ -38,7 +38,8 @@ class MinMax:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, F32])
         count = dim.maximum(dim.ceil_divide(self.length, self.chunk), 1)
-        (source, output), unroll = code.operands, tuning.VECTOR_UNROLL
+        source, output = code.operands
+        unroll = tuning.VECTOR_UNROLL
         strides = [(self.length, 0), axis_strides(1, 2, self.chunk), (2 * count, 2)]
         chunks = StridedLoop(code, (self.rows, count), strides)
         zero = code.constant(0, F32, target.lanes)
@@ -74,7 +75,8 @@ class QuantizeBlocks:
     is_for_4_bits: bool
 
     def generate(self, target: Target) -> Kernel:
-        code, lanes = KernelBuilder(target, [F32, I8]), max(target.lanes, 8)
+        code = KernelBuilder(target, [F32, I8])
+        lanes = max(target.lanes, 8)  # The reordering needs eight values in one vector.
         sources, outputs = code.operands
         order = [first + k for first in range(0, lanes, 8) for k in (0, 2, 4, 6, 1, 3, 5, 7)]
         for block_index in code.loop(code.end, code.begin):

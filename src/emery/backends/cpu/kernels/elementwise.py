@@ -30,7 +30,7 @@ class Elementwise:
         code = KernelBuilder(target, self.formula.dtypes)
         formula = self.formula.bind(code.operands)
         shape, strides = coalesce(self.shape, self.formula.strides)
-        if 1 in strides[-1]:
+        if 1 in strides[-1]:  # The last operand is the output.
             axis = strides[-1].index(1)
             if not dim.always_at_most(shape[axis], tuning.MAX_SCALAR_ROW):
                 shape, strides = _move_axis(shape, strides, axis, len(shape) - 1)
@@ -59,8 +59,8 @@ def _move_axis(
 class _TransposingGenerator:
     """Emits an elementwise kernel that transposes one input in registers.
 
-    The output is contiguous along the last axis, and the input `transposed` along the one before
-    it.
+    The output is contiguous along the last axis. The input whose index is `transposed` is
+    contiguous along the axis before that.
 
         for outer axes, block of rows, block of columns:        # one unit
             for vector of rows:
@@ -92,7 +92,8 @@ class _TransposingGenerator:
         self.formula = replace(bound.formula, instructions=tuple(instructions)).bind(bound.pointers)
         self.formula_cycles = bound.formula.cycles
         self.inner_strides = [operand[-1] for operand in strides]
-        width, others = shape[-1], strides[:transposed] + strides[transposed + 1 :]
+        width = shape[-1]
+        others = strides[:transposed] + strides[transposed + 1 :]
         # A few planes, such as an image's colors, that are interleaved into one contiguous run.
         self.interleaves = isinstance(width, int) and 0 < width <= tuning.MAX_INTERLEAVED_PLANES
         self.interleaves &= all(operand[-2] == width * operand[-1] for operand in others)
@@ -101,7 +102,8 @@ class _TransposingGenerator:
         self.is_profitable = self.interleaves or not is_thin
 
     def generate(self) -> Kernel:
-        code, (*outer, height, width), rank = self.code, self.shape, len(self.shape)
+        code, rank = self.code, len(self.shape)
+        *outer, height, width = self.shape
         block_width = tuning.TRANSPOSE_BLOCK
         block_height = (
             block_width**2 // tuning.MAX_INTERLEAVED_PLANES if self.interleaves else block_width
@@ -136,7 +138,8 @@ class _TransposingGenerator:
         return [offset + row * self.code.size(operand[-2]) for offset, operand in pairs]
 
     def _transpose(self, rows: Lanes, columns: Lanes, offsets: list[Index]) -> None:
-        code, side, (height, width) = self.code, rows.width, map(self.code.size, self.shape[-2:])
+        code, side = self.code, rows.width
+        height, width = map(code.size, self.shape[-2:])
         indices = [columns.start + lane for lane in range(side)]
         if columns.mask is not None:  # Columns past the end repeat the last, and are never stored.
             indices = [minimum(index, width - 1) for index in indices]
@@ -150,7 +153,8 @@ class _TransposingGenerator:
             self.formula.store(columns, row_offsets, values.load(side), self.inner_strides)
 
     def _interleave(self, rows: Lanes, offsets: list[Index]) -> None:
-        code, side, (width,) = self.code, rows.width, dim.static_shape(self.shape[-1:])
+        code, side = self.code, rows.width
+        (width,) = dim.static_shape(self.shape[-1:])
         remaining = code.index((code.size(self.shape[-2]) - rows.start) * width).to(I32)
         run = interleave_vectors(
             [self._load_column(rows, column, offsets) for column in range(width)]

@@ -109,6 +109,7 @@ def _softplus(x: Expr) -> Expr:
 
 
 def _mish(x: Expr) -> Expr:
+    # This is x * tanh(softplus(x)) with one exp. The clamp avoids overflow where the tanh is 1.
     power = vector_math.exp(minimum(x, 20.0))
     gate = power * (power + 2.0)
     return x * (gate / (gate + 2.0))

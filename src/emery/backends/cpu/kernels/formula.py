@@ -29,7 +29,8 @@ class Leaf(Enum):
 class Instruction(NamedTuple):
     """A leaf, or the name of an operator that is applied to earlier instructions.
 
-    The last field is a leaf's value, or an operator's attributes as (name, value) pairs.
+    `inputs` are their indices, with None for an absent optional input. `payload` is a leaf's
+    value, or an operator's attributes as (name, value) pairs.
     """
 
     kind: Leaf | str
@@ -110,6 +111,7 @@ class BoundFormula:
                 case Leaf.OPERAND:
                     value = lanes.load(rows[payload], strides[payload])
                 case Leaf.CONSTANT:
+                    # LLVM holds a half float as the integer with the same bits.
                     as_number = dtype if dtype in COMPUTABLE else f"i{dtype.itemsize}"
                     number = np.frombuffer(payload, as_number).item()
                     value = code.constant(number, dtype, lanes.width)

@@ -99,6 +99,7 @@ class Scatter:
         code = KernelBuilder(target, [access.dtype for access in accesses])
         rows = RowLoop(code, self.shape, [access.strides for access in accesses])
         table_stride, *index_strides, update_stride = rows.inner_strides
+        # The single unit loops over all the rows.
         code.end = code.index(code.size(rows.units))
         for offsets, (lanes,) in rows.iterate(width=_vector_width(target, index_strides)):
             table, *indices, updates = map(operator.add, code.operands, offsets)

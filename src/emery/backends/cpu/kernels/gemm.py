@@ -149,8 +149,8 @@ class _GemmGenerator:
             (1, self.block_tiles) if spec.is_b_packed else (self.block_tiles, 1)
         )
         space = (*spec.batch, self.blocks, self.groups, units_per_block)
-        batched = [spec.a_strides, spec.b_strides, *spec.epilogue.strides]
-        strides = [(*strides[: self.batch_rank], 0, 0, 0) for strides in batched]
+        operands = [spec.a_strides, spec.b_strides, *spec.epilogue.strides]
+        strides = [(*operand[: self.batch_rank], 0, 0, 0) for operand in operands]
         counters = [axis_strides(axis, len(space)) for axis in range(self.batch_rank, len(space))]
         units = StridedLoop(code, space, [*counters, *strides])
         for block, group, tile_in_block, a_batch, b_batch, *outputs in units.iterate(
@@ -167,6 +167,7 @@ class _GemmGenerator:
                 self.indirection.fill(self.a + a_batch, first_row, rows)
                 self.output_rows.locate(outputs, first_row, rows)
                 for index in code.loop(panels):
+                    # Each tile and panel of the block prefetches a part of the next group.
                     portion = tile_in_block * size(self.group_panels) + index
                     prefetch_offset = portion * size(self._prefetch_bytes)
                     start = b_group.start + index * b_group.panel_stride
@@ -250,7 +251,7 @@ class _GemmGenerator:
     def _compute_last_panel(
         self, rows: Index, panel: _Panel, prefetch: Expr, columns_left: Index
     ) -> None:
-        """Compute a partial panel: one vector at a time, if it lacks any whole vector."""
+        """Compute a partial panel: at full width if it needs every vector, or else one by one."""
         code, tile = self.code, self.tile
         for _ in code.folded_if(columns_left > tile.nr - tile.lanes):
             self._call_microkernel(tile, rows, panel, prefetch)
@@ -320,9 +321,11 @@ class _GemmGenerator:
         self, tile: RegisterTile, rows: Index, column: Index, columns: Index
     ) -> None:
         """Apply the epilogue to the results that the microkernel left on the stack."""
-        code, unroll = self.code, tile.vectors if isinstance(columns, int) else 1
+        code = self.code
+        unroll = tile.vectors if isinstance(columns, int) else 1
         for row in code.loop(rows):
             offsets = self.output_rows.offsets(row)
+            # Lanes count from column 0, so the pointer is moved back by this panel's first column.
             results = self.results + (row * tile.nr - column)
             for block in vector_block_loop(code, columns, column, unroll, tile.lanes):
                 for lanes in block:

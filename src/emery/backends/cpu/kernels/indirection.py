@@ -49,17 +49,20 @@ class IndirectionBuffer:
         assert mr <= tuning.MAX_MR, "the addresses of a tap's rows must fit one vector"
         self._code, self._mr, self._strides, self._window = code, mr, strides, window
         self._padding = padding
-        self.addresses, corners = code.scratch.to(I64), []
+        self.addresses = code.scratch.to(I64)
+        # A tap's addresses are stored as one vector, which may reach past the last tap's entries.
         entries = (window.tap_count if window else 1) * mr + tuning.MAX_MR
         self.nbytes = round_up(entries * I64.itemsize, CACHE_LINE)
         if window:
             strides = (strides[0], *map(operator.mul, strides[1:], window.strides))
+        corners = []  # Give the position of each row's window on each axis, to detect padding.
         if window and window.is_padded:
             corners = [
                 axis_strides(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)
             ]
         self._loop = StridedLoop(code, shape, [strides, *corners])
-        self.tile_stride = coalesce(shape, [strides])[1][0][-1] * mr
+        _, (row_strides,) = coalesce(shape, [strides])
+        self.tile_stride = row_strides[-1] * mr  # The usual distance to the next tile's rows.
         self._corners = [code.stack_array(I64, tuning.MAX_MR) for _ in corners]
 
     def fill(self, a: Pointer, first: Index, count: Index) -> None:

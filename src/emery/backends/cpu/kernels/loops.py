@@ -125,11 +125,11 @@ def vector_block_loop(
     """
     width = width or code.target.lanes
     done: Index = 0
-    for block in dict.fromkeys((unroll, 1)):
-        span = block * width
+    for vectors in dict.fromkeys((unroll, 1)):
+        span = vectors * width
         whole = count // span * span
         for position in code.loop(whole, done, span):
-            yield [Lanes(code, start + position + i * width, width) for i in range(block)]
+            yield [Lanes(code, start + position + i * width, width) for i in range(vectors)]
         done = whole
     if width > 1:
         remaining = count - done
@@ -144,7 +144,10 @@ def vector_loop(code: KernelBuilder, count: Index, start: Index = 0) -> Iterator
 
 
 class RowLoop:
-    """A loop over a shape whose units of work are rows of the last axis, or chunks of them."""
+    """A loop over a shape whose units of work are rows of the last axis, or chunks of them.
+
+    Axes are coalesced first. `inner_strides` has each operand's stride along a row.
+    """
 
     def __init__(
         self,

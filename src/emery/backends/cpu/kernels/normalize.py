@@ -92,8 +92,8 @@ class LayerNorm:
         source, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
         rows = StridedLoop(code, self.shape[:-1], [self.source_strides, *self.epilogue.row_strides])
-        for first, *offsets in rows.iterate(code.begin, code.end):
-            self._emit_row(code, source + first, epilogue, offsets)
+        for source_offset, *offsets in rows.iterate(code.begin, code.end):
+            self._emit_row(code, source + source_offset, epilogue, offsets)
         cycles = self.shape[-1] * (self.epilogue.cycles + 2) // target.lanes + 80
         return code.kernel("standardise", rows.count, cycles)
 
@@ -121,7 +121,8 @@ class LayerNorm:
 
 def _sum(code: KernelBuilder, length: Size, term: Callable[[Lanes], Expr]) -> Expr:
     """Sum `term` over a row: in f32 within chunks short enough not to drift, and those in f64."""
-    total, count = code.variable(code.constant(0, F64)), code.size(length)
+    total = code.variable(code.constant(0, F64))
+    count = code.size(length)
     for start in code.loop(count, step=MAX_F32_SUM_TERMS):
         chunk = RowReducer(code.constant(0, F32), operator.add)
         chunk.add_row(code, minimum(count - start, MAX_F32_SUM_TERMS), term, start)

@@ -106,7 +106,8 @@ class PackBf16Pairs:
     nr: int
 
     def generate(self, target: Target) -> Kernel:
-        code, lanes = KernelBuilder(target, [F32, I32]), math.gcd(target.lanes, self.nr)
+        code = KernelBuilder(target, [F32, I32])
+        lanes = math.gcd(target.lanes, self.nr)
         panels, pairs = code.operands
         k, pair_count = code.size(self.k), code.size((self.k + 1) // 2)
         interleaving = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]

@@ -8,7 +8,7 @@ from emery.codegen.expr import fma
 from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
-_ACCUMULATORS = 12
+_ACCUMULATORS = 12  # Enough to hide an FMA's latency, and few enough for 16 registers.
 _ITERATIONS = 4096
 
 
@@ -22,8 +22,9 @@ class PeakFma:
         return 2 * self.units * _ITERATIONS * _ACCUMULATORS * target.lanes
 
     def generate(self, target: Target) -> Kernel:
-        code, lanes = KernelBuilder(target, []), target.lanes
-        # What is loaded and stored cannot be optimized away.
+        code = KernelBuilder(target, [])
+        lanes = target.lanes
+        # The values are loaded from scratch memory and stored there, so LLVM cannot drop the loop.
         vectors = [code.scratch + index * lanes for index in range(_ACCUMULATORS + 1)]
         factor, *starts = (vector.load(lanes) for vector in vectors)
         accumulators = list(map(code.variable, starts))

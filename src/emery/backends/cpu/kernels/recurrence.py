@@ -31,6 +31,12 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.target import Target
 from emery.plan.kernel import Fault, Kernel
 
+# The gates, in ONNX's order. The candidate is the new value that the other gates let through.
+_GRU_UPDATE, _GRU_RESET, _GRU_CANDIDATE = range(3)
+_LSTM_INPUT, _LSTM_OUTPUT, _LSTM_FORGET, _LSTM_CANDIDATE = range(4)
+# The cell's activations, as ONNX names them: f for gates, g for the candidate, h for the output.
+_F, _G, _H = range(3)
+
 
 @dataclass(frozen=True)
 class Recurrence:
@@ -134,23 +140,24 @@ class _RecurrenceGenerator:
             else iteration
         )
         self.hidden, self.next_hidden = (
-            self.hidden_pair + (iteration + n & 1) * size for n in (0, 1)
+            self.hidden_pair + ((iteration + n) & 1) * size for n in (0, 1)
         )
 
     def _reset(self, panel: Index) -> None:
         """Write one panel of the hidden state, times a GRU's reset gate, to scratch memory."""
-        self._multiply(self.hidden + self.first * self.spec.hidden_size, panel, 1, 2)
+        self._multiply(self.hidden + self.first * self.spec.hidden_size, panel, _GRU_RESET, 1)
         for at in self._state_loop(panel):
-            reset = self._activate(0, self._gate(at, 1)) * self._load(at, self.hidden)
+            reset = self._activate(_F, self._gate(at, _GRU_RESET)) * self._load(at, self.hidden)
             at.lanes.store(self.code.scratch + at.row * self.spec.hidden_size, reset)
 
     def _update(self, panel: Index) -> None:
         """Compute one panel of the next state. A sequence that has ended keeps its state."""
         code, cell, hidden_size = self.code, self.cell, self.spec.hidden_size
+        # A GRU that resets first multiplies the hidden state here only for its update gate.
         hidden_gates = 1 if cell.resets_first else cell.gate_count
         self._multiply(self.hidden + self.first * hidden_size, panel, 0, hidden_gates)
         if cell.resets_first:
-            self._multiply(code.scratch, panel, 2, 3)
+            self._multiply(code.scratch, panel, _GRU_CANDIDATE, 1)
         new_state = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[cell.kind]
         states = (self.hidden, self.next_hidden), (self.cell_state, self.cell_state)
         for at in self._state_loop(panel):
@@ -165,17 +172,17 @@ class _RecurrenceGenerator:
             row = self.time * code.size(self.spec.batch) + sequence
             at.lanes.store(self.history + row * hidden_size, select(is_active, new[0], 0))
 
-    def _multiply(self, a: Pointer, panel: Index, first_gate: int, end_gate: int) -> None:
+    def _multiply(self, a: Pointer, panel: Index, first_gate: int, gates: int) -> None:
         """Multiply the current rows of `a` by one panel of weights, for a range of gates."""
         code, tile, hidden_size = self.code, self.tile, self.spec.hidden_size
         for row in code.loop(self.rows):
             self.indirection[row] = (a + row * hidden_size).address
         routine = gemm_microkernel(code.target, tile, True, hidden_size > K_CHUNK)
-        for gate in code.loop(end_gate, first_gate):
+        for gate in code.loop(first_gate + gates, first_gate):
             weights = self.weights + (panel * self.cell.gate_count + gate) * hidden_size * tile.nr
             products = self.products + gate * self.gate_size
             arguments = (self.rows, self.indirection, 0, 1, hidden_size, weights, tile.nr, products)
-            code.call_void(routine, *arguments, weights.address, 0, 0, 0)
+            code.call_void(routine, *arguments, weights.address, 0, 0, 0)  # No prefetch strides.
 
     def _state_loop(self, panel: Index) -> Iterator[_StateLanes]:
         code, tile, first = self.code, self.tile, panel * self.tile.nr
@@ -209,28 +216,30 @@ class _RecurrenceGenerator:
         return ELEMENTWISE_OPS[name].emit(x, **dict(attributes))
 
     def _rnn(self, at: _StateLanes) -> list[Expr]:
-        return [self._activate(0, self._gate(at, 0))]
+        return [self._activate(_F, self._gate(at, 0))]
 
     def _gru(self, at: _StateLanes) -> list[Expr]:
-        update, recurrent = self._activate(0, self._gate(at, 0)), self._product(at, 2)
+        update = self._activate(_F, self._gate(at, _GRU_UPDATE))
+        recurrent = self._product(at, _GRU_CANDIDATE)
         if self.cell.is_alternate_form:
             recurrent += at.lanes.load(self.extra) if self.spec.has_extra else 0
-            recurrent *= self._activate(0, self._gate(at, 1))
-        new = self._activate(1, self._input(at, 2) + recurrent)
-        return [(1.0 - update) * new + update * self._load(at, self.hidden)]
+            recurrent *= self._activate(_F, self._gate(at, _GRU_RESET))
+        candidate = self._activate(_G, self._input(at, _GRU_CANDIDATE) + recurrent)
+        return [(1.0 - update) * candidate + update * self._load(at, self.hidden)]
 
     def _lstm(self, at: _StateLanes) -> list[Expr]:
         def gate_value(gate: int, cell_state: Expr) -> Expr:
             x = self._gate(at, gate)
             if self.spec.has_extra:
                 x += at.lanes.load(self.extra + gate * self.spec.hidden_size) * cell_state
-            return self._activate(0, x)
+            return self._activate(_F, x)
 
         old = self._load(at, self.cell_state)
-        input_gate = gate_value(0, old)
-        forget_gate = 1.0 - input_gate if self.cell.is_alternate_form else gate_value(2, old)
-        cell_state = forget_gate * old + input_gate * self._activate(1, self._gate(at, 3))
-        return [
-            gate_value(1, cell_state) * self._activate(2, cell_state, is_clipped=False),
-            cell_state,
-        ]
+        input_gate = gate_value(_LSTM_INPUT, old)
+        forget_gate = (
+            1.0 - input_gate if self.cell.is_alternate_form else gate_value(_LSTM_FORGET, old)
+        )
+        cell_state = forget_gate * old
+        cell_state += input_gate * self._activate(_G, self._gate(at, _LSTM_CANDIDATE))
+        output_gate = gate_value(_LSTM_OUTPUT, cell_state)
+        return [output_gate * self._activate(_H, cell_state, is_clipped=False), cell_state]

@@ -1,6 +1,6 @@
 """Sums, products, means, minima and maxima over any axes.
 
-If the innermost reduced axis is contiguous, vectors run along it:
+If the innermost reduced axis is contiguous and not very short, vectors run along it:
 
     for output element:                         # one unit
         for outer reduced axes:

@@ -5,8 +5,8 @@ import operator
 from emery.codegen.expr import Expr
 
 
-def swap_blocks(upper: Expr, lower: Expr, block: int) -> tuple[Expr, Expr]:
-    """Exchange the odd blocks of `upper` with the even ones of `lower`, of `block` lanes."""
+def _swap_blocks(upper: Expr, lower: Expr, block: int) -> tuple[Expr, Expr]:
+    """Exchange the odd blocks of `upper` with the even ones of `lower`. Each has `block` lanes."""
     count = upper.lanes
     low = [lane - block + count if lane & block else lane for lane in range(count)]
     high = [lane + count if lane & block else lane + block for lane in range(count)]
@@ -19,23 +19,24 @@ def transpose_vectors(rows: list[Expr]) -> list[Expr]:
     block = count // 2
     while block:
         for upper in (row for row in range(count) if not row & block):
-            rows[upper], rows[upper + block] = swap_blocks(rows[upper], rows[upper + block], block)
+            rows[upper], rows[upper + block] = _swap_blocks(rows[upper], rows[upper + block], block)
         block //= 2
     return rows
 
 
 def horizontal_sums(square: list[Expr]) -> Expr:
-    """Sum the lanes of each vector, into one lane each. Every round halves the vectors."""
+    """Sum each of n vectors of n lanes, into one vector whose lane i is the sum of vector i."""
     while len(square) > 1:
         block = len(square) // 2
         pairs = zip(square[:block], square[block:], strict=True)
-        square = [operator.add(*swap_blocks(a, b, block)) for a, b in pairs]
+        square = [operator.add(*_swap_blocks(a, b, block)) for a, b in pairs]
     return square[0]
 
 
 def interleave_vectors(vectors: list[Expr]) -> list[Expr]:
     """Interleave vectors: lane 0 of each, then lane 1 of each, and so on."""
-    count, width, results = len(vectors), vectors[0].lanes, []
+    count, width = len(vectors), vectors[0].lanes
+    results = []
     for first in range(0, count * width, width):
         sources = [divmod(first + lane, count) for lane in range(width)]
         result = vectors[0].shuffle([position for position, _ in sources])

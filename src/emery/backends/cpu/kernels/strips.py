@@ -58,7 +58,8 @@ class StripMined:
     hoisted_count: int
 
     def generate(self, target: Target) -> Kernel:
-        code, rank = KernelBuilder(target, [U8] * self.operand_count), len(self.counts)
+        code = KernelBuilder(target, [U8] * self.operand_count)
+        rank = len(self.counts)
         buffers = code.stack_array(I64, _ABSOLUTE + 1)
         buffers[FAULT_BUFFER], buffers[_ABSOLUTE] = code.fault_record.address, 0
         temporaries = code.scratch.to(U8)
@@ -116,7 +117,7 @@ class _SizeEmitter:
 
 def _floor_quotient(dividend: Expr, divisor: Expr) -> Expr:
     """Floor division by a divisor that is not negative. A divisor of zero gives zero."""
-    sign = dividend >> 63
+    sign = dividend >> 63  # For a negative x, the floor of x / d is ~(~x // d).
     return select(divisor > 0, (dividend ^ sign) // maximum(divisor, 1) ^ sign, 0)
 
 

@@ -1,14 +1,16 @@
-"""The tree ensemble kernel. It traverses several trees in lockstep, so their loads overlap.
+"""The tree ensemble kernel.
 
-for block of samples:                       # one unit
-    scores[block] = the identity
-    for group of trees:
-        for sample in block:
-            while any tree is not at a leaf:
-                for tree in group:          # unrolled; a leaf is its own child
-                    node[tree] = child(node[tree], sample)
-            for tree in group, for vote of its leaf:
-                scores[sample, vote's target] += vote's weight      # or min or max
+It traverses several trees in lockstep, so that their loads overlap:
+
+    for block of samples:                       # one unit
+        scores[block] = the identity
+        for group of trees:
+            for sample in block:
+                while any tree is not at a leaf:
+                    for tree in group:          # unrolled; a leaf is its own child
+                        node[tree] = child(node[tree], sample)
+                for tree in group, for vote of its leaf:
+                    scores[sample, vote's target] += vote's weight      # or min or max
 """
 
 import functools

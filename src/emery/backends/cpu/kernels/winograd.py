@@ -14,8 +14,9 @@ One or two axes are transformed. Each point of a Winograd tile has a plane, [til
                 for pixel that is inside the output:
                     output[pixel] = epilogue(pixel)
 
-A filter longer than r is split into parts, each m pixels further on, which makes the GEMM a
-convolution over tiles. Along an axis with dilation d, d tiles interleave.
+A filter longer than r is split into parts of r taps. That needs m = r: each part then reads the
+next tile, and the GEMM becomes a convolution over tiles. Along an axis with dilation d, d tiles
+interleave.
 """
 
 import math
@@ -138,9 +139,14 @@ def _apply_transform(
     load: Callable[[Index], Expr],
     store: Callable[[Index, Expr], None],
 ) -> None:
-    """Apply each matrix along its axis of a tile of vectors, indexed in row-major order."""
+    """Apply each matrix along its axis of a tile of vectors, indexed in row-major order.
+
+    All but one or two are the 1 x 1 identity. The first of two is applied to the tile's columns.
+    """
     *first, last = (matrix for matrix in matrices if matrix.size > 1)
-    (results, width), lanes, lines = last.shape, code.target.lanes, len(first[0]) if first else 1
+    results, width = last.shape
+    lines = len(first[0]) if first else 1
+    lanes = code.target.lanes
     if first:
         intermediate = code.stack_array(F32, lines * width * lanes)
         for column in code.loop(width):
@@ -210,7 +216,8 @@ class WinogradInput:
     plane_stride: Size
 
     def generate(self, target: Target) -> Kernel:
-        code, window = KernelBuilder(target, [F32] * 3), self.window
+        code = KernelBuilder(target, [F32] * 3)
+        window = self.window
         source, zeros, planes = code.operands
         sizes = [transform.tile_size for transform in self.transforms]
         grid = (self.batch, *tile_window(window, self.transforms).input_shape)
@@ -264,10 +271,11 @@ class WinogradOutput:
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code, window = KernelBuilder(target, [F32, *self.epilogue.dtypes]), self.window
+        code = KernelBuilder(target, [F32, *self.epilogue.dtypes])
+        window, channels = self.window, self.out_channels
         planes, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
-        sizes, channels = [transform.outputs for transform in self.transforms], self.out_channels
+        sizes = [transform.outputs for transform in self.transforms]
         grid = (self.batch, *tile_window(window, self.transforms).output_shape)
         for tile, image, corner in _tile_loop(code, grid, self.transforms, window):
             for lanes in vector_loop(code, channels):

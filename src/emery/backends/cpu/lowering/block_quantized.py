@@ -24,7 +24,9 @@ from emery.plan.views import Buffer, View
 def _block_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     x, bits = node.operands[0], node.attributes["bits"]
     weights, scales, *zero_points = (v.array for v in node.operands[1:] if v.array is not None)
-    (n, blocks, block_bytes), k = weights.shape, node.attributes["k"]
+    n, blocks, block_bytes = weights.shape
+    k = node.attributes["k"]
+    # Zero points in the middle of the range are the default, and need not be stored.
     zero_points = [points for points in zero_points if (points != 2 ** (bits - 1)).any()]
     a_dtype = I8 if node.attributes["may_quantize"] else F32
     types = BlockQuantizedTypes(a_dtype, I32, bits, block_bytes * 8 // bits, bool(zero_points))
@@ -67,6 +69,7 @@ def _panel_rows(
     """The weights, the scales and any zero points, each as words in [column][block][row]."""
     zero_points = [points.astype(I32) for points in zero_points]
     if types.a == F32:
+        # Flipping each weight's top bit subtracts half the range, and makes it signed.
         weights = weights ^ U8.type(0x88 if types.bits == 4 else 0x80)
         zero_points = [(points - 2 ** (types.bits - 1)).astype(F32) for points in zero_points]
     parts = [weights, *(each[..., None] for each in (scales, *zero_points))]

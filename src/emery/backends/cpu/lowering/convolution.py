@@ -89,8 +89,9 @@ class _Convolution(NamedTuple):
     def from_node(
         cls, builder: PlanBuilder, node: Node, fill: Value | None = None
     ) -> "_Convolution":
-        (x, weights, *_), groups = node.operands, node.attributes["group"]
-        group_channels, window = weights.shape[1], _window_of(node)
+        x, weights, *_ = node.operands
+        groups, group_channels = node.attributes["group"], weights.shape[1]
+        window = _window_of(node)
         # The shape rule has required these channels, whatever symbol the input has for them.
         source = replace(builder.view(x), shape=(*x.shape[:-1], group_channels * groups))
         flops = dim.product((2, group_channels, window.tap_count, *node.output.shape))
@@ -122,7 +123,7 @@ def _convolution(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         assert weights is not None
         winograd.lower(builder, source, weights, window, epilogue, transforms, conv.flops)
     else:
-        weights_dtype = F16 if weights is not None and _is_exact_in_f16(weights) else F32
+        weights_dtype = F16 if weights is not None and _should_store_as_f16(weights) else F32
         _add_gemm_conv(builder, conv, weights_dtype, epilogue)
 
 
@@ -145,14 +146,15 @@ def _window_of(node: Node) -> Window:
     return sliding_window(x.shape[1:-1], **attributes)
 
 
-def _is_exact_in_f16(weights: np.ndarray) -> bool:
-    """Whether weights are many, and lose nothing if they are kept as f16."""
+def _should_store_as_f16(weights: np.ndarray) -> bool:
+    """Whether weights are large enough to gain from being stored as f16, and all exact in it."""
 
-    def fits(part: np.ndarray) -> bool:
+    def is_exact(part: np.ndarray) -> bool:
         with np.errstate(all="ignore"):
             return bool((part.astype(F16) == part).all())
 
-    return weights.size >= tuning.MIN_LOW_PRECISION_WEIGHTS and fits(weights[0]) and fits(weights)
+    is_large = weights.size >= tuning.MIN_LOW_PRECISION_WEIGHTS
+    return is_large and is_exact(weights[0]) and is_exact(weights)  # Most fail on the first filter.
 
 
 @lowers("LowPrecisionConvNHWC", epilogue=True)
@@ -162,10 +164,11 @@ def _low_precision_convolution(builder: PlanBuilder, node: Node, epilogue: Epilo
     assert weights is not None
     # The attribute decides, and not the shape: a depthwise convolution without it is a GEMM.
     if node.attributes["is_depthwise"]:
-        # Its zero point is subtracted already, and the kernel's sums are exact in f32.
-        taps = builder.constant(np.moveaxis(weights, 0, -1).astype(F32))
-        padding, source = conv.padding(builder, conv.groups), builder.contiguous_rows(conv.source)
-        _add_row_kernel(builder, source, conv.window, padding, taps, epilogue, conv.flops)
+        # The weights' zero point is subtracted already, and the kernel's sums are exact in f32.
+        by_tap = builder.constant(np.moveaxis(weights, 0, -1).astype(F32))
+        padding = conv.padding(builder, conv.groups)
+        source = builder.contiguous_rows(conv.source)
+        _add_row_kernel(builder, source, conv.window, padding, by_tap, epilogue, conv.flops)
         return
     if conv.source.dtype == U8:
         compensate_u8_shift(
@@ -175,23 +178,24 @@ def _low_precision_convolution(builder: PlanBuilder, node: Node, epilogue: Epilo
 
 
 def _add_depthwise(builder: PlanBuilder, conv: _Convolution, epilogue: Epilogue) -> None:
-    source, weights, window = builder.contiguous_rows(conv.source), conv.weights, conv.window
+    source = builder.contiguous_rows(conv.source)
+    weights, window = conv.weights, conv.window
     if weights.array is None:
-        taps = builder.contiguous(builder.view(weights).moveaxis(0, -1))
+        by_tap = builder.contiguous(builder.view(weights).moveaxis(0, -1))
     else:
-        taps = builder.constant(np.moveaxis(weights.array, 0, -1))
+        by_tap = builder.constant(np.moveaxis(weights.array, 0, -1))
     if _fits_row_kernel(source.shape, window):
         padding = conv.padding(builder, conv.groups)
-        _add_row_kernel(builder, source, window, padding, taps, epilogue, conv.flops)
+        _add_row_kernel(builder, source, window, padding, by_tap, epilogue, conv.flops)
         return
     formula, operands = epilogue.build()
     batch, channels, strides = source.shape[0], source.shape[-1], source.strides[:-1]
     spec = DepthwisePixel(WindowReduction.WEIGHTED_SUM, batch, channels, window, strides, formula)
-    builder.add_kernel(spec, [source, taps, *operands], flops=conv.flops)
+    builder.add_kernel(spec, [source, by_tap, *operands], flops=conv.flops)
 
 
 def _fits_row_kernel(shape: Shape, window: Window) -> bool:
-    """Whether `DepthwiseRow` suits this source and window, or else `DepthwisePixel`."""
+    """Whether `DepthwiseRow` can take this source and window. `DepthwisePixel` takes any."""
     max_taps = tuning.MAX_DEPTHWISE_ROW_TAPS
     is_row = window.kernel_shape[-1] <= max_taps and window.output_shape[-1] not in (0, 1)
     return is_row and isinstance(shape[-1], int) and window.tap_count <= max_taps**2
@@ -207,8 +211,10 @@ def _add_row_kernel(
     flops: Size = 0,
 ) -> None:
     """Add a `DepthwiseRow` step: a convolution if there are weights, and otherwise max pooling."""
-    (formula, operands), (batch, *_, channels) = epilogue.build(), source.shape
-    strides, is_weighted = source.strides[:-1], weights is not None
+    formula, operands = epilogue.build()
+    batch, *_, channels = source.shape
+    strides = source.strides[:-1]
+    is_weighted = weights is not None
     spec = DepthwiseRow(
         is_weighted, batch, require_static(channels), window, strides, formula, source.dtype
     )
@@ -217,11 +223,13 @@ def _add_row_kernel(
 
 
 def _has_few_filters(builder: PlanBuilder, weights: np.ndarray, window: Window) -> bool:
-    (out_channels, channels), lanes = weights.shape[:2], builder.target.lanes
-    run = channels * (window.kernel_shape[-1] if _has_adjacent_taps(window) else 1)
+    """Whether `FewFilterConv` applies: N would fill little of a vector, but a tap's K fills one."""
+    out_channels, channels = weights.shape[:2]
+    lanes = builder.target.lanes
+    k = channels * (window.kernel_shape[-1] if _has_adjacent_taps(window) else 1)
     is_few = (
         out_channels <= max(lanes // tuning.FEW_FILTERS_DIVISOR, 1)
-        and run >= lanes
+        and k >= lanes
         and window.output_shape[-1] != 1
     )
     return is_few and weights[0].size <= lanes * MAX_F32_SUM_TERMS and _has_thin_padding(window)
@@ -264,7 +272,8 @@ def _add_gemm_conv(
     """Add a direct convolution, as an indirect GEMM."""
     source, window, weights, groups, flops, fill = conv
     out_channels, group_channels, *taps = dim.static_shape(weights.shape)
-    group_out_channels, k = out_channels // groups, group_channels
+    group_out_channels = out_channels // groups
+    k = group_channels
     types = operand_types_for(builder, source.dtype, weights_dtype)
     tile = choose_tile(builder.target, group_out_channels, types)
     needs_no_copy = source.is_contiguous and not window.is_padded
@@ -288,6 +297,7 @@ def _add_gemm_conv(
         if types.k_per_word > 1:
             matrices = matrices.reshape(groups, window.tap_count, k, group_out_channels)
         b = pack_constant_b(builder, matrices, tile, k_axes=matrices.ndim - 2)
+    # Rows of A are read in whole words, which needs slack at the end. A padded copy has it already.
     slack = -k % types.k_per_word
     has_slack = source.buffer is not conv.source.buffer and conv.window.is_padded
     source = (
@@ -330,9 +340,8 @@ def _merge_taps(channels: int, window: Window) -> tuple[int, Window]:
     """
     if not _has_adjacent_taps(window):
         return channels, window
-    return channels * window.kernel_shape[-1], replace(
-        window, kernel_shape=(*window.kernel_shape[:-1], 1)
-    )
+    *outer, taps = window.kernel_shape
+    return channels * taps, replace(window, kernel_shape=(*outer, 1))
 
 
 def _materialize_padding(

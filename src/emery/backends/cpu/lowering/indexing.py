@@ -23,9 +23,8 @@ def _slice_indexing(node: Node, table: View, indices: View) -> Indexing:
     """The indexing of Gather, where an index selects a slice."""
     axis = node.attributes["axis"] % len(table.shape)
     before, after = table.strides[:axis], table.strides[axis + 1 :]
-    return (*before, *[0] * len(indices.shape), *after), {
-        axis: _add_broadcast_axes(indices, axis, len(after))
-    }
+    strides = (*before, *[0] * len(indices.shape), *after)
+    return strides, {axis: _add_broadcast_axes(indices, axis, len(after))}
 
 
 def _element_indexing(node: Node, table: View, indices: View) -> Indexing:
@@ -40,13 +39,13 @@ def _tuple_indexing(node: Node, table: View, indices: View) -> Indexing:
     slices = node.operands[2] if node.op.name == "ScatterND" else node.output
     depth = len(table.shape) - batch - (slices.rank - len(index_shape))
     after = table.strides[batch + depth :]
-    columns = {
+    indices_by_axis = {
         batch + component: _add_broadcast_axes(
             indices.slice(-1, component, 1).reshape(index_shape), 0, len(after)
         )
         for component in range(depth)
     }
-    return (*table.strides[:batch], *[0] * (len(index_shape) - batch), *after), columns
+    return (*table.strides[:batch], *[0] * (len(index_shape) - batch), *after), indices_by_axis
 
 
 def _kernel_arguments(
@@ -70,7 +69,8 @@ def _kernel_arguments(
 def _gather(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     table, axes, indices = _kernel_arguments(node, *map(builder.view, node.operands))
     formula, operands = epilogue.build()
-    read = replace(table, shape=(node.output.size,), strides=(1,))  # For a profile's traffic.
+    # The kernel takes only the view's address. Its shape tells a profile how much is read.
+    read = replace(table, shape=(node.output.size,), strides=(1,))
     builder.add_kernel(
         Gather(node.output.shape, table.access, axes, formula), [read, *indices, *operands]
     )

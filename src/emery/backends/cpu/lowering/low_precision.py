@@ -57,9 +57,9 @@ def pack_int8_b(builder: PlanBuilder, matrices: View, nr: int) -> View:
     padded = Buffer(matrices.dtype, (*batch, rows * WORD_BYTES, panels * nr)).view
     builder.clear(padded, "fill")
     builder.copy(matrices, padded.slice(-2, 0, k).slice(-1, 0, n), "pad")
-    parts = View(
-        padded.buffer, split := (*batch, rows, WORD_BYTES, panels, nr), contiguous_strides(split)
-    )
+    split = (*batch, rows, WORD_BYTES, panels, nr)
+    parts = View(padded.buffer, split, contiguous_strides(split))
+    # From [row][byte][panel][NR] to [panel][row][NR][byte].
     words = builder.materialize(
         parts.transpose([*range(rank), *(rank + axis for axis in (2, 0, 3, 1))])
     )

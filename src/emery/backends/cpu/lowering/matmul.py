@@ -43,7 +43,8 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     # A vector is a matrix of one row or column.
     a_shape = a.shape if a.rank > 1 else (1, *a.shape)
     b_shape = b.shape if b.rank > 1 else (*b.shape, 1)
-    m, (k, n) = a_shape[-2], b_shape[-2:]
+    m = a_shape[-2]
+    k, n = b_shape[-2:]
     batch = node.output.shape[: max(len(a_shape), len(b_shape)) - 2]
     types = operand_types_for(builder, a.dtype, b.dtype)
     a_view = builder.contiguous_rows(builder.view(a).reshape(a_shape))
@@ -68,9 +69,14 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
 
 @lowers("Int8MatMul", epilogue=True)
 def _int8_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
-    """Multiply a row of A's zero point by B too, and subtract that from every row of the result."""
-    (a, b, zero_point), (*batch, m, n) = node.operands, node.output.shape
-    types, k = OperandTypes(U8, I8), b.shape[-2]
+    """Lower (A - zero point) @ B for a B that is not constant, as A @ B minus a correction.
+
+    The correction is a GEMV of B with a row that is filled with the zero point.
+    """
+    a, b, zero_point = node.operands
+    *batch, m, n = node.output.shape
+    k = b.shape[-2]
+    types = OperandTypes(U8, I8)
     panels = pack_int8_b(builder, builder.view(b), choose_tile(builder.target, n, types).nr)
 
     def as_a(view: View, rows: Size) -> View:
@@ -102,7 +108,8 @@ def add_gemm(
     A must have contiguous rows and all the output's batch axes. `nominal_k` is the K for which
     FLOPs are counted, if A has been padded or quantized.
     """
-    shape, k, matrix_rank = operands[-1].shape, a.shape[-1], 3 if is_b_packed else 2
+    shape, k = operands[-1].shape, a.shape[-1]
+    matrix_rank = 3 if is_b_packed else 2  # [panel][K][NR] or [K][N].
     b_batch = replace(b, shape=b.shape[:-matrix_rank], strides=b.strides[:-matrix_rank])
     batch_strides = b_batch.broadcast(shape[:-2]).strides
     # Trailing batch axes that share one B are just more rows.

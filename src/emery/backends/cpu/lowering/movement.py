@@ -62,8 +62,9 @@ def _concat(builder: PlanBuilder, node: Node) -> None:
 
 @lowers("AppendInPlace")
 def _append(builder: PlanBuilder, node: Node) -> None:
-    """Append to a KV cache or a history buffer in place, and return a view of its contents."""
-    (cache, span, *parts), axis = node.operands, node.attributes["axis"]
+    """Append to a KV cache or a history buffer in place. The result is a view of its contents."""
+    cache, span, *parts = node.operands
+    axis = node.attributes["axis"]
     assert span.sizes
     start, length = span.sizes
     whole = builder.view(cache).moveaxis(node.attributes["buffer_axis"], axis)
@@ -76,7 +77,8 @@ def _append(builder: PlanBuilder, node: Node) -> None:
 
 @lowers("UncheckedSlice")
 def _unchecked_slice(builder: PlanBuilder, node: Node) -> None:
-    (x, span), axis = node.operands, node.attributes["axis"]
+    x, span = node.operands
+    axis = node.attributes["axis"]
     assert span.sizes
     start, count = span.sizes
     builder.alias(node.output, builder.view(x).slice(axis, start, count, node.attributes["step"]))
@@ -94,7 +96,8 @@ def pad_into(
         if before == 0 and after == 0:
             continue
         source = _crop(source, axis, before, after)
-        start, kept = dim.minimum(dim.maximum(before, 0), padded.shape[axis]), source.shape[axis]
+        start = dim.minimum(dim.maximum(before, 0), padded.shape[axis])
+        kept = source.shape[axis]
         for first, count in ((0, start), (start + kept, padded.shape[axis] - start - kept)):
             if count != 0:
                 _fill(builder, padded.slice(axis, first, count), fill)
@@ -124,10 +127,12 @@ def _fill(builder: PlanBuilder, region: View, fill: Value | None) -> None:
 @lowers("Pad", when=lambda node: node.attributes["mode"] == "constant")
 def _pad(builder: PlanBuilder, node: Node) -> None:
     x, pads, *_ = node.operands
-    view, pad_widths = builder.view(x), pad_amounts(x, pads, node.optional_input(3)) or []
+    view = builder.view(x)
+    pad_widths = pad_amounts(x, pads, node.optional_input(3)) or []
     if any(dim.bounds(side)[1] > 0 for pair in pad_widths for side in pair):
         pad_into(builder, view, pad_widths, builder.allocate(node.output), node.optional_input(2))
         return
+    # No pad can be positive, so this only crops.
     for axis, (before, _) in enumerate(pad_widths):
         view = view.slice(axis, -before, node.output.shape[axis])
     builder.alias(node.output, view)

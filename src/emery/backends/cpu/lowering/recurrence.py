@@ -23,12 +23,13 @@ def _has_kernel(node: Node) -> bool:
 
 @lowers("Recurrence", when=_has_kernel)
 def _recurrence(builder: PlanBuilder, node: Node) -> None:
-    gates = builder.view(node.operands[0])
+    gates = builder.contiguous_rows(builder.view(node.operands[0]))
     weights = node.operands[1].array
     cell = node.attributes["cell"]
     assert weights is not None
-    gates, hidden_size = builder.contiguous_rows(gates), len(weights)
-    (time_steps, batch), tile = gates.shape[:2], choose_tile(builder.target, hidden_size)
+    time_steps, batch = gates.shape[:2]
+    hidden_size = len(weights)
+    tile = choose_tile(builder.target, hidden_size)
     by_gate = weights.reshape(hidden_size, -1, hidden_size).swapaxes(0, 1)
     packed = builder.constant(pack_panels(by_gate, tile.nr, k_axes=2))
     history, cell_state = builder.allocate(node.outputs[0]), builder.allocate(node.outputs[2])
@@ -45,13 +46,9 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
     spec = Recurrence(
         cell, time_steps, batch, hidden_size, gates.strides[:2], bool(extra), tile, is_stepwise
     )
-    operands = [
-        gates,
-        packed,
-        builder.contiguous(builder.view(extra)) if extra else packed,  # Or a stand-in, never read.
-        lengths,
-    ]
-    operands += [history, hidden, cell_state]
+    # Without `extra`, the kernel never reads that operand, so any view can stand in.
+    extra_view = builder.contiguous(builder.view(extra)) if extra else packed
+    operands = [gates, packed, extra_view, lengths, history, hidden, cell_state]
     flops = 2 * time_steps * batch * weights.size
     if is_stepwise:
         iteration = Buffer(I64, ()).view
@@ -65,6 +62,7 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
         builder.add_kernel(Iterate(-2), loop_operands, "loop end")
     else:
         builder.add_kernel(spec, operands, flops=flops)
+    # The two hidden states alternate, so the last is at `time_steps` modulo 2.
     last = hidden.slice(0, time_steps - time_steps // 2 * 2, 1)
     builder.alias(node.outputs[1], last.reshape(node.outputs[1].shape))
 

@@ -25,8 +25,8 @@ def _has_kernel(node: Node) -> bool:
 @lowers(*REDUCERS, when=_has_kernel, epilogue=True)
 def _reduce(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     x = node.operands[0]
-    skip_empty = node.attributes["noop_with_empty_axes"]
-    axes = sorted(reduced_axes(x, node.optional_input(1), skip_empty) or ())
+    noop_with_empty_axes = node.attributes["noop_with_empty_axes"]
+    axes = sorted(reduced_axes(x, node.optional_input(1), noop_with_empty_axes) or ())
     others = [axis for axis in range(x.rank) if axis not in axes]
     source = builder.view(x).transpose([*others, *axes])
     kept, reduced = source.shape[: len(others)], source.shape[len(others) :]
@@ -47,9 +47,11 @@ def _min_max(builder: PlanBuilder, node: Node) -> None:
     if not batch_dims and 1 in view.strides:  # The order does not matter, so a copy may be saved.
         transposed = view.moveaxis(view.strides.index(1), -1)
         view = transposed if transposed.is_contiguous else view
-    source, chunk = builder.contiguous(view), tuning.MIN_MAX_CHUNK
+    source = builder.contiguous(view)
+    chunk = tuning.MINMAX_CHUNK
     rows, length = dim.product(view.shape[:batch_dims]), dim.product(view.shape[batch_dims:])
     if not dim.always_at_most(length, chunk):
+        # Each chunk gives a minimum and a maximum, which the second step reduces.
         count = 2 * dim.maximum(dim.ceil_divide(length, chunk), 1)
         partial = Buffer(F32, (rows, count)).view
         builder.add_kernel(MinMax(rows, length, chunk), [source, partial], "partial")

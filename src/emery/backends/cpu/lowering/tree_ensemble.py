@@ -8,11 +8,12 @@ from emery.ir.graph import Node
 
 
 @lowers("TreeEnsembleScores")
-def _forest(builder: PlanBuilder, node: Node) -> None:
+def _tree_ensemble(builder: PlanBuilder, node: Node) -> None:
     samples, *tables = map(builder.view, node.operands)
     samples = builder.contiguous_rows(samples)
-    nodes, trees, leaves_and_end = dim.static_shape(table.shape[0] for table in tables[:3])
-    branches = nodes - leaves_and_end + 1
+    nodes, trees, vote_starts = dim.static_shape(table.shape[0] for table in tables[:3])
+    leaves = vote_starts - 1
+    branches = nodes - leaves
     spec = TreeTraversal(
         samples.dtype, samples.shape[0], samples.strides[0], trees, branches, **node.attributes
     )

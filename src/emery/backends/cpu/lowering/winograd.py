@@ -35,19 +35,22 @@ from emery.plan.views import Buffer, View
 Transforms = tuple[WinogradTransform, ...]
 
 _IDENTITY = WinogradTransform(1, 1)
-# The candidates for an axis, by its taps. A filter of another length is split into parts.
+# The candidates for an axis, by its taps.
 _BY_TAPS = {
     1: [],
     2: [WinogradTransform(3, 2), WinogradTransform(4, 2)],
     3: [WinogradTransform(2, 3), WinogradTransform(4, 3)],
     5: [WinogradTransform(2, 5), WinogradTransform(4, 5)],
 }
+# A filter of any other length is split into parts, which needs as many outputs as taps.
 _FOR_OTHER_TAPS = [WinogradTransform(4, 4)]
 _MAX_ERROR_GROWTH = 5.5  # The limit on the product of the axes' `error_growth`.
 _MAX_AXES = 3  # Every combination of their transforms is tried.
-# A deep 1-D stack that generates a waveform magnifies early rounding errors a hundredfold or more.
-_MAX_LATER_CONVOLUTIONS = 11
-# Each later layer may magnify an error, so a deep network's first layers can cause most of it.
+# A 1-D convolution with more after it stays direct: a deep stack that generates a waveform
+# magnifies early rounding errors a hundredfold or more.
+_MAX_LATER_1D_CONVOLUTIONS = 11
+# Each later layer may magnify an error, so a deep network's first layers can cause most of it. They
+# get a tighter limit. Depths count convolutions.
 _DEEP_NETWORK, _FIRST_LAYERS, _MAX_FIRST_ERROR_GROWTH = 32, 6, 2.0
 
 
@@ -62,14 +65,14 @@ def _typical_size(builder: PlanBuilder, size: Size) -> int:
 def choose_transforms(
     builder: PlanBuilder, node: Node, window: Window, min_gain: float = tuning.MIN_WINOGRAD_GAIN
 ) -> Transforms | None:
-    """The fastest transform of each axis for one image, or None if direct is better.
+    """Choose each axis's transform by its cost for one image, or None for direct convolution.
 
     Transforms that would magnify rounding errors too much for this layer's depth are left out.
     """
     weights = node.operands[1].array
     later = builder.later_convolutions[node]
-    is_early = window.rank == 1 and later > _MAX_LATER_CONVOLUTIONS
-    if weights is None or set(window.strides) != {1} or is_early or window.rank > _MAX_AXES:
+    is_early_1d = window.rank == 1 and later > _MAX_LATER_1D_CONVOLUTIONS
+    if weights is None or set(window.strides) != {1} or is_early_1d or window.rank > _MAX_AXES:
         return None
     typical = replace(
         window, output_shape=tuple(_typical_size(builder, size) for size in window.output_shape)
@@ -97,8 +100,11 @@ def _fastest_transforms(
     n = round_up(out_channels, target.lanes)
 
     def cycles(transforms: Transforms) -> float:
-        tiles, planes = tile_window(window, transforms), math.prod(t.tile_size for t in transforms)
-        m, k = math.prod(dim.static_shape(tiles.output_shape)), tiles.tap_count * channels
+        tiles = tile_window(window, transforms)
+        planes = math.prod(transform.tile_size for transform in transforms)
+        m = math.prod(dim.static_shape(tiles.output_shape))
+        k = tiles.tap_count * channels
+        # A column is bound by two vector FMAs a cycle, or by the arrival of its weights.
         compute = m * (k + tuning.WINOGRAD_OVERHEAD_K) / (2 * target.lanes)
         gemm = n * max(compute, k * F32.itemsize / tuning.WINOGRAD_WEIGHT_BYTES_PER_CYCLE)
         axes = sum(transform != _IDENTITY for transform in transforms)
@@ -127,18 +133,19 @@ def lower(
     flops: Size,
 ) -> None:
     """Add the input transform, the GEMM and the output transform, strip-mined if they are large."""
-    (out_channels, channels), source = weights.shape[:2], builder.contiguous_rows(source)
+    out_channels, channels = weights.shape[:2]
+    source = builder.contiguous_rows(source)
     register_tile = choose_tile(builder.target, out_channels)
     tiles = builder.memoize(tile_window, window, transforms)
     planes = math.prod(transform.tile_size for transform in transforms)
-    shape = (
+    b_shape = (
         planes,
         count_blocks(out_channels, register_tile.nr),
         tiles.tap_count * channels,
         register_tile.nr,
     )
     b = builder.deferred_constant(
-        F32, shape, functools.partial(_transform_weights, weights, transforms)
+        F32, b_shape, functools.partial(_transform_weights, weights, transforms)
     )
     zeros = builder.constant(np.zeros(channels, F32))
     formula, operands = epilogue.build()
@@ -146,20 +153,22 @@ def lower(
     def add_steps(
         source: View, window: Window, operands: list[View], allocate: Callable[..., View]
     ) -> None:
-        batch, tiles = source.shape[0], builder.memoize(tile_window, window, transforms)
+        """Add the three steps, for the whole convolution or for one strip of it."""
+        batch = source.shape[0]
+        tiles = builder.memoize(tile_window, window, transforms)
 
         def allocate_planes(grid: Shape, width: int) -> View:
-            strides = builder.memoize(_plane_strides, inner := (batch, *grid, width))
-            return View(allocate(F32, (planes, strides[0])).buffer, (planes, *inner), strides)
+            plane = (batch, *grid, width)
+            strides = builder.memoize(_plane_strides, plane)
+            return View(allocate(F32, (planes, strides[0])).buffer, (planes, *plane), strides)
 
-        inputs, products = (
-            allocate_planes(tiles.input_shape, channels),
-            allocate_planes(tiles.output_shape, out_channels),
-        )
+        inputs = allocate_planes(tiles.input_shape, channels)
+        products = allocate_planes(tiles.output_shape, out_channels)
         input_transform = WinogradInput(
             transforms, batch, channels, window, source.strides[:-1], inputs.strides[0]
         )
         builder.add_kernel(input_transform, [source, zeros, inputs], "Winograd input")
+        # Neighboring tiles are contiguous, so the parts along the last axis make one longer K.
         merged_taps = tiles.kernel_shape[-1] if tiles.dilations[-1] == 1 else 1
         gemm = Gemm(
             batch=(planes,),
@@ -185,7 +194,7 @@ def lower(
     tile_bytes = planes * (channels + out_channels) * F32.itemsize
     count = math.prod(_typical_size(builder, size) for size in tiles.output_shape)
     is_large = count * tile_bytes > tuning.MAX_UNSPLIT_WINOGRAD_STRIPS * tuning.WINOGRAD_STRIP_BYTES
-    if not is_large or math.prod(shape) * F32.itemsize > tuning.MAX_WINOGRAD_STRIP_WEIGHT_BYTES:
+    if not is_large or math.prod(b_shape) * F32.itemsize > tuning.MAX_WINOGRAD_STRIP_WEIGHT_BYTES:
         add_steps(source, window, operands, lambda *type_: Buffer(*type_).view)
         return
     max_tiles = max(tuning.WINOGRAD_STRIP_BYTES // tile_bytes, tuning.MIN_WINOGRAD_CACHED_TILES)
@@ -214,7 +223,8 @@ def _strip_lengths(window: Window, transforms: Transforms, max_tiles: int) -> Sh
         dim.product(tiles.output_shape) // tuning.MIN_WINOGRAD_STRIPS,
         tuning.MIN_WINOGRAD_STRIP_TILES,
     )
-    budget, lengths = dim.minimum(for_threads, max_tiles), []
+    budget = dim.minimum(for_threads, max_tiles)
+    lengths = []
     for axis in reversed(range(window.rank)):
         dilation = window.dilations[axis]
         # If strips overlap along an outer axis, some of the budget is left for that axis.
@@ -242,6 +252,7 @@ def _transform_weights(weights: np.ndarray, transforms: Transforms, output: np.n
             for n in (size // t.taps, t.taps)
         ),
     )
+    # From [N][channel][part, tap of each axis] to [taps][parts][channel][N].
     ordered = split.transpose(*range(3, 2 * rank + 2, 2), *range(2, 2 * rank + 2, 2), 1, 0)
     matrix = functools.reduce(
         np.kron, (transform.matrices.weights for transform in transforms)

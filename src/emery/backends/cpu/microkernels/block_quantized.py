@@ -47,7 +47,9 @@ class BlockAccumulators:
         code, types = self._code, self._types
         for offset in range(0, len(self._a_rows) * self._vectors * self._lanes, self._lanes):
             (self._output + offset).store(code.constant(0, F32, self._lanes))
-        upcoming, block = code.variable(prefetch[0]), code.variable(panel.address)
+        prefetch_start, prefetch_stride = prefetch
+        upcoming = code.variable(prefetch_start)
+        block = code.variable(panel.address)
         block_bytes = types.block_rows * self._vectors * self._lanes * WORD_BYTES
         for k in code.loop(k_iterations, step=types.block_iterations):
             start = code.pointer(block.value, I32)
@@ -59,7 +61,7 @@ class BlockAccumulators:
             else:
                 for _ in code.loop(block_bytes, step=tuning.B_PREFETCH_SPACING):
                     code.pointer(upcoming.value, I32).prefetch()
-                    upcoming.value += prefetch[1]
+                    upcoming.value += prefetch_stride
             self._accumulate_block([row + k for row in self._a_rows], start, panel_stride)
             block.value += panel_stride * (types.block_rows * WORD_BYTES)
 
@@ -72,6 +74,7 @@ class BlockAccumulators:
         code, types = self._code, self._types
         scales = weights + panel_stride * types.weight_rows
         zero_points = scales + panel_stride
+        # If A is int8, each block ends in its scale and the sum of its values.
         tails = [row + types.block_size // WORD_BYTES for row in a_rows]
         accumulators = [
             list(map(code.variable, self._initial_values(tail, zero_points))) for tail in tails
@@ -104,7 +107,7 @@ class BlockAccumulators:
                 destination.store(fma(value, scale, destination.load(self._lanes)))
 
     def _initial_values(self, tail: Pointer, zero_points: Pointer) -> list[Expr]:
-        """One row's first accumulators. For int8, they correct for the zero points."""
+        """The initial values of one row's accumulators, which for int8 correct for zero points."""
         if not self._is_a_int8:
             return [self._code.constant(0, F32, self._lanes)] * self._vectors
         offset = dot_products.u8_offset(self._code.target)
@@ -119,6 +122,7 @@ class BlockAccumulators:
         if self._is_a_int8:
             values = words if bits == 8 else [word >> 4 * part & _LOW_NIBBLES for word in words]
             return [self._prepare(value, is_signed=False) for value in values]
+        # The left shift drops the later weights, and the right shift sign-extends this one.
         floats = [((word << 32 - bits * (part + 1)) >> 32 - bits).to(F32) for word in words]
         if self._types.has_zero_points:
             floats = [
@@ -128,8 +132,8 @@ class BlockAccumulators:
         return [[x] for x in floats]
 
     def _prepare(self, x: Expr, is_signed: bool) -> list[Expr]:
-        is_small = self._types.bits < 8
-        return dot_products.prepare_int8(x, is_signed, is_small) if self._is_a_int8 else [x]
+        is_7_bit = self._types.bits < 8
+        return dot_products.prepare_int8(x, is_signed, is_7_bit) if self._is_a_int8 else [x]
 
     def _multiply_add(self, accumulator: Expr, a: list[Expr], b: list[Expr]) -> Expr:
         if self._is_a_int8:

@@ -9,11 +9,12 @@
                 accumulators[i] += broadcast(a_rows[i][k]) * b
     output[:MR, :NR] = accumulators
 
-There is a copy of this loop for each row count up to MR. The one for a single row is the GEMV.
+There is a copy of this loop for each row count up to MR. The one for a single row is the GEMV. For
+a long K in f32, the accumulators are instead added to the output and reset every `K_CHUNK` terms.
 
 The microkernel is compiled once for each register tile and called by the kernels around it, which
 keeps them small and its register allocation the same in all of them. A kernel inlines its own
-`Accumulators` only where K is so short that the call would show.
+`Accumulators` only where K is so short that the overhead of the call matters.
 """
 
 import functools
@@ -79,10 +80,12 @@ def choose_tile(target: Target, n: Size, types: OperandTypes = F32_OPERANDS) -> 
     counts = tuning.NR_VECTORS_WITH_32_REGISTERS if target.registers >= 32 else tuning.NR_VECTORS
     half_counts = tuning.NR_HALF_VECTORS if target.is_double_pumped else ()
     tiles = [
+        # An N that is exactly one 128-bit or 256-bit vector needs no wider one.
         *(tallest(1, lanes) for lanes in (4, 8) if lanes == n and lanes < target.lanes),
         *(tallest(count, target.lanes) for count in counts),
         *(tallest(count, target.lanes // 2) for count in half_counts),
     ]
+    # Rounding lets the first of equal costs win, whatever their floating-point error.
     return min(tiles, key=lambda tile: round(cost(tile), 9))
 
 
@@ -106,7 +109,8 @@ def gemm_microkernel(
     code = RoutineBuilder(target)
     rows, indirection = code.integer_parameter(), code.pointer_parameter(I64)
     a_offset, taps, k_iterations = (code.integer_parameter() for _ in range(3))
-    panel, given_stride = code.pointer_parameter(tile.types.panel_dtype), code.integer_parameter()
+    panel = code.pointer_parameter(tile.types.panel_dtype)
+    given_stride = code.integer_parameter()
     output = code.pointer_parameter(tile.types.accumulator_dtype)
     b_prefetch, b_prefetch_stride = code.integer_parameter(), code.integer_parameter()
     a_prefetch = APrefetch(code.integer_parameter(), code.integer_parameter())
@@ -127,7 +131,7 @@ def gemm_microkernel(
                 code, tile, count, panel, panel_stride, a_prefetch, (b_prefetch, b_prefetch_stride)
             )
             if is_chunked:
-                accumulators.store(output)
+                accumulators.store(output)  # Zeros, to which each chunk is added.
             term_count = code.variable(0)
             for tap in code.loop(taps):
                 a_rows = a_row_pointers(tile, count, indirection + tap * tile.mr, a_offset)
@@ -135,7 +139,10 @@ def gemm_microkernel(
                     accumulators.accumulate_in_chunks(a_rows, k_iterations, term_count, output)
                 else:
                     accumulators.accumulate(a_rows, 0, k_iterations)
-            (accumulators.flush if is_chunked else accumulators.store)(output)
+            if is_chunked:
+                accumulators.flush(output)
+            else:
+                accumulators.store(output)
             code.ret()
     return code.finish("tile")
 
@@ -197,14 +204,15 @@ class Accumulators:
         self, a_rows: list[Pointer], start: Index, stop: Index, unroll: int = tuning.K_UNROLL
     ) -> None:
         """Emit the K loop from iteration `start` to `stop`: unrolled, then the remainder."""
-        code, unrolled = self._code, stop & -unroll
-        (distance, stride), lanes = self._a_prefetch, self._tile.lanes
+        code, lanes = self._code, self._tile.lanes
+        unrolled = stop & -unroll  # Rounded down: `unroll` is a power of two that divides `start`.
+        distance, stride = self._a_prefetch
         prepare = self._tile.types.prepare_a
         upcoming = code.variable((a_rows[0] + (distance + start * stride)).address)
         for first in code.loop(unrolled, start, unroll):
-            starts = [row + first for row in a_rows]
+            a_words = [row + first for row in a_rows]
             is_by_lane = code.target.has_lane_fma
-            a_vectors = [prepare(start.load(unroll)) for start in starts if is_by_lane]
+            a_vectors = [prepare(words.load(unroll)) for words in a_words if is_by_lane]
             for k in range(unroll):
                 self._prefetch_b(k)
                 if k % tuning.A_PREFETCH_INTERVAL == 0:
@@ -216,10 +224,10 @@ class Accumulators:
                         for a_vector in a_vectors
                     )
                 else:
-                    a_values = (prepare(start[k].splat(lanes)) for start in starts)
+                    a_values = (prepare(words[k].splat(lanes)) for words in a_words)
                 self._add_outer_product(a_values, k)
-        for last in code.loop(stop, unrolled):
-            self._add_outer_product((prepare(row[last].splat(lanes)) for row in a_rows), 0)
+        for iteration in code.loop(stop, unrolled):
+            self._add_outer_product((prepare(row[iteration].splat(lanes)) for row in a_rows), 0)
 
     def results(self) -> Iterator[tuple[int, int, Expr]]:
         """Yield the row, the first column and the value of each vector of the tile."""
@@ -243,7 +251,7 @@ class Accumulators:
 
     def _prefetch_b(self, k: int) -> None:
         if self._b_prefetch:
-            (address, stride) = self._b_prefetch
+            address, stride = self._b_prefetch
             row_bytes = self._tile.nr * self._tile.types.panel_dtype.itemsize
             for _ in range(
                 k * row_bytes // tuning.B_PREFETCH_SPACING,
