@@ -26,7 +26,7 @@ def test_every_operator_has_a_function():
     assert {"neg", "matmul", "reduce_l2", "gather_nd", "not_", "is_nan", "prelu"} <= set(dir(F))
     assert F.mat_mul is F.matmul and F.argmax is F.arg_max
     assert "strides" in inspect.signature(F.conv).parameters
-    assert not hasattr(F, "conv_channels_last")
+    assert "ConvNHWC" in OPERATORS and not hasattr(F, "conv_nhwc")
 
 
 def test_conv_matches_onnxruntime():

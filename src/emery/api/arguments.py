@@ -26,7 +26,7 @@ def validate_dims(name: str, dims: Iterable[Any]) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, dims))
     except TypeError:
-        sizes = (-1,)
+        sizes = (-1,)  # Rejected below, like a negative size.
     if min(sizes, default=0) < 0:
         raise DimensionMismatchError(f"the dims of {name!r} must be whole numbers, not {dims!r}")
     if len(sizes) > MAX_RANK:

@@ -167,7 +167,7 @@ class TensorInfo:
     Attributes:
         name: its name in the model.
         dtype: the dtype of its elements.
-        shape: an int or `Dim` for each axis. None for an unknown rank, or another kind than tensor.
+        shape: an int or `Dim` for each axis. None if the rank is unknown or it is not a tensor.
         kind: "tensor", "sequence", "map" or "optional".
     """
 

@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from emery.api.menoh.model_data import ModelData
+from emery.api.menoh.model_data import ModelData, snapshot_of
 from emery.api.model import Model, driver_of
 from emery.base.errors import BackendError, ModelError, unknown_name_error
 from emery.base.memory import reporting_out_of_memory
@@ -79,16 +79,22 @@ def open_model(
             opened = open_source(source, signature, list(inputs or ()))
         pickled_source = pickle_source(source, opened)
     elif signature is None:
-        opened, pickled_source = source._snapshot(), partial(copy.copy, copy.copy(source))
+        opened = snapshot_of(source)
+        # The inner copy keeps the caller's later edits out of the pickles.
+        pickled_source = partial(copy.copy, copy.copy(source))
     else:
         raise unknown_name_error("signature", signature, ())
+    # Unpickling calls `load` again, with these.
     arguments: dict[str, Any] = {
         "inputs": dict(inputs or {}),
         "outputs": outputs,
         "threads": threads,
+        "precision": precision,
+        "backend": backend,
+        "assume": assume,
+        "seed": seed,
+        "signature": signature,
     }
-    arguments |= {"precision": precision, "backend": backend, "assume": assume}
-    arguments |= {"seed": seed, "signature": signature}
     types = InputTypes(opened, inputs or {}, Assumptions(assume))
     return Model(
         opened, types, outputs, options, lambda: (partial(load, **arguments), (pickled_source(),))

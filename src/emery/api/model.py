@@ -48,6 +48,7 @@ class Model:
         self._stream_specializations: dict[str, StreamSpecialization[Program]] = {}
         default = self._driver.default
         declared = types.speculative | default.unmerged_input_types
+        # With chosen outputs, only the inputs that they depend on are listed.
         listed = types.required if outputs is None else default.input_types
         self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
         self.outputs = tuple(

@@ -31,7 +31,8 @@ class State:
         self._driver, self._spec = driver, spec
         self._output_of = {name: output for output, name in spec.pairs}
         key = driver.state_key(spec)
-        self._outputs, self._specialization = key.outputs, driver.specialize(key)
+        self._outputs = key.outputs
+        self._specialization = driver.specialize(key)
         self._specialization.compile()  # So that the first call is as fast as the others.
         self._lock = fork_safe_lock()
         # The carried inputs' values and the KV cache buffers. One assignment replaces both, so an
@@ -52,19 +53,22 @@ class State:
             )
         with self._lock:
             held, caches = self._held
-            arrays |= (
-                held if len(held) == len(self._output_of) else self._initial_values(arrays) | held
-            )
+            if len(held) < len(self._output_of):
+                arrays |= self._initial_values(arrays)
+            arrays |= held
             specialization, sizes = self._driver.dispatch(arrays, self._outputs, self._spec)
             program = specialization.program
-            caches, held = caches.reserve(program, specialization.kv_caches, arrays, sizes)
+            # The next values begin with the KV caches, which the program fills in place.
+            caches, next_held = caches.reserve(program, specialization.kv_caches, arrays, sizes)
             results = program.run(arrays, sizes)
-            if len(held) < len(self._output_of):
+            if len(next_held) < len(self._output_of):
                 produced = {
-                    n: results.pop(self._output_of[n]) for n in self._output_of if n not in held
+                    name: results.pop(output)
+                    for name, output in self._output_of.items()
+                    if name not in next_held
                 }
-                held |= self._driver.convert_feeds(produced)
-            self._held = held, caches
+                next_held |= self._driver.convert_feeds(produced)
+            self._held = next_held, caches
         return results
 
     def reset(self, initial: Mapping[str, Any] | None = None) -> None:
@@ -78,7 +82,8 @@ class State:
     def fork(self) -> "State":
         """Make an independent copy of this state. It copies the KV caches when it first runs."""
         clone = copy.copy(self)
-        clone._lock, clone._held = fork_safe_lock(), (self._held[0], self._held[1].for_fork())
+        clone._lock = fork_safe_lock()
+        clone._held = self._held[0], self._held[1].for_fork()
         return clone
 
     def __repr__(self) -> str:
@@ -90,10 +95,8 @@ class State:
         sizes = _bind_bare_symbols(specialization, known, self._output_of.keys() - known.keys())
         initial: dict[str, Any] = {}
         for name, output in self._output_of.items():
-            type_, output_type = (
-                specialization.input_types.get(name),
-                specialization.output_types[output],
-            )
+            type_ = specialization.input_types.get(name)  # None if no output depends on it.
+            output_type = specialization.output_types[output]
             if (
                 name in known
                 or name in self._driver.overridable

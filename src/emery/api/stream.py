@@ -24,7 +24,7 @@ from emery.runtime.program import Program
 class _SignalState(NamedTuple):
     """Everything that a call changes. It is replaced whole, and only if the call succeeds."""
 
-    arrived: int | None  # The sum of the time symbol over the chunks that have run, if any.
+    arrived: int | None  # The signal's length so far. None before the first chunk.
     shapes: Shapes  # The shapes of the last feeds.
     sizes: dict[str, int]  # The symbols' values for those shapes.
     held: dict[str, Any]  # The inputs that have no time axis, and the recurrent states.
@@ -39,7 +39,8 @@ class Stream:
     """
 
     def __init__(self, compiled: StreamSpecialization[Program]) -> None:
-        self._specialization, self._lock = compiled, fork_safe_lock()
+        self._specialization = compiled
+        self._lock = fork_safe_lock()
         self._signal: _SignalState | None = None
         self._is_flushed = False
 
@@ -96,8 +97,8 @@ class Stream:
 
     def _accept_feeds(self, arrays: dict[str, Any]) -> _SignalState:
         """Check a chunk's feeds against the earlier ones, and return the state to run it from."""
-        compiled, last = self._specialization, self._signal
-        held = last.held if last else dict(compiled.driver.absent_optionals)
+        compiled, previous = self._specialization, self._signal
+        held = previous.held if previous else dict(compiled.driver.absent_optionals)
         if non_streamed := [name for name in arrays if name not in compiled.streamed_inputs]:
             if overridden := compiled.driver.overridable.intersection(non_streamed):
                 raise VariableNotFoundError(
@@ -106,27 +107,30 @@ class Stream:
                 )
             held = held | {name: copy.deepcopy(arrays[name]) for name in non_streamed}
         shapes = compiled.driver.feed_shapes(compiled.input_types, held | arrays)
-        if last and shapes == last.shapes:
-            return last._replace(held=held) if non_streamed else last
+        if previous and shapes == previous.shapes:
+            return previous._replace(held=held) if non_streamed else previous
         sizes = compiled.binder.bind(shapes)
         compiled.binder.check(sizes)
-        if not last:
+        if not previous:
             inputs = compiled.program.plan.inputs
             held = held | {name: _zeros_of_type(inputs[name], sizes) for name in compiled.carried}
             histories = empty_histories(compiled.program, compiled.histories, sizes)
             return _SignalState(None, shapes, sizes, held, histories)
         for name, size in sizes.items():
-            if name != compiled.symbol and size != last.sizes[name]:
+            if name != compiled.symbol and size != previous.sizes[name]:
                 raise DimensionMismatchError(
-                    f"{name} is {size} in this chunk, but was {last.sizes[name]} in earlier ones"
+                    f"{name} is {size} in this chunk, "
+                    f"but was {previous.sizes[name]} in earlier ones"
                 )
-        return last._replace(shapes=shapes, sizes=sizes, held=held)
+        return previous._replace(shapes=shapes, sizes=sizes, held=held)
 
     def _run(self, signal: _SignalState, arrays: dict[str, Any], is_final: bool) -> dict[str, Any]:
         """Run one chunk, and then commit the new state."""
-        compiled, (before, shapes, input_sizes, held, histories) = self._specialization, signal
+        compiled = self._specialization
+        before, shapes, input_sizes, held, histories = signal
         after = (before or 0) + input_sizes[compiled.symbol]
-        sizes, arrays = compiled.call_sizes(input_sizes, before, after, is_final), held | arrays
+        sizes = compiled.call_sizes(input_sizes, before, after, is_final)
+        arrays = held | arrays
         histories = feed_histories(compiled.histories, histories, arrays, sizes)
         results = compiled.program.run(arrays, sizes)
         if compiled.carried:

@@ -3,7 +3,8 @@
 `Driver` is the entry point. It takes `Options` (from `choose_options`) and `InputTypes` (from the
 model's declarations, the user's facts and `Assumptions`), and makes a `Specialization` for each way
 in which the model is run. A `StateSpec` asks for a stateful one, and `StreamSpecialization` is the
-counterpart for streams.
+counterpart for streams. Each builds its graph from the source, and hands it to the `GraphCompiler`
+in `pipeline`, which runs the passes, the planner and the linker.
 
 Other packages import only the names below, never the modules.
 """

@@ -10,6 +10,8 @@ from emery.base.guards import Relation, Requirement
 from emery.base.size_parser import parse_comparisons
 
 MAX_COMPARISONS = 1000
+# A requirement's message goes on from its subject with "are ... and ...".
+_SUBJECT_SUFFIX = ": its sides"
 
 
 class Assumptions:
@@ -37,7 +39,7 @@ class Assumptions:
                     self._substitute_equalities(requirement.left),
                     self._substitute_equalities(requirement.right),
                 )
-        # The checks use unbounded symbols, or they would simplify to true.
+        # These leave out the assumed bounds, with which they would simplify to true.
         self.requirements = [
             Requirement(
                 requirement.relation,
@@ -50,9 +52,8 @@ class Assumptions:
         self._bounds: dict[str, dim.Bounds] = {}
         for requirement in self.requirements:
             if requirement.static_truth() is False or not self._tighten_bounds(requirement):
-                raise ModelError(
-                    f"{requirement.subject.partition(': its sides')[0]} can never hold"
-                )
+                assumption = requirement.subject.removesuffix(_SUBJECT_SUFFIX)
+                raise ModelError(f"{assumption} can never hold")
 
     def apply(self, size: Size) -> Size:
         """Simplify a size with the assumed equalities and bounds."""
@@ -82,7 +83,7 @@ class Assumptions:
         offset = terms.pop((), 0)
         if requirement.relation is not Relation.AT_LEAST or len(terms) != 1:
             return True
-        (((atom, *others), factor),) = terms.items()
+        (atom, *others), factor = terms.popitem()
         if others or atom.kind != "symbol":
             return True
         low, high = self._bounds.get(atom.text, (0, math.inf))
@@ -96,12 +97,13 @@ class Assumptions:
 
 def _parse_assumption(text: str) -> list[Requirement]:
     """Parse a chain of comparisons into one requirement each."""
-    subject, requirements = f"the assumption {text!r}: its sides", []
+    subject = f"the assumption {text!r}{_SUBJECT_SUFFIX}"
+    requirements = []
     for left, relation, right in parse_comparisons(text):
         if relation.startswith("<"):
             left, right = right, left
         if relation in ("<", ">"):
-            right += 1
+            right += 1  # For integers, a > b is a >= b + 1.
         kind = Relation.EQUAL if relation == "==" else Relation.AT_LEAST
         requirements.append(Requirement(kind, left, right, subject))
     return requirements

@@ -73,7 +73,7 @@ class Driver:
         return carried_pairs(self.source, self.types.speculative, carry)
 
     def state_key(self, state: StateSpec) -> SpecializationKey:
-        """The key for calls that feed every carried input.
+        """The key for the calls of a state, which feed every carried input.
 
         Raises if an output's type does not fit the input that it feeds.
         """
@@ -106,12 +106,14 @@ class Driver:
 
     def convert_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Resolve the aliases among the feeds' names, and convert each to what programs take."""
+        # Testing for a dict first is faster.
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise VariableNotFoundError(
                 f"feeds must be a mapping of input names to arrays, not {type(feeds).__name__}; "
                 "call the model itself to give them in order"
             )
-        declared, arrays = self.types.speculative, {}
+        declared = self.types.speculative
+        arrays = {}
         if self.source.aliases:
             feeds = resolve_aliases(feeds, self.source.aliases)
         for name, feed in feeds.items():
@@ -140,7 +142,8 @@ class Driver:
             key = SpecializationKey(outputs, self.overridable.intersection(arrays), state)
             shapes = self.feed_shapes(self.specialize(key).input_types, arrays)
             binding = self._bindings[binding_key] = self._bind_shapes(key, shapes)
-        return binding[0], binding[1].copy()
+        specialization, sizes = binding
+        return specialization, sizes.copy()  # A run adds its data-dependent sizes to them.
 
     def _bind_shapes(
         self, key: SpecializationKey, shapes: Shapes
@@ -185,6 +188,7 @@ class Driver:
                     raise
                 specialization = self.specialize(key, speculative=False)
             if len(self._specializations) >= tuning.MAX_SPECIALIZATIONS:
+                # Evict all but the default.
                 self._specializations = {(self.default_key, True): self.default}
                 self._bindings.clear()
             self._specializations[key, speculative] = specialization

@@ -23,7 +23,7 @@ from emery.formats.source import Declaration, Source
 from emery.ir.graph import MAX_RANK
 from emery.ir.types import PartialTensorType, TensorType, Type, UnknownType, is_deferred
 
-_UNKNOWN = "_"
+_UNKNOWN = "_"  # In a fact, an axis of any size.
 
 Item = TypeVar("Item")
 
@@ -42,7 +42,7 @@ class InputTypes:
     """Each input's type, in two interpretations of axes that the file gives the same name.
 
     Attributes:
-        speculative: such axes share one symbol. That nearly always holds, and plans best.
+        speculative: such axes share one symbol. That nearly always holds, and fuses best.
         general: each has its own symbol, for feeds that prove otherwise. A symbol that a fact or
             an assumption names is shared here too.
         required: the inputs that a call must feed: those with no initializer, or with a fact.
@@ -51,7 +51,8 @@ class InputTypes:
 
     def __init__(self, source: Source, facts: Mapping[str, str], assumptions: Assumptions) -> None:
         declarations = source.inputs | source.optional_inputs
-        facts, parsed_facts = resolve_aliases(facts, source.aliases), {}
+        facts = resolve_aliases(facts, source.aliases)
+        parsed_facts = {}
         for name, fact in facts.items():
             if name not in declarations:
                 raise unknown_name_error("input", name, declarations)
@@ -111,7 +112,7 @@ class InputTypes:
                 symbol = self._symbols[axis]
                 is_assumed = str(symbol) in self.assumptions.symbols
                 yield symbol, symbol if is_assumed else self._new_symbol(f"{name}_{position}")
-            elif axis and re.search(r"[^\W\d]", axis):
+            elif axis and re.search(r"[^\W\d]", axis):  # A name needs a letter or `_`.
                 self._symbols[axis] = self._new_symbol(axis)
                 yield self._symbols[axis], self._symbols[axis]
             else:

@@ -18,14 +18,15 @@ from emery.codegen.target import Target, current_target
 
 Config = str | bytes | Mapping[str, Any] | None
 
-# Each backend's executors, in the order in which they are offered a node.
+# Each backend's executors (the values of a step's `executor`), in the order in which they are
+# offered a node. The last three names are Menoh's.
 _BACKENDS = {
     "native": ("native",),
     "reference": ("numpy",),
     "onednn": ("onednn", "native"),
     "mkldnn": ("onednn", "native"),
     "mkldnn_with_generic_fallback": ("onednn", "native"),
-    "composite_backend": (),
+    "composite_backend": (),  # Its configuration lists them.
 }
 # The executor for each type that Menoh's `composite_backend` can list.
 _COMPOSITE_TYPES = {"mkldnn": "onednn", "onednn": "onednn", "generic": "native", "native": "native"}
@@ -55,7 +56,9 @@ def choose_options(backend: str, config: Config) -> Options:
     """Validate a backend's name and configuration (a mapping or JSON), and make their options."""
     check_choice("backend", backend, _BACKENDS)
     values = _parse_config(config)
-    allowed = ["threads", "cpu_id", "log_output"] + ["backends"] * (not _BACKENDS[backend])
+    allowed = ["threads", "cpu_id", "log_output"]
+    if backend == "composite_backend":
+        allowed.append("backends")
     for key in values:
         check_choice(f"setting of the backend {backend!r}", key, allowed)
     if values.get("cpu_id", 0) != 0:
@@ -71,7 +74,7 @@ def choose_options(backend: str, config: Config) -> Options:
 
 
 def available_precision(precision: str, options: Options) -> str:
-    """Validate a precision and return the one to use: f32, with a warning, if bf16 is lacking."""
+    """Validate a precision and return it. On a CPU that lacks bf16, warn and use f32 instead."""
     check_choice("precision", precision, ("f32", "bf16", "int8"))
     if precision != "f32" and options.executors != ("native",):
         raise BackendError(f"precision {precision!r} needs the backend 'native'")

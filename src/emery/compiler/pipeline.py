@@ -3,13 +3,13 @@
 import itertools
 from functools import partial
 
+from emery import passes
 from emery.backends.cpu import faster_in_f32, plan_native, plan_reference
 from emery.base.locks import fork_blocking_lock
 from emery.base.memory import reporting_out_of_memory
 from emery.compiler.options import Options
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
-from emery.passes import lower_precision, optimize
 from emery.runtime.bodies import compile_bodies
 from emery.runtime.constants import ConstantPool
 from emery.runtime.program import LinkContext, Program
@@ -34,11 +34,11 @@ class GraphCompiler:
         """Run the passes that the options call for on the graph and its bodies, in place."""
         first, *fallbacks = self._options.executors
         if first != "numpy":
-            optimize(graph)
+            passes.optimize(graph)
         if (precision := self._options.precision) != "f32":
-            lower_precision(graph, precision, faster_in_f32(graph, self._options.target))
+            passes.lower_precision(graph, precision, faster_in_f32(graph, self._options.target))
         if first == "onednn":
-            # Imported late, since most programs never need the backend.
+            # Imported late, since most users never need this backend.
             from emery.backends.onednn import offload_to_onednn
 
             offload_to_onednn(graph, self._options.threads, exclusively=not fallbacks)
@@ -49,23 +49,23 @@ class GraphCompiler:
 
     def compile(self, graph: Graph) -> Program:
         """Optimize, plan and link the graph, and print the plan if the options say so."""
-        program = self._compile_graph(graph, False)
+        program = self._compile_graph(graph, is_optimized=False)
         if self._options.prints_plan:
             for step in program.all_steps():
                 print(f"{step.executor}: {step.name} {step.nodes}")
         return program
 
     def _compile_graph(self, graph: Graph, is_optimized: bool) -> Program:
+        """Compile the top-level graph, or a body that is a program of its own."""
         options = self._options
         with compile_lock, reporting_out_of_memory("to compile the model"):
             self._files.check_unchanged()
-            graph = graph if is_optimized else self.optimize(graph)
-            is_reference = options.executors == ("numpy",)
-            plan = (
-                plan_reference(graph)
-                if is_reference
-                else plan_native(graph, options.target, options.precision)
-            )
+            if not is_optimized:
+                self.optimize(graph)
+            if options.executors == ("numpy",):
+                plan = plan_reference(graph)
+            else:
+                plan = plan_native(graph, options.target, options.precision)
             context = LinkContext(
                 options.target,
                 options.threads,

@@ -57,8 +57,8 @@ class Specialization:
     `check_guards`.
 
     Attributes:
-        input_types, output_types: the program's types. If speculative, symbols may be merged.
-        unmerged_input_types, unmerged_output_types: the types before that, which also hold for
+        input_types, output_types: the program's types, after `merge_symbols` if speculative.
+        unmerged_input_types, unmerged_output_types: the types before merging, which also hold for
             sizes that this specialization does not accept.
         kv_caches: the carried inputs that the program updates in place, by name.
         binder: binds the symbols to the feeds' shapes, and checks assumptions and requirements.
@@ -80,13 +80,14 @@ class Specialization:
         self.input_types = self.unmerged_input_types = dict(inputs)
         self._source, self._outputs = source, outputs
         self._compiler = GraphCompiler(source.files, options, constant_pool)
-        self.is_speculative, self._state = speculative, state
+        self._is_speculative = speculative
+        self._state = state
         graph = self.loaded_graph()
         self.unmerged_output_types = {name: value.type for name, value in graph.outputs.items()}
         protected = {name for item in assumptions for name in item.symbols}
         if speculative and (merged := merge_symbols(inputs, graph, protected)) != inputs:
             self.input_types = merged
-            graph = self.loaded_graph()
+            graph = self.loaded_graph()  # Infer the types again, from the merged symbols.
         self.output_types = {name: value.type for name, value in graph.outputs.items()}
         self.kv_caches = self._apply_state_passes(graph)
         self.binder = SymbolBinder(self.input_types, [*assumptions, *graph.requirements])
@@ -96,7 +97,7 @@ class Specialization:
 
     def loaded_graph(self) -> Graph:
         """Build a new copy of the graph as it was read, with inferred types, before any pass."""
-        return build_graph(self._source, self.input_types, self._outputs, self.is_speculative)
+        return build_graph(self._source, self.input_types, self._outputs, self._is_speculative)
 
     def optimized_graph(self) -> Graph:
         """Build a new copy of the graph that the plan is made from."""
@@ -132,5 +133,6 @@ class Specialization:
     def _build_program(self) -> Program:
         graph, self._graph = self._graph, None
         if graph is None:  # An earlier attempt was interrupted.
-            self._apply_state_passes(graph := self.loaded_graph())
+            graph = self.loaded_graph()
+            self._apply_state_passes(graph)
         return self._compiler.compile(graph)

@@ -38,7 +38,8 @@ def carried_pairs(
         isinstance(name, str) for pair in carry.items() for name in pair
     ):
         raise VariableNotFoundError(f"carry must map outputs' names to inputs', not {carry!r:.80}")
-    pairs = {source.aliases.get(a, a): source.aliases.get(b, b) for a, b in carry.items()}
+    aliases = source.aliases
+    pairs = {aliases.get(output, output): aliases.get(name, name) for output, name in carry.items()}
     output_of: dict[str, str] = {}
     for output, name in pairs.items():
         if name not in declared:
@@ -47,6 +48,7 @@ def carried_pairs(
             raise ModelError(
                 f"both {output_of[name]!r} and {output!r} would feed the input {name!r}"
             )
+    # Pair each `present...` output that has no input yet with its `past...` input.
     for output in source.outputs:
         for name in (output.replace("present", past, 1) for past in ("past_key_values", "past")):
             if name != output and name in declared and name not in output_of:

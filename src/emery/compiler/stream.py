@@ -16,7 +16,7 @@ from emery.passes.streaming import to_streaming_graph
 from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED
 from emery.runtime.binder import SymbolBinder
 
-_MAX_DELAY = 2**40
+_MAX_DELAY = 2**40  # Where the binary search for the delay ends.
 _GUARD_SUBJECT = "two sizes that the stream's plan relies on"
 
 Compiled = TypeVar("Compiled")
@@ -33,15 +33,17 @@ class StreamSpecialization(Generic[Compiled]):
         carried: the recurrent states. Each is an output, and an input of the next call.
         binder: binds the symbols to a chunk's shapes, and checks what does not depend on time.
         check_whole_signal: checks all requirements, given the length of the whole signal.
-        frame_counts: the symbols of the graph, each as a size in the counters of the clock.
-        program: what `compile_graph` returned for the graph.
+        frame_counts: the graph's per-call symbols, as sizes in `BEFORE`, `AFTER`, `STARTED` and
+            `FINAL`.
+        program: the result of `compile_graph`: a `Program`, or for an export the optimized graph.
     """
 
     def __init__(
         self, driver: Driver, symbol: str, compile_graph: Callable[[Graph], Compiled]
     ) -> None:
         self.driver, self.symbol = driver, symbol
-        source, outputs, fed = driver.source, driver.outputs, driver.default.input_types
+        source, outputs = driver.source, driver.outputs
+        fed = driver.default.input_types
         types = {name: type_ for name, type_ in driver.types.speculative.items() if name in fed}
         symbols = dim.symbols_of(size for type_ in types.values() for size in type_.shape)
         if symbol not in symbols:
@@ -60,22 +62,22 @@ class StreamSpecialization(Generic[Compiled]):
             for guard in (graph.guards.requirements if graph.guards else ())
         ]
         requirements = [*assumptions.requirements, *graph.requirements, *guards]
-        chunked = to_streaming_graph(graph, symbol)
-        requirements += chunked.flush_requirements
+        streaming = to_streaming_graph(graph, symbol)
+        requirements += streaming.flush_requirements
         per_chunk = (item for item in requirements if symbol not in item.symbols)
         self.binder = SymbolBinder(self.input_types, per_chunk)
         self.check_whole_signal = SymbolBinder(self.input_types, requirements).check
-        self.histories, self.carried = chunked.histories, chunked.carried
-        self.streamed_outputs = chunked.streamed_outputs
-        self.frame_counts = chunked.sizes
+        self.histories, self.carried = streaming.histories, streaming.carried
+        self.streamed_outputs = streaming.streamed_outputs
+        self.frame_counts = streaming.sizes
         known = symbols | {AFTER, BEFORE, FINAL, STARTED}
-        if unbound := dim.symbols_of(chunked.sizes.values()) - known:
+        if unbound := dim.symbols_of(streaming.sizes.values()) - known:
             raise ModelError(
                 f"a stream's lengths may not depend on the data, as {min(unbound)} does"
             )
-        self._count_names = list(chunked.sizes)
-        self._evaluate_counts = compile_sizes(chunked.sizes.values())
-        self.program = compile_graph(chunked.graph)
+        self._count_names = list(streaming.sizes)
+        self._evaluate_counts = compile_sizes(streaming.sizes.values())
+        self.program = compile_graph(streaming.graph)
 
     def call_sizes(
         self, input_sizes: Mapping[str, int], before: int | None, after: int, is_final: bool
@@ -84,8 +86,8 @@ class StreamSpecialization(Generic[Compiled]):
 
         `before` is None in the first call.
         """
-        counters = {BEFORE: before or 0, AFTER: after, STARTED: before is not None, FINAL: is_final}
-        values = self._evaluate_counts({**input_sizes, **counters})
+        progress = {BEFORE: before or 0, AFTER: after, STARTED: before is not None, FINAL: is_final}
+        values = self._evaluate_counts({**input_sizes, **progress})
         if min(values) < 0:
             raise DimensionMismatchError(f"the model cannot be streamed to {self.symbol} = {after}")
         # This runs in every call, and `strict` is slow.
@@ -95,10 +97,10 @@ class StreamSpecialization(Generic[Compiled]):
         """How many input frames beyond the first must arrive before every output has a frame."""
 
         def has_output(arrived: int) -> bool:
-            leads = (
-                dim.substitute(pace.ready, {self.symbol: arrived})
-                for pace in self.streamed_outputs.values()
+            ready_counts = (
+                dim.substitute(schedule.ready, {self.symbol: arrived})
+                for schedule in self.streamed_outputs.values()
             )
-            return all(dim.bounds(lead)[1] > 0 for lead in leads)
+            return all(dim.bounds(count)[1] > 0 for count in ready_counts)
 
         return bisect.bisect_left(range(1, _MAX_DELAY), True, key=has_output)

@@ -18,9 +18,8 @@ def merge_symbols(
 
     Symbols in `protected` are never replaced.
     """
-    input_symbols = {dim.symbol_name(size) for type_ in inputs.values() for size in type_.shape} - {
-        None
-    }
+    input_sizes = (size for type_ in inputs.values() for size in type_.shape)
+    input_symbols = set(map(dim.symbol_name, input_sizes)) - {None}
     replacements: dict[str, Size] = {}
     for requirement in _all_requirements(graph):
         if requirement.relation is Relation.AT_LEAST or not requirement.symbols <= input_symbols:
@@ -40,8 +39,8 @@ def merge_symbols(
                 }
                 replacements[name] = other
                 break
-        else:
-            replacements = _assume_multiple(replacements, left, right, protected)
+        else:  # Neither side is a symbol that can be replaced.
+            replacements = _speculate_multiple(replacements, left, right, protected)
     return {
         name: TensorType(
             type_.dtype, tuple(dim.substitute(size, replacements) for size in type_.shape)
@@ -52,7 +51,7 @@ def merge_symbols(
     }
 
 
-def _assume_multiple(
+def _speculate_multiple(
     replacements: dict[str, Size], left: Size, right: Size, protected: Collection[str]
 ) -> dict[str, Size]:
     """Speculate that a symbol is a multiple of a power of two, if that makes two sizes equal.
@@ -78,7 +77,7 @@ def _assume_multiple(
 
 
 def _is_likely_equal(requirement: Requirement, size: Size) -> bool:
-    """Whether to speculate that a symbol that a requirement relates to `size` equals it.
+    """Whether to speculate that the symbol on one side of a requirement equals the other, `size`.
 
     A constant must be positive and be required exactly, not by broadcasting. Otherwise the size
     must be a sum of products of symbols with positive factors, such as a KV cache's length plus the

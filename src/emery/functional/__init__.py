@@ -15,6 +15,7 @@ from emery.ir.operator import Trait as _Trait
 from emery.ops import OPERATORS as _OPERATORS
 from emery.ops.registry import is_custom as _is_custom
 
+# Parts of operator names whose capitals do not start a word.
 _IRREGULAR_SPELLINGS = {"MatMul": "Matmul", "NaN": "Nan", "GLU": "glu"}
 
 
@@ -28,7 +29,10 @@ def _function_name(op: _Operator) -> str:
 
 
 def _operators() -> list[_Operator]:
-    """The operators that have a function: those that take and return only arrays."""
+    """The operators that have a function: those that take and return only arrays.
+
+    Identity is one too, although it also accepts boxed values.
+    """
     excluded = _Trait.INTERNAL | _Trait.CONTROL | _Trait.BOXES
     return [op for op in _OPERATORS.values() if not op.traits & excluded or op.name == "Identity"]
 

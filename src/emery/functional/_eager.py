@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 from emery.ops import OPERATORS
+
+if TYPE_CHECKING:
+    from typing_extensions import override
+else:  # It makes mypy check that the base class has the method. `typing` has it from 3.12 on.
+
+    def override(method: Any) -> Any:
+        return method
+
 
 # These only compare or select objects, so they need no symbolic arithmetic on Dims.
 _OPS_ON_OBJECTS = ("Equal", "Where")
@@ -48,10 +56,9 @@ def as_function(op: Operator, name: str) -> Callable[..., Any]:
 def _apply(op: Operator, given: dict[str, Any], attributes: dict[str, Any]) -> list[np.ndarray]:
     """Evaluate an operator on named inputs. Arrays of Dims are computed symbolically."""
     arrays = _convert_inputs(op, given)
-    object_kinds = {
-        _object_kind(name, array) for name, array in arrays.items() if array.dtype.hasobject
-    }
-    if len(object_kinds := object_kinds - {None}) > 1:
+    kinds = {_object_kind(name, array) for name, array in arrays.items() if array.dtype.hasobject}
+    object_kinds = kinds - {None}
+    if len(object_kinds) > 1:
         raise DtypeMismatchError(f"it cannot mix {' and '.join(sorted(map(str, object_kinds)))}")
     computes_dims = object_kinds == {"dimensions"} and Trait.ELEMENTWISE in op.traits
     computes_dims &= op.name not in _OPS_ON_OBJECTS
@@ -64,10 +71,14 @@ def _apply(op: Operator, given: dict[str, Any], attributes: dict[str, Any]) -> l
 
 
 class _EagerBuilder(GraphBuilder):
-    """A graph builder that evaluates each node as it is added."""
+    """A graph builder that evaluates each node as it is added, whatever its size or cost.
 
+    It replaces the hook in which `GraphBuilder.node` evaluates only small results.
+    """
+
+    @override
     def _infer_elements(self, node: Node) -> None:
-        if not node.new_symbols:
+        if not node.new_symbols:  # Otherwise the sizes are known only after evaluation.
             check_memory_fits(
                 sum(dim.evaluate(v.size, {}) * v.dtype.itemsize for v in node.outputs)
             )
@@ -78,9 +89,10 @@ class _EagerBuilder(GraphBuilder):
 
 
 def _convert_inputs(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Convert the inputs to arrays. Python numbers take the dtype of the other inputs.
+    """Convert the inputs to arrays.
 
-    That is so only for data, not for axes or indices, and for an integer dtype only if they fit.
+    Python numbers that are data, and not axes or indices, take the dtype of the other inputs. They
+    take an integer dtype only if they fit it.
     """
     arrays = {name: validate_array(name, item) for name, item in given.items() if item is not None}
     untyped = [n for n in arrays if type(given[n]) in (int, float, list, tuple)]
@@ -92,6 +104,7 @@ def _convert_inputs(op: Operator, given: dict[str, Any]) -> dict[str, np.ndarray
         dtype = F32
     for name in untyped:
         exact = np.asarray(given[name])
+        # Pad's `fill` is data, even if it is an integer.
         is_data = Trait.ELEMENTWISE in op.traits or exact.dtype in FLOATS or name == "fill"
         if not exact.size:
             arrays[name] = exact.astype(I64)  # An empty list of axes or sizes.

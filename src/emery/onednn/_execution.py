@@ -103,9 +103,8 @@ def _check_array(array: Any, tensor: LogicalTensor, shape: Any, dtype: Any, stri
         raise DtypeMismatchError(f"{tensor} needs an array of {dtype}, not {actual}")
     if array.shape != shape:
         raise DimensionMismatchError(f"{tensor} needs the shape {shape}, not {array.shape}")
-    if not array.flags.aligned or effective_strides(shape, array.strides) != effective_strides(
-        shape, strides
-    ):
+    has_strides = effective_strides(shape, array.strides) == effective_strides(shape, strides)
+    if not array.flags.aligned or not has_strides:
         raise DimensionMismatchError(
             f"{tensor} needs aligned memory with the strides {strides}, not {array.strides}"
         )

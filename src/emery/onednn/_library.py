@@ -73,9 +73,10 @@ def check_available(name: str) -> None:
 
 
 def call(name: str, *arguments: Any, action: str = "") -> None:
-    """Call `dnnl_<name>`, and raise `StatusError` if it fails. `action` words the message.
+    """Call `dnnl_<name>`, and raise `StatusError` if it fails.
 
-    Python integers are passed as C's `int`, so sizes must be wrapped in `c_size_t`.
+    The message is "oneDNN cannot <action>". Python integers are passed as C's `int`, so sizes must
+    be wrapped in `c_size_t`.
     """
     code = getattr(library(), f"dnnl_{name}")(*arguments)
     if code:

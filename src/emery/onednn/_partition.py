@@ -90,7 +90,7 @@ class CompiledPartition(Handle):
         outputs = _in_port_order(validate_tensors(outputs), self._output_ids, "outputs")
         for tensor in inputs:
             if tensor.layout == "any" and None not in (tensor.get_dims() or [None]):
-                continue
+                continue  # Its dims are known, and the library will choose its layout.
             tensor.get_mem_size()  # This rejects an input that is not fully described.
         kind = "graph_compiled_partition"
         self._create(kind, f"{kind}_create", partition._handle, parents=(partition,))
@@ -151,7 +151,7 @@ class CompiledPartition(Handle):
         struct = LogicalTensorStruct()
         name = "graph_compiled_partition_query_logical_tensor"
         call(name, self._handle, c_size_t(port_id), byref(struct))
-        return LogicalTensor(struct, is_settled=True)
+        return LogicalTensor(struct, is_from_library=True)
 
 
 def _in_port_order(given: Iterable[Item], ids: Sequence[int], side: str) -> list[Item]:

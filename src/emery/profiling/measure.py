@@ -22,7 +22,7 @@ _MAX_RUNS = 10_000
 
 
 def timed_rounds(seconds: float, max_rounds: int) -> Iterator[int]:
-    """Count the rounds of a measurement: `_MIN_RUNS` in any case, then until `seconds` are up."""
+    """Yield a number for each round to time: `_MIN_RUNS` in any case, then until time is up."""
     deadline = time.perf_counter() + seconds
     for number in range(max_rounds):
         if number >= _MIN_RUNS and time.perf_counter() >= deadline:
@@ -41,7 +41,8 @@ def profile(driver: Driver, feeds: Mapping[str, Any], seconds: float) -> Profile
         all_sizes = dict(sizes)  # The run adds the data-dependent sizes.
         program.run(arrays, all_sizes, step_seconds := list[float]())
         runs.append(np.array(step_seconds))
-    peak, medians = measure_peak(options.target, options.threads), np.median(runs, 0).tolist()
+    peak = measure_peak(options.target, options.threads)
+    medians = np.median(runs, 0).tolist()
     steps = zip(program.plan.steps, medians, strict=True)
     shapes = (
         f"{name} {short_name(x.dtype)}{list(x.shape)}" if isinstance(x, np.ndarray) else name
@@ -72,7 +73,7 @@ def run_traced(driver: Driver, feeds: Mapping[str, Any], trace: Trace) -> dict[s
 def _step_profile(
     step: NativeStep | NumpyStep, seconds: float, sizes: Mapping[str, int], peak: Peak
 ) -> StepProfile:
-    """Compare a step's time with the roofline. One in a branch not taken counts as no work."""
+    """Compare a step's time with the roofline. A step that did not run counts as no work."""
 
     def count(size: Size) -> int:
         return max(dim.evaluate(size, sizes), 0) if seconds else 0
@@ -86,7 +87,7 @@ def _step_profile(
 def _arena_blocks(plan: Plan, sizes: Mapping[str, int], threads: int) -> Iterator[Block]:
     """Yield the position in the arena, and the lifetime, of each temporary buffer."""
     uses = [(buffer, number) for number, step in enumerate(plan.steps) for buffer in step.buffers]
-    first, last = dict(reversed(uses)), dict(uses)
+    first, last = dict(reversed(uses)), dict(uses)  # In a dict, the later entry for a key wins.
     for segment in (stage for stage in plan.stages if isinstance(stage, Segment)):
         offsets = SegmentLayout(segment, [], threads).bind(sizes).slot_offsets.tolist()
         for offset, slot in zip(offsets, segment.slots, strict=True):

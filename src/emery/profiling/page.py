@@ -10,6 +10,7 @@ from emery.base.display import printable, with_si_prefix
 from emery.profiling.scales import LinearScale, LogScale
 from emery.profiling.timings import Block, Peak, StepProfile
 
+# The size of each plot, and the edges of the area inside its axes, in SVG units.
 _WIDTH, _HEIGHT = 560, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 84, _WIDTH - 16, 12, _HEIGHT - 42
 

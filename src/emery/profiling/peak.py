@@ -23,15 +23,16 @@ _COPIED_ELEMENTS = 2**24  # More than the CPU's caches hold.
 @functools.cache
 def measure_peak(target: Target, threads: int) -> Peak:
     """Time a multiply-add kernel and a large copy, and take the best of a few runs of each."""
-    multiplying = PeakFma(_PEAK_UNITS_PER_THREAD * threads)
+    peak_fma = PeakFma(_PEAK_UNITS_PER_THREAD * threads)
     views = [Buffer(F32, (_COPIED_ELEMENTS,)).view for _ in range(2)]
     formula = Formula(
         (Instruction(Leaf.OPERAND, F32, payload=0),), tuple(view.access for view in views)
     )
     copy = Elementwise(views[0].shape, formula).generate(target)
+    # The source is written first, since untouched pages would all read from one page of zeros.
     segment = Segment(
         [
-            NativeStep("multiply", (), multiplying.generate(target), []),
+            NativeStep("multiply", (), peak_fma.generate(target), []),
             NativeStep("write the source", (), copy, views[::-1]),
             NativeStep("copy", (), copy, views),
         ]
@@ -43,6 +44,6 @@ def measure_peak(target: Target, threads: int) -> Peak:
         program.run({}, {}, run)
     multiply_seconds, _, copy_seconds = np.min(runs, axis=0).tolist()
     return Peak(
-        multiplying.flops(target) / multiply_seconds,
+        peak_fma.flops(target) / multiply_seconds,
         2 * _COPIED_ELEMENTS * F32.itemsize / copy_seconds,
     )

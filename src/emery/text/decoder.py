@@ -15,9 +15,7 @@ _LOGITS, _TOKENS = "logits", "input_ids"
 _FEED_MAKERS: dict[str, Callable[[Sequence[int], int], object]] = {
     _TOKENS: lambda tokens, _: [tokens],
     "attention_mask": lambda tokens, past_length: np.ones((1, past_length + len(tokens)), bool),
-    "position_ids": lambda tokens, past_length: np.arange(past_length, past_length + len(tokens))[
-        None
-    ],
+    "position_ids": lambda tokens, past_length: past_length + np.arange(len(tokens))[None],
     "use_cache_branch": lambda _, past_length: [past_length > 0],
 }
 
@@ -45,13 +43,14 @@ class Decoder:
             or len(logits.shape) != 3
         ):
             raise ModelError(f"a decoder takes {_TOKENS!r}, and returns {_LOGITS!r} of rank 3")
-        self._state, self._past_length = State(driver, StateSpec(pairs, last_only=(_LOGITS,))), 0
+        self._state = State(driver, StateSpec(pairs, last_only=(_LOGITS,)))
+        self._past_length = 0
 
     def advance(self, tokens: Sequence[int]) -> np.ndarray:
         """Append tokens to the sequence (prefill or decode), and return the next token's logits."""
         feeds = {
-            n: np.asarray(_FEED_MAKERS[n](tokens, self._past_length), t)
-            for n, t in self._dtypes.items()
+            name: np.asarray(_FEED_MAKERS[name](tokens, self._past_length), dtype)
+            for name, dtype in self._dtypes.items()
         }
         logits = self._state.run(feeds)[_LOGITS]
         self._past_length += len(tokens)

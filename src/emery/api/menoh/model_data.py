@@ -1,4 +1,4 @@
-"""A graph and its parameters, read from ONNX or built in code."""
+"""A graph and its parameters (initializers), read from ONNX or built in code."""
 
 from __future__ import annotations
 
@@ -27,8 +27,7 @@ _OPSETS = {"": 21, "ai.onnx.ml": 5, "com.microsoft": 1}
 class ModelData:
     """A graph and its parameters, which can be read from ONNX, built in code, or both.
 
-    `ModelData()` is an empty graph. Changes do not affect the models that were already built from
-    it.
+    `ModelData()` is an empty graph. Changes do not affect models already built from it.
     """
 
     def __init__(self) -> None:
@@ -152,7 +151,8 @@ class ModelData:
     def _snapshot(self) -> OnnxSource:
         """The graph as it is now.
 
-        Of the added nodes, undefined inputs become graph inputs, and unused outputs graph outputs.
+        An added node's input that nothing defines becomes an input of the graph, and its output
+        that no added node consumes becomes an output.
         """
         base = self._base
         consumed = dict.fromkeys(name for node in self._nodes for name in node.inputs if name)

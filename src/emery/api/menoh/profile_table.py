@@ -1,4 +1,4 @@
-"""Menoh's table of a model's variables, with their dims and dtypes."""
+"""Menoh's table of a model's variables (named tensors). A "profile" is their dims and dtype."""
 
 from collections.abc import Mapping
 

@@ -24,9 +24,11 @@ def offload_to_onednn(graph: Graph, threads: int, exclusively: bool) -> None:
     With `exclusively`, it is an error if any other node remains, apart from views.
     """
     prepare_library()
-    users, outputs, nodes = graph.users(), set(graph.outputs.values()), []
+    users, outputs = graph.users(), set(graph.outputs.values())
+    nodes = []
     for group in _split_at_new_symbols(graph.nodes):
-        inside, produced = set(group), (value for node in group for value in node.outputs)
+        inside = set(group)
+        produced = (value for node in group for value in node.outputs)
         live_out = {v for v in produced if v in outputs or not inside.issuperset(users.get(v, ()))}
         nodes += _offload_group(group, live_out, threads)
     graph.nodes = nodes
@@ -39,7 +41,10 @@ def offload_to_onednn(graph: Graph, threads: int, exclusively: bool) -> None:
 
 
 def _split_at_new_symbols(nodes: list[Node]) -> Iterator[list[Node]]:
-    """Split the nodes into groups. A node that binds a symbol is alone, as none may cross it."""
+    """Split the nodes into consecutive groups, which are partitioned separately.
+
+    A node that binds a data-dependent size is a group by itself, so that no node moves across it.
+    """
     return (list(group) for _, group in itertools.groupby(nodes, lambda node: node.new_symbols))
 
 
@@ -80,8 +85,9 @@ def _build_onednn_graph(
     }
 
     def logical_tensor(value: Value) -> onednn.LogicalTensor:
-        known = value.shape or (1,) if value in translated_values else (1,)
-        dims = [size if isinstance(size, int) else None for size in known]
+        # A scalar becomes a vector of one, and so does a value that only wildcards touch.
+        shape = value.shape if value.shape and value in translated_values else (1,)
+        dims = [size if isinstance(size, int) else None for size in shape]
         kind = "constant" if value.array is not None else "variable"
         return onednn.LogicalTensor.new_with_dims(ids[value], F32, dims, "strided", kind)
 
@@ -90,6 +96,7 @@ def _build_onednn_graph(
         kind, inputs, attributes = translations.get(node) or ("wildcard", node.operands, {})
         ports = map(logical_tensor, inputs), map(logical_tensor, node.outputs)
         graph.add_op(onednn.Op(ids[node], kind, *ports, **attributes))
+        # An End op makes a value an output of its partition, so that no fusion hides it.
         for value in live_out.intersection(node.outputs):
             graph.add_op(onednn.Op(next(_ids), "end", [logical_tensor(value)]))
     return graph

@@ -42,12 +42,14 @@ class PartitionRunner:
         threads: int,
     ) -> None:
         self._partition, self._threads = partition, threads
+        # Each input's id and whether it is constant, and each output's id and rank.
         self._inputs = [(ids[value], value.array is not None) for value in inputs]
         self._outputs = [(ids[value], value.rank) for value in outputs]
         # What `_run_empty` needs of the nodes, which would themselves keep the graph alive.
         self._members = [
             (n.op, n.attributes, [v and ids[v] for v in n.inputs], ids[n.output]) for n in members
         ]
+        # Some of these, such as Clip's limits, are attributes to oneDNN and so not inputs.
         self._scalars = {
             ids[v]: v.array.copy()
             for n in members
@@ -58,9 +60,11 @@ class PartitionRunner:
         self._lock = fork_safe_lock()
 
     def run(self, *arrays: Any) -> list[np.ndarray]:
+        """Compute the partition's outputs. This is the `evaluate` of its node's operator."""
         if not all(array.size for array in arrays):
             return self._run_empty(arrays)
-        engine, arrays = prepare_library(), np.atleast_1d(*arrays, 0)[:-1]
+        engine = prepare_library()
+        arrays = tuple(map(np.atleast_1d, arrays))  # Scalars were declared as vectors of one.
         if not hasattr(_per_thread, "stream"):
             _per_thread.stream = onednn.Stream(engine)
         threads = _usable_threads(self._threads)
