@@ -51,12 +51,8 @@ def test_branches_are_compiled_with_the_weights_that_they_capture():
     model = assert_matches_onnxruntime(
         proto, *with_both_flags(x=floats(3, 8)), *with_both_flags(x=floats(0, 8))
     )
-    assert [iterate.name for iterate in model.steps if iterate.executor != "native"] == [
-        "IfThenElse"
-    ]
-    assert any(
-        iterate.name == "MatMul+Relu" and "product" in iterate.nodes for iterate in model.steps
-    )
+    assert [step.name for step in model.steps if step.executor != "native"] == ["IfThenElse"]
+    assert any(step.name == "MatMul+Relu" and "product" in step.nodes for step in model.steps)
 
 
 def test_branches_of_one_shape_never_leave_native_code():
@@ -112,7 +108,7 @@ def test_a_known_condition_leaves_no_branch():
     is_narrow = net.Equal(net.Gather(net.Shape(x), 1), 1)
     squeezed, kept = branch("a", lambda b: b.Squeeze(x, [1])), branch("b", lambda b: b.Abs(x))
     model = net.load(net.If(is_narrow, then_branch=squeezed, else_branch=kept))
-    assert [iterate.name for iterate in model.steps] == ["Abs"]
+    assert [step.name for step in model.steps] == ["Abs"]
 
 
 def test_branches_of_different_ranks():
@@ -249,7 +245,7 @@ def test_a_sequence_whose_items_are_known_costs_no_step():
     model = assert_matches_onnxruntime(
         net.model(net.ConcatFromSequence(more, axis=1, new_axis=1)), {"x": floats(3, 6)}
     )
-    assert all(iterate.executor == "native" for iterate in model.steps)
+    assert all(step.executor == "native" for step in model.steps)
 
 
 @backends

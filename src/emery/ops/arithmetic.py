@@ -21,6 +21,7 @@ from emery.ops.registry import elementwise, expansion, operator
 
 
 def _define_unary(name: str, function: Any, dtypes: DtypeSet = FLOATS) -> None:
+    # The lambda gives the operator a signature with one input, `x`.
     elementwise(name, dtypes)(lambda x: function(x))
 
 
@@ -85,7 +86,7 @@ def divide(a: ndarray, b: ndarray) -> ndarray:
     if a.dtype not in INTEGERS:
         return a / b
     _check_divisor(a, b)
-    return (a - np.fmod(a, b)) // b
+    return (a - np.fmod(a, b)) // b  # Rounds toward zero.
 
 
 def _speculate_quotient(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Size | None:
@@ -103,7 +104,8 @@ def _speculate_quotient(build: GraphBuilder, a: Value, b: Value, is_floored: boo
         or not b.sizes
     ):
         return None
-    (dividend,), (divisor,) = a.sizes, b.sizes
+    (dividend,) = a.sizes
+    (divisor,) = b.sizes
     signs_hold = build.speculate_at_least(divisor, 1) and (
         is_floored or build.speculate_at_least(dividend, 0)
     )
@@ -119,11 +121,9 @@ def _fold_div(build: GraphBuilder, a: Value, b: Value) -> Value | None:
 def _quotient_value(build: GraphBuilder, a: Value, b: Value, is_floored: bool) -> Value | None:
     """Return `_speculate_quotient` as a value of the operands' broadcast shape."""
     quotient = _speculate_quotient(build, a, b, is_floored)
-    return (
-        None
-        if quotient is None
-        else build.reshape(build.size(quotient), max(a.shape, b.shape, key=len))
-    )
+    if quotient is None:
+        return None
+    return build.reshape(build.size(quotient), max(a.shape, b.shape, key=len))
 
 
 def _remainder_of_sizes(a: Size, b: Size) -> Size | None:

@@ -70,7 +70,8 @@ def attend(
     """
     for x in (query, key, value):
         check_rank(x.value, 4, 4)
-    (batch, heads, q_len, head_size), (kv_heads, kv_len) = query.shape, key.shape[1:3]
+    batch, heads, q_len, head_size = query.shape
+    kv_heads, kv_len = key.shape[1:3]
     if bias is not None:
         with query.build.requirements_for("Attention") as context:
             context.broadcast_to(bias.shape, (batch, heads, q_len, kv_len), "the mask")
@@ -251,6 +252,7 @@ def apply_rope(x: Term, cos: Term, sin: Term, interleaved: int) -> Term:
     cos, sin = (table.op("Unsqueeze", [1]).cast(x.value.dtype) for table in (cos, sin))
     axis, split = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
     paired = x.slice(3, 0, 2 * pairs).reshape(batch, heads, seq_len, *split)
+    # Reverse the axis of length 2, which swaps the elements of each pair.
     swapped = paired.op("Slice", [1], [-3], [axis], [-1])
     signs = x.build.constant([-1, 1] if interleaved else [[-1], [1]], x.value.dtype)
     result = paired * cos.op("Unsqueeze", [axis]) + swapped * (sin.op("Unsqueeze", [axis]) * signs)
@@ -278,11 +280,9 @@ def rotary_embedding(
     compute_dtype = compute_dtype_for(common_dtype([x, cos_cache, sin_cache], FLOATS))
     if x.rank == 3 and num_heads < 1:
         raise ModelError("a 3-D input needs num_heads")
-    heads = (
-        Term(build, x).cast(compute_dtype)
-        if x.rank == 4
-        else split_heads(Term(build, x).cast(compute_dtype), num_heads)
-    )
+    heads = Term(build, x).cast(compute_dtype)
+    if x.rank == 3:
+        heads = split_heads(heads, num_heads)
     pairs, tables = (rotary_embedding_dim or heads.shape[3]) // 2, []
     for cache in (cos_cache, sin_cache):
         table = (

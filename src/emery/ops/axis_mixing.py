@@ -1,4 +1,8 @@
-"""Which axes of its inputs an operator mixes. Along any other, positions are independent."""
+"""Which axes of its inputs an operator mixes, as Softmax does its `axis` and MatMul does K.
+
+Along any other axis the operator treats each position independently, which lets passes stream it
+or move a slice through it.
+"""
 
 from collections.abc import Callable, Collection
 
@@ -41,9 +45,9 @@ def _gemm_axes(node: Node, input_index: int) -> list[int]:
     """Gemm mixes the K axis of A and of B, and no axis of C."""
     if input_index > 1:
         return []
-    return [
-        -1 if input_index == bool(node.attributes["transB" if input_index else "transA"]) else -2
-    ]
+    if input_index == 0:
+        return [-2 if node.attributes["transA"] else -1]
+    return [-1 if node.attributes["transB"] else -2]
 
 
 def _dft_axes(node: Node, x: Value) -> list[int] | None:
@@ -63,7 +67,10 @@ def _gather_axes(node: Node, input_index: int) -> list[int]:
 
 
 def _recurrence_axes(_: Node, input_index: int) -> list[int] | None:
-    """Recurrence mixes every axis but the batch."""
+    """Recurrence mixes every axis but the batch.
+
+    The inputs with a batch axis are the gates (0), the two states (2 and 3) and the lengths (5).
+    """
     return {0: [0, 2], 2: [1], 3: [1], 5: []}.get(input_index)
 
 

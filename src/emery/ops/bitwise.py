@@ -108,7 +108,7 @@ def pack(
     group_size: int | None = None,
     output_type: np.dtype = U8,
 ) -> ndarray:
-    """Pack u8 codes along `axis` into words, at `bits` each or as groups of base-`radix` digits."""
+    """Pack u8 values along `axis` into words: `bits` each, or as groups of base-`radix` digits."""
     packing = _packing(bits, radix, group_size)
     digits = _pad_last_axis(np.moveaxis(x, axis, -1), packing.group)
     fields = (
@@ -139,7 +139,7 @@ def unpack(
     radix: int | None = None,
     group_size: int | None = None,
 ) -> ndarray:
-    """Unpack `count` codes along `axis`. This is the inverse of `pack`."""
+    """Unpack `count` values along `axis`. This is the inverse of `pack`."""
     packing, length = _packing(bits, radix, group_size), count.item()
     if length < 0 or packing.word_count(length, x.dtype) != x.shape[axis]:
         raise ValueError(f"{x.shape[axis]} words do not hold {length} codes")

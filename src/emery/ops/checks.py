@@ -19,7 +19,7 @@ from emery.ir.inference import InferenceContext
 from emery.ir.pattern import producer_skipping
 
 INDEX_DTYPES = DtypeSet("i32", "i64")
-MAX_LIST_LENGTH = 2**17
+MAX_LIST_LENGTH = 2**17  # See `check_length`.
 
 
 def common_dtype(values: Iterable[Value | None], allowed: DtypeSet) -> np.dtype:

@@ -1,4 +1,8 @@
-"""Sequences and optionals. A sequence whose items are known at load time is folded away."""
+"""Sequences and optionals. A sequence whose items are known at load time is folded away.
+
+At run time a sequence is a list, and an empty optional is None. An evaluation that may produce one
+returns a list of its outputs, so `[[]]` is one output, an empty sequence.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -57,6 +61,12 @@ def _known_items(sequence: Value) -> list[Value] | None:
     return node.operands if node and is_literal else None
 
 
+def _check_position(context: InferenceContext, position: Value | None) -> None:
+    """Check that `position`, if present, is a single integer."""
+    if position:
+        known_size(context, position)
+
+
 def _resolve_position(position: int, last: int, count: int) -> int:
     """Check a position from `-count` to `last`, and return it as a non-negative index."""
     if not -count <= position <= last:
@@ -73,7 +83,9 @@ def _known_position(position: Value | None, default: int) -> int | None:
 
 
 @operator(
-    "SequenceEmpty", lambda _, *, dtype: SequenceOf(PartialTensorType(dtype), True), Trait.BOXES
+    "SequenceEmpty",
+    lambda _, *, dtype: SequenceOf(PartialTensorType(dtype), is_empty=True),
+    Trait.BOXES,
 )
 def sequence_empty(*, dtype: np.dtype = F32) -> list[Any]:
     return [[]]
@@ -92,10 +104,9 @@ def sequence_construct(*xs: ndarray) -> list[Any]:
 def _insert_type(
     context: InferenceContext, sequence: Value, x: Value, position: Value | None = None
 ) -> Type:
-    if position:
-        known_size(context, position)
+    _check_position(context, position)
     before, added = _sequence_type(sequence), to_partial(_check_tensor(x).type)
-    joined = join(before.item, added)
+    joined = join(before.item, added)  # Checks the dtype, even if the sequence is empty.
     return SequenceOf(added if before.is_empty else joined)
 
 
@@ -113,7 +124,7 @@ def _fold_insert(
     items = _known_items(sequence)
     if items is None or len(items) >= _MAX_UNROLLED_PARTS:
         return None
-    join(_sequence_type(sequence).item, x.type)
+    join(_sequence_type(sequence).item, x.type)  # Raises if `x` cannot be an item.
     if (index := _known_position(position, len(items))) is None:
         return None
     items.insert(_resolve_position(index, len(items), len(items)), x)
@@ -121,8 +132,7 @@ def _fold_insert(
 
 
 def _erase_type(context: InferenceContext, sequence: Value, position: Value | None = None) -> Type:
-    if position:
-        known_size(context, position)
+    _check_position(context, position)
     return _sequence_type(sequence)
 
 
@@ -134,7 +144,7 @@ def sequence_erase(sequence: Any, position: ndarray | None = None) -> list[Any]:
 
 
 def _at_type(context: InferenceContext, sequence: Value, position: Value) -> Type:
-    known_size(context, position)
+    _check_position(context, position)
     return _sequence_type(sequence).item
 
 
@@ -207,7 +217,8 @@ def _unroll_split(
     build: GraphBuilder, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> Value | None:
     axis = resolve_axis(axis, _check_tensor(x).rank)
-    length, sizes = x.shape[axis], split and split.rank == 1 and split.sizes
+    length = x.shape[axis]
+    sizes = split and split.rank == 1 and split.sizes
     if not sizes and isinstance(length, int) and (split is None or split.array is not None):
         part_length = int(split.scalar or 1) if split and split.rank == 0 else 1
         is_short = length <= _MAX_UNROLLED_PARTS * part_length or part_length < 0
@@ -260,7 +271,9 @@ def sequence_map(build: GraphBuilder, *inputs: Value, body: Any) -> list[Value]:
 
 
 @operator(
-    "UntypedSequenceEmpty", lambda _: SequenceOf(UnknownType(), True), Trait.BOXES | Trait.INTERNAL
+    "UntypedSequenceEmpty",
+    lambda _: SequenceOf(UnknownType(), is_empty=True),
+    Trait.BOXES | Trait.INTERNAL,
 )
 def _untyped_sequence_empty() -> list[Any]:
     """Return an empty sequence whose item type, unlike SequenceEmpty's, is still unknown."""

@@ -41,12 +41,16 @@ from emery.ops.windows import Integers
 
 
 class DeferredGraph:
-    """A graph attribute that is built at run time, once its arguments' types are known."""
+    """A graph attribute that is built at run time, once its arguments' types are known.
+
+    `build_graph` takes the result of `key`.
+    """
 
     def __init__(
-        self, make: Callable[[Sequence[Any]], Graph], deferred_positions: Sequence[int]
+        self, build_graph: Callable[[Sequence[Any]], Graph], deferred_positions: Sequence[int]
     ) -> None:
-        self.build_graph, self._deferred_positions = make, deferred_positions
+        self.build_graph = build_graph
+        self._deferred_positions = deferred_positions
 
     def key(self, arguments: Sequence[Any]) -> tuple[Boxed, ...]:
         """Return the run-time types of those arguments whose types were incomplete at load time."""
@@ -76,7 +80,7 @@ def _fail(*, error: Any, types: Any) -> NoReturn:
 
 
 @_control_operator("DeferredSubgraph")
-def _deferred(*arguments: Any, body: Any, types: Any) -> list[Any]:
+def _deferred_subgraph(*arguments: Any, body: Any, types: Any) -> list[Any]:
     """Run a `DeferredGraph`."""
     return body(*arguments)
 
@@ -101,7 +105,7 @@ def _while_loop(
         state = tuple(results[:carried])
         for scan_output, row in zip(scan_outputs, results[carried:], strict=True):
             scan_output.append(row)
-    numbered = enumerate(scan_outputs, 1 + carried)
+    numbered = enumerate(scan_outputs, 1 + carried)  # By position among the body's results.
     return [
         *state,
         *(np.stack(rows) if rows else body.empty_scan_output(i) for i, rows in numbered),
@@ -132,13 +136,16 @@ def defer_subgraph(
         rest = iter(parameters)
         return subgraph(builder, [next(rest) if v.known is None else v for v in copies])
 
-    def make(key: Sequence[Boxed]) -> Graph:
+    def build_graph(key: Sequence[Boxed]) -> Graph:
         types = [value.type for value in copies if value.known is None]
         for position, type_ in zip(deferred_positions, key, strict=True):
             types[position] = type_
         return trace_body(empty_builder, types, with_constants).graph
 
-    attributes = {"body": DeferredGraph(make, deferred_positions), "types": [UnknownType()] * count}
+    attributes = {
+        "body": DeferredGraph(build_graph, deferred_positions),
+        "types": [UnknownType()] * count,
+    }
     return build.apply("DeferredSubgraph", runtime_inputs, attributes)
 
 
@@ -209,7 +216,7 @@ def loop(
     *initial: Any,
     body: Any,
 ) -> list[Value]:
-    """Trace the body until its loop-carried types are stable. `most` is the maximum trip count."""
+    """Trace the body until its loop-carried types are stable, and add a WhileLoop."""
     if None in initial:
         raise ModelError("an initial value is missing")
 
@@ -341,15 +348,12 @@ def _arrange_scan_output(
     """Reverse a scan output and move its first axis, at run time if its rank is unknown."""
 
     def arrange(inner: GraphBuilder, rows: Sequence[Value]) -> list[Value]:
-        return [
-            _move_axis(inner, _reverse_first_axis(inner, *rows) if is_reverse else rows[0], 0, axis)
-        ]
+        ordered = _reverse_first_axis(inner, rows[0]) if is_reverse else rows[0]
+        return [_move_axis(inner, ordered, 0, axis)]
 
-    return (
-        defer_subgraph(build, arrange, [scan_output], 1)
-        if scan_output.boxed
-        else arrange(build, [scan_output])
-    )[0]
+    if scan_output.boxed:
+        return defer_subgraph(build, arrange, [scan_output], 1)[0]
+    return arrange(build, [scan_output])[0]
 
 
 def _axes_and_directions(

@@ -223,11 +223,11 @@ def _max_pool_indices(x: ndarray, *, storage_order: int, **attributes: Any) -> n
     ordered_indices = np.arange(count).reshape(x.shape[2:], order="F" if storage_order else "C")
     for pool in axis_pools(window):
         maxima = pool.max(x)
-        indices, x = pool.reduce(np.minimum, count, index_if_max, [indices, x], [maxima]), maxima
-    found = np.append(ordered_indices, -1)[indices]
-    return found + count * np.arange(math.prod(x.shape[:2])).reshape(
-        *x.shape[:2], *[1] * window.rank
-    )
+        indices = pool.reduce(np.minimum, count, index_if_max, [indices, x], [maxima])
+        x = maxima
+    found = np.append(ordered_indices, -1)[indices]  # -1 for a window that holds only padding.
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * window.rank)
+    return found + count * planes
 
 
 def _unpooled_shape(

@@ -42,7 +42,7 @@ class _TransposedAxis(NamedTuple):
 
     @property
     def phase_dilation(self) -> int:
-        """The Conv's dilation. With a stride, the dilation is zeros in the weights instead."""
+        """The Conv's dilation. With a stride, zeros are inserted in the weights instead."""
         return self.dilation if self.stride == 1 else 1
 
     @property
@@ -81,18 +81,17 @@ def conv_transpose(
     axes = list(map(_TransposedAxis, x.shape[2:], kernel, *strides_and_dilations))
     extra = per_axis_attribute("output_padding", output_padding, rank, 0)
     pads = per_axis_attribute("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
-    lengths: Sequence[Size] | None = output_shape and per_axis_attribute(
-        "output_shape", output_shape[-rank:], rank, 0
-    )
+    lengths: Sequence[Size] | None = None
+    if output_shape:
+        lengths = per_axis_attribute("output_shape", output_shape[-rank:], rank, 0)
     if not lengths and auto_pad.startswith("SAME"):
         lengths = [axis.size * axis.stride for axis in axes]
     for i, axis in enumerate(axes):
         start: Size = pads[i]
         length = lengths[i] if lengths else axis.full_size + extra[i] - start - pads[rank + i]
         if lengths:
-            start = (
-                dim.maximum(axis.full_size + extra[i] - length, 0) + (auto_pad != "SAME_UPPER")
-            ) // 2
+            total_pad = dim.maximum(axis.full_size + extra[i] - length, 0)
+            start = (total_pad + (auto_pad != "SAME_UPPER")) // 2
         axes[i] = axis._replace(start=start, length=length)
     with build.requirements_for("ConvTranspose") as context:
         check_shape(context, weights, x.shape[1], weights.shape[1], *kernel)
@@ -106,10 +105,12 @@ def _convolve_phases(
     x: Term, weights: Term, bias: Value | None, group: int, axes: list[_TransposedAxis]
 ) -> Term:
     """Compute all phases with one Conv, interleave them, and crop to the output size."""
-    rank, strides, out_channels = len(axes), [axis.stride for axis in axes], weights.shape[1]
-    phase_bias = bias and Term(x.build, bias).reshape(group, 1, out_channels).op(
-        "Expand", [dim.product(strides), 1]
-    )
+    rank, strides = len(axes), [axis.stride for axis in axes]
+    group_channels = weights.shape[1]  # The output channels per group.
+    phase_bias = None
+    if bias:
+        group_bias = Term(x.build, bias).reshape(group, 1, group_channels)
+        phase_bias = group_bias.op("Expand", [dim.product(strides), 1])
     before, after, skipped = zip(*map(_phase_padding, axes), strict=True)
     phases = x.op(
         "Conv",
@@ -121,10 +122,10 @@ def _convolve_phases(
     ).transpose(0, *range(2, rank + 2), 1)
     batch, *counts, _ = phases.shape
     interleaved_axes = (axis for i in range(rank) for axis in (1 + i, rank + 2 + i))
-    interleaved = phases.reshape(batch, *counts, group, *strides, out_channels)
+    interleaved = phases.reshape(batch, *counts, group, *strides, group_channels)
     interleaved = interleaved.transpose(0, *interleaved_axes, rank + 1, 2 * rank + 2)
     result = interleaved.reshape(
-        batch, *(n * s for n, s in zip(counts, strides, strict=True)), group * out_channels
+        batch, *(n * s for n, s in zip(counts, strides, strict=True)), group * group_channels
     )
     for i, (axis, skip) in enumerate(zip(axes, skipped, strict=True), 1):
         pads = [skip - axis.start, axis.length + axis.start - skip - result.shape[i]]
@@ -164,9 +165,11 @@ def _phase_weights(weights: Term, group: int, axes: list[_TransposedAxis]) -> Te
             )
             missing = axis.phase_kernel_size * axis.stride - axis.kernel_size * axis.dilation
             weights = merged.op("Pad", [0, missing], None, [i])
-    (in_channels, out_channels), rank = weights.shape[:2], len(axes)
+    in_channels, out_channels = weights.shape[:2]
+    rank = len(axes)
     split = (size for axis in axes for size in (axis.phase_kernel_size, axis.stride))
     grouped = weights.reshape(group, in_channels // group, out_channels, *split)
     ordered = grouped.transpose(0, *range(4, 2 * rank + 3, 2), 2, 1, *range(3, 2 * rank + 3, 2))
     stacked = ordered.reshape(dim.product(ordered.shape[: rank + 2]), *ordered.shape[rank + 2 :])
+    # Flip the spatial axes.
     return stacked.op("Slice", [-1] * rank, [-(2**63)] * rank, [*range(2, rank + 2)], [-1] * rank)

@@ -9,6 +9,7 @@ from emery.base.dim import static_shape
 from emery.ir.graph import Node, Value, bytes_of
 from emery.ir.operator import input_bytes
 
+# Rough conversions of other work to the bytes that the budget counts.
 _MULTIPLICATIONS_PER_BYTE = 4
 _BYTES_PER_PYTHON_ITERATION = 2**12
 
@@ -24,15 +25,15 @@ def unbounded(_: Node) -> float:
 
 
 def matmul(node: Node) -> float:
-    k = static_shape(node.operands[0].shape[-2:])[0 if node.attributes.get("transA") else -1]
+    a_matrix = static_shape(node.operands[0].shape[-2:])
+    k = a_matrix[0 if node.attributes.get("transA") else -1]
     return input_bytes(node) + _element_count(node.output) * k / _MULTIPLICATIONS_PER_BYTE
 
 
 def convolution(node: Node) -> float:
     _, in_channels, *kernel = static_shape(node.operands[1].shape)
-    per_tap = _element_count(node.output) * in_channels / _MULTIPLICATIONS_PER_BYTE + bytes_of(
-        node.outputs
-    )
+    multiplications = _element_count(node.output) * in_channels
+    per_tap = multiplications / _MULTIPLICATIONS_PER_BYTE + bytes_of(node.outputs)
     return input_bytes(node) + math.prod(kernel) * (per_tap + _BYTES_PER_PYTHON_ITERATION)
 
 

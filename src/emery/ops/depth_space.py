@@ -28,7 +28,7 @@ from emery.ops.windows import Integers, sliding_window, tap_slices
 
 
 def _to_nhwc(build: GraphBuilder, x: Value, blocksize: int, mode: str) -> Term:
-    """Check an input and its attributes, and transpose it to NHWC, as nearby kernels have it."""
+    """Check an input and its attributes, and transpose it to NHWC, the layout of nearby Convs."""
     check_rank(x, 4, 4)
     check_positive(blocksize=blocksize)
     check_choice("mode", mode, ("DCR", "CRD"))
@@ -37,29 +37,28 @@ def _to_nhwc(build: GraphBuilder, x: Value, blocksize: int, mode: str) -> Term:
 
 @composite("DepthToSpace")
 def depth_to_space(build: GraphBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    pixels, side = _to_nhwc(build, x, blocksize, mode), blocksize
+    pixels = _to_nhwc(build, x, blocksize, mode)
     batch, height, width, in_channels = pixels.shape
-    out_channels = in_channels // side**2
+    out_channels = in_channels // blocksize**2
     if mode == "DCR":
-        blocks = pixels.reshape(batch, height, width, side, side, out_channels).transpose(
-            0, 1, 3, 2, 4, 5
-        )
+        blocks = pixels.reshape(batch, height, width, blocksize, blocksize, out_channels)
+        blocks = blocks.transpose(0, 1, 3, 2, 4, 5)
     else:
-        blocks = pixels.reshape(batch, height, width, out_channels, side, side).transpose(
-            0, 1, 4, 2, 5, 3
-        )
-    return (
-        blocks.reshape(batch, height * side, width * side, out_channels).transpose(0, 3, 1, 2).value
-    )
+        blocks = pixels.reshape(batch, height, width, out_channels, blocksize, blocksize)
+        blocks = blocks.transpose(0, 1, 4, 2, 5, 3)
+    result = blocks.reshape(batch, height * blocksize, width * blocksize, out_channels)
+    return result.transpose(0, 3, 1, 2).value
 
 
 @composite("SpaceToDepth")
 def space_to_depth(build: GraphBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    pixels, side = _to_nhwc(build, x, blocksize, mode), blocksize
+    pixels = _to_nhwc(build, x, blocksize, mode)
     batch, height, width, channels = pixels.shape
-    blocks = pixels.reshape(batch, height // side, side, width // side, side, channels)
+    blocks = pixels.reshape(
+        batch, height // blocksize, blocksize, width // blocksize, blocksize, channels
+    )
     blocks = blocks.transpose(0, 1, 3, *((2, 4, 5) if mode == "DCR" else (5, 2, 4)))
-    return blocks.reshape(*blocks.shape[:3], channels * side**2).transpose(0, 3, 1, 2).value
+    return blocks.reshape(*blocks.shape[:3], channels * blocksize**2).transpose(0, 3, 1, 2).value
 
 
 @composite("CenterCropPad")

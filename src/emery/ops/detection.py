@@ -122,17 +122,15 @@ def _bin_weights(
     if not np.isfinite(roi_size):
         raise ExecutionError(f"a region's size is {roi_size}")
     count = max(samples if samples > 0 else math.ceil(roi_size / bins), 1)
-    check_memory_fits(64 * bins * count)
-    positions = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count) * (
-        roi_size / bins
-    )
+    check_memory_fits(64 * bins * count)  # About eight temporaries of 8 bytes per sample.
+    in_bins = np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count
+    positions = start + in_bins * (roi_size / bins)
     is_valid = (positions >= -1) & (positions <= size) & (samples > 0 or roi_size > 0)
     positions = np.clip(np.nan_to_num(positions), 0, size - 1)
     low = positions.astype(np.intp)
     pixels = np.concatenate([low, np.minimum(low + 1, size - 1)], 1)
-    return pixels, np.concatenate(
-        [(low + 1 - positions) * is_valid, (positions - low) * is_valid], 1
-    )
+    weights = np.concatenate([(low + 1 - positions) * is_valid, (positions - low) * is_valid], 1)
+    return pixels, weights
 
 
 @operator("RoiAlign", _roi_align_type, cost=costs.unbounded)
@@ -148,7 +146,8 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> ndarray:
-    x, is_centered = widen_half(x), coordinate_transformation_mode == "half_pixel"
+    x = widen_half(x)
+    is_centered = coordinate_transformation_mode == "half_pixel"
     corners = widen_half(rois) * spatial_scale - 0.5 * is_centered
     roi_sizes = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_centered else 1)
     result = np.empty((len(rois), x.shape[1], output_height, output_width), x.dtype)

@@ -79,14 +79,12 @@ def _contract(a: _Labeled, b: _Labeled, keep: Sequence[Label]) -> _Labeled:
     """Contract two operands over the labels that are not in `keep`, by MatMul where possible."""
     a, b = a.sum_to([*keep, *b.labels]), b.sum_to([*keep, *a.labels])
     shared = [label for label in a.labels if label in b.labels]
-    batch, k_labels = (
-        [label for label in shared if (label in keep) is is_kept] for is_kept in (True, False)
-    )
+    batch = [label for label in shared if label in keep]
+    k_labels = [label for label in shared if label not in keep]
     m_labels, n_labels = ([label for label in x.labels if label not in shared] for x in (a, b))
     labels = [*batch, *m_labels, *n_labels]
-    if not k_labels or any(
-        1 in (a.size(i), b.size(i)) and a.size(i) != b.size(i) for i in k_labels
-    ):
+    broadcasts_k = any(1 in (a.size(i), b.size(i)) and a.size(i) != b.size(i) for i in k_labels)
+    if not k_labels or broadcasts_k:
         all_labels = [*labels, *k_labels]
         return _Labeled(a.align_to(all_labels) * b.align_to(all_labels), all_labels).sum_to(labels)
 

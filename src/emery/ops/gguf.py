@@ -136,13 +136,17 @@ _FORMATS: dict[str, _BlockFormat] = {
     "q2_k": _BlockFormat(
         256,
         (16, 64, 2, 2),
-        lambda f, q, d, m: _scale_with_mins(d, m, _unpack(f, 4, 16), _unpack(q, 2, 32)),
+        lambda scales, q, d, dmin: _scale_with_mins(
+            d, dmin, _unpack(scales, 4, 16), _unpack(q, 2, 32)
+        ),
     ),
     "q3_k": _BlockFormat(256, (32, 64, 8, 4, 2), _q3_k),
     "q4_k": _BlockFormat(
         256,
         (2, 2, 12, 128),
-        lambda d, m, f, q: _scale_with_mins(d, m, _unpack_k_scales(f), _unpack(q, 4, 32)),
+        lambda d, dmin, scales, q: _scale_with_mins(
+            d, dmin, _unpack_k_scales(scales), _unpack(q, 4, 32)
+        ),
     ),
     "q5_k": _BlockFormat(256, (2, 2, 12, 32, 128), _q5_k),
     "q6_k": _BlockFormat(256, (128, 64, 16, 2), _q6_k),

@@ -97,7 +97,8 @@ def gradient(
     zs: Sequence[str] = (),
 ) -> list[Value]:
     """Differentiate `y` with respect to `xs`. `function` computes `y` from `xs` and `zs`."""
-    arguments, start = [build.node("Identity", [x], {}).output for x in inputs], len(build.nodes)
+    arguments = [build.node("Identity", [x], {}).output for x in inputs]
+    start = len(build.nodes)
     (result,) = function(build, arguments)
     forward, varying = build.nodes[start:], set(arguments[: len(xs)])
     for node in forward:

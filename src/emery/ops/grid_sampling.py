@@ -22,7 +22,7 @@ from emery.ops.special import widen_half
 from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers, sliding_window
 
-_CUBIC_COEFF_A = -0.75
+_CUBIC_COEFF_A = -0.75  # The parameter of Keys' cubic filter. Resize has the same default.
 
 # One interpolation tap along one axis: each point's position in the image, and its weight.
 Tap = tuple[ndarray, ndarray]
@@ -56,11 +56,10 @@ def _linear_taps(coordinates: ndarray) -> list[Tap]:
 
 def _cubic_taps(coordinates: ndarray) -> list[Tap]:
     def weight(distance: ndarray, is_near: bool) -> ndarray:
+        a = _CUBIC_COEFF_A
         if is_near:
-            return (
-                (_CUBIC_COEFF_A + 2) * distance - (_CUBIC_COEFF_A + 3)
-            ) * distance * distance + 1
-        return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC_COEFF_A
+            return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+        return (((distance - 5) * distance + 8) * distance - 4) * a
 
     first = np.floor(coordinates)
     return [
@@ -151,9 +150,8 @@ def affine_grid(build: GraphBuilder, theta: Value, size: Value, *, align_corners
             if align_corners
             else (index * 2 + 1) / count - 1
         )
-        grid += normalized.reshape(*normalized.shape, *[1] * (rank - axis)) * columns.select(
-            rank - 1 - axis, rank + 2
-        )
+        along_axis = normalized.reshape(*normalized.shape, *[1] * (rank - axis))
+        grid += along_axis * columns.select(rank - 1 - axis, rank + 2)
     return grid.cast(theta.dtype).value
 
 
@@ -171,7 +169,8 @@ def _deform_conv_type(
     check_positive(offset_group=offset_group)
     common_dtype([x, offset, mask], FLOATS)
     result = conv_type(context, x, weights, bias, auto_pad="NOTSET", **attributes)
-    (batch, _, *spatial_shape), taps = result.shape, offset_group * math.prod(weights.shape[2:])
+    batch, _, *spatial_shape = result.shape
+    taps = offset_group * math.prod(weights.shape[2:])
     check_shape(context, offset, batch, taps * len(spatial_shape), *spatial_shape)
     check_shape(context, mask, batch, taps, *spatial_shape)
     return result
@@ -202,7 +201,9 @@ def deform_conv(
         pads=pads,
         auto_pad="NOTSET",
     )
-    images, taps, points = batch * offset_group, window.tap_count, math.prod(window.output_shape)
+    images = batch * offset_group
+    taps = window.tap_count
+    points = math.prod(window.output_shape)
     offsets = widen_half(offset).reshape(images, taps, window.rank, points)
     tap_indices, output_indices = (
         np.indices(s).reshape(window.rank, -1) for s in (kernel, window.output_shape)
@@ -221,9 +222,8 @@ def deform_conv(
     if mask is not None:
         columns = columns * widen_half(mask).reshape(images, 1, taps, points)
     matrices = widen_half(weights).reshape(group, out_channels // group, group_channels * taps)
-    result = (matrices @ columns.reshape(batch, group, group_channels * taps, points)).reshape(
-        batch, out_channels, points
-    )
-    return (result if bias is None else result + widen_half(bias)[:, None]).reshape(
-        batch, out_channels, *window.output_shape
-    )
+    result = matrices @ columns.reshape(batch, group, group_channels * taps, points)
+    result = result.reshape(batch, out_channels, points)
+    if bias is not None:
+        result = result + widen_half(bias)[:, None]
+    return result.reshape(batch, out_channels, *window.output_shape)

@@ -40,7 +40,8 @@ def _append_in_place(
     The time axis is `axis` in the parts and the result, and `buffer_axis` in the buffer. The pass
     that creates the node must ensure that the buffer has enough capacity.
     """
-    frames, (start, length) = np.moveaxis(buffer, buffer_axis, 0), span.tolist()
+    frames = np.moveaxis(buffer, buffer_axis, 0)
+    start, length = span.tolist()
     for part in parts:
         frames[start : start + part.shape[axis]] = np.moveaxis(part, axis, 0)
         start += part.shape[axis]

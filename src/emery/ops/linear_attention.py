@@ -38,10 +38,8 @@ def causal_conv_with_state(
     check_choice("activation", activation, ("none", "silu", "swish"))
     check_rank(x, 3, 3)
     check_rank(weights, 3, 3)
-    (batch, _, length), channels = (
-        x.shape,
-        require_static(weights.shape[0], "the count of channels"),
-    )
+    batch, _, length = x.shape
+    channels = require_static(weights.shape[0], "the count of channels")
     history = (weights.shape[2] - 1) * dilation
     with build.requirements_for("CausalConvWithState") as context:
         check_shape(context, past_state, batch, channels, history)
@@ -73,7 +71,7 @@ def _linear_attention_types(
     check_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
         raise ModelError(
-            f"decay and beta must be given just where the rule {update_rule!r} uses them"
+            f"decay and beta must be given exactly when the rule {update_rule!r} uses them"
         )
     heads = v_num_heads or kv_num_heads
     check_positive(q_num_heads=q_num_heads, kv_num_heads=kv_num_heads, v_num_heads=heads)
@@ -111,7 +109,12 @@ def linear_attention(
     v_num_heads: int = 0,
     result_count: int = 2,
 ) -> list[ndarray]:
-    (batch, length, _), heads = query.shape, v_num_heads or kv_num_heads
+    """Run the recurrence one time step at a time, whatever `chunk_size` is.
+
+    Return the output, the final state and, if `result_count` is 3, the state after each time step.
+    """
+    batch, length, _ = query.shape
+    heads = v_num_heads or kv_num_heads
 
     def split_heads(x: ndarray, x_heads: int) -> ndarray:
         """Rearrange as [batch][time][state heads][rows per state head][head size]."""

@@ -1,6 +1,6 @@
 """Internal low-precision operators, created by the quantization passes.
 
-Their GEMMs and convolutions take narrow operands and accumulate in i32 or f32.
+Their GEMMs and convolutions take low-precision operands and accumulate in i32 or f32.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def _to_accumulators(wide: ndarray) -> ndarray:
 
 @operator(
     "LowPrecisionMatMul",
-    lambda c, a, b: TensorType(_accumulator_dtype(a), matmul_shape(c, a, b)),
+    lambda context, a, b: TensorType(_accumulator_dtype(a), matmul_shape(context, a, b)),
     Trait.INTERNAL,
     cost=costs.matmul,
 )
@@ -49,7 +49,7 @@ def _low_precision_matmul(a: ndarray, weights: ndarray) -> ndarray:
 
 @operator(
     "Int8MatMul",
-    lambda c, a, b, _: TensorType(I32, matmul_shape(c, a, b)),
+    lambda context, a, b, _: TensorType(I32, matmul_shape(context, a, b)),
     Trait.INTERNAL,
     cost=costs.matmul,
 )
@@ -91,7 +91,9 @@ def _low_precision_conv(
     With `is_depthwise`, the weights are i16 and their zero point is already subtracted.
     """
     window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    wide_weights, pad_value = _widen(weights), 0 if fill is None else fill.item()
+    wide_weights = _widen(weights)
+    pad_value = 0 if fill is None else fill.item()
+    # Conv pads with zeros, so subtract the pad value from `x` and add its effect back as a bias.
     compensation = (
         pad_value * wide_weights.sum(tuple(range(1, wide_weights.ndim))) if pad_value else None
     )
@@ -111,15 +113,17 @@ def _block_quantized_matmul_type(
 def dequantize_blocks(
     quantized: ndarray, scales: ndarray, zero_points: ndarray | None, bits: int, k: int
 ) -> ndarray:
-    """Dequantize weights from [N][block][byte], low nibble first, to f32 [K][N]."""
+    """Dequantize weights from [N][block][byte], low nibble first, to f32 [K][N].
+
+    `scales` and `zero_points` are [N][block]. The default zero point is the middle of the range.
+    """
     unpacked = (
         quantized
         if bits == 8
         else np.stack([quantized & 15, quantized >> 4], -1).reshape(*scales.shape, -1)
     )
-    centered = unpacked.astype(F32) - (
-        2 ** (bits - 1) if zero_points is None else zero_points[..., None]
-    )
+    zero_point = 2 ** (bits - 1) if zero_points is None else zero_points[..., None]
+    centered = unpacked.astype(F32) - zero_point
     return (centered * scales[..., None]).reshape(len(quantized), -1)[:, :k].T
 
 
@@ -149,8 +153,7 @@ def _block_quantized_matmul(
 def _min_max(x: ndarray, *, batch_dims: int) -> ndarray:
     """Return [minimum, maximum] over the trailing axes, with the range extended to include 0.
 
-    The attribute is the number of leading axes that are not reduced. Both results are NaN if either
-    is not finite.
+    The first `batch_dims` axes are not reduced. Both results are NaN if either is not finite.
     """
     axes = tuple(range(batch_dims, x.ndim))
     min_max = np.stack([x.min(axes, initial=0), x.max(axes, initial=0)], -1)

@@ -19,7 +19,8 @@ def _diagonal_offsets(build: GraphBuilder, x: Value) -> Term:
 @composite("Trilu")
 def trilu(build: GraphBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     check_rank(x, 2)
-    diagonals, edge = _diagonal_offsets(build, x), build.reshape(build.cast(k, I64), []) if k else 0
+    diagonals = _diagonal_offsets(build, x)
+    edge = build.reshape(build.cast(k, I64), []) if k else 0
     zero = build.constant("" if x.dtype.hasobject else 0, x.dtype)
     return (diagonals >= edge if upper else diagonals <= edge).where(x, zero).value
 
@@ -37,12 +38,10 @@ def one_hot(
     common_dtype([indices], NUMBERS)
     with build.requirements_for("OneHot") as context:
         check_shape(context, values, 2)
-    axis, count = resolve_axis(axis, indices.rank + 1), Term(build, depth).cast(I64).reshape()
+    axis = resolve_axis(axis, indices.rank + 1)
+    count = Term(build, depth).cast(I64).reshape()
     index = Term(build, indices).cast(I64).op("Unsqueeze", [axis])
     classes = arange(build, count.value)
-    is_hot = (
-        (index < 0)
-        .where(index + count, index)
-        .equals(classes.reshape(*classes.shape, *[1] * (indices.rank - axis)))
-    )
+    index = (index < 0).where(index + count, index)
+    is_hot = index.equals(classes.reshape(*classes.shape, *[1] * (indices.rank - axis)))
     return is_hot.where(Term(build, values).select(1), Term(build, values).select(0)).value

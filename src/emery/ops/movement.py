@@ -275,7 +275,7 @@ def _pad_pairs(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[A
 
 def pad_amounts(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, Size]] | None:
     """Return a Pad's (begin, end) amounts for each axis, or None if they depend on data."""
-    vector_length(pads)
+    vector_length(pads)  # Checks its dtype, rank and length.
     known_axes = axes and known_integers(axes)
     if pads.sizes is None or (axes and known_axes is None):
         return None
@@ -297,7 +297,8 @@ def _pad_type(
         context.require_equal(fill.size, 1, "the element counts of the fill value and a scalar")
     amounts = pad_amounts(x, pads, axes)
     if amounts is None:
-        known_axes, partial_pads = axes and known_integers(axes), partial_sizes(pads)
+        known_axes = axes and known_integers(axes)
+        partial_pads = partial_sizes(pads)
         if partial_pads is None or (axes and known_axes is None):
             return TensorType(x.dtype, context.data_dependent_shape(x.rank))
         pairs = zip(x.shape, _pad_pairs(x.rank, partial_pads, known_axes), strict=True)
@@ -325,20 +326,18 @@ def pad(
         return x
     shape = [max(size + sum(amount), 0) for size, amount in zip(x.shape, amounts, strict=True)]
     check_memory_fits(math.prod(shape) * x.itemsize)
-    sizes_and_amounts = zip(x.shape, amounts, strict=True)
-    cropped = x[
-        *(
-            slice(max(-before, 0), max(n + min(after, 0), 0))
-            for n, (before, after) in sizes_and_amounts
-        )
-    ]
+    # Negative pads crop.
+    crop = (
+        slice(max(-before, 0), max(n + min(after, 0), 0))
+        for n, (before, after) in zip(x.shape, amounts, strict=True)
+    )
+    cropped = x[*crop]
     widths = [(max(before, 0), max(after, 0)) for before, after in amounts]
     if mode != "constant":
         return np.pad(cropped, widths, cast(Any, mode))
     result = np.full(shape, _default_fill(x) if fill is None else fill.reshape(()), x.dtype)
-    result[
-        *(slice(start, start + n) for (start, _), n in zip(widths, cropped.shape, strict=True))
-    ] = cropped
+    inside = (slice(start, start + n) for (start, _), n in zip(widths, cropped.shape, strict=True))
+    result[*inside] = cropped
     return result
 
 

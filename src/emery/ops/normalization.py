@@ -204,7 +204,8 @@ def group_normalization(
 ) -> Value:
     check_rank(x, 2)
     check_positive(num_groups=num_groups)
-    (batch, channels, *spatial_shape), wide = x.shape, to_stash_type(build, x, stash_type)
+    batch, channels, *spatial_shape = x.shape
+    wide = to_stash_type(build, x, stash_type)
     groups = wide.reshape(batch, num_groups, channels // num_groups * product(spatial_shape))
     normalized = groups.op("LayerNormalization", 1, epsilon=epsilon).reshape(*x.shape)
     gamma, beta = (

@@ -116,15 +116,15 @@ def quantize_linear(
     precision: np.dtype | None = None,
     saturate: int = 1,
 ) -> ndarray:
-    to, layout = _quantized_dtype(zero_point, output_dtype), (scale, x, axis, block_size)
+    to = _quantized_dtype(zero_point, output_dtype)
+    granularity = (scale, x, axis, block_size)
     compute_dtype = (
         precision if precision is not None else F64 if scale.dtype in (F64, I32) else F32
     )
-    ratio = (
-        x.astype(compute_dtype) / _broadcast_qparam(scale.astype(compute_dtype), *layout)
-    ).astype(F64 if to == I32 else F32)
+    scales = _broadcast_qparam(scale.astype(compute_dtype), *granularity)
+    ratio = (x.astype(compute_dtype) / scales).astype(F64 if to == I32 else F32)
     offset: Any = (
-        0 if zero_point is None else _broadcast_qparam(zero_point.astype(ratio.dtype), *layout)
+        0 if zero_point is None else _broadcast_qparam(zero_point.astype(ratio.dtype), *granularity)
     )
     if to in MINIFLOATS:
         return cast(np.asarray(ratio + offset), to=to, saturate=saturate)
@@ -158,11 +158,12 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
 ) -> ndarray:
-    compute_dtype, layout = F64 if scale.dtype == F64 else F32, (scale, x, axis, block_size)
+    compute_dtype = F64 if scale.dtype == F64 else F32
+    granularity = (scale, x, axis, block_size)
     quantized = x.astype(compute_dtype)
     if zero_point is not None:
-        quantized = quantized - _broadcast_qparam(zero_point.astype(compute_dtype), *layout)
-    return quantized * _broadcast_qparam(scale.astype(compute_dtype), *layout)
+        quantized = quantized - _broadcast_qparam(zero_point.astype(compute_dtype), *granularity)
+    return quantized * _broadcast_qparam(scale.astype(compute_dtype), *granularity)
 
 
 @composite("DynamicQuantizeLinear")
@@ -253,17 +254,14 @@ def conv_integer(
 
 def requantize(accumulators: Term, scale: Term, zero_point: Value) -> Value:
     """Quantize accumulators. `scale` is the product of the input scales over the output scale."""
-    return (
-        (accumulators.cast(F32) * scale)
-        .op("QuantizeLinear", accumulators.build.constant(1, F32), zero_point)
-        .value
-    )
+    scaled = accumulators.cast(F32) * scale
+    return scaled.op("QuantizeLinear", accumulators.build.constant(1, F32), zero_point).value
 
 
-def per_row_qparam(scale: Term, matrix: Value) -> Term:
+def per_row_qparam(qparam: Term, matrix: Value) -> Term:
     """Cast a scale or zero point of A to f32, and make it a column if it has one entry per row."""
-    is_vector = scale.value.rank == 1 < matrix.rank
-    return (scale.reshape(*scale.shape, 1) if is_vector else scale).cast(F32)
+    is_vector = qparam.value.rank == 1 < matrix.rank
+    return (qparam.reshape(*qparam.shape, 1) if is_vector else qparam).cast(F32)
 
 
 @composite("QLinearMatMul")

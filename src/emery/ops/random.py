@@ -81,7 +81,7 @@ def random_normal_like(
     draws_f32 = (
         isinstance(rng, np.random.Generator) and (x.dtype if dtype is None else dtype) != F64
     )
-    drawn = rng.standard_normal(x.shape, *[F32] * draws_f32)
+    drawn = rng.standard_normal(x.shape, F32) if draws_f32 else rng.standard_normal(x.shape)
     return drawn if (mean, scale) == (0, 1) else drawn * scale + mean
 
 
@@ -140,12 +140,12 @@ def multinomial(
     return np.clip(np.searchsorted(edges.ravel(), draws, "right") - rows * classes, 0, classes - 1)
 
 
-def _random_words_type(_: InferenceContext, x: Value, *, words: int, **__: Any) -> TensorType:
+def _random_bits_type(_: InferenceContext, x: Value, *, words: int, **__: Any) -> TensorType:
     return TensorType(I64, (*x.shape, words))
 
 
-@operator("RandomBits", _random_words_type, Trait.RANDOM | Trait.INTERNAL)
-def _random_words(x: ndarray, *, words: int, stream: Any, seed: Seed = None) -> ndarray:
+@operator("RandomBits", _random_bits_type, Trait.RANDOM | Trait.INTERNAL)
+def _random_bits(x: ndarray, *, words: int, stream: Any, seed: Seed = None) -> ndarray:
     """Draw `words` 32-bit integers per element of `x`.
 
     A model format can pass its own generator function as `stream`.

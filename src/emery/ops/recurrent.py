@@ -46,7 +46,7 @@ _DEFAULT_ACTIVATIONS = {
 
 
 def _recurrence_types(
-    _: InferenceContext, gates: Value, __: Value, hidden: Value, *___: Any, **____: Any
+    context: InferenceContext, gates: Value, weights: Value, hidden: Value, *_: Any, **__: Any
 ) -> list:
     return [TensorType(gates.dtype, (gates.shape[0], *hidden.shape)), hidden.type, hidden.type]
 
@@ -73,7 +73,7 @@ def _recurrence(
         raise ExecutionError(f"a sequence's length is outside 0 to {len(gates)}")
     time_step: Any = {"RNN": _rnn_step, "GRU": _gru_step, "LSTM": _lstm_step}[cell.kind]
     functions = [_activation_function(activation, cell.clip) for activation in cell.activations]
-    if cell.kind == "LSTM":
+    if cell.kind == "LSTM":  # The cell state is not clipped.
         functions[2] = _activation_function(cell.activations[2], None)
     states = np.zeros((len(gates), *hidden.shape), hidden.dtype)
     for time in range(len(gates))[:: -1 if cell.is_reverse else 1]:
@@ -90,10 +90,12 @@ def _activation_function(
     activation: Activation, clip: float | None
 ) -> Callable[[ndarray], ndarray]:
     """Return an activation as a NumPy function that first clips its input to ±`clip`."""
-    evaluate, attributes = OPERATORS[activation.name].evaluate, dict(activation.attributes)
+    evaluate = OPERATORS[activation.name].evaluate
+    attributes = dict(activation.attributes)
     return lambda x: evaluate(x if clip is None else np.clip(x, -clip, clip), **attributes)
 
 
+# The three cells take the same arguments. As in ONNX, `f`, `g` and `h` are their activations.
 def _rnn_step(
     x: Any, weights: Any, hidden: Any, cell_state: Any, _: Any, __: bool, f: Any
 ) -> tuple:
@@ -152,7 +154,7 @@ def _parse_activations(names: Sequence[str], alphas: Floats, betas: Floats) -> I
 
 def _make_cells(
     kind: str,
-    variant: int,
+    is_alternate_form: bool,
     *,
     activations: Names,
     activation_alpha: Floats,
@@ -170,7 +172,9 @@ def _make_cells(
         raise ModelError(f"it needs {per_cell * len(reverse_flags)} activations, not {len(names)}")
     chosen = tuple(_parse_activations(names, activation_alpha, activation_beta))
     return [
-        RnnCell(kind, chosen[i * per_cell : (i + 1) * per_cell], clip, bool(variant), is_reverse)
+        RnnCell(
+            kind, chosen[i * per_cell : (i + 1) * per_cell], clip, is_alternate_form, is_reverse
+        )
         for i, is_reverse in enumerate(reverse_flags)
     ]
 
@@ -189,10 +193,11 @@ class _RnnInputs(NamedTuple):
 
 
 def _build_layer(
-    build: GraphBuilder, kind: str, inputs: _RnnInputs, variant: int, **attributes: Any
+    build: GraphBuilder, kind: str, inputs: _RnnInputs, is_alternate_form: bool, **attributes: Any
 ) -> list[Value]:
-    """Decompose a layer, and return Y, Y_h and Y_c. See `RnnCell` for `variant`."""
-    cells, batch_first = _make_cells(kind, variant, **attributes), attributes["layout"]
+    """Decompose a layer, and return Y, Y_h and Y_c. See `RnnCell.is_alternate_form`."""
+    cells = _make_cells(kind, is_alternate_form, **attributes)
+    batch_first = attributes["layout"]
     check_rank(inputs.x, 3, 3)
     check_rank(inputs.recurrence, 3, 3)
     if batch_first:
@@ -224,7 +229,8 @@ def _check_inputs(
     build: GraphBuilder, kind: str, inputs: _RnnInputs, num_directions: int, hidden_size: Size
 ) -> None:
     common_dtype([value for value in inputs if value is not inputs.lengths], FLOATS)
-    (_, batch, input_size), gates = inputs.x.shape, GATE_COUNTS[kind] * hidden_size
+    _, batch, input_size = inputs.x.shape
+    gates = GATE_COUNTS[kind] * hidden_size
     with build.requirements_for(kind) as context:
         check_shape(context, inputs.weights, num_directions, gates, input_size)
         check_shape(context, inputs.recurrence, num_directions, gates, hidden_size)
@@ -245,13 +251,15 @@ def _build_direction(
     def select(value: Value) -> Term:
         return Term(build, value).select(direction_index)
 
-    batch, (gate_size, hidden_size) = inputs.x.shape[1], inputs.recurrence.shape[1:]
+    batch = inputs.x.shape[1]
+    gate_size, hidden_size = inputs.recurrence.shape[1:]
     gates = Term(build, inputs.x) @ select(inputs.weights).transpose(1, 0)
     extra = select(inputs.peepholes) if inputs.peepholes else None
     if inputs.bias:
         w_bias = select(inputs.bias).slice(0, 0, gate_size)
         r_bias = select(inputs.bias).slice(0, gate_size, 2 * gate_size)
         if cell.kind == "GRU" and cell.is_alternate_form:
+            # The reset gate scales the candidate's recurrent bias, so that part stays separate.
             extra = r_bias.slice(0, 2 * hidden_size, gate_size)
             r_bias = r_bias.slice(0, 0, 2 * hidden_size)
             r_bias = r_bias.op("Pad", [0, hidden_size])
@@ -292,7 +300,7 @@ def _define_layer(kind: str) -> None:
     ) -> list[Value]:
         inputs = _RnnInputs(x, weights, recurrence, bias, sequence_lens, initial_h)
         return _build_layer(
-            build, kind, inputs, linear_before_reset, **_common_attributes(locals())
+            build, kind, inputs, bool(linear_before_reset), **_common_attributes(locals())
         )[:2]
 
 
@@ -330,4 +338,4 @@ def lstm(
     inputs = _RnnInputs(
         x, weights, recurrence, bias, sequence_lens, initial_h, initial_c, peepholes
     )
-    return _build_layer(build, "LSTM", inputs, input_forget, **_common_attributes(locals()))
+    return _build_layer(build, "LSTM", inputs, bool(input_forget), **_common_attributes(locals()))

@@ -100,6 +100,10 @@ def operator(
 ) -> Callable[[Function], Function]:
     """Register an operator, defined by its NumPy evaluation and its shape rule.
 
+    The decorated function is the evaluation. Its positional parameters are the inputs, and its
+    keyword-only ones the attributes. `propagate` computes the elements of a small result from
+    symbolic sizes, at load time.
+
     An operator that can take far longer than reading its inputs and writing its outputs needs a
     `cost`, which constant folding charges to its budget.
     """
@@ -199,7 +203,8 @@ def propagate_by_evaluation(name: str, data_inputs: int | None = 1) -> Propagati
     """
 
     def propagate(*inputs: Value | None, **attributes: Any) -> np.ndarray | None:
-        data, parameters = inputs[:data_inputs], inputs[data_inputs:] if data_inputs else ()
+        data = inputs[:data_inputs]
+        parameters = inputs[data_inputs:] if data_inputs else ()
         known = _small_known_arrays(data)
         if len(known) < len(data) or any(value and value.array is None for value in parameters):
             return None

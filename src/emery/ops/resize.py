@@ -28,14 +28,15 @@ _COORDINATE_MODES = (
 )
 # "simple" is the rule before opset 11: round up when downsampling, and otherwise down.
 _NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple")
+# How many input positions each filter reaches on either side.
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
-_MAX_SCALE_DENOMINATOR = 1000
+_MAX_SCALE_DENOMINATOR = 1000  # For recognizing a scale as a simple fraction.
 
 
 class _ResizeAxis(NamedTuple):
     """One axis to resize. Its terms are scalars: `output_size` is i64, and the rest floats."""
 
-    number: int
+    number: int  # Its index among the input's axes.
     input_size: Term
     output_size: Term
     scale: Term
@@ -107,7 +108,8 @@ def _axis_from_scale(
 ) -> _ResizeAxis:
     """Describe an axis from its entry in the `scales` input."""
     common_dtype([scale.value], FLOATS)
-    size, factor = Term(build, build.size(x.shape[axis])).cast(compute_dtype), scale.value.scalar
+    size = Term(build, build.size(x.shape[axis])).cast(compute_dtype)
+    factor = scale.value.scalar
     if factor is None:
         return _ResizeAxis(
             axis, size, (size * scale.cast(compute_dtype)).cast(I64), scale.cast(compute_dtype)
@@ -192,7 +194,7 @@ class _Sampling:
                 return centered
             case "asymmetric":
                 return index / scale
-        if not axis.roi:
+        if not axis.roi:  # align_corners, or tf_crop_and_resize of the whole axis.
             return index * (size - 1) / intervals
         start, end = axis.roi
         in_roi = start * (size - 1) + index * (end - start) * (size - 1) / intervals
@@ -248,17 +250,15 @@ def _resample(
         x = x.cast(compute_dtype)
     # Inner axes go first, so that the last and largest Gathers copy the longest contiguous runs.
     for axis in sorted(axes, key=lambda axis: -axis.number):
-        coordinates, trailing = sampling.source_coordinates(axis), [1] * (rank - axis.number - 1)
+        coordinates = sampling.source_coordinates(axis)
+        trailing = [1] * (rank - axis.number - 1)
         if sampling.radius:
             x = _weighted_sum(x, axis, *sampling.taps(coordinates, axis), trailing)
         else:
             x = _gather_clamped(x, axis, sampling.round_to_nearest(coordinates, axis))
         if axis.roi:
-            outside.append(
-                ((coordinates < 0) | (coordinates > axis.input_size - 1)).reshape(
-                    *coordinates.shape, *trailing
-                )
-            )
+            is_outside = (coordinates < 0) | (coordinates > axis.input_size - 1)
+            outside.append(is_outside.reshape(*coordinates.shape, *trailing))
     if outside:
         x = functools.reduce(operator.or_, outside).where(fill, x)
     return (x if dtype in FLOATS or x.value.dtype == dtype else x.op("Round")).cast(dtype)

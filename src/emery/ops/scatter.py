@@ -132,7 +132,6 @@ def tensor_scatter(
     elif positions.size and not 0 <= positions.min() <= positions.max() < length:
         raise ExecutionError(f"the update does not fit in a cache of length {length}")
     result = cache.copy()
-    np.moveaxis(result, axis, 1)[np.arange(len(cache))[:, None], positions] = np.moveaxis(
-        update, axis, 1
-    )
+    batch = np.arange(len(cache))[:, None]
+    np.moveaxis(result, axis, 1)[batch, positions] = np.moveaxis(update, axis, 1)
     return result

@@ -51,7 +51,7 @@ def size_of(x: ndarray) -> ndarray:
 
 @operator("Identity", lambda _, x: x.type, _RESHAPE | Trait.BOXES, lambda x: x.known)
 def identity(x: ndarray) -> list[ndarray]:
-    return [x]
+    return [x]  # A list of outputs, since `x` may be a list itself.
 
 
 def _infer_minus_one(source: Shape, other_sizes: Sequence[Size]) -> Size:
@@ -168,7 +168,8 @@ def _expand_type(context: InferenceContext, x: Value, shape: Value) -> Type:
         return PartialTensorType(x.dtype)
     if requested is None:
         rank = max(len(partial), x.rank)
-        pairs = zip(*([*[1] * (rank - len(s)), *s] for s in (x.shape, partial)), strict=True)
+        aligned = ([*[1] * (rank - len(sizes)), *sizes] for sizes in (x.shape, partial))
+        pairs = zip(*aligned, strict=True)
         sizes = (None if new is None else dim.broadcast(old or 0, new) for old, new in pairs)
         return PartialTensorType(x.dtype, tuple(sizes))
     target = _require_non_negative(context, requested)
@@ -210,5 +211,5 @@ def arithmetic_range(
 ) -> ndarray:
     """Compute each element in 64 bits, whatever `stash_type` is."""
     length = _range_length(start, limit, delta)
-    check_memory_fits(8 * length)
+    check_memory_fits(I64.itemsize * length)
     return start.item() + np.arange(length) * delta.item()

@@ -26,9 +26,11 @@ from emery.ops.registry import composite, operator
 from emery.ops.special import widen_half
 from emery.ops.terms import Term, arange
 
+_COMPLEX_BYTES = 16
+
 
 def _as_complex(x: ndarray) -> ndarray:
-    """Drop the last axis, which holds a real part and optionally an imaginary part."""
+    """Convert a last axis of (real) or (real, imaginary) to real or complex numbers."""
     if x.shape[-1] not in (1, 2):
         raise ValueError(f"the signal's last axis has {x.shape[-1]} parts, not 1 or 2")
     x = widen_half(x)
@@ -42,7 +44,7 @@ def _as_pairs(x: ndarray) -> ndarray:
 
 def _forward_fft(signal: ndarray, length: int, axis: int, onesided: int) -> ndarray:
     """Compute a forward FFT along `axis`, as (real, imaginary) pairs."""
-    check_memory_fits(16 * length * (signal.size // max(signal.shape[axis], 1)))
+    check_memory_fits(_COMPLEX_BYTES * length * (signal.size // max(signal.shape[axis], 1)))
     if onesided and signal.dtype.kind != "c":
         return _as_pairs(np.fft.rfft(signal, length, axis))
     bins = np.arange(length // 2 + 1 if onesided else length)
@@ -141,7 +143,7 @@ def stft(
         raise ValueError(f"frame_step is {frame_step.item()}, but must be positive")
     samples = _as_complex(signal if signal.ndim == 3 else signal[..., None])
     starts = np.arange(0, samples.shape[1] - length + 1, frame_step.item())
-    check_memory_fits(16 * len(samples) * len(starts) * length)
+    check_memory_fits(_COMPLEX_BYTES * len(samples) * len(starts) * length)
     frames = samples[:, starts[:, None] + np.arange(length)]
     return _forward_fft(
         frames if window is None else frames * widen_half(window), length, -1, onesided
@@ -212,6 +214,7 @@ def mel_weight_matrix(
     """Compute triangular filters, evenly spaced on the mel scale, with corners at whole bins."""
     bands, length = num_mel_bins.item(), dft_length.item()
     check_memory_fits(32 * abs(bands * length))
+    # The mel scale is proportional to log(1 + hertz / 700).
     low, high = (np.log1p(edge.item() / 700) for edge in (lower_edge_hertz, upper_edge_hertz))
     hertz = 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False))
     corners = (length + 1) * hertz // sample_rate.item()

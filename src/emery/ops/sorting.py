@@ -36,7 +36,7 @@ def top_k(
     if rows.dtype in FLOATS:
         keys = np.where(np.isnan(rows), np.inf, rows) * (-1 if largest else 1)
     elif largest:
-        keys = ~rows
+        keys = ~rows  # Reverses the order of integers, without the overflow of negation.
     best = np.moveaxis(_smallest_indices(keys, count), -1, axis)
     return [np.take_along_axis(x, best, axis), best]
 
@@ -55,7 +55,8 @@ def _smallest_indices(keys: ndarray, count: int) -> ndarray:
 
 
 def _unique_types(context: InferenceContext, x: Value, *, axis: int | None, sorted: int) -> list:
-    dtype, unique_shape = common_dtype([x], PRIMITIVE | STRINGS), context.data_dependent_shape(1)
+    dtype = common_dtype([x], PRIMITIVE | STRINGS)
+    unique_shape = context.data_dependent_shape(1)
     axis = None if axis is None else resolve_axis(axis, x.rank)
     shape = unique_shape if axis is None else shape_with_size(x, axis, *unique_shape)
     inverse_shape = (x.size if axis is None else x.shape[axis],)
@@ -70,7 +71,9 @@ def unique(x: ndarray, *, axis: int | None = None, sorted: int = 1) -> list[ndar
     keys: Any = widen_half(x)
     if x.dtype.hasobject:
         keys = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    _, first, inverse, counts = np.unique(keys, True, True, True, axis)
+    _, first, inverse, counts = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True, axis=axis
+    )
     if not sorted:
         order = np.argsort(first)
         first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]

@@ -6,9 +6,9 @@ import numpy as np
 
 from emery.base.dtypes import F32, F64
 
-_ERF_BLOCK = 2**13
-_ERF_GRID = 64
-_ERF_SATURATION = 6
+_ERF_BLOCK = 2**13  # Elements computed at a time.
+_ERF_GRID = 64  # Table entries per unit of x.
+_ERF_SATURATION = 6  # From here on, erf is 1 in f64.
 _ERF_TERMS = 7
 _ERF_TABLE = np.array([math.erf(i / _ERF_GRID) for i in range(_ERF_SATURATION * _ERF_GRID + 1)])
 

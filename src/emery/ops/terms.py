@@ -35,7 +35,8 @@ class Term:
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __and__, __or__ = _binary("And"), _binary("Or")
-    __matmul__, equals = _binary("MatMul"), _binary("Equal")
+    __matmul__ = _binary("MatMul")
+    equals = _binary("Equal")
 
     def __neg__(self) -> Term:
         return self.op("Neg")
@@ -59,6 +60,7 @@ class Term:
         return self.op("Where", chosen, otherwise)
 
     def add_optional(self, optional: Term | Value | None) -> Term:
+        """Add an optional input, such as a bias, if it is present."""
         return self if optional is None else self + optional
 
     def cast(self, dtype: np.dtype) -> Term:

@@ -107,7 +107,8 @@ def string_normalizer(
     stopwords: Sequence[str] = (),
 ) -> ndarray:
     """Remove stop words and change case, by Unicode's rules whatever the `locale`."""
-    words, fold = _map_elements(as_text, x), _CASES["NONE" if is_case_sensitive else "LOWER"]
+    words = _map_elements(as_text, x)
+    fold = _CASES["NONE" if is_case_sensitive else "LOWER"]
     if stopwords:
         dropped = _map_elements(
             set(map(fold, stopwords)).__contains__, _map_elements(fold, words)
@@ -165,18 +166,18 @@ def _count_ngrams(
                 ends = found & (columns[node] >= 0)
                 np.add.at(counts, (row[ends], columns[node[ends]]), 1)
             continues = found & (position + stride < length)
-            row, position, node = row[continues], position[continues] + stride, node[continues]
+            row = row[continues]
+            position = position[continues] + stride
+            node = node[continues]
     return counts.reshape(*tokens.shape[:-1], width)
 
 
 class _Trie(list):
     """A trie of n-grams, as a list of (edges, columns) for each depth.
 
-    An edge is `parent << 32
-
-    token`, and the edges are sorted. Its column is the output index of the n-gram that ends there,
-    or -1. The repr is by identity, because NumPy abbreviates long arrays and two different tries
-    must never look equal.
+    An edge is `parent << 32 | token`, and the edges are sorted. Its column is the output index of
+    the n-gram that ends there, or -1. The repr is by identity, because NumPy abbreviates long
+    arrays and two different tries must never look equal.
     """
 
     __repr__ = object.__repr__

@@ -74,11 +74,11 @@ def _for_each_tensor(
     all their gradients, and so on. The outputs are grouped the same way.
     """
     rate, count, *rest = (Term(build, value) for value in inputs)
-    tensors = len(rest) // kinds
+    tensor_count = len(rest) // kinds
     if not rest or len(rest) % kinds:
         raise ModelError(f"it needs a rate, a count, and {kinds} inputs for each tensor")
     results = []
-    for tensor_inputs in (rest[i::tensors] for i in range(tensors)):
+    for tensor_inputs in (rest[i::tensor_count] for i in range(tensor_count)):
         dtype = common_dtype([term.value for term in tensor_inputs], FLOATS)
         results.append(update(rate.cast(dtype), count.cast(dtype), *tensor_inputs))
     return [term.value for kind in zip(*results, strict=True) for term in kind]

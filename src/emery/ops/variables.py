@@ -18,21 +18,21 @@ class VariableStore(dict[Hashable, ndarray]):
         return "<variables>"
 
 
-def _load_types(_: Any, *, store: VariableStore, keys: tuple) -> list[Type]:
+def _read_types(_: Any, *, store: VariableStore, keys: tuple) -> list[Type]:
     return [TensorType(store[key].dtype, store[key].shape) for key in keys]
 
 
-@operator("ReadVariables", _load_types, Trait.INTERNAL | Trait.STATEFUL)
-def _load(*, store: Any, keys: Any) -> list[ndarray]:
+@operator("ReadVariables", _read_types, Trait.INTERNAL | Trait.STATEFUL)
+def _read_variables(*, store: Any, keys: Any) -> list[ndarray]:
     return [store[key] for key in keys]
 
 
-def _save_types(_: Any, *values: Value, store: VariableStore, keys: tuple) -> list[Type]:
+def _write_types(_: Any, *values: Value, store: VariableStore, keys: tuple) -> list[Type]:
     return [value.type for value in values[len(keys) :]]
 
 
-@operator("WriteVariables", _save_types, Trait.INTERNAL | Trait.STATEFUL)
-def _save(*values: ndarray, store: Any, keys: Any) -> list[ndarray]:
+@operator("WriteVariables", _write_types, Trait.INTERNAL | Trait.STATEFUL)
+def _write_variables(*values: ndarray, store: Any, keys: Any) -> list[ndarray]:
     """Store the first `len(keys)` values, and pass the others through.
 
     Passing them through makes the graph's outputs depend on this node, so that it is not removed.

@@ -137,7 +137,9 @@ class AxisPool:
     """
 
     def __init__(self, window: Window, axis: int) -> None:
-        self._window, self._spatial_axis, self._axis = window, axis, axis - window.rank
+        self._window = window
+        self._spatial_axis = axis
+        self._axis = axis - window.rank  # The array's axis, counted from the end.
 
     def reduce(
         self,
@@ -163,17 +165,17 @@ class AxisPool:
         output = np.full(shape, initial, inputs[0].dtype)
         totals = np.moveaxis(output, self._axis, -1)
         for i in range(min(kernel_size, count)):
-            if kernel_size <= count:
+            if kernel_size <= count:  # `i` is a tap. In the other branch it is an output.
                 if found := _in_bounds(i * dilation - before, stride, count, size):
-                    part, read = totals[..., found[0]], (x[..., found[1]] for x in rows)
-                    combine(
-                        part, transform(*read, *(x[..., found[0]] for x in window_rows)), out=part
-                    )
+                    written, positions = found
+                    read = (x[..., positions] for x in rows)
+                    values = transform(*read, *(x[..., written] for x in window_rows))
+                    part = totals[..., written]
+                    combine(part, values, out=part)
             elif found := _in_bounds(i * stride - before, dilation, kernel_size, size):
                 read = (x[..., found[1]] for x in rows)
-                totals[..., i] = combine.reduce(
-                    transform(*read, *(x[..., i, None] for x in window_rows)), -1
-                )
+                values = transform(*read, *(x[..., i, None] for x in window_rows))
+                totals[..., i] = combine.reduce(values, -1)
         return output
 
     def sum(self, x: ndarray) -> ndarray:

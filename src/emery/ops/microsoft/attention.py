@@ -103,7 +103,8 @@ def packed_attention(
     """
     reject_unsupported(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     check_positive(num_heads=num_heads)
-    build, parts = packed_qkv.build, [*qkv_hidden_sizes] if qkv_hidden_sizes else None
+    build = packed_qkv.build
+    parts = [*qkv_hidden_sizes] if qkv_hidden_sizes else None
     qkv = build.apply("Split", [packed_qkv.value, parts], {"axis": 2, "num_outputs": 3})
     query, key, value = (split_heads(Term(build, part), num_heads) for part in qkv)
     if past:
@@ -223,7 +224,8 @@ def _update_kv_cache(past: Value | None, new: Term, starts: Term, positions: Ter
 
     `positions` enumerates the cache's time axis. Positions after the new entries are zero.
     """
-    (batch, heads, new_len, _), build = new.shape, new.build
+    batch, heads, new_len, _ = new.shape
+    build = new.build
     past_len = past.shape[2] if past else 0
     new_index = positions - starts
     is_filled = new_index < build.size(new_len)
@@ -286,6 +288,7 @@ def group_query_attention(
     )
     batch, q_len = query.shape[:2]
     compute_dtype = compute_dtype_for(common_dtype([query, past_key], FLOATS))
+    # `seqlens_k` holds each sequence's total length minus one.
     ends = Term(build, seqlens_k).cast(I64).reshape(batch, 1) + 1
     starts = (ends - build.size(q_len)).op("Max", 0)
     if do_rotary:
@@ -335,6 +338,7 @@ def group_query_attention(
         bias=bias,
         normalize=softmax_with_sink if head_sink or smooth_softmax == 1 else None,
     )
+    # `qk_output` 1 asks for the scores before the Softmax, and 2 for the probabilities.
     qk = [scores[qk_output + 1].cast(query.dtype).value] if qk_output in (1, 2) else []
     return [merge_heads(result).cast(query.dtype).value, k.value, v.value, *qk]
 
@@ -355,5 +359,5 @@ def _split_gqa_heads(
             for x, n in ((query, heads), (key, kv_heads), (value, kv_heads))
         ]
     packed = split_heads(Term(build, query), heads + 2 * kv_heads)
-    ends = [0, heads, heads + kv_heads, heads + 2 * kv_heads]
-    return [packed.slice(1, start, end) for start, end in itertools.pairwise(ends)]
+    edges = [0, heads, heads + kv_heads, heads + 2 * kv_heads]
+    return [packed.slice(1, start, end) for start, end in itertools.pairwise(edges)]

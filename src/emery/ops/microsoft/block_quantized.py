@@ -37,7 +37,8 @@ def _to_block_layout(
     constants: list[Any], shape: tuple[int, int, int], bits: int
 ) -> list[np.ndarray]:
     """Convert MatMulNBits' weights, scales and any zero points to BlockQuantizedMatMul's layout."""
-    (quantized, scales, *zero_points), (n, blocks, _) = constants, shape
+    quantized, scales, *zero_points = constants
+    n, blocks, _ = shape
     zero_points = [points.reshape(n, -1) for points in zero_points]
     if bits == 4:
         zero_points = [
@@ -66,8 +67,7 @@ def matmul_n_bits(
 ) -> Value:
     """Use BlockQuantizedMatMul where the weights allow it, and otherwise dequantize them.
 
-    `accuracy_level` is the minimum accuracy allowed. Level 4 allows int8; the others compute in
-    f32.
+    An `accuracy_level` of 4 allows int8 activations. At the other levels they stay in f32.
     """
     reject_unsupported(weight_prepacked=weight_prepacked)
     check_positive(K=K, N=N, block_size=block_size, bits=bits)

@@ -153,12 +153,9 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a_matrix, b_matrix = (
-        Term(build, build.transpose(x, (1, 0)) if t else x) for x, t in ((a, transA), (b, transB))
-    )
-    accumulators = a_matrix.op("MatMulInteger", b_matrix, a_zero_point, b_zero_point).add_optional(
-        c
-    )
+    a = build.transpose(a, (1, 0)) if transA else a
+    b = build.transpose(b, (1, 0)) if transB else b
+    accumulators = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point).add_optional(c)
     scale = Term(build, a_scale) * b_scale * alpha
     if y_scale and y_zero_point:
         return requantize(accumulators, scale / y_scale, y_zero_point)

@@ -86,8 +86,8 @@ def normalizer(build: GraphBuilder, x: Value, *, norm: str = "MAX") -> Value:
     check_choice("norm", norm, ("MAX", "L1", "L2"))
     check_rank(x, 1, 2)
     rows = Term(build, x).cast(F32)
-    size = rows.op("ReduceMax" if norm == "MAX" else f"Reduce{norm}", [-1])
-    return (rows / size.equals(0).where(1, size)).value
+    norms = rows.op("ReduceMax" if norm == "MAX" else f"Reduce{norm}", [-1])
+    return (rows / norms.equals(0).where(1, norms)).value
 
 
 @composite("ml:ArrayFeatureExtractor")

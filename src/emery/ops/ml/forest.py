@@ -82,7 +82,7 @@ def forest_scores(
         targets=target_count,
         aggregate=aggregate.replace("AVERAGE", "SUM"),
     )
-    if aggregate in ("MIN", "MAX"):
+    if aggregate in ("MIN", "MAX"):  # A target without any vote scores zero.
         return scores.equals(_COMBINE[aggregate][1]).where(0, scores)
     return scores / max(len(roots), 1) if aggregate == "AVERAGE" else scores
 
@@ -94,7 +94,8 @@ def _check_range(what: str, numbers: ndarray, count: int) -> None:
 
 def _check_acyclic(branches: Branches) -> None:
     """Check for cycles by repeatedly removing branches without parents (Kahn's algorithm)."""
-    count, children = len(branches.modes), np.stack([branches.if_true, branches.if_false], 1)
+    count = len(branches.modes)
+    children = np.stack([branches.if_true, branches.if_false], 1)
     parents = np.bincount(children[children < count], minlength=count)
     free = np.flatnonzero(parents == 0)
     while free.size:
@@ -110,6 +111,7 @@ def _encode_nodes(branches: Branches, leaf_count: int) -> ndarray:
     count, thresholds = len(branches.modes), branches.thresholds.astype(F64)
     modes = np.array(MODES)[branches.modes]
     records = np.zeros(count + leaf_count, NODE_DTYPE)
+    # A leaf points to itself. The branches' fields are overwritten below.
     for field in ("inside", "outside", "missing"):
         records[field] = np.arange(len(records))
     # A strict or negated test is the opposite one with its children swapped.
@@ -117,6 +119,7 @@ def _encode_nodes(branches: Branches, leaf_count: int) -> ndarray:
     tests = records[:count]
     tests["low"] = np.where(np.isin(modes, ("BRANCH_LEQ", "BRANCH_GT")), -np.inf, thresholds)
     tests["high"] = np.where(np.isin(modes, ("BRANCH_GTE", "BRANCH_LT")), np.inf, thresholds)
+    # With a NaN threshold only NEQ holds, so the other tests must not be negated.
     swaps &= ~np.isnan(thresholds) | (modes == "BRANCH_NEQ")
     tests["feature"] = branches.features
     tests["inside"] = np.where(swaps, branches.if_false, branches.if_true)
@@ -126,14 +129,14 @@ def _encode_nodes(branches: Branches, leaf_count: int) -> ndarray:
     return records
 
 
-def _forest_type(
+def _scores_type(
     _: InferenceContext, rows: Value, *__: Value, targets: int, **___: Any
 ) -> TensorType:
     return TensorType(F64, (rows.shape[0], targets))
 
 
-@operator("TreeEnsembleScores", _forest_type, Trait.INTERNAL, cost=costs.unbounded)
-def _forest(
+@operator("TreeEnsembleScores", _scores_type, Trait.INTERNAL, cost=costs.unbounded)
+def _tree_ensemble_scores(
     rows: ndarray,
     nodes: ndarray,
     roots: ndarray,
@@ -148,15 +151,17 @@ def _forest(
 
     The votes of leaf i are those from `vote_starts[i]` up to `vote_starts[i + 1]`.
     """
-    records, branches = nodes.view(NODE_DTYPE)[:, 0], len(nodes) - len(vote_starts) + 1
+    records = nodes.view(NODE_DTYPE)[:, 0]
+    branch_count = len(nodes) - len(vote_starts) + 1
     samples = np.repeat(np.arange(len(rows)), len(roots))
     current = np.tile(roots, len(rows))
-    while (walking := np.flatnonzero(current < branches)).size:
+    while (walking := np.flatnonzero(current < branch_count)).size:
         node = records[current[walking]]
         x = rows[samples[walking], node["feature"]]
         chosen = np.where((x >= node["low"]) & (x <= node["high"]), node["inside"], node["outside"])
         current[walking] = np.where(np.isnan(x), node["missing"], chosen)
-    first, counts = vote_starts[current - branches], np.diff(vote_starts)[current - branches]
+    leaves = current - branch_count
+    first, counts = vote_starts[leaves], np.diff(vote_starts)[leaves]
     votes = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
     combine, initial = _COMBINE[aggregate]
     scores = np.full((len(rows), targets), initial, F64)

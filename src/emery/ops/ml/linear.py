@@ -24,7 +24,9 @@ from emery.ops.ml.scores import (
 from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
 
+# LIBSVM's constants for pairwise coupling.
 _MIN_PROBABILITY = 1e-7
+_COUPLING_TOLERANCE = 0.005
 _MAX_COUPLING_ITERATIONS = 100
 
 
@@ -63,7 +65,8 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Value]:
-    labels, rows = class_labels(classlabels_ints, classlabels_strings), as_samples(build, x)
+    labels = class_labels(classlabels_ints, classlabels_strings)
+    rows = as_samples(build, x)
     is_one_row = len(intercepts) == 1 or rows.shape[1] == len(coefficients)
     scores = _linear_scores(rows, coefficients, intercepts, 1 if is_one_row else len(labels))
     scores = binary_scores(scores) if is_one_row and len(labels) == 2 else scores
@@ -76,7 +79,8 @@ def _svm_kernel(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: F
     It needs f64, because the RBF kernel computes a distance as a difference of large sums.
     """
     check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
-    (gamma, offset, degree), build = kernel_params, rows.build
+    gamma, offset, degree = kernel_params
+    build = rows.build
     dot_products = rows @ build.constant(vectors.T, F64)
     if kernel_type == "RBF":
         squares = rows.op("ReduceSumSquare", [1]) + build.constant((vectors**2).sum(1), F64)
@@ -128,7 +132,8 @@ def svm_classifier(
     support_vectors: Floats = (),
     vectors_per_class: Ints = (),
 ) -> list[Value]:
-    labels, rows = class_labels(classlabels_ints, classlabels_strings), as_samples(build, x, F64)
+    labels = class_labels(classlabels_ints, classlabels_strings)
+    rows = as_samples(build, x, F64)
     if not sum(vectors_per_class):
         scores = _linear_scores(rows, coefficients, rho[:1], len(labels))
         return classifier_outputs(labels, scores, apply_post_transform(scores, post_transform))
@@ -159,9 +164,9 @@ def _one_vs_one_coefficients(
         raise ModelError("it needs a count of vectors for each of two or more classes")
     dual_coefficients = np.reshape(coefficients, (len(counts) - 1, -1))
     vector_classes = np.repeat(range(len(counts)), counts)
-    return dual_coefficients[second - 1] * (vector_classes == first[:, None]) + dual_coefficients[
-        first
-    ] * (vector_classes == second[:, None])
+    of_first = dual_coefficients[second - 1] * (vector_classes == first[:, None])
+    of_second = dual_coefficients[first] * (vector_classes == second[:, None])
+    return of_first + of_second
 
 
 def _couple_probabilities_type(_: InferenceContext, x: Value, *, classes: int) -> TensorType:
@@ -186,7 +191,7 @@ def _couple_probabilities(pairwise: ndarray, *, classes: int) -> ndarray:
         return (probabilities * gradient).sum(1, keepdims=True) - gradient
 
     for _ in range(_MAX_COUPLING_ITERATIONS):
-        unconverged = np.abs(residual()).max(1) >= 0.005 / classes
+        unconverged = np.abs(residual()).max(1) >= _COUPLING_TOLERANCE / classes
         if not unconverged.any():
             break
         for i in range(classes):
@@ -202,7 +207,8 @@ def pairwise_distances(
     check_choice("metric", metric, ("sqeuclidean", "euclidean"))
     check_rank(a, 2, 2)
     check_rank(b, 2, 2)
-    a_wide, b_transposed = Term(build, a).cast(F64), Term(build, b).cast(F64).transpose(1, 0)
+    a_wide = Term(build, a).cast(F64)
+    b_transposed = Term(build, b).cast(F64).transpose(1, 0)
     squares = a_wide.op("ReduceSumSquare", [1]) + b_transposed.op("ReduceSumSquare", [0])
     squared = (squares - a_wide @ b_transposed * 2).op("Relu")
     return (

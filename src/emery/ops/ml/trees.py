@@ -24,7 +24,8 @@ from emery.ops.terms import Term
 from emery.ops.text import Vocabulary
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-_EQUAL, _MEMBER = MODES.index("BRANCH_EQ"), len(MODES)
+_EQUAL = MODES.index("BRANCH_EQ")
+_MEMBER = len(MODES)  # The code of BRANCH_MEMBER, which the common form lacks.
 _NODE_LISTS = ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")
 
 
@@ -60,11 +61,12 @@ def _legacy_ensemble_scores(
     """
     trees, node_ids, features, if_true, if_false = (lists.take(f"nodes_{n}") for n in _NODE_LISTS)
     modes = Vocabulary([*MODES, "LEAF"]).find(lists.take("nodes_modes", object))
-    is_leaf, keys = modes == len(MODES), trees << 32 | node_ids
+    is_leaf = modes == len(MODES)
+    keys = trees << 32 | node_ids
     # Branches come first, and then leaves.
     indices, by_key = np.argsort(np.argsort(is_leaf, stable=True)), np.argsort(keys)
     if not keys.size or (np.diff(keys[by_key]) == 0).any():
-        raise ModelError("it has no nodes, or two with one number")
+        raise ModelError("it has no nodes, or two with the same ID")
 
     def index_of(tree: ndarray, node_id: ndarray) -> ndarray:
         found = by_key[np.searchsorted(keys[by_key], tree << 32 | node_id) % len(keys)]
@@ -85,12 +87,11 @@ def _legacy_ensemble_scores(
         index_of(lists.take(f"{prefix}_treeids"), lists.take(f"{prefix}_nodeids")) - is_branch.sum()
     )
     votes = Votes(leaves, lists.take(f"{prefix}_ids"), lists.take(f"{prefix}_weights", F64))
-    lists.take("nodes_hitrates", F64, ())
+    lists.take("nodes_hitrates", F64, ())  # Only a hint, and ignored.
     lists.check_all_taken()
     roots = indices[np.unique(trees, return_index=True)[1]]
-    return forest_scores(
-        rows, roots, branches, votes, int(is_leaf.sum()), targets, aggregate
-    ), votes
+    scores = forest_scores(rows, roots, branches, votes, int(is_leaf.sum()), targets, aggregate)
+    return scores, votes
 
 
 @composite("ml:TreeEnsembleRegressor")
@@ -123,7 +124,8 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **given: Any,
 ) -> list[Value]:
-    labels, lists = class_labels(classlabels_int64s, classlabels_strings), _ListAttributes(given)
+    labels = class_labels(classlabels_int64s, classlabels_strings)
+    lists = _ListAttributes(given)
     base = lists.take("base_values", F64, ()).tolist() or [0.0]
     scores, votes = _legacy_ensemble_scores(
         _tree_samples(build, x), lists, "class", len(labels), "SUM"
@@ -152,7 +154,7 @@ def tree_ensemble(
     if not (
         0 <= aggregate_function < len(_AGGREGATES) and 0 <= post_transform < len(POST_TRANSFORMS)
     ):
-        raise ModelError("its aggregate_function or post_transform is no known code")
+        raise ModelError("its aggregate_function or post_transform is not a known code")
     lists = _ListAttributes(given)
     modes, weights = lists.take("nodes_modes"), lists.take("leaf_weights", F64)
     sets = _membership_sets(membership_values, int((modes == _MEMBER).sum()))
@@ -168,7 +170,7 @@ def tree_ensemble(
     )
     votes = Votes(np.arange(len(weights)), lists.take("leaf_targetids"), weights)
     roots = lists.take("tree_roots")
-    lists.take("nodes_hitrates", F64, ())
+    lists.take("nodes_hitrates", F64, ())  # Only a hint, and ignored.
     lists.check_all_taken()
     targets = n_targets or int(votes.targets.max(initial=0)) + 1
     aggregate = _AGGREGATES[aggregate_function]
@@ -189,12 +191,15 @@ def _membership_sets(values: ndarray | None, count: int) -> list[ndarray]:
 
 def _expand_membership_tests(branches: Branches, sets: list[ndarray]) -> Branches:
     """Replace each BRANCH_MEMBER by a test that only NaN can pass and a chain of equalities."""
-    heads, sizes = np.flatnonzero(branches.modes == _MEMBER), np.array(list(map(len, sets)), I64)
+    heads = np.flatnonzero(branches.modes == _MEMBER)
+    sizes = np.array(list(map(len, sets)), I64)
     count, owners = len(branches.modes), np.repeat(heads, sizes)
     extended = Branches(*(np.concatenate([column, column[owners]]) for column in branches))
     extended.modes[extended.modes == _MEMBER] = _EQUAL
-    extended.thresholds[heads], extended.thresholds[count:] = np.nan, np.concatenate([[], *sets])
-    links, is_nonempty = count + np.arange(len(owners)), sizes > 0
+    extended.thresholds[heads] = np.nan
+    extended.thresholds[count:] = np.concatenate([[], *sets])
+    links = count + np.arange(len(owners))
+    is_nonempty = sizes > 0
     continues = np.flatnonzero(owners[1:] == owners[:-1])
     extended.if_false[links[continues]] = links[continues + 1]
     extended.if_false[heads[is_nonempty]] = (count + sizes.cumsum() - sizes)[is_nonempty]
