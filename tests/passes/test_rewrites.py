@@ -327,7 +327,7 @@ def test_rules_that_undo_each_other_terminate():
 
 
 def copying_convolutions(middle):
-    """List the convolutions that copy their input, with `middle` between two. The first does."""
+    """Run Conv, `middle`, Conv, and list those that copy their input. The first always does."""
     net = Net()
     x = net.Conv(net.input("x", ["n", 24, "h", "w"]), floats(24, 24, 1, 1) / 5, floats(24) * 9)
     y = middle(net, x)

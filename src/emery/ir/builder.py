@@ -36,6 +36,10 @@ class GraphBuilder:
         array = np.asarray(elements, dtype)
         return Value(name or self.new_name(), array.dtype, array.shape, array)
 
+    def size(self, size: Size) -> Value:
+        """Make a constant integer, which may be symbolic."""
+        return Value(self.new_name(), I64, (), _to_numbers(np.array(size, dtype=OBJECT), I64))
+
     def sizes(self, sizes: Sequence[Size]) -> Value:
         """Make a constant vector of integers, any of which may be symbolic."""
         known = _to_numbers(np.array(sizes, dtype=OBJECT), I64)
@@ -57,10 +61,6 @@ class GraphBuilder:
     def slice(self, value: Value, axis: int, start: Size, end: Size) -> Value:
         return self.op("Slice", value, [start], [end], [axis])
 
-    def size(self, size: Size) -> Value:
-        """Make a constant integer, which may be symbolic."""
-        return Value(self.new_name(), I64, (), _to_numbers(np.array(size, dtype=OBJECT), I64))
-
     def full(self, number: float, dtype: np.dtype, shape: Sequence[Size]) -> Value:
         """Make a tensor that is filled with one number."""
         return self.op("Expand", self.constant(number, dtype), list(shape))
@@ -68,7 +68,7 @@ class GraphBuilder:
     def apply(
         self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]
     ) -> list[Value]:
-        """Apply an operator, or its expansion if it has one, and return all of its results."""
+        """Apply an operator, or its decomposition if it has one, and return all of its results."""
         op, inputs = self.graph.operators[name], self._to_values(operands)
         if op.expand:
             with error_context(Node(op, inputs, {}, self.origins)):
@@ -93,7 +93,7 @@ class GraphBuilder:
                 node.outputs.append(value)
             node.new_symbols = tuple(context.new_symbols)
             self._infer_elements(node)
-        # Evaluating the node may have resolved its data-dependent sizes, whose symbols then go.
+        # Evaluating the node may have resolved its data-dependent sizes, which need no checks.
         resolved = set(context.new_symbols).difference(node.new_symbols)
         for requirement in context.requirements:
             if not (resolved and requirement.symbols & resolved):
@@ -134,14 +134,14 @@ class GraphBuilder:
     def _to_values(self, operands: Sequence[Operand]) -> list[Value | None]:
         """Convert operands to values, and drop the omitted ones at the end."""
         tensors = [item for item in operands if isinstance(item, Value)]
-        values = [
-            self.sizes(item)
-            if isinstance(item, list)
-            else self.constant(item, tensors[-1].dtype)
-            if isinstance(item, int | float)
-            else item
-            for item in operands
-        ]
+        values: list[Value | None] = []
+        for item in operands:
+            if isinstance(item, list):
+                values.append(self.sizes(item))
+            elif isinstance(item, int | float):
+                values.append(self.constant(item, tensors[-1].dtype))
+            else:
+                values.append(item)
         while values and values[-1] is None:
             values.pop()
         return values

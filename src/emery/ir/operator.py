@@ -38,7 +38,7 @@ class Trait(Flag):
     RANDOM = auto()  # Draws random numbers. Its attribute `seed` is replaced by a generator.
     STATEFUL = auto()  # Reads or writes what the model keeps between runs.
     CONTROL = auto()  # Runs subgraphs, or aborts this graph.
-    COMPOSITE = auto()  # Always expands, so it is never a node.
+    COMPOSITE = auto()  # Is always replaced by its decomposition, so it is never a node.
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +118,7 @@ class Operator:
             elif parameter.kind is parameter.VAR_KEYWORD:
                 attributes = {**given, **attributes}
             elif parameter.kind is parameter.VAR_POSITIONAL:
+                # No variadic tensor may be omitted, and the node needs at least one input.
                 if (
                     parameter.annotation in (np.ndarray, Value)
                     and None in (inputs or [None])[position:]

@@ -2,7 +2,8 @@
 
 A rule inspects a node and its producers, and returns values to use in place of the node's outputs,
 or None. It removes nothing: a matched node dies only if it has no other consumer, so an
-intermediate value that is also a graph output can never be fused away.
+intermediate value that is also a graph output can never be fused away. If a rule returns None, any
+nodes that it has added are discarded.
 """
 
 from collections import Counter
@@ -13,7 +14,8 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
 
-# Far more than any node needs. Rules that undo each other stop here, with a graph that still runs.
+# A node and its replacements may be rewritten this many times for each of its inputs and outputs.
+# That is far more than any needs. Rules that undo each other stop here, and the graph still runs.
 _MAX_REWRITES_PER_VALUE = 200
 # A node that absorbs a chain, link by link, would otherwise copy ever more names.
 _MAX_ORIGINS = 100
@@ -42,7 +44,8 @@ class Rewriter(GraphBuilder):
 
     def sweep(self, rules: Sequence["Rule"]) -> bool:
         """Rewrite each node and then its replacements, and return whether anything changed."""
-        kept, by_operator = [], _RulesByOperator(rules)
+        by_operator = _RulesByOperator(rules)
+        kept = []
         for original in self.graph.nodes:
             worklist = [original]
             rewrites_left = _MAX_REWRITES_PER_VALUE * (len(original.inputs) + len(original.outputs))
@@ -79,7 +82,8 @@ class Rewriter(GraphBuilder):
                 self._add_uses(value, 1)
         for old, new in zip(node.outputs, values, strict=True):
             self._replacements[old] = new
-            self._add_uses(new, use_count := self._uses[old])
+            use_count = self._uses[old]
+            self._add_uses(new, use_count)
             self._add_uses(old, -use_count)
             if new.producer in added:
                 new.name = old.name
@@ -92,7 +96,7 @@ class Rewriter(GraphBuilder):
         """Mark `node` dead, with every node that only it kept alive, and return them."""
         released = [node]
         self._dead.add(node)
-        for dead in released:
+        for dead in released:  # The list grows during the loop.
             for value in dead.operands:
                 self._add_uses(value, -1)
                 producer = value.producer

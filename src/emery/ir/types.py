@@ -137,8 +137,9 @@ def runtime_type(value: Any) -> Boxed:
     if value is None:
         return OptionalOf(UnknownType())
     if isinstance(value, dict):
-        key, item = next(iter(value.items()), (0, 0.0))
-        return MapOf(*({str: OBJECT, int: I64}.get(type(part), F32) for part in (key, item)))
+        key, item = next(iter(value.items()), (0, 0.0))  # An empty map counts as i64 to f32.
+        dtypes = {str: OBJECT, int: I64}
+        return MapOf(dtypes.get(type(key), F32), dtypes.get(type(item), F32))
     if not value:
         return SequenceOf(UnknownType(), is_empty=True)
     first = runtime_type(value[0])

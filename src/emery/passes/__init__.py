@@ -1,4 +1,14 @@
-"""Target-independent graph optimizations. The graph stays runnable after every pass."""
+"""Target-independent graph optimizations. The graph stays runnable after every pass.
+
+`pipeline` gives the order of the passes that every graph goes through. The rest are in:
+
+    simplification  constant folding, algebraic rules, CSE, decomposition and pattern recognition
+    layout          conversion to NHWC (`nhwc`), and hoisting above views
+    quantization    QDQ graphs, `requantization`, weight-only quantization and mixed precision
+    attention       the in-place KV cache (`kv_cache`), GQA, RoPE and masks
+    streaming       the graph of one chunk of a signal
+    fusion          the groups of nodes that a backend runs as one kernel
+"""
 
 from emery.passes.pipeline import PASSES, lower_precision, optimize, simplify_portably
 

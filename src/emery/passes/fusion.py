@@ -37,15 +37,18 @@ def fuse(
 ) -> list[FusionGroup]:
     """Partition the graph's nodes into fusion groups, in topological order.
 
-    The back end says which elementwise nodes it can inline in a formula, and which other nodes have
+    The backend says which elementwise nodes it can inline in a formula, and which other nodes have
     a kernel that takes an epilogue.
     """
     users, outputs = graph.users(), set(graph.outputs.values())
-    open_groups: dict[Node, FusionGroup] = {}
+    group_of: dict[Node, FusionGroup] = {}  # For inlined nodes, which their producers may join.
     groups: list[FusionGroup] = []
 
     def group_to_join(node: Node, is_inlined: bool) -> FusionGroup | str:
-        """The only group that consumes the node's result elementwise, or else why not to fuse."""
+        """The only group that consumes the node's result elementwise, or else why not to fuse.
+
+        The reason is empty if there is nothing worth reporting.
+        """
         consumers = users.get(node.output, [])
         if not any(Trait.ELEMENTWISE in consumer.op.traits for consumer in consumers):
             return ""
@@ -53,7 +56,7 @@ def fuse(
             return "" if node.op.traits & _VIEWS else "its kernel takes no epilogue"
         if node.output in outputs:
             return "its result is also an output"
-        if len(found := {open_groups.get(consumer, consumer) for consumer in consumers}) > 1:
+        if len(found := {group_of.get(consumer, consumer) for consumer in consumers}) > 1:
             return f"its result is read by {len(found)} steps"
         if not isinstance(group := found.pop(), FusionGroup):
             return f"{group.op.name} has no kernel for these types"
@@ -67,13 +70,16 @@ def fuse(
             return f"its consumer is already fused with {group.anchor!r}"
         return group
 
+    # Groups grow from consumers to producers, so until the end each lists its last node first.
     for node in reversed(graph.nodes):
         is_inlined = Trait.ELEMENTWISE in node.op.traits and can_inline(node)
-        if isinstance(group := group_to_join(node, is_inlined), str):
-            groups.append(group := FusionGroup(decline_reason=group))
+        group = group_to_join(node, is_inlined)
+        if isinstance(group, str):
+            group = FusionGroup(decline_reason=group)
+            groups.append(group)
         group.nodes.append(node)
         if is_inlined:
-            open_groups[node] = group
+            group_of[node] = group
         else:
             group.anchor = node
     for group in groups:

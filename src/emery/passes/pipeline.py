@@ -27,8 +27,12 @@ from emery.passes.simplification.cse import eliminate_common_subexpressions
 
 _CLEANUP_RULES = (*constant_folding.RULES, *algebraic.RULES)
 _LOW_PRECISION_RULES = (
-    *(weight_only.fold_all_but_weights, *algebraic.RULES, decomposition.decompose_gemm),
-    *(*qdq.RULES, *integer_ops.RULES, *weight_only.RULES),
+    weight_only.fold_all_but_weights,
+    *algebraic.RULES,
+    decomposition.decompose_gemm,
+    *qdq.RULES,
+    *integer_ops.RULES,
+    *weight_only.RULES,
 )
 _QUANTIZED_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger")
 

@@ -1,1 +1,1 @@
-"""Passes for attention in decoders."""
+"""Passes for decoders: the in-place KV cache, GQA, RoPE, masks and last-position outputs."""

@@ -5,6 +5,7 @@ would copy the whole KV cache in every call.
 """
 
 import functools
+from typing import NamedTuple
 
 from emery.base import dim
 from emery.base.dtypes import F32
@@ -16,6 +17,7 @@ from emery.ops.movement import permutation
 RULES = Rules()
 
 _VIEWS = ("Transpose", "Reshape", "Expand", "Tile")
+# These bound each search back from a node, so that loading stays linear in the graph's size.
 _MAX_VIEWS = 8
 _MAX_SCORE_NODES = 12
 
@@ -51,12 +53,15 @@ def move_key_scale_to_queries(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.op("MatMul", rewriter.op("Mul", node.operands[0], scale.scalar), keys)
 
 
-def _find_repeated_heads(value: Value) -> tuple[Value, bool] | None:
-    """Find the source of keys or values whose heads are each repeated several times in a row.
+class _SharedHeads(NamedTuple):
+    """Keys or values before their heads are repeated."""
 
-    `value` is [batch][heads][...], and the source is [batch][kv_heads][1][...]. The flag says
-    whether the source's last two axes are yet to be transposed.
-    """
+    source: Value  # [batch][kv_heads][1][...]
+    is_transposed: bool  # Whether the last two axes are swapped after the repeat.
+
+
+def _find_repeated_heads(value: Value) -> _SharedHeads | None:
+    """Find the source of [batch][heads][...], if it repeats each head several times in a row."""
     node = value.producer
     is_transposed = bool(node and node.op.name == "Transpose")
     if node and is_transposed:
@@ -70,7 +75,9 @@ def _find_repeated_heads(value: Value) -> tuple[Value, bool] | None:
         return None
     heads = dim.product(repeated[1:3])
     is_merged = node.output.shape == (repeated[0], heads, *repeated[3:])
-    return (source, is_transposed) if is_merged and isinstance(heads, int) and heads else None
+    if not is_merged or not isinstance(heads, int) or not heads:
+        return None
+    return _SharedHeads(source, is_transposed)
 
 
 @RULES.on("MatMul")
@@ -84,10 +91,12 @@ def fold_gqa_repeat(rewriter: Rewriter, node: Node) -> Value | None:
     has_heads = {value.rank for value in node.operands} == {4}
     if not has_heads or not (values := _find_repeated_heads(node.operands[1])):
         return None
-    probabilities, kv_heads, heads = node.operands[0], values[0].shape[1], node.operands[1].shape[1]
+    probabilities = node.operands[0]
+    kv_heads, heads = values.source.shape[1], node.operands[1].shape[1]
     score_nodes = _score_nodes(probabilities)
 
     def split_heads(value: Value) -> Value:
+        """Reshape [heads] to [kv_heads][group]."""
         if value.rank < 3:
             return value
         if value.shape[-3] not in (1, heads):
@@ -102,6 +111,7 @@ def fold_gqa_repeat(rewriter: Rewriter, node: Node) -> Value | None:
 
     @functools.cache
     def regroup(value: Value) -> Value:
+        """Rebuild the scores or probabilities with their heads split, back to the first MatMul."""
         producer = value.producer
         if producer in score_nodes and producer:
             inputs = (operand and regroup(operand) for operand in producer.inputs)
@@ -115,7 +125,7 @@ def fold_gqa_repeat(rewriter: Rewriter, node: Node) -> Value | None:
         if (
             producer
             and keys
-            and (keys[0].shape[1], value.shape[1], value.rank) == (kv_heads, heads, 4)
+            and (keys.source.shape[1], value.shape[1], value.rank) == (kv_heads, heads, 4)
         ):
             return matmul(split_heads(producer.operands[0]), *keys)
         return split_heads(value)

@@ -1,4 +1,7 @@
-"""Update the KV cache in place: replace `present = Concat(past, new)` by an append."""
+"""Update the KV cache in place: replace `present = Concat(past, new)` by an append.
+
+The buffers themselves are allocated and grown by `runtime/kv_cache.py`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -13,7 +16,7 @@ from emery.passes.simplification.constant_folding import fold_known
 
 
 class KVCache(NamedTuple):
-    """The layout of an input that is appended to in place."""
+    """The layout of a KV cache: a state input that is appended to in place."""
 
     axis: int
     length: Size  # The positions along the axis that are filled after the call.
@@ -30,7 +33,7 @@ def update_kv_caches_in_place(
     """
     rewrite(graph, [fold_known])  # A node that reads only the past's shape must not count as a use.
     users, inputs = graph.users(), {value.name: value for value in graph.inputs}
-    capacities: dict[Size, str] = {}
+    capacities: dict[Size, str] = {}  # Caches of equal length share a symbol for their capacity.
     caches: dict[str, KVCache] = {}
     concats: dict[Node, KVCache] = {}
     output_counts = Counter(graph.outputs.values())
@@ -49,7 +52,8 @@ def update_kv_caches_in_place(
     def append(rewriter: Rewriter, node: Node) -> Value | None:
         if node not in concats:
             return None
-        (past, *parts), (axis, length, capacity) = node.operands, concats[node]
+        past, *parts = node.operands
+        axis, length, capacity = concats[node]
         span: list[Size] = [past.shape[axis], length]
         past.shape = shape_with_size(past, axis, dim.symbol(capacity))
         return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, buffer_axis=axis)

@@ -13,6 +13,7 @@ from emery.ir.rewrite import Rewriter, Rules
 
 RULES = Rules()
 
+# These bound each search back from a node, so that loading stays linear in the graph's size.
 _MAX_MASK_VIEWS = 40
 _MAX_SCORE_DEPTH = 6
 
@@ -35,7 +36,10 @@ def _is_mask_view(node: Node) -> bool:
 
 
 def _count_mask_nodes(mask: Value) -> int | None:
-    """How many elementwise nodes compute the mask from vectors, or None unless a few do."""
+    """Count the elementwise nodes that compute the mask from row and column vectors.
+
+    Returns None if it is computed in another way, or by too many nodes.
+    """
     worklist, count, views = [mask], 0, 0
     while worklist:
         value = worklist.pop()

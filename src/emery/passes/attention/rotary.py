@@ -34,6 +34,7 @@ def fuse_rope(rewriter: Rewriter, node: Node) -> Value | None:
     found = match(_ROPE, node.output)
     if not found or not (source := found["first"].producer):
         return None
+    # Mul is commutative, so the match may have bound x to "cosines" and the cosines to "x".
     x, sines = source.operands[0], found["sines"]
     if (
         x not in (found["x"], found["cosines"])
@@ -56,5 +57,5 @@ def fuse_rope(rewriter: Rewriter, node: Node) -> Value | None:
         table.slice(-1, start, start + size).reshape(*outer, 2, half) for start in (0, size)
     )
     halves = Term(rewriter, x).reshape(*x.shape[:-1], 2, half)
-    swapped = halves.op("Slice", [1], [-3], [-2], [-1])
+    swapped = halves.op("Slice", [1], [-3], [-2], [-1])  # halves[..., ::-1, :]
     return (halves * cos + swapped * signed_sin).reshape(*x.shape).value

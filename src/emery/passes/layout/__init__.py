@@ -1,1 +1,1 @@
-"""Passes that choose the memory layout and hoist operators above views."""
+"""Passes that convert the layout to NHWC and hoist operators above views."""

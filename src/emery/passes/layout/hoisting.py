@@ -35,6 +35,7 @@ def _constant_before_reshape(
     if constant.size == 1:
         return constant.reshape(())
     first = next(axis for axis, size in enumerate(constant.shape) if size != 1)
+    # The constant repeats with the period of these axes, which the source's last axes must share.
     period = result[first - constant.ndim :]
     if not constant.size or not all(isinstance(size, int) for size in period):
         return None
@@ -66,9 +67,8 @@ def hoist_above_reshape(rewriter: Rewriter, node: Node) -> Value | None:
     hoisted = {reshaped: source}
     for value in node.operands:
         if value.array is not None:
-            if (
-                array := _constant_before_reshape(value.array, source.shape, reshaped.shape)
-            ) is None:
+            array = _constant_before_reshape(value.array, source.shape, reshaped.shape)
+            if array is None:
                 return None
             hoisted[value] = rewriter.constant(array)
     result = rewriter.op(

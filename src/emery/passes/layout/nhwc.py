@@ -149,6 +149,7 @@ def sink_through_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     reduced = rewriter.op(node.op.name, found.source, source_axes, **node.attributes)
     keepdims = node.attributes["keepdims"]
     remaining = [source for axis, source in enumerate(found.order) if keepdims or axis not in axes]
+    # Sorting twice renumbers the remaining axes from zero, in the same order.
     return rewriter.transpose(reduced, _inverse(_inverse(remaining)))
 
 
@@ -168,15 +169,16 @@ def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] 
 
     Axes of size 1 are left out.
     """
-    ends = [
+    # A group ends where the two shapes' cumulative products are equal.
+    old_ends, new_ends = (
         {dim.product(shape[: axis + 1]): axis for axis, size in enumerate(shape) if size != 1}
         for shape in (old, new)
-    ]
+    )
     if 0 in old or dim.product(old) != dim.product(new):
         return None
     common = [
         (-1, -1),
-        *((axis, ends[1][size]) for size, axis in ends[0].items() if size in ends[1]),
+        *((axis, new_ends[size]) for size, axis in old_ends.items() if size in new_ends),
     ]
     return [
         (
@@ -241,7 +243,8 @@ def decompose_group_norm_in_nhwc(rewriter: Rewriter, node: Node) -> Value | None
     grouped, scale, *bias = node.operands
     is_reshaped = grouped.producer and grouped.producer.op.name == "Reshape"
     x = grouped.producer.operands[0] if grouped.producer and is_reshaped else grouped
-    found, (batch, groups, _) = _match_transpose(x), grouped.shape
+    found = _match_transpose(x)
+    batch, groups, _ = grouped.shape
     if not found or found.order != (0, x.rank - 1, *range(1, x.rank - 1)) or x.shape[0] != batch:
         return None
     channels = x.shape[1]

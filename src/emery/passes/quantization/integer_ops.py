@@ -106,7 +106,8 @@ def lower_matmul_integer(rewriter: Rewriter, node: Node) -> Value | None:
         zero_point = zero_point.reshape()
     elif zero_point.value.rank == 1:  # One for each row.
         zero_point = zero_point.reshape(-1, 1)
-    k, centered = b.array.shape[-2], b.array.astype(I16) - weight_zero_points
+    k = b.array.shape[-2]
+    centered = b.array.astype(I16) - weight_zero_points
 
     def multiply(weights: np.ndarray) -> Term:
         return a_u8.op("LowPrecisionMatMul", rewriter.constant(weights))
@@ -127,15 +128,15 @@ def _matmul_of_activations(
         return None
     a_u8 = _to_u8(Term(rewriter, a))
     zero_point = _u8_zero_point(rewriter, a, a_zero_point).reshape()
-    b_i8, shift = (
+    b_i8, i8_zero_point = (
         _to_u8(x).op("FlipSignBit")
         for x in (Term(rewriter, b), _u8_zero_point(rewriter, b, b_zero_point))
     )
     accumulators = a_u8.op("Int8MatMul", b_i8, zero_point)
-    if shift.value.scalar == 0:
+    if i8_zero_point.value.scalar == 0:
         return accumulators.value
     row_sums = (a_u8.cast(I32) - zero_point.cast(I32)).op("ReduceSum", [-1])
-    return (accumulators - row_sums * shift.cast(I32)).value
+    return (accumulators - row_sums * i8_zero_point.cast(I32)).value
 
 
 @RULES.on("ConvInteger")
@@ -154,7 +155,8 @@ def lower_conv_integer(rewriter: Rewriter, node: Node) -> Value | None:
     centered = w.array.astype(I16) - weight_zero_points.reshape(-1, *[1] * (x.rank - 1))
     x_u8 = _to_u8(Term(rewriter, x))
     zero_point = _u8_zero_point(rewriter, x, x_zero_point).reshape()
-    (out_channels, in_channels, *kernel_shape), groups = centered.shape, node.attributes["group"]
+    out_channels, in_channels, *kernel_shape = centered.shape
+    groups = node.attributes["group"]
     is_depthwise = (
         in_channels == 1 and out_channels == groups > 1 and centered[0].size <= _MAX_DEPTHWISE_TAPS
     )

@@ -74,8 +74,8 @@ def convert_to_bf16(graph: Graph, kept_in_f32: Container[Node]) -> None:
 
     # The rewrite replaces values as it goes, so these are identified by their consumers.
     bf16_only_consumers = {node for node in chosen if needs_only_bf16(node.operands[0])}
-    rounded: dict[Value, Value] = {}
-    residuals: dict[Value, Value] = {}
+    rounded: dict[Value, Value] = {}  # Each f32 operand's bf16 form.
+    residuals: dict[Value, Value] = {}  # Those of `rounded` that later Adds read in bf16 too.
 
     def convert(rewriter: Rewriter, node: Node) -> Value | None:
         x = node.operands[0]
@@ -105,6 +105,7 @@ def convert_to_int8(graph: Graph) -> None:
     Weights become symmetric i8 with a scale for each output channel. Activations become u8, with
     scales that are computed at run time.
     """
+    # The u8 values, scale and zero point of each activation, by whether they are per image.
     quantized: dict[tuple[Value, bool], tuple[Term, Term, Term]] = {}
 
     def convert(rewriter: Rewriter, node: Node) -> Value | None:
@@ -137,7 +138,7 @@ def convert_to_int8(graph: Graph) -> None:
 
 
 def _is_wide_and_pointwise(conv: Node, weights: np.ndarray) -> bool:
-    """Whether a scale per pixel is valid (a 1x1 convolution) and has the work to pay for it."""
+    """Whether the convolution is 1x1, which allows a scale per pixel, and wide enough to gain."""
     pads, strides = (conv.attributes[name] or () for name in ("pads", "strides"))
     is_pointwise = not any(pads) and {*strides, *weights.shape[2:]} == {1}
     return is_pointwise and weights.size >= tuning.MIN_WEIGHTS_FOR_PER_PIXEL_SCALE
@@ -145,10 +146,8 @@ def _is_wide_and_pointwise(conv: Node, weights: np.ndarray) -> bool:
 
 def _min_max(x: Term, batch_dims: int) -> tuple[Term, Term]:
     """The minimum and maximum, extended to include zero, over the axes after `batch_dims`."""
-    min_max, shape = (
-        x.op("MinMax", batch_dims=batch_dims),
-        (*x.shape[:batch_dims], *[1] * (x.value.rank - batch_dims)),
-    )
+    min_max = x.op("MinMax", batch_dims=batch_dims)
+    shape = (*x.shape[:batch_dims], *[1] * (x.value.rank - batch_dims))
     return min_max.select(0, -1).reshape(*shape), min_max.select(1, -1).reshape(*shape)
 
 
@@ -165,7 +164,8 @@ def _quantize_per_image(x: Term) -> tuple[Term, Term, Term]:
 
     A convolution's padding holds the zero point, which is therefore the same for all images.
     """
-    (low, high), is_signed = _min_max(x, 1), not _is_never_negative(x.value)
+    low, high = _min_max(x, 1)
+    is_signed = not _is_never_negative(x.value)
     scale = high.op("Max", -low).op("Max", _MIN_RANGE) / (127 if is_signed else 255)
     zero_point = Term(x.build, x.build.constant(128 * is_signed, F32))
     return round_and_saturate(x * (1 / scale), zero_point, U8), scale, zero_point

@@ -15,8 +15,9 @@ from emery.passes.quantization.qparams import find_quantized, find_quantized_wei
 
 RULES = Rules()
 
+# The bias and the sum of K products may each take half of an i32 accumulator's range.
 _MAX_BIAS = 2**30
-_MAX_K = 2**30 // 255**2  # With a bias, a larger K could overflow the i32 accumulators.
+_MAX_K = 2**30 // 255**2
 
 
 @RULES.on("Conv", "MatMul")
@@ -27,7 +28,8 @@ def dequantized_to_integer_op(rewriter: Rewriter, node: Node) -> Value | None:
     """
     if node.operands[1].rank < 2:
         return None
-    is_conv, weights = node.op.name == "Conv", find_quantized_weights(node.operands[1])
+    is_conv = node.op.name == "Conv"
+    weights = find_quantized_weights(node.operands[1])
     per_channel = (
         weights
         and weights.quantized.dtype in INT8_TYPES
@@ -48,7 +50,7 @@ def dequantized_to_integer_op(rewriter: Rewriter, node: Node) -> Value | None:
 
 @RULES.on("Add")
 def quantize_bias(rewriter: Rewriter, node: Node) -> Value | None:
-    """Add a bias that was quantized with the accumulators' own scale to them, which is exact.
+    """Move a bias into the i32 accumulators, if it is a whole multiple of their scale.
 
     Cast(accumulators) * scale + bias -> Cast(accumulators + bias / scale) * scale
     """
@@ -58,7 +60,8 @@ def quantize_bias(rewriter: Rewriter, node: Node) -> Value | None:
         mul = scaled.producer
         if bias.array is None or not mul or mul.op.name != "Mul":
             continue
-        (floats, scale), cast = mul.operands, mul.operands[0].producer
+        floats, scale = mul.operands
+        cast = floats.producer
         if (
             scale.array is None
             or not cast
@@ -77,7 +80,7 @@ def quantize_bias(rewriter: Rewriter, node: Node) -> Value | None:
             quantized_bias = bias.array.astype(F64) / scale.array
         rounded = np.rint(quantized_bias)
         is_in_range = (np.abs(quantized_bias) < _MAX_BIAS).all()
-        if is_in_range and np.allclose(quantized_bias, rounded, 1e-6, 1e-6):
+        if is_in_range and np.allclose(quantized_bias, rounded, rtol=1e-6, atol=1e-6):
             biased = Term(rewriter, accumulators) + rewriter.constant(rounded, I32)
             return (biased.cast(F32) * scale).value
     return None

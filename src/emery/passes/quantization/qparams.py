@@ -12,7 +12,7 @@ from emery.ops.movement import permutation
 
 # These only select among their first input's elements, so they commute with dequantization.
 _SELECTING_OPERATORS = ("MaxPool", "Gather", "Tile")
-_MAX_DEPTH = 6
+_MAX_DEPTH = 6  # The nodes that a search looks back through.
 
 
 class QuantizedTensor(NamedTuple):
@@ -80,6 +80,7 @@ def find_quantized(
     if name == "DequantizeLinear":
         return qparams_of(node, node.operands[0])
     if name == "Concat":
+        # Each part must be dequantized directly, so that the search does not fan out.
         parts = [find_quantized(rewriter, part, min(depth, 1) - 1) for part in node.operands]
         if not parts[0] or not all(part and part.has_same_qparams(parts[0]) for part in parts):
             return None

@@ -1,6 +1,7 @@
-"""Lower QuantizeLinear and DequantizeLinear to cheap elementwise operators.
+"""Requantization: lower QuantizeLinear and DequantizeLinear to cheap elementwise operators.
 
-Fusion then makes the requantization after an integer GEMM or convolution part of its epilogue.
+After an integer GEMM or convolution, the i32 accumulators are scaled, rounded and saturated to the
+next layer's int8. Here the scales of that chain are merged, and fusion then makes it the epilogue.
 """
 
 from collections.abc import Sequence
@@ -18,8 +19,8 @@ from emery.ops.terms import Term
 _MAGIC_BITS = int(F32.type(ROUNDING_MAGIC).view(I32))
 # Beyond any quantized value, yet small enough for ROUNDING_MAGIC to work.
 _MAX_ROUNDED = 2.0**20
-_MAX_FOLD_DEPTH = 4
-_MAX_INVERSE_SCALE = 1e37
+_MAX_FOLD_DEPTH = 4  # The nodes that an inverse scale is folded back through.
+_MAX_INVERSE_SCALE = 1e37  # Both it and its reciprocal are normal f32 numbers.
 
 
 def _has_kernel(node: Node, floats: Value, quantized: Value) -> bool:
@@ -132,7 +133,8 @@ def lower_fake_quantize(rewriter: Rewriter, node: Node) -> Value | None:
 
     DequantizeLinear(QuantizeLinear(x)) -> Round(Clip(x / scale)) * scale
     """
-    quantized, producer = node.operands[0], node.operands[0].producer
+    quantized = node.operands[0]
+    producer = quantized.producer
     if not producer or not _is_lowerable_quantize(producer):
         return None
     quantize_scale, zero_point = _qparams(rewriter, producer)
@@ -164,7 +166,6 @@ def lower_dequantize(rewriter: Rewriter, node: Node) -> Value | None:
 
 def lower_qdq(graph: Graph, cleanup_rules: Sequence[Rule]) -> None:
     """Lower the graph's DequantizeLinear and then its QuantizeLinear nodes, with cleanup rules."""
-    # Of two results that are added, one must go through memory, and is smallest if quantized.
     users = graph.users()
 
     def is_fake_quantized(x: Value) -> bool:
@@ -178,6 +179,7 @@ def lower_qdq(graph: Graph, cleanup_rules: Sequence[Rule]) -> None:
             quantized and _is_lowerable_quantize(quantized.producer) and len(users[quantized]) == 1
         )
 
+    # Of two results that are added, one must go through memory, and is smallest if quantized.
     materialized = {
         node.operands[0]
         for node in graph.nodes

@@ -79,8 +79,10 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
         return None
     if not (size := _block_size(weights)):
         return None
-    (k, n), bits = weights.quantized.shape, max(bit_width(weights.quantized.dtype), 4)
-    offset = 2 ** (bits - 1) if integer_range(weights.quantized.dtype)[0] else 0
+    k, n = weights.quantized.shape
+    bits = max(bit_width(weights.quantized.dtype), 4)
+    is_signed = integer_range(weights.quantized.dtype)[0] < 0
+    offset = 2 ** (bits - 1) if is_signed else 0
     scale_rows = np.arange(0, k, size) // (weights.block_size or k)
     quantized, zero_points = (
         (x.astype(I16) + offset).astype(U8) for x in (weights.quantized, weights.zero_point)
@@ -96,15 +98,14 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
 
 def _block_size(weights: QuantizedWeights) -> int | None:
     """Choose a block size along K that the kernels support and that has one scale per block."""
-    (k, n), size = weights.quantized.shape, weights.block_size
+    k, n = weights.quantized.shape
     if weights.qparams_along(1):
+        # Any size will do. If none divides K, the last block is padded.
         return next((size for size in _BLOCK_SIZES if k % size == 0), 32)
-    is_blocked_along_k = size and weights.scale.shape == (-(-k // size), n)
-    return (
-        next((part for part in _BLOCK_SIZES if size % part == 0), None)
-        if is_blocked_along_k
-        else None
-    )
+    given = weights.block_size
+    if not given or weights.scale.shape != (-(-k // given), n):  # Not blocked along K.
+        return None
+    return next((size for size in _BLOCK_SIZES if given % size == 0), None)
 
 
 @RULES.on("Gather")
@@ -118,7 +119,8 @@ def gather_before_widening(rewriter: Rewriter, node: Node) -> Value | None:
     widening = node.operands[0].producer
     if not widening or not _widens_weights(widening) or node.operands[1].array is not None:
         return None
-    (table, *rest), axis = widening.operands, node.attributes["axis"] % widening.output.rank
+    table, *rest = widening.operands
+    axis = node.attributes["axis"] % widening.output.rank
 
     def gather(value: Value) -> Value:
         return rewriter.op("Gather", value, node.operands[1], axis=axis)

@@ -15,5 +15,6 @@ def inline_constants(graph: Graph) -> None:
             for outer, inner in pairs:
                 inner.known = outer.known if outer.is_constant else None
             body.inputs[-count:] = [inner for outer, inner in pairs if not outer.is_constant]
-        node.inputs[-count:] = varying = [value for value in captures if not value.is_constant]
+        varying = [value for value in captures if not value.is_constant]
+        node.inputs[-count:] = varying
         node.attributes["captures"] = len(varying)

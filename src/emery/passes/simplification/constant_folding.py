@@ -6,7 +6,8 @@ from emery.ir.rewrite import Rewriter
 
 # A constant that would grow past this is cheaper to compute on each run than to store.
 MAX_FOLDED_BYTES = 2**28
-_MAX_ELEMENTS_PER_BYTE = 8
+# Unpacking yields at most this many elements for each one read: the bits of a byte.
+_MAX_UNPACKING_RATIO = 8
 
 
 def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
@@ -33,7 +34,7 @@ def _grows_too_much(node: Node) -> bool:
     written = sum(value.size for value in node.outputs)
     if not isinstance(written, int):
         return True
-    return written > _MAX_ELEMENTS_PER_BYTE * read and (
+    return written > _MAX_UNPACKING_RATIO * read and (
         written * node.output.dtype.itemsize > MAX_FOLDED_BYTES
     )
 

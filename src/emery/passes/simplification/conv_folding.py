@@ -40,6 +40,7 @@ def fold_scale_and_shift(rewriter: Rewriter, node: Node) -> Value | None:
         if vector is None or weights.array is None:
             continue
         bias = optional_bias[0].array if optional_bias else np.zeros_like(vector)
+        # The cost is the bytes read and written: the weights if they are scaled, and three vectors.
         cost = 2 * weights.array.nbytes if node.op.name == "Mul" else 0
         if bias is None or not rewriter.graph.folding_budget.try_spend(cost + 3 * bias.nbytes):
             continue
@@ -68,6 +69,7 @@ def fold_padding(rewriter: Rewriter, node: Node) -> Value | None:
     amounts = pad_amounts(x, pad.operands[1], pad.optional_input(3))
     if amounts and order:
         amounts = [amounts[axis] for axis in order]
+    # A Conv pads with zero, and a LowPrecisionConv with its optional third input.
     conv_fill = rest[1].scalar if node.op.name == "LowPrecisionConv" and rest[1:] else 0
     if conv_fill is None or conv_fill != (fill.scalar if fill else 0):
         return None

@@ -144,20 +144,17 @@ def decompose_padding(rewriter: Rewriter, node: Node) -> Value | None:
         return None
     x = Term(rewriter, node.operands[0])
     for axis, (before, after) in enumerate(amounts):
-        size = x.shape[axis]
-        sides = [
-            [
-                x.op(
-                    "Gather",
-                    _source_positions(arange(rewriter, n) + rewriter.size(first), size, mode),
-                    axis=axis,
-                )
-            ]
-            * (n != 0)
-            for first, n in ((-before, before), (size, after))
-        ]
-        x = x.op_on("Concat", *sides[0], x, *sides[1], axis=axis)
+        head = _gather_padding(x, axis, -before, before, mode)
+        tail = _gather_padding(x, axis, x.shape[axis], after, mode)
+        x = x.op_on("Concat", *head, x, *tail, axis=axis)
     return x.value
+
+
+def _gather_padding(x: Term, axis: int, start: Size, count: Size, mode: str) -> list[Term]:
+    """Gather `count` positions of padding from `start` on. The list is empty if there are none."""
+    positions = arange(x.build, count) + x.build.size(start)
+    padding = x.op("Gather", _source_positions(positions, x.shape[axis], mode), axis=axis)
+    return [padding] if count != 0 else []
 
 
 def _source_positions(positions: Term, size: Size, mode: str) -> Term:
@@ -170,7 +167,8 @@ def _source_positions(positions: Term, size: Size, mode: str) -> Term:
     return within if mode == "wrap" else within.op("Min", within.op_on("Sub", period, within))
 
 
+# Quantization is lowered before the other decompositions run, and needs to see a Gemm's MatMul.
 decompose_gemm = on("Gemm")(decompose)
 
-# The operators that run on the kernels of their parts.
+# The operators that run on the kernels of their parts. `requantization` lowers the last two.
 DECOMPOSED_OPERATORS = (*_DECOMPOSITIONS, "QuantizeLinear", "DequantizeLinear")

@@ -20,7 +20,7 @@ def promote_to_f32(graph: Graph) -> None:
         v.dtype in HALF_FLOATS for node in graph.nodes for v in (*node.operands, *node.outputs)
     ):
         return
-    unrounded: dict[Value, Value] = {}
+    unrounded: dict[Value, Value] = {}  # Each rounded result's f32 form.
 
     def promote_node(rewriter: Rewriter, node: Node) -> list[Value] | None:
         half_inputs = [value for value in node.operands if value.dtype in HALF_FLOATS]
@@ -29,12 +29,14 @@ def promote_to_f32(graph: Graph) -> None:
         only_moves_data = Trait.VIEW in node.op.traits or node.op.name in _DATA_MOVEMENT
         if only_moves_data and not any(value in unrounded for value in half_inputs):
             return None
-        stays_half = any(value.dtype in HALF_FLOATS for value in node.outputs)
+        # A node with no half-float result, such as a comparison, must see the rounded inputs.
+        skips_rounding = any(value.dtype in HALF_FLOATS for value in node.outputs)
         if node.op.name == "AppendInPlace":
             # The buffer holds rounded values as f32, or all of it would be converted in each call.
-            node.operands[0].dtype, stays_half = F32, False
+            node.operands[0].dtype = F32
+            skips_rounding = False
         promoted = {
-            v: (stays_half and unrounded.get(v)) or rewriter.cast(v, F32) for v in half_inputs
+            v: (skips_rounding and unrounded.get(v)) or rewriter.cast(v, F32) for v in half_inputs
         }
         inputs = [value and promoted.get(value, value) for value in node.inputs]
         results = rewriter.node(node.op.name, inputs, node.attributes).outputs

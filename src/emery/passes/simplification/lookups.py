@@ -11,7 +11,7 @@ from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.terms import Term
 
 RULES = Rules()
-LATE_RULES = Rules()
+LATE_RULES = Rules()  # These run in the pass after that of `RULES`. See `pipeline`.
 
 _IS_CLASS = call("Equal", "ids", "classes")
 _ONE_HOT_MATMULS = (

@@ -57,7 +57,7 @@ class HistoryBuffer(NamedTuple):
 
 
 class StreamBuilder(GraphBuilder):
-    """Builds the graph of one call. No name in the model may start with `prefix`."""
+    """Builds the graph of one call. The inputs that it adds are named `prefix` plus a number."""
 
     def __init__(self, graph: Graph, counter: FrameCounter, prefix: str) -> None:
         super().__init__(graph)
@@ -99,15 +99,18 @@ class StreamBuilder(GraphBuilder):
         counter, order = self.counter, _memory_order(tensor)
         done = counter.frames_before(tensor.schedule)
         reached = counter.frames_after(tensor.schedule)
-        first = dim.minimum(start, done)
-        held, skipped = done - first, dim.minimum(start, reached) - first
+        first = dim.minimum(start, done)  # The index in the signal of the buffer's first frame.
+        held = done - first
+        skipped = dim.minimum(start, reached) - first  # The offset of the read in the buffer.
         needed = dim.maximum(reached - first, skipped + counter.expand(count))
-        sizes = held, needed, dim.minimum(next_start, reached) - first
+        dropped = dim.minimum(next_start, reached) - first
         parts = [self.transpose(part, order) for part in tensor.parts or (tensor.value,)]
         axis, shape = order.index(tensor.axis), parts[0].shape
         length = dim.symbol(counter.name(needed))
         history = self._add_input(tensor.value.dtype, (length, *shape[:axis], *shape[axis + 1 :]))
-        self.histories.append(HistoryBuffer(history.name, *map(counter.name, sizes)))
+        self.histories.append(
+            HistoryBuffer(history.name, *map(counter.name, (held, needed, dropped)))
+        )
         span = [counter.as_symbol(held), length]
         appended = self.op("AppendInPlace", history, span, *parts, axis=axis, buffer_axis=0)
         frames = self.slice_frames(appended, axis, counter.as_symbol(skipped), count)
@@ -146,13 +149,14 @@ class StreamBuilder(GraphBuilder):
         for tensor in tensors:
             self.require_length(tensor, schedule.total)
         count = latest.count if latest else self.counter.count(schedule)
-        delayed = {tensor.value: tensor for tensor in tensors}
-        delayed = {value: self.delay(tensor, schedule, count) for value, tensor in delayed.items()}
+        distinct = {tensor.value: tensor for tensor in tensors}
+        delayed = {value: self.delay(tensor, schedule, count) for value, tensor in distinct.items()}
         return [delayed[tensor.value] for tensor in tensors]
 
     def require_length(self, tensor: StreamedTensor, total: Size) -> None:
         """Require a tensor to have `total` frames by the end of the signal."""
         own, other = (self.counter.steady_state(size) for size in (tensor.schedule.total, total))
+        # A mismatch that involves a constant is refused now. Any other is checked at the flush.
         if own != other and int in (type(own), type(other), type(own - other)):
             raise not_streamable(f"it combines {tensor.schedule.total} frames with {total}")
         self.require_at_flush(

@@ -10,7 +10,8 @@ def sizes_in(item: Graph | Node | Value) -> Iterator[Size]:
     """Yield the sizes in shapes, symbolic constants and requirements, including in bodies."""
     if isinstance(item, Value):
         yield from item.shape
-        yield from (item.sizes or ()) if item.array is None else ()
+        if item.array is None:
+            yield from item.sizes or ()
     elif isinstance(item, Node):
         yield from _sizes_in_all(*item.operands, *item.outputs, *item.bodies.values())
     else:

@@ -48,6 +48,7 @@ def to_streaming_graph(original: Graph, symbol: str) -> StreamingGraph:
     graph = Graph(original.operators, serial_numbers=original.serial_numbers)
     counter = FrameCounter(symbol)
     names = [*(value.name for value in original.inputs), *original.outputs]
+    # With a prefix as long as the model's longest name, the new inputs' names cannot collide.
     builder = StreamBuilder(graph, counter, prefix="_" * max(map(len, names)))
     replacements: dict[Value, StreamedTensor | Value] = {
         value: _stream_input(builder, value) for value in original.inputs
@@ -101,9 +102,8 @@ def _stream_input(builder: StreamBuilder, value: Value) -> StreamedTensor | Valu
             f"to be {counter.symbol} or a multiple of that"
         )
     count = rate * counter.count(FrameSchedule(counter.length, counter.length))
-    builder.graph.inputs.append(
-        chunk := Value(value.name, value.dtype, shape_with_size(value, axes[0], count))
-    )
+    chunk = Value(value.name, value.dtype, shape_with_size(value, axes[0], count))
+    builder.graph.inputs.append(chunk)
     return StreamedTensor(
         chunk, axes[0], FrameSchedule(rate * counter.length, rate * counter.length), count
     )

@@ -1,4 +1,4 @@
-"""The streaming rule of each operator. One that has none must treat each frame independently."""
+"""The streaming rules. An operator without one must treat each frame independently."""
 
 from emery.passes.streaming.rules import recurrent, shapes, slicing, windows  # noqa: F401  (importing a module registers its rules)
 from emery.passes.streaming.rules.per_frame import stream_per_frame

@@ -27,12 +27,11 @@ def rebuild_on_chunks(builder: StreamBuilder, context: RuleContext) -> list[Stre
     tensors = _align(builder, context.streamed)
     if len({tensor.outer for tensor in tensors}) > 1:
         raise not_streamable("its inputs' time axes are merged with different outer axes")
-    rest, first = iter(tensors), tensors[0]
-    first = replace(
-        first, parts=(), is_uniform=all(tensor.is_uniform for tensor in context.streamed)
-    )
+    is_uniform = all(tensor.is_uniform for tensor in context.streamed)
+    first = replace(tensors[0], parts=(), is_uniform=is_uniform)
+    aligned = iter(tensors)
     inputs = [
-        next(rest).value if isinstance(item, StreamedTensor) else item for item in context.inputs
+        next(aligned).value if isinstance(item, StreamedTensor) else item for item in context.inputs
     ]
     results = []
     for value in builder.node(context.node.op.name, inputs, context.node.attributes).outputs:

@@ -26,6 +26,7 @@ def _recurrence(builder: StreamBuilder, context: RuleContext) -> Results | None:
         return None
     if node.attributes["cell"].is_reverse:
         raise not_streamable(_BACKWARDS)
+    # The inputs are gates, weights, two initial states, and the optional `extra` and `lengths`.
     lengths = node.optional_input(5)
     if lengths and not _is_filled_with(lengths, node.operands[0].shape[0]):
         raise not_streamable("it takes the lengths of whole sequences")
@@ -67,6 +68,8 @@ def _cumulative(builder: StreamBuilder, context: RuleContext) -> Results | None:
 def _scan(builder: StreamBuilder, context: RuleContext) -> Results | None:
     """Stream a loop that reads one frame of each signal in each iteration, as a Scan does."""
     node, body = context.node, context.node.bodies["body"]
+    # The node's inputs are the trip count, the condition, the loop-carried values and the captures.
+    # The body's are the iteration number, and then the same loop-carried values and captures.
     trip_count, condition = node.operands[:2]
     carried = len(node.inputs) - 2 - node.attributes["captures"]
     if any(isinstance(item, StreamedTensor) for item in context.inputs[: 2 + carried]):
@@ -87,14 +90,15 @@ def _scan(builder: StreamBuilder, context: RuleContext) -> Results | None:
     if node.new_symbols or any(value.boxed for value in node.outputs):
         raise not_streamable("its carried values change size between iterations")
     tensors = builder.align(list(signals.values()))
-    builder.require_length(first := tensors[0], trip_count.sizes[0])
+    first = tensors[0]
+    builder.require_length(first, trip_count.sizes[0])
     for inner, tensor in zip(signals, tensors, strict=True):
         inner.shape = tensor.value.shape
     check_length_unused(builder, body)
     states = [builder.load_state(value) for value in context.values[2 : 2 + carried] if value]
-    rest = iter(tensors)
+    aligned = iter(tensors)
     captures = (
-        next(rest).value if isinstance(x, StreamedTensor) else x
+        next(aligned).value if isinstance(x, StreamedTensor) else x
         for x in context.inputs[2 + carried :]
     )
     types = [value.type for value in node.outputs[:carried]]

@@ -35,14 +35,15 @@ class RuleContext(NamedTuple):
 
 
 # A rule returns None to fall back on treating each frame independently.
-Rule = TypeVar("Rule", bound=Callable[[StreamBuilder, RuleContext], Results | None])
-RULES: dict[str, Callable[[StreamBuilder, RuleContext], Results | None]] = {}
+StreamingRule = Callable[[StreamBuilder, RuleContext], Results | None]
+_RuleT = TypeVar("_RuleT", bound=StreamingRule)
+RULES: dict[str, StreamingRule] = {}
 
 
-def streaming_rule(*names: str) -> Callable[[Rule], Rule]:
+def streaming_rule(*names: str) -> Callable[[_RuleT], _RuleT]:
     """Register a function as the streaming rule of the named operators."""
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: _RuleT) -> _RuleT:
         RULES.update(dict.fromkeys(names, rule))
         return rule
 

@@ -45,6 +45,7 @@ def _reshape(builder: StreamBuilder, context: RuleContext) -> list[StreamedTenso
         raise not_streamable(
             "it splits the signal into parts whose length is not known until it ends"
         )
+    # The ratio of the elements in a frame before and after. If frames do not divide, regroup them.
     old, new = _ratio(shape[tensor.axis + 1 :], result.shape[axis + 1 :])
     ready, total, count = [
         dim.exact_quotient(size * old, new) for size in (*tensor.schedule, tensor.count)
@@ -96,7 +97,8 @@ def _expand(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
     if isinstance(x, Value):
         if axis >= result.rank - x.rank and x.shape[axis - result.rank] != 1:
             raise not_streamable("it needs a signal of a fixed length")
-        count = builder.counter.count(schedule := _generated_schedule(builder, result.shape[axis]))
+        schedule = _generated_schedule(builder, result.shape[axis])
+        count = builder.counter.count(schedule)
         uniform = builder.op("Expand", x, [*shape_with_size(result, axis, count)])
         return [StreamedTensor(uniform, axis, schedule, count, is_uniform=True)]
     assert x
@@ -125,10 +127,12 @@ def _tile(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] 
 @streaming_rule("Range")
 def _range(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] | None:
     """Stream a Range over the frames' indices, as for a position embedding."""
-    (start, _, delta), result, counter = context.node.operands, context.node.output, builder.counter
+    start, _, delta = context.node.operands
+    result, counter = context.node.output, builder.counter
     if result.dtype not in INTEGERS or start.scalar is None or delta.scalar is None:
         return None
-    count = counter.count(schedule := _generated_schedule(builder, result.shape[0]))
+    schedule = _generated_schedule(builder, result.shape[0])
+    count = counter.count(schedule)
     done = builder.size(counter.as_symbol(counter.frames_before(schedule)))
     indices = builder.op("Add", builder.op("Range", 0, builder.size(count), 1), done)
     scaled = builder.op("Add", builder.op("Mul", indices, delta.scalar), start.scalar)

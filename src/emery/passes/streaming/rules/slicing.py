@@ -94,20 +94,22 @@ def _pad(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor] |
     amounts = pad_amounts(node.operands[0], node.operands[1], node.optional_input(3))
     if not tensor or not amounts:
         return None
-    (before, after), amounts[tensor.axis] = amounts[tensor.axis], (0, 0)
+    before, after = amounts[tensor.axis]
+    amounts[tensor.axis] = (0, 0)
     others = [amount[side] for side in (0, 1) for amount in amounts]
     if any(map(builder.counter.uses_length, others)):
         return None
-    dtype, fill_input = tensor.value.dtype, context.values[2] if len(context.values) > 2 else None
+    dtype = tensor.value.dtype
+    fill_input = context.values[2] if len(context.values) > 2 else None
     if any(side != 0 for side in others):
         tensor = _replace_value(
             tensor, builder.op("Pad", tensor.value, others, fill_input, mode=mode)
         )
     if before == after == 0:
         return [tensor]
-    builder.require_at_flush(
-        before, before := builder.static_size(before, "its start padding"), "the start paddings"
-    )
+    static_before = builder.static_size(before, "its start padding")
+    builder.require_at_flush(before, static_before, "the start paddings")
+    before = static_before
     if cropped := dim.maximum(-before, 0) + dim.maximum(-after, 0):
         remaining = require_unmerged(tensor).schedule.total - cropped
         tensor = _slice_time(builder, tensor, AxisSlice(max(-before, 0), 1, remaining))
@@ -144,12 +146,13 @@ def _pad_by_repeating(
         for count in (counter.frames_before, counter.frames_after)
     )
     length = counter.as_symbol(counter.frames_after(tensor.schedule) - start)
-    buffered, step = builder.read_history(tensor, start, length, next_start), -reflects
+    buffered = builder.read_history(tensor, start, length, next_start)
+    step = -1 if reflects else 0  # A step of zero repeats the edge frame.
     offset = counter.as_symbol(counter.frames_before(schedule) - start)
     middle = builder.slice_frames(buffered, axis, offset, counter.count(schedule))
 
-    def source(origin: Size) -> FrameSource:
-        return lambda _, count: builder.slice_frames(buffered, axis, origin, count, step)
+    def source(position: Size) -> FrameSource:
+        return lambda _, count: builder.slice_frames(buffered, axis, position, count, step)
 
     head, tail = source(first - 1), source(length - 1 - reflects)
     return builder.extend(tensor.with_value(middle, schedule), before, head, after, tail)

@@ -67,6 +67,7 @@ def _window(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
     def slide(
         x: StreamedTensor, fill: Value, overhang_fill: Value, window_attributes: dict[str, Any]
     ) -> StreamedTensor:
+        """Pad `x` along time, buffer it, and apply the operator to the complete windows."""
         fills = (v if v.array is None else v.array.tobytes() for v in (fill, overhang_fill))
         key = x, before, after, overhang, extent, stride, window.output_shape[spatial_axis], *fills
         if key not in builder.window_cache:
@@ -80,8 +81,8 @@ def _window(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
         )
 
     dtype = tensor.value.dtype
-    zero = builder.constant(lowest(dtype) if name == "MaxPool" else 0, dtype)
-    fill = (name == "ConvInteger" and node.optional_input(2) and context.values[2]) or zero
+    neutral = builder.constant(lowest(dtype) if name == "MaxPool" else 0, dtype)
+    fill = (name == "ConvInteger" and node.optional_input(2) and context.values[2]) or neutral
     result = slide(require_unmerged(tensor), fill, fill, attributes)
     counts_padding = attributes.get("count_include_pad") or before == after == 0
     if name != "AveragePool" or (counts_padding and overhang == 0):
@@ -97,7 +98,7 @@ def _window(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
         }.items()
     }
     ones = tensor.with_value(builder.full(1, dtype, shape))
-    fractions = slide(ones, builder.constant(bool(counts_padding), dtype), zero, one_axis)
+    fractions = slide(ones, builder.constant(bool(counts_padding), dtype), neutral, one_axis)
     return [result.with_value(builder.op("Div", result.value, fractions.value))]
 
 
