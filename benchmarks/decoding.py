@@ -123,10 +123,9 @@ def measure_decoding(name: str, threads: int, rounds: int) -> Decoding:
 def _bytes_per_token(model: emery.Model) -> int:
     """Return what one decode step reads: the GEMM weights, and the KV cache at its mean length."""
     pasts = (item.shape for item in model.inputs if item.name.startswith("past"))
-    cached = sum(4 * heads * size for _, heads, _, size in pasts) * (
-        PROMPT_TOKENS + DECODED_TOKENS // 2
-    )
-    return cached + inspection.gemm_weight_bytes(model)
+    bytes_per_position = sum(4 * heads * size for _, heads, _, size in pasts)  # In f32.
+    mean_length = PROMPT_TOKENS + DECODED_TOKENS // 2
+    return bytes_per_position * mean_length + inspection.gemm_weight_bytes(model)
 
 
 def measure_bandwidth(threads: int, rounds: int) -> float:

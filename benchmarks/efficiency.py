@@ -48,19 +48,18 @@ def measure_throughput(case: str, threads: int, rounds: int) -> Throughput:
     model, feeds = _load_case(case, threads)
     flops = sum(step.flops for step in model.profile(feeds, 0).steps)
     runner = {case: lambda: list(model.run(feeds).values())}
+    measure_peak_afresh = measure_peak.__wrapped__  # Bypass its cache.
     rates, peaks = [], []
     for _ in range(rounds):
         rates.append(flops / median_milliseconds(runner, 1)[case] / 1e6)
-        peaks.append(measure_peak.__wrapped__(current_target(), threads).flops_per_second / 1e9)
+        peaks.append(measure_peak_afresh(current_target(), threads).flops_per_second / 1e9)
     return Throughput(statistics.median(rates), statistics.median(peaks))
 
 
 def time_growth(engine: str, case: str, threads: int, rounds: int) -> float:
     """Return the time for ten times the input, divided by the case's usual time."""
-    path, feeds_by_size = (
-        model_path(CASES[case].model),
-        {"1": CASES[case].feeds, "10": TENFOLD_INPUTS[case][1]},
-    )
+    path = model_path(CASES[case].model)
+    feeds_by_size = {"1": CASES[case].feeds, "10": TENFOLD_INPUTS[case][1]}
     runners = {
         size: ENGINES[engine](path, feeds(), threads) for size, feeds in feeds_by_size.items()
     }

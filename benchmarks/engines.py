@@ -1,6 +1,6 @@
 """One interface to all engines: (path, feeds, threads) gives a function that runs the model.
 
-The engines are imported inside the functions, since the start-up measurement includes that.
+The engines are imported inside the functions, so that the start-up times include the imports.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Reference outputs in f64, for models that amplify rounding until onnxruntime is off too."""
+"""Reference outputs in f64, for models whose rounding errors make onnxruntime a poor reference."""
 
 from pathlib import Path
 

@@ -14,10 +14,10 @@ from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds, relative_error
 from benchmarks.wavenet import wavenet
 
-CHUNK = 160
+CHUNK = 160  # Samples: 10 ms at 16 kHz.
 _CHECKED_CHUNKS = 50
-# Channels, stacks, and layers in a stack.
-STACKS = {"small": (16, 1, 8), "medium": (32, 2, 10), "large": (128, 3, 10)}
+# The arguments of `wavenet` for each network: channels, stacks, and layers in a stack.
+NETWORKS = {"small": (16, 1, 8), "medium": (32, 2, 10), "large": (128, 3, 10)}
 
 Push = Callable[[np.ndarray], np.ndarray]
 
@@ -47,7 +47,7 @@ def measure_pushes(name: str, threads: int, rounds: int) -> PushMeasurement:
     audio = np.random.default_rng(0).standard_normal((1, 1, CHUNK * _CHECKED_CHUNKS), np.float32)
     chunks = [np.ascontiguousarray(chunk) for chunk in np.split(audio, _CHECKED_CHUNKS, 2)]
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(wavenet(*STACKS[name]), path := Path(folder, "wavenet.onnx"))
+        onnx.save(wavenet(*NETWORKS[name]), path := Path(folder, "wavenet.onnx"))
         (whole,) = ENGINES["onnxruntime"](path, {"audio": audio}, 1)()
         engines = {"emery": (_emery(path, threads), 0), "tract": _tract(path)}
     errors = {}

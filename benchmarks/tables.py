@@ -135,7 +135,7 @@ def report_quantize(thread_counts: list[int], rounds: int) -> None:
 
 
 def report_peak(cases: list[str], thread_counts: list[int], rounds: int) -> None:
-    _print_header("AVX2 forced", "threads", "GFLOP/s", "peak", "share")
+    _print_header("AVX2 forced", "threads", "GFLOP/s", "peak", "fraction")
     with mock.patch.dict(os.environ, EMERY_TARGET="avx2"):
         for name, threads in itertools.product(cases, thread_counts):
             rate, peak = efficiency.measure_throughput(name, threads, rounds)
@@ -171,7 +171,7 @@ def report_startup(cases: list[str], threads: int, rounds: int) -> None:
 
 
 def report_overhead(rounds: int) -> None:
-    _print_header("one call of Menoh's MLP", "µs", "share of onnxruntime's")
+    _print_header("one call of Menoh's MLP", "µs", "fraction of onnxruntime's")
     times = measure_overhead(rounds)
     for name, microseconds in times.items():
         _print_row(name, f"{microseconds:.2f}", f"{microseconds / next(iter(times.values())):.2f}")
@@ -180,29 +180,39 @@ def report_overhead(rounds: int) -> None:
 def report_streams(thread_counts: list[int], rounds: int) -> bool:
     """Print the streaming table, and return whether all outputs are correct."""
     _print_header(
-        "a push of 10 ms", "threads", "emery, ms", "tract, ms", "ratio", "error", "tract's error"
+        "channels, layers", "threads", "emery, ms", "tract, ms", "ratio", "error", "tract's error"
     )
     all_correct = True
-    for name, threads in itertools.product(streaming.STACKS, thread_counts):
+    for name, threads in itertools.product(streaming.NETWORKS, thread_counts):
         times, errors = streaming.measure_pushes(name, threads, rounds)
         all_correct &= errors["emery"] <= TOLERANCE
         cells = [f"{ms:.3g}" for ms in times.values()] + [f"{times['tract'] / times['emery']:.2f}"]
-        _print_row(name, threads, *cells, *(f"{error:.1e}" for error in errors.values()))
+        channels, stacks, depth = streaming.NETWORKS[name]
+        _print_row(
+            f"{channels}, {stacks * depth}",
+            threads,
+            *cells,
+            *(f"{error:.1e}" for error in errors.values()),
+        )
     return all_correct
 
 
 def report_decoding(thread_counts: list[int], rounds: int) -> None:
-    engines = ("emery", "onnxruntime", "ratio")
-    columns = (f"{name}, {part}" for part in ("prefill", "tokens/s") for name in engines)
-    _print_header("decoder", "threads", *columns, "same tokens", "GB/s", "share of bandwidth")
+    columns = ("prefill, s", "onnxruntime", "ratio", "tokens/s", "onnxruntime", "ratio")
+    _print_header("decoder", "threads", *columns, "same tokens", "GB/s", "fraction of bandwidth")
     for name, threads in itertools.product(decoding.MODELS, thread_counts):
         prefill, decode, same, size = decoding.measure_decoding(name, threads, rounds // 3 + 1)
         rate, peak = size / decode[0], decoding.measure_bandwidth(threads, rounds)
         _print_row(
-            *(name, threads, *(f"{s:.2f} s" for s in prefill), f"{prefill[1] / prefill[0]:.2f}"),
-            *(*(f"{1 / s:.1f}" for s in decode), f"{decode[1] / decode[0]:.2f}"),
+            name,
+            threads,
+            *(f"{seconds:.2f}" for seconds in prefill),
+            f"{prefill[1] / prefill[0]:.2f}",
+            *(f"{1 / seconds:.1f}" for seconds in decode),
+            f"{decode[1] / decode[0]:.2f}",
             f"{same} of {decoding.DECODED_TOKENS}",
-            *(f"{rate / 1e9:.1f} of {peak / 1e9:.1f}", f"{rate / peak:.0%}"),
+            f"{rate / 1e9:.1f} of {peak / 1e9:.1f}",
+            f"{rate / peak:.0%}",
         )
 
 
@@ -218,7 +228,7 @@ def report_clients(rounds: int) -> None:
 
 
 def report_export(cases: list[str], rounds: int) -> None:
-    _print_header("exported", "library", "weights", "start to result", "onnxruntime", "share")
+    _print_header("exported", "library", "weights", "start to result", "onnxruntime", "fraction")
     for name in cases:
         library, weights, own, peer = exported.measure_export(name, rounds)
         sizes = f"{library / 1e3:.0f} kB", f"{weights / 1e6:.0f} MB"

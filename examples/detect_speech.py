@@ -34,7 +34,9 @@ for now, chunk in chunks(sys.argv[2]):
     window = np.concatenate([window[-CONTEXT:], chunk])
     probability = detector.run({"input": window[None], "sr": RATE})["output"].item()
     if probability > (START_THRESHOLD if start is None else END_THRESHOLD):
-        start, last_spoken = max(now - CHUNK / RATE, 0) if start is None else start, now
+        if start is None:
+            start = max(now - CHUNK / RATE, 0)
+        last_spoken = now
     elif start is not None and now - last_spoken > MIN_PAUSE_SECONDS:
         print(f"speech from {start:.2f} s to {last_spoken:.2f} s", flush=True)
         start = None

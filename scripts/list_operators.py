@@ -16,12 +16,11 @@ from emery.passes.simplification.decomposition import DECOMPOSED_OPERATORS
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
 NATIVE, MIXED, NUMPY, CONTROL = "Native", "Partly native", "NumPy", "Control flow"
-# Composite operators are native, except for these, which have a NumPy part. Each list of names
-# maps to its domain's prefix.
+# Composite operators are native, except for these, which have a NumPy part. By domain prefix.
 _WITH_NUMPY_PARTS = {
-    "ConvInteger QLinearConv TfIdfVectorizer BlackmanWindow HammingWindow HannWindow Range": "",
-    "CategoryMapper LabelEncoder OneHotEncoder SVMClassifier SVMRegressor": "ml:",
-    "CDist NhwcMaxPool QLinearConv GatherBlockQuantized GridSample": "microsoft:",
+    "": "ConvInteger QLinearConv TfIdfVectorizer BlackmanWindow HammingWindow HannWindow Range",
+    "ml:": "CategoryMapper LabelEncoder OneHotEncoder SVMClassifier SVMRegressor",
+    "microsoft:": "CDist NhwcMaxPool QLinearConv GatherBlockQuantized GridSample",
 }
 # Operators that a pass replaces with native ones.
 _REWRITTEN = ("Shape", "Size", "Sum", "Mean", "Dropout", "MatMulInteger")
@@ -51,7 +50,7 @@ def how_it_runs(name: str) -> str:
     op = OPERATORS.get(name)
     if op and Trait.CONTROL in op.traits and ":" not in name:
         return CONTROL
-    if any(name in (p + n for n in names.split()) for names, p in _WITH_NUMPY_PARTS.items()):
+    if any(name in (p + n for n in names.split()) for p, names in _WITH_NUMPY_PARTS.items()):
         return MIXED
     if name.startswith("Random"):
         return NUMPY

@@ -83,6 +83,7 @@ class InputCells:
     """
 
     def __init__(self, item: TensorInfo, has_rows: bool, image: ImageOptions) -> None:
+        # Released pickles hold these attributes' names.
         self._item, self._image, self._has_rows = item, image, has_rows
         self._axes = [size if isinstance(size, int) else None for size in item.shape or ()]
 
@@ -126,7 +127,7 @@ class InputCells:
         """
         if self._item.shape is None or (not self._has_rows and array.ndim == len(self._axes)):
             return array
-        wanted = [1, *self._axes[1:]][: len(self._axes)]
+        wanted = [1, *self._axes[1:]] if self._axes else []
         if None not in wanted and math.prod(filter(None, wanted)) == array.size:
             non_unit = [size for size in array.shape if size != 1]
             if len(non_unit) < 2 or non_unit == [size for size in wanted if size != 1]:

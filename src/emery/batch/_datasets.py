@@ -46,13 +46,15 @@ class ParquetRows:
     """The rows of one or more Parquet files. Each row group is a part.
 
     `lengths` has each part's row count. `identity` names the added columns that say which file and
-    row each row comes from.
+    row each row comes from. `predictor_class` is the kind of Predictor that takes these rows.
     """
 
-    predictor = Predictor
+    predictor_class = Predictor
 
     def __init__(self, folder: Path, names: list[str]) -> None:
-        self._folder, self._groups, self.lengths = folder, list[_RowGroup](), list[int]()
+        self._folder = folder
+        self._groups: list[_RowGroup] = []
+        self.lengths: list[int] = []
         paths = [str(folder / name) for name in names]
         with _reporting_read_errors(paths[0]):
             dataset = pyarrow.dataset.dataset(
@@ -62,7 +64,8 @@ class ParquetRows:
         for name, fragment in zip(names, dataset.get_fragments(), strict=True):
             with _reporting_read_errors(fragment.path), pq.ParquetFile(fragment.path) as file:
                 schema = pa.unify_schemas([schema, file.schema_arrow], promote_options="permissive")
-                keys, first = pyarrow.dataset.get_partition_keys(fragment.partition_expression), 0
+                keys = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
+                first = 0
                 for number in range(file.num_row_groups):
                     self._groups.append(_RowGroup(name, number, first, keys))
                     self.lengths.append(file.metadata.row_group(number).num_rows)
@@ -110,7 +113,7 @@ class _ImagePredictor(Predictor):
 class ImageRows:
     """A list of image files as one part, with a row for each. See `ParquetRows` for the fields."""
 
-    predictor = _ImagePredictor
+    predictor_class = _ImagePredictor
     schema = pa.schema([("file", pa.string()), (_PATH, pa.binary())])
 
     def __init__(self, folder: Path, names: list[str]) -> None:
@@ -135,14 +138,14 @@ def open_rows(path: Path, output: Path) -> Rows:
     path = path.absolute()
     if not path.exists():
         raise Error(f"there is no file or folder {str(path)!r}")
-    is_output = output.resolve().__eq__
-    if is_output(path.resolve()):
+    output = output.resolve()
+    if path.resolve() == output:
         raise Error("the output would replace the input")
     if not path.is_dir():
         kind = ImageRows if path.suffix.lower() in images.SUFFIXES else ParquetRows
         return kind(path.parent, [path.name])
     names = sorted(_files_in(path))
-    tables = [n for n in names if _is_parquet(n) and not is_output((path / n).resolve())]
+    tables = [n for n in names if _is_parquet(n) and (path / n).resolve() != output]
     image_names = [name for name in names if Path(name).suffix.lower() in images.SUFFIXES]
     if bool(tables) == bool(image_names):
         contents = "both Parquet files and images" if tables else "neither Parquet files nor images"

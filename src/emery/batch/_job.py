@@ -21,7 +21,7 @@ class Job:
 
     def __init__(self, rows: Rows, arguments: dict[str, Any]) -> None:
         self.rows, self.arguments = rows, arguments
-        self._predictor = rows.predictor(**arguments)
+        self._predictor = rows.predictor_class(**arguments)
         self.schema = self._predictor(rows.schema.empty_table()).schema
 
     def run_in_process(self) -> Generator[pa.Table, None, None]:
@@ -41,7 +41,7 @@ class Job:
             for table in tables:
                 buffered.append(table.cast(self.schema))
                 size += table.nbytes
-                errors = table.columns[-1]
+                errors = table.columns[-1]  # A Predictor puts this column last.
                 failed = table.select(keys).filter(errors.is_valid()).to_pylist()
                 on_progress(
                     len(table), list(zip(failed, errors.drop_null().to_pylist(), strict=True))

@@ -82,13 +82,13 @@ class Predictor:
             )
         if len(lengths := {len(column) for column in given.values()}) > 1:
             raise Error(f"the columns differ in length: {sorted(lengths)}")
-        outcomes = self._run_rows({name: cells_of(given[name]) for name in used}, sum(lengths))
+        row_count = max(lengths, default=0)
+        outcomes = self._run_rows({name: cells_of(given[name]) for name in used}, row_count)
         output = {name: column for name, column in given.items() if name not in used}
+        build_column = arrow_column if is_arrow else numpy_column
         for name, type_ in self._runner.row_types.items():
             results = [None if isinstance(row, Error) else row[name] for row in outcomes]
-            output[unused_name(name, output)] = (arrow_column if is_arrow else numpy_column)(
-                results, type_
-            )
+            output[unused_name(name, output)] = build_column(results, type_)
         errors = [str(row) if isinstance(row, Error) else None for row in outcomes]
         if is_arrow:
             return pa.table(output | {unused_name("error", output): pa.array(errors, pa.string())})

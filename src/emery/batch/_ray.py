@@ -61,7 +61,8 @@ def _run_tasks(job: Job, workers: int, threads: int) -> Iterator[pa.Table]:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    context.execution_options.preserve_order, context.target_max_block_size = True, _BLOCK_BYTES
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = _BLOCK_BYTES
     lengths, batch_size = job.rows.lengths, job.arguments["batch_size"]
     rows_per_task = batch_size * max(
         sum(lengths) // (batch_size * _MAX_TASKS), _MIN_BATCHES_PER_TASK
@@ -91,7 +92,7 @@ class _Worker:
 
     def __init__(self, rows: Rows, arguments: dict[str, Any]) -> None:
         self._rows, self._batch_size = rows, arguments["batch_size"]
-        self._predictor = rows.predictor(**arguments)
+        self._predictor = rows.predictor_class(**arguments)
         self._part, self._position = -1, 0
         self._batches: Iterator[pa.Table] = iter(())
 

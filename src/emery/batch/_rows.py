@@ -94,8 +94,9 @@ def _is_map_sequence(type_: Type) -> bool:
 
 
 def _row_type(name: str, type_: Type, is_split: bool) -> TensorType | MapOf:
+    """Return the type of one row of an output. Raise if no column can hold it."""
     if isinstance(type_, SequenceOf) and isinstance(type_.item, MapOf):
         return type_.item
     if not isinstance(type_, TensorType) or type_.dtype.kind == "c":
         raise ModelError(f"output {name!r} is {type_}, which no column holds; choose other outputs")
-    return TensorType(type_.dtype, type_.shape[is_split:])
+    return TensorType(type_.dtype, type_.shape[1:] if is_split else type_.shape)

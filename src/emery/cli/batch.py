@@ -73,9 +73,12 @@ def batch(
     job = Job(rows, arguments | load_options.keywords)
     if key and key not in job.schema.names:
         raise Error(f"the results have no column {key!r}, but {list_names(job.schema.names)}")
-    keys = dict.fromkeys([*rows.identity, *{key or "id"}.intersection(job.schema.names)])
+    keys = list(rows.identity)
+    if (id_column := key or "id") in job.schema.names and id_column not in keys:
+        keys.append(id_column)
     failures: list[dict[str, Any]] = []
-    total, failed, started = sum(rows.lengths), 0, time.perf_counter()
+    total, failed = sum(rows.lengths), 0
+    started = time.perf_counter()
     tables = run_on_ray(job, address, workers) if uses_ray or address else job.run_in_process()
     with contextlib.closing(tables), row_progress(total) as advance:
 
@@ -86,7 +89,7 @@ def batch(
             failed += len(new_failures)
             advance(count, (f"{_describe_row(identity)}: {error}" for identity, error in listed))
 
-        job.save(tables, save, list(keys), on_progress)
+        job.save(tables, save, keys, on_progress)
     seconds = time.perf_counter() - started
     if as_json:
         show_json({"rows": total, "failed": failed, "failures": failures, "seconds": seconds})

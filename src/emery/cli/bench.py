@@ -37,7 +37,8 @@ def bench(
         "load_ms": load_ms,
         **time_runs(model, feeds, seconds),
     }
-    if profile := model.profile(feeds, seconds) if steps else None:
+    profile = model.profile(feeds, seconds) if steps else None
+    if profile:
         report |= steps_report(profile)
     if as_json:
         show_json(report)

@@ -15,9 +15,11 @@ from emery.cli.terminal import compile_progress, print_line, show_json, show_tab
 from emery.tools import inspection
 from emery.tools.comparison import engines
 from emery.tools.comparison.distance import Distance
-from emery.tools.comparison.divergence import Comparison
+from emery.tools.comparison.divergence import Comparison, Divergence
 
-_BACKENDS, _PRECISIONS = ("reference", "native", "onednn"), ("f32", "bf16", "int8")
+_BACKENDS = ("reference", "native", "onednn")
+_LOW_PRECISIONS = ("bf16", "int8")
+_PRECISIONS = ("f32", *_LOW_PRECISIONS)
 _F32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 5e-2
 
 
@@ -37,11 +39,8 @@ def compare(
     against = "reference" if against == "interpreter" else against
     check_choice("engine", against, ("onnxruntime", *_BACKENDS, *_PRECISIONS))
     if tolerance is None:
-        tolerance = (
-            _LOW_PRECISION_TOLERANCE
-            if {against, load_options.precision} & {*_PRECISIONS[1:]}
-            else _F32_TOLERANCE
-        )
+        is_low_precision = {against, load_options.precision} & {*_LOW_PRECISIONS}
+        tolerance = _LOW_PRECISION_TOLERANCE if is_low_precision else _F32_TOLERANCE
     if not math.isfinite(tolerance):
         raise typer.BadParameter("--tolerance must be finite")
     model = load_options.load(feed_options.seed)
@@ -60,9 +59,7 @@ def compare(
         "outputs": [
             {"name": n, **_json_fields(distance)} for n, distance in comparison.outputs.items()
         ],
-        "first_divergence": first
-        and {"node": first.node, "tensor": first.tensor, "needs_fusion": first.needs_fusion}
-        | _json_fields(first.distance),
+        "first_divergence": _divergence_report(first) if first else None,
     }
     if as_json:
         show_json(report)
@@ -101,6 +98,11 @@ def _load_other_engine(
     return engines.emery_engine(
         replace(load_options, backend=backend, precision=precision).load(seed), feeds
     )
+
+
+def _divergence_report(first: Divergence) -> dict[str, Any]:
+    where = {"node": first.node, "tensor": first.tensor, "needs_fusion": first.needs_fusion}
+    return where | _json_fields(first.distance)
 
 
 def _json_fields(distance: Distance) -> dict[str, Any]:

@@ -18,15 +18,16 @@ class DecoderFolder:
         if not folder.is_dir():
             raise emery.ModelError(f"{str(folder)!r} is not a folder")
         candidates = (folder / name for name in _MODEL_FILES if (folder / name).exists())
-        if (model := folder / file if file else next(candidates, None)) is None:
+        model = folder / file if file else next(candidates, None)
+        if model is None:
             raise emery.ModelError(
                 f"{str(folder)!r} holds none of {list_names(_MODEL_FILES)}; "
                 "name the model with --file"
             )
-        self.model, self.tokenizer = model, _read_tokenizer(folder / "tokenizer.json")
-        config = _read_config(folder / "config.json") | _read_config(
-            folder / "generation_config.json"
-        )
+        self.model_path = model
+        self.tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        config = _read_config(folder / "config.json")
+        config |= _read_config(folder / "generation_config.json")
         self.context = next((n for key in _CONTEXT_KEYS for n in _integers(config, key)), None)
         self.end_tokens = set(_integers(config, "eos_token_id"))
         self._bos_tokens = _integers(config, "bos_token_id")[:1]

@@ -35,7 +35,8 @@ def demo(
         model = emery.load(network, threads=threads, precision=precision, backend=backend)
     load_ms = 1e3 * (time.perf_counter() - started)
     predictions = model(pixels).argmax(axis=1)
-    correct, plan = int((predictions == labels).sum()), plan_report(model, {"batch": 1})
+    correct = int((predictions == labels).sum())
+    plan = plan_report(model, {"batch": 1})
     one_ms, all_ms = (
         time_runs(model, {"pixels": batch}, _SECONDS_TIMED)["median_ms"]
         for batch in (pixels[:1], pixels)

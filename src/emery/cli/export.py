@@ -46,11 +46,8 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model as a native library for C, which needs no Python."""
-    from emery.export import (  # Its template engine is slow to import.
-        ExportMode,
-        export_model,
-        named_target,
-    )
+    # Imported here, because its template engine is slow to import.
+    from emery.export import ExportMode, export_model, named_target
 
     if stream is not None and (state or carry or any_sizes):
         raise typer.BadParameter("--stream cannot be combined with --state, --carry or --any-sizes")
@@ -60,8 +57,8 @@ def export(
     )
     with spinner("Compiling"):
         model = open_model(source, **load_options.keywords, target=named_target(target))
-        form = ExportMode(stream, pairs, any_sizes)
-        exported = export_model(model, name, save, form, choose_sizes(model, sizes))
+        mode = ExportMode(stream, pairs, any_sizes)
+        exported = export_model(model, name, save, mode, choose_sizes(model, sizes))
     sides = {
         side: [{"name": key, "type": str(type_)} for key, type_ in types.items()]
         for side, types in exported.signature._asdict().items()

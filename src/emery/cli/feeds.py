@@ -79,12 +79,10 @@ class FeedOptions:
         named: dict[str, Any] = {}
         in_order = []
         for item in self.files or ():
-            name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
-            name, path = (name, path) if path else ("", item)
+            name, path = _split_argument(item)
             name_in_file, contents = self._read_file(path)
-            name = name or (
-                name_in_file if name_in_file in driver_of(model).types.speculative else ""
-            )
+            if not name and name_in_file in driver_of(model).types.speculative:
+                name = name_in_file
             if not name and not isinstance(contents, dict):
                 in_order.append(contents)
                 continue
@@ -109,6 +107,12 @@ class FeedOptions:
             )
             return "", _MediaFile(path, partial(read, arrays.read_bytes(path)))
         return "", arrays.read_json(path) if suffix == ".json" else arrays.read_numpy(path)
+
+
+def _split_argument(argument: str) -> tuple[str, str]:
+    """Split NAME=FILE. The name is empty for a bare path, or an existing one that contains `=`."""
+    name, _, path = argument.partition("=")
+    return (name, path) if path and not os.path.exists(argument) else ("", argument)
 
 
 def _axes(item: TensorInfo) -> list[int | None] | None:

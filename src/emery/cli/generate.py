@@ -50,9 +50,10 @@ def generate(
     tokens = exported.encode(prompt)
     with compile_progress():
         decoder = Decoder(
-            open_model(exported.model, threads=threads, precision=precision, backend=backend)
+            open_model(exported.model_path, threads=threads, precision=precision, backend=backend)
         )
     sampler = Sampler(temperature, top_k, top_p, np.random.default_rng(seed))
+    # The last token is never fed back, so it needs no position in the context.
     remaining = exported.context + 1 - len(tokens) if exported.context else max_tokens
     stop = "limit" if max_tokens <= remaining else "end of the context"
     pieces = exported.tokenizer.decode_stream(tokens, skip_special_tokens=True)

@@ -1,4 +1,4 @@
-"""Option groups: let a command take a dataclass in place of options that several share."""
+"""Option groups: a command takes the options that it shares with others as one dataclass."""
 
 import dataclasses
 import functools

@@ -21,10 +21,20 @@ from emery.cli.quantize import quantize
 from emery.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    *(demo, run, inspect, bench, profile, compare),
-    *(batch, convert, quantize, generate, export),
-):
+_COMMANDS = (
+    demo,
+    run,
+    inspect,
+    bench,
+    profile,
+    compare,
+    batch,
+    convert,
+    quantize,
+    generate,
+    export,
+)
+for command in _COMMANDS:
     app.command()(with_groups(command))
 
 

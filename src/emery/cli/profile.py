@@ -62,14 +62,19 @@ def steps_report(measured: emery.Profile) -> dict[str, Any]:
 
 
 def show_steps(measured: emery.Profile, top: int | None = None) -> None:
-    numbered, total = list(enumerate(measured.steps, 1)), measured.seconds or 1
+    numbered = list(enumerate(measured.steps, 1))
+    total = measured.seconds or 1
     if top:
         numbered = sorted(numbered, key=lambda item: -item[1].seconds)[:top]
     rows = (
         (
-            *(number, step.name, f"{1e3 * step.seconds:.3f}", f"{step.seconds / total:.1%}"),
+            number,
+            step.name,
+            f"{1e3 * step.seconds:.3f}",
+            f"{step.seconds / total:.1%}",
             f"{step.flops_per_second / 1e9:.1f}" if step.flops else "",
-            *(f"{step.bytes_per_second / 1e9:.1f}", f"{step.share_of_peak:.0%}"),
+            f"{step.bytes_per_second / 1e9:.1f}",
+            f"{step.share_of_peak:.0%}",
             _summarize_nodes(step.nodes),
         )
         for number, step in numbered

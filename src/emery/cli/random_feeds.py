@@ -1,4 +1,4 @@
-"""Default sizes and random feeds, for a model that is run without any."""
+"""Default sizes and random feeds, for a model that is run without feed files."""
 
 import math
 from collections.abc import Mapping

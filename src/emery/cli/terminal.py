@@ -74,7 +74,8 @@ def row_progress(total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
 
     def advance(count: int, messages: Iterable[str]) -> None:
         nonlocal done, shown_at
-        bar.update(task, completed=(done := done + count))
+        done += count
+        bar.update(task, completed=done)
         for message in messages:
             console.print(Text(printable(message)), soft_wrap=True)
         if not console.is_terminal and time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:

@@ -1,6 +1,6 @@
 """ONNX's `Backend` interface. The module itself serves as the backend too.
 
-outputs = emery.compat.onnx_backend.prepare(model).run(inputs)
+For example: `outputs = emery.compat.onnx_backend.prepare(model).run(inputs)`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from onnx.backend import base
 
 from emery.api.load import load
 from emery.api.model import Model
+from emery.base.dtypes import F32
 from emery.base.errors import BackendError, VariableNotFoundError
 
 __all__ = [
@@ -105,7 +106,7 @@ def _from_proto(value: Any) -> Any:
 
 def _type_of(feed: Any) -> onnx.TypeProto:
     if isinstance(feed, list) and all(isinstance(item, np.ndarray) for item in feed):
-        return onnx.helper.make_sequence_type_proto(_type_of(feed[0] if feed else np.float32(0)))
+        return onnx.helper.make_sequence_type_proto(_type_of(feed[0] if feed else F32.type(0)))
     array = np.asarray(feed)
     return onnx.helper.make_tensor_type_proto(
         onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape

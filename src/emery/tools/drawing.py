@@ -12,6 +12,10 @@ MAX_SVG_NODES = 5000
 _MAX_NODES_WITH_SPLINES = 400  # Larger graphs get straight edges and a faster layout.
 _MAX_LINE_LENGTH, _MAX_LINES = 56, 6
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+_FAST_LAYOUT = "splines=line, nslimit=1, nslimit1=1, mclimit=0.1"
+_NODE_STYLE = (
+    'shape=box, style="rounded,filled", fillcolor="#e8f0fa", fontname=Helvetica, fontsize=10'
+)
 _IO_STYLE = 'shape=ellipse, fillcolor="#fdf0dd"'
 
 
@@ -24,13 +28,8 @@ def save_drawing(graph: Graph, path: Path) -> None:
     """Write the graph as SVG or DOT, according to the path's suffix."""
     numbers: dict[Node | Value, int] = {}
     lines = list(_statements(graph, numbers))
-    fast_layout = "splines=line, nslimit=1, nslimit1=1, mclimit=0.1" * (
-        len(numbers) > _MAX_NODES_WITH_SPLINES
-    )
-    style = (
-        'shape=box, style="rounded,filled", fillcolor="#e8f0fa", fontname=Helvetica, fontsize=10'
-    )
-    text = "\n".join([f"digraph {{ graph [{fast_layout}]; node [{style}];", *lines, "}\n"])
+    layout = _FAST_LAYOUT if len(numbers) > _MAX_NODES_WITH_SPLINES else ""
+    text = "\n".join([f"digraph {{ graph [{layout}]; node [{_NODE_STYLE}];", *lines, "}\n"])
     contents = _render_svg(text, len(numbers)) if path.suffix.lower() == ".svg" else text.encode()
     with replace_atomically(path) as partial:
         partial.write_bytes(contents)

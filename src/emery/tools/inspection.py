@@ -66,7 +66,8 @@ def gemm_weight_bytes(model: Model) -> int:
 
 def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
     """Return the arena size for one call, or None if it depends on data."""
-    stages, threads = driver_of(model).default.program.plan.stages, driver_of(model).options.threads
+    driver = driver_of(model)
+    stages, threads = driver.default.program.plan.stages, driver.options.threads
     layouts = [SegmentLayout(stage, [], threads) for stage in stages if isinstance(stage, Segment)]
     if any(name not in sizes for layout in layouts for name in layout.symbols):
         return None

@@ -11,7 +11,7 @@ from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import element_code
 
 Axis = int | str | None
-_NO_VERSION = 2**63 - 1
+_NO_VERSION = 2**63 - 1  # What onnxruntime reports for a file that has no model version.
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> OnnxSourc
         raise _errors.make_error(_errors.InvalidProtobuf, error) from None
     for name, array in options._initializers.items():
         if name in source.initializers:
-            source.initializers[name] = array.copy
+            source.initializers[name] = array.copy  # Each entry is a function that reads it.
     for item in source.message.graph.input:
         if (declared := source.inputs.get(item.name)) and declared.axes:
             axes = tuple(

@@ -34,10 +34,12 @@ class _SessionState:
     """A session's state, kept separately so that a subclass's attributes cannot collide with it."""
 
     def __init__(self, path_or_bytes: str | bytes, options: SessionOptions) -> None:
-        self.source, self.options = _loading.read_model(path_or_bytes, options), options
-        model = _loading.compile_model(self.source, options, {})
+        self.source = source = _loading.read_model(path_or_bytes, options)
+        self.options = options
+        model = _loading.compile_model(source, options, {})
+        # Keyed by the ranks that declared scalars were fed with; see `model_for`.
         self.models: dict[tuple[tuple[str, int], ...], Model] = {(): model}
-        graph, source = self.source.message.graph, self.source
+        graph = source.message.graph
         self.inputs, self.overridable = (
             [input_arg(item, kind[item.name].axes) for item in graph.input if item.name in kind]
             for kind in (source.inputs, source.optional_inputs)
@@ -86,6 +88,7 @@ class InferenceSession:
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
         warn_of_other_providers(providers)
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        # The real class has these private attributes, and libraries read them.
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = copy.copy(sess_options or SessionOptions())

@@ -31,12 +31,14 @@ class Comparison:
     def __init__(self, graph: Graph, engines: tuple[Engine, Engine], tolerance: float) -> None:
         self._graph, self._engines, self._tolerance = graph, engines, tolerance
         order = {node: number for number, node in enumerate(graph.nodes)}
+        # A value that has several names keeps the first.
         names = {value: name for name, value in reversed(_named_tensors(graph).items())}
         producers = {
             name: value.producer
             for value, name in names.items()
             if value.producer in order and (not value.boxed or value in graph.outputs.values())
         }
+        # Each tensor that can be compared, with its producer, in topological order.
         self._producers = {
             n: p for n, p in sorted(producers.items(), key=lambda i: order[i[1]]) if p
         }
@@ -49,7 +51,7 @@ class Comparison:
     def first_divergence(self) -> Divergence | None:
         """Find the first tensor beyond the tolerance, even if the model's outputs agree."""
         if self._producers and (found := self._first_mismatch(self._distances(self._producers))):
-            return self._divergence(*found, False)
+            return self._divergence(*found, needs_fusion=False)
         # Requesting every tensor prevents fusion, so a fusion bug needs one request at a time.
         if found := self._first_mismatch(self.outputs):
             return self._bisect(*found)
@@ -62,10 +64,11 @@ class Comparison:
             middle = suspects[len(suspects) // 2]
             earlier = set(self._ancestors(middle))
             if found := self._first_mismatch(self._distances([middle])):
-                (name, difference), suspects = found, [item for item in suspects if item in earlier]
+                name, difference = found
+                suspects = [item for item in suspects if item in earlier]
             else:
                 suspects = [item for item in suspects if item not in earlier and item != middle]
-        return self._divergence(name, difference, True)
+        return self._divergence(name, difference, needs_fusion=True)
 
     def _ancestors(self, name: str) -> list[str]:
         """List the tensors that this one is computed from, in topological order."""

@@ -28,7 +28,8 @@ def onnxruntime_engine(source: ModelSource, feeds: Mapping[str, Any], threads: i
         )
     message = load_onnx_with_weights(source, "comparing with onnxruntime")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Fatal errors only: the others are raised anyway.
     onnxruntime.disable_telemetry_events()
 
     def run(names: Sequence[str]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def read_numpy(path: str) -> np.ndarray | dict[str, np.ndarray]:
     """Read a .npy file as an array, or a .npz file as a dict of arrays."""
     try:
         with open(path, "rb") as file:
-            size, is_archive = os.fstat(file.fileno()).st_size, file.peek().startswith(_ZIP_MAGIC)
+            size = os.fstat(file.fileno()).st_size
+            is_archive = file.peek().startswith(_ZIP_MAGIC)
             return _read_npz(file, size) if is_archive else _read_npy(file, size)
     except (LimitError, MemoryError) as error:
         raise LimitError(f"{path!r}: {error}") from None

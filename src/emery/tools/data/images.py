@@ -27,7 +27,7 @@ SUFFIXES = {
     ".webp",
 }
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's mode for each channel count.
 _MAX_PIXELS = 2**27
 
 Axes = Sequence[int | None]  # None is a dynamic axis.
@@ -83,7 +83,7 @@ class ImageReader:
         first, middle, last = [1, *axes[-2:]] if is_gray else ([None] * 3 + axes)[-3:]
         looks_nhwc = last in _MODES and (first not in _MODES or (last, first) == (3, 4))
         is_nhwc = options.layout == "nhwc" if options.layout else looks_nhwc
-        self._is_last = is_nhwc and not is_gray  # Channels last, or NHWC.
+        self._is_last = is_nhwc and not is_gray  # NHWC. Pickled Predictors hold this name.
         channels, *self._size = (last, first, middle) if self._is_last else (first, middle, last)
         self._channels = channels or 3
         if not 2 <= self._rank <= 4 or self._channels not in _MODES:
@@ -96,7 +96,8 @@ class ImageReader:
 
     def read(self, source: bytes | str | os.PathLike[str]) -> np.ndarray:
         """Read an image from a path or a file's bytes, as an array of the input's rank."""
-        options, image = self._options, self._resize(_decode(source, _MODES[self._channels]))
+        options = self._options
+        image = self._resize(_decode(source, _MODES[self._channels]))
         pixels = np.atleast_3d(np.asarray(image, F32))
         if options.bgr and self._channels > 1:
             pixels[..., :3] = pixels[..., 2::-1]
@@ -104,7 +105,8 @@ class ImageReader:
         pixels *= default_scale if options.scale is None else options.scale
         pixels = (pixels - np.asarray(options.mean, F32)) / np.asarray(options.std, F32)
         if self._dtype in INTEGERS:
-            limits, pixels = np.iinfo(self._dtype), pixels.round()
+            pixels = pixels.round()
+            limits = np.iinfo(self._dtype)
             if pixels.min() < limits.min or pixels.max() > limits.max:
                 raise Error(
                     f"its pixel values do not fit {short_name(self._dtype)}; give a mean or scale"
@@ -114,10 +116,12 @@ class ImageReader:
 
     def _resize(self, image: Image.Image) -> Image.Image:
         """Resize and crop as the options say, or else resize to the input's static sizes."""
-        resize, (height, width) = self._options.resize, self._size
+        resize = self._options.resize
+        height, width = self._size
         box = None
         if isinstance(resize, int):
-            height, width, ratio = height or resize, width or resize, min(image.size) / resize
+            height, width = height or resize, width or resize
+            ratio = min(image.size) / resize
             crops = (image.width - width * ratio) / 2, (image.height - height * ratio) / 2
             if min(crops) < -1e-6:
                 raise Error(f"a shorter side of {resize} cannot fill {height} by {width} pixels")
@@ -138,6 +142,7 @@ class ImageReader:
 
 
 def _is_grayscale_batch(axes: Axes) -> bool:
+    """Whether three axes look like batch, height and width, with no channel axis."""
     return axes[0] is None and axes[2] is not None and axes[2] not in _MODES
 
 
@@ -166,7 +171,7 @@ def _decode(source: bytes | str | os.PathLike[str], mode: str) -> Image.Image:
         raise Error(f"the image cannot be read: {error}") from None
     if image.mode == "F":
         raise Error("the image holds floats, whose range is unknown; give it as an array")
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I"):  # 16 bits per pixel; 65535 / 257 is 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(U8))
     if image.has_transparency_data and mode != "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -56,16 +56,12 @@ def quantize(
         search = QuantizationSearch(source, samples, threads)
         best, error = search.find(float(max_error))
         partial.write_bytes(best.contents)
-    quantized, in_float = (
-        tuple(
-            layer.name
-            for site in search.sites
-            if (site in best.sites) == is_quantized
-            for layer in site.layers
-        )
-        for is_quantized in (True, False)
-    )
-    counts = len(search.calibration), len(search.held_out)
+    layers = [(layer.name, site in best.sites) for site in search.sites for layer in site.layers]
     return QuantizationReport(
-        error, search.measure_speedup(best.model), quantized, in_float, *counts
+        error=error,
+        speedup=search.measure_speedup(best.model),
+        quantized_layers=tuple(name for name, is_quantized in layers if is_quantized),
+        float_layers=tuple(name for name, is_quantized in layers if not is_quantized),
+        calibration_samples=len(search.calibration),
+        held_out_samples=len(search.held_out),
     )

@@ -15,7 +15,10 @@ _U8_MAX, _I8_MAX = 255, 127
 # SmoothQuant's alpha: how much of a channel's range moves into the weights. At 1, new samples
 # would have no headroom.
 _SMOOTHING_STRENGTHS = (0.25, 0.5, 0.75)
-_HEADROOM = 1.5  # Over sqrt(rows): the fewer values were seen, the further new ones exceed them.
+# A range is widened by this fraction over sqrt(rows): the fewer values were seen, the further new
+# ones exceed them.
+_HEADROOM = 1.5
+# Floors that keep scales and smoothing divisors away from zero.
 _MIN_RELATIVE_ABSMAX, _MIN_RANGE = 1e-4, 1e-20
 
 
@@ -94,6 +97,7 @@ def _choose_smoothing(site: Site, stats: _Statistics) -> np.ndarray | None:
 
     Without them, a few channels with wide ranges would leave the others few quantized values.
     """
+    # The magnitudes of all the layers' weights side by side, as [K, N].
     matrix = np.abs(
         np.hstack([layer.weights if layer.axis else layer.weights.T for layer in site.layers])
     )
@@ -105,12 +109,12 @@ def _choose_smoothing(site: Site, stats: _Statistics) -> np.ndarray | None:
     def noise(divisors: np.ndarray | None) -> float:
         """Estimate the squared error that rounding adds to the results."""
         divisor = np.ones(len(matrix)) if divisors is None else divisors
-        (low, high), weights = _range(stats, divisor), matrix * divisor[:, None]
+        low, high = _range(stats, divisor)
+        weights = matrix * divisor[:, None]
         input_noise = ((high - low) / _U8_MAX) ** 2 * np.square(weights).sum() * stats.rows
-        return (
-            input_noise
-            + np.square(weights.max(0) / _I8_MAX).sum() * (stats.squares / divisor**2).sum()
-        )
+        input_energy = (stats.squares / divisor**2).sum()
+        weight_noise = np.square(weights.max(0) / _I8_MAX).sum() * input_energy
+        return input_noise + weight_noise
 
     choices = [
         (input_absmax**strength / weight_absmax ** (1 - strength)).astype(F32)

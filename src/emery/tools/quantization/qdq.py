@@ -13,8 +13,9 @@ from emery.base.dtypes import F32, I8, I32
 from emery.tools.quantization.calibration import ActivationQParams
 from emery.tools.quantization.sites import Layer, Site, drop_inputs
 
+# Half of the largest bias that passes/quantization/qdq.py puts in an i32 accumulator.
 _MAX_BIAS = 2**29
-_MIN_SCALE = 1e-18
+_MIN_SCALE = 1e-18  # For an output channel whose weights are all zero.
 
 
 class _GraphAdditions:
@@ -32,7 +33,10 @@ class _GraphAdditions:
         return name
 
     def node(self, op_type: str, stem: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node, and return its output's name. Array inputs become initializers."""
+        """Add a node, and return its output's name, which starts with `stem`.
+
+        Inputs that are arrays become initializers.
+        """
         names = [item if isinstance(item, str) else self.tensor(stem, item) for item in inputs]
         result = self._unique_name(f"{stem}_{op_type}")
         self.nodes.append(helper.make_node(op_type, names, [result], result, **attributes))
@@ -50,7 +54,8 @@ def build_qdq_model(
     """Return a copy of the model with the chosen sites in QDQ form, and unused weights removed."""
     result, added = onnx.ModelProto(), _GraphAdditions(model.graph)
     result.CopyFrom(model)
-    graph, dequantized = result.graph, dict[Site, str]()
+    graph = result.graph
+    dequantized: dict[Site, str] = {}
     layers = {layer.position: (site, layer) for site in chosen for layer in site.layers}
     conv_inputs = {site.tensor: site for site in chosen if site.is_conv}
 
@@ -71,9 +76,8 @@ def build_qdq_model(
                 for name in node.input
             ]
         added.nodes.append(node)
-    used = {name for node in added.nodes for name in _names_read_by(node)} | {
-        x.name for x in graph.output
-    }
+    used = {name for node in added.nodes for name in _names_read_by(node)}
+    used |= {output.name for output in graph.output}
     nodes = [node for node in added.nodes if node.op_type != "Constant" or node.output[0] in used]
     tensors = [tensor for tensor in (*graph.initializer, *added.tensors) if tensor.name in used]
     drop_inputs(graph, {tensor.name for tensor in graph.initializer} - used)
@@ -85,18 +89,12 @@ def build_qdq_model(
 
 def _add_qdq_pair(added: _GraphAdditions, tensor: str, qparams: ActivationQParams) -> str:
     """Add an activation's smoothing and QDQ pair, and return the dequantized tensor's name."""
-    x = (
-        tensor
-        if qparams.smoothing is None
-        else added.node("Mul", tensor, tensor, 1 / qparams.smoothing)
-    )
+    x = tensor
+    if qparams.smoothing is not None:
+        x = added.node("Mul", tensor, x, 1 / qparams.smoothing)
     parameters = [added.tensor(tensor, item) for item in (qparams.scale, qparams.zero_point)]
-    return added.node(
-        "DequantizeLinear",
-        tensor,
-        added.node("QuantizeLinear", tensor, x, *parameters),
-        *parameters,
-    )
+    quantized = added.node("QuantizeLinear", tensor, x, *parameters)
+    return added.node("DequantizeLinear", tensor, quantized, *parameters)
 
 
 def _add_quantized_weights(

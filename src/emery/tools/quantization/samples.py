@@ -49,7 +49,8 @@ def _unstack(model: Model, stacks: Feeds) -> list[Feeds]:
     for name, stack in stacks.items():
         if name not in shapes:
             raise unknown_name_error("input", name, shapes)
-        array, shape = np.atleast_1d(validate_array(name, stack)), shapes[name]
+        array = np.atleast_1d(validate_array(name, stack))
+        shape = shapes[name]
         if shape and len(shape) == array.ndim:
             batch = shape[0] if isinstance(shape[0], int) and shape[0] else 1
             count = len(array) // batch

@@ -54,7 +54,8 @@ class QuantizationSearch:
         self._expected = run_samples(self._original, [*self.calibration, *self.held_out])
         check_comparable(self._expected)
         self.sites = find_sites(self._proto.graph)
-        # Sites are named as in the upgraded graph, but the error is still from the user's own.
+        # Upgrading can rename tensors, so calibration must run the upgraded graph. Errors are still
+        # measured against the user's own model.
         model = open_model(self._proto, threads=threads) if is_upgraded else self._original
         self._qparams = calibrate(model, self.sites, self.calibration)
         if not self._qparams:
@@ -111,6 +112,7 @@ class QuantizationSearch:
         costs: dict[Site, float] = {}
         lowest = math.inf
         for site, qparams in self._qparams.items():
+            # Keep the least sensitive site's model, which is the fallback in `find`.
             error_to_beat = math.sqrt(lowest * qparams.work)
             error = self._error([site], _SAMPLES_FOR_RANKING, keep_below=error_to_beat)
             costs[site] = error**2 / qparams.work

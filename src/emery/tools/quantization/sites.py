@@ -15,7 +15,7 @@ from emery.formats.onnx_weights import load_onnx_with_weights
 
 # The first opset whose DequantizeLinear has an axis, and the IR version that it came with.
 _MIN_OPSET, _MIN_IR_VERSION = 13, 7
-_MIN_WEIGHTS = 256
+_MIN_WEIGHTS = 256  # A layer with fewer stays in float.
 
 
 class Layer(NamedTuple):
@@ -101,7 +101,8 @@ def _as_layer(
     position: int, node: onnx.NodeProto, constant: Callable[[str], np.ndarray | None]
 ) -> Layer | None:
     """Describe a node as a layer, or return None if it is unsupported or has too few weights."""
-    attributes, weights = {item.name: item.i for item in node.attribute}, constant(node.input[1])
+    attributes = {item.name: item.i for item in node.attribute}
+    weights = constant(node.input[1])
     if weights is None or weights.size < _MIN_WEIGHTS or attributes.get("transA"):
         return None
     is_conv = node.op_type == "Conv"
