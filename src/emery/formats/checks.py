@@ -31,6 +31,7 @@ def check_nesting(depth: int, what: str) -> None:
 
 
 def check_inlined_nodes(count: int) -> None:
+    """Limit a node count: a predicted one, or a graph's next serial number as it is built."""
     if count > MAX_INLINED_NODES:
         raise LimitError(f"the model's functions expand to over {MAX_INLINED_NODES:,} nodes")
 

@@ -14,6 +14,7 @@ Format = Literal["ONNX", "TFLite", "TensorFlow", "SavedModel", "NNEF", "tar"]
 
 GZIP_MAGIC = b"\x1f\x8b"
 
+_GZIP_WBITS = 16 + zlib.MAX_WBITS  # Makes zlib expect a gzip header.
 _HEAD_LENGTH = 1 << 16
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _COMMENTS = rb"(?:\s|#[^\r\n]*+)*+"
@@ -24,6 +25,7 @@ _TEXT_FORMATS: dict[Format, re.Pattern[bytes]] = {
 }
 # A binary GraphDef starts with a node, which starts with its name. ONNX starts with an integer.
 _GRAPH_DEF = re.compile(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n")
+# A binary SavedModel starts with its schema version, 1, and the key of a MetaGraphDef.
 _SAVED_MODEL_START = b"\x08\x01\x12"
 _META_GRAPH_KEY, _VERSION_KEY = 0x12, 0x08
 
@@ -71,7 +73,7 @@ def _is_tar(head: bytes) -> bool:
     if head.startswith(GZIP_MAGIC):
         with contextlib.suppress(zlib.error):
             needed = _TAR_MAGIC_OFFSET + len(_TAR_MAGIC)
-            head = zlib.decompressobj(wbits=31).decompress(head, needed)
+            head = zlib.decompressobj(_GZIP_WBITS).decompress(head, needed)
     return head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET)
 
 

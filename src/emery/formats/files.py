@@ -46,11 +46,8 @@ class MappedFiles:
                 current = path.stat()
             except OSError:
                 continue  # A removed file stays readable through its mapping.
-            same_contents = (current.st_size, current.st_mtime_ns) == (
-                loaded.st_size,
-                loaded.st_mtime_ns,
-            )
-            if os.path.samestat(current, loaded) and not same_contents:
+            changed = current.st_size != loaded.st_size or current.st_mtime_ns != loaded.st_mtime_ns
+            if changed and os.path.samestat(current, loaded):
                 raise ModelError(f"{str(path)!r} has changed since it was loaded; load it again")
 
     def path_or_contents(self, path: str) -> str | bytes:

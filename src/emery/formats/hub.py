@@ -10,7 +10,7 @@ HUB_SCHEME = "hf://"
 
 
 def download_model(address: str) -> tuple[Path, Fetch]:
-    """Download the model's main file. Return its path, and a function that downloads its others."""
+    """Download the model's main file. Return its path, and a `Fetch` for the other files."""
     parts = address.removeprefix(HUB_SCHEME).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise ModelError(f"{address!r} is not of the form {HUB_SCHEME}OWNER/REPO/FILE")

@@ -9,7 +9,7 @@ from emery.formats.locating import ModelSource, locate_model
 from emery.formats.onnx import read_onnx
 from emery.formats.onnx.schema import onnx
 
-_MAX_MESSAGE_BYTES = 2**31 - 2**24
+_MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit of 2 GB, less a margin.
 
 
 def load_onnx_with_weights(source: ModelSource, purpose: str) -> Any:
@@ -19,8 +19,10 @@ def load_onnx_with_weights(source: ModelSource, purpose: str) -> Any:
     """
     from onnx import numpy_helper
 
-    (located, fetch), files = locate_model(source), MappedFiles()
-    readers, message = read_onnx(located, files, fetch).initializers, onnx.ModelProto()
+    located, fetch = locate_model(source)
+    files = MappedFiles()
+    readers = read_onnx(located, files, fetch).initializers
+    message = onnx.ModelProto()
     if isinstance(located, onnx.ModelProto):
         message.CopyFrom(located)
     else:

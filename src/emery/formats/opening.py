@@ -19,6 +19,7 @@ _MAIN_FILES: dict[str, Format] = {
     "saved_model.pbtxt": "SavedModel",
     "graph.nnef": "NNEF",
 }
+# The packages that each extra installs.
 _EXTRAS = {"tflite": "tflite", "tensorflow": "tensorboard google-crc32c", "nnef": "nnef lark"}
 
 
@@ -29,7 +30,8 @@ def open_source(
 
     `fed` names the tensors that the caller will feed. A GraphDef makes them its inputs.
     """
-    (located, fetch), files = locate_model(source), MappedFiles()
+    located, fetch = locate_model(source)
+    files = MappedFiles()
     if isinstance(located, onnx.ModelProto):
         _check_no_signature(signature)
         return read_onnx(located, files, fetch)

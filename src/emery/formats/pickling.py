@@ -12,7 +12,7 @@ from emery.formats.source import Source
 
 
 def pickle_source(source: ModelSource, opened: Source) -> Callable[[], ModelSource]:
-    """Return a function that yields a picklable source of the same model, for another process.
+    """Return a function that returns a picklable source of the same model, for another process.
 
     Changes that the caller makes to `source` later do not affect it.
     """

@@ -7,7 +7,8 @@ from google.protobuf.message import DecodeError
 MAX_MESSAGE_DEPTH = 100  # The protobuf library's own limit.
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
+_FIXED_WIDTHS = {1: 8, 5: 4}  # In bytes, by wire type.
+_MAX_VARINT_BYTES = 10
 
 
 def is_too_deep(error: Exception) -> bool:
@@ -31,7 +32,7 @@ def iter_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
     start = 0
     while start < len(message):
         key, payload = read_varint(message, start)
-        wire_type = key & 7
+        number, wire_type = key >> 3, key & 7
         if wire_type == _VARINT:
             _, end = read_varint(message, payload)
         elif wire_type == _LENGTH_DELIMITED:
@@ -39,7 +40,7 @@ def iter_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
             end = payload + length
         else:
             end = payload + _FIXED_WIDTHS.get(wire_type, len(message))
-        if key < 8 or end > len(message):
+        if number == 0 or end > len(message):
             raise DecodeError("a field is malformed or runs past the end")
         yield key, start, payload, end
         start = end
@@ -48,7 +49,7 @@ def iter_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
 def read_varint(message: memoryview, start: int) -> tuple[int, int]:
     """Return the varint at `start`, and the offset after it."""
     value = 0
-    for count, byte in enumerate(message[start : start + 10]):
+    for count, byte in enumerate(message[start : start + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, start + count + 1

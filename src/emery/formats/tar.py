@@ -25,7 +25,8 @@ class _HeaderStream:
     """
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
+        self._stream = stream
+        self.seek, self.tell = stream.seek, stream.tell
         self._remaining, self._remaining_for_member = _MAX_TOTAL_HEADER_BYTES, _MAX_HEADER_BYTES
 
     def next_member(self) -> None:
@@ -95,7 +96,8 @@ def _read_members(contents: memoryview) -> dict[str, memoryview]:
 
 def _extract(archive: tarfile.TarFile, stream: Any, member: tarfile.TarInfo) -> memoryview:
     """Copy a member's data out of the underlying stream, which has no limit on headers."""
-    headers, archive.fileobj = archive.fileobj, stream
+    headers = archive.fileobj
+    archive.fileobj = stream
     file: Any = archive.extractfile(member)
     archive.fileobj = headers
     shutil.copyfileobj(file, copy := io.BytesIO())

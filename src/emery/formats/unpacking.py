@@ -18,9 +18,8 @@ class UnpackBudget:
         """Count `size` more unpacked bytes, which come from `packed_bytes` more of the file."""
         self._packed_bytes += packed_bytes
         self.total += max(size, 0)
-        if self.total > (
-            limit := max(MAX_UNPACKED_BYTES, MAX_EXPANSION_RATIO * self._packed_bytes)
-        ):
+        limit = max(MAX_UNPACKED_BYTES, MAX_EXPANSION_RATIO * self._packed_bytes)
+        if self.total > limit:
             raise LimitError(f"{self._what} would take over {limit:,} bytes of memory, unpacked")
         check_memory_fits(self.total)
 

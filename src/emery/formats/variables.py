@@ -14,8 +14,8 @@ from emery.ops.variables import VariableStore
 class Variables:
     """Converts reads and writes of variables into plain dataflow.
 
-    Within a run a variable is an ordinary value: a Load node reads it from the store at the start,
-    and a Save node writes it back at the end.
+    Within a run a variable is an ordinary value: a ReadVariables node reads it from the store at
+    the start, and a WriteVariables node writes it back at the end.
     """
 
     def __init__(self, builder: GraphBuilder, store: VariableStore) -> None:
@@ -52,7 +52,7 @@ class Variables:
         self._current[key] = value
 
     def save_assigned(self, results: list[Value]) -> list[Value]:
-        """Pass `results` through a Save node that writes back the assigned variables."""
+        """Pass `results` through a WriteVariables node, which stores the assigned variables."""
         if not self._assigned:
             return results
         attributes = {"store": self._store, "keys": tuple(self._assigned)}

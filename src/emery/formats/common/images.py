@@ -57,7 +57,8 @@ def source_coordinates(
     x: Term, size: Term, axis: int, align_corners: bool, half_pixel_centers: bool
 ) -> Term:
     """Return the input coordinate of each output position, from the first pixel's edge."""
-    length, corner = size.cast(I64).select(axis - 1), int(align_corners)
+    length = size.cast(I64).select(axis - 1)
+    corner = int(align_corners)  # With aligned corners, the scale is (old - 1) / (new - 1).
     old = Term(x.build, x.build.size(x.shape[axis] - corner)).cast(F32)
     new = (length - corner).cast(F32)
     positions = arange(x.build, length.value).cast(F32) + half_pixel_centers / 2

@@ -47,7 +47,7 @@ def unstack(x: Term, axis: int, count: int) -> list[Term]:
 def split(x: Term, axis: int, lengths: Sequence[dim.Size]) -> list[Term]:
     """Split an axis into parts of these lengths. One length may be -1, for the remainder."""
     axis = resolve_axis(axis, x.value.rank)
-    rest = x.shape[axis] - sum(lengths) - 1
+    rest = x.shape[axis] - (sum(lengths) + 1)  # The 1 cancels the -1 in the sum.
     return x.op_outputs("Split", [rest if n == -1 else n for n in lengths], axis=axis)
 
 
@@ -77,7 +77,8 @@ def slice_by_size(x: Term, begin: Term, lengths: Term) -> Term:
 
 
 def strided_slice(x: Term, begin: Term, end: Term, strides: Term, masks: SliceMasks) -> Term:
-    starts, stops, steps, axis = begin.cast(I64), end.cast(I64), constant_integers(strides), 0
+    starts, stops, steps = begin.cast(I64), end.cast(I64), constant_integers(strides)
+    axis = 0  # The axis of `x` that the next entry of the slice applies to.
 
     def has(mask: int, i: int) -> bool:
         return bool(mask >> i & 1)
@@ -120,7 +121,7 @@ def pad(x: Term, paddings: Term, fill: Term | None = None, mode: str = "constant
 
 
 def pad_symmetric(x: Term, pads: Sequence[dim.Size]) -> Term:
-    """Pad by reflection that includes the edge. `pads` is before, after for each axis in turn."""
+    """Pad by reflection that includes the edge. `pads` is each axis's (before, after), flat."""
     for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
         if (before, after) != (0, 0):
             size = x.shape[axis]
@@ -186,7 +187,8 @@ def _pad_spatial(x: Term, paddings: Sequence[dim.Size]) -> Term:
 
 def space_to_batch(x: Term, blocks: Term, paddings: Term) -> Term:
     block = _block_shape(blocks)
-    x, rank = _pad_spatial(x, static_sizes(paddings, 2 * len(block))), len(block)
+    rank = len(block)
+    x = _pad_spatial(x, static_sizes(paddings, 2 * rank))
     counts = [size // block_size for size, block_size in zip(x.shape[1:], block, strict=False)]
     rest = x.shape[1 + rank :]
     interleaved = (n for pair in zip(counts, block, strict=True) for n in pair)

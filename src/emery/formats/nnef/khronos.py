@@ -69,12 +69,12 @@ def parse_standard(graph: str, quant: str | None, primitives: Container[str]) ->
         for name, arguments, targets, type_name in reply["operations"]
     ]
     main = Fragment(reply["inputs"], {}, reply["outputs"], assignments)
-    floats: dict[str, dict[str, Any]] = {
+    float_variables: dict[str, dict[str, Any]] = {
         targets.text: {}
         for targets, invocation in assignments
         if (invocation.operator, invocation.type_name) == ("variable", "scalar")
     }
-    return Document(main, {}, floats | reply["quantizations"])
+    return Document(main, {}, float_variables | reply["quantizations"])
 
 
 def _strip_comments(text: str, name: str) -> str:
@@ -100,6 +100,7 @@ def _aliases_to_copies(text: str) -> str:
 
 
 def _expression(item: Any) -> Any:
+    """Convert the subprocess's JSON, in which an identifier is {"name": ...}."""
     if isinstance(item, dict):
         return Name(item["name"])
     return list(map(_expression, item)) if isinstance(item, list) else item

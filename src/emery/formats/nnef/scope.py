@@ -49,7 +49,7 @@ class NnefScope:
     builder: GraphBuilder
     fragments: Mapping[str, Fragment]
     symbols: Mapping[str, dim.Size]
-    read_variable: Callable[[str, str], np.ndarray]  # Takes its label and its tensor's name.
+    read_variable: Callable[[str, str], np.ndarray]  # Takes a label and a tensor's name.
     callers: tuple[str, ...] = ()
     depth: int = 0  # The nesting depth of the enclosing expressions, summed over all callers.
 
@@ -81,6 +81,7 @@ class NnefScope:
             named = dict(zip(expression.named, items[count:], strict=True))
             invocation = replace(expression, positional=items[:count], named=named)
             return replace(self, depth=self.depth + depth)._invoke(invocation)
+        # The parser has checked literal lists. One that takes in another list can grow further.
         pairs = zip(parts, items, strict=True)
         if any(
             isinstance(item, list) and isinstance(part, Name | Invocation) for part, item in pairs

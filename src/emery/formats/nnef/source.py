@@ -52,7 +52,8 @@ class NnefSource:
     def __init__(self, contents: memoryview, folder: Folder, files: MappedFiles) -> None:
         self._document, self._folder, self.files = _parse(contents, folder), folder, files
         graph = self._document.graph
-        self._assignments, externals = [], {}
+        self._assignments = []
+        externals = {}
         for assignment in graph.assignments:
             targets, value = assignment
             if (
@@ -70,11 +71,12 @@ class NnefSource:
         self.outputs = graph.results
         self.optional_inputs: dict[str, Declaration] = {}
         self.declared_outputs: dict[str, Declaration] = {}
-        self.metadata, self.aliases = dict[str, str](), dict[str, str]()
+        self.metadata: dict[str, str] = {}
+        self.aliases: dict[str, str] = {}
         axes = [
-            (name, *axis)
+            (name, axis, size)
             for name, item in self.inputs.items()
-            for axis in enumerate(item.axes or ())
+            for axis, size in enumerate(item.axes or ())
         ]
         # Each symbol is the size of the first input axis that is declared with it.
         self._symbols = {
@@ -117,7 +119,7 @@ class NnefSource:
         needed, scheduled = set(outputs), []
         for assignment in reversed(self._assignments):
             targets, value = names_in(assignment.targets), assignment.value
-            # Leaving out a write to a variable would change later runs.
+            # Keep `update`, so that it is reported as unsupported instead of being dropped.
             if not needed.isdisjoint(targets) or (
                 isinstance(value, Invocation) and value.operator == "update"
             ):

@@ -69,6 +69,7 @@ def dequantize(quantized: np.ndarray, qparams: Mapping[str, Any]) -> np.ndarray:
     if qparams["op-name"] not in ("linear_quantize", "min_max_linear_quantize"):
         raise UnsupportedOperatorError(f"it is quantized by {qparams['op-name']!r}")
     is_signed, bits = qparams.get("signed", False), min(qparams["bits"], 64)
+    # A symmetric signed range leaves its most negative value unused.
     unused = int(is_signed and qparams.get("symmetric", False))
     fractions = (quantized + (2.0 ** (bits - 1) - unused) * is_signed) / (2.0**bits - 1 - unused)
     return (fractions * (parameter("max") - parameter("min")) + parameter("min")).astype(F32)

@@ -39,7 +39,7 @@ class OnnxNode:
         for name, parameter in op.signature.parameters.items():
             if takes_dtype(parameter.annotation) and type(code := self.attributes.get(name)) is int:
                 self.attributes[name] = element_type(code) if code else parameter.default
-            elif name == "result_count":  # Trailing outputs are too costly to compute if unused.
+            elif name == "result_count":  # Skip the trailing outputs that are unused.
                 self.attributes[name] = max(np.flatnonzero(self.outputs_used), default=0) + 1
         return self.builder.apply(op.name, self.inputs, self.attributes)
 
@@ -233,7 +233,8 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 @_adapts("BatchNormalization")
 def _batch_normalization(node: OnnxNode) -> list[Value] | None:
     node.drop("is_test")
-    build, x, momentum = node.builder, node.operand(0), node.attributes.pop("momentum", 0.9)
+    build, x = node.builder, node.operand(0)
+    momentum = node.attributes.pop("momentum", 0.9)
     # Until opset 14, a node is in training mode if its statistics outputs are used.
     is_training = node.attributes.pop(
         "training_mode", node.opset < 14 and any(node.outputs_used[1:])
@@ -263,7 +264,8 @@ def _batch_normalization(node: OnnxNode) -> list[Value] | None:
 @_adapts("LayerNormalization")
 def _layer_normalization(node: OnnxNode) -> list[Value]:
     dtype = element_type(node.attributes.pop("stash_type", 1))
-    results, x = node.emit(), Term(node.builder, node.operand(0))
+    results = node.emit()
+    x = Term(node.builder, node.operand(0))
     if not any(node.outputs_used[1:]):
         return results
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
@@ -273,7 +275,8 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
 @_adapts("SimplifiedLayerNormalization")
 def _simplified_layer_normalization(node: OnnxNode) -> list[Value]:
     """Adapt onnxruntime's name for RMSNormalization, which it puts in the default domain."""
-    results, x = node.emit("RMSNormalization"), to_stash_type(node.builder, node.operand(0))
+    results = node.emit("RMSNormalization")
+    x = to_stash_type(node.builder, node.operand(0))
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
     return [*results, inverse_root_mean_square(x, axis, epsilon).value]
 
@@ -296,8 +299,8 @@ def _resize(node: OnnxNode) -> list[Value] | None:
         scales = (node.attributes.pop(f"{axis}_scale") for axis in ("height", "width"))
         node.attributes["scales"] = (1, 1, *scales)
     node.attribute_to_input("scales", 1, F32)
-    node.inputs.insert(1, None)
-    mode = str(node.attributes.get("mode", "nearest")).removeprefix("bi")
+    node.inputs.insert(1, None)  # Later opsets have `roi` before `scales`.
+    mode = str(node.attributes.get("mode", "nearest")).removeprefix("bi")  # As in "bilinear".
     node.attributes |= {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     node.attributes["nearest_mode"] = "simple"
     return node.emit("Resize")

@@ -78,7 +78,7 @@ class SourceGraph:
         return [name for name in dict.fromkeys(read) if not self.defines(name)]
 
     def schedule(self, outputs: Sequence[str]) -> list[SourceNode]:
-        """Return the nodes that `outputs` need, sorted topologically but else in file order."""
+        """Return the nodes that `outputs` need, in topological and otherwise file order."""
         roots = (self.producers[name] for name in outputs if name in self.producers)
         needed = set(topological_order(roots, self._dependencies))
         return topological_order((n for n in self.nodes if n in needed), self._dependencies)

@@ -34,7 +34,8 @@ def read_onnx(
     """Parse a model. Its initializers and attributes are read later, when they are needed."""
     path = located if isinstance(located, Path) else None
     model, payloads = _parse(located, files)
-    graph, reader = model.graph, _GraphReader(TensorReader(files, path, fetch))
+    graph = model.graph
+    reader = _GraphReader(TensorReader(files, path, fetch))
     inputs, optional_inputs = _read_inputs(model)
     outputs = list(dict.fromkeys(item.name for item in graph.output))
     if not all(isinstance(name, str) for name in (*inputs, *outputs)):

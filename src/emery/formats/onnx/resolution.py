@@ -47,7 +47,8 @@ def check_supported(
     def scan(nodes: Iterable[SourceNode]) -> tuple[int, list[SourceFunction]]:
         count, called = 0, []
         for node in _walk_nodes(nodes):
-            count, target = count + 1, resolve_operator(node, functions)
+            count += 1
+            target = resolve_operator(node, functions)
             if isinstance(target, SourceFunction):
                 called.append(target)
             elif not adapters.is_supported(target):
@@ -56,9 +57,8 @@ def check_supported(
                 raise ModelError("the model imports no version of the default operator set")
         return count, called
 
-    reachable_functions(
-        scan(nodes)[1], lambda called: scan(called.body.schedule(called.body.outputs))
-    )
+    _, calls = scan(nodes)
+    reachable_functions(calls, lambda called: scan(called.body.schedule(called.body.outputs)))
     if missing:
         raise unsupported_operators_error(missing)
 

@@ -111,9 +111,8 @@ class OnnxScope:
                 deferred.append(node)
                 deferred_names.update(filter(None, node.outputs))
             else:
-                self._bind_outputs(
-                    node.outputs, self._convert_node(node, [n in used for n in node.outputs])
-                )
+                outputs_used = [name in used for name in node.outputs]
+                self._bind_outputs(node.outputs, self._convert_node(node, outputs_used))
         if deferred:
             self._defer(
                 deferred, [name for name in dict.fromkeys(outputs) if name in deferred_names]
@@ -183,7 +182,7 @@ class OnnxScope:
         return attributes
 
     def _gradient_function(self, attributes: dict[str, Any]) -> NestedGraph:
-        """Return the part of this graph that a Gradient node differentiates: `xs`, `zs` to `y`."""
+        """Return the subgraph from `xs` and `zs` to `y`, which a Gradient node differentiates."""
         names = (*attributes["xs"], *attributes.get("zs", ()))
         nodes = [node for node in self._graph.nodes if set(names).isdisjoint(node.outputs)]
         inputs = dict.fromkeys(names, Declaration(None, None))

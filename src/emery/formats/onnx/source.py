@@ -47,9 +47,8 @@ class OnnxSource(SourceGraph):
         )
         graph.source_values = {value.name: value for value in graph.inputs}
         context = ConversionContext(self.opsets, self.functions, self.files)
-        results = OnnxScope(self, context, GraphBuilder(graph), graph.source_values).convert(
-            nodes, outputs
-        )
+        scope = OnnxScope(self, context, GraphBuilder(graph), graph.source_values)
+        results = scope.convert(nodes, outputs)
         graph.outputs = dict(zip(outputs, results, strict=True))
         remove_dead_code(graph)
         return graph

@@ -60,7 +60,7 @@ def _typed_field_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
     """Return the `raw_data` that is equivalent to a tensor's typed field, such as `float_data`."""
     if field := _TYPED_FIELDS.get(dtypes.short_name(dtype)):
         return np.array(getattr(tensor, field[0]), field[1]).tobytes()
-    # An entry's low bits hold one element (a float's bits, too), or a byte of 2- or 4-bit ones.
+    # An entry's low bits hold one element's bit pattern, or a byte of packed 2- or 4-bit elements.
     low = np.array(tensor.int32_data, dtypes.I32).astype(f"u{dtype.itemsize}")
     return (pack_fields(low, 6) if dtypes.bit_width(dtype) == 6 else low).tobytes()
 

@@ -7,7 +7,7 @@ scans only the path to each initializer's `raw_data`, and passes the rest to pro
 from emery.formats.onnx.schema import onnx
 from emery.formats.protobuf_wire import split_field
 
-_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
+_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # Field numbers in onnx.proto.
 _MIN_ZERO_COPY_BYTES = 4096
 
 

@@ -18,6 +18,7 @@ from emery.formats.unpacking import MAX_EXPANSION_RATIO
 _PREFIX = "variables/variables"
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_LENGTH = 48
+_TRAILER_LENGTH = 5  # After each block: its compression type, and a checksum.
 _CHECKSUM_OFFSET = 0xA282EAD8
 _CHECKSUM_CHUNK_BYTES = 1 << 20
 
@@ -82,9 +83,11 @@ class _LevelDbTable:
         self._contents, self._key_budget = contents, MAX_EXPANSION_RATIO * len(contents)
 
     def entries(self) -> Iterator[tuple[bytes, memoryview]]:
-        footer, end = self._contents[-_FOOTER_LENGTH:], 0
-        (_, _, *index), _ = _read_varints(footer, 0, 4)
-        for _, handle in self._block(*index):
+        # The footer has the start and length of the metaindex block, then of the index block.
+        footer = self._contents[-_FOOTER_LENGTH:]
+        (_, _, index_start, index_length), _ = _read_varints(footer, 0, 4)
+        end = 0
+        for _, handle in self._block(index_start, index_length):
             (start, length), _ = _read_varints(handle, 0, 2)
             if start < end:  # Blocks that overlap could be read any number of times.
                 raise DecodeError
@@ -93,12 +96,14 @@ class _LevelDbTable:
 
     def _block(self, start: int, length: int) -> Iterator[tuple[bytes, memoryview]]:
         """Yield a block's keys and values. Each key shares a prefix with the one before."""
-        block = self._contents[start:][: length + 5]
-        restarts, is_compressed, checksum = struct.unpack("<IBI", block[-9:])
+        block = self._contents[start:][: length + _TRAILER_LENGTH]
+        # The entries are followed by 32-bit restart offsets, their count, and the trailer.
+        tail = 4 + _TRAILER_LENGTH
+        restarts, is_compressed, checksum = struct.unpack("<IBI", block[-tail:])
         if is_compressed or checksum != _checksum(block[:-4]):
             raise DecodeError
         key, offset = b"", 0
-        while offset < len(block) - 9 - 4 * restarts:
+        while offset < len(block) - tail - 4 * restarts:
             (shared, unshared, size), offset = _read_varints(block, offset, 3)
             key = key[:shared] + block[offset : offset + unshared]
             self._key_budget -= len(key)

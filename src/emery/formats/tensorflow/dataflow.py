@@ -37,10 +37,10 @@ def schedule(definition: FunctionDefinition, writes: WriteAnalysis) -> Scheduled
     """Return the nodes that a function needs, in execution order."""
     nodes = definition.reachable_nodes()
     effects = {node.name for node in nodes if any(writes.writes_of(definition.nodes, [node]))}
-    graph = _Scheduler({node.name: node for node in nodes}, effects, definition.parameters)
+    scheduler = _Scheduler({node.name: node for node in nodes}, effects, definition.parameters)
     if any(is_op(node, *_V1_CONTROL_FLOW) for node in nodes):
-        graph.functionalize(definition.results)
-    return graph.body(definition._replace(nodes=graph.nodes), None)
+        scheduler.functionalize(definition.results)
+    return scheduler.body(definition._replace(nodes=scheduler.nodes), None)
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class _Conditional:
     predicate: Port = field(init=False)  # The predicate input of one of its Switches.
     arguments: dict[Port, None] = field(default_factory=dict)
     control_inputs: dict[str, None] = field(default_factory=dict)
-    inner: set[str] = field(default_factory=set)
+    inner: set[str] = field(default_factory=set)  # The nodes in its branches.
 
     @property
     def size(self) -> int:
@@ -76,7 +76,7 @@ class _Scheduler:
         self._predicates: dict[str, Port] = {}  # Of each Switch, except those of loops.
 
     def body(self, definition: FunctionDefinition, condition: Condition | None) -> ScheduledBody:
-        """Schedule a function, dropping nodes without effects that are only control inputs."""
+        """Schedule a function. A node that is only a control input is kept if it has effects."""
         reached = definition.reachable_nodes(
             lambda name: not condition or condition in self._conditions[name]
         )
@@ -100,7 +100,7 @@ class _Scheduler:
         consumed = {port for node in self.nodes.values() for port in node.inputs}.union(results)
         for conditional in self._group_merges(merges):
             self._make_if(conditional, consumed)
-        for name in self._predicates:
+        for name in self._predicates:  # Inside its branch, a Switch only forwards its data.
             self.nodes[name] = replace(self.nodes[name], inputs=self.nodes[name].inputs[:1])
 
     def _add(self, op_type: str, name: str, inputs: Sequence[Port], *rest: Any) -> str:
@@ -139,7 +139,9 @@ class _Scheduler:
     def _make_loop(
         self, frame: str, enters: list[TfNode], consumers: dict[Port, list[TfNode]]
     ) -> str:
-        parameters, results, exits, predicates = [], [], dict[TfNode, int](), []
+        """Add a While with a loop variable for each Enter, and return the new node's name."""
+        parameters, results, predicates = [], [], []
+        exits: dict[TfNode, int] = {}  # The position of the variable that leaves by each Exit.
         for position, enter in enumerate(enters):
             parameter = result = Port(enter.name)
             for merge in (node for node in consumers[parameter] if is_op(node, "Merge")):
@@ -174,14 +176,16 @@ class _Scheduler:
     def _conditions_of(self, port: Port) -> frozenset[Condition]:
         if port in self._parameters:
             return frozenset()
-        predicate, own = self._predicates.get(port.node), self._conditions[port.node]
+        predicate = self._predicates.get(port.node)
+        own = self._conditions[port.node]
         if predicate and port.number not in (0, 1):
             raise ModelError(f"the node {port.node!r} has no output {port.number}")
         return own | {(predicate, port.number)} if predicate else own
 
     def _find_conditions(self) -> list[TfNode]:
         """Compute every node's conditions, and return the Merges in topological order."""
-        merges, forwarded = [], dict[Port, Port]()
+        merges = []
+        forwarded: dict[Port, Port] = {}  # The original source of each Identity.
         for node in sort_nodes(self.nodes.values(), self._parameters):
             inherited = list(map(self._conditions_of, node.inputs))
             if is_op(node, "Merge") and inherited:

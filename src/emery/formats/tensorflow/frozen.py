@@ -25,7 +25,8 @@ def read_frozen_graph(
     """Parse a GraphDef. Each tensor named in `fed` becomes an input, replacing its producer."""
     graph = parse(GraphDef, contents, "TensorFlow graph")
     file = ParsedGraphDef(graph, len(contents))
-    nodes, has_scalar_shapes = file.nodes, not 0 < graph.versions.producer < _SCALAR_SHAPES_VERSION
+    nodes = file.nodes
+    has_scalar_shapes = not 0 < graph.versions.producer < _SCALAR_SHAPES_VERSION
     fed_ports = [port for port in map(Port.parse, map(str, fed)) if port.node in nodes]
     feedable = [
         Port(name)
@@ -50,9 +51,8 @@ def read_frozen_graph(
             str(port): (port, _declaration(nodes[port.node], has_scalar_shapes)) for port in ports
         }
 
-    used = {port for node in nodes.values() for port in node.inputs} - (
-        consumed_ports([]) - consumed_ports(fed_ports)
-    )
+    bypassed = consumed_ports([]) - consumed_ports(fed_ports)  # Needed only to compute `fed`.
+    used = {port for node in nodes.values() for port in node.inputs} - bypassed
     inputs = [port for port in placeholders if port in used] + fed_ports
     required = set(inputs)
     optional = [port for port in feedable if port not in required]
@@ -84,7 +84,7 @@ def _infer_outputs(file: ParsedGraphDef, inputs: list[Port]) -> list[Port]:
         node for node in sinks if not any(file.writes.writes_of(nodes, [node])) or node.functions
     ]
     dependent = [port.node for port in inputs]
-    for name in dependent:
+    for name in dependent:  # A breadth-first search: the list grows as it is traversed.
         dependent += consumers.pop(name, ())
     reached = set(dependent)
     preferred = (

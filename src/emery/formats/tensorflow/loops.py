@@ -49,9 +49,8 @@ class LoopVariableRoles:
             if self._source(result) == parameter:
                 self.invariant.add(i)
             elif chain[-1] == parameter and all(use_counts[port] == 1 for port in chain):
-                self.write_only.update(
-                    [i] if used_by_cond.isdisjoint(cond.parameters[i:][:1]) else []
-                )
+                if used_by_cond.isdisjoint(cond.parameters[i : i + 1]):
+                    self.write_only.add(i)
             elif self._is_increment(self._nodes.get(self._source(result).node), parameter):
                 self.counters.add(i)
 
@@ -81,8 +80,8 @@ class LoopVariableRoles:
         )
 
 
-class WhileLoop:
-    """Builds one loop. Invariants, handles and write-only lists are not loop-carried."""
+class LoopConverter:
+    """Converts one While. Invariants, handles and write-only lists are not loop-carried."""
 
     def __init__(
         self, cond: BuildBody, body: BuildBody, initial: Sequence[TfValue], roles: LoopVariableRoles
@@ -100,7 +99,7 @@ class WhileLoop:
         self._is_dynamic: dict[int, bool] = {}
         self._write_counts: dict[int, int] = {}
 
-    def run(self, build: GraphBuilder) -> list[TfValue]:
+    def convert(self, build: GraphBuilder) -> list[TfValue]:
         """Add the loop to the IR, and return the final values of its variables."""
         first = self._carried_tensors(build, self._initial)
         if (count := self._trip_count(build, first)) is None:
@@ -109,7 +108,8 @@ class WhileLoop:
             results = counted_loop(
                 build, build.size(count), first, lambda b, v: self._build_body(b, v[1:])
             )
-        last, stacks = self._loop_variables(build, results), iter(results[len(first) :])
+        last = self._loop_variables(build, results)
+        stacks = iter(results[len(first) :])  # The scan outputs: each write's indices and elements.
         for i, tensor_list in self._write_only.items():
             # The writes of all iterations, in the order in which they were made.
             parts = [(next(stacks), next(stacks)) for _ in range(self._write_counts[i])]

@@ -12,7 +12,7 @@ from emery.base.dtypes import BOOL
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
 from emery.formats.checks import check_inlined_nodes, check_nesting, unsupported_operators_error
 from emery.formats.tensorflow.graphs import FORWARDING_OPS, Port, ScheduledBody, TfFunction, TfNode
-from emery.formats.tensorflow.loops import LoopVariableRoles, WhileLoop, as_tensor
+from emery.formats.tensorflow.loops import LoopConverter, LoopVariableRoles, as_tensor
 from emery.formats.tensorflow.operators import CONVERTERS, convert
 from emery.formats.tensorflow.values import BuildBody, ResourceHandle, TensorList, TfValue
 from emery.formats.tensorflow.variable_writes import VARIABLE_OPS, variable_name
@@ -24,7 +24,10 @@ from emery.ops.terms import Term
 
 
 class UnsupportedNode(Exception):
-    """Conversion reached an unsupported op. A branch that is never taken may contain any op."""
+    """Conversion reached an unsupported op.
+
+    Ops are not checked beforehand, since a branch that is never taken may contain any op.
+    """
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class TensorflowScope:
             raise ModelError(
                 f"its function takes {len(body.parameters)} inputs, not {len(arguments)}"
             )
-        items, origins = dict(zip(body.parameters, arguments, strict=True)), self.builder.origins
+        items = dict(zip(body.parameters, arguments, strict=True))
+        origins = self.builder.origins
         for position, node in enumerate(body.nodes):
             check_inlined_nodes(next(self.builder.graph.serial_numbers))
             self.builder.origins = (*self.callers, node.name)
@@ -118,13 +122,8 @@ class TensorflowScope:
         if any(not _is_supported(node) for node in rest.nodes):
             raise UnsupportedNode
         arguments = [*tensors.values(), *self.state.values()]
-        return dict(
-            zip(
-                outputs,
-                defer_subgraph(self.builder, convert_rest, arguments, len(outputs)),
-                strict=True,
-            )
-        )
+        results = defer_subgraph(self.builder, convert_rest, arguments, len(outputs))
+        return dict(zip(outputs, results, strict=True))
 
     def _convert_op(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
         if node.op_type not in CONVERTERS:
@@ -132,6 +131,7 @@ class TensorflowScope:
         return convert(self.builder, node, list(map(self._dereference, operands)))
 
     def _forward(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
+        """Forward the inputs. A Switch forwards its one to both of its outputs."""
         items = [x if node.op_type.startswith("Ref") else self._dereference(x) for x in operands]
         return items * 2 if node.op_type.endswith("Switch") else items
 
@@ -173,7 +173,8 @@ class TensorflowScope:
             bodies = [_function_body(node, "else_branch"), _function_body(node, "then_branch")]
         else:
             bodies = [function.body for function in node.functions]
-        mutable, lists = self._mutable_state(*bodies), {}
+        mutable = self._mutable_state(*bodies)
+        lists: dict[int, bool] = {}  # The results that are lists, and whether each is dynamic.
         calls = [self._thread_state(body, list(mutable)) for body in bodies]
 
         def build_branches(builder: GraphBuilder, first: int, last: int) -> list[Value]:
@@ -221,11 +222,11 @@ class TensorflowScope:
         initial = [
             x if i in roles.invariant else self._dereference(x) for i, x in enumerate(operands)
         ]
-        loop = WhileLoop(condition, build_body, [*initial, *mutable.values()], roles)
-        return self._unthread_state(loop.run(self.builder), list(mutable))
+        loop = LoopConverter(condition, build_body, [*initial, *mutable.values()], roles)
+        return self._unthread_state(loop.convert(self.builder), list(mutable))
 
     def _variable_handle(self, node: TfNode, _: Sequence[TfValue]) -> list[TfValue]:
-        return [ResourceHandle(variable_name(node), node.op_type != "VarHandleOp")]
+        return [ResourceHandle(variable_name(node), is_reference=node.op_type != "VarHandleOp")]
 
     def _variable_value(self, handle: TfValue) -> Value:
         name = _variable_name(handle)
@@ -247,7 +248,7 @@ class TensorflowScope:
     def _assign_variable(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
         handle, operand = operands
         value = self.tensor(operand)
-        update = node.op_type.removeprefix("Assign").removesuffix("VariableOp")
+        update = node.op_type.removeprefix("Assign").removesuffix("VariableOp")  # Add, Sub or "".
         name = _variable_name(handle)
         if name not in self.state and self.initial_value(name) is not None:
             raise UnsupportedOperatorError(
@@ -294,7 +295,7 @@ def unsupported_error(body: ScheduledBody) -> UnsupportedOperatorError:
     """Build the error that lists the unsupported ops of `body` and of the functions it calls."""
     missing: dict[str, list[str]] = {}
     bodies, seen = [body], set()
-    for node in (node for each in bodies for node in each.nodes):
+    for node in (node for each in bodies for node in each.nodes):  # `bodies` grows meanwhile.
         if not _is_supported(node):
             missing.setdefault(repr(node.op_type), []).append(node.name)
         bodies += (function.body for function in node.functions if function not in seen)

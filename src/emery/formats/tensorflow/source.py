@@ -17,7 +17,7 @@ from emery.formats.tensorflow.scope import TensorflowScope, UnsupportedNode, uns
 from emery.formats.tensorflow.variable_writes import (
     ASSIGN_OPS,
     VARIABLE_OPS,
-    trace_origin,
+    trace_back,
     variable_name,
 )
 from emery.formats.variables import Variables
@@ -59,7 +59,8 @@ class TensorflowSource:
         self.inputs, self.optional_inputs, self.declared_outputs = (
             {name: declared for name, (_, declared) in endpoints.items()} for endpoints in interface
         )
-        self.outputs, self.metadata = list(interface.outputs), dict[str, str]()
+        self.outputs = list(interface.outputs)
+        self.metadata: dict[str, str] = {}
         self._inputs = {
             n: port for n, (port, _) in (interface.inputs | interface.optional_inputs).items()
         }
@@ -76,7 +77,8 @@ class TensorflowSource:
             file.nodes, (node for node in writers if node not in initializers)
         )
         self._mutable = dict.fromkeys(filter(None, (variable_at(file, w.target) for w in written)))
-        self._store, self._initial_value = VariableStore(), cache(self._read_initial_value)
+        self._store = VariableStore()
+        self._initial_value = cache(self._read_initial_value)
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         """Return the inputs that `outputs` need, including those that an input's default needs."""
@@ -121,7 +123,7 @@ class TensorflowSource:
         nodes, found = self._file.nodes, dict[str, TfNode]()
         for node in nodes.values():
             if node.op_type in ASSIGN_OPS and len(node.inputs) == 2:
-                target = trace_origin(nodes, node.inputs[0])
+                target = trace_back(nodes, node.inputs[0])
                 name = variable_at(self._file, target)
                 is_named = node.name == f"{target.node}/Assign"
                 if name and (is_named or name not in found):
@@ -137,7 +139,8 @@ class TensorflowSource:
             return self._saved[name]()
         if name not in self._initializers:
             return None
-        graph, value = Graph(OPERATORS), self._initializers[name].inputs[1]
+        graph = Graph(OPERATORS)
+        value = self._initializers[name].inputs[1]
         with contextlib.suppress(Error):
             body = self._file.body(FunctionDefinition(self._file.nodes, [], [value]))
             (result,) = _convert_body(

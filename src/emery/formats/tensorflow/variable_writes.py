@@ -42,15 +42,16 @@ def variable_name(node: TfNode) -> str:
     return shared if isinstance(shared, str) and shared else node.name
 
 
-def trace_origin(nodes: NodesByName, port: Port) -> Port:
+def trace_back(nodes: NodesByName, port: Port) -> Port:
     """Trace a port back through nodes that only forward it. A write forwards its variable."""
     visited: dict[TfNode, None] = {}
     while (node := nodes.get(port.node)) and node.inputs and node not in visited:
         if node.op_type not in FORWARDING_OPS and not _writes_directly(node):
             break
-        visited[node], port = None, node.cache.get("origin", node.inputs[0])
+        visited[node] = None
+        port = node.cache.get("traced_back", node.inputs[0])
     for node in visited:  # Without this cache, a chain of writes would take quadratic time.
-        node.cache["origin"] = port
+        node.cache["traced_back"] = port
     return port
 
 
@@ -71,15 +72,13 @@ class WriteAnalysis:
         """Yield the writes that `writers` make, directly or in the functions that they call."""
         for node in writers:
             if _writes_directly(node) and node.inputs:
-                yield VariableWrite(
-                    trace_origin(nodes, node.inputs[0]), _checkpoint_key(nodes, node)
-                )
-            arguments = node.inputs[node.op_type in _CONDITIONAL_OPS :]
+                yield VariableWrite(trace_back(nodes, node.inputs[0]), _checkpoint_key(nodes, node))
+            arguments = node.inputs[1:] if node.op_type in _CONDITIONAL_OPS else node.inputs
             for function in node.functions:
                 for position, key in self._written_parameters(function, depth).items():
                     yield from (
-                        VariableWrite(trace_origin(nodes, port), key)
-                        for port in arguments[position:][:1]
+                        VariableWrite(trace_back(nodes, port), key)
+                        for port in arguments[position : position + 1]
                     )
 
     def _written_parameters(self, function: TfFunction, depth: int) -> dict[int, str | None]:
@@ -102,13 +101,13 @@ def _checkpoint_key(nodes: NodesByName, write: TfNode) -> str | None:
     """Return the checkpoint key of an assignment whose value comes from RestoreV2."""
     if write.op_type not in ASSIGN_OPS or len(write.inputs) != 2:
         return None
-    value = trace_origin(nodes, write.inputs[1])
+    value = trace_back(nodes, write.inputs[1])
     restore = nodes.get(value.node)
     if not restore or restore.op_type != "RestoreV2":
         return None
     with error_context(restore):
         if "keys" not in restore.cache:
-            names = nodes[trace_origin(nodes, restore.inputs[1]).node].attributes["value"]
+            names = nodes[trace_back(nodes, restore.inputs[1]).node].attributes["value"]
             if not isinstance(names, TensorAttribute):
                 raise ModelError("its keys are not a constant")
             restore.cache["keys"] = names.read().ravel()

@@ -165,8 +165,8 @@ class _ModelReader:
             inputs = [
                 None if index == -1 else _checked_index(tensors, index) for index in input_indices
             ]
-            opcode, name = _checked_index(self._opcodes, table.OpcodeIndex()), f"#{number}"
-            name = outputs[0].name if outputs else name
+            opcode = _checked_index(self._opcodes, table.OpcodeIndex())
+            name = outputs[0].name if outputs else f"#{number}"
             operators.append(
                 TfliteOperator(opcode, name, inputs, outputs, _options(self._reader, table))
             )
@@ -192,7 +192,7 @@ class _ModelReader:
             indices = sparse_indices(self._reader, sparsity, shape)
             read = functools.partial(densify, values.reshape(indices.shape), indices, shape)
         elif values.size or 0 in shape:
-            read = values.reshape(shape).view
+            read = values.reshape(shape).view  # Called later. A wrong size raises now.
         quantization = (
             _quantization(self._reader, table.Quantization(), len(shape))
             if dtype.kind in "iu"
@@ -201,7 +201,7 @@ class _ModelReader:
         return TfliteTensor(name, dtype, axes, quantization, read, table.IsVariable())
 
     def _buffer_data(self, number: int) -> Any:
-        if number == 0:
+        if number == 0:  # The schema reserves this buffer for tensors without data.
             return b""
         buffer = _checked_index(self._buffers, number)
         # In a model of over 2 GB, the data follows the flatbuffer.

@@ -37,9 +37,8 @@ class TfliteScope:
         for operator in subgraph.schedule(outputs):
             self._builder.origins = (operator.name,)
             with error_context(operator):
-                results = SCOPE_CONVERTERS.get(operator.opcode, TfliteScope._convert_operator)(
-                    self, operator
-                )
+                converter = SCOPE_CONVERTERS.get(operator.opcode, TfliteScope._convert_operator)
+                results = converter(self, operator)
                 if len(results) != len(operator.outputs) and operator.opcode != "VAR_HANDLE":
                     raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(results)}")
             for tensor, value in zip(operator.outputs, results, strict=False):
@@ -121,7 +120,8 @@ class TfliteScope:
         return []
 
     def _variable_handle(self, operator: TfliteOperator) -> list[Value]:
-        (handle,), options = operator.outputs, operator.options
+        (handle,) = operator.outputs
+        options = operator.options
         self._handles[handle] = options["container"], options["shared_name"]
         return []
 

@@ -77,8 +77,7 @@ class TfliteSource:
             indices += (x.options["cond_subgraph_index"] for x in operators if x.opcode == "WHILE")
             return len(operators), [self._subgraphs[index] for index in indices]
 
-        reachable_functions(
-            scan(operators)[1], lambda called: scan(called.schedule(called.outputs))
-        )
+        _, calls = scan(operators)
+        reachable_functions(calls, lambda called: scan(called.schedule(called.outputs)))
         if missing:
             raise unsupported_operators_error(missing)

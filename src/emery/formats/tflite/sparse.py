@@ -13,6 +13,7 @@ from emery.formats.tflite.flatbuffer import FlatbufferReader, enum_names, union_
 def sparse_indices(reader: FlatbufferReader, sparsity: Any, shape: Sequence[int]) -> np.ndarray:
     """Return the flat index, in the dense tensor, of each stored element."""
     order, blocked = (reader.numbers(sparsity, f).tolist() for f in ("TraversalOrder", "BlockMap"))
+    # Each row has one stored element's coordinates in the dimensions traversed so far.
     paths = np.zeros((1, 0), I64)
     dimensions = reader.tables(sparsity, "DimMetadata")
     if len(dimensions) != len(shape) + len(blocked) or len(blocked) > len(shape):

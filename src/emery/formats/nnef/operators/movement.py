@@ -32,10 +32,9 @@ def _variable(
     shape: Sizes, label: str, *, invocation: Invocation, build: GraphBuilder, scope: Any
 ) -> Term:
     array = scope.read_variable(label, build.origins[-1])
-    if (
-        array.size != dim.product(shape)
-        or [*array.shape] != [*shape, *[1] * array.ndim][: array.ndim]
-    ):
+    # The shapes may differ in trailing axes of size 1.
+    at_file_rank = [*shape, *[1] * array.ndim][: array.ndim]
+    if array.size != dim.product(shape) or [*array.shape] != at_file_rank:
         raise ModelError(
             f"its shape is {dim.shape_text(shape)}, but its file's is {list(array.shape)}"
         )
@@ -120,7 +119,7 @@ def _broadcast(input: Term, shape: Sizes) -> Term:
 
 
 def pad_with_border(x: Term, pads: Sequence[dim.Size], border: str, value: float = 0) -> Term:
-    """Pad with one of NNEF's border modes. `pads` is before, after for each axis in turn."""
+    """Pad with one of NNEF's border modes. `pads` is each axis's (before, after), flat."""
     check_choice("border", border, [*_BORDERS, "reflect-even"])
     if border == "reflect-even":
         return movement.pad_symmetric(x, pads)

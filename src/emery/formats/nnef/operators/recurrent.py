@@ -14,7 +14,7 @@ from emery.ops.terms import Term
 
 
 def _find_identifier(name: str, known: Sequence[str]) -> str:
-    """Find a tensor among a fragment's identifiers. A scan has its name from before sanitizing."""
+    """Find a tensor among a fragment's identifiers. tract sanitizes those, but not `name`."""
     sanitized = re.sub(r"\W", "_", name, flags=re.ASCII)
     for candidate in (name, sanitized, f"_{sanitized}"):
         if candidate in known:
@@ -43,7 +43,12 @@ def _scan(
     build: GraphBuilder,
     scope: Any,
 ) -> Any:
-    """Convert a scan. Each run starts from the initial state."""
+    """Convert a scan. Each run starts from the initial state.
+
+    Each of the four lists has tuples that begin with a name in the fragment `body`:
+    `scan` (name, tensor, axis, chunk), `full` (name, tensor), `state` (name, initial value,
+    result's name) and `output` (name, kind, axis, chunk).
+    """
     if skip or not scan:
         raise UnsupportedOperatorError("it skips iterations, or scans nothing")
     fragment = scope.fragments[body]

@@ -28,7 +28,7 @@ def _prepare_window(
 ) -> tuple[Term, dict[str, Any]]:
     """Return the input, padded if need be, and the window attributes for the IR's operator.
 
-    With `border` None and pads that are numbers, the operator does its own padding.
+    If `border` is None and no pad is symbolic, the operator does its own padding.
     """
     pads = [*padding[::2], *padding[1::2]]
     window: dict[str, Any] = {"strides": stride or None, "dilations": dilation or None}
@@ -88,13 +88,15 @@ def _transposed_convolution(
 ) -> Term:
     check_rank(input.value, 3)
     check_choice("border", border, ("constant", "ignore"))
-    rank, spans = input.value.rank - 2, []
+    rank = input.value.rank - 2
     strides, dilations = (
         per_axis_attribute("a stride or dilation", given or None, rank, 1)
         for given in (stride, dilation)
     )
-    for axis, (size, count) in enumerate(zip(input.shape[2:], filter.shape[2:], strict=True)):
-        extent, pads = (count - 1) * dilations[axis] + 1, padding[2 * axis : 2 * axis + 2]
+    spans = []
+    for axis, (size, taps) in enumerate(zip(input.shape[2:], filter.shape[2:], strict=True)):
+        extent = (taps - 1) * dilations[axis] + 1
+        pads = padding[2 * axis : 2 * axis + 2]
         length = (size - 1) * strides[axis] + extent - sum(pads) if pads else size * strides[axis]
         length = output_shape[axis - rank] if output_shape else length
         spans.append(
@@ -103,7 +105,7 @@ def _transposed_convolution(
     groups = groups or require_static(
         output_shape[1] if len(output_shape) > rank else input.shape[1]
     )
-    if invocation and invocation.operator == "tract_deconv":  # Output channels first.
+    if invocation and invocation.operator == "tract_deconv":  # Its filter is OIHW, not IOHW.
         outputs, inputs, *kernel_shape = filter.shape
         grouped = filter.reshape(groups, outputs // groups, inputs, dim.product(kernel_shape))
         grouped = grouped.transpose(0, 2, 1, 3)

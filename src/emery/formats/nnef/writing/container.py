@@ -63,7 +63,7 @@ def _write_graph(
                 name, "external", type_name=nnef_type_name(value.dtype), shape=list(value.shape)
             )
     for node in graph.nodes:
-        text.names |= dict.fromkeys(node.outputs, "missing")
+        text.names |= dict.fromkeys(node.outputs, "missing")  # Lets writing go on after a problem.
         if not has_static_shapes(node.operands):
             continue  # The node that made the sizes dynamic is already reported.
         with collect_problem(node.op.name, node.origins[-1] if node.origins else node.output.name):

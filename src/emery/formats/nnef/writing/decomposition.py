@@ -19,7 +19,8 @@ from emery.ops.terms import Term
 # Abramowitz and Stegun's 7.1.26, whose error is below 1.5e-7.
 _ERF_SCALE = 0.3275911
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-_MAX_SLICES = 256  # For one Gather. Not every reader supports NNEF's `gather`.
+# Not every reader supports NNEF's `gather`, so one Gather may become up to this many slices.
+_MAX_SLICES = 256
 
 
 def _erf(x: Term) -> Term:
@@ -166,6 +167,7 @@ def _gather_to_slices(build: Rewriter, node: Node) -> Value | None:
     flat = np.where(flat < 0, flat + size, flat)
     if flat.min() < 0 or flat.max() >= size:
         return None
+    # Upsampling repeats each position, so first try slices of a tensor with such repeats.
     for times in sorted({len(flat) // size, 1} - {0}, reverse=True):
         if runs := _find_runs(flat, size, times):
             repeats: list = [times if i == axis + 1 else 1 for i in range(x.value.rank + 1)]
@@ -202,7 +204,7 @@ def _nhwc_to_nchw(build: Rewriter, node: Node) -> Value | None:
 
 
 def has_static_shapes(values: Iterable[Value]) -> bool:
-    """Whether neither the shapes nor the known elements of `values` have symbols."""
+    """Whether the shapes and the known elements of `values` are free of symbols."""
     return all(
         not dim.symbols_of(v.shape) and (v.known is None or v.array is not None) for v in values
     )

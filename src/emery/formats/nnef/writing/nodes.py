@@ -24,7 +24,7 @@ _REDUCTIONS = {
     "ArgMax": "argmax",
     "ArgMin": "argmin",
 }
-_MAX_PADDING_VALUE = 1e15
+_MAX_PADDING_VALUE = 1e15  # The value is written as a literal, and NNEF has none for infinity.
 
 
 def write_node(text: GraphText, node: Node) -> str:
@@ -41,7 +41,7 @@ def write_node(text: GraphText, node: Node) -> str:
         raise UnsupportedOperatorError("with sizes that depend on data" if node.new_symbols else "")
     if node.output.size == 0:
         raise UnsupportedOperatorError("with an empty result")
-    nnef_type_name(node.output.dtype)
+    nnef_type_name(node.output.dtype)  # Raises for a dtype that NNEF lacks.
     if Trait.RESHAPE in node.op.traits:
         return text.tensor(x, node.output.shape)
     if name in _MOVEMENT:
@@ -49,7 +49,9 @@ def write_node(text: GraphText, node: Node) -> str:
     if name not in _ARITHMETIC:
         raise UnsupportedOperatorError("")
     allowed = BOOL if name in ("And", "Or", "Not") else F32
-    for value in node.operands[: 1 if name in _REDUCTIONS else None] * (name != "Where"):
+    # Where takes any dtypes, and a reduction's other operand is its axes.
+    checked = [] if name == "Where" else [x] if name in _REDUCTIONS else node.operands
+    for value in checked:
         if value.dtype != allowed:
             raise UnsupportedOperatorError(f"on {short_name(value.dtype)}")
     return _ARITHMETIC[name](text, node, x)
@@ -91,7 +93,8 @@ def _softmax(text: GraphText, node: Node, x: Value) -> str:
 
 def _matmul(text: GraphText, node: Node, a: Value) -> str:
     b = node.operands[1]
-    rank, b_shape = max(a.rank, b.rank, 2), b.shape if b.rank > 1 else (*b.shape, 1)
+    rank = max(a.rank, b.rank, 2)
+    b_shape = b.shape if b.rank > 1 else (*b.shape, 1)
     result = text.call(
         "matmul",
         text.tensor_with_rank(a, rank),
@@ -174,7 +177,8 @@ def _slice(text: GraphText, node: Node, x: Value) -> str:
 def _pad(text: GraphText, node: Node, x: Value) -> str:
     pads = _require_constant(pad_amounts(x, node.operands[1], node.optional_input(3)))
     fill = node.optional_input(2)
-    value, result = float(_require_constant(fill.scalar)) if fill else 0.0, text.tensor(x)
+    value = float(_require_constant(fill.scalar)) if fill else 0.0
+    result = text.tensor(x)
     if (
         node.attributes["mode"] != "constant"
         or not abs(value) < _MAX_PADDING_VALUE

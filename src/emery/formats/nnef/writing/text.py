@@ -18,7 +18,7 @@ _KEYWORDS = (
     "else yield length_of shape_of range_of inf nan"
 )
 _MAX_NAME_LENGTH = 80
-_MAX_RANK, _MAX_BYTES = 8, 2**32 - 1
+_MAX_RANK, _MAX_BYTES = 8, 2**32 - 1  # What the header of a tensor file can describe.
 
 
 def nnef_type_name(dtype: np.dtype) -> str:
@@ -93,7 +93,7 @@ class GraphText:
     ) -> nnef.Identifier:
         """Write a reshape, or a squeeze for a scalar, since tract cannot reshape to rank 0.
 
-        It also serves for `copy`, which tract lacks.
+        It also stands in for `copy`, which tract lacks.
         """
         target = target or self.new_name("reshaped")
         if shape:

@@ -75,7 +75,8 @@ def _convolution(
     data_format: str = "NHWC",
 ) -> Term:
     layout = _DataFormat(data_format)
-    nchw, (*kernel, inputs, outputs) = layout.to_nchw(x), weights.shape
+    nchw = layout.to_nchw(x)
+    *kernel, inputs, outputs = weights.shape
     if node.op_type == "DepthwiseConv2dNative":
         group, weights = require_static(inputs), weights.reshape(*kernel, 1, inputs * outputs)
     else:
@@ -97,8 +98,11 @@ def _transposed_convolution(
     dilations: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Term:
-    layout, output_shape, iohw = _DataFormat(data_format), static_sizes(shape), _to_oihw(weights)
-    window, rank = layout.window(strides, padding, explicit_paddings), x.value.rank - 2
+    layout = _DataFormat(data_format)
+    output_shape = static_sizes(shape)
+    iohw = _to_oihw(weights)  # The forward convolution's outputs are this one's inputs.
+    window = layout.window(strides, padding, explicit_paddings)
+    rank = x.value.rank - 2
     spatial_strides = window["strides"]
     dilation_rates = layout.spatial_only("dilations", dilations) or [1] * rank
     check_positive(strides=min(spatial_strides))
@@ -129,8 +133,10 @@ def _pool(
     explicit_paddings: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Term:
-    layout, name = _DataFormat(data_format), "MaxPool" if "Max" in node.op_type else "AveragePool"
-    ksize, strides = map(constant_integers, geometry) if geometry else (ksize, strides)
+    layout = _DataFormat(data_format)
+    name = "MaxPool" if "Max" in node.op_type else "AveragePool"
+    if geometry:  # MaxPoolV2 takes these as inputs.
+        ksize, strides = map(constant_integers, geometry)
     window = layout.window(strides, padding, explicit_paddings)
     kernel = layout.spatial_only("kernel sizes", ksize)
     return layout.from_nchw(layout.to_nchw(x).op(name, kernel_shape=kernel, **window))
@@ -156,7 +162,8 @@ def _batch_normalization(
 ) -> list[Term]:
     """Convert FusedBatchNorm. Training mode is needed for Keras's LayerNormalization."""
     layout = _DataFormat(data_format)
-    nchw, statistics = layout.to_nchw(x).cast(scale.value.dtype), [mean, variance]
+    nchw = layout.to_nchw(x).cast(scale.value.dtype)
+    statistics = [mean, variance]
     if is_training:
         axes, count = [0, *range(2, x.value.rank)], nchw.shape[0] * dim.product(nchw.shape[2:])
         centered = nchw - (batch_mean := nchw.op("ReduceMean", axes))
@@ -226,7 +233,8 @@ def _lstm(
 ) -> list[Term]:
     """Convert BlockLSTM. Its two versions differ in their defaults and their gate order."""
     check_rank(x.value, 3, 3)
-    is_v1, features, width = node.op_type == "BlockLSTM", x.shape[2], weights.shape[1] // 4
+    is_v1 = node.op_type == "BlockLSTM"
+    features, width = x.shape[2], weights.shape[1] // 4
     forget_offset = float(is_v1) if forget_bias is None else forget_bias
     limit = 3 * is_v1 if cell_clip is None else cell_clip
     gates = x @ weights.slice(0, 0, features) + bias
@@ -249,8 +257,10 @@ def _lstm(
         candidate = candidate.op("Tanh")
         cell = forget_gate * cell + input_gate * candidate
         cell = cell.op("Clip", -limit, limit) if limit > 0 else cell
-        output_gate, cell_output = gate(output_gate, output_peephole), cell.op("Tanh")
-        hidden, is_active = output_gate * cell_output, time < count.value
+        output_gate = gate(output_gate, output_peephole)
+        cell_output = cell.op("Tanh")
+        hidden = output_gate * cell_output
+        is_active = time < count.value
         outputs = [
             input_gate,
             is_active.where(cell, 0),

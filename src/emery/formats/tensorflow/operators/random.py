@@ -24,12 +24,14 @@ class _Philox:
     """The Philox4x32-10 generator, which maps a counter to a block of four 32-bit words."""
 
     def __init__(self, seed: int, second_seed: int) -> None:
+        # Each seed is split into (low word, high word). The second is the counter's upper half.
         self._key, self._stream = (divmod(n % _WORD**2, _WORD)[::-1] for n in (seed, second_seed))
         self._drawn, self._lock = 0, fork_safe_lock()
 
     def __call__(self, count: int, words: int) -> np.ndarray:
         with self._lock:
-            first, self._drawn = self._drawn, self._drawn + count * _BLOCKS_RESERVED
+            first = self._drawn
+            self._drawn += count * _BLOCKS_RESERVED
         counter: Any = first + np.arange(-(-count * words // 4), dtype=U64)
         a, b = counter % _WORD, counter // _WORD
         c, d = (np.full_like(counter, word) for word in self._stream)
@@ -69,6 +71,7 @@ def _uniform(shape: Term, *, node: TfNode, dtype: np.dtype, seed: int = 0, seed2
     words = _random_words(shape, node, (seed, seed2), dtype.itemsize // 4)
     if dtype == F32:
         return _to_unit_float(words.select(0, -1))
+    # An f64's 52 fraction bits are 20 from the first word and all of the second.
     return (words.select(0, -1).op("Mod", 2**20) * _WORD + words.select(1, -1)).cast(F64) / 2**52
 
 

@@ -36,7 +36,10 @@ _signature = functools.cache(inspect.signature)
 
 
 def converts(*op_types: str, outputs: str = "") -> Callable[[Function], Function]:
-    """Register the decorated function as the converter of these ops."""
+    """Register the decorated function as the converter of these ops.
+
+    `outputs` has the names of their outputs, separated by spaces, if they have several.
+    """
 
     def register(function: Function) -> Function:
         CONVERTERS.update(dict.fromkeys(op_types, function))
@@ -49,7 +52,8 @@ def converts(*op_types: str, outputs: str = "") -> Callable[[Function], Function
 def convert(build: GraphBuilder, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:
     """Add a node to the IR. An unknown attribute is an error unless it is false or empty."""
     function = CONVERTERS[node.op_type]
-    signature, available = _signature(function), {**node.attributes, "node": node, "build": build}
+    signature = _signature(function)
+    available = {**node.attributes, "node": node, "build": build}
     attributes = {}
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and name in available:

@@ -69,8 +69,9 @@ def _crop_and_resize(
     extrapolation_value: float = 0.0,
 ) -> Term:
     check_choice("method", method, ("bilinear", "nearest"))
-    build, (batch, height, width, depth) = x.build, x.shape
-    taps, outside = [], []
+    build = x.build
+    batch, height, width, depth = x.shape
+    taps, outside = [], []  # For each axis: (coordinates, weights) pairs, and a mask.
     for axis, (length, extent) in enumerate(
         zip(static_sizes(size, 2), (height, width), strict=True)
     ):
@@ -107,10 +108,10 @@ def _select_boxes(
     boxes: Term, scores: Term, max_output_size: Term, *thresholds: Term | float
 ) -> Term:
     """Return the indices of the boxes that non-maximum suppression keeps."""
-    rows = boxes.op("Unsqueeze", [0]), scores.op("Unsqueeze", [0, 1])
+    batched = boxes.op("Unsqueeze", [0]), scores.op("Unsqueeze", [0, 1])
     limits = [t if isinstance(t, Term) else boxes.build.constant(t, F32) for t in thresholds]
     return (
-        boxes.op_on("NonMaxSuppression", *rows, max_output_size.cast(I64), *limits)
+        boxes.op_on("NonMaxSuppression", *batched, max_output_size.cast(I64), *limits)
         .select(2, 1)
         .cast(I32)
     )

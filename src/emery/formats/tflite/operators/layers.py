@@ -18,9 +18,9 @@ from emery.ops.checks import check_positive, require_static
 from emery.ops.control_flow import counted_loop
 from emery.ops.terms import Term
 
-_PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
-_CUSTOM_SAME_PADDING = 1
-_CELL_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
+_PADDINGS = {0: "SAME_UPPER", 1: "VALID"}  # By the schema's `Padding`.
+_CUSTOM_SAME_PADDING = 1  # Custom options use the C API's enum, which differs from the schema's.
+_CELL_ACTIVATIONS = {1: "Relu", 4: "Tanh"}  # By the schema's `ActivationFunctionType`.
 
 
 def _window(operator: TfliteOperator) -> dict[str, Any]:
@@ -137,9 +137,10 @@ def _conv_transpose(
 def _transposed_convolution(
     operator: TfliteOperator, shape: Term, weights: Term, x: Term, bias: Term | None = None
 ) -> Term:
-    window, spans = _window(operator), []
+    window = _window(operator)
     check_positive(strides=min(window["strides"]))
     axes = zip(static_sizes(shape, 4)[1:3], weights.shape[1:3], window["strides"], strict=True)
+    spans = []
     for length, kernel, stride in axes:
         start = (
             0 if window["auto_pad"] == "VALID" else images.same_pad_before(length, kernel, stride)
@@ -190,9 +191,11 @@ def _resize(operator: TfliteOperator, x: Term, size: Term) -> Term:
 def _lstm(operator: TfliteOperator, x: Term, *operands: Any) -> list[Term]:
     weights, recurrent = operands[:4], operands[4:8]
     peepholes, biases = operands[8:11], operands[11:15]
+    projection, normalization = operands[15:17], operands[19:]
     hidden_state, cell_state = operands[17:19]
-    options, is_quantized = operator.options, any(t.quantization for t in operator.outputs)
-    if any((*peepholes, *operands[15:17], *operands[19:], is_quantized)) or not all(weights):
+    options = operator.options
+    is_quantized = any(t.quantization for t in operator.outputs)
+    if any((*peepholes, *projection, *normalization, is_quantized)) or not all(weights):
         raise UnsupportedOperatorError(
             "it has peepholes, a projection, normalization, coupled gates or quantized states"
         )
@@ -206,7 +209,8 @@ def _lstm(operator: TfliteOperator, x: Term, *operands: Any) -> list[Term]:
     )
     time_major_x = x if options["time_major"] else x.transpose(1, 0, 2)
     gates = time_major_x @ input_weights.transpose(1, 0) + bias
-    width, recurrent_weights = hidden_state.shape[-1], recurrent_weights.transpose(1, 0)
+    width = hidden_state.shape[-1]
+    recurrent_weights = recurrent_weights.transpose(1, 0)
 
     def step(inner: Any, parameters: Any) -> list[Any]:
         time, hidden, cell = (Term(inner, value) for value in parameters)
@@ -220,7 +224,7 @@ def _lstm(operator: TfliteOperator, x: Term, *operands: Any) -> list[Term]:
         hidden = output_gate.op("Sigmoid") * cell.op(activation)
         return [hidden.value, cell.value, hidden.value]
 
-    # The IR's LSTM clips the gates' inputs, and has no way to clip its cell state.
+    # This is a loop because the IR's LSTM can clip the gates' inputs, but not the cell state.
     states = [state.reshape(gates.shape[1], width).value for state in (hidden_state, cell_state)]
     hidden, cell, sequence = (
         Term(build, value)

@@ -100,7 +100,7 @@ def _pad(_: TfliteOperator, x: Term, paddings: Term, fill: Term | None = None) -
 
 @_converts_movement("MIRROR_PAD")
 def _mirror_pad(operator: TfliteOperator, x: Term, paddings: Term) -> Term:
-    if operator.options["mode"]:
+    if operator.options["mode"]:  # 0 is REFLECT, and 1 is SYMMETRIC.
         return movement.pad_symmetric(x, static_sizes(paddings, 2 * x.value.rank))
     return movement.pad(x, paddings, mode="reflect")
 

@@ -15,7 +15,8 @@ def _constant(like: Term, array: np.ndarray, dtype: np.dtype) -> Term:
 
 
 def dequantize(quantized: Term, qparams: QuantizationParameters) -> Term:
-    (scale, zero_point), dtype = qparams, quantized.value.dtype
+    scale, zero_point = qparams
+    dtype = quantized.value.dtype
     if quantized.value.array is not None and dtype.itemsize == 1:  # Keep int8 weights compressed.
         operands = (
             _constant(quantized, scale.ravel(), F32),
@@ -38,7 +39,8 @@ def _round_half_away(x: Term) -> Term:
 
 def quantize(real: Term, qparams: QuantizationParameters, dtype: np.dtype) -> Term:
     scaled = _round_half_away(real / _constant(real, qparams.scale, F32))
-    limits, quantized = np.iinfo(dtype), scaled + _constant(real, qparams.zero_point, F32)
+    quantized = scaled + _constant(real, qparams.zero_point, F32)
+    limits = np.iinfo(dtype)
     return quantized.op("Clip", float(limits.min), float(limits.max)).cast(dtype)
 
 
@@ -53,7 +55,9 @@ def rescale_fixed_point(accumulators: Term, multiplier: np.ndarray) -> Term:
     factor = np.floor(fraction * 2**_FRACTION_BITS + 0.5) * 2.0 ** np.maximum(exponent, 0)
     shift = np.clip(-exponent, 0, 2 * _FRACTION_BITS).astype(I64)
     product = accumulators * _constant(accumulators, factor, I64) + 2 ** (_FRACTION_BITS - 1)
-    high, half = product.op("BitShift", _FRACTION_BITS, direction="RIGHT"), (1 << shift) >> 1
+    high = product.op("BitShift", _FRACTION_BITS, direction="RIGHT")
+    half = (1 << shift) >> 1
+    # The second rounding breaks ties away from zero.
     nudge = (high < 0).where(
         *(_constant(accumulators, n, I64) for n in (np.maximum(half - 1, 0), half))
     )
@@ -75,7 +79,8 @@ def clamp_to_quantized(
     scaled: Term, result: QuantizationParameters, dtype: np.dtype, bounds: tuple[float, float]
 ) -> Term:
     """Add the zero point, and clamp to the dtype's range and to the real-valued `bounds`."""
-    ends, zero_point = np.array(bounds) / result.scale.item(), int(result.zero_point.item())
+    ends = np.array(bounds) / result.scale.item()
+    zero_point = int(result.zero_point.item())
     limits = np.iinfo(dtype)
     low, high = np.clip(np.trunc(ends + np.sign(ends) / 2) + zero_point, limits.min, limits.max)
     return (scaled + zero_point).op("Clip", int(low), int(high)).cast(I32).cast(dtype)

@@ -15,6 +15,7 @@ from emery.ops.terms import Term
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# By the schema's `ActivationFunctionType`: NONE, RELU, RELU_N1_TO_1, RELU6, and then TANH.
 _ACTIVATION_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
 _TANH = 4
 _signature = functools.cache(inspect.signature)
@@ -72,7 +73,7 @@ def convert(
 
 
 def _check_inputs(signature: inspect.Signature, operator: TfliteOperator) -> None:
-    """Check that no input is omitted whose parameter the converter annotates as `Term`."""
+    """Check that the required inputs are present: those that the converter annotates as `Term`."""
     for name, argument in signature.bind(operator, *operator.inputs).arguments.items():
         tensors = argument if isinstance(argument, tuple) else [argument]
         if signature.parameters[name].annotation is Term and None in tensors:
