@@ -38,7 +38,7 @@ def parse_size(text: str) -> Size:
 
 def parse_comparisons(text: str) -> list[tuple[Size, str, Size]]:
     """Parse a chain of comparisons into (left, relation, right): `1 <= S <= 512` gives two."""
-    with _parsing(text, "an assertion") as tree:
+    with _parsing(text, "an assumption") as tree:
         if not isinstance(tree, ast.Compare) or any(
             type(op) not in _COMPARISONS for op in tree.ops
         ):

@@ -154,7 +154,10 @@ class GraphBuilder:
                 self.graph.folding_budget.add_for(value, value.known)
 
     def _infer_elements(self, node: Node) -> None:
-        """Set `known` on results that are small or have data-dependent sizes, if possible."""
+        """Set `known` on results that are small or have data-dependent sizes, if possible.
+
+        `emery.functional` overrides this to evaluate every node.
+        """
         is_small = all(_is_small(value.shape) for value in node.outputs)
         if (
             (is_small or node.new_symbols)
