@@ -6,13 +6,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With work stealing, no worker idles while another still has a queue of slow tests.
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-models test-clients test-tensorflow test-install lint bench clean
+.PHONY: demo test test-slow test-models test-clients test-tensorflow test-install lint bench clean
 
 demo: $(VENV)/.has-emery
 	$(BIN)/emery demo
 
+# Many tests start Python. With PYTHONDONTWRITEBYTECODE set, each would compile Emery's source again.
 test: $(VENV)/.has-test
+	$(BIN)/python -m compileall -q src tests benchmarks
 	$(BIN)/pytest -q $(PARALLEL)
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest -q $(PARALLEL) -m slow
 
 test-models: $(VENV)/.has-test
 	$(BIN)/pytest -q -m real_models

@@ -190,6 +190,7 @@ def test_text_maps_and_images_in_cells(tmp_path):
     assert results["same"].to_pylist() == ["ü", None]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_rows(tmp_path):
     save_identity(["n", 2048], path=tmp_path / "wide.onnx")
     source = """
@@ -218,6 +219,7 @@ def workers_of(process):
     return found
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_rows_though_a_worker_is_killed(emery):
     write_ids("in.parquet", 12_000, row_group_size=5_000)
     line = "batch embedding.onnx in.parquet --batch-size 50 -o"
@@ -248,6 +250,7 @@ def test_ray_gives_the_same_rows_though_a_worker_is_killed(emery):
     assert pq.read_table("ray.parquet").equals(pq.read_table("here.parquet"))
 
 
+@pytest.mark.slow
 def test_the_predictor_in_a_users_own_pipeline_and_a_job_on_their_cluster(tmp_path):
     write_ids(tmp_path / "in.parquet", 20)
     source = """

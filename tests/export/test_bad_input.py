@@ -128,6 +128,7 @@ def test_sizes_too_large_for_memory(tmp_path):
         assert program.run({"x": np.ones((3, 1), np.float32)})["y"].item() == 6
 
 
+@pytest.mark.slow
 class TestUnderValgrind:
     @pytest.fixture(autouse=True)
     def _can_run(self):

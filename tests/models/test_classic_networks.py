@@ -50,6 +50,7 @@ def check_network(name, **options):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_matches_onnxruntime(name):
     assert_native(check_network(name))
 

@@ -69,6 +69,7 @@ def calls_to_load(name, count):
 
 
 @pytest.mark.parametrize("name", GRAPH_BUILDERS)
+@pytest.mark.slow
 def test_a_whole_load_is_linear_too(name, monkeypatch):
     monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SCALARS", 0)
     monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SIZES", 0)

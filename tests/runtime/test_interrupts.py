@@ -30,6 +30,7 @@ net = Net()
 
 @pytest.mark.parametrize("way", ["run", "bound"])
 @pytest.mark.parametrize(("steps", "taps"), [(1, 2**21), (3000, 2**10)], ids=["one step", "many"])
+@pytest.mark.slow
 def test_a_long_run(in_subprocess, way, steps, taps):
     """Without the interrupt, the run would exceed the subprocess's timeout."""
     source = f"""

@@ -15,6 +15,7 @@ from tests.runtime.support import layers, write_cgroups
 from tests.support.net import floats
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_hundred_thousand_calls_of_varying_shapes(in_subprocess):
     source = """
         from tests.runtime.support import resident

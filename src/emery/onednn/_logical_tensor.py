@@ -92,9 +92,9 @@ class LogicalTensor:
     None; -1 may also be given for a rank or size.
     """
 
-    def __init__(self, struct: LogicalTensorStruct, is_from_library: bool = False) -> None:
+    def __init__(self, struct: LogicalTensorStruct, is_settled: bool = False) -> None:
         # An opaque layout is valid only in a description that compilation chose.
-        self._is_from_library = is_from_library
+        self._is_settled = is_settled
         self._struct = LogicalTensorStruct.from_buffer_copy(struct)
 
     @classmethod
@@ -165,7 +165,7 @@ class LogicalTensor:
 
     def get_mem_size(self) -> int:
         """The size in bytes of a tensor of this description, which must be complete."""
-        if self.layout == "opaque" and not self._is_from_library:
+        if self.layout == "opaque" and not self._is_settled:
             raise ModelError(f"{self}: an opaque layout must come from `query_logical_tensor`")
         if not self._is_complete():
             raise DimensionMismatchError(f"the size of {self} is not known yet")

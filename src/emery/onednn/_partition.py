@@ -151,7 +151,7 @@ class CompiledPartition(Handle):
         struct = LogicalTensorStruct()
         name = "graph_compiled_partition_query_logical_tensor"
         call(name, self._handle, c_size_t(port_id), byref(struct))
-        return LogicalTensor(struct, is_from_library=True)
+        return LogicalTensor(struct, is_settled=True)
 
 
 def _in_port_order(given: Iterable[Item], ids: Sequence[int], side: str) -> list[Item]:
