@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from emery.base.errors import DimensionMismatchError, LimitError
 from emery.base.locks import cached_property
@@ -274,9 +274,18 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     return whole + _quotient_atom(varying + offset, divisor)
 
 
+@overload
+def ceil_divide(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_divide(dividend: Size, divisor: Size) -> Size: ...
 def ceil_divide(dividend: Size, divisor: Size) -> Size:
     """Division rounded up, for a positive divisor."""
     return floor_divide(dividend + divisor - 1, divisor)
+
+
+def round_up(size: int, multiple: int) -> int:
+    """Round a constant size up to a multiple of a positive number."""
+    return -(-size // multiple) * multiple
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:

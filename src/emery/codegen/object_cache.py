@@ -10,6 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
+from emery.base.dim import round_up
+
 MAX_CACHE_BYTES = 2**28
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -68,7 +70,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _size_on_disk(size: int) -> int:
-    return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
+    return round_up(size, _DISK_BLOCK_BYTES)
 
 
 def _reserve_space(folder: Path, size: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emery.base import tuning
+from emery.base import dim, tuning
 from emery.base.dtypes import U8
 from emery.base.host import (
     HUGE_PAGE_BYTES,
@@ -22,9 +22,9 @@ ALIGNMENT = 64
 _word_at = ctypes.c_ssize_t.from_address
 
 
-def align_up(size: int, alignment: int = ALIGNMENT) -> int:
-    """Round `size` up to a multiple of `alignment`."""
-    return -(-size // alignment) * alignment
+def align_up(size: int) -> int:
+    """Round `size` up to the alignment of buffers."""
+    return dim.round_up(size, ALIGNMENT)
 
 
 def _address_from_ctypes(array: np.ndarray) -> int:
@@ -110,7 +110,7 @@ class Arena:
 def allocate_guarded(size: int) -> np.ndarray:
     """Allocate for the debug arena: bytes that read as NaN, and end at a guard page."""
     check_memory_fits(size)
-    page, usable = PAGE_BYTES, align_up(size, PAGE_BYTES)
+    page, usable = PAGE_BYTES, dim.round_up(size, PAGE_BYTES)
     memory = np.frombuffer(map_anonymous(usable + 2 * page), U8)
     memory[page : page + usable] = 0xFF
     for guard in (0, page + usable):

@@ -88,7 +88,7 @@ class SegmentLayout(SegmentTable):
                 table[row_word(step, StepRow.UNITS)] = 1
         if violations:
             values = [max(value, 0) for value in values]  # Such a body's sizes mean nothing.
-        scratch = align_up(max(values[index] for index in self._scratch), SCRATCH_ALIGNMENT)
+        scratch = dim.round_up(max(values[index] for index in self._scratch), SCRATCH_ALIGNMENT)
         slot_bytes = (align_up(max(values[index] for index in slot)) for slot in self._slots)
         *offsets, total = itertools.accumulate(slot_bytes, initial=scratch * self._threads)
         check_memory_fits(total + sum(values[index] for index in self._created_bytes))

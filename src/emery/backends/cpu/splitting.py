@@ -6,15 +6,6 @@ from emery.base import dim
 from emery.base.dim import Size
 
 
-def count_blocks(length: int, block: int) -> int:
-    """`dim.ceil_divide`, typed for constant sizes."""
-    return -(-length // block)
-
-
-def round_up(length: int, multiple: int) -> int:
-    return count_blocks(length, multiple) * multiple
-
-
 @overload
 def even_split(length: int, max_part: int) -> tuple[int, int]: ...
 @overload

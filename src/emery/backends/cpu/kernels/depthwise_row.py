@@ -25,7 +25,7 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_loop
-from emery.backends.cpu.splitting import even_split, round_up
+from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64, lowest
@@ -77,7 +77,7 @@ class _DepthwiseRowGenerator:
                 column = pixel * self.window.strides[-1] + tap * self.window.dilations[-1]
                 self.uses[column].append((pixel, tap))
         self.columns = sorted(self.uses)
-        self.indirection_stride = round_up(len(self.columns), tuning.DEPTHWISE_ADDRESS_LANES)
+        self.indirection_stride = dim.round_up(len(self.columns), tuning.DEPTHWISE_ADDRESS_LANES)
         self.tap_rows = math.prod(self.window.kernel_shape[:-1])
         self.indirection = self.code.scratch.to(I64)
 

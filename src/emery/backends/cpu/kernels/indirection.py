@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import BoundFormula
 from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides
-from emery.backends.cpu.splitting import round_up
-from emery.base import tuning
+from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
 from emery.base.window import Window
@@ -52,7 +51,7 @@ class IndirectionBuffer:
         self.addresses = code.scratch.to(I64)
         # A tap's addresses are stored as one vector, which may reach past the last tap's entries.
         entries = (window.tap_count if window else 1) * mr + tuning.MAX_MR
-        self.nbytes = round_up(entries * I64.itemsize, CACHE_LINE)
+        self.nbytes = dim.round_up(entries * I64.itemsize, CACHE_LINE)
         if window:
             strides = (strides[0], *map(operator.mul, strides[1:], window.strides))
         corners = []  # Give the position of each row's window on each axis, to detect padding.

@@ -21,7 +21,6 @@ from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
 from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, vector_block_loop
 from emery.backends.cpu.kernels.packing import panel_columns
 from emery.backends.cpu.microkernels.gemm import K_CHUNK, RegisterTile, gemm_microkernel
-from emery.backends.cpu.splitting import count_blocks
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
@@ -88,7 +87,7 @@ class _RecurrenceGenerator:
         self.inputs, self.weights, self.extra, self.lengths, *states = code.operands
         self.counter = states.pop() if spec.is_stepwise else None
         self.history, self.hidden_pair, self.cell_state = states
-        self.panels = count_blocks(spec.hidden_size, self.tile.nr)
+        self.panels = dim.ceil_divide(spec.hidden_size, self.tile.nr)
         self.gate_size = self.tile.mr * self.tile.nr
         self.products = code.stack_array(F32, self.cell.gate_count * self.gate_size)
         self.indirection = code.stack_array(I64, self.tile.mr)

@@ -35,7 +35,6 @@ from emery.backends.cpu.kernels.loops import (
     strided_offset,
     vector_loop,
 )
-from emery.backends.cpu.splitting import count_blocks
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
@@ -104,7 +103,7 @@ class WinogradTransform:
 def tile_window(window: Window, transforms: Sequence[WinogradTransform]) -> Window:
     """The window of the convolution over Winograd tiles that is applied to each plane."""
     parts = tuple(
-        count_blocks(taps, transform.taps)
+        dim.ceil_divide(taps, transform.taps)
         for taps, transform in zip(window.kernel_shape, transforms, strict=True)
     )
     axes = list(zip(window.output_shape, window.dilations, transforms, strict=True))

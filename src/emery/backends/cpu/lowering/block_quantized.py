@@ -12,7 +12,6 @@ from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.splitting import count_blocks
 from emery.backends.cpu.weight_packing import pack_panels
 from emery.base import dim
 from emery.base.dtypes import F32, I8, I32, U8
@@ -44,7 +43,7 @@ def _block_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         parts = _panel_rows(types, weights, scales, zero_points)
         np.concatenate([pack_panels(np.moveaxis(p, 0, -1), nr, 2) for p in parts], 2, out=panels)
 
-    shape = (count_blocks(n, nr), blocks, types.block_rows, nr)
+    shape = (dim.ceil_divide(n, nr), blocks, types.block_rows, nr)
     b = builder.deferred_constant(I32, shape, pack).reshape((shape[0], blocks * shape[2], nr))
     formula, operands = epilogue.build(lambda view: view.reshape((*m, n)))
     add_gemm(builder, a, b, formula, operands, is_b_packed=True, types=types, nominal_k=k)

@@ -20,7 +20,7 @@ from emery.backends.cpu.kernels.winograd import (
 )
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.splitting import count_blocks, even_split, round_up
+from emery.backends.cpu.splitting import even_split
 from emery.backends.cpu.strip_mining import in_strips
 from emery.backends.cpu.weight_packing import pack_panels
 from emery.base import dim, tuning
@@ -96,8 +96,8 @@ def _fastest_transforms(
     max_growth: float,
 ) -> Transforms | None:
     """Estimate the cycles of every usable choice, and compare the best with direct."""
-    vectors = sum(count_blocks(count, target.lanes) + 1 for count in (channels, out_channels))
-    n = round_up(out_channels, target.lanes)
+    vectors = sum(dim.ceil_divide(count, target.lanes) + 1 for count in (channels, out_channels))
+    n = dim.round_up(out_channels, target.lanes)
 
     def cycles(transforms: Transforms) -> float:
         tiles = tile_window(window, transforms)
@@ -140,7 +140,7 @@ def lower(
     planes = math.prod(transform.tile_size for transform in transforms)
     b_shape = (
         planes,
-        count_blocks(out_channels, register_tile.nr),
+        dim.ceil_divide(out_channels, register_tile.nr),
         tiles.tap_count * channels,
         register_tile.nr,
     )

@@ -31,8 +31,7 @@ from emery.backends.cpu.microkernels.operand_types import (
     BlockQuantizedTypes,
     OperandTypes,
 )
-from emery.backends.cpu.splitting import count_blocks
-from emery.base import tuning
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.codegen.expr import Expr, Index, minimum
@@ -72,7 +71,7 @@ def choose_tile(target: Target, n: Size, types: OperandTypes = F32_OPERANDS) -> 
     def cost(tile: RegisterTile) -> float:
         """The time for one row of all columns, bound by the multipliers or by the load ports."""
         multiplies, loads = tile.mr * tile.vectors, tile.mr + tile.vectors
-        panels = count_blocks(n, tile.nr) if isinstance(n, int) else 1 / tile.nr
+        panels = dim.ceil_divide(n, tile.nr) if isinstance(n, int) else 1 / tile.nr
         is_half = target.is_double_pumped and tile.lanes < target.lanes
         weight = tuning.HALF_VECTOR_COST if is_half else 1
         return panels * weight * max(multiplies, tuning.LOAD_COST * loads) / tile.mr
