@@ -13,8 +13,8 @@ from benchmarks.chart import draw_ratios
 from benchmarks.engines import ENGINES, PEERS
 from benchmarks.speed import TOLERANCE
 from benchmarks.tflite_models import FLOAT_MODELS, WAKE_WORDS, tflite_path
+from emery.base.target import current_target, host_targets
 from emery.codegen.dot_products import has_bf16
-from emery.codegen.target import current_target, host_targets
 
 _EXPORT_CASES = ("resnet50", "minilm-128")
 _STARTUP_CASES = ("resnet50", "minilm-128", "piper")

@@ -9,7 +9,7 @@ from benchmarks.cases import CASES, Feeds, images, text_image, tokens
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds
-from emery.codegen.target import current_target
+from emery.base.target import current_target
 from emery.profiling.peak import measure_peak
 from emery.tools.inspection import arena_bytes
 

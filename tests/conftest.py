@@ -10,8 +10,8 @@ import pytest
 import pytest_timeout
 from hypothesis import HealthCheck, Phase, settings
 
+from emery.base.target import AVX512, NEON, host_targets
 from emery.cli.main import main
-from emery.codegen.target import AVX512, NEON, host_targets
 from tests.support.cli import write_files
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

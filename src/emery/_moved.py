@@ -12,6 +12,7 @@ _NEW_MODULES = {
     "emery.api.variant": "emery.compiler",
     "emery.data": "emery.tools.data",
     "emery.data.images": "emery.tools.data.images",
+    "emery.ir.types": "emery.base.types",
     "emery.quantising": "emery.tools.quantization",
     "emery.reports": "emery.profiling",
     "emery.reports.profile": "emery.profiling.profile",

@@ -6,9 +6,9 @@ import pytest
 
 import emery
 from emery.backends.cpu.planner import plan_native
+from emery.base.target import AVX2, AVX512, NEON, PORTABLE, host_targets
 from emery.codegen.dot_products import has_bf16
 from emery.codegen.llvm import compile_routine, with_callees
-from emery.codegen.target import AVX2, AVX512, NEON, PORTABLE, host_targets
 from emery.compiler.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx

@@ -8,7 +8,7 @@ import pytest
 
 import emery
 from emery.backends.cpu.planner import plan_reference
-from emery.codegen.target import PORTABLE
+from emery.base.target import PORTABLE
 from emery.compiler.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx

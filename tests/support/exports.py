@@ -14,7 +14,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from emery.api.load import open_model
 from emery.api.model import driver_of
 from emery.base import dim
-from emery.codegen.target import host_targets
+from emery.base.target import host_targets
 from emery.export import ExportMode, export_model, named_target
 from emery.export.library.c_structs import Status
 

@@ -10,10 +10,10 @@ import numpy as np
 from emery.api.arguments import validate_dtype, validate_name
 from emery.api.dims import tensor_info, to_size
 from emery.base.errors import DtypeMismatchError, Error, ExecutionError, ModelError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Operator
-from emery.ir.types import TensorType
 from emery.ops import OPERATORS, custom_name
 
 

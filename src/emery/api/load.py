@@ -11,7 +11,7 @@ from emery.api.menoh.model_data import ModelData, snapshot_of
 from emery.api.model import Model, driver_of
 from emery.base.errors import BackendError, ModelError, unknown_name_error
 from emery.base.memory import reporting_out_of_memory
-from emery.codegen.target import Target
+from emery.base.target import Target
 from emery.compiler import Assumptions, InputTypes, available_precision, choose_options
 from emery.formats.locating import ModelSource
 from emery.formats.opening import open_source

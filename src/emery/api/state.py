@@ -15,8 +15,8 @@ from emery.base.errors import (
     unknown_name_error,
 )
 from emery.base.locks import fork_safe_lock
+from emery.base.types import SequenceOf, TensorType
 from emery.compiler import Driver, Specialization, StateSpec, initial_shape
-from emery.ir.types import SequenceOf, TensorType
 from emery.runtime.kv_cache import KVCacheBuffers
 from emery.runtime.memory import zeros
 

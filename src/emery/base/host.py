@@ -59,13 +59,17 @@ def map_anonymous(size: int) -> mmap.mmap:
         raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
 
 
-def map_file(path: Path, size: int) -> mmap.mmap:
+class FileMapping(mmap.mmap):
+    """A read-only mapping of a file, whose pages can be dropped and read again."""
+
+
+def map_file(path: Path, size: int) -> FileMapping:
     """Map a file read-only, without keeping its descriptor open.
 
     Python's `mmap` of a file holds a descriptor, and a model may have thousands of files. So the
     file is mapped over an anonymous mapping, which then owns its pages.
     """
-    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    mapping = FileMapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(mapping, U8).ctypes.data
     with path.open("rb") as file:
         flags = mmap.MAP_SHARED | _MAP_FIXED
@@ -74,9 +78,16 @@ def map_file(path: Path, size: int) -> mmap.mmap:
     return mapping
 
 
-def release_pages(mapping: mmap.mmap) -> None:
-    """Drop a file mapping's resident pages. They are read again if they are needed."""
-    mapping.madvise(mmap.MADV_DONTNEED)
+def release_pages(data: object) -> None:
+    """If an array or a buffer lies in a file mapping, drop all that mapping's resident pages.
+
+    They are read again if they are needed. Any other memory is left alone.
+    """
+    while isinstance(data, np.ndarray | memoryview):
+        data = data.base if isinstance(data, np.ndarray) else data.obj
+    if isinstance(data, FileMapping):
+        with contextlib.suppress(OSError):  # Locked pages stay.
+            data.madvise(mmap.MADV_DONTNEED)
 
 
 def advise_huge_pages(mapping: mmap.mmap) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from emery.base.dtypes import F32, HALF_FLOATS, I8, MINIFLOATS, SUB_BYTE_INTEGERS
-from emery.ir.types import MapOf, TensorType
+from emery.base.types import MapOf, TensorType
 
 
 def _column_dtype(dtype: np.dtype) -> np.dtype:

@@ -8,7 +8,7 @@ import numpy as np
 from emery.api.model import Model, driver_of
 from emery.base import dim
 from emery.base.errors import DimensionMismatchError, Error, ModelError
-from emery.ir.types import MapOf, SequenceOf, TensorType, Type
+from emery.base.types import MapOf, SequenceOf, TensorType, Type
 
 Row = dict[str, Any]
 

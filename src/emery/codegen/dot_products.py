@@ -9,9 +9,9 @@ import operator
 import numpy as np
 
 from emery.base.dtypes import F32, I8, I16, I32, U16
+from emery.base.target import Target
 from emery.codegen import half_floats
 from emery.codegen.expr import Expr
-from emery.codegen.target import Target
 
 Registers = list[Expr]  # A prepared int8 operand.
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from emery.base.dtypes import F16, F32, I32, U16, U32
+from emery.base.target import Target
 from emery.codegen.expr import Expr, select, type_text
-from emery.codegen.target import Target
 
 _DROPPED_BITS = 13  # The mantissa bits that f32 has and f16 lacks.
 _BIAS_DIFFERENCE = (127 - 15) << 23

@@ -8,10 +8,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from emery.base.target import Target
 from emery.codegen import object_cache
 from emery.codegen.llvm_thread import check_memory_for_llvm, on_llvm_thread
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 
 # A callback that is given the number of routines compiled so far, and the total to compile.
 Progress = Callable[[int, int], None]

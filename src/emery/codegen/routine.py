@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emery.base.dtypes import I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, literal_text, type_text
 from emery.codegen.pointer import Pointer, Variable
-from emery.codegen.target import Target
 
 _ARGUMENT_TYPE = re.compile(r"<[^>]*>|\S+")
 

@@ -10,13 +10,13 @@ from emery.base.errors import (
     list_names,
     unknown_name_error,
 )
+from emery.base.types import Boxed, OptionalOf, PartialTensorType, TensorType, Type
 from emery.compiler.input_types import InputTypes, resolve_aliases
 from emery.compiler.options import Options
 from emery.compiler.pipeline import GraphCompiler
 from emery.compiler.specialization import Specialization
 from emery.compiler.state import StateSpec, carried_pairs, check_carried_pair
 from emery.formats.source import Source
-from emery.ir.types import Boxed, OptionalOf, PartialTensorType, TensorType, Type
 from emery.runtime.binder import Shapes, SymbolBinder
 from emery.runtime.constants import ConstantPool
 from emery.runtime.feeds import convert_feed

@@ -18,10 +18,10 @@ from emery.base.errors import (
     unknown_name_error,
 )
 from emery.base.size_parser import check_length, parse_size
+from emery.base.types import PartialTensorType, TensorType, Type, UnknownType, is_deferred
 from emery.compiler.assumptions import Assumptions
 from emery.formats.source import Declaration, Source
 from emery.ir.graph import MAX_RANK
-from emery.ir.types import PartialTensorType, TensorType, Type, UnknownType, is_deferred
 
 _UNKNOWN = "_"  # In a fact, an axis of any size.
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from emery.base import dim
 from emery.base.guards import Requirement, RequirementCheck, ShapeGuards
 from emery.base.memory import reporting_out_of_memory
+from emery.base.types import Type
 from emery.compiler.options import Options
 from emery.compiler.pipeline import GraphCompiler, compile_lock
 from emery.compiler.state import StateSpec
 from emery.compiler.symbol_merging import merge_symbols
 from emery.formats.source import Source
 from emery.ir.graph import Graph
-from emery.ir.types import Type
 from emery.passes.attention.kv_cache import KVCache, update_kv_caches_in_place
 from emery.passes.attention.last_position import keep_last_position
 from emery.runtime.binder import SymbolBinder

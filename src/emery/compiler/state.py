@@ -13,8 +13,8 @@ from emery.base.errors import (
     list_names,
     unknown_name_error,
 )
+from emery.base.types import Boxed, Type
 from emery.formats.source import Source
-from emery.ir.types import Boxed, Type
 
 
 class StateSpec(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.guards import Relation, Requirement
+from emery.base.types import TensorType, Type
 from emery.ir.graph import Graph
-from emery.ir.types import TensorType, Type
 
 _POWERS_OF_TWO = (2, 4, 8, 16, 32, 64, 128)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from emery.base import host
 from emery.base.errors import BackendError
-from emery.codegen.target import Target
+from emery.base.target import Target
 
 
 def link_command(name: str, target: Target) -> list[str]:

@@ -10,6 +10,7 @@ from emery.backends.cpu import has_kernel, plan_native
 from emery.base import dim
 from emery.base.dtypes import PRIMITIVE
 from emery.base.errors import DimensionMismatchError, UnsupportedOperatorError, list_names
+from emery.base.types import Boxed, Type
 from emery.compiler import (
     Driver,
     Specialization,
@@ -22,7 +23,6 @@ from emery.export.library.run_call import StateInput, run_call
 from emery.export.library.stream_calls import flush_call, push_call
 from emery.export.library.tensors import LibrarySignature
 from emery.ir.graph import Graph
-from emery.ir.types import Boxed, Type
 from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.plan.steps import Plan
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from emery.base.errors import check_choice
-from emery.codegen.target import AVX2, AVX512, NEON, Target, current_target
+from emery.base.target import AVX2, AVX512, NEON, Target, current_target
 
 _TARGETS = {
     "x86-64-avx2": AVX2,

@@ -7,9 +7,9 @@ import numpy as np
 
 from emery.base.errors import unknown_name_error
 from emery.base.guards import ShapeGuards
+from emery.base.types import Boxed, Type
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
-from emery.ir.types import Boxed, Type
 
 _DEFAULT_SIGNATURE = "serving_default"
 

@@ -13,8 +13,8 @@ import numpy as np
 from emery.base.dim import Shape, Size, product, shape_text
 from emery.base.errors import ModelError
 from emery.base.guards import Requirement, ShapeGuards
+from emery.base.types import Boxed, TensorType, Type
 from emery.ir.folding_budget import FoldingBudget
-from emery.ir.types import Boxed, TensorType, Type
 
 if TYPE_CHECKING:
     from emery.ir.operator import Operator

@@ -6,7 +6,7 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.errors import DimensionMismatchError
 from emery.base.guards import Relation, Requirement
-from emery.ir.types import PartialTensorType, TensorType, Type
+from emery.base.types import PartialTensorType, TensorType, Type
 
 
 class InferenceContext:

@@ -10,9 +10,9 @@ import numpy as np
 
 from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
 from emery.base.locks import cached_property
+from emery.base.types import Type, is_deferred
 from emery.ir.attributes import convert_attribute
 from emery.ir.graph import Node, Value, bytes_of
-from emery.ir.types import Type, is_deferred
 
 ShapeRule = Callable[..., Type | Sequence[Type]]
 Expansion = Callable[..., Value | Sequence[Value] | None]

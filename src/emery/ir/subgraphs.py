@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from emery.base.errors import LimitError
+from emery.base.types import Boxed, Type, to_partial
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ir.types import Boxed, Type, to_partial
 
 # Each loop retraces its body until its types converge, so nested loops multiply the work.
 MAX_TRACES = 256

@@ -6,11 +6,11 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dtypes import F64, FLOATS, NUMBERS, SIGNED
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import check_choice, check_shape, common_dtype
 from emery.ops.registry import composite, elementwise, operator
 from emery.ops.special import erf, widen_half

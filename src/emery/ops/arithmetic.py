@@ -10,11 +10,11 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F64, FLOATS, I64, INTEGERS, NUMBERS, SIGNED, DtypeSet
 from emery.base.errors import ExecutionError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import special
 from emery.ops.checks import common_dtype
 from emery.ops.registry import elementwise, expansion, operator

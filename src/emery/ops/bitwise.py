@@ -10,10 +10,10 @@ from emery.base.bit_packing import pack_fields, unpack_fields
 from emery.base.dim import Size
 from emery.base.dtypes import INTEGERS, U8, U64, DtypeSet
 from emery.base.errors import DtypeMismatchError, ModelError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import check_choice, common_dtype, known_size, resolve_axis, shape_with_size
 from emery.ops.registry import elementwise, operator
 

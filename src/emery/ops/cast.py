@@ -21,11 +21,11 @@ from emery.base.dtypes import (
     short_name,
 )
 from emery.base.errors import DtypeMismatchError, ExecutionError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import check_choice
 from emery.ops.registry import composite, operator
 

@@ -15,11 +15,7 @@ from emery.base.dim import Size
 from emery.base.dtypes import BOOL, F32, I64
 from emery.base.errors import DtypeMismatchError, ExecutionError, ModelError
 from emery.base.memory import check_memory_fits
-from emery.ir.builder import GraphBuilder
-from emery.ir.graph import Value
-from emery.ir.inference import InferenceContext
-from emery.ir.operator import Trait
-from emery.ir.types import (
+from emery.base.types import (
     Boxed,
     OptionalOf,
     PartialTensorType,
@@ -31,6 +27,10 @@ from emery.ir.types import (
     join,
     to_partial,
 )
+from emery.ir.builder import GraphBuilder
+from emery.ir.graph import Value
+from emery.ir.inference import InferenceContext
+from emery.ir.operator import Trait
 from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, known_size, resolve_axis
 from emery.ops.control_flow import counted_loop
 from emery.ops.registry import composite, expansion, operator

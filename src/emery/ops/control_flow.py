@@ -21,11 +21,7 @@ from emery.base.errors import (
     ModelError,
     UnsupportedOperatorError,
 )
-from emery.ir.builder import GraphBuilder
-from emery.ir.graph import Graph, Value
-from emery.ir.operator import Trait
-from emery.ir.subgraphs import OpenBody, Subgraph, close_over_captures, trace_body
-from emery.ir.types import (
+from emery.base.types import (
     Boxed,
     PartialTensorType,
     TensorType,
@@ -35,6 +31,10 @@ from emery.ir.types import (
     runtime_type,
     to_partial,
 )
+from emery.ir.builder import GraphBuilder
+from emery.ir.graph import Graph, Value
+from emery.ir.operator import Trait
+from emery.ir.subgraphs import OpenBody, Subgraph, close_over_captures, trace_body
 from emery.ops.checks import check_rank, check_scalar, common_dtype, known_size, resolve_axis
 from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers

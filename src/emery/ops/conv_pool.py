@@ -16,11 +16,11 @@ from numpy import ndarray
 from emery.base.dim import Shape
 from emery.base.dtypes import F64, FLOATS, I64, NUMBERS, DtypeSet, lowest
 from emery.base.errors import ModelError
+from emery.base.types import TensorType
 from emery.base.window import Window
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Cost, Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype, partial_sizes
 from emery.ops.indexing import check_indices

@@ -8,10 +8,10 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dtypes import PRIMITIVE
+from emery.base.types import PartialTensorType, TensorType, Type
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops import costs
 from emery.ops.checks import (
     check_choice,

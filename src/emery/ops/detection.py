@@ -10,9 +10,9 @@ from numpy import ndarray
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ExecutionError
 from emery.base.memory import check_memory_fits
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import (
     INDEX_DTYPES,

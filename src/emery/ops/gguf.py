@@ -13,9 +13,9 @@ from numpy import ndarray
 
 from emery.base.dtypes import F16, F32, FLOATS, I8, I16, U8, DtypeSet, dtype_named
 from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops.checks import check_shape, common_dtype
 from emery.ops.registry import operator
 

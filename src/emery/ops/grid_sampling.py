@@ -10,10 +10,10 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, F64, FLOATS, NUMBERS
 from emery.base.errors import DimensionMismatchError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, check_shape, common_dtype
 from emery.ops.conv_pool import conv_type

@@ -7,9 +7,9 @@ from numpy import ndarray
 
 from emery.base.dtypes import U8, DtypeSet
 from emery.base.errors import LimitError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_rank, common_dtype
 from emery.ops.registry import operator

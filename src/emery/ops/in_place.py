@@ -7,10 +7,10 @@ axis.
 import numpy as np
 from numpy import ndarray
 
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import shape_with_size
 from emery.ops.registry import operator
 

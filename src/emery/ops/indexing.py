@@ -5,9 +5,9 @@ from numpy import ndarray
 
 from emery.base.dtypes import BOOLEANS, I64
 from emery.base.errors import ExecutionError, ModelError
+from emery.base.types import PartialTensorType, TensorType, Type
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops import costs
 from emery.ops.checks import (
     INDEX_DTYPES,

@@ -6,9 +6,9 @@ from numpy import ndarray
 from emery.base.dim import Shape
 from emery.base.dtypes import F64, FLOATS, NUMBERS
 from emery.base.errors import ExecutionError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_rank, check_shape, common_dtype
 from emery.ops.registry import operator

@@ -7,10 +7,10 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, FLOATS
 from emery.base.errors import ModelError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import (
     check_choice,

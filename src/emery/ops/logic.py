@@ -6,10 +6,10 @@ from numpy import ndarray
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, BOOLEANS, FLOATS, NUMBERS, SUPPORTED
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype
 from emery.ops.registry import elementwise, operator, propagate_elementwise
 

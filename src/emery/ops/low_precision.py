@@ -9,10 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dtypes import F32, F64, I8, I16, I32, I64, U8, dtype_named
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.conv_pool import conv, conv_type, spatial
 from emery.ops.linalg import matmul_shape

@@ -12,11 +12,11 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64, SUPPORTED
 from emery.base.errors import ModelError
 from emery.base.memory import check_memory_fits
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,

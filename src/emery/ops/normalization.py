@@ -9,12 +9,12 @@ from numpy import ndarray
 from emery.base.dim import product
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
+from emery.base.types import TensorType
 from emery.base.window import Window
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_positive, check_rank, common_dtype, resolve_axis
 from emery.ops.registry import composite, operator

@@ -22,10 +22,10 @@ from emery.base.dtypes import (
     short_name,
 )
 from emery.base.errors import DtypeMismatchError, ModelError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.cast import cast
 from emery.ops.checks import check_rank, check_shape, common_dtype, resolve_axis, shape_with_size

@@ -10,11 +10,11 @@ from numpy import ndarray
 from emery.base import host
 from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PRIMITIVE, U32, DtypeSet, short_name
 from emery.base.errors import DtypeMismatchError, ExecutionError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_positive,

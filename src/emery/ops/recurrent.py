@@ -10,11 +10,11 @@ from emery.base.dim import Size
 from emery.base.dtypes import FLOATS, I64
 from emery.base.errors import ExecutionError, ModelError
 from emery.base.rnn_cell import GATE_COUNTS, Activation, RnnCell
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_rank, check_shape, common_dtype
 from emery.ops.registry import OPERATORS, composite, operator

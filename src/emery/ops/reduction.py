@@ -7,10 +7,10 @@ import numpy as np
 from numpy import ndarray
 
 from emery.base.dtypes import F64, FLOATS, I64, NUMBERS, PRIMITIVE, DtypeSet, highest, lowest
+from emery.base.types import PartialTensorType, TensorType, Type
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops.checks import (
     INDEX_DTYPES,
     common_dtype,

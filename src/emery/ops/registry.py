@@ -9,11 +9,11 @@ import numpy as np
 
 from emery.base.dtypes import BOOL, I32, I64, DtypeSet
 from emery.base.locks import fork_blocking_lock
+from emery.base.types import TensorType
 from emery.ir.builder import MAX_TRACKED_ELEMENTS
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Cost, Operator, ShapeRule, Trait, input_bytes
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import common_dtype
 

@@ -7,9 +7,9 @@ from numpy import ndarray
 
 from emery.base.dtypes import F64, FLOATS, NUMBERS, OBJECT, PRIMITIVE, SUPPORTED
 from emery.base.errors import ExecutionError, ModelError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,

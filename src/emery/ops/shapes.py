@@ -11,10 +11,10 @@ from emery.base.dim import Shape, Size, product
 from emery.base.dtypes import F32, I64, INTEGERS, NUMBERS
 from emery.base.errors import ModelError
 from emery.base.memory import check_memory_fits
+from emery.base.types import PartialTensorType, TensorType, Type
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import PartialTensorType, TensorType, Type
 from emery.ops import costs
 from emery.ops.checks import (
     common_dtype,

@@ -10,10 +10,10 @@ from emery.base.dim import Size
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
 from emery.base.memory import check_memory_fits
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops.checks import (
     check_rank,
     check_scalar,

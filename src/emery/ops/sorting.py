@@ -8,9 +8,9 @@ from numpy import ndarray
 from emery.base import tuning
 from emery.base.dtypes import FLOATS, I64, NUMBERS, PRIMITIVE, STRINGS
 from emery.base.errors import ExecutionError
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.types import TensorType
 from emery.ops.checks import common_dtype, known_size, resolve_axis, shape_with_size
 from emery.ops.registry import operator
 from emery.ops.special import widen_half

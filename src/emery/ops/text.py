@@ -10,11 +10,11 @@ from numpy import ndarray
 from emery.base.dtypes import BOOL, F32, I64, OBJECT, STRINGS
 from emery.base.errors import ExecutionError, ModelError
 from emery.base.memory import check_memory_fits
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import INDEX_DTYPES, check_choice, check_positive, check_rank, common_dtype
 from emery.ops.registry import composite, elementwise, operator

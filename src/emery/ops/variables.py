@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy import ndarray
 
+from emery.base.types import TensorType, Type
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType, Type
 from emery.ops.registry import operator
 
 

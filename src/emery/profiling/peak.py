@@ -8,7 +8,7 @@ from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.peak import PeakFma
 from emery.base.dtypes import F32
-from emery.codegen.target import Target
+from emery.base.target import Target
 from emery.plan.arena import assign_slots
 from emery.plan.steps import NativeStep, Plan, Segment
 from emery.plan.views import Buffer

@@ -9,7 +9,7 @@ from emery.base.dim import Symbolic
 from emery.base.errors import DimensionMismatchError, ModelError
 from emery.base.guards import Requirement, RequirementCheck
 from emery.base.size_evaluator import compile_sizes
-from emery.ir.types import Type
+from emery.base.types import Type
 
 Shapes = tuple[tuple[int, ...], ...]
 

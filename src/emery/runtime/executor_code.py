@@ -17,9 +17,9 @@ from enum import IntEnum
 
 from emery.base import tuning
 from emery.base.dtypes import I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, maximum, minimum, select
 from emery.codegen.routine import Routine, RoutineBuilder
-from emery.codegen.target import Target
 from emery.plan.kernel import FAULT_BUFFER, JUMP, FaultWord
 from emery.runtime.system_code import denormals_flushed, now
 from emery.runtime.thread_pool_code import PoolWord, Work, parallel_for

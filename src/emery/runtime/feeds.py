@@ -9,7 +9,7 @@ import numpy as np
 from emery.base.dtypes import BOOL, COMPLEX, FLOATS, MINIFLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
-from emery.ir.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, Type
+from emery.base.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, Type
 
 
 def convert_feed(name: str, feed: Any, type_: Type) -> Any:

@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 
 from emery.base import tuning
 from emery.base.dtypes import F32, I32, I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import LoopExit, Routine, RoutineBuilder
-from emery.codegen.target import Target
 from emery.runtime.system_code import denormals_flushed, now
 
 ARENA_BUFFER = 1  # The arena's index among the buffers. It starts with each thread's scratch.

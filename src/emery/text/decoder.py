@@ -7,8 +7,8 @@ import numpy as np
 from emery.api.model import Model, driver_of
 from emery.api.state import State
 from emery.base.errors import ModelError, VariableNotFoundError, list_names
+from emery.base.types import TensorType
 from emery.compiler import StateSpec
-from emery.ir.types import TensorType
 
 _LOGITS, _TOKENS = "logits", "input_ids"
 # How to make each input, for a batch of one, from the new tokens and the number of earlier ones.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from emery.base import dim
 from emery.base.errors import ModelError, list_names, unknown_name_error
+from emery.base.types import Boxed, TensorType
 from emery.compiler import Assumptions, InputTypes
 from emery.formats.locating import ModelSource
 from emery.formats.opening import open_source, requiring_extra
-from emery.ir.types import Boxed, TensorType
 from emery.passes import simplify_portably
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import emery
-from emery.codegen.target import AVX512
+from emery.base.target import AVX512
 from tests.support.net import Net, assert_close, assert_native, checker, floats
 from tests.support.quantized import random_quantized
 

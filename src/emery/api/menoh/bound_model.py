@@ -6,8 +6,8 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.errors import DimensionMismatchError, ModelError, unknown_name_error
+from emery.base.types import Boxed, Type
 from emery.compiler import Specialization
-from emery.ir.types import Boxed, Type
 from emery.runtime.bound_program import bind_buffers
 from emery.runtime.memory import zeros
 

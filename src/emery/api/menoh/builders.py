@@ -19,8 +19,8 @@ from emery.base.errors import (
     ModelError,
     unknown_name_error,
 )
+from emery.base.types import TensorType
 from emery.compiler import Config, Specialization, choose_options
-from emery.ir.types import TensorType
 
 
 class VariableProfileTableBuilder:

@@ -13,9 +13,9 @@ from emery.base.errors import (
     list_names,
     unknown_name_error,
 )
+from emery.base.types import TensorType, Type
 from emery.formats.source import Source
 from emery.ir.graph import Graph
-from emery.ir.types import TensorType, Type
 
 
 class VariableProfileTable:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from emery.backends.cpu.kernels.builder import KernelSpec
 from emery.base import tuning
+from emery.base.target import Target
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 from emery.passes.fusion import FusionGroup
 from emery.plan.kernel import Kernel
 

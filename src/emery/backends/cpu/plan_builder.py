@@ -18,7 +18,7 @@ from emery.backends.cpu.provenance import Provenance
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.guards import Requirement
-from emery.codegen.target import Target
+from emery.base.target import Target
 from emery.ir.graph import Graph, Node, Value
 from emery.plan.steps import NativeStep, NumpyStep, Port, SizeTensor
 from emery.plan.views import Buffer, View

@@ -8,7 +8,7 @@ from emery.backends.cpu.epilogue import Epilogue, can_inline
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.codegen.target import PORTABLE, Target
+from emery.base.target import PORTABLE, Target
 from emery.ir.graph import Graph, Node
 from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.passes.fusion import FusionGroup, fuse

@@ -11,7 +11,7 @@ from emery.backends.cpu.kernels.strips import InnerKernel, OperandAddress, Strip
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.codegen.target import CACHE_LINE
+from emery.base.target import CACHE_LINE
 from emery.plan.steps import NativeStep
 from emery.plan.views import Buffer, View
 

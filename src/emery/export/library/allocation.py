@@ -8,10 +8,10 @@ import functools
 from emery.base import tuning
 from emery.base.dtypes import I32, I64, U8
 from emery.base.host import HUGE_PAGE_BYTES
+from emery.base.target import Target
 from emery.codegen.expr import Index, maximum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
-from emery.codegen.target import Target
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
 from emery.runtime.segment_table import SCRATCH_ALIGNMENT

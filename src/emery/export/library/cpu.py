@@ -4,10 +4,10 @@ import functools
 import operator
 
 from emery.base.dtypes import I32, I64
+from emery.base.target import Target
 from emery.codegen.constants import machine_code
 from emery.codegen.expr import Expr
 from emery.codegen.routine import Routine, RoutineBuilder
-from emery.codegen.target import Target
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from emery.base.display import printable
 from emery.base.dtypes import I32, I64, U8
+from emery.base.target import Target
 from emery.codegen.constants import constant_string
 from emery.codegen.expr import Expr, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
-from emery.codegen.target import Target
 from emery.export.library.c_structs import MESSAGE_BYTES, ErrorRecord, Status
 
 # A part of a message: text, a number, or a pointer to a C string.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from emery.base.target import Target
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 from emery.export.library import contexts
 from emery.export.library.cpu import check_cpu
 from emery.export.library.entry_points import entry_point, info_functions, with_context_lock

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from enum import IntEnum
 
 from emery.base.dtypes import I32, I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.export.library.allocation import ALLOCATION_WORDS
 from emery.export.library.errors import FallibleBuilder
 

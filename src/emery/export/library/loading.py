@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from emery.base import tuning
 from emery.base.dtypes import I32, I64, U8
+from emery.base.target import Target
 from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder

@@ -10,11 +10,11 @@ from emery.base.dim import Atom, Size
 from emery.base.dtypes import I64
 from emery.base.errors import LimitError
 from emery.base.guards import Relation, Requirement
+from emery.base.target import Target
 from emery.codegen.constants import constant_words
 from emery.codegen.expr import Expr, Index
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 from emery.codegen.wide_int import WIDE_WORDS, WideInt
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder

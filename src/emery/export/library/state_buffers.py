@@ -8,10 +8,10 @@ import functools
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, maximum, minimum
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import I64, U8
+from emery.base.target import Target
+from emery.base.types import Type
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
-from emery.codegen.target import Target
 from emery.export.library.c_structs import InputWord, OutputWord, Status
 from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import ContextBuilder, ContextLayout
 from emery.export.library.sizes import Symbols, evaluate
-from emery.ir.types import Type
 from emery.plan.views import Buffer
 
 

@@ -12,6 +12,7 @@ from emery.base.errors import (
     unknown_name_error,
 )
 from emery.base.guards import ShapeGuards
+from emery.base.types import Type
 from emery.formats.checks import reachable_functions, unsupported_operators_error
 from emery.formats.files import MappedFiles, decode_text
 from emery.formats.folders import Folder
@@ -25,7 +26,6 @@ from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ir.types import Type
 from emery.ops import OPERATORS
 from emery.ops.terms import Term
 

@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from emery.base.errors import Error, LimitError, ModelError, UnsupportedOperatorError, error_context
+from emery.base.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, UnknownType
 from emery.formats.checks import check_nesting
 from emery.formats.detection import explain_not_onnx
 from emery.formats.files import MappedFiles
@@ -22,7 +23,6 @@ from emery.formats.onnx.tensors import TensorReader, element_type
 from emery.formats.onnx.zero_copy import parse_model
 from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
 from emery.formats.source import Declaration
-from emery.ir.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, UnknownType
 
 # For each initializer, the `raw_data` that was left in the file, if any.
 Payloads = Sequence[memoryview | None]

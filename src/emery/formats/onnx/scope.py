@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from emery.base.errors import ModelError, error_context
+from emery.base.types import is_deferred
 from emery.formats.checks import check_inlined_nodes, check_nesting
 from emery.formats.files import MappedFiles
 from emery.formats.onnx import adapters
@@ -21,7 +22,6 @@ from emery.formats.onnx.resolution import canonical_domain, check_supported, res
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.types import is_deferred
 from emery.ops.control_flow import defer_subgraph
 
 Lookup = Callable[[str], Value | None]

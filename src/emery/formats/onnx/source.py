@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from emery.base.errors import ModelError, unknown_name_error
 from emery.base.guards import ShapeGuards
+from emery.base.types import Type
 from emery.formats.files import MappedFiles
 from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
 from emery.formats.onnx.resolution import check_supported
@@ -14,7 +15,6 @@ from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ir.types import Type
 from emery.ops import OPERATORS
 
 

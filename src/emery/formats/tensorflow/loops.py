@@ -13,6 +13,7 @@ from dataclasses import replace
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.errors import Error, ModelError, UnsupportedOperatorError
+from emery.base.types import PartialTensorType
 from emery.formats.tensorflow.graphs import (
     FORWARDING_OPS,
     Port,
@@ -24,7 +25,6 @@ from emery.formats.tensorflow.values import BuildBody, ResourceHandle, TensorLis
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.subgraphs import trace_body
-from emery.ir.types import PartialTensorType
 from emery.ops.control_flow import counted_loop, while_loop
 
 # The ops that write to a list, and the position of the list among their inputs.

@@ -10,6 +10,7 @@ import numpy as np
 
 from emery.base.dtypes import BOOL
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
+from emery.base.types import is_deferred
 from emery.formats.checks import check_inlined_nodes, check_nesting, unsupported_operators_error
 from emery.formats.tensorflow.graphs import FORWARDING_OPS, Port, ScheduledBody, TfFunction, TfNode
 from emery.formats.tensorflow.loops import LoopConverter, LoopVariableRoles, as_tensor
@@ -18,7 +19,6 @@ from emery.formats.tensorflow.values import BuildBody, ResourceHandle, TensorLis
 from emery.formats.tensorflow.variable_writes import VARIABLE_OPS, variable_name
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ir.types import is_deferred
 from emery.ops.control_flow import defer_subgraph
 from emery.ops.terms import Term
 

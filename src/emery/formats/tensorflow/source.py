@@ -9,6 +9,7 @@ import numpy as np
 
 from emery.base.errors import Error, error_context, unknown_name_error
 from emery.base.guards import ShapeGuards
+from emery.base.types import Type
 from emery.formats.files import MappedFiles
 from emery.formats.source import Declaration
 from emery.formats.tensorflow.graphs import FunctionDefinition, Port, ScheduledBody, TfNode
@@ -24,7 +25,6 @@ from emery.formats.variables import Variables
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ir.types import Type
 from emery.ops import OPERATORS
 from emery.ops.variables import VariableStore
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from emery.base.errors import ModelError, unknown_name_error
 from emery.base.guards import ShapeGuards
+from emery.base.types import Type
 from emery.formats.checks import reachable_functions, unsupported_operators_error
 from emery.formats.files import MappedFiles
 from emery.formats.source import Declaration, choose_signature
@@ -15,7 +16,6 @@ from emery.formats.variables import Variables
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.rewrite import remove_dead_code
-from emery.ir.types import Type
 from emery.ops import OPERATORS
 from emery.ops.variables import VariableStore
 

@@ -8,10 +8,10 @@ from numpy import ndarray
 from emery.base.dtypes import F64, I32
 from emery.base.errors import ModelError
 from emery.base.tree_ensemble import NODE_DTYPE, NODE_WORDS
+from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.registry import operator
 from emery.ops.terms import Term

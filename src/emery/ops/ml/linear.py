@@ -7,11 +7,11 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, F64, FLOATS
 from emery.base.errors import ModelError
+from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import TensorType
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, common_dtype
 from emery.ops.ml.features import Floats, Ints, Strings, as_samples

@@ -9,10 +9,10 @@ from numpy import ndarray
 
 from emery.base.dtypes import F32, FLOATS, I64, OBJECT
 from emery.base.errors import DtypeMismatchError, ExecutionError
+from emery.base.types import MapOf, SequenceOf, TensorType, Type
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ir.types import MapOf, SequenceOf, TensorType, Type
 from emery.ops.cast import cast
 from emery.ops.checks import check_choice, check_rank, common_dtype
 from emery.ops.ml.features import one_of_attributes

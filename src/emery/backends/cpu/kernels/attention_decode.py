@@ -32,9 +32,9 @@ from emery.backends.cpu.kernels.shuffles import horizontal_sums
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32
+from emery.base.target import CACHE_LINE, Target
 from emery.codegen.expr import Index, fma, minimum
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import CACHE_LINE, Target
 from emery.plan.kernel import Kernel
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import RoutineBuilder
-from emery.codegen.target import Target
 from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, FaultWord, Kernel
 
 

@@ -6,7 +6,7 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import vector_loop
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, I64, U8
-from emery.codegen.target import Target
+from emery.base.target import Target
 from emery.plan.kernel import Fault, FaultWord, Kernel
 
 

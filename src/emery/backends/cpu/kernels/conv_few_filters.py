@@ -20,9 +20,9 @@ from emery.backends.cpu.kernels.shuffles import horizontal_sums
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32
+from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import fma, minimum
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 

@@ -7,7 +7,7 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import RowLoop
 from emery.base.dim import Shape
 from emery.base.dtypes import F32, F64
-from emery.codegen.target import Target
+from emery.base.target import Target
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 

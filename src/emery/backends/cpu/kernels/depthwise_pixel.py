@@ -28,9 +28,9 @@ from emery.backends.cpu.kernels.loops import (
 from emery.base import tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, F64
+from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import Index, fma, maximum, minimum
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 _MAX_COSTED_TAPS = 2**24  # A larger window is mostly padding, which takes no time.

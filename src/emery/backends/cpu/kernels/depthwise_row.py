@@ -29,9 +29,9 @@ from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64, lowest
+from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, fma, select
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 

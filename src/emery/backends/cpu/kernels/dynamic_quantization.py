@@ -15,8 +15,8 @@ from emery.backends.cpu.microkernels.operand_types import BLOCK_TAIL_WORDS, WORD
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I8, I32, ROUNDING_MAGIC
+from emery.base.target import Target
 from emery.codegen.expr import fma, intrinsic, maximum, minimum, select
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 _I8_MAX = 127

@@ -9,8 +9,8 @@ from emery.backends.cpu.kernels.shuffles import interleave_vectors, transpose_ve
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I32
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, minimum
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 from emery.plan.strides import coalesce
 

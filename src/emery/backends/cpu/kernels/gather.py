@@ -10,9 +10,9 @@ from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
+from emery.base.target import Target
 from emery.codegen.expr import Index, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.plan.kernel import Fault, Kernel
 from emery.plan.strides import Access
 

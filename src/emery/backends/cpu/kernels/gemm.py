@@ -38,10 +38,10 @@ from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, F32, I64
+from emery.base.target import CACHE_LINE, Target
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import CACHE_LINE, Target
 from emery.plan.kernel import Kernel
 
 

@@ -12,10 +12,10 @@ from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
+from emery.base.target import CACHE_LINE
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import CACHE_LINE
 from emery.plan.strides import coalesce
 
 

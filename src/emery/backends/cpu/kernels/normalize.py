@@ -16,9 +16,9 @@ from emery.backends.cpu.kernels.loops import (
 )
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, F64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.codegen.vector_math import exp_of_nonpositive, log1p
 from emery.plan.kernel import Kernel
 

@@ -9,10 +9,10 @@ from emery.backends.cpu.kernels.shuffles import transpose_vectors
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, dtype_named
+from emery.base.target import Target
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Index, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 

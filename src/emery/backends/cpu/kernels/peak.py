@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.base.dtypes import F32
+from emery.base.target import Target
 from emery.codegen.expr import fma
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 _ACCUMULATORS = 12  # Enough to hide an FMA's latency, and few enough for 16 registers.

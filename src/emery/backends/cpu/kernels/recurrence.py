@@ -25,9 +25,9 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
 from emery.base.rnn_cell import RnnCell
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.plan.kernel import Fault, Kernel
 
 # The gates, in ONNX's order. The candidate is the new value that the other gates let through.

@@ -30,8 +30,8 @@ from emery.backends.cpu.kernels.loops import Lanes, RowLoop, RowReducer, Strided
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import F32, F64, highest, lowest
+from emery.base.target import Target
 from emery.codegen.expr import Expr
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access, coalesce
 

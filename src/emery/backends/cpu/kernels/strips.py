@@ -21,8 +21,8 @@ from emery.backends.cpu.kernels.loops import StridedLoop, axis_strides
 from emery.base import dim
 from emery.base.dim import Atom, Shape, Size
 from emery.base.dtypes import BOOL, F32, I64, U8
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
-from emery.codegen.target import Target
 from emery.plan.kernel import FAULT_BUFFER, Kernel
 
 _ABSOLUTE = FAULT_BUFFER + 1  # A buffer at address zero, so that an offset is an address.

@@ -26,10 +26,10 @@ from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F64, I32, I64
+from emery.base.target import Target
 from emery.base.tree_ensemble import FIELD_OFFSETS, NODE_WORDS
 from emery.codegen.expr import Expr, Index, minimum
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 _TYPICAL_TREE_CYCLES = 40

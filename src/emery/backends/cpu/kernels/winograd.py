@@ -39,10 +39,10 @@ from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
 from emery.base.locks import cached_property
+from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, fma, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.target import Target
 from emery.plan.kernel import Kernel
 
 # For each tile size, the interpolation points besides infinity. Of the points that are exact in

@@ -31,8 +31,8 @@ from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F16, F32, I32, INT8_TYPES, U8, lowest
+from emery.base.target import Target
 from emery.base.window import Window
-from emery.codegen.target import Target
 from emery.ir.graph import Graph, Node, Value
 from emery.ops.checks import require_static
 from emery.ops.windows import sliding_window

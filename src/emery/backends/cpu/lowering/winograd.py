@@ -26,8 +26,8 @@ from emery.backends.cpu.weight_packing import pack_panels
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32
+from emery.base.target import Target
 from emery.base.window import Window
-from emery.codegen.target import Target
 from emery.ir.graph import Node
 from emery.plan.strides import contiguous_strides
 from emery.plan.views import Buffer, View

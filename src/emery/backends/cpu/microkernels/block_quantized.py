@@ -13,11 +13,11 @@ Each block along K has its own scales, so it is accumulated separately:
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
 from emery.base import tuning
 from emery.base.dtypes import F32, I32
+from emery.base.target import CACHE_LINE
 from emery.codegen import dot_products
 from emery.codegen.expr import Expr, Index, fma
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import RoutineBuilder
-from emery.codegen.target import CACHE_LINE
 
 _LOW_NIBBLES = 0x0F0F0F0F
 

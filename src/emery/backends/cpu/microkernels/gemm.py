@@ -34,10 +34,10 @@ from emery.backends.cpu.microkernels.operand_types import (
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
+from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, minimum
 from emery.codegen.pointer import Pointer, Variable
 from emery.codegen.routine import Routine, RoutineBuilder
-from emery.codegen.target import Target
 
 K_CHUNK = 256  # A longer f32 sum is made in chunks, so that its rounding error does not grow.
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from emery.base.dim import Size
 from emery.base.dtypes import F32, HALF_FLOATS, I8, I32, U8
+from emery.base.target import Target
 from emery.codegen import dot_products, half_floats
 from emery.codegen.dot_products import Registers
 from emery.codegen.expr import Expr, fma
-from emery.codegen.target import Target
 
 WORD_BYTES = 4
 BLOCK_TAIL_WORDS = 2  # A quantized block of A ends in its scale and the sum of its values.

@@ -1,9 +1,9 @@
 """Streaming rules for operators that carry state forward in time, from one call to the next."""
 
 from emery.base.dim import Size
+from emery.base.types import TensorType
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import rewrite
-from emery.ir.types import TensorType
 from emery.ops.checks import shape_with_size
 from emery.passes.simplification.constant_folding import fold_known
 from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable

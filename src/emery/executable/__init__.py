@@ -1,0 +1,1 @@
+"""A compiled model as plain data, its file, the cache of such files, and the loader of its code."""
