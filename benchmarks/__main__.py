@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from benchmarks import efficiency, tables
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, STARTUP_CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
 from benchmarks.engines import ENGINES, PEERS
@@ -17,7 +17,6 @@ from emery.base.target import current_target, host_targets
 from emery.codegen.dot_products import has_bf16
 
 _EXPORT_CASES = ("resnet50", "minilm-128")
-_STARTUP_CASES = ("resnet50", "minilm-128", "piper")
 _PEAK_CASES = ("resnet50", "bert-128")
 _TEXT_CASES = ("minilm-128", "bert-128")
 _BUSY_CASES = ("resnet50", "mobilenetv2", "minilm-16", "minilm-128", "silero")
@@ -42,7 +41,7 @@ _TABLES = (
 
 def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(STARTUP_CASES))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9, help="timing rounds for each engine")
     parser.add_argument("--tables", nargs="+", choices=_TABLES, default=_TABLES)
@@ -50,14 +49,15 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--chart", type=Path, metavar="FILE", help="chart the speed ratios in FILE")
     parser.add_argument("--fetch", action="store_true", help="only fetch or export every model")
     options = parser.parse_args(arguments)
-    if unknown := set(options.cases) - CASES.keys():
+    if unknown := set(options.cases) - STARTUP_CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     return options
 
 
 def main() -> None:
     options = parse_options(sys.argv[1:])
-    cases, thread_counts, rounds = options.cases or list(CASES), options.threads, options.rounds
+    cases = options.cases or list(STARTUP_CASES)
+    thread_counts, rounds = options.threads, options.rounds
     if options.fetch:
         print(*map(model_path, MODELS), *map(tflite_path, FLOAT_MODELS | WAKE_WORDS), sep="\n")
         return
@@ -79,7 +79,7 @@ def main() -> None:
         tables.report_growth(names, thread_counts, rounds)
     if names := select_cases("growth", _TEXT_CASES):
         tables.report_arena(names, max(thread_counts))
-    if names := select_cases("startup", _STARTUP_CASES):
+    if names := select_cases("startup", STARTUP_CASES):
         tables.report_startup(names, max(thread_counts), rounds)
     if names := select_cases("export", _EXPORT_CASES):
         tables.report_export(names, rounds)

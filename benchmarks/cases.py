@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 Feeds = dict[str, np.ndarray]
 
@@ -37,6 +36,8 @@ def tokens(length: int, batch: int = 1) -> Feeds:
 
 def text_image(height: int = 320, width: int = 480, batch: int = 1) -> Feeds:
     """Return an image of text. On noise, a text detector's outputs would be almost zero."""
+    from PIL import Image, ImageDraw  # Not at the top, where it would count toward start-up times.
+
     image = Image.new("RGB", (width, height), "white")
     ImageDraw.Draw(image).text(
         (8, 8), "Pack my box with five dozen jugs\n" * 9, "black", font_size=24
@@ -86,3 +87,5 @@ CASES = {
     ),
     "piper": Case("piper", phonemes),
 }
+# Start-up is also measured on a detector whose batch, height and width are all dynamic.
+STARTUP_CASES = CASES | {"yolov8n": Case("yolov8n", lambda: random_input("images", 1, 3, 320, 320))}

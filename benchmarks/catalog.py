@@ -190,6 +190,7 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "basic-pitch": _from_wheel(
         "basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx", "2c3c1d144bfa"
     ),
+    "yolov8n": _from_wheel("nudenet==3.4.2", "nudenet/320n.onnx", "c15d8273adad"),
 }
 
 

@@ -11,17 +11,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 import emery
-from benchmarks.cases import CASES
+from benchmarks.cases import Case, Feeds
 from benchmarks.catalog import model_path
 
-_CHILD_SCRIPT = """
+# The ways to start. The first is the peer, and the third finds the cache that the second leaves.
+STARTS = ("onnxruntime", "empty cache", "warm cache", "saved file")
+
+_SAVE_SCRIPT = "import sys, emery; emery.load(sys.argv[1]).save(sys.argv[2])"
+_TIMED_SCRIPT = """
 import sys, time
 started = time.perf_counter()
-from benchmarks.cases import CASES
+import numpy as np
 from benchmarks.engines import ENGINES
-engine, case, path, threads = sys.argv[1:]
-ENGINES[engine](path, CASES[case].feeds(), int(threads))()
+feeds = {{name: np.fromfile(file, dtype).reshape(shape) for name, file, dtype, shape in {feeds!r}}}
+ENGINES[{engine!r}]({path!r}, feeds, {threads})()
 seconds = time.perf_counter() - started
+if {path!r}.endswith(".emery") and "llvmlite" in sys.modules:
+    sys.exit("a saved model imported llvmlite")
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print([seconds, int(peak.split()[1]) * 1024 / 1e6])
 """
@@ -34,23 +40,46 @@ class Startup(NamedTuple):
     megabytes: float
 
 
-def measure_startup(case: str, threads: int, rounds: int) -> dict[str, Startup]:
-    """Return medians for onnxruntime, and for Emery with an empty and a warm code cache."""
+def measure_startup(case: Case, threads: int, rounds: int) -> dict[str, Startup]:
+    """Return the medians for each of `STARTS`."""
     # An installer writes the bytecode, but not for an editable install.
-    compileall.compile_dir(Path(emery.__file__).parent, quiet=1)
-    arguments = [case, str(model_path(CASES[case].model)), str(threads)]
-    samples: dict[str, list[Startup]] = {"onnxruntime": [], "empty": [], "warm": []}
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as cache:
-            for name, measurements in samples.items():
-                engine = name if name == "onnxruntime" else "emery"
-                output = subprocess.check_output(
-                    [sys.executable, "-c", _CHILD_SCRIPT, engine, *arguments],
-                    cwd=Path(__file__).parent.parent,
-                    env=os.environ | {"EMERY_CACHE_DIR": cache},
-                )
-                measurements.append(Startup(*json.loads(output)))
+    for package in (emery.__file__, __file__):
+        compileall.compile_dir(Path(package).parent, quiet=1)
+    samples: dict[str, list[Startup]] = {start: [] for start in STARTS}
+    with tempfile.TemporaryDirectory() as scratch:
+        feeds = _write_feeds(case.feeds(), Path(scratch))
+        original, saved = str(model_path(case.model)), f"{scratch}/model.emery"
+        _run_python(f"{scratch}/cache", _SAVE_SCRIPT, original, saved)
+        for _ in range(rounds):
+            with tempfile.TemporaryDirectory() as caches:
+                for start, measurements in samples.items():
+                    is_saved = start == "saved file"
+                    script = _TIMED_SCRIPT.format(
+                        engine=start if start == "onnxruntime" else "emery",
+                        path=saved if is_saved else original,
+                        feeds=feeds,
+                        threads=threads,
+                    )
+                    output = _run_python(f"{caches}/{'empty' if is_saved else 'shared'}", script)
+                    measurements.append(Startup(*json.loads(output)))
     return {
-        name: Startup(*map(statistics.median, zip(*measurements, strict=True)))
-        for name, measurements in samples.items()
+        start: Startup(*map(statistics.median, zip(*measurements, strict=True)))
+        for start, measurements in samples.items()
     }
+
+
+def _write_feeds(feeds: Feeds, folder: Path) -> list[tuple[str, str, str, tuple[int, ...]]]:
+    """Write each feed's raw bytes, and return its name, file, dtype and shape."""
+    written = []
+    for number, (name, array) in enumerate(feeds.items()):
+        array.tofile(file := folder / f"feed{number}")
+        written.append((name, str(file), array.dtype.str, array.shape))
+    return written
+
+
+def _run_python(cache: str, script: str, *arguments: str) -> bytes:
+    return subprocess.check_output(
+        [sys.executable, "-c", script, *arguments],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"EMERY_CACHE_DIR": cache},
+    )

@@ -6,11 +6,11 @@ import statistics
 from unittest import mock
 
 from benchmarks import clients, decoding, efficiency, exported, precision, streaming, stress
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, STARTUP_CASES
 from benchmarks.engines import PEERS
 from benchmarks.overhead import measure_overhead
 from benchmarks.speed import TOLERANCE, measure_speed
-from benchmarks.startup import measure_startup
+from benchmarks.startup import STARTS, measure_startup
 from benchmarks.tflite_models import FLOAT_MODELS
 from benchmarks.tflite_speed import allowed_error, measure_tflite
 
@@ -161,13 +161,23 @@ def report_arena(cases: list[str], threads: int) -> None:
 
 
 def report_startup(cases: list[str], threads: int, rounds: int) -> None:
-    _print_header("start-up", "onnxruntime", "emery, empty cache", "emery, warm cache")
-    for name in cases:
-        peer, *own = measure_startup(name, threads, rounds).values()
-        times = (f"{s.seconds:.2f} s ({s.seconds / peer.seconds:.1f}×)" for s in own)
-        _print_row(f"{name}, time", f"{peer.seconds:.2f} s", *times)
-        peaks = (f"{s.megabytes:.0f} MB ({s.megabytes / peer.megabytes:.1f}×)" for s in own)
-        _print_row(f"{name}, peak memory", f"{peer.megabytes:.0f} MB", *peaks)
+    """Print each model's start-up time and peak memory, with their ratios to onnxruntime's."""
+    _print_header("start-up", *STARTS, *(f"{start}, peak memory" for start in STARTS))
+    ratios = []
+    for model, case in {STARTUP_CASES[name].model: STARTUP_CASES[name] for name in cases}.items():
+        peer, *own = measure_startup(case, threads, rounds).values()
+        times = [start.seconds / peer.seconds for start in own]
+        peaks = [start.megabytes / peer.megabytes for start in own]
+        ratios.append(times + peaks)
+        _print_row(
+            model,
+            f"{peer.seconds:.2f} s",
+            *(f"{ratio * peer.seconds:.2f} s ({ratio:.2f}×)" for ratio in times),
+            f"{peer.megabytes:.0f} MB",
+            *(f"{ratio * peer.megabytes:.0f} MB ({ratio:.2f}×)" for ratio in peaks),
+        )
+    means = [f"{statistics.geometric_mean(column):.2f}×" for column in zip(*ratios, strict=True)]
+    _print_row("geometric mean", "", *means[: len(own)], "", *means[len(own) :])
 
 
 def report_overhead(rounds: int) -> None:
