@@ -13,8 +13,7 @@ from benchmarks.chart import draw_ratios
 from benchmarks.engines import ENGINES, PEERS
 from benchmarks.speed import TOLERANCE
 from benchmarks.tflite_models import FLOAT_MODELS, WAKE_WORDS, tflite_path
-from emery.base.target import current_target, host_targets
-from emery.codegen.dot_products import has_bf16
+from emery.base.target import current_target, has_bf16, host_targets
 
 _EXPORT_CASES = ("resnet50", "minilm-128")
 _PEAK_CASES = ("resnet50", "bert-128")

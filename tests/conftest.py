@@ -4,7 +4,6 @@ import faulthandler
 import json
 import os
 import sys
-from dataclasses import replace
 
 import pytest
 import pytest_timeout
@@ -102,7 +101,7 @@ def target(request, monkeypatch):
         if simulated.name in supported:
             pytest.skip("the real instruction set is tested")
         best = next(iter(supported.values()))
-        chosen = replace(best, lanes=simulated.lanes, registers=simulated.registers)
+        chosen = best._replace(lanes=simulated.lanes, registers=simulated.registers)
         monkeypatch.setattr("emery.compiler.options.current_target", lambda: chosen)
         return chosen
     if request.param not in supported:

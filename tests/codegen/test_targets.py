@@ -1,20 +1,27 @@
 """Every kernel family compiles for every target, and runs on those that the host has."""
 
-from dataclasses import replace
+import subprocess
+import sys
 
+import llvmlite.binding
 import pytest
 
 import emery
 from emery.backends.cpu.planner import plan_native
-from emery.base.target import AVX2, AVX512, NEON, PORTABLE, host_targets
-from emery.codegen.dot_products import has_bf16
-from emery.codegen.llvm import compile_routine, with_callees
+from emery.base import host
+from emery.base.cpu_features import X86_BITS, host_cpu
+from emery.base.dtypes import F32
+from emery.base.target import AVX2, AVX512, NEON, PORTABLE, can_run, has_bf16, host_targets
+from emery.codegen.linker import link
+from emery.codegen.llvm import assembly_of, compile_routine
+from emery.codegen.routine import RoutineBuilder, with_callees
 from emery.compiler.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx
 from emery.passes import lower_precision, optimize
 from emery.runtime.executor_code import execute_routine
 from emery.runtime.thread_pool_code import start_routine
+from tests.support.exports import emulator
 from tests.support.families import every_family, low_precision
 from tests.support.net import checker
 
@@ -33,8 +40,8 @@ ROUTINE_LABELS = {
         AVX512,
         AVX2,
         NEON,
-        replace(PORTABLE, triple=AVX2.triple),
-        replace(PORTABLE, triple=NEON.triple),
+        PORTABLE._replace(triple=AVX2.triple),
+        PORTABLE._replace(triple=NEON.triple),
     ],
     ids=lambda target: f"{target.name}-{target.architecture}",
 )
@@ -47,10 +54,52 @@ def test_every_family_compiles_for_every_target(foreign):
     kernels = [step.kernel.routine for step in plan_native(graph, foreign).steps]
     routines = with_callees([*kernels, execute_routine(foreign), start_routine(foreign)])
     assert {r.symbol.removeprefix("emery_").rpartition("_")[0] for r in routines} == ROUTINE_LABELS
-    for routine in routines:
-        code = compile_routine(routine, foreign)
+    objects = [compile_routine(routine, foreign) for routine in routines]
+    assert link(objects, foreign.architecture).symbols.keys() == {r.symbol for r in routines}
+    for code in objects:
         assert code[:4] == b"\x7fELF"
         assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[foreign.architecture]
+
+
+def test_the_host_runs_its_own_targets_and_no_foreign_one():
+    foreign = NEON if host.architecture() == "x86_64" else AVX2
+    assert all(map(can_run, host_targets().values()))
+    assert not can_run(foreign)
+    assert not can_run(host_targets()["portable"].with_features(["a-later-extension"]))
+
+
+def test_the_hosts_features_are_those_that_llvm_finds():
+    found = llvmlite.binding.get_host_cpu_features()
+    known = X86_BITS.keys() - {"osxsave"} if host.architecture() == "x86_64" else {"dotprod"}
+    assert host_cpu().features & known == set(filter(found.get, known))
+
+
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="it emulates other x86 CPUs")
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ("Nehalem", "portable"),
+        ("Haswell,-xsave", "portable"),
+        ("Haswell", "avx2 skylake portable"),
+        ("EPYC-Rome", "avx2 znver2 portable"),
+    ],
+)
+def test_the_targets_of_an_emulated_cpu(cpu, expected):
+    source = (
+        "from emery.base.target import *\nfor t in host_targets().values(): print(t.name, t.cpu)"
+    )
+    command = [*emulator("x86_64", cpu), sys.executable, "-c", source]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.split() == expected.split()
+
+
+def test_code_uses_no_instruction_of_the_cpu_that_it_is_tuned_for():
+    code = RoutineBuilder(target := AVX2._replace(cpu="znver4"))
+    x = code.pointer_parameter(F32)
+    x.store(x.load(16) * (x + 16).load(16))
+    assembly = assembly_of(code.finish("multiply"), target)
+    assert "ymm" in assembly
+    assert "zmm" not in assembly
 
 
 def test_every_family_runs(target, debug_arena):
@@ -68,17 +117,17 @@ def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
 @pytest.mark.parametrize(
     ("foreign", "extra_features", "instructions"),
     [
-        (AVX512, ",+avx512vnni,+avx512bf16", ["vpdpbusd", "dpbf16ps", "cvtneps2bf16"]),
-        (AVX512, "", ["pmaddw.d", "pmaddubs"]),
-        (AVX2, ",+avxvnni", ["vpdpbusd"]),
-        (AVX2, "", ["pmadd.wd", "pmadd.ub"]),
-        (NEON, ",+dotprod,+bf16", ["sdot", "bfdot"]),
-        (NEON, "", []),
-        (replace(PORTABLE, triple=AVX2.triple), "", ["pmadd.wd"]),
+        (AVX512, ["avx512vnni", "avx512bf16"], ["vpdpbusd", "dpbf16ps", "cvtneps2bf16"]),
+        (AVX512, [], ["pmaddw.d", "pmaddubs"]),
+        (AVX2, ["avxvnni"], ["vpdpbusd"]),
+        (AVX2, [], ["pmadd.wd", "pmadd.ub"]),
+        (NEON, ["dotprod", "bf16"], ["sdot", "bfdot"]),
+        (NEON, [], []),
+        (PORTABLE._replace(triple=AVX2.triple), [], ["pmadd.wd"]),
     ],
 )
 def test_low_precision_compiles_for_every_target(foreign, extra_features, instructions):
-    foreign = replace(foreign, features=foreign.features + extra_features)
+    foreign = foreign.with_features(extra_features)
     source = open_onnx(low_precision())
     graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     optimize(graph)

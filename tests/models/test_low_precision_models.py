@@ -7,8 +7,7 @@ import pytest
 import emery
 from benchmarks.catalog import model_path
 from benchmarks.precision import BUDGETS, FLOAT_FILES, QUANTIZED_FILES
-from emery.base.target import current_target, host_targets
-from emery.codegen.dot_products import has_bf16
+from emery.base.target import current_target, has_bf16, host_targets
 from emery.tools.inspection import weight_bytes
 from tests.support.net import assert_native, onnxruntime_session
 from tests.support.quantized import relative_error

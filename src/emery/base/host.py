@@ -1,11 +1,12 @@
-"""The one module that asks the operating system for CPUs, memory, mappings and fork hooks."""
+"""The one module that asks the operating system for CPUs, memory, mappings, code and fork hooks."""
 
 import contextlib
 import ctypes
+import errno
+import functools
 import math
 import mmap
 import os
-import platform
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,22 +14,41 @@ from pathlib import Path
 import numpy as np
 
 from emery.base.dtypes import U8
-from emery.base.errors import LimitError
+from emery.base.errors import BackendError, LimitError
 
 MAX_THREADS = 1024
 PAGE_BYTES = mmap.PAGESIZE
 HUGE_PAGE_BYTES = 2**21
 
-_MAP_FIXED = 0x10
-# libc's `void *mmap(address, size, protection, flags, descriptor, offset)`.
-_mmap = ctypes.CFUNCTYPE(
-    *[ctypes.c_size_t] * 3, *[ctypes.c_int] * 3, ctypes.c_long, use_errno=True
-)(("mmap", ctypes.CDLL(None)))
+_MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_size_t(-1).value
+_MFD_CLOEXEC = 1  # Not every build of Python has `os.memfd_create`.
+_READ_WRITE, _READ_EXECUTE = mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ | mmap.PROT_EXEC
+# Generated code calls libc, libm, and for wide integers the compiler's runtime.
+_C_LIBRARIES = None, "libm.so.6", "libgcc_s.so.1"
+
+_libc, _Size, _Int = ctypes.CDLL(None), ctypes.c_size_t, ctypes.c_int
+# `void *mmap(address, size, protection, flags, descriptor, offset)`.
+_mmap = ctypes.CFUNCTYPE(*[_Size] * 3, *[_Int] * 3, ctypes.c_long, use_errno=True)(("mmap", _libc))
+_mprotect = ctypes.CFUNCTYPE(_Int, _Size, _Size, _Int, use_errno=True)(("mprotect", _libc))
+_munmap = ctypes.CFUNCTYPE(_Int, _Size, _Size)(("munmap", _libc))
 
 
 def architecture() -> str:
     """The operating system's name for the CPU's architecture, such as `x86_64`."""
-    return platform.machine()
+    return os.uname().machine
+
+
+def auxiliary_value(key: int) -> int:
+    """An entry of the auxiliary vector, in which the kernel lists an Arm CPU's features."""
+    return ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", _libc))(key)
+
+
+def arm_main_id() -> int:
+    """The first core's MIDR_EL1 register, which names its design, or 0 if that is not known."""
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1").read_text(), 0)
+    except (OSError, ValueError):
+        return 0
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -72,10 +92,68 @@ def map_file(path: Path, size: int) -> FileMapping:
     mapping = FileMapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(mapping, U8).ctypes.data
     with path.open("rb") as file:
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        if _mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _map_over(address, size, mmap.PROT_READ, file.fileno())
     return mapping
+
+
+def _map_over(address: int, size: int, protection: int, descriptor: int) -> None:
+    if _mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def map_code(size: int, code_at: Callable[[int], bytes]) -> int:
+    """Map executable pages with the code that `code_at` gives for their address, and return that.
+
+    They are never writable and executable at once, and they stay until `unmap`.
+    """
+    address = _mmap(0, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if address == _MAP_FAILED:
+        raise LimitError(f"the system cannot provide {size:,} bytes of memory for code")
+    try:
+        code = code_at(address)
+        ctypes.memmove(address, code, len(code))
+        if _mprotect(address, size, _READ_EXECUTE):
+            _map_code_from_file(address, code.ljust(size), os.strerror(ctypes.get_errno()))
+        if architecture() == "aarch64":  # Its instruction cache does not see what was written.
+            clear_cache = ctypes.CFUNCTYPE(None, _Size, _Size)(function_address("__clear_cache"))
+            clear_cache(address, address + size)
+    except BaseException:
+        unmap(address, size)
+        raise
+    return address
+
+
+def _map_code_from_file(address: int, code: bytes, refusal: str) -> None:
+    """A system that lets no writable memory become executable may still map a file so."""
+    try:
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"emery-code", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        with open(descriptor, "wb") as file:
+            file.write(code)
+            file.flush()
+            _map_over(address, len(code), _READ_EXECUTE, descriptor)
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise LimitError("the system cannot provide memory for code") from None
+        raise BackendError(
+            f"the system forbids making memory executable ({refusal}), as systemd's "
+            "MemoryDenyWriteExecute and SELinux can, and the code cannot be mapped from a memfd "
+            f"either ({error.strerror})"
+        ) from None
+
+
+def unmap(address: int, size: int) -> None:
+    _munmap(address, size)
+
+
+@functools.cache
+def function_address(name: str) -> int:
+    """The address of a function in the system's C libraries."""
+    for library in _C_LIBRARIES:
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+    raise BackendError(f"the system's C libraries have no function {name!r}")
 
 
 def release_pages(data: object) -> None:
@@ -98,7 +176,7 @@ def advise_huge_pages(mapping: mmap.mmap) -> None:
 
 def protect_page(address: int) -> None:
     """Make a page a guard page, so that any access to it faults."""
-    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(PAGE_BYTES), 0):
+    if _mprotect(address, PAGE_BYTES, 0):
         raise LimitError("the system allows no more guard pages")
 
 

@@ -2,22 +2,22 @@
 
 import functools
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from emery.base.errors import BackendError
-from emery.codegen.llvm_thread import on_llvm_thread
+from emery.base import host
+from emery.base.cpu_features import host_cpu
+from emery.base.errors import BackendError, check_choice
 
 CACHE_LINE = 64  # Bytes, on every supported CPU.
 
 
-@dataclass(frozen=True)
-class Target:
-    """An instruction set and CPU to generate code for.
+class Target(NamedTuple):
+    """An instruction set to generate code for, and a CPU to tune it for.
 
-    Generators depend only on `lanes` (f32 elements in a vector), `registers` (the number of vector
-    registers), the features and the properties below.
+    Code uses the architecture's baseline and `features`, which is a list in LLVM's syntax. `cpu`
+    adds no instructions. Generators depend only on `lanes` (f32 elements in a vector), `registers`
+    (the number of vector registers), the features and the properties below.
     """
 
     name: str
@@ -30,23 +30,27 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        machine = self.triple.partition("-")[0]
-        return "aarch64" if machine == "arm64" else machine
+        return self.triple.partition("-")[0]
 
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"
+
+    def with_features(self, features: Iterable[str]) -> "Target":
+        """This target with further features."""
+        return self._replace(
+            features=",".join(f"+{f}" for f in (*self.required_features, *features))
+        )
 
     @property
     def baseline(self) -> "Target":
         """The target that every CPU of this architecture can run."""
         cpu = "x86-64" if self.architecture == "x86_64" else "generic"
-        return replace(PORTABLE, triple=self.triple, cpu=cpu)
+        return PORTABLE._replace(triple=self.triple, cpu=cpu)
 
     @property
     def required_features(self) -> list[str]:
-        """The features that generators use. A host has many more, which change no result."""
-        needed = next((n for t, n in _NEEDED_FEATURES.items() if t.name == self.name), ())
-        return [*needed, *filter(self.has, _DOT_PRODUCT_FEATURES)]
+        """The features that a CPU needs, beyond the baseline, to run this target's code."""
+        return [feature.removeprefix("+") for feature in self.features.split(",") if feature]
 
     @property
     def has_lane_fma(self) -> bool:
@@ -60,37 +64,47 @@ class Target:
 
 
 _X86 = "x86_64-unknown-linux-gnu"
-AVX512 = Target("avx512", _X86, "x86-64-v4", "+avx2,+f16c,+avx512bw", lanes=16, registers=32)
-AVX2 = Target("avx2", _X86, "x86-64-v3", "+avx2,+f16c", lanes=8, registers=16)
-NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32)
+_X86_V3 = "+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe"
+_X86_V4 = f"{_X86_V3},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+AVX512 = Target("avx512", _X86, "x86-64-v4", _X86_V4, lanes=16, registers=32)
+AVX2 = Target("avx2", _X86, "x86-64-v3", _X86_V3, lanes=8, registers=16)
+NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", "", lanes=4, registers=32)
 PORTABLE = Target("portable", "", "", "", lanes=4, registers=16)
 
-_X86_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
-_NEEDED_FEATURES = {
-    AVX512: (*_X86_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
-    AVX2: _X86_V3,
-    NEON: (),
+# The instruction sets, best first, with the features that each one uses if the host has them.
+_DOT_PRODUCT_FEATURES = {
+    AVX512: ("avx512vnni", "avx512bf16"),
+    AVX2: ("avxvnni",),
+    NEON: ("dotprod", "bf16"),
 }
-_DOT_PRODUCT_FEATURES = ("avx512vnni", "avx512bf16", "avxvnni", "dotprod", "bf16")
+_NAMED_TARGETS = {
+    "x86-64-avx2": AVX2,
+    "x86-64-avx512": AVX512,
+    "aarch64": NEON,
+    "aarch64-dotprod": NEON.with_features(["dotprod"]),
+}
+
+
+def has_bf16(target: Target) -> bool:
+    """Whether the target has a bf16 dot product instruction."""
+    return target.has("avx512bf16") or (target.has("bf16") and target.lanes == 4)
+
+
+def can_run(target: Target) -> bool:
+    """Whether this CPU can run code that was compiled for `target`."""
+    is_native = target.architecture == host.architecture()
+    return is_native and host_cpu().features.issuperset(target.required_features)
 
 
 @functools.cache
-@on_llvm_thread
 def host_targets() -> dict[str, Target]:
     """The targets that this CPU can run, best first."""
-    portable = replace(PORTABLE, triple=llvm.get_process_triple())
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot list them on every system.
-        features = llvm.FeatureMap()
-    usable = [
-        replace(target, triple=portable.triple)
-        for target, needed in _NEEDED_FEATURES.items()
-        if target.architecture == portable.architecture and all(map(features.get, needed))
-    ]
-    if usable and features:  # The best target gets this CPU's name and all of its features.
-        tuned = f"{features.flatten()},{usable[0].features}".rstrip(",")
-        usable[0] = replace(usable[0], cpu=llvm.get_host_cpu_name(), features=tuned)
+    usable, cpu = list(filter(can_run, _DOT_PRODUCT_FEATURES)), host_cpu()
+    if usable:  # The best target is tuned for this CPU, and uses its dot products.
+        best = usable[0]
+        extra = filter(cpu.features.__contains__, _DOT_PRODUCT_FEATURES[best])
+        usable[0] = best.with_features(extra)._replace(cpu=cpu.name or best.cpu)
+    portable = PORTABLE._replace(triple=f"{host.architecture()}-unknown-linux-gnu")
     return {target.name: target for target in (*usable, portable)}
 
 
@@ -101,3 +115,9 @@ def current_target() -> Target:
     if name not in targets:
         raise BackendError(f"EMERY_TARGET is {name!r}, but this CPU runs {', '.join(targets)}")
     return targets[name]
+
+
+def named_target(name: str) -> Target:
+    """The target for a name that `--target` accepts."""
+    check_choice("target", name, ("host", *_NAMED_TARGETS))
+    return _NAMED_TARGETS.get(name) or current_target()

@@ -34,6 +34,11 @@ MAX_ROUTINES_WITH_SCALARS = 256
 # Routines, after which constant sizes are passed as arguments too.
 MAX_ROUTINES_WITH_SIZES = 384
 
+# Compilation
+
+# Each thread holds some megabytes of LLVM's memory, and more would mostly wait for the generators.
+MAX_COMPILE_THREADS = 8
+
 # Vector loops: elementwise kernels and reductions
 
 # Long rows are split into units of this many elements, so that threads can share one row.

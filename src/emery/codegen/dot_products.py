@@ -34,11 +34,6 @@ def _has_neon_dot(target: Target) -> bool:
     return target.has("dotprod") and target.lanes == 4
 
 
-def has_bf16(target: Target) -> bool:
-    """Whether the target has a bf16 dot product instruction."""
-    return target.has("avx512bf16") or (target.has("bf16") and target.lanes == 4)
-
-
 def int8_operand_registers(target: Target) -> int:
     """The number of registers that a prepared int8 operand takes."""
     if _has_vnni(target) or _has_neon_dot(target):

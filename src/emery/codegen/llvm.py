@@ -1,60 +1,49 @@
-"""Compile routines with LLVM, and link them into this process or into one object file."""
+"""Compile routines to object files with LLVM. Any number of threads may do so at once."""
 
-import functools
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
+from emery.base.host import map_anonymous
+from emery.base.locks import between_forks
 from emery.base.target import Target
-from emery.codegen import object_cache
-from emery.codegen.llvm_thread import check_memory_for_llvm, on_llvm_thread
-from emery.codegen.routine import Routine
-
-# A callback that is given the number of routines compiled so far, and the total to compile.
-Progress = Callable[[int, int], None]
+from emery.codegen.llvm_library import VERSION, Library, library
+from emery.codegen.routine import Routine, with_callees
 
 # Part of the cache key: raise it when the same text would be compiled differently.
-_PIPELINE_VERSION = 1
+_PIPELINE_VERSION = 2
 
-# Generous estimates of LLVM's memory, to compile text and to link.
-_BYTES_PER_CHARACTER, _BYTES_PER_OBJECT = 200, 2**15
-
-# The engine and objects of each garbage-collected library. Freeing them in a finalizer is unsafe.
-_retired_engines: list[tuple[Any, list[bytes]]] = []
+# A generous estimate of LLVM's memory.
+_MARGIN_BYTES, _BYTES_PER_CHARACTER = 2**25, 200
+_INTERNAL_LINKAGE = 8
 
 
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+class _Machine(NamedTuple):
+    """A target machine for an architecture's baseline, and the first lines of its modules."""
+
+    pointer: int
+    header: str
 
 
-def _target_machine(target: Target, is_relocatable: bool = False) -> Any:
-    _initialize()
-    # MCJIT may put code and constants any distance apart, which only the large model allows.
-    reloc, model = ("pic", "small") if is_relocatable else ("static", "large")
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
-    )
+# By triple. A machine serves one thread at a time, and is kept since its tables are slow to build.
+_idle_machines: defaultdict[str, list[_Machine]] = defaultdict(list)
 
 
-@on_llvm_thread
+def cache_key(routine: Routine, target: Target) -> str:
+    """A text that differs whenever the result of `compile_routine` would."""
+    return f"{_PIPELINE_VERSION} {VERSION} {target.triple} {_attributes(target)} {routine.symbol}"
+
+
 def compile_routine(routine: Routine, target: Target) -> bytes:
     """Compile a routine to an object file for `target`, which need not be the host."""
-    with _optimized_module(routine, target) as (machine, module):
-        return machine.emit_object(module)
+    return _compile([routine.text_with(_attributes(target))], target)
 
 
-@on_llvm_thread
 def assembly_of(routine: Routine, target: Target) -> str:
-    with _optimized_module(routine, target) as (machine, module):
-        return machine.emit_assembly(module)
+    return _compile([routine.text_with(_attributes(target))], target, as_object=False).decode()
 
 
-@on_llvm_thread
 def standalone_object(
     public: Mapping[str, Routine], kernels: Iterable[Routine], target: Target
 ) -> bytes:
@@ -62,100 +51,83 @@ def standalone_object(
 
     Only the kernels use the features of `target`, so the rest can run first and check the CPU.
     """
-    baseline, kernel_routines = target.baseline, set(with_callees(kernels))
-    features = ",".join(f"+{feature}" for feature in target.required_features)
-    attributes = f'"tune-cpu"="{target.cpu or baseline.cpu}" "target-features"="{features}"'
-    names = {routine.symbol: name for name, routine in public.items()}
-    routines = with_callees(public.values())
-    check_memory_for_llvm(_BYTES_PER_CHARACTER * sum(len(routine.text) for routine in routines))
-    with (
-        _target_machine(baseline, is_relocatable=True) as machine,
-        llvm.parse_assembly("") as module,
-    ):
+    kernel_routines, routines = set(with_callees(kernels)), with_callees(public.values())
+    names = {routine: name for name, routine in public.items()}
+
+    def set_visibility(llvm: Library, module: int) -> None:
         for routine in routines:
-            text = routine.text_with(attributes) if routine in kernel_routines else routine.text
-            module.link_in(llvm.parse_assembly(text))
-        for item in (*module.functions, *module.global_variables):
-            if item.name in names:
-                item.name = names[item.name]
-            elif not item.is_declaration:
-                item.linkage = "internal"
-        _optimize(module, machine, baseline)
-        return machine.emit_object(module)
+            find = llvm.GetNamedFunction if routine.is_function else llvm.GetNamedGlobalVariable
+            value = find(module, routine.symbol.encode())
+            if routine in names:
+                llvm.SetValueName(value, names[routine].encode())
+            else:
+                llvm.SetLinkage(value, _INTERNAL_LINKAGE)
+
+    texts = [r.text_with(_attributes(target)) if r in kernel_routines else r.text for r in routines]
+    return _compile(texts, target, edit=set_visibility)
 
 
-@contextmanager
-def _optimized_module(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
-    """Yield a target machine and the routine's optimized module, and free both afterwards."""
-    check_memory_for_llvm(_BYTES_PER_CHARACTER * len(routine.text))
-    with _target_machine(target) as machine, llvm.parse_assembly(routine.text) as module:
-        _optimize(module, machine, target)
-        yield machine, module
+def _attributes(target: Target) -> str:
+    """Function attributes that add a target's features to the baseline, and tune for its CPU."""
+    return f'"tune-cpu"="{target.cpu or "generic"}" "target-features"="{target.features}"'
 
 
-def _optimize(module: Any, machine: Any, target: Target) -> None:
+@between_forks  # A fork in mid-call could leave one of LLVM's own locks held in the child.
+def _compile(
+    texts: list[str],
+    target: Target,
+    as_object: bool = True,
+    edit: Callable[[Library, int], None] | None = None,
+) -> bytes:
+    """Link the texts into one module, let `edit` change it, and return its object or assembly."""
+    llvm = library()
+    # LLVM aborts the process when an allocation fails, so this asks first for more than it needs.
+    map_anonymous(_MARGIN_BYTES + _BYTES_PER_CHARACTER * sum(map(len, texts))).close()
+    machine, context = _take_machine(llvm, target.baseline), llvm.ContextCreate()
+    try:
+        module, *others = (
+            llvm.checked(llvm.ParseAssembly, context, (machine.header + text).encode())
+            for text in texts
+        )
+        for other in others:
+            llvm.checked(llvm.LinkModules, module, other)
+        if edit:
+            edit(llvm, module)
+        llvm.checked(llvm.VerifyModule, module)
+        _optimize(llvm, module, machine)
+        buffer = llvm.checked(llvm.TargetMachineEmitToMemory, machine.pointer, module, as_object)
+        code = ctypes.string_at(llvm.GetBufferStart(buffer), llvm.GetBufferSize(buffer))
+        llvm.DisposeMemoryBuffer(buffer)
+        return code
+    finally:
+        llvm.ContextDispose(context)  # It owns the modules.
+        _idle_machines[target.triple].append(machine)
+
+
+def _take_machine(llvm: Library, baseline: Target) -> _Machine:
+    try:
+        return _idle_machines[baseline.triple].pop()
+    except IndexError:
+        pass
+    triple, cpu = baseline.triple.encode(), baseline.cpu.encode()
+    backend = llvm.checked(llvm.GetTargetFromTriple, triple)
+    pointer = llvm.CreateTargetMachine(backend, triple, cpu, b"", 2, b"pic", b"small", 0, 0, b"")
+    data = llvm.CreateTargetMachineData(pointer)
+    _, layout = llvm.with_message(llvm.CopyStringRepOfTargetData, data)
+    llvm.DisposeTargetData(data)
+    return _Machine(
+        pointer, f'target datalayout = "{layout}"\ntarget triple = "{baseline.triple}"\n'
+    )
+
+
+def _optimize(llvm: Library, module: int, machine: _Machine) -> None:
     """Run SROA and clean-up passes only, since generators write exactly the loops they want."""
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_aggressive_dce_pass()
-    with options, llvm.create_pass_builder(machine, options) as builder, passes:
-        passes.run(module, builder)
-
-
-class JitLibrary:
-    """Routines compiled and linked into this process, with their `addresses`.
-
-    The code is freed by the first link after this object is garbage collected.
-    """
-
-    def __init__(
-        self, routines: Iterable[Routine], target: Target, progress: Progress | None = None
-    ) -> None:
-        routines = with_callees(routines)
-        self._link(routines, _object_files(routines, target, progress), target)
-
-    @on_llvm_thread
-    def _link(self, routines: list[Routine], objects: list[bytes], target: Target) -> None:
-        while _retired_engines:
-            _retired_engines.pop()[0].close()
-        check_memory_for_llvm(sum(_BYTES_PER_OBJECT + 2 * len(code) for code in objects))
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(target))
-        # LLVM reads the objects in place. At exit, other threads may still be running the code.
-        weakref.finalize(self, _retired_engines.append, (engine, objects)).atexit = False
-        for code in objects:
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        self.addresses: dict[Routine, int] = {
-            routine: engine.get_function_address(routine.symbol) for routine in routines
-        }
-
-
-def with_callees(routines: Iterable[Routine]) -> list[Routine]:
-    """List `routines` and all that they refer to, directly or not, constant data included."""
-    found = dict.fromkeys(routines)
-    pending = list(found)
-    while pending:
-        new = [callee for callee in pending.pop().references if callee not in found]
-        found.update(dict.fromkeys(new))
-        pending += new
-    return list(found)
-
-
-def _object_files(
-    routines: list[Routine], target: Target, progress: Progress | None
-) -> list[bytes]:
-    """Get each routine's object file from the cache, or compile and cache it."""
-    toolchain = (_PIPELINE_VERSION, llvm.llvm_version_info, target.triple, target.cpu)
-    keys = {routine: f"{toolchain} {target.features} {routine.symbol}" for routine in routines}
-    objects = {routine: code for routine in routines if (code := object_cache.read(keys[routine]))}
-    missing = [routine for routine in routines if routine not in objects]
-    for done, routine in enumerate(missing, 1):
-        objects[routine] = compile_routine(routine, target)
-        object_cache.write(keys[routine], objects[routine])
-        if progress:
-            progress(done, len(missing))
-    return list(objects.values())
+    options, passes = llvm.CreatePipelineTuningOptions(), llvm.CreateNewModulePassManager()
+    builder = llvm.CreatePassBuilder(machine.pointer, options)
+    llvm.module_AddSROAPass(passes)
+    llvm.module_AddSimplifyCFGPass(passes)
+    llvm.module_AddADCEPass(passes)
+    llvm.RunNewModulePassManager(passes, module, builder)
+    llvm.DisposeNewModulePassManger(passes)
+    llvm.DisposePassBuilder(builder)
+    llvm.DisposePipelineTuningOptions(options)

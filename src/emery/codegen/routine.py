@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -46,7 +46,20 @@ class Routine:
 
     def text_with(self, attributes: str) -> str:
         """The text with more function attributes, before the brace that opens the body."""
-        return self.text.replace("\n{", f" {attributes}\n{{", 1)
+        head, brace, body = self.text.partition("\n{")
+        signature, prologue, data = head.partition(" prologue ")  # Attributes go before that too.
+        return f"{signature} {attributes}{prologue}{data}{brace}{body}" if brace else self.text
+
+
+def with_callees(routines: Iterable[Routine]) -> list[Routine]:
+    """List `routines` and all that they refer to, directly or not, constant data included."""
+    found = dict.fromkeys(routines)
+    pending = list(found)
+    while pending:
+        new = [callee for callee in pending.pop().references if callee not in found]
+        found.update(dict.fromkeys(new))
+        pending += new
+    return list(found)
 
 
 def symbol_for(label: str, text: str) -> str:

@@ -12,9 +12,8 @@ from typing import Any
 
 from emery.base.errors import BackendError, check_choice
 from emery.base.host import MAX_THREADS, default_threads
-from emery.base.target import Target, current_target
-from emery.codegen.dot_products import has_bf16
-from emery.codegen.llvm import Progress
+from emery.base.target import Target, current_target, has_bf16
+from emery.codegen.compilation import Progress
 
 Config = str | bytes | Mapping[str, Any] | None
 

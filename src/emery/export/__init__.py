@@ -4,8 +4,8 @@ The plan, the kernels and the executor are the ones that Python runs. What Pytho
 is also generated as LLVM code, by the `library` package, so no C compiler is needed.
 """
 
+from emery.base.target import named_target
 from emery.export.files import ExportResult, export_model
 from emery.export.plans import ExportMode
-from emery.export.targets import named_target
 
 __all__ = ["ExportMode", "ExportResult", "export_model", "named_target"]

@@ -9,7 +9,7 @@ import numpy as np
 from emery.base import host
 from emery.base.dtypes import I64
 from emery.base.target import host_targets
-from emery.codegen.llvm import JitLibrary
+from emery.codegen.jit_library import JitLibrary
 from emery.runtime.executor_code import execute_routine
 from emery.runtime.memory import allocate
 from emery.runtime.thread_pool_code import pool_words, start_routine

@@ -12,7 +12,8 @@ import numpy as np
 from emery.base.errors import LimitError
 from emery.base.guards import RequirementCheck
 from emery.base.target import Target
-from emery.codegen.llvm import JitLibrary, Progress
+from emery.codegen.compilation import Progress
+from emery.codegen.jit_library import JitLibrary
 from emery.ir.operator import Trait
 from emery.ops.random import generator_for_seed
 from emery.plan.steps import NativeStep, NumpyStep, Plan, Segment

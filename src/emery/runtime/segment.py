@@ -16,7 +16,7 @@ from emery.base.errors import Error, ExecutionError, LimitError
 from emery.base.guards import RequirementCheck
 from emery.base.memory import check_memory_fits
 from emery.base.size_evaluator import compile_sizes
-from emery.codegen.llvm import JitLibrary
+from emery.codegen.jit_library import JitLibrary
 from emery.plan.kernel import FAULT_BUFFER, FAULT_WORDS, Fault
 from emery.plan.steps import Segment
 from emery.plan.views import Buffer

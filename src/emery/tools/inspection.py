@@ -8,7 +8,8 @@ from emery.backends.cpu import fused_groups
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.errors import BackendError, VariableNotFoundError
-from emery.codegen.llvm import assembly_of, with_callees
+from emery.codegen.llvm import assembly_of
+from emery.codegen.routine import with_callees
 from emery.compiler import resolve_aliases
 from emery.ir.graph import Graph, Node
 from emery.plan.steps import NativeStep, Segment

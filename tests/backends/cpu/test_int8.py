@@ -1,7 +1,6 @@
 """int8 GEMMs and convolutions are exact, and so the same on every instruction set."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,7 +28,7 @@ def test_avx512_without_vnni(target, monkeypatch):
     if target.name != "avx512":
         pytest.skip("it needs AVX-512")
     monkeypatch.setattr(
-        "emery.compiler.options.current_target", lambda: replace(AVX512, triple=target.triple)
+        "emery.compiler.options.current_target", lambda: AVX512._replace(triple=target.triple)
     )
     test_matrices(np.uint8, np.int8, 70, 65)
 

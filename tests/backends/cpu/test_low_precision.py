@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import emery
-from emery.codegen.dot_products import has_bf16
+from emery.base.target import has_bf16
 from emery.codegen.half_floats import has_f16_conversion
 from emery.tools.inspection import weight_bytes
 from tests.support.net import Net, assert_close, assert_native, checker, floats, small_integers

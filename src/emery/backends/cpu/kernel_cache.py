@@ -1,6 +1,6 @@
 """The kernels of one plan, which become less specialized as they grow in number."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from emery.backends.cpu.kernels.builder import KernelSpec
@@ -10,12 +10,15 @@ from emery.codegen.routine import Routine
 from emery.passes.fusion import FusionGroup
 from emery.plan.kernel import Kernel
 
+# It is given each new routine as soon as that is generated, as `Compilation.add` can be.
+RoutineSink = Callable[[list[Routine]], None]
+
 
 class KernelCache:
     """Generates each spec's kernel once, and bounds the number of distinct routines."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, on_routines: RoutineSink | None = None) -> None:
+        self._target, self._on_routines = target, on_routines
         self._kernels: dict[KernelSpec, Kernel] = {}
         self._routines: dict[Routine, Routine] = {}
         self._patterns: set[Hashable] = set()
@@ -28,7 +31,9 @@ class KernelCache:
     def kernel(self, spec: KernelSpec) -> Kernel:
         if (kernel := self._kernels.get(spec)) is None:
             embeds_sizes = len(self._routines) < tuning.MAX_ROUTINES_WITH_SIZES
-            kernel = spec.generate(replace(self._target, embeds_sizes=embeds_sizes))
+            kernel = spec.generate(self._target._replace(embeds_sizes=embeds_sizes))
+            if self._on_routines and kernel.routine not in self._routines:
+                self._on_routines([kernel.routine])
             # Kernels with equal code share one routine.
             routine = self._routines.setdefault(kernel.routine, kernel.routine)
             kernel = self._kernels[spec] = replace(kernel, routine=routine)

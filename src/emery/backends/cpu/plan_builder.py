@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from emery.backends.cpu.kernel_cache import KernelCache
+from emery.backends.cpu.kernel_cache import KernelCache, RoutineSink
 from emery.backends.cpu.kernels.builder import KernelSpec
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
@@ -38,9 +38,15 @@ def _external_buffer(value: Value) -> Buffer:
 class PlanBuilder:
     """The steps of a plan so far, and the view that holds each value."""
 
-    def __init__(self, graph: Graph, target: Target, precision: str = "f32") -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        precision: str = "f32",
+        on_routines: RoutineSink | None = None,
+    ) -> None:
         self.target, self.precision = target, precision
-        self.kernels = KernelCache(target)
+        self.kernels = KernelCache(target, on_routines)
         self.users = graph.users()
         self.typical_sizes = graph.typical_sizes
         self.later_convolutions = count_later_convolutions(graph)

@@ -5,6 +5,7 @@ from collections import Counter
 
 from emery.backends.cpu import attention, control_flow
 from emery.backends.cpu.epilogue import Epilogue, can_inline
+from emery.backends.cpu.kernel_cache import RoutineSink
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -17,14 +18,19 @@ from emery.plan.steps import NativeStep, NumpyStep, Plan, Port, Segment, Stage
 
 
 def plan_native(
-    graph: Graph, target: Target, precision: str = "f32", writes_outputs: bool = False
+    graph: Graph,
+    target: Target,
+    precision: str = "f32",
+    writes_outputs: bool = False,
+    on_routines: RoutineSink | None = None,
 ) -> Plan:
     """Plan an optimized graph, with a generated kernel for every node that has one.
 
     Its bodies must be optimized too. With `writes_outputs`, every output gets a buffer of its own,
-    even one that repeats an input or a constant.
+    even one that repeats an input or a constant. `on_routines` is given each kernel's routine as
+    soon as it is generated, so that compiling can overlap planning.
     """
-    builder = PlanBuilder(graph, target, precision)
+    builder = PlanBuilder(graph, target, precision, on_routines)
     _lower_graph(builder, graph)
     return _finish(graph, builder, writes_outputs)
 
