@@ -20,6 +20,7 @@ from emery.base.errors import (
 from emery.base.size_parser import check_length, parse_size
 from emery.base.types import PartialTensorType, TensorType, Type, UnknownType, is_deferred
 from emery.compiler.assumptions import Assumptions
+from emery.formats.onnx import OnnxSource
 from emery.formats.source import Declaration, Source
 from emery.ir.graph import MAX_RANK
 
@@ -42,7 +43,9 @@ class InputTypes:
     """Each input's type, in two interpretations of axes that the file gives the same name.
 
     Attributes:
-        speculative: such axes share one symbol. That nearly always holds, and fuses best.
+        speculative: such axes share one symbol. That nearly always holds, and fuses best. An
+            input that only one branch reads is an exception: while the other branch is taken, the
+            caller feeds a placeholder, which has the right batch size but no length.
         general: each has its own symbol, for feeds that prove otherwise. A symbol that a fact or
             an assumption names is shared here too.
         required: the inputs that a call must feed: those with no initializer, or with a fact.
@@ -64,6 +67,9 @@ class InputTypes:
         )
         self.assumptions = assumptions
         self._symbols: dict[str, Symbolic] = {}  # By the axis names in the file.
+        self._branches = source.branch_only_inputs() if isinstance(source, OnnxSource) else {}
+        # The speculative symbols, by an axis name and the one branch that reads it, if any.
+        self._shared: dict[tuple[str, object], Symbolic] = {}
         self.speculative: dict[str, Type] = {}
         self.general: dict[str, Type] = {}
         for name, declared in declarations.items():
@@ -106,14 +112,18 @@ class InputTypes:
                 f"inputs={{{name!r}: 'N,3,224,224'}}"
             )
         for position, axis in enumerate(axes):
+            branch = self._branches.get(name) if position else None
             if isinstance(axis, int | Symbolic):
                 yield axis, axis
             elif axis in self._symbols:
                 symbol = self._symbols[axis]
-                is_assumed = str(symbol) in self.assumptions.symbols
-                yield symbol, symbol if is_assumed else self._new_symbol(f"{name}_{position}")
+                if str(symbol) in self.assumptions.symbols:
+                    yield symbol, symbol
+                else:
+                    own = self._new_symbol(f"{name}_{position}")
+                    yield self._shared.setdefault((axis, branch), own), own
             elif axis and re.search(r"[^\W\d]", axis):  # A name needs a letter or `_`.
-                self._symbols[axis] = self._new_symbol(axis)
+                self._symbols[axis] = self._shared[axis, branch] = self._new_symbol(axis)
                 yield self._symbols[axis], self._symbols[axis]
             else:
                 anonymous = self._new_symbol(f"{name}_{position}")

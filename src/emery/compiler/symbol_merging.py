@@ -95,10 +95,10 @@ def _all_requirements(graph: Graph) -> Iterator[Requirement]:
     """Yield the requirements of a graph, and those of its bodies that relate several symbols."""
     yield from graph.requirements
     for node in graph.nodes:
-        for body in node.bodies.values():
-            # Skip those on a single symbol, since a branch may run only for certain sizes.
-            yield from (
-                requirement
-                for requirement in _all_requirements(body)
-                if len(requirement.symbols) > 1
-            )
+        by_body = [list(_all_requirements(body)) for body in node.bodies.values()]
+        # A caller who chooses the branch feeds what that one needs, such as an empty KV cache.
+        if node.op.name == "IfThenElse" and node.operands[0] in graph.inputs:
+            first, second = by_body[0], set(by_body[1])
+            by_body = [[requirement for requirement in first if requirement in second]]
+        # Skip those on a single symbol, since a branch may run only for certain sizes.
+        yield from (item for items in by_body for item in items if len(item.symbols) > 1)

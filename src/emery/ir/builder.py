@@ -122,7 +122,10 @@ class GraphBuilder:
 
     def inference_context(self, subject: str) -> InferenceContext:
         """Make a context for a shape rule. Its requirements name `subject` in their messages."""
-        return InferenceContext(subject, lambda: f"_size{next(self.graph.serial_numbers)}")
+        graph = self.graph
+        return InferenceContext(
+            subject, lambda: f"_size{next(graph.serial_numbers)}", graph.broadcast_results
+        )
 
     def new_name(self) -> str:
         return _GeneratedName(f"%{next(self.graph.serial_numbers)}")

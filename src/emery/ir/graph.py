@@ -168,6 +168,8 @@ class Graph:
     requirements: dict[Requirement, None] = field(default_factory=dict)  # An ordered set.
     # What inference speculated about the inputs' sizes. None forbids speculation.
     guards: ShapeGuards | None = None
+    # What some broadcasts of two sizes come to, where a requirement says which of them it is.
+    broadcast_results: Mapping[Size, Size] = field(default_factory=dict)
     typical_sizes: dict[str, int] = field(default_factory=dict)  # A hint for the choice of kernels.
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)  # For unique names.
     folding_budget: FoldingBudget = field(default_factory=FoldingBudget)

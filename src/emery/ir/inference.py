@@ -1,6 +1,6 @@
 """The context that shape rules use during shape inference."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
@@ -17,9 +17,12 @@ class InferenceContext:
     message.
     """
 
-    def __init__(self, node: str, new_symbol: Callable[[], str]) -> None:
+    def __init__(
+        self, node: str, new_symbol: Callable[[], str], broadcast_results: Mapping[Size, Size]
+    ) -> None:
         self._node = node
         self._new_symbol = new_symbol
+        self._broadcast_results = broadcast_results
         self.requirements: list[Requirement] = []
         self.new_symbols: list[str] = []
 
@@ -42,7 +45,8 @@ class InferenceContext:
                 elif size != 1 and size != result[axis]:
                     what = f"the operands' sizes on axis {axis}"
                     self._require(Relation.BROADCAST, result[axis], size, what)
-                    result[axis] = dim.broadcast(result[axis], size)
+                    either = dim.broadcast(result[axis], size)
+                    result[axis] = self._broadcast_results.get(either, either)
         return tuple(result)
 
     def broadcast_to(self, shape: Shape, target: Shape, what: str) -> None:

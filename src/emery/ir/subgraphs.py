@@ -1,9 +1,13 @@
 """Trace the body of a control-flow node, and turn the outer values that it reads into inputs."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from emery.base import dim
+from emery.base.dim import Size, Symbolic
 from emery.base.errors import LimitError
+from emery.base.guards import Relation
 from emery.base.types import Boxed, Type, to_partial
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
@@ -33,7 +37,11 @@ class OpenBody(NamedTuple):
 
 
 def trace_body(
-    outer: GraphBuilder, parameters: Sequence[Type], subgraph: Subgraph, attempt: int = 1
+    outer: GraphBuilder,
+    parameters: Sequence[Type],
+    subgraph: Subgraph,
+    attempt: int = 1,
+    broadcast_results: Mapping[Size, Size] | None = None,
 ) -> OpenBody:
     """Build a body's graph by calling `subgraph` on new inputs of the types `parameters`.
 
@@ -46,6 +54,7 @@ def trace_body(
     graph = Graph(
         enclosing.operators,
         guards=enclosing.guards,
+        broadcast_results=broadcast_results or enclosing.broadcast_results,
         serial_numbers=enclosing.serial_numbers,
         folding_budget=enclosing.folding_budget,
         trace_count=enclosing.trace_count * attempt,
@@ -58,6 +67,30 @@ def trace_body(
     remove_dead_code(graph)
     defined = {name for node in graph.nodes for name in node.new_symbols}
     return OpenBody(graph, defined.union(context.new_symbols))
+
+
+def trace_branch(outer: GraphBuilder, subgraph: Subgraph) -> OpenBody:
+    """Trace a body without parameters, using what it requires of the sizes that it broadcasts.
+
+    Attention broadcasts its scores with a mask, and then requires the result to be as long as the
+    keys. Elsewhere the two lengths are speculated to be equal, which lets the mask fuse. But what
+    holds in one branch need not hold for the model's inputs, so the branch is traced again.
+    """
+    body = trace_body(outer, [], subgraph)
+    deciding = {
+        requirement: (either, size)
+        for requirement in body.graph.requirements
+        if requirement.relation is Relation.EQUAL
+        and body.own_symbols.isdisjoint(requirement.symbols)
+        for either, size in itertools.permutations((requirement.left, requirement.right))
+        if isinstance(size, Symbolic) and dim.broadcast(either, size) == either
+    }
+    # Nested branches would multiply the traces.
+    if not deciding or outer.graph.trace_count > 1:
+        return body
+    body = trace_body(outer, [], subgraph, 2, dict(deciding.values()))
+    body.graph.requirements |= dict.fromkeys(deciding)
+    return body
 
 
 def close_over_captures(*graphs: Graph) -> list[Value]:

@@ -34,7 +34,7 @@ from emery.base.types import (
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ir.operator import Trait
-from emery.ir.subgraphs import OpenBody, Subgraph, close_over_captures, trace_body
+from emery.ir.subgraphs import OpenBody, Subgraph, close_over_captures, trace_body, trace_branch
 from emery.ops.checks import check_rank, check_scalar, common_dtype, known_size, resolve_axis
 from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers
@@ -201,7 +201,7 @@ def _try_trace(build: GraphBuilder, branch: Subgraph) -> OpenBody | Error:
     A branch may be meant for other input sizes, which is an error only if it is taken.
     """
     try:
-        return trace_body(build, [], branch)
+        return trace_branch(build, branch)
     except (UnsupportedOperatorError, LimitError):
         raise
     except Error as error:

@@ -36,6 +36,22 @@ class OnnxSource(SourceGraph):
         read = {name for node in self.schedule(outputs) for name in node.consumed_names}
         return read.union(outputs) & (self.inputs.keys() | self.optional_inputs.keys())
 
+    def branch_only_inputs(self) -> dict[str, SourceGraph]:
+        """The inputs that just one branch reads, of an If whose condition is itself an input."""
+        readers: dict[str, set[SourceGraph]] = {name: set() for name in self.inputs}
+        for node in self.nodes:
+            is_chosen = node.op_type == "If" and readers.keys() >= set(node.inputs)
+            for name in readers.keys() & (node.inputs if is_chosen else node.consumed_names):
+                readers[name].add(self)
+            for branch in node.subgraphs.values() if is_chosen else ():
+                for name in readers.keys() & branch.captures:
+                    readers[name].add(branch)
+        return {
+            name: graphs.pop()
+            for name, graphs in readers.items()
+            if len(graphs) == 1 and self not in graphs
+        }
+
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:

@@ -1,0 +1,69 @@
+"""One plan serves a merged decoder: an If on `use_cache_branch`, with placeholders for the past."""
+
+import numpy as np
+import pytest
+
+import emery
+from emery.formats.onnx import OnnxSource
+from tests.support.net import Net, assert_close, floats, onnxruntime_session
+
+
+def attend(net, queries, keys, mask):
+    scores = net.Add(net.MatMul(queries, net.Transpose(keys, perm=[0, 2, 1])), mask)
+    return net.MatMul(net.Softmax(scores), keys)
+
+
+def merged_decoder(has_encoder):
+    """Self-attention over the past and `x`, or cross-attention over an encoder's result."""
+    net, first, later = Net(), Net(label="first"), Net(label="later")
+    x, flag = net.input("x", ["batch", "new", 8]), net.input("use_cache_branch", [1], bool)
+    mask = net.input("mask", ["batch", 1, "keys"])
+    past = net.input("past", ["batch", "keys" if has_encoder else "old", 8])
+    branches = {
+        first: first.Neg(net.input("encoded", ["batch", "keys", 8]) if has_encoder else x),
+        later: later.Identity(past) if has_encoder else later.Concat(past, later.Neg(x), axis=1),
+    }
+    first, later = (
+        part.graph(attend(part, x, keys, mask), keys) for part, keys in branches.items()
+    )
+    y, present = net.If(flag, outputs=2, then_branch=later, else_branch=first)
+    return net.model(net.Identity(y, out="y"), net.Identity(present, out="present"))
+
+
+def calls(has_encoder):
+    """The feeds of a prompt of three tokens and of two more tokens, apart from the past."""
+    for new, total in [(3, 3), (1, 4), (1, 5)]:
+        yield {
+            "x": floats(2, new, 8, seed=total),
+            "mask": floats(2, 1, 6 if has_encoder else total),
+            "use_cache_branch": np.array([total > new]),
+        } | ({"encoded": floats(2, 6, 8)} if has_encoder else {})
+
+
+@pytest.mark.parametrize("has_encoder", [False, True])
+def test_the_first_and_later_calls_share_a_plan(has_encoder, monkeypatch):
+    proto = merged_decoder(has_encoder)
+    model, session = emery.load(proto), onnxruntime_session(proto)
+    state = model.state()
+    softmaxes = {step.name.split()[0] for step in model.steps if "Softmax" in step.name}
+    assert softmaxes == {"MatMul+Add+Softmax+MatMul"}
+    monkeypatch.setattr(OnnxSource, "build", lambda *_: pytest.fail("another graph was built"))
+    for placeholder_length in (0, 1):
+        past = floats(2, placeholder_length, 8)
+        state.reset()
+        for feeds in calls(has_encoder):
+            expected = session.run(None, feeds | {"past": past})
+            assert_close(list(model.run(feeds | {"past": past}).values()), expected)
+            assert_close(state.run(feeds)["y"], expected[0])
+            past = expected[1]
+
+
+def test_a_branch_still_broadcasts_its_mask_and_checks_its_length():
+    proto = merged_decoder(has_encoder=False)
+    model, session = emery.load(proto), onnxruntime_session(proto)
+    feeds = {"x": floats(2, 1, 8), "past": floats(2, 4, 8), "use_cache_branch": np.array([True])}
+    feeds["mask"] = floats(2, 1, 1)
+    assert_close(list(model.run(feeds).values()), session.run(None, feeds))
+    for past_length in (4, 0):  # One key would broadcast with the mask, but has too few values.
+        with pytest.raises(emery.DimensionMismatchError):
+            model.run(feeds | {"past": floats(2, past_length, 8), "mask": floats(2, 1, 3)})
