@@ -128,3 +128,10 @@ def test_runaway_expressions_are_refused():
     with pytest.raises(emery.LimitError):
         for _ in range(100):
             size = dim.maximum(size * size // 3, size + 7)
+
+
+def test_memoized_arithmetic_tells_apart_symbols_that_differ_only_in_their_bounds():
+    free, small = dim.symbol("n"), dim.symbol("n", (0, 7))
+    for _ in range(2):
+        assert [str(dim.minimum(n // 2, 4)) for n in (free, small)] == ["min(4,n/2)", "n/2"]
+        assert [dim.bounds(n + 1)[1] for n in (free, small)] == [float("inf"), 8]

@@ -1,14 +1,30 @@
-"""The rarer families of operators are imported on demand."""
+"""The families of operators are imported on demand."""
 
+from scripts import index_operators
 from tests.support.process import run_python
 
 
 def test_a_common_model_loads_no_rare_family():
     source = """
-        emery.load("src/emery/cli/demo_data/digits.onnx")
-        print([name for name in ("emery.ops.ml", "emery.ops.microsoft") if name in sys.modules])
+        emery.load("src/emery/cli/demo_data/digits.onnx", backend="reference")
+        rare = ("emery.ops.ml", "emery.ops.microsoft", "emery.ops.signal", "numpy.random")
+        print([name for name in rare if name in sys.modules])
     """
     assert run_python(source) == "[]"
+
+
+def test_a_lookup_imports_only_its_family():
+    source = """
+        from emery.ops import OPERATORS
+        OPERATORS["ml:Scaler"]
+        print([name in OPERATORS.loaded for name in ("ml:Scaler", "ml:ZipMap", "RoiAlign")])
+    """
+    assert run_python(source) == "[True, False, False]"
+
+
+def test_the_index_of_families_is_current():
+    index = run_python("from scripts.index_operators import index; print(index())")
+    assert index == index_operators.INDEX.read_text().strip(), "run scripts/index_operators.py"
 
 
 def test_a_rare_operator_is_found_and_changes_no_common_one():

@@ -7,12 +7,11 @@ called `sizes` holds the values of symbols, by name.
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from emery.base.errors import DimensionMismatchError, LimitError
 from emery.base.locks import cached_property
@@ -25,12 +24,37 @@ _MAX_FLATTENED_OPERANDS = 8
 # Shared subexpressions would double the text with each layer, so a longer text becomes a digest.
 _MAX_ATOM_TEXT_LENGTH = 300
 _MAX_BOUND = 2**128  # Larger bounds become infinite, or their products would overflow a float.
+_ANY_SIZE = (0, math.inf)
+# These bound the memory that each memoized function keeps: its results, and the text of one call.
+_MAX_MEMOIZED_CALLS, _MAX_MEMOIZED_TEXT_LENGTH = 4096, 2000
 _TEXT = operator.attrgetter("text")
 
 Bounds: TypeAlias = tuple[float, float]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, eq=False)
+def _memoized(function: Function) -> Function:
+    """Cache a function of sizes, since each layer of a network repeats much the same arithmetic."""
+    results: dict[tuple, Any] = {}
+
+    @functools.wraps(function)
+    def call(*sizes: Any) -> Any:
+        try:
+            key = tuple([size if type(size) is int else size._key for size in sizes])
+        except AttributeError:  # Such as one of NumPy's integers.
+            return function(*sizes)
+        if (result := results.get(key)) is None:
+            result = function(*sizes)
+            if len(results) >= _MAX_MEMOIZED_CALLS:
+                results.clear()
+            texts = (size._text for size in (result, *sizes) if type(size) is Symbolic)
+            if sum(map(len, texts)) <= _MAX_MEMOIZED_TEXT_LENGTH:
+                results[key] = result
+        return result
+
+    return cast(Function, call)
+
+
 class Atom:
     """An indivisible factor of a polynomial: a symbol, or one of `FUNCTIONS` applied to sizes.
 
@@ -38,12 +62,24 @@ class Atom:
     Atoms are compared and hashed by their text alone.
     """
 
-    text: str
-    kind: str
-    operands: Shape
-    bounds: Bounds
-    depth: int = 0
-    symbols: frozenset[str] = frozenset()
+    def __init__(
+        self,
+        text: str,
+        kind: str,
+        operands: Shape,
+        bounds: Bounds,
+        depth: int = 0,
+        symbols: frozenset[str] = frozenset(),
+    ) -> None:
+        self.text, self.kind, self.operands = text, kind, operands
+        self.bounds, self.depth, self.symbols = bounds, depth, symbols
+
+    @cached_property
+    def narrowed_symbols(self) -> frozenset[tuple[str, Bounds]]:
+        """The symbols in the atom that have bounds of their own, with those bounds."""
+        if self.kind == "symbol" and self.bounds != _ANY_SIZE:
+            return frozenset([(self.text, self.bounds)])
+        return _narrowed_symbols(self.operands)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.text == other.text
@@ -71,8 +107,20 @@ class Symbolic:
     def symbols(self) -> frozenset[str]:
         return frozenset().union(*{atom.symbols for monomial in self._terms for atom in monomial})
 
+    @cached_property
+    def _key(self) -> object:
+        """What identifies this size to a cache. Equal texts may differ in their symbols' bounds."""
+        narrowed = _narrowed_symbols([self])
+        return (self._text, narrowed) if narrowed else self._text
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        return _polynomial_bounds(self._terms)
+
     def substitute(self, sizes: Mapping[str, Size], memo: dict[Atom, Size] | None = None) -> Size:
         """Replace some or all of the symbols. `memo` caches results for shared subexpressions."""
+        if sizes.keys().isdisjoint(self.symbols):
+            return self
         memo = {} if memo is None else memo
 
         def replace(atom: Atom) -> Size:
@@ -98,9 +146,11 @@ class Symbolic:
             raise DimensionMismatchError(f"{self} needs {', '.join(sorted(value.symbols))}")
         return value
 
+    @_memoized
     def __add__(self, other: Size) -> Size:
         return self if isinstance(other, int) and not other else total((self, other))
 
+    @_memoized
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int) and other == 1:
             return self
@@ -123,6 +173,7 @@ class Symbolic:
     def __neg__(self) -> Size:
         return self * -1
 
+    @_memoized
     def __sub__(self, other: Size) -> Size:
         return self + -other
 
@@ -149,7 +200,7 @@ Size: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Size, ...]
 
 
-def symbol(name: str, limits: Bounds = (0, math.inf)) -> Symbolic:
+def symbol(name: str, limits: Bounds = _ANY_SIZE) -> Symbolic:
     """Make a symbol. Narrower `limits` allow more simplification; the caller must enforce them."""
     return from_atom(Atom(name, "symbol", (), limits, 0, frozenset([name])))
 
@@ -200,19 +251,21 @@ def product(sizes: Iterable[Size]) -> Size:
     symbolic: Size = 1
     for size in sizes:
         if isinstance(size, Symbolic):
-            symbolic = size * symbolic
+            symbolic = size if type(symbolic) is int else size * symbolic
         else:
             number *= size
-    return symbolic * number
+    return symbolic if number == 1 else symbolic * number
 
 
 def bounds(size: Size) -> Bounds:
     """A lower and an upper bound on the value of `size`, which need not be tight."""
-    if isinstance(size, int):
-        return size, size
+    return size._bounds if isinstance(size, Symbolic) else (size, size)
+
+
+def _polynomial_bounds(terms: Mapping[Monomial, int]) -> Bounds:
     low: float = 0
     high: float = 0
-    for monomial, coefficient in terms_of(size).items():
+    for monomial, coefficient in terms.items():
         term: Bounds = (coefficient, coefficient)
         for atom in monomial:
             # The test avoids 0 * inf, which is NaN.
@@ -229,6 +282,7 @@ def _clamp_bounds(low: float, high: float) -> Bounds:
     return low, high
 
 
+@_memoized
 def always_at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` can be proved for all values of the symbols."""
     if isinstance(left, int) or isinstance(right, int):
@@ -243,6 +297,7 @@ def always_at_most(left: Size, right: Size) -> bool:
     )
 
 
+@_memoized
 def floor_divide(dividend: Size, divisor: Size) -> Size:
     """Floor division. A divisor of zero gives zero, as the sizes of empty tensors require."""
     if divisor == 0 or dividend == 0:
@@ -288,6 +343,7 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+@_memoized
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     """Divide without remainder, or return None if the quotient is not easily found.
 
@@ -313,14 +369,17 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     return _from_terms(terms)
 
 
+@_memoized
 def minimum(*sizes: Size) -> Size:
     return _min_or_max("min", sizes, min, always_at_most)
 
 
+@_memoized
 def maximum(*sizes: Size) -> Size:
     return _min_or_max("max", sizes, max, lambda left, right: always_at_most(right, left))
 
 
+@_memoized
 def broadcast(*sizes: Size) -> Size:
     """The size of an axis after broadcasting `sizes`, given that each is that size or 1."""
     distinct = [size for size in _flatten("broadcast", sizes) if size != 1]
@@ -389,6 +448,8 @@ def _function_atom(kind: str, operands: list[Size], limits: Bounds) -> Symbolic:
     if len(text) > MAX_EXPRESSION_LENGTH:
         raise _too_long_error()
     if len(text) > _MAX_ATOM_TEXT_LENGTH:
+        import hashlib  # It is slow to import, and few models have such sizes.
+
         text = f"_size_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
     depth = 1 + max(a.depth for size in operands for atoms in terms_of(size) for a in atoms)
     if depth > MAX_DEPTH:
@@ -443,6 +504,15 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
     else:
         low, high = -math.inf, math.inf
     return _function_atom("divide", [dividend, divisor], (low, high))
+
+
+def _narrowed_symbols(sizes: Iterable[Size]) -> frozenset[tuple[str, Bounds]]:
+    narrowed: frozenset[tuple[str, Bounds]] = frozenset()
+    for size in sizes:
+        for monomial in terms_of(size):
+            for atom in monomial:
+                narrowed |= atom.narrowed_symbols
+    return narrowed
 
 
 def _as_atom(size: Size) -> Atom | None:

@@ -92,6 +92,7 @@ COMPLEX = DtypeSet("c64", "c128")
 SUPPORTED = PRIMITIVE | STRINGS | STORAGE_ONLY | COMPLEX
 
 
+@functools.cache
 def bit_width(dtype: np.dtype) -> int:
     """The bits in one element when packed, which is fewer than 8 for the sub-byte types."""
     return int(short_name(dtype)[1]) if dtype in STORAGE_ONLY else 8 * dtype.itemsize

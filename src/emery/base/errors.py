@@ -1,8 +1,6 @@
 """The errors that Emery raises on purpose."""
 
-import difflib
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 
 _MAX_NAMES_LISTED = 8
 
@@ -53,6 +51,8 @@ def list_names(names: Iterable[str]) -> str:
 
 def suggest_names(name: object, known: Iterable[str]) -> str:
     """Suggest the known names that resemble `name`, or return "" if none does."""
+    import difflib  # Only errors need it.
+
     near = difflib.get_close_matches(str(name), list(known))
     return f"did you mean {list_names(near)}?" if near else ""
 
@@ -73,14 +73,22 @@ def check_choice(kind: str, given: object, choices: Collection[str]) -> None:
         raise BackendError(f"unknown {kind}: {given!r}; {hint}")
 
 
-@contextmanager
-def error_context(node: object, error_type: type[Error] = ModelError) -> Iterator[None]:
-    """Prefix any error's message with `node`, and convert built-in exceptions to `error_type`."""
-    try:
-        yield
-    except Error as error:
-        if str(error).startswith(f"{node}: "):
-            raise
-        raise type(error)(f"{node}: {error}") from None
-    except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
-        raise error_type(f"{node}: {error}") from error
+class error_context:
+    """Prefix any error's message with `node`, and convert built-in exceptions to `error_type`.
+
+    Every node of a graph enters a few, and a class is faster than `contextmanager`.
+    """
+
+    def __init__(self, node: object, error_type: type[Error] = ModelError) -> None:
+        self._node, self._error_type = node, error_type
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, Error) and not str(error).startswith(f"{self._node}: "):
+            raise type(error)(f"{self._node}: {error}") from None
+        if isinstance(error, ValueError | TypeError | IndexError | KeyError | ArithmeticError):
+            raise self._error_type(f"{self._node}: {error}") from error

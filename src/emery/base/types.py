@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,13 +23,26 @@ class TensorType(NamedTuple):
 
 
 class Boxed:
-    """The base of the types whose values a plan holds as one Python object, unseen by kernels."""
+    """The base of the types whose values a plan holds as one Python object, unseen by kernels.
+
+    They are immutable, and compared by their fields. They are not dataclasses, because every start
+    of a model would pay for generating their methods.
+    """
 
     dtype = OBJECT
     shape: Shape = ()
 
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
 
-@dataclass(frozen=True)
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
 class UnknownType(Boxed):
     """A type that will be known only at run time."""
 
@@ -38,45 +50,51 @@ class UnknownType(Boxed):
         return "any type"
 
 
-@dataclass(frozen=True)
 class PartialTensorType(Boxed):
     """A tensor type whose rank or some of whose sizes may be unknown."""
 
-    element: np.dtype  # The tensor's dtype. `dtype` is that of the box.
-    axes: tuple[Size | None, ...] | None = None  # None stands for an unknown size or rank.
+    __match_args__ = ("element", "axes")
+
+    def __init__(self, element: np.dtype, axes: tuple[Size | None, ...] | None = None) -> None:
+        self.element = element  # The tensor's dtype. `dtype` is that of the box.
+        self.axes = axes  # None stands for an unknown size or rank.
 
     def __str__(self) -> str:
         axes = ["..."] if self.axes is None else ["?" if n is None else n for n in self.axes]
         return f"{short_name(self.element)}[{', '.join(map(str, axes))}]"
 
 
-@dataclass(frozen=True)
 class SequenceOf(Boxed):
     """An ONNX sequence, held as a list. An empty one does not constrain shapes in `join`."""
 
-    item: Boxed
-    is_empty: bool = False
+    __match_args__ = ("item", "is_empty")
+
+    def __init__(self, item: Boxed, is_empty: bool = False) -> None:
+        self.item, self.is_empty = item, is_empty
 
     def __str__(self) -> str:
         return f"sequence of {self.item}"
 
 
-@dataclass(frozen=True)
 class MapOf(Boxed):
     """An ONNX map, held as a dict of Python numbers or strings."""
 
-    key: np.dtype
-    value: np.dtype
+    __match_args__ = ("key", "value")
+
+    def __init__(self, key: np.dtype, value: np.dtype) -> None:
+        self.key, self.value = key, value
 
     def __str__(self) -> str:
         return f"map from {short_name(self.key)} to {short_name(self.value)}"
 
 
-@dataclass(frozen=True)
 class OptionalOf(Boxed):
     """An ONNX optional, held as its content or None."""
 
-    content: Boxed
+    __match_args__ = ("content",)
+
+    def __init__(self, content: Boxed) -> None:
+        self.content = content
 
     def __str__(self) -> str:
         return f"optional {self.content}"
@@ -87,7 +105,7 @@ Type: TypeAlias = TensorType | Boxed
 
 def is_deferred(type_: Type | None) -> bool:
     """Whether the consumers of such a value can be compiled only at run time, once it exists."""
-    return isinstance(type_, UnknownType | PartialTensorType)
+    return isinstance(type_, (UnknownType, PartialTensorType))
 
 
 def to_partial(type_: Type, hidden: Container[str] = ()) -> Boxed:
@@ -99,8 +117,8 @@ def to_partial(type_: Type, hidden: Container[str] = ()) -> Boxed:
                 for n in axes
             )
             return PartialTensorType(dtype, tuple(shown))
-        case SequenceOf(item):
-            return replace(type_, item=to_partial(item, hidden))
+        case SequenceOf(item, is_empty):
+            return SequenceOf(to_partial(item, hidden), is_empty)
         case OptionalOf(content):
             return OptionalOf(to_partial(content, hidden))
     return type_

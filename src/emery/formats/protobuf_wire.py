@@ -16,15 +16,11 @@ def is_too_deep(error: Exception) -> bool:
     return isinstance(error, DecodeError) and "MaxDepth" in str(error)
 
 
-def split_field(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
-    """Return the message without field `number`, and the payloads of that field."""
-    remainder, payloads, kept_from = [], [], 0
+def iter_payloads(message: memoryview, min_bytes: int) -> Iterator[tuple[int, int, int, int]]:
+    """Like `iter_fields`, with field numbers, for the length-delimited fields of some size."""
     for key, start, payload, end in iter_fields(message):
-        if key == number << 3 | _LENGTH_DELIMITED:
-            remainder.append(message[kept_from:start])
-            payloads.append(message[payload:end])
-            kept_from = end
-    return b"".join([*remainder, message[kept_from:]]), payloads
+        if end - payload >= min_bytes and key & 7 == _LENGTH_DELIMITED:
+            yield key >> 3, start, payload, end
 
 
 def iter_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
@@ -48,6 +44,8 @@ def iter_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 def read_varint(message: memoryview, start: int) -> tuple[int, int]:
     """Return the varint at `start`, and the offset after it."""
+    if start < len(message) and message[start] < 0x80:
+        return message[start], start + 1
     value = 0
     for count, byte in enumerate(message[start : start + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * count

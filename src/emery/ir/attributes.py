@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def _convert(value: Any, annotation: Any) -> Any:
         return value
     if isinstance(annotation, UnionType):
         return None if value is None else _convert(value, _item_type(annotation))
-    if get_origin(annotation) is Sequence:
+    if getattr(annotation, "__origin__", None) is Sequence:
         item_type = _item_type(annotation)
         if isinstance(value, str):
             raise TypeError

@@ -12,6 +12,7 @@ from emery.base.dtypes import I64, OBJECT
 from emery.base.errors import LimitError, ModelError, error_context
 from emery.ir.graph import MAX_AXIS_SIZE, MAX_RANK, Graph, Node, Value, bytes_of
 from emery.ir.inference import InferenceContext
+from emery.ir.operator import Operator
 
 # Results this small (shapes, axes, pads) are evaluated at once; larger ones by constant folding.
 MAX_TRACKED_ELEMENTS = 4 * MAX_RANK
@@ -75,13 +76,17 @@ class GraphBuilder:
                 results = op.expand(self, *inputs, **op.bind(inputs, attributes))
             if results is not None:
                 return [results] if isinstance(results, Value) else list(results)
-        return self.node(name, inputs, attributes).outputs
+        return self._add_node(op, inputs, attributes).outputs
 
     def node(self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Node:
         """Add exactly one node, without expanding its operator, and infer its results' types."""
-        inputs = self._to_values(operands)
-        node = Node(self.graph.operators[name], inputs, {}, self.origins)
-        context = self.inference_context(repr(node))
+        return self._add_node(self.graph.operators[name], self._to_values(operands), attributes)
+
+    def _add_node(
+        self, op: Operator, inputs: list[Value | None], attributes: Mapping[str, Any]
+    ) -> Node:
+        node = Node(op, inputs, {}, self.origins)
+        context = self.inference_context(node)
         self._budget_for_weights(inputs)
         with error_context(node):
             node.attributes = node.op.bind(inputs, attributes)
@@ -104,9 +109,7 @@ class GraphBuilder:
     @contextmanager
     def requirements_for(self, name: str) -> Iterator[InferenceContext]:
         """Yield a context in which a composite operator adds requirements to those of its parts."""
-        context = self.inference_context(
-            repr(Node(self.graph.operators[name], [], {}, self.origins))
-        )
+        context = self.inference_context(Node(self.graph.operators[name], [], {}, self.origins))
         yield context
         self.graph.requirements.update(dict.fromkeys(context.requirements))
 
@@ -120,7 +123,7 @@ class GraphBuilder:
             guards and guards.speculate_at_least(size, minimum)
         )
 
-    def inference_context(self, subject: str) -> InferenceContext:
+    def inference_context(self, subject: object) -> InferenceContext:
         """Make a context for a shape rule. Its requirements name `subject` in their messages."""
         graph = self.graph
         return InferenceContext(
@@ -136,12 +139,12 @@ class GraphBuilder:
 
     def _to_values(self, operands: Sequence[Operand]) -> list[Value | None]:
         """Convert operands to values, and drop the omitted ones at the end."""
-        tensors = [item for item in operands if isinstance(item, Value)]
         values: list[Value | None] = []
         for item in operands:
             if isinstance(item, list):
                 values.append(self.sizes(item))
-            elif isinstance(item, int | float):
+            elif isinstance(item, (int, float)):
+                tensors = [operand for operand in operands if isinstance(operand, Value)]
                 values.append(self.constant(item, tensors[-1].dtype))
             else:
                 values.append(item)
@@ -182,23 +185,28 @@ class GraphBuilder:
 
 
 def _is_small(shape: Shape) -> bool:
-    if all(isinstance(size, int) for size in shape):
-        return dim.evaluate(dim.product(shape), {}) <= MAX_TRACKED_ELEMENTS
-    return 0 in shape
+    count = 1
+    for size in shape:
+        if not isinstance(size, int):
+            return 0 in shape
+        count *= size
+    return count <= MAX_TRACKED_ELEMENTS
 
 
 def _check_shape(shape: Sequence[Size]) -> None:
     if len(shape) > MAX_RANK:
         raise LimitError(f"its result has {len(shape)} axes; the limit is {MAX_RANK}")
     for size in shape:
-        if not isinstance(size, Symbolic) and not (isinstance(size, int) and size >= 0):
+        if isinstance(size, Symbolic):
+            continue
+        if not isinstance(size, int) or size < 0:
             raise ModelError(f"its result would have the shape {dim.shape_text(shape)}")
-        if isinstance(size, int) and size > MAX_AXIS_SIZE:
+        if size > MAX_AXIS_SIZE:
             raise LimitError(f"its result has an axis of {size:,}; the limit is {MAX_AXIS_SIZE:,}")
 
 
 def _to_numbers(sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Convert an object array of sizes to `dtype`, unless one of them is symbolic."""
-    if any(isinstance(size, Symbolic) for size in sizes.flat):
+    if Symbolic in map(type, sizes.flat):
         return sizes
-    return sizes.astype(I64).astype(dtype)
+    return sizes.astype(I64).astype(dtype, copy=False)

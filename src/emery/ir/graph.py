@@ -107,7 +107,7 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         """The inputs without the omitted ones."""
-        return [value for value in self.inputs if value is not None]
+        return [*filter(None, self.inputs)]
 
     @property
     def output(self) -> Value:

@@ -18,7 +18,7 @@ class InferenceContext:
     """
 
     def __init__(
-        self, node: str, new_symbol: Callable[[], str], broadcast_results: Mapping[Size, Size]
+        self, node: object, new_symbol: Callable[[], str], broadcast_results: Mapping[Size, Size]
     ) -> None:
         self._node = node
         self._new_symbol = new_symbol
@@ -78,6 +78,8 @@ class InferenceContext:
         return type_
 
     def _require(self, relation: Relation, left: Size, right: Size, what: str) -> None:
+        if left == right:
+            return
         verdict = Requirement(relation, left, right, what).static_truth()
         if verdict is None:
             self.requirements.append(Requirement(relation, left, right, f"{self._node}: {what}"))

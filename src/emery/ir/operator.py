@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from emery.base.errors import DtypeMismatchError, ModelError, UnsupportedOperatorError
 from emery.base.locks import cached_property
 from emery.base.types import Type, is_deferred
-from emery.ir.attributes import convert_attribute
+from emery.ir.attributes import convert_attribute, takes_dtype
 from emery.ir.graph import Node, Value, bytes_of
 
 ShapeRule = Callable[..., Type | Sequence[Type]]
@@ -87,8 +88,18 @@ class Operator:
         ]
 
     @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
+    def dtype_attributes(self) -> dict[str, Any]:
+        """The attributes that hold a dtype, with their defaults."""
+        return {p.name: p.default for p in self._parameters if takes_dtype(p.annotation)}
+
+    @cached_property
+    def _parameters(self) -> list[Parameter]:
         return list(self.signature.parameters.values())
+
+    @cached_property
+    def _schema(self) -> list[tuple[str, object, bool, Any]]:
+        """Each parameter's name and kind, whether it is required, and its annotation."""
+        return [(p.name, p.kind, p.default is p.empty, p.annotation) for p in self._parameters]
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
@@ -106,23 +117,19 @@ class Operator:
         """Check a call against the schema, and return its attributes with their defaults."""
         attributes: dict[str, Any] = {}
         position = 0
-        for parameter in self._parameters:
-            name, required = parameter.name, parameter.default is parameter.empty
-            if parameter.kind is parameter.KEYWORD_ONLY:
+        for name, kind, required, annotation in self._schema:
+            if kind is Parameter.KEYWORD_ONLY:
                 if name in given:
-                    attributes[name] = convert_attribute(name, given[name], parameter.annotation)
+                    attributes[name] = convert_attribute(name, given[name], annotation)
                 elif required:
                     raise ModelError(f"the attribute {name!r} is missing")
                 else:
                     attributes[name] = self._defaults[name]
-            elif parameter.kind is parameter.VAR_KEYWORD:
+            elif kind is Parameter.VAR_KEYWORD:
                 attributes = {**given, **attributes}
-            elif parameter.kind is parameter.VAR_POSITIONAL:
+            elif kind is Parameter.VAR_POSITIONAL:
                 # No variadic tensor may be omitted, and the node needs at least one input.
-                if (
-                    parameter.annotation in (np.ndarray, Value)
-                    and None in (inputs or [None])[position:]
-                ):
+                if annotation in (np.ndarray, Value) and None in (inputs or [None])[position:]:
                     raise ModelError("an input is missing")
                 position = len(inputs)
             else:
@@ -131,7 +138,7 @@ class Operator:
                 position += 1
         if len(inputs) > position:
             raise ModelError(f"it has {len(inputs)} inputs, but takes at most {position}")
-        if unknown := (given.keys() - attributes.keys()) | (given.keys() & self.input_names):
+        if given and (unknown := given.keys() - (attributes.keys() - self.input_names)):
             raise ModelError(f"it has no attribute {min(unknown)!r}")
         if not self._accepts_boxed:
             _require_tensors(inputs)
@@ -157,9 +164,9 @@ class Operator:
 
 def _require_tensors(inputs: Sequence[Value | None]) -> None:
     for value in inputs:
-        if value and is_deferred(value.boxed):
-            raise UnsupportedOperatorError(f"it needs to know the rank of {value.name!r}")
         if value and value.boxed:
+            if is_deferred(value.boxed):
+                raise UnsupportedOperatorError(f"it needs to know the rank of {value.name!r}")
             raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
 
 

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from emery.ir.graph import Node, Value
 
@@ -17,8 +16,7 @@ Pattern: TypeAlias = "CallPattern | str | float"
 Bindings: TypeAlias = dict[str, Value]
 
 
-@dataclass(frozen=True)
-class CallPattern:
+class CallPattern(NamedTuple):
     """Matches the result of an operator.
 
     Among `operands`, a string captures a value (the same one wherever it is repeated) and a

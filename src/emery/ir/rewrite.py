@@ -8,7 +8,7 @@ nodes that it has added are discarded.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from itertools import chain
 
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
@@ -26,7 +26,7 @@ class Rewriter(GraphBuilder):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self._uses = Counter(value for node in graph.nodes for value in node.operands)
+        self._uses = Counter(chain.from_iterable([node.inputs for node in graph.nodes]))
         self._uses.update(graph.outputs.values())
         # Totals for nodes with several outputs, to avoid searching a wide Split for a use.
         self._uses_by_node = Counter(
@@ -66,8 +66,9 @@ class Rewriter(GraphBuilder):
         """Apply the first rule that matches, if any, and leave its new nodes in `self.nodes`."""
         if not rules or node in self._dead or _is_pinned(node):
             return False
+        self.origins = node.origins
         for rule in rules:
-            self.nodes, self.origins = [], node.origins
+            self.nodes = []
             result = rule(self, node)
             if result is not None:
                 self._replace(node, result if isinstance(result, list) else [result])
@@ -128,18 +129,20 @@ def _is_pinned(node: Node) -> bool:
     Rules compute tensors from tensors, so they skip nodes with no operands or with boxed results. A
     node that binds new symbols stays because sizes downstream use them.
     """
-    return bool(node.new_symbols) or not node.operands or any(value.boxed for value in node.outputs)
+    for value in node.outputs:
+        if value.boxed:
+            return True
+    return bool(node.new_symbols) or not any(node.inputs)
 
 
 Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
 
 
-@dataclass(frozen=True)
 class _FilteredRule:
     """A rule that applies only to operators with one of the given names or traits."""
 
-    selectors: tuple[str | Trait, ...]
-    rule: Rule
+    def __init__(self, selectors: tuple[str | Trait, ...], rule: Rule) -> None:
+        self.selectors, self.rule = selectors, rule
 
     def applies_to(self, op: Operator) -> bool:
         return any(s == op.name if isinstance(s, str) else s in op.traits for s in self.selectors)
@@ -190,9 +193,10 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
 
 def remove_dead_code(graph: Graph) -> None:
     """Remove the nodes that no output depends on, except those that bind new symbols."""
-    live, kept = set(graph.outputs.values()), []
+    live: set[Value | None] = set(graph.outputs.values())
+    kept = []
     for node in reversed(graph.nodes):
         if node.new_symbols or not live.isdisjoint(node.outputs):
-            live.update(node.operands)
+            live.update(node.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]

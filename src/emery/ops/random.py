@@ -43,7 +43,7 @@ def generator_for_seed(seed: Any) -> Any:
 
 
 @functools.cache
-def _unseeded_generator() -> np.random.Generator:
+def _unseeded_generator() -> "np.random.Generator":
     return np.random.Generator(np.random.SFC64())
 
 

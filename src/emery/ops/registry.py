@@ -16,42 +16,37 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Cost, Operator, ShapeRule, Trait, input_bytes
 from emery.ops import costs
 from emery.ops.checks import common_dtype
+from emery.ops.families import FAMILIES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Propagation = Callable[..., np.ndarray | None]
 
 # Propagation converts its inputs to Python objects, so it skips tensors larger than this.
 _MAX_PROPAGATED_ELEMENTS = 8 * MAX_TRACKED_ELEMENTS
-# Most models use none of these. `emery.ops` imports the other families.
-_RARE_FAMILIES = (
-    "attention",
-    "detection",
-    "gguf",
-    "gradient",
-    "grid_sampling",
-    "image_decoder",
-    "linear_attention",
-    "microsoft",
-    "ml",
-    "signal",
-    "text",
-    "training",
-)
+_FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names.split()}
 
 
 class OperatorRegistry(MutableMapping[str, Operator]):
-    """The operators by name. The rarer families are imported on demand.
+    """The operators by name. Each family is imported on demand, which registers its operators.
 
-    That happens when a name is not found, or when all operators are listed.
+    All are imported for a name that `FAMILIES` lacks, or when the operators are listed.
     """
 
     def __init__(self) -> None:
         self.loaded: dict[str, Operator] = {}
+        self._imported: set[str] = set()
 
     def __getitem__(self, name: str) -> Operator:
-        if name not in self.loaded and not is_custom(name):
-            _import_rare_families()
+        if (family := _FAMILY_OF.get(name)) is None:
+            if name not in self.loaded and not is_custom(name):
+                self._import(*FAMILIES)
+        elif family not in self._imported:  # Even if it is loaded, its expansion may be to come.
+            self._import(family)
         return self.loaded[name]
+
+    def __contains__(self, name: Any) -> bool:
+        # Each node of a file is looked for among the custom operators, so this raises no KeyError.
+        return name in self.loaded or (not is_custom(name) and super().__contains__(name))
 
     def __setitem__(self, name: str, op: Operator) -> None:
         self.loaded[name] = op
@@ -60,22 +55,22 @@ class OperatorRegistry(MutableMapping[str, Operator]):
         del self.loaded[name]
 
     def __iter__(self) -> Iterator[str]:
-        _import_rare_families()
+        self._import(*FAMILIES)
         return iter(list(self.loaded))
 
     def __len__(self) -> int:
-        _import_rare_families()
+        self._import(*FAMILIES)
         return len(self.loaded)
+
+    def _import(self, *families: str) -> None:
+        with _import_lock:
+            for family in families:
+                importlib.import_module(f"emery.ops.{family}")
+                self._imported.add(family)
 
 
 OPERATORS = OperatorRegistry()
 _import_lock = fork_blocking_lock()  # A forked child must not inherit a half-imported family.
-
-
-def _import_rare_families() -> None:
-    with _import_lock:
-        for family in _RARE_FAMILIES:
-            importlib.import_module(f"emery.ops.{family}")
 
 
 def custom_name(domain: str, op_type: str) -> str:
@@ -143,7 +138,7 @@ def expansion(name: str) -> Callable[[Function], Function]:
     """
 
     def define(expand: Function) -> Function:
-        OPERATORS[name] = replace(OPERATORS[name], expand=expand)
+        OPERATORS[name] = replace(OPERATORS.loaded[name], expand=expand)
         return expand
 
     return define

@@ -120,8 +120,9 @@ def checkpoints(_):
 def wire_reader(_):
     """Parsing a model in pieces must give what protobuf gives for the whole."""
     net = Net()
+    constant = net.Constant(value=numpy_helper.from_array(floats(1030)))
     whole = net.model(
-        net.Add(net.Add(net.input("x", [1]), floats(1)), floats(1030))
+        net.Sum(net.input("x", [1]), floats(1), floats(1030), constant)
     ).SerializeToString()
 
     def attempt(rng):
@@ -134,8 +135,9 @@ def wire_reader(_):
             [],
             [len(contents)],
         )
-        for tensor, payload in zip(model.graph.initializer, payloads, strict=True):
-            if payload is not None:
+        constants = (item.t for node in model.graph.node for item in node.attribute)
+        for tensor in (*model.graph.initializer, *constants):
+            if (payload := payloads.of(tensor)) is not None:
                 tensor.raw_data = bytes(payload)
         assert model.graph == onnx.ModelProto.FromString(contents).graph
         return None

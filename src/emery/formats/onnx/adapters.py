@@ -11,13 +11,13 @@ from emery.base.dtypes import F32, I64, OBJECT
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import element_type
-from emery.ir.attributes import takes_dtype
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import resolve_axis
 from emery.ops.control_flow import scan_opset8
+from emery.ops.families import FAMILIES
 from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
 from emery.ops.terms import Term
 
@@ -36,11 +36,11 @@ class OnnxNode:
     def emit(self, op_type: str | None = None) -> list[Value]:
         """Add the node to the IR, as `op_type` if that is given, and return its results."""
         op = OPERATORS[op_type or self.op_type]
-        for name, parameter in op.signature.parameters.items():
-            if takes_dtype(parameter.annotation) and type(code := self.attributes.get(name)) is int:
-                self.attributes[name] = element_type(code) if code else parameter.default
-            elif name == "result_count":  # Skip the trailing outputs that are unused.
-                self.attributes[name] = max(np.flatnonzero(self.outputs_used), default=0) + 1
+        for name, default in op.dtype_attributes.items():
+            if type(code := self.attributes.get(name)) is int:
+                self.attributes[name] = element_type(code) if code else default
+        if "result_count" in op.signature.parameters:  # Skip the trailing outputs that are unused.
+            self.attributes["result_count"] = max(np.flatnonzero(self.outputs_used), default=0) + 1
         return self.builder.apply(op.name, self.inputs, self.attributes)
 
     def drop(self, *names: str) -> None:
@@ -98,19 +98,25 @@ def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
     return register
 
 
+_CONSTANT_DTYPES: dict[str, np.dtype | None] = {
+    "value": None,
+    "sparse_value": None,
+    **dict.fromkeys(("value_float", "value_floats"), F32),
+    **dict.fromkeys(("value_int", "value_ints"), I64),
+    **dict.fromkeys(("value_string", "value_strings"), OBJECT),
+}
+
+
 @_adapts("Constant")
 def _constant(node: OnnxNode) -> list[Value]:
-    dtypes: dict[str, np.dtype | None] = {"value": None, "value_float": F32, "value_floats": F32}
-    dtypes |= {"value_int": I64, "value_ints": I64, "value_string": OBJECT, "value_strings": OBJECT}
-    dtypes["sparse_value"] = None
     if len(node.attributes) != 1:
         raise ModelError("it must have exactly one attribute")
     ((name, elements),) = node.attributes.items()
-    if name not in dtypes:
+    if name not in _CONSTANT_DTYPES:
         raise UnsupportedOperatorError(f"the attribute {name!r} is not supported")
-    if dtypes[name] is None and not isinstance(elements, np.ndarray):
+    if _CONSTANT_DTYPES[name] is None and not isinstance(elements, np.ndarray):
         raise ModelError("its value is not a tensor")
-    return [node.builder.constant(elements, dtypes[name])]
+    return [node.builder.constant(elements, _CONSTANT_DTYPES[name])]
 
 
 @_adapts("ConstantOfShape")
@@ -197,7 +203,7 @@ def _split(node: OnnxNode) -> None:
 
 
 _REDUCTIONS = [
-    name for name, operator in OPERATORS.loaded.items() if Trait.REDUCTION in operator.traits
+    name for name in FAMILIES["reduction"].split() if Trait.REDUCTION in OPERATORS[name].traits
 ]
 
 

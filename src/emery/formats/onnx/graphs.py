@@ -22,7 +22,7 @@ class AttributeReference(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class SourceNode:
     """An ONNX node. Its attributes are parsed only if it is needed.
 
@@ -38,11 +38,11 @@ class SourceNode:
     subgraphs: Mapping[str, SourceGraph] = field(default_factory=dict)
     overload: str = ""
 
-    @property
-    def consumed_names(self) -> list[str]:
-        """The names that the node consumes: its inputs, and those that its subgraphs capture."""
-        captured = (name for graph in self.subgraphs.values() for name in graph.captures)
-        return [*filter(None, self.inputs), *captured]
+    def __post_init__(self) -> None:
+        # The names that the node consumes: its inputs, and those that its subgraphs capture.
+        self.consumed_names = [*filter(None, self.inputs)]
+        for graph in self.subgraphs.values():
+            self.consumed_names += graph.captures
 
     def __str__(self) -> str:
         return f"{self.op_type} node {self.name!r}"
@@ -79,9 +79,26 @@ class SourceGraph:
 
     def schedule(self, outputs: Sequence[str]) -> list[SourceNode]:
         """Return the nodes that `outputs` need, in topological and otherwise file order."""
+        if self._is_sorted:
+            wanted, scheduled = set(outputs) - {""}, []
+            for node in reversed(self.nodes):
+                if not wanted.isdisjoint(node.outputs):
+                    wanted.update(node.consumed_names)
+                    scheduled.append(node)
+            return scheduled[::-1]
         roots = (self.producers[name] for name in outputs if name in self.producers)
         needed = set(topological_order(roots, self._dependencies))
         return topological_order((n for n in self.nodes if n in needed), self._dependencies)
+
+    @cached_property
+    def _is_sorted(self) -> bool:
+        """Whether the nodes are in topological order, as ONNX demands and most files have them."""
+        to_come = set(self.producers)
+        for node in self.nodes:
+            if not to_come.isdisjoint(node.consumed_names):
+                return False
+            to_come.difference_update(node.outputs)
+        return True
 
     def _dependencies(self, node: SourceNode) -> Iterator[SourceNode]:
         return (self.producers[name] for name in node.consumed_names if name in self.producers)

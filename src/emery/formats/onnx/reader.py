@@ -1,9 +1,10 @@
 """Parse an ONNX file. Of the shapes that it declares, only those of the inputs are trusted."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,12 @@ from emery.formats.onnx.resolution import canonical_domain
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.source import OnnxSource
 from emery.formats.onnx.tensors import TensorReader, element_type
-from emery.formats.onnx.zero_copy import parse_model
+from emery.formats.onnx.zero_copy import Payloads, parse_model
 from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
 from emery.formats.source import Declaration
 
-# For each initializer, the `raw_data` that was left in the file, if any.
-Payloads = Sequence[memoryview | None]
+# A lookup of one of protobuf's own enum values takes many times as long.
+_Attribute = SimpleNamespace(**dict(onnx.AttributeProto.AttributeType.items()))
 
 
 def read_onnx(
@@ -35,14 +36,14 @@ def read_onnx(
     path = located if isinstance(located, Path) else None
     model, payloads = _parse(located, files)
     graph = model.graph
-    reader = _GraphReader(TensorReader(files, path, fetch))
+    reader = _GraphReader(TensorReader(files, path, fetch), payloads)
     inputs, optional_inputs = _read_inputs(model)
     outputs = list(dict.fromkeys(item.name for item in graph.output))
     if not all(isinstance(name, str) for name in (*inputs, *outputs)):
         raise ModelError("the name of an input or output is not UTF-8 text")
     return OnnxSource(
         nodes=list(map(reader.node, graph.node)),
-        initializers=reader.initializers(graph, payloads),
+        initializers=reader.initializers(graph),
         inputs=inputs,
         outputs=outputs,
         opsets=_read_opsets(model.opset_import),
@@ -67,7 +68,7 @@ def _parse(
         model.CopyFrom(located)
         if not model.graph.output:
             raise ModelError("the data is not an ONNX model: its graph has no outputs")
-        return model, ()
+        return model, Payloads()
     contents = files.read(located) if isinstance(located, Path) else memoryview(located)
     try:
         model, payloads = parse_model(contents)
@@ -161,15 +162,12 @@ def _boxed_type(declared: onnx.TypeProto, depth: int = 0) -> Boxed:
 class _GraphReader:
     """Converts the protobuf messages of nodes, subgraphs and functions to plain data."""
 
-    def __init__(self, tensors: TensorReader) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: TensorReader, payloads: Payloads) -> None:
+        self._tensors, self._payloads = tensors, payloads
 
-    def initializers(
-        self, graph: onnx.GraphProto, payloads: Payloads = ()
-    ) -> dict[str, Callable[[], np.ndarray]]:
-        pairs = zip(graph.initializer, payloads or [None] * len(graph.initializer), strict=True)
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, Callable[[], np.ndarray]]:
         readers: dict[str, Callable[[], np.ndarray]] = {
-            tensor.name: partial(self._tensors.read, tensor, raw) for tensor, raw in pairs
+            tensor.name: partial(self._tensor, tensor) for tensor in graph.initializer
         }
         for sparse in graph.sparse_initializer:
             self._tensors.count_sparse(sparse)
@@ -177,18 +175,21 @@ class _GraphReader:
         return readers
 
     def node(self, node: onnx.NodeProto, depth: int = 0) -> SourceNode:
-        nested = [a for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name]
-        for item in node.attribute:
-            if item.type == item.SPARSE_TENSOR:
+        # A slice of a repeated field is much faster than iterating over it.
+        attributes, subgraphs = node.attribute[:], {}
+        for item in attributes:
+            if (kind := item.type) == _Attribute.GRAPH and not item.ref_attr_name:
+                subgraphs[item.name] = self._subgraph(item.g, depth + 1)
+            elif kind == _Attribute.SPARSE_TENSOR:
                 self._tensors.count_sparse(item.sparse_tensor)
         return SourceNode(
             str(node.op_type),
             str(node.domain),
             str(node.name or next(filter(None, node.output), "")),
-            tuple(node.input),
-            tuple(node.output),
-            partial(self._attributes, node.attribute),
-            {item.name: self._subgraph(item.g, depth + 1) for item in nested},
+            tuple(node.input[:]),
+            tuple(node.output[:]),
+            partial(self._attributes, attributes),
+            subgraphs,
             node.overload,
         )
 
@@ -200,6 +201,9 @@ class _GraphReader:
         return SourceFunction(
             function.name, body, _read_opsets(function.opset_import), names, defaults
         )
+
+    def _tensor(self, tensor: onnx.TensorProto) -> np.ndarray:
+        return self._tensors.read(tensor, self._payloads.of(tensor))
 
     def _subgraph(self, graph: onnx.GraphProto, depth: int) -> SourceGraph:
         check_nesting(depth, "subgraphs")
@@ -215,30 +219,30 @@ class _GraphReader:
             if item.ref_attr_name
             else self._attribute_value(item)
             for item in attributes
-            if item.ref_attr_name or item.type != item.GRAPH
+            if item.ref_attr_name or item.type != _Attribute.GRAPH
         }
 
     def _attribute_value(self, attribute: onnx.AttributeProto) -> Any:
         match attribute.type:
-            case attribute.INT:
+            case _Attribute.INT:
                 return attribute.i
-            case attribute.FLOAT:
+            case _Attribute.FLOAT:
                 return attribute.f
-            case attribute.STRING:
+            case _Attribute.STRING:
                 return attribute.s.decode()
-            case attribute.INTS:
-                return tuple(attribute.ints)
-            case attribute.FLOATS:
+            case _Attribute.INTS:
+                return tuple(attribute.ints[:])
+            case _Attribute.FLOATS:
                 return tuple(attribute.floats)
-            case attribute.STRINGS:
+            case _Attribute.STRINGS:
                 return tuple(item.decode() for item in attribute.strings)
-            case attribute.TENSOR:
-                return self._tensors.read(attribute.t)
-            case attribute.TENSORS:
+            case _Attribute.TENSOR:
+                return self._tensor(attribute.t)
+            case _Attribute.TENSORS:
                 return tuple(map(self._tensors.read, attribute.tensors))
-            case attribute.SPARSE_TENSOR:
+            case _Attribute.SPARSE_TENSOR:
                 return self._tensors.read_sparse(attribute.sparse_tensor)
-            case attribute.TYPE_PROTO:
+            case _Attribute.TYPE_PROTO:
                 return _boxed_type(attribute.tp)
         raise UnsupportedOperatorError(
             f"the type of the attribute {attribute.name!r} is unsupported"

@@ -43,15 +43,19 @@ def check_supported(
 ) -> None:
     """Raise one error that lists all unsupported operators, in subgraphs and functions too."""
     missing: dict[str, list[str]] = {}
+    resolved: dict[tuple[str, str, str], tuple[SourceFunction | str, bool]] = {}
 
     def scan(nodes: Iterable[SourceNode]) -> tuple[int, list[SourceFunction]]:
         count, called = 0, []
         for node in _walk_nodes(nodes):
             count += 1
-            target = resolve_operator(node, functions)
+            if (key := (node.domain, node.op_type, node.overload)) not in resolved:
+                target = resolve_operator(node, functions)
+                resolved[key] = target, isinstance(target, str) and adapters.is_supported(target)
+            target, is_supported = resolved[key]
             if isinstance(target, SourceFunction):
                 called.append(target)
-            elif not adapters.is_supported(target):
+            elif not is_supported:
                 missing.setdefault(repr(target), []).append(node.name)
             elif target == node.op_type and opsets.get("", 0) < 1 and not functions:
                 raise ModelError("the model imports no version of the default operator set")

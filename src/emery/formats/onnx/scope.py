@@ -104,10 +104,7 @@ class OnnxScope:
         for node in nodes:
             check_inlined_nodes(next(self._builder.graph.serial_numbers))
             self._builder.origins = (*self._context.callers, node.name)
-            if any(
-                name in deferred_names or self._is_deferred(name, node)
-                for name in node.consumed_names
-            ):
+            if self._consumes_deferred(node, deferred_names):
                 deferred.append(node)
                 deferred_names.update(filter(None, node.outputs))
             else:
@@ -134,11 +131,19 @@ class OnnxScope:
             raise ModelError(f"{name!r} is read, but nothing produces it")
         return self._outer(name)
 
-    def _is_deferred(self, name: str, consumer: SourceNode) -> bool:
-        if not self._outer and not self._graph.defines(name):
-            raise ModelError(f"the node {consumer.name!r} reads {name!r}, which nothing produces")
-        value = self.value(name)
-        return value is not None and is_deferred(value.boxed)
+    def _consumes_deferred(self, node: SourceNode, deferred_names: set[str]) -> bool:
+        for name in node.consumed_names:
+            if name in deferred_names:
+                return True
+            if (value := self._values.get(name)) is None:
+                if not self._outer and not self._graph.defines(name):
+                    raise ModelError(
+                        f"the node {node.name!r} reads {name!r}, which nothing produces"
+                    )
+                value = self.value(name)
+            if value and value.boxed and is_deferred(value.boxed):
+                return True
+        return False
 
     def _bind_outputs(self, names: Sequence[str], results: Sequence[Value]) -> None:
         for name, value in zip(names, results, strict=False):

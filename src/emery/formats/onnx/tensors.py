@@ -1,5 +1,6 @@
 """Read ONNX tensors as arrays, from typed fields, `raw_data` or external data."""
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -27,6 +28,7 @@ _DTYPES = {
     **{f"UINT{bits}": f"u{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"FLOAT{name[1:].upper()}": name for name in dtypes.MINIFLOATS.names},
 }
+_EXTERNAL = onnx.TensorProto.EXTERNAL
 # The typed field that holds each dtype's elements, and what to convert its entries to.
 # All other dtypes use `int32_data`.
 _TYPED_FIELDS = {
@@ -40,6 +42,7 @@ _TYPED_FIELDS = {
 }
 
 
+@functools.cache
 def element_type(code: int) -> np.dtype:
     """Return the dtype of a `TensorProto.DataType` code."""
     if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
@@ -81,14 +84,15 @@ class TensorReader:
         """Read a tensor. `payload` is its `raw_data`, if that was left in the file."""
         with error_context(f"tensor {tensor.name!r}"):
             dtype = element_type(tensor.data_type)
-            if any(size < 0 for size in tensor.dims):
-                raise ModelError(f"it has the shape {list(tensor.dims)}")
+            shape = tensor.dims[:]
+            if shape and min(shape) < 0:
+                raise ModelError(f"it has the shape {shape}")
             if dtype.hasobject:
                 strings = [item.decode() for item in tensor.string_data]
-                return np.array(strings, dtype).reshape(tuple(tensor.dims))
-            count, width = math.prod(tensor.dims), dtypes.bit_width(dtype)
+                return np.array(strings, dtype).reshape(shape)
+            count, width = math.prod(shape), dtypes.bit_width(dtype)
             needed = -(-count * width // 8)
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if tensor.data_location == _EXTERNAL:
                 payload = self._external_bytes(tensor, needed)
             if payload is None:
                 payload = memoryview(tensor.raw_data or _typed_field_bytes(tensor, dtype))
@@ -99,7 +103,7 @@ class TensorReader:
                 elements = unpack_fields(packed, width, count).view(dtype)
             else:
                 elements = np.frombuffer(payload, dtype)
-            return elements.reshape(tuple(tensor.dims))
+            return elements.reshape(shape)
 
     def count_sparse(self, sparse: onnx.SparseTensorProto) -> None:
         """Count a sparse tensor's dense size against the limit, before any tensor is read."""

@@ -12,8 +12,9 @@ _MAX_UNPACKING_RATIO = 8
 
 def fold_known(_: Rewriter, node: Node) -> list[Value] | None:
     """Replace results that inference has already evaluated (shape arithmetic) by constants."""
-    if any(value.known is None for value in node.outputs):
-        return None
+    for value in node.outputs:
+        if value.known is None:
+            return None
     return [Value(value.name, value.dtype, value.shape, value.known) for value in node.outputs]
 
 

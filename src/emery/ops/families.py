@@ -1,0 +1,114 @@
+"""The names of each family's operators, so that looking one up imports no other family.
+
+scripts/index_operators.py writes this file, and a test checks that it is current.
+"""
+
+FAMILIES = {
+    "activation": """
+        Affine Celu Clip Elu GeGLU Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu ScaledTanh
+        Selu Shrink Sigmoid Softplus Softsign SwiGLU Swish Tanh ThresholdedRelu
+    """,
+    "arithmetic": """
+        Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log Log1p Max
+        Mean Min Mod Mul Neg Pow Reciprocal Round Sign Sin Sinh Sqrt Sub Sum Tan
+    """,
+    "attention": "Attention RotaryEmbedding preview:FlexAttention",
+    "bitwise": "BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Pack Unpack",
+    "cast": "BitCast Cast CastLike",
+    "containers": """
+        ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
+        SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
+        SplitToSequence UntypedSequenceEmpty
+    """,
+    "control_flow": "DeferredSubgraph Fail If IfThenElse Loop Scan WhileLoop",
+    "conv_pool": """
+        AveragePool AveragePoolNHWC Conv ConvNHWC GlobalAveragePool GlobalLpPool GlobalMaxPool
+        LpPool MaxPool MaxPoolIndices MaxPoolNHWC MaxUnpool
+    """,
+    "conv_transpose": "ConvTranspose",
+    "depth_space": "CenterCropPad Col2Im DepthToSpace SpaceToDepth",
+    "detection": "MaxRoiPool NonMaxSuppression RoiAlign",
+    "einsum": "Einsum",
+    "gguf": "DequantizePacked",
+    "gradient": "training:Gradient",
+    "grid_sampling": "AffineGrid DeformConv GridSample",
+    "image_decoder": "ImageDecoder",
+    "in_place": "AppendInPlace UncheckedSlice",
+    "indexing": "Compress Gather GatherElements GatherND NonZero ReverseSequence",
+    "linalg": "Det Gemm GroupedMatMul MatMul",
+    "linear_attention": "CausalConvWithState LinearAttention",
+    "logic": "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Where Xor",
+    "low_precision": """
+        BlockQuantizedMatMul FlipSignBit Int8MatMul LowPrecisionConv LowPrecisionConvNHWC
+        LowPrecisionMatMul MinMax ToBf16
+    """,
+    "masks": "EyeLike OneHot Trilu",
+    "microsoft.attention": """
+        microsoft:Attention microsoft:GroupQueryAttention microsoft:MultiHeadAttention
+        microsoft:RotaryEmbedding
+    """,
+    "microsoft.block_quantized": """
+        microsoft:GatherBlockQuantized microsoft:MatMulBnb4 microsoft:MatMulNBits
+    """,
+    "microsoft.fused": """
+        microsoft:BiasAdd microsoft:BiasGelu microsoft:BiasSplitGelu microsoft:DequantizeLinear
+        microsoft:EmbedLayerNormalization microsoft:FastGelu microsoft:FusedConv microsoft:FusedGemm
+        microsoft:FusedMatMul microsoft:GatherND microsoft:Gelu microsoft:GemmFastGelu
+        microsoft:GridSample microsoft:QuantizeLinear microsoft:QuickGelu
+        microsoft:SkipLayerNormalization microsoft:SkipSimplifiedLayerNormalization
+        microsoft:TransposeMatMul microsoft:Trilu
+    """,
+    "microsoft.quantized": """
+        microsoft:DynamicQuantizeLSTM microsoft:DynamicQuantizeMatMul microsoft:MatMulIntegerToFloat
+        microsoft:NhwcMaxPool microsoft:QAttention microsoft:QEmbedLayerNormalization
+        microsoft:QGemm microsoft:QLinearAdd microsoft:QLinearAveragePool microsoft:QLinearConcat
+        microsoft:QLinearConv microsoft:QLinearGlobalAveragePool microsoft:QLinearLeakyRelu
+        microsoft:QLinearMul microsoft:QLinearReduceMean microsoft:QLinearSigmoid
+        microsoft:QLinearSoftmax microsoft:QLinearWhere
+    """,
+    "microsoft.tokenizer": "microsoft:Tokenizer",
+    "ml.features": """
+        ml:ArrayFeatureExtractor ml:Binarizer ml:CategoryMapper ml:FeatureVectorizer ml:Imputer
+        ml:LabelEncoder ml:Normalizer ml:OneHotEncoder ml:Scaler
+    """,
+    "ml.forest": "TreeEnsembleScores",
+    "ml.linear": """
+        CoupleProbabilities microsoft:CDist ml:LinearClassifier ml:LinearRegressor ml:SVMClassifier
+        ml:SVMRegressor
+    """,
+    "ml.maps": "ml:CastMap ml:DictVectorizer ml:ZipMap",
+    "ml.scores": "Probit",
+    "ml.trees": "ml:TreeEnsemble ml:TreeEnsembleClassifier ml:TreeEnsembleRegressor",
+    "movement": "Concat Pad Slice Split Tile Transpose",
+    "normalization": """
+        BatchNormalization GroupNormalization Hardmax ImageScaler InstanceNormalization LRN
+        LayerNormalization LogSoftmax LpNormalization MeanVarianceNormalization RMSNorm
+        RMSNormalization Softmax
+    """,
+    "quantization": """
+        ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul
+        QuantizeLinear
+    """,
+    "random": """
+        Bernoulli Dropout Multinomial RandomBits RandomNormal RandomNormalLike RandomUniform
+        RandomUniformLike
+    """,
+    "recurrent": "GRU LSTM RNN Recurrence",
+    "reduction": """
+        ArgMax ArgMin CumProd CumSum LogCumSumExp ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+        ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
+    """,
+    "resize": "Resize",
+    "scatter": "ScatterElements ScatterND TensorScatter",
+    "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
+    "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",
+    "sorting": "TopK Unique",
+    "text": """
+        CountNGrams Lookup RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer
+    """,
+    "training": """
+        NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss training:Adagrad training:Adam
+        training:Momentum
+    """,
+    "variables": "ReadVariables WriteVariables",
+}
