@@ -9,7 +9,12 @@ nodes that it has added are discarded.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import Any
 
+import numpy as np
+
+from emery.base import host, tuning
+from emery.base.large_arrays import off_the_heap
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
@@ -38,6 +43,11 @@ class Rewriter(GraphBuilder):
     def has_one_use(self, value: Value) -> bool:
         """Whether the value is used exactly once, as an operand or as a graph output."""
         return self._uses[value] == 1
+
+    def constant(self, elements: Any, dtype: np.dtype | None = None, name: str = "") -> Value:
+        value = super().constant(off_the_heap(np.asarray(elements, dtype)), name=name)
+        value.is_derived = True
+        return value
 
     def _budget_for_weights(self, inputs: Sequence[Value | None]) -> None:
         """Do nothing: constants that rules derive from weights must not raise the budget."""
@@ -101,10 +111,22 @@ class Rewriter(GraphBuilder):
             for value in dead.operands:
                 self._add_uses(value, -1)
                 producer = value.producer
+                if not producer and value.known is not None:
+                    self._release_constant(value, value.known)
                 if producer and self._is_unused(producer):
                     self._dead.add(producer)
                     released.append(producer)
         return released
+
+    def _release_constant(self, value: Value, elements: np.ndarray) -> None:
+        """Give back the memory of weights that a rule may have read and replaced.
+
+        The dead nodes that refer to them live as long as the graph does.
+        """
+        if elements.nbytes >= tuning.OWN_MAPPING_BYTES[0]:
+            host.release_pages(elements)
+            if value.is_derived and not self._uses[value]:
+                value.known = None
 
     def _is_unused(self, node: Node) -> bool:
         if node in self._dead or node.new_symbols:

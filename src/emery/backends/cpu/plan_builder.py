@@ -18,6 +18,7 @@ from emery.backends.cpu.provenance import Provenance
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.guards import Requirement
+from emery.base.large_arrays import copy_in_chunks
 from emery.base.target import Target
 from emery.ir.graph import Graph, Node, Value
 from emery.plan.steps import NativeStep, NumpyStep, Port, SizeTensor
@@ -162,7 +163,7 @@ class PlanBuilder:
         return concat if fits and not has_short_rows else None
 
     def constant(self, array: np.ndarray) -> View:
-        return self.deferred_constant(array.dtype, array.shape, partial(np.copyto, src=array))
+        return self.deferred_constant(array.dtype, array.shape, partial(copy_in_chunks, array))
 
     def padding_row(self, value: np.ndarray, length: int) -> View:
         """A contiguous row filled with one value, which kernels read in place of padding."""
@@ -175,6 +176,15 @@ class PlanBuilder:
     ) -> View:
         """A constant that `fill` writes straight into its final memory, at load time."""
         return Buffer(dtype, shape, fill, is_constant=True).view
+
+    def take_weights_from_graph(self) -> None:
+        """Leave the weights that passes computed to the buffers alone, once all are lowered.
+
+        Each is then freed when it is packed. A graph has cycles, so it outlives its last use.
+        """
+        for value in self.users:
+            if value.is_derived:
+                value.known = None
 
     def port(self, value: Value) -> Port:
         """Make a value available as an array of its own shape, to NumPy or to the caller."""

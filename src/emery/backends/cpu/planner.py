@@ -28,7 +28,8 @@ def plan_native(
 
     Its bodies must be optimized too. With `writes_outputs`, every output gets a buffer of its own,
     even one that repeats an input or a constant. `on_routines` is given each kernel's routine as
-    soon as it is generated, so that compiling can overlap planning.
+    soon as it is generated, so that compiling can overlap planning. A graph can be planned only
+    once, since the plan takes over the weights that passes computed.
     """
     builder = PlanBuilder(graph, target, precision, on_routines)
     _lower_graph(builder, graph)
@@ -90,6 +91,7 @@ def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) ->
     for name, value in graph.outputs.items():
         builder.begin_group("Output", [], [value])
         outputs[name] = builder.private_port(value) if writes_outputs else builder.port(value)
+    builder.take_weights_from_graph()
     stages: list[Stage] = []
     for _, run in itertools.groupby(builder.steps, type):
         steps = list(run)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emery.base.dtypes import I8, I16, I32, U8
+from emery.base.large_arrays import chunks, reduce_in_chunks
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
@@ -44,33 +45,48 @@ class OutputChannels(NamedTuple):
 
 
 def subtract_zero_point(
-    accumulators: Term, zero_point: Term, weights: np.ndarray, channels: OutputChannels
+    accumulators: Term,
+    zero_point: Term,
+    weights: np.ndarray,
+    channels: OutputChannels,
+    weight_zero_points: np.ndarray | None = None,
 ) -> Term:
-    """Correct the accumulators of `a @ weights` for the zero point of `a`.
+    """Correct the accumulators of `a @ w`, with `w` the centered weights, for a's zero point.
 
-    (a - zero_point) @ weights = a @ weights - zero_point * sum(weights over K)
+    (a - zero_point) @ w = a @ w - zero_point * sum(w over K)
     """
-    correction = -weights.sum(channels.k_axes, I32)
-    return accumulators + zero_point.cast(I32) * channels.constant(accumulators.build, correction)
+    sums = reduce_in_chunks(np.add, weights, channels.k_axes)
+    if weight_zero_points is not None:
+        sums = sums - weight_zero_points.astype(I32) * I32.type(weights.size // sums.size)
+    return accumulators + zero_point.cast(I32) * channels.constant(accumulators.build, -sums)
 
 
 def _multiply_in_i8(
     multiply: Callable[[np.ndarray], Term],
     sum_inputs: Callable[[], Term],
-    centered: np.ndarray,
+    weights: np.ndarray,
+    zero_points: np.ndarray,
     channels: OutputChannels,
 ) -> Term:
-    """Build `multiply(centered)` from i8 weights, though `centered` may be outside that range.
+    """Build `multiply(weights - zero_points)` from i8 weights, though that may exceed their range.
 
-    Weights minus their zero point span at most 256 values, so a shift for each channel fits them:
+    The centered weights span at most 256 values, so a shift for each channel fits them:
 
         a @ centered = a @ (centered - shift) + sum(a over K) * shift
     """
-    shift = np.maximum(centered.max(channels.k_axes, keepdims=True, initial=-128) - 127, 0)
-    shift += np.minimum(centered.min(channels.k_axes, keepdims=True, initial=127) + 128, 0)
-    accumulators = multiply((centered - shift).astype(I8))
+    if weights.dtype == I8 and not zero_points.any():
+        return multiply(weights)  # They stay in their file.
+    highest = reduce_in_chunks(np.maximum, weights, channels.k_axes, -128) - zero_points
+    lowest = reduce_in_chunks(np.minimum, weights, channels.k_axes, 255) - zero_points
+    shift = np.maximum(highest - 127, 0) + np.minimum(lowest + 128, 0)
+    # The differences fit in i8, so they can be taken modulo 256.
+    offsets = np.broadcast_to((zero_points + shift).astype(I8), weights.shape)
+    shifted = np.empty_like(weights, I8)
+    for index in chunks(weights):
+        np.subtract(weights[index].view(I8), offsets[index], out=shifted[index])
+    accumulators = multiply(shifted)
     if shift.any():
-        accumulators += sum_inputs() * channels.constant(accumulators.build, shift.astype(I32))
+        accumulators += sum_inputs() * channels.constant(accumulators.build, shift)
     return accumulators
 
 
@@ -107,7 +123,8 @@ def lower_matmul_integer(rewriter: Rewriter, node: Node) -> Value | None:
     elif zero_point.value.rank == 1:  # One for each row.
         zero_point = zero_point.reshape(-1, 1)
     k = b.array.shape[-2]
-    centered = b.array.astype(I16) - weight_zero_points
+    if weight_zero_points.size == 1:
+        weight_zero_points = weight_zero_points.reshape(())
 
     def multiply(weights: np.ndarray) -> Term:
         return a_u8.op("LowPrecisionMatMul", rewriter.constant(weights))
@@ -115,9 +132,11 @@ def lower_matmul_integer(rewriter: Rewriter, node: Node) -> Value | None:
     def sum_rows() -> Term:
         return multiply(np.ones((k, 1), I8))
 
-    channels = OutputChannels.of_matmul(a, centered)
-    accumulators = _multiply_in_i8(multiply, sum_rows, centered, channels)
-    return subtract_zero_point(accumulators, zero_point, centered, channels).value
+    channels = OutputChannels.of_matmul(a, b.array)
+    accumulators = _multiply_in_i8(multiply, sum_rows, b.array, weight_zero_points, channels)
+    return subtract_zero_point(
+        accumulators, zero_point, b.array, channels, weight_zero_points
+    ).value
 
 
 def _matmul_of_activations(
@@ -152,13 +171,13 @@ def lower_conv_integer(rewriter: Rewriter, node: Node) -> Value | None:
     weight_zero_points = _constant_zero_point(w_zero_point)
     if weight_zero_points is None:
         return None
-    centered = w.array.astype(I16) - weight_zero_points.reshape(-1, *[1] * (x.rank - 1))
+    weight_zero_points = weight_zero_points.reshape(-1, *[1] * (x.rank - 1))
     x_u8 = _to_u8(Term(rewriter, x))
     zero_point = _u8_zero_point(rewriter, x, x_zero_point).reshape()
-    out_channels, in_channels, *kernel_shape = centered.shape
+    out_channels, in_channels, *kernel_shape = w.array.shape
     groups = node.attributes["group"]
     is_depthwise = (
-        in_channels == 1 and out_channels == groups > 1 and centered[0].size <= _MAX_DEPTHWISE_TAPS
+        in_channels == 1 and out_channels == groups > 1 and w.array[0].size <= _MAX_DEPTHWISE_TAPS
     )
 
     def multiply(weights: np.ndarray) -> Term:
@@ -177,13 +196,15 @@ def lower_conv_integer(rewriter: Rewriter, node: Node) -> Value | None:
             return sums.op("Gather", group_of_channel, axis=1)
         return sums
 
-    channels = OutputChannels.of_conv(centered, is_nhwc=False)
+    channels = OutputChannels.of_conv(w.array, is_nhwc=False)
     accumulators = (
-        multiply(centered)
+        multiply(w.array.astype(I16) - weight_zero_points)
         if is_depthwise
-        else _multiply_in_i8(multiply, sum_windows, centered, channels)
+        else _multiply_in_i8(multiply, sum_windows, w.array, weight_zero_points, channels)
     )
-    return subtract_zero_point(accumulators, zero_point, centered, channels).value
+    return subtract_zero_point(
+        accumulators, zero_point, w.array, channels, weight_zero_points
+    ).value
 
 
 @RULES.on("FlipSignBit")

@@ -13,6 +13,7 @@ from emery.base.dtypes import (
     bit_width,
     integer_range,
 )
+from emery.base.large_arrays import chunks
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.low_precision import dequantize_blocks
@@ -84,10 +85,11 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
     is_signed = integer_range(weights.quantized.dtype)[0] < 0
     offset = 2 ** (bits - 1) if is_signed else 0
     scale_rows = np.arange(0, k, size) // (weights.block_size or k)
-    quantized, zero_points = (
-        (x.astype(I16) + offset).astype(U8) for x in (weights.quantized, weights.zero_point)
-    )
-    quantized = np.pad(quantized.T, [(0, 0), (0, -k % size)]).reshape(n, -1, size)
+    zero_points = (weights.zero_point.astype(I16) + offset).astype(U8)
+    quantized = np.zeros((n, len(scale_rows), size), U8)
+    matrix = quantized.reshape(n, -1).T
+    for index in chunks(weights.quantized):
+        matrix[index] = weights.quantized[index].astype(I16) + offset
     packed = quantized if bits == 8 else quantized[..., ::2] | quantized[..., 1::2] << 4
     per_block = (
         np.broadcast_to(x[scale_rows].T, quantized.shape[:2]) for x in (weights.scale, zero_points)

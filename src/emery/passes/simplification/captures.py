@@ -14,6 +14,7 @@ def inline_constants(graph: Graph) -> None:
             pairs = list(zip(captures, body.inputs[-count:], strict=True))
             for outer, inner in pairs:
                 inner.known = outer.known if outer.is_constant else None
+                inner.is_derived = outer.is_constant
             body.inputs[-count:] = [inner for outer, inner in pairs if not outer.is_constant]
         varying = [value for value in captures if not value.is_constant]
         node.inputs[-count:] = varying

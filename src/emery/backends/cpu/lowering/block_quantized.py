@@ -12,9 +12,10 @@ from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.weight_packing import pack_panels
+from emery.backends.cpu.weight_packing import in_units, pack_panels
 from emery.base import dim
 from emery.base.dtypes import F32, I8, I32, U8
+from emery.base.large_arrays import chunks
 from emery.ir.graph import Node
 from emery.plan.views import Buffer, View
 
@@ -40,8 +41,13 @@ def _block_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     nr = choose_tile(builder.target, n, types).nr
 
     def pack(panels: np.ndarray) -> None:
-        parts = _panel_rows(types, weights, scales, zero_points)
-        np.concatenate([pack_panels(np.moveaxis(p, 0, -1), nr, 2) for p in parts], 2, out=panels)
+        for columns, span, _ in chunks(weights, {0: nr, 2: block_bytes}):
+            index = columns, span
+            rows = _panel_rows(
+                types, weights[index], scales[index], [z[index] for z in zero_points]
+            )
+            parts = [pack_panels(np.moveaxis(part, 0, -1), nr, 2) for part in rows]
+            np.concatenate(parts, 2, out=panels[in_units(columns, nr), span])
 
     shape = (dim.ceil_divide(n, nr), blocks, types.block_rows, nr)
     b = builder.deferred_constant(I32, shape, pack).reshape((shape[0], blocks * shape[2], nr))

@@ -22,15 +22,16 @@ from emery.backends.cpu.lowering.low_precision import (
     compensate_u8_shift,
     copy_with_slack,
     operand_types_for,
-    pack_constant_b,
 )
 from emery.backends.cpu.lowering.movement import pad_into
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base import dim, tuning
+from emery.backends.cpu.weight_packing import pack_constant_b
+from emery.base import dim, host, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F16, F32, I32, INT8_TYPES, U8, lowest
+from emery.base.dtypes import F16, F32, INT8_TYPES, U8, lowest
+from emery.base.large_arrays import chunks, reduce_in_chunks
 from emery.base.target import Target
 from emery.base.window import Window
 from emery.ir.graph import Graph, Node, Value
@@ -154,7 +155,8 @@ def _should_store_as_f16(weights: np.ndarray) -> bool:
             return bool((part.astype(F16) == part).all())
 
     is_large = weights.size >= tuning.MIN_LOW_PRECISION_WEIGHTS
-    return is_large and is_exact(weights[0]) and is_exact(weights)  # Most fail on the first filter.
+    # Most fail on the first filter.
+    return is_large and is_exact(weights[0]) and all(is_exact(weights[i]) for i in chunks(weights))
 
 
 @lowers("LowPrecisionConvNHWC", epilogue=True)
@@ -172,7 +174,9 @@ def _low_precision_convolution(builder: PlanBuilder, node: Node, epilogue: Epilo
         return
     if conv.source.dtype == U8:
         compensate_u8_shift(
-            builder, epilogue, lambda: weights.reshape(len(weights), -1).sum(1, I32)
+            builder,
+            epilogue,
+            lambda: reduce_in_chunks(np.add, weights, (*range(1, weights.ndim),)).ravel(),
         )
     _add_gemm_conv(builder, conv, weights.dtype, epilogue)
 
@@ -296,6 +300,7 @@ def _add_gemm_conv(
         matrices = weights.array.reshape(grouped).transpose(order)
         if types.k_per_word > 1:
             matrices = matrices.reshape(groups, window.tap_count, k, group_out_channels)
+            host.release_pages(weights.array)  # With merged taps, that was a copy.
         b = pack_constant_b(builder, matrices, tile, k_axes=matrices.ndim - 2)
     # Rows of A are read in whole words, which needs slack at the end. A padded copy has it already.
     slack = -k % types.k_per_word

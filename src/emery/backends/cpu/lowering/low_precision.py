@@ -5,10 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from emery.backends.cpu.epilogue import Epilogue
-from emery.backends.cpu.microkernels.gemm import RegisterTile
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, OperandTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.weight_packing import pack_interleaved_panels
 from emery.base import dim
 from emery.base.dim import Shape
 from emery.base.dtypes import F16, F32, I32
@@ -23,16 +21,6 @@ def operand_types_for(builder: PlanBuilder, a: np.dtype, b: np.dtype) -> Operand
     """The microkernel's types. f16 weights are widened if the target cannot convert them."""
     is_slow = b == F16 and not has_f16_conversion(builder.target)
     return OperandTypes(a, F32 if is_slow else b)
-
-
-def pack_constant_b(
-    builder: PlanBuilder, matrices: np.ndarray, tile: RegisterTile, k_axes: int = 1
-) -> View:
-    """Pack constant matrices into a constant of panels for this register tile."""
-    weights = matrices.astype(tile.types.b, copy=False)
-    return builder.constant(
-        pack_interleaved_panels(weights, tile.nr, tile.types.k_per_word, k_axes)
-    )
 
 
 def allocate_with_slack(dtype: np.dtype, shape: Shape) -> View:

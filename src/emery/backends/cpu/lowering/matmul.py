@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
@@ -9,16 +11,17 @@ from emery.backends.cpu.lowering.low_precision import (
     compensate_u8_shift,
     copy_with_slack,
     operand_types_for,
-    pack_constant_b,
     pack_int8_b,
 )
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import I8, I32, U8
+from emery.base.large_arrays import reduce_in_chunks
 from emery.ir.graph import Node, Value
 from emery.ops.movement import permutation
 from emery.plan.views import View
@@ -58,8 +61,11 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         matrices = b.array if b.rank > 1 else b.array[:, None]
         b_view = pack_constant_b(builder, matrices, choose_tile(builder.target, n, types))
         if a.dtype == U8:
+            shape = (*b_shape[:-2], *[1] * (a.rank > 1), n)
             compensate_u8_shift(
-                builder, epilogue, lambda: matrices.sum(-2, I32, keepdims=a.rank > 1)
+                builder,
+                epilogue,
+                lambda: reduce_in_chunks(np.add, matrices, (-2,)).reshape(dim.static_shape(shape)),
             )
     order = preferred_order(builder, epilogue.output) if b.rank > 1 else None
     formula, operands = epilogue.build(lambda view: view.reshape((*batch, m, n)), order)

@@ -8,7 +8,7 @@ from emery.backends.cpu.kernels.recurrence import Recurrence
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.backends.cpu.weight_packing import pack_panels
+from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
@@ -31,7 +31,7 @@ def _recurrence(builder: PlanBuilder, node: Node) -> None:
     hidden_size = len(weights)
     tile = choose_tile(builder.target, hidden_size)
     by_gate = weights.reshape(hidden_size, -1, hidden_size).swapaxes(0, 1)
-    packed = builder.constant(pack_panels(by_gate, tile.nr, k_axes=2))
+    packed = pack_constant_b(builder, by_gate, tile, k_axes=2)
     history, cell_state = builder.allocate(node.outputs[0]), builder.allocate(node.outputs[2])
     hidden = Buffer(F32, (2, batch, hidden_size)).view
     for initial, state in zip(node.operands[2:4], (hidden.slice(0, 0, 1), cell_state), strict=True):

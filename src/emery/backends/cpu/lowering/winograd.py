@@ -23,7 +23,7 @@ from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.splitting import even_split
 from emery.backends.cpu.strip_mining import in_strips
 from emery.backends.cpu.weight_packing import pack_panels
-from emery.base import dim, tuning
+from emery.base import dim, host, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32
 from emery.base.target import Target
@@ -259,3 +259,4 @@ def _transform_weights(weights: np.ndarray, transforms: Transforms, output: np.n
     ).astype(F32)
     panels = pack_panels(ordered, output.shape[-1], k_axes=rank + 1)
     np.matmul(matrix, panels.reshape(matrix.shape[1], -1), out=output.reshape(len(output), -1))
+    host.release_pages(weights)
