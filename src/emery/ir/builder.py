@@ -155,8 +155,12 @@ class GraphBuilder:
     def _budget_for_weights(self, inputs: Sequence[Value | None]) -> None:
         """Raise the folding budget for the weights among the inputs."""
         for value in inputs:
-            if value and value.is_constant and not _is_small(value.shape):
-                assert value.known is not None
+            if (
+                value
+                and value.known is not None
+                and value.known.size > MAX_TRACKED_ELEMENTS
+                and not value.producer
+            ):
                 self.graph.folding_budget.add_for(value, value.known)
 
     def _infer_elements(self, node: Node) -> None:

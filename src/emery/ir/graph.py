@@ -50,7 +50,7 @@ class Value:
     def of(cls, name: str, type_: Type, known: np.ndarray | None = None) -> Value:
         """Make a value of the given type, boxed or not."""
         boxed = type_ if isinstance(type_, Boxed) else None
-        return cls(name, type_.dtype, tuple(type_.shape), known, boxed=boxed)
+        return cls(name, type_.dtype, tuple(type_.shape), known, None, boxed)
 
     @property
     def type(self) -> Type:

@@ -36,6 +36,8 @@ class InferenceContext:
 
     def broadcast(self, *shapes: Shape) -> Shape:
         """Require the shapes to broadcast together, and return the result's shape."""
+        if shapes.count(shapes[0]) == len(shapes):
+            return tuple(shapes[0])
         rank = max(map(len, shapes))
         result: list[Size] = [1] * rank
         for shape in shapes:
@@ -78,7 +80,7 @@ class InferenceContext:
         return type_
 
     def _require(self, relation: Relation, left: Size, right: Size, what: str) -> None:
-        if left == right:
+        if left == right or (relation is Relation.AT_LEAST and dim.always_at_most(right, left)):
             return
         verdict = Requirement(relation, left, right, what).static_truth()
         if verdict is None:

@@ -38,7 +38,7 @@ def match(pattern: Pattern, value: Value) -> Bindings | None:
 
     The operands of Add and Mul match in either order.
     """
-    return next(_matches(pattern, value, {}), None)
+    return next(_matches(pattern, value, {}), None) if _may_match(pattern, value) else None
 
 
 def producer_skipping(value: Value, is_skipped: Callable[[Node], bool]) -> Node | None:
@@ -60,6 +60,16 @@ def is_close(value: Value, number: float) -> bool:
     if scalar is None or float(number).is_integer():
         return scalar == number
     return math.isclose(scalar, number, rel_tol=_CONSTANT_TOLERANCE)
+
+
+def _may_match(pattern: Pattern, value: Value) -> bool:
+    """Whether the root and its operands have the right operators. Most attempts fail on that."""
+    if not isinstance(pattern, CallPattern):
+        return True
+    if not (node := value.producer) or node.op.name != pattern.op:
+        return False
+    names = [operand.producer.op.name for operand in node.operands if operand.producer]
+    return all(part.op in names for part in pattern.operands if isinstance(part, CallPattern))
 
 
 def _matches(pattern: Pattern, value: Value, bindings: Bindings) -> Iterator[Bindings]:

@@ -63,7 +63,8 @@ class Rewriter(GraphBuilder):
                 node = worklist.pop()
                 if not self._replacements.keys().isdisjoint(node.inputs):
                     node.inputs = [value and self._resolve(value) for value in node.inputs]
-                if rewrites_left and self._rewrite(node, by_operator[node.op]):
+                candidates = by_operator[node.op]
+                if candidates and rewrites_left and self._rewrite(node, candidates):
                     worklist += reversed(self.nodes)
                     rewrites_left -= 1
                 else:
@@ -74,7 +75,7 @@ class Rewriter(GraphBuilder):
 
     def _rewrite(self, node: Node, rules: Sequence["Rule"]) -> bool:
         """Apply the first rule that matches, if any, and leave its new nodes in `self.nodes`."""
-        if not rules or node in self._dead or _is_pinned(node):
+        if node in self._dead or _is_pinned(node):
             return False
         self.origins = node.origins
         for rule in rules:
@@ -134,7 +135,7 @@ class Rewriter(GraphBuilder):
         return not (self._uses_by_node[node] if len(node.outputs) > 1 else self._uses[node.output])
 
     def _add_uses(self, value: Value, uses: int) -> None:
-        self._uses[value] += uses
+        self._uses[value] = self._uses.get(value, 0) + uses  # Faster than the Counter's default.
         if value.producer and len(value.producer.outputs) > 1:
             self._uses_by_node[value.producer] += uses
 
@@ -164,10 +165,12 @@ class _FilteredRule:
     """A rule that applies only to operators with one of the given names or traits."""
 
     def __init__(self, selectors: tuple[str | Trait, ...], rule: Rule) -> None:
-        self.selectors, self.rule = selectors, rule
+        self.rule = rule
+        self._names = {item for item in selectors if isinstance(item, str)}
+        self._traits = [item for item in selectors if isinstance(item, Trait)]
 
     def applies_to(self, op: Operator) -> bool:
-        return any(s == op.name if isinstance(s, str) else s in op.traits for s in self.selectors)
+        return op.name in self._names or any(map(op.traits.__contains__, self._traits))
 
     def __call__(self, rewriter: Rewriter, node: Node) -> Value | list[Value] | None:
         return self.rule(rewriter, node) if self.applies_to(node.op) else None

@@ -24,7 +24,7 @@ MAX_LIST_LENGTH = 2**17  # See `check_length`.
 
 def common_dtype(values: Iterable[Value | None], allowed: DtypeSet) -> np.dtype:
     """Check that the values that are present share one of the `allowed` dtypes, and return it."""
-    first, *others = (value for value in values if value is not None)
+    first, *others = filter(None, values)
     if first.dtype not in allowed:
         names = ", ".join(allowed.names)
         raise DtypeMismatchError(

@@ -7,7 +7,6 @@ the layout pass substitutes.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def spatial(
     def infer_nhwc(
         context: InferenceContext, x: Value, *rest: Any, **attributes: Any
     ) -> TensorType:
-        nchw = replace(x, shape=(x.shape[0], x.shape[-1], *x.shape[1:-1]))
+        nchw = Value(x.name, x.dtype, (x.shape[0], x.shape[-1], *x.shape[1:-1]))
         dtype, (batch, channels, *spatial_shape) = infer(context, nchw, *rest, **attributes)
         return TensorType(dtype, (batch, *spatial_shape, channels))
 

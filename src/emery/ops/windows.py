@@ -25,12 +25,14 @@ def per_axis_attribute(
     name: str, given: Sequence | None, count: int, minimum: int
 ) -> tuple[int, ...]:
     """Check an attribute of `count` integers. Each is at least `minimum`, which is the default."""
-    values = (minimum,) * count if given is None else tuple(given)
+    if given is None:
+        return (minimum,) * count
+    values = tuple(given)
     if len(values) != count or not all(isinstance(v, int) and v >= minimum for v in values):
         raise ModelError(
             f"{name} is {list(values)}, but must be {count} integers from {minimum} up"
         )
-    if any(value > MAX_WINDOW_ATTRIBUTE for value in values):
+    if max(values, default=0) > MAX_WINDOW_ATTRIBUTE:
         raise LimitError(f"{name} is {list(values)}; the limit is {MAX_WINDOW_ATTRIBUTE}")
     return values
 
@@ -58,7 +60,7 @@ def sliding_window(
     output_shape = []
     for axis, (size, stride) in enumerate(zip(source, strides, strict=True)):
         extent = (kernel[axis] - 1) * dilations[axis] + 1
-        slack = size + before[axis] + after[axis] - extent
+        slack = size + (before[axis] + after[axis] - extent)
         if auto_pad.startswith("SAME"):
             count = dim.ceil_divide(size, stride)
             needed = dim.maximum((count - 1) * stride + extent - size, 0)

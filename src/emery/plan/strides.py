@@ -30,10 +30,10 @@ def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
     """
     axes: list[tuple[Size, Shape]] = []
     for axis, size in enumerate(shape):
-        axis_strides = tuple(operand[axis] for operand in strides)
         if size == 1:
             continue
-        if axes and axes[-1][1] == tuple(stride * size for stride in axis_strides):
+        axis_strides = tuple([operand[axis] for operand in strides])
+        if axes and axes[-1][1] == tuple([stride * size for stride in axis_strides]):
             size = axes.pop()[0] * size
         axes.append((size, axis_strides))
     sizes, by_axis = zip(*axes or [(1, (0,) * len(strides))], strict=True)

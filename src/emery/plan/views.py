@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class View:
 
     def transpose(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(items[a] for a in order) for items in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        return View(self.buffer, shape, strides, self.offset)
 
     def moveaxis(self, axis: int, destination: int) -> View:
         order = list(range(len(self.shape)))
@@ -111,7 +111,7 @@ class View:
             # A symbolic size may turn out to be 1, so the stride is scaled by 0 or 1 at run time.
             advances = 1 if size == target != 1 else dim.minimum(dim.maximum(size - 1, 0), 1)
             strides.append(stride * advances)
-        return replace(self, shape=shape, strides=tuple(strides))
+        return View(self.buffer, shape, tuple(strides), self.offset)
 
     def try_reshape(self, shape: Shape) -> View | None:
         """Reshape without a copy, or return None if no strides can express the new shape."""
@@ -126,7 +126,7 @@ class View:
                 return None
             strides += contiguous_strides(rest[:count], stride)
         strides += contiguous_strides(shape[len(strides) :], run_strides[-1])
-        return replace(self, shape=shape, strides=tuple(strides))
+        return View(self.buffer, shape, tuple(strides), self.offset)
 
     def reshape(self, shape: Shape) -> View:
         """Reshape by splitting axes, or adding or dropping those of size 1, which cannot fail."""

@@ -33,7 +33,9 @@ def plan_native(
     """
     builder = PlanBuilder(graph, target, precision, on_routines)
     _lower_graph(builder, graph)
-    return _finish(graph, builder, writes_outputs)
+    plan = _finish(graph, builder, writes_outputs)
+    builder.take_weights_from_graph()
+    return plan
 
 
 def plan_reference(graph: Graph) -> Plan:
@@ -91,7 +93,6 @@ def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) ->
     for name, value in graph.outputs.items():
         builder.begin_group("Output", [], [value])
         outputs[name] = builder.private_port(value) if writes_outputs else builder.port(value)
-    builder.take_weights_from_graph()
     stages: list[Stage] = []
     for _, run in itertools.groupby(builder.steps, type):
         steps = list(run)

@@ -52,7 +52,8 @@ def drop_no_op(_: Rewriter, node: Node) -> Value | None:
     x = node.operands[0]
     if node.op.name == "Mul" and x.scalar == 1:
         x = node.operands[1]
-    if len(node.outputs) != 1 or x.type != node.output.type:
+    result = node.output
+    if x.shape != result.shape or len(node.outputs) != 1 or x.type != result.type:
         return None
     return x if Trait.RESHAPE in node.op.traits or _IS_NO_OP[node.op.name](node) else None
 
@@ -75,7 +76,8 @@ def merge_transposes(rewriter: Rewriter, node: Node) -> Value | None:
     if not inner or inner.op.name != "Transpose":
         return None
     first, second = (permutation(n.attributes["perm"], node.output.rank) for n in (inner, node))
-    return rewriter.transpose(inner.operands[0], [first[axis] for axis in second])
+    order, x = [first[axis] for axis in second], inner.operands[0]
+    return x if order == sorted(order) else rewriter.transpose(x, order)
 
 
 @RULES.on("Sum", "Mean", "Min", "Max")
