@@ -1,6 +1,7 @@
 """The code cache: compiled objects on disk."""
 
 import errno
+import itertools
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +63,22 @@ def test_identical_layers_share_a_kernel(cache, compiled):
     for seed in range(10):
         x = net.Relu(net.MatMul(x, floats(8, 8, seed=seed)))
     assert len(net.load(x).steps) == 10
-    assert sum("product" in symbol for symbol in compiled) == 1  # The GEMM kernel's label.
+    assert sum(symbol.rpartition("_")[0] == "emery_gemm" for symbol in compiled) == 1
+
+
+def test_layers_of_other_sizes_share_their_code(cache, compiled):
+    def load_and_compare(widths):
+        net, x = Net(), floats(13, widths[0])
+        y, expected = net.input("x", ["n", widths[0]]), x
+        for shape in itertools.pairwise(widths):
+            y = net.Relu(net.MatMul(y, weights := floats(*shape) / shape[0] ** 0.5))
+            expected = np.maximum(expected @ weights, 0)
+        np.testing.assert_allclose(net.load(y)(x), expected, atol=1e-4)
+
+    load_and_compare([64, 192, 384, 192])
+    compiled.clear()
+    load_and_compare([32, 384, 576, 768, 192])
+    assert compiled == []
 
 
 @pytest.mark.parametrize(

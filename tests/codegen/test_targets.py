@@ -27,10 +27,11 @@ from tests.support.net import checker
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 ROUTINE_LABELS = {
-    *("elementwise", "gather", "reduce_rows", "reduce_columns", "softmax", "standardise"),
-    *("channelwise", "product", "tile", "winograd_input", "winograd_output"),
-    *("sliding", "dots", "strips", "recurrence", "running", "scatter", "iterate", "row"),
-    *("crosswise", "packing", "scores", "weighted_values", "execute", "drain", "worker", "start"),
+    *("elementwise", "elementwise_transposed", "gather", "scatter", "cumulative", "strips"),
+    *("reduce_rows", "reduce_columns", "softmax", "layer_norm", "decode_scores", "decode_values"),
+    *("gemm", "gemm_panels", "gemm_partial_panel", "indirection", "microkernel", "pack_panels"),
+    *("depthwise_pixel", "depthwise_row", "conv_few_filters", "winograd_input", "winograd_output"),
+    *("recurrence", "iterate", "store_scan_output", "execute", "drain", "worker", "start"),
 }
 
 
@@ -81,7 +82,7 @@ def test_the_hosts_features_are_those_that_llvm_finds():
         ("Nehalem", "portable"),
         ("Haswell,-xsave", "portable"),
         ("Haswell", "avx2 skylake portable"),
-        ("EPYC-Rome", "avx2 znver2 portable"),
+        ("EPYC-Rome", "avx2 x86-64-v3 portable"),
     ],
 )
 def test_the_targets_of_an_emulated_cpu(cpu, expected):

@@ -5,8 +5,8 @@ import re
 from tests.support.process import ROOT
 
 _BRITISH = re.compile(r"[a-z]{2,}(?:[aei]l|an|[aeo]r|en|gn|ic|im|it|nt|on|rd|es)is(?:e|ing|ation)")
-# Two labels that are part of routine symbols, and a module that released pickles name.
-_ALLOWED = re.compile(r'"(?:standardise|quantise_blocks|emery\.quantising)"')
+# A module that released pickles name.
+_ALLOWED = re.compile(r'"emery\.quantising"')
 
 
 def test_no_british_ise_forms():

@@ -49,6 +49,8 @@ MINMAX_CHUNK = 8192
 VECTOR_UNROLL = 4
 # A row this short is not vectorized: masking would cost more than the lanes gain.
 MAX_SCALAR_ROW = 3
+# Up to this length, a row's loop is worth compiling for that length alone.
+MAX_EMBEDDED_ROW = 32
 # A transposing kernel works in square blocks that stay in cache. Their side is whole vectors.
 TRANSPOSE_BLOCK = 64
 # It is not used for an axis of at most lanes / this, where most lanes would be masked.
@@ -228,6 +230,8 @@ WEIGHTS_READ_BYTES = 2**18
 
 # Capacities of caches. A larger one repeats less work, and holds more memory.
 
+# Generated subroutines, which the layers of all models share.
+MAX_CACHED_SUBROUTINES = 256
 # A model's specializations, each with its machine code and arenas.
 MAX_SPECIALIZATIONS = 8
 # Combinations of feed shapes whose specialization and symbol values are remembered.

@@ -6,6 +6,7 @@ generator serves sizes that are constant and sizes that arrive as arguments.
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,10 +17,12 @@ from emery.base.dtypes import BOOL, F32, F64, I64
 if TYPE_CHECKING:
     from emery.codegen.routine import RoutineBuilder
 
+_FLOATS = frozenset((F32, F64))
 _ELEMENT_TYPES = {F32: "float", F64: "double", BOOL: "i1"}
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
+@functools.cache
 def type_text(dtype: np.dtype, lanes: int = 1) -> str:
     """The LLVM type of a scalar or a vector, such as `<8 x float>`."""
     # Low-precision floats are only moved and converted, so they are held as integers.
@@ -27,6 +30,7 @@ def type_text(dtype: np.dtype, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
 def type_suffix(dtype: np.dtype, lanes: int) -> str:
     """The type as it appears in the name of an overloaded intrinsic, such as `v8f32`."""
     element = type_text(dtype).replace("float", "f32").replace("double", "f64")
@@ -35,7 +39,7 @@ def type_suffix(dtype: np.dtype, lanes: int) -> str:
 
 def literal_text(number: float, dtype: np.dtype) -> str:
     """The LLVM literal for a number. Integers wrap to 64 bits, and floats are in hexadecimal."""
-    if dtype not in (F32, F64):
+    if dtype not in _FLOATS:
         return str((int(number) + 2**63) % 2**64 - 2**63)
     with np.errstate(over="ignore"):
         rounded = float(dtype.type(number))
@@ -48,10 +52,11 @@ class Expr:
     `==` and `!=` keep their Python meaning; `eq` and `ne` emit the comparisons.
     """
 
-    __slots__ = ("code", "dtype", "lanes", "name")
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
 
     def __init__(self, code: RoutineBuilder, dtype: np.dtype, lanes: int, name: str) -> None:
         self.code, self.dtype, self.lanes, self.name = code, dtype, lanes, name
+        self.type = type_text(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -60,12 +65,8 @@ class Expr:
         raise TypeError("a value in generated code is not known yet; use `code.if_`")
 
     @property
-    def type(self) -> str:
-        return type_text(self.dtype, self.lanes)
-
-    @property
     def is_float(self) -> bool:
-        return self.dtype in (F32, F64)
+        return self.dtype in _FLOATS
 
     @property
     def is_signed(self) -> bool:
@@ -93,7 +94,7 @@ class Expr:
             return self
         if dtype == BOOL:
             return self.ne(0)
-        to_float, widens = dtype in (F32, F64), dtype.itemsize > self.dtype.itemsize
+        to_float, widens = dtype in _FLOATS, dtype.itemsize > self.dtype.itemsize
         if self.is_float and not to_float:
             suffixes = f"{type_suffix(dtype, self.lanes)}.{type_suffix(self.dtype, self.lanes)}"
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{suffixes}"
@@ -229,7 +230,7 @@ def _is_literal(operand: Operand, number: int) -> bool:
 def unify(*operands: Operand) -> list[Expr]:
     """Convert operands to one type: numbers take the others' dtype, and scalars are splatted."""
     exprs = [operand for operand in operands if isinstance(operand, Expr)]
-    first, lanes = exprs[0], max(expr.lanes for expr in exprs)
+    first, lanes = exprs[0], max([expr.lanes for expr in exprs])
     return [
         x.splat(lanes) if isinstance(x, Expr) else first.code.constant(x, first.dtype, lanes)
         for x in operands

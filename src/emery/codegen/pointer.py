@@ -149,7 +149,7 @@ class Variable:
     def __init__(self, initial: Expr) -> None:
         self._initial = initial
         self._slot = initial.code.assign(f"alloca {initial.type}", at_entry=True)
-        self.value = initial
+        initial.code.statement(f"store {initial}, ptr {self._slot}")
 
     @property
     def value(self) -> Expr:
@@ -159,4 +159,8 @@ class Variable:
     @value.setter
     def value(self, new: Expr) -> None:
         assert new.type == self._initial.type, f"{new.type} assigned to {self._initial.type}"
+        if new.type == "i64":
+            # This hides induction variables from LLVM's loop strength reduction, which would take
+            # a fifth of the compile time. Generators already write the addressing that they want.
+            new = new.code.emit(f"freeze {new}", new.dtype)
         new.code.statement(f"store {new}, ptr {self._slot}")

@@ -20,6 +20,7 @@ from emery.codegen.expr import Expr, Index, literal_text, type_text
 from emery.codegen.pointer import Pointer, Variable
 
 _ARGUMENT_TYPE = re.compile(r"<[^>]*>|\S+")
+_COLD = " optnone noinline"
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class RoutineBuilder:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        # Set this for straight-line code that runs seldom. It is not optimized, and so compiles
+        # several times as fast.
+        self.is_cold = False
         self._parameters: list[str] = []
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -91,7 +95,7 @@ class RoutineBuilder:
     def finish(self, label: str, result: Index | None = None) -> Routine:
         """End the function by returning `result`. The label becomes part of its symbol."""
         self.ret(result)
-        signature = f"({', '.join(self._parameters)}) nounwind"
+        signature = f"({', '.join(self._parameters)}) nounwind{_COLD * self.is_cold}"
         width = 32 * self.target.lanes
         attributes = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         lines = ["{", *self._entry, *self._body, "unreachable", "}", *self._declarations.values()]
@@ -156,8 +160,8 @@ class RoutineBuilder:
             self._start_block(header)
             position = counter.value
             yield position
-            counter.value = next_position = position + step
-            self.statement(f"br {next_position < stop}, label %{header}, label %{done}")
+            counter.value = position + step
+            self.statement(f"br {counter.value < stop}, label %{header}, label %{done}")
             self.statement(f"{done}:")
 
     @contextmanager

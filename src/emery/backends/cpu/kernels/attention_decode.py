@@ -138,7 +138,7 @@ class DecodeScores(_DecodeKernel):
                         prefetcher.after_reading(width * width * F32.itemsize)
                     offsets = [a + b for a, b in zip(outer, inner, strict=True)]
                     epilogue.store(positions, offsets, horizontal_sums([t.value for t in totals]))
-        return code.kernel("scores", blocks.count, self._cycles(target))
+        return code.kernel("decode_scores", blocks.count, self._cycles(target))
 
 
 @dataclass(frozen=True)
@@ -176,4 +176,4 @@ class DecodeValues(_DecodeKernel):
                         prefetcher.after_reading(len(columns) * target.lanes * F32.itemsize)
                     for total, lanes in zip(totals, columns, strict=True):
                         lanes.store(output + inner, total.value)
-        return code.kernel("weighted_values", blocks.count, self._cycles(target))
+        return code.kernel("decode_values", blocks.count, self._cycles(target))

@@ -1,16 +1,17 @@
 """The builder in which kernel generators emit code, by the convention of `emery.plan.kernel`."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index
 from emery.codegen.pointer import Pointer
-from emery.codegen.routine import RoutineBuilder
+from emery.codegen.routine import Argument, Routine, RoutineBuilder
 from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, FaultWord, Kernel
 
 
@@ -18,6 +19,25 @@ class KernelSpec(Protocol):
     """A hashable description of a kernel, from which its code is generated."""
 
     def generate(self, target: Target) -> Kernel: ...
+
+
+class Subroutine(NamedTuple):
+    """A part of a kernel that several kernels can share, and the sizes that it is passed."""
+
+    routine: Routine
+    operand_count: int
+    sizes: tuple[Size, ...]
+
+
+class SymbolTable:
+    """Replaces a kernel's sizes with symbols, for the spec of a subroutine that serves any size."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Size] = {}
+
+    def add(self, size: Size) -> Size:
+        self.values[name := f"_argument{len(self.values)}"] = size
+        return dim.symbol(name)
 
 
 class KernelBuilder(RoutineBuilder):
@@ -33,7 +53,10 @@ class KernelBuilder(RoutineBuilder):
         self._buffers = self.pointer_parameter(I64)
         self.begin, self.end = self.integer_parameter(), self.integer_parameter()
         self.scratch = self.pointer_parameter(F32)
-        self._sizes: dict[Size, Expr] = {}
+        self._sizes: list[Size] = []
+        self._size_values: dict[Size, Expr] = {}
+        with self.at_entry():
+            self._first_size = self._arguments + 2 * len(dtypes)
         self.operands = [
             self.pointer(self._buffers[self._arguments[2 * i]] + self._arguments[2 * i + 1], dtype)
             for i, dtype in enumerate(dtypes)
@@ -41,12 +64,33 @@ class KernelBuilder(RoutineBuilder):
 
     def size(self, size: Size) -> Index:
         """The value of a size in generated code: a constant, or a load from the arguments."""
-        if isinstance(size, int) and (self.target.embeds_sizes or size in (0, 1)):
-            return size
-        if size not in self._sizes:
-            with self.at_entry():
-                self._sizes[size] = self._arguments[2 * len(self.operands) + len(self._sizes)]
-        return self._sizes[size]
+        if isinstance(size, int):
+            return size if self.target.embeds_sizes or size in (0, 1) else self.argument(size)
+        if size not in self._size_values:
+            self._size_values[size] = self.argument(size)
+        return self._size_values[size]
+
+    def argument(self, size: Size) -> Expr:
+        """Load a size from the arguments even if it is constant, so the code serves any other."""
+        self._sizes.append(size)
+        with self.at_entry():
+            return self._first_size[len(self._sizes) - 1]
+
+    def call_subroutine(
+        self,
+        subroutine: Subroutine,
+        symbols: Mapping[str, Size],
+        begin: Index,
+        end: Index,
+        *further: Argument,
+    ) -> None:
+        """Call a subroutine on the last operands. `symbols` gives values to those in its sizes."""
+        sizes = self._first_size + len(self._sizes)
+        self._sizes += (dim.substitute(size, symbols) for size in subroutine.sizes)
+        arguments = self._arguments + 2 * (len(self.operands) - subroutine.operand_count)
+        self.call_void(
+            subroutine.routine, arguments, self._buffers, begin, end, self.scratch, sizes, *further
+        )
 
     @property
     def fault_record(self) -> Pointer:
@@ -75,3 +119,17 @@ class KernelBuilder(RoutineBuilder):
         """
         routine, sizes = self.finish(name), tuple(self._sizes)
         return Kernel(routine, len(self.operands), sizes, units, unit_cycles, scratch_bytes)
+
+
+class SubroutineBuilder(KernelBuilder):
+    """Emits a subroutine. It has a kernel's parameters, then its sizes' address, then any others.
+
+    After a fault it returns to its caller, which may go on but cannot clear the fault.
+    """
+
+    def __init__(self, target: Target, dtypes: Sequence[np.dtype]) -> None:
+        super().__init__(target._replace(embeds_sizes=True), dtypes)
+        self._first_size = self.pointer_parameter(I64)
+
+    def subroutine(self, name: str) -> Subroutine:
+        return Subroutine(self.finish(name), len(self.operands), tuple(self._sizes))

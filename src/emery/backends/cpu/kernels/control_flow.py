@@ -20,7 +20,7 @@ class JumpUnless:
         code = KernelBuilder(target, [BOOL])
         (condition,) = code.operands
         code.jump_if(~condition[0], code.size(self.distance))
-        return code.kernel("jump", 1, 1)
+        return code.kernel("jump_unless", 1, 1)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class StoreScanOutput:
         destination = stack + iteration[0] * length
         for lanes in vector_loop(code, length):
             lanes.store(destination, lanes.load(row))
-        return code.kernel("row", 1, 1)
+        return code.kernel("store_scan_output", 1, 1)
 
 
 @dataclass(frozen=True)
@@ -70,4 +70,4 @@ class FailRequirements:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [])
         code.fault_record[FaultWord.KIND] = int(Fault.BROKEN_REQUIREMENT)
-        return code.kernel("refuse", 0, 1)
+        return code.kernel("fail_requirements", 0, 1)

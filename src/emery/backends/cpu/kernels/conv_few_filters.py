@@ -54,7 +54,10 @@ class FewFilterConv:
         )
         rows = [outer_strides, *(strides[:-2] for strides in self.epilogue.strides)]
         runs = StridedLoop(
-            code, space, [axis_strides(window.rank, len(space), run), *((*s, 0) for s in rows)]
+            code,
+            space,
+            [axis_strides(window.rank, len(space), run), *((*s, 0) for s in rows)],
+            is_general=True,
         )
         tap_strides = tuple(
             a * b for a, b in zip(self.source_strides[1:], window.dilations, strict=True)
@@ -62,11 +65,12 @@ class FewFilterConv:
         weight_strides = tuple(
             dim.product(window.kernel_shape[axis + 1 :]) * self.k for axis in range(window.rank)
         )
+        step = code.argument(pixel_stride)
         for first, corner, *offsets in runs.iterate(code.begin, code.end):
-            remaining = code.index(code.size(width) - first)
+            remaining = code.argument(width) - first
             # Pixels past the end repeat the last one, and are never stored.
             pixels = [
-                source + (corner + (minimum(remaining - 1, lane) + first) * code.size(pixel_stride))
+                source + (corner + (minimum(remaining - 1, lane) + first) * step)
                 for lane in range(run)
             ]
             run_lanes = Lanes(
@@ -84,10 +88,12 @@ class FewFilterConv:
                             total.value = fma(x, weight, total.value)
                 pairs = list(zip(offsets, self.epilogue.strides, strict=True))
                 channel_offsets = [
-                    start + channel * code.size(strides[-1]) for start, strides in pairs
+                    start + channel * code.argument(strides[-1]) for start, strides in pairs
                 ]
                 sums = horizontal_sums([total.value for total in totals])
                 epilogue.store(
                     run_lanes, channel_offsets, sums, [strides[-2] for _, strides in pairs]
                 )
-        return code.kernel("dots", runs.count, self.out_channels * (window.tap_count * self.k + 40))
+        return code.kernel(
+            "conv_few_filters", runs.count, self.out_channels * (window.tap_count * self.k + 40)
+        )

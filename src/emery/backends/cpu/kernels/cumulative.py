@@ -52,4 +52,4 @@ class CumulativeScan:
                     (before if self.is_exclusive else after).to(output.dtype),
                     rows.inner_strides[1],
                 )
-        return code.kernel("running", rows.units, self.shape[-1] * 8 + 10)
+        return code.kernel("cumulative", rows.units, self.shape[-1] * 8 + 10)

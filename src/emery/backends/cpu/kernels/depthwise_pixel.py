@@ -106,7 +106,7 @@ class DepthwisePixel:
                     epilogue.store(lanes, offsets[window.rank :], result.to(F32))
         taps = min(window.tap_count, _MAX_COSTED_TAPS)
         cycles = (self.channels // target.lanes + 2) * (taps + self.epilogue.cycles)
-        return code.kernel("channelwise", pixels.count, cycles)
+        return code.kernel("depthwise_pixel", pixels.count, cycles)
 
     def _tap_range(
         self, code: KernelBuilder, axis: int, start: Index, limits: tuple[Size, Size] | None = None

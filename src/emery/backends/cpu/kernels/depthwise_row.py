@@ -100,7 +100,10 @@ class _DepthwiseRowGenerator:
         vector_cycles = self.run * (window.tap_count // 2 + spec.epilogue.cycles)
         cycles = (spec.channels // code.target.lanes + 1) * vector_cycles
         return code.kernel(
-            "sliding", runs.count, cycles, self.tap_rows * self.indirection_stride * I64.itemsize
+            "depthwise_row",
+            runs.count,
+            cycles,
+            self.tap_rows * self.indirection_stride * I64.itemsize,
         )
 
     def _fill_indirection(self, image: Index, position: list[Index], first_pixel: Index) -> None:

@@ -59,7 +59,7 @@ class MinMax:
             for index, (parts, combine) in enumerate([(lows, minimum), (highs, maximum)]):
                 extreme = reduce_lanes(functools.reduce(combine, (p.value for p in parts)), combine)
                 output[output_offset + index] = extreme + reduce_lanes(zero_or_nan, operator.add)
-        return code.kernel("extremes", chunks.count, 2 * self.chunk // target.lanes + 40)
+        return code.kernel("min_max", chunks.count, 2 * self.chunk // target.lanes + 40)
 
 
 @dataclass(frozen=True)
@@ -99,4 +99,4 @@ class QuantizeBlocks:
             tail = output + self.block_size
             tail.to(F32)[0] = absmax / _I8_MAX
             tail.to(I32)[1] = reduce_lanes(sums.value, operator.add)
-        return code.kernel("quantise_blocks", self.count, 6 * self.block_size // lanes + 30)
+        return code.kernel("quantize_blocks", self.count, 6 * self.block_size // lanes + 30)

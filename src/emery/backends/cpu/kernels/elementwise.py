@@ -1,13 +1,22 @@
 """The elementwise kernel: a formula at every position of a shape. It also copies and fills."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import BoundFormula, Formula, Leaf
-from emery.backends.cpu.kernels.loops import Lanes, RowLoop, StridedLoop, axis_strides, vector_loop
+from emery.backends.cpu.kernels.loops import (
+    Lanes,
+    RowLoop,
+    StridedLoop,
+    axis_strides,
+    known_divisor,
+    vector_loop,
+)
 from emery.backends.cpu.kernels.shuffles import interleave_vectors, transpose_vectors
 from emery.base import dim, tuning
-from emery.base.dim import Shape
+from emery.base.dim import Shape, Size
 from emery.base.dtypes import I32
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, minimum
@@ -117,17 +126,20 @@ class _TransposingGenerator:
             code, space, [*corners, *((*operand[:-2], 0, 0) for operand in self.strides)]
         )
         for top, left, *offsets in blocks.iterate(code.begin, code.end):
-            for rows in vector_loop(code, minimum(code.size(height) - top, block_height), top):
+            for rows in self._block_loop(height, top, block_height):
                 if self.interleaves:
                     self._interleave(rows, offsets)
                     continue
-                for columns in vector_loop(
-                    code, minimum(code.size(width) - left, block_width), left
-                ):
+                for columns in self._block_loop(width, left, block_width):
                     self._transpose(rows, columns, offsets)
         elements = dim.minimum(height, block_height) * dim.minimum(width, block_width)
         cycles = (elements // code.target.lanes + 2) * (self.formula_cycles + 4)
-        return code.kernel("crosswise", blocks.count, cycles)
+        return code.kernel("elementwise_transposed", blocks.count, cycles)
+
+    def _block_loop(self, size: Size, start: Index, block: int) -> Iterator[Lanes]:
+        """Loop over the vectors of the block from `start`, along an axis of this size."""
+        count = minimum(self.code.size(size) - start, block)
+        return vector_loop(self.code, count, start, math.gcd(known_divisor(size), block))
 
     def _load_column(self, rows: Lanes, column: Index, offsets: list[Index]) -> Expr:
         stride = self.code.size(self.inner_strides[self.transposed])

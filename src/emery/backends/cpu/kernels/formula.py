@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emery.backends.cpu.kernels.builder import SymbolTable
 from emery.backends.cpu.kernels.elementwise_ops import COMPUTABLE, ELEMENTWISE_OPS
 from emery.backends.cpu.kernels.loops import Lanes
 from emery.base.dim import Shape, Size
@@ -74,6 +75,17 @@ class Formula:
         """The rough cost of evaluating one vector."""
         names = (item.kind for item in self.instructions if isinstance(item.kind, str))
         return sum(ELEMENTWISE_OPS[name].cycles for name in names) + 2 * len(self.accesses)
+
+    def for_any_rows(self, symbols: SymbolTable) -> "Formula":
+        """This formula for two axes, with a symbol for the distance between an operand's rows.
+
+        An operand that is the same in every row keeps its stride of zero.
+        """
+        accesses = (
+            Access(dtype, (symbols.add(rows[-1]) if any(rows) else 0, lane_stride))
+            for dtype, (*rows, lane_stride) in self.accesses
+        )
+        return Formula(self.instructions, tuple(accesses))
 
     def bind(self, pointers: Sequence[Pointer]) -> "BoundFormula":
         """Attach the kernel's pointers to this formula's operands."""

@@ -37,10 +37,10 @@ def _table_offset(
     code = lanes.code
     offset: Index = 0
     for axis, row, stride in zip(axes, rows, index_strides, strict=True):
-        raw_index, size = row[lanes.start * code.size(stride)].to(I64), code.size(axis.size)
+        raw_index, size = row[lanes.start * code.size(stride)].to(I64), code.argument(axis.size)
         index = select(raw_index < 0, raw_index + size, raw_index)
         code.fail_if(~index.in_range(size), Fault.INDEX_OUT_OF_RANGE, raw_index, size)
-        offset += index * code.size(axis.stride)
+        offset += index * code.argument(axis.stride)
     return offset
 
 

@@ -15,30 +15,32 @@ found, tap by tap, through an indirection buffer.
                         output[MR x NR] = epilogue(its results)
 
 A GEMV is the same with one block and one row, so threads share its groups.
+
+The loop over panels is a subroutine, in `gemm_panels`. All sizes are arguments but those that
+shape the code, so a network's many GEMMs need few routines.
 """
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.backends.cpu.kernels.builder import KernelBuilder, SymbolTable
 from emery.backends.cpu.kernels.formula import Formula
+from emery.backends.cpu.kernels.gemm_panels import GemmPanels, PanelSizes, gemm_panels
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer, OutputRows
-from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_block_loop
+from emery.backends.cpu.kernels.loops import StridedLoop, known_divisor
 from emery.backends.cpu.kernels.packing import pack_panel, panel_columns
 from emery.backends.cpu.microkernels.gemm import (
     K_CHUNK,
-    Accumulators,
-    APrefetch,
     RegisterTile,
-    a_row_pointers,
-    gemm_microkernel,
 )
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
 from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import BOOL, F32, I64
-from emery.base.target import CACHE_LINE, Target
+from emery.base.dtypes import F32, I64
+from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
@@ -84,15 +86,6 @@ class _PanelGroup(NamedTuple):
     k_stride: Index
 
 
-class _Panel(NamedTuple):
-    """One panel of B, its first output column, and where in A's rows its K starts."""
-
-    column: Index
-    a_offset: Index
-    start: Pointer
-    k_stride: Index
-
-
 class _GemmGenerator:
     """Chooses the cache blocking of a `Gemm`, and emits its code."""
 
@@ -102,14 +95,14 @@ class _GemmGenerator:
         is_padded = bool(spec.window and spec.window.is_padded)
         dtypes = [types.a, types.panel_dtype, *[types.a] * is_padded, *spec.epilogue.dtypes]
         self.code = code = KernelBuilder(target, dtypes)
-        self.a, self.b, *rest = code.operands
-        padding = rest.pop(0) if is_padded else None
-        epilogue = spec.epilogue.bind(rest)
+        self.a, self.b = code.operands[:2]
+        padding = code.operands[2] if is_padded else None
 
         self.taps = spec.window.tap_count if spec.window else 1
         self.k_iterations = types.k_iterations(spec.k)
         is_short = dim.always_at_most(self.taps * self.k_iterations, K_CHUNK)
-        self.may_inline = is_short and not isinstance(types, BlockQuantizedTypes)
+        is_cheap = spec.epilogue.cycles <= tuning.MAX_INLINE_EPILOGUE_CYCLES
+        self.inlines = is_short and is_cheap and not isinstance(types, BlockQuantizedTypes)
         self.is_chunked = not is_short and types.a == F32
 
         # Along N: groups of panels.
@@ -130,70 +123,89 @@ class _GemmGenerator:
             self.tiles, dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
         )
 
-        self.results = code.stack_array(types.accumulator_dtype, mr * nr)
         self.batch_rank = len(spec.batch)
         # Scratch memory holds the indirection buffer, and then any panels that are packed here.
         self.indirection = IndirectionBuffer(
             code, mr, spec.m, spec.a_strides[self.batch_rank :], spec.window, padding
         )
-        distance = self.indirection.tile_stride // types.k_per_word
-        stride = dim.ceil_divide(distance, dim.maximum(self.k_iterations, 1))
-        stride = dim.minimum(stride, tuning.MAX_A_PREFETCH_RATE * mr)
-        self.a_prefetch = APrefetch(code.size(distance), code.size(stride))
-        self.output_rows = OutputRows(code, mr, spec.m, epilogue)
+        self.output_rows = OutputRows(code, mr, spec.m, spec.epilogue)
 
     def generate(self) -> Kernel:
-        spec, code, size = self.spec, self.code, self.code.size
+        spec, code, size = self.spec, self.code, self.code.argument
         # Packing is repeated in each unit, so then a unit is a whole block instead of one tile.
         unit_tiles, units_per_block = (
             (1, self.block_tiles) if spec.is_b_packed else (self.block_tiles, 1)
         )
-        space = (*spec.batch, self.blocks, self.groups, units_per_block)
         operands = [spec.a_strides, spec.b_strides, *spec.epilogue.strides]
-        strides = [(*operand[: self.batch_rank], 0, 0, 0) for operand in operands]
-        counters = [axis_strides(axis, len(space)) for axis in range(self.batch_rank, len(space))]
-        units = StridedLoop(code, space, [*counters, *strides])
-        for block, group, tile_in_block, a_batch, b_batch, *outputs in units.iterate(
-            code.begin, code.end
-        ):
-            first_panel = group * size(self.group_panels)
-            panels = minimum(size(self.panels) - first_panel, size(self.group_panels))
+        strides = [operand[: self.batch_rank] for operand in operands]
+        batches = StridedLoop(code, spec.batch, strides, is_general=True)
+        group_panels, tiles = size(self.group_panels), size(self.tiles)
+        for batch, block, group, first, stop in self._runs(units_per_block):
+            a_batch, b_batch, *outputs = batches.offsets(batch)
+            a, first_panel = self.a + a_batch, group * group_panels
+            panels = minimum(size(self.panels) - first_panel, group_panels)
             b_group = self._locate_group(self.b + b_batch, first_panel, panels)
             upcoming = self._next_group(b_group.start, block, group, panels)
-            first_tile = block * size(self.block_tiles) + tile_in_block
-            stop = minimum(first_tile + size(unit_tiles), size(self.tiles))
-            for tile in code.loop(code.index(stop), first_tile):
+            block_tiles = size(self.block_tiles)
+            start = block * block_tiles
+            stop = minimum(start + (stop if spec.is_b_packed else block_tiles), tiles)
+            for tile in code.loop(stop, start + first):
                 first_row, rows = self._tile_rows(tile)
-                self.indirection.fill(self.a + a_batch, first_row, rows)
+                self.indirection.fill(a, first_row, rows)
                 self.output_rows.locate(outputs, first_row, rows)
-                for index in code.loop(panels):
-                    # Each tile and panel of the block prefetches a part of the next group.
-                    portion = tile_in_block * size(self.group_panels) + index
-                    prefetch_offset = portion * size(self._prefetch_bytes)
-                    start = b_group.start + index * b_group.panel_stride
-                    panel_index = first_panel + index
-                    a_offset = panel_index * size(spec.k) if spec.is_grouped else 0
-                    panel = _Panel(panel_index * self.tile.nr, a_offset, start, b_group.k_stride)
-                    self._compute(rows, panel, upcoming + prefetch_offset)
+                prefetch = upcoming
+                if spec.is_b_packed:  # Each tile and panel prefetches a part of the next group.
+                    prefetch += (tile - start) * size(self.group_panels * self._prefetch_bytes)
+                self._compute(rows, b_group, first_panel, first_panel + panels, prefetch)
+        units = dim.product((*spec.batch, self.blocks, self.groups, units_per_block))
         vectors = unit_tiles * self.group_panels * self.tile.mr * self.tile.vectors
         cycles = vectors * (self.taps * self.k_iterations // 2 + spec.epilogue.cycles)
         packing = 0 if spec.is_b_packed else self.group_panels * self.panel_bytes
-        return code.kernel("product", units.count, cycles, self.indirection.nbytes + packing)
+        return code.kernel("gemm", units, cycles, self.indirection.nbytes + packing)
+
+    def _runs(self, units_per_block: Size) -> Iterator[list[Expr]]:
+        """Loop over this call's runs of units that have the same batch, block and group.
+
+        It gives those three, and the range of the run's units in the block. It divides only once.
+        """
+        code = self.code
+        run, groups, blocks = map(code.argument, (units_per_block, self.groups, self.blocks))
+        with code.if_(code.begin >= code.end):  # A size may then be zero.
+            code.ret()
+        runs_before = code.begin // run
+        blocks_before = runs_before // groups
+        batches_before = blocks_before // blocks
+        batch, block, group, first, left = variables = [
+            code.variable(batches_before),
+            code.variable(blocks_before - batches_before * blocks),
+            code.variable(runs_before - blocks_before * groups),
+            code.variable(code.begin - runs_before * run),
+            code.variable(code.end - runs_before * run),
+        ]
+        with code.while_true() as loop:
+            yield [*(variable.value for variable in variables[:-1]), minimum(left.value, run)]
+            left.value -= run
+            loop.break_if(left.value <= 0)
+            first.value = code.index(0)
+            group.value += 1
+            for inner, count, outer in (group, groups, block), (block, blocks, batch):
+                wraps = inner.value.eq(count)
+                outer.value += wraps.to(I64)
+                inner.value = select(wraps, 0, inner.value)
 
     def _locate_group(self, b: Pointer, first_panel: Index, panels: Index) -> _PanelGroup:
         """Locate a group of B's panels, first packing it into scratch memory if need be."""
         spec, code, nr = self.spec, self.code, self.tile.nr
-        panel_size = code.size(self.panel_size)
+        panel_size = code.argument(self.panel_size)
         if spec.is_b_packed:
             return _PanelGroup(b + first_panel * panel_size, panel_size, nr)
         k_stride, n_stride = map(code.size, spec.b_strides[-2:])
         source = b + first_panel * nr * n_stride
         packed = code.scratch + self.indirection.nbytes // F32.itemsize
         # Few rows do not repay packing, so they read whole panels in place.
-        in_place = code.index(n_stride).eq(1) & (
-            code.index(code.size(self.tiles)) <= tuning.MAX_TILES_WITHOUT_PACKING
-        )
-        in_place &= code.index((first_panel + panels) * nr) <= code.size(spec.n)
+        in_place = code.index(n_stride).eq(1)
+        in_place &= code.argument(self.tiles) <= tuning.MAX_TILES_WITHOUT_PACKING
+        in_place &= code.argument(spec.n) >= (first_panel + panels) * nr
         with code.if_(~in_place):
             for index in code.loop(panels):
                 pack_panel(
@@ -215,12 +227,11 @@ class _GemmGenerator:
         `store_constants` lays constants out in one block, in the order of `Plan.constants`. Only
         speed depends on that, since a prefetch cannot fault.
         """
-        code, size = self.code, self.code.size
+        size = self.code.argument
         if not self.spec.is_b_packed:
             return group_start.address
-        wraps_around = code.index(group).eq(size(self.groups - 1)) & (
-            block < code.index(size(self.blocks - 1))
-        )
+        is_last_group = size(self.groups - 1).eq(group)
+        wraps_around = is_last_group & (size(self.blocks - 1) > block)
         ahead = panels - select(wraps_around, size(self.panels), 0)
         return (group_start + ahead * size(self.panel_size)).address
 
@@ -235,99 +246,61 @@ class _GemmGenerator:
         Rows are partitioned evenly, since a last tile with very few would run slowly.
         """
         min_rows = self.row_count // dim.maximum(self.tiles, 1)
-        taller_tiles = self.code.size(self.row_count - min_rows * self.tiles)
-        first = tile * self.code.size(min_rows) + minimum(tile, taller_tiles)
-        return first, (self.code.index(tile) < taller_tiles).to(I64) + self.code.size(min_rows)
+        taller_tiles = self.code.argument(self.row_count - min_rows * self.tiles)
+        height = self.code.argument(min_rows)
+        first = tile * height + minimum(tile, taller_tiles)
+        return first, (taller_tiles > tile).to(I64) + height
 
-    def _compute(self, rows: Index, panel: _Panel, prefetch: Expr) -> None:
-        """Compute one register tile, of a whole panel or of the partial last one."""
-        code, nr, n = self.code, self.tile.nr, self.spec.n
-        whole = n // nr * nr
-        for _ in code.folded_if(whole != 0 and panel.column < code.index(code.size(whole))):
-            self._compute_whole_panel(rows, panel, prefetch)
-        for _ in code.folded_if(whole != n and panel.column >= code.index(code.size(whole))):
-            self._compute_last_panel(rows, panel, prefetch, code.size(n - whole))
-
-    def _compute_last_panel(
-        self, rows: Index, panel: _Panel, prefetch: Expr, columns_left: Index
+    def _compute(
+        self, rows: Index, group: _PanelGroup, begin: Index, end: Index, prefetch: Expr
     ) -> None:
-        """Compute a partial panel: at full width if it needs every vector, or else one by one."""
-        code, tile = self.code, self.tile
-        for _ in code.folded_if(columns_left > tile.nr - tile.lanes):
-            self._call_microkernel(tile, rows, panel, prefetch)
-            self._apply_epilogue(tile, rows, panel.column, columns_left)
-        for _ in code.folded_if(tile.vectors > 1 and columns_left <= tile.nr - tile.lanes):
-            narrow = replace(tile, vectors=1)
-            for first in code.loop(columns_left, step=tile.lanes):
-                self._call_microkernel(
-                    narrow, rows, panel._replace(start=panel.start + first), prefetch
-                )
-                self._apply_epilogue(
-                    narrow, rows, panel.column + first, minimum(columns_left - first, tile.lanes)
-                )
+        """Compute one register tile for a group's whole panels, and for any partial last one."""
+        code, n = self.code, self.spec.n
+        whole, columns_left = n // self.tile.nr, n - n // self.tile.nr * self.tile.nr
+        if whole != 0:
+            stop = end if columns_left == 0 else minimum(end, code.argument(whole))
+            self._call_panels(self.tile.nr, begin, stop, rows, group, prefetch)
+        for _ in code.folded_if(columns_left != 0 and end > code.argument(whole)):
+            index = end - 1 - begin
+            last = group._replace(start=group.start + index * group.panel_stride)
+            prefetch += index * code.argument(self._prefetch_bytes)
+            self._call_panels(columns_left, end - 1, end, rows, last, prefetch)
 
-    def _compute_whole_panel(self, rows: Index, panel: _Panel, prefetch: Expr) -> None:
-        spec, code, tile = self.spec, self.code, self.tile
-        is_inline = code.constant(0, BOOL)
-        if self.may_inline and spec.epilogue.cycles <= tuning.MAX_INLINE_EPILOGUE_CYCLES:
-            is_inline = code.index(rows).eq(tile.mr)
-            with code.if_(is_inline):
-                prefetch_bytes = code.size(self._prefetch_bytes) if spec.is_b_packed else 0
-                for line in code.loop(prefetch_bytes, step=CACHE_LINE):
-                    code.pointer(prefetch + line, F32).prefetch()
-                self._compute_inline(panel)
-        with code.if_(~is_inline):
-            self._call_microkernel(tile, rows, panel, prefetch)
-            self._apply_epilogue(tile, rows, panel.column, tile.nr)
-
-    def _compute_inline(self, panel: _Panel) -> None:
-        """Compute a full tile with an inlined microkernel, and store it from registers."""
-        code, tile = self.code, self.tile
-        accumulators = Accumulators(
-            code, tile, tile.mr, panel.start, panel.k_stride, self.a_prefetch
-        )
-        for tap in code.loop(self.taps):
-            a_rows = a_row_pointers(
-                tile, tile.mr, self.indirection.addresses + tap * tile.mr, panel.a_offset
-            )
-            accumulators.accumulate(a_rows, 0, code.size(self.k_iterations), tuning.INLINE_K_UNROLL)
-        for row, first, total in accumulators.results():
-            if first == 0:
-                offsets = self.output_rows.offsets(row)
-            self.output_rows.store(offsets, Lanes(code, panel.column + first, tile.lanes), total)
-
-    def _call_microkernel(
-        self, tile: RegisterTile, rows: Index, panel: _Panel, prefetch: Expr
+    def _call_panels(
+        self,
+        columns: Size,
+        begin: Index,
+        end: Index,
+        rows: Index,
+        group: _PanelGroup,
+        prefetch: Expr,
     ) -> None:
-        code, is_packed = self.code, self.spec.is_b_packed
-        code.call_void(
-            gemm_microkernel(code.target, tile, is_packed and tile == self.tile, self.is_chunked),
-            rows,
-            self.indirection.addresses,
-            panel.a_offset,
-            self.taps,
-            code.size(self.k_iterations),
-            panel.start,
-            panel.k_stride,
-            self.results,
-            prefetch,
-            code.size(
-                dim.ceil_divide(tuning.B_PREFETCH_SPACING, self.block_tiles) if is_packed else 0
+        spec, symbols = self.spec, SymbolTable()
+        inlines = self.inlines and columns == self.tile.nr
+        distance = self.indirection.tile_stride // self.tile.types.k_per_word
+        stride = dim.ceil_divide(distance, dim.maximum(self.k_iterations, 1))
+        b_stride = dim.ceil_divide(tuning.B_PREFETCH_SPACING, self.block_tiles)
+        sizes = PanelSizes(
+            taps=1 if inlines and self.taps == 1 else symbols.add(self.taps),
+            k_iterations=symbols.add(self.k_iterations),
+            a_stride=symbols.add(spec.k) if spec.is_grouped else 0,
+            columns=columns if isinstance(columns, int) else symbols.add(columns),
+            b_prefetch_bytes=symbols.add(self._prefetch_bytes) if spec.is_b_packed else 0,
+            b_prefetch_stride=symbols.add(b_stride) if spec.is_b_packed else 0,
+            a_prefetch_distance=symbols.add(distance),
+            a_prefetch_stride=symbols.add(
+                dim.minimum(stride, tuning.MAX_A_PREFETCH_RATE * self.tile.mr)
             ),
-            *self.a_prefetch,
         )
-
-    def _apply_epilogue(
-        self, tile: RegisterTile, rows: Index, column: Index, columns: Index
-    ) -> None:
-        """Apply the epilogue to the results that the microkernel left on the stack."""
-        code = self.code
-        unroll = tile.vectors if isinstance(columns, int) else 1
-        for row in code.loop(rows):
-            offsets = self.output_rows.offsets(row)
-            # Lanes count from column 0, so the pointer is moved back by this panel's first column.
-            results = self.results + (row * tile.nr - column)
-            for block in vector_block_loop(code, columns, column, unroll, tile.lanes):
-                for lanes in block:
-                    result = Lanes(code, lanes.start, lanes.width).load(results)
-                    self.output_rows.store(offsets, lanes, result)
+        k_multiple = math.gcd(tuning.INLINE_K_UNROLL, known_divisor(self.k_iterations))
+        panels = GemmPanels(
+            self.tile,
+            sizes,
+            spec.epilogue.for_any_rows(symbols),
+            spec.is_b_packed,
+            self.is_chunked,
+            k_multiple if inlines else None,
+        )
+        further = rows, self.output_rows.offsets, *group, prefetch
+        subroutine = gemm_panels(self.code.target, panels)
+        self.code.call_subroutine(subroutine, symbols.values, begin, end, *further)

@@ -1,14 +1,17 @@
 """Locate the rows of a GEMM's register tile: the indirection buffer for A, and output offsets.
 
 The indirection buffer replaces im2col: it holds the address of each row of A for each tap.
+
+Evenly spaced rows take one addition each. Any others take loops, which are slow to compile, so
+they are in subroutines that take their sizes as arguments and serve many layers.
 """
 
 import operator
 from collections.abc import Iterator
 
-from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.formula import BoundFormula
-from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides
+from emery.backends.cpu.kernels.builder import KernelBuilder, SubroutineBuilder
+from emery.backends.cpu.kernels.formula import Formula
+from emery.backends.cpu.kernels.loops import StridedLoop, axis_strides
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
@@ -20,13 +23,23 @@ from emery.plan.strides import coalesce
 
 
 def _enumerate_rows(
-    code: KernelBuilder, loop: StridedLoop, first: Index, count: Index
+    code: SubroutineBuilder, shape: Shape, strides: list[Shape]
 ) -> Iterator[tuple[Index, list[Index]]]:
-    """Loop over `count` rows from `first`, giving each one's index in the tile and offsets."""
+    """Loop over the rows from `begin` to `end`, giving each one's index in the tile and offsets."""
     index = code.variable(0)
-    for offsets in loop.iterate(first, first + count):
+    for offsets in StridedLoop(code, shape, strides, is_general=True).iterate(code.begin, code.end):
         yield index.value, offsets
         index.value += 1
+
+
+def _store_evenly_spaced(
+    table: Pointer, count: int, start: Index, first: Index, step: Expr
+) -> None:
+    """Store `start + row * step` for `count` rows from `first`."""
+    value = step * first + start
+    for row in range(count):
+        table[row] = value
+        value += step
 
 
 class IndirectionBuffer:
@@ -46,83 +59,101 @@ class IndirectionBuffer:
         padding: Pointer | None,
     ) -> None:
         assert mr <= tuning.MAX_MR, "the addresses of a tap's rows must fit one vector"
-        self._code, self._mr, self._strides, self._window = code, mr, strides, window
+        self._code, self._mr, self._shape, self._strides = code, mr, shape, strides
         self._padding = padding
-        self.addresses = code.scratch.to(I64)
+        self._window = window if window and (window.tap_count != 1 or window.is_padded) else None
         # A tap's addresses are stored as one vector, which may reach past the last tap's entries.
         entries = (window.tap_count if window else 1) * mr + tuning.MAX_MR
         self.nbytes = dim.round_up(entries * I64.itemsize, CACHE_LINE)
         if window:
             strides = (strides[0], *map(operator.mul, strides[1:], window.strides))
-        corners = []  # Give the position of each row's window on each axis, to detect padding.
-        if window and window.is_padded:
-            corners = [
-                axis_strides(axis, len(strides), s) for axis, s in enumerate(window.strides, 1)
-            ]
-        self._loop = StridedLoop(code, shape, [strides, *corners])
-        _, (row_strides,) = coalesce(shape, [strides])
-        self.tile_stride = row_strides[-1] * mr  # The usual distance to the next tile's rows.
-        self._corners = [code.stack_array(I64, tuning.MAX_MR) for _ in corners]
+        self._row_strides = strides
+        _, (self._coalesced_strides,) = coalesce(shape, [strides])
+        self.tile_stride = self._coalesced_strides[-1] * mr  # The usual distance to the next tile.
 
     def fill(self, a: Pointer, first: Index, count: Index) -> None:
         """Write the addresses for `count` rows of A, from row `first`."""
-        code, window = self._code, self._window
-        for row, (start, *corner) in _enumerate_rows(code, self._loop, first, count):
-            self.addresses[row] = (a + start).address
-            for positions, position in zip(self._corners, corner, strict=True):
+        code = self._code
+        if not self._window and len(self._coalesced_strides) == 1:
+            step = code.argument(self._coalesced_strides[0] * a.dtype.itemsize)
+            _store_evenly_spaced(code.scratch.to(I64), self._mr, a.address, first, step)
+            return
+        inner = SubroutineBuilder(code.target, [])
+        self._fill_in_loops(inner, inner.pointer_parameter(a.dtype), inner.integer_parameter())
+        padding = self._padding.address if self._padding else 0
+        code.call_subroutine(inner.subroutine("indirection"), {}, first, first + count, a, padding)
+
+    def _fill_in_loops(self, code: SubroutineBuilder, a: Pointer, padding: Expr) -> None:
+        window, addresses = self._window, code.scratch.to(I64)
+        corners = []  # Give the position of each row's window on each axis, to detect padding.
+        if window and window.is_padded:
+            rank = len(self._shape)
+            corners = [axis_strides(axis, rank, s) for axis, s in enumerate(window.strides, 1)]
+        arrays = [code.stack_array(I64, tuning.MAX_MR) for _ in corners]
+        for row, (start, *corner) in _enumerate_rows(
+            code, self._shape, [self._row_strides, *corners]
+        ):
+            addresses[row] = (a + start).address
+            for positions, position in zip(arrays, corner, strict=True):
                 positions[row] = position
-        if not window or (window.tap_count == 1 and not window.is_padded):
+        if not window:
             return
         # A tap's addresses are computed for all rows in one vector. Surplus lanes are never read.
-        starts, *corners = (array.load(tuning.MAX_MR) for array in (self.addresses, *self._corners))
-        for tap, tap_offset, inside in self._tap_loop(window, corners, window.rank):
-            addresses = starts + tap_offset * a.dtype.itemsize
-            if inside is not None:
-                assert self._padding is not None
-                addresses = select(inside, addresses, self._padding.address)
-            (self.addresses + tap * self._mr).store(addresses)
+        starts, *vectors = (array.load(tuning.MAX_MR) for array in (addresses, *arrays))
+        for tap, tap_offset, inside in self._tap_loop(code, window, vectors, window.rank):
+            shifted = starts + tap_offset * a.dtype.itemsize
+            shifted = shifted if inside is None else select(inside, shifted, padding)
+            (addresses + tap * self._mr).store(shifted)
 
     def _tap_loop(
-        self, window: Window, corners: list[Expr], axes: int
+        self, code: SubroutineBuilder, window: Window, corners: list[Expr], axes: int
     ) -> Iterator[tuple[Index, Index, Expr | None]]:
         """Loop over taps, giving each one's index, its offset, and which rows are in bounds."""
-        code, axis = self._code, axes - 1
+        axis = axes - 1
         if not axes:
             yield 0, 0, None
             return
-        stride, limit = code.size(self._strides[axes]), code.size(window.input_shape[axis])
-        for index, offset, inside in self._tap_loop(window, corners, axis):
-            for tap in code.loop(window.kernel_shape[axis]):
-                shift = tap * window.dilations[axis] - code.size(window.pads_before[axis])
+        taps = 1 if window.kernel_shape[axis] == 1 else code.argument(window.kernel_shape[axis])
+        stride, dilation = code.argument(self._strides[axes]), code.argument(window.dilations[axis])
+        for index, offset, inside in self._tap_loop(code, window, corners, axis):
+            for tap in code.loop(taps):
+                shift = tap * dilation
                 if corners:
-                    fits = (corners[axis] + shift).in_range(limit)
+                    shift -= code.argument(window.pads_before[axis])
+                    fits = (corners[axis] + shift).in_range(code.argument(window.input_shape[axis]))
                     inside = fits if inside is None else inside & fits
-                yield index * window.kernel_shape[axis] + tap, offset + shift * stride, inside
+                yield index * taps + tap, offset + shift * stride, inside
 
 
 class OutputRows:
-    """The offsets of a register tile's rows in each of the epilogue's operands.
+    """The offsets of a register tile's rows in the epilogue's operands, as [operand][MR].
 
-    Each operand's last strides are along `shape` and then the columns.
+    Each operand's last strides are along `shape` and then the columns. One that is the same in
+    every row gets no offsets.
     """
 
-    def __init__(self, code: KernelBuilder, mr: int, shape: Shape, epilogue: BoundFormula) -> None:
-        self._code, self._mr, self._epilogue = code, mr, epilogue
-        strides = [operand[-len(shape) :] for operand in epilogue.formula.row_strides]
-        self._loop = StridedLoop(code, shape, strides)
-        self._tables = [code.stack_array(I64, mr) for _ in strides]
+    def __init__(self, code: KernelBuilder, mr: int, shape: Shape, epilogue: Formula) -> None:
+        self._code, self._mr = code, mr
+        strides = {i: s[-len(shape) :] for i, s in enumerate(epilogue.row_strides) if any(s)}
+        self._operands = list(strides)
+        self._shape, self._strides = coalesce(shape, list(strides.values()))
+        self.offsets = code.stack_array(I64, len(epilogue.accesses) * mr)
 
     def locate(self, batch: list[Index], first: Index, count: Index) -> None:
         """Compute the offsets of `count` rows from `first`, given each operand's batch offset."""
-        for row, within in _enumerate_rows(self._code, self._loop, first, count):
-            for table, outer, inner in zip(self._tables, batch, within, strict=True):
-                table[row] = outer + inner
-
-    def offsets(self, row: Index) -> list[Index]:
-        pairs = zip(self._tables, self._epilogue.formula.row_strides, strict=True)
-        return [table[row] if any(strides) else 0 for table, strides in pairs]
-
-    def store(self, offsets: list[Index], lanes: Lanes, results: Expr) -> None:
-        """Apply the epilogue and store, and prefetch the same lanes for the next tile."""
-        self._epilogue.store(lanes, offsets, results)
-        self._epilogue.prefetch(lanes, offsets, self._mr)
+        code, starts = self._code, [batch[operand] for operand in self._operands]
+        if len(self._shape) == 1:
+            for operand, start, (stride,) in zip(
+                self._operands, starts, self._strides, strict=True
+            ):
+                table = self.offsets + operand * self._mr
+                _store_evenly_spaced(table, self._mr, start, first, code.argument(stride))
+            return
+        inner = SubroutineBuilder(code.target, [])
+        table = inner.pointer_parameter(I64)
+        outer = [inner.integer_parameter() for _ in starts]
+        for row, within in _enumerate_rows(inner, self._shape, self._strides):
+            for operand, start, offset in zip(self._operands, outer, within, strict=True):
+                table[operand * self._mr + row] = start + offset
+        subroutine = inner.subroutine("output_rows")
+        code.call_subroutine(subroutine, {}, first, first + count, self.offsets, *starts)

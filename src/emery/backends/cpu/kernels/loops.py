@@ -1,5 +1,6 @@
 """The loops that kernels are built from: over strided index spaces, and along rows in vectors."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,13 +23,19 @@ def axis_strides(axis: int, rank: int, scale: Size = 1) -> Shape:
 class StridedLoop:
     """A row-major loop over a shape, which gives an offset for each set of strides.
 
-    Axes are coalesced first. `count` is the number of positions.
+    Axes are coalesced first. `count` is the number of positions. With `is_general`, constant sizes
+    and strides are arguments too, so that more kernels have the same code.
     """
 
-    def __init__(self, code: KernelBuilder, shape: Shape, strides: Sequence[Shape]) -> None:
-        self._code = code
-        self._shape, self._strides = coalesce(shape, strides)
-        self.count = dim.product(shape)
+    def __init__(
+        self, code: KernelBuilder, shape: Shape, strides: Sequence[Shape], is_general: bool = False
+    ) -> None:
+        self._code, self._is_general, self.count = code, is_general, dim.product(shape)
+        shape, strides = coalesce(shape, strides)
+        self._inner_sizes = [self._value(size if size != 0 else 1) for size in shape[1:]]
+        self._strides = [
+            [(axis, self._value(s)) for axis, s in enumerate(row) if s != 0] for row in strides
+        ]
 
     def offsets(self, position: Index) -> list[Index]:
         """The offsets of one flat position."""
@@ -37,8 +44,8 @@ class StridedLoop:
     def iterate(self, begin: Index = 0, end: Index | None = None) -> Iterator[list[Index]]:
         """Loop over a range of flat positions, dividing only once per run of the last axis."""
         code = self._code
-        end = code.size(self.count) if end is None else end
-        if len(self._shape) == 1:
+        end = self._value(self.count) if end is None else end
+        if not self._inner_sizes:
             for position in code.loop(end, begin):
                 yield self._offsets([position])
             return
@@ -46,22 +53,25 @@ class StridedLoop:
         with code.while_true() as runs:
             runs.break_if(next_run.value >= end)
             *outer, first = self._coordinates(next_run.value)
-            last = minimum(first + (end - next_run.value), code.size(self._shape[-1]))
+            last = minimum(first + (end - next_run.value), self._inner_sizes[-1])
             next_run.value += last - first
             for position in code.loop(last, first):
                 yield self._offsets([*outer, position])
 
+    def _value(self, size: Size) -> Index:
+        is_argument = self._is_general and size not in (0, 1)
+        return self._code.argument(size) if is_argument else self._code.size(size)
+
     def _coordinates(self, position: Index) -> list[Index]:
         coordinates = []
-        for size in reversed(self._shape[1:]):
-            divisor = self._code.size(size if size != 0 else 1)
+        for divisor in reversed(self._inner_sizes):
             outer = position // divisor
             coordinates.append(position - outer * divisor)
             position = outer
         return [position, *reversed(coordinates)]
 
     def _offsets(self, coordinates: Sequence[Index]) -> list[Index]:
-        return [strided_offset(self._code, coordinates, strides) for strides in self._strides]
+        return [sum(coordinates[axis] * stride for axis, stride in row) for row in self._strides]
 
 
 def strided_offset(code: KernelBuilder, coordinates: Sequence[Index], strides: Shape) -> Index:
@@ -117,36 +127,57 @@ class Lanes:
 
 
 def vector_block_loop(
-    code: KernelBuilder, count: Index, start: Index = 0, unroll: int = 1, width: int | None = None
+    code: KernelBuilder,
+    count: Index,
+    start: Index = 0,
+    unroll: int = 1,
+    width: int | None = None,
+    multiple: int = 1,
 ) -> Iterator[list[Lanes]]:
     """Loop over `count` positions in blocks of `unroll` vectors, then singly, then masked.
 
-    The caller's loop body is emitted once for each of the three parts.
+    The caller's loop body is emitted once for each of the three parts. If `count` is known to be a
+    multiple of `multiple`, the parts that could never run are left out.
     """
     width = width or code.target.lanes
     done: Index = 0
     for vectors in dict.fromkeys((unroll, 1)):
         span = vectors * width
-        whole = count // span * span
+        is_exact = multiple % span == 0
+        whole = count if is_exact else count // span * span
         for position in code.loop(whole, done, span):
             yield [Lanes(code, start + position + i * width, width) for i in range(vectors)]
+        if is_exact:
+            return
         done = whole
-    if width > 1:
-        remaining = count - done
-        for _ in code.loop(minimum(remaining, 1)):
-            mask = code.iota(width, I32) < code.index(remaining).to(I32)
-            yield [Lanes(code, start + done, width, mask)]
+    remaining = count - done
+    for _ in code.loop(minimum(remaining, 1)):
+        mask = code.iota(width, I32) < code.index(remaining).to(I32)
+        yield [Lanes(code, start + done, width, mask)]
 
 
-def vector_loop(code: KernelBuilder, count: Index, start: Index = 0) -> Iterator[Lanes]:
+def vector_loop(
+    code: KernelBuilder, count: Index, start: Index = 0, multiple: int = 1
+) -> Iterator[Lanes]:
     """Loop over `count` positions one vector at a time, with a masked remainder."""
-    return (lanes for (lanes,) in vector_block_loop(code, count, start))
+    return (lanes for (lanes,) in vector_block_loop(code, count, start, multiple=multiple))
+
+
+def channel_loop(code: KernelBuilder, channels: int) -> Iterator[Lanes]:
+    """Like `vector_loop`, for a constant count that the kernel may take as an argument."""
+    return vector_loop(code, code.size(channels), multiple=channels)
+
+
+def known_divisor(size: Size) -> int:
+    """A number that divides the size, whatever values its symbols have."""
+    return math.gcd(*dim.terms_of(size).values())
 
 
 class RowLoop:
     """A loop over a shape whose units of work are rows of the last axis, or chunks of them.
 
-    Axes are coalesced first. `inner_strides` has each operand's stride along a row.
+    Axes are coalesced first. `inner_strides` has each operand's stride along a row. Only the
+    length of a short row is a constant in the code, so that other shapes can share it.
     """
 
     def __init__(
@@ -162,7 +193,10 @@ class RowLoop:
         space = (*outer, dim.ceil_divide(self.length, chunk))
         row_strides = [(*operand[:-1], 0) for operand in strides]
         self._loop = StridedLoop(
-            code, space, [*row_strides, axis_strides(len(outer), len(space), chunk)]
+            code,
+            space,
+            [*row_strides, axis_strides(len(outer), len(space), chunk)],
+            is_general=True,
         )
         self.units = self._loop.count
         self.unit_length = dim.minimum(self.length, chunk)
@@ -171,13 +205,14 @@ class RowLoop:
         self, unroll: int = 1, width: int | None = None
     ) -> Iterator[tuple[list[Index], list[Lanes]]]:
         """Loop over this call's units, giving a row's offsets and each block of its vectors."""
-        code, length = self._code, self._code.size(self.length)
+        code, multiple = self._code, math.gcd(known_divisor(self.length), self._chunk)
+        is_short = isinstance(self.length, int) and self.length <= tuning.MAX_EMBEDDED_ROW
+        length = code.size(self.length) if is_short else code.argument(self.length)
         if isinstance(length, int) and length <= tuning.MAX_SCALAR_ROW:
             width = 1  # Masking would cost more than the lanes gain.
         for *offsets, start in self._loop.iterate(code.begin, code.end):
-            for block in vector_block_loop(
-                code, minimum(length - start, self._chunk), start, unroll, width
-            ):
+            count = minimum(length - start, self._chunk)
+            for block in vector_block_loop(code, count, start, unroll, width, multiple):
                 yield offsets, block
 
 

@@ -95,7 +95,7 @@ class LayerNorm:
         for source_offset, *offsets in rows.iterate(code.begin, code.end):
             self._emit_row(code, source + source_offset, epilogue, offsets)
         cycles = self.shape[-1] * (self.epilogue.cycles + 2) // target.lanes + 80
-        return code.kernel("standardise", rows.count, cycles)
+        return code.kernel("layer_norm", rows.count, cycles)
 
     def _emit_row(
         self, code: KernelBuilder, source: Pointer, epilogue: BoundFormula, offsets: list[Index]

@@ -84,7 +84,7 @@ class PackPanels:
                 nr=self.nr,
             )
         units = dim.ceil_divide(self.n, self.nr)
-        return code.kernel("packing", units, self.k * self.nr // 2)
+        return code.kernel("pack_panels", units, self.k * self.nr // 2)
 
 
 def panel_columns(code: KernelBuilder, n: Size, first: Index, nr: int) -> Index:
@@ -124,4 +124,4 @@ class PackBf16Pairs:
                     )
                     destination = pairs + ((panel_index * pair_count + pair) * self.nr + first)
                     destination.store(low.shuffle(interleaving, high).bitcast_lanes(I32))
-        return code.kernel("pairing", self.panels, self.k * self.nr // 8)
+        return code.kernel("pack_bf16_pairs", self.panels, self.k * self.nr // 8)

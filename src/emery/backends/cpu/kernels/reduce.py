@@ -73,7 +73,7 @@ class Reduce:
 
         def store_result(lanes: Lanes, offsets: list, total: Expr, lane_strides: list) -> None:
             if self.kind == "ReduceMean":
-                total = total / code.index(code.size(count)).to(dtype)
+                total = total / code.argument(count).to(dtype)
             epilogue.store(lanes, offsets, total.to(self.source.dtype), lane_strides)
 
         if strides[-1] == 1 and not dim.always_at_most(shape[-1], tuning.MAX_SCALAR_ROW):
@@ -89,7 +89,7 @@ class Reduce:
         rows = RowLoop(code, self.kept, outer, chunk=tuning.VECTOR_UNROLL * target.lanes)
         for (first, *offsets), block in rows.iterate(unroll=tuning.VECTOR_UNROLL):
             totals = [code.variable(start.splat(lanes.width)) for lanes in block]
-            for (row,) in StridedLoop(code, shape, [strides]).iterate():
+            for (row,) in StridedLoop(code, shape, [strides], is_general=True).iterate():
                 for total, lanes in zip(totals, block, strict=True):
                     term = lanes.load(source + (first + row), rows.inner_strides[0])
                     total.value = combine(total.value, term.to(dtype))

@@ -78,7 +78,7 @@ class TreeTraversal:
             if whole < self.trees:
                 self._add_trees(code, operands, whole, self.trees - whole, first, stop)
         cycles = block_size * self.trees * _TYPICAL_TREE_CYCLES
-        return code.kernel("forest", dim.ceil_divide(self.samples, block_size), cycles)
+        return code.kernel("tree_ensemble", dim.ceil_divide(self.samples, block_size), cycles)
 
     def _add_trees(
         self,

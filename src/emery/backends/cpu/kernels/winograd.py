@@ -17,6 +17,8 @@ One or two axes are transformed. Each point of a Winograd tile has a plane, [til
 A filter longer than r is split into parts of r taps. That needs m = r: each part then reads the
 next tile, and the GEMM becomes a convolution over tiles. Along an axis with dilation d, d tiles
 interleave.
+
+The transforms take their sizes as arguments, which costs them little, so layers share their code.
 """
 
 import math
@@ -32,8 +34,8 @@ from emery.backends.cpu.kernels.loops import (
     Lanes,
     StridedLoop,
     axis_strides,
+    channel_loop,
     strided_offset,
-    vector_loop,
 )
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
@@ -173,7 +175,10 @@ def _tile_loop(
         yield (
             index,
             image,
-            [tile + tile // d * ((transform.outputs - 1) * d) for tile, transform, d in axes],
+            [
+                tile + tile // code.size(d) * code.size(d) * (transform.outputs - 1)
+                for tile, transform, d in axes
+            ],
         )
 
 
@@ -191,7 +196,7 @@ def _pixel_loop(
     axis = len(sizes) - 1
     for index, position, exists in _pixel_loop(code, corner, sizes[:-1], window, limits):
         for point in code.loop(sizes[axis]):
-            coordinate = code.index(corner[axis] + point * window.dilations[axis])
+            coordinate = code.index(corner[axis] + point * code.size(window.dilations[axis]))
             fits = coordinate.in_range(code.size(limits[axis]))
             yield (
                 index * sizes[axis] + point,
@@ -215,7 +220,7 @@ class WinogradInput:
     plane_stride: Size
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [F32] * 3)
+        code = KernelBuilder(target._replace(embeds_sizes=False), [F32] * 3)
         window = self.window
         source, zeros, planes = code.operands
         sizes = [transform.tile_size for transform in self.transforms]
@@ -223,7 +228,8 @@ class WinogradInput:
         pixels = code.stack_array(I64, math.prod(sizes))
         for tile, image, first in _tile_loop(code, grid, self.transforms, window):
             corner = [
-                start - code.size(pad) for start, pad in zip(first, window.pads_before, strict=True)
+                start - code.argument(pad)
+                for start, pad in zip(first, window.pads_before, strict=True)
             ]
             for pixel_index, position, exists in _pixel_loop(
                 code, corner, sizes, window, window.input_shape
@@ -231,8 +237,8 @@ class WinogradInput:
                 assert exists is not None
                 pixel = source + strided_offset(code, (image, *position), self.source_strides)
                 pixels[pixel_index] = select(exists, pixel.address, zeros.address)
-            for lanes in vector_loop(code, self.channels):
-                self._transform(code, lanes, pixels, planes + tile * self.channels)
+            for lanes in channel_loop(code, self.channels):
+                self._transform(code, lanes, pixels, planes + tile * code.size(self.channels))
         return code.kernel(
             "winograd_input", dim.product(grid), _cycles(self.transforms, self.channels, target)
         )
@@ -270,15 +276,15 @@ class WinogradOutput:
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [F32, *self.epilogue.dtypes])
+        code = KernelBuilder(target._replace(embeds_sizes=False), [F32, *self.epilogue.dtypes])
         window, channels = self.window, self.out_channels
         planes, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
         sizes = [transform.outputs for transform in self.transforms]
         grid = (self.batch, *tile_window(window, self.transforms).output_shape)
         for tile, image, corner in _tile_loop(code, grid, self.transforms, window):
-            for lanes in vector_loop(code, channels):
-                self._transform(code, lanes, planes + tile * channels)
+            for lanes in channel_loop(code, channels):
+                self._transform(code, lanes, planes + tile * code.size(channels), math.prod(sizes))
             for pixel_index, position, exists in _pixel_loop(
                 code, corner, sizes, window, window.output_shape
             ):
@@ -288,13 +294,14 @@ class WinogradOutput:
                         strided_offset(code, (image, *position), s)
                         for s in self.epilogue.row_strides
                     ]
-                    for lanes in vector_loop(code, channels):
-                        result = lanes.load(code.scratch + pixel_index * channels)
+                    for lanes in channel_loop(code, channels):
+                        vector = _output_vector(code, lanes, math.prod(sizes), pixel_index)
+                        result = vector.load(lanes.width)
                         epilogue.store(lanes, offsets, result)
                         epilogue.prefetch(
                             lanes, offsets, sizes[-1] * tuning.WINOGRAD_PREFETCH_TILES
                         )
-        scratch = math.prod(sizes) * channels * F32.itemsize
+        scratch = math.prod(sizes) * dim.round_up(channels, target.lanes) * F32.itemsize
         return code.kernel(
             "winograd_output",
             dim.product(grid),
@@ -302,14 +309,19 @@ class WinogradOutput:
             scratch,
         )
 
-    def _transform(self, code: KernelBuilder, lanes: Lanes, planes: Pointer) -> None:
+    def _transform(self, code: KernelBuilder, lanes: Lanes, planes: Pointer, pixels: int) -> None:
         stride = code.size(self.plane_stride)
         _apply_transform(
             code,
             [transform.matrices.output for transform in self.transforms],
             load=lambda index: lanes.load(planes + index * stride),
-            store=lambda index, value: lanes.store(code.scratch + index * self.out_channels, value),
+            store=lambda index, value: _output_vector(code, lanes, pixels, index).store(value),
         )
+
+
+def _output_vector(code: KernelBuilder, lanes: Lanes, pixels: int, pixel: Index) -> Pointer:
+    """Where a pixel's vector of channels is, in scratch memory that is [vector][pixel][lane]."""
+    return code.scratch + lanes.start * pixels + pixel * lanes.width
 
 
 def _cycles(transforms: Sequence[WinogradTransform], channels: int, target: Target) -> int:

@@ -143,7 +143,7 @@ def gemm_microkernel(
             else:
                 accumulators.store(output)
             code.ret()
-    return code.finish("tile")
+    return code.finish("microkernel")
 
 
 def a_row_pointers(
@@ -200,11 +200,21 @@ class Accumulators:
                 term_count.value = self._code.index(0)
 
     def accumulate(
-        self, a_rows: list[Pointer], start: Index, stop: Index, unroll: int = tuning.K_UNROLL
+        self,
+        a_rows: list[Pointer],
+        start: Index,
+        stop: Index,
+        unroll: int = tuning.K_UNROLL,
+        multiple: int = 1,
     ) -> None:
-        """Emit the K loop from iteration `start` to `stop`: unrolled, then the remainder."""
+        """Emit the K loop from iteration `start` to `stop`: unrolled, then the remainder.
+
+        `stop` is known to be a multiple of `multiple`.
+        """
         code, lanes = self._code, self._tile.lanes
-        unrolled = stop & -unroll  # Rounded down: `unroll` is a power of two that divides `start`.
+        has_remainder = multiple % unroll != 0
+        # Rounded down: `unroll` is a power of two that divides `start`.
+        unrolled = stop & -unroll if has_remainder else stop
         distance, stride = self._a_prefetch
         prepare = self._tile.types.prepare_a
         upcoming = code.variable((a_rows[0] + (distance + start * stride)).address)
@@ -225,7 +235,7 @@ class Accumulators:
                 else:
                     a_values = (prepare(words[k].splat(lanes)) for words in a_words)
                 self._add_outer_product(a_values, k)
-        for iteration in code.loop(stop, unrolled):
+        for iteration in code.loop(stop, unrolled) if has_remainder else ():
             self._add_outer_product((prepare(row[iteration].splat(lanes)) for row in a_rows), 0)
 
     def results(self) -> Iterator[tuple[int, int, Expr]]:
