@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 import emery
 from emery.formats.tensorflow.operators import CONVERTERS
-from emery.formats.tensorflow.schema import GraphDef
+from emery.formats.tensorflow.schema import GraphDef, parse
 from emery.formats.tensorflow.scope import SCOPE_CONVERTERS
 from tests.support.net import assert_close, assert_native, floats
 from tests.support.process import ROOT
@@ -264,3 +264,17 @@ def test_the_manual_lists_every_operator():
     assert re.findall(r"\w+", section) == sorted(
         {*CONVERTERS, *SCOPE_CONVERTERS, "Merge", "Exit", "NextIteration"}
     )
+
+
+def test_a_large_constant_is_read_in_place():
+    weights, x = floats(40, 50), floats(2, 40)
+    text = placeholder("x", 2, 40) + constant("w", [0.0], 40, 50) + node("y", "MatMul", "x", "w")
+    graph = text_format.Parse(text, GraphDef())
+    graph.node[1].attr["value"].tensor.tensor_content = weights.tobytes()
+    contents = graph.SerializeToString()
+    assert_close(emery.load(contents)(x), x @ weights)
+    parsed, payloads = parse(GraphDef, memoryview(contents), "graph")
+    tensor = parsed.node[1].attr["value"].tensor
+    assert payloads.of(tensor).obj is contents
+    tensor.tensor_content = weights.tobytes()
+    assert parsed == graph

@@ -21,9 +21,10 @@ from emery.formats.onnx.resolution import canonical_domain
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.source import OnnxSource
 from emery.formats.onnx.tensors import TensorReader, element_type
-from emery.formats.onnx.zero_copy import Payloads, parse_model
+from emery.formats.onnx.zero_copy import parse_model
 from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
 from emery.formats.source import Declaration
+from emery.formats.zero_copy import Payloads
 
 # A lookup of one of protobuf's own enum values takes many times as long.
 _Attribute = SimpleNamespace(**dict(onnx.AttributeProto.AttributeType.items()))

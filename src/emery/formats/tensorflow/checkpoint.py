@@ -7,6 +7,7 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from emery.base import host
 from emery.base.errors import LimitError, ModelError, UnsupportedOperatorError, error_context
 from emery.base.locks import cached_property
 from emery.formats.folders import Folder
@@ -64,6 +65,7 @@ def _checksum(contents: memoryview) -> int:
     crc = 0
     for start in range(0, len(contents), _CHECKSUM_CHUNK_BYTES):
         crc = google_crc32c.extend(crc, bytes(contents[start : start + _CHECKSUM_CHUNK_BYTES]))
+        host.release_pages(contents)
     return ((crc >> 15 | crc << 17) + _CHECKSUM_OFFSET) % 2**32
 
 

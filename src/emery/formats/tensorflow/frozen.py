@@ -23,8 +23,8 @@ def read_frozen_graph(
     contents: memoryview, files: MappedFiles, fed: Collection[str]
 ) -> TensorflowSource:
     """Parse a GraphDef. Each tensor named in `fed` becomes an input, replacing its producer."""
-    graph = parse(GraphDef, contents, "TensorFlow graph")
-    file = ParsedGraphDef(graph, len(contents))
+    graph, payloads = parse(GraphDef, contents, "TensorFlow graph")
+    file = ParsedGraphDef(graph, payloads, len(contents))
     nodes = file.nodes
     has_scalar_shapes = not 0 < graph.versions.producer < _SCALAR_SHAPES_VERSION
     fed_ports = [port for port in map(Port.parse, map(str, fed)) if port.node in nodes]

@@ -18,12 +18,14 @@ from emery.formats.tensorflow.operators import OUTPUT_NAMES
 from emery.formats.tensorflow.tensors import axes_of, element_type, read_tensor, unpacked_bytes
 from emery.formats.tensorflow.variable_writes import WriteAnalysis
 from emery.formats.unpacking import UnpackBudget
+from emery.formats.zero_copy import Payloads
 
 
 class ParsedGraphDef:
     """A GraphDef's nodes, and its function library, whose functions are parsed on demand."""
 
-    def __init__(self, graph: Any, file_bytes: int) -> None:
+    def __init__(self, graph: Any, payloads: Payloads, file_bytes: int) -> None:
+        self._payloads = payloads
         self.writes = WriteAnalysis()
         self._constants = UnpackBudget("the model's constants", file_bytes)
         self._library = {item.signature.name: item for item in graph.library.function}
@@ -66,7 +68,7 @@ class ParsedGraphDef:
 
     def _tensor_attribute(self, tensor: Any) -> TensorAttribute:
         self._constants.add(unpacked_bytes(tensor))
-        return TensorAttribute(partial(read_tensor, tensor))
+        return TensorAttribute(partial(read_tensor, tensor, self._payloads.of(tensor)))
 
     def _function(self, name: str) -> TfFunction:
         if name not in self._functions:

@@ -25,7 +25,8 @@ def read_saved_model(
     contents: memoryview, folder: Folder, files: MappedFiles, signature: str | None
 ) -> TensorflowSource:
     """Parse the MetaGraphDef that is tagged "serve", or else the first."""
-    graphs = parse(SavedModel, contents, "SavedModel").meta_graphs
+    message, payloads = parse(SavedModel, contents, "SavedModel")
+    graphs = message.meta_graphs
     meta = min(graphs, key=lambda graph: graph.meta_info_def.tags != _SERVING_TAGS, default=None)
     keys = (
         sorted(key for key in meta.signature_def if not key.startswith(_INTERNAL_SIGNATURE_PREFIX))
@@ -38,7 +39,7 @@ def read_saved_model(
             "or use Keras's `model.export`"
         )
     signature_def = meta.signature_def[choose_signature(signature, keys)]
-    file = ParsedGraphDef(meta.graph_def, len(contents))
+    file = ParsedGraphDef(meta.graph_def, payloads, len(contents))
     interface = Interface(_endpoints(signature_def.inputs), {}, _endpoints(signature_def.outputs))
     inputs, _, outputs = ([port for port, _ in endpoints.values()] for endpoints in interface)
     writers = FunctionDefinition(file.nodes, inputs, outputs).reachable_nodes()

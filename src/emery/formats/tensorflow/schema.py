@@ -9,6 +9,7 @@ from tensorboard.compat.proto import graph_pb2, meta_graph_pb2, types_pb2
 from emery.base.errors import LimitError, ModelError
 from emery.formats.files import decode_text
 from emery.formats.protobuf_wire import MAX_MESSAGE_DEPTH, is_too_deep
+from emery.formats.zero_copy import Payloads, parse_in_place
 
 _DECLARATIONS = """
 name: "emery/tensorflow.proto" package: "emery" syntax: "proto3"
@@ -37,6 +38,14 @@ message_type {
   field { number: 7 name: "slices" label: LABEL_REPEATED type: TYPE_BYTES }
 }
 """
+_PATHS_TO_CONSTANTS = {
+    "SavedModel": ("meta_graphs",),
+    "MetaGraphDef": ("graph_def",),
+    "GraphDef": ("node",),
+    "NodeDef": ("attr",),
+    "AttrValue": ("tensor",),
+    "TensorProto": ("tensor_content",),
+}
 _BINARY_MARKS = (b"\0", b"\x08", b"\x12")  # These occur in every binary model, and in no text.
 
 _file = descriptor_pool.Default().AddSerializedFile(
@@ -51,13 +60,18 @@ MetaGraphDef = meta_graph_pb2.MetaGraphDef
 DataType = types_pb2.DataType
 
 
-def parse(message: Any, contents: memoryview, what: str) -> Any:
-    """Parse a message in protobuf's binary or text format. `what` names it in errors."""
-    head = bytes(contents[:4096])
+def parse(message_class: Any, contents: memoryview, what: str) -> tuple[Any, Payloads]:
+    """Parse a message in protobuf's binary or text format. `what` names it in errors.
+
+    Large constants stay in a binary file, and are returned apart.
+    """
+    message, head = message_class(), bytes(contents[:4096])
     try:
         if any(mark in head for mark in _BINARY_MARKS):
-            return message.FromString(contents)
-        return text_format.Parse(decode_text(contents), message(), allow_unknown_field=True)
+            return message, parse_in_place(message, contents, _PATHS_TO_CONSTANTS)
+        return text_format.Parse(
+            decode_text(contents), message, allow_unknown_field=True
+        ), Payloads()
     except (DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
         if is_too_deep(error) or isinstance(error, RecursionError):
             raise LimitError(f"the {what} is nested over {MAX_MESSAGE_DEPTH} deep") from None

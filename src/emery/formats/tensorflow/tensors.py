@@ -59,13 +59,13 @@ def _sizes(shape: Any) -> list[int]:
 
 
 def from_bytes(contents: bytes | memoryview, code: int, shape: Any) -> np.ndarray:
-    """View raw bytes as a tensor of the dtype `code`. They are copied only if misaligned."""
+    """View raw bytes as a tensor of the dtype `code`."""
     dtype, sizes = require_supported(element_type(code)), _sizes(shape)
     if dtype.hasobject:
         raise UnsupportedOperatorError("packed strings are not supported")
     if len(contents) != (needed := math.prod(sizes) * dtype.itemsize):
         raise ModelError(f"it holds {len(contents)} bytes, but its shape needs {needed}")
-    return np.require(np.frombuffer(contents, dtype).reshape(sizes), requirements="A")
+    return np.frombuffer(contents, dtype).reshape(sizes)
 
 
 def unpacked_bytes(tensor: Any) -> int:
@@ -76,9 +76,12 @@ def unpacked_bytes(tensor: Any) -> int:
     return math.prod(axis.size for axis in tensor.tensor_shape.dim) * dtype.itemsize
 
 
-def read_tensor(tensor: Any) -> np.ndarray:
-    """Convert a `TensorProto`. If its typed field is too short, the last element is repeated."""
-    if contents := tensor.tensor_content:
+def read_tensor(tensor: Any, payload: memoryview | None) -> np.ndarray:
+    """Convert a `TensorProto`. If its typed field is too short, the last element is repeated.
+
+    `payload` is its `tensor_content`, if that was left in the file.
+    """
+    if contents := payload or tensor.tensor_content:
         return from_bytes(contents, tensor.dtype, tensor.tensor_shape)
     dtype, sizes = require_supported(element_type(tensor.dtype)), _sizes(tensor.tensor_shape)
     entries, count = getattr(tensor, _TYPES[_type_name(tensor.dtype)][1]), math.prod(sizes)
