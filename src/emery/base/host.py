@@ -28,9 +28,12 @@ _C_LIBRARIES = None, "libm.so.6", "libgcc_s.so.1"
 
 _libc, _Size, _Int = ctypes.CDLL(None), ctypes.c_size_t, ctypes.c_int
 # `void *mmap(address, size, protection, flags, descriptor, offset)`.
-_mmap = ctypes.CFUNCTYPE(*[_Size] * 3, *[_Int] * 3, ctypes.c_long, use_errno=True)(("mmap", _libc))
+_MMAP_TYPES = *[_Size] * 3, *[_Int] * 3, ctypes.c_long
+_mmap = ctypes.CFUNCTYPE(*_MMAP_TYPES, use_errno=True)(("mmap", _libc))
+# These two keep the GIL, which can take milliseconds to get back from a busy thread.
+_quick_mmap = ctypes.PYFUNCTYPE(*_MMAP_TYPES)(("mmap", _libc))
+_munmap = ctypes.PYFUNCTYPE(_Int, _Size, _Size)(("munmap", _libc))
 _mprotect = ctypes.CFUNCTYPE(_Int, _Size, _Size, _Int, use_errno=True)(("mprotect", _libc))
-_munmap = ctypes.CFUNCTYPE(_Int, _Size, _Size)(("munmap", _libc))
 
 
 def architecture() -> str:
@@ -79,6 +82,18 @@ def map_anonymous(size: int) -> mmap.mmap:
         raise LimitError(f"the system cannot provide {size:,} bytes of memory") from None
 
 
+def check_can_map(size: int) -> None:
+    """Raise `LimitError` unless the system would now provide `size` bytes."""
+    unmap(_map_pages(size), size)
+
+
+def _map_pages(size: int) -> int:
+    address = _quick_mmap(0, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if address == _MAP_FAILED:
+        raise LimitError(f"the system cannot provide {size:,} bytes of memory")
+    return address
+
+
 class FileMapping(mmap.mmap):
     """A read-only mapping of a file, whose pages can be dropped and read again."""
 
@@ -106,9 +121,7 @@ def map_code(size: int, code_at: Callable[[int], bytes]) -> int:
 
     They are never writable and executable at once, and they stay until `unmap`.
     """
-    address = _mmap(0, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    if address == _MAP_FAILED:
-        raise LimitError(f"the system cannot provide {size:,} bytes of memory for code")
+    address = _map_pages(size)
     try:
         code = code_at(address)
         ctypes.memmove(address, code, len(code))

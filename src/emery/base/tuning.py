@@ -36,7 +36,7 @@ MAX_ROUTINES_WITH_SIZES = 384
 
 # Compilation
 
-# Each thread holds some megabytes of LLVM's memory, and more would mostly wait for the generators.
+# Each thread holds some megabytes of LLVM's memory, and more would mostly wait for the GIL.
 MAX_COMPILE_THREADS = 8
 
 # Vector loops: elementwise kernels and reductions

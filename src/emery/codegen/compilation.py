@@ -21,8 +21,8 @@ Progress = Callable[[int, int], None]
 class Compilation:
     """The routines of one image. One thread adds them and asks for the image, and others help.
 
-    Work that has not begun is dropped when a `with` block on this object ends, when `image` raises,
-    and when the object is garbage collected.
+    Work that has not begun is dropped when a `with` block on this object ends, when a method
+    raises, and when the object is garbage collected.
     """
 
     def __init__(self, target: Target, progress: Progress | None = None) -> None:
@@ -44,14 +44,14 @@ class Compilation:
 
     def add(self, routines: Iterable[Routine]) -> None:
         """Take the routines and their callees from the cache, or else start to compile them."""
-        for routine in with_callees(r for r in routines if r not in self._objects):
-            if routine not in self._objects:
-                code = object_cache.read(llvm.cache_key(routine, self._target))
-                self._objects[routine] = code
-                if code is None:
-                    self._missing_count += 1
-                    self._queue.put(routine)
-        self._start_workers()
+        try:
+            for routine in with_callees(r for r in routines if r not in self._objects):
+                if routine not in self._objects:
+                    self._fetch(routine)
+            self._start_workers()
+        except BaseException:
+            self._cancel()
+            raise
 
     def image(self) -> CodeImage:
         """Wait for all the routines that were added, and link them in that order."""
@@ -65,6 +65,12 @@ class Compilation:
             self._cancel()
             raise
         return link(filter(None, self._objects.values()), self._target.architecture)
+
+    def _fetch(self, routine: Routine) -> None:
+        code = self._objects[routine] = object_cache.read(llvm.cache_key(routine, self._target))
+        if code is None:
+            self._missing_count += 1
+            self._queue.put(routine)
 
     def _store(self, routine: Routine, code: bytes) -> None:
         if self._objects[routine] is None:

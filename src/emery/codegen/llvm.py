@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from emery.base.host import map_anonymous
+from emery.base.host import check_can_map
 from emery.base.locks import between_forks
 from emery.base.target import Target
 from emery.codegen.llvm_library import VERSION, Library, library
@@ -82,7 +82,7 @@ def _compile(
     """Link the texts into one module, let `edit` change it, and return its object or assembly."""
     llvm = library()
     # LLVM aborts the process when an allocation fails, so this asks first for more than it needs.
-    map_anonymous(_MARGIN_BYTES + _BYTES_PER_CHARACTER * sum(map(len, texts))).close()
+    check_can_map(_MARGIN_BYTES + _BYTES_PER_CHARACTER * sum(map(len, texts)))
     machine, context = _take_machine(llvm, target.baseline), llvm.ContextCreate()
     try:
         module, *others = (
