@@ -82,7 +82,7 @@ def test_the_hosts_features_are_those_that_llvm_finds():
         ("Nehalem", "portable"),
         ("Haswell,-xsave", "portable"),
         ("Haswell", "avx2 skylake portable"),
-        ("EPYC-Rome", "avx2 x86-64-v3 portable"),
+        ("EPYC-Rome", "avx2 znver2 portable"),
     ],
 )
 def test_the_targets_of_an_emulated_cpu(cpu, expected):

@@ -124,8 +124,12 @@ def _ask_x86_cpu(cpuid_address: int, xgetbv_address: int) -> Cpu:
 def _x86_name(vendor: int, signature: int, features: set[str]) -> str:
     if vendor == _INTEL:
         return next((name for feature, name in _INTEL_CORES.items() if feature in features), "")
-    # On Zen 3, LLVM's tuning for it made the microkernel up to 2% slower than the generic one.
-    if vendor != _AMD or "avx512f" not in features:
-        return ""
     family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF)
-    return "znver4" if family == 0x19 else "znver5"
+    model = signature >> 4 & 0xF | signature >> 12 & 0xF0
+    if vendor != _AMD or family < 0x17:
+        return ""
+    if family == 0x17:
+        return "znver1" if model < 0x30 else "znver2"
+    if family == 0x19:
+        return "znver4" if "avx512f" in features else "znver3"
+    return "znver5"

@@ -104,6 +104,8 @@ MAX_TILES_WITHOUT_PACKING = 2
 MAX_INLINE_EPILOGUE_CYCLES = 30
 # The inlined loop is compiled again in every kernel, so it is unrolled less. A power of two.
 INLINE_K_UNROLL = 2
+# For the first CPU, LLVM puts that loop's dependent FMAs too close, so it is tuned for the second.
+INLINE_GEMM_TUNING = {"znver3": "x86-64-v3"}
 
 # Convolution and pooling
 

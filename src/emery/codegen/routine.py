@@ -20,7 +20,6 @@ from emery.codegen.expr import Expr, Index, literal_text, type_text
 from emery.codegen.pointer import Pointer, Variable
 
 _ARGUMENT_TYPE = re.compile(r"<[^>]*>|\S+")
-_COLD = " optnone noinline"
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class Routine:
         return f"declare void {name}()" if self.is_function else f"{name} = external constant i8"
 
     def text_with(self, attributes: str) -> str:
-        """The text with more function attributes, before the brace that opens the body."""
-        head, brace, body = self.text.partition("\n{")
-        signature, prologue, data = head.partition(" prologue ")  # Attributes go before that too.
-        return f"{signature} {attributes}{prologue}{data}{brace}{body}" if brace else self.text
+        """The text with more function attributes. The function's own follow, and so prevail."""
+        if not self.is_function:
+            return self.text
+        return self.text.replace(" nounwind", f" nounwind {attributes}", 1)
 
 
 def with_callees(routines: Iterable[Routine]) -> list[Routine]:
@@ -80,9 +79,7 @@ class RoutineBuilder:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        # Set this for straight-line code that runs seldom. It is not optimized, and so compiles
-        # several times as fast.
-        self.is_cold = False
+        self._attributes: list[str] = []
         self._parameters: list[str] = []
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -92,10 +89,18 @@ class RoutineBuilder:
         self._numbers = itertools.count()
         self._returns = "void"
 
+    def skip_optimization(self) -> None:
+        """Halve the time to compile a function whose own speed hardly matters."""
+        self._attributes.append("optnone noinline")
+
+    def tune_for(self, cpu: str) -> None:
+        """Schedule this function's instructions for another CPU than the target's."""
+        self._attributes.append(f'"tune-cpu"="{cpu}"')
+
     def finish(self, label: str, result: Index | None = None) -> Routine:
         """End the function by returning `result`. The label becomes part of its symbol."""
         self.ret(result)
-        signature = f"({', '.join(self._parameters)}) nounwind{_COLD * self.is_cold}"
+        signature = " ".join([f"({', '.join(self._parameters)}) nounwind", *self._attributes])
         width = 32 * self.target.lanes
         attributes = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         lines = ["{", *self._entry, *self._body, "unreachable", "}", *self._declarations.values()]

@@ -104,6 +104,8 @@ class _PanelsGenerator:
             self._compute_partial(self._panel(0))
             return code.subroutine("gemm_partial_panel")
         if self.spec.inlined_multiple:
+            if code.target.cpu in tuning.INLINE_GEMM_TUNING:
+                code.tune_for(tuning.INLINE_GEMM_TUNING[code.target.cpu])
             with code.if_(self.rows.eq(tile.mr)):
                 for index in code.loop(code.end - code.begin):
                     self._compute_inline(self._panel(index), self.spec.inlined_multiple)

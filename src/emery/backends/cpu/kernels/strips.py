@@ -59,7 +59,7 @@ class StripMined:
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [U8] * self.operand_count)
-        code.is_cold = True  # A strip's work is in the inner kernels.
+        code.skip_optimization()  # A strip's work is in the inner kernels.
         rank = len(self.counts)
         buffers = code.stack_array(I64, _ABSOLUTE + 1)
         buffers[FAULT_BUFFER], buffers[_ABSOLUTE] = code.fault_record.address, 0
