@@ -1,4 +1,4 @@
-"""Write emery/ops/families.py, the operators of each family: `python scripts/index_operators.py`."""
+"""Write emery/ops/families.py, each family's operators: `python scripts/index_operators.py`."""
 
 import importlib
 import pkgutil

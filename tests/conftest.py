@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 from emery.base.target import AVX512, NEON, host_targets
 from emery.cli.main import main
+from emery.compiler import SpecializedGraph
 from tests.support.cli import write_files
+from tests.support.executables import through_a_file
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -76,10 +78,31 @@ def pytest_timeout_cancel_timer():
 
 @pytest.fixture(autouse=True, scope="session")
 def _temporary_code_cache(tmp_path_factory):
-    """One for the whole run: xdist's workers, whose folders are siblings, share it."""
+    """One for the whole run: xdist's workers, whose folders are siblings, share it.
+
+    It takes no models, since tests change the compiler in ways that their keys do not cover.
+    """
     own = tmp_path_factory.getbasetemp()
     root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ["EMERY_CACHE_DIR"] = str(root / "code-cache")
+    os.environ["EMERY_CACHE_MB"] = "0"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _executables_go_through_files():
+    """Every test runs what a later process would read, so all of them test the file format."""
+    compile_graph = SpecializedGraph.compile
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SpecializedGraph, "compile", lambda self: through_a_file(compile_graph(self)))
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A new, empty cache, which takes models too."""
+    monkeypatch.setenv("EMERY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("EMERY_CACHE_MB")
+    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -102,7 +125,7 @@ def target(request, monkeypatch):
             pytest.skip("the real instruction set is tested")
         best = next(iter(supported.values()))
         chosen = best._replace(lanes=simulated.lanes, registers=simulated.registers)
-        monkeypatch.setattr("emery.compiler.options.current_target", lambda: chosen)
+        monkeypatch.setattr("emery.runtime.options.current_target", lambda: chosen)
         return chosen
     if request.param not in supported:
         pytest.skip(f"this CPU lacks {request.param}")

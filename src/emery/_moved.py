@@ -6,10 +6,9 @@ A pickle imports `emery` on its way to such a module, and then finds it in `sys.
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
 
 _NEW_MODULES = {
-    "emery.api.variant": "emery.compiler",
+    "emery.api.variant": "emery.api.steps",
     "emery.data": "emery.tools.data",
     "emery.data.images": "emery.tools.data.images",
     "emery.ir.types": "emery.base.types",
@@ -21,7 +20,7 @@ _NEW_MODULES = {
 
 
 class _MovedModule(ModuleType):
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # Tools that scan `sys.modules` must not set off imports.
             raise AttributeError(name)
         return getattr(importlib.import_module(_NEW_MODULES[self.__name__]), name)

@@ -161,7 +161,7 @@ def test_bind_writes_the_sizes_into_the_kernels(monkeypatch):
     plans, plan_native = [], emery.compiler.pipeline.plan_native
     monkeypatch.setattr(
         "emery.compiler.pipeline.plan_native",
-        lambda *args: plans.append(plan_native(*args)) or plans[-1],
+        lambda *args, **named: plans.append(plan_native(*args, **named)) or plans[-1],
     )
     proto, feeds = every_family()
     emery.load(proto).bind({name: array.shape for name, array in feeds.items()})

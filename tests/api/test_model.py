@@ -271,3 +271,28 @@ def test_sizes_whose_text_would_double_with_each_layer():
         x = net.Slice(net.Concat(x, other, axis=0), net.Div(net.Shape(x), [3]), net.Shape(x))
         x = net.Concat(x, other, axis=0)
     assert_matches_onnxruntime(net.model(x), {"x": floats(50), "y": floats(3)})
+
+
+def test_plans_for_other_outputs_are_kept_by_last_use_whatever_the_order_of_the_names():
+    net = Net()
+    names = [net.input("x", [1])]
+    for number in range(12):
+        names.append(net.Add(names[-1], 1.0, out=f"t{number}"))
+    model, feeds = net.load(names[-1], backend="reference"), {"x": [0.0]}
+    assert list(model.run(feeds, ["t1", "t0"]).items()) == [("t1", 2), ("t0", 1)]
+    kept = set(model._driver.specializations.values())
+    for name in names[3:-1]:
+        model.run(feeds, [name])
+        assert list(model.run(feeds, ["t0", "t1"]).items()) == [("t0", 1), ("t1", 2)]
+    assert kept < set(model._driver.specializations.values())
+    assert len(model._driver.specializations) == 8
+
+
+def test_feeds_that_differ_from_an_earlier_calls_only_in_layout_or_dtype():
+    net = Net()
+    model, x = net.load(net.Neg(net.input("x", [3, 3]))), floats(3, 3)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(3, 3)
+    for feed in (x, x.T, x, x.astype(">f4"), unaligned, x[::-1], x) * 2:
+        np.testing.assert_array_equal(model(feed), -feed)
+    with pytest.raises(emery.DtypeMismatchError):
+        model(x.view(np.int32))

@@ -34,7 +34,7 @@ def test_a_path_is_pickled_as_a_path_and_compiled_for_the_receiver(tmp_path, mon
     source = """
         import pickle
         model = pickle.load(open(sys.argv[1], "rb"))
-        options = model._driver.options
+        options = model._supplier.options
         print(options.target.name, options.threads, model.outputs[0].shape)
     """
     shown = run_python(source, tmp_path / "pickle", EMERY_TARGET="portable", OMP_NUM_THREADS="1")

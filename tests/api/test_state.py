@@ -9,6 +9,7 @@ import pytest
 
 import emery
 from tests.support.decoder import VOCABULARY_SIZE, ReferenceDecoder, decoder, token_feeds
+from tests.support.executables import plan_of
 from tests.support.net import Net, assert_close, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
 
@@ -66,8 +67,7 @@ def assert_same_logits(state, other, start):
 
 def test_no_past_is_copied_for_a_token(model):
     state, feeds = state_after(model, 3000), token_feeds(3000, 3001)
-    program = state._specialization.program
-    for step in program.plan.steps:
+    for step in plan_of(model, state).steps:
         written = step.operands[-1]
         is_cache_sized = any("past" in str(size) for size in written.shape[:-1])
         assert not is_cache_sized or "MatMul" in step.name, step.name
@@ -167,13 +167,29 @@ def test_states_of_one_model_in_many_threads(model):
         np.testing.assert_equal([*pool.map(decode, range(60, 70))], [*map(decode, range(60, 70))])
 
 
-def test_the_models_weights_are_shared(model):
-    def large(program):
-        return {array.ctypes.data for array in program.constants.values() if array.nbytes > 4096}
+def test_a_state_runs_the_plan_that_loading_compiled(model):
+    assert model.state()._specialization is model._driver.default
+    recurrent = accumulator()
+    assert recurrent.state({"total": "memory"})._specialization is recurrent._driver.default
 
-    assert (
-        set() < large(model.state()._specialization.program) <= large(model._driver.default.program)
-    )
+
+def test_a_stateless_call_returns_whole_kv_caches(model):
+    pasts = {i.name: floats(2, 2, 4, 8) for i in model.inputs if i.name.startswith("past")}
+    feeds = token_feeds(4, 7, batch=2) | pasts
+    results = model.run(feeds)
+    assert list(results) == [item.name for item in model.outputs]
+    assert all(result.flags.c_contiguous for result in results.values())
+    assert_close(list(results.values()), onnxruntime_session(decoder()).run(None, feeds), 1e-5)
+
+
+def test_a_state_with_a_plan_of_its_own_shares_the_models_weights():
+    def large(program):
+        return {array.ctypes.data for array in program.constants if array.nbytes > 4096}
+
+    model = emery.load(decoder(cache_dtype=np.float16))
+    own, default = model.state()._specialization, model._driver.default
+    assert own is not default
+    assert set() < large(own.program) <= large(default.program)
 
 
 def accumulator(memory_shape=("rows", 3), initializer=None):

@@ -10,6 +10,7 @@ import pytest
 import emery
 from benchmarks.wavenet import wavenet
 from emery.tools import inspection
+from tests.support.executables import plan_of
 from tests.support.net import Net, assert_close, floats
 from tests.support.onednn import needs_onednn
 from tests.support.process import run_python
@@ -269,7 +270,7 @@ def test_many_streams_share_one_program(backend):
 def test_a_stream_uses_the_models_own_weights():
     model = emery.load(wavenet(48, 2, 8))
     own, streams = (
-        {array.ctypes.data for array in program.constants.values() if array.nbytes > 4096}
+        {array.ctypes.data for array in program.constants if array.nbytes > 4096}
         for program in (model._driver.default.program, model.stream("T")._specialization.program)
     )
     assert len(streams & own) >= len(streams) / 2
@@ -277,11 +278,11 @@ def test_a_stream_uses_the_models_own_weights():
 
 def test_each_frame_is_computed_once():
     model = emery.load(wavenet(16, 1, 6))
-    specialization = model.stream("T")._specialization
-    sizes = specialization.call_sizes({"T": 10}, 1000, 1010, False)
-    flops = sum(
-        emery.base.dim.evaluate(step.flops, sizes) for step in specialization.program.plan.steps
-    )
+    stream = model.stream("T")
+    data = stream._data
+    counts = stream._advance({"T": 10}, [True, False, 1000, 10, *[0, 0] * len(data.histories)])
+    sizes = dict(zip(data.frame_counts, counts, strict=False))
+    flops = sum(emery.base.dim.evaluate(step.flops, sizes) for step in plan_of(model, stream).steps)
     assert flops == sum(inspection.step_flops(model, {"T": 10}))
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import emery
 from emery import Dim
 from emery.base import dim
-from emery.base.size_evaluator import compile_sizes
 from emery.base.size_parser import parse_size
+from tests.support.executables import evaluate_natively
 
 _OPERATIONS = {
     "+": (operator.add, operator.add),
@@ -44,7 +44,7 @@ def test_simplifying_never_changes_the_value(forest, sizes):
     for tree in forest:
         size, expected = compute(tree), compute(tree, sizes)
         assert dim.evaluate(size, sizes) == expected
-        assert compile_sizes([size])(sizes) == [expected]
+        assert evaluate_natively(size, sizes) == expected
         low, high = dim.bounds(size)
         assert low <= expected <= high
 
@@ -106,12 +106,12 @@ def test_nested_maxima_flatten_through_a_constant_offset():
 def test_a_minimum_of_many_symbols():
     sizes = {f"n{index}": 100 + index * 7 % 40 for index in range(1, 40)}
     smallest = functools.reduce(dim.minimum, map(dim.symbol, sizes))
-    assert smallest.evaluate(sizes) == compile_sizes([smallest])(sizes)[0] == 101
+    assert smallest.evaluate(sizes) == evaluate_natively(smallest, sizes) == 101
 
 
 def test_a_sum_of_thousands_of_symbols_is_compiled():
     sizes = {f"n{index}": index for index in range(5000)}
-    assert compile_sizes([dim.total(map(dim.symbol, sizes))])(sizes) == [sum(range(5000))]
+    assert evaluate_natively(dim.total(map(dim.symbol, sizes)), sizes) == sum(range(5000))
 
 
 def test_the_full_text_of_shared_subexpressions_is_limited():

@@ -3,23 +3,24 @@
 import errno
 import itertools
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import emery
-from emery.codegen import llvm, object_cache
+from emery.codegen import llvm
+from emery.executable import cache as disk_cache
 from tests.support.families import every_family
 from tests.support.net import Net, floats
 from tests.support.process import run_python
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("EMERY_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+def cache(cache, monkeypatch):
+    """The cache of routines alone. That of models is tested in `tests/loading`."""
+    monkeypatch.setenv("EMERY_CACHE_MB", "0")
+    return cache
 
 
 @pytest.fixture
@@ -134,7 +135,7 @@ def test_a_read_only_cache_is_used_and_left_as_it_is(cache, compiled, monkeypatc
     min(cache.iterdir()).unlink()
     before = sorted(cache.iterdir())
     monkeypatch.setattr(os, "utime", refuse)
-    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(os, "open", refuse)
     compiled.clear()
     load_and_check()
     assert len(compiled) <= 1
@@ -142,12 +143,12 @@ def test_a_read_only_cache_is_used_and_left_as_it_is(cache, compiled, monkeypatc
 
 
 def test_a_full_cache_evicts_the_least_recently_used(cache, monkeypatch):
-    monkeypatch.setattr(object_cache, "MAX_CACHE_BYTES", 2**18)
+    monkeypatch.setattr(disk_cache, "MAX_CODE_BYTES", 2**18)
     cache.mkdir()
     (cache / "notes.code").write_bytes(bytes(2**19))
     for number in range(200):
-        object_cache.write(str(number), bytes([number]) * 4000)
-        assert object_cache.read("0") == bytes(4000)
+        disk_cache.write_code(str(number), bytes([number]) * 4000)
+        assert disk_cache.read_code("0") == bytes(4000)
         assert sum(path.stat().st_size for path in cache.iterdir()) <= 2**19 + 2**18
-    assert (object_cache.read("1"), object_cache.read("199")) == (None, bytes([199]) * 4000)
+    assert (disk_cache.read_code("1"), disk_cache.read_code("199")) == (None, bytes([199]) * 4000)
     assert (cache / "notes.code").exists()

@@ -9,18 +9,18 @@ import pytest
 import emery
 from emery.backends.cpu.planner import plan_native
 from emery.base import host
+from emery.base.assumptions import Assumptions
 from emery.base.cpu_features import X86_BITS, host_cpu
 from emery.base.dtypes import F32
 from emery.base.target import AVX2, AVX512, NEON, PORTABLE, can_run, has_bf16, host_targets
 from emery.codegen.linker import link
 from emery.codegen.llvm import assembly_of, compile_routine
 from emery.codegen.routine import RoutineBuilder, with_callees
-from emery.compiler.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx
+from emery.native.executor import execute_routine
+from emery.native.thread_pool import start_routine
 from emery.passes import lower_precision, optimize
-from emery.runtime.executor_code import execute_routine
-from emery.runtime.thread_pool_code import start_routine
 from tests.support.exports import emulator
 from tests.support.families import every_family, low_precision
 from tests.support.net import checker

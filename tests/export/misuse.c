@@ -57,7 +57,7 @@ int main(int argc, char **argv) {
 
     REFUSED(in.rank = 99, BAD_SIZES, "has 4 axes, not 99");
     REFUSED(in.shape[0] = -1, BAD_SIZES, "an axis of size -1");
-    REFUSED(in.shape[3] = 9, BAD_SIZES, "must have shape [batch, 1, 8, 8], but its axis 3 is 9");
+    REFUSED(in.shape[3] = 9, BAD_SIZES, "must have shape [batch, 1, 8, 8], but has [");
     REFUSED(in.shape[0] = INT64_MAX, BAD_SIZES, "too large");
     REFUSED(in.shape[0] = COUNT + (INT64_C(1) << 61), BAD_SIZES, "too large");
     REFUSED(in.bytes *= 2, BAD_ARGUMENT, "takes 16384 bytes in this shape, but has 32768");

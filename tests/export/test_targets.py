@@ -43,7 +43,7 @@ def test_the_other_families_on_arm(tmp_path, target):
 def test_an_x86_export_is_the_code_that_python_runs(tmp_path, monkeypatch, name):
     skip_unless_host_runs(name)
     monkeypatch.setattr(
-        "emery.compiler.options.current_target", lambda: named_target(f"x86-64-{name}")
+        "emery.runtime.options.current_target", lambda: named_target(f"x86-64-{name}")
     )
     with Export(DIGITS, tmp_path, f"x86-64-{name}").start() as program:
         assert_same_bits(program.run(digits(40)), emery.load(DIGITS).run(digits(40)))

@@ -294,7 +294,7 @@ def onnx_nested_subgraphs_in_a_file(_):
     emery.load(_nested_branches(40).SerializeToString())
 
 
-@expects("nested over 32 deep")
+@expects("nested over 100 messages deep")
 def onnx_nested_subgraphs_in_memory(_):
     emery.load(_nested_branches(1100))
 
@@ -303,7 +303,7 @@ def onnx_nested_subgraphs_in_memory(_):
 def onnx_nested_types(_):
     model = _nested_branches(0)
     declared = model.graph.input[0].type
-    for _ in range(1100):
+    for _ in range(40):
         declared = declared.sequence_type.elem_type
     declared.tensor_type.elem_type = 1
     emery.load(model)

@@ -7,7 +7,7 @@ def test_parsers():
     slower = dict.fromkeys(("facts", "assumptions", "media"), 150)
     others = "dimensions configurations checkpoints wire_reader nnef_dialect nnef_tensors archives"
     assert_fuzzing_passes(
-        slower | dict.fromkeys([*others.split(), "label_files", "feed_files"], 300)
+        slower | dict.fromkeys([*others.split(), "label_files", "feed_files", "saved_models"], 300)
     )
 
 

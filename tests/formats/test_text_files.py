@@ -7,7 +7,7 @@ import pytest
 
 import emery
 from emery.cli.decoder_folder import DecoderFolder
-from emery.compiler.options import choose_options
+from emery.runtime.options import choose_options
 from emery.tools.data.arrays import read_json
 from emery.tools.data.labels import read_labels
 from tests.formats import saved_models

@@ -153,6 +153,7 @@ _LINE_RUNNERS = {
 _SCRIPT_RUNNERS = {
     "export": _run_export,
     "onnxruntime": _run_onnxruntime_program,
+    "saved-models": _run_shell,
     "streams": _run_text_generation,
 }
 SHELL_PAGES = {*_LINE_RUNNERS, *_SCRIPT_RUNNERS}

@@ -9,7 +9,7 @@ import pytest
 
 import emery
 from emery.backends.cpu.planner import fused_groups
-from emery.compiler.assumptions import Assumptions
+from emery.base.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx
 from emery.passes import optimize

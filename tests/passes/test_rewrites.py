@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 import emery
-from emery.backends.cpu.planner import plan_reference
-from emery.base.target import PORTABLE
-from emery.compiler.assumptions import Assumptions
-from emery.compiler.input_types import InputTypes
+from emery.base.assumptions import Assumptions
+from emery.compiler import GraphCompiler, InputTypes
 from emery.formats.opening import open_onnx
 from emery.ir.rewrite import rewrite
 from emery.ir.verify import verify
+from emery.loading.plans import link_plan
 from emery.passes import PASSES
-from emery.runtime.program import LinkContext, Program
+from emery.runtime.options import choose_options
 from tests.support.decoder import apply_rope, repeat_kv_heads, rms_norm
 from tests.support.net import (
     Net,
@@ -35,12 +34,14 @@ def optimized_operators(build, shape=(2, 4, 6, 6)):
     expected = onnxruntime_session(proto).run(None, feeds)
     source = open_onnx(proto.SerializeToString())
     graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, names)
-    answers = [emery.load(proto).run(feeds)]
+    answers, options = [emery.load(proto).run(feeds)], choose_options("reference", None)
     for run_pass in PASSES.values():
         run_pass(graph)
         verify(graph)
         answers.append(
-            Program(plan_reference(graph), LinkContext(PORTABLE, 1)).run(feeds, {"n": shape[0]})
+            link_plan(GraphCompiler(source.files, options, None).plan(graph), options).run(
+                feeds, {"n": shape[0]}
+            )
         )
     for answer in answers:
         for result, expected_result in zip(answer.values(), expected, strict=True):

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import emery
-from emery.runtime import executor, executor_code
+from emery.base.target import current_target
+from emery.compiler import native_runtime, runtime_code
+from emery.native import executor
+from emery.runtime import native
 from tests.support.families import every_family
 from tests.support.net import Net, floats
 
@@ -82,11 +85,12 @@ def test_pausing_after_every_slice_of_a_step_changes_no_result(monkeypatch, thre
     monkeypatch.setattr("emery.base.tuning.MAX_UNTIMED_CYCLES", 0)
     limits = {"_SLICE_CYCLES": 1, "_PAUSE_NANOSECONDS": -1}
     for name, value in limits.items():
-        monkeypatch.setattr(executor_code, name, value)
-    pausing, positions = executor.Executor(), []
+        monkeypatch.setattr(executor, name, value)
+    monkeypatch.setattr(native, "_loaded", [])
+    monkeypatch.setattr(native_runtime, "_images", {})
+    pausing, positions = native.native_runtime(lambda: runtime_code(current_target())), []
     execute = pausing.execute
     pausing.execute = lambda *arguments: positions.append(arguments[-1]) or execute(*arguments)
-    monkeypatch.setattr("emery.runtime.segment.executor", lambda: pausing)
     results = [emery.load(proto, threads=threads).run(feeds) for proto, feeds in cases]
     np.testing.assert_equal(results, expected)
     assert max(positions) > 1000

@@ -62,6 +62,22 @@ def test_a_large_calls_memory_is_given_back(in_subprocess):
     assert int(in_subprocess(source)) > 90e6
 
 
+def test_idle_arenas_are_given_back_after_a_burst_of_calls(in_subprocess):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        model, x = emery.load(path, threads=1), rows(10_000)
+        model(x)
+        arenas = model._driver.default.program._arenas
+        made, new = [], arenas.new
+        arenas.new = lambda: made.append(1) or new()
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda _: model(x).shape, range(8)))
+        print(len(made), len(arenas.idle))
+    """
+    made, kept = map(int, in_subprocess(source).split())
+    assert (made > 1, kept) == (True, 1)
+
+
 def test_the_arena_is_as_large_as_the_sizes_need():
     model = emery.load(layers(), threads=1)
     for count in (1, 37, 1000):

@@ -58,7 +58,7 @@ def export(
     source, folder, name="net", target="host", stream=None, carry=None, any_sizes=False, **options
 ):
     model = open_model(source, **options, target=named_target(target))
-    shapes = (type_.shape for type_ in driver_of(model).types.speculative.values())
+    shapes = (type_.shape for type_ in driver_of(model).interface.input_types.values())
     sizes = dict.fromkeys(dim.symbols_of(size for shape in shapes for size in shape), 8)
     return export_model(model, name, folder, ExportMode(stream, carry, any_sizes), sizes)
 

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from tests.support.executables import plan_of
 from tests.support.net import assert_close
 
 
@@ -31,10 +32,10 @@ def chunks_of(model, feeds, lengths):
 def run_streamed(model, feeds, lengths, stream=None):
     """Stream the feeds in chunks of these lengths, and return the whole outputs."""
     stream = stream or model.stream("T")
-    ports = stream._specialization.program.plan.outputs
+    ports = plan_of(model, stream).outputs
     axes = {
         name: axis
-        for name in stream._specialization.streamed_outputs
+        for name in stream._data.streamed_outputs
         for axis, size in enumerate(ports[name].shape)
         if "_frames" in str(size)
     }

@@ -19,6 +19,7 @@ from tests.support.decoder import (
     token_feeds,
     write_tokenizer,
 )
+from tests.support.executables import plan_of
 from tests.support.net import Net, assert_close, onnxruntime_session
 
 VOCABULARY = [f"w{number}" for number in range(VOCABULARY_SIZE)]
@@ -116,9 +117,7 @@ def test_logits_are_computed_for_the_last_position_only():
     assert_close(
         text_decoder.advance(feeds["input_ids"][0]), model.state().run(feeds)["logits"][0, -1]
     )
-    last = [
-        step for step in text_decoder._state._specialization.program.plan.steps if step.flops != 0
-    ][-1]
+    last = [step for step in plan_of(model, text_decoder._state).steps if step.flops != 0][-1]
     assert emery.base.dim.evaluate(last.flops, {"n": 1}) == 2 * HIDDEN_SIZE * VOCABULARY_SIZE
 
 

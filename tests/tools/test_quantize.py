@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import emery
-from emery.compiler.options import _warn_once
+from emery.runtime.options import _warn_once
 from emery.tools.quantization import search
 from tests.support.net import Net, assert_native, floats, onnxruntime_session
 from tests.support.process import ROOT

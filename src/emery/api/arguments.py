@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from emery.base.dtypes import F32, OBJECT, SUPPORTED
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, LimitError, ModelError
-from emery.ir.graph import MAX_RANK
+from emery.base.types import MAX_RANK
 
 
 def validate_name(name: Any, may_be_empty: bool = False) -> str:

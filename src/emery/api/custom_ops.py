@@ -14,6 +14,7 @@ from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Operator
+from emery.loading.operators import CustomOperators
 from emery.ops import OPERATORS, custom_name
 
 
@@ -44,6 +45,7 @@ def register_op(
             raise ModelError(f"the function and the shape rule of {op_type!r} must be callable")
         custom = _CustomOperator(function, shape_rule or _like_first_input)
         OPERATORS[name] = Operator(name, custom.evaluate, custom.infer)
+        CustomOperators.names.add(name)
         return function
 
     return register if function is None else register(function)
@@ -85,6 +87,7 @@ class _CustomOperator:
         self, context: InferenceContext, *inputs: Value | None, **given: Any
     ) -> list[TensorType]:
         """Call the shape rule, with the attributes that it accepts."""
+        CustomOperators.uses += 1
         infos = [value and tensor_info(value.name, value.type) for value in inputs]
         attributes = self._with_defaults(infos, given)
         parameters = inspect.signature(self._shape_rule).parameters

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from emery.base import dim
+from emery.base.assumptions import Assumptions
 from emery.base.dim import Shape, Size
 from emery.base.errors import DimensionMismatchError, ModelError
 from emery.base.size_parser import parse_size
 from emery.base.types import MapOf, OptionalOf, PartialTensorType, SequenceOf, TensorType, Type
-from emery.compiler import Assumptions
 
 
 def _binary_operator(function: Callable[[Any, Any], Size]) -> tuple[Any, Any]:

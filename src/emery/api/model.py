@@ -1,68 +1,65 @@
-"""`Model`, the class that `emery.load` returns."""
+"""`Model`, the class that `emery.load` returns.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+Its methods import what only they need, so that loading and running a compiled model stays quick.
+"""
 
-from emery.api.arguments import validate_dims
-from emery.api.dims import Dim, tensor_info
-from emery.api.menoh.bound_model import BoundModel
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
 from emery.api.state import State
 from emery.api.stream import Stream
 from emery.base import dim
 from emery.base.errors import VariableNotFoundError, list_names, unknown_name_error
-from emery.base.locks import cached_property
-from emery.compiler import (
-    Driver,
-    InputTypes,
-    Options,
-    StateSpec,
-    StepInfo,
-    StreamSpecialization,
-    resolve_aliases,
-)
-from emery.formats.source import Source
-from emery.profiling.measure import profile
-from emery.profiling.profile import Profile
-from emery.runtime.program import Program
+from emery.base.locks import cached_property, import_lock
+from emery.executable.model import SpecializationKey
+from emery.loading.supplier import Supplier
+from emery.runtime.driver import Driver
+from emery.runtime.feeds import output_names, resolve_aliases
+from emery.runtime.state import carried_pairs
+
+if TYPE_CHECKING:
+    from emery.api.dims import Dim, TensorInfo
+    from emery.api.menoh.bound_model import BoundModel
+    from emery.api.steps import StepInfo
+    from emery.profiling.profile import Profile
 
 
 class Model:
     """A model that is ready to run. `emery.load` makes one.
 
     Attributes:
-        inputs, outputs: a description of each, with `.name`, `.dtype`, `.shape` and `.kind`.
         metadata: the keys and values that the model's file holds.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        types: InputTypes,
-        outputs: Iterable[str] | None,
-        options: Options,
-        reduce: Callable[[], tuple] | None = None,
-    ) -> None:
-        names = _output_names(source.outputs if outputs is None else outputs)
-        self._driver = Driver(source, types, names, options)
+    def __init__(self, supplier: Supplier, reduce: Callable[[], tuple] | None = None) -> None:
+        self._supplier = supplier
+        self._driver = Driver(supplier.interface, supplier.specialization)
         self._reduce = reduce  # Returns the result of `__reduce__`.
-        self._stream_specializations: dict[str, StreamSpecialization[Program]] = {}
-        default = self._driver.default
-        declared = types.speculative | default.unmerged_input_types
-        # With chosen outputs, only the inputs that they depend on are listed.
-        listed = types.required if outputs is None else default.input_types
-        self.inputs = tuple(tensor_info(name, declared[name]) for name in listed)
-        self.outputs = tuple(
-            tensor_info(
-                name, types.reported_output_type(name, type_, source.declared_outputs.get(name))
-            )
-            for name, type_ in default.unmerged_output_types.items()
-        )
-        self.metadata = dict(source.metadata)
+        self.metadata = dict(supplier.interface.metadata)
+
+    @cached_property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """A description of each input, with `.name`, `.dtype`, `.shape` and `.kind`."""
+        with import_lock:
+            from emery.api.dims import tensor_info
+        return tuple(tensor_info(*item) for item in self._driver.interface.inputs.items())
+
+    @cached_property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """A description of each output, like those of `inputs`."""
+        with import_lock:
+            from emery.api.dims import tensor_info
+        return tuple(tensor_info(*item) for item in self._driver.interface.outputs.items())
 
     @cached_property
     def steps(self) -> tuple[StepInfo, ...]:
         """The steps of the plan in running order, each with `.name`, `.executor` and `.nodes`."""
-        return self._driver.default.steps
+        with import_lock:
+            from emery.api.steps import steps_of
+        return steps_of(self._driver.default.program)
 
     def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Run the model on arrays given by input name, and return arrays by output name.
@@ -71,25 +68,24 @@ class Model:
         intermediates. Many threads may call this at once.
         """
         driver = self._driver
-        arrays = driver.convert_feeds(feeds)
         if outputs is None:
-            specialization, sizes = driver.dispatch(arrays, driver.outputs)
-            return specialization.program.run(arrays, sizes)
-        requested = _output_names(outputs)
-        aliases, default = driver.source.aliases, driver.default
-        canonical = [aliases.get(name, name) for name in requested]
+            return driver.run(feeds)
+        arrays, requested = driver.convert_feeds(feeds), output_names(outputs)
+        interface = driver.interface
+        canonical = [interface.aliases.get(name, name) for name in requested]
         # A subset of the default outputs needs no new specialization.
-        is_default = default.output_types.keys() >= set(canonical)
-        is_default &= arrays.keys() >= default.input_types.keys()
-        specialization, sizes = driver.dispatch(
-            arrays, driver.outputs if is_default else _output_names(canonical)
+        is_default = (
+            interface.outputs.keys() >= set(canonical)
+            and arrays.keys() >= driver.default.signature.input_types.keys()
         )
-        results = specialization.program.run(arrays, sizes)
-        return {name: results[key] for name, key in zip(requested, canonical, strict=True)}
+        key = interface.default_key if is_default else SpecializationKey((*sorted({*canonical}),))
+        specialization, sizes = driver.dispatch(arrays, key)
+        results = specialization.run(arrays, sizes)
+        return {name: results[found] for name, found in zip(requested, canonical, strict=True)}
 
     def __call__(self, *arrays: Any) -> Any:
         """Run on arrays in the order of `inputs`. Returns an array, or a tuple if several."""
-        names = [item.name for item in self.inputs]
+        names = self._driver.interface.inputs
         if len(arrays) != len(names):
             raise VariableNotFoundError(
                 f"the model takes {len(names)} inputs ({list_names(names)}), but got {len(arrays)}"
@@ -102,14 +98,20 @@ class Model:
 
         An input whose shape is static may be left out.
         """
+        with import_lock:
+            from emery.api.arguments import validate_dims
+            from emery.api.menoh.bound_model import BoundModel
         if shapes is not None and not isinstance(shapes, Mapping):
             raise VariableNotFoundError(f"shapes must be given by input name, not as {shapes!r}")
-        declared, boxed = self._driver.types.speculative, self._driver.boxed_inputs
-        input_shapes = {i.name: declared[i.name].shape for i in self.inputs if i.name not in boxed}
+        interface, boxed = self._driver.interface, self._driver.boxed_inputs
+        declared = interface.input_types
+        input_shapes = {
+            name: declared[name].shape for name in interface.inputs if name not in boxed
+        }
         exact = {n: dim.static_shape(s) for n, s in input_shapes.items() if not dim.symbols_of(s)}
-        for name, shape in resolve_aliases(shapes or {}, self._driver.source.aliases).items():
+        for name, shape in resolve_aliases(shapes or {}, interface.aliases).items():
             if name not in declared:
-                raise unknown_name_error("input", name, self._driver.types.required)
+                raise unknown_name_error("input", name, interface.required)
             exact[name] = validate_dims(name, shape)
         return BoundModel(self._driver.specialize_exactly(exact), {})
 
@@ -119,26 +121,40 @@ class Model:
         `carry` maps each such output to its input. KV caches need not be listed: an output named
         `present...` is paired with the input `past_key_values...` or `past...`.
         """
-        return State(self._driver, StateSpec(self._driver.carried_pairs(carry)))
+        return State(self._driver, carried_pairs(self._driver.interface, carry))
 
     def stream(self, symbol: str | Dim) -> Stream:
         """Make a `Stream`, which runs the model on a signal that arrives in chunks.
 
         `symbol` is the symbolic size of the inputs' time axis.
         """
-        name = str(symbol)
-        if name not in self._stream_specializations:
-            self._stream_specializations[name] = StreamSpecialization(
-                self._driver, name, self._driver.graph_compiler().compile
-            )
-        return Stream(self._stream_specializations[name])
+        key = SpecializationKey(self._driver.interface.default_key.outputs, stream=str(symbol))
+        return Stream(self._driver, self._driver.specialize(key))
 
     def profile(self, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:
         """Time each step of the plan on these feeds.
 
         A step's time is the median over the runs that fit in `seconds`, and over at least five.
         """
-        return profile(self._driver, feeds, seconds)
+        with import_lock:
+            from emery.profiling.measure import profile
+        return profile(self._driver, self._supplier, feeds, seconds)
+
+    def save(self, path: str | os.PathLike[str], *, targets: str | Iterable[str] = "host") -> None:
+        """Write the compiled model to a file, which should end in `.emery`.
+
+        The file holds the source model, and code for each way in which the model has been used so
+        far, such as a `state` or a `stream`.
+
+        Args:
+            targets: the CPUs to compile for: `"host"`, `"x86-64-avx2"`, `"x86-64-avx512"`,
+                `"aarch64"` or `"aarch64-dotprod"`.
+        """
+        with import_lock:
+            from emery.loading.saving import save_model
+        driver = self._driver
+        default = {driver.interface.default_key: driver.default}
+        save_model(self._supplier, default | driver.specializations, path, targets)
 
     def __reduce__(self) -> tuple:
         """Pickle the source and options, so that the model is compiled for the receiver's CPU."""
@@ -146,14 +162,16 @@ class Model:
             raise TypeError("only a model that `emery.load` made can be pickled")
         return self._reduce()
 
-    def __copy__(self) -> "Model":
+    def __copy__(self) -> Model:
         clone = object.__new__(type(self))
         vars(clone).update(vars(self))
         return clone
 
     def __repr__(self) -> str:
-        inputs, outputs = ([item.name for item in items] for items in (self.inputs, self.outputs))
-        return f"<emery.Model from {list_names(inputs)} to {list_names(outputs)}>"
+        interface = self._driver.interface
+        return (
+            f"<emery.Model from {list_names(interface.inputs)} to {list_names(interface.outputs)}>"
+        )
 
 
 def driver_of(model: Model) -> Driver:
@@ -161,9 +179,6 @@ def driver_of(model: Model) -> Driver:
     return model._driver
 
 
-def _output_names(outputs: Iterable[str]) -> tuple[str, ...]:
-    """Validate one output name or several, and drop the repeats."""
-    names: Sequence[str] = [outputs] if isinstance(outputs, str) else list(outputs)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise VariableNotFoundError(f"outputs must be one or more names, not {names!r}")
-    return tuple(dict.fromkeys(names))
+def supplier_of(model: Model) -> Supplier:
+    """The supplier behind a model, which has its options and its compiler. It is not public."""
+    return model._supplier

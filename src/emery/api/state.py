@@ -16,9 +16,11 @@ from emery.base.errors import (
 )
 from emery.base.locks import fork_safe_lock
 from emery.base.types import SequenceOf, TensorType
-from emery.compiler import Driver, Specialization, StateSpec, initial_shape
+from emery.executable.model import Signature
+from emery.runtime.driver import Driver
 from emery.runtime.kv_cache import KVCacheBuffers
 from emery.runtime.memory import zeros
+from emery.runtime.state import Pairs, check_carried_pairs, initial_shape, state_key
 
 
 class State:
@@ -27,12 +29,11 @@ class State:
     KV caches start empty and other carried inputs as zeros, unless they have an initializer.
     """
 
-    def __init__(self, driver: Driver, spec: StateSpec) -> None:
-        self._driver, self._spec = driver, spec
-        self._output_of = {name: output for output, name in spec.pairs}
-        key = driver.state_key(spec)
-        self._outputs = key.outputs
-        self._specialization = driver.specialize(key)
+    def __init__(self, driver: Driver, pairs: Pairs, last_only: tuple[str, ...] = ()) -> None:
+        self._driver, self._key = driver, state_key(driver.interface, pairs, last_only)
+        self._output_of = {name: output for output, name in pairs}
+        self._specialization = driver.specialize(self._key)
+        check_carried_pairs(driver.interface, self._specialization.signature, pairs)
         self._specialization.compile()  # So that the first call is as fast as the others.
         self._lock = fork_safe_lock()
         # The carried inputs' values and the KV cache buffers. One assignment replaces both, so an
@@ -56,11 +57,10 @@ class State:
             if len(held) < len(self._output_of):
                 arrays |= self._initial_values(arrays)
             arrays |= held
-            specialization, sizes = self._driver.dispatch(arrays, self._outputs, self._spec)
-            program = specialization.program
+            specialization, sizes = self._driver.dispatch(arrays, self._key)
             # The next values begin with the KV caches, which the program fills in place.
-            caches, next_held = caches.reserve(program, specialization.kv_caches, arrays, sizes)
-            results = program.run(arrays, sizes)
+            caches, next_held = caches.reserve(specialization, arrays, sizes)
+            results = specialization.program.run(arrays, sizes)
             if len(next_held) < len(self._output_of):
                 produced = {
                     name: results.pop(output)
@@ -91,12 +91,12 @@ class State:
 
     def _initial_values(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The initial value of each carried input that has no value or default yet."""
-        specialization, known = self._specialization, {**arrays, **self._held[0]}
-        sizes = _bind_bare_symbols(specialization, known, self._output_of.keys() - known.keys())
+        signature, known = self._specialization.signature, {**arrays, **self._held[0]}
+        sizes = _bind_bare_symbols(signature, known, self._output_of.keys() - known.keys())
         initial: dict[str, Any] = {}
         for name, output in self._output_of.items():
-            type_ = specialization.input_types.get(name)  # None if no output depends on it.
-            output_type = specialization.output_types[output]
+            type_ = signature.input_types.get(name)  # None if no output depends on it.
+            output_type = signature.output_types[output]
             if (
                 name in known
                 or name in self._driver.overridable
@@ -116,7 +116,7 @@ class State:
 
 
 def _bind_bare_symbols(
-    specialization: Specialization, arrays: Mapping[str, Any], uninitialized: Container[str]
+    signature: Signature, arrays: Mapping[str, Any], uninitialized: Container[str]
 ) -> dict[str, int]:
     """The values of the symbols that are by themselves the size of an input's axis.
 
@@ -124,7 +124,7 @@ def _bind_bare_symbols(
     """
     return {
         symbol: actual
-        for name, type_ in specialization.input_types.items()
+        for name, type_ in signature.input_types.items()
         if name not in uninitialized and isinstance(type_, TensorType)
         for size, actual in zip(
             type_.shape,

@@ -1,4 +1,4 @@
-"""Requirements on symbolic sizes, shape guards, and the run-time check of both."""
+"""Requirements on symbolic sizes, and shape guards."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -7,8 +7,6 @@ from enum import Enum
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.errors import DimensionMismatchError
-from emery.base.size_evaluator import compile_sizes
 
 
 class Relation(Enum):
@@ -50,19 +48,25 @@ class Requirement:
             return True
         return None
 
-    def violation(
-        self, sizes: Mapping[str, int], sources: Mapping[str, str]
-    ) -> DimensionMismatchError:
-        """Build the error for a failed check. `sources` says where each symbol got its value."""
+    def message(self, sources: Mapping[str, str]) -> list[str | Size]:
+        """The parts of the error for a failed check, in which a size stands for its value.
 
-        def show(size: Size) -> str:
-            return str(size) if isinstance(size, int) else f"{size.evaluate(sizes)} ({size})"
+        `sources` says where each symbol got its value.
+        """
+        left, right = (
+            [size] if isinstance(size, int) else [size, f" ({size})"]
+            for size in (self.left, self.right)
+        )
+        parts = [f"{self.subject} are ", *left, " and ", *right, f", but {self.relation.value}"]
+        return parts + describe_sources(self.symbols, sources)
 
-        message = f"{self.subject} are {show(self.left)} and {show(self.right)}"
-        message += f", but {self.relation.value}"
-        for name in sorted(self.symbols & sources.keys()):
-            message += f"; {name} = {sizes[name]} {sources[name]}"
-        return DimensionMismatchError(message)
+
+def describe_sources(symbols: Iterable[str], sources: Mapping[str, str]) -> list[str | Size]:
+    """The parts of a message that say what value each symbol has, and where it came from."""
+    parts: list[str | Size] = []
+    for name in sorted(sources.keys() & set(symbols)):
+        parts += f"; {name} = ", dim.symbol(name), f" {sources[name]}"
+    return parts
 
 
 class ShapeGuards:
@@ -87,21 +91,3 @@ class ShapeGuards:
         if guard.symbols and guard.symbols <= self._symbols and holds_when_large:
             self.requirements[guard] = None
         return guard in self.requirements
-
-
-class RequirementCheck:
-    """Checks a list of requirements against the symbols' values."""
-
-    def __init__(self, requirements: Iterable[Requirement], sources: Mapping[str, str]) -> None:
-        self.requirements = list(requirements)
-        self._sources = sources
-        self._tests = [_TESTS[item.relation] for item in self.requirements]
-        self._sides = compile_sizes(
-            side for item in self.requirements for side in (item.left, item.right)
-        )
-
-    def __call__(self, sizes: Mapping[str, int]) -> None:
-        sides = self._sides(sizes)
-        for index, test in enumerate(self._tests):
-            if not test(sides[2 * index], sides[2 * index + 1]):
-                raise self.requirements[index].violation(sizes, self._sources)

@@ -1,4 +1,4 @@
-"""The one module that asks the operating system for CPUs, memory, mappings, code and fork hooks."""
+"""The one module that asks the operating system for CPUs, memory, mappings and code."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,7 @@ import numpy as np
 
 from emery.base.dtypes import U8
 from emery.base.errors import BackendError, LimitError
+from emery.base.locks import import_lock
 
 MAX_THREADS = 1024
 PAGE_BYTES = mmap.PAGESIZE
@@ -70,6 +71,18 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in groups)])
 
 
+def user_cache_folder(application: str) -> str:
+    with import_lock:
+        import platformdirs
+    return platformdirs.user_cache_dir(application)
+
+
+def free_bytes(folder: str) -> int:
+    """The space that is left on a folder's file system."""
+    status = os.statvfs(folder)
+    return status.f_bavail * status.f_frsize
+
+
 def has_address_space_limit() -> bool:
     return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
@@ -98,15 +111,16 @@ class FileMapping(mmap.mmap):
     """A read-only mapping of a file, whose pages can be dropped and read again."""
 
 
-def map_file(path: Path, size: int) -> FileMapping:
-    """Map a file read-only, without keeping its descriptor open.
+def map_file(path: str) -> FileMapping:
+    """Map a file that is not empty read-only, without keeping its descriptor open.
 
     Python's `mmap` of a file holds a descriptor, and a model may have thousands of files. So the
     file is mapped over an anonymous mapping, which then owns its pages.
     """
-    mapping = FileMapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    address = np.frombuffer(mapping, U8).ctypes.data
-    with path.open("rb") as file:
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        mapping = FileMapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        address = np.frombuffer(mapping, U8).ctypes.data
         _map_over(address, size, mmap.PROT_READ, file.fileno())
     return mapping
 
@@ -191,16 +205,6 @@ def protect_page(address: int) -> None:
     """Make a page a guard page, so that any access to it faults."""
     if _mprotect(address, PAGE_BYTES, 0):
         raise LimitError("the system allows no more guard pages")
-
-
-def after_fork(in_child: Callable[[], object]) -> None:
-    """Call `in_child` in the child after each fork."""
-    os.register_at_fork(after_in_child=in_child)
-
-
-def around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
-    """Call `before` ahead of each fork, and `after` in both the parent and the child."""
-    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
 
 
 def _cgroup_limits(

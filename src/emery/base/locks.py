@@ -1,15 +1,21 @@
-"""Locks that never deadlock a forked child, which lacks the parent's other threads."""
+"""Locks that never deadlock a forked child, which lacks the parent's other threads.
+
+`import emery` imports this module, so its hooks are in place before any thread can need them.
+"""
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from emery.base import host
-
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+# A fork waits for these two, so that the child never sees half-done work. One graph is compiled at
+# a time. A module that is imported on demand would stay half imported, and locked, in the child.
+compile_lock, import_lock = threading.RLock(), threading.RLock()
 
 _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 # For `between_forks`: a lock that a fork holds, and by thread a lock that its call holds.
@@ -26,17 +32,10 @@ def fork_safe_lock() -> threading.Lock:
     return lock
 
 
-def fork_blocking_lock() -> threading.RLock:
-    """Make a reentrant lock that a fork waits for, so that the child never sees half-done work."""
-    lock = threading.RLock()
-    host.around_fork(lock.acquire, lock.release)
-    return lock
-
-
 def between_forks(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make a fork wait for calls of `function`, which any number of threads may be in at once.
 
-    It must not wait for a `fork_blocking_lock`, since a fork takes those first.
+    It must not wait for `compile_lock` or `import_lock`, since a fork takes those first.
     """
 
     @functools.wraps(function)
@@ -67,9 +66,20 @@ def _reset_locks() -> None:
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-host.after_fork(_reset_locks)
-# The hooks before a fork run in reverse order, so this follows every `fork_blocking_lock`.
-host.around_fork(_wait_for_calls, _fork_gate.release)
+def after_fork(in_child: Callable[[], object]) -> None:
+    """Call `in_child` in the child after each fork."""
+    os.register_at_fork(after_in_child=in_child)
+
+
+def _around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+
+
+after_fork(_reset_locks)
+# The hooks before a fork run in reverse order. A thread too must take these locks last to first.
+_around_fork(_wait_for_calls, _fork_gate.release)
+_around_fork(import_lock.acquire, import_lock.release)
+_around_fork(compile_lock.acquire, compile_lock.release)
 
 
 class cached_property(Generic[Result]):

@@ -108,10 +108,18 @@ def host_targets() -> dict[str, Target]:
     return {target.name: target for target in (*usable, portable)}
 
 
+def is_target_forced() -> bool:
+    return bool(_forced_name())
+
+
+def _forced_name() -> str:
+    return os.environ.get("EMERY_TARGET", "").strip().lower()
+
+
 def current_target() -> Target:
     """The host's best target, or the lesser one that `EMERY_TARGET` names."""
     targets = host_targets()
-    name = os.environ.get("EMERY_TARGET", "").strip().lower() or next(iter(targets))
+    name = _forced_name() or next(iter(targets))
     if name not in targets:
         raise BackendError(f"EMERY_TARGET is {name!r}, but this CPU runs {', '.join(targets)}")
     return targets[name]

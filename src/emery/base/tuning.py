@@ -238,8 +238,6 @@ MAX_CACHED_SUBROUTINES = 256
 MAX_SPECIALIZATIONS = 8
 # Combinations of feed shapes whose specialization and symbol values are remembered.
 MAX_FEED_SIGNATURES = 256
-# A segment's step tables, one for each combination of symbol values.
-MAX_SEGMENT_BINDINGS = 16
 # Compilations of a deferred body, one for each combination of ranks and dtypes.
 MAX_DEFERRED_BODIES = 8
 # Compilations of a oneDNN partition, each of which holds a reordered copy of the weights.

@@ -11,6 +11,8 @@ from emery.base.dim import Shape, Size, shape_text, symbols_of
 from emery.base.dtypes import F32, I64, OBJECT, short_name
 from emery.base.errors import DtypeMismatchError
 
+MAX_RANK = 32
+
 
 class TensorType(NamedTuple):
     """A dtype and a shape of known rank, whose sizes may be symbolic."""
@@ -45,6 +47,8 @@ class Boxed:
 
 class UnknownType(Boxed):
     """A type that will be known only at run time."""
+
+    __match_args__ = ()
 
     def __str__(self) -> str:
         return "any type"

@@ -65,7 +65,9 @@ class Predictor:
         }
         self._columns = {name: [name] for name in self._inputs}
         for name, given in (columns or {}).items():
-            if (input_name := driver_of(model).source.aliases.get(name, name)) not in self._inputs:
+            if (
+                input_name := driver_of(model).interface.aliases.get(name, name)
+            ) not in self._inputs:
                 raise unknown_name_error("input", name, self._inputs)
             self._columns[input_name] = [given] if isinstance(given, str) else list(given)
 

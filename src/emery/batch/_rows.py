@@ -22,8 +22,8 @@ class RowRunner:
 
     def __init__(self, model: Model, batch_size: int) -> None:
         self._model = model
-        specialization = driver_of(model).default
-        inputs, outputs = specialization.input_types, specialization.output_types
+        signature = driver_of(model).default.signature
+        inputs, outputs = signature.input_types, signature.output_types
         types = [*inputs.values(), *(t for t in outputs.values() if not _is_map_sequence(t))]
         first_sizes = {t.shape[0] if t.shape else None for t in types}
         leading_size = next((t.shape[0] for t in inputs.values() if len(t.shape) > 1), 1)
@@ -50,7 +50,7 @@ class RowRunner:
         for number, row in rows.items():
             by_shapes.setdefault(tuple(array.shape for array in row.values()), []).append(number)
         if rows:
-            driver_of(self._model).compile()  # Now, so that a failure is not blamed on a row.
+            driver_of(self._model).default.compile()  # So that a failure is not blamed on a row.
         for numbers in by_shapes.values():
             for start in range(0, len(numbers), self._most):
                 group = numbers[start : start + self._most]

@@ -18,19 +18,12 @@ def export(
     source: options.ModelName,
     name: Annotated[str, Option(help="The prefix of the file names and C identifiers.")],
     save: Annotated[Path, Option("--save", "-o", metavar="DIR", help="The folder to write to.")],
-    target: Annotated[
-        str, Option(help="host, x86-64-avx2, x86-64-avx512, aarch64 or aarch64-dotprod.")
-    ] = "host",
+    target: Annotated[str, Option(help=options.TARGET_NAMES)] = "host",
     stream: Annotated[
         str | None, Option(metavar="SYMBOL", help="Stream the input in chunks along this axis.")
     ] = None,
-    state: Annotated[
-        bool, Option("--state", help="Feed `present...` back to `past...` in the next call.")
-    ] = False,
-    carry: Annotated[
-        list[str] | None,
-        Option(metavar="OUTPUT=INPUT", help="Also feed this output back; implies --state."),
-    ] = None,
+    state: options.State = False,
+    carry: options.Carry = None,
     any_sizes: Annotated[
         bool, Option("--any-sizes", help="Do not assume that axes with one name are equal.")
     ] = False,
@@ -38,7 +31,7 @@ def export(
     outputs: options.Outputs = None,
     assume: options.Assume = None,
     signature: options.Signature = None,
-    precision: options.Precision = "f32",
+    precision: options.Precision = None,
     sizes: Annotated[
         list[str] | None,
         Option("--size", "-s", metavar="SYMBOL=N", help="A symbol's value in the example program."),

@@ -81,7 +81,7 @@ class FeedOptions:
         for item in self.files or ():
             name, path = _split_argument(item)
             name_in_file, contents = self._read_file(path)
-            if not name and name_in_file in driver_of(model).types.speculative:
+            if not name and name_in_file in driver_of(model).interface.input_types:
                 name = name_in_file
             if not name and not isinstance(contents, dict):
                 in_order.append(contents)

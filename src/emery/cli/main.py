@@ -9,7 +9,9 @@ import emery
 from emery.base.display import printable
 from emery.cli.batch import batch
 from emery.cli.bench import bench
+from emery.cli.cache import cache
 from emery.cli.compare import compare
+from emery.cli.compile import compile
 from emery.cli.convert import convert
 from emery.cli.demo import demo
 from emery.cli.export import export
@@ -33,6 +35,8 @@ _COMMANDS = (
     quantize,
     generate,
     export,
+    compile,
+    cache,
 )
 for command in _COMMANDS:
     app.command()(with_groups(command))

@@ -9,11 +9,13 @@ from typer import Argument, Option
 import emery
 from emery.cli.terminal import compile_progress
 
+TARGET_NAMES = "host, x86-64-avx2, x86-64-avx512, aarch64 or aarch64-dotprod."
+
 ModelName = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="An ONNX, TensorFlow, TFLite or NNEF model, or hf://OWNER/REPO/FILE.",
+        help="An ONNX, TensorFlow, TFLite, NNEF or saved model, or hf://OWNER/REPO/FILE.",
         show_default=False,
     ),
 ]
@@ -41,8 +43,20 @@ Signature = Annotated[
 Threads = Annotated[
     int | None, Option("--threads", "-t", help="By default, one per available CPU.")
 ]
-Precision = Annotated[str, Option(help="f32 computes as the file says; bf16 and int8 are faster.")]
-Backend = Annotated[str, Option(help="native, onednn, or reference for the NumPy interpreter.")]
+Precision = Annotated[
+    str | None,
+    Option(help="f32, the default, computes as the file says; bf16 and int8 are faster."),
+]
+Backend = Annotated[
+    str | None, Option(help="native, the default; onednn; or reference for the NumPy interpreter.")
+]
+State = Annotated[
+    bool, Option("--state", help="Feed `present...` back to `past...` in the next call.")
+]
+Carry = Annotated[
+    list[str] | None,
+    Option(metavar="OUTPUT=INPUT", help="Also feed this output back; implies --state."),
+]
 Seed = Annotated[int, Option(min=0, help="The seed for random inputs and random operators.")]
 Seconds = Annotated[float, Option(min=0, help="How long to measure.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
@@ -76,8 +90,8 @@ class LoadOptions:
     assume: Assume = None
     signature: Signature = None
     threads: Threads = None
-    precision: Precision = "f32"
-    backend: Backend = "native"
+    precision: Precision = None
+    backend: Backend = None
 
     @property
     def keywords(self) -> dict[str, Any]:

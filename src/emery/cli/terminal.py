@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from emery.base.display import printable
-from emery.compiler import reporting_progress
+from emery.runtime.options import reporting_progress
 
 # When the output is piped, lines are not wrapped, so that other programs can parse them.
 _PIPED_WIDTH = 10_000

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from emery.base import host, tuning
 from emery.base.locks import between_forks
 from emery.base.target import Target
-from emery.codegen import llvm, object_cache
+from emery.codegen import llvm
 from emery.codegen.linker import link
 from emery.codegen.routine import Routine, with_callees
+from emery.executable import cache
 from emery.executable.code import CodeImage
 
 # A callback that is given the number of routines compiled so far, and the total to compile.
@@ -67,7 +68,7 @@ class Compilation:
         return link(filter(None, self._objects.values()), self._target.architecture)
 
     def _fetch(self, routine: Routine) -> None:
-        code = self._objects[routine] = object_cache.read(llvm.cache_key(routine, self._target))
+        code = self._objects[routine] = cache.read_code(llvm.cache_key(routine, self._target))
         if code is None:
             self._missing_count += 1
             self._queue.put(routine)
@@ -76,7 +77,7 @@ class Compilation:
         if self._objects[routine] is None:
             self._objects[routine] = code
             self._compiled_count += 1
-            object_cache.write(llvm.cache_key(routine, self._target), code)
+            cache.write_code(llvm.cache_key(routine, self._target), code)
             if self._progress:
                 self._progress(self._compiled_count, self._missing_count)
 

@@ -1,41 +1,26 @@
-"""The compiler's driver: from a model's source and options to programs that can run.
+"""The compiler: from a model's source and options to executables.
 
-`Driver` is the entry point. It takes `Options` (from `choose_options`) and `InputTypes` (from the
-model's declarations, the user's facts and `Assumptions`), and makes a `Specialization` for each way
-in which the model is run. A `StateSpec` asks for a stateful one, and `StreamSpecialization` is the
-counterpart for streams. Each builds its graph from the source, and hands it to the `GraphCompiler`
-in `pipeline`, which runs the passes, the planner and the linker.
+`ModelCompiler` is the entry point. It has the model's `InputTypes` (from its declarations, the
+user's facts and assumptions), gives its interface, and makes a `SpecializedGraph` for each way
+in which the model is run. That hands its graph to the `GraphCompiler` in `pipeline`, which runs the
+passes and the planner, has LLVM compile the kernels, and has `assembly` turn the plan into data.
 
 Other packages import only the names below, never the modules.
 """
 
-from emery.compiler.assumptions import Assumptions
-from emery.compiler.driver import Driver
-from emery.compiler.input_types import InputTypes, resolve_aliases
-from emery.compiler.options import (
-    Config,
-    Options,
-    available_precision,
-    choose_options,
-    reporting_progress,
-)
-from emery.compiler.specialization import Specialization, StepInfo
-from emery.compiler.state import StateSpec, initial_shape
-from emery.compiler.stream import StreamSpecialization
+from emery.compiler.assembly import assemble
+from emery.compiler.input_types import InputTypes
+from emery.compiler.model_compiler import ModelCompiler, specialize_for_types
+from emery.compiler.native_runtime import runtime_code
+from emery.compiler.pipeline import GraphCompiler
+from emery.compiler.specialization import SpecializedGraph
 
 __all__ = [
-    "Assumptions",
-    "Config",
-    "Driver",
+    "GraphCompiler",
     "InputTypes",
-    "Options",
-    "Specialization",
-    "StateSpec",
-    "StepInfo",
-    "StreamSpecialization",
-    "available_precision",
-    "choose_options",
-    "initial_shape",
-    "reporting_progress",
-    "resolve_aliases",
+    "ModelCompiler",
+    "SpecializedGraph",
+    "assemble",
+    "runtime_code",
+    "specialize_for_types",
 ]

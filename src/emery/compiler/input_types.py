@@ -3,40 +3,26 @@
 import keyword
 import re
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 import numpy as np
 
 from emery.base import dim
+from emery.base.assumptions import Assumptions
 from emery.base.dim import Size, Symbolic
 from emery.base.dtypes import F32, SUPPORTED, dtype_named
 from emery.base.errors import (
     LimitError,
     ModelError,
-    VariableNotFoundError,
     error_context,
     unknown_name_error,
 )
 from emery.base.size_parser import check_length, parse_size
-from emery.base.types import PartialTensorType, TensorType, Type, UnknownType, is_deferred
-from emery.compiler.assumptions import Assumptions
+from emery.base.types import MAX_RANK, PartialTensorType, TensorType, Type, UnknownType, is_deferred
 from emery.formats.onnx import OnnxSource
 from emery.formats.source import Declaration, Source
-from emery.ir.graph import MAX_RANK
+from emery.runtime.feeds import resolve_aliases
 
 _UNKNOWN = "_"  # In a fact, an axis of any size.
-
-Item = TypeVar("Item")
-
-
-def resolve_aliases(items: Mapping[str, Item], aliases: Mapping[str, str]) -> dict[str, Item]:
-    """Key the items by the inputs' canonical names. Naming an input twice is an error."""
-    resolved: dict[str, Item] = {}
-    for name, item in items.items():
-        if (canonical := aliases.get(name, name)) in resolved:
-            raise VariableNotFoundError(f"input {canonical!r} is given twice, also as {name!r}")
-        resolved[canonical] = item
-    return resolved
 
 
 class InputTypes:

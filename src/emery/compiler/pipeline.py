@@ -1,84 +1,109 @@
-"""The pipeline from a graph to a program: passes, planning and linking."""
+"""The pipeline from a graph to a program's data and its code: passes, planning and assembly."""
 
-import itertools
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from emery import passes
 from emery.backends.cpu import faster_in_f32, plan_native, plan_reference
-from emery.base.locks import fork_blocking_lock
+from emery.base.locks import compile_lock
 from emery.base.memory import reporting_out_of_memory
-from emery.compiler.options import Options
+from emery.codegen.compilation import Compilation
+from emery.compiler.assembly import assemble_body
+from emery.executable.code import CodeImage
+from emery.executable.programs import BodyData, LiveObject
 from emery.formats.files import MappedFiles
 from emery.ir.graph import Graph
-from emery.runtime.bodies import compile_bodies
+from emery.ops.control_flow import DeferredGraph
+from emery.plan.steps import NativeStep, NumpyStep, Plan
 from emery.runtime.constants import ConstantPool
-from emery.runtime.program import LinkContext, Program
+from emery.runtime.options import Options
 
-# One graph is compiled at a time, and never during a fork, which would copy it half built.
-compile_lock = fork_blocking_lock()
+Data = TypeVar("Data")
 
 
 class GraphCompiler:
-    """Compiles one graph and its bodies.
+    """Compiles graphs and their bodies.
 
     Compilers that share a constant pool store equal weights once.
     """
 
-    def __init__(
-        self, files: MappedFiles, options: Options, constant_pool: ConstantPool | None
-    ) -> None:
-        self._files, self._options, self._constant_pool = files, options, constant_pool
-        self._random_steps = itertools.count()
+    def __init__(self, files: MappedFiles, options: Options, constant_pool: ConstantPool) -> None:
+        self.options, self._files, self._constant_pool = options, files, constant_pool
 
     def optimize(self, graph: Graph) -> Graph:
         """Run the passes that the options call for on the graph and its bodies, in place."""
-        first, *fallbacks = self._options.executors
+        first, *fallbacks = self.options.executors
         if first != "numpy":
             passes.optimize(graph)
-        if (precision := self._options.precision) != "f32":
-            passes.lower_precision(graph, precision, faster_in_f32(graph, self._options.target))
+        if (precision := self.options.precision) != "f32":
+            passes.lower_precision(graph, precision, faster_in_f32(graph, self.options.target))
         if first == "onednn":
             # Imported late, since most users never need this backend.
             from emery.backends.onednn import offload_to_onednn
 
-            offload_to_onednn(graph, self._options.threads, exclusively=not fallbacks)
+            offload_to_onednn(graph, self.options.threads, exclusively=not fallbacks)
         for node in graph.nodes:
             for body in node.bodies.values():
                 self.optimize(body)
         return graph
 
-    def compile(self, graph: Graph) -> Program:
-        """Optimize, plan and link the graph, and print the plan if the options say so."""
-        program = self._compile_graph(graph, is_optimized=False)
-        if self._options.prints_plan:
-            for step in program.all_steps():
-                print(f"{step.executor}: {step.name} {step.nodes}")
-        return program
+    def plan(self, graph: Graph, compilation: Compilation | None = None) -> Plan:
+        """Plan an optimized graph. A body that is not inlined becomes a plan of its own.
 
-    def _compile_graph(self, graph: Graph, is_optimized: bool) -> Program:
-        """Compile the top-level graph, or a body that is a program of its own."""
-        options = self._options
-        with compile_lock, reporting_out_of_memory("to compile the model"):
+        `compilation` is given the kernels as they are generated, so that LLVM works meanwhile.
+        """
+        options = self.options
+        if options.executors == ("numpy",):
+            plan = plan_reference(graph)
+        else:
+            on_routines = compilation.add if compilation else None
+            plan = plan_native(graph, options.target, options.precision, on_routines=on_routines)
+        for step in plan.stages:
+            for name, item in step.attributes.items() if isinstance(step, NumpyStep) else ():
+                if isinstance(item, Graph):
+                    step.attributes[name] = self.plan(item, compilation)  # type: ignore[union-attr]
+                elif isinstance(item, DeferredGraph):
+                    step.attributes[name] = LiveObject(_DeferredCompiler(item, self))  # type: ignore[union-attr]
+        return plan
+
+    def compile(
+        self,
+        make_plan: Callable[[Compilation], Plan],
+        assemble: Callable[[Plan, ConstantPool, bool], Data],
+    ) -> tuple[Data, CodeImage]:
+        """Make a plan, and return what `assemble` makes of it, with its kernels' code.
+
+        `make_plan` is given the compilation, so that LLVM can work while it plans.
+        """
+        options = self.options
+        with (
+            compile_lock,
+            reporting_out_of_memory("to compile the model"),
+            Compilation(options.target, options.progress) as compilation,
+        ):
             self._files.check_unchanged()
-            if not is_optimized:
-                self.optimize(graph)
-            if options.executors == ("numpy",):
-                plan = plan_reference(graph)
-            else:
-                plan = plan_native(graph, options.target, options.precision)
-            context = LinkContext(
-                options.target,
-                options.threads,
-                options.progress,
-                partial(compile_bodies, compile_graph=self._compile_graph),
-                self._next_seed,
-                self._constant_pool,
-            )
-            program = Program(plan, context)
+            plan = make_plan(compilation)
+            compilation.add(s.kernel.routine for s in plan.all_steps() if isinstance(s, NativeStep))
             self._files.release_pages()
-        return program
+            # Packing does not overlap LLVM, since BLAS's threads would stall on the busy cores.
+            code = compilation.image()
+            data = assemble(plan, self._constant_pool, options.debugs_arena)
+            self._files.release_pages()
+            return data, code
 
-    def _next_seed(self) -> tuple[int, int] | None:
-        """The seed of the next random step: the user's, paired with the step's number."""
-        seed = self._options.seed
-        return None if seed is None else (seed, next(self._random_steps))
+
+class _DeferredCompiler(NamedTuple):
+    """The `BodyCompiler` of a graph that is built at run time."""
+
+    graph: DeferredGraph
+    compiler: GraphCompiler
+
+    def key(self, arguments: Sequence[Any]) -> tuple:
+        return self.graph.key(arguments)
+
+    def compile(self, key: tuple) -> tuple[BodyData, CodeImage]:
+        def make_plan(compilation: Compilation) -> Plan:
+            return self.compiler.plan(self.compiler.optimize(graph), compilation)
+
+        graph = self.graph.build_graph(key)
+        return self.compiler.compile(make_plan, assemble_body)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from emery.api.model import Model, driver_of
+from emery.api.model import Model, supplier_of
 from emery.base import dim
 from emery.base.atomic_files import replace_files_atomically
 from emery.base.errors import Error
@@ -35,9 +35,9 @@ def export_model(
 ) -> ExportResult:
     """Export for the target in the model's options. `sizes` bind the symbols in the C example."""
     _check_name(name)
-    target = driver_of(model).options.target
+    target = supplier_of(model).options.target
     command, export_plan = link_command(name, target), plan_export(model, mode)
-    weights = WeightsFile(export_plan.plan)
+    weights = WeightsFile(export_plan.program.constants)
     public, weights_header = public_functions(name, export_plan, weights, target)
     kernels = [
         step.kernel.routine for step in export_plan.plan.steps if isinstance(step, NativeStep)
@@ -45,7 +45,8 @@ def export_model(
     code = standalone_object(public, kernels, target)
     target_text = " ".join([target.architecture, *target.required_features])
     # With `any_sizes` the signature has symbols of its own, which `sizes` does not bind.
-    types = driver_of(model).types.speculative if mode.any_sizes else export_plan.signature.inputs
+    declared = supplier_of(model).interface.input_types
+    types = declared if mode.any_sizes else export_plan.signature.inputs
     example_shapes = {
         n: [dim.evaluate(size, sizes) for size in types[n].shape]
         for n in export_plan.signature.inputs

@@ -2,22 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from emery.api.model import Model, driver_of
+from emery.api.model import Model, supplier_of
 from emery.backends.cpu import has_kernel, plan_native
 from emery.base import dim
 from emery.base.dtypes import PRIMITIVE
 from emery.base.errors import DimensionMismatchError, UnsupportedOperatorError, list_names
 from emery.base.types import Boxed, Type
-from emery.compiler import (
-    Driver,
-    Specialization,
-    StateSpec,
-    StreamSpecialization,
-    initial_shape,
-)
+from emery.compiler import ModelCompiler, SpecializedGraph, assemble
+from emery.executable.model import Interface, Signature, SpecializationKey
+from emery.executable.programs import ProgramData
 from emery.export.library.functions import ExportPlan
 from emery.export.library.run_call import StateInput, run_call
 from emery.export.library.stream_calls import flush_call, push_call
@@ -25,8 +21,9 @@ from emery.export.library.tensors import LibrarySignature
 from emery.ir.graph import Graph
 from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.plan.steps import Plan
-
-_GUARD_SUBJECT = "two sizes that an export without --any-sizes relies on"
+from emery.runtime.constants import ConstantPool
+from emery.runtime.options import Options
+from emery.runtime.state import carried_pairs, check_carried_pairs, initial_shape, state_key
 
 
 @dataclass(frozen=True)
@@ -45,53 +42,53 @@ class ExportMode:
 
 def plan_export(model: Model, mode: ExportMode) -> ExportPlan:
     """Plan a model for export, and choose the generators of its C calls."""
-    driver = driver_of(model)
-    inputs = {item.name: driver.types.speculative[item.name] for item in model.inputs}
+    supplier = supplier_of(model)
+    interface, compiler = supplier.interface, supplier.compiler
+    inputs = {name: interface.input_types[name] for name in interface.inputs}
+    key, pairs = SpecializationKey(tuple(interface.outputs), stream=mode.stream), dict[str, str]()
     if mode.stream is not None:
-        return _plan_stream(driver, inputs, mode.stream)
-    key, pairs = driver.default_key, dict[str, str]()
+        return _plan_stream(compiler.specialize(key), inputs, supplier.options)
     if mode.carry is not None:
-        pairs = dict(driver.carried_pairs(mode.carry))
-        key = driver.state_key(StateSpec(tuple(pairs.items())))
-    specialization = driver.specialize(key, speculative=not mode.any_sizes)
-    graph = specialization.optimized_graph()
-    _check_kernels(graph)
+        pairs = dict(carried_pairs(interface, mode.carry))
+        key = state_key(interface, tuple(pairs.items()))
+    specialized = compiler.specialize(key._replace(speculative=not mode.any_sizes))
+    planned = specialized.signature
+    check_carried_pairs(interface, planned, tuple(pairs.items()))
+    _check_kernels(graph := specialized.optimized_graph())
     signature = LibrarySignature(
-        {
-            n: specialization.input_types.get(n, t)
-            for n, t in inputs.items()
-            if n not in pairs.values()
-        },
-        {name: type_ for name, type_ in specialization.output_types.items() if name not in pairs},
+        {n: planned.input_types.get(n, t) for n, t in inputs.items() if n not in pairs.values()},
+        {name: type_ for name, type_ in planned.output_types.items() if name not in pairs},
     )
     _check_types(signature)
     state_inputs = {
-        name: _state_input(driver, specialization, signature, name, output)
+        name: _state_input(compiler, interface, planned, signature, name, output)
         for output, name in pairs.items()
-        if name in specialization.input_types
+        if name in planned.input_types
     }
-    guards = [
-        replace(guard, subject=_GUARD_SUBJECT) for guard in specialization.check_guards.requirements
-    ]
-    call = partial(run_call, binder=specialization.binder, guards=guards, state_inputs=state_inputs)
-    return ExportPlan(_plan_graph(driver, graph), signature, {"run": call}, has_state=bool(pairs))
+    calls = {"run": partial(run_call, signature=planned, state_inputs=state_inputs)}
+    return ExportPlan(*_plan_graph(graph, supplier.options), signature, calls, bool(pairs))
 
 
-def _plan_stream(driver: Driver, inputs: dict[str, Type], symbol: str) -> ExportPlan:
-    stream = StreamSpecialization(driver, symbol, driver.graph_compiler().optimize)
-    graph = stream.program  # It was only optimized, so it is still a graph.
-    _check_kernels(graph)
-    signature = LibrarySignature(inputs | stream.input_types, stream.output_types)
+def _plan_stream(
+    specialized: SpecializedGraph, inputs: dict[str, Type], options: Options
+) -> ExportPlan:
+    planned, stream = specialized.signature, specialized.signature.stream
+    assert stream
+    _check_kernels(graph := specialized.optimized_graph())
+    signature = LibrarySignature(inputs | planned.input_types, planned.output_types)
     _check_types(signature)
-    calls = {"push": partial(push_call, stream=stream), "flush": partial(flush_call, stream=stream)}
+    calls = {
+        "push": partial(push_call, signature=planned, stream=stream),
+        "flush": partial(flush_call, signature=planned, stream=stream),
+    }
     return ExportPlan(
-        _plan_graph(driver, graph), signature, calls, has_state=True, delay=stream.delay()
+        *_plan_graph(graph, options), signature, calls, has_state=True, delay=stream.delay
     )
 
 
-def _plan_graph(driver: Driver, graph: Graph) -> Plan:
-    options = driver.options
-    return plan_native(graph, options.target, options.precision, writes_outputs=True)
+def _plan_graph(graph: Graph, options: Options) -> tuple[Plan, ProgramData]:
+    plan = plan_native(graph, options.target, options.precision, writes_outputs=True)
+    return plan, assemble(plan, ConstantPool())
 
 
 def _check_kernels(graph: Graph) -> None:
@@ -126,23 +123,23 @@ def _check_type(side: str, name: str, type_: Type) -> None:
 
 
 def _state_input(
-    driver: Driver,
-    specialization: Specialization,
+    compiler: ModelCompiler,
+    interface: Interface,
+    planned: Signature,
     signature: LibrarySignature,
     name: str,
     output: str,
 ) -> StateInput:
     """Describe the state input `name`, which `output` feeds, with its initial shape and value."""
-    type_, result = specialization.input_types[name], specialization.output_types[output]
+    type_, result = planned.input_types[name], planned.output_types[output]
     _check_type("input", name, type_)
     _check_type("output", output, result)
-    initializer = (
-        driver.source.build({}, [name]).outputs[name].array if name in driver.overridable else None
-    )
+    has_initializer = name not in interface.required
+    initializer = compiler.source.build({}, [name]).outputs[name].array if has_initializer else None
     input_sizes = (
         size
         for key in signature.inputs
-        if key in specialization.input_types
+        if key in planned.input_types
         for size in signature.inputs[key].shape
     )
     bound_symbols = set(filter(None, map(dim.symbol_name, input_sizes)))
@@ -154,4 +151,4 @@ def _state_input(
             f"the other inputs do not determine the shape of {name!r}, which is {type_}; "
             "give it with --input"
         )
-    return StateInput(output, shape, result.shape, initializer, specialization.kv_caches.get(name))
+    return StateInput(output, shape, result.shape, initializer, planned.kv_caches.get(name))

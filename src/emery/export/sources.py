@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import jinja2
 
 from emery.base.dtypes import PRIMITIVE, dtype_named
+from emery.base.types import MAX_RANK
 from emery.export.library.c_structs import MESSAGE_BYTES, Status
 from emery.export.library.functions import ExportPlan
 from emery.formats.onnx.tensors import element_code
-from emery.ir.graph import MAX_RANK
 
 _C_TYPES = {
     "f32": "float",

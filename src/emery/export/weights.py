@@ -1,16 +1,15 @@
 """The weights file: a header, and then a plan's constants, packed as its kernels read them."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from emery.base import dim
-from emery.base.dtypes import U8, U64
-from emery.plan.steps import Plan
-from emery.runtime.constants import ConstantPool, store_constants
-from emery.runtime.memory import ALIGNMENT, align_up
+from emery.base.dtypes import U64
+from emery.executable.abi import ALIGNMENT
+from emery.runtime.memory import align_up
 
 MAGIC = b"emery weights\r\n\0"
 HEADER_BYTES = ALIGNMENT
@@ -23,12 +22,11 @@ _CHUNK_BYTES = 2**20
 class WeightsFile:
     """The contents of a weights file. `offsets` and `size` exclude the header."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._arrays = store_constants(plan.constants, ConstantPool())
-        self.offsets, self.size = {}, 0
-        for buffer in plan.constants:
-            self.offsets[buffer] = self.size
-            self.size += align_up(dim.evaluate(buffer.nbytes, {}))
+    def __init__(self, constants: list[np.ndarray]) -> None:
+        self._constants = constants
+        *self.offsets, self.size = itertools.accumulate(
+            (align_up(data.nbytes) for data in constants), initial=0
+        )
         sums = np.zeros((2, ROW_WORDS), U64)
         for chunk in self._chunks():
             rows = chunk.view(U64).reshape(-1, ROW_WORDS)
@@ -48,8 +46,7 @@ class WeightsFile:
 
     def _chunks(self) -> Iterator[np.ndarray]:
         """Yield the constants' bytes in chunks, each padded to whole rows."""
-        for array in self._arrays.values():
-            data = array.reshape(-1).view(U8)
+        for data in self._constants:
             for start in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[start : start + _CHUNK_BYTES]
                 yield np.pad(chunk, (0, -len(chunk) % ALIGNMENT))

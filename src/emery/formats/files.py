@@ -5,7 +5,6 @@ import io
 import mmap
 import os
 import stat
-from pathlib import Path
 
 from emery.base import host
 from emery.base.errors import LimitError, ModelError
@@ -20,35 +19,38 @@ class MappedFiles:
     """The memory-mapped files of one model."""
 
     def __init__(self) -> None:
-        self._maps: dict[Path, tuple[mmap.mmap, os.stat_result]] = {}
+        self._maps: dict[str, tuple[mmap.mmap, os.stat_result]] = {}
 
-    def read(self, path: Path) -> memoryview:
+    def __len__(self) -> int:
+        return len(self._maps)
+
+    def read(self, path: str) -> memoryview:
         """Return a file's contents, mapping it on first use."""
         try:
-            path = Path(os.path.realpath(path, strict=True))
+            path = os.path.realpath(path, strict=True)
             if path not in self._maps:
-                status = path.stat()
+                status = os.stat(path)
                 if not stat.S_ISREG(status.st_mode):
-                    raise ModelError(f"{str(path)!r} is not a file")
+                    raise ModelError(f"{path!r} is not a file")
                 if status.st_size == 0:
                     return memoryview(b"")
-                self._maps[path] = host.map_file(path, status.st_size), status
+                self._maps[path] = host.map_file(path), status
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             error_class = LimitError if getattr(error, "errno", 0) == errno.ENOMEM else ModelError
-            raise error_class(f"cannot read {str(path)!r}: {reason}") from None
+            raise error_class(f"cannot read {path!r}: {reason}") from None
         return memoryview(self._maps[path][0])
 
     def check_unchanged(self) -> None:
         """Raise if a file was rewritten in place, since its mapped pages may be gone."""
-        for path, (_, loaded) in self._maps.items():
+        for path, (_, loaded) in self._maps.copy().items():
             try:
-                current = path.stat()
+                current = os.stat(path)
             except OSError:
                 continue  # A removed file stays readable through its mapping.
             changed = current.st_size != loaded.st_size or current.st_mtime_ns != loaded.st_mtime_ns
             if changed and os.path.samestat(current, loaded):
-                raise ModelError(f"{str(path)!r} has changed since it was loaded; load it again")
+                raise ModelError(f"{path!r} has changed since it was loaded; load it again")
 
     def path_or_contents(self, path: str) -> str | bytes:
         """Return `path` if it still refers to the files that were read.
@@ -56,9 +58,9 @@ class MappedFiles:
         Otherwise return the contents of the model's only file, which is still mapped.
         """
         self.check_unchanged()
-        resolves = os.path.isdir(path) or Path(os.path.realpath(path)) in self._maps
+        resolves = os.path.isdir(path) or os.path.realpath(path) in self._maps
         if resolves and all(
-            file.exists() and os.path.samestat(file.stat(), loaded)
+            os.path.exists(file) and os.path.samestat(os.stat(file), loaded)
             for file, (_, loaded) in self._maps.items()
         ):
             return path

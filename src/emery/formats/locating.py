@@ -1,30 +1,99 @@
 """The ways in which a user can give a model: a path, bytes, a `ModelProto` or a hub address."""
 
 import os
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from emery.base.errors import ModelError
-from emery.formats.folders import Fetch
+from emery.base.errors import ModelError, list_names
+from emery.base.locks import import_lock
+from emery.executable.container import is_container
+from emery.formats.files import MappedFiles
+from emery.formats.folders import MAIN_FILES, DiskFolder, Fetch, SavedFolder
 from emery.formats.hub import HUB_SCHEME, download_model
-from emery.formats.onnx.schema import onnx
+from emery.formats.model_files import ModelFiles
+from emery.formats.saved_models import SUFFIX, read_saved_model
 
-ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
+
+_DATA_LABEL = "the data"
 
 
-def locate_model(source: ModelSource) -> tuple[Path | bytes | onnx.ModelProto, Fetch | None]:
-    """Normalize `source` to a path, bytes or a `ModelProto`.
-
-    A model on the hub is downloaded, and comes with a function that downloads its other files.
-    """
+def locate_model(source: ModelSource) -> ModelFiles:
+    """Map or copy a model's main file. Changes that the caller makes later do not affect it."""
+    mapped = MappedFiles()
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
-        return download_model(source)
+        path, fetch = download_model(source)
+        return _locate_path(path, mapped, fetch, lambda: source)
     if isinstance(source, str | os.PathLike):
-        return Path(os.fsdecode(source)), None
+        path = os.fsdecode(source)
+        pickled = partial(mapped.path_or_contents, os.path.abspath(path))
+        return _locate_path(path, mapped, None, pickled)
     if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source), None
-    if isinstance(source, onnx.ModelProto):
-        return source, None
-    raise ModelError(
-        f"a model is a path, bytes, an onnx.ModelProto or {HUB_SCHEME}OWNER/REPO/FILE, "
-        f"not {type(source).__name__}"
-    )
+        contents, folder = bytes(source), DiskFolder(None, mapped)
+        return _unwrap(_DATA_LABEL, memoryview(contents), folder, mapped, lambda: contents)
+    return _locate_message(source)
+
+
+def is_trusted(source: object) -> bool:
+    """Whether a source may supply machine code: only a local path with a saved model's suffix."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return (path := os.fsdecode(source)).endswith(SUFFIX) and not path.startswith(HUB_SCHEME)
+
+
+def _locate_path(
+    path: str, mapped: MappedFiles, fetch: Fetch | None, pickled: Callable[[], Any]
+) -> ModelFiles:
+    if not os.path.isdir(path):
+        contents = mapped.read(path)
+        return _unwrap(repr(path), contents, DiskFolder(path, mapped, fetch), mapped, pickled)
+    for name in MAIN_FILES:
+        if os.path.isfile(main := os.path.join(path, name)):
+            folder = DiskFolder(main, mapped)
+            return ModelFiles(repr(path), mapped.read(main), folder, mapped, pickled, name=name)
+    raise no_main_file_error(repr(path))
+
+
+def no_main_file_error(label: str) -> ModelError:
+    return ModelError(f"{label} holds none of {list_names(MAIN_FILES)}; name the model's own file")
+
+
+def _unwrap(
+    label: str,
+    contents: memoryview,
+    folder: DiskFolder,
+    mapped: MappedFiles,
+    pickled: Callable[[], Any],
+) -> ModelFiles:
+    """The files of a model or, if it is a saved one, those of its source."""
+    if not is_container(contents):
+        return ModelFiles(label, contents, folder, mapped, pickled)
+    saved = read_saved_model(contents, label)
+    main, name, answers, _ = saved.source
+    return ModelFiles(label, main, SavedFolder(answers), mapped, pickled, name=name, saved=saved)
+
+
+def _locate_message(source: Any) -> ModelFiles:
+    # Imported late, since a compiled model starts sooner without protobuf.
+    with import_lock:
+        from google.protobuf.message import EncodeError
+
+        from emery.formats.onnx.schema import onnx
+    if not isinstance(source, onnx.ModelProto):
+        raise ModelError(
+            f"a model is a path, bytes, an onnx.ModelProto or {HUB_SCHEME}OWNER/REPO/FILE, "
+            f"not {type(source).__name__}"
+        )
+    if not source.graph.output:
+        raise ModelError(f"{_DATA_LABEL} is not an ONNX model: its graph has no outputs")
+    try:
+        return locate_model(source.SerializeToString(deterministic=True))
+    except (EncodeError, ValueError):  # It has over 2 GB.
+        message, mapped = onnx.ModelProto(), MappedFiles()
+        message.CopyFrom(source)
+        folder = DiskFolder(None, mapped)
+        return ModelFiles(_DATA_LABEL, None, folder, mapped, lambda: message, message=message)

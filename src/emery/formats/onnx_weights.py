@@ -1,13 +1,12 @@
 """Load a self-contained `ModelProto`, for the tools that edit one or pass it to other engines."""
 
-from pathlib import Path
 from typing import Any
 
 from emery.base.errors import LimitError
-from emery.formats.files import MappedFiles
 from emery.formats.locating import ModelSource, locate_model
 from emery.formats.onnx import read_onnx
 from emery.formats.onnx.schema import onnx
+from emery.formats.opening import check_unedited
 
 _MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit of 2 GB, less a margin.
 
@@ -19,14 +18,13 @@ def load_onnx_with_weights(source: ModelSource, purpose: str) -> Any:
     """
     from onnx import numpy_helper
 
-    located, fetch = locate_model(source)
-    files = MappedFiles()
-    readers = read_onnx(located, files, fetch).initializers
+    files = check_unedited(locate_model(source))
+    readers = read_onnx(files).initializers
     message = onnx.ModelProto()
-    if isinstance(located, onnx.ModelProto):
-        message.CopyFrom(located)
+    if files.contents is None:
+        message.CopyFrom(files.message)
     else:
-        message.ParseFromString(files.read(located) if isinstance(located, Path) else located)
+        message.ParseFromString(files.contents)
     external = [t for t in message.graph.initializer if t.data_location == t.EXTERNAL]
     arrays = [readers[tensor.name]() for tensor in external]
     if sum(array.nbytes for array in arrays) + message.ByteSize() > _MAX_MESSAGE_BYTES:

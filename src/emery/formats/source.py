@@ -39,6 +39,9 @@ class Source(Protocol):
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         """Return the inputs, optional ones included, that `outputs` depend on."""
 
+    def read_all_files(self) -> None:
+        """Read each other file that any outputs could need, and ignore those that fail."""
+
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:

@@ -6,16 +6,38 @@ import posixpath
 import shutil
 import tarfile
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 from emery.base.errors import LimitError, ModelError
 from emery.formats.detection import GZIP_MAGIC
+from emery.formats.folders import normalize_name
 from emery.formats.unpacking import MAX_MEMBERS, UnpackBudget, check_member_count
 
 _MAX_HEADER_BYTES = 1 << 14  # Including extended headers. A path has at most 4,096 bytes.
 _MAX_TOTAL_HEADER_BYTES = MAX_MEMBERS * 4 * tarfile.BLOCKSIZE
 _MAX_TRAILING_BYTES = 1 << 26
 _TYPICAL_EXPANSION_RATIO = 8
+
+
+class _BufferStream:
+    """Reads a buffer as a file, without the copy that `BytesIO` would make of it."""
+
+    def __init__(self, contents: memoryview) -> None:
+        self._contents, self._position = contents, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < 0:
+            raise ValueError("an offset is negative")
+        self._position = position
+
+    def read(self, count: int) -> bytes:
+        data = bytes(self._contents[self._position :][:count])
+        self._position += len(data)
+        return data
 
 
 class _HeaderStream:
@@ -54,9 +76,7 @@ def read_tar_members(contents: memoryview) -> dict[str, memoryview]:
 
 
 def _read_members(contents: memoryview) -> dict[str, memoryview]:
-    buffer: Any = contents.obj
-    stream: Any = io.BytesIO(buffer) if isinstance(buffer, bytes) else buffer
-    stream.seek(0)
+    stream: Any = _BufferStream(contents)
     is_gzipped = contents[:2] == GZIP_MAGIC
     stream = gzip.GzipFile(fileobj=stream, mode="rb") if is_gzipped else stream
     headers: Any = _HeaderStream(stream)
@@ -102,3 +122,22 @@ def _extract(archive: tarfile.TarFile, stream: Any, member: tarfile.TarInfo) -> 
     archive.fileobj = headers
     shutil.copyfileobj(file, copy := io.BytesIO())
     return memoryview(copy.getvalue())
+
+
+class TarFolder:
+    """A tar archive. The model's root is the outermost directory with one of `main_names`."""
+
+    def __init__(self, contents: memoryview, main_names: Collection[str]) -> None:
+        self._members = read_tar_members(contents)
+        main_files = [name for name in self._members if posixpath.basename(name) in main_names]
+        self._root = posixpath.dirname(
+            min(main_files, key=lambda name: name.count("/"), default="")
+        )
+
+    def read(self, name: str) -> memoryview:
+        if not self.has(name):
+            raise ModelError(f"the archive lacks the file {name!r}")
+        return self._members[posixpath.join(self._root, normalize_name(name))]
+
+    def has(self, name: str) -> bool:
+        return posixpath.join(self._root, normalize_name(name)) in self._members

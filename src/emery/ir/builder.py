@@ -10,7 +10,8 @@ from emery.base import dim
 from emery.base.dim import Shape, Size, Symbolic
 from emery.base.dtypes import I64, OBJECT
 from emery.base.errors import LimitError, ModelError, error_context
-from emery.ir.graph import MAX_AXIS_SIZE, MAX_RANK, Graph, Node, Value, bytes_of
+from emery.base.types import MAX_RANK
+from emery.ir.graph import MAX_AXIS_SIZE, Graph, Node, Value, bytes_of
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Operator
 

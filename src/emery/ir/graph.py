@@ -19,7 +19,6 @@ from emery.ir.folding_budget import FoldingBudget
 if TYPE_CHECKING:
     from emery.ir.operator import Operator
 
-MAX_RANK = 32
 MAX_AXIS_SIZE = 2**63 - 1
 
 

@@ -86,4 +86,5 @@ class InferenceContext:
         if verdict is None:
             self.requirements.append(Requirement(relation, left, right, f"{self._node}: {what}"))
         elif not verdict:
-            raise Requirement(relation, left, right, what).violation({}, {})
+            message = Requirement(relation, left, right, what).message({})
+            raise DimensionMismatchError("".join(map(str, message)))

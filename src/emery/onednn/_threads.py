@@ -12,11 +12,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-from emery.base import host
+from emery.base.locks import after_fork
 from emery.onednn._library import library
 
 _idle: list[SimpleQueue] = []  # The inbox of each persistent thread that has no work.
-host.after_fork(_idle.clear)
+after_fork(_idle.clear)
 
 
 def run_on_persistent_thread(work: Callable[[], None]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base import host
 from emery.base.dtypes import BOOL, F32, F64, FLOATS, I32, I64, PRIMITIVE, U32, DtypeSet, short_name
 from emery.base.errors import DtypeMismatchError, ExecutionError
+from emery.base.locks import after_fork
 from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
@@ -48,7 +48,7 @@ def _unseeded_generator() -> "np.random.Generator":
 
 
 # Otherwise parent and child would draw the same numbers.
-host.after_fork(_unseeded_generator.cache_clear)
+after_fork(_unseeded_generator.cache_clear)
 
 
 def _check_output_dtype(dtype: np.dtype, allowed: DtypeSet) -> np.dtype:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from emery.base.dtypes import BOOL, I32, I64, DtypeSet
-from emery.base.locks import fork_blocking_lock
+from emery.base.locks import import_lock
 from emery.base.types import TensorType
 from emery.ir.builder import MAX_TRACKED_ELEMENTS
 from emery.ir.graph import Value
@@ -63,14 +63,13 @@ class OperatorRegistry(MutableMapping[str, Operator]):
         return len(self.loaded)
 
     def _import(self, *families: str) -> None:
-        with _import_lock:
+        with import_lock:
             for family in families:
                 importlib.import_module(f"emery.ops.{family}")
                 self._imported.add(family)
 
 
 OPERATORS = OperatorRegistry()
-_import_lock = fork_blocking_lock()  # A forked child must not inherit a half-imported family.
 
 
 def custom_name(domain: str, op_type: str) -> str:

@@ -8,44 +8,9 @@ sizes. Constant sizes are embedded in the code, unless `Target.embeds_sizes` is 
 """
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 from emery.base.dim import Size
 from emery.codegen.routine import Routine
-
-
-class FaultWord(IntEnum):
-    """The i64 words of the fault record, through which a kernel reports an error or a jump."""
-
-    KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
-    VALUE = 1  # The offending value, or the distance of a jump in steps.
-    LIMIT = 2  # The bound that the offending value broke.
-
-
-FAULT_BUFFER = 0  # The index of the fault record among the buffers.
-FAULT_WORDS = len(FaultWord)
-
-
-class Fault(IntEnum):
-    """An error that a kernel reports through the fault record."""
-
-    INDEX_OUT_OF_RANGE = 1
-    DIVISION_BY_ZERO = 2
-    SEQUENCE_LENGTH = 3
-    BROKEN_REQUIREMENT = 4  # A body's requirement is broken. The runtime finds out which.
-
-    @property
-    def message_format(self) -> str:
-        """The format string of the message, for a fault that the data caused."""
-        if self is Fault.INDEX_OUT_OF_RANGE:
-            return "index {value} is outside an axis of size {limit}"
-        if self is Fault.SEQUENCE_LENGTH:
-            return "a sequence's length is outside 0 to {limit}: it is {value}"
-        return "integer division by zero"
-
-
-# The kind that is recorded for a jump. Its distance counts from the next step, and may be negative.
-JUMP = max(Fault) + 1
 
 
 @dataclass(frozen=True)

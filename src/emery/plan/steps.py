@@ -1,13 +1,12 @@
 """A plan: stages that run in order, each one NumPy step or one native call of many steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from emery.base.dim import Size
-from emery.base.errors import list_names
 from emery.base.guards import Requirement
 from emery.ir.operator import Operator
 from emery.plan.kernel import Kernel
@@ -39,10 +38,6 @@ class NativeStep:
     executor = "native"
 
     @property
-    def location(self) -> str:
-        return f"{self.name} at {list_names(self.nodes[::-1])}"
-
-    @property
     def buffers(self) -> list[Buffer]:
         """The buffers that are live during this step."""
         return [*(view.buffer for view in self.operands), *self.keeps_alive]
@@ -57,7 +52,8 @@ class NativeStep:
 class NumpyStep:
     """One call of an operator's NumPy implementation.
 
-    It holds no node, so that a plan does not keep its graph's weights alive.
+    It holds no node, so that a plan does not keep its graph's weights alive. Among its
+    attributes, the compiler replaces each body by its plan.
     """
 
     name: str
@@ -115,11 +111,19 @@ class Plan:
             steps += stage.steps if isinstance(stage, Segment) else [stage]
         return steps
 
+    def all_steps(self) -> Iterator[NativeStep | NumpyStep]:
+        """Yield every step, with each control-flow step followed by the steps of its bodies."""
+        for step in self.steps:
+            yield step
+            for item in step.attributes.values() if isinstance(step, NumpyStep) else ():
+                if isinstance(item, Plan):
+                    yield from item.all_steps()
+
     @property
     def constants(self) -> list[Buffer]:
         """The constant buffers, in the order of their first use.
 
-        The runtime's `store_constants` lays them out in one block in this order. A GEMM relies on
+        The compiler's `store_constants` lays them out in one block in this order. A GEMM relies on
         that for speed: it prefetches past the end of its own weights, into those of the next step.
         """
         used = [buffer for stage in self.stages for buffer in stage.buffers]

@@ -9,11 +9,12 @@ from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.peak import PeakFma
 from emery.base.dtypes import F32
 from emery.base.target import Target
+from emery.loading.plans import link_plan
 from emery.plan.arena import assign_slots
 from emery.plan.steps import NativeStep, Plan, Segment
 from emery.plan.views import Buffer
 from emery.profiling.timings import Peak
-from emery.runtime.program import LinkContext, Program
+from emery.runtime.options import choose_options
 
 _PEAK_RUNS = 7
 _PEAK_UNITS_PER_THREAD = 960
@@ -38,7 +39,8 @@ def measure_peak(target: Target, threads: int) -> Peak:
         ]
     )
     assign_slots(segment)
-    program = Program(Plan({}, [segment], {}, []), LinkContext(target, threads))
+    options = choose_options("native", {"threads": threads})._replace(target=target)
+    program = link_plan(Plan({}, [segment], {}, []), options._replace(debugs_arena=False))
     runs: list[list[float]] = [[] for _ in range(_PEAK_RUNS)]
     for run in runs:
         program.run({}, {}, run)

@@ -32,7 +32,8 @@ class Profile:
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, for Perfetto or chrome://tracing."""
         trace = Trace()
-        trace.add_run(0.0, self.steps, [step.seconds for step in self.steps])
+        steps = [(step.name, step.executor, step.nodes) for step in self.steps]
+        trace.add_run(0.0, steps, [step.seconds for step in self.steps])
         trace.save(Path(path))
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Profile") -> None:

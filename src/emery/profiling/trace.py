@@ -3,11 +3,15 @@
 import json
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from emery.base.atomic_files import replace_atomically
+from emery.runtime.driver import Driver
+
+Step = tuple[str, str, tuple[str, ...]]  # Its name, its executor and its origins.
 
 _MAX_EVENTS = 1_000_000  # Later runs are left out, so that a forgotten trace cannot fill memory.
 
@@ -18,14 +22,23 @@ class Trace:
     def __init__(self) -> None:
         self._events: list[dict[str, Any]] = []
 
-    def add_run(self, start: float, steps: Sequence[Any], seconds: Sequence[float]) -> None:
+    def run(self, driver: Driver, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a model once, record the run, and return the outputs."""
+        arrays = driver.convert_feeds(feeds)
+        specialization, sizes = driver.dispatch(arrays, driver.interface.default_key)
+        steps, start = list(specialization.program.steps(with_bodies=False)), time.perf_counter()
+        results = specialization.run(arrays, dict(sizes), step_seconds := list[float]())
+        self.add_run(start, steps, step_seconds)
+        return results
+
+    def add_run(self, start: float, steps: Sequence[Step], seconds: Sequence[float]) -> None:
         """Record a run. Only the steps' durations are known, so they are laid end to end."""
         if len(self._events) >= _MAX_EVENTS:
             return
         self._add_event("Session", "model_run", start, sum(seconds), {})
-        for step, duration in zip(steps, seconds, strict=True):
-            details = {"op_name": step.name, "nodes": step.nodes, "executor": step.executor}
-            self._add_event("Node", step.name, start, duration, details)
+        for (name, executor, nodes), duration in zip(steps, seconds, strict=True):
+            details = {"op_name": name, "nodes": nodes, "executor": executor}
+            self._add_event("Node", name, start, duration, details)
             start += duration
 
     def save(self, path: Path) -> None:

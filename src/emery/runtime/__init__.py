@@ -1,1 +1,1 @@
-"""Runs plans: the native executor and its thread pool, memory, and the NumPy interpreter."""
+"""Runs executables. It imports nothing of the compiler, so a compiled model starts at once."""

@@ -1,47 +1,39 @@
-"""The bodies of control-flow nodes, compiled as separate programs that a NumPy step calls."""
+"""The bodies of control-flow nodes, as separate programs that a NumPy step calls."""
 
-from __future__ import annotations
-
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from emery.base import dim, tuning
 from emery.base.dtypes import F32
-from emery.base.guards import RequirementCheck
-from emery.ir.graph import Graph
-from emery.ops.control_flow import DeferredGraph
-from emery.plan.views import Buffer
-from emery.runtime.interpreter import as_contiguous
-from emery.runtime.program import BodyRunner, Program
-
-# Compiles a graph. The flag is True if the passes have already run on it.
-Compile = Callable[[Graph, bool], Program]
+from emery.base.types import Boxed
+from emery.executable.code import CodeImage
+from emery.executable.programs import BodyData
+from emery.runtime.native import NativeRuntime
+from emery.runtime.numpy_steps import as_contiguous
+from emery.runtime.program import Program
+from emery.runtime.sizes import SizeEvaluator
 
 
 class CompiledBody:
-    """A `BodyRunner` whose program is compiled ahead of its first run."""
+    """A body whose program was compiled ahead of its first run.
 
-    def __init__(self, program: Program) -> None:
-        self.program, plan = program, program.plan
-        self.programs: Sequence[Program] = [program]
-        self._names = list(plan.inputs)
+    Calling it with the enclosing graph's symbols gives the function that its operator calls.
+    """
+
+    def __init__(self, data: BodyData, program: Program, runtime: NativeRuntime) -> None:
+        self.data, self.program = data, program
+        types = program.data.input_types
+        self._names, self._outputs = list(types), list(program.data.outputs.values())
         self._tensor_positions = [
-            index for index, b in enumerate(plan.inputs.values()) if not b.is_boxed
+            position
+            for position, type_ in enumerate(types.values())
+            if not isinstance(type_, Boxed)
         ]
-        self._symbols = [
-            (name, position, axis)
-            for position, buffer in enumerate(plan.inputs.values())
-            for axis, size in enumerate(buffer.shape)
-            if (name := dim.symbol_name(size))
-        ]
-        bound_later = plan.data_dependent_symbols
-        on_entry = [item for item in plan.requirements if item.symbols.isdisjoint(bound_later)]
-        self._check = RequirementCheck(on_entry, {})
+        self._check = SizeEvaluator(data.check, runtime)
 
-    def __call__(self, sizes: Mapping[str, int]) -> _BoundBody:
+    def __call__(self, sizes: Mapping[str, int]) -> "_BoundBody":
         return _BoundBody(self, sizes)
 
     def run(self, arguments: Sequence[Any], outer_sizes: Mapping[str, int]) -> list[Any]:
@@ -49,10 +41,11 @@ class CompiledBody:
         arguments, sizes = list(arguments), dict(outer_sizes)
         for position in self._tensor_positions:
             arguments[position] = as_contiguous(arguments[position])
-        for name, position, axis in self._symbols:
+        for name, position, axis in self.data.symbols:
             sizes[name] = arguments[position].shape[axis]
         self._check(sizes)
-        return self.program.compute(dict(zip(self._names, arguments, strict=True)), sizes)
+        values = self.program.compute(dict(zip(self._names, arguments, strict=True)), sizes)
+        return [values[number] for number in self._outputs]
 
 
 class _BoundBody(NamedTuple):
@@ -66,43 +59,40 @@ class _BoundBody(NamedTuple):
 
     def empty_scan_output(self, position: int) -> np.ndarray:
         """The scan output at `position` for a loop that ran zero iterations."""
-        port = list(self.body.program.plan.outputs.values())[position]
-        if isinstance(port, Buffer) and port.is_boxed:
+        type_ = self.body.data.output_types[position]
+        if isinstance(type_, Boxed):
             return np.empty(0, F32)  # Not even the rank of an iteration's result is known.
         # A size that only a run of the body would determine counts as zero.
-        sizes = defaultdict(int, self.sizes)
-        shape = port.shape if isinstance(port, Buffer) else port.sizes.shape
-        known = {name: sizes[name] for name in dim.symbols_of(shape)}
-        return np.empty([0, *(max(dim.evaluate(size, known), 0) for size in shape)], port.dtype)
+        known = {name: self.sizes.get(name, 0) for name in dim.symbols_of(type_.shape)}
+        return np.empty([0, *(max(dim.evaluate(n, known), 0) for n in type_.shape)], type_.dtype)
+
+
+class BodyCompiler(Protocol):
+    """Compiles a body whose arguments' ranks or dtypes are known only at run time."""
+
+    def key(self, arguments: Sequence[Any]) -> tuple:
+        """The types that select a compiled body."""
+
+    def compile(self, key: tuple) -> tuple[BodyData, CodeImage]: ...
 
 
 class DeferredBody:
-    """A `BodyRunner` compiled on first use, for each combination of argument ranks and dtypes."""
+    """A body that is compiled on first use, for each combination of argument ranks and dtypes."""
 
-    def __init__(self, graph: DeferredGraph, compile_graph: Compile) -> None:
-        self._graph, self._compile = graph, compile_graph
-        self.programs: Sequence[Program] = []
+    def __init__(
+        self, compiler: BodyCompiler, link: Callable[[BodyData, CodeImage], CompiledBody]
+    ) -> None:
+        self._compiler, self._link = compiler, link
         self._compiled: dict[tuple, CompiledBody] = {}
 
     def __call__(self, sizes: Mapping[str, int]) -> Callable[..., list[Any]]:
-        return lambda *arguments: self._body(self._graph.key(arguments)).run(arguments, sizes)
+        return lambda *arguments: self._body(self._compiler.key(arguments)).run(arguments, sizes)
 
     def _body(self, key: tuple) -> CompiledBody:
         body = self._compiled.get(key)
         if body is None:
-            body = CompiledBody(self._compile(self._graph.build_graph(key), False))
+            body = self._link(*self._compiler.compile(key))
             if len(self._compiled) >= tuning.MAX_DEFERRED_BODIES:
                 self._compiled.clear()
             self._compiled[key] = body
         return body
-
-
-def compile_bodies(attributes: dict[str, Any], compile_graph: Compile) -> dict[str, BodyRunner]:
-    """Compile the graphs among a step's attributes, and remove them so their weights are freed."""
-    bodies: dict[str, BodyRunner] = {}
-    for name, item in list(attributes.items()):
-        if isinstance(item, Graph):
-            bodies[name] = CompiledBody(compile_graph(attributes.pop(name), True))
-        elif isinstance(item, DeferredGraph):
-            bodies[name] = DeferredBody(attributes.pop(name), compile_graph)
-    return bodies

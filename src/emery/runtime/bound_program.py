@@ -5,21 +5,19 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from emery.base.locks import fork_safe_lock
-from emery.plan.views import Buffer
-from emery.runtime.call_state import CallState
-from emery.runtime.memory import Arena
+from emery.runtime.arenas import Arena
 from emery.runtime.program import Program
 from emery.runtime.segment import NativeSegment
 
 
 def bind_buffers(program: Program, buffers: Mapping[str, np.ndarray]) -> Callable[[], None]:
     """Return a function that runs the program on `buffers`. Calls are serialized by a lock."""
-    first = program.actions[0] if len(program.plan.stages) == 1 else None
-    lock = fork_safe_lock()
+    first = program.stages[0] if len(program.stages) == 1 else None
+    lock, no_sizes = fork_safe_lock(), dict[str, int]()
 
     def run_and_copy() -> None:
-        for name, result in program.run(buffers, {}).items():
-            if name not in program.plan.inputs:
+        for name, result in program.run(buffers, no_sizes).items():
+            if name not in program.data.inputs:
                 np.copyto(buffers[name], result)
 
     # The exact type is tested because a `DebugSegment` cannot run in place.
@@ -41,15 +39,13 @@ def _bind_in_place(
 
     Only the outputs that alias something else are copied.
     """
-    plan = program.plan
-    arrays = {buffer: buffers[name] for name, buffer in plan.inputs.items()}
-    for name, port in plan.outputs.items():
-        if name not in program.aliased_outputs and isinstance(port, Buffer):
-            arrays[port] = buffers[name]
-    call = CallState({}, arrays, program.constants, Arena())
-    native = segment.prebind(call)
-    copied = program.aliased_outputs - plan.inputs.keys()
-    copies = [(buffers[name], call.read(plan.outputs[name])) for name in copied]
+    data, values = program.data, program.initial_values.copy()
+    written = {name: n for name, n in data.outputs.items() if name not in data.aliased_outputs}
+    for name, number in (data.inputs | written).items():
+        values[number] = buffers[name]
+    native = segment.prebind(values, Arena())
+    copied = (name for name in data.aliased_outputs if name not in data.inputs)
+    copies = [(buffers[name], values[data.outputs[name]]) for name in copied]
 
     def run_and_copy() -> None:
         native()

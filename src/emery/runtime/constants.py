@@ -1,73 +1,58 @@
-"""Store a plan's constants, once for all the programs of a model."""
+"""Share equal constants among the programs of a model."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from emery.base import dim, tuning
+from emery.base import host, tuning
 from emery.base.dtypes import U8, U64
-from emery.plan.views import Buffer
-from emery.runtime.memory import align_up, allocate
 
 _SAMPLED_BYTES = 251  # About how many of an array's bytes go into its fingerprint.
+_COMPARED_BYTES = 2**22  # At a time, which bounds the temporary memory.
 
 
 class ConstantPool:
-    """Deduplicates the large constants of a model's programs by content. References are weak."""
+    """Deduplicates large arrays of bytes by their contents. Its references are weak."""
 
     def __init__(self) -> None:
         self._arrays = weakref.WeakValueDictionary[Hashable, np.ndarray]()
+        # A fingerprint reads pages from all over an array. It is taken only once there is another
+        # array to compare, which for most models is never.
+        self._unread: list[weakref.ref[np.ndarray]] = []
 
     def find(self, array: np.ndarray) -> np.ndarray | None:
-        """Return a pooled array with the same dtype, shape and bits, if there is one."""
-        if array.nbytes < tuning.MIN_POOLED_BYTES:
+        """Return a pooled array with the same bytes, if there is one."""
+        if array.nbytes < tuning.MIN_POOLED_BYTES or not (self._arrays or self._unread):
             return None
+        unread, self._unread = self._unread, []
+        for pooled in (reference() for reference in unread):
+            if pooled is not None:
+                self._arrays.setdefault(_fingerprint(pooled), pooled)
         found = self._arrays.get(_fingerprint(array))
-        return found if found is not None and np.array_equal(_bits(found), _bits(array)) else None
+        return found if found is not None and _are_equal(found, array) else None
 
-    def add(self, array: np.ndarray) -> None:
-        if array.nbytes >= tuning.MIN_POOLED_BYTES:
-            self._arrays.setdefault(_fingerprint(array), array)
+    def add(self, arrays: Iterable[np.ndarray]) -> None:
+        self._unread += (weakref.ref(a) for a in arrays if a.nbytes >= tuning.MIN_POOLED_BYTES)
+
+    def share(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Replace each array by an equal one of the pool's, and add those that have none."""
+        found = list(map(self.find, arrays))
+        self.add(array for array, pooled in zip(arrays, found, strict=True) if pooled is None)
+        return [a if pooled is None else pooled for a, pooled in zip(arrays, found, strict=True)]
 
 
-def _bits(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(U8 if array.nbytes % 8 else U64)
+def _are_equal(pooled: np.ndarray, array: np.ndarray) -> bool:
+    if pooled.ctypes.data == array.ctypes.data:
+        return True
+    dtype = U8 if array.nbytes % U64.itemsize else U64
+    chunks = (slice(n, n + _COMPARED_BYTES) for n in range(0, array.nbytes, _COMPARED_BYTES))
+    if not all(np.array_equal(pooled[c].view(dtype), array[c].view(dtype)) for c in chunks):
+        return False
+    host.release_pages(array)  # If it is mapped from a file, it is not read again.
+    return True
 
 
 def _fingerprint(array: np.ndarray) -> Hashable:
-    """A cheap lookup key: the dtype, the shape and a strided sample of the bytes."""
-    sample = array.reshape(-1).view(U8)[:: array.nbytes // _SAMPLED_BYTES | 1]
-    return array.dtype, array.shape, sample.tobytes()
-
-
-def store_constants(buffers: list[Buffer], pool: ConstantPool) -> dict[Buffer, np.ndarray]:
-    """Write constants back to back into one allocation, and return each buffer's array.
-
-    `buffers` must be in order of first use, and that order is kept in memory. The GEMM kernel
-    relies on it: after its last panel it prefetches past the end of its own weights, expecting the
-    next step's there. Any other layout gives the same results, since a prefetch never faults, but
-    loses that overlap.
-
-    If `pool` already has a constant, that array is used and the next constant overwrites the new
-    copy. The end of the allocation then stays untouched, and takes no physical memory. A buffer
-    that already has an `array` is not copied.
-    """
-    sizes = [dim.evaluate(buffer.nbytes, {}) if buffer.fill else 0 for buffer in buffers]
-    memory, start = allocate(sum(map(align_up, sizes))), 0
-    stored, new = {}, []
-    for buffer, size in zip(buffers, sizes, strict=True):
-        array = buffer.array
-        if array is None:
-            assert buffer.fill
-            shape = dim.static_shape(buffer.shape)
-            buffer.fill(written := memory[start : start + size].view(buffer.dtype).reshape(shape))
-            written.flags.writeable = False
-            if (array := pool.find(written)) is None:
-                new.append(array := written)
-                start += align_up(size)
-        stored[buffer] = array
-        buffer.fill = None  # This frees the source data.
-    for array in new:
-        pool.add(array)
-    return stored
+    """A cheap lookup key: the size, and a strided sample of the bytes."""
+    return array.nbytes, array[:: array.nbytes // _SAMPLED_BYTES | 1].tobytes()

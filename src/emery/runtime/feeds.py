@@ -1,15 +1,35 @@
-"""Check the caller's feeds, and convert them to the arrays that programs take."""
+"""Check the names and the feeds of a call, and convert the feeds to what programs take."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from emery.base.dtypes import BOOL, COMPLEX, FLOATS, MINIFLOATS, short_name
-from emery.base.errors import DimensionMismatchError, DtypeMismatchError
+from emery.base.errors import DimensionMismatchError, DtypeMismatchError, VariableNotFoundError
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
 from emery.base.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, Type
+
+Item = TypeVar("Item")
+
+
+def resolve_aliases(items: Mapping[str, Item], aliases: Mapping[str, str]) -> dict[str, Item]:
+    """Key the items by the inputs' canonical names. Naming an input twice is an error."""
+    resolved: dict[str, Item] = {}
+    for name, item in items.items():
+        if (canonical := aliases.get(name, name)) in resolved:
+            raise VariableNotFoundError(f"input {canonical!r} is given twice, also as {name!r}")
+        resolved[canonical] = item
+    return resolved
+
+
+def output_names(outputs: Iterable[str]) -> tuple[str, ...]:
+    """Validate one output name or several, and drop the repeats."""
+    names = [outputs] if isinstance(outputs, str) else list(outputs)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise VariableNotFoundError(f"outputs must be one or more names, not {names!r}")
+    return tuple(dict.fromkeys(names))
 
 
 def convert_feed(name: str, feed: Any, type_: Type) -> Any:

@@ -1,56 +1,38 @@
-"""History buffers, which keep a stream's past frames between calls.
+"""The memory of a stream's history buffers. The stream's size program decides when they move."""
 
-Each call sees a window that slides along the buffer. When the window reaches the end, the frames
-that are still needed are moved to the start.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from emery.base import dim, tuning
-from emery.passes.streaming.builder import HistoryBuffer
+from emery.executable.abi import HISTORY_REALLOCATES
+from emery.executable.model import HistoryBuffer
 from emery.runtime.memory import zeros
-from emery.runtime.program import Program
 
 # A history buffer's memory, and the index in it of the first frame that is still needed.
 HistoryPosition = tuple[np.ndarray, int]
 
 
-def empty_histories(
-    program: Program, histories: Iterable[HistoryBuffer], sizes: Mapping[str, int]
-) -> list[HistoryPosition]:
-    """Make the history buffers of a new stream, which hold no frames."""
-    buffers = (program.plan.inputs[history.name] for history in histories)
-    return [
-        (zeros((0, *(dim.evaluate(n, sizes) for n in b.shape[1:])), b.dtype), 0) for b in buffers
-    ]
-
-
 def feed_histories(
     histories: Sequence[HistoryBuffer],
     positions: Sequence[HistoryPosition],
+    decisions: Sequence[int],
     arrays: dict[str, Any],
     sizes: Mapping[str, int],
 ) -> list[HistoryPosition]:
     """Add each history buffer's window to `arrays`, and return the positions for the next call.
 
-    The frames at the old positions are left intact, in case this call fails.
+    `decisions` are the size program's results for the histories.
     """
     next_positions = []
-    for (name, held, needed, dropped), (memory, start) in zip(histories, positions, strict=True):
-        length = sizes[needed]
-        max_capacity = tuning.MAX_HISTORY_CAPACITY_FACTOR * length + tuning.ALWAYS_KEPT_FRAMES
-        is_too_large = len(memory) > max_capacity
-        if is_too_large or start + length > len(memory):
-            past_frames = memory[start : start + sizes[held]]
-            # The memory is reused only if the new window does not overlap the old frames.
-            if is_too_large or not length <= start <= len(memory):
-                capacity = tuning.HISTORY_CAPACITY_FACTOR * length
+    for index, (name, _, needed, dropped) in enumerate(histories):
+        memory, start = positions[index]
+        if action := decisions[3 * index]:
+            capacity, kept = decisions[3 * index + 1 : 3 * index + 3]
+            past_frames = memory[start : start + kept]
+            if action == HISTORY_REALLOCATES:
                 memory = zeros((capacity, *memory.shape[1:]), memory.dtype)
-            memory[: len(past_frames)] = past_frames
-            start = 0
-        arrays[name] = memory[start : start + length]
+            memory[:kept], start = past_frames, 0
+        arrays[name] = memory[start : start + sizes[needed]]
         next_positions.append((memory, start + sizes[dropped]))
     return next_positions

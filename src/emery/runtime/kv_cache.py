@@ -1,14 +1,12 @@
-"""The memory of a state's KV caches, whose capacity doubles as they fill."""
+"""The memory of a state's KV caches. The binder chooses their capacities."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from emery.base import dim, tuning
-from emery.passes.attention.kv_cache import KVCache
 from emery.runtime.memory import zeros
-from emery.runtime.program import Program
+from emery.runtime.specialization import Specialization
 
 
 class KVCacheBuffers(NamedTuple):
@@ -25,30 +23,24 @@ class KVCacheBuffers(NamedTuple):
         return KVCacheBuffers(dict.fromkeys(self.buffers))
 
     def reserve(
-        self,
-        program: Program,
-        caches: Mapping[str, KVCache],
-        arrays: dict[str, Any],
-        sizes: dict[str, int],
+        self, specialization: Specialization, arrays: dict[str, Any], sizes: Mapping[str, int]
     ) -> tuple["KVCacheBuffers", dict[str, Any]]:
-        """Replace each past in `arrays` by a large enough buffer, whose capacity goes in `sizes`.
+        """Replace each past in `arrays` by a buffer of the capacity that `sizes` gives it.
 
         Returns the buffers, and a view of the part of each that is filled once the program has run.
         """
+        caches, types = specialization.signature.kv_caches, specialization.program.data.input_types
         # A past that this program takes as an ordinary input must be made contiguous.
         for name in self.buffers.keys() - caches.keys() if self.buffers else ():
-            arrays[name] = np.array(arrays[name], program.plan.inputs[name].dtype, order="C")
-        buffers, filled, lengths = {}, {}, {}
-        for name, (axis, length, capacity_symbol) in caches.items():
-            if capacity_symbol not in lengths:  # Caches of the same length share this symbol.
-                lengths[capacity_symbol] = count = dim.evaluate(length, sizes)
-                sizes[capacity_symbol] = max(1 << count.bit_length(), tuning.MIN_KV_CACHE_CAPACITY)
+            arrays[name] = np.array(arrays[name], types[name].dtype, order="C")
+        buffers, filled = {}, {}
+        for name, (_, axis, length, capacity) in caches.items():
             buffer, outer = self.buffers.get(name), (slice(None),) * axis
-            if buffer is None or buffer.shape[axis] != sizes[capacity_symbol]:
+            if buffer is None or buffer.shape[axis] != sizes[capacity]:
                 past = arrays[name]
-                shape = (*past.shape[:axis], sizes[capacity_symbol], *past.shape[axis + 1 :])
-                buffer = zeros(shape, program.plan.inputs[name].dtype)
+                shape = (*past.shape[:axis], sizes[capacity], *past.shape[axis + 1 :])
+                buffer = zeros(shape, types[name].dtype)
                 buffer[(*outer, slice(past.shape[axis]))] = past
             buffers[name] = arrays[name] = buffer
-            filled[name] = buffer[(*outer, slice(lengths[capacity_symbol]))]
+            filled[name] = buffer[(*outer, slice(sizes[length]))]
         return KVCacheBuffers(buffers), filled

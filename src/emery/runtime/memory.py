@@ -2,11 +2,10 @@
 
 import ctypes
 import math
-from typing import Any
 
 import numpy as np
 
-from emery.base import dim, tuning
+from emery.base import dim
 from emery.base.dtypes import U8
 from emery.base.host import (
     HUGE_PAGE_BYTES,
@@ -16,8 +15,7 @@ from emery.base.host import (
     protect_page,
 )
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
-
-ALIGNMENT = 64
+from emery.executable.abi import ALIGNMENT
 
 _word_at = ctypes.c_ssize_t.from_address
 
@@ -72,39 +70,6 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         memory = np.zeros(size + ALIGNMENT, U8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
-
-
-class Arena:
-    """The temporary memory of one call in flight, which later calls reuse."""
-
-    def __init__(self) -> None:
-        self._memory: np.ndarray | None = None
-        self._address = self._size = 0
-        self._needed = 0  # The most that the current call has reserved.
-        self.placements: dict[object, Any] = {}  # Each segment's buffer addresses in this memory.
-
-    def reserve(self, size: int) -> int:
-        """Return the address of at least `size` bytes, whose contents are arbitrary."""
-        if size > self._needed:
-            self._needed = size
-        if size > self._size:
-            self._release()
-            self._memory = allocate(size)
-            self._address, self._size = self._memory.ctypes.data, size
-        return self._address
-
-    def end_call(self) -> None:
-        """Free the memory if it is far larger than this call needed, so it is not held forever."""
-        if (
-            self._size > tuning.ALWAYS_KEPT_BYTES
-            and self._size > tuning.MAX_SPARE_FACTOR * self._needed
-        ):
-            self._release()
-        self._needed = 0
-
-    def _release(self) -> None:
-        self._size, self._memory = 0, None
-        self.placements.clear()
 
 
 def allocate_guarded(size: int) -> np.ndarray:

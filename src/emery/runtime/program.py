@@ -1,113 +1,58 @@
-"""A plan made ready to run: its code linked, and its constants stored."""
+"""A program: a plan that is linked and ready to run."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from types import NoneType
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
+from emery.base import dim
 from emery.base.errors import LimitError
-from emery.base.guards import RequirementCheck
-from emery.base.target import Target
-from emery.codegen.compilation import Progress
-from emery.codegen.jit_library import JitLibrary
-from emery.ir.operator import Trait
-from emery.ops.random import generator_for_seed
-from emery.plan.steps import NativeStep, NumpyStep, Plan, Segment
-from emery.plan.views import Buffer
-from emery.runtime.call_state import CallState
-from emery.runtime.constants import ConstantPool, store_constants
-from emery.runtime.interpreter import InterpretedStep
-from emery.runtime.memory import Arena
-from emery.runtime.segment import DebugSegment, NativeSegment
+from emery.executable.programs import ProgramData
+from emery.runtime.arenas import ArenaPool
+from emery.runtime.numpy_steps import InterpretedStep, SizeTensorStep
+from emery.runtime.segment import NativeSegment
 
-# One part of a call: it runs a stage, checks requirements, or drops arrays that are finished with.
-Action = Callable[[CallState], None]
-
-
-class BodyRunner(Protocol):
-    """The body of a control-flow step. `programs` are those that exist before it first runs."""
-
-    programs: Sequence["Program"]
-
-    def __call__(self, sizes: Mapping[str, int]) -> Any:
-        """Return the function that the step's operator calls, for these values of the symbols."""
-
-
-@dataclass(frozen=True)
-class LinkContext:
-    """What a program needs besides its plan.
-
-    `new_seed` gives the seed of a random operator that has none, or None to leave it unseeded.
-    """
-
-    target: Target
-    threads: int
-    progress: Progress | None = None
-    compile_bodies: Callable[[dict[str, Any]], Mapping[str, BodyRunner]] | None = None
-    new_seed: Callable[[], Any] = NoneType  # Calling it returns None.
-    constant_pool: ConstantPool | None = None
+LinkedStage = NativeSegment | InterpretedStep | SizeTensorStep
 
 
 class Program:
-    """A plan that is ready to run, from any number of threads at once.
+    """Runs the stages of a plan, from any number of threads at once.
 
-    The caller checks the requirements that the inputs' sizes determine. `aliased_outputs` names the
-    outputs that may share memory with an input, a constant or another output.
+    The caller checks the requirements that the inputs' sizes determine.
     """
 
-    def __init__(self, plan: Plan, context: LinkContext) -> None:
-        self.plan = plan
-        routines = [step.kernel.routine for step in plan.steps if isinstance(step, NativeStep)]
-        library = JitLibrary(routines, context.target, context.progress) if routines else None
-        self.constants = store_constants(plan.constants, context.constant_pool or ConstantPool())
-        self.actions: list[Action] = []
-        self._idle_arenas: list[Arena] = []
-        self._bodies: dict[NumpyStep, list[Program]] = {}
-        self._unbound_symbols = plan.data_dependent_symbols
-        debugging = os.environ.get("EMERY_DEBUG_ARENA") == "1"
-        segment_type = DebugSegment if debugging else NativeSegment
-        last_use = {buffer: stage for stage in plan.stages for buffer in stage.buffers}
-        output_buffers = {port for port in plan.outputs.values() if isinstance(port, Buffer)}
-        existing, kernel_results = set(plan.inputs.values()), set()
-        for stage in plan.stages:
-            external = [buffer for buffer in dict.fromkeys(stage.buffers) if buffer.is_external]
-            if isinstance(stage, Segment):
-                assert library
-                created = [buffer for buffer in external if buffer not in existing]
-                kernel_results.update(created)
-                self.actions.append(
-                    segment_type(stage, created, self.constants, library, context.threads)
-                )
-            else:
-                self._add_numpy_step(stage, context)
-            existing.update(external)
-            finished = [b for b in external if last_use[b] is stage and b not in output_buffers]
-            if finished and stage is not plan.stages[-1]:
-                self.actions.append(partial(_drop_arrays, finished))
-        # Only what a kernel wrote is sure to share no memory with an input, a weight or a result.
-        self.aliased_outputs = set()
-        for name, port in plan.outputs.items():
-            if isinstance(port, Buffer) and port in kernel_results:
-                kernel_results.remove(port)  # Another output of this buffer would alias this one.
-            else:
-                self.aliased_outputs.add(name)
+    def __init__(
+        self, data: ProgramData, constants: list[np.ndarray], stages: list[LinkedStage]
+    ) -> None:
+        self.data, self.constants, self.stages = data, constants, stages
+        self.initial_values: list[Any] = [None] * data.value_count
+        for number, constant in data.constant_values.items():
+            if isinstance(constant, tuple):
+                index, (dtype, shape) = constant
+                constant = constants[index].view(dtype).reshape(dim.static_shape(shape))
+            self.initial_values[number] = constant
+        self._inputs, self._outputs = list(data.inputs.items()), list(data.outputs.items())
+        self._actions = [(s.run, done) for s, done in zip(stages, data.finished, strict=True)]
+        self._binds_symbols = any(
+            isinstance(stage, InterpretedStep) and stage.data.new_symbols for stage in stages
+        )
+        self._arenas = ArenaPool()
 
-    def all_steps(self) -> Iterator[NativeStep | NumpyStep]:
-        """Yield every step, with each control-flow step followed by the steps of its bodies."""
-        for step in self.plan.steps:
-            yield step
-            for body in self._bodies.get(step, ()) if isinstance(step, NumpyStep) else ():
-                yield from body.all_steps()
+    def steps(self, with_bodies: bool) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+        """Yield each step's name, executor and origins, and after it those of any bodies' steps."""
+        for stage in self.stages:
+            if isinstance(stage, NativeSegment):
+                yield from ((name, "native", tuple(nodes)) for name, nodes in stage.data.steps)
+            elif isinstance(stage, InterpretedStep):
+                yield stage.data.name, stage.data.executor, tuple(stage.data.nodes)
+                for body in _body_programs(stage) if with_bodies else ():
+                    yield from body.steps(with_bodies)
 
     def all_programs(self) -> Iterator["Program"]:
         """Yield this program and, recursively, the programs of its bodies."""
         yield self
-        for bodies in self._bodies.values():
-            for body in bodies:
+        for stage in self.stages:
+            for body in _body_programs(stage) if isinstance(stage, InterpretedStep) else ():
                 yield from body.all_programs()
 
     def run(
@@ -118,14 +63,19 @@ class Program:
     ) -> dict[str, Any]:
         """Run the program, and return results that the caller owns, by name.
 
-        The feeds must be contiguous, aligned and of the planned types.
+        The feeds must be contiguous, aligned and of the planned types. `sizes` must never change
+        afterwards, since segments recognize it. But with `step_seconds`, to which each step's time
+        is appended, the data-dependent sizes are added to it.
         """
+        if self._binds_symbols and step_seconds is None:
+            sizes = sizes.copy()
         try:
-            results = self.compute(feeds, sizes, step_seconds)
-            named = dict(zip(self.plan.outputs, results))  # noqa: B905, since `strict` is slow.
-            for name in self.aliased_outputs:
-                named[name] = _copy_result(named[name])
-            return named
+            values, results = self.compute(feeds, sizes, step_seconds), {}
+            for name, number in self._outputs:
+                results[name] = values[number]
+            for name in self.data.aliased_outputs:
+                results[name] = _copy_result(results[name])
+            return results
         except MemoryError as error:
             raise LimitError(f"there is not enough memory for these sizes: {error}") from None
         except RecursionError:
@@ -137,45 +87,27 @@ class Program:
         sizes: dict[str, int],
         step_seconds: list[float] | None = None,
     ) -> list[Any]:
-        """Run the program, and return its results in order, without copying the aliased ones."""
+        """Run the stages, and return the values by number. Data-dependent sizes go in `sizes`."""
+        values, arenas = self.initial_values.copy(), self._arenas
+        for name, number in self._inputs:
+            values[number] = feeds[name]
         try:
-            arena = self._idle_arenas.pop()
+            arena = arenas.idle.pop()
         except IndexError:
-            arena = Arena()
-        arrays = {buffer: feeds[name] for name, buffer in self.plan.inputs.items()}
-        call = CallState(sizes, arrays, self.constants, arena, step_seconds)
+            arena = arenas.new()
         try:
-            for action in self.actions:
-                action(call)
-            return list(map(call.read, self.plan.outputs.values()))
+            for run, finished in self._actions:
+                run(values, sizes, arena, step_seconds)
+                for number in finished:
+                    values[number] = None
+            return values
         finally:
-            arena.end_call()
-            self._idle_arenas.append(arena)
-
-    def _add_numpy_step(self, step: NumpyStep, context: LinkContext) -> None:
-        bodies = context.compile_bodies(step.attributes) if context.compile_bodies else {}
-        self._bodies[step] = [program for body in bodies.values() for program in body.programs]
-        if Trait.RANDOM in step.op.traits:
-            seed = (
-                context.new_seed() if step.attributes["seed"] is None else step.attributes["seed"]
-            )
-            step.attributes["seed"] = None if seed is None else generator_for_seed(seed)
-        self.actions.append(InterpretedStep(step, bodies))
-        if not step.new_symbols:
-            return
-        sources = dict.fromkeys(step.new_symbols, f"from the result of {step.label}")
-        # Each requirement is checked as soon as the last of its symbols is bound.
-        self._unbound_symbols -= sources.keys()
-        involved = (item for item in self.plan.requirements if item.symbols & sources.keys())
-        checkable = [item for item in involved if item.symbols.isdisjoint(self._unbound_symbols)]
-        if checkable:
-            check = RequirementCheck(checkable, sources)
-            self.actions.append(lambda call: check(call.sizes))
+            arenas.give_back(arena)
 
 
-def _drop_arrays(buffers: list[Buffer], call: CallState) -> None:
-    for buffer in buffers:
-        del call.arrays[buffer]
+def _body_programs(step: InterpretedStep) -> list[Program]:
+    """The programs of a step's bodies, but for those that are compiled at run time."""
+    return [body.program for body in step.bodies.values() if hasattr(body, "program")]
 
 
 def _copy_result(value: Any) -> Any:

@@ -8,7 +8,7 @@ from emery.api.model import Model, driver_of
 from emery.api.state import State
 from emery.base.errors import ModelError, VariableNotFoundError, list_names
 from emery.base.types import TensorType
-from emery.compiler import StateSpec
+from emery.runtime.state import carried_pairs
 
 _LOGITS, _TOKENS = "logits", "input_ids"
 # How to make each input, for a batch of one, from the new tokens and the number of earlier ones.
@@ -26,7 +26,7 @@ class Decoder:
     def __init__(self, model: Model) -> None:
         driver = driver_of(model)
         try:
-            pairs = driver.carried_pairs(None)
+            pairs = carried_pairs(driver.interface, None)
         except VariableNotFoundError:
             raise ModelError(
                 "the model has no KV cache; export it with the task text-generation-with-past"
@@ -36,14 +36,14 @@ class Decoder:
             raise ModelError(
                 f"the model is not a standard decoder: it also takes {list_names(unknown)}"
             )
-        logits = driver.default.output_types.get(_LOGITS)
+        logits = driver.interface.outputs.get(_LOGITS)
         if (
             _TOKENS not in self._dtypes
             or not isinstance(logits, TensorType)
             or len(logits.shape) != 3
         ):
             raise ModelError(f"a decoder takes {_TOKENS!r}, and returns {_LOGITS!r} of rank 3")
-        self._state = State(driver, StateSpec(pairs, last_only=(_LOGITS,)))
+        self._state = State(driver, pairs, last_only=(_LOGITS,))
         self._past_length = 0
 
     def advance(self, tokens: Sequence[int]) -> np.ndarray:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from emery.base import dim
+from emery.base.assumptions import Assumptions
 from emery.base.errors import ModelError, list_names, unknown_name_error
 from emery.base.types import Boxed, TensorType
-from emery.compiler import Assumptions, InputTypes
+from emery.compiler import InputTypes
 from emery.formats.locating import ModelSource
 from emery.formats.opening import open_source, requiring_extra
 from emery.passes import simplify_portably

@@ -3,26 +3,35 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from emery.api.model import Model, driver_of
+from emery.api.model import Model, driver_of, supplier_of
 from emery.backends.cpu import fused_groups
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.errors import BackendError, VariableNotFoundError
 from emery.codegen.llvm import assembly_of
 from emery.codegen.routine import with_callees
-from emery.compiler import resolve_aliases
+from emery.compiler import SpecializedGraph
 from emery.ir.graph import Graph, Node
-from emery.plan.steps import NativeStep, Segment
-from emery.runtime.segment import SegmentLayout
+from emery.native.binder import symbol_sources
+from emery.native.size_programs import program_of_checks
+from emery.plan.steps import NativeStep
+from emery.runtime.feeds import resolve_aliases
+from emery.runtime.segment import NativeSegment
+from emery.runtime.sizes import SizeEvaluator
+
+
+def default_graph(model: Model) -> SpecializedGraph:
+    """Return the compiler's side of the specialization that loading compiles."""
+    return supplier_of(model).graph(driver_of(model).interface.default_key)
 
 
 def loaded_graph(model: Model) -> Graph:
     """Return the graph as it was read, with its inferred types, before any pass."""
-    return driver_of(model).default.loaded_graph()
+    return default_graph(model).inferred.take()
 
 
 def optimized_graph(model: Model) -> Graph:
-    return driver_of(model).default.optimized_graph()
+    return default_graph(model).optimized_graph()
 
 
 def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
@@ -36,55 +45,68 @@ def declined_fusions(graph: Graph) -> Iterator[tuple[Node, str]]:
 
 def step_code(model: Model, number: int, as_assembly: bool) -> str:
     """Return the LLVM IR or assembly of a step's kernel and its callees. Steps count from 1."""
-    steps = list(driver_of(model).default.program.all_steps())
+    steps = list(default_graph(model).plan.all_steps())
     if not 1 <= number <= len(steps):
         raise VariableNotFoundError(f"there is no step {number}; the plan has {len(steps)}")
     if not isinstance(step := steps[number - 1], NativeStep):
         raise BackendError(f"step {number} runs in {step.executor}, so Emery has no code for it")
-    routines, target = with_callees([step.kernel.routine]), driver_of(model).options.target
+    routines, target = with_callees([step.kernel.routine]), supplier_of(model).options.target
     return "\n\n".join(assembly_of(r, target) if as_assembly else r.text for r in routines)
 
 
 def step_flops(model: Model, sizes: Mapping[str, int]) -> list[Size]:
     """Return each step's GEMM or convolution FLOPs, counted as the model file defines them."""
-    return [
-        dim.substitute(step.flops, sizes) for step in driver_of(model).default.program.all_steps()
-    ]
+    return [dim.substitute(step.flops, sizes) for step in default_graph(model).plan.all_steps()]
 
 
 def weight_bytes(model: Model) -> int:
     """Return the size of all constants as compiled, those of subgraphs included."""
     programs = driver_of(model).default.program.all_programs()
-    return sum(array.nbytes for program in programs for array in program.constants.values())
+    return sum(array.nbytes for program in programs for array in program.constants)
 
 
 def gemm_weight_bytes(model: Model) -> int:
     """Return the size of the weights that GEMMs and convolutions read: all but lookup tables."""
-    steps = (step for step in driver_of(model).default.program.all_steps() if step.flops != 0)
+    steps = (step for step in default_graph(model).plan.all_steps() if step.flops != 0)
     constants = {buffer for step in steps for buffer in step.buffers if buffer.is_constant}
     return sum(dim.evaluate(buffer.nbytes, {}) for buffer in constants)
 
 
 def arena_bytes(model: Model, sizes: Mapping[str, int]) -> int | None:
     """Return the arena size for one call, or None if it depends on data."""
-    driver = driver_of(model)
-    stages, threads = driver.default.program.plan.stages, driver.options.threads
-    layouts = [SegmentLayout(stage, [], threads) for stage in stages if isinstance(stage, Segment)]
-    if any(name not in sizes for layout in layouts for name in layout.symbols):
+    stages, sizes = driver_of(model).default.program.stages, _with_kv_symbols(model, sizes)
+    segments = [stage for stage in stages if isinstance(stage, NativeSegment)]
+    if any(name not in sizes for segment in segments for name in segment.data.layout.symbols):
         return None
-    return max((layout.bind(sizes).arena_bytes for layout in layouts), default=0)
+    return max((segment.arena_layout(sizes)[0] for segment in segments), default=0)
+
+
+def _with_kv_symbols(model: Model, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Add each KV cache's capacity, which in a stateless call is the length of its output."""
+    signature = driver_of(model).default.signature
+    lengths = {
+        cache.capacity: dim.substitute(
+            signature.output_types[cache.output].shape[cache.axis], sizes
+        )
+        for cache in signature.kv_caches.values()
+    }
+    return {**sizes, **{name: size for name, size in lengths.items() if isinstance(size, int)}}
 
 
 def resolve_feed_aliases(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
     """Return the feeds with each alias replaced by its input's name."""
-    return resolve_aliases(feeds, driver_of(model).source.aliases)
+    return resolve_aliases(feeds, driver_of(model).interface.aliases)
 
 
 def check_sizes(model: Model, sizes: Mapping[str, int]) -> None:
     """Raise if these symbol values break the model's requirements or assumptions."""
-    driver_of(model).default.binder.check(sizes)
+    graph = default_graph(model)
+    sources = symbol_sources(graph.signature.input_types)
+    checkable = (item for item in graph.requirements if item.symbols <= sources.keys())
+    SizeEvaluator(program_of_checks(checkable, sources), driver_of(model).default.runtime)(sizes)
 
 
 def engine_info(model: Model) -> dict[str, Any]:
     """Describe what runs the model: its target and thread count."""
-    return {"target": driver_of(model).options.engine, "threads": driver_of(model).options.threads}
+    options = supplier_of(model).options
+    return {"target": options.engine, "threads": options.threads}

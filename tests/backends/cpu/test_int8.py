@@ -28,7 +28,7 @@ def test_avx512_without_vnni(target, monkeypatch):
     if target.name != "avx512":
         pytest.skip("it needs AVX-512")
     monkeypatch.setattr(
-        "emery.compiler.options.current_target", lambda: AVX512._replace(triple=target.triple)
+        "emery.runtime.options.current_target", lambda: AVX512._replace(triple=target.triple)
     )
     test_matrices(np.uint8, np.int8, 70, 65)
 

@@ -10,7 +10,7 @@ from emery.backends.cpu.kernels.control_flow import JumpUnless
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.splitting import even_split
 from emery.backends.cpu.strip_mining import in_strips
-from emery.compiler.assumptions import Assumptions
+from emery.base.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
 from emery.formats.opening import open_onnx
 from emery.runtime.memory import align_up
@@ -65,7 +65,7 @@ def test_the_weights_of_consecutive_gemms_are_adjacent():
     for seed, (k, n) in enumerate(itertools.pairwise([40, 70, 33, 90])):
         y = net.Relu(net.MatMul(y, floats(k, n, seed=seed)))
     program = driver_of(net.load(y)).default.program
-    weights = [program.constants[step.operands[1].buffer] for step in program.plan.steps]
+    weights = program.constants
     assert len(weights) == 3
     for first, second in itertools.pairwise(weights):
         assert second.ctypes.data == first.ctypes.data + align_up(first.nbytes)

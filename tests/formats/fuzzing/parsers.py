@@ -8,20 +8,22 @@ import tarfile
 
 import numpy as np
 import soundfile
+import xxhash
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 from PIL import Image
 
+import emery
 from emery.base import dim
 from emery.base.size_parser import parse_size
-from emery.compiler.options import choose_options
 from emery.formats import protobuf_wire
-from emery.formats.folders import TarFolder
 from emery.formats.nnef.tensors import read_tensor, serialize_tensor
 from emery.formats.nnef.tract_dialect import parse_tract_dialect
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.zero_copy import parse_model
+from emery.formats.tar import TarFolder
 from emery.formats.tensorflow.checkpoint import Checkpoint
+from emery.runtime.options import choose_options
 from emery.tools.data import arrays, images, labels, sound
 from tests.formats.fuzzing import damage
 from tests.formats.saved_models import MemoryFolder, checkpoint_files
@@ -211,6 +213,32 @@ def archives(_):
     return attempt
 
 
+def saved_models(folder):
+    """Damage the index of a saved model, and give the file a checksum that fits."""
+    net = Net()
+    proto = net.model(net.Add(net.input("x", ["n"]), floats(1), out="y"))
+    data = emery.ModelData.from_onnx_bytes(proto.SerializeToString()).add_parameter("p", floats(1))
+    options = {"inputs": {"x": "m"}, "assume": ["m < 9"], "backend": "reference"}
+    emery.load(data.add_node("Gemm", [], "unused", alpha=np.inf), outputs=["y"], **options).save(
+        folder / "model.emery"
+    )
+    original = (folder / "model.emery").read_bytes()
+    index_offset = int.from_bytes(original[24:32], "little")
+    words = ["null", "true", "[]", "{}", "-1", "1e999", "9" * 30, '"f32"', '"object"', '"_read"']
+    words += ['{"view":[64,9]}', '{"tuple":[]}', '{"dict":[[1],[2]]}', '{"Target":[]}', "[" * 9999]
+
+    def attempt(rng):
+        tokens = re.findall(r'"[^"]*"|\w+|.', index := original[index_offset:].decode())
+        values = [n for n, token in enumerate(tokens) if token not in "[]{},:"]
+        tokens[rng.choice(values)] = rng.choice([*words, *(tokens[n] for n in values)])
+        index = "".join(tokens) if rng.random() < 0.8 else damage.mutate_text(index, rng, words)
+        body = original[64:index_offset] + index.encode(errors="replace")
+        size, checksum = (64 + len(body)).to_bytes(8, "little"), xxhash.xxh3_128_digest(body)
+        emery.load(original[:16] + size + original[24:32] + checksum + bytes(16) + body)
+
+    return attempt
+
+
 def _capture_bytes(write):
     write(stream := io.BytesIO())
     return stream.getvalue()
@@ -284,6 +312,6 @@ TARGETS = {
     target.__name__: target
     for target in (
         *(dimensions, facts, assumptions, configurations, checkpoints, wire_reader),
-        *(nnef_dialect, nnef_tensors, archives, label_files, feed_files, media),
+        *(nnef_dialect, nnef_tensors, archives, label_files, feed_files, media, saved_models),
     )
 }

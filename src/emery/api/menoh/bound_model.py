@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from emery.api.steps import steps_of
 from emery.base import dim
 from emery.base.errors import DimensionMismatchError, ModelError, unknown_name_error
 from emery.base.types import Boxed, Type
-from emery.compiler import Specialization
 from emery.runtime.bound_program import bind_buffers
 from emery.runtime.memory import zeros
+from emery.runtime.specialization import Specialization
 
 
 class BoundModel:
@@ -24,12 +25,12 @@ class BoundModel:
     """
 
     def __init__(self, specialization: Specialization, attached: Mapping[str, np.ndarray]) -> None:
-        types = specialization.input_types | specialization.output_types
+        types = specialization.signature.input_types | specialization.signature.output_types
         self._buffers = {
             name: attached[name] if name in attached else _new_buffer(name, type_)
             for name, type_ in types.items()
         }
-        self.steps = specialization.steps
+        self.steps = steps_of(specialization.program)
         self._run = bind_buffers(specialization.program, self._buffers)
 
     def run(self) -> None:

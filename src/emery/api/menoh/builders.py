@@ -20,7 +20,11 @@ from emery.base.errors import (
     unknown_name_error,
 )
 from emery.base.types import TensorType
-from emery.compiler import Config, Specialization, choose_options
+from emery.compiler import GraphCompiler, specialize_for_types
+from emery.executable.model import SpecializationKey
+from emery.loading.operators import link_context
+from emery.loading.supplier import compiled_on_demand
+from emery.runtime.options import Config, choose_options
 
 
 class VariableProfileTableBuilder:
@@ -95,13 +99,18 @@ class ModelBuilder:
         """
         options, source = choose_options(backend, backend_config), snapshot_of(model_data)
         check_inputs(source, self._inputs, list(self._outputs))
-        specialization = Specialization(source, self._inputs, list(self._outputs), options)
-        for name, type_ in specialization.output_types.items():
+        context, key = link_context(options), SpecializationKey(tuple(self._outputs))
+        compiler = GraphCompiler(source.files, options, context.constant_pool)
+        graph = specialize_for_types(source, self._inputs, key.outputs, compiler)
+        for name, type_ in graph.signature.output_types.items():
             if type_ != self._outputs[name]:
                 raise DimensionMismatchError(
                     f"{name!r} is {type_} in this graph, but {self._outputs[name]} in the table"
                 )
-        return BoundModel(specialization, self._attached)
+        model = BoundModel(compiled_on_demand(key, graph, context, graph.compile), self._attached)
+        for step in model.steps if options.prints_plan else ():
+            print(f"{step.executor}: {step.name} {step.nodes}")
+        return model
 
 
 def _check_buffer(name: str, array: Any, type_: TensorType) -> None:

@@ -6,7 +6,6 @@ import copy
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from types import NoneType
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -14,11 +13,13 @@ from numpy.typing import ArrayLike
 from emery.api.arguments import validate_array, validate_name
 from emery.api.menoh.profile_table import VariableProfileTable
 from emery.base.errors import ModelError
-from emery.formats.locating import ModelSource
-from emery.formats.onnx import OnnxSource, SourceNode
-from emery.formats.opening import open_onnx
-from emery.formats.pickling import pickle_source
+from emery.formats.locating import ModelSource, locate_model
+from emery.formats.model_files import ModelFiles
+from emery.formats.onnx import OnnxSource, SourceNode, read_onnx
+from emery.formats.opening import check_unedited
+from emery.formats.saved_models import SavedModel
 from emery.formats.source import Declaration
+from emery.loading.origin import Origin
 
 # The opsets of a graph that starts empty. They must never change.
 _OPSETS = {"": 21, "ai.onnx.ml": 5, "com.microsoft": 1}
@@ -32,10 +33,9 @@ class ModelData:
 
     def __init__(self) -> None:
         self._start_from(OnnxSource(opsets=_OPSETS))
-        # Returns what a pickle holds as the source: None, unless a file was read.
-        self._pickled_source: Callable[[], Any] = NoneType
+        self._files: ModelFiles | None = None
         # The calls that unpickling replays: a method's name, its arguments and its keywords.
-        # Released pickles hold these names, `_keep` included, so those methods cannot be renamed.
+        # Pickles and saved models hold these names, `_keep` included, so they cannot change.
         self._edits: list[tuple[str, tuple, dict[str, Any]]] = []
 
     @classmethod
@@ -93,15 +93,14 @@ class ModelData:
         return self._keep(list(table._inputs), list(table._outputs))
 
     def __getstate__(self) -> tuple[Any, list]:
-        return self._pickled_source(), self._edits
+        return self._files and self._files.pickled_source(), self._edits
 
     def __setstate__(self, state: tuple[Any, list]) -> None:
         source, edits = state
         ModelData.__init__(self)
         if source is not None:
             self._read(source)
-        for method, arguments, attributes in edits:
-            getattr(self, method)(*arguments, **attributes)
+        self._replay(edits)
 
     def __copy__(self) -> Self:
         clone = object.__new__(type(self))
@@ -112,8 +111,19 @@ class ModelData:
         return clone
 
     def _read(self, source: ModelSource) -> Self:
-        self._pickled_source = pickle_source(source, opened := open_onnx(source))
-        return self._start_from(opened)
+        return self._read_files(check_unedited(locate_model(source)))
+
+    def _read_files(self, files: ModelFiles) -> Self:
+        self._files = files
+        return self._start_from(read_onnx(files))
+
+    def _replay(self, edits: list[Any]) -> Self:
+        methods: dict[str, Callable[..., Self]] = {
+            method.__name__: method for method in (self.add_parameter, self.add_node, self._keep)
+        }
+        for name, arguments, attributes in edits:
+            methods[name](*arguments, **attributes)
+        return self
 
     def _keep(self, inputs: list[str], outputs: list[str]) -> Self:
         """Prune the graph to what `outputs` need. Pickles call this method by name."""
@@ -183,3 +193,17 @@ def snapshot_of(model_data: Any) -> OnnxSource:
     if not isinstance(model_data, ModelData):
         raise ModelError(f"a ModelData is needed, not {type(model_data).__name__}")
     return model_data._snapshot()
+
+
+def origin_of(model_data: ModelData) -> Origin:
+    """The origin of a model, for a `ModelData` that will not be changed any more."""
+    return Origin(model_data._files, model_data._edits, model_data._snapshot)
+
+
+def replay_saved_edits(files: ModelFiles, saved: SavedModel) -> ModelData:
+    """Rebuild the `ModelData` that a model was saved from."""
+    model_data = ModelData() if files.contents is None else ModelData()._read_files(files)
+    try:
+        return model_data._replay(saved.source.edits)
+    except (TypeError, ValueError, KeyError):
+        raise saved.container.damage_error() from None

@@ -2,35 +2,56 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Any
 
 from emery.api.model import Model, driver_of
 from emery.base.errors import Error
 from emery.base.host import MAX_THREADS
+from emery.base.locks import import_lock
 from emery.compat.onnxruntime import _environment, _errors
 from emery.compat.onnxruntime._options import SessionOptions
-from emery.compiler import Assumptions, InputTypes, choose_options
-from emery.formats.onnx import OnnxSource
-from emery.formats.opening import open_onnx
+from emery.formats.locating import locate_model
+from emery.formats.model_files import ModelFiles
+from emery.loading.origin import LoadArguments, Origin
+from emery.loading.supplier import Supplier
+from emery.runtime.options import choose_options
 
 
-def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> OnnxSource:
-    """Open a model, and apply the options' initializers and free dimension overrides."""
+def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> Origin:
+    """Locate a model, whose edits are the options' initializers and free dimension overrides."""
     if isinstance(path_or_bytes, str) and not os.path.exists(path_or_bytes):
         raise _errors.make_error(_errors.NoSuchFile, f"there is no file {path_or_bytes!r}")
     try:
-        source = open_onnx(path_or_bytes)
+        files = locate_model(path_or_bytes)
     except Error as error:
         raise _errors.make_error(_errors.InvalidProtobuf, error) from None
-    for name, array in options._initializers.items():
+    initializers = {name: array.copy() for name, array in options._initializers.items()}
+    edits: list[Any] = [initializers, {**options._sizes_by_name}, {**options._sizes_by_denotation}]
+    # With no edits, the session shares its executables in the cache with `emery.load`.
+    return Origin(files, edits if any(edits) else [], lambda: _parse(files, *edits))
+
+
+def _parse(
+    files: ModelFiles,
+    initializers: Mapping[str, Any],
+    sizes_by_name: Mapping[str, int],
+    sizes_by_denotation: Mapping[str, int],
+) -> Any:
+    with import_lock:
+        from emery.formats.onnx import read_onnx
+        from emery.formats.opening import check_unedited
+    try:
+        source = read_onnx(check_unedited(files))
+    except Error as error:
+        raise _errors.make_error(_errors.InvalidProtobuf, error) from None
+    for name, array in initializers.items():
         if name in source.initializers:
             source.initializers[name] = array.copy  # Each entry is a function that reads it.
     for item in source.message.graph.input:
         if (declared := source.inputs.get(item.name)) and declared.axes:
             axes = tuple(
-                options._sizes_by_name.get(
-                    dimension.dim_param,
-                    options._sizes_by_denotation.get(dimension.denotation.lower(), axis),
+                sizes_by_name.get(
+                    dimension.dim_param, sizes_by_denotation.get(dimension.denotation.lower(), axis)
                 )
                 for axis, dimension in zip(
                     declared.axes, item.type.tensor_type.shape.dim, strict=True
@@ -40,14 +61,15 @@ def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> OnnxSourc
     return source
 
 
-def compile_model(source: OnnxSource, options: SessionOptions, facts: Mapping[str, str]) -> Model:
+def compile_model(origin: Origin, options: SessionOptions, facts: dict[str, str]) -> Model:
     """Compile a model with the options' thread count, raising onnxruntime's errors."""
     threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS) or None
     try:
-        native = choose_options("native", {"threads": threads})
-        compile_options = replace(native, seed=_environment.seed)
-        model = Model(source, InputTypes(source, facts, Assumptions(())), None, compile_options)
-        driver_of(model).compile()
+        native = choose_options("native", {"threads": threads})._replace(seed=_environment.seed)
+        model = Model(Supplier(origin, LoadArguments(facts), native))
+        driver_of(model).default.compile()
+    except _errors.InvalidProtobuf:
+        raise
     except Error as error:
         raise _errors.from_load_error(error) from None
     return model

@@ -11,20 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from emery.api.model import Model, driver_of
+from emery.api.model import Model, driver_of, supplier_of
 from emery.base.errors import Error, list_names, unknown_name_error
+from emery.base.locks import import_lock
 from emery.compat.onnxruntime import _errors, _loading
-from emery.compat.onnxruntime._descriptions import (
-    ModelMetadata,
-    NodeArg,
-    input_arg,
-    metadata_of,
-    output_arg,
-)
+from emery.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
 from emery.compat.onnxruntime._environment import CPU, warn_of_other_providers
 from emery.compat.onnxruntime._options import RunOptions, SessionOptions
 from emery.compat.onnxruntime._values import IOBinding, OrtValue
-from emery.profiling.measure import run_traced
 from emery.profiling.trace import Trace
 
 Names = Sequence[str] | None
@@ -34,30 +28,18 @@ class _SessionState:
     """A session's state, kept separately so that a subclass's attributes cannot collide with it."""
 
     def __init__(self, path_or_bytes: str | bytes, options: SessionOptions) -> None:
-        self.source = source = _loading.read_model(path_or_bytes, options)
-        self.options = options
-        model = _loading.compile_model(source, options, {})
+        self.origin, self.options = _loading.read_model(path_or_bytes, options), options
+        model = _loading.compile_model(self.origin, options, {})
         # Keyed by the ranks that declared scalars were fed with; see `model_for`.
         self.models: dict[tuple[tuple[str, int], ...], Model] = {(): model}
-        graph = source.message.graph
-        self.inputs, self.overridable = (
-            [input_arg(item, kind[item.name].axes) for item in graph.input if item.name in kind]
-            for kind in (source.inputs, source.optional_inputs)
+        described = supplier_of(model).remember("onnxruntime", lambda: _describe(model))
+        self.inputs, self.overridable, self.outputs = (
+            [NodeArg(*fields) for fields in described[kind]]
+            for kind in ("inputs", "overridable", "outputs")
         )
-        if source.message.ir_version < 4:  # Such files had to list every weight as an input.
-            self.overridable = []
-        names = {
-            size: axis
-            for item in model.inputs
-            for size, axis in zip(
-                item.shape or (), source.inputs[item.name].axes or (), strict=False
-            )
-        }
-        inferred = {item.name: item for item in model.outputs}
-        self.outputs = [output_arg(item, inferred[item.name], names) for item in graph.output]
+        self.metadata = ModelMetadata(*described["metadata"])
         self.output_names = [item.name for item in self.outputs]
-        self.required = {item.name for item in model.inputs if item.kind != "optional"}
-        self.scalars = [item.name for item in model.inputs if item.shape == ()]
+        self.required, self.scalars = set(described["required"]), described["scalars"]
         self.trace = Trace() if options.enable_profiling else None
         self.start_ns = time.time_ns() if options.enable_profiling else 0
 
@@ -69,8 +51,16 @@ class _SessionState:
         ranks = tuple((name, rank) for name in self.scalars if (rank := np.ndim(feeds[name])))
         if ranks not in self.models:
             facts = {name: ",".join("_" * rank) for name, rank in ranks}
-            self.models[ranks] = _loading.compile_model(self.source, self.options, facts)
+            self.models[ranks] = _loading.compile_model(self.origin, self.options, facts)
         return self.models[ranks]
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    # Imported late, since a session of a cached model needs no front end.
+    with import_lock:
+        from emery.compat.onnxruntime._declarations import describe
+    source: Any = supplier_of(model).source
+    return describe(source, model)
 
 
 class InferenceSession:
@@ -155,7 +145,7 @@ class InferenceSession:
         return list(self.__state.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return metadata_of(self.__state.source.message)
+        return copy.deepcopy(self.__state.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -205,7 +195,7 @@ class InferenceSession:
         feeds = {n: x._value if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
         model, trace = state.model_for(feeds), state.trace
         try:
-            results = run_traced(driver_of(model), feeds, trace) if trace else model.run(feeds)
+            results = trace.run(driver_of(model), feeds) if trace else model.run(feeds)
             for name in wanted or ():
                 if name not in results:
                     raise unknown_name_error("output", name, results)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from emery.base.locks import import_lock
 from emery.compat.onnxruntime._descriptions import tensor_text
-from emery.formats.onnx.tensors import element_code, element_type
 
 
 def _check_device(device_type: str) -> None:
@@ -19,6 +19,9 @@ def _check_device(device_type: str) -> None:
 
 
 def _dtype(element: Any) -> np.dtype:
+    # Imported late, here and below, since a session of a cached model needs no protobuf.
+    with import_lock:
+        from emery.formats.onnx.tensors import element_type
     return element_type(element) if isinstance(element, int) else np.dtype(element)
 
 
@@ -49,7 +52,7 @@ class OrtValue:
     def ortvalue_from_numpy_with_onnx_type(
         cls, data: np.ndarray, onnx_element_type: int
     ) -> OrtValue:
-        return cls(data.view(element_type(onnx_element_type)))
+        return cls(data.view(_dtype(int(onnx_element_type))))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -75,6 +78,8 @@ class OrtValue:
         return tensor_text(self.numpy().dtype)
 
     def element_type(self) -> int:
+        with import_lock:
+            from emery.formats.onnx.tensors import element_code
         return element_code(self.numpy().dtype)
 
     def data_ptr(self) -> int:

@@ -14,7 +14,7 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
-from emery.runtime.segment_table import SCRATCH_ALIGNMENT
+from emery.native.segment_layout import SCRATCH_ALIGNMENT
 
 ADDRESS, BYTES, ALLOCATION_WORDS = 0, 1, 2
 

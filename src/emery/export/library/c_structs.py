@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from emery.ir.graph import MAX_RANK
+from emery.base.types import MAX_RANK
 
 MESSAGE_BYTES = 1024
 

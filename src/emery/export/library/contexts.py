@@ -8,6 +8,7 @@ from emery.codegen.constants import constant_words
 from emery.codegen.expr import Expr, intrinsic, maximum, minimum
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
+from emery.executable.abi import pool_words
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
@@ -18,7 +19,7 @@ from emery.export.library.layout import (
     SharedWord,
     has_workers,
 )
-from emery.runtime.thread_pool_code import pool_words, start_routine, stop_routine
+from emery.native.thread_pool import start_routine, stop_routine
 
 _CPU_SET_WORDS = 128  # An affinity mask of 8,192 CPUs.
 

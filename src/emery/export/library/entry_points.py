@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from emery.base.display import printable
 from emery.base.dtypes import I32, I64, U8
 from emery.base.target import Target
-from emery.base.types import Type
+from emery.base.types import MAX_RANK, Type
 from emery.codegen.constants import constant_string, constant_words
 from emery.codegen.expr import select
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
 from emery.export.library.c_structs import MESSAGE_BYTES, ErrorRecord, Status
 from emery.export.library.layout import ContextBuilder, ContextLayout, ContextWord
 from emery.formats.onnx.tensors import element_code
-from emery.ir.graph import MAX_RANK
 
 # Maps the C caller's arguments to a routine's.
 ArgumentMap = Callable[..., tuple[Argument, ...]]

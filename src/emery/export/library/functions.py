@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from emery.base.target import Target
 from emery.codegen.routine import Routine
+from emery.executable.programs import ProgramData
 from emery.export.library import contexts
 from emery.export.library.cpu import check_cpu
 from emery.export.library.entry_points import entry_point, info_functions, with_context_lock
@@ -23,6 +24,7 @@ class ExportPlan(NamedTuple):
     """
 
     plan: Plan
+    program: ProgramData
     signature: LibrarySignature
     calls: Mapping[str, Callable[[CallBuilder, PlanRunner], Routine]]
     has_state: bool
@@ -35,7 +37,7 @@ def public_functions(
     """Generate the public functions, and the header that they expect of the weights file."""
     baseline, signature = target.baseline, export_plan.signature
     layout = ContextLayout(baseline)
-    runner = PlanRunner(layout, export_plan.plan, weights.offsets)
+    runner = PlanRunner(layout, export_plan.plan, export_plan.program, weights.offsets)
     calls = {
         verb: make(CallBuilder(layout, signature), runner)
         for verb, make in export_plan.calls.items()

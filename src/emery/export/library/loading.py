@@ -9,12 +9,12 @@ from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
+from emery.executable.abi import ALIGNMENT
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import SharedWord
 from emery.export.weights import HEADER_BYTES, MAGIC, ROW_WORDS
-from emery.runtime.memory import ALIGNMENT
 
 
 class ExpectedWeights(NamedTuple):

@@ -7,20 +7,17 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape
-from emery.base.guards import Requirement
 from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
+from emery.executable.model import KVCache, Signature
 from emery.export.library import allocation
 from emery.export.library.layout import ContextWord
 from emery.export.library.plan_runner import PlanRunner, result_allocation
-from emery.export.library.shapes import InputShapes, bind_symbols, check_requirements
 from emery.export.library.sizes import Symbols, evaluate
 from emery.export.library.state_buffers import reserve_kv_cache, state_allocation
 from emery.export.library.tensors import CallBuilder
-from emery.passes.attention.kv_cache import KVCache
-from emery.runtime.binder import SymbolBinder
 
 
 class StateInput(NamedTuple):
@@ -36,31 +33,27 @@ class StateInput(NamedTuple):
 def run_call(
     code: CallBuilder,
     runner: PlanRunner,
-    binder: SymbolBinder,
-    guards: list[Requirement],
+    signature: Signature,
     state_inputs: Mapping[str, StateInput],
 ) -> Routine:
     """Generate `run`. Nothing that a later call sees is changed until the plan has succeeded."""
-    plan, shapes = runner.plan, code.input_shapes(binder.types)
-    state_shapes = _state_shapes(code, binder, shapes, state_inputs)
-    symbols = bind_symbols(code, binder, shapes | state_shapes)
-    check_requirements(code, guards, symbols, binder.sources)
+    plan, shapes = runner.plan, code.input_shapes(signature.input_types)
+    state_shapes = _state_shapes(code, signature, shapes, state_inputs)
+    symbols = code.bind_symbols(signature, shapes | state_shapes)
     results = runner.results
     code.report_sizes({name: results[name] for name in code.signature.outputs}, symbols)
-    inputs, outputs = code.input_memory(binder.types, symbols), code.output_memory()
+    inputs, outputs = code.input_memory(signature.input_types, symbols), code.output_memory()
     next_shapes = {
         name: evaluate(code, symbols, item.next_shape) for name, item in state_inputs.items()
     }
     with code.if_(~code.has_begun):
-        _initialize_state(code, runner, binder, state_inputs, symbols)
+        _initialize_state(code, runner, signature, state_inputs, symbols)
     for name, item in state_inputs.items():
         buffer = state_allocation(code, name)
         if item.kv_cache:
-            shape, capacity = binder.types[name].shape, _saved_capacity(code, name)
+            shape, capacity = signature.input_types[name].shape, _saved_capacity(code, name)
             itemsize = plan.inputs[name].dtype.itemsize
-            symbols[item.kv_cache.capacity] = reserve_kv_cache(
-                code, buffer, capacity, item.kv_cache, shape, itemsize, symbols
-            )
+            reserve_kv_cache(code, buffer, capacity, item.kv_cache, shape, itemsize, symbols)
         inputs[name] = allocation.contents(buffer)
     runner.run(code, symbols, inputs, outputs)
     for name, item in state_inputs.items():
@@ -84,15 +77,15 @@ def _saved_capacity(code: CallBuilder, name: str) -> Pointer:
 
 def _state_shapes(
     code: CallBuilder,
-    binder: SymbolBinder,
-    given: InputShapes,
+    signature: Signature,
+    given: Mapping[str, list[Expr]],
     state_inputs: Mapping[str, StateInput],
 ) -> dict[str, list[Expr]]:
     """Emit each state input's shape: as the last call left it, or else its initial shape."""
     symbols = {
         symbol: actual
         for name, shape in given.items()
-        for size, actual in zip(binder.types[name].shape, shape, strict=True)
+        for size, actual in zip(signature.input_types[name].shape, shape, strict=True)
         if (symbol := dim.symbol_name(size))
     }
     shapes = {}
@@ -106,13 +99,13 @@ def _state_shapes(
 def _initialize_state(
     code: CallBuilder,
     runner: PlanRunner,
-    binder: SymbolBinder,
+    signature: Signature,
     state_inputs: Mapping[str, StateInput],
     symbols: Symbols,
 ) -> None:
     """Emit code that gives the state inputs their initial values."""
     for name, item in state_inputs.items():
-        dtype, shape = runner.plan.inputs[name].dtype, binder.types[name].shape
+        dtype, shape = runner.plan.inputs[name].dtype, signature.input_types[name].shape
         size, *axes = evaluate(code, symbols, [dim.product(shape) * dtype.itemsize, *shape])
         memory = allocation.reserve_zeroed(code, state_allocation(code, name), size)
         if item.initializer is not None:

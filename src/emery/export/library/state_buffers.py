@@ -1,23 +1,27 @@
-"""Generate code that grows KV caches and slides streams' history buffers.
+"""Generate code that allocates and moves KV caches and history buffers, as size programs decide.
 
 Their contents are only moved, never changed, so a call that fails later loses nothing.
 """
 
 import functools
+from collections.abc import Sequence
 
-from emery.base import dim, tuning
+from emery.base import dim
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
 from emery.base.target import Target
-from emery.codegen.expr import Expr, Index, maximum, minimum
+from emery.codegen.expr import Expr
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
+from emery.executable.abi import HISTORY_MOVES, HISTORY_REALLOCATES
+from emery.executable.model import KVCache
 from emery.export.library import allocation
-from emery.export.library.c_structs import Status
 from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import ContextBuilder
 from emery.export.library.sizes import Symbols, evaluate
-from emery.passes.attention.kv_cache import KVCache
+
+# The words of a history buffer's position: the frames that it can hold, and the first one needed.
+CAPACITY, START, POSITION_WORDS = 0, 1, 2
 
 
 def state_allocation(code: ContextBuilder, name: str) -> Pointer:
@@ -33,83 +37,68 @@ def reserve_kv_cache(
     past_shape: Shape,
     itemsize: int,
     symbols: Symbols,
-) -> Expr:
-    """Emit code that sizes a KV cache for this call, and return its capacity.
+) -> None:
+    """Emit code that gives a KV cache the capacity that the binder chose.
 
     `stored_capacity` points to the context's word that keeps it between calls.
     """
     # The cache is seen as [rows, positions, bytes].
     rows, filled = dim.product(past_shape[: cache.axis]), past_shape[cache.axis]
     position_bytes = dim.product(past_shape[cache.axis + 1 :]) * itemsize
-    # This is evaluated only to check that the new size cannot overflow.
-    max_bytes = rows * position_bytes * (2 * cache.length + tuning.MIN_KV_CACHE_CAPACITY)
-    *sizes, _ = evaluate(code, symbols, [rows, position_bytes, filled, cache.length, max_bytes])
-    code.call_checked(_grow_routine(code.target), buffer, stored_capacity, *sizes)
-    return stored_capacity[0]
+    capacity = dim.symbol(cache.capacity)
+    sizes = [rows, position_bytes, filled, capacity, rows * position_bytes * capacity]
+    code.call_checked(
+        _grow_routine(code.target), buffer, stored_capacity, *evaluate(code, symbols, sizes)
+    )
 
 
 def reserve_history(
     code: FallibleBuilder,
     buffer: Pointer,
-    start: Pointer,
-    frame_bytes: Index,
-    held: Index,
-    needed: Index,
+    position: Pointer,
+    frame_bytes: Expr,
+    decision: Sequence[Expr],
 ) -> Pointer:
-    """Emit code that returns a window of `needed` frames, starting with the `held` past ones.
-
-    `start` points to the context's word that keeps the window's position between calls.
-    """
-    code.call_checked(_slide_routine(code.target), buffer, start, frame_bytes, held, needed)
-    return allocation.contents(buffer) + start[0] * frame_bytes
+    """Emit code that does to a history buffer what was decided, and return this call's window."""
+    code.call_checked(_slide_routine(code.target), buffer, position, frame_bytes, *decision)
+    return allocation.contents(buffer) + position[START] * frame_bytes
 
 
 @functools.cache
 def _grow_routine(target: Target) -> Routine:
-    """Generate the routine that moves a KV cache's rows to a buffer of the capacity it needs."""
+    """Generate the routine that moves a KV cache's rows to a buffer of another capacity."""
     code = FallibleBuilder(target)
     buffer, stored_capacity = code.pointer_parameter(I64), code.pointer_parameter(I64)
-    rows, position_bytes, filled, needed = (code.integer_parameter() for _ in range(4))
-    capacity = code.variable(tuning.MIN_KV_CACHE_CAPACITY)
-    with code.while_true() as doubling:
-        doubling.break_if(capacity.value > needed)
-        capacity.value *= 2
-    with code.if_(capacity.value.ne(stored_capacity[0])):
+    rows, position_bytes, filled, capacity, size = (code.integer_parameter() for _ in range(5))
+    with code.if_(capacity.ne(stored_capacity[0])):
         replacement, old = allocation.on_stack(code), allocation.contents(buffer)
-        new = allocation.reserve_zeroed(code, replacement, rows * capacity.value * position_bytes)
+        new = allocation.reserve_zeroed(code, replacement, size)
         with code.if_(filled * position_bytes > 0):
             for row in code.loop(rows):
-                destination = new + row * capacity.value * position_bytes
+                destination = new + row * capacity * position_bytes
                 source = old + row * stored_capacity[0] * position_bytes
                 allocation.move(destination, source, filled * position_bytes)
         allocation.swap(buffer, replacement)
         allocation.release(replacement)
-        stored_capacity[0] = capacity.value
+        stored_capacity[0] = capacity
     return code.finish_ok("grow")
 
 
 @functools.cache
 def _slide_routine(target: Target) -> Routine:
-    """Generate the routine that moves the past frames to the start if the window does not fit."""
+    """Generate the routine that moves a history's past frames to the start of its memory."""
     code = FallibleBuilder(target)
-    buffer, start = code.pointer_parameter(I64), code.pointer_parameter(I64)
-    frame_bytes, held, needed = (code.integer_parameter() for _ in range(3))
-    capacity = buffer[allocation.BYTES] // maximum(frame_bytes, 1)
-    is_small_enough = (
-        capacity <= needed * tuning.MAX_HISTORY_CAPACITY_FACTOR + tuning.ALWAYS_KEPT_FRAMES
-    )
-    with code.if_(frame_bytes.eq(0) | (is_small_enough & (start[0] + needed <= capacity))):
-        code.ret(int(Status.OK))
-    history = allocation.contents(buffer) + start[0] * frame_bytes
-    history_bytes = minimum(held, maximum(capacity - start[0], 0)) * frame_bytes
-    is_reused = is_small_enough & (needed <= start[0]) & (start[0] <= capacity)
-    with code.if_(is_reused):
-        allocation.move(allocation.contents(buffer), history, history_bytes)
-    with code.if_(~is_reused):
+    buffer, position = code.pointer_parameter(I64), code.pointer_parameter(I64)
+    frame_bytes, action, capacity, kept = (code.integer_parameter() for _ in range(4))
+    past_frames = allocation.contents(buffer) + position[START] * frame_bytes
+    with code.if_(action.eq(HISTORY_MOVES)):
+        allocation.move(allocation.contents(buffer), past_frames, kept * frame_bytes)
+        position[START] = 0
+    with code.if_(action.eq(HISTORY_REALLOCATES)):
         replacement = allocation.on_stack(code)
-        size = needed * frame_bytes * tuning.HISTORY_CAPACITY_FACTOR
-        allocation.move(allocation.reserve_zeroed(code, replacement, size), history, history_bytes)
+        new = allocation.reserve_zeroed(code, replacement, capacity * frame_bytes)
+        allocation.move(new, past_frames, kept * frame_bytes)
         allocation.swap(buffer, replacement)
         allocation.release(replacement)
-    start[0] = 0
+        position[CAPACITY], position[START] = capacity, 0
     return code.finish_ok("slide")

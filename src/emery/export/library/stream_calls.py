@@ -1,79 +1,82 @@
 """Generate a stream's calls: `push`, which takes a chunk, and `flush`, which ends the signal."""
 
+from typing import NamedTuple
+
 from emery.base import dim
-from emery.codegen.expr import Index, select
+from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
-from emery.compiler import StreamSpecialization
+from emery.executable.model import Signature, StreamData
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
 from emery.export.library.layout import ContextWord
 from emery.export.library.plan_runner import PlanRunner, result_allocation
-from emery.export.library.shapes import bind_symbols, check_requirements
-from emery.export.library.sizes import Symbols, evaluate
-from emery.export.library.state_buffers import reserve_history, state_allocation
+from emery.export.library.sizes import Symbols, evaluate, run_sizes
+from emery.export.library.state_buffers import (
+    CAPACITY,
+    POSITION_WORDS,
+    START,
+    reserve_history,
+    state_allocation,
+)
 from emery.export.library.tensors import CallBuilder, byte_count
-from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED
 
 
-def push_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecialization) -> Routine:
+class _Advance(NamedTuple):
+    """The symbols of one call, and what is to be done with each history buffer."""
+
+    symbols: Symbols
+    decisions: list[list[Expr]]
+
+
+def push_call(
+    code: CallBuilder, runner: PlanRunner, signature: Signature, stream: StreamData
+) -> Routine:
     """Generate `push`. It saves the static inputs, which have no time axis, for the flush."""
     _check_open(code)
-    chunk_symbols = bind_symbols(code, stream.binder, code.input_shapes(stream.input_types))
-    for name, size in chunk_symbols.items():
-        if name != stream.symbol:
-            earlier = _saved_symbol(code, name)[0]
-            code.fail_if(
-                code.has_begun & earlier.ne(size),
-                Status.BAD_SIZES,
-                *(f"{name} is ", size, " in this chunk, but was ", earlier, " in earlier ones"),
-            )
-    arrived = _saved_symbol(code, stream.symbol)
-    before = select(code.has_begun, arrived[0], 0)
-    symbols = _count_frames(code, stream, chunk_symbols, before, is_final=False)
-    code.report_sizes({name: runner.results[name] for name in stream.streamed_outputs}, symbols)
-    inputs, outputs = code.input_memory(stream.input_types, chunk_symbols), code.output_memory()
+    types = signature.input_types
+    chunk_symbols = code.bind_symbols(signature, code.input_shapes(types))
+    with code.if_(~code.has_begun):  # A reset has freed the history buffers.
+        for history in stream.histories:
+            position = _history_position(code, history.name)
+            position[CAPACITY] = position[START] = 0
+    before = select(code.has_begun, _saved_symbol(code, stream.symbol)[0], 0)
+    advance = _advance(code, stream, chunk_symbols, before, is_final=False)
+    streamed = {name: runner.results[name] for name in stream.streamed_outputs}
+    code.report_sizes(streamed, advance.symbols)
+    inputs, outputs = code.input_memory(types, chunk_symbols), code.output_memory()
     static_inputs = [name for name in inputs if name not in stream.streamed_inputs]
-    sizes = evaluate(
-        code, chunk_symbols, (byte_count(stream.input_types[name]) for name in static_inputs)
-    )
+    sizes = evaluate(code, chunk_symbols, (byte_count(types[name]) for name in static_inputs))
     with code.if_(~code.has_begun):
-        _initialize_state(code, runner, stream, symbols)
+        _initialize_state(code, runner, stream, advance.symbols)
         for name, size in zip(static_inputs, sizes, strict=True):
             allocation.reserve(code, _saved_input(code, name), size)
-    _run(
-        code,
-        runner,
-        stream,
-        symbols,
-        inputs,
-        {name: outputs[name] for name in stream.streamed_outputs},
-    )
+    _run(code, runner, stream, advance, inputs, {name: outputs[name] for name in streamed})
     for name, size in zip(static_inputs, sizes, strict=True):
         allocation.move(allocation.contents(_saved_input(code, name)), inputs[name], size)
-    for name, size in chunk_symbols.items():
-        _saved_symbol(code, name)[0] = before + size if name == stream.symbol else size
+    for name, value in chunk_symbols.items():
+        _saved_symbol(code, name)[0] = before + value if name == stream.symbol else value
     code.context[ContextWord.HAS_BEGUN] = 1
     return code.finish_ok("push")
 
 
-def flush_call(code: CallBuilder, runner: PlanRunner, stream: StreamSpecialization) -> Routine:
+def flush_call(
+    code: CallBuilder, runner: PlanRunner, signature: Signature, stream: StreamData
+) -> Routine:
     """Generate `flush`, which runs the plan once more on an empty chunk to get the last frames."""
     _check_open(code)
     with code.if_(~code.has_begun):
         code.report_sizes({}, {})
     with code.if_(code.has_begun):
-        signal_symbols = {name: _saved_symbol(code, name)[0] for name in stream.binder.definitions}
-        check_requirements(code, stream.check_whole_signal.requirements, signal_symbols, {})
-        chunk_symbols: Symbols = {**signal_symbols, stream.symbol: 0}
-        symbols = _count_frames(
-            code, stream, chunk_symbols, signal_symbols[stream.symbol], is_final=True
-        )
-        code.report_sizes({name: runner.results[name] for name in stream.output_types}, symbols)
+        saved = {name: _saved_symbol(code, name)[0] for name in signature.symbols}
+        chunk_symbols: Symbols = {**saved, stream.symbol: 0}
+        advance = _advance(code, stream, chunk_symbols, saved[stream.symbol], is_final=True)
+        results = {name: runner.results[name] for name in signature.output_types}
+        code.report_sizes(results, advance.symbols)
         inputs = {
-            name: allocation.contents(_saved_input(code, name)) for name in stream.input_types
+            name: allocation.contents(_saved_input(code, name)) for name in signature.input_types
         }
-        _run(code, runner, stream, symbols, inputs, code.output_memory())
+        _run(code, runner, stream, advance, inputs, code.output_memory())
     code.context[ContextWord.HAS_ENDED] = 1
     return code.finish_ok("flush")
 
@@ -97,64 +100,53 @@ def _history_allocation(code: CallBuilder, name: str) -> Pointer:
     return code.allocation(("history", name), is_persistent=True)
 
 
-def _history_start(code: CallBuilder, name: str) -> Pointer:
-    """The context's word for the index of a history buffer's first frame that is still needed."""
-    return code.words(("start", name), 1)
+def _history_position(code: CallBuilder, name: str) -> Pointer:
+    return code.words(("position", name), POSITION_WORDS)
 
 
-def _count_frames(
-    code: CallBuilder,
-    stream: StreamSpecialization,
-    chunk_symbols: Symbols,
-    before: Index,
-    is_final: bool,
-) -> dict[str, Index]:
-    """Emit the frame counts of this call, and return them together with the chunk's symbols."""
-    after = code.index(before) + chunk_symbols[stream.symbol]
-    counters = {BEFORE: before, AFTER: after, FINAL: int(is_final)}
-    counters[STARTED] = code.context[ContextWord.HAS_BEGUN]
-    counts = evaluate(code, {**chunk_symbols, **counters}, stream.frame_counts.values())
-    sign_bits = code.index(0)  # Negative if any count is.
-    for count in counts:
-        sign_bits |= count
-    message = f"the model cannot be streamed to {stream.symbol} = "
-    code.fail_if(sign_bits < 0, Status.BAD_SIZES, message, after)
-    return {**chunk_symbols, **dict(zip(stream.frame_counts, counts, strict=True))}
+def _advance(
+    code: CallBuilder, stream: StreamData, chunk_symbols: Symbols, before: Index, is_final: bool
+) -> _Advance:
+    """Emit a run of the stream's size program."""
+    arguments: list[Index] = [code.context[ContextWord.HAS_BEGUN], int(is_final), before]
+    arguments += (_saved_symbol(code, name)[0] for name in chunk_symbols)
+    for history in stream.histories:
+        position = _history_position(code, history.name)
+        arguments += position[CAPACITY], position[START]
+    results = run_sizes(code, stream.advance, chunk_symbols, arguments)
+    counts = dict(zip(stream.frame_counts, results, strict=False))
+    decisions = [results[start : start + 3] for start in range(len(counts), len(results), 3)]
+    return _Advance({**chunk_symbols, **counts}, decisions)
 
 
 def _initialize_state(
-    code: CallBuilder, runner: PlanRunner, stream: StreamSpecialization, symbols: Symbols
+    code: CallBuilder, runner: PlanRunner, stream: StreamData, symbols: Symbols
 ) -> None:
-    """Emit code that zeroes the recurrent state, and empties the history buffers."""
+    """Emit code that zeroes the recurrent state."""
     sizes = evaluate(code, symbols, (runner.plan.inputs[name].nbytes for name in stream.carried))
     for name, size in zip(stream.carried, sizes, strict=True):
         allocation.reserve_zeroed(code, state_allocation(code, name), size)
-    for history in stream.histories:
-        allocation.release(_history_allocation(code, history.name))
-        _history_start(code, history.name)[0] = 0
 
 
 def _run(
     code: CallBuilder,
     runner: PlanRunner,
-    stream: StreamSpecialization,
-    symbols: Symbols,
+    stream: StreamData,
+    advance: _Advance,
     given: dict[str, Pointer],
     outputs: dict[str, Pointer],
 ) -> None:
     """Emit a run of the plan on the history buffers and the state, and then advance both."""
-    inputs, buffers = dict(given), runner.plan.inputs
-    for name, held, needed, _ in stream.histories:
+    inputs, buffers, symbols = dict(given), runner.plan.inputs, advance.symbols
+    for (name, _, needed, _), decision in zip(stream.histories, advance.decisions, strict=True):
         frame = dim.product(buffers[name].shape[1:]) * buffers[name].dtype.itemsize
         # The window's size is evaluated only to check that it cannot overflow.
         frame_bytes, _ = evaluate(code, symbols, [frame, frame * dim.symbol(needed)])
-        buffer, start = _history_allocation(code, name), _history_start(code, name)
-        inputs[name] = reserve_history(
-            code, buffer, start, frame_bytes, symbols[held], symbols[needed]
-        )
+        buffer, position = _history_allocation(code, name), _history_position(code, name)
+        inputs[name] = reserve_history(code, buffer, position, frame_bytes, decision)
     inputs |= {name: allocation.contents(state_allocation(code, name)) for name in stream.carried}
     runner.run(code, symbols, inputs, outputs)
     for history in stream.histories:
-        _history_start(code, history.name)[0] += symbols[history.dropped]
+        _history_position(code, history.name)[START] += symbols[history.dropped]
     for name in stream.carried:
         allocation.swap(state_allocation(code, name), result_allocation(code, name))

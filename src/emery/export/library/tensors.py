@@ -12,10 +12,11 @@ from emery.base.types import Type
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
+from emery.executable.model import Signature
 from emery.export.library.c_structs import InputWord, OutputWord, Status
 from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import ContextBuilder, ContextLayout
-from emery.export.library.sizes import Symbols, evaluate
+from emery.export.library.sizes import Symbols, evaluate, run_sizes
 from emery.plan.views import Buffer
 
 
@@ -47,6 +48,15 @@ class CallBuilder(ContextBuilder):
             self.call_checked(_check_shape_routine(self.target), label, record, rank)
             shapes[name] = [record[InputWord.SHAPE + axis] for axis in range(rank)]
         return shapes
+
+    def bind_symbols(
+        self, signature: Signature, shapes: Mapping[str, list[Expr]]
+    ) -> dict[str, Expr]:
+        """Emit a run of the binder on the inputs' shapes, and return the symbols' values."""
+        axes = [size for name in signature.input_types for size in shapes[name]]
+        return dict(
+            zip(signature.symbols, run_sizes(self, signature.binder, {}, axes), strict=True)
+        )
 
     def report_sizes(self, ports: Mapping[str, Buffer], symbols: Symbols) -> None:
         """Emit code that writes the outputs' shapes and bytes, and returns if `only_sizes` is set.

@@ -1,5 +1,7 @@
 """The `Source` of an NNEF model."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -90,6 +92,16 @@ class NnefSource:
         return (read & self.inputs.keys()).union(
             self._symbols[name][0] for name in read & self._symbols.keys()
         )
+
+    def read_all_files(self) -> None:
+        # Any text that a call is given may be the label of a variable.
+        bodies = (fragment.assignments for fragment in self._document.fragments.values())
+        for part in walk([*self._assignments, *itertools.chain.from_iterable(bodies)]):
+            if isinstance(part, Invocation):
+                for label in (*part.positional, *part.named.values()):
+                    with contextlib.suppress(ModelError):
+                        if isinstance(label, str) and self._folder.has(f"{label}.dat"):
+                            self._folder.read(f"{label}.dat")
 
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,8 +13,7 @@ from emery.base.errors import Error, LimitError, ModelError, UnsupportedOperator
 from emery.base.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, UnknownType
 from emery.formats.checks import check_nesting
 from emery.formats.detection import explain_not_onnx
-from emery.formats.files import MappedFiles
-from emery.formats.folders import Fetch
+from emery.formats.model_files import ModelFiles
 from emery.formats.onnx.graphs import AttributeReference, SourceFunction, SourceGraph, SourceNode
 from emery.formats.onnx.resolution import canonical_domain
 from emery.formats.onnx.schema import onnx
@@ -30,14 +28,11 @@ from emery.formats.zero_copy import Payloads
 _Attribute = SimpleNamespace(**dict(onnx.AttributeProto.AttributeType.items()))
 
 
-def read_onnx(
-    located: Path | bytes | onnx.ModelProto, files: MappedFiles, fetch: Fetch | None
-) -> OnnxSource:
+def read_onnx(files: ModelFiles) -> OnnxSource:
     """Parse a model. Its initializers and attributes are read later, when they are needed."""
-    path = located if isinstance(located, Path) else None
-    model, payloads = _parse(located, files)
+    model, payloads = _parse(files)
     graph = model.graph
-    reader = _GraphReader(TensorReader(files, path, fetch), payloads)
+    reader = _GraphReader(TensorReader(files), payloads)
     inputs, optional_inputs = _read_inputs(model)
     outputs = list(dict.fromkeys(item.name for item in graph.output))
     if not all(isinstance(name, str) for name in (*inputs, *outputs)):
@@ -55,22 +50,16 @@ def read_onnx(
         optional_inputs=optional_inputs,
         declared_outputs=_lenient_declarations(graph.output),
         metadata={entry.key: entry.value for entry in model.metadata_props},
-        files=files,
+        files=files.mapped,
+        folder=files,
         message=model,
     )
 
 
-def _parse(
-    located: Path | bytes | onnx.ModelProto, files: MappedFiles
-) -> tuple[onnx.ModelProto, Payloads]:
-    if isinstance(located, onnx.ModelProto):
-        # Copy it: the caller may modify it, and a message of over 2 GB cannot be serialized.
-        model = onnx.ModelProto()
-        model.CopyFrom(located)
-        if not model.graph.output:
-            raise ModelError("the data is not an ONNX model: its graph has no outputs")
-        return model, Payloads()
-    contents = files.read(located) if isinstance(located, Path) else memoryview(located)
+def _parse(files: ModelFiles) -> tuple[onnx.ModelProto, Payloads]:
+    if files.message is not None:
+        return files.message, Payloads()
+    contents = memoryview(b"") if files.contents is None else files.contents
     try:
         model, payloads = parse_model(contents)
         if model.graph.output:
@@ -84,8 +73,7 @@ def _parse(
                 f"the model's subgraphs or types are nested over {MAX_MESSAGE_DEPTH} messages deep"
             ) from None
         reason = explain_not_onnx(contents)
-    label = repr(str(located)) if isinstance(located, Path) else "the data"
-    raise ModelError(f"{label} is not an ONNX model: {reason}")
+    raise ModelError(f"{files.label} is not an ONNX model: {reason}")
 
 
 def _read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

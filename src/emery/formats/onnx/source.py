@@ -1,12 +1,15 @@
 """The `Source` of an ONNX model, which was read from a file or built in code."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from emery.base.errors import ModelError, unknown_name_error
 from emery.base.guards import ShapeGuards
 from emery.base.types import Type
 from emery.formats.files import MappedFiles
+from emery.formats.folders import OnnxFolder
 from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
 from emery.formats.onnx.resolution import check_supported
 from emery.formats.onnx.schema import onnx
@@ -29,6 +32,7 @@ class OnnxSource(SourceGraph):
     metadata: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     files: MappedFiles = field(default_factory=MappedFiles)
+    folder: OnnxFolder | None = None
     # The parsed message. If it came from a file or from bytes, it lacks the large `raw_data`.
     message: onnx.ModelProto = field(default_factory=onnx.ModelProto, repr=False)
 
@@ -69,6 +73,12 @@ class OnnxSource(SourceGraph):
         remove_dead_code(graph)
         return graph
 
+    def read_all_files(self) -> None:
+        for location in dict.fromkeys(_external_locations(self.message)):
+            with contextlib.suppress(ModelError, ValueError):
+                assert self.folder
+                self.folder.read_external_data(location)
+
     def schedule(self, outputs: Sequence[str]) -> list[SourceNode]:
         for name in outputs:
             if not self.defines(name):
@@ -78,3 +88,15 @@ class OnnxSource(SourceGraph):
                     "tensor", name, [*self.outputs, *self.inputs, *self.producers]
                 )
         return super().schedule(outputs)
+
+
+def _external_locations(model: onnx.ModelProto) -> Iterator[str]:
+    """Yield the file of each external tensor, be it in a graph, an attribute or a function."""
+    pending: list[Any] = [model]
+    while pending:
+        if not isinstance(message := pending.pop(), onnx.TensorProto):
+            for descriptor, item in message.ListFields():
+                if descriptor.message_type:
+                    pending += [item] if hasattr(item, "ListFields") else item
+        elif message.data_location == message.EXTERNAL:
+            yield {entry.key: entry.value for entry in message.external_data}.get("location", "")

@@ -2,16 +2,13 @@
 
 import functools
 import math
-import os
-from pathlib import Path
 
 import numpy as np
 
 from emery.base import dtypes
 from emery.base.bit_packing import pack_fields, unpack_fields
 from emery.base.errors import ModelError, UnsupportedOperatorError, error_context
-from emery.formats.files import MappedFiles
-from emery.formats.folders import Fetch
+from emery.formats.folders import OnnxFolder
 from emery.formats.onnx.schema import onnx
 from emery.formats.unpacking import UnpackBudget
 
@@ -71,14 +68,9 @@ def _typed_field_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:
 class TensorReader:
     """Reads a model's tensors. External data must be inside the model's folder."""
 
-    def __init__(self, files: MappedFiles, model_path: Path | None, fetch: Fetch | None) -> None:
-        self._files = files
-        self._fetch = fetch
+    def __init__(self, folder: OnnxFolder) -> None:
+        self._folder = folder
         self._sparse_budget = UnpackBudget("the model's sparse tensors")
-        # A hub's cache symlinks each file to a folder of blobs, so that folder is allowed too.
-        self._folders = (
-            [model_path.parent.resolve(), model_path.resolve().parent] if model_path else []
-        )
 
     def read(self, tensor: onnx.TensorProto, payload: memoryview | None = None) -> np.ndarray:
         """Read a tensor. `payload` is its `raw_data`, if that was left in the file."""
@@ -133,29 +125,10 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
-        contents = self._files.read(self._locate(location))
+        contents = self._folder.read_external_data(location)
         if offset < 0 or length < 0 or offset + length > len(contents):
             raise ModelError(
                 f"its external data is bytes {offset} to {offset + length} of {location!r}, "
                 f"which has only {len(contents)}"
             )
         return contents[offset : offset + length]
-
-    def _locate(self, location: str) -> Path:
-        """Find an external data file, next to the model or next to the target of its symlink."""
-        if not self._folders:
-            raise ModelError(
-                f"its data is in the external file {location!r}, so load the model by its path"
-            )
-        beside, beside_target = (folder / location for folder in self._folders)
-        if self._fetch and not self._check_inside_folder(beside, location).exists():
-            self._fetch(location)
-        use_target = os.path.exists(beside_target) and not os.path.exists(beside)
-        return self._check_inside_folder(beside_target if use_target else beside, location)
-
-    def _check_inside_folder(self, path: Path, location: str) -> Path:
-        """Return the real path, or raise if it is outside the model's folder."""
-        real = Path(os.path.realpath(path))
-        if not any(real.is_relative_to(folder) for folder in self._folders):
-            raise ModelError(f"its external data {location!r} is outside the model's folder")
-        return real

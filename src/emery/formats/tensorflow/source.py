@@ -87,6 +87,11 @@ class TensorflowSource:
         # Everything that a reconstructed If or While consumes is among its inputs.
         return {name for name, port in self._inputs.items() if port in consumed}
 
+    def read_all_files(self) -> None:
+        for read_variable in self._saved.values():
+            with contextlib.suppress(Error):
+                read_variable()
+
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:

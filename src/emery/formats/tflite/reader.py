@@ -14,6 +14,7 @@ import tflite
 
 from emery.base.dtypes import U8
 from emery.base.errors import LimitError, ModelError
+from emery.base.types import MAX_RANK
 from emery.formats.tflite.flatbuffer import FlatbufferReader, enum_names, union_table, vector
 from emery.formats.tflite.graphs import (
     QuantizationParameters,
@@ -25,7 +26,6 @@ from emery.formats.tflite.graphs import (
 )
 from emery.formats.tflite.sparse import densify, sparse_indices
 from emery.formats.unpacking import UnpackBudget
-from emery.ir.graph import MAX_RANK
 
 Item = TypeVar("Item")
 

@@ -43,6 +43,9 @@ class TfliteSource:
         consumed = {x for operator in self._main.schedule(tensors) for x in operator.inputs}
         return {name for name, x in self._inputs.items() if x in consumed or x in tensors}
 
+    def read_all_files(self) -> None:
+        """Do nothing: a TFLite model is one file."""
+
     def build(
         self, inputs: Mapping[str, Type], outputs: Sequence[str], guards: ShapeGuards | None = None
     ) -> Graph:

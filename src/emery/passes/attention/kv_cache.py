@@ -1,39 +1,33 @@
 """Update the KV cache in place: replace `present = Concat(past, new)` by an append.
 
-The buffers themselves are allocated and grown by `runtime/kv_cache.py`.
+The buffers' capacities are chosen in `native/state_buffers.py`.
 """
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from emery.base import dim
 from emery.base.dim import Size
+from emery.executable.model import KVCache
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import Rewriter, rewrite
 from emery.ops.checks import shape_with_size
 from emery.passes.simplification.constant_folding import fold_known
 
 
-class KVCache(NamedTuple):
-    """The layout of a KV cache: a state input that is appended to in place."""
-
-    axis: int
-    length: Size  # The positions along the axis that are filled after the call.
-    capacity: str  # The symbol for the positions that the buffer can hold.
-
-
 def update_kv_caches_in_place(
     graph: Graph, state_pairs: Iterable[tuple[str, str]]
-) -> dict[str, KVCache]:
+) -> tuple[dict[str, KVCache], dict[str, Size]]:
     """Rewrite the state tensors that are KV caches, and return their layouts by input name.
+
+    Also return the size that each of the layouts' `length` symbols stands for.
 
     `state_pairs` holds the names of each output and of the input that it feeds in the next call.
     The outputs of the caches are removed from the graph.
     """
     rewrite(graph, [fold_known])  # A node that reads only the past's shape must not count as a use.
     users, inputs = graph.users(), {value.name: value for value in graph.inputs}
-    capacities: dict[Size, str] = {}  # Caches of equal length share a symbol for their capacity.
+    numbers: dict[Size, int] = {}  # Caches of equal length share their symbols.
     caches: dict[str, KVCache] = {}
     concats: dict[Node, KVCache] = {}
     output_counts = Counter(graph.outputs.values())
@@ -44,23 +38,24 @@ def update_kv_caches_in_place(
             concat = present.producer
             if concat and users.get(past) == [concat] and _appends_to(concat, past, input_symbols):
                 axis = concat.attributes["axis"] % past.rank
-                length = present.shape[axis]
-                capacity = capacities.setdefault(length, f"_capacity{len(capacities)}")
-                caches[name] = concats[concat] = KVCache(axis, length, capacity)
+                number = numbers.setdefault(present.shape[axis], len(numbers))
+                cache = KVCache(output, axis, f"_length{number}", f"_capacity{number}")
+                caches[name] = concats[concat] = cache
                 del graph.outputs[output]
+    lengths = {f"_length{number}": length for length, number in numbers.items()}
 
     def append(rewriter: Rewriter, node: Node) -> Value | None:
         if node not in concats:
             return None
         past, *parts = node.operands
-        axis, length, capacity = concats[node]
-        span: list[Size] = [past.shape[axis], length]
+        _, axis, _, capacity = concats[node]
+        span: list[Size] = [past.shape[axis], lengths[concats[node].length]]
         past.shape = shape_with_size(past, axis, dim.symbol(capacity))
         return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, buffer_axis=axis)
 
     rewrite(graph, [append])
     # If nothing reads a cache, its Concat was removed as dead code and nothing appends to it.
-    return caches
+    return caches, lengths
 
 
 def _appends_to(concat: Node, past: Value, input_symbols: set[str]) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from emery.base.dim import Size
 from emery.base.dtypes import BOOL
 from emery.base.errors import UnsupportedOperatorError
 from emery.base.guards import Relation, Requirement
+from emery.executable.model import HistoryBuffer
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
 from emery.ops.checks import shape_with_size
@@ -42,18 +42,6 @@ class StreamedTensor:
     def with_value(self, value: Value, schedule: FrameSchedule | None = None) -> "StreamedTensor":
         """Wrap another value that has the same time axis, with no outer axis merged in."""
         return StreamedTensor(value, self.axis, schedule or self.schedule, value.shape[self.axis])
-
-
-class HistoryBuffer(NamedTuple):
-    """An input that keeps frames between calls. Its first axis is time.
-
-    The fields after `name` are the names of per-call symbols.
-    """
-
-    name: str
-    held: str  # The frames that it holds when the call starts.
-    needed: str  # The length that it must have during the call.
-    dropped: str  # The frames to drop from its start after the call.
 
 
 class StreamBuilder(GraphBuilder):

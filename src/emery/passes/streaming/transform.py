@@ -6,13 +6,13 @@ from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.errors import ModelError, error_context
 from emery.base.guards import Relation, Requirement
+from emery.executable.model import HistoryBuffer
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import remove_dead_code, rewrite
 from emery.ops.checks import shape_with_size
 from emery.passes.simplification.constant_folding import fold_known
 from emery.passes.streaming.builder import (
-    HistoryBuffer,
     StreamBuilder,
     StreamedTensor,
     not_streamable,

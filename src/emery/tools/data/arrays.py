@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from emery.base.errors import Error, LimitError
 from emery.formats.files import MappedFiles
+from emery.formats.folders import DiskFolder
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import TensorReader
 from emery.formats.unpacking import UnpackBudget, check_member_count
@@ -90,7 +91,7 @@ def read_tensor(path: str) -> tuple[str, np.ndarray]:
     except DecodeError:
         raise Error(f"{path!r} is not an ONNX tensor") from None
     try:
-        return tensor.name, np.array(TensorReader(MappedFiles(), Path(path), None).read(tensor))
+        return tensor.name, np.array(TensorReader(DiskFolder(path, MappedFiles())).read(tensor))
     except Error as error:
         raise Error(f"{path!r} is not an ONNX tensor: {error}") from None
 

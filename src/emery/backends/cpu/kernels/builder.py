@@ -12,7 +12,8 @@ from emery.base.target import Target
 from emery.codegen.expr import Expr, Index
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
-from emery.plan.kernel import FAULT_BUFFER, JUMP, Fault, FaultWord, Kernel
+from emery.executable.abi import FAULT_BUFFER, JUMP, Fault, FaultWord
+from emery.plan.kernel import Kernel
 
 
 class KernelSpec(Protocol):

@@ -7,7 +7,8 @@ from emery.backends.cpu.kernels.loops import vector_loop
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, I64, U8
 from emery.base.target import Target
-from emery.plan.kernel import Fault, FaultWord, Kernel
+from emery.executable.abi import Fault, FaultWord
+from emery.plan.kernel import Kernel
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from emery.base.dtypes import BOOLEANS, F32, HALF_FLOATS, I8, INTEGERS, U8, Dtyp
 from emery.codegen import half_floats, vector_math
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
-from emery.plan.kernel import Fault
+from emery.executable.abi import Fault
 
 NATIVE_FLOATS = DtypeSet("f32", "f64")
 ARITHMETIC = NATIVE_FLOATS | INTEGERS

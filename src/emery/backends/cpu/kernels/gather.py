@@ -13,7 +13,8 @@ from emery.base.dtypes import I64
 from emery.base.target import Target
 from emery.codegen.expr import Index, select
 from emery.codegen.pointer import Pointer
-from emery.plan.kernel import Fault, Kernel
+from emery.executable.abi import Fault
+from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 
 Item = TypeVar("Item")

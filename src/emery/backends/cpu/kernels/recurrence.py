@@ -28,7 +28,8 @@ from emery.base.rnn_cell import RnnCell
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.plan.kernel import Fault, Kernel
+from emery.executable.abi import Fault
+from emery.plan.kernel import Kernel
 
 # The gates, in ONNX's order. The candidate is the new value that the other gates let through.
 _GRU_UPDATE, _GRU_RESET, _GRU_CANDIDATE = range(3)

@@ -23,7 +23,8 @@ from emery.base.dim import Atom, Shape, Size
 from emery.base.dtypes import BOOL, F32, I64, U8
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
-from emery.plan.kernel import FAULT_BUFFER, Kernel
+from emery.executable.abi import FAULT_BUFFER
+from emery.plan.kernel import Kernel
 
 _ABSOLUTE = FAULT_BUFFER + 1  # A buffer at address zero, so that an offset is an address.
 

@@ -20,9 +20,9 @@ from emery.base.dtypes import I64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, maximum, minimum, select
 from emery.codegen.routine import Routine, RoutineBuilder
-from emery.plan.kernel import FAULT_BUFFER, JUMP, FaultWord
-from emery.runtime.system_code import denormals_flushed, now
-from emery.runtime.thread_pool_code import PoolWord, Work, parallel_for
+from emery.executable.abi import FAULT_BUFFER, JUMP, FaultWord
+from emery.native.system import denormals_flushed, now
+from emery.native.thread_pool import PoolWord, Work, parallel_for
 
 _PAUSE_NANOSECONDS = 200_000_000  # After this long, the executor returns to let signals be handled.
 _SLICE_CYCLES = 2**29  # Per thread. A longer step is run in slices.

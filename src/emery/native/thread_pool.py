@@ -18,7 +18,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from emery.base import tuning
 from emery.base.dtypes import F32, I32, I64
@@ -26,11 +26,11 @@ from emery.base.target import Target
 from emery.codegen.expr import Expr, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import LoopExit, Routine, RoutineBuilder
-from emery.runtime.system_code import denormals_flushed, now
+from emery.executable.abi import ARENA_BUFFER, POOL_HEADER_WORDS, POOL_THREAD_WORDS
+from emery.native.system import denormals_flushed, now
 
-ARENA_BUFFER = 1  # The arena's index among the buffers. It starts with each thread's scratch.
-
-_PADDED_WORDS = 16  # Words that different threads write are this far apart, to avoid false sharing.
+# Words that different threads write are this far apart, to avoid false sharing.
+_PADDED_WORDS = POOL_THREAD_WORDS
 _SIGNAL_SET_WORDS = 16  # The size of a `sigset_t`.
 
 
@@ -55,13 +55,8 @@ class PoolWord(IntEnum):
     MUTEX = 3 * _PADDED_WORDS
     CONDITION = 4 * _PADDED_WORDS
     # These two repeat for each thread, `_PADDED_WORDS` apart.
-    QUEUES = 5 * _PADDED_WORDS  # A range of tasks: the first in the low half, the end in the high.
+    QUEUES = POOL_HEADER_WORDS  # A range of tasks: the first in the low half, the end in the high.
     HANDLES = QUEUES + 1  # A worker's pthread_t, or 0 if it could not be started.
-
-
-def pool_words(threads: Any) -> Any:
-    """The size in words of a pool, for a thread count that is an int or an `Expr`."""
-    return threads * _PADDED_WORDS + PoolWord.QUEUES
 
 
 def start_routine(target: Target) -> Routine:

@@ -3,19 +3,20 @@
 import functools
 import json
 import numbers
+import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from emery.base.errors import BackendError, check_choice
 from emery.base.host import MAX_THREADS, default_threads
 from emery.base.target import Target, current_target, has_bf16
-from emery.codegen.compilation import Progress
 
 Config = str | bytes | Mapping[str, Any] | None
+# A callback that is given the number of routines compiled so far, and the total to compile.
+Progress = Callable[[int, int], None]
 
 # Each backend's executors (the values of a step's `executor`), in the order in which they are
 # offered a node. The last three names are Menoh's.
@@ -33,8 +34,7 @@ _COMPOSITE_TYPES = {"mkldnn": "onednn", "onednn": "onednn", "generic": "native",
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """How a model is compiled and run."""
 
     executors: tuple[str, ...]  # In the order in which they are offered a node.
@@ -42,6 +42,7 @@ class Options:
     threads: int
     progress: Progress | None  # Called as compilation advances.
     prints_plan: bool
+    debugs_arena: bool  # Whether each buffer is allocated alone, to find bugs in kernels.
     seed: int | None = None  # For random operators.
     precision: str = "f32"
 
@@ -69,7 +70,10 @@ def choose_options(backend: str, config: Config) -> Options:
         raise BackendError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
     executors = _BACKENDS[backend] or _composite_executors(values.get("backends"))
     prints_plan = "log_output" in values
-    return Options(executors, current_target(), int(threads), _progress.get(), prints_plan)
+    debugs_arena = os.environ.get("EMERY_DEBUG_ARENA") == "1"
+    return Options(
+        executors, current_target(), int(threads), _progress.get(), prints_plan, debugs_arena
+    )
 
 
 def available_precision(precision: str, options: Options) -> str:

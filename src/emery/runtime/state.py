@@ -1,7 +1,6 @@
 """Which outputs of a stateful model feed which inputs, and the initial shapes of those inputs."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping
 
 from emery.base import dim
 from emery.base.dim import Shape, Size
@@ -14,31 +13,29 @@ from emery.base.errors import (
     unknown_name_error,
 )
 from emery.base.types import Boxed, Type
-from emery.formats.source import Source
+from emery.executable.model import Interface, Signature, SpecializationKey
+
+Pairs = tuple[tuple[str, str], ...]
 
 
-class StateSpec(NamedTuple):
-    """What a state carries from one call to the next.
-
-    Attributes:
-        pairs: each carried output, with the input that it feeds in the next call.
-        last_only: the outputs, such as logits, that are computed only for their last position.
-    """
-
-    pairs: tuple[tuple[str, str], ...]
-    last_only: tuple[str, ...] = ()
+def kv_pairs_by_name(outputs: Iterable[str], inputs: Container[str]) -> dict[str, str]:
+    """Pair each `present...` output with its `past_key_values...` or `past...` input."""
+    pairs: dict[str, str] = {}
+    for output in outputs:
+        for name in (output.replace("present", past, 1) for past in ("past_key_values", "past")):
+            if name != output and name in inputs and name not in pairs.values():
+                pairs.setdefault(output, name)
+    return pairs
 
 
-def carried_pairs(
-    source: Source, declared: Mapping[str, Type], carry: Mapping[str, str] | None
-) -> tuple[tuple[str, str], ...]:
+def carried_pairs(interface: Interface, carry: Mapping[str, str] | None) -> Pairs:
     """The (output, input) pairs in `carry`, and those of KV caches, which are found by name."""
     carry = {} if carry is None else carry
     if not isinstance(carry, Mapping) or not all(
         isinstance(name, str) for pair in carry.items() for name in pair
     ):
         raise VariableNotFoundError(f"carry must map outputs' names to inputs', not {carry!r:.80}")
-    aliases = source.aliases
+    aliases, declared = interface.aliases, interface.input_types
     pairs = {aliases.get(output, output): aliases.get(name, name) for output, name in carry.items()}
     output_of: dict[str, str] = {}
     for output, name in pairs.items():
@@ -48,20 +45,40 @@ def carried_pairs(
             raise ModelError(
                 f"both {output_of[name]!r} and {output!r} would feed the input {name!r}"
             )
-    # Pair each `present...` output that has no input yet with its `past...` input.
-    for output in source.outputs:
-        for name in (output.replace("present", past, 1) for past in ("past_key_values", "past")):
-            if name != output and name in declared and name not in output_of:
-                output_of[pairs.setdefault(output, name)] = output
+    unpaired = (output for output in interface.file_outputs if output not in pairs)
+    pairs |= kv_pairs_by_name(unpaired, declared.keys() - output_of.keys())
     if not pairs:
         raise VariableNotFoundError(
             "say which outputs feed which inputs, as in carry={'output': 'input'}; the outputs "
-            f"are {list_names(source.outputs)}, and the inputs {list_names(declared)}"
+            f"are {list_names(interface.file_outputs)}, and the inputs {list_names(declared)}"
         )
     return tuple(pairs.items())
 
 
-def check_carried_pair(output: str, output_type: Type, name: str, input_type: Type) -> None:
+def state_key(
+    interface: Interface, pairs: Pairs, last_only: tuple[str, ...] = ()
+) -> SpecializationKey:
+    """The key for the calls of a state, which feed every carried input.
+
+    It lists only the pairs that can change the plan, so most states run the default one.
+    """
+    outputs = tuple(dict.fromkeys([*interface.outputs, *(output for output, _ in pairs)]))
+    overridden = sorted(name for _, name in pairs if name not in interface.required)
+    kv_pairs = sorted(
+        (output, name)
+        for output, name in pairs
+        if output in interface.concatenated or output not in interface.outputs
+    )
+    return SpecializationKey(outputs, tuple(overridden), tuple(kv_pairs), last_only)
+
+
+def check_carried_pairs(interface: Interface, signature: Signature, pairs: Pairs) -> None:
+    """Raise if an output's type does not fit the input that it feeds."""
+    for output, name in pairs:
+        _check_pair(output, signature.output_types[output], name, interface.input_types[name])
+
+
+def _check_pair(output: str, output_type: Type, name: str, input_type: Type) -> None:
     """Raise unless the output's dtype, rank and constant sizes match those of the input."""
     if isinstance(output_type, Boxed) or isinstance(input_type, Boxed):
         return

@@ -1,0 +1,181 @@
+"""Turn a plan into plain data: number its values, store its constants and compile its sizes."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from emery.base import dim
+from emery.base.types import TensorType, Type, UnknownType
+from emery.compiler.constants import store_constants
+from emery.executable.programs import (
+    BodyData,
+    LiveObject,
+    NumpyStepData,
+    ProgramData,
+    SizeTensorData,
+    Stage,
+    Variables,
+)
+from emery.ir.operator import Trait
+from emery.native.segment_layout import lay_out_segment
+from emery.native.size_programs import SizeProgramBuilder, program_of_checks, program_of_sizes
+from emery.ops.variables import VariableStore
+from emery.plan.steps import NumpyStep, Plan, Port, Segment, SizeTensor
+from emery.plan.views import Buffer
+from emery.runtime.constants import ConstantPool
+
+
+def assemble(plan: Plan, pool: ConstantPool, debugs_arena: bool = False) -> ProgramData:
+    """Describe a plan and those of its bodies as data. This can be done only once for a plan.
+
+    With `debugs_arena`, no two buffers share a slot.
+    """
+    return _Assembler(plan, pool, debugs_arena).program()
+
+
+class _Assembler:
+    def __init__(self, plan: Plan, pool: ConstantPool, debugs_arena: bool) -> None:
+        self._plan, self._pool, self._debugs_arena = plan, pool, debugs_arena
+        numeric = [buffer for buffer in plan.constants if not buffer.dtype.hasobject]
+        self._constants = store_constants(numeric, pool)
+        self._constant_numbers = {buffer: number for number, buffer in enumerate(numeric)}
+        # Each value's number, by its buffer or by the stage that makes it.
+        self._values: dict[Any, int] = defaultdict(itertools.count().__next__)
+        self._constant_values: dict[int, tuple[int, TensorType] | np.ndarray] = {}
+        self._stages: list[Stage] = []
+        self._last_uses: dict[int, int] = {}  # The index of the last stage that has each value.
+        self._unbound_symbols = plan.data_dependent_symbols
+
+    def program(self) -> ProgramData:
+        plan = self._plan
+        inputs = {name: self._values[buffer] for name, buffer in plan.inputs.items()}
+        kernel_results: set[int] = set()
+        for stage in plan.stages:
+            if isinstance(stage, Segment):
+                kernel_results.update(self._add_segment(stage))
+            else:
+                self._add_numpy_step(stage)
+        outputs = {name: self._value_at(port) for name, port in plan.outputs.items()}
+        # Only what a kernel wrote is sure to share no memory with an input, a weight or a result.
+        aliased = []
+        for name, number in outputs.items():
+            if number in kernel_results:
+                kernel_results.remove(number)  # Another output of this buffer would alias this one.
+            else:
+                aliased.append(name)
+        finished: list[list[int]] = [[] for _ in self._stages]
+        for number in sorted(self._last_uses.keys() - outputs.values()):
+            if self._last_uses[number] < len(finished) - 1:
+                finished[self._last_uses[number]].append(number)
+        return ProgramData(
+            value_count=len(self._values),
+            inputs=inputs,
+            input_types={name: _type_at(buffer) for name, buffer in plan.inputs.items()},
+            outputs=outputs,
+            aliased_outputs=aliased,
+            constants=self._constants,
+            constant_values=self._constant_values,
+            stages=self._stages,
+            finished=finished,
+        )
+
+    def _add_stage(self, stage: Stage, values: list[int]) -> None:
+        self._last_uses |= dict.fromkeys(values, len(self._stages))
+        self._stages.append(stage)
+
+    def _value_at(self, port: Port) -> int:
+        """The number of the value at a port. A tensor of sizes gets a stage that makes it now."""
+        if isinstance(port, SizeTensor):
+            number = self._values[len(self._stages)]
+            elements = program_of_sizes(port.sizes.ravel().tolist())
+            self._add_stage(SizeTensorData(number, port.dtype, port.sizes.shape, elements), [])
+            return number
+        if port.is_constant:
+            self._constant_values[self._values[port]] = (
+                port.array
+                if port.array is not None and port.dtype.hasobject
+                else (self._constant_numbers[port], TensorType(port.dtype, port.shape))
+            )
+        return self._values[port]
+
+    def _add_segment(self, segment: Segment) -> list[int]:
+        """Add a segment, and return the numbers of the values that it creates."""
+        if self._debugs_arena:
+            segment.slots = [[buffer] for slot in segment.slots for buffer in slot]
+        created = [b for b in segment.buffers if b.is_external and b not in self._values]
+        data = lay_out_segment(segment, self._values, self._constant_numbers, created)
+        self._add_stage(data, data.externals)
+        return [self._values[buffer] for buffer in created]
+
+    def _add_numpy_step(self, step: NumpyStep) -> None:
+        inputs = [None if port is None else self._value_at(port) for port in step.inputs]
+        tensors = [buffer for buffer in step.outputs if not buffer.is_boxed]
+        builder = SizeProgramBuilder()
+        sizes = [builder.sizes(size) for buffer in tensors for size in buffer.shape]
+        total = sum((builder.sizes(buffer.nbytes) for buffer in tensors), builder.sizes(0))
+        # Each requirement is checked as soon as the last of its symbols is bound.
+        sources = dict.fromkeys(step.new_symbols, f"from the result of {step.label}")
+        self._unbound_symbols -= sources.keys()
+        involved = (item for item in self._plan.requirements if item.symbols & sources.keys())
+        checkable = [
+            item
+            for item in (involved if sources else ())
+            if not item.symbols & self._unbound_symbols
+        ]
+        is_registered = step.op.executor == "numpy"
+        data = NumpyStepData(
+            name=step.name,
+            nodes=list(step.nodes),
+            label=step.label,
+            operator=step.op.name if is_registered else LiveObject(step.op.run),
+            executor=step.op.executor,
+            attributes={name: self._attribute(item) for name, item in step.attributes.items()},
+            is_random=Trait.RANDOM in step.op.traits,
+            inputs=inputs,
+            outputs=[
+                [self._values[b], *((None, None) if b.is_boxed else (b.dtype, len(b.shape)))]
+                for b in step.outputs
+            ],
+            new_symbols=[item for item in _bare_symbols(step.outputs) if item[0] in sources],
+            shapes=builder.finish([*sizes, total.checked()]),
+            check=program_of_checks(checkable, sources) if checkable else None,
+        )
+        used = [number for number in inputs if number is not None]
+        self._add_stage(data, used + [number for number, _, _ in data.outputs])
+
+    def _attribute(self, item: Any) -> Any:
+        if isinstance(item, VariableStore):
+            return Variables(dict(item))
+        return (
+            assemble_body(item, self._pool, self._debugs_arena) if isinstance(item, Plan) else item
+        )
+
+
+def assemble_body(plan: Plan, pool: ConstantPool, debugs_arena: bool) -> BodyData:
+    """Like `assemble`, for the body of a control-flow node."""
+    bound_later = plan.data_dependent_symbols
+    on_entry = (item for item in plan.requirements if item.symbols.isdisjoint(bound_later))
+    return BodyData(
+        assemble(plan, pool, debugs_arena),
+        _bare_symbols(list(plan.inputs.values())),
+        program_of_checks(on_entry, {}),
+        list(map(_type_at, plan.outputs.values())),
+    )
+
+
+def _bare_symbols(buffers: list[Buffer]) -> list[list[Any]]:
+    """List each symbol that is by itself a size of a buffer, with that buffer's index and axis."""
+    return [
+        [name, position, axis]
+        for position, buffer in enumerate(buffers)
+        for axis, size in enumerate(buffer.shape)
+        if (name := dim.symbol_name(size))
+    ]
+
+
+def _type_at(port: Port) -> Type:
+    if isinstance(port, SizeTensor):
+        return TensorType(port.dtype, port.sizes.shape)
+    return UnknownType() if port.is_boxed else TensorType(port.dtype, port.shape)

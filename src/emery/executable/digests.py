@@ -1,0 +1,47 @@
+"""Digests that tell whether data has changed. They are quick, and are not cryptographic."""
+
+import functools
+import os
+
+import xxhash
+
+from emery.base import host
+
+# A mapped file is hashed in chunks, each released afterwards, so that it does not fill memory.
+_CHUNK_BYTES = 2**23
+
+Hasher = xxhash.xxh3_128
+
+
+def digest_of(data: memoryview) -> bytes:
+    """The XXH3-128 hash of a buffer, in big-endian order."""
+    hasher = Hasher()
+    for start in range(0, len(data), _CHUNK_BYTES):
+        hasher.update(data[start : start + _CHUNK_BYTES])
+        host.release_pages(data)
+    return hasher.digest()
+
+
+@functools.cache
+def build_digest() -> str:
+    """A digest of Emery's own source. Compiled code is used only by the build that made it."""
+    hasher = Hasher()
+
+    def add_folder(path: str) -> None:
+        with os.scandir(path) as listing:
+            entries = sorted((entry.name, entry) for entry in listing)
+        for name, entry in entries:
+            if name.endswith((".py", ".pyc")) and entry.is_file():
+                with open(entry, "rb", buffering=0) as file:
+                    hasher.update(os.fsencode(name) + b"\0" + file.read())
+            elif name != "__pycache__" and entry.is_dir():
+                add_folder(entry.path)
+
+    package = os.path.dirname(os.path.dirname(__file__))
+    if os.path.isdir(package):
+        add_folder(package)
+    else:  # The package is inside a zip archive, which is then the nearest path that exists.
+        while not os.path.exists(package):
+            package = os.path.dirname(package)
+        hasher.update(digest_of(memoryview(host.map_file(package))))
+    return hasher.hexdigest()

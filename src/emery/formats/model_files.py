@@ -1,0 +1,91 @@
+"""The bytes of one model, with a record of all that was read, which identifies it in the cache."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from emery.base.errors import ModelError
+from emery.executable.digests import digest_of
+from emery.formats.files import MappedFiles
+from emery.formats.folders import Answer, OnnxFolder, Question
+from emery.formats.saved_models import SavedModel
+
+
+class ModelFiles:
+    """A model's main file, and an `OnnxFolder` of its others. Nothing is parsed yet.
+
+    A file that has been read once stays mapped, so it may be removed or replaced afterwards.
+
+    Attributes:
+        label: the model as errors name it.
+        contents: the main file. It is None for a saved model that was wholly built in code, and
+            for a `message`.
+        name: the main file's name, if the model was given as a folder.
+        message: a `ModelProto` that is too large to be serialized.
+        saved: the saved file, if the model is the source that one holds.
+        pickled_source: returns what gives the same model in another process.
+        answers: the results so far of `read`, `has` and `read_external_data`.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        contents: memoryview | None,
+        folder: OnnxFolder,
+        mapped: MappedFiles,
+        pickled_source: Callable[[], Any],
+        *,
+        name: str | None = None,
+        message: Any = None,
+        saved: SavedModel | None = None,
+    ) -> None:
+        self.label, self.contents, self.name, self.message = label, contents, name, message
+        self.mapped, self.pickled_source, self.saved = mapped, pickled_source, saved
+        self.answers: dict[Question, Answer] = {}
+        self._folder = folder
+        self._digests: dict[Question, str] = {}
+        # The checksum of a saved file has just shown its source intact, so that can wait.
+        self._main_digest = None if saved else _describe(contents)
+
+    @property
+    def main_digest(self) -> str:
+        """A digest of the main file, as it was when it was opened."""
+        self._main_digest = self._main_digest or _describe(self.contents)
+        return self._main_digest
+
+    def read(self, name: str) -> memoryview:
+        return self._ask(("read", name))
+
+    def has(self, name: str) -> bool:
+        return self._ask(("has", name))
+
+    def read_external_data(self, location: str) -> memoryview:
+        return self._ask(("read_external_data", location))
+
+    def digest_of_answer(self, question: Question) -> str:
+        """A digest of what a front end would find for this question."""
+        if question not in self.answers:
+            with contextlib.suppress(ModelError, ValueError):  # The second is for a NUL.
+                self._ask(question)
+        return self._digests[question]
+
+    def check_unchanged(self) -> None:
+        """Raise if a file was rewritten in place, even with the same size and modification time."""
+        self.mapped.check_unchanged()
+        if self.mapped and (
+            _describe(self.contents) != self.main_digest
+            or any(_describe(a) != self._digests[q] for q, a in self.answers.copy().items())
+        ):
+            raise ModelError(f"{self.label} has changed since it was loaded; load it again")
+
+    def _ask(self, question: Question) -> Any:
+        if (answer := self.answers.get(question)) is None:
+            try:
+                answer = getattr(self._folder, question[0])(question[1])
+            finally:  # A failure is recorded too: a branch that needs the file may never run.
+                self._digests[question], self.answers[question] = _describe(answer), answer
+        return answer
+
+
+def _describe(answer: Answer) -> str:
+    return digest_of(answer).hex() if isinstance(answer, memoryview) else str(answer)

@@ -1,0 +1,59 @@
+"""The compiled part of a saved model, and the choice of the one that this CPU is to run."""
+
+from typing import NamedTuple
+
+from emery.base.target import Target, can_run, current_target, is_target_forced
+from emery.executable.container import Container, ContainerWriter
+from emery.executable.digests import build_digest
+from emery.executable.encoding import NotPlainDataError
+from emery.executable.model import Executable, Interface, SpecializationKey
+from emery.formats.saved_models import SavedModel
+
+
+class SavedCode(NamedTuple):
+    """A saved model's executables for one target. Each is decoded only when it is needed."""
+
+    container: Container
+    target: Target
+    interface: Interface
+    sections: dict[SpecializationKey, memoryview]
+
+    def executable(self, key: SpecializationKey) -> Executable | None:
+        return self.container.section(self.sections[key]) if key in self.sections else None
+
+
+def write_code(
+    writer: ContainerWriter,
+    target: Target,
+    is_named: bool,
+    interface: Interface,
+    executables: dict[SpecializationKey, Executable],
+) -> memoryview:
+    """Write the executables for one target, but for those that are not plain data.
+
+    `is_named` says that the user chose the target by name, and did not just take the host's.
+    """
+    sections = {}
+    for key, executable in executables.items():
+        try:
+            sections[key] = writer.section(executable)
+        except NotPlainDataError:
+            continue
+    return writer.section([target, is_named, interface, sections])
+
+
+def choose_code(saved: SavedModel) -> SavedCode | str:
+    """Choose the best code that this CPU can run, or else say why there is none."""
+    if saved.build != build_digest():
+        return "was saved by another version of Emery"
+    wanted, usable = current_target(), []
+    for section in saved.compiled:
+        target, is_named, interface, sections = saved.container.section(section)
+        is_same = (target.name, target.features) == (wanted.name, wanted.features)
+        # Code that merely suited the saving machine is not used where better can be compiled.
+        is_accepted = is_named and (target.name == wanted.name or not is_target_forced())
+        if can_run(target) and (is_same or is_accepted):
+            usable.append(SavedCode(saved.container, target, interface, sections))
+    if not usable:
+        return f"holds no code for this CPU ({wanted.name})"
+    return max(usable, key=lambda c: (c.target.lanes, len(c.target.features), c.target == wanted))

@@ -1,0 +1,7 @@
+"""The one generated runtime, for Python and for exports.
+
+`executor` and `thread_pool` run a segment's steps. Everything that depends on a call's sizes is a
+size program, which `size_interpreter` runs: `binder` builds those that check shapes and bind
+symbols, `segment_layout` those that lay out the arena and fill the step table, and `state_buffers`
+those that size KV caches and advance streams. The callers only allocate and copy.
+"""

@@ -1,0 +1,93 @@
+"""Make a program from an executable: load its code, and find its operators and its constants."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emery.executable.code import CodeImage, LoadedCode
+from emery.executable.programs import (
+    BodyData,
+    LiveObject,
+    NumpyStepData,
+    ProgramData,
+    SegmentData,
+    Stage,
+    Variables,
+)
+from emery.runtime.bodies import CompiledBody, DeferredBody
+from emery.runtime.constants import ConstantPool
+from emery.runtime.native import NativeRuntime
+from emery.runtime.numpy_steps import BodyBinder, Implementation, InterpretedStep, SizeTensorStep
+from emery.runtime.options import Options
+from emery.runtime.program import LinkedStage, Program
+from emery.runtime.segment import DebugSegment, NativeSegment
+
+
+class LinkContext(NamedTuple):
+    """What the programs of one model share.
+
+    Attributes:
+        find_operator: gives the NumPy implementation of an operator, by name.
+        make_generator: gives the generator of a random operator, for its seed.
+        variables: the values of the model's variables, which its runs read and write.
+    """
+
+    options: Options
+    constant_pool: ConstantPool
+    find_operator: Callable[[str], Implementation]
+    make_generator: Callable[[Any], Any]
+    variables: dict[Any, np.ndarray]
+
+
+class Linker:
+    """Links one specialization's program, and its bodies."""
+
+    def __init__(self, context: LinkContext, runtime: NativeRuntime) -> None:
+        self._context, self._runtime = context, runtime
+        self._random_steps = itertools.count()
+
+    def link(self, data: ProgramData, image: CodeImage) -> Program:
+        return self._program(data, LoadedCode(image))
+
+    def _program(self, data: ProgramData, code: LoadedCode) -> Program:
+        constants = self._context.constant_pool.share(data.constants)
+        return Program(data, constants, [self._stage(s, constants, code) for s in data.stages])
+
+    def _stage(self, data: Stage, constants: list[np.ndarray], code: LoadedCode) -> LinkedStage:
+        options = self._context.options
+        if isinstance(data, SegmentData):
+            kind = DebugSegment if options.debugs_arena else NativeSegment
+            return kind(data, constants, code, self._runtime, options.threads)
+        if isinstance(data, NumpyStepData):
+            return self._numpy_step(data, code)
+        return SizeTensorStep(data, self._runtime)
+
+    def _numpy_step(self, data: NumpyStepData, code: LoadedCode) -> InterpretedStep:
+        context, attributes, bodies = self._context, {}, dict[str, BodyBinder]()
+        for name, item in data.attributes.items():
+            if isinstance(item, BodyData):
+                bodies[name] = self._body(item, code)
+            elif isinstance(item, LiveObject):
+                bodies[name] = DeferredBody(item.value, lambda b, i: self._body(b, LoadedCode(i)))
+            elif isinstance(item, Variables):
+                for key, initial in item.initial.items():
+                    context.variables.setdefault(key, initial)
+                attributes[name] = context.variables
+            else:
+                attributes[name] = item
+        if data.is_random:
+            attributes["seed"] = self._generator(attributes["seed"])
+        operator = data.operator
+        run = context.find_operator(operator) if isinstance(operator, str) else operator.value
+        return InterpretedStep(data, run, attributes, bodies, self._runtime)
+
+    def _body(self, data: BodyData, code: LoadedCode) -> CompiledBody:
+        return CompiledBody(data, self._program(data.program, code), self._runtime)
+
+    def _generator(self, seed: Any) -> Any:
+        """A random step's generator: for its own seed, or else the user's and the step's number."""
+        if seed is None and self._context.options.seed is not None:
+            seed = self._context.options.seed, next(self._random_steps)
+        return None if seed is None else self._context.make_generator(seed)

@@ -1,0 +1,38 @@
+"""Look inside compiled models, and run size programs."""
+
+import io
+
+from emery.api.model import supplier_of
+from emery.base.target import current_target
+from emery.compiler import runtime_code
+from emery.executable.container import Container, ContainerWriter
+from emery.executable.encoding import NotPlainDataError
+from emery.native.size_programs import program_of_sizes
+from emery.runtime.memory import allocate
+from emery.runtime.native import native_runtime
+from emery.runtime.sizes import SizeEvaluator
+
+
+def through_a_file(value):
+    """Write a value as a container and read it back, unless it is not plain data."""
+    try:
+        ContainerWriter(file := io.BytesIO()).finish(value)
+    except NotPlainDataError:
+        return value
+    memory = allocate(len(file.getbuffer()))
+    memory.data[:] = file.getbuffer()
+    return Container(memory.data.toreadonly(), "the file").index(has_records=True)
+
+
+def plan_of(model, user):
+    """The plan that a state or a stream of this model runs."""
+    return supplier_of(model).graph(user._specialization.key).plan
+
+
+def evaluator(program):
+    return SizeEvaluator(program, native_runtime(lambda: runtime_code(current_target())))
+
+
+def evaluate_natively(size, sizes):
+    """A size's value, wrapped to 64 bits, as generated code computes it."""
+    return evaluator(program_of_sizes([size]))(sizes)[0]
