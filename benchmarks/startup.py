@@ -81,5 +81,6 @@ def _run_python(cache: str, script: str, *arguments: str) -> bytes:
     return subprocess.check_output(
         [sys.executable, "-c", script, *arguments],
         cwd=Path(__file__).parent.parent,
-        env=os.environ | {"EMERY_CACHE_DIR": cache},
+        # As for most users, Emery has to find its own cache folder.
+        env=os.environ | {"XDG_CACHE_HOME": cache, "EMERY_CACHE_DIR": ""},
     )

@@ -9,7 +9,6 @@ import mmap
 import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -50,12 +49,12 @@ def auxiliary_value(key: int) -> int:
 def arm_main_id() -> int:
     """The first core's MIDR_EL1 register, which names its design, or 0 if that is not known."""
     try:
-        return int(Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1").read_text(), 0)
+        return int(_read_text("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"), 0)
     except (OSError, ValueError):
         return 0
 
 
-def default_threads(root: Path = Path("/")) -> int:
+def default_threads(root: str = "") -> int:
     """The default thread count: the minimum of CPU affinity, cgroup quota and `OMP_NUM_THREADS`."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = _cgroup_limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",), root)
@@ -65,7 +64,7 @@ def default_threads(root: Path = Path("/")) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def memory_limit(root: Path = Path("/")) -> int:
+def memory_limit(root: str = "") -> int:
     """The bytes of physical memory, or the cgroup's limit if that is lower."""
     groups = _cgroup_limits("memory", ("memory.limit_in_bytes",), ("memory.max",), root)
     return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in groups)])
@@ -111,18 +110,21 @@ class FileMapping(mmap.mmap):
     """A read-only mapping of a file, whose pages can be dropped and read again."""
 
 
-def map_file(path: str) -> FileMapping:
+def map_file(path: str) -> memoryview:
     """Map a file that is not empty read-only, without keeping its descriptor open.
 
     Python's `mmap` of a file holds a descriptor, and a model may have thousands of files. So the
-    file is mapped over an anonymous mapping, which then owns its pages.
+    file is mapped over an anonymous mapping, which then owns its pages. A large file starts at a
+    huge page, so that the system can map it in those.
     """
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        mapping = FileMapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        slack = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else 0
+        mapping = FileMapping(-1, size + slack, mmap.MAP_PRIVATE, mmap.PROT_READ)
         address = np.frombuffer(mapping, U8).ctypes.data
-        _map_over(address, size, mmap.PROT_READ, file.fileno())
-    return mapping
+        start = -address % slack if slack else 0
+        _map_over(address + start, size, mmap.PROT_READ, file.fileno())
+    return memoryview(mapping)[start : start + size]
 
 
 def _map_over(address: int, size: int, protection: int, descriptor: int) -> None:
@@ -188,17 +190,22 @@ def release_pages(data: object) -> None:
 
     They are read again if they are needed. Any other memory is left alone.
     """
-    while isinstance(data, np.ndarray | memoryview):
-        data = data.base if isinstance(data, np.ndarray) else data.obj
-    if isinstance(data, FileMapping):
+    if isinstance(mapping := _owner_of(data), FileMapping):
         with contextlib.suppress(OSError):  # Locked pages stay.
-            data.madvise(mmap.MADV_DONTNEED)
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def advise_huge_pages(mapping: mmap.mmap) -> None:
-    """Ask for transparent huge pages, where the system has them."""
-    with contextlib.suppress(OSError, AttributeError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+def advise_huge_pages(data: object) -> None:
+    """Ask for transparent huge pages for the mapping, if any, that an array or a buffer lies in."""
+    if isinstance(mapping := _owner_of(data), mmap.mmap):
+        with contextlib.suppress(OSError, AttributeError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _owner_of(data: object) -> object:
+    while isinstance(data, (np.ndarray, memoryview)):
+        data = data.base if isinstance(data, np.ndarray) else data.obj
+    return data
 
 
 def protect_page(address: int) -> None:
@@ -208,24 +215,30 @@ def protect_page(address: int) -> None:
 
 
 def _cgroup_limits(
-    controller: str, files_v1: Sequence[str], files_v2: Sequence[str], root: Path
+    controller: str, files_v1: Sequence[str], files_v2: Sequence[str], root: str
 ) -> Iterator[list[int]]:
     """Yield the numbers in the limit files of this process's cgroup and of each ancestor.
 
     A group that sets no limit is skipped.
     """
     try:
-        memberships = (root / "proc/self/cgroup").read_text(errors="surrogateescape")
+        memberships = _read_text(f"{root}/proc/self/cgroup")
     except OSError:
         return
     for line in memberships.splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
-        inner = Path(group.lstrip("/"))
-        for folder in (inner, *inner.parents):
+        names = group.rstrip("/").split("/")
+        for depth in range(len(names), 0, -1):
             with contextlib.suppress(OSError, ValueError):
-                path = root / "sys/fs/cgroup" / controllers / folder
-                texts = [(path / n).read_text() for n in (files_v1 if controllers else files_v2)]
+                path = "/".join([f"{root}/sys/fs/cgroup/{controllers}", *names[:depth]])
+                texts = [_read_text(f"{path}/{n}") for n in (files_v1 if controllers else files_v2)]
                 if min(numbers := list(map(int, " ".join(texts).split()))) > 0:
                     yield numbers
+
+
+def _read_text(path: str) -> str:
+    # `pathlib` is not used, since importing it would add a tenth to a small model's start.
+    with open(path, errors="surrogateescape") as file:
+        return file.read()

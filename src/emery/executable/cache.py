@@ -89,7 +89,7 @@ def read_model(key: str) -> Any:
     """Return the plain data for `key`, with its arrays mapped, or None if missing or damaged."""
     with contextlib.suppress(*_IGNORED_ERRORS, ValueError, TypeError, ModelError):
         path = _use(key, MODELS)
-        stored_key, value = Container(memoryview(host.map_file(path)), path).index(has_records=True)
+        stored_key, value = Container(host.map_file(path), path).index(has_records=True)
         if stored_key == key:
             return value
     return None

@@ -91,6 +91,7 @@ class Container:
             )
         if len(contents) < size:
             raise ModelError(f"{label} is cut short: it has {len(contents):,} of {size:,} bytes")
+        host.advise_huge_pages(contents)  # This counts where the file has yet to be read from disk.
         if len(contents) > size or digest_of(contents[_HEADER.size :]) != checksum:
             raise self.damage_error()
 

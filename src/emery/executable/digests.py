@@ -43,5 +43,5 @@ def build_digest() -> str:
     else:  # The package is inside a zip archive, which is then the nearest path that exists.
         while not os.path.exists(package):
             package = os.path.dirname(package)
-        hasher.update(digest_of(memoryview(host.map_file(package))))
+        hasher.update(digest_of(host.map_file(package)))
     return hasher.hexdigest()

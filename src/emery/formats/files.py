@@ -2,7 +2,6 @@
 
 import errno
 import io
-import mmap
 import os
 import stat
 
@@ -19,7 +18,7 @@ class MappedFiles:
     """The memory-mapped files of one model."""
 
     def __init__(self) -> None:
-        self._maps: dict[str, tuple[mmap.mmap, os.stat_result]] = {}
+        self._maps: dict[str, tuple[memoryview, os.stat_result]] = {}
 
     def __len__(self) -> int:
         return len(self._maps)
@@ -39,7 +38,7 @@ class MappedFiles:
             reason = error.strerror if isinstance(error, OSError) else error
             error_class = LimitError if getattr(error, "errno", 0) == errno.ENOMEM else ModelError
             raise error_class(f"cannot read {path!r}: {reason}") from None
-        return memoryview(self._maps[path][0])
+        return self._maps[path][0]
 
     def check_unchanged(self) -> None:
         """Raise if a file was rewritten in place, since its mapped pages may be gone."""
