@@ -90,7 +90,9 @@ def test_pausing_after_every_slice_of_a_step_changes_no_result(monkeypatch, thre
     monkeypatch.setattr(native_runtime, "_images", {})
     pausing, positions = native.native_runtime(lambda: runtime_code(current_target())), []
     execute = pausing.execute
-    pausing.execute = lambda *arguments: positions.append(arguments[-1]) or execute(*arguments)
+    pausing.execute = lambda *arguments: (
+        positions.append(arguments[-1].value) or execute(*arguments)
+    )
     results = [emery.load(proto, threads=threads).run(feeds) for proto, feeds in cases]
     np.testing.assert_equal(results, expected)
     assert max(positions) > 1000

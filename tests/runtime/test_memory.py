@@ -2,7 +2,6 @@
 
 import ctypes
 import runpy
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -138,10 +137,9 @@ def test_address_of_reads_numpys_struct():
 
 
 def test_address_of_falls_back_if_numpys_struct_has_another_layout(monkeypatch):
-    word_at = ctypes.c_ssize_t.from_address
-    one_word_off = SimpleNamespace(from_address=lambda address: word_at(address + 8))
+    cast = ctypes.cast
     with monkeypatch.context() as patch:
-        patch.setattr(ctypes, "c_ssize_t", one_word_off)
+        patch.setattr(ctypes, "cast", lambda offset, type_: cast(offset + 8, type_))
         reimported = runpy.run_path(memory.__file__)
     assert reimported["address_of"] is reimported["_address_from_ctypes"]
     assert_finds_addresses(reimported["address_of"])

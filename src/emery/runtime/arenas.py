@@ -50,7 +50,7 @@ class ArenaPool:
             if arena.size > tuning.MAX_SPARE_FACTOR * needed:
                 arena.release()
         self.idle.append(arena)
-        if len(self.idle) > 1:
+        if len(self._arenas) > 1:
             self._drop_surplus()
 
     def _drop_surplus(self) -> None:

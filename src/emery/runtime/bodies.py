@@ -25,7 +25,7 @@ class CompiledBody:
     def __init__(self, data: BodyData, program: Program, runtime: NativeRuntime) -> None:
         self.data, self.program = data, program
         types = program.data.input_types
-        self._names, self._outputs = list(types), list(program.data.outputs.values())
+        self._names = list(types)
         self._tensor_positions = [
             position
             for position, type_ in enumerate(types.values())
@@ -44,8 +44,8 @@ class CompiledBody:
         for name, position, axis in self.data.symbols:
             sizes[name] = arguments[position].shape[axis]
         self._check(sizes)
-        values = self.program.compute(dict(zip(self._names, arguments, strict=True)), sizes)
-        return [values[number] for number in self._outputs]
+        feeds = dict(zip(self._names, arguments, strict=True))
+        return list(self.program.run(feeds, sizes, is_body=True).values())
 
 
 class _BoundBody(NamedTuple):

@@ -13,40 +13,51 @@ from emery.executable.code import CodeImage, LoadedCode
 from emery.runtime.memory import allocate
 
 # ctypes releases the GIL during a `CFUNCTYPE` call. Size programs are too short to repay that.
-_Execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, ctypes.c_int64)
+_Execute = ctypes.CFUNCTYPE(ctypes.c_int64)
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _Evaluate = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
+class _ThreadPools(dict[int, ctypes.c_void_p]):
+    """The address of the pool for each thread count, which all models share; null for one thread.
+
+    A pool is started when it is first looked up.
+    """
+
+    def __init__(self, code: LoadedCode) -> None:
+        self._code, self._start = code, _Start(code.addresses["start"])
+        self._forget()
+        after_fork(self._forget)
+
+    def __missing__(self, threads: int) -> ctypes.c_void_p:
+        with self._lock:
+            if threads not in self:
+                words: np.ndarray = allocate(pool_words(threads) * I64.itemsize).view(I64)
+                # Workers outlive the interpreter's clean-up, so what they use is never freed.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, self._code)))
+                self._start(words.ctypes.data, threads)
+                self[threads] = ctypes.c_void_p(words.ctypes.data)
+        return self[threads]
+
+    def _forget(self) -> None:
+        self.clear()
+        self[1], self._lock = ctypes.c_void_p(), threading.Lock()
+
+
 class NativeRuntime:
-    """Loads the runtime's code, and starts a thread pool for each thread count on demand."""
+    """The runtime's code, loaded.
+
+    Attributes:
+        execute: the executor. Converting arguments is slow, so each must be of a ctypes type.
+        evaluate: the interpreter of size programs.
+    """
 
     def __init__(self, image: CodeImage) -> None:
-        self.image, self._code = image, LoadedCode(image)
-        self.execute = _Execute(self._code.addresses["execute"])
-        self.evaluate = _Evaluate(self._code.addresses["evaluate"])
-        self._start = _Start(self._code.addresses["start"])
-        self._forget_pools()
-        after_fork(self._forget_pools)
-
-    def pool(self, threads: int) -> int:
-        """The address of the thread pool of this size, which all models share; 0 for one thread."""
-        if threads not in self._pools:
-            with self._lock:
-                if threads not in self._pools:
-                    self._pools[threads] = self._start_pool(threads)
-        return self._pools[threads]
-
-    def _forget_pools(self) -> None:
-        self._pools = {1: 0}
-        self._lock = threading.Lock()
-
-    def _start_pool(self, threads: int) -> int:
-        words: np.ndarray = allocate(pool_words(threads) * I64.itemsize).view(I64)
-        # Workers outlive the interpreter's clean-up, so their memory and code are never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, self._code)))
-        self._start(words.ctypes.data, threads)
-        return words.ctypes.data
+        self.image, code = image, LoadedCode(image)
+        self.execute = _Execute(code.addresses["execute"])
+        self.execute.argtypes = None  # type: ignore[assignment]
+        self.evaluate = _Evaluate(code.addresses["evaluate"])
+        self.pools = _ThreadPools(code)
 
 
 _loaded: list[NativeRuntime] = []  # Only the first is used, should two threads each load one.

@@ -32,6 +32,7 @@ class Program:
                 constant = constants[index].view(dtype).reshape(dim.static_shape(shape))
             self.initial_values[number] = constant
         self._inputs, self._outputs = list(data.inputs.items()), list(data.outputs.items())
+        self._aliased_outputs = data.aliased_outputs
         self._actions = [(s.run, done) for s, done in zip(stages, data.finished, strict=True)]
         self._binds_symbols = any(
             isinstance(stage, InterpretedStep) and stage.data.new_symbols for stage in stages
@@ -60,8 +61,9 @@ class Program:
         feeds: Mapping[str, Any],
         sizes: dict[str, int],
         step_seconds: list[float] | None = None,
+        is_body: bool = False,
     ) -> dict[str, Any]:
-        """Run the program, and return results that the caller owns, by name.
+        """Run the program, and return results by name, which the caller owns unless it is a body.
 
         The feeds must be contiguous, aligned and of the planned types. `sizes` must never change
         afterwards, since segments recognize it. But with `step_seconds`, to which each step's time
@@ -69,26 +71,7 @@ class Program:
         """
         if self._binds_symbols and step_seconds is None:
             sizes = sizes.copy()
-        try:
-            values, results = self.compute(feeds, sizes, step_seconds), {}
-            for name, number in self._outputs:
-                results[name] = values[number]
-            for name in self.data.aliased_outputs:
-                results[name] = _copy_result(results[name])
-            return results
-        except MemoryError as error:
-            raise LimitError(f"there is not enough memory for these sizes: {error}") from None
-        except RecursionError:
-            raise LimitError("too many ranks in a row are known only at run time") from None
-
-    def compute(
-        self,
-        feeds: Mapping[str, Any],
-        sizes: dict[str, int],
-        step_seconds: list[float] | None = None,
-    ) -> list[Any]:
-        """Run the stages, and return the values by number. Data-dependent sizes go in `sizes`."""
-        values, arenas = self.initial_values.copy(), self._arenas
+        values, arenas, results = self.initial_values.copy(), self._arenas, {}
         for name, number in self._inputs:
             values[number] = feeds[name]
         try:
@@ -100,7 +83,17 @@ class Program:
                 run(values, sizes, arena, step_seconds)
                 for number in finished:
                     values[number] = None
-            return values
+            for name, number in self._outputs:
+                results[name] = values[number]
+            for name in () if is_body else self._aliased_outputs:
+                results[name] = _copy_result(results[name])
+            return results
+        except MemoryError as error:
+            raise LimitError(f"there is not enough memory for these sizes: {error}") from None
+        except RecursionError:
+            if is_body:
+                raise  # Each enclosing step would add its label to a `LimitError`.
+            raise LimitError("too many ranks in a row are known only at run time") from None
         finally:
             arenas.give_back(arena)
 

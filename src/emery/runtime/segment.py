@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from emery.executable.abi import (
     FAULT_WORDS,
     FIRST_EXTERNAL_BUFFER,
     Fault,
-    FaultWord,
 )
 from emery.executable.code import LoadedCode
 from emery.executable.programs import ARENA_ARGUMENT, SegmentData
@@ -23,6 +22,8 @@ from emery.runtime.arenas import Arena
 from emery.runtime.memory import address_of, allocate_guarded
 from emery.runtime.native import NativeRuntime
 from emery.runtime.sizes import SizeEvaluator
+
+_START = ctypes.c_int64(0)  # The position at which the executor begins.
 
 
 def step_location(name: str, nodes: Sequence[str]) -> str:
@@ -43,11 +44,11 @@ class _Binding:
         arguments = [threads, 0, address_of(self.fault), *addresses]
         self.workspace[: len(arguments)] = arguments
         self.results = self.workspace[data.layout.results_at :]
-        self.buffers = self.results[data.buffers_at : data.table_at].data
-        self.buffers_pointer = ctypes.c_void_p(address_of(self.results[data.buffers_at :]))
-        self.table_pointer = ctypes.c_void_p(address_of(self.results[data.table_at :]))
+        self.addresses = self.results[data.buffers_at : data.table_at].data
+        self.buffers = ctypes.c_void_p(address_of(self.results[data.buffers_at :]))
+        self.table = ctypes.c_void_p(address_of(self.results[data.table_at :]))
         self.arena_bytes = 0
-        self.created: list[tuple[int, list[int], np.dtype]] = []  # Numbers, shapes and dtypes.
+        self.created: list[tuple[int, tuple[int, ...], np.dtype]] = []  # Number, shape, dtype.
         self.slot_bytes: list[int] = []  # Those of the scratch come first.
         self.forget()
 
@@ -84,9 +85,9 @@ class NativeSegment:
             binding = self._bind(sizes, arena)
         for number, shape, dtype in binding.created:
             values[number] = np.empty(shape, dtype)
-        buffers = binding.buffers
+        addresses = binding.addresses
         for index, number in self._externals:
-            buffers[index] = address_of(values[number])
+            addresses[index] = address_of(values[number])
         self._execute(binding, seconds)
 
     def prebind(self, values: list[Any], arena: Arena) -> Callable[[], None]:
@@ -99,14 +100,15 @@ class NativeSegment:
             if values[number] is None:
                 values[number] = np.empty(shape, dtype)
         for index, number in self._externals:
-            binding.buffers[index] = address_of(values[number])
-        table, buffers = binding.table_pointer, binding.buffers_pointer
-        execute, pool, threads = self._runtime.execute, self._runtime.pool, self._threads
+            binding.addresses[index] = address_of(values[number])
+        table, buffers = binding.table, binding.buffers
+        execute, pools, threads = self._runtime.execute, self._runtime.pools, self._threads
         keep_alive = binding, values, arena  # All that the addresses point to.
 
         def run() -> None:
-            if (position := execute(table, buffers, pool(threads), None, 0)) >= 0:
-                self._resume(keep_alive[0], None, position)
+            start = _START
+            while (position := execute(table, buffers, pools[threads], None, start)) >= 0:
+                start = self._resume_at(keep_alive[0], position)
 
         return run
 
@@ -136,7 +138,7 @@ class NativeSegment:
                 layout.run_in(workspace)
             axes = iter(rest)
             binding.created = [
-                (number, list(itertools.islice(axes, rank)), dtype)
+                (number, tuple(itertools.islice(axes, rank)), dtype)
                 for number, dtype, rank in data.created
             ]
             binding.arena_bytes, binding.slot_bytes = arena_bytes, list(axes)
@@ -145,32 +147,23 @@ class NativeSegment:
         return binding
 
     def _execute(self, binding: _Binding, seconds: list[float] | None) -> None:
-        runtime = self._runtime
+        """Call the executor until it is done. Python handles signals between the calls."""
+        execute, pool, start = self._runtime.execute, self._runtime.pools[self._threads], _START
         times = None if seconds is None else (ctypes.c_int64 * len(self.data.steps))()
-        position = runtime.execute(
-            binding.table_pointer, binding.buffers_pointer, runtime.pool(self._threads), times, 0
-        )
-        if position >= 0:
-            self._resume(binding, times, position)
-        if times is not None and seconds is not None:
+        while (position := execute(binding.table, binding.buffers, pool, times, start)) >= 0:
+            start = self._resume_at(binding, position)
+        if times and seconds is not None:
             seconds += (nanoseconds / 1e9 for nanoseconds in times)
 
-    def _resume(self, binding: _Binding, times: Any, position: int) -> None:
-        """Call the executor until it is done. Python handles signals between the calls."""
-        while position >= 0:
-            if binding.fault[FaultWord.KIND]:  # Only then is the position a step's index.
-                self._raise_fault(binding, position)
-            pool = self._runtime.pool(self._threads)
-            position = self._runtime.execute(
-                binding.table_pointer, binding.buffers_pointer, pool, times, position
-            )
-
-    def _raise_fault(self, binding: _Binding, step: int) -> NoReturn:
+    def _resume_at(self, binding: _Binding, position: int) -> ctypes.c_int64:
+        """Return where the executor paused, or raise the fault of the step with that index."""
         fault, value, limit = binding.fault.tolist()
+        if not fault:
+            return ctypes.c_int64(position)
         if fault == Fault.BROKEN_REQUIREMENT:
-            SizeEvaluator(self.data.checks[step], self._runtime)(binding.sizes or {})
+            SizeEvaluator(self.data.checks[position], self._runtime)(binding.sizes or {})
         cause = Fault(fault).message_format.format(value=value, limit=limit)
-        raise ExecutionError(f"{step_location(*self.data.steps[step])}: {cause}")
+        raise ExecutionError(f"{step_location(*self.data.steps[position])}: {cause}")
 
 
 class DebugSegment(NativeSegment):
@@ -192,7 +185,7 @@ class DebugSegment(NativeSegment):
         scratch, *slots = map(allocate_guarded, binding.slot_bytes)
         constants = [_guarded(array, is_copied=True) for array in self._constants]
         for index, array in enumerate([scratch, *externals.values(), *slots, *constants]):
-            binding.buffers[ARENA_BUFFER + index] = array.ctypes.data
+            binding.addresses[ARENA_BUFFER + index] = array.ctypes.data
         self._execute(binding, seconds)
         for number in written.union(self.data.updated):
             values[number].reshape(-1).view(U8)[:] = externals[number]
