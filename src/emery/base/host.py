@@ -14,7 +14,6 @@ import numpy as np
 
 from emery.base.dtypes import U8
 from emery.base.errors import BackendError, LimitError
-from emery.base.locks import import_lock
 
 MAX_THREADS = 1024
 PAGE_BYTES = mmap.PAGESIZE
@@ -70,10 +69,15 @@ def memory_limit(root: str = "") -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(limit for (limit,) in groups)])
 
 
-def user_cache_folder(application: str) -> str:
-    with import_lock:
-        import platformdirs
-    return platformdirs.user_cache_dir(application)
+def user_cache_folder() -> str:
+    """The folder that the XDG Base Directory Specification gives. `OSError` if there is none.
+
+    Importing `platformdirs` for it would add a tenth to a small model's start.
+    """
+    for folder in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(folder):
+            return folder
+    raise OSError("the user has no home folder")
 
 
 def free_bytes(folder: str) -> int:

@@ -23,7 +23,7 @@ def cache(
         for entry in list(disk_cache.entries()) if clear else ():
             disk_cache.remove(entry)
         entries = list(disk_cache.entries())
-    except (OSError, RuntimeError) as error:  # The second is for a user who has no home folder.
+    except OSError as error:
         raise Error(f"cannot {'clear' if clear else 'read'} the cache: {error}") from None
     sizes = {name: [e.size for e in entries if e.kind == kind] for name, kind in _KINDS.items()}
     kinds = {

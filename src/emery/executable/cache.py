@@ -20,7 +20,6 @@ MODELS, CODE = "model", "code"  # The kinds of entry, which are also their files
 DEFAULT_MODEL_BYTES, MAX_CODE_BYTES = 2**33, 2**28
 
 _DISK_BLOCK_BYTES = 4096
-_IGNORED_ERRORS = OSError, RuntimeError  # The second is for a user who has no home folder.
 # Only files with such names are removed, since the user may keep others in the folder.
 _FILE_NAME = r"[0-9a-f]{32,64}\.(?:(model|code)(\.\w+\.partial)?|\w+\.partial)"
 # Listing the folder is slow, so eviction frees this fraction of the limit for later writes.
@@ -40,7 +39,7 @@ class Entry(NamedTuple):
 
 
 def folder() -> str:
-    return os.environ.get("EMERY_CACHE_DIR") or host.user_cache_folder("emery")
+    return os.environ.get("EMERY_CACHE_DIR") or os.path.join(host.user_cache_folder(), "emery")
 
 
 def limit(kind: str) -> int:
@@ -73,7 +72,7 @@ def remove(entry: Entry) -> None:
 
 def read_code(key: str) -> bytes | None:
     """Return the object code for `key`, or None if it is missing or damaged."""
-    with contextlib.suppress(*_IGNORED_ERRORS), open(_use(key, CODE), "rb") as file:
+    with contextlib.suppress(OSError), open(_use(key, CODE), "rb") as file:
         checksum, code = file.read(Hasher().digest_size), file.read()
         if checksum == Hasher(key.encode() + code).digest():
             return code
@@ -87,7 +86,7 @@ def write_code(key: str, code: bytes) -> None:
 
 def read_model(key: str) -> Any:
     """Return the plain data for `key`, with its arrays mapped, or None if missing or damaged."""
-    with contextlib.suppress(*_IGNORED_ERRORS, ValueError, TypeError, ModelError):
+    with contextlib.suppress(OSError, ValueError, TypeError, ModelError):
         path = _use(key, MODELS)
         stored_key, value = Container(host.map_file(path), path).index(has_records=True)
         if stored_key == key:
@@ -115,7 +114,7 @@ def _use(key: str, kind: str) -> str:
 
 def _write(key: str, kind: str, expected_bytes: int, write: Callable[[IO[bytes]], Any]) -> None:
     """Write an entry atomically, or do nothing if that is not possible."""
-    with contextlib.suppress(*_IGNORED_ERRORS):
+    with contextlib.suppress(OSError):
         path = _path(key, kind)
         os.makedirs(folder(), 0o700, exist_ok=True)
         # An entry never takes the last of the disk's space.

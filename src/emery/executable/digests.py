@@ -9,6 +9,7 @@ from emery.base import host
 
 # A mapped file is hashed in chunks, each released afterwards, so that it does not fill memory.
 _CHUNK_BYTES = 2**23
+_READ_BYTES = 2**16  # More than any source file has.
 
 Hasher = xxhash.xxh3_128
 
@@ -27,19 +28,26 @@ def build_digest() -> str:
     """A digest of Emery's own source. Compiled code is used only by the build that made it."""
     hasher = Hasher()
 
-    def add_folder(path: str) -> None:
+    def add_folder(path: bytes) -> None:
         with os.scandir(path) as listing:
-            entries = sorted((entry.name, entry) for entry in listing)
+            entries = sorted([(entry.name, entry) for entry in listing])
         for name, entry in entries:
-            if name.endswith((".py", ".pyc")) and entry.is_file():
-                with open(entry, "rb", buffering=0) as file:
-                    hasher.update(os.fsencode(name) + b"\0" + file.read())
-            elif name != "__pycache__" and entry.is_dir():
+            if name.endswith((b".py", b".pyc")) and entry.is_file():
+                # Every start reads some hundred files here, and `open` would double the time.
+                descriptor = os.open(entry, os.O_RDONLY)
+                try:
+                    hasher.update(name + b"\0")
+                    while len(chunk := os.read(descriptor, _READ_BYTES)) == _READ_BYTES:
+                        hasher.update(chunk)
+                    hasher.update(chunk)
+                finally:
+                    os.close(descriptor)
+            elif name != b"__pycache__" and entry.is_dir():
                 add_folder(entry.path)
 
     package = os.path.dirname(os.path.dirname(__file__))
     if os.path.isdir(package):
-        add_folder(package)
+        add_folder(os.fsencode(package))
     else:  # The package is inside a zip archive, which is then the nearest path that exists.
         while not os.path.exists(package):
             package = os.path.dirname(package)
