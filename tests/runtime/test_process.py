@@ -1,5 +1,8 @@
 """Emery leaves the Python interpreter as it found it, and works however that is configured."""
 
+import gc
+import sys
+
 import numpy as np
 
 from tests.support.net import Net
@@ -10,6 +13,12 @@ def test_denormals_are_flushed_only_inside_a_run():
     model, tiny = net.load(net.Mul(net.input("x", ["n"]), 0.5), threads=2), np.float32(1e-39)
     assert not model(np.full(1_000_000, tiny)).any()
     assert tiny * np.float32(0.5) > 0
+
+
+def test_a_compile_restores_the_interpreters_settings():
+    before, net = (gc.get_threshold(), sys.getswitchinterval()), Net()
+    net.load(net.Neg(net.input("x", [1])))
+    assert (gc.get_threshold(), sys.getswitchinterval()) == before
 
 
 def test_the_interpreter_exits_while_a_daemon_thread_runs_a_model(in_subprocess):

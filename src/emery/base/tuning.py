@@ -38,6 +38,11 @@ MAX_ROUTINES_WITH_SIZES = 384
 
 # Each thread holds some megabytes of LLVM's memory, and more would mostly wait for the GIL.
 MAX_COMPILE_THREADS = 8
+# Those threads take the GIL between their calls of LLVM, and by default would wait 5 ms for it.
+COMPILE_SWITCH_SECONDS = 2e-4
+# A full garbage collection walks every object of the process, and would take 5% of a compile. One
+# comes only after this many collections of the younger generations.
+COMPILE_GC_THRESHOLD = 1000
 
 # Vector loops: elementwise kernels and reductions
 

@@ -61,8 +61,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "DisposeMemoryBuffer": (None, c_void_p),
     "DisposeString": (None, c_char_p),
 }
-# Only this releases the GIL, since getting it back from a busy thread takes longer than the others.
-_SLOW_FUNCTION = "TargetMachineEmitToMemory"
+# Only these release the GIL, since getting it back from a busy thread takes longer than the others.
+_SLOW_FUNCTIONS = {
+    "ContextDispose",
+    "ParseAssembly",
+    "RunNewModulePassManager",
+    "TargetMachineEmitToMemory",
+    "VerifyModule",
+}
 
 _loading_lock = fork_safe_lock()
 
@@ -79,7 +85,7 @@ class Library:
             raise error_type(f"LLVM cannot be loaded: {error}") from None
         self._functions = {}
         for name, signature in _SIGNATURES.items():
-            prototype = ctypes.CFUNCTYPE if name == _SLOW_FUNCTION else ctypes.PYFUNCTYPE
+            prototype = ctypes.CFUNCTYPE if name in _SLOW_FUNCTIONS else ctypes.PYFUNCTYPE
             self._functions[name] = prototype(*signature)((f"LLVMPY_{name}", shared_library))
         for part in ("TargetInfos", "Targets", "TargetMCs", "AsmPrinters"):
             self._functions[f"InitializeAll{part}"]()

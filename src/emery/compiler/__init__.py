@@ -9,6 +9,7 @@ Other packages import only the names below, never the modules.
 """
 
 from emery.compiler.assembly import assemble
+from emery.compiler.constants import ConstantPacker
 from emery.compiler.input_types import InputTypes
 from emery.compiler.model_compiler import ModelCompiler, specialize_for_types
 from emery.compiler.native_runtime import runtime_code
@@ -16,6 +17,7 @@ from emery.compiler.pipeline import GraphCompiler
 from emery.compiler.specialization import SpecializedGraph
 
 __all__ = [
+    "ConstantPacker",
     "GraphCompiler",
     "InputTypes",
     "ModelCompiler",

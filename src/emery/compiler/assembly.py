@@ -1,4 +1,4 @@
-"""Turn a plan into plain data: number its values, store its constants and compile its sizes."""
+"""Turn a plan into plain data: number its values and its constants, and compile its sizes."""
 
 import itertools
 from collections import defaultdict
@@ -8,7 +8,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.types import TensorType, Type, UnknownType
-from emery.compiler.constants import store_constants
+from emery.compiler.constants import ConstantPacker
 from emery.executable.programs import (
     BodyData,
     LiveObject,
@@ -24,22 +24,21 @@ from emery.native.size_programs import SizeProgramBuilder, program_of_checks, pr
 from emery.ops.variables import VariableStore
 from emery.plan.steps import NumpyStep, Plan, Port, Segment, SizeTensor
 from emery.plan.views import Buffer
-from emery.runtime.constants import ConstantPool
 
 
-def assemble(plan: Plan, pool: ConstantPool, debugs_arena: bool = False) -> ProgramData:
-    """Describe a plan and those of its bodies as data. This can be done only once for a plan.
+def assemble(plan: Plan, packer: ConstantPacker, debugs_arena: bool = False) -> ProgramData:
+    """Describe a plan and those of its bodies as data, which is complete once `packer` has packed.
 
     With `debugs_arena`, no two buffers share a slot.
     """
-    return _Assembler(plan, pool, debugs_arena).program()
+    return _Assembler(plan, packer, debugs_arena).program()
 
 
 class _Assembler:
-    def __init__(self, plan: Plan, pool: ConstantPool, debugs_arena: bool) -> None:
-        self._plan, self._pool, self._debugs_arena = plan, pool, debugs_arena
+    def __init__(self, plan: Plan, packer: ConstantPacker, debugs_arena: bool) -> None:
+        self._plan, self._packer, self._debugs_arena = plan, packer, debugs_arena
         numeric = [buffer for buffer in plan.constants if not buffer.dtype.hasobject]
-        self._constants = store_constants(numeric, pool)
+        self._constants = packer.add(numeric)
         self._constant_numbers = {buffer: number for number, buffer in enumerate(numeric)}
         # Each value's number, by its buffer or by the stage that makes it.
         self._values: dict[Any, int] = defaultdict(itertools.count().__next__)
@@ -148,17 +147,17 @@ class _Assembler:
     def _attribute(self, item: Any) -> Any:
         if isinstance(item, VariableStore):
             return Variables(dict(item))
-        return (
-            assemble_body(item, self._pool, self._debugs_arena) if isinstance(item, Plan) else item
-        )
+        if isinstance(item, Plan):
+            return assemble_body(item, self._packer, self._debugs_arena)
+        return item
 
 
-def assemble_body(plan: Plan, pool: ConstantPool, debugs_arena: bool) -> BodyData:
+def assemble_body(plan: Plan, packer: ConstantPacker, debugs_arena: bool) -> BodyData:
     """Like `assemble`, for the body of a control-flow node."""
     bound_later = plan.data_dependent_symbols
     on_entry = (item for item in plan.requirements if item.symbols.isdisjoint(bound_later))
     return BodyData(
-        assemble(plan, pool, debugs_arena),
+        assemble(plan, packer, debugs_arena),
         _bare_symbols(list(plan.inputs.values())),
         program_of_checks(on_entry, {}),
         list(map(_type_at, plan.outputs.values())),

@@ -9,7 +9,23 @@ from emery.runtime.constants import ConstantPool
 from emery.runtime.memory import align_up, allocate
 
 
-def store_constants(buffers: list[Buffer], pool: ConstantPool) -> list[np.ndarray]:
+class ConstantPacker:
+    """Collects the constants of a plan and of its bodies, to store them all at the end."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[list[Buffer], list[np.ndarray]]] = []
+
+    def add(self, buffers: list[Buffer]) -> list[np.ndarray]:
+        """Return an empty list, in which `pack` will put the bytes of each of these constants."""
+        self._pending.append((buffers, arrays := list[np.ndarray]()))
+        return arrays
+
+    def pack(self, pool: ConstantPool) -> None:
+        for buffers, arrays in self._pending:
+            arrays += _store_constants(buffers, pool)
+
+
+def _store_constants(buffers: list[Buffer], pool: ConstantPool) -> list[np.ndarray]:
     """Write numeric constants back to back into one allocation, and return each one's bytes.
 
     `buffers` must be in order of first use, and that order is kept in memory and in files. The GEMM

@@ -9,6 +9,8 @@ from emery.base.locks import compile_lock
 from emery.base.memory import reporting_out_of_memory
 from emery.codegen.compilation import Compilation
 from emery.compiler.assembly import assemble_body
+from emery.compiler.constants import ConstantPacker
+from emery.compiler.interpreter_settings import tuned_for_compiling
 from emery.executable.code import CodeImage
 from emery.executable.programs import BodyData, LiveObject
 from emery.formats.files import MappedFiles
@@ -69,7 +71,7 @@ class GraphCompiler:
     def compile(
         self,
         make_plan: Callable[[Compilation], Plan],
-        assemble: Callable[[Plan, ConstantPool, bool], Data],
+        assemble: Callable[[Plan, ConstantPacker, bool], Data],
     ) -> tuple[Data, CodeImage]:
         """Make a plan, and return what `assemble` makes of it, with its kernels' code.
 
@@ -78,6 +80,7 @@ class GraphCompiler:
         options = self.options
         with (
             compile_lock,
+            tuned_for_compiling(),
             reporting_out_of_memory("to compile the model"),
             Compilation(options.target, options.progress) as compilation,
         ):
@@ -85,9 +88,10 @@ class GraphCompiler:
             plan = make_plan(compilation)
             compilation.add(s.kernel.routine for s in plan.all_steps() if isinstance(s, NativeStep))
             self._files.release_pages()
+            data = assemble(plan, packer := ConstantPacker(), options.debugs_arena)
             # Packing does not overlap LLVM, since BLAS's threads would stall on the busy cores.
             code = compilation.image()
-            data = assemble(plan, self._constant_pool, options.debugs_arena)
+            packer.pack(self._constant_pool)
             self._files.release_pages()
             return data, code
 

@@ -15,7 +15,7 @@ from emery.executable.model import Executable, Signature, SpecializationKey
 from emery.executable.programs import GUARD
 from emery.ir.graph import Graph
 from emery.native.binder import BinderBuilder
-from emery.native.state_buffers import kv_cache_capacity
+from emery.native.kv_capacity import kv_cache_capacity
 from emery.passes.attention.kv_cache import update_kv_caches_in_place
 from emery.passes.attention.last_position import keep_last_position
 from emery.plan.steps import Plan

@@ -9,7 +9,7 @@ from emery.compiler.specialization import SpecializedGraph, guards_of
 from emery.executable.model import Signature, StreamData
 from emery.ir.graph import Graph
 from emery.native.binder import BinderBuilder, symbol_sources
-from emery.native.state_buffers import advance_program
+from emery.native.stream_advance import advance_program
 from emery.passes.streaming import to_streaming_graph
 from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED, FrameSchedule
 

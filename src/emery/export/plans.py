@@ -11,7 +11,7 @@ from emery.base import dim
 from emery.base.dtypes import PRIMITIVE
 from emery.base.errors import DimensionMismatchError, UnsupportedOperatorError, list_names
 from emery.base.types import Boxed, Type
-from emery.compiler import ModelCompiler, SpecializedGraph, assemble
+from emery.compiler import ConstantPacker, ModelCompiler, SpecializedGraph, assemble
 from emery.executable.model import Interface, Signature, SpecializationKey
 from emery.executable.programs import ProgramData
 from emery.export.library.functions import ExportPlan
@@ -88,7 +88,9 @@ def _plan_stream(
 
 def _plan_graph(graph: Graph, options: Options) -> tuple[Plan, ProgramData]:
     plan = plan_native(graph, options.target, options.precision, writes_outputs=True)
-    return plan, assemble(plan, ConstantPool())
+    program = assemble(plan, packer := ConstantPacker())
+    packer.pack(ConstantPool())
+    return plan, program
 
 
 def _check_kernels(graph: Graph) -> None:

@@ -2,6 +2,6 @@
 
 `executor` and `thread_pool` run a segment's steps. Everything that depends on a call's sizes is a
 size program, which `size_interpreter` runs: `binder` builds those that check shapes and bind
-symbols, `segment_layout` those that lay out the arena and fill the step table, and `state_buffers`
-those that size KV caches and advance streams. The callers only allocate and copy.
+symbols, `segment_layout` those that lay out the arena and fill the step table, `kv_capacity`
+sizes KV caches, and `stream_advance` advances streams. The callers only allocate and copy.
 """

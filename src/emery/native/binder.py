@@ -58,9 +58,9 @@ class BinderBuilder(SizeProgramBuilder):
         axes = iter(self.arguments)
         self._shapes = {n: list(itertools.islice(axes, len(t.shape))) for n, t in types.items()}
         self._sources = symbol_sources(types)
-        general_types = {name: general_types[name] for name in types}
-        self.symbols, self.bound = self._bind(general_types, MISMATCH)
-        if types != general_types:
+        self._general = {name: general_types[name] for name in types}
+        self.symbols, self.bound = self._bind(self._general, MISMATCH)
+        if types != self._general:
             self.symbols, self.bound = self._bind(types, GUARD)
 
     def require(self, requirements: Iterable[Requirement], kind: str = MISMATCH) -> None:
@@ -74,9 +74,9 @@ class BinderBuilder(SizeProgramBuilder):
         scope, sources = Scope(self, symbols.__getitem__), symbol_sources(types)
         for symbol, (size, name, axis) in find_definitions(types).items():
             actual = self._shapes[name][axis]
-            symbols[symbol] = (
-                actual if dim.symbol_name(size) else _solve(scope, size, symbol, actual)
-            )
+            # Speculation may replace a bare `n` by `8*(n/8)`, which says only that 8 divides it.
+            is_bare = symbol in map(dim.symbol_name, (size, self._general[name].shape[axis]))
+            symbols[symbol] = actual if is_bare else _solve(scope, size, symbol, actual)
         for name, type_ in types.items():
             shape, wanted = self._shapes[name], dim.shape_text(type_.shape)
             problem: list[MessagePart] = [f"input {name!r} must have shape {wanted}, but has ["]

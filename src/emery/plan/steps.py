@@ -123,7 +123,7 @@ class Plan:
     def constants(self) -> list[Buffer]:
         """The constant buffers, in the order of their first use.
 
-        The compiler's `store_constants` lays them out in one block in this order. A GEMM relies on
+        The compiler's `ConstantPacker` lays them out in one block in this order. A GEMM relies on
         that for speed: it prefetches past the end of its own weights, into those of the next step.
         """
         used = [buffer for stage in self.stages for buffer in stage.buffers]

@@ -1,6 +1,6 @@
 """Update the KV cache in place: replace `present = Concat(past, new)` by an append.
 
-The buffers' capacities are chosen in `native/state_buffers.py`.
+The buffers' capacities are chosen in `native/kv_capacity.py`.
 """
 
 from collections import Counter

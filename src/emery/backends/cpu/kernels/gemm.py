@@ -224,7 +224,7 @@ class _GemmGenerator:
         """The address of the panels that are needed next, which the microkernel prefetches.
 
         After the last group it is past the end of B, where the next step's weights are:
-        `store_constants` lays constants out in one block, in the order of `Plan.constants`. Only
+        `ConstantPacker` lays constants out in one block, in the order of `Plan.constants`. Only
         speed depends on that, since a prefetch cannot fault.
         """
         size = self.code.argument

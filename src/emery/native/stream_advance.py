@@ -1,4 +1,4 @@
-"""The arithmetic of what a state or a stream keeps between calls: KV caches and history buffers."""
+"""The size program that advances a stream: it counts a call's frames, and slides its histories."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,18 +7,8 @@ from emery.base.dim import Size
 from emery.base.guards import Requirement
 from emery.executable.model import HistoryBuffer
 from emery.executable.programs import MISMATCH, SizeProgram
-from emery.native.size_programs import Scope, SizeProgramBuilder, Value
+from emery.native.size_programs import SizeProgramBuilder, Value
 from emery.passes.streaming.frame_counter import AFTER, BEFORE, FINAL, STARTED
-
-_MAX_CAPACITY = 2**48
-
-
-def kv_cache_capacity(sizes: Scope, length: Size) -> Value:
-    """The capacity for a KV cache of this length: the least doubling of the minimum above it."""
-    capacity, filled = sizes(tuning.MIN_KV_CACHE_CAPACITY), sizes(length)
-    for _ in range((_MAX_CAPACITY // tuning.MIN_KV_CACHE_CAPACITY).bit_length()):
-        capacity *= 2 - (filled < capacity)
-    return capacity.max(filled)
 
 
 def advance_program(
