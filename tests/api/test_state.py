@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import emery
+from emery.base import dim
+from emery.executable.model import COPIES_PAST
 from tests.support.decoder import VOCABULARY_SIZE, ReferenceDecoder, decoder, token_feeds
 from tests.support.executables import plan_of
 from tests.support.net import Net, assert_close, floats, onnxruntime_session
@@ -67,9 +69,10 @@ def assert_same_logits(state, other, start):
 
 def test_no_past_is_copied_for_a_token(model):
     state, feeds = state_after(model, 3000), token_feeds(3000, 3001)
+    as_state = {COPIES_PAST: 0}
     for step in plan_of(model, state).steps:
         written = step.operands[-1]
-        is_cache_sized = any("past" in str(size) for size in written.shape[:-1])
+        is_cache_sized = any("past" in str(dim.substitute(n, as_state)) for n in written.shape[:-1])
         assert not is_cache_sized or "MatMul" in step.name, step.name
     tracemalloc.start()
     state.run(feeds)

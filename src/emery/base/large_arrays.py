@@ -61,7 +61,7 @@ def off_the_heap(array: np.ndarray) -> np.ndarray:
 
     Weights are freed one by one as they are packed, which only makes holes in the heap.
     """
-    low, high = tuning.OWN_MAPPING_BYTES
+    low, high = tuning.MALLOC_MAPPING_BYTES
     if not (array.flags.owndata and low <= array.nbytes < high) or array.dtype.hasobject:
         return array
     moved = np.ndarray(array.shape, array.dtype, host.map_anonymous(array.nbytes), 0, array.strides)

@@ -216,9 +216,9 @@ SPIN_BUDGET_NANOSECONDS, MAX_SPIN_NANOSECONDS = 3_000_000, 500_000
 WEIGHT_CHUNK_BYTES = 2**20
 # Rows that are a multiple of this apart fall in too few sets of an L1 cache to be transposed there.
 CONFLICTING_STRIDE_BYTES = 2**10
-# Weights that a pass computes get their own mapping within these sizes. Smaller ones add up to
-# little, and glibc always maps larger ones.
-OWN_MAPPING_BYTES = 2**17, 2**25
+# glibc's `malloc` maps a block by itself above a threshold that adapts within these bounds.
+# Weights that a pass computes get their own mapping there too: smaller ones add up to little.
+MALLOC_MAPPING_BYTES = 2**17, 2**25 - 2**16
 # The value assumed for every symbol when buffers are assigned to slots. It affects only the fit.
 ARENA_TYPICAL_SIZE = 64
 # An arena is kept for the next call if it is this small, or within this factor of the last call's

@@ -41,7 +41,7 @@ class ModelCompiler:
         # A cache of half floats is held as f32 there, which a stateless call would have to convert.
         pairs = kv_pairs_by_name(inferred.concatenated, inferred.input_types).items()
         kv_pairs = sorted(pair for pair in pairs if declared[pair[1]].dtype not in HALF_FLOATS)
-        key = key._replace(kv_pairs=tuple(kv_pairs))
+        key = key._replace(kv_pairs=tuple(kv_pairs), copies_past=bool(kv_pairs))
         self._inferred[key] = inferred
         # With chosen outputs, only the inputs that they depend on are listed.
         listed = types.required if outputs is None else inferred.input_types

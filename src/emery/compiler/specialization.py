@@ -11,7 +11,7 @@ from emery.compiler.inference import InferredGraph
 from emery.compiler.native_runtime import runtime_code
 from emery.compiler.pipeline import GraphCompiler
 from emery.executable.code import CodeImage
-from emery.executable.model import Executable, Signature, SpecializationKey
+from emery.executable.model import COPIES_PAST, Executable, Signature, SpecializationKey
 from emery.executable.programs import GUARD
 from emery.ir.graph import Graph
 from emery.native.binder import BinderBuilder
@@ -74,12 +74,18 @@ class SpecializedGraph:
         """Rewrite the graph for the key, and make its signature."""
         for name in self._key.last_only:
             keep_last_position(graph, name)
-        pairs, inferred = self._key.kv_pairs, self.inferred
-        caches, lengths = update_kv_caches_in_place(graph, pairs) if pairs else ({}, {})
+        key, inferred = self._key, self.inferred
+        caches, lengths = (
+            update_kv_caches_in_place(graph, key.kv_pairs, key.copies_past)
+            if key.kv_pairs
+            else ({}, {})
+        )
         binder = BinderBuilder(inferred.input_types, self._general_types)
         binder.require(guards_of(graph, _GUARD_SUBJECT), GUARD)
         binder.require([*self._assumptions, *graph.requirements])
         symbols = dict(binder.symbols)
+        if key.copies_past:
+            symbols[COPIES_PAST] = binder.constant(0)  # As for a state.
         for cache in caches.values():
             if cache.length not in symbols:
                 symbols[cache.length] = binder.bound(lengths[cache.length]).checked()

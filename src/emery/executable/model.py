@@ -6,6 +6,8 @@ from emery.base.types import Type
 from emery.executable.code import CodeImage
 from emery.executable.programs import ProgramData, SizeProgram
 
+COPIES_PAST = "_copies_past"
+
 
 class SpecializationKey(NamedTuple):
     """What identifies one of a model's specializations.
@@ -14,6 +16,8 @@ class SpecializationKey(NamedTuple):
         overridden: the inputs that are fed although they have an initializer, sorted.
         kv_pairs: outputs that may only append to an input, each with that input, sorted. Where one
             does, the input becomes a KV cache that is updated in place.
+        copies_past: whether the plan can also begin by copying a past into each KV cache, and so
+            serves stateless calls too.
         last_only: the outputs, such as logits, that are computed only for their last position.
         stream: the symbol of a stream's time axis.
         shapes: the exact shape of each input, for a `BoundModel`.
@@ -23,6 +27,7 @@ class SpecializationKey(NamedTuple):
     outputs: tuple[str, ...]
     overridden: tuple[str, ...] = ()
     kv_pairs: tuple[tuple[str, str], ...] = ()
+    copies_past: bool = False
     last_only: tuple[str, ...] = ()
     stream: str | None = None
     shapes: tuple[tuple[str, tuple[int, ...]], ...] | None = None
@@ -59,13 +64,16 @@ class KVCache(NamedTuple):
     """An input that is appended to in place, instead of being copied to `output`.
 
     `length` names the symbol for the positions along `axis` that are filled after the call, and
-    `capacity` the one for the positions that the buffer can hold.
+    `capacity` the one for the positions that the buffer can hold. If the plan can copy a past into
+    the buffer, `past` names that input. It is read only if the symbol `COPIES_PAST` is 1, and is
+    otherwise empty.
     """
 
     output: str
     axis: int
     length: str
     capacity: str
+    past: str | None
 
 
 class HistoryBuffer(NamedTuple):

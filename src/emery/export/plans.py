@@ -51,7 +51,9 @@ def plan_export(model: Model, mode: ExportMode) -> ExportPlan:
     if mode.carry is not None:
         pairs = dict(carried_pairs(interface, mode.carry))
         key = state_key(interface, tuple(pairs.items()))
-    specialized = compiler.specialize(key._replace(speculative=not mode.any_sizes))
+    specialized = compiler.specialize(
+        key._replace(speculative=not mode.any_sizes, copies_past=False)
+    )
     planned = specialized.signature
     check_carried_pairs(interface, planned, tuple(pairs.items()))
     _check_kernels(graph := specialized.optimized_graph())

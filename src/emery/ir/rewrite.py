@@ -124,7 +124,7 @@ class Rewriter(GraphBuilder):
 
         The dead nodes that refer to them live as long as the graph does.
         """
-        if elements.nbytes >= tuning.OWN_MAPPING_BYTES[0]:
+        if elements.nbytes >= tuning.MALLOC_MAPPING_BYTES[0]:
             host.release_pages(elements)
             if value.is_derived and not self._uses[value]:
                 value.known = None

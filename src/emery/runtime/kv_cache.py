@@ -34,7 +34,7 @@ class KVCacheBuffers(NamedTuple):
         for name in self.buffers.keys() - caches.keys() if self.buffers else ():
             arrays[name] = np.array(arrays[name], types[name].dtype, order="C")
         buffers, filled = {}, {}
-        for name, (_, axis, length, capacity) in caches.items():
+        for name, (_, axis, length, capacity, source) in caches.items():
             buffer, outer = self.buffers.get(name), (slice(None),) * axis
             if buffer is None or buffer.shape[axis] != sizes[capacity]:
                 past = arrays[name]
@@ -42,5 +42,7 @@ class KVCacheBuffers(NamedTuple):
                 buffer = zeros(shape, types[name].dtype)
                 buffer[(*outer, slice(past.shape[axis]))] = past
             buffers[name] = arrays[name] = buffer
+            if source:
+                arrays[source] = buffer[(*outer, slice(0))]
             filled[name] = buffer[(*outer, slice(sizes[length]))]
         return KVCacheBuffers(buffers), filled

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import U8
 from emery.base.host import (
     HUGE_PAGE_BYTES,
@@ -69,6 +69,17 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         memory = np.zeros(size + ALIGNMENT, U8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def expect_arrays(total_bytes: int) -> None:
+    """Prepare for calls that each allocate arrays of so many bytes in all, which are soon freed.
+
+    glibc gives freed memory back to the system, to be faulted in again by the next call, once that
+    exceeds twice the largest block that it has freed. So one block of the whole size is freed now.
+    """
+    low, high = tuning.MALLOC_MAPPING_BYTES
+    if total_bytes > low:
+        np.empty(min(total_bytes, high), U8)
 
 
 def allocate_guarded(size: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from emery.executable.abi import (
 from emery.executable.code import LoadedCode
 from emery.executable.programs import ARENA_ARGUMENT, SegmentData
 from emery.runtime.arenas import Arena
-from emery.runtime.memory import address_of, allocate_guarded
+from emery.runtime.memory import address_of, allocate_guarded, expect_arrays
 from emery.runtime.native import NativeRuntime
 from emery.runtime.sizes import SizeEvaluator
 
@@ -132,6 +132,7 @@ class NativeSegment:
             layout.run_in(workspace)
             arena_bytes, total_bytes, *rest = binding.results[: data.buffers_at].tolist()
             check_memory_fits(total_bytes)
+            expect_arrays(total_bytes - arena_bytes)
             if arena_bytes > arena.size:
                 arena.reserve(arena_bytes)
                 workspace[ARENA_ARGUMENT] = arena.address

@@ -9,8 +9,9 @@ import numpy as np
 from emery.base.locks import cached_property, fork_safe_lock
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
 from emery.executable.code import CodeImage
-from emery.executable.model import Executable, KVCache, Signature, SpecializationKey
+from emery.executable.model import COPIES_PAST, Executable, KVCache, Signature, SpecializationKey
 from emery.runtime.linking import LinkContext, Linker
+from emery.runtime.memory import expect_arrays
 from emery.runtime.native import NativeRuntime, native_runtime
 from emery.runtime.program import Program
 from emery.runtime.sizes import SizeEvaluator
@@ -70,17 +71,25 @@ class Specialization:
     ) -> dict[str, Any]:
         """Run a call that keeps no state. The arguments are as for `Program.run`.
 
-        Each KV cache is copied to a buffer of just the capacity that it needs, which is then its
-        output. So one plan serves such calls and those of a `State`.
+        Each KV cache gets a new buffer of just the capacity that it needs, which the plan fills and
+        which is then its output. So one plan serves such calls and those of a `State`.
         """
         if not (caches := self.signature.kv_caches):
             return self.program.run(arrays, sizes, step_seconds)
         exact = sizes | {cache.capacity: sizes[cache.length] for cache in caches.values()}
-        buffers = {name: _lengthened(arrays[name], cache, sizes) for name, cache in caches.items()}
-        results = self.program.run({**arrays, **buffers}, exact, step_seconds)
+        exact[COPIES_PAST], feeds = 1, dict(arrays)
+        with reporting_out_of_memory("for these sizes"):
+            expect_arrays(sum(arrays[name].nbytes for name in caches))
+            for name, cache in caches.items():
+                assert cache.past
+                feeds[cache.past], feeds[name] = (
+                    arrays[name],
+                    _buffer_for(arrays[name], cache, sizes),
+                )
+        results = self.program.run(feeds, exact, step_seconds)
         if step_seconds is not None:
             sizes |= exact
-        results |= {cache.output: buffers[name] for name, cache in caches.items()}
+        results |= {cache.output: feeds[name] for name, cache in caches.items()}
         return {name: results[name] for name in self.signature.output_types}
 
     @cached_property
@@ -88,11 +97,8 @@ class Specialization:
         return SizeEvaluator(self.signature.binder, self.runtime)
 
 
-def _lengthened(past: np.ndarray, cache: KVCache, sizes: Mapping[str, int]) -> np.ndarray:
+def _buffer_for(past: np.ndarray, cache: KVCache, sizes: Mapping[str, int]) -> np.ndarray:
     shape = list(past.shape)
     shape[cache.axis] = sizes[cache.length]
     check_memory_fits(math.prod(shape) * past.itemsize)
-    with reporting_out_of_memory("for these sizes"):
-        buffer = np.empty(shape, past.dtype)
-    buffer[(*(slice(None),) * cache.axis, slice(past.shape[cache.axis]))] = past
-    return buffer
+    return np.empty(shape, past.dtype)

@@ -69,7 +69,9 @@ def state_key(
         for output, name in pairs
         if output in interface.concatenated or output not in interface.outputs
     )
-    return SpecializationKey(outputs, tuple(overridden), tuple(kv_pairs), last_only)
+    key = SpecializationKey(outputs, tuple(overridden), tuple(kv_pairs), last_only=last_only)
+    default = interface.default_key
+    return default if key == default._replace(copies_past=False) else key
 
 
 def check_carried_pairs(interface: Interface, signature: Signature, pairs: Pairs) -> None:

@@ -11,6 +11,7 @@ from emery.base.errors import BackendError, VariableNotFoundError
 from emery.codegen.llvm import assembly_of
 from emery.codegen.routine import with_callees
 from emery.compiler import SpecializedGraph
+from emery.executable.model import COPIES_PAST
 from emery.ir.graph import Graph, Node
 from emery.native.binder import symbol_sources
 from emery.native.size_programs import program_of_checks
@@ -90,7 +91,11 @@ def _with_kv_symbols(model: Model, sizes: Mapping[str, int]) -> dict[str, int]:
         )
         for cache in signature.kv_caches.values()
     }
-    return {**sizes, **{name: size for name, size in lengths.items() if isinstance(size, int)}}
+    return {
+        **sizes,
+        COPIES_PAST: 1,
+        **{name: size for name, size in lengths.items() if isinstance(size, int)},
+    }
 
 
 def resolve_feed_aliases(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.executable.model import KVCache
+from emery.executable.model import COPIES_PAST, KVCache
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import Rewriter, rewrite
 from emery.ops.checks import shape_with_size
@@ -16,14 +16,15 @@ from emery.passes.simplification.constant_folding import fold_known
 
 
 def update_kv_caches_in_place(
-    graph: Graph, state_pairs: Iterable[tuple[str, str]]
+    graph: Graph, state_pairs: Iterable[tuple[str, str]], copies_past: bool
 ) -> tuple[dict[str, KVCache], dict[str, Size]]:
     """Rewrite the state tensors that are KV caches, and return their layouts by input name.
 
     Also return the size that each of the layouts' `length` symbols stands for.
 
     `state_pairs` holds the names of each output and of the input that it feeds in the next call.
-    The outputs of the caches are removed from the graph.
+    The outputs of the caches are removed from the graph. With `copies_past`, each gets a second
+    input, as `KVCache` describes.
     """
     rewrite(graph, [fold_known])  # A node that reads only the past's shape must not count as a use.
     users, inputs = graph.users(), {value.name: value for value in graph.inputs}
@@ -32,6 +33,8 @@ def update_kv_caches_in_place(
     concats: dict[Node, KVCache] = {}
     output_counts = Counter(graph.outputs.values())
     input_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
+    # With more primes than any name has, the new inputs' names cannot collide.
+    suffix = "'" * (1 + max((name.count("'") for name in inputs), default=0))
     for output, name in state_pairs:
         present, past = graph.outputs[output], inputs.get(name)
         if past and past not in output_counts and output_counts[present] == 1:
@@ -39,7 +42,8 @@ def update_kv_caches_in_place(
             if concat and users.get(past) == [concat] and _appends_to(concat, past, input_symbols):
                 axis = concat.attributes["axis"] % past.rank
                 number = numbers.setdefault(present.shape[axis], len(numbers))
-                cache = KVCache(output, axis, f"_length{number}", f"_capacity{number}")
+                source = f"{name}{suffix}" if copies_past else None
+                cache = KVCache(output, axis, f"_length{number}", f"_capacity{number}", source)
                 caches[name] = concats[concat] = cache
                 del graph.outputs[output]
     lengths = {f"_length{number}": length for length, number in numbers.items()}
@@ -48,8 +52,13 @@ def update_kv_caches_in_place(
         if node not in concats:
             return None
         past, *parts = node.operands
-        _, axis, _, capacity = concats[node]
-        span: list[Size] = [past.shape[axis], lengths[concats[node].length]]
+        _, axis, length, capacity, source = concats[node]
+        span: list[Size] = [past.shape[axis], lengths[length]]
+        if source:
+            copied = past.shape[axis] * dim.symbol(COPIES_PAST, (0, 1))
+            parts.insert(0, Value(source, past.dtype, shape_with_size(past, axis, copied)))
+            graph.inputs.append(parts[0])
+            span[0] -= copied
         past.shape = shape_with_size(past, axis, dim.symbol(capacity))
         return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, buffer_axis=axis)
 
