@@ -95,10 +95,10 @@ def environment_python(name: str, *requirements: str) -> Path:
     """Return the Python of a cached virtual environment, for large or conflicting packages."""
     folder = cache_folder() / f"{name}-env"
     python, ready = folder / "bin" / "python", folder / "ready"
-    if not ready.exists():
+    if not ready.exists() or ready.read_text() != repr(requirements):
         venv.create(folder, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
-        ready.touch()
+        ready.write_text(repr(requirements))
     return python
 
 

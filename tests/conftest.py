@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, Phase, settings
 from emery.base.target import AVX512, NEON, host_targets
 from emery.cli.main import main
 from emery.compiler import SpecializedGraph
+from emery.loading.operators import CustomOperators
 from tests.support.cli import write_files
 from tests.support.executables import through_a_file
 
@@ -102,6 +103,7 @@ def cache(tmp_path, monkeypatch):
     """A new, empty cache, which takes models too."""
     monkeypatch.setenv("EMERY_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("EMERY_CACHE_MB")
+    monkeypatch.setattr(CustomOperators, "names", set())  # Those of earlier tests are in its keys.
     return tmp_path / "cache"
 
 

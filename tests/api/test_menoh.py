@@ -11,6 +11,7 @@ import pytest
 import emery
 from benchmarks.mlp import INPUT, PARAMETERS, menoh_mlp
 from emery import Builder, ModelBuilder, ModelData, VariableProfileTableBuilder
+from emery.base.dim import symbols_of
 from tests.support.families import every_family
 from tests.support.net import Net, assert_close, floats
 from tests.support.onednn import needs_onednn
@@ -157,7 +158,7 @@ def test_bind_gives_what_run_gives(backend):
             assert_close(bound.get_variable(name), expected, 1e-4)
 
 
-def test_bind_writes_the_sizes_into_the_kernels(monkeypatch):
+def test_bind_leaves_no_symbolic_size_in_the_kernels(monkeypatch):
     plans, plan_native = [], emery.compiler.pipeline.plan_native
     monkeypatch.setattr(
         "emery.compiler.pipeline.plan_native",
@@ -165,7 +166,8 @@ def test_bind_writes_the_sizes_into_the_kernels(monkeypatch):
     )
     proto, feeds = every_family()
     emery.load(proto).bind({name: array.shape for name, array in feeds.items()})
-    assert [any(step.kernel.sizes for step in plan.steps) for plan in plans] == [True, False]
+    symbols = [symbols_of(n for step in plan.steps for n in step.kernel.sizes) for plan in plans]
+    assert list(map(bool, symbols)) == [True, False]
 
 
 def test_bind_checks_shapes_as_run_does():

@@ -10,7 +10,6 @@ import pytest
 import emery
 from benchmarks.wavenet import wavenet
 from emery.compat import onnxruntime
-from emery.loading.operators import CustomOperators
 from emery.ops import OPERATORS
 from tests.formats.test_onnx_files import WEIGHTS, X, check_linear, linear, save_external
 from tests.loading.support import SOURCES, flip_a_bit, overwrite_unnoticeably, two_runs
@@ -161,8 +160,7 @@ def test_a_model_data_that_is_edited():
 
 
 @pytest.mark.parametrize("is_folded", [False, True])
-def test_custom_operators_that_change_or_replace_a_standard_one(is_folded, monkeypatch):
-    monkeypatch.setattr(CustomOperators, "names", set())
+def test_custom_operators_that_change_or_replace_a_standard_one(is_folded):
     net = Net()
     x = net.input("x", [1])
     proto = net.model(net.Add(x, net.Neg([1.0] if is_folded else x)))
@@ -235,6 +233,16 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(cache, monkeypatch, p
     monkeypatch.setenv("EMERY_CACHE_MB", "lots")
     with pytest.raises(emery.BackendError, match="EMERY_CACHE_MB"):
         load(0)
+
+
+def test_a_file_that_is_too_large_for_the_cache_is_not_hashed(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMERY_CACHE_MB", "1")
+    data = (path := save_external(tmp_path)).with_name("weights.bin")
+    data.write_bytes(data.read_bytes() + bytes(10**6))
+    check_linear(path)
+    overwrite_unnoticeably(data, WEIGHTS.tobytes(), (WEIGHTS * 2).tobytes())
+    np.testing.assert_array_equal(emery.load(path)(X), X @ WEIGHTS * 2)
+    assert list(cache.glob("*.model")) == []
 
 
 def test_processes_can_cache_one_model_at_once(cache, tmp_path):

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from emery.base.errors import ModelError
+from emery.executable import cache
 from emery.executable.digests import digest_of
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Answer, OnnxFolder, Question
 from emery.formats.saved_models import SavedModel
+
+_NOT_HASHED = "not hashed"
 
 
 class ModelFiles:
@@ -53,6 +56,12 @@ class ModelFiles:
         self._main_digest = self._main_digest or _describe(self.contents)
         return self._main_digest
 
+    @property
+    def is_identified(self) -> bool:
+        """Whether the digests cover all of the model that has been read."""
+        digests = self.main_digest, *self._digests.copy().values()
+        return self.message is None and _NOT_HASHED not in digests
+
     def read(self, name: str) -> memoryview:
         return self._ask(("read", name))
 
@@ -72,9 +81,10 @@ class ModelFiles:
     def check_unchanged(self) -> None:
         """Raise if a file was rewritten in place, even with the same size and modification time."""
         self.mapped.check_unchanged()
-        if self.mapped and (
-            _describe(self.contents) != self.main_digest
-            or any(_describe(a) != self._digests[q] for q, a in self.answers.copy().items())
+        hashed = [(answer, self._digests[key]) for key, answer in self.answers.copy().items()]
+        if self.mapped and any(
+            isinstance(answer, memoryview) and digest not in (_NOT_HASHED, _describe(answer))
+            for answer, digest in [(self.contents, self.main_digest), *hashed]
         ):
             raise ModelError(f"{self.label} has changed since it was loaded; load it again")
 
@@ -88,4 +98,7 @@ class ModelFiles:
 
 
 def _describe(answer: Answer) -> str:
-    return digest_of(answer).hex() if isinstance(answer, memoryview) else str(answer)
+    if not isinstance(answer, memoryview):
+        return str(answer)
+    # A table that is too large for the cache may never be read whole otherwise.
+    return digest_of(answer).hex() if len(answer) <= cache.limit(cache.MODELS) else _NOT_HASHED

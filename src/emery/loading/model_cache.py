@@ -25,7 +25,6 @@ class ModelCache:
         self._identity: str | None = None
         self._custom_uses = CustomOperators.uses
         self._is_enabled = cache.limit(cache.MODELS) > 0 and "onednn" not in options.executors
-        self._is_enabled &= origin.files is None or origin.files.message is None
 
     def read(self, name: Any) -> Any:
         """Return the value for a name, or None if the cache has none."""
@@ -46,7 +45,8 @@ class ModelCache:
             cache.write_model(key, [[], value], expected_bytes)
 
     def _key(self, name: Any) -> str | None:
-        if self._is_enabled:
+        files = self._origin.files
+        if self._is_enabled and (files is None or files.is_identified):
             try:
                 self._identity = self._identity or self._identify()
                 return _digest([self._identity, sorted(CustomOperators.names), name])
