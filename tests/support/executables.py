@@ -13,12 +13,14 @@ from emery.runtime.native import native_runtime
 from emery.runtime.sizes import SizeEvaluator
 
 
-def through_a_file(value):
-    """Write a value as a container and read it back, unless it is not plain data."""
+def through_a_file(executable):
+    """Write an executable as a container and read it back, unless it is huge or not plain data."""
+    if sum(constant.nbytes for constant in executable.program.constants) > 2**28:
+        return executable
     try:
-        ContainerWriter(file := io.BytesIO()).finish(value)
+        ContainerWriter(file := io.BytesIO()).finish(executable)
     except NotPlainDataError:
-        return value
+        return executable
     memory = allocate(len(file.getbuffer()))
     memory.data[:] = file.getbuffer()
     return Container(memory.data.toreadonly(), "the file").index(has_records=True)
