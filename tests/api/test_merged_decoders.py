@@ -67,3 +67,33 @@ def test_a_branch_still_broadcasts_its_mask_and_checks_its_length():
     for past_length in (4, 0):  # One key would broadcast with the mask, but has too few values.
         with pytest.raises(emery.DimensionMismatchError):
             model.run(feeds | {"past": floats(2, past_length, 8), "mask": floats(2, 1, 3)})
+
+
+def test_the_inputs_keep_the_names_of_their_axes():
+    shapes = {item.name: item.shape for item in emery.load(merged_decoder(True)).inputs}
+    assert shapes["past"][1] == shapes["encoded"][1] == shapes["mask"][2] == emery.Dim("keys")
+
+
+def test_another_model_with_a_flag_has_no_placeholders():
+    net, added, negated = Net(), Net(label="added"), Net(label="negated")
+    extra, x = net.input("extra", ["batch", "T"]), net.input("x", ["batch", "T"])
+    y = net.If(
+        net.input("flag", [1], bool),
+        then_branch=added.graph(added.Add(x, extra)),
+        else_branch=negated.graph(negated.Neg(x)),
+    )
+    model = net.load(y)
+    assert model.outputs[0].shape == (emery.Dim("batch"), emery.Dim("T"))
+    assert {step.executor for step in model.steps} == {"native"}
+
+
+def test_a_branch_that_requires_a_constant_size_keeps_its_other_sizes_constant():
+    net, first, second = Net(), Net(label="first"), Net(label="second")
+    x, z = net.input("x", [2, "n"]), net.input("z", [3, "m"])
+    _, y = net.If(
+        net.input("flag", [1], bool),
+        outputs=2,
+        then_branch=first.graph(first.MatMul(x, floats(5, 3)), first.Add(z, floats(5))),
+        else_branch=second.graph(second.Neg(x), second.Add(z, floats(5))),
+    )
+    assert net.load(y).outputs[0].shape == (3, 5)

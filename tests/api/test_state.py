@@ -268,3 +268,33 @@ def test_an_output_that_cannot_feed_its_input():
 def test_bad_feeds(feeds, error, message):
     with pytest.raises(error, match=message):
         accumulator().state({"total": "memory"}).run(feeds)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("reader", ["nothing", "a Shape", "an output that is not asked for"])
+def test_a_cache_is_filled_although_nothing_reads_its_values(reader, backend):
+    net = Net()
+    past, x = net.input("past", ["old", 2]), net.input("x", ["new", 2])
+    present = net.Concat(past, x, axis=0, out="present")
+    y = (
+        net.Shape(present)
+        if reader == "a Shape"
+        else net.Neg(x if reader == "nothing" else present)
+    )
+    outputs = ["present"] if "output" in reader else None
+    model = emery.load(net.model(y, present), outputs=outputs, backend=backend)
+    for seed in range(3):  # With equal feeds, reused memory could hold the right values.
+        old, new = floats(3, 2, seed=seed), floats(1, 2, seed=seed + 5)
+        assert_close(model.run({"past": old, "x": new})["present"], np.concatenate([old, new]), 0)
+
+
+def test_a_decoder_can_be_asked_for_its_caches_alone():
+    whole = emery.load(decoder())
+    names = [item.name for item in whole.outputs if item.name != "logits"]
+    feeds = token_feeds(3, 5) | {
+        item.name: floats(1, item.shape[1], 3, item.shape[3])
+        for item in whole.inputs
+        if item.name.startswith("past")
+    }
+    expected, results = whole.run(feeds), emery.load(decoder(), outputs=names).run(feeds)
+    assert_close(list(results.values()), [expected[name] for name in names])

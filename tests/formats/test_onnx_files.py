@@ -1,5 +1,6 @@
 """ONNX models as users really have them, and files that are not models."""
 
+import cProfile
 import os
 import pickle
 import random
@@ -13,6 +14,7 @@ from onnx import TensorProto, helper
 
 import emery
 from emery.base.dtypes import PRIMITIVE, dtype_named
+from emery.formats.onnx.zero_copy import parse_model
 from tests.support.families import every_family
 from tests.support.net import Net, assert_native, floats, small_integers
 from tests.support.process import run_python
@@ -300,3 +302,12 @@ def test_names_are_only_ever_text():
     assert model.run({name: [[[1.0]]]})[name * 2].tolist() == [[[-1]]]
     assert model.steps[0].nodes == (name,)
     assert all(emery.Dim.parse(str(size)) == size for size in model.inputs[0].shape)
+
+
+def test_a_long_list_in_an_attribute_is_left_to_protobuf():
+    net = Net()
+    proto = net.model(net.Constant(value_ints=list(range(50_000))))
+    with cProfile.Profile() as profile:
+        parsed, _ = parse_model(memoryview(proto.SerializeToString()))
+    assert list(parsed.graph.node[0].attribute[0].ints) == list(range(50_000))
+    assert sum(entry.callcount for entry in profile.getstats()) < 5000

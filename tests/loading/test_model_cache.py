@@ -10,6 +10,7 @@ import pytest
 import emery
 from benchmarks.wavenet import wavenet
 from emery.compat import onnxruntime
+from emery.executable import digests
 from emery.ops import OPERATORS
 from tests.formats.test_onnx_files import WEIGHTS, X, check_linear, linear, save_external
 from tests.loading.support import SOURCES, flip_a_bit, overwrite_unnoticeably, two_runs
@@ -263,3 +264,19 @@ def test_the_command_shows_and_clears_the_cache(emery, cache):
     assert min(report["models"]["files"], report["routines"]["files"]) > 0
     assert str(cache) in emery("cache --clear")
     assert [path.name for path in cache.iterdir()] == ["notes.model"]
+
+
+def test_a_file_that_shrinks_after_a_warm_start_is_an_error(tmp_path):
+    onnx.save(linear(), path := tmp_path / "model.onnx")
+    emery.load(path)
+    model = emery.load(path)
+    path.write_bytes(b"")
+    with pytest.raises(emery.ModelError, match="has changed since"):
+        model.run({"x": X}, ["w"])
+
+
+def test_nothing_is_cached_after_emery_has_changed_under_a_process(cache, monkeypatch):
+    digests.build_digest()
+    monkeypatch.setattr(digests, "_source_digest", lambda: "upgraded")
+    check_linear(linear())
+    assert list(cache.glob("*.model")) == []

@@ -13,10 +13,12 @@ import emery
 from benchmarks.wavenet import wavenet
 from emery.base import host
 from emery.base.target import host_targets
+from emery.compat import onnxruntime
 from emery.executable.container import ContainerWriter
 from emery.loading import saved_code
 from emery.loading.operators import CustomOperators
 from emery.ops import OPERATORS
+from emery.text.decoder import Decoder
 from tests.formats.test_onnx_files import WEIGHTS, X, check_linear, linear, save_external
 from tests.loading.support import SOURCES, flip_a_bit, two_runs
 from tests.support.cli import EXPECTED
@@ -254,6 +256,39 @@ def test_the_command_compiles_a_state_or_a_stream(request, parsed):
     command("compile sound.onnx -o sound.emery --stream T")
     parsed.clear()
     assert emery.load("text.emery").state().run(token_feeds(0, 3))["logits"].shape == (1, 3, 50)
+    assert Decoder(emery.load("text.emery")).advance([1, 2]).shape == (50,)
     model, feeds = emery.load("sound.emery"), {"audio": floats(1, 1, 99)}
     assert_close(*([*r.values()] for r in (model.stream("T").push(feeds), model.run(feeds))))
     assert parsed == []
+
+
+def test_a_bound_model_is_saved_and_one_output_is_a_list_of_one(path, parsed):
+    model = emery.load(linear(), outputs="y")
+    model.bind({"x": X.shape})
+    model.save(path)
+    parsed.clear()
+    bound = emery.load(path, outputs=["y"]).bind({"x": X.shape})
+    bound.get_variable_mut("x")[:] = X
+    bound.run()
+    np.testing.assert_array_equal(bound.get_variable("y"), X @ WEIGHTS)
+    assert parsed == []
+
+
+def test_a_custom_operator_replaces_a_standard_one_in_a_saved_model(path, monkeypatch):
+    monkeypatch.setattr(CustomOperators, "overriding", set())
+    net = Net()
+    net.load(net.Neg(net.input("x", [1]))).save(path)
+    emery.register_op("Neg", lambda x: x + 100)
+    try:
+        with pytest.warns(UserWarning, match="custom operator"):
+            assert emery.load(path)([1.0]) == 101
+    finally:
+        del OPERATORS["ai.onnx.Neg"]
+
+
+def test_the_stand_in_refuses_saved_edits_although_their_base_is_cached(path, cache):
+    contents = linear().SerializeToString()
+    emery.load(emery.ModelData.from_onnx_bytes(contents).add_node("Neg", "y", "z")).save(path)
+    onnxruntime.InferenceSession(contents)
+    with pytest.raises(Exception, match="saved from a ModelData"):
+        onnxruntime.InferenceSession(path)

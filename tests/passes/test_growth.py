@@ -73,6 +73,8 @@ def calls_to_load(name, count):
 def test_a_whole_load_is_linear_too(name, monkeypatch):
     monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SCALARS", 0)
     monkeypatch.setattr("emery.base.tuning.MAX_ROUTINES_WITH_SIZES", 0)
+    # The second load of the shorter graph would find all its sizes memoized.
+    monkeypatch.setattr("emery.base.dim._MAX_MEMOIZED_TEXT_LENGTH", -1)
     calls_to_load(name, 100)
     assert calls_to_load(name, 400) < 4.4 * calls_to_load(name, 100)
 

@@ -11,6 +11,7 @@ from emery.api.arguments import validate_dtype, validate_name
 from emery.api.dims import tensor_info, to_size
 from emery.base.errors import DtypeMismatchError, Error, ExecutionError, ModelError
 from emery.base.types import TensorType
+from emery.formats.onnx.resolution import DOMAIN_PREFIXES, canonical_domain
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Operator
@@ -46,6 +47,8 @@ def register_op(
         custom = _CustomOperator(function, shape_rule or _like_first_input)
         OPERATORS[name] = Operator(name, custom.evaluate, custom.infer)
         CustomOperators.names.add(name)
+        if canonical_domain(domain) in DOMAIN_PREFIXES:
+            CustomOperators.overriding.add(name)
         return function
 
     return register if function is None else register(function)

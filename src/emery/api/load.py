@@ -15,7 +15,7 @@ from emery.base.locks import import_lock
 from emery.base.memory import reporting_out_of_memory
 from emery.base.target import Target
 from emery.formats.locating import ModelSource, is_trusted, locate_model
-from emery.formats.saved_models import SavedModel
+from emery.formats.saved_models import SavedIndex
 from emery.loading.origin import LoadArguments, Origin, origin_of_files
 from emery.loading.saved_code import SavedCode, choose_code
 from emery.loading.supplier import Supplier
@@ -119,7 +119,7 @@ def open_model(
     return Model(Supplier(origin, arguments, options, code), lambda: (reload, (pickled_source(),)))
 
 
-def _arguments(given: dict[str, Any], saved: SavedModel | None) -> LoadArguments:
+def _arguments(given: dict[str, Any], saved: SavedIndex | None) -> LoadArguments:
     """The arguments that were given, with the rest from any saved model, or else the defaults."""
     arguments = LoadArguments({})
     if saved:
@@ -148,7 +148,7 @@ def _origin_of_model_data(model_data: Any, arguments: LoadArguments) -> Origin:
     return origin_of(model_data)
 
 
-def _origin_of_saved_edits(base: Origin, saved: SavedModel, arguments: LoadArguments) -> Origin:
+def _origin_of_saved_edits(base: Origin, saved: SavedIndex, arguments: LoadArguments) -> Origin:
     """The origin of a model that was saved from a `ModelData`, which is rebuilt only if needed."""
 
     def rebuild() -> Any:
@@ -161,8 +161,10 @@ def _origin_of_saved_edits(base: Origin, saved: SavedModel, arguments: LoadArgum
 
 
 def _materialize(items: Any) -> Any:
-    """Turn an iterable other than a string into a tuple, so that it can be read twice."""
-    return tuple(items) if isinstance(items, Iterable) and not isinstance(items, str) else items
+    """Turn a string or an iterable into a tuple, which can be compared and read twice."""
+    if isinstance(items, str):
+        return (items,)
+    return tuple(items) if isinstance(items, Iterable) else items
 
 
 load.__module__ = "emery"  # Pickles must refer to it by its public name.

@@ -128,8 +128,7 @@ class Model:
 
         `symbol` is the symbolic size of the inputs' time axis.
         """
-        key = SpecializationKey(self._driver.interface.default_key.outputs, stream=str(symbol))
-        return Stream(self._driver, self._driver.specialize(key))
+        return Stream(self._driver, self._driver.specialize_stream(str(symbol)))
 
     def profile(self, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:
         """Time each step of the plan on these feeds.
@@ -152,9 +151,7 @@ class Model:
         """
         with import_lock:
             from emery.loading.saving import save_model
-        driver = self._driver
-        default = {driver.interface.default_key: driver.default}
-        save_model(self._supplier, default | driver.specializations, path, targets)
+        save_model(self._supplier, self._driver.used_specializations(), path, targets)
 
     def __reduce__(self) -> tuple:
         """Pickle the source and options, so that the model is compiled for the receiver's CPU."""

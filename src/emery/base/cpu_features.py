@@ -94,7 +94,7 @@ def _x86_cpu() -> Cpu:
     code = CPUID_CODE + XGETBV_CODE
     try:
         address = host.map_code(len(code), lambda _: code)
-    except BackendError:  # No kernel can run either, but the NumPy backend still does.
+    except BackendError:  # Loading a model then reports the cause.
         return _UNKNOWN
     try:
         return _ask_x86_cpu(address, address + len(CPUID_CODE))

@@ -25,7 +25,7 @@ _MAX_FLATTENED_OPERANDS = 8
 _MAX_ATOM_TEXT_LENGTH = 300
 _MAX_BOUND = 2**128  # Larger bounds become infinite, or their products would overflow a float.
 _ANY_SIZE = (0, math.inf)
-# These bound the memory that each memoized function keeps: its results, and the text of one call.
+# How many results each memoized function keeps, and the longest text of a call that it keeps.
 _MAX_MEMOIZED_CALLS, _MAX_MEMOIZED_TEXT_LENGTH = 4096, 2000
 _TEXT = operator.attrgetter("text")
 

@@ -107,7 +107,7 @@ MAX_TILES_WITHOUT_PACKING = 2
 # With a short K and an epilogue this cheap, the overhead of calling the microkernel matters. It is
 # inlined, and the accumulators go straight from registers to the output.
 MAX_INLINE_EPILOGUE_CYCLES = 30
-# The inlined loop is compiled again in every kernel, so it is unrolled less. A power of two.
+# The inlined loop is compiled again for each epilogue, so it is unrolled less. A power of two.
 INLINE_K_UNROLL = 2
 # For the first CPU, LLVM puts that loop's dependent FMAs too close, so it is tuned for the second.
 INLINE_GEMM_TUNING = {"znver3": "x86-64-v3"}

@@ -1,5 +1,6 @@
 """`emery compile`: save a model with its machine code, so that it starts at once."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +9,12 @@ from typer import Option
 from emery.api.load import open_model
 from emery.api.model import driver_of
 from emery.base.display import with_si_prefix
+from emery.base.errors import ModelError
 from emery.cli import options
 from emery.cli.terminal import print_line, show_json, spinner
-from emery.executable.model import SpecializationKey
 from emery.formats.saved_models import SUFFIX
 from emery.runtime.state import carried_pairs, check_carried_pairs, state_key
+from emery.text.decoder import decoder_state
 
 
 def compile(
@@ -50,8 +52,10 @@ def compile(
             carried = carried_pairs(driver.interface, pairs)
             stateful = driver.specialize(state_key(driver.interface, carried))
             check_carried_pairs(driver.interface, stateful.signature, carried)
+            with contextlib.suppress(ModelError):  # It need not be a language model.
+                driver.specialize(state_key(driver.interface, *decoder_state(model)))
         for symbol in streams or ():
-            driver.specialize(SpecializationKey(tuple(driver.interface.outputs), stream=symbol))
+            driver.specialize_stream(symbol)
         model.save(save, targets=targets or "host")
     if as_json:
         show_json({"file": str(save), "bytes": save.stat().st_size})

@@ -6,6 +6,7 @@ from emery.base import dim
 from emery.base.guards import ShapeGuards
 from emery.base.memory import reporting_out_of_memory
 from emery.base.types import Type
+from emery.compiler.merged_decoders import placeholder_inputs
 from emery.compiler.symbol_merging import merge_symbols
 from emery.formats.source import Source
 from emery.ir.graph import Graph
@@ -35,9 +36,11 @@ class InferredGraph:
         self._graph: Graph | None = None
         graph = self.take()
         self.unmerged_output_types = {name: value.type for name, value in graph.outputs.items()}
-        if is_speculative and (merged := merge_symbols(inputs, graph, protected)) != inputs:
-            self.input_types = merged
-            graph = self.take()  # Infer the types again, from the merged symbols.
+        if is_speculative:
+            has_placeholders = bool(placeholder_inputs(source))
+            self.input_types = merge_symbols(inputs, graph, protected, has_placeholders)
+            if self.input_types != inputs:
+                graph = self.take()  # Infer the types again, from the merged symbols.
         self.output_types = {name: value.type for name, value in graph.outputs.items()}
         self.concatenated = [
             name

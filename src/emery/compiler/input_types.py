@@ -18,7 +18,7 @@ from emery.base.errors import (
 )
 from emery.base.size_parser import check_length, parse_size
 from emery.base.types import MAX_RANK, PartialTensorType, TensorType, Type, UnknownType, is_deferred
-from emery.formats.onnx import OnnxSource
+from emery.compiler.merged_decoders import placeholder_inputs
 from emery.formats.source import Declaration, Source
 from emery.runtime.feeds import resolve_aliases
 
@@ -29,9 +29,9 @@ class InputTypes:
     """Each input's type, in two interpretations of axes that the file gives the same name.
 
     Attributes:
-        speculative: such axes share one symbol. That nearly always holds, and fuses best. An
-            input that only one branch reads is an exception: while the other branch is taken, the
-            caller feeds a placeholder, which has the right batch size but no length.
+        speculative: such axes share one symbol. That nearly always holds, and fuses best. In a
+            merged decoder, an input that only one branch reads is an exception: while the other is
+            taken, the caller feeds a placeholder, which has the right batch size but no length.
         general: each has its own symbol, for feeds that prove otherwise. A symbol that a fact or
             an assumption names is shared here too.
         required: the inputs that a call must feed: those with no initializer, or with a fact.
@@ -53,7 +53,7 @@ class InputTypes:
         )
         self.assumptions = assumptions
         self._symbols: dict[str, Symbolic] = {}  # By the axis names in the file.
-        self._branches = source.branch_only_inputs() if isinstance(source, OnnxSource) else {}
+        self._branches = placeholder_inputs(source)
         # The speculative symbols, by an axis name and the one branch that reads it, if any.
         self._shared: dict[tuple[str, object], Symbolic] = {}
         self.speculative: dict[str, Type] = {}
@@ -78,14 +78,22 @@ class InputTypes:
         if unknown := assumptions.symbols - self._used_names:
             raise unknown_name_error("symbol", min(unknown), sorted(self._used_names))
 
+    def reported_type(self, type_: Type) -> Type:
+        """A type for users, in which a placeholder's axes have the names that the file gives."""
+        if not self._branches or not isinstance(type_, TensorType):
+            return type_
+        names = {str(own): self._symbols[axis] for (axis, _), own in self._shared.items()}
+        return TensorType(type_.dtype, tuple(dim.substitute(size, names) for size in type_.shape))
+
     def reported_output_type(self, name: str, inferred: Type, declared: Declaration | None) -> Type:
         """An output's type for users: as inferred or, if that is deferred, as the file declares."""
         if not declared or not is_deferred(inferred):
-            return inferred
+            return self.reported_type(inferred)
         dtype = inferred.element if isinstance(inferred, PartialTensorType) else declared.dtype
         if dtype is None or declared.axes is None:
             return _boxed_type(declared, dtype) or UnknownType()
-        return TensorType(dtype, tuple(size for size, _ in self._axis_sizes(name, declared, None)))
+        shape = tuple(size for size, _ in self._axis_sizes(name, declared, None))
+        return self.reported_type(TensorType(dtype, shape))
 
     def _axis_sizes(
         self, name: str, declared: Declaration, fact_axes: list[Size | None] | None

@@ -50,7 +50,7 @@ class ModelCompiler:
             general_types=types.general,
             required=types.required,
             aliases=source.aliases,
-            inputs={name: declared[name] for name in listed},
+            inputs={name: types.reported_type(declared[name]) for name in listed},
             outputs={
                 name: types.reported_output_type(name, type_, source.declared_outputs.get(name))
                 for name, type_ in inferred.unmerged_output_types.items()

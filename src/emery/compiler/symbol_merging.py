@@ -12,16 +12,16 @@ _POWERS_OF_TWO = (2, 4, 8, 16, 32, 64, 128)
 
 
 def merge_symbols(
-    inputs: Mapping[str, Type], graph: Graph, protected: Collection[str]
+    inputs: Mapping[str, Type], graph: Graph, protected: Collection[str], has_placeholders: bool
 ) -> dict[str, Type]:
     """Replace each symbol in the input types by the size that it must equal, or broadcasts with.
 
-    Symbols in `protected` are never replaced.
+    Symbols in `protected` are never replaced. `has_placeholders` is for a merged decoder.
     """
     input_sizes = (size for type_ in inputs.values() for size in type_.shape)
     input_symbols = set(map(dim.symbol_name, input_sizes)) - {None}
     replacements: dict[str, Size] = {}
-    for requirement in _all_requirements(graph):
+    for requirement in _all_requirements(graph, has_placeholders):
         if requirement.relation is Relation.AT_LEAST or not requirement.symbols <= input_symbols:
             continue
         left, right = (
@@ -91,13 +91,13 @@ def _is_likely_equal(requirement: Requirement, size: Size) -> bool:
     )
 
 
-def _all_requirements(graph: Graph) -> Iterator[Requirement]:
+def _all_requirements(graph: Graph, has_placeholders: bool) -> Iterator[Requirement]:
     """Yield the requirements of a graph, and those of its bodies that relate several symbols."""
     yield from graph.requirements
     for node in graph.nodes:
-        by_body = [list(_all_requirements(body)) for body in node.bodies.values()]
+        by_body = [list(_all_requirements(body, has_placeholders)) for body in node.bodies.values()]
         # A caller who chooses the branch feeds what that one needs, such as an empty KV cache.
-        if node.op.name == "IfThenElse" and node.operands[0] in graph.inputs:
+        if has_placeholders and node.op.name == "IfThenElse" and node.operands[0] in graph.inputs:
             first, second = by_body[0], set(by_body[1])
             by_body = [[requirement for requirement in first if requirement in second]]
         # Skip those on a single symbol, since a branch may run only for certain sizes.

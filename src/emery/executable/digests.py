@@ -26,6 +26,15 @@ def digest_of(data: memoryview) -> bytes:
 @functools.cache
 def build_digest() -> str:
     """A digest of Emery's own source. Compiled code is used only by the build that made it."""
+    return _source_digest()
+
+
+def is_build_unchanged() -> bool:
+    """Whether the compiler, which is imported late, is of the build that `build_digest` names."""
+    return build_digest() == _source_digest()
+
+
+def _source_digest() -> str:
     hasher = Hasher()
 
     def add_folder(path: bytes) -> None:

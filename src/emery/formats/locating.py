@@ -12,7 +12,7 @@ from emery.formats.files import MappedFiles
 from emery.formats.folders import MAIN_FILES, DiskFolder, Fetch, SavedFolder
 from emery.formats.hub import HUB_SCHEME, download_model
 from emery.formats.model_files import ModelFiles
-from emery.formats.saved_models import SUFFIX, read_saved_model
+from emery.formats.saved_models import SUFFIX, read_saved_index
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -36,6 +36,13 @@ def locate_model(source: ModelSource) -> ModelFiles:
         contents, folder = bytes(source), DiskFolder(None, mapped)
         return _unwrap(_DATA_LABEL, memoryview(contents), folder, mapped, lambda: contents)
     return _locate_message(source)
+
+
+def check_unedited(files: ModelFiles) -> ModelFiles:
+    """Return a model's files, after checking that they describe it in full."""
+    if files.saved and files.saved.source.edits:
+        raise ModelError(f"{files.label} was saved from a ModelData, so only `emery.load` reads it")
+    return files
 
 
 def is_trusted(source: object) -> bool:
@@ -72,7 +79,7 @@ def _unwrap(
     """The files of a model or, if it is a saved one, those of its source."""
     if not is_container(contents):
         return ModelFiles(label, contents, folder, mapped, pickled)
-    saved = read_saved_model(contents, label)
+    saved = read_saved_index(contents, label)
     main, name, answers, _ = saved.source
     return ModelFiles(label, main, SavedFolder(answers), mapped, pickled, name=name, saved=saved)
 

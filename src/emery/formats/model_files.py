@@ -9,7 +9,7 @@ from emery.executable import cache
 from emery.executable.digests import digest_of
 from emery.formats.files import MappedFiles
 from emery.formats.folders import Answer, OnnxFolder, Question
-from emery.formats.saved_models import SavedModel
+from emery.formats.saved_models import SavedIndex
 
 _NOT_HASHED = "not hashed"
 
@@ -40,7 +40,7 @@ class ModelFiles:
         *,
         name: str | None = None,
         message: Any = None,
-        saved: SavedModel | None = None,
+        saved: SavedIndex | None = None,
     ) -> None:
         self.label, self.contents, self.name, self.message = label, contents, name, message
         self.mapped, self.pickled_source, self.saved = mapped, pickled_source, saved

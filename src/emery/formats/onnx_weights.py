@@ -3,10 +3,9 @@
 from typing import Any
 
 from emery.base.errors import LimitError
-from emery.formats.locating import ModelSource, locate_model
+from emery.formats.locating import ModelSource, check_unedited, locate_model
 from emery.formats.onnx import read_onnx
 from emery.formats.onnx.schema import onnx
-from emery.formats.opening import check_unedited
 
 _MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit of 2 GB, less a margin.
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from emery.base.errors import BackendError, ModelError, unknown_name_error
+from emery.base.errors import BackendError, unknown_name_error
 from emery.base.locks import import_lock
 from emery.formats.detection import Format, detect_format
 from emery.formats.folders import MAIN_FILES, Folder
-from emery.formats.locating import ModelSource, locate_model, no_main_file_error
+from emery.formats.locating import ModelSource, check_unedited, locate_model, no_main_file_error
 from emery.formats.model_files import ModelFiles
 from emery.formats.onnx import OnnxSource, read_onnx
 from emery.formats.source import Source
@@ -26,13 +26,6 @@ def open_source(
 def open_onnx(source: ModelSource) -> OnnxSource:
     """Locate and parse a model that must be ONNX."""
     return read_onnx(check_unedited(locate_model(source)))
-
-
-def check_unedited(files: ModelFiles) -> ModelFiles:
-    """Return a model's files, after checking that they describe it in full."""
-    if files.saved and files.saved.source.edits:
-        raise ModelError(f"{files.label} was saved from a ModelData, so only `emery.load` reads it")
-    return files
 
 
 def parse_files(files: ModelFiles, signature: str | None, fed: Collection[str]) -> Source:

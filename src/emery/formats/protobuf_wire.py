@@ -1,6 +1,7 @@
 """Scan protobuf's wire format without copying it."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from google.protobuf.message import DecodeError
 
@@ -16,9 +17,11 @@ def is_too_deep(error: Exception) -> bool:
     return isinstance(error, DecodeError) and "MaxDepth" in str(error)
 
 
-def iter_payloads(message: memoryview, min_bytes: int) -> Iterator[tuple[int, int, int, int]]:
+def iter_payloads(
+    message: memoryview, min_bytes: int, max_fields: int | None = None
+) -> Iterator[tuple[int, int, int, int]]:
     """Like `iter_fields`, with field numbers, for the length-delimited fields of some size."""
-    for key, start, payload, end in iter_fields(message):
+    for key, start, payload, end in islice(iter_fields(message), max_fields):
         if end - payload >= min_bytes and key & 7 == _LENGTH_DELIMITED:
             yield key >> 3, start, payload, end
 

@@ -25,7 +25,7 @@ class SavedSource(NamedTuple):
     edits: list[Any]
 
 
-class SavedModel(NamedTuple):
+class SavedIndex(NamedTuple):
     """A saved file. `arguments` are those of `emery.load`.
 
     `compiled` has a section for each target, which only the build `build` can decode.
@@ -41,7 +41,7 @@ class SavedModel(NamedTuple):
 def saved_index(
     source: SavedSource, arguments: dict[str, Any], build: str, compiled: list[memoryview]
 ) -> dict[str, Any]:
-    """The index of a saved file, which `read_saved_model` reads."""
+    """The index of a saved file, which `read_saved_index` reads."""
     return {
         "main": source.contents,
         "main_name": source.name,
@@ -53,7 +53,7 @@ def saved_index(
     }
 
 
-def read_saved_model(contents: memoryview, label: str) -> SavedModel:
+def read_saved_index(contents: memoryview, label: str) -> SavedIndex:
     """Check and read a saved file, which may come from anywhere."""
     container = Container(contents, label)
     match container.index(has_records=False):
@@ -68,7 +68,7 @@ def read_saved_model(contents: memoryview, label: str) -> SavedModel:
         } if name in (None, *MAIN_FILES) and all(map(_is_answer, files)):
             answers = {(kind, file_name): answer for kind, file_name, answer in files}
             source = SavedSource(main, name, answers, edits)
-            return SavedModel(container, source, arguments, build, compiled)
+            return SavedIndex(container, source, arguments, build, compiled)
     raise container.damage_error()
 
 

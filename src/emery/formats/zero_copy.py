@@ -14,6 +14,8 @@ Paths = Mapping[str, tuple[str, ...]]
 
 _MIN_ZERO_COPY_BYTES = 4096
 _MAX_SCANNED_DEPTH = 16  # Enough for four levels of ONNX's subgraphs. Protobuf parses the rest.
+# A message with one tensor has few fields. More are an unpacked list, which is slow to scan here.
+_MAX_SCANNED_FIELDS = 100
 _MAP_VALUE = 2  # The field's number in each entry of a map.
 
 
@@ -43,7 +45,9 @@ def parse_in_place(message: Any, contents: memoryview, paths: Paths) -> Payloads
         descriptor, merged = message.DESCRIPTOR, 0
         names = paths.get(descriptor.name, ()) if depth < _MAX_SCANNED_DEPTH else ()
         fields = {descriptor.fields_by_name[name].number: name for name in names}
-        for number, start, payload, end in iter_payloads(contents, _MIN_ZERO_COPY_BYTES):
+        is_repeated = any(_is_repeated(getattr(message, name)) for name in names)
+        limit = None if is_repeated else _MAX_SCANNED_FIELDS
+        for number, start, payload, end in iter_payloads(contents, _MIN_ZERO_COPY_BYTES, limit):
             if number not in fields:
                 continue
             message.MergeFromString(bytes(contents[merged:start]))
@@ -60,6 +64,10 @@ def parse_in_place(message: Any, contents: memoryview, paths: Paths) -> Payloads
 
     merge(message, contents, 0)
     return payloads
+
+
+def _is_repeated(field: Any) -> bool:
+    return hasattr(field, "add") or hasattr(field, "GetEntryClass")
 
 
 def _split_entry(field: Any, entry: memoryview) -> tuple[Any, memoryview] | None:

@@ -43,7 +43,7 @@ class Value:
     known: np.ndarray | None = None
     producer: Node | None = None  # None for graph inputs and constants.
     boxed: Boxed | None = None  # The type, if the value is not a plain tensor.
-    is_derived: bool = False  # A constant that a pass made, so that no other graph has it.
+    is_derived: bool = False  # A constant that is this graph's own, so a pass may clear `known`.
 
     @classmethod
     def of(cls, name: str, type_: Type, known: np.ndarray | None = None) -> Value:

@@ -38,6 +38,7 @@ class Trait(Flag):
     BOXES = auto()  # Takes or returns sequences, maps or optionals.
     RANDOM = auto()  # Draws random numbers. Its attribute `seed` is replaced by a generator.
     STATEFUL = auto()  # Reads or writes what the model keeps between runs.
+    IN_PLACE = auto()  # Writes into its first input, so it runs even if its result is unused.
     CONTROL = auto()  # Runs subgraphs, or aborts this graph.
     COMPOSITE = auto()  # Is always replaced by its decomposition, so it is never a node.
 

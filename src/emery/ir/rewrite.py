@@ -130,7 +130,7 @@ class Rewriter(GraphBuilder):
                 value.known = None
 
     def _is_unused(self, node: Node) -> bool:
-        if node in self._dead or node.new_symbols:
+        if node in self._dead or _has_side_effect(node):
             return False
         return not (self._uses_by_node[node] if len(node.outputs) > 1 else self._uses[node.output])
 
@@ -144,6 +144,10 @@ class Rewriter(GraphBuilder):
         while value in self._replacements:
             value = self._replacements[value]
         return value
+
+
+def _has_side_effect(node: Node) -> bool:
+    return bool(node.new_symbols) or Trait.IN_PLACE in node.op.traits
 
 
 def _is_pinned(node: Node) -> bool:
@@ -217,11 +221,11 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
 
 
 def remove_dead_code(graph: Graph) -> None:
-    """Remove the nodes that no output depends on, except those that bind new symbols."""
+    """Remove the nodes that no output depends on, except those with side effects."""
     live: set[Value | None] = set(graph.outputs.values())
     kept = []
     for node in reversed(graph.nodes):
-        if node.new_symbols or not live.isdisjoint(node.outputs):
+        if not live.isdisjoint(node.outputs) or _has_side_effect(node):
             live.update(node.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]

@@ -83,7 +83,9 @@ def trace_branch(outer: GraphBuilder, subgraph: Subgraph) -> OpenBody:
         if requirement.relation is Relation.EQUAL
         and body.own_symbols.isdisjoint(requirement.symbols)
         for either, size in itertools.permutations((requirement.left, requirement.right))
-        if isinstance(size, Symbolic) and dim.broadcast(either, size) == either
+        if isinstance(either, Symbolic)
+        and isinstance(size, Symbolic)
+        and dim.broadcast(either, size) == either
     }
     # Nested branches would multiply the traces.
     if not deciding or outer.graph.trace_count > 1:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from emery.executable import cache
-from emery.executable.digests import Hasher, build_digest, digest_of
+from emery.executable.digests import Hasher, build_digest, digest_of, is_build_unchanged
 from emery.executable.encoding import NotPlainDataError, encode
 from emery.loading.operators import CustomOperators
 from emery.loading.origin import LoadArguments, Origin
@@ -36,6 +36,8 @@ class ModelCache:
     def write(self, name: Any, value: Any, expected_bytes: int = 0) -> None:
         """Cache a value that was just made from the model, unless it could become stale."""
         if (key := self._key(name)) is None or CustomOperators.uses != self._custom_uses:
+            return
+        if not is_build_unchanged():
             return
         files = self._origin.files
         if questions := sorted(files.answers.copy()) if files else []:

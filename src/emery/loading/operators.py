@@ -14,12 +14,14 @@ class CustomOperators:
     """What the cache must know of users' operators, whose code it cannot compare.
 
     Attributes:
-        names: those that are registered. One may replace an operator of Emery's.
+        names: those that are registered.
+        overriding: those in a domain that Emery implements, which may replace one of its own.
         uses: counts their nodes in all the graphs built so far. What is compiled from a graph that
             has one is not cached.
     """
 
     names: set[str] = set()  # noqa: RUF012
+    overriding: set[str] = set()  # noqa: RUF012
     uses = 0
 
 

@@ -7,7 +7,8 @@ from emery.executable.container import Container, ContainerWriter
 from emery.executable.digests import build_digest
 from emery.executable.encoding import NotPlainDataError
 from emery.executable.model import Executable, Interface, SpecializationKey
-from emery.formats.saved_models import SavedModel
+from emery.formats.saved_models import SavedIndex
+from emery.loading.operators import CustomOperators
 
 
 class SavedCode(NamedTuple):
@@ -39,16 +40,22 @@ def write_code(
             sections[key] = writer.section(executable)
         except NotPlainDataError:
             continue
-    return writer.section([target, is_named, interface, sections])
+    return writer.section(
+        [target, is_named, sorted(CustomOperators.overriding), interface, sections]
+    )
 
 
-def choose_code(saved: SavedModel) -> SavedCode | str:
+def choose_code(saved: SavedIndex) -> SavedCode | str:
     """Choose the best code that this CPU can run, or else say why there is none."""
     if saved.build != build_digest():
         return "was saved by another version of Emery"
+    if not saved.compiled:
+        return "holds no code for its backend"
     wanted, usable = current_target(), []
     for section in saved.compiled:
-        target, is_named, interface, sections = saved.container.section(section)
+        target, is_named, overriding, interface, sections = saved.container.section(section)
+        if not CustomOperators.overriding.issubset(overriding):
+            return "was saved before a custom operator replaced a standard one"
         is_same = (target.name, target.features) == (wanted.name, wanted.features)
         # Code that merely suited the saving machine is not used where better can be compiled.
         is_accepted = is_named and (target.name == wanted.name or not is_target_forced())

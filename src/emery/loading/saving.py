@@ -7,9 +7,9 @@ from typing import Any
 
 from emery.base.atomic_files import replace_atomically
 from emery.base.errors import BackendError, LimitError, ModelError
-from emery.base.target import named_target
+from emery.base.target import Target, named_target
 from emery.executable.container import ContainerWriter
-from emery.executable.digests import build_digest
+from emery.executable.digests import build_digest, is_build_unchanged
 from emery.executable.encoding import NotPlainDataError
 from emery.executable.model import SpecializationKey
 from emery.formats.saved_models import SavedSource, saved_index
@@ -31,7 +31,9 @@ def save_model(
     names: Any = (
         [targets] if isinstance(targets, str) or not isinstance(targets, Iterable) else targets
     )
-    chosen = {named_target(name): name != "host" for name in names}
+    chosen: dict[Target, bool] = {}  # Whether each was named, and is not just the host's.
+    for name in names:
+        chosen[named_target(name)] = chosen.get(named_target(name), False) or name != "host"
     if not chosen:
         raise BackendError("a saved model needs at least one target")
     source, arguments = _whole_source(supplier), supplier.arguments
@@ -47,8 +49,9 @@ def save_model(
                 compiler = supplier.compiler_for(options._replace(precision=precision))
                 executables = {key: compiler.specialize(key).compile() for key in specializations}
             compiled.append(write_code(writer, target, is_named, supplier.interface, executables))
+        build = build_digest() if is_build_unchanged() else ""
         try:
-            writer.finish(saved_index(source, arguments._asdict(), build_digest(), compiled))
+            writer.finish(saved_index(source, arguments._asdict(), build, compiled))
         except NotPlainDataError as error:
             raise ModelError(f"the model cannot be saved: {error}") from None
         if supplier.origin.files:

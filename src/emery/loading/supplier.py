@@ -50,6 +50,8 @@ class Supplier:
     @cached_property
     def source(self) -> "Source":
         """The parsed model."""
+        if self.origin.files:  # Reading the mapping of a file that has shrunk would crash.
+            self.origin.files.mapped.check_unchanged()
         with reporting_out_of_memory("to read the model"):
             return self.origin.open()
 
@@ -101,7 +103,7 @@ class Supplier:
         if reason and self.origin.files:
             warnings.warn(
                 f"{self.origin.files.label} {reason}, so it is being compiled from its source "
-                "model, which makes this start slower; save it again to avoid that",
+                "model, which makes this start slower",
                 stacklevel=2,
             )
 

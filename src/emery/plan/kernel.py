@@ -3,8 +3,8 @@
     kernel(arguments, buffers, begin, end, scratch)
 
 A kernel's work is a number of independent units, and one call does those from `begin` up to `end`.
-`arguments` holds an index into `buffers` and a byte offset for each operand, and then the symbolic
-sizes. Constant sizes are embedded in the code, unless `Target.embeds_sizes` is false.
+`arguments` holds an index into `buffers` and a byte offset for each operand, and then the sizes
+that are not embedded in the code: the symbolic ones, and constants where layers share a routine.
 """
 
 from dataclasses import dataclass

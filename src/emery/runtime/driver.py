@@ -1,6 +1,7 @@
 """The driver, which holds a model's specializations and chooses one for each call's feeds."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,8 +20,6 @@ from emery.executable.model import Interface, SpecializationKey
 from emery.runtime.feeds import convert_feed, resolve_aliases
 from emery.runtime.sizes import GuardError
 from emery.runtime.specialization import Specialization
-
-Shapes = tuple[tuple[int, ...], ...]
 
 
 class Driver:
@@ -48,6 +47,7 @@ class Driver:
             name: None for name in self.boxed_inputs if isinstance(types[name], OptionalOf)
         }
         self.specializations: dict[SpecializationKey, Specialization] = {}
+        self._exact_keys = deque[SpecializationKey](maxlen=tuning.MAX_SPECIALIZATIONS)
         self._clock = itertools.count(1)
         # The results of `dispatch`, by the key and the feeds' names and shapes.
         self._bindings: dict[tuple, tuple[Specialization, dict[str, int]]] = {}
@@ -139,9 +139,18 @@ class Driver:
             raise VariableNotFoundError(f"missing the shape of input {list_names(missing)}")
         # To reject the shapes that a run would.
         self._bind(key, {n: () if n in self.boxed_inputs else s for n, s in shapes.items()})
-        return self._make_specialization(
-            SpecializationKey(key.outputs, key.overridden, shapes=tuple(shapes.items()))
-        )
+        key = SpecializationKey(key.outputs, key.overridden, shapes=tuple(shapes.items()))
+        self._exact_keys.append(key)
+        return self._make_specialization(key)
+
+    def used_specializations(self) -> dict[SpecializationKey, Specialization]:
+        """The default one, and those that were used recently. Exact ones are made again."""
+        exact = {key: self._make_specialization(key) for key in dict.fromkeys([*self._exact_keys])}
+        return {self.interface.default_key: self.default} | self.specializations | exact
+
+    def specialize_stream(self, symbol: str) -> Specialization:
+        """Get or make the specialization that streams the model's outputs along `symbol`."""
+        return self.specialize(SpecializationKey(self.interface.default_key.outputs, stream=symbol))
 
     def shapes_of(self, arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         """The shapes of converted feeds. A boxed one has no axes."""

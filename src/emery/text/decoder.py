@@ -8,7 +8,7 @@ from emery.api.model import Model, driver_of
 from emery.api.state import State
 from emery.base.errors import ModelError, VariableNotFoundError, list_names
 from emery.base.types import TensorType
-from emery.runtime.state import carried_pairs
+from emery.runtime.state import Pairs, carried_pairs
 
 _LOGITS, _TOKENS = "logits", "input_ids"
 # How to make each input, for a batch of one, from the new tokens and the number of earlier ones.
@@ -20,30 +20,33 @@ _FEED_MAKERS: dict[str, Callable[[Sequence[int], int], object]] = {
 }
 
 
+def decoder_state(model: Model) -> tuple[Pairs, tuple[str, ...]]:
+    """A `Decoder`'s carried pairs, and the outputs that it needs only the last position of."""
+    interface = driver_of(model).interface
+    try:
+        pairs = carried_pairs(interface, None)
+    except VariableNotFoundError:
+        raise ModelError(
+            "the model has no KV cache; export it with the task text-generation-with-past"
+        ) from None
+    fed = [name for name in interface.inputs if name not in dict(pairs).values()]
+    if unknown := [name for name in fed if name not in _FEED_MAKERS]:
+        raise ModelError(
+            f"the model is not a standard decoder: it also takes {list_names(unknown)}"
+        )
+    logits = interface.outputs.get(_LOGITS)
+    if _TOKENS not in fed or not isinstance(logits, TensorType) or len(logits.shape) != 3:
+        raise ModelError(f"a decoder takes {_TOKENS!r}, and returns {_LOGITS!r} of rank 3")
+    return pairs, (_LOGITS,)
+
+
 class Decoder:
     """Runs a language model on one sequence, and holds its KV cache."""
 
     def __init__(self, model: Model) -> None:
-        driver = driver_of(model)
-        try:
-            pairs = carried_pairs(driver.interface, None)
-        except VariableNotFoundError:
-            raise ModelError(
-                "the model has no KV cache; export it with the task text-generation-with-past"
-            ) from None
+        pairs, last_only = decoder_state(model)
         self._dtypes = {i.name: i.dtype for i in model.inputs if i.name not in dict(pairs).values()}
-        if unknown := [name for name in self._dtypes if name not in _FEED_MAKERS]:
-            raise ModelError(
-                f"the model is not a standard decoder: it also takes {list_names(unknown)}"
-            )
-        logits = driver.interface.outputs.get(_LOGITS)
-        if (
-            _TOKENS not in self._dtypes
-            or not isinstance(logits, TensorType)
-            or len(logits.shape) != 3
-        ):
-            raise ModelError(f"a decoder takes {_TOKENS!r}, and returns {_LOGITS!r} of rank 3")
-        self._state = State(driver, pairs, last_only=(_LOGITS,))
+        self._state = State(driver_of(model), pairs, last_only)
         self._past_length = 0
 
     def advance(self, tokens: Sequence[int]) -> np.ndarray:

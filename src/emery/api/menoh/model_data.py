@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from emery.api.arguments import validate_array, validate_name
 from emery.api.menoh.profile_table import VariableProfileTable
 from emery.base.errors import ModelError
-from emery.formats.locating import ModelSource, locate_model
+from emery.formats.locating import ModelSource, check_unedited, locate_model
 from emery.formats.model_files import ModelFiles
 from emery.formats.onnx import OnnxSource, SourceNode, read_onnx
-from emery.formats.opening import check_unedited
-from emery.formats.saved_models import SavedModel
+from emery.formats.saved_models import SavedIndex
 from emery.formats.source import Declaration
 from emery.loading.origin import Origin
 
@@ -200,7 +199,7 @@ def origin_of(model_data: ModelData) -> Origin:
     return Origin(model_data._files, model_data._edits, model_data._snapshot)
 
 
-def replay_saved_edits(files: ModelFiles, saved: SavedModel) -> ModelData:
+def replay_saved_edits(files: ModelFiles, saved: SavedIndex) -> ModelData:
     """Rebuild the `ModelData` that a model was saved from."""
     model_data = ModelData() if files.contents is None else ModelData()._read_files(files)
     try:

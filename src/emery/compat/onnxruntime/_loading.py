@@ -10,7 +10,7 @@ from emery.base.host import MAX_THREADS
 from emery.base.locks import import_lock
 from emery.compat.onnxruntime import _environment, _errors
 from emery.compat.onnxruntime._options import SessionOptions
-from emery.formats.locating import locate_model
+from emery.formats.locating import check_unedited, locate_model
 from emery.formats.model_files import ModelFiles
 from emery.loading.origin import LoadArguments, Origin
 from emery.loading.supplier import Supplier
@@ -22,7 +22,7 @@ def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> Origin:
     if isinstance(path_or_bytes, str) and not os.path.exists(path_or_bytes):
         raise _errors.make_error(_errors.NoSuchFile, f"there is no file {path_or_bytes!r}")
     try:
-        files = locate_model(path_or_bytes)
+        files = check_unedited(locate_model(path_or_bytes))
     except Error as error:
         raise _errors.make_error(_errors.InvalidProtobuf, error) from None
     initializers = {name: array.copy() for name, array in options._initializers.items()}
@@ -39,9 +39,8 @@ def _parse(
 ) -> Any:
     with import_lock:
         from emery.formats.onnx import read_onnx
-        from emery.formats.opening import check_unedited
     try:
-        source = read_onnx(check_unedited(files))
+        source = read_onnx(files)
     except Error as error:
         raise _errors.make_error(_errors.InvalidProtobuf, error) from None
     for name, array in initializers.items():

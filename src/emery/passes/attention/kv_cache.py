@@ -45,7 +45,6 @@ def update_kv_caches_in_place(
                 source = f"{name}{suffix}" if copies_past else None
                 cache = KVCache(output, axis, f"_length{number}", f"_capacity{number}", source)
                 caches[name] = concats[concat] = cache
-                del graph.outputs[output]
     lengths = {f"_length{number}": length for length, number in numbers.items()}
 
     def append(rewriter: Rewriter, node: Node) -> Value | None:
@@ -63,7 +62,8 @@ def update_kv_caches_in_place(
         return rewriter.op("AppendInPlace", past, span, *parts, axis=axis, buffer_axis=axis)
 
     rewrite(graph, [append])
-    # If nothing reads a cache, its Concat was removed as dead code and nothing appends to it.
+    for cache in caches.values():  # Not earlier, or an unread Concat would be dead code.
+        del graph.outputs[cache.output]
     return caches, lengths
 
 
