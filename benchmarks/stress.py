@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -84,8 +85,9 @@ def seconds_to_load_chain(kind: str, length: int, rounds: int) -> float:
         graph, opset_imports=[helper.make_opsetid("", 21)]
     ).SerializeToString()
     times = []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        emery.load(contents)
-        times.append(time.perf_counter() - started)
+    with mock.patch.dict(os.environ, EMERY_CACHE_MB="0"):  # A cached model would not be compiled.
+        for _ in range(rounds):
+            started = time.perf_counter()
+            emery.load(contents)
+            times.append(time.perf_counter() - started)
     return statistics.median(times)
