@@ -13,11 +13,11 @@ def attend(net, queries, keys, mask):
     return net.MatMul(net.Softmax(scores), keys)
 
 
-def merged_decoder(has_encoder):
+def merged_decoder(has_encoder, mask_axis="keys"):
     """Self-attention over the past and `x`, or cross-attention over an encoder's result."""
     net, first, later = Net(), Net(label="first"), Net(label="later")
     x, flag = net.input("x", ["batch", "new", 8]), net.input("use_cache_branch", [1], bool)
-    mask = net.input("mask", ["batch", 1, "keys"])
+    mask = net.input("attention_mask", ["batch", 1, mask_axis])
     past = net.input("past", ["batch", "keys" if has_encoder else "old", 8])
     branches = {
         first: first.Neg(net.input("encoded", ["batch", "keys", 8]) if has_encoder else x),
@@ -35,14 +35,16 @@ def calls(has_encoder):
     for new, total in [(3, 3), (1, 4), (1, 5)]:
         yield {
             "x": floats(2, new, 8, seed=total),
-            "mask": floats(2, 1, 6 if has_encoder else total),
+            "attention_mask": floats(2, 1, 6 if has_encoder else total),
             "use_cache_branch": np.array([total > new]),
         } | ({"encoded": floats(2, 6, 8)} if has_encoder else {})
 
 
-@pytest.mark.parametrize("has_encoder", [False, True])
-def test_the_first_and_later_calls_share_a_plan(has_encoder, monkeypatch):
-    proto = merged_decoder(has_encoder)
+@pytest.mark.parametrize(
+    ("has_encoder", "mask_axis"), [(False, "keys"), (False, "new"), (True, "keys")]
+)
+def test_the_first_and_later_calls_share_a_plan(has_encoder, mask_axis, monkeypatch):
+    proto = merged_decoder(has_encoder, mask_axis)
     model, session = emery.load(proto), onnxruntime_session(proto)
     state = model.state()
     softmaxes = {step.name.split()[0] for step in model.steps if "Softmax" in step.name}
@@ -62,16 +64,23 @@ def test_a_branch_still_broadcasts_its_mask_and_checks_its_length():
     proto = merged_decoder(has_encoder=False)
     model, session = emery.load(proto), onnxruntime_session(proto)
     feeds = {"x": floats(2, 1, 8), "past": floats(2, 4, 8), "use_cache_branch": np.array([True])}
-    feeds["mask"] = floats(2, 1, 1)
+    feeds["attention_mask"] = floats(2, 1, 1)
     assert_close(list(model.run(feeds).values()), session.run(None, feeds))
     for past_length in (4, 0):  # One key would broadcast with the mask, but has too few values.
         with pytest.raises(emery.DimensionMismatchError):
-            model.run(feeds | {"past": floats(2, past_length, 8), "mask": floats(2, 1, 3)})
+            model.run(
+                feeds | {"past": floats(2, past_length, 8), "attention_mask": floats(2, 1, 3)}
+            )
 
 
 def test_the_inputs_keep_the_names_of_their_axes():
     shapes = {item.name: item.shape for item in emery.load(merged_decoder(True)).inputs}
-    assert shapes["past"][1] == shapes["encoded"][1] == shapes["mask"][2] == emery.Dim("keys")
+    assert (
+        shapes["past"][1]
+        == shapes["encoded"][1]
+        == shapes["attention_mask"][2]
+        == emery.Dim("keys")
+    )
 
 
 def test_another_model_with_a_flag_has_no_placeholders():

@@ -6,7 +6,7 @@ from emery.base import dim
 from emery.base.guards import ShapeGuards
 from emery.base.memory import reporting_out_of_memory
 from emery.base.types import Type
-from emery.compiler.merged_decoders import placeholder_inputs
+from emery.compiler.decoders import placeholder_inputs
 from emery.compiler.symbol_merging import merge_symbols
 from emery.formats.source import Source
 from emery.ir.graph import Graph

@@ -18,7 +18,7 @@ from emery.base.errors import (
 )
 from emery.base.size_parser import check_length, parse_size
 from emery.base.types import MAX_RANK, PartialTensorType, TensorType, Type, UnknownType, is_deferred
-from emery.compiler.merged_decoders import placeholder_inputs
+from emery.compiler.decoders import length_groups
 from emery.formats.source import Declaration, Source
 from emery.runtime.feeds import resolve_aliases
 
@@ -29,9 +29,8 @@ class InputTypes:
     """Each input's type, in two interpretations of axes that the file gives the same name.
 
     Attributes:
-        speculative: such axes share one symbol. That nearly always holds, and fuses best. In a
-            merged decoder, an input that only one branch reads is an exception: while the other is
-            taken, the caller feeds a placeholder, which has the right batch size but no length.
+        speculative: such axes share one symbol. That nearly always holds, and fuses best. A
+            decoder has exceptions: see `length_groups`.
         general: each has its own symbol, for feeds that prove otherwise. A symbol that a fact or
             an assumption names is shared here too.
         required: the inputs that a call must feed: those with no initializer, or with a fact.
@@ -53,8 +52,8 @@ class InputTypes:
         )
         self.assumptions = assumptions
         self._symbols: dict[str, Symbolic] = {}  # By the axis names in the file.
-        self._branches = placeholder_inputs(source)
-        # The speculative symbols, by an axis name and the one branch that reads it, if any.
+        self._groups = length_groups(source)
+        # The speculative symbols, by an axis name and the input's group, if any.
         self._shared: dict[tuple[str, object], Symbolic] = {}
         self.speculative: dict[str, Type] = {}
         self.general: dict[str, Type] = {}
@@ -79,8 +78,8 @@ class InputTypes:
             raise unknown_name_error("symbol", min(unknown), sorted(self._used_names))
 
     def reported_type(self, type_: Type) -> Type:
-        """A type for users, in which a placeholder's axes have the names that the file gives."""
-        if not self._branches or not isinstance(type_, TensorType):
+        """A type for users, in which a decoder's lengths have the names that the file gives."""
+        if not self._groups or not isinstance(type_, TensorType):
             return type_
         names = {str(own): self._symbols[axis] for (axis, _), own in self._shared.items()}
         return TensorType(type_.dtype, tuple(dim.substitute(size, names) for size in type_.shape))
@@ -106,7 +105,7 @@ class InputTypes:
                 f"inputs={{{name!r}: 'N,3,224,224'}}"
             )
         for position, axis in enumerate(axes):
-            branch = self._branches.get(name) if position else None
+            group = self._groups.get(name) if position else None
             if isinstance(axis, int | Symbolic):
                 yield axis, axis
             elif axis in self._symbols:
@@ -115,9 +114,9 @@ class InputTypes:
                     yield symbol, symbol
                 else:
                     own = self._new_symbol(f"{name}_{position}")
-                    yield self._shared.setdefault((axis, branch), own), own
+                    yield self._shared.setdefault((axis, group), own), own
             elif axis and re.search(r"[^\W\d]", axis):  # A name needs a letter or `_`.
-                self._symbols[axis] = self._shared[axis, branch] = self._new_symbol(axis)
+                self._symbols[axis] = self._shared[axis, group] = self._new_symbol(axis)
                 yield self._symbols[axis], self._symbols[axis]
             else:
                 anonymous = self._new_symbol(f"{name}_{position}")
