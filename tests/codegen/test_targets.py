@@ -17,7 +17,7 @@ from emery.codegen.linker import link
 from emery.codegen.llvm import assembly_of, compile_routine
 from emery.codegen.routine import RoutineBuilder, with_callees
 from emery.compiler.input_types import InputTypes
-from emery.formats.opening import open_onnx
+from emery.formats.opening import open_source
 from emery.native.executor import execute_routine
 from emery.native.thread_pool import start_routine
 from emery.passes import lower_precision, optimize
@@ -47,7 +47,7 @@ ROUTINE_LABELS = {
     ids=lambda target: f"{target.name}-{target.architecture}",
 )
 def test_every_family_compiles_for_every_target(foreign):
-    source = open_onnx(every_family()[0].SerializeToString())
+    source = open_source(every_family()[0].SerializeToString())
     graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     optimize(graph)
     for body in (body for node in graph.nodes for body in node.bodies.values()):
@@ -129,7 +129,7 @@ def test_a_target_that_the_host_lacks_is_refused(monkeypatch, name):
 )
 def test_low_precision_compiles_for_every_target(foreign, extra_features, instructions):
     foreign = foreign.with_features(extra_features)
-    source = open_onnx(low_precision())
+    source = open_source(low_precision())
     graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     optimize(graph)
     lower_precision(graph, precision := "bf16" if has_bf16(foreign) else "int8")

@@ -11,7 +11,7 @@ import emery
 from emery.backends.cpu.planner import fused_groups
 from emery.base.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
-from emery.formats.opening import open_onnx
+from emery.formats.opening import open_source
 from emery.passes import optimize
 from tests.support.long_graphs import GRAPH_BUILDERS, long_graph
 from tests.support.net import checker, floats
@@ -40,7 +40,7 @@ def optimize_and_fuse(graph):
 def profile_passes(name, count):
     """Build and optimize a long graph, and return it with the function calls that took."""
     proto = long_graph(name, count)
-    source = open_onnx(proto.SerializeToString())
+    source = open_source(proto.SerializeToString())
     inputs = InputTypes(source, {}, Assumptions(())).speculative
     with recursion_limit(90), cProfile.Profile() as profile:
         graph = optimize_and_fuse(

@@ -9,7 +9,7 @@ import pytest
 import emery
 from emery.base.assumptions import Assumptions
 from emery.compiler import GraphCompiler, InputTypes
-from emery.formats.opening import open_onnx
+from emery.formats.opening import open_source
 from emery.ir.rewrite import rewrite
 from emery.ir.verify import verify
 from emery.loading.plans import link_plan
@@ -32,7 +32,7 @@ def optimized_operators(build, shape=(2, 4, 6, 6)):
     names = results if isinstance(results, list) else [results]
     proto, feeds = net.model(*names), {"x": floats(*shape)}
     expected = onnxruntime_session(proto).run(None, feeds)
-    source = open_onnx(proto.SerializeToString())
+    source = open_source(proto.SerializeToString())
     graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, names)
     answers, options = [emery.load(proto).run(feeds)], choose_options("reference", None)
     for run_pass in PASSES.values():
@@ -320,7 +320,7 @@ def test_rules_that_undo_each_other_terminate():
         return rewriter.op(node.op.name, *reversed(node.operands))
 
     net = Net()
-    source = open_onnx(net.model(net.Add(net.input("x", [2]), 1.0)).SerializeToString())
+    source = open_source(net.model(net.Add(net.input("x", [2]), 1.0)).SerializeToString())
     graph = source.build(InputTypes(source, {}, Assumptions(())).speculative, source.outputs)
     rewrite(graph, [swap])
     verify(graph)

@@ -4,7 +4,7 @@ import heapq
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from emery.base import host, tuning
 from emery.base.locks import between_forks
@@ -14,9 +14,7 @@ from emery.codegen.linker import link
 from emery.codegen.routine import Routine, with_callees
 from emery.executable import cache
 from emery.executable.code import CodeImage
-
-# A callback that is given the number of routines compiled so far, and the total to compile.
-Progress = Callable[[int, int], None]
+from emery.runtime.options import Progress
 
 
 class Compilation:

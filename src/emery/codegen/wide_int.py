@@ -9,8 +9,6 @@ from emery.codegen.expr import Expr
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import RoutineBuilder
 
-WIDE_WORDS = 2
-
 
 @dataclass(frozen=True)
 class WideInt:

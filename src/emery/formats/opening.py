@@ -9,7 +9,7 @@ from emery.formats.detection import Format, detect_format
 from emery.formats.folders import MAIN_FILES, Folder
 from emery.formats.locating import ModelSource, check_unedited, locate_model, no_main_file_error
 from emery.formats.model_files import ModelFiles
-from emery.formats.onnx import OnnxSource, read_onnx
+from emery.formats.onnx import read_onnx
 from emery.formats.source import Source
 
 # The packages that each extra installs.
@@ -21,11 +21,6 @@ def open_source(
 ) -> Source:
     """Locate and parse a model of any format. The other arguments are as for `parse_files`."""
     return parse_files(check_unedited(locate_model(source)), signature, fed)
-
-
-def open_onnx(source: ModelSource) -> OnnxSource:
-    """Locate and parse a model that must be ONNX."""
-    return read_onnx(check_unedited(locate_model(source)))
 
 
 def parse_files(files: ModelFiles, signature: str | None, fed: Collection[str]) -> Source:

@@ -33,7 +33,8 @@ def save_model(
     )
     chosen: dict[Target, bool] = {}  # Whether each was named, and is not just the host's.
     for name in names:
-        chosen[named_target(name)] = chosen.get(named_target(name), False) or name != "host"
+        target = named_target(name)
+        chosen[target] = chosen.get(target, False) or name != "host"
     if not chosen:
         raise BackendError("a saved model needs at least one target")
     source, arguments = _whole_source(supplier), supplier.arguments

@@ -12,7 +12,7 @@ from emery.backends.cpu.splitting import even_split
 from emery.backends.cpu.strip_mining import in_strips
 from emery.base.assumptions import Assumptions
 from emery.compiler.input_types import InputTypes
-from emery.formats.opening import open_onnx
+from emery.formats.opening import open_source
 from emery.runtime.memory import align_up
 from tests.support.net import Net, checker, floats
 
@@ -21,7 +21,7 @@ def builder_and_node(target):
     """A builder for a graph of one node, and that node."""
     net = Net()
     proto = net.model(net.Neg(net.input("x", [4])))
-    source = open_onnx(proto.SerializeToString())
+    source = open_source(proto.SerializeToString())
     inputs = InputTypes(source, {}, Assumptions(())).speculative
     graph = source.build(inputs, [output.name for output in proto.graph.output])
     return PlanBuilder(graph, target), graph.nodes[0]
