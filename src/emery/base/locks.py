@@ -17,7 +17,8 @@ Result = TypeVar("Result")
 # a time. A module that is imported on demand would stay half imported, and locked, in the child.
 compile_lock, import_lock = threading.RLock(), threading.RLock()
 
-_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
+# Not a `WeakSet`, whose callback is Python code: a Ctrl-C that is raised there is lost.
+_locks: "set[weakref.ref[threading.Lock]]" = set()
 # For `between_forks`: a lock that a fork holds, and by thread a lock that its call holds.
 _fork_gate = threading.RLock()
 _calls_in_progress: dict[int, threading.RLock] = {}
@@ -28,7 +29,7 @@ def fork_safe_lock() -> threading.Lock:
 
     Use it only for data that stays valid if the holder stops at any moment.
     """
-    _locks.add(lock := threading.Lock())
+    _locks.add(weakref.ref(lock := threading.Lock(), _locks.discard))
     return lock
 
 
@@ -61,7 +62,7 @@ def _wait_for_calls() -> None:
 
 
 def _reset_locks() -> None:
-    for lock in _locks:
+    for lock in filter(None, [reference() for reference in _locks.copy()]):
         # `release` refuses a lock whose new holder was still waiting for the GIL at the fork.
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 

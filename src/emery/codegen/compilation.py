@@ -29,11 +29,9 @@ class Compilation:
         self._objects: dict[Routine, bytes | None] = {}
         self._compiled_count = 0
         self._missing_count = 0
-        self._queue = _Queue(target)
+        self._queue = _Queue(target, weakref.ref(self))
         self._is_cancelled = False
-        self._workers: list[threading.Thread] = []
         self._max_workers: int | None = None
-        weakref.finalize(self, self._queue.clear)
 
     def __enter__(self) -> "Compilation":
         return self
@@ -96,16 +94,17 @@ class Compilation:
             return
         if self._max_workers is None:
             self._max_workers = _max_workers()
-        self._workers = [worker for worker in self._workers if worker.is_alive()]
-        for _ in range(min(len(self._queue), self._max_workers - len(self._workers))):
+        workers = self._queue.workers
+        for _ in range(min(len(self._queue), self._max_workers - len(workers))):
             # The interpreter waits for a thread that is no daemon, before LLVM's destructors run.
             worker = threading.Thread(target=self._queue.work, name="emery-llvm", daemon=False)
+            workers.append(None)
             try:
                 worker.start()
             except RuntimeError:  # The system has no more threads, or the interpreter is exiting.
-                self._max_workers = len(self._workers)
+                workers.pop()
+                self._max_workers = len(workers)
                 return
-            self._workers.append(worker)
 
 
 def _max_workers() -> int:
@@ -121,10 +120,15 @@ def _is_exiting() -> bool:
 
 
 class _Queue:
-    """What the threads share. It takes no lock, which an interrupt or a fork could leave held."""
+    """What the threads share. It takes no lock, which an interrupt or a fork could leave held.
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    Python drops a Ctrl-C that is raised in a weak reference's callback. So `owner` has none, and no
+    `Thread` is kept, since freeing one runs such a callback.
+    """
+
+    def __init__(self, target: Target, owner: weakref.ref[Compilation]) -> None:
+        self._target, self._owner = target, owner
+        self.workers: list[None] = []  # An item for each: a counter that needs no lock.
         # A heap with the longest text first, so that no thread is left with a long one at the end.
         self._waiting: list[tuple[int, str, Routine]] = []
         self._results = queue.SimpleQueue[tuple[Routine, bytes | Exception]]()
@@ -139,8 +143,9 @@ class _Queue:
         self._waiting.clear()
 
     def work(self) -> None:
-        while self._waiting and not _is_exiting():
+        while self._waiting and self._owner() and not _is_exiting():
             self._compile_next()
+        self.workers.pop()
 
     def next_result(self) -> tuple[Routine, bytes]:
         """Return a compiled routine. Rather than wait for one, compile it on this thread."""
