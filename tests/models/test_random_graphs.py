@@ -3,6 +3,7 @@
 Every operator here is well conditioned, so that a difference means a bug and not rounding.
 """
 
+import functools
 import random
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +16,7 @@ import emery
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
 from emery.backends.cpu.lowering.registry import LOWERINGS
 from emery.base import tuning
+from tests.models import random_nodes
 from tests.support.net import Net, floats, onnxruntime_session
 from tests.support.onednn import needs_onednn
 from tests.support.trees import random_trees
@@ -22,6 +24,7 @@ from tests.support.trees import random_trees
 MAX_ELEMENTS = 60_000
 # A graph with one of these is compared with the interpreter alone.
 NOT_IN_ONNXRUNTIME = ("Affine", "ScaledTanh", "Swish", "Expm1", "CumProd")
+NOT_IN_ONNXRUNTIME += tuple(random_nodes.NOT_IN_ONNXRUNTIME)
 
 
 class Tensor(NamedTuple):
@@ -47,6 +50,7 @@ class RandomGraph:
         shape = tuple(self.size() for _ in range(self.random.choice([1, 2, 2, 3, 3, 3])))
         self.tensors = [Tensor(self.net.input("x", ["n", *shape]), shape)]
         methods = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        methods += [functools.partial(add, self) for add in random_nodes.ADDERS]
         for _ in range(self.random.randint(2, 24)):
             x = self.tensors[-1] if self.random.random() < 0.7 else self.random.choice(self.tensors)
             y = self.random.choice(methods)(x)
@@ -370,6 +374,7 @@ def test_the_graphs_cover_every_operator_that_has_a_kernel():
     used = {node.op_type for seed in range(300) for node in RandomGraph(seed).net.nodes}
     exempt = {"TreeEnsembleScores", "Recurrence", "RMSNorm"}  # Passes make these from the graphs.
     exempt |= {"AppendInPlace", "UncheckedSlice"}  # The random streams have these.
+    exempt |= set(random_nodes.MADE_BY_PASSES)
     # A value that quantizes the other way would set two right answers apart, so these operators
     # have exact tests instead.
     exempt |= {

@@ -18,29 +18,21 @@ class FaultWord(IntEnum):
     """The i64 words of the fault record, through which a kernel reports an error or a jump."""
 
     KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
-    VALUE = 1  # The offending value, or the distance of a jump in steps.
-    LIMIT = 2  # The bound that the offending value broke.
+    MESSAGE = 1  # The address of a C string, in which each `NUMBER_FORMAT` stands for a number.
+    FIRST = 2  # The message's first number, or the distance of a jump in steps.
+    SECOND = 3
 
 
 FAULT_WORDS = len(FaultWord)
+NUMBER_FORMAT = "%lld"
 
 
 class Fault(IntEnum):
     """An error that a kernel reports through the fault record."""
 
-    INDEX_OUT_OF_RANGE = 1
-    DIVISION_BY_ZERO = 2
-    SEQUENCE_LENGTH = 3
-    BROKEN_REQUIREMENT = 4  # A body's requirement is broken. The step's check finds out which.
-
-    @property
-    def message_format(self) -> str:
-        """The format string of the message, for a fault that the data caused."""
-        if self is Fault.INDEX_OUT_OF_RANGE:
-            return "index {value} is outside an axis of size {limit}"
-        if self is Fault.SEQUENCE_LENGTH:
-            return "a sequence's length is outside 0 to {limit}: it is {value}"
-        return "integer division by zero"
+    BAD_VALUE = 1  # Such as an index out of range.
+    LIMIT = 2  # The values ask for more work or memory than Emery allows.
+    BROKEN_REQUIREMENT = 3  # A body's requirement is broken. The step's check finds out which.
 
 
 # The kind that is recorded for a jump. Its distance counts from the next step, and may be negative.

@@ -91,10 +91,10 @@ def execute_routine(target: Target) -> Routine:
             units_done.value += units
             with code.if_(fault[FaultWord.KIND].eq(JUMP)):
                 fault[FaultWord.KIND] = 0
-                step.value += fault[FaultWord.VALUE]
+                step.value += fault[FaultWord.FIRST]
                 # A jump back forces that check, so that any loop can be interrupted.
                 untimed_cycles.value += select(
-                    fault[FaultWord.VALUE] < 0, tuning.MAX_UNTIMED_CYCLES, 0
+                    fault[FaultWord.FIRST] < 0, tuning.MAX_UNTIMED_CYCLES, 0
                 )
             result.value = select(fault[FaultWord.KIND].ne(0), step.value, -1)
             with code.if_(units_done.value >= row[StepRow.UNITS]):

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from emery.base.dtypes import I64, U8
-from emery.base.errors import ExecutionError, list_names
+from emery.base.errors import ExecutionError, LimitError, list_names
 from emery.base.memory import check_memory_fits
 from emery.executable.abi import (
     ARENA_BUFFER,
     FAULT_WORDS,
     FIRST_EXTERNAL_BUFFER,
+    NUMBER_FORMAT,
     Fault,
 )
 from emery.executable.code import LoadedCode
@@ -158,13 +159,14 @@ class NativeSegment:
 
     def _resume_at(self, binding: _Binding, position: int) -> ctypes.c_int64:
         """Return where the executor paused, or raise the fault of the step with that index."""
-        fault, value, limit = binding.fault.tolist()
+        fault, message, *numbers = binding.fault.tolist()
         if not fault:
             return ctypes.c_int64(position)
         if fault == Fault.BROKEN_REQUIREMENT:
             SizeEvaluator(self.data.checks[position], self._runtime)(binding.sizes or {})
-        cause = Fault(fault).message_format.format(value=value, limit=limit)
-        raise ExecutionError(f"{step_location(*self.data.steps[position])}: {cause}")
+        cause = ctypes.string_at(message).decode().replace(NUMBER_FORMAT, "{}").format(*numbers)
+        error = LimitError if fault == Fault.LIMIT else ExecutionError
+        raise error(f"{step_location(*self.data.steps[position])}: {cause}")
 
 
 class DebugSegment(NativeSegment):

@@ -42,6 +42,10 @@ class FallibleBuilder(RoutineBuilder):
         if pending:
             self._append(self.text(pending))
 
+    def append_formatted(self, format_string: Pointer, *arguments: Argument) -> None:
+        """Emit code that appends to the error message, as `printf` would."""
+        _append_formatted(self.error, format_string, *arguments)
+
     @contextmanager
     def failing(self, condition: Expr, status: Status) -> Iterator[None]:
         """If the condition holds, run the block's code and then return `status`."""
@@ -75,13 +79,16 @@ class FallibleBuilder(RoutineBuilder):
 def _append_routine(target: Target) -> Routine:
     """Generate `append(error, text, has_number, number)`, which truncates what does not fit."""
     code = RoutineBuilder(target)
-    message = (code.pointer_parameter(I32) + ErrorRecord.MESSAGE).to(U8)
-    text = code.pointer_parameter(U8)
+    error, text = code.pointer_parameter(I32), code.pointer_parameter(U8)
     has_number, number = code.integer_parameter(), code.integer_parameter()
     plain, numbered = (code.address_of(constant_string(form)).address for form in ("%s", "%s%lld"))
     format_string = code.pointer(select(has_number.ne(0), numbered, plain), U8)
-    used = code.call("strlen", message, returns=I64)
-    code.call_variadic(
-        "snprintf", (message + used, MESSAGE_BYTES - used, format_string), text, number
-    )
+    _append_formatted(error, format_string, text, number)
     return code.finish("append")
+
+
+def _append_formatted(error: Pointer, format_string: Pointer, *arguments: Argument) -> None:
+    message = (error + ErrorRecord.MESSAGE).to(U8)
+    used = error.code.call("strlen", message, returns=I64)
+    fixed = message + used, MESSAGE_BYTES - used, format_string
+    error.code.call_variadic("snprintf", fixed, *arguments)

@@ -1,12 +1,11 @@
 """Generate code that has a segment's size program fill its step table, and calls the executor."""
 
-import string
 from collections.abc import Mapping, Sequence
 
 from emery.base.display import printable
 from emery.base.dtypes import I64, U8
 from emery.codegen.constants import constant_string, constant_words
-from emery.codegen.expr import Expr, select
+from emery.codegen.expr import select
 from emery.codegen.pointer import Pointer
 from emery.executable.abi import FAULT_WORDS, FIRST_EXTERNAL_BUFFER, Fault, FaultWord
 from emery.executable.programs import (
@@ -17,15 +16,12 @@ from emery.executable.programs import (
 )
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
-from emery.export.library.errors import MessagePart
 from emery.export.library.layout import ContextBuilder, ContextLayout, SharedWord, has_workers
 from emery.export.library.sizes import SizeCall, Symbols, evaluate, run_sizes
 from emery.native.executor import execute_routine
 from emery.plan.steps import NativeStep, Plan
 from emery.plan.views import Buffer
 from emery.runtime.segment import step_location
-
-_FAULTS_IN_DATA = (Fault.INDEX_OUT_OF_RANGE, Fault.DIVISION_BY_ZERO, Fault.SEQUENCE_LENGTH)
 
 
 class PlanRunner:
@@ -116,22 +112,14 @@ class PlanRunner:
         locations = constant_words(
             constant_string(printable(step_location(*step))) for step in self._segment.steps
         )
-        with code.failing(step.value >= 0, Status.BAD_VALUES):
+        with code.if_(step.value >= 0):
             code.append_message(code.pointer(code.address_of(locations)[step.value], U8), ": ")
-            for kind in _FAULTS_IN_DATA:
-                with code.if_(fault[FaultWord.KIND].eq(kind)):
-                    fields = {"value": fault[FaultWord.VALUE], "limit": fault[FaultWord.LIMIT]}
-                    code.append_message(*_format_parts(kind.message_format, fields))
+            message = code.pointer(fault[FaultWord.MESSAGE], U8)
+            code.append_formatted(message, fault[FaultWord.FIRST], fault[FaultWord.SECOND])
+            is_limit = fault[FaultWord.KIND].eq(Fault.LIMIT)
+            code.ret(select(is_limit, int(Status.OUT_OF_MEMORY), int(Status.BAD_VALUES)))
 
 
 def result_allocation(code: ContextBuilder, output: str) -> Pointer:
     """The context's allocation for an output that the caller does not receive."""
     return code.allocation(("result", output))
-
-
-def _format_parts(template: str, fields: Mapping[str, Expr]) -> list[MessagePart]:
-    """Split a format string into message parts, with its fields replaced by run-time values."""
-    parts: list[MessagePart] = []
-    for text, name, _, _ in string.Formatter().parse(template):
-        parts += [text, fields[name]] if name else [text]
-    return parts

@@ -9,10 +9,11 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.base.target import Target
-from emery.codegen.expr import Expr, Index
+from emery.codegen.constants import constant_string
+from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
-from emery.executable.abi import FAULT_BUFFER, JUMP, Fault, FaultWord
+from emery.executable.abi import FAULT_BUFFER, FAULT_WORDS, JUMP, NUMBER_FORMAT, Fault, FaultWord
 from emery.plan.kernel import Kernel
 
 
@@ -97,20 +98,39 @@ class KernelBuilder(RoutineBuilder):
     def fault_record(self) -> Pointer:
         return self.pointer(self._buffers[FAULT_BUFFER], I64)
 
-    def fail_if(self, condition: Expr, fault: Fault, value: Index = 0, limit: Index = 0) -> None:
-        """Record a fault and return if a condition holds, since a trap would end the process."""
-        self._report_if(condition, int(fault), value, limit)
+    def fail_if(
+        self, condition: Expr, message: str, *numbers: Index, fault: Fault = Fault.BAD_VALUE
+    ) -> None:
+        """Record a fault and return if a condition holds, since a trap would end the process.
+
+        Each `{}` in the message stands for one of at most two `numbers`.
+        """
+        assert message.count("{}") == len(numbers) <= FAULT_WORDS - FaultWord.FIRST
+        assert "%" not in message
+        text = constant_string(message.replace("{}", NUMBER_FORMAT))
+        with self.if_(condition):
+            self.fault_record[FaultWord.MESSAGE] = self.address_of(text).address
+            self._report(int(fault), numbers)
+
+    def checked_index(self, index: Expr, size: Index) -> Expr:
+        """Resolve a scalar index, which counts from the end if negative. Fail if it is outside."""
+        given = index.to(I64)
+        resolved = select(given < 0, given + size, given)
+        message = "index {} is outside an axis of size {}"
+        self.fail_if(~resolved.in_range(size), message, given, size)
+        return resolved
 
     def jump_if(self, condition: Expr, distance: Index) -> None:
         """Return if a condition holds, and have the executor skip `distance` steps."""
-        self._report_if(condition, JUMP, distance, 0)
-
-    def _report_if(self, condition: Expr, kind: int, value: Index, limit: Index) -> None:
         with self.if_(condition):
-            record = self.fault_record
-            record[FaultWord.KIND] = kind
-            record[FaultWord.VALUE], record[FaultWord.LIMIT] = value, limit
-            self.ret()
+            self._report(JUMP, [distance])
+
+    def _report(self, kind: int, numbers: Sequence[Index]) -> None:
+        record = self.fault_record
+        record[FaultWord.KIND] = kind
+        for word, number in enumerate(numbers, FaultWord.FIRST):
+            record[word] = number
+        self.ret()
 
     def kernel(self, name: str, units: Size, unit_cycles: Size, scratch_bytes: Size = 0) -> Kernel:
         """Finish the routine, and describe its work to the executor.

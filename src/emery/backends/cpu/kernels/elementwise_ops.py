@@ -12,7 +12,6 @@ from emery.base.dtypes import BOOLEANS, F32, HALF_FLOATS, I8, INTEGERS, U8, Dtyp
 from emery.codegen import half_floats, vector_math
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
-from emery.executable.abi import Fault
 
 NATIVE_FLOATS = DtypeSet("f32", "f64")
 ARITHMETIC = NATIVE_FLOATS | INTEGERS
@@ -46,7 +45,7 @@ def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
     if a.is_float:
         return a / b
     b = lanes.fill_masked(b, 1)
-    lanes.code.fail_if(reduce_lanes(b.eq(0), operator.or_), Fault.DIVISION_BY_ZERO)
+    lanes.code.fail_if(reduce_lanes(b.eq(0), operator.or_), "integer division by zero")
     if not a.is_signed:
         return a // b
     # The minimum integer divided by -1 would trap; negating it wraps instead.

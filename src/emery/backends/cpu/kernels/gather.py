@@ -9,11 +9,9 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import I64
 from emery.base.target import Target
-from emery.codegen.expr import Index, select
+from emery.codegen.expr import Index
 from emery.codegen.pointer import Pointer
-from emery.executable.abi import Fault
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 
@@ -38,9 +36,7 @@ def _table_offset(
     code = lanes.code
     offset: Index = 0
     for axis, row, stride in zip(axes, rows, index_strides, strict=True):
-        raw_index, size = row[lanes.start * code.size(stride)].to(I64), code.argument(axis.size)
-        index = select(raw_index < 0, raw_index + size, raw_index)
-        code.fail_if(~index.in_range(size), Fault.INDEX_OUT_OF_RANGE, raw_index, size)
+        index = code.checked_index(row[lanes.start * code.size(stride)], code.argument(axis.size))
         offset += index * code.argument(axis.stride)
     return offset
 

@@ -28,7 +28,6 @@ from emery.base.rnn_cell import RnnCell
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.executable.abi import Fault
 from emery.plan.kernel import Kernel
 
 # The gates, in ONNX's order. The candidate is the new value that the other gates let through.
@@ -127,9 +126,8 @@ class _RecurrenceGenerator:
         self.rows = minimum(code.size(self.spec.batch) - self.first, self.tile.mr)
         for row in code.loop(self.rows):
             length = self.lengths[self.first + row]
-            code.fail_if(
-                ~length.in_range(time_steps + 1), Fault.SEQUENCE_LENGTH, length, time_steps
-            )
+            message = "a sequence's length is outside 0 to {}: it is {}"
+            code.fail_if(~length.in_range(time_steps + 1), message, time_steps, length)
 
     def _select_time_step(self, iteration: Index) -> None:
         """Set the current time, and which of the two hidden states is read and written."""

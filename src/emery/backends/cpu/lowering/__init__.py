@@ -1,15 +1,11 @@
 """Lowerings, which turn each operator into views and kernels. One without any runs in NumPy."""
 
-from emery.backends.cpu.lowering import (  # noqa: F401  (importing a family fills the table)
-    block_quantized,
-    convolution,
-    indexing,
-    matmul,
-    movement,
-    recurrence,
-    reduction,
-    tree_ensemble,
-)
+import importlib
+import pkgutil
+
 from emery.backends.cpu.lowering.registry import Lowering, lowering_of
+
+for _module in pkgutil.iter_modules(__path__):  # Importing a family fills the table.
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = ["Lowering", "lowering_of"]
