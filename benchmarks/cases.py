@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-Feeds = dict[str, np.ndarray]
+from benchmarks import pipeline_inputs
+from benchmarks.pipeline_inputs import Feeds
 
 
 class Case(NamedTuple):
@@ -89,3 +90,19 @@ CASES = {
 }
 # Start-up is also measured on a detector whose batch, height and width are all dynamic.
 STARTUP_CASES = CASES | {"yolov8n": Case("yolov8n", lambda: random_input("images", 1, 3, 320, 320))}
+
+# The second suite: models that are more than a backbone.
+PIPELINE_CASES = {
+    "ssdlite": Case("ssdlite", lambda: pipeline_inputs.image(320, 320)),
+    "faster-rcnn": Case("faster-rcnn", lambda: pipeline_inputs.image(320, 480)),
+    "rt-detr": Case("rt-detr", lambda: pipeline_inputs.image(320, 320)),
+    "deeplab": Case("deeplab", lambda: pipeline_inputs.image(384, 384)),
+    "flow-warp": Case("flow-warp", pipeline_inputs.two_frames),
+    "dlrm": Case("dlrm", pipeline_inputs.clicks),
+    "dlrm-dynamo": Case("dlrm-dynamo", pipeline_inputs.clicks),
+    "graph-net": Case("graph-net", pipeline_inputs.graph),
+    "tfidf-1000": Case("tfidf", lambda: pipeline_inputs.passages(1000)),
+    "one-hot-1": Case("one-hot", lambda: pipeline_inputs.customers(1)),
+    "one-hot-10000": Case("one-hot", lambda: pipeline_inputs.customers(10_000)),
+    "xgboost-1": Case("xgboost", lambda: pipeline_inputs.measurements(1)),
+}

@@ -21,6 +21,12 @@ _EXPORT_REQUIREMENTS = (
     "onnxscript",
     "optimum-onnx",
     "onnxruntime",
+    "torchvision==0.28.0",
+    "skl2onnx",
+    "pandas",
+    "onnxmltools",
+    "xgboost-cpu; platform_system == 'Linux'",
+    "xgboost; platform_system != 'Linux'",
 )
 _MODEL_FILES = re.compile(r"\.(tflite|pb)$|/variables/")
 
@@ -112,13 +118,17 @@ def run_export_script(script: str | Path, argument: str | Path, name: str) -> Pa
     if not path.exists():
         partial = path.with_suffix(".partial")
         command = [_export_python(), Path(__file__).parent / script, argument, partial]
-        subprocess.run(command, check=True)
+        root = str(Path(__file__).parent.parent)
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": root})
         partial.replace(path)
     return path
 
 
-def _from_pytorch(name: str) -> Path:
-    return run_export_script("export_pytorch.py", name, f"{name}.onnx")
+def _from_script(script: str) -> Callable[[str], Path]:
+    return lambda name: run_export_script(script, name, f"{name}.onnx")
+
+
+_from_pytorch = _from_script("export_pytorch.py")
 
 
 def _from_optimum(repository: str) -> Callable[[str], Path]:
@@ -191,6 +201,17 @@ MODELS: dict[str, Callable[[str], Path]] = {
         "basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx", "2c3c1d144bfa"
     ),
     "yolov8n": _from_wheel("nudenet==3.4.2", "nudenet/320n.onnx", "c15d8273adad"),
+    "ssdlite": _from_script("export_vision.py"),
+    "faster-rcnn": _from_script("export_vision.py"),
+    "deeplab": _from_script("export_vision.py"),
+    "rt-detr": _from_script("export_vision.py"),
+    "flow-warp": _from_script("export_vision.py"),
+    "dlrm": _from_script("export_sparse.py"),
+    "dlrm-dynamo": _from_script("export_sparse.py"),
+    "graph-net": _from_script("export_sparse.py"),
+    "tfidf": _from_script("export_tabular.py"),
+    "one-hot": _from_script("export_tabular.py"),
+    "xgboost": _from_script("export_tabular.py"),
 }
 
 
