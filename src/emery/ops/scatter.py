@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import F64, FLOATS, NUMBERS, OBJECT, PRIMITIVE, SUPPORTED
+from emery.base.dtypes import F64, FLOATS, I64, NUMBERS, OBJECT, PRIMITIVE, SUPPORTED
 from emery.base.errors import ExecutionError, ModelError
 from emery.base.types import TensorType
 from emery.ir.graph import Value
@@ -126,9 +126,11 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> ndarray:
     length = cache.shape[axis]
-    positions: Any = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
+    first: Any = 0 if starts is None else starts[:, None].astype(I64)
+    steps = np.arange(update.shape[axis])
+    positions = first + steps
     if mode == "circular":
-        positions = positions % length
+        positions = (first % max(length, 1) + steps) % length  # A huge start must not overflow.
     elif positions.size and not 0 <= positions.min() <= positions.max() < length:
         raise ExecutionError(f"the update does not fit in a cache of length {length}")
     result = cache.copy()

@@ -1,4 +1,4 @@
-"""Gather and scatter kernels, which check each index against the size of its axis."""
+"""The gather kernel, which checks each index against the size of its axis."""
 
 import operator
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop
+from emery.base import tuning
 from emery.base.dim import Shape, Size
 from emery.base.target import Target
 from emery.codegen.expr import Index
@@ -26,7 +27,7 @@ class IndexedAxis(NamedTuple):
     stride: Size
 
 
-def _table_offset(
+def selected_offset(
     lanes: Lanes,
     axes: Sequence[IndexedAxis],
     rows: Sequence[Pointer],
@@ -41,9 +42,17 @@ def _table_offset(
     return offset
 
 
-def _vector_width(target: Target, index_strides: Sequence[Size]) -> int:
-    """The elements to move at once: a vector only if the indices are constant along a row."""
-    return target.lanes if all(stride == 0 for stride in index_strides) else 1
+def vector_width(target: Target, length: Size, index_strides: Sequence[Size]) -> int:
+    """The elements to move at once: a vector only if the indices are constant along a row.
+
+    A short row gets a narrower vector, which often needs no mask.
+    """
+    if any(stride != 0 for stride in index_strides):
+        return 1
+    if not isinstance(length, int):
+        return target.lanes
+    width = min(1 << max(length - 1, 0).bit_length(), target.lanes)
+    return 1 if length <= tuning.MAX_SCALAR_ROW else width
 
 
 @dataclass(frozen=True)
@@ -62,12 +71,12 @@ class Gather:
         epilogue = self.epilogue.bind(epilogue_operands)
         rows = RowLoop(code, self.shape, [access.strides for access in accesses])
         table_stride, index_strides, epilogue_strides = self._unpack(rows.inner_strides)
-        width = _vector_width(target, index_strides)
+        width = vector_width(target, rows.length, index_strides)
         for offsets, (lanes,) in rows.iterate(width=width):
             table_offset, index_offsets, epilogue_offsets = self._unpack(offsets)
             table_row = table + table_offset
             index_rows = list(map(operator.add, indices, index_offsets))
-            selected = table_row + _table_offset(lanes, self.axes, index_rows, index_strides)
+            selected = table_row + selected_offset(lanes, self.axes, index_rows, index_strides)
             values = lanes.load(selected, table_stride)
             epilogue.store(lanes, epilogue_offsets, values, epilogue_strides)
         cycles = (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
@@ -77,29 +86,3 @@ class Gather:
         """Split one item per operand into the table's, the indices' and the epilogue's."""
         table, *rest = items
         return table, rest[: len(self.axes)], rest[len(self.axes) :]
-
-
-@dataclass(frozen=True)
-class Scatter:
-    """Write a table by indices. Operands: the table, each axis's indices, and the updates.
-
-    It is one unit of work, so that the last of several updates of one element always wins.
-    """
-
-    shape: Shape
-    table: Access
-    axes: tuple[IndexedAxis, ...]
-    updates: Access
-
-    def generate(self, target: Target) -> Kernel:
-        accesses = [self.table, *(axis.indices for axis in self.axes), self.updates]
-        code = KernelBuilder(target, [access.dtype for access in accesses])
-        rows = RowLoop(code, self.shape, [access.strides for access in accesses])
-        table_stride, *index_strides, update_stride = rows.inner_strides
-        # The single unit loops over all the rows.
-        code.end = code.index(code.size(rows.units))
-        for offsets, (lanes,) in rows.iterate(width=_vector_width(target, index_strides)):
-            table, *indices, updates = map(operator.add, code.operands, offsets)
-            destination = table + _table_offset(lanes, self.axes, indices, index_strides)
-            lanes.store(destination, lanes.load(updates, update_stride), table_stride)
-        return code.kernel("scatter", 1, 1)

@@ -3,12 +3,16 @@
 from dataclasses import replace
 
 from emery.backends.cpu.epilogue import Epilogue
-from emery.backends.cpu.kernels.gather import Gather, IndexedAxis, Scatter
+from emery.backends.cpu.kernels.elementwise_ops import COMPUTABLE
+from emery.backends.cpu.kernels.gather import Gather, IndexedAxis
+from emery.backends.cpu.kernels.positions import CachePositions, ReversedPositions
+from emery.backends.cpu.kernels.scatter import Scatter
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base.dim import Shape
-from emery.ir.graph import Node
-from emery.plan.views import View
+from emery.base.dtypes import I64
+from emery.ir.graph import Node, Value
+from emery.plan.views import Buffer, View
 
 # The table's strides along the kernel's loop axes, and the indices for each indexed table axis.
 Indexing = tuple[Shape, dict[int, View]]
@@ -19,17 +23,17 @@ def _add_broadcast_axes(view: View, before: int, after: int) -> View:
     return replace(view, strides=(*[0] * before, *view.strides, *[0] * after))
 
 
-def _slice_indexing(node: Node, table: View, indices: View) -> Indexing:
+def _slice_indexing(axis: int, table: View, indices: View) -> Indexing:
     """The indexing of Gather, where an index selects a slice."""
-    axis = node.attributes["axis"] % len(table.shape)
+    axis %= len(table.shape)
     before, after = table.strides[:axis], table.strides[axis + 1 :]
     strides = (*before, *[0] * len(indices.shape), *after)
     return strides, {axis: _add_broadcast_axes(indices, axis, len(after))}
 
 
-def _element_indexing(node: Node, table: View, indices: View) -> Indexing:
+def _element_indexing(axis: int, table: View, indices: View) -> Indexing:
     """The indexing of GatherElements and ScatterElements, where an index selects an element."""
-    axis = node.attributes["axis"] % len(table.shape)
+    axis %= len(table.shape)
     return (*table.strides[:axis], 0, *table.strides[axis + 1 :]), {axis: indices}
 
 
@@ -48,40 +52,107 @@ def _tuple_indexing(node: Node, table: View, indices: View) -> Indexing:
     return (*table.strides[:batch], *[0] * (len(index_shape) - batch), *after), indices_by_axis
 
 
+def _indexing(builder: PlanBuilder, node: Node, table: View) -> Indexing:
+    """The indexing of a gather or a scatter, whose second operand is its indices."""
+    name, indices = node.op.name, node.operands[1]
+    if name.endswith("ND"):
+        return _tuple_indexing(node, table, builder.view(indices))
+    if name.endswith("Elements"):
+        return _element_indexing(node.attributes["axis"], table, _row_indices(builder, indices))
+    return _slice_indexing(node.attributes["axis"], table, builder.view(indices))
+
+
+def _row_indices(builder: PlanBuilder, indices: Value) -> View:
+    """A view of indices. Constant ones that were expanded along the last axes get strides of 0."""
+    array = indices.array
+    if array is None or not array.size:
+        return builder.view(indices)
+    for axis in reversed(range(array.ndim)):
+        first = array.take([0], axis)
+        if (array != first).any():
+            break
+        array = first
+    if array.shape == indices.shape:
+        return builder.view(indices)
+    return builder.constant(array).broadcast(indices.shape)
+
+
 def _kernel_arguments(
-    node: Node, table: View, indices: View
+    table: View, indexing: Indexing
 ) -> tuple[View, tuple[IndexedAxis, ...], list[View]]:
     """The table as the kernel loops over it, its indexed axes, and their index operands."""
-    name = node.op.name
-    if name.endswith("ND"):
-        strides, indices_by_axis = _tuple_indexing(node, table, indices)
-    elif "Elements" in name:
-        strides, indices_by_axis = _element_indexing(node, table, indices)
-    else:
-        strides, indices_by_axis = _slice_indexing(node, table, indices)
+    strides, indices_by_axis = indexing
     axes = tuple(
         IndexedAxis(v.access, table.shape[a], table.strides[a]) for a, v in indices_by_axis.items()
     )
     return replace(table, strides=strides), axes, list(indices_by_axis.values())
 
 
-@lowers("Gather", "GatherElements", "GatherND", epilogue=True)
-def _gather(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
-    table, axes, indices = _kernel_arguments(node, *map(builder.view, node.operands))
+def _add_gather(builder: PlanBuilder, table: View, indexing: Indexing, epilogue: Epilogue) -> None:
+    table, axes, indices = _kernel_arguments(table, indexing)
     formula, operands = epilogue.build()
     # The kernel takes only the view's address. Its shape tells a profile how much is read.
-    read = replace(table, shape=(node.output.size,), strides=(1,))
-    builder.add_kernel(
-        Gather(node.output.shape, table.access, axes, formula), [read, *indices, *operands]
-    )
+    read = replace(table, shape=(epilogue.output.size,), strides=(1,))
+    spec = Gather(epilogue.output.shape, table.access, axes, formula)
+    builder.add_kernel(spec, [read, *indices, *operands])
 
 
-@lowers("ScatterElements", "ScatterND", when=lambda node: node.attributes["reduction"] == "none")
-def _scatter(builder: PlanBuilder, node: Node) -> None:
-    x, index_view, updates = map(builder.view, node.operands)
+def _add_scatter(
+    builder: PlanBuilder, table: View, indexing: Indexing, updates: View, reduction: str = "none"
+) -> None:
+    table, axes, indices = _kernel_arguments(table, indexing)
+    spec = Scatter(updates.shape, table.access, axes, updates.access, reduction)
+    builder.add_kernel(spec, [table, *indices, updates])
+
+
+def _writable_copy(builder: PlanBuilder, node: Node) -> View:
     result = builder.allocate(node.output)
-    builder.copy(x, result, suffix="copy")
-    table, axes, indices = _kernel_arguments(node, result, index_view)
-    builder.add_kernel(
-        Scatter(updates.shape, table.access, axes, updates.access), [table, *indices, updates]
-    )
+    builder.copy(builder.view(node.operands[0]), result, suffix="copy")
+    return result
+
+
+@lowers("Gather", "GatherElements", "GatherND", epilogue=True)
+def _gather(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+    table = builder.view(node.operands[0])
+    _add_gather(builder, table, _indexing(builder, node, table), epilogue)
+
+
+def _has_native_reduction(node: Node) -> bool:
+    reduction = node.attributes["reduction"]
+    return reduction == "none" or (reduction != "mean" and node.output.dtype in COMPUTABLE)
+
+
+@lowers("ScatterElements", "ScatterND", when=_has_native_reduction)
+def _scatter(builder: PlanBuilder, node: Node) -> None:
+    table, updates = _writable_copy(builder, node), builder.view(node.operands[2])
+    indexing = _indexing(builder, node, table)
+    _add_scatter(builder, table, indexing, updates, node.attributes["reduction"])
+
+
+@lowers("TensorScatter")
+def _tensor_scatter(builder: PlanBuilder, node: Node) -> None:
+    cache, update = _writable_copy(builder, node), builder.view(node.operands[1])
+    rank, given = node.output.rank, node.optional_input(2)
+    axis = node.attributes["axis"] % rank
+    if given is None:
+        builder.copy(update, replace(cache, shape=update.shape))
+        return
+    batch, count, starts = update.shape[0], update.shape[axis], builder.view(given)
+    positions = Buffer(I64, (batch, count)).view
+    is_circular = node.attributes["mode"] == "circular"
+    spec = CachePositions(batch, count, cache.shape[axis], starts.access, is_circular)
+    builder.add_kernel(spec, [starts, positions], "positions")
+    strides = (count, *(int(other == axis) for other in range(1, rank)))
+    indices = replace(positions, shape=update.shape, strides=strides)
+    _add_scatter(builder, cache, _element_indexing(axis, cache, indices), update)
+
+
+@lowers("ReverseSequence", epilogue=True)
+def _reverse_sequence(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+    x, lengths = map(builder.view, node.operands)
+    batch_axis, time_axis = node.attributes["batch_axis"], node.attributes["time_axis"]
+    positions = Buffer(I64, (x.shape[batch_axis], x.shape[time_axis])).view
+    spec = ReversedPositions(x.shape[batch_axis], x.shape[time_axis], lengths.access)
+    builder.add_kernel(spec, [lengths, positions], "positions")
+    indices = _add_broadcast_axes(positions.moveaxis(0, batch_axis), 0, len(x.shape) - 2)
+    _add_gather(builder, x, _element_indexing(time_axis, x, indices), epilogue)
