@@ -34,6 +34,15 @@ def _scatter_rows(reduction: str, count: int, rows: int, width: int) -> Case:
     return net.model(net.ScatterElements(table, indices, updates, reduction=reduction)), feeds
 
 
+def _pass_messages(edges: int, nodes: int, width: int) -> Case:
+    """A graph convolution's sum over each node's weighted neighbors."""
+    net, (sources, targets) = Net(), _integers(nodes, 2, edges)
+    feeds = _inputs(net, floats(nodes, width), sources, targets[:, None], floats(edges, 1))
+    x, rows, column, weights = feeds
+    messages = net.Mul(net.Gather(x, rows), weights)
+    return net.model(net.ScatterND(x, column, messages, reduction="add")), feeds
+
+
 def _scatter_elements(reduction: str, axis: int, side: int) -> Case:
     arrays = floats(side, side), _integers(side, side, side), floats(side, side, seed=1)
     return _node("ScatterElements", *arrays, axis=axis, reduction=reduction)
@@ -81,8 +90,8 @@ def _gather_nd(count: int, side: int) -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     "ScatterElements add, 200 rows of 16": partial(_scatter_rows, "add", 200, 50, 16),
-    "ScatterElements add, 100000 rows of 64": partial(_scatter_rows, "add", 100_000, 10_000, 64),
-    "ScatterElements max, 20000 rows of 256": partial(_scatter_rows, "max", 20_000, 2000, 256),
+    "ScatterElements add, 16000 rows of 64": partial(_scatter_rows, "add", 16_000, 2000, 64),
+    "ScatterElements max, 4000 rows of 256": partial(_scatter_rows, "max", 4000, 1000, 256),
     "ScatterElements, last axis of 32×32": partial(_scatter_elements, "none", 1, 32),
     "ScatterElements add, last axis of 700×700": partial(_scatter_elements, "add", 1, 700),
     "ScatterElements mul, first axis of 700×700": partial(_scatter_elements, "mul", 0, 700),
@@ -90,6 +99,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "ScatterND, 5000 rows of 128": partial(_scatter_nd, "none", 5000, 10_000, 128),
     "ScatterND add, 50000 rows of 64": partial(_scatter_nd, "add", 50_000, 5000, 64),
     "ScatterND min, 200000 elements": partial(_scatter_nd, "min", 200_000, 5000),
+    "ScatterND add, 16000 gathered rows of 64": partial(_pass_messages, 16_000, 2000, 64),
+    "ScatterND add, 50000 gathered rows of 256": partial(_pass_messages, 50_000, 5000, 256),
     "TensorScatter, 1 position of 1×4×64×64": partial(_tensor_scatter, 1, 4, 64, 1),
     "TensorScatter, 128 positions of 4×8×1024×64": partial(_tensor_scatter, 4, 8, 1024, 128),
     "ReverseSequence, 20×4×32": partial(_reverse, 20, 4, 32),

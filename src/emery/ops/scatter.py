@@ -1,5 +1,6 @@
 """Scatter operators, which write updates into a copy of a tensor."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from numpy import ndarray
 from emery.base.dtypes import F64, FLOATS, I64, NUMBERS, OBJECT, PRIMITIVE, SUPPORTED
 from emery.base.errors import ExecutionError, ModelError
 from emery.base.types import TensorType
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
+from emery.ir.operator import Trait
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,
@@ -19,8 +22,8 @@ from emery.ops.checks import (
     resolve_axis,
     shape_with_size,
 )
-from emery.ops.indexing import check_indices, gather_elements_type
-from emery.ops.registry import operator
+from emery.ops.indexing import check_indices, gather, gather_elements_type
+from emery.ops.registry import expansion, operator
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -34,11 +37,10 @@ def _scatter_type(x: Value, updates: Value, reduction: str) -> TensorType:
 def _scatter(x: ndarray, index: tuple[ndarray, ...], updates: ndarray, reduction: str) -> ndarray:
     """Return a copy of `x` with `updates` applied at `index`, combined by `reduction`."""
     if reduction == "mean":
-        # Python integers hold sums that would overflow the dtype.
-        wide = F64 if x.dtype in FLOATS else OBJECT
-        total = _scatter(x.astype(wide), index, updates.astype(wide), "add")
+        # Only integers get here. Python's hold sums that would overflow the dtype.
+        total = _scatter(x.astype(OBJECT), index, updates.astype(OBJECT), "add")
         count = _scatter(np.ones(x.shape, int), index, np.ones(updates.shape, int), "add")
-        return total / count if x.dtype in FLOATS else total // count.astype(OBJECT)
+        return total // count.astype(OBJECT)
     result = x.copy()
     if reduction == "none":
         result[index] = updates
@@ -69,6 +71,23 @@ def scatter_elements(
     return _scatter(x, tuple(index), updates, reduction)
 
 
+@operator("ScatterGathered", lambda _, x, *inputs, **attributes: x.type, Trait.INTERNAL)
+def _scatter_gathered(
+    x: ndarray,
+    targets: ndarray,
+    table: ndarray,
+    sources: ndarray,
+    factors: ndarray | None = None,
+    *,
+    axis: int,
+    reduction: str,
+) -> ndarray:
+    """ScatterElements, whose updates are slices of `table` along the same axis, times `factors`."""
+    slices = gather(table, sources, axis=axis)
+    updates = slices if factors is None else slices * factors
+    return scatter_elements(x, targets, updates, axis=axis, reduction=reduction)
+
+
 def _scatter_nd_type(
     context: InferenceContext, x: Value, indices: Value, updates: Value, *, reduction: str
 ) -> TensorType:
@@ -91,6 +110,23 @@ def scatter_nd(
     # The extra leading axis makes empty index tuples work: they select the whole tensor.
     columns = map(check_indices, np.moveaxis(indices, -1, 0), x.shape)
     return _scatter(x[None], (np.zeros(indices.shape[:-1], int), *columns), updates, reduction)[0]
+
+
+def _expand_mean(
+    name: str, build: GraphBuilder, x: Value, indices: Value, updates: Value, **attributes: Any
+) -> Value | None:
+    """Compute a mean of floats as the quotient of two scatters that add."""
+    if attributes["reduction"] != "mean" or x.dtype not in FLOATS or updates.dtype != x.dtype:
+        return None
+    attributes["reduction"] = "add"
+    total = build.op(name, build.cast(x, F64), indices, build.cast(updates, F64), **attributes)
+    ones, increments = (build.full(1, F64, value.shape) for value in (x, updates))
+    count = build.op(name, ones, indices, increments, **attributes)
+    return build.cast(build.op("Div", total, count), x.dtype)
+
+
+for _name in ("ScatterElements", "ScatterND"):
+    expansion(_name)(partial(_expand_mean, _name))
 
 
 def _tensor_scatter_type(

@@ -1,9 +1,9 @@
-"""Table lookups: turn one-hot MatMuls into Gathers, and precompute work on small tables."""
+"""Table lookups: turn one-hot MatMuls into Gathers, and fuse Gathers with what follows them."""
 
 import numpy as np
 
 from emery.base import tuning
-from emery.base.dtypes import FLOATS, I64, INTEGERS
+from emery.base.dtypes import FLOATS, I64, INTEGERS, NUMBERS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.ir.pattern import call, match
@@ -18,6 +18,7 @@ _ONE_HOT_MATMULS = (
     call("MatMul", call("Cast", _IS_CLASS), "table"),
     call("MatMul", call("Where", _IS_CLASS, 1.0, 0.0), "table"),
 )
+_GATHERED = call("Gather", "table", "sources", name="slices")
 
 
 @RULES.on("MatMul")
@@ -48,6 +49,33 @@ def one_hot_matmul_to_gather(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.op(
         "Gather", with_zeros, ((rows >= 0) & (rows < count)).where(rows, count).value
     )
+
+
+@RULES.on("ScatterElements", "ScatterND")
+def scatter_gathered_slices(rewriter: Rewriter, node: Node) -> Value | None:
+    """Pass a graph net's messages from node to node, with no tensor that has one for each edge.
+
+    Scatter(x, targets, Gather(table, sources) * factors)
+        -> ScatterGathered(x, targets, table, sources, factors)
+    """
+    x, targets, updates = node.operands
+    axis, reduction = node.attributes.get("axis", 0) % max(x.rank, 1), node.attributes["reduction"]
+    found = match(_GATHERED, updates) or match(call("Mul", _GATHERED, "factors"), updates)
+    if not found or reduction == "mean" or x.dtype not in NUMBERS:
+        return None
+    slices, sources = found["slices"], found["sources"]
+    assert slices.producer
+    if sources.rank != 1 or slices.producer.attributes["axis"] % slices.rank != axis:
+        return None
+    if slices.shape != updates.shape or not all(map(rewriter.has_one_use, (slices, updates))):
+        return None
+    if node.op.name == "ScatterND":
+        if targets.shape[1:] != (1,):
+            return None
+        column = rewriter.reshape(targets, (targets.shape[0], *[1] * (x.rank - 1)))
+        targets = rewriter.op("Expand", column, rewriter.sizes(updates.shape))
+    inputs = x, targets, found["table"], sources, found.get("factors")
+    return rewriter.op("ScatterGathered", *inputs, axis=axis, reduction=reduction)
 
 
 @LATE_RULES.on(Trait.ELEMENTWISE)

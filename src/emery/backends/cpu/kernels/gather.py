@@ -1,88 +1,126 @@
-"""The gather kernel, which checks each index against the size of its axis."""
+"""Tables whose elements are selected by checked indices, and the kernel that gathers them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, RowLoop
+from emery.backends.cpu.kernels.loops import Lanes, RowLoop, reduce_lanes
 from emery.base import tuning
 from emery.base.dim import Shape, Size
+from emery.base.dtypes import BOOL, I64
 from emery.base.target import Target
-from emery.codegen.expr import Index
+from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 
-Item = TypeVar("Item")
+Row = tuple[Pointer, Size]  # Where an operand's row starts, and the stride along it.
 
 
 class IndexedAxis(NamedTuple):
-    """An axis of the table, with its size and stride, and the indices that select along it."""
+    """An axis of a table, with its size and stride, and the indices that select along it."""
 
     indices: Access
     size: Size
     stride: Size
 
 
-def selected_offset(
-    lanes: Lanes,
-    axes: Sequence[IndexedAxis],
-    rows: Sequence[Pointer],
-    index_strides: Sequence[Size],
-) -> Index:
-    """Load and check the indices at `lanes`, and return the table offset that they select."""
-    code = lanes.code
-    offset: Index = 0
-    for axis, row, stride in zip(axes, rows, index_strides, strict=True):
-        index = code.checked_index(row[lanes.start * code.size(stride)], code.argument(axis.size))
-        offset += index * code.argument(axis.stride)
-    return offset
+class IndexedTable(NamedTuple):
+    """A tensor that a kernel reaches by its loops' strides, plus indices along some axes.
 
-
-def vector_width(target: Target, length: Size, index_strides: Sequence[Size]) -> int:
-    """The elements to move at once: a vector only if the indices are constant along a row.
-
-    A short row gets a narrower vector, which often needs no mask.
+    Its operands are the table, and then each axis's indices.
     """
-    if any(stride != 0 for stride in index_strides):
-        return 1
+
+    access: Access
+    axes: tuple[IndexedAxis, ...] = ()
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.access, *(axis.indices for axis in self.axes)]
+
+    def row(self, code: KernelBuilder, rows: Iterator[Row]) -> "TableRow":
+        """Take this table's operands from `rows`. Indices that do not vary are read now."""
+        (start, stride), varying = next(rows), []
+        for axis, indices in zip(self.axes, rows, strict=False):
+            if indices[1] == 0:
+                start += _offset(Lanes(code, 0, 1), axis, indices)
+            else:
+                varying.append((axis, indices))
+        return TableRow(start, stride, varying)
+
+
+class TableRow(NamedTuple):
+    """One row of a kernel's loops in a table, with the indices that vary along it."""
+
+    start: Pointer
+    stride: Size
+    varying: list[tuple[IndexedAxis, Row]]
+
+    def selected(self, lanes: Lanes) -> Pointer:
+        """The start of the row that the indices select. If they vary, `lanes` must be one lane."""
+        return self.start + self._offsets(lanes)
+
+    def load(self, lanes: Lanes) -> Expr:
+        if not self.varying or lanes.width == 1:
+            return lanes.load(self.selected(lanes), self.stride)
+        code, offsets = lanes.code, self._offsets(lanes)
+        if self.stride != 0:
+            offsets += (code.iota(lanes.width) + lanes.start) * code.size(self.stride)
+        mask = code.constant(1, BOOL, lanes.width) if lanes.mask is None else lanes.mask
+        return self.start.gather(code.index(offsets), mask)
+
+    def _offsets(self, lanes: Lanes) -> Index:
+        return sum(_offset(lanes, axis, indices) for axis, indices in self.varying)
+
+
+def _offset(lanes: Lanes, axis: IndexedAxis, indices: Row) -> Expr:
+    """Load and check the indices at `lanes`, and return the table offsets that they select."""
+    code = lanes.code
+    size, given = code.argument(axis.size), lanes.load(*indices).to(I64)
+    if lanes.width == 1:
+        resolved = code.checked_index(given, size)
+    else:
+        resolved = select(given < 0, given + size, given)
+        with code.if_(reduce_lanes(~resolved.in_range(size), operator.or_)):
+            # This finds the culprit. Masked lanes hold 0, which is outside only if all are.
+            (saved := code.stack_array(I64, lanes.width)).store(given)
+            for lane in code.loop(lanes.width):
+                code.checked_index(saved[lane], size)
+    return resolved * (1 if axis.stride == 1 else code.argument(axis.stride))
+
+
+def vector_width(target: Target, length: Size) -> int:
+    """The lanes for rows of this length. A short row gets few, and then often needs no mask."""
     if not isinstance(length, int):
         return target.lanes
-    width = min(1 << max(length - 1, 0).bit_length(), target.lanes)
+    width = min(1 << (length - 1).bit_length(), target.lanes)
     return 1 if length <= tuning.MAX_SCALAR_ROW else width
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Read a table by indices. Operands: the table, each axis's indices, and the epilogue's."""
+    """Read a table by indices. Operands: the table's, and the epilogue's."""
 
     shape: Shape
-    table: Access
-    axes: tuple[IndexedAxis, ...]
+    table: IndexedTable
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        accesses = [self.table, *(axis.indices for axis in self.axes), *self.epilogue.accesses]
+        accesses, count = [*self.table.accesses, *self.epilogue.accesses], len(self.table.accesses)
         code = KernelBuilder(target, [access.dtype for access in accesses])
-        table, indices, epilogue_operands = self._unpack(code.operands)
-        epilogue = self.epilogue.bind(epilogue_operands)
+        epilogue = self.epilogue.bind(code.operands[count:])
         rows = RowLoop(code, self.shape, [access.strides for access in accesses])
-        table_stride, index_strides, epilogue_strides = self._unpack(rows.inner_strides)
-        width = vector_width(target, rows.length, index_strides)
+        index_strides = rows.inner_strides[1:count]
+        # Indices that are far apart would themselves have to be gathered, which costs too much.
+        is_dense = all(stride in (0, 1) for stride in index_strides)
+        width = vector_width(target, rows.length) if is_dense else 1
         for offsets, (lanes,) in rows.iterate(width=width):
-            table_offset, index_offsets, epilogue_offsets = self._unpack(offsets)
-            table_row = table + table_offset
-            index_rows = list(map(operator.add, indices, index_offsets))
-            selected = table_row + selected_offset(lanes, self.axes, index_rows, index_strides)
-            values = lanes.load(selected, table_stride)
-            epilogue.store(lanes, epilogue_offsets, values, epilogue_strides)
+            starts = map(operator.add, code.operands[:count], offsets)
+            table = self.table.row(code, zip(starts, rows.inner_strides, strict=False))
+            epilogue.store(lanes, offsets[count:], table.load(lanes), rows.inner_strides[count:])
         cycles = (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
+        cycles += 2 * rows.unit_length * (1 in index_strides)
         return code.kernel("gather", rows.units, cycles)
-
-    def _unpack(self, items: Sequence[Item]) -> tuple[Item, Sequence[Item], Sequence[Item]]:
-        """Split one item per operand into the table's, the indices' and the epilogue's."""
-        table, *rest = items
-        return table, rest[: len(self.axes)], rest[len(self.axes) :]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
-from emery.backends.cpu.kernels.gather import IndexedAxis, selected_offset, vector_width
-from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, known_divisor, vector_block_loop
+from emery.backends.cpu.kernels.gather import IndexedTable, vector_width
+from emery.backends.cpu.kernels.loops import StridedLoop, known_divisor, vector_block_loop
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL
@@ -19,9 +19,12 @@ from emery.plan.kernel import Kernel
 from emery.plan.strides import Access, coalesce
 
 # Tuning
-# Threads share a scatter's rows in chunks of this many bytes. With fewer, they would contend for
-# cache lines.
-SCATTER_CHUNK_BYTES = 128
+# Threads share a scatter's row in chunks that are a multiple of the first size and at most the
+# second. With smaller ones they would contend for cache lines.
+SCATTER_CHUNK_BYTES = 128, 4096
+
+# Each chunk is another pass over the indices and the rows, so there are this few if possible.
+SCATTER_CHUNKS = 4
 
 _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": lambda a, b: a | b if a.dtype == BOOL else a + b,
@@ -33,7 +36,7 @@ _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 @dataclass(frozen=True)
 class Scatter:
-    """Write a table by indices. Operands: the table, each axis's indices, and the updates.
+    """Write a table by indices. Operands: the table's, the updates', and any factors of those.
 
     Two updates can reach one element only if they differ just on the axes where the table's stride
     is 0. One unit loops over those in order, so the result never depends on the threads.
@@ -45,13 +48,13 @@ class Scatter:
     """
 
     shape: Shape
-    table: Access
-    axes: tuple[IndexedAxis, ...]
-    updates: Access
+    table: IndexedTable
+    updates: IndexedTable  # They may be selected by indices too.
     reduction: str
+    factors: tuple[Access, ...] = ()
 
     def generate(self, target: Target) -> Kernel:
-        accesses = [self.table, *(axis.indices for axis in self.axes), self.updates]
+        accesses = [*self.table.accesses, *self.updates.accesses, *self.factors]
         code = KernelBuilder(target, [access.dtype for access in accesses])
         shape, strides = coalesce(self.shape, [access.strides for access in accesses])
         if strides[0][-1] == 0:  # Each row is then a single element.
@@ -59,26 +62,33 @@ class Scatter:
         is_ordered = [stride == 0 for stride in strides[0][:-1]]
         ordered = _loop_over(code, shape, strides, is_ordered)
         independent = _loop_over(code, shape, strides, [not flag for flag in is_ordered])
-        length, chunk = shape[-1], SCATTER_CHUNK_BYTES // self.table.dtype.itemsize
-        table_stride, *index_strides, update_stride = (operand[-1] for operand in strides)
-        width = vector_width(target, length, index_strides)
-        multiple = math.gcd(known_divisor(length), chunk)
+        length, chunk = shape[-1], _chunk_length(shape[-1], accesses[0].dtype.itemsize)
+        inner_strides = [operand[-1] for operand in strides]
+        has_vectors = all(stride == 0 for stride in inner_strides[1 : len(self.table.accesses)])
+        width = vector_width(target, length) if has_vectors else 1
+        multiple = math.gcd(known_divisor(length), known_divisor(chunk))
         for outer, start, count in _row_parts(code, independent, length, chunk):
             for inner in ordered.iterate():
-                offsets = map(operator.add, outer, inner)
-                table, *indices, updates = map(operator.add, code.operands, offsets)
-                if width > 1:
-                    table += selected_offset(Lanes(code, 0, 1), self.axes, indices, index_strides)
+                starts = map(operator.add, code.operands, map(operator.add, outer, inner))
+                rows = iter(zip(starts, inner_strides, strict=True))
+                table, updates = self.table.row(code, rows), self.updates.row(code, rows)
+                factors = list(rows)
                 for (lanes,) in vector_block_loop(code, count, start, 1, width, multiple):
-                    row = table
-                    if width == 1:
-                        row += selected_offset(lanes, self.axes, indices, index_strides)
-                    values = lanes.load(updates, update_stride)
+                    values = updates.load(lanes)
+                    for factor, stride in factors:
+                        values *= lanes.load(factor, stride)
+                    row = table.selected(lanes)
                     if self.reduction != "none":
-                        values = _REDUCTIONS[self.reduction](lanes.load(row, table_stride), values)
-                    lanes.store(row, values, table_stride)
+                        values = _REDUCTIONS[self.reduction](lanes.load(row, table.stride), values)
+                    lanes.store(row, values, table.stride)
         cycles = ordered.count * (3 * (dim.minimum(length, chunk) // width) + 4)
         return code.kernel("scatter", independent.count * dim.ceil_divide(length, chunk), cycles)
+
+
+def _chunk_length(length: Size, itemsize: int) -> Size:
+    least, most = (size // itemsize for size in SCATTER_CHUNK_BYTES)
+    wanted = dim.maximum(dim.ceil_divide(length, least * SCATTER_CHUNKS), 1)
+    return least * dim.minimum(wanted, most // least)
 
 
 def _loop_over(
@@ -90,15 +100,15 @@ def _loop_over(
 
 
 def _row_parts(
-    code: KernelBuilder, rows: StridedLoop, length: Size, chunk: int
+    code: KernelBuilder, rows: StridedLoop, length: Size, chunk: Size
 ) -> Iterator[tuple[list[Index], Index, Index]]:
     """Loop over the rows in this call's units, giving the start and length of its part of each."""
-    if isinstance(length, int) and length <= chunk:
+    if dim.always_at_most(length, chunk):
         for offsets in rows.iterate(code.begin, code.end):
             yield offsets, 0, code.size(length)
         return
-    chunks, whole = code.argument(dim.ceil_divide(length, chunk)), code.argument(length)
+    chunks, step, whole = map(code.argument, (dim.ceil_divide(length, chunk), chunk, length))
     for row in code.loop((code.end - 1) // chunks + 1, code.begin // chunks):
-        start = maximum(code.begin - chunks * row, 0) * chunk
-        end = minimum((code.end - chunks * row) * chunk, whole)
+        start = maximum(code.begin - chunks * row, 0) * step
+        end = minimum((code.end - chunks * row) * step, whole)
         yield rows.offsets(row), start, end - start

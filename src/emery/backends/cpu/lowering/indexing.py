@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.elementwise_ops import COMPUTABLE
-from emery.backends.cpu.kernels.gather import Gather, IndexedAxis
+from emery.backends.cpu.kernels.gather import Gather, IndexedAxis, IndexedTable
 from emery.backends.cpu.kernels.positions import CachePositions, ReversedPositions
 from emery.backends.cpu.kernels.scatter import Scatter
 from emery.backends.cpu.lowering.registry import lowers
@@ -12,6 +12,7 @@ from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
 from emery.ir.graph import Node, Value
+from emery.plan.strides import Access
 from emery.plan.views import Buffer, View
 
 # The table's strides along the kernel's loop axes, and the indices for each indexed table axis.
@@ -77,32 +78,29 @@ def _row_indices(builder: PlanBuilder, indices: Value) -> View:
     return builder.constant(array).broadcast(indices.shape)
 
 
-def _kernel_arguments(
-    table: View, indexing: Indexing
-) -> tuple[View, tuple[IndexedAxis, ...], list[View]]:
-    """The table as the kernel loops over it, its indexed axes, and their index operands."""
+def _indexed(table: View, indexing: Indexing) -> tuple[IndexedTable, list[View]]:
+    """A table as a kernel's spec describes it, and the kernel's operands for it."""
     strides, indices_by_axis = indexing
     axes = tuple(
         IndexedAxis(v.access, table.shape[a], table.strides[a]) for a, v in indices_by_axis.items()
     )
-    return replace(table, strides=strides), axes, list(indices_by_axis.values())
+    return IndexedTable(Access(table.dtype, strides), axes), [table, *indices_by_axis.values()]
 
 
 def _add_gather(builder: PlanBuilder, table: View, indexing: Indexing, epilogue: Epilogue) -> None:
-    table, axes, indices = _kernel_arguments(table, indexing)
+    source, (_, *indices) = _indexed(table, indexing)
     formula, operands = epilogue.build()
     # The kernel takes only the view's address. Its shape tells a profile how much is read.
     read = replace(table, shape=(epilogue.output.size,), strides=(1,))
-    spec = Gather(epilogue.output.shape, table.access, axes, formula)
-    builder.add_kernel(spec, [read, *indices, *operands])
+    builder.add_kernel(Gather(epilogue.output.shape, source, formula), [read, *indices, *operands])
 
 
 def _add_scatter(
     builder: PlanBuilder, table: View, indexing: Indexing, updates: View, reduction: str = "none"
 ) -> None:
-    table, axes, indices = _kernel_arguments(table, indexing)
-    spec = Scatter(updates.shape, table.access, axes, updates.access, reduction)
-    builder.add_kernel(spec, [table, *indices, updates])
+    destination, operands = _indexed(table, indexing)
+    spec = Scatter(updates.shape, destination, IndexedTable(updates.access), reduction)
+    builder.add_kernel(spec, [*operands, updates])
 
 
 def _writable_copy(builder: PlanBuilder, node: Node) -> View:
@@ -127,6 +125,20 @@ def _scatter(builder: PlanBuilder, node: Node) -> None:
     table, updates = _writable_copy(builder, node), builder.view(node.operands[2])
     indexing = _indexing(builder, node, table)
     _add_scatter(builder, table, indexing, updates, node.attributes["reduction"])
+
+
+@lowers("ScatterGathered", when=_has_native_reduction)
+def _scatter_gathered(builder: PlanBuilder, node: Node) -> None:
+    result, (_, targets, *others) = _writable_copy(builder, node), node.operands
+    axis, reduction = node.attributes["axis"], node.attributes["reduction"]
+    table, sources, *factors = map(builder.view, others)
+    indexing = _element_indexing(axis, result, _row_indices(builder, targets))
+    destination, written = _indexed(result, indexing)
+    source, read = _indexed(table, _slice_indexing(axis, table, sources))
+    shape = (*table.shape[:axis], *sources.shape, *table.shape[axis + 1 :])
+    factors = [view.broadcast(shape) for view in factors]
+    spec = Scatter(shape, destination, source, reduction, tuple(view.access for view in factors))
+    builder.add_kernel(spec, [*written, *read, *factors])
 
 
 @lowers("TensorScatter")
