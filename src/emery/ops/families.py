@@ -99,7 +99,7 @@ FAMILIES = {
         ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
     """,
     "resize": "Resize",
-    "scatter": "ScatterElements ScatterND TensorScatter",
+    "scatter": "ScatterElements ScatterGathered ScatterND TensorScatter",
     "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
     "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",
     "sorting": "TopK Unique",
