@@ -32,8 +32,9 @@ _ULPS = {
     name: ulps
     for names, ulps in {
         "Identity Neg Abs Sign Min Max Clip Floor Ceil Round Relu ThresholdedRelu": 0,
-        "Add Sub Mul Div Reciprocal Sqrt LeakyRelu PRelu Shrink": 1,
+        "Add Sub Mul Div Reciprocal Sqrt LeakyRelu PRelu Shrink Mod": 1,
         "Exp Log Pow Sin Cos Tan Asin Acos Atan Sinh Cosh Sigmoid Softplus": 4,
+        "Log1p Asinh Acosh Atanh": 4,
         "Erf Tanh Elu": 7,
         "Expm1": 15,  # It is 2t / (1 - t) with t = tanh(x/2), which nearly doubles Tanh's error.
     }.items()

@@ -1,4 +1,4 @@
-"""Transcendental functions on f32 vectors. LLVM would turn its own into one call per lane.
+"""Transcendental functions on float vectors. LLVM would turn its own into one call per lane.
 
 Coefficients come lowest power first; those given as digits are minimax fits for relative error.
 tests/codegen measures each function's error in ULPs.
@@ -9,22 +9,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emery.base.dtypes import BOOL, F32, F64, I32, I64, ROUNDING_MAGIC
-from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select, unify
+from emery.base.dtypes import BOOL, F32, F64, I32, I64, ROUNDING_MAGIC, U32, U64
+from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
 
 # (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
 _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
 # ln(2) in two parts; the first has few bits, so that its multiples are exact.
 _LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
-_SQRT_HALF_BITS = int(np.sqrt(F32.type(0.5)).view(I32))
+_LN2_LOW = -2.1219444005469057e-4
+_EXP_TAIL_F64 = [1 / math.factorial(n) for n in range(2, 14)]
+_BITS = {F32: I32, F64: I64}  # The integer type that holds a float's bits.
 
 _F64_ROUNDING_MAGIC = 1.5 * 2**52
-_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-# π in two parts. Multiples of the first are exact up to `_MAX_ANGLE`.
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)]
+_SINE_TERMS_F32 = 7
+# π in three parts. Multiples of the first two are exact up to `_MAX_ANGLE`.
 _PI_HIGH = math.floor(math.pi * 2**28) / 2**28
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_PI_MIDDLE, _PI_LOW = math.pi - _PI_HIGH, math.sin(math.pi)
 _MAX_ANGLE = 2**22
 
 # f(x)/x as a ratio P/Q of polynomials in x², up to the point where f(x) rounds to 1.
@@ -44,44 +45,68 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
+def _reduce(x: Expr) -> tuple[Expr, Expr]:
+    """Split x into a rest near 0 and a multiple of ln(2), held in an integer's low bits."""
+    magic = ROUNDING_MAGIC if x.dtype == F32 else _F64_ROUNDING_MAGIC
+    rounded = fma(x, 1 / math.log(2), magic)
+    power = rounded - magic
+    return fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x)), rounded.bitcast(_BITS[x.dtype])
+
+
 def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
     """Split exp(x) into a factor near 1 and a power of two, held in an integer's low bits."""
-    rounded = fma(x, 1 / math.log(2), ROUNDING_MAGIC)
-    power = rounded - ROUNDING_MAGIC
-    rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
-    return polynomial(rest, (1.0, 1.0, *_EXP_TAIL)), rounded.bitcast(I32)
+    rest, bits = _reduce(x)
+    return polynomial(rest, (1.0, 1.0, *(_EXP_TAIL if x.dtype == F32 else _EXP_TAIL_F64))), bits
 
 
 def _power_of_two(power: Expr) -> Expr:
-    """Build 2**power as an f32, by writing its exponent field."""
-    return ((power + _EXPONENT_BIAS) << _MANTISSA_BITS).bitcast(F32)
+    """Build 2**power as a float of the same width, by writing its exponent field."""
+    dtype = F32 if power.dtype == I32 else F64
+    limits = np.finfo(dtype)
+    return ((power + (limits.maxexp - 1)) << limits.nmant).bitcast(dtype)
 
 
 def exp(x: Expr) -> Expr:
-    # Beyond these clamps, the result in f32 is zero or infinite anyway.
-    factor, bits = _reduced_exp(minimum(maximum(x, -104.0), 89.0))
-    # The power's range is wider than an exponent's, so it is applied in two halves.
-    power = (bits << 16) >> 16  # Sign-extends the low bits.
-    half = power >> 1
-    return factor * _power_of_two(half) * _power_of_two(power - half)
+    # Beyond these clamps, the result is zero or infinite anyway.
+    low, high = (-104.0, 89.0) if x.dtype == F32 else (-746.0, 710.0)
+    factor, bits = _reduced_exp(minimum(maximum(x, low), high))
+    # The power's range is wider than an exponent's, so it is applied in two halves. Only the low
+    # bits of each reach the exponent field.
+    half = (bits.bitcast(U32 if x.dtype == F32 else U64) >> 1).bitcast(bits.dtype)
+    return factor * _power_of_two(half) * _power_of_two(bits - half)
+
+
+def expm1(x: Expr) -> Expr:
+    """Compute exp(x) - 1, without its cancellation near zero."""
+    if x.dtype == F32:
+        half = tanh(x * 0.5)
+        return select(x > 1, exp(x) - 1.0, half * 2.0 / (1.0 - half))
+    rest, bits = _reduce(minimum(maximum(x, -40.0), 710.0))
+    # The whole power of two would overflow before the result does.
+    half = _power_of_two(bits - 1)
+    excess = fma(rest * rest, polynomial(rest, _EXP_TAIL_F64), rest)
+    return select(intrinsic("fabs", x) < 0.25, excess, fma(excess, half, half - 0.5) * 2.0)
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:
     """A cheaper `exp` for x <= 0. At the lower clamp the exponent field is 0, giving 0."""
+    if x.dtype == F64:
+        return exp(x)
     factor, bits = _reduced_exp(maximum(x, -88.0))
     return factor * _power_of_two(bits)
 
 
-def log(x: Expr, precision: np.dtype = F32) -> Expr:
-    """The natural logarithm of an f32, computed and returned in `precision`.
+def log(x: Expr, precision: np.dtype | None = None) -> Expr:
+    """The natural logarithm, computed and returned in `precision`, which defaults to x's own.
 
     With x = m·2^power and s = (m-1)/(m+1), log(m) is 2·atanh(s).
     """
-    bits = x.bitcast(I32)
-    power = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
-    excess = (bits - (power << _MANTISSA_BITS)).bitcast(F32).to(precision) - 1.0
-    s, power = excess / (excess + 2.0), power.to(precision)
-    square, terms = s * s, 4 if precision == F32 else 7
+    precision = x.dtype if precision is None else precision
+    bits, mantissa_bits = x.bitcast(_BITS[x.dtype]), np.finfo(x.dtype).nmant
+    power = (bits - int(np.sqrt(x.dtype.type(0.5)).view(bits.dtype))) >> mantissa_bits
+    excess = (bits - (power << mantissa_bits)).bitcast(x.dtype).to(precision) - 1.0
+    s, power = excess / (excess + 2.0), power.to(I32).to(precision)
+    square, terms = s * s, 4 if precision == F32 else 7 if x.dtype == F32 else 10
     tail = square * polynomial(square, [2 / (2 * n + 3) for n in range(terms)])
     near_one = fma(s, tail - excess, excess)
     result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, near_one))
@@ -92,18 +117,22 @@ def log(x: Expr, precision: np.dtype = F32) -> Expr:
 def log1p(x: Expr) -> Expr:
     """Compute log(1 + x), corrected for the rounding of 1 + x."""
     rounded = x + 1.0
-    return log(rounded) + (x - (rounded - 1.0)) / rounded
+    correction = (x - (rounded - 1.0)) / rounded
+    return log(rounded) + select(correction.eq(correction), correction, 0)
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    """Compute exp(log(base)·exponent), with the product in f64. Special cases go to libm."""
-    base, exponent = unify(base, exponent)
+    """Compute exp(log(base)·exponent) for an f32 base, with the product in f64.
+
+    The exponent may have any dtype. Special cases go to libm.
+    """
     wide = log(base, F64) * exponent.to(F64)
     rounded = wide.to(F32)
     # The rounding error corrects the result, except where exp overflows or underflows anyway.
     rest = select(intrinsic("fabs", rounded) < 128, (wide - rounded.to(F64)).to(F32), 0)
     is_special = (base.bitcast(I32) < 0) | rounded.ne(rounded)
-    return _fall_back_to_libm(is_special, exp(rounded) * (rest + 1.0), "pow", base, exponent)
+    operands = (base, exponent) if exponent.dtype == F32 else (base.to(F64), exponent.to(F64))
+    return fall_back_to_libm(is_special, exp(rounded) * (rest + 1.0), "pow", *operands)
 
 
 def sin(x: Expr) -> Expr:
@@ -119,27 +148,54 @@ def _shifted_sin(x: Expr, half_turns: float, name: str) -> Expr:
     wide = x.to(F64)
     rounded = fma(wide, 1 / math.pi, half_turns) + _F64_ROUNDING_MAGIC
     multiple = rounded - _F64_ROUNDING_MAGIC - half_turns
-    rest = fma(multiple, -_PI_LOW, fma(multiple, -_PI_HIGH, wide))
-    sign = rounded.bitcast(I64) << 63  # An odd multiple of π flips the sign.
-    result = ((rest * polynomial(rest * rest, _SINE)).bitcast(I64) ^ sign).bitcast(F64).to(F32)
-    return _fall_back_to_libm(intrinsic("fabs", x) > _MAX_ANGLE, result, name, x)
-
-
-def _fall_back_to_libm(is_special: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
-    """Return `usual`, but with the result of libm's function `name` in the special lanes."""
-    code, lanes = usual.code, usual.lanes
-    if lanes == 1:
-        is_any = is_special
+    rest = fma(multiple, -_PI_HIGH, wide)
+    if x.dtype == F32:
+        rest, series = fma(multiple, -(_PI_MIDDLE + _PI_LOW), rest), _SINE[:_SINE_TERMS_F32]
     else:
-        is_any = code.call(f"llvm.vector.reduce.or.v{lanes}i1", is_special, returns=BOOL)
-    result = code.variable(usual)
-    with code.if_(is_any):
-        arrays = [code.stack_array(F32, lanes) for _ in operands]
-        for array, operand in zip(arrays, operands, strict=True):
-            array.store(operand)
-        for lane in code.loop(lanes):
-            arrays[0][lane] = intrinsic(name, *(array[lane] for array in arrays))
-        result.value = select(is_special, arrays[0].load(lanes), usual)
+        rest, series = fma(multiple, -_PI_LOW, fma(multiple, -_PI_MIDDLE, rest)), _SINE
+    result = _flip_if_odd(rest * polynomial(rest * rest, series), rounded).to(x.dtype)
+    return fall_back_to_libm(intrinsic("fabs", x) > _MAX_ANGLE, result, name, x)
+
+
+def cos_sin_of_turns(turns: Expr) -> tuple[Expr, Expr]:
+    """The cosine and the sine of 2π·turns, in f64. Their zeros are exact."""
+    rounded = fma(turns, 2.0, _F64_ROUNDING_MAGIC)
+    rest = fma(turns, 2.0, _F64_ROUNDING_MAGIC - rounded)
+    angles = ((0.5 - intrinsic("fabs", rest)) * math.pi, rest * math.pi)
+    cosine, sine = (_flip_if_odd(x * polynomial(x * x, _SINE), rounded) for x in angles)
+    return cosine, sine
+
+
+def _flip_if_odd(x: Expr, rounded: Expr) -> Expr:
+    """Negate an f64 if the multiple of π that is held in the low bits of `rounded` is odd."""
+    return (x.bitcast(I64) ^ (rounded.bitcast(I64) << 63)).bitcast(F64)
+
+
+def any_lane(condition: Expr) -> Expr:
+    if condition.lanes == 1:
+        return condition
+    return condition.code.call(
+        f"llvm.vector.reduce.or.v{condition.lanes}i1", condition, returns=BOOL
+    )
+
+
+def call_libm(name: str, *operands: Expr) -> Expr:
+    """Apply libm's function `name` to each lane, in a loop."""
+    code, dtype, lanes = operands[0].code, operands[0].dtype, operands[0].lanes
+    arrays = [code.stack_array(dtype, lanes) for _ in operands]
+    for array, operand in zip(arrays, operands, strict=True):
+        array.store(operand)
+    function = f"{name}f" if dtype == F32 else name
+    for lane in code.loop(lanes):
+        arrays[0][lane] = code.call(function, *(array[lane] for array in arrays), returns=dtype)
+    return arrays[0].load(lanes)
+
+
+def fall_back_to_libm(is_special: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
+    """Return `usual`, but with the result of libm's function `name` in the special lanes."""
+    result = usual.code.variable(usual)
+    with usual.code.if_(any_lane(is_special)):
+        result.value = select(is_special, call_libm(name, *operands).to(usual.dtype), usual)
     return result.value
 
 
@@ -148,6 +204,8 @@ def one_plus_exp(x: Expr) -> Expr:
 
     At the upper clamp the exponent field is all ones, so the result is infinite.
     """
+    if x.dtype == F64:
+        return exp(x) + 1.0
     factor, bits = _reduced_exp(minimum(maximum(x, -88.0), 89.0))
     return fma(factor, _power_of_two(bits), 1.0)
 
@@ -157,10 +215,15 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
+    if x.dtype == F64:
+        return call_libm("erf", x)
     return _saturating_ratio(x, _ERF_LIMIT, _ERF_P, _ERF_Q)
 
 
 def tanh(x: Expr) -> Expr:
+    if x.dtype == F64:
+        excess = expm1(intrinsic("fabs", x) * -2.0)
+        return intrinsic("copysign", excess / (excess + 2.0), x)
     return _saturating_ratio(x, _TANH_LIMIT, _TANH_P, _TANH_Q)
 
 

@@ -5,12 +5,13 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from emery.base.dtypes import F64, FLOATS, NUMBERS, SIGNED
+from emery.base.dtypes import F64, FLOATS, INTEGERS, NUMBERS, SIGNED
 from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
+from emery.ops.cast import cast
 from emery.ops.checks import check_choice, check_shape, common_dtype
 from emery.ops.registry import composite, elementwise, operator
 from emery.ops.special import erf, widen_half
@@ -59,6 +60,8 @@ def thresholded_relu(x: ndarray, *, alpha: float = 1.0) -> ndarray:
 
 @elementwise("Shrink", NUMBERS)
 def shrink(x: ndarray, *, bias: float = 0.0, lambd: float = 0.5) -> ndarray:
+    if x.dtype in INTEGERS:
+        return cast(shrink(x.astype(F64), bias=bias, lambd=lambd), to=x.dtype)
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
 
 

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import F64, FLOATS, I64, INTEGERS, NUMBERS, SIGNED, DtypeSet
+from emery.base.dtypes import F64, FLOATS, I64, INTEGERS, NUMBERS, SIGNED, U64, DtypeSet
 from emery.base.errors import ExecutionError
 from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
@@ -16,6 +16,7 @@ from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ops import special
+from emery.ops.cast import cast
 from emery.ops.checks import common_dtype
 from emery.ops.registry import elementwise, expansion, operator
 
@@ -153,9 +154,15 @@ def _power_type(context: InferenceContext, base: Value, exponent: Value) -> Tens
 
 @operator("Pow", _power_type, Trait.ELEMENTWISE)
 def power(base: ndarray, exponent: ndarray) -> ndarray:
-    if base.dtype in INTEGERS and exponent.dtype in INTEGERS and (exponent >= 0).all():
-        return np.power(base, exponent.astype(base.dtype))
-    return np.power(base.astype(F64), exponent.astype(F64))
+    approximate = np.power(base.astype(F64), exponent.astype(F64))
+    if base.dtype not in INTEGERS:
+        return approximate
+    truncated = cast(np.asarray(approximate), to=base.dtype)
+    if exponent.dtype not in INTEGERS:
+        return truncated
+    # Whole powers wrap on overflow. Those of 1 and -1 are whole for a negative exponent too.
+    whole = np.power(base.astype(U64), exponent.astype(U64)).astype(base.dtype)
+    return np.where((exponent >= 0) | (np.abs(base) == 1), whole, truncated)
 
 
 @elementwise("Min", NUMBERS, on_sizes=dim.minimum)

@@ -16,9 +16,8 @@ from tests.support.net import Net, assert_native, checker, floats, small_integer
 
 FLOAT_EDGE_VALUES = [0.0, -0.0, 1, -1, 0.5, -2.5, 3.5, 100, -100, np.inf, -np.inf, np.nan]
 # The operators whose operands all have one dtype, and that need no attribute.
-NAMES = sorted(
-    ELEMENTWISE_OPS.keys() - {"Cast", "BitCast", "BitShift", "Where", "FlipSignBit", "ToBf16"}
-)
+INTERNAL = {"FlipSignBit", "ToBf16", "Probit"}
+NAMES = sorted(ELEMENTWISE_OPS.keys() - {"Cast", "BitCast", "BitShift", "Where"} - INTERNAL)
 PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
 PREDICATES |= {"And", "Or", "Xor", "Not"}
 F32_NAMES = [n for n in NAMES if "f32" in ELEMENTWISE_OPS[n].dtypes.names and n not in PREDICATES]

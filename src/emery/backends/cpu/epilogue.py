@@ -8,7 +8,7 @@ import numpy as np
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
 from emery.backends.cpu.kernels.formula import AttributeRef, Formula, Instruction, Leaf
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base.dtypes import F32, HALF_FLOATS
+from emery.base.dtypes import F64, INTEGERS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
 from emery.passes.fusion import FusionGroup
@@ -20,18 +20,7 @@ def can_inline(node: Node) -> bool:
     operation = ELEMENTWISE_OPS.get(node.op.name)
     if not operation or Trait.ELEMENTWISE not in node.op.traits:
         return False
-    if (
-        node.output.dtype in HALF_FLOATS
-        and node.op.name == "Cast"
-        and _rounds_to_f32(node.operands[0])
-    ):
-        return False  # The kernel goes through f32, and would round twice.
     return all(value.dtype in operation.dtypes for value in (*node.operands, node.output))
-
-
-def _rounds_to_f32(value: Value) -> bool:
-    """Whether converting a value to f32 may round it."""
-    return value.dtype != F32 and value.dtype.itemsize >= F32.itemsize
 
 
 def scalar_instruction(builder: PlanBuilder, value: Value) -> Instruction | None:
@@ -110,7 +99,7 @@ class Epilogue:
             if not isinstance(item, float) or self._builder.kernels.embeds_scalars:
                 return item
             with np.errstate(over="ignore"):
-                array = np.array(item, node.output.dtype)
+                array = np.array(item, F64 if node.output.dtype in INTEGERS else node.output.dtype)
             return AttributeRef(self._index_of(Value(name, array.dtype, (), array)))
 
         return tuple((name, lower_attribute(name, item)) for name, item in node.attributes.items())

@@ -8,8 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emery.backends.cpu.kernels.loops import Lanes, reduce_lanes
-from emery.base.dtypes import BOOLEANS, F32, HALF_FLOATS, I8, INTEGERS, U8, DtypeSet, dtype_named
-from emery.codegen import half_floats, vector_math
+from emery.base.dtypes import (
+    BOOL,
+    BOOLEANS,
+    F32,
+    F64,
+    HALF_FLOATS,
+    I8,
+    INTEGERS,
+    U8,
+    DtypeSet,
+    dtype_named,
+)
+from emery.codegen import half_floats, special_functions, vector_math
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
 
@@ -54,10 +65,24 @@ def _divide(lanes: Lanes, a: Expr, b: Expr) -> Expr:
 
 
 def _modulo(lanes: Lanes, a: Expr, b: Expr, *, fmod: int) -> Expr:
+    if a.is_float:
+        rest = special_functions.fmod(a, lanes.fill_masked(b, 1))
+        if fmod:
+            return rest
+        floored = select((rest < 0) ^ (b < 0), rest + b, rest)
+        return select(rest.eq(0), intrinsic("copysign", rest, b), floored)
     rest = a - _divide(lanes, a, b) * b
     if fmod or not a.is_signed:
         return rest
     return select(rest.ne(0) & ((rest ^ b) < 0), rest + b, rest)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if base.dtype == F32:
+        return vector_math.power(base, exponent)
+    if base.is_float or exponent.is_float:
+        return vector_math.call_libm("pow", base.to(F64), exponent.to(F64)).to(base.dtype)
+    return special_functions.integer_power(base, exponent)
 
 
 def _shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
@@ -73,7 +98,14 @@ def _cast(x: Expr, *, to: np.dtype, **_: Any) -> Expr:
     if x.dtype == to:
         return x
     x = half_floats.to_f32(x) if x.dtype in HALF_FLOATS else x
-    return half_floats.from_f32(x.to(F32), to) if to in HALF_FLOATS else x.to(to)
+    if to in HALF_FLOATS:
+        return half_floats.from_f32(special_functions.to_f32_rounded_to_odd(x), to)
+    return x.to(to)
+
+
+def _bit_cast(x: Expr, *, to: np.dtype) -> Expr:
+    """Reinterpret the bits. A Boolean is a byte only in memory, so it is converted."""
+    return x.to(to) if BOOL in (x.dtype, to) else x.bitcast(to)
 
 
 def _absolute(x: Expr) -> Expr:
@@ -84,19 +116,21 @@ def _is_infinite(x: Expr, *, detect_negative: int, detect_positive: int) -> Expr
     return (x.eq(-math.inf) & bool(detect_negative)) | (x.eq(math.inf) & bool(detect_positive))
 
 
-def _exp_minus_one(x: Expr) -> Expr:
-    # exp(x) - 1 cancels near zero. The equivalent form with tanh does not.
-    half = vector_math.tanh(x * 0.5)
-    return select(x > 1, vector_math.exp(x) - 1.0, half * 2.0 / (1.0 - half))
-
-
 def _elu(x: Expr, *, alpha: float) -> Expr:
+    if x.dtype == F64:
+        return select(x < 0, vector_math.expm1(x) * alpha, x)
     half = vector_math.tanh(x * 0.5)
     return select(x < 0, half * (2 * alpha) / (1.0 - half), x)
 
 
 def _shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
+    if not x.is_float:
+        return _shrink(x.to(F64), bias=bias, lambd=lambd).to(x.dtype)
     return select(x < -lambd, x + bias, select(x > lambd, x - bias, 0))
+
+
+def _erf(x: Expr) -> Expr:
+    return vector_math.erf(x) if x.is_float else vector_math.erf(x.to(F64)).to(x.dtype)
 
 
 def _hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
@@ -129,15 +163,8 @@ def _intrinsic_op(name: str, cycles: int = 1) -> ElementwiseOp:
     return ElementwiseOp(lambda *operands: intrinsic(name, *operands), NATIVE_FLOATS, cycles)
 
 
-def _vector_math_op(name: str, emit: Callable[[Expr], Expr]) -> ElementwiseOp:
-    """An operator that uses `emit` for f32, and the C library's function for f64."""
-    return ElementwiseOp(
-        lambda x: emit(x) if x.dtype == F32 else intrinsic(name, x), NATIVE_FLOATS, 30
-    )
-
-
-def _f32_op(emit: Callable[..., Any], cycles: int = 12) -> ElementwiseOp:
-    return ElementwiseOp(emit, DtypeSet("f32"), cycles)
+def _float_op(emit: Callable[..., Any], cycles: int = 12) -> ElementwiseOp:
+    return ElementwiseOp(emit, NATIVE_FLOATS, cycles)
 
 
 ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
@@ -145,7 +172,7 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "Sub": ElementwiseOp(operator.sub, ARITHMETIC),
     "Mul": ElementwiseOp(operator.mul, ARITHMETIC),
     "Div": ElementwiseOp(_divide, ARITHMETIC, 4, takes_lanes=True),
-    "Mod": ElementwiseOp(_modulo, INTEGERS, 20, takes_lanes=True),
+    "Mod": ElementwiseOp(_modulo, ARITHMETIC, 20, takes_lanes=True),
     "Neg": ElementwiseOp(operator.neg, ARITHMETIC),
     "Abs": ElementwiseOp(_absolute, ARITHMETIC),
     "Sign": ElementwiseOp(lambda x: select(x > 0, 1, select(x < 0, -1, x)), ARITHMETIC),
@@ -157,38 +184,43 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "Floor": _intrinsic_op("floor"),
     "Ceil": _intrinsic_op("ceil"),
     "Round": _intrinsic_op("rint"),
-    "Log": _vector_math_op("log", vector_math.log),
-    "Sin": _vector_math_op("sin", vector_math.sin),
-    "Cos": _vector_math_op("cos", vector_math.cos),
+    "Log": _float_op(vector_math.log, 30),
+    "Log1p": _float_op(vector_math.log1p, 40),
+    "Sin": _float_op(vector_math.sin, 30),
+    "Cos": _float_op(vector_math.cos, 30),
     "Tan": _intrinsic_op("tan", 100),
     "Asin": _intrinsic_op("asin", 100),
     "Acos": _intrinsic_op("acos", 100),
     "Atan": _intrinsic_op("atan", 100),
     "Sinh": _intrinsic_op("sinh", 100),
     "Cosh": _intrinsic_op("cosh", 100),
-    "Pow": _f32_op(vector_math.power, 70),
-    "Exp": _f32_op(vector_math.exp),
-    "Expm1": _f32_op(_exp_minus_one, 30),
-    "Erf": _f32_op(vector_math.erf),
-    "Tanh": _f32_op(vector_math.tanh),
-    "Sigmoid": _f32_op(vector_math.sigmoid),
+    "Asinh": _float_op(special_functions.asinh, 60),
+    "Acosh": _float_op(special_functions.acosh, 50),
+    "Atanh": _float_op(special_functions.atanh, 50),
+    "Probit": _float_op(special_functions.probit, 120),
+    "Pow": ElementwiseOp(_power, ARITHMETIC, 70),
+    "Exp": _float_op(vector_math.exp),
+    "Expm1": _float_op(vector_math.expm1, 30),
+    "Erf": ElementwiseOp(_erf, ARITHMETIC, 12),
+    "Tanh": _float_op(vector_math.tanh),
+    "Sigmoid": _float_op(vector_math.sigmoid),
     "Relu": ElementwiseOp(lambda x: maximum(x, 0), ARITHMETIC),
     "LeakyRelu": ElementwiseOp(lambda x, *, alpha: select(x < 0, x * alpha, x), NATIVE_FLOATS),
     "PRelu": ElementwiseOp(lambda x, slope: select(x < 0, x * slope, x), ARITHMETIC),
-    "Elu": _f32_op(_elu),
-    "Selu": _f32_op(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
-    "Celu": _f32_op(lambda x, *, alpha: select(x < 0, _exp_minus_one(x / alpha) * alpha, x)),
+    "Elu": _float_op(_elu),
+    "Selu": _float_op(lambda x, *, alpha, gamma: _elu(x, alpha=alpha) * gamma),
+    "Celu": _float_op(lambda x, *, alpha: select(x < 0, vector_math.expm1(x / alpha) * alpha, x)),
     "ThresholdedRelu": ElementwiseOp(lambda x, *, alpha: select(x > alpha, x, 0), NATIVE_FLOATS),
-    "Shrink": ElementwiseOp(_shrink, NATIVE_FLOATS),
+    "Shrink": ElementwiseOp(_shrink, ARITHMETIC),
     "Softsign": ElementwiseOp(lambda x: x / (_absolute(x) + 1.0), NATIVE_FLOATS, 4),
     "Affine": ElementwiseOp(lambda x, *, alpha, beta: x * alpha + beta, NATIVE_FLOATS),
-    "ScaledTanh": _f32_op(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
+    "ScaledTanh": _float_op(lambda x, *, alpha, beta: vector_math.tanh(x * beta) * alpha),
     "HardSigmoid": ElementwiseOp(_hard_sigmoid, NATIVE_FLOATS),
     "HardSwish": ElementwiseOp(lambda x: x * _hard_sigmoid(x), NATIVE_FLOATS),
-    "Swish": _f32_op(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
-    "Softplus": _f32_op(_softplus, 40),
-    "Mish": _f32_op(_mish),
-    "Gelu": _f32_op(_gelu),
+    "Swish": _float_op(lambda x, *, alpha: x / vector_math.one_plus_exp(x * -alpha)),
+    "Softplus": _float_op(_softplus, 40),
+    "Mish": _float_op(_mish),
+    "Gelu": _float_op(_gelu),
     "Equal": ElementwiseOp(Expr.eq, COMPUTABLE),
     "Less": ElementwiseOp(operator.lt, COMPUTABLE),
     "LessOrEqual": ElementwiseOp(operator.le, COMPUTABLE),
@@ -202,7 +234,7 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "IsInf": ElementwiseOp(_is_infinite, COMPUTABLE),
     "Where": ElementwiseOp(select, COMPUTABLE),
     "Cast": ElementwiseOp(_cast, COMPUTABLE | HALF_FLOATS),
-    "BitCast": ElementwiseOp(lambda x, *, to: x.bitcast(to), ARITHMETIC | HALF_FLOATS),
+    "BitCast": ElementwiseOp(_bit_cast, COMPUTABLE | HALF_FLOATS),
     "FlipSignBit": ElementwiseOp(lambda x: (x ^ -128).bitcast(U8 if x.is_signed else I8), INTEGERS),
     "ToBf16": ElementwiseOp(
         lambda x: to_bf16_ftz(x, dtype_named("bf16")), NATIVE_FLOATS | HALF_FLOATS

@@ -1,0 +1,122 @@
+"""The less common functions on vectors, built from those of `vector_math`."""
+
+import functools
+import math
+
+import numpy as np
+
+from emery.base.dtypes import F32, F64, I64, U32, U64
+from emery.codegen import vector_math
+from emery.codegen.expr import Expr, fma, intrinsic, select
+
+_HUGE = 2.0**28  # From here on, x² ± 1 rounds to x² in f64.
+_MAX_EXACT_QUOTIENT = 2.0**24
+
+# With w = -log(4p(1-p)) and r = 1/sqrt(w + _PROBIT_SHIFT), probit(p)·r/(2p-1) is smooth in r. One
+# polynomial gives it to 11 digits, for every w that a normal f64 can have.
+_PROBIT_SHIFT, _PROBIT_DEGREE = 6.0, 36
+_PROBIT_DOMAIN = ((708 + _PROBIT_SHIFT) ** -0.5, _PROBIT_SHIFT**-0.5)
+
+
+def asinh(x: Expr) -> Expr:
+    size = intrinsic("fabs", x)
+    square = size * size
+    excess = size + square / (intrinsic("sqrt", square + 1.0) + 1.0)
+    return intrinsic("copysign", _log_of_root_sum(size, excess), x)
+
+
+def acosh(x: Expr) -> Expr:
+    rest = x - 1.0
+    excess = rest + intrinsic("sqrt", rest * (x + 1.0))
+    return select(x < 1, math.nan, _log_of_root_sum(x, excess))
+
+
+def _log_of_root_sum(x: Expr, excess: Expr) -> Expr:
+    """Compute log(x + sqrt(x² ± 1)), from that sum's excess over 1. It is log(2x) for a huge x."""
+    is_huge = x > _HUGE
+    result = vector_math.log1p(select(is_huge, x - 1.0, excess))
+    return select(is_huge, result + math.log(2), result)
+
+
+def atanh(x: Expr) -> Expr:
+    size = intrinsic("fabs", x)
+    result = vector_math.log1p(size * 2.0 / (1.0 - size)) * 0.5
+    return intrinsic("copysign", result, x)
+
+
+def probit(x: Expr) -> Expr:
+    """The inverse CDF of the standard normal distribution."""
+    p, (low, high) = x.to(F64), _PROBIT_DOMAIN
+    root = intrinsic("sqrt", _PROBIT_SHIFT - vector_math.log(p * 4.0 * (1.0 - p)))
+    position = 2 / (high - low) / root - (high + low) / (high - low)
+    curve = vector_math.polynomial(position, _probit_coefficients())
+    return (curve * root * fma(p, 2.0, -1.0)).to(x.dtype)
+
+
+@functools.cache
+def _probit_coefficients() -> list[float]:
+    """Interpolate at the Chebyshev points, with `_PROBIT_DOMAIN` mapped to [-1, 1]."""
+    from statistics import NormalDist
+
+    from numpy.polynomial import chebyshev
+
+    def curve(position: float) -> float:
+        r = float(np.interp(position, (-1, 1), _PROBIT_DOMAIN))
+        w = r**-2 - _PROBIT_SHIFT
+        distance = math.sqrt(-math.expm1(-w))  # This is 1 - 2p.
+        return -NormalDist().inv_cdf(math.exp(-w) / (2 + 2 * distance)) * r / distance
+
+    return chebyshev.cheb2poly(
+        chebyshev.chebinterpolate(np.vectorize(curve), _PROBIT_DEGREE)
+    ).tolist()
+
+
+def fmod(a: Expr, b: Expr) -> Expr:
+    """The remainder with the sign of `a`. For f32 and a small quotient, f64 gives it exactly."""
+    if a.dtype == F64:
+        return vector_math.call_libm("fmod", a, b)
+    dividend, divisor = a.to(F64), b.to(F64)
+    quotient = dividend / divisor
+    is_usual = (intrinsic("fabs", quotient) < _MAX_EXACT_QUOTIENT) & (
+        intrinsic("fabs", b) < math.inf
+    )
+    rest = (dividend - intrinsic("trunc", quotient) * divisor).to(F32)
+    return vector_math.fall_back_to_libm(~is_usual, intrinsic("copysign", rest, a), "fmod", a, b)
+
+
+def integer_power(base: Expr, exponent: Expr) -> Expr:
+    """Raise integers to integer powers by repeated squaring, which wraps on overflow.
+
+    A negative power is rounded toward zero, and is the largest integer for a base of zero.
+    """
+    code, is_negative = base.code, exponent < 0
+    count = select(is_negative, exponent & 1, exponent).to(I64).bitcast(U64)
+    result, square, bits = map(
+        code.variable, (code.constant(1, base.dtype, base.lanes), base, count)
+    )
+    with code.while_true() as loop:
+        result.value = select((bits.value & 1).ne(0), result.value * square.value, result.value)
+        square.value *= square.value
+        bits.value >>= 1
+        loop.break_if(~vector_math.any_lane(bits.value.ne(0)))
+    is_unit = base.eq(1) | base.eq(-1) if base.is_signed else base.eq(1)
+    fraction = select(base.eq(0), code.constant(np.iinfo(base.dtype).max, base.dtype), 0)
+    return select(is_negative & ~is_unit, fraction, result.value)
+
+
+def to_f32_rounded_to_odd(x: Expr) -> Expr:
+    """Convert a number to f32 such that rounding it further gives what one rounding would.
+
+    An inexact result is the neighbor whose last bit is set, so it is never taken for a tie.
+    """
+    if x.dtype == F32 or x.dtype.itemsize < F32.itemsize:
+        return x.to(F32)
+    wide = x.to(F64)
+    if x.dtype in (I64, U64):  # These may have 11 more bits than f64 holds.
+        odd = (((x & 0x7FF) + 0x7FF) | x) & ~0x7FF
+        wide = select(intrinsic("fabs", wide) < 2.0**53, wide, odd.to(F64))
+    nearest = wide.to(F32)
+    size, rounded_size = intrinsic("fabs", wide), intrinsic("fabs", nearest).to(F64)
+    is_above, is_below = rounded_size > size, rounded_size < size
+    bits = nearest.bitcast(U32) - is_above.to(U32)
+    return (bits | (is_above | is_below).to(U32)).bitcast(F32)
