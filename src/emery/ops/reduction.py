@@ -1,6 +1,7 @@
 """Reductions, ArgMax and ArgMin, and cumulative operators."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from emery.ops.checks import (
     known_integers,
     resolve_axes,
     resolve_axis,
+    shape_with_size,
     vector_length,
 )
 from emery.ops.normalization import along_axis_type
@@ -100,28 +102,68 @@ _define_reduction("ReduceL2", lambda x, **options: np.sqrt(np.sum(x * x, **optio
 _define_reduction("ReduceSumSquare", lambda x, **options: np.sum(x * x, **options))
 
 
-def _define_arg_reduction(name: str, search: Reducer) -> None:
-    def infer(
-        context: InferenceContext, x: Value, *, axis: int, keepdims: int, select_last_index: int
-    ) -> TensorType:
-        common_dtype([x], NUMBERS)
-        axis = resolve_axis(axis, x.rank)
-        context.require_at_least(
-            x.shape[axis], 1, f"the size of axis {axis} and the minimum allowed"
-        )
-        return _reduced_type(x, [axis], keepdims, I64)
+def _arg_reduction_type(
+    context: InferenceContext, x: Value, *, axis: int, keepdims: int, **_: int
+) -> TensorType:
+    common_dtype([x], NUMBERS)
+    axis = resolve_axis(axis, x.rank)
+    context.require_at_least(x.shape[axis], 1, f"the size of axis {axis} and the minimum allowed")
+    return _reduced_type(x, [axis], keepdims, I64)
 
-    @operator(name, infer)
+
+def _search(search: Reducer, x: ndarray, axis: int, keepdims: int, selects_last: int) -> ndarray:
+    if selects_last:
+        return x.shape[axis] - 1 - search(np.flip(x, axis), axis, keepdims=bool(keepdims))
+    return search(x, axis, keepdims=bool(keepdims))
+
+
+def _define_arg_reduction(name: str, search: Reducer) -> None:
+    @operator(name, _arg_reduction_type)
     def evaluate(
         x: ndarray, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> ndarray:
-        if select_last_index:
-            return x.shape[axis] - 1 - search(np.flip(x, axis), axis, keepdims=bool(keepdims))
-        return search(x, axis, keepdims=bool(keepdims))
+        return _search(search, x, axis, keepdims, select_last_index)
 
 
 _define_arg_reduction("ArgMax", np.argmax)
 _define_arg_reduction("ArgMin", np.argmin)
+
+
+def _fused_arg_reduction_type(
+    _: InferenceContext,
+    x: Value,
+    *taps: Value,
+    axis: int,
+    keepdims: int,
+    interpolated_axis: int,
+    **__: int,
+) -> TensorType:
+    shape = shape_with_size(x, interpolated_axis, taps[0].size) if taps else x.shape
+    return _reduced_type(replace(x, shape=shape), [axis % x.rank], keepdims, I64)
+
+
+@operator("FusedArgReduce", _fused_arg_reduction_type, Trait.INTERNAL)
+def _fused_arg_reduction(
+    x: ndarray,
+    *taps: ndarray,
+    axis: int,
+    keepdims: int,
+    select_last_index: int,
+    is_min: int = 0,
+    after_softmax: int = 0,
+    interpolated_axis: int = 0,
+) -> ndarray:
+    """ArgMax or ArgMin, after an optional interpolation and then an optional Softmax.
+
+    `taps` alternates vectors of positions along `interpolated_axis` and vectors of their weights.
+    """
+    if taps:
+        rows = np.moveaxis(x, interpolated_axis, -1)
+        parts = (rows[..., at] * weights for at, weights in zip(taps[::2], taps[1::2], strict=True))
+        x = np.moveaxis(sum(parts, np.zeros((), x.dtype)), -1, interpolated_axis)
+    if after_softmax:  # It keeps the order, unless it turns the whole row into NaN.
+        x = np.where(np.isfinite(x.max(axis, keepdims=True)), x, np.nan)
+    return _search(np.argmin if is_min else np.argmax, x, axis, keepdims, select_last_index)
 
 
 def _cumulative_type(_: InferenceContext, x: Value, axis: Value, **__: int) -> TensorType:

@@ -1,7 +1,5 @@
 """Operators that sort: TopK and Unique."""
 
-from typing import Any
-
 import numpy as np
 from numpy import ndarray
 
@@ -14,6 +12,18 @@ from emery.ir.inference import InferenceContext
 from emery.ops.checks import common_dtype, known_size, resolve_axis, shape_with_size
 from emery.ops.registry import operator
 from emery.ops.special import widen_half
+
+
+def _sort_keys(x: ndarray) -> ndarray:
+    """Integers in the order of the elements. All NaNs are equal, and greater than infinity."""
+    if x.dtype.hasobject:
+        return np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    if x.dtype not in FLOATS:
+        return x
+    x = widen_half(x)
+    magnitudes = np.abs(x).view(f"i{x.itemsize}")
+    signed = np.where(x < 0, -magnitudes, magnitudes)
+    return np.where(np.isnan(x), np.iinfo(magnitudes.dtype).max, signed)
 
 
 def _top_k_types(context: InferenceContext, x: Value, k: Value, *, axis: int, **_: int) -> list:
@@ -29,15 +39,11 @@ def top_k(
     x: ndarray, k: ndarray, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[ndarray]:
     """Select the top k. Ties go to the lower index, and NaN counts as the largest value."""
-    rows, count = np.moveaxis(widen_half(x), axis, -1), k.item()
-    if not 0 <= count <= rows.shape[-1]:
-        raise ExecutionError(f"k is {count}, but the axis has {rows.shape[-1]} elements")
-    keys = rows
-    if rows.dtype in FLOATS:
-        keys = np.where(np.isnan(rows), np.inf, rows) * (-1 if largest else 1)
-    elif largest:
-        keys = ~rows  # Reverses the order of integers, without the overflow of negation.
-    best = np.moveaxis(_smallest_indices(keys, count), -1, axis)
+    keys, count = np.moveaxis(_sort_keys(x), axis, -1), k.item()
+    if not 0 <= count <= keys.shape[-1]:
+        raise ExecutionError(f"k is {count}, but the axis has {keys.shape[-1]} elements")
+    # Inverting the bits reverses the order, without the overflow of negation.
+    best = np.moveaxis(_smallest_indices(~keys if largest else keys, count), -1, axis)
     return [np.take_along_axis(x, best, axis), best]
 
 
@@ -68,11 +74,8 @@ def _unique_types(context: InferenceContext, x: Value, *, axis: int | None, sort
 
 @operator("Unique", _unique_types)
 def unique(x: ndarray, *, axis: int | None = None, sorted: int = 1) -> list[ndarray]:
-    keys: Any = widen_half(x)
-    if x.dtype.hasobject:
-        keys = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     _, first, inverse, counts = np.unique(
-        keys, return_index=True, return_inverse=True, return_counts=True, axis=axis
+        _sort_keys(x), return_index=True, return_inverse=True, return_counts=True, axis=axis
     )
     if not sorted:
         order = np.argsort(first)

@@ -7,8 +7,9 @@ from emery.ir.graph import Node, Value
 from emery.ir.pattern import Bindings, Pattern, call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.reduction import reduced_axes
+from emery.passes.simplification import arg_reductions
 
-RULES = Rules()
+RULES = Rules(arg_reductions.RULES)
 
 
 def _rms_patterns(x: Pattern) -> tuple[Pattern, ...]:

@@ -1,0 +1,58 @@
+"""Lower the operators that sort: TopK and Unique."""
+
+from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC
+from emery.backends.cpu.kernels.top_k import TopKColumns, TopKRows
+from emery.backends.cpu.lowering.registry import lowers
+from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim
+from emery.base.dtypes import I64
+from emery.ir.graph import Node
+from emery.plan.strides import coalesce
+from emery.plan.views import Buffer, View
+
+# Tuning
+# Threads share a row of TopK in parts of at least this length, which stay in the L2 cache.
+MIN_TOP_K_PART = 2**15
+# Each part is sorted for k results, so it has at least this many elements for each of them.
+MIN_TOP_K_PART_PER_RESULT = 256
+# Up to this k, the keys and the indices of a row's best elements stay in vector registers.
+MAX_TOP_K_IN_REGISTERS = 8
+# Contiguous rows up to this length are gathered for that, since a sort has a cost for each row.
+MAX_GATHERED_TOP_K_ROW = 32
+
+
+def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> bool:
+    """Whether TopK is faster with a lane for each row."""
+    *kept, length = source.shape
+    if k > MAX_TOP_K_IN_REGISTERS or source.strides[-1] == 0:
+        return False
+    (*_, columns), ((*_, stride),) = coalesce((*kept,), [source.strides[:-1]])
+    if dim.always_at_most(columns, builder.target.lanes // 2 - 1):
+        return False
+    return stride == 1 or dim.always_at_most(length, MAX_GATHERED_TOP_K_ROW)
+
+
+@lowers("TopK", when=lambda node: node.operands[0].dtype in ARITHMETIC)
+def _top_k(builder: PlanBuilder, node: Node) -> None:
+    x, is_largest = node.operands[0], bool(node.attributes["largest"])
+    axis = node.attributes["axis"] % x.rank
+    order = [*(other for other in range(x.rank) if other != axis), axis]
+    k, length = node.outputs[0].shape[axis], x.shape[axis]
+    source = builder.view(x).transpose(order)
+    if isinstance(k, int) and _suits_insertion(builder, source, k):
+        results = [builder.allocate(value).transpose(order) for value in node.outputs]
+        columns = TopKColumns(source.shape, k, is_largest, source.access, results[0].strides)
+        builder.add_kernel(columns, [source, *results])
+        return
+    source = builder.contiguous_rows(source)
+    results = [builder.allocate(value, order) for value in node.outputs]
+    part = dim.maximum(MIN_TOP_K_PART, k * MIN_TOP_K_PART_PER_RESULT)
+    parts = dim.maximum(length // part, 1)
+    spec = TopKRows(x.dtype, source.shape, source.strides[:-1], k, is_largest, parts)
+    if parts == 1:
+        builder.add_kernel(spec, [source, *results])
+        return
+    values, indices = (Buffer(d, (*source.shape[:-1], parts * k)).view for d in (x.dtype, I64))
+    builder.add_kernel(spec, [source, values, indices], "parts")
+    spec = TopKRows(x.dtype, values.shape, values.strides[:-1], k, is_largest, merges=True)
+    builder.add_kernel(spec, [values, *results, indices])

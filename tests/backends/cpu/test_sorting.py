@@ -1,0 +1,48 @@
+"""TopK and Unique, and through them the sorting subroutine."""
+
+import numpy as np
+import pytest
+
+from tests.support.net import Net, checker, floats
+from tests.support.orderings import awkward, extremes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest"), [(np.float32, 1), (np.float64, 0), (np.int64, 1), (np.uint8, 0)]
+)
+def test_top_k_for_any_length_and_k(dtype, largest):
+    net = Net()
+    x, k = net.input("x", ["n", "length"], dtype), net.Shape(net.input("k", ["k"]))
+    check = checker(net.model(*net.TopK(x, k, largest=largest, outputs=2)), tolerance=0)
+    sizes = [(0, 0), (5, 0), (1, 1), (17, 17), (100, 3), (257, 257), (3000, 200), (70_001, 5)]
+    for length, k in sizes:
+        spread = (floats(2, length) * 1e9).astype(np.int64).astype(dtype)
+        for x in (awkward(2, length, dtype=dtype), spread, np.sort(spread), spread[:0]):
+            check(x, floats(k))
+    for value in extremes(dtype):
+        check(np.full((1, 500), value, dtype), floats(7))
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "axis", "dtype"),
+    [
+        ((40, 35), 3, 0, np.float32),
+        ((35, 6), 6, 1, np.int64),
+        ((2, 9, 17), 1, 1, np.float64),
+        ((300, 19), 20, 0, np.int16),
+    ],
+)
+def test_top_k_across_rows(shape, k, axis, dtype):
+    net = Net()
+    results = net.TopK(net.input("x", shape, dtype), [k], axis=axis, largest=k % 2, outputs=2)
+    check = checker(net.model(*results), tolerance=0)
+    check(awkward(*shape, dtype=dtype))
+    for value in extremes(dtype):
+        check(np.full(shape, value, dtype))
+
+
+def test_nan_is_above_infinity_and_the_zeros_tie():
+    net = Net()
+    _, indices = net.TopK(net.input("x", [6]), [6], outputs=2)
+    x = np.float32([-0.0, np.inf, 0.0, -np.nan, -np.inf, np.nan])
+    assert checker(net.model(indices))(x).tolist() == [3, 5, 1, 0, 2, 4]

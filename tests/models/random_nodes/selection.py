@@ -1,0 +1,31 @@
+"""ArgMax, ArgMin, Hardmax and TopK. Indices are taken of the input, which no engine has rounded."""
+
+MADE_BY_PASSES = ("FusedArgReduce",)
+
+
+def _input_with_ties(graph):
+    x = graph.tensors[0]
+    return x, graph.random.choice([x.name, graph.net.Round(x.name)])
+
+
+def add_arg_reduction(graph, _):
+    net, (x, source) = graph.net, _input_with_ties(graph)
+    axis, search = graph.axis(x), graph.random.choice([net.ArgMax, net.ArgMin])
+    if graph.random.random() < 0.3:
+        source = net.Softmax(source, axis=axis)
+    indices = search(source, axis=axis, select_last_index=graph.random.randint(0, 1))
+    return net.Cast(indices, to=1), graph.shape_with(x, axis, 1)
+
+
+def add_hardmax(graph, _):
+    x, source = _input_with_ties(graph)
+    return graph.net.Hardmax(source, axis=graph.axis(x)), x.shape
+
+
+def add_top_k(graph, x):
+    takes_indices = graph.random.random() < 0.5
+    x, source = _input_with_ties(graph) if takes_indices else (x, x.name)
+    axis, largest = graph.axis(x), graph.random.randint(0, 1)
+    k = graph.random.randint(1, x.shape[axis - 1])
+    results = graph.net.TopK(source, [k], axis=axis, largest=largest, outputs=2)
+    return graph.net.Cast(results[takes_indices], to=1), graph.shape_with(x, axis, k)
