@@ -95,8 +95,8 @@ FAMILIES = {
     """,
     "recurrent": "GRU LSTM RNN Recurrence",
     "reduction": """
-        ArgMax ArgMin CumProd CumSum LogCumSumExp ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
-        ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
+        ArgMax ArgMin CumProd CumSum FusedArgReduce LogCumSumExp ReduceL1 ReduceL2 ReduceLogSum
+        ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
     """,
     "resize": "Resize",
     "scatter": "ScatterElements ScatterGathered ScatterND TensorScatter",
