@@ -183,7 +183,7 @@ def _lp_scales(maxima: ndarray, p: float) -> ndarray:
     return np.where(np.isfinite(maxima) & (maxima > 0), maxima, 1)
 
 
-@operator("LpPool", _pool_type(FLOATS), cost=costs.pooling)
+@spatial("LpPool", _pool_type(FLOATS), cost=costs.pooling)
 def lp_pool(
     x: ndarray,
     *,
@@ -210,7 +210,7 @@ def _max_pool_indices_type(context: InferenceContext, x: Value, **attributes: An
     return TensorType(I64, _pool_type(NUMBERS)(context, x, **attributes).shape)
 
 
-@operator("MaxPoolIndices", _max_pool_indices_type, Trait.INTERNAL, cost=costs.pooling)
+@spatial("MaxPoolIndices", _max_pool_indices_type, Trait.INTERNAL, cost=costs.pooling)
 def _max_pool_indices(x: ndarray, *, storage_order: int, **attributes: Any) -> ndarray:
     """Compute MaxPool's Indices output: the flat input index of each window's first maximum."""
     window, count = sliding_window(x.shape[2:], **attributes), math.prod(x.shape[2:])

@@ -75,7 +75,7 @@ def center_crop_pad(build: GraphBuilder, x: Value, shape: Value, *, axes: Intege
     )
 
 
-def _col2im_window(image: Any, block: Any, **attributes: Any) -> Any:
+def col2im_window(image: Any, block: Any, **attributes: Any) -> Any:
     return sliding_window(tuple(image), kernel_shape=block, auto_pad="NOTSET", **attributes)
 
 
@@ -90,6 +90,12 @@ def _col2im_type(
     image, block = partial_sizes(image_shape), partial_sizes(block_shape)
     if image is None or block is None:
         return PartialTensorType(x.dtype)
+    if None not in image and all(isinstance(size, int) for size in block):
+        window = col2im_window(image, block, **attributes)
+        for count in window.output_shape:
+            context.require_at_least(count, 1, "the count of blocks that fit and the minimum")
+        taps, blocks = window.tap_count, dim.product(window.output_shape)
+        check_shape(context, x, x.shape[0], x.shape[1] // taps * taps, blocks)
     channels = None if None in block else x.shape[1] // dim.product(filter(None, block))
     return TensorType(
         common_dtype([x], PRIMITIVE), context.fill_unknown([x.shape[0], channels, *image])
@@ -107,7 +113,7 @@ def col2im(
     strides: Integers = None,
 ) -> ndarray:
     image, block = image_shape.tolist(), block_shape.tolist()
-    window = _col2im_window(image, block, dilations=dilations, pads=pads, strides=strides)
+    window = col2im_window(image, block, dilations=dilations, pads=pads, strides=strides)
     columns = x.reshape(len(x), x.shape[1] // math.prod(block), *block, *window.output_shape)
     by_tap = np.moveaxis(columns, (0, 1), (window.rank, window.rank + 1))
     result = np.zeros((*columns.shape[:2], *image), x.dtype)

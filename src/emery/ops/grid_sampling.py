@@ -14,9 +14,10 @@ from emery.base.types import TensorType
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
+from emery.ir.operator import Trait
 from emery.ops import costs
 from emery.ops.checks import check_choice, check_positive, check_rank, check_shape, common_dtype
-from emery.ops.conv_pool import conv_type
+from emery.ops.conv_pool import conv_type, spatial
 from emery.ops.registry import composite, operator
 from emery.ops.special import widen_half
 from emery.ops.terms import Term, arange
@@ -93,7 +94,7 @@ def _grid_sample_type(
     return TensorType(common_dtype([x], NUMBERS), (*x.shape[:2], *grid.shape[1:-1]))
 
 
-@operator("GridSample", _grid_sample_type, cost=costs.unbounded)
+@spatial("GridSample", _grid_sample_type, cost=costs.unbounded)
 def grid_sample(
     x: ndarray,
     grid: ndarray,
@@ -170,6 +171,8 @@ def _deform_conv_type(
     common_dtype([x, offset, mask], FLOATS)
     result = conv_type(context, x, weights, bias, auto_pad="NOTSET", **attributes)
     batch, _, *spatial_shape = result.shape
+    whole_groups = x.shape[1] // offset_group * offset_group
+    context.require_equal(x.shape[1], whole_groups, "the channels and a multiple of offset_group")
     taps = offset_group * math.prod(weights.shape[2:])
     check_shape(context, offset, batch, taps * len(spatial_shape), *spatial_shape)
     check_shape(context, mask, batch, taps, *spatial_shape)
@@ -227,3 +230,22 @@ def deform_conv(
     if bias is not None:
         result = result + widen_half(bias)[:, None]
     return result.reshape(batch, out_channels, *window.output_shape)
+
+
+def _sample_groups_type(_: InferenceContext, x: Value, coordinates: Value) -> TensorType:
+    return TensorType(x.dtype, (*coordinates.shape[:-1], x.shape[-1]))
+
+
+@operator("SampleGroups", _sample_groups_type, Trait.INTERNAL, cost=costs.unbounded)
+def _sample_groups(x: ndarray, coordinates: ndarray) -> ndarray:
+    """Interpolate [batch][*spatial][group][channel] linearly, with zeros around it.
+
+    The coordinates count pixels, and are [batch][*points][group][spatial axis].
+    """
+    batch, *spatial_shape, groups, channels = x.shape
+    points = coordinates.shape[1:-2]
+    images = np.moveaxis(x, (-2, -1), (1, 2)).reshape(batch * groups, channels, *spatial_shape)
+    by_axis = np.moveaxis(coordinates, (-1, -2), (0, 2))
+    by_axis = by_axis.reshape(len(spatial_shape), batch * groups, *points)
+    samples = _interpolate(images, list(map(_linear_taps, by_axis)))
+    return np.moveaxis(samples.reshape(batch, groups, channels, *points), (1, 2), (-2, -1))

@@ -1,6 +1,9 @@
 """Decompose compound operators into the primitives that have kernels and can be fused."""
 
+import math
 from collections.abc import Callable
+
+import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Size, product
@@ -9,6 +12,7 @@ from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.movement import pad_amounts
 from emery.ops.terms import Term, arange
+from emery.ops.windows import sliding_window
 
 RULES = Rules()
 
@@ -80,6 +84,63 @@ def _local_response_normalization(rewriter: Rewriter, node: Node) -> Value:
     return rewriter.op("Div", x, rewriter.op("Pow", base, beta))
 
 
+def _deformable_convolution(rewriter: Rewriter, node: Node) -> Value:
+    """DeformConv(x) -> Conv(SampleGroups(x, taps + offsets) * mask), with a stride of all taps.
+
+    The samples of each output pixel follow one another along the last spatial axis.
+    """
+    x, weights, offsets = (Term(rewriter, value) for value in node.operands[:3])
+    bias, mask = node.optional_input(3), node.optional_input(4)
+    batch, _, *pixels = node.output.shape
+    rank, groups = len(pixels), node.attributes["offset_group"]
+    attributes = node.attributes | {"kernel_shape": weights.shape[2:], "auto_pad": "NOTSET"}
+    window = sliding_window(x.shape[2:], **attributes)
+    channels, taps = weights.shape[1] * node.attributes["group"], window.tap_count
+    to_nhwc = (0, *range(2, rank + 2), 1)
+
+    def by_tap(term: Term, width: int) -> Term:
+        """Rearrange [batch][group, tap, width][*pixels] as [batch][*pixels][tap][group][width]."""
+        split = term.transpose(*to_nhwc).reshape(batch, *pixels, groups, taps, width)
+        return split.transpose(*range(rank + 1), rank + 2, rank + 1, rank + 3)
+
+    tap_positions = np.indices(window.kernel_shape).reshape(rank, taps, 1).transpose(1, 2, 0)
+    positions = Term(rewriter, rewriter.constant(tap_positions * window.dilations, F32))
+    for axis, count in enumerate(pixels):
+        corners = arange(rewriter, count) * window.strides[axis] - window.pads_before[axis]
+        unit_vector = rewriter.constant(np.eye(rank)[axis], F32)
+        positions += corners.cast(F32).reshape(count, *[1] * (rank - axis + 2)) * unit_vector
+    images = x.transpose(*to_nhwc).reshape(batch, *x.shape[2:], groups, channels // groups)
+    samples = images.op("SampleGroups", by_tap(offsets, rank) + positions)
+    if mask:
+        samples *= by_tap(Term(rewriter, mask), 1)
+    columns = samples.reshape(batch, *pixels[:-1], pixels[-1] * taps, channels)
+    row = (*[1] * (rank - 1), taps)
+    return (
+        columns.transpose(0, rank + 1, *range(1, rank + 1))
+        .op(
+            "Conv",
+            weights.reshape(*weights.shape[:2], *row),
+            bias,
+            group=node.attributes["group"],
+            strides=row,
+        )
+        .value
+    )
+
+
+def _global_lp_pool(rewriter: Rewriter, node: Node) -> Value | None:
+    """GlobalLpPool(x) -> ReduceSum((|x| / m) ** p) ** (1 / p) * m, where m is the absmax."""
+    x, p = Term(rewriter, node.operands[0]), node.attributes["p"]
+    if not 0 < p < math.inf:
+        return None
+    axes = [*range(2, x.value.rank)]
+    # Dividing by it keeps the powers from overflowing.
+    absmax = x.op("ReduceMax", axes).op("Max", -x.op("ReduceMin", axes))
+    scale = ((absmax > 0) & (absmax < math.inf)).where(absmax, 1)
+    powers = (x.op("Abs") / scale).op("Pow", p)
+    return (powers.op("ReduceSum", axes).op("Pow", 1 / p) * scale).value
+
+
 def _global_pool(rewriter: Rewriter, node: Node) -> Value:
     x = node.operands[0]
     name = "ReduceMax" if node.op.name == "GlobalMaxPool" else "ReduceMean"
@@ -106,13 +167,15 @@ def _log_sum_exp(rewriter: Rewriter, node: Node) -> Value:
     return (total.op("Log") + maximum).reshape(*node.output.shape).value
 
 
-_DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value]] = {
+_DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value | None]] = {
     "Gemm": _gemm,
     "BatchNormalization": _batch_normalization,
     "InstanceNormalization": _instance_normalization,
     "LRN": _local_response_normalization,
     "GlobalAveragePool": _global_pool,
     "GlobalMaxPool": _global_pool,
+    "GlobalLpPool": _global_lp_pool,
+    "DeformConv": _deformable_convolution,
     "ReduceL1": _norm,
     "ReduceL2": _norm,
     "ReduceSumSquare": _norm,

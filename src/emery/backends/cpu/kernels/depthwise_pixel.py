@@ -11,7 +11,6 @@ Taps in the padding are skipped. `depthwise_row` is faster for the windows that 
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -20,20 +19,17 @@ from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import (
     MAX_F32_SUM_TERMS,
-    StridedLoop,
-    axis_strides,
-    strided_offset,
     vector_block_loop,
 )
+from emery.backends.cpu.kernels.pixel_loop import Pixel, PixelLoop
 from emery.base import tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, F64
 from emery.base.target import Target
 from emery.base.window import Window
-from emery.codegen.expr import Index, fma, maximum, minimum
+from emery.codegen.expr import Index, fma
 from emery.plan.kernel import Kernel
-
-_MAX_COSTED_TAPS = 2**24  # A larger window is mostly padding, which takes no time.
+from emery.plan.strides import contiguous_strides
 
 
 class WindowReduction(Enum):
@@ -67,33 +63,22 @@ class DepthwisePixel:
         source, *rest = code.operands
         weights = rest.pop(0) if is_weighted else None
         epilogue = self.epilogue.bind(rest)
-        window, rank = self.window, 1 + self.window.rank
-        corners = [
-            axis_strides(axis, rank, stride) for axis, stride in enumerate(window.strides, 1)
-        ]
-        strides = [
-            axis_strides(0, rank, self.source_strides[0]),
-            *corners,
-            *self.epilogue.row_strides,
-        ]
-        pixels = StridedLoop(code, (self.batch, *window.output_shape), strides)
+        window = self.window
+        pixels = PixelLoop(code, self.batch, window, self.source_strides, self.epilogue.row_strides)
+        tap_strides = contiguous_strides(window.kernel_shape, self.channels) if is_weighted else ()
         dtype = F64 if window.tap_count > MAX_F32_SUM_TERMS and not is_maximum else F32
         identity = code.constant(-math.inf if is_maximum else 0, dtype, target.lanes)
-        for image, *offsets in pixels.iterate(code.begin, code.end):
-            # The offsets are the window's corner on each axis, and then the epilogue's.
-            starts = [o - code.size(p) for o, p in zip(offsets, window.pads_before, strict=False)]
-            tap_ranges = [self._tap_range(code, axis, start) for axis, start in enumerate(starts)]
-            divisors = self._divisors(code, starts, tap_ranges)
-            corner = source + (image + strided_offset(code, starts, self.source_strides[1:]))
+        for pixel in pixels.iterate():
+            divisors, corner = self._divisors(pixels, pixel), source + pixel.corner
             for block in vector_block_loop(
                 code, code.size(self.channels), unroll=tuning.VECTOR_UNROLL
             ):
                 totals = [code.variable(identity) for _ in block]
-                for tap, tap_offset in self._tap_loop(code, tap_ranges):
+                for tap, tap_offset in pixels.taps(pixel, tap_strides):
                     for total, lanes in zip(totals, block, strict=True):
                         x = lanes.load(corner + tap_offset).to(dtype)
                         if weights is not None:
-                            weight = lanes.load(weights + tap * code.size(self.channels))
+                            weight = lanes.load(weights + tap)
                             total.value = fma(x, weight.to(dtype), total.value)
                         elif is_maximum:
                             total.value = nan_propagating_max(total.value, x)
@@ -103,49 +88,20 @@ class DepthwisePixel:
                     result = total.value
                     for divisor in divisors:
                         result /= code.index(divisor).to(dtype)
-                    epilogue.store(lanes, offsets[window.rank :], result.to(F32))
-        taps = min(window.tap_count, _MAX_COSTED_TAPS)
-        cycles = (self.channels // target.lanes + 2) * (taps + self.epilogue.cycles)
+                    epilogue.store(lanes, pixel.offsets, result.to(F32))
+        cycles = (self.channels // target.lanes + 2) * (pixels.costed_taps + self.epilogue.cycles)
         return code.kernel("depthwise_pixel", pixels.count, cycles)
 
-    def _tap_range(
-        self, code: KernelBuilder, axis: int, start: Index, limits: tuple[Size, Size] | None = None
-    ) -> tuple[Index, Index]:
-        """The range of an axis's taps within `limits` or the input, for a window at `start`."""
-        dilation = self.window.dilations[axis]
-
-        def taps_before(limit: Size) -> Index:
-            distance = maximum(code.size(limit) - start, 0)
-            return minimum((distance + (dilation - 1)) // dilation, self.window.kernel_shape[axis])
-
-        low, high = limits or (0, self.window.input_shape[axis])
-        return taps_before(low), taps_before(high)
-
-    def _divisors(
-        self, code: KernelBuilder, starts: list[Index], tap_ranges: list[tuple[Index, Index]]
-    ) -> list[Index]:
+    def _divisors(self, pixels: PixelLoop, pixel: Pixel) -> list[Index]:
         """What an average divides by: one count, or one per axis if that could overflow."""
-        window = self.window
+        window, tap_ranges = self.window, pixel.tap_ranges
         if self.reduction is WindowReduction.AVERAGE_WITH_PADDING:
             padded = zip(window.pads_before, window.input_shape, window.pads_after, strict=True)
             tap_ranges = [
-                self._tap_range(code, axis, starts[axis], (-before, size + after))
+                pixels.tap_range(axis, pixel.starts[axis], -before, size + after)
                 for axis, (before, size, after) in enumerate(padded)
             ]
         elif self.reduction is not WindowReduction.AVERAGE:
             return []
         counts = (stop - first for first, stop in tap_ranges)
         return [math.prod(counts)] if window.tap_count < 2**63 else list(counts)
-
-    def _tap_loop(
-        self, code: KernelBuilder, tap_ranges: list[tuple[Index, Index]]
-    ) -> Iterator[tuple[Index, Index]]:
-        """Loop over taps, giving each one's index and its offset from the window's corner."""
-        if not tap_ranges:
-            yield 0, 0
-            return
-        axis, (first, stop) = len(tap_ranges) - 1, tap_ranges[-1]
-        stride = code.size(self.window.dilations[axis] * self.source_strides[1 + axis])
-        for outer_tap, outer_offset in self._tap_loop(code, tap_ranges[:-1]):
-            for tap in code.loop(stop, first):
-                yield outer_tap * self.window.kernel_shape[axis] + tap, outer_offset + tap * stride
