@@ -23,7 +23,7 @@ FAMILIES = {
     "control_flow": "DeferredSubgraph Fail If IfThenElse Loop Scan WhileLoop",
     "conv_pool": """
         AveragePool AveragePoolNHWC Conv ConvNHWC GlobalAveragePool GlobalLpPool GlobalMaxPool
-        LpPool MaxPool MaxPoolIndices MaxPoolNHWC MaxUnpool
+        LpPool LpPoolNHWC MaxPool MaxPoolIndices MaxPoolIndicesNHWC MaxPoolNHWC MaxUnpool
     """,
     "conv_transpose": "ConvTranspose",
     "depth_space": "CenterCropPad Col2Im DepthToSpace SpaceToDepth",
@@ -31,7 +31,7 @@ FAMILIES = {
     "einsum": "Einsum",
     "gguf": "DequantizePacked",
     "gradient": "training:Gradient",
-    "grid_sampling": "AffineGrid DeformConv GridSample",
+    "grid_sampling": "AffineGrid DeformConv GridSample GridSampleNHWC SampleGroups",
     "image_decoder": "ImageDecoder",
     "in_place": "AppendInPlace UncheckedSlice",
     "indexing": "Compress Gather GatherElements GatherND NonZero ReverseSequence",
