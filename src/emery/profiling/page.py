@@ -7,6 +7,7 @@ import jinja2
 
 from emery.base.atomic_files import replace_atomically
 from emery.base.display import printable, with_si_prefix
+from emery.profiling import summary
 from emery.profiling.scales import LinearScale, LogScale
 from emery.profiling.timings import Block, Peak, StepProfile
 
@@ -23,7 +24,7 @@ def save_page(
     peak: Peak,
     blocks: Sequence[Block],
 ) -> None:
-    """Fill in `page.html`: a roofline plot, the memory plan and a table of the steps."""
+    """Fill in `page.html`: a summary, a roofline plot, the memory plan and a table of the steps."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("emery.profiling", ""),
         autoescape=True,
@@ -31,7 +32,11 @@ def save_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"amount": with_si_prefix, "printable": printable}
+    environment.filters |= {
+        "amount": with_si_prefix,
+        "printable": printable,
+        "label": summary.label,
+    }
     plotted = {n: s for n, s in enumerate(steps, 1) if s.flops and s.bytes and s.seconds}
     ridge = peak.flops_per_second / peak.bytes_per_second
     intensities = [ridge / 2, ridge * 2, *(s.flops / s.bytes for s in plotted.values())]
@@ -43,6 +48,9 @@ def save_page(
         title=title,
         conditions=conditions,
         steps=steps,
+        headline=summary.headline(steps),
+        costliest=summary.costliest(steps),
+        operators=summary.total_by_operator(steps),
         total=sum(step.seconds for step in steps) or 1e-9,
         peak=peak,
         frame={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},

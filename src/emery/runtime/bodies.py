@@ -1,6 +1,7 @@
 """The bodies of control-flow nodes, as separate programs that a NumPy step calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,11 @@ from emery.runtime.native import NativeRuntime
 from emery.runtime.numpy_steps import as_contiguous
 from emery.runtime.program import Program
 from emery.runtime.sizes import SizeEvaluator
+
+# While a profile is taken, this is given each run of a body: its program, sizes and steps' times.
+body_observer = ContextVar[Callable[[Program, dict[str, int], list[float]], None] | None](
+    "body_observer", default=None
+)
 
 
 class CompiledBody:
@@ -45,7 +51,11 @@ class CompiledBody:
             sizes[name] = arguments[position].shape[axis]
         self._check(sizes)
         feeds = dict(zip(self._names, arguments, strict=True))
-        return list(self.program.run(feeds, sizes, is_body=True).values())
+        if (observe := body_observer.get()) is None:
+            return list(self.program.run(feeds, sizes, is_body=True).values())
+        results = self.program.run(feeds, sizes, seconds := list[float](), is_body=True)
+        observe(self.program, sizes, seconds)
+        return list(results.values())
 
 
 class _BoundBody(NamedTuple):
