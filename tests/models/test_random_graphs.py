@@ -374,6 +374,7 @@ def test_the_graphs_cover_every_operator_that_has_a_kernel():
     used = {node.op_type for seed in range(300) for node in RandomGraph(seed).net.nodes}
     exempt = {"TreeEnsembleScores", "Recurrence", "RMSNorm"}  # Passes make these from the graphs.
     exempt |= {"AppendInPlace", "UncheckedSlice"}  # The random streams have these.
+    exempt |= {"Fail"}  # The tests of control flow have this.
     exempt |= set(random_nodes.MADE_BY_PASSES)
     # A value that quantizes the other way would set two right answers apart, so these operators
     # have exact tests instead.

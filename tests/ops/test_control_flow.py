@@ -51,7 +51,7 @@ def test_branches_are_compiled_with_the_weights_that_they_capture():
     model = assert_matches_onnxruntime(
         proto, *with_both_flags(x=floats(3, 8)), *with_both_flags(x=floats(0, 8))
     )
-    assert [step.name for step in model.steps if step.executor != "native"] == ["IfThenElse"]
+    assert_native(model)
     assert any(step.name == "MatMul+Relu" and "product" in step.nodes for step in model.steps)
 
 

@@ -224,6 +224,8 @@ ARENA_TYPICAL_SIZE = 64
 # An arena is kept for the next call if it is this small, or within this factor of the last call's
 # needs. Mapping pages again is slow, but one large call must not hold memory forever.
 ALWAYS_KEPT_BYTES, MAX_SPARE_FACTOR = 2**24, 4
+# A growable slot starts at a page, and grows by this factor, so that appending takes linear time.
+MIN_GROWABLE_BYTES, GROWTH_FACTOR = 4000, 2
 # A KV cache starts with this many positions, so that a short prompt does not grow it repeatedly.
 MIN_KV_CACHE_CAPACITY = 64
 # A history buffer holds this many times what one call needs, so it is compacted only now and then.

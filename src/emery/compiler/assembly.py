@@ -2,11 +2,13 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from emery.base import dim
+from emery.base.guards import Requirement
 from emery.base.types import TensorType, Type, UnknownType
 from emery.compiler.constants import ConstantPacker
 from emery.executable.programs import (
@@ -24,6 +26,7 @@ from emery.native.size_programs import SizeProgramBuilder, program_of_checks, pr
 from emery.ops.variables import VariableStore
 from emery.plan.steps import NumpyStep, Plan, Port, Segment, SizeTensor
 from emery.plan.views import Buffer
+from emery.runtime.segment import step_location
 
 
 def assemble(plan: Plan, packer: ConstantPacker, debugs_arena: bool = False) -> ProgramData:
@@ -46,10 +49,12 @@ class _Assembler:
         self._stages: list[Stage] = []
         self._last_uses: dict[int, int] = {}  # The index of the last stage that has each value.
         self._unbound_symbols = plan.data_dependent_symbols
+        self._has_size_outputs = any(isinstance(p, SizeTensor) for p in plan.outputs.values())
 
     def program(self) -> ProgramData:
         plan = self._plan
         inputs = {name: self._values[buffer] for name, buffer in plan.inputs.items()}
+        random_states = {self._values[b]: seed for b, seed in plan.random_states.items()}
         kernel_results: set[int] = set()
         for stage in plan.stages:
             if isinstance(stage, Segment):
@@ -76,6 +81,7 @@ class _Assembler:
             aliased_outputs=aliased,
             constants=self._constants,
             constant_values=self._constant_values,
+            random_states=random_states,
             stages=self._stages,
             finished=finished,
         )
@@ -102,11 +108,32 @@ class _Assembler:
     def _add_segment(self, segment: Segment) -> list[int]:
         """Add a segment, and return the numbers of the values that it creates."""
         if self._debugs_arena:
-            segment.slots = [[buffer] for slot in segment.slots for buffer in slot]
-        created = [b for b in segment.buffers if b.is_external and b not in self._values]
-        data = lay_out_segment(segment, self._values, self._constant_numbers, created)
-        self._add_stage(data, data.externals)
-        return [self._values[buffer] for buffer in created]
+            for slots in (segment.slots, segment.growable_slots):
+                slots[:] = [[buffer] for slot in slots for buffer in slot]
+        new = [b for b in segment.buffers if b.is_external and b not in self._values]
+        sources = {
+            name: f"from {step_location(step.name, step.nodes)}"
+            for step in segment.steps
+            for name in step.binds
+        }
+        requirements = self._requirements_on(sources)
+        data = lay_out_segment(
+            segment, self._values, self._constant_numbers, new, requirements, sources
+        )
+        if segment is self._plan.stages[-1] and not self._has_size_outputs:
+            data = data._replace(shares_symbols=False)
+        self._add_stage(data, data.externals + [number for number, *_ in data.grown])
+        return [self._values[buffer] for buffer in new]
+
+    def _requirements_on(self, new_symbols: Collection[str]) -> list[Requirement]:
+        """Mark symbols as bound, and return the requirements whose last symbol is among them."""
+        self._unbound_symbols.difference_update(new_symbols)
+        return [
+            item
+            for item in (self._plan.requirements if new_symbols else ())
+            if any(name in new_symbols for name in item.symbols)
+            and not item.symbols & self._unbound_symbols
+        ]
 
     def _add_numpy_step(self, step: NumpyStep) -> None:
         inputs = [None if port is None else self._value_at(port) for port in step.inputs]
@@ -114,15 +141,8 @@ class _Assembler:
         builder = SizeProgramBuilder()
         sizes = [builder.sizes(size) for buffer in tensors for size in buffer.shape]
         total = sum((builder.sizes(buffer.nbytes) for buffer in tensors), builder.sizes(0))
-        # Each requirement is checked as soon as the last of its symbols is bound.
         sources = dict.fromkeys(step.new_symbols, f"from the result of {step.label}")
-        self._unbound_symbols -= sources.keys()
-        involved = (item for item in self._plan.requirements if item.symbols & sources.keys())
-        checkable = [
-            item
-            for item in (involved if sources else ())
-            if not item.symbols & self._unbound_symbols
-        ]
+        checkable = self._requirements_on(sources)
         is_registered = step.op.executor == "numpy"
         data = NumpyStepData(
             name=step.name,

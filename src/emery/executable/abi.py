@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import Any
 
+from emery.base import errors
+
 ALIGNMENT = 64  # Of constants and of the arena's slots, in bytes.
 
 # The indices of the buffers that every segment has. The arena starts with each thread's scratch.
@@ -18,7 +20,7 @@ class FaultWord(IntEnum):
     """The i64 words of the fault record, through which a kernel reports an error or a jump."""
 
     KIND = 0  # A `Fault`, `JUMP`, or 0 for neither.
-    MESSAGE = 1  # The address of a C string, in which each `NUMBER_FORMAT` stands for a number.
+    MESSAGE = 1  # The address of a format for `printf`, with only `NUMBER_FORMAT` and "%%".
     FIRST = 2  # The message's first number, or the distance of a jump in steps.
     SECOND = 3
 
@@ -32,7 +34,29 @@ class Fault(IntEnum):
 
     BAD_VALUE = 1  # Such as an index out of range.
     LIMIT = 2  # The values ask for more work or memory than Emery allows.
-    BROKEN_REQUIREMENT = 3  # A body's requirement is broken. The step's check finds out which.
+    BAD_SIZES = 3
+    BAD_MODEL = 4
+    # The rest have no message.
+    BROKEN_REQUIREMENT = 5  # A body's requirement is broken. The step's check finds out which.
+    FAILED_PHASE = 6  # The instruction FIRST of the segment's size program failed.
+    NEEDS_MEMORY = 7  # The growable slot FIRST must hold SECOND bytes. The call can then resume.
+
+
+FAULT_ERRORS: dict[Fault, type[errors.Error]] = {
+    Fault.BAD_VALUE: errors.ExecutionError,
+    Fault.LIMIT: errors.LimitError,
+    Fault.BAD_SIZES: errors.DimensionMismatchError,
+    Fault.BAD_MODEL: errors.ModelError,
+}
+
+
+class SlotWord(IntEnum):
+    """The words that describe a growable slot, whose memory the executor's caller provides."""
+
+    ADDRESS = 0
+    CAPACITY = 1
+    PEAK = 2  # The most bytes that were needed since the caller cleared this word.
+    WORDS = 3
 
 
 # The kind that is recorded for a jump. Its distance counts from the next step, and may be negative.

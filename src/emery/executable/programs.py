@@ -3,6 +3,7 @@
 The values that pass between stages (inputs, outputs and external buffers) are known by number.
 """
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,17 @@ from emery.base.types import TensorType, Type
 # The kinds of failure of a size program.
 MISMATCH, GUARD, LIMIT = "mismatch", "guard", "limit"
 
-# Positions among the arguments of a segment's size program, which `SegmentData` lists.
-ARENA_ARGUMENT, FIRST_ADDRESS_ARGUMENT = 1, 3
+
+class LayoutArgument(IntEnum):
+    """The leading arguments of a segment's size program. All but the first are addresses."""
+
+    THREADS = 0
+    ARENA = 1
+    FAULT_RECORD = 2
+    PROGRAM = 3  # Its own words and workspace, with which the executor runs its phases.
+    WORKSPACE = 4
+    GROWABLE_SLOTS = 5  # Their `SlotWord`s.
+    COUNT = 6
 
 
 class SizeProgram(NamedTuple):
@@ -38,31 +48,42 @@ class SizeProgram(NamedTuple):
 class SegmentData(NamedTuple):
     """Steps that the executor runs in one call.
 
-    The arguments of `layout` are the thread count, and the addresses of the arena, the fault
-    record, `kernels` and `constants`. Its results are the arena's bytes, the bytes of that and of
-    `created` together, the shapes of `created`, the bytes of the scratch and of each slot, the
-    buffers' addresses from `buffers_at`, and the step table from `table_at`. The caller fills in
-    the addresses of `externals`.
+    The arguments of `layout` are the `LayoutArgument`s, and the addresses of `kernels` and
+    `constants`. Its results are the arena's bytes, the bytes of that and of `created` together, the
+    shapes of `created`, the bytes of the scratch and of each slot, the shapes of `grown` from
+    `grown_at`, the values of `new_symbols` from `symbols_at`, the buffers' addresses from
+    `buffers_at`, and the step table from `table_at`. The caller fills in the addresses of
+    `externals`.
 
     Attributes:
         steps: each step's name and origins.
         kernels: symbols in the executable's code.
         constants: indices into the program's.
         created: the externals that the caller must allocate: each one's number, dtype and rank.
+        grown: the values that are left in growable slots, since their shapes depend on data: each
+            one's number, dtype, rank and slot.
+        new_symbols: those that its steps bind.
+        shares_symbols: whether a later stage may need `new_symbols`.
         updated: the externals that are inputs, and are written in place.
         checks: by step, the check that words the error if the step reports a broken requirement.
     """
 
     steps: list[list[Any]]
     layout: SizeProgram
+    grown_at: int
+    symbols_at: int
     buffers_at: int
     table_at: int
     kernels: list[str]
     constants: list[int]
     externals: list[int]
     created: list[list[Any]]
+    grown: list[list[Any]]
+    new_symbols: list[str]
+    shares_symbols: bool
     updated: list[int]
     slot_count: int
+    growable_slot_count: int
     checks: dict[int, SizeProgram]
 
 
@@ -127,6 +148,8 @@ class ProgramData(NamedTuple):
         constants: bytes, in order of first use.
         constant_values: the constants that are values too: the index and the type of each, or for
             strings the array itself.
+        random_states: the values that hold a generator's key and counter, each with its node's
+            seed or None. They last from call to call.
         finished: for each stage, the values that no later one needs.
     """
 
@@ -137,6 +160,7 @@ class ProgramData(NamedTuple):
     aliased_outputs: list[str]
     constants: list[np.ndarray]
     constant_values: dict[int, tuple[int, TensorType] | np.ndarray]
+    random_states: dict[int, Any]
     stages: list[Stage]
     finished: list[list[int]]
 

@@ -23,6 +23,7 @@ from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.plan.steps import Plan
 from emery.runtime.constants import ConstantPool
 from emery.runtime.options import Options
+from emery.runtime.random_states import SeedSource
 from emery.runtime.state import carried_pairs, check_carried_pairs, initial_shape, state_key
 
 
@@ -92,7 +93,9 @@ def _plan_graph(graph: Graph, options: Options) -> tuple[Plan, ProgramData]:
     plan = plan_native(graph, options.target, options.precision, writes_outputs=True)
     program = assemble(plan, packer := ConstantPacker())
     packer.pack(ConstantPool())
-    return plan, program
+    seeds = SeedSource(options.seed)
+    states = {number: seeds.seed_for(own) for number, own in program.random_states.items()}
+    return plan, program._replace(random_states=states)
 
 
 def _check_kernels(graph: Graph) -> None:
@@ -106,8 +109,7 @@ def _check_kernels(graph: Graph) -> None:
 
 def _describe_numpy_nodes(graph: Graph) -> Iterator[str]:
     for node in itertools.filterfalse(has_kernel, graph.nodes):
-        reason = ", whose size depends on the data" if node.new_symbols else ""
-        yield f"{node.op.name.removesuffix(NHWC_SUFFIX)} at {list_names(node.origins)}{reason}"
+        yield f"{node.op.name.removesuffix(NHWC_SUFFIX)} at {list_names(node.origins)}"
         for body in node.bodies.values():
             yield from _describe_numpy_nodes(body)
 

@@ -7,7 +7,10 @@ One call does this:
         run the step's next slice of units (usually all of them), in parallel if that pays
         if its kernel recorded a jump: add the distance, which may be negative, to the step index
         if its kernel recorded a fault: stop, with the step's index as the result
-        if the step has no units left: add 1 to the step index, also after a jump
+        if the step has no units left:
+            if it reported sizes: run their phase of the size program, which updates the table,
+                and stop if that fails, or if a growable slot is too small
+            add 1 to the step index, also after a jump
         if enough work was done since the clock was last read, and the call has run too long:
             stop, with the position to resume from as the result
     restore the denormal mode, release the pool, and return the result, or else -1
@@ -20,7 +23,8 @@ from emery.base.dtypes import I64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, maximum, minimum, select
 from emery.codegen.routine import Routine, RoutineBuilder
-from emery.executable.abi import FAULT_BUFFER, JUMP, FaultWord
+from emery.executable.abi import FAULT_BUFFER, JUMP, Fault, FaultWord, SlotWord
+from emery.native.size_interpreter import evaluate_phase_routine
 from emery.native.system import denormals_flushed, now
 from emery.native.thread_pool import PoolWord, Work, parallel_for
 
@@ -32,8 +36,12 @@ class TableHeader(IntEnum):
     """The 64-bit words that start a step table. The rows follow, and then the steps' arguments."""
 
     STEP_COUNT = 0
-    SCRATCH_BYTES = 1  # Per thread.
-    WORDS = 2
+    # The addresses of the size program that fills the table, its workspace, and the `SlotWord`s.
+    PROGRAM = 1
+    WORKSPACE = 2
+    GROWABLE_SLOTS = 3
+    FIRST_GROWABLE_BUFFER = 4
+    WORDS = 5
 
 
 class StepRow(IntEnum):
@@ -43,15 +51,28 @@ class StepRow(IntEnum):
     ARGUMENTS = 1  # The index in the table of its first argument.
     UNITS = 2
     UNIT_CYCLES = 3  # The estimated cost of one unit.
+    SCRATCH_BUFFER = 4
+    SCRATCH_BYTES = 5  # Per thread.
+    REPORT = 6  # The index in the table of its `ReportWord`s, or 0 if it binds no symbols.
+    WORDS = 7
+
+
+class ReportWord(IntEnum):
+    """The words of a step that binds symbols. Each reservation follows: a slot and its bytes."""
+
+    PHASE = 0
+    BUFFER = 1  # With the byte offset, where the kernel writes the symbols' values.
+    OFFSET = 2
+    RESERVATION_COUNT = 3
     WORDS = 4
 
 
 def execute_routine(target: Target) -> Routine:
     """Generate `execute(table, buffers, pool or null, step_times or null, position)`.
 
-    It returns -1 when all steps are done, or the index of a step that recorded a fault. It also
-    returns periodically with no fault recorded, so that Python can handle signals; the result is
-    then the position to pass to the next call. The first position is 0, and in general it is
+    It returns -1 when all steps are done, and otherwise the position at which it stopped: at a
+    fault, or periodically with no fault recorded, so that Python can handle signals. A later call
+    may resume there. The first position is 0, and in general it is
     `units_done * (step_count + 1) + step`. Each step's nanoseconds are added to `step_times`.
     """
     code = RoutineBuilder(target)
@@ -60,6 +81,10 @@ def execute_routine(target: Target) -> Routine:
     step, units_done = code.variable(position), code.variable(0)
     with code.if_(position > step_count):
         step.value, units_done.value = position % (step_count + 1), position // (step_count + 1)
+
+    def current_position() -> Expr:
+        return maximum(units_done.value, 0) * (step_count + 1) + step.value
+
     # A pool serves one call at a time. Other callers run single-threaded; the cores stay busy.
     threads = code.variable(1)
     with code.if_(pool.address.ne(0)), code.if_((pool + PoolWord.BUSY).compare_exchange(0, 1)):
@@ -83,12 +108,17 @@ def execute_routine(target: Target) -> Routine:
                 first_unit=units_done.value,
                 units=units,
                 cycles=units * row[StepRow.UNIT_CYCLES],
+                scratch=buffers[row[StepRow.SCRATCH_BUFFER]],
+                scratch_bytes=row[StepRow.SCRATCH_BYTES],
             )
-            parallel_for(code, work, table[TableHeader.SCRATCH_BYTES], pool, threads.value)
-            with code.if_(step_times.address.ne(0)):
-                step_times[step.value] += now(code) - start_time.value
+            parallel_for(code, work, pool, threads.value)
             untimed_cycles.value += work.cycles
             units_done.value += units
+            is_done, report = units_done.value >= row[StepRow.UNITS], row[StepRow.REPORT]
+            with code.if_(is_done & report.ne(0) & fault[FaultWord.KIND].eq(0)):
+                code.call_void(_bind_routine(target), table, buffers, table + report)
+            with code.if_(step_times.address.ne(0)):
+                step_times[step.value] += now(code) - start_time.value
             with code.if_(fault[FaultWord.KIND].eq(JUMP)):
                 fault[FaultWord.KIND] = 0
                 step.value += fault[FaultWord.FIRST]
@@ -96,8 +126,8 @@ def execute_routine(target: Target) -> Routine:
                 untimed_cycles.value += select(
                     fault[FaultWord.FIRST] < 0, tuning.MAX_UNTIMED_CYCLES, 0
                 )
-            result.value = select(fault[FaultWord.KIND].ne(0), step.value, -1)
-            with code.if_(units_done.value >= row[StepRow.UNITS]):
+            result.value = select(fault[FaultWord.KIND].ne(0), current_position(), -1)
+            with code.if_(is_done):
                 step.value, units_done.value = step.value + 1, code.index(0)
             with code.if_((untimed_cycles.value >= tuning.MAX_UNTIMED_CYCLES) & (result.value < 0)):
                 current_time = now(code)
@@ -106,11 +136,37 @@ def execute_routine(target: Target) -> Routine:
                 pause_at.value = select(
                     pause_at.value > 0, pause_at.value, current_time + _PAUSE_NANOSECONDS
                 )
-                resume_position = units_done.value * (step_count + 1) + step.value
-                result.value = select(current_time > pause_at.value, resume_position, -1)
+                result.value = select(current_time > pause_at.value, current_position(), -1)
     with code.if_(threads.value > 1):
         (pool + PoolWord.BUSY).store_release(0)
     return code.finish("execute", result.value)
+
+
+def _bind_routine(target: Target) -> Routine:
+    """Generate `bind(table, buffers, report)`. It can be repeated once a slot has grown."""
+    code = RoutineBuilder(target)
+    table, buffers, report = (code.pointer_parameter(I64) for _ in range(3))
+    fault = code.pointer(buffers[FAULT_BUFFER], I64)
+    program, workspace, slots = (
+        code.pointer(table[word], I64)
+        for word in (TableHeader.PROGRAM, TableHeader.WORKSPACE, TableHeader.GROWABLE_SLOTS)
+    )
+    reported = code.pointer(buffers[report[ReportWord.BUFFER]] + report[ReportWord.OFFSET], I64)
+    arguments = program, workspace, report[ReportWord.PHASE], reported
+    failed = code.call(evaluate_phase_routine(target), *arguments, returns=I64)
+    with code.if_(failed >= 0):
+        fault[FaultWord.KIND], fault[FaultWord.FIRST] = int(Fault.FAILED_PHASE), failed
+        code.ret()
+    for index in code.loop(report[ReportWord.RESERVATION_COUNT]):
+        number, needed = (report[2 * index + ReportWord.WORDS + word] for word in range(2))
+        slot = slots + number * SlotWord.WORDS
+        with code.if_(needed > slot[SlotWord.CAPACITY]):
+            fault[FaultWord.KIND] = int(Fault.NEEDS_MEMORY)
+            fault[FaultWord.FIRST], fault[FaultWord.SECOND] = number, needed
+            code.ret()
+        slot[SlotWord.PEAK] = maximum(slot[SlotWord.PEAK], needed)
+        buffers[table[TableHeader.FIRST_GROWABLE_BUFFER] + number] = slot[SlotWord.ADDRESS]
+    return code.finish("bind")
 
 
 def _slice_units(code: RoutineBuilder, units_left: Expr, unit_cycles: Expr, threads: Expr) -> Expr:

@@ -1,15 +1,19 @@
 """The interpreter of size programs, as generated code.
 
-A program is a header, its instructions, and the numbers of the instructions that are its results.
-Each instruction gives one value, in integers so wide that an overflow is always noticed.
+A program is a header, its instructions, the numbers of the instructions that are its results, and
+its phases. Each instruction gives one value, in integers so wide that any overflow is noticed.
+
+The instructions that depend on data are left to phases. A phase runs whenever a step has reported
+the values of its symbols, and updates the results that depend on them.
 """
 
 import functools
+from collections.abc import Callable
 from enum import IntEnum
 
 from emery.base.dtypes import I64
 from emery.base.target import Target
-from emery.codegen.expr import Expr, select
+from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.codegen.wide_int import WideInt
@@ -23,7 +27,7 @@ class Opcode(IntEnum):
     """An instruction's operation. Unless noted, its operands are earlier instructions' numbers."""
 
     CONSTANT = 0  # The operands are its low and high 64 bits.
-    GIVEN = 1  # The first operand is the index of an argument or a symbol in the workspace.
+    GIVEN = 1  # The first operand indexes the workspace, or in a phase the reported sizes.
     CHECKED = 2  # Passes its operand on, and fails unless it fits in `_CHECKED_BITS`.
     REQUIRE_EQUAL = 3  # Fails unless its operands are equal.
     LESS = 4  # 1 if the first is less than the second, and otherwise 0.
@@ -42,6 +46,17 @@ class Header(IntEnum):
     INSTRUCTION_COUNT = 0
     RESULTS_AT = 1  # In the workspace, as is the next.
     VALUES_AT = 2
+    ENTRY_COUNT = 3  # The leading instructions, which belong to no phase.
+    PHASES_AT = 4  # In the program: for each phase, the index of its `PhaseWord`s.
+    WORDS = 5
+
+
+class PhaseWord(IntEnum):
+    """The words that start a phase. The indices of the results that it updates follow."""
+
+    BEGIN = 0  # Its range of instructions.
+    END = 1
+    RESULT_COUNT = 2
     WORDS = 3
 
 
@@ -63,10 +78,56 @@ def evaluate_routine(target: Target) -> Routine:
     """
     code = RoutineBuilder(target)
     program, workspace = code.pointer_parameter(I64), code.pointer_parameter(I64)
-    count, instructions = program[Header.INSTRUCTION_COUNT], program + Header.WORDS
-    results_at, values_at = program[Header.RESULTS_AT], program[Header.VALUES_AT]
-    values = workspace + values_at
-    for number in code.loop(count):
+    _run_instructions(program, workspace, workspace, 0, program[Header.ENTRY_COUNT])
+    store_result = _result_storer(program, workspace)
+    for index in code.loop(program[Header.VALUES_AT] - program[Header.RESULTS_AT]):
+        store_result(index)
+    return code.finish("evaluate", -1)
+
+
+@functools.cache
+def evaluate_phase_routine(target: Target) -> Routine:
+    """Generate `evaluate_phase(program, workspace, phase, reported)`, which is like `evaluate`."""
+    code = RoutineBuilder(target)
+    program, workspace = code.pointer_parameter(I64), code.pointer_parameter(I64)
+    phase = program + program[program[Header.PHASES_AT] + code.integer_parameter()]
+    reported = code.pointer_parameter(I64)
+    _run_instructions(program, workspace, reported, phase[PhaseWord.BEGIN], phase[PhaseWord.END])
+    store_result = _result_storer(program, workspace)
+    for position in code.loop(phase[PhaseWord.RESULT_COUNT]):
+        store_result(phase[position + PhaseWord.WORDS])
+    return code.finish("evaluate_phase", -1)
+
+
+def _run_instructions(
+    program: Pointer, workspace: Pointer, given: Pointer, begin: Index, end: Index
+) -> None:
+    """Emit a run of a range of instructions, which returns the number of one that fails."""
+    code, values = program.code, workspace + program[Header.VALUES_AT]
+    arguments = program + Header.WORDS, values, given, begin, end
+    failed = code.call(_instructions_routine(code.target), *arguments, returns=I64)
+    with code.if_(failed >= 0):
+        code.ret(failed)
+
+
+def _result_storer(program: Pointer, workspace: Pointer) -> Callable[[Index], None]:
+    """Return a function that emits the copy of one result from its instruction's value."""
+    numbers = program + (program[Header.INSTRUCTION_COUNT] * _Field.WORDS + Header.WORDS)
+    results, values = (workspace + program[at] for at in (Header.RESULTS_AT, Header.VALUES_AT))
+
+    def store(index: Index) -> None:
+        results[index] = values[numbers[index] * VALUE_WORDS]
+
+    return store
+
+
+@functools.cache
+def _instructions_routine(target: Target) -> Routine:
+    """Generate `run_instructions(instructions, values, given, begin, end)`."""
+    code = RoutineBuilder(target)
+    instructions, values, given = (code.pointer_parameter(I64) for _ in range(3))
+    begin, end = code.integer_parameter(), code.integer_parameter()
+    for number in code.loop(end, begin):
         instruction, destination = (
             instructions + number * _Field.WORDS,
             values + number * VALUE_WORDS,
@@ -75,7 +136,7 @@ def evaluate_routine(target: Target) -> Routine:
         with code.if_(opcode.eq(Opcode.CONSTANT)):
             WideInt.load(instruction + _Field.FIRST).store(destination)
         with code.if_(opcode.eq(Opcode.GIVEN)):
-            WideInt.of(workspace[instruction[_Field.FIRST]]).store(destination)
+            WideInt.of(given[instruction[_Field.FIRST]]).store(destination)
         with code.if_(opcode > Opcode.GIVEN):
             a, b = (values + instruction[n] * VALUE_WORDS for n in (_Field.FIRST, _Field.SECOND))
             for candidate in (candidate for candidate in Opcode if candidate > Opcode.GIVEN):
@@ -83,10 +144,7 @@ def evaluate_routine(target: Target) -> Routine:
                     failed = _apply(candidate, WideInt.load(a), WideInt.load(b), destination)
                     for _ in code.folded_if(failed):
                         code.ret(number)
-    numbers = instructions + count * _Field.WORDS
-    for index in code.loop(values_at - results_at):
-        workspace[results_at + index] = values[numbers[index] * VALUE_WORDS]
-    return code.finish("evaluate", -1)
+    return code.finish("run_instructions", -1)
 
 
 def _apply(opcode: Opcode, a: WideInt, b: WideInt, destination: Pointer) -> Expr | bool:

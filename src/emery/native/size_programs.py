@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -16,23 +17,29 @@ from emery.base.errors import LimitError
 from emery.base.guards import Relation, Requirement
 from emery.executable.abi import VALUE_WORDS
 from emery.executable.programs import MISMATCH, SizeProgram
-from emery.native.size_interpreter import VALUE_BITS, Opcode
+from emery.native.size_interpreter import VALUE_BITS, Header, Opcode
+
+ENTRY = -1  # In place of a phase's number.
 
 
 class Value:
-    """The value of one instruction. Python's operators on values and ints add instructions."""
+    """The value of one instruction. Python's operators on values and ints add instructions.
 
-    __slots__ = ("builder", "number")
+    Its `phase` is the latest of its operands', or `ENTRY` if it does not depend on data.
+    """
 
-    def __init__(self, builder: SizeProgramBuilder, number: int) -> None:
-        self.builder, self.number = builder, number
+    __slots__ = ("builder", "number", "phase")
+
+    def __init__(self, builder: SizeProgramBuilder, number: int, phase: int) -> None:
+        self.builder, self.number, self.phase = builder, number, phase
 
     def apply(self, opcode: Opcode, *others: Value | int) -> Value:
         """Fold a binary operation over this value and the others."""
         result = self
         for other in others:
             operand = other if isinstance(other, Value) else self.builder.constant(other)
-            result = self.builder.instruction(opcode, result.number, operand.number)
+            phase = max(result.phase, operand.phase)
+            result = self.builder.instruction(opcode, result.number, operand.number, phase)
         return result
 
     def __add__(self, other: Value | int) -> Value:
@@ -88,13 +95,27 @@ class SizeProgramBuilder:
         self._instructions: dict[tuple[int, int, int], Value] = {}
         self._failures: dict[int, list[Any]] = {}
         self._symbols: dict[str, int] = {}  # Each one's index in the workspace.
+        self._reported: dict[str, Value] = {}  # The symbols of the phases.
+        self._phase_count = 0
         self.arguments = [self.instruction(Opcode.GIVEN, n, 0) for n in range(argument_count)]
         self.sizes = Scope(self, self._symbol)
 
-    def instruction(self, opcode: Opcode, first: int, second: int) -> Value:
+    def instruction(self, opcode: Opcode, first: int, second: int, phase: int = ENTRY) -> Value:
         if (value := self._instructions.get(key := (opcode, first, second))) is None:
-            value = self._instructions[key] = Value(self, len(self._instructions))
+            value = self._instructions[key] = Value(self, len(self._instructions), phase)
         return value
+
+    def add_phase(self, symbols: Iterable[str]) -> int:
+        """Add a phase that is given the values of `symbols`, and return its number.
+
+        Where a size has the symbols of several phases, the one added last must run last.
+        """
+        phase, self._phase_count = self._phase_count, self._phase_count + 1
+        for position, name in enumerate(symbols):
+            # The second operand is unused, but keeps the phases' instructions distinct.
+            given = self.instruction(Opcode.GIVEN, position, 1 + phase, phase)
+            self._reported[name] = given.checked()
+        return phase
 
     def constant(self, number: int) -> Value:
         if number.bit_length() >= VALUE_BITS:
@@ -116,12 +137,16 @@ class SizeProgramBuilder:
         self._failures.setdefault(number, [number, kind, *parts])
 
     def finish(self, results: Iterable[Value] = ()) -> SizeProgram:
-        numbers = [value.number for value in results]
-        count, results_at = len(self._instructions), len(self.arguments) + len(self._symbols)
-        values_at = results_at + len(numbers)
-        words = itertools.chain([count, results_at, values_at], *self._instructions, numbers)
+        listed = list(results)
+        instructions = self._sort_by_phase() if self._phase_count else self._instructions
+        count, results_at = len(instructions), len(self.arguments) + len(self._symbols)
+        values_at = results_at + len(listed)
+        phases = [value.phase for value in self._instructions.values()]
+        body = [*itertools.chain(*instructions), *(value.number for value in listed)]
+        phases_at = Header.WORDS + len(body)
+        header = [count, results_at, values_at, phases.count(ENTRY), phases_at]
         return SizeProgram(
-            np.fromiter(words, I64),
+            np.array([*header, *body, *self._phase_words(phases_at, sorted(phases), listed)], I64),
             list(self._symbols),
             results_at,
             values_at,
@@ -129,7 +154,35 @@ class SizeProgramBuilder:
             list(self._failures.values()),
         )
 
+    def _sort_by_phase(self) -> list[tuple[int, int, int]]:
+        """Renumber the values so that each phase's are consecutive, and list the instructions."""
+        ordered = sorted(self._instructions.items(), key=lambda item: item[1].phase)
+        new = {value.number: number for number, (_, value) in enumerate(ordered)}
+        for _, value in ordered:
+            value.number = new[value.number]
+        for failure in self._failures.values():
+            failure[:] = (part if isinstance(part, str) else new[part] for part in failure)
+        return [
+            (opcode, new[a], new[b]) if opcode > Opcode.GIVEN else (opcode, a, b)
+            for (opcode, a, b), _ in ordered
+        ]
+
+    def _phase_words(self, start: int, phases: list[int], results: list[Value]) -> list[int]:
+        """Lay out the index of the phases at `start`, and then each phase, as `PhaseWord` says."""
+        updated: list[list[int]] = [[] for _ in range(self._phase_count)]
+        for index, value in enumerate(results):
+            if value.phase != ENTRY:
+                updated[value.phase].append(index)
+        starts, words = [], list[int]()
+        for phase, indices in enumerate(updated):
+            starts.append(start + self._phase_count + len(words))
+            begin, end = bisect.bisect_left(phases, phase), bisect.bisect_right(phases, phase)
+            words += begin, end, len(indices), *indices
+        return starts + words
+
     def _symbol(self, name: str) -> Value:
+        if name in self._reported:
+            return self._reported[name]
         index = self._symbols.setdefault(name, len(self.arguments) + len(self._symbols))
         return self.instruction(Opcode.GIVEN, index, 0)
 

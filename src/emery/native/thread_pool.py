@@ -26,7 +26,7 @@ from emery.base.target import Target
 from emery.codegen.expr import Expr, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import LoopExit, Routine, RoutineBuilder
-from emery.executable.abi import ARENA_BUFFER, POOL_HEADER_WORDS, POOL_THREAD_WORDS
+from emery.executable.abi import POOL_HEADER_WORDS, POOL_THREAD_WORDS
 from emery.native.system import denormals_flushed, now
 
 # Words that different threads write are this far apart, to avoid false sharing.
@@ -47,6 +47,7 @@ class PoolWord(IntEnum):
     FIRST_UNIT = 7
     THREADS = 8
     SPIN_NANOSECONDS = 9
+    SCRATCH = 10
     DONE = _PADDED_WORDS  # Counts the finished tasks of the current step.
     BUSY = 2 * _PADDED_WORDS  # 1 while a call of the executor owns the pool.
     SLEEPERS = 2 * _PADDED_WORDS + 1
@@ -104,22 +105,23 @@ class Work(NamedTuple):
     first_unit: Expr
     units: Expr
     cycles: Expr
+    scratch: Expr  # The address of the first thread's scratch memory.
+    scratch_bytes: Expr  # For each thread.
 
 
-def parallel_for(
-    code: RoutineBuilder, work: Work, scratch_bytes: Expr, pool: Pointer, threads: Expr
-) -> None:
+def parallel_for(code: RoutineBuilder, work: Work, pool: Pointer, threads: Expr) -> None:
     """Emit code that runs `work`: on the thread pool if it is large enough, or else inline."""
-    kernel, arguments, buffers, first, units, cycles = work
+    kernel, arguments, buffers, first, units, cycles, scratch, scratch_bytes = work
     is_parallel = (threads > 1) & (cycles >= tuning.MIN_PARALLEL_CYCLES)
     tasks = minimum(cycles // tuning.MIN_TASK_CYCLES, units)
     tasks = minimum(tasks, select(is_parallel, threads * tuning.TASKS_PER_THREAD, 1))
     with code.if_((tasks <= 1) & (units > 0)):
-        scratch = code.pointer(buffers[ARENA_BUFFER], F32)
-        code.call_void(code.pointer(kernel, I64), arguments, buffers, first, first + units, scratch)
+        memory = code.pointer(scratch, F32)
+        code.call_void(code.pointer(kernel, I64), arguments, buffers, first, first + units, memory)
     with code.if_(tasks > 1):
         pool[PoolWord.KERNEL], pool[PoolWord.ARGUMENTS] = kernel, arguments.address
-        pool[PoolWord.BUFFERS], pool[PoolWord.SCRATCH_BYTES] = buffers.address, scratch_bytes
+        pool[PoolWord.BUFFERS] = buffers.address
+        pool[PoolWord.SCRATCH], pool[PoolWord.SCRATCH_BYTES] = scratch, scratch_bytes
         pool[PoolWord.FIRST_UNIT], pool[PoolWord.UNITS], pool[PoolWord.TASKS] = first, units, tasks
         _publish(code, pool, tasks, threads)
         code.call_void(_drain_routine(code.target), pool, 0)
@@ -174,7 +176,7 @@ def _run_task(code: RoutineBuilder, pool: Pointer, task: Expr, thread: Expr) -> 
         buffers,
         first + units * task // tasks,
         first + units * (task + 1) // tasks,
-        code.pointer(buffers[ARENA_BUFFER] + thread * pool[PoolWord.SCRATCH_BYTES], F32),
+        code.pointer(pool[PoolWord.SCRATCH] + thread * pool[PoolWord.SCRATCH_BYTES], F32),
     )
 
 

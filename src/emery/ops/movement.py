@@ -61,7 +61,7 @@ class AxisSlice(NamedTuple):
     """The part of one axis that a Slice keeps."""
 
     start: Size
-    step: int
+    step: Size
     length: Size
 
 
@@ -260,7 +260,7 @@ def concatenate(*xs: ndarray, axis: int) -> ndarray:
     return np.concatenate(xs, axis)
 
 
-def _pad_pairs(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[Any, Any]]:
+def pad_pairs(rank: int, pads: Sequence, axes: Sequence | None) -> list[tuple[Any, Any]]:
     """Convert ONNX's flat `pads` to a (begin, end) pair for every axis."""
     resolved_axes = resolve_axes(range(rank) if axes is None else axes, rank)
     if len(pads) != 2 * len(resolved_axes):
@@ -279,7 +279,7 @@ def pad_amounts(x: Value, pads: Value, axes: Value | None) -> list[tuple[Size, S
     known_axes = axes and known_integers(axes)
     if pads.sizes is None or (axes and known_axes is None):
         return None
-    return _pad_pairs(x.rank, pads.sizes, known_axes)
+    return pad_pairs(x.rank, pads.sizes, known_axes)
 
 
 def _pad_type(
@@ -301,7 +301,7 @@ def _pad_type(
         partial_pads = partial_sizes(pads)
         if partial_pads is None or (axes and known_axes is None):
             return TensorType(x.dtype, context.data_dependent_shape(x.rank))
-        pairs = zip(x.shape, _pad_pairs(x.rank, partial_pads, known_axes), strict=True)
+        pairs = zip(x.shape, pad_pairs(x.rank, partial_pads, known_axes), strict=True)
         return TensorType(
             x.dtype,
             context.fill_unknown(None if None in pair else n + sum(pair) for n, pair in pairs),
@@ -321,7 +321,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> ndarray:
-    amounts = _pad_pairs(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
+    amounts = pad_pairs(x.ndim, pads.tolist(), None if axes is None else axes.tolist())
     if not amounts:
         return x
     shape = [max(size + sum(amount), 0) for size, amount in zip(x.shape, amounts, strict=True)]

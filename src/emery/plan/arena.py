@@ -1,7 +1,8 @@
 """Share the arena among a segment's temporary buffers, by liveness.
 
 Sizes are symbolic, so buffers get slots, not offsets. When the symbols are bound, each slot is as
-large as its largest buffer.
+large as its largest buffer. Those whose sizes the segment itself finds get growable slots, outside
+the arena.
 """
 
 import bisect
@@ -11,7 +12,7 @@ import operator
 
 from emery.base import dim, tuning
 from emery.base.dim import Size
-from emery.plan.steps import Segment
+from emery.plan.steps import NativeStep, Segment
 from emery.plan.views import Buffer
 
 _CAPACITY = operator.itemgetter(0)
@@ -39,29 +40,38 @@ class _FreeSlots:
 
 
 def assign_slots(segment: Segment) -> None:
-    """Fill `segment.slots`, so that buffers that share a slot are never live together."""
-    last_use = {buffer: step for step in segment.steps for buffer in step.buffers}
+    """Fill the segment's slots, so that buffers that share one are never live together."""
+    bound, buffers = set(segment.new_symbols), segment.buffers
+    growable = {b for b in buffers if bound and not bound.isdisjoint(dim.symbols_of(b.shape))}
+    temporary = {b for b in buffers if not (b.is_external or b.is_constant or b in growable)}
+    segment.slots = _share_slots(segment.steps, temporary)
+    segment.growable_slots = _share_slots(segment.steps, growable) if growable else []
+
+
+def _share_slots(steps: list[NativeStep], buffers: set[Buffer]) -> list[list[Buffer]]:
+    """Group buffers into slots. An external buffer is live until the segment ends."""
+    last_use = {b: None if b.is_external else step for step in steps for b in step.buffers}
+    slots: list[list[Buffer]] = []
     slot_of: dict[Buffer, int] = {}
     capacities: list[int] = []
     free = _FreeSlots()
     typical = functools.cache(_typical_size)
-    for step in segment.steps:
-        temporaries = [
-            b for b in dict.fromkeys(step.buffers) if not (b.is_external or b.is_constant)
-        ]
-        for buffer in temporaries:
+    for step in steps:
+        used = [buffer for buffer in dict.fromkeys(step.buffers) if buffer in buffers]
+        for buffer in used:
             if buffer in slot_of:
                 continue
             needed = math.prod(map(typical, buffer.shape)) * buffer.dtype.itemsize
             if (slot := free.take(needed)) is None:
                 slot = len(capacities)
                 capacities.append(0)
-                segment.slots.append([])
+                slots.append([])
             slot_of[buffer] = slot
             capacities[slot] = max(capacities[slot], needed)
-            segment.slots[slot].append(buffer)
-        for slot in (slot_of[buffer] for buffer in temporaries if last_use[buffer] is step):
+            slots[slot].append(buffer)
+        for slot in (slot_of[buffer] for buffer in used if last_use[buffer] is step):
             free.add(capacities[slot], slot)
+    return slots
 
 
 def _typical_size(size: Size) -> int:

@@ -35,6 +35,7 @@ class NativeStep:
     flops: Size = 0
     requirements: Sequence[Requirement] = ()  # The step runs, and fails, only if one is broken.
     keeps_alive: Sequence[Buffer] = ()  # Live through this step, but not passed to its kernel.
+    binds: tuple[str, ...] = ()  # The symbols whose values it writes to its last operand, as i64.
     executor = "native"
 
     @property
@@ -82,10 +83,19 @@ class NumpyStep:
 
 @dataclass(eq=False)
 class Segment:
-    """Native steps that run in one call. Buffers that share a slot are never live together."""
+    """Native steps that run in one call. Buffers that share a slot are never live together.
+
+    `slots` are in the arena. `growable_slots` hold the buffers whose sizes depend on `new_symbols`.
+    """
 
     steps: list[NativeStep]
     slots: list[list[Buffer]] = field(default_factory=list)
+    growable_slots: list[list[Buffer]] = field(default_factory=list)
+
+    @property
+    def new_symbols(self) -> tuple[str, ...]:
+        """The data-dependent sizes that its steps bind."""
+        return tuple(dict.fromkeys(name for step in self.steps for name in step.binds))
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -103,6 +113,7 @@ class Plan:
     stages: list[Stage]
     outputs: dict[str, Port]
     requirements: list[Requirement]
+    random_states: dict[Buffer, int | None]  # Each with its node's seed.
 
     @property
     def steps(self) -> list[NativeStep | NumpyStep]:
@@ -133,6 +144,4 @@ class Plan:
     @property
     def data_dependent_symbols(self) -> set[str]:
         """The symbols whose values depend on data, and which the plan's own steps bind."""
-        return {
-            name for step in self.stages if isinstance(step, NumpyStep) for name in step.new_symbols
-        }
+        return {name for stage in self.stages for name in stage.new_symbols}

@@ -22,6 +22,9 @@ class Buffer:
     `array` that is used as it is: a table mapped from its file, or strings. An external buffer is a
     NumPy array: an input, an output, or a value that passes from one stage to another. A boxed
     buffer is any Python object instead.
+
+    A buffer whose shape has symbols that its own segment binds is in a growable slot. If it is
+    written before they are bound, as a loop's results are, `extents` are the bytes that it needs.
     """
 
     dtype: np.dtype
@@ -31,7 +34,8 @@ class Buffer:
     is_constant: bool = False
     is_external: bool = False
     is_boxed: bool = False
-    is_updated_in_place: bool = False  # An input that is a KV cache or a history buffer.
+    is_updated_in_place: bool = False  # Written even though it exists already, as a KV cache is.
+    extents: tuple[Size, ...] = ()
 
     @property
     def nbytes(self) -> Size:
@@ -39,7 +43,11 @@ class Buffer:
 
     @property
     def view(self) -> View:
-        return View(self, self.shape, contiguous_strides(self.shape))
+        return self.view_as(self.shape)
+
+    def view_as(self, shape: Shape) -> View:
+        """A contiguous view of the buffer's start."""
+        return View(self, shape, contiguous_strides(shape))
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,13 @@ class View:
     def has_contiguous_rows(self) -> bool:
         return self.shape[-1] == 1 or self.strides[-1] == 1
 
+    def has_same_elements(self, other: View) -> bool:
+        """Like equality, but the strides of axes of size 1 do not matter."""
+        if (self.buffer, self.shape, self.offset) != (other.buffer, other.shape, other.offset):
+            return False
+        axes = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(size == 1 or a == b for size, a, b in axes)
+
     def transpose(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(items[a] for a in order) for items in (self.shape, self.strides))
         return View(self.buffer, shape, strides, self.offset)
@@ -88,7 +103,7 @@ class View:
         order.insert(destination % len(self.shape), moving)
         return self.transpose(order)
 
-    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> View:
+    def slice(self, axis: int, start: Size, length: Size, step: Size = 1) -> View:
         if (start, length, step) == (0, self.shape[axis], 1):
             return self
         shape, strides = list(self.shape), list(self.strides)

@@ -19,6 +19,11 @@ class Arena:
         self.address = self.size = 0
         self.bindings: dict[object, Any] = {}
 
+    @property
+    def total_bytes(self) -> int:
+        """Its own bytes, and those of its segments' growable slots."""
+        return self.size + sum(b.growable.total_bytes for b in list(self.bindings.values()))
+
     def reserve(self, size: int) -> None:
         """Provide at least `size` bytes, with arbitrary contents. The address may change."""
         if size > self.size:
@@ -61,6 +66,6 @@ class ArenaPool:
         with contextlib.suppress(IndexError):  # Other threads may take them meanwhile.
             while (
                 2 * len(self.idle) > len(self._arenas) + 1
-                and sum(arena.size for arena in self.idle[:]) > tuning.ALWAYS_KEPT_BYTES
+                and sum(arena.total_bytes for arena in self.idle[:]) > tuning.ALWAYS_KEPT_BYTES
             ):
                 self._arenas.discard(id(self.idle.pop(0)))

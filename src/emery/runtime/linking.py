@@ -1,6 +1,5 @@
 """Make a program from an executable: load its code, and find its operators and its constants."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from emery.runtime.native import NativeRuntime
 from emery.runtime.numpy_steps import BodyBinder, Implementation, InterpretedStep, SizeTensorStep
 from emery.runtime.options import Options
 from emery.runtime.program import LinkedStage, Program
+from emery.runtime.random_states import SeedSource, random_state
 from emery.runtime.segment import DebugSegment, NativeSegment
 
 
@@ -46,14 +46,18 @@ class Linker:
 
     def __init__(self, context: LinkContext, runtime: NativeRuntime) -> None:
         self._context, self._runtime = context, runtime
-        self._random_steps = itertools.count()
+        self._seeds = SeedSource(context.options.seed)
 
     def link(self, data: ProgramData, image: CodeImage) -> Program:
         return self._program(data, LoadedCode(image))
 
     def _program(self, data: ProgramData, code: LoadedCode) -> Program:
         constants = self._context.constant_pool.share(data.constants)
-        return Program(data, constants, [self._stage(s, constants, code) for s in data.stages])
+        states = {
+            n: random_state(self._seeds.seed_for(seed)) for n, seed in data.random_states.items()
+        }
+        stages = [self._stage(stage, constants, code) for stage in data.stages]
+        return Program(data, constants, stages, states)
 
     def _stage(self, data: Stage, constants: list[np.ndarray], code: LoadedCode) -> LinkedStage:
         options = self._context.options
@@ -78,16 +82,11 @@ class Linker:
             else:
                 attributes[name] = item
         if data.is_random:
-            attributes["seed"] = self._generator(attributes["seed"])
+            seed = self._seeds.seed_for(attributes["seed"])
+            attributes["seed"] = None if seed is None else context.make_generator(seed)
         operator = data.operator
         run = context.find_operator(operator) if isinstance(operator, str) else operator.value
         return InterpretedStep(data, run, attributes, bodies, self._runtime)
 
     def _body(self, data: BodyData, code: LoadedCode) -> CompiledBody:
         return CompiledBody(data, self._program(data.program, code), self._runtime)
-
-    def _generator(self, seed: Any) -> Any:
-        """A random step's generator: for its own seed, or else the user's and the step's number."""
-        if seed is None and self._context.options.seed is not None:
-            seed = self._context.options.seed, next(self._random_steps)
-        return None if seed is None else self._context.make_generator(seed)

@@ -22,10 +22,14 @@ class Program:
     """
 
     def __init__(
-        self, data: ProgramData, constants: list[np.ndarray], stages: list[LinkedStage]
+        self,
+        data: ProgramData,
+        constants: list[np.ndarray],
+        stages: list[LinkedStage],
+        random_states: Mapping[int, np.ndarray],
     ) -> None:
         self.data, self.constants, self.stages = data, constants, stages
-        self.initial_values: list[Any] = [None] * data.value_count
+        self.initial_values: list[Any] = list(map(random_states.get, range(data.value_count)))
         for number, constant in data.constant_values.items():
             if isinstance(constant, tuple):
                 index, (dtype, shape) = constant
@@ -35,7 +39,11 @@ class Program:
         self._aliased_outputs = data.aliased_outputs
         self._actions = [(s.run, done) for s, done in zip(stages, data.finished, strict=True)]
         self._binds_symbols = any(
-            isinstance(stage, InterpretedStep) and stage.data.new_symbols for stage in stages
+            stage.data.shares_symbols
+            if isinstance(stage, NativeSegment)
+            else stage.data.new_symbols
+            for stage in stages
+            if not isinstance(stage, SizeTensorStep)
         )
         self._arenas = ArenaPool()
 

@@ -2,24 +2,29 @@
 
 import ctypes
 import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from emery.base import tuning
 from emery.base.dtypes import I64, U8
-from emery.base.errors import ExecutionError, LimitError, list_names
-from emery.base.memory import check_memory_fits
+from emery.base.errors import LimitError, list_names
+from emery.base.memory import check_memory_fits, reporting_out_of_memory
 from emery.executable.abi import (
     ARENA_BUFFER,
+    FAULT_ERRORS,
     FAULT_WORDS,
     FIRST_EXTERNAL_BUFFER,
     NUMBER_FORMAT,
+    OVERFLOW_MESSAGE,
     Fault,
 )
 from emery.executable.code import LoadedCode
-from emery.executable.programs import ARENA_ARGUMENT, SegmentData
+from emery.executable.programs import LayoutArgument, SegmentData
 from emery.runtime.arenas import Arena
+from emery.runtime.growable import GrowableSlots
 from emery.runtime.memory import address_of, allocate_guarded, expect_arrays
 from emery.runtime.native import NativeRuntime
 from emery.runtime.sizes import SizeEvaluator
@@ -39,13 +44,18 @@ class _Binding:
     ends with the fault record.
     """
 
-    def __init__(self, data: SegmentData, threads: int, addresses: list[int]) -> None:
+    def __init__(
+        self, data: SegmentData, threads: int, addresses: list[int], is_guarded: bool
+    ) -> None:
         self.workspace = np.zeros(data.layout.workspace_words + FAULT_WORDS, I64)
         self.fault = self.workspace[-FAULT_WORDS:]
-        arguments = [threads, 0, address_of(self.fault), *addresses]
+        self.growable = GrowableSlots(data.growable_slot_count, is_guarded)
+        arrays = self.fault, data.layout.words, self.workspace, self.growable.words
+        arguments = [threads, 0, *map(address_of, arrays), *addresses]
         self.workspace[: len(arguments)] = arguments
         self.results = self.workspace[data.layout.results_at :]
         self.addresses = self.results[data.buffers_at : data.table_at].data
+        self.grown_axes = self.results[data.grown_at : data.symbols_at]
         self.buffers = ctypes.c_void_p(address_of(self.results[data.buffers_at :]))
         self.table = ctypes.c_void_p(address_of(self.results[data.table_at :]))
         self.arena_bytes = 0
@@ -62,6 +72,8 @@ class _Binding:
 class NativeSegment:
     """Runs a segment in the executor. It keeps its code and its constants alive."""
 
+    _is_guarded = False
+
     def __init__(
         self,
         data: SegmentData,
@@ -76,6 +88,14 @@ class NativeSegment:
         kernels = map(code.addresses.__getitem__, data.kernels)
         self._addresses = [*kernels, *map(address_of, self._constants)]
         self._externals = list(enumerate(data.externals, FIRST_EXTERNAL_BUFFER))
+        self._has_new_symbols = bool(data.new_symbols)
+        ends = itertools.accumulate((rank for _, _, rank, _ in data.grown), initial=0)
+        self._grown = [
+            (number, dtype, slice(*axes), slot)
+            for (number, dtype, _, slot), axes in zip(
+                data.grown, itertools.pairwise(ends), strict=True
+            )
+        ]
 
     def run(
         self, values: list[Any], sizes: dict[str, int], arena: Arena, seconds: list[float] | None
@@ -89,7 +109,10 @@ class NativeSegment:
         addresses = binding.addresses
         for index, number in self._externals:
             addresses[index] = address_of(values[number])
-        self._execute(binding, seconds)
+        if self._has_new_symbols:
+            self._execute_growing(binding, values, sizes, seconds)
+        else:
+            self._execute(binding, seconds)
 
     def prebind(self, values: list[Any], arena: Arena) -> Callable[[], None]:
         """Return a function that runs a segment of static shapes on the arrays in `values`.
@@ -115,7 +138,8 @@ class NativeSegment:
 
     def arena_layout(self, sizes: Mapping[str, int]) -> tuple[int, list[int]]:
         """The arena's bytes for these sizes, and the offset of each slot in it."""
-        results = self._layout(sizes, [self._threads, 0, 0, *self._addresses])
+        unknown = [0] * (LayoutArgument.COUNT - 1)
+        results = self._layout(sizes, [self._threads, *unknown, *self._addresses])
         first_slot = self.data.buffers_at + FIRST_EXTERNAL_BUFFER + len(self._externals)
         return results[0], results[first_slot:][: self.data.slot_count]
 
@@ -123,20 +147,21 @@ class NativeSegment:
         """Bring the segment's binding to this arena up to date for these sizes."""
         data, layout = self.data, self._layout
         if (binding := arena.bindings.get(self)) is None:
-            binding = arena.bindings[self] = _Binding(data, self._threads, self._addresses)
+            binding = _Binding(data, self._threads, self._addresses, self._is_guarded)
+            arena.bindings[self] = binding
         symbol_values = list(map(sizes.__getitem__, data.layout.symbols))
         if symbol_values != binding.symbol_values:
             binding.forget()
             workspace, end = binding.workspace, data.layout.results_at
             workspace[end - len(symbol_values) : end] = symbol_values
-            workspace[ARENA_ARGUMENT] = arena.address
+            workspace[LayoutArgument.ARENA] = arena.address
             layout.run_in(workspace)
-            arena_bytes, total_bytes, *rest = binding.results[: data.buffers_at].tolist()
+            arena_bytes, total_bytes, *rest = binding.results[: data.grown_at].tolist()
             check_memory_fits(total_bytes)
             expect_arrays(total_bytes - arena_bytes)
             if arena_bytes > arena.size:
                 arena.reserve(arena_bytes)
-                workspace[ARENA_ARGUMENT] = arena.address
+                workspace[LayoutArgument.ARENA] = arena.address
                 layout.run_in(workspace)
             axes = iter(rest)
             binding.created = [
@@ -148,6 +173,32 @@ class NativeSegment:
         binding.sizes = sizes
         return binding
 
+    def _execute_growing(
+        self,
+        binding: _Binding,
+        values: list[Any],
+        sizes: dict[str, int],
+        seconds: list[float] | None,
+    ) -> None:
+        """Execute, and then collect the results and the symbols that depend on data."""
+        growable = binding.growable
+        try:
+            self._execute(binding, seconds)
+            axes = binding.grown_axes.tolist()
+            for number, dtype, own_axes, slot in self._grown:
+                values[number] = np.ndarray(axes[own_axes], dtype, growable.memory[slot]).copy()
+        except ValueError:  # NumPy limits the axes of even an empty array.
+            raise LimitError(OVERFLOW_MESSAGE) from None
+        finally:
+            if growable.total_bytes > tuning.ALWAYS_KEPT_BYTES:
+                growable.trim()
+        if self.data.shares_symbols or seconds is not None:
+            sizes |= self._new_sizes(binding)
+
+    def _new_sizes(self, binding: _Binding) -> dict[str, int]:
+        reported = binding.results[self.data.symbols_at : self.data.buffers_at].tolist()
+        return dict(zip(self.data.new_symbols, reported, strict=True))
+
     def _execute(self, binding: _Binding, seconds: list[float] | None) -> None:
         """Call the executor until it is done. Python handles signals between the calls."""
         execute, pool, start = self._runtime.execute, self._runtime.pools[self._threads], _START
@@ -158,15 +209,25 @@ class NativeSegment:
             seconds += (nanoseconds / 1e9 for nanoseconds in times)
 
     def _resume_at(self, binding: _Binding, position: int) -> ctypes.c_int64:
-        """Return where the executor paused, or raise the fault of the step with that index."""
+        """Return where the executor stopped, once it can go on, or else raise the step's fault."""
         fault, message, *numbers = binding.fault.tolist()
-        if not fault:
+        if fault == Fault.NEEDS_MEMORY:
+            with reporting_out_of_memory("for these sizes"):
+                binding.growable.grow(*numbers)
+        if fault in (0, Fault.NEEDS_MEMORY):
             return ctypes.c_int64(position)
+        if fault == Fault.FAILED_PHASE:
+            raise self._layout.error(numbers[0], binding.workspace)
+        step = position % (len(self.data.steps) + 1)
         if fault == Fault.BROKEN_REQUIREMENT:
-            SizeEvaluator(self.data.checks[position], self._runtime)(binding.sizes or {})
-        cause = ctypes.string_at(message).decode().replace(NUMBER_FORMAT, "{}").format(*numbers)
-        error = LimitError if fault == Fault.LIMIT else ExecutionError
-        raise error(f"{step_location(*self.data.steps[position])}: {cause}")
+            sizes = {**(binding.sizes or {}), **self._new_sizes(binding)}
+            SizeEvaluator(self.data.checks[step], self._runtime)(sizes)
+        cause = re.sub(
+            f"%%|{NUMBER_FORMAT}",
+            lambda match: "%" if match[0] == "%%" else str(numbers.pop(0)),
+            ctypes.string_at(message).decode(),
+        )
+        raise FAULT_ERRORS[fault](f"{step_location(*self.data.steps[step])}: {cause}")
 
 
 class DebugSegment(NativeSegment):
@@ -174,6 +235,8 @@ class DebugSegment(NativeSegment):
 
     The plan must have a slot for each temporary buffer.
     """
+
+    _is_guarded = True
 
     def run(
         self, values: list[Any], sizes: dict[str, int], arena: Arena, seconds: list[float] | None
@@ -189,7 +252,8 @@ class DebugSegment(NativeSegment):
         constants = [_guarded(array, is_copied=True) for array in self._constants]
         for index, array in enumerate([scratch, *externals.values(), *slots, *constants]):
             binding.addresses[ARENA_BUFFER + index] = array.ctypes.data
-        self._execute(binding, seconds)
+        binding.growable.release()
+        self._execute_growing(binding, values, sizes, seconds)
         for number in written.union(self.data.updated):
             values[number].reshape(-1).view(U8)[:] = externals[number]
 

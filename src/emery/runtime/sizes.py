@@ -50,9 +50,10 @@ class SizeEvaluator:
     def run_in(self, workspace: np.ndarray) -> None:
         """Run the program in a workspace that holds its arguments and its symbols' values."""
         if (failed := self._evaluate(self._address, address_of(workspace))) >= 0:
-            raise self._error(failed, workspace)
+            raise self.error(failed, workspace)
 
-    def _error(self, instruction: int, workspace: np.ndarray) -> Error:
+    def error(self, instruction: int, workspace: np.ndarray) -> Error:
+        """The error for an instruction that failed in this workspace."""
         values = workspace[self.program.values_at :]
 
         def text(part: str | int) -> str:

@@ -9,14 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from emery.backends.cpu.aliases import Aliases
 from emery.backends.cpu.kernel_cache import KernelCache, RoutineSink
 from emery.backends.cpu.kernels.builder import KernelSpec
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
+from emery.backends.cpu.kernels.sizes import ReadSizes, WriteSizes
 from emery.backends.cpu.network_depth import count_later_convolutions
 from emery.backends.cpu.provenance import Provenance
 from emery.base import dim
 from emery.base.dim import Shape, Size
+from emery.base.dtypes import I64, U64
 from emery.base.guards import Requirement
 from emery.base.large_arrays import copy_in_chunks
 from emery.base.target import Target
@@ -54,10 +57,14 @@ class PlanBuilder:
         self.max_later_convolutions = max(self.later_convolutions.values(), default=0)
         self.steps: list[NativeStep | NumpyStep] = []
         self.inputs = {value.name: _external_buffer(value) for value in graph.inputs}
+        self.random_states: dict[Buffer, int | None] = {}
+        self.body_requirements: list[Requirement] = []  # On the symbols that inlined bodies bind.
         self._views = {value: self.inputs[value.name].view for value in graph.inputs}
+        self._aliases = Aliases(graph, self.users)
+        self._serial_numbers = graph.serial_numbers
         self._contiguous_copies: dict[View, View] = {}
         self._concat_views: dict[Value, View] = {}
-        self._input_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
+        self._bound_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
         self._slices_by_concat: dict[Node, dict[Value, View]] = {}
         self._view_provenance: dict[Value, Provenance] = {}
         self._name = ""
@@ -80,20 +87,25 @@ class PlanBuilder:
         ]
         own = [origin for node in nodes for origin in node.origins]
         self._name, self._provenance = name, Provenance(views, own)
+        self._aliases.lowered.update(nodes)
 
     @contextmanager
-    def inline_body(self, body: Graph, arguments: Sequence[View]) -> Iterator[None]:
+    def inline_body(
+        self, body: Graph, arguments: Sequence[View], state: Sequence[View] = ()
+    ) -> Iterator[None]:
         """Bind a body's inputs, so that its steps can be added to this plan.
 
-        The body may never run, so the contiguous copies that it makes are not reused after it.
+        It may overwrite those that are a loop's `state`. The body may never run, so the contiguous
+        copies that it makes are not reused after it.
         """
         outer = self._name, self._provenance, self._contiguous_copies
         self._contiguous_copies = {}
         self.users |= body.users()
         self.later_convolutions |= count_later_convolutions(body)
         for value, view in zip(body.inputs, arguments, strict=True):
-            self._views[value] = view.reshape(value.shape) if view.shape != value.shape else view
-        yield
+            self._place(value, view.reshape(value.shape) if view.shape != value.shape else view)
+        with self._aliases.in_body(body, (view for view in arguments if view not in state)):
+            yield
         self._name, self._provenance, self._contiguous_copies = outer
 
     # Values
@@ -102,14 +114,12 @@ class PlanBuilder:
         """The view that holds a value. Constants and tensors of sizes get one on first use."""
         if value not in self._views:
             is_constant = value.array is not None
-            self._views[value] = (
-                self._constant_view(value) if is_constant else self._write_sizes(value)
-            )
+            self._place(value, (self._constant_view if is_constant else self._write_sizes)(value))
         return self._views[value]
 
     def alias(self, value: Value, view: View) -> None:
         """Define a value as a view of existing memory."""
-        self._views[value] = view
+        self._place(value, view)
         if not self._provenance.is_attributed:
             self._view_provenance[value] = self._provenance
 
@@ -117,8 +127,30 @@ class PlanBuilder:
         """Allocate a value's memory, which is contiguous once transposed to `order`."""
         order = order or range(value.rank)
         memory = Buffer(value.dtype, tuple(value.shape[axis] for axis in order)).view
-        self._views[value] = memory.transpose(np.argsort(order).tolist())
-        return self._views[value]
+        return self._place(value, memory.transpose(np.argsort(order).tolist()))
+
+    def writable_copy(self, node: Node, position: int) -> View:
+        """Allocate a node's result with an operand's contents, in the same memory if possible."""
+        source = self.view(node.operands[position])
+        if not self._aliases.take(node, source):
+            self.copy(source, result := self.allocate(node.output), suffix="copy")
+            return result
+        source.buffer.is_updated_in_place = True
+        self._contiguous_copies = {
+            view: copy
+            for view, copy in self._contiguous_copies.items()
+            if source.buffer not in (view.buffer, copy.buffer)
+        }
+        return self._place(node.output, replace(source, shape=node.output.shape))
+
+    def place_concat(self, value: Value, view: View) -> None:
+        """Choose the memory of a Concat's result, before its operands are computed."""
+        self._concat_views[value] = view
+
+    def _place(self, value: Value, view: View) -> View:
+        self._views[value] = view
+        self._aliases.add(value, view)
+        return view
 
     def allocate_in_concat(self, value: Value) -> View:
         """Allocate a value inside the result of the Concat that consumes it, if possible."""
@@ -129,8 +161,7 @@ class PlanBuilder:
             self._concat_views[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
         for whole, part in itertools.pairwise(reversed(chain)):
             self._concat_views[part] = self._concat_slices(whole)[part]
-        self._views[value] = self._concat_views[value]
-        return self._views[value]
+        return self._place(value, self._concat_views[value])
 
     def _concat_slices(self, whole: Value) -> dict[Value, View]:
         """The slice of a Concat's result for each operand: the first, if it is repeated."""
@@ -151,7 +182,7 @@ class PlanBuilder:
             return None
         whole = concat.output.shape
         # Its other sizes may depend on data that is computed only after this value.
-        if dim.symbols_of(whole) - dim.symbols_of(value.shape) - self._input_symbols:
+        if dim.symbols_of(whole) - dim.symbols_of(value.shape) - self._bound_symbols:
             return None
         axis = concat.attributes["axis"] % value.rank
         sizes = zip(value.shape, whole, strict=True)
@@ -176,6 +207,15 @@ class PlanBuilder:
     ) -> View:
         """A constant that `fill` writes straight into its final memory, at load time."""
         return Buffer(dtype, shape, fill, is_constant=True).view
+
+    def random_state(self, seed: int | None) -> View:
+        """A generator's key and counter, as two u64 that last from call to call.
+
+        Concurrent calls share them. Without a `seed`, the key comes from the user's, or is random.
+        """
+        buffer = Buffer(U64, (2,), is_external=True, is_updated_in_place=True)
+        self.random_states[buffer] = seed
+        return buffer.view
 
     def take_weights_from_graph(self) -> None:
         """Leave the weights that passes computed to the buffers alone, once all are lowered.
@@ -250,6 +290,22 @@ class PlanBuilder:
             Instruction(Leaf.CONSTANT, dtype, payload=bytes(dtype.itemsize)), destination, suffix
         )
 
+    # Sizes that depend on data
+
+    def new_symbol(self) -> str:
+        """Name a symbol that only the plan knows."""
+        return f"_size{next(self._serial_numbers)}"
+
+    def bind(self, names: Sequence[str], view: View) -> None:
+        """Bind symbols to the elements of an integer tensor, none of which may be negative."""
+        operands = [self.contiguous(view), Buffer(I64, (len(names),)).view]
+        self.add_kernel(ReadSizes(view.dtype, len(names)), operands, "sizes", binds=names)
+
+    def bind_to_sizes(self, names: Sequence[str], sizes: Sequence[Size]) -> None:
+        """Bind symbols to the values of sizes, none of which may be negative."""
+        spec, written = WriteSizes(tuple(sizes), are_checked=True), Buffer(I64, (len(names),)).view
+        self.add_kernel(spec, [written], "sizes", binds=names)
+
     # Steps
 
     def add_kernel(
@@ -261,9 +317,14 @@ class PlanBuilder:
         *,
         requirements: Sequence[Requirement] = (),
         keeps_alive: Sequence[Buffer] = (),
+        binds: Sequence[str] = (),
         position: int | None = None,
     ) -> None:
-        """Add a native step at the end, or at `position`. `suffix` is appended to its name."""
+        """Add a native step at the end, or at `position`. `suffix` is appended to its name.
+
+        The kernel writes the values of the symbols in `binds` to its last operand, as contiguous
+        i64. Later steps may use those symbols.
+        """
         kernel = self.kernels.kernel(spec)
         # A kernel finds its sizes after the operands that it declares.
         assert len(operands) == kernel.operand_count, (
@@ -272,6 +333,8 @@ class PlanBuilder:
         name = f"{self._name} ({suffix})" if suffix else self._name
         origins = self._provenance.origins
         step = NativeStep(name, origins, kernel, [*operands], flops, requirements, keeps_alive)
+        step.binds = tuple(binds)
+        self._bound_symbols.update(binds)
         self._provenance.is_attributed = True
         self.steps.insert(len(self.steps) if position is None else position, step)
 
@@ -279,7 +342,8 @@ class PlanBuilder:
         inputs = [value and self.port(value) for value in node.inputs]
         outputs = list(map(_external_buffer, node.outputs))
         for value, buffer in zip(node.outputs, outputs, strict=True):
-            self._views[value] = buffer.view
+            self._place(value, buffer.view)
+        self._bound_symbols.update(node.new_symbols)
         self.steps.append(
             NumpyStep(
                 self._name,
@@ -302,10 +366,7 @@ class PlanBuilder:
         return self.constant(array)
 
     def _write_sizes(self, value: Value) -> View:
-        """Add the steps that write a tensor of symbolic sizes to memory."""
+        """Add the step that writes a tensor of symbolic sizes to memory."""
         view = Buffer(value.dtype, value.shape).view
-        flat = view.reshape((value.size,))
-        for position, size in enumerate(value.sizes or ()):
-            element = replace(flat, shape=(1,), offset=position)
-            self.fill(Instruction(Leaf.SIZE, value.dtype, payload=size), element, suffix="size")
+        self.add_kernel(WriteSizes(tuple(value.sizes or ()), value.dtype), [view], "size")
         return view

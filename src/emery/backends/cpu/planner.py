@@ -11,6 +11,7 @@ from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base.target import PORTABLE, Target
 from emery.ir.graph import Graph, Node
+from emery.ir.operator import Trait
 from emery.ops.conv_pool import NHWC_SUFFIX
 from emery.passes.fusion import FusionGroup, fuse
 from emery.plan.arena import assign_slots
@@ -48,8 +49,9 @@ def plan_reference(graph: Graph) -> Plan:
 
 
 def _takes_epilogue(node: Node) -> bool:
+    # A group runs in its last node's place, and other nodes may need the symbols before then.
     lowering = lowering_of(node)
-    return bool(lowering and lowering.takes_epilogue)
+    return bool(lowering and lowering.takes_epilogue and not node.new_symbols)
 
 
 def fused_groups(graph: Graph) -> list[FusionGroup]:
@@ -78,13 +80,20 @@ def _lower_group(builder: PlanBuilder, group: FusionGroup) -> None:
         control_flow.lower(builder, group.anchor, _lower_graph)
     elif (lowering := lowering_of(group.anchor)) is None:
         builder.add_numpy_step(group.anchor)
-    elif all(value.size == 0 for value in results):
+    elif _has_no_effect(group):
         for value in results:
             builder.clear(builder.allocate(value))
     elif lowering.takes_epilogue:
         lowering.lower(builder, group.anchor, Epilogue(builder, group))
     else:
         lowering.lower(builder, group.anchor)
+
+
+def _has_no_effect(group: FusionGroup) -> bool:
+    """Whether a group's results are empty, and it neither binds symbols nor fails."""
+    first, results = group.anchor or group.nodes[0], group.nodes[-1].outputs
+    is_plain = not first.new_symbols and Trait.CONTROL not in first.op.traits
+    return is_plain and all(value.size == 0 for value in results)
 
 
 def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) -> Plan:
@@ -104,4 +113,5 @@ def _finish(graph: Graph, builder: PlanBuilder, writes_outputs: bool = False) ->
     for stage in stages:
         if isinstance(stage, Segment):
             assign_slots(stage)
-    return Plan(builder.inputs, stages, outputs, list(graph.requirements))
+    requirements = [*graph.requirements, *builder.body_requirements]
+    return Plan(builder.inputs, stages, outputs, requirements, builder.random_states)

@@ -9,7 +9,7 @@ from emery.base import tuning
 from emery.base.dtypes import I32, I64, U8
 from emery.base.host import HUGE_PAGE_BYTES
 from emery.base.target import Target
-from emery.codegen.expr import Index, maximum, select
+from emery.codegen.expr import Expr, Index, maximum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.export.library.c_structs import Status
@@ -68,6 +68,21 @@ def move(destination: Pointer, source: Pointer, size: Index) -> None:
     destination.code.call_void("memmove", destination, source, size)
 
 
+def check_fits(code: FallibleBuilder, size: Expr) -> None:
+    """Emit the check that the machine has so much memory.
+
+    A system that overcommits would grant any size, and kill the process when it is used.
+    """
+    pages, page = (
+        code.call("sysconf", f"i32 {n}", returns=I64) for n in (_SC_PHYS_PAGES, _SC_PAGESIZE)
+    )
+    code.fail_if(
+        (pages > 0) & (size > pages * page),
+        Status.OUT_OF_MEMORY,
+        *("these sizes need ", size, " bytes of memory, but the machine has ", pages * page),
+    )
+
+
 @functools.cache
 def _reserve_routine(target: Target) -> Routine:
     """Generate `reserve(error, allocation, size)`, which reuses memory of about that size."""
@@ -79,15 +94,7 @@ def _reserve_routine(target: Target) -> Routine:
         & ((capacity <= tuning.ALWAYS_KEPT_BYTES) | (capacity // tuning.MAX_SPARE_FACTOR <= size))
     ):
         code.ret(int(Status.OK))
-    # A system that overcommits would grant any size, and kill the process when it is used.
-    pages, page = (
-        code.call("sysconf", f"i32 {n}", returns=I64) for n in (_SC_PHYS_PAGES, _SC_PAGESIZE)
-    )
-    code.fail_if(
-        (pages > 0) & (size > pages * page),
-        Status.OUT_OF_MEMORY,
-        *("these sizes need ", size, " bytes of memory, but the machine has ", pages * page),
-    )
+    check_fits(code, size)
     release(allocation)
     is_huge, address = size >= HUGE_PAGE_BYTES, code.stack_array(I64, 1)
     alignment = select(is_huge, HUGE_PAGE_BYTES, SCRATCH_ALIGNMENT)

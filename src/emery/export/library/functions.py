@@ -12,7 +12,7 @@ from emery.export.library.entry_points import entry_point, info_functions, with_
 from emery.export.library.layout import ContextLayout
 from emery.export.library.loading import ExpectedWeights, load_from_file, load_from_memory
 from emery.export.library.plan_runner import PlanRunner
-from emery.export.library.tensors import CallBuilder, LibrarySignature
+from emery.export.library.tensors import CallBuilder, CallMode, LibrarySignature
 from emery.export.weights import WeightsFile
 from emery.plan.steps import Plan
 
@@ -73,19 +73,20 @@ def public_functions(
 def _call_entries(
     layout: ContextLayout, verb: str, call: Routine, has_inputs: bool
 ) -> dict[str, Routine]:
-    """Generate a call's entry point, and the one that only reports the outputs' sizes."""
+    """Generate a call's entry points, one for each mode."""
     is_flush = verb == "flush"
     non_null = {0: "inputs", 1: "outputs"} if has_inputs and not is_flush else {1: "outputs"}
     locked = with_context_lock(layout, call, argument_count=3, non_null=non_null)
 
-    def make_entry_point(only_sizes: int) -> Routine:
+    def make_entry_point(mode: CallMode) -> Routine:
         if is_flush:  # It takes no inputs, so null is passed for them.
             return entry_point(
-                layout.target, locked, 2, lambda context, outputs: (context, 0, outputs, only_sizes)
+                layout.target, locked, 2, lambda context, outputs: (context, 0, outputs, mode)
             )
-        return entry_point(layout.target, locked, 3, lambda *arguments: (*arguments, only_sizes))
+        return entry_point(layout.target, locked, 3, lambda *arguments: (*arguments, mode))
 
     return {
-        verb: make_entry_point(0),
-        "flush_sizes" if is_flush else "output_sizes": make_entry_point(1),
+        verb: make_entry_point(CallMode.RUN),
+        f"{verb}_realloc": make_entry_point(CallMode.REALLOC),
+        "flush_sizes" if is_flush else "output_sizes": make_entry_point(CallMode.ONLY_SIZES),
     }

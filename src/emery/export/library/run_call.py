@@ -39,13 +39,10 @@ def run_call(
     """Generate `run`. Nothing that a later call sees is changed until the plan has succeeded."""
     plan, shapes = runner.plan, code.input_shapes(signature.input_types)
     state_shapes = _state_shapes(code, signature, shapes, state_inputs)
-    symbols = code.bind_symbols(signature, shapes | state_shapes)
+    symbols: Symbols = code.bind_symbols(signature, shapes | state_shapes)
     results = runner.results
     code.report_sizes({name: results[name] for name in code.signature.outputs}, symbols)
     inputs, outputs = code.input_memory(signature.input_types, symbols), code.output_memory()
-    next_shapes = {
-        name: evaluate(code, symbols, item.next_shape) for name, item in state_inputs.items()
-    }
     with code.if_(~code.has_begun):
         _initialize_state(code, runner, signature, state_inputs, symbols)
     for name, item in state_inputs.items():
@@ -55,7 +52,10 @@ def run_call(
             itemsize = plan.inputs[name].dtype.itemsize
             reserve_kv_cache(code, buffer, capacity, item.kv_cache, shape, itemsize, symbols)
         inputs[name] = allocation.contents(buffer)
-    runner.run(code, symbols, inputs, outputs)
+    symbols = runner.run(code, symbols, inputs, outputs)
+    next_shapes = {
+        name: evaluate(code, symbols, item.next_shape) for name, item in state_inputs.items()
+    }
     for name, item in state_inputs.items():
         if not item.kv_cache:
             allocation.swap(state_allocation(code, name), result_allocation(code, item.output))

@@ -27,8 +27,9 @@ class SizeCall:
 
     def __init__(self, code: ContextBuilder, program: SizeProgram) -> None:
         self._code, self._program = code, program
-        self._words = constant_words(program.words.tolist())
-        self.workspace = code.words(self._words, program.workspace_words)
+        words = constant_words(program.words.tolist())
+        self.words = code.address_of(words)
+        self.workspace = code.words(words, program.workspace_words)
         self.results = self.workspace + program.results_at
 
     def run(self, symbols: Symbols, arguments: Sequence[Index] = ()) -> None:
@@ -38,8 +39,14 @@ class SizeCall:
             self.workspace[position] = argument
         for position, name in enumerate(program.symbols, program.results_at - len(program.symbols)):
             self.workspace[position] = symbols[name]
-        addresses = map(code.address_of, (self._words, *_message_tables(program)))
-        code.call_checked(_run_routine(code.target), self.workspace, *addresses)
+        evaluate = evaluate_routine(code.target)
+        self.check(code.call(evaluate, self.words, self.workspace, returns=I64))
+
+    def check(self, failed: Expr) -> None:
+        """Emit the error for the instruction that failed, unless its number is negative."""
+        code = self._code
+        tables = map(code.address_of, _message_tables(self._program))
+        code.call_checked(_check_routine(code.target), failed, self.workspace, self.words, *tables)
 
 
 def run_sizes(
@@ -72,12 +79,12 @@ def _message_tables(program: SizeProgram) -> tuple[Routine, Routine]:
 
 
 @functools.cache
-def _run_routine(target: Target) -> Routine:
-    """Generate `run_sizes(error, workspace, program, message parts, texts)`."""
+def _check_routine(target: Target) -> Routine:
+    """Generate `check_sizes(error, failed, workspace, program, message parts, texts)`."""
     code = FallibleBuilder(target)
+    failed = code.integer_parameter()
     workspace, program, parts = (code.pointer_parameter(I64) for _ in range(3))
     texts: Pointer = code.pointer_parameter(U8)
-    failed = code.call(evaluate_routine(target), program, workspace, returns=I64)
     with code.failing(failed >= 0, Status.BAD_SIZES):
         values, has_message = workspace + program[Header.VALUES_AT], code.variable(0)
         for index in code.loop(parts[0]):
@@ -89,4 +96,4 @@ def _run_routine(target: Target) -> Routine:
                     code.append_message(values[~part * VALUE_WORDS])
         with code.if_(has_message.value.eq(0)):
             code.append_message(OVERFLOW_MESSAGE)
-    return code.finish_ok("run_sizes")
+    return code.finish_ok("check_sizes")

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Container, Mapping
+from enum import IntEnum
 from typing import NamedTuple
 
 from emery.base import dim
-from emery.base.dim import Size
+from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64, U8
 from emery.base.target import Target
 from emery.base.types import Type
@@ -13,6 +14,7 @@ from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine
 from emery.executable.model import Signature
+from emery.export.library import allocation
 from emery.export.library.c_structs import InputWord, OutputWord, Status
 from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import ContextBuilder, ContextLayout
@@ -31,14 +33,27 @@ def byte_count(tensor: Type | Buffer) -> Size:
     return dim.product(tensor.shape) * tensor.dtype.itemsize
 
 
+def _sizes_of(ports: Mapping[str, Buffer]) -> dict[str, Shape]:
+    """Each port's bytes, followed by its shape."""
+    return {name: (port.nbytes, *port.shape) for name, port in ports.items()}
+
+
+class CallMode(IntEnum):
+    """What a call does about its outputs."""
+
+    RUN = 0
+    ONLY_SIZES = 1
+    REALLOC = 2  # Runs, and enlarges each buffer that is too small.
+
+
 class CallBuilder(ContextBuilder):
-    """Builds a call of the model: `call(error, context, inputs, outputs, only_sizes)`."""
+    """Builds a call of the model: `call(error, context, inputs, outputs, mode)`."""
 
     def __init__(self, layout: ContextLayout, signature: LibrarySignature) -> None:
         super().__init__(layout)
         self.signature = signature
         self._inputs, self._outputs = self.pointer_parameter(I64), self.pointer_parameter(I64)
-        self._only_sizes = self.integer_parameter().ne(0)
+        self._mode = self.integer_parameter()
 
     def input_shapes(self, needed: Container[str]) -> dict[str, list[Expr]]:
         """Emit code that checks and reads the shapes of the `needed` inputs."""
@@ -59,20 +74,32 @@ class CallBuilder(ContextBuilder):
         )
 
     def report_sizes(self, ports: Mapping[str, Buffer], symbols: Symbols) -> None:
-        """Emit code that writes the outputs' shapes and bytes, and returns if `only_sizes` is set.
+        """Emit code that writes the outputs' shapes and bytes, and returns if that is all.
 
         Outputs that are not among `ports` are empty.
         """
-        sizes = (size for port in ports.values() for size in (port.nbytes, *port.shape))
-        values = iter(evaluate(self, symbols, sizes))
-        for name, type_, record in self._output_records():
-            stated = [size if isinstance(size, int) else 0 for size in type_.shape]
-            record[OutputWord.BYTES] = next(values) if name in ports else 0
-            record[OutputWord.RANK] = len(stated)
-            for axis, size in enumerate(stated):
-                record[OutputWord.SHAPE + axis] = next(values) if name in ports else size
-        with self.if_(self._only_sizes):
+        empty: dict[str, Shape] = {
+            name: (0, *(size if isinstance(size, int) else 0 for size in type_.shape))
+            for name, type_ in self.signature.outputs.items()
+        }
+        self._write_sizes(empty | _sizes_of(ports), symbols)
+        with self.if_(self._mode.eq(CallMode.ONLY_SIZES)):
             self.ret(int(Status.OK))
+
+    def _write_sizes(self, sizes: Mapping[str, Shape], symbols: Symbols) -> None:
+        """Write outputs' bytes and shapes. If those depend on data, they are 0 and -1 for now."""
+        known = [
+            size if dim.symbols_of([size]) <= symbols.keys() else -1 if position else 0
+            for listed in sizes.values()
+            for position, size in enumerate(listed)
+        ]
+        values = iter(evaluate(self, symbols, known))
+        records = {name: record for name, _, record in self._output_records()}
+        for name, (_, *shape) in sizes.items():
+            records[name][OutputWord.BYTES] = next(values)
+            records[name][OutputWord.RANK] = len(shape)
+            for axis in range(len(shape)):
+                records[name][OutputWord.SHAPE + axis] = next(values)
 
     def input_memory(self, needed: Container[str], symbols: Symbols) -> dict[str, Pointer]:
         """Emit checks of the `needed` inputs' memory, and return pointers to it."""
@@ -90,17 +117,29 @@ class CallBuilder(ContextBuilder):
 
     def output_memory(self) -> dict[str, Pointer]:
         """Emit checks of the outputs' memory, after `report_sizes`, and return pointers to it."""
+        arguments = self._inputs, self._outputs, *map(len, self.signature)
+        check_no_overlap = _check_no_overlap_routine(self.target)
+        with self.if_(self._mode.eq(CallMode.REALLOC)):
+            self.call_checked(check_no_overlap, *arguments)  # No input may be freed.
+            count = len(self.signature.outputs)
+            self.call_checked(_realloc_routine(self.target), self._outputs, count)
         memory = {
             name: self._checked_memory(
                 f"output {name!r}", type_, record, record[OutputWord.CAPACITY]
             )
             for name, type_, record in self._output_records()
         }
-        counts = map(len, self.signature)
-        self.call_checked(
-            _check_no_overlap_routine(self.target), self._inputs, self._outputs, *counts
-        )
+        self.call_checked(check_no_overlap, *arguments)
         return memory
+
+    def late_output_memory(
+        self, ports: Mapping[str, Buffer], symbols: Symbols
+    ) -> dict[str, Pointer]:
+        """After a run, report the sizes that depended on data, and check the memory again."""
+        if not ports:
+            return {}
+        self._write_sizes(_sizes_of(ports), symbols)
+        return self.output_memory()
 
     def _checked_memory(self, label: str, type_: Type, record: Pointer, capacity: Index) -> Pointer:
         self.call_checked(
@@ -170,6 +209,23 @@ def _check_memory_routine(target: Target) -> Routine:
 
 
 @functools.cache
+def _realloc_routine(target: Target) -> Routine:
+    """Generate `realloc_outputs(error, outputs, count)`, which enlarges those that lack room."""
+    code = FallibleBuilder(target)
+    outputs, count = code.pointer_parameter(I64), code.integer_parameter()
+    for number in code.loop(count):
+        output = outputs + number * OutputWord.WORDS
+        size = output[OutputWord.BYTES]
+        with code.if_(output[OutputWord.CAPACITY].in_range(size)):
+            allocation.check_fits(code, size)
+            data = code.call("realloc", output[OutputWord.DATA], size, returns=I64)
+            message = "the system cannot provide ", size, " bytes of memory"
+            code.fail_if(data.eq(0), Status.OUT_OF_MEMORY, *message)
+            output[OutputWord.DATA], output[OutputWord.CAPACITY] = data, size
+    return code.finish_ok("realloc_outputs")
+
+
+@functools.cache
 def _check_no_overlap_routine(target: Target) -> Routine:
     """Generate the check that no output overlaps an input or another output.
 
@@ -187,7 +243,16 @@ def _check_no_overlap_routine(target: Target) -> Routine:
             for position in code.loop(count):
                 other = records + position * words
                 start = maximum(output[OutputWord.DATA], other[OutputWord.DATA])
-                end = minimum(*(r[OutputWord.DATA] + r[OutputWord.BYTES] for r in (output, other)))
+                end = minimum(_end(output, is_output=True), _end(other, kind == "output"))
                 message = "output ", number, f" shares memory with {kind} ", position
                 code.fail_if(start < end, Status.BAD_ARGUMENT, *message)
     return code.finish_ok("check_apart")
+
+
+def _end(record: Pointer, is_output: bool) -> Expr:
+    """The address after a tensor's data, or after an output's buffer if that is too small."""
+    size = record[OutputWord.BYTES]
+    if is_output:
+        capacity = record[OutputWord.CAPACITY]
+        size = select(capacity.in_range(size), capacity, size)
+    return record[OutputWord.DATA] + size

@@ -7,6 +7,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Size
+from emery.base.display import printable
 from emery.base.dtypes import F32, I64
 from emery.base.target import Target
 from emery.codegen.constants import constant_string
@@ -103,11 +104,11 @@ class KernelBuilder(RoutineBuilder):
     ) -> None:
         """Record a fault and return if a condition holds, since a trap would end the process.
 
-        Each `{}` in the message stands for one of at most two `numbers`.
+        There may be two `numbers`, for which the message has a `{}` each.
         """
-        assert message.count("{}") == len(numbers) <= FAULT_WORDS - FaultWord.FIRST
-        assert "%" not in message
-        text = constant_string(message.replace("{}", NUMBER_FORMAT))
+        assert len(numbers) <= min(message.count("{}"), FAULT_WORDS - FaultWord.FIRST)
+        escaped = printable(message).replace("%", "%%")
+        text = constant_string(escaped.replace("{}", NUMBER_FORMAT, len(numbers)))
         with self.if_(condition):
             self.fault_record[FaultWord.MESSAGE] = self.address_of(text).address
             self._report(int(fault), numbers)

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.loops import vector_loop
-from emery.base.dim import Size
+from emery.base import dim
+from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, I64, U8
 from emery.base.target import Target
+from emery.codegen.expr import minimum
 from emery.executable.abi import Fault, FaultWord
 from emery.plan.kernel import Kernel
+
+_COPY_BYTES = 2**14  # In one unit of work.
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,46 @@ class StoreScanOutput:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [I64, U8, U8])
         iteration, row, stack = code.operands
-        length = code.size(self.row_bytes)
-        destination = stack + iteration[0] * length
-        for lanes in vector_loop(code, length):
-            lanes.store(destination, lanes.load(row))
-        return code.kernel("store_scan_output", 1, 1)
+        length, start = code.argument(self.row_bytes), code.begin * _COPY_BYTES
+        count = minimum(code.end * _COPY_BYTES, length) - start
+        code.call_void("memcpy", stack + (iteration[0] * length + start), row + start, count)
+        cycles = dim.minimum(self.row_bytes, _COPY_BYTES) // 16 + 1
+        return code.kernel(
+            "store_scan_output", dim.ceil_divide(self.row_bytes, _COPY_BYTES), cycles
+        )
+
+
+@dataclass(frozen=True)
+class RecordRowSizes:
+    """Record the sizes of a scan output's first row, and check that later rows have the same.
+
+    Operands: the loop's counter, and the record.
+    """
+
+    sizes: Shape
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelBuilder(target, [I64, I64])
+        iteration, record = code.operands
+        for position, size in enumerate(map(code.argument, self.sizes)):
+            message = "a scan output has an axis of size {} in one iteration and {} in another"
+            first = record[position]
+            code.fail_if((iteration[0] > 0) & first.ne(size), message, first, size)
+            record[position] = size
+        return code.kernel("record_row_sizes", 1, 1)
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Report an error. It has no operands."""
+
+    fault: Fault
+    message: str
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelBuilder(target, [])
+        code.fail_if(code.constant(1, BOOL), self.message, fault=self.fault)
+        return code.kernel("fail", 1, 1)
 
 
 @dataclass(frozen=True)

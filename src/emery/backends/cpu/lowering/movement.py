@@ -1,23 +1,30 @@
 """Lower data movement: to views where strides suffice, and otherwise to copies."""
 
+import operator
 from dataclasses import replace
 
+from emery.backends.cpu import computed_sizes
 from emery.backends.cpu.epilogue import Epilogue, scalar_instruction
 from emery.backends.cpu.kernels.elementwise import Elementwise
+from emery.backends.cpu.kernels.ranges import FloatRange
+from emery.backends.cpu.kernels.sizes import RangeLength, ReadSizes
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import INTEGERS
+from emery.base.dtypes import F32, F64, INTEGERS
 from emery.ir.graph import Node, Value
-from emery.ops.movement import axis_slices, pad_amounts, permutation
+from emery.ops.checks import known_integers, partial_sizes
+from emery.ops.movement import axis_slices, pad_pairs, permutation
 from emery.plan.views import View
 
 _MAX_OFFSET_TERMS = 32
 
 
-@lowers("Reshape")
+@lowers("Reshape", binds_symbols=True)
 def _reshape(builder: PlanBuilder, node: Node) -> None:
+    if node.new_symbols:
+        computed_sizes.bind_reshape(builder, node)
     builder.alias(node.output, builder.reshape(builder.view(node.operands[0]), node.output.shape))
 
 
@@ -27,23 +34,40 @@ def _transpose(builder: PlanBuilder, node: Node) -> None:
     builder.alias(node.output, builder.view(node.operands[0]).transpose(order))
 
 
-@lowers("Expand")
+@lowers("Expand", binds_symbols=True)
 def _expand(builder: PlanBuilder, node: Node) -> None:
+    if node.new_symbols:
+        computed_sizes.bind_expand(builder, node)
     builder.alias(node.output, builder.view(node.operands[0]).broadcast(node.output.shape))
 
 
-@lowers("Slice")
+def _has_fixed_parameters(node: Node) -> bool:
+    """Whether a Slice has a constant number of starts, and as many of its other parameters."""
+    count, *others = {value.size for value in node.operands[1:]}
+    return not node.new_symbols or (isinstance(count, int) and not others)
+
+
+@lowers("Slice", when=_has_fixed_parameters, binds_symbols=True)
 def _slice(builder: PlanBuilder, node: Node) -> None:
     view = builder.view(node.operands[0])
-    for axis, axis_slice in enumerate(axis_slices(node.inputs) or ()):
+    slices = (
+        computed_sizes.bind_slice(builder, node)
+        if node.new_symbols
+        else dict(enumerate(axis_slices(node.inputs) or ()))
+    )
+    for axis, axis_slice in slices.items():
         view = view.slice(axis, axis_slice.start, axis_slice.length, axis_slice.step)
     # Each symbolic slice in a chain adds a term to the offset, and a copy resets it to zero.
     is_deep = len(dim.terms_of(view.offset)) > _MAX_OFFSET_TERMS
     builder.alias(node.output, builder.materialize(view) if is_deep else view)
 
 
-@lowers("Split")
+@lowers("Split", binds_symbols=True)
 def _split(builder: PlanBuilder, node: Node) -> None:
+    if node.new_symbols:
+        x, lengths = node.operands
+        spec = ReadSizes(lengths.dtype, len(node.outputs), total=x.shape[node.attributes["axis"]])
+        computed_sizes.report(builder, spec, [lengths], node.new_symbols)
     parts = builder.view(node.operands[0]).split(node.attributes["axis"], node.outputs)
     for value, part in zip(node.outputs, parts, strict=True):
         builder.alias(value, part)
@@ -56,7 +80,7 @@ def _concat(builder: PlanBuilder, node: Node) -> None:
         node.operands, whole.split(node.attributes["axis"], node.operands), strict=True
     ):
         # Concat requires the other sizes to be equal, however they are expressed.
-        if (source := replace(builder.view(value), shape=part.shape)) != part:
+        if not (source := replace(builder.view(value), shape=part.shape)).has_same_elements(part):
             builder.copy(source, part)
 
 
@@ -124,11 +148,25 @@ def _fill(builder: PlanBuilder, region: View, fill: Value | None) -> None:
         builder.copy(builder.view(fill).reshape(()), region, suffix="fill")
 
 
-@lowers("Pad", when=lambda node: node.attributes["mode"] == "constant")
+def _is_constant_pad(node: Node) -> bool:
+    """Whether a Pad fills with a constant, and it is known which axes it pads."""
+    pads, axes = node.operands[1], node.optional_input(3)
+    is_fixed = isinstance(pads.size, int) and not (axes and axes.array is None)
+    return node.attributes["mode"] == "constant" and is_fixed
+
+
+@lowers("Pad", when=_is_constant_pad, binds_symbols=True)
 def _pad(builder: PlanBuilder, node: Node) -> None:
-    x, pads, *_ = node.operands
-    view = builder.view(x)
-    pad_widths = pad_amounts(x, pads, node.optional_input(3)) or []
+    (x, pads, *_), axes = node.operands, node.optional_input(3)
+    view, amounts = builder.view(x), pads.sizes
+    if amounts is None:
+        read = computed_sizes.read_sizes(builder, pads, are_signed=True)
+        pairs = zip(partial_sizes(pads) or [], read, strict=True)
+        amounts = [symbol if known is None else known for known, symbol in pairs]
+    pad_widths = pad_pairs(x.rank, amounts, axes and known_integers(axes))
+    if node.new_symbols:
+        shape = [size + sum(pair) for size, pair in zip(x.shape, pad_widths, strict=True)]
+        computed_sizes.bind_shape(builder, node, shape)
     if any(dim.bounds(side)[1] > 0 for pair in pad_widths for side in pair):
         pad_into(builder, view, pad_widths, builder.allocate(node.output), node.optional_input(2))
         return
@@ -138,24 +176,49 @@ def _pad(builder: PlanBuilder, node: Node) -> None:
     builder.alias(node.output, view)
 
 
-@lowers("Tile")
+@lowers("Tile", when=lambda node: isinstance(node.operands[1].size, int), binds_symbols=True)
 def _tile(builder: PlanBuilder, node: Node) -> None:
     x, repeats = node.operands
-    source = builder.view(x)
+    source, counts = builder.view(x), repeats.sizes or computed_sizes.read_sizes(builder, repeats)
+    if node.new_symbols:
+        computed_sizes.bind_shape(builder, node, list(map(operator.mul, x.shape, counts)))
 
     def interleave(outer: Shape | list[Size], inner: Shape) -> Shape:
         return tuple(item for pair in zip(outer, inner, strict=True) for item in pair)
 
-    shape = interleave(repeats.sizes or [], x.shape)
+    shape = interleave(counts, x.shape)
     repeated = replace(source, shape=shape, strides=interleave([0] * x.rank, source.strides))
-    builder.copy(repeated, builder.allocate(node.output).reshape(shape))
+    builder.copy(repeated, builder.allocate(node.output).buffer.view_as(shape))
 
 
-@lowers("Range", when=lambda node: node.output.dtype in INTEGERS, epilogue=True)
+@lowers("Range", when=lambda node: node.output.dtype in (F32, F64), binds_symbols=True)
+def _float_range(builder: PlanBuilder, node: Node) -> None:
+    _bind_range(builder, node)
+    start, _, delta = map(builder.view, node.operands)
+    spec = FloatRange(start.dtype, node.output.size)
+    builder.add_kernel(spec, [start, delta, builder.allocate(node.output)])
+
+
+def _bind_range(builder: PlanBuilder, node: Node) -> None:
+    if node.new_symbols:
+        spec = RangeLength(node.output.dtype)
+        computed_sizes.report(builder, spec, node.operands, node.new_symbols)
+
+
+@lowers("Range", when=lambda node: node.output.dtype in INTEGERS, epilogue=True, binds_symbols=True)
 def _range(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+    _bind_range(builder, node)
     start, _, delta = node.operands
     epilogue.start_from_position()
-    epilogue.prepend("Mul", replace(delta, shape=()))
-    epilogue.prepend("Add", replace(start, shape=()))
+    epilogue.prepend("Mul", _as_scalar(builder, delta))
+    epilogue.prepend("Add", _as_scalar(builder, start))
     formula, operands = epilogue.build()
     builder.add_kernel(Elementwise(node.output.shape, formula), operands)
+
+
+def _as_scalar(builder: PlanBuilder, value: Value) -> Value:
+    """A value of one element, without its axes."""
+    scalar = replace(value, shape=())
+    if not value.is_constant:
+        builder.alias(scalar, replace(builder.view(value), shape=(), strides=()))
+    return scalar

@@ -13,23 +13,29 @@ class Lowering(NamedTuple):
     """How to lower an operator, and to which of its nodes that applies.
 
     It is called as `lower(builder, node)`, with the group's `Epilogue` too if it `takes_epilogue`.
+    Only one that `binds_symbols` is given nodes whose results' sizes depend on data.
     """
 
     lower: Callable[..., None]
     applies: Callable[[Node], bool]
     takes_epilogue: bool
+    binds_symbols: bool
 
 
-LOWERINGS: dict[str, Lowering] = {}
+LOWERINGS: dict[str, list[Lowering]] = {}  # The first of an operator's that applies is used.
 
 
 def lowers(
-    *names: str, when: Callable[[Node], bool] = lambda _: True, epilogue: bool = False
+    *names: str,
+    when: Callable[[Node], bool] = lambda _: True,
+    epilogue: bool = False,
+    binds_symbols: bool = False,
 ) -> Callable[[Lower], Lower]:
     """Register a function as the lowering of some operators, for nodes that satisfy `when`."""
 
     def register(lower: Lower) -> Lower:
-        LOWERINGS.update(dict.fromkeys(names, Lowering(lower, when, epilogue)))
+        for name in names:
+            LOWERINGS.setdefault(name, []).append(Lowering(lower, when, epilogue, binds_symbols))
         return lower
 
     return register
@@ -41,13 +47,9 @@ def is_f32(node: Node) -> bool:
 
 def lowering_of(node: Node) -> Lowering | None:
     """The lowering that applies to a node, or None if the node must run in NumPy."""
-    lowering = LOWERINGS.get(node.op.name)
-    # Only NumPy can find sizes that depend on data, or hold Python objects or complex numbers.
-    if (
-        not lowering
-        or node.new_symbols
-        or node.output.boxed
-        or node.output.dtype in STRINGS | COMPLEX
-    ):
+    lowerings = LOWERINGS.get(node.op.name)
+    # Only NumPy can hold Python objects or complex numbers.
+    if not lowerings or node.output.boxed or node.output.dtype in STRINGS | COMPLEX:
         return None
-    return lowering if lowering.applies(node) else None
+    capable = (item for item in lowerings if item.binds_symbols or not node.new_symbols)
+    return next((item for item in capable if item.applies(node)), None)
