@@ -7,10 +7,11 @@ from collections.abc import Container
 from pathlib import Path
 
 from benchmarks import efficiency, tables
-from benchmarks.cases import CASES, STARTUP_CASES
+from benchmarks.cases import ALL_CASES, CASES, PIPELINE_CASES, STARTUP_CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
 from benchmarks.engines import ENGINES, PEERS
+from benchmarks.operators import find_cases
 from benchmarks.speed import TOLERANCE
 from benchmarks.tflite_models import FLOAT_MODELS, WAKE_WORDS, tflite_path
 from emery.base.target import current_target, has_bf16, host_targets
@@ -21,6 +22,8 @@ _TEXT_CASES = ("minilm-128", "bert-128")
 _BUSY_CASES = ("resnet50", "mobilenetv2", "minilm-16", "minilm-128", "silero")
 _TABLES = (
     "speed",
+    "pipelines",
+    "operators",
     "peak",
     "growth",
     "startup",
@@ -40,22 +43,33 @@ _TABLES = (
 
 def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(STARTUP_CASES))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(ALL_CASES))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9, help="timing rounds for each engine")
     parser.add_argument("--tables", nargs="+", choices=_TABLES, default=_TABLES)
+    parser.add_argument(
+        "--operators",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="time only the operator cases with TEXT in their label, or as their module's name",
+    )
     parser.add_argument("--onednn", action="store_true", help="also time the backend `onednn`")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="chart the speed ratios in FILE")
     parser.add_argument("--fetch", action="store_true", help="only fetch or export every model")
     options = parser.parse_args(arguments)
-    if unknown := set(options.cases) - STARTUP_CASES.keys():
+    if unknown := set(options.cases) - ALL_CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    if options.operators:
+        options.tables = ["operators"]
+        if not find_cases(options.operators):
+            parser.error(f"no operator case contains {' or '.join(options.operators)}")
     return options
 
 
 def main() -> None:
     options = parse_options(sys.argv[1:])
-    cases = options.cases or list(STARTUP_CASES)
+    cases = options.cases or list(ALL_CASES)
     thread_counts, rounds = options.threads, options.rounds
     if options.fetch:
         print(*map(model_path, MODELS), *map(tflite_path, FLOAT_MODELS | WAKE_WORDS), sep="\n")
@@ -72,6 +86,12 @@ def main() -> None:
     ratios = {n: tables.report_speed(timed, engines, n, rounds) for n in thread_counts if timed}
     if options.chart and ratios:
         draw_ratios(ratios, options.chart)
+    checks = [len(by_case) == len(timed) for by_case in ratios.values()]
+    if names := select_cases("pipelines", PIPELINE_CASES):
+        for threads in thread_counts:
+            checks.append(len(tables.report_speed(names, engines, threads, rounds)) == len(names))
+    if "operators" in options.tables and (options.operators or not options.cases):
+        checks.append(tables.report_operators(options.operators, rounds))
     if (names := select_cases("peak", _PEAK_CASES)) and "avx2" in host_targets():
         tables.report_peak(names, thread_counts, rounds)
     if names := select_cases("growth", efficiency.TENFOLD_INPUTS):
@@ -95,7 +115,6 @@ def main() -> None:
             tables.report_precisions(threads, rounds)
     if "quantize" in options.tables and not options.cases:
         tables.report_quantize(thread_counts, rounds)
-    checks = [len(by_case) == len(timed) for by_case in ratios.values()]
     if "tflite" in options.tables and not options.cases:
         checks += [tables.report_tflite(threads, rounds) for threads in thread_counts]
     if "streams" in options.tables and not options.cases:

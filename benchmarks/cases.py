@@ -94,6 +94,7 @@ STARTUP_CASES = CASES | {"yolov8n": Case("yolov8n", lambda: random_input("images
 # The second suite: models that are more than a backbone.
 PIPELINE_CASES = {
     "ssdlite": Case("ssdlite", lambda: pipeline_inputs.image(320, 320)),
+    "ssdlite-crowded": Case("ssdlite-crowded", lambda: pipeline_inputs.image(320, 320)),
     "faster-rcnn": Case("faster-rcnn", lambda: pipeline_inputs.image(320, 480)),
     "rt-detr": Case("rt-detr", lambda: pipeline_inputs.image(320, 320)),
     "deeplab": Case("deeplab", lambda: pipeline_inputs.image(384, 384)),
@@ -106,3 +107,4 @@ PIPELINE_CASES = {
     "one-hot-10000": Case("one-hot", lambda: pipeline_inputs.customers(10_000)),
     "xgboost-1": Case("xgboost", lambda: pipeline_inputs.measurements(1)),
 }
+ALL_CASES = STARTUP_CASES | PIPELINE_CASES

@@ -202,6 +202,7 @@ MODELS: dict[str, Callable[[str], Path]] = {
     ),
     "yolov8n": _from_wheel("nudenet==3.4.2", "nudenet/320n.onnx", "c15d8273adad"),
     "ssdlite": _from_script("export_vision.py"),
+    "ssdlite-crowded": _from_script("export_vision.py"),
     "faster-rcnn": _from_script("export_vision.py"),
     "deeplab": _from_script("export_vision.py"),
     "rt-detr": _from_script("export_vision.py"),

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import emery
-from benchmarks.cases import CASES, Feeds, images, text_image, tokens
+from benchmarks.cases import ALL_CASES, Feeds, images, text_image, tokens
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
 from benchmarks.speed import median_milliseconds
@@ -32,7 +32,7 @@ class Throughput(NamedTuple):
 
 
 def _load_case(case: str, threads: int) -> tuple[emery.Model, Feeds]:
-    return emery.load(model_path(CASES[case].model), threads=threads), CASES[case].feeds()
+    return emery.load(model_path(ALL_CASES[case].model), threads=threads), ALL_CASES[case].feeds()
 
 
 def numpy_fraction(case: str, threads: int) -> float:
@@ -58,8 +58,8 @@ def measure_throughput(case: str, threads: int, rounds: int) -> Throughput:
 
 def time_growth(engine: str, case: str, threads: int, rounds: int) -> float:
     """Return the time for ten times the input, divided by the case's usual time."""
-    path = model_path(CASES[case].model)
-    feeds_by_size = {"1": CASES[case].feeds, "10": TENFOLD_INPUTS[case][1]}
+    path = model_path(ALL_CASES[case].model)
+    feeds_by_size = {"1": ALL_CASES[case].feeds, "10": TENFOLD_INPUTS[case][1]}
     runners = {
         size: ENGINES[engine](path, feeds(), threads) for size, feeds in feeds_by_size.items()
     }

@@ -18,7 +18,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def _emery(
-    path: Path, feeds: Feeds, threads: int, backend: str = "native", precision: str = "f32"
+    path: Path | bytes, feeds: Feeds, threads: int, backend: str = "native", precision: str = "f32"
 ) -> Runner:
     import emery
 
@@ -26,7 +26,7 @@ def _emery(
     return lambda: list(model.run(feeds).values())
 
 
-def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Runner:
+def _onnxruntime(path: Path | bytes, feeds: Feeds, threads: int) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

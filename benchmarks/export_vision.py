@@ -75,6 +75,15 @@ def ssdlite(classes: int = 21) -> Recipe:
     return detector(network, bias[::classes], pipeline_inputs.image(320, 320))
 
 
+def crowded_ssdlite() -> Recipe:
+    """With torchvision's own threshold, each class sends its best 300 boxes to the suppression."""
+    network = models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=21)
+    calibrate(network, 320)
+    return Recipe(
+        network, pipeline_inputs.image(320, 320), _ANY_SIZE, ("boxes", "scores", "labels")
+    )
+
+
 def faster_rcnn() -> Recipe:
     network = models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None)
     calibrate(network, 320)
@@ -158,6 +167,7 @@ def main(name: str, path: str) -> None:
     torch.manual_seed(0)
     recipes = {
         "ssdlite": ssdlite,
+        "ssdlite-crowded": crowded_ssdlite,
         "faster-rcnn": faster_rcnn,
         "deeplab": deeplab,
         "rt-detr": rt_detr,

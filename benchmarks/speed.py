@@ -3,11 +3,11 @@
 import statistics
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from benchmarks.cases import Case
+from benchmarks.agreement import pipeline_error, relative_error
+from benchmarks.cases import Case, Feeds
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES, PEERS, Runner
 from benchmarks.exact import outputs_in_f64
@@ -22,7 +22,7 @@ PAUSE_SECONDS = 0.15
 class Speed(NamedTuple):
     """Each engine's time and error on one case."""
 
-    milliseconds: dict[str, float]
+    milliseconds: dict[str, float]  # Of the engines that count.
     errors: dict[str, float]  # Against onnxruntime's outputs.
     exact_errors: dict[str, float]  # Against f64, measured only if `errors` exceed the tolerance.
 
@@ -33,7 +33,8 @@ class Speed(NamedTuple):
     @property
     def ratio(self) -> float:
         """The faster peer's time divided by Emery's."""
-        return min(self.milliseconds[peer] for peer in PEERS) / self.milliseconds["emery"]
+        peers = (ms for name, ms in self.milliseconds.items() if name in PEERS)
+        return min(peers) / self.milliseconds["emery"]
 
 
 def _are_within_tolerance(errors: Mapping[str, float]) -> bool:
@@ -41,21 +42,12 @@ def _are_within_tolerance(errors: Mapping[str, float]) -> bool:
     return all(error <= TOLERANCE for name, error in errors.items() if name not in PEERS)
 
 
-def relative_error(results: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """Return the largest difference in any output, relative to that output's absmax."""
-    errors = [
-        np.abs(result - wanted).max() / np.abs(wanted).max() if result.shape == wanted.shape else 1
-        for result, wanted in zip(results, expected, strict=True)
-    ]
-    return float(np.max(errors))
-
-
 def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
     path, feeds = model_path(case.model), case.feeds()
     runners = {name: ENGINES[name](path, feeds, threads) for name in engines}
     results = {name: runner() for name, runner in runners.items()}
 
-    def errors_from(expected: list[np.ndarray]) -> dict[str, float]:
+    def errors_from(expected: list[Any]) -> dict[str, float]:
         return {name: relative_error(outputs, expected) for name, outputs in results.items()}
 
     errors = errors_from(results["onnxruntime"])
@@ -63,20 +55,52 @@ def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> 
     return Speed(median_milliseconds(runners, rounds), errors, exact)
 
 
-def median_milliseconds(runners: Mapping[str, Runner], rounds: int) -> dict[str, float]:
+def measure_pipeline(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
+    """Measure a case of the second suite, where a peer counts only if its result is right."""
+    path, feeds = model_path(case.model), case.feeds()
+    runners, results = start_engines(engines, path, feeds, threads)
+    errors = {
+        name: pipeline_error(case.model, feeds, outputs, results["onnxruntime"])
+        for name, outputs in results.items()
+    }
+    timed = {n: run for n, run in runners.items() if n not in PEERS or errors[n] <= TOLERANCE}
+    return Speed(median_milliseconds(timed, rounds), errors, {})
+
+
+def start_engines(
+    engines: list[str], model: Path | bytes, feeds: Feeds, threads: int
+) -> tuple[dict[str, Runner], dict[str, list[Any]]]:
+    """Return each engine's runner and first outputs, leaving out the peers that fail."""
+    runners, results = {}, {}
+    for name in engines:
+        try:
+            runner = ENGINES[name](model, feeds, threads)
+            runners[name], results[name] = runner, runner()
+        except Exception:  # onnxruntime's errors have no narrower base class.
+            if name not in PEERS:
+                raise
+    return runners, results
+
+
+def median_milliseconds(
+    runners: Mapping[str, Runner],
+    rounds: int,
+    block_seconds: float = _BLOCK_SECONDS,
+    pause_seconds: float = PAUSE_SECONDS,
+) -> dict[str, float]:
     """Time the runners in alternating blocks, so that drift in the machine's speed affects all."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
-            time.sleep(PAUSE_SECONDS)
-            times[name] += _time_block(runner)
+            time.sleep(pause_seconds)
+            times[name] += _time_block(runner, block_seconds)
     return {name: 1e3 * statistics.median(each) for name, each in times.items()}
 
 
-def _time_block(runner: Runner) -> list[float]:
+def _time_block(runner: Runner, seconds: float) -> list[float]:
     runner()
     times: list[float] = []
-    deadline = time.perf_counter() + _BLOCK_SECONDS
+    deadline = time.perf_counter() + seconds
     while len(times) < _MIN_RUNS_IN_BLOCK or time.perf_counter() < deadline:
         started = time.perf_counter()
         runner()

@@ -10,8 +10,9 @@ import onnx
 import tract
 
 import emery
+from benchmarks.agreement import relative_error
 from benchmarks.engines import ENGINES
-from benchmarks.speed import median_milliseconds, relative_error
+from benchmarks.speed import median_milliseconds
 from benchmarks.wavenet import wavenet
 
 CHUNK = 160  # Samples: 10 ms at 16 kHz.

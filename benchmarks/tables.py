@@ -5,11 +5,20 @@ import os
 import statistics
 from unittest import mock
 
-from benchmarks import clients, decoding, efficiency, exported, precision, streaming, stress
-from benchmarks.cases import CASES, STARTUP_CASES
+from benchmarks import (
+    clients,
+    decoding,
+    efficiency,
+    exported,
+    operators,
+    precision,
+    streaming,
+    stress,
+)
+from benchmarks.cases import ALL_CASES, CASES, PIPELINE_CASES, STARTUP_CASES
 from benchmarks.engines import PEERS
 from benchmarks.overhead import measure_overhead
-from benchmarks.speed import TOLERANCE, measure_speed
+from benchmarks.speed import TOLERANCE, Speed, measure_pipeline, measure_speed
 from benchmarks.startup import STARTS, measure_startup
 from benchmarks.tflite_models import FLOAT_MODELS
 from benchmarks.tflite_speed import allowed_error, measure_tflite
@@ -28,31 +37,65 @@ def _print_header(*names: str) -> None:
     print("|" + "---|" * len(names))
 
 
+def _time_cell(speed: Speed, engine: str) -> str:
+    if engine in speed.milliseconds:
+        return f"{speed.milliseconds[engine]:.3g}"
+    return "wrong result" if engine in speed.errors else "cannot run it"
+
+
+def _print_summary(ratios: dict[str, float]) -> None:
+    if ratios:
+        mean = statistics.geometric_mean(ratios.values())
+        median, least = statistics.median(ratios.values()), min(ratios, key=ratios.__getitem__)
+        print(
+            f"\nGeometric mean of {len(ratios)}: {mean:.2f}. Median: {median:.2f}. "
+            f"Least: {ratios[least]:.2f} ({least})."
+        )
+
+
 def report_speed(
     cases: list[str], engines: list[str], threads: int, rounds: int
 ) -> dict[str, float]:
-    """Print the speed table, and return the ratio of each case whose outputs are correct."""
+    """Print a speed table, and return the ratio of each case whose outputs are correct."""
     times = (f"{name}, ms" for name in engines)
     _print_header(f"threads: {threads}", *times, "ratio", "error", "in NumPy")
     speeds = {}
     for name in cases:
-        speeds[name] = speed = measure_speed(CASES[name], engines, threads, rounds)
+        measure = measure_pipeline if name in PIPELINE_CASES else measure_speed
+        speeds[name] = speed = measure(ALL_CASES[name], engines, threads, rounds)
         _print_row(
             name,
-            *(f"{ms:.3g}" for ms in speed.milliseconds.values()),
+            *(_time_cell(speed, engine) for engine in engines),
             f"{speed.ratio:.2f}" if speed.is_correct else "WRONG",
             f"{speed.errors['emery']:.1e}",
             f"{efficiency.numpy_fraction(name, threads):.1%}",
         )
     ratios = {name: speed.ratio for name, speed in speeds.items() if speed.is_correct}
-    if ratios:
-        mean = statistics.geometric_mean(ratios.values())
-        median = statistics.median(ratios.values())
-        print(f"\nGeometric mean of {len(ratios)}: {mean:.2f}. Median: {median:.2f}.")
+    _print_summary(ratios)
     for name, speed in speeds.items():
         if errors := [f"{engine} {error:.1e}" for engine, error in speed.exact_errors.items()]:
             print(f"Errors of {name} from the same model in f64: {', '.join(errors)}.")
     return ratios
+
+
+def report_operators(patterns: list[str], rounds: int) -> bool:
+    """Print the table of single operators, and return whether all outputs are correct."""
+    _print_header("one thread", "emery, µs", "onnxruntime, µs", "ratio", "error")
+    ratios, all_correct = {}, True
+    for label, build in operators.find_cases(patterns).items():
+        speed = operators.measure_operator(*build(), rounds)
+        all_correct &= speed.is_correct
+        own, *peer = (f"{1e3 * ms:,.1f}" for ms in speed.milliseconds.values())
+        if not peer:
+            _print_row(label, own, "cannot run it", "", "")
+            continue
+        if speed.is_correct:
+            ratios[label] = speed.ratio
+        ratio = f"{speed.ratio:.2f}" if speed.is_correct else "WRONG"
+        error = f"{speed.errors['emery']:.1e}" if speed.errors else "random"
+        _print_row(label, own, *peer, ratio, error)
+    _print_summary(ratios)
+    return all_correct
 
 
 def report_tflite(threads: int, rounds: int) -> bool:

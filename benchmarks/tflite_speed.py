@@ -7,8 +7,9 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import emery
+from benchmarks.agreement import relative_error
 from benchmarks.cases import Feeds
-from benchmarks.speed import TOLERANCE, median_milliseconds, relative_error
+from benchmarks.speed import TOLERANCE, median_milliseconds
 from benchmarks.tflite_models import feeds_for, tflite_path
 
 
