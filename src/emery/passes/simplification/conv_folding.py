@@ -6,6 +6,7 @@ from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import pad_amounts, permutation
+from emery.ops.windows import sliding_window
 
 RULES = Rules()
 
@@ -83,3 +84,32 @@ def fold_padding(rewriter: Rewriter, node: Node) -> Value | None:
     pads = tuple(a + b for a, b in zip(added, conv_pads or [0] * len(added), strict=True))
     attributes = node.attributes | {"pads": pads, "auto_pad": "NOTSET"}
     return rewriter.op(node.op.name, x, *rest, **attributes)
+
+
+@RULES.on("Conv")
+def drop_taps_in_padding(rewriter: Rewriter, node: Node) -> Value | None:
+    """Drop the outer taps that read only padding, as when a dilation exceeds the image."""
+    x, weights, *bias = node.operands
+    if weights.array is None:
+        return None
+    window = sliding_window(x.shape[2:], **node.attributes | {"kernel_shape": weights.shape[2:]})
+    if not all(isinstance(pad, int) for pad in window.pads_before + window.pads_after):
+        return None
+    pads = np.array([window.pads_before, window.pads_after])
+    dropped = np.zeros_like(pads)
+    for axis, (size, count) in enumerate(zip(x.shape[2:], window.output_shape, strict=True)):
+        if not (isinstance(size, int) and isinstance(count, int)):
+            continue
+        taps, dilation = window.kernel_shape[axis], window.dilations[axis]
+        travel, before = (count - 1) * window.strides[axis], pads[0, axis]
+        # How far the first tap stays short of the input, and the last tap beyond it.
+        gaps = np.array([before - travel, (taps - 1) * dilation - before - (size - 1)])
+        unread = np.clip(-(-gaps // dilation), 0, pads[:, axis] // dilation)
+        dropped[:, axis] = unread if unread.sum() < taps else 0
+    if not dropped.any() or not np.isfinite(weights.array).all():
+        return None
+    kept = (slice(first, -last or None) for first, last in dropped.T)
+    cropped = rewriter.constant(weights.array[:, :, *kept].copy(), name=weights.name)
+    pads -= dropped * window.dilations
+    changed = {"pads": (*pads.ravel().tolist(),), "auto_pad": "NOTSET", "kernel_shape": None}
+    return rewriter.op("Conv", x, cropped, *bias, **node.attributes | changed)

@@ -126,7 +126,13 @@ class _GemmGenerator:
         self.batch_rank = len(spec.batch)
         # Scratch memory holds the indirection buffer, and then any panels that are packed here.
         self.indirection = IndirectionBuffer(
-            code, mr, spec.m, spec.a_strides[self.batch_rank :], spec.window, padding
+            code,
+            mr,
+            spec.m,
+            spec.a_strides[self.batch_rank :],
+            spec.window,
+            padding,
+            self.is_chunked,
         )
         self.output_rows = OutputRows(code, mr, spec.m, spec.epilogue)
 

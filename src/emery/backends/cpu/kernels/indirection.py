@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from emery.backends.cpu.kernels.builder import KernelBuilder, SubroutineBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import StridedLoop, axis_strides
+from emery.backends.cpu.kernels.loops import StridedLoop, axis_strides, reduce_lanes
+from emery.backends.cpu.microkernels.gemm import SKIPPED_TAP
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I64
@@ -46,7 +47,8 @@ class IndirectionBuffer:
     """The addresses of a register tile's rows of A, as [tap][MR], in scratch memory.
 
     With a window, `shape` is (image, *window.output_shape) and `strides` are the source's. A tap in
-    the padding gets the address of `padding`, a row of padding values.
+    the padding gets the address of `padding`, a row of padding values. With `skips_padding`, a tap
+    that is in the padding for all rows is marked as a `SKIPPED_TAP`.
     """
 
     def __init__(
@@ -57,10 +59,11 @@ class IndirectionBuffer:
         strides: Shape,
         window: Window | None,
         padding: Pointer | None,
+        skips_padding: bool,
     ) -> None:
         assert mr <= tuning.MAX_MR, "the addresses of a tap's rows must fit one vector"
         self._code, self._mr, self._shape, self._strides = code, mr, shape, strides
-        self._padding = padding
+        self._padding, self._skips_padding = padding, skips_padding
         self._window = window if window and (window.tap_count != 1 or window.is_padded) else None
         # A tap's addresses are stored as one vector, which may reach past the last tap's entries.
         entries = (window.tap_count if window else 1) * mr + tuning.MAX_MR
@@ -102,7 +105,13 @@ class IndirectionBuffer:
         starts, *vectors = (array.load(tuning.MAX_MR) for array in (addresses, *arrays))
         for tap, tap_offset, inside in self._tap_loop(code, window, vectors, window.rank):
             shifted = starts + tap_offset * a.dtype.itemsize
-            shifted = shifted if inside is None else select(inside, shifted, padding)
+            if inside is not None:
+                filler = padding
+                if self._skips_padding:
+                    is_row = code.iota(tuning.MAX_MR) < code.end - code.begin
+                    is_read = reduce_lanes(inside & is_row, operator.or_)
+                    filler = select(is_read, padding, SKIPPED_TAP)
+                shifted = select(inside, shifted, filler)
             (addresses + tap * self._mr).store(shifted)
 
     def _tap_loop(

@@ -34,6 +34,12 @@ from emery.plan.views import Buffer, View
 
 Transforms = tuple[WinogradTransform, ...]
 
+# Tuning
+
+# Winograd rounds an image up to a tile times the dilation, which multiplies the work on a small
+# one. Dilations this wide are found on small feature maps, so a symbolic size is taken to be small.
+MIN_WIDE_DILATION, WIDELY_DILATED_MAP_SIZE = 5, 28
+
 _IDENTITY = WinogradTransform(1, 1)
 # The candidates for an axis, by its taps.
 _BY_TAPS = {
@@ -62,6 +68,43 @@ def _typical_size(builder: PlanBuilder, size: Size) -> int:
     return max(dim.evaluate(size, sizes), 1)
 
 
+def _typical_window(builder: PlanBuilder, window: Window) -> Window:
+    """The window with a typical value for each symbolic size. Its strides must be 1."""
+    outputs = [
+        min(_typical_size(builder, size), WIDELY_DILATED_MAP_SIZE)
+        if window.rank > 1 and dilation >= MIN_WIDE_DILATION and not isinstance(size, int)
+        else _typical_size(builder, size)
+        for size, dilation in zip(window.output_shape, window.dilations, strict=True)
+    ]
+    before, after = (
+        tuple(pad if isinstance(pad, int) else _typical_size(builder, pad) for pad in pads)
+        for pads in (window.pads_before, window.pads_after)
+    )
+    axes = zip(outputs, window.kernel_shape, window.dilations, before, after, strict=True)
+    inputs = tuple(size + (taps - 1) * d - first - last for size, taps, d, first, last in axes)
+    return Window(
+        inputs, (*outputs,), window.kernel_shape, window.strides, window.dilations, before, after
+    )
+
+
+def _share_outside_padding(window: Window) -> float:
+    """The share of its taps that direct convolution computes, since it skips those in padding.
+
+    Only a register tile's rows together can skip a tap, so only dilated axes count.
+    """
+    share = 1.0
+    for axis, (taps, dilation) in enumerate(
+        zip(window.kernel_shape, window.dilations, strict=True)
+    ):
+        if dilation > 1:
+            size, count, before = dim.static_shape(
+                (window.input_shape[axis], window.output_shape[axis], window.pads_before[axis])
+            )
+            starts = np.arange(taps) * dilation - before
+            share *= (np.clip(starts + count, 0, size) - np.clip(starts, 0, size)).mean() / count
+    return share
+
+
 def choose_transforms(
     builder: PlanBuilder, node: Node, window: Window, min_gain: float = tuning.MIN_WINOGRAD_GAIN
 ) -> Transforms | None:
@@ -74,9 +117,7 @@ def choose_transforms(
     is_early_1d = window.rank == 1 and later > _MAX_LATER_1D_CONVOLUTIONS
     if weights is None or set(window.strides) != {1} or is_early_1d or window.rank > _MAX_AXES:
         return None
-    typical = replace(
-        window, output_shape=tuple(_typical_size(builder, size) for size in window.output_shape)
-    )
+    typical = _typical_window(builder, window)
     # The planes are at least as long as the dilation, however short the result is.
     if any(map(operator.gt, window.dilations, dim.static_shape(typical.output_shape))):
         return None
@@ -113,7 +154,8 @@ def _fastest_transforms(
     direct = (_IDENTITY,) * window.rank
     choices = ([_IDENTITY, *_BY_TAPS.get(taps, _FOR_OTHER_TAPS)] for taps in window.kernel_shape)
     best = min((c for c in itertools.product(*choices) if _is_usable(c, max_growth)), key=cycles)
-    return best if cycles(best) * min_gain < cycles(direct) else None
+    direct_cycles = cycles(direct) * _share_outside_padding(window)
+    return best if cycles(best) * min_gain < direct_cycles else None
 
 
 @functools.cache

@@ -35,11 +35,12 @@ from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.base.target import Target
-from emery.codegen.expr import Expr, Index, minimum
+from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer, Variable
 from emery.codegen.routine import Routine, RoutineBuilder
 
 K_CHUNK = 256  # A longer f32 sum is made in chunks, so that its rounding error does not grow.
+SKIPPED_TAP = 0  # In place of a tap's first address, this says that all its rows are zeros.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ def gemm_microkernel(
         address, stride     where to prefetch upcoming panels, and the bytes between prefetches
         distance, stride    an `APrefetch`
 
-    With `is_chunked`, the accumulators are flushed to `output` every `K_CHUNK` terms.
+    With `is_chunked`, the accumulators are flushed to `output` every `K_CHUNK` terms, and a tap
+    may be a `SKIPPED_TAP`.
     """
     code = RoutineBuilder(target)
     rows, indirection = code.integer_parameter(), code.pointer_parameter(I64)
@@ -133,9 +135,13 @@ def gemm_microkernel(
                 accumulators.store(output)  # Zeros, to which each chunk is added.
             term_count = code.variable(0)
             for tap in code.loop(taps):
-                a_rows = a_row_pointers(tile, count, indirection + tap * tile.mr, a_offset)
+                addresses = indirection + tap * tile.mr
+                a_rows = a_row_pointers(tile, count, addresses, a_offset)
                 if is_chunked:
-                    accumulators.accumulate_in_chunks(a_rows, k_iterations, term_count, output)
+                    is_skipped = addresses[0].eq(SKIPPED_TAP)
+                    accumulators.skip(select(is_skipped, k_iterations, 0))
+                    iterations = select(is_skipped, 0, k_iterations)
+                    accumulators.accumulate_in_chunks(a_rows, iterations, term_count, output)
                 else:
                     accumulators.accumulate(a_rows, 0, k_iterations)
             if is_chunked:
@@ -186,6 +192,11 @@ class Accumulators:
         self._sets = [[list(map(code.variable, zeros)) for _ in range(rows)] for _ in sets]
         self._panel, self._panel_stride = code.variable(panel.address), panel_stride
         self._b_prefetch = b_prefetch and (code.variable(b_prefetch[0]), b_prefetch[1])
+
+    def skip(self, k_iterations: Index) -> None:
+        """Advance through the panel by some K iterations."""
+        row_bytes = self._panel_stride * self._tile.types.panel_dtype.itemsize
+        self._panel.value += k_iterations * row_bytes
 
     def accumulate_in_chunks(
         self, a_rows: list[Pointer], k_iterations: Expr, term_count: Variable, output: Pointer
@@ -278,4 +289,4 @@ class Accumulators:
         for a, accumulators in zip(a_values, self._sets[k % len(self._sets)], strict=True):
             for accumulator, b in zip(accumulators, b_values, strict=True):
                 accumulator.value = types.multiply_add(accumulator.value, a, b)
-        self._panel.value += self._panel_stride * types.panel_dtype.itemsize
+        self.skip(1)
