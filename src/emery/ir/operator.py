@@ -145,6 +145,7 @@ class Operator:
             _require_tensors(inputs)
         return attributes
 
+    @np.errstate(all="ignore")  # Overflow and NaN are results here, not mistakes to warn about.
     def run(
         self,
         arrays: Sequence[Any],
@@ -156,11 +157,15 @@ class Operator:
         A boxed result has None for its dtype. `evaluate` returns several results as a list, so it
         must wrap a sequence in a list even if that is its only result.
         """
-        # Overflow and NaN are results here, not mistakes to warn about.
-        with np.errstate(all="ignore"):
-            results = self.evaluate(*arrays, **attributes)
-            pairs = zip(results if isinstance(results, list) else [results], dtypes, strict=True)
-            return [item if dtype is None else _as_array(item, dtype) for item, dtype in pairs]
+        results = self.evaluate(*arrays, **attributes)
+        results = list(results) if isinstance(results, list) else [results]
+        if len(results) != len(dtypes):
+            raise ValueError(f"it has {len(results)} results, not {len(dtypes)}")
+        for position, dtype in enumerate(dtypes):
+            item = results[position]
+            if dtype is not None and (type(item) is not np.ndarray or item.dtype is not dtype):
+                results[position] = _as_array(item, dtype)
+        return results
 
 
 def _require_tensors(inputs: Sequence[Value | None]) -> None:

@@ -17,9 +17,12 @@ from emery.base.errors import (
 from emery.base.locks import cached_property
 from emery.base.types import Boxed, OptionalOf, Type
 from emery.executable.model import Interface, SpecializationKey
-from emery.runtime.feeds import convert_feed, resolve_aliases
+from emery.runtime.feeds import check_strings, convert_feed, resolve_aliases
 from emery.runtime.sizes import GuardError
 from emery.runtime.specialization import Specialization
+
+# A function that runs feeds, the symbols' values for it, and the inputs that hold strings.
+_Shortcut = tuple[Callable[..., dict[str, Any]], dict[str, int], list[str]]
 
 
 class Driver:
@@ -52,7 +55,7 @@ class Driver:
         # The results of `dispatch`, by the key and the feeds' names and shapes.
         self._bindings: dict[tuple, tuple[Specialization, dict[str, int]]] = {}
         # What runs feeds that need no conversion, by their names, shapes, dtypes and flags.
-        self._shortcuts: dict[tuple, tuple[Callable[..., dict[str, Any]], dict[str, int]]] = {}
+        self._shortcuts: dict[tuple, _Shortcut] = {}
 
     @cached_property
     def default(self) -> Specialization:
@@ -60,7 +63,7 @@ class Driver:
         return self.specialize(self.interface.default_key)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Compute the model's outputs. Feeds like an earlier call's are not checked again."""
+        """Compute the model's outputs. Of feeds like earlier ones, only strings are checked."""
         description: list[Any] = []
         if type(feeds) is dict:
             for name, feed in feeds.items():
@@ -69,7 +72,10 @@ class Driver:
                 description += name, feed.shape, feed.dtype, feed.flags.num
             else:
                 if shortcut := self._shortcuts.get(tuple(description)):
-                    return shortcut[0](feeds, shortcut[1])
+                    run_feeds, sizes, strings = shortcut
+                    for name in strings:
+                        check_strings(name, feeds[name])
+                    return run_feeds(feeds, sizes)
         arrays = self.convert_feeds(feeds)
         specialization, sizes = self.dispatch(arrays, self.interface.default_key)
         if (
@@ -78,7 +84,8 @@ class Driver:
             and all(feeds.get(name) is array for name, array in arrays.items())
         ):
             run = specialization if specialization.signature.kv_caches else specialization.program
-            _remember(self._shortcuts, tuple(description), (run.run, sizes))
+            strings = [name for name, array in arrays.items() if array.dtype.hasobject]
+            _remember(self._shortcuts, tuple(description), (run.run, sizes, strings))
         return specialization.run(arrays, sizes)
 
     def convert_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

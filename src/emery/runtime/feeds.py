@@ -84,11 +84,19 @@ def _describe_feed(feed: Any, array: np.ndarray) -> str:
 
 
 def _convert_strings(name: str, feed: Any) -> np.ndarray:
-    array = np.array(feed, object, order="C")
-    for item in array.flat:
-        if not isinstance(item, str | bytes):
-            raise DtypeMismatchError(f"input {name!r} must hold strings, not {type(item).__name__}")
+    array = np.asarray(feed, object, order="C")
+    if type(feed) is not np.ndarray or feed.dtype.kind != "U":
+        check_strings(name, array)
     return array
+
+
+def check_strings(name: str, array: np.ndarray) -> None:
+    """Raise unless each element of an array of objects is a `str` or `bytes`."""
+    if array.size == 1 and type(array.item()) is str:
+        return
+    for kind in dict.fromkeys(map(type, array.ravel().tolist())):
+        if not issubclass(kind, (str, bytes)):
+            raise DtypeMismatchError(f"input {name!r} must hold strings, not {kind.__name__}")
 
 
 def _can_convert(feed: Any, array: np.ndarray, dtype: np.dtype) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from emery.runtime.sizes import SizeEvaluator
 BodyBinder = Callable[[Mapping[str, int]], Any]
 # An operator's implementation. It takes the arrays, the attributes and the results' dtypes.
 Implementation = Callable[[list[Any], dict[str, Any], list[np.dtype | None]], list[Any]]
+# Each result's position, the number of its value, and its shape unless it is boxed.
+_PlannedResults = list[tuple[int, int, tuple[int, ...] | None]]
 
 
 class InterpretedStep:
@@ -36,36 +39,64 @@ class InterpretedStep:
         self._dtypes = [dtype for _, dtype, _ in data.outputs]
         self._shapes = SizeEvaluator(data.shapes, runtime)
         self._check = data.check and SizeEvaluator(data.check, runtime)
+        symbols = data.shapes.symbols
+        self._symbol_values = itemgetter(*symbols) if symbols else lambda _: ()
+        self._last_planned: tuple[Any, _PlannedResults] = None, []
 
     def run(
         self, values: list[Any], sizes: dict[str, int], _: Arena, seconds: list[float] | None
     ) -> None:
         """Put the results in `values`, and add any data-dependent sizes to `sizes`."""
-        data, started = self.data, time.perf_counter()
-        arrays = [None if number is None else values[number] for number in data.inputs]
-        bodies = {name: body(sizes) for name, body in self.bodies.items()}
-        with error_context(data.label, ExecutionError):
-            if not data.new_symbols:
-                check_memory_fits(self._shapes(sizes)[-1])
-            results = self._implementation(arrays, self._attributes | bodies, self._dtypes)
-            for name, position, axis in data.new_symbols:
-                if (found := results[position].ndim) != (rank := data.outputs[position][2]):
-                    raise DimensionMismatchError(f"its result has {found} axes, not {rank}")
-                sizes[name] = results[position].shape[axis]
-            axes = iter(self._shapes(sizes))
-            for (number, dtype, rank), result in zip(data.outputs, results, strict=True):
+        data, attributes, started = self.data, self._attributes, time.perf_counter()
+        arrays = []
+        for source in data.inputs:
+            arrays.append(None if source is None else values[source])
+        if self.bodies:
+            attributes = attributes | {name: body(sizes) for name, body in self.bodies.items()}
+        try:
+            if data.new_symbols:
+                results = self._implementation(arrays, attributes, self._dtypes)
+                self._bind_symbols(results, sizes)
+                planned = self._planned_results(sizes)
+            else:
+                planned = self._planned_results(sizes)
+                results = self._implementation(arrays, attributes, self._dtypes)
+            for position, number, shape in planned:
+                result = results[position]
                 # Later kernels trust the planned shape, so a result that differs stops here.
-                if dtype is not None and (
-                    (shape := list(itertools.islice(axes, rank))) != list(result.shape)
-                ):
+                if shape is not None and shape != result.shape:
                     raise DimensionMismatchError(
-                        f"its result has shape {list(result.shape)}, not {shape}"
+                        f"its result has shape {list(result.shape)}, not {list(shape)}"
                     )
-                values[number] = result if dtype is None else as_contiguous(result)
+                values[number] = result if shape is None else as_contiguous(result)
+        except Exception:
+            with error_context(data.label, ExecutionError):  # Only a failure pays for entering it.
+                raise
         if self._check:
             self._check(sizes)
         if seconds is not None:
             seconds.append(time.perf_counter() - started)
+
+    def _bind_symbols(self, results: list[Any], sizes: dict[str, int]) -> None:
+        for name, position, axis in self.data.new_symbols:
+            if (found := results[position].ndim) != (rank := self.data.outputs[position][2]):
+                raise DimensionMismatchError(f"its result has {found} axes, not {rank}")
+            sizes[name] = results[position].shape[axis]
+
+    def _planned_results(self, sizes: dict[str, int]) -> _PlannedResults:
+        """Describe the results for these sizes. Those yet to be computed must fit in memory."""
+        last_values, planned = self._last_planned
+        if (symbol_values := self._symbol_values(sizes)) != last_values:
+            *axes, total_bytes = self._shapes(sizes)
+            if not self.data.new_symbols:
+                check_memory_fits(total_bytes)
+            rest = iter(axes)
+            planned = [
+                (position, number, None if dtype is None else tuple(itertools.islice(rest, rank)))
+                for position, (number, dtype, rank) in enumerate(self.data.outputs)
+            ]
+            self._last_planned = symbol_values, planned
+        return planned
 
 
 class SizeTensorStep:

@@ -1,6 +1,6 @@
 """The Tokenizer operator, which converters emit for scikit-learn's text pipelines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy import ndarray
@@ -13,9 +13,8 @@ from emery.ir.inference import InferenceContext
 from emery.ops import costs
 from emery.ops.checks import check_rank, common_dtype
 from emery.ops.registry import operator
-from emery.ops.text import as_text, compile_regex, pad_rows
-
-_START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+from emery.ops.text import as_texts, compile_regex, pad_rows
+from emery.ops.tokens import add_marks, simple_pattern
 
 
 def _tokens_type(
@@ -35,6 +34,20 @@ def _split_at_matches(pattern: Any, text: str) -> list[str]:
     return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
+def _general_tokenizer(
+    tokenexp: str, separators: Sequence[str], mincharnum: int
+) -> Callable[[str], list[str]]:
+    patterns = [compile_regex(pattern, longest=True) for pattern in separators or [tokenexp]]
+
+    def tokenize(text: str) -> list[str]:
+        tokens = [found.group() for found in patterns[0].finditer(text)] if tokenexp else [text]
+        for pattern in patterns if separators else ():
+            tokens = [part for token in tokens for part in _split_at_matches(pattern, token)]
+        return [token for token in tokens if len(token) >= max(mincharnum, 1)]
+
+    return tokenize
+
+
 @operator("microsoft:Tokenizer", _tokens_type, cost=costs.unbounded)
 def tokenizer(
     x: ndarray,
@@ -45,13 +58,10 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> ndarray:
-    patterns = [compile_regex(pattern, longest=True) for pattern in separators or [tokenexp]]
-
-    def tokenize(text: str) -> list[str]:
-        tokens = [found.group() for found in patterns[0].finditer(text)] if tokenexp else [text]
-        for pattern in patterns if separators else ():
-            tokens = [part for token in tokens for part in _split_at_matches(pattern, token)]
-        long_enough = [token for token in tokens if len(token) >= max(mincharnum, 1)]
-        return [_START_OF_TEXT, *long_enough, _END_OF_TEXT] if mark else long_enough
-
-    return pad_rows([tokenize(as_text(item)) for item in x.flat], x.shape, pad_value)
+    tokenize: Callable[[str], list[str]]
+    if simple := simple_pattern(tokenexp, tuple(separators), mincharnum):
+        tokenize = simple.regex().findall
+    else:
+        tokenize = _general_tokenizer(tokenexp, separators, mincharnum)
+    rows = list(map(tokenize, as_texts(x)))
+    return pad_rows(add_marks(rows) if mark else rows, x.shape, pad_value)

@@ -12,9 +12,9 @@ from emery.base.errors import DtypeMismatchError, ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_rank, common_dtype
+from emery.ops.lookup import vocabulary_of
 from emery.ops.registry import composite
 from emery.ops.terms import Term
-from emery.ops.text import Vocabulary
 
 Floats = Sequence[float]
 Ints = Sequence[int]
@@ -117,7 +117,7 @@ def one_hot_encoder(
 ) -> Value:
     categories = one_of_attributes("categories", (cats_int64s, I64), (cats_strings, OBJECT))
     common_dtype([x], STRINGS if cats_strings else NUMBERS)
-    vocabulary = Vocabulary(categories.tolist())
+    vocabulary = vocabulary_of(categories.tolist())
     found = (
         Term(build, x)
         .cast(categories.dtype)
@@ -139,7 +139,7 @@ def _map_keys(build: GraphBuilder, x: Value, keys: ndarray, values: ndarray, def
         raise DtypeMismatchError(f"{x!r} is not of its keys' type")
     # Lookup gives -1 for a missing key, which selects the default at the end of the table.
     table = build.constant(np.append(values, np.array(default, values.dtype)))
-    return build.op("Gather", table, build.op("Lookup", x, vocabulary=Vocabulary(keys.tolist())))
+    return build.op("Gather", table, build.op("Lookup", x, vocabulary=vocabulary_of(keys.tolist())))
 
 
 @composite("ml:CategoryMapper")

@@ -1,7 +1,9 @@
 """Operators whose input or output is a map."""
 
 import itertools
+from collections import deque
 from collections.abc import Sequence
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -42,7 +44,14 @@ def zip_map(
     x: ndarray, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[Any]:
     labels = classlabels_int64s or classlabels_strings
-    return [[dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]]
+    if x.size == len(labels):
+        return [[dict(zip(labels, x.ravel().tolist(), strict=True))]]
+    # Copying a dict is far quicker than building one. The deque only drives the iterator.
+    maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(labels), len(x))))
+    keys = itertools.cycle(labels)
+    owners = itertools.chain.from_iterable(zip(*[maps] * len(labels), strict=True))
+    deque(map(setitem, owners, keys, x.ravel().tolist()), maxlen=0)
+    return [maps]
 
 
 def _dict_vectorizer_type(

@@ -10,6 +10,7 @@ from emery.base.errors import ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_positive
+from emery.ops.lookup import lookup, vocabulary_of
 from emery.ops.ml.features import Ints, Strings, as_samples
 from emery.ops.ml.forest import MODES, Branches, Votes, forest_scores
 from emery.ops.ml.scores import (
@@ -21,7 +22,6 @@ from emery.ops.ml.scores import (
 )
 from emery.ops.registry import composite
 from emery.ops.terms import Term
-from emery.ops.text import Vocabulary
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _EQUAL = MODES.index("BRANCH_EQ")
@@ -60,7 +60,7 @@ def _legacy_ensemble_scores(
     `prefix` starts the names of the leaf attributes: "target" or "class".
     """
     trees, node_ids, features, if_true, if_false = (lists.take(f"nodes_{n}") for n in _NODE_LISTS)
-    modes = Vocabulary([*MODES, "LEAF"]).find(lists.take("nodes_modes", object))
+    modes = lookup(lists.take("nodes_modes", object), vocabulary=vocabulary_of([*MODES, "LEAF"]))
     is_leaf = modes == len(MODES)
     keys = trees << 32 | node_ids
     # Branches come first, and then leaves.

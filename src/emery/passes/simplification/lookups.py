@@ -9,9 +9,11 @@ from emery.ir.operator import Trait
 from emery.ir.pattern import call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.terms import Term
+from emery.passes.simplification import sparse_features, string_columns
 
-RULES = Rules()
-LATE_RULES = Rules()  # These run in the pass after that of `RULES`. See `pipeline`.
+RULES = Rules(sparse_features.RULES)
+# These run in the pass after that of `RULES`. See `pipeline`.
+LATE_RULES = Rules(string_columns.RULES)
 
 _IS_CLASS = call("Equal", "ids", "classes")
 _ONE_HOT_MATMULS = (
