@@ -25,9 +25,7 @@ from emery.ops.registry import composite, operator
 from emery.ops.terms import Term
 
 # LIBSVM's constants for pairwise coupling.
-_MIN_PROBABILITY = 1e-7
-_COUPLING_TOLERANCE = 0.005
-_MAX_COUPLING_ITERATIONS = 100
+_COUPLING = {"min_probability": 1e-7, "tolerance": 0.005, "max_iterations": 100}
 
 
 def _linear_scores(rows: Term, coefficients: Floats, intercepts: Floats, count: int) -> Term:
@@ -73,6 +71,10 @@ def linear_classifier(
     return classifier_outputs(labels, scores, apply_post_transform(scores, post_transform))
 
 
+def _sum_of_squares(x: Term, axis: int) -> Term:
+    return (x * x).op("ReduceSum", [axis])
+
+
 def _svm_kernel(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: Floats) -> Term:
     """Evaluate the SVM kernel between each sample and each support vector.
 
@@ -83,7 +85,7 @@ def _svm_kernel(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: F
     build = rows.build
     dot_products = rows @ build.constant(vectors.T, F64)
     if kernel_type == "RBF":
-        squares = rows.op("ReduceSumSquare", [1]) + build.constant((vectors**2).sum(1), F64)
+        squares = _sum_of_squares(rows, 1) + build.constant((vectors**2).sum(1), F64)
         return ((squares - dot_products * 2) * -gamma).op("Exp")
     if kernel_type == "LINEAR":
         return dot_products
@@ -147,7 +149,8 @@ def svm_classifier(
     votes = (margins > 0).cast(F64) @ build.constant(wins - losses) + build.constant(losses.sum(0))
     if prob_a:
         platt_scores = margins * build.constant(prob_a, F64) + build.constant(prob_b, F64)
-        scores = (-platt_scores).op("Sigmoid").op("CoupleProbabilities", classes=len(labels))
+        pairwise = (-platt_scores).op("Sigmoid")
+        scores = pairwise.op("CoupleProbabilities", classes=len(labels), **_COUPLING)
     else:
         scores = binary_scores(margins) if len(labels) == 2 else margins
     return classifier_outputs(labels, votes, apply_post_transform(scores, post_transform))
@@ -169,19 +172,19 @@ def _one_vs_one_coefficients(
     return of_first + of_second
 
 
-def _couple_probabilities_type(_: InferenceContext, x: Value, *, classes: int) -> TensorType:
+def _couple_probabilities_type(_: InferenceContext, x: Value, *, classes: int, **__: Any) -> TensorType:
     return TensorType(x.dtype, (x.shape[0], classes))
 
 
 @operator("CoupleProbabilities", _couple_probabilities_type, Trait.INTERNAL, cost=costs.unbounded)
-def _couple_probabilities(pairwise: ndarray, *, classes: int) -> ndarray:
+def _couple_probabilities(pairwise: ndarray, *, classes: int, min_probability: float, tolerance: float, max_iterations: int) -> ndarray:
     """Convert one-vs-one probabilities to class probabilities, by pairwise coupling.
 
     This is Wu, Lin and Weng's second method, with LIBSVM's stopping rule so that results agree.
     """
     beats = np.zeros((len(pairwise), classes, classes))
     first, second = np.triu_indices(classes, 1)
-    beats[:, first, second] = np.clip(pairwise, _MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
+    beats[:, first, second] = np.clip(pairwise, min_probability, 1 - min_probability)
     beats[:, second, first] = 1 - beats[:, first, second]
     cost = np.eye(classes) * (beats**2).sum(1)[:, None] - beats * beats.mT
     probabilities = np.full((len(pairwise), classes), 1 / classes)
@@ -190,8 +193,8 @@ def _couple_probabilities(pairwise: ndarray, *, classes: int) -> ndarray:
         gradient = np.einsum("nij,nj->ni", cost, probabilities)
         return (probabilities * gradient).sum(1, keepdims=True) - gradient
 
-    for _ in range(_MAX_COUPLING_ITERATIONS):
-        unconverged = np.abs(residual()).max(1) >= _COUPLING_TOLERANCE / classes
+    for _ in range(max_iterations):
+        unconverged = np.abs(residual()).max(1) >= tolerance / classes
         if not unconverged.any():
             break
         for i in range(classes):
@@ -209,7 +212,7 @@ def pairwise_distances(
     check_rank(b, 2, 2)
     a_wide = Term(build, a).cast(F64)
     b_transposed = Term(build, b).cast(F64).transpose(1, 0)
-    squares = a_wide.op("ReduceSumSquare", [1]) + b_transposed.op("ReduceSumSquare", [0])
+    squares = _sum_of_squares(a_wide, 1) + _sum_of_squares(b_transposed, 0)
     squared = (squares - a_wide @ b_transposed * 2).op("Relu")
     return (
         (squared.op("Sqrt") if metric == "euclidean" else squared)

@@ -8,8 +8,7 @@ import numpy as np
 
 from emery.base.dtypes import BOOL, F32
 from emery.ir.graph import Node, Value
-from emery.ir.operator import Trait
-from emery.ir.pattern import call, match, producer_skipping
+from emery.ir.pattern import call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.lookup import MISSING
 from emery.ops.tokens import simple_pattern
@@ -22,7 +21,7 @@ _MAX_CONCAT_DEPTH = 4
 
 _ONE_HOT = call("Cast", call("Equal", "ids", "classes"))
 _FREQUENCIES = {
-    "LOG": call("Log", call("Add", "x", 1.0)),
+    "LOG": call("Log", call("Add", "x", "ones")),
     "BINARY": call("Cast", call("Cast", "x", name="flags")),
 }
 _NORMS = {
@@ -31,8 +30,10 @@ _NORMS = {
 }
 
 
-def _producer_before_reshapes(value: Value) -> Node | None:
-    return producer_skipping(value, lambda node: Trait.RESHAPE in node.op.traits)
+def _before_reshape(value: Value) -> Value:
+    """Look through a Reshape. Earlier rules have merged each chain of reshapes into one."""
+    node = value.producer
+    return node.operands[0] if node and node.op.name == "Reshape" else value
 
 
 @RULES.on("CountNGrams")
@@ -45,22 +46,20 @@ def tokenize_in_kernel(rewriter: Rewriter, node: Node) -> Value | None:
     lookup = tokens.producer
     if not lookup or lookup.op.name != "Lookup" or len(node.inputs) > _SPANS:
         return None
-    tokenizer = _producer_before_reshapes(lookup.operands[0])
+    tokenizer = _before_reshape(lookup.operands[0]).producer
     if not tokenizer or tokenizer.op.name != "microsoft:Tokenizer":
         return None
     texts, given = tokenizer.operands[0], tokenizer.attributes
     pattern = simple_pattern(given["tokenexp"], given["separators"], given["mincharnum"])
     if not pattern or tokens.shape != (texts.size, tokenizer.output.shape[-1]):
         return None
-    case, source = "NONE", _producer_before_reshapes(texts)
+    case, source = "NONE", _before_reshape(texts).producer
     if source and source.op.name == "StringNormalizer" and not source.attributes["stopwords"]:
         texts, case = source.operands[0], source.attributes["case_change_action"]
-    while texts.producer and Trait.RESHAPE in texts.producer.op.traits:
-        texts = texts.producer.operands[0]
     vocabulary = lookup.attributes["vocabulary"]
     indices, spans = rewriter.apply(
         "FindTokens",
-        rewriter.apply("EncodeText", [texts], {"case": case}),
+        rewriter.apply("EncodeText", [_before_reshape(texts)], {"case": case}),
         {"pattern": tuple(pattern), "mark": given["mark"], "vocabulary": vocabulary},
     )
     attributes = node.attributes | {"padding": vocabulary.get(given["pad_value"], MISSING)}
@@ -86,12 +85,15 @@ def merge_frequency(rewriter: Rewriter, node: Node) -> Value | None:
         found = match(pattern, node.output)
         if not found or not (counting := _ngram_features(found["x"])):
             continue
-        is_plain = (counting.attributes["frequency"], counting.attributes["norm"]) == ("COUNT", "NONE")
-        if not is_plain or len(counting.inputs) > _SCALES or node.output.type != counting.output.type:
-            return None
-        if frequency == "LOG" or found["flags"].dtype == BOOL:
-            attributes = counting.attributes | {"frequency": frequency}
-            return rewriter.op("CountNGrams", *counting.inputs, **attributes)
+        if frequency == "LOG":
+            applies = found["ones"].array is not None and (found["ones"].array == 1).all()
+        else:
+            applies = found["flags"].dtype == BOOL
+        given = counting.attributes
+        is_plain = given["frequency"] == "COUNT" and given["norm"] == "NONE"
+        is_plain &= len(counting.inputs) <= _SCALES
+        if applies and is_plain and node.output.type == counting.output.type:
+            return rewriter.op("CountNGrams", *counting.inputs, **given | {"frequency": frequency})
     return None
 
 
@@ -155,14 +157,14 @@ def select_classes(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _column_blocks(value: Value, depth: int = _MAX_CONCAT_DEPTH) -> Iterator[Value]:
     """Yield the tensors that are joined, side by side, to make the rows of a value."""
-    source = _producer_before_reshapes(value)
-    if source and source.output.shape[-1:] == value.shape[-1:]:
-        value = source.output
-        if depth and source.op.name == "Concat" and source.attributes["axis"] in (-1, value.rank - 1):
-            for part in source.operands:
-                yield from _column_blocks(part, depth - 1)
-            return
-    yield value
+    if _before_reshape(value).shape[-1:] == value.shape[-1:]:
+        value = _before_reshape(value)
+    node = value.producer
+    if depth and node and node.op.name == "Concat" and node.attributes["axis"] in (-1, value.rank - 1):
+        for part in node.operands:
+            yield from _column_blocks(part, depth - 1)
+    else:
+        yield value
 
 
 def _is_sparse(block: Value) -> bool:
@@ -206,7 +208,7 @@ def multiply_sparse_blocks(rewriter: Rewriter, node: Node) -> Value | None:
 def _one_hot_product(rewriter: Rewriter, block: Value, rows: np.ndarray) -> Value | None:
     """Multiply the one-hot encoding of a Lookup's results by a matrix, with a Gather."""
     found = match(_ONE_HOT, block) if _is_one_hot(block) else None
-    lookup = found and _producer_before_reshapes(found["ids"])
+    lookup = found and _before_reshape(found["ids"]).producer
     if not found or not lookup or lookup.op.name != "Lookup":
         return None
     classes = found["classes"].array

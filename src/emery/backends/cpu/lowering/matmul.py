@@ -1,26 +1,28 @@
 """Lower MatMul, of any rank and precision, to the GEMM kernel."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
+from emery.backends.cpu.kernels.gemm_f64 import DotProductsF64, GemmF64, pack_panels, panel_width
 from emery.backends.cpu.lowering.low_precision import (
     compensate_u8_shift,
     copy_with_slack,
     operand_types_for,
     pack_int8_b,
 )
-from emery.backends.cpu.lowering.registry import is_f32, lowers
+from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import dim
-from emery.base.dim import Size
-from emery.base.dtypes import I8, I32, U8
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import F32, F64, I8, I32, U8
 from emery.base.large_arrays import reduce_in_chunks
 from emery.ir.graph import Node, Value
 from emery.ops.movement import permutation
@@ -39,7 +41,7 @@ def preferred_order(builder: PlanBuilder, value: Value) -> tuple[int, ...] | Non
     return order if order[-1:] == (value.rank - 1,) else None
 
 
-@lowers("MatMul", when=is_f32, epilogue=True)
+@lowers("MatMul", when=lambda node: node.output.dtype in (F32, F64), epilogue=True)
 @lowers("LowPrecisionMatMul", epilogue=True)
 def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     a, b = node.operands
@@ -49,6 +51,9 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     m = a_shape[-2]
     k, n = b_shape[-2:]
     batch = node.output.shape[: max(len(a_shape), len(b_shape)) - 2]
+    if a.dtype == F64:
+        _matmul_f64(builder, node, epilogue, batch, a_shape, b_shape)
+        return
     types = operand_types_for(builder, a.dtype, b.dtype)
     a_view = builder.contiguous_rows(builder.view(a).reshape(a_shape))
     if k != types.k_iterations(k) * types.k_per_word:
@@ -71,6 +76,35 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     formula, operands = epilogue.build(lambda view: view.reshape((*batch, m, n)), order)
     is_b_packed = b.array is not None
     add_gemm(builder, a_view, b_view, formula, operands, is_b_packed, types)
+
+
+def _matmul_f64(
+    builder: PlanBuilder, node: Node, epilogue: Epilogue, batch: Shape, a_shape: Shape, b_shape: Shape
+) -> None:
+    a, b = node.operands
+    m, k, n = a_shape[-2], *b_shape[-2:]
+    flops = 2 * node.output.size * k
+    a_view = builder.contiguous_rows(builder.view(a).reshape(a_shape))
+    a_view = a_view.broadcast((*batch, *a_shape[-2:]))
+    if n == 1:
+        b_view = builder.contiguous_rows(builder.view(b).reshape((*b_shape[:-2], 1, k)))
+        b_view = b_view.broadcast((*batch, m, k))
+        formula, operands = epilogue.build(lambda view: view.reshape((*batch, m)))
+        dots = DotProductsF64((*batch, m), k, a_view.strides[:-1], b_view.strides[:-1], formula)
+        builder.add_kernel(dots, [a_view, b_view, *operands], flops=flops)
+        return
+    if b.array is None:
+        b_view = builder.view(b).broadcast((*batch, k, n))
+        b_strides = b_view.strides
+    else:
+        width = panel_width(builder.target, n)
+        panels = (dim.ceil_divide(n, width), k, width)
+        pack = partial(pack_panels, b.array, width)
+        b_view = builder.deferred_constant(F64, (*b_shape[:-2], *panels), pack)
+        b_strides = (*b_view.broadcast((*batch, *panels)).strides[:-3], width, k * width)
+    formula, operands = epilogue.build(lambda view: view.reshape((*batch, m, n)))
+    spec = GemmF64(batch, m, k, n, a_view.strides, b_strides, b.array is not None, formula)
+    builder.add_kernel(spec, [a_view, b_view, *operands], flops=flops)
 
 
 @lowers("Int8MatMul", epilogue=True)

@@ -1,0 +1,172 @@
+"""Matrix products in f64, which SVMs and distances need.
+
+    for batch, for block of rows, for panel of columns:     # one unit
+        pack the panel of B, unless that was done at load
+        for tile of rows:
+            for k: accumulators += A[rows, k] * panel[k]
+        output[block, panel] = epilogue(the sums)
+
+A product with one column is a dot product for each row instead.
+"""
+
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.backends.cpu.kernels.formula import Formula
+from emery.backends.cpu.kernels.loops import Lanes, RowReducer, StridedLoop, strided_offset
+from emery.base import dim
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import F64
+from emery.base.target import Target
+from emery.codegen.expr import Expr, Index, fma, minimum
+from emery.codegen.pointer import Pointer
+from emery.plan.kernel import Kernel
+
+# Tuning
+# The rows of an f64 register tile. With an eighth of the registers as its vectors, the accumulators
+# take three quarters of them.
+F64_TILE_ROWS = 6
+
+# Tuning
+# The rows that share a packed panel of B: enough to pay for packing it, while their sums stay in L1.
+F64_BLOCK_ROWS = 48
+
+
+def _lanes(target: Target) -> int:
+    return target.lanes // 2
+
+
+def panel_width(target: Target, n: Size) -> int:
+    """The columns in a panel of B, which are no more vectors than a narrow B needs."""
+    widest = target.registers // 8 * _lanes(target)
+    return min(widest, dim.round_up(n, _lanes(target))) if isinstance(n, int) else widest
+
+
+def pack_panels(b: np.ndarray, width: int, panels: np.ndarray) -> None:
+    """Write B, of [...][K][N], into `panels`, of [...][panel][K][width], with zeros after it."""
+    for panel, start in enumerate(range(0, b.shape[-1], width)):
+        columns = b[..., start : start + width]
+        panels[..., panel, :, : columns.shape[-1]] = columns
+        panels[..., panel, :, columns.shape[-1] :] = 0
+
+
+@dataclass(frozen=True)
+class GemmF64:
+    """A batched product. Operands: A, B, and the epilogue's.
+
+    A's strides are along the batch, M and K, and its rows are contiguous. B's are along the batch,
+    K and N; or, if it is packed, along the batch, K and the panels.
+    """
+
+    batch: Shape
+    m: Size
+    k: Size
+    n: Size
+    a_strides: Shape
+    b_strides: Shape
+    is_b_packed: bool
+    epilogue: Formula
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelBuilder(target, [F64, F64, *self.epilogue.dtypes])
+        a, b, *epilogue_operands = code.operands
+        epilogue = self.epilogue.bind(epilogue_operands)
+        width, lanes = panel_width(target, self.n), _lanes(target)
+        blocks, panels = dim.ceil_divide(self.m, F64_BLOCK_ROWS), dim.ceil_divide(self.n, width)
+        batched = [self.a_strides, self.b_strides, *self.epilogue.strides]
+        no_batch = (0,) * len(self.batch)
+        units = StridedLoop(
+            code,
+            (*self.batch, blocks, panels),
+            [
+                (*no_batch, F64_BLOCK_ROWS, 0),
+                (*no_batch, 0, width),
+                *((*strides[:-2], 0, 0) for strides in batched),
+            ],
+        )
+        sums = code.stack_array(F64, F64_BLOCK_ROWS * width)
+        for top, left, a_start, b_start, *starts in units.iterate(code.begin, code.end):
+            rows = minimum(code.argument(self.m) - top, F64_BLOCK_ROWS)
+            columns = minimum(code.argument(self.n) - left, width)
+            panel = self._panel(code, b + b_start, left, columns, width)
+            whole = rows // F64_TILE_ROWS * F64_TILE_ROWS
+            for height, start, stop in ((F64_TILE_ROWS, 0, whole), (1, whole, rows)):
+                for row in code.loop(stop, start, height):
+                    first = a + (a_start + (row + top) * code.size(self.a_strides[-2]))
+                    self._multiply_tile(code, first, panel, sums + row * width, height, width)
+            for row in code.loop(rows):
+                offsets = [
+                    start + strided_offset(code, [row + top], strides[-2:-1])
+                    for start, strides in zip(starts, self.epilogue.strides, strict=True)
+                ]
+                for column in code.loop(columns, step=lanes):
+                    mask = code.iota(lanes) < columns - column
+                    result = (sums + (row * width + column)).load(lanes)
+                    epilogue.store(Lanes(code, left + column, lanes, mask), offsets, result)
+        vectors = dim.minimum(self.m, F64_BLOCK_ROWS) * (width // lanes)
+        scratch_bytes = 0 if self.is_b_packed else self.k * width * F64.itemsize
+        cycles = vectors * (self.k // 2 + self.epilogue.cycles)
+        return code.kernel("gemm_f64", units.count, cycles, scratch_bytes)
+
+    def _panel(
+        self, code: KernelBuilder, b: Pointer, left: Index, columns: Expr, width: int
+    ) -> Pointer:
+        """Find or pack the panel whose first column is `left`."""
+        if self.is_b_packed:
+            return b + left // width * code.argument(self.b_strides[-1])
+        panel, lanes = code.scratch.to(F64), _lanes(code.target)
+        for k in code.loop(code.argument(self.k)):
+            row = b + k * code.size(self.b_strides[-2])
+            for column in code.loop(width, step=lanes):
+                source = Lanes(code, left + column, lanes, code.iota(lanes) < columns - column)
+                (panel + (k * width + column)).store(source.load(row, self.b_strides[-1]))
+        return panel
+
+    def _multiply_tile(
+        self, code: KernelBuilder, a: Pointer, panel: Pointer, sums: Pointer, height: int, width: int
+    ) -> None:
+        lanes = _lanes(code.target)
+        columns = range(0, width, lanes)
+        rows = [a + row * code.size(self.a_strides[-2]) for row in range(height)]
+        totals = [[code.variable(code.constant(0, F64, lanes)) for _ in columns] for _ in rows]
+        for k in code.loop(code.argument(self.k)):
+            vectors = [(panel + (k * width + column)).load(lanes) for column in columns]
+            for row, row_totals in zip(rows, totals, strict=True):
+                factor = row[k].splat(lanes)
+                for total, vector in zip(row_totals, vectors, strict=True):
+                    total.value = fma(factor, vector, total.value)
+        for index, row_totals in enumerate(totals):
+            for total, column in zip(row_totals, columns, strict=True):
+                (sums + (index * width + column)).store(total.value)
+
+
+@dataclass(frozen=True)
+class DotProductsF64:
+    """The dot products of contiguous rows of A and B. Operands: A, B, and the epilogue's.
+
+    All strides are along `shape`.
+    """
+
+    shape: Shape
+    k: Size
+    a_strides: Shape
+    b_strides: Shape
+    epilogue: Formula
+
+    def generate(self, target: Target) -> Kernel:
+        code = KernelBuilder(target, [F64, F64, *self.epilogue.dtypes])
+        a, b, *epilogue_operands = code.operands
+        epilogue = self.epilogue.bind(epilogue_operands)
+        rows = StridedLoop(code, self.shape, [self.a_strides, self.b_strides, *self.epilogue.strides])
+        for a_start, b_start, *offsets in rows.iterate(code.begin, code.end):
+            total = _dot_product(code, a + a_start, b + b_start, code.size(self.k))
+            epilogue.store(Lanes(code, 0, 1), offsets, total, [0] * len(offsets))
+        return code.kernel("dot_products_f64", rows.count, self.k // 4 + 20)
+
+
+def _dot_product(code: KernelBuilder, a: Pointer, b: Pointer, length: Index) -> Expr:
+    reducer = RowReducer(code.constant(0, F64), operator.add)
+    return reducer.add_row(code, length, lambda lanes: lanes.load(a) * lanes.load(b)).result()
