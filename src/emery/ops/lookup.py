@@ -49,7 +49,9 @@ def lookup(x: ndarray, *, vocabulary: dict, must_find: int = 0) -> ndarray:
 
 
 def _columns_type(_: InferenceContext, *tables: Value, columns: list[Column]) -> TensorType:
-    return TensorType(I64, (dim.total(tables[table].size // step for table, _, step, *_ in columns),))
+    return TensorType(
+        I64, (dim.total(tables[table].size // step for table, _, step, *_ in columns),)
+    )
 
 
 @operator("LookupColumns", _columns_type, Trait.INTERNAL)

@@ -93,7 +93,11 @@ def _walk_trie(
             wanted = node[continues] << 32 | rows[row, position] & 0xFFFFFFFF
             edge = np.minimum(np.searchsorted(edges, wanted), len(edges) - 1)
             found = edges[edge] == wanted
-            row, position, node = row[found], position[found], edge[found] + len(columns) - len(edges)
+            row, position, node = (
+                row[found],
+                position[found],
+                edge[found] + len(columns) - len(edges),
+            )
             count(row, node)
     return counts
 

@@ -172,12 +172,21 @@ def _one_vs_one_coefficients(
     return of_first + of_second
 
 
-def _couple_probabilities_type(_: InferenceContext, x: Value, *, classes: int, **__: Any) -> TensorType:
+def _couple_probabilities_type(
+    _: InferenceContext, x: Value, *, classes: int, **__: Any
+) -> TensorType:
     return TensorType(x.dtype, (x.shape[0], classes))
 
 
 @operator("CoupleProbabilities", _couple_probabilities_type, Trait.INTERNAL, cost=costs.unbounded)
-def _couple_probabilities(pairwise: ndarray, *, classes: int, min_probability: float, tolerance: float, max_iterations: int) -> ndarray:
+def _couple_probabilities(
+    pairwise: ndarray,
+    *,
+    classes: int,
+    min_probability: float,
+    tolerance: float,
+    max_iterations: int,
+) -> ndarray:
     """Convert one-vs-one probabilities to class probabilities, by pairwise coupling.
 
     This is Wu, Lin and Weng's second method, with LIBSVM's stopping rule so that results agree.
@@ -198,7 +207,7 @@ def _couple_probabilities(pairwise: ndarray, *, classes: int, min_probability: f
         if not unconverged.any():
             break
         for i in range(classes):
-            probabilities[:, i] += unconverged * residual()[:, i] / cost[:, i, i]
+            probabilities[:, i] += np.where(unconverged, residual()[:, i] / cost[:, i, i], 0)
             probabilities /= probabilities.sum(1, keepdims=True)
     return probabilities
 

@@ -64,7 +64,9 @@ def tokenize_in_kernel(rewriter: Rewriter, node: Node) -> Value | None:
     )
     attributes = node.attributes | {"padding": vocabulary.get(given["pad_value"], MISSING)}
     counts = rewriter.op("CountNGrams", indices, edges, columns, spans, **attributes)
-    return counts if counts.shape == node.output.shape else rewriter.reshape(counts, node.output.shape)
+    return (
+        counts if counts.shape == node.output.shape else rewriter.reshape(counts, node.output.shape)
+    )
 
 
 def _ngram_features(value: Value) -> Node | None:
@@ -160,7 +162,12 @@ def _column_blocks(value: Value, depth: int = _MAX_CONCAT_DEPTH) -> Iterator[Val
     if _before_reshape(value).shape[-1:] == value.shape[-1:]:
         value = _before_reshape(value)
     node = value.producer
-    if depth and node and node.op.name == "Concat" and node.attributes["axis"] in (-1, value.rank - 1):
+    if (
+        depth
+        and node
+        and node.op.name == "Concat"
+        and node.attributes["axis"] in (-1, value.rank - 1)
+    ):
         for part in node.operands:
             yield from _column_blocks(part, depth - 1)
     else:
@@ -188,7 +195,9 @@ def multiply_sparse_blocks(rewriter: Rewriter, node: Node) -> Value | None:
     if not any(map(_is_sparse, blocks)) or not np.isfinite(matrix).all():
         return None
     terms, dense = [], []
-    for block, rows in zip(blocks, np.split(matrix, [*itertools.accumulate(widths[:-1])]), strict=True):
+    for block, rows in zip(
+        blocks, np.split(matrix, [*itertools.accumulate(widths[:-1])]), strict=True
+    ):
         if counting := _ngram_features(block):
             terms.append(_with_input(rewriter, counting, _MATRIX, rows))
         elif product := _one_hot_product(rewriter, block, rows):

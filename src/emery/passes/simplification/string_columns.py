@@ -77,7 +77,9 @@ def _before_imputing(
     (_, start, step, tested, label), *others = test.attributes["columns"]
     if others or label or _Column(test.operands[0], start, step) != _origin(_Column(x)):
         return None
-    if not (found["ids"].shape == x.shape == column.table.shape) or not isinstance(fill.item(), str):
+    if not (found["ids"].shape == x.shape == column.table.shape) or not isinstance(
+        fill.item(), str
+    ):
         return None
     if len(flags) <= max(tested.values(), default=0) or flags.dtype.hasobject or flags[-1]:
         return None

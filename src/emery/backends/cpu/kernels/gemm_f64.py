@@ -31,7 +31,7 @@ from emery.plan.kernel import Kernel
 F64_TILE_ROWS = 6
 
 # Tuning
-# The rows that share a packed panel of B: enough to pay for packing it, while their sums stay in L1.
+# The rows that share a packed panel of B: enough to pay for packing, while their sums stay in L1.
 F64_BLOCK_ROWS = 48
 
 
@@ -126,7 +126,13 @@ class GemmF64:
         return panel
 
     def _multiply_tile(
-        self, code: KernelBuilder, a: Pointer, panel: Pointer, sums: Pointer, height: int, width: int
+        self,
+        code: KernelBuilder,
+        a: Pointer,
+        panel: Pointer,
+        sums: Pointer,
+        height: int,
+        width: int,
     ) -> None:
         lanes = _lanes(code.target)
         columns = range(0, width, lanes)
@@ -160,7 +166,9 @@ class DotProductsF64:
         code = KernelBuilder(target, [F64, F64, *self.epilogue.dtypes])
         a, b, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
-        rows = StridedLoop(code, self.shape, [self.a_strides, self.b_strides, *self.epilogue.strides])
+        rows = StridedLoop(
+            code, self.shape, [self.a_strides, self.b_strides, *self.epilogue.strides]
+        )
         for a_start, b_start, *offsets in rows.iterate(code.begin, code.end):
             total = _dot_product(code, a + a_start, b + b_start, code.size(self.k))
             epilogue.store(Lanes(code, 0, 1), offsets, total, [0] * len(offsets))

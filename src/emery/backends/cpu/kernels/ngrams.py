@@ -136,7 +136,9 @@ class NGramCounts:
                         position.value += skip + 1
                         walk.break_if(position.value >= length)
                         walk.break_if((token := token_at(position.value)) < 0)
-                        node.value = search(slots, code.argument(self.shift), node.value << 32 | token)
+                        node.value = search(
+                            slots, code.argument(self.shift), node.value << 32 | token
+                        )
                         walk.break_if(node.value < 0)
                         features.increment(columns[node.value])
 

@@ -79,7 +79,12 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
 
 
 def _matmul_f64(
-    builder: PlanBuilder, node: Node, epilogue: Epilogue, batch: Shape, a_shape: Shape, b_shape: Shape
+    builder: PlanBuilder,
+    node: Node,
+    epilogue: Epilogue,
+    batch: Shape,
+    a_shape: Shape,
+    b_shape: Shape,
 ) -> None:
     a, b = node.operands
     m, k, n = a_shape[-2], *b_shape[-2:]

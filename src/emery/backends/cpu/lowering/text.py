@@ -79,7 +79,13 @@ def _count_ngrams(builder: PlanBuilder, node: Node) -> None:
     )
     inputs = [
         builder.contiguous(builder.view(value)) if value else builder.constant(np.zeros(1, dtype))
-        for value, dtype in ((tokens, I64), (spans, I64), (columns, I64), (scales, F32), (matrix, F32))
+        for value, dtype in (
+            (tokens, I64),
+            (spans, I64),
+            (columns, I64),
+            (scales, F32),
+            (matrix, F32),
+        )
     ]
     inputs.insert(2, builder.constant(slots))
     builder.add_kernel(spec, [*inputs, builder.allocate(node.output)])
