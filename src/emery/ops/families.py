@@ -38,6 +38,7 @@ FAMILIES = {
     "linalg": "Det Gemm GroupedMatMul MatMul",
     "linear_attention": "CausalConvWithState LinearAttention",
     "logic": "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Where Xor",
+    "lookup": "Lookup LookupColumns",
     "low_precision": """
         BlockQuantizedMatMul FlipSignBit Int8MatMul LowPrecisionConv LowPrecisionConvNHWC
         LowPrecisionMatMul MinMax ToBf16
@@ -80,6 +81,7 @@ FAMILIES = {
     "ml.scores": "Probit",
     "ml.trees": "ml:TreeEnsemble ml:TreeEnsembleClassifier ml:TreeEnsembleRegressor",
     "movement": "Concat Pad Slice Split Tile Transpose",
+    "ngrams": "CountNGrams TfIdfVectorizer",
     "normalization": """
         BatchNormalization GroupNormalization Hardmax ImageScaler InstanceNormalization LRN
         LayerNormalization LogSoftmax LpNormalization MeanVarianceNormalization RMSNorm
@@ -103,9 +105,8 @@ FAMILIES = {
     "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
     "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",
     "sorting": "TopK Unique",
-    "text": """
-        CountNGrams Lookup RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer
-    """,
+    "text": "RegexFullMatch StringConcat StringNormalizer StringSplit",
+    "tokens": "EncodeText FindTokens",
     "training": """
         NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss training:Adagrad training:Adam
         training:Momentum
