@@ -39,3 +39,13 @@ def add_tensor_scatter(graph, x):
 def add_reverse_sequence(graph, x):
     lengths = graph.net.Add(_for_each_item(graph, x, x.shape[0]), 1)
     return graph.net.ReverseSequence(x.name, lengths, batch_axis=0, time_axis=1), x.shape
+
+
+def add_selection(graph, _):
+    """Negate the positive elements of the graph's input, which is exact in every engine."""
+    net, x = graph.net, graph.tensors[0]
+    is_positive = net.Greater(x.name, 0.0)
+    selected = net.Compress(x.name, net.Reshape(is_positive, [-1]))
+    return net.ScatterND(
+        x.name, net.Transpose(net.NonZero(is_positive)), net.Neg(selected)
+    ), x.shape

@@ -1,16 +1,24 @@
-"""Lower gathers and scatters."""
+"""Lower gathers and scatters, and the operators that find or compute the indices for them."""
 
 from dataclasses import replace
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.elementwise_ops import COMPUTABLE
 from emery.backends.cpu.kernels.gather import Gather, IndexedAxis, IndexedTable
+from emery.backends.cpu.kernels.nonzero import (
+    CountNonZeros,
+    ListNonZeros,
+    MarkNonZeros,
+    block_count,
+    word_count,
+)
 from emery.backends.cpu.kernels.positions import CachePositions, ReversedPositions
 from emery.backends.cpu.kernels.scatter import Scatter
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim
 from emery.base.dim import Shape
-from emery.base.dtypes import I64
+from emery.base.dtypes import I64, PRIMITIVE
 from emery.ir.graph import Node, Value
 from emery.plan.strides import Access
 from emery.plan.views import Buffer, View
@@ -103,12 +111,6 @@ def _add_scatter(
     builder.add_kernel(spec, [*operands, updates])
 
 
-def _writable_copy(builder: PlanBuilder, node: Node) -> View:
-    result = builder.allocate(node.output)
-    builder.copy(builder.view(node.operands[0]), result, suffix="copy")
-    return result
-
-
 @lowers("Gather", "GatherElements", "GatherND", epilogue=True)
 def _gather(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     table = builder.view(node.operands[0])
@@ -122,14 +124,14 @@ def _has_native_reduction(node: Node) -> bool:
 
 @lowers("ScatterElements", "ScatterND", when=_has_native_reduction)
 def _scatter(builder: PlanBuilder, node: Node) -> None:
-    table, updates = _writable_copy(builder, node), builder.view(node.operands[2])
+    table, updates = builder.writable_copy(node, 0), builder.view(node.operands[2])
     indexing = _indexing(builder, node, table)
     _add_scatter(builder, table, indexing, updates, node.attributes["reduction"])
 
 
 @lowers("ScatterGathered", when=_has_native_reduction)
 def _scatter_gathered(builder: PlanBuilder, node: Node) -> None:
-    result, (_, targets, *others) = _writable_copy(builder, node), node.operands
+    result, (_, targets, *others) = builder.writable_copy(node, 0), node.operands
     axis, reduction = node.attributes["axis"], node.attributes["reduction"]
     table, sources, *factors = map(builder.view, others)
     indexing = _element_indexing(axis, result, _row_indices(builder, targets))
@@ -143,7 +145,7 @@ def _scatter_gathered(builder: PlanBuilder, node: Node) -> None:
 
 @lowers("TensorScatter")
 def _tensor_scatter(builder: PlanBuilder, node: Node) -> None:
-    cache, update = _writable_copy(builder, node), builder.view(node.operands[1])
+    cache, update = builder.writable_copy(node, 0), builder.view(node.operands[1])
     rank, given = node.output.rank, node.optional_input(2)
     axis = node.attributes["axis"] % rank
     if given is None:
@@ -168,3 +170,34 @@ def _reverse_sequence(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> N
     builder.add_kernel(spec, [lengths, positions], "positions")
     indices = _add_broadcast_axes(positions.moveaxis(0, batch_axis), 0, len(x.shape) - 2)
     _add_gather(builder, x, _element_indexing(time_axis, x, indices), epilogue)
+
+
+def _find_nonzeros(builder: PlanBuilder, node: Node, view: View) -> View:
+    """Bind a node's new symbol to the count of a view's non-zeros, and list their coordinates."""
+    (name,), size = node.new_symbols, dim.product(view.shape)
+    marks, counts, total = (
+        Buffer(I64, (length,)).view for length in (word_count(size), block_count(size), 1)
+    )
+    elements, count = builder.contiguous(view), dim.symbol(name)
+    builder.add_kernel(MarkNonZeros(view.dtype, size), [elements, marks, counts], "mark")
+    builder.add_kernel(CountNonZeros(size), [counts, total], "count", binds=[name])
+    coordinates = Buffer(I64, (len(view.shape), count)).view
+    if view.shape:
+        builder.add_kernel(ListNonZeros(view.shape, count), [marks, counts, coordinates], "list")
+    return coordinates
+
+
+@lowers("NonZero", when=lambda node: node.operands[0].dtype in PRIMITIVE, binds_symbols=True)
+def _nonzero(builder: PlanBuilder, node: Node) -> None:
+    builder.alias(node.output, _find_nonzeros(builder, node, builder.view(node.operands[0])))
+
+
+@lowers("Compress", binds_symbols=True, epilogue=True)
+def _compress(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
+    x, condition = map(builder.view, node.operands)
+    if (axis := node.attributes["axis"]) is None:
+        x, axis = builder.reshape(x, (dim.product(x.shape),)), 0
+    condition = condition.slice(0, 0, dim.minimum(condition.shape[0], x.shape[axis]))
+    positions = _find_nonzeros(builder, node, condition)
+    indexing = _slice_indexing(axis, x, positions.reshape(positions.shape[1:]))
+    _add_gather(builder, x, indexing, epilogue)
