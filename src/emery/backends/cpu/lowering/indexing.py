@@ -184,6 +184,8 @@ def _find_nonzeros(builder: PlanBuilder, node: Node, view: View) -> View:
     coordinates = Buffer(I64, (len(view.shape), count)).view
     if view.shape:
         builder.add_kernel(ListNonZeros(view.shape, count), [marks, counts, coordinates], "list")
+    else:
+        builder.clear(coordinates)  # It is empty, but only a step's operand gets memory.
     return coordinates
 
 
