@@ -219,12 +219,12 @@ def test_an_initializer_that_is_also_an_input_can_be_fed(backend):
     assert model([0, 0]).tolist() == [-1, -2]
 
 
-def test_a_size_that_depends_on_data_splits_the_plan():
+def test_a_size_that_depends_on_data_is_checked_in_native_code():
     net = Net()
     x = net.input("x", ["n"])
     kept = net.Gather(net.Neg(x), net.Squeeze(net.NonZero(net.Relu(x)), [0]))
     model = net.load(net.Add(kept, net.input("y", ["m"]), name="sum"))
-    assert [s.executor for s in model.steps].count("numpy") == 1
+    assert {step.executor for step in model.steps} == {"native"}
     assert model([1, -2, 3], [10, 20]).tolist() == [9, 17]
     assert model([-1], [10]).tolist() == []
     with pytest.raises(emery.DimensionMismatchError, match=r"'sum'.*NonZero"):

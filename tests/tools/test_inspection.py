@@ -31,16 +31,16 @@ def texts_of(svg):
 def test_a_profile_counts_each_step_and_names_its_nodes(tmp_path):
     net = Net()
     y = net.Relu(net.MatMul(net.input("x", ["n", 8]), floats(8, 4), name="dense"), name="act")
-    model = net.load(net.NonZero(y, name="where"))
-    profile = model.profile({"x": floats(5, 8)}, seconds=0)
+    model = net.load(net.Det(y, name="volume"))
+    profile = model.profile({"x": floats(4, 8)}, seconds=0)
     first, last = profile.steps
-    assert (first.nodes, first.flops) == (("dense", "act"), 2 * 5 * 8 * 4)
-    assert (last.nodes, last.executor, last.flops) == (("where",), "numpy", 0)
+    assert (first.nodes, first.flops) == (("dense", "act"), 2 * 4 * 8 * 4)
+    assert (last.nodes, last.executor, last.flops) == (("volume",), "numpy", 0)
     assert first.flops_per_second == first.flops / first.seconds < profile.peak.flops_per_second
     assert profile.seconds == first.seconds + last.seconds
     profile.save_trace(tmp_path / "trace.json")
     run, *events = json.loads((tmp_path / "trace.json").read_text())
-    assert [event["args"]["nodes"] for event in events] == [["dense", "act"], ["where"]]
+    assert [event["args"]["nodes"] for event in events] == [["dense", "act"], ["volume"]]
     assert events[1]["ts"] == pytest.approx(events[0]["dur"])
     assert run["dur"] == pytest.approx(1e6 * profile.seconds)
 

@@ -40,7 +40,7 @@ def measure_peak(target: Target, threads: int) -> Peak:
     )
     assign_slots(segment)
     options = choose_options("native", {"threads": threads})._replace(target=target)
-    program = link_plan(Plan({}, [segment], {}, []), options._replace(debugs_arena=False))
+    program = link_plan(Plan({}, [segment], {}, [], {}), options._replace(debugs_arena=False))
     runs: list[list[float]] = [[] for _ in range(_PEAK_RUNS)]
     for run in runs:
         program.run({}, {}, run)
