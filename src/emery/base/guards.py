@@ -91,3 +91,15 @@ class ShapeGuards:
         if guard.symbols and guard.symbols <= self._symbols and holds_when_large:
             self.requirements[guard] = None
         return guard in self.requirements
+
+    def speculate_not_huge(self, limits: Iterable[tuple[Size, int]]) -> bool:
+        """Add the guards `size <= limit`, for limits that only enormous inputs would exceed.
+
+        Return whether all are in force. Otherwise none is added.
+        """
+        guards = [Requirement(Relation.AT_LEAST, limit, size, "") for size, limit in limits]
+        needed = [guard for guard in guards if not guard.static_truth()]
+        if not all(guard.symbols and guard.symbols <= self._symbols for guard in needed):
+            return False
+        self.requirements |= dict.fromkeys(needed)
+        return True

@@ -177,9 +177,9 @@ class _Layout:
             for phase, listed in needs.items():
                 needed = self.sizes.largest(listed).checked()
                 reservations[phase].append((self.sizes(number), needed))
-        for phase, size in self._scratch.items():
+        for phase, scratch in self._scratch.items():
             if phase != ENTRY:
-                needed = (size * self.threads).checked()
+                needed = (scratch * self.threads).checked()
                 reservations[phase].append((self.sizes(self.growable_slot_count - 1), needed))
         return reservations
 

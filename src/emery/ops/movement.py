@@ -61,7 +61,7 @@ class AxisSlice(NamedTuple):
     """The part of one axis that a Slice keeps."""
 
     start: Size
-    step: Size
+    step: int
     length: Size
 
 

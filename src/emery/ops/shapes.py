@@ -12,10 +12,11 @@ from emery.base.dtypes import F32, I64, INTEGERS, NUMBERS
 from emery.base.errors import ModelError
 from emery.base.memory import check_memory_fits
 from emery.base.types import PartialTensorType, TensorType, Type
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
-from emery.ops import costs
+from emery.ops import costs, float_sizes
 from emery.ops.checks import (
     common_dtype,
     known_integers,
@@ -24,7 +25,7 @@ from emery.ops.checks import (
     resolve_axis,
     vector_length,
 )
-from emery.ops.registry import operator, propagate_by_evaluation
+from emery.ops.registry import expansion, operator, propagate_by_evaluation
 
 _RESHAPE = Trait.RESHAPE | Trait.VIEW
 
@@ -213,3 +214,15 @@ def arithmetic_range(
     length = _range_length(start, limit, delta)
     check_memory_fits(I64.itemsize * length)
     return start.item() + np.arange(length) * delta.item()
+
+
+@expansion("Range")
+def _count_in_integers(
+    build: GraphBuilder, start: Value, limit: Value, delta: Value, **_: np.dtype
+) -> Value | None:
+    """Keep the length of a Range symbolic where its limit is a size that was cast to a float."""
+    return (
+        float_sizes.integer_range(build, start, limit, delta)
+        if start.dtype == limit.dtype == delta.dtype
+        else None
+    )

@@ -113,7 +113,7 @@ class Plan:
     stages: list[Stage]
     outputs: dict[str, Port]
     requirements: list[Requirement]
-    random_states: dict[Buffer, int | None]  # Each with its node's seed.
+    random_states: dict[Buffer, int | None] = field(default_factory=dict)  # With their seeds.
 
     @property
     def steps(self) -> list[NativeStep | NumpyStep]:

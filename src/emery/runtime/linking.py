@@ -69,7 +69,7 @@ class Linker:
         return SizeTensorStep(data, self._runtime)
 
     def _numpy_step(self, data: NumpyStepData, code: LoadedCode) -> InterpretedStep:
-        context, attributes, bodies = self._context, {}, dict[str, BodyBinder]()
+        context, attributes, bodies = self._context, dict[str, Any](), dict[str, BodyBinder]()
         for name, item in data.attributes.items():
             if isinstance(item, BodyData):
                 bodies[name] = self._body(item, code)

@@ -12,7 +12,6 @@ from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.ir.graph import Node, Value
 from emery.ops.checks import known_integers, resolve_axes
-from emery.ops.movement import AxisSlice
 from emery.plan.views import Buffer, View
 
 _ANY_INTEGER = (-(2**63), 2**63)
@@ -63,8 +62,8 @@ def bind_expand(builder: PlanBuilder, node: Node) -> None:
     report(builder, spec, [shape], node.new_symbols)
 
 
-def bind_slice(builder: PlanBuilder, node: Node) -> dict[int, AxisSlice]:
-    """Bind a Slice's symbols, and return what it keeps of each axis that it may change."""
+def bind_slice(builder: PlanBuilder, node: Node) -> dict[int, tuple[Size, Size, Size]]:
+    """Bind a Slice's symbols, and return the start, step and length on each axis that changes."""
     x, starts, ends, *_ = node.operands
     axes, steps, changed = node.optional_input(3), node.optional_input(4), reported_axes(node)
     count = dim.evaluate(starts.size, {})
@@ -90,6 +89,6 @@ def bind_slice(builder: PlanBuilder, node: Node) -> dict[int, AxisSlice]:
     if fixed_steps is not None:
         axis_steps = [fixed_steps.get(axis, 1) for axis in changed]
     return {
-        axis: AxisSlice(dim.symbol(start), step, node.output.shape[axis])
+        axis: (dim.symbol(start), step, node.output.shape[axis])
         for axis, start, step in zip(changed, start_names, axis_steps, strict=True)
     }

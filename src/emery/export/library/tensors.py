@@ -12,7 +12,7 @@ from emery.base.target import Target
 from emery.base.types import Type
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.routine import Routine
+from emery.codegen.routine import Argument, Routine
 from emery.executable.model import Signature
 from emery.export.library import allocation
 from emery.export.library.c_structs import InputWord, OutputWord, Status
@@ -117,7 +117,7 @@ class CallBuilder(ContextBuilder):
 
     def output_memory(self) -> dict[str, Pointer]:
         """Emit checks of the outputs' memory, after `report_sizes`, and return pointers to it."""
-        arguments = self._inputs, self._outputs, *map(len, self.signature)
+        arguments: list[Argument] = [self._inputs, self._outputs, *map(len, self.signature)]
         check_no_overlap = _check_no_overlap_routine(self.target)
         with self.if_(self._mode.eq(CallMode.REALLOC)):
             self.call_checked(check_no_overlap, *arguments)  # No input may be freed.

@@ -55,8 +55,8 @@ def _slice(builder: PlanBuilder, node: Node) -> None:
         if node.new_symbols
         else dict(enumerate(axis_slices(node.inputs) or ()))
     )
-    for axis, axis_slice in slices.items():
-        view = view.slice(axis, axis_slice.start, axis_slice.length, axis_slice.step)
+    for axis, (start, step, length) in slices.items():
+        view = view.slice(axis, start, length, step)
     # Each symbolic slice in a chain adds a term to the offset, and a copy resets it to zero.
     is_deep = len(dim.terms_of(view.offset)) > _MAX_OFFSET_TERMS
     builder.alias(node.output, builder.materialize(view) if is_deep else view)
