@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emery.base import dim
+from emery.base.dim import Size
 from emery.base.dtypes import F32, F64, FLOATS, I64, NUMBERS
-from emery.base.errors import ModelError
+from emery.base.errors import LimitError, ModelError
 from emery.ir.builder import GraphBuilder
-from emery.ir.graph import Value
+from emery.ir.graph import MAX_AXIS_SIZE, Value
 from emery.ops.checks import check_choice, check_shape, common_dtype, partial_sizes, resolve_axes
 from emery.ops.registry import composite
+from emery.ops.resize_sizes import MAX_UNROLLED_TAPS, settle_sizes
 from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers
 
@@ -76,7 +79,7 @@ def resize(
     compute_dtype = F64 if x.dtype == F64 else F32
     if scales and not sizes:
         resize_axes = [
-            _axis_from_scale(build, x, axis, Term(build, scales).select(i), compute_dtype)
+            _axis_from_scale(build, x, axis, _element(build, scales, i), compute_dtype)
             for i, axis in enumerate(resolved_axes)
         ]
     elif sizes and not scales:
@@ -103,6 +106,18 @@ def resize(
     return _resample(Term(build, x), changing, sampling, extrapolation_value, compute_dtype).value
 
 
+def _element(build: GraphBuilder, vector: Value, index: int) -> Term:
+    """An element of a vector, taken from its own part of a Concat, since that may be constant."""
+    node = vector.producer
+    if vector.array is None and node and node.op.name == "Concat":
+        start: Size = 0
+        for part in node.operands:
+            if isinstance(start, int) and dim.always_at_most(index + 1, start + part.size):
+                return Term(build, part).select(index - start)
+            start += part.size
+    return Term(build, vector).select(index)
+
+
 def _axis_from_scale(
     build: GraphBuilder, x: Value, axis: int, scale: Term, compute_dtype: np.dtype
 ) -> _ResizeAxis:
@@ -119,8 +134,10 @@ def _axis_from_scale(
     # In f32, 0.7 is slightly less than 7/10, but a size of 10 should still become 7.
     simple = Fraction(factor).limit_denominator(_MAX_SCALE_DENOMINATOR)
     ratio = simple if F32.type(simple) == F32.type(factor) else Fraction(factor)
-    length = build.size(x.shape[axis] * ratio.numerator // ratio.denominator)
-    return _ResizeAxis(axis, size, Term(build, length), scale.cast(compute_dtype))
+    length = x.shape[axis] * ratio.numerator // ratio.denominator
+    if max(factor, dim.bounds(length)[0]) > MAX_AXIS_SIZE:
+        raise LimitError(f"a scale of {factor:g} makes an axis longer than {MAX_AXIS_SIZE:,}")
+    return _ResizeAxis(axis, size, Term(build, build.size(length)), scale.cast(compute_dtype))
 
 
 def _axes_from_sizes(
@@ -210,16 +227,24 @@ class _Sampling:
             return (coordinates + 0.5).op("Floor")
         return coordinates.op(self.nearest_mode.title())
 
-    def taps(self, coordinates: Term, axis: _ResizeAxis) -> tuple[Term, Term]:
+    def _filter_scale(self, axis: _ResizeAxis) -> Term:
+        """The factor on the filter's argument, which is below 1 where antialiasing widens it."""
+        scale = axis.scale
+        if not self.antialias:
+            return Term(scale.build, scale.build.constant(1, scale.value.dtype))
+        if scale.value.is_constant and axis.output_size.value.array is None:
+            return scale.op("Min", 1)
+        # An empty result needs no filter, and its scale could make one of any width.
+        return (axis.output_size > 0).where(scale.op("Min", 1), 1)
+
+    def tap_count(self, axis: _ResizeAxis) -> Term:
+        """The number of input positions that each output position is computed from."""
+        return ((self.radius / self._filter_scale(axis)).op("Ceil") * 2).cast(I64).op("Max", 1)
+
+    def taps(self, coordinates: Term, axis: _ResizeAxis, count: Size) -> tuple[Term, Term]:
         """Return the input positions and their weights, both as [output position][tap]."""
-        build, compute_dtype = coordinates.build, coordinates.value.dtype
-        filter_scale = (
-            axis.scale.op("Min", 1)
-            if self.antialias
-            else Term(build, build.constant(1, compute_dtype))
-        )
-        radius = (self.radius / filter_scale).op("Ceil")
-        offsets = arange(build, (radius * 2).cast(I64).value).cast(compute_dtype) + (1 - radius)
+        build, filter_scale = coordinates.build, self._filter_scale(axis)
+        offsets = (arange(build, count) + build.size(1 - count // 2)).cast(coordinates.value.dtype)
         coordinates = coordinates.op("Unsqueeze", [1])
         taps = coordinates.op("Floor") + offsets
         weights = self._filter(((taps - coordinates) * filter_scale).op("Abs"))
@@ -249,11 +274,14 @@ def _resample(
         common_dtype([x.value], NUMBERS)
         x = x.cast(compute_dtype)
     # Inner axes go first, so that the last and largest Gathers copy the longest contiguous runs.
-    for axis in sorted(axes, key=lambda axis: -axis.number):
+    axes = sorted(axes, key=lambda axis: -axis.number)
+    requested = [(a.number, a.output_size.value, sampling.tap_count(a).value) for a in axes]
+    for axis, (length, count) in zip(axes, settle_sizes(x.build, x.value, requested), strict=True):
+        axis = axis._replace(output_size=Term(x.build, x.build.size(length)))
         coordinates = sampling.source_coordinates(axis)
         trailing = [1] * (rank - axis.number - 1)
         if sampling.radius:
-            x = _weighted_sum(x, axis, *sampling.taps(coordinates, axis), trailing)
+            x = _weighted_sum(x, axis, *sampling.taps(coordinates, axis, count), trailing)
         else:
             x = _gather_clamped(x, axis, sampling.round_to_nearest(coordinates, axis))
         if axis.roi:
@@ -275,7 +303,7 @@ def _weighted_sum(
 ) -> Term:
     """Interpolate along an axis. A few taps are unrolled; more use a ReduceSum."""
     length, count = taps.shape
-    if not isinstance(count, int) or count > 2 * _RADII["cubic"]:
+    if not isinstance(count, int) or count > MAX_UNROLLED_TAPS:
         products = _gather_clamped(x, axis, taps) * weights.reshape(length, count, *trailing)
         return products.op("ReduceSum", [axis.number + 1], keepdims=0)
     parts = (

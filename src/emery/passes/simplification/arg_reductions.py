@@ -7,12 +7,12 @@ from emery.ir.graph import Node, Value
 from emery.ir.pattern import call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import permutation
+from emery.ops.resize_sizes import MAX_UNROLLED_TAPS
 
 RULES = Rules()
 
 _ARG_REDUCTIONS = ("ArgMax", "ArgMin", "FusedArgReduce")
 _TAP = call("Mul", call("Gather", "source", "positions", name="gathered"), "weights")
-_MAX_TAPS = 4  # Those of a cubic Resize.
 
 
 def _sole_producer(rewriter: Rewriter, value: Value, *names: str) -> Node | None:
@@ -89,7 +89,7 @@ def _match_tap(rewriter: Rewriter, term: Value) -> _Tap | None:
 def _match_interpolation(rewriter: Rewriter, total: Value, reduced_axis: int) -> list[_Tap]:
     """The taps of a sum such as Resize makes, or none if the kernel could not take them."""
     terms: list[Value] = []
-    while len(terms) < _MAX_TAPS - 1 and (add := _sole_producer(rewriter, total, "Add")):
+    while len(terms) < MAX_UNROLLED_TAPS - 1 and (add := _sole_producer(rewriter, total, "Add")):
         total, last = add.operands
         terms.insert(0, last)
     taps = [tap for term in (total, *terms) if (tap := _match_tap(rewriter, term))]
