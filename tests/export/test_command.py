@@ -129,7 +129,7 @@ def test_without_a_linker_the_command_is_printed(emery, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("numpy.onnx", r"(?s)run in NumPy.*NonZero at 'found'.*Unique at 'distinct'"),
+        ("numpy.onnx", r"(?s)run in NumPy.*Det at 'inner'.*Det at 'outer'"),
         ("identity.onnx", "input 'x' is object.*only tensors"),
         ("model.onnx --target avx9", "unknown target: 'avx9'"),
         ("model.onnx --stream T", "no symbol named 'T'"),
@@ -143,7 +143,7 @@ def test_without_a_linker_the_command_is_printed(emery, monkeypatch):
 def test_a_failed_export_leaves_the_earlier_one(emery, monkeypatch, arguments, message):
     net = Net()
     onnx.save(
-        net.model(net.Unique(net.NonZero(net.input("x", [4]), name="found"), name="distinct")),
+        net.model(net.Det(net.Det(net.input("x", [2, 2, 2, 2]), name="inner"), name="outer")),
         "numpy.onnx",
     )
     save_identity([2], object)

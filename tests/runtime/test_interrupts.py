@@ -52,7 +52,7 @@ def test_a_loop_that_python_runs(in_subprocess):
 body = Net(label="body")
 body.input("step", [], np.int64)
 condition, state = body.input("condition", [], bool), body.input("state", [None])
-graph = body.graph(condition, body.Unique(body.Neg(state)))
+graph = body.graph(condition, body.Det(body.Reshape(body.Neg(state), [-1, 1, 1])))
 model = net.load(net.Loop(net.input("trip_count", [], np.int64), None, [1.0], body=graph))
 print(is_interrupted(lambda: model(2**62)), model(3))
 """

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import emery
 from tests.support.net import Net, checker, floats
 from tests.support.orderings import awkward, extremes
 
@@ -46,3 +47,35 @@ def test_nan_is_above_infinity_and_the_zeros_tie():
     _, indices = net.TopK(net.input("x", [6]), [6], outputs=2)
     x = np.float32([-0.0, np.inf, 0.0, -np.nan, -np.inf, np.nan])
     assert checker(net.model(indices))(x).tolist() == [3, 5, 1, 0, 2, 4]
+
+
+def test_top_k_for_a_k_from_data():
+    net = Net()
+    x, k = net.input("x", [3, 40], np.float16), net.input("k", [1], np.int64)
+    check, x = checker(net.model(*net.TopK(x, k, outputs=2))), awkward(3, 40, dtype=np.float16)
+    for k in (0, 40, 3):
+        assert check(x, np.array([k])).shape == (3, k)
+    for k in (-1, 41, 2**40):
+        with pytest.raises(emery.Error, match=str(k)):
+            check.model(x, np.array([k]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "is_sorted"),
+    [(np.float32, None, 1), (np.int64, None, 0), (np.float32, 0, 0), (np.bool_, -1, 1)],
+)
+def test_unique(dtype, axis, is_sorted):
+    net, attributes = Net(), {} if axis is None else {"axis": axis}
+    x = net.input("x", ["a", "b"], dtype)
+    check = checker(net.model(*net.Unique(x, sorted=is_sorted, outputs=4, **attributes)))
+    for shape in [(0, 3), (3, 0), (1, 1), (17, 2), (3, 40), (700, 3)]:
+        x = floats(*shape) > 0 if dtype == np.bool_ else awkward(*shape, dtype=dtype)
+        check(x)
+        check((floats(*shape) * 1e4).astype(dtype))
+
+
+def test_unique_takes_all_nans_and_both_zeros_for_one_value():
+    net = Net()
+    *_, counts = net.Unique(net.input("x", [6]), outputs=4)
+    x = np.float32([np.nan, 0.0, -np.nan, -0.0, np.inf, np.nan])
+    assert checker(net.model(counts))(x).tolist() == [2, 1, 3]

@@ -1,6 +1,6 @@
-"""ArgMax, ArgMin, Hardmax and TopK. Indices are taken of the input, which no engine has rounded."""
+"""ArgMax, ArgMin, Hardmax, TopK and Unique. Only the input, which no engine rounds, has ties."""
 
-MADE_BY_PASSES = ("FusedArgReduce",)
+MADE_BY_PASSES = ("FusedArgReduce", "ResizeSizes")
 
 
 def _input_with_ties(graph):
@@ -29,3 +29,11 @@ def add_top_k(graph, x):
     k = graph.random.randint(1, x.shape[axis - 1])
     results = graph.net.TopK(source, [k], axis=axis, largest=largest, outputs=2)
     return graph.net.Cast(results[takes_indices], to=1), graph.shape_with(x, axis, k)
+
+
+def add_unique(graph, _):
+    """Replace each element by the number of times that it occurs."""
+    net, (x, source) = graph.net, _input_with_ties(graph)
+    _, _, inverse, counts = net.Unique(source, sorted=graph.random.randint(0, 1), outputs=4)
+    occurrences = net.Cast(net.Gather(counts, inverse), to=1)
+    return net.Reshape(net.Reciprocal(occurrences), net.Shape(source), allowzero=1), x.shape

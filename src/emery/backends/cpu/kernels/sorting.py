@@ -10,8 +10,9 @@ import numpy as np
 
 from emery.base import tuning
 from emery.base.dim import Size
-from emery.base.dtypes import I32, I64, U32, U64
+from emery.base.dtypes import HALF_FLOATS, I32, I64, U32, U64
 from emery.base.target import Target
+from emery.codegen import half_floats
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.masks import last_lane
 from emery.codegen.pointer import Pointer
@@ -34,6 +35,7 @@ def sort_key(value: Expr, descending: bool = False) -> Expr:
 
     The two zeros are equal. All NaNs are equal, and greater than infinity.
     """
+    value = half_floats.to_f32(value) if value.dtype in HALF_FLOATS else value
     dtype = key_dtype(value.dtype)
     bits = 8 * dtype.itemsize
     signed, sign = I64 if dtype == U64 else I32, 1 << (bits - 1)

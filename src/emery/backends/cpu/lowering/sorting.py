@@ -1,7 +1,7 @@
 """Lower the operators that sort: TopK and Unique."""
 
-from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC
 from emery.backends.cpu.kernels.top_k import TopKColumns, TopKRows
+from emery.backends.cpu.kernels.unique import Unique
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
@@ -32,8 +32,10 @@ def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> bool:
     return stride == 1 or dim.always_at_most(length, MAX_GATHERED_TOP_K_ROW)
 
 
-@lowers("TopK", when=lambda node: node.operands[0].dtype in ARITHMETIC)
+@lowers("TopK", binds_symbols=True)
 def _top_k(builder: PlanBuilder, node: Node) -> None:
+    if node.new_symbols:
+        builder.bind(node.new_symbols, builder.view(node.operands[1]))
     x, is_largest = node.operands[0], bool(node.attributes["largest"])
     axis = node.attributes["axis"] % x.rank
     order = [*(other for other in range(x.rank) if other != axis), axis]
@@ -56,3 +58,21 @@ def _top_k(builder: PlanBuilder, node: Node) -> None:
     builder.add_kernel(spec, [source, values, indices], "parts")
     spec = TopKRows(x.dtype, values.shape, values.strides[:-1], k, is_largest, merges=True)
     builder.add_kernel(spec, [values, *results, indices])
+
+
+@lowers("Unique", binds_symbols=True)
+def _unique(builder: PlanBuilder, node: Node) -> None:
+    x, axis = node.operands[0], node.attributes["axis"]
+    source = builder.view(x)
+    source = builder.reshape(source, (x.size,)) if axis is None else source.moveaxis(axis, 0)
+    count, *row = source.shape
+    values = Buffer(x.dtype, source.shape).view
+    firsts, counts = (Buffer(I64, (count,)).view for _ in range(2))
+    results = [values, firsts, builder.allocate(node.outputs[2]), counts]
+    spec = Unique(x.dtype, count, dim.product(row), bool(node.attributes["sorted"]))
+    operands = [builder.contiguous(source), *results, Buffer(I64, (1,)).view]
+    builder.add_kernel(spec, operands, binds=node.new_symbols)
+    distinct = node.outputs[1].size
+    builder.alias(node.outputs[0], values.slice(0, 0, distinct).moveaxis(0, axis or 0))
+    builder.alias(node.outputs[1], firsts.slice(0, 0, distinct))
+    builder.alias(node.outputs[3], counts.slice(0, 0, distinct))
