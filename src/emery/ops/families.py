@@ -101,6 +101,7 @@ FAMILIES = {
         ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
     """,
     "resize": "Resize",
+    "resize_sizes": "ResizeSizes",
     "scatter": "ScatterElements ScatterGathered ScatterND TensorScatter",
     "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
     "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",
