@@ -15,19 +15,16 @@ from typing import NamedTuple
 
 import platformdirs
 
-_EXPORT_REQUIREMENTS = (
-    "torch==2.13.0",
-    "transformers<5",
-    "onnxscript",
-    "optimum-onnx",
-    "onnxruntime",
-    "torchvision==0.28.0",
-    "skl2onnx",
-    "pandas",
-    "onnxmltools",
-    "xgboost-cpu; platform_system == 'Linux'",
-    "xgboost; platform_system != 'Linux'",
-)
+_PYTORCH = ("torch==2.13.0", "transformers<5", "onnxscript")
+# transformers imports torchvision if it is there, which can fail. See torchvision_ops.py.
+_EXPORT_ENVIRONMENTS = {
+    "export": (*_PYTORCH, "optimum-onnx", "onnxruntime"),
+    "pipelines": (
+        *_PYTORCH,
+        *("torchvision==0.28.0", "skl2onnx", "pandas", "onnxmltools"),
+        *("xgboost-cpu; platform_system == 'Linux'", "xgboost; platform_system != 'Linux'"),
+    ),
+}
 _MODEL_FILES = re.compile(r"\.(tflite|pb)$|/variables/")
 
 
@@ -108,27 +105,30 @@ def environment_python(name: str, *requirements: str) -> Path:
     return python
 
 
-def _export_python() -> Path:
-    return environment_python("export", *_EXPORT_REQUIREMENTS)
+def _export_python(environment: str = "export") -> Path:
+    return environment_python(environment, *_EXPORT_ENVIRONMENTS[environment])
 
 
-def run_export_script(script: str | Path, argument: str | Path, name: str) -> Path:
-    """Return the file or folder that `script ARGUMENT PATH` writes in the export environment."""
+def run_export_script(
+    script: str | Path, argument: str | Path, name: str, environment: str = "export"
+) -> Path:
+    """Return the file or folder that `script ARGUMENT PATH` writes in an export environment."""
     path = cache_folder() / name
     if not path.exists():
         partial = path.with_suffix(".partial")
-        command = [_export_python(), Path(__file__).parent / script, argument, partial]
+        command = [_export_python(environment), Path(__file__).parent / script, argument, partial]
         root = str(Path(__file__).parent.parent)
         subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": root})
         partial.replace(path)
     return path
 
 
+def _from_pytorch(name: str) -> Path:
+    return run_export_script("export_pytorch.py", name, f"{name}.onnx")
+
+
 def _from_script(script: str) -> Callable[[str], Path]:
-    return lambda name: run_export_script(script, name, f"{name}.onnx")
-
-
-_from_pytorch = _from_script("export_pytorch.py")
+    return lambda name: run_export_script(script, name, f"{name}.onnx", "pipelines")
 
 
 def _from_optimum(repository: str) -> Callable[[str], Path]:
