@@ -50,15 +50,19 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> ndarray:
-    def scalar_or(given: ndarray | None, default: float) -> Any:
+    def scalar_or(given: ndarray | None, default: float | None) -> Any:
         return default if given is None or not given.size else given.reshape(())
 
     max_boxes, max_iou = scalar_or(max_output_boxes_per_class, 0), scalar_or(iou_threshold, 0)
+    if scores.shape[0] * scores.shape[1] and not 0 <= max_iou <= 1:
+        raise ExecutionError("iou_threshold is not between 0 and 1")
     first, second = widen_half(boxes[..., :2]), widen_half(boxes[..., 2:])
-    if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1)
-    passing = scores > scalar_or(score_threshold, -np.inf)
+    if center_point_box:  # A box with a negative size overlaps no other.
+        corners = np.concatenate([first - second / 2, first + second / 2], -1)
+    else:
+        corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1)
+    min_score = scalar_or(score_threshold, None)
+    passing = np.ones(scores.shape, bool) if min_score is None else scores > min_score
     results = [np.empty((0, 3), I64)]
     for batch_index, class_index in np.argwhere(passing.any(-1)):
         candidates = np.flatnonzero(passing[batch_index, class_index])
@@ -119,12 +123,16 @@ def _bin_weights(
 
     Both are [bin][2 * samples], since each sample is between two pixels.
     """
-    if not np.isfinite(roi_size):
-        raise ExecutionError(f"a region's size is {roi_size}")
-    count = max(samples if samples > 0 else math.ceil(roi_size / bins), 1)
+    if not np.isfinite(start) or not np.isfinite(roi_size):
+        raise ExecutionError("a region is not finite")
+    if not size:
+        raise ExecutionError("a region cannot be sampled from an empty image")
+    bin_size = roi_size / bins
+    count = max(samples if samples > 0 else math.ceil(bin_size), 1)
     check_memory_fits(64 * bins * count)  # About eight temporaries of 8 bytes per sample.
-    in_bins = np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count
-    positions = start + in_bins * (roi_size / bins)
+    # Rounding decides whether a sample on the border counts, so this is onnxruntime's order.
+    bin_starts = start + np.arange(bins, dtype=start.dtype)[:, None] * bin_size
+    positions = bin_starts + (np.arange(count, dtype=start.dtype) + 0.5) * bin_size / count
     is_valid = (positions >= -1) & (positions <= size) & (samples > 0 or roi_size > 0)
     positions = np.clip(np.nan_to_num(positions), 0, size - 1)
     low = positions.astype(np.intp)
@@ -164,15 +172,11 @@ def roi_align(
 
 
 def _average_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
-    """Average each bin's samples, by multiplying with an interpolation matrix on each side."""
-    matrices, region = [], []
+    """Average each bin's samples, along one axis and then the other."""
     for pixels, weights in axes:
-        first = pixels.min()
-        matrix = np.zeros((len(pixels), pixels.max() + 1 - first), image.dtype)
-        np.add.at(matrix, (np.arange(len(pixels))[:, None], pixels - first), weights)
-        matrices.append(matrix / (pixels.shape[1] // 2))
-        region.append(slice(first, pixels.max() + 1))
-    return matrices[0] @ image[:, *region] @ matrices[1].T
+        check_memory_fits(16 * len(image) * pixels.size * image.shape[2])
+        image = np.einsum("cbtx,bt->cxb", image[:, pixels], weights / (pixels.shape[1] // 2))
+    return image
 
 
 def _max_bins(image: ndarray, *axes: tuple[ndarray, ndarray]) -> ndarray:
