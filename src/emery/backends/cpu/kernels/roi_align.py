@@ -82,7 +82,7 @@ class RoiAlign:
             for each of the bin's taps along y, and each along x:
                 accumulate the pixel's channels, times both weights
 
-    Unless the result is NHWC, a vector's width of bins go to scratch, and are transposed from there.
+    For an NCHW result, a vector's width of bins go to scratch, and are transposed from there.
     """
 
     regions: Regions
