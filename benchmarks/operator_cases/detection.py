@@ -19,7 +19,9 @@ def _boxes(count: int, extent: float, largest: float) -> np.ndarray:
     return np.hstack([starts, starts + sizes]).astype(np.float32)
 
 
-def _one_node(op_type: str, feeds: dict[str, np.ndarray], *constants, **attributes) -> Case:
+def _one_node(
+    op_type: str, feeds: dict[str, np.ndarray], *constants: object, **attributes: object
+) -> Case:
     net = Net()
     inputs = [net.input(name, x.shape, x.dtype) for name, x in feeds.items()]
     return net.model(getattr(net, op_type)(*inputs, *constants, **attributes)), feeds
@@ -31,7 +33,7 @@ def _nms(classes: int, count: int, limit: int, min_score: float | None = None) -
     return _one_node("NonMaxSuppression", feeds, [limit], 0.5, min_score)
 
 
-def _roi_align(count: int, channels: int, size: int, bins: int = 7, **attributes) -> Case:
+def _roi_align(count: int, channels: int, size: int, bins: int = 7, **attributes: object) -> Case:
     feeds = {
         "x": floats(1, channels, size, size),
         "rois": _boxes(count, size, min(size, 28)),
