@@ -188,6 +188,7 @@ def written_by_tensorflow(folder):
 def tflite(_):
     from tests.formats import test_tflite_files as files
     from tests.formats import test_tflite_operators as operators
+    from tests.formats.test_tflite_detection import post_process
     from tests.support.tflite import serialize_model
 
     cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES]
@@ -198,6 +199,7 @@ def tflite(_):
         files.lstm(),
     ]
     larger += [files.quantized_layer(), looping := files.branching()]
+    larger += [post_process(), post_process(np.uint8, use_regular_nms=True)]
 
     def attempt(rng):
         lite = rng.choice(rng.choice([cases, larger]))
@@ -208,6 +210,27 @@ def tflite(_):
                 contents = serialize_model(model)  # Unless the field cannot hold it.
         contents = contents or damage.mutate_bytes(lite.to_bytes(), rng)
         return _load_and_run(contents, rng, lite is looping)
+
+    return attempt
+
+
+def tflite_custom_options(_):
+    """Damage a FlexBuffers map, or the values in it."""
+    from flatbuffers import flexbuffers
+
+    from tests.formats.test_tflite_detection import OPTIONS, post_process
+
+    values = [None, -1, 0, 7, 2**31 - 1, 2**40, 1e300, -math.inf, math.nan, True, "text", [1], {}]
+
+    def attempt(rng):
+        options = OPTIONS | {"use_regular_nms": rng.random() < 0.5, "detections_per_class": 3}
+        if rng.random() < 0.4:
+            custom = flexbuffers.Dumps(options | {rng.choice(list(options)): rng.choice(values)})
+        else:
+            # A map is read from its end, and most of the rest is the text of its keys.
+            backwards = bytes(flexbuffers.Dumps(options))[::-1]
+            custom = damage.mutate_bytes(backwards, rng, rng.choice([80, None]))[::-1]
+        return _load_and_run(post_process(custom=custom).to_bytes(), rng)
 
     return attempt
 
@@ -264,6 +287,6 @@ TARGETS = {
     target.__name__: target
     for target in (
         *(onnx, graph_def, graph_def_text, saved_model, written_by_tensorflow),
-        *(tflite, nnef_standard, nnef_tract),
+        *(tflite, tflite_custom_options, nnef_standard, nnef_tract),
     )
 }

@@ -86,15 +86,14 @@ def _fast_nms(boxes: Term, scores: Term, options: _Options) -> _Detections:
 
 def _regular_nms(boxes: Term, scores: Term, options: _Options) -> _Detections:
     """Suppress the boxes of each class, and then take the best of all classes."""
-    # Of equal scores, LiteRT puts the later class first.
-    by_class = scores.op("Slice", [-1], [-options.num_classes - 1], [1], [-1]).transpose(1, 0)
+    by_class = scores.transpose(1, 0)
     limit = min(options.detections_per_class, options.max_detections)
     kept = _suppress(boxes, by_class, limit, options)
     count = dim.minimum(kept.shape[0], options.max_detections)
     top_scores, ranks = by_class.op("GatherND", kept).op_outputs("TopK", boxes.build.sizes([count]))
     best = kept.op("Gather", ranks)
-    classes = options.num_classes - 1 - best.slice(1, 0, 1)
-    return _Detections(boxes.op("Gather", best.select(1, 1)), classes, top_scores.reshape(count, 1))
+    classes, anchors = best.slice(1, 0, 1), best.select(1, 1)
+    return _Detections(boxes.op("Gather", anchors), classes, top_scores.reshape(count, 1))
 
 
 def _pad_to(x: Term, *shape: Size) -> Term:
