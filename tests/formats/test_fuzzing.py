@@ -20,7 +20,7 @@ def test_tensorflow():
 
 
 def test_tflite():
-    assert_fuzzing_passes({"tflite": 400})
+    assert_fuzzing_passes({"tflite": 400, "tflite_custom_options": 200})
 
 
 def test_nnef():
