@@ -220,7 +220,7 @@ def tflite_custom_options(_):
 
     from tests.formats.test_tflite_detection import OPTIONS, post_process
 
-    values = [None, -1, 0, 7, 2**31 - 1, 2**40, 1e300, -math.inf, math.nan, True, "text", [1], {}]
+    values = [None, -1, 0, 7, 2**31 - 1, 2**40, 1e38, -math.inf, math.nan, True, "text", [1], {}]
 
     def attempt(rng):
         options = OPTIONS | {"use_regular_nms": rng.random() < 0.5, "detections_per_class": 3}

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+NOT_IN_ONNXRUNTIME = ("RoiAlign",)  # It has none for the opset of these graphs.
+
 
 def add_roi_align(graph, x):
     """Pool one region of each image."""
