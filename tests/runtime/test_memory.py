@@ -61,6 +61,20 @@ def test_a_large_calls_memory_is_given_back(in_subprocess):
     assert int(in_subprocess(source)) > 90e6
 
 
+def test_memory_for_sizes_that_depend_on_data_is_given_back(in_subprocess):
+    source = """
+        from tests.runtime.support import resident
+        from tests.support.net import Net
+        net = Net()
+        model = net.load(net.CumSum(net.Range(0, net.input("count", [], np.int64), 1), 0))
+        assert model(10**7)[-1] == sum(range(10**7))
+        after_large = resident()
+        assert model(3).tolist() == [0, 1, 3]
+        print(after_large - resident())
+    """
+    assert int(in_subprocess(source)) > 140e6
+
+
 def test_idle_arenas_are_given_back_after_a_burst_of_calls(in_subprocess):
     source = """
         from concurrent.futures import ThreadPoolExecutor

@@ -41,6 +41,16 @@ static int call(int is_flush, int only_sizes) {
 #endif
 }
 
+static int call_realloc(int is_flush) {
+#ifdef NET_DELAY
+    if (is_flush) return net_flush_realloc(context, outputs, &error);
+    return net_push_realloc(context, inputs, outputs, &error);
+#else
+    (void)is_flush;
+    return net_run_realloc(context, inputs, outputs, &error);
+#endif
+}
+
 static void run(int is_flush) {
     int64_t count = is_flush ? 0 : net_input_count();
     for (net_input *input = inputs; input < inputs + count; input++) {
@@ -51,12 +61,14 @@ static void run(int is_flush) {
         receive(data, input->bytes);
         input->data = data;
     }
-    int code = call(is_flush, 1);
+    int code = call(is_flush, 1), depends_on_data = 0;
     for (net_output *output = outputs; output < outputs + net_output_count(); output++) {
         output->capacity = code ? 0 : output->bytes;
         output->data = output->capacity ? malloc(output->capacity) : NULL;
+        for (int axis = 0; !code && axis < output->rank; axis++)
+            depends_on_data |= output->shape[axis] < 0;
     }
-    code = report(code ? code : call(is_flush, 0));
+    code = report(code ? code : depends_on_data ? call_realloc(is_flush) : call(is_flush, 0));
     for (net_output *output = outputs; output < outputs + net_output_count(); output++) {
         if (!code) reply(output->shape, output->rank * (int64_t)sizeof *output->shape);
         if (!code) reply(output->data, (int64_t)output->bytes);

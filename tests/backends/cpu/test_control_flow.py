@@ -105,6 +105,34 @@ def test_a_scan_output_whose_rows_differ_is_refused():
         model(2)
 
 
+def test_a_scan_output_larger_than_memory_is_refused_before_the_loop_runs():
+    net = Net()
+    body = loop_body("a", 0, lambda b, i: (None, b.Gather(floats(1, 9), i)))
+    model = net.load(net.Loop(counted(net), None, body=body))
+    with pytest.raises(emery.LimitError, match="memory"):
+        model(10**12)  # Its second iteration would fail in another way.
+    assert [model(count).shape for count in (1, 0, -5)] == [(1, 9), (0, 9), (0, 9)]
+
+
+def test_a_carried_tensor_is_scattered_into_in_place():
+    net = Net()
+    x = net.input("x", ["n", 4])
+
+    def iterate(b, i, rows, other):
+        place = b.Reshape(b.Add(i, 1), [1, 1])
+        row = b.Tanh(b.Gather(rows, b.Reshape(i, [1])))
+        # The second is read after it is scattered into, and `x` again in the next iteration.
+        updated = b.Add(b.ScatterND(other, place, row, name="read"), other)
+        return None, b.ScatterND(rows, place, row), b.Add(updated, b.ScatterND(gate, place, row))
+
+    gate = net.Sigmoid(x)
+    results = net.Loop(counted(net), TRUE, x, x, body=loop_body("a", 2, iterate), outputs=2)
+    check = checker(net.model(*results))
+    for count in (0, 1, 5):
+        check(floats(6, 4), np.array(count))
+    assert step_names(check.model).count("ScatterND (copy)") == 2
+
+
 def test_nested_ragged_loops():
     net = Net()
     x, ends = net.input("x", ["n"]), net.input("ends", ["bags"], np.int64)

@@ -1,16 +1,19 @@
-"""Lower a WhileLoop to these steps, of which those on sizes are there only if they depend on data.
+"""Lower a WhileLoop by inlining its body.
 
-bind the state's sizes, and copy the initial state
-unless the loop runs: jump to end
-body: bind the iteration's number, to make room in the scan outputs
-the body
-store the scan outputs; copy the next state, and bind its sizes
-if the loop goes on: jump to body
-end: bind the results' sizes
+Its steps are these, of which those that bind sizes are there only if the sizes depend on data:
+
+    bind the state's sizes, and copy the initial state
+    unless the loop runs: jump to end
+    body: if it may end early, bind the iteration's number, to make room in the scan outputs
+    the body
+    store the scan outputs; copy the next state, and bind its sizes
+    if the loop goes on: jump to body
+    end: bind the results' sizes
 """
 
 from collections.abc import Callable, Collection, Sequence
 
+from emery.backends.cpu.computed_sizes import read_sizes
 from emery.backends.cpu.kernels.control_flow import Iterate, RecordRowSizes, StoreScanOutput
 from emery.backends.cpu.kernels.sizes import WriteSizes
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -62,8 +65,11 @@ class LoopLowering:
         for initial, current in zip(arguments, state, strict=False):
             builder.copy(initial, current.buffer.view_as(initial.shape), "initial state")
         self._write_result_sizes(self._sizes_without_iterations())
+        row_count = self._fixed_row_count()
         start = len(builder.steps)
-        row_count = self._bind_row_count()
+        if row_count is None:
+            builder.bind([done := builder.new_symbol()], iteration)
+            row_count = dim.symbol(done) + 1
         self._append_in_place()
         captures = arguments[self._carried :]
         next_condition, *outputs = lower_body(self._body, [iteration, *state, *captures], state)
@@ -87,12 +93,15 @@ class LoopLowering:
         if axes := self._state_axes:
             self._builder.bind_to_sizes(list(axes), [views[n].shape[a] for n, a in axes.values()])
 
-    def _bind_row_count(self) -> Size:
-        """The rows that growing scan outputs have once the current iteration ends, or else 0."""
+    def _fixed_row_count(self) -> Size | None:
+        """The rows to make room for in growable scan outputs, or None if the loop may end early."""
         if all(index < self._carried for index, _ in self._result_axes.values()):
             return 0
-        self._builder.bind([name := self._builder.new_symbol()], self._iteration)
-        return dim.symbol(name) + 1
+        trip_count, condition, *_ = self._node.operands
+        if not (condition.scalar and next(iter(self._body.outputs.values())).scalar):
+            return None
+        (count,) = trip_count.sizes or read_sizes(self._builder, trip_count, are_signed=True)
+        return dim.maximum(count, 0)
 
     def _append_in_place(self) -> None:
         """Where the next state only adds to the end of the state, keep it in the same memory."""
