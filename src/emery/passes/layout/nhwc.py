@@ -223,7 +223,13 @@ def _transpose_in_shuffle(rewriter: Rewriter, value: Value, order: Sequence[int]
     if not reshape or reshape.op.name != "Reshape":
         return None
     x = reshape.operands[0]
-    groups = _match_transpose(x) and _matching_axes(x.shape, value.shape)
+    if not _match_transpose(x):
+        return None
+    # Attention heads may move from the channels to the batch.
+    heads = min(x.rank, value.rank) > 1 and dim.exact_quotient(value.shape[0], x.shape[0])
+    if isinstance(heads, int) and heads > 1 and x.shape[1] == heads * value.shape[1]:
+        x = rewriter.reshape(x, (x.shape[0], heads, value.shape[1], *x.shape[2:]))
+    groups = _matching_axes(x.shape, value.shape)
     ranked = groups and _sort_groups([new for _, new in groups], _inverse(order))
     if not groups or not ranked:
         return None

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from emery.base import dim
 from emery.base.dtypes import F32, FLOATS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
@@ -67,6 +68,32 @@ def merge_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
     elif node.op.name == "Reshape":
         return None
     return rewriter.reshape(x, node.output.shape)
+
+
+@RULES.on("Reshape")
+def concatenate_flattened_stack(rewriter: Rewriter, node: Node) -> Value | None:
+    """Concatenate tensors that are stacked along a new axis, which is then merged with the next.
+
+    Reshape(Concat(Reshape(a), Reshape(b))) -> Concat(a, b)
+    """
+    stack, shape = node.operands[0], node.output.shape
+    concat = stack.producer
+    if not concat or concat.op.name != "Concat" or not rewriter.has_one_use(stack):
+        return None
+    axis = concat.attributes["axis"] % stack.rank
+    reshapes = (value.producer for value in concat.operands)
+    parts = [n.operands[0] for n in reshapes if n and Trait.RESHAPE in n.op.traits]
+    if (
+        len(parts) < len(concat.operands)
+        or len(shape) <= axis
+        or stack.shape[:axis] != shape[:axis]
+    ):
+        return None
+    others = {(part.rank, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+    if others != {(len(shape), shape[:axis], shape[axis + 1 :])}:
+        return None
+    is_whole = dim.total(part.shape[axis] for part in parts) == shape[axis]
+    return rewriter.op("Concat", *parts, axis=axis) if is_whole else None
 
 
 @RULES.on("Transpose")

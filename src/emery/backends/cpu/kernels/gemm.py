@@ -14,7 +14,8 @@ found, tap by tap, through an indirection buffer.
                         microkernel                     # all of K; prefetches the next group
                         output[MR x NR] = epilogue(its results)
 
-A GEMV is the same with one block and one row, so threads share its groups.
+A GEMV is the same with one block and one row, so threads share its groups. A panel that is too
+large for the cache is blocked along K as well, in `gemm_slabs`.
 
 The loop over panels is a subroutine, in `gemm_panels`. All sizes are arguments but those that
 shape the code, so a network's many GEMMs need few routines.
@@ -28,6 +29,7 @@ from typing import NamedTuple
 from emery.backends.cpu.kernels.builder import KernelBuilder, SymbolTable
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.gemm_panels import GemmPanels, PanelSizes, gemm_panels
+from emery.backends.cpu.kernels.gemm_slabs import MAX_UNSPLIT_PANEL_BYTES, SLAB_BLOCK_ROWS, Slabs
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer, OutputRows
 from emery.backends.cpu.kernels.loops import StridedLoop, known_divisor
 from emery.backends.cpu.kernels.packing import pack_panel, panel_columns
@@ -119,8 +121,10 @@ class _GemmGenerator:
         row_words = self.k_iterations * (self.group_panels if spec.is_grouped else 1)
         tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
         min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
+        block_tiles = dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
+        has_slabs = self._has_slabs()
         self.blocks, self.block_tiles = even_split(
-            self.tiles, dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
+            self.tiles, SLAB_BLOCK_ROWS // mr if has_slabs else block_tiles
         )
 
         self.batch_rank = len(spec.batch)
@@ -135,6 +139,20 @@ class _GemmGenerator:
             self.is_chunked,
         )
         self.output_rows = OutputRows(code, mr, spec.m, spec.epilogue)
+        self.slabs = None
+        if has_slabs:
+            assert self.group_panels == 1
+            (k,) = dim.static_shape([spec.k])
+            self.slabs = Slabs(
+                code, spec.tile, self.taps, k, self.block_tiles, self.indirection.nbytes
+            )
+
+    def _has_slabs(self) -> bool:
+        """Whether several register tiles read panels of f32 or f16 that are too large to cache."""
+        spec = self.spec
+        is_plain = not spec.is_grouped and not isinstance(spec.tile.types, BlockQuantizedTypes)
+        is_large = isinstance(self.panel_bytes, int) and self.panel_bytes > MAX_UNSPLIT_PANEL_BYTES
+        return is_plain and is_large and self.is_chunked and spec.is_b_packed and self.tiles != 1
 
     def generate(self) -> Kernel:
         spec, code, size = self.spec, self.code, self.code.argument
@@ -155,9 +173,14 @@ class _GemmGenerator:
             block_tiles = size(self.block_tiles)
             start = block * block_tiles
             stop = minimum(start + (stop if spec.is_b_packed else block_tiles), tiles)
+            if self.slabs:
+                self._sum_slabs(self.slabs, a, b_group.start, start + first, stop)
             for tile in code.loop(stop, start + first):
                 first_row, rows = self._tile_rows(tile)
-                self.indirection.fill(a, first_row, rows)
+                if self.slabs:
+                    b_group = b_group._replace(start=self.slabs.sums(tile - (start + first)))
+                else:
+                    self.indirection.fill(a, first_row, rows)
                 self.output_rows.locate(outputs, first_row, rows)
                 prefetch = upcoming
                 if spec.is_b_packed:  # Each tile and panel prefetches a part of the next group.
@@ -167,7 +190,20 @@ class _GemmGenerator:
         vectors = unit_tiles * self.group_panels * self.tile.mr * self.tile.vectors
         cycles = vectors * (self.taps * self.k_iterations // 2 + spec.epilogue.cycles)
         packing = 0 if spec.is_b_packed else self.group_panels * self.panel_bytes
-        return code.kernel("gemm", units, cycles, self.indirection.nbytes + packing)
+        sums = self.slabs.nbytes if self.slabs else 0
+        return code.kernel("gemm", units, cycles, self.indirection.nbytes + packing + sums)
+
+    def _sum_slabs(self, slabs: Slabs, a: Pointer, panel: Pointer, first: Expr, stop: Expr) -> None:
+        """Compute a range of register tiles for one panel, all but their epilogue."""
+        for index in self.code.loop(stop - first):
+            self.indirection.fill(a, *self._tile_rows(first + index))
+            slabs.start_tile(index)
+        slabs.accumulate(
+            panel,
+            stop - first,
+            lambda index: self._tile_rows(first + index)[1],
+            self.indirection.tile_stride,
+        )
 
     def _runs(self, units_per_block: Size) -> Iterator[list[Expr]]:
         """Loop over this call's runs of units that have the same batch, block and group.
@@ -306,6 +342,7 @@ class _GemmGenerator:
             spec.is_b_packed,
             self.is_chunked,
             k_multiple if inlines else None,
+            is_summed=bool(self.slabs),
         )
         further = rows, self.output_rows.offsets, *group, prefetch
         subroutine = gemm_panels(self.code.target, panels)

@@ -55,7 +55,8 @@ class GemmPanels:
         prefetch                    the address of the first panel's share of the next group
 
     With `inlined_multiple`, full tiles inline the microkernel, and the K iterations are a multiple
-    of it. The epilogue's strides are along the rows and the columns.
+    of it. The epilogue's strides are along the rows and the columns. With `is_summed`, the
+    address of the one panel is instead that of its MR x NR results, and only the epilogue remains.
     """
 
     tile: RegisterTile
@@ -64,6 +65,7 @@ class GemmPanels:
     is_b_packed: bool
     is_chunked: bool
     inlined_multiple: int | None
+    is_summed: bool
 
 
 @functools.lru_cache(tuning.MAX_CACHED_SUBROUTINES)
@@ -100,6 +102,11 @@ class _PanelsGenerator:
 
     def generate(self) -> Subroutine:
         code, tile = self.code, self.tile
+        if self.spec.is_summed:
+            sums, columns = self.first_panel.to(F32), code.size(self.sizes.columns)
+            with code.if_(code.begin < code.end):
+                self._apply_epilogue(tile, sums, code.begin * tile.nr, columns)
+            return code.subroutine("gemm_epilogue")
         if self.sizes.columns != tile.nr:
             self._compute_partial(self._panel(0))
             return code.subroutine("gemm_partial_panel")
@@ -170,12 +177,18 @@ class _PanelsGenerator:
             size(self.sizes.b_prefetch_stride),
             *self.a_prefetch,
         )
+        self._apply_epilogue(tile, self.results, panel.column, columns)
+
+    def _apply_epilogue(
+        self, tile: RegisterTile, sums: Pointer, first: Index, columns: Index
+    ) -> None:
+        code = self.code
         unroll = tile.vectors if isinstance(columns, int) else 1
         for row in code.loop(self.rows):
             offsets = self._row_offsets(row)
             # Lanes count from column 0, so the pointer is moved back by this panel's first column.
-            results = self.results + (row * tile.nr - panel.column)
-            for block in vector_block_loop(code, columns, panel.column, unroll, tile.lanes):
+            results = sums + (row * tile.nr - first)
+            for block in vector_block_loop(code, columns, first, unroll, tile.lanes):
                 for lanes in block:
                     self._store(offsets, lanes, Lanes(code, lanes.start, lanes.width).load(results))
 
