@@ -18,6 +18,7 @@ from emery.base.large_arrays import off_the_heap
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
+from emery.ir.symbols import symbols_in_node, symbols_in_values
 
 # A node and its replacements may be rewritten this many times for each of its inputs and outputs.
 # That is far more than any needs. Rules that undo each other stop here, and the graph still runs.
@@ -130,7 +131,8 @@ class Rewriter(GraphBuilder):
                 value.known = None
 
     def _is_unused(self, node: Node) -> bool:
-        if node in self._dead or _has_side_effect(node):
+        # Only `remove_dead_code` knows whether a symbol is in use.
+        if node in self._dead or node.new_symbols or Trait.IN_PLACE in node.op.traits:
             return False
         return not (self._uses_by_node[node] if len(node.outputs) > 1 else self._uses[node.output])
 
@@ -144,10 +146,6 @@ class Rewriter(GraphBuilder):
         while value in self._replacements:
             value = self._replacements[value]
         return value
-
-
-def _has_side_effect(node: Node) -> bool:
-    return bool(node.new_symbols) or Trait.IN_PLACE in node.op.traits
 
 
 def _is_pinned(node: Node) -> bool:
@@ -221,11 +219,24 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
 
 
 def remove_dead_code(graph: Graph) -> None:
-    """Remove the nodes that no output depends on, except those with side effects."""
+    """Remove the nodes that no output depends on, except those with side effects.
+
+    A node stays for as long as a symbol that it binds is in use.
+    """
     live: set[Value | None] = set(graph.outputs.values())
-    kept = []
+    kept: list[Node] = []
+    live_symbols, searched = symbols_in_values(graph.outputs.values()), 0
+    dead_symbols: set[str] = set()
     for node in reversed(graph.nodes):
-        if not live.isdisjoint(node.outputs) or _has_side_effect(node):
+        is_live = not live.isdisjoint(node.outputs) or Trait.IN_PLACE in node.op.traits
+        if not is_live and node.new_symbols:  # Few graphs come here, so the search is put off.
+            live_symbols.update(*map(symbols_in_node, kept[searched:]))
+            is_live, searched = not live_symbols.isdisjoint(node.new_symbols), len(kept)
+        if is_live:
             live.update(node.inputs)
             kept.append(node)
+        else:
+            dead_symbols.update(node.new_symbols)
     graph.nodes = kept[::-1]
+    if dead_symbols:
+        graph.requirements = {r: None for r in graph.requirements if not r.symbols & dead_symbols}

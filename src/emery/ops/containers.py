@@ -5,15 +5,17 @@ returns a list of its outputs, so `[[]]` is one output, an empty sequence.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, F32, I64
-from emery.base.errors import DtypeMismatchError, ExecutionError, ModelError
+from emery.base.errors import DtypeMismatchError, ExecutionError, LimitError, ModelError
 from emery.base.memory import check_memory_fits
 from emery.base.types import (
     Boxed,
@@ -37,7 +39,8 @@ from emery.ops.registry import composite, expansion, operator
 
 # A longer sequence is built at run time, instead of being unrolled into a value per item.
 _MAX_UNROLLED_PARTS = 256
-_BYTES_PER_VIEW = 200  # The approximate size of a NumPy array object.
+# Each item of a list is a NumPy array, which takes a microsecond and some hundred bytes to make.
+MAX_LISTED_ITEMS = 2**22
 
 
 def _sequence_type(value: Value) -> SequenceOf:
@@ -52,6 +55,11 @@ def _check_tensor(value: Value) -> Value:
     if value.boxed and not is_deferred(value.boxed):
         raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
     return value
+
+
+def _check_item_count(count: int) -> None:
+    if count > MAX_LISTED_ITEMS:
+        raise LimitError(f"its result has {count:,} items; the limit is {MAX_LISTED_ITEMS:,}")
 
 
 def _known_items(sequence: Value) -> list[Value] | None:
@@ -192,6 +200,7 @@ def _split_type(
 def _part_lengths(length: int, split: ndarray | None) -> list[int]:
     """Return the lengths of the parts that SplitToSequence makes of an axis."""
     if split is not None and split.ndim:
+        _check_item_count(len(split))
         parts = split.tolist()
         if min(parts, default=0) < 0 or sum(parts) != length:
             raise ValueError(f"the parts {parts} do not make up {length}")
@@ -199,7 +208,7 @@ def _part_lengths(length: int, split: ndarray | None) -> list[int]:
     part_length = 1 if split is None else split.item()
     if part_length < 1:
         raise ValueError(f"parts cannot have the length {part_length}")
-    check_memory_fits(_BYTES_PER_VIEW * (length // part_length))
+    _check_item_count(dim.ceil_divide(length, part_length))
     return [min(part_length, length - start) for start in range(0, length, part_length)]
 
 
@@ -207,9 +216,11 @@ def _part_lengths(length: int, split: ndarray | None) -> list[int]:
 def split_to_sequence(
     x: ndarray, split: ndarray | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Any]:
-    ends = np.cumsum(_part_lengths(x.shape[axis], split), dtype=I64)
-    parts = np.split(x, ends, axis)[:-1]
-    return [parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]]
+    bounds = itertools.accumulate(_part_lengths(x.shape[axis], split), initial=0)
+    before = (slice(None),) * (axis % x.ndim)
+    keeps_axis = keepdims or split is not None
+    pairs = itertools.pairwise(bounds)
+    return [[x[*before, slice(start, end) if keeps_axis else start, ...] for start, end in pairs]]
 
 
 @expansion("SplitToSequence")
@@ -244,6 +255,7 @@ def _concat_type(_: InferenceContext, sequence: Value, *, axis: int, new_axis: i
 
 @operator("ConcatFromSequence", _concat_type, Trait.BOXES)
 def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> ndarray:
+    check_memory_fits(sum(item.nbytes for item in sequence))  # One item may be listed many times.
     return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
 
 
@@ -254,6 +266,20 @@ def _fold_concat(build: GraphBuilder, sequence: Value, *, axis: int, new_axis: i
         return None
     parts = [build.op("Unsqueeze", item, [axis]) if new_axis else item for item in items]
     return build.op("Concat", *parts, axis=axis)
+
+
+def _unpack_type(_: InferenceContext, rows: Value, sizes: Value, *, order: Sequence[int]) -> Type:
+    axes = [*[None] * (len(order) - len(rows.shape[1:])), *rows.shape[1:]]
+    return SequenceOf(PartialTensorType(rows.dtype, tuple(axes[axis] for axis in order)))
+
+
+@operator("UnpackSequence", _unpack_type, Trait.BOXES | Trait.INTERNAL)
+def _unpack_sequence(rows: ndarray, sizes: ndarray, *, order: Sequence[int]) -> list[Any]:
+    """Cut `rows` into items, whose leading axes have these `sizes`, and transpose each."""
+    _check_item_count(len(sizes))
+    parts = np.split(rows, np.cumsum(sizes.prod(axis=1)))
+    pairs = zip(parts[:-1], sizes.tolist(), strict=True)
+    return [[part.reshape(*shape, *rows.shape[1:]).transpose(order) for part, shape in pairs]]
 
 
 @composite("SequenceMap", Trait.CONTROL)

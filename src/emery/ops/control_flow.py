@@ -39,6 +39,8 @@ from emery.ops.checks import check_rank, check_scalar, common_dtype, known_size,
 from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers
 
+UNLIMITED_TRIP_COUNT = np.iinfo(I64).max
+
 
 class DeferredGraph:
     """A graph attribute that is built at run time, once its arguments' types are known.
@@ -87,24 +89,41 @@ def _deferred_subgraph(*arguments: Any, body: Any, types: Any) -> list[Any]:
 
 @_control_operator("WhileLoop")
 def _while_loop(
-    max_trip_count: ndarray, condition: ndarray, *inputs: Any, body: Any, captures: int, types: Any
+    max_trip_count: ndarray,
+    condition: ndarray,
+    *inputs: Any,
+    body: Any,
+    captures: int,
+    types: Any,
+    appended: Sequence[int] = (),
 ) -> list[Any]:
     """Run a loop. `inputs` are the loop-carried values, followed by the captured ones.
 
     The body takes the iteration number and those values. It returns the next condition, the next
     loop-carried values, and one element of each scan output. If there is no iteration, the
     body's `empty_scan_output` gives the scan outputs.
+
+    `appended` has the positions of the loop-carried values that the body only appends to. It is
+    given them empty, and what it returns is joined at the end, so no iteration copies the rest.
     """
     carried = len(inputs) - captures
-    state, captured = inputs[:carried], inputs[carried:]
+    state, captured = list(inputs[:carried]), inputs[carried:]
+    parts = {position: [state[position]] for position in appended}
     scan_outputs: list[list[ndarray]] = [[] for _ in types[carried:]]
     for iteration in range(max_trip_count.item()):
         if not condition.item():
             break
+        for position in parts:
+            state[position] = inputs[position][:0]
         condition, *results = body(np.array(iteration, I64), *state, *captured)
-        state = tuple(results[:carried])
+        state = results[:carried]
+        for position, so_far in parts.items():
+            so_far.append(state[position])
         for scan_output, row in zip(scan_outputs, results[carried:], strict=True):
             scan_output.append(row)
+    for position, so_far in parts.items():
+        is_sequence = isinstance(so_far[0], list)
+        state[position] = [*itertools.chain(*so_far)] if is_sequence else np.concatenate(so_far)
     numbered = enumerate(scan_outputs, 1 + carried)  # By position among the body's results.
     return [
         *state,
@@ -246,7 +265,7 @@ def loop(
         *carried,
         *(_scan_output_type(item, count) for item in trace.result_types[1 + len(carried) :]),
     ]
-    max_trip_count = max_trip_count or build.constant(np.iinfo(I64).max, I64)
+    max_trip_count = max_trip_count or build.constant(UNLIMITED_TRIP_COUNT, I64)
     return _add_with_bodies(
         build, "WhileLoop", [max_trip_count, condition, *initial], types, body=trace.graph
     )
@@ -299,7 +318,7 @@ def _reverse_first_axis(build: GraphBuilder, x: Value) -> Value:
     return build.op("Slice", x, [-1], [np.iinfo(I64).min], [0], [-1])
 
 
-def _move_axis(build: GraphBuilder, x: Value, source: int, destination: int) -> Value:
+def move_axis(build: GraphBuilder, x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     moving = order.pop(resolve_axis(source, x.rank))
     order.insert(resolve_axis(destination, x.rank), moving)
@@ -323,7 +342,7 @@ def scan(
     for i, (axis, is_reverse) in _axes_and_directions(
         scanned, scan_input_axes, scan_input_directions
     ):
-        rows = _move_axis(build, scanned[i], axis, 0)
+        rows = move_axis(build, scanned[i], axis, 0)
         scanned[i] = _reverse_first_axis(build, rows) if is_reverse else rows
         with build.requirements_for("Scan") as context:
             context.require_equal(rows.shape[0], scanned[0].shape[0], "the scanned lengths")
@@ -349,7 +368,7 @@ def _arrange_scan_output(
 
     def arrange(inner: GraphBuilder, rows: Sequence[Value]) -> list[Value]:
         ordered = _reverse_first_axis(inner, rows[0]) if is_reverse else rows[0]
-        return [_move_axis(inner, ordered, 0, axis)]
+        return [move_axis(inner, ordered, 0, axis)]
 
     if scan_output.boxed:
         return defer_subgraph(build, arrange, [scan_output], 1)[0]

@@ -11,6 +11,7 @@ from emery.base.dtypes import HALF_FLOATS
 from emery.ir.graph import Graph, Node
 from emery.ir.rewrite import rewrite
 from emery.passes.attention import gqa, masks, rotary
+from emery.passes.control_flow import appends, counters, segments, sequences, vectorization
 from emery.passes.layout import hoisting, nhwc
 from emery.passes.quantization import integer_ops, mixed_precision, qdq, requantization, weight_only
 from emery.passes.simplification import (
@@ -56,12 +57,15 @@ def _inline_attention_masks(graph: Graph) -> None:
 
 
 PASSES: dict[str, Callable[[Graph], None]] = {
+    "count loops": counters.count_loops,
+    "pack sequences": sequences.pack_sequences,
+    "vectorize loops": vectorization.vectorize_loops,
     "promote half floats": half_floats.promote_to_f32,
     "lower quantization": _lower_quantization,
     "simplify": partial(rewrite, rules=(*_CLEANUP_RULES, *decomposition.RULES)),
     "CSE": eliminate_common_subexpressions,
     "recognize patterns": partial(
-        rewrite, rules=(*_CLEANUP_RULES, *recognition.RULES, *lookups.RULES)
+        rewrite, rules=(*_CLEANUP_RULES, *recognition.RULES, *lookups.RULES, *segments.RULES)
     ),
     "fold into weights": partial(
         rewrite, rules=(*_CLEANUP_RULES, *conv_folding.RULES, *lookups.LATE_RULES)
@@ -73,6 +77,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "CSE again": eliminate_common_subexpressions,
     "inline attention masks": _inline_attention_masks,
     "inline captured constants": captures.inline_constants,
+    "mark appends": appends.mark_appends,
 }
 
 

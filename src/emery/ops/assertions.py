@@ -1,0 +1,38 @@
+"""Internal operators that only check, for passes that replace a node which would have raised.
+
+Like a write in place, a check runs even if its result is unused.
+"""
+
+import numpy as np
+from numpy import ndarray
+
+from emery.base.dtypes import BOOL
+from emery.base.errors import DimensionMismatchError, ExecutionError
+from emery.base.guards import Relation, Requirement
+from emery.base.types import TensorType
+from emery.ir.operator import Trait
+from emery.ops.registry import operator
+
+_CHECK = Trait.INTERNAL | Trait.IN_PLACE
+
+
+@operator("CheckRange", lambda _, x, limits, *, message: x.type, _CHECK)
+def _check_range(x: ndarray, limits: ndarray, *, message: str) -> ndarray:
+    """Return the integers `x`, which must be from `limits[0]` to `limits[1]`, inclusive.
+
+    The message may have a `{}` for the first integer that is not, and another for `limits[2]`.
+    """
+    low, high, shown = limits.tolist()
+    if (outside := x[(x < low) | (x > high)]).size:
+        raise ExecutionError(message.format(outside[0], shown))
+    return x
+
+
+@operator("Require", lambda *_, **__: TensorType(BOOL, ()), _CHECK)
+def _require(sizes: ndarray, *, relation: str, subject: str) -> ndarray:
+    """Check a requirement on two sizes that the binder does not know of. The result is unused."""
+    left, right = sizes.tolist()
+    requirement = Requirement(Relation[relation], left, right, subject)
+    if not requirement.static_truth():
+        raise DimensionMismatchError("".join(map(str, requirement.message({}))))
+    return np.array(True)
