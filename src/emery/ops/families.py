@@ -12,13 +12,14 @@ FAMILIES = {
         Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log Log1p Max
         Mean Min Mod Mul Neg Pow Reciprocal Round Sign Sin Sinh Sqrt Sub Sum Tan
     """,
+    "assertions": "CheckRange Require",
     "attention": "Attention RotaryEmbedding preview:FlexAttention",
     "bitwise": "BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Pack Unpack",
     "cast": "BitCast Cast CastLike",
     "containers": """
         ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
         SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
-        SplitToSequence UntypedSequenceEmpty
+        SplitToSequence UnpackSequence UntypedSequenceEmpty
     """,
     "control_flow": "DeferredSubgraph Fail If IfThenElse Loop Scan WhileLoop",
     "conv_pool": """
@@ -103,6 +104,7 @@ FAMILIES = {
     "resize": "Resize",
     "resize_sizes": "ResizeSizes",
     "scatter": "ScatterElements ScatterGathered ScatterND TensorScatter",
+    "segments": "SegmentReduce",
     "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
     "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",
     "sorting": "TopK Unique",
