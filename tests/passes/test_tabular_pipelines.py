@@ -45,7 +45,11 @@ def test_one_hot_columns_before_a_linear_classifier():
     rows = [{name: array[i : i + 1] for name, array in feeds.items()} for i in range(6)]
     model = assert_matches_onnxruntime(proto, feeds, *rows)
     names = [step.name for step in model.steps]
-    assert numpy_steps(model) == [names[0], *names[-2:]] == ["LookupColumns", "Gather", "ml:ZipMap"]
+    assert (
+        numpy_steps(model)
+        == [names[0], *names[-2:]]
+        == ["LookupColumns", "TakeStrings", "ml:ZipMap"]
+    )
     assert not any("Equal+Cast" in name for name in names)
     as_bytes = feeds | {"table": np.frompyfunc(str.encode, 1, 1)(TABLE)}
     assert_close(list(model.run(as_bytes).values()), list(model.run(feeds).values()), 0)

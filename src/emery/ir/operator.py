@@ -19,6 +19,9 @@ ShapeRule = Callable[..., Type | Sequence[Type]]
 Expansion = Callable[..., Value | Sequence[Value] | None]
 Cost = Callable[[Node], float]
 
+# Overflow and NaN are results here, not mistakes to warn about.
+_quietly = np.errstate(all="ignore")
+
 
 def input_bytes(node: Node) -> float:
     """The default folding cost: the bytes read. `Node.folding_cost` adds the bytes written."""
@@ -40,6 +43,7 @@ class Trait(Flag):
     STATEFUL = auto()  # Reads or writes what the model keeps between runs.
     IN_PLACE = auto()  # Writes into its first input, so it runs even if its result is unused.
     CONTROL = auto()  # Runs subgraphs, or aborts this graph.
+    NO_ARITHMETIC = auto()  # Computes no floats, so no time is spent on muting NumPy's warnings.
     COMPOSITE = auto()  # Is always replaced by its decomposition, so it is never a node.
 
 
@@ -145,7 +149,10 @@ class Operator:
             _require_tensors(inputs)
         return attributes
 
-    @np.errstate(all="ignore")  # Overflow and NaN are results here, not mistakes to warn about.
+    @cached_property
+    def _evaluate_quietly(self) -> Callable[..., Any]:
+        return self.evaluate if Trait.NO_ARITHMETIC in self.traits else _quietly(self.evaluate)
+
     def run(
         self,
         arrays: Sequence[Any],
@@ -157,8 +164,10 @@ class Operator:
         A boxed result has None for its dtype. `evaluate` returns several results as a list, so it
         must wrap a sequence in a list even if that is its only result.
         """
-        results = self.evaluate(*arrays, **attributes)
-        results = list(results) if isinstance(results, list) else [results]
+        results = self._evaluate_quietly(*arrays, **attributes)
+        if type(results) is np.ndarray and len(dtypes) == 1 and results.dtype is dtypes[0]:
+            return [results]
+        results = [*results] if isinstance(results, list) else [results]
         if len(results) != len(dtypes):
             raise ValueError(f"it has {len(results)} results, not {len(dtypes)}")
         for position, dtype in enumerate(dtypes):
@@ -176,6 +185,7 @@ def _require_tensors(inputs: Sequence[Value | None]) -> None:
             raise DtypeMismatchError(f"{value.name!r} is a {value.boxed}, but must be a tensor")
 
 
+@_quietly
 def _as_array(result: Any, dtype: np.dtype) -> np.ndarray:
     # NumPy's own string types would drop trailing NULs.
     return np.asarray(result, dtype if dtype.hasobject else None).astype(dtype, copy=False)

@@ -11,6 +11,7 @@ from numpy import ndarray
 from emery.base.dtypes import BOOL, I64, OBJECT, STRINGS
 from emery.base.errors import ModelError
 from emery.base.memory import check_memory_fits
+from emery.base.strings import are_all_str
 from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
@@ -25,7 +26,7 @@ CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPE
 def as_texts(x: ndarray) -> list[str]:
     """Return the elements of a tensor of strings in a flat list, with any bytes decoded."""
     items = x.ravel().tolist()
-    if not any(issubclass(kind, bytes) for kind in set(map(type, items))):
+    if are_all_str(items):
         return items
     return [item.decode() if isinstance(item, bytes) else item for item in items]
 

@@ -116,7 +116,7 @@ def _encoded_types(context: InferenceContext, x: Value, **_: Any) -> list[Tensor
     return [TensorType(U8, context.data_dependent_shape(1)), TensorType(I64, (x.size + 1,))]
 
 
-@operator("EncodeText", _encoded_types, Trait.INTERNAL, cost=costs.unbounded)
+@operator("EncodeText", _encoded_types, Trait.INTERNAL | Trait.NO_ARITHMETIC, cost=costs.unbounded)
 def _encode_text(x: ndarray, *, case: str) -> list[ndarray]:
     """Change the case of strings, and join them as UTF-8, with padding after the last.
 

@@ -9,7 +9,12 @@ import numpy as np
 from emery.base.dtypes import BOOL, COMPLEX, FLOATS, MINIFLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, VariableNotFoundError
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
+from emery.base.strings import are_all_str
 from emery.base.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, Type
+
+# Tuning
+# A strided feed this small, such as a row of a table, is copied without first checking the memory.
+SMALL_FEED_BYTES = 2**16
 
 Item = TypeVar("Item")
 
@@ -59,6 +64,8 @@ def convert_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
         flags = feed.flags
         if flags.c_contiguous and flags.aligned:
             return feed
+        if feed.nbytes <= SMALL_FEED_BYTES:
+            return feed.copy()
     try:
         array = np.asarray(feed)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -84,8 +91,10 @@ def _describe_feed(feed: Any, array: np.ndarray) -> str:
 
 
 def _convert_strings(name: str, feed: Any) -> np.ndarray:
-    array = np.asarray(feed, object, order="C")
-    if type(feed) is not np.ndarray or feed.dtype.kind != "U":
+    kind = feed.dtype.kind if type(feed) is np.ndarray else None
+    # Given a dtype, NumPy would make a view of an unpickled array, and the driver no shortcut.
+    array = np.asarray(feed, None if kind == "O" else object, order="C")
+    if kind != "U":
         check_strings(name, array)
     return array
 
@@ -94,7 +103,8 @@ def check_strings(name: str, array: np.ndarray) -> None:
     """Raise unless each element of an array of objects is a `str` or `bytes`."""
     if array.size == 1 and type(array.item()) is str:
         return
-    for kind in dict.fromkeys(map(type, array.ravel().tolist())):
+    items = array.ravel().tolist()
+    for kind in () if are_all_str(items) else dict.fromkeys(map(type, items)):
         if not issubclass(kind, (str, bytes)):
             raise DtypeMismatchError(f"input {name!r} must hold strings, not {kind.__name__}")
 

@@ -47,7 +47,8 @@ class InterpretedStep:
         self, values: list[Any], sizes: dict[str, int], _: Arena, seconds: list[float] | None
     ) -> None:
         """Put the results in `values`, and add any data-dependent sizes to `sizes`."""
-        data, attributes, started = self.data, self._attributes, time.perf_counter()
+        data, attributes = self.data, self._attributes
+        started = 0.0 if seconds is None else time.perf_counter()
         arrays = []
         for source in data.inputs:
             arrays.append(None if source is None else values[source])

@@ -75,20 +75,28 @@ def _sum_of_squares(x: Term, axis: int) -> Term:
     return (x * x).op("ReduceSum", [axis])
 
 
+def _svm_margins(
+    rows: Term, vectors: ndarray, coefficients: Any, rho: Floats, kernel_type: str, params: Floats
+) -> Term:
+    """Sum the kernel over the support vectors, as weighted by each row of `coefficients`."""
+    check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
+    if kernel_type == "LINEAR":
+        return _linear_scores(rows, np.dot(coefficients, vectors), rho, len(coefficients))
+    kernel = _svm_kernel(rows, vectors, kernel_type, params)
+    return _linear_scores(kernel, coefficients, rho, len(coefficients))
+
+
 def _svm_kernel(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: Floats) -> Term:
-    """Evaluate the SVM kernel between each sample and each support vector.
+    """Evaluate a nonlinear kernel between each sample and each support vector.
 
     It needs f64, because the RBF kernel computes a distance as a difference of large sums.
     """
-    check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     gamma, offset, degree = kernel_params
     build = rows.build
     dot_products = rows @ build.constant(vectors.T, F64)
     if kernel_type == "RBF":
         squares = _sum_of_squares(rows, 1) + build.constant((vectors**2).sum(1), F64)
         return ((squares - dot_products * 2) * -gamma).op("Exp")
-    if kernel_type == "LINEAR":
-        return dot_products
     shifted = dot_products * gamma + offset
     return shifted.op("Pow", degree) if kernel_type == "POLY" else shifted.op("Tanh")
 
@@ -109,10 +117,11 @@ def svm_regressor(
 ) -> Value:
     rows = as_samples(build, x, F64)
     if n_supports > 0:
-        rows = _svm_kernel(
-            rows, np.reshape(support_vectors, (n_supports, -1)), kernel_type, kernel_params
-        )
-    scores = _linear_scores(rows, coefficients, rho[:1], 1).cast(F32)
+        vectors = np.reshape(support_vectors, (n_supports, -1))
+        scores = _svm_margins(rows, vectors, [coefficients], rho[:1], kernel_type, kernel_params)
+    else:
+        scores = _linear_scores(rows, coefficients, rho[:1], 1)
+    scores = scores.cast(F32)
     scores = (scores > 0).cast(F32) * 2 - 1 if one_class else scores
     return apply_post_transform(scores, post_transform).value
 
@@ -142,9 +151,7 @@ def svm_classifier(
     vectors = np.reshape(support_vectors, (sum(vectors_per_class), -1))
     first, second = np.triu_indices(len(labels), 1)
     pair_coefficients = _one_vs_one_coefficients(coefficients, vectors_per_class, first, second)
-    margins = _linear_scores(
-        _svm_kernel(rows, vectors, kernel_type, kernel_params), pair_coefficients, rho, len(first)
-    )
+    margins = _svm_margins(rows, vectors, pair_coefficients, rho, kernel_type, kernel_params)
     wins, losses = np.eye(len(labels))[first], np.eye(len(labels))[second]
     votes = (margins > 0).cast(F64) @ build.constant(wins - losses) + build.constant(losses.sum(0))
     if prob_a:

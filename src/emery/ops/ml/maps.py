@@ -20,6 +20,10 @@ from emery.ops.checks import check_choice, check_rank, common_dtype
 from emery.ops.ml.features import one_of_attributes
 from emery.ops.registry import operator
 
+# Tuning
+# From this many rows, it is quicker to copy one dict for each and fill those a column at a time.
+ZIP_MAP_MIN_ROWS_BY_COLUMN = 16
+
 _CAST_TARGETS = {"TO_FLOAT": F32, "TO_INT64": I64, "TO_STRING": OBJECT}
 
 
@@ -39,18 +43,18 @@ def _zip_map_type(
     return SequenceOf(MapOf(labels.dtype, common_dtype([x], FLOATS)))
 
 
-@operator("ml:ZipMap", _zip_map_type, Trait.BOXES)
+@operator("ml:ZipMap", _zip_map_type, Trait.BOXES | Trait.NO_ARITHMETIC)
 def zip_map(
     x: ndarray, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[Any]:
     labels = classlabels_int64s or classlabels_strings
-    if x.size == len(labels):
-        return [[dict(zip(labels, x.ravel().tolist(), strict=True))]]
-    # Copying a dict is far quicker than building one. The deque only drives the iterator.
+    if x.size == len(labels):  # One row. A `strict` zip would take twice as long.
+        return [[dict(zip(labels, x.ravel().tolist()))]]  # noqa: B905
+    if len(x) < ZIP_MAP_MIN_ROWS_BY_COLUMN:
+        return [list(map(dict, map(zip, itertools.repeat(labels), x.tolist())))]
     maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(labels), len(x))))
-    keys = itertools.cycle(labels)
-    owners = itertools.chain.from_iterable(zip(*[maps] * len(labels), strict=True))
-    deque(map(setitem, owners, keys, x.ravel().tolist()), maxlen=0)
+    for label, column in zip(labels, x.T, strict=True):
+        deque(map(setitem, maps, itertools.repeat(label), column.tolist()), 0)  # It only iterates.
     return [maps]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from emery.base.dtypes import BOOL, F32
 from emery.ir.graph import Node, Value
-from emery.ir.pattern import call, match
+from emery.ir.pattern import Bindings, call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.lookup import MISSING
 from emery.ops.tokens import simple_pattern
@@ -132,12 +132,16 @@ def merge_norm(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
-def _is_one_hot(value: Value) -> bool:
-    """Whether a value compares one id for each row with a constant vector of classes."""
+def _match_one_hot(value: Value) -> Bindings | None:
+    """Match a comparison of one of the `ids` for each row with a constant vector of `classes`."""
     found = match(_ONE_HOT, value)
-    if not found or found["classes"].array is None or found["classes"].rank != 1:
-        return False
-    return found["ids"].shape[-1:] == (1,) and found["classes"].size == value.shape[-1]
+    if not found or found["classes"].array is None or found["ids"].shape[-1:] != (1,):
+        return None
+    return found if found["classes"].shape == value.shape[-1:] else None
+
+
+def _one_hot(rewriter: Rewriter, ids: Value, classes: Value, like: Value) -> Value:
+    return rewriter.cast(rewriter.op("Equal", ids, classes), like.dtype)
 
 
 @RULES.on("Gather")
@@ -147,14 +151,11 @@ def select_classes(rewriter: Rewriter, node: Node) -> Value | None:
     Gather(Cast(ids == classes), columns, axis=-1) -> Cast(ids == classes[columns])
     """
     x, columns = node.operands
-    if columns.array is None or columns.rank != 1 or not _is_one_hot(x):
+    if columns.array is None or columns.rank != 1 or not (found := _match_one_hot(x)):
         return None
-    found = match(_ONE_HOT, x)
-    assert found
     if node.attributes["axis"] not in (-1, x.rank - 1):
         return None
-    classes = rewriter.op("Gather", found["classes"], columns)
-    return rewriter.cast(rewriter.op("Equal", found["ids"], classes), x.dtype)
+    return _one_hot(rewriter, found["ids"], rewriter.op("Gather", found["classes"], columns), x)
 
 
 def _column_blocks(value: Value, depth: int = _MAX_CONCAT_DEPTH) -> Iterator[Value]:
@@ -174,8 +175,28 @@ def _column_blocks(value: Value, depth: int = _MAX_CONCAT_DEPTH) -> Iterator[Val
         yield value
 
 
+@RULES.on("Concat")
+def flatten_one_hot_blocks(rewriter: Rewriter, node: Node) -> Value | None:
+    """Join one-hot encodings and other columns in one Concat, into which they are written directly.
+
+    Concat(Reshape(Concat(a, b)), c) -> Concat(a, b, c)
+    """
+    if node.output.rank != 2:
+        return None
+    blocks, rows = list(_column_blocks(node.output)), node.output.shape[0]
+    if not any(block.rank != 2 and _match_one_hot(block) for block in blocks):
+        return None
+    parts = [
+        _one_hot(rewriter, rewriter.reshape(found["ids"], (rows, 1)), found["classes"], block)
+        if (found := _match_one_hot(block))
+        else rewriter.reshape(block, (rows, block.shape[-1]))
+        for block in blocks
+    ]
+    return rewriter.reshape(rewriter.op("Concat", *parts, axis=1), node.output.shape)
+
+
 def _is_sparse(block: Value) -> bool:
-    return _is_one_hot(block) or bool(_ngram_features(block))
+    return bool(_match_one_hot(block) or _ngram_features(block))
 
 
 @RULES.on("MatMul")
@@ -216,7 +237,7 @@ def multiply_sparse_blocks(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _one_hot_product(rewriter: Rewriter, block: Value, rows: np.ndarray) -> Value | None:
     """Multiply the one-hot encoding of a Lookup's results by a matrix, with a Gather."""
-    found = match(_ONE_HOT, block) if _is_one_hot(block) else None
+    found = _match_one_hot(block)
     lookup = found and _before_reshape(found["ids"]).producer
     if not found or not lookup or lookup.op.name != "Lookup":
         return None

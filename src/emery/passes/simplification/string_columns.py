@@ -101,3 +101,15 @@ def look_up_in_source(rewriter: Rewriter, node: Node) -> Value | None:
     columns = [(0, column.start, column.step, vocabulary, label)]
     found = rewriter.op("LookupColumns", column.table, columns=columns)
     return rewriter.reshape(found, node.output.shape)
+
+
+@RULES.on("Gather")
+def take_labels(rewriter: Rewriter, node: Node) -> Value | None:
+    """Skip the check of the indices where an ArgMax selects a class's label from strings."""
+    labels, indices = node.operands
+    best = indices.producer
+    if not labels.dtype.hasobject or not best or best.op.name != "ArgMax":
+        return None
+    if labels.shape != (best.operands[0].shape[best.attributes["axis"]],):
+        return None
+    return rewriter.op("TakeStrings", labels, indices)
