@@ -39,7 +39,7 @@ FAMILIES = {
     "linalg": "Det Gemm GroupedMatMul MatMul",
     "linear_attention": "CausalConvWithState LinearAttention",
     "logic": "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Where Xor",
-    "lookup": "Lookup LookupColumns",
+    "lookup": "Lookup LookupColumns TakeStrings",
     "low_precision": """
         BlockQuantizedMatMul FlipSignBit Int8MatMul LowPrecisionConv LowPrecisionConvNHWC
         LowPrecisionMatMul MinMax ToBf16
