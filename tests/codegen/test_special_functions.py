@@ -14,6 +14,12 @@ from tests.support.net import Net, assert_native, checker
 # Each has an exact function, and a limit on its error in ULPs.
 BOTH_WIDTHS = {
     "Log1p": (np.log1p, 2),
+    "Tan": (np.tan, 4),
+    "Asin": (np.arcsin, 3),
+    "Acos": (np.arccos, 3),
+    "Atan": (np.arctan, 3),
+    "Sinh": (np.sinh, 3),
+    "Cosh": (np.cosh, 3),
     "Asinh": (np.arcsinh, 3),
     "Acosh": (np.arccosh, 3),
     "Atanh": (np.arctanh, 3),
@@ -54,6 +60,15 @@ def test_error_in_ulps(target, dtype):
         error = np.abs(result[is_normal] - expected[is_normal])
         assert (error / np.spacing(np.abs(rounded[is_normal]))).max() <= ulps, name
         np.testing.assert_allclose(result[~is_normal], rounded[~is_normal], atol=tiny, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_round_values_are_exact(target, dtype):
+    net, names = Net(), ["Cos", "Cosh", "Exp", "Sin", "Sinh", "Tan", "Asin", "Atan", "Acos"]
+    net.input("x", [], dtype)
+    model = net.load(*(getattr(net, name)("x") for name in names))
+    assert list(model(dtype(0))) == [1, 1, 1, 0, 0, 0, 0, 0, dtype(np.pi / 2)]
+    assert list(model(dtype(1))[-3:]) == [dtype(np.pi / 2), dtype(np.pi / 4), 0]
 
 
 def test_probit(target):

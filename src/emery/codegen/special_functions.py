@@ -6,16 +6,69 @@ import math
 import numpy as np
 
 from emery.base.dtypes import F32, F64, I64, U32, U64
-from emery.codegen import vector_math
+from emery.codegen import libm, vector_math
 from emery.codegen.expr import Expr, fma, intrinsic, select
 
 _HUGE = 2.0**28  # From here on, x² ± 1 rounds to x² in f64.
+_LARGE_EXPONENT = 64.0  # From here on, exp(-x) is negligible beside exp(x).
 _MAX_EXACT_QUOTIENT = 2.0**24
 
 # With w = -log(4p(1-p)) and r = 1/sqrt(w + _PROBIT_SHIFT), probit(p)·r/(2p-1) is smooth in r. One
 # polynomial gives it to 11 digits, for every w that a normal f64 can have.
 _PROBIT_SHIFT, _PROBIT_DEGREE = 6.0, 36
 _PROBIT_DOMAIN = ((708 + _PROBIT_SHIFT) ** -0.5, _PROBIT_SHIFT**-0.5)
+
+
+def tan(x: Expr) -> Expr:
+    cosine, sine = vector_math.cos_sin(x.to(F64))
+    return vector_math.or_libm_if_large((sine / cosine).to(x.dtype), "tan", x)
+
+
+def asin(x: Expr) -> Expr:
+    return _angle(x, intrinsic("sqrt", (1.0 - x) * (x + 1.0)))
+
+
+def acos(x: Expr) -> Expr:
+    angle = _angle(intrinsic("sqrt", (1.0 - x) * (x + 1.0)), intrinsic("fabs", x))
+    return select(x < 0, math.pi - angle, angle)
+
+
+def atan(x: Expr) -> Expr:
+    return _angle(x, x.code.constant(1, x.dtype, x.lanes))
+
+
+def _angle(y: Expr, x: Expr) -> Expr:
+    """The angle of the point (x, y), where x is not negative.
+
+    The point is turned back by the nearest multiple of π/4, which leaves a short Taylor series.
+    """
+    size, slope = intrinsic("fabs", y), math.tan(math.pi / 8)
+    is_flat, is_steep = size <= x * slope, size * slope >= x
+    rise = select(is_flat, size, select(is_steep, -x, size - x))
+    ratio = rise / select(is_flat, x, select(is_steep, size, size + x))
+    square, terms = ratio * ratio, 8 if y.dtype == F32 else 19
+    tail = vector_math.polynomial(square, [(-1) ** n / (2 * n + 1) for n in range(1, terms + 1)])
+    turn = select(is_flat, 0, select(is_steep, math.pi / 2, y.code.constant(math.pi / 4, y.dtype)))
+    return intrinsic("copysign", turn + fma(ratio * square, tail, ratio), y)
+
+
+def sinh(x: Expr) -> Expr:
+    size, terms = intrinsic("fabs", x), 5 if x.dtype == F32 else 9
+    square = x * x
+    tail = vector_math.polynomial(square, [1 / math.factorial(2 * n + 3) for n in range(terms)])
+    large = intrinsic("copysign", _mean_of_exponentials(size, -1), x)
+    return select(size < 1, fma(x * square, tail, x), large)
+
+
+def cosh(x: Expr) -> Expr:
+    return _mean_of_exponentials(intrinsic("fabs", x), 1)
+
+
+def _mean_of_exponentials(x: Expr, sign: int) -> Expr:
+    """Compute (exp(x) + sign·exp(-x)) / 2, even where exp(x) itself overflows."""
+    is_large = x > _LARGE_EXPONENT
+    power = vector_math.exp(select(is_large, x - _LARGE_EXPONENT, x))
+    return select(is_large, power * (math.exp(_LARGE_EXPONENT) / 2), (power + sign / power) * 0.5)
 
 
 def asinh(x: Expr) -> Expr:
@@ -74,14 +127,14 @@ def _probit_coefficients() -> list[float]:
 def fmod(a: Expr, b: Expr) -> Expr:
     """The remainder with the sign of `a`. For f32 and a small quotient, f64 gives it exactly."""
     if a.dtype == F64:
-        return vector_math.call_libm("fmod", a, b)
+        return libm.call_libm("fmod", a, b)
     dividend, divisor = a.to(F64), b.to(F64)
     quotient = dividend / divisor
     is_usual = (intrinsic("fabs", quotient) < _MAX_EXACT_QUOTIENT) & (
         intrinsic("fabs", b) < math.inf
     )
     rest = (dividend - intrinsic("trunc", quotient) * divisor).to(F32)
-    return vector_math.fall_back_to_libm(~is_usual, intrinsic("copysign", rest, a), "fmod", a, b)
+    return libm.fall_back_to_libm(~is_usual, intrinsic("copysign", rest, a), "fmod", a, b)
 
 
 def integer_power(base: Expr, exponent: Expr) -> Expr:
@@ -98,7 +151,7 @@ def integer_power(base: Expr, exponent: Expr) -> Expr:
         result.value = select((bits.value & 1).ne(0), result.value * square.value, result.value)
         square.value *= square.value
         bits.value >>= 1
-        loop.break_if(~vector_math.any_lane(bits.value.ne(0)))
+        loop.break_if(~libm.any_lane(bits.value.ne(0)))
     is_unit = base.eq(1) | base.eq(-1) if base.is_signed else base.eq(1)
     fraction = select(base.eq(0), code.constant(np.iinfo(base.dtype).max, base.dtype), 0)
     return select(is_negative & ~is_unit, fraction, result.value)

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emery.base.dtypes import BOOL, F32, F64, I32, I64, ROUNDING_MAGIC, U32, U64
+from emery.base.dtypes import F32, F64, I32, I64, ROUNDING_MAGIC, U32, U64
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
+from emery.codegen.libm import call_libm, fall_back_to_libm
 
 # (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
 _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
@@ -21,7 +22,8 @@ _EXP_TAIL_F64 = [1 / math.factorial(n) for n in range(2, 14)]
 _BITS = {F32: I32, F64: I64}  # The integer type that holds a float's bits.
 
 _F64_ROUNDING_MAGIC = 1.5 * 2**52
-_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)]
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
+_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(9)]
 _SINE_TERMS_F32 = 7
 # π in three parts. Multiples of the first two are exact up to `_MAX_ANGLE`.
 _PI_HIGH = math.floor(math.pi * 2**28) / 2**28
@@ -136,67 +138,56 @@ def power(base: Expr, exponent: Expr) -> Expr:
 
 
 def sin(x: Expr) -> Expr:
-    return _shifted_sin(x, 0, "sin")
+    return or_libm_if_large(_shifted_sin(x, 0) if x.dtype == F32 else cos_sin(x)[1], "sin", x)
 
 
 def cos(x: Expr) -> Expr:
-    return _shifted_sin(x, 0.5, "cos")
+    return or_libm_if_large(_shifted_sin(x, 0.5) if x.dtype == F32 else cos_sin(x)[0], "cos", x)
 
 
-def _shifted_sin(x: Expr, half_turns: float, name: str) -> Expr:
-    """Compute sin(x + half_turns·π) in f64, which keeps it accurate where it crosses zero."""
+def or_libm_if_large(usual: Expr, name: str, angle: Expr) -> Expr:
+    return fall_back_to_libm(intrinsic("fabs", angle) > _MAX_ANGLE, usual, name, angle)
+
+
+def _shifted_sin(x: Expr, half_turns: float) -> Expr:
+    """Compute sin(x + half_turns·π) in f64, which keeps an f32 accurate where it crosses zero."""
     wide = x.to(F64)
     rounded = fma(wide, 1 / math.pi, half_turns) + _F64_ROUNDING_MAGIC
     multiple = rounded - _F64_ROUNDING_MAGIC - half_turns
-    rest = fma(multiple, -_PI_HIGH, wide)
-    if x.dtype == F32:
-        rest, series = fma(multiple, -(_PI_MIDDLE + _PI_LOW), rest), _SINE[:_SINE_TERMS_F32]
-    else:
-        rest, series = fma(multiple, -_PI_LOW, fma(multiple, -_PI_MIDDLE, rest)), _SINE
-    result = _flip_if_odd(rest * polynomial(rest * rest, series), rounded).to(x.dtype)
-    return fall_back_to_libm(intrinsic("fabs", x) > _MAX_ANGLE, result, name, x)
+    rest = fma(multiple, -(_PI_MIDDLE + _PI_LOW), fma(multiple, -_PI_HIGH, wide))
+    sine = rest * polynomial(rest * rest, _SINE[:_SINE_TERMS_F32])
+    return _negate_if_odd(sine, rounded.bitcast(I64)).to(F32)
+
+
+def cos_sin(x: Expr) -> tuple[Expr, Expr]:
+    """The cosine and the sine of an f64, up to `_MAX_ANGLE`."""
+    rounded = fma(x, 2 / math.pi, _F64_ROUNDING_MAGIC)
+    multiple = rounded - _F64_ROUNDING_MAGIC
+    for part in (_PI_HIGH, _PI_MIDDLE, _PI_LOW):
+        x = fma(multiple, -part / 2, x)
+    return _cos_sin_in_quadrant(x, rounded.bitcast(I64))
 
 
 def cos_sin_of_turns(turns: Expr) -> tuple[Expr, Expr]:
-    """The cosine and the sine of 2π·turns, in f64. Their zeros are exact."""
-    rounded = fma(turns, 2.0, _F64_ROUNDING_MAGIC)
-    rest = fma(turns, 2.0, _F64_ROUNDING_MAGIC - rounded)
-    angles = ((0.5 - intrinsic("fabs", rest)) * math.pi, rest * math.pi)
-    cosine, sine = (_flip_if_odd(x * polynomial(x * x, _SINE), rounded) for x in angles)
-    return cosine, sine
+    """The cosine and the sine of 2π·turns, in f64. They are exact at each quarter of a turn."""
+    rounded = fma(turns, 4.0, _F64_ROUNDING_MAGIC)
+    rest = fma(turns, 4.0, _F64_ROUNDING_MAGIC - rounded) * (math.pi / 2)
+    return _cos_sin_in_quadrant(rest, rounded.bitcast(I64))
 
 
-def _flip_if_odd(x: Expr, rounded: Expr) -> Expr:
-    """Negate an f64 if the multiple of π that is held in the low bits of `rounded` is odd."""
-    return (x.bitcast(I64) ^ (rounded.bitcast(I64) << 63)).bitcast(F64)
-
-
-def any_lane(condition: Expr) -> Expr:
-    if condition.lanes == 1:
-        return condition
-    return condition.code.call(
-        f"llvm.vector.reduce.or.v{condition.lanes}i1", condition, returns=BOOL
+def _cos_sin_in_quadrant(rest: Expr, quadrant: Expr) -> tuple[Expr, Expr]:
+    """The cosine and the sine of rest + quadrant·π/2, for |rest| up to π/4."""
+    square, swaps = rest * rest, (quadrant & 1).ne(0)
+    cosine, sine = polynomial(square, _COSINE), rest * polynomial(square, _SINE)
+    halves = quadrant.bitcast(U64) >> 1
+    return (
+        _negate_if_odd(select(swaps, -sine, cosine), halves),
+        _negate_if_odd(select(swaps, cosine, sine), halves),
     )
 
 
-def call_libm(name: str, *operands: Expr) -> Expr:
-    """Apply libm's function `name` to each lane, in a loop."""
-    code, dtype, lanes = operands[0].code, operands[0].dtype, operands[0].lanes
-    arrays = [code.stack_array(dtype, lanes) for _ in operands]
-    for array, operand in zip(arrays, operands, strict=True):
-        array.store(operand)
-    function = f"{name}f" if dtype == F32 else name
-    for lane in code.loop(lanes):
-        arrays[0][lane] = code.call(function, *(array[lane] for array in arrays), returns=dtype)
-    return arrays[0].load(lanes)
-
-
-def fall_back_to_libm(is_special: Expr, usual: Expr, name: str, *operands: Expr) -> Expr:
-    """Return `usual`, but with the result of libm's function `name` in the special lanes."""
-    result = usual.code.variable(usual)
-    with usual.code.if_(any_lane(is_special)):
-        result.value = select(is_special, call_libm(name, *operands).to(usual.dtype), usual)
-    return result.value
+def _negate_if_odd(x: Expr, integer: Expr) -> Expr:
+    return (x.bitcast(I64) ^ (integer << 63)).bitcast(F64)
 
 
 def one_plus_exp(x: Expr) -> Expr:

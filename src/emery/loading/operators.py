@@ -27,7 +27,7 @@ class CustomOperators:
 
 def link_context(options: Options) -> LinkContext:
     """The context for a new model's programs."""
-    return LinkContext(options, ConstantPool(), _find_operator, _make_generator, {})
+    return LinkContext(options, ConstantPool(), _find_operator, _make_generator, {}, {})
 
 
 def _find_operator(name: str) -> Implementation:

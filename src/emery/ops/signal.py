@@ -99,7 +99,10 @@ def dft(
         return _forward_fft(
             signal, x.shape[signal_axis] if length is None else length, signal_axis, onesided
         )
+    check_memory_fits(_COMPLEX_BYTES * (length or 0) * (x.size // max(x.shape[signal_axis], 1)))
     if onesided:
+        if length and not signal.shape[signal_axis]:  # NumPy would read a bin that is not there.
+            signal = signal.sum(signal_axis, keepdims=True)
         return np.fft.irfft(signal, length, signal_axis)[..., None]
     return _as_pairs(np.fft.ifft(signal, length, signal_axis))
 

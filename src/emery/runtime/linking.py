@@ -1,6 +1,7 @@
 """Make a program from an executable: load its code, and find its operators and its constants."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class LinkContext(NamedTuple):
         find_operator: gives the NumPy implementation of an operator, by name.
         make_generator: gives the generator of a random operator, for its seed.
         variables: the values of the model's variables, which its runs read and write.
+        generators: those of the seeded random nodes, whose series go on in each specialization.
     """
 
     options: Options
@@ -39,6 +41,7 @@ class LinkContext(NamedTuple):
     find_operator: Callable[[str], Implementation]
     make_generator: Callable[[Any], Any]
     variables: dict[Any, np.ndarray]
+    generators: dict[Hashable, Any]
 
 
 class Linker:
@@ -47,15 +50,14 @@ class Linker:
     def __init__(self, context: LinkContext, runtime: NativeRuntime) -> None:
         self._context, self._runtime = context, runtime
         self._seeds = SeedSource(context.options.seed)
+        self._seed_uses = Counter[Any]()
 
     def link(self, data: ProgramData, image: CodeImage) -> Program:
         return self._program(data, LoadedCode(image))
 
     def _program(self, data: ProgramData, code: LoadedCode) -> Program:
         constants = self._context.constant_pool.share(data.constants)
-        states = {
-            n: random_state(self._seeds.seed_for(seed)) for n, seed in data.random_states.items()
-        }
+        states = {n: self._generator(random_state, s) for n, s in data.random_states.items()}
         stages = [self._stage(stage, constants, code) for stage in data.stages]
         return Program(data, constants, stages, states)
 
@@ -82,11 +84,17 @@ class Linker:
             else:
                 attributes[name] = item
         if data.is_random:
-            seed = self._seeds.seed_for(attributes["seed"])
-            attributes["seed"] = None if seed is None else context.make_generator(seed)
+            attributes["seed"] = self._generator(context.make_generator, attributes["seed"])
         operator = data.operator
         run = context.find_operator(operator) if isinstance(operator, str) else operator.value
         return InterpretedStep(data, run, attributes, bodies, self._runtime)
+
+    def _generator(self, make: Callable[[Any], Any], own_seed: Any) -> Any:
+        """Make a random node's generator, or find the one that it has in another specialization."""
+        if (seed := self._seeds.seed_for(own_seed)) is None:
+            return make(None)
+        self._seed_uses[seed] += 1
+        return self._context.generators.setdefault((make, seed, self._seed_uses[seed]), make(seed))
 
     def _body(self, data: BodyData, code: LoadedCode) -> CompiledBody:
         return CompiledBody(data, self._program(data.program, code), self._runtime)

@@ -20,7 +20,7 @@ from emery.base.dtypes import (
     DtypeSet,
     dtype_named,
 )
-from emery.codegen import half_floats, special_functions, vector_math
+from emery.codegen import half_floats, libm, special_functions, vector_math
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
 
@@ -81,7 +81,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     if base.dtype == F32:
         return vector_math.power(base, exponent)
     if base.is_float or exponent.is_float:
-        return vector_math.call_libm("pow", base.to(F64), exponent.to(F64)).to(base.dtype)
+        return libm.call_libm("pow", base.to(F64), exponent.to(F64)).to(base.dtype)
     return special_functions.integer_power(base, exponent)
 
 
@@ -94,7 +94,7 @@ def _shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
     return select(fits, x << amount if direction == "LEFT" else x >> amount, 0)
 
 
-def _cast(x: Expr, *, to: np.dtype, **_: Any) -> Expr:
+def convert(x: Expr, *, to: np.dtype, **_: Any) -> Expr:
     if x.dtype == to:
         return x
     x = half_floats.to_f32(x) if x.dtype in HALF_FLOATS else x
@@ -188,12 +188,12 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "Log1p": _float_op(vector_math.log1p, 40),
     "Sin": _float_op(vector_math.sin, 30),
     "Cos": _float_op(vector_math.cos, 30),
-    "Tan": _intrinsic_op("tan", 100),
-    "Asin": _intrinsic_op("asin", 100),
-    "Acos": _intrinsic_op("acos", 100),
-    "Atan": _intrinsic_op("atan", 100),
-    "Sinh": _intrinsic_op("sinh", 100),
-    "Cosh": _intrinsic_op("cosh", 100),
+    "Tan": _float_op(special_functions.tan, 40),
+    "Asin": _float_op(special_functions.asin, 40),
+    "Acos": _float_op(special_functions.acos, 40),
+    "Atan": _float_op(special_functions.atan, 40),
+    "Sinh": _float_op(special_functions.sinh, 40),
+    "Cosh": _float_op(special_functions.cosh, 40),
     "Asinh": _float_op(special_functions.asinh, 60),
     "Acosh": _float_op(special_functions.acosh, 50),
     "Atanh": _float_op(special_functions.atanh, 50),
@@ -233,7 +233,7 @@ ELEMENTWISE_OPS: dict[str, ElementwiseOp] = {
     "IsNaN": ElementwiseOp(lambda x: x.ne(x), COMPUTABLE),
     "IsInf": ElementwiseOp(_is_infinite, COMPUTABLE),
     "Where": ElementwiseOp(select, COMPUTABLE),
-    "Cast": ElementwiseOp(_cast, COMPUTABLE | HALF_FLOATS),
+    "Cast": ElementwiseOp(convert, COMPUTABLE | HALF_FLOATS),
     "BitCast": ElementwiseOp(_bit_cast, COMPUTABLE | HALF_FLOATS),
     "FlipSignBit": ElementwiseOp(lambda x: (x ^ -128).bitcast(U8 if x.is_signed else I8), INTEGERS),
     "ToBf16": ElementwiseOp(

@@ -1,0 +1,275 @@
+"""Lower DFT and STFT: to one FFT kernel, to two for a long signal, or by Bluestein's algorithm.
+
+Here a view of signals has the axes (*rows, position, part). Tables are computed in each call,
+which takes little time beside the transform and serves symbolic lengths too.
+"""
+
+import math
+from dataclasses import replace
+
+from emery.backends.cpu.kernels.elementwise import Elementwise
+from emery.backends.cpu.kernels.elementwise_ops import NATIVE_FLOATS
+from emery.backends.cpu.kernels.fft import FFT, Signals
+from emery.backends.cpu.kernels.fft_factors import (
+    BinWeights,
+    ChooseFFT,
+    ComplexProduct,
+    Phase,
+    Phasors,
+)
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
+from emery.backends.cpu.lowering.registry import lowers
+from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim
+from emery.base.dim import Size
+from emery.base.dtypes import I64
+from emery.ir.graph import Node
+from emery.ops.checks import resolve_axis
+from emery.plan.views import Buffer, View
+
+# Tuning
+# The longest transform in one kernel. A vector of such signals and its spare buffer take 1 MB.
+MAX_FFT_LENGTH = 4096
+# So few signals would leave most lanes idle, so they are split into columns from a lesser length.
+FEW_SIGNALS, MAX_FFT_LENGTH_OF_FEW = 2, 256
+# A pass takes time in proportion to its radix, so beyond this Bluestein's algorithm is faster.
+MAX_FFT_RADIX = 64
+
+_MAX_FACTORED_LENGTH = 2**36  # A longer transform fits in no memory, and is left to fail in NumPy.
+
+
+def _dft_axis(node: Node) -> int:
+    axis = node.optional_input(2)
+    return resolve_axis(int(axis.scalar or 0) if axis else -2, node.output.rank)
+
+
+def _dft_length(node: Node) -> Size:
+    if (length := node.optional_input(1)) and length.sizes:
+        return length.sizes[0]
+    is_forward = not node.attributes["inverse"]
+    return (node.operands[0] if is_forward else node.output).shape[_dft_axis(node)]
+
+
+def _is_supported(node: Node, parts: Size, length: Size) -> bool:
+    is_valid = not isinstance(length, int) or 1 <= length <= _MAX_FACTORED_LENGTH
+    return node.output.dtype in NATIVE_FLOATS and parts in (1, 2) and is_valid
+
+
+@lowers("DFT", when=lambda node: _is_supported(node, node.operands[0].shape[-1], _dft_length(node)))
+def _dft(builder: PlanBuilder, node: Node) -> None:
+    axis, length, is_inverse = _dft_axis(node), _dft_length(node), bool(node.attributes["inverse"])
+    source = builder.contiguous_rows(builder.view(node.operands[0])).moveaxis(axis, -2)
+    is_half_spectrum = is_inverse and node.attributes["onesided"]
+    count = dim.minimum(source.shape[-2], length // 2 + 1 if is_half_spectrum else length)
+    weights = None
+    if is_half_spectrum:  # A bin's mirror image adds as much to the real part as it does.
+        weights = Buffer(source.dtype, (count,)).view
+        builder.add_kernel(BinWeights(source.dtype, count, length), [weights], "weights")
+    result = builder.allocate(node.output).moveaxis(axis, -2)
+    _transform(builder, source.slice(-2, 0, count), result, length, is_inverse, weights)
+
+
+def _frame_length(node: Node) -> Size | None:
+    """The length of an STFT's frames, or None if its inputs give two."""
+    window, length = node.optional_input(2), node.optional_input(3)
+    given = {*([window.size] if window else []), *((length.sizes or [None]) if length else [])}
+    return None if len(given) > 1 else next(iter(given), node.operands[0].shape[1])
+
+
+def _is_supported_stft(node: Node) -> bool:
+    signal, step, length = *node.operands[:2], _frame_length(node)
+    parts = signal.shape[2] if signal.rank == 3 else 1
+    return (step.scalar or 0) >= 1 and length is not None and _is_supported(node, parts, length)
+
+
+@lowers("STFT", when=_is_supported_stft)
+def _stft(builder: PlanBuilder, node: Node) -> None:
+    signal, step, window = *node.operands[:2], node.optional_input(2)
+    samples = builder.view(signal)
+    samples = builder.contiguous_rows(samples.reshape((*samples.shape, 1)[:3]))
+    (batch, _, parts), (batch_stride, stride, _) = samples.shape, samples.strides
+    length = _frame_length(node) or 0
+    frames = replace(
+        samples,
+        shape=(batch, node.output.shape[1], length, parts),
+        strides=(batch_stride, stride * int(step.scalar or 0), stride, 1),
+    )
+    weights = builder.contiguous(builder.view(window)) if window else None
+    _transform(builder, frames, builder.allocate(node.output), length, False, weights)
+
+
+def _transform(
+    builder: PlanBuilder,
+    source: View,
+    result: View,
+    length: Size,
+    is_inverse: bool = False,
+    window: View | None = None,
+) -> None:
+    """Transform windowed signals, padded with zeros to `length`, into the result's first bins."""
+    if not isinstance(length, int):
+        # Both ways are planned, and a leading axis of size 0 or 1 makes one of them empty.
+        names = [builder.new_symbol() for _ in range(3)]
+        choice = ChooseFFT(length, MAX_FFT_LENGTH, MAX_FFT_RADIX)
+        builder.add_kernel(choice, [Buffer(I64, (3,)).view], "choice", binds=names)
+        is_direct, first, second = map(dim.symbol, names)
+        direct, other = (
+            [replace(v, shape=(used, *v.shape), strides=(0, *v.strides)) for v in (source, result)]
+            for used in (is_direct, dim.minimum(first, 1))
+        )
+        _fft(builder, direct[0], direct[1], length * is_direct, is_inverse, window)
+        signals = _windowed(builder, other[0], window, other[0].shape[-2])
+        _bluestein(builder, signals, other[1], length, (first, second), is_inverse)
+    elif not _has_small_factors(length):
+        signals = _windowed(builder, source, window, source.shape[-2])
+        factors = _split(_padded_length(length), source)
+        _bluestein(builder, signals, result, length, factors, is_inverse)
+    elif (factors := _split(length, source))[1] == 1:
+        _fft(builder, source, result, length, is_inverse, window)
+    else:
+        signals = _windowed(builder, source, window, length)
+        _four_step(builder, signals, result, factors, is_inverse)
+
+
+def _has_small_factors(length: int) -> bool:
+    return pow(math.factorial(MAX_FFT_RADIX), length.bit_length(), length) == 0
+
+
+def _padded_length(length: int) -> int:
+    """A length with small factors, at which a cyclic convolution does not wrap around."""
+    needed = 2 * length - 1
+    return min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5))
+
+
+def _split(length: int, signals: View) -> tuple[int, int]:
+    """Two factors as equal as possible, or the length and 1 if one kernel takes it."""
+    are_few = dim.always_at_most(dim.product(signals.shape[:-2]), FEW_SIGNALS)
+    if length <= (MAX_FFT_LENGTH_OF_FEW if are_few else MAX_FFT_LENGTH):
+        return length, 1
+    second = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+    return length // second, second
+
+
+def _fft(
+    builder: PlanBuilder,
+    source: View,
+    result: View,
+    length: Size,
+    is_inverse: bool,
+    window: View | None = None,
+) -> None:
+    roots = _phasors(builder, Phasors(source.dtype, (1, length), Phase.LINEAR, length, -1))
+    source_layout, result_layout = (
+        Signals(
+            view.strides[:-2], view.shape[-2], view.strides[-2], *dim.static_shape(view.shape[-1:])
+        )
+        for view in (source, result)
+    )
+    rows, has_window = source.shape[:-2], window is not None
+    spec = FFT(source.dtype, rows, length, source_layout, result_layout, is_inverse, has_window)
+    builder.add_kernel(spec, [source, result, roots, *([window] if window else [])])
+
+
+def _four_step(
+    builder: PlanBuilder, source: View, result: View, factors: tuple[Size, Size], is_inverse: bool
+) -> None:
+    """Transform each signal as a matrix: its columns, and then, after twiddles, its rows."""
+    (first, second), rows, dtype = factors, source.shape[:-2], source.dtype
+    length = first * second
+    if second == 1:
+        _fft(builder, source, result, length, is_inverse)
+        return
+    partial = Buffer(dtype, (*rows, second, first, 2)).view
+    _fft(builder, _columns(source, first, second), partial, first, is_inverse)
+    twiddles = Phasors(dtype, (second, first), Phase.PRODUCT, length, 1 if is_inverse else -1)
+    flat = partial.reshape((*rows, length, 2))
+    _multiply(builder, flat, _phasors(builder, twiddles), flat)
+    is_whole = result.shape[-2] == length
+    whole = result if is_whole else Buffer(dtype, (*rows, length, result.shape[-1])).view
+    _fft(builder, partial.moveaxis(-2, -3), _columns(whole, second, first), second, is_inverse)
+    if not is_whole:
+        builder.copy(whole.slice(-2, 0, result.shape[-2]), result, "bins")
+
+
+def _columns(signals: View, height: Size, width: Size) -> View:
+    """View each signal as a matrix, with a signal for each column."""
+    *row_strides, stride, part_stride = signals.strides
+    return replace(
+        signals,
+        shape=(*signals.shape[:-2], width, height, signals.shape[-1]),
+        strides=(*row_strides, stride, stride * width, part_stride),
+    )
+
+
+def _bluestein(
+    builder: PlanBuilder,
+    source: View,
+    result: View,
+    length: Size,
+    factors: tuple[Size, Size],
+    is_inverse: bool,
+) -> None:
+    """Transform by convolving with a chirp, in FFTs whose length is the product of `factors`."""
+    (*rows, count, _), padded, dtype = source.shape, factors[0] * factors[1], source.dtype
+    sign = -1 if is_inverse else 1
+    chirp = _phasors(builder, Phasors(dtype, (1, padded), Phase.CHIRP, 2 * length, sign))
+    response = Buffer(dtype, chirp.shape).view
+    _four_step(builder, chirp, response, factors, False)
+    if is_inverse:
+        size = Instruction(Leaf.SIZE, dtype, payload=length)
+        _apply(builder, "Div", response, size, [response], "scale")
+    signals, spectra = (Buffer(dtype, (*rows, padded, 2)).view for _ in range(2))
+    builder.clear(signals.slice(-2, count, dim.maximum(padded - count, 0)), "pad")
+    _multiply(builder, source, chirp, signals, conjugates=True)
+    _four_step(builder, signals, spectra, factors, False)
+    _multiply(builder, spectra, response, spectra)
+    _four_step(builder, spectra, signals, factors, True)
+    bins = signals.slice(-2, 0, result.shape[-2])
+    if result.strides[-2] == result.shape[-1] == 2:
+        _multiply(builder, bins, chirp, result, conjugates=True)
+    else:
+        _multiply(builder, bins, chirp, bins, conjugates=True)
+        builder.copy(bins.slice(-1, 0, result.shape[-1]), result, "bins")
+
+
+def _windowed(builder: PlanBuilder, source: View, window: View | None, length: Size) -> View:
+    """Signals that are each contiguous, multiplied by any window and padded to `length`."""
+    *rows, count, parts = source.shape
+    if window is None and count == length and source.strides[-2] == parts:
+        return source
+    padded = Buffer(source.dtype, (*rows, length, parts)).view
+    head = padded.slice(-2, 0, count)
+    if count != length:
+        builder.clear(padded.slice(-2, count, length - count), "pad")
+    if window is None:
+        builder.copy(source, head, "copy")
+    else:
+        weights = replace(window, shape=head.shape, strides=(*[0] * len(rows), 1, 0))
+        load = Instruction(Leaf.OPERAND, source.dtype, payload=1)
+        _apply(builder, "Mul", source, load, [weights, head], "window")
+    return padded
+
+
+def _apply(
+    builder: PlanBuilder, name: str, x: View, leaf: Instruction, others: list[View], suffix: str
+) -> None:
+    """Add a step for a binary operator on `x` and a leaf, whose result is the last of `others`."""
+    load, operands = Instruction(Leaf.OPERAND, x.dtype, payload=0), [x, *others]
+    instructions = (load, leaf, Instruction(name, x.dtype, (0, 1), ()))
+    formula = Formula(instructions, tuple(view.access for view in operands))
+    builder.add_kernel(Elementwise(x.shape, formula), operands, suffix)
+
+
+def _phasors(builder: PlanBuilder, spec: Phasors) -> View:
+    table = Buffer(spec.dtype, (*spec.shape, 2)).view
+    builder.add_kernel(spec, [table], "table")
+    return table
+
+
+def _multiply(
+    builder: PlanBuilder, source: View, factors: View, result: View, conjugates: bool = False
+) -> None:
+    (parts,) = dim.static_shape(source.shape[-1:])
+    strides = source.strides[:-2], result.strides[:-2]
+    spec = ComplexProduct(source.dtype, source.shape[:-1], parts, *strides, conjugates)
+    builder.add_kernel(spec, [source, factors, result], "product")
