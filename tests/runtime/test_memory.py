@@ -11,7 +11,7 @@ from emery.base import host
 from emery.runtime import memory
 from emery.tools import inspection
 from tests.runtime.support import layers, write_cgroups
-from tests.support.net import floats
+from tests.support.net import Net, floats
 
 
 @pytest.mark.slow
@@ -72,7 +72,16 @@ def test_memory_for_sizes_that_depend_on_data_is_given_back(in_subprocess):
         assert model(3).tolist() == [0, 1, 3]
         print(after_large - resident())
     """
-    assert int(in_subprocess(source)) > 140e6
+    assert int(in_subprocess(source)) > 70e6
+
+
+def test_results_whose_sizes_depend_on_data_outlive_later_calls():
+    net = Net()
+    start, limit = (net.input(name, [], np.int64) for name in ("start", "limit"))
+    model = net.load(net.Range(start, limit, 1))
+    cases = [(n, n + count) for n, count in enumerate([5, 10**5, 10**5, 7, 10**6, 10**5, 0])]
+    for result, case in zip([model(*case) for case in cases], cases, strict=True):
+        np.testing.assert_array_equal(result, np.arange(*case))
 
 
 def test_idle_arenas_are_given_back_after_a_burst_of_calls(in_subprocess):

@@ -226,6 +226,8 @@ ARENA_TYPICAL_SIZE = 64
 ALWAYS_KEPT_BYTES, MAX_SPARE_FACTOR = 2**24, 4
 # A growable slot starts at a page, and grows by this factor, so that appending takes linear time.
 MIN_GROWABLE_BYTES, GROWTH_FACTOR = 4000, 2
+# A larger result keeps its growable slot's memory, as a copy would cost more than new memory.
+MAX_COPIED_RESULT_BYTES = 2**17
 # A KV cache starts with this many positions, so that a short prompt does not grow it repeatedly.
 MIN_KV_CACHE_CAPACITY = 64
 # A history buffer holds this many times what one call needs, so it is compacted only now and then.

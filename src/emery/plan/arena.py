@@ -45,18 +45,20 @@ def assign_slots(segment: Segment) -> None:
     growable = {b for b in buffers if bound and not bound.isdisjoint(dim.symbols_of(b.shape))}
     temporary = {b for b in buffers if not (b.is_external or b.is_constant or b in growable)}
     segment.slots = _share_slots(segment.steps, temporary)
-    segment.growable_slots = _share_slots(segment.steps, growable) if growable else []
+    # A result has a slot to itself, so that its memory can be handed to the caller.
+    results = [buffer for buffer in buffers if buffer.is_external and buffer in growable]
+    shared = _share_slots(segment.steps, growable.difference(results))
+    segment.growable_slots = [*([buffer] for buffer in results), *shared]
 
 
 def _share_slots(steps: list[NativeStep], buffers: set[Buffer]) -> list[list[Buffer]]:
-    """Group buffers into slots. An external buffer is live until the segment ends."""
-    last_use = {b: None if b.is_external else step for step in steps for b in step.buffers}
+    last_use = {buffer: step for step in steps if buffers for buffer in step.buffers}
     slots: list[list[Buffer]] = []
     slot_of: dict[Buffer, int] = {}
     capacities: list[int] = []
     free = _FreeSlots()
     typical = functools.cache(_typical_size)
-    for step in steps:
+    for step in steps if buffers else ():
         used = [buffer for buffer in dict.fromkeys(step.buffers) if buffer in buffers]
         for buffer in used:
             if buffer in slot_of:

@@ -5,8 +5,8 @@ import numpy as np
 from emery.base import tuning
 from emery.base.dtypes import I64, U8
 from emery.base.memory import check_memory_fits
-from emery.executable.abi import SlotWord
-from emery.runtime.memory import address_of, allocate, allocate_guarded
+from emery.executable.abi import ALIGNMENT, SlotWord
+from emery.runtime.memory import address_of, allocate, allocate_guarded, expect_arrays
 
 _EMPTY = np.empty(0, U8)
 
@@ -14,10 +14,12 @@ _EMPTY = np.empty(0, U8)
 class GrowableSlots:
     """Each slot's memory, and the words through which the executor finds it.
 
-    With `is_guarded`, a slot grows by no more than is needed, and ends at a guard page.
+    The first `result_count` slots hold one result each. With `is_guarded`, a slot grows by no more
+    than is needed, and ends at a guard page.
     """
 
-    def __init__(self, count: int, is_guarded: bool = False) -> None:
+    def __init__(self, count: int, result_count: int, is_guarded: bool) -> None:
+        self._result_count = result_count
         self.words = np.zeros((count, SlotWord.WORDS), I64)
         self.memory, self.total_bytes, self._is_guarded = [_EMPTY] * count, 0, is_guarded
 
@@ -29,13 +31,19 @@ class GrowableSlots:
         else:
             size = max(needed, tuning.GROWTH_FACTOR * old.size, tuning.MIN_GROWABLE_BYTES)
             check_memory_fits(self.total_bytes + size)
-            new = allocate(size)
+            new = _allocate_result(size) if slot < self._result_count else allocate(size)
         new[: old.size] = old
-        # In this order, an interrupt leaves no capacity that lacks its memory.
-        self.words[slot] = 0
-        self.memory[slot] = new
-        self.total_bytes = sum(memory.size for memory in self.memory)
-        self.words[slot] = address_of(new), new.size, 0
+        self._replace(slot, new)
+
+    def take_result(self, slot: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
+        """Return a slot's contents: a copy, or if it is large, the slot's own memory."""
+        memory = self.memory[slot]
+        result = np.ndarray(shape, dtype, memory)
+        is_worth_a_copy = result.nbytes < tuning.MAX_COPIED_RESULT_BYTES or self._is_guarded
+        if is_worth_a_copy or memory.size > tuning.GROWTH_FACTOR * result.nbytes:
+            return result.copy()
+        self._replace(slot, _EMPTY)
+        return result
 
     def trim(self) -> None:
         """After a call, free the memory if it is far beyond what the call needed."""
@@ -46,3 +54,17 @@ class GrowableSlots:
     def release(self) -> None:
         self.words[:] = 0
         self.memory, self.total_bytes = [_EMPTY] * len(self.memory), 0
+
+    def _replace(self, slot: int, new: np.ndarray) -> None:
+        # In this order, an interrupt leaves no capacity that lacks its memory.
+        self.words[slot] = 0
+        self.total_bytes += new.size - self.memory[slot].size
+        self.memory[slot] = new
+        self.words[slot] = address_of(new), new.size, 0
+
+
+def _allocate_result(size: int) -> np.ndarray:
+    """Allocate on the heap, where the caller's freed results are reused without page faults."""
+    expect_arrays(size)
+    memory = np.empty(size + ALIGNMENT, U8)
+    return memory[-address_of(memory) % ALIGNMENT :][:size]

@@ -49,7 +49,7 @@ class _Binding:
     ) -> None:
         self.workspace = np.zeros(data.layout.workspace_words + FAULT_WORDS, I64)
         self.fault = self.workspace[-FAULT_WORDS:]
-        self.growable = GrowableSlots(data.growable_slot_count, is_guarded)
+        self.growable = GrowableSlots(data.growable_slot_count, len(data.grown), is_guarded)
         arrays = self.fault, data.layout.words, self.workspace, self.growable.words
         arguments = [threads, 0, *map(address_of, arrays), *addresses]
         self.workspace[: len(arguments)] = arguments
@@ -186,7 +186,7 @@ class NativeSegment:
             self._execute(binding, seconds)
             axes = binding.grown_axes.tolist()
             for number, dtype, own_axes, slot in self._grown:
-                values[number] = np.ndarray(axes[own_axes], dtype, growable.memory[slot]).copy()
+                values[number] = growable.take_result(slot, axes[own_axes], dtype)
         except ValueError:  # NumPy limits the axes of even an empty array.
             raise LimitError(OVERFLOW_MESSAGE) from None
         finally:
