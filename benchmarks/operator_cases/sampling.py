@@ -96,5 +96,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "MaxUnpool, 1×64×64×64": partial(_unpool, 64, 64),
     "Col2Im, 3×3 blocks of 1×4×16×16": partial(_col2im, 4, 16, 3, 1),
     "Col2Im, 3×3 blocks of 1×32×64×64": partial(_col2im, 32, 64, 3, 1),
+    "Col2Im, 7×7 blocks at stride 3 of 1×40×61×61": partial(_col2im, 40, 61, 7, 3),
     "Col2Im, 16×16 patches of 1×3×224×224": partial(_col2im, 3, 224, 16, 16),
 }

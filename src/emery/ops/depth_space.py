@@ -90,16 +90,15 @@ def _col2im_type(
     image, block = partial_sizes(image_shape), partial_sizes(block_shape)
     if image is None or block is None:
         return PartialTensorType(x.dtype)
-    if None not in image and all(isinstance(size, int) for size in block):
-        window = col2im_window(image, block, **attributes)
+    channels = None if None in block else x.shape[1] // dim.product(filter(None, block))
+    shape = context.fill_unknown([x.shape[0], channels, *image])
+    if all(isinstance(size, int) for size in block):
+        window = col2im_window(shape[2:], block, **attributes)
         for count in window.output_shape:
             context.require_at_least(count, 1, "the count of blocks that fit and the minimum")
-        taps, blocks = window.tap_count, dim.product(window.output_shape)
-        check_shape(context, x, x.shape[0], x.shape[1] // taps * taps, blocks)
-    channels = None if None in block else x.shape[1] // dim.product(filter(None, block))
-    return TensorType(
-        common_dtype([x], PRIMITIVE), context.fill_unknown([x.shape[0], channels, *image])
-    )
+        blocks = dim.product(window.output_shape)
+        check_shape(context, x, shape[0], shape[1] * window.tap_count, blocks)
+    return TensorType(common_dtype([x], PRIMITIVE), shape)
 
 
 @operator("Col2Im", _col2im_type, cost=costs.unbounded)

@@ -50,6 +50,18 @@ def test_unpooling_between_convolutions(kernel):
         check(small_integers(*shape))
 
 
+def test_pytorchs_indices_within_each_plane():
+    net = Net()
+    x = net.input("x", ["n", 3, "h", "w"])
+    indices = net.MaxPool(x, outputs=2, kernel_shape=[2, 2], strides=[2, 2])[1]
+    all_indices = net.MaxPool(x, outputs=2, kernel_shape=[1, 1])[1]
+    y = net.Sub(indices, net.Slice(all_indices, [0, 0], [1, 1], [2, 3]))
+    check = checker(net.model(y, net.Slice(all_indices, [-1, 1], [0, 9], [3, 1], [-2, 1])))
+    for shape in (2, 3, 4, 7), (0, 3, 2, 2):
+        check(floats(*shape))
+    assert [step.name for step in check.model.steps].count("MaxPoolIndices") == 1
+
+
 @pytest.mark.parametrize("output_shape", [None, [1, 2, 9, 10]])
 def test_unpooling_takes_any_index_and_the_last_value_wins(output_shape):
     net, shape = Net(), (2, 3, 3, 2)
@@ -69,6 +81,7 @@ def test_unpooling_takes_any_index_and_the_last_value_wins(output_shape):
         ([5, 19], [3, 3], {"pads": [1] * 4}, 95),
         ([7, 9], [2, 3], {"pads": [3, 0, 1, 4], "strides": [2, 3], "dilations": [3, 2]}, 12),
         ([2, 3, 4], [2, 1, 2], {"strides": [1, 2, 2]}, 4),
+        ([6, 35], [2, 5], {"strides": [2, 5]}, 21),
         ([1], [1], {"pads": [2**24] * 2, "strides": [2**24]}, 3),
     ],
 )
@@ -89,3 +102,21 @@ def test_col2im_to_the_size_of_another_input():
     check = checker(net.model(y), tolerance=0)
     for height, width in (2, 2), (5, 20):
         check(floats(height, width), floats(1, 8, (height - 1) * (width - 1)))
+
+
+@pytest.mark.parametrize("op_type", ["MaxUnpool", "Col2Im"])
+def test_an_output_shape_that_depends_on_data(op_type):
+    net, x = Net(), floats(1, 4, 6)
+    if op_type == "Col2Im":
+        y = net.Col2Im(net.input("x", x.shape), net.input("shape", [2], np.int64), [2, 2])
+        valid, invalid = [(3, 4), (7, 2)], [(4, 4), (-1, -2), (0, 0), (2**40, 2**40)]
+    else:
+        operands = net.input("x", x.shape), np.arange(24).reshape(x.shape) * 2
+        y = net.MaxUnpool(*operands, net.input("shape", [3], np.int64), kernel_shape=[2])
+        valid, invalid = [(1, 4, 12), (3, 1, 20)], [(1, 4, 6), (1, 0, 6), (1, -4, 6), (1, 4, 2**50)]
+    check = checker(net.model(y), tolerance=0)
+    for shape in valid:
+        check(x, np.int64(shape))
+    for shape in invalid:
+        with pytest.raises(emery.Error):
+            check.model(x, np.int64(shape))

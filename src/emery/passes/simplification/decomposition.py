@@ -10,7 +10,7 @@ from emery.base.dim import Size, product
 from emery.base.dtypes import F32, F64
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules, on
-from emery.ops.movement import pad_amounts
+from emery.ops.movement import axis_slices, pad_amounts
 from emery.ops.terms import Term, arange
 from emery.ops.windows import sliding_window
 
@@ -191,6 +191,26 @@ def decompose(rewriter: Rewriter, node: Node) -> Value | None:
     if node.output.dtype != F32:
         return None
     return _DECOMPOSITIONS[node.op.name](rewriter, node)
+
+
+@RULES.on("Slice")
+def count_pooling_indices(rewriter: Rewriter, node: Node) -> Value | None:
+    """Compute a slice of the indices of a MaxPool whose window is one pixel: they only count.
+
+    PyTorch exports that to find where each plane starts, since its own indices count from there.
+    """
+    indices, slices = node.operands[0], axis_slices(node.inputs)
+    pool = indices.producer
+    if not pool or pool.op.name != "MaxPoolIndices" or pool.attributes["storage_order"]:
+        return None
+    window = sliding_window(pool.operands[0].shape[2:], **pool.attributes)
+    if not slices or window.tap_count != 1 or window.is_padded or max(window.strides) > 1:
+        return None
+    positions = Term(rewriter, rewriter.size(0))
+    for size, (start, step, length) in zip(indices.shape, slices, strict=True):
+        outer = positions.reshape(*positions.shape, 1) * rewriter.size(size)
+        positions = outer + (arange(rewriter, length) * step + rewriter.size(start))
+    return positions.value
 
 
 @RULES.on("Pad")

@@ -23,8 +23,7 @@ from emery.plan.strides import contiguous_strides
 
 
 def _clear(code: KernelBuilder, row: Pointer, length: Index) -> None:
-    for lanes in vector_loop(code, length):
-        lanes.store(row, code.constant(0, row.dtype))
+    code.call_void("llvm.memset.p0.i64", row, "i8 0", length * row.dtype.itemsize, "i1 false")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Lower LpPool, the indices of MaxPool, MaxUnpool and Col2Im."""
 
+import itertools
 import math
+import operator
 from dataclasses import replace
 
+from emery.backends.cpu.computed_sizes import bind_shape, read_sizes
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC
 from emery.backends.cpu.kernels.pooling import LpPool, MaxPoolIndices
@@ -38,8 +41,10 @@ def _pool(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     builder.add_kernel(spec, [source, *operands])
 
 
-@lowers("MaxUnpool", when=_is_arithmetic)
+@lowers("MaxUnpool", when=_is_arithmetic, binds_symbols=True)
 def _max_unpool(builder: PlanBuilder, node: Node) -> None:
+    if node.new_symbols:
+        bind_shape(builder, node, read_sizes(builder, node.operands[2]))
     values, indices = (builder.contiguous(builder.view(value)) for value in node.operands[:2])
     output = builder.allocate(node.output)
     # An `output_shape` may change the batch or the channels. All is then one plane.
@@ -52,10 +57,25 @@ def _max_unpool(builder: PlanBuilder, node: Node) -> None:
     builder.add_kernel(replace(spec, is_fallback=True), operands, "fallback")
 
 
-@lowers("Col2Im", when=lambda n: _is_arithmetic(n) and known_integers(n.operands[2]) is not None)
+def _has_constant_block(node: Node) -> bool:
+    return _is_arithmetic(node) and node.operands[2].array is not None
+
+
+@lowers("Col2Im", when=_has_constant_block, binds_symbols=True)
 def _col2im(builder: PlanBuilder, node: Node) -> None:
-    columns = builder.contiguous(builder.view(node.operands[0]))
+    if node.new_symbols:
+        bind_shape(builder, node, [*node.output.shape[:2], *read_sizes(builder, node.operands[1])])
+    columns, output = builder.view(node.operands[0]), builder.allocate(node.output)
     shape, block = node.output.shape, known_integers(node.operands[2])
     window = col2im_window(shape[2:], block, **node.attributes)
+    taps, blocks = window.kernel_shape, window.output_shape
+    is_tiled = taps == window.strides and max(window.dilations) == 1 and not window.is_padded
+    if is_tiled and tuple(map(operator.mul, blocks, taps)) == shape[2:]:
+        # Blocks that cover the image exactly once need only be rearranged.
+        pixels = output.reshape((*shape[:2], *itertools.chain(*zip(blocks, taps, strict=True))))
+        end = 2 + 2 * window.rank
+        by_tap = pixels.transpose((0, 1, *range(3, end, 2), *range(2, end, 2)))
+        builder.copy(builder.reshape(columns, by_tap.shape), by_tap)
+        return
     spec = Col2Im(columns.dtype, dim.product(shape[:2]), window)
-    builder.add_kernel(spec, [columns, builder.allocate(node.output)])
+    builder.add_kernel(spec, [builder.contiguous(columns), output])
