@@ -13,6 +13,7 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
+from emery.ops import costs
 from emery.ops.checks import (
     INDEX_DTYPES,
     check_choice,
@@ -71,7 +72,10 @@ def scatter_elements(
     return _scatter(x, tuple(index), updates, reduction)
 
 
-@operator("ScatterGathered", lambda _, x, *inputs, **attributes: x.type, Trait.INTERNAL)
+# It is never folded, since its updates may be far larger than its inputs.
+@operator(
+    "ScatterGathered", lambda _, x, *others, **__: x.type, Trait.INTERNAL, cost=costs.unbounded
+)
 def _scatter_gathered(
     x: ndarray,
     targets: ndarray,

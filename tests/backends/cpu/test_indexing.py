@@ -87,6 +87,7 @@ def test_gathered_rows_are_scattered_in_one_step(kind):
     x, rows, column, weights = inputs(
         net, (["n", 70],), (["e"], np.int64), (["e", 1], np.int64), (["e", 1],)
     )
+    x = net.Neg(x)  # A temporary could be updated in place, but the Gather reads this one.
     messages, targets = net.Gather(x, rows), column
     if kind == "ScatterND":
         messages = net.Mul(weights, messages)

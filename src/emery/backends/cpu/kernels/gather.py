@@ -8,7 +8,7 @@ from typing import NamedTuple
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop, reduce_lanes
-from emery.base import tuning
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, I64
 from emery.base.target import Target
@@ -114,13 +114,19 @@ class Gather:
         epilogue = self.epilogue.bind(code.operands[count:])
         rows = RowLoop(code, self.shape, [access.strides for access in accesses])
         index_strides = rows.inner_strides[1:count]
-        # Indices that are far apart would themselves have to be gathered, which costs too much.
-        is_dense = all(stride in (0, 1) for stride in index_strides)
-        width = vector_width(target, rows.length) if is_dense else 1
-        for offsets, (lanes,) in rows.iterate(width=width):
+        # Indices that vary pay in vectors only if they are adjacent, and the CPU can gather.
+        vector_strides = (0, 1) if target.has("avx2") else (0,)
+        has_vectors = all(stride in vector_strides for stride in index_strides)
+        width = vector_width(target, rows.length) if has_vectors else 1
+        # A plain copy of long rows is unrolled, so that several vectors share an index's check.
+        is_copy = len(self.epilogue.instructions) == 1 and all(s == 0 for s in index_strides)
+        is_long = dim.always_at_most(tuning.VECTOR_UNROLL * width, rows.length)
+        unroll = tuning.VECTOR_UNROLL if is_copy and is_long else 1
+        for offsets, block in rows.iterate(unroll, width):
             starts = map(operator.add, code.operands[:count], offsets)
             table = self.table.row(code, zip(starts, rows.inner_strides, strict=False))
-            epilogue.store(lanes, offsets[count:], table.load(lanes), rows.inner_strides[count:])
+            for lanes, values in [(lanes, table.load(lanes)) for lanes in block]:
+                epilogue.store(lanes, offsets[count:], values, rows.inner_strides[count:])
         cycles = (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
         cycles += 2 * rows.unit_length * (1 in index_strides)
         return code.kernel("gather", rows.units, cycles)
