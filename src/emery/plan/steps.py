@@ -36,6 +36,7 @@ class NativeStep:
     requirements: Sequence[Requirement] = ()  # The step runs, and fails, only if one is broken.
     keeps_alive: Sequence[Buffer] = ()  # Live through this step, but not passed to its kernel.
     binds: tuple[str, ...] = ()  # The symbols whose values it writes to its last operand, as i64.
+    enclosing: tuple[str, ...] = ()  # The inlined control flow around it, the outermost first.
     executor = "native"
 
     @property

@@ -9,8 +9,6 @@ from emery.runtime.bodies import CompiledBody
 from emery.runtime.numpy_steps import InterpretedStep
 from emery.runtime.program import Program
 
-_LOOP, _BRANCH = "WhileLoop", "IfThenElse"
-
 
 class PlacedStep(NamedTuple):
     """A step, its position in the program that runs it, and the programs of its own bodies."""
@@ -23,7 +21,7 @@ class PlacedStep(NamedTuple):
 
     @property
     def is_in_loop(self) -> bool:
-        return _LOOP in self.enclosing
+        return "WhileLoop" in self.enclosing
 
     @property
     def operator(self) -> str:
@@ -35,25 +33,14 @@ class PlacedStep(NamedTuple):
 
 
 def outline(plan: Plan, program: Program, outer: tuple[str, ...] = ()) -> Iterator[PlacedStep]:
-    """Yield the steps in the order of `Plan.all_steps`.
-
-    An inlined branch or loop starts with a step of its bare name, and ends with the last step that
-    shares that one's tuple of origins.
-    """
-    steps = plan.steps
-    last = {id(step.nodes): position for position, step in enumerate(steps)}
+    """Yield the steps in the order of `Plan.all_steps`."""
     interpreted = (stage for stage in program.stages if isinstance(stage, InterpretedStep))
-    inlined: list[tuple[str, int]] = []  # Each open one's operator and last position.
-    for position, step in enumerate(steps):
-        inlined = [(name, end) for name, end in inlined if end >= position]
-        enclosing = (*outer, *(name for name, _ in inlined))
+    for position, step in enumerate(plan.steps):
         if isinstance(step, NativeStep):
-            yield PlacedStep(step, program, position, enclosing, ())
-            if step.name in (_LOOP, _BRANCH):
-                inlined.append((step.name, last[id(step.nodes)]))
+            yield PlacedStep(step, program, position, (*outer, *step.enclosing), ())
             continue
         linked = next(interpreted).bodies.items()
         bodies = {name: body.program for name, body in linked if isinstance(body, CompiledBody)}
-        yield PlacedStep(step, program, position, enclosing, tuple(bodies.values()))
+        yield PlacedStep(step, program, position, outer, tuple(bodies.values()))
         for name, body in bodies.items():
-            yield from outline(step.attributes[name], body, (*enclosing, step.name))
+            yield from outline(step.attributes[name], body, (*outer, step.name))

@@ -76,6 +76,7 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     builder.add_kernel(
         JumpUnless(len(builder.steps) - middle), [never], "skip else", position=middle
     )
+    builder.enclose_steps(start, node.op.name)
     builder.add_kernel(JumpUnless(middle + 1 - start), [condition], position=start)
 
 

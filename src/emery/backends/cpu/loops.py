@@ -84,6 +84,7 @@ class LoopLowering:
         builder.add_kernel(
             Iterate(-length), [iteration, trip_count, next_condition], "loop end", keeps_alive=live
         )
+        builder.enclose_steps(start, self._node.op.name)
         builder.add_kernel(
             Iterate(length), [iteration, trip_count, condition], keeps_alive=live, position=start
         )

@@ -338,6 +338,12 @@ class PlanBuilder:
         self._provenance.is_attributed = True
         self.steps.insert(len(self.steps) if position is None else position, step)
 
+    def enclose_steps(self, start: int, operator: str) -> None:
+        """Mark the steps from `start` on as being inside an inlined branch or loop."""
+        for step in self.steps[start:]:
+            assert isinstance(step, NativeStep)
+            step.enclosing = (operator, *step.enclosing)
+
     def add_numpy_step(self, node: Node) -> None:
         inputs = [value and self.port(value) for value in node.inputs]
         outputs = list(map(_external_buffer, node.outputs))
