@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from emery.ops.tokens import simple_pattern
+from emery.ops.tokens import compile_simple, simple_pattern
 from tests.support.text import TEXTS, re2_tokens
 
 SETS = [".", "a", " ", r"\w", r"\W", r"\S", r"\s", r"\d", r"\.", "[a-z]", "[^ ,]", r"[\w\-\]^]"]
@@ -18,14 +18,14 @@ def test_repeated_sets(characters):
         tokenexp = edge + characters + repeat + edge
         if pattern := simple_pattern(tokenexp, (), shortest):
             expected = re2_tokens(TEXT, tokenexp, mincharnum=shortest)
-            assert pattern.regex().findall(TEXT) == expected, tokenexp
+            assert compile_simple(pattern).findall(TEXT) == expected, tokenexp
         else:
             assert edge or shortest > 1
 
 
 @pytest.mark.parametrize("separators", [(" ",), (r"\s+", ",", r"\."), (r"\W",), ("[^a-z]{1,2}",)])
 def test_separators(separators):
-    tokens = simple_pattern("", separators, 1).regex().findall(TEXT)
+    tokens = compile_simple(simple_pattern("", separators, 1)).findall(TEXT)
     assert tokens == re2_tokens(TEXT, separators=separators)
 
 

@@ -45,12 +45,12 @@ def compile_regex(pattern: str, longest: bool = False) -> Any:
 
 def pad_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], pad_value: str) -> ndarray:
     """Pad lists of strings to the same length, as an array of shape (*shape, longest)."""
-    counts = np.fromiter(map(len, rows), I64, len(rows))
-    check_memory_fits(OBJECT.itemsize * len(rows) * int(counts.max(initial=0)))
-    table = np.full((len(rows), counts.max(initial=0)), pad_value, OBJECT)
-    items = np.fromiter(itertools.chain.from_iterable(rows), OBJECT, counts.sum())
-    table[np.arange(table.shape[1]) < counts[:, None]] = items
-    return table.reshape(*shape, table.shape[1])
+    counts = list(map(len, rows))
+    longest = max(counts, default=0)
+    check_memory_fits(OBJECT.itemsize * len(rows) * longest)
+    padding = map(itertools.repeat, itertools.repeat(pad_value), map(longest.__sub__, counts))
+    items = itertools.chain.from_iterable(map(itertools.chain, rows, padding))
+    return np.fromiter(items, OBJECT, len(rows) * longest).reshape(*shape, longest)
 
 
 @elementwise("StringConcat", STRINGS, cost=costs.strings)

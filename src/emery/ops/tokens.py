@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from emery.base import dim
 from emery.base.dtypes import I32, I64, U8
 from emery.base.memory import check_memory_fits
 from emery.base.types import TensorType
@@ -57,11 +56,13 @@ class SimplePattern(NamedTuple):
     longest: int | None
     is_whole_word: bool
 
-    def regex(self) -> re.Pattern[str]:
-        """The pattern for Python's own engine, which matches one this simple in linear time."""
-        members = re.escape(self.members) + "\x80-\U0010ffff" * self.has_non_ascii
-        edge = r"\b" * self.is_whole_word
-        return re.compile(f"{edge}[{members}]{{{self.shortest},{self.longest or ''}}}{edge}", re.A)
+
+@functools.lru_cache
+def compile_simple(pattern: SimplePattern) -> re.Pattern[str]:
+    """Compile for Python's own engine, which matches a pattern this simple in linear time."""
+    members = re.escape(pattern.members) + "\x80-\U0010ffff" * pattern.has_non_ascii
+    edge, counts = r"\b" * pattern.is_whole_word, f"{pattern.shortest},{pattern.longest or ''}"
+    return re.compile(f"{edge}[{members}]{{{counts}}}{edge}", re.ASCII)
 
 
 def _parse(pattern: str) -> SimplePattern | None:
@@ -97,12 +98,11 @@ def simple_pattern(
     pattern = _parse(tokenexp) if tokenexp else _between(separators)
     if not pattern or not pattern.members:
         return None
-    if pattern.is_whole_word and not re.fullmatch(r"\w+", pattern.members):
+    has_only_word_characters = re.fullmatch(r"\w+", pattern.members) and not pattern.has_non_ascii
+    if pattern.is_whole_word and not has_only_word_characters:
         return None
     shortest = max(pattern.shortest, mincharnum)
     if shortest > (pattern.longest or _MAX_REPEATS):
-        return None
-    if pattern.is_whole_word and pattern.has_non_ascii:
         return None
     return pattern._replace(shortest=shortest)
 
@@ -126,7 +126,7 @@ def _encode_text(x: ndarray, *, case: str) -> list[ndarray]:
     check_memory_fits(2 * sum(map(len, texts)))  # An array can hold one long string many times.
     parts = list(map(str.encode, map(CASES[case], texts)))
     offsets = list(itertools.accumulate(map(len, parts), initial=0))
-    parts.append(bytes(dim.round_up(offsets[-1] + _WORD_BYTES, TEXT_PADDING_BYTES) - offsets[-1]))
+    parts.append(bytes(_WORD_BYTES + -(offsets[-1] + _WORD_BYTES) % TEXT_PADDING_BYTES))
     return [np.frombuffer(b"".join(parts), U8), np.array(offsets, I64)]
 
 
@@ -145,7 +145,7 @@ def _find_tokens(
     gaps with undefined contents, so that no string waits for the count of those before it.
     """
     texts = (text[start:end].tobytes().decode() for start, end in itertools.pairwise(offsets))
-    rows = list(map(SimplePattern(*pattern).regex().findall, texts))
+    rows = list(map(compile_simple(SimplePattern(*pattern)).findall, texts))
     rows = add_marks(rows) if mark else rows
     starts = offsets[:-1] + len(MARKS) * np.arange(len(rows))
     indices = np.full(len(text) + len(MARKS) * len(rows), MISSING, I32)

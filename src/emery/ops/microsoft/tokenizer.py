@@ -10,11 +10,12 @@ from emery.base.errors import ModelError
 from emery.base.types import TensorType
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
+from emery.ir.operator import Trait
 from emery.ops import costs
 from emery.ops.checks import check_rank, common_dtype
 from emery.ops.registry import operator
 from emery.ops.text import as_texts, compile_regex, pad_rows
-from emery.ops.tokens import add_marks, simple_pattern
+from emery.ops.tokens import add_marks, compile_simple, simple_pattern
 
 
 def _tokens_type(
@@ -48,7 +49,7 @@ def _general_tokenizer(
     return tokenize
 
 
-@operator("microsoft:Tokenizer", _tokens_type, cost=costs.unbounded)
+@operator("microsoft:Tokenizer", _tokens_type, Trait.NO_ARITHMETIC, cost=costs.unbounded)
 def tokenizer(
     x: ndarray,
     *,
@@ -60,7 +61,7 @@ def tokenizer(
 ) -> ndarray:
     tokenize: Callable[[str], list[str]]
     if simple := simple_pattern(tokenexp, tuple(separators), mincharnum):
-        tokenize = simple.regex().findall
+        tokenize = compile_simple(simple).findall
     else:
         tokenize = _general_tokenizer(tokenexp, separators, mincharnum)
     rows = list(map(tokenize, as_texts(x)))

@@ -6,6 +6,7 @@
             for k: accumulators += A[rows, k] * panel[k]
         output[block, panel] = epilogue(the sums)
 
+If B is not constant, consecutive units share a panel instead of a block, and pack it once.
 A product with one column is a dot product for each row instead.
 """
 
@@ -16,11 +17,17 @@ import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, RowReducer, StridedLoop, strided_offset
+from emery.backends.cpu.kernels.loops import (
+    Lanes,
+    RowReducer,
+    StridedLoop,
+    strided_offset,
+    vector_block_loop,
+)
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F64
-from emery.base.target import Target
+from emery.base.target import CACHE_LINE, Target
 from emery.codegen.expr import Expr, Index, fma, minimum
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
@@ -31,7 +38,7 @@ from emery.plan.kernel import Kernel
 F64_TILE_ROWS = 6
 
 # Tuning
-# The rows that share a packed panel of B: enough to pay for packing, while their sums stay in L1.
+# The rows in a unit of an f64 product, whose sums stay in the L1 cache until the epilogue.
 F64_BLOCK_ROWS = 48
 
 
@@ -76,54 +83,81 @@ class GemmF64:
         epilogue = self.epilogue.bind(epilogue_operands)
         width, lanes = panel_width(target, self.n), _lanes(target)
         blocks, panels = dim.ceil_divide(self.m, F64_BLOCK_ROWS), dim.ceil_divide(self.n, width)
-        batched = [self.a_strides, self.b_strides, *self.epilogue.strides]
-        no_batch = (0,) * len(self.batch)
-        units = StridedLoop(
-            code,
-            (*self.batch, blocks, panels),
-            [
-                (*no_batch, F64_BLOCK_ROWS, 0),
-                (*no_batch, 0, width),
-                *((*strides[:-2], 0, 0) for strides in batched),
-            ],
-        )
+        units = self._units(code, blocks, panels, width)
+        # The matrix of B, and its column, from which the panel in scratch memory was packed.
+        packed_start, packed_left = code.variable(0), code.variable(-1)
         sums = code.stack_array(F64, F64_BLOCK_ROWS * width)
         for top, left, a_start, b_start, *starts in units.iterate(code.begin, code.end):
             rows = minimum(code.argument(self.m) - top, F64_BLOCK_ROWS)
             columns = minimum(code.argument(self.n) - left, width)
-            panel = self._panel(code, b + b_start, left, columns, width)
+            if self.is_b_packed:
+                panel = b + (b_start + left // width * code.argument(self.b_strides[-1]))
+            else:
+                panel = code.scratch.to(F64)
+                with code.if_(packed_start.value.ne(b_start) | packed_left.value.ne(left)):
+                    self._pack_panel(code, b + b_start, panel, left, columns, width)
+                packed_start.value, packed_left.value = code.index(b_start), code.index(left)
             whole = rows // F64_TILE_ROWS * F64_TILE_ROWS
             for height, start, stop in ((F64_TILE_ROWS, 0, whole), (1, whole, rows)):
                 for row in code.loop(stop, start, height):
                     first = a + (a_start + (row + top) * code.size(self.a_strides[-2]))
+                    self._prefetch(
+                        code, epilogue_operands[-1] + starts[-1], row + top, height, left
+                    )
                     self._multiply_tile(code, first, panel, sums + row * width, height, width)
             for row in code.loop(rows):
                 offsets = [
                     start + strided_offset(code, [row + top], strides[-2:-1])
                     for start, strides in zip(starts, self.epilogue.strides, strict=True)
                 ]
-                for column in code.loop(columns, step=lanes):
-                    mask = code.iota(lanes) < columns - column
-                    result = (sums + (row * width + column)).load(lanes)
-                    epilogue.store(Lanes(code, left + column, lanes, mask), offsets, result)
+                for (vector,) in vector_block_loop(code, columns, left, width=lanes):
+                    result = (sums + (row * width + vector.start - left)).load(vector.width)
+                    epilogue.store(vector, offsets, result)
         vectors = dim.minimum(self.m, F64_BLOCK_ROWS) * (width // lanes)
         scratch_bytes = 0 if self.is_b_packed else self.k * width * F64.itemsize
         cycles = vectors * (self.k // 2 + self.epilogue.cycles)
         return code.kernel("gemm_f64", units.count, cycles, scratch_bytes)
 
-    def _panel(
-        self, code: KernelBuilder, b: Pointer, left: Index, columns: Expr, width: int
-    ) -> Pointer:
-        """Find or pack the panel whose first column is `left`."""
-        if self.is_b_packed:
-            return b + left // width * code.argument(self.b_strides[-1])
-        panel, lanes = code.scratch.to(F64), _lanes(code.target)
+    def _units(self, code: KernelBuilder, blocks: Size, panels: Size, width: int) -> StridedLoop:
+        """The loop that gives each unit's top row, its left column, and each operand's matrix."""
+        no_batch = (0,) * len(self.batch)
+        batched = [self.a_strides, self.b_strides, *self.epilogue.strides]
+        order = 1 if self.is_b_packed else -1
+        return StridedLoop(
+            code,
+            (*self.batch, *(blocks, panels)[::order]),
+            [
+                (*no_batch, *(F64_BLOCK_ROWS, 0)[::order]),
+                (*no_batch, *(0, width)[::order]),
+                *((*strides[:-2], 0, 0) for strides in batched),
+            ],
+        )
+
+    def _pack_panel(
+        self,
+        code: KernelBuilder,
+        b: Pointer,
+        panel: Pointer,
+        left: Index,
+        columns: Expr,
+        width: int,
+    ) -> None:
+        lanes = _lanes(code.target)
         for k in code.loop(code.argument(self.k)):
             row = b + k * code.size(self.b_strides[-2])
             for column in code.loop(width, step=lanes):
                 source = Lanes(code, left + column, lanes, code.iota(lanes) < columns - column)
                 (panel + (k * width + column)).store(source.load(row, self.b_strides[-1]))
-        return panel
+
+    def _prefetch(
+        self, code: KernelBuilder, output: Pointer, top: Index, height: int, left: Index
+    ) -> None:
+        """Fetch a tile of the output while its sums are computed."""
+        strides, width = self.epilogue.strides[-1][-2:], panel_width(code.target, self.n)
+        for row in range(height):
+            first = output + strided_offset(code, [top + row, left], strides)
+            for column in range(0, width, CACHE_LINE // output.dtype.itemsize):
+                (first + column).prefetch()
 
     def _multiply_tile(
         self,

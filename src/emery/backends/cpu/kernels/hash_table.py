@@ -15,8 +15,10 @@ from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
 
 # Tuning
-# A hash table has at least this many slots for each key, so that most searches end at the first.
-HASH_SLOTS_PER_KEY = 2
+# A search that goes past its first slot costs a mispredicted branch. So a hash table has the larger
+# count of slots for each key, while it has no more than this many and so stays in the L2 cache.
+HASH_SLOTS_PER_KEY = (2, 8)
+MAX_SPARSE_HASH_SLOTS = 2**15
 
 _MULTIPLIER = 0x9E3779B97F4A7C15  # 2⁶⁴ divided by the golden ratio.
 _WORD_BYTES = 8
@@ -31,7 +33,8 @@ class HashTable(NamedTuple):
 
 def build_table(keys: np.ndarray, indices: np.ndarray) -> HashTable:
     """Build the table that maps keys of 64 bits to indices, which are not negative."""
-    bits = max(HASH_SLOTS_PER_KEY * len(keys) - 1, 1).bit_length()
+    fewest, most = (factor * len(keys) for factor in HASH_SLOTS_PER_KEY)
+    bits = (max(fewest, min(most, MAX_SPARSE_HASH_SLOTS), 2) - 1).bit_length()
     keys = keys.view(U64)
     homes = ((keys ^ keys >> 32) * np.uint64(_MULTIPLIER) >> 64 - bits).astype(I64)
     order, ranks = np.argsort(homes, stable=True), np.arange(len(keys))
@@ -55,9 +58,14 @@ def search(
     with code.while_true() as probing:
         slot = slots + position.value
         found.value = slot[1]
-        probing.break_if(found.value < 0)
-        with code.if_(slot[0].eq(bits.to(I64))):
-            probing.break_if(confirm(found.value) if confirm else found.value >= 0)
+        if confirm:
+            probing.break_if(found.value < 0)
+            with code.if_(slot[0].eq(key)):
+                probing.break_if(confirm(found.value))
+        else:
+            # One branch serves a match and an empty slot, so it is well predicted for any mix.
+            is_full = ~(found.value >> 63)
+            probing.break_if(code.emit(f"freeze {(slot[0] ^ key) & is_full}", I64).eq(0))
         position.value += 2
     return found.value
 

@@ -11,6 +11,7 @@ from emery.backends.cpu.kernels.ngrams import NGramCounts
 from emery.backends.cpu.kernels.tokens import TokenSearch, byte_flags
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim
 from emery.base.dtypes import F32, I64, integer_range
 from emery.ir.graph import Node
 from emery.ops.lookup import MISSING, NAN_KEY
@@ -66,7 +67,8 @@ def _count_ngrams(builder: PlanBuilder, node: Node) -> None:
     tokens, edges, columns = node.operands[:3]
     spans, scales, matrix = map(node.optional_input, (3, 4, 5))
     assert edges.array is not None
-    slots, shift = build_table(edges.array, np.arange(columns.size - edges.size, columns.size))
+    edge_count, node_count = dim.static_shape((edges.size, columns.size))
+    slots, shift = build_table(edges.array, np.arange(node_count - edge_count, node_count))
     spec = NGramCounts(
         dtype=tokens.dtype,
         rows=node.output.shape[0],
@@ -74,7 +76,7 @@ def _count_ngrams(builder: PlanBuilder, node: Node) -> None:
         length=None if spans else tokens.shape[1],
         shift=shift if edges.size else 0,
         is_scaled=bool(scales),
-        products=matrix and matrix.shape[1],
+        products=dim.static_shape(matrix.shape)[1] if matrix else None,
         **node.attributes,
     )
     inputs = [
