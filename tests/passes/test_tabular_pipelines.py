@@ -119,3 +119,20 @@ def test_zip_map_makes_a_new_map_for_each_row(labels):
     for rows in (0, 1, 4):
         x = floats(rows, len(labels))
         assert model(x) == [dict(zip(labels, row, strict=True)) for row in x.tolist()]
+
+
+def test_other_regular_expressions_are_matched_by_re2():
+    net = Net()
+    tokens = tokenize(net, net.input("x", ["n"], object), tokenexp=r"\pL+|\d")
+    counts = vectorize(net, tokens, [[["été"], ["9"], ["#"]], [["the", "cat"]]])
+    model = assert_matches_onnxruntime(net.model(counts), {"x": TEXTS}, tolerance=0)
+    assert numpy_steps(model) == ["microsoft:Tokenizer", "LookupColumns"]
+
+
+def test_columns_must_have_equal_lengths():
+    net = Net()
+    joined = net.Concat(*(net.input(name, [None, 1], object) for name in "xy"), axis=1)
+    blocks = [one_hot(net, net.Gather(joined, [column], axis=1)) for column in (0, 1)]
+    model = net.load(net.MatMul(net.Concat(*blocks, axis=1), floats(10, 2)))
+    with pytest.raises(emery.DimensionMismatchError):
+        model(TABLE[:1, :1], TABLE[:3, :1])

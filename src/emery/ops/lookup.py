@@ -49,12 +49,9 @@ def _find(keys: list[Any], vocabulary: dict, must_find: bool) -> Sequence[int]:
         missing = list(itertools.islice(table, len(vocabulary), None))
     else:
         indices = list(map(vocabulary.get, keys, _DEFAULTS))
-        missing = (
-            list(itertools.filterfalse(vocabulary.__contains__, keys)) if MISSING in indices else []
-        )
-    if not are_all_str(missing) and any(
-        issubclass(kind, bytes) for kind in set(map(type, missing))
-    ):
+        missing = list(itertools.filterfalse(vocabulary.__contains__, keys))
+    kinds = () if are_all_str(missing) else set(map(type, missing))
+    if any(issubclass(kind, bytes) for kind in kinds):
         return _find(as_texts(np.array(keys, OBJECT)), vocabulary, must_find)
     if missing and must_find:
         raise ExecutionError(f"{missing[0]!r} is not one of its categories")
@@ -76,9 +73,8 @@ def lookup(x: ndarray, *, vocabulary: dict, must_find: int = 0) -> ndarray:
 
 
 def _columns_type(_: InferenceContext, *tables: Value, columns: list[Column]) -> TensorType:
-    return TensorType(
-        I64, (dim.total(tables[table].size // step for table, _, step, *_ in columns),)
-    )
+    count = dim.total(tables[table].size // step for table, _, step, *_ in columns)
+    return TensorType(I64, (count,))
 
 
 @operator("LookupColumns", _columns_type, Trait.INTERNAL | Trait.NO_ARITHMETIC)

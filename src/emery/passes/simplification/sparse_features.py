@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,7 +16,7 @@ RULES = Rules()
 
 # The optional inputs of CountNGrams.
 _SPANS, _SCALES, _MATRIX = 3, 4, 5
-_MAX_CONCAT_DEPTH = 4
+_MAX_NESTED_CONCATS = 32  # Each Concat of a long chain would otherwise search all of it.
 
 _ONE_HOT = call("Cast", call("Equal", "ids", "classes"))
 _FREQUENCIES = {
@@ -64,9 +63,8 @@ def tokenize_in_kernel(rewriter: Rewriter, node: Node) -> Value | None:
     )
     attributes = node.attributes | {"padding": vocabulary.get(given["pad_value"], MISSING)}
     counts = rewriter.op("CountNGrams", indices, edges, columns, spans, **attributes)
-    return (
-        counts if counts.shape == node.output.shape else rewriter.reshape(counts, node.output.shape)
-    )
+    shape = node.output.shape
+    return counts if counts.shape == shape else rewriter.reshape(counts, shape)
 
 
 def _ngram_features(value: Value) -> Node | None:
@@ -158,21 +156,20 @@ def select_classes(rewriter: Rewriter, node: Node) -> Value | None:
     return _one_hot(rewriter, found["ids"], rewriter.op("Gather", found["classes"], columns), x)
 
 
-def _column_blocks(value: Value, depth: int = _MAX_CONCAT_DEPTH) -> Iterator[Value]:
-    """Yield the tensors that are joined, side by side, to make the rows of a value."""
-    if _before_reshape(value).shape[-1:] == value.shape[-1:]:
-        value = _before_reshape(value)
-    node = value.producer
-    if (
-        depth
-        and node
-        and node.op.name == "Concat"
-        and node.attributes["axis"] in (-1, value.rank - 1)
-    ):
-        for part in node.operands:
-            yield from _column_blocks(part, depth - 1)
-    else:
-        yield value
+def _column_blocks(value: Value) -> list[Value]:
+    """List the tensors that are joined, side by side, to make the rows of a value."""
+    blocks, pending, concats_left = [], [value], _MAX_NESTED_CONCATS
+    while pending:
+        block = pending.pop()
+        if _before_reshape(block).shape[-1:] == block.shape[-1:]:
+            block = _before_reshape(block)
+        concat = block.producer if block.producer and block.producer.op.name == "Concat" else None
+        if concats_left and concat and concat.attributes["axis"] in (-1, block.rank - 1):
+            pending += reversed(concat.operands)
+            concats_left -= 1
+        else:
+            blocks.append(block)
+    return blocks
 
 
 @RULES.on("Concat")
@@ -183,7 +180,7 @@ def flatten_one_hot_blocks(rewriter: Rewriter, node: Node) -> Value | None:
     """
     if node.output.rank != 2:
         return None
-    blocks, rows = list(_column_blocks(node.output)), node.output.shape[0]
+    blocks, rows = _column_blocks(node.output), node.output.shape[0]
     if not any(block.rank != 2 and _match_one_hot(block) for block in blocks):
         return None
     parts = [
@@ -208,7 +205,7 @@ def multiply_sparse_blocks(rewriter: Rewriter, node: Node) -> Value | None:
     x, matrix = node.operands[0], node.operands[1].array
     if matrix is None or matrix.ndim != 2 or not matrix.size or matrix.dtype != F32 or x.rank != 2:
         return None
-    blocks = list(_column_blocks(x))
+    blocks = _column_blocks(x)
     widths = [block.shape[-1] for block in blocks if isinstance(block.shape[-1], int)]
     if len(widths) != len(blocks) or sum(widths) != len(matrix) or 0 in widths:
         return None
@@ -216,9 +213,8 @@ def multiply_sparse_blocks(rewriter: Rewriter, node: Node) -> Value | None:
     if not any(map(_is_sparse, blocks)) or not np.isfinite(matrix).all():
         return None
     terms, dense = [], []
-    for block, rows in zip(
-        blocks, np.split(matrix, [*itertools.accumulate(widths[:-1])]), strict=True
-    ):
+    matrices = np.split(matrix, [*itertools.accumulate(widths[:-1])])
+    for block, rows in zip(blocks, matrices, strict=True):
         if counting := _ngram_features(block):
             terms.append(_with_input(rewriter, counting, _MATRIX, rows))
         elif product := _one_hot_product(rewriter, block, rows):

@@ -80,7 +80,7 @@ class GemmF64:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F64, F64, *self.epilogue.dtypes])
         a, b, *epilogue_operands = code.operands
-        epilogue = self.epilogue.bind(epilogue_operands)
+        epilogue, output = self.epilogue.bind(epilogue_operands), epilogue_operands[-1]
         width, lanes = panel_width(target, self.n), _lanes(target)
         blocks, panels = dim.ceil_divide(self.m, F64_BLOCK_ROWS), dim.ceil_divide(self.n, width)
         units = self._units(code, blocks, panels, width)
@@ -101,9 +101,7 @@ class GemmF64:
             for height, start, stop in ((F64_TILE_ROWS, 0, whole), (1, whole, rows)):
                 for row in code.loop(stop, start, height):
                     first = a + (a_start + (row + top) * code.size(self.a_strides[-2]))
-                    self._prefetch(
-                        code, epilogue_operands[-1] + starts[-1], row + top, height, left
-                    )
+                    self._prefetch(code, output + starts[-1], row + top, height, left)
                     self._multiply_tile(code, first, panel, sums + row * width, height, width)
             for row in code.loop(rows):
                 offsets = [
