@@ -33,10 +33,12 @@ def _nms(classes: int, count: int, limit: int, min_score: float | None = None) -
     return _one_node("NonMaxSuppression", feeds, [limit], 0.5, min_score)
 
 
-def _roi_align(count: int, channels: int, size: int, bins: int = 7, **attributes: object) -> Case:
+def _roi_align(
+    count: int, channels: int, size: int, bins: int = 7, largest: int = 28, **attributes: object
+) -> Case:
     feeds = {
         "x": floats(1, channels, size, size),
-        "rois": _boxes(count, size, min(size, 28)),
+        "rois": _boxes(count, size, min(size, largest)),
         "images": np.zeros(count, np.int64),
     }
     return _one_node("RoiAlign", feeds, output_height=bins, output_width=bins, **attributes)
@@ -52,6 +54,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "NonMaxSuppression, 20,000 boxes, at most 100": partial(_nms, 1, 20_000, 100),
     "RoiAlign, 2 regions of 8×16×16": partial(_roi_align, 2, 8, 16, sampling_ratio=2),
     "RoiAlign, 2 regions of 256×200×200": partial(_roi_align, 2, 256, 200, sampling_ratio=2),
+    "RoiAlign, 2 large regions of 256×200×200": partial(
+        _roi_align, 2, 256, 200, largest=200, sampling_ratio=2
+    ),
     "RoiAlign, 300 regions of 256×50×50": partial(_roi_align, 300, 256, 50, sampling_ratio=2),
     "RoiAlign, adaptive, 100 regions of 256×50×50": partial(_roi_align, 100, 256, 50, 14),
     "RoiAlign, max, 100 regions of 64×50×50": partial(_roi_align, 100, 64, 50, mode="max"),

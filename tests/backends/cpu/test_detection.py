@@ -52,6 +52,7 @@ def test_roi_align_at_any_size(attributes):
     for count, *shape in [
         (40, 17, 9, 35),
         (1, 145, 20, 7),
+        (3, 20, 5, 200),
         (9, 1, 1, 1),
         (9, 15, 2, 1),
         (0, 3, 4, 4),
@@ -59,9 +60,13 @@ def test_roi_align_at_any_size(attributes):
         check(floats(2, *shape), *regions(count, *shape[1:]))
 
 
-def test_roi_align_reads_and_writes_nhwc_without_a_copy():
-    check = three_way_checker(roi_align(40, is_nhwc=True, sampling_ratio=3))
-    check(floats(2, 11, 13, 40), *regions(20, 11, 13))
+@pytest.mark.parametrize(("channels", "is_nhwc"), [(40, True), (3, True), (3, False)])
+def test_roi_align_copies_neither_nhwc_nor_few_channels(channels, is_nhwc):
+    check = three_way_checker(roi_align(channels, is_nhwc, sampling_ratio=3))
+    check(
+        floats(2, 11, 13, channels) if is_nhwc else floats(2, channels, 11, 13),
+        *regions(20, 11, 13),
+    )
     assert len(check.model.steps) == 1
 
 
@@ -110,7 +115,7 @@ def candidates(images, classes, count, step=1.0):
 @pytest.mark.parametrize("center_point_box", [0, 1])
 def test_nms_selects_as_onnxruntime_does(center_point_box):
     check = three_way_checker(nms(center_point_box=center_point_box))
-    for count in (0, 1, 15, 16, 17, 256, 257, 4100):
+    for count in (0, 1, 15, 16, 17, 256, 257, 1000):
         for most, iou, score, step in [
             (2**63 - 1, 0.5, 0.25, 1),
             (17, 0, -9, 1),

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import vector_loop
-from emery.backends.cpu.kernels.tournament import NO_KEY, Tournament, first_lane
+from emery.backends.cpu.kernels.tournament import NO_KEY, Tournament
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
+from emery.codegen.masks import mask_bits
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 
@@ -84,7 +85,7 @@ class _SelectedBoxes:
         with code.while_true() as blocks:
             blocks.break_if(first.value >= self.count.value)
             others = _Box(*(field.load(NMS_BLOCK) for field in self._fields(first.value)))
-            blocks.break_if(first_lane(_iou(others, box) > max_iou) < NMS_BLOCK)
+            blocks.break_if(mask_bits(_iou(others, box) > max_iou).ne(0))
             first.value += NMS_BLOCK
         return first.value < self.count.value
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -21,13 +22,28 @@ from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64
 from emery.base.target import Target
-from emery.codegen.expr import Expr, Index, fma, maximum, minimum, select
+from emery.codegen.expr import Expr, Index, fma, intrinsic, minimum, select
+from emery.codegen.masks import first_lane, last_lane
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 
 # Tuning
 # RoiAlign accumulates this many vectors of channels at once, which share each tap's weight.
 ROI_VECTORS = 8
+
+# Tuning
+# If at most one in this many of a tile's pixels is sampled, copying those beats transposing it.
+ROI_SPARSE_RATIO = 4
+
+# Tuning
+# Up to this many channels, as in a photograph, RoiAlign reads scalars in place and makes no copy.
+ROI_SCALAR_CHANNELS = 4
+
+_WORD_BITS = 64
+
+
+def has_few_channels(channels: Size) -> TypeGuard[int]:
+    return isinstance(channels, int) and channels <= ROI_SCALAR_CHANNELS
 
 
 @dataclass(frozen=True)
@@ -63,7 +79,7 @@ def _transpose_tile(
     """Transpose a tile of at most a vector's width on each side. Each place has a row stride."""
     lanes, (rows, columns) = code.target.lanes, shape
     row_mask, column_mask = (code.iota(lanes, I32) < code.index(n).to(I32) for n in shape)
-    # The last row stands in for any that are missing, which takes no branch.
+    # The last row stands in for missing ones, so there is no branch. Its own store comes last.
     vectors = transpose_vectors(
         [
             (source[0] + minimum(i, rows - 1) * source[1]).load(lanes, column_mask)
@@ -76,26 +92,29 @@ def _transpose_tile(
 
 @dataclass(frozen=True)
 class RoiAlign:
-    """Operands: the regions, images with contiguous channels, and the result. A unit is a region.
+    """Operands: the regions, the images, and the result. A unit is a region.
 
         for each bin, and each block of channels:
             for each of the bin's taps along y, and each along x:
                 accumulate the pixel's channels, times both weights
 
-    For an NCHW result, a vector's width of bins go to scratch, and are transposed from there.
+    The channels must be contiguous, unless they are so few that each is a scalar. For an NCHW
+    result, a vector's width of bins go to scratch, and are transposed from there.
     """
 
     regions: Regions
     channels: Size
-    strides: Shape  # Of the images: [image][y][x].
+    strides: Shape  # Of the images: [image][y][x][channel].
     writes_nhwc: bool
 
     def generate(self, target: Target) -> Kernel:
         code, sampling = self.regions.builder(target, F32, F32), self.regions.sampling
         images, result = code.operands[2:]
         channels, bins = code.size(self.channels), math.prod(sampling.bins)
-        image_stride, row_stride, column_stride = map(code.argument, self.strides)
-        tile_size = 0 if self.writes_nhwc else target.lanes * self.channels
+        image_stride, row_stride, column_stride = map(code.argument, self.strides[:3])
+        is_direct = self.writes_nhwc or has_few_channels(self.channels)
+        tile_size = 0 if is_direct else target.lanes * self.channels
+        result_stride = bins if is_direct and not self.writes_nhwc else 1
         rows, columns = tables = tap_tables(code, sampling, code.scratch + code.size(tile_size))
         for region, image in self.regions.loop(code, code.begin, code.end, tables):
             pixels, pooled = images + image * image_stride, result + region * bins * channels
@@ -108,9 +127,10 @@ class RoiAlign:
                         for x in columns.taps(index % sampling.bins[1]):
                             pixel = row + x.pixel * column_stride
                             for total, lanes in zip(totals, block, strict=True):
-                                total.value = self._accumulate(total.value, lanes.load(pixel), y, x)
+                                values = lanes.load(pixel, self.strides[3])
+                                total.value = self._accumulate(total.value, values, y, x)
                     for total, lanes in zip(totals, block, strict=True):
-                        lanes.store(destination, total.value)
+                        lanes.store(destination, total.value, result_stride)
         cycles = bins * (50 + 16 * self.channels // target.lanes)
         scratch_bytes = tile_size * F32.itemsize + tap_table_bytes(sampling)
         return code.kernel("roi_align", self.regions.count, cycles, scratch_bytes)
@@ -122,6 +142,8 @@ class RoiAlign:
         return nan_propagating_max(total, values * weights)
 
     def _channel_blocks(self, code: KernelBuilder) -> Iterator[list[Lanes]]:
+        if has_few_channels(self.channels):
+            return iter([[Lanes(code, channel, 1) for channel in range(self.channels)]])
         unroll = ROI_VECTORS
         if isinstance(self.channels, int):
             vectors = max(self.channels // code.target.lanes, 1)
@@ -132,9 +154,9 @@ class RoiAlign:
     def _bins(self, code: KernelBuilder, pooled: Pointer) -> Iterator[tuple[Index, Pointer]]:
         """Loop over a region's bins, giving the place for each one's channels."""
         channels, bins = code.size(self.channels), math.prod(self.regions.sampling.bins)
-        if self.writes_nhwc:
+        if self.writes_nhwc or has_few_channels(self.channels):
             for index in code.loop(bins):
-                yield index, pooled + index * channels
+                yield index, pooled + index * (channels if self.writes_nhwc else 1)
             return
         width = code.target.lanes
         for first in code.loop(bins, step=width):
@@ -147,50 +169,79 @@ class RoiAlign:
                 _transpose_tile(code, (source, channels), (result, bins), shape)
 
 
+def mark_words(width: Size) -> Size:
+    """The i64 words that hold a bit for each pixel of a row."""
+    return dim.ceil_divide(width, _WORD_BITS)
+
+
 @dataclass(frozen=True)
-class FindSampledSpans:
-    """Operands: the regions, and for each row of each image the range of x that they sample."""
+class MarkSampledPixels:
+    """Operands: the regions, and [image][y][word] bits that say which pixels they sample."""
 
     regions: Regions
 
     def generate(self, target: Target) -> Kernel:
         code, sampling = self.regions.builder(target, I64), self.regions.sampling
-        spans = code.operands[2]
-        height, width = map(code.argument, sampling.image_shape)
-        for row in code.loop(code.argument(self.regions.images) * height):
-            spans[2 * row], spans[2 * row + 1] = width, 0
-        rows, columns = tables = tap_tables(code, sampling, code.scratch)
+        marks, row_marks = code.operands[2], code.scratch.to(I64)
+        height, width = sampling.image_shape
+        words, row_count = code.argument(mark_words(width)), code.argument(height)
+        for word in code.loop(code.argument(self.regions.images) * row_count * words):
+            marks[word] = 0
+        rows, columns = tables = tap_tables(code, sampling, row_marks + words)
         for _, image in self.regions.loop(code, 0, code.argument(self.regions.count), tables):
-            first, end = code.variable(width), code.variable(0)
+            for word in code.loop(words):
+                row_marks[word] = 0
             for x in columns.taps(0, sampling.bins[1]):
-                first.value = minimum(first.value, x.pixel)
-                end.value = maximum(end.value, x.pixel + 1)
+                row_marks[x.pixel // _WORD_BITS] |= code.index(1) << x.pixel % _WORD_BITS
             for y in rows.taps(0, sampling.bins[0]):
-                span = spans + 2 * (image * height + y.pixel)
-                span[0], span[1] = minimum(span[0], first.value), maximum(span[1], end.value)
-        return code.kernel("find_sampled_spans", 1, 1, tap_table_bytes(sampling))
+                for word in code.loop(words):
+                    marks[(image * row_count + y.pixel) * words + word] |= row_marks[word]
+        scratch_bytes = mark_words(width) * I64.itemsize + tap_table_bytes(sampling)
+        return code.kernel("mark_sampled_pixels", 1, 1, scratch_bytes)
+
+
+def _set_bits(bits: Expr, count: int) -> list[Expr]:
+    """The positions of the lowest `count` bits that are set. The highest repeats if need be."""
+    positions, highest = [], last_lane(bits)
+    for _ in range(count):
+        positions.append(minimum(first_lane(bits), highest))
+        bits &= bits - 1
+    return positions
 
 
 @dataclass(frozen=True)
-class TransposeSpans:
-    """Copy only some spans of rows to NHWC. Operands: the spans, NCHW images, and the copy."""
+class CopyMarkedPixels:
+    """Copy some pixels to NHWC. Operands: their marks, NCHW images, and the copy. A unit is a row.
+
+    A tile of pixels and channels is transposed whole, unless few of its pixels are marked.
+    """
 
     shape: Shape
     strides: Shape  # Of the images, whose rows are contiguous.
 
     def generate(self, target: Target) -> Kernel:
         code, lanes = KernelBuilder(target, [I64, F32, F32]), target.lanes
-        spans, images, copy = code.operands
+        marks, images, copy = code.operands
+        sparse_limit = lanes // ROI_SPARSE_RATIO
         channels, height, width = map(code.argument, self.shape[1:])
         image_stride, channel_stride, row_stride = map(code.argument, self.strides[:3])
         for row in code.loop(code.end, code.begin):
-            first, end = spans[2 * row], spans[2 * row + 1]
+            row_marks = marks + row * code.argument(mark_words(self.shape[3]))
             pixels = images + row // height * image_stride + row % height * row_stride
-            for channel in code.loop(channels, step=lanes):
-                for x in code.loop(end, first, lanes):
-                    source = pixels + channel * channel_stride + x
-                    result = copy + (row * width + x) * channels + channel
-                    shape = minimum(channels - channel, lanes), minimum(end - x, lanes)
-                    _transpose_tile(code, (source, channel_stride), (result, channels), shape)
+            for x in code.loop(width, step=lanes):
+                bits = row_marks[x // _WORD_BITS] >> code.index(x) % _WORD_BITS & (2**lanes - 1)
+                source, result = pixels + x, copy + (row * width + x) * channels
+                is_dense = intrinsic("ctpop", bits) > sparse_limit
+                with code.if_(is_dense):
+                    for first in code.loop(channels, step=lanes):
+                        shape = minimum(channels - first, lanes), minimum(width - x, lanes)
+                        tile = source + first * channel_stride, channel_stride
+                        _transpose_tile(code, tile, (result + first, channels), shape)
+                with code.if_(bits.ne(0) & ~is_dense):
+                    marked = _set_bits(bits, sparse_limit)
+                    for channel in code.loop(channels):
+                        line = source + channel * channel_stride
+                        for pixel in marked:
+                            result[pixel * channels + channel] = line[pixel]
         cycles = dim.product(self.shape[1::2]) // 2
-        return code.kernel("transpose_spans", dim.product(self.shape[::2]), cycles)
+        return code.kernel("copy_marked_pixels", dim.product(self.shape[::2]), cycles)

@@ -4,6 +4,7 @@ Bilinear sampling is separable, and neighboring samples share pixels. So a bin i
 short lists of taps, in which each pixel appears once.
 """
 
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -110,7 +111,8 @@ class TapTable:
             for corner in (0, 2)
         )
         extent = end - start if sampling.is_half_pixel else maximum(end - start, 1)
-        code.fail_if((start + extent * 0 - start).ne(0), "a region is not finite")
+        is_finite = (intrinsic("fabs", start) < math.inf) & (intrinsic("fabs", extent) < math.inf)
+        code.fail_if(~is_finite, "a region is not finite")
         bin_size = extent / float(sampling.bins[self._axis])
         samples = (
             code.index(sampling.sampling_ratio)

@@ -7,21 +7,15 @@ that depends on the keys. So it suits a search that may stop long before the las
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import reduce_lanes
 from emery.base.dim import Size
-from emery.base.dtypes import I32, I64, U16
+from emery.base.dtypes import I32, I64
 from emery.codegen.expr import Expr, maximum, select
+from emery.codegen.masks import first_lane, mask_bits
 from emery.codegen.pointer import Pointer
 
 NO_KEY = -(2**31)  # A position with this key is never given.
 
 _ARITY = 16
 _MAX_LEVELS = 16  # Enough for any 64-bit length.
-
-
-def first_lane(mask: Expr) -> Expr:
-    """The first of 16 lanes that is true, or 16 if none is."""
-    code = mask.code
-    bits = code.emit(f"bitcast {mask} to i16", U16)
-    return code.call("llvm.cttz.i16", bits, "i1 false", returns=U16).to(I64)
 
 
 class Tournament:
@@ -67,7 +61,7 @@ class Tournament:
         for depth in code.loop(levels):
             first = position.value * _ARITY
             node = self.keys + self._level_starts[levels - 1 - depth] + first
-            position.value = first + first_lane(node.load(_ARITY).eq(self._best.value))
+            position.value = first + first_lane(mask_bits(node.load(_ARITY).eq(self._best.value)))
         winner = position.value
         self._best.value = code.constant(NO_KEY, I32)
         for level in code.loop(levels):

@@ -3,7 +3,14 @@
 import numpy as np
 
 from emery.backends.cpu.kernels.nms import CountBoxes, ListBoxes, SelectBoxes
-from emery.backends.cpu.kernels.roi_align import FindSampledSpans, Regions, RoiAlign, TransposeSpans
+from emery.backends.cpu.kernels.roi_align import (
+    CopyMarkedPixels,
+    MarkSampledPixels,
+    Regions,
+    RoiAlign,
+    has_few_channels,
+    mark_words,
+)
 from emery.backends.cpu.kernels.roi_taps import RoiSampling
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -13,6 +20,7 @@ from emery.ir.graph import Node, Value
 from emery.plan.views import Buffer, View
 
 _TO_NHWC = (0, 2, 3, 1)
+_LIMIT_DTYPES = (I64, F32, F32)
 
 
 def _is_read_as_nhwc(builder: PlanBuilder, value: Value) -> bool:
@@ -25,13 +33,18 @@ def _is_read_as_nhwc(builder: PlanBuilder, value: Value) -> bool:
 def _sampled_as_nhwc(
     builder: PlanBuilder, images: View, regions: Regions, region_operands: list[View]
 ) -> View:
-    """The images as NHWC with contiguous channels. A copy holds only what the regions sample."""
+    """The images as NHWC that the kernel can read. A copy holds only what the regions sample."""
     nhwc = images.transpose(_TO_NHWC)
-    if nhwc.has_contiguous_rows or not images.has_contiguous_rows:
-        return builder.contiguous_rows(nhwc)
-    spans, copy = Buffer(I64, (*nhwc.shape[:2], 2)).view, Buffer(F32, nhwc.shape).view
-    builder.add_kernel(FindSampledSpans(regions), [*region_operands, spans], "spans")
-    builder.add_kernel(TransposeSpans(images.shape, images.strides), [spans, images, copy], "copy")
+    if nhwc.has_contiguous_rows or has_few_channels(nhwc.shape[3]):
+        return nhwc
+    if not images.has_contiguous_rows:
+        return builder.contiguous(nhwc)
+    marks = Buffer(I64, (*nhwc.shape[:2], mark_words(nhwc.shape[2]))).view
+    copy = Buffer(F32, nhwc.shape).view
+    builder.add_kernel(MarkSampledPixels(regions), [*region_operands, marks], "mark")
+    builder.add_kernel(
+        CopyMarkedPixels(images.shape, images.strides), [marks, images, copy], "copy"
+    )
     return copy
 
 
@@ -50,14 +63,11 @@ def _roi_align(builder: PlanBuilder, node: Node) -> None:
     regions = Regions(corners.shape[0], image_count, image_indices.dtype, sampling)
     operands = [builder.contiguous(builder.view(value)) for value in (corners, image_indices)]
     images = _sampled_as_nhwc(builder, builder.view(x), regions, operands)
-    # With one channel or one bin, the two layouts are the same.
-    writes_nhwc = channels == 1 or sampling.bins == (1, 1) or _is_read_as_nhwc(builder, node.output)
+    # With one bin, the two layouts are the same.
+    writes_nhwc = sampling.bins == (1, 1) or _is_read_as_nhwc(builder, node.output)
     result = builder.allocate(node.output, _TO_NHWC if writes_nhwc else None)
-    spec = RoiAlign(regions, channels, images.strides[:3], writes_nhwc)
+    spec = RoiAlign(regions, channels, images.strides, writes_nhwc)
     builder.add_kernel(spec, [*operands, images, result])
-
-
-_LIMIT_DTYPES = (I64, F32, F32)
 
 
 def _nms_limits(node: Node) -> list[Value | None]:
