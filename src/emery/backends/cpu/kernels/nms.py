@@ -129,7 +129,7 @@ class SelectBoxes:
         tree = code.scratch.to(I32) + code.argument(selected_bytes // I32.itemsize)
         for unit in code.loop(code.end, code.begin):
             image = unit // classes
-            row = scores + image * score_strides[0] + unit % classes * score_strides[1]
+            row = scores + image * score_strides[0] + code.index(unit) % classes * score_strides[1]
             candidates = Tournament(code, tree, length)
             for lanes in vector_loop(code, length):
                 keys = _score_key(lanes.load(row), NO_KEY + 1)
@@ -180,7 +180,7 @@ class ListBoxes:
         images, classes, capacity = map(code.argument, (self.images, self.classes, self.capacity))
         position = code.variable(0)
         for unit in code.loop(images * classes):
-            image, label = unit // classes, unit % classes
+            image, label = unit // classes, code.index(unit) % classes
             for rank in code.loop(counts[unit]):
                 row = rows + position.value
                 row[0], row[1], row[2] = image, label, indices[unit * capacity + rank]

@@ -227,7 +227,7 @@ class CopyMarkedPixels:
         image_stride, channel_stride, row_stride = map(code.argument, self.strides[:3])
         for row in code.loop(code.end, code.begin):
             row_marks = marks + row * code.argument(mark_words(self.shape[3]))
-            pixels = images + row // height * image_stride + row % height * row_stride
+            pixels = images + row // height * image_stride + code.index(row) % height * row_stride
             for x in code.loop(width, step=lanes):
                 bits = row_marks[x // _WORD_BITS] >> code.index(x) % _WORD_BITS & (2**lanes - 1)
                 source, result = pixels + x, copy + (row * width + x) * channels

@@ -6,7 +6,7 @@ short lists of taps, in which each pixel appears once.
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +20,11 @@ from emery.executable.abi import Fault
 
 _MAX_BIN_SAMPLES = 2**16  # Along one axis. It bounds the time that an absurd region takes.
 _TAP_WORDS = 2  # A pixel in an i64, and then two f32 weights.
+
+# For each weight of a tap: how the samples that share the pixel combine, and the identity for that.
+_Merges = list[tuple[Callable[[Expr, Expr], Expr], float]]
+_SUM: _Merges = [(operator.add, 0)]
+_EXTREMES: _Merges = [(maximum, 0), (minimum, 1)]
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,7 @@ class TapTable:
         code.fail_if(size.eq(0), "a region cannot be sampled from an empty image")
         count = maximum(samples, 1)
         last_pixel, share = (size - 1).to(F32), 1 if sampling.takes_maximum else 1 / count.to(F32)
-        # Each kind of weight has its way to combine the samples, and that way's identity.
-        merges = [(maximum, 0.0), (minimum, 1.0)] if sampling.takes_maximum else [(operator.add, 0)]
+        merges = _EXTREMES if sampling.takes_maximum else _SUM
         pairs = [[code.variable(code.constant(0, F32)) for _ in range(2)] for _ in merges]
         end = code.variable(0)
         self._starts[0] = 0
@@ -97,7 +101,7 @@ class TapTable:
                 words[0], words[_TAP_WORDS] = low, minimum(low + 1, size - 1)
                 for kind, ((merge, identity), pair) in enumerate(zip(merges, pairs, strict=True)):
                     shifted = select(added.eq(1), pair[1].value, identity)
-                    for side, fresh in enumerate((shifted, identity)):
+                    for side, fresh in enumerate((shifted, code.constant(identity, F32))):
                         earlier = select(added.eq(0), pair[side].value, fresh)
                         pair[side].value = merge(earlier, weights[side])
                         (words + side * _TAP_WORDS + 1).to(F32)[kind] = pair[side].value
