@@ -25,31 +25,38 @@ def tan(x: Expr) -> Expr:
 
 
 def asin(x: Expr) -> Expr:
-    return _angle(x, intrinsic("sqrt", (1.0 - x) * (x + 1.0)))
+    is_small, angle = _reduced_asin(x)
+    return select(is_small, angle, intrinsic("copysign", fma(angle, -2.0, math.pi / 2), x))
 
 
 def acos(x: Expr) -> Expr:
-    angle = _angle(intrinsic("sqrt", (1.0 - x) * (x + 1.0)), intrinsic("fabs", x))
-    return select(x < 0, math.pi - angle, angle)
+    is_small, angle = _reduced_asin(x)
+    large = select(x < 0, fma(angle, -2.0, math.pi), angle + angle)
+    return select(is_small, math.pi / 2 - angle, large)
+
+
+def _reduced_asin(x: Expr) -> tuple[Expr, Expr]:
+    """Whether |x| is at most 1/2, and then asin(x) by its Taylor series, or else acos(|x|) / 2."""
+    size, terms = intrinsic("fabs", x), 9 if x.dtype == F32 else 23
+    is_small, half_gap = size <= 0.5, fma(size, -0.5, 0.5)
+    sine, square = (
+        select(is_small, x, intrinsic("sqrt", half_gap)),
+        select(is_small, x * x, half_gap),
+    )
+    series = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, terms + 1)]
+    return is_small, fma(sine * square, vector_math.polynomial(square, series), sine)
 
 
 def atan(x: Expr) -> Expr:
-    return _angle(x, x.code.constant(1, x.dtype, x.lanes))
-
-
-def _angle(y: Expr, x: Expr) -> Expr:
-    """The angle of the point (x, y), where x is not negative.
-
-    The point is turned back by the nearest multiple of π/4, which leaves a short Taylor series.
-    """
-    size, slope = intrinsic("fabs", y), math.tan(math.pi / 8)
-    is_flat, is_steep = size <= x * slope, size * slope >= x
-    rise = select(is_flat, size, select(is_steep, -x, size - x))
-    ratio = rise / select(is_flat, x, select(is_steep, size, size + x))
-    square, terms = ratio * ratio, 8 if y.dtype == F32 else 19
+    """Take off the nearest multiple of π/4, which leaves a short Taylor series."""
+    size, slope = intrinsic("fabs", x), math.tan(math.pi / 8)
+    is_flat, is_steep = size <= slope, size >= 1 / slope
+    rise = select(is_flat, size, select(is_steep, -1, size - 1.0))
+    ratio = rise / select(is_flat, 1, select(is_steep, size, size + 1.0))
+    square, terms = ratio * ratio, 8 if x.dtype == F32 else 19
     tail = vector_math.polynomial(square, [(-1) ** n / (2 * n + 1) for n in range(1, terms + 1)])
-    turn = select(is_flat, 0, select(is_steep, math.pi / 2, y.code.constant(math.pi / 4, y.dtype)))
-    return intrinsic("copysign", turn + fma(ratio * square, tail, ratio), y)
+    turn = select(is_flat, 0, select(is_steep, math.pi / 2, x.code.constant(math.pi / 4, x.dtype)))
+    return intrinsic("copysign", turn + fma(ratio * square, tail, ratio), x)
 
 
 def sinh(x: Expr) -> Expr:

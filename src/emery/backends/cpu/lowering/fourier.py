@@ -70,10 +70,12 @@ def _dft(builder: PlanBuilder, node: Node) -> None:
 
 
 def _frame_length(node: Node) -> Size | None:
-    """The length of an STFT's frames, or None if its inputs give two."""
+    """The length of an STFT's frames, or None if it is unknown or may not be the window's."""
     window, length = node.optional_input(2), node.optional_input(3)
-    given = {*([window.size] if window else []), *((length.sizes or [None]) if length else [])}
-    return None if len(given) > 1 else next(iter(given), node.operands[0].shape[1])
+    if length is None:
+        return window.size if window else node.operands[0].shape[1]
+    size = length.sizes[0] if length.sizes else None
+    return size if window is None or window.size == size else None
 
 
 def _is_supported_stft(node: Node) -> bool:
