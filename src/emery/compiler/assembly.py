@@ -55,18 +55,20 @@ class _Assembler:
         plan = self._plan
         inputs = {name: self._values[buffer] for name, buffer in plan.inputs.items()}
         random_states = {self._values[b]: seed for b, seed in plan.random_states.items()}
-        kernel_results: set[int] = set()
+        fresh_results: set[int] = set()
         for stage in plan.stages:
             if isinstance(stage, Segment):
-                kernel_results.update(self._add_segment(stage))
+                fresh_results.update(self._add_segment(stage))
             else:
                 self._add_numpy_step(stage)
+                if Trait.FRESH in stage.op.traits:
+                    fresh_results.update(self._values[buffer] for buffer in stage.outputs)
         outputs = {name: self._value_at(port) for name, port in plan.outputs.items()}
-        # Only what a kernel wrote is sure to share no memory with an input, a weight or a result.
+        # Only fresh results are sure to share no memory with an input, a weight or a result.
         aliased = []
         for name, number in outputs.items():
-            if number in kernel_results:
-                kernel_results.remove(number)  # Another output of this buffer would alias this one.
+            if number in fresh_results:
+                fresh_results.remove(number)  # Another output of this buffer would alias this one.
             else:
                 aliased.append(name)
         finished: list[list[int]] = [[] for _ in self._stages]

@@ -44,6 +44,7 @@ class Trait(Flag):
     IN_PLACE = auto()  # Writes into its first input, so it runs even if its result is unused.
     CONTROL = auto()  # Runs subgraphs, or aborts this graph.
     NO_ARITHMETIC = auto()  # Computes no floats, so no time is spent on muting NumPy's warnings.
+    FRESH = auto()  # Its results share nothing with its inputs, so a caller needs no copy of them.
     COMPOSITE = auto()  # Is always replaced by its decomposition, so it is never a node.
 
 

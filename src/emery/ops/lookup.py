@@ -97,7 +97,7 @@ def _taken_type(_: InferenceContext, table: Value, indices: Value) -> TensorType
     return TensorType(table.dtype, indices.shape)
 
 
-@operator("TakeStrings", _taken_type, Trait.INTERNAL | Trait.NO_ARITHMETIC)
+@operator("TakeStrings", _taken_type, Trait.INTERNAL | Trait.NO_ARITHMETIC | Trait.FRESH)
 def _take_strings(table: ndarray, indices: ndarray) -> ndarray:
     """Gather from a vector of strings, by indices that need no check."""
     return table.take(indices)

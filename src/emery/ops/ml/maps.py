@@ -43,7 +43,7 @@ def _zip_map_type(
     return SequenceOf(MapOf(labels.dtype, common_dtype([x], FLOATS)))
 
 
-@operator("ml:ZipMap", _zip_map_type, Trait.BOXES | Trait.NO_ARITHMETIC)
+@operator("ml:ZipMap", _zip_map_type, Trait.BOXES | Trait.NO_ARITHMETIC | Trait.FRESH)
 def zip_map(
     x: ndarray, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[Any]:
