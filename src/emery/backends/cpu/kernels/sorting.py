@@ -105,7 +105,7 @@ def _rank_sort(keys: Pointer, indices: Pointer, count: Expr, width: int) -> None
         for other in code.loop(start):
             rank.value += (keys[other] <= own).to(keys.dtype)
         for other in code.loop(end, start):
-            key, is_before = keys[other], lanes > (other - start).to(keys.dtype)
+            key, is_before = keys[other], lanes > code.index(other - start).to(keys.dtype)
             rank.value += ((key < own) | (key.eq(own) & is_before)).to(keys.dtype)
         for other in code.loop(count, end):
             rank.value += (keys[other] < own).to(keys.dtype)

@@ -78,8 +78,8 @@ class TopKRows:
             result.value += k
         scratch = capacity * (8 + keys.dtype.itemsize)
         scratch += sort_workspace_bytes(capacity, keys.dtype, I64)
-        count = units.count * dim.minimum(self.k, 1)
-        return code.kernel("top_k_rows", count, longest // 2 + 30 * self.k + 100, scratch)
+        unit_count = units.count * dim.minimum(self.k, 1)
+        return code.kernel("top_k_rows", unit_count, longest // 2 + 30 * self.k + 100, scratch)
 
 
 @dataclass(frozen=True)
@@ -179,8 +179,8 @@ class TopKColumns:
             exists = code.constant(1, BOOL, lanes.width) if lanes.mask is None else lanes.mask
             firsts = (code.iota(lanes.width) + lanes.start) * code.size(lane_stride)
             best = code.stack_array(index_type, self.k * lanes.width)
-            for rank, found in enumerate(positions):
-                (best + rank * lanes.width).store(found.value)
+            for place, found in enumerate(positions):
+                (best + place * lanes.width).store(found.value)
             for rank in code.loop(self.k):
                 index = (best + rank * lanes.width).load(lanes.width).to(I64)
                 value = source.gather(firsts + index * stride, exists)

@@ -54,12 +54,12 @@ class Unique:
             leaders[row] = leader.value = select(differs, row, leader.value)
         found = code.variable(0)
         for position in code.loop(count):
-            row = order[position] if self.is_sorted else position
+            row = order[position] if self.is_sorted else code.index(position)
             # These are overwritten if the row is no leader, which is faster than a branch.
             numbers[row], firsts[found.value], counts[found.value] = found.value, row, 0
             found.value += leaders[row].eq(row).to(I64)
-        for row in code.loop(count):
-            inverse[row] = number = numbers[leaders[row]]
+        for position in code.loop(count):
+            inverse[position] = number = numbers[leaders[position]]
             counts[number] += 1
         for index in code.loop(found.value):
             for column in code.loop(width):

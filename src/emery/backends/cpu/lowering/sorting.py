@@ -18,7 +18,7 @@ MIN_TOP_K_PART_PER_RESULT = 256
 # Up to this k, the keys and the indices of a row's best elements stay in vector registers.
 MAX_TOP_K_IN_REGISTERS = 8
 # Contiguous rows up to this length are gathered for that, since a sort has a cost for each row.
-MAX_GATHERED_TOP_K_ROW = 32
+MAX_GATHERED_TOP_K_ROW = 128
 
 
 def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> bool:
