@@ -70,3 +70,16 @@ def test_antialiasing_makes_no_filter_for_an_empty_result(backend):
     )
     model = net.load(y, backend=backend)
     assert model(floats(1, 1, 4, 4), np.float32([1, 1, 1, 1e-12])).shape == (1, 1, 4, 0)
+
+
+def test_a_loop_resizes_each_mask_to_its_box_natively():
+    net, body = Net(), Net(label="body")
+    masks, boxes = net.input("masks", ["n", 1, 6, 6]), net.input("boxes", ["n", 2], np.int64)
+    step, condition = body.input("step", [], np.int64), body.input("condition", [], bool)
+    size, mask = body.Gather(boxes, step), body.Gather(masks, body.Reshape(step, [1]))
+    resized = body.Resize(mask, None, None, body.Concat([1, 1], size, axis=0), mode="linear")
+    pasted = body.Pad(resized, body.Concat([0] * 6, body.Sub([40, 40], size), axis=0))
+    graph = body.graph(condition, body.Reshape(pasted, [40, 40]))
+    proto = net.model(net.Loop(net.Gather(net.Shape(masks), 0), True, body=graph))
+    feeds = {"masks": floats(3, 1, 6, 6), "boxes": np.array([[3, 40], [33, 1], [17, 18]])}
+    assert_native(assert_matches_onnxruntime(proto, feeds))

@@ -21,6 +21,7 @@ from emery.ops.checks import (
     shape_with_size,
     vector_length,
 )
+from emery.ops.interpolation import interpolate
 from emery.ops.normalization import along_axis_type
 from emery.ops.registry import operator, propagate_by_evaluation
 
@@ -153,14 +154,8 @@ def _fused_arg_reduction(
     after_softmax: int = 0,
     interpolated_axis: int = 0,
 ) -> ndarray:
-    """ArgMax or ArgMin, after an optional interpolation and then an optional Softmax.
-
-    `taps` alternates vectors of positions along `interpolated_axis` and vectors of their weights.
-    """
-    if taps:
-        rows = np.moveaxis(x, interpolated_axis, -1)
-        parts = (rows[..., at] * weights for at, weights in zip(taps[::2], taps[1::2], strict=True))
-        x = np.moveaxis(sum(parts, np.zeros((), x.dtype)), -1, interpolated_axis)
+    """ArgMax or ArgMin, after an optional Interpolate and then an optional Softmax."""
+    x = interpolate(x, *taps, axis=interpolated_axis) if taps else x
     if after_softmax:  # It keeps the order, unless it turns the whole row into NaN.
         x = np.where(np.isfinite(x.max(axis, keepdims=True)), x, np.nan)
     return _search(np.argmin if is_min else np.argmax, x, axis, keepdims, select_last_index)

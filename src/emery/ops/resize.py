@@ -242,16 +242,15 @@ class _Sampling:
         return ((self.radius / self._filter_scale(axis)).op("Ceil") * 2).cast(I64).op("Max", 1)
 
     def taps(self, coordinates: Term, axis: _ResizeAxis, count: Size) -> tuple[Term, Term]:
-        """Return the input positions and their weights, both as [output position][tap]."""
+        """Return the input positions and their weights, both as [tap][output position]."""
         build, filter_scale = coordinates.build, self._filter_scale(axis)
         offsets = (arange(build, count) + build.size(1 - count // 2)).cast(coordinates.value.dtype)
-        coordinates = coordinates.op("Unsqueeze", [1])
-        taps = coordinates.op("Floor") + offsets
+        taps = coordinates.op("Floor") + offsets.op("Unsqueeze", [1])
         weights = self._filter(((taps - coordinates) * filter_scale).op("Abs"))
         if self.exclude_outside:
             weights = ((taps >= 0) & (taps < axis.input_size)).where(weights, 0)
         if self.exclude_outside or self.antialias:
-            total = weights.op("ReduceSum", [1])
+            total = weights.op("ReduceSum", [0])
             weights = weights / total.equals(0).where(1, total)
         return taps, weights
 
@@ -273,8 +272,7 @@ def _resample(
     if sampling.radius and axes:
         common_dtype([x.value], NUMBERS)
         x = x.cast(compute_dtype)
-    # Inner axes go first, so that the last and largest Gathers copy the longest contiguous runs.
-    axes = sorted(axes, key=lambda axis: -axis.number)
+    axes = sorted(axes, key=lambda axis: _precedence(x, axis))
     requested = [(a.number, a.output_size.value, sampling.tap_count(a).value) for a in axes]
     for axis, (length, count) in zip(axes, settle_sizes(x.build, x.value, requested), strict=True):
         axis = axis._replace(output_size=Term(x.build, x.build.size(length)))
@@ -292,6 +290,17 @@ def _resample(
     return (x if dtype in FLOATS or x.value.dtype == dtype else x.op("Round")).cast(dtype)
 
 
+def _precedence(x: Term, axis: _ResizeAxis) -> tuple[bool, int]:
+    """Order the axes so that the steps on the most data copy the longest contiguous runs.
+
+    Those that are known to shrink go first, from the outside in, and the rest from the inside out.
+    """
+    length = axis.output_size.value.sizes
+    shrinks = bool(length and dim.always_at_most(length[0] + 1, x.shape[axis.number]))
+    shrinks |= (axis.scale.value.scalar or 1) < 1
+    return not shrinks, axis.number if shrinks else -axis.number
+
+
 def _gather_clamped(x: Term, axis: _ResizeAxis, coordinates: Term) -> Term:
     """Gather along an axis, clamping the positions to its bounds."""
     last = x.build.size(x.shape[axis.number] - 1)
@@ -302,13 +311,12 @@ def _weighted_sum(
     x: Term, axis: _ResizeAxis, taps: Term, weights: Term, trailing: list[int]
 ) -> Term:
     """Interpolate along an axis. A few taps are unrolled; more use a ReduceSum."""
-    length, count = taps.shape
+    count, length = taps.shape
     if not isinstance(count, int) or count > MAX_UNROLLED_TAPS:
-        products = _gather_clamped(x, axis, taps) * weights.reshape(length, count, *trailing)
-        return products.op("ReduceSum", [axis.number + 1], keepdims=0)
+        products = _gather_clamped(x, axis, taps) * weights.reshape(count, length, *trailing)
+        return products.op("ReduceSum", [axis.number], keepdims=0)
     parts = (
-        _gather_clamped(x, axis, taps.select(tap, 1))
-        * weights.select(tap, 1).reshape(length, *trailing)
+        _gather_clamped(x, axis, taps.select(tap)) * weights.select(tap).reshape(length, *trailing)
         for tap in range(count)
     )
     return functools.reduce(operator.add, parts)

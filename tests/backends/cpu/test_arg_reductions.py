@@ -87,7 +87,7 @@ def test_an_interpolation_is_fused(mode, layout):
         check(floats(n, h, w, 5) if layout == "NHWC" else floats(n, 5, h, w))
     assert "FusedArgReduce" in step_names(check)
     # Only the interpolation along the width is left.
-    assert step_names(check).count("Gather") == (2 if mode == "linear" else 4)
+    assert step_names(check).count("Interpolate") == 1
 
 
 def test_nearest_upsampling_comes_after_the_search():

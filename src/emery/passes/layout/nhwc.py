@@ -153,15 +153,14 @@ def sink_through_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.transpose(reduced, _inverse(_inverse(remaining)))
 
 
-@RULES.on("Gather")
+@RULES.on("Gather", "Interpolate")
 def sink_through_gather(rewriter: Rewriter, node: Node) -> Value | None:
     found = _match_transpose(node.operands[0])
     if not found or node.operands[1].rank != 1:
         return None
     axis = found.order[node.attributes["axis"]]
-    return rewriter.transpose(
-        rewriter.op("Gather", found.source, node.operands[1], axis=axis), found.order
-    )
+    gathered = rewriter.op(node.op.name, found.source, *node.operands[1:], axis=axis)
+    return rewriter.transpose(gathered, found.order)
 
 
 def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:

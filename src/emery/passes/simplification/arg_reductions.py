@@ -1,29 +1,20 @@
 """Keep the input of an ArgMax out of memory, where a Resize or a Softmax computes it."""
 
-from typing import NamedTuple
-
 from emery.base import dim
 from emery.ir.graph import Node, Value
-from emery.ir.pattern import call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import permutation
-from emery.ops.resize_sizes import MAX_UNROLLED_TAPS
 
 RULES = Rules()
 
 _ARG_REDUCTIONS = ("ArgMax", "ArgMin", "FusedArgReduce")
-_TAP = call("Mul", call("Gather", "source", "positions", name="gathered"), "weights")
-
-
-def _sole_producer(rewriter: Rewriter, value: Value, *names: str) -> Node | None:
-    """The node that computes a value, if it is one of these operators and has no other consumer."""
-    node = value.producer
-    return node if node and node.op.name in names and rewriter.has_one_use(value) else None
 
 
 def _source_producer(rewriter: Rewriter, node: Node, *names: str) -> Node | None:
-    """The `_sole_producer` of what a node searches, unless the node interpolates that first."""
-    return _sole_producer(rewriter, node.operands[0], *names) if len(node.inputs) == 1 else None
+    """The producer of a node's only operand, if it is one of these and has no other consumer."""
+    x, *taps = node.operands
+    is_match = x.producer and x.producer.op.name in names
+    return x.producer if is_match and not taps and rewriter.has_one_use(x) else None
 
 
 @RULES.on("ArgMax")
@@ -65,53 +56,16 @@ def hoist_above_upsampling(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.reshape(gathered, node.output.shape)
 
 
-class _Tap(NamedTuple):
-    """One term of an interpolation: Gather(source, positions, axis) * weights."""
-
-    source: Value
-    axis: int
-    positions: Value
-    weights: Value
-
-
-def _match_tap(rewriter: Rewriter, term: Value) -> _Tap | None:
-    found = match(_TAP, term)
-    if not found or not (gather := _sole_producer(rewriter, found["gathered"], "Gather")):
-        return None
-    source, positions, weights = found["source"], found["positions"], found["weights"]
-    axis = gather.attributes["axis"] % source.rank
-    is_weighted_along_axis = weights.shape == (*positions.shape, *[1] * (source.rank - axis - 1))
-    if positions.rank != 1 or not is_weighted_along_axis or not rewriter.has_one_use(term):
-        return None
-    return _Tap(source, axis, positions, weights)
-
-
-def _match_interpolation(rewriter: Rewriter, total: Value, reduced_axis: int) -> list[_Tap]:
-    """The taps of a sum such as Resize makes, or none if the kernel could not take them."""
-    terms: list[Value] = []
-    while len(terms) < MAX_UNROLLED_TAPS - 1 and (add := _sole_producer(rewriter, total, "Add")):
-        total, last = add.operands
-        terms.insert(0, last)
-    taps = [tap for term in (total, *terms) if (tap := _match_tap(rewriter, term))]
-    if len(taps) <= len(terms) or len({(t.source, t.axis, t.positions.size) for t in taps}) > 1:
-        return []
-    source, along = taps[0].source, taps[0].axis
-    # The kernel's vectors run along a later axis, for which a tap's position does not change.
-    later = (source.shape[axis] for axis in range(along + 1, source.rank) if axis != reduced_axis)
-    return taps if along != reduced_axis and dim.product(later) != 1 else []
-
-
 @RULES.on(*_ARG_REDUCTIONS)
 def fuse_interpolation(rewriter: Rewriter, node: Node) -> Value | None:
-    """ArgMax(Gather(x, a) * v + Gather(x, b) * w) -> FusedArgReduce(x, a, v, b, w)."""
-    x, *fused_taps = node.operands
-    taps = _match_interpolation(rewriter, x, node.attributes["axis"] % x.rank)
-    if fused_taps or not taps:
+    """ArgMax(Interpolate(x, taps)) -> FusedArgReduce(x, taps), for another axis."""
+    if not (interpolation := _source_producer(rewriter, node, "Interpolate")):
         return None
-    vectors = [
-        vector
-        for tap in taps
-        for vector in (tap.positions, rewriter.reshape(tap.weights, tap.positions.shape))
-    ]
-    fused = {"is_min": int(node.op.name == "ArgMin"), "interpolated_axis": taps[0].axis}
-    return rewriter.op("FusedArgReduce", taps[0].source, *vectors, **node.attributes | fused)
+    shape, along = interpolation.output.shape, interpolation.attributes["axis"]
+    axis = node.attributes["axis"] % len(shape)
+    # The kernel's vectors run along a later axis, for which a tap's position does not change.
+    later = (shape[other] for other in range(along + 1, len(shape)) if other != axis)
+    if along == axis or dim.product(later) == 1:
+        return None
+    fused = {"is_min": int(node.op.name == "ArgMin"), "interpolated_axis": along}
+    return rewriter.op("FusedArgReduce", *interpolation.operands, **node.attributes | fused)

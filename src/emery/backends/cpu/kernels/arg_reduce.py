@@ -14,9 +14,7 @@ winning chunk is searched. Along any other axis, vectors run along the kept axes
             where source[position, block] beats best: best, index = source[...], position
 """
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +23,7 @@ import numpy as np
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.backends.cpu.kernels.formula import Formula
+from emery.backends.cpu.kernels.interpolate import InterpolatedRow, Interpolation
 from emery.backends.cpu.kernels.loops import (
     Lanes,
     RowLoop,
@@ -127,7 +126,7 @@ class ChunkExtremes:
 class ArgReduceRows:
     """Reduce a contiguous axis. Operands: the source, any `ChunkExtremes`, and the epilogue's.
 
-    The strides are along the kept axes.
+    The strides are along the kept axes. The extremes are not read for a row of one chunk.
     """
 
     criterion: Criterion
@@ -146,18 +145,20 @@ class ArgReduceRows:
         length = code.size(self.length)
         for offsets in rows.iterate(code.begin, code.end):
             row = code.operands[0] + offsets[0]
-            start: Index = 0
-            count = length
+            first, count = row, length
             if self.chunks:
-                extremes = code.operands[1] + offsets[1]
                 chunks = code.argument(dim.ceil_divide(self.length, ARG_REDUCE_CHUNK))
-                extreme = criterion.extreme(code, extremes, chunks)
-                start = criterion.search(code, extremes, chunks, extreme) * ARG_REDUCE_CHUNK
+                extremes = code.operands[1] + offsets[1]
+                first = code.pointer(select(chunks > 1, extremes.address, row.address), row.dtype)
+                count = select(chunks > 1, chunks, length)
+            extreme = criterion.extreme(code, first, count)
+            index = code.variable(criterion.search(code, first, count, extreme))
+            for _ in code.folded_if(bool(self.chunks) and chunks > 1):
+                start = index.value * ARG_REDUCE_CHUNK
                 count = minimum(length - start, ARG_REDUCE_CHUNK)
-            else:
-                extreme = criterion.extreme(code, row, length)
-            index = criterion.search(code, row + start, count, extreme) + start
-            result, outputs = criterion.result(index, extreme, length), offsets[len(inputs) :]
+                index.value = criterion.search(code, row + start, count, extreme) + start
+            result = criterion.result(index.value, extreme, length)
+            outputs = offsets[len(inputs) :]
             epilogue.store(Lanes(code, 0, 1), outputs, result, [0] * len(outputs))
         cycles = dim.minimum(self.length, ARG_REDUCE_CHUNK) // 4 + 20
         return code.kernel("arg_reduce_rows", rows.count, cycles)
@@ -165,26 +166,22 @@ class ArgReduceRows:
 
 @dataclass(frozen=True)
 class ArgReduceColumns:
-    """Reduce an axis of any stride. Operands: the source, the taps', and the epilogue's.
+    """Reduce an axis of any stride. Operands: the source's, and the epilogue's.
 
-    The accesses are along the kept axes. With `taps`, each element is interpolated as it is read.
-    A tap is two operands, a position and a weight, which are constant along the last kept axis. The
-    positions are along a source axis of the size and stride in `interpolated`.
+    The accesses are along the kept axes.
     """
 
     criterion: Criterion
     kept: Shape
     length: Size
     stride: Size
-    source: Access
+    source: Interpolation
     epilogue: Formula
-    taps: tuple[Access, ...] = ()
-    interpolated: tuple[Size, Size] = (0, 0)
 
     def generate(self, target: Target) -> Kernel:
-        accesses = [self.source, *self.taps, *self.epilogue.accesses]
+        accesses = [*self.source.accesses, *self.epilogue.accesses]
         code = KernelBuilder(target, [access.dtype for access in accesses])
-        criterion, dtype, inputs = self.criterion, self.source.dtype, 1 + len(self.taps)
+        criterion, dtype, inputs = self.criterion, accesses[0].dtype, len(self.source.accesses)
         epilogue = self.epilogue.bind(code.operands[inputs:])
         index_type = I32 if dim.always_at_most(self.length, 2**31 - 1) else I64
         unroll = tuning.VECTOR_UNROLL * target.registers // 32
@@ -192,14 +189,15 @@ class ArgReduceColumns:
         rows = RowLoop(code, self.kept, strides, chunk=tuning.VECTOR_UNROLL * target.lanes)
         length, stride = code.argument(self.length), code.argument(self.stride)
         for offsets, block in rows.iterate(unroll):
-            pointers = list(map(operator.add, code.operands[:inputs], offsets))
-            read = self._reader(code, pointers, rows.inner_strides[:inputs], block)
+            starts = map(operator.add, code.operands[:inputs], offsets)
+            operands = list(zip(starts, rows.inner_strides, strict=False))
+            row = InterpolatedRow(code, self.source, operands)
             worst, width = criterion.worst(dtype), block[0].width
             bests = [code.variable(code.constant(worst, dtype, width)) for _ in block]
             indices = [code.variable(code.constant(0, index_type, width)) for _ in block]
             for position in code.loop(length):
                 for lanes, best, index in zip(block, bests, indices, strict=True):
-                    value = read(lanes, position * stride)
+                    value = row.load(lanes, position * stride)
                     wins = criterion.beats(value, best.value)
                     # The next iteration would wait longer for a selection by `wins`.
                     best.value = criterion.combine(best.value, value)
@@ -209,28 +207,6 @@ class ArgReduceColumns:
                 epilogue.store(lanes, offsets[inputs:], result, rows.inner_strides[inputs:])
         cycles = self.length * (inputs + 2) * tuning.VECTOR_UNROLL + 20
         return code.kernel("arg_reduce_columns", rows.units, cycles)
-
-    def _reader(
-        self,
-        code: KernelBuilder,
-        pointers: Sequence[Pointer],
-        strides: Sequence[Size],
-        block: Sequence[Lanes],
-    ) -> Callable[[Lanes, Index], Expr]:
-        """Make a function that reads some lanes of a row, at an offset along the reduced axis."""
-        (source, *taps), (lane_stride, *tap_strides) = pointers, strides
-        if not taps:
-            return lambda lanes, offset: lanes.load(source + offset, lane_stride)
-        assert not any(tap_strides)
-        size, stride = map(code.argument, self.interpolated)
-        rows = [source + code.checked_index(tap[0], size) * stride for tap in taps[::2]]
-        weights = [tap[0].splat(block[0].width) for tap in taps[1::2]]
-
-        def interpolate(lanes: Lanes, offset: Index) -> Expr:
-            values = (lanes.load(row + offset, lane_stride) for row in rows)
-            return functools.reduce(operator.add, map(operator.mul, values, weights))
-
-        return interpolate
 
 
 @dataclass(frozen=True)

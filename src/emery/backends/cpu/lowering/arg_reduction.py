@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emery.backends.cpu.epilogue import Epilogue
+from emery.backends.cpu.kernels.alternatives import Switched, at_most
 from emery.backends.cpu.kernels.arg_reduce import (
     ARG_REDUCE_CHUNK,
     ArgReduceColumns,
@@ -14,8 +15,9 @@ from emery.backends.cpu.kernels.arg_reduce import (
 )
 from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
-from emery.backends.cpu.kernels.loops import axis_strides
+from emery.backends.cpu.kernels.interpolate import Interpolation
 from emery.backends.cpu.lowering.registry import lowers
+from emery.backends.cpu.lowering.resize import interpolation_of
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dtypes import I64
@@ -24,7 +26,7 @@ from emery.plan.views import Buffer, View
 
 # Tuning
 # A contiguous row of ArgMax up to this length is gathered, with a lane for each row.
-MAX_GATHERED_ARG_ROW = 12
+MAX_GATHERED_ARG_ROW = 24
 
 
 def _has_kernel(node: Node) -> bool:
@@ -50,18 +52,21 @@ def _add_search(
     """Add the steps that reduce the last axis of `source`."""
     kept, length, stride = source.shape[:-1], source.shape[-1], source.strides[-1]
     access = source.access._replace(strides=source.strides[:-1])
-    if stride != 1 or dim.always_at_most(length, MAX_GATHERED_ARG_ROW):
-        columns = ArgReduceColumns(criterion, kept, length, stride, access, formula)
-        builder.add_kernel(columns, [source, *operands])
+    by_columns = at_most(length, MAX_GATHERED_ARG_ROW) if stride == 1 else 1
+    if by_columns != 0:
+        columns = ArgReduceColumns(criterion, kept, length, stride, Interpolation(access), formula)
+        builder.add_kernel(Switched(columns, by_columns), [source, *operands])
+    if by_columns == 1:
         return
     inputs, chunks = [source], None
-    if not dim.always_at_most(length, ARG_REDUCE_CHUNK):
+    if (is_long := 1 - at_most(length, ARG_REDUCE_CHUNK)) != 0:
         extremes = Buffer(source.dtype, (*kept, dim.ceil_divide(length, ARG_REDUCE_CHUNK))).view
         inputs.append(extremes)
         chunks = access._replace(strides=extremes.strides[:-1])
-        builder.add_kernel(ChunkExtremes(criterion, kept, length, access), inputs, "chunks")
+        spec = Switched(ChunkExtremes(criterion, kept, length, access), is_long)
+        builder.add_kernel(spec, inputs, "chunks")
     rows = ArgReduceRows(criterion, kept, length, access, chunks, formula)
-    builder.add_kernel(rows, [*inputs, *operands])
+    builder.add_kernel(Switched(rows, 1 - by_columns), [*inputs, *operands])
 
 
 @lowers("ArgMax", "ArgMin", "FusedArgReduce", when=_has_kernel, epilogue=True)
@@ -107,20 +112,9 @@ def _add_interpolating(
     source, along = source.moveaxis(-2, -1), order.index(along)
     formula, operands = epilogue.build(lambda view: view.reshape(tuple(sizes)).transpose(order))
     kept = tuple(sizes[axis] for axis in order)
-    strides = tuple(0 if axis == along else s for axis, s in enumerate(source.strides[:-1]))
-    tap_accesses = (
-        replace(tap, strides=axis_strides(along, len(kept), tap.strides[0])).access for tap in taps
-    )
-    spec = ArgReduceColumns(
-        criterion,
-        kept,
-        length,
-        source.strides[-1],
-        source.access._replace(strides=strides),
-        formula,
-        tuple(tap_accesses),
-        (source.shape[along], source.strides[along]),
-    )
+    first = replace(source, shape=source.shape[:-1], strides=source.strides[:-1])
+    interpolation = interpolation_of(first, along, taps)
+    spec = ArgReduceColumns(criterion, kept, length, source.strides[-1], interpolation, formula)
     builder.add_kernel(spec, [source, *taps, *operands])
 
 

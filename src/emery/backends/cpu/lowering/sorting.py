@@ -1,10 +1,12 @@
 """Lower the operators that sort: TopK and Unique."""
 
+from emery.backends.cpu.kernels.alternatives import Switched, at_most
 from emery.backends.cpu.kernels.top_k import TopKColumns, TopKRows
 from emery.backends.cpu.kernels.unique import Unique
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
+from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.ir.graph import Node
 from emery.plan.strides import coalesce
@@ -21,15 +23,15 @@ MAX_TOP_K_IN_REGISTERS = 8
 MAX_GATHERED_TOP_K_ROW = 128
 
 
-def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> bool:
-    """Whether TopK is faster with a lane for each row."""
+def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> Size:
+    """1 where TopK is faster with a lane for each row, and otherwise 0."""
     *kept, length = source.shape
     if k > MAX_TOP_K_IN_REGISTERS or source.strides[-1] == 0:
-        return False
+        return 0
     (*_, columns), ((*_, stride),) = coalesce((*kept,), [source.strides[:-1]])
     if dim.always_at_most(columns, builder.target.lanes // 2 - 1):
-        return False
-    return stride == 1 or dim.always_at_most(length, MAX_GATHERED_TOP_K_ROW)
+        return 0
+    return 1 if stride == 1 else at_most(length, MAX_GATHERED_TOP_K_ROW)
 
 
 @lowers("TopK", binds_symbols=True)
@@ -41,23 +43,25 @@ def _top_k(builder: PlanBuilder, node: Node) -> None:
     order = [*(other for other in range(x.rank) if other != axis), axis]
     k, length = node.outputs[0].shape[axis], x.shape[axis]
     source = builder.view(x).transpose(order)
-    if isinstance(k, int) and _suits_insertion(builder, source, k):
-        results = [builder.allocate(value).transpose(order) for value in node.outputs]
+    by_columns = _suits_insertion(builder, source, k) if isinstance(k, int) else 0
+    layout = None if by_columns == 1 else order
+    results = [builder.allocate(value, layout).transpose(order) for value in node.outputs]
+    if isinstance(k, int) and by_columns != 0:
         columns = TopKColumns(source.shape, k, is_largest, source.access, results[0].strides)
-        builder.add_kernel(columns, [source, *results])
+        builder.add_kernel(Switched(columns, by_columns), [source, *results])
+    if by_columns == 1:
         return
-    source = builder.contiguous_rows(source)
-    results = [builder.allocate(value, order) for value in node.outputs]
+    source, by_rows = builder.contiguous_rows(source), 1 - by_columns
     part = dim.maximum(MIN_TOP_K_PART, k * MIN_TOP_K_PART_PER_RESULT)
     parts = dim.maximum(length // part, 1)
     spec = TopKRows(x.dtype, source.shape, source.strides[:-1], k, is_largest, parts)
     if parts == 1:
-        builder.add_kernel(spec, [source, *results])
+        builder.add_kernel(Switched(spec, by_rows), [source, *results])
         return
     values, indices = (Buffer(d, (*source.shape[:-1], parts * k)).view for d in (x.dtype, I64))
-    builder.add_kernel(spec, [source, values, indices], "parts")
+    builder.add_kernel(Switched(spec, by_rows), [source, values, indices], "parts")
     spec = TopKRows(x.dtype, values.shape, values.strides[:-1], k, is_largest, merges=True)
-    builder.add_kernel(spec, [values, *results, indices])
+    builder.add_kernel(Switched(spec, by_rows), [values, *results, indices])
 
 
 @lowers("Unique", binds_symbols=True)

@@ -1,0 +1,27 @@
+"""Choose the lanes of vectors by indices that are known only at run time."""
+
+import numpy as np
+
+from emery.base.dtypes import F32
+from emery.base.target import Target
+from emery.codegen.expr import Expr, select
+
+_FEATURES = {8: "avx2", 16: "avx512f"}  # By the number of lanes.
+
+
+def can_permute(target: Target, dtype: np.dtype, lanes: int) -> bool:
+    """Whether `permute` takes vectors of this type."""
+    return dtype == F32 and lanes in _FEATURES and target.has(_FEATURES[lanes])
+
+
+def permute(low: Expr, high: Expr, indices: Expr) -> Expr:
+    """The lanes at the i32 `indices`, among those of `low` followed by those of `high`."""
+    code, lanes = low.code, low.lanes
+    if lanes == 16:
+        name = "llvm.x86.avx512.vpermi2var.ps.512"
+        return code.call(name, low, indices, high, returns=F32, lanes=lanes)
+    from_low, from_high = (
+        code.call("llvm.x86.avx2.permps", half, indices, returns=F32, lanes=lanes)
+        for half in (low, high)
+    )
+    return select(indices < lanes, from_low, from_high)
