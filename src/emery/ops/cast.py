@@ -26,8 +26,9 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
+from emery.ops import float_sizes
 from emery.ops.checks import check_choice
-from emery.ops.registry import composite, operator
+from emery.ops.registry import composite, expansion, operator
 
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 
@@ -66,6 +67,12 @@ def cast(x: ndarray, *, to: np.dtype, saturate: int = 1, round_mode: str = "up")
     too_large = wide >= float(limits.max)
     clamped = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(to)
     return np.where(too_large, to.type(limits.max), clamped)
+
+
+@expansion("Cast")
+def _restore_sizes(build: GraphBuilder, x: Value, *, to: np.dtype, **_: object) -> Value | None:
+    """Keep sizes symbolic that were cast to floats and are cast back."""
+    return float_sizes.truncated_sizes(build, x, to)
 
 
 def _to_minifloat(x: ndarray, to: np.dtype, saturate: int) -> ndarray:
