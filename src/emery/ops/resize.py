@@ -2,9 +2,7 @@
 
 import functools
 import operator
-from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +14,9 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import MAX_AXIS_SIZE, Value
 from emery.ops.checks import check_choice, check_shape, common_dtype, partial_sizes, resolve_axes
 from emery.ops.registry import composite
+from emery.ops.resize_sampling import ResizeAxis, Sampling
 from emery.ops.resize_sizes import MAX_UNROLLED_TAPS, settle_sizes
-from emery.ops.terms import Term, arange
+from emery.ops.terms import Term
 from emery.ops.windows import Integers
 
 _COORDINATE_MODES = (
@@ -34,16 +33,6 @@ _NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "s
 # How many input positions each filter reaches on either side.
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 _MAX_SCALE_DENOMINATOR = 1000  # For recognizing a scale as a simple fraction.
-
-
-class _ResizeAxis(NamedTuple):
-    """One axis to resize. Its terms are scalars: `output_size` is i64, and the rest floats."""
-
-    number: int  # Its index among the input's axes.
-    input_size: Term
-    output_size: Term
-    scale: Term
-    roi: tuple[Term, Term] | None = None
 
 
 @composite("Resize")
@@ -94,7 +83,7 @@ def resize(
             a._replace(roi=(corners.select(i), corners.select(len(resize_axes) + i)))
             for i, a in enumerate(resize_axes)
         ]
-    sampling = _Sampling(
+    sampling = Sampling(
         coordinate_transformation_mode,
         _RADII[mode],
         nearest_mode,
@@ -120,13 +109,13 @@ def _element(build: GraphBuilder, vector: Value, index: int) -> Term:
 
 def _axis_from_scale(
     build: GraphBuilder, x: Value, axis: int, scale: Term, compute_dtype: np.dtype
-) -> _ResizeAxis:
+) -> ResizeAxis:
     """Describe an axis from its entry in the `scales` input."""
     common_dtype([scale.value], FLOATS)
     size = Term(build, build.size(x.shape[axis])).cast(compute_dtype)
     factor = scale.value.scalar
     if factor is None:
-        return _ResizeAxis(
+        return ResizeAxis(
             axis, size, (size * scale.cast(compute_dtype)).cast(I64), scale.cast(compute_dtype)
         )
     if not 0 < factor < np.inf:
@@ -137,7 +126,7 @@ def _axis_from_scale(
     length = x.shape[axis] * ratio.numerator // ratio.denominator
     if max(factor, dim.bounds(length)[0]) > MAX_AXIS_SIZE:
         raise LimitError(f"a scale of {factor:g} makes an axis longer than {MAX_AXIS_SIZE:,}")
-    return _ResizeAxis(axis, size, Term(build, build.size(length)), scale.cast(compute_dtype))
+    return ResizeAxis(axis, size, Term(build, build.size(length)), scale.cast(compute_dtype))
 
 
 def _axes_from_sizes(
@@ -147,7 +136,7 @@ def _axes_from_sizes(
     sizes: Value,
     policy: str,
     compute_dtype: np.dtype,
-) -> list[_ResizeAxis]:
+) -> list[ResizeAxis]:
     """Describe the axes from the `sizes` input and the aspect ratio policy."""
     check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     resize_axes = []
@@ -165,7 +154,7 @@ def _axes_from_sizes(
             if known == x.shape[axis]
             else length.cast(compute_dtype) / size
         )
-        resize_axes.append(_ResizeAxis(axis, size, length, scale))
+        resize_axes.append(ResizeAxis(axis, size, length, scale))
     if policy == "stretch":
         return resize_axes
     scale = resize_axes[0].scale.op_on(
@@ -177,95 +166,14 @@ def _axes_from_sizes(
     ]
 
 
-def _is_unchanged(x: Value, axis: _ResizeAxis) -> bool:
+def _is_unchanged(x: Value, axis: ResizeAxis) -> bool:
     """Whether resizing is known to leave this axis as it is."""
     is_whole = not axis.roi or [end.value.scalar for end in axis.roi] == [0, 1]
     return is_whole and axis.scale.value.scalar == 1
 
 
-@dataclass(frozen=True)
-class _Sampling:
-    """The attributes of Resize that say how to sample. A `radius` of 0 means nearest neighbor."""
-
-    coordinate_mode: str
-    radius: int
-    nearest_mode: str
-    cubic_coeff_a: float
-    antialias: bool
-    exclude_outside: bool
-
-    def source_coordinates(self, axis: _ResizeAxis) -> Term:
-        """Return the input coordinate of each output position."""
-        size, scale, compute_dtype = axis.input_size, axis.scale, axis.input_size.value.dtype
-        index = arange(size.build, axis.output_size.value).cast(compute_dtype)
-        length = axis.output_size.cast(compute_dtype)
-        centered, intervals = (index + 0.5) / scale, (length - 1).op("Max", 1)
-        match self.coordinate_mode:
-            case "half_pixel":
-                return centered - 0.5
-            case "half_pixel_symmetric":
-                return size / 2 * (1 - length / (scale * size)) + centered - 0.5
-            case "pytorch_half_pixel":
-                return (length > 1).where(centered - 0.5, 0)
-            case "tf_half_pixel_for_nn":
-                return centered
-            case "asymmetric":
-                return index / scale
-        if not axis.roi:  # align_corners, or tf_crop_and_resize of the whole axis.
-            return index * (size - 1) / intervals
-        start, end = axis.roi
-        in_roi = start * (size - 1) + index * (end - start) * (size - 1) / intervals
-        return (length > 1).where(in_roi, (start + end) * 0.5 * (size - 1))
-
-    def round_to_nearest(self, coordinates: Term, axis: _ResizeAxis) -> Term:
-        """Round coordinates according to `nearest_mode`."""
-        if self.nearest_mode == "simple":
-            return (axis.scale < 1).where(coordinates.op("Ceil"), coordinates.op("Floor"))
-        if self.nearest_mode == "round_prefer_floor":
-            return (coordinates - 0.5).op("Ceil")
-        if self.nearest_mode == "round_prefer_ceil":
-            return (coordinates + 0.5).op("Floor")
-        return coordinates.op(self.nearest_mode.title())
-
-    def _filter_scale(self, axis: _ResizeAxis) -> Term:
-        """The factor on the filter's argument, which is below 1 where antialiasing widens it."""
-        scale = axis.scale
-        if not self.antialias:
-            return Term(scale.build, scale.build.constant(1, scale.value.dtype))
-        if scale.value.is_constant and axis.output_size.value.array is None:
-            return scale.op("Min", 1)
-        # An empty result needs no filter, and its scale could make one of any width.
-        return (axis.output_size > 0).where(scale.op("Min", 1), 1)
-
-    def tap_count(self, axis: _ResizeAxis) -> Term:
-        """The number of input positions that each output position is computed from."""
-        return ((self.radius / self._filter_scale(axis)).op("Ceil") * 2).cast(I64).op("Max", 1)
-
-    def taps(self, coordinates: Term, axis: _ResizeAxis, count: Size) -> tuple[Term, Term]:
-        """Return the input positions and their weights, both as [tap][output position]."""
-        build, filter_scale = coordinates.build, self._filter_scale(axis)
-        offsets = (arange(build, count) + build.size(1 - count // 2)).cast(coordinates.value.dtype)
-        taps = coordinates.op("Floor") + offsets.op("Unsqueeze", [1])
-        weights = self._filter(((taps - coordinates) * filter_scale).op("Abs"))
-        if self.exclude_outside:
-            weights = ((taps >= 0) & (taps < axis.input_size)).where(weights, 0)
-        if self.exclude_outside or self.antialias:
-            total = weights.op("ReduceSum", [0])
-            weights = weights / total.equals(0).where(1, total)
-        return taps, weights
-
-    def _filter(self, distance: Term) -> Term:
-        """Evaluate the linear or cubic interpolation filter."""
-        if self.radius == 1:
-            return (1 - distance).op("Relu")
-        a = self.cubic_coeff_a
-        near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-        far = ((distance - 5) * distance + 8) * distance * a - 4 * a
-        return (distance <= 1).where(near, (distance < 2).where(far, 0))
-
-
 def _resample(
-    x: Term, axes: list[_ResizeAxis], sampling: _Sampling, fill: float, compute_dtype: np.dtype
+    x: Term, axes: list[ResizeAxis], sampling: Sampling, fill: float, compute_dtype: np.dtype
 ) -> Term:
     """Resize each of `axes`. Positions that a `roi` puts outside the input get `fill`."""
     dtype, rank, outside = x.value.dtype, x.value.rank, []
@@ -290,7 +198,7 @@ def _resample(
     return (x if dtype in FLOATS or x.value.dtype == dtype else x.op("Round")).cast(dtype)
 
 
-def _precedence(x: Term, axis: _ResizeAxis) -> tuple[bool, int]:
+def _precedence(x: Term, axis: ResizeAxis) -> tuple[bool, int]:
     """Order the axes so that the steps on the most data copy the longest contiguous runs.
 
     Those that are known to shrink go first, from the outside in, and the rest from the inside out.
@@ -301,14 +209,14 @@ def _precedence(x: Term, axis: _ResizeAxis) -> tuple[bool, int]:
     return not shrinks, axis.number if shrinks else -axis.number
 
 
-def _gather_clamped(x: Term, axis: _ResizeAxis, coordinates: Term) -> Term:
+def _gather_clamped(x: Term, axis: ResizeAxis, coordinates: Term) -> Term:
     """Gather along an axis, clamping the positions to its bounds."""
     last = x.build.size(x.shape[axis.number] - 1)
     return x.op("Gather", coordinates.cast(I64).op("Max", 0).op("Min", last), axis=axis.number)
 
 
 def _weighted_sum(
-    x: Term, axis: _ResizeAxis, taps: Term, weights: Term, trailing: list[int]
+    x: Term, axis: ResizeAxis, taps: Term, weights: Term, trailing: list[int]
 ) -> Term:
     """Interpolate along an axis. A few taps are unrolled; more use a ReduceSum."""
     count, length = taps.shape

@@ -29,6 +29,7 @@ def _sort_keys(x: ndarray) -> ndarray:
 def _top_k_types(context: InferenceContext, x: Value, k: Value, *, axis: int, **_: int) -> list:
     axis = resolve_axis(axis, x.rank)
     (count,) = context.fill_unknown([known_size(context, k)])
+    context.require_at_least(count, 0, "k and the minimum allowed")
     context.require_at_least(x.shape[axis], count, f"the size of axis {axis} and k")
     shape = shape_with_size(x, axis, count)
     return [TensorType(common_dtype([x], NUMBERS), shape), TensorType(I64, shape)]

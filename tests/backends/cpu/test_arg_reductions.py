@@ -25,7 +25,16 @@ def test_both_axes_of_any_size(op_type, last, dtype):
     x, search = net.input("x", ["a", "b"], dtype), getattr(net, op_type)
     results = (search(x, axis=axis, keepdims=axis, select_last_index=last) for axis in (0, 1))
     check = checker(net.model(*results))
-    for shape in [(1, 1), (15, 17), (65, 64), (7, 2048), (7, 2049), (9, 40_000), (3000, 3)]:
+    for shape in [
+        (1, 1),
+        (17, 24),
+        (15, 25),
+        (65, 64),
+        (7, 2048),
+        (7, 2049),
+        (9, 40_000),
+        (3000, 3),
+    ]:
         check(awkward(*shape, dtype=dtype))
     for value in extremes(dtype):
         check(np.full((3, 2100), value, dtype))

@@ -42,6 +42,13 @@ def test_top_k_across_rows(shape, k, axis, dtype):
         check(np.full(shape, value, dtype))
 
 
+def test_the_length_of_a_row_chooses_its_kernel_at_run_time():
+    net = Net()
+    check = checker(net.model(*net.TopK(net.input("x", ["n", "length"]), [2], outputs=2)))
+    for length in (2, 128, 129):
+        check(awkward(19, length))
+
+
 def test_nan_is_above_infinity_and_the_zeros_tie():
     net = Net()
     _, indices = net.TopK(net.input("x", [6]), [6], outputs=2)
@@ -79,3 +86,11 @@ def test_unique_takes_all_nans_and_both_zeros_for_one_value():
     *_, counts = net.Unique(net.input("x", [6]), outputs=4)
     x = np.float32([np.nan, 0.0, -np.nan, -0.0, np.inf, np.nan])
     assert checker(net.model(counts))(x).tolist() == [2, 1, 3]
+
+
+def test_a_symbolic_k_may_not_be_negative():
+    net = Net()
+    x = net.input("x", ["n"])
+    values, _ = net.TopK(x, net.Sub(net.Shape(x), [5]), outputs=2)
+    with pytest.raises(emery.DimensionMismatchError, match="k and the minimum"):
+        net.load(values)(floats(3))
