@@ -6,6 +6,7 @@ returns a list of its outputs, so `[[]]` is one output, an empty sequence.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -277,9 +278,11 @@ def _unpack_type(_: InferenceContext, rows: Value, sizes: Value, *, order: Seque
 def _unpack_sequence(rows: ndarray, sizes: ndarray, *, order: Sequence[int]) -> list[Any]:
     """Cut `rows` into items, whose leading axes have these `sizes`, and transpose each."""
     _check_item_count(len(sizes))
-    parts = np.split(rows, np.cumsum(sizes.prod(axis=1)))
-    pairs = zip(parts[:-1], sizes.tolist(), strict=True)
-    return [[part.reshape(*shape, *rows.shape[1:]).transpose(order) for part, shape in pairs]]
+    items, end = [], 0
+    for shape in sizes.tolist():
+        part = rows[end : (end := end + math.prod(shape))]
+        items.append(part.reshape(*shape, *rows.shape[1:]).transpose(order))
+    return [items]
 
 
 @composite("SequenceMap", Trait.CONTROL)

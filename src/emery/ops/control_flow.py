@@ -21,6 +21,7 @@ from emery.base.errors import (
     ModelError,
     UnsupportedOperatorError,
 )
+from emery.base.memory import check_memory_fits
 from emery.base.types import (
     Boxed,
     PartialTensorType,
@@ -40,6 +41,7 @@ from emery.ops.registry import Function, composite, operator
 from emery.ops.windows import Integers
 
 UNLIMITED_TRIP_COUNT = np.iinfo(I64).max
+_BYTES_PER_ARRAY = 200  # The approximate size of a NumPy array object.
 
 
 class DeferredGraph:
@@ -110,6 +112,7 @@ def _while_loop(
     state, captured = list(inputs[:carried]), inputs[carried:]
     parts = {position: [state[position]] for position in appended}
     scan_outputs: list[list[ndarray]] = [[] for _ in types[carried:]]
+    collected_bytes = 0
     for iteration in range(max_trip_count.item()):
         if not condition.item():
             break
@@ -121,6 +124,9 @@ def _while_loop(
             so_far.append(state[position])
         for scan_output, row in zip(scan_outputs, results[carried:], strict=True):
             scan_output.append(row)
+        # The rows may be views of one array, which would grow only when they are joined.
+        collected_bytes += _bytes_in([*results[carried:], *map(state.__getitem__, parts)])
+        check_memory_fits(collected_bytes)
     for position, so_far in parts.items():
         is_sequence = isinstance(so_far[0], list)
         state[position] = [*itertools.chain(*so_far)] if is_sequence else np.concatenate(so_far)
@@ -129,6 +135,12 @@ def _while_loop(
         *state,
         *(np.stack(rows) if rows else body.empty_scan_output(i) for i, rows in numbered),
     ]
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_bytes_in, value))
+    return _BYTES_PER_ARRAY + getattr(value, "nbytes", 0)
 
 
 def defer_subgraph(

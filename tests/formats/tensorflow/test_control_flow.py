@@ -86,6 +86,19 @@ def list_read_back(x, _):
     return tf.while_loop(lambda i, _: i < 4, step, [1, start])[1].gather([3, 1])
 
 
+def list_written_in_a_branch(x, n):
+    def step(i, count, rows):
+        def keep():
+            return count + 1, rows.write(count, rows.read(count - 1) + x[0])
+
+        return i + 1, *tf.cond(i % 2 > 0, keep, lambda: (count, rows))
+
+    start = tf.TensorArray(
+        tf.float32, 0, dynamic_size=True, clear_after_read=False, element_shape=[4]
+    )
+    return tf.while_loop(lambda i, *_: i < n, step, [0, 1, start.write(0, x[0])])[2].stack()
+
+
 def growing_tensor(x, n):
     shapes = [tf.TensorShape([]), tf.TensorShape([None, 4])]
     return tf.while_loop(
@@ -108,6 +121,7 @@ FLOWS = [
     mapping,
     growing_list,
     list_read_back,
+    list_written_in_a_branch,
     growing_tensor,
     call,
 ]
@@ -124,9 +138,7 @@ def write(flow, form):
 @pytest.mark.parametrize("flow", FLOWS)
 def test_control_flow(flow, form):
     graph, outputs, run = write(flow, form)
-    model = assert_runs_like(graph.SerializeToString(), outputs, run, CALLS)
-    if flow in (branch, loop, until_large, branch_in_loop_in_branch, scan, mapping):
-        assert_native(model)
+    assert_native(assert_runs_like(graph.SerializeToString(), outputs, run, CALLS))
 
 
 def test_case():

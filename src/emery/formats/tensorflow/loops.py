@@ -7,7 +7,7 @@ body only writes becomes a scan output. Both let the loop run as native code.
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from emery.base import dim
@@ -31,6 +31,35 @@ from emery.ops.control_flow import counted_loop, while_loop
 _LIST_WRITES = {"TensorListSetItem": 0, "TensorArrayWriteV3": 3}
 
 
+def _chain(nodes: Mapping[str, TfNode], port: Port, through_writes: bool) -> Iterator[Port]:
+    """Yield `port` and the ports that it is forwarded from, optionally through list writes."""
+    yield port
+    while node := nodes.get(port.node):
+        if node.op_type not in FORWARDING_OPS and not (
+            through_writes and node.op_type in _LIST_WRITES
+        ):
+            break
+        yield (port := node.inputs[_LIST_WRITES.get(node.op_type, 0)])
+
+
+def written_lists(
+    branches: Sequence[ScheduledBody], arguments: Sequence[TfValue]
+) -> dict[int, TensorList]:
+    """Find the results that are one list argument in all branches, with at most further writes."""
+
+    def sources(body: ScheduledBody) -> list[TfValue | None]:
+        nodes = {node.name: node for node in body.nodes}
+        given = dict(zip(body.parameters, arguments, strict=False))
+        return [given.get([*_chain(nodes, port, through_writes=True)][-1]) for port in body.results]
+
+    return {
+        position: first
+        for position, (first, *others) in enumerate(zip(*map(sources, branches), strict=False))
+        if isinstance(first, TensorList) and first.element_shape is not None
+        if all(other is first for other in others)
+    }
+
+
 class LoopVariableRoles:
     """Classifies loop variables by position: invariant, write-only lists, and unit counters."""
 
@@ -45,7 +74,7 @@ class LoopVariableRoles:
         used_by_cond = {port for node in cond.nodes for port in node.inputs}
         self.invariant, self.write_only, self.counters = set(), set(), set()
         for i, (parameter, result) in enumerate(zip(body.parameters, body.results, strict=True)):
-            chain = list(self._chain(result, through_writes=True))
+            chain = list(_chain(self._nodes, result, through_writes=True))
             if self._source(result) == parameter:
                 self.invariant.add(i)
             elif chain[-1] == parameter and all(use_counts[port] == 1 for port in chain):
@@ -54,18 +83,8 @@ class LoopVariableRoles:
             elif self._is_increment(self._nodes.get(self._source(result).node), parameter):
                 self.counters.add(i)
 
-    def _chain(self, port: Port, through_writes: bool) -> Iterator[Port]:
-        """Yield `port` and the ports that it is forwarded from, optionally through list writes."""
-        yield port
-        while node := self._nodes.get(port.node):
-            if node.op_type not in FORWARDING_OPS and not (
-                through_writes and node.op_type in _LIST_WRITES
-            ):
-                break
-            yield (port := node.inputs[_LIST_WRITES.get(node.op_type, 0)])
-
     def _source(self, port: Port) -> Port:
-        return list(self._chain(port, through_writes=False))[-1]
+        return list(_chain(self._nodes, port, through_writes=False))[-1]
 
     def _is_increment(self, node: TfNode | None, parameter: Port) -> bool:
         if not node or node.op_type not in ("Add", "AddV2"):

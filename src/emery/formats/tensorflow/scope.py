@@ -13,7 +13,12 @@ from emery.base.errors import ModelError, UnsupportedOperatorError, error_contex
 from emery.base.types import is_deferred
 from emery.formats.checks import check_inlined_nodes, check_nesting, unsupported_operators_error
 from emery.formats.tensorflow.graphs import FORWARDING_OPS, Port, ScheduledBody, TfFunction, TfNode
-from emery.formats.tensorflow.loops import LoopConverter, LoopVariableRoles, as_tensor
+from emery.formats.tensorflow.loops import (
+    LoopConverter,
+    LoopVariableRoles,
+    as_tensor,
+    written_lists,
+)
 from emery.formats.tensorflow.operators import CONVERTERS, convert
 from emery.formats.tensorflow.values import BuildBody, ResourceHandle, TensorList, TfValue
 from emery.formats.tensorflow.variable_writes import VARIABLE_OPS, variable_name
@@ -175,17 +180,22 @@ class TensorflowScope:
             bodies = [function.body for function in node.functions]
         mutable = self._mutable_state(*bodies)
         lists: dict[int, bool] = {}  # The results that are lists, and whether each is dynamic.
+        # The branches return only their writes to these, so that the lists are not copied.
+        written = written_lists(bodies, arguments)
         calls = [self._thread_state(body, list(mutable)) for body in bodies]
 
         def build_branches(builder: GraphBuilder, first: int, last: int) -> list[Value]:
             if first == last:
-                items = list(
-                    map(self._dereference, calls[first](builder, [*arguments, *mutable.values()]))
-                )
-                lists.update(
-                    {n: x.is_dynamic for n, x in enumerate(items) if isinstance(x, TensorList)}
-                )
-                return [as_tensor(builder, item) for item in items]
+                items = calls[first](builder, [*arguments, *mutable.values()])
+                tensors = []
+                for n, item in enumerate(map(self._dereference, items)):
+                    if isinstance(item, TensorList):
+                        lists[n] = lists.get(n, False) or item.is_dynamic
+                    if isinstance(item, TensorList) and n in written:
+                        tensors += item.writes_since(builder, written[n])
+                    else:
+                        tensors.append(as_tensor(builder, item))
+                return tensors
             middle, index = (first + last) // 2, Term(builder, selected.value)
             # A Case takes its last branch for any index out of range.
             in_upper_half = (
@@ -199,11 +209,15 @@ class TensorflowScope:
 
         if not bodies:
             raise ModelError("it has no branches")
-        values = enumerate(build_branches(self.builder, 0, len(bodies) - 1))
-        results: list[TfValue] = [
-            TensorList.from_tensor(self.builder, x, lists[n]) if n in lists else x
-            for n, x in values
-        ]
+        values = iter(build_branches(self.builder, 0, len(bodies) - 1))
+        results: list[TfValue] = []
+        for n, x in enumerate(values):
+            if n in written:
+                results.append(replace(written[n].with_write(x, next(values)), is_dynamic=lists[n]))
+            else:
+                results.append(
+                    TensorList.from_tensor(self.builder, x, lists[n]) if n in lists else x
+                )
         return self._unthread_state(results, list(mutable))
 
     def _while(self, node: TfNode, operands: Sequence[TfValue]) -> list[TfValue]:

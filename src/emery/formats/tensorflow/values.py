@@ -57,6 +57,12 @@ class TensorList:
     def with_write(self, indices: Value, elements: Value) -> TensorList:
         return replace(self, writes=(*self.writes, (indices, elements)))
 
+    def writes_since(self, build: GraphBuilder, earlier: TensorList) -> list[Value]:
+        """Merge the writes that came after those of `earlier`, which knows its element shape."""
+        nothing = build.sizes([]), build.full(0, self.dtype, (0, *(earlier.element_shape or ())))
+        later = ((build.cast(i, I64), x) for i, x in self.writes[len(earlier.writes) :])
+        return [build.op("Concat", *each, axis=0) for each in zip(nothing, *later, strict=True)]
+
     def stack(self, build: GraphBuilder) -> Term:
         """Return the list as one tensor, with all writes applied. Unwritten elements are zero."""
         shape = self.writes[0][1].shape[1:] if self.writes else self.element_shape
@@ -67,13 +73,16 @@ class TensorList:
         rows = Term(
             build, self.rows or build.op("Expand", build.constant(0, self.dtype), full_shape)
         )
-        for indices, elements in self.writes:
-            targets = Term(build, indices).cast(I64)
-            if self.is_dynamic:
-                needed = (targets + 1).op("Concat", [0], axis=0).op("ReduceMax")
-                growth = (needed - build.size(rows.shape[0])).op("Max", 0)
-                rows = rows.op("Pad", rows.op_on("Concat", [0], growth, axis=0), None, [0])
-            rows = rows.op("ScatterND", targets.op("Unsqueeze", [1]), elements)
+        targets = [Term(build, indices).cast(I64) for indices, _ in self.writes]
+        if self.is_dynamic and targets:
+            last = rows.op_on("Concat", *targets, [-1], axis=0).op("ReduceMax")
+            growth = (last - build.size(rows.shape[0] - 1)).op("Max", 0)
+            added = growth.op("Concat", list(rows.shape[1:]), axis=0).value
+            # A loop appends by Concat in place, where a Pad would copy the list.
+            zeros = build.op("Expand", build.constant(0, self.dtype), added)
+            rows = rows.op("Concat", zeros, axis=0)
+        for indices, (_, elements) in zip(targets, self.writes, strict=True):
+            rows = rows.op("ScatterND", indices.op("Unsqueeze", [1]), elements)
         return rows
 
 

@@ -130,7 +130,7 @@ def _convert_each(build: GraphBuilder, layout: Layout, packed: Packed) -> Packed
 
 
 def item_at(build: GraphBuilder, packed: Packed, position: Value) -> Value:
-    """The item at a scalar position, which may be negative."""
+    """The item at a scalar position."""
     layout, rows, sizes, starts = packed
     if not sizes:
         return build.op("Gather", rows, position)

@@ -10,11 +10,13 @@ from enum import Enum, auto
 from typing import Any
 
 from emery.base import dim
+from emery.base.dim import Size
 from emery.base.dtypes import COMPLEX, STRINGS
 from emery.base.errors import UnsupportedOperatorError
 from emery.base.types import PartialTensorType, SequenceOf
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
+from emery.ir.subgraphs import Subgraph
 from emery.ops.terms import Term
 from emery.passes.control_flow import appends, packing
 from emery.passes.control_flow.packing import Layout, Packed, Piece
@@ -31,6 +33,10 @@ class _Items:
     layout: Layout | None
     pieces: tuple[Piece, ...] = ()
     boxed: Value | None = None
+
+    @property
+    def length(self) -> Size:
+        return dim.total(piece.length if isinstance(piece, Packed) else 1 for piece in self.pieces)
 
     def pack(self, build: GraphBuilder) -> Packed:
         assert self.layout
@@ -74,19 +80,15 @@ class _SequencePacker(Retracer):
 
     def convert(self, node: Node, inputs: list[Any]) -> list[Any]:
         # A node that reads a list runs in NumPy anyway, where its results are cheapest as lists.
-        if not any(map(_is_sequence, inputs)):
-            if node.op.name == "IfThenElse":
-                return self._branch(node, inputs)
-            if node.op.name == "WhileLoop":
-                return self._loop(node, inputs)
-            if (result := self._convert_operator(node, inputs)) is not None:
-                return [result]
-        boxed = [_box(self.build, item) for item in inputs]
-        if node.op.name == "IfThenElse":
-            return self._branch(node, boxed, packs=False)
-        if node.op.name == "WhileLoop":
-            return self._loop(node, boxed, packs=False)
-        return super().convert(node, boxed)
+        packs = not any(map(_is_sequence, inputs))
+        if node.bodies:
+            inputs = inputs if packs else [_box(self.build, item) for item in inputs]
+            return (self._loop if node.op.name == "WhileLoop" else self._branch)(
+                node, inputs, packs
+            )
+        if packs and (result := self._convert_operator(node, inputs)):
+            return [result]
+        return super().convert(node, [_box(self.build, item) for item in inputs])
 
     def _layout(self, old: Value) -> Layout | None:
         """The layout for an old value, if it is a sequence that can be packed."""
@@ -114,9 +116,7 @@ class _SequencePacker(Retracer):
         if name == "Identity":
             return first
         if name == "SequenceLength":
-            return build.size(
-                dim.total(p.length if isinstance(p, Packed) else 1 for p in first.pieces)
-            )
+            return build.size(first.length)
         if name == "SequenceInsert" and layout and len(rest) == 1:
             return _Items(layout, (*first.pieces, *rest))
         if not first.layout:
@@ -124,31 +124,46 @@ class _SequencePacker(Retracer):
         if name == "ConcatFromSequence":
             return packing.concatenate(build, first.pack(build), **node.attributes)
         if name == "SequenceAt":
-            packed = first.pack(build)
-            return packing.item_at(build, packed, self._position(packed, rest[0]).value)
+            return self._item_at(first, rest[0])
         if name == "SequenceInsert" and layout:
             return self._splice(layout, first.pack(build), rest[1], rest[:1])
         if name == "SequenceErase" and layout:
             return self._splice(layout, first.pack(build), rest[0] if rest else build.size(-1), [])
         return None
 
-    def _position(self, packed: Packed, position: Value, allows_end: bool = False) -> Term:
-        count, message = packed.length, "position {} is outside a sequence of {} items"
-        last, scalar = count if allows_end else count - 1, self.build.reshape(position, ())
-        return Term(
-            self.build, packing.check_range(self.build, scalar, -count, last, message, count)
-        )
+    def _position(self, count: Size, position: Value, allows_end: bool = False) -> Term:
+        """Check a position, and return it as a scalar that is not negative."""
+        build, message = self.build, "position {} is outside a sequence of {} items"
+        last, scalar = count if allows_end else count - 1, build.reshape(position, ())
+        given = Term(build, packing.check_range(build, scalar, -count, last, message, count))
+        return (given < 0).where(given + build.size(count), given)
+
+    def _item_at(self, items: _Items, given: Value) -> Value:
+        build, position = self.build, self._position(items.length, given).value
+        head, tail = (_Items(items.layout, part) for part in (items.pieces[:1], items.pieces[1:]))
+        if not self.outer or not tail.pieces or not isinstance(head.pieces[0], Packed):
+            return packing.item_at(build, items.pack(build), position)
+
+        # To join the pieces would copy all that a loop has appended, in each iteration.
+        def reader(part: _Items, start: Size) -> Subgraph:
+            return lambda inner, _: [
+                packing.item_at(
+                    inner, part.pack(inner), inner.op("Sub", position, inner.size(start))
+                )
+            ]
+
+        branches = {"then_branch": reader(head, 0), "else_branch": reader(tail, head.length)}
+        return build.op("If", build.op("Less", position, build.size(head.length)), **branches)
 
     def _splice(self, layout: Layout, packed: Packed, position: Value, new: list[Value]) -> _Items:
         """Insert the `new` item at a position, or erase the one there if there is none."""
         build, count = self.build, self.build.sizes([packed.length])
-        given = self._position(packed, position, allows_end=bool(new)).reshape(1)
-        cut = (given < 0).where(given + count, given)
+        cut = self._position(packed.length, position, allows_end=bool(new)).reshape(1)
         before = packing.items_between(build, packed, build.sizes([0]), cut.value)
         after = packing.items_between(build, packed, (cut if new else cut + 1).value, count)
         return _Items(layout, (before, *new, after))
 
-    def _branch(self, node: Node, inputs: list[Any], packs: bool = True) -> list[Any]:
+    def _branch(self, node: Node, inputs: list[Any], packs: bool) -> list[Any]:
         layouts = [self._layout(value) if packs else None for value in node.outputs]
         bases = [
             appends.extended_operand(node, i) if each else None for i, each in enumerate(layouts)
@@ -174,7 +189,7 @@ class _SequencePacker(Retracer):
             for layout, prefix in zip(layouts, prefixes, strict=True)
         ]
 
-    def _loop(self, node: Node, inputs: list[Any], packs: bool = True) -> list[Any]:
+    def _loop(self, node: Node, inputs: list[Any], packs: bool) -> list[Any]:
         build, loop = self.build, Loop.of(node)
         carried = len(loop.initial)
         layouts: list[Any] = [self._layout(value) if packs else None for value in loop.state]
