@@ -3,6 +3,7 @@
 `pipeline` gives the order of the passes that every graph goes through. The rest are in:
 
     simplification  constant folding, algebraic rules, CSE, decomposition and pattern recognition
+    control_flow    trip counts, sequences as tensors, and loops as segment reductions
     layout          conversion to NHWC (`nhwc`), and hoisting above views
     quantization    QDQ graphs, `requantization`, weight-only quantization and mixed precision
     attention       the in-place KV cache (`kv_cache`), GQA, RoPE and masks

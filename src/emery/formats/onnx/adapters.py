@@ -16,9 +16,9 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import resolve_axis
-from emery.ops.control_flow import scan_opset8
 from emery.ops.families import FAMILIES
 from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
+from emery.ops.scan import scan_opset8
 from emery.ops.terms import Term
 
 

@@ -15,7 +15,8 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.control_flow import counted_loop, move_axis
+from emery.ops.control_flow import counted_loop
+from emery.ops.scan import move_axis
 from emery.ops.terms import Term, arange
 
 
