@@ -21,7 +21,7 @@ FAMILIES = {
         SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
         SplitToSequence UnpackSequence UntypedSequenceEmpty
     """,
-    "control_flow": "DeferredSubgraph Fail If IfThenElse Loop Scan WhileLoop",
+    "control_flow": "DeferredSubgraph Fail If IfThenElse Loop WhileLoop",
     "conv_pool": """
         AveragePool AveragePoolNHWC Conv ConvNHWC GlobalAveragePool GlobalLpPool GlobalMaxPool
         LpPool LpPoolNHWC MaxPool MaxPoolIndices MaxPoolIndicesNHWC MaxPoolNHWC MaxUnpool
@@ -104,6 +104,7 @@ FAMILIES = {
     """,
     "resize": "Resize",
     "resize_sizes": "ResizeSizes",
+    "scan": "Scan",
     "scatter": "ScatterElements ScatterGathered ScatterND TensorScatter",
     "segments": "SegmentReduce",
     "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
