@@ -70,38 +70,31 @@ def _typical_size(builder: PlanBuilder, size: Size) -> int:
 
 def _typical_window(builder: PlanBuilder, window: Window) -> Window:
     """The window with a typical value for each symbolic size. Its strides must be 1."""
-    outputs = [
-        min(_typical_size(builder, size), WIDELY_DILATED_MAP_SIZE)
-        if window.rank > 1 and dilation >= MIN_WIDE_DILATION and not isinstance(size, int)
-        else _typical_size(builder, size)
-        for size, dilation in zip(window.output_shape, window.dilations, strict=True)
-    ]
-    before, after = (
-        tuple(pad if isinstance(pad, int) else _typical_size(builder, pad) for pad in pads)
-        for pads in (window.pads_before, window.pads_after)
-    )
-    axes = zip(outputs, window.kernel_shape, window.dilations, before, after, strict=True)
-    inputs = tuple(size + (taps - 1) * d - first - last for size, taps, d, first, last in axes)
-    return Window(
-        inputs, (*outputs,), window.kernel_shape, window.strides, window.dilations, before, after
-    )
+    inputs, outputs = [], []
+    for axis, size in enumerate(window.output_shape):
+        typical = _typical_size(builder, size)
+        is_wide = window.rank > 1 and window.dilations[axis] >= MIN_WIDE_DILATION
+        if is_wide and not isinstance(size, int):
+            typical = min(typical, WIDELY_DILATED_MAP_SIZE)
+        outputs.append(typical)
+        inputs.append(dim.maximum(typical + window.input_shape[axis] - size, 0))
+    return replace(window, input_shape=(*inputs,), output_shape=(*outputs,))
 
 
 def _share_outside_padding(window: Window) -> float:
     """The share of its taps that direct convolution computes, since it skips those in padding.
 
-    Only a register tile's rows together can skip a tap, so only dilated axes count.
+    Only all the rows of a register tile together can skip a tap, so only dilated axes count.
     """
     share = 1.0
-    for axis, (taps, dilation) in enumerate(
-        zip(window.kernel_shape, window.dilations, strict=True)
-    ):
+    for axis, dilation in enumerate(window.dilations):
         if dilation > 1:
             size, count, before = dim.static_shape(
                 (window.input_shape[axis], window.output_shape[axis], window.pads_before[axis])
             )
-            starts = np.arange(taps) * dilation - before
-            share *= (np.clip(starts + count, 0, size) - np.clip(starts, 0, size)).mean() / count
+            starts = range(-before, window.kernel_shape[axis] * dilation - before, dilation)
+            inside = sum(max(min(start + count, size) - max(start, 0), 0) for start in starts)
+            share *= inside / (len(starts) * count)
     return share
 
 
