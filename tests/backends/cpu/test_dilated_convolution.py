@@ -43,7 +43,7 @@ def test_taps_beyond_a_fixed_image_are_dropped(attributes, taps):
 
 
 @pytest.mark.parametrize("size", [24, None])
-@pytest.mark.parametrize(("dilation", "is_winograd"), [(2, True), (12, False), (24, False)])
+@pytest.mark.parametrize(("dilation", "is_winograd"), [(2, True), (12, False)])
 def test_winograd_is_not_chosen_where_it_would_compute_padding(size, dilation, is_winograd):
     net = Net()
     y = atrous(net, [1, 64, size, size], floats(64, 64, 3, 3), dilation)

@@ -125,3 +125,11 @@ def test_the_offset_groups_must_divide_the_channels():
     x, offsets = net.input("x", [1, 3, 2, 2]), net.input("offsets", [1, 4, 2, 2])
     with pytest.raises(emery.DimensionMismatchError, match="multiple of offset_group"):
         net.load(net.DeformConv(x, floats(1, 3, 1, 1), offsets, offset_group=2))
+
+
+def test_an_image_beyond_32_bit_offsets_is_refused():
+    net = Net()
+    image = net.Expand(net.input("x", [1, 1, 1, 1]), [1, 1, 1, 2**31])
+    model = net.load(net.GridSample(image, floats(1, 1, 1, 2)))
+    with pytest.raises(emery.LimitError, match="a sampled image spans"):
+        model(floats(1, 1, 1, 1))

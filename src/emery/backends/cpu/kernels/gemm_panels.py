@@ -22,7 +22,7 @@ from emery.backends.cpu.microkernels.gemm import (
     a_row_pointers,
     gemm_microkernel,
 )
-from emery.base import tuning
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.base.target import CACHE_LINE, Target
@@ -132,8 +132,16 @@ class _PanelsGenerator:
         )
 
     def _compute_partial(self, panel: _Panel) -> None:
-        """Compute a partial panel: at full width if it needs every vector, or else one by one."""
+        """Compute a partial panel, with as many vectors as it needs.
+
+        If their count is symbolic, that is all of them at once or else one at a time.
+        """
         code, tile, columns = self.code, self.tile, self.code.size(self.sizes.columns)
+        if isinstance(columns, int):
+            self._compute(
+                replace(tile, vectors=dim.ceil_divide(columns, tile.lanes)), panel, columns
+            )
+            return
         for _ in code.folded_if(columns > tile.nr - tile.lanes):
             self._compute(tile, panel, columns)
         for _ in code.folded_if(tile.vectors > 1 and columns <= tile.nr - tile.lanes):
