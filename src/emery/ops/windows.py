@@ -1,7 +1,7 @@
 """The sliding windows of convolution and pooling: their geometry, and NumPy loops over them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,12 @@ def sliding_window(
     return Window(
         source, tuple(output_shape), kernel, strides, dilations, tuple(before), tuple(after)
     )
+
+
+def convolution_window(source: Shape, weights: Shape, attributes: Mapping[str, Any]) -> Window:
+    """The window of a convolution node, whose kernel has the spatial sizes of its weights."""
+    resolved: dict[str, Any] = {"auto_pad": "NOTSET", **attributes, "kernel_shape": weights[2:]}
+    return sliding_window(source, **resolved)
 
 
 def _in_bounds(first: int, step: int, count: int, size: int) -> tuple[slice, slice] | None:

@@ -6,7 +6,7 @@ from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import pad_amounts, permutation
-from emery.ops.windows import sliding_window
+from emery.ops.windows import convolution_window
 
 RULES = Rules()
 
@@ -92,7 +92,7 @@ def drop_taps_in_padding(rewriter: Rewriter, node: Node) -> Value | None:
     x, weights, *bias = node.operands
     if weights.array is None:
         return None
-    window = sliding_window(x.shape[2:], **node.attributes | {"kernel_shape": weights.shape[2:]})
+    window = convolution_window(x.shape[2:], weights.shape, node.attributes)
     if not all(isinstance(pad, int) for pad in window.pads_before + window.pads_after):
         return None
     pads = np.array([window.pads_before, window.pads_after])

@@ -12,7 +12,7 @@ from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.movement import axis_slices, pad_amounts
 from emery.ops.terms import Term, arange
-from emery.ops.windows import sliding_window
+from emery.ops.windows import convolution_window, sliding_window
 
 RULES = Rules()
 
@@ -93,8 +93,7 @@ def _deformable_convolution(rewriter: Rewriter, node: Node) -> Value:
     bias, mask = node.optional_input(3), node.optional_input(4)
     batch, _, *pixels = node.output.shape
     rank, groups = len(pixels), node.attributes["offset_group"]
-    attributes = node.attributes | {"kernel_shape": weights.shape[2:], "auto_pad": "NOTSET"}
-    window = sliding_window(x.shape[2:], **attributes)
+    window = convolution_window(x.shape[2:], weights.shape, node.attributes)
     channels, taps = weights.shape[1] * node.attributes["group"], window.tap_count
     to_nhwc = (0, *range(2, rank + 2), 1)
 

@@ -6,7 +6,7 @@ output channels, Winograd, and an indirect GEMM.
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ from emery.base.target import Target
 from emery.base.window import Window
 from emery.ir.graph import Graph, Node, Value
 from emery.ops.checks import require_static
-from emery.ops.windows import sliding_window
+from emery.ops.windows import convolution_window, sliding_window
 from emery.plan.views import View
 
 _MAX_MATERIALIZED_PADDING = 2**17  # In pixels, measured around an image of one pixel.
@@ -143,8 +143,7 @@ def faster_in_f32(graph: Graph, target: Target) -> set[Node]:
 
 def _window_of(node: Node) -> Window:
     x, weights, *_ = node.operands
-    attributes: dict[str, Any] = node.attributes | {"kernel_shape": weights.shape[2:]}
-    return sliding_window(x.shape[1:-1], **attributes)
+    return convolution_window(x.shape[1:-1], weights.shape, node.attributes)
 
 
 def _should_store_as_f16(weights: np.ndarray) -> bool:

@@ -50,8 +50,8 @@ def _max_unpool(builder: PlanBuilder, node: Node) -> None:
     # An `output_shape` may change the batch or the channels. All is then one plane.
     outer = 2 if output.shape[:2] == values.shape[:2] else 0
     planes = dim.product(values.shape[:outer])
-    sizes = (dim.product(view.shape[outer:]) for view in (values, output))
-    spec = Unpool(values.dtype, indices.dtype, planes, *sizes)
+    count, size = (dim.product(view.shape[outer:]) for view in (values, output))
+    spec = Unpool(values.dtype, indices.dtype, planes, count, size)
     operands = [values, indices, Buffer(BOOL, (planes,)).view, output]
     builder.add_kernel(spec, operands)
     builder.add_kernel(replace(spec, is_fallback=True), operands, "fallback")
