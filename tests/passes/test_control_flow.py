@@ -85,6 +85,30 @@ def test_sizes_that_become_known_are_still_checked():
         model([1, 4, 2], [0, 2], floats(900, 3))
 
 
+@pytest.mark.parametrize(
+    ("reduce", "is_fused"),
+    [
+        (lambda b, rows, _: b.Tanh(b.ReduceMax(rows(), [0])), True),
+        (lambda b, rows, _: b.Div(b.ReduceSum(rows(), [0]), b.Cast(b.Size(rows()), to=1)), False),
+        (lambda b, rows, _: b.ReduceSum(rows([2]), [0]), False),
+        (lambda b, rows, _: b.ReduceSum(rows(), [0, 1]), False),
+        (lambda b, rows, i: b.ReduceSum(b.Add(rows(), b.Cast(i, to=1)), [0]), False),
+    ],
+)
+def test_only_loops_that_reduce_whole_segments_are_replaced(reduce, is_fused):
+    net = Net()
+    x, spans = net.input("x", ["n", 3]), net.input("spans", ["count", 2], np.int64)
+    starts, ends = net.Split(spans, axis=1, num_outputs=2, outputs=2)
+
+    def iterate(body, i):
+        bounds = body.Gather(starts, i), body.Gather(ends, i)
+        return None, reduce(body, lambda steps=None: body.Slice(x, *bounds, [0], steps), i)
+
+    pooled = net.Loop(net.Size(starts), TRUE, body=loop_body("a", 0, iterate))
+    model = compare(net.model(pooled), (floats(6, 3), [[0, 4], [3, -1], [5, 2]]))
+    assert any("SegmentReduce" in step.name for step in model.steps) == is_fused
+
+
 def test_a_node_is_dead_only_if_its_sizes_are_unused_too():
     net = Net()
     x = net.input("x", ["n"])

@@ -36,7 +36,7 @@ class _Batch:
 
 @dataclass(frozen=True, eq=False)
 class _Segments:
-    """Some rows in every iteration. The fields are those of SegmentReduce."""
+    """Some rows in every iteration. Most fields are those of SegmentReduce."""
 
     table: Value
     starts: _Batch | Value
@@ -45,6 +45,7 @@ class _Segments:
     indices: Value | None = None
     weights: Value | None = None
     mask: Value | None = None
+    are_positions: bool = False  # Each row is its own position, so it can select another's rows.
 
     @property
     def is_plain(self) -> bool:
@@ -199,9 +200,8 @@ class _Vectorizer:
             _expect(positions.table.rank == 1 and not positions.indices and not positions.weights)
             if positions.clamps:
                 return replace(positions, table=first, indices=positions.table)
-            _expect(positions.table.producer and positions.table.producer.op.name == "Range")
-            _expect(positions.table.shape[0] == first.shape[0])
-            return replace(positions, table=first)
+            _expect(positions.are_positions and positions.table.shape[0] == first.shape[0])
+            return replace(positions, table=first, are_positions=False)
         _expect(isinstance(first, _Segments))
         if name == "Mul":
             _expect(isinstance(rest[0], _Segments) and first.table.rank == rest[0].table.rank)
@@ -267,7 +267,8 @@ class _Vectorizer:
         end = dict(zip(node.operands, inputs, strict=True)).get(counter.limit)
         mask = mask if keeps else self._build.op("Not", mask)
         end = end or self._constant(counter.limit)
-        segments = _Segments(positions.iterations.values, start, end, clamps=False, mask=mask)
+        table = positions.iterations.values
+        segments = _Segments(table, start, end, clamps=False, mask=mask, are_positions=True)
         last = self._elementwise("Max", [start, end], j.shape, {})
         return [last, segments] if listed else [segments, last]
 
