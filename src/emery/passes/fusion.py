@@ -7,7 +7,6 @@ from emery.base import tuning
 from emery.base.dtypes import U8
 from emery.ir.graph import Graph, Node
 from emery.ir.operator import Trait
-from emery.passes.string_steps import arrange_string_steps
 
 _VIEWS = Trait.VIEW | Trait.RESHAPE
 
@@ -41,7 +40,6 @@ def fuse(
     The backend says which elementwise nodes it can inline in a formula, and which other nodes have
     a kernel that takes an epilogue.
     """
-    arrange_string_steps(graph)
     users, outputs = graph.users(), set(graph.outputs.values())
     group_of: dict[Node, FusionGroup] = {}  # For inlined nodes, which their producers may join.
     groups: list[FusionGroup] = []

@@ -25,6 +25,7 @@ from emery.passes.simplification import (
     recognition,
 )
 from emery.passes.simplification.cse import eliminate_common_subexpressions
+from emery.passes.string_steps import arrange_string_steps
 
 _CLEANUP_RULES = (*constant_folding.RULES, *algebraic.RULES)
 _LOW_PRECISION_RULES = (
@@ -75,6 +76,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
         rewrite, rules=(*_CLEANUP_RULES, *rotary.RULES, *gqa.RULES, *hoisting.RULES)
     ),
     "CSE again": eliminate_common_subexpressions,
+    "arrange string steps": arrange_string_steps,
     "inline attention masks": _inline_attention_masks,
     "inline captured constants": captures.inline_constants,
     "mark appends": appends.mark_appends,
