@@ -3,12 +3,11 @@
 The arithmetic follows `ops/grid_sampling.py` step by step, so that ties round the same way.
 """
 
-import operator
 from typing import NamedTuple
 
-from emery.backends.cpu.kernels.loops import reduce_lanes
 from emery.base.dtypes import F32, I32
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
+from emery.codegen.libm import fall_back_to_libm
 
 TAPS_PER_AXIS = {"nearest": 1, "linear": 2, "cubic": 4}
 _CUBIC_COEFF_A = -0.75
@@ -93,12 +92,6 @@ def _cubic_weight(difference: Expr, is_near: bool) -> Expr:
 
 def _modulo(x: Expr, period: Expr) -> Expr:
     """The remainder of a division by a whole number. Huge dividends are first reduced by libm."""
-    code, lanes = x.code, x.lanes
-    reduced = code.variable(x)
-    with code.if_(reduce_lanes(intrinsic("fabs", x) > _MAX_EXACT_DIVIDEND, operator.or_)):
-        array = code.stack_array(F32, lanes)
-        array.store(x)
-        for lane in code.loop(lanes):
-            array[lane] = array[lane].binary("frem", period)
-        reduced.value = array.load(lanes)
-    return reduced.value - intrinsic("floor", reduced.value / period) * period
+    is_huge = intrinsic("fabs", x) > _MAX_EXACT_DIVIDEND
+    x = fall_back_to_libm(is_huge, x, "fmod", x, period.splat(x.lanes))
+    return x - intrinsic("floor", x / period) * period

@@ -38,15 +38,19 @@ MAX_MULTIPLIED_POWER = 8
 
 
 @dataclass(frozen=True)
-class LpPool:
-    """The Lp norm of each channel's window."""
-
-    p: float
+class _Pool:
     batch: Size
     channels: Size
     window: Window
     source: Access
     epilogue: Formula
+
+
+@dataclass(frozen=True)
+class LpPool(_Pool):
+    """The Lp norm of each channel's window."""
+
+    p: float
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, *self.epilogue.dtypes])
@@ -84,22 +88,17 @@ class LpPool:
 def _power(x: Expr, p: float) -> Expr:
     if p in range(1, MAX_MULTIPLIED_POWER + 1):
         return functools.reduce(operator.mul, [x] * int(p))
-    return vector_math.power(x, x.code.constant(p, F32))
+    return vector_math.power(x, x.code.constant(p, F32, x.lanes))
 
 
 @dataclass(frozen=True)
-class MaxPoolIndices:
+class MaxPoolIndices(_Pool):
     """The flat NCHW index of each window's first maximum, or of its first NaN.
 
     With `is_column_major`, the first spatial axis varies fastest in the index.
     """
 
     is_column_major: bool
-    batch: Size
-    channels: Size
-    window: Window
-    source: Access
-    epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
         window, dtype = self.window, self.source.dtype

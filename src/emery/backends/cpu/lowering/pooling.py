@@ -34,9 +34,9 @@ def _pool(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     formula, operands = epilogue.build()
     common = batch, channels, window, source.access, formula
     spec = (
-        LpPool(node.attributes["p"], *common)
+        LpPool(*common, node.attributes["p"])
         if node.op.name == "LpPoolNHWC"
-        else MaxPoolIndices(bool(node.attributes["storage_order"]), *common)
+        else MaxPoolIndices(*common, bool(node.attributes["storage_order"]))
     )
     builder.add_kernel(spec, [source, *operands])
 
