@@ -38,6 +38,18 @@ def test_nms(version, thresholds, attributes, expected, is_limit_fed):
     assert [result.tolist() for result in model.run(feeds).values()] == expected
 
 
+@pytest.mark.parametrize(("iou", "expected"), [(0.5, [1]), (1.5, [1, 0])])
+def test_nms_with_no_score_threshold_drops_nan_and_negative_infinity(iou, expected):
+    model = load(
+        placeholder("boxes", -1, 4),
+        placeholder("scores", -1),
+        constant("most", [4]),
+        constant("iou", [iou]),
+        node("y", "NonMaxSuppressionV2", "boxes", "scores", "most", "iou"),
+    )
+    assert model(_BOXES, np.float32([-2, -1, np.nan, -np.inf])).tolist() == expected
+
+
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
 def test_crop_and_resize(method):
     model = load(

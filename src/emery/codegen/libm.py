@@ -1,14 +1,8 @@
 """Calls of the C math library for the lanes of a vector."""
 
-from emery.base.dtypes import BOOL, F32
+from emery.base.dtypes import F32
 from emery.codegen.expr import Expr, select
-
-
-def any_lane(condition: Expr) -> Expr:
-    if condition.lanes == 1:
-        return condition
-    name = f"llvm.vector.reduce.or.v{condition.lanes}i1"
-    return condition.code.call(name, condition, returns=BOOL)
+from emery.codegen.masks import any_lane
 
 
 def call_libm(name: str, *operands: Expr) -> Expr:

@@ -1,11 +1,19 @@
-"""A vector of conditions as the bits of an integer, to find the lanes where it holds."""
+"""Find the lanes in which a vector of conditions holds."""
 
 from emery.base.dtypes import BOOL, I64
 from emery.codegen.expr import Expr
 
 
+def any_lane(mask: Expr) -> Expr:
+    if mask.lanes == 1:
+        return mask
+    return mask.code.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", mask, returns=BOOL)
+
+
 def mask_bits(mask: Expr) -> Expr:
-    """An i64 whose bit i is lane i of a mask of fewer than 64 lanes."""
+    """An i64 whose bit i is lane i of a mask of at most 64 lanes."""
+    if mask.lanes == 64:
+        return mask.code.emit(f"bitcast {mask} to i64", I64)
     packed = mask.code.assign(f"bitcast {mask} to i{mask.lanes}")
     return mask.code.emit(f"zext i{mask.lanes} {packed} to i64", I64)
 

@@ -8,6 +8,7 @@ import numpy as np
 from emery.base.dtypes import F32, F64, I64, U32, U64
 from emery.codegen import libm, vector_math
 from emery.codegen.expr import Expr, fma, intrinsic, select
+from emery.codegen.masks import any_lane
 
 _HUGE = 2.0**28  # From here on, x² ± 1 rounds to x² in f64.
 _LARGE_EXPONENT = 64.0  # From here on, exp(-x) is negligible beside exp(x).
@@ -158,7 +159,7 @@ def integer_power(base: Expr, exponent: Expr) -> Expr:
         result.value = select((bits.value & 1).ne(0), result.value * square.value, result.value)
         square.value *= square.value
         bits.value >>= 1
-        loop.break_if(~libm.any_lane(bits.value.ne(0)))
+        loop.break_if(~any_lane(bits.value.ne(0)))
     is_unit = base.eq(1) | base.eq(-1) if base.is_signed else base.eq(1)
     fraction = select(base.eq(0), code.constant(np.iinfo(base.dtype).max, base.dtype), 0)
     return select(is_negative & ~is_unit, fraction, result.value)

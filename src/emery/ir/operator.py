@@ -39,7 +39,7 @@ class Trait(Flag):
     SPATIAL = auto()  # Slides a window, and has an NHWC counterpart.
     INTERNAL = auto()  # Made by passes or by other operators; no file may name it.
     BOXES = auto()  # Takes or returns sequences, maps or optionals.
-    RANDOM = auto()  # Draws random numbers. Its attribute `seed` is replaced by a generator.
+    RANDOM = auto()  # Draws random numbers. In a NumPy step, a generator replaces its `seed`.
     STATEFUL = auto()  # Reads or writes what the model keeps between runs.
     IN_PLACE = auto()  # Writes into its first input, so it runs even if its result is unused.
     CONTROL = auto()  # Runs subgraphs, or aborts this graph.

@@ -54,8 +54,6 @@ def non_max_suppression(
         return default if given is None or not given.size else given.reshape(())
 
     max_boxes, max_iou = scalar_or(max_output_boxes_per_class, 0), scalar_or(iou_threshold, 0)
-    if scores.shape[0] * scores.shape[1] and not 0 <= max_iou <= 1:
-        raise ExecutionError("iou_threshold is not between 0 and 1")
     first, second = widen_half(boxes[..., :2]), widen_half(boxes[..., 2:])
     if center_point_box:  # A box with a negative size overlaps no other.
         corners = np.concatenate([first - second / 2, first + second / 2], -1)

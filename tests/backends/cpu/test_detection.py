@@ -156,9 +156,8 @@ def test_nms_of_transposed_operands():
     assert len(three_way_checker(net.model(selected))(floats(1, 90, 7))) > 20
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
-def test_nms_refuses_an_iou_threshold_out_of_range(backend):
-    model, (boxes, scores) = emery.load(nms(2), backend=backend), candidates(1, 1, 3)
-    for iou in (-0.1, 1.1, np.nan):
-        with pytest.raises(emery.ExecutionError, match="not between 0 and 1"):
-            model(boxes, scores, np.int64([3]), np.float32([iou]))
+def test_nms_takes_an_iou_threshold_out_of_range():
+    check, boxes = checker(nms(2)), np.float32([[[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3]]])
+    for iou, expected in [(-0.1, [0]), (1.1, [0, 1, 2]), (np.nan, [0, 1, 2])]:
+        selected = check(boxes, np.float32([[[3, 2, 1]]]), np.int64([3]), np.float32([iou]))
+        assert selected[:, 2].tolist() == expected

@@ -44,6 +44,12 @@ def test_a_symbolic_length(attributes):
         check.model(floats(1, parts - 1, parts))
 
 
+def test_a_symbolic_length_of_one_signal():
+    check = dft_checker([1, "t", 2], inverse=1)
+    for length in (1, 256, 257, 2 * 3 * 61, 61 * 61, 2 * 67, 2**15, 5):
+        check(floats(1, length, 2))
+
+
 @pytest.mark.parametrize(("length", "parts"), [(400, 1), (16, 2), (67, 1)])
 def test_stft(length, parts):
     net = Net()

@@ -44,7 +44,7 @@ def _is_number(text: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class TfNode:
-    """A NodeDef. `cache` holds analysis results and random state, which persist across runs."""
+    """A NodeDef. `cache` holds the results of analyses, which persist across runs."""
 
     op_type: str
     name: str

@@ -19,7 +19,7 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, I64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, minimum, select
-from emery.codegen.libm import any_lane
+from emery.codegen.masks import any_lane
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 

@@ -141,13 +141,14 @@ class BinWeights:
 
 @dataclass(frozen=True)
 class ChooseFFT:
-    """Write three sizes: 1, 0, 0 if a length suits the `FFT` kernel.
+    """Write five sizes, which are 0 but for those of the way that suits the length.
 
-    Otherwise they are 0, and two powers of two whose product suits Bluestein's algorithm.
+    They are 1 for a single `FFT` kernel; two factors of the length for the four-step algorithm; and
+    two powers of two, whose product is the padded length of Bluestein's algorithm.
     """
 
     length: Size
-    max_length: int
+    max_length: int  # Of a single kernel.
     max_radix: int
 
     def generate(self, target: Target) -> Kernel:
@@ -156,18 +157,33 @@ class ChooseFFT:
         code.fail_if(length < 1, "its length is {}, but must be positive", length)
         message = "a transform of length {} would not fit in memory"
         code.fail_if(length > _MAX_LENGTH, message, length, fault=Fault.LIMIT)
-        rest, radix = code.variable(length), code.variable(2)
-        with code.while_true() as factors:
-            factors.break_if((rest.value <= self.max_radix) | (radix.value > self.max_radix))
-            divides = (rest.value % radix.value).eq(0)
-            rest.value = select(divides, rest.value // radix.value, rest.value)
-            radix.value += (~divides).to(I64)
-        is_direct = (rest.value <= self.max_radix) & (length <= self.max_length)
-        first, second = code.variable(1), code.variable(1)
-        with code.while_true() as doublings:
-            doublings.break_if(first.value * second.value >= length * 2 - 1)
-            first.value, second.value = second.value * 2, first.value
+        factors, padded = self._small_factors(length), _powers_of_two(length * 2 - 1)
+        is_factored = (factors[0] * factors[1]).eq(length)
+        is_direct = is_factored & (length <= self.max_length)
         (sizes,) = code.operands
         sizes[0] = is_direct.to(I64)
-        sizes[1], sizes[2] = (select(is_direct, 0, size.value) for size in (first, second))
+        sizes[1], sizes[2] = (select(is_factored & ~is_direct, size, 0) for size in factors)
+        sizes[3], sizes[4] = (select(is_factored, 0, size) for size in padded)
         return code.kernel("choose_fft", 1, 500)
+
+    def _small_factors(self, length: Expr) -> tuple[Expr, Expr]:
+        """Deal the length's prime factors up to `max_radix` in turn to two products."""
+        code = length.code
+        rest, radix, first, second = map(code.variable, (length, 2, 1, 1))
+        with code.while_true() as search:
+            search.break_if(rest.value.eq(1) | (radix.value > self.max_radix))
+            divides = (rest.value % radix.value).eq(0)
+            with code.if_(divides):
+                rest.value //= radix.value
+                first.value, second.value = second.value * radix.value, first.value
+            radix.value += (~divides).to(I64)
+        return first.value, second.value
+
+
+def _powers_of_two(least: Expr) -> tuple[Expr, Expr]:
+    """Two powers of two, as equal as possible, whose product is at least `least`."""
+    first, second = least.code.variable(1), least.code.variable(1)
+    with least.code.while_true() as doublings:
+        doublings.break_if(first.value * second.value >= least)
+        first.value, second.value = second.value * 2, first.value
+    return first.value, second.value

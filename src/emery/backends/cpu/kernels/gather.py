@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, RowLoop, reduce_lanes
+from emery.backends.cpu.kernels.loops import Lanes, RowLoop
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, I64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, select
+from emery.codegen.masks import any_lane
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
@@ -84,7 +85,7 @@ def _offset(lanes: Lanes, axis: IndexedAxis, indices: Row) -> Expr:
         resolved = code.checked_index(given, size)
     else:
         resolved = select(given < 0, given + size, given)
-        with code.if_(reduce_lanes(~resolved.in_range(size), operator.or_)):
+        with code.if_(any_lane(~resolved.in_range(size))):
             # This finds the culprit. Masked lanes hold 0, which is outside only if all are.
             (saved := code.stack_array(I64, lanes.width)).store(given)
             for lane in code.loop(lanes.width):

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: select each class's boxes, count them all, and list them."""
+"""Non-maximum suppression: select each class's boxes, and list them all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def _box(coordinates: Sequence[Expr], is_centered: bool) -> _Box:
 
 
 def _iou(a: _Box, b: _Box) -> Expr:
-    """Intersection over union. It is zero or NaN if a box is empty, so above no threshold."""
+    """Intersection over union. It is zero or NaN if a box is empty."""
     height = maximum(minimum(a.bottom, b.bottom) - maximum(a.top, b.top), 0)
     width = maximum(minimum(a.right, b.right) - maximum(a.left, b.left), 0)
     intersection = height * width
@@ -122,7 +122,6 @@ class SelectBoxes:
         image_stride, box_stride, coordinate_stride = map(code.argument, self.box_strides)
         score_strides = list(map(code.argument, self.score_strides[:2]))
         capacity, max_iou = code.argument(self.capacity), iou_threshold[0]
-        code.fail_if(~((max_iou >= 0) & (max_iou <= 1)), "iou_threshold is not between 0 and 1")
         limit = minimum(max_selected[0], capacity)
         cutoff = _score_key(score_threshold[0], _MAX_KEY) if self.has_score_threshold else NO_KEY
         selected_bytes = _SelectedBoxes.bytes_for(self.capacity)
@@ -151,38 +150,24 @@ class SelectBoxes:
 
 
 @dataclass(frozen=True)
-class CountBoxes:
-    """Operands: the counts that `SelectBoxes` gave, and their sum."""
-
-    length: Size
-
-    def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [I64, I64])
-        counts, result = code.operands
-        total = code.variable(0)
-        for unit in code.loop(code.argument(self.length)):
-            total.value += counts[unit]
-        result[0] = total.value
-        return code.kernel("count_boxes", 1, 1)
-
-
-@dataclass(frozen=True)
 class ListBoxes:
-    """Operands: the results of `SelectBoxes`, and a row of (image, class, box) for each box."""
+    """Write a row of (image, class, box) for each selected box. A unit is one class of one image.
+
+    Operands: the results of `SelectBoxes`, each unit's first row, and the rows.
+    """
 
     images: Size
     classes: Size
     capacity: Size
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [I64, I64, I64])
-        indices, counts, rows = code.operands
-        images, classes, capacity = map(code.argument, (self.images, self.classes, self.capacity))
-        position = code.variable(0)
-        for unit in code.loop(images * classes):
+        code = KernelBuilder(target, [I64] * 4)
+        indices, counts, starts, rows = code.operands
+        classes, capacity = map(code.argument, (self.classes, self.capacity))
+        for unit in code.loop(code.end, code.begin):
             image, label = unit // classes, code.index(unit) % classes
+            first = rows + 3 * starts[unit]
             for rank in code.loop(counts[unit]):
-                row = rows + position.value
+                row = first + 3 * rank
                 row[0], row[1], row[2] = image, label, indices[unit * capacity + rank]
-                position.value += 3
-        return code.kernel("list_boxes", 1, 1)
+        return code.kernel("list_boxes", self.images * self.classes, 20)

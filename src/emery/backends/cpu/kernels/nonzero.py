@@ -1,4 +1,4 @@
-"""Find a tensor's non-zero elements in three kernels: mark them, count them, and list them.
+"""Find a tensor's non-zero elements in two kernels: one marks them, and the other lists them.
 
 The marks are one bit for each element, in 64-bit words. A unit of work is a block of words.
 """
@@ -11,9 +11,10 @@ import numpy as np
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import BOOL, FLOATS, I64, dtype_named
+from emery.base.dtypes import FLOATS, I64, dtype_named
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, intrinsic, minimum
+from emery.codegen.masks import first_lane, mask_bits
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 
@@ -55,7 +56,7 @@ class MarkNonZeros:
                 first, remaining = elements + word * _WORD_BITS, size - word * _WORD_BITS
                 bits = code.variable(0)
                 with code.if_(remaining >= _WORD_BITS):
-                    bits.value = code.emit(f"bitcast {self._test(first, _WORD_BITS)} to i64", I64)
+                    bits.value = mask_bits(self._test(first, _WORD_BITS))
                 with code.if_(remaining < _WORD_BITS):
                     for bit in code.loop(remaining):
                         bits.value |= self._test(first + bit, 1).to(I64) << bit
@@ -69,24 +70,6 @@ class MarkNonZeros:
         """Whether each element is not zero. A float's sign does not count."""
         bits = first.load(lanes)
         return (bits << 1 if self.dtype in FLOATS else bits).ne(0)
-
-
-@dataclass(frozen=True)
-class CountNonZeros:
-    """Replace each block's count by the sum of those before it. Operands: they, and their total."""
-
-    size: Size
-
-    def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [I64, I64])
-        counts, total = code.operands
-        before = code.variable(0)
-        for block in code.loop(code.argument(block_count(self.size))):
-            count = counts[block]
-            counts[block] = before.value
-            before.value += count
-        total[0] = before.value
-        return code.kernel("count_nonzeros", 1, block_count(self.size))
 
 
 @dataclass(frozen=True)
@@ -110,9 +93,7 @@ class ListNonZeros:
                 bits = code.variable(marks[word])
                 with code.while_true() as marked:
                     marked.break_if(bits.value.eq(0))
-                    bit = code.call(
-                        "llvm.cttz.i64", bits.value, code.constant(1, BOOL), returns=I64
-                    )
+                    bit = first_lane(bits.value)
                     self._store(code, coordinates + column.value, count, bit + word * _WORD_BITS)
                     column.value += 1
                     bits.value &= bits.value - 1

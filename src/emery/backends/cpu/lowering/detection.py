@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from emery.backends.cpu.kernels.nms import CountBoxes, ListBoxes, SelectBoxes
+from emery.backends.cpu.kernels.nms import ListBoxes, SelectBoxes
+from emery.backends.cpu.kernels.prefix_sums import PrefixSums
 from emery.backends.cpu.kernels.roi_align import (
     CopyMarkedPixels,
     MarkSampledPixels,
@@ -93,7 +94,8 @@ def _non_max_suppression(builder: PlanBuilder, node: Node) -> None:
         builder.view(value) if value else builder.constant(np.zeros(1, dtype))
         for value, dtype in zip(limits, _LIMIT_DTYPES, strict=True)
     ]
-    indices, counts = (Buffer(I64, (images * classes, n)).view for n in (capacity, 1))
+    units = images * classes
+    indices, counts, starts = (Buffer(I64, (units, n)).view for n in (capacity, 1, 1))
     spec = SelectBoxes(
         scores.shape,
         boxes.strides,
@@ -104,8 +106,6 @@ def _non_max_suppression(builder: PlanBuilder, node: Node) -> None:
     )
     builder.add_kernel(spec, [boxes, scores, *limit_views, indices, counts])
     total = Buffer(I64, (1,)).view
-    builder.add_kernel(
-        CountBoxes(images * classes), [counts, total], "count", binds=node.new_symbols
-    )
-    rows = builder.allocate(node.output)
-    builder.add_kernel(ListBoxes(images, classes, capacity), [indices, counts, rows], "list")
+    builder.add_kernel(PrefixSums(units), [counts, starts, total], "count", binds=node.new_symbols)
+    operands = [indices, counts, starts, builder.allocate(node.output)]
+    builder.add_kernel(ListBoxes(images, classes, capacity), operands, "list")

@@ -110,18 +110,7 @@ def _transform(
 ) -> None:
     """Transform windowed signals, padded with zeros to `length`, into the result's first bins."""
     if not isinstance(length, int):
-        # Both ways are planned, and a leading axis of size 0 or 1 makes one of them empty.
-        names = [builder.new_symbol() for _ in range(3)]
-        choice = ChooseFFT(length, MAX_FFT_LENGTH, MAX_FFT_RADIX)
-        builder.add_kernel(choice, [Buffer(I64, (3,)).view], "choice", binds=names)
-        is_direct, first, second = map(dim.symbol, names)
-        direct, other = (
-            [replace(v, shape=(used, *v.shape), strides=(0, *v.strides)) for v in (source, result)]
-            for used in (is_direct, dim.minimum(first, 1))
-        )
-        _fft(builder, direct[0], direct[1], length * is_direct, is_inverse, window)
-        signals = _windowed(builder, other[0], window, other[0].shape[-2])
-        _bluestein(builder, signals, other[1], length, (first, second), is_inverse)
+        _transform_any_length(builder, source, result, length, is_inverse, window)
     elif not _has_small_factors(length):
         signals = _windowed(builder, source, window, source.shape[-2])
         factors = _split(_padded_length(length), source)
@@ -133,7 +122,40 @@ def _transform(
         _four_step(builder, signals, result, factors, is_inverse)
 
 
+def _transform_any_length(
+    builder: PlanBuilder,
+    source: View,
+    result: View,
+    length: Size,
+    is_inverse: bool,
+    window: View | None,
+) -> None:
+    """Plan all three ways. In each call, a leading axis of size 0 makes two of them empty."""
+    names = [builder.new_symbol() for _ in range(5)]
+    choice = ChooseFFT(length, _max_fft_length(source), MAX_FFT_RADIX)
+    builder.add_kernel(choice, [Buffer(I64, (len(names),)).view], "choice", binds=names)
+    is_direct, first, second, padded_first, padded_second = map(dim.symbol, names)
+
+    def views_if(size: Size) -> list[View]:
+        used = dim.minimum(size, 1)
+        return [
+            replace(v, shape=(used, *v.shape), strides=(0, *v.strides)) for v in (source, result)
+        ]
+
+    signals, bins = views_if(is_direct)
+    # Even an empty step gets its scratch, which grows with the length and with the bins.
+    bins = bins.slice(-2, 0, bins.shape[-2] * is_direct)
+    _fft(builder, signals, bins, length * is_direct, is_inverse, window)
+    signals, bins = views_if(first)
+    signals = _windowed(builder, signals, window, length)
+    _four_step(builder, signals, bins, (first, second), is_inverse)
+    signals, bins = views_if(padded_first)
+    signals = _windowed(builder, signals, window, signals.shape[-2])
+    _bluestein(builder, signals, bins, length, (padded_first, padded_second), is_inverse)
+
+
 def _has_small_factors(length: int) -> bool:
+    """Whether no prime factor exceeds `MAX_FFT_RADIX`, so that it divides a power of them all."""
     return pow(math.factorial(MAX_FFT_RADIX), length.bit_length(), length) == 0
 
 
@@ -143,10 +165,14 @@ def _padded_length(length: int) -> int:
     return min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5))
 
 
+def _max_fft_length(signals: View) -> int:
+    are_few = dim.always_at_most(dim.product(signals.shape[:-2]), FEW_SIGNALS)
+    return MAX_FFT_LENGTH_OF_FEW if are_few else MAX_FFT_LENGTH
+
+
 def _split(length: int, signals: View) -> tuple[int, int]:
     """Two factors as equal as possible, or the length and 1 if one kernel takes it."""
-    are_few = dim.always_at_most(dim.product(signals.shape[:-2]), FEW_SIGNALS)
-    if length <= (MAX_FFT_LENGTH_OF_FEW if are_few else MAX_FFT_LENGTH):
+    if length <= _max_fft_length(signals):
         return length, 1
     second = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
     return length // second, second
@@ -186,7 +212,7 @@ def _four_step(
     twiddles = Phasors(dtype, (second, first), Phase.PRODUCT, length, 1 if is_inverse else -1)
     flat = partial.reshape((*rows, length, 2))
     _multiply(builder, flat, _phasors(builder, twiddles), flat)
-    is_whole = result.shape[-2] == length
+    is_whole = result.shape[-2] == source.shape[-2]
     whole = result if is_whole else Buffer(dtype, (*rows, length, result.shape[-1])).view
     _fft(builder, partial.moveaxis(-2, -3), _columns(whole, second, first), second, is_inverse)
     if not is_whole:

@@ -5,14 +5,9 @@ from dataclasses import replace
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.elementwise_ops import COMPUTABLE
 from emery.backends.cpu.kernels.gather import Gather, IndexedAxis, IndexedTable
-from emery.backends.cpu.kernels.nonzero import (
-    CountNonZeros,
-    ListNonZeros,
-    MarkNonZeros,
-    block_count,
-    word_count,
-)
+from emery.backends.cpu.kernels.nonzero import ListNonZeros, MarkNonZeros, block_count, word_count
 from emery.backends.cpu.kernels.positions import CachePositions, ReversedPositions
+from emery.backends.cpu.kernels.prefix_sums import PrefixSums
 from emery.backends.cpu.kernels.scatter import Scatter
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -175,15 +170,16 @@ def _reverse_sequence(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> N
 def _find_nonzeros(builder: PlanBuilder, node: Node, view: View) -> View:
     """Bind a node's new symbol to the count of a view's non-zeros, and list their coordinates."""
     (name,), size = node.new_symbols, dim.product(view.shape)
-    marks, counts, total = (
-        Buffer(I64, (length,)).view for length in (word_count(size), block_count(size), 1)
+    blocks = block_count(size)
+    marks, counts, starts, total = (
+        Buffer(I64, (length,)).view for length in (word_count(size), blocks, blocks, 1)
     )
     elements, count = builder.contiguous(view), dim.symbol(name)
     builder.add_kernel(MarkNonZeros(view.dtype, size), [elements, marks, counts], "mark")
-    builder.add_kernel(CountNonZeros(size), [counts, total], "count", binds=[name])
+    builder.add_kernel(PrefixSums(blocks), [counts, starts, total], "count", binds=[name])
     coordinates = Buffer(I64, (len(view.shape), count)).view
     if view.shape:
-        builder.add_kernel(ListNonZeros(view.shape, count), [marks, counts, coordinates], "list")
+        builder.add_kernel(ListNonZeros(view.shape, count), [marks, starts, coordinates], "list")
     else:
         builder.clear(coordinates)  # It is empty, but only a step's operand gets memory.
     return coordinates

@@ -1,5 +1,7 @@
 """Resizing, cropping and non-maximum suppression."""
 
+import math
+
 from emery.base.dtypes import F32, I32, I64
 from emery.base.errors import UnsupportedOperatorError
 from emery.formats.common import arithmetic, images
@@ -105,9 +107,17 @@ def _crop_and_resize(
 
 
 def _select_boxes(
-    boxes: Term, scores: Term, max_output_size: Term, *thresholds: Term | float
+    boxes: Term,
+    scores: Term,
+    max_output_size: Term,
+    iou_threshold: Term | float,
+    score_threshold: Term | float = -math.inf,
 ) -> Term:
-    """Return the indices of the boxes that non-maximum suppression keeps."""
+    """Return the indices of the boxes that non-maximum suppression keeps.
+
+    Unlike in ONNX, a score of NaN or -infinity never passes, even with no threshold.
+    """
+    thresholds = iou_threshold, score_threshold
     batched = boxes.op("Unsqueeze", [0]), scores.op("Unsqueeze", [0, 1])
     limits = [t if isinstance(t, Term) else boxes.build.constant(t, F32) for t in thresholds]
     return (
