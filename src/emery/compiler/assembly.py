@@ -2,7 +2,6 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ class _Assembler:
         self._constant_values: dict[int, tuple[int, TensorType] | np.ndarray] = {}
         self._stages: list[Stage] = []
         self._last_uses: dict[int, int] = {}  # The index of the last stage that has each value.
-        self._unbound_symbols = plan.data_dependent_symbols
+        self._requirements = _requirements_by_stage(plan)
         self._has_size_outputs = any(isinstance(p, SizeTensor) for p in plan.outputs.values())
 
     def program(self) -> ProgramData:
@@ -118,7 +117,7 @@ class _Assembler:
             for step in segment.steps
             for name in step.binds
         }
-        requirements = self._requirements_on(sources)
+        requirements = self._requirements[segment]
         data = lay_out_segment(
             segment, self._values, self._constant_numbers, new, requirements, sources
         )
@@ -127,16 +126,6 @@ class _Assembler:
         self._add_stage(data, data.externals + [number for number, *_ in data.grown])
         return [self._values[buffer] for buffer in new]
 
-    def _requirements_on(self, new_symbols: Collection[str]) -> list[Requirement]:
-        """Mark symbols as bound, and return the requirements whose last symbol is among them."""
-        self._unbound_symbols.difference_update(new_symbols)
-        return [
-            item
-            for item in (self._plan.requirements if new_symbols else ())
-            if any(name in new_symbols for name in item.symbols)
-            and not item.symbols & self._unbound_symbols
-        ]
-
     def _add_numpy_step(self, step: NumpyStep) -> None:
         inputs = [None if port is None else self._value_at(port) for port in step.inputs]
         tensors = [buffer for buffer in step.outputs if not buffer.is_boxed]
@@ -144,7 +133,7 @@ class _Assembler:
         sizes = [builder.sizes(size) for buffer in tensors for size in buffer.shape]
         total = sum((builder.sizes(buffer.nbytes) for buffer in tensors), builder.sizes(0))
         sources = dict.fromkeys(step.new_symbols, f"from the result of {step.label}")
-        checkable = self._requirements_on(sources)
+        checkable = self._requirements[step]
         is_registered = step.op.executor == "numpy"
         data = NumpyStepData(
             name=step.name,
@@ -184,6 +173,16 @@ def assemble_body(plan: Plan, packer: ConstantPacker, debugs_arena: bool) -> Bod
         program_of_checks(on_entry, {}),
         list(map(_type_at, plan.outputs.values())),
     )
+
+
+def _requirements_by_stage(plan: Plan) -> dict[Segment | NumpyStep, list[Requirement]]:
+    """List for each stage the requirements whose last symbol it binds."""
+    positions = {name: n for n, stage in enumerate(plan.stages) for name in stage.new_symbols}
+    by_stage: dict[Segment | NumpyStep, list[Requirement]] = defaultdict(list)
+    for item in plan.requirements if positions else ():
+        if bound := [positions[name] for name in item.symbols if name in positions]:
+            by_stage[plan.stages[max(bound)]].append(item)
+    return by_stage
 
 
 def _bare_symbols(buffers: list[Buffer]) -> list[list[Any]]:

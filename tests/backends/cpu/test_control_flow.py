@@ -163,3 +163,30 @@ def test_a_body_checks_its_state_only_if_it_runs():
     check(np.array(0), floats(7))
     with pytest.raises(emery.DimensionMismatchError, match=r"'dot'.* 2 "):
         check.model(2, floats(3))
+
+
+def test_a_strided_scan_output_shares_no_copy_with_steps_outside_the_loop():
+    net = Net()
+    x = net.input("x", [4, 6])
+    used_before, used_after = net.Transpose(x), net.Transpose(net.Neg(x))
+
+    def iterate(b, _, state):
+        return None, b.Slice(state, [-1], [-99], [0], [-1]), used_before, used_after
+
+    initial, body = net.Softmax(net.Reshape(used_before, [-1])), loop_body("a", 1, iterate)
+    state, *stacks = net.Loop(counted(net), TRUE, initial, body=body, outputs=3)
+    check = checker(net.model(net.Add(state, net.Reshape(used_after, [-1])), *stacks))
+    for count in (0, 3):
+        check(floats(4, 6), np.array(count))
+
+
+def test_a_scan_output_whose_length_is_known_only_after_constant_folding():
+    net = Net()
+    x = net.input("x", [4, 6])
+
+    def iterate(b, i):
+        always = b.Greater(b.ReduceSum(b.Exp(floats(5000)), keepdims=0), 0.0)
+        return always, b.Softmax(b.Mul(x, b.Cast(i, to=1)))
+
+    check = checker(net.model(net.Loop(3, TRUE, body=loop_body("a", 0, iterate))))
+    assert check(floats(4, 6)).shape == (3, 4, 6)

@@ -101,7 +101,8 @@ class LoopLowering:
         trip_count, condition, *_ = self._node.operands
         if not (condition.scalar and next(iter(self._body.outputs.values())).scalar):
             return None
-        (count,) = trip_count.sizes or read_sizes(self._builder, trip_count, are_signed=True)
+        # Even a known count is bound, since room is made only where a step binds symbols.
+        (count,) = read_sizes(self._builder, trip_count, are_signed=True)
         return dim.maximum(count, 0)
 
     def _append_in_place(self) -> None:
@@ -127,7 +128,9 @@ class LoopLowering:
             spec = RecordRowSizes(tuple(row.shape[axis - 1] for axis in row_axes))
             record = self._result_size(self._carried + index, row_axes[0])
             builder.add_kernel(spec, [self._iteration, record], "sizes")
-        operands = [self._iteration, builder.contiguous(row), stack.buffer.view]
+        # The copy is not shared with steps outside the loop, which may run once or not at all.
+        source = row if row.is_contiguous else builder.materialize(row)
+        operands = [self._iteration, source, stack.buffer.view]
         builder.add_kernel(StoreScanOutput(row_bytes), operands, "scan output")
 
     def _advance(self, condition: View, next_state: list[View]) -> View:
