@@ -1,9 +1,14 @@
 """Exports for other CPUs, under emulation."""
 
+import math
+
 import pytest
 
 import emery
 from emery.export import named_target
+from tests.models import random_nodes
+from tests.models.random_nodes.tabular import add_text_features
+from tests.models.test_random_graphs import RandomGraph, Tensor
 from tests.support.exports import (
     Export,
     LibraryError,
@@ -13,7 +18,7 @@ from tests.support.exports import (
     skip_unless_host_runs,
 )
 from tests.support.families import DIGITS, digits, every_family, other_families
-from tests.support.net import Net, assert_close
+from tests.support.net import Net, assert_close, floats
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 ARM_CPUS = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
@@ -37,6 +42,20 @@ def test_every_family_of_kernels_on_arm(tmp_path):
 @pytest.mark.parametrize("target", ARM_CPUS)
 def test_the_other_families_on_arm(tmp_path, target):
     assert_matches_the_interpreter(*other_families(), tmp_path, target, 1e-5)
+
+
+def test_the_random_graphs_further_nodes_on_arm(tmp_path):
+    """These sort, search, sample, scatter, transform, and compute sizes from data."""
+    graph, shape = RandomGraph(0), (8, 5, 6)
+    graph.net = net = Net(26)
+    image = Tensor(net.input("x", ["n", *shape]), shape)
+    rows = Tensor(net.Flatten(image.name), (math.prod(shape),))
+    graph.tensors = [image]
+    # Strings cannot be exported.
+    adders = (add for add in random_nodes.ADDERS if add is not add_text_features)
+    results = filter(None, (add(graph, image) or add(graph, rows) for add in adders))
+    proto = net.model(*dict.fromkeys(name for name, _ in results))
+    assert_matches_the_interpreter(proto, {"x": floats(3, *shape)}, tmp_path, "aarch64", 5e-5)
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])
