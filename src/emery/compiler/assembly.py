@@ -25,6 +25,7 @@ from emery.native.size_programs import SizeProgramBuilder, program_of_checks, pr
 from emery.ops.variables import VariableStore
 from emery.plan.steps import NumpyStep, Plan, Port, Segment, SizeTensor
 from emery.plan.views import Buffer
+from emery.plan.working_sets import working_sets
 from emery.runtime.segment import step_location
 
 
@@ -48,6 +49,7 @@ class _Assembler:
         self._stages: list[Stage] = []
         self._last_uses: dict[int, int] = {}  # The index of the last stage that has each value.
         self._requirements = _requirements_by_stage(plan)
+        self._working_sets = working_sets(plan.stages)
         self._has_size_outputs = any(isinstance(p, SizeTensor) for p in plan.outputs.values())
 
     def program(self) -> ProgramData:
@@ -132,6 +134,7 @@ class _Assembler:
         builder = SizeProgramBuilder()
         sizes = [builder.sizes(size) for buffer in tensors for size in buffer.shape]
         total = sum((builder.sizes(buffer.nbytes) for buffer in tensors), builder.sizes(0))
+        total = total.max(*map(builder.sizes, dict.fromkeys(self._working_sets.get(step, ()))))
         sources = dict.fromkeys(step.new_symbols, f"from the result of {step.label}")
         checkable = self._requirements[step]
         is_registered = step.op.executor == "numpy"

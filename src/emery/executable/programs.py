@@ -109,7 +109,8 @@ class NumpyStepData(NamedTuple):
         label: the node as error messages describe it.
         outputs: each result's number, dtype and rank. A boxed one has None for both.
         new_symbols: the data-dependent sizes that it binds: each one's name, result and axis.
-        shapes: computes the results' shapes, one after the other, and then their total bytes.
+        shapes: computes the results' shapes, one after the other, and then the bytes that must fit
+            in memory.
         check: checks the requirements whose last symbol this step binds.
     """
 

@@ -14,7 +14,7 @@ from emery.base.locks import after_fork
 # A node's own seed, or the user's seed and the node's number.
 Seed = int | tuple[int, int]
 
-_unseeded: list[weakref.ref[np.ndarray]] = []
+_unseeded = weakref.WeakValueDictionary[int, np.ndarray]()  # By id, as arrays have no hash.
 
 
 class SeedSource:
@@ -38,14 +38,13 @@ def key_for(seed: Seed | None) -> int:
 def random_state(seed: Seed | None) -> np.ndarray:
     state = np.array([key_for(seed), 0], U64)
     if seed is None:
-        _unseeded[:] = [*(ref for ref in _unseeded if ref() is not None), weakref.ref(state)]
+        _unseeded[id(state)] = state
     return state
 
 
 def _renew_keys() -> None:
-    for ref in _unseeded:
-        if (state := ref()) is not None:
-            state[0] = key_for(None)
+    for state in _unseeded.values():
+        state[0] = key_for(None)
 
 
 after_fork(_renew_keys)  # Otherwise parent and child would draw the same numbers.
