@@ -84,10 +84,11 @@ def test_probit(target):
     np.testing.assert_array_equal(ends, [-np.inf, np.inf, np.nan, np.nan, np.nan])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("fmod", [0, 1])
-def test_float_remainders_are_exact(target, fmod):
-    net, values = Net(), every_magnitude(np.float32)
-    y = net.Mod(net.input("a", ["n"]), net.input("b", ["n"]), fmod=fmod)
+def test_float_remainders_are_exact(target, fmod, dtype):
+    net, values = Net(), every_magnitude(dtype)
+    y = net.Mod(*(net.input(name, ["n"], dtype) for name in "ab"), fmod=fmod)
     values = values[~((np.abs(values) < 1e-20) & (values != 0))]  # Denormal results are flushed.
     a, b = np.random.default_rng(0).choice(values, (2, 20_000))
     with np.errstate(all="ignore"):
@@ -95,6 +96,27 @@ def test_float_remainders_are_exact(target, fmod):
     result = net.load(y)(a, b)
     np.testing.assert_array_equal(result, expected)
     assert (np.signbit(result) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_f64_powers(target):
+    net, random = Net(), np.random.default_rng(0)
+    model = net.load(net.Pow(*(net.input(name, ["n"], np.float64) for name in "ab")))
+    bases = np.tile(every_magnitude(np.float64), 2)
+    with np.errstate(all="ignore"):
+        exponents = random.uniform(-700, 700, bases.size) / np.log(np.abs(bases))
+        exponents[::2] = np.trunc(exponents[::2])
+        expected = np.power(bases.astype(np.longdouble), exponents)
+    result, rounded = model(bases, exponents), expected.astype(np.float64)
+    is_usual = np.isfinite(rounded) & (np.abs(rounded) > 1e-290)
+    ulps = np.abs(result[is_usual] - expected[is_usual]) / np.spacing(np.abs(rounded[is_usual]))
+    assert ulps.max() < 1
+    np.testing.assert_allclose(result[~is_usual], rounded[~is_usual], rtol=1e-15)
+    exact = [(a, b) for a in range(-40, 41) for b in range(34) if abs(a**b) < 2**53]
+    assert model(*np.float64(exact).T).tolist() == [a**b for a, b in exact]
+    special = np.meshgrid(*[[0, -0.0, 1, -1, 0.5, -3, 1e300, np.inf, -np.inf, np.nan]] * 2)
+    a, b = map(np.ravel, special)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(model(a, b), np.power(a, b), rtol=1e-15)
 
 
 @pytest.mark.parametrize("dtypes", ["i4 i8", "i8 f4", "i1 u8", "u1 i4", "f4 i8", "f4 f8", "f8 f4"])

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from emery.base.dtypes import F32, F64, I64, U32, U64
-from emery.codegen import libm, vector_math
+from emery.codegen import double_double, libm, vector_math
 from emery.codegen.expr import Expr, fma, intrinsic, select
 from emery.codegen.masks import any_lane
 
@@ -135,7 +135,7 @@ def _probit_coefficients() -> list[float]:
 def fmod(a: Expr, b: Expr) -> Expr:
     """The remainder with the sign of `a`. For f32 and a small quotient, f64 gives it exactly."""
     if a.dtype == F64:
-        return libm.call_libm("fmod", a, b)
+        return double_double.fmod(a, b)
     dividend, divisor = a.to(F64), b.to(F64)
     quotient = dividend / divisor
     is_usual = (intrinsic("fabs", quotient) < _MAX_EXACT_QUOTIENT) & (

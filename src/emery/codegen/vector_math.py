@@ -18,10 +18,10 @@ _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.0013814466
 # ln(2) in two parts; the first has few bits, so that its multiples are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469057e-4
-_EXP_TAIL_F64 = [1 / math.factorial(n) for n in range(2, 14)]
+EXP_TAIL_F64 = [1 / math.factorial(n) for n in range(2, 14)]
 _BITS = {F32: I32, F64: I64}  # The integer type that holds a float's bits.
 
-_F64_ROUNDING_MAGIC = 1.5 * 2**52
+F64_ROUNDING_MAGIC = 1.5 * 2**52
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(9)]
 _SINE_TERMS_F32 = 7
@@ -49,7 +49,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _reduce(x: Expr) -> tuple[Expr, Expr]:
     """Split x into a rest near 0 and a multiple of ln(2), held in an integer's low bits."""
-    magic = ROUNDING_MAGIC if x.dtype == F32 else _F64_ROUNDING_MAGIC
+    magic = ROUNDING_MAGIC if x.dtype == F32 else F64_ROUNDING_MAGIC
     rounded = fma(x, 1 / math.log(2), magic)
     power = rounded - magic
     return fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x)), rounded.bitcast(_BITS[x.dtype])
@@ -58,10 +58,10 @@ def _reduce(x: Expr) -> tuple[Expr, Expr]:
 def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
     """Split exp(x) into a factor near 1 and a power of two, held in an integer's low bits."""
     rest, bits = _reduce(x)
-    return polynomial(rest, (1.0, 1.0, *(_EXP_TAIL if x.dtype == F32 else _EXP_TAIL_F64))), bits
+    return polynomial(rest, (1.0, 1.0, *(_EXP_TAIL if x.dtype == F32 else EXP_TAIL_F64))), bits
 
 
-def _power_of_two(power: Expr) -> Expr:
+def power_of_two(power: Expr) -> Expr:
     """Build 2**power as a float of the same width, by writing its exponent field."""
     dtype = F32 if power.dtype == I32 else F64
     limits = np.finfo(dtype)
@@ -75,7 +75,7 @@ def exp(x: Expr) -> Expr:
     # The power's range is wider than an exponent's, so it is applied in two halves. Only the low
     # bits of each reach the exponent field.
     half = (bits.bitcast(U32 if x.dtype == F32 else U64) >> 1).bitcast(bits.dtype)
-    return factor * _power_of_two(half) * _power_of_two(bits - half)
+    return factor * power_of_two(half) * power_of_two(bits - half)
 
 
 def expm1(x: Expr) -> Expr:
@@ -85,8 +85,8 @@ def expm1(x: Expr) -> Expr:
         return select(x > 1, exp(x) - 1.0, half * 2.0 / (1.0 - half))
     rest, bits = _reduce(minimum(maximum(x, -40.0), 710.0))
     # The whole power of two would overflow before the result does.
-    half = _power_of_two(bits - 1)
-    excess = fma(rest * rest, polynomial(rest, _EXP_TAIL_F64), rest)
+    half = power_of_two(bits - 1)
+    excess = fma(rest * rest, polynomial(rest, EXP_TAIL_F64), rest)
     return select(intrinsic("fabs", x) < 0.25, excess, fma(excess, half, half - 0.5) * 2.0)
 
 
@@ -95,7 +95,14 @@ def exp_of_nonpositive(x: Expr) -> Expr:
     if x.dtype == F64:
         return exp(x)
     factor, bits = _reduced_exp(maximum(x, -88.0))
-    return factor * _power_of_two(bits)
+    return factor * power_of_two(bits)
+
+
+def split_near_one(x: Expr) -> tuple[Expr, Expr]:
+    """Split a positive x into a factor between √½ and √2, and the i32 exponent of a power of 2."""
+    bits, mantissa_bits = x.bitcast(_BITS[x.dtype]), np.finfo(x.dtype).nmant
+    power = (bits - int(np.sqrt(x.dtype.type(0.5)).view(bits.dtype))) >> mantissa_bits
+    return (bits - (power << mantissa_bits)).bitcast(x.dtype), power.to(I32)
 
 
 def log(x: Expr, precision: np.dtype | None = None) -> Expr:
@@ -104,10 +111,9 @@ def log(x: Expr, precision: np.dtype | None = None) -> Expr:
     With x = m·2^power and s = (m-1)/(m+1), log(m) is 2·atanh(s).
     """
     precision = x.dtype if precision is None else precision
-    bits, mantissa_bits = x.bitcast(_BITS[x.dtype]), np.finfo(x.dtype).nmant
-    power = (bits - int(np.sqrt(x.dtype.type(0.5)).view(bits.dtype))) >> mantissa_bits
-    excess = (bits - (power << mantissa_bits)).bitcast(x.dtype).to(precision) - 1.0
-    s, power = excess / (excess + 2.0), power.to(I32).to(precision)
+    mantissa, power = (part.to(precision) for part in split_near_one(x))
+    excess = mantissa - 1.0
+    s = excess / (excess + 2.0)
     square, terms = s * s, 4 if precision == F32 else 7 if x.dtype == F32 else 10
     tail = square * polynomial(square, [2 / (2 * n + 3) for n in range(terms)])
     near_one = fma(s, tail - excess, excess)
@@ -152,8 +158,8 @@ def or_libm_if_large(usual: Expr, name: str, angle: Expr) -> Expr:
 def _shifted_sin(x: Expr, half_turns: float) -> Expr:
     """Compute sin(x + half_turns·π) in f64, which keeps an f32 accurate where it crosses zero."""
     wide = x.to(F64)
-    rounded = fma(wide, 1 / math.pi, half_turns) + _F64_ROUNDING_MAGIC
-    multiple = rounded - _F64_ROUNDING_MAGIC - half_turns
+    rounded = fma(wide, 1 / math.pi, half_turns) + F64_ROUNDING_MAGIC
+    multiple = rounded - F64_ROUNDING_MAGIC - half_turns
     rest = fma(multiple, -(_PI_MIDDLE + _PI_LOW), fma(multiple, -_PI_HIGH, wide))
     sine = rest * polynomial(rest * rest, _SINE[:_SINE_TERMS_F32])
     return _negate_if_odd(sine, rounded.bitcast(I64)).to(F32)
@@ -161,8 +167,8 @@ def _shifted_sin(x: Expr, half_turns: float) -> Expr:
 
 def cos_sin(x: Expr) -> tuple[Expr, Expr]:
     """The cosine and the sine of an f64, up to `_MAX_ANGLE`."""
-    rounded = fma(x, 2 / math.pi, _F64_ROUNDING_MAGIC)
-    multiple = rounded - _F64_ROUNDING_MAGIC
+    rounded = fma(x, 2 / math.pi, F64_ROUNDING_MAGIC)
+    multiple = rounded - F64_ROUNDING_MAGIC
     for part in (_PI_HIGH, _PI_MIDDLE, _PI_LOW):
         x = fma(multiple, -part / 2, x)
     return _cos_sin_in_quadrant(x, rounded.bitcast(I64))
@@ -170,8 +176,8 @@ def cos_sin(x: Expr) -> tuple[Expr, Expr]:
 
 def cos_sin_of_turns(turns: Expr) -> tuple[Expr, Expr]:
     """The cosine and the sine of 2π·turns, in f64. They are exact at each quarter of a turn."""
-    rounded = fma(turns, 4.0, _F64_ROUNDING_MAGIC)
-    rest = fma(turns, 4.0, _F64_ROUNDING_MAGIC - rounded) * (math.pi / 2)
+    rounded = fma(turns, 4.0, F64_ROUNDING_MAGIC)
+    rest = fma(turns, 4.0, F64_ROUNDING_MAGIC - rounded) * (math.pi / 2)
     return _cos_sin_in_quadrant(rest, rounded.bitcast(I64))
 
 
@@ -198,7 +204,7 @@ def one_plus_exp(x: Expr) -> Expr:
     if x.dtype == F64:
         return exp(x) + 1.0
     factor, bits = _reduced_exp(minimum(maximum(x, -88.0), 89.0))
-    return fma(factor, _power_of_two(bits), 1.0)
+    return fma(factor, power_of_two(bits), 1.0)
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -20,7 +20,7 @@ from emery.base.dtypes import (
     DtypeSet,
     dtype_named,
 )
-from emery.codegen import half_floats, libm, special_functions, vector_math
+from emery.codegen import double_double, half_floats, libm, special_functions, vector_math
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
 
@@ -80,7 +80,9 @@ def _modulo(lanes: Lanes, a: Expr, b: Expr, *, fmod: int) -> Expr:
 def _power(base: Expr, exponent: Expr) -> Expr:
     if base.dtype == F32:
         return vector_math.power(base, exponent)
-    if base.is_float or exponent.is_float:
+    if base.dtype == F64:
+        return double_double.power(base, exponent.to(F64))
+    if exponent.is_float:
         return libm.call_libm("pow", base.to(F64), exponent.to(F64)).to(base.dtype)
     return special_functions.integer_power(base, exponent)
 
