@@ -18,7 +18,7 @@ from emery.base.large_arrays import off_the_heap
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Operator, Trait
-from emery.ir.symbols import symbols_in_node, symbols_in_values
+from emery.ir.symbols import symbols_in_node, symbols_in_results
 
 # A node and its replacements may be rewritten this many times for each of its inputs and outputs.
 # That is far more than any needs. Rules that undo each other stop here, and the graph still runs.
@@ -221,22 +221,21 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> None:
 def remove_dead_code(graph: Graph) -> None:
     """Remove the nodes that no output depends on, except those with side effects.
 
-    A node stays for as long as a symbol that it binds is in use.
+    A node stays for as long as a symbol that it binds is in use. A requirement is a use: where
+    `a == n` and `n == b` are checked, a rule may have relied on `a == b`.
     """
     live: set[Value | None] = set(graph.outputs.values())
     kept: list[Node] = []
-    live_symbols, searched = symbols_in_values(graph.outputs.values()), 0
-    dead_symbols: set[str] = set()
+    live_symbols: set[str] | None = None  # Few graphs need them, so the search is put off.
+    searched = 0
     for node in reversed(graph.nodes):
         is_live = not live.isdisjoint(node.outputs) or Trait.IN_PLACE in node.op.traits
-        if not is_live and node.new_symbols:  # Few graphs come here, so the search is put off.
+        if not is_live and node.new_symbols:
+            if live_symbols is None:
+                live_symbols = symbols_in_results(graph)
             live_symbols.update(*map(symbols_in_node, kept[searched:]))
             is_live, searched = not live_symbols.isdisjoint(node.new_symbols), len(kept)
         if is_live:
             live.update(node.inputs)
             kept.append(node)
-        else:
-            dead_symbols.update(node.new_symbols)
     graph.nodes = kept[::-1]
-    if dead_symbols:
-        graph.requirements = {r: None for r in graph.requirements if not r.symbols & dead_symbols}

@@ -23,10 +23,14 @@ def symbols_in_node(node: Node) -> set[str]:
     return names.union(*map(_symbols_in_graph, node.bodies.values()))
 
 
+def symbols_in_results(graph: Graph) -> set[str]:
+    """The symbols in a graph's outputs and requirements."""
+    required = (item.symbols for item in graph.requirements)
+    return symbols_in_values(graph.outputs.values()).union(*required)
+
+
 def _symbols_in_graph(graph: Graph) -> set[str]:
-    return symbols_in_values(graph.outputs.values()).union(
-        *map(symbols_in_node, graph.nodes), *(item.symbols for item in graph.requirements)
-    )
+    return symbols_in_results(graph).union(*map(symbols_in_node, graph.nodes))
 
 
 def _symbols_in_type(type_: Type) -> set[str]:

@@ -149,7 +149,8 @@ def defer_subgraph(
 
     This is for arguments whose rank or dtype is unknown at load time.
     """
-    runtime_inputs = [value for value in arguments if value.known is None]
+    # Symbolic sizes are passed although they are known, so that passes see their symbols in use.
+    runtime_inputs = [value for value in arguments if value.array is None]
     # The copies have no producers, so that they keep nothing of this graph alive.
     copies = [Value.of(value.name, value.type, value.known) for value in arguments]
     empty_builder = GraphBuilder(
@@ -163,11 +164,11 @@ def defer_subgraph(
     ]
 
     def with_constants(builder: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
-        rest = iter(parameters)
-        return subgraph(builder, [next(rest) if v.known is None else v for v in copies])
+        given = dict(zip((v for v in copies if v.array is None), parameters, strict=True))
+        return subgraph(builder, [given[v] if v.known is None else v for v in copies])
 
     def build_graph(key: Sequence[Boxed]) -> Graph:
-        types = [value.type for value in copies if value.known is None]
+        types = [value.type for value in copies if value.array is None]
         for position, type_ in zip(deferred_positions, key, strict=True):
             types[position] = type_
         return trace_body(empty_builder, types, with_constants).graph
