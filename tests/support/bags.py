@@ -32,7 +32,10 @@ def sliced_bags(net, table, ids, offsets, kind="ReduceSum", weights=None):
 
 
 def listed_bags(net, table, ids, offsets, kind="ReduceSum", weights=None, padding=None):
-    """The dynamo exporter's form: a while loop fills a sequence, and an empty bag gives zeros."""
+    """The dynamo exporter's form: a while loop fills a sequence, and an empty bag gives zeros.
+
+    `padding` is the index to leave out, or an array that flags those to leave out.
+    """
     label, count = f"bag{len(net.nodes)}", net.Size(offsets)
     edges = net.Concat(offsets, net.Shape(ids), axis=0)
     factors = net.Unsqueeze(weights or net.Expand([1.0], net.Shape(ids)), [1])
@@ -66,8 +69,9 @@ def _positions_without(net, ids, padding, start, end):
         def append(b):
             return b.Concat(kept, b.Reshape(j, [1]), axis=0)
 
+        index = body.Gather(ids, j)
         more = body.If(
-            body.Equal(body.Gather(ids, j), padding),
+            body.Gather(padding, index) if np.ndim(padding) else body.Equal(index, padding),
             then_branch=branch(f"{body.label}skip", lambda _: kept),
             else_branch=branch(f"{body.label}keep", append),
         )

@@ -66,6 +66,12 @@ def test_weights_are_sliced_by_their_own_length():
         check.model(IDS, np.int64([2, 5]), floats(8))
 
 
+def test_a_filter_looks_up_only_the_indices_in_its_bags():
+    table, flags = floats(9, 2), np.array([False, True, False])
+    model = emery.load(bags(partial(listed_bags, padding=flags), table))
+    assert_close(model([8, 0, 1, 2], [1, 2]), -table[[0, 2]])
+
+
 def test_a_long_sum_does_not_drift():
     model = emery.load(bags(sliced_bags, np.float32([[0.1]]), index_dtype=np.int32))
     assert_close(model(np.zeros(10**5, np.int32), [0]), np.float32([[-(10**4)]]))

@@ -14,6 +14,11 @@ def only_appends(loop: Loop, position: int) -> bool:
     return _extended_input(loop.body, 1 + position, is_unread=True) == 1 + position
 
 
+def keeps_items(loop: Loop, position: int) -> bool:
+    """Whether a loop at most appends to a loop-carried sequence, which it may also read."""
+    return _extended_input(loop.body, 1 + position, is_unread=False) == 1 + position
+
+
 def appends_unconditionally(loop: Loop, position: int) -> bool:
     """Whether each iteration of a loop that `only_appends` adds the same number of items."""
     value = loop.next_state[position]

@@ -4,7 +4,7 @@ A rewrite rule must keep the types of the results that it replaces. Here each la
 anew instead, so a size that depended on data may become known, in bodies too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ import numpy as np
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.errors import DimensionMismatchError, Error, UnsupportedOperatorError
+from emery.base.guards import Relation, Requirement, ShapeGuards
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import remove_dead_code
@@ -174,11 +175,23 @@ class Retracer:
             self._values[old] = new
             if not isinstance(new, Value) or old.boxed:
                 continue
-            if self.build.is_unnamed(new):
+            if new.producer and self.build.is_unnamed(new):  # A plan finds inputs by their names.
                 new.name = old.name
             for old_size, size in zip(old.shape, new.shape, strict=True):
                 if (name := dim.symbol_name(old_size)) and name in symbols:
                     self._sizes[name] = size
+
+
+class _Checked(ShapeGuards):
+    """The shape guards that the binder checks. It has been made already, so none may be added."""
+
+    def __init__(self, guards: ShapeGuards) -> None:
+        super().__init__(symbols=())
+        self.requirements = dict(guards.requirements)
+
+    def speculate_not_huge(self, limits: Iterable[tuple[Size, int]]) -> bool:
+        guards = (Requirement(Relation.AT_LEAST, limit, size, "") for size, limit in limits)
+        return all(guard.static_truth() or guard in self.requirements for guard in guards)
 
 
 def _contains(node: Node, test: Callable[[Node], bool]) -> bool:
@@ -198,7 +211,7 @@ def retrace(
     if not any(_contains(node, kind.wants) for node in graph.nodes):
         return
     remove_dead_code(graph)
-    new = replace(graph, nodes=[], requirements={})
+    new = replace(graph, nodes=[], requirements={}, guards=graph.guards and _Checked(graph.guards))
     build = GraphBuilder(new)
     try:
         results = [finish(build, each) for each in kind(build).trace(graph, graph.inputs)]

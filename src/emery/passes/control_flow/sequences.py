@@ -5,14 +5,15 @@ just the new items, and the old ones are not copied.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import COMPLEX, STRINGS
-from emery.base.errors import UnsupportedOperatorError
+from emery.base.errors import LimitError, UnsupportedOperatorError
+from emery.base.locks import cached_property
 from emery.base.types import PartialTensorType, SequenceOf
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
@@ -21,6 +22,15 @@ from emery.ops.terms import Term
 from emery.passes.control_flow import appends, packing
 from emery.passes.control_flow.packing import Layout, Packed, Piece
 from emery.passes.control_flow.retracing import Loop, Retracer, retrace
+
+# Tuning
+# A loop that erases or inserts copies a packed sequence in each iteration. For items up to this
+# size, that costs no more than copying a list.
+MAX_SPLICED_ITEM_BYTES = 256
+
+# A sequence that is read after each of many appends is joined each time, in a quadratic number of
+# steps. It stays a list once the pieces joined are this many more than twice the values so far.
+_SPARE_PIECES = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +43,23 @@ class _Items:
     layout: Layout | None
     pieces: tuple[Piece, ...] = ()
     boxed: Value | None = None
+    _packed: dict[GraphBuilder, Packed] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def length(self) -> Size:
         return dim.total(piece.length if isinstance(piece, Packed) else 1 for piece in self.pieces)
 
     def pack(self, build: GraphBuilder) -> Packed:
         assert self.layout
-        return packing.join(build, self.layout, self.pieces)
+        if build not in self._packed:
+            self._packed[build] = packing.join(build, self.layout, self.pieces)
+        return self._packed[build]
+
+    def head_and_tail(self) -> list["_Items"]:
+        """Split off a first piece of several items, which may be all that a loop has appended."""
+        if len(self.pieces) < 2 or not isinstance(self.pieces[0], Packed):
+            return [self]
+        return [_Items(self.layout, self.pieces[:1]), _Items(self.layout, self.pieces[1:])]
 
 
 def _box(build: GraphBuilder, item: Any) -> Value:
@@ -74,6 +93,11 @@ class _Role(Enum):
 
 
 class _SequencePacker(Retracer):
+    def __init__(self, build: GraphBuilder, outer: Self | None = None) -> None:
+        super().__init__(build, outer)
+        self._pieces_left = _SPARE_PIECES
+        self._read: set[_Items] = set()
+
     @staticmethod
     def wants(node: Node) -> bool:
         return any(map(_is_sequence, node.outputs))
@@ -81,11 +105,12 @@ class _SequencePacker(Retracer):
     def convert(self, node: Node, inputs: list[Any]) -> list[Any]:
         # A node that reads a list runs in NumPy anyway, where its results are cheapest as lists.
         packs = not any(map(_is_sequence, inputs))
+        self._pieces_left += 2 * len(node.outputs)
         if node.bodies:
+            is_loop = node.op.name == "WhileLoop"
+            packs = packs and not (is_loop and self._is_faster_with_lists(Loop.of(node)))
             inputs = inputs if packs else [_box(self.build, item) for item in inputs]
-            return (self._loop if node.op.name == "WhileLoop" else self._branch)(
-                node, inputs, packs
-            )
+            return (self._loop if is_loop else self._branch)(node, inputs, packs)
         if packs and (result := self._convert_operator(node, inputs)):
             return [result]
         return super().convert(node, [_box(self.build, item) for item in inputs])
@@ -98,6 +123,22 @@ class _SequencePacker(Retracer):
             ):
                 return Layout(dtype, tuple(None if n is None else self.size(n) for n in axes))
         return None
+
+    def _is_faster_with_lists(self, loop: Loop) -> bool:
+        """Whether each iteration would copy a sequence of large items."""
+        for position, layout in enumerate(map(self._layout, loop.state)):
+            if layout and not appends.keeps_items(loop, position):
+                item_bytes = dim.product(layout.row_shape) * layout.dtype.itemsize
+                if layout.ragged_axes or not dim.always_at_most(item_bytes, MAX_SPLICED_ITEM_BYTES):
+                    return True
+        return False
+
+    def _count_read(self, items: _Items) -> None:
+        if items not in self._read:
+            self._read.add(items)
+            self._pieces_left -= len(items.pieces)
+        if self._pieces_left < 0:
+            raise LimitError("a sequence is read after too many of its appends")
 
     def _convert_operator(self, node: Node, inputs: list[Any]) -> Value | _Items | None:
         build, layout, name = self.build, self._layout(node.output), node.op.name
@@ -115,10 +156,11 @@ class _SequencePacker(Retracer):
             return None
         if name == "Identity":
             return first
-        if name == "SequenceLength":
-            return build.size(first.length)
         if name == "SequenceInsert" and layout and len(rest) == 1:
             return _Items(layout, (*first.pieces, *rest))
+        self._count_read(first)
+        if name == "SequenceLength":
+            return build.size(first.length)
         if not first.layout:
             return None
         if name == "ConcatFromSequence":
@@ -138,13 +180,15 @@ class _SequencePacker(Retracer):
         given = Term(build, packing.check_range(build, scalar, -count, last, message, count))
         return (given < 0).where(given + build.size(count), given)
 
+    def _parts(self, items: _Items) -> list[_Items]:
+        """The parts to pack apart. Inside a loop, joining them would copy all in each iteration."""
+        return items.head_and_tail() if self.outer else [items]
+
     def _item_at(self, items: _Items, given: Value) -> Value:
         build, position = self.build, self._position(items.length, given).value
-        head, tail = (_Items(items.layout, part) for part in (items.pieces[:1], items.pieces[1:]))
-        if not self.outer or not tail.pieces or not isinstance(head.pieces[0], Packed):
+        if len(parts := self._parts(items)) == 1:
             return packing.item_at(build, items.pack(build), position)
 
-        # To join the pieces would copy all that a loop has appended, in each iteration.
         def reader(part: _Items, start: Size) -> Subgraph:
             return lambda inner, _: [
                 packing.item_at(
@@ -152,6 +196,7 @@ class _SequencePacker(Retracer):
                 )
             ]
 
+        head, tail = parts
         branches = {"then_branch": reader(head, 0), "else_branch": reader(tail, head.length)}
         return build.op("If", build.op("Less", position, build.size(head.length)), **branches)
 
@@ -174,9 +219,8 @@ class _SequencePacker(Retracer):
             tensors = []
             for result, layout, prefix in zip(results, layouts, prefixes, strict=True):
                 if layout:
-                    tensors += packing.join(inner, layout, _pieces(result)[len(prefix) :]).tensors[
-                        :2
-                    ]
+                    added = packing.join(inner, layout, _pieces(result)[len(prefix) :])
+                    tensors += added.tensors[:2]
                 else:
                     tensors.append(_box(inner, result))
             return tensors
@@ -196,7 +240,7 @@ class _SequencePacker(Retracer):
         roles = [_role(loop, position, layout) for position, layout in enumerate(layouts)]
         # A captured sequence is packed once, and not in each iteration.
         captures = [
-            _Items(item.layout, (item.pack(build),), item.boxed)
+            _Items(item.layout, tuple(part.pack(build) for part in self._parts(item)), item.boxed)
             if isinstance(item, _Items) and item.layout
             else item
             for item in inputs[2 + carried :]

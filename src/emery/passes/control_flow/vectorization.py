@@ -66,6 +66,7 @@ class _Vectorizer:
         self.iterations = _Batch(arange(self._build, count).value)
         self._lengths: dict[str, _Segments | None] = {}  # By the symbols that the body binds.
         self._active: Value | None = None  # Inside a branch, the iterations that take it.
+        self._has_extra_iterations = False  # Whether it evaluates some that the loop leaves out.
 
     def evaluate(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(graph.inputs, arguments, strict=True))
@@ -116,7 +117,8 @@ class _Vectorizer:
 
     def _node(self, node: Node, inputs: list[Any]) -> list[Any]:
         name, traits, first = node.op.name, node.op.traits, inputs[0] if inputs else None
-        _expect(not any(value.boxed for value in node.outputs))
+        # Besides boxed values this refuses strings, on which a Cast may fail.
+        _expect(not any(value.dtype.hasobject for value in (*node.operands, *node.outputs)))
         if name == "IfThenElse":
             return self._branch(node, inputs)
         if name == "WhileLoop":
@@ -162,7 +164,8 @@ class _Vectorizer:
         is_in_order = base is self.iterations.values and offset >= 0
         if is_in_order and counters.fits(self._count, table.shape[0] - offset):
             return _Batch(self._build.op("UncheckedSlice", table, [offset, self._count], axis=0))
-        _expect(not self._active)  # An index may be invalid where its branch is not taken.
+        # An index may be invalid where the loop would not have used it.
+        _expect(not self._active and not self._has_extra_iterations)
         return _Batch(self._build.op("Gather", table, indices))
 
     def _branch(self, node: Node, inputs: list[Any]) -> list[Any]:
@@ -261,6 +264,7 @@ class _Vectorizer:
         _expect(all(isinstance(arguments.get(value, value), Value) for value in used - {j}))
         positions = _Vectorizer(self._outer, lengths.pop()[0])
         positions._lengths = dict.fromkeys([*self._lengths, *loop.own_symbols])
+        positions._has_extra_iterations = True
         arguments[j] = positions.iterations
         mask = positions.stacked(positions.evaluate(test, [None, *arguments.values()])[0], ())
         start = inputs[2 + counter.position]
