@@ -38,9 +38,7 @@ def _load_case(case: str, threads: int) -> tuple[emery.Model, Feeds]:
 def numpy_fraction(case: str, threads: int) -> float:
     """Return the fraction of a run's time that is spent in NumPy steps."""
     model, feeds = _load_case(case, threads)
-    steps = model.profile(feeds, _PROFILE_SECONDS).steps
-    in_numpy = sum(step.seconds for step in steps if step.executor == "numpy")
-    return in_numpy / sum(step.seconds for step in steps)
+    return model.profile(feeds, _PROFILE_SECONDS).numpy_share
 
 
 def measure_throughput(case: str, threads: int, rounds: int) -> Throughput:

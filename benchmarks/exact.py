@@ -14,9 +14,9 @@ def _to_f64(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if array.dtype == np.float32 else array
 
 
-def outputs_in_f64(path: Path, feeds: Feeds) -> list[np.ndarray]:
+def outputs_in_f64(source: Path | bytes, feeds: Feeds) -> list[np.ndarray]:
     """Run the model in f64 on ONNX's reference implementation. Subgraphs are not converted."""
-    model = onnx.load(path)
+    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
     attributes = [attribute for node in model.graph.node for attribute in node.attribute]
     for tensor in (*model.graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
         array = _to_f64(numpy_helper.to_array(tensor))

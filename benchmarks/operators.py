@@ -5,20 +5,21 @@ import math
 import pkgutil
 import time
 from collections.abc import Callable
+from typing import Any
 
 import onnx
 
 from benchmarks import operator_cases
 from benchmarks.agreement import relative_error
 from benchmarks.cases import Feeds
-from benchmarks.speed import Speed, median_milliseconds, start_engines
+from benchmarks.exact import outputs_in_f64
+from benchmarks.speed import TOLERANCE, Speed, median_milliseconds, start_engines
 
 Builder = Callable[[], tuple[onnx.ModelProto, Feeds]]
 
 _BLOCK_SECONDS = 0.008
 # A slow case gets fewer rounds: as many as the times that one run of each engine fits into this.
 _ROUNDS_SECONDS = 0.05
-_RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
 def find_cases(patterns: list[str]) -> dict[str, Builder]:
@@ -32,19 +33,23 @@ def find_cases(patterns: list[str]) -> dict[str, Builder]:
     return cases
 
 
+def _types(outputs: list[Any]) -> list[tuple[Any, ...]]:
+    return [(output.shape, output.dtype) for output in outputs]
+
+
 def measure_operator(model: onnx.ModelProto, feeds: Feeds, rounds: int) -> Speed:
-    """There is no error if onnxruntime cannot run the model, or if the outputs are random."""
-    runners, results = start_engines(["emery", "onnxruntime"], model.SerializeToString(), feeds, 1)
-    errors = {}
-    if expected := results.get("onnxruntime"):
-        if not any(node.op_type.startswith(_RANDOM_OPERATORS) for node in model.graph.node):
-            errors["emery"] = relative_error(results["emery"], expected)
-        elif [(x.shape, x.dtype) for x in results["emery"]] != [
-            (x.shape, x.dtype) for x in expected
-        ]:
-            errors["emery"] = math.inf
+    """Outputs that differ between onnxruntime's runs are random: only their types are checked."""
+    source = model.SerializeToString()
+    runners, results = start_engines(["emery", "onnxruntime"], source, feeds, 1)
     started = time.perf_counter()
-    for runner in runners.values():
-        runner()
+    again = {name: runner() for name, runner in runners.items()}
     rounds = min(rounds, math.ceil(_ROUNDS_SECONDS / (time.perf_counter() - started)))
-    return Speed(median_milliseconds(runners, rounds, _BLOCK_SECONDS, 0), errors, {})
+    errors, exact = {}, {}
+    if expected := results.get("onnxruntime"):
+        is_random = relative_error(again["onnxruntime"], expected) > 0
+        if not is_random or _types(results["emery"]) != _types(expected):
+            errors["emery"] = relative_error(results["emery"], expected)
+    if TOLERANCE < errors.get("emery", 0) < math.inf:
+        in_f64 = outputs_in_f64(source, feeds)
+        exact = {name: relative_error(outputs, in_f64) for name, outputs in results.items()}
+    return Speed(median_milliseconds(runners, rounds, _BLOCK_SECONDS, 0), errors, exact)

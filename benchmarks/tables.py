@@ -43,7 +43,9 @@ def _time_cell(speed: Speed, engine: str) -> str:
     return "wrong result" if engine in speed.errors else "cannot run it"
 
 
-def _print_summary(ratios: dict[str, float]) -> None:
+def _print_summary(speeds: dict[str, Speed]) -> dict[str, float]:
+    """Print what follows a table, and return the ratio of each case whose outputs are correct."""
+    ratios = {name: speed.ratio for name, speed in speeds.items() if speed.is_correct}
     if ratios:
         mean = statistics.geometric_mean(ratios.values())
         median, least = statistics.median(ratios.values()), min(ratios, key=ratios.__getitem__)
@@ -51,6 +53,10 @@ def _print_summary(ratios: dict[str, float]) -> None:
             f"\nGeometric mean of {len(ratios)}: {mean:.2f}. Median: {median:.2f}. "
             f"Least: {ratios[least]:.2f} ({least})."
         )
+    for name, speed in speeds.items():
+        if errors := [f"{engine} {error:.1e}" for engine, error in speed.exact_errors.items()]:
+            print(f"Errors of {name} from the same model in f64: {', '.join(errors)}.")
+    return ratios
 
 
 def report_speed(
@@ -70,32 +76,24 @@ def report_speed(
             f"{speed.errors['emery']:.1e}",
             f"{efficiency.numpy_fraction(name, threads):.1%}",
         )
-    ratios = {name: speed.ratio for name, speed in speeds.items() if speed.is_correct}
-    _print_summary(ratios)
-    for name, speed in speeds.items():
-        if errors := [f"{engine} {error:.1e}" for engine, error in speed.exact_errors.items()]:
-            print(f"Errors of {name} from the same model in f64: {', '.join(errors)}.")
-    return ratios
+    return _print_summary(speeds)
 
 
 def report_operators(patterns: list[str], rounds: int) -> bool:
     """Print the table of single operators, and return whether all outputs are correct."""
     _print_header("one thread", "emery, µs", "onnxruntime, µs", "ratio", "error")
-    ratios, all_correct = {}, True
+    speeds = {}
     for label, build in operators.find_cases(patterns).items():
         speed = operators.measure_operator(*build(), rounds)
-        all_correct &= speed.is_correct
         own, *peer = (f"{1e3 * ms:,.1f}" for ms in speed.milliseconds.values())
         if not peer:
             _print_row(label, own, "cannot run it", "", "")
             continue
-        if speed.is_correct:
-            ratios[label] = speed.ratio
+        speeds[label] = speed
         ratio = f"{speed.ratio:.2f}" if speed.is_correct else "WRONG"
         error = f"{speed.errors['emery']:.1e}" if speed.errors else "random"
         _print_row(label, own, *peer, ratio, error)
-    _print_summary(ratios)
-    return all_correct
+    return len(_print_summary(speeds)) == len(speeds)
 
 
 def report_tflite(threads: int, rounds: int) -> bool:
