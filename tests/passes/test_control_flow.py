@@ -328,6 +328,19 @@ def test_appending_takes_linear_time(in_numpy):
     assert min(seconds(4000), seconds(4000)) < 60 * seconds(200)
 
 
+@pytest.mark.parametrize("reads_all", [False, True])
+def test_a_tensor_that_grows_in_a_numpy_loop(reads_all):
+    net = Net()
+    x, count = net.input("x", [2, 2, 2]), net.input("count", [], np.int64)
+
+    def iterate(body, i, so_far):
+        factor = body.Size(so_far) if reads_all else i
+        return None, body.Concat(so_far, body.Det(body.Mul(x, body.Cast(factor, to=1))), axis=0)
+
+    proto = net.model(net.Loop(count, TRUE, [1.0], body=loop_body("a", 1, iterate)))
+    compare(proto, *((floats(2, 2, 2), count) for count in (0, 1, 9)))
+
+
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_a_list_of_too_many_items_is_refused_before_it_is_made(backend):
     net = Net()

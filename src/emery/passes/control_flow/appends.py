@@ -48,7 +48,7 @@ def extended_operand(node: Node, output: int, is_unread: bool = False) -> int | 
 def _extended_input(graph: Graph, output: int, is_unread: bool) -> int | None:
     """Like `extended_operand`, for a body."""
     outputs = list(graph.outputs.values())
-    uses = Counter([*outputs, *(value for node in graph.nodes for value in node.operands)])
+    uses = Counter([*outputs, *(v for n in graph.nodes for v in n.operands)] if is_unread else ())
     value = outputs[output]
     while not is_unread or uses[value] == 1:
         if not (node := value.producer):
@@ -62,7 +62,9 @@ def _extended_input(graph: Graph, output: int, is_unread: bool) -> int | None:
 def _only_concatenates(loop: Loop, position: int) -> bool:
     """Whether a loop appends to the first axis of a tensor, and looks not even at its length."""
     now, then, body = loop.state[position], loop.next_state[position], loop.body
-    concat = then.producer
+    chain = [then.producer]  # The Concat, after any Identity nodes.
+    while (concat := chain[-1]) and concat.op.name == "Identity":
+        chain.append(concat.operands[0].producer)
     if not concat or concat.op.name != "Concat" or concat.attributes["axis"] % then.rank:
         return False
     if concat.operands[0] is not now or now.shape[1:] != loop.initial[position].shape[1:]:
@@ -70,7 +72,7 @@ def _only_concatenates(loop: Loop, position: int) -> bool:
     others = [*concat.operands[1:], *body.outputs.values()]
     others.remove(then)
     seen = symbols_in_values(others).union(
-        *(symbols_in_node(node) for node in body.nodes if node is not concat),
+        *(symbols_in_node(node) for node in body.nodes if node not in chain),
         *(requirement.symbols for requirement in body.requirements),
     )
     return dim.symbol_name(now.shape[0]) in loop.own_symbols - seen

@@ -5,6 +5,7 @@ are moved to the front of each item and merged, and the items are concatenated. 
 item's sizes on those axes, and a vector its first row.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -94,10 +95,12 @@ def join(build: GraphBuilder, layout: Layout, pieces: Sequence[Piece]) -> Packed
         return Packed(layout, nothing, table, table and build.full(0, I64, [0]))
     if len(parts) == 1:
         return parts[0]
-    before: Size = parts[0].rows.shape[0]
-    for i, part in enumerate(parts[1:], 1):
-        starts = part.starts and build.op("Add", part.starts, build.size(before))
-        parts[i], before = part._replace(starts=starts), before + part.rows.shape[0]
+    if layout.ragged_axes:
+        rows_before = itertools.accumulate(part.rows.shape[0] for part in parts)
+        parts[1:] = [
+            part._replace(starts=build.op("Add", part.starts, build.size(count)))
+            for part, count in zip(parts[1:], rows_before, strict=False)
+        ]
     columns = zip(*(part.tensors for part in parts), strict=True)
     return Packed(layout, *(build.op("Concat", *column, axis=0) for column in columns))
 

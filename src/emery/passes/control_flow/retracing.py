@@ -4,6 +4,7 @@ A rewrite rule must keep the types of the results that it replaces. Here each la
 anew instead, so a size that depended on data may become known, in bodies too.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -74,7 +75,7 @@ class Retracer:
     def __init__(self, build: GraphBuilder, outer: Self | None = None) -> None:
         self.build, self.outer = build, outer
         self._values: dict[Value, Any] = {}
-        self._sizes: dict[str, Size] = dict(outer._sizes) if outer else {}
+        self._sizes: ChainMap[str, Size] = outer._sizes.new_child() if outer else ChainMap()
 
     @staticmethod
     def wants(node: Node) -> bool:
@@ -161,7 +162,7 @@ class Retracer:
         return Value.of(old.name, old.type, known.astype(old.dtype) if is_numeric else known)
 
     def _renames(self, symbols: set[str]) -> bool:
-        return not symbols.isdisjoint(self._sizes)
+        return any(name in self._sizes for name in symbols)
 
     def _can_share(self, node: Node, inputs: list[Any]) -> bool:
         """Whether the new graph can have the old node itself. A body may be traced many times."""
