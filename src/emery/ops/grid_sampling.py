@@ -35,6 +35,8 @@ def _interpolate(images: ndarray, taps: Sequence[Sequence[Tap]]) -> ndarray:
     `taps` lists the taps of each spatial axis. Positions outside the image read as zero.
     """
     batch, channels, *spatial_shape = images.shape
+    if 0 in spatial_shape:
+        return np.zeros((batch, channels, *taps[0][0][0].shape[1:]), images.dtype)
     rows = np.moveaxis(images, 1, -1).reshape(batch * math.prod(spatial_shape), channels)
     total: Any = 0
     for corner in itertools.product(*taps):

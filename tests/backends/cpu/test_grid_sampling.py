@@ -50,6 +50,13 @@ def test_a_pixel_of_weight_zero_is_not_read(channels):
     assert (checker(net.model(y))(x) == [2, 0, np.inf]).all()
 
 
+def test_an_empty_image_is_all_padding():
+    net = Net()
+    y = net.GridSample(net.input("x", [1, 4, "h", 3]), floats(1, 2, 5, 2))
+    result = checker(net.model(y))(floats(1, 4, 0, 3))
+    assert result.shape == (1, 4, 2, 5) and not result.any()
+
+
 def test_a_flow_warp_between_convolutions_stays_in_nhwc():
     net = Net()
     features = net.Conv(net.input("x", [1, 8, 9, 11]), floats(16, 8, 1, 1))

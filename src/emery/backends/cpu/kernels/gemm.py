@@ -15,7 +15,7 @@ found, tap by tap, through an indirection buffer.
                         output[MR x NR] = epilogue(its results)
 
 A GEMV is the same with one block and one row, so threads share its groups. A panel that is too
-large for the cache is blocked along K as well, in `gemm_slabs`.
+large for the cache is blocked along K as well, in `gemm_slabs`. `gemm_blocking` sizes the parts.
 
 The loop over panels is a subroutine, in `gemm_panels`. All sizes are arguments but those that
 shape the code, so a network's many GEMMs need few routines.
@@ -28,17 +28,14 @@ from typing import NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder, SymbolTable
 from emery.backends.cpu.kernels.formula import Formula
+from emery.backends.cpu.kernels.gemm_blocking import choose_blocking
 from emery.backends.cpu.kernels.gemm_panels import GemmPanels, PanelSizes, gemm_panels
-from emery.backends.cpu.kernels.gemm_slabs import MAX_UNSPLIT_PANEL_BYTES, SLAB_BLOCK_ROWS, Slabs
+from emery.backends.cpu.kernels.gemm_slabs import Slabs
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer, OutputRows
 from emery.backends.cpu.kernels.loops import StridedLoop, known_divisor
 from emery.backends.cpu.kernels.packing import pack_panel, panel_columns
-from emery.backends.cpu.microkernels.gemm import (
-    K_CHUNK,
-    RegisterTile,
-)
-from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
-from emery.backends.cpu.splitting import even_split
+from emery.backends.cpu.microkernels.gemm import K_CHUNK, RegisterTile
+from emery.backends.cpu.microkernels.operand_types import BlockQuantizedTypes
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64
@@ -89,11 +86,11 @@ class _PanelGroup(NamedTuple):
 
 
 class _GemmGenerator:
-    """Chooses the cache blocking of a `Gemm`, and emits its code."""
+    """Emits the code of a `Gemm`."""
 
     def __init__(self, spec: Gemm, target: Target) -> None:
         self.spec, self.tile = spec, spec.tile
-        types, mr, nr = spec.tile.types, spec.tile.mr, spec.tile.nr
+        types, mr = spec.tile.types, spec.tile.mr
         is_padded = bool(spec.window and spec.window.is_padded)
         dtypes = [types.a, types.panel_dtype, *[types.a] * is_padded, *spec.epilogue.dtypes]
         self.code = code = KernelBuilder(target, dtypes)
@@ -107,24 +104,14 @@ class _GemmGenerator:
         self.inlines = is_short and is_cheap and not isinstance(types, BlockQuantizedTypes)
         self.is_chunked = not is_short and types.a == F32
 
-        # Along N: groups of panels.
-        self.panel_size = self.taps * types.panel_rows(spec.k) * nr
-        self.panel_bytes = self.panel_size * types.panel_dtype.itemsize
-        self.panels = dim.ceil_divide(spec.n, nr)
-        self.groups, self.group_panels = even_split(
-            self.panels, tuning.GEMM_GROUP_BYTES // dim.maximum(self.panel_bytes, 1)
-        )
-
-        # Along M: blocks of register tiles.
-        self.row_count = dim.product(spec.m)
-        self.tiles = dim.ceil_divide(self.row_count, mr)
-        row_words = self.k_iterations * (self.group_panels if spec.is_grouped else 1)
-        tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
-        min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
-        block_tiles = dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
-        has_slabs = self._has_slabs()
-        self.blocks, self.block_tiles = even_split(
-            self.tiles, SLAB_BLOCK_ROWS // mr if has_slabs else block_tiles
+        self.blocking = choose_blocking(
+            spec.tile,
+            dim.product(spec.m),
+            self.taps,
+            spec.k,
+            spec.n,
+            spec.is_b_packed,
+            spec.is_grouped,
         )
 
         self.batch_rank = len(spec.batch)
@@ -140,41 +127,31 @@ class _GemmGenerator:
         )
         self.output_rows = OutputRows(code, mr, spec.m, spec.epilogue)
         self.slabs = None
-        if has_slabs:
-            assert self.group_panels == 1
+        if self.blocking.has_slabs:
             (k,) = dim.static_shape([spec.k])
-            self.slabs = Slabs(
-                code, spec.tile, self.taps, k, self.block_tiles, self.indirection.nbytes
-            )
-
-    def _has_slabs(self) -> bool:
-        """Whether several register tiles read panels of f32 or f16 that are too large to cache."""
-        spec = self.spec
-        is_plain = not spec.is_grouped and not isinstance(spec.tile.types, BlockQuantizedTypes)
-        is_large = isinstance(self.panel_bytes, int) and self.panel_bytes > MAX_UNSPLIT_PANEL_BYTES
-        return is_plain and is_large and self.is_chunked and spec.is_b_packed and self.tiles != 1
+            self.slabs = Slabs(code, self.tile, self.taps, k, self.blocking, self.indirection)
 
     def generate(self) -> Kernel:
-        spec, code, size = self.spec, self.code, self.code.argument
+        spec, code, size, blocking = self.spec, self.code, self.code.argument, self.blocking
         # Packing is repeated in each unit, so then a unit is a whole block instead of one tile.
         unit_tiles, units_per_block = (
-            (1, self.block_tiles) if spec.is_b_packed else (self.block_tiles, 1)
+            (1, blocking.block_tiles) if spec.is_b_packed else (blocking.block_tiles, 1)
         )
         operands = [spec.a_strides, spec.b_strides, *spec.epilogue.strides]
         strides = [operand[: self.batch_rank] for operand in operands]
         batches = StridedLoop(code, spec.batch, strides, is_general=True)
-        group_panels, tiles = size(self.group_panels), size(self.tiles)
+        group_panels, tiles = size(blocking.group_panels), size(blocking.tiles)
         for batch, block, group, first, stop in self._runs(units_per_block):
             a_batch, b_batch, *outputs = batches.offsets(batch)
             a, first_panel = self.a + a_batch, group * group_panels
-            panels = minimum(size(self.panels) - first_panel, group_panels)
+            panels = minimum(size(blocking.panels) - first_panel, group_panels)
             b_group = self._locate_group(self.b + b_batch, first_panel, panels)
             upcoming = self._next_group(b_group.start, block, group, panels)
-            block_tiles = size(self.block_tiles)
+            block_tiles = size(blocking.block_tiles)
             start = block * block_tiles
             stop = minimum(start + (stop if spec.is_b_packed else block_tiles), tiles)
             if self.slabs:
-                self._sum_slabs(self.slabs, a, b_group.start, start + first, stop)
+                self.slabs.multiply(a, b_group.start, start + first, stop, self._tile_rows)
             for tile in code.loop(stop, start + first):
                 first_row, rows = self._tile_rows(tile)
                 if self.slabs:
@@ -184,34 +161,25 @@ class _GemmGenerator:
                 self.output_rows.locate(outputs, first_row, rows)
                 prefetch = upcoming
                 if spec.is_b_packed:  # Each tile and panel prefetches a part of the next group.
-                    prefetch += (tile - start) * size(self.group_panels * self._prefetch_bytes)
+                    share = blocking.group_panels * blocking.prefetch_bytes
+                    prefetch += (tile - start) * size(share)
                 self._compute(rows, b_group, first_panel, first_panel + panels, prefetch)
-        units = dim.product((*spec.batch, self.blocks, self.groups, units_per_block))
-        vectors = unit_tiles * self.group_panels * self.tile.mr * self.tile.vectors
+        units = dim.product((*spec.batch, blocking.blocks, blocking.groups, units_per_block))
+        vectors = unit_tiles * blocking.group_panels * self.tile.mr * self.tile.vectors
         cycles = vectors * (self.taps * self.k_iterations // 2 + spec.epilogue.cycles)
-        packing = 0 if spec.is_b_packed else self.group_panels * self.panel_bytes
+        packing = 0 if spec.is_b_packed else blocking.group_panels * blocking.panel_bytes
         sums = self.slabs.nbytes if self.slabs else 0
         return code.kernel("gemm", units, cycles, self.indirection.nbytes + packing + sums)
-
-    def _sum_slabs(self, slabs: Slabs, a: Pointer, panel: Pointer, first: Expr, stop: Expr) -> None:
-        """Compute a range of register tiles for one panel, all but their epilogue."""
-        for index in self.code.loop(stop - first):
-            self.indirection.fill(a, *self._tile_rows(first + index))
-            slabs.start_tile(index)
-        slabs.accumulate(
-            panel,
-            stop - first,
-            lambda index: self._tile_rows(first + index)[1],
-            self.indirection.tile_stride,
-        )
 
     def _runs(self, units_per_block: Size) -> Iterator[list[Expr]]:
         """Loop over this call's runs of units that have the same batch, block and group.
 
         It gives those three, and the range of the run's units in the block. It divides only once.
         """
-        code = self.code
-        run, groups, blocks = map(code.argument, (units_per_block, self.groups, self.blocks))
+        code, blocking = self.code, self.blocking
+        run, groups, blocks = map(
+            code.argument, (units_per_block, blocking.groups, blocking.blocks)
+        )
         with code.if_(code.begin >= code.end):  # A size may then be zero.
             code.ret()
         runs_before = code.begin // run
@@ -238,7 +206,7 @@ class _GemmGenerator:
     def _locate_group(self, b: Pointer, first_panel: Index, panels: Index) -> _PanelGroup:
         """Locate a group of B's panels, first packing it into scratch memory if need be."""
         spec, code, nr = self.spec, self.code, self.tile.nr
-        panel_size = code.argument(self.panel_size)
+        panel_size = code.argument(self.blocking.panel_size)
         if spec.is_b_packed:
             return _PanelGroup(b + first_panel * panel_size, panel_size, nr)
         k_stride, n_stride = map(code.size, spec.b_strides[-2:])
@@ -246,7 +214,7 @@ class _GemmGenerator:
         packed = code.scratch + self.indirection.nbytes // F32.itemsize
         # Few rows do not repay packing, so they read whole panels in place.
         in_place = code.index(n_stride).eq(1)
-        in_place &= code.argument(self.tiles) <= tuning.MAX_TILES_WITHOUT_PACKING
+        in_place &= code.argument(self.blocking.tiles) <= tuning.MAX_TILES_WITHOUT_PACKING
         in_place &= code.argument(spec.n) >= (first_panel + panels) * nr
         with code.if_(~in_place):
             for index in code.loop(panels):
@@ -269,26 +237,22 @@ class _GemmGenerator:
         `ConstantPacker` lays constants out in one block, in the order of `Plan.constants`. Only
         speed depends on that, since a prefetch cannot fault.
         """
-        size = self.code.argument
+        size, blocking = self.code.argument, self.blocking
         if not self.spec.is_b_packed:
             return group_start.address
-        is_last_group = size(self.groups - 1).eq(group)
-        wraps_around = is_last_group & (size(self.blocks - 1) > block)
-        ahead = panels - select(wraps_around, size(self.panels), 0)
-        return (group_start + ahead * size(self.panel_size)).address
-
-    @property
-    def _prefetch_bytes(self) -> Size:
-        """The bytes of a panel that each register tile prefetches, so a block covers it."""
-        return dim.ceil_divide(self.panel_bytes, self.block_tiles)
+        is_last_group = size(blocking.groups - 1).eq(group)
+        wraps_around = is_last_group & (size(blocking.blocks - 1) > block)
+        ahead = panels - select(wraps_around, size(blocking.panels), 0)
+        return (group_start + ahead * size(blocking.panel_size)).address
 
     def _tile_rows(self, tile: Index) -> tuple[Index, Index]:
         """A register tile's first row and its row count.
 
         Rows are partitioned evenly, since a last tile with very few would run slowly.
         """
-        min_rows = self.row_count // dim.maximum(self.tiles, 1)
-        taller_tiles = self.code.argument(self.row_count - min_rows * self.tiles)
+        blocking = self.blocking
+        min_rows = blocking.rows // dim.maximum(blocking.tiles, 1)
+        taller_tiles = self.code.argument(blocking.rows - min_rows * blocking.tiles)
         height = self.code.argument(min_rows)
         first = tile * height + minimum(tile, taller_tiles)
         return first, (taller_tiles > tile).to(I64) + height
@@ -305,7 +269,7 @@ class _GemmGenerator:
         for _ in code.folded_if(columns_left != 0 and end > code.argument(whole)):
             index = end - 1 - begin
             last = group._replace(start=group.start + index * group.panel_stride)
-            prefetch += index * code.argument(self._prefetch_bytes)
+            prefetch += index * code.argument(self.blocking.prefetch_bytes)
             self._call_panels(columns_left, end - 1, end, rows, last, prefetch)
 
     def _call_panels(
@@ -321,13 +285,13 @@ class _GemmGenerator:
         inlines = self.inlines and columns == self.tile.nr
         distance = self.indirection.tile_stride // self.tile.types.k_per_word
         stride = dim.ceil_divide(distance, dim.maximum(self.k_iterations, 1))
-        b_stride = dim.ceil_divide(tuning.B_PREFETCH_SPACING, self.block_tiles)
+        b_stride = dim.ceil_divide(tuning.B_PREFETCH_SPACING, self.blocking.block_tiles)
         sizes = PanelSizes(
             taps=1 if inlines and self.taps == 1 else symbols.add(self.taps),
             k_iterations=symbols.add(self.k_iterations),
             a_stride=symbols.add(spec.k) if spec.is_grouped else 0,
             columns=columns if isinstance(columns, int) else symbols.add(columns),
-            b_prefetch_bytes=symbols.add(self._prefetch_bytes) if spec.is_b_packed else 0,
+            b_prefetch_bytes=symbols.add(self.blocking.prefetch_bytes) if spec.is_b_packed else 0,
             b_prefetch_stride=symbols.add(b_stride) if spec.is_b_packed else 0,
             a_prefetch_distance=symbols.add(distance),
             a_prefetch_stride=symbols.add(

@@ -13,29 +13,26 @@ register tiles pass over it, and their sums wait in scratch memory for the epilo
 from collections.abc import Callable
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.backends.cpu.kernels.gemm_blocking import Blocking
+from emery.backends.cpu.kernels.indirection import IndirectionBuffer
 from emery.backends.cpu.microkernels.gemm import RegisterTile, gemm_microkernel
 from emery.base import dim, tuning
-from emery.base.dim import Size
 from emery.base.dtypes import F32, I64, U8
 from emery.base.target import CACHE_LINE
-from emery.codegen.expr import Index, minimum
+from emery.codegen.expr import Expr, Index, minimum
 from emery.codegen.pointer import Pointer
 
 # Tuning
 
-# A larger panel would come from the L3 cache for each register tile, so it is split into slabs.
-MAX_UNSPLIT_PANEL_BYTES = 2**20
 # Two slabs of this size, one in use and one prefetched, fit the smallest common L2 cache.
 GEMM_SLAB_BYTES = 192 * 1024
-# A block then need not fit the cache, and each one reads all of B again, so it has this many rows.
-SLAB_BLOCK_ROWS = 384
 
 
 class Slabs:
-    """Emits the loops over one panel's slabs, for up to `block_tiles` register tiles.
+    """Emits the loops over one panel's slabs, for the register tiles of a block or some of them.
 
-    The scratch memory starts with an indirection buffer of `table_bytes`. After it come the
-    `nbytes` that are used here: a copy of that buffer for each tile, and the tile's sums.
+    The scratch memory starts with the indirection buffer. After it come the `nbytes` that are used
+    here: a copy of that buffer for each tile, and the tile's sums.
     """
 
     def __init__(
@@ -44,23 +41,38 @@ class Slabs:
         tile: RegisterTile,
         taps: int,
         k: int,
-        block_tiles: Size,
-        table_bytes: int,
+        blocking: Blocking,
+        indirection: IndirectionBuffer,
     ) -> None:
         self._code, self._tile, self._taps, self._k = code, tile, taps, k
-        self._block_tiles, self._table_bytes = block_tiles, table_bytes
+        self._block_tiles, self._indirection = blocking.block_tiles, indirection
+        self._table_bytes = indirection.nbytes
         self._row_bytes = tile.nr * tile.types.panel_dtype.itemsize
         rows = GEMM_SLAB_BYTES // self._row_bytes
         self._slab_taps = max(rows // k, 1)
         self._slab_k = dim.round_up(dim.ceil_divide(k, dim.ceil_divide(k, rows)), tuning.K_UNROLL)
         self._sums_bytes = dim.round_up(tile.mr * tile.nr * F32.itemsize, CACHE_LINE)
-        self.nbytes = block_tiles * (table_bytes + self._sums_bytes)
+        self.nbytes = blocking.max_block_tiles * (self._table_bytes + self._sums_bytes)
 
     def sums(self, index: Index) -> Pointer:
         """The MR x NR sums of the tile that is `index` after the first."""
         return (self._table(index) + self._table_bytes // I64.itemsize).to(F32)
 
-    def start_tile(self, index: Index) -> None:
+    def multiply(
+        self,
+        a: Pointer,
+        panel: Pointer,
+        first: Expr,
+        stop: Expr,
+        tile_rows: Callable[[Index], tuple[Index, Index]],
+    ) -> None:
+        """Compute a range of tiles' `sums`. `tile_rows` gives a tile's first row and its height."""
+        for index in self._code.loop(stop - first):
+            self._indirection.fill(a, *tile_rows(first + index))
+            self._start_tile(index)
+        self._accumulate(panel, stop - first, lambda index: tile_rows(first + index)[1])
+
+    def _start_tile(self, index: Index) -> None:
         """Keep the indirection buffer that was just filled, and clear a tile's sums."""
         code, tile, words = self._code, self._tile, CACHE_LINE // I64.itemsize
         for word in code.loop(self._table_bytes // I64.itemsize, step=words):
@@ -68,9 +80,7 @@ class Slabs:
         for position in code.loop(tile.mr * tile.nr, step=tile.lanes):
             (self.sums(index) + position).store(code.constant(0, F32, tile.lanes))
 
-    def accumulate(
-        self, panel: Pointer, tiles: Index, rows: Callable[[Index], Index], tile_stride: Size
-    ) -> None:
+    def _accumulate(self, panel: Pointer, tiles: Index, rows: Callable[[Index], Index]) -> None:
         """Add a panel's products to the sums of `tiles` tiles. `rows` gives each one's height."""
         code, tile, size = self._code, self._tile, self._code.argument
         microkernel = gemm_microkernel(code.target, tile, True, True)
@@ -95,7 +105,7 @@ class Slabs:
                         results,
                         upcoming + index * size(dim.ceil_divide(slab_bytes, self._block_tiles)),
                         size(dim.ceil_divide(tuning.B_PREFETCH_SPACING, self._block_tiles)),
-                        size(tile_stride),
+                        size(self._indirection.tile_stride),
                         1,
                     )
                     for position in code.loop(rows(index) * tile.nr, step=tile.lanes):

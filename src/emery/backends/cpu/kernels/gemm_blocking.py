@@ -1,0 +1,75 @@
+"""How a GEMM is divided for the caches: into groups of panels, blocks of rows, and slabs of K."""
+
+from typing import NamedTuple
+
+from emery.backends.cpu.microkernels.gemm import RegisterTile
+from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
+from emery.backends.cpu.splitting import even_split
+from emery.base import dim, tuning
+from emery.base.dim import Size
+from emery.base.dtypes import F32
+
+# Tuning
+
+# A larger panel would come from the L3 cache for each register tile, so it is split into slabs.
+MAX_UNSPLIT_PANEL_BYTES = 2**20
+# A block then need not fit the cache, and each one reads all of B again, so it has this many rows.
+SLAB_BLOCK_ROWS = 384
+
+
+class Blocking(NamedTuple):
+    """The counts and sizes of a GEMM's parts. The last group and the last block may be smaller."""
+
+    panel_size: Size  # In elements.
+    panel_bytes: Size
+    panels: Size
+    groups: Size
+    group_panels: Size
+    rows: Size
+    tiles: Size
+    blocks: Size
+    block_tiles: Size
+    max_block_tiles: Size  # Unlike `block_tiles`, this never grows as the rows get fewer.
+    has_slabs: bool
+
+    @property
+    def prefetch_bytes(self) -> Size:
+        """The bytes of a panel that each register tile prefetches, so a block covers it."""
+        return dim.ceil_divide(self.panel_bytes, self.block_tiles)
+
+
+def choose_blocking(
+    tile: RegisterTile, rows: Size, taps: int, k: Size, n: Size, is_b_packed: bool, is_grouped: bool
+) -> Blocking:
+    """Divide a GEMM whose K is `k` for each tap. The flags are those of a `Gemm`."""
+    types, mr, nr = tile.types, tile.mr, tile.nr
+    panel_size = taps * types.panel_rows(k) * nr
+    panel_bytes = panel_size * types.panel_dtype.itemsize
+    panels, tiles = dim.ceil_divide(n, nr), dim.ceil_divide(rows, mr)
+
+    is_float = types.a == F32 and not isinstance(types, BlockQuantizedTypes)
+    is_large = isinstance(panel_bytes, int) and panel_bytes > MAX_UNSPLIT_PANEL_BYTES
+    has_slabs = is_float and is_large and is_b_packed and not is_grouped and tiles != 1
+
+    max_panels = 1 if has_slabs else tuning.GEMM_GROUP_BYTES // dim.maximum(panel_bytes, 1)
+    groups, group_panels = even_split(panels, max_panels)
+
+    row_words = types.k_iterations(k) * (group_panels if is_grouped else 1)
+    tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
+    min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
+    cached_tiles = dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
+    max_tiles = SLAB_BLOCK_ROWS // mr if has_slabs else cached_tiles
+    blocks, block_tiles = even_split(tiles, max_tiles)
+    return Blocking(
+        panel_size,
+        panel_bytes,
+        panels,
+        groups,
+        group_panels,
+        rows,
+        tiles,
+        blocks,
+        block_tiles,
+        dim.minimum(tiles, max_tiles),
+        has_slabs,
+    )
