@@ -64,7 +64,7 @@ class SegmentData(NamedTuple):
             one's number, dtype, rank and slot.
         new_symbols: those that its steps bind.
         shares_symbols: whether a later stage may need `new_symbols`.
-        updated: the externals that are inputs, and are written in place.
+        updated: the externals that are written even if they exist already.
         checks: by step, the check that words the error if the step reports a broken requirement.
     """
 

@@ -164,3 +164,12 @@ def test_a_product_whose_scratch_memory_depends_on_data():
     check = checker(net.model(net.MatMul(scores, rows)))
     for count in (5, 300, 0, 77):
         check(floats(1, 2, 300, 8), np.array([count]))
+
+
+def test_a_concat_whose_parts_are_written_before_and_after_a_numpy_step():
+    net = Net()
+    x, end = net.input("x", [40]), net.input("end", [1], np.int64)
+    head = net.Slice(x, [0], end)
+    model = net.load(net.Concat(net.Neg(head), net.Det(net.Unsqueeze(head, [1, 2])), axis=0))
+    for count in (30, 0, 7):
+        assert_close(model(floats(40), [count]), np.append(-floats(40)[:count], floats(40)[:count]))

@@ -56,10 +56,8 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
         LoopLowering(builder, node).lower(lower_body)
         return
     condition, *captures = map(builder.view, node.operands)
-    results, axes = (
-        list(map(builder.allocate, node.outputs)),
-        new_axes(node.outputs, node.new_symbols),
-    )
+    results = list(map(builder.allocate, node.outputs))
+    axes = new_axes(node.outputs, node.new_symbols)
 
     def lower_branch(name: str) -> None:
         outputs = lower_body(node.bodies[name], captures, ())

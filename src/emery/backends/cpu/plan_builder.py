@@ -161,6 +161,8 @@ class PlanBuilder:
             self._concat_views[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
         for whole, part in itertools.pairwise(reversed(chain)):
             self._concat_views[part] = self._concat_slices(whole)[part]
+            # A NumPy step may come between this part and the rest.
+            self._concat_views[part].buffer.is_updated_in_place = True
         return self._place(value, self._concat_views[value])
 
     def _concat_slices(self, whole: Value) -> dict[Value, View]:
