@@ -78,22 +78,23 @@ def _sum_of_squares(x: Term, axis: int) -> Term:
 def _svm_margins(
     rows: Term, vectors: ndarray, coefficients: Any, rho: Floats, kernel_type: str, params: Floats
 ) -> Term:
-    """Sum the kernel over the support vectors, as weighted by each row of `coefficients`."""
+    """Sum the kernel over the support vectors, by each row of `coefficients`, as f64."""
     check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     if kernel_type == "LINEAR":
-        return _linear_scores(rows, np.dot(coefficients, vectors), rho, len(coefficients))
+        weights = np.dot(coefficients, vectors)
+        return _linear_scores(rows.cast(F64), weights, rho, len(coefficients))
     kernel = _svm_kernel(rows, vectors, kernel_type, params)
-    return _linear_scores(kernel, coefficients, rho, len(coefficients))
+    return _linear_scores(kernel.cast(F64), coefficients, rho, len(coefficients))
 
 
-def _svm_kernel(rows: Term, vectors: ndarray, kernel_type: str, kernel_params: Floats) -> Term:
+def _svm_kernel(samples: Term, vectors: ndarray, kernel_type: str, kernel_params: Floats) -> Term:
     """Evaluate a nonlinear kernel between each sample and each support vector.
 
-    It needs f64, because the RBF kernel computes a distance as a difference of large sums.
+    The RBF kernel needs f64, because it computes a distance as a difference of large sums.
     """
     gamma, offset, degree = kernel_params
-    build = rows.build
-    dot_products = rows @ build.constant(vectors.T, F64)
+    build, rows = samples.build, samples.cast(F64) if kernel_type == "RBF" else samples
+    dot_products = rows @ build.constant(vectors.T, rows.value.dtype)
     if kernel_type == "RBF":
         squares = _sum_of_squares(rows, 1) + build.constant((vectors**2).sum(1), F64)
         return ((squares - dot_products * 2) * -gamma).op("Exp")
@@ -115,12 +116,12 @@ def svm_regressor(
     post_transform: str = "NONE",
     support_vectors: Floats = (),
 ) -> Value:
-    rows = as_samples(build, x, F64)
+    rows = as_samples(build, x, F32 if x.dtype == F32 else F64)
     if n_supports > 0:
         vectors = np.reshape(support_vectors, (n_supports, -1))
         scores = _svm_margins(rows, vectors, [coefficients], rho[:1], kernel_type, kernel_params)
     else:
-        scores = _linear_scores(rows, coefficients, rho[:1], 1)
+        scores = _linear_scores(rows.cast(F64), coefficients, rho[:1], 1)
     scores = scores.cast(F32)
     scores = (scores > 0).cast(F32) * 2 - 1 if one_class else scores
     return apply_post_transform(scores, post_transform).value
@@ -144,9 +145,9 @@ def svm_classifier(
     vectors_per_class: Ints = (),
 ) -> list[Value]:
     labels = class_labels(classlabels_ints, classlabels_strings)
-    rows = as_samples(build, x, F64)
+    rows = as_samples(build, x, F32 if x.dtype == F32 else F64)
     if not sum(vectors_per_class):
-        scores = _linear_scores(rows, coefficients, rho[:1], len(labels))
+        scores = _linear_scores(rows.cast(F64), coefficients, rho[:1], len(labels))
         return classifier_outputs(labels, scores, apply_post_transform(scores, post_transform))
     vectors = np.reshape(support_vectors, (sum(vectors_per_class), -1))
     first, second = np.triu_indices(len(labels), 1)

@@ -24,19 +24,20 @@ def _gemm(rewriter: Rewriter, node: Node) -> Value:
     if attributes["transA"] and a.rank > 1:
         a = rewriter.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
     b = rewriter.transpose(b, (1, 0)) if attributes["transB"] else b
+    dtype = node.output.dtype
     result = rewriter.op(
-        "Mul", rewriter.op("MatMul", a, b), rewriter.constant(attributes["alpha"], F32)
+        "Mul", rewriter.op("MatMul", a, b), rewriter.constant(attributes["alpha"], dtype)
     )
     if not bias or attributes["beta"] == 0:
         return result
     return rewriter.op(
-        "Add", result, rewriter.op("Mul", *bias, rewriter.constant(attributes["beta"], F32))
+        "Add", result, rewriter.op("Mul", *bias, rewriter.constant(attributes["beta"], dtype))
     )
 
 
 def _scale_channels(rewriter: Rewriter, x: Value, scale: Value, shift: Value) -> Value:
     shape = (x.shape[1], *[1] * (x.rank - 2))
-    scale, shift = (rewriter.reshape(rewriter.op("Cast", v, to=F32), shape) for v in (scale, shift))
+    scale, shift = (rewriter.reshape(rewriter.cast(v, x.dtype), shape) for v in (scale, shift))
     return rewriter.op("Add", rewriter.op("Mul", x, scale), shift)
 
 
@@ -44,7 +45,7 @@ def _batch_normalization(rewriter: Rewriter, node: Node) -> Value:
     """BatchNormalization(x) -> x * scale + shift, with both derived from the statistics."""
     x, *statistics = node.operands
     # Constant statistics are folded, so double precision costs nothing at run time.
-    dtype = F64 if all(value.is_constant for value in statistics) else F32
+    dtype = F64 if all(value.is_constant for value in statistics) else x.dtype
     gamma, bias, mean, variance = (rewriter.op("Cast", value, to=dtype) for value in statistics)
     epsilon = rewriter.constant(node.attributes["epsilon"], dtype)
     scale = rewriter.op("Div", gamma, rewriter.op("Sqrt", rewriter.op("Add", variance, epsilon)))
@@ -181,13 +182,15 @@ _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value | None]] = {
     "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum_exp,
 }
+# These have parts whose kernels take no f64.
+_ONLY_F32 = ("InstanceNormalization", "LRN", "DeformConv")
 
 
 @RULES.on(*_DECOMPOSITIONS)
 def decompose(rewriter: Rewriter, node: Node) -> Value | None:
-    """Replace an f32 compound operator by its decomposition."""
+    """Replace a compound operator by its decomposition."""
     # Other dtypes have no kernels to gain, and would round between the parts.
-    if node.output.dtype != F32:
+    if node.output.dtype not in ((F32,) if node.op.name in _ONLY_F32 else (F32, F64)):
         return None
     return _DECOMPOSITIONS[node.op.name](rewriter, node)
 
