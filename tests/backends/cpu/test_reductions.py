@@ -47,6 +47,28 @@ def test_nan_propagates_from_every_lane_and_the_tail(target, op_type):
     assert all(np.isnan(result).all() for result in net.load(*outputs)(nan_diagonal))
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(5, np.int8), (30, np.float32), (16, np.float64)])
+def test_short_rows_are_reduced_side_by_side(length, dtype):
+    net = Net()
+    x = net.input("x", ["rows", length], dtype)
+    check = checker(net.model(net.ReduceSum(x, [1]), net.ReduceMax(x, [1])))
+    for rows in (0, 1, 7, 8, 9, 70):
+        x = small_integers(rows, length, dtype=dtype) - 4
+        np.testing.assert_array_equal(check(x), x.sum(1, dtype, keepdims=True))
+
+
+def test_compound_operators_in_f64_are_native_and_keep_their_precision():
+    net, values = Net(), floats(2, 3, 5).astype(np.float64) / 3
+    x, channels = net.input("x", values.shape, np.float64), np.abs(values[0, :, 0])
+    outputs = [
+        net.Gemm(net.Flatten(x, axis=2), values[0], channels, alpha=0.3, beta=0.7, transB=1),
+        net.BatchNormalization(x, *[channels] * 4),
+        *(reduce(x, [1]) for reduce in (net.ReduceL2, net.ReduceLogSumExp)),
+        *(pool(x) for pool in (net.GlobalAveragePool, net.GlobalLpPool)),
+    ]
+    checker(net.model(*outputs), tolerance=1e-14)(values)
+
+
 def test_a_long_sum_does_not_drift():
     net = Net()
     model = net.load(net.ReduceMean(net.input("x", ["n"])))

@@ -8,7 +8,9 @@ If the innermost reduced axis is contiguous and not very short, vectors run alon
                 accumulators = combine(accumulators, source[vector])
         output[element] = epilogue(combine the lanes)
 
-Otherwise they run along the kept axes:
+Several short rows are reduced side by side, and then share the combining of their lanes.
+
+Otherwise vectors run along the kept axes:
 
     for block of output vectors:                # one unit
         for reduced axes:
@@ -26,14 +28,27 @@ import numpy as np
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.loops import Lanes, RowLoop, RowReducer, StridedLoop
+from emery.backends.cpu.kernels.loops import (
+    Lanes,
+    RowLoop,
+    RowReducer,
+    StridedLoop,
+    reduce_lanes,
+    vector_block_loop,
+)
+from emery.backends.cpu.kernels.shuffles import horizontal_sums
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import F32, F64, highest, lowest
 from emery.base.target import Target
-from emery.codegen.expr import Expr
+from emery.codegen.expr import Expr, Index, minimum, select
+from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access, coalesce
+
+# Tuning
+# For a reduced row up to this length, combining its lanes alone costs about as much as reading it.
+MAX_GROUPED_ROW = 128
 
 # For each operator: its identity in a given dtype, and how it combines two values.
 REDUCERS: dict[str, tuple[Callable[[np.dtype], float], Callable[[Expr, Expr], Expr]]] = {
@@ -76,7 +91,19 @@ class Reduce:
                 total = total / code.argument(count).to(dtype)
             epilogue.store(lanes, offsets, total.to(self.source.dtype), lane_strides)
 
-        if strides[-1] == 1 and not dim.always_at_most(shape[-1], tuning.MAX_SCALAR_ROW):
+        is_by_rows = strides[-1] == 1 and not dim.always_at_most(shape[-1], tuning.MAX_SCALAR_ROW)
+        if is_by_rows and len(shape) == 1 and dim.always_at_most(count, MAX_GROUPED_ROW):
+            width = max(target.lanes // 2, tuning.VECTOR_UNROLL)
+            rows = RowLoop(code, self.kept, outer, chunk=tuning.VECTOR_UNROLL * width)
+            for (first, *offsets), (group,) in rows.iterate(width=width):
+                starts = _row_starts(rows, group, source + first)
+                sums = _reduce_side_by_side(
+                    code, starts, code.size(count), start.splat(width), combine
+                )
+                store_result(group, offsets, sums, rows.inner_strides[1:])
+            return code.kernel("reduce_short_rows", rows.units, rows.unit_length * (count // 4 + 4))
+
+        if is_by_rows:
             results = StridedLoop(code, self.kept, outer)
             for first, *offsets in results.iterate(code.begin, code.end):
                 reducer = RowReducer(start, combine)
@@ -96,3 +123,32 @@ class Reduce:
             for total, lanes in zip(totals, block, strict=True):
                 store_result(lanes, offsets, total.value, rows.inner_strides[1:])
         return code.kernel("reduce_columns", rows.units, count * 2 * tuning.VECTOR_UNROLL + 20)
+
+
+def _row_starts(rows: RowLoop, group: Lanes, source: Pointer) -> list[Pointer]:
+    """The source row of each lane of a vector of results. Masked lanes repeat the last row."""
+    code, numbers = group.code, [group.start + lane for lane in range(group.width)]
+    if group.mask is not None:
+        last = code.argument(rows.length - 1)
+        numbers = [minimum(last, number) for number in numbers]
+    stride = code.size(rows.inner_strides[0])
+    return [source + number * stride for number in numbers]
+
+
+def _reduce_side_by_side(
+    code: KernelBuilder,
+    rows: list[Pointer],
+    length: Index,
+    identity: Expr,
+    combine: Callable[[Expr, Expr], Expr],
+) -> Expr:
+    """Reduce one row, or one for each lane of `identity`, to a lane each."""
+    totals = [code.variable(identity) for _ in rows]
+    for (lanes,) in vector_block_loop(code, length, width=identity.lanes):
+        for total, row in zip(totals, rows, strict=True):
+            term = lanes.load(row).to(identity.dtype)
+            term = term if lanes.mask is None else select(lanes.mask, term, identity)
+            total.value = combine(total.value, term)
+    if len(rows) == 1:
+        return reduce_lanes(totals[0].value, combine)
+    return horizontal_sums([total.value for total in totals], combine)

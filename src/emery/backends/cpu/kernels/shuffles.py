@@ -1,6 +1,7 @@
 """Rearrange the lanes of several vectors."""
 
 import operator
+from collections.abc import Callable
 
 from emery.codegen.expr import Expr
 
@@ -24,12 +25,12 @@ def transpose_vectors(rows: list[Expr]) -> list[Expr]:
     return rows
 
 
-def horizontal_sums(square: list[Expr]) -> Expr:
+def horizontal_sums(square: list[Expr], add: Callable[[Expr, Expr], Expr] = operator.add) -> Expr:
     """Sum each of n vectors of n lanes, into one vector whose lane i is the sum of vector i."""
     while len(square) > 1:
         block = len(square) // 2
         pairs = zip(square[:block], square[block:], strict=True)
-        square = [operator.add(*_swap_blocks(a, b, block)) for a, b in pairs]
+        square = [add(*_swap_blocks(a, b, block)) for a, b in pairs]
     return square[0]
 
 
