@@ -63,7 +63,7 @@ def test_top_k_for_a_k_from_data():
     for k in (0, 40, 3):
         assert check(x, np.array([k])).shape == (3, k)
     for k in (-1, 41, 2**40):
-        with pytest.raises(emery.Error, match=str(k)):
+        with pytest.raises(emery.ExecutionError, match=f"k is {k}, but the axis has 40"):
             check.model(x, np.array([k]))
 
 

@@ -1,6 +1,7 @@
 """Lower the operators that sort: TopK and Unique."""
 
 from emery.backends.cpu.kernels.alternatives import Switched, at_most
+from emery.backends.cpu.kernels.assertions import CheckRange
 from emery.backends.cpu.kernels.top_k import TopKColumns, TopKRows
 from emery.backends.cpu.kernels.unique import Unique
 from emery.backends.cpu.lowering.registry import lowers
@@ -36,12 +37,14 @@ def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> Size:
 
 @lowers("TopK", binds_symbols=True)
 def _top_k(builder: PlanBuilder, node: Node) -> None:
-    if node.new_symbols:
-        builder.bind(node.new_symbols, builder.view(node.operands[1]))
     x, is_largest = node.operands[0], bool(node.attributes["largest"])
     axis = node.attributes["axis"] % x.rank
     order = [*(other for other in range(x.rank) if other != axis), axis]
     k, length = node.outputs[0].shape[axis], x.shape[axis]
+    if node.new_symbols:
+        given, message = builder.view(node.operands[1]), "k is {}, but the axis has {} elements"
+        builder.add_kernel(CheckRange(given.dtype, 1, 0, length, length, message), [given], "check")
+        builder.bind(node.new_symbols, given)
     source = builder.view(x).transpose(order)
     by_columns = _suits_insertion(builder, source, k) if isinstance(k, int) else 0
     layout = None if by_columns == 1 else order
