@@ -201,10 +201,12 @@ def _resample(
 def _precedence(x: Term, axis: ResizeAxis) -> tuple[bool, int]:
     """Order the axes so that the steps on the most data copy the longest contiguous runs.
 
-    Those that are known to shrink go first, from the outside in, and the rest from the inside out.
+    Those that shrink go first, from the outside in, and the rest from the inside out. An axis that
+    goes from any size to a fixed one is taken to shrink, as a photo does for a network's input.
     """
-    length = axis.output_size.value.sizes
-    shrinks = bool(length and dim.always_at_most(length[0] + 1, x.shape[axis.number]))
+    length, size = axis.output_size.value.sizes, x.shape[axis.number]
+    shrinks = bool(length and dim.always_at_most(length[0] + 1, size))
+    shrinks |= axis.output_size.value.array is not None and not isinstance(size, int)
     shrinks |= (axis.scale.value.scalar or 1) < 1
     return not shrinks, axis.number if shrinks else -axis.number
 

@@ -20,6 +20,32 @@ def test_resize_up_and_down_by_any_factor(mode, dtype):
     assert sum("Interpolate" in step.name for step in check.model.steps) == 2
 
 
+@pytest.mark.parametrize(
+    ("mode", "dtype", "channels"),
+    [("linear", np.float32, 1), ("cubic", np.uint8, 1), ("linear", np.uint8, 3)],
+)
+def test_a_photo_is_shrunk_in_one_pass(mode, dtype, channels):
+    net = Net()
+    x = net.Cast(net.input("x", [2, "h", "w", channels], dtype), to=1)
+    check = checker(net.model(net.Resize(x, None, None, [5, 19], axes=[1, 2], mode=mode)))
+    for size in [(1, 1), (5, 19), (17, 37), (3, 60), (30, 115), (6, 440), (6, 1000)]:
+        check(np.abs(floats(2, *size, channels) * 50).astype(dtype))
+    names = "+".join(step.name for step in check.model.steps)
+    assert (names.count("Downsample"), names.count("Interpolate")) == (1, 0)
+
+
+def test_a_huge_position_in_interleaved_pixels_does_not_wrap_around():
+    net, weights = Net(), floats(2, 1)
+    x = net.Cast(net.input("x", [6, 4], np.uint8), to=1)
+    positions = net.input("positions", [2], np.int64)
+    taps = (net.Mul(net.Gather(x, at), weights) for at in (positions, net.Neg(positions)))
+    check, pixels = checker(net.model(net.Add(*taps))), np.arange(24, dtype=np.uint8).reshape(6, 4)
+    assert "Downsample" in [step.name for step in check.model.steps]
+    check(pixels, np.array([5, -2]))
+    with pytest.raises(emery.ExecutionError, match="is outside"):
+        check.model(pixels, np.array([2**62, 0]))
+
+
 def test_positions_may_be_in_any_order_but_not_outside_the_axis():
     net, weights = Net(), floats(20)
     x, positions = net.input("x", [3, 40]), net.input("positions", [20], np.int32)

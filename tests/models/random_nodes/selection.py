@@ -1,6 +1,6 @@
 """ArgMax, ArgMin, Hardmax, TopK and Unique. Only the input, which no engine rounds, has ties."""
 
-MADE_BY_PASSES = ("FusedArgReduce", "Interpolate", "ResizeSizes")
+MADE_BY_PASSES = ("Downsample", "FusedArgReduce", "Interpolate", "ResizeSizes")
 
 
 def _input_with_ties(graph):

@@ -1,16 +1,15 @@
-"""Recognize normalizations, Softmax, GELU, SiLU and interpolations that have been decomposed."""
+"""Recognize normalizations, Softmax, GELU and SiLU that an exporter has decomposed."""
 
 import math
 
-from emery.base.dtypes import F32, F64
+from emery.base.dtypes import F32
 from emery.ir.graph import Node, Value
 from emery.ir.pattern import Bindings, Pattern, call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.reduction import reduced_axes
-from emery.ops.resize_sizes import MAX_UNROLLED_TAPS
-from emery.passes.simplification import arg_reductions
+from emery.passes.simplification import arg_reductions, interpolation
 
-RULES = Rules(arg_reductions.RULES)
+RULES = Rules([*arg_reductions.RULES, *interpolation.RULES])
 
 
 def _rms_patterns(x: Pattern) -> tuple[Pattern, ...]:
@@ -60,7 +59,6 @@ _SOFTMAXES = {
     "LogSoftmax": call("Sub", _SHIFTED, call("Log", _SUM)),
 }
 _SILU = call("Mul", "x", call("Sigmoid", "x"))
-_TAP = call("Mul", call("Gather", "x", "positions", name="gathered"), "weights")
 
 
 def _match_any(patterns: tuple[Pattern, ...], node: Node) -> Bindings | None:
@@ -161,33 +159,3 @@ def recognize_silu(rewriter: Rewriter, node: Node) -> Value | None:
     """x * Sigmoid(x) -> Swish(x)."""
     found = _match_any((_SILU,), node)
     return rewriter.op("Swish", found["x"]) if found else None
-
-
-def _interpolation_operands(rewriter: Rewriter, term: Value) -> tuple[list[Value], int] | None:
-    """The operands and the axis of the Interpolate that is equal to a term, if there is one."""
-    if not term.producer or not rewriter.has_one_use(term):
-        return None
-    if term.producer.op.name == "Interpolate":
-        return term.producer.operands, term.producer.attributes["axis"]
-    found = match(_TAP, term)
-    if not found or not (gather := found["gathered"].producer):
-        return None
-    x, positions, weights = found["x"], found["positions"], found["weights"]
-    axis = gather.attributes["axis"] % x.rank
-    is_along_axis = weights.shape == (positions.size, *[1] * (x.rank - axis - 1))
-    if positions.rank != 1 or not is_along_axis or not rewriter.has_one_use(gather.output):
-        return None
-    return [x, positions, rewriter.reshape(weights, positions.shape)], axis
-
-
-@RULES.on("Add")
-def recognize_interpolation(rewriter: Rewriter, node: Node) -> Value | None:
-    """Gather(x, a) * v + Gather(x, b) * w -> Interpolate(x, a, v, b, w), and so on for more."""
-    first, second = (_interpolation_operands(rewriter, term) for term in node.operands)
-    if not first or not second or node.output.dtype not in (F32, F64):
-        return None
-    ((x, *taps), axis), ((other, *more), other_axis) = first, second
-    if x is not other or axis != other_axis or taps[0].shape != more[0].shape:
-        return None
-    is_few = len(taps) + len(more) <= 2 * MAX_UNROLLED_TAPS
-    return rewriter.op("Interpolate", x, *taps, *more, axis=axis) if is_few else None

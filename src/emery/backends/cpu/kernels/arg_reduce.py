@@ -23,7 +23,6 @@ import numpy as np
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.interpolate import InterpolatedRow, Interpolation
 from emery.backends.cpu.kernels.loops import (
     Lanes,
     RowLoop,
@@ -32,6 +31,7 @@ from emery.backends.cpu.kernels.loops import (
     axis_strides,
     vector_loop,
 )
+from emery.backends.cpu.kernels.resize import InterpolatedRow, Interpolation
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I32, I64, highest, lowest
@@ -181,7 +181,7 @@ class ArgReduceColumns:
     def generate(self, target: Target) -> Kernel:
         accesses = [*self.source.accesses, *self.epilogue.accesses]
         code = KernelBuilder(target, [access.dtype for access in accesses])
-        criterion, dtype, inputs = self.criterion, accesses[0].dtype, len(self.source.accesses)
+        criterion, dtype, inputs = self.criterion, self.source.dtype, len(self.source.accesses)
         epilogue = self.epilogue.bind(code.operands[inputs:])
         index_type = I32 if dim.always_at_most(self.length, 2**31 - 1) else I64
         unroll = tuning.VECTOR_UNROLL * target.registers // 32

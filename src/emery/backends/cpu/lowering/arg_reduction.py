@@ -15,7 +15,7 @@ from emery.backends.cpu.kernels.arg_reduce import (
 )
 from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
-from emery.backends.cpu.kernels.interpolate import Interpolation
+from emery.backends.cpu.kernels.resize import Interpolation
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.lowering.resize import interpolation_of
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -113,7 +113,7 @@ def _add_interpolating(
     formula, operands = epilogue.build(lambda view: view.reshape(tuple(sizes)).transpose(order))
     kept = tuple(sizes[axis] for axis in order)
     first = replace(source, shape=source.shape[:-1], strides=source.strides[:-1])
-    interpolation = interpolation_of(first, along, taps)
+    interpolation = interpolation_of(first, {along: taps})
     spec = ArgReduceColumns(criterion, kept, length, source.strides[-1], interpolation, formula)
     builder.add_kernel(spec, [source, *taps, *operands])
 
