@@ -36,7 +36,7 @@ FAMILIES = {
     "image_decoder": "ImageDecoder",
     "in_place": "AppendInPlace UncheckedSlice",
     "indexing": "Compress Gather GatherElements GatherND NonZero ReverseSequence",
-    "interpolation": "Interpolate",
+    "interpolation": "Downsample Interpolate",
     "linalg": "Det Gemm GroupedMatMul MatMul",
     "linear_attention": "CausalConvWithState LinearAttention",
     "logic": "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Where Xor",
