@@ -190,3 +190,17 @@ def test_a_scan_output_whose_length_is_known_only_after_constant_folding():
 
     check = checker(net.model(net.Loop(3, TRUE, body=loop_body("a", 0, iterate))))
     assert check(floats(4, 6)).shape == (3, 4, 6)
+
+
+@pytest.mark.parametrize("depends_on_data", [False, True])
+def test_a_branch_that_is_not_taken_needs_no_memory(depends_on_data):
+    net = Net()
+    x = net.input("x", ["n", 1])
+    if depends_on_data:
+        x = net.Compress(x, net.Less(net.Reshape(x, [-1]), 2.0), axis=0)
+    pairs = branch("a", lambda b: b.MatMul(b.Softmax(b.Sub(x, b.Transpose(x))), x))
+    alone = branch("b", lambda b: b.Neg(x))
+    y = net.If(net.Less(net.Size(x), 100), then_branch=pairs, else_branch=alone)
+    check = checker(net.model(y))
+    for count in (5, 10**6, 0, 90):
+        check(floats(count, 1))

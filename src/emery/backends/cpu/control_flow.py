@@ -15,12 +15,14 @@ import numpy as np
 
 from emery.backends.cpu.epilogue import can_inline
 from emery.backends.cpu.kernels.control_flow import FailRequirements, JumpUnless
+from emery.backends.cpu.kernels.sizes import WriteSizes
 from emery.backends.cpu.loops import LoopLowering, new_axes
 from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim
 from emery.base.dtypes import COMPLEX, I64, STRINGS
 from emery.ir.graph import Graph, Node
-from emery.plan.views import View
+from emery.plan.views import Buffer, View
 
 LowerGraph = Callable[[PlanBuilder, Graph], None]
 
@@ -60,11 +62,13 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     axes = new_axes(node.outputs, node.new_symbols)
 
     def lower_branch(name: str) -> None:
+        first = len(builder.steps)
         outputs = lower_body(node.bodies[name], captures, ())
         if axes:
             builder.bind_to_sizes(list(axes), [outputs[n].shape[a] for n, a in axes.values()])
         for output, result in zip(outputs, results, strict=True):
             builder.copy(output, result.buffer.view_as(output.shape), "branch output")
+        _reserve_on_entry(builder, first, {view.buffer for view in (*captures, *results)})
 
     never = builder.constant(np.array(False))
     start = len(builder.steps)
@@ -76,6 +80,23 @@ def lower(builder: PlanBuilder, node: Node, lower_graph: LowerGraph) -> None:
     )
     builder.enclose_steps(start, node.op.name)
     builder.add_kernel(JumpUnless(middle + 1 - start), [condition], position=start)
+
+
+def _reserve_on_entry(builder: PlanBuilder, start: int, outer: set[Buffer]) -> None:
+    """Make room for the large buffers of the branch at step `start` only if it is taken.
+
+    A model may branch just to avoid a product of sizes, such as the distances of all pairs. Such
+    a buffer gets an axis of size 1, as a symbol that the branch binds first.
+    """
+    used = dict.fromkeys(buffer for step in builder.steps[start:] for buffer in step.buffers)
+    own = (buffer for buffer in used if buffer not in outer)
+    if not (large := [b for b in own if max(map(len, dim.terms_of(b.nbytes)), default=0) > 1]):
+        return
+    one = dim.symbol(name := builder.new_symbol())
+    for buffer in large:
+        buffer.shape, buffer.extents = (one, *buffer.shape), tuple(one * n for n in buffer.extents)
+    written = Buffer(I64, (1,)).view
+    builder.add_kernel(WriteSizes((1,)), [written], "sizes", binds=[name], position=start)
 
 
 def _add_requirements(builder: PlanBuilder, body: Graph) -> None:
