@@ -169,7 +169,8 @@ class ChooseFFT:
     def _small_factors(self, length: Expr) -> tuple[Expr, Expr]:
         """Deal the length's prime factors up to `max_radix` in turn to two products."""
         code = length.code
-        rest, radix, first, second = map(code.variable, (length, 2, 1, 1))
+        rest, radix = code.variable(length), code.variable(2)
+        first, second = code.variable(1), code.variable(1)
         with code.while_true() as search:
             search.break_if(rest.value.eq(1) | (radix.value > self.max_radix))
             divides = (rest.value % radix.value).eq(0)
