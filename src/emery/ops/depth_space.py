@@ -95,7 +95,7 @@ def _col2im_type(
     if all(isinstance(size, int) for size in block):
         window = col2im_window(shape[2:], block, **attributes)
         for count in window.output_shape:
-            context.require_at_least(count, 1, "the count of blocks that fit and the minimum")
+            context.require_at_least(count, 0, "the count of blocks that fit and the minimum")
         blocks = dim.product(window.output_shape)
         check_shape(context, x, shape[0], shape[1] * window.tap_count, blocks)
     return TensorType(common_dtype([x], PRIMITIVE), shape)

@@ -102,6 +102,8 @@ def test_col2im_to_the_size_of_another_input():
     check = checker(net.model(y), tolerance=0)
     for height, width in (2, 2), (5, 20):
         check(floats(height, width), floats(1, 8, (height - 1) * (width - 1)))
+    result = check.model(floats(1, 4), floats(1, 8, 0))  # No block fits.
+    np.testing.assert_array_equal(result, np.zeros((1, 2, 1, 4)))
 
 
 @pytest.mark.parametrize("op_type", ["MaxUnpool", "Col2Im"])
