@@ -1,4 +1,4 @@
-"""Write emery/ops/families.py, each family's operators: `python scripts/index_operators.py`."""
+"""Index the modules that define and lower each operator: `python scripts/index_operators.py`."""
 
 import importlib
 import pkgutil
@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 INDEX = Path(__file__).parent.parent / "src" / "emery" / "ops" / "families.py"
+LOWERING_INDEX = INDEX.parent.parent / "backends" / "cpu" / "lowering" / "families.py"
 
 _HEADER = '''\
 """The names of each family's operators, so that looking one up imports no other family.
@@ -41,10 +42,23 @@ def names_by_family() -> dict[str, set[str]]:
     return families
 
 
-def index() -> str:
-    """Return the file's text."""
+def lowered_by_family() -> dict[str, set[str]]:
+    """Import every lowering, and note which module has each operator's."""
+    from emery.backends.cpu.lowering.registry import LOWERINGS
+
+    for module in pkgutil.iter_modules([LOWERING_INDEX.parent], "emery.backends.cpu.lowering."):
+        importlib.import_module(module.name)
+    families = defaultdict(set)
+    for name, lowerings in LOWERINGS.items():
+        (module,) = {lowering.lower.__module__ for lowering in lowerings}
+        families[module.rpartition(".")[2]].add(name)
+    return families
+
+
+def index(families: dict[str, set[str]]) -> str:
+    """Return the text of an index."""
     entries = []
-    for family, names in sorted(names_by_family().items()):
+    for family, names in sorted(families.items()):
         text = " ".join(sorted(names))
         if len(entry := f'    "{family}": "{text}",\n') > 101:
             lines = textwrap.indent(textwrap.fill(text, 92), " " * 8)
@@ -54,4 +68,5 @@ def index() -> str:
 
 
 if __name__ == "__main__":
-    INDEX.write_text(index())
+    INDEX.write_text(index(names_by_family()))
+    LOWERING_INDEX.write_text(index(lowered_by_family()))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
-from emery.backends.cpu.lowering.registry import LOWERINGS
+from emery.backends.cpu.lowering import LOWERED
 from emery.formats.onnx.adapters import ADAPTERS
 from emery.formats.onnx.resolution import DOMAIN_PREFIXES
 from emery.ir.operator import Trait
@@ -56,7 +56,7 @@ def how_it_runs(name: str) -> str:
         return NUMPY
     if op is None or Trait.COMPOSITE in op.traits or Trait.RESHAPE in op.traits:
         return NATIVE
-    tables = (ELEMENTWISE_OPS, LOWERINGS, DECOMPOSED_OPERATORS, _REWRITTEN)
+    tables = (ELEMENTWISE_OPS, LOWERED, DECOMPOSED_OPERATORS, _REWRITTEN)
     return NATIVE if any(n in t for t in tables for n in (name, name + NHWC_SUFFIX)) else NUMPY
 
 

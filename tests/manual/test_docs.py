@@ -23,12 +23,15 @@ def test_no_page_has_lost_its_examples():
 
 
 def test_each_addition_in_the_contributors_guide_touches_only_its_file(tmp_path):
-    shutil.copytree(ROOT / "src", tmp_path / "src")
+    for folder in ("src", "scripts"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     *additions, check = code_blocks((ROOT / "CONTRIBUTING.md").read_text(), "python")
     for addition in additions:
         heading, _, source = addition.partition("\n")
         with open(tmp_path / heading.removeprefix("# "), "a") as file:
             file.write(source)
+    index = "import runpy; runpy.run_path('../scripts/index_operators.py', run_name='__main__')"
+    run_python(index, cwd=tmp_path / "src")
     run_python(check, cwd=tmp_path / "src")
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import emery
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
-from emery.backends.cpu.lowering.registry import LOWERINGS
+from emery.backends.cpu.lowering import LOWERED
 from emery.base import tuning
 from tests.models import random_nodes
 from tests.support.net import Net, floats, onnxruntime_session
@@ -371,7 +371,7 @@ def test_random_graph_on_onednn(seed, threads):
 
 
 def test_the_graphs_cover_every_operator_that_has_a_kernel():
-    used = {node.op_type for seed in range(300) for node in RandomGraph(seed).net.nodes}
+    used = {node.op_type for seed in range(1000) for node in RandomGraph(seed).net.nodes}
     exempt = {"TreeEnsembleScores", "Recurrence", "RMSNorm"}  # Passes make these from the graphs.
     exempt |= {"AppendInPlace", "UncheckedSlice"}  # The random streams have these.
     exempt |= {"Fail"}  # The tests of control flow have this.
@@ -387,7 +387,7 @@ def test_the_graphs_cover_every_operator_that_has_a_kernel():
         "FlipSignBit",
         "ToBf16",
     }
-    assert {name.removesuffix("NHWC") for name in {*ELEMENTWISE_OPS, *LOWERINGS}} - exempt <= used
+    assert {name.removesuffix("NHWC") for name in {*ELEMENTWISE_OPS, *LOWERED}} - exempt <= used
 
 
 def check_random_graph(seed, threads, backend="native"):

@@ -1,5 +1,7 @@
 """The families of operators are imported on demand."""
 
+import pytest
+
 from scripts import index_operators
 from tests.support.process import run_python
 
@@ -22,9 +24,16 @@ def test_a_lookup_imports_only_its_family():
     assert run_python(source) == "[True, False, False]"
 
 
-def test_the_index_of_families_is_current():
-    index = run_python("from scripts.index_operators import index; print(index())")
-    assert index == index_operators.INDEX.read_text().strip(), "run scripts/index_operators.py"
+@pytest.mark.parametrize(
+    ("path", "families"),
+    [
+        (index_operators.INDEX, "names_by_family"),
+        (index_operators.LOWERING_INDEX, "lowered_by_family"),
+    ],
+)
+def test_the_index_of_families_is_current(path, families):
+    index = run_python(f"from scripts.index_operators import *; print(index({families}()))")
+    assert index == path.read_text().strip(), "run scripts/index_operators.py"
 
 
 def test_a_rare_operator_is_found_and_changes_no_common_one():

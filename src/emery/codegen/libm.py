@@ -7,10 +7,10 @@ from emery.codegen.masks import any_lane
 
 def call_libm(name: str, *operands: Expr) -> Expr:
     """Apply libm's function `name` to each lane, in a loop."""
-    code, dtype, lanes = operands[0].code, operands[0].dtype, operands[0].lanes
+    code, dtype, lanes = operands[0].code, operands[0].dtype, max(x.lanes for x in operands)
     arrays = [code.stack_array(dtype, lanes) for _ in operands]
     for array, operand in zip(arrays, operands, strict=True):
-        array.store(operand)
+        array.store(operand.splat(lanes))
     function = f"{name}f" if dtype == F32 else name
     for lane in code.loop(lanes):
         arrays[0][lane] = code.call(function, *(array[lane] for array in arrays), returns=dtype)

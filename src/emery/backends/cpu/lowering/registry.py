@@ -45,8 +45,8 @@ def is_f32(node: Node) -> bool:
     return node.output.dtype == F32
 
 
-def lowering_of(node: Node) -> Lowering | None:
-    """The lowering that applies to a node, or None if the node must run in NumPy."""
+def applicable(node: Node) -> Lowering | None:
+    """The first lowering that applies to a node, among those that are registered so far."""
     lowerings = LOWERINGS.get(node.op.name)
     # Only NumPy can hold Python objects or complex numbers.
     if not lowerings or node.output.boxed or node.output.dtype in STRINGS | COMPLEX:
