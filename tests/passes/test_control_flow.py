@@ -328,6 +328,26 @@ def test_appending_takes_linear_time(in_numpy):
     assert min(seconds(4000), seconds(4000)) < 60 * seconds(200)
 
 
+@pytest.mark.slow
+def test_a_numpy_loop_that_reads_its_last_item_takes_linear_time():
+    net = Net()
+    x, count = net.input("x", [1000, 2, 2]), net.input("count", [], np.int64)
+
+    def iterate(b, _, items):
+        last = b.SequenceAt(items, -1)
+        return None, b.SequenceInsert(items, b.Add(b.Neg(last), b.Det(b.Gather(last, 0))))
+
+    items = net.Loop(count, TRUE, net.SequenceConstruct(x), body=loop_body("a", 1, iterate))
+    model = net.load(net.ConcatFromSequence(items, axis=0))
+
+    def seconds(count):
+        started = time.thread_time()
+        assert len(model(np.ones((1000, 2, 2), np.float32), count)) == (count + 1) * 1000
+        return time.thread_time() - started
+
+    assert min(seconds(2000), seconds(2000)) < 60 * seconds(100)
+
+
 @pytest.mark.parametrize("reads_all", [False, True])
 def test_a_tensor_that_grows_in_a_numpy_loop(reads_all):
     net = Net()

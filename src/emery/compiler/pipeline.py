@@ -61,6 +61,10 @@ class GraphCompiler:
             on_routines = compilation.add if compilation else None
             plan = plan_native(graph, options.target, options.precision, on_routines=on_routines)
         for step in plan.stages:
+            is_loop = isinstance(step, NumpyStep) and step.op.name == "WhileLoop"
+            if is_loop and options.executors != ("numpy",):
+                loop = step.attributes  # type: ignore[union-attr]
+                loop["appended"] = passes.return_only_appended(loop["body"], loop["captures"])
             for name, item in step.attributes.items() if isinstance(step, NumpyStep) else ():
                 if isinstance(item, Graph):
                     step.attributes[name] = self.plan(item, compilation)  # type: ignore[union-attr]

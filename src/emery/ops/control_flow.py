@@ -104,31 +104,30 @@ def _while_loop(
     loop-carried values, and one element of each scan output. If there is no iteration, the
     body's `empty_scan_output` gives the scan outputs.
 
-    `appended` has the positions of the loop-carried values that the body only appends to. It is
-    given them empty, and what it returns is joined at the end, so no iteration copies the rest.
+    `appended` has the positions of the loop-carried values of which the body returns only what it
+    appends, so that no iteration copies the rest. It is given such a sequence empty.
     """
     carried = len(inputs) - captures
     state, captured = list(inputs[:carried]), inputs[carried:]
-    parts = {position: [state[position]] for position in appended}
+    growing = {position: _Growing(state[position]) for position in appended}
     scan_outputs: list[list[ndarray]] = [[] for _ in types[carried:]]
     collected_bytes = 0
     for iteration in range(max_trip_count.item()):
         if not condition.item():
             break
-        for position in parts:
-            state[position] = inputs[position][:0]
+        for position, so_far in growing.items():
+            state[position] = [] if isinstance(state[position], list) else so_far.contents
         condition, *results = body(np.array(iteration, I64), *state, *captured)
         state = results[:carried]
-        for position, so_far in parts.items():
-            so_far.append(state[position])
+        for position, so_far in growing.items():
+            so_far.extend(state[position])
         for scan_output, row in zip(scan_outputs, results[carried:], strict=True):
             scan_output.append(row)
         # The rows may be views of one array, which would grow only when they are joined.
-        collected_bytes += _bytes_in([*results[carried:], *map(state.__getitem__, parts)])
+        collected_bytes += sum(_BYTES_PER_ARRAY + row.nbytes for row in results[carried:])
         check_memory_fits(collected_bytes)
-    for position, so_far in parts.items():
-        is_sequence = isinstance(so_far[0], list)
-        state[position] = [*itertools.chain(*so_far)] if is_sequence else np.concatenate(so_far)
+    for position, so_far in growing.items():
+        state[position] = so_far.contents
     numbered = enumerate(scan_outputs, 1 + carried)  # By position among the body's results.
     return [
         *state,
@@ -136,10 +135,27 @@ def _while_loop(
     ]
 
 
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, list):
-        return sum(map(_bytes_in, value))
-    return _BYTES_PER_ARRAY + getattr(value, "nbytes", 0)
+class _Growing:
+    """A sequence, or the first axis of a tensor, that grows in amortized constant time."""
+
+    def __init__(self, initial: list[Any] | ndarray) -> None:
+        self.contents = list(initial) if isinstance(initial, list) else initial
+        self._room: Any = initial  # For a tensor. It is full, so the first rows replace it.
+        self._listed_bytes = 0
+
+    def extend(self, added: Any) -> None:
+        if isinstance(self.contents, list):
+            self._listed_bytes += sum(_BYTES_PER_ARRAY + getattr(x, "nbytes", 0) for x in added)
+            check_memory_fits(self._listed_bytes)
+            self.contents += added
+        elif len(added):
+            start, end = len(self.contents), len(self.contents) + len(added)
+            if end > len(self._room):
+                check_memory_fits(added[:1].nbytes * (end + start))
+                self._room = np.empty((end + start, *added.shape[1:]), added.dtype)
+                self._room[:start] = self.contents
+            self._room[start:end] = added
+            self.contents = self._room[:end]
 
 
 def defer_subgraph(

@@ -11,6 +11,7 @@
     fusion          the groups of nodes that a backend runs as one kernel
 """
 
+from emery.passes.control_flow.appends import return_only_appended
 from emery.passes.pipeline import PASSES, lower_precision, optimize, simplify_portably
 
-__all__ = ["PASSES", "lower_precision", "optimize", "simplify_portably"]
+__all__ = ["PASSES", "lower_precision", "optimize", "return_only_appended", "simplify_portably"]

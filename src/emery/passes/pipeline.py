@@ -11,7 +11,7 @@ from emery.base.dtypes import HALF_FLOATS
 from emery.ir.graph import Graph, Node
 from emery.ir.rewrite import rewrite
 from emery.passes.attention import gqa, masks, rotary
-from emery.passes.control_flow import appends, counters, segments, sequences, vectorization
+from emery.passes.control_flow import counters, segments, sequences, vectorization
 from emery.passes.layout import hoisting, nhwc
 from emery.passes.quantization import integer_ops, mixed_precision, qdq, requantization, weight_only
 from emery.passes.simplification import (
@@ -79,7 +79,6 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "arrange string steps": arrange_string_steps,
     "inline attention masks": _inline_attention_masks,
     "inline captured constants": captures.inline_constants,
-    "mark appends": appends.mark_appends,
 }
 
 

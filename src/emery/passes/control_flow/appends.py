@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from emery.base import dim
 from emery.base.types import SequenceOf
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node
-from emery.ir.symbols import symbols_in_node, symbols_in_values
+from emery.ir.rewrite import remove_dead_code
 from emery.passes.control_flow.retracing import Loop
 
 
@@ -59,34 +59,24 @@ def _extended_input(graph: Graph, output: int, is_unread: bool) -> int | None:
     return None
 
 
-def _only_concatenates(loop: Loop, position: int) -> bool:
-    """Whether a loop appends to the first axis of a tensor, and looks not even at its length."""
-    now, then, body = loop.state[position], loop.next_state[position], loop.body
-    chain = [then.producer]  # The Concat, after any Identity nodes.
-    while (concat := chain[-1]) and concat.op.name == "Identity":
-        chain.append(concat.operands[0].producer)
-    if not concat or concat.op.name != "Concat" or concat.attributes["axis"] % then.rank:
-        return False
-    if concat.operands[0] is not now or now.shape[1:] != loop.initial[position].shape[1:]:
-        return False
-    others = [*concat.operands[1:], *body.outputs.values()]
-    others.remove(then)
-    seen = symbols_in_values(others).union(
-        *(symbols_in_node(node) for node in body.nodes if node not in chain),
-        *(requirement.symbols for requirement in body.requirements),
-    )
-    return dim.symbol_name(now.shape[0]) in loop.own_symbols - seen
+def return_only_appended(body: Graph, captures: int) -> tuple[int, ...]:
+    """Prepare the body of a loop that runs in NumPy, so that its appends take linear time.
 
-
-def mark_appends(graph: Graph) -> None:
-    """Tell each loop what it only appends to, so that it takes linear time even in NumPy."""
-    for node in graph.nodes:
-        if node.op.name == "WhileLoop":
-            loop = Loop.of(node)
-            node.attributes["appended"] = tuple(
-                position
-                for position, value in enumerate(loop.state)
-                if (only_appends if isinstance(value.boxed, SequenceOf) else _only_concatenates)(
-                    loop, position
-                )
-            )
+    Where it concatenates rows to a loop-carried tensor, it is changed to return just those. The
+    result is the loop's attribute `appended`.
+    """
+    build, names, positions = GraphBuilder(body), list(body.outputs), []
+    for index, now in enumerate(body.inputs[1 : len(body.inputs) - captures], 1):
+        concat = body.outputs[names[index]].producer
+        if isinstance(now.boxed, SequenceOf):
+            if _extended_input(body, index, is_unread=True) == index:
+                positions.append(index - 1)
+        elif concat and concat.op.name == "Concat":
+            first, *added = concat.operands
+            if first is now and added and concat.attributes["axis"] % now.rank == 0:
+                build.origins = concat.origins
+                rows = added[0] if len(added) == 1 else build.op("Concat", *added, axis=0)
+                body.outputs[names[index]] = rows
+                positions.append(index - 1)
+    remove_dead_code(body)
+    return tuple(positions)
