@@ -69,9 +69,9 @@ def _multiply(a: _Ratio, b: _Ratio) -> _Ratio:
 
 
 def _divide(a: _Ratio, b: _Ratio) -> _Ratio:
-    if not isinstance(b.exact.numerator, int) or b.numerator <= 0:
+    if not isinstance(divisor := b.exact.numerator, int) or divisor <= 0:
         raise _NotExact
-    return _Ratio(a.exact.numerator * b.denominator, a.denominator * b.numerator)
+    return _Ratio(a.exact.numerator * b.denominator, a.denominator * divisor)
 
 
 _ARITHMETIC: dict[tuple[str, int], Callable[..., _Ratio]] = {
