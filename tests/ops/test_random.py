@@ -122,3 +122,13 @@ def test_uniform_samples_never_round_up_to_the_limit(dtype):
     net = Net()
     model = net.load(net.RandomUniformLike(net.input("x", ["n"], dtype)), seed=0)
     assert 0.99 < model(np.zeros(50_000, dtype)).max() < 1
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_seeded_series_goes_on_when_the_rank_changes(backend):
+    net = Net()
+    y = net.RandomUniformLike(net.input("x", None), seed=3.0)
+    steady, varied = (net.load(y, backend=backend) for _ in range(2))
+    for shape in [(2,), (1, 2), (2,), (1, 1, 2)]:
+        expected = steady(np.zeros(2, np.float32))
+        np.testing.assert_array_equal(varied(np.zeros(shape, np.float32)).ravel(), expected)

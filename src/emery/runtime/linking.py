@@ -1,7 +1,10 @@
 """Make a program from an executable: load its code, and find its operators and its constants."""
 
+import copy
+import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +53,8 @@ class Linker:
     def __init__(self, context: LinkContext, runtime: NativeRuntime) -> None:
         self._context, self._runtime = context, runtime
         self._seeds = SeedSource(context.options.seed)
-        self._seed_uses = Counter[Any]()
+        self._seed_uses, self._deferred_numbers = Counter[Any](), itertools.count()
+        self._scope: tuple[int, ...] = ()  # The numbers of the deferred bodies around this program.
 
     def link(self, data: ProgramData, image: CodeImage) -> Program:
         return self._program(data, LoadedCode(image))
@@ -76,7 +80,8 @@ class Linker:
             if isinstance(item, BodyData):
                 bodies[name] = self._body(item, code)
             elif isinstance(item, LiveObject):
-                bodies[name] = DeferredBody(item.value, lambda b, i: self._body(b, LoadedCode(i)))
+                link = partial(self._deferred_body, next(self._deferred_numbers))
+                bodies[name] = DeferredBody(item.value, link)
             elif isinstance(item, Variables):
                 for key, initial in item.initial.items():
                     context.variables.setdefault(key, initial)
@@ -94,7 +99,15 @@ class Linker:
         if (seed := self._seeds.seed_for(own_seed)) is None:
             return make(None)
         self._seed_uses[seed] += 1
-        return self._context.generators.setdefault((make, seed, self._seed_uses[seed]), make(seed))
+        key = make, seed, self._scope, self._seed_uses[seed]
+        return self._context.generators.setdefault(key, make(seed))
+
+    def _deferred_body(self, number: int, data: BodyData, image: CodeImage) -> CompiledBody:
+        """Link one compilation of a deferred body. All of them share its seeded generators."""
+        linker = copy.copy(self)
+        linker._seed_uses, linker._deferred_numbers = Counter(), itertools.count()
+        linker._scope = (*self._scope, number)
+        return linker._body(data, LoadedCode(image))
 
     def _body(self, data: BodyData, code: LoadedCode) -> CompiledBody:
         return CompiledBody(data, self._program(data.program, code), self._runtime)
