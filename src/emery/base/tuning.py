@@ -9,6 +9,8 @@ backends and the thread pool all read this module, which is why it is in the low
 
 # With more nodes, a fused kernel spills registers and compiles slowly.
 MAX_FUSED_NODES = 24
+# A max pooling of this few channels would leave most lanes idle, so it compares shifted rows.
+MAX_SHIFTED_CHANNELS = 4
 # With fewer weights, low precision saves less memory traffic than widening them costs.
 MIN_LOW_PRECISION_WEIGHTS = 2**14
 # A GEMM with a smaller K or N does not repay converting its input to bf16 or int8.

@@ -41,7 +41,7 @@ class Trait(Flag):
     BOXES = auto()  # Takes or returns sequences, maps or optionals.
     RANDOM = auto()  # Draws random numbers. In a NumPy step, a generator replaces its `seed`.
     STATEFUL = auto()  # Reads or writes what the model keeps between runs.
-    IN_PLACE = auto()  # Writes into its first input, so it runs even if its result is unused.
+    SIDE_EFFECT = auto()  # Writes into an input or checks it, so it runs even if nothing uses it.
     CONTROL = auto()  # Runs subgraphs, or aborts this graph.
     NO_ARITHMETIC = auto()  # Computes no floats, so no time is spent on muting NumPy's warnings.
     FRESH = auto()  # Its results share nothing with its inputs, so a caller needs no copy of them.

@@ -132,7 +132,7 @@ class Rewriter(GraphBuilder):
 
     def _is_unused(self, node: Node) -> bool:
         # Only `remove_dead_code` knows whether a symbol is in use.
-        if node in self._dead or node.new_symbols or Trait.IN_PLACE in node.op.traits:
+        if node in self._dead or node.new_symbols or Trait.SIDE_EFFECT in node.op.traits:
             return False
         return not (self._uses_by_node[node] if len(node.outputs) > 1 else self._uses[node.output])
 
@@ -229,7 +229,7 @@ def remove_dead_code(graph: Graph) -> None:
     live_symbols: set[str] | None = None  # Few graphs need them, so the search is put off.
     searched = 0
     for node in reversed(graph.nodes):
-        is_live = not live.isdisjoint(node.outputs) or Trait.IN_PLACE in node.op.traits
+        is_live = not live.isdisjoint(node.outputs) or Trait.SIDE_EFFECT in node.op.traits
         if not is_live and node.new_symbols:
             if live_symbols is None:
                 live_symbols = symbols_in_results(graph)

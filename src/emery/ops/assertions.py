@@ -13,7 +13,7 @@ from emery.base.types import TensorType
 from emery.ir.operator import Trait
 from emery.ops.registry import operator
 
-_CHECK = Trait.INTERNAL | Trait.IN_PLACE
+_CHECK = Trait.INTERNAL | Trait.SIDE_EFFECT
 
 
 @operator("CheckRange", lambda _, x, limits, *, message: x.type, _CHECK)

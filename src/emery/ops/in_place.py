@@ -31,7 +31,7 @@ def _append_type(
     return TensorType(buffer.dtype, (*frame[:axis], span.sizes[1], *frame[axis:]))
 
 
-@operator("AppendInPlace", _append_type, Trait.INTERNAL | Trait.STATEFUL | Trait.IN_PLACE)
+@operator("AppendInPlace", _append_type, Trait.INTERNAL | Trait.STATEFUL | Trait.SIDE_EFFECT)
 def _append_in_place(
     buffer: ndarray, span: ndarray, *parts: ndarray, axis: int, buffer_axis: int
 ) -> ndarray:

@@ -22,6 +22,7 @@ from emery.passes.simplification import (
     decomposition,
     half_floats,
     lookups,
+    pooling,
     recognition,
 )
 from emery.passes.simplification.cse import eliminate_common_subexpressions
@@ -51,6 +52,11 @@ def _lower_quantization(graph: Graph) -> None:
         requantization.lower_qdq(graph, (*_CLEANUP_RULES, *integer_ops.RULES))
 
 
+def _pool_few_channels(graph: Graph) -> None:
+    if any(node.op.name == "MaxPool" for node in graph.nodes):
+        rewrite(graph, (*_CLEANUP_RULES, *pooling.RULES))
+
+
 def _inline_attention_masks(graph: Graph) -> None:
     """Inline attention masks, if there is a MatMul of two computed tensors."""
     if any(node.op.name == "MatMul" and node.operands[1].array is None for node in graph.nodes):
@@ -71,6 +77,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "fold into weights": partial(
         rewrite, rules=(*_CLEANUP_RULES, *conv_folding.RULES, *lookups.LATE_RULES)
     ),
+    "pool few channels": _pool_few_channels,
     "NHWC layout": partial(rewrite, rules=(*_CLEANUP_RULES, *nhwc.RULES, *hoisting.RULES)),
     "RoPE and GQA": partial(
         rewrite, rules=(*_CLEANUP_RULES, *rotary.RULES, *gqa.RULES, *hoisting.RULES)

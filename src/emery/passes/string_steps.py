@@ -4,16 +4,13 @@ Each NumPy step costs a microsecond or two, and so does each segment that one sp
 row of a table, that is most of the time.
 """
 
-from emery.base import dim
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
-from emery.ir.rewrite import remove_dead_code
 
 
 def arrange_string_steps(graph: Graph) -> None:
-    """Drop unused tokenizers, merge the lookups in the inputs, and reorder the nodes."""
+    """Merge the lookups in the inputs, and reorder the nodes."""
     if any(map(_uses_objects, graph.nodes)):
-        _drop_unused_tokenizers(graph)
         _merge_lookups(graph)
         _reorder(graph)
 
@@ -23,25 +20,6 @@ def _uses_objects(node: Node) -> bool:
     values = (*node.operands, *node.outputs)
     has_strings = any(value.dtype.hasobject and not value.boxed for value in values)
     return node.op.name == "ml:ZipMap" or (has_strings and node.op.is_pure)
-
-
-def _drop_unused_tokenizers(graph: Graph) -> None:
-    """Remove those that bind a size which nothing uses. Dead code elimination keeps them all."""
-    tokenizers = {node for node in graph.nodes if node.op.name == "microsoft:Tokenizer"}
-    if not tokenizers or any(node.bodies for node in graph.nodes):
-        return
-    others = [node for node in graph.nodes if node not in tokenizers]
-    used = [*graph.outputs.values(), *(value for node in graph.nodes for value in node.operands)]
-    used += [value for node in others for value in node.outputs]
-    symbols = dim.symbols_of(size for value in used for size in _sizes_in(value))
-    symbols = symbols.union(*(requirement.symbols for requirement in graph.requirements))
-    unused = {n for n in tokenizers if n.new_symbols and symbols.isdisjoint(n.new_symbols)}
-    graph.nodes = [node for node in graph.nodes if node not in unused]
-    remove_dead_code(graph)
-
-
-def _sizes_in(value: Value) -> list[dim.Size]:
-    return [*value.shape, *((value.sizes or ()) if value.array is None else ())]
 
 
 def _merge_lookups(graph: Graph) -> None:

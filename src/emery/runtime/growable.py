@@ -32,7 +32,8 @@ class GrowableSlots:
             size = max(needed, tuning.GROWTH_FACTOR * old.size, tuning.MIN_GROWABLE_BYTES)
             check_memory_fits(self.total_bytes + size)
             new = _allocate_result(size) if slot < self._result_count else allocate(size)
-        new[: old.size] = old
+        if old.size:
+            new[: old.size] = old
         self._replace(slot, new)
 
     def take_result(self, slot: int, shape: list[int], dtype: np.dtype) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.errors import LimitError
+from emery.base.memory import check_memory_fits
 from emery.executable.programs import ProgramData
 from emery.runtime.arenas import ArenaPool
 from emery.runtime.numpy_steps import InterpretedStep, SizeTensorStep
@@ -113,5 +114,7 @@ def _body_programs(step: InterpretedStep) -> list[Program]:
 
 def _copy_result(value: Any) -> Any:
     if isinstance(value, list):
+        # A list may hold one large array many times.
+        check_memory_fits(sum(item.nbytes for item in value if isinstance(item, np.ndarray)))
         return list(map(_copy_result, value))
     return value.copy() if isinstance(value, np.ndarray | dict) else value

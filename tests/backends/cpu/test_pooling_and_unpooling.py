@@ -122,3 +122,23 @@ def test_an_output_shape_that_depends_on_data(op_type):
     for shape in invalid:
         with pytest.raises(emery.Error):
             check.model(x, np.int64(shape))
+
+
+@pytest.mark.parametrize(
+    ("channels", "attributes"),
+    [
+        (1, {"kernel_shape": [9, 9], "pads": [4] * 4}),
+        (3, {"kernel_shape": [2, 3], "pads": [1, 0, 0, 2], "ceil_mode": 1}),
+        (2, {"kernel_shape": [1, 4], "auto_pad": "SAME_LOWER"}),
+    ],
+)
+def test_max_pooling_of_few_channels_compares_shifted_rows(channels, attributes):
+    net = Net()
+    check = checker(
+        net.model(net.MaxPool(net.input("x", ["n", channels, "h", "w"]), **attributes)), 0
+    )
+    assert "MaxPool" not in [step.name for step in check.model.steps]
+    for n, height, width in [(2, 1, 1), (1, 7, 37), (0, 3, 3)]:
+        x = floats(n, channels, height, width) - 9
+        x[..., 0, 0] = np.nan
+        check(x)

@@ -109,6 +109,8 @@ class LoopLowering:
         """Where the next state only adds to the end of the state, keep it in the same memory."""
         results = list(self._body.outputs.values())[1:]
         for parameter, current, result in zip(self._parameters, self._state, results, strict=False):
+            while result.producer and result.producer.op.name == "ScatterND":
+                result = result.producer.operands[0]  # The scatter may then be in place too.
             concat = result.producer
             if not concat or concat.op.name != "Concat" or concat.operands[0] is not parameter:
                 continue
@@ -116,7 +118,7 @@ class LoopLowering:
             is_outermost = all(size == 1 for size in result.shape[:axis])
             others = [value.shape[:axis] + value.shape[axis + 1 :] for value in (parameter, result)]
             if is_outermost and others[0] == others[1] and result.shape != parameter.shape:
-                self._builder.place_concat(result, _extend(current.buffer, result.shape))
+                self._builder.concats.views[result] = _extend(current.buffer, result.shape)
 
     def _store_scan_output(self, index: int, row: View, row_count: Size) -> None:
         builder, stack = self._builder, self._stacks[index]

@@ -1,6 +1,5 @@
 """The builder that lowerings use to place values in memory and to add steps to a plan."""
 
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from emery.backends.cpu.aliases import Aliases
+from emery.backends.cpu.concats import ConcatPlacer
 from emery.backends.cpu.kernel_cache import KernelCache, RoutineSink
 from emery.backends.cpu.kernels.builder import KernelSpec
 from emery.backends.cpu.kernels.elementwise import Elementwise
@@ -63,9 +63,8 @@ class PlanBuilder:
         self._aliases = Aliases(graph, self.users)
         self._serial_numbers = graph.serial_numbers
         self._contiguous_copies: dict[View, View] = {}
-        self._concat_views: dict[Value, View] = {}
         self._bound_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
-        self._slices_by_concat: dict[Node, dict[Value, View]] = {}
+        self.concats = ConcatPlacer(self.users, self._bound_symbols, target.lanes)
         self._view_provenance: dict[Value, Provenance] = {}
         self._name = ""
         self._provenance = Provenance([], [])
@@ -143,10 +142,6 @@ class PlanBuilder:
         }
         return self._place(node.output, replace(source, shape=node.output.shape))
 
-    def place_concat(self, value: Value, view: View) -> None:
-        """Choose the memory of a Concat's result, before its operands are computed."""
-        self._concat_views[value] = view
-
     def _place(self, value: Value, view: View) -> View:
         self._views[value] = view
         self._aliases.add(value, view)
@@ -154,46 +149,7 @@ class PlanBuilder:
 
     def allocate_in_concat(self, value: Value) -> View:
         """Allocate a value inside the result of the Concat that consumes it, if possible."""
-        chain = [value]  # Each is a part of the next.
-        while chain[-1] not in self._concat_views and (concat := self._in_place_concat(chain[-1])):
-            chain.append(concat.output)
-        if chain[-1] not in self._concat_views:
-            self._concat_views[chain[-1]] = Buffer(chain[-1].dtype, chain[-1].shape).view
-        for whole, part in itertools.pairwise(reversed(chain)):
-            self._concat_views[part] = self._concat_slices(whole)[part]
-            # A NumPy step may come between this part and the rest.
-            self._concat_views[part].buffer.is_updated_in_place = True
-        return self._place(value, self._concat_views[value])
-
-    def _concat_slices(self, whole: Value) -> dict[Value, View]:
-        """The slice of a Concat's result for each operand: the first, if it is repeated."""
-        concat = whole.producer
-        assert concat
-        if concat not in self._slices_by_concat:
-            slices = self._concat_views[whole].split(concat.attributes["axis"], concat.operands)
-            self._slices_by_concat[concat] = dict(
-                zip(concat.operands[::-1], slices[::-1], strict=True)
-            )
-        return self._slices_by_concat[concat]
-
-    def _in_place_concat(self, value: Value) -> Node | None:
-        """The Concat into whose result a value can be written directly, if any."""
-        users = self.users.get(value, ())
-        concat = next((user for user in users if user.op.name == "Concat"), None)
-        if not concat:
-            return None
-        whole = concat.output.shape
-        # Its other sizes may depend on data that is computed only after this value.
-        if dim.symbols_of(whole) - dim.symbols_of(value.shape) - self._bound_symbols:
-            return None
-        axis = concat.attributes["axis"] % value.rank
-        sizes = zip(value.shape, whole, strict=True)
-        fits = all(a == b for other, (a, b) in enumerate(sizes) if other != axis)
-        # Rows shorter than a vector are written faster if they are contiguous.
-        has_short_rows = axis == value.rank - 1 and dim.always_at_most(
-            value.shape[-1], self.target.lanes - 1
-        )
-        return concat if fits and not has_short_rows else None
+        return self._place(value, self.concats.allocate(value))
 
     def constant(self, array: np.ndarray) -> View:
         return self.deferred_constant(array.dtype, array.shape, partial(copy_in_chunks, array))
