@@ -7,7 +7,7 @@ Along a contiguous axis, a row is read twice:
         search the row for the extreme
 
 Threads share a long row in chunks. A first step finds the extreme of each, and then only the
-winning chunk is searched. Along any other axis, vectors run along the kept axes:
+winning chunk is searched. For short rows, or any other axis, vectors run along the kept axes:
 
     for block of output vectors:                # one unit
         for position along the axis:
@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.backends.cpu.kernels.columns import column_loop
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import (
@@ -38,7 +39,7 @@ from emery.base.dtypes import I32, I64, highest, lowest
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
 from emery.codegen.masks import first_lane, last_lane, mask_bits
-from emery.codegen.pointer import Pointer
+from emery.codegen.pointer import Pointer, Variable
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 
@@ -89,6 +90,13 @@ class Criterion(NamedTuple):
                 first = minimum(first_lane(bits) + lanes.start, found.value)
                 found.value = select(bits.eq(0), found.value, first)
         return found.value
+
+    def update(self, best: Variable, index: Variable, new: Expr, position: Index) -> None:
+        """Let the elements at a position compete with the best of those before them."""
+        wins = self.beats(new, best.value)
+        # The next iteration would wait longer for a selection by `wins`.
+        best.value = self.combine(best.value, new)
+        index.value = select(wins, new.code.index(position).to(index.value.dtype), index.value)
 
     def result(self, index: Expr, extreme: Expr, length: Index) -> Expr:
         """The index to store, given the winner's index and value."""
@@ -184,24 +192,25 @@ class ArgReduceColumns:
         criterion, dtype, inputs = self.criterion, self.source.dtype, len(self.source.accesses)
         epilogue = self.epilogue.bind(code.operands[inputs:])
         index_type = I32 if dim.always_at_most(self.length, 2**31 - 1) else I64
-        unroll = tuning.VECTOR_UNROLL * target.registers // 32
+        transposes = self.stride == 1 and inputs == 1
+        unroll = 1 if transposes else tuning.VECTOR_UNROLL * target.registers // 32
         strides = [access.strides for access in accesses]
         rows = RowLoop(code, self.kept, strides, chunk=tuning.VECTOR_UNROLL * target.lanes)
         length, stride = code.argument(self.length), code.argument(self.stride)
         for offsets, block in rows.iterate(unroll):
             starts = map(operator.add, code.operands[:inputs], offsets)
             operands = list(zip(starts, rows.inner_strides, strict=False))
-            row = InterpolatedRow(code, self.source, operands)
             worst, width = criterion.worst(dtype), block[0].width
             bests = [code.variable(code.constant(worst, dtype, width)) for _ in block]
             indices = [code.variable(code.constant(0, index_type, width)) for _ in block]
-            for position in code.loop(length):
-                for lanes, best, index in zip(block, bests, indices, strict=True):
-                    value = row.load(lanes, position * stride)
-                    wins = criterion.beats(value, best.value)
-                    # The next iteration would wait longer for a selection by `wins`.
-                    best.value = criterion.combine(best.value, value)
-                    index.value = select(wins, code.index(position).to(index_type), index.value)
+            if transposes:
+                for position, column in column_loop(block[0], *operands[0], self.length):
+                    criterion.update(bests[0], indices[0], column, position)
+            else:
+                row = InterpolatedRow(code, self.source, operands)
+                for position in code.loop(length):
+                    for lanes, best, index in zip(block, bests, indices, strict=True):
+                        criterion.update(best, index, row.load(lanes, position * stride), position)
             for lanes, best, index in zip(block, bests, indices, strict=True):
                 result = criterion.result(index.value, best.value, length)
                 epilogue.store(lanes, offsets[inputs:], result, rows.inner_strides[inputs:])

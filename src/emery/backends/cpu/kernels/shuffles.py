@@ -15,7 +15,10 @@ def _swap_blocks(upper: Expr, lower: Expr, block: int) -> tuple[Expr, Expr]:
 
 
 def transpose_vectors(rows: list[Expr]) -> list[Expr]:
-    """Transpose a square of vectors by swapping ever smaller off-diagonal blocks."""
+    """Transpose a square of vectors by swapping ever smaller off-diagonal blocks.
+
+    Wider vectors are several squares side by side, each of which is transposed.
+    """
     count, rows = len(rows), list(rows)
     block = count // 2
     while block:
@@ -23,6 +26,17 @@ def transpose_vectors(rows: list[Expr]) -> list[Expr]:
             rows[upper], rows[upper + block] = _swap_blocks(rows[upper], rows[upper + block], block)
         block //= 2
     return rows
+
+
+def concatenate_vectors(vectors: list[Expr]) -> Expr:
+    """Join vectors of one width, or scalars, into one vector. Their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = concatenate_vectors(vectors[:half]), concatenate_vectors(vectors[half:])
+    if low.lanes == 1:
+        return low.splat(2).shuffle([0, 2], high.splat(2))
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 def horizontal_sums(square: list[Expr], add: Callable[[Expr, Expr], Expr] = operator.add) -> Expr:

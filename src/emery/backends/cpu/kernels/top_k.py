@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.backends.cpu.kernels.columns import column_loop
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop, StridedLoop, axis_strides, vector_loop
 from emery.backends.cpu.kernels.sorting import key_dtype, sort, sort_key, sort_workspace_bytes
 from emery.base import dim
@@ -172,10 +173,11 @@ class TopKColumns:
                 for type_ in (key_dtype(dtype), index_type)
             )
             # Going backwards, an element wins ties, and so also beats the keys of empty places.
-            for done in code.loop(code.argument(length)):
-                position = code.argument(length - 1) - done
-                key = sort_key(lanes.load(source + position * stride, lane_stride), self.is_largest)
-                _insert(keys, positions, key, position.to(index_type))
+            for position, column in column_loop(
+                lanes, source, lane_stride, length, self.source.strides[-1], is_reversed=True
+            ):
+                key = sort_key(column, self.is_largest)
+                _insert(keys, positions, key, code.index(position).to(index_type))
             exists = code.constant(1, BOOL, lanes.width) if lanes.mask is None else lanes.mask
             firsts = (code.iota(lanes.width) + lanes.start) * code.size(lane_stride)
             best = code.stack_array(index_type, self.k * lanes.width)

@@ -25,8 +25,8 @@ from emery.ir.graph import Node
 from emery.plan.views import Buffer, View
 
 # Tuning
-# A contiguous row of ArgMax up to this length is gathered, with a lane for each row.
-MAX_GATHERED_ARG_ROW = 24
+# A contiguous row of ArgMax up to this length is transposed, with a lane for each row.
+MAX_TRANSPOSED_ARG_ROW = 128
 
 
 def _has_kernel(node: Node) -> bool:
@@ -52,7 +52,8 @@ def _add_search(
     """Add the steps that reduce the last axis of `source`."""
     kept, length, stride = source.shape[:-1], source.shape[-1], source.strides[-1]
     access = source.access._replace(strides=source.strides[:-1])
-    by_columns = at_most(length, MAX_GATHERED_ARG_ROW) if stride == 1 else 1
+    is_few = dim.always_at_most(dim.product(kept), builder.target.lanes - 1)
+    by_columns = 1 if stride != 1 else 0 if is_few else at_most(length, MAX_TRANSPOSED_ARG_ROW)
     if by_columns != 0:
         columns = ArgReduceColumns(criterion, kept, length, stride, Interpolation(access), formula)
         builder.add_kernel(Switched(columns, by_columns), [source, *operands])

@@ -20,8 +20,8 @@ MIN_TOP_K_PART = 2**15
 MIN_TOP_K_PART_PER_RESULT = 256
 # Up to this k, the keys and the indices of a row's best elements stay in vector registers.
 MAX_TOP_K_IN_REGISTERS = 8
-# Contiguous rows up to this length are gathered for that, since a sort has a cost for each row.
-MAX_GATHERED_TOP_K_ROW = 128
+# Contiguous rows up to this length are transposed for that, since a sort has a cost for each row.
+MAX_TRANSPOSED_TOP_K_ROW = 128
 
 
 def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> Size:
@@ -32,7 +32,7 @@ def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> Size:
     (*_, columns), ((*_, stride),) = coalesce((*kept,), [source.strides[:-1]])
     if dim.always_at_most(columns, builder.target.lanes // 2 - 1):
         return 0
-    return 1 if stride == 1 else at_most(length, MAX_GATHERED_TOP_K_ROW)
+    return 1 if stride == 1 else at_most(length, MAX_TRANSPOSED_TOP_K_ROW)
 
 
 @lowers("TopK", binds_symbols=True)
