@@ -185,8 +185,8 @@ MIN_PREFILL_STRIPS = 8
 
 # With fewer weights, a time step is over before threads could share it.
 MIN_STEPWISE_RNN_BYTES = 384 * 1024
-# This many trees are traversed in lockstep, so that their loads overlap.
-LOCKSTEP_TREES = 8
+# This many paths through trees are followed in lockstep, so that their loads overlap.
+LOCKSTEP_PATHS = 8
 # A block of this many samples passes through each group of trees while that is cached.
 TREE_BLOCK_SAMPLES = 64
 

@@ -1,16 +1,17 @@
 """The tree ensemble kernel.
 
-It traverses several trees in lockstep, so that their loads overlap:
+Several paths are followed in lockstep, so that their loads overlap:
 
     for block of samples:                       # one unit
         scores[block] = the identity
-        for group of trees:
-            for sample in block:
-                while any tree is not at a leaf:
-                    for tree in group:          # unrolled; a leaf is its own child
-                        node[tree] = child(node[tree], sample)
-                for tree in group, for vote of its leaf:
-                    scores[sample, vote's target] += vote's weight      # or min or max
+        for tree, for group of samples:
+            while any path is not at a leaf:
+                for path in group:              # unrolled; a leaf is its own child
+                    node[path] = child(node[path], sample[path])
+            for path in group, for vote of its leaf:
+                scores[sample, vote's target] += vote's weight          # or min or max
+
+Samples too few for a group go singly through groups of trees instead.
 """
 
 import functools
@@ -65,47 +66,46 @@ class TreeTraversal:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [self.dtype, I32, I32, I32, I32, F64, F64])
         operands = _Operands(*code.operands)
-        block_size, group_size = tuning.TREE_BLOCK_SAMPLES, tuning.LOCKSTEP_TREES
-        whole = self.trees - self.trees % group_size
+        block_size, group_size = tuning.TREE_BLOCK_SAMPLES, tuning.LOCKSTEP_PATHS
+        whole, group = self.trees - self.trees % group_size, range(group_size)
         _, identity = _COMBINE[self.aggregate]
         for block in code.loop(code.end, code.begin):
             first = block * block_size
             stop = minimum(first + block_size, code.size(self.samples))
             for index in code.loop(stop * self.targets, first * self.targets):
                 operands.scores[index] = identity
+            rest = first + (stop - first) // group_size * group_size
+            for _ in code.folded_if(first < rest):
+                for tree in code.loop(self.trees):
+                    for sample in code.loop(rest, first, group_size):
+                        self._follow(code, operands, [(tree, sample + i) for i in group])
             for tree in code.loop(whole, step=group_size):
-                self._add_trees(code, operands, tree, group_size, first, stop)
-            if whole < self.trees:
-                self._add_trees(code, operands, whole, self.trees - whole, first, stop)
+                for sample in code.loop(stop, rest):
+                    self._follow(code, operands, [(tree + i, sample) for i in group])
+            for sample in code.loop(stop, rest) if whole < self.trees else ():
+                self._follow(code, operands, [(tree, sample) for tree in range(whole, self.trees)])
         cycles = block_size * self.trees * _TYPICAL_TREE_CYCLES
         return code.kernel("tree_ensemble", dim.ceil_divide(self.samples, block_size), cycles)
 
-    def _add_trees(
-        self,
-        code: KernelBuilder,
-        operands: _Operands,
-        tree: Index,
-        count: int,
-        first: Index,
-        stop: Index,
+    def _follow(
+        self, code: KernelBuilder, operands: _Operands, paths: list[tuple[Index, Index]]
     ) -> None:
-        """Add the votes of `count` trees from `tree`, for the samples from `first` to `stop`."""
+        """Take each (tree, sample) to its leaf, and add the votes there."""
         combine, _ = _COMBINE[self.aggregate]
-        for sample in code.loop(stop, first):
-            features = operands.samples + sample * code.size(self.sample_stride)
-            cursors = [code.variable(operands.roots[tree + i].to(I64)) for i in range(count)]
-            with code.while_true() as descent:
-                # Branches are numbered before leaves.
-                lowest = functools.reduce(minimum, (cursor.value for cursor in cursors))
-                descent.break_if(lowest >= self.branches)
-                for cursor in cursors:
-                    cursor.value = _child(operands.nodes + cursor.value * NODE_WORDS, features)
-            for cursor in cursors:
-                leaf = operands.vote_starts + (cursor.value - self.branches)
-                for vote in code.loop(leaf[1].to(I64), leaf[0].to(I64)):
-                    index = operands.vote_targets[vote].to(I64) + sample * self.targets
-                    score = operands.scores + index
-                    score[0] = combine(score[0], operands.vote_weights[vote])
+        cursors = [code.variable(operands.roots[tree].to(I64)) for tree, _ in paths]
+        with code.while_true() as descent:
+            # Branches are numbered before leaves.
+            lowest = functools.reduce(minimum, (cursor.value for cursor in cursors))
+            descent.break_if(lowest >= self.branches)
+            for cursor, (_, sample) in zip(cursors, paths, strict=True):
+                features = operands.samples + sample * code.size(self.sample_stride)
+                cursor.value = _child(operands.nodes + cursor.value * NODE_WORDS, features)
+        for cursor, (_, sample) in zip(cursors, paths, strict=True):
+            leaf = operands.vote_starts + (cursor.value - self.branches)
+            for vote in code.loop(leaf[1].to(I64), leaf[0].to(I64)):
+                index = operands.vote_targets[vote].to(I64) + sample * self.targets
+                score = operands.scores + index
+                score[0] = combine(score[0], operands.vote_weights[vote])
 
 
 def _child(node: Pointer, features: Pointer) -> Expr:
