@@ -77,7 +77,7 @@ def _columns_type(_: InferenceContext, *tables: Value, columns: list[Column]) ->
     return TensorType(I64, (count,))
 
 
-@operator("LookupColumns", _columns_type, Trait.INTERNAL | Trait.NO_ARITHMETIC)
+@operator("LookupColumns", _columns_type, Trait.INTERNAL | Trait.NO_ARITHMETIC | Trait.FRESH)
 def _lookup_columns(*tables: ndarray, columns: list) -> ndarray:
     """Look up each `Column` of strings in its own vocabulary, and concatenate the indices."""
     found: list[int] = []

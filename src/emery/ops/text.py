@@ -45,12 +45,13 @@ def compile_regex(pattern: str, longest: bool = False) -> Any:
 
 def pad_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], pad_value: str) -> ndarray:
     """Pad lists of strings to the same length, as an array of shape (*shape, longest)."""
-    counts = list(map(len, rows))
-    longest = max(counts, default=0)
-    check_memory_fits(OBJECT.itemsize * len(rows) * longest)
-    padding = map(itertools.repeat, itertools.repeat(pad_value), map(longest.__sub__, counts))
-    items = itertools.chain.from_iterable(map(itertools.chain, rows, padding))
-    return np.fromiter(items, OBJECT, len(rows) * longest).reshape(*shape, longest)
+    longest = max(map(len, rows)) if rows else 0
+    check_memory_fits(2 * OBJECT.itemsize * len(rows) * longest)  # For a list and an array.
+    items: list[str] = []
+    for row in rows:
+        items += row
+        items += [pad_value] * (longest - len(row))
+    return np.fromiter(items, OBJECT, len(items)).reshape(*shape, longest)
 
 
 @elementwise("StringConcat", STRINGS, cost=costs.strings)

@@ -49,7 +49,9 @@ def _general_tokenizer(
     return tokenize
 
 
-@operator("microsoft:Tokenizer", _tokens_type, Trait.NO_ARITHMETIC, cost=costs.unbounded)
+@operator(
+    "microsoft:Tokenizer", _tokens_type, Trait.NO_ARITHMETIC | Trait.FRESH, cost=costs.unbounded
+)
 def tokenizer(
     x: ndarray,
     *,
