@@ -59,7 +59,7 @@ def _instance_normalization(rewriter: Rewriter, node: Node) -> Value:
     x, scale, bias = node.operands
     planes = rewriter.reshape(x, (*x.shape[:2], product(x.shape[2:])))
     normalized = rewriter.op(
-        "LayerNormalization", planes, rewriter.constant(1, F32), **node.attributes
+        "LayerNormalization", planes, rewriter.constant(1, x.dtype), **node.attributes
     )
     normalized = rewriter.reshape(normalized, x.shape)
     # PyTorch exports GroupNorm through an InstanceNormalization that neither scales nor shifts.
@@ -183,7 +183,7 @@ _DECOMPOSITIONS: dict[str, Callable[[Rewriter, Node], Value | None]] = {
     "ReduceLogSumExp": _log_sum_exp,
 }
 # These have parts whose kernels take no f64.
-_ONLY_F32 = ("InstanceNormalization", "LRN", "DeformConv")
+_ONLY_F32 = ("LRN", "DeformConv")
 
 
 @RULES.on(*_DECOMPOSITIONS)

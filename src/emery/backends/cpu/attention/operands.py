@@ -72,7 +72,9 @@ class Attention:
         """Add the steps that turn scores into attention probabilities, in place."""
         rows = scores.strides[:-1]
         builder.add_kernel(
-            Softmax(scores.shape, rows, rows, is_log=False), [scores, scores], "softmax"
+            Softmax(scores.dtype, scores.shape, rows, rows, is_log=False),
+            [scores, scores],
+            "softmax",
         )
         for epilogue in self.post_softmax:
             formula, operands = self.redirect_to_scores(epilogue, scores, slice_queries)

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import BoundFormula, Formula
 from emery.backends.cpu.kernels.loops import (
@@ -15,7 +17,7 @@ from emery.backends.cpu.kernels.loops import (
     vector_loop,
 )
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, F64
+from emery.base.dtypes import F64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
 from emery.codegen.pointer import Pointer
@@ -30,13 +32,14 @@ class Softmax:
     Their strides are along all axes but the last.
     """
 
+    dtype: np.dtype
     shape: Shape
     source_strides: Shape
     output_strides: Shape
     is_log: bool
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [F32, F32])
+        code = KernelBuilder(target, [self.dtype] * 2)
         source, output = code.operands
         rows = StridedLoop(code, self.shape[:-1], [self.source_strides, self.output_strides])
         for source_offset, output_offset in rows.iterate(code.begin, code.end):
@@ -46,7 +49,7 @@ class Softmax:
     def _emit_row(self, code: KernelBuilder, source: Pointer, output: Pointer) -> None:
         length = code.size(self.shape[-1])
         # This maximum may miss a NaN, but the sums below cannot.
-        maxima = RowReducer(code.constant(-math.inf, F32), maximum)
+        maxima = RowReducer(code.constant(-math.inf, self.dtype), maximum)
         row_max = maxima.add_row(code, length, lambda lanes: lanes.load(source)).result()
 
         def shifted(lanes: Lanes) -> Expr:
@@ -63,12 +66,14 @@ class Softmax:
 
         if self.is_log:
             # The maximum's own 1 is kept out of the sum, where it would swamp small terms.
-            ties = _sum(code, self.shape[-1], lambda lanes: shifted(lanes).eq(0)) - 1
-            shift = log1p((_sum(code, self.shape[-1], exp_below_max) + ties).to(F32))
+            ties = _sum(code, self.dtype, self.shape[-1], lambda lanes: shifted(lanes).eq(0)) - 1
+            shift = log1p(
+                (_sum(code, self.dtype, self.shape[-1], exp_below_max) + ties).to(self.dtype)
+            )
             for lanes in vector_loop(code, length):
                 lanes.store(output, shifted(lanes) - shift)
         else:
-            scale = (1.0 / _sum(code, self.shape[-1], store_exp)).to(F32)
+            scale = (1.0 / _sum(code, self.dtype, self.shape[-1], store_exp)).to(self.dtype)
             for lanes in vector_loop(code, length):
                 lanes.store(output, lanes.load(output) * scale)
 
@@ -81,6 +86,7 @@ class LayerNorm:
     `is_centered`, the mean is taken to be zero, which is RMS normalization.
     """
 
+    dtype: np.dtype
     shape: Shape
     source_strides: Shape
     epsilon: float
@@ -88,7 +94,7 @@ class LayerNorm:
     is_centered: bool = True
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [F32, *self.epilogue.dtypes])
+        code = KernelBuilder(target, [self.dtype, *self.epilogue.dtypes])
         source, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
         rows = StridedLoop(code, self.shape[:-1], [self.source_strides, *self.epilogue.row_strides])
@@ -103,7 +109,7 @@ class LayerNorm:
         length = code.size(self.shape[-1])
 
         def average(term: Callable[[Lanes], Expr]) -> Expr:
-            total = _sum(code, self.shape[-1], term)
+            total = _sum(code, self.dtype, self.shape[-1], term)
             return total / code.index(length).to(total.dtype)
 
         def centered(lanes: Lanes) -> Expr:
@@ -113,18 +119,20 @@ class LayerNorm:
             deviation = centered(lanes)
             return deviation * deviation
 
-        mean = average(lambda lanes: lanes.load(source)).to(F32) if self.is_centered else None
-        scale = (1.0 / intrinsic("sqrt", average(squared_deviation) + self.epsilon)).to(F32)
+        mean = (
+            average(lambda lanes: lanes.load(source)).to(self.dtype) if self.is_centered else None
+        )
+        scale = (1.0 / intrinsic("sqrt", average(squared_deviation) + self.epsilon)).to(self.dtype)
         for lanes in vector_loop(code, length):
             epilogue.store(lanes, offsets, centered(lanes) * scale)
 
 
-def _sum(code: KernelBuilder, length: Size, term: Callable[[Lanes], Expr]) -> Expr:
-    """Sum `term` over a row: in f32 within chunks short enough not to drift, and those in f64."""
+def _sum(code: KernelBuilder, dtype: np.dtype, length: Size, term: Callable[[Lanes], Expr]) -> Expr:
+    """Sum `term` over a row: in `dtype` within chunks too short to drift, and those in f64."""
     total = code.variable(code.constant(0, F64))
     count = code.size(length)
     for start in code.loop(count, step=MAX_F32_SUM_TERMS):
-        chunk = RowReducer(code.constant(0, F32), operator.add)
+        chunk = RowReducer(code.constant(0, dtype), operator.add)
         chunk.add_row(code, minimum(count - start, MAX_F32_SUM_TERMS), term, start)
         total.value += chunk.result().to(F64)
     return total.value

@@ -6,7 +6,7 @@ from emery.backends.cpu.kernels.dynamic_quantization import MinMax
 from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC, NATIVE_FLOATS
 from emery.backends.cpu.kernels.normalize import LayerNorm, Softmax
 from emery.backends.cpu.kernels.reduce import REDUCERS, Reduce
-from emery.backends.cpu.lowering.registry import is_f32, lowers
+from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
 from emery.base.dtypes import F32
@@ -20,6 +20,10 @@ _MAX_REPEATS = 2**32
 
 def _has_kernel(node: Node) -> bool:
     return node.output.dtype in (NATIVE_FLOATS if node.op.name == "ReduceMean" else ARITHMETIC)
+
+
+def _is_native_float(node: Node) -> bool:
+    return node.output.dtype in NATIVE_FLOATS
 
 
 @lowers(*REDUCERS, when=_has_kernel, epilogue=True)
@@ -60,18 +64,18 @@ def _min_max(builder: PlanBuilder, node: Node) -> None:
     builder.add_kernel(spec, [source, builder.allocate(node.output)])
 
 
-@lowers("Softmax", "LogSoftmax", when=is_f32)
+@lowers("Softmax", "LogSoftmax", when=_is_native_float)
 def _softmax(builder: PlanBuilder, node: Node) -> None:
     axis = node.attributes["axis"] % node.output.rank
     order = [*(other for other in range(node.output.rank) if other != axis), axis]
     source = builder.contiguous_rows(builder.view(node.operands[0]).transpose(order))
     output = builder.allocate(node.output, order).transpose(order)
     is_log = node.op.name == "LogSoftmax"
-    spec = Softmax(source.shape, source.strides[:-1], output.strides[:-1], is_log)
+    spec = Softmax(source.dtype, source.shape, source.strides[:-1], output.strides[:-1], is_log)
     builder.add_kernel(spec, [source, output])
 
 
-@lowers("LayerNormalization", "RMSNorm", when=is_f32, epilogue=True)
+@lowers("LayerNormalization", "RMSNorm", when=_is_native_float, epilogue=True)
 def _layer_normalization(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     x, axis = node.operands[0], node.attributes["axis"]
     shape = (*x.shape[:axis], dim.product(x.shape[axis:]))
@@ -80,7 +84,8 @@ def _layer_normalization(builder: PlanBuilder, node: Node, epilogue: Epilogue) -
     epilogue.prepend("Add", node.optional_input(2))
     formula, operands = epilogue.build(lambda view: builder.reshape(view, shape), range(x.rank))
     is_centered = node.op.name == "LayerNormalization"
-    spec = LayerNorm(shape, source.strides[:-1], node.attributes["epsilon"], formula, is_centered)
+    epsilon = node.attributes["epsilon"]
+    spec = LayerNorm(x.dtype, shape, source.strides[:-1], epsilon, formula, is_centered)
     builder.add_kernel(spec, [source, *operands])
 
 
