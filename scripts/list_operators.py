@@ -15,15 +15,47 @@ from emery.passes.simplification.decomposition import DECOMPOSED_OPERATORS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
-NATIVE, MIXED, NUMPY, CONTROL = "Native", "Partly native", "NumPy", "Control flow"
-# Composite operators are native, except for these, which have a NumPy part. By domain prefix.
-_WITH_NUMPY_PARTS = {
-    "": "ConvInteger QLinearConv TfIdfVectorizer BlackmanWindow HammingWindow HannWindow Range",
-    "ml:": "CategoryMapper LabelEncoder OneHotEncoder SVMClassifier SVMRegressor",
-    "microsoft:": "CDist NhwcMaxPool QLinearConv GatherBlockQuantized GridSample",
-}
+NATIVE, NUMPY, CONTROL = "Native", "NumPy", "Control flow"
 # Operators that a pass replaces with native ones.
-_REWRITTEN = ("Shape", "Size", "Sum", "Mean", "Dropout", "MatMulInteger")
+_REWRITTEN = ("Shape", "Size", "Sum", "Mean", "Dropout", "MatMulInteger", "ConvInteger")
+_ON_SEQUENCES = (
+    "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert "
+    "SequenceLength SplitToSequence"
+)
+_REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSumSquare"
+
+# The forms of native operators that run in NumPy, besides those that the introduction lists.
+EXCEPTIONS = {
+    "AveragePool Conv ConvTranspose DeformConv LRN MaxPool RoiAlign": (
+        "f64 and integers, but for [quantized int8](precision.md)"
+    ),
+    "Col2Im": "bool; a `block_shape` that is not constant",
+    "Conv ConvTranspose DeformConv": "weights whose shape is symbolic",
+    "ConvInteger MatMulInteger QLinearConv QLinearMatMul": "[some forms](precision.md)",
+    "DequantizeLinear QuantizeLinear": "blocks, unless they are a MatMul's weights",
+    "DFT STFT": (
+        "a length that is computed from data; a `frame_step` that is not constant; a last axis of "
+        "symbolic size"
+    ),
+    "Dropout": "training mode with a `seed` of its own",
+    "Einsum Gemm MatMul": "integers",
+    "GridSample": "f64 and integers; `linear` beyond six spatial axes, and `cubic` beyond three",
+    "GRU LSTM RNN": "f64; weights that are not constant",
+    "GlobalLpPool LpPool": "f64; a `p` that is not positive and finite",
+    "MaxUnpool": "bool",
+    "NonMaxSuppression": "types other than the specification's f32 and i64",
+    "Pad": "a mode other than `constant`, with pads that are negative or computed from data",
+    "Range": "f16 and bf16",
+    _REDUCTIONS: "integers",
+    "ScatterElements ScatterND": "the `mean` of integers",
+    "Slice": "a symbolic number of starts",
+    _ON_SEQUENCES: (
+        "a sequence that is an input, or whose items differ in rank; one step for a sequence that "
+        "is an output; a loop that inserts or erases anywhere but at the end, unless the items "
+        "have one shape of at most 256 bytes; a loop that reads and appends to an outer loop's "
+        "sequence"
+    ),
+}
 
 _INTRODUCTION = """\
 # Operators
@@ -33,15 +65,31 @@ _INTRODUCTION = """\
 Each operator follows the opset that the model imports, from 7 to 29, and older opsets where their
 meaning is clear. [onnx.md](onnx.md) has the types, the limits and the conformance.
 
-- **Native**: generated machine code, for f32, f16 and bf16, if the output's shape does not
-  depend on data. Data movement is native for every type except strings and complex numbers. So are
-  most elementwise operators and reductions on integers and f64. MatMul, convolution and pooling on
-  those types are not, except [for quantized int8](precision.md).
-- **Partly native**: decomposed into other operators, some of which run in NumPy.
+- **Native**: generated machine code, even where sizes depend on data, except for
+  [the forms below](#forms-that-run-in-numpy).
 - **NumPy**: a vectorized step between native ones. Nodes with constant inputs are folded at load.
-- **Control flow**: the subgraphs are compiled like any other graph.
+- **Control flow**: native if all of its subgraphs' nodes are.
 
 `model.steps` and `emery inspect` show what runs where in a given model.
+"""
+
+_EXCEPTIONS_INTRODUCTION = """\
+## Forms that run in NumPy
+
+Any operator runs in NumPy:
+
+- on strings, complex numbers, maps and optionals. The encoders look all of a model's string columns
+  up in one step, and TfIdfVectorizer needs one to encode its text. It then tokenizes and counts in
+  native code, if its Tokenizer's pattern repeats one set of characters, as scikit-learn's does.
+- if it computes with, or casts, floats of 8 bits or fewer or integers of under a byte. Moving
+  those is native.
+- if its `axis` or `axes` is an input that is not constant, except for Slice. So does one whose
+  result's rank is [unknown at load](onnx.md#control-flow-and-data-dependent-sizes).
+
+An operator that is decomposed has the exceptions of its parts.
+
+| operator | in NumPy |
+|---|---|
 """
 
 
@@ -50,13 +98,9 @@ def how_it_runs(name: str) -> str:
     op = OPERATORS.get(name)
     if op and Trait.CONTROL in op.traits and ":" not in name:
         return CONTROL
-    if any(name in (p + n for n in names.split()) for p, names in _WITH_NUMPY_PARTS.items()):
-        return MIXED
-    if name.startswith("Random"):
-        return NUMPY
     if op is None or Trait.COMPOSITE in op.traits or Trait.RESHAPE in op.traits:
         return NATIVE
-    tables = (ELEMENTWISE_OPS, LOWERED, DECOMPOSED_OPERATORS, _REWRITTEN)
+    tables = (ELEMENTWISE_OPS, LOWERED, DECOMPOSED_OPERATORS, _REWRITTEN, _ON_SEQUENCES.split())
     return NATIVE if any(n in t for t in tables for n in (name, name + NHWC_SUFFIX)) else NUMPY
 
 
@@ -70,10 +114,11 @@ def page() -> str:
     parts = [_INTRODUCTION]
     for domain, prefix in DOMAIN_PREFIXES.items():
         parts.append(f"## {domain or 'ai.onnx'}\n")
-        for kind in (NATIVE, MIXED, CONTROL, NUMPY):
+        for kind in (NATIVE, CONTROL, NUMPY):
             if names := groups[prefix, kind]:
                 parts.append(textwrap.fill(f"**{kind}:** {', '.join(names)}.", 100) + "\n")
-    return "\n".join(parts)
+    rows = (f"| {', '.join(names.split())} | {forms} |\n" for names, forms in EXCEPTIONS.items())
+    return "\n".join([*parts, _EXCEPTIONS_INTRODUCTION + "".join(sorted(rows))])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import pytest
 from onnx import numpy_helper
 
 import emery
+from emery.base.dtypes import PRIMITIVE
 from emery.compat import onnx_backend
 from emery.formats.onnx.adapters import is_supported
 from emery.formats.onnx.resolution import DOMAIN_PREFIXES
@@ -32,6 +33,7 @@ from tests.models.node_cases import (
     operator_of,
     pickled_cases,
     run_case,
+    to_numpy,
 )
 from tests.support.net import Net, floats
 from tests.support.process import run_python
@@ -76,11 +78,30 @@ def test_enough_cases_must_pass_and_be_native(pytestconfig, mode, min_passing, m
 
 def test_each_operator_documented_as_native_has_a_native_case(cases):
     passing = [case for case in cases if not is_known_to_differ(case.name, NATIVE_CONSTANTS)]
-    native = {operator_of(case) for case in passing if must_be_native(case.name, NATIVE_CONSTANTS)}
+    native = {"SequenceInsert", "SplitToSequence"}  # Their cases give sequences as outputs.
+    native |= {operator_of(case) for case in passing if must_be_native(case.name, NATIVE_CONSTANTS)}
     others = {name for name in map(operator_of, passing) if name and name in OPERATORS} - native
     assert {
         name for name in others if list_operators.how_it_runs(name) == list_operators.NATIVE
     } == set()
+
+
+def test_each_case_that_is_not_native_is_of_a_documented_form(cases):
+    documented = {name for names in list_operators.EXCEPTIONS for name in names.split()}
+
+    def is_plain(value):
+        is_tensor = isinstance(value, np.ndarray | np.generic)
+        return is_tensor and value.dtype in PRIMITIVE
+
+    def is_documented(case):
+        name, tensors = operator_of(case), to_numpy([*case.data_sets[0][0], *case.data_sets[0][1]])
+        if name not in OPERATORS or list_operators.how_it_runs(name) != list_operators.NATIVE:
+            return True
+        return name in documented or not all(map(is_plain, tensors))
+
+    passing = (case for case in cases if not is_known_to_differ(case.name, NATIVE_CONSTANTS))
+    others = (case for case in passing if not must_be_native(case.name, NATIVE_CONSTANTS))
+    assert [case.name for case in others if not is_documented(case)] == []
 
 
 def test_the_list_of_operators_is_current():

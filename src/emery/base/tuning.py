@@ -25,6 +25,9 @@ MAX_HOISTED_ELEMENTS = 2**16
 MAX_REWRITTEN_TABLE_ELEMENTS = 2**16
 # Streams get short chunks, so their kernels are chosen for this many frames.
 TYPICAL_STREAM_FRAMES = 8
+# A loop that erases or inserts copies a packed sequence in each iteration. For items up to this
+# size, that costs no more than copying a list.
+MAX_SPLICED_ITEM_BYTES = 256
 
 # Kernel cache. Code specialized for one layer is the fastest, but LLVM takes tens of milliseconds
 # for each routine. Past these counts, which real models stay well below, further layers share code.
@@ -64,6 +67,11 @@ TRANSPOSE_BLOCK = 64
 THIN_TRANSPOSE_DIVISOR = 4
 # Up to this many planes, such as an image's colors, are interleaved by shuffles instead.
 MAX_INTERLEAVED_PLANES = 4
+# For a reduced row up to this length, combining its lanes alone costs about as much as reading it.
+MAX_GROUPED_ROW = 128
+# Contiguous rows are transposed in tiles of these widths. Four f32 fill the 128 bits within which
+# shuffles are cheapest, and the narrower tiles take the remainder.
+TRANSPOSED_TILE_WIDTHS = (4, 2, 1)
 
 # GEMM microkernel
 
@@ -94,6 +102,11 @@ GEMV_PREFETCH_BYTES = 4096
 MAX_BLOCK_K_UNROLL = 8
 # A block that needs more prefetches than this issues them in a loop, for the same reason.
 MAX_UNROLLED_PREFETCHES = 512
+# The rows of an f64 register tile. With an eighth of the registers as its vectors, the accumulators
+# take three quarters of them.
+F64_TILE_ROWS = 6
+# The rows in a unit of an f64 product, whose sums stay in the L1 cache until the epilogue.
+F64_BLOCK_ROWS = 48
 
 # GEMM cache blocking
 
@@ -113,6 +126,12 @@ MAX_INLINE_EPILOGUE_CYCLES = 30
 INLINE_K_UNROLL = 2
 # For the first CPU, LLVM puts that loop's dependent FMAs too close, so it is tuned for the second.
 INLINE_GEMM_TUNING = {"znver3": "x86-64-v3"}
+# Two slabs of this size, one in use and one prefetched, fit the smallest common L2 cache.
+GEMM_SLAB_BYTES = 192 * 1024
+# A larger panel would come from the L3 cache for each register tile, so it is split into slabs.
+MAX_UNSPLIT_PANEL_BYTES = 2**20
+# A block then need not fit the cache, and each one reads all of B again, so it has this many rows.
+SLAB_BLOCK_ROWS = 384
 
 # Convolution and pooling
 
@@ -128,6 +147,8 @@ DEPTHWISE_RUN_PIXELS = 8
 DEPTHWISE_ADDRESS_LANES = 4
 # Its prefetches are unrolled, so it has none if it would need more than these.
 MAX_DEPTHWISE_PREFETCHES = 32
+# A whole power up to this takes multiplications, which are faster than a logarithm.
+MAX_MULTIPLIED_POWER = 8
 
 # Winograd convolution. The cost model counts cycles of one core.
 
@@ -162,6 +183,9 @@ MIN_WINOGRAD_STRIP_TILES, MIN_WINOGRAD_CACHED_TILES = 12, 24
 WINOGRAD_OVERLAP_DIVISOR = 4
 # Where the sizes allow, there are at least this many strips for the threads to share.
 MIN_WINOGRAD_STRIPS = 8
+# Winograd rounds an image up to a tile times the dilation, which multiplies the work on a small
+# one. Dilations this wide are found on small feature maps, so a symbolic size is taken to be small.
+MIN_WIDE_DILATION, WIDELY_DILATED_MAP_SIZE = 5, 28
 
 # Attention
 
@@ -190,10 +214,88 @@ LOCKSTEP_PATHS = 8
 # A block of this many samples passes through each group of trees while that is cached.
 TREE_BLOCK_SAMPLES = 64
 
+# Sorting and selection
+
+# Threads share a row of ArgMax in chunks of this many elements, of which one is read again.
+ARG_REDUCE_CHUNK = 2048
+# Up to this many vectors of keys, comparing all pairs is faster than the passes of a radix sort.
+MAX_RANK_SORT_VECTORS = 16
+# A wider digit saves passes, but its counters must be few beside the keys, and fit the L1 cache.
+MIN_RADIX_BITS, MAX_RADIX_BITS = 6, 11
+# With this many groups for each of the k results, about 1.4 k elements reach the threshold.
+TOP_K_GROUPS_PER_RESULT = 2
+# With fewer elements in a group, finding the threshold costs more than sorting them all.
+MIN_TOP_K_GROUP_SIZE = 3
+# Threads share NonZero's marks in blocks of this many words. One thread adds up the blocks' counts.
+NONZERO_BLOCK_WORDS = 64
+# A candidate is compared with this many selected boxes between tests for an early exit.
+NMS_BLOCK = 16
+# Threads share a row of TopK in parts of at least this length, which stay in the L2 cache.
+MIN_TOP_K_PART = 2**15
+# Each part is sorted for k results, so it has at least this many elements for each of them.
+MIN_TOP_K_PART_PER_RESULT = 256
+# Up to this k, the keys and the indices of a row's best elements stay in vector registers.
+MAX_TOP_K_IN_REGISTERS = 8
+# Contiguous rows up to this length are transposed for that, since a sort has a cost for each row.
+MAX_TRANSPOSED_TOP_K_ROW = 128
+# A contiguous row of ArgMax up to this length is transposed, with a lane for each row.
+MAX_TRANSPOSED_ARG_ROW = 128
+
+# Sampling and resizing
+
+# Pixels of up to this many interleaved channels would leave most lanes of a vector empty.
+MAX_INTERLEAVED_CHANNELS = 4
+# RoiAlign accumulates this many vectors of channels at once, which share each tap's weight.
+ROI_VECTORS = 8
+# If at most one in this many of a tile's pixels is sampled, copying those beats transposing it.
+ROI_SPARSE_RATIO = 4
+# Up to this many channels, as in a photograph, RoiAlign reads scalars in place and makes no copy.
+ROI_SCALAR_CHANNELS = 4
+# Permuting is faster than scalar loads while taps span at most this many elements for each result.
+MAX_PERMUTED_SPAN_PER_LANE = 24
+# A photo comes from main memory, in rows too short for the hardware to prefetch this far ahead.
+PERMUTED_PREFETCH_BYTES = 2048
+# With fewer channels, gathering a vector of points is faster than loading each point's channels.
+MIN_SAMPLED_CHANNELS = 4
+# Gathering an element costs as much as transposing this many, so that the channels are contiguous.
+GATHER_COST_IN_COPIES = 4
+
+# Scatters, segments and lookups
+
+# A search that goes past its first slot costs a mispredicted branch. So a hash table has the larger
+# count of slots for each key, while it has no more than this many and so stays in the L2 cache.
+HASH_SLOTS_PER_KEY = (2, 8)
+MAX_SPARSE_HASH_SLOTS = 2**15
+# Threads share a scatter's row in chunks that are a multiple of the first size and at most the
+# second. With smaller ones they would contend for cache lines.
+SCATTER_CHUNK_BYTES = 128, 4096
+# A segment's indices are read once for this many vectors of each row.
+SEGMENT_BLOCK_VECTORS = 8
+# The rows are scattered over a large table, so each is requested this many positions ahead.
+SEGMENT_PREFETCH_ROWS = 16
+
+# FFT
+
+# The longest transform in one kernel. A vector of such signals and its spare buffer take 1 MB.
+MAX_FFT_LENGTH = 4096
+# So few signals would leave most lanes idle, so they are split into columns from a lesser length.
+FEW_SIGNALS, MAX_FFT_LENGTH_OF_FEW = 2, 256
+# A pass takes time in proportion to its radix, so beyond this Bluestein's algorithm is faster.
+MAX_FFT_RADIX = 64
+
 # NumPy steps
 
 # TopK partitions before it sorts if k is below this fraction of the axis, and so sorts less.
 MAX_TOP_K_PARTITION_FRACTION = 0.25
+# A strided feed this small, such as a row of a table, is copied without first checking the memory.
+SMALL_FEED_BYTES = 2**16
+# Encoded text is padded to a multiple of this many bytes, so that calls with short texts of
+# different lengths have the same sizes, and need no new layout.
+TEXT_PADDING_BYTES = 4096
+# From this many integers, `struct` converts them faster than NumPy: in the end twice as fast.
+MIN_PACKED_INDICES = 64
+# From this many rows, it is quicker to copy one dict for each and fill those a column at a time.
+ZIP_MAP_MIN_ROWS_BY_COLUMN = 16
 
 # Executor and thread pool
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import I64, OBJECT
 from emery.base.errors import ExecutionError, error_context
 from emery.base.strings import are_all_str
@@ -20,10 +20,6 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ops.registry import operator
 from emery.ops.text import as_texts
-
-# Tuning
-# From this many integers, `struct` converts them faster than NumPy: in the end twice as fast.
-MIN_PACKED_INDICES = 64
 
 NAN_KEY = "NaN"  # It stands for NaN among numbers, since NaN equals no key of a dict.
 MISSING = -1
@@ -59,7 +55,7 @@ def _find(keys: list[Any], vocabulary: dict, must_find: bool) -> Sequence[int]:
 
 
 def _as_array(indices: Sequence[int]) -> ndarray:
-    if len(indices) < MIN_PACKED_INDICES:
+    if len(indices) < tuning.MIN_PACKED_INDICES:
         return np.array(indices, I64)
     return np.frombuffer(bytearray(struct.Struct(f"{len(indices)}q").pack(*indices)), I64)
 

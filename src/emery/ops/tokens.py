@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from emery.base import tuning
 from emery.base.dtypes import I32, I64, U8
 from emery.base.memory import check_memory_fits
 from emery.base.types import TensorType
@@ -20,11 +21,6 @@ from emery.ops import costs
 from emery.ops.lookup import MISSING
 from emery.ops.registry import operator
 from emery.ops.text import CASES, as_texts, compile_regex
-
-# Tuning
-# Encoded text is padded to a multiple of this many bytes, so that calls with short texts of
-# different lengths have the same sizes, and need no new layout.
-TEXT_PADDING_BYTES = 4096
 
 MARKS = ("\x02", "\x03")  # The tokens that may mark the start and the end of a text.
 _WORD_BYTES = 8  # The kernel reads a whole word at a token's last byte.
@@ -126,7 +122,7 @@ def _encode_text(x: ndarray, *, case: str) -> list[ndarray]:
     check_memory_fits(2 * sum(map(len, texts)))  # An array can hold one long string many times.
     parts = list(map(str.encode, map(CASES[case], texts)))
     offsets = list(itertools.accumulate(map(len, parts), initial=0))
-    parts.append(bytes(_WORD_BYTES + -(offsets[-1] + _WORD_BYTES) % TEXT_PADDING_BYTES))
+    parts.append(bytes(_WORD_BYTES + -(offsets[-1] + _WORD_BYTES) % tuning.TEXT_PADDING_BYTES))
     return [np.frombuffer(b"".join(parts), U8), np.array(offsets, I64)]
 
 

@@ -6,15 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from emery.base import tuning
 from emery.base.dtypes import BOOL, COMPLEX, FLOATS, MINIFLOATS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, VariableNotFoundError
 from emery.base.memory import check_memory_fits, reporting_out_of_memory
 from emery.base.strings import are_all_str
 from emery.base.types import Boxed, MapOf, OptionalOf, PartialTensorType, SequenceOf, Type
-
-# Tuning
-# A strided feed this small, such as a row of a table, is copied without first checking the memory.
-SMALL_FEED_BYTES = 2**16
 
 Item = TypeVar("Item")
 
@@ -64,7 +61,7 @@ def convert_array(name: str, feed: Any, dtype: np.dtype) -> np.ndarray:
         flags = feed.flags
         if flags.c_contiguous and flags.aligned:
             return feed
-        if feed.nbytes <= SMALL_FEED_BYTES:
+        if feed.nbytes <= tuning.SMALL_FEED_BYTES:
             return feed.copy()
     try:
         array = np.asarray(feed)

@@ -7,10 +7,9 @@ from tests.support.net import Net, checker, small_integers
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    kernels = "emery.backends.cpu.kernels"
-    monkeypatch.setattr(f"{kernels}.gemm_blocking.MAX_UNSPLIT_PANEL_BYTES", 4096)
-    monkeypatch.setattr(f"{kernels}.gemm_blocking.SLAB_BLOCK_ROWS", 24)
-    monkeypatch.setattr(f"{kernels}.gemm_slabs.GEMM_SLAB_BYTES", 16384)
+    monkeypatch.setattr("emery.base.tuning.MAX_UNSPLIT_PANEL_BYTES", 4096)
+    monkeypatch.setattr("emery.base.tuning.SLAB_BLOCK_ROWS", 24)
+    monkeypatch.setattr("emery.base.tuning.GEMM_SLAB_BYTES", 16384)
 
 
 def test_matmul():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from emery.base import tuning
 from emery.base.dtypes import F32, FLOATS, I64, OBJECT
 from emery.base.errors import DtypeMismatchError, ExecutionError
 from emery.base.types import MapOf, SequenceOf, TensorType, Type
@@ -19,10 +20,6 @@ from emery.ops.cast import cast
 from emery.ops.checks import check_choice, check_rank, common_dtype
 from emery.ops.ml.features import one_of_attributes
 from emery.ops.registry import operator
-
-# Tuning
-# From this many rows, it is quicker to copy one dict for each and fill those a column at a time.
-ZIP_MAP_MIN_ROWS_BY_COLUMN = 16
 
 _CAST_TARGETS = {"TO_FLOAT": F32, "TO_INT64": I64, "TO_STRING": OBJECT}
 
@@ -50,7 +47,7 @@ def zip_map(
     labels = classlabels_int64s or classlabels_strings
     if x.size == len(labels):  # One row. A `strict` zip would take twice as long.
         return [[dict(zip(labels, x.ravel().tolist()))]]  # noqa: B905
-    if len(x) < ZIP_MAP_MIN_ROWS_BY_COLUMN:
+    if len(x) < tuning.ZIP_MAP_MIN_ROWS_BY_COLUMN:
         return [list(map(dict, map(zip, itertools.repeat(labels), x.tolist())))]
     maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(labels), len(x))))
     for label, column in zip(labels, x.T, strict=True):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import COMPLEX, STRINGS
 from emery.base.errors import LimitError, UnsupportedOperatorError
@@ -22,11 +22,6 @@ from emery.ops.terms import Term
 from emery.passes.control_flow import appends, packing
 from emery.passes.control_flow.packing import Layout, Packed, Piece
 from emery.passes.control_flow.retracing import Loop, Retracer, retrace
-
-# Tuning
-# A loop that erases or inserts copies a packed sequence in each iteration. For items up to this
-# size, that costs no more than copying a list.
-MAX_SPLICED_ITEM_BYTES = 256
 
 # A sequence that is read after each of many appends is joined each time, in a quadratic number of
 # steps. It stays a list once the pieces joined are this many more than twice the values so far.
@@ -129,7 +124,9 @@ class _SequencePacker(Retracer):
         for position, layout in enumerate(map(self._layout, loop.state)):
             if layout and not appends.keeps_items(loop, position):
                 item_bytes = dim.product(layout.row_shape) * layout.dtype.itemsize
-                if layout.ragged_axes or not dim.always_at_most(item_bytes, MAX_SPLICED_ITEM_BYTES):
+                if layout.ragged_axes or not dim.always_at_most(
+                    item_bytes, tuning.MAX_SPLICED_ITEM_BYTES
+                ):
                     return True
         return False
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Size, product
-from emery.base.dtypes import F32, F64
+from emery.base.dtypes import BOOL, F32, F64, U8
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.movement import axis_slices, pad_amounts
@@ -193,6 +193,16 @@ def decompose(rewriter: Rewriter, node: Node) -> Value | None:
     if node.output.dtype not in ((F32,) if node.op.name in _ONLY_F32 else (F32, F64)):
         return None
     return _DECOMPOSITIONS[node.op.name](rewriter, node)
+
+
+@RULES.on("ReduceMax", "ReduceMin")
+def reduce_booleans(rewriter: Rewriter, node: Node) -> Value | None:
+    """Compute "any" and "all" as the maximum and the minimum of bytes."""
+    x, *axes = node.inputs
+    if not x or x.dtype != BOOL:
+        return None
+    reduced = rewriter.op(node.op.name, rewriter.cast(x, U8), *axes, **node.attributes)
+    return rewriter.cast(reduced, BOOL)
 
 
 @RULES.on("Slice")

@@ -1,6 +1,6 @@
 """Recognize the Gathers and weighted sums that a Resize becomes, and merge its passes."""
 
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import F32, F64, I64, INTEGERS
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
@@ -9,10 +9,6 @@ from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.interpolation import tap_axes
 from emery.ops.resize_sizes import MAX_UNROLLED_TAPS
 from emery.ops.terms import Term, arange
-
-# Tuning
-# Pixels of up to this many interleaved channels would leave most lanes of a vector empty.
-MAX_INTERLEAVED_CHANNELS = 4
 
 RULES = Rules()
 
@@ -94,7 +90,7 @@ def flatten_pixels(rewriter: Rewriter, node: Node) -> Value | None:
     last = axes[-1]
     size, length = x.shape[last], node.output.shape[last]
     channels = dim.product(x.shape[last + 1 :])
-    if not isinstance(channels, int) or not 1 < channels <= MAX_INTERLEAVED_CHANNELS:
+    if not isinstance(channels, int) or not 1 < channels <= tuning.MAX_INTERLEAVED_CHANNELS:
         return None
     for index in range(2 * axes.index(last), len(taps), 2):
         positions, weights = (Term(rewriter, tap).reshape(length, 1) for tap in taps[index:][:2])

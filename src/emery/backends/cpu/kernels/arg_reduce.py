@@ -43,10 +43,6 @@ from emery.codegen.pointer import Pointer, Variable
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 
-# Tuning
-# Threads share a row of ArgMax in chunks of this many elements, of which one is read again.
-ARG_REDUCE_CHUNK = 2048
-
 
 class Criterion(NamedTuple):
     """Which element wins.
@@ -118,15 +114,15 @@ class ChunkExtremes:
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [self.source.dtype] * 2)
         source, extremes = code.operands
-        space = (*self.kept, dim.ceil_divide(self.length, ARG_REDUCE_CHUNK))
-        starts = axis_strides(len(self.kept), len(space), ARG_REDUCE_CHUNK)
+        space = (*self.kept, dim.ceil_divide(self.length, tuning.ARG_REDUCE_CHUNK))
+        starts = axis_strides(len(self.kept), len(space), tuning.ARG_REDUCE_CHUNK)
         chunks = StridedLoop(code, space, [(*self.source.strides, 0), starts], is_general=True)
         unit = code.variable(code.begin)
         for row, start in chunks.iterate(code.begin, code.end):
-            count = minimum(code.argument(self.length) - start, ARG_REDUCE_CHUNK)
+            count = minimum(code.argument(self.length) - start, tuning.ARG_REDUCE_CHUNK)
             extremes[unit.value] = self.criterion.extreme(code, source + row + start, count)
             unit.value += 1
-        cycles = dim.minimum(self.length, ARG_REDUCE_CHUNK) // 4 + 20
+        cycles = dim.minimum(self.length, tuning.ARG_REDUCE_CHUNK) // 4 + 20
         return code.kernel("chunk_extremes", chunks.count, cycles)
 
 
@@ -155,20 +151,20 @@ class ArgReduceRows:
             row = code.operands[0] + offsets[0]
             first, count = row, length
             if self.chunks:
-                chunks = code.argument(dim.ceil_divide(self.length, ARG_REDUCE_CHUNK))
+                chunks = code.argument(dim.ceil_divide(self.length, tuning.ARG_REDUCE_CHUNK))
                 extremes = code.operands[1] + offsets[1]
                 first = code.pointer(select(chunks > 1, extremes.address, row.address), row.dtype)
                 count = select(chunks > 1, chunks, length)
             extreme = criterion.extreme(code, first, count)
             index = code.variable(criterion.search(code, first, count, extreme))
             for _ in code.folded_if(bool(self.chunks) and chunks > 1):
-                start = index.value * ARG_REDUCE_CHUNK
-                count = minimum(length - start, ARG_REDUCE_CHUNK)
+                start = index.value * tuning.ARG_REDUCE_CHUNK
+                count = minimum(length - start, tuning.ARG_REDUCE_CHUNK)
                 index.value = criterion.search(code, row + start, count, extreme) + start
             result = criterion.result(index.value, extreme, length)
             outputs = offsets[len(inputs) :]
             epilogue.store(Lanes(code, 0, 1), outputs, result, [0] * len(outputs))
-        cycles = dim.minimum(self.length, ARG_REDUCE_CHUNK) // 4 + 20
+        cycles = dim.minimum(self.length, tuning.ARG_REDUCE_CHUNK) // 4 + 20
         return code.kernel("arg_reduce_rows", rows.count, cycles)
 
 

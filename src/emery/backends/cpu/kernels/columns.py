@@ -4,15 +4,11 @@ from collections.abc import Iterator
 
 from emery.backends.cpu.kernels.loops import Lanes
 from emery.backends.cpu.kernels.shuffles import concatenate_vectors, transpose_vectors
+from emery.base import tuning
 from emery.base.dim import Size
 from emery.base.target import CACHE_LINE
 from emery.codegen.expr import Expr, Index
 from emery.codegen.pointer import Pointer
-
-# Tuning
-# Contiguous rows are transposed in tiles of these widths. Four f32 fill the 128 bits within which
-# shuffles are cheapest, and the narrower tiles take the remainder.
-TRANSPOSED_TILE_WIDTHS = (4, 2, 1)
 
 
 def column_loop(
@@ -37,7 +33,7 @@ def column_loop(
     starts = [source + rows.start * step + lane * step for lane in range(rows.width)]
     line = CACHE_LINE // source.dtype.itemsize
     done: Index = 0
-    for width in (width for width in TRANSPOSED_TILE_WIDTHS if width <= rows.width):
+    for width in (width for width in tuning.TRANSPOSED_TILE_WIDTHS if width <= rows.width):
         whole = count // width * width
         for visited in code.loop(whole, done, width):
             first = count - width - visited if is_reversed else visited

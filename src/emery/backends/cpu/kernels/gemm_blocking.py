@@ -9,13 +9,6 @@ from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32
 
-# Tuning
-
-# A larger panel would come from the L3 cache for each register tile, so it is split into slabs.
-MAX_UNSPLIT_PANEL_BYTES = 2**20
-# A block then need not fit the cache, and each one reads all of B again, so it has this many rows.
-SLAB_BLOCK_ROWS = 384
-
 
 class Blocking(NamedTuple):
     """The counts and sizes of a GEMM's parts. The last group and the last block may be smaller."""
@@ -48,7 +41,7 @@ def choose_blocking(
     panels, tiles = dim.ceil_divide(n, nr), dim.ceil_divide(rows, mr)
 
     is_float = types.a == F32 and not isinstance(types, BlockQuantizedTypes)
-    is_large = isinstance(panel_bytes, int) and panel_bytes > MAX_UNSPLIT_PANEL_BYTES
+    is_large = isinstance(panel_bytes, int) and panel_bytes > tuning.MAX_UNSPLIT_PANEL_BYTES
     has_slabs = is_float and is_large and is_b_packed and not is_grouped and tiles != 1
 
     max_panels = 1 if has_slabs else tuning.GEMM_GROUP_BYTES // dim.maximum(panel_bytes, 1)
@@ -58,7 +51,7 @@ def choose_blocking(
     tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
     min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
     cached_tiles = dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
-    max_tiles = SLAB_BLOCK_ROWS // mr if has_slabs else cached_tiles
+    max_tiles = tuning.SLAB_BLOCK_ROWS // mr if has_slabs else cached_tiles
     blocks, block_tiles = even_split(tiles, max_tiles)
     return Blocking(
         panel_size,

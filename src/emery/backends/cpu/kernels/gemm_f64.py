@@ -24,22 +24,13 @@ from emery.backends.cpu.kernels.loops import (
     strided_offset,
     vector_block_loop,
 )
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F64
 from emery.base.target import CACHE_LINE, Target
 from emery.codegen.expr import Expr, Index, fma, minimum
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
-
-# Tuning
-# The rows of an f64 register tile. With an eighth of the registers as its vectors, the accumulators
-# take three quarters of them.
-F64_TILE_ROWS = 6
-
-# Tuning
-# The rows in a unit of an f64 product, whose sums stay in the L1 cache until the epilogue.
-F64_BLOCK_ROWS = 48
 
 
 def _lanes(target: Target) -> int:
@@ -82,13 +73,16 @@ class GemmF64:
         a, b, *epilogue_operands = code.operands
         epilogue, output = self.epilogue.bind(epilogue_operands), epilogue_operands[-1]
         width, lanes = panel_width(target, self.n), _lanes(target)
-        blocks, panels = dim.ceil_divide(self.m, F64_BLOCK_ROWS), dim.ceil_divide(self.n, width)
+        blocks, panels = (
+            dim.ceil_divide(self.m, tuning.F64_BLOCK_ROWS),
+            dim.ceil_divide(self.n, width),
+        )
         units = self._units(code, blocks, panels, width)
         # The matrix of B, and its column, from which the panel in scratch memory was packed.
         packed_start, packed_left = code.variable(0), code.variable(-1)
-        sums = code.stack_array(F64, F64_BLOCK_ROWS * width)
+        sums = code.stack_array(F64, tuning.F64_BLOCK_ROWS * width)
         for top, left, a_start, b_start, *starts in units.iterate(code.begin, code.end):
-            rows = minimum(code.argument(self.m) - top, F64_BLOCK_ROWS)
+            rows = minimum(code.argument(self.m) - top, tuning.F64_BLOCK_ROWS)
             columns = minimum(code.argument(self.n) - left, width)
             if self.is_b_packed:
                 panel = b + (b_start + left // width * code.argument(self.b_strides[-1]))
@@ -97,8 +91,8 @@ class GemmF64:
                 with code.if_(packed_start.value.ne(b_start) | packed_left.value.ne(left)):
                     self._pack_panel(code, b + b_start, panel, left, columns, width)
                 packed_start.value, packed_left.value = code.index(b_start), code.index(left)
-            whole = rows // F64_TILE_ROWS * F64_TILE_ROWS
-            for height, start, stop in ((F64_TILE_ROWS, 0, whole), (1, whole, rows)):
+            whole = rows // tuning.F64_TILE_ROWS * tuning.F64_TILE_ROWS
+            for height, start, stop in ((tuning.F64_TILE_ROWS, 0, whole), (1, whole, rows)):
                 for row in code.loop(stop, start, height):
                     first = a + (a_start + (row + top) * code.size(self.a_strides[-2]))
                     self._prefetch(code, output + starts[-1], row + top, height, left)
@@ -111,7 +105,7 @@ class GemmF64:
                 for (vector,) in vector_block_loop(code, columns, left, width=lanes):
                     result = (sums + (row * width + vector.start - left)).load(vector.width)
                     epilogue.store(vector, offsets, result)
-        vectors = dim.minimum(self.m, F64_BLOCK_ROWS) * (width // lanes)
+        vectors = dim.minimum(self.m, tuning.F64_BLOCK_ROWS) * (width // lanes)
         scratch_bytes = 0 if self.is_b_packed else self.k * width * F64.itemsize
         cycles = vectors * (self.k // 2 + self.epilogue.cycles)
         return code.kernel("gemm_f64", units.count, cycles, scratch_bytes)
@@ -125,7 +119,7 @@ class GemmF64:
             code,
             (*self.batch, *(blocks, panels)[::order]),
             [
-                (*no_batch, *(F64_BLOCK_ROWS, 0)[::order]),
+                (*no_batch, *(tuning.F64_BLOCK_ROWS, 0)[::order]),
                 (*no_batch, *(0, width)[::order]),
                 *((*strides[:-2], 0, 0) for strides in batched),
             ],

@@ -22,11 +22,6 @@ from emery.base.target import CACHE_LINE
 from emery.codegen.expr import Expr, Index, minimum
 from emery.codegen.pointer import Pointer
 
-# Tuning
-
-# Two slabs of this size, one in use and one prefetched, fit the smallest common L2 cache.
-GEMM_SLAB_BYTES = 192 * 1024
-
 
 class Slabs:
     """Emits the loops over one panel's slabs, for the register tiles of a block or some of them.
@@ -48,7 +43,7 @@ class Slabs:
         self._block_tiles, self._indirection = blocking.block_tiles, indirection
         self._table_bytes = indirection.nbytes
         self._row_bytes = tile.nr * tile.types.panel_dtype.itemsize
-        rows = GEMM_SLAB_BYTES // self._row_bytes
+        rows = tuning.GEMM_SLAB_BYTES // self._row_bytes
         self._slab_taps = max(rows // k, 1)
         self._slab_k = dim.round_up(dim.ceil_divide(k, dim.ceil_divide(k, rows)), tuning.K_UNROLL)
         self._sums_bytes = dim.round_up(tile.mr * tile.nr * F32.itemsize, CACHE_LINE)

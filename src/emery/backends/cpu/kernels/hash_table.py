@@ -10,15 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
+from emery.base import tuning
 from emery.base.dtypes import I64, U8, U64
 from emery.codegen.expr import Expr, Index, select
 from emery.codegen.pointer import Pointer
-
-# Tuning
-# A search that goes past its first slot costs a mispredicted branch. So a hash table has the larger
-# count of slots for each key, while it has no more than this many and so stays in the L2 cache.
-HASH_SLOTS_PER_KEY = (2, 8)
-MAX_SPARSE_HASH_SLOTS = 2**15
 
 _MULTIPLIER = 0x9E3779B97F4A7C15  # 2⁶⁴ divided by the golden ratio.
 _WORD_BYTES = 8
@@ -33,8 +28,8 @@ class HashTable(NamedTuple):
 
 def build_table(keys: np.ndarray, indices: np.ndarray) -> HashTable:
     """Build the table that maps keys of 64 bits to indices, which are not negative."""
-    fewest, most = (factor * len(keys) for factor in HASH_SLOTS_PER_KEY)
-    bits = (max(fewest, min(most, MAX_SPARSE_HASH_SLOTS), 2) - 1).bit_length()
+    fewest, most = (factor * len(keys) for factor in tuning.HASH_SLOTS_PER_KEY)
+    bits = (max(fewest, min(most, tuning.MAX_SPARSE_HASH_SLOTS), 2) - 1).bit_length()
     keys = keys.view(U64)
     homes = ((keys ^ keys >> 32) * np.uint64(_MULTIPLIER) >> 64 - bits).astype(I64)
     order, ranks = np.argsort(homes, stable=True), np.arange(len(keys))

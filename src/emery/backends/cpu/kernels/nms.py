@@ -7,7 +7,7 @@ from typing import NamedTuple
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import vector_loop
 from emery.backends.cpu.kernels.tournament import NO_KEY, Tournament
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64
 from emery.base.target import Target
@@ -15,10 +15,6 @@ from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.masks import mask_bits
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
-
-# Tuning
-# A candidate is compared with this many selected boxes between tests for an early exit.
-NMS_BLOCK = 16
 
 _MAX_KEY = 2**31 - 1
 _INFINITY_BITS = 0x7F800000
@@ -68,30 +64,38 @@ class _SelectedBoxes:
 
     @staticmethod
     def bytes_for(capacity: Size) -> Size:
-        return dim.ceil_divide(capacity, NMS_BLOCK) * NMS_BLOCK * len(_Box._fields) * F32.itemsize
+        return (
+            dim.ceil_divide(capacity, tuning.NMS_BLOCK)
+            * tuning.NMS_BLOCK
+            * len(_Box._fields)
+            * F32.itemsize
+        )
 
     def append(self, box: _Box) -> None:
         """Add a box. Its copies fill the rest of the block, so that no lane needs a mask."""
-        lane = self.count.value % NMS_BLOCK
-        is_earlier = self._code.iota(NMS_BLOCK, I32) < lane.to(I32)
+        lane = self.count.value % tuning.NMS_BLOCK
+        is_earlier = self._code.iota(tuning.NMS_BLOCK, I32) < lane.to(I32)
         for field, value in zip(self._fields(self.count.value - lane), box, strict=True):
-            field.store(select(is_earlier, field.load(NMS_BLOCK), value))
+            field.store(select(is_earlier, field.load(tuning.NMS_BLOCK), value))
         self.count.value += 1
 
     def overlaps(self, box: _Box, max_iou: Expr) -> Expr:
         code = self._code
-        box, max_iou = _Box(*(x.splat(NMS_BLOCK) for x in box)), max_iou.splat(NMS_BLOCK)
+        box, max_iou = (
+            _Box(*(x.splat(tuning.NMS_BLOCK) for x in box)),
+            max_iou.splat(tuning.NMS_BLOCK),
+        )
         first = code.variable(0)
         with code.while_true() as blocks:
             blocks.break_if(first.value >= self.count.value)
-            others = _Box(*(field.load(NMS_BLOCK) for field in self._fields(first.value)))
+            others = _Box(*(field.load(tuning.NMS_BLOCK) for field in self._fields(first.value)))
             blocks.break_if(mask_bits(_iou(others, box) > max_iou).ne(0))
-            first.value += NMS_BLOCK
+            first.value += tuning.NMS_BLOCK
         return first.value < self.count.value
 
     def _fields(self, first: Index) -> list[Pointer]:
         block = self._memory + first * len(_Box._fields)
-        return [block + field * NMS_BLOCK for field in range(len(_Box._fields))]
+        return [block + field * tuning.NMS_BLOCK for field in range(len(_Box._fields))]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import FLOATS, I64, dtype_named
 from emery.base.target import Target
@@ -17,10 +17,6 @@ from emery.codegen.expr import Expr, Index, intrinsic, minimum
 from emery.codegen.masks import first_lane, mask_bits
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
-
-# Tuning
-# Threads share NonZero's marks in blocks of this many words. One thread adds up the blocks' counts.
-NONZERO_BLOCK_WORDS = 64
 
 _WORD_BITS = 64
 
@@ -30,12 +26,12 @@ def word_count(size: Size) -> Size:
 
 
 def block_count(size: Size) -> Size:
-    return dim.ceil_divide(word_count(size), NONZERO_BLOCK_WORDS)
+    return dim.ceil_divide(word_count(size), tuning.NONZERO_BLOCK_WORDS)
 
 
 def _words_of(code: KernelBuilder, block: Index, words: Expr) -> Iterator[Index]:
-    first = block * NONZERO_BLOCK_WORDS
-    return code.loop(minimum(words, first + NONZERO_BLOCK_WORDS), first)
+    first = block * tuning.NONZERO_BLOCK_WORDS
+    return code.loop(minimum(words, first + tuning.NONZERO_BLOCK_WORDS), first)
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class MarkNonZeros:
                 marks[word] = bits.value
                 count.value += intrinsic("ctpop", bits.value)
             counts[block] = count.value
-        cycles = NONZERO_BLOCK_WORDS * (3 + 2 * self.dtype.itemsize)
+        cycles = tuning.NONZERO_BLOCK_WORDS * (3 + 2 * self.dtype.itemsize)
         return code.kernel("mark_nonzeros", block_count(self.size), cycles)
 
     def _test(self, first: Pointer, lanes: int) -> Expr:
@@ -98,7 +94,7 @@ class ListNonZeros:
                     column.value += 1
                     bits.value &= bits.value - 1
         blocks = block_count(size)
-        cycles = 4 * NONZERO_BLOCK_WORDS + dim.floor_divide(
+        cycles = 4 * tuning.NONZERO_BLOCK_WORDS + dim.floor_divide(
             3 * len(self.shape) * self.count, blocks
         )
         return code.kernel("list_nonzeros", blocks, cycles)

@@ -21,7 +21,7 @@ from emery.backends.cpu.kernels.loops import (
     vector_loop,
 )
 from emery.backends.cpu.kernels.pixel_loop import Pixel, PixelLoop
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, F64, I64, lowest
 from emery.base.target import Target
@@ -30,11 +30,6 @@ from emery.codegen import vector_math
 from emery.codegen.expr import Expr, intrinsic, maximum, select
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access, contiguous_strides
-
-# Tuning
-
-# A whole power up to this takes multiplications, which are faster than a logarithm.
-MAX_MULTIPLIED_POWER = 8
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ class LpPool(_Pool):
 
 
 def _power(x: Expr, p: float) -> Expr:
-    if p in range(1, MAX_MULTIPLIED_POWER + 1):
+    if p in range(1, tuning.MAX_MULTIPLIED_POWER + 1):
         return functools.reduce(operator.mul, [x] * int(p))
     return vector_math.power(x, x.code.constant(p, F32, x.lanes))
 

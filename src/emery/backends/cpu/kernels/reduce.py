@@ -46,10 +46,6 @@ from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access, coalesce
 
-# Tuning
-# For a reduced row up to this length, combining its lanes alone costs about as much as reading it.
-MAX_GROUPED_ROW = 128
-
 # For each operator: its identity in a given dtype, and how it combines two values.
 REDUCERS: dict[str, tuple[Callable[[np.dtype], float], Callable[[Expr, Expr], Expr]]] = {
     "ReduceSum": (lambda _: 0, operator.add),
@@ -92,7 +88,7 @@ class Reduce:
             epilogue.store(lanes, offsets, total.to(self.source.dtype), lane_strides)
 
         is_by_rows = strides[-1] == 1 and not dim.always_at_most(shape[-1], tuning.MAX_SCALAR_ROW)
-        if is_by_rows and len(shape) == 1 and dim.always_at_most(count, MAX_GROUPED_ROW):
+        if is_by_rows and len(shape) == 1 and dim.always_at_most(count, tuning.MAX_GROUPED_ROW):
             width = max(target.lanes // 2, tuning.VECTOR_UNROLL)
             rows = RowLoop(code, self.kept, outer, chunk=tuning.VECTOR_UNROLL * width)
             for (first, *offsets), (group,) in rows.iterate(width=width):

@@ -17,6 +17,7 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.gather import Row, vector_width
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop
+from emery.base import tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import I32, I64
 from emery.base.target import Target
@@ -26,12 +27,6 @@ from emery.codegen.permutes import can_permute, permute
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
-
-# Tuning
-# Permuting is faster than scalar loads while taps span at most this many elements for each result.
-MAX_PERMUTED_SPAN_PER_LANE = 24
-# A photo comes from main memory, in rows too short for the hardware to prefetch this far ahead.
-PERMUTED_PREFETCH_BYTES = 2048
 
 
 class InterpolatedAxis(NamedTuple):
@@ -127,7 +122,7 @@ class InterpolatedRow:
     def _permuted_if_near(self, start: Pointer, axis: InterpolatedAxis, lanes: Lanes) -> Expr:
         code, positions = self._code, self._varying_taps[::2]
         first = Lanes(code, lanes.start, 1).load(*positions[0]).to(I64)
-        size, widest = code.argument(axis.size), MAX_PERMUTED_SPAN_PER_LANE * lanes.width
+        size, widest = code.argument(axis.size), tuning.MAX_PERMUTED_SPAN_PER_LANE * lanes.width
         span = select(first.in_range(size), minimum(size - first, widest), 0)
         places = [lanes.fill_masked(lanes.load(*row).to(I64) - first, 0) for row in positions]
         outside = functools.reduce(operator.or_, (~place.in_range(span) for place in places))
@@ -159,7 +154,7 @@ class InterpolatedRow:
         exists = self._code.iota(width, I32) < (span - first).to(I32)
 
         def load(row: Pointer) -> Expr:
-            (row + first + PERMUTED_PREFETCH_BYTES // row.dtype.itemsize).prefetch()
+            (row + first + tuning.PERMUTED_PREFETCH_BYTES // row.dtype.itemsize).prefetch()
             return (row + first).load(width, exists)
 
         return self._blend(start, load)

@@ -18,7 +18,7 @@ from emery.backends.cpu.kernels.roi_taps import (
     tap_tables,
 )
 from emery.backends.cpu.kernels.shuffles import transpose_vectors
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, I64
 from emery.base.target import Target
@@ -27,23 +27,11 @@ from emery.codegen.masks import first_lane, last_lane
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 
-# Tuning
-# RoiAlign accumulates this many vectors of channels at once, which share each tap's weight.
-ROI_VECTORS = 8
-
-# Tuning
-# If at most one in this many of a tile's pixels is sampled, copying those beats transposing it.
-ROI_SPARSE_RATIO = 4
-
-# Tuning
-# Up to this many channels, as in a photograph, RoiAlign reads scalars in place and makes no copy.
-ROI_SCALAR_CHANNELS = 4
-
 _WORD_BITS = 64
 
 
 def has_few_channels(channels: Size) -> TypeGuard[int]:
-    return isinstance(channels, int) and channels <= ROI_SCALAR_CHANNELS
+    return isinstance(channels, int) and channels <= tuning.ROI_SCALAR_CHANNELS
 
 
 @dataclass(frozen=True)
@@ -144,10 +132,10 @@ class RoiAlign:
     def _channel_blocks(self, code: KernelBuilder) -> Iterator[list[Lanes]]:
         if has_few_channels(self.channels):
             return iter([[Lanes(code, channel, 1) for channel in range(self.channels)]])
-        unroll = ROI_VECTORS
+        unroll = tuning.ROI_VECTORS
         if isinstance(self.channels, int):
             vectors = max(self.channels // code.target.lanes, 1)
-            unroll = vectors // math.ceil(vectors / ROI_VECTORS)
+            unroll = vectors // math.ceil(vectors / tuning.ROI_VECTORS)
         count, multiple = code.size(self.channels), known_divisor(self.channels)
         return vector_block_loop(code, count, unroll=unroll, multiple=multiple)
 
@@ -222,7 +210,7 @@ class CopyMarkedPixels:
     def generate(self, target: Target) -> Kernel:
         code, lanes = KernelBuilder(target, [I64, F32, F32]), target.lanes
         marks, images, copy = code.operands
-        sparse_limit = lanes // ROI_SPARSE_RATIO
+        sparse_limit = lanes // tuning.ROI_SPARSE_RATIO
         channels, height, width = map(code.argument, self.shape[1:])
         image_stride, channel_stride, row_stride = map(code.argument, self.strides[:3])
         for row in code.loop(code.end, code.begin):

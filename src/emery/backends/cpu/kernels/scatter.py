@@ -10,18 +10,13 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import nan_propagating_max, nan_propagating_min
 from emery.backends.cpu.kernels.gather import IndexedTable, vector_width
 from emery.backends.cpu.kernels.loops import StridedLoop, known_divisor, vector_block_loop
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, maximum, minimum
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access, coalesce
-
-# Tuning
-# Threads share a scatter's row in chunks that are a multiple of the first size and at most the
-# second. With smaller ones they would contend for cache lines.
-SCATTER_CHUNK_BYTES = 128, 4096
 
 # Each chunk is another pass over the indices and the rows, so there are this few if possible.
 SCATTER_CHUNKS = 4
@@ -86,7 +81,7 @@ class Scatter:
 
 
 def _chunk_length(length: Size, itemsize: int) -> Size:
-    least, most = (size // itemsize for size in SCATTER_CHUNK_BYTES)
+    least, most = (size // itemsize for size in tuning.SCATTER_CHUNK_BYTES)
     wanted = dim.maximum(dim.ceil_divide(length, least * SCATTER_CHUNKS), 1)
     return least * dim.minimum(wanted, most // least)
 

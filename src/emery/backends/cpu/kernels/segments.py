@@ -27,12 +27,6 @@ from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
 
-# Tuning
-# A segment's indices are read once for this many vectors of each row.
-SEGMENT_BLOCK_VECTORS = 8
-# The rows are scattered over a large table, so each is requested this many positions ahead.
-SEGMENT_PREFETCH_ROWS = 16
-
 # A longer sum is made in chunks, for accuracy.
 _CHUNK_TERMS = 256
 _CACHE_LINE_BYTES = 64
@@ -122,7 +116,7 @@ class SegmentReduce:
             for given in code.loop(last, first):
                 position = given if self.clamps else _wrap(code.index(given), length)
                 if indices:
-                    ahead = indices[minimum(position + SEGMENT_PREFETCH_ROWS, length - 1)]
+                    ahead = indices[minimum(position + tuning.SEGMENT_PREFETCH_ROWS, length - 1)]
                     _prefetch(table + ahead.to(I64) * stride, block)
                 for _ in code.folded_if(mask[position] if mask else True):
                     number = code.checked_index(indices[position], height) if indices else position
@@ -165,7 +159,7 @@ def _column_blocks(code: KernelBuilder, columns: Size, dtype: np.dtype) -> Itera
             for offset in range(0, count, width)
         ]
 
-    span = SEGMENT_BLOCK_VECTORS * width
+    span = tuning.SEGMENT_BLOCK_VECTORS * width
     for start in code.loop(columns // span * span, 0, span):
         yield block(start, span)
     if left := columns % span:

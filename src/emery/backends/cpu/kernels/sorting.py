@@ -18,12 +18,6 @@ from emery.codegen.masks import last_lane
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 
-# Tuning
-# Up to this many vectors of keys, comparing all pairs is faster than the passes of a radix sort.
-MAX_RANK_SORT_VECTORS = 16
-# A wider digit saves passes, but its counters must be few beside the keys, and fit the L1 cache.
-MIN_RADIX_BITS, MAX_RADIX_BITS = 6, 11
-
 
 def key_dtype(dtype: np.dtype) -> np.dtype:
     """The type of the sort keys of a type of number."""
@@ -73,7 +67,7 @@ def _sort_routine(target: Target, key_type: np.dtype, index_type: np.dtype) -> R
     width = target.lanes * 4 // key_type.itemsize
     with code.if_(count < 2):
         code.ret()
-    is_short = count <= MAX_RANK_SORT_VECTORS * width
+    is_short = count <= tuning.MAX_RANK_SORT_VECTORS * width
     with code.if_(is_short):
         _rank_sort(keys, indices, count, width)
         code.ret()
@@ -92,7 +86,7 @@ def _copy(source: Pointer, destination: Pointer, count: Expr) -> None:
 
 def _rank_sort(keys: Pointer, indices: Pointer, count: Expr, width: int) -> None:
     """Move each key to its rank: the number of smaller keys, and of equal ones before it."""
-    code, capacity = keys.code, MAX_RANK_SORT_VECTORS * width
+    code, capacity = keys.code, tuning.MAX_RANK_SORT_VECTORS * width
     old_keys, ranks = (code.stack_array(keys.dtype, capacity) for _ in range(2))
     old_indices, lanes = code.stack_array(indices.dtype, capacity), code.iota(width, keys.dtype)
     for start in code.loop(count, 0, width):
@@ -135,11 +129,11 @@ def _radix_sort(
     code, key_type = count.code, arrays[0].dtype
     low, high = _key_range(arrays[0], count)
     bits = _bit_length(high - low)
-    widest = minimum(maximum(_bit_length(count) - 2, MIN_RADIX_BITS), MAX_RADIX_BITS)
+    widest = minimum(maximum(_bit_length(count) - 2, tuning.MIN_RADIX_BITS), tuning.MAX_RADIX_BITS)
     passes = (bits + widest - 1) // widest
     digit_bits = (bits + passes - 1) // maximum(passes, 1)
     radix = code.index(1) << digit_bits
-    starts, width = code.stack_array(I64, 2**MAX_RADIX_BITS), code.target.lanes // 2
+    starts, width = code.stack_array(I64, 2**tuning.MAX_RADIX_BITS), code.target.lanes // 2
 
     def arrays_after(done: Index) -> list[Pointer]:
         """The keys and the indices after a number of passes, each of which swaps the arrays."""

@@ -18,7 +18,7 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.columns import column_loop
 from emery.backends.cpu.kernels.loops import Lanes, RowLoop, StridedLoop, axis_strides, vector_loop
 from emery.backends.cpu.kernels.sorting import key_dtype, sort, sort_key, sort_workspace_bytes
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, I32, I64
 from emery.base.target import Target
@@ -27,12 +27,6 @@ from emery.codegen.masks import first_lane, mask_bits
 from emery.codegen.pointer import Pointer, Variable
 from emery.plan.kernel import Kernel
 from emery.plan.strides import Access
-
-# Tuning
-# With this many groups for each of the k results, about 1.4 k elements reach the threshold.
-TOP_K_GROUPS_PER_RESULT = 2
-# With fewer elements in a group, finding the threshold costs more than sorting them all.
-MIN_TOP_K_GROUP_SIZE = 3
 
 
 @dataclass(frozen=True)
@@ -96,8 +90,8 @@ class _Selector:
     def select(self, row: Pointer, count: Expr, k: Expr, is_sorted: Expr | None) -> None:
         """Leave the positions of the best `k` elements, in order, at the start of `positions`."""
         code, width = self.code, self.code.target.lanes
-        groups = (k * TOP_K_GROUPS_PER_RESULT + (width - 1)) // width * width
-        candidates, filters = code.variable(count), groups * MIN_TOP_K_GROUP_SIZE <= count
+        groups = (k * tuning.TOP_K_GROUPS_PER_RESULT + (width - 1)) // width * width
+        candidates, filters = code.variable(count), groups * tuning.MIN_TOP_K_GROUP_SIZE <= count
         with code.if_(filters):
             threshold = self._threshold(row, count, k, groups)
             candidates.value = self._filter(row, count, k, threshold)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.alternatives import Switched, at_most
 from emery.backends.cpu.kernels.arg_reduce import (
-    ARG_REDUCE_CHUNK,
     ArgReduceColumns,
     ArgReduceRows,
     ChunkExtremes,
@@ -19,14 +18,10 @@ from emery.backends.cpu.kernels.resize import Interpolation
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.lowering.resize import interpolation_of
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import I64
 from emery.ir.graph import Node
 from emery.plan.views import Buffer, View
-
-# Tuning
-# A contiguous row of ArgMax up to this length is transposed, with a lane for each row.
-MAX_TRANSPOSED_ARG_ROW = 128
 
 
 def _has_kernel(node: Node) -> bool:
@@ -53,15 +48,19 @@ def _add_search(
     kept, length, stride = source.shape[:-1], source.shape[-1], source.strides[-1]
     access = source.access._replace(strides=source.strides[:-1])
     is_few = dim.always_at_most(dim.product(kept), builder.target.lanes - 1)
-    by_columns = 1 if stride != 1 else 0 if is_few else at_most(length, MAX_TRANSPOSED_ARG_ROW)
+    by_columns = (
+        1 if stride != 1 else 0 if is_few else at_most(length, tuning.MAX_TRANSPOSED_ARG_ROW)
+    )
     if by_columns != 0:
         columns = ArgReduceColumns(criterion, kept, length, stride, Interpolation(access), formula)
         builder.add_kernel(Switched(columns, by_columns), [source, *operands])
     if by_columns == 1:
         return
     inputs, chunks = [source], None
-    if (is_long := 1 - at_most(length, ARG_REDUCE_CHUNK)) != 0:
-        extremes = Buffer(source.dtype, (*kept, dim.ceil_divide(length, ARG_REDUCE_CHUNK))).view
+    if (is_long := 1 - at_most(length, tuning.ARG_REDUCE_CHUNK)) != 0:
+        extremes = Buffer(
+            source.dtype, (*kept, dim.ceil_divide(length, tuning.ARG_REDUCE_CHUNK))
+        ).view
         inputs.append(extremes)
         chunks = access._replace(strides=extremes.strides[:-1])
         spec = Switched(ChunkExtremes(criterion, kept, length, access), is_long)

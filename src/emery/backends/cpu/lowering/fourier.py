@@ -20,20 +20,12 @@ from emery.backends.cpu.kernels.fft_factors import (
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.ir.graph import Node
 from emery.ops.checks import resolve_axis
 from emery.plan.views import Buffer, View
-
-# Tuning
-# The longest transform in one kernel. A vector of such signals and its spare buffer take 1 MB.
-MAX_FFT_LENGTH = 4096
-# So few signals would leave most lanes idle, so they are split into columns from a lesser length.
-FEW_SIGNALS, MAX_FFT_LENGTH_OF_FEW = 2, 256
-# A pass takes time in proportion to its radix, so beyond this Bluestein's algorithm is faster.
-MAX_FFT_RADIX = 64
 
 _MAX_FACTORED_LENGTH = 2**36  # A longer transform fits in no memory, and is left to fail in NumPy.
 
@@ -132,7 +124,7 @@ def _transform_any_length(
 ) -> None:
     """Plan all three ways. In each call, a leading axis of size 0 makes two of them empty."""
     names = [builder.new_symbol() for _ in range(5)]
-    choice = ChooseFFT(length, _max_fft_length(source), MAX_FFT_RADIX)
+    choice = ChooseFFT(length, _max_fft_length(source), tuning.MAX_FFT_RADIX)
     builder.add_kernel(choice, [Buffer(I64, (len(names),)).view], "choice", binds=names)
     is_direct, first, second, padded_first, padded_second = map(dim.symbol, names)
 
@@ -156,7 +148,7 @@ def _transform_any_length(
 
 def _has_small_factors(length: int) -> bool:
     """Whether no prime factor exceeds `MAX_FFT_RADIX`, so that it divides a power of them all."""
-    return pow(math.factorial(MAX_FFT_RADIX), length.bit_length(), length) == 0
+    return pow(math.factorial(tuning.MAX_FFT_RADIX), length.bit_length(), length) == 0
 
 
 def _padded_length(length: int) -> int:
@@ -166,8 +158,8 @@ def _padded_length(length: int) -> int:
 
 
 def _max_fft_length(signals: View) -> int:
-    are_few = dim.always_at_most(dim.product(signals.shape[:-2]), FEW_SIGNALS)
-    return MAX_FFT_LENGTH_OF_FEW if are_few else MAX_FFT_LENGTH
+    are_few = dim.always_at_most(dim.product(signals.shape[:-2]), tuning.FEW_SIGNALS)
+    return tuning.MAX_FFT_LENGTH_OF_FEW if are_few else tuning.MAX_FFT_LENGTH
 
 
 def _split(length: int, signals: View) -> tuple[int, int]:

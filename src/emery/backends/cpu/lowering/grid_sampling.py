@@ -5,17 +5,10 @@ from emery.backends.cpu.kernels.grid_sampling import Sample
 from emery.backends.cpu.kernels.interpolation import TAPS_PER_AXIS, Interpolation
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dtypes import F32
 from emery.ir.graph import Node
 from emery.plan.views import View
-
-# Tuning
-
-# With fewer channels, gathering a vector of points is faster than loading each point's channels.
-MIN_SAMPLED_CHANNELS = 4
-# Gathering an element costs as much as transposing this many, so that the channels are contiguous.
-GATHER_COST_IN_COPIES = 4
 
 _MAX_CORNERS = 64  # Their code is unrolled.
 
@@ -61,8 +54,8 @@ def _add_sample(
     """Sample [batch][*image][*groups][channel] at [batch][*points][*groups][axis of the image]."""
     shape, channels = epilogue.output.shape[:-1], source.shape[-1]
     reads = epilogue.output.size * TAPS_PER_AXIS[interpolation.mode] ** rank
-    is_sparse = dim.always_at_most(reads * GATHER_COST_IN_COPIES, dim.product(source.shape))
-    gathers = dim.always_at_most(channels, MIN_SAMPLED_CHANNELS - 1)
+    is_sparse = dim.always_at_most(reads * tuning.GATHER_COST_IN_COPIES, dim.product(source.shape))
+    gathers = dim.always_at_most(channels, tuning.MIN_SAMPLED_CHANNELS - 1)
     gathers |= is_sparse and not source.has_contiguous_rows
     if not gathers:
         source = builder.contiguous_rows(source)

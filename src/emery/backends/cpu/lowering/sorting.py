@@ -6,33 +6,23 @@ from emery.backends.cpu.kernels.top_k import TopKColumns, TopKRows
 from emery.backends.cpu.kernels.unique import Unique
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
-from emery.base import dim
+from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import I64
 from emery.ir.graph import Node
 from emery.plan.strides import coalesce
 from emery.plan.views import Buffer, View
 
-# Tuning
-# Threads share a row of TopK in parts of at least this length, which stay in the L2 cache.
-MIN_TOP_K_PART = 2**15
-# Each part is sorted for k results, so it has at least this many elements for each of them.
-MIN_TOP_K_PART_PER_RESULT = 256
-# Up to this k, the keys and the indices of a row's best elements stay in vector registers.
-MAX_TOP_K_IN_REGISTERS = 8
-# Contiguous rows up to this length are transposed for that, since a sort has a cost for each row.
-MAX_TRANSPOSED_TOP_K_ROW = 128
-
 
 def _suits_insertion(builder: PlanBuilder, source: View, k: int) -> Size:
     """1 where TopK is faster with a lane for each row, and otherwise 0."""
     *kept, length = source.shape
-    if k > MAX_TOP_K_IN_REGISTERS or source.strides[-1] == 0:
+    if k > tuning.MAX_TOP_K_IN_REGISTERS or source.strides[-1] == 0:
         return 0
     (*_, columns), ((*_, stride),) = coalesce((*kept,), [source.strides[:-1]])
     if dim.always_at_most(columns, builder.target.lanes // 2 - 1):
         return 0
-    return 1 if stride == 1 else at_most(length, MAX_TRANSPOSED_TOP_K_ROW)
+    return 1 if stride == 1 else at_most(length, tuning.MAX_TRANSPOSED_TOP_K_ROW)
 
 
 @lowers("TopK", binds_symbols=True)
@@ -55,7 +45,7 @@ def _top_k(builder: PlanBuilder, node: Node) -> None:
     if by_columns == 1:
         return
     source, by_rows = builder.contiguous_rows(source), 1 - by_columns
-    part = dim.maximum(MIN_TOP_K_PART, k * MIN_TOP_K_PART_PER_RESULT)
+    part = dim.maximum(tuning.MIN_TOP_K_PART, k * tuning.MIN_TOP_K_PART_PER_RESULT)
     parts = dim.maximum(length // part, 1)
     spec = TopKRows(x.dtype, source.shape, source.strides[:-1], k, is_largest, parts)
     if parts == 1:

@@ -34,11 +34,6 @@ from emery.plan.views import Buffer, View
 
 Transforms = tuple[WinogradTransform, ...]
 
-# Tuning
-
-# Winograd rounds an image up to a tile times the dilation, which multiplies the work on a small
-# one. Dilations this wide are found on small feature maps, so a symbolic size is taken to be small.
-MIN_WIDE_DILATION, WIDELY_DILATED_MAP_SIZE = 5, 28
 
 _IDENTITY = WinogradTransform(1, 1)
 # The candidates for an axis, by its taps.
@@ -73,9 +68,9 @@ def _typical_window(builder: PlanBuilder, window: Window) -> Window:
     inputs, outputs = [], []
     for axis, size in enumerate(window.output_shape):
         typical = _typical_size(builder, size)
-        is_wide = window.rank > 1 and window.dilations[axis] >= MIN_WIDE_DILATION
+        is_wide = window.rank > 1 and window.dilations[axis] >= tuning.MIN_WIDE_DILATION
         if is_wide and not isinstance(size, int):
-            typical = min(typical, WIDELY_DILATED_MAP_SIZE)
+            typical = min(typical, tuning.WIDELY_DILATED_MAP_SIZE)
         outputs.append(typical)
         inputs.append(dim.maximum(typical + window.input_shape[axis] - size, 0))
     return replace(window, input_shape=(*inputs,), output_shape=(*outputs,))
