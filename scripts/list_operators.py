@@ -32,7 +32,7 @@ EXCEPTIONS = {
     "Col2Im": "bool; a `block_shape` that is not constant",
     "Conv ConvTranspose DeformConv": "weights whose shape is symbolic",
     "ConvInteger MatMulInteger QLinearConv QLinearMatMul": "[some forms](precision.md)",
-    "DequantizeLinear QuantizeLinear": "blocks, unless they are a MatMul's weights",
+    "DequantizeLinear QuantizeLinear": "blocks, unless they are a MatMul's constant weights",
     "DFT STFT": (
         "a length that is computed from data; a `frame_step` that is not constant; a last axis of "
         "symbolic size"
@@ -40,9 +40,12 @@ EXCEPTIONS = {
     "Dropout": "training mode with a `seed` of its own",
     "Einsum Gemm MatMul": "integers",
     "GridSample": "f64 and integers; `linear` beyond six spatial axes, and `cubic` beyond three",
-    "GRU LSTM RNN": "f64; weights that are not constant",
+    "DynamicQuantizeLSTM GRU LSTM RNN": "f64; weights that are not constant",
     "GlobalLpPool LpPool": "f64; a `p` that is not positive and finite",
+    "GatherBlockQuantized": "the dequantizing of the rows that it has gathered",
+    "MatMulBnb4 MatMulNBits": "weights that are not constant",
     "MaxUnpool": "bool",
+    "NhwcMaxPool": "a very wide window, a result one pixel wide, or a symbolic number of channels",
     "NonMaxSuppression": "types other than the specification's f32 and i64",
     "Pad": "a mode other than `constant`, with pads that are negative or computed from data",
     "Range": "f16 and bf16",

@@ -32,6 +32,7 @@ ROUTINE_LABELS = {
     *("gemm", "gemm_panels", "gemm_partial_panel", "indirection", "microkernel", "pack_panels"),
     *("depthwise_pixel", "depthwise_row", "conv_few_filters", "winograd_input", "winograd_output"),
     *("recurrence", "iterate", "store_scan_output", "execute", "drain", "worker", "start"),
+    *("bind", "evaluate_phase", "run_instructions", "bytes", "reduce_short_rows"),
 }
 
 
@@ -85,7 +86,8 @@ def test_the_hosts_features_are_those_that_llvm_finds():
         ("EPYC-Rome", "avx2 znver2 portable"),
     ],
 )
-def test_the_targets_of_an_emulated_cpu(cpu, expected):
+def test_the_targets_of_an_emulated_cpu(monkeypatch, cpu, expected):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It may name a newer CPU than this one.
     source = (
         "from emery.base.target import *\nfor t in host_targets().values(): print(t.name, t.cpu)"
     )

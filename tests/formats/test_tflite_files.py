@@ -218,7 +218,10 @@ def test_a_truncated_file():
 def test_the_manual_lists_every_operator():
     listed = re.findall(
         r"\b[A-Z][A-Z\d_]+\b",
-        (ROOT / "docs/formats.md").read_text().split("TFLite's operators")[1].split("#")[0],
+        (ROOT / "docs/formats.md")
+        .read_text()
+        .split("TFLite's operators")[1]
+        .split("Two custom")[0],
     )
     assert listed == sorted(
         opcode for opcode in (*CONVERTERS, *SCOPE_CONVERTERS) if opcode.isupper()

@@ -67,7 +67,7 @@ def test_node_case(pytestconfig, name, mode):
 
 @pytest.mark.parametrize(
     ("mode", "min_passing", "min_native"),
-    [(REFERENCE, 2202, 0), (NATIVE, 2220, 1286), (NATIVE_CONSTANTS, 2220, 1489)],
+    [(REFERENCE, 2202, 0), (NATIVE, 2220, 1723), (NATIVE_CONSTANTS, 2220, 1903)],
 )
 def test_enough_cases_must_pass_and_be_native(pytestconfig, mode, min_passing, min_native):
     """`test_node_case` holds each case to the expectations that are counted here."""

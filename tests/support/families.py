@@ -10,7 +10,7 @@ DIGITS = ROOT / "src/emery/cli/demo_data/digits.onnx"
 
 
 def every_family():
-    """A model that uses every f32 kernel family, and feeds for it."""
+    """A model that uses the f32 kernel families of common networks, and feeds for it."""
     net = Net()
     x, ids = net.input("x", ["n", 3, "h", "w"]), net.input("ids", ["n", "k"], np.int64)
     y = net.Relu(net.Conv(x, floats(64, 3, 3, 3), floats(64), pads=[1] * 4))
@@ -19,7 +19,7 @@ def every_family():
     y = net.Conv(y, floats(20, 32, 3, 3) / 17, group=2, pads=[1] * 4, strides=[2, 2])
     y = net.AveragePool(net.MaxPool(y, kernel_shape=[2, 2]), kernel_shape=[2, 2], pads=[1] * 4)
     y = net.Add(y, net.Conv(y, floats(1, 20, 3, 3) / 13, pads=[1] * 4))
-    pooled = net.GlobalAveragePool(y)
+    pooled = net.Add(net.GlobalAveragePool(y), net.ReduceMean(x, [1, 2, 3]))
     states = net.LayerNormalization(net.Gather(floats(9, 20), net.Div(ids, 2)), floats(20))
     states = net.Gelu(net.MatMul(states, floats(20, 20)))
     recurrent = net.GRU(states, floats(1, 60, 20) / 5, floats(1, 60, 20) / 5, hidden_size=20)

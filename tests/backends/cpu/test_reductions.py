@@ -147,3 +147,13 @@ def test_channel_normalizations():
         net.GlobalMaxPool(x),
     ]
     checker(net.model(*results))(floats(2, 7, 5, 9))
+
+
+@pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin"])
+def test_any_and_all(op_type):
+    net = Net()
+    check = checker(net.model(getattr(net, op_type)(net.input("x", [3, "n"], bool), [1])))
+    for length in (0, 1, 70):
+        x = np.arange(length) < np.array([[0], [length - 1], [length]])
+        expected = (np.any if op_type == "ReduceMax" else np.all)(x, axis=1, keepdims=True)
+        np.testing.assert_array_equal(check(x), expected)
