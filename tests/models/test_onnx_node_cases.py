@@ -95,7 +95,7 @@ def test_each_case_that_is_not_native_is_of_a_documented_form(cases):
 
     def is_documented(case):
         name, tensors = operator_of(case), to_numpy([*case.data_sets[0][0], *case.data_sets[0][1]])
-        if name not in OPERATORS or list_operators.how_it_runs(name) != list_operators.NATIVE:
+        if not name or list_operators.how_it_runs(name) != list_operators.NATIVE:
             return True
         return name in documented or not all(map(is_plain, tensors))
 

@@ -19,26 +19,29 @@ class GrowableSlots:
     """
 
     def __init__(self, count: int, result_count: int, is_guarded: bool) -> None:
-        self._result_count = result_count
+        self._result_count, self._is_guarded = result_count, is_guarded
         self.words = np.zeros((count, SlotWord.WORDS), I64)
-        self.memory, self.total_bytes, self._is_guarded = [_EMPTY] * count, 0, is_guarded
+        # A large result's slot is refilled in each call, and these are quicker to index.
+        self._addresses = self.words[:, SlotWord.ADDRESS].data
+        self._capacities = self.words[:, SlotWord.CAPACITY].data
+        self._memory, self.total_bytes, self._largest_result = [_EMPTY] * count, 0, 0
 
     def grow(self, slot: int, needed: int) -> None:
         """Give a slot at least `needed` bytes, and keep its contents."""
-        old = self.memory[slot]
+        old = self._memory[slot]
         if self._is_guarded:
             new = allocate_guarded(needed)
         else:
             size = max(needed, tuning.GROWTH_FACTOR * old.size, tuning.MIN_GROWABLE_BYTES)
             check_memory_fits(self.total_bytes + size)
-            new = _allocate_result(size) if slot < self._result_count else allocate(size)
+            new = self._allocate_result(size) if slot < self._result_count else allocate(size)
         if old.size:
             new[: old.size] = old
         self._replace(slot, new)
 
     def take_result(self, slot: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
         """Return a slot's contents: a copy, or if it is large, the slot's own memory."""
-        memory = self.memory[slot]
+        memory = self._memory[slot]
         result = np.ndarray(shape, dtype, memory)
         is_worth_a_copy = result.nbytes < tuning.MAX_COPIED_RESULT_BYTES or self._is_guarded
         if is_worth_a_copy or memory.size > tuning.GROWTH_FACTOR * result.nbytes:
@@ -54,18 +57,21 @@ class GrowableSlots:
 
     def release(self) -> None:
         self.words[:] = 0
-        self.memory, self.total_bytes = [_EMPTY] * len(self.memory), 0
+        self._memory, self.total_bytes = [_EMPTY] * len(self._memory), 0
+
+    def _allocate_result(self, size: int) -> np.ndarray:
+        """Allocate on the heap, where the caller's freed results are reused without page faults."""
+        if size > self._largest_result:
+            self._largest_result = size
+            expect_arrays(size)
+        memory = np.empty(size + ALIGNMENT, U8)
+        start = -address_of(memory) % ALIGNMENT
+        return memory[start : start + size]
 
     def _replace(self, slot: int, new: np.ndarray) -> None:
         # In this order, an interrupt leaves no capacity that lacks its memory.
-        self.words[slot] = 0
-        self.total_bytes += new.size - self.memory[slot].size
-        self.memory[slot] = new
-        self.words[slot] = address_of(new), new.size, 0
-
-
-def _allocate_result(size: int) -> np.ndarray:
-    """Allocate on the heap, where the caller's freed results are reused without page faults."""
-    expect_arrays(size)
-    memory = np.empty(size + ALIGNMENT, U8)
-    return memory[-address_of(memory) % ALIGNMENT :][:size]
+        self._capacities[slot] = 0
+        self.total_bytes += new.size - self._memory[slot].size
+        self._memory[slot] = new
+        self._addresses[slot] = address_of(new)
+        self._capacities[slot] = new.size

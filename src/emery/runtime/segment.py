@@ -212,8 +212,11 @@ class NativeSegment:
         """Return where the executor stopped, once it can go on, or else raise the step's fault."""
         fault, message, *numbers = binding.fault.tolist()
         if fault == Fault.NEEDS_MEMORY:
-            with reporting_out_of_memory("for these sizes"):
+            try:
                 binding.growable.grow(*numbers)
+            except MemoryError:
+                with reporting_out_of_memory("for these sizes"):  # Only a failure pays for it.
+                    raise
         if fault in (0, Fault.NEEDS_MEMORY):
             return ctypes.c_int64(position)
         if fault == Fault.FAILED_PHASE:
