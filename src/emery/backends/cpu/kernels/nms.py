@@ -64,12 +64,8 @@ class _SelectedBoxes:
 
     @staticmethod
     def bytes_for(capacity: Size) -> Size:
-        return (
-            dim.ceil_divide(capacity, tuning.NMS_BLOCK)
-            * tuning.NMS_BLOCK
-            * len(_Box._fields)
-            * F32.itemsize
-        )
+        boxes = dim.ceil_divide(capacity, tuning.NMS_BLOCK) * tuning.NMS_BLOCK
+        return boxes * len(_Box._fields) * F32.itemsize
 
     def append(self, box: _Box) -> None:
         """Add a box. Its copies fill the rest of the block, so that no lane needs a mask."""
@@ -81,10 +77,8 @@ class _SelectedBoxes:
 
     def overlaps(self, box: _Box, max_iou: Expr) -> Expr:
         code = self._code
-        box, max_iou = (
-            _Box(*(x.splat(tuning.NMS_BLOCK) for x in box)),
-            max_iou.splat(tuning.NMS_BLOCK),
-        )
+        box = _Box(*(x.splat(tuning.NMS_BLOCK) for x in box))
+        max_iou = max_iou.splat(tuning.NMS_BLOCK)
         first = code.variable(0)
         with code.while_true() as blocks:
             blocks.break_if(first.value >= self.count.value)
