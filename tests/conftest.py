@@ -113,12 +113,17 @@ def debug_arena(monkeypatch):
     monkeypatch.setenv("EMERY_DEBUG_ARENA", "1")
 
 
-@pytest.fixture(params=["avx512", "avx2", "neon", "portable", *_SIMULATED_TARGETS])
+@pytest.fixture(
+    params=[
+        *("avx512", "avx2", "neon", "portable"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in _SIMULATED_TARGETS),
+    ]
+)
 def target(request, monkeypatch):
     """Run the test on each instruction set that the host supports.
 
     AVX-512 and NEON are otherwise simulated: the host's best instruction set is given their vector
-    width and register count, and so their register tiles.
+    width and register count, and so their register tiles. `make test-slow` runs those.
     """
     supported = host_targets()
     if request.param in _SIMULATED_TARGETS:
