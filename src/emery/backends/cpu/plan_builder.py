@@ -128,9 +128,9 @@ class PlanBuilder:
         memory = Buffer(value.dtype, tuple(value.shape[axis] for axis in order)).view
         return self._place(value, memory.transpose(np.argsort(order).tolist()))
 
-    def writable_copy(self, node: Node, position: int) -> View:
-        """Allocate a node's result with an operand's contents, in the same memory if possible."""
-        source = self.view(node.operands[position])
+    def writable_copy(self, node: Node) -> View:
+        """Allocate a node's result with its first operand's contents, in place if possible."""
+        source = self.view(node.operands[0])
         if not self._aliases.take(node, source):
             self.copy(source, result := self.allocate(node.output), suffix="copy")
             return result

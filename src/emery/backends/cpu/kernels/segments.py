@@ -21,7 +21,7 @@ from emery.backends.cpu.kernels.reduce import REDUCERS
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import BOOL, I32, I64
-from emery.base.target import Target
+from emery.base.target import CACHE_LINE, Target
 from emery.codegen.expr import Expr, Index, maximum, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
@@ -29,7 +29,6 @@ from emery.plan.strides import Access
 
 # A longer sum is made in chunks, for accuracy.
 _CHUNK_TERMS = 256
-_CACHE_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -139,9 +138,7 @@ def _wrap(position: Expr, length: Expr) -> Expr:
 def _prefetch(row: Pointer, block: Sequence[Lanes]) -> None:
     """Prefetch a block's cache lines. It may start in the middle of one."""
     first, count = row + block[0].start, len(block) * block[0].width
-    for offset in dict.fromkeys(
-        [*range(0, count, _CACHE_LINE_BYTES // row.dtype.itemsize), count - 1]
-    ):
+    for offset in dict.fromkeys([*range(0, count, CACHE_LINE // row.dtype.itemsize), count - 1]):
         (first + offset).prefetch()
 
 

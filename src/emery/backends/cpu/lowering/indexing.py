@@ -119,14 +119,14 @@ def _has_native_reduction(node: Node) -> bool:
 
 @lowers("ScatterElements", "ScatterND", when=_has_native_reduction)
 def _scatter(builder: PlanBuilder, node: Node) -> None:
-    table, updates = builder.writable_copy(node, 0), builder.view(node.operands[2])
+    table, updates = builder.writable_copy(node), builder.view(node.operands[2])
     indexing = _indexing(builder, node, table)
     _add_scatter(builder, table, indexing, updates, node.attributes["reduction"])
 
 
 @lowers("ScatterGathered", when=_has_native_reduction)
 def _scatter_gathered(builder: PlanBuilder, node: Node) -> None:
-    result, (_, targets, *others) = builder.writable_copy(node, 0), node.operands
+    result, (_, targets, *others) = builder.writable_copy(node), node.operands
     axis, reduction = node.attributes["axis"], node.attributes["reduction"]
     table, sources, *factors = map(builder.view, others)
     indexing = _element_indexing(axis, result, _row_indices(builder, targets))
@@ -140,7 +140,7 @@ def _scatter_gathered(builder: PlanBuilder, node: Node) -> None:
 
 @lowers("TensorScatter")
 def _tensor_scatter(builder: PlanBuilder, node: Node) -> None:
-    cache, update = builder.writable_copy(node, 0), builder.view(node.operands[1])
+    cache, update = builder.writable_copy(node), builder.view(node.operands[1])
     rank, given = node.output.rank, node.optional_input(2)
     axis = node.attributes["axis"] % rank
     if given is None:
