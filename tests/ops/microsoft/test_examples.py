@@ -4,19 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.ops.microsoft.support import quantized, scales
 from tests.support.net import Net, assert_native, compare_node, floats, onnxruntime_session
 
 f32, i32, u8 = np.float32, np.int32, np.uint8
-
-
-def quantized(*shape, dtype=u8, span=255, seed=0):
-    """Return random integers that span `span + 1` values, centered on zero if signed."""
-    low = -span // 2 if np.dtype(dtype).kind == "i" else 0
-    return np.random.default_rng([seed, *shape]).integers(low, low + span + 1, shape).astype(dtype)
-
-
-def scales(*shape):
-    return np.abs(floats(*shape)) / 50 + f32(0.01)
 
 
 X, VECTOR = floats(2, 5, 16), floats(16)
