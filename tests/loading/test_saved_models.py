@@ -166,7 +166,7 @@ def test_the_arguments_are_saved_and_can_be_overridden(path, parsed):
 
 
 def test_code_is_taken_only_from_a_local_path_with_the_suffix(saved, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: str(saved))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: str(saved))
     monkeypatch.setattr("emery.api.load.choose_code", lambda _: pytest.fail("its code was read"))
     shutil.copy(saved, renamed := saved.with_suffix(".onnx"))
     (link := saved.with_name("link.onnx")).symlink_to(saved)

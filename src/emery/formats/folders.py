@@ -3,11 +3,12 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, Protocol
 
 from emery.base.errors import ModelError
 from emery.formats.files import MappedFiles
+from emery.formats.hub import Fetch, blob_folders
 
 # The names that a folder's or an archive's main file can have, and the format of each.
 MAIN_FILES: dict[str, Literal["SavedModel", "NNEF"]] = {
@@ -16,8 +17,6 @@ MAIN_FILES: dict[str, Literal["SavedModel", "NNEF"]] = {
     "graph.nnef": "NNEF",
 }
 
-# Downloads a file of a remote model. It is called with the file's name before that is opened.
-Fetch = Callable[[str], object]
 # The name of a method of `Folder`, and a file's name; and the result, or None for an error.
 Question = tuple[str, str]
 Answer = memoryview | bool | None
@@ -52,9 +51,8 @@ class DiskFolder:
         self, main_path: str | None, files: MappedFiles, fetch: Fetch | None = None
     ) -> None:
         self._files, self._fetch = files, fetch
-        self._path = None if main_path is None else os.path.realpath(os.path.dirname(main_path))
-        # A hub's cache symlinks each file to a folder of blobs, so that folder is allowed too.
-        self._target_path = os.path.dirname(os.path.realpath(main_path or ""))
+        self._folders = [] if main_path is None else _folders_along_links(main_path)
+        self._path = self._folders[0] if self._folders else None
 
     def read(self, name: str) -> memoryview:
         if self._path is None:
@@ -70,24 +68,38 @@ class DiskFolder:
         return self._path is not None and os.path.isfile(f"{self._path}/{normalize_name(name)}")
 
     def read_external_data(self, location: str) -> memoryview:
-        """Read a file that is next to the model, or next to the target of its symlink."""
+        """Read a file that is next to the model, or next to a file that the model links to."""
         if self._path is None:
             raise ModelError(
                 f"its data is in the external file {location!r}, so load the model by its path"
             )
-        folders = self._path, self._target_path
-
-        def check_inside(path: str) -> str:
-            real = os.path.realpath(path)
-            if not any(os.path.commonpath([real, folder]) == folder for folder in folders):
-                raise ModelError(f"its external data {location!r} is outside the model's folder")
-            return real
-
-        beside, beside_target = (os.path.join(folder, location) for folder in folders)
-        if self._fetch and not os.path.exists(check_inside(beside)):
+        paths = [os.path.join(folder, location) for folder in self._folders]
+        if self._fetch and not os.path.exists(self._resolve(paths[0], location)):
             self._fetch(location)
-        use_target = os.path.exists(beside_target) and not os.path.exists(beside)
-        return self._files.read(check_inside(beside_target if use_target else beside))
+        path = next(filter(os.path.exists, paths), paths[0])
+        return self._files.read(self._resolve(path, location))
+
+    def _resolve(self, path: str, location: str) -> str:
+        """Follow the links of a path to external data, and refuse one that leads elsewhere."""
+        real, parent = os.path.realpath(path), os.path.realpath(os.path.dirname(path))
+        # Blobs are reached only through a link that is among the model's files.
+        blobs = blob_folders(parent) if _is_inside(parent, self._folders) else []
+        if not _is_inside(real, self._folders + blobs):
+            raise ModelError(f"its external data {location!r} is outside the model's folder")
+        return real
+
+
+def _is_inside(path: str, folders: Iterable[str]) -> bool:
+    return any(os.path.commonpath([path, folder]) == folder for folder in folders)
+
+
+def _folders_along_links(path: str) -> list[str]:
+    """The real folder of a readable file, and of each file in the chain that it links to."""
+    folders = [os.path.realpath(os.path.dirname(path))]
+    while os.path.islink(path):
+        path = os.path.join(folders[-1], os.readlink(path))
+        folders.append(os.path.realpath(os.path.dirname(path)))
+    return folders
 
 
 class SavedFolder:

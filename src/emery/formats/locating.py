@@ -9,8 +9,8 @@ from emery.base.errors import ModelError, list_names
 from emery.base.locks import import_lock
 from emery.executable.container import is_container
 from emery.formats.files import MappedFiles
-from emery.formats.folders import MAIN_FILES, DiskFolder, Fetch, SavedFolder
-from emery.formats.hub import HUB_SCHEME, download_model
+from emery.formats.folders import MAIN_FILES, DiskFolder, SavedFolder
+from emery.formats.hub import ADDRESS_FORM, HUB_SCHEME, Fetch, download_model
 from emery.formats.model_files import ModelFiles
 from emery.formats.saved_models import SUFFIX, read_saved_index
 
@@ -92,7 +92,7 @@ def _locate_message(source: Any) -> ModelFiles:
         from emery.formats.onnx.schema import onnx
     if not isinstance(source, onnx.ModelProto):
         raise ModelError(
-            f"a model is a path, bytes, an onnx.ModelProto or {HUB_SCHEME}OWNER/REPO/FILE, "
+            f"a model is a path, bytes, an onnx.ModelProto or {ADDRESS_FORM}, "
             f"not {type(source).__name__}"
         )
     if not source.graph.output:

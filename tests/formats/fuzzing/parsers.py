@@ -10,6 +10,8 @@ import numpy as np
 import soundfile
 import xxhash
 from google.protobuf.message import DecodeError
+from huggingface_hub import parse_hf_uri
+from huggingface_hub.errors import HfUriError
 from onnx import numpy_helper
 from PIL import Image
 
@@ -17,6 +19,7 @@ import emery
 from emery.base import dim
 from emery.base.size_parser import parse_size
 from emery.formats import protobuf_wire
+from emery.formats.hub import parse_address
 from emery.formats.nnef.tensors import read_tensor, serialize_tensor
 from emery.formats.nnef.tract_dialect import parse_tract_dialect
 from emery.formats.onnx.schema import onnx
@@ -57,6 +60,20 @@ def dimensions(_):
             expected = eval(python, {"__builtins__": {"min": min, "max": max}}, sizes)
             if dim.symbols_of([size]) <= sizes.keys():
                 assert dim.evaluate(size, sizes) == expected, (text, sizes)
+
+    return attempt
+
+
+def hub_addresses(_):
+    """Where huggingface_hub and Emery both take an address, it means the same to them."""
+    parts = ["a", "b.c", "@", "/", "/", "/", "%2F", "refs/pr/1", "refs/convert/a", "spaces/"]
+
+    def attempt(rng):
+        text = "hf://" + rng.choice(["", "a/b", "a/b@"]) + "".join(rng.choices(parts, k=4)) + "/m"
+        address = parse_address(text)
+        with contextlib.suppress(HfUriError):
+            uri = parse_hf_uri(text)
+            assert address == (uri.type, uri.id, uri.revision, uri.path_in_repo), text
 
     return attempt
 
@@ -312,6 +329,7 @@ TARGETS = {
     target.__name__: target
     for target in (
         *(dimensions, facts, assumptions, configurations, checkpoints, wire_reader),
+        hub_addresses,
         *(nnef_dialect, nnef_tensors, archives, label_files, feed_files, media, saved_models),
     )
 }
