@@ -131,16 +131,18 @@ def _from_script(script: str) -> Callable[[str], Path]:
     return lambda name: run_export_script(script, name, f"{name}.onnx", "pipelines")
 
 
-def _from_optimum(repository: str) -> Callable[[str], Path]:
+def _from_optimum(
+    repository: str, task: str = "text-generation", file: str = "model.onnx"
+) -> Callable[[str], Path]:
     def export(name: str) -> Path:
         folder = cache_folder() / name
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             command = [_export_python().with_name("optimum-cli"), "export", "onnx"]
-            task = ["--model", repository, "--task", "text-generation-with-past"]
-            subprocess.run([*command, *task, partial], check=True)
+            options = ["--model", repository, "--task", f"{task}-with-past"]
+            subprocess.run([*command, *options, partial], check=True)
             partial.replace(folder)
-        return folder / "model.onnx"
+        return folder / file
 
     return export
 
@@ -173,6 +175,7 @@ def _quantized_to_qdq(original: str) -> Callable[[str], Path]:
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _RAPIDOCR = "rapidocr==3.10.0"
+_MERGED_DECODER = "decoder_model_merged.onnx"  # Its encoder, encoder_model.onnx, lies beside it.
 
 # For each model, a fetcher: a function that takes the model's name and returns its file.
 MODELS: dict[str, Callable[[str], Path]] = {
@@ -188,6 +191,10 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "smollm": _from_optimum("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "smollm-q4": _quantized_to_4_bits("smollm"),
     "distilgpt2": _from_optimum("distilbert/distilgpt2"),
+    "whisper-tiny": _from_optimum(
+        "openai/whisper-tiny", "automatic-speech-recognition", _MERGED_DECODER
+    ),
+    "flan-t5-small": _from_optimum("google/flan-t5-small", "text2text-generation", _MERGED_DECODER),
     "minilm": _from_hub(MINILM, "onnx/model.onnx", "759c3cd2b7fe"),
     "minilm-int8": _from_hub(MINILM, "onnx/model_quantized.onnx", "afdb6f1a0e45"),
     "piper": _from_hub("rhasspy/piper-voices", PIPER, "6f52a751e234"),
