@@ -12,14 +12,13 @@ from emery.base.errors import check_choice
 from emery.cli import options
 from emery.cli.feeds import FeedOptions
 from emery.cli.terminal import compile_progress, print_line, show_json, show_table
+from emery.runtime.options import LOW_PRECISIONS, PRECISIONS
 from emery.tools import inspection
 from emery.tools.comparison import engines
 from emery.tools.comparison.distance import Distance
 from emery.tools.comparison.divergence import Comparison, Divergence
 
 _BACKENDS = ("reference", "native", "onednn")
-_LOW_PRECISIONS = ("bf16", "int8")
-_PRECISIONS = ("f32", *_LOW_PRECISIONS)
 _F32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 5e-2
 
 
@@ -37,9 +36,9 @@ def compare(
 ) -> None:
     """Compare a model's values with another engine's, and name the first node that differs."""
     against = "reference" if against == "interpreter" else against
-    check_choice("engine", against, ("onnxruntime", *_BACKENDS, *_PRECISIONS))
+    check_choice("engine", against, ("onnxruntime", *_BACKENDS, *PRECISIONS))
     if tolerance is None:
-        is_low_precision = {against, load_options.precision} & {*_LOW_PRECISIONS}
+        is_low_precision = {against, load_options.precision} & {*LOW_PRECISIONS}
         tolerance = _LOW_PRECISION_TOLERANCE if is_low_precision else _F32_TOLERANCE
     if not math.isfinite(tolerance):
         raise typer.BadParameter("--tolerance must be finite")
@@ -94,7 +93,7 @@ def _load_other_engine(
         return engines.onnxruntime_engine(
             load_options.source, feeds, inspection.engine_info(model)["threads"]
         )
-    backend, precision = ("native", against) if against in _PRECISIONS else (against, "f32")
+    backend, precision = ("native", against) if against in PRECISIONS else (against, "f32")
     return engines.emery_engine(
         replace(load_options, backend=backend, precision=precision).load(seed), feeds
     )

@@ -45,7 +45,10 @@ Threads = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    Option(help="f32, the default, computes as the file says; bf16 and int8 are faster."),
+    Option(
+        help="f32, the default, computes as the file says; strict does so without Winograd "
+        "convolution; bf16 and int8 are faster."
+    ),
 ]
 Backend = Annotated[
     str | None, Option(help="native, the default; onednn; or reference for the NumPy interpreter.")

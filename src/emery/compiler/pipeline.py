@@ -18,7 +18,7 @@ from emery.ir.graph import Graph
 from emery.ops.control_flow import DeferredGraph
 from emery.plan.steps import NativeStep, NumpyStep, Plan
 from emery.runtime.constants import ConstantPool
-from emery.runtime.options import Options
+from emery.runtime.options import LOW_PRECISIONS, Options
 
 Data = TypeVar("Data")
 
@@ -37,7 +37,7 @@ class GraphCompiler:
         first, *fallbacks = self.options.executors
         if first != "numpy":
             passes.optimize(graph)
-        if (precision := self.options.precision) != "f32":
+        if (precision := self.options.precision) in LOW_PRECISIONS:
             passes.lower_precision(graph, precision, faster_in_f32(graph, self.options.target))
         if first == "onednn":
             # Imported late, since most users never need this backend.
@@ -49,7 +49,9 @@ class GraphCompiler:
                 self.optimize(body)
         return graph
 
-    def plan(self, graph: Graph, compilation: Compilation | None = None) -> Plan:
+    def plan(
+        self, graph: Graph, compilation: Compilation | None = None, is_body: bool = False
+    ) -> Plan:
         """Plan an optimized graph. A body that is not inlined becomes a plan of its own.
 
         `compilation` is given the kernels as they are generated, so that LLVM works meanwhile.
@@ -59,7 +61,9 @@ class GraphCompiler:
             plan = plan_reference(graph)
         else:
             on_routines = compilation.add if compilation else None
-            plan = plan_native(graph, options.target, options.precision, on_routines=on_routines)
+            plan = plan_native(
+                graph, options.target, options.precision, on_routines=on_routines, is_body=is_body
+            )
         for step in plan.stages:
             is_loop = isinstance(step, NumpyStep) and step.op.name == "WhileLoop"
             if is_loop and options.executors != ("numpy",):
@@ -67,7 +71,8 @@ class GraphCompiler:
                 loop["appended"] = passes.return_only_appended(loop["body"], loop["captures"])
             for name, item in step.attributes.items() if isinstance(step, NumpyStep) else ():
                 if isinstance(item, Graph):
-                    step.attributes[name] = self.plan(item, compilation)  # type: ignore[union-attr]
+                    body = self.plan(item, compilation, is_body=True)
+                    step.attributes[name] = body  # type: ignore[union-attr]
                 elif isinstance(item, DeferredGraph):
                     step.attributes[name] = LiveObject(_DeferredCompiler(item, self))  # type: ignore[union-attr]
         return plan

@@ -8,6 +8,7 @@
     quantization    QDQ graphs, `requantization`, weight-only quantization and mixed precision
     attention       the in-place KV cache (`kv_cache`), GQA, RoPE and masks
     streaming       the graph of one chunk of a signal
+    exactness       the convolutions whose sums must be exact
     fusion          the groups of nodes that a backend runs as one kernel
 """
 

@@ -31,6 +31,9 @@ _BACKENDS = {
 # The executor for each type that Menoh's `composite_backend` can list.
 _COMPOSITE_TYPES = {"mkldnn": "onednn", "onednn": "onednn", "generic": "native", "native": "native"}
 
+LOW_PRECISIONS = ("bf16", "int8")
+PRECISIONS = ("strict", "f32", *LOW_PRECISIONS)
+
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
@@ -78,8 +81,8 @@ def choose_options(backend: str, config: Config) -> Options:
 
 def available_precision(precision: str, options: Options) -> str:
     """Validate a precision and return it. On a CPU that lacks bf16, warn and use f32 instead."""
-    check_choice("precision", precision, ("f32", "bf16", "int8"))
-    if precision != "f32" and options.executors != ("native",):
+    check_choice("precision", precision, PRECISIONS)
+    if precision in LOW_PRECISIONS and options.executors != ("native",):
         raise BackendError(f"precision {precision!r} needs the backend 'native'")
     if precision == "bf16" and not has_bf16(options.target):
         _warn_once(f"this CPU has no bf16 for the target {options.target.name!r}; running in f32")

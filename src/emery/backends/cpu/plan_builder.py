@@ -24,6 +24,7 @@ from emery.base.guards import Requirement
 from emery.base.large_arrays import copy_in_chunks
 from emery.base.target import Target
 from emery.ir.graph import Graph, Node, Value
+from emery.passes.exactness import find_exact_values
 from emery.plan.steps import NativeStep, NumpyStep, Port, SizeTensor
 from emery.plan.views import Buffer, View
 
@@ -48,6 +49,7 @@ class PlanBuilder:
         target: Target,
         precision: str = "f32",
         on_routines: RoutineSink | None = None,
+        is_body: bool = False,
     ) -> None:
         self.target, self.precision = target, precision
         self.kernels = KernelCache(target, on_routines)
@@ -55,6 +57,7 @@ class PlanBuilder:
         self.typical_sizes = graph.typical_sizes
         self.later_convolutions = count_later_convolutions(graph)
         self.max_later_convolutions = max(self.later_convolutions.values(), default=0)
+        self.exact_values = find_exact_values(graph, has_exact_outputs=is_body)
         self.steps: list[NativeStep | NumpyStep] = []
         self.inputs = {value.name: _external_buffer(value) for value in graph.inputs}
         self.random_states: dict[Buffer, int | None] = {}

@@ -24,15 +24,17 @@ def plan_native(
     precision: str = "f32",
     writes_outputs: bool = False,
     on_routines: RoutineSink | None = None,
+    is_body: bool = False,
 ) -> Plan:
     """Plan an optimized graph, with a generated kernel for every node that has one.
 
     Its bodies must be optimized too. With `writes_outputs`, every output gets a buffer of its own,
     even one that repeats an input or a constant. `on_routines` is given each kernel's routine as
-    soon as it is generated, so that compiling can overlap planning. A graph can be planned only
-    once, since the plan takes over the weights that passes computed.
+    soon as it is generated, so that compiling can overlap planning. `is_body` says that another
+    graph reads the outputs. A graph can be planned only once, since the plan takes over the weights
+    that passes computed.
     """
-    builder = PlanBuilder(graph, target, precision, on_routines)
+    builder = PlanBuilder(graph, target, precision, on_routines, is_body)
     _lower_graph(builder, graph)
     plan = _finish(graph, builder, writes_outputs)
     builder.take_weights_from_graph()

@@ -7,6 +7,7 @@ from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.movement import pad_amounts, permutation
 from emery.ops.windows import convolution_window
+from emery.passes.exactness import has_integer_filters
 
 RULES = Rules()
 
@@ -40,6 +41,8 @@ def fold_scale_and_shift(rewriter: Rewriter, node: Node) -> Value | None:
         vector = _per_channel_vector(constant, result)
         if vector is None or weights.array is None:
             continue
+        if node.op.name == "Mul" and has_integer_filters(weights.array):
+            continue  # Their sums are exact only while the scale comes last.
         bias = optional_bias[0].array if optional_bias else np.zeros_like(vector)
         # The cost is the bytes read and written: the weights if they are scaled, and three vectors.
         cost = 2 * weights.array.nbytes if node.op.name == "Mul" else 0

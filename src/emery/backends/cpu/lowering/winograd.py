@@ -29,6 +29,7 @@ from emery.base.dtypes import F32
 from emery.base.target import Target
 from emery.base.window import Window
 from emery.ir.graph import Node
+from emery.passes.exactness import has_integer_filters
 from emery.plan.strides import contiguous_strides
 from emery.plan.views import Buffer, View
 
@@ -98,12 +99,15 @@ def choose_transforms(
 ) -> Transforms | None:
     """Choose each axis's transform by its cost for one image, or None for direct convolution.
 
-    Transforms that would magnify rounding errors too much for this layer's depth are left out.
+    Transforms that would magnify rounding errors too much for this layer's depth are left out,
+    and a convolution that may have to be exact gets none.
     """
     weights = node.operands[1].array
     later = builder.later_convolutions[node]
     is_early_1d = window.rank == 1 and later > _MAX_LATER_1D_CONVOLUTIONS
     if weights is None or set(window.strides) != {1} or is_early_1d or window.rank > _MAX_AXES:
+        return None
+    if builder.precision == "strict" or node.output in builder.exact_values:
         return None
     typical = _typical_window(builder, window)
     # The planes are at least as long as the dilation, however short the result is.
@@ -111,9 +115,10 @@ def choose_transforms(
         return None
     is_first = later > max(_DEEP_NETWORK, builder.max_later_convolutions - _FIRST_LAYERS)
     max_growth = _MAX_FIRST_ERROR_GROWTH if is_first else _MAX_ERROR_GROWTH
-    return builder.memoize(
+    transforms = builder.memoize(
         _fastest_transforms, builder.target, typical, *weights.shape[:2], min_gain, max_growth
     )
+    return None if transforms is None or has_integer_filters(weights) else transforms
 
 
 def _fastest_transforms(

@@ -1,0 +1,81 @@
+"""Find the convolutions that a model may rely on being exact, as when it counts a mask's pixels.
+
+A direct sum of small integers is exact, and so is any sum of zeros. Winograd's sums are neither,
+and nor are those of weights with a scale folded in.
+"""
+
+import numpy as np
+
+from emery.base.dtypes import FLOATS
+from emery.base.large_arrays import chunks
+from emery.ir.graph import Graph, Node, Value
+
+_MAX_INTEGER = 2**12
+# A scaled filter's largest weight over its smallest. That of dequantized int8 weights is larger.
+_MAX_SCALED_INTEGER = 64
+
+# These turn the smallest error into a large one: comparisons, roundings and tests for zero.
+_DISCONTINUOUS = {
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ThresholdedRelu", "Shrink"),
+    *("Floor", "Ceil", "Round", "Mod", "Sign", "QuantizeLinear", "BitCast"),
+    *("NonZero", "Unique", "IsNaN", "IsInf"),
+}
+# Nothing that passes through these is expected to stay exact, or the values are not read at all.
+_INEXACT = {
+    *("MatMul", "Gemm", "LowPrecisionMatMul", "BlockQuantizedMatMul", "Recurrence"),
+    *("LayerNormalization", "InstanceNormalization", "RMSNorm", "Softmax", "LogSoftmax"),
+    *("Shape", "Size"),
+}
+
+
+def has_integer_filters(weights: np.ndarray) -> bool:
+    """Whether each filter is small integers times one scale, as box and Sobel filters are."""
+
+    def are_integers(filters: np.ndarray) -> bool:
+        sizes = np.abs(filters.reshape(len(filters), -1))
+        smallest = sizes.min(axis=1, where=sizes > 0, initial=np.inf, keepdims=True)
+        with np.errstate(all="ignore"):
+            return _are_small_integers(sizes, _MAX_INTEGER) or _are_small_integers(
+                sizes / smallest, _MAX_SCALED_INTEGER
+            )
+
+    # Trained weights fail on the first filter.
+    return weights.size > 0 and (
+        are_integers(weights[:1]) and all(are_integers(weights[i]) for i in chunks(weights))
+    )
+
+
+def _are_small_integers(sizes: np.ndarray, limit: int) -> bool:
+    rounded = np.rint(sizes)
+    return bool(((np.abs(sizes - rounded) <= 1e-6 * rounded) & (rounded <= limit)).all())
+
+
+def find_exact_values(graph: Graph, has_exact_outputs: bool = False) -> set[Value]:
+    """Return the values of a graph and its bodies whose errors a discontinuous operator would see.
+
+    It sees them through other operators, up to a trained layer or a normalization.
+    """
+    exact = set(graph.outputs.values()) if has_exact_outputs else set()
+    for node in reversed(graph.nodes):
+        has_exact_result = not exact.isdisjoint(node.outputs)
+        if node.bodies:
+            for body in node.bodies.values():
+                # A loop's results are also the inputs of its next iteration.
+                exact |= find_exact_values(body, has_exact_result or node.op.name == "WhileLoop")
+                passed = zip(reversed(node.operands), reversed(body.inputs), strict=False)
+                exact.update(outer for outer, inner in passed if inner in exact)
+        elif _is_discontinuous(node) or (has_exact_result and _keeps_exactness(node)):
+            exact.update(node.operands)
+    return exact
+
+
+def _is_discontinuous(node: Node) -> bool:
+    if node.op.name == "Cast":
+        return node.output.dtype not in FLOATS
+    return node.op.name in _DISCONTINUOUS or node.op.name == "DeferredSubgraph"  # It may be.
+
+
+def _keeps_exactness(node: Node) -> bool:
+    if node.op.name in ("Conv", "ConvNHWC"):
+        return node.optional_input(2) is None  # Without a bias, zeros stay zeros.
+    return node.op.name not in _INEXACT and not node.op.name.startswith("LowPrecisionConv")
