@@ -16,6 +16,7 @@ from emery.base.dim import Shape, Size
 from emery.base.dtypes import I64
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ops.assertions import check_range
 from emery.ops.control_flow import counted_loop
 from emery.ops.scan import move_axis
 from emery.ops.terms import Term, arange
@@ -74,16 +75,6 @@ class Packed(NamedTuple):
 
 # A part of a sequence: one item, or several.
 Piece = Value | Packed
-
-
-def check_range(
-    build: GraphBuilder, x: Value, low: Size, high: Size, message: str, shown: Size = 0
-) -> Value:
-    """Return the integers `x` as i64, once they are checked. See the operator CheckRange."""
-    x = build.cast(x, I64)
-    if x.sizes and all(dim.always_at_most(low, n) and dim.always_at_most(n, high) for n in x.sizes):
-        return x
-    return build.op("CheckRange", x, [low, high, shown], message=message)
 
 
 def join(build: GraphBuilder, layout: Layout, pieces: Sequence[Piece]) -> Packed:

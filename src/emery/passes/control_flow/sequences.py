@@ -18,6 +18,7 @@ from emery.base.types import PartialTensorType, SequenceOf
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Node, Value
 from emery.ir.subgraphs import Subgraph
+from emery.ops.assertions import check_range
 from emery.ops.terms import Term
 from emery.passes.control_flow import appends, packing
 from emery.passes.control_flow.packing import Layout, Packed, Piece
@@ -174,7 +175,7 @@ class _SequencePacker(Retracer):
         """Check a position, and return it as a scalar that is not negative."""
         build, message = self.build, "position {} is outside a sequence of {} items"
         last, scalar = count if allows_end else count - 1, build.reshape(position, ())
-        given = Term(build, packing.check_range(build, scalar, -count, last, message, count))
+        given = Term(build, check_range(build, scalar, -count, last, message, count))
         return (given < 0).where(given + build.size(count), given)
 
     def _parts(self, items: _Items) -> list[_Items]:
