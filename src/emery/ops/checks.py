@@ -134,6 +134,13 @@ def require_static(size: Size, what: str = "a size") -> int:
     return size
 
 
+def reject_unsupported(**features: object) -> None:
+    """Raise UnsupportedOperatorError for the first of these inputs or attributes that is set."""
+    for name, given in features.items():
+        if given:
+            raise UnsupportedOperatorError(f"{name} is not supported")
+
+
 def check_positive(**attributes: int | None) -> None:
     for name, value in attributes.items():
         if value is not None and value < 1:

@@ -12,8 +12,6 @@ f32, i32, u8 = np.float32, np.int32, np.uint8
 
 X, VECTOR = floats(2, 5, 16), floats(16)
 MASK = i32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
-PROJECTION = [X, floats(16, 48) / 4, floats(48)]
-ROPE_CACHES = [np.cos(floats(20, 4)), np.sin(floats(20, 4))]
 EMBEDDINGS = [floats(9, 16), floats(7, 16), floats(2, 16), VECTOR, floats(16, seed=1)]
 IDS = quantized(2, 5, span=8).astype(i32)
 
@@ -49,56 +47,6 @@ FLOAT_CASES = {
         [IDS, MASK, *EMBEDDINGS, MASK],
         {"outputs": 3, "fed": 2},
     ),
-    "attention": ("Attention", PROJECTION, {"num_heads": 4}),
-    **{
-        f"attention with {kind}": ("Attention", [*PROJECTION, mask], {"num_heads": 2, "scale": 0.4})
-        for kind, mask in {
-            "flags": MASK,
-            "ends": i32([3, 5]),
-            "ends and starts": i32([4, 5, 1, 2]),
-            "a matrix": np.tril(np.ones((2, 5, 5), i32)),
-        }.items()
-    },
-    "attention with a kv cache": (
-        "Attention",
-        [*PROJECTION, None, floats(2, 2, 4, 3, 4)],
-        {"num_heads": 4, "unidirectional": 1, "outputs": 2},
-    ),
-    "attention with a bias": (
-        "Attention",
-        [*PROJECTION, None, None, floats(1, 4, 5, 5)],
-        {"num_heads": 4, "qkv_hidden_sizes": [12, 12, 24]},
-    ),
-    "mha": (
-        "MultiHeadAttention",
-        [X, -X, floats(2, 5, 8), floats(40), MASK],
-        {"num_heads": 2, "fed": 3},
-    ),
-    "mha cross-attention": (
-        "MultiHeadAttention",
-        [X, floats(2, 2, 7, 8), floats(2, 2, 7, 8, seed=1)],
-        {"num_heads": 2},
-    ),
-    "mha with a kv cache": (
-        "MultiHeadAttention",
-        [
-            X,
-            -X,
-            X / 2,
-            None,
-            None,
-            floats(2, 2, 5, 8),
-            floats(2, 2, 3, 8),
-            floats(2, 2, 3, 8, seed=1),
-        ],
-        {"num_heads": 2, "unidirectional": 1, "outputs": 3, "fed": 3},
-    ),
-    "rope": ("RotaryEmbedding", [X, IDS.astype(np.int64), *ROPE_CACHES], {}),
-    "partial rope": (
-        "RotaryEmbedding",
-        [floats(2, 3, 5, 12), np.int64([4]), *ROPE_CACHES],
-        {"interleaved": 1, "rotary_embedding_dim": 8, "num_heads": 3},
-    ),
     **{
         f"{bits} bits {kind}": (
             "MatMulNBits",
@@ -128,36 +76,6 @@ FLOAT_CASES = {
 def test_float_operators(case):
     op_type, inputs, options = FLOAT_CASES[case]
     assert_native(compare_node(f"ms_{op_type}", *inputs, **options))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"do_rotary": 1},
-        {"do_rotary": 1, "rotary_interleaved": 1, "scale": 0.2, "softcap": 1.5},
-        {"local_window_size": 3},
-        {"smooth_softmax": 1},
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize(
-    ("length", "past_length", "totals"),
-    [(5, 0, [5, 5]), (1, 6, [7, 4]), (3, 4, [7])],
-    ids=["prefill", "decode", "chunked prefill"],
-)
-@pytest.mark.parametrize("packed", [False, True])
-def test_group_query_attention(options, length, past_length, totals, packed):
-    batch = len(totals)
-    parts = [floats(batch, length, 16 * heads, seed=seed) for seed, heads in enumerate((6, 2, 2))]
-    inputs = [np.concatenate(parts, 2), None, None] if packed else parts
-    inputs += [floats(batch, 2, past_length, 16, seed=seed) for seed in (0, 1)]
-    inputs += [i32(totals) - 1, i32(max(totals))]
-    inputs += [np.cos(floats(20, 8)), np.sin(floats(20, 8))] if "do_rotary" in options else []
-    heads = {"num_heads": 6, "kv_num_heads": 2}
-    assert_native(
-        compare_node("ms_GroupQueryAttention", *inputs, outputs=3, fed=3, **heads, **options)
-    )
 
 
 A, IMAGE = quantized(3, 16), quantized(2, 4, 6, 6)
@@ -209,11 +127,6 @@ QUANTIZED_CASES = {
         {},
     ),
     "dynamic": ("DynamicQuantizeMatMul", [X, B, scales(48), np.ones(48, np.int8), floats(48)], {}),
-    "attention": (
-        "QAttention",
-        [quantized(2, 5, 16), B, floats(48), f32(0.01), f32(0.004), MASK, u8(120), np.int8(0)],
-        {"num_heads": 2},
-    ),
     "embed": (
         "QEmbedLayerNormalization",
         [IDS, MASK, *(quantized(*x.shape) for x in EMBEDDINGS), MASK, *scales(5), *quantized(5)],

@@ -7,7 +7,7 @@ import numpy as np
 
 from emery.base.dim import Size
 from emery.base.dtypes import FLOATS, I64
-from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.errors import ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.attention import (
@@ -21,19 +21,12 @@ from emery.ops.attention import (
     split_heads,
     sum_biases,
 )
-from emery.ops.checks import check_positive, check_rank, common_dtype
+from emery.ops.checks import check_positive, check_rank, common_dtype, reject_unsupported
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 from emery.ops.windows import Integers
 
 _DEFAULT_MASK_FILTER_VALUE = -10000.0
-
-
-def reject_unsupported(**features: Any) -> None:
-    """Raise UnsupportedOperatorError for the first of these inputs or attributes that is set."""
-    for name, given in features.items():
-        if given:
-            raise UnsupportedOperatorError(f"{name} is not supported")
 
 
 def _allowed_keys(mask: Term, batch: Size, kv_len: Size) -> Term:

@@ -10,8 +10,7 @@ from emery.base.dtypes import F32, F64, FLOATS, I32, U8
 from emery.base.errors import ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.checks import check_positive, common_dtype, resolve_axis
-from emery.ops.microsoft.attention import reject_unsupported
+from emery.ops.checks import check_positive, common_dtype, reject_unsupported, resolve_axis
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 
