@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With work stealing, no worker idles while another still has a queue of slow tests.
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-models test-clients test-tensorflow test-install lint bench clean
+.PHONY: demo test test-slow test-models test-clients test-tensorflow test-install test-versions lint bench clean
 
 demo: $(VENV)/.has-emery
 	$(BIN)/emery demo
@@ -30,6 +30,9 @@ test-tensorflow: $(VENV)/.has-test $(VENV)/.has-test-tensorflow
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest -q -m install
+
+test-versions: $(VENV)/.has-test
+	$(BIN)/pytest -q -m versions tests/manual/test_versions.py
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .

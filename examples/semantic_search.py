@@ -6,7 +6,7 @@ Needs the extra `examples`. The first run downloads the model (90 MB).
 import sys
 
 import numpy as np
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import emery
 
@@ -20,12 +20,14 @@ DOCUMENTS = [
 ]
 
 model = emery.load(f"hf://{REPOSITORY}/onnx/model.onnx")
-tokenizer = Tokenizer.from_pretrained(REPOSITORY).compile()
+tokenizer = Tokenizer.from_pretrained(REPOSITORY)
+if hasattr(tokenizer, "compile"):  # As it has from release 1.0.
+    tokenizer = tokenizer.compile()
 
 
 def embed(texts: list[str]) -> np.ndarray:
     """Return a unit vector for each text: the normalized mean of its tokens' hidden states."""
-    batch = tokenizer.encode_batch(texts, padding=Padding())
+    batch = tokenizer.encode_batch(texts)  # This repository's file pads them to one length.
     ids = np.array([item.ids for item in batch])
     mask = np.array([item.attention_mask for item in batch])
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

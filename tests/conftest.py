@@ -39,7 +39,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 _SIMULATED_TARGETS = {"avx512-tiles": AVX512, "neon-tiles": NEON}
 
 # The default timeout is in pyproject.toml. These tests download, export or install first.
-_SLOW_MARKERS = ("real_models", "install")
+_SLOW_MARKERS = ("real_models", "install", "versions")
 _SLOW_TIMEOUT_SECONDS = 3600
 _SEARCH_TIMEOUT_SECONDS = 8 * 3600
 _STDERR = pytest.StashKey[int]()

@@ -5,6 +5,7 @@ import pytest
 
 import emery
 from emery.formats.onnx import OnnxSource
+from tests.support.exports import Export
 from tests.support.net import Net, assert_close, floats, onnxruntime_session
 
 
@@ -13,7 +14,7 @@ def attend(net, queries, keys, mask):
     return net.MatMul(net.Softmax(scores), keys)
 
 
-def merged_decoder(has_encoder, mask_axis="keys"):
+def merged_decoder(has_encoder, mask_axis="keys", returns_placeholder=False):
     """Self-attention over the past and `x`, or cross-attention over an encoder's result."""
     net, first, later = Net(), Net(label="first"), Net(label="later")
     x, flag = net.input("x", ["batch", "new", 8]), net.input("use_cache_branch", [1], bool)
@@ -23,8 +24,11 @@ def merged_decoder(has_encoder, mask_axis="keys"):
         first: first.Neg(net.input("encoded", ["batch", "keys", 8]) if has_encoder else x),
         later: later.Identity(past) if has_encoder else later.Concat(past, later.Neg(x), axis=1),
     }
+    presents = dict(branches)
+    if returns_placeholder:
+        presents[later] = later.Identity(floats(0, 1, 8))
     first, later = (
-        part.graph(attend(part, x, keys, mask), keys) for part, keys in branches.items()
+        part.graph(attend(part, x, keys, mask), presents[part]) for part, keys in branches.items()
     )
     y, present = net.If(flag, outputs=2, then_branch=later, else_branch=first)
     return net.model(net.Identity(y, out="y"), net.Identity(present, out="present"))
@@ -58,6 +62,34 @@ def test_the_first_and_later_calls_share_a_plan(has_encoder, mask_axis, monkeypa
             assert_close(list(model.run(feeds | {"past": past}).values()), expected)
             assert_close(state.run(feeds)["y"], expected[0])
             past = expected[1]
+
+
+def test_a_placeholder_does_not_replace_the_cross_attention_cache(tmp_path):
+    proto = merged_decoder(has_encoder=True, returns_placeholder=True)
+    session, state = onnxruntime_session(proto), emery.load(proto).state()
+    with Export(proto, tmp_path, carry={}).start() as program:
+        for scale in (1, 2):
+            encoded = floats(2, 6, 8) * scale
+            for feeds in calls(has_encoder=True):
+                feeds["encoded"] = encoded
+                (expected,) = session.run(["y"], feeds | {"past": -encoded})
+                assert_close(program.run(feeds)["y"], expected)
+                assert_close(state.fork().run(feeds)["y"], expected)
+                del feeds["use_cache_branch"]
+                assert_close(state.run(feeds)["y"], expected)
+            program.reset()
+            state.reset()
+
+
+def test_an_output_can_be_excluded_from_the_state():
+    net = Net()
+    x, pasts = net.input("x", [1]), [net.input(f"past.{n}", [f"p{n}"]) for n in (0, 1)]
+    model = net.load(*(net.Concat(p, x, axis=0, out=f"present.{p[-1]}") for p in pasts))
+    state = model.state(carry={"present.1": None})
+    for _ in range(2):
+        np.testing.assert_equal(state.run({"x": [1], "past.1": [5]}), {"present.1": [5, 1]})
+    with pytest.raises(emery.VariableNotFoundError, match=r"no output named 'present\.2'"):
+        model.state(carry={"present.2": None})
 
 
 def test_a_branch_still_broadcasts_its_mask_and_checks_its_length():

@@ -4,16 +4,18 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+from huggingface_hub import hf_hub_download
 
 import emery
 from benchmarks import decoding
 from benchmarks.cases import phonemes
-from benchmarks.catalog import model_path
-from tests.support.net import floats
+from benchmarks.catalog import PIPER, model_path
+from tests.support.net import assert_close, floats, onnxruntime_session
 from tests.support.process import ROOT
 
 pytestmark = pytest.mark.real_models
@@ -61,3 +63,34 @@ def test_the_speech_detection_example(tmp_path):
     output = subprocess.check_output([sys.executable, *example], text=True)
     times = list(map(float, re.findall(r"[\d.]+", output)))
     assert times == pytest.approx([2, 2 + duration, 4 + duration, 4 + 2 * duration], abs=0.3)
+
+
+@pytest.mark.parametrize("name", ["whisper-tiny", "flan-t5-small"])
+def test_a_merged_decoder_equals_passing_its_caches_by_hand(name):
+    path = model_path(name)
+    state, session = emery.load(path).state(), onnxruntime_session(path)
+    shapes = {item.name: item.shape for item in session.get_inputs()}
+    # They have the magnitude of T5's own, since its attention scores are not scaled.
+    feeds = {"encoder_hidden_states": floats(2, 9, shapes["encoder_hidden_states"][2]) / 8}
+    if "encoder_attention_mask" in shapes:
+        feeds["encoder_attention_mask"] = (np.arange(9) < [[9], [6]]).astype(np.int64)
+    pasts = {n: floats(2, shape[1], 0, shape[3]) for n, shape in shapes.items() if "past" in n}
+    for call in range(5):
+        feeds["input_ids"] = np.array([[call], [call + 7]])
+        flag = {"use_cache_branch": np.array([call > 0])}
+        logits, *presents = session.run(None, feeds | pasts | flag)
+        assert_close(state.run(feeds)["logits"], logits, 1e-4)
+        pasts |= {n: x for n, x in zip(pasts, presents, strict=True) if x.size}
+
+
+def test_the_transcription_example(tmp_path):
+    voice = Path(hf_hub_download("rhasspy/piper-voices", f"{PIPER}.json")).read_text()
+    sounds = "^ðə wˈɛðɚ ɪz vˈɛɹi nˈaɪs tədˈeɪ.$"
+    ids = [n for sound in sounds for n in (*json.loads(voice)["phoneme_id_map"][sound], 0)]
+    feeds = {"input": [ids], "input_lengths": [len(ids)], "scales": [0, 1, 0]}
+    (speech,) = emery.load(model_path("piper")).run(feeds).values()
+    first_chunk = np.pad(speech.ravel(), (0, 30 * 22050 - speech.size))
+    soundfile.write(tmp_path / "speech.flac", np.append(first_chunk, speech), 22050)
+    example = [ROOT / "examples/transcribe.py", tmp_path / "speech.flac"]
+    output = subprocess.check_output([sys.executable, *example], text=True)
+    assert output.lower().splitlines() == ["the weather is very nice today."] * 2

@@ -110,4 +110,4 @@ def write_tokenizer(folder, words):
     )
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.decoder = decoders.WordPiece()
-    tokenizer.save(folder / "tokenizer.json")
+    tokenizer.save(str(folder / "tokenizer.json"))

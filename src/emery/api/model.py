@@ -115,11 +115,12 @@ class Model:
             exact[name] = validate_dims(name, shape)
         return BoundModel(self._driver.specialize_exactly(exact), {})
 
-    def state(self, carry: Mapping[str, str] | None = None) -> State:
+    def state(self, carry: Mapping[str, str | None] | None = None) -> State:
         """Make a `State`, which feeds some outputs back as inputs of the next call.
 
         `carry` maps each such output to its input. KV caches need not be listed: an output named
-        `present...` is paired with the input `past_key_values...` or `past...`.
+        `present...` is paired with the input `past_key_values...` or `past...`, unless `carry` maps
+        it to None.
         """
         return State(self._driver, carried_pairs(self._driver.interface, carry))
 

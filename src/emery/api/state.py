@@ -20,7 +20,7 @@ from emery.executable.model import Signature
 from emery.runtime.driver import Driver
 from emery.runtime.kv_cache import KVCacheBuffers
 from emery.runtime.memory import zeros
-from emery.runtime.state import Pairs, check_carried_pairs, initial_shape, state_key
+from emery.runtime.state import BRANCH_FLAG, Pairs, check_carried_pairs, initial_shape, state_key
 
 
 class State:
@@ -32,6 +32,9 @@ class State:
     def __init__(self, driver: Driver, pairs: Pairs, last_only: tuple[str, ...] = ()) -> None:
         self._driver, self._key = driver, state_key(driver.interface, pairs, last_only)
         self._output_of = {name: output for output, name in pairs}
+        self._is_merged_decoder = (
+            BRANCH_FLAG in driver.interface.required and BRANCH_FLAG not in self._output_of
+        )
         self._specialization = driver.specialize(self._key)
         check_carried_pairs(driver.interface, self._specialization.signature, pairs)
         self._specialization.compile()  # So that the first call is as fast as the others.
@@ -54,6 +57,8 @@ class State:
             )
         with self._lock:
             held, caches = self._held
+            if self._is_merged_decoder and BRANCH_FLAG not in arrays:
+                arrays |= self._branch_flag(held)
             if len(held) < len(self._output_of):
                 arrays |= self._initial_values(arrays)
             arrays |= held
@@ -67,6 +72,9 @@ class State:
                     for name, output in self._output_of.items()
                     if name not in next_held
                 }
+                if self._is_merged_decoder:
+                    placeholders = (n for n, x in produced.items() if n in held and not np.size(x))
+                    produced |= {name: held[name] for name in placeholders}
                 next_held |= self._driver.convert_feeds(produced)
             self._held = next_held, caches
         return results
@@ -88,6 +96,12 @@ class State:
 
     def __repr__(self) -> str:
         return f"<emery.State of {list_names(self._output_of)}>"
+
+    def _branch_flag(self, held: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed that tells a merged decoder whether there is a past."""
+        rank = len(self._driver.interface.input_types[BRANCH_FLAG].shape)
+        has_past = any(map(np.size, held.values()))
+        return self._driver.convert_feeds({BRANCH_FLAG: np.full((1,) * rank, has_past)})
 
     def _initial_values(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The initial value of each carried input that has no value or default yet."""

@@ -40,7 +40,7 @@ def compile(
     as_json: options.AsJson = False,
 ) -> None:
     """Save a model compiled, as a file that `emery.load` and the other commands start at once."""
-    pairs = options.parse_assignments(carry, "OUTPUT=INPUT")
+    pairs = options.parse_carry(carry)
     load_options = options.LoadOptions(
         source, facts, outputs, assume, signature, precision=precision
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import emery
 from emery.base.errors import list_names
+from emery.text.tokenizer import Tokenizer
 
 _MODEL_FILES = ("model.onnx", "decoder_model_merged.onnx", "onnx/model.onnx")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
@@ -25,7 +26,8 @@ class DecoderFolder:
                 "name the model with --file"
             )
         self.model_path = model
-        self.tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        description = folder / "tokenizer.json"
+        self.tokenizer = Tokenizer(_read_text(description), repr(str(description)))
         config = _read_config(folder / "config.json")
         config |= _read_config(folder / "generation_config.json")
         self.context = next((n for key in _CONTEXT_KEYS for n in _integers(config, key)), None)
@@ -38,9 +40,7 @@ class DecoderFolder:
             prompt.encode()
         except UnicodeEncodeError:
             raise emery.Error("the prompt is not text in the terminal's encoding") from None
-        tokens = (
-            self.tokenizer.encode(prompt, padding=None, truncation=None).ids or self._bos_tokens
-        )
+        tokens = self.tokenizer.encode(prompt) or self._bos_tokens
         if not tokens:
             raise emery.Error("the prompt is empty, and the model has no token to start from")
         if self.context and len(tokens) > self.context:
@@ -55,21 +55,6 @@ def _read_text(path: Path) -> str:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise emery.ModelError(f"cannot read {str(path)!r}: {error}") from None
-
-
-def _read_tokenizer(path: Path) -> Any:
-    try:
-        from tokenizers import CompiledTokenizer, Tokenizer
-    except ImportError:
-        raise emery.BackendError(
-            "generating text needs the extra `generate`: pip install 'tokenizers>=1.0'"
-        ) from None
-    text = _read_text(path)
-    try:
-        compiled: CompiledTokenizer = Tokenizer.from_str(text).compile()
-    except Exception as error:  # The library has no exception class of its own.
-        raise emery.ModelError(f"{str(path)!r} is not a tokenizer: {error}") from None
-    return compiled
 
 
 def _read_config(path: Path) -> dict[str, Any]:

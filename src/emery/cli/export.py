@@ -44,7 +44,7 @@ def export(
 
     if stream is not None and (state or carry or any_sizes):
         raise typer.BadParameter("--stream cannot be combined with --state, --carry or --any-sizes")
-    pairs = options.parse_assignments(carry, "OUTPUT=INPUT") if state or carry else None
+    pairs = options.parse_carry(carry) if state or carry else None
     load_options = options.LoadOptions(
         source, facts, outputs, assume, signature, precision=precision
     )

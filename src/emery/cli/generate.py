@@ -56,7 +56,7 @@ def generate(
     # The last token is never fed back, so it needs no position in the context.
     remaining = exported.context + 1 - len(tokens) if exported.context else max_tokens
     stop = "limit" if max_tokens <= remaining else "end of the context"
-    pieces = exported.tokenizer.decode_stream(tokens, skip_special_tokens=True)
+    decode = exported.tokenizer.decoder(tokens)
     generated: list[int] = []
     text, times = "", [time.perf_counter()]
     stream_text("" if as_json else prompt)
@@ -66,7 +66,7 @@ def generate(
         if token in exported.end_tokens:
             stop = "end token"
             break
-        text += (piece := pieces.step(token) or "")
+        text += (piece := decode(token) or "")
         stream_text("" if as_json else piece)
     prefill_rate = len(tokens) / (times[1] - times[0])
     decode_rate = (len(generated) - 1) / (times[-1] - times[1]) if len(generated) > 1 else None

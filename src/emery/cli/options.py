@@ -58,7 +58,10 @@ State = Annotated[
 ]
 Carry = Annotated[
     list[str] | None,
-    Option(metavar="OUTPUT=INPUT", help="Also feed this output back; implies --state."),
+    Option(
+        metavar="OUTPUT=INPUT",
+        help="Also feed this output back or, with no INPUT, do not; implies --state.",
+    ),
 ]
 Seed = Annotated[int, Option(min=0, help="The seed for random inputs and random operators.")]
 Seconds = Annotated[float, Option(min=0, help="How long to measure.")]
@@ -72,6 +75,13 @@ def parse_assignments(items: list[str] | None, form: str) -> dict[str, str]:
         if not name:
             raise typer.BadParameter(f"{value!r} is not of the form {form}")
     return {name: value for name, _, value in pairs}
+
+
+def parse_carry(items: list[str] | None) -> dict[str, str | None]:
+    """Parse the `--carry` flags. `OUTPUT=` excludes an output."""
+    return {
+        output: name or None for output, name in parse_assignments(items, "OUTPUT=INPUT").items()
+    }
 
 
 def parse_sizes(items: list[str] | None) -> dict[str, int]:

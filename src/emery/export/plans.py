@@ -37,7 +37,7 @@ class ExportMode:
     """
 
     stream: str | None = None
-    carry: Mapping[str, str] | None = None
+    carry: Mapping[str, str | None] | None = None
     any_sizes: bool = False
 
 

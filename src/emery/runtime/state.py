@@ -17,6 +17,10 @@ from emery.executable.model import Interface, Signature, SpecializationKey
 
 Pairs = tuple[tuple[str, str], ...]
 
+# The input by which a merged decoder's caller says that there is a past. The branch that it chooses
+# leaves the cross-attention cache as it is, and returns an empty placeholder for it.
+BRANCH_FLAG = "use_cache_branch"
+
 
 def kv_pairs_by_name(outputs: Iterable[str], inputs: Container[str]) -> dict[str, str]:
     """Pair each `present...` output with its `past_key_values...` or `past...` input."""
@@ -28,15 +32,21 @@ def kv_pairs_by_name(outputs: Iterable[str], inputs: Container[str]) -> dict[str
     return pairs
 
 
-def carried_pairs(interface: Interface, carry: Mapping[str, str] | None) -> Pairs:
-    """The (output, input) pairs in `carry`, and those of KV caches, which are found by name."""
+def carried_pairs(interface: Interface, carry: Mapping[str, str | None] | None) -> Pairs:
+    """The (output, input) pairs in `carry`, and those of KV caches, which are found by name.
+
+    An output that `carry` maps to None is in no pair.
+    """
     carry = {} if carry is None else carry
     if not isinstance(carry, Mapping) or not all(
-        isinstance(name, str) for pair in carry.items() for name in pair
+        isinstance(output, str) and isinstance(name, str | None) for output, name in carry.items()
     ):
         raise VariableNotFoundError(f"carry must map outputs' names to inputs', not {carry!r:.80}")
     aliases, declared = interface.aliases, interface.input_types
-    pairs = {aliases.get(output, output): aliases.get(name, name) for output, name in carry.items()}
+    listed = {aliases.get(output, output): name for output, name in carry.items()}
+    pairs = {output: aliases.get(name, name) for output, name in listed.items() if name is not None}
+    if unknown := listed.keys() - pairs.keys() - {*interface.file_outputs, *interface.outputs}:
+        raise unknown_name_error("output", min(unknown), interface.file_outputs)
     output_of: dict[str, str] = {}
     for output, name in pairs.items():
         if name not in declared:
@@ -45,7 +55,7 @@ def carried_pairs(interface: Interface, carry: Mapping[str, str] | None) -> Pair
             raise ModelError(
                 f"both {output_of[name]!r} and {output!r} would feed the input {name!r}"
             )
-    unpaired = (output for output in interface.file_outputs if output not in pairs)
+    unpaired = (output for output in interface.file_outputs if output not in listed)
     pairs |= kv_pairs_by_name(unpaired, declared.keys() - output_of.keys())
     if not pairs:
         raise VariableNotFoundError(

@@ -8,7 +8,7 @@ from emery.api.model import Model, driver_of
 from emery.api.state import State
 from emery.base.errors import ModelError, VariableNotFoundError, list_names
 from emery.base.types import TensorType
-from emery.runtime.state import Pairs, carried_pairs
+from emery.runtime.state import BRANCH_FLAG, Pairs, carried_pairs
 
 _LOGITS, _TOKENS = "logits", "input_ids"
 # How to make each input, for a batch of one, from the new tokens and the number of earlier ones.
@@ -16,7 +16,6 @@ _FEED_MAKERS: dict[str, Callable[[Sequence[int], int], object]] = {
     _TOKENS: lambda tokens, _: [tokens],
     "attention_mask": lambda tokens, past_length: np.ones((1, past_length + len(tokens)), bool),
     "position_ids": lambda tokens, past_length: past_length + np.arange(len(tokens))[None],
-    "use_cache_branch": lambda _, past_length: [past_length > 0],
 }
 
 
@@ -29,7 +28,7 @@ def decoder_state(model: Model) -> tuple[Pairs, tuple[str, ...]]:
         raise ModelError(
             "the model has no KV cache; export it with the task text-generation-with-past"
         ) from None
-    fed = [name for name in interface.inputs if name not in dict(pairs).values()]
+    fed = [name for name in interface.inputs if name not in {*dict(pairs).values(), BRANCH_FLAG}]
     if unknown := [name for name in fed if name not in _FEED_MAKERS]:
         raise ModelError(
             f"the model is not a standard decoder: it also takes {list_names(unknown)}"
@@ -45,7 +44,7 @@ class Decoder:
 
     def __init__(self, model: Model) -> None:
         pairs, last_only = decoder_state(model)
-        self._dtypes = {i.name: i.dtype for i in model.inputs if i.name not in dict(pairs).values()}
+        self._dtypes = {i.name: i.dtype for i in model.inputs if i.name in _FEED_MAKERS}
         self._state = State(driver_of(model), pairs, last_only)
         self._past_length = 0
 

@@ -1,5 +1,6 @@
 """Generate the `run` call, for a stateless model or one whose outputs feed its next call."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from emery.export.library.plan_runner import PlanRunner, result_allocation
 from emery.export.library.sizes import Symbols, evaluate
 from emery.export.library.state_buffers import reserve_kv_cache, state_allocation
 from emery.export.library.tensors import CallBuilder
+from emery.runtime.state import BRANCH_FLAG
 
 
 class StateInput(NamedTuple):
@@ -56,11 +58,16 @@ def run_call(
     next_shapes = {
         name: evaluate(code, symbols, item.next_shape) for name, item in state_inputs.items()
     }
+    is_merged_decoder = BRANCH_FLAG in code.signature.inputs
     for name, item in state_inputs.items():
-        if not item.kv_cache:
-            allocation.swap(state_allocation(code, name), result_allocation(code, item.output))
-        for axis, size in enumerate(next_shapes[name]):
-            _saved_shape(code, name, len(item.next_shape))[axis] = size
+        shape = next_shapes[name]
+        may_be_placeholder = is_merged_decoder and shape and not item.kv_cache
+        is_replaced = math.prod(shape).ne(0) | ~code.has_begun if may_be_placeholder else True
+        for _ in code.folded_if(is_replaced):
+            if not item.kv_cache:
+                allocation.swap(state_allocation(code, name), result_allocation(code, item.output))
+            for axis, size in enumerate(shape):
+                _saved_shape(code, name, len(shape))[axis] = size
     code.context[ContextWord.HAS_BEGUN] = 1
     return code.finish_ok("run")
 
