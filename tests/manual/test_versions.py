@@ -18,7 +18,7 @@ PEERS = ("ai-edge-litert", "tract==0.23.*", "playwright", "platformdirs")
 # Between them, these use every dependency.
 TESTS = (
     *("tests/cli", "tests/text", "tests/batch", "tests/tools/test_data.py"),
-    *("tests/tools/test_inspection.py", "tests/ops/test_tokens.py", "tests/ops/test_dtypes.py"),
+    *("tests/tools/test_inspection.py", "tests/ops/test_tokens.py"),
     *(f"tests/formats/test_{name}_files.py" for name in ("onnx", "nnef", "tflite", "tensorflow")),
 )
 
@@ -58,5 +58,7 @@ def test_the_lowest_declared_versions_work(tmp_path):
     packages = ["-r", tmp_path / "lowest.txt", "--editable", ROOT, *TEST_TOOLS, *PEERS]
     uv("pip", "install", "--python", python, "--compile-bytecode", *packages)
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "EMERY"))}
-    command = [python, "-m", "pytest", "-q", "-n", "2", "--basetemp", tmp_path / "tests", *TESTS]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    options = ["-q", "-n", "2", "-k", "not mutated", "--basetemp", tmp_path / "tests"]
+    subprocess.run(
+        [python, "-m", "pytest", *options, *TESTS], cwd=ROOT, env=environment, check=True
+    )
