@@ -92,6 +92,13 @@ class ShapeGuards:
             self.requirements[guard] = None
         return guard in self.requirements
 
+    def speculate_equal(self, left: Size, right: Size) -> bool:
+        """Add the shape guard `left == right` if possible, and return whether it is in force."""
+        guard = Requirement(Relation.EQUAL, left, right, "")
+        if guard.symbols and guard.symbols <= self._symbols:
+            self.requirements[guard] = None
+        return guard in self.requirements
+
     def speculate_not_huge(self, limits: Iterable[tuple[Size, int]]) -> bool:
         """Add the guards `size <= limit`, for limits that only enormous inputs would exceed.
 

@@ -124,6 +124,11 @@ class GraphBuilder:
             guards and guards.speculate_at_least(size, minimum)
         )
 
+    def speculate_equal(self, left: Size, right: Size) -> bool:
+        """Whether two sizes are the same, or may be assumed equal under a shape guard."""
+        guards = self.graph.guards
+        return left == right or bool(guards and guards.speculate_equal(left, right))
+
     def inference_context(self, subject: object) -> InferenceContext:
         """Make a context for a shape rule. Its requirements name `subject` in their messages."""
         graph = self.graph

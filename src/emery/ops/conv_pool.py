@@ -54,12 +54,12 @@ def spatial(
 
 
 def _require_window(context: InferenceContext, x: Value, **attributes: Any) -> Window:
-    """Return a node's window, and require that it fits at least once on each spatial axis."""
+    """Return a node's window, and require that it fits each spatial axis."""
     check_rank(x, 3)
     window = sliding_window(x.shape[2:], **attributes)
     for axis, count in enumerate(window.output_shape):
         what = f"the count of windows that fit spatial axis {axis} and the minimum allowed"
-        context.require_at_least(count, 1, what)
+        context.require_at_least(count, 0 if attributes.get("allows_small_input") else 1, what)
     return window
 
 
@@ -143,6 +143,7 @@ def max_pool(
     x: ndarray,
     *,
     kernel_shape: Sequence[int],
+    allows_small_input: int = 0,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Integers = None,
@@ -159,6 +160,7 @@ def average_pool(
     x: ndarray,
     *,
     kernel_shape: Sequence[int],
+    allows_small_input: int = 0,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
@@ -188,6 +190,7 @@ def lp_pool(
     x: ndarray,
     *,
     kernel_shape: Sequence[int],
+    allows_small_input: int = 0,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Integers = None,

@@ -271,9 +271,14 @@ def _build_direction(
     )
     operands = [gates.value, select(inputs.recurrence).transpose(1, 0).value, *states]
     lengths = inputs.lengths and build.cast(inputs.lengths, I64)
-    return build.apply(
+    all_states, *last = build.apply(
         "Recurrence", [*operands, extra.value if extra else None, lengths], {"cell": cell}
     )
+    if lengths and (inputs.hidden or inputs.cell_state):
+        # As in onnxruntime, an empty sequence ends in zeros, and not in its initial state.
+        is_nonempty = (Term(build, lengths).reshape(batch, 1) > 0).value
+        last = [build.op("Where", is_nonempty, state, 0.0) for state in last]
+    return [all_states, *last]
 
 
 def _define_layer(kind: str) -> None:

@@ -77,7 +77,9 @@ def _define_reduction(name: str, reducer: Reducer, dtypes: DtypeSet = NUMBERS) -
 
 
 def _mean(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
-    return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[a] for a in axis], dtype=float)
+    """ONNX leaves the mean of nothing undefined. PyTorch's EmbeddingBag needs it to be 0."""
+    count = np.prod([x.shape[a] for a in axis], dtype=float)
+    return np.sum(x, axis, F64, keepdims=keepdims) / max(count, 1)
 
 
 def _log_sum_exp(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarray:
@@ -87,7 +89,7 @@ def _log_sum_exp(x: ndarray, *, axis: tuple[int, ...], keepdims: bool) -> ndarra
     return result if keepdims else np.squeeze(result, axis)
 
 
-_define_reduction("ReduceLogSum", lambda x, **options: np.log(np.sum(x, **options)))
+_define_reduction("ReduceLogSum", lambda x, **options: np.log(np.sum(x, dtype=F64, **options)))
 _define_reduction("ReduceLogSumExp", _log_sum_exp)
 _define_reduction("ReduceSum", np.sum)
 _define_reduction("ReduceProd", np.prod)
@@ -99,7 +101,7 @@ _define_reduction(
     "ReduceMin", lambda x, **options: np.min(x, initial=highest(x.dtype), **options), PRIMITIVE
 )
 _define_reduction("ReduceL1", lambda x, **options: np.sum(np.abs(x), **options))
-_define_reduction("ReduceL2", lambda x, **options: np.sqrt(np.sum(x * x, **options)))
+_define_reduction("ReduceL2", lambda x, **options: np.sqrt(np.sum(x.astype(F64) ** 2, **options)))
 _define_reduction("ReduceSumSquare", lambda x, **options: np.sum(x * x, **options))
 
 

@@ -66,6 +66,8 @@ def _infer_minus_one(source: Shape, other_sizes: Sequence[Size]) -> Size:
             remaining.remove(size)
         else:
             divisors.append(size)
+    if 0 in divisors:  # As in onnxruntime, the empty axes cancel each other.
+        remaining, divisors = ([dim.maximum(n, 1) for n in ns] for ns in (remaining, divisors))
     exact = dim.exact_quotient(product(remaining), product(divisors))
     return dim.floor_divide(product(remaining), product(divisors)) if exact is None else exact
 

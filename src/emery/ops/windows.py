@@ -46,9 +46,14 @@ def sliding_window(
     pads: Integers,
     auto_pad: str,
     ceil_mode: int = 0,
+    allows_small_input: int = 0,
     **_: Any,
 ) -> Window:
-    """Resolve a node's attributes to a `Window` over the input's spatial sizes."""
+    """Resolve a node's attributes to a `Window` over the input's spatial sizes.
+
+    With `allows_small_input`, an axis that is short of a window by less than a stride has one
+    partial window.
+    """
     check_choice("auto_pad", auto_pad, AUTO_PADS)
     rank = len(source)
     kernel = per_axis_attribute("kernel_shape", kernel_shape, rank, 1)
@@ -72,6 +77,8 @@ def sliding_window(
             count = dim.minimum(dim.ceil_divide(slack, stride) + 1, starts_inside)
         else:
             count = slack // stride + 1
+            if allows_small_input:  # The division truncates, as it does in onnxruntime.
+                count = dim.maximum(count, dim.minimum(dim.ceil_divide(slack, stride) + 1, 1))
         output_shape.append(count)
     return Window(
         source, tuple(output_shape), kernel, strides, dilations, tuple(before), tuple(after)

@@ -103,7 +103,8 @@ def _convolution(node: Node) -> Translation | None:
 
 def _pool(node: Node) -> Translation | None:
     attributes, kernel_shape = _window_attributes(node), node.attributes["kernel_shape"]
-    if not attributes or node.attributes["ceil_mode"] or max(attributes.pop("dilations")) > 1:
+    may_overhang = node.attributes["ceil_mode"] or node.attributes["allows_small_input"]
+    if not attributes or may_overhang or max(attributes.pop("dilations")) > 1:
         return None
     # oneDNN rejects a window that can be entirely in the padding.
     if any(

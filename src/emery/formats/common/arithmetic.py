@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from emery.base.dim import minimum, product
 from emery.base.dtypes import BOOL, F32, FLOATS, I32, I64, OBJECT
 from emery.ops.checks import resolve_axis
 from emery.ops.terms import Term
@@ -58,6 +59,11 @@ def reduce(x: Term, name: str, axes: Iterable[int], keep_dims: bool) -> Term:
         return x
     numbers = x.cast(F32) if x.value.dtype == BOOL else x
     result = numbers.op(name, unique_axes, keepdims=int(keep_dims))
+    count = product(x.shape[axis] for axis in unique_axes)
+    is_float_mean = name == "ReduceMean" and x.value.dtype in FLOATS
+    if is_float_mean and not x.build.speculate_at_least(count, 1):
+        # In these formats the mean of nothing is NaN, and not 0.
+        result /= Term(x.build, x.build.size(minimum(count, 1))).cast(x.value.dtype)
     return result > 0 if x.value.dtype == BOOL else result
 
 

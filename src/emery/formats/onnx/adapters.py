@@ -11,12 +11,12 @@ from emery.base.dtypes import F32, I64, OBJECT
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.tensors import element_type
+from emery.formats.onnx.undefined_forms import REDUCTIONS, apply_operator, drop_empty_attributes
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import resolve_axis
-from emery.ops.families import FAMILIES
 from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
 from emery.ops.scan import scan_opset8
 from emery.ops.terms import Term
@@ -41,7 +41,7 @@ class OnnxNode:
                 self.attributes[name] = element_type(code) if code else default
         if "result_count" in op.signature.parameters:  # Skip the trailing outputs that are unused.
             self.attributes["result_count"] = max(np.flatnonzero(self.outputs_used), default=0) + 1
-        return self.builder.apply(op.name, self.inputs, self.attributes)
+        return apply_operator(self.builder, op.name, self.inputs, self.attributes)
 
     def drop(self, *names: str) -> None:
         """Discard attributes that have no effect on inference."""
@@ -86,6 +86,7 @@ def convert(node: OnnxNode) -> list[Value]:
     """Add a node to the IR, through its operator's adapter if there is one."""
     if node.opset < 6:
         node.drop("consumed_inputs")
+    drop_empty_attributes(node.op_type, node.attributes)
     results = ADAPTERS[node.op_type](node) if node.op_type in ADAPTERS else None
     return results or node.emit()
 
@@ -202,12 +203,7 @@ def _split(node: OnnxNode) -> None:
         raise ModelError(f"num_outputs is {node.attributes['num_outputs']}, but it has {count}")
 
 
-_REDUCTIONS = [
-    name for name in FAMILIES["reduction"].split() if Trait.REDUCTION in OPERATORS[name].traits
-]
-
-
-@_adapts("Squeeze", "Unsqueeze", *_REDUCTIONS)
+@_adapts("Squeeze", "Unsqueeze", *REDUCTIONS)
 def _axes_as_input(node: OnnxNode) -> None:
     node.attribute_to_input("axes", 1)
 
@@ -245,7 +241,12 @@ def _batch_normalization(node: OnnxNode) -> list[Value] | None:
     is_training = node.attributes.pop(
         "training_mode", node.opset < 14 and any(node.outputs_used[1:])
     )
-    if not node.attributes.pop("spatial", 1) or x.rank == 1:
+    # MXNet wrote `spatial=0` beside statistics for each channel.
+    fits_channels = x.rank > 1 and (
+        x.shape[1] == node.operand(1).size or not isinstance(x.shape[1], int)
+    )
+    is_per_channel = fits_channels and node.operand(1).rank == 1
+    if not (node.attributes.pop("spatial", 1) or is_per_channel) or x.rank == 1:
         # Each position has its own statistics, so treat each as a channel.
         node.inputs = [
             build.op("Flatten", x),

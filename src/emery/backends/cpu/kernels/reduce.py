@@ -84,7 +84,7 @@ class Reduce:
 
         def store_result(lanes: Lanes, offsets: list, total: Expr, lane_strides: list) -> None:
             if self.kind == "ReduceMean":
-                total = total / code.argument(count).to(dtype)
+                total = total / code.argument(dim.maximum(count, 1)).to(dtype)
             epilogue.store(lanes, offsets, total.to(self.source.dtype), lane_strides)
 
         is_by_rows = strides[-1] == 1 and not dim.always_at_most(shape[-1], tuning.MAX_SCALAR_ROW)

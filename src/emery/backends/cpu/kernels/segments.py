@@ -127,7 +127,8 @@ class SegmentReduce:
             for total, partial in zip(totals, partials, strict=True) if is_chunked else ():
                 total.value += partial.value
         if self.kind == "ReduceMean":
-            return [total.value / terms.value.to(dtype) for total in totals]
+            count = select(terms.value > 0, terms.value, 1).to(dtype)
+            return [total.value / count for total in totals]
         return [total.value for total in totals]
 
 

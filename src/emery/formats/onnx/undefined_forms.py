@@ -1,0 +1,171 @@
+"""Forms of operators that exporters write and ONNX leaves undefined. They run as in onnxruntime."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from emery.base import dim
+from emery.base.dim import Size
+from emery.ir.builder import GraphBuilder
+from emery.ir.graph import Value
+from emery.ir.operator import Trait
+from emery.ops import OPERATORS
+from emery.ops.checks import known_integers, resolve_axis
+from emery.ops.families import FAMILIES
+from emery.ops.windows import sliding_window
+
+REDUCTIONS = [
+    name for name in FAMILIES["reduction"].split() if Trait.REDUCTION in OPERATORS[name].traits
+]
+_ABSENT_IF_EMPTY = (
+    *("auto_pad", "dilations", "kernel_shape", "output_padding", "output_shape", "pads", "strides"),
+    *("axes", "split"),
+)
+
+
+class _Call(NamedTuple):
+    """An operator that is about to be applied. Its inputs are tensors, and it has a first one."""
+
+    build: GraphBuilder
+    name: str
+    inputs: list[Any]
+    attributes: dict[str, Any]
+
+    @property
+    def second_input(self) -> Value | None:
+        return self.inputs[1] if len(self.inputs) > 1 else None
+
+
+# A rule edits a call's inputs and attributes into a form that the operator defines.
+_Rule = Callable[[_Call], None]
+_RULES: dict[str, _Rule] = {}
+
+
+def drop_empty_attributes(op_type: str, attributes: dict[str, Any]) -> None:
+    """Remove the optional attributes that are written as an empty list or string."""
+    if op_type not in ("Pad", "Unsqueeze"):  # Theirs are required.
+        for name in _ABSENT_IF_EMPTY:
+            if isinstance(attributes.get(name), tuple | str) and not attributes[name]:
+                del attributes[name]
+
+
+def apply_operator(
+    build: GraphBuilder, name: str, inputs: list[Any], attributes: dict[str, Any]
+) -> list[Value]:
+    """Apply an operator as `GraphBuilder.apply` does, accepting its undefined forms too."""
+    if name in _RULES and inputs and inputs[0] and not any(x and x.boxed for x in inputs):
+        inputs, attributes = [*inputs], dict(attributes)
+        _RULES[name](_Call(build, name, inputs, attributes))
+    return build.apply(name, inputs, attributes)
+
+
+def _rule(*names: str) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+@_rule("Concat")
+def _empty_operands(call: _Call) -> None:
+    """An operand of length 0 may have any other sizes, as an empty past or scan output does."""
+    build, _, operands, attributes = call
+    first = operands[0]
+    are_alike = all(x and (x.rank, x.dtype) == (first.rank, first.dtype) for x in operands)
+    if not are_alike or "axis" not in attributes:
+        return
+    axis = resolve_axis(attributes["axis"], first.rank)
+    operands[:] = [x for x in operands if x.shape[axis] != 0] or [first]
+    lengths = [x.shape[axis] for x in operands]
+    shape, are_equal = list(first.shape), True
+    for other in set(range(first.rank)) - {axis}:
+        sizes = [x.shape[other] for x in operands]
+        if len({size for size in sizes if isinstance(size, int)}) > 1:
+            return  # Concat's shape rule reports it.
+        pairs = list(zip(sizes, lengths, strict=True))
+        shape[other] = _size_of_nonempty(pairs)
+        if any(size != shape[other] and dim.bounds(length)[0] < 1 for size, length in pairs):
+            are_equal &= all(build.speculate_equal(sizes[0], size) for size in sizes)
+    if are_equal:
+        return
+    for position, (x, length) in enumerate(zip(operands, lengths, strict=True)):
+        shape[axis], is_nonempty = length, dim.minimum(length, 1)
+        with build.requirements_for("Concat") as context:
+            for other, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+                what = f"the operands' sizes on axis {other}"
+                context.require_equal(is_nonempty * wanted, is_nonempty * size, what)
+        operands[position] = x if x.shape == (*shape,) else build.reshape(x, shape)
+
+
+def _size_of_nonempty(pairs: Sequence[tuple[Size, Size]]) -> Size:
+    """Of the operands' (size, length) pairs, the size of those with a length, or else the first.
+
+    A constant is preferred, so that it stays known.
+    """
+    certain = [size for size, _ in pairs if isinstance(size, int)]
+    certain += [size for size, length in pairs if dim.bounds(length)[0] >= 1]
+    if certain or len({size for size, _ in pairs}) == 1:
+        return [*certain, pairs[0][0]][0]
+    are_all_empty = 1 - dim.minimum(dim.total(length for _, length in pairs), 1)
+    candidates = (size * dim.minimum(length, 1) for size, length in pairs)
+    return dim.maximum(pairs[0][0] * are_all_empty, *candidates)
+
+
+@_rule("MaxPool", "MaxPoolIndices", "AveragePool", "LpPool")
+def _small_input(call: _Call) -> None:
+    """A window may be larger than its input."""
+    build, name, inputs, attributes = call
+    if inputs[0].rank > 2 and "kernel_shape" in attributes:
+        window = sliding_window(inputs[0].shape[2:], **OPERATORS[name].bind(inputs, attributes))
+        if not all(build.speculate_at_least(count, 1) for count in window.output_shape):
+            attributes["allows_small_input"] = 1
+
+
+@_rule("Squeeze", *REDUCTIONS)
+def _loose_axes(call: _Call) -> None:
+    """Axes may repeat, as in TensorFlow. A scalar may be reduced along 0 or -1, as in PyTorch."""
+    if not call.second_input or not (axes := known_integers(call.second_input)):
+        return
+    rank = call.inputs[0].rank
+    if rank == 0 and call.name != "Squeeze" and set(axes) <= {0, -1}:
+        call.inputs[1], call.attributes["noop_with_empty_axes"] = None, 0
+    elif len(unique := {resolve_axis(axis, rank) for axis in axes}) < len(axes):
+        call.inputs[1] = call.build.sizes(sorted(unique))
+
+
+@_rule("ArgMax", "ArgMin")
+def _scalar_as_vector(call: _Call) -> None:
+    if call.inputs[0].rank == 0:
+        call.inputs[0], call.attributes["keepdims"] = call.build.reshape(call.inputs[0], [1]), 0
+
+
+@_rule("Gemm")
+def _vector_as_row(call: _Call) -> None:
+    if (a := call.inputs[0]).rank == 1:
+        call.inputs[0] = call.build.reshape(a, [1, *a.shape])
+
+
+@_rule("Pad", "Compress")
+def _flattened_vector(call: _Call) -> None:
+    """Pads may be a matrix of one row, and a condition may have the shape of the data."""
+    vector = call.second_input
+    if vector and vector.rank > 1 and (call.name == "Compress" or vector.shape[:-1] == (1,)):
+        call.inputs[1] = call.build.reshape(vector, [vector.size])
+
+
+@_rule("Split")
+def _no_lengths(call: _Call) -> None:
+    if call.second_input and call.second_input.size == 0:
+        call.inputs[1] = None
+
+
+@_rule("SplitToSequence")
+def _unbind(call: _Call) -> None:
+    """PyTorch writes `unbind` as parts of length 1 with `keepdims=0`, which must then apply."""
+    if (length := call.second_input) and length.rank == 0 and length.scalar == 1:
+        call.inputs[1] = None
+
+
+@_rule("RoiAlign")
+def _mode_in_capitals(call: _Call) -> None:
+    call.attributes["mode"] = str(call.attributes.get("mode", "avg")).lower()
