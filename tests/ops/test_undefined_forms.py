@@ -60,7 +60,6 @@ def recurrent_case(op_type, gates, states):
         case("ReduceMean", np.zeros((2, 0), i32), i64([1])),
         case("ReduceL2", i32([[60000, 4], [2**30, 2**30]]), i64([1])),
         case("ArgMax", floats()),
-        case("Gemm", floats(3), floats(3, 4)),
         case("Pad", floats(2, 3), i64([[0, 1, 2, 1]])),
         case("Compress", floats(2, 3), floats(2, 3) > 0),
         case("RoiAlign", IMAGE, f32([[0, 0, 3, 3]]), i64([0]), mode="AVG"),

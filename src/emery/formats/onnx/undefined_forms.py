@@ -139,12 +139,6 @@ def _scalar_as_vector(call: _Call) -> None:
         call.inputs[0], call.attributes["keepdims"] = call.build.reshape(call.inputs[0], [1]), 0
 
 
-@_rule("Gemm")
-def _vector_as_row(call: _Call) -> None:
-    if (a := call.inputs[0]).rank == 1:
-        call.inputs[0] = call.build.reshape(a, [1, *a.shape])
-
-
 @_rule("Pad", "Compress")
 def _flattened_vector(call: _Call) -> None:
     """Pads may be a matrix of one row, and a condition may have the shape of the data."""

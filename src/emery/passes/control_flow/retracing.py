@@ -143,6 +143,8 @@ class Retracer:
         for old in graph.requirements:
             new = replace(old, left=self.size(old.left), right=self.size(old.right))
             if (verdict := new.static_truth()) is None:
+                # They keep their order, which decides the error that a call gets.
+                self.build.graph.requirements.pop(new, None)
                 self.build.graph.requirements[new] = None
             elif not verdict:
                 raise DimensionMismatchError("".join(map(str, new.message({}))))
