@@ -114,7 +114,7 @@ def test_any_operand_of_a_concat_may_be_empty_with_other_sizes():
     shapes = itertools.product([(1, 2, 0), (3, 2, 0), (3, 2, 4)], repeat=3)
     all_feeds = ({n: floats(*s) for n, s in zip("abc", each, strict=True)} for each in shapes)
     model = assert_matches_onnxruntime(proto, *all_feeds)
-    with pytest.raises(emery.DimensionMismatchError, match=r"sizes on axis 0 are 3 .* and 1"):
+    with pytest.raises(emery.DimensionMismatchError, match=r"sizes on axis 0 are 1 .* and 3"):
         model(floats(3, 2, 1), floats(3, 2, 0), floats(1, 2, 2))
 
 

@@ -93,7 +93,7 @@ def _empty_operands(call: _Call) -> None:
         with build.requirements_for("Concat") as context:
             for other, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
                 what = f"the operands' sizes on axis {other}"
-                context.require_equal(is_nonempty * wanted, is_nonempty * size, what)
+                context.require_equal(is_nonempty * size, is_nonempty * wanted, what)
         operands[position] = x if x.shape == (*shape,) else build.reshape(x, shape)
 
 

@@ -223,10 +223,13 @@ def retrace(
     # The binder has been made already, so a step checks what is new and waits for no other step.
     bound_later = {name for node in new.nodes for name in node.new_symbols}
     nodes, build.nodes = new.nodes, []
+    checks = (node for node in nodes if node.op.name == "Require")
+    checked = {(node.attributes["relation"], *(node.operands[0].sizes or ())) for node in checks}
     for item in list(new.requirements):
         if item not in graph.requirements and bound_later.isdisjoint(item.symbols):
-            attributes = {"relation": item.relation.name, "subject": item.subject}
-            build.node("Require", [[item.left, item.right]], attributes)
+            if (item.relation.name, item.left, item.right) not in checked:
+                attributes = {"relation": item.relation.name, "subject": item.subject}
+                build.node("Require", [[item.left, item.right]], attributes)
             del new.requirements[item]
     graph.nodes, graph.requirements = build.nodes + nodes, new.requirements
     graph.outputs = dict(zip(graph.outputs, results, strict=True))
