@@ -18,6 +18,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 NATIVE, NUMPY, CONTROL = "Native", "NumPy", "Control flow"
 # Operators that a pass replaces with native ones.
 _REWRITTEN = ("Shape", "Size", "Sum", "Mean", "Dropout", "MatMulInteger", "ConvInteger")
+_REWRITTEN += ("microsoft:MurmurHash3",)
 _ON_SEQUENCES = (
     "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert "
     "SequenceLength SplitToSequence"
@@ -42,7 +43,7 @@ EXCEPTIONS = {
     "GridSample": "f64 and integers; `linear` beyond six spatial axes, and `cubic` beyond three",
     "DynamicQuantizeLSTM GRU LSTM RNN": "f64; weights that are not constant",
     "GlobalLpPool LpPool": "f64; a `p` that is not positive and finite",
-    "GatherBlockQuantized": "the dequantizing of the rows that it has gathered",
+    "GatherBlockQuantized GatherPacked": "the dequantizing of the rows that it has gathered",
     "MatMulBnb4 MatMulNBits": "weights that are not constant",
     "MaxUnpool": "bool",
     "NhwcMaxPool": "a very wide window, a result one pixel wide, or a symbolic number of channels",

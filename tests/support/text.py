@@ -37,9 +37,10 @@ def vectorize(net, tokens, grams, **attributes):
     )
 
 
-def re2_tokens(text, tokenexp="", separators=(), mincharnum=1, mark=0):
+def re2_tokens(text, tokenexp="", separators=(), mincharnum=1, **_):
+    tokenexp = "(?s)." if tokenexp == "." else tokenexp
     tokens = re2.findall(tokenexp, text) if tokenexp else re2.split("|".join(separators), text)
-    return ["\x02"] * mark + [t for t in tokens if len(t) >= mincharnum] + ["\x03"] * mark
+    return [token for token in tokens if len(token) >= mincharnum]
 
 
 def numpy_steps(model):

@@ -112,6 +112,13 @@ def softplus(x: ndarray) -> ndarray:
     return np.logaddexp(widen_half(x), 0)
 
 
+@composite("ParametricSoftplus")
+def parametric_softplus(
+    build: GraphBuilder, x: Value, *, alpha: float = 1.0, beta: float = 1.0
+) -> Value:
+    return build.op("Mul", build.op("Softplus", build.op("Mul", x, beta)), alpha)
+
+
 @elementwise("Mish", FLOATS)
 def mish(x: ndarray) -> ndarray:
     return x * np.tanh(softplus(x))

@@ -5,8 +5,9 @@ scripts/index_operators.py writes this file, and a test checks that it is curren
 
 FAMILIES = {
     "activation": """
-        Affine Celu Clip Elu GeGLU Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu ScaledTanh
-        Selu Shrink Sigmoid Softplus Softsign SwiGLU Swish Tanh ThresholdedRelu
+        Affine Celu Clip Elu GeGLU Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu
+        ParametricSoftplus Relu ScaledTanh Selu Shrink Sigmoid Softplus Softsign SwiGLU Swish Tanh
+        ThresholdedRelu
     """,
     "arithmetic": """
         Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log Log1p Max
@@ -46,20 +47,33 @@ FAMILIES = {
         LowPrecisionMatMul MinMax ToBf16
     """,
     "masks": "EyeLike OneHot Trilu",
+    "microsoft.alignment": "microsoft:BifurcationDetector microsoft:DynamicTimeWarping",
     "microsoft.attention": """
         microsoft:Attention microsoft:GroupQueryAttention microsoft:MultiHeadAttention
         microsoft:RotaryEmbedding
     """,
+    "microsoft.attention_lstm": "microsoft:AttnLSTM",
     "microsoft.block_quantized": """
         microsoft:GatherBlockQuantized microsoft:MatMulBnb4 microsoft:MatMulNBits
     """,
+    "microsoft.embeddings": "DequantizeRows microsoft:GatherPacked microsoft:WordConvEmbedding",
+    "microsoft.engram": """
+        microsoft:EngramGate microsoft:NGramHashMapping microsoft:VarlenNGramHashMapping
+    """,
     "microsoft.fused": """
-        microsoft:BiasAdd microsoft:BiasGelu microsoft:BiasSplitGelu microsoft:DequantizeLinear
-        microsoft:EmbedLayerNormalization microsoft:FastGelu microsoft:FusedConv microsoft:FusedGemm
-        microsoft:FusedMatMul microsoft:GatherND microsoft:Gelu microsoft:GemmFastGelu
-        microsoft:GridSample microsoft:QuantizeLinear microsoft:QuickGelu
-        microsoft:SkipLayerNormalization microsoft:SkipSimplifiedLayerNormalization
-        microsoft:TransposeMatMul microsoft:Trilu
+        microsoft:BiasAdd microsoft:BiasGelu microsoft:BiasSplitGelu microsoft:FastGelu
+        microsoft:FusedConv microsoft:FusedGemm microsoft:FusedMatMul microsoft:GatedAdd
+        microsoft:Gelu microsoft:GemmFastGelu microsoft:NhwcConv microsoft:QuickGelu
+        microsoft:ScaledSiLU microsoft:TransposeMatMul
+    """,
+    "microsoft.hashing": "microsoft:MurmurHash3",
+    "microsoft.hyper_connections": """
+        microsoft:BranchwiseRMSNorm microsoft:HyperConnectionPostMix microsoft:HyperConnectionPreMix
+    """,
+    "microsoft.normalization": """
+        microsoft:EmbedLayerNormalization microsoft:GatedRMSNorm microsoft:GroupNorm
+        microsoft:SkipGroupNorm microsoft:SkipLayerNormalization
+        microsoft:SkipSimplifiedLayerNormalization
     """,
     "microsoft.quantized": """
         microsoft:DynamicQuantizeLSTM microsoft:DynamicQuantizeMatMul microsoft:MatMulIntegerToFloat
@@ -68,6 +82,13 @@ FAMILIES = {
         microsoft:QLinearConv microsoft:QLinearGlobalAveragePool microsoft:QLinearLeakyRelu
         microsoft:QLinearMul microsoft:QLinearReduceMean microsoft:QLinearSigmoid
         microsoft:QLinearSoftmax microsoft:QLinearWhere
+    """,
+    "microsoft.tensors": """
+        microsoft:ConvTransposeWithDynamicPads microsoft:CropAndResize microsoft:DequantizeLinear
+        microsoft:ExpandDims microsoft:GatherND microsoft:GridSample microsoft:Inverse
+        microsoft:MatMulInteger16 microsoft:Pad microsoft:QuantizeLinear microsoft:Range
+        microsoft:SampleOp microsoft:SparseToDenseMatMul microsoft:Trilu microsoft:UnfoldTensor
+        microsoft:Unique
     """,
     "microsoft.tokenizer": "microsoft:Tokenizer",
     "ml.features": """

@@ -264,6 +264,11 @@ def per_row_qparam(qparam: Term, matrix: Value) -> Term:
     return (qparam.reshape(*qparam.shape, 1) if is_vector else qparam).cast(F32)
 
 
+def drop_vector_axis(scale: Term, a: Value) -> Term:
+    """Fit the scales of a product to its result, which has no axis for rows if A is a vector."""
+    return scale.op("Squeeze", [-2]) if a.rank == 1 < scale.value.rank else scale
+
+
 @composite("QLinearMatMul")
 def qlinear_matmul(
     build: GraphBuilder,
@@ -286,7 +291,7 @@ def qlinear_matmul(
         * build.cast(b_scale, F32)
         / build.cast(y_scale, F32)
     )
-    return requantize(accumulators, scale, y_zero_point)
+    return requantize(accumulators, drop_vector_axis(scale, a), y_zero_point)
 
 
 @composite("QLinearConv")

@@ -152,7 +152,7 @@ def _parse_activations(names: Sequence[str], alphas: Floats, betas: Floats) -> I
         )
 
 
-def _make_cells(
+def make_cells(
     kind: str,
     is_alternate_form: bool,
     *,
@@ -196,7 +196,7 @@ def _build_layer(
     build: GraphBuilder, kind: str, inputs: _RnnInputs, is_alternate_form: bool, **attributes: Any
 ) -> list[Value]:
     """Decompose a layer, and return Y, Y_h and Y_c. See `RnnCell.is_alternate_form`."""
-    cells = _make_cells(kind, is_alternate_form, **attributes)
+    cells = make_cells(kind, is_alternate_form, **attributes)
     batch_first = attributes["layout"]
     check_rank(inputs.x, 3, 3)
     check_rank(inputs.recurrence, 3, 3)

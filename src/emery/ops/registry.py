@@ -13,7 +13,7 @@ from emery.base.types import TensorType
 from emery.ir.builder import MAX_TRACKED_ELEMENTS
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
-from emery.ir.operator import Cost, Operator, ShapeRule, Trait, input_bytes
+from emery.ir.operator import Cost, Expansion, Operator, ShapeRule, Trait, input_bytes
 from emery.ops import costs
 from emery.ops.checks import common_dtype
 from emery.ops.families import FAMILIES
@@ -118,16 +118,20 @@ def composite(name: str, traits: Trait = Trait.NONE) -> Callable[[Function], Fun
     The decorated function takes a `GraphBuilder`, and then the inputs and attributes.
     """
 
-    def unreachable(*_: Any) -> NoReturn:
-        raise AssertionError(f"{name} has no node of its own")
-
     def define(expand: Function) -> Function:
-        OPERATORS[name] = Operator(
-            name, unreachable, unreachable, traits | Trait.COMPOSITE, expand=expand
-        )
+        OPERATORS[name] = as_composite(name, expand, traits)
         return expand
 
     return define
+
+
+def as_composite(name: str, expand: Expansion, traits: Trait = Trait.NONE) -> Operator:
+    """Make an operator of a decomposition, without registering it."""
+
+    def unreachable(*_: Any) -> NoReturn:
+        raise AssertionError(f"{name} has no node of its own")
+
+    return Operator(name, unreachable, unreachable, traits | Trait.COMPOSITE, expand=expand)
 
 
 def expansion(name: str) -> Callable[[Function], Function]:

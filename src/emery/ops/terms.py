@@ -12,9 +12,9 @@ from emery.ir.builder import GraphBuilder, Operand
 from emery.ir.graph import Value
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
+def _binary(name: str, reflected: bool = False, **attributes: Any) -> Callable[[Term, Any], Term]:
     def method(self: Term, other: Any) -> Term:
-        return self.op_on(name, *((other, self) if reflected else (self, other)))
+        return self.op_on(name, *((other, self) if reflected else (self, other)), **attributes)
 
     return method
 
@@ -35,6 +35,7 @@ class Term:
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __and__, __or__ = _binary("And"), _binary("Or")
+    __xor__, __rshift__ = _binary("BitwiseXor"), _binary("BitShift", direction="RIGHT")
     __matmul__ = _binary("MatMul")
     equals = _binary("Equal")
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import add
 from typing import Any, NamedTuple
 
@@ -86,11 +86,18 @@ def _between(separators: Iterable[str]) -> SimplePattern | None:
     return SimplePattern("".join(sorted(members)), has_non_ascii, 1, None, False)
 
 
+def splits_characters(tokenexp: str, separators: Sequence[str]) -> bool:
+    """Whether these attributes of a Tokenizer make each character a token, even a newline."""
+    return tokenexp == "." or [*separators] == [""]
+
+
 @functools.lru_cache
 def simple_pattern(
     tokenexp: str, separators: tuple[str, ...], mincharnum: int
 ) -> SimplePattern | None:
     """Describe the tokens of a Tokenizer with these attributes, or return None if it needs RE2."""
+    if splits_characters(tokenexp, separators):
+        tokenexp = r"[\s\S]"
     pattern = _parse(tokenexp) if tokenexp else _between(separators)
     if not pattern or not pattern.members:
         return None

@@ -75,6 +75,13 @@ def test_tokens_are_counted_without_strings(attributes):
         np.testing.assert_array_equal(threaded(x), reference(x))
 
 
+def test_marks_are_counted_unless_no_text_has_a_token():
+    net = Net()
+    tokens = tokenize(net, net.input("x", ["n"], object), tokenexp="[a-z]+", mark=1)
+    proto = net.model(vectorize(net, tokens, [[["\x02"], ["cat"]], [("end", "\x03")]]))
+    assert_matches_onnxruntime(proto, {"x": TEXTS}, {"x": TEXTS[2:4]}, tolerance=0)
+
+
 def test_tokens_with_equal_digests_are_told_apart(monkeypatch):
     monkeypatch.setattr(hash_table, "_MULTIPLIER", 0)
     words = ["a", "b", "a\0", "12345678a", "12345678b", "x2345678a"]

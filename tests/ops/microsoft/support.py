@@ -32,10 +32,9 @@ def pairwise(where=lambda **form: True, **choices):
     The choice is seeded. Values must be hashable, so name an array's kind instead of giving it.
     """
     rng = random.Random(0)
-    drawn = (
-        {name: rng.choice(list(values)) for name, values in choices.items()} for _ in range(999)
-    )
-    candidates = [form for form in drawn if where(**form)]
+    items = [[(name, value) for value in values] for name, values in choices.items()]
+    drawn = dict.fromkeys(tuple(map(rng.choice, items)) for _ in range(999))
+    candidates = [form for form in map(dict, drawn) if where(**form)]
     pairs = [set(itertools.combinations(form.items(), min(2, len(form)))) for form in candidates]
     uncovered, chosen = set().union(*pairs), []
     while uncovered:

@@ -271,8 +271,10 @@ def _batch_normalization(node: OnnxNode) -> list[Value] | None:
 @_adapts("LayerNormalization")
 def _layer_normalization(node: OnnxNode) -> list[Value]:
     dtype = element_type(node.attributes.pop("stash_type", 1))
-    results = node.emit()
-    x = Term(node.builder, node.operand(0))
+    x, scale = Term(node.builder, node.operand(0)), node.operand(1)
+    if scale.dtype != x.value.dtype:  # onnxruntime's own form, whose result has the scale's dtype.
+        node.inputs = [value and to_stash_type(node.builder, value).value for value in node.inputs]
+    results = [node.builder.cast(node.emit()[0], scale.dtype)]
     if not any(node.outputs_used[1:]):
         return results
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
@@ -283,9 +285,10 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
 def _simplified_layer_normalization(node: OnnxNode) -> list[Value]:
     """Adapt onnxruntime's name for RMSNormalization, which it puts in the default domain."""
     results = node.emit("RMSNormalization")
+    dtype = node.attributes.get("stash_type", F32)
     x = to_stash_type(node.builder, node.operand(0))
     axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
-    return [*results, inverse_root_mean_square(x, axis, epsilon).value]
+    return [*results, inverse_root_mean_square(x, axis, epsilon).cast(dtype).value]
 
 
 @_adapts("GroupNormalization")

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from emery.base.dtypes import I32
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.checks import check_choice, check_rank
-from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
+from emery.ops.checks import check_choice, check_rank, check_shape
+from emery.ops.microsoft.layout import to_nchw, to_nhwc
+from emery.ops.normalization import to_stash_type
 from emery.ops.registry import composite
-from emery.ops.terms import Term, arange
+from emery.ops.terms import Term
 
 # Each activation, and the attributes that its parameters stand for.
 _ACTIVATIONS = {
-    "": (),
     "Relu": (),
     "Tanh": (),
     "Sigmoid": (),
@@ -23,18 +22,23 @@ _ACTIVATIONS = {
     "Clip": (),
     "LeakyRelu": ("alpha",),
     "Elu": ("alpha",),
+    "Celu": ("alpha",),
     "ThresholdedRelu": ("alpha",),
     "HardSigmoid": ("alpha", "beta"),
     "ScaledTanh": ("alpha", "beta"),
+    "ParametricSoftplus": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
 }
 
 
-def _apply_activation(x: Term, name: str, parameters: Sequence[float]) -> Value:
+def _apply_activation(x: Term, name: str, parameters: Sequence[float | None]) -> Value:
+    if not name:
+        return x.value
     check_choice("activation", name, list(_ACTIVATIONS))
     if name == "Clip":
         return x.op(name, *parameters).value
-    return x.op(name or "Identity", **dict(zip(_ACTIVATIONS[name], parameters, strict=False))).value
+    pairs = zip(_ACTIVATIONS[name], parameters, strict=False)
+    return x.op(name, **{key: number for key, number in pairs if number is not None}).value
 
 
 @composite("microsoft:FusedConv")
@@ -53,6 +57,15 @@ def fused_conv(
     return _apply_activation(result, activation, activation_params)
 
 
+@composite("microsoft:NhwcConv")
+def nhwc_conv(
+    build: GraphBuilder, x: Value, weights: Value, bias: Value | None = None, **window: Any
+) -> Value:
+    """The weights have their input channels last too, whatever the schema says."""
+    result = to_nchw(Term(build, x)).op("Conv", to_nchw(Term(build, weights)), bias, **window)
+    return to_nhwc(result).value
+
+
 @composite("microsoft:FusedGemm")
 def fused_gemm(
     build: GraphBuilder,
@@ -61,12 +74,14 @@ def fused_gemm(
     c: Value | None = None,
     *,
     activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     **rest: Any,
 ) -> Value:
-    given = {key: rest.pop(f"activation_{key}", None) for key in ("alpha", "beta", "gamma")}
-    check_choice("activation", activation, list(_ACTIVATIONS))
-    attributes = {key: given[key] for key in _ACTIVATIONS[activation] if given[key] is not None}
-    return Term(build, a).op("Gemm", b, c, **rest).op(activation or "Identity", **attributes).value
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    parameters = [given[key] for key in _ACTIVATIONS.get(activation, ())]
+    return _apply_activation(Term(build, a).op("Gemm", b, c, **rest), activation, parameters)
 
 
 @composite("microsoft:TransposeMatMul")
@@ -134,84 +149,23 @@ def bias_add(build: GraphBuilder, x: Value, bias: Value, skip: Value) -> Value:
     return build.op("Sum", x, bias, skip)
 
 
-@composite("microsoft:SkipLayerNormalization")
-def skip_layer_normalization(
-    build: GraphBuilder,
-    x: Value,
-    skip: Value,
-    gamma: Value,
-    beta: Value | None = None,
-    bias: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> list[Value]:
-    total = Term(build, x).add_optional(bias) + skip
-    result = total.op("LayerNormalization", gamma, beta, epsilon=epsilon)
-    return [
-        result.value,
-        *layer_statistics(to_stash_type(build, total.value), -1, epsilon),
-        total.value,
-    ]
+@composite("microsoft:ScaledSiLU")
+def scaled_silu(
+    build: GraphBuilder, x: Value, scale: Value | None = None, *, alpha: float = 1.0
+) -> Value:
+    wide = to_stash_type(build, x)
+    factor = Term(build, scale).reshape().cast(wide.value.dtype) if scale else alpha
+    return (wide * factor).op("Swish").cast(x.dtype).value
 
 
-@composite("microsoft:SkipSimplifiedLayerNormalization")
-def skip_simplified_layer_normalization(
-    build: GraphBuilder,
-    x: Value,
-    skip: Value,
-    gamma: Value,
-    bias: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> list[Value]:
-    total = Term(build, x).add_optional(bias) + skip
-    inverse = inverse_root_mean_square(to_stash_type(build, total.value), -1, epsilon).value
-    result = total.op("RMSNormalization", gamma, epsilon=epsilon)
-    return [result.value, build.full(0, inverse.dtype, inverse.shape), inverse, total.value]
-
-
-@composite("microsoft:EmbedLayerNormalization")
-def embed_layer_normalization(
-    build: GraphBuilder,
-    input_ids: Value,
-    segment_ids: Value | None = None,
-    word_embedding: Value | None = None,
-    position_embedding: Value | None = None,
-    segment_embedding: Value | None = None,
-    gamma: Value | None = None,
-    beta: Value | None = None,
-    mask: Value | None = None,
-    position_ids: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> list[Value]:
-    check_rank(input_ids, 2, 2)
-    batch, length = input_ids.shape
-    total = Term(build, build.op("Gather", word_embedding, input_ids))
-    total += build.op("Gather", position_embedding, position_ids or arange(build, length).value)
-    total = total.add_optional(segment_ids and build.op("Gather", segment_embedding, segment_ids))
-    if mask:
-        lengths = Term(build, mask).equals(1).cast(I32).op("ReduceSum", [1], keepdims=0).value
-    else:
-        lengths = build.full(0, I32, [batch])
-    return [
-        total.op("LayerNormalization", gamma, beta, epsilon=epsilon).value,
-        lengths,
-        total.value,
-    ]
-
-
-def _define_alias(name: str) -> None:
-    """Register a contrib operator as an alias of the ONNX operator of the same name.
-
-    onnxruntime had these before ONNX did, or supported more dtypes for them.
-    """
-
-    @composite(f"microsoft:{name}")
-    def alias(build: GraphBuilder, *inputs: Any, **attributes: Any) -> list[Value]:
-        return build.apply(name, inputs, attributes)
-
-
-for _name in ("QuantizeLinear", "DequantizeLinear", "Trilu", "GridSample", "GatherND"):
-    _define_alias(_name)
+@composite("microsoft:GatedAdd")
+def gated_add(
+    build: GraphBuilder, x: Value, y: Value, gate: Value, gate_weight: Value | None = None
+) -> Value:
+    check_rank(x, 1)
+    if gate_weight:
+        gate = Term(build, gate).op("MatMul", gate_weight).op("Sigmoid").value
+    with build.requirements_for("microsoft:GatedAdd") as context:
+        check_shape(context, y, *x.shape)
+        check_shape(context, gate, *x.shape[:-1], 1)
+    return (Term(build, y) * gate + x).value

@@ -1,51 +1,47 @@
 """onnxruntime's quantized operators: the QLinear and DynamicQuantize families."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from emery.base.dim import product
 from emery.base.dtypes import F32
-from emery.base.errors import ModelError
+from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_rank, resolve_axis
 from emery.ops.microsoft.attention import packed_attention
-from emery.ops.quantization import per_row_qparam, requantize
+from emery.ops.microsoft.layout import to_nchw, to_nhwc
+from emery.ops.quantization import drop_vector_axis, requantize
 from emery.ops.registry import composite
 from emery.ops.terms import Term
 
 OptionalValue = Value | None
 
 
+def _per_tensor(build: GraphBuilder, *qparams: OptionalValue) -> list[OptionalValue]:
+    """Make scalars of qparams, which may be vectors of one element."""
+    return [value and (build.reshape(value, []) if value.rank else value) for value in qparams]
+
+
 def _dequantize(
-    build: GraphBuilder,
-    x: OptionalValue,
-    scale: OptionalValue,
-    zero_point: OptionalValue,
-    axis: int = 1,
+    build: GraphBuilder, x: OptionalValue, scale: OptionalValue, zero_point: OptionalValue
 ) -> Term:
-    return Term(build, build.op("DequantizeLinear", x, scale, zero_point, axis=axis))
+    return Term(build, build.op("DequantizeLinear", x, *_per_tensor(build, scale, zero_point)))
 
 
 def _quantize_like(
     x: Value, result: Term, scale: OptionalValue, zero_point: OptionalValue
 ) -> Value:
     """Quantize `result` to the dtype of `x`."""
-    return result.op("QuantizeLinear", scale, zero_point, output_dtype=x.dtype).value
+    qparams = _per_tensor(result.build, scale, zero_point)
+    return result.op("QuantizeLinear", *qparams, output_dtype=x.dtype).value
 
 
-def _to_nchw(x: Term, channels_last: int) -> Term:
-    """Transpose NHWC to NCHW, if `channels_last` is set."""
-    rank = x.value.rank
-    return x.transpose(0, rank - 1, *range(1, rank - 1)) if channels_last else x
+def _define_unary(name: str, compute: Callable[..., Term] | None = None) -> None:
+    """Register QLinear<name> as DequantizeLinear, the float operator, and QuantizeLinear.
 
-
-def _to_nhwc(x: Term, channels_last: int) -> Term:
-    """Transpose NCHW back to NHWC, if `channels_last` is set."""
-    return x.transpose(0, *range(2, x.value.rank), 1) if channels_last else x
-
-
-def _define_unary(name: str) -> None:
-    """Register QLinear<name> as DequantizeLinear, the float operator, and QuantizeLinear."""
+    `compute` takes the place of the float operator where their attributes differ.
+    """
 
     @composite(f"microsoft:QLinear{name}")
     def unary(
@@ -58,21 +54,48 @@ def _define_unary(name: str) -> None:
         **attributes: Any,
     ) -> Value:
         channels_last = attributes.pop("channels_last", 0)
-        dequantized = _dequantize(build, x, x_scale, x_zero_point)
-        if name == "ReduceMean":
-            result = dequantized.op(name, [*attributes.pop("axes", ())], **attributes)
-        elif name == "Softmax" and attributes.pop("opset", 13) < 13:
-            axis = resolve_axis(attributes.get("axis", -1), x.rank)
-            result = (
-                dequantized.reshape(*x.shape[:axis], product(x.shape[axis:]))
-                .op(name)
-                .reshape(*x.shape)
-            )
-        else:
-            result = _to_nhwc(
-                _to_nchw(dequantized, channels_last).op(name, **attributes), channels_last
-            )
-        return _quantize_like(x, result, y_scale, y_zero_point)
+        floats = to_nchw(_dequantize(build, x, x_scale, x_zero_point), channels_last)
+        result = compute(floats, **attributes) if compute else floats.op(name, **attributes)
+        return _quantize_like(x, to_nhwc(result, channels_last), y_scale, y_zero_point)
+
+
+def _reduce_mean(x: Term, axes: Sequence[int] = (), **attributes: Any) -> Term:
+    return x.op("ReduceMean", [*axes], **attributes)
+
+
+def _softmax(x: Term, opset: int = 13, axis: int = -1, **attributes: Any) -> Term:
+    if opset >= 13:
+        return x.op("Softmax", axis=axis, **attributes)
+    axis = resolve_axis(axis, x.value.rank)
+    rows = x.reshape(*x.shape[:axis], product(x.shape[axis:]))
+    return rows.op("Softmax", **attributes).reshape(*x.shape)
+
+
+def _is_same(window: dict[str, Any]) -> bool:
+    return window.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+
+
+def _pool(x: Term, name: str, window: dict[str, Any]) -> Term:
+    """Apply one of ONNX's poolings. Here `ceil_mode` holds even if `auto_pad` is VALID."""
+    if window.get("auto_pad") == "VALID":
+        window = window | {"auto_pad": "NOTSET", "pads": None}
+    return x.op(name, **window)
+
+
+def _average_pool(x: Term, **window: Any) -> Term:
+    """With `count_include_pad`, even a window that overhangs the padding is divided by its size."""
+    result = _pool(x, "AveragePool", window)
+    if not (window.get("ceil_mode") and window.get("count_include_pad")) or _is_same(window):
+        return result
+    axes = [*range(2, x.value.rank)]
+    pads, strides = (
+        window.get("pads") or [0] * 2 * len(axes),
+        window.get("strides") or [1] * len(axes),
+    )
+    ends = [pad + stride - 1 for pad, stride in zip(pads[len(axes) :], strides, strict=True)]
+    padded = x.op("Pad", [*pads[: len(axes)], *ends], None, axes)
+    means = padded.op("AveragePool", **window | {"ceil_mode": 0, "pads": None})
+    return means.op("Slice", [0] * len(axes), [*result.shape[2:]], axes)
 
 
 def _define_binary(name: str) -> None:
@@ -96,8 +119,11 @@ def _define_binary(name: str) -> None:
         return _quantize_like(a, result, c_scale, c_zero_point)
 
 
-for _name in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean"):
+for _name in ("Sigmoid", "LeakyRelu", "GlobalAveragePool"):
     _define_unary(_name)
+_define_unary("AveragePool", _average_pool)
+_define_unary("ReduceMean", _reduce_mean)
+_define_unary("Softmax", _softmax)
 _define_binary("Add")
 _define_binary("Mul")
 
@@ -106,7 +132,7 @@ def _dequantize_triples(build: GraphBuilder, inputs: tuple[Value, ...]) -> list[
     """Dequantize inputs that are listed as (tensor, scale, zero point) triples."""
     if not inputs or len(inputs) % 3:
         raise ModelError("each input needs its scale and its zero point")
-    return [_dequantize(build, *inputs[i : i + 3]) for i in range(0, len(inputs), 3)]  # type: ignore[arg-type]
+    return [_dequantize(build, *inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
 
 
 @composite("microsoft:QLinearConcat")
@@ -127,13 +153,16 @@ def qlinear_where(build: GraphBuilder, condition: Value, *inputs: Value) -> Valu
 def qlinear_conv(
     build: GraphBuilder, x: Value, *rest: Any, channels_last: int = 0, **window: Any
 ) -> Value:
-    result = _to_nchw(Term(build, x), channels_last).op("QLinearConv", *rest, **window)
-    return _to_nhwc(result, channels_last).value
+    result = to_nchw(Term(build, x), channels_last).op("QLinearConv", *rest, **window)
+    return to_nhwc(result, channels_last).value
 
 
 @composite("microsoft:NhwcMaxPool")
 def nhwc_max_pool(build: GraphBuilder, x: Value, **window: Any) -> Value:
-    return _to_nhwc(_to_nchw(Term(build, x), True).op("MaxPool", **window), True).value
+    if _is_same(window) and set(window.get("dilations", ())) - {1}:
+        # onnxruntime pads as if there were no dilations, so its result is smaller than MaxPool's.
+        raise UnsupportedOperatorError("dilations cannot be combined with an auto_pad of SAME")
+    return to_nhwc(_pool(to_nchw(Term(build, x)), "MaxPool", window)).value
 
 
 @composite("microsoft:QGemm")
@@ -157,8 +186,9 @@ def qgemm(
     b = build.transpose(b, (1, 0)) if transB else b
     accumulators = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point).add_optional(c)
     scale = Term(build, a_scale) * b_scale * alpha
-    if y_scale and y_zero_point:
-        return requantize(accumulators, scale / y_scale, y_zero_point)
+    scale = scale / y_scale if y_scale else scale
+    if y_zero_point:
+        return requantize(accumulators, scale, y_zero_point)
     return (accumulators.cast(F32) * scale).value
 
 
@@ -173,9 +203,13 @@ def matmul_integer_to_float(
     b_zero_point: OptionalValue = None,
     bias: OptionalValue = None,
 ) -> Value:
-    accumulators = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point).cast(F32)
-    scale = per_row_qparam(Term(build, a_scale), a) * build.cast(b_scale, F32)
-    return (accumulators * scale).cast(b_scale.dtype).add_optional(bias).value
+    """The scales broadcast over the result, so their order does not matter.
+
+    onnxruntime relies on that: its fusion cannot always tell which is whose.
+    """
+    accumulators = Term(build, a).op("MatMulInteger", b, a_zero_point, b_zero_point)
+    scale = drop_vector_axis(Term(build, a_scale).cast(F32) * build.cast(b_scale, F32), a)
+    return (accumulators.cast(F32) * scale).cast(b_scale.dtype).add_optional(bias).value
 
 
 @composite("microsoft:DynamicQuantizeMatMul")

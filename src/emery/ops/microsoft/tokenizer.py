@@ -1,6 +1,6 @@
 """The Tokenizer operator, which converters emit for scikit-learn's text pipelines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numpy import ndarray
@@ -15,36 +15,70 @@ from emery.ops import costs
 from emery.ops.checks import check_rank, common_dtype
 from emery.ops.registry import operator
 from emery.ops.text import as_texts, compile_regex, pad_rows
-from emery.ops.tokens import add_marks, compile_simple, simple_pattern
+from emery.ops.tokens import add_marks, compile_simple, simple_pattern, splits_characters
 
 
 def _tokens_type(
-    context: InferenceContext, x: Value, *, separators: Sequence[str], tokenexp: str, **_: Any
+    context: InferenceContext,
+    x: Value,
+    *,
+    mincharnum: int,
+    separators: Sequence[str],
+    tokenexp: str,
+    **_: Any,
 ) -> TensorType:
     check_rank(x, 1, 2)
     if bool(separators) == bool(tokenexp):
         raise ModelError("it needs either separators or tokenexp")
+    if mincharnum > 1 and splits_characters(tokenexp, separators):
+        raise ModelError(f"mincharnum is {mincharnum}, but each token is one character")
     for pattern in separators or [tokenexp]:
         compile_regex(pattern)
     return TensorType(common_dtype([x], STRINGS), (*x.shape, *context.data_dependent_shape(1)))
 
 
-def _split_at_matches(pattern: Any, text: str) -> list[str]:
-    """Split `text` at the matches of `pattern`."""
-    edges = [0, *(edge for found in pattern.finditer(text) for edge in found.span()), len(text)]
-    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+def _after_character(text: bytes, position: int) -> int:
+    """Return the end of the UTF-8 character at `position`, or what is past the end of the text."""
+    position += 1
+    while position < len(text) and text[position] & 0xC0 == 0x80:
+        position += 1
+    return position
+
+
+def _find_matches(pattern: Any, text: bytes, shortest: int) -> Iterator[bytes]:
+    """Yield the matches that are long enough. One that is not may overlap the next."""
+    start = 0
+    while start <= len(text) and (found := pattern.search(text, start)):
+        if len(found.group().decode()) >= shortest:
+            yield found.group()
+            start = found.end()
+        else:
+            start = _after_character(text, found.start())
+
+
+def _split_at_matches(pattern: Any, text: bytes) -> Iterator[bytes]:
+    """Yield the parts between the matches. An empty match takes the character after it."""
+    start = 0
+    while start <= len(text) and (found := pattern.search(text, start)):
+        yield text[start : found.start()]
+        start = found.end() if found.group() else _after_character(text, found.start())
+    yield text[start:]
 
 
 def _general_tokenizer(
     tokenexp: str, separators: Sequence[str], mincharnum: int
 ) -> Callable[[str], list[str]]:
+    # RE2 works on UTF-8, and would encode a str again for each search.
     patterns = [compile_regex(pattern, longest=True) for pattern in separators or [tokenexp]]
+    shortest = max(mincharnum, 1)
 
     def tokenize(text: str) -> list[str]:
-        tokens = [found.group() for found in patterns[0].finditer(text)] if tokenexp else [text]
+        tokens = [text.encode()]
+        if tokenexp:
+            tokens = list(_find_matches(patterns[0], tokens[0], shortest))
         for pattern in patterns if separators else ():
             tokens = [part for token in tokens for part in _split_at_matches(pattern, token)]
-        return [token for token in tokens if len(token) >= max(mincharnum, 1)]
+        return [token for token in map(bytes.decode, tokens) if len(token) >= shortest]
 
     return tokenize
 
@@ -67,4 +101,4 @@ def tokenizer(
     else:
         tokenize = _general_tokenizer(tokenexp, separators, mincharnum)
     rows = list(map(tokenize, as_texts(x)))
-    return pad_rows(add_marks(rows) if mark else rows, x.shape, pad_value)
+    return pad_rows(add_marks(rows) if mark and any(rows) else rows, x.shape, pad_value)

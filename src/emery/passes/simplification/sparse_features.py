@@ -10,7 +10,7 @@ from emery.ir.graph import Node, Value
 from emery.ir.pattern import Bindings, call, match
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.lookup import MISSING
-from emery.ops.tokens import simple_pattern
+from emery.ops.tokens import MARKS, simple_pattern
 
 RULES = Rules()
 
@@ -52,10 +52,13 @@ def tokenize_in_kernel(rewriter: Rewriter, node: Node) -> Value | None:
     pattern = simple_pattern(given["tokenexp"], given["separators"], given["mincharnum"])
     if not pattern or tokens.shape != (texts.size, tokenizer.output.shape[-1]):
         return None
+    vocabulary = lookup.attributes["vocabulary"]
+    # A batch without any token has no marks either, which a kernel for each text cannot know.
+    if given["mark"] and any(mark in vocabulary for mark in MARKS):
+        return None
     case, source = "NONE", _before_reshape(texts).producer
     if source and source.op.name == "StringNormalizer" and not source.attributes["stopwords"]:
         texts, case = source.operands[0], source.attributes["case_change_action"]
-    vocabulary = lookup.attributes["vocabulary"]
     indices, spans = rewriter.apply(
         "FindTokens",
         rewriter.apply("EncodeText", [_before_reshape(texts)], {"case": case}),

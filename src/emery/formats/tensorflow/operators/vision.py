@@ -5,10 +5,10 @@ import math
 from emery.base.dtypes import F32, I32, I64
 from emery.base.errors import UnsupportedOperatorError
 from emery.formats.common import arithmetic, images
-from emery.formats.common.operands import static_sizes
 from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.operators.registry import converts
-from emery.ops.checks import check_choice, check_rank
+from emery.ops.checks import check_rank
+from emery.ops.crop_and_resize import crop_and_resize
 from emery.ops.terms import Term, arange
 
 _CUBIC_TABLE_SIZE = 1024  # TensorFlow looks its weights up in a table of this length.
@@ -70,40 +70,7 @@ def _crop_and_resize(
     method: str = "bilinear",
     extrapolation_value: float = 0.0,
 ) -> Term:
-    check_choice("method", method, ("bilinear", "nearest"))
-    build = x.build
-    batch, height, width, depth = x.shape
-    taps, outside = [], []  # For each axis: (coordinates, weights) pairs, and a mask.
-    for axis, (length, extent) in enumerate(
-        zip(static_sizes(size, 2), (height, width), strict=True)
-    ):
-        start, end = (boxes.select(axis + side, 1).op("Unsqueeze", [1]) for side in (0, 2))
-        last, intervals = (Term(build, build.size(n - 1)).cast(F32) for n in (extent, length))
-        spaced = start * last + arange(build, length).cast(F32) * ((end - start) * last / intervals)
-        coordinates = (
-            (intervals > 0).where(spaced, (start + end) * 0.5 * last).op("Unsqueeze", [2 - axis])
-        )
-        outside.append((coordinates < 0) | (coordinates > last))
-        coordinates = coordinates.op("Max", 0).op("Min", last)
-        if method == "nearest":
-            taps.append([((coordinates + 0.5).op("Floor"), coordinates * 0 + 1)])
-        else:
-            fraction = coordinates - coordinates.op("Floor")
-            taps.append(
-                [(coordinates.op("Floor"), 1 - fraction), (coordinates.op("Ceil"), fraction)]
-            )
-    pixels = x.reshape(batch * height * width, depth)
-    first_rows = box_indices.cast(I64).op("Unsqueeze", [1, 2]) * build.size(height)
-    parts = (
-        pixels.op(
-            "Gather", (first_rows + row.cast(I64)) * build.size(width) + column.cast(I64)
-        ).cast(F32)
-        * (row_weight * column_weight).op("Unsqueeze", [3])
-        for row, row_weight in taps[0]
-        for column, column_weight in taps[1]
-    )
-    is_outside = (outside[0] | outside[1]).op("Unsqueeze", [3])
-    return is_outside.where(extrapolation_value, arithmetic.add_n(*parts))
+    return crop_and_resize(x, boxes, box_indices, size, method, extrapolation_value)
 
 
 def _select_boxes(
