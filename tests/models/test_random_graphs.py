@@ -383,6 +383,8 @@ def test_the_graphs_cover_every_operator_that_has_a_kernel():
         "LowPrecisionConv",
         "Int8MatMul",
         "BlockQuantizedMatMul",
+        "LowPrecisionGroupedMatMul",
+        "BlockQuantizedGroupedMatMul",
         "MinMax",
         "FlipSignBit",
         "ToBf16",

@@ -97,8 +97,8 @@ A_PREFETCH_INTERVAL = 2
 MAX_A_PREFETCH_RATE = 2
 # A GEMV on block-quantized weights is as fast as they arrive, so it prefetches this far ahead.
 GEMV_PREFETCH_BYTES = 4096
-# The K iterations of a quantized block are unrolled this far, to bound the code. A power of two,
-# and at least the eight 4-bit weights of one word.
+# The K iterations of a quantized block are unrolled this far, to bound the code. A power of two.
+# The weights of one word are always unrolled.
 MAX_BLOCK_K_UNROLL = 8
 # A block that needs more prefetches than this issues them in a loop, for the same reason.
 MAX_UNROLLED_PREFETCHES = 512

@@ -1,8 +1,10 @@
 """Choose the lanes of vectors by indices that are known only at run time."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from emery.base.dtypes import F32
+from emery.base.dtypes import F32, I32
 from emery.base.target import Target
 from emery.codegen.expr import Expr, select
 
@@ -25,3 +27,19 @@ def permute(low: Expr, high: Expr, indices: Expr) -> Expr:
         for half in (low, high)
     )
     return select(indices < lanes, from_low, from_high)
+
+
+def look_up(table: Sequence[float], indices: Expr) -> Expr:
+    """The f32 entries of a table of 16, at the low four bits of each of the i32 `indices`."""
+    code, lanes = indices.code, indices.lanes
+    if can_permute(code.target, F32, lanes):
+        words = np.array(table, F32).view(I32).tolist()
+        low, high = (
+            code.vector(part, I32).bitcast(F32) for part in (words[:lanes], words[-lanes:])
+        )
+        return permute(low, high, indices if lanes == 16 else indices & 15)
+    entries = [code.constant(entry, F32, lanes) for entry in table]
+    for bit in (1, 2, 4, 8):
+        is_odd = (indices & bit).ne(0)
+        entries = [select(is_odd, *pair) for pair in zip(entries[1::2], entries[::2], strict=True)]
+    return entries[0]

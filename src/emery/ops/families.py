@@ -43,8 +43,8 @@ FAMILIES = {
     "logic": "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Where Xor",
     "lookup": "Lookup LookupColumns TakeStrings",
     "low_precision": """
-        BlockQuantizedMatMul FlipSignBit Int8MatMul LowPrecisionConv LowPrecisionConvNHWC
-        LowPrecisionMatMul MinMax ToBf16
+        BlockQuantizedGroupedMatMul BlockQuantizedMatMul FlipSignBit Int8MatMul LowPrecisionConv
+        LowPrecisionConvNHWC LowPrecisionGroupedMatMul LowPrecisionMatMul MinMax ToBf16
     """,
     "masks": "EyeLike OneHot Trilu",
     "microsoft.alignment": "microsoft:BifurcationDetector microsoft:DynamicTimeWarping",
@@ -54,7 +54,8 @@ FAMILIES = {
     """,
     "microsoft.attention_lstm": "microsoft:AttnLSTM",
     "microsoft.block_quantized": """
-        microsoft:GatherBlockQuantized microsoft:MatMulBnb4 microsoft:MatMulNBits
+        microsoft:GatherBlockQuantized microsoft:MatMulBnb4 microsoft:MatMulFpQ4
+        microsoft:MatMulNBits
     """,
     "microsoft.embeddings": "DequantizeRows microsoft:GatherPacked microsoft:WordConvEmbedding",
     "microsoft.engram": """
@@ -70,6 +71,7 @@ FAMILIES = {
     "microsoft.hyper_connections": """
         microsoft:BranchwiseRMSNorm microsoft:HyperConnectionPostMix microsoft:HyperConnectionPreMix
     """,
+    "microsoft.moe": "microsoft:MoE microsoft:QMoE",
     "microsoft.normalization": """
         microsoft:EmbedLayerNormalization microsoft:GatedRMSNorm microsoft:GroupNorm
         microsoft:SkipGroupNorm microsoft:SkipLayerNormalization
@@ -83,6 +85,7 @@ FAMILIES = {
         microsoft:QLinearMul microsoft:QLinearReduceMean microsoft:QLinearSigmoid
         microsoft:QLinearSoftmax microsoft:QLinearWhere
     """,
+    "microsoft.routing": "microsoft:MoEGroupRouter",
     "microsoft.tensors": """
         microsoft:ConvTransposeWithDynamicPads microsoft:CropAndResize microsoft:DequantizeLinear
         microsoft:ExpandDims microsoft:GatherND microsoft:GridSample microsoft:Inverse

@@ -1,5 +1,7 @@
 """Linear algebra: MatMul, Gemm, GroupedMatMul and Det."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy import ndarray
 
@@ -76,7 +78,7 @@ def gemm(
     return result + (c if beta == 1 else widen_half(c) * beta)
 
 
-def _grouped_matmul_type(
+def grouped_matmul_type(
     context: InferenceContext,
     x: Value,
     weights: Value,
@@ -94,7 +96,26 @@ def _grouped_matmul_type(
     return TensorType(common_dtype([x, weights, bias], NUMBERS), (*groups.shape, n))
 
 
-@operator("GroupedMatMul", _grouped_matmul_type, cost=costs.unbounded)
+def multiply_by_groups(
+    x: ndarray,
+    matrix_of: Callable[[int], ndarray],
+    count: int,
+    n: int,
+    group_indices: ndarray,
+    bias: ndarray | None,
+) -> ndarray:
+    """Evaluate a GroupedMatMul of `count` matrices, and ask only for those that are selected."""
+    result = np.empty((*group_indices.shape, n), x.dtype)
+    for group in np.unique(group_indices):
+        if not 0 <= group < count:
+            raise ExecutionError(f"index {group} is outside an axis of size {count}")
+        chosen = np.nonzero(group_indices == group)
+        product = matmul(x[chosen[0]], matrix_of(group))
+        result[chosen] = product if bias is None else product + bias[group]
+    return result
+
+
+@operator("GroupedMatMul", grouped_matmul_type, cost=costs.unbounded)
 def grouped_matmul(
     x: ndarray,
     weights: ndarray,
@@ -105,13 +126,8 @@ def grouped_matmul(
 ) -> ndarray:
     """Multiply each row of `x` by the matrices that its indices select (mixture of experts)."""
     weights = weights.mT if transB else weights
-    result = np.empty((*group_indices.shape, weights.shape[2]), x.dtype)
-    for group in np.unique(group_indices):
-        if not 0 <= group < len(weights):
-            raise ExecutionError(f"index {group} is outside an axis of size {len(weights)}")
-        chosen = np.nonzero(group_indices == group)
-        result[chosen] = matmul(x[chosen[0]], weights[group]) + (0 if bias is None else bias[group])
-    return result
+    count, _, n = weights.shape
+    return multiply_by_groups(x, weights.__getitem__, count, n, group_indices, bias)
 
 
 def _determinant_type(context: InferenceContext, x: Value) -> TensorType:

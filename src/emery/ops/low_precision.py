@@ -3,11 +3,13 @@
 Their GEMMs and convolutions take low-precision operands and accumulate in i32 or f32.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from emery.base.bit_packing import unpack_fields
 from emery.base.dtypes import F32, F64, I8, I16, I32, I64, U8, dtype_named
 from emery.base.types import TensorType
 from emery.ir.graph import Value
@@ -15,7 +17,7 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ops import costs
 from emery.ops.conv_pool import conv, conv_type, spatial
-from emery.ops.linalg import matmul_shape
+from emery.ops.linalg import grouped_matmul, grouped_matmul_type, matmul_shape, multiply_by_groups
 from emery.ops.registry import operator
 from emery.ops.windows import Integers
 
@@ -45,6 +47,21 @@ def _to_accumulators(wide: ndarray) -> ndarray:
 def _low_precision_matmul(a: ndarray, weights: ndarray) -> ndarray:
     """Multiply by constant weights, in any pair of operand types that the GEMM kernels support."""
     return _to_accumulators(np.asarray(_widen(a) @ _widen(weights)))
+
+
+@operator(
+    "LowPrecisionGroupedMatMul",
+    lambda context, x, weights, *rest, transB: grouped_matmul_type(
+        context, x, Value(weights.name, F32, weights.shape), *rest, transB=transB
+    ),
+    Trait.INTERNAL,
+    cost=costs.unbounded,
+)
+def _low_precision_grouped_matmul(
+    x: ndarray, weights: ndarray, indices: ndarray, bias: ndarray | None = None, *, transB: int
+) -> ndarray:
+    """GroupedMatMul of f32 by constant weights in f16 or bf16."""
+    return grouped_matmul(x, weights, indices, bias, transB=transB)
 
 
 @operator(
@@ -111,20 +128,25 @@ def _block_quantized_matmul_type(
 
 
 def dequantize_blocks(
-    quantized: ndarray, scales: ndarray, zero_points: ndarray | None, bits: int, k: int
+    quantized: ndarray,
+    scales: ndarray,
+    zero_points: ndarray | None,
+    *,
+    bits: int,
+    k: int,
+    codebook: Sequence[float] = (),
+    **_: Any,
 ) -> ndarray:
-    """Dequantize weights from [N][block][byte], low nibble first, to f32 [K][N].
+    """Dequantize weights from [N][block][byte], low bits first, to f32 [K][N].
 
     `scales` and `zero_points` are [N][block]. The default zero point is the middle of the range.
+    A `codebook` has the value of each 4-bit code, and there are then no zero points.
     """
-    unpacked = (
-        quantized
-        if bits == 8
-        else np.stack([quantized & 15, quantized >> 4], -1).reshape(*scales.shape, -1)
-    )
+    n, blocks, block_bytes = quantized.shape
+    codes = unpack_fields(quantized, bits, block_bytes * 8 // bits)
     zero_point = 2 ** (bits - 1) if zero_points is None else zero_points[..., None]
-    centered = unpacked.astype(F32) - zero_point
-    return (centered * scales[..., None]).reshape(len(quantized), -1)[:, :k].T
+    values = np.array(codebook, F32)[codes] if codebook else codes.astype(F32) - zero_point
+    return (values * scales[..., None]).reshape(n, blocks * codes.shape[-1])[:, :k].T
 
 
 @operator("BlockQuantizedMatMul", _block_quantized_matmul_type, Trait.INTERNAL, cost=costs.matmul)
@@ -136,13 +158,62 @@ def _block_quantized_matmul(
     *,
     bits: int,
     k: int,
+    codebook: Sequence[float] = (),
     may_quantize: bool = False,
 ) -> ndarray:
     """Multiply by block-quantized weights, laid out as for `dequantize_blocks`.
 
-    With `may_quantize`, a kernel may also quantize each block of `a` to int8.
+    The block size is a multiple of 16, and the zero points are u8 or f32. With `may_quantize`, a
+    kernel may also quantize each block of `a` to int8.
     """
-    return a @ dequantize_blocks(quantized, scales, zero_points, bits, k)
+    return a @ dequantize_blocks(quantized, scales, zero_points, bits=bits, k=k, codebook=codebook)
+
+
+def _block_quantized_grouped_matmul_type(
+    context: InferenceContext,
+    x: Value,
+    quantized: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    bias: Value | None = None,
+    *,
+    k: int,
+    **_: Any,
+) -> TensorType:
+    weights = Value(quantized.name, F32, (*quantized.shape[:2], k))
+    return grouped_matmul_type(context, x, weights, indices, bias, transB=1)
+
+
+@operator(
+    "BlockQuantizedGroupedMatMul",
+    _block_quantized_grouped_matmul_type,
+    Trait.INTERNAL,
+    cost=costs.unbounded,
+)
+def _block_quantized_grouped_matmul(
+    x: ndarray,
+    quantized: ndarray,
+    indices: ndarray,
+    scales: ndarray,
+    zero_points: ndarray | None = None,
+    bias: ndarray | None = None,
+    *,
+    bits: int,
+    k: int,
+    codebook: Sequence[float] = (),
+    may_quantize: bool = False,
+) -> ndarray:
+    """GroupedMatMul, with the weights of a BlockQuantizedMatMul for each group."""
+
+    def matrix_of(group: int) -> ndarray:
+        points = None if zero_points is None else zero_points[group]
+        return dequantize_blocks(
+            quantized[group], scales[group], points, bits=bits, k=k, codebook=codebook
+        )
+
+    count, n = quantized.shape[:2]
+    return multiply_by_groups(x, matrix_of, count, n, indices, bias)
 
 
 @operator(

@@ -109,6 +109,7 @@ def lower_precision(graph: Graph, precision: str, kept_in_f32: Container[Node] =
 
 def simplify_portably(graph: Graph) -> None:
     """Simplify a graph for conversion to another format, without passes for Emery's kernels."""
-    rewrite(graph, [weight_only.dequantize_block_weights])
-    for name in ("promote half floats", "simplify", "CSE", "fold into weights"):
+    half_floats.promote_to_f32(graph)
+    rewrite(graph, [*constant_folding.RULES, weight_only.dequantize_block_weights])
+    for name in ("simplify", "CSE", "fold into weights"):
         PASSES[name](graph)

@@ -38,6 +38,8 @@ def matmul_nbits(bits, k, n, block_size, has_zero_points, accuracy_level):
         (4, 200, 17, 128, True),
         (8, 48, 130, 16, True),
         (8, 40, 3, 32, False),
+        (2, 72, 20, 16, True),
+        pytest.param((3, 96, 9, 48, True), marks=pytest.mark.slow),
     ],
 )
 def test_block_quantized_weights(form, accuracy_level):

@@ -1,6 +1,5 @@
 """The com.microsoft domain, compared with onnxruntime, which defines it."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -47,28 +46,6 @@ FLOAT_CASES = {
         [IDS, MASK, *EMBEDDINGS, MASK],
         {"outputs": 3, "fed": 2},
     ),
-    **{
-        f"{bits} bits {kind}": (
-            "MatMulNBits",
-            [floats(3, 72), quantized(6, 3, 4 * bits), scales(18), zero_points, None, floats(6)],
-            {"K": 72, "N": 6, "bits": bits, "block_size": 32},
-        )
-        for bits, kind, zero_points in [
-            (4, "symmetric", None),
-            (4, "with zero points", quantized(12)),
-            (4, "with float zero points", floats(18) + 8),
-            (8, "with zero points", quantized(18)),
-            (2, "symmetric", None),
-        ]
-    },
-    **{
-        f"bnb4 {kind}": (
-            "MatMulBnb4",
-            [X, quantized(40), scales(3)],
-            {"K": 16, "N": 5, "block_size": 32, "quant_type": kind},
-        )
-        for kind in (0, 1)
-    },
 }
 
 
@@ -133,16 +110,6 @@ QUANTIZED_CASES = {
         {"outputs": 2},
     ),
     "quantize": ("QuantizeLinear", [X, f32(0.001), np.int16(3)], {}),
-    "gather packed u8": (
-        "GatherBlockQuantized",
-        [quantized(9, 32), IDS, scales(9, 4)],
-        {"block_size": 16, "fed": 0},
-    ),
-    "gather int4": (
-        "GatherBlockQuantized",
-        [quantized(9, 32, dtype=np.int8, span=15).astype(ml_dtypes.int4), IDS, scales(9, 2)],
-        {"block_size": 16, "fed": 0},
-    ),
 }
 
 

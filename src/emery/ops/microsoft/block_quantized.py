@@ -1,21 +1,37 @@
 """Operators on block-quantized weights: a few bits per weight, and a scale per block."""
 
-from typing import Any
-
 import numpy as np
 
 from emery.base import dim
+from emery.base.bit_packing import pack_fields, unpack_fields
 from emery.base.dim import Size
-from emery.base.dtypes import F32, F64, FLOATS, I32, U8
-from emery.base.errors import ModelError
+from emery.base.dtypes import F32, FLOATS, I8, I32, I64, MINIFLOATS, U8, DtypeSet
+from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
-from emery.ops.checks import check_positive, common_dtype, reject_unsupported, resolve_axis
+from emery.ops.checks import (
+    INDEX_DTYPES,
+    check_positive,
+    check_rank,
+    check_shape,
+    common_dtype,
+    known_integers,
+    reject_unsupported,
+    resolve_axis,
+    shape_with_size,
+)
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
 
-# The `accuracy_level` of MatMulNBits that allows int8 activations.
-_ACCURACY_LEVEL_INT8 = 4
+# The `accuracy_level` that allows int8 activations.
+ACCURACY_LEVEL_INT8 = 4
+ACTIVATION_DTYPES = DtypeSet("f32", "f16", "bf16")
+BYTES = DtypeSet("u8")
+
+_MIN_BLOCK_SIZE = 16
+# MatMulFpQ4's block sizes, and whether a block has a zero point, by `blk_quant_type`.
+_Q4_BLOCKS = {0: (32, False), 1: (32, True), 2: (64, False), 4: (128, False)}
+_NIBBLES = DtypeSet("i4", "u4")
 # The codebooks of bitsandbytes, by `quant_type`: FP4, and NF4 (quantiles of a normal distribution).
 _FP4_MAGNITUDES = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
 _BNB4_CODEBOOKS = (
@@ -27,24 +43,21 @@ _BNB4_CODEBOOKS = (
 )
 
 
-def _unpack(x: Term, bits: int, count: Size) -> Term:
+def unpack(x: Term, bits: int, count: Size) -> Term:
     """Unpack the last axis to `count` u8 values."""
     return x if bits == 8 else x.op("Unpack", x.build.size(count), bits=bits)
 
 
-def _to_block_layout(
-    constants: list[Any], shape: tuple[int, int, int], bits: int
-) -> list[np.ndarray]:
-    """Convert MatMulNBits' weights, scales and any zero points to BlockQuantizedMatMul's layout."""
-    quantized, scales, *zero_points = constants
-    n, blocks, _ = shape
-    zero_points = [points.reshape(n, -1) for points in zero_points]
-    if bits == 4:
-        zero_points = [
-            np.stack([z & 15, z >> 4], -1).reshape(n, -1)[:, :blocks] for z in zero_points
-        ]
-    per_block = (x.reshape(n, blocks) for x in (scales.astype(F32, copy=False), *zero_points))
-    return [quantized.reshape(shape), *per_block]
+def check_block_format(bits: int, block_size: int | None) -> None:
+    if not 2 <= bits <= 8:
+        raise ModelError(f"the weights have {bits} bits, but must have 2 to 8")
+    if block_size is not None and (block_size < 1 or block_size % _MIN_BLOCK_SIZE):
+        raise ModelError(f"block_size is {block_size}, but must be a multiple of {_MIN_BLOCK_SIZE}")
+
+
+def _shaped(build: GraphBuilder, x: Value, *shape: Size) -> Term:
+    """Give an input its shape. Exporters write it so, or flattened."""
+    return Term(build, x) if x.shape == shape else Term(build, x).reshape(*shape)
 
 
 @composite("microsoft:MatMulNBits")
@@ -64,61 +77,87 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """Use BlockQuantizedMatMul where the weights allow it, and otherwise dequantize them.
+    """Multiply by quantized weights. Only those with a `g_idx` are dequantized first.
 
     An `accuracy_level` of 4 allows int8 activations. At the other levels they stay in f32.
     """
     reject_unsupported(weight_prepacked=weight_prepacked)
-    check_positive(K=K, N=N, block_size=block_size, bits=bits)
-    blocks = -(-K // block_size)
-    constants = [b.array, scales.array, *([zero_points.array] if zero_points else [])]
-    is_constant_u8 = (
-        not g_idx and all(x is not None for x in constants) and b.dtype == U8 and a.dtype != F64
+    check_positive(K=K, N=N)
+    check_block_format(bits, block_size)
+    check_rank(a, 1)
+    common_dtype([a, scales, bias], FLOATS)
+    common_dtype([b], BYTES)
+    with build.requirements_for("microsoft:MatMulNBits") as context:
+        context.require_equal(a.shape[-1], K, f"the last axis of {a.name!r} and K")
+        check_shape(context, bias, N)
+    if b.size == 0:  # The projection is left out.
+        return Term(build, build.full(0, a.dtype, (*a.shape[:-1], N))).add_optional(bias).value
+    blocks = dim.ceil_divide(K, block_size)
+    quantized = _shaped(build, b, N, blocks, block_size * bits // 8)
+    block_scales, points = _shaped(build, scales, N, blocks), None
+    if zero_points and common_dtype([zero_points], FLOATS | BYTES) == U8:
+        packed = _shaped(build, zero_points, N, dim.ceil_divide(blocks * bits, 8))
+        points = unpack(packed, bits, blocks)
+    elif zero_points:
+        points = _shaped(build, zero_points, N, blocks).cast(F32)
+    if g_idx or a.dtype not in ACTIVATION_DTYPES:
+        indices = _block_indices(build, g_idx, K, block_size, blocks)
+        codes = unpack(quantized, bits, block_size).reshape(N, blocks * block_size).slice(1, 0, K)
+        middle = points.op("Gather", indices, axis=1).cast(a.dtype) if points else 2 ** (bits - 1)
+        weights = (codes.cast(a.dtype) - middle) * block_scales.op("Gather", indices, axis=1)
+        return (Term(build, a) @ weights.transpose(1, 0)).add_optional(bias).value
+    product = (
+        Term(build, a)
+        .cast(F32)
+        .op(
+            "BlockQuantizedMatMul",
+            *(quantized, block_scales.cast(F32), points),
+            bits=bits,
+            k=K,
+            may_quantize=accuracy_level == ACCURACY_LEVEL_INT8,
+        )
     )
-    if (
-        is_constant_u8
-        and bits in (4, 8)
-        and block_size % 16 == 0
-        and (zero_points or b).dtype == U8
-    ):
-        common_dtype([a, scales], FLOATS)
-        weights = map(
-            build.constant, _to_block_layout(constants, (N, blocks, block_size * bits // 8), bits)
-        )
-        attributes = {
-            "bits": bits,
-            "k": K,
-            "may_quantize": accuracy_level == _ACCURACY_LEVEL_INT8,
-        }
-        return (
-            Term(build, a)
-            .cast(F32)
-            .op("BlockQuantizedMatMul", *weights, **attributes)
-            .cast(a.dtype)
-            .add_optional(bias)
-            .value
-        )
-    quantized = _unpack(Term(build, b).reshape(N, -1), bits, blocks * block_size).slice(1, 0, K)
-    block_scales = Term(build, scales).reshape(N, blocks)
-    if not zero_points:
-        block_zero_points = Term(build, build.full(2 ** (bits - 1), U8, (N, blocks)))
-    elif zero_points.dtype in FLOATS:
-        block_zero_points = Term(build, zero_points).reshape(N, blocks)
-    else:
-        block_zero_points = _unpack(Term(build, zero_points).reshape(N, -1), bits, blocks)
-    if g_idx or block_zero_points.value.dtype in FLOATS:
-        block_indices = g_idx or arange(build, K) / block_size
-        block_scales, block_zero_points = (
-            x.op("Gather", block_indices, axis=1) for x in (block_scales, block_zero_points)
-        )
-        dequantized = (
-            quantized.cast(scales.dtype) - block_zero_points.cast(scales.dtype)
-        ) * block_scales
-    else:
-        dequantized = quantized.op(
-            "DequantizeLinear", block_scales, block_zero_points, axis=1, block_size=block_size
-        )
-    return (Term(build, a) @ dequantized.transpose(1, 0)).add_optional(bias).value
+    return product.add_optional(bias and build.cast(bias, F32)).cast(a.dtype).value
+
+
+def _block_indices(
+    build: GraphBuilder, g_idx: Value | None, k: int, block_size: int, blocks: int
+) -> Term:
+    """The block of each position along K. `g_idx` may be padded to whole blocks."""
+    if not g_idx:
+        return arange(build, k) / block_size
+    check_rank(g_idx, 1, 1)
+    given = Term(build, g_idx).slice(0, 0, k).reshape(k)
+    return (given < 0).where(blocks, given)  # A negative index must fail, not count from the end.
+
+
+@composite("microsoft:MatMulFpQ4")
+def matmul_fp_q4(
+    build: GraphBuilder, a: Value, b: Value, b_shape: Value, *, blk_quant_type: int = 1
+) -> Value:
+    """The forerunner of MatMulNBits, whose blocks hold their own scales and zero points."""
+    if blk_quant_type not in _Q4_BLOCKS:
+        raise ModelError(f"blk_quant_type is {blk_quant_type}, but must be 0, 1, 2 or 4")
+    common_dtype([b], BYTES)
+    sizes = known_integers(b_shape)
+    if b.array is None or sizes is None:
+        raise UnsupportedOperatorError("B and B_shape must be constant")
+    if len(sizes) != 2:
+        raise ModelError(f"B_shape is {sizes}, but must have two sizes")
+    (k, n), (block_size, has_zero_points) = sizes, _Q4_BLOCKS[blk_quant_type]
+    check_positive(K=k, N=n)
+    header = F32.itemsize + has_zero_points
+    shape = (n, dim.ceil_divide(k, block_size), header + block_size // 2)
+    if b.size != dim.product(shape):
+        raise ModelError(f"B has {b.size} bytes, but B_shape needs {dim.product(shape)}")
+    blocks = b.array.reshape(shape)
+    # Of every 32 weights, the first 16 are in the low nibbles and the others in the high ones.
+    codes = unpack_fields(blocks[..., header:].reshape(-1, 16), 4, 32).reshape(-1, 16, 2).mT
+    quantized = pack_fields(codes.reshape(*shape[:2], block_size), 4)
+    scales = blocks[..., : F32.itemsize].copy().view(F32)[..., 0]
+    points = build.constant(blocks[..., header - 1].astype(F32)) if has_zero_points else None
+    weights, steps = build.constant(quantized), build.constant(scales)
+    return matmul_n_bits(build, a, weights, steps, points, K=k, N=n, block_size=block_size)
 
 
 @composite("microsoft:MatMulBnb4")
@@ -138,12 +177,19 @@ def matmul_bnb4(
     check_positive(K=K, N=N, block_size=block_size)
     if quant_type not in (0, 1):
         raise ModelError(f"quant_type is {quant_type}, but must be 0 or 1")
+    common_dtype([a, absmax], FLOATS)
+    common_dtype([b], BYTES)
     codebook = _BNB4_CODEBOOKS[quant_type]
+    blocks = dim.ceil_divide(N * K, block_size)
+    packed, block_scales = (
+        Term(build, x).reshape(x.size).slice(0, 0, count).reshape(count)  # Either may be longer.
+        for x, count in [(b, dim.ceil_divide(N * K, 2)), (absmax, blocks)]
+    )
     # In this format the high nibble of a byte comes first.
     pairs = build.constant([(high, low) for high in codebook for low in codebook], absmax.dtype)
-    flat = Term(build, pairs).op("Gather", build.cast(b, I32)).reshape(-1)
-    flat = flat.op("Pad", [0, absmax.size * block_size - flat.shape[0]])
-    weights = (flat.reshape(-1, block_size) * Term(build, absmax).reshape(-1, 1)).reshape(-1)
+    flat = Term(build, pairs).op("Gather", packed.cast(I32)).reshape(-1)
+    flat = flat.op("Pad", [0, blocks * block_size - flat.shape[0]])
+    weights = (flat.reshape(blocks, block_size) * block_scales.reshape(blocks, 1)).reshape(-1)
     weights = weights.slice(0, 0, N * K).reshape(N, K)
     return (Term(build, a) @ (weights.transpose(1, 0) if transB else weights)).value
 
@@ -161,23 +207,87 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    index_axis = resolve_axis(gather_axis, data.rank)
-    block_axis = resolve_axis(quantize_axis, data.rank)
-    is_packed = data.dtype == U8
-    if is_packed and not zero_points:
-        packed_midpoint = sum(2 ** (shift + bits - 1) for shift in range(0, 8, bits))
-        shape = (*scales.shape[:-1], dim.ceil_divide(scales.shape[-1] * bits, 8))
-        zero_points = build.full(packed_midpoint, U8, shape)
-    parts = [Term(build, x) for x in (data, scales, zero_points) if x]
-    # Gather before dequantizing, unless that would split the blocks.
-    if index_axis != block_axis:
-        parts = [x.op("Gather", indices, axis=index_axis) for x in parts]
-    if is_packed:
-        parts[0] = _unpack(parts[0], bits, data.shape[-1] * 8 // bits)
-        parts[2] = _unpack(parts[2], bits, scales.shape[-1])
-    axis = block_axis + (indices.rank - 1 if index_axis < block_axis else 0)
-    size = block_size or parts[0].shape[axis]
-    result = parts[0].op("DequantizeLinear", *parts[1:], axis=axis, block_size=size)
-    return (
-        result.op("Gather", indices, axis=index_axis) if index_axis == block_axis else result
-    ).value
+    """Gather, and dequantize only what was gathered. An index that is outside gives zeros."""
+    dtype = common_dtype([data, zero_points], BYTES | _NIBBLES | MINIFLOATS)
+    common_dtype([indices], INDEX_DTYPES)
+    common_dtype([scales], ACTIVATION_DTYPES)
+    index_axis, block_axis = (resolve_axis(a, data.rank) for a in (gather_axis, quantize_axis))
+    per_byte = _weights_per_byte(dtype, bits, index_axis == data.rank - 1)
+    shape = shape_with_size(data, data.rank - 1, data.shape[-1] * per_byte)
+    if block_size < 0:
+        raise ModelError(f"block_size is {block_size}, but must not be negative")
+    block = block_size or dim.maximum(shape[block_axis], 1)
+    scale_shape = (
+        *shape[:block_axis],
+        dim.ceil_divide(shape[block_axis], block),
+        *shape[block_axis + 1 :],
+    )
+    with build.requirements_for("microsoft:GatherBlockQuantized") as context:
+        check_rank(scales, data.rank, data.rank)
+        context.broadcast_to(scales.shape, scale_shape, "the scales")
+        context.require_equal(
+            scales.shape[block_axis], scale_shape[block_axis], "the counts of scales and of blocks"
+        )
+        packed_length = dim.ceil_divide(scale_shape[-1], per_byte)
+        check_shape(context, zero_points, *scale_shape[:-1], packed_length)
+
+    length, given = build.size(shape[index_axis]), Term(build, indices).cast(I64)
+    from_start = (given < 0).where(given + length, given)
+    is_inside = (from_start >= 0) & (from_start < length)
+    rows = is_inside.where(from_start, 0)
+    codes = _small_numbers(_widened(build, data).op("Gather", rows, axis=index_axis), per_byte)
+
+    def for_each_code(parameters: Term, per_byte: int) -> Term:
+        """Gather scales or zero points, and repeat each for its block."""
+        blocks = rows / build.size(block) if index_axis == block_axis else rows
+        gathered = _small_numbers(parameters.op("Gather", blocks, axis=index_axis), per_byte)
+        if per_byte > 1:
+            gathered = gathered.slice(-1, 0, scale_shape[-1])
+        if index_axis == block_axis:
+            return gathered
+        axis = block_axis + (indices.rank - 1 if index_axis < block_axis else 0)
+        return _repeat(gathered, axis, dim.minimum(block, shape[block_axis]), shape[block_axis])
+
+    if zero_points:
+        codes -= for_each_code(_widened(build, zero_points), per_byte)
+    elif dtype == U8:
+        codes -= 2 ** (bits - 1)
+    result = codes * for_each_code(Term(build, scales).op("Expand", list(scale_shape)), 1)
+    is_inside = is_inside.reshape(*indices.shape, *[1] * (data.rank - 1 - index_axis))
+    return is_inside.where(result, 0.0).cast(scales.dtype).value
+
+
+def _weights_per_byte(dtype: np.dtype, bits: int, gathers_last_axis: bool) -> int:
+    """How many weights each element of GatherBlockQuantized's data holds, along the last axis."""
+    if dtype != U8:
+        return 1
+    if bits not in (2, 4, 8):
+        raise ModelError(f"bits is {bits}, but must be 2, 4 or 8")
+    if bits < 8 and gathers_last_axis:
+        raise UnsupportedOperatorError("gather_axis is the last axis, along which data is packed")
+    return 8 // bits
+
+
+def _widened(build: GraphBuilder, x: Value) -> Term:
+    """Convert constant 4-bit integers to i8, which kernels can read. Either takes a byte."""
+    if x.array is not None and x.dtype in _NIBBLES:
+        x = build.cast(x, I8)
+    return Term(build, x)
+
+
+def _small_numbers(x: Term, per_byte: int) -> Term:
+    """Convert to f32, and unpack the last axis. Unlike Unpack, these operators have kernels."""
+    if per_byte == 1:
+        return x.cast(F32)
+    bits = 8 // per_byte
+    shifts = x.build.constant(range(0, 8, bits), U8)
+    fields = x.op("Unsqueeze", [-1]).op("BitShift", shifts, direction="RIGHT")
+    codes = fields.op("BitwiseAnd", 2**bits - 1)
+    return codes.reshape(*x.shape[:-1], x.shape[-1] * per_byte).cast(F32)
+
+
+def _repeat(x: Term, axis: int, times: Size, length: Size) -> Term:
+    """Repeat each element along an axis, up to a total of `length`."""
+    before, count, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    repeated = x.op("Unsqueeze", [axis + 1]).op("Expand", [*before, count, times, *after])
+    return repeated.reshape(*before, count * times, *after).slice(axis, 0, length)

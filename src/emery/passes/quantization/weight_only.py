@@ -1,5 +1,7 @@
 """Weight-only quantization: keep low-precision weights for kernels that widen them in registers."""
 
+from typing import Any
+
 import numpy as np
 
 from emery.base import tuning
@@ -54,13 +56,14 @@ def transpose_before_cast(rewriter: Rewriter, node: Node) -> Value | None:
     )
 
 
-@RULES.on("MatMul")
+@RULES.on("MatMul", "GroupedMatMul")
 def matmul_with_half_weights(rewriter: Rewriter, node: Node) -> Value | None:
     """MatMul(a, Cast(weights)) -> LowPrecisionMatMul(a, weights), for half-float weights."""
-    cast = node.operands[-1].producer
+    a, weights, *rest = node.operands
+    cast = weights.producer
     if not cast or cast.op.name != "Cast" or not _widens_weights(cast) or node.output.dtype != F32:
         return None
-    return rewriter.op("LowPrecisionMatMul", node.operands[0], cast.operands[0])
+    return rewriter.op(f"LowPrecision{node.op.name}", a, cast.operands[0], *rest, **node.attributes)
 
 
 @RULES.on("MatMul")
@@ -145,11 +148,8 @@ def gather_before_widening(rewriter: Rewriter, node: Node) -> Value | None:
 @on("BlockQuantizedMatMul")
 def dequantize_block_weights(rewriter: Rewriter, node: Node) -> Value | None:
     """BlockQuantizedMatMul -> MatMul with f32 weights, for a format that has only floats."""
-    quantized, scales, zero_points = (
-        value and value.array for value in map(node.optional_input, (1, 2, 3))
-    )
-    assert quantized is not None and scales is not None
-    weights = dequantize_blocks(
-        quantized, scales, zero_points, node.attributes["bits"], node.attributes["k"]
-    )
+    if any(value.array is None for value in node.operands[1:]):
+        return None
+    arrays: list[Any] = [value and value.array for value in map(node.optional_input, (1, 2, 3))]
+    weights = dequantize_blocks(*arrays, **node.attributes)
     return rewriter.op("MatMul", node.operands[0], rewriter.constant(weights))

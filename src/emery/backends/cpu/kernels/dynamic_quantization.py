@@ -4,6 +4,8 @@ import functools
 import operator
 from dataclasses import dataclass
 
+import numpy as np
+
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import (
     StridedLoop,
@@ -66,19 +68,20 @@ class MinMax:
 class QuantizeBlocks:
     """Quantize contiguous blocks of f32 to i8. Operands: source and output.
 
-    The output is the A that `BlockQuantizedTypes` describes. For 4-bit weights, the even values of
-    every eight come before the odd ones, to match the order in which nibbles are unpacked.
+    The output is the A that `BlockQuantizedTypes` describes. Its values are in the order in which
+    a word of weights is unpacked: those for the low bits of its four bytes first, and so on.
     """
 
     count: Size
     block_size: int
-    is_for_4_bits: bool
+    weight_bits: int
 
     def generate(self, target: Target) -> Kernel:
         code = KernelBuilder(target, [F32, I8])
-        lanes = max(target.lanes, 8)  # The reordering needs eight values in one vector.
+        per_byte = 8 // self.weight_bits
+        lanes = max(target.lanes, per_byte * WORD_BYTES)  # A word's values are in one vector.
         sources, outputs = code.operands
-        order = [first + k for first in range(0, lanes, 8) for k in (0, 2, 4, 6, 1, 3, 5, 7)]
+        order = np.arange(lanes).reshape(-1, WORD_BYTES, per_byte).mT.ravel().tolist()
         for block_index in code.loop(code.end, code.begin):
             source = sources + block_index * self.block_size
             output = outputs + block_index * (self.block_size + BLOCK_TAIL_WORDS * WORD_BYTES)
@@ -93,9 +96,7 @@ class QuantizeBlocks:
                 shifted = (source + first).load(lanes) * inverse_scale + ROUNDING_MAGIC
                 quantized = shifted.bitcast(I32) - code.constant(ROUNDING_MAGIC, F32).bitcast(I32)
                 sums.value += quantized
-                (output + first).store(
-                    (quantized.shuffle(order) if self.is_for_4_bits else quantized).to(I8)
-                )
+                (output + first).store(quantized.shuffle(order).to(I8))
             tail = output + self.block_size
             tail.to(F32)[0] = absmax / _I8_MAX
             tail.to(I32)[1] = reduce_lanes(sums.value, operator.add)

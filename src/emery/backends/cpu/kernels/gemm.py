@@ -24,11 +24,12 @@ shape the code, so a network's many GEMMs need few routines.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from emery.backends.cpu.kernels.builder import KernelBuilder, SymbolTable
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.gemm_blocking import choose_blocking
+from emery.backends.cpu.kernels.gemm_blocking import Blocking, choose_blocking
 from emery.backends.cpu.kernels.gemm_panels import GemmPanels, PanelSizes, gemm_panels
 from emery.backends.cpu.kernels.gemm_slabs import Slabs
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer, OutputRows
@@ -74,7 +75,7 @@ class Gemm:
     is_grouped: bool = False
 
     def generate(self, target: Target) -> Kernel:
-        return _GemmGenerator(self, target).generate()
+        return GemmGenerator(self, target).generate()
 
 
 class _PanelGroup(NamedTuple):
@@ -85,17 +86,17 @@ class _PanelGroup(NamedTuple):
     k_stride: Index
 
 
-class _GemmGenerator:
-    """Emits the code of a `Gemm`."""
+class GemmGenerator:
+    """Emits the code of a `Gemm`. A subclass may have `tables`: operands of i64 that follow B."""
 
-    def __init__(self, spec: Gemm, target: Target) -> None:
+    def __init__(self, spec: Gemm, target: Target, tables: int = 0) -> None:
         self.spec, self.tile = spec, spec.tile
         types, mr = spec.tile.types, spec.tile.mr
         is_padded = bool(spec.window and spec.window.is_padded)
-        dtypes = [types.a, types.panel_dtype, *[types.a] * is_padded, *spec.epilogue.dtypes]
-        self.code = code = KernelBuilder(target, dtypes)
+        others = [*[I64] * tables, *[types.a] * is_padded, *spec.epilogue.dtypes]
+        self.code = code = KernelBuilder(target, [types.a, types.panel_dtype, *others])
         self.a, self.b = code.operands[:2]
-        padding = code.operands[2] if is_padded else None
+        padding = code.operands[2 + tables] if is_padded else None
 
         self.taps = spec.window.tap_count if spec.window else 1
         self.k_iterations = types.k_iterations(spec.k)
@@ -104,16 +105,7 @@ class _GemmGenerator:
         self.inlines = is_short and is_cheap and not isinstance(types, BlockQuantizedTypes)
         self.is_chunked = not is_short and types.a == F32
 
-        self.blocking = choose_blocking(
-            spec.tile,
-            dim.product(spec.m),
-            self.taps,
-            spec.k,
-            spec.n,
-            spec.is_b_packed,
-            spec.is_grouped,
-        )
-
+        self.blocking = self._choose_blocking()
         self.batch_rank = len(spec.batch)
         # Scratch memory holds the indirection buffer, and then any panels that are packed here.
         self.indirection = IndirectionBuffer(
@@ -130,6 +122,12 @@ class _GemmGenerator:
         if self.blocking.has_slabs:
             (k,) = dim.static_shape([spec.k])
             self.slabs = Slabs(code, self.tile, self.taps, k, self.blocking, self.indirection)
+
+    def _choose_blocking(self) -> Blocking:
+        spec, rows = self.spec, dim.product(self.spec.m)
+        return choose_blocking(
+            spec.tile, rows, self.taps, spec.k, spec.n, spec.is_b_packed, spec.is_grouped
+        )
 
     def generate(self) -> Kernel:
         spec, code, size, blocking = self.spec, self.code, self.code.argument, self.blocking
@@ -151,7 +149,8 @@ class _GemmGenerator:
             start = block * block_tiles
             stop = minimum(start + (stop if spec.is_b_packed else block_tiles), tiles)
             if self.slabs:
-                self.slabs.multiply(a, b_group.start, start + first, stop, self._tile_rows)
+                fill = partial(self.indirection.fill, a)
+                self.slabs.multiply(b_group.start, start + first, stop, self._tile_rows, fill)
             for tile in code.loop(stop, start + first):
                 first_row, rows = self._tile_rows(tile)
                 if self.slabs:
@@ -165,11 +164,16 @@ class _GemmGenerator:
                     prefetch += (tile - start) * size(share)
                 self._compute(rows, b_group, first_panel, first_panel + panels, prefetch)
         units = dim.product((*spec.batch, blocking.blocks, blocking.groups, units_per_block))
+        return self._kernel("gemm", units, unit_tiles)
+
+    def _kernel(self, name: str, units: Size, unit_tiles: Size) -> Kernel:
+        """Finish a kernel whose units are each `unit_tiles` register tiles of one group."""
+        spec, blocking = self.spec, self.blocking
         vectors = unit_tiles * blocking.group_panels * self.tile.mr * self.tile.vectors
         cycles = vectors * (self.taps * self.k_iterations // 2 + spec.epilogue.cycles)
         packing = 0 if spec.is_b_packed else blocking.group_panels * blocking.panel_bytes
         sums = self.slabs.nbytes if self.slabs else 0
-        return code.kernel("gemm", units, cycles, self.indirection.nbytes + packing + sums)
+        return self.code.kernel(name, units, cycles, self.indirection.nbytes + packing + sums)
 
     def _runs(self, units_per_block: Size) -> Iterator[list[Expr]]:
         """Loop over this call's runs of units that have the same batch, block and group.

@@ -19,7 +19,7 @@ from emery.backends.cpu.microkernels.gemm import RegisterTile, gemm_microkernel
 from emery.base import dim, tuning
 from emery.base.dtypes import F32, I64, U8
 from emery.base.target import CACHE_LINE
-from emery.codegen.expr import Expr, Index, minimum
+from emery.codegen.expr import Index, minimum
 from emery.codegen.pointer import Pointer
 
 
@@ -55,15 +55,18 @@ class Slabs:
 
     def multiply(
         self,
-        a: Pointer,
         panel: Pointer,
-        first: Expr,
-        stop: Expr,
+        first: Index,
+        stop: Index,
         tile_rows: Callable[[Index], tuple[Index, Index]],
+        fill: Callable[[Index, Index], None],
     ) -> None:
-        """Compute a range of tiles' `sums`. `tile_rows` gives a tile's first row and its height."""
+        """Compute a range of tiles' `sums`.
+
+        `tile_rows` gives a tile's first row and its height, and `fill` its indirection buffer.
+        """
         for index in self._code.loop(stop - first):
-            self._indirection.fill(a, *tile_rows(first + index))
+            fill(*tile_rows(first + index))
             self._start_tile(index)
         self._accumulate(panel, stop - first, lambda index: tile_rows(first + index)[1])
 

@@ -12,6 +12,7 @@ FAMILIES = {
     "failure": "Fail",
     "fourier": "DFT STFT",
     "grid_sampling": "GridSampleNHWC SampleGroups",
+    "grouped_matmul": "BlockQuantizedGroupedMatMul GroupedMatMul LowPrecisionGroupedMatMul",
     "indexing": """
         Compress Gather GatherElements GatherND NonZero ReverseSequence ScatterElements
         ScatterGathered ScatterND TensorScatter

@@ -10,16 +10,19 @@ Each block along K has its own scales, so it is accumulated separately:
         output += accumulators * the weights' scales (* A's scale, if it is int8)
 """
 
+import math
+
 from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
 from emery.base import tuning
 from emery.base.dtypes import F32, I32
 from emery.base.target import CACHE_LINE
 from emery.codegen import dot_products
 from emery.codegen.expr import Expr, Index, fma
+from emery.codegen.permutes import look_up
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import RoutineBuilder
 
-_LOW_NIBBLES = 0x0F0F0F0F
+_EACH_BYTE = 0x01010101
 
 
 class BlockAccumulators:
@@ -81,7 +84,7 @@ class BlockAccumulators:
         ]
         # The K iterations that one row of packed words serves.
         per_row = (8 if self._is_a_int8 else 8 * WORD_BYTES) // types.bits
-        unroll = min(tuning.MAX_BLOCK_K_UNROLL // per_row, types.weight_rows)
+        unroll = math.gcd(max(tuning.MAX_BLOCK_K_UNROLL // per_row, 1), types.weight_rows)
         for first in code.loop(types.weight_rows, step=unroll):
             for word_row, part in (
                 (first + n, part) for n in range(unroll) for part in range(per_row)
@@ -120,8 +123,11 @@ class BlockAccumulators:
         """Extract the weights of K iteration `part` from each vector of packed words."""
         bits = self._types.bits
         if self._is_a_int8:
-            values = words if bits == 8 else [word >> 4 * part & _LOW_NIBBLES for word in words]
+            mask = (2**bits - 1) * _EACH_BYTE
+            values = words if bits == 8 else [word >> bits * part & mask for word in words]
             return [self._prepare(value, is_signed=False) for value in values]
+        if self._types.codebook:
+            return [[look_up(self._types.codebook, word >> bits * part)] for word in words]
         # The left shift drops the later weights, and the right shift sign-extends this one.
         floats = [((word << 32 - bits * (part + 1)) >> 32 - bits).to(F32) for word in words]
         if self._types.has_zero_points:

@@ -73,17 +73,19 @@ class OperandTypes:
 
 @dataclass(frozen=True)
 class BlockQuantizedTypes(OperandTypes):
-    """The types for 4-bit or 8-bit weights with a scale for each block along K.
+    """The types for weights of 2, 4 or 8 bits with a scale for each block along K.
 
     For each block, a panel has rows of words of quantized weights, a row of scales, and perhaps a
     row of zero points. If A is f32, the weights are signed and the zero points are f32. If A is i8,
     the weights are unsigned, the zero points are i32, and K includes the tails of A's blocks.
+    With a `codebook`, A is f32 and the weights are 4-bit indices into it.
     """
 
     b: np.dtype = I32
     bits: int = 4
     block_size: int = 32
     has_zero_points: bool = False
+    codebook: tuple[float, ...] = ()
 
     @property
     def weight_rows(self) -> int:
