@@ -16,7 +16,11 @@ def _count(graph, most):
 
 
 def _average(graph, x, y, axis):
-    return graph.net.ReduceMean(y, [axis]), graph.shape_with(x, axis, 1)
+    net, shape = graph.net, graph.shape_with(x, axis, 1)
+    if x.shape[axis - 1] < 64:
+        return net.ReduceMean(y, [axis]), shape
+    # A long axis may be tiled to millions of terms, whose sum onnxruntime gets wrong in f32.
+    return net.Cast(net.ReduceMean(net.Cast(y, to=11), [axis]), to=1), shape
 
 
 def add_computed_view(graph, x):

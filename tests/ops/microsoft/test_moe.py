@@ -143,7 +143,7 @@ def test_the_sparse_mixer_weights_an_expert_among_those_near_it():
         ({}, {"swiglu_fusion": 3}, "swiglu_fusion is 3"),
         ({"k": 3, "sparse_mixer": 1}, {}, "use_sparse_mixer needs 2"),
         ({"bits": 4}, {"expert_weight_bits": 0}, "0 bits"),
-        ({"bits": 4}, {"expert_weight_bits": 2}, "axis 1 of"),
+        ({"bits": 4, "inner": 48}, {"expert_weight_bits": 8}, "hidden sizes|axis"),
         ({"bits": 4}, {"block_size": 32}, "must have 3 axes"),
         ({"bits": 4}, {"block_size": -16}, "block_size is -16"),
         ({"bits": 4}, {"quant_type": "fp8"}, "quant_type 'fp8'"),
