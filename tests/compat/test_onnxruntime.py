@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -191,6 +192,53 @@ def test_an_initializer_from_the_options_overrides_the_one_in_the_file(ort):
     np.testing.assert_equal(session.run(None, {"x": X[1, 0]}), [X.sum((0, 1))])
 
 
+def with_external_data(folder):
+    """Save the model with its weights in `folder`, and return the bytes that refer to them."""
+    folder.mkdir()
+    net = Net()
+    model = net.model(net.Add(net.input("x", [300]), net.constant(floats(300), "w")))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="m.data")
+    return (folder / "m.onnx").read_bytes()
+
+
+def test_the_options_supply_the_external_data_of_bytes(ort, tmp_path):
+    model, zeros = with_external_data(tmp_path / "a"), {"x": np.zeros(300, np.float32)}
+    weights = np.fromfile(tmp_path / "a" / "m.data", np.float32)
+    in_folder, in_memory = ort.SessionOptions(), ort.SessionOptions()
+    key = "session.model_external_initializers_file_folder_path"
+    in_folder.add_session_config_entry(key, str(tmp_path / "a"))
+    doubled = 2 * weights
+    in_memory.add_external_initializers_from_files_in_memory(["m.data"], [doubled], [1200])
+    np.testing.assert_equal(ort.InferenceSession(model, in_folder).run(None, zeros), [weights])
+    np.testing.assert_equal(ort.InferenceSession(model, in_memory).run(None, zeros), [doubled])
+    (tmp_path / "b").mkdir()
+    in_folder.add_session_config_entry(key, str(tmp_path / "b"))
+    outside = onnx.load_from_string(model)
+    outside.graph.initializer[0].external_data[0].value = "../a/m.data"
+    with pytest.raises(ort.capi._pybind_state.Fail, match=r"outside|escapes"):
+        ort.InferenceSession(outside.SerializeToString(), in_folder)
+
+
+def test_the_optimized_file_computes_the_same(ort, tmp_path):
+    with_external_data(tmp_path / "a")
+    options, feeds = ort.SessionOptions(), {"x": floats(300)}
+    options.optimized_model_filepath = str(tmp_path / "a" / "optimized.onnx")
+    expected = ort.InferenceSession(tmp_path / "a" / "m.onnx", options).run(None, feeds)
+    saved = onnxruntime.InferenceSession(options.optimized_model_filepath)
+    np.testing.assert_equal(saved.run(None, feeds), expected)
+
+
+def test_an_ort_file_is_not_written_and_a_bad_path_fails(tmp_path):
+    ort = emery.compat.onnxruntime
+    with pytest.warns(UserWarning, match="writes no .ort file"):
+        ort.InferenceSession(
+            MODEL, ort.SessionOptions(optimized_model_filepath=f"{tmp_path}/m.ort")
+        )
+    with pytest.raises(ort.capi._pybind_state.Fail, match="cannot save"):
+        ort.InferenceSession(MODEL, ort.SessionOptions(optimized_model_filepath=str(tmp_path)))
+    assert not list(tmp_path.iterdir())
+
+
 def test_profiling(ort, tmp_path):
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
@@ -283,6 +331,42 @@ def test_a_program_and_its_children_get_emery(tmp_path, line):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["emery.compat.onnxruntime"] * 2 + ["--flag"], done.stderr
     assert done.returncode == 7
+
+
+@pytest.mark.slow
+def test_the_real_tools_run_on_emery(tmp_path):
+    source = """
+        import numpy as np, onnx, onnx.parser
+        from types import SimpleNamespace
+        import emery.compat.onnxruntime
+        emery.compat.onnxruntime.install()
+        from onnxruntime import InferenceSession, quantization
+        import onnxruntime.quantization.matmul_bnb4_quantizer
+
+        assert quantization is sys.modules["onnxruntime.quantization"]
+        given, prepared, quantized = (f"{sys.argv[1]}/{name}.onnx" for name in "abc")
+        onnx.save(onnx.parser.parse_model('''<ir_version: 9, opset_import: ["" : 18]>
+            g (float[1,2] x) => (float[1,1] y) <float[2,1] w = {1, 2}> { y = MatMul(x, w) }
+        '''), given)
+        quantization.quant_pre_process(given, prepared, skip_symbolic_shape=True)
+        samples = iter([feeds := {"x": np.float32([[3, 4]])}, None])
+        reader = SimpleNamespace(get_next=samples.__next__)
+        quantization.quantize_static(prepared, quantized, reader)
+        assert "QuantizeLinear" in {node.op_type for node in onnx.load(quantized).graph.node}
+        assert "site-packages/onnxruntime/capi" not in open("/proc/self/maps").read()
+        print(round(InferenceSession(quantized).run(None, feeds)[0].item(), 1))
+    """
+    assert run_python(source, str(tmp_path)) == "11.0"
+
+
+def test_optimums_type_helper_is_there_without_the_real_package():
+    from emery.compat.onnxruntime.transformers.io_binding_helper import TypeHelper
+
+    names = ["float", "float16", "double", "int64", "uint8", "bool"]
+    found = [TypeHelper.ort_type_to_numpy_type(f"tensor({name})") for name in names]
+    assert found == [np.float32, np.float16, np.float64, np.int64, np.uint8, np.bool_]
+    with pytest.raises(ValueError, match="not a type of tensor"):
+        TypeHelper.ort_type_to_numpy_type("seq(tensor(float))")
 
 
 def test_installing_needs_no_onnxruntime_and_warns_if_it_comes_late():

@@ -9,6 +9,7 @@ VERSION = "1.32.0"
 CPU = "CPUExecutionProvider"
 
 seed: int | None = None
+global_threads = 0
 
 
 def get_available_providers() -> list[str]:
@@ -27,6 +28,22 @@ def get_version_string() -> str:
     return VERSION
 
 
+def get_build_info() -> str:
+    return f"ORT Build Info: Emery's stand-in for onnxruntime {VERSION}"
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def set_global_thread_pool_sizes(
+    intra_op_num_threads: int = 0, inter_op_num_threads: int = 0
+) -> None:
+    """Set the thread count of later sessions whose `use_per_session_threads` is false."""
+    global global_threads
+    global_threads = intra_op_num_threads
+
+
 def set_seed(value: int, /) -> None:
     """Seed the random operators of sessions that are created afterwards."""
     global seed
@@ -38,6 +55,10 @@ def set_default_logger_severity(severity: int, /) -> None:
 
 
 def set_default_logger_verbosity(verbosity: int, /) -> None:
+    """Do nothing: Emery keeps no log."""
+
+
+def set_default_logger_callback(callback: object, severity: int = 2) -> None:
     """Do nothing: Emery keeps no log."""
 
 

@@ -1,5 +1,7 @@
 """onnxruntime's exceptions, and the mapping from Emery's errors to them."""
 
+import re
+
 from emery.base import errors
 
 
@@ -51,6 +53,18 @@ class NotFound(errors.Error):
     """Never raised; it exists for programs that import it."""
 
 
+class ModelLoadCanceled(errors.Error):
+    """Never raised; it exists for programs that import it."""
+
+
+class ModelRequiresCompilation(errors.Error):
+    """Never raised; it exists for programs that import it."""
+
+
+class DeviceReset(errors.Error):
+    """Never raised; it exists for programs that import it."""
+
+
 _CODES: dict[type[errors.Error], str] = {
     Fail: "1 : FAIL",
     InvalidArgument: "2 : INVALID_ARGUMENT",
@@ -59,12 +73,8 @@ _CODES: dict[type[errors.Error], str] = {
     NotImplemented: "9 : NOT_IMPLEMENTED",
     InvalidGraph: "10 : INVALID_GRAPH",
 }
-_BAD_FEEDS = (
-    errors.VariableNotFoundError,
-    errors.DtypeMismatchError,
-    errors.DimensionMismatchError,
-    errors.ExecutionError,
-)
+# In onnxruntime these operators report an invalid argument, where other nodes just fail.
+_CHECK_ARGUMENTS = re.compile(r"\b(Gather|GatherND|ScatterElements|ScatterND|Expand)\b")
 
 
 def make_error(kind: type[errors.Error], cause: object) -> errors.Error:
@@ -78,4 +88,6 @@ def from_load_error(error: errors.Error) -> errors.Error:
 
 
 def from_run_error(error: errors.Error) -> errors.Error:
-    return make_error(InvalidArgument if isinstance(error, _BAD_FEEDS) else Fail, error)
+    is_bad_feed = isinstance(error, errors.VariableNotFoundError | errors.DtypeMismatchError)
+    is_invalid = is_bad_feed or _CHECK_ARGUMENTS.search(str(error))
+    return make_error(InvalidArgument if is_invalid else Fail, error)

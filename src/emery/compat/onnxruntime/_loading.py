@@ -10,21 +10,41 @@ from emery.base.host import MAX_THREADS
 from emery.base.locks import import_lock
 from emery.compat.onnxruntime import _environment, _errors
 from emery.compat.onnxruntime._options import SessionOptions
+from emery.formats.folders import DiskFolder
 from emery.formats.locating import check_unedited, locate_model
 from emery.formats.model_files import ModelFiles
 from emery.loading.origin import LoadArguments, Origin
 from emery.loading.supplier import Supplier
 from emery.runtime.options import choose_options
 
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class _ExternalData(DiskFolder):
+    """A folder of external data. The files that the options hold in memory come first."""
+
+    def __init__(self, main_path: str | None, files: ModelFiles, options: SessionOptions) -> None:
+        super().__init__(main_path, files.mapped)
+        self._in_memory = {os.path.normpath(n): data for n, data in options._data_files.items()}
+
+    def read_external_data(self, location: str) -> memoryview:
+        data = self._in_memory.get(os.path.normpath(location))
+        return super().read_external_data(location) if data is None else memoryview(data)
+
 
 def read_model(path_or_bytes: str | bytes, options: SessionOptions) -> Origin:
     """Locate a model, whose edits are the options' initializers and free dimension overrides."""
-    if isinstance(path_or_bytes, str) and not os.path.exists(path_or_bytes):
-        raise _errors.make_error(_errors.NoSuchFile, f"there is no file {path_or_bytes!r}")
+    path = path_or_bytes if isinstance(path_or_bytes, str) else None
+    if path is not None and not os.path.exists(path):
+        raise _errors.make_error(_errors.NoSuchFile, f"there is no file {path!r}")
     try:
         files = check_unedited(locate_model(path_or_bytes))
     except Error as error:
         raise _errors.make_error(_errors.InvalidProtobuf, error) from None
+    folder = options._entries.get(_DATA_FOLDER)
+    if (folder or options._data_files) and not files.saved:
+        data = _ExternalData(os.path.join(folder, "") if folder else path, files, options)
+        files = ModelFiles(files.label, files.contents, data, files.mapped, files.pickled_source)
     initializers = {name: array.copy() for name, array in options._initializers.items()}
     edits: list[Any] = [initializers, {**options._sizes_by_name}, {**options._sizes_by_denotation}]
     # With no edits, the session shares its executables in the cache with `emery.load`.
@@ -62,7 +82,8 @@ def _parse(
 
 def compile_model(origin: Origin, options: SessionOptions, facts: dict[str, str]) -> Model:
     """Compile a model with the options' thread count, raising onnxruntime's errors."""
-    threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS) or None
+    shares_threads = not options.use_per_session_threads and _environment.global_threads
+    threads = min(max(shares_threads or options.intra_op_num_threads, 0), MAX_THREADS) or None
     try:
         native = choose_options("native", {"threads": threads})._replace(seed=_environment.seed)
         model = Model(Supplier(origin, LoadArguments(facts), native))

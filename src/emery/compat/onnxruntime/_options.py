@@ -1,15 +1,17 @@
 """The options of a session and of a run. docs/onnxruntime.md says which have an effect."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 from emery.compat.onnxruntime import _errors
+from emery.compat.onnxruntime._descriptions import Enumeration
+from emery.compat.onnxruntime._omissions import explains_omissions
 from emery.compat.onnxruntime._values import OrtValue
 
 
-class GraphOptimizationLevel(IntEnum):
+class GraphOptimizationLevel(Enumeration):
     """onnxruntime's optimization levels. Emery always optimizes fully."""
 
     ORT_DISABLE_ALL = 0
@@ -19,14 +21,14 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(IntEnum):
+class ExecutionMode(Enumeration):
     """onnxruntime's modes of scheduling nodes, which Emery ignores."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(IntEnum):
+class ExecutionOrder(Enumeration):
     """onnxruntime's orders of running nodes, which Emery ignores."""
 
     DEFAULT = 0
@@ -49,6 +51,7 @@ class _Options:
         return self._entries[key]
 
 
+@explains_omissions
 @dataclass(slots=True, kw_only=True, eq=False)
 class RunOptions(_Options):
     """The options of one run. Only `terminate` has an effect."""
@@ -63,6 +66,7 @@ class RunOptions(_Options):
         return self._entry(key)
 
 
+@explains_omissions
 @dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions(_Options):
     """The options of a session, with onnxruntime's fields and defaults."""
@@ -83,6 +87,7 @@ class SessionOptions(_Options):
     _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+    _data_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str, /) -> None:
         self._entries[key] = value
@@ -102,6 +107,15 @@ class SessionOptions(_Options):
     def add_external_initializers(self, names: list[str], values: list[OrtValue], /) -> None:
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: list[str], buffers: list[Any], lengths: list[int], /
+    ) -> None:
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._data_files[name] = bytes(memoryview(buffer).cast("B")[:length])
+
+    def has_providers(self) -> bool:
+        return False
 
     def register_custom_ops_library(self, path: str, /) -> None:
         raise _errors.make_error(

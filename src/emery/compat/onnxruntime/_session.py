@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,19 @@ from emery.base.errors import Error, list_names, unknown_name_error
 from emery.base.locks import import_lock
 from emery.compat.onnxruntime import _errors, _loading
 from emery.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
+from emery.compat.onnxruntime._devices import OrtMemoryInfo
 from emery.compat.onnxruntime._environment import CPU, warn_of_other_providers
+from emery.compat.onnxruntime._feeds import FeedConverter
+from emery.compat.onnxruntime._omissions import explains_omissions
 from emery.compat.onnxruntime._options import RunOptions, SessionOptions
 from emery.compat.onnxruntime._values import IOBinding, OrtValue
+from emery.loading.origin import Origin
 from emery.profiling.trace import Trace
 
-Names = Sequence[str] | None
+Names = Iterable[str] | None
+
+# NumPy has two equal types for each, which print differently. These are onnxruntime's.
+_WIDE_INTEGERS = {"tensor(int64)": np.longlong, "tensor(uint64)": np.ulonglong}
 
 
 class _SessionState:
@@ -40,6 +47,12 @@ class _SessionState:
         self.metadata = ModelMetadata(*described["metadata"])
         self.output_names = [item.name for item in self.outputs]
         self.required, self.scalars = set(described["required"]), described["scalars"]
+        self.converter = FeedConverter([*self.inputs, *self.overridable])
+        self.wide_integers = [
+            (item.name, dtype) for item in self.outputs if (dtype := _WIDE_INTEGERS.get(item.type))
+        ]
+        if options.optimized_model_filepath:
+            _save(self.origin, options)
         self.trace = Trace() if options.enable_profiling else None
         self.start_ns = time.time_ns() if options.enable_profiling else 0
 
@@ -63,6 +76,14 @@ def _describe(model: Model) -> dict[str, Any]:
     return describe(source, model)
 
 
+def _save(origin: Origin, options: SessionOptions) -> None:
+    with import_lock:
+        from emery.compat.onnxruntime._saving import save_unoptimized
+    assert origin.files
+    save_unoptimized(origin.files, options)
+
+
+@explains_omissions
 class InferenceSession:
     """An ONNX model, compiled for this CPU. Many threads may run it at once."""
 
@@ -76,6 +97,8 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"the options are a SessionOptions, not {type(sess_options).__name__}")
         warn_of_other_providers(providers)
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         # The real class has these private attributes, and libraries read them.
@@ -115,7 +138,7 @@ class InferenceSession:
         def work() -> None:
             try:
                 results, failure = self.__run(output_names, input_feed, run_options), ""
-            except (Error, ValueError) as error:
+            except Exception as error:  # The caller waits for the callback.
                 results, failure = [], str(error)
             callback(results, user_data, failure)
 
@@ -123,6 +146,16 @@ class InferenceSession:
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
 
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
@@ -143,6 +176,12 @@ class InferenceSession:
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return list(self.__state.overridable)
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo()] * len(self.__state.inputs)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo()] * len(self.__state.outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self.__state.metadata)
@@ -192,13 +231,19 @@ class InferenceSession:
             raise ValueError(f"Required inputs ({list_names(missing)}) are missing from input feed")
         if run_options and run_options.terminate:
             raise _errors.make_error(_errors.Fail, "the run's terminate flag is set")
-        feeds = {n: x._value if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
+        if wanted and isinstance(wanted, str):
+            raise TypeError(f"the outputs' names are a list, such as [{wanted!r}]")
+        names, feeds = list(wanted or ()), state.converter.convert(input_feed)
+        if len(feeds) < len(input_feed) and (absent := sorted(state.required.difference(feeds))):
+            raise _errors.make_error(_errors.Fail, f"input {list_names(absent)} is fed None")
         model, trace = state.model_for(feeds), state.trace
         try:
             results = trace.run(driver_of(model), feeds) if trace else model.run(feeds)
-            for name in wanted or ():
+            for name in names:
                 if name not in results:
                     raise unknown_name_error("output", name, results)
         except Error as error:
-            raise _errors.from_run_error(error) from None
-        return [results[name] for name in wanted or state.output_names]
+            raise state.converter.blame(feeds, error) or _errors.from_run_error(error) from None
+        for name, dtype in state.wide_integers:
+            results[name] = results[name].view(dtype)
+        return [results[name] for name in names or state.output_names]

@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from emery.base.errors import unknown_name_error
 from emery.base.locks import import_lock
 from emery.compat.onnxruntime._descriptions import tensor_text
-
-
-def _check_device(device_type: str) -> None:
-    if device_type != "cpu":
-        raise RuntimeError(f"Emery has no memory on the device {device_type!r}, only on 'cpu'")
+from emery.compat.onnxruntime._devices import OrtMemoryInfo, check_device
+from emery.compat.onnxruntime._omissions import explains_omissions
 
 
 def _dtype(element: Any) -> np.dtype:
+    """The dtype for a NumPy type or an ONNX code."""
+    if not isinstance(element, int):
+        return np.dtype(element)
     # Imported late, here and below, since a session of a cached model needs no protobuf.
     with import_lock:
         from emery.formats.onnx.tensors import element_type
-    return element_type(element) if isinstance(element, int) else np.dtype(element)
+    return element_type(element)
 
 
-def _wrap_address(device_type: str, element: Any, shape: Sequence[int], address: int) -> OrtValue:
-    """Wrap the caller's memory as an OrtValue, without copying it."""
-    _check_device(device_type)
-    size = math.prod(shape) * (dtype := _dtype(element)).itemsize
-    if size and not address:
-        raise RuntimeError("the buffer's address is null")
-    memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
-    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
+def _array_at(
+    address: int, dtype: np.dtype, shape: Sequence[int], owner: object = None
+) -> np.ndarray:
+    """View the caller's memory as a writable array, which keeps `owner` alive."""
+    if dtype.hasobject:
+        raise RuntimeError("strings cannot be bound by their address")
+    if not address:
+        if math.prod(shape):
+            raise RuntimeError("the buffer's address is null")
+        return np.empty(shape, dtype)
+    interface = {"data": (address, False), "shape": tuple(shape), "typestr": f"V{dtype.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
+@explains_omissions
 class OrtValue:
     """A tensor that shares its NumPy array with the caller, or a result of another kind."""
 
@@ -43,9 +49,13 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0
+        cls,
+        numpy_obj: np.ndarray,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
-        _check_device(device_type)
+        check_device(device_type)
         return cls(np.require(numpy_obj, requirements="C"))
 
     @classmethod
@@ -56,10 +66,34 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        _check_device(device_type)
+        check_device(device_type)
         return cls(np.zeros(shape, _dtype(element_type)))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Share the memory of a contiguous tensor that speaks DLPack, or of its capsule."""
+        if hasattr(data, "__dlpack__"):
+            array = np.from_dlpack(data)
+        else:
+            array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: data))
+        if not array.flags.c_contiguous:
+            raise RuntimeError("an OrtValue can share only a contiguous tensor")
+        # NumPy makes the array read-only unless the producer has the newest protocol.
+        return cls(_array_at(array.ctypes.data, array.dtype, array.shape, array))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
 
     def numpy(self) -> np.ndarray:
         if not self.is_tensor():
@@ -112,6 +146,12 @@ class OrtValue:
         current[...] = new.reshape(current.shape)
 
 
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    for source, target in zip(src, dst, strict=True):
+        target.update_inplace(source)
+
+
+@explains_omissions
 class IOBinding:
     """The inputs and output buffers that are bound for `run_with_iobinding`.
 
@@ -119,11 +159,15 @@ class IOBinding:
     """
 
     def __init__(self, session: Any) -> None:
+        inputs = *session.get_inputs(), *session.get_overridable_initializers()
+        self._input_names = {item.name for item in inputs}
         self._inputs: dict[str, Any] = {}
         self._buffers: dict[str, OrtValue | None] = {}
         self._results: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
+        if name not in self._input_names:
+            raise RuntimeError(unknown_name_error("input", name, sorted(self._input_names)))
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -138,7 +182,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._inputs[name] = _wrap_address(device_type, element_type, shape, buffer_ptr)
+        check_device(device_type)
+        self._inputs[name] = _array_at(buffer_ptr, _dtype(element_type), shape)
 
     def bind_output(
         self,
@@ -149,13 +194,13 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _check_device(device_type)
+        check_device(device_type)
         if buffer_ptr is None:
             self._buffers[name] = None
         elif element_type is None or shape is None:
             raise ValueError("a buffer needs its `element_type` and `shape`")
         else:
-            self._buffers[name] = _wrap_address(device_type, element_type, shape, buffer_ptr)
+            self._buffers[name] = OrtValue(_array_at(buffer_ptr, _dtype(element_type), shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._buffers[name] = ortvalue
@@ -185,9 +230,11 @@ class IOBinding:
         for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
             if buffer is None:
                 self._results[name] = OrtValue(result)
-            elif buffer.shape() != list(result.shape):
+                continue
+            target = buffer.numpy()
+            if target.shape != result.shape or target.dtype != result.dtype:
                 raise RuntimeError(
-                    f"output {name!r} has shape {list(result.shape)}, its buffer {buffer.shape()}"
+                    f"output {name!r} is {result.dtype}{list(result.shape)}, "
+                    f"but its buffer is {target.dtype}{list(target.shape)}"
                 )
-            else:
-                buffer.update_inplace(result)
+            target[...] = result

@@ -1,0 +1,1 @@
+"""What optimum needs of onnxruntime's tools for transformers, where those are not installed."""
