@@ -132,14 +132,14 @@ def _from_script(script: str) -> Callable[[str], Path]:
 
 
 def _from_optimum(
-    repository: str, task: str = "text-generation", file: str = "model.onnx"
+    repository: str, task: str = "text-generation-with-past", file: str = "model.onnx"
 ) -> Callable[[str], Path]:
     def export(name: str) -> Path:
         folder = cache_folder() / name
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             command = [_export_python().with_name("optimum-cli"), "export", "onnx"]
-            options = ["--model", repository, "--task", f"{task}-with-past"]
+            options = ["--model", repository, "--task", task]
             subprocess.run([*command, *options, partial], check=True)
             partial.replace(folder)
         return folder / file
@@ -192,9 +192,15 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "smollm-q4": _quantized_to_4_bits("smollm"),
     "distilgpt2": _from_optimum("distilbert/distilgpt2"),
     "whisper-tiny": _from_optimum(
-        "openai/whisper-tiny", "automatic-speech-recognition", _MERGED_DECODER
+        "openai/whisper-tiny", "automatic-speech-recognition-with-past", _MERGED_DECODER
     ),
-    "flan-t5-small": _from_optimum("google/flan-t5-small", "text2text-generation", _MERGED_DECODER),
+    "flan-t5-small": _from_optimum(
+        "google/flan-t5-small", "text2text-generation-with-past", _MERGED_DECODER
+    ),
+    "ms-marco": _from_optimum("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification"),
+    "distilbert-sst2": _from_optimum(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text-classification"
+    ),
     "minilm": _from_hub(MINILM, "onnx/model.onnx", "759c3cd2b7fe"),
     "minilm-int8": _from_hub(MINILM, "onnx/model_quantized.onnx", "afdb6f1a0e45"),
     "piper": _from_hub("rhasspy/piper-voices", PIPER, "6f52a751e234"),

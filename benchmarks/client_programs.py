@@ -1,12 +1,14 @@
-"""client_programs.py NAME FOLDER RUNS: use a library that imports onnxruntime, as its users do.
+"""client_programs.py NAME RUNS INPUTS [MODEL]: use a library that imports onnxruntime.
 
-It never imports Emery. Its last line of output is JSON: the result, the times and the engine.
+INPUTS and MODEL are folders. It never imports Emery. Its last line of output is JSON: the result,
+the times and the engine.
 """
 
 import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ SENTENCES = [
     "On the fourth, the miller moved his sacks upstairs.",
     "His daughter counted them twice, because the first count had come out wrong.",
 ]
+TEXTS = [" ".join(SENTENCES[: 1 + number % 3]) + f" ({number})" for number in range(64)]
 
 
 def magika(folder: Path) -> Workload:
@@ -74,27 +77,111 @@ def fastembed(folder: Path) -> Workload:
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model = TextEmbedding(name, specific_model_path=str(folder), local_files_only=True)
-    texts = [" ".join(SENTENCES[: 1 + number % 3]) + f" ({number})" for number in range(64)]
 
     def work() -> tuple[Any, Any]:
-        vectors = np.array(list(model.embed(texts)))
+        vectors = np.array(list(model.embed(TEXTS)))
         return vectors.shape, vectors
 
     return work
 
 
-PROGRAMS = {
+def sentence_embedder(folder: Path) -> Workload:
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(folder), backend="onnx")
+
+    def work() -> tuple[Any, Any]:
+        vectors = model.encode(TEXTS)
+        return vectors.shape, vectors
+
+    return work
+
+
+def cross_encoder(_: Path, exported: Path) -> Workload:
+    from sentence_transformers import CrossEncoder
+
+    model = CrossEncoder(str(exported), backend="onnx")
+
+    def work() -> tuple[Any, Any]:
+        scores = model.predict([("Who counted the sacks?", text) for text in TEXTS])
+        return int(scores.argmax()) % len(SENTENCES), scores
+
+    return work
+
+
+def optimum_pipeline(_: Path, exported: Path) -> Workload:
+    from optimum.onnxruntime import pipeline
+
+    classifier = pipeline("text-classification", str(exported))
+
+    def work() -> tuple[Any, Any]:
+        found = classifier(TEXTS[:16])
+        return [item["label"] for item in found], [item["score"] for item in found]
+
+    return work
+
+
+def _generating(model: Any, inputs: Any, beams: int) -> Workload:
+    """Generate tokens. The numbers are the first of every step's logits."""
+
+    def work() -> tuple[Any, Any]:
+        options = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+        found = model.generate(**inputs, **options, max_new_tokens=32, num_beams=beams)
+        return found["sequences"].tolist(), [step[:, :1000].numpy() for step in found["logits"]]
+
+    return work
+
+
+def optimum_causal(_: Path, exported: Path) -> Workload:
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import AutoTokenizer
+
+    inputs = AutoTokenizer.from_pretrained(exported)(" ".join(SENTENCES), return_tensors="pt")
+    return _generating(ORTModelForCausalLM.from_pretrained(exported), inputs, beams=1)
+
+
+def optimum_t5(_: Path, exported: Path, beams: int) -> Workload:
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM
+    from transformers import AutoTokenizer
+
+    prompt = "Translate to German: " + " ".join(SENTENCES)
+    inputs = AutoTokenizer.from_pretrained(exported)(prompt, return_tensors="pt")
+    # optimum gives this model's merged decoder placeholders of a size that no engine accepts.
+    model = ORTModelForSeq2SeqLM.from_pretrained(exported, use_merged=False)
+    return _generating(model, inputs, beams)
+
+
+def optimum_whisper(folder: Path, exported: Path, beams: int) -> Workload:
+    from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
+    from transformers import AutoFeatureExtractor
+
+    sound = np.load(folder / "speech.npy")
+    extract = AutoFeatureExtractor.from_pretrained(exported)
+    inputs = extract(sound, sampling_rate=16000, return_tensors="pt")
+    model = ORTModelForSpeechSeq2Seq.from_pretrained(exported)
+    return _generating(model, {**inputs, "language": "en"}, beams)
+
+
+PROGRAMS: dict[str, Callable[..., Workload]] = {
     "magika": magika,
     "rapidocr": rapidocr,
     "silero-vad": silero_vad,
     "piper-tts": piper_tts,
     "fastembed": fastembed,
+    "sentence-embedder": sentence_embedder,
+    "cross-encoder": cross_encoder,
+    "optimum-pipeline": optimum_pipeline,
+    "optimum-causal": optimum_causal,
+    "optimum-t5": partial(optimum_t5, beams=1),
+    "optimum-t5-beams": partial(optimum_t5, beams=4),
+    "optimum-whisper": partial(optimum_whisper, beams=1),
+    "optimum-whisper-beams": partial(optimum_whisper, beams=4),
 }
 
 if __name__ == "__main__":
     timestamps = [time.perf_counter()]
-    work = PROGRAMS[sys.argv[1]](Path(sys.argv[2]))
-    for _ in range(1 + int(sys.argv[3])):
+    work = PROGRAMS[sys.argv[1]](*map(Path, sys.argv[3:]))
+    for _ in range(1 + int(sys.argv[2])):
         exact, numbers = work()
         timestamps.append(time.perf_counter())
     report = {

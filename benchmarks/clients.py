@@ -18,10 +18,23 @@ from benchmarks.cases import phonemes
 from benchmarks.catalog import MINILM, PIPER, cache_folder, environment_python, model_path
 
 CLIENTS = tuple(client_programs.PROGRAMS)
-_REQUIREMENTS = (
-    *("magika==1.0.3", "rapidocr==3.10.0", "silero-vad==6.3", "piper-tts==1.8.0"),
-    *("fastembed==0.10.0", "onnxruntime==1.32.*", "torch==2.13.0"),
-)
+# transformers needs an older huggingface_hub than the others, and so has its own environment.
+_REQUIREMENTS = {
+    "clients": (
+        *("magika==1.0.3", "rapidocr==3.10.0", "silero-vad==6.3", "piper-tts==1.8.0"),
+        "fastembed==0.10.0",
+    ),
+    "optimum": ("optimum-onnx==0.1.0", "sentence-transformers==5.7.0"),
+}
+# The catalog's model for each client that runs on optimum. The embedder's is among the inputs.
+_OPTIMUM_MODELS = {
+    "sentence-embedder": None,
+    "cross-encoder": "ms-marco",
+    "optimum-pipeline": "distilbert-sst2",
+    "optimum-causal": "smollm",
+    **dict.fromkeys(("optimum-t5", "optimum-t5-beams"), "flan-t5-small"),
+    **dict.fromkeys(("optimum-whisper", "optimum-whisper-beams"), "whisper-tiny"),
+}
 _TOKENIZER_FILES = ("config", "tokenizer", "tokenizer_config", "special_tokens_map")
 _RUNS = 5
 
@@ -59,18 +72,33 @@ def _input_folder() -> Path:
     return partial.replace(folder)
 
 
-def run_client(name: str, on_emery: bool, runs: int = 0) -> ClientReport:
-    """Run a client program in a new process: once, and then `runs` more times."""
+def client_python(environment: str) -> Path:
+    """Return the Python of an environment with clients, onnxruntime and Emery's dependencies."""
     dependencies = (
         item for item in importlib.metadata.requires("emery") or () if "extra ==" not in item
     )
-    python = environment_python("clients", *_REQUIREMENTS, *dependencies)
+    engines = "onnxruntime==1.32.*", "torch==2.13.0"
+    return environment_python(environment, *_REQUIREMENTS[environment], *engines, *dependencies)
+
+
+def run_program(python: Path, on_emery: bool, *arguments: str | Path) -> Any:
+    """Run a program in a new process, and return the JSON in its last line of output."""
     launcher = ["-m", "emery.compat.onnxruntime"] * on_emery
     output = subprocess.check_output(
-        [python, *launcher, client_programs.__file__, name, _input_folder(), str(runs)],
+        [python, *launcher, *arguments],
         env=os.environ | {"PYTHONPATH": str(Path(emery.__file__).parents[1])},
     )
-    return ClientReport(**json.loads(output.splitlines()[-1]))
+    return json.loads(output.splitlines()[-1])
+
+
+def run_client(name: str, on_emery: bool, runs: int = 0) -> ClientReport:
+    """Run a client program in a new process: once, and then `runs` more times."""
+    python = client_python("optimum" if name in _OPTIMUM_MODELS else "clients")
+    folders = [_input_folder()]
+    if model := _OPTIMUM_MODELS.get(name):
+        folders.append(model_path(model).parent)
+    report = run_program(python, on_emery, client_programs.__file__, name, str(runs), *folders)
+    return ClientReport(**report)
 
 
 def measure_client(name: str, rounds: int) -> list[tuple[float, float]]:
