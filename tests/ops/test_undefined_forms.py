@@ -107,10 +107,14 @@ def test_an_input_that_is_two_strides_short_of_a_window_is_an_error():
         model(IMAGE)
 
 
-def test_any_operand_of_a_concat_may_be_empty_with_other_sizes():
+@pytest.mark.parametrize("is_sequence", [False, True])
+def test_any_operand_of_a_concat_may_be_empty_with_other_sizes(is_sequence):
     net = Net()
     inputs = [net.input(name, [None, 2, None]) for name in "abc"]
-    proto = net.model(net.Neg(net.Concat(*inputs, axis=2)))
+    if is_sequence:
+        proto = net.model(net.ConcatFromSequence(net.SequenceConstruct(*inputs), axis=2))
+    else:
+        proto = net.model(net.Neg(net.Concat(*inputs, axis=2)))
     shapes = itertools.product([(1, 2, 0), (3, 2, 0), (3, 2, 4)], repeat=3)
     all_feeds = ({n: floats(*s) for n, s in zip("abc", each, strict=True)} for each in shapes)
     model = assert_matches_onnxruntime(proto, *all_feeds)

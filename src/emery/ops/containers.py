@@ -36,6 +36,7 @@ from emery.ir.inference import InferenceContext
 from emery.ir.operator import Trait
 from emery.ops.checks import INDEX_DTYPES, check_rank, common_dtype, known_size, resolve_axis
 from emery.ops.control_flow import counted_loop
+from emery.ops.empty_operands import conform_empty_operands
 from emery.ops.registry import composite, expansion, operator
 
 # A longer sequence is built at run time, instead of being unrolled into a value per item.
@@ -257,7 +258,9 @@ def _concat_type(_: InferenceContext, sequence: Value, *, axis: int, new_axis: i
 @operator("ConcatFromSequence", _concat_type, Trait.BOXES)
 def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> ndarray:
     check_memory_fits(sum(item.nbytes for item in sequence))  # One item may be listed many times.
-    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+    if new_axis:
+        return np.stack(sequence, axis)
+    return np.concatenate([item for item in sequence if item.shape[axis]] or sequence[:1], axis)
 
 
 @expansion("ConcatFromSequence")
@@ -266,7 +269,7 @@ def _fold_concat(build: GraphBuilder, sequence: Value, *, axis: int, new_axis: i
     if not items or any(item.boxed for item in items):
         return None
     parts = [build.op("Unsqueeze", item, [axis]) if new_axis else item for item in items]
-    return build.op("Concat", *parts, axis=axis)
+    return build.op("Concat", *conform_empty_operands(build, parts, axis), axis=axis)
 
 
 def _unpack_type(_: InferenceContext, rows: Value, sizes: Value, *, order: Sequence[int]) -> Type:

@@ -1,15 +1,14 @@
 """Forms of operators that exporters write and ONNX leaves undefined. They run as in onnxruntime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from emery.base import dim
-from emery.base.dim import Size
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import known_integers, resolve_axis
+from emery.ops.empty_operands import conform_empty_operands
 from emery.ops.families import FAMILIES
 from emery.ops.windows import sliding_window
 
@@ -68,47 +67,8 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 @_rule("Concat")
 def _empty_operands(call: _Call) -> None:
-    """An operand of length 0 may have any other sizes, as an empty past or scan output does."""
-    build, _, operands, attributes = call
-    first = operands[0]
-    are_alike = all(x and (x.rank, x.dtype) == (first.rank, first.dtype) for x in operands)
-    if not are_alike or "axis" not in attributes:
-        return
-    axis = resolve_axis(attributes["axis"], first.rank)
-    operands[:] = [x for x in operands if x.shape[axis] != 0] or [first]
-    lengths = [x.shape[axis] for x in operands]
-    shape, are_equal = list(first.shape), True
-    for other in set(range(first.rank)) - {axis}:
-        sizes = [x.shape[other] for x in operands]
-        if len({size for size in sizes if isinstance(size, int)}) > 1:
-            return  # Concat's shape rule reports it.
-        pairs = list(zip(sizes, lengths, strict=True))
-        shape[other] = _size_of_nonempty(pairs)
-        if any(size != shape[other] and dim.bounds(length)[0] < 1 for size, length in pairs):
-            are_equal &= all(build.speculate_equal(sizes[0], size) for size in sizes)
-    if are_equal:
-        return
-    for position, (x, length) in enumerate(zip(operands, lengths, strict=True)):
-        shape[axis], is_nonempty = length, dim.minimum(length, 1)
-        with build.requirements_for("Concat") as context:
-            for other, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
-                what = f"the operands' sizes on axis {other}"
-                context.require_equal(is_nonempty * size, is_nonempty * wanted, what)
-        operands[position] = x if x.shape == (*shape,) else build.reshape(x, shape)
-
-
-def _size_of_nonempty(pairs: Sequence[tuple[Size, Size]]) -> Size:
-    """Of the operands' (size, length) pairs, the size of those with a length, or else the first.
-
-    A constant is preferred, so that it stays known.
-    """
-    certain = [size for size, _ in pairs if isinstance(size, int)]
-    certain += [size for size, length in pairs if dim.bounds(length)[0] >= 1]
-    if certain or len({size for size, _ in pairs}) == 1:
-        return [*certain, pairs[0][0]][0]
-    are_all_empty = 1 - dim.minimum(dim.total(length for _, length in pairs), 1)
-    candidates = (size * dim.minimum(length, 1) for size, length in pairs)
-    return dim.maximum(pairs[0][0] * are_all_empty, *candidates)
+    if all(call.inputs) and "axis" in call.attributes:
+        call.inputs[:] = conform_empty_operands(call.build, call.inputs, call.attributes["axis"])
 
 
 @_rule("MaxPool", "MaxPoolIndices", "AveragePool", "LpPool")

@@ -18,6 +18,7 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.assertions import check_range
 from emery.ops.control_flow import counted_loop
+from emery.ops.empty_operands import conform_empty_operands
 from emery.ops.scan import move_axis
 from emery.ops.terms import Term, arange
 
@@ -204,7 +205,8 @@ def _concatenate_each(build: GraphBuilder, packed: Packed, axis: int) -> Value:
 
     def append(inner: GraphBuilder, parameters: Sequence[Value]) -> list[Value]:
         item = item_at(inner, packed, inner.op("Add", parameters[0], 1))
-        return [inner.op("Concat", parameters[1], move_axis(inner, item, axis, 0), axis=0)]
+        parts = [parameters[1], move_axis(inner, item, axis, 0)]
+        return [inner.op("Concat", *conform_empty_operands(inner, parts, 0), axis=0)]
 
     first = move_axis(build, item_at(build, packed, build.size(0)), axis, 0)
     (whole,) = counted_loop(build, build.size(packed.length - 1), [first], append)
