@@ -249,6 +249,11 @@ def apply_rope(x: Term, cos: Term, sin: Term, interleaved: int) -> Term:
     """
     batch, heads, seq_len, head_size = x.shape
     pairs = require_static(cos.shape[-1], "the count of angles")
+    with x.build.requirements_for("RotaryEmbedding") as context:
+        context.require_at_least(
+            head_size, 2 * pairs, "the sizes of a head and of its rotated part"
+        )
+        context.broadcast_to(cos.shape[:2], (batch, seq_len), "the table of angles")
     cos, sin = (table.op("Unsqueeze", [1]).cast(x.value.dtype) for table in (cos, sin))
     axis, split = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
     paired = x.slice(3, 0, 2 * pairs).reshape(batch, heads, seq_len, *split)
