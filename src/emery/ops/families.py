@@ -49,8 +49,7 @@ FAMILIES = {
     "masks": "EyeLike OneHot Trilu",
     "microsoft.alignment": "microsoft:BifurcationDetector microsoft:DynamicTimeWarping",
     "microsoft.attention": """
-        microsoft:Attention microsoft:GroupQueryAttention microsoft:MultiHeadAttention
-        microsoft:RotaryEmbedding
+        microsoft:Attention microsoft:DecoderMaskedMultiHeadAttention microsoft:MultiHeadAttention
     """,
     "microsoft.attention_lstm": "microsoft:AttnLSTM",
     "microsoft.block_quantized": """
@@ -67,6 +66,7 @@ FAMILIES = {
         microsoft:Gelu microsoft:GemmFastGelu microsoft:NhwcConv microsoft:QuickGelu
         microsoft:ScaledSiLU microsoft:TransposeMatMul
     """,
+    "microsoft.grouped_attention": "microsoft:GroupQueryAttention",
     "microsoft.hashing": "microsoft:MurmurHash3",
     "microsoft.hyper_connections": """
         microsoft:BranchwiseRMSNorm microsoft:HyperConnectionPostMix microsoft:HyperConnectionPreMix
@@ -85,7 +85,9 @@ FAMILIES = {
         microsoft:QLinearMul microsoft:QLinearReduceMean microsoft:QLinearSigmoid
         microsoft:QLinearSoftmax microsoft:QLinearWhere
     """,
+    "microsoft.rotary": "microsoft:MRotaryEmbedding microsoft:RotaryEmbedding",
     "microsoft.routing": "microsoft:MoEGroupRouter",
+    "microsoft.sparse_attention": "microsoft:SparseAttention",
     "microsoft.tensors": """
         microsoft:ConvTransposeWithDynamicPads microsoft:CropAndResize microsoft:DequantizeLinear
         microsoft:ExpandDims microsoft:GatherND microsoft:GridSample microsoft:Inverse
