@@ -63,6 +63,22 @@ EXCEPTIONS = {
     ),
 }
 
+# The operators for which onnxruntime has a CPU kernel and Emery has none, by domain.
+LEFT_OUT = {
+    ("", "MemcpyFromHost MemcpyToHost"): "onnxruntime inserts them to copy to and from a GPU",
+    ("com.microsoft", "MaxpoolWithMask"): (
+        "its schema marks it as internal, and does not say what the mask means"
+    ),
+    (
+        "com.microsoft.nchwc",
+        "AveragePool Conv GlobalAveragePool GlobalMaxPool MaxPool ReorderInput ReorderOutput "
+        "Upsample",
+    ): (
+        "their layout is that of the CPU on which onnxruntime optimized the model. Use the "
+        "original, or one that was saved at `ORT_ENABLE_EXTENDED`"
+    ),
+}
+
 _INTRODUCTION = """\
 # Operators
 
@@ -77,6 +93,15 @@ meaning is clear. [onnx.md](onnx.md) has the types, the limits and the conforman
 - **Control flow**: native if all of its subgraphs' nodes are.
 
 `model.steps` and `emery inspect` show what runs where in a given model.
+"""
+
+_LEFT_OUT_INTRODUCTION = """\
+## Left out
+
+Emery has every operator that onnxruntime runs on a CPU, except these:
+
+| domain | operator | why |
+|---|---|---|
 """
 
 _EXCEPTIONS_INTRODUCTION = """\
@@ -123,6 +148,11 @@ def page() -> str:
         for kind in (NATIVE, CONTROL, NUMPY):
             if names := groups[prefix, kind]:
                 parts.append(textwrap.fill(f"**{kind}:** {', '.join(names)}.", 100) + "\n")
+    left_out = (
+        f"| {domain or 'ai.onnx'} | {', '.join(names.split())} | {reason} |\n"
+        for (domain, names), reason in LEFT_OUT.items()
+    )
+    parts.append(_LEFT_OUT_INTRODUCTION + "".join(left_out))
     rows = (f"| {', '.join(names.split())} | {forms} |\n" for names, forms in EXCEPTIONS.items())
     return "\n".join([*parts, _EXCEPTIONS_INTRODUCTION + "".join(sorted(rows))])
 

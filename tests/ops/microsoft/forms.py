@@ -15,6 +15,8 @@ from tests.ops.microsoft.support import form_id, node_model, pairwise, run_onnxr
 from tests.support.net import assert_close, assert_native
 
 MICROSOFT = "com.microsoft"
+EITHER = [True, False]
+WINDOWS = ["padded", "plain", "dilated", "same", "valid"]
 _F16_TOLERANCE = 2e-3  # Two units in the last place. onnxruntime rounds some intermediates too.
 
 
@@ -38,6 +40,17 @@ def call(*inputs, outputs=1, **attributes):
 
 def optional(is_present, value):
     return value if is_present else None
+
+
+def window_attributes(kind, rank):
+    """The attributes of a window of size 3, for a convolution or a pooling."""
+    return {"kernel_shape": [3] * rank} | {
+        "plain": {},
+        "padded": {"pads": [1] * rank + [2] * rank, "strides": [2] * rank},
+        "dilated": {"dilations": [2] * rank},
+        "valid": {"auto_pad": "VALID", "strides": [2] * rank},
+        "same": {"auto_pad": "SAME_LOWER", "strides": [2] * rank},
+    }[kind]
 
 
 class OperatorForms(NamedTuple):

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 
 import emery
-from tests.ops.microsoft.forms import FormTable, call, optional
+from tests.ops.microsoft.forms import EITHER, WINDOWS, FormTable, call, optional, window_attributes
 from tests.ops.microsoft.support import assert_agrees, assert_refused, node_model, quantized, scales
-from tests.ops.microsoft.test_fused import WINDOWS, window_attributes
 from tests.support.net import Net, floats
 
 f32, i32, i8, u8 = np.float32, np.int32, np.int8, np.uint8
-EITHER = [True, False]
 QPARAM_CHOICES = {"dtype": [u8, i8], "zero_points": EITHER, "qparam_shape": [(), (1,)]}
 # The dtypes of activations and weights for which onnxruntime has products.
 PRODUCTS = [(u8, i8), (u8, u8), (i8, i8)]

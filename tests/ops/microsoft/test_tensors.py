@@ -5,12 +5,11 @@ import onnxruntime
 import pytest
 
 import emery
-from tests.ops.microsoft.forms import FormTable, call, optional
+from tests.ops.microsoft.forms import EITHER, FormTable, call, optional
 from tests.ops.microsoft.support import assert_refused, node_model
 from tests.support.net import assert_close, floats, onnxruntime_session
 
 f16, f32, f64, i32, i64 = np.float16, np.float32, np.float64, np.int32, np.int64
-EITHER = [True, False]
 forms = FormTable()
 
 

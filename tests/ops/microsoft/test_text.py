@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import emery
-from tests.ops.microsoft.forms import FormTable, call, optional
+from tests.ops.microsoft.forms import EITHER, FormTable, call, optional
 from tests.ops.microsoft.support import assert_refused, node_model, quantized
 from tests.support.net import floats
 
 f16, f32, i32, i64 = np.float16, np.float32, np.int32, np.int64
-EITHER = [True, False]
 TEXTS = np.array(["an été,, 42", "x", "no more  words\nhere", "", "four", "日本語 abc"], object)
 forms = FormTable()
 

@@ -1,11 +1,12 @@
 """Adapters for the experimental operators that ONNX dropped by opset 10, which old files have.
 
-ImageScaler and the experimental activations are in `emery.ops`, since other operators use them.
+ImageScaler and the experimental activations are operators of their own, in `emery.ops`.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from emery.base.dim import Size
 from emery.base.dtypes import F32, FLOATS, I64
 from emery.base.errors import ModelError
 from emery.formats.onnx.adapters import ADAPTERS, OnnxNode
@@ -55,12 +56,13 @@ def _crop(
     if len(border) != 4 or len(scale) not in (0, 2) or min((*border, *scale)) < 0:
         raise ModelError("it needs four borders and two sizes or none, which must not be negative")
     left, top, right, bottom = border
+    margins: list[Size] = [bottom, right]
     if scale:
-        bottom, right = x.shape[2] - top - scale[0], x.shape[3] - left - scale[1]  # type: ignore[assignment]
+        margins = [x.shape[2] - top - scale[0], x.shape[3] - left - scale[1]]
         with build.requirements_for("Pad") as context:
-            for margin in (bottom, right):
+            for margin in margins:
                 context.require_at_least(margin, 0, "the margin after the crop and zero")
-    return build.op("Pad", x, [-top, -left, -bottom, -right], None, [2, 3])
+    return build.op("Pad", x, [-size for size in (top, left, *margins)], None, [2, 3])
 
 
 @_decomposes("MeanVarianceNormalization")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from emery.base.dim import Size
-from emery.base.dtypes import I32
 from emery.base.errors import ModelError
 from emery.base.rnn_cell import RnnCell
 from emery.ir.builder import GraphBuilder
@@ -138,11 +137,12 @@ def _build_direction(
     def step(inner: GraphBuilder, state: Sequence[Value]) -> list[Value]:
         time, *last, found = state
         joined = Term(inner, frames).op("Gather", time).op("Concat", found, axis=2)
-        remaining = (Term(inner, time) < lengths.value).cast(I32)  # One time step, or none.
-        output, hidden, cell_state = joined.op_outputs(
-            "LSTM", weights, recurrence, bias, remaining, *last, peepholes, **attributes
+        _, *new = joined.op_outputs(
+            "LSTM", weights, recurrence, bias, None, *last, peepholes, **attributes
         )
-        output = output.reshape(*hidden.shape[1:])
+        is_active = (Term(inner, time) < lengths.value).op("Unsqueeze", [1])
+        hidden, cell_state = map(is_active.where, new, last)
+        output = is_active.where(hidden.select(0), 0)
         return [term.value for term in (hidden, cell_state, attention.attend(hidden), output)]
 
     length, batch, _ = x.shape

@@ -51,29 +51,22 @@ def word_conv_embedding(
     check_rank(sequence, 2, 2)
     check_rank(weights, 4, 4)
     filters, _, window, depth = weights.shape
-    given = (embedding_size, conv_window_size, char_embedding_size)
+    check_rank(table, 2, 2)
     with build.requirements_for("microsoft:WordConvEmbedding") as context:
-        check_shape(context, table, table.shape[0] if table.rank else 0, depth)
-        stated = [
-            a if b in (None, -1) else b
-            for a, b in zip((filters, window, depth), given, strict=True)
-        ]
-        check_shape(context, weights, stated[0], 1, *stated[1:])
+        check_shape(context, table, table.shape[0], depth)
+        stated = embedding_size or filters, 1, conv_window_size or window
+        check_shape(context, weights, *stated, char_embedding_size or depth)
         context.require_at_least(sequence.shape[1], window, "the sizes of a word and of the window")
     characters = Term(build, sequence)
     is_word = characters.slice(1, 0, 1) > 0
     lengths = (characters > 0).cast(I64).op("ReduceSum", [1]).op("Max", build.size(window))
-    positions = arange(build, sequence.shape[1])
-    embedded = Term(build, table).op(
-        "Gather", (is_word & (positions < lengths)).where(characters, 0)
-    )
+    is_read = is_word & (arange(build, sequence.shape[1]) < lengths)
+    embedded = Term(build, table).op("Gather", is_read.where(characters, 0))
     kernel = build.transpose(build.reshape(weights, [filters, window, depth]), (0, 2, 1))
     features = embedded.transpose(0, 2, 1).op("Conv", kernel, build.reshape(bias, [filters]))
     is_inside = arange(build, features.shape[2]) + build.size(window) <= lengths
-    largest = (
-        is_inside.op("Unsqueeze", [1]).where(features, -math.inf).op("ReduceMax", [2], keepdims=0)
-    )
-    return is_word.where(largest.op("Tanh"), 0).value
+    masked = is_inside.op("Unsqueeze", [1]).where(features, -math.inf)
+    return is_word.where(masked.op("ReduceMax", [2], keepdims=0).op("Tanh"), 0).value
 
 
 @composite("microsoft:GatherPacked")

@@ -88,10 +88,8 @@ def _average_pool(x: Term, **window: Any) -> Term:
     if not (window.get("ceil_mode") and window.get("count_include_pad")) or _is_same(window):
         return result
     axes = [*range(2, x.value.rank)]
-    pads, strides = (
-        window.get("pads") or [0] * 2 * len(axes),
-        window.get("strides") or [1] * len(axes),
-    )
+    pads = window.get("pads") or [0] * 2 * len(axes)
+    strides = window.get("strides") or [1] * len(axes)
     ends = [pad + stride - 1 for pad, stride in zip(pads[len(axes) :], strides, strict=True)]
     padded = x.op("Pad", [*pads[: len(axes)], *ends], None, axes)
     means = padded.op("AveragePool", **window | {"ceil_mode": 0, "pads": None})

@@ -21,7 +21,7 @@ from emery.ops.scan import move_axis
 from emery.ops.terms import Term, arange
 
 # The operators that are one of ONNX's under another name. A sparse tensor is read as a dense one.
-ALIASES = {
+_ALIASES = {
     "DequantizeLinear": "DequantizeLinear",
     "ExpandDims": "Unsqueeze",
     "GatherND": "GatherND",
@@ -39,7 +39,7 @@ def _define_alias(name: str, target: str) -> None:
         return build.apply(target, inputs, attributes)
 
 
-for _name, _target in ALIASES.items():
+for _name, _target in _ALIASES.items():
     _define_alias(_name, _target)
 
 
