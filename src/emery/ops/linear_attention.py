@@ -36,6 +36,7 @@ def causal_conv_with_state(
     dilation: int = 1,
 ) -> list[Value]:
     check_choice("activation", activation, ("none", "silu", "swish"))
+    check_positive(dilation=dilation)
     check_rank(x, 3, 3)
     check_rank(weights, 3, 3)
     batch, _, length = x.shape
@@ -82,7 +83,17 @@ def _linear_attention_types(
         check_rank(x, 3, 3)
         check_shape(context, x, *query.shape[:2], x.shape[2])
     batch, length, hidden = query.shape
-    state_shape = (heads, hidden // q_num_heads, value.shape[2] // heads)
+    key_size = hidden // q_num_heads
+    state_shape = (heads, key_size, value.shape[2] // heads)
+    widths = [(query, q_num_heads * key_size), (key, kv_num_heads * key_size)]
+    widths.append((value, heads * state_shape[2]))
+    if decay:  # One for each head, or for each row of its state.
+        widths.append((decay, heads * (decay.shape[2] // heads)))
+        context.broadcast_to((decay.shape[2] // heads,), (key_size,), "a head's decay")
+    if beta:
+        context.broadcast_to(beta.shape[2:], (heads,), "a time step's beta")
+    for x, width in widths:
+        check_shape(context, x, batch, length, width)
     check_shape(context, past_state, batch, *state_shape)
     state_dtype = common_dtype([past_state or query], FLOATS)
     return [

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     weights: tuple = ()
     tolerance: float = 1e-5
     valid_rows: tuple = ()
+    varying: int = -1
 
     def changed(self, inputs=(), **attributes):
         """Return the call with other attributes, and the other inputs in a dict by position."""
@@ -33,13 +34,13 @@ class Call(NamedTuple):
         return self._replace(inputs=changed, attributes=self.attributes | attributes)
 
     def model(self, symbolic=False):
-        """Return a model and its feeds. A symbolic one knows only the widths of its floats."""
+        """Return a model and its feeds. In a symbolic one, data has `varying` unknown axes."""
         proto, feeds = node_model(
             self.op_type, self.inputs, self.weights, self.outputs, **self.attributes
         )
         for item in proto.graph.input if symbolic else ():
             axes = item.type.tensor_type.shape.dim
-            for axis in axes[:-1] if feeds[item.name].dtype not in (i32, i64) else axes:
+            for axis in axes if feeds[item.name].dtype in (i32, i64) else axes[: self.varying]:
                 axis.Clear()
         if self.outputs == 4:  # onnxruntime does not infer the dtype of the scores.
             code = helper.np_dtype_to_tensor_dtype(self.inputs[0].dtype)

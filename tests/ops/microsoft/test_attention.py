@@ -72,10 +72,11 @@ def packed_call(op_type, batch, queries, options, causal, bias, added, mask, pas
         inputs = [floats(batch, queries, 10), floats(10, sum(sizes)) / 3, bias, mask, cache]
         inputs.append(attention_bias(added, batch, queries, keys))
     else:
-        weights = quantized(10, sum(sizes), dtype=np.int8, span=120)
-        inputs = [quantized(batch, queries, 10), weights, bias, f32(0.005), scales(sum(sizes))]
+        matrix = quantized(10, sum(sizes), dtype=np.int8, span=120)
+        inputs = [quantized(batch, queries, 10), matrix, bias, f32(0.005), scales(sum(sizes))]
         inputs += [mask, np.uint8(120), np.int8(2), cache]
-    return Call(op_type, inputs, attributes, 1 + (value_size == HEAD_SIZE), weights=(1, 2))
+    weights = (1, 2) if op_type == "Attention" else (1, 2, 4, 7)
+    return Call(op_type, inputs, attributes, 1 + (value_size == HEAD_SIZE), weights)
 
 
 @pytest.mark.parametrize("form", pairwise(is_valid_packed, **PACKED), ids=form_id)

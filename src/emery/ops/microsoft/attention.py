@@ -45,11 +45,10 @@ def _allowed_keys(mask: Term, batch: Size, kv_len: Size) -> Term:
     check_rank(mask.value, 1, 3)
     build, columns = mask.build, mask.shape[-1]
     if mask.value.rank > 1:
-        flags = mask.op("Unsqueeze", [*range(1, 5 - mask.value.rank)]) > 0
-        if mask.value.rank == 3 or dim.always_at_most(2, columns):
-            return flags
-        # One column would shift all of a query's scores alike, which only costs precision.
-        return flags | Term(build, build.size(columns)).equals(1)
+        # One column would shift all of a query's scores alike, which would only cost precision.
+        least = dim.minimum(columns - 1, 1) if mask.value.rank == 2 else 1
+        flags = mask.op("Unsqueeze", [*range(1, 5 - mask.value.rank)])
+        return flags.cast(I64) >= build.size(least)
     keys, limits = arange(build, kv_len), mask.cast(I64)
     if columns == batch:
         return keys < limits.reshape(batch, 1, 1, 1)

@@ -17,6 +17,7 @@ FAMILIES = {
         Compress Gather GatherElements GatherND NonZero ReverseSequence ScatterElements
         ScatterGathered ScatterND TensorScatter
     """,
+    "linear_attention": "LinearAttention",
     "matmul": "Int8MatMul LowPrecisionMatMul MatMul",
     "movement": """
         AppendInPlace Concat Expand Pad Range Reshape Slice Split Tile Transpose UncheckedSlice
