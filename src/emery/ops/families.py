@@ -56,6 +56,7 @@ FAMILIES = {
         microsoft:GatherBlockQuantized microsoft:MatMulBnb4 microsoft:MatMulFpQ4
         microsoft:MatMulNBits
     """,
+    "microsoft.causal_conv": "microsoft:CausalConvWithState microsoft:VarlenCausalConvWithState",
     "microsoft.embeddings": "DequantizeRows microsoft:GatherPacked microsoft:WordConvEmbedding",
     "microsoft.engram": """
         microsoft:EngramGate microsoft:NGramHashMapping microsoft:VarlenNGramHashMapping
@@ -70,6 +71,9 @@ FAMILIES = {
     "microsoft.hashing": "microsoft:MurmurHash3",
     "microsoft.hyper_connections": """
         microsoft:BranchwiseRMSNorm microsoft:HyperConnectionPostMix microsoft:HyperConnectionPreMix
+    """,
+    "microsoft.linear_attention": """
+        microsoft:GatedDeltaNet microsoft:LinearAttention microsoft:LinearAttentionGate
     """,
     "microsoft.moe": "microsoft:MoE microsoft:QMoE",
     "microsoft.normalization": """
