@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 import emery
 import emery.compat.onnxruntime
+from emery.api.model import driver_of
 from tests.support.net import Net, floats
 from tests.support.process import run_python
 
@@ -285,6 +286,38 @@ def test_values_and_bindings(ort):
         session.run_with_iobinding(binding)
     with pytest.raises(RuntimeError):
         ort.OrtValue.ortvalue_from_numpy(x, "cuda")
+
+
+@pytest.mark.parametrize("shared", [None, "y", "present"])
+def test_large_outputs_are_computed_in_buffers_that_overlap_no_input(shared):
+    ort, net = emery.compat.onnxruntime, Net()
+    net.Transpose(net.input("x", ["n", "n"]), out="y")
+    net.Concat(net.input("past", ["p", "n"]), "x", axis=0, out="present")
+    net.Identity("x", out="same")
+    session = ort.InferenceSession(net.model("y", "present", "same").SerializeToString())
+    feeds, binding = {"x": floats(200, 200), "past": floats(3, 200)}, session.io_binding()
+    expected = {"y": feeds["x"].T, "present": np.r_[feeds["past"], feeds["x"]], "same": feeds["x"]}
+    buffers = {name: np.zeros(array.shape, np.float32) for name, array in expected.items()}
+    if shared:
+        buffers[shared][:200] = feeds["x"]
+        feeds["x"] = buffers[shared][:200]
+    driver = driver_of(emery.load(session._model_bytes))
+    results = driver.run_into(feeds, buffers)
+    np.testing.assert_equal(results, expected)
+    assert [n for n in buffers if results[n] is buffers[n]] == ([] if shared else ["y", "present"])
+    for name, feed in feeds.items():
+        binding.bind_cpu_input(name, feed)
+    for name, buffer in buffers.items():
+        binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(buffer))
+    session.run_with_iobinding(binding)
+    np.testing.assert_equal(buffers, expected)
+    for name in buffers:
+        wrong = ort.OrtValue.ortvalue_from_shape_and_type(buffers[name].shape, np.int16)
+        binding.bind_ortvalue_output(name, wrong)
+        with pytest.raises(RuntimeError, match=f"output '{name}' is float32.* its buffer is int16"):
+            session.run_with_iobinding(binding)
+        assert not wrong.numpy().any()
+        binding.bind_output(name)
 
 
 def test_running_asynchronously(ort):

@@ -289,6 +289,9 @@ MAX_FFT_RADIX = 64
 MAX_TOP_K_PARTITION_FRACTION = 0.25
 # A strided feed this small, such as a row of a table, is copied without first checking the memory.
 SMALL_FEED_BYTES = 2**16
+# A bound output this large is computed in the caller's buffer. Copying a smaller one takes less
+# time than checking that it overlaps no other.
+MIN_DIRECT_OUTPUT_BYTES = 2**16
 # Encoded text is padded to a multiple of this many bytes, so that calls with short texts of
 # different lengths have the same sizes, and need no new layout.
 TEXT_PADDING_BYTES = 4096

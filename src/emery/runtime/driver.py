@@ -18,6 +18,7 @@ from emery.base.locks import cached_property
 from emery.base.types import Boxed, OptionalOf, Type
 from emery.executable.model import Interface, SpecializationKey
 from emery.runtime.feeds import check_strings, convert_feed, resolve_aliases
+from emery.runtime.memory import any_overlap
 from emery.runtime.sizes import GuardError
 from emery.runtime.specialization import Specialization
 
@@ -87,6 +88,20 @@ class Driver:
             strings = [name for name, array in arrays.items() if array.dtype.hasobject]
             _remember(self._shortcuts, tuple(description), (run.run, sizes, strings))
         return specialization.run(arrays, sizes)
+
+    def run_into(
+        self, feeds: Mapping[str, Any], buffers: Mapping[str, np.ndarray]
+    ) -> dict[str, Any]:
+        """As `run`, but compute outputs in the caller's `buffers` where that is possible.
+
+        The result for such an output is its buffer. The caller copies the others.
+        """
+        arrays, interface = self.convert_feeds(feeds), self.interface
+        specialization, sizes = self.dispatch(arrays, interface.default_key)
+        into = {n: b for n, b in buffers.items() if n in interface.outputs and b.flags.carray}
+        if self.boxed_inputs or any_overlap(into.values(), arrays.values()):
+            into = {}
+        return specialization.run(arrays, sizes, into=into)
 
     def convert_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Resolve the aliases among the feeds' names, and convert each to what programs take."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -43,6 +44,20 @@ def _struct_layout_is_known() -> bool:
 
 # The address of an array's data. Reading the struct is over ten times as fast as `ctypes.data`.
 address_of = _address_from_struct if _struct_layout_is_known() else _address_from_ctypes
+
+
+def any_overlap(written: Iterable[np.ndarray], read: Iterable[np.ndarray]) -> bool:
+    """Whether an array that is written shares memory with any other. All must be contiguous."""
+    spans = [(address_of(array), array.nbytes, True) for array in written]
+    spans += [(address_of(array), array.nbytes, False) for array in read if array.size]
+    end = written_end = 0
+    for start, size, is_written in sorted(spans):
+        if start < (end if is_written else written_end):
+            return True
+        end = max(end, start + size)
+        if is_written:
+            written_end = start + size
+    return False
 
 
 def allocate(size: int) -> np.ndarray:

@@ -71,18 +71,23 @@ class Program:
         sizes: dict[str, int],
         step_seconds: list[float] | None = None,
         is_body: bool = False,
+        into: Mapping[str, np.ndarray] | None = None,
     ) -> dict[str, Any]:
         """Run the program, and return results by name, which the caller owns unless it is a body.
 
         The feeds must be contiguous, aligned and of the planned types. `sizes` must never change
         afterwards, since segments recognize it. But with `step_seconds`, to which each step's time
-        is appended, the data-dependent sizes are added to it.
+        is appended, the data-dependent sizes are added to it. A kernel writes an output to its
+        array in `into` if that has its type. No other array may overlap one of those.
         """
         if self._binds_symbols and step_seconds is None:
             sizes = sizes.copy()
         values, arenas, results = self.initial_values.copy(), self._arenas, {}
         for name, number in self._inputs:
             values[number] = feeds[name]
+        if into:
+            for name in into.keys() - self._aliased_outputs:
+                values[self.data.outputs[name]] = into[name]
         try:
             arena = arenas.idle.pop()
         except IndexError:

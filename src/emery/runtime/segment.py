@@ -100,12 +100,14 @@ class NativeSegment:
     def run(
         self, values: list[Any], sizes: dict[str, int], arena: Arena, seconds: list[float] | None
     ) -> None:
-        """Allocate the segment's results in `values`, and compute them."""
+        """Compute the segment's results in `values`, allocating those with no array that fits."""
         binding = arena.bindings.get(self)
         if binding is None or binding.sizes is not sizes:
             binding = self._bind(sizes, arena)
         for number, shape, dtype in binding.created:
-            values[number] = np.empty(shape, dtype)
+            given = values[number]
+            if given is None or given.shape != shape or given.dtype != dtype:
+                values[number] = np.empty(shape, dtype)
         addresses = binding.addresses
         for index, number in self._externals:
             addresses[index] = address_of(values[number])

@@ -68,6 +68,7 @@ class Specialization:
         arrays: Mapping[str, Any],
         sizes: dict[str, int],
         step_seconds: list[float] | None = None,
+        into: Mapping[str, np.ndarray] | None = None,
     ) -> dict[str, Any]:
         """Run a call that keeps no state. The arguments are as for `Program.run`.
 
@@ -75,18 +76,16 @@ class Specialization:
         which is then its output. So one plan serves such calls and those of a `State`.
         """
         if not (caches := self.signature.kv_caches):
-            return self.program.run(arrays, sizes, step_seconds)
+            return self.program.run(arrays, sizes, step_seconds, into=into)
         exact = sizes | {cache.capacity: sizes[cache.length] for cache in caches.values()}
-        exact[COPIES_PAST], feeds = 1, dict(arrays)
+        exact[COPIES_PAST], feeds, into = 1, dict(arrays), dict(into or {})
         with reporting_out_of_memory("for these sizes"):
             expect_arrays(sum(arrays[name].nbytes for name in caches))
             for name, cache in caches.items():
                 assert cache.past
-                feeds[cache.past], feeds[name] = (
-                    arrays[name],
-                    _buffer_for(arrays[name], cache, sizes),
-                )
-        results = self.program.run(feeds, exact, step_seconds)
+                feeds[cache.past] = past = arrays[name]
+                feeds[name] = _buffer_for(past, cache, sizes, into.pop(cache.output, None))
+        results = self.program.run(feeds, exact, step_seconds, into=into)
         if step_seconds is not None:
             sizes |= exact
         results |= {cache.output: feeds[name] for name, cache in caches.items()}
@@ -97,8 +96,12 @@ class Specialization:
         return SizeEvaluator(self.signature.binder, self.runtime)
 
 
-def _buffer_for(past: np.ndarray, cache: KVCache, sizes: Mapping[str, int]) -> np.ndarray:
+def _buffer_for(
+    past: np.ndarray, cache: KVCache, sizes: Mapping[str, int], given: np.ndarray | None
+) -> np.ndarray:
     shape = list(past.shape)
     shape[cache.axis] = sizes[cache.length]
+    if given is not None and (list(given.shape), given.dtype) == (shape, past.dtype):
+        return given
     check_memory_fits(math.prod(shape) * past.itemsize)
     return np.empty(shape, past.dtype)

@@ -162,8 +162,9 @@ class InferenceSession:
     ) -> None:
         if not iobinding._buffers:
             raise RuntimeError("no output is bound")
+        names, buffers = list(iobinding._buffers), iobinding._large_buffers()
         try:
-            results = self.__run(list(iobinding._buffers), iobinding._inputs, run_options)
+            results = self.__run(names, iobinding._inputs, run_options, buffers)
         except (Error, ValueError) as error:
             raise RuntimeError(f"Error in execution: {error}") from None
         iobinding._receive(results)
@@ -223,7 +224,11 @@ class InferenceSession:
         return path
 
     def __run(
-        self, wanted: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None
+        self,
+        wanted: Names,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+        buffers: Mapping[str, np.ndarray] | None = None,
     ) -> list[Any]:
         state = self.__state
         if not input_feed.keys() >= state.required:
@@ -238,7 +243,10 @@ class InferenceSession:
             raise _errors.make_error(_errors.Fail, f"input {list_names(absent)} is fed None")
         model, trace = state.model_for(feeds), state.trace
         try:
-            results = trace.run(driver_of(model), feeds) if trace else model.run(feeds)
+            if trace:
+                results = trace.run(driver_of(model), feeds)
+            else:
+                results = driver_of(model).run_into(feeds, buffers) if buffers else model.run(feeds)
             for name in names:
                 if name not in results:
                     raise unknown_name_error("output", name, results)

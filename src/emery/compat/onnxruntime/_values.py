@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from emery.base import tuning
 from emery.base.errors import unknown_name_error
 from emery.base.locks import import_lock
 from emery.compat.onnxruntime._descriptions import tensor_text
@@ -155,7 +156,8 @@ def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None 
 class IOBinding:
     """The inputs and output buffers that are bound for `run_with_iobinding`.
 
-    Inputs are read when the session runs. Outputs are copied into their buffers afterwards.
+    Inputs are read when the session runs. Large outputs are computed in their buffers, unless
+    those overlap an input. The others are copied afterwards.
     """
 
     def __init__(self, session: Any) -> None:
@@ -224,6 +226,10 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """Do nothing: on a CPU, no transfer is ever pending."""
 
+    def _large_buffers(self) -> dict[str, np.ndarray]:
+        arrays = ((name, buffer.numpy()) for name, buffer in self._buffers.items() if buffer)
+        return {n: array for n, array in arrays if array.nbytes >= tuning.MIN_DIRECT_OUTPUT_BYTES}
+
     def _receive(self, results: list[Any]) -> None:
         """Copy each result into its bound buffer, or keep it if it has none."""
         self._results = {}
@@ -237,4 +243,4 @@ class IOBinding:
                     f"output {name!r} is {result.dtype}{list(result.shape)}, "
                     f"but its buffer is {target.dtype}{list(target.shape)}"
                 )
-            target[...] = result
+            target[...] = result  # NumPy skips this if they are the same memory.
