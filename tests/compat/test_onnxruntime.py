@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -77,6 +77,20 @@ def test_inputs_outputs_and_metadata(ort):
     meta = session.get_modelmeta()
     assert (meta.producer_name, meta.graph_name, meta.description) == ("maker", "test", "words")
     assert (meta.version, meta.custom_metadata_map) == (3, {"character": "a\nб"})
+
+
+def test_an_unoptimized_session_keeps_the_files_names_of_sizes(ort):
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
+        g (float[n, 6] x) => (float[n, unknown] y) <int64[1] a = {0}, int64[1] b = {3}> {
+            c = Add(a, b)
+            d = Shape<end = 1>(x)
+            e = Concat<axis = 0>(d, c)
+            y = ConstantOfShape(e)
+        }""")
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    assert session.get_outputs()[0].shape == ["n", "unknown"]
 
 
 def test_sequences_maps_and_strings(ort):

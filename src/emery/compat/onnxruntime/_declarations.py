@@ -33,11 +33,13 @@ def describe(source: OnnxSource, model: Model) -> dict[str, Any]:
     }
     inferred = {item.name: item for item in model.outputs}
     outputs = [_output_arg(item, inferred[item.name], names) for item in graph.output]
+    unoptimized = map(_with_declared_names, outputs, graph.output)
     return {
         "inputs": list(map(astuple, inputs)),
         # Before IR version 4, files had to list every weight as an input.
         "overridable": list(map(astuple, overridable)) if source.message.ir_version >= 4 else [],
         "outputs": list(map(astuple, outputs)),
+        "unoptimized outputs": list(map(astuple, unoptimized)),
         "metadata": astuple(_metadata_of(source.message)),
         "required": [item.name for item in model.inputs if item.kind != "optional"],
         "scalars": [item.name for item in model.inputs if item.shape == ()],
@@ -79,6 +81,18 @@ def _axes(declared: onnx.ValueInfoProto) -> list[Axis]:
 
 def _input_arg(declared: onnx.ValueInfoProto, axes: tuple[Axis, ...] | None) -> NodeArg:
     return NodeArg(declared.name, _type_text(declared.type), list(axes or ()))
+
+
+def _with_declared_names(output: NodeArg, declared: onnx.ValueInfoProto) -> NodeArg:
+    """Keep the file's name for each size, even if its value was inferred.
+
+    So does onnxruntime when it does not optimize. optimum's exporter then looks for such names, to
+    replace them in the file.
+    """
+    if len(axes := _axes(declared)) != len(output.shape):
+        return output
+    pairs = zip(axes, output.shape, strict=True)
+    return NodeArg(output.name, output.type, [a if isinstance(a, str) else b for a, b in pairs])
 
 
 def _output_arg(

@@ -24,12 +24,12 @@ class FeedConverter:
         """Unwrap each `OrtValue`, give lists their inputs' types, and skip each None."""
         feeds = {}
         for name, feed in given.items():
-            if isinstance(feed, OrtValue):
-                feed = feed._value
-            if feed is None:
-                continue
-            if isinstance(feed, list) and self._is_tensor(name):
-                feed = self._convert_list(name, feed)
+            if type(feed) is not np.ndarray:
+                feed = feed._value if isinstance(feed, OrtValue) else feed
+                if feed is None:
+                    continue
+                if isinstance(feed, list) and self._is_tensor(name):
+                    feed = self._convert_list(name, feed)
             if name in self._strings and isinstance(feed, np.ndarray) and feed.dtype.hasobject:
                 feed = feed if are_all_str(feed.ravel().tolist()) else _strings_of(feed)
             feeds[name] = feed

@@ -20,7 +20,7 @@ from emery.compat.onnxruntime._devices import OrtMemoryInfo
 from emery.compat.onnxruntime._environment import CPU, warn_of_other_providers
 from emery.compat.onnxruntime._feeds import FeedConverter
 from emery.compat.onnxruntime._omissions import explains_omissions
-from emery.compat.onnxruntime._options import RunOptions, SessionOptions
+from emery.compat.onnxruntime._options import GraphOptimizationLevel, RunOptions, SessionOptions
 from emery.compat.onnxruntime._values import IOBinding, OrtValue
 from emery.loading.origin import Origin
 from emery.profiling.trace import Trace
@@ -40,9 +40,14 @@ class _SessionState:
         # Keyed by the ranks that declared scalars were fed with; see `model_for`.
         self.models: dict[tuple[tuple[str, int], ...], Model] = {(): model}
         described = supplier_of(model).remember("onnxruntime", lambda: _describe(model))
+        is_optimized = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
         self.inputs, self.overridable, self.outputs = (
             [NodeArg(*fields) for fields in described[kind]]
-            for kind in ("inputs", "overridable", "outputs")
+            for kind in (
+                "inputs",
+                "overridable",
+                "outputs" if is_optimized else "unoptimized outputs",
+            )
         )
         self.metadata = ModelMetadata(*described["metadata"])
         self.output_names = [item.name for item in self.outputs]
