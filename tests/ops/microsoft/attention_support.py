@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from onnx import helper
 
 import emery
-from tests.ops.microsoft.support import assert_refused, node_model
+from tests.ops.microsoft.support import assert_refused, form_id, node_model, pairwise
 from tests.support.net import assert_close, assert_native, floats, onnxruntime_session
 
 f16, f32, i32, i64 = np.float16, np.float32, np.int32, np.int64
@@ -83,6 +84,15 @@ class Call(NamedTuple):
             for position, x in enumerate(self.inputs)
         ]
         return self._replace(inputs=inputs, tolerance=5e-3) if dtype != f32 else self
+
+
+def for_each_form(where=lambda **form: True, **choices):
+    """Parametrize a test by forms in which every two choices meet. Most are left to slow runs."""
+    forms = [
+        pytest.param(form, id=form_id(form), marks=[pytest.mark.slow] * bool(index % 6))
+        for index, form in enumerate(pairwise(where, **choices))
+    ]
+    return pytest.mark.parametrize("form", forms)
 
 
 def integers(low, high, *shape, dtype=i32):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.ops.microsoft.attention_support import Call, f16, f32, i32, integers
-from tests.ops.microsoft.support import form_id, pairwise, quantized, scales
+from tests.ops.microsoft.attention_support import Call, f16, f32, for_each_form, i32, integers
+from tests.ops.microsoft.support import quantized, scales
 from tests.support.net import assert_close, floats
 
 HEADS, HEAD_SIZE = 2, 4
@@ -79,7 +79,7 @@ def packed_call(op_type, batch, queries, options, causal, bias, added, mask, pas
     return Call(op_type, inputs, attributes, 1 + (value_size == HEAD_SIZE), weights)
 
 
-@pytest.mark.parametrize("form", pairwise(is_valid_packed, **PACKED), ids=form_id)
+@for_each_form(is_valid_packed, **PACKED)
 def test_attention(form):
     packed_call(**form).assert_agrees()
 
@@ -124,7 +124,7 @@ def multi_head_call(
     return Call("MultiHeadAttention", inputs, attributes, outputs, weights=(3,))
 
 
-@pytest.mark.parametrize("form", pairwise(is_valid_multi_head, **MULTI_HEAD), ids=form_id)
+@for_each_form(is_valid_multi_head, **MULTI_HEAD)
 def test_multi_head_attention(form):
     call = multi_head_call(**form)
     expected = call.run_onnxruntime()
@@ -160,7 +160,7 @@ def decoder_call(past, outputs, **form):
     return call.changed(past_present_share_buffer=int(bool(past)), output_qk=int(outputs == 4))
 
 
-@pytest.mark.parametrize("form", pairwise(is_valid_decoder, **DECODER), ids=form_id)
+@for_each_form(is_valid_decoder, **DECODER)
 def test_decoder_masked_multi_head_attention(form):
     decoder_call(**form).assert_agrees()
 
@@ -171,22 +171,11 @@ BERT = packed_call("Attention", **ENCODER | {"mask": "ends"})
 SELF = multi_head_call(**ENCODER, layout="self", outputs=1)
 STEP = multi_head_call(**ENCODER | {"past": "grows", "causal": 1}, layout="self", outputs=3)
 BEAMS = decoder_call(**PLAIN | {"mask": "flags"}, past="beams", outputs=4)
+QUANTIZED = packed_call("QAttention", **ENCODER | {"mask": "flags", "past": 4, "causal": 1})
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        pytest.param(BERT, id="bert"),
-        pytest.param(BEAMS, id="beams"),
-        pytest.param(STEP, id="step", marks=pytest.mark.slow),
-        pytest.param(STEP.cast(f16), id="f16", marks=pytest.mark.slow),
-        pytest.param(
-            packed_call("QAttention", **ENCODER | {"mask": "flags", "past": 4, "causal": 1}),
-            id="quantized",
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [BERT, BEAMS, STEP, STEP.cast(f16), QUANTIZED])
 def test_compiled(call):
     call.assert_agrees("native")
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.microsoft.attention_support import Call, i32
-from tests.ops.microsoft.support import form_id, pairwise
+from tests.ops.microsoft.attention_support import Call, for_each_form, i32
 from tests.support.net import floats
 
 CHANNELS = 6
@@ -29,7 +28,7 @@ def conv_call(taps, dilation, bias, activation, channels, length, has_state):
     return Call("CausalConvWithState", inputs, attributes, 2, weights=(1, 2))
 
 
-@pytest.mark.parametrize("form", pairwise(**CONV), ids=form_id)
+@for_each_form(**CONV)
 def test_causal_conv(form):
     conv_call(**form).assert_agrees()
 
@@ -43,7 +42,7 @@ def varlen_call(taps, dilation, bias, activation, capacity, dtype):
     return call.cast(np.dtype(dtype))
 
 
-@pytest.mark.parametrize("form", pairwise(**VARLEN), ids=form_id)
+@for_each_form(**VARLEN)
 def test_varlen_causal_conv(form):
     varlen_call(**form).assert_agrees()
 

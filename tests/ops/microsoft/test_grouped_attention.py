@@ -4,8 +4,16 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.ops.microsoft.attention_support import Call, f32, i32, i64, integers, rope_caches
-from tests.ops.microsoft.support import form_id, pairwise, quantized, scales
+from tests.ops.microsoft.attention_support import (
+    Call,
+    f32,
+    for_each_form,
+    i32,
+    i64,
+    integers,
+    rope_caches,
+)
+from tests.ops.microsoft.support import quantized, scales
 from tests.support.net import assert_close, floats, onnxruntime_session
 
 HEADS, HEAD_SIZE = 4, 32
@@ -99,7 +107,7 @@ def grouped_call(step, options, kv_heads, packed, rope, bias, sink, cache, score
     return call.changed(inputs, qk_output=scores).cast(np.dtype(dtype), keep=(12, 13))
 
 
-@pytest.mark.parametrize("form", pairwise(is_valid_grouped, **GROUPED), ids=form_id)
+@for_each_form(is_valid_grouped, **GROUPED)
 def test_group_query_attention(form):
     grouped_call(**form).assert_agrees()
 
@@ -219,7 +227,7 @@ def run_each_sequence(call):
     return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
 
-@pytest.mark.parametrize("form", pairwise(**SPARSE), ids=form_id)
+@for_each_form(**SPARSE)
 def test_sparse_attention(form):
     call = sparse_call(**form)
     call.assert_agrees(expected=run_each_sequence(call))

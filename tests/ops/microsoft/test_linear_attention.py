@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.microsoft.attention_support import Call, f16, f32, i32
-from tests.ops.microsoft.support import form_id, pairwise
+from tests.ops.microsoft.attention_support import Call, f16, f32, for_each_form, i32
 from tests.support.net import floats
 
 KEY_SIZE, VALUE_SIZE = 6, 5
@@ -29,7 +28,7 @@ def linear_call(rule, heads, length, has_state, wide_gates, scale):
     return Call("LinearAttention", inputs, attributes | {"scale": scale, "state_window": 0}, 2)
 
 
-@pytest.mark.parametrize("form", pairwise(**LINEAR), ids=form_id)
+@for_each_form(**LINEAR)
 def test_linear_attention(form):
     linear_call(**form).assert_agrees()
 
@@ -88,7 +87,7 @@ def delta_call(rule, tokens, packed, heads, has_state, decay, gate, normalizes, 
     return call.changed(inputs).cast(np.dtype(dtype), keep=(6, 7, 8))
 
 
-@pytest.mark.parametrize("form", pairwise(is_valid_delta, **DELTA), ids=form_id)
+@for_each_form(is_valid_delta, **DELTA)
 def test_gated_delta_net(form):
     delta_call(**form).assert_agrees()
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.microsoft.attention_support import Call, i64, integers, rope_caches
-from tests.ops.microsoft.support import form_id, pairwise
+from tests.ops.microsoft.attention_support import Call, for_each_form, i64, integers, rope_caches
 from tests.support.net import floats
 
 BATCH, HEADS, HEAD_SIZE, ROWS = 2, 3, 16, 9
@@ -45,7 +44,7 @@ def rotary_call(
     return call.cast(np.dtype(dtype))
 
 
-@pytest.mark.parametrize("form", pairwise(is_valid, **ROTARY), ids=form_id)
+@for_each_form(is_valid, **ROTARY)
 def test_rotary_embeddings(form):
     rotary_call(**form).assert_agrees()
 
@@ -53,6 +52,7 @@ def test_rotary_embeddings(form):
 PLAIN, MULTIMODAL = (rotary_call(x, 3, 4, 12, True, 0, 0, 1.0, "f4") for x in ("each", "in turn"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [PLAIN, MULTIMODAL], ids=lambda call: call.op_type)
 def test_compiled(call):
     call.assert_agrees("native")

@@ -40,15 +40,21 @@ EXAMPLES = {
         num_heads=1,
         qkv_hidden_sizes=[8] * 3,
     ),
+    "CausalConvWithState": call(TOKEN, floats(1, 1, 2)),
     "DecoderMaskedMultiHeadAttention": call(
         *(TOKEN, TOKEN, TOKEN, None, None, PAST, PAST, i32([3])),
         num_heads=1,
         output_qk=1,
         past_present_share_buffer=1,
     ),
+    "GatedDeltaNet": call(PAST, PAST, PAST, update_rule="linear"),
     "GroupQueryAttention": call(
         TOKEN, TOKEN, TOKEN, PAST, PAST, i32([3]), i32(4), qk_output=1, **HEADS
     ),
+    "LinearAttention": call(
+        TOKEN, TOKEN, TOKEN, update_rule="linear", q_num_heads=1, kv_num_heads=1
+    ),
+    "LinearAttentionGate": call(TOKEN, ROW, ROW, TOKEN),
     "MoEGroupRouter": call(TOKEN, ROW, top_k=2),
     "MultiHeadAttention": call(TOKEN, TOKEN, TOKEN, None, None, None, PAST, PAST, num_heads=1),
     "NhwcConv": call(IMAGE, floats(3, 1, 1, 8), floats(3)),
@@ -65,6 +71,7 @@ EXAMPLES = {
         **HEADS,
     ),
     "SparseToDenseMatMul": call(floats(2, 2), floats(2, 2)),
+    "VarlenCausalConvWithState": call(TOKEN[0], floats(8, 1, 2), i32([0, 1]), None, TOKEN.mT),
 }
 
 

@@ -49,8 +49,12 @@ def causal_conv_with_state(
         state_window=state_window,
     )
     attributes = {"activation": activation, "dilation": dilation}
+    check_rank(x, 3)
+    check_rank(weights, 3, 3)
+    captured = build.full(0, x.dtype, (x.shape[0], 0, weights.shape[0]))
     if not channels_last:
-        return build.apply("CausalConvWithState", [x, weights, bias, past_state], attributes)
+        inputs = [x, weights, bias, past_state]
+        return [*build.apply("CausalConvWithState", inputs, attributes), captured]
 
     def to_channels_first(given: Value) -> Value:
         check_rank(given, 3)
@@ -58,10 +62,11 @@ def causal_conv_with_state(
         return build.transpose(rows, (0, 2, 1))
 
     inputs = [to_channels_first(x), weights, bias, past_state and to_channels_first(past_state)]
-    return [
+    results = (
         Term(build, y).transpose(0, 2, 1).reshape(x.shape[0], y.shape[2], *x.shape[2:]).value
         for y in build.apply("CausalConvWithState", inputs, attributes)
-    ]
+    )
+    return [*results, captured]
 
 
 @composite("microsoft:VarlenCausalConvWithState")

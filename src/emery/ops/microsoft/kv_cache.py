@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from emery.base import dim
 from emery.base.dim import Size
-from emery.base.dtypes import F32, I8, I64, U8, short_name
+from emery.base.dtypes import F32, HALF_FLOATS, I8, I16, I64, U8, short_name
 from emery.base.errors import DtypeMismatchError, ModelError
 from emery.ir.graph import Value
 from emery.ops.assertions import check_range
@@ -74,6 +74,11 @@ def _write_rows(past: Value | None, new: Term, starts: Term, capacity: Size) -> 
     `starts` is [batch][1].
     """
     build, (batch, heads, _, width) = new.build, new.shape
+    if (dtype := new.value.dtype) in HALF_FLOATS:  # As floats they would be moved in f32.
+        bits = past and build.op("BitCast", past, to=I16)
+        return _write_rows(bits, new.op("BitCast", to=I16), starts, capacity).op(
+            "BitCast", to=dtype
+        )
     added = capacity - (past.shape[2] if past else 0)
     cache = Term(build, build.full(0, new.value.dtype, (batch, heads, added, width)))
     if past:
