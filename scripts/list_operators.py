@@ -33,7 +33,7 @@ EXCEPTIONS = {
     "Col2Im": "bool; a `block_shape` that is not constant",
     "Conv ConvTranspose DeformConv": "weights whose shape is symbolic",
     "ConvInteger MatMulInteger QLinearConv QLinearMatMul": "[some forms](precision.md)",
-    "DequantizeLinear QuantizeLinear": "blocks, unless they are a MatMul's constant weights",
+    "DequantizeLinear QuantizeLinear": "blocks, unless they are a MatMul's or Gather's weights",
     "DFT STFT": (
         "a length that is computed from data; a `frame_step` that is not constant; a last axis of "
         "symbolic size"

@@ -13,7 +13,14 @@ from emery.ir.rewrite import rewrite
 from emery.passes.attention import gqa, masks, rotary
 from emery.passes.control_flow import counters, segments, sequences, vectorization
 from emery.passes.layout import hoisting, nhwc
-from emery.passes.quantization import integer_ops, mixed_precision, qdq, requantization, weight_only
+from emery.passes.quantization import (
+    block_weights,
+    integer_ops,
+    mixed_precision,
+    qdq,
+    requantization,
+    weight_only,
+)
 from emery.passes.simplification import (
     algebraic,
     captures,
@@ -35,9 +42,16 @@ _LOW_PRECISION_RULES = (
     decomposition.decompose_gemm,
     *qdq.RULES,
     *integer_ops.RULES,
+    *block_weights.RULES,
     *weight_only.RULES,
 )
-_QUANTIZED_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger")
+_QUANTIZED_OPERATORS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "DequantizePacked",
+    "MatMulInteger",
+    "ConvInteger",
+)
 
 
 def _lower_quantization(graph: Graph) -> None:

@@ -1,6 +1,6 @@
 """Weight-only quantization: keep low-precision weights for kernels that widen them in registers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,8 @@ _BLOCK_SIZES = (256, 128, 64, 32, 16)
 
 def _widens_weights(node: Node) -> bool:
     """Whether the node dequantizes a tensor of rank 2 or more, or casts large half weights."""
+    if node.op.name == "DequantizePacked":
+        return True
     x = node.operands[0]
     is_half = node.op.name == "Cast" and x.dtype in HALF_FLOATS and x.array is not None
     is_large = x.array is not None and x.array.size >= tuning.MIN_LOW_PRECISION_WEIGHTS
@@ -66,13 +68,31 @@ def matmul_with_half_weights(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.op(f"LowPrecision{node.op.name}", a, cast.operands[0], *rest, **node.attributes)
 
 
+class Blocks(NamedTuple):
+    """Weights as BlockQuantizedMatMul takes them: unsigned, of 4 or 8 bits, as [N][block][byte]."""
+
+    quantized: np.ndarray
+    scales: np.ndarray
+    zero_points: np.ndarray | None
+    bits: int
+
+    def constants(self, rewriter: Rewriter) -> list[Value | None]:
+        return [None if x is None else rewriter.constant(x) for x in self[:3]]
+
+
 @RULES.on("MatMul")
 def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | None:
-    """MatMul(a, DequantizeLinear(weights)) -> BlockQuantizedMatMul(a, packed weights).
+    """MatMul(a, DequantizeLinear(weights)) -> BlockQuantizedMatMul(a, packed weights)."""
+    a, b = node.operands
+    if not (blocks := find_blocks(b, is_transposed=False)):
+        return None
+    constants = blocks.constants(rewriter)
+    return rewriter.op("BlockQuantizedMatMul", a, *constants, bits=blocks.bits, k=b.shape[0])
 
-    The weights become unsigned 4-bit or 8-bit values, laid out as [N][block][byte].
-    """
-    weights = find_quantized_weights(node.operands[1])
+
+def find_blocks(matrix: Value, is_transposed: bool) -> Blocks | None:
+    """Pack the large weights behind a DequantizeLinear. They are [K][N], or else [N][K]."""
+    weights = find_quantized_weights(matrix)
     if (
         not weights
         or weights.quantized.ndim != 2
@@ -81,6 +101,10 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
         return None
     if weights.quantized.dtype not in INT8_TYPES | SUB_BYTE_INTEGERS:
         return None
+    if is_transposed:
+        weights = QuantizedWeights(
+            weights.quantized.T, weights.scale.T, weights.zero_point.T, weights.block_size
+        )
     if not (size := _block_size(weights)):
         return None
     k, n = weights.quantized.shape
@@ -90,15 +114,14 @@ def matmul_with_quantized_weights(rewriter: Rewriter, node: Node) -> Value | Non
     scale_rows = np.arange(0, k, size) // (weights.block_size or k)
     zero_points = (weights.zero_point.astype(I16) + offset).astype(U8)
     quantized = np.zeros((n, len(scale_rows), size), U8)
-    matrix = quantized.reshape(n, -1).T
+    columns = quantized.reshape(n, -1).T
     for index in chunks(weights.quantized):
-        matrix[index] = weights.quantized[index].astype(I16) + offset
+        columns[index] = weights.quantized[index].astype(I16) + offset
     packed = quantized if bits == 8 else quantized[..., ::2] | quantized[..., 1::2] << 4
-    per_block = (
+    scales, zero_points = (
         np.broadcast_to(x[scale_rows].T, quantized.shape[:2]) for x in (weights.scale, zero_points)
     )
-    constants = map(rewriter.constant, (packed, *per_block))
-    return rewriter.op("BlockQuantizedMatMul", node.operands[0], *constants, bits=bits, k=k)
+    return Blocks(packed, scales, zero_points, bits)
 
 
 def _block_size(weights: QuantizedWeights) -> int | None:
@@ -123,6 +146,8 @@ def gather_before_widening(rewriter: Rewriter, node: Node) -> Value | None:
     """
     widening = node.operands[0].producer
     if not widening or not _widens_weights(widening) or node.operands[1].array is not None:
+        return None
+    if widening.op.name == "DequantizePacked":
         return None
     table, *rest = widening.operands
     axis = node.attributes["axis"] % widening.output.rank
