@@ -9,17 +9,10 @@ import pytest
 import emery
 from emery.formats.tflite.operators import CONVERTERS
 from emery.formats.tflite.scope import SCOPE_CONVERTERS
-from tests.support.net import assert_close, assert_native, floats
+from tests.formats.test_tflite_recurrent import lstm, rnn
+from tests.support.net import assert_native, floats
 from tests.support.process import ROOT
-from tests.support.tflite import TfliteBuilder, litert, options, table
-
-
-def assert_runs_like_litert(contents, *calls):
-    for backend in ("native", "reference"):
-        model, expected_of = emery.load(contents, backend=backend), litert(contents)
-        for arrays in calls:
-            feeds = {item.name: array for item, array in zip(model.inputs, arrays, strict=True)}
-            assert_close(list(model.run(feeds).values()), list(expected_of(*arrays).values()))
+from tests.support.tflite import TfliteBuilder, assert_runs_like_litert, options, table
 
 
 def small_network():
@@ -148,37 +141,69 @@ def test_variables_persist_between_runs_of_one_model():
     assert emery.load(contents)(ones).tolist() == [10, 20]
 
 
-def lstm(time_major=False, clip=0.0):
-    lite, shape = TfliteBuilder(), (5, 2, 3) if time_major else (2, 5, 3)
-    weights = [floats(4, size, seed=seed) for size in (3, 4) for seed in range(4)]
-    biases = [floats(4, seed=seed) for seed in range(4)]
-    states = [lite.tensor(shape=(2, 4), isVariable=True) for _ in range(2)]
-    inputs = [lite.input("x", shape), *weights, *[None] * 3, *biases, None, None, *states]
-    cell = options(
-        "UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip, timeMajor=time_major
-    )
-    y = lite.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, *[None] * 4, options=cell)
-    return lite.set_outputs(y)
+def test_a_variable_that_is_an_input_takes_its_feed():
+    lite = TfliteBuilder()
+    a, b = lite.input("a", [3]), lite.input("b", [3])
+    lite.graph.tensors[b].isVariable = True
+    lite.set_outputs(lite.op("ADD", a, b, options=options("Add")), b)
+    assert_runs_like_litert(lite.to_bytes(), *([floats(3), floats(3, seed=n)] for n in (1, 2)))
 
 
-@pytest.mark.parametrize(("time_major", "clip"), [(False, 0.0), (True, 0.4)])
-def test_an_lstm_keeps_its_state(time_major, clip):
-    lite = lstm(time_major, clip)
-    shape = lite.graph.tensors[lite.graph.inputs[0]].shape
-    assert_runs_like_litert(lite.to_bytes(), *([floats(*shape, seed=n)] for n in range(3)))
+def test_a_variable_that_a_node_produces_keeps_its_value():
+    lite = TfliteBuilder()
+    x, total = lite.input("x", [3]), lite.tensor(shape=[3], isVariable=True)
+    y = lite.op("ADD", x, total, options=options("Add"))
+    lite.op("ABS", y)
+    lite.graph.operators[-1].outputs = [total]
+    lite.set_outputs(y)
+    assert_runs_like_litert(lite.to_bytes(), *([floats(3, seed=n)] for n in range(3)))
+
+
+def nested_composites():
+    def composite(graph, decomposition, *inputs, **fields):
+        called = {"name": "odml.made_up", "decompositionSubgraphIndex": decomposition.number}
+        called = options("StableHLOComposite", compositeAttributes=[0], **called)
+        return graph.op("STABLEHLO_COMPOSITE", *inputs, options=called, **fields)
+
+    lite = TfliteBuilder()
+    outer, inner = lite.subgraph(), lite.subgraph()
+    inner.set_outputs(inner.op("TANH", inner.input("x", [2, 3])))
+    a, b = outer.input("a", [2, 3]), outer.input("b", [3])
+    difference = outer.op("SUB", composite(outer, inner, a), b, options=options("Sub"))
+    outer.set_outputs(difference, composite(outer, inner, difference))
+    x = lite.input("x", [2, 3])
+    lite.set_outputs(*composite(lite, outer, x, floats(3), dtypes=[np.float32] * 2))
+    for tensor in (tensor for graph in lite.model.subgraphs for tensor in graph.tensors):
+        tensor.shape = tensor.shape or [2, 3]  # LiteRT does not infer a composite's shapes.
+    return lite
+
+
+def test_a_composite_is_its_decomposition():
+    assert_runs_like_litert(nested_composites().to_bytes(), [floats(2, 3)])
+    lite = nested_composites()
+    lite.graph.operators[0].inputs.pop()
+    with pytest.raises(emery.ModelError, match="subgraph 1 has 2 inputs, not 1"):
+        emery.load(lite.to_bytes())
+
+
+def test_an_opcode_that_is_only_in_the_newer_field():
+    lite = TfliteBuilder()
+    lite.set_outputs(lite.op("MUL", lite.input("x", [3]), floats(3), options=options("Mul")))
+    lite.model.operatorCodes[0].deprecatedBuiltinCode = 0  # That is ADD.
+    assert_runs_like_litert(lite.to_bytes(), [floats(3, seed=1)], backends=["reference"])
 
 
 def test_all_missing_operators_are_listed():
     lite = TfliteBuilder()
-    spectrum = lite.op("RFFT2D", lite.input("x", [4, 4]), [4, 4])
-    lite.set_outputs(lite.op("Mine\x1b", spectrum, custom=b"?"))
+    words = lite.op("SKIP_GRAM", lite.input("x", [4, 4]))
+    lite.set_outputs(lite.op("Mine\x1b", words, custom=b"?"))
     with pytest.raises(emery.UnsupportedOperatorError) as caught:
         emery.load(lite.to_bytes())
-    assert "RFFT2D in 't2'" in str(caught.value)
-    assert r"custom 'Mine\x1b' in 't3'" in str(caught.value)
+    assert "SKIP_GRAM in 't1'" in str(caught.value)
+    assert r"custom 'Mine\x1b' in 't2'" in str(caught.value)
 
 
-@pytest.mark.parametrize("build", [small_network, quantized_layer, lstm])
+@pytest.mark.parametrize("build", [small_network, quantized_layer, lstm, rnn])
 def test_each_omitted_input_is_optional_or_rejected(build):
     rejected = 0
     for index, operator in enumerate(build().graph.operators):
@@ -188,7 +213,7 @@ def test_each_omitted_input_is_optional_or_rejected(build):
             try:
                 emery.load(lite.to_bytes(), backend="reference")
             except emery.Error as error:
-                assert re.search("is missing|lacks a state|coupled gates", str(error))
+                assert re.search("is missing|one size", str(error))
                 rejected += 1
     assert rejected >= 2
 

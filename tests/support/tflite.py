@@ -2,8 +2,17 @@
 
 import flatbuffers
 import numpy as np
+import pytest
 from ai_edge_litert import interpreter
 from ai_edge_litert import schema_py_generated as schema
+
+import emery
+from tests.support.net import assert_close
+
+# Compiling each of many small models takes too long for the quick tests.
+both_backends = pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("native", marks=pytest.mark.slow)]
+)
 
 
 class TfliteBuilder:
@@ -66,10 +75,11 @@ class TfliteBuilder:
         ]
         operator.outputs = [self.tensor(dtype, qparams=qparams) for dtype in dtypes]
         if options:
-            operator.builtinOptions = options
-            operator.builtinOptionsType = getattr(
-                schema.BuiltinOptions, type(options).__name__[:-1]
-            )
+            name = type(options).__name__[:-1]
+            suffix = "" if hasattr(schema.BuiltinOptions, name) else "2"
+            kinds = getattr(schema, f"BuiltinOptions{suffix}")
+            setattr(operator, f"builtinOptions{suffix}", options)
+            setattr(operator, f"builtinOptions{suffix}Type", getattr(kinds, name))
         self.graph.operators.append(operator)
         return operator.outputs[0] if len(dtypes) == 1 else operator.outputs
 
@@ -86,6 +96,11 @@ class TfliteBuilder:
         )
         fields = {"inputs": inputs, "outputs": outputs, "subgraphIndex": self.number}
         self.model.signatureDefs.append(table("SignatureDef", signatureKey=key, **fields))
+
+    @property
+    def opcodes(self):
+        names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
+        return [names[code.builtinCode] for code in self.model.operatorCodes]
 
     def to_bytes(self):
         """Serialize the whole model."""
@@ -116,12 +131,13 @@ def options(kind, **fields):
     return table(f"{kind}Options", **fields)
 
 
-def litert(contents, reference=True):
+def litert(contents, reference=True, delegates=True):
     """Return a function that runs the model in LiteRT. Variables persist between its calls."""
     kinds = interpreter.OpResolverType
+    optimized = kinds.AUTO if delegates else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     runtime = interpreter.Interpreter(
         model_content=contents,
-        experimental_op_resolver_type=kinds.BUILTIN_REF if reference else kinds.AUTO,
+        experimental_op_resolver_type=kinds.BUILTIN_REF if reference else optimized,
     )
     runtime.allocate_tensors()
 
@@ -138,3 +154,13 @@ def litert(contents, reference=True):
         }
 
     return run
+
+
+def assert_runs_like_litert(contents, *calls, backends=("native", "reference")):
+    """Make the same calls, each a list of arrays, on each backend and in LiteRT."""
+    for backend in backends:
+        model, expected_of = emery.load(contents, backend=backend), litert(contents)
+        for arrays in calls:
+            feeds = {item.name: array for item, array in zip(model.inputs, arrays, strict=True)}
+            results, expected = model.run(feeds), expected_of(*arrays)
+            assert_close(list(results.values()), list(expected.values()))

@@ -180,6 +180,13 @@ op("GatherNd", CUBE, np.int32([[0, 1], [3, 4]]), fed=2)
 op("OneHot", INTEGERS, 4, 2.0, -1.0, axis=1)
 op("OneHot", INTEGERS, 4, 1, 0)
 op("ScatterNd", np.int32([[1], [3], [1]]), X, [4, 5], fed=2)
+op("SparseToDense", np.int32([[0, 1], [2, 0]]), [3, 2], [1.5, 2.5], 0.5)
+op("SegmentSum", X, [0, 0, 3])
+for reduction in ("Sum", "Prod", "Max", "Min"):
+    op(f"UnsortedSegment{reduction}", X, [2, -1, 2], 4)
+op("Bucketize", X, boundaries=[-1.0, 0.0, 0.5])
+op("Atan2", X, -X[::-1])
+op("RightShift", np.int32([-999, 999, -5]), [2, 40, -1])
 for reduction in ("Update", "Add", "Max", "Min"):
     op(f"TensorScatter{reduction}", X, [[0, 1], [2, 2]], [0.5, -0.5])
 op("DepthToSpace", IMAGE, 2)

@@ -1,14 +1,16 @@
 """Elementwise operators, reductions and matrix multiplication."""
 
 import functools
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from emery.base.dim import minimum, product
 from emery.base.dtypes import BOOL, F32, FLOATS, I32, I64, OBJECT
+from emery.base.errors import UnsupportedOperatorError
 from emery.ops.checks import resolve_axis
 from emery.ops.terms import Term
 
@@ -79,3 +81,48 @@ def matmul(a: Term, b: Term, transpose_a: bool, transpose_b: bool) -> Term:
         return x.transpose(*batch, columns, rows)
 
     return (transposed(a) if transpose_a else a) @ (transposed(b) if transpose_b else b)
+
+
+def _has_sign_bit(x: Term) -> Term:
+    """Whether `x` is negative, or is a negative zero."""
+    return (x < 0) | (1 / x < 0)
+
+
+def atan2(y: Term, x: Term) -> Term:
+    """Return the angle of the point (x, y), with C's results for signed zeros and infinities."""
+    rise, run = y.op("Abs"), x.op("Abs")
+    is_steep = rise > run
+    slope = is_steep.where(run, rise) / is_steep.where(rise, run)
+    angle = rise.equals(run).where(run.equals(0).where(run, math.pi / 4), slope.op("Atan"))
+    angle = is_steep.where(math.pi / 2 - angle, angle)
+    angle = _has_sign_bit(x).where(math.pi - angle, angle)
+    return _has_sign_bit(y).where(-angle, angle)
+
+
+def bucketize(x: Term, boundaries: Sequence[float]) -> Term:
+    """Return the number of `boundaries`, which are sorted, that each element is not below."""
+    edges = Term(x.build, x.build.constant(boundaries, F32))
+    numbers = x if x.value.dtype in FLOATS else x.cast(F32)
+    is_below = numbers.op("Unsqueeze", [-1]) < edges.cast(numbers.value.dtype)
+    return is_below.op("Not").cast(I32).op("ReduceSum", [-1], keepdims=0)
+
+
+def right_shift(x: Term, amount: Term) -> Term:
+    """Shift by an amount that is clamped to the width of the type."""
+    clamped = amount.op("Clip", 0, 8 * x.value.dtype.itemsize - 1)
+    return x.op("BitShift", clamped, direction="RIGHT")
+
+
+def fake_quantize(x: Term, low: Term, high: Term, bits: int, narrow_range: int) -> Term:
+    """Quantize and dequantize. The range is nudged so that zero is exactly representable."""
+    if not 2 <= bits <= 16:
+        raise UnsupportedOperatorError(f"it has {bits} bits, but must have from 2 to 16")
+    quant_max = 2**bits - 1
+    scale = (high - low) / (quant_max - narrow_range)
+    real_zero_point = (narrow_range - low / scale).op("Clip", narrow_range, quant_max)
+    zero_point = (real_zero_point + 0.5).op("Floor")
+    nudged_low, nudged_high = (narrow_range - zero_point) * scale, (quant_max - zero_point) * scale
+    inverse_scale = (quant_max - narrow_range) / (high - low)
+    scaled = (x.op("Min", nudged_high).op("Max", nudged_low) - nudged_low) * inverse_scale
+    offset = (-nudged_low * inverse_scale + 0.5).op("Floor")
+    return (low.equals(0) & high.equals(0)).where(0, (scaled - offset + 0.5).op("Floor") * scale)

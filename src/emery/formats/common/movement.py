@@ -208,3 +208,15 @@ def batch_to_space(x: Term, blocks: Term, crops: Term) -> Term:
         batch, *(n * block_size for n, block_size in zip(counts, block, strict=True)), *rest
     )
     return _pad_spatial(merged, [-crop for crop in static_sizes(crops, 2 * rank)])
+
+
+def broadcast_shape(a: Term, b: Term) -> Term:
+    zero = Term(a.build, a.build.constant(False))
+    return zero.op("Expand", a.cast(I64)).op("Expand", b.cast(I64)).op("Shape").cast(a.value.dtype)
+
+
+def reverse_sequences(x: Term, lengths: Term, time_axis: int, batch_axis: int) -> Term:
+    others = (axis for axis in range(x.value.rank) if axis not in (time_axis, batch_axis))
+    order = [time_axis, batch_axis, *others]
+    reversed_x = x.transpose(*order).op("ReverseSequence", lengths.cast(I64))
+    return reversed_x.transpose(*np.argsort(order).tolist())

@@ -1,13 +1,17 @@
 """Read a flatbuffer's tables and vectors, through the accessors of the `tflite` package."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
+import flatbuffers
 import numpy as np
 import tflite
 
 from emery.base.dtypes import I64
 from emery.base.errors import LimitError
+
+Item = TypeVar("Item")
 
 _MAX_READ_RATIO = 8
 _TABLE_COST = 4 * _MAX_READ_RATIO  # Each table has at least the four bytes that point to it.
@@ -63,3 +67,20 @@ def union_table(kind: str, union: Any) -> Any:
     table = getattr(tflite, kind)()
     table.Init(union.Bytes, union.Pos)
     return table
+
+
+def integer_field(table: Any, slot: int) -> int:
+    """Read a 32-bit field by its number, where the `tflite` package has no accessor that serves."""
+    return table.GetSlot(4 + 2 * slot, 0, flatbuffers.number_types.Int32Flags)
+
+
+def has_elements(table: Any, slot: int) -> bool:
+    """Whether the vector with this number, which is newer than the package, has any elements."""
+    offset = table.Offset(4 + 2 * slot)
+    return bool(offset and table.VectorLen(offset))
+
+
+def checked_index(items: Sequence[Item], index: int) -> Item:
+    if not 0 <= index < len(items):
+        raise ValueError(f"it refers to item {index} of {len(items)}")
+    return items[index]

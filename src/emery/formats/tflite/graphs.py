@@ -1,6 +1,6 @@
 """A TFLite file as plain data."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,13 +13,17 @@ _WITH_EFFECTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
 
 
 class QuantizationParameters(NamedTuple):
-    """real = (quantized - zero_point) * scale. Both arrays broadcast over the tensor."""
+    """real = (quantized - zero_point) * scale. Both arrays broadcast over the tensor.
+
+    With a `block_size`, they instead have one element for each block of its last axis.
+    """
 
     scale: np.ndarray
     zero_point: np.ndarray
+    block_size: int = 0
 
     def equals(self, other: "QuantizationParameters") -> bool:
-        return all(map(np.array_equal, self, other))
+        return all(map(np.array_equal, self[:2], other[:2]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +31,7 @@ class TfliteTensor:
     """A tensor of a subgraph. `read` returns its data if it is a constant."""
 
     name: str
-    element_type: np.dtype | str  # TFLite's name for the type, if Emery has no such dtype.
+    element_type: np.dtype | str  # The type in words, if Emery does not support it.
     axes: tuple[int | None, ...]
     quantization: QuantizationParameters | None
     read: Callable[[], np.ndarray] | None
@@ -48,7 +52,8 @@ class TfliteOperator:
     name: str
     inputs: list[TfliteTensor | None]
     outputs: list[TfliteTensor]
-    options: Mapping[str, Any]
+    options: dict[str, Any]
+    intermediates: list[TfliteTensor]  # They only carry qparams, for an integer LSTM.
 
     def __repr__(self) -> str:
         return f"{self.opcode} node {self.name!r}"
@@ -60,7 +65,7 @@ class TfliteOperator:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """A TFLite subgraph: an entry point, a control-flow body or an initializer."""
+    """A TFLite subgraph: an entry point, a control-flow body, a decomposition or an initializer."""
 
     index: int
     tensors: list[TfliteTensor]
@@ -76,7 +81,8 @@ class Subgraph:
         needed, scheduled = set(outputs), []
         for operator in reversed(self.operators):
             inputs = list(filter(None, operator.inputs))
-            has_effects = operator.opcode in _WITH_EFFECTS or any(x.is_variable for x in inputs)
+            uses_variable = any(x.is_variable for x in (*inputs, *operator.outputs))
+            has_effects = operator.opcode in _WITH_EFFECTS or uses_variable
             if has_effects or operator.subgraph_indices or not needed.isdisjoint(operator.outputs):
                 needed.update(inputs)
                 scheduled.append(operator)

@@ -1,6 +1,7 @@
 """Convert the operators of one subgraph into the IR."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from emery.base.errors import ModelError, UnsupportedOperatorError, error_contex
 from emery.formats.checks import check_inlined_nodes, check_nesting
 from emery.formats.tflite.graphs import Subgraph, TfliteOperator, TfliteTensor
 from emery.formats.tflite.operators import convert
+from emery.formats.tflite.operators.registry import check_output_count
 from emery.formats.variables import Variables
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
@@ -33,18 +35,15 @@ class TfliteScope:
         self._is_initializing = False
 
     def convert(self, subgraph: Subgraph, outputs: Sequence[TfliteTensor]) -> list[Value]:
-        origins = self._builder.origins
-        for operator in subgraph.schedule(outputs):
+        origins, operators = self._builder.origins, subgraph.schedule(outputs)
+        self._initialize_all(operators)
+        for operator in operators:
             self._builder.origins = (operator.name,)
             with error_context(operator):
-                converter = SCOPE_CONVERTERS.get(operator.opcode, TfliteScope._convert_operator)
-                results = converter(self, operator)
-                if len(results) != len(operator.outputs) and operator.opcode != "VAR_HANDLE":
-                    raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(results)}")
-            for tensor, value in zip(operator.outputs, results, strict=False):
-                self._values[tensor] = value
-                if self._builder.is_unnamed(value):
-                    value.name = tensor.name
+                if converter := SCOPE_CONVERTERS.get(operator.opcode):
+                    self._bind_outputs(operator, converter(self, operator))
+                else:
+                    self._convert_operator(operator)
         self._builder.origins = origins
         return list(map(self._value, outputs))
 
@@ -57,38 +56,71 @@ class TfliteScope:
     def _value(self, tensor: TfliteTensor | None) -> Value:
         if tensor is None:
             raise ModelError("an input is missing")
-        dtype = tensor.dtype
+        if tensor in self._values:  # A variable too, if it is fed or was written in this run.
+            return self._values[tensor]
         if tensor.is_variable:
-            if None in tensor.axes[1:]:
-                raise UnsupportedOperatorError(f"the size of {tensor.name!r} is not fixed")
-            zero_point = tensor.quantization.zero_point if tensor.quantization else 0
-            shape = [1 if size is None else size for size in tensor.axes]
-            self.variables.initialize(
-                tensor, np.broadcast_to(np.asarray(zero_point).astype(dtype), shape)
-            )
+            self._initialize(tensor)
             return self.variables.read(tensor)
-        if tensor not in self._values:
-            if not tensor.read:
-                raise ModelError(f"{tensor.name!r} is read, but nothing produces it")
-            self._values[tensor] = self._builder.constant(tensor.read(), name=tensor.name)
+        dtype = tensor.dtype
+        if not tensor.read:
+            raise ModelError(f"{tensor.name!r} is read, but nothing produces it")
+        self._values[tensor] = self._builder.constant(tensor.read(), dtype, tensor.name)
         return self._values[tensor]
 
-    def _convert_operator(self, operator: TfliteOperator) -> list[Value]:
-        """Apply a converter, which returns its variable inputs' new values after its results."""
+    def _initialize(self, tensor: TfliteTensor) -> None:
+        """Start a variable tensor at zero."""
+        if None in tensor.axes[1:]:
+            raise UnsupportedOperatorError(f"the size of {tensor.name!r} is not fixed")
+        zero_point = tensor.quantization.zero_point if tensor.quantization else 0
+        shape = [1 if size is None else size for size in tensor.axes]
+        zeros = np.broadcast_to(np.asarray(zero_point).astype(tensor.dtype), shape)
+        self.variables.initialize(tensor, zeros)
+
+    def _initialize_all(self, operators: Sequence[TfliteOperator]) -> None:
+        """Start the variables that are read before they are written, so that one node loads all."""
+        known = set(self._values)
+        for operator in operators:
+            for tensor in operator.inputs:
+                if tensor and tensor.is_variable and tensor not in known:
+                    with error_context(operator):
+                        self._initialize(tensor)
+            known.update(operator.outputs)
+
+    def _bind(self, tensor: TfliteTensor, value: Value) -> None:
+        self._values[tensor] = value
+        if self._builder.is_unnamed(value):
+            value.name = tensor.name
+        if tensor.is_variable and self._variables:
+            self._variables.assign(tensor, value)
+
+    def _bind_outputs(self, operator: TfliteOperator, results: Sequence[Value]) -> None:
+        if operator.opcode != "VAR_HANDLE":  # A handle has no value.
+            check_output_count(operator, results)
+            for tensor, value in zip(operator.outputs, results, strict=True):
+                self._bind(tensor, value)
+
+    def _convert_operator(self, operator: TfliteOperator) -> None:
         operands = [self._value(tensor) if tensor else None for tensor in operator.inputs]
-        results = convert(self._builder, operator, operands)
-        written = [tensor for tensor in operator.inputs if tensor and tensor.is_variable]
-        for tensor, value in zip(written, results[len(operator.outputs) :], strict=False):
-            self.variables.assign(tensor, value)
-        return results[: len(operator.outputs)] if written else results
+        if operator.subgraph_indices:
+            region = self._subgraphs[operator.subgraph_indices[0]]
+            operator = replace(operator, options=operator.options | {"region": region})
+        for tensor, value in convert(self._builder, operator, operands):
+            self._bind(tensor, value)
 
     def _call(self, index: int, builder: GraphBuilder, arguments: Sequence[Value]) -> list[Value]:
-        """Inline a subgraph into `builder`."""
+        """Inline a subgraph into `builder`: this scope's own, or that of a body."""
         subgraph = self._subgraphs[index]
         check_inlined_nodes(next(builder.graph.serial_numbers))
+        if len(arguments) != len(subgraph.inputs):
+            raise ModelError(f"{subgraph} has {len(subgraph.inputs)} inputs, not {len(arguments)}")
         values = dict(zip(subgraph.inputs, arguments, strict=True))
-        scope = TfliteScope(self._subgraphs, builder, values, None, self._depth + 1)
+        variables = self._variables if builder is self._builder else None
+        scope = TfliteScope(self._subgraphs, builder, values, variables, self._depth + 1)
         return scope.convert(subgraph, subgraph.outputs)
+
+    def _composite(self, operator: TfliteOperator) -> list[Value]:
+        index = operator.options["decomposition_subgraph_index"]
+        return self._call(index, self._builder, list(map(self._value, operator.inputs)))
 
     def _if(self, operator: TfliteOperator) -> list[Value]:
         condition, *arguments = map(self._value, operator.inputs)
@@ -145,8 +177,9 @@ class TfliteScope:
         return []
 
 
-# The operators that need the scope: control flow and variables.
+# The operators that need the scope: composites, control flow and variables.
 SCOPE_CONVERTERS: dict[str, Callable[[TfliteScope, TfliteOperator], list[Value]]] = {
+    "STABLEHLO_COMPOSITE": TfliteScope._composite,
     "IF": TfliteScope._if,
     "WHILE": TfliteScope._while,
     "CALL_ONCE": TfliteScope._call_once,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from emery.base.errors import ModelError, unknown_name_error
+from emery.base.errors import ModelError, UnsupportedOperatorError, unknown_name_error
 from emery.base.guards import ShapeGuards
 from emery.base.types import Type
 from emery.formats.checks import reachable_functions, unsupported_operators_error
@@ -10,6 +10,7 @@ from emery.formats.files import MappedFiles
 from emery.formats.source import Declaration, choose_signature
 from emery.formats.tflite.graphs import Subgraph, TfliteOperator, TfliteTensor
 from emery.formats.tflite.operators import CONVERTERS
+from emery.formats.tflite.operators.registry import is_split_complex
 from emery.formats.tflite.reader import parse
 from emery.formats.tflite.scope import SCOPE_CONVERTERS, TfliteScope
 from emery.formats.variables import Variables
@@ -58,6 +59,9 @@ class TfliteSource:
         values = {self._inputs[value.name]: value for value in graph.inputs}
         scope = TfliteScope(self._subgraphs, builder, values, variables)
         results = scope.convert(self._main, tensors)
+        for name, tensor, result in zip(outputs, tensors, results, strict=True):
+            if is_split_complex(tensor, result):
+                raise UnsupportedOperatorError(f"the output {name!r} is complex")
         graph.outputs = dict(zip(outputs, variables.save_assigned(results), strict=True))
         remove_dead_code(graph)
         return graph

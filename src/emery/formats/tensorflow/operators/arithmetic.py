@@ -1,13 +1,12 @@
 """Elementwise operators, reductions, matrix multiplication and Fourier transforms."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from emery.base.dtypes import F32, I32, I64
-from emery.base.errors import UnsupportedOperatorError
-from emery.formats.common import arithmetic
+from emery.formats.common import arithmetic, spectra
 from emery.formats.common.operands import constant_integers, static_sizes
 from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.operators.registry import converts
@@ -62,6 +61,8 @@ _DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "NotEqual": lambda a, b: a.equals(b).op("Not"),
     "DivNoNan": lambda a, b: b.equals(0).where(0, a / b),
     "MulNoNan": lambda a, b: b.equals(0).where(0, a * b),
+    "Atan2": arithmetic.atan2,
+    "RightShift": arithmetic.right_shift,
     "FloorDiv": arithmetic.floor_divide,
     "FloorMod": arithmetic.floor_mod,
     "TruncateDiv": _truncate_divide,
@@ -149,26 +150,11 @@ def _band_part(x: Term, below: Term, above: Term) -> Term:
     return in_band.where(x, x.build.constant(0, x.value.dtype))
 
 
-def _fake_quantize(x: Term, low: Term, high: Term, bits: int, narrow_range: int) -> Term:
-    """Quantize and dequantize. The range is nudged so that zero is exactly representable."""
-    if not 2 <= bits <= 16:
-        raise UnsupportedOperatorError(f"it has {bits} bits, but must have from 2 to 16")
-    quant_max = 2**bits - 1
-    scale = (high - low) / (quant_max - narrow_range)
-    real_zero_point = (narrow_range - low / scale).op("Clip", narrow_range, quant_max)
-    zero_point = (real_zero_point + 0.5).op("Floor")
-    nudged_low, nudged_high = (narrow_range - zero_point) * scale, (quant_max - zero_point) * scale
-    inverse_scale = (quant_max - narrow_range) / (high - low)
-    scaled = (x.op("Min", nudged_high).op("Max", nudged_low) - nudged_low) * inverse_scale
-    offset = (-nudged_low * inverse_scale + 0.5).op("Floor")
-    return (low.equals(0) & high.equals(0)).where(0, (scaled - offset + 0.5).op("Floor") * scale)
-
-
 @converts("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 def _fake_quant_vars(
     x: Term, low: Term, high: Term, *, num_bits: int = 8, narrow_range: int = 0
 ) -> Term:
-    return _fake_quantize(x, low, high, num_bits, narrow_range)
+    return arithmetic.fake_quantize(x, low, high, num_bits, narrow_range)
 
 
 @converts("FakeQuantWithMinMaxArgs")
@@ -176,19 +162,22 @@ def _fake_quant_args(
     x: Term, *, min: float = -6, max: float = 6, num_bits: int = 8, narrow_range: int = 0
 ) -> Term:
     low, high = (Term(x.build, x.build.constant(end, F32)) for end in (min, max))
-    return _fake_quantize(x, low, high, num_bits, narrow_range)
+    return arithmetic.fake_quantize(x, low, high, num_bits, narrow_range)
 
 
 @converts("RFFT")
 def _rfft(x: Term, length: Term) -> ComplexTensor:
-    (count,) = static_sizes(length, 1)
-    signal = x.op("Pad", [0, count - x.shape[-1]], None, [-1]).op("Unsqueeze", [-1])
-    return ComplexTensor(signal.op("DFT", None, x.build.size(-2), onesided=1).value)
+    return ComplexTensor(spectra.rfft(x, static_sizes(length, 1)).value)
 
 
 @converts("ComplexAbs", "Real", "Imag")
 def _complex_to_real(x: ComplexTensor, *, node: TfNode, build: GraphBuilder) -> Term:
-    real, imaginary = (Term(build, x.parts).select(part, -1) for part in (0, 1))
+    parts = Term(build, x.parts)
     if node.op_type == "ComplexAbs":
-        return (real * real + imaginary * imaginary).op("Sqrt")
-    return real if node.op_type == "Real" else imaginary
+        return spectra.magnitude(parts)
+    return parts.select(int(node.op_type == "Imag"), -1)
+
+
+@converts("Bucketize")
+def _bucketize(x: Term, *, boundaries: Sequence[float] = ()) -> Term:
+    return arithmetic.bucketize(x, boundaries)

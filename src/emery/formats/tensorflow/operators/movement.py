@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from emery.base.dtypes import I32, I64
-from emery.formats.common import images, movement
+from emery.formats.common import images, movement, scatter
 from emery.formats.common.operands import constant_integers, static_sizes
 from emery.formats.tensorflow.graphs import TensorAttribute, TfNode
 from emery.formats.tensorflow.operators.registry import converts
@@ -14,6 +14,7 @@ from emery.ops.checks import check_choice
 from emery.ops.terms import Term
 
 _SCATTER_REDUCTIONS = {"Update": "none", "Add": "add", "Max": "max", "Min": "min"}
+_SEGMENT_REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
 
 def _full_like(x: Term, number: int) -> Term:
@@ -22,11 +23,6 @@ def _full_like(x: Term, number: int) -> Term:
 
 def _reverse(x: Term, axes: Term) -> Term:
     return movement.reverse(x, constant_integers(axes))
-
-
-def _broadcast_shape(a: Term, b: Term) -> Term:
-    zero = Term(a.build, a.build.constant(False))
-    return zero.op("Expand", a.cast(I64)).op("Expand", b.cast(I64)).op("Shape").cast(a.value.dtype)
 
 
 _DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
@@ -39,7 +35,10 @@ _DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "PadV2": lambda x, paddings, fill: movement.pad(x, paddings, fill),
     "Tile": lambda x, repeats: x.op("Tile", repeats.cast(I64)),
     "BroadcastTo": lambda x, shape: x.op("Expand", shape.cast(I64)),
-    "BroadcastArgs": _broadcast_shape,
+    "BroadcastArgs": movement.broadcast_shape,
+    "ScatterNd": scatter.scatter_nd,
+    "SparseToDense": scatter.sparse_to_dense,
+    "SegmentSum": scatter.sum_sorted_segments,
     "Fill": lambda shape, value: value.reshape().op("Expand", shape.cast(I64)),
     "ZerosLike": lambda x: _full_like(x, 0),
     "OnesLike": lambda x: _full_like(x, 1),
@@ -150,10 +149,10 @@ def _scatter(x: Term, indices: Term, updates: Term, *, node: TfNode) -> Term:
     return x.op("ScatterND", indices, updates, reduction=reduction)
 
 
-@converts("ScatterNd")
-def _scatter_into_zeros(indices: Term, updates: Term, shape: Term) -> Term:
-    zeros = updates.op_on("Expand", updates.build.constant(0, updates.value.dtype), shape.cast(I64))
-    return zeros.op("ScatterND", indices, updates, reduction="add")
+@converts(*(f"UnsortedSegment{reduction}" for reduction in _SEGMENT_REDUCTIONS))
+def _reduce_segments(x: Term, ids: Term, count: Term, *, node: TfNode) -> Term:
+    reduction = _SEGMENT_REDUCTIONS[node.op_type.removeprefix("UnsortedSegment")]
+    return scatter.reduce_segments(x, ids, count, reduction)
 
 
 @converts("OneHot")
@@ -169,13 +168,7 @@ def _unique(x: Term, *, out_idx: np.dtype = I32) -> list[Term]:
 
 @converts("ReverseSequence")
 def _reverse_sequences(x: Term, lengths: Term, *, seq_dim: int, batch_dim: int = 0) -> Term:
-    permutation = [
-        seq_dim,
-        batch_dim,
-        *(a for a in range(x.value.rank) if a not in (seq_dim, batch_dim)),
-    ]
-    reversed_x = x.transpose(*permutation).op("ReverseSequence", lengths.cast(I64))
-    return reversed_x.transpose(*np.argsort(permutation).tolist())
+    return movement.reverse_sequences(x, lengths, seq_dim, batch_dim)
 
 
 @converts("DepthToSpace", "SpaceToDepth")

@@ -1,15 +1,12 @@
 """Resizing, cropping and non-maximum suppression."""
 
-import math
-
 from emery.base.dtypes import F32, I32, I64
-from emery.base.errors import UnsupportedOperatorError
-from emery.formats.common import arithmetic, images
+from emery.formats.common import arithmetic, detection, images
 from emery.formats.tensorflow.graphs import TfNode
 from emery.formats.tensorflow.operators.registry import converts
 from emery.ops.checks import check_rank
 from emery.ops.crop_and_resize import crop_and_resize
-from emery.ops.terms import Term, arange
+from emery.ops.terms import Term
 
 _CUBIC_TABLE_SIZE = 1024  # TensorFlow looks its weights up in a table of this length.
 
@@ -73,40 +70,9 @@ def _crop_and_resize(
     return crop_and_resize(x, boxes, box_indices, size, method, extrapolation_value)
 
 
-def _select_boxes(
-    boxes: Term,
-    scores: Term,
-    max_output_size: Term,
-    iou_threshold: Term | float,
-    score_threshold: Term | float = -math.inf,
-) -> Term:
-    """Return the indices of the boxes that non-maximum suppression keeps.
-
-    Unlike in ONNX, a score of NaN or -infinity never passes, even with no threshold.
-    """
-    thresholds = iou_threshold, score_threshold
-    batched = boxes.op("Unsqueeze", [0]), scores.op("Unsqueeze", [0, 1])
-    limits = [t if isinstance(t, Term) else boxes.build.constant(t, F32) for t in thresholds]
-    return (
-        boxes.op_on("NonMaxSuppression", *batched, max_output_size.cast(I64), *limits)
-        .select(2, 1)
-        .cast(I32)
-    )
-
-
-def _pad_output(x: Term, max_output_size: Term, should_pad: bool) -> Term:
-    if not should_pad:
-        return x
-    zeros = x.op_on(
-        "Expand", x.build.constant(0, x.value.dtype), max_output_size.cast(I64).reshape(1)
-    )
-    indices = arange(x.build, x.shape[0]).op("Unsqueeze", [1])
-    return zeros.op("ScatterND", indices, x)
-
-
 @converts("NonMaxSuppression")
 def _nms(boxes: Term, scores: Term, max_output_size: Term, *, iou_threshold: float = 0.5) -> Term:
-    return _select_boxes(boxes, scores, max_output_size, iou_threshold)
+    return detection.select_boxes(boxes, scores, max_output_size, iou_threshold)
 
 
 @converts(
@@ -122,9 +88,9 @@ def _nms_v2(
     *thresholds: Term,
     pad_to_max_output_size: bool = False,
 ) -> list[Term]:
-    selected = _select_boxes(boxes, scores, max_output_size, *thresholds)
+    selected = detection.select_boxes(boxes, scores, max_output_size, *thresholds)
     return [
-        _pad_output(selected, max_output_size, pad_to_max_output_size),
+        detection.pad_selection(selected, max_output_size) if pad_to_max_output_size else selected,
         selected.op("Size").cast(I32),
     ]
 
@@ -140,11 +106,11 @@ def _nms_v5(
     *,
     pad_to_max_output_size: bool = False,
 ) -> list[Term]:
-    if soft_nms_sigma.value.scalar != 0:
-        raise UnsupportedOperatorError("Soft-NMS (a nonzero `soft_nms_sigma`) is not supported")
-    selected = _select_boxes(boxes, scores, max_output_size, iou_threshold, score_threshold)
+    selected = detection.select_boxes(
+        boxes, scores, max_output_size, iou_threshold, score_threshold, soft_nms_sigma
+    )
     both = (
-        _pad_output(x, max_output_size, pad_to_max_output_size)
+        detection.pad_selection(x, max_output_size) if pad_to_max_output_size else x
         for x in (selected, scores.op("Gather", selected))
     )
     return [*both, selected.op("Size").cast(I32)]

@@ -1,4 +1,4 @@
-"""The custom operator that ends an SSD: it decodes the boxes, and keeps the best detections."""
+"""NMS, and the custom operator that ends an SSD: it decodes boxes, and keeps the best."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F32
 from emery.base.errors import ModelError
+from emery.formats.common.detection import pad_selection, select_boxes
 from emery.formats.tflite.flexbuffer import read_numbers
 from emery.formats.tflite.graphs import TfliteOperator
 from emery.formats.tflite.operators.registry import converts
@@ -131,3 +132,14 @@ def _detection_post_process(
     padded = (_pad_to(x.cast(F32), *shape) for x in (repeated, found.classes, found.scores))
     total = Term(boxes.build, boxes.build.sizes([count])).cast(F32)
     return [*(x.reshape(1, rows, *x.shape[2:]) for x in padded), total]
+
+
+@converts("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def _non_max_suppression(
+    operator: TfliteOperator, boxes: Term, scores: Term, max_output_size: Term, *thresholds: Term
+) -> list[Term]:
+    selected = select_boxes(boxes, scores, max_output_size, *thresholds)
+    kept = (
+        [selected] if operator.opcode.endswith("V4") else [selected, scores.op("Gather", selected)]
+    )
+    return [*(pad_selection(x, max_output_size) for x in kept), selected.op("Size")]

@@ -1,12 +1,11 @@
-"""Fully connected layers, convolutions, pooling, resizing and the LSTM. Images are NHWC."""
+"""Fully connected layers, convolutions, pooling and resizing. Images are NHWC."""
 
 import struct
 from collections.abc import Callable
 from typing import Any
 
 from emery.base import dim
-from emery.base.dim import Size
-from emery.base.dtypes import I32, I64
+from emery.base.dtypes import I8, I32, I64, SUB_BYTE_INTEGERS
 from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.formats.common import arithmetic, images
 from emery.formats.common.operands import static_sizes
@@ -15,12 +14,10 @@ from emery.formats.tflite.operators import quantization
 from emery.formats.tflite.operators.registry import activation_bounds, converts
 from emery.ir.graph import Value
 from emery.ops.checks import check_positive, require_static
-from emery.ops.control_flow import counted_loop
 from emery.ops.terms import Term
 
 _PADDINGS = {0: "SAME_UPPER", 1: "VALID"}  # By the schema's `Padding`.
 _CUSTOM_SAME_PADDING = 1  # Custom options use the C API's enum, which differs from the schema's.
-_CELL_ACTIVATIONS = {1: "Relu", 4: "Tanh"}  # By the schema's `ActivationFunctionType`.
 
 
 def _window(operator: TfliteOperator) -> dict[str, Any]:
@@ -28,14 +25,27 @@ def _window(operator: TfliteOperator) -> dict[str, Any]:
     options = operator.options
     if options["padding"] not in _PADDINGS:
         raise ModelError(f"it has the padding number {options['padding']}")
-    strides = options["stride_h"], options["stride_w"]
+    strides = tuple(options[f"stride_{axis}"] for axis in _spatial_axes(operator))
     return {"auto_pad": _PADDINGS[options["padding"]], "strides": strides}
 
 
+def _spatial_axes(operator: TfliteOperator) -> str:
+    """Return the letters by which the options name the spatial axes."""
+    return "dhw" if "3D" in operator.opcode else "hw"
+
+
+def _dilations(operator: TfliteOperator) -> tuple[int, ...]:
+    names = (f"dilation_{axis}_factor" for axis in _spatial_axes(operator))
+    return tuple(operator.options.get(name, 1) for name in names)
+
+
 def _is_int8(operator: TfliteOperator) -> bool:
-    """Whether the input, the weights and the output are all quantized to i8 or u8."""
+    """Whether the input, the weights and the output all have at most 8 bits, and no blocks."""
     tensors = (*operator.inputs[:2], *operator.outputs)
-    return all(x and x.quantization and x.dtype.itemsize == 1 for x in tensors)
+    return all(
+        x and x.quantization and not x.quantization.block_size and x.dtype.itemsize == 1
+        for x in tensors
+    )
 
 
 def _affine(
@@ -52,6 +62,7 @@ def _affine(
     """
     if not _is_int8(operator):
         return multiply("", x, weights).add_optional(bias)
+    weights = weights.cast(I8) if weights.value.dtype in SUB_BYTE_INTEGERS else weights
     (result,) = operator.outputs
     x_qparams, weight_qparams, result_qparams = (
         t.quantization for t in (*operator.inputs[:2], result) if t
@@ -85,7 +96,6 @@ def _affine(
 def _convolution(
     operator: TfliteOperator, x: Term, weights: Term, bias: Term | None = None
 ) -> Term:
-    dilations = operator.options["dilation_h_factor"], operator.options["dilation_w_factor"]
     order = (0, 3, 1, 2) if operator.opcode == "CONV_2D" else (3, 0, 1, 2)
 
     def multiply(suffix: str, x: Term, weights: Term, *zero_points: Value) -> Term:
@@ -99,12 +109,21 @@ def _convolution(
             oihw,
             *zero_points,
             group=group,
-            dilations=dilations,
+            dilations=_dilations(operator),
             **_window(operator),
         )
         return result.transpose(0, 2, 3, 1)
 
     return _affine(operator, multiply, x, weights, bias)
+
+
+@converts("CONV_3D")
+def _convolution_3d(
+    operator: TfliteOperator, x: Term, weights: Term, bias: Term | None = None
+) -> Term:
+    oidhw, dilations = weights.transpose(4, 3, 0, 1, 2), _dilations(operator)
+    result = images.to_nchw(x).op("Conv", oidhw, dilations=dilations, **_window(operator))
+    return images.to_nhwc(result).add_optional(bias)
 
 
 @converts("FULLY_CONNECTED", takes_quantized=_is_int8)
@@ -113,6 +132,8 @@ def _fully_connected(
 ) -> Term:
     if operator.options["weights_format"]:
         raise UnsupportedOperatorError("its weights are shuffled")
+    if operator.options["has_quant_spec"]:
+        raise UnsupportedOperatorError("it has a `quant_spec`")
     rows = x if operator.options["keep_num_dims"] else x.reshape(-1, weights.shape[1])
 
     def multiply(suffix: str, x: Term, weights: Term, *zero_points: Value) -> Term:
@@ -126,27 +147,24 @@ def _batch_matmul(operator: TfliteOperator, a: Term, b: Term) -> Term:
     return arithmetic.matmul(a, b, operator.options["adj_x"], operator.options["adj_y"])
 
 
-def _conv_transpose(
-    x: Term, weights: Term, strides: tuple[int, int], spans: list[tuple[Size, Size]]
-) -> Term:
-    nchw, iohw = images.to_nchw(x), weights.transpose(3, 0, 1, 2)
-    return images.to_nhwc(images.conv_transpose(nchw, iohw, spans, strides=strides))
-
-
-@converts("TRANSPOSE_CONV")
+@converts("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 def _transposed_convolution(
     operator: TfliteOperator, shape: Term, weights: Term, x: Term, bias: Term | None = None
 ) -> Term:
-    window = _window(operator)
-    check_positive(strides=min(window["strides"]))
-    axes = zip(static_sizes(shape, 4)[1:3], weights.shape[1:3], window["strides"], strict=True)
-    spans = []
-    for length, kernel, stride in axes:
-        start = (
-            0 if window["auto_pad"] == "VALID" else images.same_pad_before(length, kernel, stride)
-        )
-        spans.append((start, length))
-    return _conv_transpose(x, weights, window["strides"], spans).add_optional(bias)
+    window, dilations = _window(operator), _dilations(operator)
+    strides, order = window["strides"], (4, 3, 0, 1, 2) if "3D" in operator.opcode else (3, 0, 1, 2)
+    check_positive(strides=min(strides))
+    iohw, spans = weights.transpose(*order), []
+    lengths = static_sizes(shape, len(order))[1:-1]
+    for length, taps, stride, dilation in zip(
+        lengths, iohw.shape[2:], strides, dilations, strict=True
+    ):
+        before = images.same_pad_before(length, (taps - 1) * dilation + 1, stride)
+        spans.append((0 if window["auto_pad"] == "VALID" else before, length))
+    result = images.conv_transpose(
+        images.to_nchw(x), iohw, spans, strides=strides, dilations=dilations
+    )
+    return images.to_nhwc(result).add_optional(bias)
 
 
 @converts("custom 'Convolution2DTransposeBias'")
@@ -167,7 +185,9 @@ def _mediapipe_transposed_convolution(
             dim.maximum(kernel - remainder - 1, 0) if padding == _CUSTOM_SAME_PADDING else 0
         )
         spans.append((padding_total // 2, stride * (size - 1) + kernel - padding_total))
-    return _conv_transpose(x, weights, (stride_h, stride_w), spans) + bias
+    nchw, iohw = images.to_nchw(x), weights.transpose(3, 0, 1, 2)
+    result = images.conv_transpose(nchw, iohw, spans, strides=(stride_h, stride_w))
+    return images.to_nhwc(result) + bias
 
 
 @converts("AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -178,6 +198,11 @@ def _pool(operator: TfliteOperator, x: Term) -> Term:
     return pooled.transpose(0, 2, 3, 1)
 
 
+@converts("L2_POOL_2D")
+def _l2_pool(operator: TfliteOperator, x: Term) -> Term:
+    return _pool(operator, x * x).op("Sqrt")
+
+
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 def _resize(operator: TfliteOperator, x: Term, size: Term) -> Term:
     resize = (
@@ -185,50 +210,3 @@ def _resize(operator: TfliteOperator, x: Term, size: Term) -> Term:
     )
     options = operator.options
     return resize(x, size, options["align_corners"], options["half_pixel_centers"])
-
-
-@converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
-def _lstm(operator: TfliteOperator, x: Term, *operands: Any) -> list[Term]:
-    weights, recurrent = operands[:4], operands[4:8]
-    peepholes, biases = operands[8:11], operands[11:15]
-    projection, normalization = operands[15:17], operands[19:]
-    hidden_state, cell_state = operands[17:19]
-    options = operator.options
-    is_quantized = any(t.quantization for t in operator.outputs)
-    if any((*peepholes, *projection, *normalization, is_quantized)) or not all(weights):
-        raise UnsupportedOperatorError(
-            "it has peepholes, a projection, normalization, coupled gates or quantized states"
-        )
-    if not all((*recurrent, *biases, hidden_state, cell_state)):
-        raise ModelError("it lacks a state, a bias or its recurrent weights")
-    if (activation := _CELL_ACTIVATIONS.get(options["fused_activation_function"])) is None:
-        raise UnsupportedOperatorError("its activation is neither tanh nor ReLU")
-    build, limit = x.build, options["cell_clip"]
-    input_weights, recurrent_weights, bias = (
-        x.op_on("Concat", *parts, axis=0) for parts in (weights, recurrent, biases)
-    )
-    time_major_x = x if options["time_major"] else x.transpose(1, 0, 2)
-    gates = time_major_x @ input_weights.transpose(1, 0) + bias
-    width = hidden_state.shape[-1]
-    recurrent_weights = recurrent_weights.transpose(1, 0)
-
-    def step(inner: Any, parameters: Any) -> list[Any]:
-        time, hidden, cell = (Term(inner, value) for value in parameters)
-        preactivations = Term(inner, gates.value).op("Gather", time) + hidden @ recurrent_weights
-        input_gate, forget_gate, candidate, output_gate = (
-            preactivations.slice(1, i * width, (i + 1) * width) for i in range(4)
-        )
-        retained = forget_gate.op("Sigmoid") * cell
-        cell = retained + input_gate.op("Sigmoid") * candidate.op(activation)
-        cell = cell.op("Clip", -limit, limit) if limit > 0 else cell
-        hidden = output_gate.op("Sigmoid") * cell.op(activation)
-        return [hidden.value, cell.value, hidden.value]
-
-    # This is a loop because the IR's LSTM can clip the gates' inputs, but not the cell state.
-    states = [state.reshape(gates.shape[1], width).value for state in (hidden_state, cell_state)]
-    hidden, cell, sequence = (
-        Term(build, value)
-        for value in counted_loop(build, build.size(gates.shape[0]), states, step)
-    )
-    sequence = sequence if options["time_major"] else sequence.transpose(1, 0, 2)
-    return [sequence, hidden.reshape(*hidden_state.shape), cell.reshape(*cell_state.shape)]

@@ -4,7 +4,7 @@ import numpy as np
 
 from emery.base.dtypes import F32, F64, I32, I64
 from emery.base.errors import ModelError
-from emery.formats.tflite.graphs import QuantizationParameters
+from emery.formats.tflite.graphs import QuantizationParameters, TfliteTensor
 from emery.ops.terms import Term
 
 _FRACTION_BITS = 31
@@ -15,9 +15,12 @@ def _constant(like: Term, array: np.ndarray, dtype: np.dtype) -> Term:
 
 
 def dequantize(quantized: Term, qparams: QuantizationParameters) -> Term:
-    scale, zero_point = qparams
+    scale, zero_point, block_size = qparams
     dtype = quantized.value.dtype
-    if quantized.value.array is not None and dtype.itemsize == 1:  # Keep int8 weights compressed.
+    if block_size:
+        per_block = _constant(quantized, scale, F32), _constant(quantized, zero_point, dtype)
+        return quantized.op("DequantizeLinear", *per_block, axis=-1, block_size=block_size)
+    if quantized.value.array is not None and dtype.itemsize == 1:  # Keep weights compressed.
         operands = (
             _constant(quantized, scale.ravel(), F32),
             _constant(quantized, zero_point.ravel(), dtype),
@@ -42,6 +45,19 @@ def quantize(real: Term, qparams: QuantizationParameters, dtype: np.dtype) -> Te
     quantized = scaled + _constant(real, qparams.zero_point, F32)
     limits = np.iinfo(dtype)
     return quantized.op("Clip", float(limits.min), float(limits.max)).cast(dtype)
+
+
+def round_like(
+    real: Term, tensor: TfliteTensor | None, read_as: TfliteTensor | None = None
+) -> Term:
+    """Round to the values that `tensor` can hold, if it is quantized.
+
+    With `read_as`, return what the same integers mean in that tensor.
+    """
+    if not tensor or not tensor.quantization:
+        return real
+    integers = quantize(real, tensor.quantization, tensor.dtype)
+    return dequantize(integers, (read_as and read_as.quantization) or tensor.quantization)
 
 
 def rescale_floating_point(accumulators: Term, multiplier: np.ndarray) -> Term:
