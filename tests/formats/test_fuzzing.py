@@ -24,4 +24,4 @@ def test_tflite():
 
 
 def test_nnef():
-    assert_fuzzing_passes({"nnef_tract": 400, "nnef_standard": 12})
+    assert_fuzzing_passes({"nnef_tract": 400, "nnef_transformers": 100, "nnef_standard": 12})

@@ -84,6 +84,7 @@ def test_an_archive_is_never_unpacked(tmp_path):
         archive.add(save(tmp_path / "m"), ".")
         archive.addfile(tarfile.TarInfo("../outside"), io.BytesIO())
         archive.addfile(tarfile.TarInfo(str(tmp_path / "absolute")), io.BytesIO())
+    check_model(tmp_path / "m")  # The first load of a run fills the cache of code.
     before = set(tmp_path.parent.rglob("*"))
     emery.load(path, backend="reference")
     assert set(tmp_path.parent.rglob("*")) == before
@@ -155,9 +156,9 @@ def test_a_damaged_tensor_file(tmp_path):
 
 
 def test_all_missing_operators_are_listed(tmp_path):
-    text = TRACT_DIALECT.replace("matmul", "tract_core_fft").replace("x * by", "mine(x)")
+    text = TRACT_DIALECT.replace("matmul", "tract_core_submodel").replace("x * by", "mine(x)")
     with pytest.raises(
-        emery.UnsupportedOperatorError, match=r"fft' in 'a.product'\n.*'mine' in 'y'"
+        emery.UnsupportedOperatorError, match=r"submodel' in 'a.product'\n.*'mine' in 'y'"
     ):
         emery.load(save(tmp_path, text))
 
@@ -223,7 +224,6 @@ def test_a_nonempty_folder_is_not_replaced(tmp_path):
 
 def test_the_manual_lists_the_tract_operators():
     section = (ROOT / "docs/formats.md").read_text().split("these are supported:")[1].split("#")[0]
-    tract_operators = {
-        name.split("_", 2)[2] for name in CONVERTERS if re.match(r"tract_\w+_", name)
-    }
-    assert re.findall(r"\w+", section) == sorted(tract_operators)
+    own = {name for name in CONVERTERS if name.startswith("tract_")}
+    names = {re.sub("tract_(core_|onnx_|transformers_)?", "", name) for name in own}
+    assert re.findall(r"\w+", section) == sorted(names - {"deconv", "max_pool", "round"})

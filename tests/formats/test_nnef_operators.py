@@ -197,6 +197,13 @@ ONLY_READ = {
     "gru": recurrent("GRU", 3, linear_before_reset=1),
     "gru of fixed length": recurrent("GRU", 3, 0, linear_before_reset=1, direction="bidirectional"),
     "gru reset first": recurrent("GRU", 3),
+    "nonzero": lambda net, x: net.NonZero(net.Greater(x, 0.5)),
+    "nms": lambda net, x: net.NonMaxSuppression(
+        net.Reshape(x, [0, 30, 4]), net.Reshape(x, [0, 4, 30]), [3], [0.1], [0.5]
+    ),
+    "cubic": lambda net, x: net.Resize(
+        x, None, [1.0, 1.0, 0.6, 2.0], mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1
+    ),
     "tanh gelu": unary("Gelu", approximate="tanh"),
     "sizes": lambda net, x: [
         net.ReduceMean(x),

@@ -10,15 +10,21 @@ def _tract_nnef():
     return tract.nnef().with_tract_transformers().with_onnx()
 
 
-def written_by_tract(onnx_path, path):
+def written_by_tract(onnx_path, path, *transforms):
     model = tract.onnx().load(str(onnx_path)).into_model()
+    for transform in transforms:
+        model.transform(transform)
     write = {".nnef": "dir", ".tar": "tar", ".tgz": "tar_gz"}[path.suffix]
     getattr(_tract_nnef(), f"write_model_to_{write}")(model, str(path))
     return path
 
 
+def load_in_tract(path):
+    return _tract_nnef().load(str(path))
+
+
 def run_in_tract(path, *arrays):
-    return [x.to_numpy() for x in _tract_nnef().load(str(path)).into_runnable().run(list(arrays))]
+    return [x.to_numpy() for x in load_in_tract(path).into_runnable().run(list(arrays))]
 
 
 def written_by_emery(source, path, **sizes):

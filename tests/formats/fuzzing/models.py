@@ -187,22 +187,29 @@ def written_by_tensorflow(folder):
 
 def tflite(_):
     from tests.formats import test_tflite_files as files
+    from tests.formats import test_tflite_more_operators as more
     from tests.formats import test_tflite_operators as operators
+    from tests.formats import test_tflite_recurrent as recurrent
     from tests.formats.test_tflite_detection import post_process
+    from tests.formats.test_tflite_weights import tied_embedding
     from tests.support.tflite import serialize_model
 
-    cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES]
+    cases = [operators.one_operator(*case.values[:4])[0] for case in operators.CASES + more.CASES]
     larger = [
         files.small_network(),
         files.accumulating_variable(),
         files.sparse_blocks(),
-        files.lstm(),
+        files.nested_composites(),
     ]
     larger += [files.quantized_layer(), looping := files.branching()]
     larger += [post_process(), post_process(np.uint8, use_regular_nms=True)]
 
+    larger += [tied_embedding()[0], tied_embedding("INT2", 0)[0]]
+    layers = [build() for build in (recurrent.FLOAT_LAYERS | more.LARGER).values()]
+    layers += [recurrent.lstm("UNI", "projection", np.int8, True, **recurrent.CLIPS)]
+
     def attempt(rng):
-        lite = rng.choice(rng.choice([cases, larger]))
+        lite = rng.choice(rng.choice([cases, larger, layers]))
         contents = None
         while contents is None and rng.random() < 0.75:
             damage.mutate_tables(model := copy.deepcopy(lite.model), rng)
@@ -236,6 +243,7 @@ def tflite_custom_options(_):
 
 
 _NNEF_WORDS = ["[]", "[n, -1]", "1.5", "'text'", "true", "(1, x)", "[[1], 2]", "x", "[x]", "-9"]
+_NNEF_WORDS += ["x[0]", "[1]", "<", "==", "tract_core_shape_of(x)[1]"]
 
 
 def _try_nnef(folder, text, rng):
@@ -283,10 +291,30 @@ def nnef_tract(folder):
     return attempt
 
 
+def nnef_transformers(folder):
+    """Fuzz tract's operators for language models, its subscripts, Q4_0 and KV caches."""
+    from tests.formats import test_tract_dialect as dialect
+
+    def text_of(path):
+        return (path / "graph.nnef").read_text()
+
+    texts = [text_of(dialect.expression_model(folder, item)) for item in dialect.EXPRESSIONS]
+    texts += [
+        text_of(dialect.write_model(folder, body, shape=[5, 64], variables=dialect.Q4_0_VARIABLES))
+        for body in dialect.Q4_0_BODIES
+    ]
+    cache = "name = 'keys', axis = 0, datum_type = 'f32', past_sequence_shape = [p, n]"
+    body = f"y = tract_transformers_dyn_kv_cache(x, {cache});"
+    texts += [
+        text_of(dialect.write_model(folder, body, shape=["p + s", "2 * n"], variables={}))
+    ] * 4
+    return lambda rng: _try_nnef(folder, rng.choice(texts), rng)
+
+
 TARGETS = {
     target.__name__: target
     for target in (
         *(onnx, graph_def, graph_def_text, saved_model, written_by_tensorflow),
-        *(tflite, tflite_custom_options, nnef_standard, nnef_tract),
+        *(tflite, tflite_custom_options, nnef_standard, nnef_tract, nnef_transformers),
     )
 }

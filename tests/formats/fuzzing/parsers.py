@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import math
 import re
 import tarfile
 
@@ -31,6 +32,7 @@ from emery.tools.data import arrays, images, labels, sound
 from tests.formats.fuzzing import damage
 from tests.formats.saved_models import MemoryFolder, checkpoint_files
 from tests.formats.test_nnef_files import TRACT_DIALECT
+from tests.formats.test_tract_dialect import q4_0
 from tests.support.net import Net, floats
 
 _WORDS = ["n", "m", "min(n, m)", "max", "(n - 9)", "n*n", "-m", "1.5", "True", "lambda", "9" * 90]
@@ -165,7 +167,20 @@ def wire_reader(_):
 
 
 def nnef_dialect(_):
-    words = ["fragment", "graph", "[]", "(1, w)", "'a'", 'i"', "1e999", "9" * 500, "<?>", "-"]
+    words = [
+        "fragment",
+        "graph",
+        "[]",
+        "(1, w)",
+        "'a'",
+        'i"',
+        "1e999",
+        "9" * 500,
+        "<?>",
+        "-",
+        "[0]",
+        "<",
+    ]
 
     def attempt(rng):
         assert parse_tract_dialect(damage.mutate_text(TRACT_DIALECT, rng, words)).graph
@@ -177,10 +192,11 @@ def nnef_tensors(_):
     originals = [
         serialize_tensor(floats(2, 3).astype(dtype)) for dtype in ("f4", "f2", "i8", "u1", "?")
     ]
+    originals += [q4_0(2, 32, item_type=item_type)[1] for item_type in (0x2040, 0x3040)]
 
     def attempt(rng):
         contents = damage.mutate_bytes(rng.choice(originals), rng, 56)
-        assert read_tensor(memoryview(contents), "w.dat").size <= 8 * len(contents)
+        assert math.prod(read_tensor(memoryview(contents), "w.dat").shape) <= 8 * len(contents)
 
     return attempt
 

@@ -34,5 +34,6 @@ UNARY = _UNARY | {
     "tract_core_round_even": "Round",
     "tract_core_is_nan": "IsNaN",
     "tract_core_gelu_exact": "Gelu",
+    "tract_transformers_silu": "Swish",
 }
 BINARY = _BINARY | {"ne": "Equal", "tract_core_xor": "Xor"}

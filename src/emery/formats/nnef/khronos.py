@@ -27,6 +27,10 @@ _STRING_COMMENT_OR_NON_ASCII = re.compile(r"""('[^'\0]*+'|"[^"\0]*+")|#.*|([^\t-
 _ALIAS = re.compile(r"(?<=[;{])(\s*+\w++\s*+=\s*+)([^\W\d]\w*+)\s*+(?=;)")
 
 
+class NotStandardError(ModelError):
+    """Khronos's parser has found the text to be invalid."""
+
+
 def parse_standard(graph: str, quant: str | None, primitives: Container[str]) -> Document:
     """Parse graph.nnef and graph.quant, expanding all fragments except standard `primitives`."""
     graph = _strip_comments(graph, "graph.nnef")
@@ -60,7 +64,7 @@ def parse_standard(graph: str, quant: str | None, primitives: Container[str]) ->
         raise ModelError(f"NNEF's parser failed: {last_line!r:.200}")
     reply = json.loads(process.stdout)
     if "error" in reply:
-        raise ModelError(f"the model is not valid NNEF: {reply['error']!r:.400}")
+        raise NotStandardError(f"the model is not valid NNEF: {reply['error']!r:.400}")
     assignments = [
         Assignment(
             _expression(targets[0] if len(targets) == 1 else targets),

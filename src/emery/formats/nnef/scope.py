@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from emery.base import dim
 from emery.base.errors import ModelError, error_context
 from emery.base.size_parser import check_coefficients
@@ -48,14 +46,14 @@ class NnefScope:
 
     builder: GraphBuilder
     fragments: Mapping[str, Fragment]
-    symbols: Mapping[str, dim.Size]
-    read_variable: Callable[[str, str], np.ndarray]  # Takes a label and a tensor's name.
+    symbols: dict[str, dim.Size]  # An operator adds those whose values depend on data.
+    read_variable: Callable[[str, str], Any]  # Takes a label and a tensor's name.
     callers: tuple[str, ...] = ()
     depth: int = 0  # The nesting depth of the enclosing expressions, summed over all callers.
 
     def run(self, assignments: Sequence[Assignment], bindings: dict[str, Any]) -> Mapping[str, Any]:
         """Evaluate `assignments`, add their results to `bindings`, and return all visible names."""
-        values, origins = ChainMap(bindings, dict(self.symbols)), self.builder.origins
+        values, origins = ChainMap(bindings, self.symbols), self.builder.origins
         for targets, expression in assignments:
             check_inlined_nodes(next(self.builder.graph.serial_numbers))
             name = next(iter(names_in(targets)), "")
@@ -96,7 +94,7 @@ class NnefScope:
             results = list(self.call(name, self.builder, positional, invocation.named).values())
             check_size(results, _MAX_LIST_ITEMS)
             return results[0] if len(results) == 1 else results
-        if name not in _SIZE_OPERATORS or invocation.named or not all(map(_is_size, positional)):
+        if name not in _SIZE_OPERATORS or invocation.named or not all(map(is_size, positional)):
             return convert(self.builder, invocation, self)
         return check_coefficients(_SIZE_OPERATORS[name](*positional))
 
@@ -125,5 +123,5 @@ class NnefScope:
             self._assign(*pair, values)
 
 
-def _is_size(item: Any) -> bool:
+def is_size(item: Any) -> bool:
     return isinstance(item, int | dim.Symbolic) and not isinstance(item, bool)

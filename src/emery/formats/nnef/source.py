@@ -18,11 +18,13 @@ from emery.base.types import Type
 from emery.formats.checks import reachable_functions, unsupported_operators_error
 from emery.formats.files import MappedFiles, decode_text
 from emery.formats.folders import Folder
-from emery.formats.nnef.khronos import parse_standard
+from emery.formats.nnef.khronos import NotStandardError, parse_standard
+from emery.formats.nnef.kv_caches import expose_kv_caches
 from emery.formats.nnef.operators import CONVERTERS, as_tensor, element_type
 from emery.formats.nnef.scope import SIZE_FUNCTIONS, NnefScope
+from emery.formats.nnef.symbols import bind_symbols, find_symbols
 from emery.formats.nnef.syntax import Assignment, Document, Invocation, Name, names_in, walk
-from emery.formats.nnef.tensors import dequantize, read_tensor
+from emery.formats.nnef.tensors import PackedTensor, dequantize, read_tensor
 from emery.formats.nnef.tract_dialect import is_tract_dialect, parse_tract_dialect
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
@@ -41,11 +43,20 @@ def _parse(contents: memoryview, folder: Folder) -> Document:
         quant = decode_text(folder.read(_QUANTIZATION_FILE)) if has_quant else None
     except UnicodeError as error:
         raise ModelError(f"the NNEF model's text is not UTF-8: {error}") from None
-    if not is_tract_dialect(text):
+    if is_tract_dialect(text):
+        if quant:
+            raise UnsupportedOperatorError("tract's quantized tensors are not supported")
+        return expose_kv_caches(parse_tract_dialect(text))
+    try:
         return parse_standard(text, quant, CONVERTERS)
+    except NotStandardError as error:
+        problem = str(error)
     if quant:
-        raise UnsupportedOperatorError("tract's quantized tensors are not supported")
-    return parse_tract_dialect(text)
+        raise ModelError(problem)
+    try:  # tract does not need its dialect to be declared.
+        return parse_tract_dialect(text)
+    except ModelError as error:
+        raise ModelError(f"{problem}; and in tract's dialect, {error}") from None
 
 
 class NnefSource:
@@ -63,34 +74,28 @@ class NnefSource:
                 and isinstance(value, Invocation)
                 and value.operator in _EXTERNALS
             ):
-                with error_context(f"input {targets.text!r}"):
-                    externals[targets.text] = _declaration(value)
+                externals[targets.text] = value
             else:
                 self._assignments.append(assignment)
         if externals.keys() != set(graph.parameters) or not graph.results:
             raise ModelError("the graph must have outputs, and an `external` for each input")
-        self.inputs = {name: externals[name] for name in graph.parameters}
+        self.inputs: dict[str, Declaration] = {}
+        for name in graph.parameters:
+            with error_context(f"input {name!r}"):
+                self.inputs[name] = _declaration(externals[name])
         self.outputs = graph.results
         self.optional_inputs: dict[str, Declaration] = {}
         self.declared_outputs: dict[str, Declaration] = {}
         self.metadata: dict[str, str] = {}
         self.aliases: dict[str, str] = {}
-        axes = [
-            (name, axis, size)
-            for name, item in self.inputs.items()
-            for axis, size in enumerate(item.axes or ())
-        ]
-        # Each symbol is the size of the first input axis that is declared with it.
-        self._symbols = {
-            size: (name, axis) for name, axis, size in reversed(axes) if isinstance(size, str)
-        }
+        self._symbols = find_symbols({name: _shape(externals[name]) for name in self.inputs})
 
     def needed_inputs(self, outputs: Sequence[str]) -> set[str]:
         assignments, read = self._schedule(outputs)
         for fragment in self._reachable_fragments(assignments):
             read.update(names_in([*self._document.fragments[fragment].assignments]))
         return (read & self.inputs.keys()).union(
-            self._symbols[name][0] for name in read & self._symbols.keys()
+            *(self._symbols[name].inputs for name in read & self._symbols.keys())
         )
 
     def read_all_files(self) -> None:
@@ -111,12 +116,8 @@ class NnefSource:
         self._check_supported(assignments)
         graph = Graph(OPERATORS, [Value.of(*item) for item in inputs.items()], guards=guards)
         builder = GraphBuilder(graph)
-        symbols = {
-            symbol: inputs[name].shape[axis]
-            for symbol, (name, axis) in self._symbols.items()
-            if name in inputs and axis < len(inputs[name].shape)
-        }
-        scope = NnefScope(builder, self._document.fragments, symbols, self._read_variable)
+        scope = NnefScope(builder, self._document.fragments, {}, self._read_variable)
+        bind_symbols(self._symbols, inputs, scope)
         values = scope.run(
             assignments, {value.name: Term(builder, value) for value in graph.inputs}
         )
@@ -180,14 +181,18 @@ class NnefSource:
         if missing:
             raise unsupported_operators_error(missing)
 
-    def _read_variable(self, label: str, name: str) -> np.ndarray:
+    def _read_variable(self, label: str, name: str) -> np.ndarray | PackedTensor:
         array = read_tensor(self._folder.read(f"{label}.dat"), f"{label}.dat")
         qparams = self._document.quantizations.get(name)
         return (
             dequantize(array, qparams)
-            if qparams is not None and array.dtype.kind in "iu"
+            if qparams is not None and isinstance(array, np.ndarray) and array.dtype.kind in "iu"
             else array
         )
+
+
+def _shape(external: Invocation) -> Any:
+    return external.named["shape"] if "shape" in external.named else external.positional[0]
 
 
 def _declaration(invocation: Invocation) -> Declaration:
@@ -200,6 +205,5 @@ def _declaration(invocation: Invocation) -> Declaration:
             raise ModelError(f"{size!r:.80} is not a size")
         return size
 
-    shape = invocation.named["shape"] if "shape" in invocation.named else invocation.positional[0]
     dtype = element_type(invocation.named.get("datum_type", invocation.type_name or "scalar"))
-    return Declaration(dtype, tuple(map(axis, shape)))
+    return Declaration(dtype, tuple(map(axis, _shape(invocation))))

@@ -1,6 +1,7 @@
 """Parse the dialect of NNEF that tract writes, which Khronos's parser rejects.
 
-It has symbols and arithmetic in its shapes, tensor literals, and no strict typing.
+It has symbols and arithmetic in its shapes, tensor literals, and no strict typing. It has operator
+expressions and fragments without declaring their extensions.
 """
 
 import functools
@@ -11,39 +12,48 @@ from typing import Any
 import lark
 
 from emery.base.errors import ModelError
+from emery.formats.nnef.elementwise import BINARY, UNARY
 from emery.formats.nnef.syntax import Assignment, Document, Fragment, Invocation, Name, check_size
 
 _TRACT_MARKER = re.compile(r"^[ \t]*(extension|fragment)\s+tract_", re.MULTILINE)
 _CONSTANTS = {"true": True, "false": False, "inf": math.inf, "NaN": math.nan}
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "^": "pow"}
-_NONSTANDARD = {"deconv": "tract_deconv", "round": "tract_round"}  # tract's semantics differ.
+_OPERATORS |= {"<": "lt", ">": "gt", "<=": "le", ">=": "ge", "==": "eq", "!=": "ne"}
+# A subscript picks an element of what these give. On any other call, it picks one of the results.
+_GIVING_A_TENSOR = {*UNARY, *BINARY, "tract_core_shape_of", "[]", "results[]"}
+# tract gives these standard operations another meaning.
+_NONSTANDARD = {name: f"tract_{name}" for name in ("deconv", "max_pool", "round")}
 
 _GRAMMAR = r"""
 document: "version" NUMBER ";" _EXTENSION* fragment* graph
 fragment: "fragment" name [ELEMENT] "(" parameters ")" "->" "(" parameters ")" (body | ";")
 graph: "graph" name [ELEMENT] "(" parameters ")" "->" "(" parameters ")" body
 parameters: (parameter ("," parameter)*)?
-parameter: name (":" _type ("=" sum)?)?
+parameter: name (":" _type ("=" expression)?)?
 _type: (_TYPE | "(" _type ("," _type)* ")") ("[" "]")*
 body: "{" assignment* "}"
-assignment: sum ("," sum)* "=" sum ";"
+assignment: expression ("," expression)* "=" expression ";"
 
+?expression: sum | expression COMPARISON sum -> binary
 ?sum: product | sum PLUS product -> binary | sum MINUS product -> binary
 ?product: signed | product TIMES signed -> binary
 ?signed: power | MINUS signed -> negative
-?power: atom | atom POWER signed -> binary
+?power: atom | power POWER exponent -> binary
+?exponent: atom | MINUS exponent -> negative
 ?atom: NUMBER -> number
     | STRING -> string
     | name -> variable
     | name [ELEMENT] "(" (argument ("," argument)*)? ")" -> invocation
-    | "[" (sum ("," sum)*)? "]" -> array
-    | "(" sum ("," sum)* ")" -> group
-argument: [name "="] sum
+    | "[" (expression ("," expression)*)? "]" -> array
+    | "(" expression ("," expression)* ")" -> group
+    | atom "[" expression "]" -> subscript
+argument: [name "="] expression
 name: NAME | QUOTED_NAME
 
 _EXTENSION: /extension\s[^;]*;/
-_TYPE: /[\w?]+(<[\w?]*>)?/
-ELEMENT: /<[^>]*>/
+_TYPE: /[\w?]+(\s*<[\w?\s]*>)?/
+ELEMENT.2: /<[\w?= ]*>(?=\s*\()/
+COMPARISON: /[<>=!]=|[<>]/
 QUOTED_NAME.2: /i"[^"]*"/
 NAME: /[^\W\d]\w*/
 NUMBER: /[0-9]{1,400}(\.[0-9]*)?([eE][-+]?[0-9]+)?/
@@ -53,6 +63,24 @@ MINUS: "-"
 TIMES: "*" | "/"
 POWER: "^"
 %ignore /\s+|#[^\n]*/
+"""
+
+# The standard fragments that tract can evaluate, and that have no converter.
+_STANDARD_FRAGMENTS = """version 1.0;
+fragment rsqr(x) -> (y) { y = 1.0 / (x * x); }
+fragment log2(x) -> (y) { y = log(x) / log(2.0); }
+fragment softabs(x, epsilon) -> (y) { y = sqrt(x * x + epsilon); }
+fragment moments(input, axes) -> (mean, variance) {
+    mean = mean_reduce(input, axes = axes);
+    variance = mean_reduce(sqr(input - mean), axes = axes);
+}
+fragment l1_normalization(input, axes, bias: scalar = 0.0, epsilon: scalar = 0.0) -> (y) {
+    y = input / max(sum_reduce(abs(input), axes = axes) + bias, epsilon);
+}
+fragment l2_normalization(input, axes, bias: scalar = 0.0, epsilon: scalar = 0.0) -> (y) {
+    y = input / max(sqrt(sum_reduce(sqr(input), axes = axes)) + bias, epsilon);
+}
+graph empty() -> () {}
 """
 
 
@@ -67,7 +95,9 @@ class _DocumentBuilder(lark.Transformer):
         self, name: str, _: Any, parameters: dict, results: dict, body: Any = ()
     ) -> tuple[str, Fragment]:
         defaults = {key: value for key, value in parameters.items() if value is not None}
-        return name, Fragment(list(parameters), defaults, list(results), list(body))
+        return _NONSTANDARD.get(name, name), Fragment(
+            list(parameters), defaults, list(results), list(body)
+        )
 
     graph = fragment
 
@@ -90,6 +120,10 @@ class _DocumentBuilder(lark.Transformer):
     def binary(self, left: Any, symbol: str, right: Any) -> Invocation:
         return Invocation(_OPERATORS[symbol], (left, right))
 
+    def subscript(self, target: Any, index: Any) -> Invocation:
+        is_call = isinstance(target, Invocation) and target.operator not in _GIVING_A_TENSOR
+        return Invocation("results[]" if is_call else "[]", (target, index))
+
     def negative(self, _: str, item: Any) -> Any:
         return -item if isinstance(item, int | float) else Invocation("neg", (item,))
 
@@ -108,7 +142,7 @@ class _DocumentBuilder(lark.Transformer):
         positional = [value for key, value in arguments if key is None]
         named = {key: value for key, value in arguments if key is not None}
         return Invocation(
-            _NONSTANDARD.get(name, name), positional, named, type_name and type_name[1:-1]
+            _NONSTANDARD.get(name, name), positional, named, type_name and type_name.strip("< >")
         )
 
     def group(self, *items: Any) -> Any:
@@ -126,6 +160,12 @@ def _parser() -> lark.Lark:
     return lark.Lark(_GRAMMAR, start="document", parser="lalr", transformer=_DocumentBuilder())
 
 
+@functools.cache
+def _standard_fragments() -> dict[str, Fragment]:
+    document: Any = _parser().parse(_STANDARD_FRAGMENTS)
+    return document.fragments
+
+
 def is_tract_dialect(text: str) -> bool:
     """Whether the text declares one of tract's extensions or fragments."""
     return bool(_TRACT_MARKER.search(text))
@@ -139,4 +179,4 @@ def parse_tract_dialect(text: str) -> Document:
             f"graph.nnef cannot be read at line {error.line}, column {error.column}: "
             f"{text[error.pos_in_stream :][:40]!r}"
         ) from None
-    return document
+    return document._replace(fragments=_standard_fragments() | document.fragments)

@@ -4,6 +4,8 @@ from emery.formats.nnef.operators import (  # noqa: F401  (importing a family fi
     arithmetic,
     movement,
     recurrent,
+    signal,
+    transformers,
     windows,
 )
 from emery.formats.nnef.operators.registry import CONVERTERS, as_tensor, convert, element_type

@@ -1,10 +1,10 @@
 """Elementwise operators, reductions, normalizations and matrix multiplication."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from emery.base import dim
-from emery.base.dtypes import F32, I64
-from emery.base.errors import UnsupportedOperatorError
+from emery.base.dtypes import BOOL, F32, I64, INTEGERS
 from emery.formats.common import arithmetic
 from emery.formats.nnef.elementwise import BINARY, UNARY
 from emery.formats.nnef.operators.registry import (
@@ -13,10 +13,11 @@ from emery.formats.nnef.operators.registry import (
     converts,
     element_type,
     extend_rank,
+    is_block_quantized,
     promote,
 )
 from emery.formats.nnef.syntax import Invocation
-from emery.ops.checks import resolve_axes
+from emery.ops.checks import resolve_axes, resolve_axis
 from emery.ops.terms import Term
 
 _UNARY_DECOMPOSITIONS: dict[str, Callable[[Term], Term]] = {
@@ -25,7 +26,10 @@ _UNARY_DECOMPOSITIONS: dict[str, Callable[[Term], Term]] = {
     "rsqrt": lambda x: x.op("Sqrt").op("Reciprocal"),
     "round": lambda x: (x + 0.5).op("Floor"),
     "tract_round": lambda x: (x.op("Abs") + 0.5).op("Floor") * x.op("Sign"),
+    "tract_core_bitnot": lambda x: x.op("Not" if x.value.dtype == BOOL else "BitwiseNot"),
 }
+_BITWISE = {f"tract_core_bit{name.lower()}": name for name in ("And", "Or", "Xor")}
+_ROUNDINGS = ("floor", "ceil", "tract_round", "tract_core_round_even")
 _REDUCTIONS = {
     "sum_reduce": "ReduceSum",
     "mean_reduce": "ReduceMean",
@@ -40,6 +44,8 @@ _REDUCTIONS = {
 @converts(*UNARY, *_UNARY_DECOMPOSITIONS)
 def _unary(x: Term, *, invocation: Invocation) -> Term:
     name = invocation.operator
+    if name in _ROUNDINGS and x.value.dtype in INTEGERS:
+        return x
     return x.op(UNARY[name]) if name in UNARY else _UNARY_DECOMPOSITIONS[name](x)
 
 
@@ -47,6 +53,19 @@ def _unary(x: Term, *, invocation: Invocation) -> Term:
 def _binary(x: Term, y: Term, *, invocation: Invocation) -> Term:
     result = x.op_on(BINARY[invocation.operator], *align_ranks(*promote(x, y)))
     return result.op("Not") if invocation.operator == "ne" else result
+
+
+@converts(*_BITWISE)
+def _bitwise(x: Term, y: Term, *, invocation: Invocation) -> Term:
+    x, y = align_ranks(*promote(x, y))
+    name = _BITWISE[invocation.operator]
+    return x.op(name if x.value.dtype == BOOL else f"Bitwise{name}", y)
+
+
+@converts("tract_shl", "tract_shr")
+def _shift(x: Term, y: Term, *, invocation: Invocation) -> Term:
+    direction = "LEFT" if invocation.operator == "tract_shl" else "RIGHT"
+    return x.op_on("BitShift", *align_ranks(*promote(x, y)), direction=direction)
 
 
 @converts("select")
@@ -78,8 +97,9 @@ def _power(input: Term, exponent: float) -> Term:
 
 @converts("tract_core_gelu_approx", "tract_transformers_gelu_approx")
 def _gelu(input: Term, fast_impl: bool = False) -> Term:
-    if fast_impl:
-        raise UnsupportedOperatorError("`fast_impl` is not supported")
+    if fast_impl:  # This one has a square in place of the cube.
+        inner = (input + input * input * 0.044715) * math.sqrt(2 / math.pi)
+        return input * 0.5 * (inner.op("Tanh") + 1)
     return input.op("Gelu", approximate="tanh")
 
 
@@ -123,7 +143,8 @@ def _arg_reduce(input: Term, axes: Sequence[int], *, invocation: Invocation) -> 
 
 
 @converts("softmax", "tract_core_softmax", "tract_core_log_softmax")
-def _softmax(x: Term, axes: Sequence[int] = (1,), *, invocation: Invocation) -> Term:
+def _softmax(x: Term, axes: Sequence[int] = (1,), exp: str = "", *, invocation: Invocation) -> Term:
+    """Convert a softmax. `exp` once chose an approximation, and tract now ignores it too."""
     name = "LogSoftmax" if "log" in invocation.operator else "Softmax"
     if len(axes) == 1:
         return x.op(name, axis=axes[0])
@@ -147,6 +168,16 @@ def _rms_norm(input: Term, axis: int, eps: float = 1e-6) -> Term:
     return (x / ((x * x).op("ReduceMean", [axis]) + eps).op("Sqrt")).cast(input.value.dtype)
 
 
+@converts("tract_core_scaled_rms_norm")
+def _scaled_rms_norm(
+    input: Term, scale: Term, axis: int, eps: float = 1e-6, out_dt: str = "", scale_dt: str = ""
+) -> Term:
+    normalized = _rms_norm(input.cast(F32), axis, eps).cast(element_type(scale_dt or "f32"))
+    trailing = input.value.rank - 1 - resolve_axis(axis, input.value.rank)
+    scaled = normalized.cast(F32) * scale.cast(F32).reshape(input.shape[axis], *[1] * trailing)
+    return scaled.cast(element_type(out_dt) if out_dt else input.value.dtype)
+
+
 @converts("tract_onnx_lrn")
 def _lrn(input: Term, alpha: float, beta: float, bias: float, size: int) -> Term:
     return input.op("LRN", size=size, alpha=alpha, beta=beta, bias=bias)
@@ -164,6 +195,11 @@ def _top_k(input: Term, k: Term, axis: int, largest: int) -> list[Term]:
 
 @converts("matmul")
 def _matmul(A: Term, B: Term, transposeA: bool = False, transposeB: bool = False) -> Term:
+    # tract multiplies along the blocks of such weights, whatever their flag says.
+    if is_block_quantized(A):
+        return arithmetic.matmul(A, B.cast(F32), False, transposeB).cast(B.value.dtype)
+    if is_block_quantized(B):
+        return arithmetic.matmul(A.cast(F32), B, transposeA, True).cast(A.value.dtype)
     a, b = (extend_rank(x, max(A.value.rank, B.value.rank, 2)) for x in promote(A, B))
     return arithmetic.matmul(a, b, transposeA, transposeB)
 
@@ -179,8 +215,7 @@ def _einsum(inputs: Terms, expr: str, acc: str, output: str = "") -> Term:
     """Convert einsum. A letter that occurs only in the output is an axis of size 1."""
     sources, _, target = expr.partition("->")
     equation = f"{sources}->{''.join(letter for letter in target if letter in sources)}"
-    result = inputs[0].op_on(
-        "Einsum", *(x.cast(element_type(acc)) for x in inputs), equation=equation
-    )
+    dtype = F32 if any(map(is_block_quantized, inputs)) else element_type(acc)
+    result = inputs[0].op_on("Einsum", *(x.cast(dtype) for x in inputs), equation=equation)
     added = [axis for axis, letter in enumerate(target) if letter not in sources]
     return result.op("Unsqueeze", [*added]).cast(element_type(output or acc))

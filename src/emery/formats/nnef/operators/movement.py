@@ -8,6 +8,7 @@ import numpy as np
 from emery.base import dim
 from emery.base.dtypes import I64
 from emery.base.errors import ModelError
+from emery.base.types import TensorType
 from emery.formats.common import movement
 from emery.formats.nnef.operators.registry import (
     Sizes,
@@ -18,8 +19,9 @@ from emery.formats.nnef.operators.registry import (
     promote,
 )
 from emery.formats.nnef.syntax import Invocation
+from emery.formats.nnef.tensors import Q4_0_BLOCK_SIZE, PackedTensor
 from emery.ir.builder import GraphBuilder
-from emery.ops.checks import check_choice, require_static, resolve_axis
+from emery.ops.checks import INDEX_DTYPES, check_choice, require_static, resolve_axis
 from emery.ops.terms import Term
 
 _END = np.iinfo(I64).max
@@ -32,6 +34,8 @@ def _variable(
     shape: Sizes, label: str, *, invocation: Invocation, build: GraphBuilder, scope: Any
 ) -> Term:
     array = scope.read_variable(label, build.origins[-1])
+    if isinstance(array, PackedTensor):
+        return _packed_variable(build, array, tuple(map(require_static, shape)))
     # The shapes may differ in trailing axes of size 1.
     at_file_rank = [*shape, *[1] * array.ndim][: array.ndim]
     if array.size != dim.product(shape) or [*array.shape] != at_file_rank:
@@ -39,6 +43,34 @@ def _variable(
             f"its shape is {dim.shape_text(shape)}, but its file's is {list(array.shape)}"
         )
     return Term(build, build.constant(array.reshape(tuple(map(require_static, shape)))))
+
+
+def _packed_variable(build: GraphBuilder, packed: PackedTensor, shape: tuple[int, ...]) -> Term:
+    """Convert block-quantized weights. tract merges their leading axes in the file."""
+    if dim.product(shape) != dim.product(packed.shape) or min(shape) < 0:
+        raise ModelError(f"its shape is {list(shape)}, but its file's is {list(packed.shape)}")
+    rows = (dim.product(shape),) if shape[-1] % Q4_0_BLOCK_SIZE else shape
+    blocks = Term(build, build.constant(packed.blocks))
+    return blocks.op("DequantizePacked", format="gguf:q4_0", shape=rows).reshape(*shape)
+
+
+@converts("[]")
+def _subscript(items: Any, index: int) -> Any:
+    """Take an item of a list or of a tensor. An item of a tensor of sizes is a size."""
+    is_tensor = isinstance(items, Term)
+    if not (items.shape if is_tensor else isinstance(items, list)):
+        raise ModelError("a subscript needs a list, or a tensor that has an axis")
+    count = require_static(items.shape[0]) if is_tensor else len(items)
+    if not 0 <= index < count:
+        raise ModelError(f"the subscript {index} is outside a list of {count}")
+    if is_tensor and items.value.type == TensorType(I64, (count,)) and items.value.sizes:
+        return items.value.sizes[index]
+    return items.select(index) if is_tensor else items[index]
+
+
+@converts("results[]")
+def _select_result(results: Any, index: int) -> Any:
+    return _subscript(results if isinstance(results, list) else [results], index)
 
 
 @converts("constant")
@@ -132,20 +164,24 @@ def _pad(input: Term, padding: Sizes, border: str = "constant", value: float = 0
     return pad_with_border(input, padding, border, value)
 
 
+def _as_indices(x: Term) -> Term:
+    return x if x.value.dtype in INDEX_DTYPES else x.cast(I64)
+
+
 @converts("gather", "tract_core_gather")
 def _gather(input: Term, indices: Term, axis: int = 0, datum_type: str = "") -> Term:
-    rows = input.op("Gather", indices, axis=axis)
+    rows = input.op("Gather", _as_indices(indices), axis=axis)
     return rows.cast(element_type(datum_type)) if datum_type else rows
 
 
 @converts("tract_core_gather_elements")
 def _gather_elements(input: Term, indices: Term, axis: int) -> Term:
-    return input.op("GatherElements", indices, axis=axis)
+    return input.op("GatherElements", _as_indices(indices), axis=axis)
 
 
 @converts("tract_core_gather_nd")
 def _gather_nd(input: Term, indices: Term, batch_dims: int = 0) -> Term:
-    return input.op("GatherND", indices, batch_dims=batch_dims)
+    return input.op("GatherND", _as_indices(indices), batch_dims=batch_dims)
 
 
 @converts("tract_core_scatter_nd")
@@ -178,3 +214,23 @@ def _range(start: Term, end: Term, step: Term) -> Term:
 @converts("tract_core_shape_of")
 def _shape(input: Term) -> Term:
     return input.op("Shape")
+
+
+@converts("tract_onnx_non_zero")
+def _non_zero(input: Term, count_symbol: str = "", *, scope: Any) -> Term:
+    indices = input.op("NonZero")
+    scope.symbols.setdefault(count_symbol, indices.shape[1])
+    return indices
+
+
+@converts("tract_onnx_non_max_suppression")
+def _non_max_suppression(
+    boxes: Term,
+    scores: Term,
+    max_output_boxes_per_class: Term,
+    iou_threshold: Term,
+    score_threshold: Term | None = None,
+    center_point_box: int = 0,
+) -> Term:
+    limits = max_output_boxes_per_class.cast(I64), iou_threshold, score_threshold
+    return boxes.op("NonMaxSuppression", scores, *limits, center_point_box=center_point_box)

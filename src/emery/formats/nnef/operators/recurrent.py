@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from emery.base.dtypes import FLOATS
 from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.base.rnn_cell import Activation, RnnCell
 from emery.formats.common.movement import reverse, split_evenly
 from emery.formats.nnef.operators.registry import as_tensor, converts
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
+from emery.ops.checks import check_positive, check_rank, common_dtype
 from emery.ops.control_flow import counted_loop
 from emery.ops.terms import Term
 
@@ -108,27 +111,36 @@ def _gru_cell(xh: Term, rh: Term, h_prev: Term, hidden: int) -> Term:
 @converts("tract_core_gru_seq")
 def _gru(
     x: Term,
-    w: Term,
-    r: Term,
-    initial_h: Term,
+    w: Term | None = None,
+    r: Term | None = None,
+    b: Term | None = None,
+    initial_h: Term | None = None,
+    *,
     hidden: int,
     chunk: int,
-    b: Term | None = None,
     has_bias: int = 0,
     reset_every_turn: int = 0,
     emit_y: int = 1,
     projected: int = 0,
 ) -> list[Term]:
-    if projected:
-        raise UnsupportedOperatorError("its input is already projected")
-    weights = (m.op("Unsqueeze", [0]) for m in (w, r))
-    bias = b.reshape(1, -1) if b and has_bias else None
-    attributes = {
-        "layout": 1,
-        "linear_before_reset": 1,
-        "direction": "forward" if chunk > 0 else "reverse",
-    }
-    states, last = x.op_outputs(
-        "GRU", *weights, bias, None, initial_h.reshape(-1, 1, hidden), **attributes
+    """Convert a GRU. If it is `projected`, `x` already has the input's weights and bias applied."""
+    if not (r and initial_h and (w or projected)):
+        raise ModelError("it lacks its weights or its initial state")
+    check_rank(x.value, 3, 3)
+    check_positive(hidden=hidden)
+    (batch, length), gates = x.shape[:2], x.transpose(1, 0, 2)
+    biases = b.reshape(2, 3 * hidden) if b and has_bias else None
+    if w and not projected:
+        gates = (gates @ w.transpose(1, 0)).add_optional(biases and biases.select(0))
+    gates, candidate_bias = gates.reshape(length, batch, 3 * hidden), None
+    if biases:  # The reset gate scales the candidate's recurrent bias, so that stays separate.
+        gates += biases.select(1).slice(0, 0, 2 * hidden).op("Pad", [0, hidden])
+        candidate_bias = biases.select(1).slice(0, 2 * hidden, 3 * hidden)
+    weights, state = r.reshape(3 * hidden, hidden).transpose(1, 0), initial_h.reshape(batch, hidden)
+    common_dtype([gates.value, weights.value, state.value], FLOATS)
+    activations = Activation("Sigmoid", ()), Activation("Tanh", ())
+    cell = RnnCell("GRU", activations, None, is_alternate_form=True, is_reverse=chunk < 0)
+    states, last, _ = gates.op_outputs(
+        "Recurrence", weights, state, state, candidate_bias, cell=cell
     )
-    return [states.op("Squeeze", [2]), last]
+    return [states.transpose(1, 0, 2), last.op("Unsqueeze", [1])]

@@ -20,6 +20,8 @@ from emery.formats.common.operands import static_sizes
 from emery.formats.nnef.syntax import Invocation, walk
 from emery.ir.attributes import convert_attribute
 from emery.ir.builder import GraphBuilder
+from emery.ir.operator import Trait
+from emery.ir.pattern import producer_skipping
 from emery.ops.terms import Term
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -66,11 +68,23 @@ def _coerce(build: GraphBuilder, name: str, argument: Any, annotation: Any) -> A
     if annotation == Terms:
         return [as_tensor(build, item) for item in argument]
     if annotation == Sizes:
-        elements = static_sizes(as_tensor(build, argument)) if argument else []
+        leaves = (part for part in walk(argument) if not isinstance(part, list | tuple))
+        elements = (size for leaf in leaves for size in static_sizes(as_tensor(build, leaf)))
         return [
             size if isinstance(size, dim.Symbolic) else operator.index(size) for size in elements
         ]
-    return convert_attribute(name, argument, annotation)
+    return convert_attribute(
+        name, argument if annotation is Any else _literal(argument), annotation
+    )
+
+
+def _literal(argument: Any) -> Any:
+    """Replace constant tensors by their numbers. tract lets them serve as attributes."""
+    if isinstance(argument, list):
+        return list(map(_literal, argument))
+    if isinstance(argument, Term) and argument.value.array is not None:
+        return argument.value.array.tolist()
+    return argument
 
 
 def as_tensor(build: GraphBuilder, argument: Any) -> Term:
@@ -110,6 +124,12 @@ def promote(*terms: Term) -> list[Term]:
         ),
     )
     return [x.cast(dominant.value.dtype) for x in terms]
+
+
+def is_block_quantized(x: Term) -> bool:
+    """Whether `x` is a variable in Q4_0, or a view of one. Such weights have no dtype in tract."""
+    node = producer_skipping(x.value, lambda node: Trait.VIEW in node.op.traits)
+    return node is not None and node.op.name == "DequantizePacked"
 
 
 def extend_rank(x: Term, rank: int) -> Term:

@@ -116,7 +116,7 @@ def _transposed_convolution(
     )
 
 
-@converts("max_pool", "avg_pool", "box")
+@converts("max_pool", "tract_max_pool", "avg_pool", "box")
 def _pool(
     input: Term,
     size: Ints,
@@ -133,7 +133,9 @@ def _pool(
     x, skipped = (input, 2) if is_spatial_only else (input.op("Unsqueeze", [0, 1]), 0)
     kernel_shape = size[skipped:]
     geometry = padding[2 * skipped :], stride[skipped:], dilation[skipped:]
-    if invocation.operator == "max_pool":
+    if invocation.operator == "tract_max_pool" and border == "constant":
+        border = "ignore"
+    if invocation.operator.endswith("max_pool"):
         unpadded = border == "ignore" or (padding and not any(padding))
         x, window = _prepare_window(x, kernel_shape, *geometry, None if unpadded else border)
         x = x.op("MaxPool", kernel_shape=kernel_shape, **window)
@@ -206,12 +208,34 @@ def _resize(
     coord_transformer: str = "half_pixel",
     interpolator: str = "nearest",
     nearest_mode: str = "floor",
+    roi: Term | None = None,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    antialias: int = 0,
+    extrapolation_value: float = 0.0,
 ) -> Term:
-    attributes = {
-        "coordinate_transformation_mode": coord_transformer,
-        "mode": interpolator,
-        "nearest_mode": nearest_mode,
-    }
     return input.op(
-        "Resize", None, scales and scales.cast(F32), sizes and sizes.cast(I64), **attributes
+        "Resize",
+        roi,
+        scales and scales.cast(F32),
+        sizes and sizes.cast(I64),
+        coordinate_transformation_mode=coord_transformer,
+        mode=interpolator,
+        nearest_mode=nearest_mode,
+        cubic_coeff_a=cubic_coeff_a,
+        exclude_outside=exclude_outside,
+        antialias=antialias,
+        extrapolation_value=extrapolation_value,
     )
+
+
+@converts("tract_core_grid_sample", "tract_onnx_grid_sample")
+def _grid_sample(
+    input: Term,
+    grid: Term,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Term:
+    attributes = {"padding_mode": padding_mode, "align_corners": align_corners}
+    return input.op("GridSample", grid, mode=mode.removeprefix("bi"), **attributes)
