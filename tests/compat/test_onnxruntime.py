@@ -391,10 +391,11 @@ def test_the_real_tools_run_on_emery(tmp_path):
         import onnxruntime.quantization.matmul_bnb4_quantizer
 
         assert quantization is sys.modules["onnxruntime.quantization"]
-        given, prepared, quantized = (f"{sys.argv[1]}/{name}.onnx" for name in "abc")
-        onnx.save(onnx.parser.parse_model('''<ir_version: 9, opset_import: ["" : 18]>
-            g (float[1,2] x) => (float[1,1] y) <float[2,1] w = {1, 2}> { y = MatMul(x, w) }
-        '''), given)
+        prepared, quantized = (f"{sys.argv[1]}/{name}.onnx" for name in "ab")
+        given = onnx.parser.parse_model('''<ir_version: 9, opset_import: ["" : 18]>
+            g (float[1,2] x) => (float[1,1] y) { y = MatMul(x, w) }
+        ''')
+        given.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([[1], [2]]), "w"))
         quantization.quant_pre_process(given, prepared, skip_symbolic_shape=True)
         samples = iter([feeds := {"x": np.float32([[3, 4]])}, None])
         reader = SimpleNamespace(get_next=samples.__next__)

@@ -38,12 +38,11 @@ class FeedConverter:
     def blame(self, feeds: Mapping[str, Any], error: Exception) -> Exception | None:
         """The exception for a run that failed because a feed is not what its input declares."""
         for name, feed in feeds.items():
-            if not self._is_tensor(name):
+            if not self._is_tensor(name) or isinstance(feed, Mapping):
                 continue
-            if not isinstance(feed, np.ndarray | Mapping):
+            if not isinstance(feed, np.ndarray):
                 return RuntimeError(error)
-            declared, shape = self._inputs[name].shape, np.shape(feed)
-            if declared and not _fits(shape, declared):
+            if (declared := self._inputs[name].shape) and not _fits(feed.shape, declared):
                 return _errors.make_error(_errors.InvalidArgument, error)
         return None
 

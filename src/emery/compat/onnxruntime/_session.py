@@ -41,13 +41,9 @@ class _SessionState:
         self.models: dict[tuple[tuple[str, int], ...], Model] = {(): model}
         described = supplier_of(model).remember("onnxruntime", lambda: _describe(model))
         is_optimized = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        kinds = "inputs", "overridable", "outputs" if is_optimized else "unoptimized outputs"
         self.inputs, self.overridable, self.outputs = (
-            [NodeArg(*fields) for fields in described[kind]]
-            for kind in (
-                "inputs",
-                "overridable",
-                "outputs" if is_optimized else "unoptimized outputs",
-            )
+            [NodeArg(*fields) for fields in described[kind]] for kind in kinds
         )
         self.metadata = ModelMetadata(*described["metadata"])
         self.output_names = [item.name for item in self.outputs]
