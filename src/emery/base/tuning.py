@@ -287,6 +287,8 @@ MAX_FFT_RADIX = 64
 
 # TopK partitions before it sorts if k is below this fraction of the axis, and so sorts less.
 MAX_TOP_K_PARTITION_FRACTION = 0.25
+# A beam search finds its threshold from the maxima of this many groups, which NumPy vectorizes.
+BEAM_CANDIDATE_GROUPS = 1024
 # A strided feed this small, such as a row of a table, is copied without first checking the memory.
 SMALL_FEED_BYTES = 2**16
 # A bound output this large is computed in the caller's buffer. Copying a smaller one takes less

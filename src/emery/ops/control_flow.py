@@ -196,12 +196,12 @@ def defer_subgraph(
     return build.apply("DeferredSubgraph", runtime_inputs, attributes)
 
 
-def _add_with_bodies(
-    build: GraphBuilder, name: str, inputs: list[Value], types: Sequence[Type], **bodies: Graph
+def add_with_bodies(
+    build: GraphBuilder, name: str, inputs: list[Value], types: Sequence[Type], **attributes: Any
 ) -> list[Value]:
     """Add a control flow node, passing the values that its bodies capture as extra inputs."""
-    captures = close_over_captures(*bodies.values())
-    attributes = {**bodies, "captures": len(captures), "types": types}
+    captures = close_over_captures(*(x for x in attributes.values() if isinstance(x, Graph)))
+    attributes |= {"captures": len(captures), "types": types}
     return build.apply(name, [*inputs, *captures], attributes)
 
 
@@ -237,7 +237,7 @@ def if_(
     graphs = [
         (item if isinstance(item, OpenBody) else trace_failure(item)).graph for item in outcomes
     ]
-    return _add_with_bodies(
+    return add_with_bodies(
         build, "IfThenElse", [condition], types, then_branch=graphs[0], else_branch=graphs[1]
     )
 
@@ -294,7 +294,7 @@ def loop(
         *(_scan_output_type(item, count) for item in trace.result_types[1 + len(carried) :]),
     ]
     max_trip_count = max_trip_count or build.constant(UNLIMITED_TRIP_COUNT, I64)
-    return _add_with_bodies(
+    return add_with_bodies(
         build, "WhileLoop", [max_trip_count, condition, *initial], types, body=trace.graph
     )
 

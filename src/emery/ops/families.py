@@ -81,6 +81,10 @@ FAMILIES = {
         microsoft:SkipGroupNorm microsoft:SkipLayerNormalization
         microsoft:SkipSimplifiedLayerNormalization
     """,
+    "microsoft.generation": """
+        microsoft:BeamSearch microsoft:GreedySearch microsoft:NGramRepeatBlock microsoft:Sampling
+        microsoft:WhisperBeamSearch
+    """,
     "microsoft.quantized": """
         microsoft:DynamicQuantizeLSTM microsoft:DynamicQuantizeMatMul microsoft:MatMulIntegerToFloat
         microsoft:NhwcMaxPool microsoft:QAttention microsoft:QEmbedLayerNormalization
@@ -136,6 +140,7 @@ FAMILIES = {
     "resize_sizes": "ResizeSizes",
     "scan": "Scan",
     "scatter": "ScatterElements ScatterGathered ScatterND TensorScatter",
+    "search.loop": "SearchLoop",
     "segments": "SegmentReduce",
     "shapes": "Expand Flatten Identity Range Reshape Shape Size Squeeze Unsqueeze",
     "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",

@@ -10,7 +10,7 @@ from functools import partial
 from emery.base.dtypes import HALF_FLOATS
 from emery.ir.graph import Graph, Node
 from emery.ir.rewrite import rewrite
-from emery.passes.attention import gqa, masks, rotary
+from emery.passes.attention import gqa, masks, rotary, searches
 from emery.passes.control_flow import counters, segments, sequences, vectorization
 from emery.passes.layout import hoisting, nhwc
 from emery.passes.quantization import (
@@ -100,6 +100,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "arrange string steps": arrange_string_steps,
     "inline attention masks": _inline_attention_masks,
     "inline captured constants": captures.inline_constants,
+    "prepare the decoders of searches": searches.prepare_decoders,
 }
 
 

@@ -21,7 +21,7 @@ class PlacedStep(NamedTuple):
 
     @property
     def is_in_loop(self) -> bool:
-        return "WhileLoop" in self.enclosing
+        return "WhileLoop" in self.enclosing or "SearchLoop" in self.enclosing
 
     @property
     def operator(self) -> str:

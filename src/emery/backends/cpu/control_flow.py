@@ -29,10 +29,12 @@ LowerGraph = Callable[[PlanBuilder, Graph], None]
 
 def is_native(node: Node) -> bool:
     """Whether a node is control flow that passes only tensors, and whose nodes have kernels."""
+    if node.op.name not in ("IfThenElse", "WhileLoop"):
+        return False
     bodies = node.bodies.values()
     values = [*node.operands, *node.outputs]
     values += [value for body in bodies for value in (*body.inputs, *body.outputs.values())]
-    if not bodies or any(v.boxed or v.dtype in STRINGS | COMPLEX for v in values):
+    if any(v.boxed or v.dtype in STRINGS | COMPLEX for v in values):
         return False
     if node.op.name == "WhileLoop" and (node.operands[0].dtype, node.operands[0].size) != (I64, 1):
         return False

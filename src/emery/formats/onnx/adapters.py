@@ -41,6 +41,8 @@ class OnnxNode:
                 self.attributes[name] = element_type(code) if code else default
         if "result_count" in op.signature.parameters:  # Skip the trailing outputs that are unused.
             self.attributes["result_count"] = max(np.flatnonzero(self.outputs_used), default=0) + 1
+        if "outputs_used" in op.signature.parameters:
+            self.attributes["outputs_used"] = self.outputs_used
         return apply_operator(self.builder, op.name, self.inputs, self.attributes)
 
     def drop(self, *names: str) -> None:

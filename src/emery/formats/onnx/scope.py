@@ -58,6 +58,7 @@ class NestedGraph:
     ) -> None:
         self._graph, self._context, self._outer = graph, context, outer
         self.declarations = list(graph.inputs.values())
+        self.parameters = {k: v for k, v in graph.inputs.items() if k not in graph.initializers}
         self.result_count = len(graph.outputs)
 
     def __call__(self, builder: GraphBuilder, arguments: Sequence[Value | None]) -> list[Value]:
@@ -65,7 +66,7 @@ class NestedGraph:
         self._context.files.check_unchanged()
         names = list(graph.inputs)
         if len(arguments) != len(names):
-            names = [name for name in names if name not in graph.initializers]
+            names = list(self.parameters)
         if len(arguments) != len(names):
             raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
         values = dict(zip(names, arguments, strict=True))

@@ -98,6 +98,8 @@ class Retracer:
                 raise type(node.attributes["error"])(str(node.attributes["error"]))
             case "DeferredSubgraph" if self._sizes:
                 raise UnsupportedOperatorError("a deferred graph would keep the old symbols")
+            case "SearchLoop" if self._renames(symbols_in_node(node)):
+                raise UnsupportedOperatorError("the body of a search would keep the old symbols")
         return self.build.apply(node.op.name, inputs, node.attributes)
 
     def add_if(

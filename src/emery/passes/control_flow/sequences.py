@@ -102,7 +102,7 @@ class _SequencePacker(Retracer):
         # A node that reads a list runs in NumPy anyway, where its results are cheapest as lists.
         packs = not any(map(_is_sequence, inputs))
         self._pieces_left += 2 * len(node.outputs)
-        if node.bodies:
+        if node.op.name in ("IfThenElse", "WhileLoop"):
             is_loop = node.op.name == "WhileLoop"
             packs = packs and not (is_loop and self._is_faster_with_lists(Loop.of(node)))
             inputs = inputs if packs else [_box(self.build, item) for item in inputs]

@@ -1,0 +1,1 @@
+"""The search for a decoder's tokens, as a NumPy step that calls the decoder's body."""
