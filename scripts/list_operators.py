@@ -11,6 +11,7 @@ from emery.formats.onnx.resolution import DOMAIN_PREFIXES
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.conv_pool import NHWC_SUFFIX
+from emery.ops.families import FAMILIES
 from emery.passes.simplification.decomposition import DECOMPOSED_OPERATORS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -129,6 +130,8 @@ def how_it_runs(name: str) -> str:
     op = OPERATORS.get(name)
     if op and Trait.CONTROL in op.traits and ":" not in name:
         return CONTROL
+    if name in FAMILIES["microsoft.generation"].split():
+        return NUMPY  # The search is, but not the subgraphs that it calls.
     if op is None or Trait.COMPOSITE in op.traits or Trait.RESHAPE in op.traits:
         return NATIVE
     tables = (ELEMENTWISE_OPS, LOWERED, DECOMPOSED_OPERATORS, _REWRITTEN, _ON_SEQUENCES.split())

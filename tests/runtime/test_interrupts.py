@@ -59,6 +59,19 @@ print(is_interrupted(lambda: model(2**62)), model(3))
     assert in_subprocess(_INTERRUPTING + source) == "True [-1.]"
 
 
+@pytest.mark.slow
+def test_a_search(in_subprocess):
+    source = """
+from tests.ops.microsoft.generators import as_feeds, search_model
+feeds = as_feeds(input_ids=[[1, 2]], max_length=10**7, min_length=10**7)
+model = emery.load(search_model("GreedySearch", "t5+cross_only", feeds))
+short = feeds | as_feeds(max_length=6)
+before = model.run(short)["sequences"]
+print(is_interrupted(lambda: model.run(feeds)), (model.run(short)["sequences"] == before).all())
+"""
+    assert in_subprocess(_INTERRUPTING + source) == "True True"
+
+
 def test_a_compile_at_any_moment(in_subprocess, tmp_path):
     source = """
 import random

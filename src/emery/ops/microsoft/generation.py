@@ -73,8 +73,8 @@ def _generate(
     if model_type is None:
         model_type = _WHISPER if "cross_qk" in output_names else _GPT
     _check_subgraphs(model_type, decoder, encoder, init_decoder)
+    given = _checked_inputs(build, inputs, input_names)
     with build.requirements_for("SearchLoop") as context:
-        given = _checked_inputs(build, context, inputs, input_names)
         if model_type == _GPT:
             ids, mask = _text_inputs(context, given)
             decoding = decoder_only(build, ids, mask, pad_token_id, decoder, init_decoder)
@@ -131,7 +131,7 @@ def _check_subgraphs(model_type: int, decoder: Any, encoder: Any, init_decoder: 
 
 
 def _checked_inputs(
-    build: GraphBuilder, context: InferenceContext, inputs: Sequence[Value | None], names: list[str]
+    build: GraphBuilder, inputs: Sequence[Value | None], names: list[str]
 ) -> dict[str, Value]:
     """Return the inputs that are present, by name. Those that are one number get the rank 0."""
     if len(inputs) > len(names):
@@ -144,7 +144,8 @@ def _checked_inputs(
         if name != "input_ids":
             common_dtype([value], FLOATS if name in _FLOAT_INPUTS else _TOKENS)
         if name in _FLOAT_INPUTS or name in _INTEGER_INPUTS:
-            check_scalar(context, value)
+            with build.requirements_for("SearchLoop") as context:
+                check_scalar(context, value)
             given[name] = build.reshape(value, [])
     return given
 
