@@ -34,6 +34,7 @@ _TABLES = (
     "quantize",
     "streams",
     "decoding",
+    "searches",
     "clients",
     "export",
     "busy",
@@ -121,6 +122,8 @@ def main() -> None:
         checks.append(tables.report_streams(thread_counts, rounds))
     if "decoding" in options.tables and not options.cases:
         tables.report_decoding(thread_counts, rounds)
+    if "searches" in options.tables and not options.cases:
+        checks.append(tables.report_searches(thread_counts, rounds))
     if "clients" in options.tables and not options.cases:
         tables.report_clients(rounds)
     if not all(checks):

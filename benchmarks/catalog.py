@@ -19,6 +19,8 @@ _PYTORCH = ("torch==2.13.0", "transformers<5", "onnxscript")
 # transformers imports torchvision if it is there, which can fail. See torchvision_ops.py.
 _EXPORT_ENVIRONMENTS = {
     "export": (*_PYTORCH, "optimum-onnx", "onnxruntime"),
+    # onnxruntime's converters pass KV caches as tuples, which later releases do not take.
+    "generation": ("torch==2.13.0", "transformers==4.46.3", "onnxscript", "onnxruntime", "psutil"),
     "pipelines": (
         *_PYTORCH,
         *("torchvision==0.28.0", "skl2onnx", "pandas", "onnxmltools"),
@@ -127,8 +129,8 @@ def _from_pytorch(name: str) -> Path:
     return run_export_script("export_pytorch.py", name, f"{name}.onnx")
 
 
-def _from_script(script: str) -> Callable[[str], Path]:
-    return lambda name: run_export_script(script, name, f"{name}.onnx", "pipelines")
+def _from_script(script: str, environment: str = "pipelines") -> Callable[[str], Path]:
+    return lambda name: run_export_script(script, name, f"{name}.onnx", environment)
 
 
 def _from_optimum(
@@ -174,6 +176,10 @@ def _quantized_to_qdq(original: str) -> Callable[[str], Path]:
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+SEARCH_MODELS = (
+    *("distilgpt2-greedy", "distilgpt2-beams"),
+    *("t5-small-beams", "t5-small-beams-init", "whisper-tiny-beams"),
+)
 _RAPIDOCR = "rapidocr==3.10.0"
 _MERGED_DECODER = "decoder_model_merged.onnx"  # Its encoder, encoder_model.onnx, lies beside it.
 
@@ -226,6 +232,7 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "tfidf": _from_script("export_tabular.py"),
     "one-hot": _from_script("export_tabular.py"),
     "xgboost": _from_script("export_tabular.py"),
+    **dict.fromkeys(SEARCH_MODELS, _from_script("export_generation.py", "generation")),
 }
 
 

@@ -17,7 +17,6 @@ _GPT2 = "-m distilbert/distilgpt2"
 _T5 = "-m google-t5/t5-small --model_type t5 --output_sequences_scores"
 _ARGUMENTS = {
     "distilgpt2-greedy": f"{_GPT2} --num_beams 1",
-    "distilgpt2-sampling": f"{_GPT2} --num_beams 1 --top_p 0.9 --seed",
     "distilgpt2-beams": f"{_GPT2} --output_sequences_scores --no_repeat_ngram_size 3",
     "t5-small-beams": _T5,
     "t5-small-beams-init": f"{_T5} --encoder_decoder_init",

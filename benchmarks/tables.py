@@ -10,6 +10,7 @@ from benchmarks import (
     decoding,
     efficiency,
     exported,
+    generation,
     operators,
     precision,
     streaming,
@@ -265,6 +266,17 @@ def report_decoding(thread_counts: list[int], rounds: int) -> None:
             f"{rate / 1e9:.1f} of {peak / 1e9:.1f}",
             f"{rate / peak:.0%}",
         )
+
+
+def report_searches(thread_counts: list[int], rounds: int) -> bool:
+    _print_header("model", "beams", "threads", "ms", "onnxruntime", "ratio")
+    all_same = True
+    for (name, beams), threads in itertools.product(generation.CASES, thread_counts):
+        own, peer, is_same = generation.measure_search(name, beams, threads, rounds // 3 + 1)
+        ratio = f"{peer / own:.2f}" if is_same else "wrong result"
+        _print_row(name, beams, threads, f"{own:.0f}", f"{peer:.0f}", ratio)
+        all_same &= is_same
+    return all_same
 
 
 def report_clients(rounds: int) -> None:

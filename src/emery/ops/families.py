@@ -67,6 +67,10 @@ FAMILIES = {
         microsoft:Gelu microsoft:GemmFastGelu microsoft:NhwcConv microsoft:QuickGelu
         microsoft:ScaledSiLU microsoft:TransposeMatMul
     """,
+    "microsoft.generation": """
+        microsoft:BeamSearch microsoft:GreedySearch microsoft:NGramRepeatBlock microsoft:Sampling
+        microsoft:WhisperBeamSearch
+    """,
     "microsoft.grouped_attention": "microsoft:GroupQueryAttention",
     "microsoft.hashing": "microsoft:MurmurHash3",
     "microsoft.hyper_connections": """
@@ -80,10 +84,6 @@ FAMILIES = {
         microsoft:EmbedLayerNormalization microsoft:GatedRMSNorm microsoft:GroupNorm
         microsoft:SkipGroupNorm microsoft:SkipLayerNormalization
         microsoft:SkipSimplifiedLayerNormalization
-    """,
-    "microsoft.generation": """
-        microsoft:BeamSearch microsoft:GreedySearch microsoft:NGramRepeatBlock microsoft:Sampling
-        microsoft:WhisperBeamSearch
     """,
     "microsoft.quantized": """
         microsoft:DynamicQuantizeLSTM microsoft:DynamicQuantizeMatMul microsoft:MatMulIntegerToFloat

@@ -77,14 +77,28 @@ class _Layers(Net):
     def finish(self):
         return helper.make_graph(self.nodes, "g", self.inputs, self.outputs, self.initializers)
 
-    def decode(self, ids, pasts, cross, bias):
+    def attend_in_buffers(self, x, layer, pasts, shared):
+        """The self-attention of `decode`, as the converters write it for GPUs."""
+        seeds = 20 + layer, 10 + 2 * layer, 11 + 2 * layer
+        qkv = (self.MatMul(x, floats(WIDTH, WIDTH, seed=seed) / 2) for seed in seeds)
+        options = {"num_heads": HEADS, "scale": 1.0, "past_present_share_buffer": 1, "outputs": 3}
+        y, *own = self.ms_DecoderMaskedMultiHeadAttention(
+            *qkv, None, None, *pasts, *shared, **options
+        )
+        return self.Tanh(self.Add(x, y)), own
+
+    def decode(self, ids, pasts, cross, bias, shared=()):
         """Add the logits. Return the self-attention's caches and the cross-attention's scores."""
         x, presents, all_scores = self.embed(ids), [], []
         for layer in range(LAYERS):
-            own = [self.heads(x, 10 + 2 * layer + i) for i in range(2)]
-            if pasts:
-                own = [self.Concat(pasts[2 * layer + i], own[i], axis=2) for i in range(2)]
-            x, _ = self.attend(x, *own, None, 20 + layer)
+            own_pasts = pasts[2 * layer : 2 * layer + 2]
+            if shared:
+                x, own = self.attend_in_buffers(x, layer, own_pasts, shared)
+            else:
+                own = [self.heads(x, 10 + 2 * layer + i) for i in range(2)]
+                if pasts:
+                    own = [self.Concat(*pair, axis=2) for pair in zip(own_pasts, own, strict=True)]
+                x, _ = self.attend(x, *own, None, 20 + layer)
             x, scores = self.attend(x, *cross[2 * layer : 2 * layer + 2], bias, 30 + layer)
             presents += own
             all_scores.append(scores)
@@ -137,7 +151,7 @@ def encoder(is_whisper, runs_decoder=True):
     cross = [net.heads(x, 40 + i) for i in range(2 * LAYERS)]
     if runs_decoder:
         prompts = net.input("decoder_input_ids", ["rows", "new"], np.int32)
-        presents, _ = net.decode(prompts, None, cross, bias)
+        presents, _ = net.decode(prompts, [], cross, bias)
         net.output("encoder_hidden_states", x, ["rows", "source", WIDTH])
         net.cache_outputs("self", presents)
     net.cache_outputs("cross", cross)
@@ -145,7 +159,7 @@ def encoder(is_whisper, runs_decoder=True):
 
 
 def decoder(is_whisper, extra=""):
-    """`extra` is an optional input, or "sequences" for all the tokens, or "cross_qk"."""
+    """`extra` is an optional input, "sequences" for all the tokens, "shared" or "cross_qk"."""
     net = _Layers("d", WHISPER_VOCAB if is_whisper else VOCAB)
     ids = net.input("input_ids", ["rows", "length" if extra == "sequences" else 1], np.int32)
     if extra == "sequences":
@@ -159,7 +173,9 @@ def decoder(is_whisper, extra=""):
         net.input(extra, ["rows", "source", WIDTH])
     pasts = [net.input(name, _CACHE) for name in _cache_names("past", "self")]
     cross = [net.input(name, _CROSS) for name in _cache_names("past", "cross")]
-    presents, all_scores = net.decode(ids, pasts, cross, bias)
+    shapes = {"past_sequence_length": [1], "beam_width": [1], "cache_indirection": [None] * 3}
+    shared = [net.input(*item, np.int32) for item in shapes.items() if extra == "shared"]
+    presents, all_scores = net.decode(ids, pasts, cross, bias, shared)
     net.cache_outputs("self", presents)
     for layer, scores in enumerate(all_scores if extra == "cross_qk" else ()):
         net.output(f"output_cross_qk_{layer}", scores, ["rows", HEADS, 1, FRAMES])

@@ -247,6 +247,12 @@ def test_greedy_search_with_an_encoder():
     assert_close(run(*search("GreedySearch", "t5", padding="left")), [expected])
 
 
+@pytest.mark.parametrize("backend", ["reference", pytest.param("native", marks=pytest.mark.slow)])
+def test_a_decoder_whose_past_and_present_share_a_buffer(backend):
+    whisper = partial(search, "WhisperBeamSearch", outputs=BEAM_OUTPUTS)
+    assert_same_search(run(*whisper("whisper+shared"), backend), *whisper("whisper"))
+
+
 def test_one_token_after_the_encoder():
     (sequences,) = run(*search("BeamSearch", "t5", max_length=2, min_length=2, num_beams=1))
     best = first_log_probabilities("t5", min_length=2).argmax(axis=1)

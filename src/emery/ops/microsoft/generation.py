@@ -22,8 +22,8 @@ from emery.ops.checks import (
     check_scalar,
     check_shape,
     common_dtype,
+    reject_unsupported,
 )
-from emery.ops.microsoft.attention import reject_unsupported
 from emery.ops.microsoft.decoders import decoder_only, encoder_decoder
 from emery.ops.registry import composite, operator
 from emery.ops.search.building import SearchLoopBuilder
