@@ -9,7 +9,7 @@ from numpy import ndarray
 from emery.base import tuning
 from emery.base.dtypes import F32, I32
 from emery.base.memory import check_memory_fits
-from emery.ops.search.decoder import Decoder
+from emery.ops.search.decoder import Decoder, append_column
 from emery.ops.search.logits import check_not_nan, process_logits
 from emery.ops.search.settings import Settings
 from emery.runtime.memory import zeros
@@ -39,23 +39,24 @@ class _Beams:
     def advance(self, scores: ndarray) -> None:
         """Keep each prompt's best continuations, given the scores of all."""
         settings, width = self._settings, self._width
-        by_prompt = scores.reshape(len(self.hypotheses), -1)
         # Each beam has one end token, so twice as many candidates as beams are enough.
-        candidates = np.array([_top_indices(row, 2 * width) for row in by_prompt])
-        totals = np.take_along_axis(by_prompt, candidates, axis=1)
-        beams, tokens = np.divmod(candidates, settings.vocab_size)
+        ranked = [_top(row, 2 * width) for row in scores.reshape(len(self.hypotheses), -1)]
         # The rows of a finished prompt pad the first row.
-        sources, self.scores = np.zeros(len(scores), int), np.zeros(len(scores), F32)
-        appended = np.full(len(scores), settings.pad_token_id, I32)
+        chosen = [(0, settings.pad_token_id, 0.0)] * len(scores)
         for item in self.unfinished:
-            rows, ends = item * width + beams[item], tokens[item] == settings.eos_token_id
-            for rank in np.flatnonzero(ends[:width]):
-                self._finish(rows[rank], totals[item, rank])
-            own, kept = slice(item * width, (item + 1) * width), np.flatnonzero(~ends)[:width]
-            sources[own], appended[own] = rows[kept], tokens[item, kept]
-            self.scores[own] = totals[item, kept]
+            kept = []
+            for rank, (index, total) in enumerate(ranked[item]):
+                beam, token = divmod(index, settings.vocab_size)
+                if token != settings.eos_token_id:
+                    kept.append((item * width + beam, token, total))
+                elif rank < width:
+                    self._finish(item * width + beam, total)
+            chosen[item * width : (item + 1) * width] = kept[:width]
+        totals = [total for candidates in ranked for _, total in candidates]
         self.unfinished = [item for item in self.unfinished if self._can_improve(item, totals)]
-        self.sequences = np.column_stack([self.sequences[sources], appended])
+        rows, tokens, next_scores = zip(*chosen, strict=True)
+        sources, self.scores = np.array(rows), np.array(next_scores, F32)
+        self.sequences = append_column(self.sequences[sources], tokens)
         if width > 1:
             self._decoder.reorder(sources)
 
@@ -72,12 +73,12 @@ class _Beams:
         best.sort(key=lambda hypothesis: -hypothesis.score)
         del best[self._width :]
 
-    def _can_improve(self, item: int, totals: ndarray) -> bool:
+    def _can_improve(self, item: int, totals: list[float]) -> bool:
         if len(best := self.hypotheses[item]) < self._width:
             return True
         # onnxruntime steps through the candidates by half of each prompt's number, so it reads
         # those of earlier prompts. Stopping at another time would change the results.
-        highest = totals.ravel()[item * self._width : (item + 2) * self._width].max()
+        highest = max(totals[item * self._width : (item + 2) * self._width])
         return self._settings.early_stopping != 1 and best[-1].score < self._normalized(highest)
 
     def _normalized(self, total: float) -> float:
@@ -119,17 +120,19 @@ def search_beams(
     return results | {"sequences": sequences, "sequences_scores": final_scores}
 
 
-def _top_indices(scores: ndarray, count: int) -> ndarray:
-    """The indices of the `count` highest scores, from the highest. Of equal ones, the first wins.
+def _top(scores: ndarray, count: int) -> list[tuple[int, float]]:
+    """The `count` highest scores with their indices, in order. Of equal ones, the first wins.
 
     Only what reaches a threshold is sorted, and that is found from the maxima of groups.
     """
     groups = min(max(count, tuning.BEAM_CANDIDATE_GROUPS), len(scores))
     whole = len(scores) // groups * groups
     maxima = np.concatenate([scores[:whole].reshape(-1, groups).max(axis=0), scores[whole:]])
-    check_not_nan(maxima)
-    indices = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
-    return indices[np.argsort(-scores[indices], kind="stable")[:count]]
+    maxima.sort()
+    check_not_nan(maxima[-1])
+    (indices,) = (scores >= maxima[-count]).nonzero()
+    indices = indices[(-scores[indices]).argsort(kind="stable")[:count]]
+    return list(zip(indices.tolist(), scores[indices].tolist(), strict=True))
 
 
 def _cross_attention_scores(decoder: Decoder, best: list[list[_Hypothesis]]) -> ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from emery.base.dtypes import F32
 from emery.base.memory import check_memory_fits
@@ -62,14 +63,14 @@ class Decoder:
         """Make each row continue the row that `sources` gives for it. Rows must be repeated."""
         before, self.ancestors = self.ancestors, self.ancestors[sources]
         differs = before != self.ancestors
-        if not differs.any():
+        if not len(rows := differs.any(axis=1).nonzero()[0]):
             return
         # Beams share most of their past, so only the positions since they parted are copied.
-        rows = np.flatnonzero(differs.any(axis=1))
-        positions = slice(self._first_positions[differs.any(axis=0).argmax()], self._length)
+        first = self._first_positions[differs.any(axis=0).argmax()]
+        target, source = (np.s_[each, :, first : self._length] for each in (rows, sources[rows]))
         for index, cache in enumerate(self._caches):
             if index in self._appended:
-                cache[rows, :, positions] = cache[sources[rows], :, positions]
+                cache[target] = cache[source]
             else:
                 self._caches[index] = cache[sources]
 
@@ -91,5 +92,9 @@ class Decoder:
             caches[index], self._length = present, present.shape[2]
         self.attention_scores += results[len(returned) :]
         self._first_positions.append(past)
-        self.ancestors = np.column_stack([self.ancestors, np.arange(len(tokens))])
+        self.ancestors = append_column(self.ancestors, range(len(tokens)))
         return logits
+
+
+def append_column(matrix: ndarray, column: ArrayLike) -> ndarray:
+    return np.concatenate([matrix, np.array(column, matrix.dtype)[:, None]], axis=1)

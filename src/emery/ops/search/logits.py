@@ -19,8 +19,9 @@ def process_logits(scores: ndarray, sequences: ndarray, step: int, settings: Set
             by_prompt[item] = BANNED
             by_prompt[item, :, forced[item, step]] = 0
     if (penalty := settings.repetition_penalty) != 1:
-        seen = np.take_along_axis(scores, sequences, axis=1)
-        np.put_along_axis(scores, sequences, np.where(seen < 0, seen * penalty, seen / penalty), 1)
+        rows = np.arange(len(scores))[:, None]
+        seen = scores[rows, sequences]
+        scores[rows, sequences] = np.where(seen < 0, seen * penalty, seen / penalty)
     if settings.no_repeat_ngram_size:
         scores[repeating_tokens(sequences, settings.no_repeat_ngram_size)] = BANNED
     if settings.vocab_mask is not None:

@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from emery.base.dtypes import F64, I32
 from emery.base.memory import check_memory_fits
-from emery.ops.search.decoder import Decoder
+from emery.ops.search.decoder import Decoder, append_column
 from emery.ops.search.logits import BANNED, check_not_nan, process_logits
 from emery.ops.search.settings import Settings
 
@@ -51,7 +51,7 @@ def extend_sequences(
             tokens = (totals[:, :-1] <= (draw((batch,)) * totals[:, -1])[:, None]).sum(axis=1)
         has_ended |= tokens == settings.eos_token_id
         tokens[has_ended] = settings.pad_token_id  # It replaces the end token too.
-        sequences = np.column_stack([sequences, tokens.astype(I32)])
+        sequences = append_column(sequences, tokens)
         if has_ended.all():
             break
     padded = np.full((batch, settings.max_length), settings.pad_token_id, I32)
