@@ -234,9 +234,9 @@ CHARACTERS = {"tokenexp": ".", "mark": 0, "pad_value": "#"}
         ("BifurcationDetector", [*tokens(2, 3), i64(1), tokens(5)], {}, "needs 3 predictions"),
         ("NGramHashMapping", [tokens(1, 4), i64([3, 5]), i64([-2])], BIGRAMS, "has the size -2"),
         ("NGramHashMapping", [tokens(1, 4), i64([3]), i64([7])], BIGRAMS, "count of multipliers"),
-        ("VarlenNGramHashMapping", [*HASHED, i32([1, 4])], BIGRAMS, "starts at 1"),
-        ("VarlenNGramHashMapping", [*HASHED, i32([0, 3])], BIGRAMS, "ends at 3"),
-        ("VarlenNGramHashMapping", [*HASHED, i32([0, 2, 2, 4])], BIGRAMS, "has the length 0"),
+        ("VarlenNGramHashMapping", [*HASHED, i32([1, 4])], BIGRAMS, "start at 1"),
+        ("VarlenNGramHashMapping", [*HASHED, i32([0, 3])], BIGRAMS, "end at 3"),
+        ("VarlenNGramHashMapping", [*HASHED, i32([0, 4, 4])], BIGRAMS, "has the length 0"),
         ("AttnLSTM", [floats(1, 1, 1), *floats(2, 1, 4, 1)], {}, "needs a memory"),
     ],
 )

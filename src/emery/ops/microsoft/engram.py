@@ -18,6 +18,7 @@ from emery.ops.checks import (
     check_shape,
     common_dtype,
 )
+from emery.ops.microsoft.packed_sequences import PackedSequences, check_capture, keep_steps
 from emery.ops.normalization import to_stash_type
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange
@@ -186,65 +187,43 @@ def varlen_ngram_hash_mapping(
         max_ngram_size, n_head_per_ngram, pad_id, reset_on_eos,
     )  # fmt: skip
     hashing.check(build, name, input_ids, past_ids)
-    if state_update_capacity < 0 or bool(capture_count) != bool(state_update_capacity):
-        raise ModelError(
-            "it needs both capture_count and a positive state_update_capacity, or neither"
-        )
+    check_capture(capture_count, state_update_capacity)
     if past_segment_ids and not segment_ids:
         raise ModelError("past_segment_ids needs segment_ids")
     check_rank(input_ids, 1, 1)
-    starts, ends = _sequence_bounds(build, cumulative_sequence_length, input_ids.size)
-    batch = starts.value.size
+    packed = PackedSequences.of(Term(build, cumulative_sequence_length), input_ids.size)
+    message = "a sequence has the length {}, but must have a positive one"
+    lengths = Term(build, check_range(build, packed.lengths.value, 1, input_ids.size, message))
+    batch, last_tokens = lengths.value.size, packed.starts + lengths - 1
     with build.requirements_for(name) as context:
         check_shape(context, segment_ids, input_ids.size)
         check_shape(context, past_segment_ids, batch, kept)
-        check_shape(context, capture_count, batch)
-    positions = _ngram_positions(starts, input_ids.size, kept)
+    positions = _ngram_positions(packed, kept)
 
     def gather_ngrams(past: Term, new: Value) -> Term:
         return past.reshape(batch * kept).op("Concat", new, axis=0).op("Gather", positions)
 
-    def state_after(ngrams: Term, tokens: Term) -> Term:
-        return ngrams.slice(1, 1, max_ngram_size).op("Gather", tokens)
-
     ngrams = gather_ngrams(hashing.past(build, name, past_ids, batch), input_ids)
-    # Without segment ids, all tokens are in one segment.
+    # Without segment ids, all tokens are in one segment. A past is in that of the first token.
     ids = Term(build, segment_ids or build.full(0, I32, input_ids.shape))
-    firsts = ids.op("Gather", starts).op("Unsqueeze", [1]).op("Expand", [batch, kept])
+    firsts = ids.op("Gather", packed.starts).reshape(batch, 1).op("Expand", [batch, kept])
     segments = gather_ngrams(Term(build, past_segment_ids or firsts.value), ids.value)
-    slots = arange(build, state_update_capacity).op("Unsqueeze", [1])
-    tokens = (starts + slots).transpose(1, 0)
-    captured = starts + build.cast(capture_count, I64) if capture_count else starts
-    is_captured = tokens < captured.op("Min", ends).op("Unsqueeze", [1])
-    updates = state_after(ngrams, is_captured.where(tokens, 0))
+    states, segment_states = (x.slice(1, 1, max_ngram_size) for x in (ngrams, segments))
+    updates = packed.first_steps(states - pad_id, state_update_capacity)  # Unused slots are zero.
+    if capture_count:
+        updates = keep_steps(updates, Term(build, capture_count))
     return [
         hashing.hash(ngrams, segments if segment_ids else None),
-        state_after(ngrams, ends - 1).value,
-        state_after(segments, ends - 1).value,
-        is_captured.op("Unsqueeze", [2]).where(updates, pad_id).value,
+        states.op("Gather", last_tokens).value,
+        segment_states.op("Gather", last_tokens).value,
+        (updates + pad_id).value,
     ]
 
 
-def _sequence_bounds(build: GraphBuilder, cumulative: Value, total: Size) -> tuple[Term, Term]:
-    """Check the cumulative lengths of packed sequences, and return their starts and their ends."""
-    common_dtype([cumulative], INDEX_DTYPES)
-    check_rank(cumulative, 1, 1)
-    edges, batch = Term(build, cumulative).cast(I64), cumulative.size - 1
-    starts, ends = edges.slice(0, 0, batch), edges.slice(0, 1, batch + 1)
-    check_range(build, edges.select(0).value, 0, 0, "the first sequence starts at {}, not at 0")
-    message = "the last sequence ends at {}, but there are {} tokens"
-    check_range(build, edges.op("Gather", [-1]).value, total, total, message, total)
-    message = "a sequence has the length {}, but must have a positive one"
-    check_range(build, (ends - starts).value, 1, total, message)
-    return starts, ends
-
-
-def _ngram_positions(starts: Term, total: Size, kept: int) -> Term:
+def _ngram_positions(packed: PackedSequences, kept: int) -> Term:
     """Return where each token's n-gram is, in the pasts of all sequences followed by all tokens."""
-    build = starts.build
-    tokens = arange(build, total).op("Unsqueeze", [1])
-    sequences = (starts <= tokens).cast(I64).op("ReduceSum", [1]) - 1
-    in_tokens = tokens + arange(build, kept + 1) - kept
-    from_start = in_tokens - starts.op("Gather", sequences)
-    in_past = (sequences + 1) * kept + from_start
-    return (from_start < 0).where(in_past, in_tokens + build.size(starts.value.size * kept))
+    build, batch = packed.starts.build, packed.starts.value.size
+    owners, steps = (x.op("Unsqueeze", [1]) for x in (packed.owners, packed.steps))
+    from_start = steps + arange(build, kept + 1) - kept
+    starts = packed.starts.op("Gather", owners) + build.size(batch * kept)
+    return (from_start < 0).where((owners + 1) * kept, starts) + from_start
