@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 import emery
 from benchmarks.catalog import model_path
-from benchmarks.speed import PAUSE_SECONDS
+from benchmarks.timing import PAUSE_SECONDS
 from emery.tools import inspection
 
 MODELS = ("smollm", "smollm-q4", "distilgpt2")

@@ -8,7 +8,7 @@ import emery
 from benchmarks.cases import ALL_CASES, Feeds, images, text_image, tokens
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
-from benchmarks.speed import median_milliseconds
+from benchmarks.timing import median_milliseconds
 from emery.base.target import current_target
 from emery.profiling.peak import measure_peak
 from emery.tools.inspection import arena_bytes

@@ -13,7 +13,8 @@ from benchmarks import operator_cases
 from benchmarks.agreement import relative_error
 from benchmarks.cases import Feeds
 from benchmarks.exact import outputs_in_f64
-from benchmarks.speed import TOLERANCE, Speed, median_milliseconds, start_engines
+from benchmarks.speed import TOLERANCE, Speed, start_engines
+from benchmarks.timing import median_milliseconds
 
 Builder = Callable[[], tuple[onnx.ModelProto, Feeds]]
 

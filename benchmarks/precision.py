@@ -13,7 +13,7 @@ from benchmarks.cases import Feeds
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES, PEERS, Runner
 from benchmarks.samples import photographs, sentences
-from benchmarks.speed import median_milliseconds
+from benchmarks.timing import median_milliseconds
 
 _SAMPLES, _TOKENS, _CONTEXT = 64, 128, 32
 _TEST_SAMPLES = 8  # They come after the `_SAMPLES` that calibration may use.

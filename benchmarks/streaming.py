@@ -12,7 +12,7 @@ import tract
 import emery
 from benchmarks.agreement import relative_error
 from benchmarks.engines import ENGINES
-from benchmarks.speed import median_milliseconds
+from benchmarks.timing import median_milliseconds
 from benchmarks.wavenet import wavenet
 
 CHUNK = 160  # Samples: 10 ms at 16 kHz.

@@ -16,7 +16,7 @@ import emery
 from benchmarks.cases import CASES
 from benchmarks.catalog import model_path
 from benchmarks.engines import ENGINES
-from benchmarks.speed import PAUSE_SECONDS
+from benchmarks.timing import PAUSE_SECONDS
 
 CHAIN_LENGTHS = (5_000, 50_000)
 # The operators that each kind of chain repeats, with the shape of their constant operand, if any.

@@ -9,8 +9,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import emery
 from benchmarks.agreement import relative_error
 from benchmarks.cases import Feeds
-from benchmarks.speed import TOLERANCE, median_milliseconds
+from benchmarks.speed import TOLERANCE
 from benchmarks.tflite_models import feeds_for, tflite_path
+from benchmarks.timing import median_milliseconds
 
 
 class TfliteSpeed(NamedTuple):
