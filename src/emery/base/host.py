@@ -20,6 +20,7 @@ PAGE_BYTES = mmap.PAGESIZE
 HUGE_PAGE_BYTES = 2**21
 
 _MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_size_t(-1).value
+_PYBUF_READ = 0x100
 _MFD_CLOEXEC = 1  # Not every build of Python has `os.memfd_create`.
 _READ_WRITE, _READ_EXECUTE = mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ | mmap.PROT_EXEC
 # Generated code calls libc, libm, and for wide integers the compiler's runtime.
@@ -33,6 +34,9 @@ _mmap = ctypes.CFUNCTYPE(*_MMAP_TYPES, use_errno=True)(("mmap", _libc))
 _quick_mmap = ctypes.PYFUNCTYPE(*_MMAP_TYPES)(("mmap", _libc))
 _munmap = ctypes.PYFUNCTYPE(_Int, _Size, _Size)(("munmap", _libc))
 _mprotect = ctypes.CFUNCTYPE(_Int, _Size, _Size, _Int, use_errno=True)(("mprotect", _libc))
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, _Size, _Size, _Int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def architecture() -> str:
@@ -187,6 +191,11 @@ def function_address(name: str) -> int:
         with contextlib.suppress(OSError, AttributeError):
             return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
     raise BackendError(f"the system's C libraries have no function {name!r}")
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A read-only view of any memory. It does not keep that memory alive."""
+    return _memory_view(address, size, _PYBUF_READ) if size else memoryview(b"")
 
 
 def release_pages(data: object) -> None:
