@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# PyTorch has an environment of its own, since it is large and nothing else may need it.
+TORCH_VENV ?= .venv-torch
 # With work stealing, no worker idles while another still has a queue of slow tests.
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-models test-clients test-tensorflow test-install test-versions lint bench clean
+.PHONY: demo test test-slow test-models test-clients test-tensorflow test-torch test-install test-versions lint bench bench-torch clean
 
 demo: $(VENV)/.has-emery
 	$(BIN)/emery demo
@@ -28,6 +30,10 @@ test-clients: $(VENV)/.has-test
 test-tensorflow: $(VENV)/.has-test $(VENV)/.has-test-tensorflow
 	$(BIN)/pytest -q $(PARALLEL) -o addopts= tests/formats/tensorflow $(ARGS)
 
+# Only the few of its modules that are used get compiled, when they are first imported.
+test-torch: $(TORCH_VENV)/.ready
+	PYTHONDONTWRITEBYTECODE= $(TORCH_VENV)/bin/pytest -q $(PARALLEL) -o addopts= -p no:logging tests/pytorch $(ARGS)
+
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest -q -m install
 
@@ -43,8 +49,11 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 bench: $(VENV)/.has-test $(VENV)/.has-openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-torch: $(TORCH_VENV)/.ready
+	PYTHONDONTWRITEBYTECODE= $(TORCH_VENV)/bin/python -m benchmarks.pytorch $(ARGS)
+
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) $(TORCH_VENV) dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -56,6 +65,11 @@ $(VENV)/.has-emery: pyproject.toml | $(BIN)/python
 # --no-deps leaves out a telemetry package, OpenVINO's only dependency besides NumPy.
 $(VENV)/.has-openvino: | $(BIN)/python
 	$(INSTALL) --no-deps 'openvino==2026.5.*'
+	touch $@
+
+$(TORCH_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable '.[test-torch]'
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python

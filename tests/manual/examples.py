@@ -78,6 +78,11 @@ def _run_with_onednn(*blocks):
     _run_python_blocks(*blocks)
 
 
+def _run_with_pytorch(*blocks):
+    pytest.importorskip("torch", reason="`make test-torch` runs these")
+    _run_python_blocks(*blocks)
+
+
 def _run_readme(first_block, *_):
     """The README's example runs in the checkout, since it names a file there."""
     assert run_python(first_block) == "(3, 10)"
@@ -141,7 +146,7 @@ def _run_text_generation(script):
     assert (generated[:4], len(generated)) == (words[:4], 44)
 
 
-_PYTHON_RUNNERS = {"README": _run_readme, "onednn": _run_with_onednn}
+_PYTHON_RUNNERS = {"README": _run_readme, "onednn": _run_with_onednn, "pytorch": _run_with_pytorch}
 # On these pages each shell line is an example by itself.
 _LINE_RUNNERS = {
     "batch": _run_batch,

@@ -19,6 +19,7 @@ from emery.formats.saved_models import SavedIndex
 from emery.loading.origin import LoadArguments, Origin, origin_of_files
 from emery.loading.saved_code import SavedCode, choose_code
 from emery.loading.supplier import Supplier
+from emery.runtime.constants import ConstantPool
 from emery.runtime.options import available_precision, choose_options
 
 if TYPE_CHECKING:
@@ -42,8 +43,9 @@ def load(
     For a saved model, an argument that is left out is the one that it was saved with.
 
     Args:
-        source: a path, bytes, an `onnx.ModelProto`, a `ModelData`, or `hf://OWNER/REPO/FILE`. A
-            local path that ends in `.emery` is trusted as a shared library is: its code is run.
+        source: a path, bytes, an `onnx.ModelProto`, a `ModelData`, `hf://OWNER/REPO/FILE`, or
+            PyTorch's `ExportedProgram` or `ONNXProgram`. A local path that ends in `.emery` is
+            trusted as a shared library is: its code is run.
         inputs: facts that override the file's types, by name: `{"x": "N,3,224,224,f32"}`.
         outputs: the tensors to compute. Any intermediate can be named.
         threads: how many to run on. By default, as many as this process may use.
@@ -73,8 +75,12 @@ def open_model(
     seed: int | None = None,
     signature: str | None = None,
     target: Target | None = None,
+    constant_pool: ConstantPool | None = None,
 ) -> Model:
-    """Like `load`, but compile nothing until it is needed. Exports may give another `target`."""
+    """Like `load`, but compile nothing until it is needed.
+
+    Exports may give another `target`. Models of one `constant_pool` store equal weights once.
+    """
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ModelError(f"inputs must be a mapping of names to facts, not {type(inputs).__name__}")
     given: dict[str, Any] = {
@@ -116,7 +122,8 @@ def open_model(
     options = options._replace(precision=available_precision(arguments.precision, options))
     # Unpickling calls `load` again, with the same arguments.
     reload = partial(load, threads=threads, **arguments._asdict())
-    return Model(Supplier(origin, arguments, options, code), lambda: (reload, (pickled_source(),)))
+    supplier = Supplier(origin, arguments, options, code, constant_pool)
+    return Model(supplier, lambda: (reload, (pickled_source(),)))
 
 
 def _arguments(given: dict[str, Any], saved: SavedIndex | None) -> LoadArguments:

@@ -348,6 +348,15 @@ MIN_POOLED_BYTES = 4096
 # An export reads its weights in chunks that are still cached when they are checksummed.
 WEIGHTS_READ_BYTES = 2**18
 
+# Weights under `torch.compile`.
+
+# Packing takes about as long as this many calls, so a weight that changes sooner changes early.
+CALLS_BEFORE_REPACKING = 64
+# After this many early changes a weight is fed as an input. Each next trial waits so much longer.
+MAX_EARLY_WEIGHT_CHANGES, REPACKING_BACKOFF = 3, 8
+# More modules than this for one graph are likely one whose weights are replaced at every call.
+MAX_WEIGHT_SNAPSHOTS = 256
+
 # Capacities of caches. A larger one repeats less work, and holds more memory.
 
 # Generated subroutines, which the layers of all models share.

@@ -1,6 +1,7 @@
-"""The ways in which a user can give a model: a path, bytes, a `ModelProto` or a hub address."""
+"""The ways in which a user can give a model: a path, bytes, a hub address or a Python object."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -8,22 +9,31 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from emery.base.errors import ModelError, list_names
 from emery.base.locks import import_lock
 from emery.executable.container import is_container
+from emery.formats.extras import requiring_extra
 from emery.formats.files import MappedFiles
 from emery.formats.folders import MAIN_FILES, DiskFolder, SavedFolder
 from emery.formats.hub import ADDRESS_FORM, HUB_SCHEME, Fetch, download_model
+from emery.formats.in_memory import InMemoryOnnx, locate_in_memory
 from emery.formats.model_files import ModelFiles
 from emery.formats.saved_models import SUFFIX, read_saved_index
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
+    from torch.onnx import ONNXProgram
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
+_Bytes: TypeAlias = bytes | bytearray | memoryview
+_Object: TypeAlias = "ModelProto | ExportedProgram | ONNXProgram | InMemoryOnnx"
+ModelSource: TypeAlias = "str | os.PathLike[str] | _Bytes | _Object"
 
 _DATA_LABEL = "the data"
 
 
 def locate_model(source: ModelSource) -> ModelFiles:
-    """Map or copy a model's main file. Changes that the caller makes later do not affect it."""
+    """Map or copy a model's main file. Changes that the caller makes later do not affect it.
+
+    The exception is the weights of a PyTorch program: they are borrowed, and a change is an error.
+    """
     mapped = MappedFiles()
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
         path, fetch = download_model(source)
@@ -35,6 +45,12 @@ def locate_model(source: ModelSource) -> ModelFiles:
     if isinstance(source, bytes | bytearray | memoryview):
         contents, folder = bytes(source), DiskFolder(None, mapped)
         return _unwrap(_DATA_LABEL, memoryview(contents), folder, mapped, lambda: contents)
+    if isinstance(source, InMemoryOnnx):
+        return locate_in_memory(source)
+    if _is_pytorch_program(source):
+        with requiring_extra("torch"):
+            from emery.formats.pytorch import read_program
+        return locate_in_memory(read_program(source))
     return _locate_message(source)
 
 
@@ -84,6 +100,19 @@ def _unwrap(
     return ModelFiles(label, main, SavedFolder(answers), mapped, pickled, name=name, saved=saved)
 
 
+def _is_pytorch_program(source: object) -> bool:
+    """No object is PyTorch's before that is imported, which takes seconds."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if isinstance(source, torch.nn.Module):
+        raise ModelError(
+            "a PyTorch module must be exported first: load "
+            "`torch.export.export(module.eval(), example_inputs)`, "
+            'or call `torch.compile(module, backend="emery")` instead'
+        )
+    return isinstance(source, torch.export.ExportedProgram | torch.onnx.ONNXProgram)
+
+
 def _locate_message(source: Any) -> ModelFiles:
     # Imported late, since a compiled model starts sooner without protobuf.
     with import_lock:
@@ -92,8 +121,8 @@ def _locate_message(source: Any) -> ModelFiles:
         from emery.formats.onnx.schema import onnx
     if not isinstance(source, onnx.ModelProto):
         raise ModelError(
-            f"a model is a path, bytes, an onnx.ModelProto or {ADDRESS_FORM}, "
-            f"not {type(source).__name__}"
+            f"a model is a path, bytes, an onnx.ModelProto, an exported PyTorch program "
+            f"or {ADDRESS_FORM}, not {type(source).__name__}"
         )
     if not source.graph.output:
         raise ModelError(f"{_DATA_LABEL} is not an ONNX model: its graph has no outputs")

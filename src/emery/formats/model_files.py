@@ -26,6 +26,7 @@ class ModelFiles:
         name: the main file's name, if the model was given as a folder.
         message: a `ModelProto` that is too large to be serialized.
         saved: the saved file, if the model is the source that one holds.
+        is_borrowed: whether the other files are memory that the caller may still write to.
         pickled_source: returns what gives the same model in another process.
         answers: the results so far of `read`, `has` and `read_external_data`.
     """
@@ -41,19 +42,21 @@ class ModelFiles:
         name: str | None = None,
         message: Any = None,
         saved: SavedIndex | None = None,
+        is_borrowed: bool = False,
     ) -> None:
         self.label, self.contents, self.name, self.message = label, contents, name, message
         self.mapped, self.pickled_source, self.saved = mapped, pickled_source, saved
+        self.is_borrowed = is_borrowed
         self.answers: dict[Question, Answer] = {}
         self._folder = folder
         self._digests: dict[Question, str] = {}
         # The checksum of a saved file has just shown its source intact, so that can wait.
-        self._main_digest = None if saved else _describe(contents)
+        self._main_digest = None if saved else self._describe(contents)
 
     @property
     def main_digest(self) -> str:
         """A digest of the main file, as it was when it was opened."""
-        self._main_digest = self._main_digest or _describe(self.contents)
+        self._main_digest = self._main_digest or self._describe(self.contents)
         return self._main_digest
 
     @property
@@ -82,8 +85,8 @@ class ModelFiles:
         """Raise if a file was rewritten in place, even with the same size and modification time."""
         self.mapped.check_unchanged()
         hashed = [(answer, self._digests[key]) for key, answer in self.answers.copy().items()]
-        if self.mapped and any(
-            isinstance(answer, memoryview) and digest not in (_NOT_HASHED, _describe(answer))
+        if (self.mapped or self.is_borrowed) and any(
+            isinstance(answer, memoryview) and digest not in (_NOT_HASHED, self._describe(answer))
             for answer, digest in [(self.contents, self.main_digest), *hashed]
         ):
             raise ModelError(f"{self.label} has changed since it was loaded; load it again")
@@ -93,12 +96,13 @@ class ModelFiles:
             try:
                 answer = getattr(self._folder, question[0])(question[1])
             finally:  # A failure is recorded too: a branch that needs the file may never run.
-                self._digests[question], self.answers[question] = _describe(answer), answer
+                self._digests[question], self.answers[question] = self._describe(answer), answer
         return answer
 
-
-def _describe(answer: Answer) -> str:
-    if not isinstance(answer, memoryview):
-        return str(answer)
-    # A table that is too large for the cache may never be read whole otherwise.
-    return digest_of(answer).hex() if len(answer) <= cache.limit(cache.MODELS) else _NOT_HASHED
+    def _describe(self, answer: Answer) -> str:
+        if not isinstance(answer, memoryview):
+            return str(answer)
+        # A table that is too large for the cache may never be read whole otherwise. But borrowed
+        # memory has no modification time to show a change.
+        is_hashed = self.is_borrowed or len(answer) <= cache.limit(cache.MODELS)
+        return digest_of(answer).hex() if is_hashed else _NOT_HASHED

@@ -1,19 +1,16 @@
 """Open a model: detect its format and pass it to that format's front end."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
-from emery.base.errors import BackendError, unknown_name_error
+from emery.base.errors import unknown_name_error
 from emery.base.locks import import_lock
 from emery.formats.detection import Format, detect_format
+from emery.formats.extras import requiring_extra
 from emery.formats.folders import MAIN_FILES, Folder
 from emery.formats.locating import ModelSource, check_unedited, locate_model, no_main_file_error
 from emery.formats.model_files import ModelFiles
 from emery.formats.onnx import read_onnx
 from emery.formats.source import Source
-
-# The packages that each extra installs.
-_EXTRAS = {"tflite": "tflite", "tensorflow": "tensorboard google-crc32c", "nnef": "nnef lark"}
 
 
 def open_source(
@@ -64,15 +61,3 @@ def _find_main_file(files: ModelFiles) -> tuple[Format, memoryview, Folder]:
         if archive.has(name):
             return file_format, archive.read(name), archive
     raise no_main_file_error(files.label)
-
-
-@contextmanager
-def requiring_extra(extra: str) -> Iterator[None]:
-    """Turn an ImportError into an error that says which optional dependencies to install."""
-    try:
-        with import_lock:
-            yield
-    except ImportError as error:
-        raise BackendError(
-            f"this format needs the extra `{extra}`: pip install {_EXTRAS[extra]}"
-        ) from error

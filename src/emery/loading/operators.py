@@ -25,9 +25,9 @@ class CustomOperators:
     uses = 0
 
 
-def link_context(options: Options) -> LinkContext:
+def link_context(options: Options, pool: ConstantPool | None = None) -> LinkContext:
     """The context for a new model's programs."""
-    return LinkContext(options, ConstantPool(), _find_operator, _make_generator, {}, {})
+    return LinkContext(options, pool or ConstantPool(), _find_operator, _make_generator, {}, {})
 
 
 def _find_operator(name: str) -> Implementation:

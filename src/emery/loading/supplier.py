@@ -12,6 +12,7 @@ from emery.loading.model_cache import ModelCache
 from emery.loading.operators import link_context
 from emery.loading.origin import LoadArguments, Origin
 from emery.loading.saved_code import SavedCode
+from emery.runtime.constants import ConstantPool
 from emery.runtime.linking import LinkContext
 from emery.runtime.options import Options
 from emery.runtime.specialization import Specialization
@@ -33,9 +34,10 @@ class Supplier:
         arguments: LoadArguments,
         options: Options,
         saved: SavedCode | str | None = None,
+        constant_pool: ConstantPool | None = None,
     ) -> None:
         self.origin, self.arguments, self.options = origin, arguments, options
-        self.context = link_context(options)
+        self.context = link_context(options, constant_pool)
         self._saved = saved if isinstance(saved, SavedCode) else None
         self._warning = "holds no plan for this use" if isinstance(saved, SavedCode) else saved
         self._cache = ModelCache(origin, arguments, options)
