@@ -4,11 +4,14 @@ from inspect import Parameter
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import ValueInfoProto, helper
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import emery
+from emery.formats.onnx.adapters import is_supported
 from emery.formats.onnx.resolution import DOMAIN_PREFIXES
 from emery.ops import OPERATORS
+from scripts.list_operators import LEFT_OUT
 from tests.ops.microsoft import (
     test_fused,
     test_normalization,
@@ -18,6 +21,7 @@ from tests.ops.microsoft import (
 )
 from tests.ops.microsoft.forms import MICROSOFT, call, schemas
 from tests.ops.microsoft.support import node_model, quantized
+from tests.ops.microsoft.test_generation import search
 from tests.support.net import floats
 
 f32, i32, u8 = np.float32, np.int32, np.uint8
@@ -73,29 +77,72 @@ EXAMPLES = {
     "SparseToDenseMatMul": call(floats(2, 2), floats(2, 2)),
     "VarlenCausalConvWithState": call(TOKEN[0], floats(8, 1, 2), i32([0, 1]), None, TOKEN.mT),
 }
+# For each search: a kind of model, and its last input with what else its outputs need.
+SEARCHES = {
+    "BeamSearch": ("gpt", {"logits_processor": 0}),
+    "GreedySearch": ("gpt", {"attention_mask": True}),
+    "Sampling": ("gpt", {"seed": 1}),
+    "WhisperBeamSearch": ("whisper+cross_qk", {"temperature": 1.0, "decoder_output_cross_qk": 1}),
+}
 
 
-def _load_with_all_outputs(name, **attributes):
-    example, outputs = EXAMPLES[name], len(schemas()[name].outputs)
-    proto, _ = node_model(name, example.inputs, outputs=outputs, **example.attributes)
-    for key in attributes.keys() - example.attributes.keys():
-        proto.graph.node[0].attribute.append(helper.make_attribute(key, attributes[key]))
-    return emery.load(proto, backend="reference")
+def test_the_operators_that_are_left_out_are_those_that_the_manual_lists():
+    kernels = {
+        (kernel.domain, kernel.op_name)
+        for kernel in state.get_all_opkernel_def()
+        if kernel.provider == "CPUExecutionProvider"
+    }
+    missing = {
+        (domain, name)
+        for domain, name in kernels
+        if domain not in DOMAIN_PREFIXES or not is_supported(DOMAIN_PREFIXES[domain] + name)
+    }
+    assert missing == {(domain, name) for domain, names in LEFT_OUT for name in names.split()}
 
 
-@pytest.mark.parametrize("name", sorted({*NAMES} - TABULATED))
+def _example(name):
+    """Return a model of one node that has all the outputs of its schema."""
+    count = len(schemas()[name].outputs)
+    if name not in SEARCHES:
+        example = EXAMPLES[name]
+        return node_model(name, example.inputs, outputs=count, **example.attributes)[0]
+    kind, settings = SEARCHES[name]
+    proto, _ = search(name, kind, **settings)
+    outputs = [f"extra{index}" for index in range(1, count)]
+    proto.graph.node[0].output.extend(outputs)
+    proto.graph.output.extend(ValueInfoProto(name=output) for output in outputs)
+    return proto
+
+
+def _assert_attribute_is_known(name, key):
+    """Load an example with the attribute. Its value may be refused, but not its name."""
+    proto = _example(name)
+    attributes = proto.graph.node[0].attribute
+    if key not in (attribute.name for attribute in attributes):
+        attributes.append(helper.make_attribute(key, 1))
+        try:
+            emery.load(proto, backend="reference")
+        except emery.Error as error:
+            assert key in str(error) and "has no attribute" not in str(error)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name in SEARCHES else name
+        for name in NAMES
+        if name not in TABULATED
+    ],
+)
 def test_every_input_attribute_and_output_is_known(name):
     schema, operator = schemas()[name], OPERATORS[PREFIX + name]
     kinds = {key: parameter.kind for key, parameter in operator.signature.parameters.items()}
     if Parameter.VAR_POSITIONAL in kinds.values():
-        assert len(EXAMPLES[name].inputs) == len(schema.inputs)
+        assert len(_example(name).graph.node[0].input) == len(schema.inputs)
     else:
         assert len(operator.input_names) == len(schema.inputs)
     for key in schema.attributes:
         if kinds.get(key) is not Parameter.KEYWORD_ONLY:
-            try:
-                _load_with_all_outputs(name, **{key: 1})
-            except emery.Error as error:  # A known attribute may refuse this value.
-                assert key in str(error) and "has no attribute" not in str(error)
-    if name in EXAMPLES or len(schema.outputs) > 1:
-        assert len(_load_with_all_outputs(name).outputs) == len(schema.outputs)
+            _assert_attribute_is_known(name, key)
+    if name in EXAMPLES or name in SEARCHES or len(schema.outputs) > 1:
+        assert len(emery.load(_example(name), backend="reference").outputs) == len(schema.outputs)
