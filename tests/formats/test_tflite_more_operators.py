@@ -185,7 +185,8 @@ def spectrum(lengths=(4, 8)):
     lite, complex64 = TfliteBuilder(), {"dtypes": [np.complex64]}
     z = lite.op("RFFT2D", lite.input("x", X.shape), list(lengths), **complex64)
     z = lite.op("RESHAPE", z, [14, -1], **complex64)
-    return lite.set_outputs(*(lite.op(name, z) for name in ("REAL", "IMAG", "COMPLEX_ABS")))
+    shape = lite.op("SHAPE", z, options=options("Shape", outType=2), **INT)
+    return lite.set_outputs(shape, *(lite.op(name, z) for name in ("REAL", "IMAG", "COMPLEX_ABS")))
 
 
 LARGER = {

@@ -5,8 +5,9 @@ import pytest
 
 import emery
 from emery.base.bit_packing import pack_fields
+from emery.base.dtypes import dtype_named
 from tests.support.net import assert_close, assert_native, floats
-from tests.support.tflite import TfliteBuilder, litert, options, table
+from tests.support.tflite import TfliteBuilder, assert_runs_like_litert, litert, options, table
 
 IDS = np.int32([3, 0, 7])
 BITS = {"INT2": 2, "INT4": 4, "INT8": 8}
@@ -55,6 +56,12 @@ def test_blocks_of_eight_bits():
     lite, real = tied_embedding("INT8", 16)
     results = emery.load(lite.to_bytes(), backend="reference").run({"ids": IDS})
     assert_close(list(results.values()), [real[IDS], real[IDS] @ real.T])
+
+
+def test_weights_in_bf16():
+    lite, weights = TfliteBuilder(), floats(3).astype(dtype_named("bf16"))
+    y = lite.op("MUL", lite.input("x", [3]), lite.op("CAST", weights), options=options("Mul"))
+    assert_runs_like_litert(lite.set_outputs(y).to_bytes(), [floats(3)], backends=["reference"])
 
 
 def test_an_integer_layer_with_weights_of_four_bits_is_exact():

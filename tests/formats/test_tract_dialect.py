@@ -137,6 +137,13 @@ def test_a_symbol_that_is_only_in_an_expression(tmp_path):
         model(floats(6))
 
 
+def test_a_symbol_that_a_slice_defines(tmp_path):
+    body = """end = tract_core_cast(max_reduce(x, axes = [0]), to = 'i64');
+    y = reshape(tract_core_dyn_slice(x, 1, end, axis = 0, len = n), shape = [n, 1]);"""
+    model = emery.load(write_model(tmp_path, body, shape=[4], variables={}), backend="reference")
+    assert model(np.float32([0, 3, 2, 1])).tolist() == [[3], [2]]
+
+
 def q4_0(*shape, item_type=0x3040):
     """Return a variable of random blocks."""
     count, rng = np.prod(shape) // 32, np.random.default_rng(shape)

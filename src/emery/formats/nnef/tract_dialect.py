@@ -141,6 +141,8 @@ class _DocumentBuilder(lark.Transformer):
     ) -> Invocation:
         positional = [value for key, value in arguments if key is None]
         named = {key: value for key, value in arguments if key is not None}
+        if name == "tract_core_dyn_slice":  # Its `len` defines a symbol, and does not read one.
+            named["len"] = length.text if isinstance(length := named.get("len"), Name) else ""
         return Invocation(
             _NONSTANDARD.get(name, name), positional, named, type_name and type_name.strip("< >")
         )

@@ -5,6 +5,7 @@ import numpy as np
 from emery.base.dtypes import F16, F32, SUB_BYTE_INTEGERS, U8
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
+from emery.ops.checks import require_static
 from emery.ops.terms import Term
 from emery.passes.quantization.weight_only import Blocks, find_blocks
 
@@ -31,20 +32,15 @@ def _find_q4_0(weights: Value, is_transposed: bool) -> Blocks | None:
     if not all(isinstance(size, int) for shape in shapes for size in shape):
         return None
     # NumPy works out the strides. This memory is never touched.
-    layout = original = np.empty(node.attributes["shape"], U8)
+    rows = original = np.empty(node.attributes["shape"], U8)
     for view in reversed(views):
-        is_transpose = view.op.name == "Transpose"
-        layout = (
-            layout.transpose(view.attributes["perm"])
-            if is_transpose
-            else layout.reshape(*view.output.shape)
-        )
-    rows = layout.swapaxes(-1, -2) if is_transposed else layout
-    if (
-        not np.may_share_memory(rows, original)
-        or not rows.flags.c_contiguous
-        or rows.shape[-1] % _Q4_0_BLOCK_SIZE
-    ):
+        if view.op.name == "Transpose":
+            rows = rows.transpose(view.attributes["perm"])
+        else:
+            rows = rows.reshape([*map(require_static, view.output.shape)])
+    rows = rows.swapaxes(-1, -2) if is_transposed else rows
+    is_in_order = np.may_share_memory(rows, original) and rows.flags.c_contiguous
+    if not is_in_order or rows.shape[-1] % _Q4_0_BLOCK_SIZE:
         return None
     blocks = packed.reshape(*rows.shape[:-1], -1, _Q4_0_BLOCK_BYTES)
     scales = blocks[..., :2].copy().view(F16)[..., 0].astype(F32)

@@ -136,8 +136,10 @@ def _downsample(input: Term, axis: int, stride: int, modulo: int = 0) -> Term:
 
 
 @converts("tract_core_dyn_slice")
-def _dynamic_slice(input: Term, start: Term, end: Term, axis: int, len: Any = None) -> Term:
-    return input.op("Slice", start.cast(I64).reshape(1), end.cast(I64).reshape(1), [axis])
+def _dynamic_slice(input: Term, start: Term, end: Term, *, axis: int, len: str, scope: Any) -> Term:
+    part = input.op("Slice", start.cast(I64).reshape(1), end.cast(I64).reshape(1), [axis])
+    scope.symbols.setdefault(len, part.shape[axis])
+    return part
 
 
 @converts("tile")

@@ -2,12 +2,12 @@
 
 The cells are loops, since the IR's LSTM has no projection, normalization or cell clipping.
 Integer layers compute in f32, and round the states at each time step as their tensors would.
+Like LiteRT, they copy integers to the state and to the output even if the qparams of those differ.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from emery.ops.terms import Term
 _Direction = Callable[[Term, Term | None, int], tuple[Term, list[NewState]]]
 
 _BASIC_KERNEL = 1  # Of the schema's `LSTMKernelType`.
-_NORMALIZATION_EPSILON = 1e-8
+_EPSILON = 1e-8  # Of layer normalization.
 _INTEGER_LSTM_INTERMEDIATES = 5  # One for each gate, and then the input of the projection.
 
 
@@ -82,91 +82,88 @@ def _project_inputs(
     return (auxiliary if auxiliary and direction else x) @ weights.transpose(1, 0)
 
 
-def _join_gates(parts: Sequence[Any], what: str) -> Term:
-    if not all(parts):
-        raise ModelError(f"one gate's input of {what} is missing")
-    return parts[0].op_on("Concat", *parts, axis=0)
+class _LstmInputs(NamedTuple):
+    """One direction's inputs. Each list has the input, forget, candidate and output gates'.
 
-
-def _lstm_direction(
-    operator: TfliteOperator,
-    operands: Sequence[Any],
-    x: Term,
-    auxiliary: Term | None,
-    direction: int,
-) -> tuple[Term, list[NewState]]:
-    """Run one direction of an LSTM. `operands` are all of the operator's inputs.
-
-    The gates are in the order input, forget, candidate, output. Without an input gate (CIFG), its
-    value is one minus the forget gate's.
+    With coupled gates (CIFG) the input gate has none, and is one minus the forget gate.
     """
-    is_bidirectional, options = operator.opcode.startswith("BI"), operator.options
-    own = operands[1 + 17 * direction :]
-    first_gate = int(own[0] is None)
-    weights, recurrent, biases = (own[start : start + 4][first_gate:] for start in (0, 4, 11))
-    peepholes, (projection, projection_bias) = (own[8], own[9], None, own[10]), own[15:17]
-    state_at = 35 + 2 * direction if is_bidirectional else 18
-    absent = [None] * 4
-    gains = absent if is_bidirectional else operands[20:24] or absent
-    auxiliary_weights = (operands[40 + 4 * direction :][:4] or absent)[first_gate:]
-    if not all(states := operands[state_at : state_at + 2]):
-        raise ModelError("a state is missing")
-    hidden_tensor, cell_tensor = operator.inputs[state_at : state_at + 2]
 
-    bias, recurrent_weights = _join_gates(biases, "biases"), _join_gates(recurrent, "weights")
-    inputs = _project_inputs(
-        x,
-        auxiliary,
-        _join_gates(weights, "weights"),
-        _join_gates(auxiliary_weights, "weights") if any(auxiliary_weights) else None,
-        direction,
+    weights: Sequence[Any]
+    recurrent_weights: Sequence[Any]
+    auxiliary_weights: Sequence[Any]
+    peepholes: Sequence[Any]
+    gains: Sequence[Any]  # Those of layer normalization.
+    biases: Sequence[Any]
+    projection: Term | None
+    projection_bias: Term | None
+    state_index: int  # The position of the hidden state among the inputs. The cell state follows.
+
+    @property
+    def first_gate(self) -> int:
+        return int(self.weights[0] is None)
+
+    def join(self, per_gate: Sequence[Any]) -> Term:
+        present = per_gate[self.first_gate :]
+        if not all(present):
+            raise ModelError("an input of one of its gates is missing")
+        return present[0].op_on("Concat", *present, axis=0)
+
+
+def _lstm_inputs(operands: Sequence[Any], is_bidirectional: bool, direction: int) -> _LstmInputs:
+    """Pick a direction's inputs from an operator's: 17 for each direction, and then the rest."""
+    own, absent = operands[1 + 17 * direction :], [None] * 4
+    return _LstmInputs(
+        weights=own[:4],
+        recurrent_weights=own[4:8],
+        auxiliary_weights=operands[40 + 4 * direction :][:4] if is_bidirectional else absent,
+        peepholes=(own[8], own[9], None, own[10]),
+        gains=absent if is_bidirectional else operands[20:24] or absent,
+        biases=own[11:15],
+        projection=own[15],
+        projection_bias=own[16],
+        state_index=35 + 2 * direction if is_bidirectional else 18,
     )
-    if is_normalized := any(gains):
-        _join_gates(gains[first_gate:], "normalization weights")
-    else:
-        inputs += bias
-    is_diagonal = recurrent_weights.value.rank == 1
-    recurrent_weights = recurrent_weights if is_diagonal else recurrent_weights.transpose(1, 0)
-    projection = projection and projection.transpose(1, 0)
+
+
+def _lstm_step(operator: TfliteOperator, lstm: _LstmInputs) -> Callable[..., list[Term]]:
+    """Make the function from one time step's projected input and the states to the new states."""
+    options, gate_count = operator.options, 4 - lstm.first_gate
+    hidden_tensor, cell_tensor = operator.inputs[lstm.state_index :][:2]
+    recurrent = lstm.join(lstm.recurrent_weights)
+    is_diagonal = recurrent.value.rank == 1
+    recurrent = recurrent if is_diagonal else recurrent.transpose(1, 0)
+    projection = lstm.projection and lstm.projection.transpose(1, 0)
     is_integer = bool(operator.outputs[0].quantization)
     if is_integer and len(operator.intermediates) != _INTEGER_LSTM_INTERMEDIATES:
         raise UnsupportedOperatorError("its gates are computed in 8 bits")
-    # LiteRT copies integers from here to the state and the output, even if their qparams differ.
     unprojected_tensor = operator.intermediates[-1] if is_integer else None
 
     def activate(x: Term) -> Term:
         return x.op("Tanh") if is_integer else apply_activation(operator, x)
 
     def step(row: Term, hidden: Term, cell: Term) -> list[Term]:
-        if is_diagonal:
-            row += hidden.op("Tile", [1, len(recurrent)]) * recurrent_weights
-        else:
-            row += hidden @ recurrent_weights
-        sums = dict(enumerate(split_evenly(row, 1, len(recurrent)), first_gate))
+        row += hidden.op("Tile", [1, gate_count]) * recurrent if is_diagonal else hidden @ recurrent
+        sums = dict(enumerate(split_evenly(row, 1, gate_count), lstm.first_gate))
 
         def gate(number: int, cell: Term) -> Term:
-            total = sums[number].add_optional(peepholes[number] and cell * peepholes[number])
-            if not is_normalized:
-                return total
-            affine = gains[number], biases[number - first_gate]
-            return total.op("LayerNormalization", *affine, epsilon=_NORMALIZATION_EPSILON)
+            peephole, gain, bias = (x[number] for x in (lstm.peepholes, lstm.gains, lstm.biases))
+            total = sums[number].add_optional(peephole and cell * peephole)
+            return total.op("LayerNormalization", gain, bias, epsilon=_EPSILON) if gain else total
 
         forget_gate = gate(1, cell).op("Sigmoid")
-        input_gate = 1 - forget_gate if first_gate else gate(0, cell).op("Sigmoid")
+        input_gate = 1 - forget_gate if lstm.first_gate else gate(0, cell).op("Sigmoid")
         cell = forget_gate * cell + input_gate * activate(gate(2, cell))
         cell = round_like(_limit(cell, options["cell_clip"], cell_tensor), cell_tensor)
         hidden = gate(3, cell).op("Sigmoid") * activate(cell)
         if not projection:
-            return [round_like(hidden, unprojected_tensor, hidden_tensor), cell]
-        hidden = (round_like(hidden, unprojected_tensor) @ projection).add_optional(projection_bias)
-        return [
-            round_like(_limit(hidden, options["proj_clip"], hidden_tensor), hidden_tensor),
-            cell,
-        ]
+            return [round_like(hidden, unprojected_tensor, read_as=hidden_tensor), cell]
+        hidden = round_like(hidden, unprojected_tensor) @ projection
+        hidden = _limit(
+            hidden.add_optional(lstm.projection_bias), options["proj_clip"], hidden_tensor
+        )
+        return [round_like(hidden, hidden_tensor), cell]
 
-    *last, sequence = _run_cell(inputs, states, step, direction)
-    sequence = round_like(sequence, hidden_tensor, operator.outputs[0])
-    return sequence, [NewState(*pair) for pair in enumerate(last, state_at)]
+    return step
 
 
 def _limit(x: Term, limit: float, state: TfliteTensor | None) -> Term:
@@ -202,7 +199,22 @@ def _lstm(operator: TfliteOperator, x: Term, *others: Any) -> list[Term | NewSta
         if not all(operands):
             raise ModelError("an input is missing")
         return _basic_lstm(*operands)
-    run = functools.partial(_lstm_direction, operator, operands)
+
+    def run(x: Term, auxiliary: Term | None, direction: int) -> tuple[Term, list[NewState]]:
+        lstm = _lstm_inputs(operands, operator.opcode.startswith("BI"), direction)
+        if not all(states := operands[lstm.state_index :][:2]):
+            raise ModelError("a state is missing")
+        weights, bias = lstm.join(lstm.weights), lstm.join(lstm.biases)
+        auxiliary_weights, gains = (
+            lstm.join(optional) if any(optional) else None
+            for optional in (lstm.auxiliary_weights, lstm.gains)
+        )
+        inputs = _project_inputs(x, auxiliary, weights, auxiliary_weights, direction)
+        inputs = inputs if gains else inputs + bias  # Normalization adds the bias afterward.
+        *last, sequence = _run_cell(inputs, states, _lstm_step(operator, lstm), direction)
+        sequence = round_like(sequence, operator.inputs[lstm.state_index], operator.outputs[0])
+        return sequence, [NewState(*pair) for pair in enumerate(last, lstm.state_index)]
+
     return _sequence_layer(operator, run, x, *operands[39:40])
 
 

@@ -120,6 +120,8 @@ def _apply(converter: Converter, operator: TfliteOperator, inputs: list[Any]) ->
     split = [x for tensor, x in pairs if x and is_split_complex(tensor, x.value)]
     if not split or operator.opcode in COMPLEX_TO_REAL:
         return call(*inputs)
+    if operator.opcode == "SHAPE":
+        return call(split[0].select(0, -1))
     if not converter.moves_data:
         raise UnsupportedOperatorError("it computes with complex numbers")
     parts = (call(*(x.select(part, -1) if x in split else x for x in inputs)) for part in (0, 1))
