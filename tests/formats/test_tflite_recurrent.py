@@ -188,11 +188,13 @@ def test_only_the_states_are_outside_native_code():
     assert [s.name for s in steps if s.executor != "native"] == ["ReadVariables", "WriteVariables"]
 
 
-def test_states_that_are_inputs_take_their_feeds():
+@both_backends
+def test_states_that_are_inputs_take_their_feeds(backend):
     lite = lstm()
     states = lite.graph.operators[0].inputs[18:20]
     lite.graph.inputs += states
-    assert_runs_like_litert(lite.to_bytes(), *lite.calls(), backends=["reference"])
+    lite.graph.outputs += states
+    assert_runs_like_litert(lite.to_bytes(), *lite.calls(), backends=[backend])
 
 
 def largest_difference(lite, backend):

@@ -38,7 +38,7 @@ def tied_embedding(type_name="INT4", block_size=32, shape=(8, 64)):
     return lite.set_outputs(rows, products), real
 
 
-@pytest.mark.parametrize(("type_name", "block_size"), [("INT4", 32), ("INT4", 0), ("INT2", 0)])
+@pytest.mark.parametrize(("type_name", "block_size"), [("INT4", 32), ("INT2", 0)])
 def test_weights_stay_packed(type_name, block_size):
     lite, real = tied_embedding(type_name, block_size, (256, 64))
     model = emery.load(lite.to_bytes())

@@ -135,6 +135,8 @@ def test_a_symbol_that_is_only_in_an_expression(tmp_path):
     assert_close(model(floats(7)), floats(7)[1:].reshape(3, 2))
     with pytest.raises(emery.DimensionMismatchError, match="input 'x'"):
         model(floats(6))
+    write_model(tmp_path, "y = x;", shape=["(n + 1) / 2"], variables={})  # This one is left alone.
+    assert emery.load(tmp_path, backend="reference")(floats(6)).shape == (6,)
 
 
 def test_a_symbol_that_a_slice_defines(tmp_path):
@@ -166,6 +168,7 @@ Q4_0_BODIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", Q4_0_BODIES, ids=["right", "left", "einsum", "gather", "experts"])
 def test_q4_0_weights_stay_in_their_blocks(body, tmp_path):
     x = floats(5, 64)

@@ -46,7 +46,7 @@ def _parse(contents: memoryview, folder: Folder) -> Document:
     if is_tract_dialect(text):
         if quant:
             raise UnsupportedOperatorError("tract's quantized tensors are not supported")
-        return expose_kv_caches(parse_tract_dialect(text))
+        return parse_tract_dialect(text)
     try:
         return parse_standard(text, quant, CONVERTERS)
     except NotStandardError as error:
@@ -63,7 +63,8 @@ class NnefSource:
     """An NNEF model, in the standard syntax or in tract's dialect."""
 
     def __init__(self, contents: memoryview, folder: Folder, files: MappedFiles) -> None:
-        self._document, self._folder, self.files = _parse(contents, folder), folder, files
+        self._document = expose_kv_caches(_parse(contents, folder))
+        self._folder, self.files = folder, files
         graph = self._document.graph
         self._assignments = []
         externals = {}

@@ -9,6 +9,8 @@ from emery.base.types import Type
 from emery.formats.nnef.scope import NnefScope, is_size
 from emery.formats.nnef.syntax import Name, names_in
 
+_VARIABLE = dim.symbol("_variable")
+
 
 class Occurrence(NamedTuple):
     """The axis of an input from which a symbol takes its value."""
@@ -40,17 +42,13 @@ def bind_symbols(
         if not needed <= inputs.keys() or axis >= len(inputs[name].shape):
             continue
         with error_context(f"input {name!r}"):
+            trials = (0, 1, _VARIABLE)
+            start, after_one, general = (scope.evaluate(size, {**known, symbol: n}) for n in trials)
+            step = after_one - start if is_size(start) and is_size(after_one) else None
+            if not isinstance(step, int) or step < 1 or general != start + step * _VARIABLE:
+                continue
             actual = inputs[name].shape[axis]
-            at_0, at_1 = (scope.evaluate(size, {**known, symbol: n}) for n in (0, 1))
-            if (
-                is_size(at_0)
-                and is_size(at_1)
-                and isinstance(step := at_1 - at_0, int)
-                and step > 0
-            ):
-                known[symbol] = dim.floor_divide(actual - at_0, step)
-                context = scope.builder.inference_context(f"input {name!r}")
-                context.require_equal(
-                    actual, scope.evaluate(size, known), f"axis {axis} and its declaration"
-                )
-                scope.builder.graph.requirements.update(dict.fromkeys(context.requirements))
+            known[symbol] = dim.floor_divide(actual - start, step)
+            context = scope.builder.inference_context(f"input {name!r}")
+            context.require_equal(actual, start + step * known[symbol], f"axis {axis} and its form")
+            scope.builder.graph.requirements.update(dict.fromkeys(context.requirements))

@@ -147,10 +147,8 @@ class _ModelReader:
             ]
             opcode = checked_index(self._opcodes, table.OpcodeIndex())
             name = outputs[0].name if outputs else f"#{number}"
-            options, intermediates = (
-                _options(self._reader, table),
-                tensors_in(table, "Intermediates"),
-            )
+            options = _options(self._reader, table)
+            intermediates = tensors_in(table, "Intermediates")
             operators.append(TfliteOperator(opcode, name, inputs, outputs, options, intermediates))
         interface = tensors_in(subgraph, "Inputs"), tensors_in(subgraph, "Outputs")
         return Subgraph(position, tensors, *interface, operators)

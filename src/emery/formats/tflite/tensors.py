@@ -146,8 +146,8 @@ class TensorReader:
         def per_block(index: int) -> np.ndarray:
             table = checked_index(siblings, index)
             dtype = dtype_named(_DTYPE_NAMES[_TYPE_NAMES[table.Type()]])
-            if not (read := self._data(table, dtype, blocks)):
-                raise _Unsupported("with scales or zero points that are not constant")
+            if dtype in SUB_BYTE_INTEGERS or not (read := self._data(table, dtype, blocks)):
+                raise _Unsupported("with scales or zero points that are packed or not constant")
             return read()
 
         offsets = np.broadcast_to(0, blocks) if zero_points < 0 else per_block(zero_points)

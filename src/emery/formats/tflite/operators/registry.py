@@ -20,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # By the schema's `ActivationFunctionType`: NONE, RELU, RELU_N1_TO_1, RELU6, and then TANH.
 _ACTIVATION_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
 _TANH = 4
-# With a float result, these take u8 weights for symmetric i8 ones, which old converters meant.
+# With a float result, these read u8 weights without a zero point as i8, as old converters meant.
 _HYBRID = (
     *("CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "LSTM", "RNN", "SVDF"),
     *(f"{way}DIRECTIONAL_SEQUENCE_{cell}" for way in ("UNI", "BI") for cell in ("LSTM", "RNN")),
@@ -130,9 +130,9 @@ def _apply(converter: Converter, operator: TfliteOperator, inputs: list[Any]) ->
 
 def _dequantize_input(operator: TfliteOperator, x: Term, qparams: QuantizationParameters) -> Term:
     is_hybrid = operator.opcode in _HYBRID and all(y.dtype == F32 for y in operator.outputs)
-    if is_hybrid and x.value.dtype == U8 and x.value.array is not None:
+    is_symmetric_u8 = x.value.dtype == U8 and not qparams.zero_point.any()
+    if is_hybrid and is_symmetric_u8 and x.value.array is not None:
         x = Term(x.build, x.build.constant(x.value.array.view(I8)))
-        qparams = qparams._replace(zero_point=0 * qparams.zero_point)
     return dequantize(x, qparams)
 
 
