@@ -69,6 +69,7 @@ class OperatorForms(NamedTuple):
     levels: int = 0
     untested: tuple = ()
     is_native: bool = True
+    is_slow: bool = False
 
     def model(self, node, constant=(), is_symbolic=False):
         """Return a call's model and feeds. With `is_symbolic`, the first input's sizes are open."""
@@ -145,4 +146,5 @@ class FormTable(list):
         return add
 
     def parametrize(self, test):
-        return pytest.mark.parametrize("operator", self, ids=lambda item: item.op_type)(test)
+        cases = [pytest.param(x, id=x.op_type, marks=[pytest.mark.slow] * x.is_slow) for x in self]
+        return pytest.mark.parametrize("operator", cases)(test)

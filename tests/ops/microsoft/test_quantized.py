@@ -193,6 +193,7 @@ def _dynamic_quantize_matmul(a, b, zero_points, bias, dtype):
     lengths=EITHER,
     states=EITHER,
     variant=["plain", "peepholes", "activations"],
+    is_slow=True,
     tolerance=0.02,  # Emery does not round the activations to int8.
 )
 def _lstm(direction, dtype, per_channel, bias, lengths, states, variant):

@@ -121,6 +121,7 @@ def _conv_transpose(rank, stride, dilation, group, bias, auto_pad):
     count=[5, 0],
     mode=[None, "nearest"],
     extrapolation_value=[-2.0, None],
+    is_slow=True,
 )
 def _crop_and_resize(size, count, **attributes):
     """The boxes are whole, flipped, partly outside, on the edge, and not numbers."""

@@ -141,7 +141,9 @@ def _ngram_hash_mapping(length, segments, **form):
     return call(ids, *inputs, segment_ids, outputs=2, **attributes)
 
 
-@forms("VarlenNGramHashMapping", **NGRAM_CHOICES, segments=[2, 1, 0], capacity=[3, None])
+@forms(
+    "VarlenNGramHashMapping", **NGRAM_CHOICES, segments=[2, 1, 0], capacity=[3, None], is_slow=True
+)
 def _varlen_ngram_hash_mapping(segments, capacity, **form):
     inputs, attributes = _hash_inputs(4, **form)
     return call(
@@ -167,6 +169,7 @@ def _varlen_ngram_hash_mapping(segments, capacity, **form):
     states=EITHER,
     projects=EITHER,
     variant=["plain", "peepholes", "activations"],
+    is_slow=True,
 )
 def _attention_lstm(direction, bias, lengths, memory_lengths, states, projects, variant):
     count = 2 if direction == "bidirectional" else 1

@@ -43,14 +43,10 @@ def dynamic_time_warping(x: ndarray) -> ndarray:
         corner, above, left = (
             totals[first - back : end - back : columns] for back in (width + 1, width, 1)
         )
-        from_corner, from_above = (
-            (corner < above) & (corner < left),
-            (above < corner) & (above < left),
-        )
-        moves[first:end:columns] = 2 - 2 * from_corner - from_above
-        totals[first:end:columns] += np.where(
-            from_corner, corner, np.where(from_above, above, left)
-        )
+        from_corner = (corner < above) & (corner < left)
+        from_above = (above < corner) & (above < left)
+        moves[first:end:columns] = move = 2 - 2 * from_corner - from_above
+        totals[first:end:columns] += np.choose(move, (corner, above, left))
     path, row, column = [], rows, columns
     while row and column:
         path.append((row - 1, column - 1))
