@@ -224,6 +224,8 @@ def test_the_unfilled_part_of_a_shared_buffer_is_never_read():
         (STEP.changed({9: np.zeros((3, 1, 9), i32)}), "needs past_sequence_length"),
         (BEAMS.changed({7: i32([9])}), "past_sequence_length is 9"),
         (BEAMS.changed({7: i32([-1])}), "past_sequence_length is -1"),
+        (BEAMS.changed({6: floats(6, HEADS, 4, HEAD_SIZE)}), "lengths of the two pasts"),
+        (BEAMS.changed({2: floats(6, 0, HIDDEN)}), "counts of new values and keys"),
         (BEAMS.changed({8: i32([3])}), "beam_width is 3"),
         (BEAMS.changed({9: np.full((3, 2, 9), 2, i32)}), "names beam 2, but there are 2"),
         (BEAMS.changed({0: floats(6, 2, HIDDEN)}), "counts of its queries"),

@@ -263,6 +263,7 @@ def test_compiled_sparse_attention():
         (QUANTIZED.changed(k_quant_type="NONE"), "call for f32"),
         (WINDOWED.changed(local_window_size=6), "past's length and local_window_size"),
         (WINDOWED.changed(qk_output=1), "qk_output is not supported"),
+        (WINDOWED.changed(dict.fromkeys((1, 2), floats(4, 0, 64))), "with sliding_window_cache"),
         (BLOCKS.changed({6: BLOCKS.inputs[6] + 1}), "block_col_indices has 4"),
         (BLOCKS.changed({5: BLOCKS.inputs[5] + 1}), "block_row_indices has 9"),
         (BLOCKS.changed(sparse_block_size=8), "lengths of the mask and the sequence"),

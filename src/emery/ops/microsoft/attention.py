@@ -244,6 +244,9 @@ def multi_head_attention(
     past_len = pasts[0].shape[2] if pasts else 0
     if pasts and past_sequence_length:
         capacity, (batch, _, new_len, _) = past_len, new[0].shape
+        with build.requirements_for("microsoft:MultiHeadAttention") as context:
+            context.require_equal(pasts[1].shape[2], capacity, "the lengths of the two pasts")
+            context.require_equal(new[1].shape[2], new_len, "the counts of new values and keys")
         message = "past_sequence_length is {}, but the KV cache has room only up to {}"
         room = capacity - new_len
         start = Term(build, check_range(build, past_sequence_length, 0, room, message, room))

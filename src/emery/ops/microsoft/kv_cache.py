@@ -76,9 +76,8 @@ def _write_rows(past: Value | None, new: Term, starts: Term, capacity: Size) -> 
     build, (batch, heads, _, width) = new.build, new.shape
     if (dtype := new.value.dtype) in HALF_FLOATS:  # As floats they would be moved in f32.
         bits = past and build.op("BitCast", past, to=I16)
-        return _write_rows(bits, new.op("BitCast", to=I16), starts, capacity).op(
-            "BitCast", to=dtype
-        )
+        written = _write_rows(bits, new.op("BitCast", to=I16), starts, capacity)
+        return written.op("BitCast", to=dtype)
     added = capacity - (past.shape[2] if past else 0)
     cache = Term(build, build.full(0, new.value.dtype, (batch, heads, added, width)))
     if past:
@@ -155,10 +154,9 @@ class CacheQuantization:
         if self.bits == 8:
             return x.cast(F32) * self.scale
         shifts = x.build.constant([0, 4], U8)
-        pairs = (
-            x.op("Unsqueeze", [4]).op("BitShift", shifts, direction="RIGHT").op("BitwiseAnd", 15)
-        )
-        return (pairs.reshape(*x.shape[:3], 2 * x.shape[3]).cast(F32) - 8) * self.scale
+        shifted = x.op("Unsqueeze", [4]).op("BitShift", shifts, direction="RIGHT")
+        levels = shifted.op("BitwiseAnd", 15).reshape(*x.shape[:3], 2 * x.shape[3])
+        return (levels.cast(F32) - 8) * self.scale
 
 
 def update_cache(
@@ -186,14 +184,12 @@ def update_cache(
         message = "a sequence has {} earlier positions, but the past holds only {}"
         starts = Term(build, check_range(build, starts.value, 0, past_len, message, past_len))
         present = _write_rows(past, new, starts, dim.maximum(chunk.total, past_len))
-        rows = take_first(present, 2, chunk.total)
-        return (
-            present,
-            quantization.dequantize(rows),
-            arange(build, chunk.total).op("Unsqueeze", [0]),
-        )
+        rows = quantization.dequantize(take_first(present, 2, chunk.total))
+        return present, rows, arange(build, chunk.total).op("Unsqueeze", [0])
     with build.requirements_for("microsoft:GroupQueryAttention") as context:
         context.require_at_least(past_len, window, "the past's length and local_window_size")
+        what = "with sliding_window_cache, the counts of new keys and of queries"
+        context.require_equal(new_len, chunk.positions.shape[1], what)
     before, after = (_count_evicted(x, past_len, window) for x in (starts, chunk.ends))
     # The first queries may still need rows that the last ones evict.
     rows = _write_rows(past, new, starts - before, past_len + new_len)

@@ -49,7 +49,7 @@ def _linear_attention(builder: PlanBuilder, node: Node) -> None:
     add("output", output, queries * value_size, value_size)
     for name, state in zip(("initial", "final", "states"), (initial, final, *states), strict=False):
         if state:
-            add(name, state, *state.strides[-3:-1])
+            add(name, state, state.strides[-3], state.strides[-2])
     if decay:
         per_head = decay.shape[2] // heads
         add("decay", _exponentials(builder, decay), per_head, dim.minimum(per_head - 1, 1))
