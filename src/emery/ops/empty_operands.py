@@ -46,7 +46,7 @@ def _size_of_nonempty(pairs: Sequence[tuple[Size, Size]]) -> Size:
 
     A constant is preferred, so that it stays known.
     """
-    certain = [size for size, _ in pairs if isinstance(size, int)]
+    certain: list[Size] = [size for size, _ in pairs if isinstance(size, int)]
     certain += [size for size, length in pairs if dim.bounds(length)[0] >= 1]
     if certain or len({size for size, _ in pairs}) == 1:
         return [*certain, pairs[0][0]][0]

@@ -8,6 +8,7 @@ import numpy as np
 
 from emery.base import dim
 from emery.base.dim import Shape
+from emery.base.dtypes import BOOL, I64
 from emery.codegen.constants import constant_bytes
 from emery.codegen.expr import Expr, select
 from emery.codegen.pointer import Pointer
@@ -60,14 +61,14 @@ def run_call(
     }
     is_merged_decoder = BRANCH_FLAG in code.signature.inputs
     for name, item in state_inputs.items():
-        shape = next_shapes[name]
-        may_be_placeholder = is_merged_decoder and shape and not item.kv_cache
-        is_replaced = math.prod(shape).ne(0) | ~code.has_begun if may_be_placeholder else True
-        for _ in code.folded_if(is_replaced):
+        sizes, is_replaced = next_shapes[name], code.constant(True, BOOL)
+        if is_merged_decoder and not item.kv_cache:  # An empty result is a placeholder.
+            is_replaced = ~code.has_begun | math.prod(sizes, start=code.constant(1, I64)).ne(0)
+        with code.if_(is_replaced):
             if not item.kv_cache:
                 allocation.swap(state_allocation(code, name), result_allocation(code, item.output))
-            for axis, size in enumerate(shape):
-                _saved_shape(code, name, len(shape))[axis] = size
+            for axis, size in enumerate(sizes):
+                _saved_shape(code, name, len(sizes))[axis] = size
     code.context[ContextWord.HAS_BEGUN] = 1
     return code.finish_ok("run")
 
