@@ -329,7 +329,7 @@ def subgraph_session(graph, outer):
         ("GreedySearch gpt", {"vocab_size": 13}, "the logits and vocab_size"),
         ("GreedySearch gpt", {"model_type": 1}, "'encoder' must be a graph"),
         ("GreedySearch gpt", {"model_type": 3}, "model_type is 3"),
-        ("GreedySearch gpt", {"beams": 3}, "no attribute 'beams'"),
+        ("GreedySearch gpt", {"num_beams": 3}, "no attribute 'num_beams'"),
         ("GreedySearch gpt", {"decoder": generators.encoder(False)}, "must take KV caches"),
         ("Sampling gpt", {"top_p": 1.5}, "top_p is 1.5"),
         ("Sampling gpt", {"seed": -1}, "seed is -1"),

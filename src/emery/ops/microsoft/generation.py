@@ -115,7 +115,7 @@ _register(
 def _checked_settings(attributes: dict[str, Any], input_names: list[str]) -> dict[str, Any]:
     types = Settings.__annotations__
     for name in attributes:
-        if name in input_names or types.get(name) not in (int, float):
+        if name in (*input_names, *_INTEGER_INPUTS) or types.get(name) not in (int, float):
             raise ModelError(f"it has no attribute {name!r}")
     return {name: convert_attribute(name, item, types[name]) for name, item in attributes.items()}
 

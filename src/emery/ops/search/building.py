@@ -95,6 +95,7 @@ class SearchLoopBuilder:
             with build.requirements_for("SearchLoop") as sizes:
                 check_rank(presents[0], 4, 4)
                 total = presents[0].shape[2] if decoding.takes_sequences else past + new
+                sizes.require_at_least(total, 1, "the length of a KV cache and its minimum")
                 for cache, present in zip(caches, presents, strict=True):
                     check_shape(sizes, present, *shape_with_size(cache, 2, total))
             results = [self._scores(build, logits, rows), *(build.cast(x, F32) for x in presents)]
