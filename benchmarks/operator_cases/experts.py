@@ -34,12 +34,12 @@ def mixture(
     return net.model(y), {"x": floats(tokens, hidden), "logits": logits}
 
 
-# The sizes of Granite 3's experts, of Qwen3-30B's and of gpt-oss-20b's. The last two have more.
+# The sizes of Granite 3's experts, of Qwen3-30B's and of gpt-oss-20b's. Those two have more experts.
 _LAYERS = [(32, 8, 1024, 512, None), (32, 8, 2048, 768, 4), (8, 4, 2880, 2880, 4)]
 
 CASES = {
     f"{f'QMoE, {bits} bits' if bits else 'MoE'}, {k} of {experts} experts of {hidden}×{inner}, "
     f"{phase}": partial(mixture, experts, k, hidden, inner, tokens, bits)
     for experts, k, hidden, inner, bits in _LAYERS
-    for phase, tokens in [("decode", 1), ("prefill of 64", 64)]
+    for phase, tokens in [("decode", 1), ("prefill of 32", 32), ("prefill of 256", 256)]
 }

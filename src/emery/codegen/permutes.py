@@ -29,15 +29,23 @@ def permute(low: Expr, high: Expr, indices: Expr) -> Expr:
     return select(indices < lanes, from_low, from_high)
 
 
+def has_fast_look_up(target: Target, lanes: int) -> bool:
+    """Whether `look_up` is one instruction."""
+    return lanes == 16 and can_permute(target, F32, lanes)
+
+
 def look_up(table: Sequence[float], indices: Expr) -> Expr:
     """The f32 entries of a table of 16, at the low four bits of each of the i32 `indices`."""
     code, lanes = indices.code, indices.lanes
-    if can_permute(code.target, F32, lanes):
-        words = np.array(table, F32).view(I32).tolist()
-        low, high = (
-            code.vector(part, I32).bitcast(F32) for part in (words[:lanes], words[-lanes:])
+    words = np.array(table, F32).view(I32).tolist()
+    if has_fast_look_up(code.target, lanes):
+        vector = code.vector(words, I32).bitcast(F32)
+        return code.call(
+            "llvm.x86.avx512.permvar.sf.512", vector, indices, returns=F32, lanes=lanes
         )
-        return permute(low, high, indices if lanes == 16 else indices & 15)
+    if can_permute(code.target, F32, lanes):
+        low, high = (code.vector(half, I32).bitcast(F32) for half in (words[:8], words[8:]))
+        return permute(low, high, indices & 15)
     entries = [code.constant(entry, F32, lanes) for entry in table]
     for bit in (1, 2, 4, 8):
         is_odd = (indices & bit).ne(0)

@@ -83,10 +83,11 @@ class _Activation(NamedTuple):
         return activated * (linear + self.beta)
 
     def _split(self, both: Term) -> tuple[Term, Term]:
-        *outer, width = both.shape
-        axis, sizes = (3, (width // 2, 2)) if self.fusion == _INTERLEAVED else (2, (2, width // 2))
-        parts = both.reshape(*outer, *sizes)
-        return parts.select(0, axis), parts.select(1, axis)
+        width = both.shape[2]
+        if self.fusion == _CONCATENATED:
+            return both.slice(2, 0, width // 2), both.slice(2, width // 2, width)
+        gate, linear = (both.op("Slice", [first], [width], [2], [2]) for first in (0, 1))
+        return gate, linear
 
 
 class _Router(NamedTuple):

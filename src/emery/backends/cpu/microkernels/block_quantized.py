@@ -18,7 +18,7 @@ from emery.base.dtypes import F32, I32
 from emery.base.target import CACHE_LINE
 from emery.codegen import dot_products
 from emery.codegen.expr import Expr, Index, fma
-from emery.codegen.permutes import look_up
+from emery.codegen.permutes import has_fast_look_up, look_up
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import RoutineBuilder
 
@@ -126,16 +126,25 @@ class BlockAccumulators:
             mask = (2**bits - 1) * _EACH_BYTE
             values = words if bits == 8 else [word >> bits * part & mask for word in words]
             return [self._prepare(value, is_signed=False) for value in values]
-        if self._types.codebook:
-            return [[look_up(self._types.codebook, word >> bits * part)] for word in words]
-        # The left shift drops the later weights, and the right shift sign-extends this one.
-        floats = [((word << 32 - bits * (part + 1)) >> 32 - bits).to(F32) for word in words]
+        floats = [self._to_floats(word, part) for word in words]
         if self._types.has_zero_points:
             floats = [
                 x - zero_point
                 for x, zero_point in zip(floats, self._load_row(zero_points.to(F32)), strict=True)
             ]
         return [[x] for x in floats]
+
+    def _to_floats(self, words: Expr, part: int) -> Expr:
+        """Convert one weight of each word to f32."""
+        bits, table = self._types.bits, self._types.codebook
+        nibble, shift = divmod(bits * part, 4)
+        if not table and bits <= 4 and has_fast_look_up(self._code.target, words.lanes):
+            middle = 2 ** (bits - 1)
+            table = tuple(((code >> shift) + middle) % 2**bits - middle for code in range(16))
+        if table:
+            return look_up(table, words >> 4 * nibble)
+        # The left shift drops the later weights, and the right shift sign-extends this one.
+        return ((words << 32 - bits * (part + 1)) >> 32 - bits).to(F32)
 
     def _prepare(self, x: Expr, is_signed: bool) -> list[Expr]:
         is_7_bit = self._types.bits < 8
