@@ -34,7 +34,7 @@ def mixture(
     return net.model(y), {"x": floats(tokens, hidden), "logits": logits}
 
 
-# The sizes of Granite 3's experts, of Qwen3-30B's and of gpt-oss-20b's. Those two have more experts.
+# Experts of the sizes of Granite 3, Qwen3-30B and gpt-oss-20b. The last two have more of them.
 _LAYERS = [(32, 8, 1024, 512, None), (32, 8, 2048, 768, 4), (8, 4, 2880, 2880, 4)]
 
 CASES = {

@@ -5,6 +5,7 @@ import pytest
 
 import emery
 from emery.base import tuning
+from emery.codegen.half_floats import has_f16_conversion
 from emery.tools.inspection import weight_bytes
 from tests.support.experts import Mixture
 from tests.support.net import Net, assert_close, checker, floats, small_integers
@@ -64,7 +65,7 @@ def test_panels_that_are_split_along_k(monkeypatch):
         *(
             pytest.param(form, bytes_each, marks=pytest.mark.slow)
             for form, bytes_each in [
-                ({"dtype": "float16", "sparse_mixer": 1}, 4.1),
+                ({"dtype": "float16", "sparse_mixer": 1}, 2.1),
                 ({"bits": 2, "has_zero_points": True}, 0.4),
                 ({"bits": 4, "quant_type": "nvfp4"}, 0.8),
             ]
@@ -72,7 +73,9 @@ def test_panels_that_are_split_along_k(monkeypatch):
     ],
     ids=str,
 )
-def test_mixtures(form, bytes_each):
+def test_mixtures(form, bytes_each, target):
+    if "dtype" in form and not has_f16_conversion(target):
+        bytes_each *= 2
     mixture = Mixture(hidden=192, inner=192, **form)
     check = checker(mixture.model(), 2e-3 if "dtype" in form else 1e-5)
     for tokens in (0, 1, 23):

@@ -116,11 +116,11 @@ def test_a_g_idx_outside_the_blocks_is_an_error(index):
     assert_refused(*node_model("MatMulNBits", inputs, WEIGHTS, **attributes), "index 3")
 
 
-@pytest.mark.parametrize(("kind", "block_size"), [(0, 32), (1, 32), (2, 64), (4, 128)])
-def test_matmul_fp_q4(kind, block_size):
-    k, n = 150, 7
+@pytest.mark.parametrize("kind", [0, 1])
+def test_matmul_fp_q4(kind):
+    k, n, block_size = 150, 7, 32
     blocks = -(-k // block_size)
-    parts = [floats(n, blocks, 1).view(np.uint8), quantized(n, blocks, int(kind == 1), span=15)]
+    parts = [floats(n, blocks, 1).view(np.uint8), quantized(n, blocks, kind, span=15)]
     blob = np.concatenate([*parts, quantized(n, blocks, block_size // 2)], -1).ravel()
     inputs = [floats(2, 3, k), blob, np.int64([k, n])]
     proto, feeds = node_model("MatMulFpQ4", inputs, WEIGHTS, blk_quant_type=kind)

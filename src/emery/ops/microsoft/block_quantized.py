@@ -29,8 +29,7 @@ ACTIVATION_DTYPES = DtypeSet("f32", "f16", "bf16")
 BYTES = DtypeSet("u8")
 
 _MIN_BLOCK_SIZE = 16
-# MatMulFpQ4's block sizes, and whether a block has a zero point, by `blk_quant_type`.
-_Q4_BLOCKS = {0: (32, False), 1: (32, True), 2: (64, False), 4: (128, False)}
+_Q4_BLOCK_SIZE = 32
 _NIBBLES = DtypeSet("i4", "u4")
 # The codebooks of bitsandbytes, by `quant_type`: FP4, and NF4 (quantiles of a normal distribution).
 _FP4_MAGNITUDES = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
@@ -136,23 +135,23 @@ def matmul_fp_q4(
     build: GraphBuilder, a: Value, b: Value, b_shape: Value, *, blk_quant_type: int = 1
 ) -> Value:
     """The forerunner of MatMulNBits, whose blocks hold their own scales and zero points."""
-    if blk_quant_type not in _Q4_BLOCKS:
-        raise ModelError(f"blk_quant_type is {blk_quant_type}, but must be 0, 1, 2 or 4")
+    if blk_quant_type not in (0, 1):
+        raise UnsupportedOperatorError(f"blk_quant_type is {blk_quant_type}, but must be 0 or 1")
     common_dtype([b], BYTES)
     sizes = known_integers(b_shape)
     if b.array is None or sizes is None:
         raise UnsupportedOperatorError("B and B_shape must be constant")
     if len(sizes) != 2:
         raise ModelError(f"B_shape is {sizes}, but must have two sizes")
-    (k, n), (block_size, has_zero_points) = sizes, _Q4_BLOCKS[blk_quant_type]
+    (k, n), block_size, has_zero_points = sizes, _Q4_BLOCK_SIZE, blk_quant_type == 1
     check_positive(K=k, N=n)
     header = F32.itemsize + has_zero_points
     shape = (n, dim.ceil_divide(k, block_size), header + block_size // 2)
     if b.size != dim.product(shape):
         raise ModelError(f"B has {b.size} bytes, but B_shape needs {dim.product(shape)}")
     blocks = b.array.reshape(shape)
-    # Of every 32 weights, the first 16 are in the low nibbles and the others in the high ones.
-    codes = unpack_fields(blocks[..., header:].reshape(-1, 16), 4, 32).reshape(-1, 16, 2).mT
+    # The first half of a block is in the low nibbles, and the second in the high ones.
+    codes = unpack_fields(blocks[..., header:], 4, block_size).reshape(*shape[:2], -1, 2).mT
     quantized = pack_fields(codes.reshape(*shape[:2], block_size), 4)
     scales = blocks[..., : F32.itemsize].copy().view(F32)[..., 0]
     points = build.constant(blocks[..., header - 1].astype(F32)) if has_zero_points else None
