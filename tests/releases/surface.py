@@ -67,6 +67,8 @@ def find_breaks(released, current):
 
     def is_compatible(name):
         old, new = released[name].split(), current[name].split()
+        if old[-1:] == new[-1:] == ["rest"]:  # New keywords must come before `**rest`.
+            del old[-1]
         return set(old) <= set(new) if name.startswith("emery ") else old == new[: len(old)]
 
     return {

@@ -29,3 +29,8 @@ def test_nothing_is_removed_or_reordered(release):
 )
 def test_only_additions_are_compatible(current, broken):
     assert list(find_breaks({"emery.f": "a b", "emery run": "--a -b"}, current)) == broken
+
+
+def test_a_keyword_may_be_added_before_the_remaining_keywords():
+    assert not find_breaks({"emery.f": "a rest"}, {"emery.f": "a new rest"})
+    assert find_breaks({"emery.f": "a rest"}, {"emery.f": "new a rest"})
