@@ -24,14 +24,14 @@ _TABLES = "speed", "startup"
 Case = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
 
 
-def resnet50(batch: int = 1) -> Case:
+def resnet50() -> Case:
     module = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    return module.eval(), (torch.randn(batch, 3, 224, 224),)
+    return module.eval(), (torch.randn(1, 3, 224, 224),)
 
 
-def minilm(length: int, batch: int = 1) -> Case:
+def minilm(length: int) -> Case:
     module = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    tokens = torch.randint(1000, 20000, (batch, length))
+    tokens = torch.randint(1000, 20000, (1, length))
     return module.eval(), (tokens, torch.ones_like(tokens))
 
 
@@ -54,6 +54,9 @@ def _start(engine: str, case: Case) -> Callable[[], torch.Tensor]:
 
 
 def _in_channels_last(case: Case) -> Case:
+    """A copy of a case of images in that layout. Any other case stays as it is."""
+    if case[1][0].ndim != 4:
+        return case
     module, inputs = copy.deepcopy(case)
     layout = torch.channels_last
     return module.to(memory_format=layout), tuple(x.to(memory_format=layout) for x in inputs)
@@ -65,9 +68,9 @@ def report_speed(name: str, threads: int, rounds: int) -> bool:
     torch.set_num_threads(threads)
     case = CASES[name]()
     # Images go to Inductor in channels-last, and to eager PyTorch in the faster layout.
-    layouts = [case, _in_channels_last(case)] if case[1][0].ndim == 4 else [case]
+    layouts = [case] if (other := _in_channels_last(case)) is case else [case, other]
     with torch.inference_mode():
-        runners = {"emery": _start("emery", case), "inductor": _start("inductor", layouts[-1])}
+        runners = {"emery": _start("emery", case), "inductor": _start("inductor", other)}
         runners |= {f"eager {i}": _start("eager", item) for i, item in enumerate(layouts)}
         expected = runners["eager 0"]()
         error = float((runners["emery"]() - expected).abs().max() / expected.abs().max())
@@ -82,7 +85,7 @@ def report_speed(name: str, threads: int, rounds: int) -> bool:
 
 
 def time_first_call(name: str, engine: str) -> float:
-    case = CASES[name]()
+    case = _in_channels_last(CASES[name]()) if engine == "inductor" else CASES[name]()
     with torch.inference_mode():
         started = time.perf_counter()
         _start(engine, case)

@@ -50,6 +50,7 @@ CASES = {
     "complex": (torch.fft.rfft, "complex64"),
     "f64": (lambda x: x.double() * 0.1, "f64 constants"),
     "argument": (lambda x: nn.functional.avg_pool2d(x[None], 2, divisor_override=1), "divisor"),
+    "mean": (lambda x: x.scatter_reduce(0, (x > 0).long(), x, "mean"), "take the mean"),
     "strides": (lambda x: x.as_strided((2, 2), (1, 2)) + 1, "as_strided"),
     "assertion": (_assert_finite, "assertion"),
     "mode": (_leave_gradients_on, "turns gradients on"),
@@ -73,6 +74,13 @@ def test_same_results_and_effects(name):
         actual = outcome(on_emery)
     assert sum("Emery" in str(item.message) for item in caught) == 1
     assert_same(actual, outcome(lambda original: original), tolerance=0)
+
+
+def test_a_view_of_arguments_that_share_memory_only_at_first():
+    compiled = on_emery(lambda x, y: (x[1:], x + y))
+    with pytest.warns(UserWarning, match="share memory"):
+        for x, y in randn(2, 3), (randn(3), randn(3)):
+            assert_same(compiled(x, y), (x[1:], x + y))
 
 
 def test_another_device():

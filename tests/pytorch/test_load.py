@@ -95,12 +95,17 @@ class Eigenvalues(nn.Module):
         (lambda x: export(nn.BatchNorm1d(3), (x,)), emery.ModelError, "'running_mean'.*eval"),
         (lambda x: export(Eigenvalues(), (x,)), emery.UnsupportedOperatorError, "linalg_eigh"),
         (
+            lambda x: export(nn.AvgPool2d(2, divisor_override=1), (x[None],)),
+            emery.UnsupportedOperatorError,
+            "divisor_override",
+        ),
+        (
             lambda x: export(nn.Linear(3, 3, device="meta"), (x.to("meta"),)),
             emery.ModelError,
             "'weight' has no data",
         ),
     ],
-    ids=["module", "state", "operator", "meta"],
+    ids=["module", "state", "operator", "argument", "meta"],
 )
 def test_refusals(make, error, message):
     with pytest.raises(error, match=message):

@@ -94,6 +94,16 @@ def test_weights_that_inductors_freezing_puts_in_the_graph(work):
     assert work["runs"] == 2
 
 
+def test_weights_that_are_read_in_place_are_not_shared(monkeypatch):
+    monkeypatch.setattr("emery.backends.cpu.plan_builder._MAX_COPIED_BYTES", 0)
+    first, second = (nn.Parameter(torch.ones(4096)) for _ in range(2))
+    compiled, x = on_emery(lambda weight, x: weight + x), randn(4096)
+    for weight in first, second:
+        assert_same(compiled(weight, x), x + 1)
+    first.data.zero_()
+    assert_same(compiled(second, x), x + 1)
+
+
 def test_freezing_skips_the_watch_but_notices_new_tensors(monkeypatch):
     monkeypatch.delattr(memory_watch.MemoryWatch, "changed")
     network, x = new_network(), randn(3, 64)

@@ -104,7 +104,7 @@ def open_model(
         origin = _origin_of_model_data(pickled_source(), arguments)
     else:
         with reporting_out_of_memory("to read the model"):
-            files = locate_model(source)  # type: ignore[arg-type]
+            files = locate_model(source)
         arguments, pickled_source = _arguments(given, files.saved), files.pickled_source
         origin = origin_of_files(files, arguments)
         if files.saved and files.saved.source.edits:

@@ -215,6 +215,11 @@ def advise_huge_pages(data: object) -> None:
             mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
+def is_in_mapping(data: object) -> bool:
+    """Whether an array or a buffer lies in a mapping, which it then keeps alive."""
+    return isinstance(_owner_of(data), mmap.mmap)
+
+
 def _owner_of(data: object) -> object:
     while isinstance(data, (np.ndarray, memoryview)):
         data = data.base if isinstance(data, np.ndarray) else data.obj

@@ -17,6 +17,13 @@ from emery.base.errors import ModelError, UnsupportedOperatorError, list_names
 from emery.formats.in_memory import InMemoryOnnx
 
 _MAX_REASON_LENGTH = 300
+# The exporter ignores these arguments, which is right only if they are None, false or 0.
+_IGNORED_ARGUMENTS = {
+    "aten::allclose": "equal_nan",
+    "aten::avg_pool2d": "divisor_override",
+    "aten::avg_pool3d": "divisor_override",
+    "aten::cross_entropy_loss": "label_smoothing",
+}
 
 
 def read_program(program: torch.export.ExportedProgram | torch.onnx.ONNXProgram) -> InMemoryOnnx:
@@ -36,6 +43,9 @@ def read_program(program: torch.export.ExportedProgram | torch.onnx.ONNXProgram)
 
 def convert_to_onnx(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram:
     """Run the exporter, without its optimizer: Emery's passes do that work sooner."""
+    for node in operators_of(program):
+        if fault := _exporter_fault(node):
+            raise UnsupportedOperatorError(f"PyTorch's exporter {fault} of `{node.target}`")
     try:
         with quietly():
             converted = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
@@ -45,6 +55,28 @@ def convert_to_onnx(program: torch.export.ExportedProgram) -> torch.onnx.ONNXPro
         ) from error
     OutputFixPass()(converted.model)  # Gives each output a name of its own.
     return converted
+
+
+def _exporter_fault(node: torch.fx.Node) -> str | None:
+    """What the exporter would silently get wrong about an operator, if anything."""
+    operator, given = node.target._schema.name, arguments_of(node)
+    if (name := _IGNORED_ARGUMENTS.get(operator)) and given[name]:
+        return f"ignores the argument `{name}`"
+    if operator.startswith("aten::scatter_reduce") and given["reduce"] == "mean":
+        return "cannot take the mean"
+    return "loses the small terms" if operator == "aten::logcumsumexp" else None
+
+
+def operators_of(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
+    """The nodes that call an operator, including those of subgraphs."""
+    for module in program.graph_module.modules():
+        yield from (n for n in module.graph.nodes if isinstance(n.target, torch._ops.OpOverload))
+
+
+def arguments_of(node: torch.fx.Node) -> dict[str, Any]:
+    """An operator's arguments by name, with the defaults."""
+    defaults = {item.name: item.default_value for item in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def serialize(model: ir.Model, label: str, bound: Mapping[str, memoryview]) -> InMemoryOnnx:

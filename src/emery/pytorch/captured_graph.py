@@ -3,7 +3,7 @@
 Dynamo's guards ensure that every call of the graph fits that description.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +15,10 @@ from emery.pytorch.tensors import DTYPES, AxisOrder, axis_order, to_memory_order
 Expression = Any  # An int, or a SymPy expression in Dynamo's symbols.
 
 _SCALARS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float
+
+_GRADIENTS = "it needs gradients; for inference, call it under `torch.inference_mode()`"
+MUTATION = "it changes an input or a buffer in place, as a module in training mode does"
+_SHARED_MEMORY = "its results share memory in a way that cannot be reproduced"
 
 
 class UnsupportedGraphError(Exception):
@@ -131,7 +135,9 @@ class CapturedGraph:
         """Results that share memory must go on sharing it, since the caller may write to one."""
         fakes = list(map(fake_of, outputs))
         sharers = Counter(_storage(fake) for fake in fakes)
-        of_arguments = {_storage(fake_of(info.node)): i for i, info in self.tensors.items()}
+        of_arguments = defaultdict[int | None, list[int]](list)
+        for index, info in self.tensors.items():
+            of_arguments[_storage(fake_of(info.node))].append(index)
         of_computed: dict[int | None, int] = {}
         results: list[int | View | Scalar] = []
         for node, fake in zip(outputs, fakes, strict=True):
@@ -139,31 +145,32 @@ class CapturedGraph:
                 results.append(self._describe_scalar(fake))
                 continue
             if (number := self._wrapped_float(node)) is not None:
-                results.append(Scalar(wrap_float, number))
+                results.append(Scalar(_wrap_float, number))
                 continue
             # A view of a parameter requires gradients even where they are turned off.
             if fake.requires_grad and (torch.is_grad_enabled() or fake.grad_fn is not None):
-                raise UnsupportedGraphError(GRADIENTS)
+                raise UnsupportedGraphError(_GRADIENTS)
             if storage in of_arguments:
-                index = of_arguments[storage]
+                index, *others = of_arguments[storage]
+                if others:  # No guard says that they will share it in the next call.
+                    raise UnsupportedGraphError(_SHARED_MEMORY)
                 results.append(self._describe_view(fake, True, index, self.tensors[index]))
             elif sharers[storage] == 1:
                 results.append(len(self.computed))
                 self.computed.append(self._describe(node))
             else:
-                if (index := of_computed.setdefault(storage, len(self.computed))) == len(
-                    self.computed
-                ):
+                if storage not in of_computed:
+                    of_computed[storage] = len(self.computed)
                     self.computed.append(self._owner_of(storage))
+                index = of_computed[storage]
                 results.append(self._describe_view(fake, False, index, self.computed[index]))
         return results
 
     def _describe_scalar(self, fake: Any) -> Scalar:
         if not isinstance(fake, _SCALARS) or not self.is_determined([expression_of(fake)]):
             raise UnsupportedGraphError("it returns a Python object that depends on its data")
-        return Scalar(
-            fake.node.pytype if hasattr(fake, "node") else type(fake), expression_of(fake)
-        )
+        python_type = fake.node.pytype if hasattr(fake, "node") else type(fake)
+        return Scalar(python_type, expression_of(fake))
 
     def _wrapped_float(self, node: fx.Node) -> Expression | None:
         """The float in a result that Dynamo made to return one. ONNX would round it to f32."""
@@ -192,12 +199,7 @@ class CapturedGraph:
         return self._describe(node)
 
 
-GRADIENTS = "it needs gradients; for inference, call it under `torch.inference_mode()`"
-MUTATION = "it changes an input or a buffer in place, as a module in training mode does"
-_SHARED_MEMORY = "its results share memory in a way that cannot be reproduced"
-
-
-def wrap_float(number: Any) -> torch.Tensor:
+def _wrap_float(number: Any) -> torch.Tensor:
     return torch.scalar_tensor(float(number), dtype=torch.float64)
 
 
@@ -257,7 +259,7 @@ def _is_weight(info: TensorInfo, example: torch.Tensor) -> bool:
 
 def _check_modes(graph: fx.Graph) -> None:
     if torch.autograd.forward_ad._current_level >= 0:
-        raise UnsupportedGraphError(GRADIENTS)
+        raise UnsupportedGraphError(_GRADIENTS)
     if graph.find_nodes(op="call_module"):  # Its parameters are not among the arguments.
         raise UnsupportedGraphError("it calls a module that Dynamo did not trace")
     switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)

@@ -1,7 +1,7 @@
 """Run a captured graph in Emery: convert and compile it as calls need, and pass tensors through."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -26,8 +26,16 @@ from emery.pytorch.tensors import DTYPES, as_array, as_tensor, from_memory_order
 from emery.pytorch.weights import Snapshot, Snapshots
 from emery.runtime.constants import ConstantPool
 
+
+class _PackedWeights(ConstantPool):
+    """Leaves out any weight that a model reads in place, which PyTorch may change or free."""
+
+    def add(self, arrays: Iterable[np.ndarray]) -> None:
+        super().add(filter(host.is_in_mapping, arrays))
+
+
 # Dynamo makes several graphs of one module, such as a static and a dynamic one.
-_packed_weights = ConstantPool()
+_packed_weights = _PackedWeights()
 
 
 class _Binding(NamedTuple):
@@ -83,9 +91,7 @@ class CompiledGraph:
             *[arguments[index].item().hex() for index in graph.floats],
         )
         if (binding := self._bindings.get(key)) is None:
-            found = (
-                conversion for conversion in self._conversions if conversion.accepts(arguments)
-            )
+            found = (item for item in self._conversions if item.accepts(arguments))
             conversion = next(found, None) or self._convert(arguments)
             value = functools.cache(functools.partial(evaluate, values=graph.bind(arguments)))
             shapes = [
@@ -106,9 +112,8 @@ class CompiledGraph:
             raise UnsupportedGraphError("its ONNX form differs for too many sizes or numbers")
         graph = self._graph
         floats = {index: arguments[index].item().hex() for index in graph.floats}
-        changed = [
-            i for i, text in floats.items() if self._first_floats.setdefault(i, text) != text
-        ]
+        self._first_floats = self._first_floats or floats
+        changed = [index for index in floats if floats[index] != self._first_floats[index]]
         attempts: list[tuple[bool, list[int]]] = [(True, [])]
         if changed and not graph.returns_f64:  # The exporter computes with a fed float in f32.
             attempts.insert(0, (True, changed))

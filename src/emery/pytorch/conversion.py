@@ -1,6 +1,6 @@
 """Convert a captured graph to ONNX, by `torch.export` and PyTorch's own exporter."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -152,12 +152,12 @@ class _ShapeGuards:
         sizes = [size for name in names for size in fakes[name].shape]
         self._static = {i: size for i, size in enumerate(sizes) if isinstance(size, int)}
         symbolic = [size for size in sizes if not isinstance(size, int)]
-        self._environment = symbolic[0].node.shape_env if symbolic else None
+        self._environment: Any = symbolic[0].node.shape_env if symbolic else None
         self._code = self._environment and self._environment.produce_guards_expression(
             symbolic, ignore_static=False
         )
 
-    def hold(self, shapes: Any) -> bool:
+    def hold(self, shapes: Iterable[Sequence[int]]) -> bool:
         sizes = [size for shape in shapes for size in shape]
         if any(sizes[place] != size for place, size in self._static.items()):
             return False
