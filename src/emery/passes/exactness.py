@@ -72,10 +72,19 @@ def find_exact_values(graph: Graph, has_exact_outputs: bool = False) -> set[Valu
 def _is_discontinuous(node: Node) -> bool:
     if node.op.name == "Cast":
         return node.output.dtype not in FLOATS
-    return node.op.name in _DISCONTINUOUS or node.op.name == "DeferredSubgraph"  # It may be.
+    # The nodes of a deferred subgraph are not known yet, so any of them may be.
+    return node.op.name in _DISCONTINUOUS or node.op.name == "DeferredSubgraph"
 
 
 def _keeps_exactness(node: Node) -> bool:
     if node.op.name in ("Conv", "ConvNHWC"):
-        return node.optional_input(2) is None  # Without a bias, zeros stay zeros.
+        return not _is_trained(node)
     return node.op.name not in _INEXACT and not node.op.name.startswith("LowPrecisionConv")
+
+
+def _is_trained(conv: Node) -> bool:
+    """Whether a convolution has a bias, or weights that are neither a blur nor small integers."""
+    weights, bias = conv.operands[1].array, conv.optional_input(2)
+    if bias and (bias.array is None or bias.array.any()):
+        return True
+    return weights is not None and weights.min(initial=0) < 0 and not has_integer_filters(weights)

@@ -50,6 +50,7 @@ READERS = {
     "rounding": lambda net, y: net.Ceil(net.Clip(y, 0.0, 1.0)),
     "sign after views": lambda net, y: net.Sign(net.Split(y, axis=1, num_outputs=2, outputs=2)[1]),
     "after a second filter": lambda net, y: net.Sign(net.Conv(y, BLUR[..., :1, :1])),
+    "after a bias of zeros": lambda net, y: net.Sign(net.Conv(y, BLUR[..., :1, :1], f32([0] * 32))),
     "in a branch": in_a_branch,
 }
 
@@ -64,8 +65,9 @@ def test_a_hole_stays_zero_for_a_discontinuous_reader(reader):
     [
         lambda net, y: net.Cast(net.Relu(y), to=TensorProto.FLOAT16),
         lambda net, y: net.Round(net.Conv(net.Relu(y), BLUR[..., :1, :1], floats(32))),
+        lambda net, y: net.Round(net.Conv(net.Relu(y), floats(32, 32, 1, 1))),
     ],
-    ids=["cast to floats", "rounding after a trained layer"],
+    ids=["cast to floats", "rounding after a trained layer", "rounding after one with no bias"],
 )
 def test_other_readers_keep_winograd(read):
     assert uses_winograd(load(read))
