@@ -81,6 +81,22 @@ def test_a_placeholder_does_not_replace_the_cross_attention_cache(tmp_path):
             state.reset()
 
 
+def test_another_carried_input_is_not_a_past():
+    net, first, later = Net(), Net(label="first"), Net(label="later")
+    x, past = net.input("x", [1]), net.input("past", ["old"])
+    present = net.If(
+        net.input("use_cache_branch", [1], bool),
+        then_branch=later.graph(later.Concat(past, x, axis=0)),
+        else_branch=first.graph(first.Neg(x)),
+        out="present",
+    )
+    total = net.Add(net.input("sum", [1]), x, out="next sum")
+    model = net.load(net.Identity(present, out="y"), present, total, backend="reference")
+    state = model.state({"next sum": "sum"})
+    state.reset({"sum": [5]})
+    assert [state.run({"x": [1]})["y"].tolist() for _ in range(2)] == [[-1], [-1, 1]]
+
+
 def test_an_output_can_be_excluded_from_the_state():
     net = Net()
     x, pasts = net.input("x", [1]), [net.input(f"past.{n}", [f"p{n}"]) for n in (0, 1)]

@@ -100,7 +100,9 @@ class State:
     def _branch_flag(self, held: Mapping[str, Any]) -> dict[str, Any]:
         """The feed that tells a merged decoder whether there is a past."""
         rank = len(self._driver.interface.input_types[BRANCH_FLAG].shape)
-        has_past = any(map(np.size, held.values()))
+        # Other carried inputs have values before there is a past.
+        pasts = [name for name in self._output_of if "past" in name] or self._output_of
+        has_past = any(np.size(held[name]) for name in pasts if name in held)
         return self._driver.convert_feeds({BRANCH_FLAG: np.full((1,) * rank, has_past)})
 
     def _initial_values(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
