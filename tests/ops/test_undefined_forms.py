@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import emery
+from emery.api.model import driver_of
 from tests.support.net import (
     Net,
     assert_close,
@@ -16,6 +17,7 @@ from tests.support.net import (
     floats,
     onnxruntime_session,
 )
+from tests.support.streams import assert_streams
 
 f32, i32, i64 = np.float32, np.int32, np.int64
 IMAGE, FILTERS, NO_INTEGERS = floats(1, 2, 7, 8), floats(2, 2, 3, 3), i64([])
@@ -101,6 +103,58 @@ def test_a_pooling_window_may_be_larger_than_its_input(debug_arena, op_type, att
         assert_close(list(model.run(feeds).values()), session.run(None, feeds))
 
 
+@pytest.mark.parametrize(
+    ("op_type", "qparams", "attributes"),
+    [
+        ("ms_NhwcMaxPool", [], {}),
+        ("ms_QLinearAveragePool", [1.0, np.uint8(0)] * 2, {}),
+        ("ms_QLinearAveragePool", [1.0, np.uint8(0)] * 2, {"count_include_pad": 1}),
+    ],
+)
+def test_so_may_that_of_a_quantized_pooling(op_type, qparams, attributes):
+    x = np.arange(0, 192, 24, dtype=np.uint8).reshape(1, 2, 2, 2)
+    proto = node_model(op_type, x, *qparams, kernel_shape=[3, 2], strides=[2, 2], **attributes)
+    (expected,) = onnxruntime_session(proto).run(None, {"x": x})
+    assert_close(emery.load(proto, backend="reference")(x), expected)
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("taps", "length"), [(2, 1), (2, 11), (5, 4), (5, 11)])
+def test_a_stream_may_have_an_axis_that_is_short_of_a_window(op_type, taps, length):
+    net = Net()
+    y = getattr(net, op_type)(
+        net.input("x", [1, 2, 2, "T"]), kernel_shape=[3, taps], strides=[2, 3]
+    )
+    assert_streams(net.load(y, backend="reference"), {"x": floats(1, 2, 2, length) - 3})
+
+
+@pytest.mark.parametrize(
+    "for_long_inputs",
+    [
+        lambda net, x: net.MaxPool(x, kernel_shape=[8], strides=[2]),
+        lambda net, x: net.Concat(x, floats(1, 1, 9), axis=1),
+    ],
+    ids=["MaxPool", "Concat"],
+)
+def test_a_branch_that_does_not_run_fails_no_shape_guard(for_long_inputs):
+    net, long, short = Net(), Net(label="long"), Net(label="short")
+    x = net.input("x", [1, "c", "n"])
+    y = net.If(
+        net.Greater(net.Shape(x, start=2), i64([8])),
+        then_branch=long.graph(for_long_inputs(long, x)),
+        else_branch=short.graph(short.Neg(x)),
+    )
+    model = net.load(y, backend="reference")
+    assert_close(model(x := floats(1, 2, 3)), -x)
+    assert all(key.speculative for key in driver_of(model).specializations)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_the_global_average_of_nothing_is_zero(backend):
+    proto = node_model("GlobalAveragePool", x := floats(1, 2, 0))
+    assert emery.load(proto, backend=backend)(x).tolist() == [[[0], [0]]]
+
+
 def test_an_input_that_is_two_strides_short_of_a_window_is_an_error():
     model = emery.load(node_model("MaxPool", IMAGE, kernel_shape=[9, 1]), backend="reference")
     with pytest.raises(emery.DimensionMismatchError, match="windows that fit spatial axis 0"):
@@ -136,6 +190,40 @@ def test_the_output_of_a_loop_of_no_iterations_can_be_concatenated():
     for a, b in [(1, 2), (0, 2), (3, 0)]:
         result = model(rows.reshape(3, 6), [2, 3], a, b)
         np.testing.assert_array_equal(result, np.concatenate([rows[:a], rows[:b]]))
+
+
+def test_a_general_specialization_keeps_the_kv_cache_in_place():
+    net = Net()
+    x, past = net.input("x", ["b", "n", 4]), net.input("past", ["b", "p", 4])
+    present = net.Concat(past, x, axis=1, out="present")
+    y = net.Add(net.ReduceSum(present, i64([1])), net.input("offset", ["b", 1, 4]), out="y")
+    model = net.load(y, present)
+    state, tokens, offset = model.state(), floats(3, 5, 4), floats(1, 1, 4)
+    for empty_past in (floats(3, 0, 4), floats(1, 0, 4)):
+        state.reset({"past": empty_past})
+        for i in range(5):
+            result = state.run({"x": tokens[:, i : i + 1], "offset": offset})["y"]
+            assert_close(result, tokens[:, : i + 1].sum(1, keepdims=True) + offset)
+        assert list(state._held[1].buffers) == ["past"]
+        results = model.run({"x": tokens, "past": empty_past, "offset": offset})
+        assert_close(results["present"], tokens)
+
+
+def test_a_loop_appends_in_place_to_a_tensor_that_may_start_with_other_sizes(debug_arena):
+    net, body = Net(), Net(label="body")
+    x, shape = net.input("x", ["n", 6]), net.input("shape", [2], i64)
+    rows = body.Reshape(body.Gather(x, body.input("index", [], i64)), shape)
+    condition = body.Identity(body.input("condition", [], bool))
+    graph = body.graph(condition, body.Concat(body.input("all", [None] * 2), rows, axis=0))
+    count, initial = net.input("count", [], i64), net.input("initial", ["k", "d"])
+    model = net.load(net.Loop(count, np.array(True), initial, body=graph))
+    assert [step.name for step in model.steps].count("Concat") == 1
+    x = floats(300, 6)
+    for initial in (floats(0, 1), floats(0, 70), floats(5, 3)):
+        expected = np.append(initial, x).reshape(-1, 3)
+        assert_close(model(x, [2, 3], len(x), initial), expected)
+    with pytest.raises(emery.DimensionMismatchError):
+        model(x, [2, 3], len(x), floats(3, 2))
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

@@ -110,3 +110,13 @@ class ShapeGuards:
             return False
         self.requirements |= dict.fromkeys(needed)
         return True
+
+
+class EqualityGuards(ShapeGuards):
+    """Shape guards that speculate only that sizes are equal."""
+
+    def speculate_at_least(self, size: Size, minimum: int) -> bool:
+        return False
+
+    def speculate_not_huge(self, limits: Iterable[tuple[Size, int]]) -> bool:
+        return False

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from emery.base import dim
-from emery.base.guards import ShapeGuards
+from emery.base.guards import EqualityGuards, ShapeGuards
 from emery.base.memory import reporting_out_of_memory
 from emery.base.types import Type
 from emery.compiler.decoders import placeholder_inputs
@@ -16,7 +16,8 @@ class InferredGraph:
     """A graph as it was read, before any pass.
 
     If it is speculative, inference may add shape guards, and the symbols that it shows to be equal
-    are merged, but for those in `protected`.
+    are merged, but for those in `protected`. A general one that `has_kv_caches` still guards that
+    the operands of each Concat fit, since a past that must be reshaped cannot be updated in place.
 
     Attributes:
         input_types, output_types: the graph's types.
@@ -30,8 +31,10 @@ class InferredGraph:
         outputs: Sequence[str],
         is_speculative: bool,
         protected: Collection[str] = (),
+        has_kv_caches: bool = False,
     ) -> None:
-        self._source, self._outputs, self._is_speculative = source, outputs, is_speculative
+        self._source, self._outputs = source, outputs
+        self._guards = ShapeGuards if is_speculative else EqualityGuards if has_kv_caches else None
         self.input_types = dict(inputs)
         self._graph: Graph | None = None
         graph = self.take()
@@ -55,6 +58,6 @@ class InferredGraph:
         if graph is not None:
             return graph
         symbols = dim.symbols_of(n for type_ in self.input_types.values() for n in type_.shape)
-        guards = ShapeGuards(symbols) if self._is_speculative else None
+        guards = self._guards(symbols) if self._guards else None
         with reporting_out_of_memory("to read the model"):
             return self._source.build(self.input_types, self._outputs, guards)

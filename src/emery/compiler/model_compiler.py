@@ -91,7 +91,9 @@ class ModelCompiler:
         protected = {name for item in self.types.assumptions.requirements for name in item.symbols}
         try:
             fed = self._fed_types(key)
-            inferred = InferredGraph(self.source, fed, key.outputs, key.speculative, protected)
+            inferred = InferredGraph(
+                self.source, fed, key.outputs, key.speculative, protected, bool(key.kv_pairs)
+            )
         except DimensionMismatchError:
             if not key.speculative:
                 raise

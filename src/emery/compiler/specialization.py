@@ -22,6 +22,7 @@ from emery.plan.steps import Plan
 
 # Python compiles a general specialization instead, so only an export shows this.
 _GUARD_SUBJECT = "two sizes that an export without --any-sizes relies on"
+_CONCAT_SUBJECT = "the sizes of a Concat's operands"
 
 
 class SpecializedGraph:
@@ -81,7 +82,8 @@ class SpecializedGraph:
             else ({}, {})
         )
         binder = BinderBuilder(inferred.input_types, self._general_types)
-        binder.require(guards_of(graph, _GUARD_SUBJECT), GUARD)
+        subject = _GUARD_SUBJECT if key.speculative else _CONCAT_SUBJECT
+        binder.require(guards_of(graph, subject), GUARD)
         binder.require([*self._assumptions, *graph.requirements])
         symbols = dict(binder.symbols)
         if key.copies_past:

@@ -21,7 +21,7 @@ class SpecializationKey(NamedTuple):
         last_only: the outputs, such as logits, that are computed only for their last position.
         stream: the symbol of a stream's time axis.
         shapes: the exact shape of each input, for a `BoundModel`.
-        speculative: whether it may rely on shape guards.
+        speculative: whether it may rely on shape guards, beyond those that KV caches need.
     """
 
     outputs: tuple[str, ...]

@@ -27,12 +27,16 @@ class _GeneratedName(str):
 
 
 class GraphBuilder:
-    """Appends nodes to a graph. Each new node gets the builder's current `origins`."""
+    """Appends nodes to a graph. Each new node gets the builder's current `origins`.
+
+    `is_branch` says that the graph is in a branch, which may run only for certain sizes.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes = graph.nodes
         self.origins: tuple[str, ...] = ()
+        self.is_branch = False
 
     def constant(self, elements: Any, dtype: np.dtype | None = None, name: str = "") -> Value:
         array = np.asarray(elements, dtype)
@@ -125,8 +129,12 @@ class GraphBuilder:
         )
 
     def speculate_equal(self, left: Size, right: Size) -> bool:
-        """Whether two sizes are the same, or may be assumed equal under a shape guard."""
-        guards = self.graph.guards
+        """Whether two sizes are the same, or may be assumed equal under a shape guard.
+
+        In a branch, no guard fixes a single symbol: the branch may be the one for that size.
+        """
+        is_allowed = not self.is_branch or len(dim.symbols_of([left, right])) > 1
+        guards = self.graph.guards if is_allowed else None
         return left == right or bool(guards and guards.speculate_equal(left, right))
 
     def inference_context(self, subject: object) -> InferenceContext:

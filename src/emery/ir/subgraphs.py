@@ -60,7 +60,7 @@ def trace_body(
         trace_count=enclosing.trace_count * attempt,
     )
     builder, context = GraphBuilder(graph), outer.inference_context("")
-    builder.origins = outer.origins
+    builder.origins, builder.is_branch = outer.origins, outer.is_branch or not parameters
     graph.inputs = [Value.of(builder.new_name(), context.resolve(t)) for t in parameters]
     results = subgraph(builder, list(graph.inputs))
     graph.outputs = {str(position): value for position, value in enumerate(results)}

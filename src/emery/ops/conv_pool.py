@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from emery.base import dim
 from emery.base.dim import Shape
 from emery.base.dtypes import F64, FLOATS, I64, NUMBERS, DtypeSet, lowest
 from emery.base.errors import ModelError
 from emery.base.types import TensorType
 from emery.base.window import Window
+from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ir.inference import InferenceContext
 from emery.ir.operator import Cost, Trait
@@ -61,6 +63,21 @@ def _require_window(context: InferenceContext, x: Value, **attributes: Any) -> W
         what = f"the count of windows that fit spatial axis {axis} and the minimum allowed"
         context.require_at_least(count, 0 if attributes.get("allows_small_input") else 1, what)
     return window
+
+
+def allow_small_input(
+    build: GraphBuilder, name: str, x: Value, attributes: dict[str, Any]
+) -> dict[str, Any]:
+    """A pooling's attributes, with `allows_small_input` unless its window is known to fit."""
+    if x.rank < 3 or "kernel_shape" not in attributes:
+        return attributes  # The shape rule reports it.
+    window = sliding_window(x.shape[2:], **build.graph.operators[name].bind([x], attributes))
+    # A branch gets no shape guard, since it may be there to keep small inputs from the pooling.
+    fits = all(
+        dim.bounds(count)[0] >= 1 if build.is_branch else build.speculate_at_least(count, 1)
+        for count in window.output_shape
+    )
+    return attributes if fits else attributes | {"allows_small_input": 1}
 
 
 def conv_type(
@@ -286,7 +303,7 @@ def _global_pool_type(_: InferenceContext, x: Value, **__: float) -> TensorType:
 @operator("GlobalAveragePool", _global_pool_type)
 def global_average_pool(x: ndarray) -> ndarray:
     sums = x.astype(F64).sum(tuple(range(2, x.ndim)), keepdims=True)
-    return sums / np.prod(x.shape[2:])
+    return sums / max(np.prod(x.shape[2:]), 1)
 
 
 @operator("GlobalMaxPool", _global_pool_type)

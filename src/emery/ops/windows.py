@@ -77,8 +77,11 @@ def sliding_window(
             count = dim.minimum(dim.ceil_divide(slack, stride) + 1, starts_inside)
         else:
             count = slack // stride + 1
-            if allows_small_input:  # The division truncates, as it does in onnxruntime.
-                count = dim.maximum(count, dim.minimum(dim.ceil_divide(slack, stride) + 1, 1))
+            if allows_small_input and stride > 1:  # The division truncates, as in onnxruntime.
+                partial = dim.minimum(dim.ceil_divide(slack, stride) + 1, 1)
+                if extent < stride:  # An empty axis is that short too, but has no window.
+                    partial = dim.minimum(partial, size + before[axis])
+                count = dim.maximum(count, partial)
         output_shape.append(count)
     return Window(
         source, tuple(output_shape), kernel, strides, dilations, tuple(before), tuple(after)

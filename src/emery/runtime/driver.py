@@ -1,5 +1,6 @@
 """The driver, which holds a model's specializations and chooses one for each call's feeds."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -200,14 +201,17 @@ class Driver:
     def _bind(
         self, key: SpecializationKey, shapes: Mapping[str, tuple[int, ...]]
     ) -> tuple[Specialization, dict[str, int]]:
-        """Bind the speculative specialization to the shapes or, failing that, the general one."""
-        specialization = self.specialize(key)
-        axes = self.axes_of(specialization.signature.input_types, shapes)
-        try:
-            return specialization, specialization.bind(axes)
-        except GuardError:
-            pass  # The general one's errors should not have this one as their context.
-        specialization = self.specialize(key._replace(speculative=False))
+        """Bind the speculative specialization to the shapes or, failing that, the general one.
+
+        A past that is empty and has other sizes also needs one that updates no KV cache in place.
+        """
+        axes = self.axes_of(self.specialize(key).signature.input_types, shapes)
+        general = key._replace(speculative=False)
+        for guarded in (key, general) if key.kv_pairs else (key,):
+            with contextlib.suppress(GuardError):
+                specialization = self.specialize(guarded)
+                return specialization, specialization.bind(axes)
+        specialization = self.specialize(general._replace(kv_pairs=(), copies_past=False))
         return specialization, specialization.bind(axes)
 
     def _make_room(self) -> None:

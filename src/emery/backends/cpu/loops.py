@@ -112,11 +112,16 @@ class LoopLowering:
             while result.producer and result.producer.op.name == "ScatterND":
                 result = result.producer.operands[0]  # The scatter may then be in place too.
             concat = result.producer
-            if not concat or concat.op.name != "Concat" or concat.operands[0] is not parameter:
+            if not concat or concat.op.name != "Concat":
+                continue
+            first = source = concat.operands[0]
+            if first.producer and first.producer.op.name == "Reshape":
+                source = first.producer.operands[0]  # As it is if it may be empty with other sizes.
+            if source is not parameter:
                 continue
             axis = concat.attributes["axis"] % result.rank
             is_outermost = all(size == 1 for size in result.shape[:axis])
-            others = [value.shape[:axis] + value.shape[axis + 1 :] for value in (parameter, result)]
+            others = [value.shape[:axis] + value.shape[axis + 1 :] for value in (first, result)]
             if is_outermost and others[0] == others[1] and result.shape != parameter.shape:
                 self._builder.concats.views[result] = _extend(current.buffer, result.shape)
 

@@ -8,9 +8,9 @@ from emery.ir.graph import Value
 from emery.ir.operator import Trait
 from emery.ops import OPERATORS
 from emery.ops.checks import known_integers, resolve_axis
+from emery.ops.conv_pool import allow_small_input
 from emery.ops.empty_operands import conform_empty_operands
 from emery.ops.families import FAMILIES
-from emery.ops.windows import sliding_window
 
 REDUCTIONS = [
     name for name in FAMILIES["reduction"].split() if Trait.REDUCTION in OPERATORS[name].traits
@@ -75,10 +75,7 @@ def _empty_operands(call: _Call) -> None:
 def _small_input(call: _Call) -> None:
     """A window may be larger than its input."""
     build, name, inputs, attributes = call
-    if inputs[0].rank > 2 and "kernel_shape" in attributes:
-        window = sliding_window(inputs[0].shape[2:], **OPERATORS[name].bind(inputs, attributes))
-        if not all(build.speculate_at_least(count, 1) for count in window.output_shape):
-            attributes["allows_small_input"] = 1
+    attributes |= allow_small_input(build, name, inputs[0], attributes)
 
 
 @_rule("Squeeze", *REDUCTIONS)

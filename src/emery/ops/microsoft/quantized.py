@@ -9,6 +9,7 @@ from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_rank, resolve_axis
+from emery.ops.conv_pool import allow_small_input
 from emery.ops.microsoft.attention import packed_attention
 from emery.ops.microsoft.layout import to_nchw, to_nhwc
 from emery.ops.quantization import drop_vector_axis, requantize
@@ -79,13 +80,15 @@ def _pool(x: Term, name: str, window: dict[str, Any]) -> Term:
     """Apply one of ONNX's poolings. Here `ceil_mode` holds even if `auto_pad` is VALID."""
     if window.get("auto_pad") == "VALID":
         window = window | {"auto_pad": "NOTSET", "pads": None}
-    return x.op(name, **window)
+    return x.op(name, **allow_small_input(x.build, name, x.value, window))
 
 
 def _average_pool(x: Term, **window: Any) -> Term:
     """With `count_include_pad`, even a window that overhangs the padding is divided by its size."""
     result = _pool(x, "AveragePool", window)
-    if not (window.get("ceil_mode") and window.get("count_include_pad")) or _is_same(window):
+    pooling = result.value.producer
+    may_overhang = window.get("ceil_mode") or (pooling and pooling.attributes["allows_small_input"])
+    if not (may_overhang and window.get("count_include_pad")) or _is_same(window):
         return result
     axes = [*range(2, x.value.rank)]
     pads = window.get("pads") or [0] * 2 * len(axes)

@@ -56,12 +56,12 @@ def _window(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
     builder.require_at_flush(
         window.pads_before[spatial_axis], before, "the start paddings of a short and a long signal"
     )
-    overhang: Size = 0  # How far the window that `ceil_mode` adds reaches past the padding.
-    if attributes.get("ceil_mode") and attributes["auto_pad"] == "NOTSET":
+    if "ceil_mode" in attributes and attributes["auto_pad"] != "NOTSET":
+        attributes["ceil_mode"] = 0
+    overhang: Size = 0  # How far a partial last window reaches past the padding.
+    if attributes.get("ceil_mode") or attributes.get("allows_small_input"):
         reach = (window.output_shape[spatial_axis] - 1) * stride + extent
         overhang = dim.maximum(reach - before - window.input_shape[spatial_axis] - after, 0)
-    elif "ceil_mode" in attributes:
-        attributes["ceil_mode"] = 0
     attributes |= {"auto_pad": "NOTSET", "pads": _other_pads(window, spatial_axis)}
 
     def slide(
@@ -96,7 +96,7 @@ def _window(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor
             "strides": window.strides,
             "dilations": window.dilations,
         }.items()
-    }
+    } | {"allows_small_input": attributes["allows_small_input"]}
     ones = tensor.with_value(builder.full(1, dtype, shape))
     fractions = slide(ones, builder.constant(bool(counts_padding), dtype), neutral, one_axis)
     return [result.with_value(builder.op("Div", result.value, fractions.value))]
