@@ -55,6 +55,8 @@ for offset in range(0, len(sound), SAMPLES):
     encoded = encoder(log_mel(sound[offset : offset + SAMPLES]))
     decoder.reset()
     language = predict(start)
+    if not start < language < transcribe:  # The model hears no speech.
+        continue
     *_, token = map(predict, (language, transcribe, no_times))
     text = []
     while token != end and len(text) < MAX_TOKENS:

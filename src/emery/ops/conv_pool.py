@@ -160,12 +160,12 @@ def max_pool(
     x: ndarray,
     *,
     kernel_shape: Sequence[int],
-    allows_small_input: int = 0,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Integers = None,
     pads: Integers = None,
     strides: Integers = None,
+    allows_small_input: int = 0,
 ) -> ndarray:
     for pool in axis_pools(sliding_window(x.shape[2:], **locals())):
         x = pool.max(x)
@@ -177,13 +177,13 @@ def average_pool(
     x: ndarray,
     *,
     kernel_shape: Sequence[int],
-    allows_small_input: int = 0,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     dilations: Integers = None,
     pads: Integers = None,
     strides: Integers = None,
+    allows_small_input: int = 0,
 ) -> ndarray:
     pools = axis_pools(sliding_window(x.shape[2:], **locals()))
     sums, counts = x.astype(F64), np.ones(())
@@ -207,13 +207,13 @@ def lp_pool(
     x: ndarray,
     *,
     kernel_shape: Sequence[int],
-    allows_small_input: int = 0,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Integers = None,
     p: float = 2,
     pads: Integers = None,
     strides: Integers = None,
+    allows_small_input: int = 0,
 ) -> ndarray:
     pools = axis_pools(sliding_window(x.shape[2:], **locals()))
     norms = np.abs(x.astype(F64))
