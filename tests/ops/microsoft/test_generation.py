@@ -1,5 +1,6 @@
 """The operators that search for tokens, against onnxruntime, on tiny seeded decoders."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,12 @@ COMMON = {
 }
 TEXT = {"padding": (None, "left", "right"), "attention_mask": BOTH, "pad_token_id": (PAD, EOS)}
 BEAMS = {"num_beams": (1, 3), "length_penalty": (0.0, 1.0, 2.0), "early_stopping": (0, 1)}
+
+
+def forms(**choices):
+    """The forms in which every two values meet. Every other one is left to the slow tests."""
+    marks = itertools.cycle([(), pytest.mark.slow])
+    return [pytest.param(form, marks=next(marks)) for form in pairwise(**choices)]
 
 
 def search(op_type, kind, outputs=("sequences",), batch=2, padding=None, constant=(), **settings):
@@ -84,19 +91,19 @@ def check(op_type, form, outputs=("sequences",)):
     assert_same_search(run(proto, feeds), proto, feeds)
 
 
-@pytest.mark.parametrize("form", pairwise(kind=GPT, **COMMON, **TEXT), ids=form_id)
+@pytest.mark.parametrize("form", forms(kind=GPT, **COMMON, **TEXT), ids=form_id)
 def test_greedy_search(form):
     check("GreedySearch", form)
 
 
-@pytest.mark.parametrize("form", pairwise(kind=GPT + T5, **COMMON, **TEXT, **BEAMS), ids=form_id)
+@pytest.mark.parametrize("form", forms(kind=GPT + T5, **COMMON, **TEXT, **BEAMS), ids=form_id)
 def test_beam_search(form):
     check("BeamSearch", form, BEAM_OUTPUTS)
 
 
 @pytest.mark.parametrize(
     "form",
-    pairwise(
+    forms(
         kind=("whisper", "whisper+encoder_hidden_states"),
         prompt=((), (START, 6, 1), (START, FIRST_TIMESTAMP, 2, FIRST_TIMESTAMP + 5)),
         logits_processor=(None, 1),
@@ -119,7 +126,7 @@ def test_beam_search_runs_whisper_too():
 
 @pytest.mark.parametrize(
     "form",
-    pairwise(
+    forms(
         kind=("gpt",),
         seed=(0, 123456789),
         top_p=(0.3, 0.9, 1.0),
@@ -159,6 +166,7 @@ def test_a_compiled_decoder_is_native_and_appends_in_place(op_type, kind):
     assert appends == (0 if "sequences" in kind else 2 * generators.LAYERS)
 
 
+@pytest.mark.slow
 def test_a_saved_search_runs_without_the_compiler(tmp_path):
     proto, feeds = search("BeamSearch", "gpt+Gather", BEAM_OUTPUTS)
     emery.load(proto).save(tmp_path / "search.emery")
