@@ -20,9 +20,10 @@ class Decoder:
     caches, and any attention scores. A cache is [rows][heads][positions][head size]. Those at the
     positions in `appended` are buffers with spare capacity, which it writes and does not return.
 
+    `first_logits` are those of the prompts, if the caches hold the prompts already. With
+    `takes_sequences`, the body takes all the tokens, and not only the new ones.
+
     Attributes:
-        first_logits: those of the prompts, if the caches hold the prompts already.
-        takes_sequences: whether the body takes all the tokens, and not only the new ones.
         ancestors: for each row and call, the row that it descends from in that call. The first
             column is for the initial caches.
         attention_scores: those that each call returned.
@@ -60,7 +61,7 @@ class Decoder:
             self.ancestors = np.repeat(self.ancestors, count, axis=0)
 
     def reorder(self, sources: ndarray) -> None:
-        """Make each row continue the row that `sources` gives for it. Rows must be repeated."""
+        """Make each row continue the row that `sources` gives for it, after `repeat_rows`."""
         before, self.ancestors = self.ancestors, self.ancestors[sources]
         differs = before != self.ancestors
         if not len(rows := differs.any(axis=1).nonzero()[0]):
