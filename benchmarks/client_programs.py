@@ -4,6 +4,7 @@ INPUTS and MODEL are folders. It never imports Emery. Its last line of output is
 the times and the engine.
 """
 
+import contextlib
 import json
 import sys
 import time
@@ -178,15 +179,25 @@ PROGRAMS: dict[str, Callable[..., Workload]] = {
     "optimum-whisper-beams": partial(optimum_whisper, beams=4),
 }
 
-if __name__ == "__main__":
+
+def measure(name: str, runs: int, folders: list[Path]) -> dict[str, Any]:
+    """Set a program up and run it, and then run it `runs` more times."""
     timestamps = [time.perf_counter()]
-    work = PROGRAMS[sys.argv[1]](*map(Path, sys.argv[3:]))
-    for _ in range(1 + int(sys.argv[2])):
+    work = PROGRAMS[name](*folders)
+    for _ in range(1 + runs):
         exact, numbers = work()
         timestamps.append(time.perf_counter())
-    report = {
+    return {
         "exact": exact,
         "numbers": np.ravel(numbers).tolist(),
         "seconds": [*np.diff(timestamps)],
+        "engine": sys.modules["onnxruntime"].__name__,
     }
-    print(json.dumps(report | {"engine": sys.modules["onnxruntime"].__name__}))
+
+
+if __name__ == "__main__":
+    # With PyTorch and transformers, this takes seconds on either engine, and would hide them both.
+    with contextlib.suppress(ModuleNotFoundError):
+        import sentence_transformers  # noqa: F401
+    assert "onnxruntime" not in sys.modules
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), [*map(Path, sys.argv[3:])])))

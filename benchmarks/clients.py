@@ -40,7 +40,7 @@ _RUNS = 5
 
 
 class ClientReport(NamedTuple):
-    """A client program's report. The first of `seconds` includes imports and model loading."""
+    """A client program's report. The first of `seconds` includes the model's loading."""
 
     exact: Any
     numbers: list[float]
