@@ -51,6 +51,7 @@ CASES = {
     "f64": (lambda x: x.double() * 0.1, "f64 constants"),
     "argument": (lambda x: nn.functional.avg_pool2d(x[None], 2, divisor_override=1), "divisor"),
     "mean": (lambda x: x.scatter_reduce(0, (x > 0).long(), x, "mean"), "take the mean"),
+    "empty": (lambda x: x[:0].mean(0).nan_to_num(7), "averages an empty"),
     "strides": (lambda x: x.as_strided((2, 2), (1, 2)) + 1, "as_strided"),
     "assertion": (_assert_finite, "assertion"),
     "mode": (_leave_gradients_on, "turns gradients on"),

@@ -147,7 +147,8 @@ class Node:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def __repr__(self) -> str:
-        return f"{self.op.name} node {self.origins[-1]!r}" if self.origins else self.op.name
+        name = self.op.name.rpartition(":")[2]  # Without its domain, as the file's node is named.
+        return f"{name} node {self.origins[-1]!r}" if self.origins else name
 
 
 @dataclass(eq=False, repr=False)

@@ -146,3 +146,9 @@ def test_every_input_attribute_and_output_is_known(name):
             _assert_attribute_is_known(name, key)
     if name in EXAMPLES or name in SEARCHES or len(schema.outputs) > 1:
         assert len(emery.load(_example(name), backend="reference").outputs) == len(schema.outputs)
+
+
+def test_an_error_names_its_node_once():
+    proto, _ = node_model("BiasGelu", [floats(2, 3), floats(3)], unheard=1)
+    with pytest.raises(emery.ModelError, match=r"^BiasGelu node '\w+': it has no attribute"):
+        emery.load(proto)
