@@ -432,3 +432,11 @@ def test_installing_needs_no_onnxruntime_and_warns_if_it_comes_late():
         print(len(seen), InferenceSession.__module__.split(".")[0])
     """
     assert [run_python(source, case) for case in ("absent", "late")] == ["0 emery", "1 emery"]
+
+
+def test_bytes_in_an_object_array_are_decoded():
+    net = Net()
+    model = net.model(net.StringConcat(net.input("words", ["n"], object), np.array("!", object)))
+    session = emery.compat.onnxruntime.InferenceSession(model.SerializeToString())
+    (words,) = session.run(None, {"words": np.array(["ü".encode(), 1], object)})
+    assert words.tolist() == ["ü!", "1!"]

@@ -56,6 +56,7 @@ def pad_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], pad_value: s
 
 @elementwise("StringConcat", STRINGS, cost=costs.strings)
 def string_concat(a: ndarray, b: ndarray) -> ndarray:
+    a, b = (np.array(as_texts(x), OBJECT).reshape(x.shape) for x in (a, b))
     return a + b
 
 

@@ -4,7 +4,7 @@ NOT_IN_ONNXRUNTIME = ["GroupedMatMul"]
 
 
 def add_grouped_matmul(graph, x):
-    if x.rank != 2:
+    if x.rank != 2 or x.shape == (0,):
         return None
     net, (k,) = graph.net, x.shape
     rows = net.Range(0, net.Gather(net.Shape(x.name), 0), 1)

@@ -10,7 +10,8 @@ from emery.compat.onnxruntime import _errors
 from emery.compat.onnxruntime._descriptions import NodeArg, tensor_dtype
 from emery.compat.onnxruntime._values import OrtValue
 
-_to_strings = np.frompyfunc(str, 1, 1)
+# Bytes are left to be decoded. onnxruntime would turn them into "b'...'".
+_to_strings = np.frompyfunc(lambda item: item if isinstance(item, bytes) else str(item), 1, 1)
 
 
 class FeedConverter:
