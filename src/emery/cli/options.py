@@ -15,7 +15,7 @@ ModelName = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="An ONNX, TensorFlow, TFLite, NNEF or saved model, or hf://OWNER/REPO/FILE.",
+        help="An ONNX, TensorFlow, TFLite, NNEF or saved model, or hf://OWNER/REPO[@REVISION]/FILE.",
         show_default=False,
     ),
 ]
