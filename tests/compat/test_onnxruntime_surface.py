@@ -114,7 +114,7 @@ def outcome(function, *arguments):
 
 ONE = np.ones(1, np.float32)
 FEEDS = [
-    *([1, 0], [1.5, 2.0], [None, 1.0], [True], ["a"], ["1"], [b"a"], [], [300], [-1], [2**70]),
+    *([1, 0], [1.5, 2.0], [None, 1.0], [True], ["a"], ["1"], [], [300], [-1], [2**70]),
     *([np.nan], [1j], [np.float32(1)], [ONE], [[1], [1, 2]], 1, 1.0, "a", None, np.float32(1)),
     *(ONE, np.ones((1, 1), np.float32), np.ones(4, np.float32)[::2], np.ma.array(ONE), np.ones(1)),
     *(np.ones(1, "l"), np.ones(1, "q"), np.ones(1, bool), np.array(["ü"]), {1: 2}),
@@ -125,7 +125,8 @@ FEEDS = [
 @pytest.mark.parametrize("element", ["float", "int64", "uint8", "bool", "string"])
 def test_feeds_are_accepted_or_refused_alike(element):
     theirs, ours = sessions(f"({element}[n] x) => ({element}[n] y) {{ y = Identity(x) }}")
-    for feed in FEEDS:
+    # For strings, bytes are a documented difference, and have a test of their own.
+    for feed in FEEDS if element == "string" else [*FEEDS, [b"a"]]:
         assert outcome(ours.run, None, {"x": feed}) == outcome(theirs.run, None, {"x": feed}), feed
 
 

@@ -189,6 +189,7 @@ def test_unreadable_sources(tmp_path):
             emery.load(source)
 
 
+@pytest.mark.slow
 def test_mutated_models_run_or_raise_an_error(tmp_path):
     proto, feeds = every_family()
     onnx.save(proto, tmp_path / "model.onnx")

@@ -58,7 +58,7 @@ def test_the_lowest_declared_versions_work(tmp_path):
     packages = ["-r", tmp_path / "lowest.txt", "--editable", ROOT, *TEST_TOOLS, *PEERS]
     uv("pip", "install", "--python", python, "--compile-bytecode", *packages)
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "EMERY"))}
-    options = ["-q", "-n", "2", "-k", "not mutated", "--basetemp", tmp_path / "tests"]
+    options = ["-q", "-n", "2", "--basetemp", tmp_path / "tests"]
     subprocess.run(
         [python, "-m", "pytest", *options, *TESTS], cwd=ROOT, env=environment, check=True
     )

@@ -115,6 +115,7 @@ def test_every_operator_that_onnx_defines_is_supported():
     assert [s.name for s in schemas if not is_supported(DOMAIN_PREFIXES[s.domain] + s.name)] == []
 
 
+@pytest.mark.slow
 def test_mutated_cases_are_refused_or_agree_on_both_backends(cases, tmp_path):
     by_operator = {}
     for case in filter(operator_of, cases):

@@ -357,6 +357,7 @@ def test_random_graph_in_the_shared_arena(seed, threads):
     check_random_graph(seed, threads)
 
 
+@pytest.mark.slow
 @given(seed=st.integers(2**34, 2**35), threads=st.integers(1, 4))
 def test_random_graph_on_the_generic_kernels_of_very_large_models(debug_arena, seed, threads):
     limits = {"MAX_ROUTINES_WITH_SCALARS": 0, "MAX_ROUTINES_WITH_SIZES": 0}

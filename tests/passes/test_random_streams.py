@@ -233,6 +233,7 @@ def test_compiled_chunks_equal_the_whole_run(data):
     check_random_stream(data)
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_interpreted_chunks_equal_the_whole_run(data):
     check_random_stream(data, backend="reference")
