@@ -163,6 +163,7 @@ _FORMATS: dict[str, _BlockFormat] = {
     "q2_0": _BlockFormat(64, (2, 16), lambda d, q: _read_f16(d) * (_unpack(q, 2, 1) - 1)),
 }
 FORMATS = {f"gguf:{name}": layout for name, layout in _FORMATS.items()}
+Q4_0_BLOCK_SIZE, Q4_0_BLOCK_BYTES = _FORMATS["q4_0"].block_size, sum(_FORMATS["q4_0"].field_bytes)
 
 
 def _packed_type(

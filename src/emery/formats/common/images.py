@@ -6,17 +6,17 @@ from typing import Any
 from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
+from emery.ops import layout
 from emery.ops.checks import check_rank
 from emery.ops.terms import Term, arange
 
 
 def to_nchw(x: Term) -> Term:
     check_rank(x.value, 3)
-    return x.transpose(0, x.value.rank - 1, *range(1, x.value.rank - 1))
+    return layout.to_nchw(x)
 
 
-def to_nhwc(x: Term) -> Term:
-    return x.transpose(0, *range(2, x.value.rank), 1)
+to_nhwc = layout.to_nhwc
 
 
 def lrn(x: Term, radius: int, bias: float, alpha: float, beta: float) -> Term:

@@ -11,6 +11,7 @@ import numpy as np
 from emery.base.bit_packing import unpack_fields
 from emery.base.dtypes import F32, F64, U8
 from emery.base.errors import ModelError, UnsupportedOperatorError
+from emery.ops.gguf import Q4_0_BLOCK_BYTES, Q4_0_BLOCK_SIZE
 
 _TYPE_FIELDS = slice(44, 52)  # The header's fields for bits per item and item type.
 _BOOLEAN_BYTES, _UNSIGNED_BYTES = struct.pack("<II", 8, 5), struct.pack("<II", 8, 1)
@@ -19,7 +20,6 @@ _BOOLEAN_BYTES, _UNSIGNED_BYTES = struct.pack("<II", 8, 5), struct.pack("<II", 8
 _HEADER = struct.Struct("<2s2xII8I4xH2s76x")
 _MAGIC, _TRACT_VENDOR = b"\x4e\xef", b"RT"
 _Q4_0, _OLD_Q4_0 = 0x3040, 0x2040  # The second has each block's weights in their natural order.
-Q4_0_BLOCK_SIZE, _Q4_0_BLOCK_BYTES = 32, 18
 
 
 class PackedTensor(NamedTuple):
@@ -54,13 +54,10 @@ def _read_packed(contents: memoryview, name: str) -> PackedTensor:
         magic != _MAGIC
         or not 2 <= rank <= len(sizes)
         or math.prod(shape[1:]) % Q4_0_BLOCK_SIZE
-        or not 0
-        < byte_count
-        == data.size
-        == math.prod(shape) // Q4_0_BLOCK_SIZE * _Q4_0_BLOCK_BYTES
+        or not 0 < byte_count == data.size == math.prod(shape) // Q4_0_BLOCK_SIZE * Q4_0_BLOCK_BYTES
     ):
         raise ModelError(f"{name!r} is cut short, or its size does not fit its blocks of Q4_0")
-    blocks = data.reshape(-1, _Q4_0_BLOCK_BYTES)
+    blocks = data.reshape(-1, Q4_0_BLOCK_BYTES)
     if item_type == _OLD_Q4_0:
         first, second = np.split(unpack_fields(blocks[:, 2:], 4, Q4_0_BLOCK_SIZE), 2, 1)
         blocks = np.hstack([blocks[:, :2], first | second << 4])

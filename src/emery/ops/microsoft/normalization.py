@@ -7,7 +7,7 @@ from emery.base.errors import ModelError
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_choice, check_rank, check_shape
-from emery.ops.microsoft.layout import to_nchw, to_nhwc
+from emery.ops.layout import to_nchw, to_nhwc
 from emery.ops.normalization import inverse_root_mean_square, layer_statistics, to_stash_type
 from emery.ops.registry import composite
 from emery.ops.terms import Term, arange

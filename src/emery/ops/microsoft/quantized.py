@@ -10,8 +10,8 @@ from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Value
 from emery.ops.checks import check_rank, resolve_axis
 from emery.ops.conv_pool import allow_small_input
+from emery.ops.layout import to_nchw, to_nhwc
 from emery.ops.microsoft.attention import packed_attention
-from emery.ops.microsoft.layout import to_nchw, to_nhwc
 from emery.ops.quantization import drop_vector_axis, requantize
 from emery.ops.registry import composite
 from emery.ops.terms import Term

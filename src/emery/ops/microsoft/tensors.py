@@ -15,7 +15,7 @@ from emery.ops import costs
 from emery.ops.assertions import check_range
 from emery.ops.checks import check_positive, check_rank, check_shape, common_dtype, resolve_axis
 from emery.ops.crop_and_resize import crop_and_resize
-from emery.ops.microsoft.layout import to_nchw, to_nhwc
+from emery.ops.layout import to_nchw, to_nhwc
 from emery.ops.registry import composite, operator
 from emery.ops.scan import move_axis
 from emery.ops.terms import Term, arange

@@ -6,12 +6,12 @@ from emery.base.dtypes import F16, F32, SUB_BYTE_INTEGERS, U8
 from emery.ir.graph import Node, Value
 from emery.ir.rewrite import Rewriter, Rules
 from emery.ops.checks import require_static
+from emery.ops.gguf import Q4_0_BLOCK_BYTES, Q4_0_BLOCK_SIZE
 from emery.ops.terms import Term
 from emery.passes.quantization.weight_only import Blocks, find_blocks
 
 RULES = Rules()
 
-_Q4_0_BLOCK_SIZE, _Q4_0_BLOCK_BYTES = 32, 18
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Identity")
 
 
@@ -40,9 +40,9 @@ def _find_q4_0(weights: Value, is_transposed: bool) -> Blocks | None:
             rows = rows.reshape([*map(require_static, view.output.shape)])
     rows = rows.swapaxes(-1, -2) if is_transposed else rows
     is_in_order = np.may_share_memory(rows, original) and rows.flags.c_contiguous
-    if not is_in_order or rows.shape[-1] % _Q4_0_BLOCK_SIZE:
+    if not is_in_order or rows.shape[-1] % Q4_0_BLOCK_SIZE:
         return None
-    blocks = packed.reshape(*rows.shape[:-1], -1, _Q4_0_BLOCK_BYTES)
+    blocks = packed.reshape(*rows.shape[:-1], -1, Q4_0_BLOCK_BYTES)
     scales = blocks[..., :2].copy().view(F16)[..., 0].astype(F32)
     # Byte i has the weights i and i + 16, but the kernels want neighbors to share a byte.
     even, odd = blocks[..., 2::2], blocks[..., 3::2]
@@ -78,7 +78,7 @@ def experts_with_q4_0_weights(rewriter: Rewriter, node: Node) -> Value | None:
         return None
     quantized, *per_block = blocks.constants(rewriter)
     inputs = x, quantized, groups, *per_block, node.optional_input(3)
-    k = blocks.scales.shape[-1] * _Q4_0_BLOCK_SIZE
+    k = blocks.scales.shape[-1] * Q4_0_BLOCK_SIZE
     return rewriter.op("BlockQuantizedGroupedMatMul", *inputs, bits=4, k=k)
 
 

@@ -19,9 +19,10 @@ from emery.formats.nnef.operators.registry import (
     promote,
 )
 from emery.formats.nnef.syntax import Invocation
-from emery.formats.nnef.tensors import Q4_0_BLOCK_SIZE, PackedTensor
+from emery.formats.nnef.tensors import PackedTensor
 from emery.ir.builder import GraphBuilder
 from emery.ops.checks import INDEX_DTYPES, check_choice, require_static, resolve_axis
+from emery.ops.gguf import Q4_0_BLOCK_SIZE
 from emery.ops.terms import Term
 
 _END = np.iinfo(I64).max

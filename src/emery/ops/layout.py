@@ -1,4 +1,4 @@
-"""Rearrange the axes of tensors between onnxruntime's layouts and those of ONNX's operators."""
+"""Transpose tensors of any rank between NHWC and NCHW, the layout of ONNX's operators."""
 
 from emery.ops.terms import Term
 
