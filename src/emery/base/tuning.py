@@ -348,6 +348,26 @@ MIN_POOLED_BYTES = 4096
 # An export reads its weights in chunks that are still cached when they are checksummed.
 WEIGHTS_READ_BYTES = 2**18
 
+# Data sets.
+
+# The size that a dynamic axis is taken to have, in estimating the work of a row.
+TYPICAL_ROW_AXIS = 256
+# By default a call gets the rows whose tensors take this many bytes in all, within these bounds.
+# Narrow rows need many to hide the cost of a call, and to keep the threads busy.
+BATCH_TENSOR_BYTES, MIN_BATCH_ROWS, MAX_BATCH_ROWS = 2**22, 32, 2**13
+# Likewise for a part, which is converted by column and kept as a whole. It should take about a
+# second at most, so it has fewer rows if each is a call.
+PART_TENSOR_BYTES, MAX_PART_ROWS, MAX_UNBATCHED_PART_ROWS = 2**26, 2**15, 2**10
+# A small data set still has this many, for Ray's workers to share and in case its rows are slow.
+MIN_PARTS = 64
+# The bytes that a part may take of a table: for each column, which has a fixed cost, and in all.
+PART_COLUMN_BYTES, PART_SOURCE_BYTES = 2**20, 2**23
+# Images or recordings are decoded in chunks of this many bytes, of which a few wait for the model.
+DECODED_BYTES = 2**25
+# A JPEG is decoded at no less than this multiple of the size that it is then resized to, so that
+# the result stays within about one level of a full decode's.
+JPEG_OVERSAMPLING = 2
+
 # Weights under `torch.compile`.
 
 # Packing takes about as long as this many calls, so a weight that changes sooner changes early.

@@ -12,7 +12,7 @@ from emery.compiler.input_types import InputTypes
 from emery.compiler.native_runtime import start_runtime_code
 from emery.compiler.pipeline import GraphCompiler
 from emery.compiler.specialization import SpecializedGraph
-from emery.executable.model import Interface, SpecializationKey
+from emery.executable.model import Interface, RowAnalysis, SpecializationKey
 from emery.formats.source import Source
 from emery.runtime.constants import ConstantPool
 from emery.runtime.feeds import output_names
@@ -79,6 +79,12 @@ class ModelCompiler:
         protected = {key.stream, *types.assumptions.symbols}
         inferred = InferredGraph(self.source, fed, key.outputs, True, protected)
         return StreamGraph(inferred, key, self._compiler, fed, assumptions)
+
+    def analyze_rows(self, key: SpecializationKey) -> RowAnalysis:
+        """Find whether the key's graph keeps the rows of a batch apart."""
+        with import_lock:
+            from emery.passes.row_independence import analyze_rows
+        return analyze_rows((self._inferred.get(key) or self._infer(key)[0]).take())
 
     def _fed_types(self, key: SpecializationKey) -> dict[str, Type]:
         """The types of the inputs that are fed, and that the key's outputs depend on."""

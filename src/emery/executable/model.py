@@ -60,6 +60,19 @@ class Interface(NamedTuple):
     default_key: SpecializationKey
 
 
+class RowAnalysis(NamedTuple):
+    """Whether rows can share a call, along the first axis of every input and output.
+
+    Attributes:
+        obstacle: None if the graph proves that a row's results depend neither on the other rows
+            nor on its position or their number. Otherwise it names what defeats the proof.
+        row_bytes: an estimate of the bytes of all the tensors that one row computes.
+    """
+
+    obstacle: str | None
+    row_bytes: int
+
+
 class KVCache(NamedTuple):
     """An input that is appended to in place, instead of being copied to `output`.
 

@@ -81,6 +81,18 @@ class ModelFiles:
                 self._ask(question)
         return self._digests[question]
 
+    def full_digests(self) -> list[str]:
+        """Digests of the main file and the others that were read, however large they are."""
+        read: list[tuple[Answer, str]] = [(self.contents, self.main_digest)]
+        read += (
+            (answer, self._digests[key]) for key, answer in sorted(self.answers.copy().items())
+        )
+        return [
+            digest_of(answer).hex() if digest == _NOT_HASHED else digest
+            for answer, digest in read
+            if isinstance(answer, memoryview)
+        ]
+
     def check_unchanged(self) -> None:
         """Raise if a file was rewritten in place, even with the same size and modification time."""
         self.mapped.check_unchanged()

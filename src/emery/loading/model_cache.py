@@ -51,7 +51,7 @@ class ModelCache:
         if self._is_enabled and (files is None or files.is_identified):
             try:
                 self._identity = self._identity or self._identify()
-                return _digest([self._identity, sorted(CustomOperators.names), name])
+                return digest_of_value([self._identity, sorted(CustomOperators.names), name])
             except NotPlainDataError:  # The compiler refuses such arguments, or they are rare.
                 pass
         return None
@@ -59,7 +59,7 @@ class ModelCache:
     def _identify(self) -> str:
         """A digest of the model, of Emery itself, and of the options that change its code."""
         files, options = self._origin.files, self._options
-        return _digest(
+        return digest_of_value(
             [
                 build_digest(),
                 [files.main_digest, files.name] if files else None,
@@ -71,10 +71,13 @@ class ModelCache:
 
     def _key_with_answers(self, key: str, questions: list[tuple[str, str]]) -> str:
         assert self._origin.files
-        return _digest([key, questions, list(map(self._origin.files.digest_of_answer, questions))])
+        return digest_of_value(
+            [key, questions, list(map(self._origin.files.digest_of_answer, questions))]
+        )
 
 
-def _digest(value: Any) -> str:
+def digest_of_value(value: Any) -> str:
+    """A digest of any plain data."""
     hasher = Hasher()
 
     def add_array(data: np.ndarray) -> int:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from emery.base.locks import cached_property, import_lock
 from emery.base.memory import reporting_out_of_memory
-from emery.executable.model import Executable, Interface, SpecializationKey
-from emery.loading.model_cache import ModelCache
+from emery.executable.model import Executable, Interface, RowAnalysis, SpecializationKey
+from emery.loading.model_cache import ModelCache, digest_of_value
 from emery.loading.operators import link_context
 from emery.loading.origin import LoadArguments, Origin
 from emery.loading.saved_code import SavedCode
@@ -60,6 +60,19 @@ class Supplier:
     @cached_property
     def compiler(self) -> "ModelCompiler":
         return self.compiler_for(self.options)
+
+    @cached_property
+    def row_analysis(self) -> RowAnalysis:
+        """Whether independent rows can be run as one batch."""
+        key = self.interface.default_key
+        return RowAnalysis(*self.remember("rows", lambda: list(self.compiler.analyze_rows(key))))
+
+    def digest(self) -> str:
+        """A digest of the model, and of the arguments that change its results."""
+        files = self.origin.files
+        return digest_of_value(
+            [files and files.full_digests(), self.origin.edits, [*self.arguments]]
+        )
 
     def compiler_for(self, options: Options) -> "ModelCompiler":
         with import_lock:

@@ -1,13 +1,14 @@
 """Which axes of its inputs an operator mixes, as Softmax does its `axis` and MatMul does K.
 
-Along any other axis the operator treats each position independently, which lets passes stream it
-or move a slice through it.
+Along any other axis the operator treats each position independently, which lets passes stream it,
+move a slice through it, or prove that the rows of a batch stay apart.
 """
 
 from collections.abc import Callable, Collection
 
 from emery.ir.graph import Node, Value
 from emery.ir.operator import Trait
+from emery.ops.movement import permutation
 from emery.ops.reduction import reduced_axes
 
 # Gives the mixed axes of a node's input, by its index. None means all of that input's axes.
@@ -38,6 +39,9 @@ def _matmul_axes(node: Node, input_index: int) -> list[int] | None:
     """MatMul mixes the K axis of A and of B, and all axes of its zero points."""
     if input_index > 1:
         return None
+    zero_point = node.optional_input(2 + input_index)
+    if zero_point and zero_point.size != 1:  # Each row of A, or column of B, has its own.
+        return None
     return [-2] if input_index == 1 and node.operands[1].rank > 1 else [-1]
 
 
@@ -56,9 +60,28 @@ def _dft_axes(node: Node, x: Value) -> list[int] | None:
     return axes and [*axes, -1]
 
 
-def _quantization_axes(node: Node, _: Value) -> list[int]:
-    """Return the axis of per-axis qparams, whose positions each have a different scale."""
-    return [] if node.operands[1].size == 1 else [node.attributes["axis"]]
+def _quantization_axes(node: Node, _: Value) -> list[int] | None:
+    """Return the axes whose positions have different scales: one, or all if they are blocked."""
+    if node.operands[1].size == 1:
+        return []
+    return None if node.attributes["block_size"] else [node.attributes["axis"]]
+
+
+def _layer_norm_axes(node: Node, input_index: int) -> range:
+    """LayerNormalization mixes the axes from `axis` on. Its scale and bias are broadcast."""
+    rank = node.operands[0].rank
+    return range(0) if input_index else range(node.attributes["axis"] % rank, rank)
+
+
+def _gather_nd_axes(node: Node, input_index: int) -> Collection[int]:
+    """GatherND mixes the axes of its data that are indexed, and the last axis of its indices."""
+    first, count = node.attributes["batch_dims"], node.operands[1].shape[-1]
+    assert isinstance(count, int)
+    return [-1] if input_index else range(first, first + count)
+
+
+def _axes_after_first(node: Node, input_index: int) -> range:
+    return range(1, node.operands[input_index].rank)
 
 
 def _gather_axes(node: Node, input_index: int) -> list[int]:
@@ -75,7 +98,6 @@ def _recurrence_axes(_: Node, input_index: int) -> list[int] | None:
 
 
 _ALONG_AXIS = _for_first_input(lambda node, _: [node.attributes["axis"]])
-_FROM_AXIS = _for_first_input(lambda node, x: range(node.attributes["axis"] % x.rank, x.rank))
 _ALL_BUT_BATCH = _for_first_input(lambda _, x: range(1, x.rank))
 _CHANNELS = _for_first_input(lambda *_: [1])
 _SPATIAL_OPS = "Conv ConvInteger MaxPool AveragePool LpPool InstanceNormalization STFT"
@@ -83,9 +105,12 @@ _RULES: dict[str, MixedAxesRule] = {
     name: mixed
     for names, mixed in {
         "Transpose": lambda *_: [],
+        "CheckRange Lookup": _for_first_input(lambda *_: []),
+        "TreeEnsembleScores CoupleProbabilities CountNGrams": _ALL_BUT_BATCH,
+        "GridSample": _axes_after_first,
         "Softmax LogSoftmax Hardmax ArgMax ArgMin TopK LogCumSumExp Split": _ALONG_AXIS,
         "Concat": lambda node, _: [node.attributes["axis"]],
-        "LayerNormalization": _FROM_AXIS,
+        "LayerNormalization RMSNorm": _layer_norm_axes,
         "BatchNormalization LRN": _CHANNELS,
         f"{_SPATIAL_OPS} GlobalAveragePool GlobalMaxPool GlobalLpPool": _ALL_BUT_BATCH,
         "CumSum CumProd": _for_first_input(_axis_from_input(1)),
@@ -95,6 +120,8 @@ _RULES: dict[str, MixedAxesRule] = {
         "Gemm": _gemm_axes,
         "QuantizeLinear DequantizeLinear": _for_first_input(_quantization_axes),
         "Gather": _gather_axes,
+        "GatherElements": lambda node, index: [] if index else [node.attributes["axis"]],
+        "GatherND": _gather_nd_axes,
         "Recurrence": _recurrence_axes,
     }.items()
     for name in names.split()
@@ -117,3 +144,24 @@ def mixed_axes(node: Node, input_index: int) -> set[int] | None:
     else:
         return None
     return {axis % max(value.rank, 1) for axis in (range(value.rank) if mixed is None else mixed)}
+
+
+def result_axis(node: Node, input_index: int, axis: int, result: Value) -> int:
+    """Return the axis of a result that an input's axis becomes. The node must not mix it."""
+    value, name = node.inputs[input_index], node.op.name
+    assert value
+    added = result.rank - value.rank
+    if name == "Transpose":
+        return permutation(node.attributes["perm"], value.rank).index(axis)
+    if name == "Recurrence":
+        return result.rank - 2
+    if name == "Gemm" and input_index < 2:
+        return input_index
+    if name == "Gather":
+        gathered = node.attributes["axis"] % node.operands[0].rank
+        return gathered + axis if input_index else axis + added * (axis > gathered)
+    if name == "GatherND":
+        return axis + added * (not input_index and axis >= node.attributes["batch_dims"])
+    if added < 0:  # The mixed axes were reduced away.
+        return axis - sum(mixed < axis for mixed in mixed_axes(node, input_index) or ())
+    return axis if name == "STFT" else axis + added  # As in broadcasting.

@@ -19,7 +19,7 @@ from emery.passes.streaming.builder import (
 )
 from emery.passes.streaming.frame_counter import FrameCounter, FrameSchedule
 from emery.passes.streaming.rules import RULES, RuleContext, stream_per_frame
-from emery.passes.streaming.symbolic_sizes import sizes_in
+from emery.passes.symbolic_sizes import sizes_in
 
 
 @dataclass(frozen=True)

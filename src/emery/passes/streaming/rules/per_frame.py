@@ -7,7 +7,7 @@ from emery.ops.axis_mixing import mixed_axes
 from emery.passes.streaming.builder import StreamBuilder, StreamedTensor, not_streamable
 from emery.passes.streaming.frame_counter import FrameSchedule
 from emery.passes.streaming.rules.registry import RuleContext
-from emery.passes.streaming.symbolic_sizes import sizes_in
+from emery.passes.symbolic_sizes import sizes_in
 
 
 def stream_per_frame(builder: StreamBuilder, context: RuleContext) -> list[StreamedTensor]:
