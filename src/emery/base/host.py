@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import math
 import mmap
 import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
 
@@ -88,6 +90,20 @@ def free_bytes(folder: str) -> int:
     """The space that is left on a folder's file system."""
     status = os.statvfs(folder)
     return status.f_bavail * status.f_frsize
+
+
+def path_of(file: IO[Any]) -> str:
+    """A path by which a library in this process can open a file that is open, named or not."""
+    return f"/dev/fd/{file.fileno()}"
+
+
+def try_lock(file: IO[Any]) -> bool:
+    """Lock a file until it is closed, and return False if another process has its lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def has_address_space_limit() -> bool:
