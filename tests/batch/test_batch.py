@@ -12,6 +12,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from emery import Error, load
@@ -98,6 +101,141 @@ def test_a_folder_of_images(emery):
         ["более/a.png", [[[510, 510]]], None],
         ["\\xff.png", [[[102, 102]]], None],
     ]
+
+
+def test_each_file_of_a_folder_has_a_row_or_is_named_in_the_summary(emery):
+    Path("photos/.thumbnails").mkdir(parents=True)
+    for name in ("1.jpg", "2.jfif", "3.JPE", "4.cr2", ".5.jpg"):
+        Image.new("RGB", (8, 8)).save(f"photos/{name}", "JPEG")
+    Path("photos/labels.csv").write_text("file,label")
+    Path("photos/gone.jpg").symlink_to("nowhere")
+    os.mkfifo("photos/pipe.jpg")
+    save_identity([1, 3, 2, 2])
+    report = emery("batch identity.onnx photos -o out.parquet --json", 3)
+    files = {row["file"]: row["error"] for row in rows_of("out.parquet")}
+    assert "No such file" in files.pop("gone.jpg")
+    assert files == dict.fromkeys(("1.jpg", "2.jfif", "3.JPE"))
+    assert [note.partition("which are ")[2] for note in report["notes"]] == [
+        "hidden: '.5.jpg', '.thumbnails/'.",
+        "not images, by their names: '4.cr2', 'labels.csv'.",
+        "not regular files: 'pipe.jpg'.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [([3, 2, 4], 0), (["h", "w", 3], 0), ([2, 4], 0), (["n", 3, 2, 4], 0), ([2, 3, 2, 4], 1)],
+)
+def test_a_photo_gets_the_result_that_it_gets_alone(emery, shape, axis):
+    net = Net()
+    onnx.save(net.model(net.Softmax(net.input("x", shape), axis=axis, out="y")), "m.onnx")
+    Path("photos").mkdir()
+    for number in range(3):
+        pixels = np.random.default_rng(number).integers(0, 256, (2, 4, 3), np.uint8)
+        Image.fromarray(pixels).save(f"photos/{number}.png")
+    emery("batch m.onnx photos -o out.parquet --backend reference")
+    fact = "-i x=1,3,2,4" * (len(shape) == 4)
+    for row in rows_of("out.parquet"):
+        emery(f"run m.onnx photos/{row['file']} {fact} -o y.npy --backend reference")
+        np.testing.assert_allclose(row["y"], np.load("y.npy").reshape(np.shape(row["y"])), 1e-6)
+
+
+def test_a_folder_of_recordings(emery):
+    Path("sound").mkdir()
+    for name, rate in {"a.wav": 8000, "b.flac": 4000, "c.aiff": 16000}.items():
+        soundfile.write(f"sound/{name}", np.full((rate // 100, 2), 0.25), rate)
+    Path("sound/d.m4a").write_bytes(bytes(99))
+    Image.new("RGB", (8, 8)).save("sound/cover.jpg")
+    for shape, row_shape in ((["T"], (80,)), (["n", 1, "T"], (1, 80))):
+        save_identity(shape)
+        notes = emery("batch identity.onnx sound -o out.parquet --json", 3)["notes"]
+        assert "'cover.jpg'" in notes[0] and "[4000, 8000, 16000]; give --rate" in notes[1]
+        emery("batch identity.onnx sound -o out.parquet --rate 8000", 3)
+        *good, bad = rows_of("out.parquet")
+        assert [np.shape(row["y"]) for row in good] == [row_shape] * 3
+        np.testing.assert_allclose([np.ravel(row["y"])[40] for row in good], 0.25, atol=0.01)
+        assert "not a recording" in bad["error"]
+    cells = {"x": [Path("sound/b.flac").read_bytes(), b"junk"]}
+    results = Predictor("identity.onnx", rate=8000)(cells)
+    assert results["y"][0].shape == (1, 80) and "not a recording" in results["error"][1]
+
+
+def test_top_classes_replace_the_scores(emery):
+    pq.write_table(pa.table({"x": [[1, 5, 3], None, [9, 5, 9]], "label": [*"abc"]}), "in.parquet")
+    Path("labels.txt").write_text("ant\nbee\ncat\n")
+    save_identity(["n", 3, 1])
+    emery("batch identity.onnx in.parquet -o out.parquet --labels labels.txt --top 2", 3)
+    first, failed, last = (list(row.items())[2:-1] for row in rows_of("out.parquet"))
+    assert dict(first) == {
+        "label": "a",
+        "class": 1,
+        "_label": "bee",
+        "score": 5,
+        "class_2": 2,
+        "label_2": "cat",
+        "score_2": 3,
+    }
+    assert [value for _, value in failed] == ["b", *[None] * 6]
+    assert [value for _, value in last] == ["c", 0, "ant", 9, 2, "cat", 9]
+    pq.write_table(pa.table({"x": [[[1, 5, 3], [9, 5, 0]]]}), "in.parquet")
+    save_identity(["n", "T", "classes"])
+    emery("batch identity.onnx in.parquet -o out.parquet --top 1")
+    assert list(rows_of("out.parquet")[0].items())[2:4] == [("class", [1, 0]), ("score", [5, 9])]
+
+
+@pytest.mark.parametrize("first", ["n", 3])
+def test_rows_that_the_graph_mixes_run_alone(emery, first):
+    net, x = Net(), floats(7, 2)
+    onnx.save(net.model(net.CumSum(net.input("x", [first, 2]), 0, out="y")), "m.onnx")
+    pq.write_table(pa.table({"x": x.tolist()}), "in.parquet")
+    (note,) = emery("batch m.onnx in.parquet -o out.parquet --json")["notes"]
+    assert "CumSum node" in note
+    assert [row["y"] for row in rows_of("out.parquet")] == x.tolist()
+    whole = floats(4, 3, 2)
+    results = Predictor("m.onnx")({"x": whole})
+    np.testing.assert_allclose(list(results["y"]), whole.cumsum(1), 1e-6)
+
+
+def test_rows_that_are_proved_independent_share_calls(monkeypatch):
+    model, sizes = load(embedding(), backend="reference"), []
+    run = model.run
+    monkeypatch.setattr(model, "run", lambda x: sizes.append(x["ids"].shape) or run(x))
+    Predictor(model, batch_size=3)(pa.table({"ids": IDS * 2}))
+    assert sorted(sizes) == [(2, 0), (2, 1), (3, 2), (3, 2)]
+
+
+@pytest.mark.parametrize("kind", [pa.table, dict])
+def test_a_missing_number_is_nan_for_an_input_of_floats(kind):
+    net = Net()
+    filled = net.ml_Imputer(
+        net.input("x", ["n", 5]), imputed_value_floats=[7.0], replaced_value_float=np.nan, out="y"
+    )
+    columns = {"a": [1.5, None], "b": [None, 2], "c": [None, None], "d": [[3, None], [None, 4]]}
+    predictor = Predictor(net.model(filled), columns={"x": "?"}, backend="reference")
+    results = pa.table({"y": list(predictor(kind(columns))["y"])}).to_pydict()
+    assert results["y"] == [[1.5, 7, 7, 3, 7], [7, 2, 7, 7, 4]]
+
+
+cells = st.none() | st.lists(st.none() | st.lists(st.integers(0, 300), max_size=2), max_size=2)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=12))
+def test_a_row_of_a_column_is_converted_as_it_is_alone(two_inputs, rows):
+    type_ = pa.list_(pa.list_(pa.int64()))
+    table = pa.table([pa.array(column, type_) for column in zip(*rows, strict=True)], ["a", "b"])
+    together = two_inputs(table).to_pylist()
+    assert together == [two_inputs(table[n : n + 1]).to_pylist()[0] for n in range(len(rows))]
+    for (a, b), row in zip(rows, together, strict=True):
+        assert (row["p"], row["q"]) == ((None, None) if row["error"] else (a, b))
+
+
+@pytest.fixture(scope="module")
+def two_inputs():
+    net = Net()
+    for name, output in ("ap", "bq"):
+        net.Identity(net.input(name, ["n", None, None], np.uint8), out=output)
+    return Predictor(net.model("p", "q"), backend="reference")
 
 
 @pytest.mark.parametrize(
@@ -221,7 +359,7 @@ def workers_of(process):
 
 @pytest.mark.slow
 def test_ray_gives_the_same_rows_though_a_worker_is_killed(emery):
-    write_ids("in.parquet", 12_000, row_group_size=5_000)
+    write_ids("in.parquet", 120_000, row_group_size=50_000)
     line = "batch embedding.onnx in.parquet --batch-size 50 -o"
     emery(f"{line} here.parquet", 3)
     command = [

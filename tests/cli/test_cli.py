@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import subprocess
 import sys
 from importlib import resources
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 
+from emery.cli import terminal
 from tests.support.cli import EXPECTED, WEIGHTS, X
 from tests.support.net import Net
 from tests.support.tflite import TfliteBuilder
@@ -137,3 +139,12 @@ def test_a_compile_shows_progress_on_a_terminal_only(tmp_path):
     os.close(terminal)
     assert process.wait() == 0
     assert b"Compiling" in shown
+
+
+def test_progress_without_a_terminal_is_lines_with_the_time_left(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0)
+    with terminal.row_progress(100, done=40) as advance:
+        for messages in ([], ["a\x1b[2J"]):
+            advance(10, messages)
+    _, message, line = capsys.readouterr().err.splitlines()
+    assert message == r"a\x1b[2J" and re.fullmatch(r"60 of 100 rows, about [\d:]+ left", line)

@@ -4,7 +4,7 @@ from tests.formats.fuzzing.launch import assert_fuzzing_passes
 
 
 def test_parsers():
-    slower = dict.fromkeys(("facts", "assumptions", "media"), 150)
+    slower = dict.fromkeys(("facts", "assumptions", "media"), 150) | {"tables": 80}
     others = "dimensions configurations checkpoints wire_reader nnef_dialect nnef_tensors archives"
     assert_fuzzing_passes(
         slower | dict.fromkeys([*others.split(), "label_files", "feed_files", "saved_models"], 300)

@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 from PIL import Image
 
 from benchmarks.__main__ import parse_options
+from tests.support.cli import save_identity
 from tests.support.decoder import VOCABULARY_SIZE, decoder, write_tokenizer
 from tests.support.exports import emulator, require_program
 from tests.support.net import Net
@@ -101,17 +104,26 @@ def _run_command(line):
 
 
 def _run_batch(line):
-    for folder in ("rows", "photos"):
+    for folder in ("rows", "photos", "recordings"):
         Path(folder).mkdir()
     for path in ("rows.parquet", "rows/first.parquet"):
         pq.write_table(pa.table({"pixels": np.load("x.npy").tolist()}), path)
     for path in ("photos/a.jpg", "photos/b.png"):
         Image.new("RGB", (300, 400)).save(path)
+    for path in ("recordings/a.wav", "recordings/b.flac"):
+        soundfile.write(path, np.zeros(800), 8000)
+    Path("customers.csv").write_text("id,age,income\n007,30,1.5\n008,41,\n")
+    Path("labels.txt").write_text("red\ngreen\nblue\n")
     net = Net()
     means = net.GlobalAveragePool(net.input("image", ["n", 3, 224, 224]))
     onnx.save(net.model(means), "classifier.onnx")
+    save_identity(["n", 2], path="trees.onnx")
+    save_identity([1, "T"], path="speech.onnx")
     _run_shell(line)
-    assert pq.read_table("results.parquet")["error"].to_pylist() == [None, None]
+    (output,) = Path().glob("results.*")
+    read = {".parquet": pd.read_parquet, ".csv": pd.read_csv}.get(output.suffix)
+    results = read(output) if read else pd.read_json(output, lines=True)
+    assert results["error"].isna().tolist() == [True, True]
 
 
 def _parse_benchmark_options(line):

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.versions
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 USERS_EXTRAS = [name for name in EXTRAS if not name.startswith(("test", "lint"))]
-TEST_TOOLS = ("pytest-timeout", "pytest-xdist", "hypothesis", "onnxruntime", "psutil")
+TEST_TOOLS = ("pytest-timeout", "pytest-xdist", "hypothesis", "onnxruntime", "psutil", "tifffile")
 PEERS = ("ai-edge-litert", "tract==0.23.*", "playwright", "platformdirs")
 # Between them, these use every dependency.
 TESTS = (

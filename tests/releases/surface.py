@@ -20,6 +20,10 @@ _MODULES = (
 _RETURNED_ONLY = ("BoundModel", "Model", "Profile", "State", "Stream", "VariableProfileTable")
 
 
+# The names of `**` parameters, which a new keyword must come before.
+_REMAINING_KEYWORDS = (["rest"], ["options"])
+
+
 def _parameters(function):
     """The names of the parameters that callers can name, in order; empty for other objects."""
     if isinstance(function, classmethod):
@@ -67,7 +71,7 @@ def find_breaks(released, current):
 
     def is_compatible(name):
         old, new = released[name].split(), current[name].split()
-        if old[-1:] == new[-1:] == ["rest"]:  # New keywords must come before `**rest`.
+        if old[-1:] == new[-1:] and old[-1:] in _REMAINING_KEYWORDS:
             del old[-1]
         return set(old) <= set(new) if name.startswith("emery ") else old == new[: len(old)]
 

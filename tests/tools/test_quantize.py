@@ -6,10 +6,12 @@ import subprocess
 import sys
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import emery
 from emery.runtime.options import _warn_once
@@ -154,3 +156,26 @@ def test_without_bf16_it_warns_once_and_runs_f32(monkeypatch):
 def test_a_low_precision_needs_the_native_backend():
     with pytest.raises(emery.BackendError, match="'native'"):
         emery.load(sensitive_model(), precision="int8", backend="reference")
+
+
+def test_the_command_takes_samples_from_a_table_or_a_folder_of_photos(emery):
+    net = Net()
+    rows = net.Flatten(net.input("x", [1, 3, 4, 4]))
+    onnx.save(net.model(net.MatMul(rows, floats(48, 16))), "dense.onnx")
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 4, 4, 3), np.uint8)
+    Path("photos").mkdir()
+    for number, photo in enumerate(pixels):
+        Image.fromarray(photo).save(f"photos/{number:02}.png")
+    Path("photos/broken.png").touch()
+    np.savez("samples.npz", x=(x := pixels.transpose(0, 3, 1, 2).astype(np.float32)))
+    np.savetxt("samples.csv", x.reshape(20, -1), delimiter=",")
+    line = "quantize dense.onnx --max-error 0.1 --json -o"
+    emery(f"{line} arrays.onnx --samples samples.npz")
+    emery(f"{line} table.onnx --samples samples.csv --no-header --column x=*")
+    emery(f"{line} photos.onnx --samples photos --scale 1")
+    assert "file 'broken.png': it is not an image" in emery.errors
+    assert len({Path(f"{name}.onnx").read_bytes() for name in ("arrays", "table", "photos")}) == 1
+    report = emery(
+        f"{line} few.onnx --samples samples.csv --no-header --column x=* --max-samples 8"
+    )
+    assert (report["calibration_samples"], report["held_out_samples"]) == (6, 2)

@@ -1,141 +1,156 @@
-"""Convert a column's cells to arrays for one input."""
+"""Convert the columns that feed one input to arrays of its dtype and rank."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from emery.api.dims import TensorInfo
 from emery.base.dtypes import BOOLEANS, INTEGERS, short_name
-from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error
-from emery.base.locks import cached_property
-from emery.tools.data.images import ImageOptions, ImageReader
+from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error, list_names
+from emery.batch._blocks import Block, ColumnSplitter, Fail, positions_by_key
+from emery.tools.data.arrays import read_bytes
+from emery.tools.data.images import ImageOptions
+from emery.tools.data.media import Kind, MediaReader
 
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_RAGGED = "its lists differ in length"
+Failures = dict[int, Error]  # The first error of each row that has one.
 
 
-def cells_of(column: Any) -> Any:
-    """Return a column as an indexable sequence of cells.
+@dataclass(frozen=True)
+class CellOptions:
+    """How cells are read.
 
-    An Arrow column becomes one NumPy array if it can. Otherwise it becomes one-row slices, so that
-    a bad cell fails only its own row, in `_convert_cell`.
+    Attributes:
+        rate: the sample rate that sound is resampled to.
+        decimal_comma: whether numbers that are given as text have a comma for their point.
+        paths_of: if given, the cells are the paths of files of this kind.
     """
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    if not isinstance(column, pa.Array):
-        return column
-    try:
-        return _arrow_to_numpy(column)
-    except Error:
-        return [column.slice(row, 1) for row in range(len(column))]
 
-
-def _arrow_to_numpy(array: pa.Array) -> np.ndarray:
-    """Convert an Arrow array to NumPy. Raise if it has nulls or ragged lists."""
-    shape = [len(array)]
-    while not array.null_count:
-        if isinstance(array, pa.FixedShapeTensorArray):
-            tensors = array.to_numpy_ndarray()
-            return tensors.reshape(*shape, *tensors.shape[1:])
-        if isinstance(array, pa.DictionaryArray):
-            array = array.dictionary_decode()
-        elif isinstance(array, pa.StructArray) and "bytes" in array.type.names:
-            array = pc.struct_field(array, "bytes")  # How Hugging Face's data sets hold images.
-        elif pa.types.is_decimal(array.type):
-            array = array.cast(pa.float64())
-        elif isinstance(array.type, _LISTS):
-            if len(lengths := pc.list_value_length(array).unique().to_pylist()) > 1:
-                raise DimensionMismatchError(_RAGGED)
-            array, shape = array.flatten(), [*shape, sum(lengths)]
-        else:
-            values = array.to_numpy(zero_copy_only=False)
-            return values.reshape(*shape, *values.shape[1:])
-    raise Error("it holds a null")
-
-
-def _convert_cell(cell: Any) -> Any:
-    """Convert one cell to a NumPy array, or to bytes if it holds an encoded image."""
-    if isinstance(cell, pa.Array):
-        cell = _arrow_to_numpy(cell)[0]
-    if isinstance(cell, dict):
-        cell = cell.get("bytes", cell)
-    if cell is None:
-        raise Error("it holds a null")
-    if isinstance(cell, bytes):
-        return cell
-    is_nested = isinstance(cell, np.ndarray) and cell.dtype.hasobject and cell.ndim
-    if not is_nested and not isinstance(cell, list):
-        return np.asarray(cell)
-    try:
-        return np.array([_convert_cell(item) for item in cell])
-    except ValueError:
-        raise DimensionMismatchError(_RAGGED) from None
+    image: ImageOptions = field(default_factory=ImageOptions)
+    rate: int | None = None
+    decimal_comma: bool = False
+    paths_of: Kind | None = None
 
 
 class InputCells:
-    """Converts one row's cells to an array with the dtype and rank of a model's input.
+    """Converts columns for one input. Up to `threads` files are decoded at once."""
 
-    If the model has a batch axis (`has_rows`), that axis has length 1.
-    """
-
-    def __init__(self, item: TensorInfo, has_rows: bool, image: ImageOptions) -> None:
-        # Released pickles hold these attributes' names.
-        self._item, self._image, self._has_rows = item, image, has_rows
+    def __init__(self, item: TensorInfo, options: CellOptions, threads: int) -> None:
+        self._item, self._options, self._threads = item, options, threads
         self._axes = [size if isinstance(size, int) else None for size in item.shape or ()]
+        self._media = MediaReader(item, options.image, options.rate)
+        if options.paths_of:
+            self._media.check_takes(options.paths_of)
 
-    @cached_property
-    def images(self) -> ImageReader:
-        """The reader for cells that hold encoded images."""
-        axes = [None, *self._axes[1:]] if self._has_rows else self._axes
-        return ImageReader(self._item.name, self._item.dtype, axes or None, self._image)
+    def convert(self, columns: Sequence[tuple[str, Any]], failures: Failures) -> Iterator[Block]:
+        """Yield blocks whose cells are feeds. Several columns are flattened and concatenated."""
+        options, converted = self._options, []
+        for name, column in columns:
+            fail = self._blaming([name], failures)
+            splitter = ColumnSplitter(
+                self._item.dtype, self._read_file, self._threads, options.decimal_comma, fail
+            )
+            blocks = (self._cast(block, fail) for block in splitter.split(column))
+            converted.append([block for block in blocks if block])
+        for rows, parts in align(converted, len(columns[0][1]), failures):
+            if len(parts) > 1:
+                parts = [np.concatenate([x.reshape(len(x), x[:1].size) for x in parts], 1)]
+            try:
+                shape = self._feed_shape(parts[0].shape[1:])
+            except Error as error:
+                self._blaming([name for name, _ in columns], failures)(rows, error)
+            else:
+                yield Block(rows, parts[0].reshape(len(rows), *shape))
 
-    def array(self, cells: Sequence[Any]) -> np.ndarray:
-        """Convert a row's cells to the input's array. Several are flattened and concatenated."""
-        parts = list(map(_convert_cell, cells))
-        if isinstance(parts[0], bytes) and len(parts) == 1 and not self._item.dtype.hasobject:
-            return self.images.read(parts[0])
-        parts = [self._cast(np.asarray(part)) for part in parts]
-        return self._reshape(parts[0] if len(parts) == 1 else np.concatenate(parts, None))
+    def _blaming(self, names: list[str], failures: Failures) -> Fail:
+        """Make a function that records errors, with the names of the columns that caused them."""
 
-    def _cast(self, array: np.ndarray) -> np.ndarray:
-        """Cast to the input's dtype. Raise if an integer would change or a float overflow."""
-        dtype = self._item.dtype
-        if array.dtype.kind not in ("USO" if dtype.hasobject else "biuf") and array.size:
-            raise DtypeMismatchError(f"it holds {array.dtype}, not {short_name(dtype)}")
-        if array.dtype == dtype:
-            return array
+        def fail(rows: Iterable[int], error: Error) -> None:
+            subject = "" if self._options.paths_of else f"column {list_names(names)}: "
+            record_failure(failures, rows, type(error)(f"{subject}{error}"))
+
+        return fail
+
+    def _read_file(self, cell: bytes) -> np.ndarray:
+        kind = self._options.paths_of
+        return self._media.read(read_bytes(os.fsdecode(cell)) if kind else cell, kind)
+
+    def _cast(self, block: Block, fail: Fail) -> Block | None:
+        """Cast to the input's dtype. A row fails if an integer would change or a float overflow."""
+        (rows, values), dtype = block, self._item.dtype
+        if values.dtype == dtype:
+            return block
+        if values.dtype.kind not in ("USO" if dtype.hasobject else "biuf") and values.size:
+            fail(rows, DtypeMismatchError(f"it holds {values.dtype}, not {short_name(dtype)}"))
+            return None
         with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        if dtype.hasobject or not array.size:
-            return converted
+            converted = values.astype(dtype)
+        if dtype.hasobject or not values.size:
+            return Block(rows, converted)
         if dtype in INTEGERS | BOOLEANS:
-            fits = converted == array
+            misfits = converted != values
         else:
-            fits = np.isfinite(converted) == np.isfinite(array)
-        if not fits.all():
-            raise DtypeMismatchError(f"{array[~fits].flat[0]} does not fit {short_name(dtype)}")
-        return converted
+            misfits = np.isfinite(converted) != np.isfinite(values)
+        for position in np.flatnonzero(misfits.reshape(len(rows), -1).any(1)):
+            value = values[position, ...][misfits[position, ...]].flat[0]
+            fail([rows[position]], DtypeMismatchError(f"{value} does not fit {short_name(dtype)}"))
+        return Block(rows, converted)
 
-    def _reshape(self, array: np.ndarray) -> np.ndarray:
-        """Reshape to the input's rank, by adding or dropping axes of length 1.
+    def _feed_shape(self, cell: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape in which a cell is fed: as a batch of one if it can be, or whole."""
+        if self._item.shape is None:
+            return cell
+        for wanted in ([1, *self._axes[1:]] if self._axes else [], self._axes):
+            if (shape := _fit(cell, wanted)) is not None:
+                return shape
+        row = ", ".join(map(str, self._item.shape[1:]))
+        raise DimensionMismatchError(f"it has shape {list(cell)}, not [{row}]")
 
-        A flat list may also be reshaped to a static shape with as many elements.
-        """
-        if self._item.shape is None or (not self._has_rows and array.ndim == len(self._axes)):
-            return array
-        wanted = [1, *self._axes[1:]] if self._axes else []
-        if None not in wanted and math.prod(filter(None, wanted)) == array.size:
-            non_unit = [size for size in array.shape if size != 1]
-            if len(non_unit) < 2 or non_unit == [size for size in wanted if size != 1]:
-                return array.reshape(tuple(filter(None, wanted)))
-        shape = (1,) * (len(wanted) - array.ndim) + array.shape
-        if len(shape) != len(wanted) or any(
-            size not in (None, actual) for size, actual in zip(wanted, shape, strict=True)
-        ):
-            row = ", ".join(map(str, self._item.shape[1:]))
-            raise DimensionMismatchError(f"it has shape {list(array.shape)}, not [{row}]")
-        return array.reshape(shape)
+
+def record_failure(failures: Failures, rows: Iterable[int], error: Error) -> None:
+    for row in rows:
+        failures.setdefault(int(row), error)
+
+
+def _fit(cell: tuple[int, ...], wanted: Sequence[int | None]) -> tuple[int, ...] | None:
+    """Fit a shape by adding or dropping axes of length 1. A flat list also fits a static shape."""
+    static = tuple(size for size in wanted if size is not None)
+    if len(static) == len(wanted) and math.prod(static) == math.prod(cell):
+        non_unit = [size for size in cell if size != 1]
+        if len(non_unit) < 2 or non_unit == [size for size in static if size != 1]:
+            return static
+    shape = (1,) * (len(wanted) - len(cell)) + cell
+    fits = len(shape) == len(wanted) and all(
+        size in (None, actual) for size, actual in zip(wanted, shape, strict=True)
+    )
+    return shape if fits else None
+
+
+def align(
+    columns: Sequence[Sequence[Block]], count: int, failures: Mapping[int, Error]
+) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    """Group the rows that have not failed, so that a group has one block of each column.
+
+    Yield each group's rows, with their values in each column.
+    """
+    is_good = np.ones(count, bool)
+    is_good[list(failures)] = False
+    good = np.flatnonzero(is_good)
+    keys, owners = np.zeros(len(good), int), {}
+    for index, blocks in enumerate(columns):
+        if len(blocks) > 1:
+            owners[index] = np.zeros(count, int)
+            for number, block in enumerate(blocks):
+                owners[index][block.rows] = number
+            keys = np.unique(keys * len(blocks) + owners[index][good], return_inverse=True)[1]
+    for rows in (good[group] for group in positions_by_key(keys)):
+        chosen = (b[owners[i][rows[0]] if i in owners else 0] for i, b in enumerate(columns))
+        yield rows, [_values_of(block, rows) for block in chosen]
+
+
+def _values_of(block: Block, rows: np.ndarray) -> np.ndarray:
+    is_whole = len(rows) == len(block.rows)
+    return block.values if is_whole else block.values[np.searchsorted(block.rows, rows)]

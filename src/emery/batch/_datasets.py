@@ -1,31 +1,80 @@
-"""The rows of Parquet files, or of a folder of images, in parts that any process can read."""
+"""The rows of tables, or of a folder of images or recordings, which any process can read."""
 
+import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from emery.base.errors import Error, list_names
-from emery.batch._predictor import Predictor, unused_name
-from emery.tools.data import images
+from emery.base.errors import Error
+from emery.batch._names import unused_name
+from emery.batch._table_files import TableFile
+from emery.executable.digests import Hasher
+from emery.tools.data.media import Kind
 
-_READ_BUFFER_BYTES = 2**20
-_PATH = "path"
+PATH_COLUMN = "path"
+_SAMPLED_RATES = 256
 
 
-class _RowGroup(NamedTuple):
-    """The location of a Parquet row group, and its file's Hive partition keys."""
+class Span(NamedTuple):
+    """The rows from `start` to `end` of one section of a data set."""
 
-    file: str  # Relative to the data set.
-    number: int
-    first_row: int
-    partition: dict[str, Any]
+    section: int
+    start: int
+    end: int
+
+
+class SpanRows(NamedTuple):
+    """The rows of a span, and the number of empty ones that were left out."""
+
+    table: pa.Table
+    empty_rows: int = 0
+
+
+class Dataset(ABC):
+    """Rows in sections, which are a table's files. It holds nothing open, so it can be pickled.
+
+    Attributes:
+        schema: all the columns. A section may lack some.
+        identity: the added columns that say where each row comes from.
+        names: the columns that can feed an input.
+        lengths: the number of rows in each section, with any empty ones.
+        row_bytes: roughly the bytes of a row.
+        paths_of: the kind of the files, if each row is one.
+        notes: what the user should know about how the data was read.
+    """
+
+    schema: pa.Schema
+    identity: list[str]
+    names: list[str]
+    lengths: list[int]
+    row_bytes: int = 1
+    paths_of: Kind | None = None
+    notes: list[str]
+
+    @abstractmethod
+    def reader(self) -> Callable[[Span], SpanRows]:
+        """Make a function that reads spans. It is fastest if they come in ascending order."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a digest that changes when the data does."""
+
+    def explain(self) -> str:
+        """Say what may have gone wrong in the reading, if the columns are not as expected."""
+        return ""
+
+    def spans(self, rows: int, first: int = 0) -> Iterator[Span]:
+        """Cut each section into spans of so many rows, and yield them from number `first` on."""
+        for section, length in enumerate(self.lengths):
+            starts = range(0, length, rows)
+            yield from (Span(section, s, min(s + rows, length)) for s in starts[first:])
+            first = max(first - len(starts), 0)
 
 
 def _escape_name(name: str) -> str:
@@ -33,142 +82,145 @@ def _escape_name(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-@contextmanager
-def _reporting_read_errors(path: object) -> Iterator[None]:
-    """Report any failure to read `path` as an Emery error."""
-    try:
-        yield
-    except (OSError, pa.ArrowException, UnicodeError) as error:
-        raise Error(f"cannot read {str(path)!r} as Parquet: {error}") from None
+class Tables(Dataset):
+    """The rows of files, given by their names in `folder`. Hive's partition keys are columns."""
 
-
-class ParquetRows:
-    """The rows of one or more Parquet files. Each row group is a part.
-
-    `lengths` has each part's row count. `identity` names the added columns that say which file and
-    row each row comes from. `predictor_class` is the kind of Predictor that takes these rows.
-    """
-
-    predictor_class = Predictor
-
-    def __init__(self, folder: Path, names: list[str]) -> None:
-        self._folder = folder
-        self._groups: list[_RowGroup] = []
-        self.lengths: list[int] = []
-        paths = [str(folder / name) for name in names]
-        with _reporting_read_errors(paths[0]):
-            dataset = pyarrow.dataset.dataset(
-                paths, partitioning="hive", partition_base_dir=str(folder)
-            )
-        schema = dataset.schema
-        for name, fragment in zip(names, dataset.get_fragments(), strict=True):
-            with _reporting_read_errors(fragment.path), pq.ParquetFile(fragment.path) as file:
-                schema = pa.unify_schemas([schema, file.schema_arrow], promote_options="permissive")
-                keys = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
-                first = 0
-                for number in range(file.num_row_groups):
-                    self._groups.append(_RowGroup(name, number, first, keys))
-                    self.lengths.append(file.metadata.row_group(number).num_rows)
-                    first += self.lengths[-1]
-        self._file_schema = pa.schema(field.with_nullable(True) for field in schema)
+    def __init__(self, folder: Path, files: dict[str, TableFile]) -> None:
+        self._names, self._files = list(map(_escape_name, files)), list(files.values())
+        self.lengths = [file.length for file in self._files]
+        self.row_bytes = max(file.size // max(file.length, 1) for file in self._files) or 1
+        self.notes = [note for file in self._files for note in file.notes]
+        try:
+            keys, self._partitions = _partitions(folder, list(files))
+            schemas = [*(file.schema for file in self._files), keys]
+            schema = pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise Error(f"the columns of {str(folder)!r} do not agree: {error}") from None
+        self.names = list(self._files[0].names)
+        others = {*keys.names, *(name for file in self._files for name in file.names)}
+        self.names += filter((others - {*self.names}).__contains__, schema.names)
         self.identity = [unused_name(name, schema.names) for name in ("file", "row")]
         added = zip(self.identity, (pa.string(), pa.int64()), strict=True)
-        self.schema = pa.schema([*added, *self._file_schema])
+        self.schema = pa.schema([*added, *(field.with_nullable(True) for field in schema)])
 
-    def read(self, part: int, batch_size: int) -> Iterator[pa.Table]:
-        """Yield one part's rows in batches, all with the unified schema."""
-        name, number, first, partition = self._groups[part]
-        path = self._folder / name
-        with (
-            _reporting_read_errors(path),
-            pq.ParquetFile(path, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False) as file,
-        ):
-            for batch in file.iter_batches(batch_size, [number], use_threads=False):
-                count = len(batch)
-                columns = [pa.repeat(_escape_name(name), count), np.arange(first, first + count)]
-                columns += (
-                    batch[field.name]
-                    if field.name in batch.column_names
-                    else pa.repeat(pa.scalar(partition.get(field.name), field.type), count)
-                    for field in self._file_schema
-                )
-                first += count
-                yield pa.table(columns, self.schema.names).cast(self.schema)
+    def reader(self) -> Callable[[Span], SpanRows]:
+        cursor: _Cursor | None = None
 
+        def read(span: Span) -> SpanRows:
+            nonlocal cursor
+            file = self._files[span.section]
+            if not cursor or not cursor.reaches(file, span.start):
+                cursor = _Cursor(file, span.start, span.end - span.start)
+            is_empty = file.empty_rows(table := cursor.read(span.start, span.end))
+            table = self._with_origin(table, span)
+            kept = table if is_empty is None else table.filter(pc.invert(is_empty))
+            return SpanRows(kept, len(table) - len(kept))
 
-class _ImagePredictor(Predictor):
-    """A Predictor that is given image paths, so that only paths pass between processes."""
+        return read
 
-    def __init__(self, model: Any, **options: Any) -> None:
-        super().__init__(model, **options)
-        if len(self._inputs) != 1:
-            raise Error(f"images feed one input, but the model takes {list_names(self._inputs)}")
-        ((name, cells),) = self._inputs.items()
-        self._columns, self._reader = {name: [_PATH]}, cells.images
+    def _with_origin(self, table: pa.Table, span: Span) -> pa.Table:
+        origin = pa.repeat(self._names[span.section], len(table)), np.arange(span.start, span.end)
+        columns = dict(zip(self.identity, origin, strict=True))
+        for name, key in self._partitions[span.section].items():
+            columns[name] = pa.repeat(pa.scalar(key, self.schema.field(name).type), len(table))
+        return pa.table(columns | dict(zip(table.column_names, table.columns, strict=True)))
 
-    def _feed(self, name: str, cells: list[Any]) -> np.ndarray:
-        return self._reader.read(os.fsdecode(cells[0]))
+    def digest(self) -> str:
+        hasher = Hasher(repr(self._names).encode())
+        for file in self._files:
+            try:
+                with file.path.open("rb") as contents:
+                    hasher.update(hashlib.file_digest(contents, Hasher).digest())
+            except OSError as error:
+                raise Error(f"cannot read {str(file.path)!r}: {error.strerror}") from None
+        return hasher.hexdigest()
 
-
-class ImageRows:
-    """A list of image files as one part, with a row for each. See `ParquetRows` for the fields."""
-
-    predictor_class = _ImagePredictor
-    schema = pa.schema([("file", pa.string()), (_PATH, pa.binary())])
-
-    def __init__(self, folder: Path, names: list[str]) -> None:
-        self._folder, self._names = folder, names
-        self.lengths, self.identity = [len(names)], ["file"]
-
-    def read(self, part: int, batch_size: int) -> Iterator[pa.Table]:
-        for start in range(0, len(self._names), batch_size):
-            names = self._names[start : start + batch_size]
-            paths = [os.fsencode(self._folder / name) for name in names]
-            yield pa.table([list(map(_escape_name, names)), paths], schema=self.schema)
+    def explain(self) -> str:
+        return self._files[0].explain()
 
 
-Rows = ParquetRows | ImageRows
+def _partitions(folder: Path, names: Sequence[str]) -> tuple[pa.Schema, list[dict[str, Any]]]:
+    """Return the schema of the keys in folders such as `year=2024`, and each file's keys."""
+    if not any("=" in os.path.dirname(name) for name in names):
+        return pa.schema([]), [{} for _ in names]
+    import pyarrow.dataset  # It takes long to import.
+    import pyarrow.fs
+
+    dataset = pyarrow.dataset.FileSystemDatasetFactory(
+        pyarrow.fs.LocalFileSystem(),
+        [str(folder / name) for name in names],
+        pyarrow.dataset.ParquetFileFormat(),
+        pyarrow.dataset.FileSystemFactoryOptions(
+            str(folder), pyarrow.dataset.HivePartitioning.discover()
+        ),
+    )
+    keys = dataset.inspect(fragments=0)
+    fragments = dataset.finish(keys).get_fragments()
+    return keys, [pyarrow.dataset.get_partition_keys(f.partition_expression) for f in fragments]
 
 
-def open_rows(path: Path, output: Path) -> Rows:
-    """Open a Parquet file, an image, or a folder of either.
+class _Cursor:
+    """Reads a file forwards, since most formats cannot be entered at any row."""
 
-    If `output` is in the folder from an earlier run, it is not taken as data.
-    """
-    path = path.absolute()
-    if not path.exists():
-        raise Error(f"there is no file or folder {str(path)!r}")
-    output = output.resolve()
-    if path.resolve() == output:
-        raise Error("the output would replace the input")
-    if not path.is_dir():
-        kind = ImageRows if path.suffix.lower() in images.SUFFIXES else ParquetRows
-        return kind(path.parent, [path.name])
-    names = sorted(_files_in(path))
-    tables = [n for n in names if _is_parquet(n) and (path / n).resolve() != output]
-    image_names = [name for name in names if Path(name).suffix.lower() in images.SUFFIXES]
-    if bool(tables) == bool(image_names):
-        contents = "both Parquet files and images" if tables else "neither Parquet files nor images"
-        raise Error(f"{str(path)!r} holds {contents}")
-    return ParquetRows(path, tables) if tables else ImageRows(path, image_names)
+    def __init__(self, file: TableFile, start: int, batch_size: int) -> None:
+        self._file, self._position = file, file.seek(start)
+        self._batches = file.read(self._position, batch_size)
+        self._pending = file.schema.empty_table()  # The rows from `_position` that are read.
 
+    def reaches(self, file: TableFile, row: int) -> bool:
+        """Whether reading on is the quickest way to a row."""
+        return file is self._file and file.seek(row) <= self._position <= row
 
-def _is_parquet(name: str) -> bool:
-    """Check for a Parquet data file. Spark's metadata and unfinished work start with `_`."""
-    parts = Path(name).parts
-    return name.lower().endswith((".parquet", ".pq")) and not any(p[0] == "_" for p in parts)
+    def read(self, start: int, end: int) -> pa.Table:
+        pieces = []
+        while self._position < end:
+            if not len(self._pending):
+                if (batch := next(self._batches, None)) is None:
+                    raise Error(f"{str(self._file.path)!r} changed while it was being read")
+                self._pending = pa.table(batch)
+            taken = self._pending[: end - self._position]
+            if self._position + len(taken) > start:
+                pieces.append(taken[max(start - self._position, 0) :])
+            self._pending, self._position = self._pending[len(taken) :], self._position + len(taken)
+        return pa.concat_tables(pieces)
 
 
-def _files_in(folder: Path) -> Iterator[str]:
-    """Yield the relative paths of a folder's files, skipping hidden ones and link cycles."""
+class MediaFiles(Dataset):
+    """Images or recordings, with a row for each. Only their paths pass between processes."""
 
-    def raise_error(error: OSError) -> None:
-        raise Error(f"cannot read {error.filename!r}: {error.strerror}")
+    schema = pa.schema([("file", pa.string()), (PATH_COLUMN, pa.binary())])
 
-    seen = set()
-    for parent, folders, files in os.walk(folder, onerror=raise_error, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(
-            n for n in folders if n[0] != "." and os.path.realpath(Path(parent, n)) not in seen
+    def __init__(self, folder: Path, names: list[str], kind: Kind) -> None:
+        self._folder, self._names, self.paths_of = folder, names, kind
+        self.lengths, self.identity, self.names, self.notes = (
+            [len(names)],
+            ["file"],
+            [PATH_COLUMN],
+            [],
         )
-        yield from (os.path.relpath(Path(parent, n), folder) for n in files if n[0] != ".")
+
+    def reader(self) -> Callable[[Span], SpanRows]:
+        return self._read
+
+    def _read(self, span: Span) -> SpanRows:
+        names = self._names[span.start : span.end]
+        paths = [os.fsencode(self._folder / name) for name in names]
+        return SpanRows(pa.table([list(map(_escape_name, names)), paths], schema=self.schema))
+
+    def sample_rates(self) -> list[int]:
+        """Return the rates that occur among some of the recordings."""
+        from emery.tools.data.sound import rate_of
+
+        names = self._names[:: max(len(self._names) // _SAMPLED_RATES, 1)]
+        return sorted(filter(None, {rate_of(str(self._folder / name)) for name in names}))
+
+    def digest(self) -> str:
+        """It covers names, sizes and times, since reading the contents could take hours."""
+        hasher = Hasher()
+        for name in self._names:
+            try:
+                status = (self._folder / name).stat()
+                hasher.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
+            except OSError:  # Its row will say so.
+                hasher.update(repr(name).encode())
+        return hasher.hexdigest()

@@ -1,53 +1,236 @@
-"""Run a model on a whole data set, and write the results as one Parquet file."""
+"""Run a model on a whole data set, part by part."""
 
-from collections.abc import Callable, Generator, Iterable
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from emery.api.model import Model, supplier_of
+from emery.base import tuning
 from emery.base.atomic_files import replace_atomically
-from emery.batch._datasets import Rows
+from emery.base.errors import Error, VariableNotFoundError, list_names
+from emery.base.types import TensorType
+from emery.batch._cells import CellOptions
+from emery.batch._columns import with_results
+from emery.batch._datasets import PATH_COLUMN, Dataset, MediaFiles, SpanRows
+from emery.batch._dialect import Dialect
+from emery.batch._feeder import Chunk, Columns, Feeder
+from emery.batch._parts import FinishedParts, Part
+from emery.batch._ranking import Ranking
+from emery.batch._rows import Outcome, RowRunner, fills_whole_inputs
+from emery.batch._writing import write_tables
+from emery.executable.digests import Hasher, build_digest
 
-_ROW_GROUP_BYTES, _MAX_BUFFERED_TABLES = 2**24, 512
+Item = TypeVar("Item")
+_CHUNKS_AHEAD = 3
+_MAX_SAMPLED_SPANS = 32  # Of rows that all fail, while looking for one that shows its shape.
 
-# Called with each batch's row count, and the identity and error of each row that failed.
-Progress = Callable[[int, list[tuple[dict[str, Any], str]]], None]
+
+@dataclass(frozen=True)
+class JobOptions:
+    """What decides a job's results, besides the model and the data.
+
+    Attributes:
+        top: how many classes to give in place of the scores, if any.
+    """
+
+    columns: Columns
+    cells: CellOptions
+    dialect: Dialect
+    labels: list[str] | None = None
+    top: int | None = None
 
 
 class Job:
-    """A data set and the arguments of the Predictor to run on it, which are validated at once."""
+    """A model, a data set and options, which are checked against each other at once.
 
-    def __init__(self, rows: Rows, arguments: dict[str, Any]) -> None:
-        self.rows, self.arguments = rows, arguments
-        self._predictor = rows.predictor_class(**arguments)
-        self.schema = self._predictor(rows.schema.empty_table()).schema
+    Attributes:
+        matched: the columns that feed each input.
+        is_whole: whether each row fills the inputs' first axis. Unless given, the first rows say.
+        part_rows: the rows in a part. No option changes it, so that any run can use earlier parts.
+        schema: that of the results.
+    """
 
-    def run_in_process(self) -> Generator[pa.Table, None, None]:
-        """Run the job in this process, yielding each batch's results."""
-        for part in range(len(self.rows.lengths)):
-            yield from map(self._predictor, self.rows.read(part, self.arguments["batch_size"]))
-
-    def save(
-        self, tables: Iterable[pa.Table], path: Path, keys: list[str], on_progress: Progress
+    def __init__(
+        self,
+        model: Model,
+        dataset: Dataset,
+        options: JobOptions,
+        batch_size: int | None,
+        is_whole: bool | None = None,
     ) -> None:
-        """Write the results to a Parquet file. An existing file is replaced only at the end.
+        self.model, self.dataset, self.options, self.batch_size = (
+            model,
+            dataset,
+            options,
+            batch_size,
+        )
+        columns = _file_column(model, options.columns) if dataset.paths_of else options.columns
+        self._feeder = Feeder(model, columns, replace(options.cells, paths_of=dataset.paths_of))
+        try:
+            self.matched = self._feeder.match(dataset.names)
+        except VariableNotFoundError as error:
+            example = f"{model.inputs[0].name}=feature_*"
+            advice = "" if options.columns else f", as in --column {example!r}"
+            raise VariableNotFoundError(f"{error}{advice}\n{dataset.explain()}".strip()) from None
+        self._used = dict.fromkeys(itertools.chain(*self.matched.values()))
+        self.is_whole = self._first_rows_are_whole() if is_whole is None else is_whole
+        self.runner = RowRunner(model, batch_size, self.is_whole)
+        types = self.runner.row_types
+        self._ranking = Ranking(types, options.labels, options.top) if options.top else None
+        self._row_types = self._ranking.row_types if self._ranking else types
+        self._read = dataset.reader()
+        self.part_rows = self._choose_part_rows()
+        self.schema = self._assemble(dataset.schema.empty_table(), Outcome([], {})).schema
 
-        `keys` are the columns that identify a failed row to the progress callback.
-        """
-        with replace_atomically(path) as partial, pq.ParquetWriter(partial, self.schema) as writer:
-            buffered, size = [], 0
-            for table in tables:
-                buffered.append(table.cast(self.schema))
-                size += table.nbytes
-                errors = table.columns[-1]  # A Predictor puts this column last.
-                failed = table.select(keys).filter(errors.is_valid()).to_pylist()
-                on_progress(
-                    len(table), list(zip(failed, errors.drop_null().to_pylist(), strict=True))
+    @property
+    def part_count(self) -> int:
+        return sum(len(range(0, length, self.part_rows)) for length in self.dataset.lengths)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the data is read and run."""
+        dataset, notes = self.dataset, list(self.dataset.notes)
+        for name, columns in self.matched.items():
+            if len(columns) > 1:
+                notes.append(
+                    f"Input {name!r} is fed {len(columns)} columns: {list_names(columns)}."
                 )
-                if size >= _ROW_GROUP_BYTES or len(buffered) >= _MAX_BUFFERED_TABLES:
-                    writer.write_table(pa.concat_tables(buffered))
-                    buffered, size = [], 0
-            if buffered:
-                writer.write_table(pa.concat_tables(buffered))
+        is_unresampled = dataset.paths_of == "sound" and not self.options.cells.rate
+        if (
+            isinstance(dataset, MediaFiles)
+            and is_unresampled
+            and len(rates := dataset.sample_rates()) > 1
+        ):
+            notes.append(f"The recordings differ in their sample rates, {rates}; give --rate.")
+        if (obstacle := self.runner.obstacle) and self.batch_size != 1:
+            notes.append(f"Each row ran alone, since {obstacle} may make rows depend on others.")
+        return notes
+
+    def identity(self) -> dict[str, str]:
+        """Return digests of all that the results depend on, by what a change in each is called."""
+        return {
+            "another version of Emery": build_digest(),
+            "another model, or other options for it": supplier_of(self.model).digest(),
+            "another input": self.dataset.digest(),
+            "other options": Hasher(ascii(self.options).encode()).hexdigest(),
+        }
+
+    def chunks(self, table: pa.Table) -> Iterator[Chunk]:
+        """Convert one of the data set's tables to feeds."""
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        if absent := [name for name in self._used if name not in columns]:
+            error = VariableNotFoundError(f"its file has no column {list_names(absent)}")
+            return iter([Chunk([], dict.fromkeys(range(len(table)), error))])
+        return self._feeder.chunks(columns, self.matched, len(table))
+
+    def run(self, first: int, end: int) -> Generator[bytes, None, None]:
+        """Yield the parts of these numbers. Other threads read and convert rows meanwhile."""
+        spans = itertools.islice(self.dataset.spans(self.part_rows, first), end - first)
+        with (
+            closing(_ahead(map(self._read, spans), 1)) as tables,
+            closing(_ahead(self._chunks_and_tables(tables), _CHUNKS_AHEAD)) as items,
+        ):
+            outcome, incomplete_rows = Outcome([], {}), 0
+            for item in items:
+                if isinstance(item, Chunk):
+                    self.runner.run(item, outcome)
+                    incomplete_rows += _rows_with_nan(item)
+                else:
+                    results = self._assemble(item.table, outcome)
+                    yield Part(results, item.empty_rows, incomplete_rows).to_bytes()
+                    outcome, incomplete_rows = Outcome([], {}), 0
+
+    def save(self, parts: FinishedParts, path: Path) -> None:
+        """Join the parts into a file. An existing one is replaced only at the end."""
+        results = self.schema.names[-1 - len(self._row_types) : -1]
+        singles = {
+            name
+            for name, type_ in zip(results, self._row_types.values(), strict=True)
+            if isinstance(type_, TensorType) and set(type_.shape) == {1}
+        }
+        with replace_atomically(path, parts.name) as partial:
+            write_tables((part.table for part in parts), self.schema, partial, singles)
+
+    def _chunks_and_tables(self, tables: Iterator[SpanRows]) -> Iterator[Chunk | SpanRows]:
+        """Yield the chunks of each table, and then the table."""
+        for rows in tables:
+            yield from self.chunks(rows.table)
+            yield rows
+
+    def _assemble(self, table: pa.Table, outcome: Outcome) -> pa.Table:
+        outcome = self._ranking.apply(outcome) if self._ranking else outcome
+        present = set(table.column_names)
+        kept = {
+            item.name: _as_type(table[item.name], item)
+            if item.name in present
+            else pa.nulls(len(table), item.type)
+            for item in self.dataset.schema
+            if item.name not in self._used
+        }
+        return pa.table(with_results(kept, outcome, self._row_types, len(table), is_arrow=True))
+
+    def _first_rows_are_whole(self) -> bool:
+        read = self.dataset.reader()
+        for span in itertools.islice(self.dataset.spans(tuning.MIN_BATCH_ROWS), _MAX_SAMPLED_SPANS):
+            for chunk in self.chunks(read(span).table):
+                if chunk.groups:
+                    return fills_whole_inputs(chunk.groups)
+        return False
+
+    def _choose_part_rows(self) -> int:
+        if self.dataset.paths_of:
+            return tuning.MIN_BATCH_ROWS
+        columns = len(self.dataset.names)
+        source_bytes = min(columns * tuning.PART_COLUMN_BYTES, tuning.PART_SOURCE_BYTES)
+        rows = min(
+            tuning.PART_TENSOR_BYTES // supplier_of(self.model).row_analysis.row_bytes,
+            sum(self.dataset.lengths) // tuning.MIN_PARTS,
+            source_bytes // self.dataset.row_bytes,
+            tuning.MAX_PART_ROWS if self.runner.is_batched else tuning.MAX_UNBATCHED_PART_ROWS,
+        )
+        return max(rows, tuning.MIN_BATCH_ROWS)
+
+
+def _file_column(model: Model, given: Columns) -> Columns:
+    inputs = [item.name for item in model.inputs if item.kind != "optional"]
+    if len(inputs) != 1:
+        raise Error(
+            f"images and recordings feed one input, but the model takes {list_names(inputs)}"
+        )
+    return dict.fromkeys([*given, *inputs], PATH_COLUMN)
+
+
+def _as_type(column: pa.ChunkedArray, wanted: pa.Field) -> pa.ChunkedArray:
+    try:
+        return column.cast(wanted.type)
+    except pa.ArrowException as error:
+        raise Error(f"the files do not agree on the type of {wanted.name!r}: {error}") from None
+
+
+def _rows_with_nan(chunk: Chunk) -> int:
+    count = 0
+    for rows, feeds in chunk.groups:
+        masks = [np.isnan(x) for x in feeds.values() if x.dtype.kind == "f"]
+        by_row = [mask.reshape(len(rows), -1).any(1) for mask in masks if mask.any()]
+        count += int(np.any(by_row, 0).sum())
+    return count
+
+
+def _ahead(items: Iterator[Item], depth: int) -> Generator[Item, None, None]:
+    """Yield the items, while another thread computes up to `depth` more."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        pending = deque(pool.submit(next, items, None) for _ in range(depth))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,91 +1,147 @@
-"""Run rows as batches where the model allows it, and split the results back into rows."""
+"""Run rows through a model: together where its graph proves them independent, or else singly."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from emery.api.model import Model, driver_of
-from emery.base import dim
+from emery.api.model import Model, driver_of, supplier_of
+from emery.base import dim, tuning
 from emery.base.errors import DimensionMismatchError, Error, ModelError
 from emery.base.types import MapOf, SequenceOf, TensorType, Type
+from emery.batch._cells import Failures, record_failure
+from emery.batch._feeder import Chunk, Group
 
-Row = dict[str, Any]
+
+class Results(NamedTuple):
+    """The outputs of one call. Each is an array, or a list of maps, with an item for each row."""
+
+    rows: np.ndarray
+    outputs: dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    """The results of the rows that ran, and the errors of the others."""
+
+    results: list[Results]
+    failures: Failures
+
+
+def fills_whole_inputs(groups: Sequence[Group]) -> bool:
+    """Whether most rows fill the inputs' first axis by themselves, as a photo's channels may."""
+    votes = 0
+    for rows, feeds in (group for group in groups if group.feeds):
+        leading = max(feeds.values(), key=np.ndim)  # Others may be parameters, with no batch axis.
+        votes += -len(rows) if leading.shape[1:2] in ((), (1,)) else len(rows)
+    return votes > 0
 
 
 class RowRunner:
-    """Runs a model on rows, batching those of equal shapes.
+    """Runs a model on rows. With `is_whole`, each row fills the inputs' first axis by itself.
 
-    `has_rows` says whether the model has a batch axis: a first axis that all inputs and outputs
-    share, and whose symbol occurs on no other axis. `row_types` are the types of one row's results.
+    Attributes:
+        row_types: the types of one row's results.
+        is_batched: whether rows share calls.
+        obstacle: why the rows of a model with a batch axis are run singly, if they are.
     """
 
-    def __init__(self, model: Model, batch_size: int) -> None:
+    def __init__(self, model: Model, batch_size: int | None, is_whole: bool) -> None:
         self._model = model
-        signature = driver_of(model).default.signature
+        signature, analysis = driver_of(model).default.signature, supplier_of(model).row_analysis
         inputs, outputs = signature.input_types, signature.output_types
-        types = [*inputs.values(), *(t for t in outputs.values() if not _is_map_sequence(t))]
-        first_sizes = {t.shape[0] if t.shape else None for t in types}
-        leading_size = next((t.shape[0] for t in inputs.values() if len(t.shape) > 1), 1)
-        first = first_sizes.pop() if len(first_sizes) == 1 else None
-        inner_symbols = dim.symbols_of(size for t in types for size in t.shape[1:])
-        is_dynamic = (
-            first is not None and dim.symbol_name(first) and str(first) not in inner_symbols
-        )
-        # Released pickles hold these attributes' names.
-        self._fixed = first if isinstance(first, int) else 0  # The batch size, if it is static.
-        self.has_rows = bool(is_dynamic or self._fixed)
-        self._most = self._fixed or (batch_size if self.has_rows else 1)  # Rows per call.
-        # The outputs that are split into rows along their first axis.
-        self._parted = {
+        tensors = [*inputs.values(), *(t for t in outputs.values() if not _is_map_sequence(t))]
+        first = None if is_whole else _batch_size_of(tensors)
+        self._has_batch_axis = first is not None
+        self._static_size = first if isinstance(first, int) else 1
+        self.obstacle = analysis.obstacle if first not in (None, 1) else None
+        by_default = max(tuning.BATCH_TENSOR_BYTES // analysis.row_bytes, tuning.MIN_BATCH_ROWS)
+        self.is_batched = first not in (None, 1) and not self.obstacle
+        if not self.is_batched:
+            self._rows_per_call = 1
+        elif isinstance(first, int):
+            self._rows_per_call = first
+        else:
+            self._rows_per_call = batch_size or min(by_default, tuning.MAX_BATCH_ROWS)
+        # A first axis that is 1 in a call of one row is dropped from the row's result.
+        leading = next((t.shape[0] for t in inputs.values() if len(t.shape) > 1), 1)
+        unit_sizes = [1, *([] if is_whole else [leading, first])]
+        self._split_outputs = {
             name
             for name, t in outputs.items()
-            if self.has_rows or _is_map_sequence(t) or (t.shape and t.shape[0] in (1, leading_size))
+            if _is_map_sequence(t) or (t.shape and t.shape[0] in unit_sizes)
         }
-        self.row_types = {n: _row_type(n, t, n in self._parted) for n, t in outputs.items()}
+        self.row_types = {n: _row_type(n, t, n in self._split_outputs) for n, t in outputs.items()}
 
-    def run(self, rows: Mapping[int, Row]) -> Iterator[tuple[int, Row | Error]]:
-        """Yield each row's number with its results or its error, in no particular order."""
-        by_shapes: dict[tuple, list[int]] = {}
-        for number, row in rows.items():
-            by_shapes.setdefault(tuple(array.shape for array in row.values()), []).append(number)
-        if rows:
-            driver_of(self._model).default.compile()  # So that a failure is not blamed on a row.
-        for numbers in by_shapes.values():
-            for start in range(0, len(numbers), self._most):
-                group = numbers[start : start + self._most]
-                yield from zip(
-                    group, self._run_isolating_errors([rows[n] for n in group]), strict=True
-                )
+    def compile(self) -> None:
+        driver_of(self._model).default.compile()
 
-    def _run_isolating_errors(self, rows: list[Row]) -> list[Row | Error]:
+    def run(self, chunk: Chunk, outcome: Outcome) -> None:
+        """Run a chunk's rows, and add what comes of each to `outcome`."""
+        if chunk.groups:
+            self.compile()  # So that no row is blamed for a failure.
+        for batch in self.batches(chunk, outcome.failures):
+            self._run_isolating_errors(batch, outcome)
+
+    def batches(self, chunk: Chunk, failures: Failures) -> Iterator[Group]:
+        """Yield the rows of each call, and add those that cannot be run to `failures`."""
+        failures |= chunk.failures
+        for group in chunk.groups:
+            shapes = {name: x.shape[1:] for name, x in group.feeds.items() if self._has_batch_axis}
+            if name := next((name for name, shape in shapes.items() if shape[0] != 1), None):
+                cause = f"input {name!r} gets shape {list(shapes[name])}, which is not one row"
+                record_failure(failures, group.rows, DimensionMismatchError(cause))
+                continue
+            for start in range(0, len(group.rows), self._rows_per_call):
+                yield _slice(group, slice(start, start + self._rows_per_call))
+
+    def feeds_of(self, batch: Group) -> dict[str, np.ndarray]:
+        """Return a call's feeds. A static batch is filled up with copies of the last row."""
+        if not self._has_batch_axis:
+            return {name: x[0, ...] for name, x in batch.feeds.items()}
+        if (count := len(batch.rows)) >= self._static_size:
+            return {name: x[:, 0] for name, x in batch.feeds.items()}
+        positions = np.minimum(np.arange(self._static_size), count - 1)
+        return {name: x[positions, 0] for name, x in batch.feeds.items()}
+
+    def _run_isolating_errors(self, batch: Group, outcome: Outcome) -> None:
         """Run a batch. If it fails, bisect it until each bad row is isolated."""
         try:
-            return [*self._run_batch(rows)]
+            outcome.results.append(self._run_batch(batch))
+            return
         except Error as error:
-            if len(rows) == 1:
-                return [error.with_traceback(None)]
-        half = len(rows) // 2
-        return self._run_isolating_errors(rows[:half]) + self._run_isolating_errors(rows[half:])
+            if len(batch.rows) == 1:
+                record_failure(outcome.failures, batch.rows, error.with_traceback(None))
+                return
+        half = len(batch.rows) // 2
+        for part in (slice(half), slice(half, None)):
+            self._run_isolating_errors(_slice(batch, part), outcome)
 
-    def _run_batch(self, rows: list[Row]) -> list[Row]:
-        """Run a batch, padded with its last row to any static batch size, and split the results."""
-        padded = rows + rows[-1:] * (self._fixed - len(rows))
-        feeds = (
-            rows[0]
-            if len(padded) == 1
-            else {n: np.concatenate([r[n] for r in padded]) for n in padded[0]}
-        )
-        results = self._model.run(feeds)
-        for name in self._parted:
-            if len(results[name]) != len(padded):
+    def _run_batch(self, batch: Group) -> Results:
+        outputs, count = self._model.run(self.feeds_of(batch)), len(batch.rows)
+        for name, result in outputs.items():
+            if name not in self._split_outputs:
+                outputs[name] = result[None]
+            elif len(result) == (fed := max(count, self._static_size)):
+                outputs[name] = result[:count]
+            else:
                 raise DimensionMismatchError(
-                    f"output {name!r} has {len(results[name])} rows, for {len(padded)} of input"
+                    f"output {name!r} has {len(result)} rows, for {fed} of input"
                 )
-        return [
-            {name: x[row] if name in self._parted else x for name, x in results.items()}
-            for row in range(len(rows))
-        ]
+        return Results(batch.rows, outputs)
+
+
+def _slice(group: Group, part: slice) -> Group:
+    return Group(group.rows[part], {name: x[part] for name, x in group.feeds.items()})
+
+
+def _batch_size_of(types: Sequence[Type]) -> dim.Size | None:
+    """Return the first size that all the types share, unless its symbol is on another axis too."""
+    first_sizes = {type_.shape[0] if type_.shape else None for type_ in types}
+    if len(first_sizes) != 1 or not (first := first_sizes.pop()):
+        return None
+    inner_symbols = dim.symbols_of(size for type_ in types for size in type_.shape[1:])
+    is_symbol = dim.symbol_name(first) and str(first) not in inner_symbols
+    return first if is_symbol or isinstance(first, int) else None
 
 
 def _is_map_sequence(type_: Type) -> bool:

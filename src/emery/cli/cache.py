@@ -35,8 +35,9 @@ def cache(
         for name, kind in _KINDS.items()
     }
     total = sum(entry.size for entry in entries)
+    parts = sum(entry.size for entry in entries if entry.kind == disk_cache.PARTS)
     if as_json:
-        show_json({"folder": folder, "bytes": total, **kinds})
+        show_json({"folder": folder, "bytes": total, **kinds, "batch_bytes": parts})
         return
     print_line(f"The cache is in {folder}, and takes {with_si_prefix(total, 'B')}.")
     rows = (
@@ -44,3 +45,5 @@ def cache(
         for name, item in kinds.items()
     )
     show_table("", ("compiled", ">files", ">size", ">limit"), rows)
+    if parts:
+        print_line(f"The finished parts of batches take {with_si_prefix(parts, 'B')} of it.")

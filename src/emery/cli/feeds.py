@@ -1,9 +1,7 @@
 """The arguments that give a model its feeds: files, or random values."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,16 +9,14 @@ import typer
 from typer import Argument
 
 import emery
-from emery.api.dims import TensorInfo
 from emery.api.model import driver_of
 from emery.base.errors import Error, VariableNotFoundError, unknown_name_error
 from emery.cli import options
 from emery.cli.image_flags import ImageFlags
 from emery.cli.random_feeds import choose_sizes, random_feeds
-from emery.tools.data import arrays, images
+from emery.tools.data import arrays
+from emery.tools.data.media import Kind, MediaReader, media_kind
 from emery.tools.inspection import resolve_feed_aliases
-
-_SOUND_SUFFIXES = {".flac", ".ogg", ".wav"}
 
 Files = Annotated[
     list[str] | None,
@@ -38,7 +34,8 @@ class _MediaFile:
     """An image or audio file, which can be decoded only once its input is known."""
 
     path: str
-    read: Callable[[TensorInfo], Any]
+    kind: Kind
+    contents: bytes
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,7 @@ class FeedOptions:
     files: Files = None
     sizes: options.Sizes = None
     seed: options.Seed = 0
+    rate: options.Rate = None
 
     def feeds(self, model: emery.Model) -> dict[str, Any]:
         """Read the files and match them to the model's inputs, or generate random feeds."""
@@ -68,8 +66,9 @@ class FeedOptions:
             if isinstance(media, _MediaFile):
                 if name not in inputs:
                     raise unknown_name_error("input", name, inputs)
+                reader = MediaReader(inputs[name], self.image.options(), self.rate)
                 try:
-                    named[name] = media.read(inputs[name])
+                    named[name] = reader.read(media.contents, media.kind)
                 except Error as error:
                     raise type(error)(f"{media.path!r}: {error}") from None
         return driver_of(model).convert_feeds(named)
@@ -99,13 +98,8 @@ class FeedOptions:
         suffix = Path(path).suffix.lower()
         if suffix == ".pb":
             return arrays.read_tensor(path)
-        if suffix in images.SUFFIXES | _SOUND_SUFFIXES:
-            read = (
-                _decode_sound
-                if suffix in _SOUND_SUFFIXES
-                else partial(_decode_image, self.image.options())
-            )
-            return "", _MediaFile(path, partial(read, arrays.read_bytes(path)))
+        if kind := media_kind(path):
+            return "", _MediaFile(path, kind, arrays.read_bytes(path))
         return "", arrays.read_json(path) if suffix == ".json" else arrays.read_numpy(path)
 
 
@@ -113,17 +107,3 @@ def _split_argument(argument: str) -> tuple[str, str]:
     """Split NAME=FILE. The name is empty for a bare path, or an existing one that contains `=`."""
     name, _, path = argument.partition("=")
     return (name, path) if path and not os.path.exists(argument) else ("", argument)
-
-
-def _axes(item: TensorInfo) -> list[int | None] | None:
-    return None if item.shape is None else [n if isinstance(n, int) else None for n in item.shape]
-
-
-def _decode_image(image_options: images.ImageOptions, contents: bytes, item: TensorInfo) -> Any:
-    return images.ImageReader(item.name, item.dtype, _axes(item), image_options).read(contents)
-
-
-def _decode_sound(contents: bytes, item: TensorInfo) -> Any:
-    from emery.tools.data.sound import read_sound  # It loads a library that most runs never need.
-
-    return read_sound(contents, item.name, item.dtype, _axes(item))

@@ -30,6 +30,10 @@ class ImageFlags:
     mean: Annotated[str, _flag("R,G,B", "Subtracted after scaling; or one number.")] = "0"
     std: Annotated[str, _flag("R,G,B", "The divisor after that; or one number.")] = "1"
     bgr: Annotated[bool, _flag(None, "Order the channels BGR, not RGB.", "--bgr")] = False
+    letterbox: Annotated[
+        bool, _flag(None, "Fit the whole image in, with margins, and do not crop.", "--letterbox")
+    ] = False
+    fill: Annotated[int, _flag("LEVEL", "The gray of a letterbox's margins, from 0 to 255.")] = 114
 
     def options(self) -> ImageOptions:
         resize: int | tuple[int, int] | None = None
@@ -45,6 +49,8 @@ class ImageFlags:
             _parse_numbers(self.mean),
             _parse_numbers(self.std),
             self.bgr,
+            self.letterbox,
+            self.fill,
         )
 
 

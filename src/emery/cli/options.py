@@ -64,6 +64,13 @@ Carry = Annotated[
     ),
 ]
 Seed = Annotated[int, Option(min=0, help="The seed for random inputs and random operators.")]
+Rate = Annotated[
+    int | None,
+    Option(min=1, max=10**7, metavar="HZ", help="Resample recordings to this sample rate."),
+]
+Labels = Annotated[
+    str | None, Option(metavar="FILE", help="Class names, one on each line or as JSON.")
+]
 Seconds = Annotated[float, Option(min=0, help="How long to measure.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 

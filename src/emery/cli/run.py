@@ -12,7 +12,7 @@ from emery.cli.feeds import FeedOptions
 from emery.cli.terminal import print_line, show_json, show_table
 from emery.tools.data.labels import read_labels, top_classes
 
-_ELEMENTS_SHOWN = 5
+_ELEMENTS_SHOWN, _DEFAULT_TOP = 5, 5
 
 
 def run(
@@ -21,10 +21,10 @@ def run(
     save: Annotated[
         Path | None, Option("--save", "-o", metavar="FILE", help="Write the outputs: .npz or .npy.")
     ] = None,
-    labels: Annotated[
-        str | None, Option(metavar="FILE", help="Class names, one on each line or as JSON.")
+    labels: options.Labels = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Show so many top classes; with --labels, 5 by default.")
     ] = None,
-    top: Annotated[int, Option(min=1, help="How many classes to show, given --labels.")] = 5,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and summarize or save its outputs."""
@@ -36,8 +36,8 @@ def run(
         "inputs": [_summary(*item) for item in results.as_arrays(feeds).items()],
         "outputs": [_summary(*item) for item in outputs.items()],
     }
-    if names is not None:
-        scores_name, report["top"] = top_classes(outputs, names, top)
+    if top or names is not None:
+        scores_name, report["top"] = top_classes(outputs, names, top or _DEFAULT_TOP)
     if save:
         results.save(outputs, save)
     if as_json:
@@ -50,8 +50,9 @@ def run(
     show_table("Outputs", headers, map(_row, report["outputs"]))
     for number, best in enumerate(report.get("top", ())):
         title = f"Top classes of {scores_name!r}" + f", row {number}" * (len(report["top"]) > 1)
-        rows = ((_format_number(item["score"]), item["class"], item["label"]) for item in best)
-        show_table(title, (">score", ">class", "label"), rows)
+        keys = ("score", "class", "label") if names else ("score", "class")
+        rows = ([_format_number(item[key]) for key in keys] for item in best)
+        show_table(title, (">score", ">class", "label")[: len(keys)], rows)
     for item in report["outputs"]:
         if item["not_finite"]:
             print_line(

@@ -6,6 +6,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich import progress
@@ -19,6 +20,7 @@ from emery.runtime.options import reporting_progress
 # When the output is piped, lines are not wrapped, so that other programs can parse them.
 _PIPED_WIDTH = 10_000
 _SECONDS_BETWEEN_LINES = 10  # Progress is printed as lines when there is no terminal for a bar.
+_SECONDS_OF_SPEED = 600  # The time left is estimated from the speed over this period.
 
 
 def _console() -> Console:
@@ -62,24 +64,38 @@ def spinner(text: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(text, refresh_per_second=4)
 
 
+def print_note(text: str) -> None:
+    """Print a line on standard error."""
+    Console(stderr=True).print(Text(printable(text)), soft_wrap=True)
+
+
 @contextmanager
-def row_progress(total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
+def row_progress(total: int, done: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
     """Show progress on standard error. Yield a function that takes a row count and messages."""
-    console, done, shown_at = Console(stderr=True), 0, time.monotonic()
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    bar = progress.Progress(
-        *columns, console=console, disable=not console.is_terminal, transient=True
+    console, shown_at = Console(stderr=True), time.monotonic()
+    columns = (
+        *(progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("rows,")),
+        *(progress.TimeRemainingColumn(), progress.TextColumn("left")),
     )
-    task = bar.add_task("", total=total)
+    bar = progress.Progress(
+        *columns,
+        console=console,
+        disable=not console.is_terminal,
+        transient=True,
+        speed_estimate_period=_SECONDS_OF_SPEED,
+    )
+    task = bar.add_task("", total=total, completed=done)
 
     def advance(count: int, messages: Iterable[str]) -> None:
-        nonlocal done, shown_at
-        done += count
-        bar.update(task, completed=done)
+        nonlocal shown_at
+        bar.advance(task, count)
         for message in messages:
             console.print(Text(printable(message)), soft_wrap=True)
         if not console.is_terminal and time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
-            console.print(Text(f"{done} of {total} rows"))
+            (state,) = bar.tasks
+            seconds = state.time_remaining
+            left = "" if seconds is None else f", about {timedelta(seconds=seconds)} left"
+            console.print(Text(f"{state.completed} of {total} rows{left}"))
             shown_at = time.monotonic()
 
     with bar:

@@ -17,11 +17,12 @@ from emery.executable.digests import Hasher
 from emery.executable.encoding import NotPlainDataError
 
 MODELS, CODE = "model", "code"  # The kinds of entry, which are also their files' suffixes.
+PARTS = "parts"  # What an interrupted `emery batch` had finished. It is never evicted.
 DEFAULT_MODEL_BYTES, MAX_CODE_BYTES = 2**33, 2**28
 
 _DISK_BLOCK_BYTES = 4096
 # Only files with such names are removed, since the user may keep others in the folder.
-_FILE_NAME = r"[0-9a-f]{32,64}\.(?:(model|code)(\.\w+\.partial)?|\w+\.partial)"
+_FILE_NAME = r"[0-9a-f]{32,64}\.(?:(model|code|parts)(\.\w+\.partial)?|\w+\.partial)"
 # Listing the folder is slow, so eviction frees this fraction of the limit for later writes.
 _SLACK = 1 / 16
 

@@ -9,6 +9,7 @@ import tarfile
 
 import numpy as np
 import soundfile
+import tifffile
 import xxhash
 from google.protobuf.message import DecodeError
 from huggingface_hub import parse_hf_uri
@@ -19,6 +20,10 @@ from PIL import Image
 import emery
 from emery.base import dim
 from emery.base.size_parser import parse_size
+from emery.batch._parts import Part
+from emery.batch._writing import write_tables
+from emery.cli.data_flags import DataFlags
+from emery.cli.image_flags import ImageFlags
 from emery.formats import protobuf_wire
 from emery.formats.hub import parse_address
 from emery.formats.nnef.tensors import read_tensor, serialize_tensor
@@ -282,6 +287,8 @@ def label_files(folder):
         ("labels.txt", "ant\nкот 1\r\ndog, big\n"),
         ("labels.json", '["ant", "кот", 3]'),
         ("labels.json", '{"id2label": {"1": "dog", "0": "ant"}}'),
+        ("labels.json", '{"dog": 1, "ant": 0}'),
+        ("labels.json", '{"0": ["n01", "ant"], "1": ["n02", "dog"]}'),
     ]
 
     def attempt(rng):
@@ -321,12 +328,18 @@ def media(_):
         _capture_bytes(lambda file, kind=kind: picture.save(file, kind))
         for kind in ("PNG", "JPEG", "GIF", "BMP", "TIFF", "PPM", "WEBP")
     ]
+    pictures += [
+        _capture_bytes(lambda file: picture.resize((40, 33)).save(file, "JPEG")),
+        _capture_bytes(lambda file: tifffile.imwrite(file, np.asarray(picture, np.uint16))),
+        _capture_bytes(lambda file: tifffile.imwrite(file, floats(4, 6))),
+    ]
     recordings = [
         _capture_bytes(
             lambda file, kind=kind: soundfile.write(file, floats(50, 2) / 9, 8000, format=kind)
         )
         for kind in ("WAV", "FLAC", "OGG")
     ]
+    recordings.append(recordings[0][:40] + bytes(4) + recordings[0][44:])  # With no length.
     f32 = np.dtype(np.float32)
     reader = images.ImageReader("x", f32, [1, 3, 4, 4], images.ImageOptions())
 
@@ -341,11 +354,37 @@ def media(_):
     return attempt
 
 
+def tables(folder):
+    """A table is refused, or each of its rows gets a result or an error, in any output format."""
+    net = Net()
+    model = net.load(net.Neg(net.input("x", ["n", 2])), backend="reference")
+    originals = {
+        "in.csv": 'id,a,b\n007,1.5,2\n"=x, ""y""",NA,-3e2\n',
+        "in.jsonl": '{"id": {"k": [1]}, "a": 1.5, "b": [2]}\n{"a": "NA", "b": [-3e2]}\n',
+    }
+    words = ['"', ";", "\t", "\r", "'", "[[1]]", "[", "1,5", "1e999", "9" * 30, "null", "{}", "\0"]
+
+    def attempt(rng):
+        name, text = rng.choice(list(originals.items()))
+        contents = damage.mutate_text(text, rng, words).encode(errors="replace")
+        (folder / name).write_bytes(rng.choice([contents, damage.mutate_bytes(contents, rng)]))
+        flags = DataFlags(ImageFlags(), columns=["x=?"], decimal_comma=rng.random() < 0.2)
+        job = flags.job(model, folder / name, output := folder / f"out{name[2:]}", None)
+        parts = [Part.from_bytes(part) for part in job.run(0, job.part_count)]
+        assert sum(len(part.table) + part.empty_rows for part in parts) == sum(job.dataset.lengths)
+        for part in parts:
+            results, errors = part.table.columns[-2:]
+            assert results.is_null().equals(errors.is_valid())
+        write_tables([part.table for part in parts], job.schema, output, ())
+
+    return attempt
+
+
 TARGETS = {
     target.__name__: target
     for target in (
         *(dimensions, facts, assumptions, configurations, checkpoints, wire_reader),
-        hub_addresses,
+        *(hub_addresses, tables),
         *(nnef_dialect, nnef_tensors, archives, label_files, feed_files, media, saved_models),
     )
 }

@@ -1,0 +1,123 @@
+"""Open a file or a folder as a data set, and account for each file that is left out."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from emery.api.model import Model
+from emery.base.errors import BackendError, Error, list_names
+from emery.batch._datasets import Dataset, MediaFiles, Tables
+from emery.batch._dialect import Dialect, table_format
+from emery.batch._table_files import ParquetFile, TableFile
+from emery.tools.data.media import may_take_sound, media_kind
+
+# The kinds of file that make a data set. In a folder, the first that is present is taken.
+_KINDS = {
+    "parquet": "Parquet files",
+    "image": "images",
+    "sound": "recordings",
+    "csv": "CSV or TSV files",
+    "jsonl": "JSON Lines files",
+}
+# In a folder such files are notes and settings, but one that is named is a table.
+_NAMED_FILES = {".txt": "csv", ".dat": "csv", ".json": "jsonl"}
+_SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
+_HIDDEN, _UNFINISHED = "hidden", "named with a leading underscore, as Spark's unfinished work is"
+_SPECIAL, _LINKED = "not regular files", "links to folders that are read already"
+
+
+def open_dataset(path: Path, model: Model, dialect: Dialect, output: Path) -> Dataset:
+    """Open a file, or a folder and all below it. `output` is never taken as data."""
+    path, output = path.absolute(), output.resolve()
+    if not path.exists():
+        raise Error(f"there is no file or folder {str(path)!r}")
+    if path.resolve() == output:
+        raise Error("the output would replace the input")
+    if path.is_dir():
+        return _open_folder(path, model, dialect, output)
+    if not path.is_file():
+        raise Error(f"{str(path)!r} is a pipe or a device, but the data is read more than once")
+    if (suffix := path.suffix.lower()) in _SPREADSHEETS:
+        raise Error(f"{str(path)!r} is a spreadsheet; save it as CSV")
+    kind = _kind_of(path.name) or _NAMED_FILES.get(suffix, "parquet")
+    return _open_files(path.parent, [path.name], kind, dialect)
+
+
+def _kind_of(name: str) -> str | None:
+    kind = media_kind(name) or table_format(name)
+    return "csv" if kind == "tsv" else kind
+
+
+def _open_folder(folder: Path, model: Model, dialect: Dialect, output: Path) -> Dataset:
+    found: dict[str, list[str]] = {}  # By kind, or by the reason that they are left out.
+    for name, reason in sorted(_entries(folder)):
+        kind = _kind_of(name)
+        if kind and kind not in ("image", "sound") and not reason:
+            if (folder / name).resolve() == output:
+                continue
+            reason = _UNFINISHED * any(part[0] == "_" for part in Path(name).parts)
+        found.setdefault(reason or kind or "", []).append(name)
+    kinds = [kind for kind in _KINDS if kind in found]
+    if not kinds:
+        names = sorted(name for names in found.values() for name in names)
+        raise Error(
+            f"{str(folder)!r} holds neither tables, images nor recordings"
+            + f", but {list_names(names)}" * bool(names)
+        )
+    if kinds[:2] == ["parquet", "image"]:
+        raise Error(f"{str(folder)!r} holds both Parquet files and images")
+    is_outnumbered = len(found[kinds[0]]) < max(len(found[kind]) for kind in kinds)
+    if kinds[0] == "image" and is_outnumbered and all(map(may_take_sound, model.inputs)):
+        del kinds[0]  # Such as an album's cover.
+    dataset = _open_files(folder, found.pop(kinds[0]), kinds[0], dialect)
+    left_out: dict[str, list[str]] = {}
+    for key, names in found.items():
+        reason = key if key and key not in _KINDS else f"not {_KINDS[kinds[0]]}, by their names"
+        left_out.setdefault(reason, []).extend(names)
+    dataset.notes += (
+        f"Left out {len(names)} of the folder's entries, which are {reason}: {list_names(names)}."
+        for reason, names in left_out.items()
+    )
+    return dataset
+
+
+def _open_files(folder: Path, names: list[str], kind: str, dialect: Dialect) -> Dataset:
+    if kind == "image":
+        return MediaFiles(folder, names, "image")
+    if kind == "sound":
+        return MediaFiles(folder, names, "sound")
+    return Tables(folder, {name: _open_table(folder / name, kind, dialect) for name in names})
+
+
+def _open_table(path: Path, kind: str, dialect: Dialect) -> TableFile:
+    if kind == "parquet":
+        return ParquetFile(path)
+    if not importlib.util.find_spec("duckdb"):
+        raise BackendError("CSV and JSON Lines need the extra `batch`: pip install duckdb")
+    from emery.batch._text_files import CsvFile, JsonLinesFile  # DuckDB takes long to import.
+
+    return CsvFile(path, dialect) if kind == "csv" else JsonLinesFile(path, dialect)
+
+
+def _entries(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield the relative path of each file and unvisited folder, with any reason to pass it by."""
+
+    def raise_error(error: OSError) -> None:
+        raise Error(f"cannot read {error.filename!r}: {error.strerror}")
+
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=raise_error, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        relative = Path(parent).relative_to(folder)
+        visited = []
+        for name in sorted(folders):
+            if name[0] == "." or os.path.realpath(Path(parent, name)) in seen:
+                yield f"{relative / name}{os.sep}", _HIDDEN if name[0] == "." else _LINKED
+            else:
+                visited.append(name)
+        folders[:] = visited
+        for name in files:
+            path = os.path.join(parent, name)
+            is_special = not os.path.isfile(path) and os.path.exists(path)  # A pipe would hang.
+            yield str(relative / name), _HIDDEN if name[0] == "." else _SPECIAL * is_special
