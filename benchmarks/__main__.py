@@ -36,6 +36,7 @@ _TABLES = (
     "decoding",
     "searches",
     "clients",
+    "batch",
     "export",
     "busy",
     "chains",
@@ -126,6 +127,8 @@ def main() -> None:
         checks.append(tables.report_searches(thread_counts, rounds))
     if "clients" in options.tables and not options.cases:
         tables.report_clients(rounds)
+    if "batch" in options.tables and not options.cases:
+        tables.report_batches(max(thread_counts), rounds)
     if not all(checks):
         sys.exit(f"an output is wrong by more than {TOLERANCE} of its largest value")
 

@@ -18,11 +18,15 @@ _SIDE = 224
 _SENTENCE = re.compile(r"(?<=\. )[A-Z][a-z ,’-]{60,200}\.")
 
 
-def photographs(count: int) -> Feeds:
-    """Return seeded crops of the photos in scikit-image, scikit-learn and Matplotlib."""
+def photograph_paths() -> list[Path]:
+    """Return the photos in scikit-image, scikit-learn and Matplotlib."""
     paths = [Path(skimage.data.__file__).with_name(name) for name in _PHOTOGRAPHS]
-    paths += [*load_sample_images().filenames, get_sample_data("grace_hopper.jpg", False)]
-    random, crops = np.random.default_rng(0), []
+    return [*paths, *load_sample_images().filenames, get_sample_data("grace_hopper.jpg", False)]
+
+
+def photographs(count: int) -> Feeds:
+    """Return seeded crops of those photos."""
+    paths, random, crops = photograph_paths(), np.random.default_rng(0), []
     for number in range(count):
         with Image.open(paths[number % len(paths)]) as picture:
             side = int(min(picture.size) * random.uniform(0.5, 1))

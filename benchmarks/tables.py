@@ -7,6 +7,7 @@ from unittest import mock
 
 from benchmarks import (
     clients,
+    data_sets,
     decoding,
     efficiency,
     exported,
@@ -288,6 +289,14 @@ def report_clients(rounds: int) -> None:
             *(name, f"{first:.2f}", f"{peer_first:.2f}", f"{peer_first / first:.2f}"),
             *(f"{1e3 * later:.0f}", f"{1e3 * peer_later:.0f}", f"{peer_later / later:.2f}"),
         )
+
+
+def report_batches(threads: int, rounds: int) -> None:
+    _print_header("data set", "emery, s", "script, s", "ratio", "emery, MB", "script, MB", "agree")
+    for name, own, peer, agreement in data_sets.compare_batches(threads, rounds // 2 + 1):
+        times = (f"{seconds:.2f}" for seconds in (own.seconds, peer.seconds))
+        sizes = (f"{megabytes:.0f}" for megabytes in (own.megabytes, peer.megabytes))
+        _print_row(name, *times, f"{peer.seconds / own.seconds:.2f}", *sizes, f"{agreement:.2%}")
 
 
 def report_export(cases: list[str], rounds: int) -> None:
