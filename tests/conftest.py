@@ -15,6 +15,7 @@ from emery.compiler import SpecializedGraph
 from emery.loading.operators import CustomOperators
 from tests.support.cli import write_files
 from tests.support.executables import through_a_file
+from tests.support.process import offline_ray_home
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -105,6 +106,11 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.delenv("EMERY_CACHE_MB")
     monkeypatch.setattr(CustomOperators, "names", set())  # Those of earlier tests are in its keys.
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def offline_ray(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HOME", str(offline_ray_home(tmp_path_factory.mktemp("home"))))
 
 
 @pytest.fixture

@@ -196,6 +196,28 @@ def test_rows_that_the_graph_mixes_run_alone(emery, first):
     np.testing.assert_allclose(list(results["y"]), whole.cumsum(1), 1e-6)
 
 
+def test_a_maps_keys_are_its_classes(emery):
+    net = Net()
+    maps = net.ml_ZipMap(net.input("x", ["n", 2]), classlabels_strings=["no", "yes"])
+    onnx.save(net.model(maps), "m.onnx")
+    Path("data").mkdir()
+    Path("data/in.csv").write_text("a,b\n1,3\n5,4\n")
+    Image.new("RGB", (8, 8)).save("data/chart.png")
+    emery("batch m.onnx data -o out.parquet --column x=* --top 1")
+    best = [(row["class"], row["score"]) for row in rows_of("out.parquet")]
+    assert best == [("yes", 3), ("no", 5)]
+
+
+def test_a_frame_with_numbered_columns_and_pandas_nulls():
+    net = Net()
+    model = net.load(net.Identity(net.input("x", ["n", 2]), out="y"), backend="reference")
+    frame = pd.DataFrame({0: [1, 2], 1: pd.array([True, None]), 2: [7, 8]})
+    results = Predictor(model, columns={"x": [0, 1]})(frame)
+    assert list(results) == [2, "y", "error"]
+    np.testing.assert_array_equal(results["y"], [[1, 1], [2, np.nan]])
+    assert "not one row" in Predictor(model)({"x": [[[1, 2], [3, 4]]]})["error"][0]
+
+
 def test_rows_that_are_proved_independent_share_calls(monkeypatch):
     model, sizes = load(embedding(), backend="reference"), []
     run = model.run
@@ -328,19 +350,35 @@ def test_text_maps_and_images_in_cells(tmp_path):
     assert results["same"].to_pylist() == ["ü", None]
 
 
-@pytest.mark.slow
-def test_memory_stays_flat_at_ten_times_the_rows(tmp_path):
-    save_identity(["n", 2048], path=tmp_path / "wide.onnx")
-    source = """
+def peak_memory(folder, data, *flags):
+    source = f"""
         from emery.cli.main import app
-        app(["batch", "wide.onnx", "in.parquet", "-o", "out.parquet"], standalone_mode=False)
+        app(["batch", "m.onnx", {data!r}, "-o", "out.parquet", *{flags}], standalone_mode=False)
         print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
     """
+    return int(run_python(source, cwd=folder).split()[-1])
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_at_ten_times_the_rows(tmp_path):
+    save_identity(["n", 2048], path=tmp_path / "m.onnx")
     peaks = []
     for count in (4_000, 40_000):
         column = pa.FixedSizeListArray.from_arrays(floats(count * 2048), 2048)
         pq.write_table(pa.table({"x": column}), tmp_path / "in.parquet", use_dictionary=False)
-        peaks.append(int(run_python(source, cwd=tmp_path).split()[-1]))
+        peaks.append(peak_memory(tmp_path, "in.parquet"))
+        assert pq.read_metadata(tmp_path / "out.parquet").num_rows == count
+    assert peaks[1] < 1.15 * peaks[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("separator", [" ", "\n"], ids=["plain", "line breaks"])
+def test_a_csv_is_not_kept_in_memory(tmp_path, separator):
+    save_identity(["n"], path=tmp_path / "m.onnx")
+    peaks, row = [], f'1,"{"a" * 500}{separator}{"b" * 500}"\n'
+    for count in (200_000, 600_000):
+        (tmp_path / "in.csv").write_text("x,text\n" + row * count)
+        peaks.append(peak_memory(tmp_path, "in.csv", "--batch-size", "1"))
         assert pq.read_metadata(tmp_path / "out.parquet").num_rows == count
     assert peaks[1] < 1.15 * peaks[0]
 
@@ -358,6 +396,7 @@ def workers_of(process):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("offline_ray")
 def test_ray_gives_the_same_rows_though_a_worker_is_killed(emery):
     write_ids("in.parquet", 120_000, row_group_size=50_000)
     line = "batch embedding.onnx in.parquet --batch-size 50 -o"
@@ -389,6 +428,7 @@ def test_ray_gives_the_same_rows_though_a_worker_is_killed(emery):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("offline_ray")
 def test_the_predictor_in_a_users_own_pipeline_and_a_job_on_their_cluster(tmp_path):
     write_ids(tmp_path / "in.parquet", 20)
     source = """

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import onnx
@@ -173,6 +174,7 @@ def assert_only_own_lines(errors):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("offline_ray")
 def test_a_batch_on_ray_goes_on_after_each_kind_of_kill(emery):
     write_job(120, 200)
     emery(LINE.replace("out/y.csv", "unbroken.csv"), 3)
@@ -192,6 +194,23 @@ def test_a_batch_on_ray_goes_on_after_each_kind_of_kill(emery):
     assert 0 < json.loads(output)["resumed"] < 120 * 200
     assert_only_own_lines(errors)
     assert Path("out/y.csv").read_bytes() == Path("unbroken.csv").read_bytes()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_counts_though_a_library_raises_its_own_error_for_it(ending):
+    source = f"""
+        import signal, emery.cli.cache
+        def cache():
+            try:
+                signal.raise_signal({ending})
+            except BaseException:
+                raise RuntimeError("Query interrupted") from None
+        emery.cli.cache.cache = cache
+        from emery.cli.main import main
+        main()
+    """
+    done = subprocess.run([sys.executable, "-c", dedent(source), "cache"], capture_output=True)
+    assert (done.returncode, done.stderr) == (130 if ending == signal.SIGINT else -ending, b"")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])

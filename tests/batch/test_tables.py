@@ -5,6 +5,7 @@ import datetime
 import decimal
 import gzip
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 
 from emery import Error
 from emery.batch._names import select_columns
+from emery.batch._text_cells import to_json
 from tests.support.cli import save_identity
 
 CSV = "id,a,b\n007,1.5,2\n#é,-0.25,1000\n"
@@ -42,15 +44,19 @@ def batch(emery):
         ("in.csv", CSV, ""),
         ("it's[1]*.CSV", "\ufeff" + CSV.replace("\n", "\r\n"), ""),
         ("in.tsv", CSV.replace(",", "\t"), ""),
-        ("in.csv.gz", gzip.compress(CSV.encode()), ""),
+        ("in.csv.gz", gzip.compress(CSV.encode(), mtime=0), ""),
         ("in.csv", GERMAN, "--decimal-comma"),
         ("in.csv", CSV.replace(",", ", "), ""),
         ("in.csv", CSV.replace("a,b", "A, b "), ""),
         ("in.csv", CSV.replace("\n", ",\n"), ""),
         ("in.csv", CSV.replace("\n#", "\n\n,,\n#") + "\n\n", ""),
+        ("in.csv", CSV.replace("\n#", "\n  \n#"), ""),
         ("in.csv", "Sales of May\n\n" + CSV, ""),
         ("in.csv", "Sales of May,,\n,,\n" + CSV, "--skip-lines 2"),
-        ("in.csv", CSV.replace("\n", "\r\n", 1), "--encoding utf-8"),
+        ("in.csv", CSV.replace("\n", "\r\n", 1), ""),
+        ("in.csv", CSV.replace("\n", ",\r\n").replace(",\r", ',"Weight\n(kg)"\r', 1), ""),
+        ("in.csv", CSV.replace("\n", ',"a \\"b\\""\n'), "--escape \\"),
+        ("in.csv", "Sales of May\n" + GERMAN, "--decimal-comma"),
         ("in.csv", CSV.encode("cp1252"), "--encoding cp1252"),
         ("in.txt", CSV.replace(",", "\t").encode("utf-16"), "--encoding utf-16"),
         ("in.jsonl", LINES, ""),
@@ -67,16 +73,19 @@ def test_a_table_as_it_is_saved_gives_the_clean_result(batch, name, contents, fl
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("in.csv", "Sales of May,,\n" + CSV, "a title is above the header, give --skip-lines"),
-        ("in.csv", "a;b\n1,5;2,5\n3,5;4,5\n", "give --delimiter and --decimal-comma"),
-        ("in.csv", CSV + "9,1\n", "line 4 is malformed"),
+        ("in.csv", "Sales of May,,\n" + CSV, "If a title is above the header, give --skip-lines"),
+        ("in.csv", CSV + "9,1\n", "Line: 4; Expected Number of Columns: 3 Found: 2"),
+        ("in.csv", '"a","b"\n"1",1.5,2\n"2",3,4\n', "Line: 2; Expected"),
+        ("in.csv", CSV + "9,1,2\n" * 30_000 + "z" * 9_000_000 + ",1,2\n", "Line: 30004"),
+        ("in.jsonl", LINES + '{"A": 1}', "'A' in different letter cases"),
+        ("in.jsonl", LINES + '{"c": [{"d": 1, "D": 2}]}', 'Duplicate name "D"'),
         ("in.csv", CSV + "9,1,2\n" * 30_000 + "9,1,2,3\n", "ine:? 30004"),
         ("in.csv", CSV + '"9,1,2\n9,1,2\n', "quote"),
         ("in.csv", CSV.encode("cp1252"), "not UTF-8; give its --encoding"),
         ("in.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("in.csv", "a,b,a\n1,2,3\n", "several columns named 'a'"),
         ("in.csv", "", "is empty"),
-        ("in.csv.gz", gzip.compress(CSV.encode() * 999)[:-20], "cannot read"),
+        ("in.csv.gz", gzip.compress(CSV.encode() * 999, mtime=0)[:-20], "cannot read"),
         ("in.jsonl", LINES + '{"a": \n', "Malformed JSON"),
         ("in.jsonl", LINES.encode("utf-16"), "not UTF-8"),
         ("in.jsonl", LINES.encode("cp1252"), "not UTF-8"),
@@ -100,8 +109,20 @@ def test_each_cell_is_a_number_or_fails_its_own_row(batch):
     for row, cause in zip(rows[len(good) :], bad.values(), strict=True):
         assert cause in row["error"]
     assert "4 rows have missing values, which were fed as NaN." in batch.notes
+    assert batch("in.csv", "a;b\n1,5;2,5\n", "--decimal-comma")[0]["y"] == [1.5, 2.5]
     first, second = batch("in.csv", "id;a;b\n1;1.234;0\n2;1,234;0\n", "--decimal-comma", 3)
     assert "thousands" in first["error"] and second["y"] == [np.float32(1.234), 0]
+
+
+@pytest.mark.parametrize(("cell", "value"), [("NA", np.nan), ("[0.1]", 0.1), ("1_0", None)])
+def test_a_late_cell_that_is_no_plain_number_changes_no_other_row(batch, cell, value):
+    values = np.random.default_rng(0).standard_normal((150_001, 2)).tolist()
+    lines = [f"{a!r},{b!r}" for a, b in values]
+    lines[140_000], values[140_000] = f"{cell},0", [np.nan] * 2 if value is None else [value, 0]
+    rows = batch("in.csv", "\n".join(["a,b", *lines, ","]), status=3 * (value is None))
+    results = [row["y"] or [np.nan] * 2 for row in rows]
+    np.testing.assert_array_equal(results, np.float32(values))
+    assert "Left out 1 empty rows." in batch.notes
 
 
 def test_integers_are_exact_and_text_is_as_written(batch):
@@ -125,11 +146,54 @@ def test_json_keeps_what_it_says_however_late(batch):
     ]
 
 
+def test_json_of_odd_shapes(batch):
+    lines = [{"a": [n], "b": 0, "b_1": 1, "id": n + 0.5, "words": {f"w{n}": 1}} for n in range(300)]
+    lines[1] |= {"a": ["NaN"], "id": 10**24 + 1}
+    lines[2] |= {"a": ["one"]}
+    first, second, third, *_ = batch("in.jsonl", "\n".join(map(json.dumps, lines)), status=3)
+    assert (first["y"], first["words"], first["b_1"]) == ([0, 0], '{"w0":1}', 1)
+    assert np.isnan(second["y"][0]) and second["id"] == str(10**24 + 1)
+    assert "'one' is not a number" in third["error"]
+
+
+def test_line_breaks_within_quotes_in_a_large_file(batch):
+    cell = "good, bad, ugly\nfine, ok, yes\n" * 40
+    rows = batch("in.csv", "t,a,b\n" + "".join(f'"{cell}",{n},0\n' for n in range(8000)))
+    assert [(row["t"], row["y"][0]) for row in rows] == [(cell, n) for n in range(8000)]
+    assert "8000 rows of 'in.csv' have line breaks within quotes" in batch.notes[0]
+
+
+def test_files_may_differ_in_case_and_type(emery):
+    for folder, line in {"007": '{"x": 1, "tags": [1]}', "10": '{"X": 2, "tags": "a"}'}.items():
+        Path(f"data/zip={folder}").mkdir(parents=True)
+        Path(f"data/zip={folder}/part-0.json").write_text(line)
+    save_identity(["n"])
+    emery("batch identity.onnx data -o out.parquet --backend reference")
+    assert pq.read_table("out.parquet", columns=["zip", "tags", "y"]).to_pydict() == {
+        "zip": ["007", "10"],
+        "tags": ["[1]", "a"],
+        "y": [1, 2],
+    }
+
+
+def test_tensors_and_views_in_parquet(emery):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.float32([[[1, 2]], [[3, 4]]]))
+    pq.write_table(pa.table({"x": tensors, "copy": tensors}), "in.parquet")
+    save_identity(["n", 1, 2])
+    emery("batch identity.onnx in.parquet -o out.jsonl --backend reference")
+    last = json.loads(Path("out.jsonl").read_text().splitlines()[-1])
+    assert (last["copy"], last["y"]) == ([3, 4], [[3, 4]])
+    views = pa.array([[1], None, [2, 3]], pa.list_view(pa.int8()))
+    assert to_json(views).to_pylist() == ["[1]", "null", "[2,3]"]
+
+
 def test_a_row_that_is_taken_for_the_header_is_noted(batch):
     assert len(batch("in.csv", "1,2\n3,4\n", columns="--column x=*")) == 1
     assert "give --no-header" in batch.notes[0]
     rows = batch("in.csv", "1,2\n3,4\n", "--no-header", columns="--column x=*")
     assert [row["y"] for row in rows] == [[1, 2], [3, 4]]
+    with pytest.raises(SystemExit, match="Line: 2"):
+        batch("in.csv", "1\n2,3\n4,5\n", "--no-header", columns="--column x=*")
 
 
 def test_a_file_that_lacks_a_fed_column_fails_its_rows(emery):
@@ -227,6 +291,12 @@ def test_an_output_can_be_the_next_input(emery, suffix):
     assert pq.read_table("twice.parquet")["y"].to_pylist() == x.tolist()
 
 
-def test_a_name_for_another_format_is_refused(emery):
-    with pytest.raises(SystemExit, match=r"name it \.parquet, \.csv"):
-        emery("batch model.onnx in.parquet -o out.xlsx")
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [("out.xlsx", r"name it \.parquet"), ("pipe.csv", "a pipe"), ("identity.onnx", "the model")],
+)
+def test_an_output_that_would_do_harm_is_refused(batch, output, message):
+    os.mkfifo("pipe.csv")
+    with pytest.raises(SystemExit, match=message):
+        batch("in.csv", CSV, f"-o {output}")
+    assert Path("pipe.csv").is_fifo()

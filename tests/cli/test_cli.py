@@ -146,5 +146,5 @@ def test_progress_without_a_terminal_is_lines_with_the_time_left(capsys, monkeyp
     with terminal.row_progress(100, done=40) as advance:
         for messages in ([], ["a\x1b[2J"]):
             advance(10, messages)
-    _, message, line = capsys.readouterr().err.splitlines()
+    _, message, line = capsys.readouterr().err.strip().splitlines()
     assert message == r"a\x1b[2J" and re.fullmatch(r"60 of 100 rows, about [\d:]+ left", line)

@@ -24,7 +24,7 @@ from tests.support.decoder import VOCABULARY_SIZE, decoder, write_tokenizer
 from tests.support.exports import emulator, require_program
 from tests.support.net import Net
 from tests.support.onednn import has_onednn
-from tests.support.process import ROOT, run_python
+from tests.support.process import ROOT, offline_ray_home, run_python
 
 _DEMO_DATA = ROOT / "src/emery/cli/demo_data"
 
@@ -119,7 +119,7 @@ def _run_batch(line):
     onnx.save(net.model(means), "classifier.onnx")
     save_identity(["n", 2], path="trees.onnx")
     save_identity([1, "T"], path="speech.onnx")
-    _run_shell(line)
+    _run_shell(f"export HOME={shlex.quote(str(offline_ray_home(Path.cwd())))}; {line}")
     (output,) = Path().glob("results.*")
     read = {".parquet": pd.read_parquet, ".csv": pd.read_csv}.get(output.suffix)
     results = read(output) if read else pd.read_json(output, lines=True)

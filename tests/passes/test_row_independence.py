@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from emery.api.load import open_model
 from emery.api.model import supplier_of
 from tests.models.test_random_graphs import RandomGraph
-from tests.support.net import Net, assert_close, floats
+from tests.support.net import Net, assert_close, floats, small_integers
 
 COUNT = 4  # As long as the other axes, so that a size cannot tell which axis is the batch.
 
@@ -58,6 +58,9 @@ INDEPENDENT = {
     "lookup": lambda net, x: net.Gather(floats(4, 4), net.ArgMax(x, axis=2, keepdims=0)),
     "gather within a row": lambda net, x: net.GatherND(
         net.GatherElements(x, best := net.ArgMax(x, axis=2), axis=2), best, batch_dims=1
+    ),
+    "scatter within a row": lambda net, x: net.ScatterElements(
+        x, net.ArgMax(x, axis=2), net.ReduceMin(x, [2]), axis=2
     ),
     "resize": lambda net, x: net.Resize(x, None, [1.0, 2.0, 1.5], mode="linear"),
     "branches": lambda net, x: branches(net, x, shared_condition(net)),
@@ -110,6 +113,16 @@ def test_independent_rows_are_proved(name, first):
     assert_rows_are_independent(model, floats(COUNT, 4, 4), first == COUNT)
 
 
+def test_a_constant_may_be_tiled_for_each_row():
+    def add_to_each_head(net, x):
+        masks = net.Tile(floats(2, 8), net.Concat(batch_size(net, x), [1], axis=0))
+        return net.Reshape(net.Add(net.Reshape(x, [-1, 8]), masks), [-1, 16])
+
+    model, obstacle = analyze(add_to_each_head, "n")
+    assert obstacle is None
+    assert_rows_are_independent(model, floats(3, 4, 4), False)
+
+
 @pytest.mark.parametrize("first", ["n", COUNT])
 @pytest.mark.parametrize("name", DEPENDENT)
 def test_dependent_rows_are_not(name, first):
@@ -122,6 +135,15 @@ def test_dependent_rows_are_not(name, first):
         ("n", lambda net, x: net.Div(x, net.Cast(batch_size(net, x), to=1))),
         ("n", lambda net, x: net.Slice(x, n := batch_size(net, x), net.Add(n, [1]), [1])),
         ("n", lambda net, x: net.Reshape(net.Reshape(x, [4, 16]), net.Shape(x))),
+        ("n", lambda net, x: net.GatherElements(floats(9, 4, 4), net.Cast(x, to=7), axis=2)),
+        (COUNT, lambda net, x: net.LayerNormalization(floats(4, 4, 4), x, axis=0)),
+        (
+            COUNT,
+            lambda net, x: net.MatMulInteger(
+                net.Cast(x, to=3), small_integers(4, 4, 2, dtype="i1"), None, np.int8([1, 2])
+            ),
+        ),
+        (COUNT, lambda net, x: net.Add(x, net.Tile(floats(2, 1, 1), [2, 1, 1]))),
         (COUNT, lambda net, x: net.Shape(x, start=2)),
         (COUNT, lambda net, x: net.Transpose(x, perm=[1, 0, 2])),
         (COUNT, lambda net, x: net.Add(x, floats(4, 1, 1))),

@@ -26,3 +26,9 @@ def run_python(source, *arguments, cwd=ROOT, **environment):
     )
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.strip()
+
+
+def offline_ray_home(folder):
+    """Make a folder fit for `HOME`. Without this file, Ray asks clouds' metadata services."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    return folder

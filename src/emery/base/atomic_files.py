@@ -37,9 +37,20 @@ def _reporting_errors(action: str) -> Iterator[None]:
         raise Error(f"cannot {action}: {error.strerror or error}") from None
 
 
+@contextmanager
+def _scratch_folder_for(path: Path, name: str | None) -> Iterator[Path]:
+    with _reporting_errors(f"write {str(path)!r}"):
+        # A rename would replace the pipe or the device itself. `/dev/stdout` may link to a file.
+        is_special = path.exists() and not (path.is_file() or path.is_dir())
+        if is_special or path.absolute().parent == Path(os.devnull).parent:
+            raise OSError("it is a pipe or a device, not a file")
+        with _scratch_folder(path.parent, name) as scratch:
+            yield scratch
+
+
 def check_writable(path: Path, scratch_name: str) -> None:
     """Raise now if `replace_atomically` could not begin to write `path` later."""
-    with _reporting_errors(f"write {str(path)!r}"), _scratch_folder(path.parent, scratch_name):
+    with _scratch_folder_for(path, scratch_name):
         pass
 
 
@@ -50,10 +61,7 @@ def replace_atomically(path: Path, scratch_name: str | None = None) -> Iterator[
     A folder that is not empty is never replaced. A caller that holds a lock may give a
     `scratch_name`, so that what a killed process left under it is removed.
     """
-    with (
-        _reporting_errors(f"write {str(path)!r}"),
-        _scratch_folder(path.parent, scratch_name) as scratch,
-    ):
+    with _scratch_folder_for(path, scratch_name) as scratch:
         yield (partial := scratch / (path.name or "partial"))
         partial.replace(path)
 

@@ -360,6 +360,8 @@ BATCH_TENSOR_BYTES, MIN_BATCH_ROWS, MAX_BATCH_ROWS = 2**22, 32, 2**13
 PART_TENSOR_BYTES, MAX_PART_ROWS, MAX_UNBATCHED_PART_ROWS = 2**26, 2**15, 2**10
 # A small data set still has this many, for Ray's workers to share and in case its rows are slow.
 MIN_PARTS = 64
+# A wide table has fewer, so that a part has this many rows for each column, whose cost is fixed.
+PART_ROWS_PER_COLUMN = 8
 # The bytes that a part may take of a table: for each column, which has a fixed cost, and in all.
 PART_COLUMN_BYTES, PART_SOURCE_BYTES = 2**20, 2**23
 # Images or recordings are decoded in chunks of this many bytes, of which a few wait for the model.

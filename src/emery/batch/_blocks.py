@@ -15,11 +15,10 @@ import pyarrow.compute as pc
 
 from emery.base.dtypes import FLOATS
 from emery.base.errors import DimensionMismatchError, Error
+from emery.batch._arrow_types import LISTS, is_binary, is_number
 from emery.batch._numbers import parse_cell, parse_numbers
 
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXT = (pa.string(), pa.large_string())
-_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 _NULL, _RAGGED = "it holds a null", "its lists differ in length"
 
 
@@ -64,12 +63,15 @@ class ColumnSplitter(NamedTuple):
     def _split_arrow(self, array: pa.Array, rows: np.ndarray, shape: tuple) -> Iterator[Block]:
         """Split the elements at one depth of nesting, of which each row has `shape`."""
         array = _unwrap(array)
-        if array.type in _TEXT and not self.dtype.hasobject and not shape:
+        if array.type in _TEXT and not self.dtype.hasobject:
             array, is_other = parse_numbers(text := array, self.dtype, self.decimal_comma)
             if is_other is not None:
-                yield from self._split_cells(text.filter(is_other).to_pylist(), rows[is_other])
-                array, rows = array.filter(~is_other), rows[~is_other]
-        if array.null_count and self.dtype in FLOATS and _is_number(array.type):
+                has_other = is_other.reshape(len(rows), -1).any(1)
+                cells = _select(text, np.flatnonzero(has_other), shape).to_numpy(False)
+                yield from self._split_cells(cells.reshape(-1, *shape), rows[has_other])
+                array, rows = _select(array, np.flatnonzero(~has_other), shape), rows[~has_other]
+        may_be_numbers = is_number(array.type) or pa.types.is_null(array.type)
+        if array.null_count and self.dtype in FLOATS and may_be_numbers:
             array = array.cast(pa.float64(), safe=False).fill_null(math.nan)
         elif array.null_count:
             has_null = _by_row(array.is_null(), rows).any(1)
@@ -77,7 +79,7 @@ class ColumnSplitter(NamedTuple):
             array, rows = _select(array, np.flatnonzero(~has_null), shape), rows[~has_null]
         if not len(rows):
             return
-        if isinstance(array.type, _LISTS):
+        if isinstance(array.type, LISTS):
             yield from self._split_lists(array, rows, shape)
             return
         is_tensor = isinstance(array, pa.FixedShapeTensorArray)
@@ -121,14 +123,16 @@ class ColumnSplitter(NamedTuple):
                 cell = cell.get("bytes", cell)
             if isinstance(cell, bytes) and not self.dtype.hasobject:
                 return self.read_file(cell)
-            if isinstance(cell, str) and not self.dtype.hasobject:
-                cell = parse_cell(cell, self.decimal_comma)
             return self._to_array(cell)
         except Error as error:
             return error.with_traceback(None)
+        except RecursionError:
+            return DimensionMismatchError("its lists are nested too deeply")
 
     def _to_array(self, cell: Any) -> np.ndarray:
-        if cell is None:
+        if isinstance(cell, str) and not self.dtype.hasobject:
+            cell = parse_cell(cell, self.decimal_comma)
+        if cell is None or type(cell).__name__ == "NAType":  # That is pandas's null.
             if self.dtype not in FLOATS:
                 raise Error(_NULL)
             return np.array(math.nan)
@@ -152,7 +156,8 @@ def positions_by_key(keys: np.ndarray) -> list[np.ndarray]:
 def holds_files(column: Any) -> bool:
     """Whether a column's cells are the bytes of files, which take far more memory once decoded."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
-        return _unwrap(_as_array(column[:1])).type in _BINARY
+        is_plain = is_number(column.type) or column.type in _TEXT
+        return not is_plain and is_binary(_unwrap(_as_array(column[:1])).type)
     return getattr(column, "dtype", np.dtype(object)).kind in "OS" and any(map(_is_file, column))
 
 
@@ -175,11 +180,6 @@ def _unwrap(array: pa.Array) -> pa.Array:
     if pa.types.is_decimal(array.type):
         return array.cast(pa.float64())
     return array.cast(pa.large_string()) if array.type == pa.string_view() else array
-
-
-def _is_number(type_: pa.DataType) -> bool:
-    kinds = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_null
-    return any(is_kind(type_) for is_kind in kinds)
 
 
 def _by_row(array: pa.Array, rows: np.ndarray) -> np.ndarray:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from emery.api.dims import TensorInfo
-from emery.base.dtypes import BOOLEANS, INTEGERS, short_name
+from emery.base.dtypes import short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error, list_names
+from emery.batch._arrow_types import is_number
 from emery.batch._blocks import Block, ColumnSplitter, Fail, positions_by_key
 from emery.tools.data.arrays import read_bytes
+from emery.tools.data.casts import cast_numbers
 from emery.tools.data.images import ImageOptions
 from emery.tools.data.media import Kind, MediaReader
 
@@ -40,21 +43,16 @@ class InputCells:
 
     def __init__(self, item: TensorInfo, options: CellOptions, threads: int) -> None:
         self._item, self._options, self._threads = item, options, threads
-        self._axes = [size if isinstance(size, int) else None for size in item.shape or ()]
         self._media = MediaReader(item, options.image, options.rate)
         if options.paths_of:
             self._media.check_takes(options.paths_of)
 
     def convert(self, columns: Sequence[tuple[str, Any]], failures: Failures) -> Iterator[Block]:
         """Yield blocks whose cells are feeds. Several columns are flattened and concatenated."""
-        options, converted = self._options, []
-        for name, column in columns:
-            fail = self._blaming([name], failures)
-            splitter = ColumnSplitter(
-                self._item.dtype, self._read_file, self._threads, options.decimal_comma, fail
-            )
-            blocks = (self._cast(block, fail) for block in splitter.split(column))
-            converted.append([block for block in blocks if block])
+        if len(columns) > 1 and (matrix := self._as_matrix([column for _, column in columns])):
+            converted = [[matrix]]
+        else:
+            converted = [self._split(x, self._blaming([name], failures)) for name, x in columns]
         for rows, parts in align(converted, len(columns[0][1]), failures):
             if len(parts) > 1:
                 parts = [np.concatenate([x.reshape(len(x), x[:1].size) for x in parts], 1)]
@@ -64,6 +62,34 @@ class InputCells:
                 self._blaming([name for name, _ in columns], failures)(rows, error)
             else:
                 yield Block(rows, parts[0].reshape(len(rows), *shape))
+
+    def _split(self, column: Any, fail: Fail) -> list[Block]:
+        splitter = ColumnSplitter(
+            self._item.dtype, self._read_file, self._threads, self._options.decimal_comma, fail
+        )
+        return list(filter(None, (self._cast(block, fail) for block in splitter.split(column))))
+
+    def _as_matrix(self, columns: Sequence[Any]) -> Block | None:
+        """Convert Arrow columns of scalars as one column for each type, or None if a cell fails.
+
+        In a wide table, the fixed cost of each column would exceed that of its cells.
+        """
+        by_type: dict[pa.DataType, list[int]] = {}
+        for position, column in enumerate(columns):
+            if not isinstance(column, pa.ChunkedArray):
+                return None
+            by_type.setdefault(column.type, []).append(position)
+        count, errors = len(columns[0]), list[int]()
+        matrix = np.empty((count, len(columns)), self._item.dtype)
+        for type_, positions in by_type.items():
+            if not (is_number(type_) or type_ == pa.string()):
+                return None
+            joined = pa.concat_arrays([chunk for n in positions for chunk in columns[n].chunks])
+            blocks = self._split(joined, lambda rows, error: errors.extend(rows))
+            if errors or len(blocks) != 1 or blocks[0].values.ndim != 1:
+                return None
+            matrix[:, positions] = blocks[0].values.reshape(len(positions), count).T
+        return Block(np.arange(count), matrix)
 
     def _blaming(self, names: list[str], failures: Failures) -> Fail:
         """Make a function that records errors, with the names of the columns that caused them."""
@@ -83,17 +109,14 @@ class InputCells:
         (rows, values), dtype = block, self._item.dtype
         if values.dtype == dtype:
             return block
-        if values.dtype.kind not in ("USO" if dtype.hasobject else "biuf") and values.size:
+        if values.dtype.kind not in ("USOT" if dtype.hasobject else "biuf") and values.size:
             fail(rows, DtypeMismatchError(f"it holds {values.dtype}, not {short_name(dtype)}"))
             return None
-        with np.errstate(all="ignore"):
-            converted = values.astype(dtype)
         if dtype.hasobject or not values.size:
-            return Block(rows, converted)
-        if dtype in INTEGERS | BOOLEANS:
-            misfits = converted != values
-        else:
-            misfits = np.isfinite(converted) != np.isfinite(values)
+            return Block(
+                rows, values.astype(dtype) if values.size else np.empty(values.shape, dtype)
+            )
+        converted, misfits = cast_numbers(values, dtype)
         for position in np.flatnonzero(misfits.reshape(len(rows), -1).any(1)):
             value = values[position, ...][misfits[position, ...]].flat[0]
             fail([rows[position]], DtypeMismatchError(f"{value} does not fit {short_name(dtype)}"))
@@ -101,12 +124,12 @@ class InputCells:
 
     def _feed_shape(self, cell: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape in which a cell is fed: as a batch of one if it can be, or whole."""
-        if self._item.shape is None:
+        if (axes := self._media.axes) is None:
             return cell
-        for wanted in ([1, *self._axes[1:]] if self._axes else [], self._axes):
+        for wanted in ([1, *axes[1:]] if axes else [], axes):
             if (shape := _fit(cell, wanted)) is not None:
                 return shape
-        row = ", ".join(map(str, self._item.shape[1:]))
+        row = ", ".join(map(str, (self._item.shape or ())[1:]))
         raise DimensionMismatchError(f"it has shape {list(cell)}, not [{row}]")
 
 
@@ -152,5 +175,5 @@ def align(
 
 
 def _values_of(block: Block, rows: np.ndarray) -> np.ndarray:
-    is_whole = len(rows) == len(block.rows)
-    return block.values if is_whole else block.values[np.searchsorted(block.rows, rows)]
+    has_all = len(rows) == len(block.rows)
+    return block.values if has_all else block.values[np.searchsorted(block.rows, rows)]

@@ -1,11 +1,14 @@
 """The rows of tables, or of a folder of images or recordings, which any process can read."""
 
+import contextlib
 import hashlib
+import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +22,7 @@ from emery.tools.data.media import Kind
 
 PATH_COLUMN = "path"
 _SAMPLED_RATES = 256
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Span(NamedTuple):
@@ -41,7 +45,7 @@ class Dataset(ABC):
 
     Attributes:
         schema: all the columns. A section may lack some.
-        identity: the added columns that say where each row comes from.
+        source_columns: the added columns that say where each row comes from.
         names: the columns that can feed an input.
         lengths: the number of rows in each section, with any empty ones.
         row_bytes: roughly the bytes of a row.
@@ -50,7 +54,7 @@ class Dataset(ABC):
     """
 
     schema: pa.Schema
-    identity: list[str]
+    source_columns: list[str]
     names: list[str]
     lengths: list[int]
     row_bytes: int = 1
@@ -58,8 +62,11 @@ class Dataset(ABC):
     notes: list[str]
 
     @abstractmethod
-    def reader(self) -> Callable[[Span], SpanRows]:
-        """Make a function that reads spans. It is fastest if they come in ascending order."""
+    def reader(self, span_rows: int, floats: Set[str] = frozenset()) -> Callable[[Span], SpanRows]:
+        """Make a function that reads spans. It is fastest if they come in ascending order.
+
+        The columns `floats` feed only inputs of floats, so any text in them may be parsed.
+        """
 
     @abstractmethod
     def digest(self) -> str:
@@ -68,6 +75,10 @@ class Dataset(ABC):
     def explain(self) -> str:
         """Say what may have gone wrong in the reading, if the columns are not as expected."""
         return ""
+
+    def sample_rates(self) -> list[int]:
+        """Return the rates that occur among some of the recordings."""
+        return []
 
     def spans(self, rows: int, first: int = 0) -> Iterator[Span]:
         """Cut each section into spans of so many rows, and yield them from number `first` on."""
@@ -90,27 +101,24 @@ class Tables(Dataset):
         self.lengths = [file.length for file in self._files]
         self.row_bytes = max(file.size // max(file.length, 1) for file in self._files) or 1
         self.notes = [note for file in self._files for note in file.notes]
-        try:
-            keys, self._partitions = _partitions(folder, list(files))
-            schemas = [*(file.schema for file in self._files), keys]
-            schema = pa.unify_schemas(schemas, promote_options="permissive")
-        except pa.ArrowException as error:
-            raise Error(f"the columns of {str(folder)!r} do not agree: {error}") from None
+        self._keys = _partition_keys(self._names)
+        keys = pa.table(self._keys).schema
+        schema = _unify([*(file.schema for file in self._files), keys])
         self.names = list(self._files[0].names)
         others = {*keys.names, *(name for file in self._files for name in file.names)}
         self.names += filter((others - {*self.names}).__contains__, schema.names)
-        self.identity = [unused_name(name, schema.names) for name in ("file", "row")]
-        added = zip(self.identity, (pa.string(), pa.int64()), strict=True)
+        self.source_columns = [unused_name(name, schema.names) for name in ("file", "row")]
+        added = zip(self.source_columns, (pa.string(), pa.int64()), strict=True)
         self.schema = pa.schema([*added, *(field.with_nullable(True) for field in schema)])
 
-    def reader(self) -> Callable[[Span], SpanRows]:
+    def reader(self, span_rows: int, floats: Set[str] = frozenset()) -> Callable[[Span], SpanRows]:
         cursor: _Cursor | None = None
 
         def read(span: Span) -> SpanRows:
             nonlocal cursor
             file = self._files[span.section]
             if not cursor or not cursor.reaches(file, span.start):
-                cursor = _Cursor(file, span.start, span.end - span.start)
+                cursor = _Cursor(file, span.start, span_rows, floats)
             is_empty = file.empty_rows(table := cursor.read(span.start, span.end))
             table = self._with_origin(table, span)
             kept = table if is_empty is None else table.filter(pc.invert(is_empty))
@@ -120,9 +128,8 @@ class Tables(Dataset):
 
     def _with_origin(self, table: pa.Table, span: Span) -> pa.Table:
         origin = pa.repeat(self._names[span.section], len(table)), np.arange(span.start, span.end)
-        columns = dict(zip(self.identity, origin, strict=True))
-        for name, key in self._partitions[span.section].items():
-            columns[name] = pa.repeat(pa.scalar(key, self.schema.field(name).type), len(table))
+        columns = dict(zip(self.source_columns, origin, strict=True))
+        columns |= {name: pa.repeat(x[span.section], len(table)) for name, x in self._keys.items()}
         return pa.table(columns | dict(zip(table.column_names, table.columns, strict=True)))
 
     def digest(self) -> str:
@@ -139,33 +146,44 @@ class Tables(Dataset):
         return self._files[0].explain()
 
 
-def _partitions(folder: Path, names: Sequence[str]) -> tuple[pa.Schema, list[dict[str, Any]]]:
-    """Return the schema of the keys in folders such as `year=2024`, and each file's keys."""
-    if not any("=" in os.path.dirname(name) for name in names):
-        return pa.schema([]), [{} for _ in names]
-    import pyarrow.dataset  # It takes long to import.
-    import pyarrow.fs
+def _unify(schemas: Sequence[pa.Schema]) -> pa.Schema:
+    """Give each column a type that holds it in every file: text, if no other does."""
+    by_name: dict[str, list[pa.Schema]] = {}
+    for field in itertools.chain(*schemas):
+        by_name.setdefault(field.name, []).append(pa.schema([field]))
+    fields = []
+    for name, variants in by_name.items():
+        try:
+            fields += pa.unify_schemas(variants, promote_options="permissive")
+        except pa.ArrowException:
+            fields.append(pa.field(name, pa.string()))
+    return pa.schema(fields)
 
-    dataset = pyarrow.dataset.FileSystemDatasetFactory(
-        pyarrow.fs.LocalFileSystem(),
-        [str(folder / name) for name in names],
-        pyarrow.dataset.ParquetFileFormat(),
-        pyarrow.dataset.FileSystemFactoryOptions(
-            str(folder), pyarrow.dataset.HivePartitioning.discover()
-        ),
-    )
-    keys = dataset.inspect(fragments=0)
-    fragments = dataset.finish(keys).get_fragments()
-    return keys, [pyarrow.dataset.get_partition_keys(f.partition_expression) for f in fragments]
+
+def _partition_keys(names: Sequence[str]) -> dict[str, pa.Array]:
+    """Read Hive's folders such as `year=2024` as columns, with a row for each file."""
+    pairs = ([part.partition("=") for part in Path(name).parts[:-1]] for name in names)
+    found = [{unquote(key): unquote(value) for key, sign, value in p if sign} for p in pairs]
+    columns = {}
+    for key in dict.fromkeys(itertools.chain(*found)):
+        values = [keys.get(key, _HIVE_NULL) for keys in found]
+        columns[key] = pa.array([None if x == _HIVE_NULL else x for x in values], pa.string())
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = columns[key].cast(pa.int32())
+            if numbers.cast(pa.string()) == columns[key]:  # Leading zeros keep it text.
+                columns[key] = numbers
+    return columns
 
 
 class _Cursor:
     """Reads a file forwards, since most formats cannot be entered at any row."""
 
-    def __init__(self, file: TableFile, start: int, batch_size: int) -> None:
+    def __init__(self, file: TableFile, start: int, batch_size: int, floats: Set[str]) -> None:
         self._file, self._position = file, file.seek(start)
-        self._batches = file.read(self._position, batch_size)
-        self._pending = file.schema.empty_table()  # The rows from `_position` that are read.
+        self._batches = file.read(self._position, batch_size, floats)
+        self._pending = pa.Table.from_batches(
+            [], file.schema
+        )  # The rows from `_position` that are read.
 
     def reaches(self, file: TableFile, row: int) -> bool:
         """Whether reading on is the quickest way to a row."""
@@ -182,7 +200,8 @@ class _Cursor:
             if self._position + len(taken) > start:
                 pieces.append(taken[max(start - self._position, 0) :])
             self._pending, self._position = self._pending[len(taken) :], self._position + len(taken)
-        return pa.concat_tables(pieces)
+        schema = pieces[-1].schema  # Columns that were parsed at first may be text by now.
+        return pa.concat_tables(x if x.schema == schema else x.cast(schema) for x in pieces)
 
 
 class MediaFiles(Dataset):
@@ -192,14 +211,10 @@ class MediaFiles(Dataset):
 
     def __init__(self, folder: Path, names: list[str], kind: Kind) -> None:
         self._folder, self._names, self.paths_of = folder, names, kind
-        self.lengths, self.identity, self.names, self.notes = (
-            [len(names)],
-            ["file"],
-            [PATH_COLUMN],
-            [],
-        )
+        self.lengths, self.notes = [len(names)], []
+        self.source_columns, self.names = ["file"], [PATH_COLUMN]
 
-    def reader(self) -> Callable[[Span], SpanRows]:
+    def reader(self, span_rows: int, floats: Set[str] = frozenset()) -> Callable[[Span], SpanRows]:
         return self._read
 
     def _read(self, span: Span) -> SpanRows:
@@ -208,7 +223,8 @@ class MediaFiles(Dataset):
         return SpanRows(pa.table([list(map(_escape_name, names)), paths], schema=self.schema))
 
     def sample_rates(self) -> list[int]:
-        """Return the rates that occur among some of the recordings."""
+        if self.paths_of != "sound":
+            return []
         from emery.tools.data.sound import rate_of
 
         names = self._names[:: max(len(self._names) // _SAMPLED_RATES, 1)]

@@ -26,12 +26,14 @@ class Dialect:
     """How a table of text is written. DuckDB detects a delimiter or skip that is None.
 
     Attributes:
+        escape: what precedes a quote within a field, if it is not doubled.
         skip_lines: the number of lines above the header.
         encoding: a name of Python's for it, or None for UTF-8.
     """
 
     delimiter: str | None = None
     quote: str = '"'
+    escape: str | None = None
     skip_lines: int | None = None
     has_header: bool = True
     encoding: str | None = None

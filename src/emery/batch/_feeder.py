@@ -28,6 +28,7 @@ class Chunk(NamedTuple):
 
     groups: list[Group]
     failures: Failures
+    has_files: bool = False
 
 
 class Feeder:
@@ -44,7 +45,7 @@ class Feeder:
         for alias, items in columns.items():
             if (name := driver_of(model).interface.aliases.get(alias, alias)) not in self._inputs:
                 raise unknown_name_error("input", alias, self._inputs)
-            self._given[name] = [items] if isinstance(items, str) else list(items)
+            self._given[name] = [items] if isinstance(items, str) else list(map(str, items))
 
     def match(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Return the columns that feed each input, of a table whose columns have these names."""
@@ -68,7 +69,7 @@ class Feeder:
             size = sum(x.nbytes for group in chunk.groups for x in group.feeds.values())
             step = (end - start) * tuning.DECODED_BYTES // max(size, 1)
             start, step = end, min(max(step, 1), tuning.MIN_BATCH_ROWS)
-            yield chunk
+            yield chunk._replace(has_files=has_files)
 
     def _convert(
         self, table: Mapping[str, Any], matched: Mapping[str, list[str]], start: int, end: int

@@ -1,6 +1,7 @@
 """Open a file or a folder as a data set, and account for each file that is left out."""
 
 import importlib.util
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from emery.base.errors import BackendError, Error, list_names
 from emery.batch._datasets import Dataset, MediaFiles, Tables
 from emery.batch._dialect import Dialect, table_format
 from emery.batch._table_files import ParquetFile, TableFile
-from emery.tools.data.media import may_take_sound, media_kind
+from emery.tools.data.media import media_kind
 
 # The kinds of file that make a data set. In a folder, the first that is present is taken.
 _KINDS = {
@@ -19,8 +20,9 @@ _KINDS = {
     "sound": "recordings",
     "csv": "CSV or TSV files",
     "jsonl": "JSON Lines files",
+    "json": "JSON files",  # Spark names JSON Lines so.
 }
-# In a folder such files are notes and settings, but one that is named is a table.
+# Such a file may be anything, but one that is given by name is a table.
 _NAMED_FILES = {".txt": "csv", ".dat": "csv", ".json": "jsonl"}
 _SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
 _HIDDEN, _UNFINISHED = "hidden", "named with a leading underscore, as Spark's unfinished work is"
@@ -50,36 +52,46 @@ def _kind_of(name: str) -> str | None:
 
 
 def _open_folder(folder: Path, model: Model, dialect: Dialect, output: Path) -> Dataset:
-    found: dict[str, list[str]] = {}  # By kind, or by the reason that they are left out.
+    by_kind: dict[str | None, list[str]] = {}
+    left_out: dict[str, list[str]] = {}  # By the reason.
     for name, reason in sorted(_entries(folder)):
-        kind = _kind_of(name)
-        if kind and kind not in ("image", "sound") and not reason:
+        kind = "json" if name.lower().endswith(".json") else _kind_of(name)
+        if kind and not media_kind(name):
             if (folder / name).resolve() == output:
                 continue
-            reason = _UNFINISHED * any(part[0] == "_" for part in Path(name).parts)
-        found.setdefault(reason or kind or "", []).append(name)
-    kinds = [kind for kind in _KINDS if kind in found]
-    if not kinds:
-        names = sorted(name for names in found.values() for name in names)
-        raise Error(
-            f"{str(folder)!r} holds neither tables, images nor recordings"
-            + f", but {list_names(names)}" * bool(names)
-        )
-    if kinds[:2] == ["parquet", "image"]:
-        raise Error(f"{str(folder)!r} holds both Parquet files and images")
-    is_outnumbered = len(found[kinds[0]]) < max(len(found[kind]) for kind in kinds)
-    if kinds[0] == "image" and is_outnumbered and all(map(may_take_sound, model.inputs)):
-        del kinds[0]  # Such as an album's cover.
-    dataset = _open_files(folder, found.pop(kinds[0]), kinds[0], dialect)
-    left_out: dict[str, list[str]] = {}
-    for key, names in found.items():
-        reason = key if key and key not in _KINDS else f"not {_KINDS[kinds[0]]}, by their names"
-        left_out.setdefault(reason, []).extend(names)
+            if not reason and any(part.startswith("_") for part in Path(name).parts):
+                reason = _UNFINISHED
+        if reason:
+            left_out.setdefault(reason, []).append(name)
+        else:
+            by_kind.setdefault(kind, []).append(name)
+    counts = {kind: len(by_kind[kind]) for kind in _KINDS if kind in by_kind}
+    if not counts:
+        others = sorted(itertools.chain(*by_kind.values(), *left_out.values()))
+        held = f", but {list_names(others)}" if others else ""
+        raise Error(f"{str(folder)!r} holds neither tables, images nor recordings{held}")
+    kind = _choose_kind(folder, counts, model)
+    dataset = _open_files(folder, by_kind.pop(kind), kind, dialect)
+    if by_kind:
+        left_out[f"not {_KINDS[kind]}, by their names"] = sorted(itertools.chain(*by_kind.values()))
     dataset.notes += (
         f"Left out {len(names)} of the folder's entries, which are {reason}: {list_names(names)}."
-        for reason, names in left_out.items()
+        for reason, names in sorted(left_out.items())
     )
     return dataset
+
+
+def _choose_kind(folder: Path, counts: dict[str, int], model: Model) -> str:
+    first, *others = counts
+    if first == "parquet" and "image" in counts:
+        raise Error(f"{str(folder)!r} holds both Parquet files and images")
+    if first == "image" and others and others[0] != "json":
+        # The images may only go with the data, as a chart or an album's cover does.
+        rank = max((len(item.shape or ()) for item in model.inputs), default=0)
+        surplus = counts["image"] - counts[others[0]]
+        if (rank == 3 and surplus < 0) or (rank < 3 and surplus <= 0):
+            return others[0]
+    return first
 
 
 def _open_files(folder: Path, names: list[str], kind: str, dialect: Dialect) -> Dataset:
@@ -95,7 +107,9 @@ def _open_table(path: Path, kind: str, dialect: Dialect) -> TableFile:
         return ParquetFile(path)
     if not importlib.util.find_spec("duckdb"):
         raise BackendError("CSV and JSON Lines need the extra `batch`: pip install duckdb")
-    from emery.batch._text_files import CsvFile, JsonLinesFile  # DuckDB takes long to import.
+    # DuckDB takes long to import.
+    from emery.batch._csv_files import CsvFile
+    from emery.batch._json_files import JsonLinesFile
 
     return CsvFile(path, dialect) if kind == "csv" else JsonLinesFile(path, dialect)
 
@@ -120,4 +134,5 @@ def _entries(folder: Path) -> Iterator[tuple[str, str]]:
         for name in files:
             path = os.path.join(parent, name)
             is_special = not os.path.isfile(path) and os.path.exists(path)  # A pipe would hang.
-            yield str(relative / name), _HIDDEN if name[0] == "." else _SPECIAL * is_special
+            reason = _HIDDEN if name[0] == "." else _SPECIAL if is_special else ""
+            yield str(relative / name), reason

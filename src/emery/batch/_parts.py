@@ -53,7 +53,7 @@ class FinishedParts:
     They are in `folder`, or else in the cache. They outlast the block only if it fails.
 
     Args:
-        identity: a digest of each thing that the results depend on, by its name in messages.
+        digests: a digest of each thing that the results depend on, by its name in messages.
         restart: whether to discard any parts that are there.
 
     Attributes:
@@ -62,15 +62,11 @@ class FinishedParts:
     """
 
     def __init__(
-        self, output: Path, folder: Path | None, identity: Mapping[str, str], restart: bool
+        self, output: Path, folder: Path | None, digests: Mapping[str, str], restart: bool
     ) -> None:
         self.name = Hasher(os.fsencode(output.parent.resolve() / output.name)).hexdigest()
-        self._output, self._folder, self._identity, self._restart = (
-            output,
-            folder,
-            identity,
-            restart,
-        )
+        self._output, self._folder = output, folder
+        self._digests, self._restart = digests, restart
         self.path: Path | None = None
         self.count = 0
 
@@ -84,17 +80,15 @@ class FinishedParts:
             end = self._file.tell()
             for _ in records:
                 self.count, end = self.count + 1, self._file.tell()
-            if self.count and earlier != self._identity:
-                other = next(
-                    key for key in self._identity if earlier.get(key) != self._identity[key]
-                )
+            if self.count and earlier != self._digests:
+                other = next(key for key in self._digests if earlier.get(key) != self._digests[key])
                 raise Error(
                     f"an interrupted batch for {str(self._output)!r} left parts made with "
                     f"{other}; repeat its command to go on, or give --restart to discard them"
                 )
             self._file.truncate(self._file.seek(end if self.count else 0))
             if not self.count:
-                self._write(json.dumps(self._identity).encode())
+                self._write(json.dumps(self._digests).encode())
             stack.pop_all()
         return self
 

@@ -60,21 +60,24 @@ class Predictor:
             given = dict(zip(batch.column_names, batch.columns, strict=True))
         else:
             given = {n: c.to_numpy() if hasattr(c, "to_numpy") else c for n, c in batch.items()}
-        matched = self._feeder.match(batch.column_names if is_arrow else list(given))
+        matched = self._feeder.match(list(map(str, batch.column_names if is_arrow else given)))
         if len(lengths := {len(column) for column in given.values()}) > 1:
             raise Error(f"the columns differ in length: {sorted(lengths)}")
         count = max(lengths, default=0)
-        chunks, seen = self._feeder.chunks(given, matched, count), []
+        by_text = {str(name): column for name, column in given.items()}  # pandas allows numbers.
+        chunks, seen = self._feeder.chunks(by_text, matched, count), []
         for chunk in chunks:  # The first rows that convert show what the first axis is.
             seen.append(chunk)
             if chunk.groups:
                 break
-        runner = self._runners[bool(seen) and fills_whole_inputs(seen[-1].groups)]
+        runner = self._runners[
+            bool(seen) and fills_whole_inputs(self._arguments["model"], seen[-1])
+        ]
         outcome = Outcome([], {})
         for chunk in itertools.chain(seen, chunks):
             runner.run(chunk, outcome)
         used = set(itertools.chain(*matched.values()))
-        kept = {name: column for name, column in given.items() if name not in used}
+        kept = {name: column for name, column in given.items() if str(name) not in used}
         columns = with_results(kept, outcome, runner.row_types, count, is_arrow)
         return pa.table(columns) if is_arrow else columns
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from emery.base import dim
 from emery.base.dtypes import I64, OBJECT
 from emery.base.errors import DimensionMismatchError
 from emery.base.types import MapOf, TensorType
 from emery.batch._cells import record_failure
 from emery.batch._columns import RowTypes
 from emery.batch._names import unused_name
-from emery.batch._rows import Outcome, Results
+from emery.batch._rows import CallResults, Outcome
 from emery.tools.data.labels import best_classes, find_scores
 
 
@@ -22,13 +23,21 @@ class Ranking:
     """
 
     def __init__(self, types: RowTypes, labels: Sequence[str] | None, count: int) -> None:
-        tensors = {name: type_ for name, type_ in types.items() if isinstance(type_, TensorType)}
+        tensors = {
+            name: TensorType(t.value, (dim.symbol("classes"),)) if isinstance(t, MapOf) else t
+            for name, t in types.items()
+        }
         self._output, self._axis = find_scores(tensors, labels)
         self._labels = None if labels is None else np.array(labels, OBJECT)
         scores = tensors[self._output]
         classes = len(labels) if labels else scores.shape[self._axis]
         self._count = min(count, classes) if isinstance(classes, int) else count
-        dtypes = {"class": I64, **({"label": OBJECT} if labels else {}), "score": scores.dtype}
+        class_dtype = type_.key if isinstance(type_ := types[self._output], MapOf) else I64
+        dtypes = {
+            "class": class_dtype,
+            **({"label": OBJECT} if labels else {}),
+            "score": scores.dtype,
+        }
         self.row_types: dict[str, TensorType | MapOf] = dict(types)
         del self.row_types[self._output]
         self._columns: dict[str, tuple[str, int]] = {}
@@ -41,7 +50,10 @@ class Ranking:
     def apply(self, outcome: Outcome) -> Outcome:
         ranked = Outcome([], outcome.failures)
         for rows, outputs in outcome.results:
-            scores = outputs.pop(self._output)
+            scores, keys = outputs.pop(self._output), None
+            if isinstance(scores, list):  # A ZipMap gives each row a map with the same keys.
+                keys = np.array(list(scores[0]), OBJECT)
+                scores = np.array([list(row.values()) for row in scores])
             scores = scores.reshape(scores.shape[: self._axis + 2])
             classes = scores.shape[-1]
             if classes < self._count or (self._labels is not None and classes != len(self._labels)):
@@ -50,9 +62,10 @@ class Ranking:
                 record_failure(ranked.failures, rows, DimensionMismatchError(cause))
                 continue
             best = best_classes(scores, self._count)
-            found = {"class": best, "score": np.take_along_axis(scores, best, -1)}
+            found = {"score": np.take_along_axis(scores, best, -1)}
+            found["class"] = best if keys is None else keys[best]
             if self._labels is not None:
                 found["label"] = self._labels[best]
             added = {name: found[kind][..., rank] for name, (kind, rank) in self._columns.items()}
-            ranked.results.append(Results(rows, outputs | added))
+            ranked.results.append(CallResults(rows, outputs | added))
         return ranked

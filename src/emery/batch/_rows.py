@@ -13,7 +13,7 @@ from emery.batch._cells import Failures, record_failure
 from emery.batch._feeder import Chunk, Group
 
 
-class Results(NamedTuple):
+class CallResults(NamedTuple):
     """The outputs of one call. Each is an array, or a list of maps, with an item for each row."""
 
     rows: np.ndarray
@@ -23,14 +23,20 @@ class Results(NamedTuple):
 class Outcome(NamedTuple):
     """The results of the rows that ran, and the errors of the others."""
 
-    results: list[Results]
+    results: list[CallResults]
     failures: Failures
 
 
-def fills_whole_inputs(groups: Sequence[Group]) -> bool:
-    """Whether most rows fill the inputs' first axis by themselves, as a photo's channels may."""
+def fills_whole_inputs(model: Model, chunk: Chunk) -> bool:
+    """Whether most rows fill the inputs' first axis by themselves, as a photo's channels may.
+
+    A cell of numbers never does so on an axis that is dynamic, and proved to be a batch.
+    """
+    is_dynamic = not any(item.shape and isinstance(item.shape[0], int) for item in model.inputs)
+    if is_dynamic and not chunk.has_files and not supplier_of(model).row_analysis.obstacle:
+        return False
     votes = 0
-    for rows, feeds in (group for group in groups if group.feeds):
+    for rows, feeds in (group for group in chunk.groups if group.feeds):
         leading = max(feeds.values(), key=np.ndim)  # Others may be parameters, with no batch axis.
         votes += -len(rows) if leading.shape[1:2] in ((), (1,)) else len(rows)
     return votes > 0
@@ -62,13 +68,14 @@ class RowRunner:
             self._rows_per_call = first
         else:
             self._rows_per_call = batch_size or min(by_default, tuning.MAX_BATCH_ROWS)
-        # A first axis that is 1 in a call of one row is dropped from the row's result.
-        leading = next((t.shape[0] for t in inputs.values() if len(t.shape) > 1), 1)
-        unit_sizes = [1, *([] if is_whole else [leading, first])]
+        # An output's first axis is split into rows if it counts them. Even where the inputs share
+        # no batch axis, a row is fed as a batch of one to those that have axes for it.
+        input_rows = next((t.shape[0] for t in inputs.values() if len(t.shape) > 1), 1)
+        row_counts = [1] if is_whole else [1, input_rows, first]
         self._split_outputs = {
             name
             for name, t in outputs.items()
-            if _is_map_sequence(t) or (t.shape and t.shape[0] in unit_sizes)
+            if _is_map_sequence(t) or (t.shape and t.shape[0] in row_counts)
         }
         self.row_types = {n: _row_type(n, t, n in self._split_outputs) for n, t in outputs.items()}
 
@@ -116,7 +123,7 @@ class RowRunner:
         for part in (slice(half), slice(half, None)):
             self._run_isolating_errors(_slice(batch, part), outcome)
 
-    def _run_batch(self, batch: Group) -> Results:
+    def _run_batch(self, batch: Group) -> CallResults:
         outputs, count = self._model.run(self.feeds_of(batch)), len(batch.rows)
         for name, result in outputs.items():
             if name not in self._split_outputs:
@@ -127,7 +134,7 @@ class RowRunner:
                 raise DimensionMismatchError(
                     f"output {name!r} has {len(result)} rows, for {fed} of input"
                 )
-        return Results(batch.rows, outputs)
+        return CallResults(batch.rows, outputs)
 
 
 def _slice(group: Group, part: slice) -> Group:

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 import pyarrow as pa
@@ -33,8 +33,11 @@ class TableFile(ABC):
     notes: tuple[str, ...] = ()
 
     @abstractmethod
-    def read(self, start: int, batch_size: int) -> Iterator[pa.RecordBatch]:
-        """Yield the rows from `start` on, which must be a result of `seek`."""
+    def read(self, start: int, batch_size: int, floats: Set[str]) -> Iterator[pa.RecordBatch]:
+        """Yield the rows from `start` on, which must be a result of `seek`.
+
+        The columns `floats` may be parsed to f64 if they are text, in the first batches or in all.
+        """
 
     def seek(self, row: int) -> int:
         """Return the last row up to this one that reading can start at."""
@@ -55,13 +58,15 @@ class ParquetFile(TableFile):
         with self._open() as file:
             self.schema = file.schema_arrow
             groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        if len(set(self.schema.names)) < len(self.schema):
+            raise Error(f"{str(path)!r} has several columns of one name")
         self.names, self.size = self.schema.names, sum(group.total_byte_size for group in groups)
         *self._starts, self.length = itertools.accumulate((g.num_rows for g in groups), initial=0)
 
     def seek(self, row: int) -> int:
         return self._starts[bisect.bisect(self._starts, row) - 1]
 
-    def read(self, start: int, batch_size: int) -> Iterator[pa.RecordBatch]:
+    def read(self, start: int, batch_size: int, floats: Set[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
             for group in range(self._starts.index(start), len(self._starts)):
                 for batch in file.iter_batches(batch_size, [group], use_threads=False):

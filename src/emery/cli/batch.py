@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from emery.api.load import open_model
-from emery.base.atomic_files import check_writable
+from emery.base.atomic_files import check_writable, replace_atomically
 from emery.base.errors import Error, list_names
 from emery.cli import options
 from emery.cli.data_flags import DataFlags, describe_row
@@ -85,13 +85,15 @@ def batch(
     """Run a model on each row of a data set. After an interruption, the same command goes on."""
     from emery.batch._parts import FinishedParts
     from emery.batch._ray import run_on_ray
-    from emery.batch._writing import output_format
+    from emery.batch._writing import output_format, write_tables
 
     if ray.workers and not (ray.uses_ray or ray.address):
         raise typer.BadParameter("--workers is for --ray; in one process, use --threads")
     output_format(save)
     names, source = read_labels(labels) if labels else None, load_options.source
     source = os.path.abspath(source) if os.path.exists(source) else source
+    if save.resolve() in (Path(path).resolve() for path in (source, labels) if path):
+        raise Error("the output would replace the model or its labels")
     open_source = functools.partial(open_model, source, **load_options.keywords)
     job = data_flags.job(
         open_source(), data, save, batch_size, names, top or (1 if labels else None)
@@ -100,7 +102,7 @@ def batch(
 
     started = time.perf_counter()
     with (
-        FinishedParts(save, parts_folder, job.identity(), restart) as parts,
+        FinishedParts(save, parts_folder, job.digests(), restart) as parts,
         _noting_kept_parts(parts),
     ):
         check_writable(save, parts.name)
@@ -116,7 +118,8 @@ def batch(
         with contextlib.closing(remaining), row_progress(total, done) as advance:
             for part in map(parts.append, remaining):
                 advance(len(part.table) + part.empty_rows, summary.add(part))
-        job.save(parts, save)
+        with replace_atomically(save, parts.name) as partial:
+            write_tables((part.table for part in parts), job.schema, partial, job.singles)
     summary.show(save, job.schema.names[-1], time.perf_counter() - started, as_json)
     raise typer.Exit(_EXIT_SOME_ROWS_FAILED if summary.failed else 0)
 
@@ -126,7 +129,9 @@ def _identifying_columns(job: "Job", key: str | None) -> list[str]:
     found = [name for name in names if name.lower() == (key or "id").lower()]
     if key and not found:
         raise Error(f"the results have no column {key!r}, but {list_names(names)}")
-    return list(dict.fromkeys([*job.dataset.identity, *([key] if key in found else found[:1])]))
+    return list(
+        dict.fromkeys([*job.dataset.source_columns, *([key] if key in found else found[:1])])
+    )
 
 
 @contextlib.contextmanager

@@ -37,6 +37,9 @@ class DataFlags:
         str | None, _flag("--delimiter", "TEXT", "A CSV file's; by default it is detected.")
     ] = None
     quote: Annotated[str, _flag("--quote", "TEXT", "What encloses fields; '' for nothing.")] = '"'
+    escape: Annotated[
+        str | None, _flag("--escape", "TEXT", "Precedes a quote in a field, if it is not doubled.")
+    ] = None
     skip_lines: Annotated[
         int | None, _flag("--skip-lines", "N", "The lines above the header.", min=0, max=2**31)
     ] = None
@@ -66,7 +69,9 @@ class DataFlags:
         from emery.batch._opening import open_dataset
 
         has_header = not self.has_no_header
-        dialect = Dialect(self.delimiter, self.quote, self.skip_lines, has_header, self.encoding)
+        dialect = Dialect(
+            self.delimiter, self.quote, self.escape, self.skip_lines, has_header, self.encoding
+        )
         cells = CellOptions(self.image.options(), self.rate, self.decimal_comma)
         job_options = JobOptions(self._parse_columns(), cells, dialect, labels, top)
         return Job(model, open_dataset(data, model, dialect, output), job_options, batch_size)

@@ -5,7 +5,8 @@ import gc
 import importlib
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
 import typer
@@ -15,6 +16,7 @@ from emery.base.atomic_files import remove_scratch_folders
 from emery.base.display import printable
 from emery.cli.groups import with_groups
 
+_SIGNAL_STATUS = 128  # A shell adds the number of the signal that ended a process.
 # Each is a function in the module of its name.
 _COMMANDS = (
     *("demo", "run", "inspect", "bench", "profile", "compare", "batch"),
@@ -55,36 +57,39 @@ def _root(
     """Compile neural networks to machine code for this CPU, and run them."""
 
 
-class _Terminated(SystemExit):
-    """A signal asked the process to end. Its `code` is the signal's number."""
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Have a signal to end unwind the stack first, as Ctrl-C does, so no partial file remains."""
+    received: list[int] = []
 
+    def unwind(number: int, _: object) -> NoReturn:
+        received.append(number)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(_SIGNAL_STATUS + number)
 
-def _terminate(number: int, _: object) -> NoReturn:
-    raise _Terminated(number)
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        for number, handler in handlers.items():
+            if handler != signal.SIG_IGN:  # One that is ignored, as under nohup, stays so.
+                signal.signal(number, unwind)
+        yield
+    except (Exception, KeyboardInterrupt):  # A library may raise its own error for the signal's.
+        if not received:
+            raise
+        sys.exit(_SIGNAL_STATUS + received[0])
+    finally:
+        remove_scratch_folders()
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if received and received[0] != signal.SIGINT:
+            signal.raise_signal(received[0])  # The parent should see what ended the process.
 
 
 def main() -> None:
-    """Run the command, printing any Emery error as a message without a traceback.
-
-    A signal to end unwinds the stack first, as Ctrl-C does, so that no partial file remains.
-    """
-    # One that is ignored, as under nohup, stays so.
-    caught = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    ending_signal = None
+    """Run the command, printing any Emery error as a message without a traceback."""
+    # The others would import the compiler, which a model in the cache does not need.
+    chosen = [name for name in _COMMANDS if [name] == sys.argv[1:2]]
     try:
-        for number in caught:
-            signal.signal(number, _terminate)
-        # The others would import the compiler, which a model in the cache does not need.
-        chosen = [name for name in _COMMANDS if [name] == sys.argv[1:2]]
-        _make_app(chosen or _COMMANDS)(prog_name="emery")
+        with _unwinding_on_signals():
+            _make_app(chosen or _COMMANDS)(prog_name="emery")
     except emery.Error as error:
         sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))
-    except _Terminated as request:
-        ending_signal = request.args[0]
-    finally:
-        remove_scratch_folders()
-        for number in caught:
-            signal.signal(number, signal.SIG_DFL)
-    if ending_signal:
-        signal.raise_signal(ending_signal)  # The parent should see what ended the process.
-        sys.exit(128 + ending_signal)  # In a container, process 1 survives that.

@@ -35,13 +35,14 @@ def _axis_from_input(position: int, default: int | None = None) -> Callable[...,
     return axes
 
 
-def _matmul_axes(node: Node, input_index: int) -> list[int] | None:
-    """MatMul mixes the K axis of A and of B, and all axes of its zero points."""
+def _matmul_axes(node: Node, input_index: int) -> list[int]:
+    """MatMul mixes the K axis of A and of B. Zero points are broadcast, unless they are vectors."""
+    zero_point = node.optional_input(2 + input_index % 2)
+    has_vector = zero_point and zero_point.rank == 1 and zero_point.size != 1
     if input_index > 1:
-        return None
-    zero_point = node.optional_input(2 + input_index)
-    if zero_point and zero_point.size != 1:  # Each row of A, or column of B, has its own.
-        return None
+        return [0] if has_vector else []
+    if has_vector:  # Each row of A, or column of B, has its own.
+        return [-2, -1]
     return [-2] if input_index == 1 and node.operands[1].rank > 1 else [-1]
 
 
@@ -70,14 +71,25 @@ def _quantization_axes(node: Node, _: Value) -> list[int] | None:
 def _layer_norm_axes(node: Node, input_index: int) -> range:
     """LayerNormalization mixes the axes from `axis` on. Its scale and bias are broadcast."""
     rank = node.operands[0].rank
-    return range(0) if input_index else range(node.attributes["axis"] % rank, rank)
+    count = rank - node.attributes["axis"] % rank
+    value = node.inputs[input_index]
+    return range(-min(count, value.rank if value else 0), 0)
 
 
-def _gather_nd_axes(node: Node, input_index: int) -> Collection[int]:
+def _gather_nd_axes(node: Node, input_index: int) -> Collection[int] | None:
     """GatherND mixes the axes of its data that are indexed, and the last axis of its indices."""
     first, count = node.attributes["batch_dims"], node.operands[1].shape[-1]
-    assert isinstance(count, int)
+    if not isinstance(count, int):
+        return None
     return [-1] if input_index else range(first, first + count)
+
+
+def _elements_axes(node: Node, input_index: int) -> list[int]:
+    """GatherElements and ScatterElements pair equal positions, on the axes of equal sizes."""
+    data, indices = node.operands[:2]
+    axis = node.attributes["axis"] % data.rank
+    unequal = [a for a in range(data.rank) if a != axis and data.shape[a] != indices.shape[a]]
+    return unequal if (node.op.name, input_index) == ("GatherElements", 1) else [*unequal, axis]
 
 
 def _axes_after_first(node: Node, input_index: int) -> range:
@@ -101,6 +113,7 @@ _ALONG_AXIS = _for_first_input(lambda node, _: [node.attributes["axis"]])
 _ALL_BUT_BATCH = _for_first_input(lambda _, x: range(1, x.rank))
 _CHANNELS = _for_first_input(lambda *_: [1])
 _SPATIAL_OPS = "Conv ConvInteger MaxPool AveragePool LpPool InstanceNormalization STFT"
+# Unless `result_axis` says otherwise, the other axes keep their order, aligned at the last.
 _RULES: dict[str, MixedAxesRule] = {
     name: mixed
     for names, mixed in {
@@ -120,7 +133,7 @@ _RULES: dict[str, MixedAxesRule] = {
         "Gemm": _gemm_axes,
         "QuantizeLinear DequantizeLinear": _for_first_input(_quantization_axes),
         "Gather": _gather_axes,
-        "GatherElements": lambda node, index: [] if index else [node.attributes["axis"]],
+        "GatherElements ScatterElements": _elements_axes,
         "GatherND": _gather_nd_axes,
         "Recurrence": _recurrence_axes,
     }.items()

@@ -5,7 +5,6 @@ rows, whatever their number), or has the rows along one of its axes, or is past 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,10 +50,6 @@ def _find_obstacle(graph: Graph, count: Size) -> _Obstacle | None:
         is_copied = not state and value.shape[:1] == (count,) and _is_uniform(value, 0)
         if state != _Rows(0) and not is_copied:
             return f"the shape of output {name!r}"
-    for item in graph.requirements:
-        left, right = (dim.substitute(size, {str(count): 1}) for size in (item.left, item.right))
-        if replace(item, left=left, right=right).static_truth() is False:  # No row can be alone.
-            return "a requirement on the batch size"
     return None
 
 
@@ -163,12 +158,10 @@ class _Proof:
         if len(found) != 1:  # Rows along two axes pair each row with every other.
             return repr(node) if found else None
         (rows,) = found
-        for index, (value, state) in inputs.items():
-            for axis in (
-                () if state else set(range(value.rank)) - (mixed_axes(node, index) or set())
-            ):
+        for index, shared in ((i, value) for i, (value, state) in inputs.items() if not state):
+            for axis in set(range(shared.rank)).difference(mixed_axes(node, index) or ()):
                 is_aligned = result_axis(node, index, axis, result) == rows.axis
-                if is_aligned and not _is_uniform(value, axis):  # It differs between positions.
+                if is_aligned and not _is_uniform(shared, axis):  # It differs between positions.
                     return repr(node)
         return rows
 
@@ -197,13 +190,15 @@ class _Proof:
         """The rule for Expand and Tile, which may also give every row a copy of a shared value."""
         x, result = node.operands[0], node.output
         state, added = self._state(x), result.rank - x.rank
-        if isinstance(state, _Rows):
-            return state._replace(axis=state.axis + added)
-        for axis, size in enumerate(() if state else result.shape):
+        if state:
+            return state._replace(axis=state.axis + added) if isinstance(state, _Rows) else state
+        for axis, (period, size) in enumerate(
+            zip((1,) * added + x.shape, result.shape, strict=True)
+        ):
             is_batch = self._varies([size]) or (axis, size) == (0, self._count)
-            if is_batch and (axis < added or x.shape[axis - added] == 1):
-                return _Rows(axis, inner=dim.exact_quotient(size, self._count) or 1)
-        return state
+            if is_batch and (repeats := dim.exact_quotient(size, self._count * period)):
+                return _Rows(axis, inner=repeats * period)
+        return None
 
     def _slice(self, node: Node) -> _State:
         if (slices := axis_slices(node.inputs)) is None:

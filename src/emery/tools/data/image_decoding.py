@@ -103,7 +103,7 @@ def _open(contents: bytes) -> ImageFile.ImageFile:
     try:
         with _warnings_lock, warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(contents), "r", [f for f in _FORMATS if f in Image.OPEN])
-            if image.format in ("JPEG", "MPO"):
+            if image.format in ("JPEG", "MPO", "TIFF"):
                 image.getexif()  # Cameras write EXIF that Pillow warns about.
     except UnidentifiedImageError:
         if is_heif and "HEIF" not in Image.OPEN:

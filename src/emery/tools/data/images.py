@@ -10,6 +10,7 @@ from PIL import Image
 
 from emery.base.dtypes import F32, FLOATS, INTEGERS, short_name
 from emery.base.errors import DimensionMismatchError, DtypeMismatchError, Error
+from emery.tools.data.casts import cast_numbers
 from emery.tools.data.image_decoding import (
     MAX_PIXELS,
     MODES,
@@ -157,13 +158,8 @@ class ImageReader:
         scale = scale if options.scale is None else options.scale
         pixels *= scale if takes_levels or not image.white else scale * WHITE_8 / image.white
         pixels = (pixels - np.asarray(options.mean, F32)) / np.asarray(options.std, F32)
-        with np.errstate(all="ignore"):
-            converted = (pixels := pixels.round() if dtype in INTEGERS else pixels).astype(dtype)
-        if dtype in INTEGERS:
-            fits = converted == pixels
-        else:
-            fits = np.isfinite(converted) == np.isfinite(pixels)
-        if not fits.all():
+        converted, misfits = cast_numbers(pixels.round() if dtype in INTEGERS else pixels, dtype)
+        if misfits.any():
             raise Error(f"its pixel values do not fit {short_name(dtype)}; give a mean or scale")
         return converted
 

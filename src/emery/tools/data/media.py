@@ -29,33 +29,33 @@ def media_kind(path: str) -> Kind | None:
     return "image" if suffix in images.SUFFIXES else "sound" if suffix in _SOUND_SUFFIXES else None
 
 
-def may_take_sound(item: TensorInfo) -> bool:
-    return item.shape is None or len(item.shape) <= _MAX_SOUND_RANK
-
-
 class MediaReader:
-    """Reads images and recordings for one input. `rate` is the sample rate to resample to."""
+    """Reads images and recordings for one input. `rate` is the sample rate to resample to.
+
+    Attributes:
+        axes: the input's static sizes, with None for a dynamic one; or None for an unknown rank.
+    """
 
     def __init__(self, item: TensorInfo, image: images.ImageOptions, rate: int | None) -> None:
         self._item, self._image_options, self._rate = item, image, rate
         sizes = [size if isinstance(size, int) else None for size in item.shape or ()]
-        self._axes = None if item.shape is None else sizes
+        self.axes = None if item.shape is None else sizes
 
     def check_takes(self, kind: Kind) -> None:
         """Raise if the input can take no file of a kind."""
         if kind == "image":
             _ = self._images
         else:
-            _sound().check_takes_sound(self._item.name, self._item.dtype, self._axes)
+            _sound().check_takes_sound(self._item.name, self._item.dtype, self.axes)
 
     @cached_property
     def _images(self) -> images.ImageReader:
         item = self._item
-        return images.ImageReader(item.name, item.dtype, self._axes, self._image_options)
+        return images.ImageReader(item.name, item.dtype, self.axes, self._image_options)
 
     def read(self, contents: bytes, kind: Kind | None = None) -> np.ndarray:
         """Read a file's contents as an array of the input's rank. Without `kind`, try both."""
-        if kind is None and may_take_sound(self._item):
+        if kind is None and len(self.axes or ()) <= _MAX_SOUND_RANK:
             return self._read_either(contents)
         return self._read_sound(contents) if kind == "sound" else self._images.read(contents)
 
@@ -70,7 +70,7 @@ class MediaReader:
 
     def _read_sound(self, contents: bytes) -> np.ndarray:
         item = self._item
-        return _sound().read_sound(contents, item.name, item.dtype, self._axes, self._rate)
+        return _sound().read_sound(contents, item.name, item.dtype, self.axes, self._rate)
 
 
 def _sound() -> ModuleType:

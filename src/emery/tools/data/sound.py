@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import soundfile
@@ -40,7 +41,9 @@ def read_sound(
     unless another axis has exactly their count. A long first axis is a batch, and gets one row.
     """
     long_axes = check_takes_sound(name, dtype, axes)
-    samples, own_rate = _decode(_with_open_length(contents))
+    # soundfile reads through callbacks, which would swallow the main thread's Ctrl-C.
+    with ThreadPoolExecutor(1) as other_thread:
+        samples, own_rate = other_thread.submit(_decode, _with_open_length(contents)).result()
     shape, time_axis = [size or 1 for size in axes or _ANY_AXES], long_axes[-1]
     shape[time_axis] = 1
     if long_axes[0] == 0:
