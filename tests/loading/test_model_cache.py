@@ -9,6 +9,7 @@ import pytest
 
 import emery
 from benchmarks.wavenet import wavenet
+from emery.base.target import current_target
 from emery.compat import onnxruntime
 from emery.executable import digests
 from emery.ops import OPERATORS
@@ -140,6 +141,15 @@ def test_other_settings_are_compiled_anew(setting, monkeypatch, parsed):
     check_linear(linear())
     parsed.clear()
     monkeypatch.setenv(*setting)
+    check_linear(linear())
+    assert len(parsed) == 1
+
+
+def test_another_size_of_cache_is_compiled_anew(monkeypatch, parsed):
+    check_linear(linear())
+    other = current_target()._replace(l2_bytes=current_target().l2_bytes * 2)
+    monkeypatch.setattr("emery.runtime.options.current_target", lambda: other)
+    parsed.clear()
     check_linear(linear())
     assert len(parsed) == 1
 

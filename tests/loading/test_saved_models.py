@@ -12,7 +12,7 @@ import pytest
 import emery
 from benchmarks.wavenet import wavenet
 from emery.base import host
-from emery.base.target import host_targets
+from emery.base.target import current_target, host_targets
 from emery.compat import onnxruntime
 from emery.executable.container import ContainerWriter
 from emery.loading import saved_code
@@ -144,6 +144,15 @@ def test_code_for_a_lesser_host_is_not_run_where_better_can_be_compiled(path, mo
         emery.load(linear()).save(path)
     with pytest.warns(UserWarning, match="no code for this CPU"):
         check_linear(path)
+
+
+def test_code_for_another_size_of_cache_is_run(saved, parsed, monkeypatch):
+    other = current_target()._replace(l2_bytes=current_target().l2_bytes * 2)
+    monkeypatch.setattr(saved_code, "current_target", lambda: other)
+    monkeypatch.setattr("emery.runtime.options.current_target", lambda: other)
+    parsed.clear()
+    check_linear(saved)
+    assert parsed == []
 
 
 def test_another_release_compiles_the_source(saved, monkeypatch):

@@ -5,11 +5,12 @@ import ctypes
 import errno
 import fcntl
 import functools
+import itertools
 import math
 import mmap
 import os
 import resource
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from emery.base.errors import BackendError, LimitError
 MAX_THREADS = 1024
 PAGE_BYTES = mmap.PAGESIZE
 HUGE_PAGE_BYTES = 2**21
+# Each logical CPU has a folder here, with a file that lists the hyperthreads of its core.
+CPU_FOLDER, SIBLINGS_FILE = "/sys/devices/system/cpu", "topology/thread_siblings_list"
 
 _MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_size_t(-1).value
 _PYBUF_READ = 0x100
@@ -54,19 +57,55 @@ def auxiliary_value(key: int) -> int:
 def arm_main_id() -> int:
     """The first core's MIDR_EL1 register, which names its design, or 0 if that is not known."""
     try:
-        return int(_read_text("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"), 0)
+        return int(_read_text(f"{CPU_FOLDER}/cpu0/regs/identification/midr_el1"), 0)
     except (OSError, ValueError):
         return 0
 
 
 def default_threads(root: str = "") -> int:
-    """The default thread count: the minimum of CPU affinity, cgroup quota and `OMP_NUM_THREADS`."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """The minimum of the allowed physical cores, the cgroup's quota and `OMP_NUM_THREADS`.
+
+    A core's hyperthreads share its vector units and its caches, so a second one gains nothing.
+    """
+    has_affinity = hasattr(os, "sched_getaffinity")
+    allowed = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
     quotas = _cgroup_limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",), root)
-    limits = [allowed or 1, MAX_THREADS, *(math.ceil(quota / period) for quota, period in quotas)]
+    limits = [_count_cores(allowed, root), MAX_THREADS]
+    limits += (math.ceil(quota / period) for quota, period in quotas)
     with contextlib.suppress(ValueError):
         limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
     return min(limit for limit in limits if limit > 0)
+
+
+def l2_bytes(root: str = "") -> int:
+    """One physical core's share of its L2 cache, or 0 if the system does not say.
+
+    It is the first CPU's, so that it does not change with the affinity mask.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        for index in itertools.count():
+            cache = f"{root}{CPU_FOLDER}/cpu0/cache/index{index}"
+            if int(_read_text(f"{cache}/level")) == 2:
+                kibibytes = int(_read_text(f"{cache}/size").strip().removesuffix("K"))
+                cores = _count_cores(_read_cpu_list(f"{cache}/shared_cpu_list"), root)
+                return kibibytes // max(cores, 1) * 1024
+    return 0
+
+
+def _count_cores(cpus: Iterable[int], root: str) -> int:
+    """The physical cores that these logical CPUs are on. One with no topology counts as a core."""
+    remaining, cores = set(cpus), 0
+    while remaining:
+        cpu, cores = remaining.pop(), cores + 1
+        with contextlib.suppress(OSError, ValueError):
+            remaining -= _read_cpu_list(f"{root}{CPU_FOLDER}/cpu{cpu}/{SIBLINGS_FILE}")
+    return cores
+
+
+def _read_cpu_list(path: str) -> set[int]:
+    """Read a list in the kernel's format, such as `0-3,8`."""
+    ranges = (item.split("-") for item in _read_text(path).split(","))
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def memory_limit(root: str = "") -> int:

@@ -17,7 +17,7 @@ class Target(NamedTuple):
 
     Code uses the architecture's baseline and `features`, which is a list in LLVM's syntax. `cpu`
     adds no instructions. Generators depend only on `lanes` (f32 elements in a vector), `registers`
-    (the number of vector registers), the features and the properties below.
+    (the number of vector registers), `l2_bytes`, the features and the properties below.
     """
 
     name: str
@@ -27,6 +27,8 @@ class Target(NamedTuple):
     lanes: int
     registers: int
     embeds_sizes: bool = True  # If False, constant sizes are arguments too, so more code is shared.
+    # One core's share of its L2 cache. It guides blocking only, so any CPU can still run the code.
+    l2_bytes: int = 512 * 1024
 
     @property
     def architecture(self) -> str:
@@ -103,7 +105,8 @@ def host_targets() -> dict[str, Target]:
     if usable:  # The best target is tuned for this CPU, and uses its dot products.
         best = usable[0]
         extra = filter(cpu.features.__contains__, _DOT_PRODUCT_FEATURES[best])
-        usable[0] = best.with_features(extra)._replace(cpu=cpu.name or best.cpu)
+        tuned = best._replace(cpu=cpu.name or best.cpu, l2_bytes=host.l2_bytes() or best.l2_bytes)
+        usable[0] = tuned.with_features(extra)
     portable = PORTABLE._replace(triple=f"{host.architecture()}-unknown-linux-gnu")
     return {target.name: target for target in (*usable, portable)}
 
