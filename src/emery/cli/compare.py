@@ -1,9 +1,11 @@
-"""`emery compare`: find where a model's values differ between two engines."""
+"""`emery compare`: find where values differ between two engines, or between two files."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 from typer import Option
 
@@ -12,36 +14,81 @@ from emery.base.errors import check_choice
 from emery.cli import options
 from emery.cli.feeds import FeedOptions
 from emery.cli.terminal import compile_progress, print_line, show_json, show_table
+from emery.formats.hub import HUB_SCHEME
 from emery.runtime.options import LOW_PRECISIONS, PRECISIONS
-from emery.tools import inspection
-from emery.tools.comparison import engines
-from emery.tools.comparison.distance import Distance
+from emery.tools import inspection, timing
+from emery.tools.comparison import engines, two_models
+from emery.tools.comparison.distance import Distance, rms_error
 from emery.tools.comparison.divergence import Comparison, Divergence
 
 _BACKENDS = ("reference", "native", "onednn")
+_ENGINES = ("onnxruntime", *_BACKENDS, *PRECISIONS)
 _F32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 5e-2
+# Not `.pb`, which a feed can end in.
+_MODEL_SUFFIXES = (".onnx", ".emery", ".tflite", ".pbtxt", ".nnef", ".tar", ".tgz", ".tar.gz")
+
+Report = dict[str, Any]
 
 
 def compare(
     load_options: options.LoadOptions,
     feed_options: FeedOptions,
     against: Annotated[
-        str, Option(help="reference (the interpreter), onnxruntime, a precision or a backend.")
-    ] = "reference",
+        str | None,
+        Option(
+            help="reference (the interpreter, and the default), onnxruntime, a precision, a "
+            "backend, or another model."
+        ),
+    ] = None,
     tolerance: Annotated[
         float | None,
-        Option(min=0, help="Relative to the largest value: 1e-4, or 0.05 for bf16 and int8."),
+        Option(min=0, help="Relative to the largest value: 1e-4, or 0.05 in low precision."),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare a model's values with another engine's, and name the first node that differs."""
-    against = "reference" if against == "interpreter" else against
-    check_choice("engine", against, ("onnxruntime", *_BACKENDS, *PRECISIONS))
-    if tolerance is None:
-        is_low_precision = {against, load_options.precision} & {*LOW_PRECISIONS}
-        tolerance = _LOW_PRECISION_TOLERANCE if is_low_precision else _F32_TOLERANCE
-    if not math.isfinite(tolerance):
+    """Compare a model's values with another engine's, and name the first node that differs.
+
+    A second model, such as the quantized one, may come before the feeds. Then Emery runs both, and
+    compares their speed too.
+    """
+    if tolerance is not None and not math.isfinite(tolerance):
         raise typer.BadParameter("--tolerance must be finite")
+    against = "reference" if against == "interpreter" else against
+    files = feed_options.files or []
+    if files and _looks_like_model(files[0]):
+        if against is not None:
+            raise typer.BadParameter("give either a second model or --against, not both")
+        second = replace(load_options, source=files[0])
+        feed_options = replace(feed_options, files=files[1:])
+        report = _compare_models(second, load_options, feed_options, tolerance)
+    elif against and against not in _ENGINES and _names_file(against):
+        baseline = replace(load_options, source=against)
+        report = _compare_models(load_options, baseline, feed_options, tolerance)
+    else:
+        against = "reference" if against is None else against
+        report = _compare_engines(load_options, against, feed_options, tolerance)
+    (show_json if as_json else _show)(report)
+    raise typer.Exit(0 if report["agrees"] else 1)
+
+
+def _looks_like_model(argument: str) -> bool:
+    is_named_so = argument.lower().endswith(_MODEL_SUFFIXES) or argument.startswith(HUB_SCHEME)
+    return is_named_so or os.path.isdir(argument)
+
+
+def _names_file(argument: str) -> bool:
+    return _looks_like_model(argument) or os.path.exists(argument)
+
+
+def _compare_engines(
+    load_options: options.LoadOptions,
+    against: str,
+    feed_options: FeedOptions,
+    tolerance: float | None,
+) -> Report:
+    check_choice("engine", against, _ENGINES)
+    is_low_precision = bool({against, load_options.precision} & {*LOW_PRECISIONS})
+    tolerance = _choose_tolerance(tolerance, is_low_precision)
     model = load_options.load(feed_options.seed)
     feeds = feed_options.feeds(model)
     pair = (
@@ -50,35 +97,7 @@ def compare(
     )
     with compile_progress():
         comparison = Comparison(inspection.loaded_graph(model), pair, tolerance)
-        first = comparison.first_divergence()
-    report = {
-        "against": against,
-        "tolerance": tolerance,
-        "agrees": comparison.agrees,
-        "outputs": [
-            {"name": n, **_json_fields(distance)} for n, distance in comparison.outputs.items()
-        ],
-        "first_divergence": _divergence_report(first) if first else None,
-    }
-    if as_json:
-        show_json(report)
-    else:
-        rows = (
-            (n, f"{distance.error:.2g}", distance.detail)
-            for n, distance in comparison.outputs.items()
-        )
-        show_table(f"Against {against}", ("output", ">error", "largest difference"), rows)
-        verdict = "agree within" if comparison.agrees else "differ by over"
-        print_line(f"The outputs {verdict} {tolerance:g}.", "bold")
-        if first:
-            print_line(f"The first node to diverge is {first.node!r}.", "bold")
-            error, detail = first.distance
-            print_line(f"  Its result {first.tensor!r} has an error of {error:.2g}: {detail}")
-            if first.needs_fusion:
-                print_line(
-                    "  It diverges only with fusion, when the earlier tensors are not outputs."
-                )
-    raise typer.Exit(0 if comparison.agrees else 1)
+        return _report(against, tolerance, comparison)
 
 
 def _load_other_engine(
@@ -99,14 +118,96 @@ def _load_other_engine(
     )
 
 
-def _divergence_report(first: Divergence) -> dict[str, Any]:
+def _compare_models(
+    load_options: options.LoadOptions,
+    baseline_options: options.LoadOptions,
+    feed_options: FeedOptions,
+    tolerance: float | None,
+) -> Report:
+    """Compare one file with another, whose values are the expected ones."""
+    baseline, model = (item.load(feed_options.seed) for item in (baseline_options, load_options))
+    two_models.check_interfaces((baseline, model), (baseline_options.source, load_options.source))
+    baseline_feeds = feed_options.feeds(baseline)
+    feeds = two_models.adapt_feeds(baseline_feeds, model)
+    graphs = inspection.loaded_graph(model), inspection.loaded_graph(baseline)
+    is_low_precision = any(map(two_models.has_low_precision_weights, graphs))
+    tolerance = _choose_tolerance(
+        tolerance, is_low_precision or load_options.precision in LOW_PRECISIONS
+    )
+    pair = engines.emery_engine(model, feeds), engines.emery_engine(baseline, baseline_feeds)
+    with compile_progress():
+        comparison = Comparison(graphs[0], pair, tolerance, two_models.shared_tensors(*graphs))
+        report = _report(baseline_options.source, tolerance, comparison)
+    results, expected = model.run(feeds), baseline.run(baseline_feeds)
+    for output in report["outputs"]:
+        result, wanted = results[output["name"]], expected[output["name"]]
+        are_tensors = isinstance(result, np.ndarray) and isinstance(wanted, np.ndarray)
+        output["rms_error"] = _finite(rms_error(result, wanted)) if are_tensors else None
+    speed = timing.compare_speed(lambda: model.run(feeds), lambda: baseline.run(baseline_feeds))
+    return report | {
+        "model": load_options.source,
+        "median_ms": 1e3 * speed.seconds,
+        "against_median_ms": 1e3 * speed.baseline_seconds,
+        "speedup": speed.speedup,
+    }
+
+
+def _choose_tolerance(given: float | None, is_low_precision: bool) -> float:
+    default = _LOW_PRECISION_TOLERANCE if is_low_precision else _F32_TOLERANCE
+    return default if given is None else given
+
+
+def _report(against: str, tolerance: float, comparison: Comparison) -> Report:
+    first = comparison.first_divergence()
+    return {
+        "against": against,
+        "tolerance": tolerance,
+        "agrees": comparison.agrees,
+        "outputs": [
+            {"name": n, **_json_fields(distance)} for n, distance in comparison.outputs.items()
+        ],
+        "first_divergence": _divergence_report(first) if first else None,
+    }
+
+
+def _divergence_report(first: Divergence) -> Report:
     where = {"node": first.node, "tensor": first.tensor, "needs_fusion": first.needs_fusion}
     return where | _json_fields(first.distance)
 
 
-def _json_fields(distance: Distance) -> dict[str, Any]:
-    """Return a distance's JSON fields. An infinite error is null, since JSON has no infinity."""
-    return {
-        "error": distance.error if math.isfinite(distance.error) else None,
-        "detail": distance.detail,
-    }
+def _json_fields(distance: Distance) -> Report:
+    return {"error": _finite(distance.error), "detail": distance.detail}
+
+
+def _finite(error: float) -> float | None:
+    """An infinite error is null, since JSON has no infinity."""
+    return error if math.isfinite(error) else None
+
+
+def _show(report: Report) -> None:
+    is_of_models = "model" in report
+    columns = {"error": ">error"} | ({"rms_error": ">RMS error"} if is_of_models else {})
+    rows = (
+        (output["name"], *(_error_text(output[key]) for key in columns), output["detail"])
+        for output in report["outputs"]
+    )
+    title = f"{report['model']} against" if is_of_models else "Against"
+    headers = ("output", *columns.values(), "largest difference")
+    show_table(f"{title} {report['against']}", headers, rows)
+    verdict = "agree within" if report["agrees"] else "differ by over"
+    print_line(f"The outputs {verdict} {report['tolerance']:g}.", "bold")
+    if first := report["first_divergence"]:
+        print_line(f"The first node to diverge is {first['node']!r}.", "bold")
+        error = _error_text(first["error"])
+        print_line(f"  Its result {first['tensor']!r} has an error of {error}: {first['detail']}")
+        if first["needs_fusion"]:
+            print_line("  It diverges only with fusion, when the earlier tensors are not outputs.")
+    if is_of_models:
+        print_line(
+            f"{report['model']} runs {report['speedup']:.2f} times as fast: "
+            f"{report['median_ms']:.4g} ms against {report['against_median_ms']:.4g} ms."
+        )
+
+
+def _error_text(error: float | None) -> str:
+    return "inf" if error is None else f"{error:.2g}"

@@ -1,1 +1,1 @@
-"""Run a model on two engines, and find where their values diverge."""
+"""Run a model on two engines, or two models on one, and find where their values diverge."""

@@ -45,6 +45,26 @@ def distance(result: Any, expected: Any) -> Distance:
     )
 
 
+def rms_error(result: np.ndarray, expected: np.ndarray) -> float:
+    """Return the RMS of the differences over the RMS of the expected values.
+
+    For other types than floats it is the fraction of elements that differ.
+    """
+    if result.shape != expected.shape:
+        return math.inf
+    if expected.dtype not in FLOATS:
+        return np.count_nonzero(result != expected) / max(expected.size, 1)
+    a, b = result.astype(float), expected.astype(float)
+    if not (is_finite := np.isfinite(b)).all():  # Masked scores are often infinite.
+        if not np.array_equal(a[~is_finite], b[~is_finite], equal_nan=True):
+            return math.inf
+        a, b = a[is_finite], b[is_finite]
+    difference, norm = (float(np.linalg.norm(x.ravel())) for x in (a - b, b))
+    if not difference:
+        return 0.0
+    return difference / norm if norm and math.isfinite(difference) else math.inf
+
+
 def _float_errors(result: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Return each element's relative error. Equal infinities and pairs of NaN count as 0."""
     a, b = (x.astype(complex if result.dtype in COMPLEX else float) for x in (result, expected))

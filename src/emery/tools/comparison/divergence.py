@@ -1,6 +1,6 @@
 """Find the first node whose values differ."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from emery.ir.builder import GraphBuilder
@@ -25,14 +25,25 @@ class Divergence(NamedTuple):
 class Comparison:
     """A comparison of two engines on one model, whose unoptimized graph is given.
 
-    `outputs` holds the distance for each of the model's outputs.
+    `outputs` holds the distance for each of the model's outputs. If the second engine runs another
+    model, `shared` names the tensors that it has too.
     """
 
-    def __init__(self, graph: Graph, engines: tuple[Engine, Engine], tolerance: float) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        engines: tuple[Engine, Engine],
+        tolerance: float,
+        shared: Container[str] | None = None,
+    ) -> None:
         self._graph, self._engines, self._tolerance = graph, engines, tolerance
         order = {node: number for number, node in enumerate(graph.nodes)}
         # A value that has several names keeps the first.
-        names = {value: name for name, value in reversed(_named_tensors(graph).items())}
+        names = {
+            value: name
+            for name, value in reversed(named_tensors(graph).items())
+            if shared is None or name in shared
+        }
         producers = {
             name: value.producer
             for value, name in names.items()
@@ -96,7 +107,7 @@ class Comparison:
         return next((item for item in distances.items() if item[1].error > self._tolerance), None)
 
 
-def _named_tensors(graph: Graph) -> dict[str, Value]:
+def named_tensors(graph: Graph) -> dict[str, Value]:
     """Return the tensors that can be requested as outputs, by name."""
     values = (value for node in graph.nodes for value in node.outputs)
     is_unnamed = GraphBuilder(graph).is_unnamed
