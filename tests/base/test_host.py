@@ -1,11 +1,15 @@
 """The cores and caches that are read from a fake `/sys`."""
 
+import ctypes
 import os
 
 import pytest
 
 from emery.base import host
-from emery.base.target import host_targets, named_target
+from emery.base.target import current_target, host_targets, named_target
+from emery.executable.code import LoadedCode
+from emery.export.library.cores import count_cores_routine
+from tests.codegen.test_linker import linked
 
 ADJACENT = ["0-1", "0-1", "2-3", "2-3"]
 INTERLEAVED = ["0,2", "1,3", "0,2", "1,3"]
@@ -40,6 +44,16 @@ def test_the_default_thread_count_is_of_cores(tmp_path, monkeypatch, siblings, a
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert host.default_threads(tmp_path) == expected
+
+
+@pytest.mark.parametrize("are_siblings", [True, False])
+def test_an_export_counts_cores_too(tmp_path, are_siblings):
+    allowed = os.sched_getaffinity(0)
+    write_cpus(tmp_path, [f"0-{max(allowed)}"] * (max(allowed) + 1) if are_siblings else [])
+    routine = count_cores_routine(target := current_target(), str(tmp_path))
+    code = LoadedCode(linked(routine, target))
+    count = ctypes.CFUNCTYPE(ctypes.c_int64)(code.addresses[routine.symbol])()
+    assert count == (1 if are_siblings else len(allowed))
 
 
 @pytest.mark.parametrize(

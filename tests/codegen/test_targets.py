@@ -32,7 +32,7 @@ ROUTINE_LABELS = {
     *("gemm", "gemm_panels", "gemm_partial_panel", "indirection", "microkernel", "pack_panels"),
     *("depthwise_pixel", "depthwise_row", "conv_few_filters", "winograd_input", "winograd_output"),
     *("recurrence", "iterate", "store_scan_output", "execute", "drain", "worker", "start"),
-    *("bind", "evaluate_phase", "run_instructions", "bytes", "reduce_short_rows"),
+    *("bind", "evaluate_phase", "run_instructions", "bytes", "reduce_short_rows", "wake"),
 }
 
 

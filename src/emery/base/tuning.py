@@ -314,8 +314,10 @@ MIN_PARALLEL_CYCLES = 14_000
 TASKS_PER_THREAD = 24
 # A spinning thread yields now and then, in case the thread that it awaits needs its core.
 SPINS_BETWEEN_YIELDS = 512
-# Waking a sleeping worker is slow, so idle ones spin first. A pool's workers divide the budget
-# among them, and none spins for longer than the maximum.
+# Each thread wakes this many sleepers, since a system call for each would delay its own tasks.
+WAKE_FAN_OUT = 2
+# Waking a sleeping worker is slow, so idle ones spin first: during a call for the maximum, and
+# between calls for their part of the budget, if that is less.
 SPIN_BUDGET_NANOSECONDS, MAX_SPIN_NANOSECONDS = 3_000_000, 500_000
 
 # Memory

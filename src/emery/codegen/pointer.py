@@ -85,6 +85,10 @@ class Pointer:
         """Atomically add `amount`, and return the previous value."""
         return self.code.emit(f"atomicrmw add {self}, {self.code.index(amount)} seq_cst", I64)
 
+    def fetch_and(self, mask: Expr) -> Expr:
+        """Atomically clear the bits that `mask` lacks, and return the previous value."""
+        return self.code.emit(f"atomicrmw and {self}, {mask} seq_cst", I64)
+
     def compare_exchange(self, expected: Index, new: Index) -> Expr:
         """Atomically store `new` if the word equals `expected`, and return whether it did."""
         values = f"{self.code.index(expected)}, {self.code.index(new)}"

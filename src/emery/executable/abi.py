@@ -10,8 +10,10 @@ ALIGNMENT = 64  # Of constants and of the arena's slots, in bytes.
 # The indices of the buffers that every segment has. The arena starts with each thread's scratch.
 FAULT_BUFFER, ARENA_BUFFER, FIRST_EXTERNAL_BUFFER = 0, 1, 2
 
-# A thread pool is a header and then a part for each thread, in 64-bit words.
-POOL_HEADER_WORDS, POOL_THREAD_WORDS = 80, 16
+# A thread pool has a header, a line for each thread, and a record for each call that it can serve
+# at once. A record has a line for its step, and one for each thread. A line is what different
+# threads' words are kept apart by, against false sharing. Words have 64 bits.
+POOL_HEADER_WORDS, POOL_LINE_WORDS, POOL_CALLS = 32, 16, 64
 
 VALUE_WORDS = 2  # The values of a size program have 128 bits.
 
@@ -72,4 +74,4 @@ HISTORY_STAYS, HISTORY_MOVES, HISTORY_REALLOCATES = 0, 1, 2
 
 def pool_words(threads: Any) -> Any:
     """The size in words of a pool, for a thread count that is an int or an `Expr`."""
-    return threads * POOL_THREAD_WORDS + POOL_HEADER_WORDS
+    return (threads + (threads + 1) * POOL_CALLS) * POOL_LINE_WORDS + POOL_HEADER_WORDS

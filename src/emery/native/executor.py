@@ -2,7 +2,7 @@
 
 One call does this:
 
-    take the thread pool if it is free, and flush denormals to zero
+    flush denormals to zero
     while steps remain:
         run the step's next slice of units (usually all of them), in parallel if that pays
         if its kernel recorded a jump: add the distance, which may be negative, to the step index
@@ -13,7 +13,7 @@ One call does this:
             add 1 to the step index, also after a jump
         if enough work was done since the clock was last read, and the call has run too long:
             stop, with the position to resume from as the result
-    restore the denormal mode, release the pool, and return the result, or else -1
+    restore the denormal mode, leave the thread pool, and return the result, or else -1
 """
 
 from enum import IntEnum
@@ -26,7 +26,8 @@ from emery.codegen.routine import Routine, RoutineBuilder
 from emery.executable.abi import FAULT_BUFFER, JUMP, Fault, FaultWord, SlotWord
 from emery.native.size_interpreter import evaluate_phase_routine
 from emery.native.system import denormals_flushed, now
-from emery.native.thread_pool import PoolWord, Work, parallel_for
+from emery.native.thread_pool import Caller
+from emery.native.work_stealing import Work
 
 _PAUSE_NANOSECONDS = 200_000_000  # After this long, the executor returns to let signals be handled.
 _SLICE_CYCLES = 2**29  # Per thread. A longer step is run in slices.
@@ -85,10 +86,7 @@ def execute_routine(target: Target) -> Routine:
     def current_position() -> Expr:
         return maximum(units_done.value, 0) * (step_count + 1) + step.value
 
-    # A pool serves one call at a time. Other callers run single-threaded; the cores stay busy.
-    threads = code.variable(1)
-    with code.if_(pool.address.ne(0)), code.if_((pool + PoolWord.BUSY).compare_exchange(0, 1)):
-        threads.value = pool[PoolWord.THREADS]
+    caller = Caller(code, pool)
     result, fault = code.variable(-1), code.pointer(buffers[FAULT_BUFFER], I64)
     fault[FaultWord.KIND] = 0  # A call that was interrupted may have left a fault recorded.
     with denormals_flushed(code):
@@ -100,19 +98,20 @@ def execute_routine(target: Target) -> Routine:
                 start_time.value = now(code)
             row = table + (step.value * StepRow.WORDS + TableHeader.WORDS)
             units_left = row[StepRow.UNITS] - units_done.value
-            units = _slice_units(code, units_left, row[StepRow.UNIT_CYCLES], threads.value)
+            unit_cycles = row[StepRow.UNIT_CYCLES]
+            first_worker, threads = caller.share(units_left, units_left * unit_cycles)
+            units = _slice_units(code, units_left, unit_cycles, threads)
             work = Work(
                 kernel=row[StepRow.KERNEL],
-                arguments=table + row[StepRow.ARGUMENTS],
-                buffers=buffers,
+                arguments=(table + row[StepRow.ARGUMENTS]).address,
+                buffers=buffers.address,
                 first_unit=units_done.value,
                 units=units,
-                cycles=units * row[StepRow.UNIT_CYCLES],
                 scratch=buffers[row[StepRow.SCRATCH_BUFFER]],
                 scratch_bytes=row[StepRow.SCRATCH_BYTES],
             )
-            parallel_for(code, work, pool, threads.value)
-            untimed_cycles.value += work.cycles
+            caller.run(work, units * unit_cycles, first_worker, threads)
+            untimed_cycles.value += units * unit_cycles
             units_done.value += units
             is_done, report = units_done.value >= row[StepRow.UNITS], row[StepRow.REPORT]
             with code.if_(is_done & report.ne(0) & fault[FaultWord.KIND].eq(0)):
@@ -137,8 +136,7 @@ def execute_routine(target: Target) -> Routine:
                     pause_at.value > 0, pause_at.value, current_time + _PAUSE_NANOSECONDS
                 )
                 result.value = select(current_time > pause_at.value, current_position(), -1)
-    with code.if_(threads.value > 1):
-        (pool + PoolWord.BUSY).store_release(0)
+    caller.leave()
     return code.finish("execute", result.value)
 
 

@@ -1,12 +1,13 @@
-"""Generated code that reads the clock, and that flushes denormals to zero (FTZ and DAZ)."""
+"""Generated code that reads the clock, spins, and flushes denormals to zero (FTZ and DAZ)."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from emery.base import tuning
 from emery.base.dtypes import I32, I64
 from emery.codegen.expr import Expr
-from emery.codegen.routine import RoutineBuilder
+from emery.codegen.routine import LoopExit, RoutineBuilder
 
 # MXCSR: round to nearest and mask all exceptions, with FTZ (bit 15) and DAZ (bit 6).
 _X86_FLOAT_MODE = 0x1F80 | 1 << 15 | 1 << 6
@@ -20,6 +21,24 @@ def now(code: RoutineBuilder) -> Expr:
     timespec = code.stack_array(I64, 2)
     code.call("clock_gettime", code.constant(time.CLOCK_MONOTONIC, I32), timespec, returns=I32)
     return timespec[_TV_SEC] * 10**9 + timespec[_TV_NSEC]
+
+
+@contextmanager
+def spinning(code: RoutineBuilder, until: Callable[[], Expr] | None = None) -> Iterator[LoopExit]:
+    """Emit a spin loop around the block.
+
+    Now and then it checks `until`, and yields the CPU in case the awaited thread needs this core.
+    """
+    spins = code.variable(0)
+    with code.while_true() as loop:
+        yield loop
+        if code.target.architecture == "x86_64":
+            code.call_void("llvm.x86.sse2.pause")
+        spins.value += 1
+        with code.if_((spins.value % tuning.SPINS_BETWEEN_YIELDS).eq(0)):
+            if until:
+                loop.break_if(until())
+            code.call("sched_yield", returns=I32)
 
 
 @contextmanager

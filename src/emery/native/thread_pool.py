@@ -1,82 +1,80 @@
-"""The thread pool, with work stealing, as generated code.
+"""The thread pool, as generated code: its workers, and how concurrent calls share them.
 
-A step's units are grouped into tasks, which are partitioned into one contiguous range per thread,
-so that each thread's data stays in its own cache. A step ends when its tasks are done, not at a
-barrier of all threads, so a worker that the system has descheduled costs little.
+A call of the executor joins the pool at its first step that is worth splitting, and gets a record
+in which it publishes such steps (`work_stealing`). For each step, it takes an equal share of the
+workers for which the callers leave a core, and makes a team of as many as the step has tasks for.
 
-    caller (thread 0):  if the step is too small to split: run it, and use no worker
-                        write the step to the pool; DONE = 0; fill each thread's queue
-                        EPOCH += 1, and wake any sleepers
-                        drain; spin until DONE == TASKS
-    worker:             until stopped: drain; spin, and then sleep, until EPOCH changes
-    drain:              claim tasks by compare-and-swap, and run them: from the front of
-                        the thread's own queue, and then from the back of each other queue
-                        DONE += the number of tasks run
+    worker:  until stopped: look in each call's record for a new step whose team it is in
+                 if there is one: wake a few of that team's sleepers, and drain
+                 if there has been none for a while: sleep on its own semaphore
+
+Shares change as calls come and go, so a worker may be in two teams for a moment, or asleep when it
+is wanted. Neither can stall a step, because its caller runs every task that nobody else claims.
 """
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple
 
 from emery.base import tuning
-from emery.base.dtypes import F32, I32, I64
+from emery.base.dtypes import I32, I64
 from emery.base.target import Target
-from emery.codegen.expr import Expr, minimum, select
+from emery.codegen.expr import Expr, intrinsic, maximum, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.routine import LoopExit, Routine, RoutineBuilder
-from emery.executable.abi import POOL_HEADER_WORDS, POOL_THREAD_WORDS
-from emery.native.system import denormals_flushed, now
+from emery.codegen.routine import Routine, RoutineBuilder
+from emery.executable.abi import POOL_CALLS, POOL_HEADER_WORDS, POOL_LINE_WORDS
+from emery.native.system import denormals_flushed, now, spinning
+from emery.native.tasks import is_worth_splitting, part, split
+from emery.native.work_stealing import (
+    CallWord,
+    Work,
+    await_tasks,
+    drain_routine,
+    publish,
+    withdraw,
+)
 
-# Words that different threads write are this far apart, to avoid false sharing.
-_PADDED_WORDS = POOL_THREAD_WORDS
 _SIGNAL_SET_WORDS = 16  # The size of a `sigset_t`.
+_WORD_BITS = 64
 
 
-class PoolWord(IntEnum):
-    """The layout of a thread pool, in 64-bit words."""
+class _PoolWord(IntEnum):
+    """The 64-bit words of a pool's header. Each worker's words follow, and then the calls'."""
 
-    EPOCH = 0  # Counts the steps published, so that workers notice a new one.
-    KERNEL = 1
-    ARGUMENTS = 2
-    BUFFERS = 3
-    UNITS = 4
-    TASKS = 5
-    SCRATCH_BYTES = 6
-    FIRST_UNIT = 7
-    THREADS = 8
-    SPIN_NANOSECONDS = 9
-    SCRATCH = 10
-    DONE = _PADDED_WORDS  # Counts the finished tasks of the current step.
-    BUSY = 2 * _PADDED_WORDS  # 1 while a call of the executor owns the pool.
-    SLEEPERS = 2 * _PADDED_WORDS + 1
-    WORKERS_STARTED = 2 * _PADDED_WORDS + 2
-    IS_STOPPED = 2 * _PADDED_WORDS + 3
-    MUTEX = 3 * _PADDED_WORDS
-    CONDITION = 4 * _PADDED_WORDS
-    # These two repeat for each thread, `_PADDED_WORDS` apart.
-    QUEUES = POOL_HEADER_WORDS  # A range of tasks: the first in the low half, the end in the high.
-    HANDLES = QUEUES + 1  # A worker's pthread_t, or 0 if it could not be started.
+    CALLS = 0  # A bit for each record that a call holds.
+    IS_STOPPED = 1
+    THREADS = 2
+    CORES = 3  # How many callers and workers may run at once: at least THREADS.
+    SPIN_NANOSECONDS = 4  # While no call is in progress.
+    WORKERS_STARTED = 5
+    SLEEPERS = POOL_LINE_WORDS  # A bit for each worker that is asleep, or is about to be.
+
+
+class _WorkerWord(IntEnum):
+    HANDLE = 0  # A pthread_t, or 0 if the thread could not be started.
+    SEMAPHORE = 1
 
 
 def start_routine(target: Target) -> Routine:
-    """Generate `start(pool, threads)`, which starts a pool of two or more in zeroed memory."""
-    code, worker = RoutineBuilder(target), _worker_routine(target)
-    pool, threads = code.pointer_parameter(I64), code.integer_parameter()
-    pool[PoolWord.THREADS] = threads
+    """Generate `start(pool, threads, cores)`, which starts two or more in zeroed memory."""
+    code, main = RoutineBuilder(target), _worker_routine(target)
+    pool = code.pointer_parameter(I64)
+    threads, cores = code.integer_parameter(), code.integer_parameter()
+    pool[_PoolWord.THREADS], pool[_PoolWord.CORES] = threads, maximum(cores, threads)
     spin = tuning.SPIN_BUDGET_NANOSECONDS // (threads - 1)
-    pool[PoolWord.SPIN_NANOSECONDS] = minimum(spin, tuning.MAX_SPIN_NANOSECONDS)
-    code.call("pthread_mutex_init", pool + PoolWord.MUTEX, 0, returns=I32)
-    code.call("pthread_cond_init", pool + PoolWord.CONDITION, 0, returns=I32)
+    pool[_PoolWord.SPIN_NANOSECONDS] = minimum(spin, tuning.MAX_SPIN_NANOSECONDS)
     # Workers inherit this mask, which leaves signals to the program's own threads.
     blocked, previous = (code.stack_array(I64, _SIGNAL_SET_WORDS) for _ in range(2))
     set_mask = code.constant(signal.SIG_SETMASK, I32)
     code.call("sigfillset", blocked, returns=I32)
     code.call("pthread_sigmask", set_mask, blocked, previous, returns=I32)
-    for thread in code.loop(threads, 1):
-        handle = pool + (thread * _PADDED_WORDS + PoolWord.HANDLES)
-        failure = code.call("pthread_create", handle, 0, code.address_of(worker), pool, returns=I32)
+    for worker in code.loop(threads - 1):
+        semaphore = _worker_word(pool, worker, _WorkerWord.SEMAPHORE)
+        code.call("sem_init", semaphore, "i32 0", "i32 0", returns=I32)
+    for worker in code.loop(threads - 1):
+        handle = _worker_word(pool, worker, _WorkerWord.HANDLE)
+        failure = code.call("pthread_create", handle, 0, code.address_of(main), pool, returns=I32)
         with code.if_(failure.ne(0)):
             handle[0] = 0  # The other threads steal its tasks.
     code.call("pthread_sigmask", set_mask, previous, blocked, returns=I32)
@@ -87,145 +85,186 @@ def stop_routine(target: Target) -> Routine:
     """Generate `stop(pool)`, which stops and joins the workers of an idle pool."""
     code = RoutineBuilder(target)
     pool = code.pointer_parameter(I64)
-    (pool + PoolWord.IS_STOPPED).store_release(1)
-    _wake(code, pool)
-    for thread in code.loop(pool[PoolWord.THREADS], 1):
-        handle = pool[thread * _PADDED_WORDS + PoolWord.HANDLES]
+    (pool + _PoolWord.IS_STOPPED).store_release(1)
+    workers = pool[_PoolWord.THREADS] - 1
+    for worker in code.loop(workers):
+        code.call("sem_post", _worker_word(pool, worker, _WorkerWord.SEMAPHORE), returns=I32)
+    for worker in code.loop(workers):
+        handle = _worker_word(pool, worker, _WorkerWord.HANDLE).load()
         with code.if_(handle.ne(0)):
             code.call("pthread_join", handle, 0, returns=I32)
     return code.finish("stop")
 
 
-class Work(NamedTuple):
-    """A contiguous range of one step's units, and its estimated cost in cycles."""
+class Caller:
+    """Emits what one call of the executor does with a pool, which may be null."""
 
-    kernel: Expr
-    arguments: Pointer
-    buffers: Pointer
-    first_unit: Expr
-    units: Expr
-    cycles: Expr
-    scratch: Expr  # The address of the first thread's scratch memory.
-    scratch_bytes: Expr  # For each thread.
+    def __init__(self, code: RoutineBuilder, pool: Pointer) -> None:
+        self._code, self._pool = code, pool
+        self._bit = code.variable(0)  # Its bit in CALLS, or 0 until it has joined.
+
+    def share(self, units: Expr, cycles: Expr) -> tuple[Expr, Expr]:
+        """The first of the workers that a step may use, and their number with the caller."""
+        code, pool = self._code, self._pool
+        first_worker, threads = code.variable(0), code.variable(1)
+        with code.if_(pool.address.ne(0) & is_worth_splitting(units, cycles)):
+            self._join()
+            with code.if_(self._bit.value.ne(0)):
+                calls = (pool + _PoolWord.CALLS).load_atomic()
+                rank, count = (intrinsic("ctpop", x) for x in (calls & self._bit.value - 1, calls))
+                first_worker.value, end = part(_usable_workers(pool, calls), rank, count)
+                threads.value = end - first_worker.value + 1
+        return first_worker.value, threads.value
+
+    def run(self, work: Work, cycles: Expr, first_worker: Expr, threads: Expr) -> None:
+        """Run `work` on the calling thread, and on as many of a `share`'s workers as pays."""
+        code, pool, is_done = self._code, self._pool, self._code.variable(work.units <= 0)
+        with code.if_(threads > 1):
+            team, tasks = split(work.units, cycles, threads)
+            with code.if_(team > 1):
+                call = _record(pool, self._bit.value)
+                epoch = publish(call, work, first_worker, team, tasks)
+                code.call_void(_wake_routine(code.target), pool, first_worker, team)
+                code.call_void(drain_routine(code.target), call, epoch, 0)
+                await_tasks(code, call, team)
+                is_done.value = team > 1
+        with code.if_(~is_done.value):
+            work.run(code, 0, work.units, 0)
+
+    def leave(self) -> None:
+        with self._code.if_(self._bit.value.ne(0)):
+            withdraw(_record(self._pool, self._bit.value))
+            (self._pool + _PoolWord.CALLS).fetch_add(-self._bit.value)
+
+    def _join(self) -> None:
+        """Take the first free record, unless the call has one, or there is none."""
+        code, calls = self._code, self._pool + _PoolWord.CALLS
+        with code.while_true() as attempts:
+            attempts.break_if(self._bit.value.ne(0))
+            taken = calls.load_atomic()
+            free = _lowest_bit(~taken)
+            attempts.break_if(free.eq(0))
+            self._bit.value = select(calls.compare_exchange(taken, taken | free), free, 0)
 
 
-def parallel_for(code: RoutineBuilder, work: Work, pool: Pointer, threads: Expr) -> None:
-    """Emit code that runs `work`: on the thread pool if it is large enough, or else inline."""
-    kernel, arguments, buffers, first, units, cycles, scratch, scratch_bytes = work
-    is_parallel = (threads > 1) & (cycles >= tuning.MIN_PARALLEL_CYCLES)
-    tasks = minimum(cycles // tuning.MIN_TASK_CYCLES, units)
-    tasks = minimum(tasks, select(is_parallel, threads * tuning.TASKS_PER_THREAD, 1))
-    with code.if_((tasks <= 1) & (units > 0)):
-        memory = code.pointer(scratch, F32)
-        code.call_void(code.pointer(kernel, I64), arguments, buffers, first, first + units, memory)
-    with code.if_(tasks > 1):
-        pool[PoolWord.KERNEL], pool[PoolWord.ARGUMENTS] = kernel, arguments.address
-        pool[PoolWord.BUFFERS] = buffers.address
-        pool[PoolWord.SCRATCH], pool[PoolWord.SCRATCH_BYTES] = scratch, scratch_bytes
-        pool[PoolWord.FIRST_UNIT], pool[PoolWord.UNITS], pool[PoolWord.TASKS] = first, units, tasks
-        _publish(code, pool, tasks, threads)
-        code.call_void(_drain_routine(code.target), pool, 0)
-        with _spinning(code) as spins:
-            spins.break_if((pool + PoolWord.DONE).load_atomic().eq(tasks))
+def _usable_workers(pool: Pointer, calls: Expr) -> Expr:
+    """The number of workers for which these calls leave a core."""
+    free_cores = pool[_PoolWord.CORES] - intrinsic("ctpop", calls)
+    return minimum(maximum(free_cores, 0), pool[_PoolWord.THREADS] - 1)
 
 
-def _publish(code: RoutineBuilder, pool: Pointer, tasks: Expr, threads: Expr) -> None:
-    """Emit code that partitions the tasks among the threads' queues, and wakes the workers."""
-    (pool + PoolWord.DONE).store_release(0)
-    for thread in code.loop(threads):
-        first, end = tasks * thread // threads, tasks * (thread + 1) // threads
-        (pool + (thread * _PADDED_WORDS + PoolWord.QUEUES)).store_release(end << 32 | first)
-    _wake(code, pool)
+def _wake_routine(target: Target) -> Routine:
+    """Generate `wake(pool, first_worker, team)`, which wakes a few of a team's sleepers.
 
-
-def _wake(code: RoutineBuilder, pool: Pointer) -> None:
-    """Emit code that advances the epoch, which spinning workers watch, and wakes the sleepers."""
-    (pool + PoolWord.EPOCH).fetch_add(1)
-    with code.if_((pool + PoolWord.SLEEPERS).load_atomic() > 0), _locked(code, pool):
-        code.call("pthread_cond_broadcast", pool + PoolWord.CONDITION, returns=I32)
-
-
-def _drain_routine(target: Target) -> Routine:
-    """Generate `drain(pool, thread)`, which runs its own tasks, and then steals the rest."""
+    Each of those wakes a few more, so no thread makes many system calls before its own tasks.
+    """
     code = RoutineBuilder(target)
-    pool, thread = code.pointer_parameter(I64), code.integer_parameter()
-    threads, finished = pool[PoolWord.THREADS], code.variable(0)
-    for distance in code.loop(threads):
-        queue = pool + ((thread + distance) % threads * _PADDED_WORDS + PoolWord.QUEUES)
-        is_own = code.index(distance).eq(0)
-        with code.while_true() as claims:
-            state = queue.load_atomic()
-            first, end = state & 0xFFFFFFFF, state >> 32
-            claims.break_if(first >= end)
-            # The owner claims by adding 1 to `first`, and a thief by taking 1 from `end`.
-            with code.if_(queue.compare_exchange(state, state + select(is_own, 1, -(1 << 32)))):
-                _run_task(code, pool, select(is_own, first, end - 1), thread)
-                finished.value += 1
-    with code.if_(finished.value > 0):
-        (pool + PoolWord.DONE).fetch_add(finished.value)
-    return code.finish("drain")
-
-
-def _run_task(code: RoutineBuilder, pool: Pointer, task: Expr, thread: Expr) -> None:
-    # The step is read only after the claim, since it cannot be replaced until this task is done.
-    first, units, tasks = pool[PoolWord.FIRST_UNIT], pool[PoolWord.UNITS], pool[PoolWord.TASKS]
-    buffers = code.pointer(pool[PoolWord.BUFFERS], I64)
-    code.call_void(
-        code.pointer(pool[PoolWord.KERNEL], I64),
-        code.pointer(pool[PoolWord.ARGUMENTS], I64),
-        buffers,
-        first + units * task // tasks,
-        first + units * (task + 1) // tasks,
-        code.pointer(pool[PoolWord.SCRATCH] + thread * pool[PoolWord.SCRATCH_BYTES], F32),
-    )
+    pool = code.pointer_parameter(I64)
+    first, team = code.integer_parameter(), code.integer_parameter()
+    end, woken = first + team - 1, code.variable(0)
+    for base in code.loop(end, first & -_WORD_BITS, _WORD_BITS):
+        sleepers, _ = _sleeper_bit(pool, code.index(base))
+        ones, past_end = code.index(-1), maximum(base + _WORD_BITS - end, 0)
+        members = (ones << maximum(first - base, 0)) & ones.binary("lshr", past_end)
+        with code.while_true() as attempts:
+            asleep = sleepers.load_atomic()
+            bit = _lowest_bit(asleep & members)
+            attempts.break_if(bit.eq(0) | (woken.value >= tuning.WAKE_FAN_OUT))
+            with code.if_(sleepers.compare_exchange(asleep, asleep ^ bit)):
+                semaphore = _worker_word(pool, _bit_number(bit) + base, _WorkerWord.SEMAPHORE)
+                code.call("sem_post", semaphore, returns=I32)
+                woken.value += 1
+    return code.finish("wake")
 
 
 def _worker_routine(target: Target) -> Routine:
     """Generate a worker thread's main function."""
-    code, drain = RoutineBuilder(target), _drain_routine(target)
+    code = RoutineBuilder(target)
     pool = code.pointer_parameter(I64)
-    thread, epoch = (pool + PoolWord.WORKERS_STARTED).fetch_add(1) + 1, pool + PoolWord.EPOCH
+    worker = (pool + _PoolWord.WORKERS_STARTED).fetch_add(1)
+    served = code.stack_array(I64, POOL_CALLS)  # For each record, the last epoch that it drained.
+    for number in code.loop(POOL_CALLS):
+        served[number] = 0
     with denormals_flushed(code), code.while_true() as main_loop:
-        seen = epoch.load_atomic()
-        main_loop.break_if((pool + PoolWord.IS_STOPPED).load_atomic().ne(0))
-        code.call_void(drain, pool, thread)
-        deadline = now(code) + pool[PoolWord.SPIN_NANOSECONDS]
-        with _spinning(code, deadline) as spins:
-            spins.break_if(epoch.load_atomic().ne(seen))
-        with code.if_(epoch.load_atomic().eq(seen)), _locked(code, pool):
-            (pool + PoolWord.SLEEPERS).fetch_add(1)
-            with code.while_true() as sleeps:
-                sleeps.break_if(epoch.load_atomic().ne(seen))
-                code.call(
-                    "pthread_cond_wait",
-                    pool + PoolWord.CONDITION,
-                    pool + PoolWord.MUTEX,
-                    returns=I32,
-                )
-            (pool + PoolWord.SLEEPERS).fetch_add(-1)
+        idle_since, has_worked = now(code), code.variable(0)
+
+        def is_idle_too_long() -> Expr:
+            calls = (pool + _PoolWord.CALLS).load_atomic()
+            # A call's next step may come at any moment. But without a core, it is in the way.
+            spin = select(
+                calls.eq(0), pool[_PoolWord.SPIN_NANOSECONDS], tuning.MAX_SPIN_NANOSECONDS
+            )
+            return (now(code) - idle_since > spin) | (worker >= _usable_workers(pool, calls))
+
+        with spinning(code, until=is_idle_too_long) as spins:
+            main_loop.break_if((pool + _PoolWord.IS_STOPPED).load_atomic().ne(0))
+            with _each_new_step(code, pool, worker, served) as (call, epoch, member, team, seen):
+                seen.store(epoch)
+                code.call_void(_wake_routine(target), pool, worker + 1 - member, team)
+                code.call_void(drain_routine(target), call, epoch, member)
+                has_worked.value = code.index(1)
+            spins.break_if(has_worked.value.ne(0))
+        with code.if_(has_worked.value.eq(0)):
+            _sleep(code, pool, worker, served)
     return code.finish("worker", 0)
 
 
-@contextmanager
-def _spinning(code: RoutineBuilder, deadline: Expr | None = None) -> Iterator[LoopExit]:
-    """Emit a spin loop around the block, which ends at `deadline` if there is one.
+def _sleep(code: RoutineBuilder, pool: Pointer, worker: Expr, served: Pointer) -> None:
+    """Emit code that waits for the worker's semaphore, unless a step wants it already."""
+    (sleepers, bit), is_wanted = _sleeper_bit(pool, worker), code.variable(0)
+    # A caller publishes and then reads the bit, so it sees the bit, or the worker sees the step.
+    sleepers.fetch_add(bit)
+    with _each_new_step(code, pool, worker, served):
+        is_wanted.value = code.index(1)
+    with code.if_(is_wanted.value.eq(0)):
+        code.call("sem_wait", _worker_word(pool, worker, _WorkerWord.SEMAPHORE), returns=I32)
+    # A post that was not waited for only makes a later sleep end early.
+    sleepers.fetch_and(~bit)
 
-    It yields the CPU now and then, in case the awaited thread needs this core.
+
+@contextmanager
+def _each_new_step(
+    code: RoutineBuilder, pool: Pointer, worker: Expr, served: Pointer
+) -> Iterator[tuple[Pointer, Expr, Expr, Expr, Pointer]]:
+    """Emit a loop over the steps that want this worker, and that it has not served.
+
+    It yields the call's record, the epoch, the worker's number in the team, the team's size, and
+    the call's word in `served`.
     """
-    spins = code.variable(0)
-    with code.while_true() as loop:
-        yield loop
-        if code.target.architecture == "x86_64":
-            code.call_void("llvm.x86.sse2.pause")
-        spins.value += 1
-        with code.if_((spins.value % tuning.SPINS_BETWEEN_YIELDS).eq(0)):
-            if deadline is not None:
-                loop.break_if(now(code) > deadline)
-            code.call("sched_yield", returns=I32)
+    calls = code.variable((pool + _PoolWord.CALLS).load_atomic())
+    with code.while_true() as records:
+        records.break_if(calls.value.eq(0))
+        bit = _lowest_bit(calls.value)
+        calls.value ^= bit
+        call, seen = _record(pool, bit), served + _bit_number(bit)
+        epoch, first_worker, team = (
+            (call + word).load_atomic()
+            for word in (CallWord.EPOCH, CallWord.FIRST_WORKER, CallWord.TEAM)
+        )
+        is_new, member = (epoch & 1).eq(0) & epoch.ne(seen.load()), worker - first_worker + 1
+        with code.if_(is_new & (member > 0) & (member < team)):
+            yield call, epoch, member, team, seen
 
 
-@contextmanager
-def _locked(code: RoutineBuilder, pool: Pointer) -> Iterator[None]:
-    code.call("pthread_mutex_lock", pool + PoolWord.MUTEX, returns=I32)
-    yield
-    code.call("pthread_mutex_unlock", pool + PoolWord.MUTEX, returns=I32)
+def _worker_word(pool: Pointer, worker: Expr | int, word: _WorkerWord) -> Pointer:
+    return pool + (worker * POOL_LINE_WORDS + (POOL_HEADER_WORDS + word))
+
+
+def _record(pool: Pointer, bit: Expr) -> Pointer:
+    """The record that a bit of CALLS stands for."""
+    threads = pool[_PoolWord.THREADS]
+    lines = threads + _bit_number(bit) * (threads + 1)
+    return pool + (lines * POOL_LINE_WORDS + POOL_HEADER_WORDS)
+
+
+def _sleeper_bit(pool: Pointer, worker: Expr) -> tuple[Pointer, Expr]:
+    bit = worker.code.index(1) << worker % _WORD_BITS
+    return pool + (worker // _WORD_BITS + _PoolWord.SLEEPERS), bit
+
+
+def _lowest_bit(bits: Expr) -> Expr:
+    return bits & -bits
+
+
+def _bit_number(bit: Expr) -> Expr:
+    return bit.code.call("llvm.cttz.i64", bit, "i1 false", returns=I64)

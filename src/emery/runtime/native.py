@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from emery.base.dtypes import I64
+from emery.base.host import default_threads
 from emery.base.locks import after_fork
 from emery.executable.abi import pool_words
 from emery.executable.code import CodeImage, LoadedCode
@@ -14,7 +15,7 @@ from emery.runtime.memory import allocate
 
 # ctypes releases the GIL during a `CFUNCTYPE` call. Size programs are too short to repay that.
 _Execute = ctypes.CFUNCTYPE(ctypes.c_int64)
-_Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _Evaluate = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -35,7 +36,7 @@ class _ThreadPools(dict[int, ctypes.c_void_p]):
                 words: np.ndarray = allocate(pool_words(threads) * I64.itemsize).view(I64)
                 # Workers outlive the interpreter's clean-up, so what they use is never freed.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, self._code)))
-                self._start(words.ctypes.data, threads)
+                self._start(words.ctypes.data, threads, default_threads())
                 self[threads] = ctypes.c_void_p(words.ctypes.data)
         return self[threads]
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from emery.base.dtypes import I32, I64, U8
 from emery.base.host import MAX_THREADS
 from emery.codegen.constants import constant_words
-from emery.codegen.expr import Expr, intrinsic, maximum, minimum
+from emery.codegen.expr import Expr, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Argument, Routine, RoutineBuilder
 from emery.executable.abi import pool_words
 from emery.export.library import allocation
 from emery.export.library.c_structs import Status
+from emery.export.library.cores import count_cores_routine
 from emery.export.library.errors import FallibleBuilder
 from emery.export.library.layout import (
     ContextBuilder,
@@ -20,8 +21,6 @@ from emery.export.library.layout import (
     has_workers,
 )
 from emery.native.thread_pool import start_routine, stop_routine
-
-_CPU_SET_WORDS = 128  # An affinity mask of 8,192 CPUs.
 
 
 def create(layout: ContextLayout, check_cpu: Routine, load: Routine) -> Routine:
@@ -111,25 +110,18 @@ def _set_up_routine(layout: ContextLayout, load: Routine) -> Routine:
     shared = _allocate_words(code, SharedWord.WORDS)
     code.context[ContextWord.SHARED], shared[SharedWord.CONTEXTS] = shared.address, 1
     code.call_checked(load, shared, weights, size)
-    with code.if_(threads.value.eq(0)):
-        threads.value = minimum(maximum(_allowed_cpus(code), 1), MAX_THREADS)
+    cores = code.variable(1)
+    with code.if_(threads.value.ne(1)):
+        cores.value = code.call(count_cores_routine(code.target), returns=I64)
+    threads.value = select(threads.value.eq(0), minimum(cores.value, MAX_THREADS), threads.value)
     shared[SharedWord.THREADS] = threads.value
     with code.if_(threads.value > 1):
         pool = allocation.reserve_zeroed(
             code, shared + SharedWord.POOL, pool_words(threads.value) * I64.itemsize
         )
-        code.call_void(start_routine(code.target), pool, threads.value)
+        code.call_void(start_routine(code.target), pool, threads.value, cores.value)
         shared[SharedWord.PROCESS] = code.call("getpid", returns=I32).to(I64)
     return code.finish_ok("set_up")
-
-
-def _allowed_cpus(code: RoutineBuilder) -> Expr:
-    allowed, count = code.stack_array(I64, _CPU_SET_WORDS), code.variable(0)
-    allocation.clear(allowed, size := _CPU_SET_WORDS * I64.itemsize)
-    code.call("sched_getaffinity", "i32 0", size, allowed, returns=I32)
-    for word in code.loop(_CPU_SET_WORDS):
-        count.value += intrinsic("ctpop", allowed[word])
-    return count.value
 
 
 def _copy_routine(layout: ContextLayout) -> Routine:
