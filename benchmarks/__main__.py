@@ -6,7 +6,7 @@ import sys
 from collections.abc import Container
 from pathlib import Path
 
-from benchmarks import efficiency, tables
+from benchmarks import cores, efficiency, tables
 from benchmarks.cases import ALL_CASES, CASES, PIPELINE_CASES, STARTUP_CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
@@ -26,6 +26,7 @@ _TABLES = (
     "operators",
     "peak",
     "growth",
+    "cores",
     "startup",
     "call",
     "tflite",
@@ -100,6 +101,8 @@ def main() -> None:
         tables.report_growth(names, thread_counts, rounds)
     if names := select_cases("growth", _TEXT_CASES):
         tables.report_arena(names, max(thread_counts))
+    if names := select_cases("cores", CASES):
+        tables.report_cores(names if options.cases else [*names, cores.DECODER], rounds)
     if names := select_cases("startup", STARTUP_CASES):
         tables.report_startup(names, max(thread_counts), rounds)
     if names := select_cases("export", _EXPORT_CASES):

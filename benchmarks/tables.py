@@ -7,6 +7,7 @@ from unittest import mock
 
 from benchmarks import (
     clients,
+    cores,
     data_sets,
     decoding,
     efficiency,
@@ -24,6 +25,7 @@ from benchmarks.speed import TOLERANCE, Speed, measure_pipeline, measure_speed
 from benchmarks.startup import STARTS, measure_startup
 from benchmarks.tflite_models import FLOAT_MODELS
 from benchmarks.tflite_speed import allowed_error, measure_tflite
+from benchmarks.timing import median_milliseconds
 
 _FILE_COLUMNS = ("threads", "emery", *PEERS, *(f"against {name}" for name in ("f32", *PEERS)))
 _LENGTHS = (128, 256, 512)
@@ -194,6 +196,25 @@ def report_growth(cases: list[str], thread_counts: list[int], rounds: int) -> No
             f"{name}, {efficiency.TENFOLD_INPUTS[name][0]}",
             *(f"{growth:.1f}×" for growth in growths),
         )
+
+
+def report_cores(cases: list[str], rounds: int) -> None:
+    """Print simulated times, with the efficiency of each, for the cases that take long enough."""
+    dispatch = cores.measure_dispatch(rounds)
+    simulated = (f"{n} threads, simulated" for n in cores.THREAD_COUNTS)
+    _print_header("many cores, ms", "1 thread", "2 threads", *simulated)
+    for name in cases:
+        one, two = (cores.load_runner(name, threads) for threads in (1, 2))
+        measured = median_milliseconds({"1": one, "2": two}, rounds)
+        if measured["1"] < cores.MIN_MILLISECONDS:
+            continue
+        recording, cells = cores.record(one, rounds / 4), []
+        efficiencies = [(2, measured["1"] / 2 / measured["2"])]
+        efficiencies += ((n, recording.efficiency(n, dispatch)) for n in cores.THREAD_COUNTS)
+        for threads, fraction in efficiencies:
+            cells.append(f"{measured['1'] / threads / fraction:.3g} ({fraction:.0%})")
+        _print_row(name, f"{measured['1']:.3g}", *cells)
+    print(f"\nA step's overhead on two threads: {1e6 * dispatch:.2f} µs.")
 
 
 def report_arena(cases: list[str], threads: int) -> None:

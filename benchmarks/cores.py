@@ -1,0 +1,216 @@
+"""python -m benchmarks.cores [CASE ...]: simulate many cores, and list the steps that lose most.
+
+Each step is timed on one thread, and its units are taken to cost the same. Its tasks are then dealt
+and stolen by the thread pool's own rules. Memory bandwidth is unlimited, moving data between cores
+is free, and no worker is asleep. Time outside the steps is serial.
+"""
+
+import argparse
+import functools
+import heapq
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import emery
+from benchmarks import decoding
+from benchmarks.cases import ALL_CASES, CASES
+from benchmarks.catalog import model_path
+from benchmarks.timing import median_milliseconds
+from emery.base import host
+from emery.native import tasks
+from emery.native.executor import StepRow, TableHeader
+from emery.profiling.measure import timed_rounds
+from emery.runtime.segment import NativeSegment
+
+THREAD_COUNTS = (2, 16, 64)
+DECODER = "smollm"
+MIN_MILLISECONDS = 10
+_MAX_RUNS = 200
+# The chain by which dispatch is measured: short steps, but long enough to be split.
+_CHAIN_STEPS, _CHAIN_SHAPE = 200, (96, 256)
+
+
+class Step(NamedTuple):
+    """A step's row in the step table, and its time on one thread."""
+
+    name: str
+    units: int
+    unit_cycles: int
+    seconds: float
+
+
+class Recording(NamedTuple):
+    """One call on one thread. The time outside its native steps is Python's, and NumPy's."""
+
+    steps: list[Step]
+    outside_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.outside_seconds + sum(step.seconds for step in self.steps)
+
+    def simulated_seconds(self, threads: int, dispatch: float) -> float:
+        return self.outside_seconds + sum(simulate(s, threads, dispatch) for s in self.steps)
+
+    def efficiency(self, threads: int, dispatch: float) -> float:
+        return self.seconds / threads / self.simulated_seconds(threads, dispatch)
+
+
+def simulate(step: Step, threads: int, dispatch: float) -> float:
+    """Return a step's seconds on `threads`, given the overhead of sharing one between two.
+
+    The overhead is assumed to grow with the logarithm of the team, as a worker's probes do.
+    """
+    team, count = _split(step, threads)
+    if team == 1:
+        return step.seconds
+    fraction = longest_share(step.units, team, count) / step.units
+    return step.seconds * fraction + dispatch * math.log2(team)
+
+
+def _split(step: Step, threads: int) -> tuple[int, int]:
+    cycles = step.units * step.unit_cycles
+    is_split = tasks.is_worth_splitting(step.units, cycles)
+    return tasks.split(step.units, cycles, threads) if is_split else (1, 1)
+
+
+@functools.cache
+def longest_share(units: int, team: int, count: int) -> int:
+    """Return the most units that any member of a team runs, when they are in `count` tasks."""
+    queues = [list(range(*tasks.part(count, member, team))) for member in range(team)]
+    members, longest = [(0, member, 0) for member in range(team)], 0
+    while members:
+        done, member, distance = heapq.heappop(members)
+        longest = max(longest, done)
+        while distance < team and not (queue := queues[(member + distance) % team]):
+            distance = tasks.next_distance(member, distance)
+        if distance < team:
+            begin, end = tasks.part(units, queue.pop(-1 if distance else 0), count)
+            heapq.heappush(members, (done + end - begin, member, distance))
+    return longest
+
+
+def record(run: Callable[[], object], seconds: float) -> Recording:
+    """Repeat a call on one thread for about `seconds`, and take the median of each time."""
+    run()
+    recordings = [_record_once(run) for _ in timed_rounds(seconds, _MAX_RUNS)]
+    steps = [
+        repeats[-1]._replace(seconds=statistics.median(step.seconds for step in repeats))
+        for repeats in zip(*(each.steps for each in recordings), strict=True)
+    ]
+    return Recording(steps, statistics.median(each.outside_seconds for each in recordings))
+
+
+def _record_once(run: Callable[[], object]) -> Recording:
+    with _executions() as executions:
+        started = time.perf_counter()
+        run()
+        outside = time.perf_counter() - started
+    steps = []
+    for segment, table, times, spent in executions:
+        rows = table[TableHeader.WORDS :][: len(times) * StepRow.WORDS].reshape(len(times), -1)
+        for (name, _), row, seconds in zip(segment.data.steps, rows.tolist(), times, strict=True):
+            if seconds:  # It is 0 in a branch that was not taken.
+                steps.append(Step(name, row[StepRow.UNITS], row[StepRow.UNIT_CYCLES], seconds))
+        outside -= spent
+    return Recording(steps, outside)
+
+
+@contextmanager
+def _executions() -> Iterator[list[tuple[NativeSegment, np.ndarray, list[float], float]]]:
+    """Collect each segment that runs, its step table, its steps' times, and its whole time.
+
+    `Model.profile` would not do: it has neither the tables, nor the calls of a `State`.
+    """
+    executions, execute = [], NativeSegment._execute
+
+    def timed(segment: NativeSegment, binding: Any, _: object) -> None:
+        started, times = time.perf_counter(), list[float]()
+        execute(segment, binding, times)
+        table = binding.results[segment.data.table_at :].copy()
+        executions.append((segment, table, times, time.perf_counter() - started))
+
+    with mock.patch.object(NativeSegment, "_execute", timed):
+        yield executions
+
+
+def load_runner(case: str, threads: int) -> Callable[[], object]:
+    """Return a function that runs a case once. For a decoder, that is a token after the prompt."""
+    if case not in decoding.MODELS:
+        model = emery.load(model_path(ALL_CASES[case].model), threads=threads)
+        return functools.partial(model.run, ALL_CASES[case].feeds())
+    decoder, prompt = decoding.EmeryDecoder(case, threads), [1] * decoding.PROMPT_TOKENS
+    decoder.next_logits(prompt, 0)
+    lengths = iter(range(len(prompt), 2**31))
+    return lambda: decoder.next_logits(prompt[:1], next(lengths))
+
+
+def measure_dispatch(rounds: int) -> float:
+    """Return the seconds by which a short step on two threads exceeds half its time on one."""
+    data, x = emery.ModelData(), np.ones(_CHAIN_SHAPE, np.float32)
+    for index in range(_CHAIN_STEPS):
+        data.add_node("Softmax", [f"x{index}"], [f"x{index + 1}"])
+    models = {n: emery.load(data, inputs={"x0": "N,C,f32"}, threads=n) for n in (1, 2)}
+    runners = {str(n): functools.partial(model, x) for n, model in models.items()}
+    # The best round of each, since the system can leave both threads on one core for a while.
+    times = [median_milliseconds(runners, 1, block_seconds=0.1) for _ in range(rounds)]
+    one, two = (min(each[name] for each in times) for name in runners)
+    return max(two - one / 2, 0) / 1e3 / _CHAIN_STEPS
+
+
+def print_losses(recording: Recording, threads: int, dispatch: float, count: int) -> None:
+    """Print the kinds of step whose simulated time most exceeds a perfect share of their time."""
+    groups: dict[tuple[str, int, int], list[Step]] = defaultdict(list)
+    for step in [*recording.steps, Step("outside the steps", 1, 0, recording.outside_seconds)]:
+        groups[step[:3]].append(step)
+    total = recording.simulated_seconds(threads, dispatch)
+
+    def loss(steps: list[Step]) -> float:
+        return sum(simulate(s, threads, dispatch) - s.seconds / threads for s in steps)
+
+    efficiency = recording.efficiency(threads, dispatch)
+    print(f"  {threads} threads, simulated: {1e3 * total:.3f} ms, {efficiency:.0%} efficient")
+    print("      lost  steps   units  cycles each  team  tasks  µs on one  name")
+    for steps in sorted(groups.values(), key=loss, reverse=True)[:count]:
+        first, microseconds = steps[0], 1e6 * statistics.mean(step.seconds for step in steps)
+        team, task_count = _split(first, threads)
+        print(
+            f"{loss(steps) / total:10.1%}{len(steps):7}{first.units:8}{first.unit_cycles:13}"
+            f"{team:6}{task_count:7}{microseconds:11.1f}  {first.name}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.cores", description=__doc__)
+    known = [*ALL_CASES, *decoding.MODELS]
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(known))
+    parser.add_argument("--threads", type=int, nargs="+", default=THREAD_COUNTS[1:])
+    parser.add_argument("--steps", type=int, default=10, help="how many kinds of step to list")
+    parser.add_argument("--seconds", type=float, default=1, help="how long to time each case")
+    parser.add_argument(
+        "--dispatch", type=float, metavar="µS", help="a step's overhead, instead of measuring it"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.cases).difference(known):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    if options.dispatch is None and host.default_threads() < 2:
+        parser.error("measuring a step's overhead takes two cores; give --dispatch")
+    dispatch = measure_dispatch(5) if options.dispatch is None else options.dispatch / 1e6
+    print(f"A step's overhead on two threads: {1e6 * dispatch:.2f} µs")
+    for case in options.cases or (*CASES, DECODER):
+        recording = record(load_runner(case, 1), options.seconds)
+        print(f"{case}: {1e3 * recording.seconds:.2f} ms on one thread")
+        for threads in options.threads:
+            print_losses(recording, threads, dispatch, options.steps)
+
+
+if __name__ == "__main__":
+    main()
