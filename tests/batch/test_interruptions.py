@@ -125,7 +125,14 @@ def test_the_cache_shows_and_clears_parts(emery, interrupted, monkeypatch):
 
 def start(line):
     command = [sys.executable, "-m", "emery", *line.split()]
-    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return psutil.Popen(command, preexec_fn=heed_signals, **pipes)
+
+
+def heed_signals():
+    """A test run in the background, or under nohup, would pass on that it ignores these."""
+    for number in signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def wait_until(process, condition):
@@ -200,6 +207,7 @@ def test_a_batch_on_ray_goes_on_after_each_kind_of_kill(emery):
 def test_a_signal_counts_though_a_library_raises_its_own_error_for_it(ending):
     source = f"""
         import signal, emery.cli.cache
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
         def cache():
             try:
                 signal.raise_signal({ending})

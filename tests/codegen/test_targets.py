@@ -7,6 +7,8 @@ import llvmlite.binding
 import pytest
 
 import emery
+from emery.backends.cpu.microkernels.gemm import choose_tile, gemm_microkernel
+from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
 from emery.backends.cpu.planner import plan_native
 from emery.base import host
 from emery.base.assumptions import Assumptions
@@ -140,3 +142,13 @@ def test_low_precision_compiles_for_every_target(foreign, extra_features, instru
     )
     assert all(compile_routine(routine, foreign)[:4] == b"\x7fELF" for routine in routines)
     assert [name for name in instructions if not any(name in r.text for r in routines)] == []
+
+
+@pytest.mark.parametrize(
+    "foreign", [AVX512.with_features(["avx512vnni"]), AVX2.with_features(["avxvnni"])]
+)
+def test_vpdpwssd_is_not_split(foreign):
+    tile = choose_tile(foreign, 1024, INT16_WEIGHTS)
+    assembly = assembly_of(gemm_microkernel(foreign, tile, True, False), foreign)
+    assert "vpdpwssd" in assembly
+    assert "vpmaddwd" not in assembly

@@ -92,6 +92,25 @@ def has_bf16(target: Target) -> bool:
     return target.has("avx512bf16") or (target.has("bf16") and target.lanes == 4)
 
 
+def has_vnni(target: Target) -> bool:
+    """Whether one x86 instruction multiplies and accumulates int8 or i16."""
+    return target.has("avx512vnni") or (target.has("avxvnni") and target.lanes <= 8)
+
+
+def has_pmaddwd(target: Target) -> bool:
+    """Whether the target has x86's dot product of pairs of i16, at its full vector width."""
+    needed = {8: "avx2", 16: "avx512bw"}.get(target.lanes)
+    return target.architecture == "x86_64" and (not needed or target.has(needed))
+
+
+def has_fast_int16(target: Target) -> bool:
+    """Whether products of i16 are faster than those of f32.
+
+    Without VNNI they take two instructions, and AVX-512 has no spare port for the second.
+    """
+    return has_pmaddwd(target) and (has_vnni(target) or target.lanes <= 8)
+
+
 def can_run(target: Target) -> bool:
     """Whether this CPU can run code that was compiled for `target`."""
     is_native = target.architecture == host.architecture()

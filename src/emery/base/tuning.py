@@ -133,6 +133,15 @@ MAX_UNSPLIT_PANEL_BYTES = 2**20
 # A block then need not fit the cache, and each one reads all of B again, so it has this many rows.
 SLAB_BLOCK_ROWS = 384
 
+# Products of i16
+
+# vpmaddwd and vpaddd do two FMAs' work, on three of Intel's ports or four of AMD's.
+PMADDWD_SPEEDUP = 1.5
+# With a smaller K for each tap, or a smaller N, quantizing and scaling cost more than int16 saves.
+MIN_INT16_K, MIN_INT16_N = 32, 48
+# A GEMM converts A itself if all of B has at most this size, and so stays in the L2 cache.
+MAX_CONVERTING_GEMM_BYTES = 136 * 1024
+
 # Convolution and pooling
 
 # A tap with fewer K iterations is too short for the microkernel, so a row of taps is merged.
@@ -156,6 +165,10 @@ MAX_MULTIPLIED_POWER = 8
 WINOGRAD_WEIGHT_BYTES_PER_CYCLE = 5
 # The cost of the input or output transform, for each vector and each transformed axis.
 WINOGRAD_TRANSFORM_CYCLES = 2.8
+# The cost of quantizing a vector of a plane to int16.
+WINOGRAD_QUANTIZING_CYCLES = 5
+# The integer input transform needs a multiple of this many channels, to fill its vectors.
+INTEGER_WINOGRAD_CHANNELS = 8
 # The fixed cost of a register tile, as extra K iterations.
 WINOGRAD_OVERHEAD_K = 12
 # The value assumed for a symbol for which the graph gives no typical size.

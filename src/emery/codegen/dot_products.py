@@ -1,4 +1,4 @@
-"""Dot products within each 32-bit lane: of four int8 (as in VNNI), or of two bf16.
+"""Dot products within each 32-bit lane: of four int8 (as in VNNI), two i16 or two bf16.
 
 An int8 operand goes through `prepare_int8` once, and is then multiplied with many others.
 """
@@ -9,7 +9,7 @@ import operator
 import numpy as np
 
 from emery.base.dtypes import F32, I8, I16, I32, U16
-from emery.base.target import Target
+from emery.base.target import Target, has_pmaddwd, has_vnni
 from emery.codegen import half_floats
 from emery.codegen.expr import Expr
 
@@ -21,24 +21,17 @@ _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
-def _has_vnni(target: Target) -> bool:
-    return target.has("avx512vnni") or (target.has("avxvnni") and target.lanes <= 8)
-
-
-def _has_pmaddwd(target: Target) -> bool:
-    needed = {8: "avx2", 16: "avx512bw"}.get(target.lanes)
-    return target.architecture == "x86_64" and (not needed or target.has(needed))
-
-
 def _has_neon_dot(target: Target) -> bool:
     return target.has("dotprod") and target.lanes == 4
 
 
-def int8_operand_registers(target: Target) -> int:
+def int8_operand_registers(target: Target, pairs_fit_i16: bool = False) -> int:
     """The number of registers that a prepared int8 operand takes."""
-    if _has_vnni(target) or _has_neon_dot(target):
+    if has_vnni(target) or _has_neon_dot(target):
         return 1
-    return 2 if _has_pmaddwd(target) else 4
+    if not has_pmaddwd(target):
+        return 4
+    return 1 if pairs_fit_i16 and target.lanes > 4 else 2
 
 
 def u8_offset(target: Target) -> int:
@@ -46,20 +39,18 @@ def u8_offset(target: Target) -> int:
     return 128 if _has_neon_dot(target) else 0
 
 
-def prepare_int8(words: Expr, is_signed: bool, is_7_bit: bool = False) -> Registers:
+def prepare_int8(words: Expr, is_signed: bool, pairs_fit_i16: bool = False) -> Registers:
     """Convert lanes of four int8 to the form that `dot_int8` takes on this target.
 
     That is one register of bytes for VNNI, sdot or vpmaddubsw; two of i16, the even bytes and the
     odd, for vpmaddwd; or else four of i32.
 
-    `is_7_bit` promises that the unsigned operand is below 128, so that vpmaddubsw cannot saturate.
+    `pairs_fit_i16` promises that vpmaddubsw, which adds two products in 16 bits, cannot saturate.
     """
     target = words.code.target
     if _has_neon_dot(target) and not is_signed:
         return [words ^ _SIGN_BITS]
-    if int8_operand_registers(target) == 1 or (
-        is_7_bit and _has_pmaddwd(target) and words.lanes > 4
-    ):
+    if int8_operand_registers(target, pairs_fit_i16) == 1:
         return [words]
     if int8_operand_registers(target) == 4:
         return [
@@ -85,11 +76,37 @@ def dot_int8(accumulator: Expr, unsigned: Registers, signed: Registers) -> Expr:
     int8_operands = [words.bitcast_lanes(I8) for words in (*unsigned, *signed)]
     if _has_neon_dot(code.target):
         return call("aarch64.neon.sdot.v4i32.v16i8", accumulator, *int8_operands)
-    if _has_vnni(code.target):
+    if has_vnni(code.target):
         return call(f"x86.avx512.vpdpbusd.{32 * lanes}", accumulator, *int8_operands)
     name = f"llvm.x86.{_PMADDUBSW[lanes]}"
     pairs = code.call(name, *int8_operands, returns=I16, lanes=2 * lanes)
-    return accumulator + call(f"x86.{_PMADDWD[lanes]}", pairs, code.constant(1, I16, 2 * lanes))
+    ones = code.constant(1, I16, 2 * lanes)
+    return pinned(accumulator + call(f"x86.{_PMADDWD[lanes]}", pairs, ones))
+
+
+def dot_int16(accumulator: Expr, a: Expr, b: Expr) -> Expr:
+    """Add each lane's dot product of two pairs of i16 to `accumulator`. It needs vpmaddwd."""
+    code, lanes = accumulator.code, accumulator.lanes
+    pairs = [words.bitcast_lanes(I16) for words in (a, b)]
+    if has_vnni(code.target):
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
+        return code.call(name, accumulator, *pairs, returns=I32, lanes=lanes)
+    products = code.call(f"llvm.x86.{_PMADDWD[lanes]}", *pairs, returns=I32, lanes=lanes)
+    return pinned(accumulator + products)
+
+
+def pinned(vector: Expr) -> Expr:
+    """Pass an x86 vector through an empty statement that LLVM cannot move or see through.
+
+    It would otherwise reassociate a tile's integer additions, and spill the accumulators.
+    """
+    statement = f'call {vector.type} asm sideeffect "", "=v,0"({vector}) nounwind memory(none)'
+    return vector.code.emit(statement, vector.dtype, vector.lanes)
+
+
+def broadcast_as_float(words: Expr) -> Expr:
+    """Have a splat of a loaded word use vbroadcastss, which takes none of AMD's vector ports."""
+    return pinned(words.bitcast(F32)).bitcast(I32)
 
 
 def dot_bf16(accumulator: Expr, a: Expr, b: Expr) -> Expr:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from emery.base.host import check_can_map
 from emery.base.locks import between_forks
-from emery.base.target import Target
+from emery.base.target import Target, has_vnni
 from emery.codegen.llvm_library import VERSION, Library, library
 from emery.codegen.routine import Routine, with_callees
 
@@ -69,7 +69,9 @@ def standalone_object(
 
 def _attributes(target: Target) -> str:
     """Function attributes that add a target's features to the baseline, and tune for its CPU."""
-    return f'"tune-cpu"="{target.cpu or "generic"}" "target-features"="{target.features}"'
+    # LLVM would split vpdpwssd in two to shorten a chain, which halves a GEMM's throughput.
+    features = target.features + ",+fast-dpwssd" * has_vnni(target)
+    return f'"tune-cpu"="{target.cpu or "generic"}" "target-features"="{features}"'
 
 
 @between_forks  # A fork in mid-call could leave one of LLVM's own locks held in the child.

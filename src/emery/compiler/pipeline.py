@@ -18,7 +18,7 @@ from emery.ir.graph import Graph
 from emery.ops.control_flow import DeferredGraph
 from emery.plan.steps import NativeStep, NumpyStep, Plan
 from emery.runtime.constants import ConstantPool
-from emery.runtime.options import LOW_PRECISIONS, Options
+from emery.runtime.options import Options
 
 Data = TypeVar("Data")
 
@@ -37,7 +37,7 @@ class GraphCompiler:
         first, *fallbacks = self.options.executors
         if first != "numpy":
             passes.optimize(graph)
-        if (precision := self.options.precision) in LOW_PRECISIONS:
+        if (precision := self.options.precision) in ("bf16", "int8"):  # Lowerings choose int16.
             passes.lower_precision(graph, precision, faster_in_f32(graph, self.options.target))
         if first == "onednn":
             # Imported late, since most users never need this backend.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from emery.base.errors import BackendError, check_choice
 from emery.base.host import MAX_THREADS, default_threads
-from emery.base.target import Target, current_target, has_bf16
+from emery.base.target import Target, current_target, has_bf16, has_fast_int16
 
 Config = str | bytes | Mapping[str, Any] | None
 # A callback that is given the number of routines compiled so far, and the total to compile.
@@ -31,7 +31,7 @@ _BACKENDS = {
 # The executor for each type that Menoh's `composite_backend` can list.
 _COMPOSITE_TYPES = {"mkldnn": "onednn", "onednn": "onednn", "generic": "native", "native": "native"}
 
-LOW_PRECISIONS = ("bf16", "int8")
+LOW_PRECISIONS = ("int16", "bf16", "int8")
 PRECISIONS = ("strict", "f32", *LOW_PRECISIONS)
 
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -80,12 +80,14 @@ def choose_options(backend: str, config: Config) -> Options:
 
 
 def available_precision(precision: str, options: Options) -> str:
-    """Validate a precision and return it. On a CPU that lacks bf16, warn and use f32 instead."""
+    """Validate a precision and return it. If the CPU cannot gain from it, warn and use f32."""
     check_choice("precision", precision, PRECISIONS)
     if precision in LOW_PRECISIONS and options.executors != ("native",):
         raise BackendError(f"precision {precision!r} needs the backend 'native'")
-    if precision == "bf16" and not has_bf16(options.target):
-        _warn_once(f"this CPU has no bf16 for the target {options.target.name!r}; running in f32")
+    lacking = {"bf16": not has_bf16(options.target), "int16": not has_fast_int16(options.target)}
+    if lacking.get(precision):
+        what = "fast int16" if precision == "int16" else precision
+        _warn_once(f"this CPU has no {what} for the target {options.target.name!r}; running in f32")
         return "f32"
     return precision
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import emery
-from emery.backends.cpu.kernels.winograd import WinogradTransform
+from emery.backends.cpu.kernels.winograd_matrices import WinogradTransform
 from tests.support.net import (
     Net,
     assert_close,

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import emery
-from emery.base.target import AVX512
+from emery.backends.cpu.kernels.winograd_matrices import WinogradTransform
+from emery.base.target import AVX512, has_pmaddwd
 from tests.support.net import Net, assert_close, assert_native, checker, floats
 from tests.support.quantized import random_quantized
 
@@ -100,6 +101,51 @@ def test_convolutions(a_type, b_type, channels, weights_shape, window):
     check = exact_checker(net, y)
     for shape in [(1, channels, 5, 5), (2, channels, 9, 12)]:
         check(random_quantized(a_type, *shape), random_quantized(a_type))
+
+
+@pytest.mark.parametrize("largest", [63, 64, 65])
+def test_weights_of_a_reduced_range_do_not_saturate(largest):
+    net, weights = Net(), random_quantized(np.int8, 70, 33) // 2
+    weights[:, :2] = largest, -largest
+    check = exact_checker(net, net.MatMulInteger(net.input("x", ["n", 70], np.uint8), weights))
+    assert check(np.full((7, 70), 255, np.uint8))[0, 0] == 70 * 255 * largest
+    check(random_quantized(np.uint8, 13, 70))
+
+
+@pytest.mark.parametrize(
+    ("taps", "forms", "strip_bytes"),
+    [
+        ((3, 3), [(4, 3), (4, 3)], 1),
+        ((3, 3), [(2, 3), (2, 3)], 2**40),
+        ((2, 5), [(3, 2), (2, 5)], 2**40),
+        ((7, 3), [(1, 1), (4, 3)], 2**40),
+    ],
+)
+def test_integer_winograd_is_exact(target, monkeypatch, taps, forms, strip_bytes):
+    if not has_pmaddwd(target):
+        pytest.skip("it needs vpmaddwd")
+    transforms = tuple(WinogradTransform(*form, is_integer=True) for form in forms)
+    monkeypatch.setattr(
+        "emery.backends.cpu.lowering.winograd.choose_transforms", lambda *_: transforms
+    )
+    monkeypatch.setattr("emery.base.tuning.WINOGRAD_STRIP_BYTES", strip_bytes)
+    net, weights = Net(), random_quantized(np.int8, 21, 40, *taps)
+    weights[0], weights[1] = 127, -128
+    x, zero_point = net.input("x", ["n", 40, "h", "w"], np.uint8), net.input("zero", [], np.uint8)
+    check = exact_checker(net, net.ConvInteger(x, weights, zero_point, auto_pad="SAME_UPPER"))
+    for shape in (1, 40, 1, 1), (2, 40, 9, 14):
+        check(random_quantized(np.uint8, *shape), np.uint8(77))
+        check(random_quantized(np.uint8, *shape) // 128 * 255, np.uint8(0))
+        check(np.full(shape, 255, np.uint8), np.uint8(255))
+
+
+@pytest.mark.parametrize("channels", [112, 120])
+def test_sums_at_the_limit_of_integer_winograd(channels):
+    """F(4×4, 3×3) holds sums below 2**25, which these filters pass at 114 channels."""
+    net, weights = Net(), np.full((64, channels, 3, 3), -128, np.int8)
+    x = np.full((1, channels, 32, 32), 255, np.uint8)
+    check = exact_checker(net, net.ConvInteger(net.input("x", x.shape, np.uint8), weights))
+    assert check(x).min() == -128 * 255 * 9 * channels
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])

@@ -65,7 +65,7 @@ class PlanBuilder:
         self._views = {value: self.inputs[value.name].view for value in graph.inputs}
         self._aliases = Aliases(graph, self.users)
         self._serial_numbers = graph.serial_numbers
-        self._contiguous_copies: dict[View, View] = {}
+        self._copies: dict[tuple[View, Hashable], View] = {}
         self._bound_symbols = dim.symbols_of(size for value in graph.inputs for size in value.shape)
         self.concats = ConcatPlacer(self.users, self._bound_symbols, target.lanes)
         self._view_provenance: dict[Value, Provenance] = {}
@@ -73,7 +73,7 @@ class PlanBuilder:
         self._provenance = Provenance([], [])
         self._memoized: dict[Hashable, Any] = {}
 
-    def memoize(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+    def memoize(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Cache a call. Arithmetic on symbolic sizes is slow, and similar layers repeat it."""
         if (key := (function, *arguments)) not in self._memoized:
             self._memoized[key] = function(*arguments)
@@ -97,18 +97,18 @@ class PlanBuilder:
     ) -> Iterator[None]:
         """Bind a body's inputs, so that its steps can be added to this plan.
 
-        It may overwrite those that are a loop's `state`. The body may never run, so the contiguous
+        It may overwrite those that are a loop's `state`. The body may never run, so the shared
         copies that it makes are not reused after it.
         """
-        outer = self._name, self._provenance, self._contiguous_copies
-        self._contiguous_copies = {}
+        outer = self._name, self._provenance, self._copies
+        self._copies = {}
         self.users |= body.users()
         self.later_convolutions |= count_later_convolutions(body)
         for value, view in zip(body.inputs, arguments, strict=True):
             self._place(value, view.reshape(value.shape) if view.shape != value.shape else view)
         with self._aliases.in_body(body, (view for view in arguments if view not in state)):
             yield
-        self._name, self._provenance, self._contiguous_copies = outer
+        self._name, self._provenance, self._copies = outer
 
     # Values
 
@@ -138,9 +138,9 @@ class PlanBuilder:
             self.copy(source, result := self.allocate(node.output), suffix="copy")
             return result
         source.buffer.is_updated_in_place = True
-        self._contiguous_copies = {
-            view: copy
-            for view, copy in self._contiguous_copies.items()
+        self._copies = {
+            (view, kind): copy
+            for (view, kind), copy in self._copies.items()
             if source.buffer not in (view.buffer, copy.buffer)
         }
         return self._place(node.output, replace(source, shape=node.output.shape))
@@ -222,9 +222,15 @@ class PlanBuilder:
 
     def contiguous(self, view: View) -> View:
         """The view itself if it is contiguous, or else a copy that later callers share."""
-        if not view.is_contiguous and view not in self._contiguous_copies:
-            self._contiguous_copies[view] = self.materialize(view)
-        return self._contiguous_copies.get(view, view)
+        if view.is_contiguous:
+            return view
+        return self.shared_copy(view, "contiguous", partial(self.materialize, view))
+
+    def shared_copy(self, view: View, kind: Hashable, make: Callable[[], View]) -> View:
+        """A view's contents in another layout or format. `make` adds its steps, the first time."""
+        if (view, kind) not in self._copies:
+            self._copies[view, kind] = make()
+        return self._copies[view, kind]
 
     def contiguous_rows(self, view: View) -> View:
         """Like `contiguous`, but only the last axis needs to be."""

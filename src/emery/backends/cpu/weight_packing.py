@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from emery.backends.cpu.microkernels.gemm import RegisterTile
+from emery.backends.cpu.microkernels.protocols import RegisterTile
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
-from emery.base.dtypes import I32, U8
+from emery.base.dtypes import U8
 from emery.base.large_arrays import chunks
 from emery.base.target import CACHE_LINE
 from emery.plan.views import View
@@ -16,19 +16,12 @@ from emery.plan.views import View
 def pack_constant_b(
     builder: PlanBuilder, matrices: np.ndarray, tile: RegisterTile, k_axes: int = 1
 ) -> View:
-    """Make a constant of panels for this register tile, laid out as by `pack_panels`.
-
-    For int8 and bf16, consecutive elements along K are in one 32-bit word. This is the VNNI layout,
-    which the dot-product instructions take.
-    """
-    k_per_word = tile.types.k_per_word
+    """Make a constant of panels in this register tile's format, laid out as by `pack_panels`."""
     *outer, k, n = matrices.shape
-    shape = [*outer, dim.ceil_divide(k, k_per_word), tile.nr]
+    shape = [*outer, tile.format.panel_rows(k), tile.nr]
     shape.insert(-1 - k_axes, dim.ceil_divide(n, tile.nr))
-    dtype = I32 if k_per_word > 1 else tile.types.b
-    return builder.deferred_constant(
-        dtype, (*shape,), partial(_write_panels, matrices, tile, k_axes)
-    )
+    fill = partial(write_panels, matrices, tile, k_axes)
+    return builder.deferred_constant(tile.format.panel_dtype, (*shape,), fill)
 
 
 def pack_panels(matrices: np.ndarray, nr: int, k_axes: int = 1) -> np.ndarray:
@@ -41,17 +34,12 @@ def pack_panels(matrices: np.ndarray, nr: int, k_axes: int = 1) -> np.ndarray:
     return np.moveaxis(split, -2, -2 - k_axes)
 
 
-def _write_panels(
-    matrices: np.ndarray, tile: RegisterTile, k_axes: int, output: np.ndarray
-) -> None:
+def write_panels(matrices: np.ndarray, tile: RegisterTile, k_axes: int, output: np.ndarray) -> None:
     """Pack a chunk at a time, so that converting and padding need no copy of the whole."""
-    nr, k_per_word = tile.nr, tile.types.k_per_word
-    for index in chunks(matrices, {matrices.ndim - 2: k_per_word, matrices.ndim - 1: nr}):
-        part = matrices[index].astype(tile.types.b, copy=False)
-        if k_per_word > 1:
-            by_column = _pad_last_axis(part.swapaxes(-1, -2), k_per_word)
-            part = np.ascontiguousarray(by_column).view(I32).swapaxes(-1, -2)
-        place = [*index[:-2], in_units(index[-2], k_per_word)]
+    nr, weights = tile.nr, tile.format
+    for index in chunks(matrices, {matrices.ndim - 2: weights.block_depth, matrices.ndim - 1: nr}):
+        part = weights.encode(matrices[index])
+        place = [*index[:-2], slice(*map(weights.panel_rows, (index[-2].start, index[-2].stop)))]
         place.insert(-k_axes, in_units(index[-1], nr))
         source, destination = pack_panels(_skew_columns(part), nr, k_axes), output[(*place,)]
         if source.strides[-1] == source.itemsize:  # NumPy is faster with a row as one element.
@@ -61,7 +49,7 @@ def _write_panels(
 
 
 def in_units(span: slice, unit: int) -> slice:
-    """The panels or words that hold a span of elements."""
+    """The panels that hold a span of elements."""
     return slice(span.start // unit, dim.ceil_divide(span.stop, unit))
 
 

@@ -15,7 +15,9 @@ from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.packing import PackBf16Pairs, PackPanels
 from emery.backends.cpu.lowering.matmul import add_gemm
 from emery.backends.cpu.microkernels.gemm import choose_tile
-from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
+from emery.backends.cpu.microkernels.multipliers import Bf16Dot
+from emery.backends.cpu.microkernels.protocols import WeightFormat, k_per_word
+from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS, DenseWeights
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.splitting import even_split
 from emery.backends.cpu.strip_mining import Strip, in_strips
@@ -48,11 +50,9 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
         _add_gemm(builder, strip, scores, values, output_epilogue)
 
 
-def _operand_types(builder: PlanBuilder) -> OperandTypes:
+def _operand_types(builder: PlanBuilder) -> WeightFormat:
     return (
-        OperandTypes(dtype_named("bf16"), dtype_named("bf16"))
-        if builder.precision == "bf16"
-        else F32_OPERANDS
+        DenseWeights(Bf16Dot(), dtype_named("bf16")) if builder.precision == "bf16" else F32_WEIGHTS
     )
 
 
@@ -62,20 +62,20 @@ def _add_gemm(
     """Multiply A by packed panels, first rounding it to bf16 if that is the precision."""
     types = _operand_types(builder)
     k = a.shape[-1]
-    if types != F32_OPERANDS:
-        padded_k = types.k_iterations(k) * types.k_per_word
-        rounded = strip.temporary(types.a, (*a.shape[:-1], padded_k))
+    if types != F32_WEIGHTS:
+        padded_k = types.k_iterations(k) * k_per_word(types)
+        rounded = strip.temporary(types.multiplier.a_dtype, (*a.shape[:-1], padded_k))
         if padded_k != k:
             builder.clear(rounded.slice(-1, k, padded_k - k))
         instructions = (
             Instruction(Leaf.OPERAND, F32, payload=0),
-            Instruction("ToBf16", types.a, (0,), ()),
+            Instruction("ToBf16", types.multiplier.a_dtype, (0,), ()),
         )
         builder.add_kernel(
             Elementwise(a.shape, Formula(instructions, (a.access, rounded.access))), [a, rounded]
         )
         a = rounded
-    add_gemm(builder, a, panels, *epilogue, is_b_packed=True, types=types)
+    add_gemm(builder, a, panels, *epilogue, is_b_packed=True, b_format=types)
 
 
 def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
@@ -88,7 +88,7 @@ def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
     panels = strip.temporary(F32, (dim.ceil_divide(n, nr), k, nr))
     builder.add_kernel(PackPanels(k, n, matrix.strides[-2:], nr), [matrix, panels])
     strip.hoisted_count += 1
-    if _operand_types(builder) == F32_OPERANDS:
+    if _operand_types(builder) == F32_WEIGHTS:
         return panels
     pairs = strip.temporary(I32, (panels.shape[0], _operand_types(builder).k_iterations(k), nr))
     builder.add_kernel(PackBf16Pairs(panels.shape[0], k, nr), [panels, pairs])

@@ -13,7 +13,8 @@ from emery.backends.cpu.kernels.loops import (
     reduce_lanes,
     vector_block_loop,
 )
-from emery.backends.cpu.microkernels.operand_types import BLOCK_TAIL_WORDS, WORD_BYTES
+from emery.backends.cpu.microkernels.protocols import WORD_BYTES
+from emery.backends.cpu.microkernels.weight_formats.block_quantized import BLOCK_TAIL_WORDS
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I8, I32, ROUNDING_MAGIC
@@ -68,7 +69,7 @@ class MinMax:
 class QuantizeBlocks:
     """Quantize contiguous blocks of f32 to i8. Operands: source and output.
 
-    The output is the A that `BlockQuantizedTypes` describes. Its values are in the order in which
+    The output is the A that `BlockQuantizedWeights` describes. Its values are in the order in which
     a word of weights is unpacked: those for the low bits of its four bytes first, and so on.
     """
 

@@ -9,7 +9,7 @@ found, tap by tap, through an indirection buffer.
             for group of panels:                        # along N
                 pack the group, unless B is packed already
                 for register tile in block:             # one unit, or all of them if it packs
-                    fill the indirection buffer
+                    fill the indirection buffer, and convert its rows if A is not yet i16
                     for panel in group:
                         microkernel                     # all of K; prefetches the next group
                         output[MR x NR] = epilogue(its results)
@@ -27,19 +27,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from emery.backends.cpu.kernels.builder import KernelBuilder, SymbolTable
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.gemm_blocking import Blocking, choose_blocking
 from emery.backends.cpu.kernels.gemm_panels import GemmPanels, PanelSizes, gemm_panels
 from emery.backends.cpu.kernels.gemm_slabs import Slabs
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer, OutputRows
+from emery.backends.cpu.kernels.int16_rows import convert_rows, row_cycles, row_length
 from emery.backends.cpu.kernels.loops import StridedLoop, known_divisor
 from emery.backends.cpu.kernels.packing import pack_panel, panel_columns
-from emery.backends.cpu.microkernels.gemm import K_CHUNK, RegisterTile
-from emery.backends.cpu.microkernels.operand_types import BlockQuantizedTypes
+from emery.backends.cpu.microkernels.protocols import WORD_BYTES, RegisterTile
+from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
+from emery.backends.cpu.microkernels.weight_formats.dense import K_CHUNK
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, I64
+from emery.base.dtypes import F32, I16, I64
 from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, minimum, select
@@ -60,6 +64,9 @@ class Gemm:
     `b_strides` are along `batch` and then, unless B is packed already, along K and N. The kernel
     can pack only f32. With `is_grouped`, each panel is one group of a convolution, and multiplies
     the next `k` elements of A's rows.
+
+    With `a_source`, A has that dtype, and the kernel converts each tile's rows to i16. There is
+    then one tap, no padding, and one group of panels.
     """
 
     batch: Shape
@@ -73,6 +80,7 @@ class Gemm:
     epilogue: Formula
     window: Window | None = None
     is_grouped: bool = False
+    a_source: np.dtype | None = None
 
     def generate(self, target: Target) -> Kernel:
         return GemmGenerator(self, target).generate()
@@ -91,23 +99,25 @@ class GemmGenerator:
 
     def __init__(self, spec: Gemm, target: Target, tables: int = 0) -> None:
         self.spec, self.tile = spec, spec.tile
-        types, mr = spec.tile.types, spec.tile.mr
+        weights, mr = spec.tile.format, spec.tile.mr
+        a_dtype = weights.multiplier.a_dtype if spec.a_source is None else spec.a_source
         is_padded = bool(spec.window and spec.window.is_padded)
-        others = [*[I64] * tables, *[types.a] * is_padded, *spec.epilogue.dtypes]
-        self.code = code = KernelBuilder(target, [types.a, types.panel_dtype, *others])
+        others = [*[I64] * tables, *[a_dtype] * is_padded, *spec.epilogue.dtypes]
+        self.code = code = KernelBuilder(target, [a_dtype, weights.panel_dtype, *others])
         self.a, self.b = code.operands[:2]
         padding = code.operands[2 + tables] if is_padded else None
 
         self.taps = spec.window.tap_count if spec.window else 1
-        self.k_iterations = types.k_iterations(spec.k)
+        self.k_iterations = weights.k_iterations(spec.k)
         is_short = dim.always_at_most(self.taps * self.k_iterations, K_CHUNK)
         is_cheap = spec.epilogue.cycles <= tuning.MAX_INLINE_EPILOGUE_CYCLES
-        self.inlines = is_short and is_cheap and not isinstance(types, BlockQuantizedTypes)
-        self.is_chunked = not is_short and types.a == F32
+        self.inlined_loop = weights.inlined_loop(self.taps, spec.k) if is_cheap else None
+        self.is_chunked = not is_short and weights.multiplier.a_dtype == F32
+        self.converted_row = 0 if spec.a_source is None else row_length(spec.a_source, spec.k)
 
         self.blocking = self._choose_blocking()
         self.batch_rank = len(spec.batch)
-        # Scratch memory holds the indirection buffer, and then any panels that are packed here.
+        # Scratch memory holds the indirection buffer, then any rows or panels that are made here.
         self.indirection = IndirectionBuffer(
             code,
             mr,
@@ -115,7 +125,7 @@ class GemmGenerator:
             spec.a_strides[self.batch_rank :],
             spec.window,
             padding,
-            self.is_chunked,
+            skips_padding=self.is_chunked or (weights == INT16_WEIGHTS and self.taps > 1),
         )
         self.output_rows = OutputRows(code, mr, spec.m, spec.epilogue)
         self.slabs = None
@@ -125,9 +135,8 @@ class GemmGenerator:
 
     def _choose_blocking(self) -> Blocking:
         spec, rows = self.spec, dim.product(self.spec.m)
-        return choose_blocking(
-            spec.tile, rows, self.taps, spec.k, spec.n, spec.is_b_packed, spec.is_grouped
-        )
+        flags = spec.is_b_packed, spec.is_grouped, spec.a_source is not None
+        return choose_blocking(spec.tile, rows, self.taps, spec.k, spec.n, *flags)
 
     def generate(self) -> Kernel:
         spec, code, size, blocking = self.spec, self.code, self.code.argument, self.blocking
@@ -157,12 +166,13 @@ class GemmGenerator:
                     b_group = b_group._replace(start=self.slabs.sums(tile - (start + first)))
                 else:
                     self.indirection.fill(a, first_row, rows)
+                distance = None if spec.a_source is None else self._convert_rows(rows)
                 self.output_rows.locate(outputs, first_row, rows)
                 prefetch = upcoming
                 if spec.is_b_packed:  # Each tile and panel prefetches a part of the next group.
                     share = blocking.group_panels * blocking.prefetch_bytes
                     prefetch += (tile - start) * size(share)
-                self._compute(rows, b_group, first_panel, first_panel + panels, prefetch)
+                self._compute(rows, b_group, first_panel, first_panel + panels, prefetch, distance)
         units = dim.product((*spec.batch, blocking.blocks, blocking.groups, units_per_block))
         return self._kernel("gemm", units, unit_tiles)
 
@@ -173,7 +183,27 @@ class GemmGenerator:
         cycles = vectors * (self.taps * self.k_iterations // 2 + spec.epilogue.cycles)
         packing = 0 if spec.is_b_packed else blocking.group_panels * blocking.panel_bytes
         sums = self.slabs.nbytes if self.slabs else 0
-        return self.code.kernel(name, units, cycles, self.indirection.nbytes + packing + sums)
+        rows = self.tile.mr * self.converted_row * I16.itemsize
+        if spec.a_source is not None:
+            cycles += self.tile.mr * row_cycles(self.code.target, spec.k)
+        scratch_bytes = self.indirection.nbytes + packing + sums + rows
+        return self.code.kernel(name, units, cycles, scratch_bytes)
+
+    def _convert_rows(self, rows: Index) -> Expr:
+        """Convert a tile's rows into scratch memory, and point the indirection buffer at them.
+
+        It returns the distance in words from there to the next tile's source.
+        """
+        code, table = self.code, self.code.scratch.to(I64)
+        first = code.scratch.to(I16) + self.indirection.nbytes // I16.itemsize
+        upcoming = table[0] + code.argument(self.indirection.tile_stride * self.a.dtype.itemsize)
+        convert_rows(code, self.a.dtype, self.spec.k, table, rows, first)
+        return (upcoming - first.address) // WORD_BYTES
+
+    @property
+    def _tile_words(self) -> Size:
+        """The usual distance in A from one register tile to the next."""
+        return self.indirection.tile_stride * self.a.dtype.itemsize // WORD_BYTES
 
     def _runs(self, units_per_block: Size) -> Iterator[list[Expr]]:
         """Loop over this call's runs of units that have the same batch, block and group.
@@ -262,19 +292,27 @@ class GemmGenerator:
         return first, (taller_tiles > tile).to(I64) + height
 
     def _compute(
-        self, rows: Index, group: _PanelGroup, begin: Index, end: Index, prefetch: Expr
+        self,
+        rows: Index,
+        group: _PanelGroup,
+        begin: Index,
+        end: Index,
+        prefetch: Expr,
+        a_distance: Expr | None = None,
     ) -> None:
         """Compute one register tile for a group's whole panels, and for any partial last one."""
         code, n = self.code, self.spec.n
+        if a_distance is None:
+            a_distance = code.argument(self._tile_words)
         whole, columns_left = n // self.tile.nr, n - n // self.tile.nr * self.tile.nr
         if whole != 0:
             stop = end if columns_left == 0 else minimum(end, code.argument(whole))
-            self._call_panels(self.tile.nr, begin, stop, rows, group, prefetch)
+            self._call_panels(self.tile.nr, begin, stop, rows, group, (prefetch, a_distance))
         for _ in code.folded_if(columns_left != 0 and end > code.argument(whole)):
             index = end - 1 - begin
             last = group._replace(start=group.start + index * group.panel_stride)
             prefetch += index * code.argument(self.blocking.prefetch_bytes)
-            self._call_panels(columns_left, end - 1, end, rows, last, prefetch)
+            self._call_panels(columns_left, end - 1, end, rows, last, (prefetch, a_distance))
 
     def _call_panels(
         self,
@@ -283,21 +321,19 @@ class GemmGenerator:
         end: Index,
         rows: Index,
         group: _PanelGroup,
-        prefetch: Expr,
+        prefetches: tuple[Expr, Expr],
     ) -> None:
         spec, symbols = self.spec, SymbolTable()
-        inlines = self.inlines and columns == self.tile.nr
-        distance = self.indirection.tile_stride // self.tile.types.k_per_word
-        stride = dim.ceil_divide(distance, dim.maximum(self.k_iterations, 1))
+        loop = self.inlined_loop if columns == self.tile.nr else None
+        stride = dim.ceil_divide(self._tile_words, dim.maximum(self.k_iterations, 1))
         b_stride = dim.ceil_divide(tuning.B_PREFETCH_SPACING, self.blocking.block_tiles)
         sizes = PanelSizes(
-            taps=1 if inlines and self.taps == 1 else symbols.add(self.taps),
+            taps=1 if loop and self.taps == 1 else symbols.add(self.taps),
             k_iterations=symbols.add(self.k_iterations),
             a_stride=symbols.add(spec.k) if spec.is_grouped else 0,
             columns=columns if isinstance(columns, int) else symbols.add(columns),
             b_prefetch_bytes=symbols.add(self.blocking.prefetch_bytes) if spec.is_b_packed else 0,
             b_prefetch_stride=symbols.add(b_stride) if spec.is_b_packed else 0,
-            a_prefetch_distance=symbols.add(distance),
             a_prefetch_stride=symbols.add(
                 dim.minimum(stride, tuning.MAX_A_PREFETCH_RATE * self.tile.mr)
             ),
@@ -309,9 +345,9 @@ class GemmGenerator:
             spec.epilogue.for_any_rows(symbols),
             spec.is_b_packed,
             self.is_chunked,
-            k_multiple if inlines else None,
+            (loop, k_multiple) if loop else None,
             is_summed=bool(self.slabs),
         )
-        further = rows, self.output_rows.offsets, *group, prefetch
+        further = rows, self.output_rows.offsets, *group, *prefetches
         subroutine = gemm_panels(self.code.target, panels)
         self.code.call_subroutine(subroutine, symbols.values, begin, end, *further)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from emery.backends.cpu.microkernels.gemm import RegisterTile
-from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, BlockQuantizedTypes
+from emery.backends.cpu.microkernels.protocols import WORD_BYTES, RegisterTile
+from emery.backends.cpu.microkernels.weight_formats.dense import DenseWeights
 from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dim import Size
@@ -32,22 +32,29 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(
-    tile: RegisterTile, rows: Size, taps: int, k: Size, n: Size, is_b_packed: bool, is_grouped: bool
+    tile: RegisterTile,
+    rows: Size,
+    taps: int,
+    k: Size,
+    n: Size,
+    is_b_packed: bool,
+    is_grouped: bool = False,
+    is_one_group: bool = False,
 ) -> Blocking:
-    """Divide a GEMM whose K is `k` for each tap. The flags are those of a `Gemm`."""
-    types, mr, nr = tile.types, tile.mr, tile.nr
-    panel_size = taps * types.panel_rows(k) * nr
-    panel_bytes = panel_size * types.panel_dtype.itemsize
+    """Divide a GEMM whose K is `k` for each tap. The first two flags are those of a `Gemm`."""
+    weights, mr, nr = tile.format, tile.mr, tile.nr
+    panel_size = taps * weights.panel_rows(k) * nr
+    panel_bytes = panel_size * weights.panel_dtype.itemsize
     panels, tiles = dim.ceil_divide(n, nr), dim.ceil_divide(rows, mr)
 
-    is_float = types.a == F32 and not isinstance(types, BlockQuantizedTypes)
+    is_float = isinstance(weights, DenseWeights) and weights.multiplier.a_dtype == F32
     is_large = isinstance(panel_bytes, int) and panel_bytes > tuning.MAX_UNSPLIT_PANEL_BYTES
     has_slabs = is_float and is_large and is_b_packed and not is_grouped and tiles != 1
 
     max_panels = 1 if has_slabs else tuning.GEMM_GROUP_BYTES // dim.maximum(panel_bytes, 1)
-    groups, group_panels = even_split(panels, max_panels)
+    groups, group_panels = even_split(panels, panels if is_one_group else max_panels)
 
-    row_words = types.k_iterations(k) * (group_panels if is_grouped else 1)
+    row_words = weights.k_iterations(k) * (group_panels if is_grouped else 1)
     tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
     min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
     cached_tiles = dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)

@@ -102,9 +102,7 @@ class ExpertsGemm:
         """The kernel that must run first, for indices of this dtype."""
         gemm = self.gemm
         (experts,), (rows, columns) = gemm.batch, gemm.m
-        blocking = choose_blocking(
-            gemm.tile, rows * columns, 1, gemm.k, gemm.n, gemm.is_b_packed, False
-        )
+        blocking = choose_blocking(gemm.tile, rows * columns, 1, gemm.k, gemm.n, gemm.is_b_packed)
         return SortRoutes(dtype, rows, columns, experts, blocking.max_block_tiles * gemm.tile.mr)
 
     def generate(self, target: Target) -> Kernel:

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from emery.backends.cpu.kernels.builder import Subroutine, SubroutineBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, vector_block_loop
-from emery.backends.cpu.microkernels.gemm import (
-    Accumulators,
+from emery.backends.cpu.microkernels.gemm import gemm_microkernel
+from emery.backends.cpu.microkernels.protocols import (
     APrefetch,
+    InlinedLoop,
     RegisterTile,
-    a_row_pointers,
-    gemm_microkernel,
+    TileProduct,
 )
 from emery.base import dim, tuning
 from emery.base.dim import Size
@@ -39,7 +39,6 @@ class PanelSizes(NamedTuple):
     columns: Size  # Of each panel: NR, or fewer for a partial one.
     b_prefetch_bytes: Size  # The share of the next group that is prefetched during each panel,
     b_prefetch_stride: Size  # and the bytes between the microkernel's prefetches of it.
-    a_prefetch_distance: Size
     a_prefetch_stride: Size
 
 
@@ -53,10 +52,12 @@ class GemmPanels:
         offsets                     where each row starts in each operand, as [operand][MR]
         panel, panel and K strides  the first panel, and B's strides in elements
         prefetch                    the address of the first panel's share of the next group
+        distance                    that of an `APrefetch`
 
-    With `inlined_multiple`, full tiles inline the microkernel, and the K iterations are a multiple
-    of it. The epilogue's strides are along the rows and the columns. With `is_summed`, the
-    address of the one panel is instead that of its MR x NR results, and only the epilogue remains.
+    Full tiles use any `inlined` loop instead of the microkernel. It comes with a number that
+    divides the K iterations. The epilogue's strides are along the rows and the columns. With
+    `is_summed`, the address of the one panel is instead that of its MR x NR results, and only the
+    epilogue remains.
     """
 
     tile: RegisterTile
@@ -64,7 +65,7 @@ class GemmPanels:
     epilogue: Formula
     is_b_packed: bool
     is_chunked: bool
-    inlined_multiple: int | None
+    inlined: tuple[InlinedLoop, int] | None
     is_summed: bool
 
 
@@ -89,16 +90,14 @@ class _PanelsGenerator:
         self.epilogue = spec.epilogue.bind(code.operands)
         self.indirection = code.scratch.to(I64)
         self.rows, self.offsets = code.integer_parameter(), code.pointer_parameter(I64)
-        self.first_panel = code.pointer_parameter(self.tile.types.panel_dtype)
+        self.first_panel = code.pointer_parameter(self.tile.format.panel_dtype)
         self.panel_stride, k_stride = code.integer_parameter(), code.integer_parameter()
         self.k_stride = self.tile.nr if spec.is_b_packed else k_stride
         self.first_prefetch = code.integer_parameter()
         self.a_prefetch = APrefetch(
-            code.size(self.sizes.a_prefetch_distance), code.size(self.sizes.a_prefetch_stride)
+            code.integer_parameter(), code.size(self.sizes.a_prefetch_stride)
         )
-        self.results = code.stack_array(
-            self.tile.types.accumulator_dtype, self.tile.mr * self.tile.nr
-        )
+        self.results = code.stack_array(self.tile.format.result_dtype, self.tile.mr * self.tile.nr)
 
     def generate(self) -> Subroutine:
         code, tile = self.code, self.tile
@@ -110,12 +109,12 @@ class _PanelsGenerator:
         if self.sizes.columns != tile.nr:
             self._compute_partial(self._panel(0))
             return code.subroutine("gemm_partial_panel")
-        if self.spec.inlined_multiple:
+        if self.spec.inlined:
             if code.target.cpu in tuning.INLINE_GEMM_TUNING:
                 code.tune_for(tuning.INLINE_GEMM_TUNING[code.target.cpu])
             with code.if_(self.rows.eq(tile.mr)):
                 for index in code.loop(code.end - code.begin):
-                    self._compute_inline(self._panel(index), self.spec.inlined_multiple)
+                    self._compute_inline(self._panel(index), *self.spec.inlined)
                 code.ret()
         for index in code.loop(code.end - code.begin):
             self._compute(tile, self._panel(index), tile.nr)
@@ -149,20 +148,14 @@ class _PanelsGenerator:
                 part = panel._replace(column=panel.column + first, start=panel.start + first)
                 self._compute(replace(tile, vectors=1), part, minimum(columns - first, tile.lanes))
 
-    def _compute_inline(self, panel: _Panel, k_multiple: int) -> None:
+    def _compute_inline(self, panel: _Panel, loop: InlinedLoop, k_multiple: int) -> None:
         """Compute a full tile with an inlined microkernel, and store it from registers."""
         code, tile, size = self.code, self.tile, self.code.size
         for line in code.loop(size(self.sizes.b_prefetch_bytes), step=CACHE_LINE):
             code.pointer(panel.prefetch + line, F32).prefetch()
-        accumulators = Accumulators(
-            code, tile, tile.mr, panel.start, self.k_stride, self.a_prefetch
-        )
-        for tap in code.loop(size(self.sizes.taps)):
-            a_rows = a_row_pointers(tile, tile.mr, self.indirection + tap * tile.mr, panel.a_offset)
-            accumulators.accumulate(
-                a_rows, 0, size(self.sizes.k_iterations), tuning.INLINE_K_UNROLL, k_multiple
-            )
-        for row, first, total in accumulators.results():
+        a = self.indirection, panel.a_offset, size(self.sizes.taps), size(self.sizes.k_iterations)
+        product = TileProduct(code, tile, tile.mr, *a, panel.start, self.k_stride, self.a_prefetch)
+        for row, first, total in loop(product, k_multiple):
             if first == 0:
                 offsets = self._row_offsets(row)
             self._store(offsets, Lanes(code, panel.column + first, tile.lanes), total)

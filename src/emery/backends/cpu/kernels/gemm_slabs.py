@@ -15,7 +15,8 @@ from collections.abc import Callable
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.gemm_blocking import Blocking
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer
-from emery.backends.cpu.microkernels.gemm import RegisterTile, gemm_microkernel
+from emery.backends.cpu.microkernels.gemm import gemm_microkernel
+from emery.backends.cpu.microkernels.protocols import RegisterTile
 from emery.base import dim, tuning
 from emery.base.dtypes import F32, I64, U8
 from emery.base.target import CACHE_LINE
@@ -42,7 +43,7 @@ class Slabs:
         self._code, self._tile, self._taps, self._k = code, tile, taps, k
         self._block_tiles, self._indirection = blocking.block_tiles, indirection
         self._table_bytes = indirection.nbytes
-        self._row_bytes = tile.nr * tile.types.panel_dtype.itemsize
+        self._row_bytes = tile.nr * tile.format.panel_dtype.itemsize
         rows = tuning.GEMM_SLAB_BYTES // self._row_bytes
         self._slab_taps = max(rows // k, 1)
         self._slab_k = dim.round_up(dim.ceil_divide(k, dim.ceil_divide(k, rows)), tuning.K_UNROLL)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from emery.backends.cpu.kernels.builder import KernelBuilder, SubroutineBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import StridedLoop, axis_strides, reduce_lanes
-from emery.backends.cpu.microkernels.gemm import SKIPPED_TAP
+from emery.backends.cpu.microkernels.protocols import SKIPPED_TAP
 from emery.base import dim, tuning
 from emery.base.dim import Shape
 from emery.base.dtypes import I64

@@ -245,9 +245,9 @@ class RowReducer:
         return reduce_lanes(parts[0], self._combine)
 
 
-def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """Reduce a vector to a scalar, by combining its halves repeatedly."""
-    while vector.lanes > 1:
+def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr], lanes: int = 1) -> Expr:
+    """Reduce a vector to a scalar, or to `lanes`, by combining its halves repeatedly."""
+    while vector.lanes > lanes:
         half = vector.lanes // 2
         vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector

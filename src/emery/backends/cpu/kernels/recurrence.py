@@ -20,7 +20,9 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.elementwise_ops import ELEMENTWISE_OPS
 from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, vector_block_loop
 from emery.backends.cpu.kernels.packing import panel_columns
-from emery.backends.cpu.microkernels.gemm import K_CHUNK, RegisterTile, gemm_microkernel
+from emery.backends.cpu.microkernels.gemm import gemm_microkernel
+from emery.backends.cpu.microkernels.protocols import RegisterTile
+from emery.backends.cpu.microkernels.weight_formats.dense import K_CHUNK
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I64

@@ -3,7 +3,7 @@
 One or two axes are transformed. Each point of a Winograd tile has a plane, [tile][channel].
 
     input:  for Winograd tile:                  # one unit
-                fill an indirection buffer with its pixels, or zeros for the padding
+                fill an indirection buffer with its pixels, or the row of padding
                 for vector of channels:
                     planes[:, tile] = input transform(pixels)
     GEMM:   for plane:
@@ -18,13 +18,15 @@ A filter longer than r is split into parts of r taps. That needs m = r: each par
 next tile, and the GEMM becomes a convolution over tiles. Along an axis with dilation d, d tiles
 interleave.
 
+Quantized layers take integer transforms, which are exact: u8 pixels give planes of i16, and the
+products are i32.
+
 The transforms take their sizes as arguments, which costs them little, so layers share their code.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -36,85 +38,17 @@ from emery.backends.cpu.kernels.loops import (
     axis_strides,
     channel_loop,
     strided_offset,
+    vector_block_loop,
 )
+from emery.backends.cpu.kernels.winograd_matrices import WinogradTransform, tile_window
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, I64
-from emery.base.locks import cached_property
+from emery.base.dtypes import F32, I16, I32, I64, U8
 from emery.base.target import Target
 from emery.base.window import Window
 from emery.codegen.expr import Expr, Index, fma, select
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
-
-# For each tile size, the interpolation points besides infinity. Of the points that are exact in
-# binary, these were found to magnify rounding errors least.
-_POINTS = {
-    1: (),
-    4: (0, 1, -1),
-    5: (0.375, -0.375, 1.25, -1.25),
-    6: (0, 0.625, -0.625, 1.5, -1.5),
-    7: (0.375, -0.375, 0.875, -0.875, 1.75, -1.75),
-    8: (0, 0.5, -0.5, 1, -1, 2, -2),
-}
-
-
-class TransformMatrices(NamedTuple):
-    """The matrices Bᵀ, G and Aᵀ: outputs = output @ ((weights @ taps) * (input @ tile))."""
-
-    input: np.ndarray
-    weights: np.ndarray
-    output: np.ndarray
-
-
-@dataclass(frozen=True)
-class WinogradTransform:
-    """F(outputs, taps) along one axis. F(1, 1) leaves the axis as it is."""
-
-    outputs: int
-    taps: int
-
-    @property
-    def tile_size(self) -> int:
-        return self.outputs + self.taps - 1
-
-    @cached_property
-    def matrices(self) -> TransformMatrices:
-        """The transform's matrices, by the Toom-Cook construction."""
-        points = np.array(_POINTS[self.tile_size], float)
-        others = [np.delete(points, index) for index in range(len(points))]
-
-        def vandermonde(terms: int) -> np.ndarray:
-            return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-        scales = [np.prod(point - rest) for point, rest in zip(points, others, strict=True)]
-        rows = [
-            *(np.append(np.poly(rest)[::-1], 0) for rest in others),
-            np.atleast_1d(np.poly(points))[::-1],
-        ]
-        weights = vandermonde(self.taps) / np.array([*scales, 1])[:, None]
-        return TransformMatrices(np.array(rows), weights, vandermonde(self.outputs).T)
-
-    @property
-    def error_growth(self) -> float:
-        """The typical rounding error, as a multiple of that of a direct sum of as many terms."""
-        input_matrix, weights, output = (matrix**2 for matrix in self.matrices)
-        return math.sqrt((output @ (input_matrix.sum(1) * weights.sum(1))).mean() / self.taps)
-
-
-def tile_window(window: Window, transforms: Sequence[WinogradTransform]) -> Window:
-    """The window of the convolution over Winograd tiles that is applied to each plane."""
-    parts = tuple(
-        dim.ceil_divide(taps, transform.taps)
-        for taps, transform in zip(window.kernel_shape, transforms, strict=True)
-    )
-    axes = list(zip(window.output_shape, window.dilations, transforms, strict=True))
-    result = tuple(dim.ceil_divide(size, transform.outputs * d) * d for size, d, transform in axes)
-    source = tuple(
-        n + (count - 1) * d for n, count, d in zip(result, parts, window.dilations, strict=True)
-    )
-    no_pads = (0,) * window.rank
-    return Window(source, result, parts, window.strides, window.dilations, no_pads, no_pads)
 
 
 def _multiply_by_constant(matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
@@ -128,14 +62,15 @@ def _multiply_by_constant(matrix: np.ndarray, values: Sequence[Expr]) -> list[Ex
             if abs(factor) == 1:
                 total = total + value if factor > 0 else total - value
             else:
-                total = fma(value, factor, total)
+                total = fma(value, factor, total) if value.is_float else value * factor + total
         return total
 
     return [combination(row) for row in matrix.tolist()]
 
 
 def _apply_transform(
-    code: KernelBuilder,
+    vector: Lanes,
+    dtype: np.dtype,
     matrices: Sequence[np.ndarray],
     load: Callable[[Index], Expr],
     store: Callable[[Index, Expr], None],
@@ -147,9 +82,9 @@ def _apply_transform(
     *first, last = (matrix for matrix in matrices if matrix.size > 1)
     results, width = last.shape
     lines = len(first[0]) if first else 1
-    lanes = code.target.lanes
+    code, lanes = vector.code, vector.width
     if first:
-        intermediate = code.stack_array(F32, lines * width * lanes)
+        intermediate = code.stack_array(dtype, lines * width * lanes)
         for column in code.loop(width):
             values = [load(column + row * width) for row in range(first[0].shape[1])]
             for row, value in enumerate(_multiply_by_constant(first[0], values)):
@@ -207,7 +142,7 @@ def _pixel_loop(
 
 @dataclass(frozen=True)
 class WinogradInput:
-    """The input transform. Operands: the source, a row of zeros, and the planes.
+    """The input transform. Operands: the source, a row of padding, and the planes.
 
     `source_strides` are those of the batch and spatial axes. Channels are contiguous.
     """
@@ -220,9 +155,12 @@ class WinogradInput:
     plane_stride: Size
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target._replace(embeds_sizes=False), [F32] * 3)
-        window = self.window
-        source, zeros, planes = code.operands
+        dtypes = [U8, U8, I16] if self.transforms[0].is_integer else [F32] * 3
+        code = KernelBuilder(target._replace(embeds_sizes=False), dtypes)
+        window, width = self.window, target.lanes
+        if dtypes[-1] == I16:  # Twice as many fit a vector, but AVX2 cannot mask them.
+            width = math.gcd(2 * width, self.channels)
+        source, padding, planes = code.operands
         sizes = [transform.tile_size for transform in self.transforms]
         grid = (self.batch, *tile_window(window, self.transforms).input_shape)
         pixels = code.stack_array(I64, math.prod(sizes))
@@ -236,8 +174,9 @@ class WinogradInput:
             ):
                 assert exists is not None
                 pixel = source + strided_offset(code, (image, *position), self.source_strides)
-                pixels[pixel_index] = select(exists, pixel.address, zeros.address)
-            for lanes in channel_loop(code, self.channels):
+                pixels[pixel_index] = select(exists, pixel.address, padding.address)
+            count = code.size(self.channels)
+            for (lanes,) in vector_block_loop(code, count, width=width, multiple=self.channels):
                 self._transform(code, lanes, pixels, planes + tile * code.size(self.channels))
         return code.kernel(
             "winograd_input", dim.product(grid), _cycles(self.transforms, self.channels, target)
@@ -252,12 +191,13 @@ class WinogradInput:
         )
 
         def load(index: Index) -> Expr:
-            pixel = code.pointer(pixels[index], F32)
+            pixel = code.pointer(pixels[index], code.operands[0].dtype)
             (pixel + ahead + lanes.start).prefetch()
-            return lanes.load(pixel)
+            return lanes.load(pixel).to(planes.dtype)
 
         _apply_transform(
-            code,
+            lanes,
+            planes.dtype,
             [transform.matrices.input for transform in self.transforms],
             load=load,
             store=lambda index, value: lanes.store(planes + index * stride, value),
@@ -276,7 +216,8 @@ class WinogradOutput:
     epilogue: Formula
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target._replace(embeds_sizes=False), [F32, *self.epilogue.dtypes])
+        dtype = I32 if self.transforms[0].is_integer else F32
+        code = KernelBuilder(target._replace(embeds_sizes=False), [dtype, *self.epilogue.dtypes])
         window, channels = self.window, self.out_channels
         planes, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
@@ -296,7 +237,7 @@ class WinogradOutput:
                     ]
                     for lanes in channel_loop(code, channels):
                         vector = _output_vector(code, lanes, math.prod(sizes), pixel_index)
-                        result = vector.load(lanes.width)
+                        result = self._divide(vector.to(dtype).load(lanes.width))
                         epilogue.store(lanes, offsets, result)
                         epilogue.prefetch(
                             lanes, offsets, sizes[-1] * tuning.WINOGRAD_PREFETCH_TILES
@@ -312,11 +253,22 @@ class WinogradOutput:
     def _transform(self, code: KernelBuilder, lanes: Lanes, planes: Pointer, pixels: int) -> None:
         stride = code.size(self.plane_stride)
         _apply_transform(
-            code,
+            lanes,
+            planes.dtype,
             [transform.matrices.output for transform in self.transforms],
             load=lambda index: lanes.load(planes + index * stride),
-            store=lambda index, value: _output_vector(code, lanes, pixels, index).store(value),
+            store=lambda index, value: (
+                _output_vector(code, lanes, pixels, index).to(value.dtype).store(value)
+            ),
         )
+
+    def _divide(self, multiple: Expr) -> Expr:
+        """Divide exactly by the integer matrices' divisor, even if `multiple` wrapped around."""
+        divisor = math.prod(transform.divisor for transform in self.transforms)
+        if divisor == 1:
+            return multiple
+        shift = (divisor & -divisor).bit_length() - 1
+        return multiple * pow(divisor >> shift, -1, 2**32) >> shift
 
 
 def _output_vector(code: KernelBuilder, lanes: Lanes, pixels: int, pixel: Index) -> Pointer:

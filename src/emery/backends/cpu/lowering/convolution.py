@@ -15,17 +15,29 @@ from emery.backends.cpu.kernels.conv_few_filters import FewFilterConv
 from emery.backends.cpu.kernels.depthwise_pixel import DepthwisePixel, WindowReduction
 from emery.backends.cpu.kernels.depthwise_row import DepthwiseRow
 from emery.backends.cpu.kernels.gemm import Gemm
+from emery.backends.cpu.kernels.int16_rows import row_length
 from emery.backends.cpu.kernels.loops import MAX_F32_SUM_TERMS
 from emery.backends.cpu.lowering import winograd
+from emery.backends.cpu.lowering.int16 import (
+    converted_rows,
+    gains_from_int16,
+    gemm_can_convert,
+    needs_conversion,
+    widened,
+)
 from emery.backends.cpu.lowering.low_precision import (
     allocate_with_slack,
     compensate_u8_shift,
     copy_with_slack,
-    operand_types_for,
+    dense_format,
+    int8_format,
 )
 from emery.backends.cpu.lowering.movement import pad_into
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
+from emery.backends.cpu.microkernels.protocols import WeightFormat, k_per_word
+from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
+from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import dim, host, tuning
@@ -102,13 +114,15 @@ class _Convolution(NamedTuple):
     def is_depthwise(self) -> bool:
         return self.weights.shape[:2] == (self.groups, 1) and self.groups > 1
 
-    def padding(self, builder: PlanBuilder, length: int) -> View:
-        """A row of `length` padding values."""
+    def padding(self, builder: PlanBuilder, length: Size, dtype: np.dtype | None = None) -> View:
+        """A row of `length` padding values, in the source's dtype or in the i16 made from it."""
+        dtype = self.source.dtype if dtype is None else dtype
         value = self.fill.array if self.fill else np.zeros((), self.source.dtype)
         if value is not None:
-            return builder.padding_row(value.reshape(()), length)
+            return builder.padding_row(value.astype(dtype).reshape(()), require_static(length))
         assert self.fill
-        return builder.materialize(builder.view(self.fill).broadcast((length,)))
+        row = builder.view(self.fill).broadcast((length,))
+        return builder.materialize(row) if dtype == row.dtype else widened(builder, row)
 
 
 @lowers("ConvNHWC", when=_has_conv_kernel, epilogue=True)
@@ -120,12 +134,35 @@ def _convolution(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         _add_depthwise(builder, conv, epilogue)
     elif conv.groups == 1 and weights is not None and _has_few_filters(builder, weights, window):
         _add_few_filter_conv(builder, source, weights, window, epilogue, conv.flops)
-    elif conv.groups == 1 and (transforms := winograd.choose_transforms(builder, node, window)):
-        assert weights is not None
-        winograd.lower(builder, source, weights, window, epilogue, transforms, conv.flops)
     else:
-        weights_dtype = F16 if weights is not None and _should_store_as_f16(weights) else F32
-        _add_gemm_conv(builder, conv, weights_dtype, epilogue)
+        _add_dense_conv(builder, node, conv, _float_format(builder, node, conv), epilogue)
+
+
+def _float_format(builder: PlanBuilder, node: Node, conv: _Convolution) -> WeightFormat:
+    if (weights := conv.weights.array) is None or conv.groups != 1:
+        return F32_WEIGHTS
+    out_channels, channels = weights.shape[:2]
+    return INT16_WEIGHTS if gains_from_int16(builder, node, channels, out_channels) else F32_WEIGHTS
+
+
+def _add_dense_conv(
+    builder: PlanBuilder, node: Node, conv: _Convolution, b_format: WeightFormat, epilogue: Epilogue
+) -> None:
+    """Add a convolution that is not depthwise: Winograd's, or else an indirect GEMM."""
+    source, window, weights = conv.source, conv.window, conv.weights.array
+    may_transform = conv.groups == 1 and source.dtype in (F32, U8)
+    if may_transform and (
+        transforms := winograd.choose_transforms(builder, node, window, b_format)
+    ):
+        assert weights is not None
+        padding = conv.padding(builder, weights.shape[1])
+        winograd.lower(
+            builder, source, padding, weights, b_format, window, epilogue, transforms, conv.flops
+        )
+        return
+    if b_format == F32_WEIGHTS and weights is not None and _should_store_as_f16(weights):
+        b_format = dense_format(builder, F32, F16)
+    _add_gemm_conv(builder, conv, b_format, epilogue)
 
 
 def faster_in_f32(graph: Graph, target: Target) -> set[Node]:
@@ -136,7 +173,7 @@ def faster_in_f32(graph: Graph, target: Target) -> set[Node]:
         node
         for node in filter(_has_conv_kernel, ungrouped)
         if winograd.choose_transforms(
-            builder, node, _window_of(node), tuning.MIN_WINOGRAD_GAIN_OVER_BF16
+            builder, node, _window_of(node), min_gain=tuning.MIN_WINOGRAD_GAIN_OVER_BF16
         )
     }
 
@@ -177,7 +214,10 @@ def _low_precision_convolution(builder: PlanBuilder, node: Node, epilogue: Epilo
             epilogue,
             lambda: reduce_in_chunks(np.add, weights, (*range(1, weights.ndim),)).ravel(),
         )
-    _add_gemm_conv(builder, conv, weights.dtype, epilogue)
+        b_format = int8_format(builder, weights)
+    else:
+        b_format = dense_format(builder, conv.source.dtype, weights.dtype)
+    _add_dense_conv(builder, node, conv, b_format, epilogue)
 
 
 def _add_depthwise(builder: PlanBuilder, conv: _Convolution, epilogue: Epilogue) -> None:
@@ -270,19 +310,19 @@ def _add_few_filter_conv(
 
 
 def _add_gemm_conv(
-    builder: PlanBuilder, conv: _Convolution, weights_dtype: np.dtype, epilogue: Epilogue
+    builder: PlanBuilder, conv: _Convolution, b_format: WeightFormat, epilogue: Epilogue
 ) -> None:
     """Add a direct convolution, as an indirect GEMM."""
     source, window, weights, groups, flops, fill = conv
     out_channels, group_channels, *taps = dim.static_shape(weights.shape)
     group_out_channels = out_channels // groups
     k = group_channels
-    types = operand_types_for(builder, source.dtype, weights_dtype)
-    tile = choose_tile(builder.target, group_out_channels, types)
+    tile = choose_tile(builder.target, group_out_channels, b_format)
     needs_no_copy = source.is_contiguous and not window.is_padded
-    is_short = k < tuning.MIN_K_ITERATIONS_PER_TAP * types.k_per_word
+    is_short = k < tuning.MIN_K_ITERATIONS_PER_TAP * k_per_word(b_format)
     if (
         groups == 1
+        and b_format != INT16_WEIGHTS  # Each pixel has its own scales.
         and (is_short or needs_no_copy)
         and _has_adjacent_taps(window)
         and _has_thin_padding(window)
@@ -297,22 +337,28 @@ def _add_gemm_conv(
         b = builder.reshape(b, (groups, window.tap_count * k, group_out_channels))
     else:
         matrices = weights.array.reshape(grouped).transpose(order)
-        if types.k_per_word > 1:
+        if k_per_word(b_format) > 1:
             matrices = matrices.reshape(groups, window.tap_count, k, group_out_channels)
             host.release_pages(weights.array)  # With merged taps, that was a copy.
         b = pack_constant_b(builder, matrices, tile, k_axes=matrices.ndim - 2)
     # Rows of A are read in whole words, which needs slack at the end. A padded copy has it already.
-    slack = -k % types.k_per_word
+    slack = -k % k_per_word(b_format)
     has_slack = source.buffer is not conv.source.buffer and conv.window.is_padded
-    source = (
-        copy_with_slack(builder, source)
-        if slack and not has_slack
-        else builder.contiguous_rows(source)
-    )
     # Groups that are each one panel wide make one GEMM, and share its indirection buffers.
     is_grouped = groups > 1 and group_out_channels == tile.nr and weights.array is not None
     gemms = 1 if is_grouped else groups
-    padding = [conv.padding(builder, k * groups // gemms + slack)] if window.is_padded else []
+    is_pointwise = window.tap_count == groups == 1 and not window.is_padded
+    padding_length: Size = k * groups // gemms + slack
+    if not needs_conversion(source, b_format):
+        needs_slack = slack and not has_slack
+        source = (copy_with_slack if needs_slack else PlanBuilder.contiguous_rows)(builder, source)
+    elif is_pointwise and gemm_can_convert(b_format, k, out_channels):
+        source = builder.contiguous_rows(source)
+    elif b_format == INT16_WEIGHTS:
+        source, padding_length = converted_rows(builder, source), row_length(F32, k)
+    else:
+        source = widened(builder, source)
+    padding = [conv.padding(builder, padding_length, source.dtype)] if window.is_padded else []
     formula, operands = epilogue.build(
         lambda view: view.reshape((*view.shape[:-1], gemms, out_channels // gemms)).moveaxis(-2, 0)
     )
@@ -328,8 +374,10 @@ def _add_gemm_conv(
         epilogue=formula,
         window=window,
         is_grouped=is_grouped,
+        a_source=source.dtype if needs_conversion(source, b_format) else None,
     )
-    builder.add_kernel(spec, [source, b, *padding, *operands], flops=flops)
+    suffix = "int16" if b_format == INT16_WEIGHTS else ""
+    builder.add_kernel(spec, [source, b, *padding, *operands], suffix, flops)
 
 
 def _has_adjacent_taps(window: Window) -> bool:

@@ -6,10 +6,10 @@ from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.gemm import Gemm
 from emery.backends.cpu.kernels.gemm_experts import ExpertsGemm
 from emery.backends.cpu.lowering.block_quantized import block_operands
-from emery.backends.cpu.lowering.low_precision import operand_types_for
+from emery.backends.cpu.lowering.low_precision import dense_format
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
-from emery.backends.cpu.microkernels.operand_types import OperandTypes
+from emery.backends.cpu.microkernels.protocols import WeightFormat
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base.dim import Size
@@ -23,14 +23,14 @@ def _grouped_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> Non
     x, weights = node.operands[:2]
     order = (0, 2, 1) if node.attributes["transB"] else (0, 1, 2)
     _, k, n = (weights.shape[axis] for axis in order)
-    types = operand_types_for(builder, F32, weights.dtype)
+    b_format = dense_format(builder, F32, weights.dtype)
     if weights.array is None:
         b = builder.view(weights).transpose(order)
     else:
-        tile = choose_tile(builder.target, n, types)
+        tile = choose_tile(builder.target, n, b_format)
         b = pack_constant_b(builder, weights.array.transpose(order), tile)
     a = replace(builder.contiguous_rows(builder.view(x)), shape=(x.shape[0], k))
-    _add_steps(builder, node, epilogue, a, b, node.optional_input(3), types, k)
+    _add_steps(builder, node, epilogue, a, b, node.optional_input(3), b_format, k)
 
 
 def _constants(node: Node) -> list[Value]:
@@ -44,8 +44,10 @@ def _constants(node: Node) -> list[Value]:
     epilogue=True,
 )
 def _block_grouped_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
-    a, b, types = block_operands(builder, node, _constants(node))
-    _add_steps(builder, node, epilogue, a, b, node.optional_input(5), types, node.attributes["k"])
+    a, b, b_format = block_operands(builder, node, _constants(node))
+    _add_steps(
+        builder, node, epilogue, a, b, node.optional_input(5), b_format, node.attributes["k"]
+    )
 
 
 def _add_steps(
@@ -55,7 +57,7 @@ def _add_steps(
     a: View,
     b: View,
     bias: Value | None,
-    types: OperandTypes,
+    b_format: WeightFormat,
     nominal_k: Size,
 ) -> None:
     """Add the sort and the GEMM, whose axes are the experts and then those of the result."""
@@ -81,7 +83,7 @@ def _add_steps(
             a_strides=(0, a.strides[0], 0),
             b_strides=b.strides[:1] if is_b_packed else b.strides,
             is_b_packed=is_b_packed,
-            tile=choose_tile(builder.target, n, types),
+            tile=choose_tile(builder.target, n, b_format),
             epilogue=formula,
         )
     )

@@ -5,22 +5,42 @@ from collections.abc import Callable
 import numpy as np
 
 from emery.backends.cpu.epilogue import Epilogue
-from emery.backends.cpu.microkernels.operand_types import WORD_BYTES, OperandTypes
+from emery.backends.cpu.microkernels.multipliers import F32_FMA, Bf16Dot, Int8Dot, Int16Dot
+from emery.backends.cpu.microkernels.protocols import WORD_BYTES, WeightFormat
+from emery.backends.cpu.microkernels.weight_formats.dense import DenseWeights
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dim import Shape
-from emery.base.dtypes import F16, F32, I32
-from emery.codegen.dot_products import u8_offset
+from emery.base.dtypes import F16, F32, I8, I16, I32
+from emery.base.large_arrays import chunks
+from emery.codegen.dot_products import int8_operand_registers, u8_offset
 from emery.codegen.half_floats import has_f16_conversion
 from emery.ir.graph import Value
 from emery.plan.strides import contiguous_strides
 from emery.plan.views import Buffer, View
 
 
-def operand_types_for(builder: PlanBuilder, a: np.dtype, b: np.dtype) -> OperandTypes:
-    """The microkernel's types. f16 weights are widened if the target cannot convert them."""
-    is_slow = b == F16 and not has_f16_conversion(builder.target)
-    return OperandTypes(a, F32 if is_slow else b)
+def dense_format(builder: PlanBuilder, a: np.dtype, b: np.dtype) -> WeightFormat:
+    """The format for operands of these dtypes. f16 is widened if the target cannot convert it."""
+    if a == F32:
+        is_slow = b == F16 and not has_f16_conversion(builder.target)
+        return DenseWeights(F32_FMA, F32 if is_slow else b)
+    return DenseWeights(Bf16Dot(), b)
+
+
+def int8_format(builder: PlanBuilder, weights: np.ndarray) -> WeightFormat:
+    """The fastest format that multiplies u8 by these i8 weights exactly.
+
+    x86 without VNNI has vpmaddubsw, which saturates unless the weights are small, as those of a
+    quantizer's reduced range are. Otherwise both operands are widened.
+    """
+    target = builder.target
+    if int8_operand_registers(target) != 2:
+        return DenseWeights(Int8Dot(), I8)
+    are_small = (abs(weights[i].astype(I16)).max(initial=0) <= 64 for i in chunks(weights))
+    if int8_operand_registers(target, pairs_fit_i16=True) == 1 and all(are_small):
+        return DenseWeights(Int8Dot(pairs_fit_i16=True), I8)
+    return DenseWeights(Int16Dot(), I8)
 
 
 def allocate_with_slack(dtype: np.dtype, shape: Shape) -> View:

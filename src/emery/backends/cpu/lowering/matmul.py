@@ -9,15 +9,25 @@ from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
 from emery.backends.cpu.kernels.gemm_f64 import DotProductsF64, GemmF64, pack_panels, panel_width
+from emery.backends.cpu.lowering.int16 import (
+    converted_rows,
+    gains_from_int16,
+    gemm_can_convert,
+    needs_conversion,
+)
 from emery.backends.cpu.lowering.low_precision import (
     compensate_u8_shift,
     copy_with_slack,
-    operand_types_for,
+    dense_format,
+    int8_format,
     pack_int8_b,
 )
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
-from emery.backends.cpu.microkernels.operand_types import F32_OPERANDS, OperandTypes
+from emery.backends.cpu.microkernels.multipliers import Int8Dot
+from emery.backends.cpu.microkernels.protocols import WeightFormat, k_per_word
+from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
+from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS, DenseWeights
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import dim
@@ -54,17 +64,20 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     if a.dtype == F64:
         _matmul_f64(builder, node, epilogue, batch, a_shape, b_shape)
         return
-    types = operand_types_for(builder, a.dtype, b.dtype)
+    b_format = _choose_format(builder, node)
     a_view = builder.contiguous_rows(builder.view(a).reshape(a_shape))
-    if k != types.k_iterations(k) * types.k_per_word:
+    if needs_conversion(a_view, b_format):
+        a_view = replace(a_view, shape=(*a_shape[:-1], k))
+        a_view = a_view if gemm_can_convert(b_format, k, n) else converted_rows(builder, a_view)
+    elif k != b_format.k_iterations(k) * k_per_word(b_format):
         a_view = copy_with_slack(builder, a_view)
     # The shape rule has required this K, whatever symbol A has for it.
-    a_view = replace(a_view.broadcast((*batch, *a_shape[-2:])), shape=(*batch, m, k))
+    a_view = replace(a_view.broadcast((*batch, *a_view.shape[-2:])), shape=(*batch, m, k))
     if b.array is None:
         b_view = builder.view(b).reshape(b_shape)
     else:
         matrices = b.array if b.rank > 1 else b.array[:, None]
-        b_view = pack_constant_b(builder, matrices, choose_tile(builder.target, n, types))
+        b_view = pack_constant_b(builder, matrices, choose_tile(builder.target, n, b_format))
         if a.dtype == U8:
             shape = (*b_shape[:-2], *[1] * (a.rank > 1), n)
             compensate_u8_shift(
@@ -75,7 +88,18 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     order = preferred_order(builder, epilogue.output) if b.rank > 1 else None
     formula, operands = epilogue.build(lambda view: view.reshape((*batch, m, n)), order)
     is_b_packed = b.array is not None
-    add_gemm(builder, a_view, b_view, formula, operands, is_b_packed, types)
+    add_gemm(builder, a_view, b_view, formula, operands, is_b_packed, b_format)
+
+
+def _choose_format(builder: PlanBuilder, node: Node) -> WeightFormat:
+    a, b = node.operands
+    if b.array is None:
+        return F32_WEIGHTS
+    if a.dtype == U8:
+        return int8_format(builder, b.array)
+    if a.dtype == F32 and b.rank > 1 and gains_from_int16(builder, node, *b.array.shape[-2:]):
+        return INT16_WEIGHTS
+    return dense_format(builder, a.dtype, b.dtype)
 
 
 def _matmul_f64(
@@ -121,8 +145,8 @@ def _int8_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     a, b, zero_point = node.operands
     *batch, m, n = node.output.shape
     k = b.shape[-2]
-    types = OperandTypes(U8, I8)
-    panels = pack_int8_b(builder, builder.view(b), choose_tile(builder.target, n, types).nr)
+    b_format = DenseWeights(Int8Dot(), I8)
+    panels = pack_int8_b(builder, builder.view(b), choose_tile(builder.target, n, b_format).nr)
 
     def as_a(view: View, rows: Size) -> View:
         copy = copy_with_slack(builder, view)
@@ -132,10 +156,10 @@ def _int8_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     zero_point_row = as_a(builder.view(zero_point).broadcast((1, k)), 1)
     sums = builder.allocate(correction)
     store = Formula((Instruction(Leaf.RESULT, I32),), (sums.access,))
-    add_gemm(builder, zero_point_row, panels, store, [sums], is_b_packed=True, types=types)
+    add_gemm(builder, zero_point_row, panels, store, [sums], is_b_packed=True, b_format=b_format)
     epilogue.prepend("Sub", correction)
     a_view = as_a(builder.view(a), m)
-    add_gemm(builder, a_view, panels, *epilogue.build(), is_b_packed=True, types=types)
+    add_gemm(builder, a_view, panels, *epilogue.build(), is_b_packed=True, b_format=b_format)
 
 
 def add_gemm(
@@ -145,7 +169,7 @@ def add_gemm(
     epilogue: Formula,
     operands: list[View],
     is_b_packed: bool = False,
-    types: OperandTypes = F32_OPERANDS,
+    b_format: WeightFormat = F32_WEIGHTS,
     nominal_k: Size | None = None,
 ) -> None:
     """Add a GEMM step. `operands` are the epilogue's, and the last of them is the output.
@@ -167,7 +191,9 @@ def add_gemm(
         a_strides=a.strides[:-1],
         b_strides=batch_strides[:split] + (() if is_b_packed else b.strides[-2:]),
         is_b_packed=is_b_packed,
-        tile=choose_tile(builder.target, shape[-1], types),
+        tile=choose_tile(builder.target, shape[-1], b_format),
         epilogue=epilogue,
+        a_source=a.dtype if needs_conversion(a, b_format) else None,
     )
-    builder.add_kernel(spec, [a, b, *operands], flops=2 * dim.product(shape) * (nominal_k or k))
+    flops = 2 * dim.product(shape) * (nominal_k or k)
+    builder.add_kernel(spec, [a, b, *operands], "int16" if b_format == INT16_WEIGHTS else "", flops)

@@ -1,0 +1,70 @@
+"""Choose the layers that run in block-scaled int16, and convert A for an i16 multiplier."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from emery.backends.cpu.kernels.elementwise import Elementwise
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
+from emery.backends.cpu.kernels.int16_rows import ConvertRows, row_length
+from emery.backends.cpu.lowering.low_precision import allocate_with_slack
+from emery.backends.cpu.microkernels.protocols import WeightFormat
+from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.base import dim, tuning
+from emery.base.dim import Shape, Size
+from emery.base.dtypes import I16
+from emery.ir.graph import Node
+from emery.plan.views import Buffer, View
+
+Allocator = Callable[[np.dtype, Shape], View]
+
+
+def in_arena(dtype: np.dtype, shape: Shape) -> View:
+    return Buffer(dtype, shape).view
+
+
+def gains_from_int16(builder: PlanBuilder, node: Node, k: int, n: int) -> bool:
+    """Whether an f32 layer is to run in int16. `k` is that of one tap.
+
+    The rows have no say, so that a row's result does not depend on its batch.
+    """
+    if builder.precision != "int16" or node.output in builder.exact_values:
+        return False
+    return k >= tuning.MIN_INT16_K and n >= tuning.MIN_INT16_N
+
+
+def needs_conversion(a: View, weights: WeightFormat) -> bool:
+    return a.dtype != weights.multiplier.a_dtype
+
+
+def gemm_can_convert(weights: WeightFormat, k: Size, n: Size) -> bool:
+    """Whether B is so small that a GEMM can convert each row of A and pass it over all of B."""
+    nbytes = weights.panel_rows(k) * n * weights.panel_dtype.itemsize
+    return dim.always_at_most(nbytes, tuning.MAX_CONVERTING_GEMM_BYTES)
+
+
+def converted_rows(builder: PlanBuilder, a: View, allocate: Allocator | None = None) -> View:
+    """Add a step that quantizes or widens rows to i16. In the arena, later callers share it."""
+    if allocate is None:
+        return builder.shared_copy(a, ConvertRows, partial(converted_rows, builder, a, in_arena))
+    *outer, k = a.shape
+    a = builder.contiguous_rows(a)
+    rows = allocate(I16, (*outer, row_length(a.dtype, k))).slice(-1, 0, k)
+    spec = ConvertRows(a.dtype, (*outer,), k, a.strides[:-1])
+    builder.add_kernel(spec, [a, rows], "to int16")
+    return rows
+
+
+def widened(builder: PlanBuilder, source: View) -> View:
+    """Add a step that makes a contiguous copy of u8 in i16, with slack. Later callers share it."""
+
+    def widen() -> View:
+        copy = allocate_with_slack(I16, source.shape)
+        cast = Instruction("Cast", I16, (0,), (("to", I16),))
+        instructions = Instruction(Leaf.OPERAND, source.dtype, payload=0), cast
+        spec = Elementwise(source.shape, Formula(instructions, (source.access, copy.access)))
+        builder.add_kernel(spec, [source, copy], "to int16")
+        return copy
+
+    return builder.shared_copy(source, I16, widen)

@@ -1,0 +1,116 @@
+"""A register tile's accumulators, and the K loop that adds outer products to them."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+
+from emery.backends.cpu.microkernels.protocols import WORD_BYTES, TileProduct, TileVectors
+from emery.base import tuning
+from emery.base.dtypes import F32
+from emery.codegen.expr import Expr, Index
+from emery.codegen.pointer import Pointer
+
+
+class Accumulators:
+    """One register tile's accumulators, and a cursor that advances through B's panel.
+
+    `widen` converts a vector of the panel to the words that the multiplier takes.
+    """
+
+    def __init__(
+        self, product: TileProduct, widen: Callable[[Expr], Expr] = lambda words: words
+    ) -> None:
+        code, tile, rows = product.code, product.tile, product.rows
+        self._code, self._tile, self._a_prefetch = code, tile, product.a_prefetch
+        self._multiplier, self._widen = tile.format.multiplier, widen
+        self._zero = code.constant(0, self._multiplier.accumulator_dtype, tile.lanes)
+        zeros, b_prefetch = [self._zero] * tile.vectors, product.b_prefetch
+        # A GEMV has too few accumulators to hide an addition's latency, so it alternates sets.
+        sets = range(
+            min(tuning.MAX_GEMV_ACCUMULATORS // tile.vectors, tuning.K_UNROLL) if rows == 1 else 1
+        )
+        self._sets = [[list(map(code.variable, zeros)) for _ in range(rows)] for _ in sets]
+        self._panel, self._panel_stride = code.variable(product.panel.address), product.panel_stride
+        self._dtype = product.panel.dtype
+        self._b_prefetch = b_prefetch and (code.variable(b_prefetch[0]), b_prefetch[1])
+
+    def skip(self, k_iterations: Index) -> None:
+        """Advance through the panel by some K iterations."""
+        row_bytes = self._panel_stride * self._dtype.itemsize
+        self._panel.value += k_iterations * row_bytes
+
+    def next_row(self) -> list[Expr]:
+        """Load the vectors of the panel's next row, and advance past it."""
+        panel, lanes = self._code.pointer(self._panel.value, self._dtype), self._tile.lanes
+        self.skip(1)
+        return [(panel + vector * lanes).load(lanes) for vector in range(self._tile.vectors)]
+
+    def accumulate(
+        self,
+        a_rows: list[Pointer],
+        start: Index,
+        stop: Index,
+        unroll: int = tuning.K_UNROLL,
+        multiple: int = 1,
+    ) -> None:
+        """Emit the K loop from iteration `start` to `stop`: unrolled, then the remainder.
+
+        `stop` is known to be a multiple of `multiple`.
+        """
+        code, lanes = self._code, self._tile.lanes
+        has_remainder = multiple % unroll != 0
+        # Rounded down: `unroll` is a power of two that divides `start`.
+        unrolled = stop & -unroll if has_remainder else stop
+        distance, stride = self._a_prefetch
+        prepare = self._multiplier.prepare_a
+        upcoming = code.variable((a_rows[0] + (distance + start * stride)).address)
+        for first in code.loop(unrolled, start, unroll):
+            a_words = [row + first for row in a_rows]
+            is_by_lane = code.target.has_lane_fma
+            a_vectors = [prepare(words.load(unroll)) for words in a_words if is_by_lane]
+            for k in range(unroll):
+                self._prefetch_b(k)
+                if k % tuning.A_PREFETCH_INTERVAL == 0:
+                    code.pointer(upcoming.value, F32).prefetch()
+                    upcoming.value += stride * (tuning.A_PREFETCH_INTERVAL * WORD_BYTES)
+                if is_by_lane:
+                    a_values = (
+                        [part.shuffle([k]).splat(lanes) for part in a_vector]
+                        for a_vector in a_vectors
+                    )
+                else:
+                    a_values = (prepare(words[k].splat(lanes)) for words in a_words)
+                self._add_outer_product(a_values, k)
+        for iteration in code.loop(stop, unrolled) if has_remainder else ():
+            self._add_outer_product((prepare(row[iteration].splat(lanes)) for row in a_rows), 0)
+
+    def results(self) -> TileVectors:
+        for row, sets in enumerate(zip(*self._sets, strict=True)):
+            for vector, parts in enumerate(zip(*sets, strict=True)):
+                total = functools.reduce(operator.add, (part.value for part in parts))
+                yield row, vector * self._tile.lanes, total
+
+    def reset(self) -> None:
+        for accumulators in itertools.chain(*self._sets):
+            for accumulator in accumulators:
+                accumulator.value = self._zero
+
+    def _prefetch_b(self, k: int) -> None:
+        if self._b_prefetch:
+            address, stride = self._b_prefetch
+            row_bytes = self._tile.nr * self._dtype.itemsize
+            for _ in range(
+                k * row_bytes // tuning.B_PREFETCH_SPACING,
+                (k + 1) * row_bytes // tuning.B_PREFETCH_SPACING,
+            ):
+                self._code.pointer(address.value, F32).prefetch()
+                address.value += stride
+
+    def _add_outer_product(self, a_values: Iterable[list[Expr]], k: int) -> None:
+        """Emit one K iteration, and advance to the panel's next row."""
+        multiplier = self._multiplier
+        b_values = [multiplier.prepare_b(self._widen(packed)) for packed in self.next_row()]
+        for a, accumulators in zip(a_values, self._sets[k % len(self._sets)], strict=True):
+            for accumulator, b in zip(accumulators, b_values, strict=True):
+                accumulator.value = multiplier.multiply_add(accumulator.value, a, b)

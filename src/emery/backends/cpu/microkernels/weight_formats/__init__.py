@@ -1,0 +1,1 @@
+"""The formats in which the GEMM microkernel reads weights, one class for each."""
