@@ -2,7 +2,8 @@
 
 Each step is timed on one thread, and its units are taken to cost the same. Its tasks are then dealt
 and stolen by the thread pool's own rules. Memory bandwidth is unlimited, moving data between cores
-is free, and no worker is asleep. Time outside the steps is serial.
+is free, and no worker is asleep. Time outside the steps is serial. A step that is split has the
+overhead that is measured on two threads; a second, cautious figure lets that grow with its team.
 """
 
 import argparse
@@ -47,6 +48,13 @@ class Step(NamedTuple):
     seconds: float
 
 
+class Overhead(NamedTuple):
+    """The cost of splitting a step between two threads, and whether it grows with more."""
+
+    seconds: float
+    grows: bool = False  # With the logarithm of the team, as a worker's probes do.
+
+
 class Recording(NamedTuple):
     """One call on one thread. The time outside its native steps is Python's, and NumPy's."""
 
@@ -57,23 +65,20 @@ class Recording(NamedTuple):
     def seconds(self) -> float:
         return self.outside_seconds + sum(step.seconds for step in self.steps)
 
-    def simulated_seconds(self, threads: int, dispatch: float) -> float:
-        return self.outside_seconds + sum(simulate(s, threads, dispatch) for s in self.steps)
+    def simulated_seconds(self, threads: int, overhead: Overhead) -> float:
+        return self.outside_seconds + sum(simulate(s, threads, overhead) for s in self.steps)
 
-    def efficiency(self, threads: int, dispatch: float) -> float:
-        return self.seconds / threads / self.simulated_seconds(threads, dispatch)
+    def efficiency(self, threads: int, overhead: Overhead) -> float:
+        return self.seconds / threads / self.simulated_seconds(threads, overhead)
 
 
-def simulate(step: Step, threads: int, dispatch: float) -> float:
-    """Return a step's seconds on `threads`, given the overhead of sharing one between two.
-
-    The overhead is assumed to grow with the logarithm of the team, as a worker's probes do.
-    """
+def simulate(step: Step, threads: int, overhead: Overhead) -> float:
+    """Return a step's seconds on `threads`."""
     team, count = _split(step, threads)
     if team == 1:
         return step.seconds
     fraction = longest_share(step.units, team, count) / step.units
-    return step.seconds * fraction + dispatch * math.log2(team)
+    return step.seconds * fraction + overhead.seconds * (math.log2(team) if overhead.grows else 1)
 
 
 def _split(step: Step, threads: int) -> tuple[int, int]:
@@ -146,7 +151,9 @@ def load_runner(case: str, threads: int) -> Callable[[], object]:
     """Return a function that runs a case once. For a decoder, that is a token after the prompt."""
     if case not in decoding.MODELS:
         model = emery.load(model_path(ALL_CASES[case].model), threads=threads)
-        return functools.partial(model.run, ALL_CASES[case].feeds())
+        # NumPy would copy any other feed on one thread, which says nothing of the model.
+        feeds = {n: np.asarray(x, order="C") for n, x in ALL_CASES[case].feeds().items()}
+        return functools.partial(model.run, feeds)
     decoder, prompt = decoding.EmeryDecoder(case, threads), [1] * decoding.PROMPT_TOKENS
     decoder.next_logits(prompt, 0)
     lengths = iter(range(len(prompt), 2**31))
@@ -166,18 +173,23 @@ def measure_dispatch(rounds: int) -> float:
     return max(two - one / 2, 0) / 1e3 / _CHAIN_STEPS
 
 
-def print_losses(recording: Recording, threads: int, dispatch: float, count: int) -> None:
+def print_losses(recording: Recording, threads: int, overhead: Overhead, count: int) -> None:
     """Print the kinds of step whose simulated time most exceeds a perfect share of their time."""
     groups: dict[tuple[str, int, int], list[Step]] = defaultdict(list)
     for step in [*recording.steps, Step("outside the steps", 1, 0, recording.outside_seconds)]:
         groups[step[:3]].append(step)
-    total = recording.simulated_seconds(threads, dispatch)
+    total = recording.simulated_seconds(threads, overhead)
 
     def loss(steps: list[Step]) -> float:
-        return sum(simulate(s, threads, dispatch) - s.seconds / threads for s in steps)
+        return sum(simulate(s, threads, overhead) - s.seconds / threads for s in steps)
 
-    efficiency = recording.efficiency(threads, dispatch)
-    print(f"  {threads} threads, simulated: {1e3 * total:.3f} ms, {efficiency:.0%} efficient")
+    efficiency, cautious = (
+        recording.efficiency(threads, overhead._replace(grows=grows)) for grows in (False, True)
+    )
+    print(
+        f"  {threads} threads, simulated: {1e3 * total:.3f} ms, {efficiency:.0%} efficient; "
+        f"{cautious:.0%} if the overhead grows"
+    )
     print("      lost  steps   units  cycles each  team  tasks  µs on one  name")
     for steps in sorted(groups.values(), key=loss, reverse=True)[:count]:
         first, microseconds = steps[0], 1e6 * statistics.mean(step.seconds for step in steps)
@@ -209,7 +221,7 @@ def main() -> None:
         recording = record(load_runner(case, 1), options.seconds)
         print(f"{case}: {1e3 * recording.seconds:.2f} ms on one thread")
         for threads in options.threads:
-            print_losses(recording, threads, dispatch, options.steps)
+            print_losses(recording, threads, Overhead(dispatch), options.steps)
 
 
 if __name__ == "__main__":

@@ -199,21 +199,23 @@ def report_growth(cases: list[str], thread_counts: list[int], rounds: int) -> No
 
 
 def report_cores(cases: list[str], rounds: int) -> None:
-    """Print simulated times, with the efficiency of each, for the cases that take long enough."""
+    """Print measured and simulated efficiencies, for the cases that take long enough."""
     dispatch = cores.measure_dispatch(rounds)
-    simulated = (f"{n} threads, simulated" for n in cores.THREAD_COUNTS)
-    _print_header("many cores, ms", "1 thread", "2 threads", *simulated)
+    columns = [(n, False) for n in cores.THREAD_COUNTS] + [
+        (n, True) for n in cores.THREAD_COUNTS[1:]
+    ]
+    simulated = (f"{n}, simulated{', cautious' * grows}" for n, grows in columns)
+    _print_header("efficiency", "one thread, ms", "2, measured", *simulated)
     for name in cases:
         one, two = (cores.load_runner(name, threads) for threads in (1, 2))
         measured = median_milliseconds({"1": one, "2": two}, rounds)
         if measured["1"] < cores.MIN_MILLISECONDS:
             continue
-        recording, cells = cores.record(one, rounds / 4), []
-        efficiencies = [(2, measured["1"] / 2 / measured["2"])]
-        efficiencies += ((n, recording.efficiency(n, dispatch)) for n in cores.THREAD_COUNTS)
-        for threads, fraction in efficiencies:
-            cells.append(f"{measured['1'] / threads / fraction:.3g} ({fraction:.0%})")
-        _print_row(name, f"{measured['1']:.3g}", *cells)
+        recording, fractions = cores.record(one, rounds / 4), [measured["1"] / 2 / measured["2"]]
+        fractions += (
+            recording.efficiency(n, cores.Overhead(dispatch, grows)) for n, grows in columns
+        )
+        _print_row(name, f"{measured['1']:.3g}", *(f"{fraction:.0%}" for fraction in fractions))
     print(f"\nA step's overhead on two threads: {1e6 * dispatch:.2f} µs.")
 
 

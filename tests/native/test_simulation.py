@@ -11,18 +11,19 @@ from tests.support.net import floats
 
 
 @pytest.mark.parametrize(
-    ("units", "unit_cycles", "threads", "expected"),
+    ("units", "unit_cycles", "threads", "grows", "expected"),
     [
-        (64, 10**6, 1, 64),
-        (64, 1, 16, 64),
-        (64, 10**6, 16, 4 + 4 * 0.25),
-        (65, 10**6, 16, 5 + 4 * 0.25),
-        (2, 10**6, 16, 1 + 0.25),
+        (64, 10**6, 1, False, 64),
+        (64, 1, 16, False, 64),
+        (64, 10**6, 16, False, 4.25),
+        (65, 10**6, 16, False, 5.25),
+        (64, 10**6, 16, True, 5),
+        (2, 10**6, 16, True, 1.25),
     ],
 )
-def test_a_steps_time(units, unit_cycles, threads, expected):
+def test_a_steps_time(units, unit_cycles, threads, grows, expected):
     step = cores.Step("step", units, unit_cycles, seconds=units)
-    assert cores.simulate(step, threads, dispatch=0.25) == pytest.approx(expected)
+    assert cores.simulate(step, threads, cores.Overhead(0.25, grows)) == pytest.approx(expected)
 
 
 def test_a_recording_has_each_steps_units():

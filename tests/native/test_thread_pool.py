@@ -184,7 +184,7 @@ def test_concurrent_calls_share_the_workers_that_have_a_core(
 
 def test_a_step_is_split_no_further_than_pays():
     assert tasks.split(5, 100 * LONG, 64) == (5, 5)
-    assert tasks.split(1000, 7 * tuning.MIN_TASK_CYCLES, 64) == (7, 7)
+    assert tasks.split(1000, 7 * tuning.MIN_MEMBER_CYCLES, 64) == (7, 7)
     assert tasks.split(1000, 7 * tuning.MIN_TASK_CYCLES, 3) == (3, 6)
     assert tasks.split(10**6, 10**12, 3) == (3, 3 * tuning.TASKS_PER_THREAD)
 

@@ -321,6 +321,8 @@ ZIP_MAP_MIN_ROWS_BY_COLUMN = 16
 MAX_UNTIMED_CYCLES = 2**20
 # A smaller task costs more to claim than it gains in load balance.
 MIN_TASK_CYCLES = 3000
+# A thread's only task may be smaller, since the members of a team claim theirs at the same time.
+MIN_MEMBER_CYCLES = 1000
 # Below this, moving a step's data between distant cores costs more than the other threads save.
 MIN_PARALLEL_CYCLES = 14_000
 # Enough for work stealing to even out a core that is slow or busy.

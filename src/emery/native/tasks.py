@@ -16,10 +16,10 @@ def is_worth_splitting(units: Any, cycles: Any) -> Any:
 
 def split(units: Any, cycles: Any, threads: Any) -> tuple[Any, Any]:
     """The size of a step's team, which is at most `threads`, and the number of its tasks."""
-    affordable = maximum(cycles // tuning.MIN_TASK_CYCLES, 1)
-    team = minimum(minimum(affordable, units), threads)
+    team = maximum(minimum(minimum(cycles // tuning.MIN_MEMBER_CYCLES, units), threads), 1)
     # Where there are units enough, each member gets the same number of tasks.
-    return team, minimum(minimum(affordable // team, tuning.TASKS_PER_THREAD) * team, units)
+    each = minimum(maximum(cycles // (team * tuning.MIN_TASK_CYCLES), 1), tuning.TASKS_PER_THREAD)
+    return team, minimum(each * team, units)
 
 
 def part(total: Any, index: Any, parts: Any) -> tuple[Any, Any]:
