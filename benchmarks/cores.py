@@ -1,9 +1,10 @@
 """python -m benchmarks.cores [CASE ...]: simulate many cores, and list the steps that lose most.
 
-Each step is timed on one thread, and its units are taken to cost the same. Its tasks are then dealt
-and stolen by the thread pool's own rules. Memory bandwidth is unlimited, moving data between cores
-is free, and no worker is asleep. Time outside the steps is serial. A step that is split has the
-overhead that is measured on two threads; a second, cautious figure lets that grow with its team.
+Each step is cut into units as for that many threads, but timed on one. Its units are taken to cost
+the same, and its tasks are dealt and stolen by the thread pool's own rules. Memory bandwidth is
+unlimited, moving data between cores is free, and no worker is asleep. Time outside the steps is
+serial. A step that is split has the overhead that is measured on two threads; a second, cautious
+figure lets that grow with its team.
 """
 
 import argparse
@@ -60,6 +61,7 @@ class Recording(NamedTuple):
 
     steps: list[Step]
     outside_seconds: float
+    slowdown: float = 1  # The time of these units over that of the units for one thread.
 
     @property
     def seconds(self) -> float:
@@ -69,7 +71,7 @@ class Recording(NamedTuple):
         return self.outside_seconds + sum(simulate(s, threads, overhead) for s in self.steps)
 
     def efficiency(self, threads: int, overhead: Overhead) -> float:
-        return self.seconds / threads / self.simulated_seconds(threads, overhead)
+        return self.seconds / self.slowdown / threads / self.simulated_seconds(threads, overhead)
 
 
 def simulate(step: Step, threads: int, overhead: Overhead) -> float:
@@ -114,6 +116,16 @@ def record(run: Callable[[], object], seconds: float) -> Recording:
     return Recording(steps, statistics.median(each.outside_seconds for each in recordings))
 
 
+def record_for_threads(case: str, threads: int, seconds: float) -> Recording:
+    """Record a case's units for `threads`. They alternate with one thread's, to find their cost."""
+    runners = [load_runner(case, count) for count in (threads, 1)]
+    recording = record(runners[0], seconds)
+    pairs = (
+        [_record_once(run).seconds for run in runners] for _ in timed_rounds(seconds, _MAX_RUNS)
+    )
+    return recording._replace(slowdown=statistics.median(many / one for many, one in pairs))
+
+
 def _record_once(run: Callable[[], object]) -> Recording:
     with _executions() as executions:
         started = time.perf_counter()
@@ -139,7 +151,8 @@ def _executions() -> Iterator[list[tuple[NativeSegment, np.ndarray, list[float],
 
     def timed(segment: NativeSegment, binding: Any, _: object) -> None:
         started, times = time.perf_counter(), list[float]()
-        execute(segment, binding, times)
+        with mock.patch.object(segment, "_threads", 1):  # The table stays as it was filled.
+            execute(segment, binding, times)
         table = binding.results[segment.data.table_at :].copy()
         executions.append((segment, table, times, time.perf_counter() - started))
 
@@ -218,9 +231,11 @@ def main() -> None:
     dispatch = measure_dispatch(5) if options.dispatch is None else options.dispatch / 1e6
     print(f"A step's overhead on two threads: {1e6 * dispatch:.2f} µs")
     for case in options.cases or (*CASES, DECODER):
-        recording = record(load_runner(case, 1), options.seconds)
-        print(f"{case}: {1e3 * recording.seconds:.2f} ms on one thread")
         for threads in options.threads:
+            recording = record_for_threads(case, threads, options.seconds)
+            print(
+                f"{case}: {1e3 * recording.seconds:.2f} ms, {recording.slowdown:.2f} of the usual"
+            )
             print_losses(recording, threads, Overhead(dispatch), options.steps)
 
 

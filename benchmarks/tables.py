@@ -211,9 +211,10 @@ def report_cores(cases: list[str], rounds: int) -> None:
         measured = median_milliseconds({"1": one, "2": two}, rounds)
         if measured["1"] < cores.MIN_MILLISECONDS:
             continue
-        recording, fractions = cores.record(one, rounds / 4), [measured["1"] / 2 / measured["2"]]
+        recordings = {n: cores.record_for_threads(name, n, rounds / 6) for n in cores.THREAD_COUNTS}
+        fractions = [measured["1"] / 2 / measured["2"]]
         fractions += (
-            recording.efficiency(n, cores.Overhead(dispatch, grows)) for n, grows in columns
+            recordings[n].efficiency(n, cores.Overhead(dispatch, grows)) for n, grows in columns
         )
         _print_row(name, f"{measured['1']:.3g}", *(f"{fraction:.0%}" for fraction in fractions))
     print(f"\nA step's overhead on two threads: {1e6 * dispatch:.2f} µs.")

@@ -108,10 +108,25 @@ F64_TILE_ROWS = 6
 # The rows in a unit of an f64 product, whose sums stay in the L1 cache until the epilogue.
 F64_BLOCK_ROWS = 48
 
+# A GEMM's units
+
+# Groups of panels are narrowed, and blocks that pack B shortened, to give a thread this many units.
+GEMM_UNITS_PER_THREAD = 8
+# Weights of this size are worth two more steps, which split a GEMV along K for many threads.
+MIN_SPLIT_GEMV_BYTES = 128 * 1024
+# They run if there are fewer panels than this for each worker, and are left out past the second.
+MIN_GEMV_PANELS_PER_THREAD, MAX_SPLIT_GEMV_PANELS = 4, 256
+# The terms in a part of a block-quantized GEMV: enough to repay a call of the microkernel.
+BLOCK_GEMV_PART = 192
+# A GEMV waits for its weights, which come from memory at about this rate.
+GEMV_BYTES_PER_CYCLE = 8
+
 # GEMM cache blocking
 
-# A block of A, a group of B's panels and the next group fit the smallest common L2 cache, 512 KiB.
-GEMM_BLOCK_BYTES, GEMM_GROUP_BYTES = 256 * 1024, 32 * 1024
+# A block of A takes this fraction of the L2 cache, which leaves room for two groups of B's panels.
+GEMM_BLOCK_L2_DIVISOR = 2
+# A group of panels fits the L1 cache.
+GEMM_GROUP_BYTES = 32 * 1024
 # In sizing a block, a row of A counts as at least this many words, which is one cache line.
 MIN_GEMM_ROW_WORDS = 16
 # Each block reads all of B again. Where K is so large that few rows fit, that costs more than a
@@ -190,12 +205,12 @@ MAX_UNSPLIT_WINOGRAD_STRIPS = 4
 MAX_WINOGRAD_STRIP_WEIGHT_BYTES = 2**20
 # For the same reason, a strip has at least this many Winograd tiles when it is shrunk to give the
 # threads work, and when it is shrunk to fit the cache.
-MIN_WINOGRAD_STRIP_TILES, MIN_WINOGRAD_CACHED_TILES = 12, 24
+MIN_WINOGRAD_STRIP_TILES, MIN_WINOGRAD_CACHED_TILES = 6, 24
 # Strips repeat the tiles in which they overlap. If they do so along an outer axis, the inner axis
 # gets only one part in this many of a strip's tiles.
 WINOGRAD_OVERLAP_DIVISOR = 4
-# Where the sizes allow, there are at least this many strips for the threads to share.
-MIN_WINOGRAD_STRIPS = 8
+# Where the sizes allow, each thread has at least this many strips.
+WINOGRAD_STRIPS_PER_THREAD = 4
 # Winograd rounds an image up to a tile times the dilation, which multiplies the work on a small
 # one. Dilations this wide are found on small feature maps, so a symbolic size is taken to be small.
 MIN_WIDE_DILATION, WIDELY_DILATED_MAP_SIZE = 5, 28

@@ -10,6 +10,7 @@ from emery.executable.abi import ALIGNMENT, ARENA_BUFFER, FIRST_EXTERNAL_BUFFER
 from emery.executable.programs import LIMIT, LayoutArgument, SegmentData
 from emery.native.executor import StepRow, TableHeader
 from emery.native.size_programs import ENTRY, SizeProgramBuilder, Value, program_of_checks
+from emery.plan.kernel import THREADS_SYMBOL
 from emery.plan.steps import NativeStep, Segment
 from emery.plan.views import Buffer, View
 
@@ -97,8 +98,9 @@ class _Layout:
 
         kernels = list(dict.fromkeys(step.kernel.routine.symbol for step in steps))
         self.builder = SizeProgramBuilder(LayoutArgument.COUNT + len(kernels) + len(self.constants))
-        self.sizes, self._arguments = self.builder.sizes, self.builder.arguments
+        self._arguments = self.builder.arguments
         self.threads = self._arguments[LayoutArgument.THREADS]
+        self.sizes = self.builder.sizes.with_symbols({THREADS_SYMBOL: self.threads})
         addresses = self._arguments[LayoutArgument.COUNT :]
         self.kernel_addresses = dict(zip(kernels, addresses, strict=False))
         self._constant_addresses = addresses[len(kernels) :]

@@ -9,8 +9,13 @@ that are not embedded in the code: the symbolic ones, and constants where layers
 
 from dataclasses import dataclass
 
+from emery.base import dim
 from emery.base.dim import Size
 from emery.codegen.routine import Routine
+
+# The thread count. A kernel may cut its work finer by it, but its results must stay the same.
+THREADS_SYMBOL = "_threads"
+THREADS = dim.symbol(THREADS_SYMBOL)
 
 
 @dataclass(frozen=True)

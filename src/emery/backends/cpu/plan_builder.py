@@ -25,6 +25,7 @@ from emery.base.large_arrays import copy_in_chunks
 from emery.base.target import Target
 from emery.ir.graph import Graph, Node, Value
 from emery.passes.exactness import find_exact_values
+from emery.plan.kernel import THREADS
 from emery.plan.steps import NativeStep, NumpyStep, Port, SizeTensor
 from emery.plan.views import Buffer, View
 
@@ -40,6 +41,10 @@ def _external_buffer(value: Value) -> Buffer:
     return Buffer(value.dtype, value.shape, is_external=True, is_boxed=value.boxed is not None)
 
 
+def _appends_in_place(graph: Graph) -> bool:
+    return any(node.op.name == "AppendInPlace" for node in graph.nodes)
+
+
 class PlanBuilder:
     """The steps of a plan so far, and the view that holds each value."""
 
@@ -52,8 +57,10 @@ class PlanBuilder:
         is_body: bool = False,
     ) -> None:
         self.target, self.precision = target, precision
+        self.threads: Size = THREADS  # Those that share the next steps: in a strip, only one.
         self.kernels = KernelCache(target, on_routines)
         self.users = graph.users()
+        self.has_kv_cache = _appends_in_place(graph)
         self.typical_sizes = graph.typical_sizes
         self.later_convolutions = count_later_convolutions(graph)
         self.max_later_convolutions = max(self.later_convolutions.values(), default=0)
@@ -103,6 +110,7 @@ class PlanBuilder:
         outer = self._name, self._provenance, self._copies
         self._copies = {}
         self.users |= body.users()
+        self.has_kv_cache |= _appends_in_place(body)
         self.later_convolutions |= count_later_convolutions(body)
         for value, view in zip(body.inputs, arguments, strict=True):
             self._place(value, view.reshape(value.shape) if view.shape != value.shape else view)

@@ -72,8 +72,9 @@ def in_strips(
     symbols = tuple(f"_strip{axis}" for axis in range(len(shape)))
     spans = [builder.memoize(_span, *axis) for axis in zip(symbols, shape, lengths, strict=True)]
     strip = Strip(spans)
-    first = len(builder.steps)
+    first, threads, builder.threads = len(builder.steps), builder.threads, 1
     yield strip
+    builder.threads = threads
     inner: list[NativeStep] = []
     for step in builder.steps[first:]:
         assert isinstance(step, NativeStep), f"the NumPy step {step.name} cannot run in strips"

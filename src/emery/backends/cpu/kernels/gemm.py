@@ -31,7 +31,7 @@ import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder, SymbolTable
 from emery.backends.cpu.kernels.formula import Formula
-from emery.backends.cpu.kernels.gemm_blocking import Blocking, choose_blocking
+from emery.backends.cpu.kernels.gemm_blocking import Blocking, GemmShape, choose_blocking
 from emery.backends.cpu.kernels.gemm_panels import GemmPanels, PanelSizes, gemm_panels
 from emery.backends.cpu.kernels.gemm_slabs import Slabs
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer, OutputRows
@@ -66,7 +66,10 @@ class Gemm:
     the next `k` elements of A's rows.
 
     With `a_source`, A has that dtype, and the kernel converts each tile's rows to i16. There is
-    then one tap, no padding, and one group of panels.
+    then one tap, and no padding.
+
+    A GEMV sums in another order. Strips are sized by the thread count, which must not change a
+    result, so with `is_in_strip` a single row is computed as two.
     """
 
     batch: Shape
@@ -81,6 +84,15 @@ class Gemm:
     window: Window | None = None
     is_grouped: bool = False
     a_source: np.dtype | None = None
+    threads: Size = 1
+    is_in_strip: bool = False
+
+    @property
+    def shape(self) -> GemmShape:
+        taps, rows = self.window.tap_count if self.window else 1, dim.product(self.m)
+        flags = self.is_b_packed, self.is_grouped, self.a_source is not None
+        work = dim.product(self.batch), self.threads
+        return GemmShape(self.tile, rows, taps, self.k, self.n, *flags, *work)
 
     def generate(self, target: Target) -> Kernel:
         return GemmGenerator(self, target).generate()
@@ -107,7 +119,7 @@ class GemmGenerator:
         self.a, self.b = code.operands[:2]
         padding = code.operands[2 + tables] if is_padded else None
 
-        self.taps = spec.window.tap_count if spec.window else 1
+        self.taps = spec.shape.taps
         self.k_iterations = weights.k_iterations(spec.k)
         is_short = dim.always_at_most(self.taps * self.k_iterations, K_CHUNK)
         is_cheap = spec.epilogue.cycles <= tuning.MAX_INLINE_EPILOGUE_CYCLES
@@ -134,9 +146,7 @@ class GemmGenerator:
             self.slabs = Slabs(code, self.tile, self.taps, k, self.blocking, self.indirection)
 
     def _choose_blocking(self) -> Blocking:
-        spec, rows = self.spec, dim.product(self.spec.m)
-        flags = spec.is_b_packed, spec.is_grouped, spec.a_source is not None
-        return choose_blocking(spec.tile, rows, self.taps, spec.k, spec.n, *flags)
+        return choose_blocking(self.spec.shape, self.code.target.l2_bytes)
 
     def generate(self) -> Kernel:
         spec, code, size, blocking = self.spec, self.code, self.code.argument, self.blocking
@@ -167,6 +177,8 @@ class GemmGenerator:
                 else:
                     self.indirection.fill(a, first_row, rows)
                 distance = None if spec.a_source is None else self._convert_rows(rows)
+                if spec.is_in_strip:
+                    self._repeat_single_row(rows)
                 self.output_rows.locate(outputs, first_row, rows)
                 prefetch = upcoming
                 if spec.is_b_packed:  # Each tile and panel prefetches a part of the next group.
@@ -199,6 +211,12 @@ class GemmGenerator:
         upcoming = table[0] + code.argument(self.indirection.tile_stride * self.a.dtype.itemsize)
         convert_rows(code, self.a.dtype, self.spec.k, table, rows, first)
         return (upcoming - first.address) // WORD_BYTES
+
+    def _repeat_single_row(self, rows: Index) -> None:
+        with self.code.if_(self.code.index(rows).eq(1)):
+            for tap in self.code.loop(self.code.argument(self.taps)):
+                addresses = self.code.scratch.to(I64) + tap * self.tile.mr
+                addresses[1] = addresses[0]
 
     @property
     def _tile_words(self) -> Size:
@@ -331,6 +349,7 @@ class GemmGenerator:
             taps=1 if loop and self.taps == 1 else symbols.add(self.taps),
             k_iterations=symbols.add(self.k_iterations),
             a_stride=symbols.add(spec.k) if spec.is_grouped else 0,
+            min_rows=symbols.add(1 + spec.is_in_strip),
             columns=columns if isinstance(columns, int) else symbols.add(columns),
             b_prefetch_bytes=symbols.add(self.blocking.prefetch_bytes) if spec.is_b_packed else 0,
             b_prefetch_stride=symbols.add(b_stride) if spec.is_b_packed else 0,

@@ -1,7 +1,9 @@
 """How a GEMM is divided for the caches: into groups of panels, blocks of rows, and slabs of K."""
 
+import functools
 from typing import NamedTuple
 
+from emery.backends.cpu.kernels.alternatives import at_most
 from emery.backends.cpu.microkernels.protocols import WORD_BYTES, RegisterTile
 from emery.backends.cpu.microkernels.weight_formats.dense import DenseWeights
 from emery.backends.cpu.splitting import even_split
@@ -31,17 +33,25 @@ class Blocking(NamedTuple):
         return dim.ceil_divide(self.panel_bytes, self.block_tiles)
 
 
-def choose_blocking(
-    tile: RegisterTile,
-    rows: Size,
-    taps: int,
-    k: Size,
-    n: Size,
-    is_b_packed: bool,
-    is_grouped: bool = False,
-    is_one_group: bool = False,
-) -> Blocking:
-    """Divide a GEMM whose K is `k` for each tap. The first two flags are those of a `Gemm`."""
+class GemmShape(NamedTuple):
+    """What a GEMM's blocking depends on. `k` is that of each tap, and the flags are a `Gemm`'s."""
+
+    tile: RegisterTile
+    rows: Size
+    taps: int
+    k: Size
+    n: Size
+    is_b_packed: bool
+    is_grouped: bool = False
+    converts_a: bool = False
+    batches: Size = 1
+    threads: Size = 1
+
+
+@functools.lru_cache(tuning.MAX_CACHED_SUBROUTINES)
+def choose_blocking(shape: GemmShape, l2_bytes: int) -> Blocking:
+    """Divide a GEMM for the caches, and then more finely if its threads would lack work."""
+    tile, rows, taps, k, n, is_b_packed, is_grouped, converts_a, batches, threads = shape
     weights, mr, nr = tile.format, tile.mr, tile.nr
     panel_size = taps * weights.panel_rows(k) * nr
     panel_bytes = panel_size * weights.panel_dtype.itemsize
@@ -52,13 +62,23 @@ def choose_blocking(
     has_slabs = is_float and is_large and is_b_packed and not is_grouped and tiles != 1
 
     max_panels = 1 if has_slabs else tuning.GEMM_GROUP_BYTES // dim.maximum(panel_bytes, 1)
-    groups, group_panels = even_split(panels, panels if is_one_group else max_panels)
+    if converts_a:  # Each group converts the rows again.
+        max_panels = panels
+    wanted_units = dim.maximum(tuning.GEMM_UNITS_PER_THREAD * (threads - 1), 1)
+    if threads != 1 and not dim.always_at_most(max_panels, 1):
+        max_panels = dim.minimum(max_panels, batches * tiles * panels // wanted_units)
+    groups, group_panels = even_split(panels, max_panels)
+    if threads != 1 and is_b_packed and not has_slabs:
+        tiles = _fill_last_round(rows, tiles, batches * groups, threads)
 
     row_words = weights.k_iterations(k) * (group_panels if is_grouped else 1)
     tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
     min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
-    cached_tiles = dim.maximum(tuning.GEMM_BLOCK_BYTES // tile_bytes, min_tiles)
+    cached_tiles = dim.maximum(l2_bytes // tuning.GEMM_BLOCK_L2_DIVISOR // tile_bytes, min_tiles)
     max_tiles = tuning.SLAB_BLOCK_ROWS // mr if has_slabs else cached_tiles
+    if threads != 1 and not is_b_packed:  # A unit is then a block.
+        for_threads = dim.maximum(batches * groups * tiles // wanted_units, min_tiles)
+        max_tiles = dim.minimum(max_tiles, for_threads)
     blocks, block_tiles = even_split(tiles, max_tiles)
     return Blocking(
         panel_size,
@@ -73,3 +93,13 @@ def choose_blocking(
         dim.minimum(tiles, max_tiles),
         has_slabs,
     )
+
+
+def _fill_last_round(rows: Size, tiles: Size, columns: Size, threads: Size) -> Size:
+    """The most tiles along M that take the threads no more rounds, in `columns` of units.
+
+    No tile shrinks to one row, whose sums are in another order.
+    """
+    rounds = dim.ceil_divide(tiles * columns, threads)
+    is_few = at_most(rounds, tuning.GEMM_UNITS_PER_THREAD)
+    return dim.maximum(tiles, dim.minimum(rounds * threads // columns, rows // 2) * is_few)

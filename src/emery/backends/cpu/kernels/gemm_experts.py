@@ -98,11 +98,11 @@ class ExpertsGemm:
 
     gemm: Gemm
 
-    def sorting(self, dtype: np.dtype) -> SortRoutes:
+    def sorting(self, dtype: np.dtype, target: Target) -> SortRoutes:
         """The kernel that must run first, for indices of this dtype."""
         gemm = self.gemm
         (experts,), (rows, columns) = gemm.batch, gemm.m
-        blocking = choose_blocking(gemm.tile, rows * columns, 1, gemm.k, gemm.n, gemm.is_b_packed)
+        blocking = choose_blocking(gemm.shape, target.l2_bytes)
         return SortRoutes(dtype, rows, columns, experts, blocking.max_block_tiles * gemm.tile.mr)
 
     def generate(self, target: Target) -> Kernel:
@@ -115,7 +115,7 @@ def _ceil_divide(count: Index, divisor: Index) -> Index:
 
 class _ExpertsGemmGenerator(GemmGenerator):
     def __init__(self, spec: ExpertsGemm, target: Target) -> None:
-        self.max_blocks = spec.sorting(I64).max_blocks
+        self.max_blocks = spec.sorting(I64, target).max_blocks
         super().__init__(spec.gemm, target, tables=2)
         self.routes, self.blocks = self.code.operands[2:4]
         self.indirection.tile_stride = 0  # The next tile's rows may be anywhere.

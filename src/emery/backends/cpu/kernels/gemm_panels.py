@@ -26,7 +26,7 @@ from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I64
 from emery.base.target import CACHE_LINE, Target
-from emery.codegen.expr import Expr, Index, minimum
+from emery.codegen.expr import Expr, Index, maximum, minimum
 from emery.codegen.pointer import Pointer
 
 
@@ -36,6 +36,7 @@ class PanelSizes(NamedTuple):
     taps: Size
     k_iterations: Size
     a_stride: Size  # The elements by which each panel's K starts further along A's rows.
+    min_rows: Size  # That the microkernel computes.
     columns: Size  # Of each panel: NR, or fewer for a partial one.
     b_prefetch_bytes: Size  # The share of the next group that is prefetched during each panel,
     b_prefetch_stride: Size  # and the bytes between the microkernel's prefetches of it.
@@ -166,7 +167,7 @@ class _PanelsGenerator:
         is_contiguous = spec.is_b_packed and tile == self.tile
         code.call_void(
             gemm_microkernel(code.target, tile, is_contiguous, spec.is_chunked),
-            self.rows,
+            maximum(self.rows, size(self.sizes.min_rows)),
             self.indirection,
             panel.a_offset,
             size(self.sizes.taps),

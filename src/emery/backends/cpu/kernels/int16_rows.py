@@ -131,15 +131,16 @@ def _quantize_rows(
         return horizontal_sums(square), horizontal_sums(square, maximum)
 
     first_row, row_stride = output
-    first_scale = k + (2 * ROW_ALIGNMENT - 1) & -2 * ROW_ALIGNMENT
     for first in code.loop(k, step=BLOCK):
         count = minimum(k - first, BLOCK)
         scale, inverse = block_scales(functools.partial(measure, first, count))
         scales.store(scale)
         inverses.store(inverse)
+        first_values = first_row + 2 * (first // BLOCK)  # Past the scales of earlier blocks.
+        end = first + count + (2 * ROW_ALIGNMENT - 1) & -2 * ROW_ALIGNMENT
         for row in code.loop(code.end):
-            source, values = code.pointer(table[row], F32), first_row + row * row_stride
-            (values + first_scale).to(F32)[first // BLOCK] = scales[row]
+            source, values = code.pointer(table[row], F32), first_values + row * row_stride
+            (values + end).to(F32)[0] = scales[row]
             factor = inverses[row]
             for lanes in _pair_loop(code, first, count, is_whole):
                 (values + lanes.start).store(round_scaled(lanes.load(source), factor).to(I16))

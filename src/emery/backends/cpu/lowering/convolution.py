@@ -374,6 +374,7 @@ def _add_gemm_conv(
         epilogue=formula,
         window=window,
         is_grouped=is_grouped,
+        threads=builder.threads,
         a_source=source.dtype if needs_conversion(source, b_format) else None,
     )
     suffix = "int16" if b_format == INT16_WEIGHTS else ""

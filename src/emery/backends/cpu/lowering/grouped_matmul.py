@@ -88,7 +88,7 @@ def _add_steps(
         )
     )
     indices = builder.contiguous(builder.view(node.operands[2]))
-    sorting = spec.sorting(indices.dtype)
+    sorting = spec.sorting(indices.dtype, builder.target)
     tables = [Buffer(I64, (length,)).view for length in sorting.result_lengths]
     builder.add_kernel(sorting, [indices, *tables], "sort")
     builder.add_kernel(spec, [a, b, *tables, *operands], flops=2 * node.output.size * nominal_k)

@@ -5,7 +5,7 @@ One K iteration takes a 32-bit word from each row of A: one f32, two bf16 or i16
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, overload
 
 import numpy as np
 
@@ -55,6 +55,13 @@ class Multiplier(Protocol):
     def multiply_add(self, accumulator: Expr, a: Registers, b: Registers) -> Expr: ...
 
 
+class KPart(NamedTuple):
+    """A run along K that a GEMV sums by itself, and so can leave to another thread."""
+
+    depth: int
+    a_stride: int  # The elements that it takes in the row of A.
+
+
 class WeightFormat(Protocol):
     """How B is stored in its panels, and the inner loop that reads and dequantizes it.
 
@@ -77,6 +84,13 @@ class WeightFormat(Protocol):
     def block_depth(self) -> int:
         """The elements along K that are encoded together. K can be split at its multiples."""
 
+    @property
+    def gemv_part(self) -> KPart | None: ...
+
+    @overload
+    def k_iterations(self, k: int) -> int: ...
+    @overload
+    def k_iterations(self, k: Size) -> Size: ...
     def k_iterations(self, k: Size) -> Size:
         per_word = k_per_word(self)
         return (k + per_word - 1) // per_word

@@ -112,6 +112,8 @@ def lower(
                 kernel_shape=(*tiles.kernel_shape[:-1], tiles.kernel_shape[-1] // merged_taps),
             ),
             a_source=inputs.dtype if needs_conversion(inputs, b_format) else None,
+            threads=builder.threads,
+            is_in_strip=builder.threads == 1,
         )
         builder.add_kernel(gemm, [inputs, b, products], f"Winograd GEMM{suffix}", flops)
         output_transform = WinogradOutput(
@@ -128,7 +130,7 @@ def lower(
         add_steps(source, window, operands, in_arena)
         return
     max_tiles = max(tuning.WINOGRAD_STRIP_BYTES // tile_bytes, tuning.MIN_WINOGRAD_CACHED_TILES)
-    lengths = builder.memoize(_strip_lengths, window, transforms, max_tiles)
+    lengths = builder.memoize(_strip_lengths, window, transforms, max_tiles, builder.threads)
     with in_strips(
         builder, (source.shape[0], *window.output_shape), (1, *lengths), flops, f"Winograd{suffix}"
     ) as strip:
@@ -146,11 +148,11 @@ def _plane_strides(plane: Shape) -> Shape:
     return (dim.product(plane) + tuning.WINOGRAD_PLANE_SKEW, *contiguous_strides(plane))
 
 
-def _strip_lengths(window: Window, transforms: Transforms, max_tiles: int) -> Shape:
+def _strip_lengths(window: Window, transforms: Transforms, max_tiles: int, threads: Size) -> Shape:
     """The size of a strip, in whole Winograd tiles: at most `max_tiles`, and fewer for threads."""
     tiles = tile_window(window, transforms)
     for_threads = dim.maximum(
-        dim.product(tiles.output_shape) // tuning.MIN_WINOGRAD_STRIPS,
+        dim.product(tiles.output_shape) // (tuning.WINOGRAD_STRIPS_PER_THREAD * threads),
         tuning.MIN_WINOGRAD_STRIP_TILES,
     )
     budget = dim.minimum(for_threads, max_tiles)

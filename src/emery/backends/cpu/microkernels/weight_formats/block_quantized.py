@@ -8,9 +8,12 @@ Each block along K has its own scales, so it is accumulated separately:
         for k in block:
             accumulators[:MR, :NR] += A[:MR, k] * unpack(panel[k, :NR])
         output += accumulators * the weights' scales (* A's scale, if it is int8)
+
+A GEMV does that for each `KPart`, and adds up the parts.
 """
 
 import math
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,19 +21,20 @@ import numpy as np
 from emery.backends.cpu.microkernels.multipliers import F32_FMA
 from emery.backends.cpu.microkernels.protocols import (
     WORD_BYTES,
+    KPart,
     Multiplier,
     TileProduct,
     WeightFormat,
 )
-from emery.base import tuning
+from emery.base import dim, tuning
 from emery.base.bit_packing import pack_fields, unpack_fields
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I32, U8
 from emery.base.target import CACHE_LINE
 from emery.codegen import dot_products
-from emery.codegen.expr import Expr, Index, fma
+from emery.codegen.expr import Expr, Index, fma, minimum
 from emery.codegen.permutes import has_fast_look_up, look_up
-from emery.codegen.pointer import Pointer
+from emery.codegen.pointer import Pointer, Variable
 
 BLOCK_TAIL_WORDS = 2  # A quantized block of A ends in its scale and the sum of its values.
 _EACH_BYTE = 0x01010101
@@ -75,6 +79,11 @@ class BlockQuantizedWeights(WeightFormat):
     def block_depth(self) -> int:
         return self.block_size + self.is_a_int8 * BLOCK_TAIL_WORDS * WORD_BYTES
 
+    @property
+    def gemv_part(self) -> KPart:
+        depth = dim.ceil_divide(tuning.BLOCK_GEMV_PART, self.block_size) * self.block_depth
+        return KPart(depth, depth)
+
     def panel_rows(self, k: Size) -> Size:
         return k // self.block_depth * self.block_rows
 
@@ -111,17 +120,34 @@ class _BlockLoop:
         self._is_a_int8 = weights.is_a_int8
 
     def emit(self) -> None:
-        code, weights, product = self._code, self._format, self._product
-        a_rows = product.a_rows(0)
-        for offset in range(0, product.rows * product.tile.nr, self._lanes):
-            (self._output + offset).store(code.constant(0, F32, self._lanes))
+        code, product, output = self._code, self._product, self._output
         assert product.b_prefetch
-        prefetch_start, prefetch_stride = product.b_prefetch
-        upcoming = code.variable(prefetch_start)
-        block = code.variable(product.panel.address)
+        cursors = code.variable(product.panel.address), code.variable(product.b_prefetch[0])
+        if product.rows > 1:
+            self._sum_blocks(0, product.k_iterations, *cursors)
+            return
+        step = self._format.k_iterations(self._format.gemv_part.depth)
+        self._clear()
+        self._output = code.stack_array(F32, product.tile.nr)
+        for first in code.loop(product.k_iterations, step=step):
+            self._sum_blocks(first, minimum(first + step, product.k_iterations), *cursors)
+            totals = map(operator.add, self._load_row(output), self._load_row(self._output))
+            for vector, total in enumerate(totals):
+                (output + vector * self._lanes).store(total)
+
+    def _clear(self) -> None:
+        for offset in range(0, self._product.rows * self._product.tile.nr, self._lanes):
+            (self._output + offset).store(self._code.constant(0, F32, self._lanes))
+
+    def _sum_blocks(self, first: Index, stop: Index, block: Variable, upcoming: Variable) -> None:
+        """Sum a range of K iterations. The variables are the panel's cursor and the prefetch's."""
+        code, weights, product = self._code, self._format, self._product
+        assert product.b_prefetch
+        a_rows, prefetch_stride = product.a_rows(0), product.b_prefetch[1]
         block_bytes = weights.block_rows * product.tile.nr * WORD_BYTES
-        block_iterations = weights.block_depth // (WORD_BYTES if self._is_a_int8 else 1)
-        for k in code.loop(product.k_iterations, step=block_iterations):
+        block_iterations = weights.k_iterations(weights.block_depth)
+        self._clear()
+        for k in code.loop(stop, first, block_iterations):
             start = code.pointer(block.value, I32)
             if product.rows == 1:  # GEMV
                 lines = range(0, block_bytes, CACHE_LINE)

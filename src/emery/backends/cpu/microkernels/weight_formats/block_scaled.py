@@ -8,7 +8,7 @@ norm to at most `MAX_NORM`. By the Cauchy-Schwarz inequality no 32-bit sum of a 
         accumulators = A[:MR, block] @ panel[block, :NR]            # in i32
         output += accumulators * the columns' scales * the row's scale
 
-In a panel, a row of scales follows each block. In a row of A, the scales follow all the values.
+In a panel, a row of scales follows each block. In a row of A, one scale does.
 """
 
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from emery.backends.cpu.microkernels.multipliers import Int16Dot
 from emery.backends.cpu.microkernels.protocols import (
     SKIPPED_TAP,
     InlinedLoop,
+    KPart,
     TileProduct,
     TileVectors,
     WeightFormat,
@@ -34,7 +35,7 @@ from emery.codegen.pointer import Pointer
 BLOCK = 256
 # Rounding adds at most 8 to a block's norm, and the square of 46,340 is below 2**31.
 MAX_NORM, MAX_VALUE = 46_300, 32_760
-# A's values are padded to this many words, so that its rows can be written in whole vectors.
+# A's last block is padded to this many words, so that it can be written in whole vectors.
 ROW_ALIGNMENT = 16
 _BLOCK_ITERATIONS = BLOCK // 2
 _MIN_SCALE = 2.0**-126  # Kernels read a smaller one as zero.
@@ -44,6 +45,7 @@ _MIN_SCALE = 2.0**-126  # Kernels read a smaller one as zero.
 class BlockScaledWeights(WeightFormat):
     multiplier = Int16Dot()
     block_depth = BLOCK
+    gemv_part = KPart(BLOCK, BLOCK + 2)
 
     def panel_rows(self, k: Size) -> Size:
         return self.k_iterations(k) + dim.ceil_divide(k, BLOCK)
@@ -67,9 +69,10 @@ class BlockScaledWeights(WeightFormat):
             with code.if_(~is_skipped):
                 for first in code.loop(count, step=_BLOCK_ITERATIONS):
                     accumulators.reset()
+                    rows = [row + first // _BLOCK_ITERATIONS for row in a_rows]  # Past the scales.
                     stop = minimum(count, first + _BLOCK_ITERATIONS)
-                    accumulators.accumulate(a_rows, first, stop)
-                    scales = _row_scales(product, a_rows, first // _BLOCK_ITERATIONS)
+                    accumulators.accumulate(rows, first, stop)
+                    scales = _row_scales(rows, stop)
                     for row, column, sums in _scale_columns(accumulators):
                         total = output + (row * tile.nr + column)
                         total.store(fma(sums, scales[row].load(), total.load(tile.lanes)))
@@ -84,14 +87,14 @@ INT16_WEIGHTS = BlockScaledWeights()
 def _multiply_one_block(product: TileProduct, k_multiple: int) -> TileVectors:
     accumulators, a_rows = Accumulators(product), product.a_rows(0)
     accumulators.accumulate(a_rows, 0, product.k_iterations, tuning.INLINE_K_UNROLL, k_multiple)
-    scales = _row_scales(product, a_rows, 0)
+    scales = _row_scales(a_rows, product.k_iterations)
     for row, column, sums in _scale_columns(accumulators):
         yield row, column, sums * scales[row].load()
 
 
-def _row_scales(product: TileProduct, a_rows: list[Pointer], block: Index) -> list[Pointer]:
-    position = (product.k_iterations + (ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT) + block
-    return [(row + position).to(F32) for row in a_rows]
+def _row_scales(rows: list[Pointer], stop: Index) -> list[Pointer]:
+    position = stop + (ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT
+    return [(row + position).to(F32) for row in rows]
 
 
 def _scale_columns(accumulators: Accumulators) -> TileVectors:

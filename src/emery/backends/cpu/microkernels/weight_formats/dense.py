@@ -9,6 +9,7 @@ from emery.backends.cpu.microkernels.multipliers import F32_FMA
 from emery.backends.cpu.microkernels.protocols import (
     SKIPPED_TAP,
     InlinedLoop,
+    KPart,
     Multiplier,
     TileProduct,
     TileVectors,
@@ -23,6 +24,7 @@ from emery.codegen.expr import Expr, minimum, select
 from emery.codegen.pointer import Pointer
 
 K_CHUNK = 256  # A longer f32 sum is made in chunks, so that its rounding error does not grow.
+_GEMV_CHUNK = 128  # For one row they are shorter, so that threads can share a panel.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class DenseWeights(WeightFormat):
     @property
     def block_depth(self) -> int:
         return k_per_word(self)
+
+    @property
+    def gemv_part(self) -> KPart | None:
+        depth = _GEMV_CHUNK * k_per_word(self)
+        # Integer sums are exact in any order, and those of bf16 are not made in chunks.
+        is_splittable = self.multiplier == F32_FMA or self.result_dtype == I32
+        return KPart(depth, depth) if is_splittable else None
 
     def panel_rows(self, k: Size) -> Size:
         return self.k_iterations(k)
@@ -97,7 +106,8 @@ def _multiply_in_registers(
 
 
 def _multiply_in_chunks(product: TileProduct, output: Pointer) -> None:
-    """Add the accumulators to `output`, and reset them, every `K_CHUNK` terms."""
+    """Add the accumulators to `output`, and reset them, after each chunk of terms."""
+    chunk = _GEMV_CHUNK if product.rows == 1 else K_CHUNK
     code, accumulators = product.code, Accumulators(product, _widen)
 
     def flush() -> None:
@@ -112,12 +122,12 @@ def _multiply_in_chunks(product: TileProduct, output: Pointer) -> None:
     for tap in code.loop(product.taps):
         a_rows, is_skipped = product.a_rows(tap), product.addresses(tap)[0].eq(SKIPPED_TAP)
         accumulators.skip(select(is_skipped, product.k_iterations, 0))
-        iterations = select(is_skipped, 0, product.k_iterations)
-        for first in code.loop(iterations, step=K_CHUNK):
-            stop = minimum(iterations, first + K_CHUNK)
-            accumulators.accumulate(a_rows, first, stop)
+        # Skipped terms are counted, so that a row's chunks do not depend on the rest of its tile.
+        for first in code.loop(product.k_iterations, step=chunk):
+            stop = minimum(product.k_iterations, first + chunk)
+            accumulators.accumulate(a_rows, first, select(is_skipped, first, stop))
             terms_in_registers.value += stop - first
-            with code.if_(terms_in_registers.value >= K_CHUNK):
+            with code.if_(terms_in_registers.value >= chunk):
                 flush()
                 terms_in_registers.value = code.index(0)
     flush()
