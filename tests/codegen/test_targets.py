@@ -31,7 +31,7 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 ROUTINE_LABELS = {
     *("elementwise", "elementwise_transposed", "gather", "scatter", "cumulative", "strips"),
     *("reduce_rows", "reduce_columns", "softmax", "layer_norm", "decode_scores", "decode_values"),
-    *("gemm", "gemm_panels", "gemm_partial_panel", "indirection", "microkernel", "pack_panels"),
+    *("gemm", "gemm_panels", "gemm_partial_panel", "indirection", "microkernel", "attention"),
     *("depthwise_pixel", "depthwise_row", "conv_few_filters", "winograd_input", "winograd_output"),
     *("recurrence", "iterate", "store_scan_output", "execute", "drain", "worker", "start"),
     *("bind", "evaluate_phase", "run_instructions", "bytes", "reduce_short_rows", "wake"),

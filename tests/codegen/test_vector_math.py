@@ -48,6 +48,15 @@ def test_error_of_powers(target, exponent):
     check_error("Pow", lambda x: x ** float(exponent), 3, exponent)
 
 
+def test_error_of_a_softmax_grows_with_the_distance_from_the_maximum(target):
+    x = np.linspace(-85, 0, 100_000, dtype=np.float32)
+    net = Net()
+    rows = np.stack([x, np.zeros_like(x)], 1)
+    result = net.load(net.Softmax(net.input("x", ["n", 2])))(rows)[:, 0]
+    expected = 1 / (1 + np.exp(-x.astype(np.float64)))
+    assert (np.abs(result / expected - 1) <= (3 - x) * 2.0**-23).all()
+
+
 def test_special_values_of_log_sin_and_cos(target):
     x = np.float32([-np.inf, -1, -0.0, 0, 1, np.inf, np.nan])
     np.testing.assert_array_equal(run("Log", x), [np.nan] * 2 + [-np.inf] * 2 + [0, *x[-2:]])

@@ -225,6 +225,15 @@ DECODE_BLOCK_POSITIONS = 64
 MAX_DECODE_ACCUMULATORS = 8
 # Decode is bound by reading the KV cache from memory, so it prefetches this far ahead.
 DECODE_PREFETCH_BYTES = 8192
+# A unit of prefill has this many queries, and takes this many keys at a time. For a head of 64, the
+# vectors that either product reads then take a third of the L1 cache. The first is a multiple of
+# every register tile's width, and the second of every height.
+PREFILL_BLOCK_QUERIES, PREFILL_BLOCK_KEYS = 64, 72
+# Prefill's register tiles, as rows and vectors. The first one's accumulators take three quarters of
+# the registers, and the others are for the queries that remain. Widths are powers of two.
+PREFILL_TILES, PREFILL_TILES_WITH_32_REGISTERS = ((6, 2), (8, 1)), ((6, 4), (8, 2), (8, 1))
+# With a larger head, the softmax hardly counts and the queries outgrow the L1 cache. GEMMs serve.
+MAX_PREFILL_HEAD = 160
 # A strip of prefill has about this many scores, so that they stay in one core's cache.
 PREFILL_STRIP_SCORES = 48 * 1024
 # Each strip reads all the keys and values again, so a strip has at least this many queries when it

@@ -15,6 +15,9 @@ from emery.codegen.libm import call_libm, fall_back_to_libm
 
 # (exp(r) - 1 - r) / r², for |r| up to ln(2)/2.
 _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
+# 2**r for r from 0 to 1, and for |r| up to ½.
+_EXP2_FROM_ZERO = (1.0, 0.693151312, 0.24016445, 0.0557999133, 0.00901703002, 0.00186713021)
+_EXP2_AROUND_ZERO = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151269, 0.00132647272)
 # ln(2) in two parts; the first has few bits, so that its multiples are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469057e-4
@@ -96,6 +99,29 @@ def exp_of_nonpositive(x: Expr) -> Expr:
         return exp(x)
     factor, bits = _reduced_exp(maximum(x, -88.0))
     return factor * power_of_two(bits)
+
+
+def softmax_exp(x: Expr) -> Expr:
+    """A still cheaper `exp` for x <= 0, which in f32 is off by up to 3 + |x| ULPs.
+
+    Subtracting a softmax's maximum has already caused an error that grows like that.
+    """
+    code = x.code
+    if x.dtype == F64:
+        return exp(x)
+    if x.lanes == 16 and code.target.has("avx512dq"):
+        # Both instructions round the power down, and handle -inf and NaN, so nothing is clamped.
+        power = x * (1 / math.log(2))
+        unmasked = (code.constant(0, F32, 16), "i16 -1", "i32 4")
+        name = "llvm.x86.avx512.mask.{}.ps.512".format
+        rest = code.call(name("reduce"), power, "i32 9", *unmasked, returns=F32, lanes=16)
+        factor = polynomial(rest, _EXP2_FROM_ZERO)
+        return code.call(name("scalef"), factor, power, *unmasked, returns=F32, lanes=16)
+    # The low bits of `rounded` are the exponent field, which is 0 at the clamp.
+    x, magic = maximum(x, -88.0), ROUNDING_MAGIC + np.finfo(F32).maxexp - 1
+    rounded = fma(x, 1 / math.log(2), magic)
+    factor = polynomial(fma(x, 1 / math.log(2), magic - rounded), _EXP2_AROUND_ZERO)
+    return factor * (rounded.bitcast(I32) << np.finfo(F32).nmant).bitcast(F32)
 
 
 def split_near_one(x: Expr) -> tuple[Expr, Expr]:
@@ -215,6 +241,16 @@ def erf(x: Expr) -> Expr:
     if x.dtype == F64:
         return call_libm("erf", x)
     return _saturating_ratio(x, _ERF_LIMIT, _ERF_P, _ERF_Q)
+
+
+def normal_cdf(x: Expr) -> Expr:
+    """Compute (1 + erf(x / √2)) / 2. In f32, the scales are folded into erf's coefficients."""
+    if x.dtype == F64:
+        return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    square = minimum(x * x, 2 * _ERF_LIMIT**2)
+    numerator = polynomial(square, [c / 2 ** (n + 1.5) for n, c in enumerate(_ERF_P)])
+    denominator = polynomial(square, [c / 2**n for n, c in enumerate(_ERF_Q)])
+    return minimum(maximum(fma(x, numerator / denominator, 0.5), 0.0), 1.0)
 
 
 def tanh(x: Expr) -> Expr:

@@ -110,3 +110,45 @@ def test_one_query_of_any_head_size(key_size, value_size):
             floats(2, kv_length, key_size),
             floats(2, kv_length, value_size, seed=1),
         )
+
+
+def attention_with_bias(key_size, value_size, bias_rows=1, clears_rows=False):
+    net = Net()
+    q = net.input("q", ["n", "length", key_size])
+    k = net.input("k", ["n", "kv_length", key_size])
+    v = net.input("v", ["n", "kv_length", value_size])
+    bias = net.input("bias", ["n", bias_rows, "kv_length"])
+    products = net.MatMul(q, net.Transpose(k, perm=[0, 2, 1]))
+    probabilities = net.Softmax(net.Add(net.Mul(products, key_size**-0.5), bias))
+    if clears_rows:
+        probabilities = net.Where(net.IsNaN(probabilities), 0.0, probabilities)
+    return checker(net.model(net.MatMul(probabilities, v)))
+
+
+@pytest.mark.parametrize(
+    ("key_size", "value_size", "has_matrix_bias"), [(1, 33, False), (32, 7, False), (8, 8, True)]
+)
+def test_prefill_around_every_tile_and_block(target, key_size, value_size, has_matrix_bias):
+    check = attention_with_bias(key_size, value_size, "length" if has_matrix_bias else 1)
+    for length, kv_length in [(5, 0), (7, 1), (16, 71), (33, 72), (49, 73), (64, 7), (113, 150)]:
+        check(
+            floats(2, length, key_size),
+            floats(2, kv_length, key_size, seed=1),
+            floats(2, kv_length, value_size, seed=2),
+            floats(2, length if has_matrix_bias else 1, kv_length, seed=3),
+        )
+
+
+@pytest.mark.parametrize("clears_rows", [False, True])
+def test_prefill_of_special_values(target, clears_rows):
+    q, k, v = (floats(7, 80, 8, seed=seed) for seed in range(3))
+    bias = np.zeros((7, 1, 80), np.float32)
+    bias[0, :, :75], bias[1], bias[2] = -np.inf, -np.inf, np.finfo(np.float32).min
+    bias[3, :, 77], q[4, 9, 0], v[5, 3, 2] = np.inf, np.nan, np.nan
+    bias[5, :, 3], bias[6, :, 79] = -np.inf, 1e4
+    result = attention_with_bias(8, 8, clears_rows=clears_rows)(q, k, v, bias)
+    undefined = np.concatenate([result[1], result[3], result[4, 9:10]])
+    np.testing.assert_array_equal(undefined, 0 if clears_rows else np.nan)
+    np.testing.assert_allclose(result[2], np.tile(v[2].mean(0), (80, 1)), atol=1e-6)
+    assert np.isnan(result[5]).sum(0).tolist() == [0, 0, 80, 0, 0, 0, 0, 0]
+    np.testing.assert_array_equal(result[6], np.tile(v[6, 79], (80, 1)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.elementwise import Elementwise
-from emery.backends.cpu.kernels.formula import Formula
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.normalize import Softmax
 from emery.backends.cpu.lowering.matmul import preferred_order
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -67,6 +67,22 @@ class Attention:
         return map_operands(
             epilogue, lambda v: scores if v.buffer in self.placeholders else slice_queries(v)
         )
+
+    def on_scores_in_registers(self, epilogue: FormulaWithOperands) -> FormulaWithOperands:
+        """Make an epilogue read the scores as its `Leaf.RESULT`, and drop their placeholders."""
+        formula, operands = epilogue
+        kept = [i for i, view in enumerate(operands) if view.buffer not in self.placeholders]
+
+        def redirect(item: Instruction) -> Instruction:
+            if item.kind is not Leaf.OPERAND:
+                return item
+            if item.payload in kept:
+                return item._replace(payload=kept.index(item.payload))
+            return Instruction(Leaf.RESULT, item.dtype)
+
+        views = [operands[index] for index in kept]
+        instructions = tuple(map(redirect, formula.instructions))
+        return Formula(instructions, tuple(view.access for view in views)), views
 
     def add_softmax(self, builder: PlanBuilder, scores: View, slice_queries: ViewTransform) -> None:
         """Add the steps that turn scores into attention probabilities, in place."""

@@ -1,6 +1,7 @@
-"""Prefill: attention for many queries, as two GEMMs on keys and values that are packed first.
+"""Prefill: attention for many queries, of which only one block's scores exist at a time.
 
-It is strip-mined over heads and queries, so only one strip's scores exist, in one core's cache.
+The usual case is one kernel, `PrefillAttention`. Any other is two GEMMs on keys and values that are
+packed first, strip-mined over heads and queries:
 
     for head:
         pack the keys and the values
@@ -10,6 +11,7 @@ It is strip-mined over heads and queries, so only one strip's scores exist, in o
 """
 
 from emery.backends.cpu.attention.operands import Attention, FormulaWithOperands, map_operands
+from emery.backends.cpu.kernels.attention_prefill import PrefillAttention
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.packing import PackBf16Pairs, PackPanels
@@ -24,11 +26,58 @@ from emery.backends.cpu.strip_mining import Strip, in_strips
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I32, dtype_named
+from emery.ops.checks import require_static
 from emery.plan.views import View
 
 
 def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
-    """Add the strip-mined step that computes the first `length` queries of each head."""
+    """Add the step that computes the first `length` queries of each head."""
+    if _suits_one_kernel(builder, attention):
+        _lower_to_one_kernel(builder, attention, length)
+    else:
+        _lower_in_strips(builder, attention, length)
+
+
+def _suits_one_kernel(builder: PlanBuilder, attention: Attention) -> bool:
+    """Whether it is in f32, its heads are small, and no mask or bias is a whole matrix.
+
+    With a query in each lane, the elements of such a matrix would have to be gathered.
+    """
+    sizes = attention.key.shape[-2], attention.value.shape[-1]
+    is_small = all(isinstance(size, int) and 0 < size <= tuning.MAX_PREFILL_HEAD for size in sizes)
+    has_matrix = any(
+        view.buffer not in attention.placeholders and not dim.always_at_most(view.strides[-2], 1)
+        for _, views in (attention.score_epilogue, *attention.post_softmax)
+        for view in views
+    )
+    return is_small and not has_matrix and _operand_types(builder) == F32_WEIGHTS
+
+
+def _lower_to_one_kernel(builder: PlanBuilder, attention: Attention, length: Size) -> None:
+    query, key, value = attention.query, attention.key.moveaxis(-2, -1), attention.value
+    *batch, kv_length, key_size = key.shape
+    scores, *post_softmax = map(
+        attention.on_scores_in_registers, (attention.score_epilogue, *attention.post_softmax)
+    )
+    spec = PrefillAttention(
+        tuple(batch),
+        length,
+        kv_length,
+        require_static(key_size),
+        require_static(value.shape[-1]),
+        query.strides,
+        key.strides,
+        value.strides,
+        score_epilogue=scores[0],
+        post_softmax=post_softmax[0][0] if post_softmax else None,
+        output_epilogue=attention.output_epilogue[0],
+    )
+    epilogues = scores, *post_softmax, attention.output_epilogue
+    operands = [query, key, value, *(view for _, views in epilogues for view in views)]
+    builder.add_kernel(spec, operands, flops=attention.flops(dim.product((*batch, length))))
+
+
+def _lower_in_strips(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     batch, kv_length = attention.key.shape[:-2], attention.key.shape[-1]
     queries = dim.product((*batch, length))
     for_threads = dim.maximum(queries // tuning.MIN_PREFILL_STRIPS, tuning.MIN_PREFILL_STRIP_ROWS)

@@ -151,11 +151,10 @@ def _mish(x: Expr) -> Expr:
 
 
 def _gelu(x: Expr, *, approximate: str) -> Expr:
-    if approximate == "tanh":
-        slope = math.sqrt(2 / math.pi)
-        curve = vector_math.tanh(x * fma(x * x, 0.044715 * slope, slope))
-    else:
-        curve = vector_math.erf(x * math.sqrt(0.5))
+    if approximate != "tanh":
+        return x * vector_math.normal_cdf(x)
+    slope = math.sqrt(2 / math.pi)
+    curve = vector_math.tanh(x * fma(x * x, 0.044715 * slope, slope))
     half = x * 0.5
     return fma(half, curve, half)
 

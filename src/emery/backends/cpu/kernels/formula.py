@@ -107,7 +107,19 @@ class BoundFormula:
         result: Expr | None = None,
         strides: Sequence[Size] | None = None,
     ) -> None:
-        """Evaluate the formula for some lanes of a row, and store the value.
+        """Like `evaluate`, but store the value to the last operand."""
+        value = self.evaluate(lanes, offsets, result, strides)
+        stride = strides[-1] if strides else self.formula.strides[-1][-1]
+        lanes.store(self.pointers[-1] + offsets[-1], value, stride)
+
+    def evaluate(
+        self,
+        lanes: Lanes,
+        offsets: Sequence[Index],
+        result: Expr | None = None,
+        strides: Sequence[Size] | None = None,
+    ) -> Expr:
+        """Evaluate the formula for some lanes of a row.
 
         `offsets` locate the row in each operand, and `result` is the value of `Leaf.RESULT`.
         `strides` are those between lanes, and default to each operand's last.
@@ -141,7 +153,7 @@ class BoundFormula:
                     }
                     value = op.emit(*context, *inputs, **attributes)
             values.append(value)
-        lanes.store(rows[-1], values[-1], strides[-1])
+        return values[-1]
 
     def prefetch(self, lanes: Lanes, offsets: Sequence[Index], rows_ahead: int) -> None:
         """Prefetch the same lanes of a later row, in each operand that has contiguous rows."""

@@ -21,7 +21,7 @@ from emery.base.dtypes import F64
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
 from emery.codegen.pointer import Pointer
-from emery.codegen.vector_math import exp_of_nonpositive, log1p
+from emery.codegen.vector_math import exp_of_nonpositive, log1p, softmax_exp
 from emery.plan.kernel import Kernel
 
 
@@ -56,7 +56,7 @@ class Softmax:
             return lanes.load(source) - row_max
 
         def store_exp(lanes: Lanes) -> Expr:
-            exponential = exp_of_nonpositive(shifted(lanes))
+            exponential = softmax_exp(shifted(lanes))
             lanes.store(output, exponential)
             return exponential
 
