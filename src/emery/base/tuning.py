@@ -152,8 +152,8 @@ SLAB_BLOCK_ROWS = 384
 
 # vpmaddwd and vpaddd do two FMAs' work, on three of Intel's ports or four of AMD's.
 PMADDWD_SPEEDUP = 1.5
-# With a smaller K for each tap, or a smaller N, quantizing and scaling cost more than int16 saves.
-MIN_INT16_K, MIN_INT16_N = 32, 48
+# What int16 adds, in f32 multiply-adds: quantizing an element of A, and scaling a result's block.
+INT16_QUANTIZING_COST, INT16_SCALING_COST = 12, 14
 # A GEMM converts A itself if all of B has at most this size, and so stays in the L2 cache.
 MAX_CONVERTING_GEMM_BYTES = 136 * 1024
 

@@ -16,8 +16,8 @@ from tests.support.quantized import relative_error
 def _every_layer_in_int16(target, monkeypatch):
     if not has_fast_int16(target):
         pytest.skip("this instruction set stays in f32")
-    monkeypatch.setattr("emery.base.tuning.MIN_INT16_K", 1)
-    monkeypatch.setattr("emery.base.tuning.MIN_INT16_N", 1)
+    monkeypatch.setattr("emery.base.tuning.INT16_QUANTIZING_COST", 0)
+    monkeypatch.setattr("emery.base.tuning.INT16_SCALING_COST", 0)
 
 
 @pytest.fixture(params=["in the GEMM", "in a step"])

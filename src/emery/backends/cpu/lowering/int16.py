@@ -10,6 +10,7 @@ from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.int16_rows import ConvertRows, row_length
 from emery.backends.cpu.lowering.low_precision import allocate_with_slack
 from emery.backends.cpu.microkernels.protocols import WeightFormat
+from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
@@ -31,7 +32,8 @@ def gains_from_int16(builder: PlanBuilder, node: Node, k: int, n: int) -> bool:
     """
     if builder.precision != "int16" or node.output in builder.exact_values:
         return False
-    return k >= tuning.MIN_INT16_K and n >= tuning.MIN_INT16_N
+    added = tuning.INT16_QUANTIZING_COST * k + tuning.INT16_SCALING_COST * n
+    return k * n / INT16_WEIGHTS.multiplier.speedup(builder.target) + added < k * n
 
 
 def needs_conversion(a: View, weights: WeightFormat) -> bool:
