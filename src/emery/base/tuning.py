@@ -154,6 +154,8 @@ SLAB_BLOCK_ROWS = 384
 PMADDWD_SPEEDUP = 1.5
 # What int16 adds, in f32 multiply-adds: quantizing an element of A, and scaling a result's block.
 INT16_QUANTIZING_COST, INT16_SCALING_COST = 12, 14
+# With a smaller head, quantizing attention's scores costs more than their products save.
+MIN_INT16_HEAD = 32
 # A GEMM converts A itself if all of B has at most this size, and so stays in the L2 cache.
 MAX_CONVERTING_GEMM_BYTES = 136 * 1024
 
@@ -239,8 +241,8 @@ PREFILL_STRIP_SCORES = 48 * 1024
 # Each strip reads all the keys and values again, so a strip has at least this many queries when it
 # is shrunk to give the threads work, and when it is shrunk to fit the cache.
 MIN_PREFILL_STRIP_ROWS, MIN_PREFILL_CACHED_ROWS = 24, 48
-# Where the sizes allow, there are at least this many strips for the threads to share.
-MIN_PREFILL_STRIPS = 8
+# Where the sizes allow, each thread has at least this many strips, or blocks of queries.
+PREFILL_UNITS_PER_THREAD = 3
 
 # Recurrent layers and tree ensembles
 

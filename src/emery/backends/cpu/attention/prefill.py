@@ -12,6 +12,7 @@ packed first, strip-mined over heads and queries:
 
 from emery.backends.cpu.attention.operands import Attention, FormulaWithOperands, map_operands
 from emery.backends.cpu.kernels.attention_prefill import PrefillAttention
+from emery.backends.cpu.kernels.attention_prefill_int16 import Int16PrefillAttention
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.packing import PackBf16Pairs, PackPanels
@@ -59,28 +60,40 @@ def _lower_to_one_kernel(builder: PlanBuilder, attention: Attention, length: Siz
     scores, *post_softmax = map(
         attention.on_scores_in_registers, (attention.score_epilogue, *attention.post_softmax)
     )
-    spec = PrefillAttention(
+    sizes = require_static(key_size), require_static(value.shape[-1])
+    is_int16 = _gains_from_int16(builder, *sizes)
+    spec = (Int16PrefillAttention if is_int16 else PrefillAttention)(
         tuple(batch),
         length,
         kv_length,
-        require_static(key_size),
-        require_static(value.shape[-1]),
+        *sizes,
         query.strides,
         key.strides,
         value.strides,
         score_epilogue=scores[0],
         post_softmax=post_softmax[0][0] if post_softmax else None,
         output_epilogue=attention.output_epilogue[0],
+        threads=builder.threads,
     )
     epilogues = scores, *post_softmax, attention.output_epilogue
     operands = [query, key, value, *(view for _, views in epilogues for view in views)]
-    builder.add_kernel(spec, operands, flops=attention.flops(dim.product((*batch, length))))
+    flops = attention.flops(dim.product((*batch, length)))
+    builder.add_kernel(spec, operands, "int16" if is_int16 else "", flops)
+
+
+def _gains_from_int16(builder: PlanBuilder, key_size: int, value_size: int) -> bool:
+    is_large = min(key_size, value_size) >= tuning.MIN_INT16_HEAD
+    fits = Int16PrefillAttention.fits(builder.target, key_size, value_size)
+    return builder.precision == "int16" and is_large and fits
 
 
 def _lower_in_strips(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     batch, kv_length = attention.key.shape[:-2], attention.key.shape[-1]
     queries = dim.product((*batch, length))
-    for_threads = dim.maximum(queries // tuning.MIN_PREFILL_STRIPS, tuning.MIN_PREFILL_STRIP_ROWS)
+    for_threads = dim.maximum(
+        queries // (tuning.PREFILL_UNITS_PER_THREAD * builder.threads),
+        tuning.MIN_PREFILL_STRIP_ROWS,
+    )
     for_cache = dim.maximum(
         tuning.PREFILL_STRIP_SCORES // dim.maximum(kv_length, 1), tuning.MIN_PREFILL_CACHED_ROWS
     )

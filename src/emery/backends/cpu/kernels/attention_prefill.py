@@ -40,16 +40,18 @@ from emery.backends.cpu.kernels.loops import (
 from emery.backends.cpu.kernels.packing import pack_panel
 from emery.backends.cpu.kernels.prefetch_queue import PrefetchQueue, queue_bytes
 from emery.backends.cpu.kernels.shuffles import transpose_vectors
+from emery.backends.cpu.microkernels.multipliers import F32_FMA
+from emery.backends.cpu.microkernels.protocols import Multiplier
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32
 from emery.base.target import Target
-from emery.codegen.expr import Expr, Index, fma, maximum, minimum
+from emery.codegen.expr import Expr, Index, maximum, minimum
 from emery.codegen.pointer import Pointer, Variable
 from emery.codegen.vector_math import softmax_exp
 from emery.plan.kernel import Kernel
 
-_QUERIES, _KEYS = tuning.PREFILL_BLOCK_QUERIES, tuning.PREFILL_BLOCK_KEYS
+QUERIES, KEYS = tuning.PREFILL_BLOCK_QUERIES, tuning.PREFILL_BLOCK_KEYS
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,19 @@ class PrefillAttention:
     score_epilogue: Formula
     post_softmax: Formula | None
     output_epilogue: Formula
+    threads: Size
+
+    def unit_queries(self, lanes: int) -> Size:
+        """A block of queries, or fewer vectors of them if threads would otherwise lack work."""
+        vectors = dim.product((*self.batch, dim.ceil_divide(self.length, lanes)))
+        share = vectors // (tuning.PREFILL_UNITS_PER_THREAD * self.threads)
+        return dim.minimum(dim.maximum(share, 1) * lanes, QUERIES)
 
     def generate(self, target: Target) -> Kernel:
-        return _Generator(self, target).generate()
+        return PrefillGenerator(self, target).generate()
 
 
-class _Panel(NamedTuple):
+class Panel(NamedTuple):
     """The queries of a register tile: `vectors` vectors of them, from `first` in their block."""
 
     first: Index
@@ -84,7 +93,7 @@ class _Panel(NamedTuple):
     max_rows: int
 
 
-class _KeyBlock(NamedTuple):
+class KeyBlock(NamedTuple):
     """Consecutive keys, and the scores of all the unit's queries for them."""
 
     first: Index
@@ -99,8 +108,10 @@ class _Epilogue(NamedTuple):
     offsets: Sequence[Index]
 
 
-class _Generator:
+class PrefillGenerator:
     """Emits the kernel. A matrix with a column for each query is laid out [vector][row][lane]."""
+
+    multiplier: Multiplier = F32_FMA
 
     def __init__(self, spec: PrefillAttention, target: Target) -> None:
         self.spec, self.width = spec, target.lanes
@@ -109,9 +120,9 @@ class _Generator:
         dtypes = [dtype for formula in self.formulas for dtype in formula.dtypes]
         self.code = code = KernelBuilder(target, [F32, F32, F32, *dtypes])
         self.total_rows = dim.ceil_divide(spec.value_size, self.width) * self.width
-        padded_length = dim.ceil_divide(spec.kv_length, _KEYS) * _KEYS
+        padded_length = dim.ceil_divide(spec.kv_length, KEYS) * KEYS
         rows = (1, 1, spec.key_size, self.total_rows, padded_length)
-        sizes = [count * _QUERIES for count in rows]
+        sizes = [count * QUERIES for count in rows]
         sizes += [padded_length * spec.key_size, padded_length * spec.value_size]
         *starts, end = itertools.accumulate(sizes, initial=0)
         self.prefetches = PrefetchQueue(code, code.scratch + code.size(end))
@@ -121,8 +132,8 @@ class _Generator:
         )
         self.output_bytes = spec.value_size * dtypes[-1].itemsize
         self.scratch_bytes = end * F32.itemsize + queue_bytes(
-            (_QUERIES, self.output_bytes),
-            (_QUERIES + spec.kv_length, self.key_bytes),
+            (QUERIES, self.output_bytes),
+            (QUERIES + spec.kv_length, self.key_bytes),
             (spec.kv_length, self.value_bytes),
         )
         self.maxima, self.sums, self.queries, self.totals, self.scores, self.keys, self.values = (
@@ -134,21 +145,22 @@ class _Generator:
         spec, code, rank = self.spec, self.code, len(self.spec.batch)
         strides = [spec.query_strides, spec.key_strides, spec.value_strides]
         strides += (operand for formula in self.formulas for operand in formula.strides)
+        queries = spec.unit_queries(self.width)
         units = StridedLoop(
             code,
-            (*spec.batch, dim.ceil_divide(spec.length, _QUERIES)),
-            [axis_strides(rank, rank + 1, _QUERIES), *((*row[:rank], 0) for row in strides)],
+            (*spec.batch, dim.ceil_divide(spec.length, queries)),
+            [axis_strides(rank, rank + 1, queries), *((*row[:rank], 0) for row in strides)],
         )
         for unit in code.loop(code.end, code.begin):
             self.first_query, *offsets = units.offsets(unit)
             remaining = code.size(spec.length) - self.first_query
-            self.query_count = code.index(minimum(remaining, _QUERIES))
+            self.query_count = code.index(minimum(remaining, code.size(queries)))
             following = minimum(unit + 1, code.size(units.count) - 1)
             self._plan_prefetches(offsets, *units.offsets(following))
             self._emit_unit(offsets)
         formula_cycles = sum(formula.cycles for formula in self.formulas[:-1])
         score_cycles = (spec.key_size + spec.value_size) // 2 + formula_cycles + 8
-        vectors = dim.ceil_divide(dim.minimum(spec.length, _QUERIES), self.width)
+        vectors = dim.ceil_divide(dim.minimum(spec.length, queries), self.width)
         cycles = vectors * (spec.kv_length * score_cycles + 4 * (spec.key_size + spec.value_size))
         return code.kernel("attention", units.count, cycles, self.scratch_bytes)
 
@@ -166,7 +178,7 @@ class _Generator:
             ),
             (queries + upcoming[0], next_query, spec.query_strides[-2], self.key_bytes),
         ):
-            rows = minimum(code.size(spec.length) - query, _QUERIES)
+            rows = minimum(code.size(spec.length) - query, code.size(spec.unit_queries(self.width)))
             queue.add(matrix + query * code.size(stride), stride, rows, row_bytes)
         for matrix, index, stride, row_bytes in (
             (keys, 1, spec.key_strides[-2], self.key_bytes),
@@ -186,8 +198,12 @@ class _Generator:
             for formula in self.formulas
         )
         spec = self.spec
-        self._copy(keys, spec.key_strides, spec.key_size, self.keys, self.copied[0])
-        self._copy(values, spec.value_strides, spec.value_size, self.values, self.copied[1])
+        for _ in self._copy(keys, spec.key_strides, spec.key_size, self.keys, self.copied[0]):
+            self._prepare_keys()
+        for _ in self._copy(
+            values, spec.value_strides, spec.value_size, self.values, self.copied[1]
+        ):
+            self._prepare_values()
         self._start(queries)
         for block, panel in self._blocks():
             self._multiply_keys(block, panel)
@@ -202,22 +218,22 @@ class _Generator:
             self._multiply_values(block, panel)
         self._finish(output_epilogue)
 
-    def _blocks(self) -> Iterator[tuple[_KeyBlock, _Panel]]:
+    def _blocks(self) -> Iterator[tuple[KeyBlock, Panel]]:
         """Loop over the blocks of keys, and in each over the panels of queries."""
         code, length = self.code, self.code.size(self.spec.kv_length)
         is_large = code.target.registers >= 32
         tiles = tuning.PREFILL_TILES_WITH_32_REGISTERS if is_large else tuning.PREFILL_TILES
         padded = (self.query_count + (self.width - 1)) & -self.width
-        for first in code.loop(length, step=_KEYS):
-            count = code.index(minimum(length - first, _KEYS))
-            block, done = _KeyBlock(first, count, self.scores + first * _QUERIES), code.index(0)
+        for first in code.loop(length, step=KEYS):
+            count = code.index(minimum(length - first, KEYS))
+            block, done = KeyBlock(first, count, self.scores + first * QUERIES), code.index(0)
             for rows, vectors in tiles:
                 span = vectors * self.width
                 for query in code.loop(padded & -span, done, span):
-                    yield block, _Panel(query, vectors, rows)
+                    yield block, Panel(query, vectors, rows)
                 done = padded & -span
 
-    def _vectors(self, matrix: Pointer, rows: int, panel: _Panel, row: Index = 0) -> list[Pointer]:
+    def _vectors(self, matrix: Pointer, rows: int, panel: Panel, row: Index = 0) -> list[Pointer]:
         """The addresses of a panel's vectors in one row of a matrix that has `rows` rows."""
         start = matrix + (panel.first * rows + row * self.width)
         return [start + vector * rows * self.width for vector in range(panel.vectors)]
@@ -244,10 +260,11 @@ class _Generator:
 
     def _copy(
         self, source: Pointer, strides: Shape, size: int, copy: Pointer, copied: Variable
-    ) -> None:
+    ) -> Iterator[None]:
         """Make a head's keys or values contiguous, unless the previous unit had the same ones.
 
-        Interleaved with other heads, they would fill only a few of the caches' sets.
+        Interleaved with other heads, they would fill only a few of the caches' sets. The
+        caller's loop body runs after each copy.
         """
         code = self.code
         with code.if_(source.address.ne(copied.value)):
@@ -257,40 +274,54 @@ class _Generator:
                 for block in vector_block_loop(code, size, unroll=tuning.VECTOR_UNROLL):
                     for lanes in block:
                         lanes.store(copy + row * size, lanes.load(start, strides[-1]))
+            yield
+
+    def _prepare_keys(self) -> None:
+        """Convert the copied keys to what the multiplier takes. In f32 they are that already."""
+
+    def _prepare_values(self) -> None:
+        """Likewise for the values."""
 
     def _multiply(
         self, a: Pointer, a_strides: tuple[int, int], rows: int, b: list[Pointer], k: Index
     ) -> list[list[Expr]]:
         """Compute a register tile: rows of A times vectors of B. A's strides are along M and K."""
         code, width, (m_stride, k_stride) = self.code, self.width, a_strides
-        tile = [[code.variable(code.constant(0, F32, width)) for _ in b] for _ in range(rows)]
+        multiplier = self.multiplier
+        zeros = code.constant(0, multiplier.accumulator_dtype, width)
+        tile = [[code.variable(zeros) for _ in b] for _ in range(rows)]
         unroll = tuning.K_UNROLL
         whole = k // unroll * unroll
         for step, loop in (unroll, self.prefetches.loop(whole, unroll)), (1, code.loop(k, whole)):
             for first in loop:
                 a_start, b_starts = a + first * k_stride, [vector + first * width for vector in b]
                 for index in range(step):
-                    vectors = [(b_start + index * width).load(width) for b_start in b_starts]
+                    loaded = ((b_start + index * width).load(width) for b_start in b_starts)
+                    vectors = list(map(multiplier.prepare_b, loaded))
                     for row, accumulators in enumerate(tile):
-                        element = a_start[row * m_stride + index * k_stride].splat(width)
+                        word = a_start[row * m_stride + index * k_stride]
+                        element = multiplier.prepare_a(word.splat(width))
                         for accumulator, vector in zip(accumulators, vectors, strict=True):
-                            accumulator.value = fma(element, vector, accumulator.value)
+                            total = multiplier.multiply_add(accumulator.value, element, vector)
+                            accumulator.value = total
         return [[accumulator.value for accumulator in row] for row in tile]
 
-    def _multiply_keys(self, block: _KeyBlock, panel: _Panel) -> None:
+    def _multiply_keys(self, block: KeyBlock, panel: Panel) -> None:
         """Compute a block's scores. The last tile may run past the keys, into scores never read."""
-        size = self.spec.key_size
-        queries = self._vectors(self.queries, size, panel)
         for first in self.code.loop(block.length, step=panel.max_rows):
-            keys = self.keys + (block.first + first) * size
-            scores = self._vectors(block.scores, _KEYS, panel, first)
-            tile = self._multiply(keys, (size, 1), panel.max_rows, queries, size)
-            for row, results in enumerate(tile):
+            scores = self._vectors(block.scores, KEYS, panel, first)
+            for row, results in enumerate(self._scores(block.first + first, panel)):
                 for address, result in zip(scores, results, strict=True):
                     (address + row * self.width).store(result)
 
+    def _scores(self, key: Index, panel: Panel) -> list[list[Expr]]:
+        """The register tile of scores that starts at one key."""
+        size = self.spec.key_size
+        queries = self._vectors(self.queries, size, panel)
+        return self._multiply(self.keys + key * size, (size, 1), panel.max_rows, queries, size)
+
     def _apply(
-        self, epilogue: _Epilogue, block: _KeyBlock, panel: _Panel, row: Index, scores: list[Expr]
+        self, epilogue: _Epilogue, block: KeyBlock, panel: Panel, row: Index, scores: list[Expr]
     ) -> list[Expr]:
         """Apply a formula to a panel's scores for one key, and store the results in their place."""
         code, width, strides = self.code, self.width, epilogue.formula.formula.strides
@@ -308,31 +339,31 @@ class _Generator:
             )
             for vector, (score, mask) in enumerate(zip(scores, masks, strict=True))
         ]
-        addresses = self._vectors(block.scores, _KEYS, panel, row)
+        addresses = self._vectors(block.scores, KEYS, panel, row)
         for address, result in zip(addresses, results, strict=True):
             address.store(result)
         return results
 
-    def _load(self, matrix: Pointer, rows: int, panel: _Panel, row: Index = 0) -> list[Expr]:
+    def _load(self, matrix: Pointer, rows: int, panel: Panel, row: Index = 0) -> list[Expr]:
         return [address.load(self.width) for address in self._vectors(matrix, rows, panel, row)]
 
-    def _find_maxima(self, epilogue: _Epilogue, block: _KeyBlock, panel: _Panel) -> None:
+    def _find_maxima(self, epilogue: _Epilogue, block: KeyBlock, panel: Panel) -> None:
         """Apply the score epilogue. The maxima may miss a NaN, but the sums cannot."""
         maxima = list(map(self.code.variable, self._load(self.maxima, 1, panel)))
         for row in self.code.loop(block.length):
-            scores = self._load(block.scores, _KEYS, panel, row)
+            scores = self._load(block.scores, KEYS, panel, row)
             results = self._apply(epilogue, block, panel, row, scores)
             for largest, score in zip(maxima, results, strict=True):
                 largest.value = maximum(largest.value, score)
         for address, largest in zip(self._vectors(self.maxima, 1, panel), maxima, strict=True):
             address.store(largest.value)
 
-    def _exponentiate(self, block: _KeyBlock, panel: _Panel) -> None:
+    def _exponentiate(self, block: KeyBlock, panel: Panel) -> None:
         code = self.code
         maxima = self._load(self.maxima, 1, panel)
         sums = [code.variable(code.constant(0, F32, self.width)) for _ in maxima]
         for row in code.loop(block.length):
-            scores = self._vectors(block.scores, _KEYS, panel, row)
+            scores = self._vectors(block.scores, KEYS, panel, row)
             for address, largest, total in zip(scores, maxima, sums, strict=True):
                 address.store(exponential := softmax_exp(address.load(self.width) - largest))
                 total.value += exponential
@@ -342,32 +373,33 @@ class _Generator:
         for address, term in zip(addresses, terms, strict=True):
             address.store(address.load(self.width) + term)
 
-    def _scales(self, panel: _Panel) -> list[Expr]:
+    def _scales(self, panel: Panel) -> list[Expr]:
         """The reciprocals of the sums. A sum is at least 1, unless there are no keys."""
         return [1.0 / maximum(total, 1.0) for total in self._load(self.sums, 1, panel)]
 
-    def _normalize(self, post_softmax: _Epilogue, block: _KeyBlock, panel: _Panel) -> None:
+    def _normalize(self, post_softmax: _Epilogue, block: KeyBlock, panel: Panel) -> None:
         scales = self._scales(panel)
         for row in self.code.loop(block.length):
-            pairs = zip(self._load(block.scores, _KEYS, panel, row), scales, strict=True)
+            pairs = zip(self._load(block.scores, KEYS, panel, row), scales, strict=True)
             self._apply(post_softmax, block, panel, row, [x * scale for x, scale in pairs])
 
-    def _multiply_values(self, block: _KeyBlock, panel: _Panel) -> None:
+    def _multiply_values(self, block: KeyBlock, panel: Panel) -> None:
         spec, code = self.spec, self.code
-        start = self.values + block.first * spec.value_size
-        scores = self._vectors(block.scores, _KEYS, panel)
         # Rows are partitioned evenly, since a last tile with very few would run slowly.
         height, taller = divmod(spec.value_size, -(-spec.value_size // panel.max_rows))
         split = taller * (height + 1)
         for begin, end, rows in (0, split, height + 1), (split, spec.value_size, height):
             for first in code.loop(end, begin, rows):
-                tile = self._multiply(
-                    start + first, (1, spec.value_size), rows, scores, block.length
-                )
-                for row, results in enumerate(tile):
+                for row, results in enumerate(self._totals(block, panel, first, rows)):
                     self._add(
                         self._vectors(self.totals, self.total_rows, panel, first + row), results
                     )
+
+    def _totals(self, block: KeyBlock, panel: Panel, first: Index, rows: int) -> list[list[Expr]]:
+        """A block's share of the totals, for `rows` channels of the values from `first`."""
+        size, scores = self.spec.value_size, self._vectors(block.scores, KEYS, panel)
+        values = self.values + (block.first * size + first)
+        return self._multiply(values, (1, size), rows, scores, block.length)
 
     def _finish(self, epilogue: _Epilogue) -> None:
         """Transpose the totals back, a square at a time, and apply the output's epilogue."""
@@ -375,7 +407,7 @@ class _Generator:
         square = code.stack_array(F32, width * width)
         query_strides = [code.size(axes[-2]) for axes in spec.output_epilogue.strides]
         for first in code.loop(self.query_count, step=width):
-            panel = _Panel(first, 1, width)
+            panel = Panel(first, 1, width)
             (scale,) = [1] if spec.post_softmax else self._scales(panel)
             for lanes in vector_loop(code, spec.value_size):
                 rows = (lanes.start + row for row in range(width))

@@ -61,6 +61,18 @@ def convert_rows(
     code.call_subroutine(subroutine, {}, 0, count, table, output, *sizes)
 
 
+def convert_spaced_rows(
+    code: KernelBuilder, source: Pointer, k: Size, count: Index, output: Pointer
+) -> None:
+    """Like `convert_rows`, for any number of rows that follow each other in memory."""
+    table, length = code.stack_array(I64, _GROUP), code.size(row_length(source.dtype, k))
+    for first in code.loop(count, step=_GROUP):
+        for row in range(_GROUP):
+            table[row] = (source + (first + row) * code.size(k)).address
+        rows = minimum(count - first, _GROUP)
+        convert_rows(code, source.dtype, k, table, rows, output + first * length)
+
+
 @dataclass(frozen=True)
 class ConvertRows:
     """Convert rows of `k` contiguous elements. Operands: the source, and the rows of i16."""

@@ -2,19 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
-from emery.backends.cpu.kernels.block_scales import block_scales, round_scaled
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.loops import Lanes, vector_block_loop
 from emery.backends.cpu.kernels.shuffles import transpose_vectors
-from emery.backends.cpu.microkernels.weight_formats.block_scaled import BLOCK, INT16_WEIGHTS
 from emery.base import dim
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I32, dtype_named
 from emery.base.target import Target
 from emery.codegen.dot_products import to_bf16_ftz
-from emery.codegen.expr import Expr, Index, fma, maximum, minimum, select
+from emery.codegen.expr import Index, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
 
@@ -128,44 +125,3 @@ class PackBf16Pairs:
                     destination = pairs + ((panel_index * pair_count + pair) * self.nr + first)
                     destination.store(low.shuffle(interleaving, high).bitcast_lanes(I32))
         return code.kernel("pack_bf16_pairs", self.panels, self.k * self.nr // 8)
-
-
-@dataclass(frozen=True)
-class QuantizePanels:
-    """Convert f32 panels to block-scaled int16. Operands: both of them. A unit is one panel."""
-
-    panels: Size
-    k: Size
-    nr: int
-
-    def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [F32, I32])
-        lanes, k, nr = math.gcd(target.lanes, self.nr), code.size(self.k), self.nr
-
-        def measure(block: Pointer, count: Index, factor: Expr | None) -> tuple[Expr, Expr]:
-            total, largest = (code.variable(code.constant(0, F32, lanes)) for _ in range(2))
-            for row in code.loop(count):
-                x = (block + row * nr).load(lanes) * (1 if factor is None else factor)
-                total.value, largest.value = fma(x, x, total.value), maximum(largest.value, x * x)
-            return total.value, largest.value
-
-        for panel_index in code.loop(code.end, code.begin):
-            source = code.operands[0] + panel_index * k * nr
-            panel = code.operands[1] + panel_index * code.size(
-                INT16_WEIGHTS.panel_rows(self.k) * nr
-            )
-            for first in code.loop(k, step=BLOCK):
-                count = code.index(minimum(k - first, BLOCK))
-                for column in code.loop(nr, step=lanes):
-                    block = source + (first * nr + column)
-                    words = panel + ((first // 2 + first // BLOCK) * nr + column)
-                    scale, inverse = block_scales(partial(measure, block, count))
-                    (words + (count + 1) // 2 * nr).store(scale.bitcast(I32))
-                    for row in code.loop(count, step=2):
-                        rows = row, minimum(row + 1, count - 1)
-                        low, high = (
-                            round_scaled((block + r * nr).load(lanes), inverse) for r in rows
-                        )
-                        high = select(count > row + 1, high << 16, 0)
-                        (words + row // 2 * nr).store(low & 0xFFFF | high)
-        return code.kernel("quantize_panels", self.panels, 4 * self.k * nr // lanes)
