@@ -89,7 +89,8 @@ class DepthwisePixel:
                     for divisor in divisors:
                         result /= code.index(divisor).to(dtype)
                     epilogue.store(lanes, pixel.offsets, result.to(F32))
-        cycles = (self.channels // target.lanes + 2) * (pixels.costed_taps + self.epilogue.cycles)
+        vector_cycles = 2 * pixels.costed_taps + 10 * len(divisors) + self.epilogue.cycles
+        cycles = (self.channels // target.lanes + 2) * vector_cycles
         return code.kernel("depthwise_pixel", pixels.count, cycles)
 
     def _divisors(self, pixels: PixelLoop, pixel: Pixel) -> list[Index]:

@@ -53,6 +53,9 @@ class Elementwise:
         for offsets, (lanes,) in rows.iterate():
             formula.store(lanes, offsets, strides=rows.inner_strides)
         cycles = (rows.unit_length // target.lanes + 2) * self.formula.cycles
+        cycles += rows.gather_cycles(rows.inner_strides)
+        if len(self.formula.instructions) == 1:  # A copy or a fill only waits for memory.
+            cycles += rows.miss_cycles(self.formula.dtypes[-1])
         return code.kernel("elementwise", rows.units, cycles)
 
 

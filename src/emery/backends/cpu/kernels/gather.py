@@ -129,5 +129,5 @@ class Gather:
             for lanes, values in [(lanes, table.load(lanes)) for lanes in block]:
                 epilogue.store(lanes, offsets[count:], values, rows.inner_strides[count:])
         cycles = (rows.unit_length // width + 4) * (self.epilogue.cycles + 2)
-        cycles += 2 * rows.unit_length * (1 in index_strides)
+        cycles += 2 * rows.unit_length * (1 in index_strides) + rows.miss_cycles(accesses[0].dtype)
         return code.kernel("gather", rows.units, cycles)

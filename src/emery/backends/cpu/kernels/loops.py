@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import BOOL, I32
+from emery.base.target import CACHE_LINE
 from emery.codegen.expr import Expr, Index, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.plan.strides import coalesce
@@ -200,6 +203,17 @@ class RowLoop:
         )
         self.units = self._loop.count
         self.unit_length = dim.minimum(self.length, chunk)
+
+    def miss_cycles(self, dtype: np.dtype) -> Size:
+        """The rough further cost of a unit, for an operand that is seldom in the core's cache."""
+        return 8 * (self.unit_length * dtype.itemsize // CACHE_LINE + 2)
+
+    def gather_cycles(self, strides: Sequence[Size]) -> Size:
+        """The rough further cost of a unit, for operands that are gathered or scattered.
+
+        A symbolic stride is usually that of an axis that may broadcast, and so costs nothing.
+        """
+        return 2 * self.unit_length * sum(isinstance(s, int) and s not in (0, 1) for s in strides)
 
     def iterate(
         self, unroll: int = 1, width: int | None = None
