@@ -55,6 +55,12 @@ COMPILE_GC_THRESHOLD = 1000
 ROW_CHUNK = 1024
 # Dynamic quantization finds a long row's minimum and maximum in units of this many elements.
 MINMAX_CHUNK = 8192
+# A reduction to fewer results than these, from contiguous rows or from columns, has too few units
+# for many threads, so its axis is split into parts.
+MIN_REDUCE_UNITS, MIN_REDUCE_COLUMNS = 64, 4096
+# The length of those parts. Their results are a small fraction of what is read, and one thread
+# soon reduces the rest that is shorter than a part.
+REDUCE_PART_ELEMENTS, REDUCE_PART_ROWS = 8192, 64
 # Independent accumulators, enough to hide the latency of a vector addition. A power of two.
 VECTOR_UNROLL = 4
 # A row this short is not vectorized: masking would cost more than the lanes gain.

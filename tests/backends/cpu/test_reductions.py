@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from emery.base import tuning
 from tests.support.net import Net, checker, floats, small_integers, wide_range_floats
 
 
@@ -67,6 +68,31 @@ def test_compound_operators_in_f64_are_native_and_keep_their_precision():
         *(pool(x) for pool in (net.GlobalAveragePool, net.GlobalLpPool)),
     ]
     checker(net.model(*outputs), tolerance=1e-14)(values)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("channels", [1, 19, 70])
+def test_a_long_axis_is_reduced_in_parts(debug_arena, dtype, channels):
+    net, part = Net(), tuning.REDUCE_PART_ROWS if channels > 1 else tuning.REDUCE_PART_ELEMENTS
+    x = net.input("x", [2, "n", channels], dtype)
+    kinds = ["Sum", "Max", "Min", *["Mean"] * (dtype == np.float32)]
+    check = checker(net.model(*(net.Abs(getattr(net, f"Reduce{k}")(x, [1])) for k in kinds)))
+    assert sum(step.name.endswith("(partial)") for step in check.model.steps) == len(kinds)
+    for length in (0, 1, part - 1, part, part + 1, 2 * part, 11 * part + 5):
+        values = np.random.default_rng(length).integers(-99, 99, (2, length, channels))
+        expected = abs(values.sum(1, keepdims=True))
+        np.testing.assert_array_equal(check(values.astype(dtype)), expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 129, 5), (3, 40, 7, 33), (2 * 8192 + 2,), (3 * 8192 + 50,)])
+def test_parts_of_constant_sizes(shape):
+    net, x = Net(), floats(*shape) / 100 + 1
+    axes, source = list(range(1, len(shape) - 1)) or [0], net.input("x", shape)
+    check = checker(net.model(net.ReduceMean(source, axes), net.ReduceProd(source, axes)))
+    assert len(check.model.steps) == 4
+    check(x)
+    x.flat[0] = np.nan
+    assert np.isnan(check(x).flat[0])
 
 
 def test_a_long_sum_does_not_drift():

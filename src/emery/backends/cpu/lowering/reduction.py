@@ -1,11 +1,15 @@
 """Lower reductions, scans, softmax and layer normalization."""
 
+from dataclasses import replace
+
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.cumulative import CumulativeScan
 from emery.backends.cpu.kernels.dynamic_quantization import MinMax
 from emery.backends.cpu.kernels.elementwise_ops import ARITHMETIC, NATIVE_FLOATS
+from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
+from emery.backends.cpu.kernels.loops import known_divisor
 from emery.backends.cpu.kernels.normalize import LayerNorm, Softmax
-from emery.backends.cpu.kernels.reduce import REDUCERS, Reduce
+from emery.backends.cpu.kernels.reduce import REDUCERS, Partials, Reduce, accumulator_dtype
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
@@ -13,7 +17,8 @@ from emery.base.dtypes import F32
 from emery.ir.graph import Node
 from emery.ops.checks import resolve_axis
 from emery.ops.reduction import reduced_axes
-from emery.plan.views import Buffer
+from emery.plan.strides import coalesce
+from emery.plan.views import Buffer, View
 
 _MAX_REPEATS = 2**32
 
@@ -41,8 +46,45 @@ def _reduce(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         # A broadcast could take forever to reduce. A copy bounds the work by the size of memory.
         source = builder.contiguous(source)
     formula, operands = epilogue.build(lambda view: view.reshape(kept))
-    spec = Reduce(node.op.name, kept, reduced, source.access, formula)
+    partials = None
+    if split := _split_long_axis(source, len(kept)):
+        parts, source, partials = split
+        results = Buffer(accumulator_dtype(node.op.name, x.dtype), parts.shape[:-1]).view
+        store = Formula((Instruction(Leaf.RESULT, results.dtype),), (results.access,))
+        first = Reduce(
+            node.op.name, results.shape, parts.shape[-1:], parts.access, store, is_partial=True
+        )
+        builder.add_kernel(first, [parts, results], "partial")
+        operands.append(results)
+    spec = Reduce(node.op.name, kept, source.shape[len(kept) :], source.access, formula, partials)
     builder.add_kernel(spec, [source, *operands])
+
+
+def _split_long_axis(source: View, kept_rank: int) -> tuple[View, View, Partials] | None:
+    """Split a reduction that may have too few units into whole parts and a rest.
+
+    The views are [part][kept axes][element] and [kept axes][element]. The parts depend only on the
+    shape, so results do not depend on the threads. A short axis has none, and costs no more.
+    """
+    kept, kept_strides = source.shape[:kept_rank], source.strides[:kept_rank]
+    (*outer, count), (strides,) = coalesce(source.shape[kept_rank:], [source.strides[kept_rank:]])
+    stride, results = strides[-1], dim.product(kept)
+    if stride == 1:  # A unit is one result, and a symbolic number of those is taken to be enough.
+        length = tuning.REDUCE_PART_ELEMENTS
+        has_units = not dim.always_at_most(results, tuning.MIN_REDUCE_UNITS - 1)
+    else:
+        length = tuning.REDUCE_PART_ROWS
+        has_units = known_divisor(results) >= tuning.MIN_REDUCE_COLUMNS
+    # The partial results of a broadcast could take far more memory than it does.
+    is_broadcast = any(s == 0 and n != 1 for n, s in zip(source.shape, source.strides, strict=True))
+    if outer or has_units or is_broadcast or dim.always_at_most(count, 2 * length):
+        return None
+    parts = dim.maximum(count - 1, 0) // length
+    whole = replace(
+        source, shape=(parts, *kept, length), strides=(length * stride, *kept_strides, stride)
+    )
+    flat = replace(source, shape=(*kept, count), strides=(*kept_strides, stride))
+    return whole, flat.slice(-1, parts * length, count - parts * length), Partials(parts, length)
 
 
 @lowers("MinMax")
