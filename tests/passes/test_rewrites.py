@@ -287,7 +287,7 @@ def test_concat_operands_are_written_in_place():
     def concatenated(net, x):
         return [net.Concat(net.MatMul(x, floats(8, 32)), net.MatMul(x, floats(8, 48)), axis=2)]
 
-    assert step_names(concatenated) == ["MatMul", "MatMul"]
+    assert step_names(concatenated) == ["MatMul+MatMul"]
 
 
 def test_a_graph_output_ends_its_fusion_group():

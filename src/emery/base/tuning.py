@@ -23,6 +23,8 @@ MAX_INLINED_MASK_NODES = 10
 MAX_HOISTED_ELEMENTS = 2**16
 # An operator after a Gather is applied to its table at load, unless that needs a larger copy.
 MAX_REWRITTEN_TABLE_ELEMENTS = 2**16
+# A selection of at most this many positions is moved to before the products that it follows.
+MAX_HOISTED_POSITIONS = 4
 # Streams get short chunks, so their kernels are chosen for this many frames.
 TYPICAL_STREAM_FRAMES = 8
 # A loop that erases or inserts copies a packed sequence in each iteration. For items up to this
@@ -129,6 +131,8 @@ GEMV_BYTES_PER_CYCLE = 8
 
 # GEMM cache blocking
 
+# Up to this many products of one input are one step. More would keep more results live at once.
+MAX_MERGED_PRODUCTS = 4
 # A block of A takes this fraction of the L2 cache, which leaves room for two groups of B's panels.
 GEMM_BLOCK_L2_DIVISOR = 2
 # A group of panels fits the L1 cache.

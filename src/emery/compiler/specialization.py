@@ -17,7 +17,7 @@ from emery.ir.graph import Graph
 from emery.native.binder import BinderBuilder
 from emery.native.kv_capacity import kv_cache_capacity
 from emery.passes.attention.kv_cache import update_kv_caches_in_place
-from emery.passes.attention.last_position import keep_last_position
+from emery.passes.selection import keep_last_position
 from emery.plan.steps import Plan
 
 # Python compiles a general specialization instead, so only an export shows this.

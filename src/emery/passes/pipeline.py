@@ -21,6 +21,7 @@ from emery.passes.quantization import (
     requantization,
     weight_only,
 )
+from emery.passes.selection import hoist_selections
 from emery.passes.simplification import (
     algebraic,
     captures,
@@ -99,6 +100,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "CSE again": eliminate_common_subexpressions,
     "arrange string steps": arrange_string_steps,
     "inline attention masks": _inline_attention_masks,
+    "hoist selections": hoist_selections,
     "inline captured constants": captures.inline_constants,
     "prepare the decoders of searches": searches.prepare_decoders,
 }

@@ -100,6 +100,6 @@ def test_attention_needs_no_copies():
     scores = net.Add(net.MatMul(heads(0, [0, 2, 1, 3]), heads(1, [0, 2, 3, 1])), mask)
     mixed = net.MatMul(net.Softmax(scores), heads(2, [0, 2, 1, 3]))
     check = checker(net.model(net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, 24])))
-    assert len(check.model.steps) == 4
+    assert len(check.model.steps) == 2
     for n, s in [(1, 1), (2, 19), (1, 70)]:
         check(floats(n, s, 24), floats(n, 1, 1, s))

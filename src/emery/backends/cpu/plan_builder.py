@@ -66,6 +66,7 @@ class PlanBuilder:
         self.max_later_convolutions = max(self.later_convolutions.values(), default=0)
         self.exact_values = find_exact_values(graph, has_exact_outputs=is_body)
         self.steps: list[NativeStep | NumpyStep] = []
+        self.specs: dict[NativeStep, KernelSpec] = {}
         self.inputs = {value.name: _external_buffer(value) for value in graph.inputs}
         self.random_states: dict[Buffer, int | None] = {}
         self.body_requirements: list[Requirement] = []  # On the symbols that inlined bodies bind.
@@ -308,7 +309,7 @@ class PlanBuilder:
         name = f"{self._name} ({suffix})" if suffix else self._name
         origins = self._provenance.origins
         step = NativeStep(name, origins, kernel, [*operands], flops, requirements, keeps_alive)
-        step.binds = tuple(binds)
+        step.binds, self.specs[step] = tuple(binds), spec
         self._bound_symbols.update(binds)
         self._provenance.is_attributed = True
         self.steps.insert(len(self.steps) if position is None else position, step)

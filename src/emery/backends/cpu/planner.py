@@ -9,6 +9,7 @@ from emery.backends.cpu.kernel_cache import RoutineSink
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.lowering import lowering_of
 from emery.backends.cpu.plan_builder import PlanBuilder
+from emery.backends.cpu.sibling_products import Chain, group_siblings, merge_steps
 from emery.base.target import PORTABLE, Target
 from emery.ir.graph import Graph, Node
 from emery.ir.operator import Trait
@@ -63,14 +64,22 @@ def fused_groups(graph: Graph) -> list[FusionGroup]:
 
 def _lower_graph(builder: PlanBuilder, graph: Graph) -> None:
     groups = list(builder.kernels.limit_fusions(fused_groups(graph)))
-    for chain in attention.group_attention(graph, groups):
-        nodes = [node for group in chain for node in group.nodes]
-        name = "+".join(node.op.name.removesuffix(NHWC_SUFFIX) for node in nodes)
-        builder.begin_group(name, nodes, [value for node in nodes for value in node.operands])
-        if len(chain) > 1:
-            attention.lower(builder, chain)
-        else:
-            _lower_group(builder, *chain)
+    for siblings in group_siblings(list(attention.group_attention(graph, groups))):
+        steps = [_lower_chain(builder, chain) for chain in siblings]
+        if len(siblings) > 1:
+            merge_steps(builder, steps)
+
+
+def _lower_chain(builder: PlanBuilder, chain: Chain) -> list[NativeStep | NumpyStep]:
+    """Lower an attention or a single group, and return its steps."""
+    nodes, first = [node for group in chain for node in group.nodes], len(builder.steps)
+    name = "+".join(node.op.name.removesuffix(NHWC_SUFFIX) for node in nodes)
+    builder.begin_group(name, nodes, [value for node in nodes for value in node.operands])
+    if len(chain) > 1:
+        attention.lower(builder, chain)
+    else:
+        _lower_group(builder, *chain)
+    return builder.steps[first:]
 
 
 def _lower_group(builder: PlanBuilder, group: FusionGroup) -> None:

@@ -4,7 +4,7 @@ from emery.ir.graph import Graph, Node, Value
 from emery.ir.rewrite import Rewriter, on, rewrite
 from emery.ops.movement import axis_slices
 from emery.passes.attention.kv_cache import update_kv_caches_in_place
-from emery.passes.attention.last_position import keep_last_position
+from emery.passes.selection import keep_last_position
 from emery.passes.simplification.algebraic import drop_no_op, merge_reshapes
 from emery.passes.simplification.constant_folding import fold_known
 

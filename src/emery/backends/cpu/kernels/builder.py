@@ -95,6 +95,17 @@ class KernelBuilder(RoutineBuilder):
             subroutine.routine, arguments, self._buffers, begin, end, self.scratch, sizes, *further
         )
 
+    def call_kernel(self, kernel: Kernel, first_operand: int, begin: Index, end: Index) -> None:
+        """Call another kernel, whose operands are this one's from `first_operand` on."""
+        count, sizes = 2 * kernel.operand_count, self._first_size + len(self._sizes)
+        self._sizes += kernel.sizes
+        arguments = self.stack_array(I64, count + len(kernel.sizes))
+        for word in self.loop(count):
+            arguments[word] = self._arguments[2 * first_operand + word]
+        for word in self.loop(len(kernel.sizes)):
+            arguments[count + word] = sizes[word]
+        self.call_void(kernel.routine, arguments, self._buffers, begin, end, self.scratch)
+
     @property
     def fault_record(self) -> Pointer:
         return self.pointer(self._buffers[FAULT_BUFFER], I64)

@@ -84,7 +84,11 @@ def _prepare_a(
         a = padded
     if not b_format.is_a_int8:
         return a
-    quantized = Buffer(I8, (*m, blocks * b_format.block_depth)).view
+
+    def quantize() -> View:
+        quantized = Buffer(I8, (*m, blocks * b_format.block_depth)).view
+        builder.add_kernel(spec, [builder.contiguous(a), quantized], "quantize")
+        return quantized
+
     spec = QuantizeBlocks(dim.product(m) * blocks, b_format.block_size, b_format.bits)
-    builder.add_kernel(spec, [builder.contiguous(a), quantized], "quantize")
-    return quantized
+    return builder.shared_copy(a, spec, quantize)
