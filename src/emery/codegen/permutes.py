@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emery.base.dtypes import F32, I32
+from emery.base.dtypes import F32, I8, I32
 from emery.base.target import Target
 from emery.codegen.expr import Expr, select
 
@@ -27,6 +27,22 @@ def permute(low: Expr, high: Expr, indices: Expr) -> Expr:
         for half in (low, high)
     )
     return select(indices < lanes, from_low, from_high)
+
+
+def low_bytes(words: Expr) -> Expr:
+    """Truncate i32 to i8. With AVX2 that is two shuffles, where LLVM would make four."""
+    code = words.code
+    if words.lanes != 8 or not code.target.has("avx2") or code.target.has("avx512vl"):
+        return words.to(I8)
+    order = code.vector([0, 4, 8, 12] * 8, I8)
+    halves = code.call(
+        "llvm.x86.avx2.pshuf.b", words.bitcast_lanes(I8), order, returns=I8, lanes=32
+    )
+    indices = code.vector([0, 4] * 4, I32)
+    joined = code.call(
+        "llvm.x86.avx2.permd", halves.bitcast_lanes(I32), indices, returns=I32, lanes=8
+    )
+    return joined.bitcast_lanes(I8).shuffle(range(8))
 
 
 def has_fast_look_up(target: Target, lanes: int) -> bool:

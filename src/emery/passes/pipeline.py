@@ -65,6 +65,7 @@ def _lower_quantization(graph: Graph) -> None:
         rewrite(graph, _LOW_PRECISION_RULES)
         eliminate_common_subexpressions(graph)
         requantization.lower_qdq(graph, (*_CLEANUP_RULES, *integer_ops.RULES))
+        rewrite(graph, [integer_ops.add_depthwise_bias_in_f32])
 
 
 def _pool_few_channels(graph: Graph) -> None:

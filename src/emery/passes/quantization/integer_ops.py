@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emery.base.dtypes import I8, I16, I32, U8
+from emery.base.dtypes import F32, I8, I16, I32, U8
 from emery.base.large_arrays import chunks, reduce_in_chunks
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Node, Value
-from emery.ir.rewrite import Rewriter, Rules
+from emery.ir.rewrite import Rewriter, Rules, on
 from emery.ops.terms import Term
 
 RULES = Rules()
@@ -231,3 +231,20 @@ def merge_integer_biases(rewriter: Rewriter, node: Node) -> Value | None:
     if first.array is None:
         return None
     return rewriter.op("Add", source, rewriter.op("Add", first, second))
+
+
+@on("Cast")
+def add_depthwise_bias_in_f32(rewriter: Rewriter, node: Node) -> Value | None:
+    """Cast(sums + bias) -> Cast(sums) + Cast(bias), for a depthwise kernel, whose sums are floats.
+
+    Both terms are exact in f32, so either form rounds their sum once.
+    """
+    add = node.operands[0].producer
+    if node.output.dtype != F32 or not add or add.op.name != "Add":
+        return None
+    sums, bias = add.operands
+    if not sums.producer or not sums.producer.attributes.get("is_depthwise") or bias.array is None:
+        return None
+    if (bias.array.astype(F32) != bias.array).any():
+        return None
+    return rewriter.op("Add", rewriter.cast(sums, F32), rewriter.constant(bias.array, F32))

@@ -17,12 +17,13 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_loop
 from emery.backends.cpu.kernels.shuffles import horizontal_sums
+from emery.backends.cpu.microkernels.protocols import WORD_BYTES, Multiplier
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, I32
+from emery.base.dtypes import I32
 from emery.base.target import Target
 from emery.base.window import Window
-from emery.codegen.expr import fma, minimum
+from emery.codegen.expr import minimum
 from emery.plan.kernel import Kernel
 
 
@@ -31,7 +32,8 @@ class FewFilterConv:
     """Convolution as dot products. Operands: source, weights, and the epilogue's.
 
     The weights are [output channel][tap][K]. `source_strides` are those of the batch and spatial
-    axes. Each tap reads `k` contiguous elements, and the window has no padding.
+    axes. Each tap reads `k` contiguous elements, and the window has no padding. The source and
+    the weights have the dtype of the multiplier's A, and the weights' K is padded to whole words.
     """
 
     batch: Size
@@ -40,9 +42,12 @@ class FewFilterConv:
     window: Window
     source_strides: Shape
     epilogue: Formula
+    multiplier: Multiplier
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [F32, F32, *self.epilogue.dtypes])
+        multiplier, word = self.multiplier, self.multiplier.accumulator_dtype
+        code = KernelBuilder(target, [multiplier.a_dtype, word, *self.epilogue.dtypes])
+        words = dim.ceil_divide(self.k * multiplier.a_dtype.itemsize, WORD_BYTES)
         source, weights, *epilogue_operands = code.operands
         epilogue = self.epilogue.bind(epilogue_operands)
         window, run = self.window, target.lanes
@@ -63,7 +68,7 @@ class FewFilterConv:
             a * b for a, b in zip(self.source_strides[1:], window.dilations, strict=True)
         )
         weight_strides = tuple(
-            dim.product(window.kernel_shape[axis + 1 :]) * self.k for axis in range(window.rank)
+            dim.product(window.kernel_shape[axis + 1 :]) * words for axis in range(window.rank)
         )
         step = code.argument(pixel_stride)
         for first, corner, *offsets in runs.iterate(code.begin, code.end):
@@ -77,15 +82,15 @@ class FewFilterConv:
                 code, first, run, code.iota(run, I32) < minimum(remaining, run).to(I32)
             )
             for channel in code.loop(self.out_channels):
-                totals = [code.variable(code.constant(0, F32, run)) for _ in pixels]
-                channel_weights = weights + channel * (window.tap_count * self.k)
+                totals = [code.variable(code.constant(0, word, run)) for _ in pixels]
+                channel_weights = weights + channel * (window.tap_count * words)
                 taps = StridedLoop(code, window.kernel_shape, [tap_strides, weight_strides])
                 for source_offset, weight_offset in taps.iterate():
-                    for lanes in vector_loop(code, self.k):
+                    for lanes in vector_loop(code, words):
                         weight = lanes.load(channel_weights + weight_offset)
                         for total, pixel in zip(totals, pixels, strict=True):
-                            x = lanes.load(pixel + source_offset)
-                            total.value = fma(x, weight, total.value)
+                            x = lanes.load((pixel + source_offset).to(word))
+                            total.value = multiplier.multiply_add(total.value, [x], [weight])
                 pairs = list(zip(offsets, self.epilogue.strides, strict=True))
                 channel_offsets = [
                     start + channel * code.argument(strides[-1]) for start, strides in pairs
@@ -95,5 +100,5 @@ class FewFilterConv:
                     run_lanes, channel_offsets, sums, [strides[-2] for _, strides in pairs]
                 )
         return code.kernel(
-            "conv_few_filters", runs.count, self.out_channels * (window.tap_count * self.k + 40)
+            "conv_few_filters", runs.count, self.out_channels * (window.tap_count * words + 40)
         )

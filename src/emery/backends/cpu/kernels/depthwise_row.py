@@ -49,7 +49,7 @@ class DepthwiseRow:
     window: Window
     source_strides: Shape
     epilogue: Formula
-    # The source's dtype. Weighted sums of int8 are exact in f32, and reach the epilogue as i32.
+    # The source's dtype. Weighted sums of int8 are exact in f32. The epilogue takes them as i32.
     dtype: np.dtype = F32
 
     def generate(self, target: Target) -> Kernel:
@@ -167,10 +167,9 @@ class _DepthwiseRowGenerator:
                     if tap not in loaded_weights:
                         loaded_weights[tap] = lanes.load(weights + tap * spec.channels)
                     totals[pixel].value = fma(x, loaded_weights[tap], totals[pixel].value)
-        return [
-            total.value if dtype == spec.dtype else total.value.to_exact_int(I32)
-            for total in totals
-        ]
+        if dtype == spec.dtype or spec.epilogue.casts_result_to(F32):
+            return [total.value for total in totals]
+        return [total.value.to_exact_int(I32) for total in totals]
 
     def _prefetch(self, lanes: Lanes) -> None:
         """Prefetch the pixels that the run after the next will be the first to read."""

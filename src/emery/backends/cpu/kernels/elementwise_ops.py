@@ -15,6 +15,7 @@ from emery.base.dtypes import (
     F64,
     HALF_FLOATS,
     I8,
+    I32,
     INTEGERS,
     U8,
     DtypeSet,
@@ -23,6 +24,7 @@ from emery.base.dtypes import (
 from emery.codegen import double_double, half_floats, libm, special_functions, vector_math
 from emery.codegen.dot_products import to_bf16_ftz
 from emery.codegen.expr import Expr, fma, intrinsic, maximum, minimum, select
+from emery.codegen.permutes import low_bytes
 
 NATIVE_FLOATS = DtypeSet("f32", "f64")
 ARITHMETIC = NATIVE_FLOATS | INTEGERS
@@ -102,7 +104,7 @@ def convert(x: Expr, *, to: np.dtype, **_: Any) -> Expr:
     x = half_floats.to_f32(x) if x.dtype in HALF_FLOATS else x
     if to in HALF_FLOATS:
         return half_floats.from_f32(special_functions.to_f32_rounded_to_odd(x), to)
-    return x.to(to)
+    return low_bytes(x).bitcast(to) if x.dtype == I32 and to in (I8, U8) else x.to(to)
 
 
 def _bit_cast(x: Expr, *, to: np.dtype) -> Expr:

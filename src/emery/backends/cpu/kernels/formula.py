@@ -76,6 +76,11 @@ class Formula:
         names = (item.kind for item in self.instructions if isinstance(item.kind, str))
         return sum(ELEMENTWISE_OPS[name].cycles for name in names) + 2 * len(self.accesses)
 
+    def casts_result_to(self, dtype: np.dtype) -> bool:
+        """Whether only Casts to `dtype` read the kernel's result, which can then be in that."""
+        readers = [item for item in self.instructions if 0 in item.inputs]
+        return bool(readers) and all(item[:2] == ("Cast", dtype) for item in readers)
+
     def for_any_rows(self, symbols: SymbolTable) -> "Formula":
         """This formula for two axes, with a symbol for the distance between an operand's rows.
 

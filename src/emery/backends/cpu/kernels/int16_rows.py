@@ -73,6 +73,20 @@ def convert_spaced_rows(
         convert_rows(code, source.dtype, k, table, rows, output + first * length)
 
 
+def quantizing_loop(
+    code: KernelBuilder, rows: Pointer, k: Size, output: Pointer
+) -> Iterator[tuple[Index, Index]]:
+    """Loop over ranges of a producer's units, which are contiguous rows of `k`.
+
+    The caller writes each range, which is then quantized while it is in the L1 cache.
+    """
+    for first in code.loop(code.end, code.begin, _GROUP):
+        stop = minimum(first + _GROUP, code.end)
+        yield first, stop
+        converted = output + first * code.size(row_length(F32, k))
+        convert_spaced_rows(code, rows + first * code.size(k), k, stop - first, converted)
+
+
 @dataclass(frozen=True)
 class ConvertRows:
     """Convert rows of `k` contiguous elements. Operands: the source, and the rows of i16."""

@@ -2,13 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.formula import BoundFormula, Formula
+from emery.backends.cpu.kernels.int16_rows import quantizing_loop, row_cycles
 from emery.backends.cpu.kernels.loops import (
     MAX_F32_SUM_TERMS,
     Lanes,
@@ -17,7 +18,7 @@ from emery.backends.cpu.kernels.loops import (
     vector_loop,
 )
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F64
+from emery.base.dtypes import F64, I16
 from emery.base.target import Target
 from emery.codegen.expr import Expr, Index, intrinsic, maximum, minimum, select
 from emery.codegen.pointer import Pointer
@@ -83,7 +84,8 @@ class LayerNorm:
     """Normalize the last axis to zero mean and unit variance.
 
     Operands: the source, and the epilogue's, which applies any scale and bias. Without
-    `is_centered`, the mean is taken to be zero, which is RMS normalization.
+    `is_centered`, the mean is taken to be zero, which is RMS normalization. With `quantizes`, the
+    output is contiguous, and a last operand gets its rows in block-scaled int16 too.
     """
 
     dtype: np.dtype
@@ -92,15 +94,21 @@ class LayerNorm:
     epsilon: float
     epilogue: Formula
     is_centered: bool = True
+    quantizes: bool = False
 
     def generate(self, target: Target) -> Kernel:
-        code = KernelBuilder(target, [self.dtype, *self.epilogue.dtypes])
-        source, *epilogue_operands = code.operands
+        code = KernelBuilder(target, [self.dtype, *self.epilogue.dtypes, *[I16] * self.quantizes])
+        source, *epilogue_operands = code.operands[: 1 + len(self.epilogue.dtypes)]
         epilogue = self.epilogue.bind(epilogue_operands)
         rows = StridedLoop(code, self.shape[:-1], [self.source_strides, *self.epilogue.row_strides])
-        for source_offset, *offsets in rows.iterate(code.begin, code.end):
-            self._emit_row(code, source + source_offset, epilogue, offsets)
+        spans: Iterable[tuple[Index, Index]] = [(code.begin, code.end)]
         cycles = self.shape[-1] * (self.epilogue.cycles + 2) // target.lanes + 80
+        if self.quantizes:
+            spans = quantizing_loop(code, epilogue_operands[-1], self.shape[-1], code.operands[-1])
+            cycles += row_cycles(target, self.shape[-1])
+        for span in spans:
+            for source_offset, *offsets in rows.iterate(*span):
+                self._emit_row(code, source + source_offset, epilogue, offsets)
         return code.kernel("layer_norm", rows.count, cycles)
 
     def _emit_row(

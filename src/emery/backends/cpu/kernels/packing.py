@@ -4,16 +4,18 @@ import math
 from dataclasses import dataclass
 
 from emery.backends.cpu.kernels.builder import KernelBuilder
-from emery.backends.cpu.kernels.loops import Lanes, vector_block_loop
+from emery.backends.cpu.kernels.loops import Lanes, StridedLoop, axis_strides, vector_block_loop
 from emery.backends.cpu.kernels.shuffles import transpose_vectors
+from emery.backends.cpu.microkernels.protocols import RegisterTile, k_per_word
 from emery.base import dim
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, I32, dtype_named
+from emery.base.dtypes import F32, I8, I32, U8, dtype_named
 from emery.base.target import Target
-from emery.codegen.dot_products import to_bf16_ftz
+from emery.codegen.dot_products import to_bf16_ftz, u8_offset
 from emery.codegen.expr import Index, minimum, select
 from emery.codegen.pointer import Pointer
 from emery.plan.kernel import Kernel
+from emery.plan.strides import contiguous_strides
 
 
 def pack_panel(
@@ -125,3 +127,47 @@ class PackBf16Pairs:
                     destination = pairs + ((panel_index * pair_count + pair) * self.nr + first)
                     destination.store(low.shuffle(interleaving, high).bitcast_lanes(I32))
         return code.kernel("pack_bf16_pairs", self.panels, self.k * self.nr // 8)
+
+
+@dataclass(frozen=True)
+class PackInt8Panels:
+    """Pack i8 matrices with contiguous rows. A unit is one panel of one matrix.
+
+    Operands: the matrices, A's zero point, the panels, and what that zero point adds to each
+    column of the product, padded to whole panels. `strides` are along `batch` and K.
+    """
+
+    batch: Shape
+    k: Size
+    n: Size
+    strides: Shape
+    tile: RegisterTile
+
+    def generate(self, target: Target) -> Kernel:
+        weights, nr, width = self.tile.format, self.tile.nr, self.tile.lanes
+        code = KernelBuilder(target, [I8, U8, weights.panel_dtype, I32])
+        matrices, zero_point, panels, corrections = code.operands
+        k, per_word, rows = code.size(self.k), k_per_word(weights), weights.panel_rows(self.k)
+        shape = (*self.batch, dim.ceil_divide(self.n, nr))
+        strides = [(*self.strides[:-1], 0), axis_strides(len(self.batch), len(shape), nr)]
+        units = StridedLoop(code, shape, [*strides, contiguous_strides(shape, nr)])
+        shifted = zero_point[0].to(I32) - u8_offset(target)
+        for matrix, first, position in units.iterate(code.begin, code.end):
+            columns = panel_columns(code, self.n, first, nr)
+            for (lanes,) in vector_block_loop(code, columns, width=width):
+                source, sums = (
+                    matrices + (matrix + first),
+                    code.variable(code.constant(0, I32, width)),
+                )
+                for row in code.loop(code.size(rows)):
+                    word = code.constant(0, I32, width)
+                    for byte in range(per_word):
+                        index = code.index(row * per_word + byte)
+                        start = source + minimum(index, k - 1) * code.size(self.strides[-1])
+                        x = select(index < k, lanes.load(start).to(I32), 0)
+                        sums.value += x
+                        word |= (x & 255) << 8 * byte
+                    panel = panels + (position * code.size(rows) + row * nr)
+                    (panel + lanes.start).store(word.to(weights.panel_dtype))
+                (corrections + (position + lanes.start)).store(sums.value * shifted)
+        return code.kernel("pack_int8_panels", units.count, 2 * self.k * self.tile.vectors)

@@ -35,16 +35,17 @@ from emery.backends.cpu.lowering.low_precision import (
 from emery.backends.cpu.lowering.movement import pad_into
 from emery.backends.cpu.lowering.registry import is_f32, lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
+from emery.backends.cpu.microkernels.multipliers import Int16Dot
 from emery.backends.cpu.microkernels.protocols import WeightFormat, k_per_word
 from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
-from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS
+from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS, DenseWeights
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import dim, host, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F16, F32, INT8_TYPES, U8, lowest
+from emery.base.dtypes import F16, F32, I16, INT8_TYPES, U8, lowest
 from emery.base.large_arrays import chunks, reduce_in_chunks
-from emery.base.target import Target
+from emery.base.target import Target, has_pmaddwd
 from emery.base.window import Window
 from emery.ir.graph import Graph, Node, Value
 from emery.ops.checks import require_static
@@ -128,12 +129,12 @@ class _Convolution(NamedTuple):
 @lowers("ConvNHWC", when=_has_conv_kernel, epilogue=True)
 def _convolution(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
     conv = _Convolution.from_node(builder, node)
-    source, window, weights = conv.source, conv.window, conv.weights.array
+    window, weights = conv.window, conv.weights.array
     epilogue.prepend("Add", node.optional_input(2))
     if conv.is_depthwise:
         _add_depthwise(builder, conv, epilogue)
     elif conv.groups == 1 and weights is not None and _has_few_filters(builder, weights, window):
-        _add_few_filter_conv(builder, source, weights, window, epilogue, conv.flops)
+        _add_few_filter_conv(builder, conv, weights, epilogue)
     else:
         _add_dense_conv(builder, node, conv, _float_format(builder, node, conv), epilogue)
 
@@ -207,6 +208,10 @@ def _low_precision_convolution(builder: PlanBuilder, node: Node, epilogue: Epilo
         padding = conv.padding(builder, conv.groups)
         source = builder.contiguous_rows(conv.source)
         _add_row_kernel(builder, source, conv.window, padding, by_tap, epilogue, conv.flops)
+        return
+    is_few = conv.groups == 1 and _has_few_filters(builder, weights, conv.window)
+    if is_few and conv.source.dtype == U8 and has_pmaddwd(builder.target):
+        _add_few_filter_conv(builder, conv, weights, epilogue)
         return
     if conv.source.dtype == U8:
         compensate_u8_shift(
@@ -294,19 +299,18 @@ def _has_thin_padding(window: Window) -> bool:
 
 
 def _add_few_filter_conv(
-    builder: PlanBuilder,
-    source: View,
-    weights: np.ndarray,
-    window: Window,
-    epilogue: Epilogue,
-    flops: Size,
+    builder: PlanBuilder, conv: _Convolution, weights: np.ndarray, epilogue: Epilogue
 ) -> None:
-    source, window = _materialize_padding(builder, source, window)
+    source, window = _materialize_padding(builder, conv.source, conv.window, conv.fill)
     k, window = _merge_taps(weights.shape[1], window)
-    constant = builder.constant(np.moveaxis(weights, 1, -1))
+    b_format, by_tap = F32_WEIGHTS, np.moveaxis(weights, 1, -1).reshape(-1, k)
+    if source.dtype == U8:
+        b_format, source = DenseWeights(Int16Dot(), I16), widened(builder, source)
+    constant = builder.constant(b_format.encode(by_tap.T).T)
     formula, operands = epilogue.build()
-    spec = FewFilterConv(source.shape[0], k, len(weights), window, source.strides[:-1], formula)
-    builder.add_kernel(spec, [source, constant, *operands], flops=flops)
+    batch, strides = source.shape[0], source.strides[:-1]
+    spec = FewFilterConv(batch, k, len(weights), window, strides, formula, b_format.multiplier)
+    builder.add_kernel(spec, [source, constant, *operands], flops=conv.flops)
 
 
 def _add_gemm_conv(

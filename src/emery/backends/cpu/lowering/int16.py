@@ -14,8 +14,8 @@ from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WE
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import I16
-from emery.ir.graph import Node
+from emery.base.dtypes import F32, I16
+from emery.ir.graph import Node, Value
 from emery.plan.views import Buffer, View
 
 Allocator = Callable[[np.dtype, Shape], View]
@@ -36,6 +36,13 @@ def gains_from_int16(builder: PlanBuilder, node: Node, k: int, n: int) -> bool:
     return k * n / INT16_WEIGHTS.multiplier.speedup(builder.target) + added < k * n
 
 
+def is_int16_matmul(builder: PlanBuilder, node: Node) -> bool:
+    a, b = node.operands
+    if a.dtype != F32 or b.array is None or b.rank < 2:
+        return False
+    return gains_from_int16(builder, node, *b.array.shape[-2:])
+
+
 def needs_conversion(a: View, weights: WeightFormat) -> bool:
     return a.dtype != weights.multiplier.a_dtype
 
@@ -50,12 +57,33 @@ def converted_rows(builder: PlanBuilder, a: View, allocate: Allocator | None = N
     """Add a step that quantizes or widens rows to i16. In the arena, later callers share it."""
     if allocate is None:
         return builder.shared_copy(a, ConvertRows, partial(converted_rows, builder, a, in_arena))
-    *outer, k = a.shape
-    a = builder.contiguous_rows(a)
-    rows = allocate(I16, (*outer, row_length(a.dtype, k))).slice(-1, 0, k)
-    spec = ConvertRows(a.dtype, (*outer,), k, a.strides[:-1])
+    a, rows = builder.contiguous_rows(a), _allocate_rows(a, allocate)
+    spec = ConvertRows(a.dtype, a.shape[:-1], a.shape[-1], a.strides[:-1])
     builder.add_kernel(spec, [a, rows], "to int16")
     return rows
+
+
+def reserve_quantized_rows(builder: PlanBuilder, value: Value, view: View) -> list[View]:
+    """Allocate the int16 rows of a contiguous value, if a MatMul would add a step to make them.
+
+    The value's producer must then write them too.
+    """
+
+    def needs_step(user: Node) -> bool:
+        if user.op.name not in ("MatMul", "LowPrecisionMatMul") or user.operands[0] is not value:
+            return False
+        return is_int16_matmul(builder, user) and not gemm_can_convert(
+            INT16_WEIGHTS, *user.operands[1].shape[-2:]
+        )
+
+    if view.shape != value.shape or not any(map(needs_step, builder.users.get(value, ()))):
+        return []
+    return [builder.shared_copy(view, ConvertRows, partial(_allocate_rows, view, in_arena))]
+
+
+def _allocate_rows(a: View, allocate: Allocator) -> View:
+    *outer, k = a.shape
+    return allocate(I16, (*outer, row_length(a.dtype, k))).slice(-1, 0, k)
 
 
 def widened(builder: PlanBuilder, source: View) -> View:

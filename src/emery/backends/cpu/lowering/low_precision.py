@@ -11,7 +11,7 @@ from emery.backends.cpu.microkernels.weight_formats.dense import DenseWeights
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim
 from emery.base.dim import Shape
-from emery.base.dtypes import F16, F32, I8, I16, I32
+from emery.base.dtypes import F16, F32, I8, I32
 from emery.base.large_arrays import chunks
 from emery.codegen.dot_products import int8_operand_registers, u8_offset
 from emery.codegen.half_floats import has_f16_conversion
@@ -28,8 +28,8 @@ def dense_format(builder: PlanBuilder, a: np.dtype, b: np.dtype) -> WeightFormat
     return DenseWeights(Bf16Dot(), b)
 
 
-def int8_format(builder: PlanBuilder, weights: np.ndarray) -> WeightFormat:
-    """The fastest format that multiplies u8 by these i8 weights exactly.
+def int8_format(builder: PlanBuilder, weights: np.ndarray | None) -> WeightFormat:
+    """The fastest format that multiplies u8 by i8 exactly. `weights` are None unless constant.
 
     x86 without VNNI has vpmaddubsw, which saturates unless the weights are small, as those of a
     quantizer's reduced range are. Otherwise both operands are widened.
@@ -37,10 +37,16 @@ def int8_format(builder: PlanBuilder, weights: np.ndarray) -> WeightFormat:
     target = builder.target
     if int8_operand_registers(target) != 2:
         return DenseWeights(Int8Dot(), I8)
-    are_small = (abs(weights[i].astype(I16)).max(initial=0) <= 64 for i in chunks(weights))
-    if int8_operand_registers(target, pairs_fit_i16=True) == 1 and all(are_small):
+    has_pmaddubsw = int8_operand_registers(target, pairs_fit_i16=True) == 1
+    if has_pmaddubsw and weights is not None and _have_reduced_range(weights):
         return DenseWeights(Int8Dot(pairs_fit_i16=True), I8)
     return DenseWeights(Int16Dot(), I8)
+
+
+def _have_reduced_range(weights: np.ndarray) -> bool:
+    """Whether any two weights, times 255, have a sum that fits 16 bits."""
+    parts = (weights[index] for index in chunks(weights))
+    return all(part.min(initial=0) >= -64 and part.max(initial=0) <= 64 for part in parts)
 
 
 def allocate_with_slack(dtype: np.dtype, shape: Shape) -> View:
@@ -54,24 +60,6 @@ def copy_with_slack(builder: PlanBuilder, view: View) -> View:
     copy = allocate_with_slack(view.dtype, view.shape)
     builder.copy(view, copy, "copy")
     return copy
-
-
-def pack_int8_b(builder: PlanBuilder, matrices: View, nr: int) -> View:
-    """Add the steps that pack int8 matrices at run time. The result's strides count words."""
-    *batch, k, n = matrices.shape
-    rows = dim.ceil_divide(k, WORD_BYTES)
-    panels = dim.ceil_divide(n, nr)
-    rank = len(batch)
-    padded = Buffer(matrices.dtype, (*batch, rows * WORD_BYTES, panels * nr)).view
-    builder.clear(padded, "fill")
-    builder.copy(matrices, padded.slice(-2, 0, k).slice(-1, 0, n), "pad")
-    split = (*batch, rows, WORD_BYTES, panels, nr)
-    parts = View(padded.buffer, split, contiguous_strides(split))
-    # From [row][byte][panel][NR] to [panel][row][NR][byte].
-    words = builder.materialize(
-        parts.transpose([*range(rank), *(rank + axis for axis in (2, 0, 3, 1))])
-    )
-    return View(words.buffer, words.shape[:-1], contiguous_strides(words.shape[:-1]))
 
 
 def compensate_u8_shift(

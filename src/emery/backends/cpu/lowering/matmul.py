@@ -7,14 +7,15 @@ import numpy as np
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.alternatives import Switched, at_most
-from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
+from emery.backends.cpu.kernels.formula import Formula
 from emery.backends.cpu.kernels.gemm import Gemm
 from emery.backends.cpu.kernels.gemm_f64 import DotProductsF64, GemmF64, pack_panels, panel_width
 from emery.backends.cpu.kernels.gemv_parts import GemvParts, SumParts
+from emery.backends.cpu.kernels.packing import PackInt8Panels
 from emery.backends.cpu.lowering.int16 import (
     converted_rows,
-    gains_from_int16,
     gemm_can_convert,
+    is_int16_matmul,
     needs_conversion,
 )
 from emery.backends.cpu.lowering.low_precision import (
@@ -22,19 +23,17 @@ from emery.backends.cpu.lowering.low_precision import (
     copy_with_slack,
     dense_format,
     int8_format,
-    pack_int8_b,
 )
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
-from emery.backends.cpu.microkernels.multipliers import Int8Dot
 from emery.backends.cpu.microkernels.protocols import WeightFormat, k_per_word
 from emery.backends.cpu.microkernels.weight_formats.block_scaled import INT16_WEIGHTS
-from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS, K_CHUNK, DenseWeights
+from emery.backends.cpu.microkernels.weight_formats.dense import F32_WEIGHTS, K_CHUNK
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.backends.cpu.weight_packing import pack_constant_b
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
-from emery.base.dtypes import F32, F64, I8, I32, U8
+from emery.base.dtypes import F32, F64, I32, U8
 from emery.base.large_arrays import reduce_in_chunks
 from emery.ir.graph import Node, Value
 from emery.ops.movement import permutation
@@ -67,14 +66,7 @@ def _matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
         _matmul_f64(builder, node, epilogue, batch, a_shape, b_shape)
         return
     b_format = _choose_format(builder, node)
-    a_view = builder.contiguous_rows(builder.view(a).reshape(a_shape))
-    if needs_conversion(a_view, b_format):
-        a_view = replace(a_view, shape=(*a_shape[:-1], k))
-        a_view = a_view if gemm_can_convert(b_format, k, n) else converted_rows(builder, a_view)
-    elif k != b_format.k_iterations(k) * k_per_word(b_format):
-        a_view = copy_with_slack(builder, a_view)
-    # The shape rule has required this K, whatever symbol A has for it.
-    a_view = replace(a_view.broadcast((*batch, *a_view.shape[-2:])), shape=(*batch, m, k))
+    a_view = _prepare_a(builder, builder.view(a).reshape(a_shape), (*batch, m, k), n, b_format)
     if b.array is None:
         b_view = builder.view(b).reshape(b_shape)
     else:
@@ -99,7 +91,7 @@ def _choose_format(builder: PlanBuilder, node: Node) -> WeightFormat:
         return F32_WEIGHTS
     if a.dtype == U8:
         return int8_format(builder, b.array)
-    if a.dtype == F32 and b.rank > 1 and gains_from_int16(builder, node, *b.array.shape[-2:]):
+    if is_int16_matmul(builder, node):
         return INT16_WEIGHTS
     return dense_format(builder, a.dtype, b.dtype)
 
@@ -140,28 +132,39 @@ def _matmul_f64(
 
 @lowers("Int8MatMul", epilogue=True)
 def _int8_matmul(builder: PlanBuilder, node: Node, epilogue: Epilogue) -> None:
-    """Lower (A - zero point) @ B for a B that is not constant, as A @ B minus a correction.
-
-    The correction is a GEMV of B with a row that is filled with the zero point.
-    """
+    """Lower (A - zero point) @ B for a B that is not constant, as A @ B minus a correction."""
     a, b, zero_point = node.operands
     *batch, m, n = node.output.shape
-    k = b.shape[-2]
-    b_format = DenseWeights(Int8Dot(), I8)
-    panels = pack_int8_b(builder, builder.view(b), choose_tile(builder.target, n, b_format).nr)
-
-    def as_a(view: View, rows: Size) -> View:
-        copy = copy_with_slack(builder, view)
-        return replace(copy.broadcast((*batch, *view.shape[-2:])), shape=(*batch, rows, k))
-
-    correction = Value("zero point correction", I32, (*batch, 1, n))
-    zero_point_row = as_a(builder.view(zero_point).broadcast((1, k)), 1)
-    sums = builder.allocate(correction)
-    store = Formula((Instruction(Leaf.RESULT, I32),), (sums.access,))
-    add_gemm(builder, zero_point_row, panels, store, [sums], is_b_packed=True, b_format=b_format)
+    *b_batch, k, _ = b.shape
+    b_format = int8_format(builder, None)
+    tile, matrices = (
+        choose_tile(builder.target, n, b_format),
+        builder.contiguous_rows(builder.view(b)),
+    )
+    count = dim.ceil_divide(n, tile.nr)
+    panels = Buffer(b_format.panel_dtype, (*b_batch, count, b_format.panel_rows(k), tile.nr)).view
+    sums = Buffer(I32, (*b_batch, 1, count * tile.nr)).view
+    packing = PackInt8Panels((*b_batch,), k, b.shape[-1], matrices.strides[:-1], tile)
+    builder.add_kernel(packing, [matrices, builder.view(zero_point), panels, sums], "pack")
+    correction = Value("zero point correction", I32, (*b_batch, 1, n))
+    builder.alias(correction, sums.slice(-1, 0, n))
     epilogue.prepend("Sub", correction)
-    a_view = as_a(builder.view(a), m)
+    a_view = _prepare_a(builder, builder.view(a), (*batch, m, k), n, b_format)
     add_gemm(builder, a_view, panels, *epilogue.build(), is_b_packed=True, b_format=b_format)
+
+
+def _prepare_a(
+    builder: PlanBuilder, a: View, shape: Shape, n: Size, b_format: WeightFormat
+) -> View:
+    """Add any step that converts A or makes its rows readable, and broadcast it to `shape`."""
+    # The shape rule has required this K, whatever symbol A has for it.
+    k = shape[-1]
+    a = replace(builder.contiguous_rows(a), shape=(*a.shape[:-1], k))
+    if needs_conversion(a, b_format):
+        a = a if gemm_can_convert(b_format, k, n) else converted_rows(builder, a)
+    elif k != b_format.k_iterations(k) * k_per_word(b_format):
+        a = copy_with_slack(builder, a)
+    return replace(a.broadcast((*shape[:-2], *a.shape[-2:])), shape=shape)
 
 
 def add_gemm(

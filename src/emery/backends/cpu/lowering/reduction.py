@@ -10,6 +10,7 @@ from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.loops import known_divisor
 from emery.backends.cpu.kernels.normalize import LayerNorm, Softmax
 from emery.backends.cpu.kernels.reduce import REDUCERS, Partials, Reduce, accumulator_dtype
+from emery.backends.cpu.lowering.int16 import reserve_quantized_rows
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
@@ -127,8 +128,11 @@ def _layer_normalization(builder: PlanBuilder, node: Node, epilogue: Epilogue) -
     formula, operands = epilogue.build(lambda view: builder.reshape(view, shape), range(x.rank))
     is_centered = node.op.name == "LayerNormalization"
     epsilon = node.attributes["epsilon"]
-    spec = LayerNorm(x.dtype, shape, source.strides[:-1], epsilon, formula, is_centered)
-    builder.add_kernel(spec, [source, *operands])
+    quantized = reserve_quantized_rows(builder, epilogue.output, operands[-1])
+    spec = LayerNorm(
+        x.dtype, shape, source.strides[:-1], epsilon, formula, is_centered, bool(quantized)
+    )
+    builder.add_kernel(spec, [source, *operands, *quantized])
 
 
 def _has_known_axis(node: Node) -> bool:
