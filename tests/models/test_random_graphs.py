@@ -51,12 +51,15 @@ class RandomGraph:
         shape = tuple(self.size() for _ in range(self.random.choice([1, 2, 2, 3, 3, 3])))
         self.tensors = [Tensor(self.net.input("x", ["n", *shape]), shape)]
         methods = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
-        methods += [functools.partial(add, self) for add in random_nodes.ADDERS]
+        methods += self.other_adders()
         for _ in range(self.random.randint(2, 24)):
             x = self.tensors[-1] if self.random.random() < 0.7 else self.random.choice(self.tensors)
             y = self.random.choice(methods)(x)
             if y and np.prod(y[1]) < MAX_ELEMENTS:
                 self.tensors.append(Tensor(y[0], tuple(map(int, y[1]))))
+
+    def other_adders(self):
+        return [functools.partial(add, self) for add in random_nodes.ADDERS]
 
     def size(self):
         return self.random.choice([1, 2, 3, 4, 6, 7, 8, 9, 16, 17, 24, 33])
@@ -378,19 +381,9 @@ def test_the_graphs_cover_every_operator_that_has_a_kernel():
     exempt |= {"AppendInPlace", "UncheckedSlice"}  # The random streams have these.
     exempt |= {"Fail"}  # The tests of control flow have this.
     exempt |= set(random_nodes.MADE_BY_PASSES)
-    # A value that quantizes the other way would set two right answers apart, so these operators
-    # have exact tests instead.
-    exempt |= {
-        "LowPrecisionMatMul",
-        "LowPrecisionConv",
-        "Int8MatMul",
-        "BlockQuantizedMatMul",
-        "LowPrecisionGroupedMatMul",
-        "BlockQuantizedGroupedMatMul",
-        "MinMax",
-        "FlipSignBit",
-        "ToBf16",
-    }
+    exempt |= {"MinMax", "ToBf16"}  # The random graphs of the precisions have these.
+    # These have exact tests instead.
+    exempt |= {"LowPrecisionGroupedMatMul", "BlockQuantizedGroupedMatMul"}
     assert {name.removesuffix("NHWC") for name in {*ELEMENTWISE_OPS, *LOWERED}} - exempt <= used
 
 

@@ -18,7 +18,7 @@ Registers = list[Expr]  # A prepared int8 operand.
 _SIGN_BITS = 0x80808080 - 2**32  # The top bit of each byte, as an i32.
 # The intrinsics for vpmaddwd and vpmaddubsw, by the number of 32-bit lanes.
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-_PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 def _has_neon_dot(target: Target) -> bool:

@@ -154,6 +154,30 @@ def test_layers_share_the_quantized_input(monkeypatch):
     assert sum("to int16" in step.name for step in load(net.model(first, second)).steps) == 1
 
 
+def test_a_normalization_quantizes_its_own_result(monkeypatch):
+    monkeypatch.setattr("emery.base.tuning.MAX_CONVERTING_GEMM_BYTES", 0)
+    net, x = Net(), floats(2, 11, 300)
+    normalized = net.LayerNormalization(net.input("x", ["n", "t", 300]), floats(300))
+    proto = net.model(net.Add(net.MatMul(normalized, floats(300, 300)), normalized))
+    model = load(proto, threads=3)
+    assert len(model.steps) == 2
+    assert 1e-5 < relative_error(model(x), emery.load(proto)(x)) < 3e-4
+
+
+@pytest.mark.parametrize(("key_size", "value_size"), [(32, 32), (45, 48)])
+def test_attention(key_size, value_size):
+    net, sizes = Net(23), (key_size, key_size, value_size)
+    names = [net.input(name, ["n", 2, "t", size]) for name, size in zip("qkv", sizes, strict=True)]
+    proto = net.model(net.Attention(*names, is_causal=1))
+    model, exact = load(proto, threads=3), emery.load(proto)
+    for length in 5, 72, 151:
+        inputs = [floats(2, 2, length, size, seed=seed) for seed, size in enumerate(sizes)]
+        assert 1e-6 < relative_error(model(*inputs), exact(*inputs)) < 3e-4
+        np.testing.assert_array_equal(model(*(x[1:] for x in inputs)), model(*inputs)[1:])
+    inputs[0][0, 1, 7, 3] = inputs[2][1, 0, 0, 5] = np.nan
+    np.testing.assert_array_equal(np.isnan(model(*inputs)), np.isnan(exact(*inputs)))
+
+
 def test_a_product_that_is_rounded_stays_in_f32():
     net, x = Net(), np.eye(64, dtype=np.float32)
     table = np.float32(np.arange(64 * 64).reshape(64, 64) * 997)

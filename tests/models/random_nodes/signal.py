@@ -27,7 +27,8 @@ def add_remainder(graph, _):
 
 def add_dft(graph, x):
     net, axis = graph.net, graph.axis(x)
-    length = graph.random.choice([x.shape[axis - 1], graph.size(), 67])
+    # onnxruntime loses accuracy in a longer transform.
+    length = graph.random.choice([min(x.shape[axis - 1], 128), graph.size(), 67])
     options = graph.random.choice([{}, {"onesided": 1}, {"inverse": 1}])
     spectrum = net.DFT(net.Unsqueeze(x.name, [-1]), length, axis, **options)
     part = net.Gather(spectrum, graph.random.randrange(2), axis=-1)
