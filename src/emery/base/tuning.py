@@ -133,8 +133,9 @@ GEMV_BYTES_PER_CYCLE = 8
 
 # Up to this many products of one input are one step. More would keep more results live at once.
 MAX_MERGED_PRODUCTS = 4
-# A block of A takes this fraction of the L2 cache, which leaves room for two groups of B's panels.
-GEMM_BLOCK_L2_DIVISOR = 2
+# A block of A takes at most half the L2 cache, which leaves room for B's panels and the results.
+# Past this size it takes a quarter, since reading B less often no longer gains.
+GEMM_BLOCK_BYTES = 256 * 1024
 # A group of panels fits the L1 cache.
 GEMM_GROUP_BYTES = 32 * 1024
 # In sizing a block, a row of A counts as at least this many words, which is one cache line.

@@ -74,7 +74,8 @@ def choose_blocking(shape: GemmShape, l2_bytes: int) -> Blocking:
     row_words = weights.k_iterations(k) * (group_panels if is_grouped else 1)
     tile_bytes = mr * dim.maximum(row_words, tuning.MIN_GEMM_ROW_WORDS) * WORD_BYTES
     min_tiles = dim.ceil_divide(tuning.MIN_GEMM_BLOCK_ASPECT * nr, mr)
-    cached_tiles = dim.maximum(l2_bytes // tuning.GEMM_BLOCK_L2_DIVISOR // tile_bytes, min_tiles)
+    block_bytes = min(l2_bytes // 2, max(tuning.GEMM_BLOCK_BYTES, l2_bytes // 4))
+    cached_tiles = dim.maximum(block_bytes // tile_bytes, min_tiles)
     max_tiles = tuning.SLAB_BLOCK_ROWS // mr if has_slabs else cached_tiles
     if threads != 1 and not is_b_packed:  # A unit is then a block.
         for_threads = dim.maximum(batches * groups * tiles // wanted_units, min_tiles)
