@@ -50,7 +50,8 @@ def load(
         outputs: the tensors to compute. Any intermediate can be named.
         threads: how many to run on. By default, as many as this process may use.
         precision: `"f32"`, the default, computes in the file's own dtypes. `"strict"` does so
-            without Winograd convolution. `"bf16"` and `"int8"` are faster and less accurate.
+            without Winograd convolution. `"int16"`, `"bf16"` and `"int8"` are faster, and in that
+            order less accurate.
         backend: `"native"`, the default; `"onednn"`; or `"reference"` for the NumPy interpreter.
         assume: assumptions such as `"S >= 1"`, which simplify sizes and are checked on every run.
         seed: makes random operators repeatable from one load to the next.

@@ -47,7 +47,7 @@ Precision = Annotated[
     str | None,
     Option(
         help="f32, the default, computes as the file says; strict does so without Winograd "
-        "convolution; bf16 and int8 are faster."
+        "convolution; int16, bf16 and int8 are faster."
     ),
 ]
 Backend = Annotated[

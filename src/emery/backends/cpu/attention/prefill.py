@@ -27,6 +27,7 @@ from emery.backends.cpu.strip_mining import Strip, in_strips
 from emery.base import dim, tuning
 from emery.base.dim import Size
 from emery.base.dtypes import F32, I32, dtype_named
+from emery.base.target import has_fast_int16
 from emery.ops.checks import require_static
 from emery.plan.views import View
 
@@ -84,7 +85,7 @@ def _lower_to_one_kernel(builder: PlanBuilder, attention: Attention, length: Siz
 def _gains_from_int16(builder: PlanBuilder, key_size: int, value_size: int) -> bool:
     is_large = min(key_size, value_size) >= tuning.MIN_INT16_HEAD
     fits = Int16PrefillAttention.fits(builder.target, key_size, value_size)
-    return builder.precision == "int16" and is_large and fits
+    return builder.precision == "int16" and has_fast_int16(builder.target) and is_large and fits
 
 
 def _lower_in_strips(builder: PlanBuilder, attention: Attention, length: Size) -> None:
