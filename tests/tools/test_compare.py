@@ -1,6 +1,5 @@
 """`emery compare`."""
 
-import itertools
 import math
 import re
 from pathlib import Path
@@ -9,13 +8,13 @@ import numpy as np
 import onnx
 import pytest
 
-from emery.tools import timing
 from emery.tools.comparison.distance import distance, rms_error
 from emery.tools.comparison.divergence import Comparison
 from emery.tools.comparison.engines import emery_engine
 from emery.tools.inspection import loaded_graph
 from tests.support.net import Net, floats
 from tests.support.tflite import TfliteBuilder
+from tests.support.timing import invent_times
 
 
 def chain(wrong=None, length=9):
@@ -67,9 +66,7 @@ def test_other_formats(emery):
 
 @pytest.fixture
 def fixed_times(monkeypatch):
-    """The model takes 1 ms, and its baseline 3."""
-    times = itertools.cycle([1e-3, 3e-3])
-    monkeypatch.setattr(timing, "_time", lambda run: next(times))
+    invent_times(monkeypatch, speedups=[3.0])
 
 
 def save_scaling(path, factors, dtype=np.float32, label="t"):

@@ -1,9 +1,7 @@
 """`emery.quantize`, its command, and the option `precision`."""
 
 import gc
-import json
-import subprocess
-import sys
+import shutil
 import warnings
 import weakref
 from pathlib import Path
@@ -14,14 +12,21 @@ import pytest
 from PIL import Image
 
 import emery
+from emery.formats.in_memory import InMemoryOnnx
 from emery.runtime.options import _warn_once
-from emery.tools.quantization import search
+from emery.tools.quantization import evaluation
 from tests.support.net import Net, assert_native, floats, onnxruntime_session
 from tests.support.process import ROOT
 from tests.support.quantized import relative_error
+from tests.support.timing import invent_times
 
 DEMO = ROOT / "src/emery/cli/demo_data"
 SAMPLES = {"x": floats(40, 32)}
+
+
+@pytest.fixture(autouse=True)
+def _every_layer_gains(monkeypatch):
+    invent_times(monkeypatch)
 
 
 def sensitive_model(opset=21):
@@ -41,6 +46,8 @@ def test_sensitive_layers_stay_in_float(opset, tmp_path):
     proto, path = sensitive_model(opset), tmp_path / "q.onnx"
     report = emery.quantize(proto, SAMPLES, 0.05, path)
     assert (report.quantized_layers, report.float_layers) == (("first", "second"), ("sensitive",))
+    assert (report.sensitive_layers, report.slow_layers) == (("sensitive",), ())
+    assert report.measured_tensors == ("y",)
     assert (report.calibration_samples, report.held_out_samples) == (30, 10)
     assert 0 < report.error <= 0.05 < report.speedup
     model, fresh = emery.load(path), floats(50, 32, seed=9)
@@ -62,11 +69,14 @@ def test_sensitive_layers_stay_in_float(opset, tmp_path):
 def test_no_model_is_loaded_twice(opset, budget, float_loads, candidates, tmp_path, monkeypatch):
     sources, models, live_counts = [], weakref.WeakSet(), []
 
+    def is_candidate(source):
+        return isinstance(source, InMemoryOnnx) and b"QuantizeLinear" in source.contents
+
     def counting(load):
         def counted(source, **options):
             sources.append(source)
             model = load(source, **options)
-            if isinstance(source, bytes):
+            if is_candidate(source):
                 models.add(model)
                 gc.collect()
                 live_counts.append(len(models))
@@ -75,12 +85,13 @@ def test_no_model_is_loaded_twice(opset, budget, float_loads, candidates, tmp_pa
         return counted
 
     for name in ("load", "open_model"):
-        monkeypatch.setattr(search, name, counting(getattr(search, name)))
+        monkeypatch.setattr(evaluation, name, counting(getattr(evaluation, name)))
     emery.quantize(sensitive_model(opset), SAMPLES, budget, tmp_path / "q.onnx")
-    quantized = [source for source in sources if isinstance(source, bytes)]
+    quantized = [source.contents for source in sources if is_candidate(source)]
     assert len(sources) - len(quantized) == float_loads
     assert len(quantized) == len(set(quantized)) == candidates
-    assert (tmp_path / "q.onnx").read_bytes() in quantized
+    graphs = [onnx.load_from_string(contents).graph for contents in quantized]
+    assert onnx.load(tmp_path / "q.onnx").graph.node in [graph.node for graph in graphs]
     assert max(live_counts) <= 2  # The best so far, and the one being tried.
 
 
@@ -130,13 +141,13 @@ def test_a_model_with_nothing_to_quantize(tmp_path):
         emery.quantize(net.model(net.Relu(net.input("x", ["n", 32]))), SAMPLES, 0.1, tmp_path / "q")
 
 
-def test_the_command_on_real_digits(tmp_path):
+def test_the_command_on_real_digits(tmp_path, request):
     original = emery.load(DEMO / "digits.onnx")
     images = np.load(DEMO / "held_out.npz")["pixels"].astype(np.float32).reshape(-1, 1, 8, 8)
     np.savez(tmp_path / "s.npz", pixels=images)
-    options = ["--samples", "s.npz", "--max-error", "0.03", "-o", "q.onnx", "--json"]
-    command = [sys.executable, "-m", "emery", "quantize", DEMO / "digits.onnx", *options]
-    report = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    shutil.copy(DEMO / "digits.onnx", tmp_path)
+    command = request.getfixturevalue("emery")
+    report = command("quantize digits.onnx --samples s.npz --max-error 0.03 -o q.onnx --json")
     assert report["error"] <= 0.03 and report["quantized_layers"]
     onnx.checker.check_model(tmp_path / "q.onnx")
     answers = emery.load(tmp_path / "q.onnx")(images).argmax(1)

@@ -424,6 +424,14 @@ DECODED_BYTES = 2**25
 # the result stays within about one level of a full decode's.
 JPEG_OVERSAMPLING = 2
 
+# The layers that `emery quantize` puts in int8.
+
+# One must save this fraction of its time. A smaller gain is within the noise of timing it, and is
+# not worth its error.
+INT8_MARGIN = 0.05
+# A loss of less than this for a layer cannot be told from noise, so its size in the file decides.
+UNMEASURABLE_SECONDS = 1e-6
+
 # Weights under `torch.compile`.
 
 # Packing takes about as long as this many calls, so a weight that changes sooner changes early.

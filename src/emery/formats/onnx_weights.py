@@ -11,7 +11,7 @@ from emery.formats.model_files import ModelFiles
 from emery.formats.onnx import read_onnx
 from emery.formats.onnx.schema import onnx
 
-_MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit of 2 GB, less a margin.
+MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit of 2 GB, less a margin.
 
 
 def load_onnx_with_weights(source: ModelSource, purpose: str) -> Any:
@@ -35,7 +35,7 @@ def embed_weights(files: ModelFiles, purpose: str, overrides: Mapping[str, np.nd
     tensors = message.graph.initializer
     replaced = [t for t in tensors if t.data_location == t.EXTERNAL or t.name in overrides]
     arrays = [overrides[t.name] if t.name in overrides else readers[t.name]() for t in replaced]
-    if sum(array.nbytes for array in arrays) + message.ByteSize() > _MAX_MESSAGE_BYTES:
+    if sum(array.nbytes for array in arrays) + message.ByteSize() > MAX_MESSAGE_BYTES:
         raise LimitError(f"the model's weights take over 2 GB, which is the limit for {purpose}")
     for tensor, array in zip(replaced, arrays, strict=True):
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))

@@ -1,4 +1,4 @@
-"""Scan protobuf's wire format without copying it."""
+"""Scan protobuf's wire format without copying it, and write the start of a field."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -55,3 +55,14 @@ def read_varint(message: memoryview, start: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, start + count + 1
     raise DecodeError("a varint is unfinished")
+
+
+def field_header(number: int, length: int) -> bytes:
+    """Return the key and the length that start a length-delimited field."""
+    header = bytearray()
+    for value in (number << 3 | _LENGTH_DELIMITED, length):
+        while value >= 0x80:
+            header.append(value & 0x7F | 0x80)
+            value >>= 7
+        header.append(value)
+    return bytes(header)

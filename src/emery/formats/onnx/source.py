@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from emery.base.errors import ModelError, unknown_name_error
 from emery.base.guards import ShapeGuards
@@ -14,6 +13,7 @@ from emery.formats.onnx.graphs import Functions, SourceGraph, SourceNode
 from emery.formats.onnx.resolution import check_supported
 from emery.formats.onnx.schema import onnx
 from emery.formats.onnx.scope import ConversionContext, OnnxScope
+from emery.formats.onnx.tensors import tensors_in
 from emery.formats.source import Declaration
 from emery.ir.builder import GraphBuilder
 from emery.ir.graph import Graph, Value
@@ -91,12 +91,7 @@ class OnnxSource(SourceGraph):
 
 
 def _external_locations(model: onnx.ModelProto) -> Iterator[str]:
-    """Yield the file of each external tensor, be it in a graph, an attribute or a function."""
-    pending: list[Any] = [model]
-    while pending:
-        if not isinstance(message := pending.pop(), onnx.TensorProto):
-            for descriptor, item in message.ListFields():
-                if descriptor.message_type:
-                    pending += [item] if hasattr(item, "ListFields") else item
-        elif message.data_location == message.EXTERNAL:
-            yield {entry.key: entry.value for entry in message.external_data}.get("location", "")
+    """Yield the file of each external tensor."""
+    for tensor in tensors_in(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            yield {entry.key: entry.value for entry in tensor.external_data}.get("location", "")

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +56,18 @@ def element_code(dtype: np.dtype) -> int:
     """Return the `TensorProto.DataType` code of a dtype."""
     names = {short: name for name, short in _DTYPES.items()}
     return onnx.TensorProto.DataType.Value(names.get(dtypes.short_name(dtype), "STRING"))
+
+
+def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Yield each tensor of a model, be it in a graph, an attribute or a function, in order."""
+    pending: list[Any] = [model]
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            yield message
+            continue
+        for descriptor, item in reversed(message.ListFields()):
+            if descriptor.message_type:
+                pending += [item] if hasattr(item, "ListFields") else reversed(item)
 
 
 def _typed_field_bytes(tensor: onnx.TensorProto, dtype: np.dtype) -> bytes:

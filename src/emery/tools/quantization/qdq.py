@@ -1,93 +1,105 @@
 """Write a model with QuantizeLinear and DequantizeLinear around the chosen layers."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import GraphProto, version_converter
 
 from emery.base.dtypes import F32, I8, I32
+from emery.base.errors import ModelError, UnsupportedOperatorError
 from emery.tools.quantization.calibration import ActivationQParams
-from emery.tools.quantization.sites import Layer, Site, drop_inputs
+from emery.tools.quantization.editing import (
+    EditableModel,
+    GraphAdditions,
+    raise_ir_version,
+    remove_unused_constants,
+)
+from emery.tools.quantization.sites import Layer, Site
 
+# The first opset whose DequantizeLinear has an axis, and the IR version that it came with.
+_MIN_OPSET, _MIN_IR_VERSION = 13, 7
 # Half of the largest bias that passes/quantization/qdq.py puts in an i32 accumulator.
 _MAX_BIAS = 2**29
 _MIN_SCALE = 1e-18  # For an output channel whose weights are all zero.
 
 
-class _GraphAdditions:
-    """The nodes and initializers of the new graph, with names that the old one does not use."""
+def prepare_for_qdq(original: EditableModel) -> tuple[EditableModel, bool]:
+    """Return the model in an opset that has per-channel scales.
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.tensors: list[onnx.TensorProto] = []
-        self._taken = {*_names_in(graph), *(node.name for node in graph.node)}
-        self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    Also return whether its opset had to be upgraded, which can rename tensors.
+    """
+    proto = original.proto
+    opset = max(
+        (item.version for item in proto.opset_import if item.domain in ("", "ai.onnx")),
+        default=_MIN_OPSET,
+    )
+    if is_upgraded := opset < _MIN_OPSET:
+        try:
+            proto = version_converter.convert_version(proto, _MIN_OPSET)
+        except Exception as error:  # The converter's C++ raises several kinds.
+            raise ModelError(
+                f"cannot bring the model from opset {opset} to {_MIN_OPSET}: {error}"
+            ) from None
+    model = original.copy(proto)
+    del model.proto.graph.value_info[:]  # The shapes that a file declares may not hold.
+    raise_ir_version(model.proto, _MIN_IR_VERSION, original.proto.ir_version)
+    return model, is_upgraded
 
-    def _unique_name(self, stem: str) -> str:
-        name = next(n for i in self._counters[stem] if (n := f"{stem}_{i}") not in self._taken)
-        self._taken.add(name)
-        return name
 
-    def node(self, op_type: str, stem: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node, and return its output's name, which starts with `stem`.
+class QdqScheme:
+    """Activations in u8 and weights in i8, for the sites that calibration gave qparams.
 
-        Inputs that are arrays become initializers.
-        """
-        names = [item if isinstance(item, str) else self.tensor(stem, item) for item in inputs]
-        result = self._unique_name(f"{stem}_{op_type}")
-        self.nodes.append(helper.make_node(op_type, names, [result], result, **attributes))
+    Attributes:
+        savings: an estimate of what quantizing each site saves.
+        conversions: for each node that has been added to quantize or dequantize a site's input,
+            by its name, that site.
+    """
+
+    def __init__(self, model: EditableModel, qparams: Mapping[Site, ActivationQParams]) -> None:
+        if not qparams:
+            raise UnsupportedOperatorError(
+                "the model has no Conv, Gemm or MatMul with constant f32 weights to quantize"
+            )
+        self.model, self._qparams = model, qparams
+        self.savings = {site: found.work for site, found in qparams.items()}
+        self.conversions: dict[str, Site] = {}
+
+    def apply(self, sites: Sequence[Site]) -> EditableModel:
+        """Return a copy of the model with these sites in QDQ form, and unused weights removed."""
+        result = self.model.copy()
+        graph, added = result.proto.graph, GraphAdditions(result)
+        dequantized: dict[Site, str] = {}
+        layers = {layer.position[0]: (site, layer) for site in sites for layer in site.layers}
+        conv_inputs = {site.tensor: site for site in sites if site.is_conv}
+
+        def dequantize(site: Site) -> str:
+            if site not in dequantized:
+                first = len(added.nodes)
+                dequantized[site] = _add_qdq_pair(added, site.tensor, self._qparams[site])
+                self.conversions |= {node.name: site for node in added.nodes[first:]}
+            return dequantized[site]
+
+        for position, node in enumerate(graph.node):
+            if position in layers:
+                site, layer = layers[position]
+                x = dequantize(site)
+                operands = [x, *_add_quantized_weights(added, layer, self._qparams[site])]
+                node.input[: len(operands)] = operands
+            elif node.op_type == "Add":
+                # A residual reads the quantized tensor too, so the float one need not be stored.
+                node.input[:] = [
+                    dequantize(conv_inputs[name]) if name in conv_inputs else name
+                    for name in node.input
+                ]
+            added.nodes.append(node)
+        contents = GraphProto(node=added.nodes)
+        del graph.node[:]
+        graph.MergeFrom(contents)
+        remove_unused_constants(graph)
         return result
 
-    def tensor(self, stem: str, array: Any) -> str:
-        """Add an initializer, and return its name."""
-        self.tensors.append(numpy_helper.from_array(np.asarray(array), self._unique_name(stem)))
-        return self.tensors[-1].name
 
-
-def build_qdq_model(
-    model: onnx.ModelProto, chosen: Mapping[Site, ActivationQParams]
-) -> onnx.ModelProto:
-    """Return a copy of the model with the chosen sites in QDQ form, and unused weights removed."""
-    result, added = onnx.ModelProto(), _GraphAdditions(model.graph)
-    result.CopyFrom(model)
-    graph = result.graph
-    dequantized: dict[Site, str] = {}
-    layers = {layer.position: (site, layer) for site in chosen for layer in site.layers}
-    conv_inputs = {site.tensor: site for site in chosen if site.is_conv}
-
-    def dequantize(site: Site) -> str:
-        if site not in dequantized:
-            dequantized[site] = _add_qdq_pair(added, site.tensor, chosen[site])
-        return dequantized[site]
-
-    for position, node in enumerate(graph.node):
-        if position in layers:
-            site, layer = layers[position]
-            operands = [dequantize(site), *_add_quantized_weights(added, layer, chosen[site])]
-            node.input[: len(operands)] = operands
-        elif node.op_type == "Add":
-            # A residual reads the quantized tensor too, so the float one need not be stored.
-            node.input[:] = [
-                dequantize(conv_inputs[name]) if name in conv_inputs else name
-                for name in node.input
-            ]
-        added.nodes.append(node)
-    used = {name for node in added.nodes for name in _names_read_by(node)}
-    used |= {output.name for output in graph.output}
-    nodes = [node for node in added.nodes if node.op_type != "Constant" or node.output[0] in used]
-    tensors = [tensor for tensor in (*graph.initializer, *added.tensors) if tensor.name in used]
-    drop_inputs(graph, {tensor.name for tensor in graph.initializer} - used)
-    contents = onnx.GraphProto(node=nodes, initializer=tensors)
-    del graph.node[:], graph.initializer[:]
-    graph.MergeFrom(contents)
-    return result
-
-
-def _add_qdq_pair(added: _GraphAdditions, tensor: str, qparams: ActivationQParams) -> str:
+def _add_qdq_pair(added: GraphAdditions, tensor: str, qparams: ActivationQParams) -> str:
     """Add an activation's smoothing and QDQ pair, and return the dequantized tensor's name."""
     x = tensor
     if qparams.smoothing is not None:
@@ -98,7 +110,7 @@ def _add_qdq_pair(added: _GraphAdditions, tensor: str, qparams: ActivationQParam
 
 
 def _add_quantized_weights(
-    added: _GraphAdditions, layer: Layer, qparams: ActivationQParams
+    added: GraphAdditions, layer: Layer, qparams: ActivationQParams
 ) -> list[str]:
     """Add a layer's i8 weights and any i32 bias, and return their dequantized tensors' names."""
     weights = layer.weights
@@ -121,22 +133,3 @@ def _add_quantized_weights(
             add_constant(layer.bias / (scales * qparams.scale), I32, scales * qparams.scale, 0)
         )
     return operands
-
-
-def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (item.g for item in node.attribute if item.HasField("g"))
-
-
-def _names_read_by(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield the names that a node may read, including all that its subgraphs mention."""
-    yield from node.input
-    for body in _bodies(node):
-        yield from _names_in(body)
-
-
-def _names_in(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (
-        item.name for items in (graph.input, graph.output, graph.initializer) for item in items
-    )
-    for node in graph.node:
-        yield from (*node.output, *_names_read_by(node))

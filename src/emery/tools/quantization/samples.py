@@ -8,12 +8,14 @@ import numpy as np
 
 from emery.api.arguments import validate_array
 from emery.api.model import Model
+from emery.base.dtypes import FLOATS
 from emery.base.errors import (
     DimensionMismatchError,
     DtypeMismatchError,
     ExecutionError,
     unknown_name_error,
 )
+from emery.tools.comparison.distance import rms_error
 
 Feeds = Mapping[str, Any]
 Samples = Feeds | Sequence[Feeds]
@@ -62,44 +64,34 @@ def _unstack(model: Model, stacks: Feeds) -> list[Feeds]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def run_samples(model: Model, samples: Sequence[Feeds]) -> Results:
+def run_samples(
+    model: Model, samples: Sequence[Feeds], outputs: Sequence[str] | None = None
+) -> Results:
     """Run each sample, and keep the outputs that are tensors."""
-    runs = (model.run(feeds).items() for feeds in samples)
+    runs = (model.run(feeds, outputs).items() for feeds in samples)
     return [{name: x for name, x in run if isinstance(x, np.ndarray)} for run in runs]
 
 
-def check_comparable(results: Results) -> None:
+def check_comparable(results: Results, needs_tensors: bool) -> None:
     """Raise unless the float model's results can serve as a reference for the error."""
-    if not results[0]:
+    if needs_tensors and not results[0]:
         raise DtypeMismatchError(
             "no output of the model is a tensor, so its error cannot be measured"
         )
     for name, x in (item for run in results for item in run.items()):
-        if x.dtype.kind == "f" and not np.isfinite(x).all():
+        if x.dtype in FLOATS and not np.isfinite(x).all():
             raise ExecutionError(f"on these samples the model's own output {name!r} is not finite")
 
 
-def error_between(results: Results, expected: Results) -> float:
-    """Return the error of the worst output.
-
-    For floats it is the RMS of the differences over the RMS of the expected values. For other types
-    it is the fraction of elements that differ.
-    """
-    errors: list[Any] = []
-    for name in expected[0]:
-        pairs = [(run[name], wanted[name]) for run, wanted in zip(results, expected, strict=True)]
+def error_between(results: Results, expected: Results, groups: Sequence[Sequence[str]]) -> float:
+    """Return the RMS error of the worst group of tensors, over all the samples."""
+    errors = [0.0]
+    for group in groups:
+        runs = zip(results, expected, strict=True)
+        pairs = [(run[n], wanted[n]) for run, wanted in runs for n in group if n in wanted]
         if any(a.shape != b.shape for a, b in pairs):
             return math.inf
-        got, wanted = (
-            np.concatenate([x.ravel() for x in side]) for side in zip(*pairs, strict=True)
-        )
-        if wanted.dtype.kind != "f":
-            errors.append(np.count_nonzero(got != wanted) / max(wanted.size, 1))
-            continue
-        distance, norm = (
-            float(np.linalg.norm(x)) for x in (got.astype(float) - wanted, wanted.astype(float))
-        )
-        errors.append(
-            distance / norm if norm and math.isfinite(distance) else math.inf if distance else 0.0
-        )
+        if pairs:
+            sides = (np.concatenate([x.ravel() for x in side]) for side in zip(*pairs, strict=True))
+            errors.append(rms_error(*sides))
     return max(errors)
