@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from benchmarks import cores, efficiency, tables
-from benchmarks.cases import ALL_CASES, CASES, PIPELINE_CASES, STARTUP_CASES
+from benchmarks.cases import ALL_CASES, CASES, EXTRA_CASES, PIPELINE_CASES, STARTUP_CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
 from benchmarks.engines import ENGINES, PEERS
@@ -85,7 +85,7 @@ def main() -> None:
         return [name for name in cases if name in eligible and table in options.tables]
 
     engines = list(ENGINES) if options.onednn else ["emery", *PEERS]
-    timed = select_cases("speed", CASES)
+    timed = select_cases("speed", CASES | EXTRA_CASES if options.cases else CASES)
     ratios = {n: tables.report_speed(timed, engines, n, rounds) for n in thread_counts if timed}
     if options.chart and ratios:
         draw_ratios(ratios, options.chart)

@@ -10,10 +10,15 @@ from benchmarks.pipeline_inputs import Feeds
 
 
 class Case(NamedTuple):
-    """A model's name in the catalog, and a function that builds its feeds."""
+    """A model's name in the catalog, and a function that builds its feeds.
+
+    A transformer also has its `architecture`, as onnxruntime's transformer optimizer takes it: a
+    model type, and the heads and hidden size where it cannot find them.
+    """
 
     model: str
     feeds: Callable[[], Feeds]
+    architecture: tuple[str | int, ...] = ()
 
 
 def random_input(name: str, *shape: int) -> Feeds:
@@ -76,9 +81,9 @@ def phonemes(count: int = 30) -> Feeds:
 CASES = {
     "resnet50": Case("resnet50", images),
     "mobilenetv2": Case("mobilenetv2", images),
-    "minilm-16": Case("minilm", lambda: tokens(16)),
-    "minilm-128": Case("minilm", lambda: tokens(128)),
-    "bert-128": Case("bert", lambda: tokens(128)),
+    "minilm-16": Case("minilm", lambda: tokens(16), ("bert",)),
+    "minilm-128": Case("minilm", lambda: tokens(128), ("bert",)),
+    "bert-128": Case("bert", lambda: tokens(128), ("bert",)),
     "ocr-det": Case("ocr-det", text_image),
     "ocr-rec": Case("ocr-rec", lambda: random_input("x", 1, 3, 48, 320)),
     "magika": Case("magika", file_bytes),
@@ -87,6 +92,16 @@ CASES = {
         "basic-pitch", lambda: random_input("serving_default_input_2:0", 1, 43844, 1)
     ),
     "piper": Case("piper", phonemes),
+}
+# More transformers, which are timed only when they are named: an encoder of 1,500 positions, and a
+# reranker that reads one token.
+EXTRA_CASES = {
+    "whisper-encoder": Case(
+        "whisper-tiny-encoder",
+        lambda: random_input("input_features", 1, 80, 3000),
+        ("bart", 6, 384),
+    ),
+    "ms-marco-128": Case("ms-marco", lambda: tokens(128), ("bert",)),
 }
 # Start-up is also measured on a detector whose batch, height and width are all dynamic.
 STARTUP_CASES = CASES | {"yolov8n": Case("yolov8n", lambda: random_input("images", 1, 3, 320, 320))}
@@ -107,4 +122,4 @@ PIPELINE_CASES = {
     "one-hot-10000": Case("one-hot", lambda: pipeline_inputs.customers(10_000)),
     "xgboost-1": Case("xgboost", lambda: pipeline_inputs.measurements(1)),
 }
-ALL_CASES = STARTUP_CASES | PIPELINE_CASES
+ALL_CASES = STARTUP_CASES | PIPELINE_CASES | EXTRA_CASES

@@ -1,6 +1,7 @@
 """The catalog of real models. Each is fetched once, into a cache outside the repository."""
 
 import hashlib
+import json
 import os
 import re
 import subprocess
@@ -200,6 +201,7 @@ MODELS: dict[str, Callable[[str], Path]] = {
     "whisper-tiny": _from_optimum(
         "openai/whisper-tiny", "automatic-speech-recognition-with-past", _MERGED_DECODER
     ),
+    "whisper-tiny-encoder": lambda _: model_path("whisper-tiny").with_name("encoder_model.onnx"),
     "flan-t5-small": _from_optimum(
         "google/flan-t5-small", "text2text-generation-with-past", _MERGED_DECODER
     ),
@@ -239,3 +241,9 @@ MODELS: dict[str, Callable[[str], Path]] = {
 def model_path(name: str) -> Path:
     """Return the model's file, fetching or exporting it if it is not in the cache."""
     return MODELS[name](name)
+
+
+def optimized_path(name: str, architecture: tuple[str | int, ...]) -> Path:
+    """Return the file that onnxruntime's transformer optimizer writes for a model, for the CPU."""
+    argument = json.dumps([str(model_path(name)), *architecture])
+    return run_export_script("optimize_transformer.py", argument, f"{name}-optimized.onnx")

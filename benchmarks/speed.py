@@ -1,17 +1,19 @@
 """Time the engines side by side, after checking that they agree."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.agreement import pipeline_error, relative_error
 from benchmarks.cases import Case, Feeds
-from benchmarks.catalog import model_path
+from benchmarks.catalog import model_path, optimized_path
 from benchmarks.engines import ENGINES, PEERS, Runner
 from benchmarks.exact import outputs_in_f64
 from benchmarks.timing import median_milliseconds
 
 TOLERANCE = 1e-4
+_OPTIMIZED = "onnxruntime on the optimized file"
 
 
 class Speed(NamedTuple):
@@ -38,6 +40,7 @@ def _are_within_tolerance(errors: Mapping[str, float]) -> bool:
 
 
 def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
+    """Measure a case. For a transformer, onnxruntime gets the faster of its two files."""
     path, feeds = model_path(case.model), case.feeds()
     runners = {name: ENGINES[name](path, feeds, threads) for name in engines}
     results = {name: runner() for name, runner in runners.items()}
@@ -47,7 +50,15 @@ def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> 
 
     errors = errors_from(results["onnxruntime"])
     exact = {} if _are_within_tolerance(errors) else errors_from(outputs_in_f64(path, feeds))
-    return Speed(median_milliseconds(runners, rounds), errors, exact)
+    if case.architecture:
+        runner = ENGINES["onnxruntime"](
+            optimized_path(case.model, case.architecture), feeds, threads
+        )
+        if relative_error(runner(), results["onnxruntime"]) <= TOLERANCE:
+            runners[_OPTIMIZED] = runner
+    times = median_milliseconds(runners, rounds)
+    times["onnxruntime"] = min(times["onnxruntime"], times.pop(_OPTIMIZED, math.inf))
+    return Speed(times, errors, exact)
 
 
 def measure_pipeline(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
