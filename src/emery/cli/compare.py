@@ -15,7 +15,7 @@ from emery.cli import options
 from emery.cli.feeds import FeedOptions
 from emery.cli.terminal import compile_progress, print_line, show_json, show_table
 from emery.formats.hub import HUB_SCHEME
-from emery.runtime.options import LOW_PRECISIONS, PRECISIONS
+from emery.runtime.options import PRECISIONS
 from emery.tools import inspection, timing
 from emery.tools.comparison import engines, two_models
 from emery.tools.comparison.distance import Distance, rms_error
@@ -23,7 +23,8 @@ from emery.tools.comparison.divergence import Comparison, Divergence
 
 _BACKENDS = ("reference", "native", "onednn")
 _ENGINES = ("onnxruntime", *_BACKENDS, *PRECISIONS)
-_F32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 5e-2
+_F32_TOLERANCE = 1e-4
+_TOLERANCES: dict[str | None, float] = {"int16": 5e-3, "bf16": 5e-2, "int8": 5e-2}
 # Not `.pb`, which a feed can end in.
 _MODEL_SUFFIXES = (".onnx", ".emery", ".tflite", ".pbtxt", ".nnef", ".tar", ".tgz", ".tar.gz")
 
@@ -42,7 +43,7 @@ def compare(
     ] = None,
     tolerance: Annotated[
         float | None,
-        Option(min=0, help="Relative to the largest value: 1e-4, or 0.05 in low precision."),
+        Option(min=0, help="Relative to the largest value: 1e-4, or more in low precision."),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -87,8 +88,7 @@ def _compare_engines(
     tolerance: float | None,
 ) -> Report:
     check_choice("engine", against, _ENGINES)
-    is_low_precision = bool({against, load_options.precision} & {*LOW_PRECISIONS})
-    tolerance = _choose_tolerance(tolerance, is_low_precision)
+    tolerance = _choose_tolerance(tolerance, against, load_options.precision)
     model = load_options.load(feed_options.seed)
     feeds = feed_options.feeds(model)
     pair = (
@@ -132,7 +132,7 @@ def _compare_models(
     graphs = inspection.loaded_graph(model), inspection.loaded_graph(baseline)
     is_low_precision = any(map(two_models.has_low_precision_weights, graphs))
     tolerance = _choose_tolerance(
-        tolerance, is_low_precision or load_options.precision in LOW_PRECISIONS
+        tolerance, load_options.precision, "int8" if is_low_precision else None
     )
     pair = engines.emery_engine(model, feeds), engines.emery_engine(baseline, baseline_feeds)
     with compile_progress():
@@ -152,8 +152,8 @@ def _compare_models(
     }
 
 
-def _choose_tolerance(given: float | None, is_low_precision: bool) -> float:
-    default = _LOW_PRECISION_TOLERANCE if is_low_precision else _F32_TOLERANCE
+def _choose_tolerance(given: float | None, *precisions: str | None) -> float:
+    default = max(_TOLERANCES.get(precision, _F32_TOLERANCE) for precision in precisions)
     return default if given is None else given
 
 
