@@ -7,6 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from benchmarks import cores, efficiency, tables
+from benchmarks.avx2 import restart_with_only_avx2
 from benchmarks.cases import ALL_CASES, CASES, EXTRA_CASES, PIPELINE_CASES, STARTUP_CASES
 from benchmarks.catalog import MODELS, model_path
 from benchmarks.chart import draw_ratios
@@ -14,7 +15,7 @@ from benchmarks.engines import ENGINES, PEERS
 from benchmarks.operators import find_cases
 from benchmarks.speed import TOLERANCE
 from benchmarks.tflite_models import FLOAT_MODELS, WAKE_WORDS, tflite_path
-from emery.base.target import current_target, has_bf16, host_targets
+from emery.base.target import current_target, has_bf16, has_fast_int16, host_targets
 
 _EXPORT_CASES = ("resnet50", "minilm-128")
 _PEAK_CASES = ("resnet50", "bert-128")
@@ -30,6 +31,7 @@ _TABLES = (
     "startup",
     "call",
     "tflite",
+    "int16",
     "files",
     "precision",
     "quantize",
@@ -58,6 +60,7 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
         help="time only the operator cases with TEXT in their label, or as their module's name",
     )
     parser.add_argument("--onednn", action="store_true", help="also time the backend `onednn`")
+    parser.add_argument("--avx2", action="store_true", help="hide all but AVX2 from every engine")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="chart the speed ratios in FILE")
     parser.add_argument("--fetch", action="store_true", help="only fetch or export every model")
     options = parser.parse_args(arguments)
@@ -77,6 +80,8 @@ def main() -> None:
     if options.fetch:
         print(*map(model_path, MODELS), *map(tflite_path, FLOAT_MODELS | WAKE_WORDS), sep="\n")
         return
+    if options.avx2:
+        restart_with_only_avx2()
     target = current_target()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("emery", *PEERS))
     print(f"{versions}; {target.name} on {target.cpu}")
@@ -113,6 +118,9 @@ def main() -> None:
         tables.report_chains(rounds)
     if "call" in options.tables and not options.cases:
         tables.report_overhead(rounds)
+    names = select_cases("int16", CASES | EXTRA_CASES | PIPELINE_CASES)
+    if names and has_fast_int16(target):
+        tables.report_int16(names, thread_counts, rounds)
     if "files" in options.tables and not options.cases:
         tables.report_files(thread_counts, rounds)
     if "precision" in options.tables and not options.cases and has_bf16(target):

@@ -40,7 +40,6 @@ def _are_within_tolerance(errors: Mapping[str, float]) -> bool:
 
 
 def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:
-    """Measure a case. For a transformer, onnxruntime gets the faster of its two files."""
     path, feeds = model_path(case.model), case.feeds()
     runners = {name: ENGINES[name](path, feeds, threads) for name in engines}
     results = {name: runner() for name, runner in runners.items()}
@@ -50,15 +49,22 @@ def measure_speed(case: Case, engines: list[str], threads: int, rounds: int) -> 
 
     errors = errors_from(results["onnxruntime"])
     exact = {} if _are_within_tolerance(errors) else errors_from(outputs_in_f64(path, feeds))
-    if case.architecture:
-        runner = ENGINES["onnxruntime"](
-            optimized_path(case.model, case.architecture), feeds, threads
-        )
-        if relative_error(runner(), results["onnxruntime"]) <= TOLERANCE:
-            runners[_OPTIMIZED] = runner
-    times = median_milliseconds(runners, rounds)
-    times["onnxruntime"] = min(times["onnxruntime"], times.pop(_OPTIMIZED, math.inf))
+    times = time_with_optimized_file(case, runners, threads, rounds)
     return Speed(times, errors, exact)
+
+
+def time_with_optimized_file(
+    case: Case, runners: Mapping[str, Runner], threads: int, rounds: int
+) -> dict[str, float]:
+    """Time the runners. For a transformer, onnxruntime gets the faster of its two files."""
+    if not case.architecture:
+        return median_milliseconds(runners, rounds)
+    path = optimized_path(case.model, case.architecture)
+    runner = ENGINES["onnxruntime"](path, case.feeds(), threads)
+    is_right = relative_error(runner(), runners["onnxruntime"]()) <= TOLERANCE
+    times = median_milliseconds({**runners, _OPTIMIZED: runner} if is_right else runners, rounds)
+    times["onnxruntime"] = min(times["onnxruntime"], times.pop(_OPTIMIZED, math.inf))
+    return times
 
 
 def measure_pipeline(case: Case, engines: list[str], threads: int, rounds: int) -> Speed:

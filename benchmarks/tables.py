@@ -20,6 +20,7 @@ from benchmarks import (
 )
 from benchmarks.cases import ALL_CASES, CASES, PIPELINE_CASES, STARTUP_CASES
 from benchmarks.engines import PEERS
+from benchmarks.int16 import measure_int16
 from benchmarks.overhead import measure_overhead
 from benchmarks.speed import TOLERANCE, Speed, measure_pipeline, measure_speed
 from benchmarks.startup import STARTS, measure_startup
@@ -143,6 +144,18 @@ def report_files(thread_counts: list[int], rounds: int) -> None:
         precision.QUANTIZED_FILES.items(), thread_counts
     ):
         _report_file(name, threads, precision.measure_file(case, threads, rounds))
+
+
+def report_int16(cases: list[str], thread_counts: list[int], rounds: int) -> None:
+    columns = ("ms", "against f32", "against the faster peer")
+    _print_header("int16", *(f"threads: {n}, {c}" for n in thread_counts for c in columns), "error")
+    for name in cases:
+        cells, speeds = [], [measure_int16(name, threads, rounds) for threads in thread_counts]
+        for times, _ in speeds:
+            own, peers = times["int16"], [times[peer] for peer in PEERS if peer in times]
+            against_peers = f"{min(peers) / own:.2f}" if peers else ""
+            cells += f"{own:.3g}", f"{times['f32'] / own:.2f}", against_peers
+        _print_row(name, *cells, f"{speeds[0].error:.1e}")
 
 
 def report_precisions(threads: int, rounds: int) -> None:
