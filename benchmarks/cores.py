@@ -93,15 +93,16 @@ def _split(step: Step, threads: int) -> tuple[int, int]:
 def longest_share(units: int, team: int, count: int) -> int:
     """Return the most units that any member of a team runs, when they are in `count` tasks."""
     queues = [list(range(*tasks.part(count, member, team))) for member in range(team)]
-    members, longest = [(0, member, 0) for member in range(team)], 0
+    # For each member: the units that it has run, and then the arguments of `next_probe`.
+    members, longest = [(0, member, member, 0, 0) for member in range(team)], 0
     while members:
-        done, member, distance = heapq.heappop(members)
+        done, member, origin, distance, had_tasks = heapq.heappop(members)
         longest = max(longest, done)
-        while distance < team and not (queue := queues[(member + distance) % team]):
-            distance = tasks.next_distance(member, distance)
+        while distance < team and not (queue := queues[(origin + distance) % team]):
+            (origin, distance), had_tasks = tasks.next_probe(member, origin, distance, had_tasks), 0
         if distance < team:
             begin, end = tasks.part(units, queue.pop(-1 if distance else 0), count)
-            heapq.heappush(members, (done + end - begin, member, distance))
+            heapq.heappush(members, (done + end - begin, member, origin, distance, 1))
     return longest
 
 

@@ -190,11 +190,12 @@ def test_a_step_is_split_no_further_than_pays():
 
 
 def test_only_the_caller_visits_every_queue():
-    def distances(member):
-        distance = 0
+    def visited(member, with_tasks):
+        origin, distance = member, 0
         while distance < 64:
-            yield distance
-            distance = tasks.next_distance(member, distance)
+            yield (queue := (origin + distance) % 64)
+            origin, distance = tasks.next_probe(member, origin, distance, queue in with_tasks)
 
-    assert list(distances(0)) == list(range(64))
-    assert list(distances(9)) == [0, 1, 2, 4, 8, 16, 32]
+    assert list(visited(0, {0, 5})) == list(range(64))
+    assert list(visited(10, {10})) == [10, 11, 12, 14, 18, 26, 42]
+    assert list(visited(10, {10, 14, 15})) == [10, 11, 12, 14, 15, 16, 17, 19, 23, 31, 47]

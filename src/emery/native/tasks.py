@@ -27,10 +27,15 @@ def part(total: Any, index: Any, parts: Any) -> tuple[Any, Any]:
     return total * index // parts, total * (index + 1) // parts
 
 
-def next_distance(member: Any, distance: Any) -> Any:
-    """How far past its own is the next queue that a member of a team takes tasks from.
+def next_probe(member: Any, origin: Any, distance: Any, had_tasks: Any) -> tuple[Any, Any]:
+    """Where a member looks for tasks once the queue at `origin + distance` is empty.
 
-    The caller, which is member 0, visits every queue, so no task is left behind. A worker visits
-    only those at powers of two, so that a step's probes are not quadratic in the threads.
+    It starts at its own queue, and stops when the distance reaches the team's size. `had_tasks` is
+    1 if it got any from this queue, or else 0. The caller, which is member 0, visits every queue,
+    so no task is left behind. A worker doubles the distance from the last queue that had tasks for
+    it, so that a step's fruitless probes are not quadratic in the threads.
     """
-    return distance + maximum(distance * minimum(member, 1), 1)
+    is_worker = minimum(member, 1)
+    moved = distance * is_worker * had_tasks
+    origin, distance = origin + moved, distance - moved
+    return origin, distance + maximum(distance * is_worker, 1)

@@ -47,7 +47,8 @@ class _PoolWord(IntEnum):
     THREADS = 2
     CORES = 3  # How many callers and workers may run at once: at least THREADS.
     SPIN_NANOSECONDS = 4  # While no call is in progress.
-    WORKERS_STARTED = 5
+    SPIN_NANOSECONDS_IN_CALL = 5
+    WORKERS_STARTED = 6
     SLEEPERS = POOL_LINE_WORDS  # A bit for each worker that is asleep, or is about to be.
 
 
@@ -62,8 +63,11 @@ def start_routine(target: Target) -> Routine:
     pool = code.pointer_parameter(I64)
     threads, cores = code.integer_parameter(), code.integer_parameter()
     pool[_PoolWord.THREADS], pool[_PoolWord.CORES] = threads, maximum(cores, threads)
-    spin = tuning.SPIN_BUDGET_NANOSECONDS // (threads - 1)
-    pool[_PoolWord.SPIN_NANOSECONDS] = minimum(spin, tuning.MAX_SPIN_NANOSECONDS)
+    spin = minimum(tuning.SPIN_BUDGET_NANOSECONDS // (threads - 1), tuning.MAX_SPIN_NANOSECONDS)
+    pool[_PoolWord.SPIN_NANOSECONDS] = spin
+    # A call's next step may come at any moment. But surplus threads would spin in its way.
+    in_call = select(threads <= cores, tuning.MAX_SPIN_NANOSECONDS, spin)
+    pool[_PoolWord.SPIN_NANOSECONDS_IN_CALL] = in_call
     # Workers inherit this mask, which leaves signals to the program's own threads.
     blocked, previous = (code.stack_array(I64, _SIGNAL_SET_WORDS) for _ in range(2))
     set_mask = code.constant(signal.SIG_SETMASK, I32)
@@ -190,10 +194,9 @@ def _worker_routine(target: Target) -> Routine:
 
         def is_idle_too_long() -> Expr:
             calls = (pool + _PoolWord.CALLS).load_atomic()
-            # A call's next step may come at any moment. But without a core, it is in the way.
-            spin = select(
-                calls.eq(0), pool[_PoolWord.SPIN_NANOSECONDS], tuning.MAX_SPIN_NANOSECONDS
-            )
+            spin = pool[
+                select(calls.eq(0), _PoolWord.SPIN_NANOSECONDS, _PoolWord.SPIN_NANOSECONDS_IN_CALL)
+            ]
             return (now(code) - idle_since > spin) | (worker >= _usable_workers(pool, calls))
 
         with spinning(code, until=is_idle_too_long) as spins:

@@ -24,7 +24,7 @@ from emery.codegen.pointer import Pointer
 from emery.codegen.routine import Routine, RoutineBuilder
 from emery.executable.abi import POOL_LINE_WORDS
 from emery.native.system import spinning
-from emery.native.tasks import next_distance, part
+from emery.native.tasks import next_probe, part
 
 # A queue is one word. From its lowest bits up, it counts the tasks that are running, that were
 # claimed from the front, and that were claimed from the back. The rest is the epoch.
@@ -96,10 +96,11 @@ def drain_routine(target: Target) -> Routine:
     call = code.pointer_parameter(I64)
     epoch, member = code.integer_parameter(), code.integer_parameter()
     team, tasks = ((call + word).load_atomic() for word in (CallWord.TEAM, CallWord.TASKS))
-    full, distance = epoch << _EPOCH_SHIFT, code.variable(0)
+    full, origin, distance = epoch << _EPOCH_SHIFT, code.variable(member), code.variable(0)
     with code.while_true() as visits:
         visits.break_if(distance.value >= team)
-        owner, is_own = (member + distance.value) % team, distance.value.eq(0)
+        owner, had_tasks = (origin.value + distance.value) % team, code.variable(0)
+        is_own = distance.value.eq(0)
         (first, end), queue = part(tasks, owner, team), _queue(call, owner)
         with code.while_true() as claims:
             found = queue.load_atomic()
@@ -116,7 +117,10 @@ def drain_routine(target: Target) -> Routine:
                 work = Work(*(call[CallWord.KERNEL + field] for field in range(len(Work._fields))))
                 work.run(code, *part(work.units, select(is_own, front, back - 1), tasks), member)
                 queue.fetch_add(-1)
-        distance.value = next_distance(member, distance.value)
+                had_tasks.value = code.index(1)
+        origin.value, distance.value = next_probe(
+            member, origin.value, distance.value, had_tasks.value
+        )
     return code.finish("drain")
 
 
