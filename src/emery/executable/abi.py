@@ -13,7 +13,7 @@ FAULT_BUFFER, ARENA_BUFFER, FIRST_EXTERNAL_BUFFER = 0, 1, 2
 # A thread pool has a header, a line for each thread, and a record for each call that it can serve
 # at once. A record has a line for its step, and one for each thread. A line is what different
 # threads' words are kept apart by, against false sharing. Words have 64 bits.
-POOL_HEADER_WORDS, POOL_LINE_WORDS, POOL_CALLS = 32, 16, 64
+POOL_HEADER_WORDS, POOL_LINE_WORDS, POOL_CALLS = 48, 16, 64
 
 VALUE_WORDS = 2  # The values of a size program have 128 bits.
 

@@ -26,14 +26,7 @@ from emery.codegen.routine import Routine, RoutineBuilder
 from emery.executable.abi import POOL_CALLS, POOL_HEADER_WORDS, POOL_LINE_WORDS
 from emery.native.system import denormals_flushed, now, spinning
 from emery.native.tasks import is_worth_splitting, part, split
-from emery.native.work_stealing import (
-    CallWord,
-    Work,
-    await_tasks,
-    drain_routine,
-    publish,
-    withdraw,
-)
+from emery.native.work_stealing import CallWord, Work, await_tasks, drain_routine, publish
 
 _SIGNAL_SET_WORDS = 16  # The size of a `sigset_t`.
 _WORD_BITS = 64
@@ -42,14 +35,15 @@ _WORD_BITS = 64
 class _PoolWord(IntEnum):
     """The 64-bit words of a pool's header. Each worker's words follow, and then the calls'."""
 
-    CALLS = 0  # A bit for each record that a call holds.
+    USED_RECORDS = 0  # A bit for each that was ever held. Workers watch this, as it seldom changes.
     IS_STOPPED = 1
     THREADS = 2
     CORES = 3  # How many callers and workers may run at once: at least THREADS.
     SPIN_NANOSECONDS = 4  # While no call is in progress.
     SPIN_NANOSECONDS_IN_CALL = 5
     WORKERS_STARTED = 6
-    SLEEPERS = POOL_LINE_WORDS  # A bit for each worker that is asleep, or is about to be.
+    CALLS = POOL_LINE_WORDS  # A bit for each record that a call holds.
+    SLEEPERS = 2 * POOL_LINE_WORDS  # A bit for each worker that is asleep, or is about to be.
 
 
 class _WorkerWord(IntEnum):
@@ -137,7 +131,6 @@ class Caller:
 
     def leave(self) -> None:
         with self._code.if_(self._bit.value.ne(0)):
-            withdraw(_record(self._pool, self._bit.value))
             (self._pool + _PoolWord.CALLS).fetch_add(-self._bit.value)
 
     def _join(self) -> None:
@@ -148,7 +141,10 @@ class Caller:
             taken = calls.load_atomic()
             free = _lowest_bit(~taken)
             attempts.break_if(free.eq(0))
-            self._bit.value = select(calls.compare_exchange(taken, taken | free), free, 0)
+            with code.if_(calls.compare_exchange(taken, taken | free)):
+                self._bit.value, used = free, self._pool + _PoolWord.USED_RECORDS
+                with code.if_((used.load_atomic() & free).eq(0)):
+                    used.fetch_add(free)
 
 
 def _usable_workers(pool: Pointer, calls: Expr) -> Expr:
@@ -234,11 +230,11 @@ def _each_new_step(
     It yields the call's record, the epoch, the worker's number in the team, the team's size, and
     the call's word in `served`.
     """
-    calls = code.variable((pool + _PoolWord.CALLS).load_atomic())
+    unread = code.variable((pool + _PoolWord.USED_RECORDS).load_atomic())
     with code.while_true() as records:
-        records.break_if(calls.value.eq(0))
-        bit = _lowest_bit(calls.value)
-        calls.value ^= bit
+        records.break_if(unread.value.eq(0))
+        bit = _lowest_bit(unread.value)
+        unread.value ^= bit
         call, seen = _record(pool, bit), served + _bit_number(bit)
         epoch, first_worker, team = (
             (call + word).load_atomic()

@@ -36,7 +36,7 @@ _FRONT_SHIFT, _BACK_SHIFT, _EPOCH_SHIFT = (_COUNT_BITS * field for field in (1, 
 class CallWord(IntEnum):
     """The 64-bit words in which one call of the executor publishes its current step."""
 
-    EPOCH = 0  # It only grows, and is odd while the other words describe no step.
+    EPOCH = 0  # It only grows, and is odd while the other words are being written.
     FIRST_WORKER = 1  # The pool's number for the worker that is member 1. The others follow it.
     TEAM = 2
     TASKS = 3
@@ -72,19 +72,14 @@ class Work(NamedTuple):
         )
 
 
-def withdraw(call: Pointer) -> None:
-    """Emit code that tells the workers that the call's last step is over."""
-    epoch = call + CallWord.EPOCH
-    epoch.store_release(epoch.load() | 1)
-
-
 def publish(call: Pointer, work: Work, first_worker: Expr, team: Expr, tasks: Expr) -> Expr:
     """Emit code that offers `work` to a team, and return the step's epoch."""
-    withdraw(call)
-    # A worker that reads one of these also sees that the last step was withdrawn.
+    epoch = call + CallWord.EPOCH
+    epoch.store_release(epoch.load() + 1)
+    # A worker that reads one of these also sees that the last step's epoch is over.
     for word, value in enumerate([first_worker, team, tasks, *work], CallWord.FIRST_WORKER):
         (call + word).store_release(value)
-    return (call + CallWord.EPOCH).fetch_add(1) + 1
+    return epoch.fetch_add(1) + 1
 
 
 def drain_routine(target: Target) -> Routine:
