@@ -154,8 +154,8 @@ INLINE_K_UNROLL = 2
 INLINE_GEMM_TUNING = {"znver3": "x86-64-v3"}
 # Two slabs of this size, one in use and one prefetched, fit the smallest common L2 cache.
 GEMM_SLAB_BYTES = 192 * 1024
-# A larger panel would come from the L3 cache for each register tile, so it is split into slabs.
-MAX_UNSPLIT_PANEL_BYTES = 2**20
+# A larger panel, the next one and a block of A would outgrow that cache, so it is split into slabs.
+MAX_UNSPLIT_PANEL_BYTES = 400 * 1024
 # A block then need not fit the cache, and each one reads all of B again, so it has this many rows.
 SLAB_BLOCK_ROWS = 384
 

@@ -1,8 +1,9 @@
 """GEMMs whose panels are split along K. Small limits make small layers take that path."""
 
+import numpy as np
 import pytest
 
-from tests.support.net import Net, checker, small_integers
+from tests.support.net import Net, assert_close, checker, floats, small_integers
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +35,15 @@ def test_f16_weights_in_a_partial_panel():
     net, weights = Net(), small_integers(5, 1200, 3, 1)  # Large and exact, so stored as f16.
     y = net.Conv(net.input("x", [1, 1200, 9, 5]), weights, strides=[2, 2], pads=[1, 0, 1, 0])
     checker(net.model(y), tolerance=0)(small_integers(1, 1200, 9, 5))
+
+
+@pytest.mark.filterwarnings("ignore:this CPU has no fast int16")
+@pytest.mark.parametrize("precision", ["f32", "int16"])
+def test_slabs_leave_the_sums_of_one_row_as_they_are(monkeypatch, precision):
+    net, x = Net(), floats(30, 1101)
+    y = net.MatMul(net.input("x", ["m", 1101]), floats(1101, 70))
+    split = net.load(y, precision=precision)
+    monkeypatch.setattr("emery.base.tuning.MAX_UNSPLIT_PANEL_BYTES", 2**30)
+    whole = net.load(y, precision=precision)
+    np.testing.assert_array_equal(split(x[:1]), whole(x[:1]))
+    assert_close(split(x), whole(x))

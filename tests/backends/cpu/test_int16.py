@@ -89,6 +89,13 @@ def test_winograd(monkeypatch, quantizing, taps, forms, strip_bytes):
     np.testing.assert_array_equal(model(x[1:]), model(x)[1:])
 
 
+@pytest.mark.parametrize("channels", [70, 600])  # A slab is several taps, or a part of one.
+def test_slabs(monkeypatch, channels):
+    monkeypatch.setattr("emery.base.tuning.MAX_UNSPLIT_PANEL_BYTES", 0)
+    monkeypatch.setattr("emery.base.tuning.GEMM_SLAB_BYTES", 20_000)
+    test_convolutions_of_small_integers_are_exact((20, channels, 3, 3), {"pads": [3] * 4})
+
+
 def test_the_worst_cases_of_the_bound_do_not_overflow():
     """Equal vectors attain the Cauchy-Schwarz bound. Their norms sweep past each power of two."""
     terms = np.float32([np.arange(512) < count for count in (1, 2, 3, 255, 256, 512)])

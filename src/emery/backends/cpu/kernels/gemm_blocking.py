@@ -1,11 +1,10 @@
 """How a GEMM is divided for the caches: into groups of panels, blocks of rows, and slabs of K."""
 
-import functools
 from typing import NamedTuple
 
 from emery.backends.cpu.kernels.alternatives import at_most
 from emery.backends.cpu.microkernels.protocols import WORD_BYTES, RegisterTile
-from emery.backends.cpu.microkernels.weight_formats.dense import DenseWeights
+from emery.backends.cpu.microkernels.weight_formats.block_quantized import BlockQuantizedWeights
 from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dim import Size
@@ -48,7 +47,6 @@ class GemmShape(NamedTuple):
     threads: Size = 1
 
 
-@functools.lru_cache(tuning.MAX_CACHED_SUBROUTINES)
 def choose_blocking(shape: GemmShape, l2_bytes: int) -> Blocking:
     """Divide a GEMM for the caches, and then more finely if its threads would lack work."""
     tile, rows, taps, k, n, is_b_packed, is_grouped, converts_a, batches, threads = shape
@@ -57,9 +55,11 @@ def choose_blocking(shape: GemmShape, l2_bytes: int) -> Blocking:
     panel_bytes = panel_size * weights.panel_dtype.itemsize
     panels, tiles = dim.ceil_divide(n, nr), dim.ceil_divide(rows, mr)
 
-    is_float = isinstance(weights, DenseWeights) and weights.multiplier.a_dtype == F32
+    # Unpacking block-quantized weights takes longer than they do to arrive, from any cache.
+    gains = weights.result_dtype == F32 and not isinstance(weights, BlockQuantizedWeights)
+    can_split = gains and weights.gemv_part is not None and not converts_a
     is_large = isinstance(panel_bytes, int) and panel_bytes > tuning.MAX_UNSPLIT_PANEL_BYTES
-    has_slabs = is_float and is_large and is_b_packed and not is_grouped and tiles != 1
+    has_slabs = can_split and is_large and is_b_packed and not is_grouped and tiles != 1
 
     max_panels = 1 if has_slabs else tuning.GEMM_GROUP_BYTES // dim.maximum(panel_bytes, 1)
     if converts_a:  # Each group converts the rows again.
@@ -68,7 +68,7 @@ def choose_blocking(shape: GemmShape, l2_bytes: int) -> Blocking:
     if threads != 1 and not dim.always_at_most(max_panels, 1):
         max_panels = dim.minimum(max_panels, batches * tiles * panels // wanted_units)
     groups, group_panels = even_split(panels, max_panels)
-    if threads != 1 and is_b_packed and not has_slabs:
+    if threads != 1 and is_b_packed:
         tiles = _fill_last_round(rows, tiles, batches * groups, threads)
 
     row_words = weights.k_iterations(k) * (group_panels if is_grouped else 1)

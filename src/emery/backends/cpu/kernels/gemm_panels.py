@@ -178,6 +178,7 @@ class _PanelsGenerator:
             panel.prefetch,
             size(self.sizes.b_prefetch_stride),
             *self.a_prefetch,
+            0,
         )
         self._apply_epilogue(tile, self.results, panel.column, columns)
 

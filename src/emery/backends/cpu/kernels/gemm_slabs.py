@@ -16,7 +16,9 @@ from emery.backends.cpu.kernels.builder import KernelBuilder
 from emery.backends.cpu.kernels.gemm_blocking import Blocking
 from emery.backends.cpu.kernels.indirection import IndirectionBuffer
 from emery.backends.cpu.microkernels.gemm import gemm_microkernel
-from emery.backends.cpu.microkernels.protocols import RegisterTile
+from emery.backends.cpu.microkernels.multipliers import F32_FMA
+from emery.backends.cpu.microkernels.protocols import RegisterTile, k_per_word
+from emery.backends.cpu.splitting import even_split
 from emery.base import dim, tuning
 from emery.base.dtypes import F32, I64, U8
 from emery.base.target import CACHE_LINE
@@ -43,10 +45,18 @@ class Slabs:
         self._code, self._tile, self._taps, self._k = code, tile, taps, k
         self._block_tiles, self._indirection = blocking.block_tiles, indirection
         self._table_bytes = indirection.nbytes
-        self._row_bytes = tile.nr * tile.format.panel_dtype.itemsize
+        weights, part = tile.format, tile.format.gemv_part
+        assert part
+        self._row_bytes = tile.nr * weights.panel_dtype.itemsize
+        self._tap_rows, part_rows = dim.static_shape([*map(weights.panel_rows, (k, part.depth))])
         rows = tuning.GEMM_SLAB_BYTES // self._row_bytes
-        self._slab_taps = max(rows // k, 1)
-        self._slab_k = dim.round_up(dim.ceil_divide(k, dim.ceil_divide(k, rows)), tuning.K_UNROLL)
+        self._slab_taps = max(rows // self._tap_rows, 1)
+        # A slab is whole parts, so that a GEMV's sums are in the same order as without slabs.
+        _, parts = even_split(dim.ceil_divide(k, part.depth), rows // part_rows)
+        if self._slab_taps > 1:
+            parts = dim.ceil_divide(k, part.depth)
+        self._slab_rows, self._a_stride = parts * part_rows, parts * part.a_stride
+        self._slab_iterations = weights.k_iterations(parts * part.depth)
         self._sums_bytes = dim.round_up(tile.mr * tile.nr * F32.itemsize, CACHE_LINE)
         self.nbytes = blocking.max_block_tiles * (self._table_bytes + self._sums_bytes)
 
@@ -82,34 +92,33 @@ class Slabs:
     def _accumulate(self, panel: Pointer, tiles: Index, rows: Callable[[Index], Index]) -> None:
         """Add a panel's products to the sums of `tiles` tiles. `rows` gives each one's height."""
         code, tile, size = self._code, self._tile, self._code.argument
-        microkernel = gemm_microkernel(code.target, tile, True, True)
-        results = code.stack_array(F32, tile.mr * tile.nr)
-        slab_bytes = self._slab_taps * self._slab_k * self._row_bytes
+        microkernel = gemm_microkernel(code.target, tile, True, tile.format.multiplier == F32_FMA)
+        total, step = tile.format.k_iterations(self._k), self._slab_iterations
+        slab_rows = self._slab_taps * min(self._slab_rows, self._tap_rows)
+        share = dim.ceil_divide(slab_rows * self._row_bytes, self._block_tiles)
         for tap in code.loop(self._taps, step=self._slab_taps):
             taps = minimum(self._taps - tap, self._slab_taps)
-            for first in code.loop(self._k, step=self._slab_k):
-                iterations = minimum(self._k - first, self._slab_k)
-                slab = panel + (tap * self._k + first) * tile.nr
-                upcoming = (slab + taps * iterations * tile.nr).address
+            for number in code.loop(dim.ceil_divide(total, step)):
+                first_row = number * self._slab_rows
+                slab = panel + (tap * self._tap_rows + first_row) * tile.nr
+                height = taps * minimum(self._tap_rows - first_row, self._slab_rows)
                 for index in code.loop(tiles):
                     code.call_void(
                         microkernel,
                         rows(index),
                         self._table(index) + tap * tile.mr,
-                        first,
+                        number * self._a_stride,
                         taps,
-                        iterations,
+                        minimum(total - number * step, step),
                         slab,
                         tile.nr,
-                        results,
-                        upcoming + index * size(dim.ceil_divide(slab_bytes, self._block_tiles)),
+                        self.sums(index),
+                        (slab + height * tile.nr).address + index * size(share),
                         size(dim.ceil_divide(tuning.B_PREFETCH_SPACING, self._block_tiles)),
-                        size(self._indirection.tile_stride),
+                        size(self._indirection.tile_stride // k_per_word(tile.format)),
+                        1,
                         1,
                     )
-                    for position in code.loop(rows(index) * tile.nr, step=tile.lanes):
-                        sums = self.sums(index) + position
-                        sums.store(sums.load(tile.lanes) + (results + position).load(tile.lanes))
 
     def _table(self, index: Index) -> Pointer:
         offset = self._table_bytes + index * (self._table_bytes + self._sums_bytes)

@@ -8,7 +8,7 @@
 The microkernel of an unsplit GEMV adds the same parts in the same order, so the result is equal.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from emery.backends.cpu.microkernels.protocols import KPart, RegisterTile
 from emery.base import dim, tuning
 from emery.base.dtypes import F32, I64
 from emery.base.target import Target
-from emery.codegen.expr import minimum, select
+from emery.codegen.expr import minimum
 from emery.plan.kernel import Kernel
 
 
@@ -47,22 +47,15 @@ class GemvParts:
         part_size, iterations = weights.panel_rows(depth) * nr, weights.k_iterations(depth)
         strides = [(nr, 0), (0, 1), (weights.panel_rows(self.k) * nr, part_size)]
         units = StridedLoop(code, (width // nr, parts), strides, is_general=True)
-        # A partial panel takes the narrower tile that it has in a `Gemm`, for the same sums.
-        vectors = dim.ceil_divide(self.n - (width - nr), self.tile.lanes)
         for column, part, b_offset in units.iterate(code.begin, code.end):
             remaining = size(weights.k_iterations(self.k)) - part * size(iterations)
-            arguments = (
+            code.call_void(
+                gemm_microkernel(target, self.tile, True, a_dtype == F32),
                 *(1, indirection, part * size(self.part.a_stride)),
                 *(1, minimum(remaining, size(iterations)), b + b_offset, nr),
                 sums + (part * size(width) + column),
-                *((b + b_offset + size(part_size)).address, tuning.B_PREFETCH_SPACING, 0, 0),
+                *((b + b_offset + size(part_size)).address, tuning.B_PREFETCH_SPACING, 0, 0, 0),
             )
-            needed = select(size(width - nr).eq(column), vectors, self.tile.vectors)
-            for count in {vectors, self.tile.vectors}:
-                tile = replace(self.tile, vectors=count)
-                with code.if_(needed.eq(count)):
-                    routine = gemm_microkernel(target, tile, tile == self.tile, a_dtype == F32)
-                    code.call_void(routine, *arguments)
         part_bytes = part_size * weights.panel_dtype.itemsize
         return code.kernel("gemv_parts", units.count, part_bytes // tuning.GEMV_BYTES_PER_CYCLE)
 

@@ -182,7 +182,7 @@ class _RecurrenceGenerator:
             weights = self.weights + (panel * self.cell.gate_count + gate) * hidden_size * tile.nr
             products = self.products + gate * self.gate_size
             arguments = (self.rows, self.indirection, 0, 1, hidden_size, weights, tile.nr, products)
-            code.call_void(routine, *arguments, weights.address, 0, 0, 0)  # No prefetch strides.
+            code.call_void(routine, *arguments, weights.address, 0, 0, 0, 0)  # No prefetch strides.
 
     def _state_loop(self, panel: Index) -> Iterator[_StateLanes]:
         code, tile, first = self.code, self.tile, panel * self.tile.nr

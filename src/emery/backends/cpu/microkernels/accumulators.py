@@ -27,9 +27,9 @@ class Accumulators:
         self._zero = code.constant(0, self._multiplier.accumulator_dtype, tile.lanes)
         zeros, b_prefetch = [self._zero] * tile.vectors, product.b_prefetch
         # A GEMV has too few accumulators to hide an addition's latency, so it alternates sets.
-        sets = range(
-            min(tuning.MAX_GEMV_ACCUMULATORS // tile.vectors, tuning.K_UNROLL) if rows == 1 else 1
-        )
+        # A chunked one has two at any width, so that a partial panel's sums keep their order.
+        count = 2 if product.is_chunked else tuning.MAX_GEMV_ACCUMULATORS // tile.vectors
+        sets = range(min(count, tuning.K_UNROLL) if rows == 1 else 1)
         self._sets = [[list(map(code.variable, zeros)) for _ in range(rows)] for _ in sets]
         self._panel, self._panel_stride = code.variable(product.panel.address), product.panel_stride
         self._dtype = product.panel.dtype

@@ -79,8 +79,9 @@ def gemm_microkernel(
         output              the MR x NR results
         address, stride     where to prefetch upcoming panels, and the bytes between prefetches
         distance, stride    an `APrefetch`
+        accumulates         nonzero to add to the results
 
-    `is_chunked` is as in a `TileProduct`.
+    The last and `is_chunked` are as in a `TileProduct`.
     """
     code = RoutineBuilder(target)
     rows, indirection = code.integer_parameter(), code.pointer_parameter(I64)
@@ -90,11 +91,14 @@ def gemm_microkernel(
     output = code.pointer_parameter(tile.format.result_dtype)
     b_prefetch = code.integer_parameter(), code.integer_parameter()
     a_prefetch = APrefetch(code.integer_parameter(), code.integer_parameter())
+    accumulates = code.integer_parameter().ne(0)
     panel_stride = tile.nr if is_panel_contiguous else given_stride
     for count in range(tile.mr, 0, -1):
         with code.if_(rows.eq(count)):
             a, b = (indirection, a_offset, taps, k_iterations), (panel, panel_stride)
-            product = TileProduct(code, tile, count, *a, *b, a_prefetch, b_prefetch, is_chunked)
+            product = TileProduct(
+                code, tile, count, *a, *b, a_prefetch, b_prefetch, is_chunked, accumulates
+            )
             tile.format.multiply(product, output)
             code.ret()
     return code.finish("microkernel")

@@ -148,6 +148,17 @@ class TileProduct(NamedTuple):
     a_prefetch: APrefetch
     b_prefetch: tuple[Expr, Expr] | None = None  # An address, and its stride in bytes.
     is_chunked: bool = False  # Whether a long f32 sum is made in chunks. It may then skip taps.
+    # Whether to add to the output. Only a product that is made in chunks or blocks can.
+    accumulates: Expr | bool = False
+
+    def start_output(self, output: Pointer) -> None:
+        """Set the results to zero, unless they are to be added to."""
+        accumulates, zeros = self.accumulates, self.code.constant(0, F32, self.tile.lanes)
+        for _ in self.code.folded_if(
+            ~accumulates if isinstance(accumulates, Expr) else not accumulates
+        ):
+            for offset in range(0, self.rows * self.tile.nr, self.tile.lanes):
+                (output + offset).store(zeros)
 
     def a_rows(self, tap: Index) -> list[Pointer]:
         """Load one tap's rows of A from the indirection buffer, as pointers to words."""

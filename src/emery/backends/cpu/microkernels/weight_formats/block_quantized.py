@@ -123,21 +123,18 @@ class _BlockLoop:
         code, product, output = self._code, self._product, self._output
         assert product.b_prefetch
         cursors = code.variable(product.panel.address), code.variable(product.b_prefetch[0])
+        product.start_output(output)
         if product.rows > 1:
             self._sum_blocks(0, product.k_iterations, *cursors)
             return
         step = self._format.k_iterations(self._format.gemv_part.depth)
-        self._clear()
         self._output = code.stack_array(F32, product.tile.nr)
         for first in code.loop(product.k_iterations, step=step):
+            product._replace(accumulates=False).start_output(self._output)
             self._sum_blocks(first, minimum(first + step, product.k_iterations), *cursors)
             totals = map(operator.add, self._load_row(output), self._load_row(self._output))
             for vector, total in enumerate(totals):
                 (output + vector * self._lanes).store(total)
-
-    def _clear(self) -> None:
-        for offset in range(0, self._product.rows * self._product.tile.nr, self._lanes):
-            (self._output + offset).store(self._code.constant(0, F32, self._lanes))
 
     def _sum_blocks(self, first: Index, stop: Index, block: Variable, upcoming: Variable) -> None:
         """Sum a range of K iterations. The variables are the panel's cursor and the prefetch's."""
@@ -146,7 +143,6 @@ class _BlockLoop:
         a_rows, prefetch_stride = product.a_rows(0), product.b_prefetch[1]
         block_bytes = weights.block_rows * product.tile.nr * WORD_BYTES
         block_iterations = weights.k_iterations(weights.block_depth)
-        self._clear()
         for k in code.loop(stop, first, block_iterations):
             start = code.pointer(block.value, I32)
             if product.rows == 1:  # GEMV

@@ -60,8 +60,7 @@ class BlockScaledWeights(WeightFormat):
     def multiply(self, product: TileProduct, output: Pointer) -> None:
         code, tile, count = product.code, product.tile, product.k_iterations
         accumulators = Accumulators(product)
-        for offset in range(0, product.rows * tile.nr, tile.lanes):
-            (output + offset).store(code.constant(0, F32, tile.lanes))
+        product.start_output(output)
         for tap in code.loop(product.taps):
             a_rows, is_skipped = product.a_rows(tap), product.addresses(tap)[0].eq(SKIPPED_TAP)
             with code.if_(is_skipped):

@@ -116,8 +116,7 @@ def _multiply_in_chunks(product: TileProduct, output: Pointer) -> None:
             destination.store(destination.load(total.lanes) + total)
         accumulators.reset()
 
-    for row, column, zeros in accumulators.results():
-        (output + (row * product.tile.nr + column)).store(zeros)
+    product.start_output(output)
     terms_in_registers = code.variable(0)
     for tap in code.loop(product.taps):
         a_rows, is_skipped = product.a_rows(tap), product.addresses(tap)[0].eq(SKIPPED_TAP)
