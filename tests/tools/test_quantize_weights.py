@@ -94,6 +94,15 @@ def test_matmul_and_gemm(weights, k, dtype, tmp_path):
     assert max(array.size for array in arrays.values() if array.dtype == dtype) <= 40 * blocks
 
 
+def test_bf16_which_onnxruntime_has_no_kernel_for(tmp_path):
+    net, bf16 = Net(), onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+    proto = net.model(net.MatMul(net.input("x", ["n", 64], bf16), floats(64, 32).astype(bf16)))
+    emery.quantize(proto, output=tmp_path / "q.onnx", weights="q4")
+    x = floats(5, 64).astype(bf16)
+    result, expected = (emery.load(m)(x).astype(np.float32) for m in (tmp_path / "q.onnx", proto))
+    assert 0.01 < relative_error(result, expected) < MAX_ERRORS["q4"]
+
+
 def test_shared_and_tied_weights(tmp_path):
     net = Net()
     table, square = net.constant(floats(50, 32), "table"), net.constant(floats(32, 32), "square")
@@ -139,6 +148,17 @@ def test_other_layers_are_left_alone(tmp_path):
         net.MatMul(x, floats(32, 32) * np.inf),
     )
     with pytest.raises(emery.UnsupportedOperatorError, match="no Gemm or MatMul"):
+        emery.quantize(proto, output=tmp_path / "q.onnx", weights="q4")
+
+
+def test_a_damaged_file(tmp_path):
+    net = Net()
+    proto = net.model(net.MatMul(net.input("x", ["n", 32]), floats(32, 32), name="layer", out="y"))
+    damaged = proto.SerializeToString().replace(b"layer", b"l\xffyer")
+    with pytest.raises(emery.ModelError, match="not UTF-8"):
+        emery.quantize(damaged, output=tmp_path / "q.onnx", weights="q4")
+    proto.graph.initializer[0].dims[:] = 32, 2
+    with pytest.raises(emery.ModelError, match="holds 4096 bytes, but its shape needs 256"):
         emery.quantize(proto, output=tmp_path / "q.onnx", weights="q4")
 
 

@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 
 from emery.base.bit_packing import pack_fields
 from emery.base.dtypes import U8, bit_width
+from emery.base.errors import ModelError
+from emery.formats.folders import SavedFolder
 from emery.formats.in_memory import InMemoryOnnx
 from emery.formats.locating import ModelSource, check_unedited, locate_model
 from emery.formats.onnx import read_onnx
@@ -45,6 +47,7 @@ class EditableModel:
             proto, payloads = parse_model(files.contents)
         model, reader = cls(proto, {}), TensorReader(files)
         for tensor in tensors_in(proto):
+            check_names(tensor.name)
             payload = payloads.of(tensor)
             if tensor.data_type == tensor.STRING:
                 continue
@@ -80,7 +83,7 @@ class EditableModel:
     def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         if is_detached(tensor):
             return self._readers[tensor.external_data[0].value]()
-        return numpy_helper.to_array(tensor)
+        return TensorReader(SavedFolder({})).read(tensor)
 
     def raw_data(self, tensor: onnx.TensorProto) -> np.ndarray:
         """Return a tensor's bytes, as its file would hold them."""
@@ -92,6 +95,13 @@ class EditableModel:
         """Return the model in a form that `emery.load` reads in place."""
         data = {t.external_data[0].value: self.raw_data(t).data for t in self.detached_tensors()}
         return InMemoryOnnx("the model", self.proto.SerializeToString(), data)
+
+
+def check_names(*names: str | bytes) -> None:
+    """Protobuf gives a name that is not UTF-8 as bytes, and cannot write it to another message."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ModelError(f"the name {name!r} is not UTF-8 text")
 
 
 def is_detached(tensor: onnx.TensorProto) -> bool:

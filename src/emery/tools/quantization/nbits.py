@@ -15,6 +15,7 @@ from emery.tools.quantization.editing import (
     EditableModel,
     GraphAdditions,
     bodies_of,
+    check_names,
     raise_ir_version,
     remove_unused_constants,
 )
@@ -77,6 +78,7 @@ class BlockScheme:
         self, added: GraphAdditions, node: onnx.NodeProto, layer: Layer, operands: list[str]
     ) -> list[onnx.NodeProto]:
         """Return a MatMulNBits with the layer's name, and the nodes for the rest of a Gemm."""
+        check_names(node.name, *node.input, *node.output)
         added.nodes = []
         (n, k), factors = _rows(layer).shape, {item.name: item.f for item in node.attribute}
 
