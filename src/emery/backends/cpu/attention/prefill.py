@@ -16,7 +16,7 @@ from emery.backends.cpu.kernels.attention_prefill_int16 import Int16PrefillAtten
 from emery.backends.cpu.kernels.elementwise import Elementwise
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.packing import PackBf16Pairs, PackPanels
-from emery.backends.cpu.lowering.matmul import add_gemm
+from emery.backends.cpu.lowering.gemm_steps import add_gemm
 from emery.backends.cpu.microkernels.gemm import choose_tile
 from emery.backends.cpu.microkernels.multipliers import Bf16Dot
 from emery.backends.cpu.microkernels.protocols import WeightFormat, k_per_word

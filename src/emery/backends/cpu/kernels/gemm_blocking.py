@@ -1,4 +1,4 @@
-"""How a GEMM is divided for the caches: into groups of panels, blocks of rows, and slabs of K."""
+"""How a GEMM is divided for caches and threads: groups of panels, blocks of rows, slabs of K."""
 
 from typing import NamedTuple
 

@@ -20,10 +20,7 @@ from emery.backends.cpu.kernels.loops import (
     vector_block_loop,
 )
 from emery.backends.cpu.kernels.shuffles import horizontal_sums
-from emery.backends.cpu.microkernels.weight_formats.block_scaled import (
-    BLOCK,
-    ROW_ALIGNMENT,
-)
+from emery.backends.cpu.microkernels.weight_formats.block_scaled import BLOCK, ROW_ALIGNMENT
 from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I16, I64

@@ -7,7 +7,7 @@ import numpy as np
 
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.dynamic_quantization import QuantizeBlocks
-from emery.backends.cpu.lowering.matmul import add_gemm
+from emery.backends.cpu.lowering.gemm_steps import add_gemm
 from emery.backends.cpu.lowering.movement import pad_into
 from emery.backends.cpu.lowering.registry import lowers
 from emery.backends.cpu.microkernels.gemm import choose_tile
