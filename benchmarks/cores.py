@@ -13,6 +13,7 @@ import heapq
 import math
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,6 @@ import emery
 from benchmarks import decoding
 from benchmarks.cases import ALL_CASES, CASES
 from benchmarks.catalog import model_path
-from benchmarks.timing import median_milliseconds
 from emery.base import host
 from emery.native import tasks
 from emery.native.executor import StepRow, TableHeader
@@ -37,7 +37,7 @@ DECODER = "smollm"
 MIN_MILLISECONDS = 10
 _MAX_RUNS = 200
 # The chain by which dispatch is measured: short steps, but long enough to be split.
-_CHAIN_STEPS, _CHAIN_SHAPE = 200, (96, 256)
+_CHAIN_STEPS, _CHAIN_SHAPE = 200, (64, 256)
 
 
 class Step(NamedTuple):
@@ -180,11 +180,13 @@ def measure_dispatch(rounds: int) -> float:
     for index in range(_CHAIN_STEPS):
         data.add_node("Softmax", [f"x{index}"], [f"x{index + 1}"])
     models = {n: emery.load(data, inputs={"x0": "N,C,f32"}, threads=n) for n in (1, 2)}
-    runners = {str(n): functools.partial(model, x) for n, model in models.items()}
-    # The best round of each, since the system can leave both threads on one core for a while.
-    times = [median_milliseconds(runners, 1, block_seconds=0.1) for _ in range(rounds)]
-    one, two = (min(each[name] for each in times) for name in runners)
-    return max(two - one / 2, 0) / 1e3 / _CHAIN_STEPS
+    # The best of many short blocks: a small difference of medians would be lost in the noise.
+    runs = [functools.partial(model, x) for model in models.values()]
+    times = [
+        [min(timeit.repeat(run, number=1, repeat=20)) for run in runs] for _ in range(20 * rounds)
+    ]
+    one, two = np.min(times, 0).tolist()
+    return max(two - one / 2, 0) / _CHAIN_STEPS
 
 
 def print_losses(recording: Recording, threads: int, overhead: Overhead, count: int) -> None:
