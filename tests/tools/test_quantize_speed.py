@@ -52,6 +52,18 @@ def test_slow_layers_stay_in_float(a, b, quantizing, slow, tmp_path, monkeypatch
     assert list(map(is_int8, steps)) == [name not in slow for name in ("a", "[red]b", "c")]
 
 
+def test_what_remains_is_timed_again(tmp_path, monkeypatch):
+    """Here it is slow for a float layer to quantize its result, as `c` needs once `b` is float."""
+    base = times({"a": 0.5, "[red]b": 1.2, "c": 0.5})
+
+    def seconds(step):
+        quantizes = any("_QuantizeLinear" in name for name in step.nodes)
+        return base(step) + 1e-3 * (quantizes and "[red]b" in step.nodes and not is_int8(step))
+
+    invent_times(monkeypatch, seconds)
+    assert emery.quantize(chain(), SAMPLES, 1.0, tmp_path / "q.onnx").slow_layers == ("[red]b", "c")
+
+
 def test_a_loss_too_small_to_measure_decides_nothing(tmp_path, monkeypatch):
     invent_times(monkeypatch, lambda step: 2e-7 if is_int8(step) else 1e-7)
     assert emery.quantize(chain(), SAMPLES, 1.0, tmp_path / "q.onnx").float_layers == ()

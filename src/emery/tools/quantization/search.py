@@ -52,11 +52,11 @@ class QuantizationSearch:
         # A site must win by a margin at first, and later lose by one, so that noise does not wear
         # the choice down as it is timed again and again.
         self._drop_slow(self._eligible, tuning.INT8_MARGIN)
+        self._without_slow(self._eligible)
         target = budget * _MARGIN
         while self._eligible:
-            self._drop_slow_repeatedly()
-            sites = self._choose_sites(target) or self._ranked_sites[:1]
-            if not sites or self._drop_slow(sites, -tuning.INT8_MARGIN):
+            sites = self._without_slow(self._choose_sites(target) or self._ranked_sites[:1])
+            if not sites:
                 continue
             error = self._evaluation.held_out_error(self._load_candidate(sites))
             if error <= budget:
@@ -86,10 +86,11 @@ class QuantizationSearch:
         self.slow |= found
         return bool(found)
 
-    def _drop_slow_repeatedly(self) -> None:
-        """A site beside one that has gone back to float may now need a step to quantize."""
-        while self._eligible and self._drop_slow(self._eligible, -tuning.INT8_MARGIN):
-            pass
+    def _without_slow(self, sites: list[Site]) -> list[Site]:
+        """Time until none loses: beside one that goes back to float, a site may need a new step."""
+        while sites and self._drop_slow(sites, -tuning.INT8_MARGIN):
+            sites = [site for site in sites if site not in self.slow]
+        return sites
 
     def _drop_least_gainful(self, sites: Sequence[Site], speed: timing.Speed) -> bool:
         """If the whole model is slower, whatever its steps' times say, give up half its sites."""
@@ -123,8 +124,8 @@ class QuantizationSearch:
         def error(sites: Sequence[Site]) -> float:
             return self._error(sites, self._sample_count, keep_below=target)
 
-        if not (eligible := self._eligible) or target == math.inf or error(eligible) <= target:
-            return eligible
+        if target == math.inf or error(self._eligible) <= target:
+            return self._eligible
         ranked = self._ranked_sites
         lengths = range(1, len(ranked))
         return ranked[: bisect.bisect(lengths, target, key=lambda n: error(ranked[:n]))]
