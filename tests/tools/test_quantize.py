@@ -15,6 +15,7 @@ import emery
 from emery.formats.in_memory import InMemoryOnnx
 from emery.runtime.options import _warn_once
 from emery.tools.quantization import evaluation
+from emery.tools.quantization.samples import split_samples
 from tests.support.net import Net, assert_native, floats, onnxruntime_session
 from tests.support.process import ROOT
 from tests.support.quantized import relative_error
@@ -102,6 +103,17 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     with pytest.raises(emery.LimitError, match=r"within 1e-05: .* it is 0\.0\d+"):
         emery.quantize(proto, SAMPLES, 1e-5, tmp_path / "q.onnx")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("q.onnx", "old")]
+
+
+def test_a_layer_whose_range_only_held_out_samples_exceed_stays_in_float(tmp_path):
+    net = Net()
+    wide = net.MatMul(net.input("x", ["n", 32]), floats(32, 256), name="clipped")
+    proto = net.model(wide, net.MatMul(net.input("z", ["n", 32]), floats(32, 16), name="safe"))
+    samples = [{"x": floats(9, 32, seed=seed), "z": floats(9, 32)} for seed in range(8)]
+    _, held_out = split_samples(emery.load(proto), samples)
+    held_out[0]["x"] *= 10
+    report = emery.quantize(proto, samples, 0.05, tmp_path / "q.onnx")
+    assert (report.quantized_layers, report.sensitive_layers) == (("safe",), ("clipped",))
 
 
 def test_samples_of_several_sizes_and_weights_in_constants_and_external_data(tmp_path):

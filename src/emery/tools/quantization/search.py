@@ -43,6 +43,7 @@ class QuantizationSearch:
     def __init__(self, scheme: QdqScheme | BlockScheme, evaluation: Evaluation) -> None:
         self._scheme, self._evaluation = scheme, evaluation
         self.slow: set[Site] = set()
+        self._rejected: set[Site] = set()
         self._errors: dict[tuple[frozenset[Site], int], float] = {}
         self._gains: dict[frozenset[Site], dict[Site, Gain]] = {}
         self._best: tuple[frozenset[Site], Model] | None = None
@@ -63,6 +64,8 @@ class QuantizationSearch:
                 speed = self._measure_speed(sites)
                 if not self._drop_least_gainful(sites, speed):
                     return Choice(sites, error, speed.speedup)
+            elif self._reject_if_misjudged(sites, budget):
+                target = budget * _MARGIN
             elif len(sites) == 1 or not target:
                 raise LimitError(
                     f"the error cannot be kept within {budget:g}: with the fewest layers quantized "
@@ -74,11 +77,22 @@ class QuantizationSearch:
 
     @property
     def _eligible(self) -> list[Site]:
-        return [site for site in self._scheme.savings if site not in self.slow]
+        excluded = self.slow | self._rejected
+        return [site for site in self._scheme.savings if site not in excluded]
 
     @property
     def _sample_count(self) -> int:
         return len(self._evaluation.calibration)
+
+    def _reject_if_misjudged(self, sites: Sequence[Site], budget: float) -> bool:
+        """Give up a lone site that fails only on the held-out samples, if there are others to try.
+
+        Those samples exceed its range. It ranks first, so no lower target would leave it out.
+        """
+        is_one_of_several = len(sites) == 1 < len(self._eligible)
+        if is_misjudged := is_one_of_several and self._error(sites, self._sample_count) <= budget:
+            self._rejected.update(sites)
+        return is_misjudged
 
     def _drop_slow(self, sites: Sequence[Site], fraction: float) -> bool:
         """Give up the sites that do not save this fraction of their time. Say if there are any."""
