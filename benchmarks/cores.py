@@ -85,7 +85,7 @@ def simulate(step: Step, threads: int, overhead: Overhead) -> float:
 
 def _split(step: Step, threads: int) -> tuple[int, int]:
     cycles = step.units * step.unit_cycles
-    is_split = tasks.is_worth_splitting(step.units, cycles)
+    is_split = tasks.is_worth_splitting(step.units, cycles, threads)
     return tasks.split(step.units, cycles, threads) if is_split else (1, 1)
 
 

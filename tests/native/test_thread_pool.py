@@ -22,7 +22,7 @@ from emery.native.executor import StepRow, TableHeader, execute_routine
 from emery.native.system import now
 from emery.native.thread_pool import _PoolWord, start_routine, stop_routine
 
-LONG = 10 * tuning.MIN_PARALLEL_CYCLES
+LONG = 20 * tuning.MIN_SAVED_CYCLES
 PATIENCE_SECONDS = 30
 
 

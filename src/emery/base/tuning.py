@@ -222,8 +222,8 @@ MIN_WINOGRAD_STRIP_TILES, MIN_WINOGRAD_CACHED_TILES = 6, 24
 # Strips repeat the tiles in which they overlap. If they do so along an outer axis, the inner axis
 # gets only one part in this many of a strip's tiles.
 WINOGRAD_OVERLAP_DIVISOR = 4
-# Where the sizes allow, each thread has at least this many strips.
-WINOGRAD_STRIPS_PER_THREAD = 4
+# Where the sizes allow, there are at least this many strips for each thread after the first.
+WINOGRAD_STRIPS_PER_WORKER = 8
 # Winograd rounds an image up to a tile times the dilation, which multiplies the work on a small
 # one. Dilations this wide are found on small feature maps, so a symbolic size is taken to be small.
 MIN_WIDE_DILATION, WIDELY_DILATED_MAP_SIZE = 5, 28
@@ -360,8 +360,8 @@ MAX_UNTIMED_CYCLES = 2**20
 MIN_TASK_CYCLES = 3000
 # A thread's only task may be smaller, since the members of a team claim theirs at the same time.
 MIN_MEMBER_CYCLES = 1000
-# Below this, moving a step's data between distant cores costs more than the other threads save.
-MIN_PARALLEL_CYCLES = 14_000
+# If other threads would save less than this, moving a step's data between distant cores costs more.
+MIN_SAVED_CYCLES = 7000
 # Enough for work stealing to even out a core that is slow or busy.
 TASKS_PER_THREAD = 24
 # A spinning thread yields now and then, in case the thread that it awaits needs its core.

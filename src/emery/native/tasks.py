@@ -9,9 +9,9 @@ from emery.base import tuning
 from emery.codegen.expr import maximum, minimum
 
 
-def is_worth_splitting(units: Any, cycles: Any) -> Any:
+def is_worth_splitting(units: Any, cycles: Any, threads: Any) -> Any:
     """Whether a step with this estimated cost should be shared among threads."""
-    return (units > 1) & (cycles >= tuning.MIN_PARALLEL_CYCLES)
+    return (units > 1) & (cycles * (threads - 1) >= tuning.MIN_SAVED_CYCLES * threads)
 
 
 def split(units: Any, cycles: Any, threads: Any) -> tuple[Any, Any]:

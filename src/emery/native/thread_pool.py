@@ -105,7 +105,10 @@ class Caller:
         """The first of the workers that a step may use, and their number with the caller."""
         code, pool = self._code, self._pool
         first_worker, threads = code.variable(0), code.variable(1)
-        with code.if_(pool.address.ne(0) & is_worth_splitting(units, cycles)):
+        pool_threads = code.variable(1)
+        with code.if_(pool.address.ne(0)):
+            pool_threads.value = pool[_PoolWord.THREADS]
+        with code.if_(is_worth_splitting(units, cycles, pool_threads.value)):
             self._join()
             with code.if_(self._bit.value.ne(0)):
                 calls = (pool + _PoolWord.CALLS).load_atomic()

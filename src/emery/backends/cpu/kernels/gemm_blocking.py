@@ -78,8 +78,9 @@ def choose_blocking(shape: GemmShape, l2_bytes: int) -> Blocking:
     cached_tiles = dim.maximum(block_bytes // tile_bytes, min_tiles)
     max_tiles = tuning.SLAB_BLOCK_ROWS // mr if has_slabs else cached_tiles
     if threads != 1 and not is_b_packed:  # A unit is then a block.
-        for_threads = dim.maximum(batches * groups * tiles // wanted_units, min_tiles)
-        max_tiles = dim.minimum(max_tiles, for_threads)
+        work = batches * groups * tiles
+        one_each = dim.minimum(dim.ceil_divide(work, threads), min_tiles)
+        max_tiles = dim.minimum(max_tiles, dim.maximum(work // wanted_units, one_each))
     blocks, block_tiles = even_split(tiles, max_tiles)
     return Blocking(
         panel_size,

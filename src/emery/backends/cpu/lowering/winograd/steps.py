@@ -152,7 +152,8 @@ def _strip_lengths(window: Window, transforms: Transforms, max_tiles: int, threa
     """The size of a strip, in whole Winograd tiles: at most `max_tiles`, and fewer for threads."""
     tiles = tile_window(window, transforms)
     for_threads = dim.maximum(
-        dim.product(tiles.output_shape) // (tuning.WINOGRAD_STRIPS_PER_THREAD * threads),
+        dim.product(tiles.output_shape)
+        // dim.maximum(tuning.WINOGRAD_STRIPS_PER_WORKER * (threads - 1), 1),
         tuning.MIN_WINOGRAD_STRIP_TILES,
     )
     budget = dim.minimum(for_threads, max_tiles)
