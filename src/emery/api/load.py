@@ -114,7 +114,9 @@ def open_model(
             is_as_saved = arguments._replace(seed=None) == _arguments({}, files.saved)._replace(
                 seed=None
             )
-            code = choose_code(files.saved) if is_as_saved else "was saved with other arguments"
+            code = "was saved with other arguments"
+            if is_as_saved:
+                code = choose_code(files.saved, arguments.precision)
     options = choose_options(arguments.backend, {"threads": threads})
     if options.debugs_arena:
         code = None

@@ -122,8 +122,10 @@ F64_BLOCK_ROWS = 48
 GEMM_UNITS_PER_THREAD = 8
 # Weights of this size are worth two more steps, which split a GEMV along K for many threads.
 MIN_SPLIT_GEMV_BYTES = 128 * 1024
-# They run if there are fewer panels than this for each worker, and are left out past the second.
-MIN_GEMV_PANELS_PER_THREAD, MAX_SPLIT_GEMV_PANELS = 4, 256
+# They run if there are fewer panels than this for each thread after the first.
+MIN_GEMV_PANELS_PER_THREAD = 4
+# So many panels are enough for 64 threads, and a plan then has no such steps.
+MAX_SPLIT_GEMV_PANELS = 256
 # The terms in a part of a block-quantized GEMV: enough to repay a call of the microkernel.
 BLOCK_GEMV_PART = 192
 # A GEMV waits for its weights, which come from memory at about this rate.
@@ -247,6 +249,8 @@ PREFILL_BLOCK_QUERIES, PREFILL_BLOCK_KEYS = 64, 72
 PREFILL_TILES, PREFILL_TILES_WITH_32_REGISTERS = ((6, 2), (8, 1)), ((6, 4), (8, 2), (8, 1))
 # With a larger head, the softmax hardly counts and the queries outgrow the L1 cache. GEMMs serve.
 MAX_PREFILL_HEAD = 160
+# That kernel needs a mask or a bias transposed, which pays if this many heads share it.
+MIN_HEADS_PER_TRANSPOSED_MASK = 4
 # A strip of prefill has about this many scores, so that they stay in one core's cache.
 PREFILL_STRIP_SCORES = 48 * 1024
 # Each strip reads all the keys and values again, so a strip has at least this many queries when it

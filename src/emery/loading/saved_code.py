@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from emery.base.target import Target, can_run, current_target, is_target_forced
+from emery.base.target import Target, can_run, current_target, has_fast_int16, is_target_forced
 from emery.executable.container import Container, ContainerWriter
 from emery.executable.digests import build_digest
 from emery.executable.encoding import NotPlainDataError
@@ -45,7 +45,7 @@ def write_code(
     )
 
 
-def choose_code(saved: SavedIndex) -> SavedCode | str:
+def choose_code(saved: SavedIndex, precision: str) -> SavedCode | str:
     """Choose the best code that this CPU can run, or else say why there is none."""
     if saved.build != build_digest():
         return "was saved by another version of Emery"
@@ -63,4 +63,6 @@ def choose_code(saved: SavedIndex) -> SavedCode | str:
             usable.append(SavedCode(saved.container, target, interface, sections))
     if not usable:
         return f"holds no code for this CPU ({wanted.name})"
+    if precision == "int16":  # Code for any other target is in f32.
+        usable = [code for code in usable if has_fast_int16(code.target)] or usable
     return max(usable, key=lambda c: (c.target.lanes, len(c.target.features), c.target == wanted))

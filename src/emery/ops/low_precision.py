@@ -21,6 +21,7 @@ from emery.ops.linalg import grouped_matmul, grouped_matmul_type, matmul_shape, 
 from emery.ops.registry import operator
 from emery.ops.windows import Integers
 
+MATMULS = ("MatMul", "LowPrecisionMatMul", "BlockQuantizedMatMul")  # For weights of any precision.
 _ELEMENTWISE = Trait.ELEMENTWISE | Trait.INTERNAL
 
 

@@ -1,12 +1,12 @@
-"""Find the convolutions that a model may rely on being exact, as when it counts a mask's pixels.
+"""Find the layers that a model may rely on being exact, as when it counts a mask's pixels.
 
 A direct sum of small integers is exact, and so is any sum of zeros. Winograd's sums are neither,
-and nor are those of weights with a scale folded in.
+and nor are those of weights with a scale folded in, or in int16.
 """
 
 import numpy as np
 
-from emery.base.dtypes import FLOATS
+from emery.base.dtypes import F32, FLOATS
 from emery.base.large_arrays import chunks
 from emery.ir.graph import Graph, Node, Value
 
@@ -43,6 +43,14 @@ def has_integer_filters(weights: np.ndarray) -> bool:
     return weights.size > 0 and (
         are_integers(weights[:1]) and all(are_integers(weights[i]) for i in chunks(weights))
     )
+
+
+def looks_trained(weights: np.ndarray | None) -> bool:
+    """Whether weights have negative fractions, which tables of integers and averages do not."""
+    if weights is None:
+        return False
+    parts = (weights[index].astype(F32) for index in chunks(weights))
+    return any(((part < 0) & (part != np.rint(part))).any() for part in parts)
 
 
 def _are_small_integers(sizes: np.ndarray, limit: int) -> bool:

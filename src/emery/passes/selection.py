@@ -17,14 +17,14 @@ from emery.ir.graph import Graph, Node, Value
 from emery.ir.operator import Trait
 from emery.ir.rewrite import remove_dead_code
 from emery.ops.axis_mixing import mixed_axes, result_axis
+from emery.ops.low_precision import MATMULS
 from emery.ops.movement import AxisSlice, axis_slices
 
 # Bounds cannot tell that x[-1:] is short, so lengths are judged with each symbol this large.
 _LONG_SIZE = 4096
-_PRODUCTS = ("MatMul", "LowPrecisionMatMul", "BlockQuantizedMatMul")
 # Besides elementwise operators and reductions. None of these can fail on the data that is skipped.
 _POSITIONWISE = {
-    *("Softmax", "LogSoftmax", "LayerNormalization", "RMSNorm", "Transpose", "Concat", *_PRODUCTS)
+    *("Softmax", "LogSoftmax", "LayerNormalization", "RMSNorm", "Transpose", "Concat", *MATMULS)
 }
 
 
@@ -84,7 +84,7 @@ def hoist_selections(graph: Graph) -> None:
             need = needs[node][index] if node in needs else None
             if value:
                 demands[value] = need if demands.get(value, need) == need else None
-    gainful = {demand.selection for n, demand in narrowed.items() if n.op.name in _PRODUCTS}
+    gainful = {demand.selection for n, demand in narrowed.items() if n.op.name in MATMULS}
     if gainful:
         moved = {
             n: each for n, each in needs.items() if any(x and x.selection in gainful for x in each)
@@ -155,7 +155,7 @@ def _is_positionwise(node: Node, axis: int) -> bool:
     name, traits = node.op.name, node.op.traits
     if not node.op.is_pure or any(value.dtype.hasobject for value in node.operands):
         return False
-    if name in _PRODUCTS:  # Weights stay whole, so that they are packed from their file.
+    if name in MATMULS:  # Weights stay whole, so that they are packed from their file.
         a, b = node.operands[:2]
         is_batched = name != "BlockQuantizedMatMul" and b.is_constant and b.rank > 2
         return min(a.rank, b.rank) > 1 and axis < node.output.rank - 1 and not is_batched

@@ -11,7 +11,8 @@ from emery.base import dim
 from emery.base.dim import Size
 from emery.base.dtypes import short_name
 from emery.loading.supplier import Supplier
-from emery.plan.steps import Plan, Segment
+from emery.plan.kernel import THREADS_SYMBOL
+from emery.plan.steps import NativeStep, Plan, Segment
 from emery.profiling.outline import PlacedStep, outline
 from emery.profiling.peak import measure_peak
 from emery.profiling.profile import Profile
@@ -91,26 +92,30 @@ def profile(
         "inputs": ", ".join(shapes),
     }
     return Profile(
-        tuple(_step_profile(step, median, run, peak) for step, median in medians),
+        tuple(_step_profile(step, median, run, peak, options.threads) for step, median in medians),
         peak,
         tuple(_arena_blocks(plan, program, run.sizes[program])),
         conditions,
     )
 
 
-def _step_profile(placed: PlacedStep, seconds: float, run: _Run, peak: Peak) -> StepProfile:
+def _step_profile(
+    placed: PlacedStep, seconds: float, run: _Run, peak: Peak, threads: int
+) -> StepProfile:
     """Compare a step's time with the roofline.
 
     No work is counted for a step that did not run, nor for one in a loop, whose iterations may
     differ in their sizes and their branches.
     """
-    step, sizes = placed.step, run.sizes.get(placed.program, {})
+    step, sizes = placed.step, {**run.sizes.get(placed.program, {}), THREADS_SYMBOL: threads}
 
     def count(size: Size) -> int:
         is_known = seconds and not placed.is_in_loop and dim.symbols_of([size]) <= sizes.keys()
         return max(dim.evaluate(size, sizes), 0) if is_known else 0
 
     flops, traffic = count(step.flops), sum(map(count, step.traffic))
+    if isinstance(step, NativeStep) and not count(step.kernel.units):  # Another step did its work.
+        flops = traffic = 0
     roofline_seconds = max(flops / peak.flops_per_second, traffic / peak.bytes_per_second)
     share = roofline_seconds / seconds if seconds else 0.0
     measured = seconds, flops, traffic, share

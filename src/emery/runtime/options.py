@@ -84,10 +84,12 @@ def available_precision(precision: str, options: Options) -> str:
     check_choice("precision", precision, PRECISIONS)
     if precision in LOW_PRECISIONS and options.executors != ("native",):
         raise BackendError(f"precision {precision!r} needs the backend 'native'")
-    lacking = {"bf16": not has_bf16(options.target), "int16": not has_fast_int16(options.target)}
-    if lacking.get(precision):
-        what = "fast int16" if precision == "int16" else precision
-        _warn_once(f"this CPU has no {what} for the target {options.target.name!r}; running in f32")
+    name = options.target.name
+    if precision == "bf16" and not has_bf16(options.target):
+        _warn_once(f"this CPU has no bf16 for the target {name!r}; running in f32")
+        return "f32"
+    if precision == "int16" and not has_fast_int16(options.target):
+        _warn_once(f"int16 would gain nothing on {name} without x86's VNNI; running in f32")
         return "f32"
     return precision
 

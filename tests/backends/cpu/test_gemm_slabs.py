@@ -37,7 +37,7 @@ def test_f16_weights_in_a_partial_panel():
     checker(net.model(y), tolerance=0)(small_integers(1, 1200, 9, 5))
 
 
-@pytest.mark.filterwarnings("ignore:this CPU has no fast int16")
+@pytest.mark.filterwarnings("ignore:int16 would gain nothing")
 @pytest.mark.parametrize("precision", ["f32", "int16"])
 def test_slabs_leave_the_sums_of_one_row_as_they_are(monkeypatch, precision):
     net, x = Net(), floats(30, 1101)

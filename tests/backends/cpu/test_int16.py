@@ -7,6 +7,7 @@ import emery
 from emery.backends.cpu.kernels.winograd_matrices import WinogradTransform
 from emery.backends.cpu.microkernels.weight_formats.block_scaled import MAX_NORM, MAX_VALUE
 from emery.base.target import AVX512, has_fast_int16
+from emery.runtime.options import _warn_once
 from emery.tools.inspection import weight_bytes
 from tests.support.net import Net, assert_native, floats, small_integers
 from tests.support.quantized import relative_error
@@ -192,11 +193,45 @@ def test_a_product_that_is_rounded_stays_in_f32():
     np.testing.assert_array_equal(emery.load(proto, precision="int16")(x), table)
 
 
+def test_trained_layers_in_a_loop():
+    net, body, x = Net(), Net(label="body "), floats(3, 64)
+    inputs = [body.input("i", [], np.int64), body.input("go", [], bool), body.input("h", [3, 64])]
+    state = body.Add(inputs[2], body.MatMul(inputs[2], floats(64, 64) / 16))
+    graph = body.graph(body.Identity(inputs[1]), state)
+    proto = net.model(
+        net.Loop(net.input("n", [], np.int64), True, net.input("x", [3, 64]), body=graph)
+    )
+    results = (emery.load(proto, precision=p)(np.int64(3), x) for p in ("int16", "f32"))
+    assert 1e-5 < relative_error(*results) < 3e-4
+
+
+def test_attention_with_a_matrix_as_its_mask():
+    net, x = Net(23), floats(1, 4, 80, 32)
+    source, bias = net.input("x", x.shape), net.input("bias", [80, 80])
+    causal = net.Attention(source, source, source, is_causal=1)
+    proto = net.model(net.Attention(causal, causal, source, bias))
+    model = load(proto)
+    assert sum(step.name.endswith("(int16)") for step in model.steps) == 2
+    expected = emery.load(proto, backend="reference")(x, floats(80, 80))
+    assert relative_error(model(x, floats(80, 80)), expected) < 5e-4
+
+
+@pytest.mark.filterwarnings("ignore:int16 would gain nothing")
+def test_a_saved_model_prefers_the_target_that_is_in_int16(target, tmp_path, monkeypatch):
+    if target.name != "avx512":
+        pytest.skip("it needs AVX-512")
+    monkeypatch.delenv("EMERY_TARGET")
+    proto, x, path = linear(floats(64, 64)), floats(3, 64), tmp_path / "model.emery"
+    load(proto).save(path, targets=["x86-64-avx2", "x86-64-avx512"])
+    assert 1e-5 < relative_error(emery.load(path)(x), emery.load(proto)(x)) < 3e-4
+
+
 def test_a_cpu_on_which_it_cannot_win_stays_in_f32(target, monkeypatch):
     if target.name != "avx512":
         pytest.skip("it needs AVX-512")
     monkeypatch.setattr("emery.runtime.options.current_target", lambda: AVX512)
     proto, x = linear(floats(64, 64)), floats(3, 64)
-    with pytest.warns(UserWarning, match="no fast int16"):
+    _warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="would gain nothing"):
         model = emery.load(proto, precision="int16")
     np.testing.assert_array_equal(model(x), emery.load(proto)(x))

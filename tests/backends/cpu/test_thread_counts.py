@@ -8,7 +8,7 @@ from benchmarks import cores
 from tests.support.net import Net, assert_close, floats
 from tests.support.quantized import random_quantized
 
-pytestmark = pytest.mark.filterwarnings("ignore:this CPU has no fast int16")
+pytestmark = pytest.mark.filterwarnings("ignore:int16 would gain nothing")
 
 
 def assert_independent_of_threads(proto, x, precision="f32"):
@@ -44,6 +44,14 @@ def test_a_gemv_is_split_along_k(monkeypatch, kind):
     (parts,) = (name for name in many if "parts of K" in name)
     assert not one.get(parts)
     assert many[parts] >= 6
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_profile_counts_the_work_of_a_gemv_once(threads):
+    net, x = Net(), floats(1, 1024)
+    model = net.load(net.MatMul(net.input("x", x.shape), floats(1024, 64)), threads=threads)
+    (step,) = (step for step in model.profile({"x": x}, seconds=0.01).steps if step.flops)
+    assert step.flops == 2 * 1024 * 64
 
 
 def test_a_convolution_that_skips_taps_gets_shorter_tiles():

@@ -81,6 +81,10 @@ class PlanBuilder:
         self._provenance = Provenance([], [])
         self._memoized: dict[Hashable, Any] = {}
 
+    @property
+    def is_in_strip(self) -> bool:
+        return self.threads != THREADS
+
     def memoize(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Cache a call. Arithmetic on symbolic sizes is slow, and similar layers repeat it."""
         if (key := (function, *arguments)) not in self._memoized:

@@ -15,12 +15,12 @@ from emery.backends.cpu.kernels.merged import Merged
 from emery.backends.cpu.plan_builder import PlanBuilder
 from emery.base import dim, tuning
 from emery.ir.graph import Node, Value
+from emery.ops.low_precision import MATMULS
 from emery.passes.fusion import FusionGroup
 from emery.plan.steps import NativeStep, NumpyStep
 
 Chain = list[FusionGroup]  # The groups that are lowered together: one, or an attention's.
 
-_PRODUCTS = ("MatMul", "LowPrecisionMatMul", "BlockQuantizedMatMul")
 _STAGES = (GemvParts, SumParts, Gemm)  # The kernels of a product, in their order.
 
 
@@ -47,7 +47,7 @@ def _find_siblings(chains: Sequence[Chain], start: int) -> tuple[list[Chain], ..
         nodes = _nodes(chain := chains[position])
         operands = [value for node in nodes for value in node.operands]
         is_late = not later_results.isdisjoint(operands)
-        products += sum(node.op.name in _PRODUCTS for node in nodes)
+        products += sum(node.op.name in MATMULS for node in nodes)
         if products > tuning.MAX_MERGED_PRODUCTS or any(n.new_symbols or n.bodies for n in nodes):
             break
         if _input_of_product(chain) is shared and not is_late:
@@ -68,7 +68,7 @@ def _nodes(chain: Chain) -> list[Node]:
 
 def _input_of_product(chain: Chain) -> Value | None:
     anchor = chain[0].anchor
-    if len(chain) > 1 or not anchor or anchor.op.name not in _PRODUCTS:
+    if len(chain) > 1 or not anchor or anchor.op.name not in MATMULS:
         return None
     return anchor.operands[0] if anchor.operands[1].array is not None else None
 

@@ -10,6 +10,9 @@ packed first, strip-mined over heads and queries:
             output[strip] = output_epilogue(scores @ values)
 """
 
+from dataclasses import replace
+from functools import partial
+
 from emery.backends.cpu.attention.operands import Attention, FormulaWithOperands, map_operands
 from emery.backends.cpu.kernels.attention_prefill import PrefillAttention
 from emery.backends.cpu.kernels.attention_prefill_int16 import Int16PrefillAttention
@@ -41,25 +44,55 @@ def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:
 
 
 def _suits_one_kernel(builder: PlanBuilder, attention: Attention) -> bool:
-    """Whether it is in f32, its heads are small, and no mask or bias is a whole matrix.
-
-    With a query in each lane, the elements of such a matrix would have to be gathered.
-    """
+    """Whether it is not in bf16, its heads are small, and it can read every mask and bias."""
     sizes = attention.key.shape[-2], attention.value.shape[-1]
     is_small = all(isinstance(size, int) and 0 < size <= tuning.MAX_PREFILL_HEAD for size in sizes)
-    has_matrix = any(
-        view.buffer not in attention.placeholders and not dim.always_at_most(view.strides[-2], 1)
+    can_transpose = all(
+        _is_worth_transposing(view)
         for _, views in (attention.score_epilogue, *attention.post_softmax)
         for view in views
+        if view.buffer not in attention.placeholders and _is_matrix(view)
     )
-    return is_small and not has_matrix and _operand_types(builder) == F32_WEIGHTS
+    return is_small and can_transpose and _b_format(builder) == F32_WEIGHTS
+
+
+def _is_matrix(view: View) -> bool:
+    """Whether a vector of queries would have to gather its elements of a mask or a bias."""
+    return not dim.always_at_most(view.strides[-2], 1)
+
+
+def _is_worth_transposing(matrix: View) -> bool:
+    """Whether several heads share a matrix, and its copy would be no larger than its source."""
+    axes = zip(matrix.shape, matrix.strides, strict=True)
+    repeats = dim.product(size for size, stride in axes if stride == 0)
+    heads = dim.evaluate(repeats, dict.fromkeys(dim.symbols_of([repeats]), 1))
+    copied, source = dim.product(_distinct(matrix).shape), dim.product(matrix.buffer.shape)
+    return heads >= tuning.MIN_HEADS_PER_TRANSPOSED_MASK and dim.always_at_most(copied, source)
+
+
+def _distinct(view: View) -> View:
+    """A view without the axes' repeats that are known to be broadcast."""
+    axes = zip(view.shape, view.strides, strict=True)
+    return replace(view, shape=tuple(1 if stride == 0 else size for size, stride in axes))
+
+
+def _with_contiguous_queries(builder: PlanBuilder, view: View) -> View:
+    """Transpose a matrix in memory, once for all the layers that read it."""
+    if not _is_matrix(view):
+        return view
+    return (
+        builder.contiguous(_distinct(view).moveaxis(-2, -1)).moveaxis(-2, -1).broadcast(view.shape)
+    )
 
 
 def _lower_to_one_kernel(builder: PlanBuilder, attention: Attention, length: Size) -> None:
     query, key, value = attention.query, attention.key.moveaxis(-2, -1), attention.value
     *batch, kv_length, key_size = key.shape
-    scores, *post_softmax = map(
-        attention.on_scores_in_registers, (attention.score_epilogue, *attention.post_softmax)
+    scores, *post_softmax = (
+        map_operands(
+            attention.on_scores_in_registers(each), partial(_with_contiguous_queries, builder)
+        )
+        for each in (attention.score_epilogue, *attention.post_softmax)
     )
     sizes = require_static(key_size), require_static(value.shape[-1])
     is_int16 = _gains_from_int16(builder, *sizes)
@@ -113,7 +146,7 @@ def _lower_in_strips(builder: PlanBuilder, attention: Attention, length: Size) -
         _add_gemm(builder, strip, scores, values, output_epilogue)
 
 
-def _operand_types(builder: PlanBuilder) -> WeightFormat:
+def _b_format(builder: PlanBuilder) -> WeightFormat:
     return (
         DenseWeights(Bf16Dot(), dtype_named("bf16")) if builder.precision == "bf16" else F32_WEIGHTS
     )
@@ -123,22 +156,22 @@ def _add_gemm(
     builder: PlanBuilder, strip: Strip, a: View, panels: View, epilogue: FormulaWithOperands
 ) -> None:
     """Multiply A by packed panels, first rounding it to bf16 if that is the precision."""
-    types = _operand_types(builder)
+    b_format = _b_format(builder)
     k = a.shape[-1]
-    if types != F32_WEIGHTS:
-        padded_k = types.k_iterations(k) * k_per_word(types)
-        rounded = strip.temporary(types.multiplier.a_dtype, (*a.shape[:-1], padded_k))
+    if b_format != F32_WEIGHTS:
+        padded_k = b_format.k_iterations(k) * k_per_word(b_format)
+        rounded = strip.temporary(b_format.multiplier.a_dtype, (*a.shape[:-1], padded_k))
         if padded_k != k:
             builder.clear(rounded.slice(-1, k, padded_k - k))
         instructions = (
             Instruction(Leaf.OPERAND, F32, payload=0),
-            Instruction("ToBf16", types.multiplier.a_dtype, (0,), ()),
+            Instruction("ToBf16", b_format.multiplier.a_dtype, (0,), ()),
         )
         builder.add_kernel(
             Elementwise(a.shape, Formula(instructions, (a.access, rounded.access))), [a, rounded]
         )
         a = rounded
-    add_gemm(builder, a, panels, *epilogue, is_b_packed=True, b_format=types)
+    add_gemm(builder, a, panels, *epilogue, is_b_packed=True, b_format=b_format)
 
 
 def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
@@ -151,9 +184,9 @@ def _pack(builder: PlanBuilder, strip: Strip, matrix: View) -> View:
     panels = strip.temporary(F32, (dim.ceil_divide(n, nr), k, nr))
     builder.add_kernel(PackPanels(k, n, matrix.strides[-2:], nr), [matrix, panels])
     strip.hoisted_count += 1
-    if _operand_types(builder) == F32_WEIGHTS:
+    if _b_format(builder) == F32_WEIGHTS:
         return panels
-    pairs = strip.temporary(I32, (panels.shape[0], _operand_types(builder).k_iterations(k), nr))
+    pairs = strip.temporary(I32, (panels.shape[0], _b_format(builder).k_iterations(k), nr))
     builder.add_kernel(PackBf16Pairs(panels.shape[0], k, nr), [panels, pairs])
     strip.hoisted_count += 1
     return pairs

@@ -52,30 +52,33 @@ def add_gemm(
         epilogue=epilogue,
         a_source=a.dtype if needs_conversion(a, b_format) else None,
         threads=builder.threads,
-        is_in_strip=builder.threads == 1,
+        is_in_strip=builder.is_in_strip,
     )
-    is_split = _add_split_gemv(builder, spec, a, b, operands)
+    suffix, flops = (
+        "int16" if b_format == INT16_WEIGHTS else "",
+        2 * dim.product(shape) * (nominal_k or k),
+    )
+    is_split = _add_split_gemv(builder, spec, [a, b, *operands], flops)
     builder.add_kernel(
         spec if is_split == 0 else Switched(spec, 1 - is_split),
         [a, b, *operands],
-        "int16" if b_format == INT16_WEIGHTS else "",
-        flops=2 * dim.product(shape) * (nominal_k or k),
+        suffix,
+        flops,
     )
 
 
-def _add_split_gemv(
-    builder: PlanBuilder, gemm: Gemm, a: View, b: View, operands: list[View]
-) -> Size:
+def _add_split_gemv(builder: PlanBuilder, gemm: Gemm, operands: list[View], flops: Size) -> Size:
     """Add the steps of a GEMV that is split along K, where there may be one row and few panels.
 
     Return a size that is 1 in the calls in which they replace the GEMM, and otherwise 0.
     """
+    a, b, *outputs = operands
     rows, part = dim.product(gemm.m), gemm.tile.format.gemv_part
     is_likely = rows == 1 or (builder.has_kv_cache and not isinstance(rows, int))
     is_plain = (
         b.buffer.is_constant and gemm.is_b_packed and not gemm.batch and gemm.a_source is None
     )
-    if not is_likely or not is_plain or not part or builder.threads == 1:
+    if not is_likely or not is_plain or not part or builder.is_in_strip:
         return 0
     k, n, nbytes = dim.static_shape((gemm.k, gemm.n, b.buffer.nbytes))
     panels = dim.ceil_divide(n, gemm.tile.nr)
@@ -86,7 +89,7 @@ def _add_split_gemv(
     is_split = has_few * at_most(rows, 1) * dim.minimum(rows, 1)
     parts = GemvParts(k, n, gemm.tile, part)
     sums = Buffer(gemm.tile.format.result_dtype, parts.sums_shape).view
-    builder.add_kernel(Switched(parts, is_split), [a, b, sums], "parts of K")
+    builder.add_kernel(Switched(parts, is_split), [a, b, sums], "parts of K", flops)
     total = SumParts(sums.dtype, n, parts.sums_shape, gemm.epilogue)
-    builder.add_kernel(Switched(total, is_split), [sums, *operands], "sum of parts")
+    builder.add_kernel(Switched(total, is_split), [sums, *outputs], "sum of parts")
     return is_split

@@ -16,6 +16,7 @@ from emery.base import dim, tuning
 from emery.base.dim import Shape, Size
 from emery.base.dtypes import F32, I16
 from emery.ir.graph import Node, Value
+from emery.passes.exactness import looks_trained
 from emery.plan.views import Buffer, View
 
 Allocator = Callable[[np.dtype, Shape], View]
@@ -26,11 +27,13 @@ def in_arena(dtype: np.dtype, shape: Shape) -> View:
 
 
 def gains_from_int16(builder: PlanBuilder, node: Node, k: int, n: int) -> bool:
-    """Whether an f32 layer is to run in int16. `k` is that of one tap.
+    """Whether an f32 layer with constant weights is to run in int16. `k` is that of one tap.
 
     The rows have no say, so that a row's result does not depend on its batch.
     """
-    if builder.precision != "int16" or node.output in builder.exact_values:
+    if builder.precision != "int16":
+        return False
+    if node.output in builder.exact_values and not looks_trained(node.operands[1].array):
         return False
     added = tuning.INT16_QUANTIZING_COST * k + tuning.INT16_SCALING_COST * n
     return k * n / INT16_WEIGHTS.multiplier.speedup(builder.target) + added < k * n

@@ -9,13 +9,8 @@ import numpy as np
 from emery.backends.cpu.epilogue import Epilogue
 from emery.backends.cpu.kernels.formula import Formula, Instruction, Leaf
 from emery.backends.cpu.kernels.gemm import Gemm
-from emery.backends.cpu.kernels.winograd import (
-    WinogradInput,
-    WinogradOutput,
-)
-from emery.backends.cpu.kernels.winograd_matrices import (
-    tile_window,
-)
+from emery.backends.cpu.kernels.winograd import WinogradInput, WinogradOutput
+from emery.backends.cpu.kernels.winograd_matrices import tile_window
 from emery.backends.cpu.lowering.int16 import (
     Allocator,
     converted_rows,
@@ -113,7 +108,7 @@ def lower(
             ),
             a_source=inputs.dtype if needs_conversion(inputs, b_format) else None,
             threads=builder.threads,
-            is_in_strip=builder.threads == 1,
+            is_in_strip=builder.is_in_strip,
         )
         builder.add_kernel(gemm, [inputs, b, products], f"Winograd GEMM{suffix}", flops)
         output_transform = WinogradOutput(
