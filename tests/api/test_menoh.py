@@ -12,6 +12,7 @@ import emery
 from benchmarks.mlp import INPUT, PARAMETERS, menoh_mlp
 from emery import Builder, ModelBuilder, ModelData, VariableProfileTableBuilder
 from emery.base.dim import symbols_of
+from emery.plan.kernel import THREADS_SYMBOL
 from tests.support.families import every_family
 from tests.support.net import Net, assert_close, floats
 from tests.support.onednn import needs_onednn
@@ -167,7 +168,7 @@ def test_bind_leaves_no_symbolic_size_in_the_kernels(monkeypatch):
     proto, feeds = every_family()
     emery.load(proto).bind({name: array.shape for name, array in feeds.items()})
     symbols = [symbols_of(n for step in plan.steps for n in step.kernel.sizes) for plan in plans]
-    assert list(map(bool, symbols)) == [True, False]
+    assert [bool(names - {THREADS_SYMBOL}) for names in symbols] == [True, False]
 
 
 def test_bind_checks_shapes_as_run_does():
