@@ -155,7 +155,8 @@ def report_int16(cases: list[str], thread_counts: list[int], rounds: int) -> Non
             own, peers = times["int16"], [times[peer] for peer in PEERS if peer in times]
             against_peers = f"{min(peers) / own:.2f}" if peers else ""
             cells += f"{own:.3g}", f"{times['f32'] / own:.2f}", against_peers
-        _print_row(name, *cells, f"{speeds[0].error:.1e}")
+        # The least error can reorder a detector's results.
+        _print_row(name, *cells, "" if name in PIPELINE_CASES else f"{speeds[0].error:.1e}")
 
 
 def report_precisions(threads: int, rounds: int) -> None:
