@@ -218,7 +218,7 @@ def test_attention_with_a_matrix_as_its_mask():
 
 @pytest.mark.filterwarnings("ignore:int16 would gain nothing")
 def test_a_saved_model_prefers_the_target_that_is_in_int16(target, tmp_path, monkeypatch):
-    if target.name != "avx512":
+    if (target.name, target.lanes) != ("avx512", 16):
         pytest.skip("it needs AVX-512")
     monkeypatch.delenv("EMERY_TARGET")
     proto, x, path = linear(floats(64, 64)), floats(3, 64), tmp_path / "model.emery"
