@@ -125,14 +125,11 @@ def test_the_cache_shows_and_clears_parts(emery, interrupted, monkeypatch):
 
 def start(line):
     command = [sys.executable, "-m", "emery", *line.split()]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return psutil.Popen(command, preexec_fn=heed_signals, **pipes)
-
-
-def heed_signals():
-    """A test run in the background, or under nohup, would pass on that it ignores these."""
+    # Under nohup or in the background these are ignored, which unlike a handler would be inherited.
     for number in signal.SIGINT, signal.SIGHUP:
-        signal.signal(number, signal.SIG_DFL)
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def wait_until(process, condition):
