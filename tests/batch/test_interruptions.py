@@ -152,9 +152,10 @@ def test_a_batch_that_is_killed_at_random_moments_gives_the_same_output(emery, k
     emery(LINE.replace("out/y.csv", "unbroken.csv"), 3)
     rng, resumed_from = random.Random(kills), []
     for number in range(kills + 1):
+        left = set(os.listdir("out"))  # An earlier SIGKILL may have come while it wrote there.
         process, before = start(LINE), parts_bytes()
         if number < kills:  # While the parts are computed,
-            wait_until(process, lambda: parts_bytes() > before + 999 or os.listdir("out"))  # noqa: B023
+            wait_until(process, lambda: parts_bytes() > before + 999 or {*os.listdir("out")} - left)  # noqa: B023
             time.sleep(rng.random() / 200)
         else:  # and while they are joined.
             wait_until(process, lambda: any(Path("out").glob("*/y.csv")))
@@ -163,7 +164,7 @@ def test_a_batch_that_is_killed_at_random_moments_gives_the_same_output(emery, k
             process.send_signal(ending)
         process.communicate()
         assert process.returncode in (-ending, 3)
-        assert ending == signal.SIGKILL or set(os.listdir("out")) <= {"y.csv"}
+        assert ending == signal.SIGKILL or set(os.listdir("out")) <= {"y.csv", *left}
         resumed_from.append(parts_bytes())
         Path("out/y.csv").unlink(missing_ok=True)
     emery(LINE, 3)

@@ -27,7 +27,8 @@ def test_quantized_files_are_as_accurate_as_in_onnxruntime(name):
     path, feeds = model_path(case.quantized), case.feeds(8)
     model, original = emery.load(path), first_output(emery.load(model_path(case.original)), feeds)
     assert_native(model)
-    assert weight_bytes(model) < 1.15 * path.stat().st_size
+    # Winograd's filters are larger, and only "strict" has none.
+    assert weight_bytes(emery.load(path, precision="strict")) < 1.15 * path.stat().st_size
     theirs = onnxruntime_session(path).run(None, feeds)[0]
     assert relative_error(first_output(model, feeds), original) < 1.1 * relative_error(
         theirs, original
