@@ -1,6 +1,7 @@
 """Decode: attention for one token or a few, which reads the KV cache in place without packing."""
 
 from emery.backends.cpu.attention.operands import Attention, map_operands
+from emery.backends.cpu.kernels.alternatives import at_most
 from emery.backends.cpu.kernels.attention_decode import DecodeScores, DecodeValues
 from emery.backends.cpu.kernels.reduce import Reduce
 from emery.backends.cpu.plan_builder import PlanBuilder
@@ -19,8 +20,7 @@ def query_count(attention: Attention) -> Size:
     # As many queries as keys means no KV cache. So short a sequence is not worth more kernels.
     if not has_contiguous_rows or not is_static or length == key.shape[-1]:
         return 0
-    is_few = dim.minimum(dim.maximum(tuning.MAX_DECODE_QUERIES + 1 - length, 0), 1)  # 0 or 1.
-    return length * is_few
+    return length * at_most(length, tuning.MAX_DECODE_QUERIES)
 
 
 def lower(builder: PlanBuilder, attention: Attention, length: Size) -> None:

@@ -53,8 +53,6 @@ class Slabs:
         self._slab_taps = max(rows // self._tap_rows, 1)
         # A slab is whole parts, so that a GEMV's sums are in the same order as without slabs.
         _, parts = even_split(dim.ceil_divide(k, part.depth), rows // part_rows)
-        if self._slab_taps > 1:
-            parts = dim.ceil_divide(k, part.depth)
         self._slab_rows, self._a_stride = parts * part_rows, parts * part.a_stride
         self._slab_iterations = weights.k_iterations(parts * part.depth)
         self._sums_bytes = dim.round_up(tile.mr * tile.nr * F32.itemsize, CACHE_LINE)

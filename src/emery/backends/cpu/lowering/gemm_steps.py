@@ -54,10 +54,8 @@ def add_gemm(
         threads=builder.threads,
         is_in_strip=builder.is_in_strip,
     )
-    suffix, flops = (
-        "int16" if b_format == INT16_WEIGHTS else "",
-        2 * dim.product(shape) * (nominal_k or k),
-    )
+    suffix = "int16" if b_format == INT16_WEIGHTS else ""
+    flops = 2 * dim.product(shape) * (nominal_k or k)
     is_split = _add_split_gemv(builder, spec, [a, b, *operands], flops)
     builder.add_kernel(
         spec if is_split == 0 else Switched(spec, 1 - is_split),
