@@ -149,6 +149,31 @@ def test_a_variable_that_is_an_input_takes_its_feed():
     assert_runs_like_litert(lite.to_bytes(), *([floats(3), floats(3, seed=n)] for n in (1, 2)))
 
 
+# The node that reads variables has no operands, which a rewrite that looks back must not assume.
+@pytest.mark.parametrize("reader", ["TRANSPOSE", "GATHER"])
+def test_a_variable_is_not_taken_for_quantized_weights(reader):
+    lite = TfliteBuilder()
+    ids, x = lite.input("ids", [2], np.int32), lite.input("x", [2], np.int8, (0.5, 0))
+    variable = lite.tensor(shape=[2, 2], isVariable=True)
+    read = lite.op(reader, variable, ids if reader == "GATHER" else np.int32([1, 0]))
+    lite.set_outputs(lite.op("ADD", read, lite.op("DEQUANTIZE", x), options=options("Add")))
+    assert emery.load(lite.to_bytes())([1, 0], [2, 6]).tolist() == [[1, 3], [1, 3]]
+
+
+def test_variables_are_not_taken_for_the_halves_of_rope():
+    lite = TfliteBuilder()
+    x, (first, second) = (
+        lite.input("x", [4]),
+        (lite.tensor(shape=[2], isVariable=True) for _ in "ab"),
+    )
+    rotated = lite.op(
+        "CONCATENATION", lite.op("NEG", second), first, options=options("Concatenation")
+    )
+    terms = (lite.op("MUL", each, floats(4), options=options("Mul")) for each in (x, rotated))
+    lite.set_outputs(lite.op("ADD", *terms, options=options("Add")))
+    assert emery.load(lite.to_bytes())([2] * 4).tolist() == (2 * floats(4)).tolist()
+
+
 def test_a_variable_that_a_node_produces_keeps_its_value():
     lite = TfliteBuilder()
     x, total = lite.input("x", [3]), lite.tensor(shape=[3], isVariable=True)

@@ -10,19 +10,20 @@ RULES = Rules()
 
 _ROTATE_HALF = call("Concat", call("Neg", "second"), "first", name="rotated")
 _ROPE = call("Add", call("Mul", "x", "cosines"), call("Mul", _ROTATE_HALF, "sines"))
+_SLICING_OPS = ("Slice", "Split")
 
 
 def _is_half(part: Value, x: Value, start: int, half: int) -> bool:
     """Whether `part` is `x[..., start : start + half]`, taken by a Slice or a Split."""
     node = part.producer
-    if not node or node.operands[0] is not x:
+    if not node or node.op.name not in _SLICING_OPS or node.operands[0] is not x:
         return False
     if node.op.name == "Split":
         return (
             len(node.outputs) == 2 and part is node.outputs[bool(start)] and part.shape[-1] == half
         )
     expected = [*(AxisSlice(0, 1, size) for size in x.shape[:-1]), AxisSlice(start, 1, half)]
-    return node.op.name == "Slice" and axis_slices(node.inputs) == expected
+    return axis_slices(node.inputs) == expected
 
 
 @RULES.on("Add")
@@ -32,7 +33,7 @@ def fuse_rope(rewriter: Rewriter, node: Node) -> Value | None:
     x * cos + Concat(-x2, x1) * sin -> x * cos + swap_halves(x) * Concat(-sin1, sin2)
     """
     found = match(_ROPE, node.output)
-    if not found or not (source := found["first"].producer):
+    if not found or not (source := found["first"].producer) or source.op.name not in _SLICING_OPS:
         return None
     # Mul is commutative, so the match may have bound x to "cosines" and the cosines to "x".
     x, sines = source.operands[0], found["sines"]

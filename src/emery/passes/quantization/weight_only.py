@@ -29,8 +29,8 @@ _BLOCK_SIZES = (256, 128, 64, 32, 16)
 
 def _widens_weights(node: Node) -> bool:
     """Whether the node dequantizes a tensor of rank 2 or more, or casts large half weights."""
-    if node.op.name == "DequantizePacked":
-        return True
+    if node.op.name not in ("Cast", "DequantizeLinear"):
+        return node.op.name == "DequantizePacked"
     x = node.operands[0]
     is_half = node.op.name == "Cast" and x.dtype in HALF_FLOATS and x.array is not None
     is_large = x.array is not None and x.array.size >= tuning.MIN_LOW_PRECISION_WEIGHTS
