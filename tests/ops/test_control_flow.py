@@ -206,6 +206,17 @@ def test_scan_of_opset_8_with_lengths():
     assert_matches_onnxruntime(net.model(*results), {"x": floats(2, 4, 2)})
 
 
+@pytest.mark.parametrize("missing", [1, 2])
+def test_scan_of_opset_8_needs_its_state_and_scan_inputs(missing):
+    net, body = Net(8), Net(8, label="a")
+    graph = body.graph(body.Add(body.input("state", [2]), body.input("row", [2])))
+    inputs = [None, floats(2, 2), net.input("x", [2, 4, 2])]
+    inputs[missing] = None
+    proto = net.model(net.Scan(*inputs, body=graph, num_scan_inputs=1))
+    with pytest.raises(emery.ModelError, match=f"input {missing} is missing"):
+        emery.load(proto)
+
+
 @backends
 def test_an_error_in_a_body_names_its_node_and_leaves_the_model_usable(backend):
     net = Net()

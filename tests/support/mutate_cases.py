@@ -89,6 +89,17 @@ def quantizes_nan(model, feeds):
     )
 
 
+def comparable(model, array):
+    """Return a result as floats, with both parts of a complex NaN as NaN.
+
+    Which parts of a spectrum a NaN reaches depends on the FFT's algorithm.
+    """
+    floats = array.astype(float)
+    if model.graph.node[0].op_type in ("DFT", "STFT"):
+        floats[np.isnan(floats).any(axis=-1)] = np.nan
+    return floats
+
+
 def try_seed(cases, seed):
     """Compare the backends on one mutant, and return whether the native one ran it."""
     rng = random.Random(seed)
@@ -100,7 +111,8 @@ def try_seed(cases, seed):
         if isinstance(a, np.ndarray) and a.dtype.kind in (
             "f" if integers_are_undefined else "fiub"
         ):
-            np.testing.assert_allclose(a.astype(float), b.astype(float), 2e-2, 1e-3, strict=True)
+            pair = comparable(model, a), comparable(model, b)
+            np.testing.assert_allclose(*pair, 2e-2, 1e-3, strict=True)
     return native is not None
 
 

@@ -25,6 +25,13 @@ def test_sums_of_pairs_do_not_saturate():
         assert exact_checker(net, y)(np.uint8([[255, 255]])).item() == expected
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_an_input_near_a_tie_is_divided_by_its_scale_also_after_a_cast(dtype):
+    net = Net()
+    quantized, *_ = net.DynamicQuantizeLinear(net.Cast(net.input("x", [3], dtype), to=1), outputs=3)
+    assert emery.load(net.model(quantized))(dtype([2, -3, -2.5])).tolist() == [255, 0, 26]
+
+
 def test_avx512_without_vnni(target, monkeypatch):
     if target.name != "avx512":
         pytest.skip("it needs AVX-512")

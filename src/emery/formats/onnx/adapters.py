@@ -371,5 +371,5 @@ def _scan(node: OnnxNode) -> list[Value] | None:
     if node.opset >= 9:
         return None
     node.attributes["scan_input_directions"] = node.attributes.pop("directions", None)
-    lengths, *inputs = node.inputs
-    return scan_opset8(node.builder, lengths, inputs, **node.attributes)
+    inputs = [node.operand(position) for position in range(1, max(len(node.inputs), 2))]
+    return scan_opset8(node.builder, node.inputs[0], inputs, **node.attributes)

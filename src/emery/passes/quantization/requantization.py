@@ -60,7 +60,9 @@ def _divide_by_scale(rewriter: Rewriter, x: Value, scale: Term) -> Term:
     Such a value already has a larger rounding error than the multiplication adds.
     """
     known = scale.value.array
-    if not producer_skipping(x, lambda node: Trait.VIEW in node.op.traits):
+    if not producer_skipping(
+        x, lambda node: Trait.VIEW in node.op.traits or node.op.name == "Cast"
+    ):
         return Term(rewriter, x) / scale
     if known is None:
         return Term(rewriter, x) * (1 / scale).op("Clip", -_MAX_INVERSE_SCALE, _MAX_INVERSE_SCALE)
