@@ -29,7 +29,7 @@ _REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceS
 # The forms of native operators that run in NumPy, besides those that the introduction lists.
 EXCEPTIONS = {
     "AveragePool Conv ConvTranspose DeformConv LRN MaxPool RoiAlign": (
-        "f64 and integers, but for [quantized int8](precision.md)"
+        "f64 and integers, except for [quantized int8](precision.md)"
     ),
     "Col2Im": "bool; a `block_shape` that is not constant",
     "Conv ConvTranspose DeformConv": "weights whose shape is symbolic",

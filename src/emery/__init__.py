@@ -1,7 +1,7 @@
 """Emery compiles a neural network to machine code for the CPU that it runs on.
 
 Start with `load`, which returns a `Model`. The public interface is the names in `__all__`, and the
-packages `emery.batch` and `emery.compat`. Every other subpackage is private.
+modules `batch`, `compat`, `functional`, `onednn`, `serving` and `text`. Every other one is private.
 """
 
 import importlib as _importlib

@@ -13,6 +13,7 @@ from starlette.testclient import TestClient
 
 from benchmarks.http_client import encode_post
 from emery import BackendError, ModelError
+from emery.base.extras import PACKAGES
 from emery.cli.serve import _parse_models
 from emery.serving import create_app
 from emery.serving._kinds import kind_of_source
@@ -108,7 +109,7 @@ def test_without_the_extra():
         except emery.BackendError as error:
             print(error)
     """
-    assert run_python(source) == "serving needs the extra `serve`: pip install starlette"
+    assert run_python(source) == f"serving needs the extra `serve`: pip install {PACKAGES['serve']}"
 
 
 def test_names_on_the_command_line():

@@ -137,3 +137,10 @@ def test_a_missing_extra_gives_the_command(generate, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(SystemExit, match="extra `generate`: pip install"):
         generate()
+
+
+def test_a_missing_extra_is_named_before_any_download(emery, monkeypatch):
+    for name in ("huggingface_hub", "tokenizers"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(SystemExit, match="extra `generate`: pip install huggingface_hub"):
+        emery("chat hf://owner/name")

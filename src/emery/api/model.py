@@ -143,12 +143,12 @@ class Model:
     def save(self, path: str | os.PathLike[str], *, targets: str | Iterable[str] = "host") -> None:
         """Write the compiled model to a file, which should end in `.emery`.
 
-        The file holds the source model, and code for each way in which the model has been used so
-        far, such as a `state` or a `stream`.
+        The file holds the source model, and code for the last eight ways in which the model has
+        been used, such as a `state` or a `stream`.
 
         Args:
-            targets: the CPUs to compile for: `"host"`, `"x86-64-avx2"`, `"x86-64-avx512"`,
-                `"aarch64"` or `"aarch64-dotprod"`.
+            targets: the CPUs to compile for: `"host"`, or names such as `"x86-64-avx2"` and
+                `"macos-arm64"`, which `emery compile --help` lists.
         """
         with import_lock:
             from emery.loading.saving import save_model

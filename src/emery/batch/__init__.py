@@ -12,10 +12,10 @@ Rows pass through these forms:
 
 from importlib.util import find_spec
 
-from emery.base.errors import BackendError
+from emery.base.extras import missing_extra
 
 if not find_spec("pyarrow"):
-    raise BackendError("batches need the extra `batch`: pip install pyarrow")
+    raise missing_extra("batch", "a data set")
 
 from emery.batch._predictor import Predictor
 from emery.tools.data.images import ImageOptions

@@ -1,13 +1,13 @@
 """Open a file or a folder as a data set, and account for each file that is left out."""
 
-import importlib.util
 import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from emery.api.model import Model
-from emery.base.errors import BackendError, Error, list_names
+from emery.base.errors import Error, list_names
+from emery.base.extras import check_extra
 from emery.batch._datasets import Dataset, MediaFiles, Tables
 from emery.batch._dialect import Dialect, table_format
 from emery.batch._table_files import ParquetFile, TableFile
@@ -105,8 +105,7 @@ def _open_files(folder: Path, names: list[str], kind: str, dialect: Dialect) -> 
 def _open_table(path: Path, kind: str, dialect: Dialect) -> TableFile:
     if kind == "parquet":
         return ParquetFile(path)
-    if not importlib.util.find_spec("duckdb"):
-        raise BackendError("CSV and JSON Lines need the extra `batch`: pip install duckdb")
+    check_extra("batch", "a table in CSV or JSON", "duckdb")
     # DuckDB takes long to import.
     from emery.batch._csv_files import CsvFile
     from emery.batch._json_files import JsonLinesFile

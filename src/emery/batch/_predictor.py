@@ -29,7 +29,7 @@ class Predictor:
             By default it is the column with the input's name.
         image: the preprocessing for cells that hold an image file's bytes.
         batch_size: the maximum number of rows to run at once. By default it is 32, and more if
-            the rows are narrow.
+            each row has few values.
         rate: the sample rate to resample to, for cells that hold a sound file's bytes.
     """
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from emery.api.model import Model
 from emery.base.errors import BackendError, Error
+from emery.base.extras import missing_extra
 from emery.base.host import default_threads
 from emery.batch._job import Job
 
@@ -45,7 +46,7 @@ def run_on_ray(
         with _discarding_stderr():
             import ray.data
     except ImportError:
-        raise BackendError("--ray needs the extra `ray`: pip install 'ray[data]'") from None
+        raise missing_extra("ray", "--ray") from None
     local: dict[str, Any] = {
         "num_cpus": threads * (workers or max(default_threads() // threads, 1)),
         "include_dashboard": False,

@@ -25,7 +25,7 @@ def export(
     state: options.State = False,
     carry: options.Carry = None,
     any_sizes: Annotated[
-        bool, Option("--any-sizes", help="Do not assume that axes with one name are equal.")
+        bool, Option("--any-sizes", help="Also accept sizes that fail a shape guard. It is slower.")
     ] = False,
     facts: options.Facts = None,
     outputs: options.Outputs = None,

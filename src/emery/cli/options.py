@@ -18,7 +18,8 @@ ModelName = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="An ONNX, TensorFlow, TFLite, NNEF or saved model, or hf://OWNER/REPO[@REVISION]/FILE.",
+        help="An ONNX, TensorFlow, TFLite or NNEF model, a .emery file, or "
+        "hf://OWNER/REPO[@REVISION]/FILE.",
         show_default=False,
     ),
 ]
@@ -44,7 +45,7 @@ Signature = Annotated[
     str | None, Option(metavar="KEY", help="The signature to run, of a SavedModel or TFLite model.")
 ]
 Threads = Annotated[
-    int | None, Option("--threads", "-t", help="By default, one per available CPU.")
+    int | None, Option("--threads", "-t", help="By default, one per available physical core.")
 ]
 Precision = Annotated[
     str | None,

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 import emery
 from emery.api.load import open_model
@@ -26,7 +26,9 @@ _MAX_FAILURES_LISTED = 10
 
 
 def quantize(
-    source: options.ModelName,
+    source: Annotated[
+        str, Argument(metavar="MODEL", help="An ONNX model, or hf://OWNER/REPO[@REVISION]/FILE.")
+    ],
     data_flags: DataFlags,
     save: Annotated[Path, Option("--save", "-o", metavar="FILE", help="The ONNX file to write.")],
     samples: Annotated[
@@ -54,7 +56,7 @@ def quantize(
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write an ONNX model in int8, but for the layers that would be slower or exceed the budget."""
+    """Quantize an ONNX model to int8 within an error budget, or only its weights to 4 or 8 bits."""
     if weights is None and (samples is None or max_error is None):
         raise BadParameter("give both --samples and --max-error, or --weights")
     if samples is None and max_error is not None:

@@ -15,7 +15,7 @@ from emery.base.errors import Error
 from emery.base.waiting import wait_for
 from emery.cli import options
 from emery.cli.terminal import compile_progress, print_note
-from emery.serving._settings import KEY_VARIABLE, Settings, check_extra
+from emery.serving._settings import KEY_VARIABLE, Settings, check_packages
 
 if TYPE_CHECKING:
     from emery.serving._models import HostedModel
@@ -70,7 +70,7 @@ def serve(
 ) -> None:
     """Serve models over HTTP, with OpenAI's routes and the Open Inference Protocol."""
     sources, settings = _parse_models(models), Settings(**asdict(flags))
-    check_extra()
+    check_packages()
     from emery.serving import _server
     from emery.serving._app import build_app
     from emery.serving._models import Models

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from emery.base.errors import BackendError, Error
+from emery.base.extras import check_extra
 from emery.cli import options
 from emery.cli.terminal import compile_progress
 from emery.formats.files import decode_text
@@ -43,6 +44,7 @@ class ModelFlags:
     backend: options.Backend = "native"
 
     def load(self) -> Engine:
+        check_extra("generate", "generating text", "tokenizers")  # Before any download.
         with compile_progress():
             return Engine(**asdict(self))
 

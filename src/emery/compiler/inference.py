@@ -16,7 +16,7 @@ class InferredGraph:
     """A graph as it was read, before any pass.
 
     If it is speculative, inference may add shape guards, and the symbols that it shows to be equal
-    are merged, but for those in `protected`. A general one that `has_kv_caches` still guards that
+    are merged, except those in `protected`. A general one that `has_kv_caches` still guards that
     the operands of each Concat fit, since a past that must be reshaped cannot be updated in place.
 
     Attributes:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from emery.base import host
 from emery.base.errors import BackendError
+from emery.base.extras import missing_extra
 from emery.base.host.queries import MACOS, WINDOWS
 from emery.base.target import WEB, Target, is_host_platform
 from emery.native.system.wasm import MAX_MEMORY_BYTES, STACK_BYTES
@@ -30,10 +31,7 @@ def plan_link(name: str, target: Target) -> Linking:
     if target.system == WEB:
         results, flags = [f"{name}.wasm"], _wasm_flags()
         if not (linker := _zig("wasm32-wasi")):
-            raise BackendError(
-                "the target wasm32 needs a linker; the extra `export` brings one: "
-                "pip install ziglang"
-            )
+            raise missing_extra("export", "linking for wasm32")
     elif target.system == WINDOWS:
         object_file, results = f"{name}.obj", [f"{name}.dll", f"{name}.lib"]
         linker = _c_compiler(target, "gcc", "x86_64-w64-mingw32-gcc", "x86_64-windows-gnu")

@@ -8,8 +8,8 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from emery.base.errors import BackendError, ModelError
-from emery.base.locks import import_lock
+from emery.base.errors import ModelError
+from emery.base.extras import requiring_extra
 
 HUB_SCHEME = "hf://"
 ADDRESS_FORM = f"{HUB_SCHEME}OWNER/REPO[@REVISION]/FILE"
@@ -142,14 +142,9 @@ class Repository:
 
 
 def _client() -> Any:
-    try:
-        with import_lock:
-            import huggingface_hub
-            import huggingface_hub.errors
-    except ImportError:
-        raise BackendError(
-            f"{HUB_SCHEME} needs the extra `hub`: pip install huggingface_hub"
-        ) from None
+    with requiring_extra("hub", HUB_SCHEME):
+        import huggingface_hub
+        import huggingface_hub.errors
     return huggingface_hub
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from emery.base.errors import ModelError, list_names
+from emery.base.extras import requiring_extra
 from emery.base.locks import import_lock
 from emery.executable.container import is_container
-from emery.formats.extras import requiring_extra
 from emery.formats.files import MappedFiles
 from emery.formats.folders import MAIN_FILES, OPEN_LANGUAGE_MODEL, DiskFolder, SavedFolder
 from emery.formats.hub import ADDRESS_FORM, HUB_SCHEME, Fetch, download_model

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from emery.base.errors import unknown_name_error
+from emery.base.extras import requiring_extra
 from emery.base.locks import import_lock
 from emery.formats.detection import Format, detect_format
-from emery.formats.extras import requiring_extra
 from emery.formats.folders import MAIN_FILES, Folder
 from emery.formats.locating import ModelSource, check_unedited, locate_model, no_main_file_error
 from emery.formats.model_files import ModelFiles

@@ -80,7 +80,7 @@ def arguments_of(node: torch.fx.Node) -> dict[str, Any]:
 
 
 def serialize(model: ir.Model, label: str, bound: Mapping[str, memoryview]) -> InMemoryOnnx:
-    """Serialize a model but for its weights, so that they are not copied and may exceed 2 GB.
+    """Serialize a model except for its weights, so that they are not copied and may exceed 2 GB.
 
     The inputs in `bound` become initializers with these bytes. `model` is left as it is.
     """

@@ -30,7 +30,7 @@ def write_code(
     interface: Interface,
     executables: dict[SpecializationKey, Executable],
 ) -> memoryview:
-    """Write the executables for one target, but for those that are not plain data.
+    """Write the executables for one target, except for those that are not plain data.
 
     `is_named` says that the user chose the target by name, and did not just take the host's.
     """

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from emery.base.errors import BackendError, check_choice
-from emery.formats.extras import requiring_extra
+from emery.base.extras import requiring_extra
 from emery.runtime.options import available_precision, choose_options
 
 with requiring_extra("torch"):

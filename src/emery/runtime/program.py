@@ -113,7 +113,7 @@ class Program:
 
 
 def _body_programs(step: InterpretedStep) -> list[Program]:
-    """The programs of a step's bodies, but for those that are compiled at run time."""
+    """The programs of a step's bodies, except for those that are compiled at run time."""
     return [body.program for body in step.bodies.values() if hasattr(body, "program")]
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import typing as _typing
 
 from emery.serving._settings import Settings as _Settings
-from emery.serving._settings import check_extra as _check_extra
+from emery.serving._settings import check_packages as _check_packages
 
 if _typing.TYPE_CHECKING:
     from collections.abc import Mapping
@@ -52,7 +52,7 @@ def create_app(
         timeout: the seconds after which a request is given up.
     """
     settings = _Settings(**{name: value for name, value in locals().items() if name != "models"})
-    _check_extra()
+    _check_packages()
     from emery.serving._app import build_app
     from emery.serving._models import Models
 

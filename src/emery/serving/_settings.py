@@ -4,10 +4,10 @@ import math
 import os
 import re
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from numbers import Real
 
 from emery.base.errors import BackendError, check_choice
+from emery.base.extras import check_extra
 from emery.text.options import whole_number
 
 KEY_VARIABLE = "EMERY_API_KEY"
@@ -16,9 +16,8 @@ _STALL_SECONDS = 20
 _PACKAGES = ("httptools", "jiter", "orjson", "prometheus_client", "starlette", "uvicorn")
 
 
-def check_extra() -> None:
-    if missing := [name for name in _PACKAGES if not find_spec(name)]:
-        raise BackendError(f"serving needs the extra `serve`: pip install {' '.join(missing)}")
+def check_packages() -> None:
+    check_extra("serve", "serving", *_PACKAGES)
 
 
 @dataclass

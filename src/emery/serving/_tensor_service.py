@@ -37,7 +37,7 @@ class TensorService:
         self._driver, supplier = driver_of(model), supplier_of(model)
         self.interface = self._driver.interface
         self.output_types = _output_types(supplier)
-        self.label = supplier.origin.files and supplier.origin.files.label
+        self.label = supplier.origin.files.label if supplier.origin.files else None
         self._driver.default.compile()
         with contextlib.suppress(Error):  # The requests that need it would get the same error.
             self._driver.compile_for_any_shapes()

@@ -8,7 +8,7 @@ import numpy as np
 
 from emery.base.dtypes import U8
 from emery.base.errors import BackendError, ExecutionError, LimitError
-from emery.base.locks import import_lock
+from emery.base.extras import requiring_extra
 from emery.text.options import Schema
 from emery.text.schema_trial import check_can_compile
 
@@ -22,13 +22,8 @@ class SchemaCompiler:
 
     def __init__(self, description: str, vocabulary_size: int, end_tokens: Collection[int]) -> None:
         """Take the text of a `tokenizer.json`, and the number of logits."""
-        try:
-            with import_lock:
-                import llguidance
-        except ImportError:
-            raise BackendError(
-                "json_schema needs the extra `generate`: pip install 'llguidance>=1.3'"
-            ) from None
+        with requiring_extra("generate", "json_schema"):
+            import llguidance
         self._matcher_type: Any = llguidance.LLMatcher
         self._end_tokens = sorted(token for token in end_tokens if 0 <= token < vocabulary_size)
         try:

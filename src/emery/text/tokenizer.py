@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from emery.base import host
-from emery.base.errors import BackendError, Error, ModelError
-from emery.base.locks import import_lock
+from emery.base.errors import Error, ModelError
+from emery.base.extras import requiring_extra
 
 _MAX_UTF8_BYTES = 4
 _ID_DIGITS = 7
@@ -83,13 +83,8 @@ class Tokenizer:
         return self._tokenizer
 
     def _compile(self, description: str) -> Any:
-        try:
-            with import_lock:
-                import tokenizers
-        except ImportError:
-            raise BackendError(
-                "generating text needs the extra `generate`: pip install 'tokenizers>=0.22'"
-            ) from None
+        with requiring_extra("generate", "a tokenizer"):
+            import tokenizers
         try:
             parsed: Any = tokenizers.Tokenizer.from_str(_with_small_ids(description))
             if hasattr(tokenizers, "CompiledTokenizer"):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from emery.base import dim
 from emery.base.assumptions import Assumptions
 from emery.base.errors import ModelError, list_names, unknown_name_error
+from emery.base.extras import requiring_extra
 from emery.base.types import Boxed, TensorType
 from emery.compiler import InputTypes
-from emery.formats.extras import requiring_extra
 from emery.formats.locating import ModelSource
 from emery.formats.opening import open_source
 from emery.passes import simplify_portably

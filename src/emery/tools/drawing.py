@@ -5,7 +5,8 @@ from pathlib import Path
 
 from emery.base.atomic_files import replace_atomically
 from emery.base.display import printable
-from emery.base.errors import BackendError, Error, LimitError
+from emery.base.errors import Error, LimitError
+from emery.base.extras import requiring_extra
 from emery.ir.graph import Graph, Node, Value
 
 MAX_SVG_NODES = 5000
@@ -41,10 +42,8 @@ def _render_svg(text: str, count: int) -> bytes:
             f"the graph has {count} nodes, and at most {MAX_SVG_NODES} are laid out; "
             "write a .dot file, or draw a part with --output"
         )
-    try:
+    with requiring_extra("draw", "SVG"):
         import pygraphviz
-    except ImportError:
-        raise BackendError("SVG needs the extra `draw`: pip install 'pygraphviz>=2'") from None
     return pygraphviz.AGraph(string=text).draw(format="svg", prog="dot")
 
 

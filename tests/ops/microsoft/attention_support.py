@@ -78,7 +78,7 @@ class Call(NamedTuple):
         assert_refused(*self.model(), cause)
 
     def cast(self, dtype, keep=()):
-        """Return the call with its floats in `dtype`, but for those at the positions in `keep`."""
+        """Return the call with its floats in `dtype`, except those at the positions in `keep`."""
         inputs = [
             x.astype(dtype) if x is not None and x.dtype == f32 and position not in keep else x
             for position, x in enumerate(self.inputs)

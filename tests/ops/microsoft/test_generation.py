@@ -72,7 +72,7 @@ def run(proto, feeds, backend="reference", **options):
 
 
 def assert_same_search(results, proto, feeds):
-    """Compare with onnxruntime, but for the steps after the last, which it leaves uninitialized."""
+    """Compare with onnxruntime, except the steps after the last, which it leaves uninitialized."""
     expected = onnxruntime_session(proto).run(None, feeds)
     assert [(x.dtype, x.shape) for x in results] == [(x.dtype, x.shape) for x in expected]
     if (sequences := results[0]).ndim == 2:

@@ -19,7 +19,7 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def settings_from_gguf(header: GgufHeader) -> tuple[Architecture, Settings]:
-    """The architecture and settings of a decoder, but for RoPE's factors, which are tensors."""
+    """The architecture and settings of a decoder, except for RoPE's factors, which are tensors."""
     name = Settings(header.metadata).text("general.architecture", None)
     if name not in GGUF_ARCHITECTURES:
         if name is None and header.metadata.get("split.no"):

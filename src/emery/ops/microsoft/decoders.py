@@ -63,7 +63,7 @@ def _call_gpt(role: str, subgraph: Any, call: Call) -> list[Value]:
 def encoder_decoder(
     build: GraphBuilder, inputs: dict[str, Value], prompts: Value, encoder: Any, decoder: Any
 ) -> Decoding:
-    """The convention of T5, BART and Whisper. `inputs` are the encoder's, but for the prompts.
+    """The convention of T5, BART and Whisper. `inputs` are the encoder's, except for the prompts.
 
     An encoder that takes the prompts also runs the decoder on them. It returns the logits, the
     hidden states and the self-attention's caches, before the cross-attention's caches.

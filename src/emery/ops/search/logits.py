@@ -55,7 +55,7 @@ def check_not_nan(best_scores: ndarray) -> None:
 
 
 def _apply_timestamp_rules(scores: ndarray, sequence: ndarray, settings: Settings) -> None:
-    """Make Whisper's timestamps come in pairs, but for the first, and never decrease."""
+    """Make Whisper's timestamps come in pairs, except for the first, and never decrease."""
     first = settings.beginning_timestamp_token_id
     others, timestamps = scores[:first], scores[first:]
     is_timestamp = sequence >= first

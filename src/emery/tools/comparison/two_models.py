@@ -70,7 +70,7 @@ def adapt_feeds(feeds: Mapping[str, Any], model: Model) -> dict[str, Any]:
 
 
 def shared_tensors(first: Graph, second: Graph) -> set[str]:
-    """Return the names in both graphs, but for those that plainly mean different tensors."""
+    """Return the names in both graphs, except for those that plainly mean different tensors."""
     ours, theirs = named_tensors(first), named_tensors(second)
     nodes = (*first.nodes, *second.nodes)
     quantized = {node.operands[0] for node in nodes if node.op.name == "QuantizeLinear"}

@@ -14,7 +14,8 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, Unidentif
 
 from emery.base import tuning
 from emery.base.dtypes import F32, F64, U16, U32
-from emery.base.errors import BackendError, Error, LimitError
+from emery.base.errors import Error, LimitError
+from emery.base.extras import missing_extra
 from emery.base.locks import fork_safe_lock, import_lock
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's mode for each channel count.
@@ -107,7 +108,7 @@ def _open(contents: bytes) -> ImageFile.ImageFile:
                 image.getexif()  # Cameras write EXIF that Pillow warns about.
     except UnidentifiedImageError:
         if is_heif and "HEIF" not in Image.OPEN:
-            raise BackendError("HEIC needs the extra `heif`: pip install pillow-heif") from None
+            raise missing_extra("heif", "HEIC") from None
         raise Error("it is not an image") from None
     if image.width * image.height > MAX_PIXELS:
         raise too_many_pixels_error()

@@ -141,7 +141,7 @@ class BinWeights:
 
 @dataclass(frozen=True)
 class ChooseFFT:
-    """Write five sizes, which are 0 but for those of the way that suits the length.
+    """Write five sizes, which are 0 except for those of the way that suits the length.
 
     They are 1 for a single `FFT` kernel; two factors of the length for the four-step algorithm; and
     two powers of two, whose product is the padded length of Bluestein's algorithm.

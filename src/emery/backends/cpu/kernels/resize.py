@@ -97,7 +97,7 @@ class InterpolatedRow:
         return [code.checked_index(at, size) * stride for at in values[::2]], values[1::2]
 
     def _blend(self, start: Pointer, load: Callable[[Pointer], Expr], skipped: int = 0) -> Expr:
-        """Interpolate what `load` reads along the fixed axes, but for the last `skipped` ones."""
+        """Interpolate what `load` reads along the fixed axes, except the last `skipped` ones."""
         if skipped == len(self._fixed):
             return load(start).to(self._dtype)
         offsets, weights = self._fixed[-1 - skipped]
