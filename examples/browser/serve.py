@@ -1,6 +1,6 @@
 """Export the demo network as WebAssembly, and serve a page on which you draw a digit for it.
 
-    pip install ".[export]"
+    pip install -e ".[export]"
     python examples/browser/serve.py [PORT]
 
 Any web server will do for the same files.

@@ -47,7 +47,7 @@ def test_the_manuals_example(emery):
     (command, *_), (script, *_) = (code_blocks(manual, language) for language in ("sh", "js"))
     shutil.copy(DIGITS, ".")
     emery(command.partition("emery ")[2].splitlines()[0])
-    assert {path.suffix for path in Path("out").iterdir()} == {".mjs", ".mts", ".wasm", ".weights"}
+    assert {path.suffix for path in Path("web").iterdir()} == {".mjs", ".mts", ".wasm", ".weights"}
     Path("classify.mjs").write_text(script)
     printed = subprocess.check_output([require_program("node"), "classify.mjs"], text=True)
     assert printed == "It is a 1.\n"
@@ -192,7 +192,7 @@ def test_the_types_accept_right_calls_and_refuse_wrong_ones(folder):
 
 def test_without_the_linker_the_extra_is_named(emery, monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(SystemExit, match=re.escape("the extra `export` brings one")):
+    with pytest.raises(SystemExit, match=re.escape("extra `export`: pip install ziglang")):
         emery("export model.onnx --name net -o out --target wasm32")
 
 

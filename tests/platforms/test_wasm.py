@@ -1,4 +1,4 @@
-"""WebAssembly exports give Python's results in Node, but for rounding: there is no FMA."""
+"""WebAssembly exports give Python's results in Node, except for rounding: there is no FMA."""
 
 import itertools
 
