@@ -153,11 +153,11 @@ def test_a_variable_that_is_an_input_takes_its_feed():
 @pytest.mark.parametrize("reader", ["TRANSPOSE", "GATHER"])
 def test_a_variable_is_not_taken_for_quantized_weights(reader):
     lite = TfliteBuilder()
-    ids, x = lite.input("ids", [2], np.int32), lite.input("x", [2], np.int8, (0.5, 0))
+    ids, weights = lite.input("ids", [2], np.int32), lite.constant(np.int8([2, 6]), (0.5, 0))
     variable = lite.tensor(shape=[2, 2], isVariable=True)
     read = lite.op(reader, variable, ids if reader == "GATHER" else np.int32([1, 0]))
-    lite.set_outputs(lite.op("ADD", read, lite.op("DEQUANTIZE", x), options=options("Add")))
-    assert emery.load(lite.to_bytes())([1, 0], [2, 6]).tolist() == [[1, 3], [1, 3]]
+    lite.set_outputs(lite.op("ADD", read, lite.op("DEQUANTIZE", weights), options=options("Add")))
+    assert emery.load(lite.to_bytes())([1, 0]).tolist() == [[1, 3], [1, 3]]
 
 
 def test_variables_are_not_taken_for_the_halves_of_rope():
