@@ -3,6 +3,7 @@
 `python -m tests.models.node_cases` rewrites the list of the cases that are not wholly native.
 """
 
+import contextlib
 import functools
 import os
 import pickle
@@ -62,7 +63,10 @@ def pickled_cases(config):
         # The rename is atomic, so that another worker never reads half a file.
         temporary = path.with_name(f"{path.name}.{os.getpid()}")
         temporary.write_bytes(pickle.dumps(_generate_cases()))
-        temporary.replace(path)
+        # Windows cannot replace the file of a worker that came first, and may be reading it.
+        with contextlib.suppress(FileExistsError):
+            temporary.rename(path)
+        temporary.unlink(missing_ok=True)
     return pickle.loads(path.read_bytes())
 
 
