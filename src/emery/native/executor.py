@@ -118,7 +118,8 @@ def execute_routine(target: Target) -> Routine:
             with code.if_(is_done & report.ne(0) & fault[FaultWord.KIND].eq(0)):
                 code.call_void(_bind_routine(target), table, buffers, table + report)
             with code.if_(step_times.address.ne(0)):
-                step_times[step.value] += now() - start_time.value
+                # A step can end within one tick of the clock, and 0 means that it did not run.
+                step_times[step.value] += maximum(now() - start_time.value, 1)
             with code.if_(fault[FaultWord.KIND].eq(JUMP)):
                 fault[FaultWord.KIND] = 0
                 step.value += fault[FaultWord.FIRST]
